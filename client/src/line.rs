@@ -1,0 +1,234 @@
+//! One line of a circuit or of an operator's input. A JSON payload is never parsed here, so it stays as it was sent.
+
+use std::fmt;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::value::RawValue;
+
+use crate::Error;
+
+/// An item, or a notice about the items.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Line {
+    /// A reading.
+    Item(Item),
+    /// News of a producer, or of readings that were lost.
+    Notice(Notice),
+}
+
+impl Line {
+    /// Reads one line of the items or input route. With this, a test can feed a [`Service`](crate::Service).
+    pub fn parse(raw: impl Into<String>) -> Result<Self, Error> {
+        let raw = raw.into();
+        let unexpected = |error: &dyn fmt::Display| Error::Unexpected(format!("a line cannot be read: {error}"));
+        let fields: Fields = serde_json::from_str(&raw).map_err(|error| unexpected(&error))?;
+        let Fields { offset, producer, circuits, input, lost, reason, .. } = fields;
+        let (None, Some(data)) = (&fields.notice, fields.data) else {
+            let kind = fields.notice.unwrap_or(NoticeKind::Other(String::new()));
+            return Ok(Self::Notice(Notice { offset, kind, producer, lost, reason, circuits, input, raw }));
+        };
+        let text = || serde_json::from_str::<String>(data.get()).map_err(|error| unexpected(&error));
+        let data = match fields.payload_type.as_deref() {
+            Some("xml") => Payload::Xml(text()?),
+            Some("text") => Payload::Text(text()?),
+            Some("base64") => Payload::Bytes(BASE64_STANDARD.decode(text()?).map_err(|error| unexpected(&error))?),
+            _ => Payload::Json(data),
+        };
+        let Fields { topic, epoch, seq, time, time_suspect, .. } = fields;
+        let producer = producer.unwrap_or_default();
+        Ok(Self::Item(Item { offset, producer, topic, epoch, seq, time, time_suspect, data, circuits, input, raw }))
+    }
+
+    /// Its place in the stream, from 1.
+    pub fn offset(&self) -> u64 {
+        match self {
+            Self::Item(item) => item.offset,
+            Self::Notice(notice) => notice.offset,
+        }
+    }
+
+    /// The JSON as the node sent it, without the line break.
+    pub fn raw(&self) -> &str {
+        match self {
+            Self::Item(item) => &item.raw,
+            Self::Notice(notice) => &notice.raw,
+        }
+    }
+}
+
+/// One reading. `producer`, `epoch` and `seq` together identify it on any circuit.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Item {
+    /// Its place in the stream, from 1.
+    pub offset: u64,
+    /// The endpoint that published it.
+    pub producer: String,
+    /// The topic that it was published on.
+    pub topic: String,
+    /// Which run of its producer's provider accepted it.
+    pub epoch: String,
+    /// Its producer's sequence number.
+    pub seq: u64,
+    /// Its event time, in RFC 3339.
+    pub time: String,
+    /// Whether it was timed by a clock known to be wrong.
+    pub time_suspect: bool,
+    /// What was published.
+    pub data: Payload,
+    /// In an operator's input, the circuits that it follows.
+    pub circuits: Vec<String>,
+    /// In an operator's input, which of the operator's children it came from, from 0.
+    pub input: usize,
+    raw: String,
+}
+
+/// News of a producer, or of readings that were lost.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Notice {
+    /// Its place in the stream, from 1.
+    pub offset: u64,
+    /// What happened.
+    pub kind: NoticeKind,
+    /// To whom. A gap from damage at the consumer's provider names nobody.
+    pub producer: Option<String>,
+    /// How many items a gap cost, where that can be known.
+    pub lost: Option<u64>,
+    /// Why there is a gap.
+    pub reason: Option<String>,
+    /// In an operator's input, the circuits that it concerns.
+    pub circuits: Vec<String>,
+    /// In an operator's input, which of the operator's children it concerns, from 0.
+    pub input: usize,
+    raw: String,
+}
+
+/// What a notice is about. The first four come only on a circuit with `notify="true"`.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum NoticeKind {
+    /// A producer joined the circuit.
+    Joined,
+    /// A producer went out of reach.
+    Disconnected,
+    /// It is back.
+    Reconnected,
+    /// It has ended, and all its items are delivered.
+    Ended,
+    /// Items were lost.
+    Gap,
+    /// An item came too late for its window.
+    Late,
+    /// A notice, or a kind of line, that is newer than this library.
+    #[serde(untagged)]
+    Other(String),
+}
+
+/// What an item carries.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Payload {
+    /// JSON as it was sent: key order, 64-bit integers and the spelling of numbers.
+    Json(Box<RawValue>),
+    /// An XML document.
+    Xml(String),
+    /// Any text.
+    Text(String),
+    /// Any bytes.
+    Bytes(Vec<u8>),
+}
+
+impl Payload {
+    /// A value as a JSON payload.
+    pub fn json(value: &(impl Serialize + ?Sized)) -> Result<Self, Error> {
+        Ok(Self::Json(serde_json::value::to_raw_value(value)?))
+    }
+
+    /// Reads a JSON payload into a type of yours. Any other payload is an error.
+    pub fn parse<'a, T: Deserialize<'a>>(&'a self) -> Result<T, Error> {
+        match self {
+            Self::Json(json) => Ok(serde_json::from_str(json.get())?),
+            _ => Err(Error::Json(serde::de::Error::custom("the payload is not JSON"))),
+        }
+    }
+}
+
+/// JSON, XML and text as they are, and bytes in Base64.
+impl fmt::Display for Payload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Json(json) => f.write_str(json.get()),
+            Self::Xml(text) | Self::Text(text) => f.write_str(text),
+            Self::Bytes(bytes) => f.write_str(&BASE64_STANDARD.encode(bytes)),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+struct Fields {
+    offset: u64,
+    notice: Option<NoticeKind>,
+    producer: Option<String>,
+    #[serde(default)]
+    topic: String,
+    #[serde(default)]
+    epoch: String,
+    #[serde(default)]
+    seq: u64,
+    #[serde(default)]
+    time: String,
+    #[serde(default)]
+    time_suspect: bool,
+    #[serde(rename = "type")]
+    payload_type: Option<String>,
+    #[serde(default, deserialize_with = "even_if_null")]
+    data: Option<Box<RawValue>>,
+    lost: Option<u64>,
+    reason: Option<String>,
+    #[serde(default)]
+    circuits: Vec<String>,
+    #[serde(default)]
+    input: usize,
+}
+
+/// `null` is a payload like any other, which `Option` alone would take for an absent one.
+fn even_if_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Box<RawValue>>, D::Error> {
+    Deserialize::deserialize(deserializer).map(Some)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn payload(fields: &str) -> Payload {
+        match Line::parse(format!(r#"{{"offset":1,{fields}}}"#)).unwrap() {
+            Line::Item(item) => item.data,
+            notice => panic!("{notice:?}"),
+        }
+    }
+
+    #[test]
+    fn json_stays_as_it_was_sent() {
+        for json in [r#"{"z":1.50,"a":18446744073709551615,"e":1E400}"#, "null", r#""text""#] {
+            assert_eq!(payload(&format!(r#""data":{json}"#)).to_string(), json);
+        }
+    }
+
+    #[test]
+    fn other_payloads_are_decoded() {
+        assert!(matches!(payload(r#""type":"xml","data":"<a>\n</a>""#), Payload::Xml(xml) if xml == "<a>\n</a>"));
+        assert!(matches!(payload(r#""type":"base64","data":"AP8=""#), Payload::Bytes(bytes) if bytes == [0, 255]));
+    }
+
+    #[test]
+    fn a_notice_from_a_newer_node_is_still_a_notice() {
+        let line = Line::parse(r#"{"offset":4,"notice":"moved","producer":null,"to":"x"}"#).unwrap();
+        assert!(
+            matches!(line, Line::Notice(Notice { offset: 4, kind: NoticeKind::Other(kind), .. }) if kind == "moved")
+        );
+    }
+}

@@ -1,0 +1,91 @@
+//! What the start tag of each HCDL element says.
+
+use super::attributes::Attributes;
+use super::{Circuit, Node, NodeKind, Selector};
+use crate::{EndpointRef, Filter, Start, Topic, Until, parse_duration, parse_size};
+
+/// An element whose start tag has been read, and whose children are still to come.
+pub(super) enum Draft {
+    Circuit(Circuit),
+    Consumer(Option<EndpointRef>),
+    Node(Node),
+    /// An element in the place of a node that a fault keeps from being one. Its children are still checked.
+    Faulty,
+    /// A predicate or a schema, which has no children.
+    Leaf,
+    /// An element that is refused with all that is in it.
+    Skipped,
+}
+
+pub(super) fn circuit(attributes: &mut Attributes<'_, '_>) -> Draft {
+    let circuit = Circuit {
+        lease: attributes.get("lease"),
+        delivery: attributes.get("delivery").unwrap_or_default(),
+        priority: attributes.get("priority").unwrap_or_default(),
+        from: attributes.get("from").unwrap_or_default(),
+        until: attributes.get("until"),
+        notify: attributes.flag("notify"),
+        ..Circuit::default()
+    };
+    if let (Start::At(from), Some(Until::At(until))) = (circuit.from, circuit.until)
+        && until < from
+    {
+        attributes.fault(format!("`until` ({until}) is before `from` ({from}); swap them"));
+    }
+    Draft::Circuit(circuit)
+}
+
+/// Reads a `producer`, `operator`, `filter`, `buffer` or `store`, all but its id and schemas.
+pub(super) fn node(element: &str, attributes: &mut Attributes<'_, '_>) -> Draft {
+    let kind = match element {
+        "producer" => Some(NodeKind::Producer {
+            selector: selector(element, attributes),
+            matching: attributes.get("match").unwrap_or_default(),
+            wait: attributes.flag("wait"),
+        }),
+        "operator" => Some(NodeKind::Operator(selector(element, attributes))),
+        "filter" => filter(attributes).map(NodeKind::Filter),
+        "buffer" => Some(NodeKind::Buffer {
+            limit: attributes.read("limit", buffer_limit),
+            when_full: attributes.get("when-full"),
+        }),
+        _ => store(attributes),
+    };
+    let at = if element == "producer" { None } else { attributes.get("at") };
+    kind.map_or(Draft::Faulty, |kind| Draft::Node(Node { at, ..Node::new(kind, Vec::new()) }))
+}
+
+fn selector(element: &str, attributes: &mut Attributes<'_, '_>) -> Selector {
+    if !attributes.has("endpoint") && !attributes.has("topic") {
+        attributes.fault(format!("`{element}` needs a `topic` or an `endpoint`"));
+    }
+    Selector { endpoint: attributes.get("endpoint"), topic: attributes.get("topic"), conditions: Vec::new() }
+}
+
+fn filter(attributes: &mut Attributes<'_, '_>) -> Option<Filter> {
+    match (attributes.has("where"), attributes.has("xpath")) {
+        (false, false) => attributes.fault("`filter` needs `where` (for JSON items) or `xpath` (for XML items)"),
+        (true, true) => attributes.fault("`filter` takes `where` or `xpath`, not both; nest two filters"),
+        _ => {}
+    }
+    attributes.expression("where").map(Filter::Where).or(attributes.expression("xpath").map(Filter::XPath))
+}
+
+fn buffer_limit(text: &str) -> Result<u64, String> {
+    match parse_size(text) {
+        Ok(0) => Err("a buffer of no bytes could hold nothing; write a size such as `64MB`".into()),
+        other => other.map_err(|error| error.to_string()),
+    }
+}
+
+fn store(attributes: &mut Attributes<'_, '_>) -> Option<NodeKind> {
+    if !attributes.has("topic") {
+        attributes.fault("`store` needs a `topic`, under which it announces what it keeps");
+    }
+    let topic = attributes.read("topic", |text| match text.parse::<Topic>() {
+        Ok(topic) if topic.is_reserved() => Err("topics that start with `$` are reserved; choose another".into()),
+        other => other.map_err(|error| error.to_string()),
+    });
+    let retain = attributes.read("retain", parse_duration);
+    Some(NodeKind::Store { topic: topic?, retain })
+}

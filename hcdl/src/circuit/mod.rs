@@ -1,0 +1,190 @@
+//! A circuit as HCDL describes it: a tree from producers through operators to one consumer.
+//!
+//! Printing a valid circuit and parsing the text gives an equal circuit. Equality ignores positions.
+
+mod attributes;
+mod draft;
+mod parse;
+mod print;
+mod report;
+mod schemas;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Condition, Delivery, EndpointRef, Faults, Filter, Host, LeaseTerm, Match, Position, Priority, Start, Topic,
+    TopicFilter, Until, WhenFull,
+};
+
+/// One HCDL document. `Display` prints it as HCDL.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Circuit {
+    /// `None` leaves it to the manager, whose default depends on whether the circuit has a name.
+    pub lease: Option<LeaseTerm>,
+    pub delivery: Delivery,
+    pub priority: Priority,
+    pub from: Start,
+    pub until: Option<Until>,
+    pub notify: bool,
+    pub consumer: Consumer,
+}
+
+/// The root of the tree.
+#[derive(Debug, Clone, Default)]
+pub struct Consumer {
+    pub endpoint: Option<EndpointRef>,
+    /// The schema expected of each input, by its index.
+    pub inschemas: BTreeMap<usize, String>,
+    pub inputs: Vec<Node>,
+    pub position: Position,
+}
+
+/// A producer, or an operator with its inputs.
+#[derive(Debug, Clone)]
+pub struct Node {
+    pub kind: NodeKind,
+    pub id: Option<String>,
+    /// The provider that an operator is pinned to. A producer has none.
+    pub at: Option<Host>,
+    pub outschema: Option<String>,
+    /// The schema expected of each input, by its index.
+    pub inschemas: BTreeMap<usize, String>,
+    pub inputs: Vec<Node>,
+    pub position: Position,
+}
+
+/// What a node does.
+#[derive(Debug, Clone, PartialEq)]
+pub enum NodeKind {
+    Producer {
+        selector: Selector,
+        matching: Match,
+        wait: bool,
+    },
+    /// A service that a user announced.
+    Operator(Selector),
+    Filter(Filter),
+    /// The limit is in bytes.
+    Buffer {
+        limit: Option<u64>,
+        when_full: Option<WhenFull>,
+    },
+    Store {
+        topic: Topic,
+        retain: Option<Duration>,
+    },
+}
+
+/// Which services may stand at a node: those that meet all that is stated.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Selector {
+    pub endpoint: Option<EndpointRef>,
+    pub topic: Option<TopicFilter>,
+    pub conditions: Vec<Condition>,
+}
+
+/// How much HCDL is taken.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct HcdlLimits {
+    pub max_bytes: usize,
+    /// Counts elements from `circuit` to the deepest producer. Up to 256 is safe on a 2 MB stack.
+    pub max_depth: usize,
+}
+
+/// How many of a circuit's services are tied to an endpoint.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Realization {
+    Unrealized,
+    Partial,
+    Full,
+}
+
+impl Circuit {
+    /// Reads HCDL, or reports the first hundred faults in it.
+    pub fn parse(text: &str, limits: &HcdlLimits) -> Result<Self, Faults> {
+        parse::circuit(text, limits)
+    }
+
+    /// Full once the consumer and each producer and `operator` has an endpoint. Any provider can run a filter,
+    /// a buffer or a store, so those need no place for that.
+    pub fn realization(&self) -> Realization {
+        let mut all = self.consumer.endpoint.is_some();
+        let mut any = all;
+        let mut unvisited: Vec<&Node> = self.consumer.inputs.iter().collect();
+        while let Some(node) = unvisited.pop() {
+            let is_bound = node.kind.selector().map(|selector| selector.endpoint.is_some());
+            all &= is_bound != Some(false);
+            any |= is_bound == Some(true) || node.at.is_some();
+            unvisited.extend(&node.inputs);
+        }
+        match (all, any) {
+            (true, _) => Realization::Full,
+            (false, true) => Realization::Partial,
+            (false, false) => Realization::Unrealized,
+        }
+    }
+}
+
+impl Node {
+    /// A node with no id, place or schemas.
+    pub fn new(kind: NodeKind, inputs: Vec<Node>) -> Self {
+        let (inschemas, position) = Default::default();
+        Self { kind, id: None, at: None, outschema: None, inschemas, inputs, position }
+    }
+}
+
+impl NodeKind {
+    /// The name of its element.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Producer { .. } => "producer",
+            Self::Operator(_) => "operator",
+            Self::Filter(_) => "filter",
+            Self::Buffer { .. } => "buffer",
+            Self::Store { .. } => "store",
+        }
+    }
+
+    /// How a producer or an `operator` is found.
+    pub fn selector(&self) -> Option<&Selector> {
+        match self {
+            Self::Producer { selector, .. } | Self::Operator(selector) => Some(selector),
+            _ => None,
+        }
+    }
+}
+
+impl PartialEq for Consumer {
+    fn eq(&self, other: &Self) -> bool {
+        let Self { endpoint, inschemas, inputs, position: _ } = self;
+        (endpoint, inschemas, inputs) == (&other.endpoint, &other.inschemas, &other.inputs)
+    }
+}
+
+impl PartialEq for Node {
+    fn eq(&self, other: &Self) -> bool {
+        let Self { kind, id, at, outschema, inschemas, inputs, position: _ } = self;
+        (kind, id, at, outschema, inschemas, inputs)
+            == (&other.kind, &other.id, &other.at, &other.outschema, &other.inschemas, &other.inputs)
+    }
+}
+
+impl Default for HcdlLimits {
+    fn default() -> Self {
+        Self { max_bytes: 1 << 20, max_depth: 64 }
+    }
+}
+
+impl fmt::Display for Realization {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Unrealized => "unrealized",
+            Self::Partial => "partially realized",
+            Self::Full => "fully realized",
+        })
+    }
+}

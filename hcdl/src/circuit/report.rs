@@ -1,0 +1,39 @@
+//! Gathers faults by byte offset as they are found, and gives them positions at the end.
+
+use crate::fault::Locator;
+use crate::{Fault, Faults};
+
+/// Nobody reads further, and an answer should not be larger than the request.
+const MAX_FAULTS: usize = 100;
+
+#[derive(Default)]
+pub(super) struct Report(Vec<(usize, String)>);
+
+impl Report {
+    pub(super) fn add(&mut self, offset: usize, message: impl Into<String>) {
+        if !self.is_full() {
+            self.0.push((offset, message.into()));
+        }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.0.len() >= MAX_FAULTS
+    }
+
+    /// Takes back the faults that lie after `offset`.
+    pub(super) fn retract_after(&mut self, offset: usize) {
+        self.0.retain(|(at, _)| *at <= offset);
+    }
+
+    pub(super) fn into_faults(mut self, text: &str) -> Faults {
+        self.0.sort_by_key(|(offset, _)| *offset);
+        let mut locator = Locator::new(text);
+        Faults(
+            self.0.into_iter().map(|(offset, message)| Fault { position: locator.locate(offset), message }).collect(),
+        )
+    }
+}

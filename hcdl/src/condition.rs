@@ -1,0 +1,91 @@
+//! The two kinds of test in a circuit: a filter on items, and a condition on a service's predicates.
+
+use std::borrow::Cow;
+use std::cmp::Ordering;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::expr::Scalar;
+use crate::{Expr, ItemView, PayloadKind, Predicates, Value, XPath, xml};
+
+/// Which items a `filter` lets through.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Filter {
+    Where(Expr),
+    XPath(XPath),
+}
+
+impl Filter {
+    /// An XPath never matches an item that is not XML.
+    pub fn matches(&self, item: &ItemView<'_>) -> bool {
+        match self {
+            Self::Where(expr) => expr.matches_item(item),
+            Self::XPath(path) => item.kind == PayloadKind::Xml && path.matches(item.payload),
+        }
+    }
+}
+
+/// What a circuit asks of a service's predicates. Two conditions are equal when they are the same in HCDL.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Condition {
+    /// The value is text as a user typed it, so `2` matches the number 2 and the text "2" alike.
+    Equals {
+        key: String,
+        value: String,
+    },
+    Where(Expr),
+}
+
+impl Condition {
+    pub fn holds(&self, predicates: &Predicates) -> bool {
+        match self {
+            Self::Where(expr) => expr.matches_predicates(predicates),
+            Self::Equals { key, value } => match predicates.get(key) {
+                None => false,
+                Some(Value::Text(text)) => text == value,
+                Some(other) => {
+                    Scalar::from(other).compare(&Scalar::from(&Value::from_text(value))) == Some(Ordering::Equal)
+                }
+            },
+        }
+    }
+
+    /// The name and value of the attribute that says this in a `predicate` element.
+    pub(crate) fn as_attribute(&self) -> (&str, Cow<'_, str>) {
+        match self {
+            Self::Where(expr) => ("where", expr.as_str().into()),
+            // A colon or `xmlns` means something else to an XML reader.
+            Self::Equals { key, value }
+                if xml::is_name(key) && !key.contains(':') && !matches!(&**key, "where" | "xmlns") =>
+            {
+                (key, value.into())
+            }
+            Self::Equals { key, value } => {
+                let field = format!("\"{}\"", key.replace('"', "\"\""));
+                let as_text = format!("{field} = '{}'", value.replace('\'', "''"));
+                match Value::from_text(value) {
+                    Value::Text(_) => ("where", as_text.into()),
+                    typed => ("where", format!("{as_text} OR {field} = {typed}").into()),
+                }
+            }
+        }
+    }
+}
+
+impl PartialEq for Condition {
+    fn eq(&self, other: &Self) -> bool {
+        self.as_attribute() == other.as_attribute()
+    }
+}
+
+impl Eq for Condition {}
+
+impl fmt::Display for Condition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Equals { key, value } => write!(f, "{}={value:?}", key.escape_debug()),
+            Self::Where(expr) => expr.fmt(f),
+        }
+    }
+}

@@ -69,6 +69,11 @@ pub struct XmlError {
 }
 
 impl XmlError {
+    /// Whether an end tag is at fault, which no further text could mend.
+    pub fn is_stray_end(&self) -> bool {
+        self.stray_end.is_some()
+    }
+
     fn new(offset: usize, message: impl Into<String>) -> Self {
         Self { offset, message: message.into(), stray_end: None }
     }
@@ -140,7 +145,8 @@ impl<'a> XmlReader<'a> {
         }))
     }
 
-    fn offset(&self) -> usize {
+    /// The offset just after the latest event.
+    pub fn offset(&self) -> usize {
         self.skipped + self.inner.buffer_position() as usize
     }
 

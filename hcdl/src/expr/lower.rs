@@ -1,4 +1,4 @@
-//! Parses screened tokens with sqlparser, and turns its tree into ours.
+//! Turns sqlparser's tree into ours.
 
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
@@ -7,31 +7,17 @@ use sqlparser::ast::{
     BinaryOperator, CaseWhen, Expr as Sql, Function as SqlFunction, FunctionArg, FunctionArgExpr, FunctionArguments,
     Ident, InTarget, UnaryOperator, Value, ValueWithSpan,
 };
-use sqlparser::dialect::PostgreSqlDialect;
-use sqlparser::parser::{Parser, ParserError};
-use sqlparser::tokenizer::{Location, Token, TokenWithSpan};
+use sqlparser::tokenizer::Location;
 
 use super::function::{Function, MAX_PATTERN_BYTES};
+use super::parse::MAX_LEVELS;
 use super::term::{Arithmetic, Operator, Program, Source, Term};
 use super::{Flaw, Scalar};
 use crate::{Timestamp, excerpt};
 
-/// sqlparser's frames are large when it is not optimised; this many fit a 2 MB stack.
-const MAX_DEPTH: usize = 32;
-
-pub(super) fn program(tokens: Vec<TokenWithSpan>) -> Result<Program, Flaw> {
-    let start = tokens.first().map_or(Location::empty(), |token| token.span.start);
-    let mut parser =
-        Parser::new(&PostgreSqlDialect {}).with_recursion_limit(MAX_DEPTH).with_tokens_with_locations(tokens);
-    let tree = parser.parse_expr().map_err(|error| explain(error, start))?;
-    let rest = parser.peek_token();
-    if rest.token != Token::EOF {
-        let message =
-            format!("`{}` follows a whole condition; remove it, or add AND or OR", excerpt(&rest.to_string()));
-        return Err(Flaw(rest.span.start, message));
-    }
+pub(super) fn program(tree: &Sql, start: Location) -> Result<Program, Flaw> {
     let mut lowering = Lowering { slots: BTreeMap::new(), location: start, depth: 0 };
-    let root = lowering.term(&tree)?;
+    let root = lowering.term(tree)?;
     if !may_be_true(&root) {
         return Err(Flaw(start, "this is a value, which is never true; compare it with something".into()));
     }
@@ -46,30 +32,6 @@ fn may_be_true(term: &Term) -> bool {
     }
 }
 
-fn too_deep(location: Location) -> Flaw {
-    Flaw(location, format!("the condition is nested more than {MAX_DEPTH} deep, which is the limit; flatten it"))
-}
-
-/// sqlparser gives the place of an error only as the end of its message.
-fn explain(error: ParserError, start: Location) -> Flaw {
-    let (ParserError::ParserError(message) | ParserError::TokenizerError(message)) = error else {
-        return too_deep(start);
-    };
-    let placed = message.rsplit_once(" at Line: ").and_then(|(cause, place)| {
-        let (line, column) = place.split_once(", Column: ")?;
-        Some((cause, Location::new(line.parse().ok()?, column.parse().ok()?)))
-    });
-    let (cause, location) = placed.unwrap_or((&message, Location::empty()));
-    let cause = cause.replacen("Expected:", "expected", 1).replace("found: EOF", "found: the end");
-    Flaw(
-        location,
-        match cause.split_once(", found: ") {
-            Some((expected, found)) => format!("{expected} but found {}", excerpt(found)),
-            None => excerpt(&cause),
-        },
-    )
-}
-
 struct Lowering {
     slots: BTreeMap<Vec<u8>, usize>,
     /// Where the latest name or constant is. Asking sqlparser for the span of a tree would recurse through it.
@@ -80,8 +42,8 @@ struct Lowering {
 impl Lowering {
     fn term(&mut self, sql: &Sql) -> Result<Term, Flaw> {
         // Postfix operators, as in `a IS NULL IS NULL`, nest without sqlparser counting them.
-        if self.depth > 2 * MAX_DEPTH {
-            return Err(too_deep(self.location));
+        if self.depth > MAX_LEVELS {
+            return Err(Flaw::too_deep(self.location));
         }
         self.depth += 1;
         let term = self.lower(sql);

@@ -7,6 +7,7 @@
 mod eval;
 mod function;
 mod lower;
+mod parse;
 mod scalar;
 mod screen;
 mod term;
@@ -22,6 +23,8 @@ use eval::Scope;
 pub(crate) use scalar::Scalar;
 use term::Program;
 
+/// How deep parentheses may nest: the same as the default for HCDL and for items.
+pub(crate) const MAX_DEPTH: usize = 64;
 /// Most conditions name no more fields than this, and then need no allocation.
 const FIELDS_ON_STACK: usize = 8;
 
@@ -51,9 +54,15 @@ pub struct ExprError {
 /// An error that is still placed as sqlparser places things.
 struct Flaw(Location, String);
 
+impl Flaw {
+    fn too_deep(location: Location) -> Self {
+        Self(location, format!("the condition is nested deeper than the limit of {MAX_DEPTH}; flatten it"))
+    }
+}
+
 impl Expr {
     pub fn parse(text: &str) -> Result<Self, ExprError> {
-        match screen::tokens(text).and_then(lower::program) {
+        match screen::tokens(text).and_then(parse::program) {
             Ok(program) => Ok(Self(Arc::new((text.into(), program)))),
             // Line 0 is sqlparser's mark for the end of the text.
             Err(Flaw(Location { line: 0, .. }, message)) => {

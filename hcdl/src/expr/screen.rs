@@ -4,35 +4,17 @@
 //! marked as a plain name, so that `time` or `user` is a field. The count of operators is bounded, since sqlparser
 //! builds a run of them into a tree as deep as the run is long, and drops that tree recursively.
 
-use sqlparser::dialect::Dialect;
 use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer, Whitespace, Word};
 
-use super::Flaw;
 use super::function::{self, Function};
+use super::parse::PlainSql;
+use super::{Flaw, MAX_DEPTH};
 use crate::excerpt;
 use crate::fault::suggest;
 
-/// Dropping a tree this deep takes a small part of a 2 MB stack, even in a build that is not optimised.
+/// More than anyone writes, and few enough that the tree drops in a small part of a 2 MB stack.
 const MAX_OPERATORS: usize = 2000;
-
-/// Tokenizes as standard SQL does. PostgreSQL's dialect would read `<-` in `a<-1` as one operator.
-#[derive(Debug)]
-struct PlainSql;
-
-impl Dialect for PlainSql {
-    fn is_identifier_start(&self, c: char) -> bool {
-        c.is_alphabetic() || c == '_'
-    }
-
-    fn is_identifier_part(&self, c: char) -> bool {
-        c.is_alphanumeric() || c == '_'
-    }
-
-    fn is_delimited_identifier_start(&self, c: char) -> bool {
-        c == '"'
-    }
-}
 
 /// What may come next.
 #[derive(Clone, Copy, PartialEq)]
@@ -56,12 +38,16 @@ pub(super) fn tokens(text: &str) -> Result<Vec<TokenWithSpan>, Flaw> {
     tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
 
     let mut screened: Vec<TokenWithSpan> = Vec::with_capacity(tokens.len());
-    let (mut expect, mut operators) = (Expect::Value, 0);
+    let (mut expect, mut operators, mut depth) = (Expect::Value, 0, 0);
     let mut tokens = tokens.into_iter().peekable();
     while let Some(TokenWithSpan { mut token, span }) = tokens.next() {
         let next = tokens.peek().map_or(&Token::EOF, |next| &next.token);
         if expect == Expect::Value && is_time_prefix(&token, next) {
             continue;
+        }
+        depth = (depth + usize::from(token == Token::LParen)).saturating_sub(usize::from(token == Token::RParen));
+        if depth > MAX_DEPTH {
+            return Err(Flaw::too_deep(span.start));
         }
         // Constants are free, so that a list after IN may be long.
         let is_free = match token {
@@ -114,6 +100,9 @@ fn value(token: &mut Token, next: &Token, expect: Expect) -> Result<Expect, Stri
         (WHERE, Token::Word(_) | Token::LParen) => Err("leave out the word WHERE".into()),
         (INTERVAL, Token::SingleQuotedString(_) | Token::Number(..)) => {
             Err("INTERVAL is not supported in this version; compare `_time` with a time in quotes".into())
+        }
+        (_, Token::LParen) if expect == Expect::Name => {
+            Err("a function's name has no dot; write it as in abs(a.b)".into())
         }
         (_, Token::LParen) if Function::named(&word.value).is_none() => Err(format!(
             "the function `{}` is not supported in this version; {}",

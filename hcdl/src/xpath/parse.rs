@@ -3,12 +3,10 @@
 use std::ops::{Add, Div, Mul, Rem, Sub};
 
 use super::term::{Axis, FUNCTIONS, Function, Operator, Step, Term, Test};
+use crate::expr::MAX_DEPTH;
 use crate::fault::suggest;
 use crate::xml::{is_name_part, is_name_start, is_space};
 use crate::{ExprError, excerpt};
-
-/// The same as for a SQL condition.
-const MAX_DEPTH: usize = 32;
 
 /// The binary operators, from the loosest to the tightest. Of two that start alike, the longer comes first.
 const LEVELS: [&[(&str, Operator)]; 6] = [

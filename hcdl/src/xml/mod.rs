@@ -92,7 +92,7 @@ impl<'a> XmlReader<'a> {
     }
 
     /// A reader for HCDL, which forgives what has only one meaning and refuses any DOCTYPE.
-    pub(crate) fn lenient(text: &'a str) -> Self {
+    pub fn lenient(text: &'a str) -> Self {
         let mut reader = Self { lenient: true, ..Self::new(text) };
         reader.inner.config_mut().check_comments = false;
         reader

@@ -1,0 +1,135 @@
+//! The `hourglass` command line. Data goes to stdout, and progress and errors to stderr.
+
+mod arguments;
+mod check;
+mod failure;
+mod listings;
+mod members;
+mod node;
+mod publish;
+mod subscribe;
+mod terminal;
+
+use std::process::ExitCode;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::arguments::Connection;
+use crate::failure::Failure;
+
+const GETTING_STARTED: &str = "\
+To start, in three terminals:
+  hourglass node
+  hourglass subscribe vitals
+  echo '{\"spo2\":97}' | hourglass publish vitals
+
+Exit codes: 0 on success, 2 for bad arguments or bad input, 1 for anything else.";
+
+/// Collects readings from sensors behind links that come and go. An accepted reading is never silently lost.
+#[derive(Parser)]
+#[command(name = "hourglass", version, after_help = GETTING_STARTED)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a provider; with no arguments, found a network of one
+    Node(Box<node::NodeArgs>),
+    /// Publish readings from a file or stdin
+    #[command(after_help = publish::EXAMPLES)]
+    Publish(Remote<publish::PublishArgs>),
+    /// Print the readings on a topic, or from a circuit written in HCDL
+    #[command(after_help = subscribe::EXAMPLES)]
+    Subscribe(Remote<subscribe::SubscribeArgs>),
+    /// List the network's services
+    Services(Remote<listings::ServicesArgs>),
+    /// List a node's circuits, or show or delete one
+    Circuits(Remote<listings::CircuitsArgs>),
+    /// Show a node's backlog, buffer, peers and warnings
+    Status(Remote<listings::StatusArgs>),
+    /// Print an invite, with which one new provider can run `hourglass node --join INVITE`
+    Invite(Remote<members::InviteArgs>),
+    /// Put a provider out of the network
+    Revoke(Remote<members::RevokeArgs>),
+    /// Create, list or revoke the tokens for a node's API
+    Token {
+        #[command(subcommand)]
+        command: members::TokenCommand,
+        #[command(flatten)]
+        connection: Connection,
+    },
+    /// Check an HCDL file or a node's config, without touching the network
+    Check(check::CheckArgs),
+    #[command(hide = true, aliases = ["mote", "move", "drain", "emulate"], disable_help_flag = true)]
+    Query {
+        #[arg(allow_hyphen_values = true)]
+        ignored: Vec<String>,
+    },
+}
+
+// The arguments of a command that talks to a node. (A doc comment here would become each command's help.)
+#[derive(Args)]
+struct Remote<A: Args> {
+    #[command(flatten)]
+    args: A,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+impl<A: Args> Remote<A> {
+    fn run(
+        self,
+        outer: Connection,
+        command: fn(&hourglass_client::Client, A) -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
+        command(&self.connection.or(outer).client()?, self.args)
+    }
+}
+
+fn main() -> ExitCode {
+    match run(Cli::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => {
+            terminal::say(&failure);
+            failure.exit_code()
+        }
+    }
+}
+
+fn run(Cli { command, connection: outer }: Cli) -> Result<(), Failure> {
+    match command {
+        Command::Node(_) if outer.is_given() => Err(Failure::bad_input(
+            "--api and --token before `node` would name a node to talk to; to say where this one listens, \
+             write `hourglass node --api HOST:PORT`",
+        )),
+        Command::Node(args) => node::run(*args),
+        Command::Publish(remote) => remote.run(outer, publish::run),
+        Command::Subscribe(remote) => remote.run(outer, subscribe::run),
+        Command::Services(remote) => remote.run(outer, listings::services),
+        Command::Circuits(remote) => remote.run(outer, listings::circuits),
+        Command::Status(remote) => remote.run(outer, listings::status),
+        Command::Invite(remote) => remote.run(outer, members::invite),
+        Command::Revoke(remote) => remote.run(outer, members::revoke),
+        Command::Token { command, connection } => members::token(connection.or(outer), command),
+        Command::Check(args) => check::run(args),
+        Command::Query { .. } => {
+            Err(Failure::bad_input("`query`, `mote`, `move`, `drain` and `emulate` are not supported in this version"))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn no_two_arguments_clash() {
+        Cli::command().debug_assert();
+    }
+}

@@ -1,0 +1,127 @@
+//! Copies a circuit's lines to the output, across restarts of the node.
+//!
+//! A position is offered for acknowledgement only once every line up to it has been flushed.
+
+use std::io::{self, Write};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use hourglass_client::{CircuitState, Client, Error, Line, Lines, Position, Stopper};
+
+use super::output::Output;
+use crate::terminal::say;
+
+/// Between tries: a restarted node is found again well within a second.
+const PAUSE: Duration = Duration::from_millis(200);
+/// Bounds what a crash repeats, and what rows hold in memory, when lines come faster than they are printed.
+const FLUSH_BYTES: usize = 256 << 10;
+
+pub(super) struct Reader<W> {
+    pub circuit: String,
+    /// For the open read. Stopping it makes the reader finish with the lines that are there.
+    pub following: Client,
+    /// For all else. Stopping both ends the reader at once.
+    pub client: Client,
+    pub stopper: Stopper,
+    pub output: Output<W>,
+    /// Items still to print, under `--count`.
+    pub wanted: Option<u64>,
+    pub flushed: Flushed,
+}
+
+/// Why the reader finished.
+pub(super) enum Ending {
+    Counted,
+    Complete,
+    /// It stopped following, and printed what was there.
+    Drained,
+    Node(Error),
+    Output(io::Error),
+}
+
+/// The position through which the output has been flushed.
+#[derive(Clone, Default)]
+pub(super) struct Flushed(Arc<Mutex<Position>>);
+
+impl Flushed {
+    pub fn get(&self) -> Position {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    fn set(&self, position: &Position) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone_from(position);
+    }
+}
+
+impl<W: Write> Reader<W> {
+    pub fn run(mut self) -> Ending {
+        if self.wanted == Some(0) {
+            return Ending::Counted;
+        }
+        let mut is_away = false;
+        loop {
+            match self.read(&mut is_away) {
+                Ok(()) => {}
+                Err(Ending::Node(error)) if error.is_transient() => {
+                    if !std::mem::replace(&mut is_away, true) {
+                        say("the node is away; waiting for it to come back");
+                    }
+                }
+                Err(ending) => return ending,
+            }
+            if let Err(stopped) = self.stopper.sleep(PAUSE) {
+                return Ending::Node(stopped);
+            }
+        }
+    }
+
+    /// One open read. `Ok` if it ended for no lasting reason, as when the node stops.
+    fn read(&mut self, is_away: &mut bool) -> Result<(), Ending> {
+        let lines = self.following.items(&self.circuit, &self.flushed.get());
+        if lines.is_ok() && std::mem::take(is_away) {
+            say("the node is back");
+        }
+        let ending = match self.copy(lines) {
+            Ok(()) if self.client.circuit(&self.circuit).map_err(Ending::Node)?.state == CircuitState::Complete => {
+                Ending::Complete
+            }
+            Err(Ending::Node(Error::Stopped)) => Ending::Drained,
+            other => return other,
+        };
+        // Lines may have been delivered between the end of the read and the question about the state.
+        self.copy(self.client.items_so_far(&self.circuit, &self.flushed.get()))?;
+        Err(ending)
+    }
+
+    fn copy(&mut self, lines: Result<Lines, Error>) -> Result<(), Ending> {
+        let mut lines = lines.map_err(Ending::Node)?;
+        let mut unflushed = 0;
+        let outcome = loop {
+            let line = match lines.next() {
+                Some(Ok(line)) => line,
+                Some(Err(error)) => break Err(Ending::Node(error)),
+                None => break Ok(()),
+            };
+            self.output.write(&line).map_err(Ending::Output)?;
+            if let (Line::Item(_), Some(wanted)) = (&line, &mut self.wanted) {
+                *wanted -= 1;
+                if *wanted == 0 {
+                    break Err(Ending::Counted);
+                }
+            }
+            unflushed += line.raw().len();
+            if !lines.has_buffered() || unflushed >= FLUSH_BYTES {
+                self.flush(&lines)?;
+                unflushed = 0;
+            }
+        };
+        self.flush(&lines)?;
+        outcome
+    }
+
+    fn flush(&mut self, lines: &Lines) -> Result<(), Ending> {
+        self.output.flush().map_err(Ending::Output)?;
+        self.flushed.set(lines.position());
+        Ok(())
+    }
+}

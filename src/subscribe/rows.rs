@@ -1,0 +1,159 @@
+//! Items as the rows of a CSV file or a table.
+//!
+//! The header names every field of the first batch. A field that appears later gets a new column at the right, so
+//! no column ever moves and no value is dropped.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::io::{self, Write};
+
+use hourglass_client::{Item, Payload};
+use hourglass_hcdl::excerpt;
+use serde::de::{Deserializer, MapAccess, Visitor};
+use serde_json::value::RawValue;
+
+use crate::terminal::{Widths, printable, say};
+
+/// Items that use their keys as data would otherwise make every row wider for ever.
+const MAX_COLUMNS: usize = 4096;
+/// The columns that come from the envelope.
+const FIXED: [&str; 2] = ["_time", "_producer"];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Layout {
+    Csv,
+    Table,
+}
+
+pub(crate) struct Rows {
+    layout: Layout,
+    header: Vec<String>,
+    column_of: BTreeMap<String, usize>,
+    /// How much of the header the reader has been told of.
+    announced: usize,
+    /// The cells of each row since the last write, with their columns.
+    waiting: Vec<Vec<(usize, String)>>,
+    widths: Widths,
+}
+
+impl Rows {
+    pub(crate) fn new(layout: Layout) -> Self {
+        let header = FIXED.map(String::from).into();
+        Self {
+            layout,
+            header,
+            column_of: BTreeMap::new(),
+            announced: 0,
+            waiting: Vec::new(),
+            widths: Widths::default(),
+        }
+    }
+
+    pub(crate) fn push(&mut self, item: &Item, is_terminal: bool) -> io::Result<()> {
+        let layout = self.layout;
+        let text = |text: &str| layout.cell(&if is_terminal { printable(text) } else { text.into() });
+        let mut row = vec![(0, text(&item.time)), (1, text(&item.producer))];
+        for (key, value) in fields(&item.data) {
+            let column = match self.column_of.get(&key) {
+                Some(column) => *column,
+                None if self.header.len() == MAX_COLUMNS => {
+                    let reason = format!("the items have over {MAX_COLUMNS} different fields; use --output jsonl");
+                    return Err(io::Error::other(reason));
+                }
+                None => {
+                    self.header.push(text(&if FIXED.contains(&&*key) { format!("data.{key}") } else { key.clone() }));
+                    *self.column_of.entry(key).or_insert(self.header.len() - 1)
+                }
+            };
+            row.push((column, text(&value)));
+        }
+        self.waiting.push(row);
+        Ok(())
+    }
+
+    pub(crate) fn write_to(&mut self, writer: &mut impl Write) -> io::Result<()> {
+        let waiting = std::mem::take(&mut self.waiting);
+        if waiting.is_empty() {
+            return Ok(());
+        }
+        let columns = self.header.len();
+        let rows = waiting.iter().map(|cells| {
+            let mut row = vec![String::new(); columns];
+            cells.iter().for_each(|(column, cell)| row[*column].clone_from(cell));
+            row
+        });
+        if self.layout == Layout::Table {
+            rows.clone().chain([self.header.clone()]).for_each(|row| self.widths.fit(&row));
+        }
+        if self.layout == Layout::Csv && self.announced > 0 {
+            for (index, name) in self.header.iter().enumerate().skip(self.announced) {
+                say(format!("the field `{}` came after the CSV header; it is column {}", excerpt(name), index + 1));
+            }
+        } else if self.announced < columns {
+            writer.write_all(self.line(&self.header).as_bytes())?;
+        }
+        self.announced = columns;
+        rows.into_iter().try_for_each(|row| writer.write_all(self.line(&row).as_bytes()))
+    }
+
+    fn line(&self, row: &[String]) -> String {
+        match self.layout {
+            Layout::Csv => row.join(",") + "\n",
+            Layout::Table => self.widths.line(row),
+        }
+    }
+}
+
+impl Layout {
+    fn cell(self, text: &str) -> String {
+        if self == Self::Table {
+            return text.into();
+        }
+        let is_number = text.parse::<f64>().is_ok() && text.ends_with(|c: char| c.is_ascii_digit());
+        // OWASP's list of what makes a spreadsheet run a cell.
+        let is_formula = text.starts_with(['\t', '\r']) || text.trim_start().starts_with(['=', '+', '-', '@']);
+        let guard = if is_formula && !is_number { "'" } else { "" };
+        // Some spreadsheets also split at semicolons and tabs, and would run what follows.
+        if text.contains([',', '"', '\n', '\r', ';', '\t']) {
+            format!("\"{guard}{}\"", text.replace('"', "\"\""))
+        } else {
+            format!("{guard}{text}")
+        }
+    }
+}
+
+/// An object's fields in their order, or any other payload under the name `data`.
+fn fields(payload: &Payload) -> Vec<(String, String)> {
+    match payload {
+        Payload::Json(json) => serde_json::Deserializer::from_str(json.get())
+            .deserialize_map(InOrder)
+            .unwrap_or_else(|_| vec![("data".into(), cell_text(json))]),
+        other => vec![("data".into(), other.to_string())],
+    }
+}
+
+fn cell_text(json: &RawValue) -> String {
+    match json.get() {
+        "null" => String::new(),
+        string if string.starts_with('"') => serde_json::from_str(string).unwrap_or_else(|_| string.into()),
+        other => other.into(),
+    }
+}
+
+struct InOrder;
+
+impl<'de> Visitor<'de> for InOrder {
+    type Value = Vec<(String, String)>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+        let mut fields = Vec::new();
+        while let Some((key, value)) = map.next_entry::<String, &RawValue>()? {
+            fields.push((key, cell_text(value)));
+        }
+        Ok(fields)
+    }
+}

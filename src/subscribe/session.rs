@@ -1,0 +1,184 @@
+//! Looks after an open circuit while another thread prints it: acknowledges, reports, and cleans up.
+//!
+//! Printing has its own thread so that acknowledging never stalls the stream, and so that a signal is obeyed even
+//! while stdout is blocked.
+
+use std::io::Write;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use hourglass_client::{Circuit, CircuitState, Client, Error, Position, Stopper};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use super::output::Output;
+use super::reader::{Ending, Flushed, Reader};
+use crate::failure::Failure;
+use crate::terminal::{say, unless_closed};
+
+/// Each acknowledgement costs the node a sync; a crash repeats about this much output.
+const ACK_EVERY: Duration = Duration::from_millis(100);
+/// How often the node is asked whom the circuit waits for.
+const ASK_EVERY: Duration = Duration::from_millis(500);
+/// A link that is only being redialled is back within a second, so a range is given up on after two.
+const INCOMPLETE_FOR: Duration = Duration::from_secs(2);
+/// How long the last acknowledgement waits for a node that is restarting.
+const LAST_ACK_PATIENCE: Duration = Duration::from_secs(10);
+
+pub(super) struct Session {
+    /// Not stopped by a signal, so that it can clean up afterwards.
+    plain: Client,
+    client: Client,
+    stopper: Stopper,
+    following: Client,
+    stop_following: Stopper,
+    flushed: Flushed,
+    acked: Position,
+    waiting_for: Vec<String>,
+    unreachable: Vec<String>,
+    incomplete_since: Option<Instant>,
+}
+
+impl Session {
+    /// From here on, the first SIGINT or SIGTERM asks for a clean end, and a second ends the process at once.
+    pub fn new(plain: &Client) -> Result<Self, Failure> {
+        let (client, stopper) = plain.stoppable();
+        let (following, stop_following) = plain.stoppable();
+        let mut signals = Signals::new([SIGINT, SIGTERM])
+            .map_err(|error| Failure::other(format!("cannot catch signals: {error}")))?;
+        let stoppers = [stopper.clone(), stop_following.clone()];
+        thread::spawn(move || {
+            let mut signals = signals.forever();
+            signals.next();
+            stoppers.iter().for_each(Stopper::stop);
+            signals.next();
+            std::process::exit(1);
+        });
+        Ok(Self {
+            plain: plain.clone(),
+            client,
+            stopper,
+            following,
+            stop_following,
+            flushed: Flushed::default(),
+            acked: Position::default(),
+            waiting_for: Vec::new(),
+            unreachable: Vec::new(),
+            incomplete_since: None,
+        })
+    }
+
+    /// `has_end` says whether `--count` or `until` was asked for, which makes an interruption a failure.
+    pub fn run<W: Write + Send + 'static>(
+        mut self,
+        circuit: &Circuit,
+        output: Output<W>,
+        count: Option<u64>,
+        has_end: bool,
+    ) -> Result<(), Failure> {
+        self.observe(circuit);
+        let reader = Reader {
+            circuit: circuit.id.clone(),
+            following: self.following.clone(),
+            client: self.client.clone(),
+            stopper: self.stopper.clone(),
+            output,
+            wanted: count,
+            flushed: self.flushed.clone(),
+        };
+        let (finish, finished) = mpsc::sync_channel(1);
+        thread::spawn(move || finish.send(reader.run()).is_ok());
+        let ending = self.attend(&circuit.id, &finished);
+        let cleaned = self.clean_up(circuit);
+        self.verdict(ending, circuit, has_end).and(cleaned)
+    }
+
+    fn attend(&mut self, id: &str, finished: &Receiver<Ending>) -> Ending {
+        let mut asked = Instant::now();
+        loop {
+            // Read before the wait, so that a stopped reader has one more wait in which to flush.
+            let is_stopped = self.stopper.is_stopped();
+            match finished.recv_timeout(ACK_EVERY) {
+                Ok(ending) => return ending,
+                Err(RecvTimeoutError::Timeout) if !is_stopped => {}
+                Err(RecvTimeoutError::Timeout) => return Ending::Node(Error::Stopped),
+                Err(RecvTimeoutError::Disconnected) => return Ending::Output(std::io::Error::other("printing failed")),
+            }
+            // Whatever makes these fail also fails the read, which reports it; the last acknowledgement is checked.
+            let _ = self.ack(&self.client.clone(), id);
+            if asked.elapsed() >= ASK_EVERY {
+                asked = Instant::now();
+                match self.client.circuit(id) {
+                    Ok(circuit) => self.observe(&circuit),
+                    Err(_) => self.incomplete_since = None,
+                }
+            }
+        }
+    }
+
+    fn ack(&mut self, client: &Client, id: &str) -> Result<(), Error> {
+        let flushed = self.flushed.get();
+        if flushed.offset() != self.acked.offset() {
+            client.ack(id, &flushed)?;
+            self.acked = flushed;
+        }
+        Ok(())
+    }
+
+    fn observe(&mut self, circuit: &Circuit) {
+        if self.stop_following.is_stopped() {
+            return;
+        }
+        if circuit.waiting_for != self.waiting_for && !circuit.waiting_for.is_empty() {
+            say(format!("waiting for {}", circuit.waiting_for.join(" and ")));
+        }
+        match circuit.unreachable.as_slice() {
+            same if same == self.unreachable => {}
+            [] => say(format!("in reach again: {}", self.unreachable.join(", "))),
+            some => say(format!("waiting for what is out of reach: {}", some.join(", "))),
+        }
+        self.waiting_for.clone_from(&circuit.waiting_for);
+        self.unreachable.clone_from(&circuit.unreachable);
+        if circuit.state != CircuitState::Incomplete {
+            self.incomplete_since = None;
+        } else if self.incomplete_since.get_or_insert_with(Instant::now).elapsed() >= INCOMPLETE_FOR {
+            self.stop_following.stop();
+        }
+    }
+
+    fn clean_up(&mut self, circuit: &Circuit) -> Result<(), Failure> {
+        if circuit.name.is_none() {
+            // If this fails, the circuit's lease does the same a little later.
+            let _ = self.plain.delete_circuit(&circuit.id);
+            return Ok(());
+        }
+        let started = Instant::now();
+        loop {
+            let Err(error) = self.ack(&self.plain.clone(), &circuit.id) else { return Ok(()) };
+            if !error.is_transient() || started.elapsed() > LAST_ACK_PATIENCE || self.stopper.sleep(ACK_EVERY).is_err()
+            {
+                return Err(
+                    Failure::other(error).with_note("The last lines were not acknowledged, so they will come again.")
+                );
+            }
+        }
+    }
+
+    fn verdict(&self, ending: Ending, circuit: &Circuit, has_end: bool) -> Result<(), Failure> {
+        match ending {
+            Ending::Counted | Ending::Complete => Ok(()),
+            Ending::Output(error) => unless_closed(error),
+            Ending::Drained => Err(Failure::other(format!(
+                "the range is incomplete, since this is out of reach: {}",
+                self.unreachable.join(", ")
+            ))),
+            Ending::Node(Error::Stopped) if has_end => Err(Failure::other("interrupted before the end")),
+            Ending::Node(Error::Stopped) => Ok(()),
+            Ending::Node(error) if error.status() == Some(404) => {
+                Err(Failure::other(format!("the circuit {} is gone: it was deleted, or its lease lapsed", circuit.id)))
+            }
+            Ending::Node(error) => Err(error.into()),
+        }
+    }
+}

@@ -1,0 +1,261 @@
+//! A [`Disk`] in memory, for tests and the emulator, that keeps no more promises than a real one.
+//!
+//! A power cut may undo whatever was not synced. A failed sync gives up on the sectors that it covered, as Linux
+//! does: they still read back, but no later sync saves them unless they are written again.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::Range;
+use std::rc::Rc;
+
+use crate::disk::{Disk, SyncJob};
+
+/// The smallest unit that disks write.
+const SECTOR: usize = 512;
+
+/// A handle: clones share one disk, so a test can keep one while a provider owns another.
+#[derive(Clone, Default)]
+pub struct MemoryDisk(Rc<RefCell<Directory>>);
+
+type Inode = Rc<RefCell<File>>;
+
+#[derive(Default)]
+struct Directory {
+    names: BTreeMap<String, Inode>,
+    synced_names: BTreeMap<String, Inode>,
+    unsynced_changes: Vec<NameChange>,
+    used: u64,
+    capacity: Option<u64>,
+    fail_syncs: bool,
+}
+
+/// A creation, a removal, or both at once, which is a rename.
+struct NameChange {
+    removed: Option<String>,
+    added: Option<(String, Inode)>,
+}
+
+#[derive(Default)]
+struct File {
+    data: Vec<u8>,
+    synced_length: usize,
+    unsynced: BTreeMap<usize, Sector>,
+}
+
+struct Sector {
+    /// What the medium holds; zeros follow.
+    synced: Vec<u8>,
+    abandoned: bool,
+}
+
+impl MemoryDisk {
+    pub fn new() -> MemoryDisk {
+        MemoryDisk::default()
+    }
+
+    pub fn sync(&self, job: &SyncJob) -> io::Result<()> {
+        let directory = &mut *self.0.borrow_mut();
+        let files = job.files.iter().filter_map(|name| directory.names.get(name));
+        if directory.fail_syncs {
+            files.for_each(|file| file.borrow_mut().unsynced.values_mut().for_each(|sector| sector.abandoned = true));
+            return Err(io::Error::other("the disk failed to sync"));
+        }
+        for file in files {
+            let file = &mut *file.borrow_mut();
+            file.unsynced.retain(|_, sector| sector.abandoned);
+            file.synced_length = file.data.len();
+        }
+        if job.directory {
+            directory.settle_names(|| true);
+        }
+        Ok(())
+    }
+
+    /// Each unsynced sector is kept, torn or lost (to zeros, where the file grew); each unsynced change of name is
+    /// kept or lost.
+    pub fn power_cut(&self, rng: &mut fastrand::Rng) {
+        let directory = &mut *self.0.borrow_mut();
+        directory.settle_names(|| rng.bool());
+        // Half-kept renames can leave one file under two names, which must not change together afterwards.
+        let survivors = directory.synced_names.iter().map(|(name, file)| (name.clone(), file.borrow().after_cut(rng)));
+        let survivors = Directory::holding(survivors);
+        *directory = Directory { capacity: directory.capacity, fail_syncs: directory.fail_syncs, ..survivors };
+    }
+
+    /// A capacity below what is in use leaves the files alone, and lets none grow.
+    pub fn set_capacity(&self, capacity: Option<u64>) {
+        self.0.borrow_mut().capacity = capacity;
+    }
+
+    pub fn fail_syncs(&self, fail: bool) {
+        self.0.borrow_mut().fail_syncs = fail;
+    }
+
+    /// A separate, healthy disk with a synced copy of every file as it reads now.
+    pub fn backup(&self) -> MemoryDisk {
+        let directory = self.0.borrow();
+        let copies = directory.names.iter().map(|(name, file)| (name.clone(), file.borrow().data.clone()));
+        MemoryDisk(Rc::new(RefCell::new(Directory::holding(copies))))
+    }
+
+    /// Flips one bit of the byte at `offset`, if there is such a byte.
+    pub fn flip_bit(&self, name: &str, offset: u64) {
+        if let Some(file) = self.0.borrow().names.get(name)
+            && let Some(byte) = file.borrow_mut().data.get_mut(offset as usize)
+        {
+            *byte ^= 1 << (offset % 8);
+        }
+    }
+
+    pub fn used_bytes(&self) -> u64 {
+        self.0.borrow().used
+    }
+}
+
+impl Disk for MemoryDisk {
+    fn list(&mut self) -> io::Result<Vec<(String, u64)>> {
+        Ok(self.0.borrow().names.iter().map(|(name, file)| (name.clone(), file.borrow().data.len() as u64)).collect())
+    }
+
+    fn read_at(&mut self, name: &str, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+        let file = self.0.borrow().file(name)?;
+        Ok(part(&file.borrow().data, offset as usize, length).to_vec())
+    }
+
+    fn write_at(&mut self, name: &str, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        let directory = &mut *self.0.borrow_mut();
+        let file = directory.file(name).unwrap_or_else(|_| {
+            let file = Inode::default();
+            directory.change(NameChange { removed: None, added: Some((name.to_owned(), file.clone())) });
+            file
+        });
+        let file = &mut *file.borrow_mut();
+        let (start, length) = (offset as usize, file.data.len());
+        let room = (length as u64).saturating_add(directory.free()).saturating_sub(offset);
+        let fitting = part(bytes, 0, usize::try_from(room).unwrap_or(usize::MAX));
+        if !fitting.is_empty() {
+            file.touch(start.min(length)..start + fitting.len());
+            file.data.resize(length.max(start), 0);
+            let (over, beyond) = fitting.split_at(fitting.len().min(file.data.len() - start));
+            file.data[start..start + over.len()].copy_from_slice(over);
+            file.data.extend_from_slice(beyond);
+            directory.used += (file.data.len() - length) as u64;
+        }
+        if fitting.len() < bytes.len() { Err(io::ErrorKind::StorageFull.into()) } else { Ok(()) }
+    }
+
+    fn truncate(&mut self, name: &str, length: u64) -> io::Result<()> {
+        let directory = &mut *self.0.borrow_mut();
+        let file = directory.file(name)?;
+        let file = &mut *file.borrow_mut();
+        let (old, new) = (file.data.len(), length as usize);
+        file.touch(old.min(new)..old.max(new));
+        file.data.resize(new, 0);
+        directory.used = directory.used - old as u64 + length;
+        Ok(())
+    }
+
+    fn rename(&mut self, from: &str, to: &str) -> io::Result<()> {
+        let directory = &mut *self.0.borrow_mut();
+        let file = directory.file(from)?;
+        if from != to {
+            directory.used -= directory.length(to);
+            directory.change(NameChange { removed: Some(from.to_owned()), added: Some((to.to_owned(), file)) });
+        }
+        Ok(())
+    }
+
+    fn remove(&mut self, name: &str) -> io::Result<()> {
+        let directory = &mut *self.0.borrow_mut();
+        if directory.names.contains_key(name) {
+            directory.used -= directory.length(name);
+            directory.change(NameChange { removed: Some(name.to_owned()), added: None });
+        }
+        Ok(())
+    }
+
+    fn free_bytes(&mut self) -> io::Result<u64> {
+        Ok(self.0.borrow().free())
+    }
+}
+
+impl Directory {
+    fn holding(files: impl Iterator<Item = (String, Vec<u8>)>) -> Directory {
+        let mut directory = Directory::default();
+        for (name, data) in files {
+            directory.used += data.len() as u64;
+            let file = File { synced_length: data.len(), data, unsynced: BTreeMap::new() };
+            directory.names.insert(name, Rc::new(RefCell::new(file)));
+        }
+        directory.synced_names = directory.names.clone();
+        directory
+    }
+
+    fn file(&self, name: &str) -> io::Result<Inode> {
+        self.names.get(name).cloned().ok_or_else(|| io::ErrorKind::NotFound.into())
+    }
+
+    fn length(&self, name: &str) -> u64 {
+        self.names.get(name).map_or(0, |file| file.borrow().data.len() as u64)
+    }
+
+    fn free(&self) -> u64 {
+        self.capacity.unwrap_or(u64::MAX).saturating_sub(self.used)
+    }
+
+    fn change(&mut self, change: NameChange) {
+        change.apply(&mut self.names);
+        self.unsynced_changes.push(change);
+    }
+
+    fn settle_names(&mut self, mut keep: impl FnMut() -> bool) {
+        for change in self.unsynced_changes.drain(..).filter(|_| keep()) {
+            change.apply(&mut self.synced_names);
+        }
+    }
+}
+
+impl NameChange {
+    fn apply(&self, names: &mut BTreeMap<String, Inode>) {
+        if let Some(name) = &self.removed {
+            names.remove(name);
+        }
+        names.extend(self.added.clone());
+    }
+}
+
+impl File {
+    /// Remembers what the medium holds, before these bytes change.
+    fn touch(&mut self, range: Range<usize>) {
+        for index in range.start / SECTOR..range.end.div_ceil(SECTOR) {
+            let unchanged = || Sector { synced: part(&self.data, index * SECTOR, SECTOR).to_vec(), abandoned: false };
+            self.unsynced.entry(index).or_insert_with(unchanged).abandoned = false;
+        }
+    }
+
+    fn after_cut(&self, rng: &mut fastrand::Rng) -> Vec<u8> {
+        let (old, new) = (self.synced_length, self.data.len());
+        let length = [old, new, new, rng.usize(old.min(new)..=old.max(new))][rng.usize(..4)];
+        let percent_kept = [0, 50, 90, 100][rng.usize(..4)];
+        let mut data = self.data.clone();
+        data.resize(length, 0);
+        for (index, sector) in self.unsynced.range(..length.div_ceil(SECTOR)) {
+            let start = index * SECTOR;
+            let kept = match (rng.u8(..100) < percent_kept, rng.u8(..4)) {
+                (true, _) => SECTOR,
+                (false, 0) => rng.usize(..SECTOR),
+                (false, _) => 0,
+            };
+            let kept = kept.min(new.saturating_sub(start));
+            for (offset, byte) in data[start..].iter_mut().take(SECTOR).enumerate().skip(kept) {
+                *byte = sector.synced.get(offset).copied().unwrap_or(0);
+            }
+        }
+        data
+    }
+}
+
+fn part(data: &[u8], start: usize, length: usize) -> &[u8] {
+    &data[start.min(data.len())..start.saturating_add(length).min(data.len())]
+}

@@ -1,0 +1,210 @@
+//! The disk as the rest of storage sees it: reads that survive bad sectors, buffered reading and writing, and the
+//! segment bytes that still await a sync.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::Range;
+
+use bytes::Bytes;
+
+use super::LogId;
+use super::format::{self, FILE_HEADER};
+use super::records::Place;
+use crate::disk::Disk;
+
+/// The page cache fails reads in units of this size.
+const PAGE: u64 = 4096;
+/// `EIO`, which has this number on every Unix and no `ErrorKind`.
+const MEDIUM_ERROR: i32 = 5;
+/// From about this size, copying a body into a buffer costs more than a write of its own.
+const DIRECT_WRITE: usize = 32 << 10;
+/// Large enough that the cost of a call vanishes, and small enough to stay in the processor's cache.
+pub(super) const CHUNK: u64 = 256 << 10;
+
+pub(super) struct Files {
+    pub disk: Box<dyn Disk>,
+    /// The secret behind every segment's salt.
+    pub salt: u64,
+    pub next_segment: u64,
+    /// By segment, what was written since the last checkpoint that succeeded.
+    pub unsynced: BTreeMap<u64, Unsynced>,
+    /// A sync failed, so everything in `unsynced` must be written again.
+    pub distrusted: bool,
+    /// Set when a read had to fill in zeros.
+    pub medium_error: Option<io::Error>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Unsynced {
+    pub log: LogId,
+    pub file: SegmentFile,
+    pub from: Place,
+    pub to: Place,
+}
+
+/// Enough to find and check any frame of a segment.
+#[derive(Clone, Copy)]
+pub(super) struct SegmentFile {
+    pub id: u64,
+    pub first_byte: u64,
+}
+
+impl SegmentFile {
+    pub fn name(self) -> String {
+        format::segment_name(self.id)
+    }
+
+    pub fn offset(self, place: Place) -> u64 {
+        FILE_HEADER + place.byte - self.first_byte
+    }
+
+    pub fn salt(self, files: &Files) -> u32 {
+        format::mix(files.salt, self.id)
+    }
+}
+
+impl Files {
+    pub fn new(disk: Box<dyn Disk>, salt: u64) -> Files {
+        Files { disk, salt, next_segment: 1, unsynced: BTreeMap::new(), distrusted: false, medium_error: None }
+    }
+
+    /// A missing file reads as empty, and an unreadable page as zeros: checksums then say what was lost.
+    pub fn read(&mut self, name: &str, offset: u64, length: u64) -> io::Result<Vec<u8>> {
+        match self.disk.read_at(name, offset, length as usize) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+            Err(error) if error.raw_os_error() == Some(MEDIUM_ERROR) => self.salvage(name, offset..offset + length),
+            outcome => outcome,
+        }
+    }
+
+    fn salvage(&mut self, name: &str, mut range: Range<u64>) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        while !range.is_empty() {
+            let length = (PAGE - range.start % PAGE).min(range.end - range.start);
+            match self.disk.read_at(name, range.start, length as usize) {
+                Ok(page) => bytes.extend(page),
+                Err(error) if error.raw_os_error() == Some(MEDIUM_ERROR) => {
+                    bytes.resize(bytes.len() + length as usize, 0);
+                    self.medium_error = Some(error);
+                }
+                Err(error) => return Err(error),
+            }
+            range.start += length;
+        }
+        Ok(bytes)
+    }
+
+    /// For files that nothing depends on. One that stays is found again at the next start.
+    pub fn remove(&mut self, name: &str) {
+        if let Err(error) = self.disk.remove(name) {
+            tracing::warn!(file = name, %error, "cannot remove a file that is no longer needed");
+        }
+    }
+
+    /// For tails that nothing depends on.
+    pub fn cut_back(&mut self, name: &str, length: u64) {
+        if length == 0 {
+            self.remove(name);
+        } else if let Err(error) = self.disk.truncate(name, length) {
+            tracing::warn!(file = name, %error, "cannot cut back a file");
+        }
+    }
+
+    pub fn remove_segments(&mut self, ids: impl IntoIterator<Item = u64>) {
+        for id in ids {
+            self.unsynced.remove(&id);
+            self.remove(&format::segment_name(id));
+        }
+    }
+}
+
+/// Reads ahead in one file.
+pub(super) struct Window {
+    name: String,
+    file_length: u64,
+    read_ahead: u64,
+    offset: u64,
+    bytes: Bytes,
+}
+
+impl Window {
+    pub fn new(name: String, file_length: u64, read_ahead: u64) -> Window {
+        Window { name, file_length, read_ahead, offset: 0, bytes: Bytes::new() }
+    }
+
+    /// Fewer than `length` bytes only where the file ends.
+    pub fn get(&mut self, files: &mut Files, offset: u64, length: u64) -> io::Result<Bytes> {
+        let left = self.file_length.saturating_sub(offset);
+        let length = length.min(left);
+        if length == 0 {
+            return Ok(Bytes::new());
+        }
+        if offset < self.offset || offset + length > self.offset + self.bytes.len() as u64 {
+            self.bytes = files.read(&self.name, offset, length.max(self.read_ahead).min(left))?.into();
+            self.offset = offset;
+        }
+        let start = (offset - self.offset) as usize;
+        Ok(self.bytes.slice(start..self.bytes.len().min(start + length as usize)))
+    }
+
+    /// The first offset at or after `from` where `decode` accepts the next `length` bytes.
+    pub fn search<T>(
+        &mut self,
+        files: &mut Files,
+        mut from: u64,
+        length: u64,
+        decode: impl Fn(&[u8], u64) -> Option<T>,
+    ) -> io::Result<Option<(u64, T)>> {
+        // Nearly always it is right here, and then no more is read.
+        let mut reach = length;
+        loop {
+            let bytes = self.get(files, from, reach)?;
+            let mut candidates = bytes.windows(length as usize).zip(from..);
+            let found = candidates.find_map(|(bytes, offset)| Some((offset, decode(bytes, offset)?)));
+            if found.is_some() || (bytes.len() as u64) < reach {
+                return Ok(found);
+            }
+            from += reach - length + 1;
+            reach = CHUNK;
+        }
+    }
+}
+
+/// Gathers small writes to one file, and passes large ones through uncopied.
+pub(super) struct Appender {
+    name: String,
+    offset: u64,
+    buffer: Vec<u8>,
+}
+
+impl Appender {
+    /// At offset zero, it begins with the file's header.
+    pub fn new(name: String, offset: u64, magic: &[u8; 8]) -> Appender {
+        Appender { name, offset, buffer: if offset == 0 { format::file_header(magic) } else { Vec::new() } }
+    }
+
+    /// Where the next byte will go.
+    pub fn offset(&self) -> u64 {
+        self.offset + self.buffer.len() as u64
+    }
+
+    pub fn push(&mut self, files: &mut Files, bytes: &[u8]) -> io::Result<()> {
+        if bytes.len() >= DIRECT_WRITE {
+            self.flush(files)?;
+            files.disk.write_at(&self.name, self.offset, bytes)?;
+            self.offset += bytes.len() as u64;
+            return Ok(());
+        }
+        self.buffer.extend_from_slice(bytes);
+        if self.buffer.len() as u64 >= CHUNK { self.flush(files) } else { Ok(()) }
+    }
+
+    pub fn flush(&mut self, files: &mut Files) -> io::Result<()> {
+        if !self.buffer.is_empty() {
+            files.disk.write_at(&self.name, self.offset, &self.buffer)?;
+            self.offset = self.offset();
+            self.buffer.clear();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,128 @@
+//! The values and errors that cross the storage API.
+
+use std::{fmt, io};
+
+use bytes::Bytes;
+use hourglass_hcdl::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::time::Time;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StorageOptions {
+    /// The most that a segment file holds, unless one frame is larger. Space comes back a segment at a time.
+    pub segment_bytes: u64,
+    /// How far the journal grows before a checkpoint, which bounds the work of recovery.
+    pub checkpoint_bytes: u64,
+}
+
+/// Once its creation is synced, a log's id is never used for another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct LogId(pub(super) u64);
+
+/// Names what one run appended to one log, so that a position reused after a wipe or a restore is told apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Epoch(pub u32);
+
+impl fmt::Display for Epoch {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{:08x}", self.0)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EpochStart {
+    pub epoch: Epoch,
+    pub first: u64,
+}
+
+/// Numbers groups. Commits from before a reopening mean nothing after it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Commit(pub(super) u64);
+
+/// The times kept with each frame.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "[i64; 3]", into = "[i64; 3]")]
+pub struct Stamp {
+    pub accepted: Time,
+    pub wall: Timestamp,
+    pub latest_event: Timestamp,
+}
+
+impl Stamp {
+    /// The field-wise maximum.
+    pub(super) fn latest(self, other: Stamp) -> Stamp {
+        Stamp {
+            accepted: self.accepted.max(other.accepted),
+            wall: self.wall.max(other.wall),
+            latest_event: self.latest_event.max(other.latest_event),
+        }
+    }
+}
+
+impl From<[i64; 3]> for Stamp {
+    fn from([accepted, wall, latest_event]: [i64; 3]) -> Stamp {
+        Stamp {
+            accepted: Time::from_micros(accepted),
+            wall: Timestamp::from_micros(wall),
+            latest_event: Timestamp::from_micros(latest_event),
+        }
+    }
+}
+
+impl From<Stamp> for [i64; 3] {
+    fn from(stamp: Stamp) -> [i64; 3] {
+        [stamp.accepted.as_micros(), stamp.wall.as_micros(), stamp.latest_event.as_micros()]
+    }
+}
+
+/// Covers the positions `first..first + span`, at least one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Frame {
+    pub first: u64,
+    pub span: u32,
+    pub stamp: Stamp,
+    pub body: Bytes,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Read {
+    Frames(Vec<Frame>),
+    /// The positions before `until` were trimmed or freed.
+    Freed {
+        until: u64,
+    },
+    /// The positions before `until` are lost.
+    Damaged {
+        until: u64,
+    },
+    /// Nothing is synced at this position yet.
+    End,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Recovery {
+    /// Torn tails and damage, as sentences for the operator.
+    pub notes: Vec<String>,
+}
+
+/// No file has been changed.
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error("cannot read the data directory: {0}")]
+    Io(#[from] io::Error),
+    #[error(
+        "`{file}` is in disk format {found}, and this version of Hourglass reads format {supported}; \
+         run the newer version that wrote it"
+    )]
+    NewerFormat { file: String, found: u32, supported: u32 },
+    #[error(
+        "the data directory is damaged beyond repair: {0}; restore it from a backup, or move it aside to start empty"
+    )]
+    BeyondRepair(String),
+}
+
+/// The journal could not be written or synced, and the changes since the last synced commit are void.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot write the journal: {0}")]
+pub struct Failure(#[source] pub(super) io::Error);

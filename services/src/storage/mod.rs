@@ -23,6 +23,8 @@ mod replay;
 mod room;
 mod search;
 mod segment;
+#[cfg(test)]
+mod tests;
 mod types;
 
 use std::collections::BTreeMap;

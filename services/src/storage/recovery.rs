@@ -27,7 +27,7 @@ use crate::time::Time;
 pub(super) struct Unconfirmed {
     /// The last group, if nothing shows that it was synced.
     group: Option<(Rc<str>, Range<u64>)>,
-    /// Files that replayed groups dropped.
+    /// The files that it dropped, which are needed again if it is lost.
     dropped_segments: Vec<u64>,
 }
 
@@ -148,9 +148,9 @@ impl Storage {
 
     pub(super) fn on_recovery_synced(&mut self, result: io::Result<()>) {
         self.recovering = false;
-        let Some(mut unconfirmed) = self.unconfirmed.take() else { return };
-        self.files.remove_segments(unconfirmed.dropped_segments.drain(..));
+        let Some(unconfirmed) = self.unconfirmed.take() else { return };
         if result.is_ok() && self.lanes.confirming {
+            self.files.remove_segments(unconfirmed.dropped_segments);
             let covered = self.checkpoints.snapshot_group;
             self.journal.remove(&mut self.files, |file| file.first_group <= covered);
         } else {
@@ -214,6 +214,9 @@ impl Contents {
         }
         for log in &record.removed_logs {
             self.logs.remove(*log, dropped);
+        }
+        if group.confirmed {
+            dropped.clear();
         }
         Ok(())
     }

@@ -169,7 +169,7 @@ impl Log {
         if position <= self.front.base {
             return self.bytes;
         }
-        let known = self.hints.boundaries().find(|place| place.position == position);
+        let known = self.hints.boundaries().find(|place| place.position == position && *place >= self.front.held);
         let place = match known {
             Some(place) => Ok(Some(place)),
             None => self.find(files, Target::Position(position)).map(|frame| frame.map(|frame| frame.start)),

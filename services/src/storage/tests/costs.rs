@@ -1,0 +1,90 @@
+//! What storage spends, counted in bytes, files and syncs.
+
+use super::*;
+
+const LARGE: StorageOptions = StorageOptions { segment_bytes: 16 << 20, checkpoint_bytes: 16 << 20 };
+
+#[test]
+fn ten_thousand_logs_share_one_sync_and_one_copy_of_a_body() {
+    let mut rig = Rig::open(&MemoryDisk::new(), LARGE, 1);
+    let logs = Vec::from_iter((0..10_000).map(|_| rig.storage.create_log(0)));
+    rig.settle();
+    let (before, shared) = (rig.disk.used_bytes(), body(0, 64 << 10));
+    logs.iter().for_each(|log| rig.storage.append(*log, 1, stamp(0), shared.clone()));
+    rig.storage.flush(rig.now).unwrap();
+    let job = rig.storage.poll_sync().unwrap();
+    assert_eq!((job.files.len(), rig.storage.poll_sync()), (1, None));
+    assert_eq!(rig.storage.on_synced(job.lane, rig.disk.sync(&job)).unwrap(), logs);
+    assert!(rig.disk.used_bytes() - before < 1 << 20);
+    assert_eq!(rig.restart().lost(logs[9_999]), [0; 0]);
+}
+
+#[test]
+fn frames_trimmed_promptly_are_never_written_to_a_segment() {
+    let mut rig = Rig::open(&MemoryDisk::new(), LARGE, 1);
+    let log = rig.storage.create_log(0);
+    for _ in 0..100 {
+        rig.append(log, 10, 5000);
+        rig.settle();
+        rig.storage.trim(log, u64::MAX);
+    }
+    assert!(rig.disk.used_bytes() > 5_000_000);
+    rig.wait(2);
+    assert_eq!(rig.faults.borrow().segment_bytes_written, 0);
+    assert!(rig.disk.used_bytes() < 140_000);
+    assert_eq!(rig.storage.deadline(), None);
+}
+
+#[test]
+fn memory_stays_flat_under_a_backlog_and_files_go_with_the_trim() {
+    for log_count in [1, 40] {
+        let mut rig = Rig::open(&MemoryDisk::new(), LARGE, 1);
+        let logs = Vec::from_iter((0..log_count).map(|_| rig.storage.create_log(0)));
+        let mut bodies = Vec::new();
+        for index in 0..2000 {
+            bodies.push(body(index, 10_000));
+            rig.storage.append(logs[index as usize % log_count], 1, stamp(0), bodies[index as usize].clone());
+            rig.settle();
+            if index % 50 == 0 {
+                let retained = bodies.iter().filter(|body| !body.is_unique()).count() * 10_000;
+                assert!(retained <= if log_count == 1 { 256 << 10 } else { 2 << 20 });
+            }
+        }
+        logs.iter().for_each(|log| rig.storage.trim(*log, u64::MAX));
+        assert_eq!(rig.storage.total_bytes(), 0);
+        assert!(bodies.iter().all(Bytes::is_unique));
+        assert!(!files(&rig.disk, "segment").is_empty(), "files must stay until the trim is synced");
+        rig.settle();
+        assert_eq!(files(&rig.disk, "segment"), []);
+        assert!(rig.storage.logs.iter().all(|(_, log)| log.waiting.capacity() + log.segments.capacity() <= 8));
+    }
+}
+
+#[test]
+fn opening_reads_no_segment_and_readers_do_not_rescan() {
+    let mut rig = Rig::open(&MemoryDisk::new(), LARGE, 1);
+    let log = rig.storage.create_log(0);
+    rig.append(log, 4000, 1000);
+    rig.checkpoint();
+    rig.storage.trim(log, 7);
+    rig.settle();
+    let mut rig = rig.restart();
+    assert_eq!(rig.faults.borrow().segment_bytes_read, 0);
+
+    let mut cursors = [3000, 7, 1000, 1000, 2000];
+    let mut read_on = |rig: &mut Rig| {
+        for cursor in &mut cursors {
+            let Ok(Read::Frames(frames)) = rig.storage.read(log, *cursor, 32 << 10) else { panic!("at {cursor}") };
+            *cursor += frames.len() as u64;
+        }
+    };
+    read_on(&mut rig);
+    rig.faults.borrow_mut().segment_bytes_read = 0;
+    (0..20).for_each(|_| read_on(&mut rig));
+    assert!(rig.faults.borrow().segment_bytes_read < 100 * (48 << 10));
+
+    rig.faults.borrow_mut().segment_bytes_read = 0;
+    assert_eq!(rig.storage.seek(log, &|it| it.wall >= stamp(2900).wall), 2900);
+    assert_eq!(rig.storage.position_keeping(log, 1500 * 1048), 2500);
+    assert!(rig.faults.borrow().segment_bytes_read < 600 << 10);
+}

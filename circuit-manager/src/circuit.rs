@@ -1,0 +1,212 @@
+//! What a manager knows of one circuit, and which of that it writes down. Nothing is written until the circuit runs, so
+//! a set-up that a crash cuts short leaves only parts, which find that their manager does not know them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use hourglass_hcdl::{Circuit, Delivery, Endpoint, Priority, ProviderName, Timestamp, Until};
+use hourglass_services::codec::Garbled;
+use hourglass_services::flow::{Begin, Birth, CircuitId, FlowId, FlowSpec, Health, Owner, Stop};
+use hourglass_services::layer::Attachment;
+use hourglass_services::lease::Lease;
+use hourglass_services::records::Table;
+use hourglass_services::storage::Storage;
+use hourglass_services::time::Time;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::assign::HostState;
+use crate::need::Need;
+use crate::plan::{Plan, Source, Work};
+use crate::search::Search;
+use crate::{Context, Network};
+
+pub(crate) struct Managed {
+    pub(crate) record: CircuitRecord,
+    pub(crate) lease: Lease,
+    pub(crate) phase: Phase,
+    /// One for each need.
+    pub(crate) searches: Vec<Search>,
+    pub(crate) branches: BTreeMap<FlowId, Branch>,
+    pub(crate) hosts: BTreeMap<ProviderName, HostState>,
+}
+
+pub(crate) enum Phase {
+    Resolving { request: Box<Circuit>, since: Time },
+    Linking { since: Time },
+    Running,
+    Lapsed,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct CircuitRecord {
+    pub(crate) id: CircuitId,
+    pub(crate) owner: Owner,
+    /// The HCDL that was asked for.
+    pub(crate) request: String,
+    pub(crate) birth: Birth,
+    pub(crate) begin: Begin,
+    pub(crate) until: Option<Until>,
+    pub(crate) priority: Priority,
+    pub(crate) delivery: Delivery,
+    pub(crate) notify: bool,
+    pub(crate) needs: Vec<Need>,
+    pub(crate) plan: Plan,
+    /// Who may replay each store whose producers restrict that. It only ever narrows.
+    pub(crate) store_readers: BTreeMap<usize, BTreeSet<ProviderName>>,
+    /// `until` has passed.
+    pub(crate) sealed: bool,
+    /// No more producers will join.
+    pub(crate) closed: bool,
+    pub(crate) complete: bool,
+    pub(crate) lapsed: bool,
+}
+
+/// One flow of the circuit: a leg, from one source.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Branch {
+    pub(crate) flow: FlowId,
+    pub(crate) leg: usize,
+    pub(crate) source: Endpoint,
+    pub(crate) source_is_edge: bool,
+    /// Its source is a stage, and all that will ever come into that stage has.
+    pub(crate) drained: bool,
+    #[serde(skip)]
+    pub(crate) health: Option<Health>,
+    #[serde(skip)]
+    pub(crate) backlog: u64,
+}
+
+impl Branch {
+    pub(crate) fn health(&self) -> Health {
+        self.health.unwrap_or(Health::Connecting)
+    }
+}
+
+impl Managed {
+    pub(crate) fn load_all(context: &mut Context<'_>) -> Result<Vec<Managed>, Garbled> {
+        let mut circuits = BTreeMap::new();
+        for mut record in Table::Circuit.all::<CircuitRecord>(context.storage)? {
+            let lease: Option<Lease> = Table::CircuitLease.get(context.storage, record.id.to_bytes())?;
+            let mut lease = lease.ok_or_else(|| Garbled(format!("circuit {} has no lease", record.id)))?;
+            lease.resume(context.now.time);
+            record.birth.resume(context.now);
+            let phase = if record.lapsed { Phase::Lapsed } else { Phase::Running };
+            circuits.insert(record.id, Managed::new(record, lease, phase));
+        }
+        for branch in Table::CircuitBranch.all::<Branch>(context.storage)? {
+            if let Some(circuit) = circuits.get_mut(&branch.flow.circuit) {
+                circuit.insert_branch(branch);
+            }
+        }
+        Ok(circuits.into_values().collect())
+    }
+
+    pub(crate) fn new(record: CircuitRecord, lease: Lease, phase: Phase) -> Managed {
+        let searches = record.needs.iter().map(|_| Search::default()).collect();
+        Managed { record, lease, phase, searches, branches: BTreeMap::new(), hosts: BTreeMap::new() }
+    }
+
+    pub(crate) fn id(&self) -> CircuitId {
+        self.record.id
+    }
+
+    pub(crate) fn is_running(&self) -> bool {
+        matches!(self.phase, Phase::Running)
+    }
+
+    pub(crate) fn save(&self, storage: &mut Storage) {
+        if matches!(self.phase, Phase::Running | Phase::Lapsed) {
+            Table::Circuit.put(storage, self.id().to_bytes(), &self.record);
+            self.save_lease(storage);
+        }
+    }
+
+    pub(crate) fn save_lease(&self, storage: &mut Storage) {
+        Table::CircuitLease.put(storage, self.id().to_bytes(), &self.lease);
+    }
+
+    pub(crate) fn save_branch(&self, flow: FlowId, storage: &mut Storage) {
+        if let Some(branch) = self.branches.get(&flow).filter(|_| self.is_running()) {
+            Table::CircuitBranch.put(storage, flow.to_bytes(), branch);
+        }
+    }
+
+    pub(crate) fn erase(&self, storage: &mut Storage) {
+        Table::Circuit.delete(storage, self.id().to_bytes());
+        Table::CircuitLease.delete(storage, self.id().to_bytes());
+    }
+
+    /// The same on every try, so that a manager that was restored from a backup names a flow as it did before.
+    pub(crate) fn flow_id(&self, leg: usize, source: &Endpoint) -> FlowId {
+        let hash = Sha256::digest(format!("{leg} {source}"));
+        FlowId { circuit: self.id(), number: u64::from_be_bytes(std::array::from_fn(|at| hash[at])) }
+    }
+
+    pub(crate) fn insert_branch(&mut self, branch: Branch) {
+        let need = self.record.plan.legs.get(branch.leg).and_then(|leg| leg.need());
+        if let Some(search) = need.and_then(|need| self.searches.get_mut(need)) {
+            search.flows.insert(branch.flow);
+        }
+        self.branches.insert(branch.flow, branch);
+    }
+
+    pub(crate) fn remove_branch(&mut self, flow: FlowId, storage: &mut Storage) {
+        self.branches.remove(&flow);
+        for search in &mut self.searches {
+            search.flows.remove(&flow);
+        }
+        Table::CircuitBranch.delete(storage, flow.to_bytes());
+    }
+
+    /// The provider that receives a branch.
+    pub(crate) fn host_of(&self, branch: &Branch) -> &ProviderName {
+        let manager = &self.record.owner.manager;
+        self.record.plan.legs.get(branch.leg).map_or(manager, |leg| self.record.plan.host(leg.sink, manager))
+    }
+
+    pub(crate) fn is_from_producer(&self, branch: &Branch) -> bool {
+        self.record.plan.legs.get(branch.leg).is_some_and(|leg| leg.need().is_some())
+    }
+
+    /// The range is applied where items enter the circuit. A stage's output is wanted whole, until the stage runs dry.
+    pub(crate) fn attachment(&self, branch: &Branch, network: &dyn Network) -> Option<Attachment> {
+        let record = &self.record;
+        let leg = record.plan.legs.get(branch.leg)?;
+        let (selection, begin, (before, stop)) = match &leg.source {
+            Source::Producers { need, .. } => {
+                (Some(record.needs.get(*need)?.selection.clone()), record.begin, self.end())
+            }
+            Source::Stage(stage) => {
+                let is_own = matches!(record.plan.stages.get(*stage)?.work, Work::BuiltIn(_));
+                let stop = if branch.drained { Stop::AtHead } else { Stop::Never };
+                (None, if is_own { Begin::Oldest } else { Begin::Creation }, (None, stop))
+            }
+        };
+        let mut spec = FlowSpec {
+            id: branch.flow,
+            owner: record.owner.clone(),
+            source: branch.source.clone(),
+            sink: self.host_of(branch).clone(),
+            selection,
+            filters: leg.filters(),
+            begin,
+            before,
+            stop,
+            priority: record.priority,
+            delivery: record.delivery,
+            buffer: leg.buffer(),
+            notify: record.notify,
+            warrant: None,
+        };
+        spec.warrant = (spec.sink != record.owner.manager).then(|| network.sign(&spec.claim()));
+        Some(Attachment { spec, target: record.plan.target(leg.sink) })
+    }
+
+    fn end(&self) -> (Option<Timestamp>, Stop) {
+        match self.record.until {
+            None => (None, Stop::Never),
+            Some(Until::Now) => (None, Stop::AtCreation),
+            Some(Until::At(time)) => (Some(time), if self.record.sealed { Stop::AtHead } else { Stop::Never }),
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! How a circuit with `until` comes to its end: its producers' flows stop, and then each stage's in turn, towards the
+//! consumer.
+
+use std::time::Duration;
+
+use hourglass_hcdl::Until;
+use hourglass_services::flow::{CircuitId, Health, Refusal};
+
+use crate::circuit::{Branch, Managed};
+use crate::need::NeedKind;
+use crate::plan::Source;
+use crate::{Context, Event, Manager};
+
+/// `until` is a wall time, and the wall clock may be stepped towards it.
+const CLOCK_CHECK: Duration = Duration::from_secs(10);
+
+impl Manager {
+    pub(crate) fn approach_the_end(&mut self, id: CircuitId, context: &mut Context<'_>) {
+        let Some(circuit) = self.circuits.get_mut(&id).filter(|circuit| !circuit.record.complete) else { return };
+        match circuit.record.until {
+            None => return,
+            Some(Until::At(time)) if !circuit.record.sealed && time > context.now.wall => {
+                return self.timers.ring_by(&id, context.now.time_at(time).min(context.now.time + CLOCK_CHECK));
+            }
+            Some(_) if !circuit.record.sealed => {
+                circuit.record.sealed = true;
+                circuit.assign_everywhere();
+                circuit.save(context.storage);
+            }
+            Some(_) => {}
+        }
+        if !circuit.record.closed {
+            if !circuit.knows_its_producers() {
+                return;
+            }
+            circuit.record.closed = true;
+            circuit.save(context.storage);
+            self.stop_searches(id, context);
+        }
+        let Some(circuit) = self.circuits.get_mut(&id) else { return };
+        circuit.drain_stages(context);
+        if circuit.is_done_into(None) {
+            circuit.record.complete = true;
+            circuit.save(context.storage);
+            self.events.push_back(Event::Completed(id));
+        }
+    }
+}
+
+impl Managed {
+    /// A provider that is cut off goes by the producers that it knows, if it knows any.
+    fn knows_its_producers(&self) -> bool {
+        let producers =
+            self.record.needs.iter().zip(&self.searches).filter(|(need, _)| need.kind != NeedKind::Operator);
+        producers.into_iter().all(|(_, search)| search.settled.is_some_and(|whole| whole || !search.flows.is_empty()))
+    }
+
+    fn drain_stages(&mut self, context: &mut Context<'_>) {
+        let runs_dry = |branch: &&Branch| match self.record.plan.legs.get(branch.leg).map(|leg| &leg.source) {
+            Some(Source::Stage(stage)) => !branch.drained && self.is_done_into(Some(*stage)),
+            _ => false,
+        };
+        for flow in self.branches.values().filter(runs_dry).map(|branch| branch.flow).collect::<Vec<_>>() {
+            self.branches.entry(flow).and_modify(|branch| branch.drained = true);
+            self.save_branch(flow, context.storage);
+            self.assign_branch(flow);
+        }
+    }
+
+    /// Whether all has arrived that ever will, at a stage or else at the consumer.
+    fn is_done_into(&self, stage: Option<usize>) -> bool {
+        let leads_there =
+            |branch: &&Branch| self.record.plan.legs.get(branch.leg).is_some_and(|leg| leg.sink.stage == stage);
+        self.branches.values().filter(leads_there).all(|branch| self.is_done(branch))
+    }
+
+    /// A producer that refuses will give no more, and has left a gap if it had begun.
+    pub(crate) fn is_done(&self, branch: &Branch) -> bool {
+        match branch.health() {
+            Health::Complete | Health::Retired | Health::Refused(Refusal::Revoked | Refusal::NotAllowed) => true,
+            Health::Refused(_) => self.is_from_producer(branch),
+            Health::Connecting | Health::Connected | Health::Disconnected => false,
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! What a circuit needs the registry to find: one need for each `producer` and `operator` element.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use hourglass_hcdl::{Circuit, Host, Match, Node, NodeKind, ProviderName, ServiceName, Topic};
+use hourglass_registry::{Found, Query};
+use hourglass_services::ServiceRole;
+use hourglass_services::flow::Selection;
+use serde::{Deserialize, Serialize};
+
+use crate::{Network, SetupError};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Need {
+    pub(crate) kind: NeedKind,
+    pub(crate) selection: Selection,
+    pub(crate) provider: Option<ProviderName>,
+    pub(crate) service: Option<ServiceName>,
+    /// The schema that the link above it carries.
+    pub(crate) schema: Option<String>,
+    /// The topics of the stores above it.
+    stored_as: Vec<Topic>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum NeedKind {
+    Producers { matching: Match, wait: bool },
+    Operator,
+}
+
+/// Why a service that the registry found will not do.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
+pub(crate) enum Unfit {
+    #[error("is not announced in that role")]
+    Role,
+    #[error("is a store that this circuit would fill from itself")]
+    Loop,
+    #[error("has ended")]
+    Ended,
+    #[error("is already another operator of this circuit")]
+    Taken,
+    #[error("gives the schema `{0}`")]
+    Schema(String),
+    #[error("has an `allow` that does not list this provider")]
+    NotAllowed,
+    #[error("is out of reach")]
+    Unreachable,
+}
+
+impl Need {
+    /// In the order in which a walk of the circuit, parents first, meets them.
+    pub(crate) fn all_of(circuit: &Circuit, network: &dyn Network) -> Result<Vec<Need>, SetupError> {
+        let mut needs = Vec::new();
+        collect(&circuit.consumer.inputs, &circuit.consumer.inschemas, None, &[], network, &mut needs)?;
+        Ok(needs)
+    }
+
+    pub(crate) fn query(&self) -> Query {
+        Query {
+            selection: self.selection.clone(),
+            provider: self.provider.clone(),
+            service: self.service.clone(),
+            former: self.kind != NeedKind::Operator,
+            returns: self.wants_one(),
+        }
+    }
+
+    pub(crate) fn wants_one(&self) -> bool {
+        !matches!(self.kind, NeedKind::Producers { matching: Match::All, .. })
+    }
+
+    pub(crate) fn waits(&self) -> bool {
+        matches!(self.kind, NeedKind::Producers { wait: true, .. })
+    }
+
+    /// Reach is left out of this, since a circuit that wants every match takes in those that are away.
+    pub(crate) fn judge(&self, found: &Found, manager: &ProviderName) -> Result<(), Unfit> {
+        let offer = &found.listing.offer;
+        match (self.kind, offer.role) {
+            (NeedKind::Operator, ServiceRole::Operator) if found.listing.ended => return Err(Unfit::Ended),
+            (NeedKind::Producers { .. }, ServiceRole::Store) if self.would_loop(found) => return Err(Unfit::Loop),
+            (NeedKind::Operator, ServiceRole::Operator)
+            | (NeedKind::Producers { .. }, ServiceRole::Producer | ServiceRole::Store) => {}
+            _ => return Err(Unfit::Role),
+        }
+        if !offer.allows(manager, &found.provider) {
+            return Err(Unfit::NotAllowed);
+        }
+        match (&self.schema, &offer.schema) {
+            (Some(wanted), Some(given)) if wanted != given => Err(Unfit::Schema(given.clone())),
+            _ => Ok(()),
+        }
+    }
+
+    /// A circuit that stores takes in another store only by asking for that store's very topic or endpoint.
+    fn would_loop(&self, store: &Found) -> bool {
+        let topics = &store.listing.offer.description.topics;
+        let asked_for =
+            self.selection.topic.as_ref().is_some_and(|asked| topics.iter().any(|it| it.as_str() == asked.as_str()));
+        let stores_there = topics.iter().any(|topic| self.stored_as.contains(topic));
+        !self.stored_as.is_empty() && self.service.is_none() && (!asked_for || stores_there)
+    }
+}
+
+/// `schema` is what the link above a filter, buffer or store carries, which is also what goes into it.
+fn collect(
+    inputs: &[Node],
+    inschemas: &BTreeMap<usize, String>,
+    schema: Option<&String>,
+    stored_as: &[Topic],
+    network: &dyn Network,
+    needs: &mut Vec<Need>,
+) -> Result<(), SetupError> {
+    for (index, node) in inputs.iter().enumerate() {
+        let schema = node.outschema.as_ref().or(inschemas.get(&index)).or(schema);
+        let at = node.at.as_ref().map(|host| resolve(host, network)).transpose()?;
+        let mut stored_below = stored_as.to_vec();
+        let (kind, selector) = match &node.kind {
+            NodeKind::Producer { selector, matching, wait } => {
+                (NeedKind::Producers { matching: *matching, wait: *wait }, selector)
+            }
+            NodeKind::Operator(selector) => (NeedKind::Operator, selector),
+            passing => {
+                if let NodeKind::Store { topic, .. } = passing {
+                    stored_below.push(topic.clone());
+                }
+                collect(&node.inputs, &node.inschemas, schema, &stored_below, network, needs)?;
+                continue;
+            }
+        };
+        let named = selector.endpoint.as_ref().map(|endpoint| resolve(&endpoint.host, network)).transpose()?;
+        if let (Some(at), Some(named)) = (&at, &named)
+            && at != named
+        {
+            return Err(SetupError::Contradiction(format!(
+                "an operator is pinned at `{at}`, but its endpoint is on `{named}`"
+            )));
+        }
+        needs.push(Need {
+            kind,
+            selection: Selection { topic: selector.topic.clone(), conditions: selector.conditions.clone() },
+            provider: named.or(at),
+            service: selector.endpoint.as_ref().and_then(|endpoint| endpoint.service.clone()),
+            schema: schema.cloned(),
+            stored_as: stored_below,
+        });
+        collect(&node.inputs, &node.inschemas, None, stored_as, network, needs)?;
+    }
+    Ok(())
+}
+
+pub(crate) fn resolve(host: &Host, network: &dyn Network) -> Result<ProviderName, SetupError> {
+    match host {
+        Host::Name(name) => Ok(name.clone()),
+        Host::Address(address) => {
+            network.provider_at(address).ok_or_else(|| SetupError::UnknownAddress(address.clone()))
+        }
+    }
+}
+
+impl fmt::Display for Need {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(if self.kind == NeedKind::Operator { "operator" } else { "producer" })?;
+        match (&self.provider, &self.service) {
+            (Some(provider), Some(service)) => write!(out, " `{provider}/{service}`")?,
+            (Some(provider), None) => write!(out, " at `{provider}`")?,
+            (None, _) => {}
+        }
+        if let Some(topic) = &self.selection.topic {
+            write!(out, " on topic `{topic}`")?;
+        }
+        for (index, condition) in self.selection.conditions.iter().enumerate() {
+            write!(out, " {} {condition}", if index == 0 { "with" } else { "and" })?;
+        }
+        self.schema.as_ref().map_or(Ok(()), |schema| write!(out, " for the schema `{schema}`"))
+    }
+}

@@ -1,0 +1,192 @@
+//! A circuit's plan as HCDL again: every endpoint filled in, and every filter and buffer shown where it runs.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use hourglass_hcdl::{
+    Circuit, Consumer, Delivery, Endpoint, EndpointRef, Host, Match, Node, NodeKind, ProviderName, Selector, Start,
+};
+use hourglass_services::flow::Begin;
+use hourglass_services::layer::StageKind;
+
+use crate::Network;
+use crate::circuit::{Branch, Managed};
+use crate::need::{Need, NeedKind};
+use crate::plan::{Labels, Leg, PassKind, Source, Work};
+
+/// An operator's id, element and provider.
+pub(crate) type Placement = (String, &'static str, ProviderName);
+
+pub(crate) fn realize(circuit: &Managed, network: &dyn Network) -> (Circuit, Vec<Placement>) {
+    let record = &circuit.record;
+    let mut by_leg: BTreeMap<usize, Vec<&Branch>> = BTreeMap::new();
+    circuit.branches.values().for_each(|branch| by_leg.entry(branch.leg).or_default().push(branch));
+    by_leg.values_mut().for_each(|branches| branches.sort_by_key(|branch| &branch.source));
+
+    let mut inputs = Realizer { circuit, network, by_leg }.inputs(None);
+    let mut namer = Namer::default();
+    namer.reserve(&inputs);
+    namer.name(&mut inputs);
+    let consumer = Consumer {
+        endpoint: Some(EndpointRef { host: Host::Name(record.owner.manager.clone()), service: None }),
+        inschemas: record.plan.consumer_inschemas.clone(),
+        inputs,
+        ..Consumer::default()
+    };
+    let from = match record.begin {
+        Begin::Creation => Start::Now,
+        Begin::Oldest => Start::Beginning,
+        Begin::EventTime(time) => Start::At(time),
+    };
+    let (delivery, priority, until, notify) = (record.delivery, record.priority, record.until, record.notify);
+    (Circuit { lease: Some(circuit.lease.term()), delivery, priority, from, until, notify, consumer }, namer.placements)
+}
+
+struct Realizer<'a> {
+    circuit: &'a Managed,
+    network: &'a dyn Network,
+    by_leg: BTreeMap<usize, Vec<&'a Branch>>,
+}
+
+impl Realizer<'_> {
+    /// An operator tells its inputs apart by their order, so several sources of one input are joined under a buffer.
+    fn inputs(&self, stage: Option<usize>) -> Vec<Node> {
+        let record = &self.circuit.record;
+        let mut inputs: BTreeMap<usize, (Vec<Node>, &ProviderName)> = BTreeMap::new();
+        for (index, leg) in record.plan.legs.iter().enumerate().filter(|(_, leg)| leg.sink.stage == stage) {
+            let host = record.plan.host(leg.sink, &record.owner.manager);
+            inputs.entry(leg.sink.input).or_insert((Vec::new(), host)).0.extend(self.leg(index, leg, host));
+        }
+        let is_numbered = match stage.and_then(|stage| record.plan.stages.get(stage)) {
+            Some(stage) => matches!(stage.work, Work::Operator { .. }) || !stage.labels.inschemas.is_empty(),
+            None => !record.plan.consumer_inschemas.is_empty(),
+        };
+        let joined = |(nodes, host): (Vec<Node>, _)| {
+            if is_numbered && nodes.len() > 1 { vec![buffer(host, nodes)] } else { nodes }
+        };
+        inputs.into_values().flat_map(joined).collect()
+    }
+
+    fn leg(&self, index: usize, leg: &Leg, sink: &ProviderName) -> Vec<Node> {
+        let branches = self.by_leg.get(&index).map_or(&[][..], Vec::as_slice);
+        if branches.is_empty() {
+            return passes(leg, self.source(leg, None), None);
+        }
+        let realized = |branch: &&Branch| {
+            let from = &branch.source.provider;
+            let mut nodes = passes(leg, self.source(leg, Some(&branch.source)), Some(from));
+            if self.circuit.record.delivery == Delivery::Lossless && from != sink {
+                let to_edge = !self.network.is_core(sink);
+                if (branch.source_is_edge || to_edge) && leg.buffer().is_none() {
+                    nodes = vec![buffer(from, nodes)];
+                }
+                let is_ours = *sink == self.circuit.record.owner.manager;
+                if let Some(home) = self.network.home().filter(|home| is_ours && home != from) {
+                    nodes = vec![buffer(&home, nodes)];
+                }
+            }
+            nodes
+        };
+        branches.iter().flat_map(realized).collect()
+    }
+
+    fn source(&self, leg: &Leg, endpoint: Option<&Endpoint>) -> Vec<Node> {
+        let record = &self.circuit.record;
+        let (kind, labels, inputs, at) = match &leg.source {
+            Source::Producers { need, labels } => {
+                let Some(need) = record.needs.get(*need) else { return Vec::new() };
+                let (matching, wait) = match need.kind {
+                    NeedKind::Producers { matching, wait } => (matching, wait),
+                    NeedKind::Operator => (Match::One, false),
+                };
+                (NodeKind::Producer { selector: selector(need, endpoint), matching, wait }, labels, Vec::new(), None)
+            }
+            Source::Stage(index) => {
+                let Some(stage) = record.plan.stages.get(*index) else { return Vec::new() };
+                let inputs = self.inputs(Some(*index));
+                let (kind, at) = match &stage.work {
+                    Work::BuiltIn(StageKind::Waypoint) => return inputs,
+                    Work::BuiltIn(StageKind::Store { topic, retain }) => {
+                        (NodeKind::Store { topic: topic.clone(), retain: *retain }, Some(&stage.endpoint.provider))
+                    }
+                    Work::Operator { need } => {
+                        let found = record.needs.get(*need).map(|need| selector(need, Some(&stage.endpoint)));
+                        (NodeKind::Operator(found.unwrap_or_default()), None)
+                    }
+                };
+                (kind, &stage.labels, inputs, at)
+            }
+        };
+        let Labels { id, outschema, inschemas } = labels.clone();
+        vec![Node { id, outschema, inschemas, at: at.cloned().map(Host::Name), ..Node::new(kind, inputs) }]
+    }
+}
+
+fn selector(need: &Need, endpoint: Option<&Endpoint>) -> Selector {
+    let asked =
+        need.provider.clone().map(|provider| EndpointRef { host: Host::Name(provider), service: need.service.clone() });
+    Selector {
+        endpoint: endpoint.cloned().map(EndpointRef::from).or(asked),
+        topic: need.selection.topic.clone(),
+        conditions: need.selection.conditions.clone(),
+    }
+}
+
+fn passes(leg: &Leg, source: Vec<Node>, at: Option<&ProviderName>) -> Vec<Node> {
+    leg.passes.iter().rev().fold(source, |inputs, pass| {
+        let kind = match &pass.kind {
+            PassKind::Filter(filter) => NodeKind::Filter(filter.clone()),
+            PassKind::Buffer(buffer) => NodeKind::Buffer { limit: buffer.limit, when_full: buffer.when_full },
+        };
+        vec![Node { id: pass.id.clone(), at: at.cloned().map(Host::Name), ..Node::new(kind, inputs) }]
+    })
+}
+
+fn buffer(at: &ProviderName, inputs: Vec<Node>) -> Node {
+    Node { at: Some(Host::Name(at.clone())), ..Node::new(NodeKind::Buffer { limit: None, when_full: None }, inputs) }
+}
+
+/// Gives every operator an id of its own. One that runs at several producers keeps its id at the first.
+#[derive(Default)]
+struct Namer {
+    reserved: BTreeSet<String>,
+    used: BTreeSet<String>,
+    counts: BTreeMap<String, usize>,
+    placements: Vec<Placement>,
+}
+
+impl Namer {
+    fn reserve(&mut self, nodes: &[Node]) {
+        for node in nodes {
+            self.reserved.extend(node.id.clone());
+            self.reserve(&node.inputs);
+        }
+    }
+
+    fn name(&mut self, nodes: &mut [Node]) {
+        for node in nodes {
+            let is_producer = matches!(node.kind, NodeKind::Producer { .. });
+            node.id = match node.id.take() {
+                Some(id) if self.used.insert(id.clone()) => Some(id),
+                _ if is_producer => None,
+                id => Some(self.fresh(id.unwrap_or_else(|| node.kind.name().to_owned()))),
+            };
+            let host =
+                node.at.as_ref().or(node.kind.selector().and_then(|selector| Some(&selector.endpoint.as_ref()?.host)));
+            if let (Some(id), Some(Host::Name(provider)), false) = (&node.id, host, is_producer) {
+                self.placements.push((id.clone(), node.kind.name(), provider.clone()));
+            }
+            self.name(&mut node.inputs);
+        }
+    }
+
+    fn fresh(&mut self, stem: String) -> String {
+        let count = self.counts.entry(stem.clone()).or_insert(usize::from(self.used.contains(&stem)));
+        loop {
+            *count += 1;
+            let id = format!("{stem}-{count}");
+            if !self.reserved.contains(&id) && self.used.insert(id.clone()) {
+                return id;
+            }
+        }
+    }
+}

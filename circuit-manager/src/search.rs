@@ -1,0 +1,219 @@
+//! Filling a circuit's needs from the registry: at set-up, and with each producer that arrives later.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use hourglass_hcdl::{Endpoint, ProviderName, Value};
+use hourglass_registry::{AskId, Found};
+use hourglass_services::flow::{CircuitId, FlowId, Health};
+use hourglass_services::layer::StageKind;
+use hourglass_services::time::Time;
+
+use crate::circuit::{Branch, Managed, Phase};
+use crate::need::{Need, NeedKind, Unfit};
+use crate::plan::{Leg, Work};
+use crate::{Context, Manager, SetupError};
+
+/// Long enough for the registry to have dropped a service that its own provider says is gone.
+const SEARCH_AGAIN: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub(crate) struct Search {
+    ask: Option<AskId>,
+    /// Whether the registry's answer was whole, once it has given one.
+    pub(crate) settled: Option<bool>,
+    /// What was found and has not been acted on, or would not do.
+    pub(crate) found: BTreeMap<Endpoint, Found>,
+    pub(crate) flows: BTreeSet<FlowId>,
+    again_at: Option<Time>,
+}
+
+impl Search {
+    /// Prefers a service that is still running, then the lower stated load, then one that is here.
+    pub(crate) fn pick(&self, need: &Need, manager: &ProviderName, taken: &[&Endpoint]) -> Option<&Found> {
+        let load = |found: &Found| match found.listing.offer.qos.get("load") {
+            Some(Value::Int(load)) => *load as f64,
+            Some(Value::UInt(load)) => *load as f64,
+            Some(Value::Float(load)) => *load,
+            _ => 0.0,
+        };
+        let rank = |found: &Found| (found.listing.ended, load(found), found.provider != *manager, found.edge);
+        let fit = self.found.values().filter(|found| fitness(need, found, manager, taken).is_ok());
+        fit.min_by(|one, other| rank(one).partial_cmp(&rank(other)).unwrap_or(std::cmp::Ordering::Equal))
+    }
+
+    /// Names the service that came nearest, and why it would not do.
+    pub(crate) fn failure(&self, need: &Need, manager: &ProviderName, taken: &[&Endpoint]) -> SetupError {
+        let unfit = self
+            .found
+            .values()
+            .filter_map(|found| Some((fitness(need, found, manager, taken).err()?, found.endpoint())));
+        let nearest = unfit.max();
+        let why = match (&nearest, self.settled) {
+            (Some((unfit, endpoint)), _) => format!("`{endpoint}` {unfit}"),
+            (None, Some(true)) => "none is announced; announce one, or relax the topic or the predicates".to_owned(),
+            (None, _) => "none is announced here, and the rest of the network is out of reach".to_owned(),
+        };
+        if matches!(nearest, Some((Unfit::NotAllowed, _))) {
+            return SetupError::NotAllowed { need: need.to_string(), why };
+        }
+        let mend = if need.kind == NeedKind::Operator { "" } else { "; with wait=\"true\" the circuit waits for one" };
+        SetupError::NoMatch { need: need.to_string(), why: why + mend }
+    }
+}
+
+fn fitness(need: &Need, found: &Found, manager: &ProviderName, taken: &[&Endpoint]) -> Result<(), Unfit> {
+    need.judge(found, manager)?;
+    // An operator tells circuits apart, but not two places in one circuit.
+    if taken.contains(&&found.endpoint()) {
+        return Err(Unfit::Taken);
+    }
+    if found.reachable { Ok(()) } else { Err(Unfit::Unreachable) }
+}
+
+impl Manager {
+    pub(crate) fn search(&mut self, id: CircuitId, need: usize, context: &mut Context<'_>) {
+        self.stop_search(id, need, context);
+        let Some(circuit) = self.circuits.get_mut(&id) else { return };
+        let (Some(search), Some(wanted)) = (circuit.searches.get_mut(need), circuit.record.needs.get(need)) else {
+            return;
+        };
+        if circuit.record.closed || (wanted.wants_one() && !search.flows.is_empty()) {
+            search.settled = Some(true);
+            return;
+        }
+        let ask = context.registry.ask(wanted.query(), wanted.kind != NeedKind::Operator);
+        (search.ask, search.settled) = (Some(ask), None);
+        self.asks.insert(ask, (id, need));
+    }
+
+    pub(crate) fn stop_search(&mut self, id: CircuitId, need: usize, context: &mut Context<'_>) {
+        let search = self.circuits.get_mut(&id).and_then(|circuit| circuit.searches.get_mut(need));
+        if let Some(ask) = search.and_then(|search| search.ask.take()) {
+            self.asks.remove(&ask);
+            context.registry.cancel(ask);
+        }
+    }
+
+    pub(crate) fn stop_searches(&mut self, id: CircuitId, context: &mut Context<'_>) {
+        for need in 0..self.circuits.get(&id).map_or(0, |circuit| circuit.searches.len()) {
+            self.stop_search(id, need, context);
+        }
+    }
+
+    pub fn is_asking(&self, ask: AskId) -> bool {
+        self.asks.contains_key(&ask)
+    }
+
+    pub fn on_found(&mut self, ask: AskId, found: Vec<Found>, context: &mut Context<'_>) {
+        let Some((id, need)) = self.asks.get(&ask).copied() else { return };
+        let Some(circuit) = self.circuits.get_mut(&id) else { return };
+        if let Some(search) = circuit.searches.get_mut(need) {
+            search.found.extend(found.into_iter().map(|found| (found.endpoint(), found)));
+        }
+        if !matches!(circuit.phase, Phase::Resolving { .. }) {
+            self.take_in(id, need, context);
+        }
+    }
+
+    pub fn on_settled(&mut self, ask: AskId, whole: bool) {
+        let Some((id, need)) = self.asks.get(&ask) else { return };
+        if let Some(search) = self.circuits.get_mut(id).and_then(|circuit| circuit.searches.get_mut(*need)) {
+            search.settled = Some(whole);
+            self.stirred.insert(*id);
+        }
+    }
+
+    /// Gives a branch to each producer that was found for a need and fits it.
+    pub(crate) fn take_in(&mut self, id: CircuitId, need: usize, context: &mut Context<'_>) {
+        let Some(circuit) = self.circuits.get_mut(&id) else { return };
+        let Some(leg) = circuit.record.plan.legs.iter().position(|leg| leg.need() == Some(need)) else { return };
+        let (Some(search), Some(wanted)) = (circuit.searches.get_mut(need), circuit.record.needs.get(need)) else {
+            return;
+        };
+        let wants_one = wanted.wants_one();
+        let joining: Vec<Found> = if wants_one {
+            search.pick(wanted, &self.me, &[]).filter(|_| search.flows.is_empty()).cloned().into_iter().collect()
+        } else {
+            search.found.values().filter(|found| wanted.judge(found, &self.me).is_ok()).cloned().collect()
+        };
+        search.found.clear();
+        joining.iter().for_each(|found| circuit.join(leg, need, found, context));
+        if wants_one && !joining.is_empty() {
+            circuit.searches[need].settled = Some(true);
+            self.stop_search(id, need, context);
+        }
+        self.stirred.insert(id);
+    }
+
+    /// Call when a branch was removed. Its service may have been announced anew before we heard that it was gone.
+    pub(crate) fn search_again_soon(&mut self, id: CircuitId, need: usize, now: Time) {
+        if let Some(search) = self.circuits.get_mut(&id).and_then(|circuit| circuit.searches.get_mut(need)) {
+            self.timers.ring_by(&id, *search.again_at.get_or_insert(now + SEARCH_AGAIN));
+        }
+    }
+
+    pub(crate) fn search_again_if_due(&mut self, id: CircuitId, context: &mut Context<'_>) {
+        let mut due = Vec::new();
+        for (need, search) in self.circuits.get_mut(&id).into_iter().flat_map(|it| it.searches.iter_mut().enumerate()) {
+            due.extend(search.again_at.take_if(|at| *at <= context.now.time).map(|_| need));
+            self.timers.ring_by(&id, search.again_at.unwrap_or(Time::NEVER));
+        }
+        due.into_iter().for_each(|need| self.search(id, need, context));
+    }
+}
+
+impl Managed {
+    fn join(&mut self, leg: usize, need: usize, found: &Found, context: &mut Context<'_>) {
+        let source = found.endpoint();
+        // A producer that fits two needs which lead the same way is still delivered once.
+        let legs = &self.record.plan.legs;
+        let leads_alike = |other: &Leg| {
+            other.passes == legs[leg].passes
+                && self.record.plan.target(other.sink) == self.record.plan.target(legs[leg].sink)
+        };
+        let alike =
+            (0..legs.len()).filter(|other| leads_alike(&legs[*other])).map(|other| self.flow_id(other, &source));
+        let known = alike.into_iter().find(|flow| self.branches.contains_key(flow));
+        let flow = known.unwrap_or_else(|| self.flow_id(leg, &source));
+        self.searches[need].flows.insert(flow);
+        self.restrict_stores(leg, found, context);
+
+        match self.branches.get(&flow).map(Branch::health) {
+            // Whatever was wrong may be what the new announcement mends.
+            Some(Health::Refused(_)) => {}
+            Some(_) => return,
+            None => {
+                let health = (!found.reachable).then_some(Health::Disconnected);
+                self.insert_branch(Branch {
+                    flow,
+                    leg,
+                    source,
+                    source_is_edge: found.edge,
+                    drained: false,
+                    health,
+                    backlog: 0,
+                });
+                self.save_branch(flow, context.storage);
+            }
+        }
+        self.assign_branch(flow);
+    }
+
+    /// Storing a producer's items must not open them to providers that it does not allow.
+    fn restrict_stores(&mut self, leg: usize, found: &Found, context: &mut Context<'_>) {
+        let Some(mut allowed) = found.listing.offer.allow.clone() else { return };
+        allowed.insert(found.provider.clone());
+        let plan = &self.record.plan;
+        let is_store = |stage: &usize| matches!(plan.stages[*stage].work, Work::BuiltIn(StageKind::Store { .. }));
+        for store in plan.stages_after(&plan.legs[leg]).filter(is_store).collect::<Vec<_>>() {
+            let before = self.record.store_readers.get(&store);
+            let readers = before.map_or_else(|| allowed.clone(), |before| before & &allowed);
+            if before != Some(&readers) {
+                self.record.store_readers.insert(store, readers);
+                self.save(context.storage);
+                self.assign_whole(&self.record.plan.stages[store].endpoint.provider.clone());
+            }
+        }
+    }
+}

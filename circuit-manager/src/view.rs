@@ -1,0 +1,99 @@
+//! What a manager can say of a circuit.
+
+use hourglass_hcdl::{Endpoint, LeaseTerm, ProviderName};
+use hourglass_services::flow::{CircuitId, FlowId, Health, Owner};
+
+use crate::circuit::{Branch, Managed, Phase};
+use crate::need::NeedKind;
+use crate::realized::{Placement, realize};
+use crate::{Manager, Network};
+
+pub struct CircuitReport {
+    pub owner: Owner,
+    pub progress: Progress,
+    pub lease: LeaseTerm,
+    pub hcdl: String,
+    /// Each operator's id, element and provider.
+    pub operators: Vec<Placement>,
+    pub links: Vec<LinkReport>,
+    pub waiting_for: Vec<String>,
+    pub unreachable: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    Starting,
+    Running,
+    /// Its range has ended, and all that it still waits for is out of reach.
+    Stalled,
+    Complete,
+    Lapsed,
+}
+
+pub struct LinkReport {
+    pub flow: FlowId,
+    pub source: Endpoint,
+    pub sink: ProviderName,
+    pub health: Health,
+    pub backlog: u64,
+}
+
+impl Manager {
+    pub fn report(&self, id: CircuitId, network: &dyn Network) -> Option<CircuitReport> {
+        let circuit = self.circuits.get(&id)?;
+        let (hcdl, operators) = match circuit.phase {
+            Phase::Resolving { .. } | Phase::Lapsed => (circuit.record.request.clone(), Vec::new()),
+            Phase::Linking { .. } | Phase::Running => {
+                let (realized, operators) = realize(circuit, network);
+                (realized.to_string(), operators)
+            }
+        };
+        let link = |branch: &Branch| LinkReport {
+            flow: branch.flow,
+            source: branch.source.clone(),
+            sink: circuit.host_of(branch).clone(),
+            health: branch.health(),
+            backlog: branch.backlog,
+        };
+        let mut links: Vec<LinkReport> = circuit.branches.values().map(link).collect();
+        links.sort_by(|one, other| one.source.cmp(&other.source));
+
+        let searches = circuit.record.needs.iter().zip(&circuit.searches);
+        let searches: Vec<_> =
+            searches.filter(|(need, _)| need.kind != NeedKind::Operator && circuit.is_running()).collect();
+        let waiting_for =
+            searches.iter().filter(|(_, search)| search.flows.is_empty()).map(|(need, _)| format!("a {need}"));
+        let away = links.iter().filter(|link| link.health == Health::Disconnected).map(|link| link.source.to_string());
+        let cut_off = searches.iter().any(|(_, search)| search.settled == Some(false));
+        Some(CircuitReport {
+            owner: circuit.record.owner.clone(),
+            progress: circuit.progress(cut_off),
+            lease: circuit.lease.term(),
+            hcdl,
+            operators,
+            waiting_for: waiting_for.collect(),
+            unreachable: away.chain(cut_off.then(|| "the registry".to_owned())).collect(),
+            links,
+        })
+    }
+}
+
+impl Managed {
+    fn progress(&self, cut_off: bool) -> Progress {
+        let is_away = |branch: &Branch| branch.health() == Health::Disconnected;
+        let is_idle = |branch: &Branch| {
+            !self.is_from_producer(branch) && branch.health() == Health::Connected && branch.backlog == 0
+        };
+        let is_stalled = || {
+            (cut_off && !self.record.closed || self.branches.values().any(is_away))
+                && self.branches.values().all(|branch| self.is_done(branch) || is_away(branch) || is_idle(branch))
+        };
+        match self.phase {
+            Phase::Resolving { .. } | Phase::Linking { .. } => Progress::Starting,
+            Phase::Lapsed => Progress::Lapsed,
+            Phase::Running if self.record.complete => Progress::Complete,
+            Phase::Running if self.record.sealed && is_stalled() => Progress::Stalled,
+            Phase::Running => Progress::Running,
+        }
+    }
+}

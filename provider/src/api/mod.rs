@@ -1,0 +1,138 @@
+//! What applications ask of a provider. The daemon maps HTTP onto this; an emulator calls it directly.
+
+mod page;
+mod problem;
+mod views;
+
+use std::collections::BTreeSet;
+
+use hourglass_hcdl::{Circuit, Condition, LeaseTerm, Predicates, ProviderName, ServiceName, Topic, TopicFilter};
+pub use hourglass_services::ServiceRole;
+use hourglass_services::items::Items;
+pub use page::{LineStyle, Page};
+pub use problem::{Problem, ProblemKind};
+pub use views::*;
+
+use crate::settings::Role;
+use crate::tokens::Scope;
+
+/// Wherever a circuit is named by a `String`, it is its UUID or the name that it was put under.
+#[derive(Debug)]
+pub enum Request {
+    /// [`Answer::Announced`].
+    Announce { name: ServiceName, announcement: Announcement },
+    /// [`Answer::Service`].
+    Service { name: ServiceName },
+    /// [`Answer::Done`]. Renews a lease, or revives it, as an open read of an operator's input does.
+    RenewService { name: ServiceName },
+    /// [`Answer::Done`].
+    EndService { name: ServiceName },
+    /// [`Answer::Services`].
+    Services { topic: Option<TopicFilter>, conditions: Vec<Condition> },
+    /// [`Answer::Accepted`], once all of it is synced. With no batches it only renews the lease.
+    Accept { name: ServiceName, batches: Vec<Items>, key: Option<IdempotencyKey> },
+    /// [`Answer::Committed`].
+    Commit { name: ServiceName, commit: Commit },
+    /// [`Answer::Opened`].
+    OpenCircuit { name: Option<String>, circuit: Box<Circuit> },
+    /// [`Answer::Circuits`].
+    Circuits,
+    /// [`Answer::Circuit`].
+    Circuit { circuit: String },
+    /// [`Answer::Circuit`].
+    RenewCircuit { circuit: String },
+    /// [`Answer::Done`].
+    DeleteCircuit { circuit: String },
+    /// [`Answer::Page`]. With `wait`, the answer comes only once it has a line or is the last.
+    Read { inbox: Inbox, after: Option<u64>, log: Option<String>, wait: bool },
+    /// [`Answer::Acked`].
+    Ack { circuit: String, offset: u64, log: Option<String> },
+    /// [`Answer::Status`].
+    Status,
+    /// [`Answer::Secret`].
+    Invite { name: ProviderName, role: Role },
+    /// [`Answer::Done`].
+    Revoke { name: ProviderName },
+    /// [`Answer::Secret`].
+    CreateToken { name: String, scopes: BTreeSet<Scope> },
+    /// [`Answer::Tokens`].
+    Tokens,
+    /// [`Answer::Done`].
+    RevokeToken { name: String },
+}
+
+#[derive(Debug)]
+pub enum Answer {
+    Done,
+    Announced {
+        created: bool,
+        service: Box<ServiceView>,
+    },
+    Service(Box<ServiceView>),
+    Services(Vec<ListingView>),
+    Accepted {
+        count: u64,
+    },
+    /// `committed` is false for a repeat, and `offset` is then the one that stands.
+    Committed {
+        offset: u64,
+        committed: bool,
+    },
+    Opened {
+        created: bool,
+        circuit: Box<CircuitView>,
+    },
+    Circuits(Vec<CircuitView>),
+    Circuit(Box<CircuitView>),
+    Page(Page),
+    Acked {
+        offset: u64,
+    },
+    Status(Box<StatusView>),
+    /// An invite or a token, which is never shown again.
+    Secret(String),
+    Tokens(Vec<TokenView>),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Announcement {
+    pub topics: Vec<Topic>,
+    pub predicates: Predicates,
+    pub lease: Option<LeaseTerm>,
+    pub role: ServiceRole,
+    pub schema: Option<String>,
+    pub qos: Predicates,
+    pub time_field: Option<String>,
+    pub allow: Option<BTreeSet<ProviderName>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct IdempotencyKey {
+    pub key: Vec<u8>,
+    /// A checksum of the request's body. The same key with another body is refused, not quietly dropped.
+    pub fingerprint: u32,
+}
+
+#[derive(Debug)]
+pub struct Commit {
+    pub offset: u64,
+    pub outputs: Vec<Outputs>,
+    /// JSON text. `None` keeps the last state.
+    pub state: Option<String>,
+    /// The `Hourglass-Log` that came with the input.
+    pub log: Option<String>,
+}
+
+/// Consecutive outputs that go to the same circuits.
+#[derive(Debug)]
+pub struct Outputs {
+    pub batches: Vec<Items>,
+    /// `None` is every circuit that the operator is on.
+    pub circuits: Option<Vec<String>>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Inbox {
+    Circuit(String),
+    Operator(ServiceName),
+}

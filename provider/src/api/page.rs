@@ -1,0 +1,156 @@
+//! The lines of the items and input routes. A page is cheap to make and is written out by whoever asked for it, so a
+//! reader's formatting never holds the provider up.
+
+use std::io::Write;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use hourglass_hcdl::{LeaseTerm, PayloadKind, Timestamp};
+use hourglass_services::entry::{Content, Entry, Item, Notice, NoticeEvent, Run};
+use hourglass_services::layer::Lines;
+use serde::Serialize;
+
+#[derive(Debug)]
+pub struct Page {
+    /// The value of `Hourglass-Log`.
+    pub log: String,
+    /// What to read after next.
+    pub through: u64,
+    /// The last offset that there was.
+    pub head: u64,
+    /// The circuit is complete, and this page ends it.
+    pub last: bool,
+    /// What an open read must keep renewing.
+    pub lease: LeaseTerm,
+    after: u64,
+    entries: Vec<(u64, Entry)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LineStyle {
+    Ndjson,
+    ServerSentEvents,
+}
+
+impl Page {
+    pub(crate) fn new(lines: Lines, last: bool, lease: LeaseTerm) -> Page {
+        let Lines { entries, after, through, head, log } = lines;
+        Page { log, through, head, last, lease, after, entries }
+    }
+
+    pub fn write(&self, style: LineStyle, out: &mut Vec<u8>) {
+        let mut writer = LineWriter { style, out, time: None };
+        for (first, entry) in &self.entries {
+            let mut audience = Vec::new();
+            if let Some(to) = &entry.audience {
+                field(&mut audience, "circuits", &to.circuits);
+                field(&mut audience, "input", &to.input);
+            }
+            match &entry.content {
+                Content::Notice(notice) => writer.notice(*first, notice, &audience),
+                Content::Run(run) => {
+                    let origin = origin(run);
+                    for (offset, item) in (*first..).zip(run.items()).filter(|(offset, _)| *offset > self.after) {
+                        writer.item(offset, &origin, &item, &audience);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// The fields that all of a run's lines have in common.
+fn origin(run: &Run) -> Vec<u8> {
+    let mut out = Vec::new();
+    field(&mut out, "producer", &run.origin.as_ref().map(|origin| &origin.producer));
+    field(&mut out, "topic", &run.origin.as_ref().map(|origin| &origin.topic));
+    field(&mut out, "epoch", &run.epoch.to_string());
+    out
+}
+
+fn field<T: Serialize + ?Sized>(out: &mut Vec<u8>, name: &str, value: &T) {
+    out.extend_from_slice(b",\"");
+    out.extend_from_slice(name.as_bytes());
+    out.extend_from_slice(b"\":");
+    json(out, value);
+}
+
+fn json<T: Serialize + ?Sized>(out: &mut Vec<u8>, value: &T) {
+    serde_json::to_writer(out, value).expect("text and numbers can always be written to memory");
+}
+
+struct LineWriter<'a> {
+    style: LineStyle,
+    out: &'a mut Vec<u8>,
+    /// The items of one batch mostly share their time.
+    time: Option<(Timestamp, Vec<u8>)>,
+}
+
+impl LineWriter<'_> {
+    fn begin(&mut self, offset: u64) {
+        if self.style == LineStyle::ServerSentEvents {
+            self.out.extend_from_slice(b"id: ");
+            json(self.out, &offset);
+            self.out.extend_from_slice(b"\ndata: ");
+        }
+        self.out.extend_from_slice(b"{\"offset\":");
+        json(self.out, &offset);
+    }
+
+    fn end(&mut self) {
+        self.out.extend_from_slice(if self.style == LineStyle::Ndjson { b"}\n" } else { b"}\n\n" });
+    }
+
+    fn notice(&mut self, offset: u64, notice: &Notice, audience: &[u8]) {
+        let name = match notice.event {
+            NoticeEvent::Joined => "joined",
+            NoticeEvent::Disconnected => "disconnected",
+            NoticeEvent::Reconnected => "reconnected",
+            NoticeEvent::Ended => "ended",
+            NoticeEvent::Gap(_) => "gap",
+        };
+        self.begin(offset);
+        field(self.out, "notice", name);
+        field(self.out, "producer", &notice.producer);
+        if let NoticeEvent::Gap(gap) = notice.event {
+            field(self.out, "lost", &gap.lost);
+            field(self.out, "reason", gap.reason.as_str());
+        }
+        self.out.extend_from_slice(audience);
+        self.end();
+    }
+
+    fn item(&mut self, offset: u64, origin: &[u8], item: &Item<'_>, audience: &[u8]) {
+        self.begin(offset);
+        self.out.extend_from_slice(origin);
+        field(self.out, "seq", &item.seq);
+        let (time, text) = self.time.get_or_insert((item.time, Vec::new()));
+        if *time != item.time || text.is_empty() {
+            *time = item.time;
+            text.clear();
+            write!(text, ",\"time\":\"{time}\"").expect("text can always be written to memory");
+        }
+        self.out.extend_from_slice(text);
+        if item.time_suspect {
+            field(self.out, "time_suspect", &true);
+        }
+        self.out.extend_from_slice(audience);
+        self.payload(item);
+        self.end();
+    }
+
+    fn payload(&mut self, item: &Item<'_>) {
+        let (kind, text) = match item.kind {
+            // Its own provider checked it. Should that one lie, it can still not break out of its line.
+            PayloadKind::Json if memchr::memchr2(b'\n', b'\r', item.payload).is_none() => {
+                self.out.extend_from_slice(b",\"data\":");
+                return self.out.extend_from_slice(item.payload);
+            }
+            PayloadKind::Json | PayloadKind::Text => ("text", String::from_utf8_lossy(item.payload)),
+            PayloadKind::Xml => ("xml", String::from_utf8_lossy(item.payload)),
+            PayloadKind::Bytes => ("base64", STANDARD.encode(item.payload).into()),
+        };
+        field(self.out, "type", kind);
+        field(self.out, "data", &text);
+    }
+}

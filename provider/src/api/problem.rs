@@ -1,0 +1,33 @@
+//! Why a request was refused.
+
+/// `detail` names the cause and the mend.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{detail}")]
+pub struct Problem {
+    pub kind: ProblemKind,
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProblemKind {
+    Invalid,
+    Forbidden,
+    NotFound,
+    Conflict,
+    Gone,
+    TooLarge,
+    /// A circuit that is well formed, but that no announced service fits.
+    NoMatch,
+    /// An idempotency key that was already used for another body.
+    KeyReused,
+    /// Worth trying again: something that is needed is out of reach, or the provider is stopping.
+    Unavailable,
+    /// The buffer or the disk.
+    Full,
+}
+
+impl ProblemKind {
+    pub(crate) fn because(self, detail: impl Into<String>) -> Problem {
+        Problem { kind: self, detail: detail.into() }
+    }
+}

@@ -1,0 +1,46 @@
+//! From a driver's clocks to a provider's: its running time, and whether its wall clock can be believed.
+
+use std::time::Duration;
+
+use hourglass_hcdl::Timestamp;
+use hourglass_services::time::{Now, Time};
+
+use crate::seam::Clocks;
+
+/// The start of 2025. No Hourglass ran before, so an earlier reading is a clock that was never set.
+const EARLIEST_WALL: Timestamp = Timestamp::from_micros(1_735_689_600_000_000);
+/// An edge that differs from its core by more than this is taken to be the one that is wrong.
+const TOLERATED_SKEW: Duration = Duration::from_secs(5 * 60);
+
+pub(crate) struct Clock {
+    /// The running time at which the driver's uptime was zero.
+    origin: Time,
+    /// Our home core's wall clock, as it read at one moment of our running time.
+    reference: Option<Now>,
+}
+
+impl Clock {
+    /// Running time goes on from just after the last moment that was written down.
+    pub(crate) fn resume(recorded: Time, clocks: Clocks) -> Clock {
+        Clock { origin: recorded + Duration::from_micros(1) - clocks.uptime, reference: None }
+    }
+
+    pub(crate) fn read(&self, clocks: Clocks) -> Now {
+        let time = self.origin + clocks.uptime;
+        let skew =
+            self.reference.map_or(0, |reference| reference.wall_at(time).as_micros().abs_diff(clocks.wall.as_micros()));
+        Now {
+            time,
+            wall: clocks.wall,
+            wall_suspect: clocks.wall < EARLIEST_WALL || Duration::from_micros(skew) > TOLERATED_SKEW,
+        }
+    }
+
+    pub(crate) fn compare_with(&mut self, time: Time, wall: Timestamp) {
+        self.reference = (wall >= EARLIEST_WALL).then_some(Now { time, wall, wall_suspect: false });
+    }
+
+    pub(crate) fn uptime_at(&self, time: Time) -> Duration {
+        time.since(self.origin)
+    }
+}

@@ -1,0 +1,25 @@
+//! Internal to Hourglass: one provider as a state machine. Nothing here is promised to other programs; use
+//! `hourglass-client`.
+//!
+//! A [`Provider`] is a service layer, a registry and a circuit manager, with membership and the links between
+//! providers. It is told the time, given a seed and a disk, and hands back what to send. The daemon drives it with real
+//! sockets and files; the emulator drives the same code with neither.
+
+pub mod api;
+mod clock;
+mod dialer;
+mod links;
+mod membership;
+mod node;
+mod provider;
+mod random;
+mod seam;
+mod settings;
+mod tokens;
+mod wire;
+
+pub use membership::{Invite, InviteError, public_key};
+pub use provider::Provider;
+pub use seam::{Clocks, ConnectionId, DIAL_TIMEOUT, Input, Output, PublicKey, RequestId};
+pub use settings::{Addresses, ITEM_LIMIT_CEILING, Resources, Role, Settings, StartError};
+pub use tokens::{Scope, TokenTable};

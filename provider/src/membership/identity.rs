@@ -1,0 +1,111 @@
+//! Who this provider is, and how that follows from its data directory and its settings.
+
+use hourglass_hcdl::ProviderName;
+use hourglass_services::records::Table;
+use hourglass_services::storage::Storage;
+use serde::{Deserialize, Serialize};
+
+use super::{Grant, Invite, Signer};
+use crate::random::digest;
+use crate::seam::PublicKey;
+use crate::settings::{Role, Settings, StartError};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    pub(crate) name: ProviderName,
+    pub(crate) role: Role,
+    pub(crate) network: PublicKey,
+    /// From the founder's grant to our own. Empty until we are first admitted.
+    pub(crate) chain: Vec<Grant>,
+    /// An invite that has yet to be taken.
+    pending: Option<String>,
+    used_invites: Vec<[u8; 32]>,
+    /// The core that an edge last used.
+    pub(crate) home: Option<ProviderName>,
+}
+
+impl Identity {
+    /// Changes nothing on disk.
+    pub(crate) fn establish(storage: &Storage, settings: &Settings, signer: &Signer) -> Result<Identity, StartError> {
+        let stored: Option<Identity> =
+            Table::Identity.get(storage, []).map_err(|error| StartError::Storage(error.to_string()))?;
+        if stored.as_ref().and_then(|stored| stored.chain.last()).is_some_and(|own| own.key != signer.key()) {
+            return Err(StartError::Storage(
+                "the key in the data directory is not the one that its data belongs to; restore both from one backup"
+                    .into(),
+            ));
+        }
+        let is_unused = |invite: &&Invite| {
+            stored.as_ref().is_none_or(|stored| !stored.used_invites.contains(&digest(&invite.secret)))
+        };
+        let identity = match (settings.join.as_ref().filter(is_unused), stored) {
+            (None, None) => Identity::found(settings.name.as_ref().unwrap_or(&settings.default_name), signer),
+            // A member that was offered a fresh invite, and is now started without it, stays what it was.
+            (None, Some(stored)) => {
+                Identity { pending: stored.pending.clone().filter(|_| stored.chain.is_empty()), ..stored }
+            }
+            (Some(invite), Some(stored)) if !stored.chain.is_empty() => stored.invited_again(invite)?,
+            (Some(invite), _) => Identity::invited(invite),
+        };
+        if let Some(name) = settings.name.as_ref().filter(|name| **name != identity.name) {
+            let source = if settings.join.is_some() && identity.pending.is_some() {
+                "the invite is for"
+            } else {
+                "this data directory belongs to"
+            };
+            return Err(StartError::Settings(format!(
+                "--name is `{name}`, but {source} `{}`; leave --name out",
+                identity.name
+            )));
+        }
+        if identity.role == Role::Edge && settings.max_disconnect.is_some_and(|interval| interval.is_zero()) {
+            return Err(StartError::Settings("--max-disconnect is 0, which only a core can promise; give a duration, or invite this provider with --core".into()));
+        }
+        Ok(identity)
+    }
+
+    fn found(name: &ProviderName, signer: &Signer) -> Identity {
+        let (name, role, network) = (name.clone(), Role::Core, signer.key());
+        let chain = vec![Grant::issue(signer, network, name.clone(), role, network, 1)];
+        Identity { name, role, network, chain, pending: None, used_invites: Vec::new(), home: None }
+    }
+
+    fn invited(invite: &Invite) -> Identity {
+        let Invite { name, role, network, .. } = invite.clone();
+        Identity {
+            name,
+            role,
+            network,
+            chain: Vec::new(),
+            pending: Some(invite.to_string()),
+            used_invites: Vec::new(),
+            home: None,
+        }
+    }
+
+    fn invited_again(self, invite: &Invite) -> Result<Identity, StartError> {
+        let clash = match () {
+            () if invite.network != self.network => "is for another network".to_owned(),
+            () if invite.name != self.name => format!("is for `{}`", invite.name),
+            () if invite.role != self.role => "is for another role".to_owned(),
+            () => return Ok(Identity { pending: Some(invite.to_string()), ..self }),
+        };
+        Err(StartError::Settings(format!(
+            "this data directory belongs to the member `{}`, and the invite {clash}; leave --join out, or give a new --data-dir",
+            self.name
+        )))
+    }
+
+    pub(crate) fn pending_invite(&self) -> Option<Invite> {
+        self.pending.as_ref()?.parse().ok()
+    }
+
+    pub(crate) fn admitted(&mut self, chain: Vec<Grant>) {
+        self.used_invites.extend(self.pending_invite().map(|invite| digest(&invite.secret)));
+        (self.chain, self.pending) = (chain, None);
+    }
+
+    pub(crate) fn save(&self, storage: &mut Storage) {
+        Table::Identity.put(storage, [], self);
+    }
+}

@@ -1,0 +1,116 @@
+//! Spreading what is known of the members, and acting on it.
+
+use super::Node;
+use crate::links::Linked;
+use crate::membership::{Member, Whereabouts};
+use crate::seam::Output;
+use crate::settings::Role;
+use crate::wire::Control;
+
+impl Node {
+    pub(super) fn take_up_membership(&mut self) {
+        let identity = self.around.identity.clone();
+        identity.save(self.layer.storage());
+        for grant in &identity.chain {
+            self.around.directory.merge(Member::new(grant.clone()), self.layer.storage());
+        }
+        if identity.pending_invite().is_none() {
+            self.outputs.push_back(Output::Admitted);
+        }
+        self.state_whereabouts();
+        for member in
+            self.around.directory.members().filter(|member| member.is_revoked() && member.grant.name != identity.name)
+        {
+            self.layer.set_revoked(&member.grant.name, true);
+        }
+        self.update_cores();
+        if !self.is_core() {
+            let home = identity.home.and_then(|home| self.around.directory.get(&home)).map(|home| home.grant.key);
+            self.dialer.seek(self.now.time, home);
+        }
+    }
+
+    /// Only a core itself says where it is, and it outbids whatever it said before a restore.
+    pub(super) fn state_whereabouts(&mut self) {
+        let own = self
+            .around
+            .directory
+            .get(self.me())
+            .filter(|own| self.is_core() && own.grant.key == self.around.signer.key());
+        let Some(own) = own.cloned() else { return };
+        let (advertised, aliases) = (self.around.addresses.advertised.clone(), self.around.addresses.aliases.clone());
+        if (&own.whereabouts.advertised, &own.whereabouts.aliases) != (&advertised, &aliases) {
+            let whereabouts = Whereabouts { version: own.whereabouts.version.saturating_add(1), advertised, aliases };
+            self.around.directory.merge(Member { whereabouts, ..own }, self.layer.storage());
+        }
+    }
+
+    pub(super) fn introduce_members(&mut self, peer: &Linked) {
+        if self.is_core() {
+            self.tell_members(peer, self.around.directory.members().cloned().collect());
+        }
+    }
+
+    fn tell_members(&mut self, peer: &Linked, mut members: Vec<Member>) {
+        members.retain(|member| peer.role == Role::Core || member.concerns_edges());
+        if !members.is_empty() {
+            self.tell(&peer.name, Control::Members(members));
+        }
+    }
+
+    pub(super) fn on_members(&mut self, members: Vec<Member>) {
+        members.into_iter().for_each(|member| self.around.directory.merge(member, self.layer.storage()));
+        self.state_whereabouts();
+        self.spread_member_changes();
+    }
+
+    pub(super) fn spread_member_changes(&mut self) {
+        let changed = self.around.directory.take_changed();
+        let (mut members, mut cores_changed) = (Vec::new(), false);
+        for (name, before) in changed {
+            let Some(member) = self.around.directory.get(&name).cloned() else { continue };
+            cores_changed |= member.grant.role == Role::Core || before.as_ref().is_some_and(Member::is_live_core);
+            if name != *self.me() {
+                self.act_on(&member, before.is_some_and(|before| before.is_revoked()));
+            }
+            members.push(member);
+        }
+        if self.is_core() && !members.is_empty() {
+            for peer in self.links.linked().cloned().collect::<Vec<_>>() {
+                self.tell_members(&peer, members.clone());
+            }
+        }
+        if cores_changed {
+            self.update_cores();
+        }
+    }
+
+    fn act_on(&mut self, member: &Member, was_revoked: bool) {
+        let name = &member.grant.name;
+        if let Some((id, key)) = self.links.id_of(name).zip(self.links.to(name).map(|connection| connection.key)) {
+            if member.is_revoked() {
+                self.refuse(id, &format!("`{name}` was revoked; it needs a fresh invite to rejoin"), true);
+            } else if key != member.grant.key {
+                self.refuse(id, &format!("`{name}` was invited again and now has another key"), true);
+            }
+        }
+        if member.is_revoked() != was_revoked {
+            self.layer.set_revoked(name, member.is_revoked());
+        }
+        if let Some(core) = self.registry.core_mut().filter(|_| member.is_revoked()) {
+            core.forget(name);
+        }
+    }
+
+    /// Until its invite is taken, a provider dials only the core that issued it.
+    pub(super) fn update_cores(&mut self) {
+        let others = self.around.directory.cores().filter(|core| core.grant.name != *self.me());
+        let cores: Vec<_> = others.map(|core| (core.grant.key, core.whereabouts.advertised.clone())).collect();
+        let issuer = self.around.identity.pending_invite().map(|invite| [(invite.issuer, invite.addresses)]);
+        self.dialer.set_cores(self.now.time, issuer.as_ref().map_or(&cores[..], |issuer| issuer));
+        if let Some(core) = self.registry.core_mut() {
+            core.set_core_count(cores.len() + 1 + usize::from(issuer.is_some()));
+            self.outputs.push_back(Output::Cores(cores));
+        }
+    }
+}

@@ -1,0 +1,365 @@
+//! A running provider: its parts, and the turn that carries what each has to say to the others.
+
+mod admin;
+mod circuits;
+mod connections;
+mod handshake;
+mod hosting;
+mod letters;
+mod members;
+mod reads;
+mod requests;
+mod services;
+mod status;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use hourglass_circuit_manager::{Manager, Report};
+use hourglass_hcdl::{ProviderName, Timestamp};
+use hourglass_registry::{AskId, Registry};
+use hourglass_services::codec::Garbled;
+use hourglass_services::flow::CircuitId;
+use hourglass_services::layer::{Event as LayerEvent, ServiceLayer};
+use hourglass_services::records::Table;
+use hourglass_services::storage::{Commit, Failure, Storage};
+use hourglass_services::time::{Now, Time};
+use hourglass_services::timers::Timers;
+
+use self::circuits::Surroundings;
+use self::reads::WaitingReads;
+use self::requests::Deferred;
+use self::services::Lookup;
+use crate::dialer::Dialer;
+use crate::links::Links;
+use crate::membership::{Directory, Identity, Signer};
+use crate::random::Random;
+use crate::seam::{Input, Output, RequestId};
+use crate::settings::{Addresses, Role, Settings};
+use crate::tokens::TokenTable;
+use crate::wire::{Control, Message, Text};
+
+/// An idle provider writes its running time down this often, so that restarts do not keep leases alive for ever.
+const CLOCK_RECORD: Duration = Duration::from_secs(10 * 60);
+
+/// What a node is made from, the first time and after each failure of its disk.
+pub(crate) struct Outset {
+    pub(crate) settings: Settings,
+    pub(crate) signer: Signer,
+    pub(crate) identity: Identity,
+    pub(crate) instance: u64,
+    pub(crate) addresses: Addresses,
+    pub(crate) share: Vec<Vec<u8>>,
+    /// What recovery found amiss.
+    pub(crate) notes: Vec<String>,
+}
+
+pub(crate) struct Node {
+    settings: Settings,
+    around: Surroundings,
+    instance: u64,
+    now: Now,
+    random: Random,
+
+    layer: ServiceLayer,
+    registry: Registry,
+    manager: Manager,
+    tokens: TokenTable,
+    links: Links,
+    dialer: Dialer,
+    routes_changed: bool,
+
+    /// What this turn's changes must be synced for, and what earlier turns' must.
+    deferred: Vec<Deferred>,
+    unsynced: VecDeque<(Commit, Deferred)>,
+    reads: WaitingReads,
+    lookups: BTreeMap<AskId, Lookup>,
+    lookup_timers: Timers<AskId>,
+    /// The requests that wait for each circuit's set-up, and whether each is the one that made it.
+    openings: BTreeMap<CircuitId, Vec<(RequestId, bool)>>,
+    /// What this turn has to tell each circuit's manager.
+    reports: BTreeMap<(ProviderName, CircuitId), Report>,
+    /// Letters to ourselves.
+    mail: VecDeque<Text>,
+
+    notes: Vec<String>,
+    /// Why a core last turned us away, until one takes us.
+    refusal: Option<String>,
+    /// The members of which a second running copy was turned away, and when.
+    twins: BTreeMap<ProviderName, Time>,
+    home_clock: Option<(Time, Timestamp)>,
+    record_clock_at: Time,
+    stopping: Option<Stopping>,
+    outputs: VecDeque<Output>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stopping {
+    Answering,
+    Writing,
+    Done,
+}
+
+impl Node {
+    pub(crate) fn load(outset: &mut Outset, storage: Storage, mut random: Random, now: Now) -> Result<Node, Garbled> {
+        let share = std::mem::take(&mut outset.share);
+        let Outset { settings, signer, identity, addresses, .. } = &*outset;
+        let (me, role) = (identity.name.clone(), identity.role);
+        let (directory, tokens) = (Directory::load(identity.network, &storage)?, TokenTable::load(&storage)?);
+        let around = Surroundings {
+            identity: identity.clone(),
+            signer: signer.clone(),
+            addresses: addresses.clone(),
+            directory,
+        };
+        let mut layer = ServiceLayer::load(me.clone(), settings.policy(role), storage, now)?;
+        let mut registry = Registry::new(me.clone(), (role == Role::Core).then(|| signer.key().0), now.time);
+        if let Some(core) = registry.core_mut() {
+            share.iter().for_each(|record| core.restore(record));
+        }
+        let manager = Manager::load(me, &mut around.context(now, &mut layer, &mut registry))?;
+        let mut node = Node {
+            settings: settings.clone(),
+            around,
+            instance: outset.instance,
+            now,
+            dialer: Dialer::new(role == Role::Edge, random.number()),
+            random,
+            layer,
+            registry,
+            manager,
+            outputs: VecDeque::from([Output::Tokens(tokens.clone())]),
+            tokens,
+            links: Links::default(),
+            routes_changed: true,
+            deferred: Vec::new(),
+            unsynced: VecDeque::new(),
+            reads: WaitingReads::default(),
+            lookups: BTreeMap::new(),
+            lookup_timers: Timers::default(),
+            openings: BTreeMap::new(),
+            reports: BTreeMap::new(),
+            mail: VecDeque::new(),
+            notes: outset.notes.clone(),
+            refusal: None,
+            twins: BTreeMap::new(),
+            home_clock: None,
+            record_clock_at: now.time + CLOCK_RECORD,
+            stopping: None,
+        };
+        node.take_up_membership();
+        node.drop_unmanaged_inboxes();
+        // The registry must know the local services before anything is asked of it.
+        node.carry_events();
+        Ok(node)
+    }
+
+    fn me(&self) -> &ProviderName {
+        &self.around.identity.name
+    }
+
+    fn is_core(&self) -> bool {
+        self.around.identity.role == Role::Core
+    }
+
+    fn set_clock(&mut self, now: Now) {
+        self.now = now;
+        self.layer.set_clock(now);
+        if let Some(core) = self.registry.core_mut() {
+            core.set_clock(now.time);
+        }
+    }
+
+    pub(crate) fn handle(&mut self, now: Now, input: Input) -> Result<(), Failure> {
+        self.set_clock(now);
+        match input {
+            Input::Connected { connection, key, dialed } => self.on_connected(connection, key, dialed),
+            Input::DialFailed { key, reason } => self.on_dial_failed(key, reason),
+            Input::Received { connection, bytes } => self.on_received(connection, &bytes),
+            Input::Closed { connection } => self.drop_connection(connection, &"it closed the connection"),
+            Input::FoundCore { key, address } => self.on_found_core(key, address),
+            Input::Request { id, request } => self.on_request(id, request),
+            Input::Abandon { id } => self.reads.abandon(id),
+            Input::Stop => self.begin_stopping(),
+            Input::Synced { lane, result } => {
+                let was_failing = self.layer.storage().is_failing();
+                let grown = self.layer.storage().on_synced(lane, result)?;
+                if was_failing && !self.layer.storage().is_failing() {
+                    tracing::info!("the disk works again");
+                }
+                self.layer.on_synced(grown);
+                self.release_deferred();
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn turn(&mut self, now: Now) -> Result<(), Failure> {
+        self.set_clock(now);
+        if self.stopping.is_none() {
+            self.layer.run_timers();
+            self.expire_lookups();
+            self.tend_strangers();
+            self.dial();
+            self.carry_events();
+            self.layer.serve_locally();
+            self.serve_peers();
+        }
+        self.carry_events();
+        if self.record_clock_at <= now.time {
+            self.record_clock();
+        }
+        self.layer.settle();
+        self.commit_deferred();
+        self.carry_events();
+        self.transmit();
+        self.go_on_stopping();
+
+        self.layer.storage().flush(now.time)?;
+        while let Some(job) = self.layer.storage().poll_sync() {
+            self.outputs.push_back(Output::Sync(job));
+        }
+        Ok(())
+    }
+
+    /// Passes on what each part has to say, until none has more.
+    fn carry_events(&mut self) {
+        loop {
+            self.spread_member_changes();
+            self.update_routes();
+            let mut carried = self.carry_layer_events();
+            self.registry.flush(self.now.time);
+            while let Some(event) = self.registry.poll() {
+                self.on_registry_event(event);
+                carried = true;
+            }
+            self.manager.run(&mut self.around.context(self.now, &mut self.layer, &mut self.registry));
+            while let Some(event) = self.manager.poll() {
+                self.on_manager_event(event);
+                carried = true;
+            }
+            self.send_reports();
+            while let Some(text) = self.mail.pop_front() {
+                self.read_letter(&self.me().clone(), text);
+                carried = true;
+            }
+            if !carried {
+                return;
+            }
+        }
+    }
+
+    fn carry_layer_events(&mut self) -> bool {
+        let mut carried = false;
+        while let Some(event) = self.layer.poll() {
+            carried = true;
+            match event {
+                LayerEvent::Send { peer, lane, message } => {
+                    if let Some(connection) = self.links.id_of(&peer) {
+                        self.links.send(connection, lane, Message::Flow(message));
+                    }
+                }
+                LayerEvent::ServiceChanged(name) => self.relist(&name),
+                LayerEvent::FlowChanged(flow) => self.report_flow(flow),
+                LayerEvent::Readable(inbox) => self.wake_readers(&inbox),
+                LayerEvent::Inquire { manager, circuits } => self.inquire(&manager, circuits),
+            }
+        }
+        carried
+    }
+
+    fn on_registry_event(&mut self, event: hourglass_registry::Event) {
+        use hourglass_registry::Event;
+        match event {
+            Event::Send { to, message } => self.tell(&to, Control::Registry(message)),
+            Event::Found { ask, found } if self.manager.is_asking(ask) => {
+                self.manager.on_found(
+                    ask,
+                    found,
+                    &mut self.around.context(self.now, &mut self.layer, &mut self.registry),
+                );
+            }
+            Event::Found { ask, found } => self.on_lookup_found(ask, found),
+            Event::Settled { ask, whole } if self.manager.is_asking(ask) => self.manager.on_settled(ask, whole),
+            Event::Settled { ask, .. } => self.finish_lookup(ask),
+            Event::Share { key, value } => self.outputs.push_back(Output::Share { key, value }),
+            Event::HomesChanged => self.routes_changed = true,
+            Event::Evict(edge) => {
+                if let Some(connection) = self.links.id_of(&edge) {
+                    self.drop_connection(connection, &"it is at home on another core now");
+                }
+            }
+        }
+    }
+
+    fn record_clock(&mut self) {
+        self.record_clock_at = self.now.time + CLOCK_RECORD;
+        Table::Clock.put(self.layer.storage(), [], &self.now.time);
+    }
+
+    fn begin_stopping(&mut self) {
+        if self.stopping.is_none() {
+            self.stopping = Some(Stopping::Answering);
+            self.turn_away_waiting();
+        }
+    }
+
+    fn go_on_stopping(&mut self) {
+        let failing = self.layer.storage().is_failing();
+        match self.stopping {
+            Some(Stopping::Answering) if self.unsynced.is_empty() || failing => {
+                self.stopping = Some(Stopping::Writing);
+                self.close_all();
+                self.layer.save_feeds();
+                self.record_clock();
+                self.layer.storage().checkpoint();
+            }
+            Some(Stopping::Writing) if self.layer.storage().is_settled() || failing => {
+                self.stopping = Some(Stopping::Done);
+                self.outputs.push_back(Output::Stopped);
+            }
+            _ => {}
+        }
+    }
+
+    /// Gives up all that is not on disk. Reads that were waiting are asked again once there is a node to ask.
+    pub(crate) fn dismantle(
+        mut self,
+        outset: &mut Outset,
+        outputs: &mut VecDeque<Output>,
+        again: &mut VecDeque<Input>,
+    ) -> Storage {
+        again.extend(self.reads.take_all().map(|(id, request)| Input::Request { id, request }));
+        again.extend(self.stopping.map(|_| Input::Stop));
+        self.fail_deferred();
+        self.turn_away_waiting();
+        self.close_all();
+        outset.identity = self.around.identity.clone();
+        outset.share = self.registry.core().map(|core| core.records()).unwrap_or_default();
+        outputs.append(&mut self.outputs);
+        self.layer.into_storage()
+    }
+
+    pub(crate) fn poll(&mut self) -> Option<Output> {
+        self.outputs.pop_front()
+    }
+
+    pub(crate) fn take_home_clock(&mut self) -> Option<(Time, Timestamp)> {
+        self.home_clock.take()
+    }
+
+    pub(crate) fn deadline(&self) -> Time {
+        let storage = self.layer.peek_storage();
+        match self.stopping {
+            Some(Stopping::Writing) if storage.is_settled() || storage.is_failing() => return Time::ZERO,
+            Some(Stopping::Done) => return Time::NEVER,
+            Some(_) => return storage.deadline().unwrap_or(Time::NEVER),
+            None if self.routes_changed || !self.deferred.is_empty() || self.has_peers_to_serve() => return Time::ZERO,
+            None => {}
+        }
+        let parts = [self.layer.deadline(), self.registry.deadline(), self.manager.deadline(), self.links.deadline()];
+        let own =
+            [self.dialer.deadline(), self.lookup_timers.deadline(), self.strangers_deadline(), self.record_clock_at];
+        parts.into_iter().chain(own).chain(storage.deadline()).min().unwrap_or(Time::NEVER)
+    }
+}

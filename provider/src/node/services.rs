@@ -1,0 +1,271 @@
+//! The requests of producers and operators, and keeping the registry in step with the local services.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use hourglass_hcdl::{Condition, Endpoint, LeaseTerm, ServiceName, TopicFilter, format_size};
+use hourglass_registry::{AskId, Found, Listing, Query};
+use hourglass_services::ServiceRole;
+use hourglass_services::codec;
+use hourglass_services::flow::{CircuitId, Selection};
+use hourglass_services::items::Items;
+use hourglass_services::layer::{AcceptError, CommitError, Description, Offer, Output, RequestKey, Service};
+use serde_json::value::RawValue;
+
+use super::Node;
+use super::reads::offset_problem;
+use super::requests::Outcome;
+use crate::api::{Announcement, Answer, Commit, IdempotencyKey, ListingView, Problem, ProblemKind, ServiceView};
+use crate::seam::RequestId;
+
+const DEFAULT_LEASE: LeaseTerm = LeaseTerm::For(Duration::from_secs(60));
+const MAX_TOPICS: usize = 64;
+/// An announcement is copied to three cores for each topic, and to every circuit that it might fit.
+const MAX_ANNOUNCEMENT_BYTES: usize = 256 << 10;
+const MAX_FORMER_DESCRIPTIONS: usize = 4;
+/// An announcement is good without the registry, so its answer waits no longer than this on a link that may be dead.
+const REGISTRY_PATIENCE: Duration = Duration::from_secs(1);
+
+pub(super) struct Lookup {
+    pub(super) request: RequestId,
+    purpose: Purpose,
+}
+
+enum Purpose {
+    List(BTreeMap<Endpoint, Found>),
+    /// The lookup only shows that a change has reached the roots, so that whoever is told of it can find it there.
+    Confirm(Answer),
+}
+
+impl Node {
+    fn own_service(&self, name: &ServiceName) -> Result<&Service, Problem> {
+        self.layer.service(name).ok_or_else(|| {
+            ProblemKind::NotFound.because(format!(
+                "this provider has no service `{name}`; announce it first, with PUT /v1/services/NAME"
+            ))
+        })
+    }
+
+    /// A service that an application may give items to or end, which a circuit's store is not.
+    fn applications_service(&self, name: &ServiceName) -> Result<&Service, Problem> {
+        check_name(name)?;
+        self.own_service(name)
+    }
+
+    pub(super) fn announce(
+        &mut self,
+        id: RequestId,
+        name: ServiceName,
+        announcement: Announcement,
+    ) -> Result<Outcome, Problem> {
+        let Announcement { mut topics, predicates, lease, role, schema, qos, time_field, allow } = announcement;
+        let mut seen = BTreeSet::new();
+        topics.retain(|topic| seen.insert(topic.clone()));
+        let offer = Offer { role, description: Description { topics, predicates }, schema, qos, allow };
+        check_name(&name)?;
+        self.check_offer(&offer, time_field.as_deref())?;
+
+        let before = self.listing(&name);
+        let created = self.layer.announce(&name, offer, lease.unwrap_or(DEFAULT_LEASE), time_field);
+        let created = created.map_err(|error| ProblemKind::Conflict.because(error.to_string()))?;
+        let answer = Answer::Announced { created, service: self.service_view(&name)? };
+        Ok(self.confirm_listing(id, &name, before, answer))
+    }
+
+    fn check_offer(&self, offer: &Offer, time_field: Option<&str>) -> Result<(), Problem> {
+        let Description { topics, predicates } = &offer.description;
+        let (count, limit) = (predicates.len().max(offer.qos.len()), self.settings.max_predicates);
+        let size = codec::encode(offer).len() + time_field.map_or(0, str::len);
+        let fault = match topics.iter().find(|topic| topic.is_reserved()) {
+            Some(topic) => format!("`{topic}` begins with `$`, which is kept for Hourglass's own topics"),
+            None if topics.is_empty() => "a service needs a topic; give one in \"topics\"".to_owned(),
+            None if topics.len() > MAX_TOPICS => {
+                format!("{} topics are more than the limit of {MAX_TOPICS}", topics.len())
+            }
+            None if count > limit => {
+                format!("{count} predicates are more than the limit of {limit}; raise --max-predicates, or give fewer")
+            }
+            None if !matches!(offer.role, ServiceRole::Producer | ServiceRole::Operator) => {
+                "\"role\" is producer or operator".to_owned()
+            }
+            None if size > MAX_ANNOUNCEMENT_BYTES => {
+                let (size, limit) = (format_size(size as u64), format_size(MAX_ANNOUNCEMENT_BYTES as u64));
+                return Err(
+                    ProblemKind::TooLarge.because(format!("the announcement takes {size}, and the limit is {limit}"))
+                );
+            }
+            None => return Ok(()),
+        };
+        Err(ProblemKind::Invalid.because(fault))
+    }
+
+    fn confirm_listing(
+        &mut self,
+        id: RequestId,
+        name: &ServiceName,
+        before: Option<Listing>,
+        answer: Answer,
+    ) -> Outcome {
+        let changed =
+            self.listing(name).filter(|listing| Some(listing) != before.as_ref() && self.registry.is_connected());
+        let Some(listing) = changed else { return Outcome::Synced(answer) };
+        let topic = listing.offer.description.topics.first().cloned().map(TopicFilter::from);
+        self.registry.announce(listing);
+        let ask = self.registry.confirm(topic);
+        self.lookups.insert(ask, Lookup { request: id, purpose: Purpose::Confirm(answer) });
+        self.lookup_timers.ring_by(&ask, self.now.time + REGISTRY_PATIENCE);
+        Outcome::Later
+    }
+
+    pub(super) fn renew_service(&mut self, name: &ServiceName) -> Result<Outcome, Problem> {
+        self.applications_service(name)?;
+        self.layer.renew_service(name);
+        Ok(Outcome::Now(Answer::Done))
+    }
+
+    pub(super) fn end_service(&mut self, id: RequestId, name: &ServiceName) -> Result<Outcome, Problem> {
+        self.applications_service(name)?;
+        let before = self.listing(name);
+        self.layer.end_service(name);
+        Ok(self.confirm_listing(id, name, before, Answer::Done))
+    }
+
+    pub(super) fn accept(
+        &mut self,
+        name: &ServiceName,
+        batches: Vec<Items>,
+        key: Option<IdempotencyKey>,
+    ) -> Result<Outcome, Problem> {
+        self.applications_service(name)?;
+        let key = key.map(|key| RequestKey::new(name, &key.key, key.fingerprint));
+        match self.layer.accept(name, batches, key) {
+            Ok(count) => Ok(Outcome::Synced(Answer::Accepted { count })),
+            Err(AcceptError::Full(full)) => Err(full.into()),
+            Err(error @ AcceptError::KeyReused) => Err(ProblemKind::KeyReused.because(error.to_string())),
+            Err(error @ AcceptError::TooManyKeys(_)) => Err(ProblemKind::Full.because(error.to_string())),
+        }
+    }
+
+    pub(super) fn commit(&mut self, name: &ServiceName, commit: Commit) -> Result<Outcome, Problem> {
+        self.own_operator(name)?;
+        let mut outputs = Vec::new();
+        for output in commit.outputs {
+            let circuits = output.circuits.map(|circuits| circuits.iter().map(|it| self.addressee(name, it)).collect());
+            outputs.push(Output { batches: output.batches, circuits: circuits.transpose()? });
+        }
+        match self.layer.commit(name, commit.offset, outputs, commit.state, commit.log.as_deref()) {
+            Ok(committed) => {
+                Ok(Outcome::Synced(Answer::Committed { offset: self.own_service(name)?.committed().0, committed }))
+            }
+            Err(CommitError::Offset(error)) => Err(offset_problem(&error)),
+            Err(CommitError::Full(full)) => Err(full.into()),
+        }
+    }
+
+    pub(super) fn own_operator(&self, name: &ServiceName) -> Result<&Service, Problem> {
+        Some(self.own_service(name)?).filter(|service| service.offer().role == ServiceRole::Operator).ok_or_else(|| {
+            ProblemKind::Conflict
+                .because(format!("`{name}` is no operator, so it has no input; announce it with \"role\":\"operator\""))
+        })
+    }
+
+    /// An id is taken on trust, since its circuit may have ended after the input was read. A name must be unambiguous.
+    fn addressee(&self, operator: &ServiceName, circuit: &str) -> Result<CircuitId, Problem> {
+        if let Ok(id) = circuit.parse() {
+            return Ok(id);
+        }
+        match self.layer.circuits_of(operator).filter(|(_, name)| *name == Some(circuit)).collect::<Vec<_>>()[..] {
+            [(id, _)] => Ok(id),
+            _ => Err(ProblemKind::Invalid.because(format!(
+                "`{}` names no one circuit that this operator is on; use the ids that its input lines give in \"circuits\"",
+                hourglass_hcdl::excerpt(circuit)
+            ))),
+        }
+    }
+
+    pub(super) fn service_view(&self, name: &ServiceName) -> Result<Box<ServiceView>, Problem> {
+        let service = self.own_service(name)?;
+        let endpoint = Endpoint { provider: self.me().clone(), service: name.clone() };
+        let ((backlog_items, seq), (offset, state)) = (self.layer.service_counts(service), service.committed());
+        Ok(Box::new(ServiceView {
+            name: name.clone(),
+            listing: listing_view(endpoint, service.offer().clone(), true, service.has_ended()),
+            lease: service.lease(),
+            time_field: service.time_field().map(str::to_owned),
+            seq,
+            backlog_items,
+            offset,
+            state: state.and_then(|state| RawValue::from_string(state.to_owned()).ok()),
+        }))
+    }
+
+    fn listing(&self, name: &ServiceName) -> Option<Listing> {
+        let service = self.layer.service(name)?;
+        let (offer, mut former) = (service.offer().clone(), Vec::new());
+        for description in service.former_descriptions().filter(|it| **it != offer.description) {
+            if former.len() < MAX_FORMER_DESCRIPTIONS && !former.contains(description) {
+                former.push(description.clone());
+            }
+        }
+        Some(Listing { service: name.clone(), offer, former, ended: service.has_ended() })
+    }
+
+    pub(super) fn relist(&mut self, name: &ServiceName) {
+        match self.listing(name) {
+            Some(listing) => self.registry.announce(listing),
+            None => self.registry.withdraw(name),
+        }
+    }
+
+    pub(super) fn look_up_services(
+        &mut self,
+        id: RequestId,
+        topic: Option<TopicFilter>,
+        conditions: Vec<Condition>,
+    ) -> Outcome {
+        self.carry_layer_events();
+        let ask = self.registry.ask(Query { selection: Selection { topic, conditions }, ..Query::default() }, false);
+        self.lookups.insert(ask, Lookup { request: id, purpose: Purpose::List(BTreeMap::new()) });
+        Outcome::Later
+    }
+
+    pub(super) fn on_lookup_found(&mut self, ask: AskId, more: Vec<Found>) {
+        if let Some(Lookup { purpose: Purpose::List(found), .. }) = self.lookups.get_mut(&ask) {
+            found.extend(more.into_iter().map(|found| (found.endpoint(), found)));
+        }
+    }
+
+    pub(super) fn finish_lookup(&mut self, ask: AskId) {
+        self.lookup_timers.cancel(&ask);
+        let Some(Lookup { request, purpose }) = self.lookups.remove(&ask) else { return };
+        match purpose {
+            Purpose::Confirm(answer) => self.reply_when_synced(request, answer),
+            Purpose::List(found) => {
+                let view = |(endpoint, found): (Endpoint, Found)| {
+                    listing_view(endpoint, found.listing.offer.clone(), found.reachable, found.listing.ended)
+                };
+                self.reply(request, Ok(Answer::Services(found.into_iter().map(view).collect())));
+            }
+        }
+    }
+
+    pub(super) fn expire_lookups(&mut self) {
+        for ask in self.lookup_timers.take_due(self.now.time) {
+            self.registry.cancel(ask);
+            self.finish_lookup(ask);
+        }
+    }
+}
+
+fn check_name(name: &ServiceName) -> Result<(), Problem> {
+    if name.is_reserved() {
+        return Err(ProblemKind::Invalid
+            .because(format!("`{name}` begins with `$`, which is kept for Hourglass's own services")));
+    }
+    Ok(())
+}
+
+fn listing_view(endpoint: Endpoint, offer: Offer, reachable: bool, ended: bool) -> ListingView {
+    let Offer { role, description: Description { topics, predicates }, schema, qos, allow } = offer;
+    ListingView { endpoint, topics, predicates, reachable, ended, role, schema, qos, allow }
+}

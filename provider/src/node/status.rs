@@ -1,0 +1,144 @@
+//! How the provider is doing, and what its owner should mend.
+
+use std::time::Duration;
+
+use hourglass_hcdl::format_size;
+use hourglass_services::layer::Full;
+
+use super::Node;
+use crate::api::{BufferView, HolderView, PeerView, StatusView};
+use crate::membership::Member;
+use crate::settings::Role;
+
+const NAMED_HOLDERS: usize = 5;
+/// A second copy that is still running dials again well within this.
+const TWIN_MEMORY: Duration = Duration::from_secs(60);
+
+impl Node {
+    pub(super) fn status(&mut self) -> StatusView {
+        let backlog = self.layer.backlog();
+        let holders = self.layer.holders().into_iter().take(NAMED_HOLDERS).map(|(circuit, owner, bytes)| {
+            let owner = owner.or_else(|| self.manager.owner(circuit).cloned());
+            let (manager, name) = owner.map_or((self.me().clone(), None), |owner| (owner.manager, owner.name));
+            HolderView { circuit: circuit.to_string(), name, manager, bytes }
+        });
+        let buffer = BufferView {
+            held_by: holders.collect(),
+            used_bytes: self.layer.buffer_bytes(),
+            limit_bytes: self.settings.buffer_limit,
+            when_full: self.settings.when_full.to_string(),
+        };
+        let identity = &self.around.identity;
+        StatusView {
+            name: identity.name.clone(),
+            role: identity.role,
+            version: env!("CARGO_PKG_VERSION"),
+            member: identity.pending_invite().is_none(),
+            addresses: self.around.addresses.advertised.clone(),
+            home: identity.home.clone(),
+            backlog_items: backlog.owed,
+            relayed_items: backlog.relayed,
+            unclaimed_items: backlog.unclaimed,
+            unacked_items: backlog.unacknowledged,
+            peers: self
+                .around
+                .directory
+                .members()
+                .filter(|member| self.is_peer(member))
+                .map(|member| self.peer_view(member))
+                .collect(),
+            warnings: self.warnings(&buffer, backlog.unclaimed),
+            buffer,
+        }
+    }
+
+    /// Those that this provider has a link to, or should have: an edge that is at home elsewhere is not its concern.
+    fn is_peer(&self, member: &Member) -> bool {
+        let (name, me) = (&member.grant.name, self.me());
+        let is_expected = match self.registry.core() {
+            Some(core) => member.grant.role == Role::Core || core.home_of(name).is_none_or(|home| home == me),
+            None => self.around.identity.home.as_ref() == Some(name),
+        };
+        name != me
+            && !member.is_revoked()
+            && (is_expected || self.links.id_of(name).is_some() || self.links.has_met(member.grant.key))
+    }
+
+    fn peer_view(&self, member: &Member) -> PeerView {
+        let name = member.grant.name.clone();
+        let (traffic, round_trip) = self.links.measures(&name, member.grant.key);
+        PeerView {
+            role: member.grant.role,
+            connected: self.links.id_of(&name).is_some(),
+            rtt_ms: round_trip.map(|trip| trip.as_micros() as f64 / 1000.0),
+            sent_bytes: traffic.sent,
+            received_bytes: traffic.received,
+            name,
+        }
+    }
+
+    fn warnings(&self, buffer: &BufferView, unclaimed: u64) -> Vec<String> {
+        let mut warnings: Vec<String> = self.refusal.iter().chain(&self.notes).cloned().collect();
+        warnings.extend(self.reach_warnings());
+        if self.layer.is_short_of_disk() {
+            warnings.push(Full::Disk.to_string());
+        }
+        let holder = buffer.held_by.first();
+        let is_held =
+            holder.is_some_and(|holder| holder.bytes > buffer.limit_bytes / 2) || self.layer.was_lately_full();
+        if is_held && (buffer.used_bytes > buffer.limit_bytes / 4 * 3 || self.layer.was_lately_full()) {
+            let cause = match holder {
+                Some(HolderView { circuit, name, manager, bytes }) => {
+                    let name = name.as_ref().map_or(String::new(), |name| format!(" (`{name}`)"));
+                    format!(
+                        "circuit {circuit}{name} of `{manager}` holds {}; have it read and acknowledge, or delete it",
+                        format_size(*bytes)
+                    )
+                }
+                None => {
+                    format!("{unclaimed} items wait for a first circuit; subscribe from the start, or shorten --retain")
+                }
+            };
+            warnings
+                .push(format!("the buffer is at or near its limit of {}: {cause}", format_size(buffer.limit_bytes)));
+        }
+        if self.now.wall_suspect {
+            warnings.push(format!(
+                "the clock reads {}, which is wrong, so items get `time_suspect`; set the clock",
+                self.now.wall
+            ));
+        }
+        let twins = self.twins.iter().filter(|(_, at)| self.now.time.since(**at) < TWIN_MEMORY);
+        warnings.extend(
+            twins.map(|(name, _)| format!("a second running copy of `{name}` was turned away; stop one of them")),
+        );
+        warnings
+    }
+
+    fn reach_warnings(&self) -> Vec<String> {
+        let why = |key| self.dialer.trouble(key).map_or(String::new(), |trouble| format!(" ({trouble})"));
+        if let Some(invite) = self.around.identity.pending_invite() {
+            let addresses = invite.addresses.join(" or ");
+            return vec![format!(
+                "not yet a member: the core that issued the invite has not answered at {addresses}{}",
+                why(invite.issuer)
+            )];
+        }
+        let cores = self.around.directory.cores().filter(|core| core.grant.name != *self.me());
+        let missed = cores.filter(|core| match self.is_core() {
+            true => self.links.id_of(&core.grant.name).is_none(),
+            false => {
+                self.links.linked().next().is_none() && self.around.identity.home.as_ref() == Some(&core.grant.name)
+            }
+        });
+        missed
+            .map(|core| {
+                format!(
+                    "the core `{}` is out of reach{}; items wait until it is back",
+                    core.grant.name,
+                    why(core.grant.key)
+                )
+            })
+            .collect()
+    }
+}

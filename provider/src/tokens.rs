@@ -1,0 +1,92 @@
+//! The tokens that open this provider's API. Only their digests are kept.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use hourglass_services::codec::Garbled;
+use hourglass_services::records::Table;
+use hourglass_services::storage::Storage;
+use serde::{Deserialize, Serialize};
+
+use crate::api::{Problem, ProblemKind, TokenView};
+use crate::random::{Random, digest};
+
+const MAX_NAME_BYTES: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Scope {
+    Publish,
+    Read,
+    Admin,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct TokenTable(BTreeMap<[u8; 32], Token>);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Token {
+    name: String,
+    scopes: BTreeSet<Scope>,
+    digest: [u8; 32],
+}
+
+impl TokenTable {
+    pub fn scopes(&self, token: &str) -> Option<&BTreeSet<Scope>> {
+        self.0.get(&digest(token.as_bytes())).map(|token| &token.scopes)
+    }
+
+    pub fn has_admin(&self) -> bool {
+        self.0.values().any(|token| token.scopes.contains(&Scope::Admin))
+    }
+
+    pub(crate) fn load(storage: &Storage) -> Result<TokenTable, Garbled> {
+        Ok(TokenTable(Table::Token.all::<Token>(storage)?.into_iter().map(|token| (token.digest, token)).collect()))
+    }
+
+    pub(crate) fn views(&self) -> Vec<TokenView> {
+        let mut views: Vec<_> =
+            self.0.values().map(|token| TokenView { name: token.name.clone(), scopes: token.scopes.clone() }).collect();
+        views.sort_by(|one, other| one.name.cmp(&other.name));
+        views
+    }
+
+    pub(crate) fn create(
+        &mut self,
+        name: String,
+        scopes: BTreeSet<Scope>,
+        random: &mut Random,
+        storage: &mut Storage,
+    ) -> Result<String, Problem> {
+        if name.trim().is_empty()
+            || name.len() > MAX_NAME_BYTES
+            || name.contains(char::is_control)
+            || matches!(&*name, "." | "..")
+        {
+            return Err(ProblemKind::Invalid
+                .because(format!("a token's name is 1 to {MAX_NAME_BYTES} bytes of printable text")));
+        }
+        if scopes.is_empty() {
+            return Err(ProblemKind::Invalid.because("a token needs a scope: publish, read or admin"));
+        }
+        if self.0.values().any(|token| token.name == name) {
+            return Err(ProblemKind::Conflict
+                .because(format!("there is already a token named `{name}`; revoke it first, or pick another name")));
+        }
+        let secret = format!("hgt_{}", URL_SAFE_NO_PAD.encode(random.bytes::<24>()));
+        let token = Token { name, scopes, digest: digest(secret.as_bytes()) };
+        Table::Token.put(storage, &token.name, &token);
+        self.0.insert(token.digest, token);
+        Ok(secret)
+    }
+
+    pub(crate) fn revoke(&mut self, name: &str, storage: &mut Storage) -> Result<(), Problem> {
+        if self.0.extract_if(.., |_, token| token.name == name).count() == 0 {
+            return Err(ProblemKind::NotFound
+                .because(format!("there is no token named `{name}`; `hourglass token list` shows them")));
+        }
+        Table::Token.delete(storage, name);
+        Ok(())
+    }
+}

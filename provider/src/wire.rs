@@ -1,0 +1,112 @@
+//! The messages on a link. The first byte says whether the rest is a flow's message, or one of these in MessagePack.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use hourglass_circuit_manager::{Order, Report};
+use hourglass_hcdl::{ProviderName, Timestamp};
+use hourglass_services::codec::{self, Garbled};
+use hourglass_services::flow::{Birth, CircuitId, FlowMessage};
+use hourglass_services::link::Lane;
+use serde::{Deserialize, Serialize};
+
+use crate::membership::{Grant, Member, Secret};
+use crate::seam::PublicKey;
+
+const FLOW: u8 = 0;
+const CONTROL: u8 = 1;
+
+pub(crate) enum Message {
+    Flow(FlowMessage),
+    Control(Control),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Control {
+    /// The dialer's first message.
+    Hello(Box<Greeting>),
+    /// The answer, with the new grant if an invite was taken.
+    Welcome(Box<Greeting>, Option<Grant>),
+    /// The link ends after this. Without `lasting`, asking again soon may do.
+    Refuse {
+        reason: String,
+        lasting: bool,
+    },
+    Members(Vec<Member>),
+    Registry(hourglass_registry::Message),
+    Letter(Box<Letter>),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Greeting {
+    pub(crate) network: PublicKey,
+    pub(crate) chain: Vec<Grant>,
+    pub(crate) invite: Option<(ProviderName, Secret)>,
+    /// Fresh at each start, which tells a second running copy from a new connection of the same one.
+    pub(crate) instance: u64,
+    pub(crate) wall: Timestamp,
+    pub(crate) max_disconnect: Duration,
+}
+
+/// Between a manager and a provider on one of its circuits, by way of their cores. An edge's core vouches for `from`.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Letter {
+    pub(crate) from: ProviderName,
+    pub(crate) to: ProviderName,
+    pub(crate) text: Text,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Text {
+    Order(Order),
+    Report(Report),
+    Inquiry(Vec<CircuitId>),
+    Verdict { alive: Vec<CircuitId>, gone: Vec<CircuitId> },
+}
+
+impl Message {
+    pub(crate) fn to_bytes(&self) -> Bytes {
+        match self {
+            Message::Flow(message) => {
+                let mut bytes = vec![FLOW];
+                message.write(&mut bytes);
+                bytes.into()
+            }
+            Message::Control(control) => [&[CONTROL][..], &codec::encode(control)].concat().into(),
+        }
+    }
+
+    pub(crate) fn from_bytes(bytes: &Bytes) -> Result<Message, Garbled> {
+        match bytes.first() {
+            Some(&FLOW) => FlowMessage::read(&bytes.slice(1..)).map(Message::Flow),
+            Some(&CONTROL) => codec::decode(&bytes[1..]).map(Message::Control),
+            _ => Err(Garbled("a message is of no known kind".to_owned())),
+        }
+    }
+
+    /// The moment in it that each hop must restate in the next one's clock.
+    pub(crate) fn birth_mut(&mut self) -> Option<&mut Birth> {
+        match self {
+            Message::Flow(message) => message.as_open().map(|open| &mut open.birth),
+            Message::Control(Control::Letter(letter)) => match &mut letter.text {
+                Text::Order(Order::Assign(assignment)) => Some(&mut assignment.birth),
+                _ => None,
+            },
+            Message::Control(_) => None,
+        }
+    }
+}
+
+impl Control {
+    pub(crate) fn lane(&self) -> Lane {
+        match self {
+            Control::Registry(_) => Lane::Directory,
+            // A member's record must not arrive after an opening that its key is needed to check.
+            Control::Members(_)
+            | Control::Hello(_)
+            | Control::Welcome(..)
+            | Control::Refuse { .. }
+            | Control::Letter(_) => Lane::Control,
+        }
+    }
+}

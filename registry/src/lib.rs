@@ -1,0 +1,272 @@
+//! Internal to Hourglass: the registry. Nothing here is promised to other programs; use `hourglass-client`.
+//!
+//! Every provider owns its own listings and always knows them. It hands them, and its queries, to its *agent*: an
+//! edge's home core, or a core itself. The agent passes each on to the *roots* of its topic, the three live cores
+//! nearest to the topic's first level in Kademlia's metric, and does so again whenever those change.
+//!
+//! So while an owner is in reach its listings need no versions: one agent sends them, in order. While it is away they
+//! cannot change, and the roots hand them over among themselves.
+
+mod agent;
+mod core;
+mod listing;
+mod message;
+mod presence;
+mod ring;
+mod root;
+mod shelf;
+#[cfg(test)]
+mod tests;
+mod watches;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use crate::core::Core;
+use hourglass_hcdl::{ProviderName, ServiceName, TopicFilter};
+use hourglass_services::flow::Selection;
+use hourglass_services::time::Time;
+pub use listing::{CONTROL_TOPIC, Found, Listing, Query};
+pub use message::Message;
+use message::{AskKey, Body};
+
+use crate::shelf::Shelf;
+use crate::watches::Watches;
+
+/// A provider that has just started holds its answers this long for its links to come up, rather than say too little.
+const WARM_UP: Duration = Duration::from_millis(1500);
+
+/// Names one of this provider's own lookups or watches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct AskId(u64);
+
+#[derive(Debug)]
+pub enum Event {
+    Send {
+        to: ProviderName,
+        message: Message,
+    },
+    /// A listing may be given more than once.
+    Found {
+        ask: AskId,
+        found: Vec<Found>,
+    },
+    /// All present matches have been given; without `whole`, only those within reach. A watch settles again after an outage.
+    Settled {
+        ask: AskId,
+        whole: bool,
+    },
+    /// A record of this core's share, to be kept where losing it does no harm.
+    Share {
+        key: Vec<u8>,
+        value: Option<Vec<u8>>,
+    },
+    /// Some edge has changed its home, or come or gone.
+    HomesChanged,
+    /// This edge is at home on another core now, so its link here is stale.
+    Evict(ProviderName),
+}
+
+/// After any call, [`flush`](Registry::flush) and then [`poll`](Registry::poll) until `None`.
+pub struct Registry {
+    me: ProviderName,
+    local: Shelf,
+    unpublished: BTreeSet<ServiceName>,
+    next_ask: u64,
+    watches: Watches<AskId>,
+    /// Those that have yet to settle, with whether each is a watch.
+    unsettled: BTreeMap<AskId, (Query, bool)>,
+    agent: Option<ProviderName>,
+    warming_until: Option<Time>,
+    core: Option<Core>,
+    events: VecDeque<Event>,
+}
+
+impl Registry {
+    /// `key` is the provider's public key if it is a core.
+    pub fn new(me: ProviderName, key: Option<[u8; 32]>, now: Time) -> Registry {
+        Registry {
+            core: key.map(|key| Core::new(me.clone(), key, now)),
+            me,
+            local: Shelf::default(),
+            unpublished: BTreeSet::new(),
+            next_ask: 0,
+            watches: Watches::default(),
+            unsettled: BTreeMap::new(),
+            agent: None,
+            warming_until: Some(now + WARM_UP),
+            events: VecDeque::new(),
+        }
+    }
+
+    /// What only a core has: its share, and where edges are at home.
+    pub fn core(&self) -> Option<&Core> {
+        self.core.as_ref()
+    }
+
+    pub fn core_mut(&mut self) -> Option<&mut Core> {
+        self.core.as_mut()
+    }
+
+    pub fn announce(&mut self, listing: Listing) {
+        let listing = Arc::new(listing);
+        if !self.local.put(&self.me, listing.clone()) {
+            return;
+        }
+        self.unpublished.insert(listing.service.clone());
+        for ask in self.watches.matching(&self.me, &listing) {
+            self.events.push_back(Event::Found { ask, found: vec![self.found_here(listing.clone())] });
+        }
+    }
+
+    pub fn withdraw(&mut self, service: &ServiceName) {
+        if self.local.remove(&self.me, service) {
+            self.unpublished.insert(service.clone());
+        }
+    }
+
+    fn found_here(&self, listing: Arc<Listing>) -> Found {
+        Found { provider: self.me.clone(), listing, reachable: true, edge: self.core.is_none() }
+    }
+
+    fn new_ask(&mut self) -> AskId {
+        self.next_ask += 1;
+        AskId(self.next_ask)
+    }
+
+    /// A lookup, or with `watch` one that goes on finding matches as they are announced.
+    pub fn ask(&mut self, query: Query, watch: bool) -> AskId {
+        let ask = self.new_ask();
+        let found: Vec<Found> = self.local.find(&query).map(|(_, listing)| self.found_here(listing.clone())).collect();
+        self.events.push_back(Event::Found { ask, found });
+        if watch {
+            self.watches.insert(ask, query.clone());
+        }
+        if query.provider.as_ref() == Some(&self.me) {
+            self.events.push_back(Event::Settled { ask, whole: true });
+        } else {
+            self.ask_agent(ask, query, watch);
+        }
+        ask
+    }
+
+    /// Finds nothing, and settles once the topic's roots have all that this provider has announced so far.
+    pub fn confirm(&mut self, topic: Option<TopicFilter>) -> AskId {
+        let ask = self.new_ask();
+        // A question follows the announcements before it, and no root tells a provider of its own services.
+        let selection = Selection { topic, conditions: Vec::new() };
+        let query = Query { selection, provider: Some(self.me.clone()), service: "$".parse().ok(), ..Query::default() };
+        self.ask_agent(ask, query, false);
+        ask
+    }
+
+    fn ask_agent(&mut self, ask: AskId, query: Query, watch: bool) {
+        if self.agent.is_none() && self.warming_until.is_none() {
+            return self.events.push_back(Event::Settled { ask, whole: false });
+        }
+        self.publish();
+        self.tell_agent(Body::Ask { key: self.key_of(ask), query: query.clone(), watch });
+        self.unsettled.insert(ask, (query, watch));
+    }
+
+    pub fn cancel(&mut self, ask: AskId) {
+        if self.watches.remove(&ask) | self.unsettled.remove(&ask).is_some() {
+            self.tell_agent(Body::Cancel { key: self.key_of(ask) });
+        }
+    }
+
+    fn key_of(&self, ask: AskId) -> AskKey {
+        AskKey { asker: self.me.clone(), number: ask.0 }
+    }
+
+    /// Whether there is a way to the rest of the registry.
+    pub fn is_connected(&self) -> bool {
+        self.agent.is_some()
+    }
+
+    /// An edge has a new home, or none. On rejoining it says again all that it has and all that it wants.
+    pub fn set_home(&mut self, home: Option<ProviderName>) {
+        self.agent = home;
+        self.warming_until = None;
+        if self.agent.is_none() {
+            for ask in std::mem::take(&mut self.unsettled).into_keys() {
+                self.events.push_back(Event::Settled { ask, whole: false });
+            }
+            return;
+        }
+        self.unpublished = self.local.services_of(&self.me).map(|listing| listing.service.clone()).collect();
+        let services = self.unpublished.clone();
+        self.publish();
+        self.tell_agent(Body::Keep { owner: self.me.clone(), services });
+
+        let remote = self.watches.iter().filter(|(_, query)| query.provider.as_ref() != Some(&self.me));
+        self.unsettled.extend(remote.map(|(ask, query)| (*ask, (query.clone(), true))));
+        for (ask, (query, watch)) in self.unsettled.clone() {
+            self.tell_agent(Body::Ask { key: self.key_of(ask), query, watch });
+        }
+    }
+
+    fn publish(&mut self) {
+        let (mut put, mut remove) = (Vec::new(), Vec::new());
+        for service in std::mem::take(&mut self.unpublished) {
+            match self.local.get(&self.me, &service) {
+                Some(listing) => put.push(listing.clone()),
+                None => remove.push(service),
+            }
+        }
+        Body::publications(&self.me, put, remove).into_iter().for_each(|body| self.tell_agent(body));
+    }
+
+    fn tell_agent(&mut self, body: Body) {
+        match (&self.agent, &mut self.core) {
+            (None, _) => {}
+            (Some(_), Some(core)) => core.on_ward_message(&self.me, body),
+            (Some(home), None) => self.events.push_back(Event::Send { to: home.clone(), message: Message(body) }),
+        }
+    }
+
+    pub fn on_message(&mut self, from: &ProviderName, Message(body): Message) {
+        match &mut self.core {
+            Some(core) => core.on_message(from, body),
+            None => self.on_answer(body),
+        }
+    }
+
+    fn on_answer(&mut self, body: Body) {
+        let Body::Answer { key, mut found, whole } = body else { return };
+        let ask = AskId(key.number);
+        // What is said here of our own services is always at least as new.
+        found.retain(|found| found.provider != self.me);
+        if !found.is_empty() && (self.unsettled.contains_key(&ask) || self.watches.contains(&ask)) {
+            self.events.push_back(Event::Found { ask, found });
+        }
+        if let Some(whole) = whole.filter(|_| self.unsettled.remove(&ask).is_some() || self.watches.contains(&ask)) {
+            self.events.push_back(Event::Settled { ask, whole });
+        }
+    }
+
+    pub fn flush(&mut self, now: Time) {
+        if let Some(until) = self.warming_until
+            && (until <= now || self.core.as_ref().is_some_and(Core::reaches_every_core))
+        {
+            self.set_home(self.core.is_some().then(|| self.me.clone()));
+        }
+        self.publish();
+        while let Some(core) = &mut self.core {
+            core.run(now, &mut self.events);
+            let Some(answer) = core.take_own_answer() else { break };
+            self.on_answer(answer);
+        }
+    }
+
+    pub fn poll(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    pub fn deadline(&self) -> Time {
+        let core = self.core.as_ref().map_or(Time::NEVER, Core::deadline);
+        let unflushed = (!self.unpublished.is_empty() || !self.events.is_empty()).then_some(Time::ZERO);
+        unflushed.or(self.warming_until).unwrap_or(Time::NEVER).min(core)
+    }
+}

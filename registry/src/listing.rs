@@ -1,0 +1,74 @@
+//! What the registry holds, and what it can be asked.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use hourglass_hcdl::{Endpoint, ProviderName, ServiceName, Topic, TopicFilter};
+use hourglass_services::ServiceRole;
+use hourglass_services::flow::Selection;
+use hourglass_services::layer::{Description, Offer};
+use serde::{Deserialize, Serialize};
+
+/// Running circuits are listed here. As in MQTT, no wildcard matches a topic that begins with `$`.
+pub const CONTROL_TOPIC: &str = "$circuits";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Listing {
+    pub service: ServiceName,
+    pub offer: Offer,
+    /// What it was announced as when it gave items that it still has. A circuit may want those.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub former: Vec<Description>,
+    pub ended: bool,
+}
+
+impl Listing {
+    pub(crate) fn topics(&self) -> impl Iterator<Item = &Topic> {
+        std::iter::once(&self.offer.description).chain(&self.former).flat_map(|description| &description.topics)
+    }
+
+    /// The first levels of its topics, which decide its roots.
+    pub(crate) fn shards(&self) -> BTreeSet<&str> {
+        self.topics().map(Topic::first_level).collect()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Found {
+    pub provider: ProviderName,
+    pub listing: Arc<Listing>,
+    pub reachable: bool,
+    pub edge: bool,
+}
+
+impl Found {
+    pub fn endpoint(&self) -> Endpoint {
+        Endpoint { provider: self.provider.clone(), service: self.listing.service.clone() }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Query {
+    pub selection: Selection,
+    pub provider: Option<ProviderName>,
+    pub service: Option<ServiceName>,
+    /// Also match by what a service was formerly announced as.
+    pub former: bool,
+    /// A watch also gives a match again whenever its provider comes back within reach.
+    pub returns: bool,
+}
+
+impl Query {
+    /// `None` if a match could be under any topic.
+    pub(crate) fn shard(&self) -> Option<&str> {
+        self.selection.topic.as_ref().and_then(TopicFilter::first_level)
+    }
+
+    pub(crate) fn matches(&self, provider: &ProviderName, listing: &Listing) -> bool {
+        self.provider.as_ref().is_none_or(|wanted| wanted == provider)
+            && self.service.as_ref().is_none_or(|wanted| *wanted == listing.service)
+            && (self.selection.topic.is_some() || listing.offer.role != ServiceRole::Circuit)
+            && (listing.offer.description.fits(&self.selection)
+                || (self.former && listing.former.iter().any(|former| former.fits(&self.selection))))
+    }
+}

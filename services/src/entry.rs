@@ -1,0 +1,225 @@
+//! What a log holds and a link carries: runs of items, and notices between them.
+//!
+//! ```text
+//! entry    = flags, [audience], run | notice
+//! flags    : bit 0 is a notice, bit 1 has an audience, bit 2 has an origin, bit 3 the time of acceptance is suspect
+//! audience = input, count, circuit ids of 16 bytes
+//! run      = [producer, topic], epoch (4 bytes), first sequence number, time of acceptance, length, items
+//! notice   = length, MessagePack
+//! ```
+
+use bytes::Bytes;
+use hourglass_hcdl::{Endpoint, PayloadKind, Timestamp, Topic};
+use serde::{Deserialize, Serialize};
+
+use crate::codec::{self, Garbled, Reader, put_bytes, put_signed, put_varint};
+use crate::flow::CircuitId;
+use crate::items::Items;
+use crate::storage::Epoch;
+
+/// Takes one position in a log for each item, or one for a notice.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Entry {
+    /// Only in an operator's logs.
+    pub audience: Option<Audience>,
+    pub content: Content,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Content {
+    Run(Run),
+    Notice(Notice),
+}
+
+/// The circuits that an operator's input came on, or that its output is for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Audience {
+    pub circuits: Vec<CircuitId>,
+    /// Which of the operator's children an input came from.
+    pub input: u32,
+}
+
+/// Items of one producer and epoch, in rising order of sequence number.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Run {
+    /// Absent in the producer's own log, where it goes without saying.
+    pub origin: Option<Origin>,
+    pub epoch: Epoch,
+    pub(crate) first_seq: u64,
+    pub(crate) accepted: Timestamp,
+    pub(crate) suspect: bool,
+    pub(crate) items: Items,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Origin {
+    pub producer: Endpoint,
+    pub topic: Topic,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Item<'a> {
+    pub seq: u64,
+    pub time: Timestamp,
+    pub time_suspect: bool,
+    pub kind: PayloadKind,
+    pub payload: &'a [u8],
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Notice {
+    /// Unknown only where the lines that would have said so are themselves what was lost.
+    pub producer: Option<Endpoint>,
+    pub event: NoticeEvent,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum NoticeEvent {
+    Joined,
+    Disconnected,
+    Reconnected,
+    Ended,
+    Gap(Gap),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gap {
+    /// Counted before any filter, since what is gone cannot be filtered. `None` where it cannot be known.
+    pub lost: Option<u64>,
+    pub reason: GapReason,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum GapReason {
+    BufferFull,
+    Expired,
+    Damaged,
+    /// The producer's log is not the one that was being read, so a tail that was never sent may be gone.
+    Diverged,
+    BestEffort,
+    TooLarge,
+    NotAllowed,
+    Revoked,
+}
+
+impl GapReason {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            GapReason::BufferFull => "buffer full",
+            GapReason::Expired => "expired",
+            GapReason::Damaged => "damaged",
+            GapReason::Diverged => "wiped or restored",
+            GapReason::BestEffort => "best-effort",
+            GapReason::TooLarge => "item too large",
+            GapReason::NotAllowed => "not allowed",
+            GapReason::Revoked => "revoked",
+        }
+    }
+}
+
+impl Run {
+    pub fn items(&self) -> impl Iterator<Item = Item<'_>> {
+        let mut next = self.first_seq;
+        self.items.iter().map(move |item| {
+            let seq = next.saturating_add(item.skipped);
+            next = seq.saturating_add(1);
+            let (time, time_suspect) = item.time.map_or((self.accepted, self.suspect), |time| (time, item.suspect));
+            Item { seq, time, time_suspect, kind: item.kind, payload: item.payload }
+        })
+    }
+
+    /// No item's event time is later.
+    pub(crate) fn latest_event(&self) -> Timestamp {
+        self.items.latest(self.accepted)
+    }
+}
+
+const NOTICE: u8 = 1;
+const AUDIENCE: u8 = 1 << 1;
+const ORIGIN: u8 = 1 << 2;
+const SUSPECT: u8 = 1 << 3;
+
+impl Entry {
+    pub(crate) fn notice(producer: Option<Endpoint>, event: NoticeEvent) -> Entry {
+        Entry { audience: None, content: Content::Notice(Notice { producer, event }) }
+    }
+
+    pub fn span(&self) -> u32 {
+        self.run().map_or(1, |run| run.items.count())
+    }
+
+    pub(crate) fn run(&self) -> Option<&Run> {
+        match &self.content {
+            Content::Run(run) => Some(run),
+            Content::Notice(_) => None,
+        }
+    }
+
+    pub(crate) fn item_bytes(&self) -> usize {
+        self.run().map_or(0, |run| run.items.packed_bytes())
+    }
+
+    pub(crate) fn to_bytes(&self) -> Bytes {
+        let mut out = Vec::with_capacity(self.item_bytes() + 96);
+        self.write(&mut out);
+        out.into()
+    }
+
+    pub(crate) fn from_bytes(bytes: &Bytes) -> Result<Entry, Garbled> {
+        Entry::read(&mut Reader::new(bytes), bytes)
+    }
+
+    pub(crate) fn write(&self, out: &mut Vec<u8>) {
+        let content_flags = self
+            .run()
+            .map_or(NOTICE, |run| (u8::from(run.origin.is_some()) * ORIGIN) | (u8::from(run.suspect) * SUSPECT));
+        out.push(content_flags | (u8::from(self.audience.is_some()) * AUDIENCE));
+        if let Some(audience) = &self.audience {
+            put_varint(out, audience.input.into());
+            put_varint(out, audience.circuits.len() as u64);
+            out.extend(audience.circuits.iter().flat_map(|circuit| circuit.to_bytes()));
+        }
+        match &self.content {
+            Content::Notice(notice) => put_bytes(out, &codec::encode(notice)),
+            Content::Run(run) => {
+                if let Some(origin) = &run.origin {
+                    put_bytes(out, origin.producer.to_string().as_bytes());
+                    put_bytes(out, origin.topic.as_str().as_bytes());
+                }
+                out.extend(run.epoch.0.to_le_bytes());
+                put_varint(out, run.first_seq);
+                put_signed(out, run.accepted.as_micros());
+                put_bytes(out, run.items.packed());
+            }
+        }
+    }
+
+    pub(crate) fn read(reader: &mut Reader<'_>, whole: &Bytes) -> Result<Entry, Garbled> {
+        let flags = reader.byte()?;
+        if flags >= SUSPECT << 1 {
+            return Err(Garbled::new("an entry has unknown flags"));
+        }
+        let mut audience = None;
+        if flags & AUDIENCE != 0 {
+            let input = reader.small()?;
+            let circuits = reader.list(|reader| reader.array().map(CircuitId::from_bytes))?;
+            audience = Some(Audience { circuits, input });
+        }
+        if flags & NOTICE != 0 {
+            return Ok(Entry { audience, content: Content::Notice(codec::decode(reader.bytes()?)?) });
+        }
+        let origin = match flags & ORIGIN {
+            0 => None,
+            _ => Some(Origin { producer: reader.parsed()?, topic: reader.parsed()? }),
+        };
+        let run = Run {
+            origin,
+            epoch: Epoch(u32::from_le_bytes(reader.array()?)),
+            first_seq: reader.count()?,
+            accepted: Timestamp::from_micros(reader.signed()?),
+            suspect: flags & SUSPECT != 0,
+            items: Items::parse(reader.shared(whole)?)?,
+        };
+        Ok(Entry { audience, content: Content::Run(run) })
+    }
+}

@@ -1,0 +1,306 @@
+//! What the two ends of one hop of a flow say to each other. The receiver picks a handle each time that it opens the
+//! flow, so whatever was on its way from an earlier opening is ignored.
+//!
+//! ```text
+//! message   = 0, step, count, recipient*  |  1, count, ack*  |  2, a signal in MessagePack
+//! step      = mark, items still behind it, change
+//! change    = 0, count, topic*, count, entry*  |  1, a gap in MessagePack  |  2 began  |  3 ended  |  4 complete  |  5 retired
+//! recipient = handle, length, mask of the positions that are its own (none: all of them)
+//! ack       = handle, credit, 0 | 1, held | 2, held, delivered | 3, held and delivered
+//! point     = steps, mark          mark = epoch (4 bytes), position
+//! ```
+
+use bytes::Bytes;
+use hourglass_hcdl::Topic;
+use serde::{Deserialize, Serialize};
+
+use super::{Birth, Cursor, FlowSpec, Mark, Point, Refusal};
+use crate::codec::{self, Garbled, Reader, put_bytes, put_varint};
+use crate::entry::{Entry, Gap};
+use crate::regroup::Mask;
+use crate::storage::Epoch;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct FlowMessage(pub(crate) Body);
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Body {
+    /// One transmission, for every flow that is at this place in the source's log.
+    Step(Step, Vec<Recipient>),
+    Acks(Vec<Ack>),
+    Signal(Signal),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Signal {
+    Open(Box<Open>),
+    /// With `finished`, the flow is over and nothing more is owed. Without, it is only leaving this hop.
+    Close {
+        handle: u32,
+        finished: bool,
+    },
+    /// Whether the sender is in touch with the source.
+    Reach {
+        handle: u32,
+        reachable: bool,
+    },
+    Refused {
+        handle: u32,
+        refusal: Refusal,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Open {
+    pub(crate) handle: u32,
+    pub spec: FlowSpec,
+    /// In the clock of the provider that gets it.
+    pub birth: Birth,
+    /// The circuit is still being set up, so its creation is simply now.
+    pub(crate) setting_up: bool,
+    pub(crate) cursor: Cursor,
+    pub(crate) credit: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Step {
+    pub(crate) to: Mark,
+    pub(crate) behind: u64,
+    pub(crate) change: Change,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Change {
+    /// `topics` are those that the source had when it took these in.
+    Entries {
+        topics: Vec<Topic>,
+        entries: Vec<Entry>,
+    },
+    Gap(Gap),
+    Began,
+    Ended,
+    Complete,
+    Retired,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Recipient {
+    pub(crate) handle: u32,
+    pub(crate) mask: Option<Mask>,
+}
+
+/// Cumulative, so any one of them stands for all before it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Ack {
+    pub(crate) handle: u32,
+    /// The sender may go on while the cost of all its steps on this handle is lower.
+    pub(crate) credit: u64,
+    /// Synced at the receiver.
+    pub(crate) held: Option<Point>,
+    /// Synced at the sink.
+    pub(crate) delivered: Option<Point>,
+}
+
+impl FlowMessage {
+    /// An opening needs its sender's right checked, and its birth converted, by whoever knows the link.
+    pub fn as_open(&mut self) -> Option<&mut Open> {
+        match &mut self.0 {
+            Body::Signal(Signal::Open(open)) => Some(open),
+            _ => None,
+        }
+    }
+
+    pub fn write(&self, out: &mut Vec<u8>) {
+        match &self.0 {
+            Body::Step(step, recipients) => {
+                out.push(0);
+                step.write(out);
+                put_varint(out, recipients.len() as u64);
+                for recipient in recipients {
+                    put_varint(out, recipient.handle.into());
+                    write_mask(recipient.mask.as_ref(), out);
+                }
+            }
+            Body::Acks(acks) => {
+                out.push(1);
+                put_varint(out, acks.len() as u64);
+                acks.iter().for_each(|ack| ack.write(out));
+            }
+            Body::Signal(signal) => {
+                out.push(2);
+                out.extend(codec::encode(signal));
+            }
+        }
+    }
+
+    pub fn read(bytes: &Bytes) -> Result<FlowMessage, Garbled> {
+        let mut reader = Reader::new(bytes);
+        let body = match reader.byte()? {
+            0 => Body::Step(
+                Step::read(&mut reader, bytes)?,
+                reader.list(|reader| Ok(Recipient { handle: reader.small()?, mask: read_mask(reader)? }))?,
+            ),
+            1 => Body::Acks(reader.list(Ack::read)?),
+            2 => Body::Signal(codec::decode(reader.rest())?),
+            kind => return Err(Garbled(format!("{kind} is no kind of flow message"))),
+        };
+        match &body {
+            Body::Signal(Signal::Open(open)) if !open.cursor.is_sane() => Err(Garbled::new("a cursor is out of range")),
+            _ => Ok(FlowMessage(body)),
+        }
+    }
+}
+
+impl From<Signal> for FlowMessage {
+    fn from(signal: Signal) -> FlowMessage {
+        FlowMessage(Body::Signal(signal))
+    }
+}
+
+impl Step {
+    pub(crate) fn entries(&self) -> &[Entry] {
+        match &self.change {
+            Change::Entries { entries, .. } => entries,
+            _ => &[],
+        }
+    }
+
+    /// What it uses of a credit: about what it takes to store.
+    pub(crate) fn cost(&self) -> u64 {
+        const OVERHEAD: usize = 96;
+        self.entries().iter().map(|entry| entry.item_bytes() + OVERHEAD).sum::<usize>().max(OVERHEAD) as u64
+    }
+
+    pub(crate) fn write(&self, out: &mut Vec<u8>) {
+        out.reserve(self.cost() as usize);
+        self.to.write(out);
+        put_varint(out, self.behind);
+        match &self.change {
+            Change::Entries { topics, entries } => {
+                out.push(0);
+                put_varint(out, topics.len() as u64);
+                topics.iter().for_each(|topic| put_bytes(out, topic.as_str().as_bytes()));
+                put_varint(out, entries.len() as u64);
+                entries.iter().for_each(|entry| entry.write(out));
+            }
+            Change::Gap(gap) => {
+                out.push(1);
+                put_bytes(out, &codec::encode(gap));
+            }
+            Change::Began => out.push(2),
+            Change::Ended => out.push(3),
+            Change::Complete => out.push(4),
+            Change::Retired => out.push(5),
+        }
+    }
+
+    pub(crate) fn read(reader: &mut Reader<'_>, whole: &Bytes) -> Result<Step, Garbled> {
+        let (to, behind) = (Mark::read(reader)?, reader.count()?);
+        let change = match reader.byte()? {
+            0 => {
+                let topics: Vec<Topic> = reader.list(Reader::parsed)?;
+                let entries = reader.list(|reader| Entry::read(reader, whole))?;
+                if topics.is_empty() && entries.iter().filter_map(Entry::run).any(|run| run.origin.is_none()) {
+                    return Err(Garbled::new("items have no topic"));
+                }
+                Change::Entries { topics, entries }
+            }
+            1 => Change::Gap(codec::decode(reader.bytes()?)?),
+            2 => Change::Began,
+            3 => Change::Ended,
+            4 => Change::Complete,
+            5 => Change::Retired,
+            kind => return Err(Garbled(format!("{kind} is no kind of step"))),
+        };
+        Ok(Step { to, behind, change })
+    }
+}
+
+pub(crate) fn write_mask(mask: Option<&Mask>, out: &mut Vec<u8>) {
+    // A mask that selects nothing still needs a byte, to differ from no mask.
+    put_bytes(out, mask.map_or(&[], |mask| if mask.is_empty() { &[0] } else { &mask.0 }));
+}
+
+pub(crate) fn read_mask(reader: &mut Reader<'_>) -> Result<Option<Mask>, Garbled> {
+    Ok(Some(Mask(reader.bytes()?.to_vec())).filter(|mask| !mask.0.is_empty()))
+}
+
+impl Ack {
+    fn write(&self, out: &mut Vec<u8>) {
+        put_varint(out, self.handle.into());
+        put_varint(out, self.credit);
+        let (form, points) = match (self.held, self.delivered) {
+            (None, _) => (0, [None, None]),
+            (held, None) => (1, [held, None]),
+            (held, delivered) if held != delivered => (2, [held, delivered]),
+            (held, _) => (3, [held, None]),
+        };
+        out.push(form);
+        for point in points.into_iter().flatten() {
+            put_varint(out, point.steps);
+            point.mark.write(out);
+        }
+    }
+
+    fn read(reader: &mut Reader<'_>) -> Result<Ack, Garbled> {
+        let (handle, credit, form) = (reader.small()?, reader.count()?, reader.byte()?);
+        let mut point = || Ok::<_, Garbled>(Some(Point { steps: reader.count()?, mark: Mark::read(reader)? }));
+        let (held, delivered) = match form {
+            0 => (None, None),
+            1 => (point()?, None),
+            2 => (point()?, point()?),
+            3 => point().map(|point| (point, point))?,
+            _ => return Err(Garbled(format!("{form} is no form of acknowledgement"))),
+        };
+        Ok(Ack { handle, credit, held, delivered })
+    }
+}
+
+impl Mark {
+    pub(crate) fn write(self, out: &mut Vec<u8>) {
+        out.extend(self.epoch.0.to_le_bytes());
+        put_varint(out, self.position);
+    }
+
+    pub(crate) fn read(reader: &mut Reader<'_>) -> Result<Mark, Garbled> {
+        Ok(Mark { epoch: Epoch(u32::from_le_bytes(reader.array()?)), position: reader.count()? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use hourglass_hcdl::{PayloadKind, Timestamp};
+
+    use super::*;
+    use crate::entry::{Content, Run};
+    use crate::items::ItemsBuilder;
+
+    fn one_reading() -> FlowMessage {
+        let mut builder = ItemsBuilder::default();
+        builder.push(PayloadKind::Json, None, b"88");
+        let (items, accepted) = (builder.finish().remove(0), Timestamp::from_micros(5));
+        let run = Run { origin: None, epoch: Epoch(7), first_seq: 42, accepted, suspect: false, items };
+        let entries = vec![Entry { audience: None, content: Content::Run(run) }];
+        let change = Change::Entries { topics: vec!["v".parse().unwrap()], entries };
+        let step = Step { to: Mark { epoch: Epoch(7), position: 42 }, behind: 0, change };
+        FlowMessage(Body::Step(step, vec![Recipient { handle: 3, mask: None }]))
+    }
+
+    const ONE_READING: &[u8] =
+        &[0, 7, 0, 0, 0, 42, 0, 0, 1, 1, b'v', 1, 0, 7, 0, 0, 0, 42, 10, 4, 0, 2, 56, 56, 1, 3, 0];
+
+    #[test]
+    fn a_step_has_the_documented_bytes() {
+        let mut out = Vec::new();
+        one_reading().write(&mut out);
+        assert_eq!(out, ONE_READING);
+        assert_eq!(FlowMessage::read(&out.into()), Ok(one_reading()));
+    }
+
+    #[test]
+    fn a_step_that_is_cut_short_is_refused() {
+        for length in 0..ONE_READING.len() {
+            assert!(FlowMessage::read(&Bytes::from_static(&ONE_READING[..length])).is_err(), "{length} bytes");
+        }
+    }
+}

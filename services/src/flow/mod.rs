@@ -1,0 +1,210 @@
+//! A flow is one branch of a circuit: what one source's log owes to one sink.
+//!
+//! The sink pulls. It keeps the cursor, synced together with the items, and names it whenever it opens the flow. So an
+//! outage, a restart and a new route are all the same thing: the flow is opened again.
+
+mod cursor;
+mod message;
+
+use std::fmt;
+use std::str::FromStr;
+
+use bytes::Bytes;
+pub(crate) use cursor::{Cursor, Lineage, Mark, Point};
+use hourglass_hcdl::{
+    Condition, Delivery, Endpoint, Filter, Priority, ProviderName, ServiceName, Timestamp, TopicFilter, WhenFull,
+};
+pub(crate) use message::{Ack, Body, Change, Recipient, Signal, Step, read_mask, write_mask};
+pub use message::{FlowMessage, Open};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::time::{Now, Time};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct CircuitId(Uuid);
+
+impl CircuitId {
+    pub fn from_random(bytes: [u8; 16]) -> CircuitId {
+        CircuitId(uuid::Builder::from_random_bytes(bytes).into_uuid())
+    }
+
+    pub fn from_bytes(bytes: [u8; 16]) -> CircuitId {
+        CircuitId(Uuid::from_bytes(bytes))
+    }
+
+    pub fn to_bytes(self) -> [u8; 16] {
+        self.0.into_bytes()
+    }
+
+    /// Every id that a flow of this circuit can have.
+    pub fn flows(self) -> std::ops::RangeInclusive<FlowId> {
+        FlowId { circuit: self, number: 0 }..=FlowId { circuit: self, number: u64::MAX }
+    }
+}
+
+impl fmt::Display for CircuitId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+impl FromStr for CircuitId {
+    type Err = uuid::Error;
+
+    fn from_str(text: &str) -> Result<CircuitId, uuid::Error> {
+        text.parse().map(CircuitId)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct FlowId {
+    pub circuit: CircuitId,
+    pub number: u64,
+}
+
+impl FlowId {
+    pub fn to_bytes(self) -> Vec<u8> {
+        [&self.circuit.to_bytes()[..], &self.number.to_be_bytes()].concat()
+    }
+}
+
+/// Whose a circuit is.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Owner {
+    pub manager: ProviderName,
+    pub name: Option<String>,
+}
+
+/// Everything that the source, a relay and the sink need to know of a flow.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FlowSpec {
+    pub id: FlowId,
+    pub owner: Owner,
+    pub source: Endpoint,
+    pub sink: ProviderName,
+    /// What a producer must have been announced as, when it gave an item. `None` if the source is one of the
+    /// circuit's own operators.
+    pub selection: Option<Selection>,
+    pub filters: Vec<Filter>,
+    pub begin: Begin,
+    /// Only items with an earlier event time are wanted.
+    pub before: Option<Timestamp>,
+    pub stop: Stop,
+    pub priority: Priority,
+    pub delivery: Delivery,
+    pub buffer: Option<Buffer>,
+    pub notify: bool,
+    /// The manager's signature of [`FlowSpec::claim`], where the sink is another provider.
+    pub warrant: Option<Bytes>,
+}
+
+impl FlowSpec {
+    /// What `allow` rests on: that this manager sends this source's items to this sink.
+    pub fn claim(&self) -> Vec<u8> {
+        let FlowSpec { id, owner, source, sink, .. } = self;
+        format!("hourglass flow\0{}\0{}\0{}\0{source}\0{sink}", id.circuit, id.number, owner.manager).into_bytes()
+    }
+
+    /// Whether items wait for it through an outage.
+    pub(crate) fn is_buffered(&self) -> bool {
+        self.delivery == Delivery::Lossless || self.buffer.is_some()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Selection {
+    pub topic: Option<TopicFilter>,
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Begin {
+    /// With the first item accepted after the circuit was created.
+    Creation,
+    Oldest,
+    /// Only items with this event time or a later one are wanted.
+    EventTime(Timestamp),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stop {
+    Never,
+    /// With the last item accepted before the circuit was created.
+    AtCreation,
+    /// With the last item that the source has when it first hears this.
+    AtHead,
+}
+
+/// A `buffer` element's own bound on what may wait for one flow.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Buffer {
+    pub limit: Option<u64>,
+    pub when_full: Option<WhenFull>,
+}
+
+/// Where a sink puts what it receives.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Target {
+    Consumer,
+    /// The input of an application's operator.
+    Operator {
+        service: ServiceName,
+        input: u32,
+    },
+    /// The log of a store, or of a waypoint: a filter or buffer that is pinned away from its source.
+    Stage(ServiceName),
+}
+
+/// When a circuit was created, by the clocks of the provider that holds this.
+///
+/// It is carried from clock to clock, hop by hop, and each conversion errs early: an item too many is a lesser fault
+/// than an item missed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Birth {
+    pub time: Time,
+    pub wall: Timestamp,
+    pub manager_wall: Timestamp,
+}
+
+impl Birth {
+    pub fn at(now: Now) -> Birth {
+        Birth { time: now.time, wall: now.wall, manager_wall: now.wall }
+    }
+
+    /// Call on one that a peer sent, once `time` is in our running time.
+    pub fn arrive(&mut self, now: Now) {
+        self.wall = now.wall_at(self.time);
+    }
+
+    /// Call on one read from disk: running time stood still while this provider was down, and others' did not.
+    pub fn resume(&mut self, now: Now) {
+        self.time = self.time.min(now.time_at(self.wall));
+    }
+}
+
+/// How a flow is doing, as its sink sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Health {
+    Connecting,
+    Connected,
+    Disconnected,
+    Refused(Refusal),
+    /// All of its range is delivered.
+    Complete,
+    /// Its producer ended, and is now forgotten.
+    Retired,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Refusal {
+    #[error("its provider has no such service")]
+    Missing,
+    #[error("its `allow` does not list the circuit's provider")]
+    NotAllowed,
+    #[error("its provider was revoked")]
+    Revoked,
+    /// The network is changing; asking again soon will do.
+    #[error("the way to it is changing")]
+    Rerouted,
+}

@@ -1,0 +1,93 @@
+//! Taking items from a producer into its log. They are accepted once the storage's pending commit is synced.
+
+use hourglass_hcdl::{ServiceName, Timestamp};
+
+use super::idempotency::Seen;
+use super::{Full, RequestKey, ServiceLayer};
+use crate::entry::{Audience, Content, Entry, Run};
+use crate::items::Items;
+use crate::storage::{LogId, Stamp};
+
+/// About what the storage adds to each batch.
+const BATCH_OVERHEAD: u64 = 96;
+
+#[derive(Debug, thiserror::Error)]
+pub enum AcceptError {
+    #[error(transparent)]
+    Full(#[from] Full),
+    #[error("this Idempotency-Key was already used for a different body; give each body a key of its own")]
+    KeyReused,
+    #[error(
+        "this provider already remembers {0} idempotency keys, its limit; send larger bodies, shorten --retain or \
+         raise --max-idempotency-keys"
+    )]
+    TooManyKeys(usize),
+}
+
+impl ServiceLayer {
+    /// Appends all of `batches` or none, and gives how many items that is. For a repeat it gives what it gave before.
+    pub fn accept(
+        &mut self,
+        name: &ServiceName,
+        batches: Vec<Items>,
+        key: Option<RequestKey>,
+    ) -> Result<u64, AcceptError> {
+        self.renew_service(name);
+        match key.map_or(Seen::No, |key| self.keys.look_up(key)) {
+            Seen::No => {}
+            Seen::Same { count } => return Ok(count),
+            Seen::WithAnotherBody => return Err(AcceptError::KeyReused),
+        }
+        if batches.is_empty() {
+            return Ok(0);
+        }
+        if key.is_some() && self.keys.len() >= self.policy.max_idempotency_keys {
+            return Err(AcceptError::TooManyKeys(self.policy.max_idempotency_keys));
+        }
+        self.make_room_for(name, stored_size(&batches))?;
+        let count = batches.iter().map(|items| u64::from(items.count())).sum();
+        self.append_own(name, batches, None);
+        if let Some(key) = key {
+            let stamp = self.stamp(self.now.wall);
+            self.keys.remember(&mut self.storage, key, count, stamp, self.policy.retain);
+        }
+        Ok(count)
+    }
+
+    /// Appends items that `name` itself gives, numbering them.
+    pub(super) fn append_own(&mut self, name: &ServiceName, batches: Vec<Items>, audience: Option<&Audience>) {
+        let Some(service) = self.services.get(name) else { return };
+        let (log, notices) = (service.record.log, service.progress.notices);
+        for items in batches {
+            let run = Run {
+                origin: None,
+                epoch: self.storage.next_epoch(log),
+                first_seq: self.storage.head(log).saturating_sub(notices) + 1,
+                accepted: self.now.wall,
+                suspect: self.now.wall_suspect,
+                items,
+            };
+            self.append(log, &Entry { audience: audience.cloned(), content: Content::Run(run) });
+        }
+        self.note_growth(name);
+    }
+
+    pub(super) fn append(&mut self, log: LogId, entry: &Entry) {
+        let stamp = self.stamp_for(entry);
+        self.storage.append(log, entry.span(), stamp, entry.to_bytes());
+    }
+
+    pub(super) fn stamp_for(&self, entry: &Entry) -> Stamp {
+        self.stamp(entry.run().map_or(self.now.wall, Run::latest_event))
+    }
+
+    /// A wall clock that is known to be wrong must never be the reason to pass an item over, so it reads as the end of time.
+    pub(super) fn stamp(&self, latest_event: Timestamp) -> Stamp {
+        let wall = if self.now.wall_suspect { Timestamp::MAX } else { self.now.wall };
+        Stamp { accepted: self.now.time, wall, latest_event }
+    }
+}
+
+pub(super) fn stored_size(batches: &[Items]) -> u64 {
+    batches.iter().map(|items| items.packed_bytes() as u64 + BATCH_OVERHEAD).sum()
+}

@@ -1,0 +1,270 @@
+//! What a sink does with a step: the lines that it writes for a consumer, an operator or a stage.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+use hourglass_hcdl::{Endpoint, ProviderName, ServiceName, Topic};
+use serde::{Deserialize, Serialize};
+
+use super::ServiceLayer;
+use crate::entry::{Audience, Content, Entry, Gap, GapReason, NoticeEvent, Origin};
+use crate::flow::{Change, CircuitId, FlowId, FlowSpec, Health, Recipient, Refusal, Step, Target};
+use crate::regroup::{Mask, regroup};
+use crate::storage::{LogId, Stamp};
+
+/// How soon a flow whose step found no room is opened again.
+const NO_ROOM_RETRY: Duration = Duration::from_millis(500);
+
+/// What the circuit was last told of a producer.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Told {
+    Present,
+    Disconnected,
+}
+
+/// How a flow turns a step's entries into lines. Flows that agree in this share the work and the bytes.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Labels {
+    /// The topic that the circuit found the source by.
+    topic: Option<Topic>,
+    /// A replay shows the store's topic, not the one that its items first had.
+    replay: bool,
+    /// Whether notices other than gaps pass through from a stage.
+    notify: bool,
+}
+
+impl Labels {
+    fn new(spec: &FlowSpec, topics: &[Topic]) -> Labels {
+        let filter = spec.selection.as_ref().and_then(|selection| selection.topic.as_ref());
+        let topic = topics.iter().find(|topic| filter.is_some_and(|filter| filter.matches(topic))).or(topics.first());
+        let replay = spec.selection.is_some();
+        Labels { topic: topic.cloned(), replay, notify: spec.notify && !replay }
+    }
+}
+
+impl ServiceLayer {
+    pub(super) fn on_step(&mut self, peer: &ProviderName, step: &Step, recipients: Vec<Recipient>) {
+        let (mut sinks, mut relayed) = (Vec::new(), BTreeMap::new());
+        let mut to_come = 0;
+        for Recipient { handle, mask } in recipients {
+            let Some(flow) = self.intake_at(peer, handle) else { continue };
+            to_come += step.cost();
+            if !self.can_take(flow, to_come) {
+                // The sender still has it, and the cursor has not moved.
+                self.disconnect(flow, None);
+                self.flow_timers.ring_by(&flow, self.now.time + NO_ROOM_RETRY);
+                continue;
+            }
+            let Some(intake) = self.intakes.get_mut(&flow) else { continue };
+            let (from, revived) = (intake.progress.cursor.mark(), intake.progress.cursor.ended);
+            intake.progress.cursor.advance(step);
+            intake.behind = step.behind;
+            if let Some(upstream) = &mut intake.upstream {
+                upstream.received += step.cost();
+            }
+            let relay_log = intake.relay_log();
+            self.receipts.owe(flow);
+            match relay_log {
+                Some(log) => self.hold(flow, log, from, step, mask, &mut relayed),
+                None if self.on_change(flow, &step.change, revived) => sinks.push((flow, mask)),
+                None => {}
+            }
+        }
+        if let Change::Entries { topics, entries } = &step.change {
+            self.deliver(topics, entries, sinks);
+        }
+    }
+
+    /// Gives whether the step has entries for the flow.
+    fn on_change(&mut self, flow: FlowId, change: &Change, revived: bool) -> bool {
+        let Some(intake) = self.intakes.get_mut(&flow) else { return false };
+        let is_stage = intake.spec().source.service.is_reserved() && intake.spec().selection.is_none();
+        match change {
+            Change::Entries { .. } => {
+                intake.progress.warned = None;
+                if revived {
+                    self.notify(flow, NoticeEvent::Joined);
+                }
+                return true;
+            }
+            Change::Gap(gap) => self.report_gap(flow, *gap),
+            Change::Ended if !is_stage => self.notify(flow, NoticeEvent::Ended),
+            Change::Began | Change::Ended => {}
+            Change::Complete | Change::Retired => {
+                let health = if *change == Change::Complete { Health::Complete } else { Health::Retired };
+                let offset = self.target_log(flow).map_or(0, |log| self.storage.head(log));
+                self.intakes.entry(flow).and_modify(|intake| intake.progress.finished = Some((health, offset)));
+            }
+        }
+        false
+    }
+
+    fn deliver(&mut self, topics: &[Topic], entries: &[Entry], sinks: Vec<(FlowId, Option<Mask>)>) {
+        let mut logs: BTreeMap<(Labels, Option<Mask>), Vec<_>> = BTreeMap::new();
+        let mut operators: BTreeMap<(Labels, ServiceName, u32), Vec<(CircuitId, _)>> = BTreeMap::new();
+        let mut source = None;
+        for (flow, mask) in sinks {
+            let (Some(intake), Some(log)) = (self.intakes.get(&flow), self.target_log(flow)) else { continue };
+            if *source.get_or_insert_with(|| intake.spec().source.clone()) != intake.spec().source {
+                continue;
+            }
+            let labels = Labels::new(intake.spec(), topics);
+            match intake.target() {
+                Some(Target::Operator { service, input }) => {
+                    operators.entry((labels, service.clone(), *input)).or_default().push((flow.circuit, mask));
+                }
+                Some(Target::Stage(name)) => logs.entry((labels, mask)).or_default().push((log, Some(name.clone()))),
+                _ => logs.entry((labels, mask)).or_default().push((log, None)),
+            }
+        }
+        let Some(source) = source else { return };
+
+        for ((labels, mask), targets) in logs {
+            let lines =
+                self.lines(entries, &source, &labels, |at| mask.as_ref().is_none_or(|mask| mask.get(at)).then_some(()));
+            let frames: Vec<(u32, Stamp, Bytes)> =
+                lines.iter().map(|((), entry)| (entry.span(), self.stamp_for(entry), entry.to_bytes())).collect();
+            for (log, stage) in targets {
+                frames.iter().for_each(|(span, stamp, body)| self.storage.append(log, *span, *stamp, body.clone()));
+                if let Some(stage) = stage {
+                    self.note_growth(&stage);
+                }
+            }
+        }
+        // An item that several circuits bring to one operator is one line, which names them all.
+        for ((labels, name, input), wanting) in operators {
+            let wants =
+                |at: usize| wanting.iter().filter(move |(_, mask)| mask.as_ref().is_none_or(|mask| mask.get(at)));
+            let everyone = wanting.iter().all(|(_, mask)| mask.is_none());
+            let circuits_at = |at| wants(at).map(|(circuit, _)| *circuit).collect::<Vec<_>>();
+            let class = |at| {
+                if everyone { Some(None) } else { Some(circuits_at(at)).filter(|some| !some.is_empty()).map(Some) }
+            };
+            for (circuits, entry) in self.lines(entries, &source, &labels, class) {
+                let audience = Audience { circuits: circuits.unwrap_or_else(|| circuits_at(0)), input };
+                self.give_to_operator(&name, Entry { audience: Some(audience), ..entry });
+            }
+        }
+    }
+
+    /// The entries that have a class, each named for its producer, with a gap in place of items over our limit.
+    fn lines<K: PartialEq + Clone>(
+        &self,
+        entries: &[Entry],
+        source: &Endpoint,
+        labels: &Labels,
+        class: impl Fn(usize) -> Option<K>,
+    ) -> Vec<(K, Entry)> {
+        let limit = self.policy.max_item_bytes;
+        let groups =
+            regroup(entries, |at, item| Some((class(at)?, item.is_some_and(|item| item.payload.len() > limit))));
+        let label = |((class, too_large), mut entry): ((K, bool), Entry)| {
+            let span = entry.span();
+            match &mut entry.content {
+                Content::Notice(notice) if !labels.notify && !matches!(notice.event, NoticeEvent::Gap(_)) => {
+                    return None;
+                }
+                Content::Notice(_) => {}
+                Content::Run(run) => {
+                    let (producer, own_topic) = run.origin.take().map(|origin| (origin.producer, origin.topic)).unzip();
+                    let producer = producer.unwrap_or_else(|| source.clone());
+                    if too_large {
+                        let gap = Gap { lost: Some(span.into()), reason: GapReason::TooLarge };
+                        return Some((class, Entry::notice(Some(producer), NoticeEvent::Gap(gap))));
+                    }
+                    let found_by = labels.topic.clone().filter(|_| labels.replay || own_topic.is_none());
+                    run.origin = Some(Origin { producer, topic: found_by.or(own_topic)? });
+                }
+            }
+            Some((class, entry))
+        };
+        groups.into_iter().filter_map(label).collect()
+    }
+
+    /// A notice also goes on to the consumers, who are the ones that were promised word of it.
+    fn give_to_operator(&mut self, name: &ServiceName, entry: Entry) {
+        let Some(service) = self.services.get_mut(name) else { return };
+        let (Some(input), output) = (service.record.input, service.record.log) else { return };
+        if entry.run().is_none() {
+            service.progress.notices += 1;
+            self.save_service_progress(name);
+            self.append(output, &entry);
+            self.note_growth(name);
+        }
+        self.append(input, &entry);
+    }
+
+    pub(super) fn target_log(&self, flow: FlowId) -> Option<LogId> {
+        let intake = self.intakes.get(&flow)?;
+        match intake.target() {
+            None => intake.relay_log(),
+            Some(Target::Consumer) => self.inboxes.get(&flow.circuit).copied(),
+            Some(Target::Operator { service, .. }) => self.services.get(service)?.record.input,
+            Some(Target::Stage(service)) => Some(self.services.get(service)?.record.log),
+        }
+    }
+
+    /// Brings what the circuit has been told of a flow up to date with its health.
+    pub(super) fn tell(&mut self, flow: FlowId) {
+        let begun = |intake: &&mut super::Intake| intake.record.running && intake.progress.cursor.mark().is_some();
+        let Some(intake) = self.intakes.get_mut(&flow).filter(begun) else { return };
+        if self.storage.is_failing() {
+            return self.receipts.tell_later(flow, self.now.time);
+        }
+        let is_producer = intake.spec().selection.is_some();
+        let (told, event) = match (intake.health, intake.progress.told) {
+            (Health::Connected, None) => (Told::Present, is_producer.then_some(NoticeEvent::Joined)),
+            (Health::Connected, Some(Told::Disconnected)) => (Told::Present, Some(NoticeEvent::Reconnected)),
+            (Health::Disconnected, Some(Told::Present)) => (Told::Disconnected, Some(NoticeEvent::Disconnected)),
+            (Health::Refused(refusal), _) => {
+                let reason = match refusal {
+                    Refusal::Missing => GapReason::Diverged,
+                    Refusal::NotAllowed => GapReason::NotAllowed,
+                    Refusal::Revoked => GapReason::Revoked,
+                    Refusal::Rerouted => return,
+                };
+                return self.report_gap(flow, Gap { lost: None, reason });
+            }
+            _ => return,
+        };
+        intake.progress.told = Some(told);
+        self.receipts.owe(flow);
+        if let Some(event) = event {
+            self.notify(flow, event);
+        }
+    }
+
+    fn report_gap(&mut self, flow: FlowId, gap: Gap) {
+        let Some(intake) = self.intakes.get_mut(&flow) else { return };
+        if gap.lost.is_none() && intake.progress.warned.replace(gap.reason) == Some(gap.reason) {
+            return;
+        }
+        let (circuit, producer) = (flow.circuit, &intake.spec().source);
+        tracing::warn!(%circuit, %producer, lost = gap.lost, reason = gap.reason.as_str(), "a circuit has a gap");
+        self.receipts.owe(flow);
+        self.write_notice(flow, NoticeEvent::Gap(gap));
+    }
+
+    fn notify(&mut self, flow: FlowId, event: NoticeEvent) {
+        if self.intakes.get(&flow).is_some_and(|intake| intake.spec().notify) {
+            self.write_notice(flow, event);
+        }
+    }
+
+    fn write_notice(&mut self, flow: FlowId, event: NoticeEvent) {
+        let (Some(intake), Some(log)) = (self.intakes.get(&flow), self.target_log(flow)) else { return };
+        let entry = Entry::notice(Some(intake.spec().source.clone()), event);
+        match intake.target().cloned() {
+            Some(Target::Operator { service, input }) => {
+                let audience = Some(Audience { circuits: vec![flow.circuit], input });
+                self.give_to_operator(&service, Entry { audience, ..entry });
+            }
+            Some(Target::Stage(service)) => {
+                self.append(log, &entry);
+                self.note_growth(&service);
+            }
+            _ => self.append(log, &entry),
+        }
+    }
+}

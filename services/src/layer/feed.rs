@@ -1,0 +1,187 @@
+//! A flow at its source: what the service's log still owes to it.
+//!
+//! A buffer is no more than this: the log, and how much of it a flow has had. An outage runs no code of its own.
+
+use bytes::Bytes;
+use hourglass_hcdl::ServiceName;
+use serde::{Deserialize, Serialize};
+
+use super::tap::Phase;
+use super::{LAZY_WRITE, Service, ServiceLayer};
+use crate::codec::{self, Garbled};
+use crate::flow::{Ack, Begin, Change, FlowId, FlowSpec, Lineage, Point, Refusal, Step};
+use crate::records::Table;
+use crate::time::Time;
+
+pub(super) struct Feed {
+    pub(super) spec: FlowSpec,
+    /// Equal for flows that want the same items, so that each item is judged once for all of them.
+    pub(super) sieve: Bytes,
+    pub(super) progress: FeedProgress,
+}
+
+/// Positions in the service's log.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct FeedProgress {
+    pub(super) start: u64,
+    pub(super) stop: Option<u64>,
+    /// Synced at the next provider on the way.
+    pub(super) held: u64,
+    /// Synced at the sink.
+    pub(super) delivered: u64,
+    /// From here to `delivered` the flow wanted nothing. Its receiver was never told so, which spares the link.
+    pub(super) quiet_from: u64,
+    /// What lies before this was given up to the flow's own buffer limit.
+    pub(super) floor: u64,
+}
+
+impl FeedProgress {
+    pub(super) fn starting_at(start: u64) -> FeedProgress {
+        FeedProgress { start, stop: None, held: start, delivered: start, quiet_from: start, floor: 0 }
+    }
+}
+
+impl Feed {
+    pub(super) fn new(spec: FlowSpec, progress: FeedProgress) -> Feed {
+        let event_time = matches!(spec.begin, Begin::EventTime(_)).then_some(spec.begin);
+        let sieve = codec::encode(&(&spec.filters, event_time, spec.before)).into();
+        Feed { spec, sieve, progress }
+    }
+
+    /// The first position that is still owed, given that `reached` has been, unless that is past the flow's end.
+    pub(super) fn owed_from(&self, reached: u64) -> Option<u64> {
+        Some(reached.max(self.progress.floor)).filter(|from| self.progress.stop.is_none_or(|stop| *from < stop))
+    }
+}
+
+impl ServiceLayer {
+    pub(super) fn load_feeds(&mut self) -> Result<(), Garbled> {
+        for spec in Table::Feed.all::<FlowSpec>(&self.storage)? {
+            let progress = Table::FeedProgress.get(&self.storage, spec.id.to_bytes())?.unwrap_or_default();
+            self.insert_feed(Feed::new(spec, progress));
+        }
+        Ok(())
+    }
+
+    pub(super) fn insert_feed(&mut self, feed: Feed) {
+        let flow = feed.spec.id;
+        if let Some(service) = self.services.get_mut(&feed.spec.source.service) {
+            service.feeds.insert(flow);
+            if feed.spec.buffer.is_some_and(|buffer| buffer.limit.is_some()) {
+                service.limited_feeds.insert(flow);
+            }
+        }
+        self.join_part(flow.circuit, &feed.spec.owner);
+        self.feeds.insert(flow, feed);
+    }
+
+    pub(super) fn may_read(&self, service: &Service, spec: &FlowSpec) -> bool {
+        service.is_stage_of(spec.id.circuit)
+            || (!service.record.waypoint && service.offer().allows(&spec.owner.manager, &self.me))
+    }
+
+    pub(super) fn on_feed_ack(&mut self, flow: FlowId, ack: Ack) {
+        let Some(feed) = self.feeds.get_mut(&flow) else { return };
+        let Some(service) = self.services.get(&feed.spec.source.service) else { return };
+        let lineage = Lineage::of(&self.storage, service.record.log);
+        let position =
+            |point: Option<Point>| point.filter(|point| lineage.holds(point.mark)).map(|at| at.mark.position);
+        let progress = &mut feed.progress;
+        let before = *progress;
+        progress.held = progress.held.max(position(ack.held).unwrap_or(0));
+        if let Some(delivered) = position(ack.delivered).filter(|delivered| *delivered > progress.delivered) {
+            (progress.delivered, progress.quiet_from) = (delivered, delivered);
+        }
+        if *progress != before {
+            self.note_feed_progress(flow);
+        }
+        self.pass_over_quiet(flow);
+    }
+
+    /// Counts what a flow did not want as delivered, once all that it did want before that is.
+    pub(super) fn pass_over_quiet(&mut self, flow: FlowId) {
+        let (Some(tap), Some(feed)) = (self.taps.get(&flow), self.feeds.get_mut(&flow)) else { return };
+        let Some(sent) = tap.sent.filter(|sent| sent.position < tap.next && tap.queued.is_empty()) else { return };
+        let before = feed.progress;
+        for reached in [&mut feed.progress.held, &mut feed.progress.delivered] {
+            if *reached >= sent.position {
+                *reached = tap.next.max(*reached);
+            }
+        }
+        if feed.progress != before {
+            self.note_feed_progress(flow);
+        }
+    }
+
+    pub(super) fn note_feed_progress(&mut self, flow: FlowId) {
+        self.unsaved_feeds.insert(flow);
+        self.save_feeds_at = self.save_feeds_at.min(self.now.time + LAZY_WRITE);
+        self.receipts.room_was_made();
+    }
+
+    /// Must come before any trim that this progress allowed, or a crash would leave a feed owed what is gone.
+    pub fn save_feeds(&mut self) {
+        self.save_feeds_at = Time::NEVER;
+        for flow in std::mem::take(&mut self.unsaved_feeds) {
+            let Some(feed) = self.feeds.get(&flow) else { continue };
+            Table::FeedProgress.put(&mut self.storage, flow.to_bytes(), &feed.progress);
+            let name = feed.spec.source.service.clone();
+            self.note_delivery(&name);
+        }
+    }
+
+    pub(super) fn remove_feed(&mut self, flow: FlowId) {
+        let Some(feed) = self.feeds.remove(&flow) else { return };
+        let name = &feed.spec.source.service;
+        if let Some(service) = self.services.get_mut(name) {
+            service.feeds.remove(&flow);
+            service.limited_feeds.remove(&flow);
+            service.note_taken(feed.progress.start..feed.progress.delivered, self.storage.base(service.record.log));
+            self.save_service_progress(name);
+            self.service_timers.ring_by(name, self.now.time);
+        }
+        Table::Feed.delete(&mut self.storage, flow.to_bytes());
+        Table::FeedProgress.delete(&mut self.storage, flow.to_bytes());
+        self.receipts.room_was_made();
+        self.doubt(flow.circuit);
+    }
+
+    fn feeds_of(&self, name: &ServiceName) -> Vec<FlowId> {
+        self.services.get(name).map(|service| service.feeds.iter().copied().collect()).unwrap_or_default()
+    }
+
+    pub(super) fn wake_feeds(&mut self, name: &ServiceName) {
+        self.feeds_of(name).into_iter().for_each(|flow| self.wake(flow));
+    }
+
+    /// Cuts off the circuits that the service no longer allows.
+    pub(super) fn enforce_allow(&mut self, name: &ServiceName) {
+        for flow in self.feeds_of(name) {
+            if let (Some(service), Some(feed)) = (self.services.get(name), self.feeds.get(&flow))
+                && !self.may_read(service, &feed.spec)
+            {
+                self.refuse_tap(flow, Refusal::NotAllowed);
+                self.remove_feed(flow);
+            }
+        }
+    }
+
+    /// Tells every flow that the service is about to be forgotten.
+    pub(super) fn retire_feeds(&mut self, name: &ServiceName) {
+        for flow in self.feeds_of(name) {
+            let open = self.taps.get(&flow).filter(|tap| tap.phase == Phase::Open);
+            match open.and_then(|tap| Some((tap.sent?, tap.priority))) {
+                Some((to, priority)) => {
+                    self.send_step(
+                        priority.into(),
+                        Step { to, behind: 0, change: Change::Retired },
+                        vec![(flow, None)],
+                    );
+                    self.detach_tap(flow);
+                }
+                None => self.refuse_tap(flow, Refusal::Missing),
+            }
+            self.remove_feed(flow);
+        }
+    }
+}

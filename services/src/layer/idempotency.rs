@@ -1,0 +1,126 @@
+//! The idempotency keys of accepted bodies. They have a log of their own, written in the same group as the items, and
+//! outlive those items whenever a full buffer frees them early.
+//!
+//! ```text
+//! frame = digest of the service's name and the key (16 bytes), checksum of the body (4 bytes), items accepted
+//! ```
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use hourglass_hcdl::ServiceName;
+use sha2::{Digest, Sha256};
+
+use crate::codec::{Garbled, Reader, put_varint};
+use crate::records::Table;
+use crate::storage::{LogId, Read, Stamp, Storage};
+use crate::time::Time;
+
+const READ_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub struct RequestKey {
+    digest: [u8; 16],
+    fingerprint: u32,
+}
+
+impl RequestKey {
+    pub fn new(service: &ServiceName, key: &[u8], fingerprint: u32) -> RequestKey {
+        let hash = Sha256::new().chain_update(service.as_str()).chain_update([0]).chain_update(key).finalize();
+        RequestKey { digest: std::array::from_fn(|at| hash[at]), fingerprint }
+    }
+}
+
+pub(super) enum Seen {
+    No,
+    Same { count: u64 },
+    WithAnotherBody,
+}
+
+struct Accepted {
+    fingerprint: u32,
+    count: u32,
+    at: Time,
+}
+
+#[derive(Default)]
+pub(super) struct Keys {
+    log: Option<LogId>,
+    accepted: BTreeMap<[u8; 16], Accepted>,
+    expire_at: Option<Time>,
+}
+
+impl Keys {
+    pub(super) fn load(storage: &mut Storage) -> Result<Keys, Garbled> {
+        let Some(log) = Table::IdempotencyLog.get(storage, [])? else { return Ok(Keys::default()) };
+        let mut keys = Keys { log: Some(log), accepted: BTreeMap::new(), expire_at: Some(Time::ZERO) };
+        let mut position = storage.base(log);
+        loop {
+            match storage.read(log, position, READ_BYTES) {
+                Ok(Read::Frames(frames)) => {
+                    for frame in frames {
+                        let mut reader = Reader::new(&frame.body);
+                        let (digest, fingerprint) = (reader.array()?, u32::from_le_bytes(reader.array()?));
+                        let accepted = Accepted { fingerprint, count: reader.small()?, at: frame.stamp.accepted };
+                        keys.accepted.insert(digest, accepted);
+                        position = frame.first + 1;
+                    }
+                }
+                // A forgotten key can let a repeat in, which is a lesser fault than not starting.
+                Ok(Read::Freed { until } | Read::Damaged { until }) => position = until,
+                Ok(Read::End) | Err(_) => return Ok(keys),
+            }
+        }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.accepted.len()
+    }
+
+    pub(super) fn stored_bytes(&self, storage: &Storage) -> u64 {
+        self.log.map_or(0, |log| storage.bytes(log))
+    }
+
+    pub(super) fn look_up(&self, key: RequestKey) -> Seen {
+        match self.accepted.get(&key.digest) {
+            None => Seen::No,
+            Some(accepted) if accepted.fingerprint == key.fingerprint => Seen::Same { count: accepted.count.into() },
+            Some(_) => Seen::WithAnotherBody,
+        }
+    }
+
+    pub(super) fn remember(
+        &mut self,
+        storage: &mut Storage,
+        key: RequestKey,
+        count: u64,
+        stamp: Stamp,
+        retain: Duration,
+    ) {
+        let log = *self.log.get_or_insert_with(|| {
+            let log = storage.create_log(0);
+            Table::IdempotencyLog.put(storage, [], &log);
+            log
+        });
+        let count = u32::try_from(count).unwrap_or(u32::MAX);
+        let mut body = [&key.digest[..], &key.fingerprint.to_le_bytes()].concat();
+        put_varint(&mut body, count.into());
+        storage.append(log, 1, stamp, body.into());
+        self.accepted.insert(key.digest, Accepted { fingerprint: key.fingerprint, count, at: stamp.accepted });
+        self.expire_at.get_or_insert(stamp.accepted + retain);
+    }
+
+    pub(super) fn expire(&mut self, storage: &mut Storage, now: Time, retain: Duration) {
+        let Some(log) = self.log.filter(|_| self.deadline() <= now) else { return };
+        let cutoff = now - retain;
+        self.accepted.retain(|_, accepted| accepted.at > cutoff);
+        let kept = storage.seek(log, &|stamp| stamp.accepted > cutoff);
+        storage.trim(log, kept);
+        // A sweep visits every key, so a key may outstay its time by a sixteenth.
+        self.expire_at = (!self.accepted.is_empty()).then(|| now + (retain / 16).max(Duration::from_secs(1)));
+    }
+
+    pub(super) fn deadline(&self) -> Time {
+        self.expire_at.unwrap_or(Time::NEVER)
+    }
+}

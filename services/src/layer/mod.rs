@@ -1,0 +1,293 @@
+//! The service layer of one provider: its services' logs, and its share of every flow.
+//!
+//! ```text
+//!  source                          relaying core                      sink
+//!  service's log -> feed -> tap => intake -> relay's log -> tap => intake -> inbox, operator's input, or a stage's log
+//! ```
+//!
+//! - A *feed* is the durable note of what a service's log owes to one flow. A *tap* is a flow's sending end while its
+//!   receiver is attached. An *intake* is a receiving end, with the durable cursor.
+//! - Nothing is sent before it is synced here, and nothing is acknowledged before it is synced there, together with the
+//!   cursor that covers it.
+//! - A flow within one provider goes the same way, over a peer that is the provider itself.
+
+mod accept;
+mod catalog;
+mod deliver;
+mod feed;
+mod idempotency;
+mod inbox;
+mod intake;
+mod opening;
+mod operator;
+mod parts;
+mod receipts;
+mod relay;
+mod report;
+mod retention;
+mod room;
+mod routes;
+mod select;
+mod serve;
+mod service;
+mod tap;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+pub use accept::AcceptError;
+pub use catalog::{AnnounceError, StageKind, StageSpec};
+use feed::Feed;
+use hourglass_hcdl::{ProviderName, ServiceName, WhenFull};
+use idempotency::Keys;
+pub use idempotency::RequestKey;
+pub use inbox::{InboxId, Lines, OffsetError};
+use intake::Intake;
+pub use intake::{AttachError, Attachment};
+pub use operator::{CommitError, Output};
+use parts::Part;
+use receipts::Receipts;
+pub use report::{Backlog, FlowReport, PartReport};
+pub use room::Full;
+use routes::Route;
+pub use service::{Description, Offer, Service, ServiceRole};
+use tap::{Peer, Tap};
+
+use crate::codec::Garbled;
+use crate::flow::{Body, CircuitId, FlowId, FlowMessage, Signal};
+use crate::link::Lane;
+use crate::storage::{Commit, LogId, Storage};
+use crate::time::{Now, Time};
+use crate::timers::Timers;
+
+/// How stale the record of what a feed has delivered may get. Losing it only keeps items a little longer.
+const LAZY_WRITE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug)]
+pub struct Policy {
+    pub retain: Duration,
+    /// How long a part of a circuit is kept with no word from its manager.
+    pub grace: Duration,
+    pub buffer_limit: u64,
+    pub when_full: WhenFull,
+    pub max_item_bytes: usize,
+    pub max_idempotency_keys: usize,
+    /// Only a core passes flows on for others.
+    pub relays: bool,
+}
+
+#[derive(Debug)]
+pub enum Event {
+    Send {
+        peer: ProviderName,
+        lane: Lane,
+        message: FlowMessage,
+    },
+    /// What the registry should say of this service has changed, or the service is gone.
+    ServiceChanged(ServiceName),
+    /// The health of a flow whose sink is here has changed.
+    FlowChanged(FlowId),
+    /// There may be more to read, or the inbox is gone.
+    Readable(InboxId),
+    /// These circuits have parts here that nobody is attending to. Their manager is to be asked whether they still live.
+    Inquire {
+        manager: ProviderName,
+        circuits: Vec<CircuitId>,
+    },
+}
+
+/// Each turn: [`set_clock`](Self::set_clock), any inputs, [`run_timers`](Self::run_timers), serve the peers that have
+/// work, and then [`settle`](Self::settle) before flushing the storage.
+pub struct ServiceLayer {
+    me: ProviderName,
+    policy: Policy,
+    now: Now,
+    started: Time,
+    storage: Storage,
+    owners: BTreeMap<LogId, LogOwner>,
+
+    services: BTreeMap<ServiceName, Service>,
+    service_timers: Timers<ServiceName>,
+    keys: Keys,
+    inboxes: BTreeMap<CircuitId, LogId>,
+
+    feeds: BTreeMap<FlowId, Feed>,
+    unsaved_feeds: BTreeSet<FlowId>,
+    save_feeds_at: Time,
+    taps: BTreeMap<FlowId, Tap>,
+    /// Taps that begin once their feed is on disk.
+    gated: VecDeque<(Commit, FlowId, u32)>,
+    peers: BTreeMap<ProviderName, Peer>,
+    busy_peers: BTreeSet<ProviderName>,
+
+    intakes: BTreeMap<FlowId, Intake>,
+    next_handle: u32,
+    /// When to open an intake again, or to read again for a tap whose disk failed it.
+    flow_timers: Timers<FlowId>,
+    routes: BTreeMap<ProviderName, Route>,
+    unrouted: BTreeSet<ProviderName>,
+    receipts: Receipts,
+
+    parts: BTreeMap<CircuitId, Part>,
+    part_timers: Timers<CircuitId>,
+    /// The turn in which a search for space to free last came up short.
+    nothing_spare_at: Option<Time>,
+    /// When a producer was last refused because the buffer was full, and because the disk was.
+    buffer_full_at: Option<Time>,
+    disk_full_at: Option<Time>,
+    loopback: VecDeque<FlowMessage>,
+    events: VecDeque<Event>,
+}
+
+#[derive(Clone)]
+enum LogOwner {
+    Service(ServiceName),
+    Inbox(InboxId),
+    Relay(FlowId),
+}
+
+impl ServiceLayer {
+    pub fn load(me: ProviderName, policy: Policy, storage: Storage, now: Now) -> Result<ServiceLayer, Garbled> {
+        let mut layer = ServiceLayer {
+            peers: BTreeMap::from([(me.clone(), Peer::new(now.time))]),
+            me,
+            policy,
+            now,
+            started: now.time,
+            storage,
+            owners: BTreeMap::new(),
+            services: BTreeMap::new(),
+            service_timers: Timers::default(),
+            keys: Keys::default(),
+            inboxes: BTreeMap::new(),
+            feeds: BTreeMap::new(),
+            unsaved_feeds: BTreeSet::new(),
+            save_feeds_at: Time::NEVER,
+            taps: BTreeMap::new(),
+            gated: VecDeque::new(),
+            busy_peers: BTreeSet::new(),
+            intakes: BTreeMap::new(),
+            next_handle: 0,
+            flow_timers: Timers::default(),
+            routes: BTreeMap::new(),
+            unrouted: BTreeSet::new(),
+            receipts: Receipts::default(),
+            parts: BTreeMap::new(),
+            part_timers: Timers::default(),
+            nothing_spare_at: None,
+            buffer_full_at: None,
+            disk_full_at: None,
+            loopback: VecDeque::new(),
+            events: VecDeque::new(),
+        };
+        layer.load_services()?;
+        layer.keys = Keys::load(&mut layer.storage)?;
+        layer.load_inboxes()?;
+        layer.load_feeds()?;
+        layer.load_intakes()?;
+        Ok(layer)
+    }
+
+    /// The rest of the provider keeps its records here too, so that they share each sync and each commit.
+    pub fn storage(&mut self) -> &mut Storage {
+        &mut self.storage
+    }
+
+    pub fn peek_storage(&self) -> &Storage {
+        &self.storage
+    }
+
+    pub fn into_storage(self) -> Storage {
+        self.storage
+    }
+
+    pub fn set_clock(&mut self, now: Now) {
+        self.now = now;
+    }
+
+    pub fn poll(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    pub fn on_message(&mut self, peer: &ProviderName, message: FlowMessage) {
+        match message.0 {
+            Body::Step(step, recipients) => self.on_step(peer, &step, recipients),
+            Body::Acks(acks) => acks.into_iter().for_each(|ack| self.on_ack(peer, ack)),
+            Body::Signal(Signal::Open(open)) => self.on_open(peer, *open),
+            Body::Signal(Signal::Close { handle, finished }) => self.on_close(peer, handle, finished),
+            Body::Signal(Signal::Reach { handle, reachable }) => self.on_reach(peer, handle, reachable),
+            Body::Signal(Signal::Refused { handle, refusal }) => self.on_refused(peer, handle, refusal),
+        }
+    }
+
+    /// The storage has synced a group, in which these logs grew.
+    pub fn on_synced(&mut self, grown: Vec<LogId>) {
+        for log in grown {
+            match self.owners.get(&log).cloned() {
+                Some(LogOwner::Service(name)) => self.wake_feeds(&name),
+                Some(LogOwner::Inbox(inbox)) => self.events.push_back(Event::Readable(inbox)),
+                Some(LogOwner::Relay(flow)) => self.wake(flow),
+                None => {}
+            }
+        }
+        self.open_gates();
+        self.send_receipts();
+    }
+
+    pub fn run_timers(&mut self) {
+        let now = self.now.time;
+        for name in self.service_timers.take_due(now) {
+            self.tend_service(&name);
+        }
+        for flow in self.flow_timers.take_due(now) {
+            self.wake(flow);
+            self.connect(flow);
+        }
+        self.tend_parts();
+        self.feed_the_starved();
+        self.keys.expire(&mut self.storage, now, self.policy.retain);
+    }
+
+    /// Puts this turn's changes into the open group, so that cursors commit with the items that they cover.
+    pub fn settle(&mut self) {
+        if self.save_feeds_at <= self.now.time {
+            self.save_feeds();
+        }
+        self.queue_receipts();
+        self.open_gates();
+        self.send_receipts();
+    }
+
+    pub fn deadline(&self) -> Time {
+        if !self.loopback.is_empty() || self.busy_peers.contains(&self.me) || !self.unrouted.is_empty() {
+            return self.now.time;
+        }
+        let timers = [self.service_timers.deadline(), self.flow_timers.deadline(), self.part_timers.deadline()];
+        let chores = [self.save_feeds_at, self.receipts.deadline(), self.keys.deadline()];
+        timers.into_iter().chain(chores).min().unwrap_or(Time::NEVER)
+    }
+
+    fn send(&mut self, peer: &ProviderName, lane: Lane, message: FlowMessage) {
+        if *peer == self.me {
+            self.loopback.push_back(message);
+        } else {
+            self.events.push_back(Event::Send { peer: peer.clone(), lane, message });
+        }
+    }
+
+    fn signal(&mut self, peer: &ProviderName, signal: Signal) {
+        self.send(peer, Lane::Control, signal.into());
+    }
+
+    fn create_log(&mut self, first: u64, owner: LogOwner) -> LogId {
+        let log = self.storage.create_log(first);
+        self.owners.insert(log, owner);
+        log
+    }
+
+    fn remove_log(&mut self, log: LogId) {
+        self.owners.remove(&log);
+        self.storage.remove_log(log);
+        self.receipts.room_was_made();
+    }
+}

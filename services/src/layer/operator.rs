@@ -1,0 +1,71 @@
+//! An application's operator commits its input position, its outputs and its state as one change.
+
+use std::collections::BTreeSet;
+
+use hourglass_hcdl::ServiceName;
+
+use super::accept::stored_size;
+use super::{Event, Full, InboxId, OffsetError, ServiceLayer};
+use crate::entry::Audience;
+use crate::flow::CircuitId;
+use crate::items::Items;
+
+pub struct Output {
+    pub batches: Vec<Items>,
+    /// `None` is every circuit that the operator is on.
+    pub circuits: Option<BTreeSet<CircuitId>>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum CommitError {
+    #[error(transparent)]
+    Offset(#[from] OffsetError),
+    #[error(transparent)]
+    Full(#[from] Full),
+}
+
+impl ServiceLayer {
+    /// Gives `false` for a repeat, which changes nothing.
+    pub fn commit(
+        &mut self,
+        name: &ServiceName,
+        offset: u64,
+        outputs: Vec<Output>,
+        state: Option<String>,
+        log_name: Option<&str>,
+    ) -> Result<bool, CommitError> {
+        let (input, _) = self.inbox(&InboxId::Operator(name.clone()))?;
+        self.check_offset(input, offset, log_name)?;
+        self.renew_service(name);
+        if self.services.get(name).is_none_or(|service| service.progress.committed >= Some(offset)) {
+            return Ok(false);
+        }
+        let size: u64 = outputs.iter().map(|output| stored_size(&output.batches)).sum();
+        let freed = self.storage.bytes(input) - self.storage.bytes_from(input, offset);
+        // An operator whose input fills the buffer can only empty it by committing.
+        if !self.keeps_up(name) || !self.storage.has_room(size) {
+            self.make_room_for(name, size.saturating_sub(freed))?;
+        }
+
+        self.storage.trim(input, offset);
+        self.receipts.room_was_made();
+        for Output { batches, circuits } in outputs {
+            let audience = circuits.map(|circuits| Audience { circuits: circuits.into_iter().collect(), input: 0 });
+            self.append_own(name, batches, audience.as_ref());
+        }
+        if let Some(service) = self.services.get_mut(name) {
+            service.progress.committed = Some(offset);
+            service.progress.state = state.or(service.progress.state.take());
+            let drained = |flow: &_| self.intakes.get(flow).is_none_or(|intake| intake.completed_at() <= Some(offset));
+            self.events.extend(service.draining.extract_if(.., drained).map(Event::FlowChanged));
+        }
+        self.save_service_progress(name);
+        Ok(true)
+    }
+
+    /// The circuits that an operator is on, each with its name if it has one.
+    pub fn circuits_of(&self, name: &ServiceName) -> impl Iterator<Item = (CircuitId, Option<&str>)> {
+        let flows = self.services.get(name).into_iter().flat_map(|service| &service.feeds);
+        flows.filter_map(|flow| Some((flow.circuit, self.feeds.get(flow)?.spec.owner.name.as_deref())))
+    }
+}

@@ -1,0 +1,161 @@
+//! This provider's part in each circuit, and how it is cleaned up.
+//!
+//! Only a circuit's manager ends it. A flow that is closed takes its parts with it, hop by hop; a part that missed that
+//! finds itself unattended and asks the manager. With no answer at all it stays for the grace period.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use hourglass_hcdl::{ProviderName, ServiceName};
+
+use super::{Event, ServiceLayer};
+use crate::flow::{CircuitId, FlowId, Health, Owner, Refusal};
+use crate::time::Time;
+
+/// Long enough for a receiver that is merely reconnecting to open its flows again.
+const FIRST_INQUIRY: Duration = Duration::from_millis(500);
+const LAST_INQUIRY: Duration = Duration::from_secs(30);
+
+pub(super) struct Part {
+    pub(super) owner: Owner,
+    pub(super) stages: BTreeSet<ServiceName>,
+    /// Since when it has needed word from its manager and had none.
+    silent_since: Option<Time>,
+    inquiry_interval: Duration,
+    /// How long its manager said that it may be away, if that is longer than our own grace period.
+    manager_absence: Duration,
+}
+
+impl ServiceLayer {
+    /// Nobody may add to a circuit in another manager's name.
+    pub(super) fn is_owner(&self, circuit: CircuitId, owner: &Owner) -> bool {
+        self.parts.get(&circuit).is_none_or(|part| part.owner.manager == owner.manager)
+    }
+
+    pub fn owner_of(&self, circuit: CircuitId) -> Option<&Owner> {
+        self.parts.get(&circuit).map(|part| &part.owner)
+    }
+
+    pub(super) fn join_part(&mut self, circuit: CircuitId, owner: &Owner) -> &mut Part {
+        self.part_timers.ring_by(&circuit, self.now.time + FIRST_INQUIRY);
+        self.parts.entry(circuit).or_insert_with(|| Part {
+            owner: owner.clone(),
+            stages: BTreeSet::new(),
+            silent_since: None,
+            inquiry_interval: FIRST_INQUIRY,
+            manager_absence: Duration::ZERO,
+        })
+    }
+
+    /// Something has left the part, so it may now be unattended, or empty.
+    pub(super) fn doubt(&mut self, circuit: CircuitId) {
+        if self.parts.contains_key(&circuit) {
+            self.part_timers.ring_by(&circuit, self.now.time + FIRST_INQUIRY);
+        }
+    }
+
+    /// A manager that was out of reach may be back.
+    pub fn ask_again_soon(&mut self) {
+        for (circuit, part) in self.parts.iter_mut().filter(|(_, part)| part.inquiry_interval > FIRST_INQUIRY) {
+            part.inquiry_interval = FIRST_INQUIRY;
+            self.part_timers.ring_by(circuit, self.now.time + FIRST_INQUIRY);
+        }
+    }
+
+    /// The circuit's manager says that it lives.
+    pub fn hear_of(&mut self, circuit: CircuitId, manager: &ProviderName) {
+        if let Some(part) = self.parts.get_mut(&circuit).filter(|part| part.owner.manager == *manager) {
+            part.silent_since = None;
+        }
+    }
+
+    /// An edge may be away for longer than this provider would wait by itself.
+    pub fn expect_absence(&mut self, circuit: CircuitId, absence: Duration) {
+        self.parts.entry(circuit).and_modify(|part| part.manager_absence = absence);
+    }
+
+    pub(super) fn tend_parts(&mut self) {
+        let now = self.now.time;
+        let mut inquiries: BTreeMap<ProviderName, Vec<CircuitId>> = BTreeMap::new();
+        for circuit in self.part_timers.take_due(now) {
+            let (empty, unattended) = (self.is_empty_part(circuit), self.needs_word(circuit));
+            let Some(part) = self.parts.get_mut(&circuit) else { continue };
+            if empty {
+                self.parts.remove(&circuit);
+            } else if !unattended {
+                (part.silent_since, part.inquiry_interval) = (None, FIRST_INQUIRY);
+            } else {
+                let grace = self.policy.grace.max(part.manager_absence);
+                let gives_up = *part.silent_since.get_or_insert(now) + grace;
+                if gives_up <= now {
+                    tracing::warn!(%circuit, manager = %part.owner.manager, "giving up a circuit that has been silent too long");
+                    self.drop_part(circuit, false);
+                    continue;
+                }
+                part.inquiry_interval = (part.inquiry_interval * 2).min(LAST_INQUIRY);
+                self.part_timers.ring_by(&circuit, gives_up.min(now + part.inquiry_interval));
+                inquiries.entry(part.owner.manager.clone()).or_default().push(circuit);
+            }
+        }
+        self.events.extend(inquiries.into_iter().map(|(manager, circuits)| Event::Inquire { manager, circuits }));
+    }
+
+    pub(super) fn is_empty_part(&self, circuit: CircuitId) -> bool {
+        self.feeds.range(circuit.flows()).next().is_none()
+            && self.intakes.range(circuit.flows()).next().is_none()
+            && self.parts.get(&circuit).is_none_or(|part| part.stages.is_empty())
+    }
+
+    /// A flow with a tap would be closed by its receiver. Anything else can only be ended by the manager's own word.
+    fn needs_word(&self, circuit: CircuitId) -> bool {
+        let Some(part) = self.parts.get(&circuit) else { return false };
+        let foreign = part.owner.manager != self.me;
+        let untapped = |flow: &FlowId| !self.taps.contains_key(flow);
+        (foreign && !part.stages.is_empty())
+            || self.feeds.range(circuit.flows()).any(|(flow, _)| untapped(flow))
+            || self.intakes.range(circuit.flows()).any(|(flow, intake)| match intake.target() {
+                Some(_) => foreign,
+                None => untapped(flow),
+            })
+    }
+
+    /// Removes all that this provider has of a circuit, on its manager's word.
+    pub fn drop_circuit(&mut self, circuit: CircuitId, manager: &ProviderName) {
+        if self.parts.get(&circuit).is_some_and(|part| part.owner.manager == *manager) {
+            self.drop_part(circuit, true);
+        }
+        if *manager == self.me {
+            self.close_inbox(circuit);
+        }
+    }
+
+    pub(super) fn drop_circuits_of(&mut self, manager: &ProviderName) {
+        let theirs = self.parts.iter().filter(|(_, part)| part.owner.manager == *manager).map(|(circuit, _)| *circuit);
+        theirs.collect::<Vec<_>>().into_iter().for_each(|circuit| self.drop_part(circuit, true));
+    }
+
+    fn drop_part(&mut self, circuit: CircuitId, finished: bool) {
+        for flow in self.taps.range(circuit.flows()).map(|(flow, _)| *flow).collect::<Vec<_>>() {
+            self.refuse_tap(flow, Refusal::Rerouted);
+        }
+        for flow in self.intakes.range(circuit.flows()).map(|(flow, _)| *flow).collect::<Vec<_>>() {
+            self.remove_intake(flow, finished);
+        }
+        for flow in self.feeds.range(circuit.flows()).map(|(flow, _)| *flow).collect::<Vec<_>>() {
+            self.remove_feed(flow);
+        }
+        self.part_timers.cancel(&circuit);
+        for stage in self.parts.remove(&circuit).map(|part| part.stages).unwrap_or_default() {
+            self.dismiss_stage(&stage);
+        }
+    }
+
+    /// Removes one flow of a circuit that goes on. One that has begun and may yet go on is kept, for its cursor.
+    pub fn detach(&mut self, flow: FlowId) {
+        let disposable =
+            |intake: &super::Intake| intake.health == Health::Retired || intake.progress.cursor.mark().is_none();
+        if self.intakes.get(&flow).is_some_and(|intake| intake.target().is_some() && disposable(intake)) {
+            self.remove_intake(flow, true);
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! Acknowledgements and credits. A receipt is made when a cursor is written, and sent when that write is synced.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use hourglass_hcdl::ProviderName;
+
+use super::ServiceLayer;
+use crate::flow::{Ack, Body, FlowId, FlowMessage, Point};
+use crate::link::Lane;
+use crate::records::Table;
+use crate::storage::Commit;
+use crate::time::Time;
+
+/// Room can also appear from outside, when somebody frees the disk.
+const ROOM_CHECK: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
+pub(super) struct Receipts {
+    /// Intakes that changed in this turn.
+    owed: BTreeSet<FlowId>,
+    unsynced: VecDeque<(Commit, Vec<Receipt>)>,
+    /// Intakes that are denied credit, or owe a notice, for want of room.
+    starved: BTreeSet<FlowId>,
+    check_at: Option<Time>,
+}
+
+struct Receipt {
+    flow: FlowId,
+    handle: Option<u32>,
+    point: Option<Point>,
+    received: u64,
+    finished: bool,
+}
+
+impl Receipts {
+    pub(super) fn owe(&mut self, flow: FlowId) {
+        self.owed.insert(flow);
+    }
+
+    pub(super) fn tell_later(&mut self, flow: FlowId, now: Time) {
+        self.starved.insert(flow);
+        self.check_at.get_or_insert(now + ROOM_CHECK);
+    }
+
+    pub(super) fn room_was_made(&mut self) {
+        self.check_at = self.check_at.map(|_| Time::ZERO);
+    }
+
+    pub(super) fn deadline(&self) -> Time {
+        if self.owed.is_empty() { self.check_at.unwrap_or(Time::NEVER) } else { Time::ZERO }
+    }
+}
+
+impl ServiceLayer {
+    pub(super) fn queue_receipts(&mut self) {
+        let mut receipts = Vec::new();
+        for flow in std::mem::take(&mut self.receipts.owed) {
+            let Some(intake) = self.intakes.get(&flow) else { continue };
+            Table::IntakeProgress.put(&mut self.storage, flow.to_bytes(), &intake.progress);
+            receipts.push(Receipt {
+                flow,
+                handle: intake.upstream.as_ref().map(|upstream| upstream.handle),
+                point: intake.progress.cursor.point(),
+                received: intake.upstream.as_ref().map_or(0, |upstream| upstream.received),
+                finished: intake.progress.finished.is_some(),
+            });
+        }
+        if receipts.is_empty() {
+            return;
+        }
+        let commit = self.storage.pending_commit();
+        match self.receipts.unsynced.back_mut().filter(|(last, _)| *last == commit) {
+            // One receipt for each flow and commit keeps this bounded however long a sync takes.
+            Some((_, waiting)) => {
+                waiting.retain(|old| receipts.binary_search_by_key(&old.flow, |new| new.flow).is_err());
+                waiting.extend(receipts);
+            }
+            None => self.receipts.unsynced.push_back((commit, receipts)),
+        }
+    }
+
+    pub(super) fn send_receipts(&mut self) {
+        let synced = self.storage.synced_commit();
+        let (mut acknowledged, mut finished) = (BTreeSet::new(), Vec::new());
+        while let Some((_, receipts)) = self.receipts.unsynced.pop_front_if(|(commit, _)| *commit <= synced) {
+            for receipt in receipts {
+                let upstream = self.intakes.get_mut(&receipt.flow).and_then(|intake| intake.upstream.as_mut());
+                if let Some(upstream) = upstream.filter(|upstream| Some(upstream.handle) == receipt.handle) {
+                    upstream.synced = (receipt.point, receipt.received);
+                    acknowledged.insert(receipt.flow);
+                }
+                finished.extend(receipt.finished.then_some(receipt.flow));
+            }
+        }
+        self.acknowledge_flows(acknowledged, true);
+        finished.into_iter().for_each(|flow| self.finish_intake(flow));
+    }
+
+    pub(super) fn feed_the_starved(&mut self) {
+        if self.receipts.check_at.take_if(|at| *at <= self.now.time).is_some() {
+            let starved = std::mem::take(&mut self.receipts.starved);
+            starved.iter().for_each(|flow| self.tell(*flow));
+            self.acknowledge_flows(starved, false);
+        }
+    }
+
+    /// Sends each peer one message. Unless `always`, only flows that get new credit are in it.
+    fn acknowledge_flows(&mut self, flows: BTreeSet<FlowId>, always: bool) {
+        let mut acks: BTreeMap<ProviderName, Vec<Ack>> = BTreeMap::new();
+        for flow in flows {
+            let (room, window) = (self.has_room_to_receive(flow), self.credit_window());
+            let Some(intake) = self.intakes.get_mut(&flow) else { continue };
+            let is_relay = intake.relay_log().is_some();
+            let Some(upstream) = &mut intake.upstream else { continue };
+            let (held, received) = upstream.synced;
+            if room {
+                upstream.credit = upstream.credit.max(received + window);
+            } else if is_relay || intake.record.running {
+                self.receipts.tell_later(flow, self.now.time);
+            }
+            if room || always {
+                let delivered = if is_relay { intake.progress.delivered } else { held };
+                let ack = Ack { handle: upstream.handle, credit: upstream.credit, held, delivered };
+                acks.entry(upstream.peer.clone()).or_default().push(ack);
+            }
+        }
+        for (peer, acks) in acks {
+            self.send(&peer, Lane::Control, FlowMessage(Body::Acks(acks)));
+        }
+    }
+}

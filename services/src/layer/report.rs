@@ -1,0 +1,185 @@
+//! What the service layer can say of itself, for status and for circuit managers.
+
+use hourglass_hcdl::{Endpoint, ProviderName, ServiceName};
+use serde::{Deserialize, Serialize};
+
+use super::room::Tier;
+use super::{Intake, Service, ServiceLayer};
+use crate::flow::{CircuitId, FlowId, Health, Owner, Target};
+
+/// Counts of items.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Backlog {
+    /// Owed to a circuit, and not yet synced at the next provider.
+    pub owed: u64,
+    /// Synced at a relay, and not yet at the sink.
+    pub relayed: u64,
+    /// Not yet asked for by any circuit.
+    pub unclaimed: u64,
+    /// Delivered here, and not yet acknowledged by an application.
+    pub unacknowledged: u64,
+}
+
+/// One flow, as its sink sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FlowReport {
+    pub flow: FlowId,
+    pub health: Health,
+    pub begun: bool,
+    pub backlog: u64,
+}
+
+/// What this provider has of one circuit.
+pub struct PartReport {
+    pub circuit: CircuitId,
+    pub owner: Owner,
+    /// Each flow's source and sink, with its health and backlog as seen from here.
+    pub flows: Vec<(Endpoint, ProviderName, Health, u64)>,
+    /// What runs here, each with the name of its HCDL element.
+    pub operators: Vec<(String, &'static str)>,
+}
+
+impl ServiceLayer {
+    /// What is owed of one service's log, and the sequence number of its last item.
+    pub fn service_counts(&self, service: &Service) -> (u64, u64) {
+        let head = self.storage.synced_head(service.record.log);
+        (self.service_backlog(service).owed, head.saturating_sub(service.progress.notices))
+    }
+
+    fn service_backlog(&self, service: &Service) -> Backlog {
+        let log = service.record.log;
+        let (base, head) = (self.storage.base(log), self.storage.synced_head(log));
+        let [delivered, held] = [Tier::Delivered, Tier::Relayed].map(|tier| self.first_owed(service, tier).max(base));
+        let claimed = self.taken(service, Tier::Oldest);
+        let claimed: u64 = claimed.iter().map(|range| range.end.min(head).saturating_sub(range.start.max(base))).sum();
+        Backlog {
+            owed: head.saturating_sub(held),
+            relayed: held.saturating_sub(delivered),
+            unclaimed: head.saturating_sub(base + claimed),
+            unacknowledged: 0,
+        }
+    }
+
+    pub fn backlog(&self) -> Backlog {
+        let mut total = Backlog::default();
+        for service in self.services.values() {
+            let own = self.service_backlog(service);
+            total.owed += own.owed;
+            total.relayed += own.relayed;
+            total.unclaimed += own.unclaimed;
+        }
+        // Circuits that relay the same producer wait for the same items, which count once.
+        let mut relayed = std::collections::BTreeMap::new();
+        for intake in self.intakes.values() {
+            let most: &mut u64 = relayed.entry(&intake.spec().source).or_default();
+            *most = relay_backlog(intake).max(*most);
+        }
+        total.owed += relayed.values().sum::<u64>();
+        let inputs = self.services.values().filter_map(|service| service.record.input);
+        let unread = |log| self.storage.synced_head(log) - self.storage.base(log);
+        total.unacknowledged = self.inboxes.values().copied().chain(inputs).map(unread).sum();
+        total
+    }
+
+    pub fn buffer_bytes(&self) -> u64 {
+        self.used_bytes()
+    }
+
+    /// The bytes that each circuit keeps from being freed, largest first.
+    pub fn holders(&mut self) -> Vec<(CircuitId, Option<Owner>, u64)> {
+        let mut held: std::collections::BTreeMap<CircuitId, u64> =
+            self.inboxes.iter().map(|(circuit, log)| (*circuit, self.storage.bytes(*log))).collect();
+        for (flow, feed) in self.feeds.iter().filter(|(_, feed)| feed.spec.is_buffered()) {
+            let service = self.services.get(&feed.spec.source.service);
+            if let (Some(service), Some(from)) = (service, feed.owed_from(feed.progress.held)) {
+                *held.entry(flow.circuit).or_default() += self.storage.bytes_from(service.record.log, from);
+            }
+        }
+        let mut counted = std::collections::BTreeSet::new();
+        for (flow, _) in self.intakes.iter().filter(|(_, intake)| intake.target() != Some(&Target::Consumer)) {
+            if let Some(log) = self.target_log(*flow).filter(|log| counted.insert((flow.circuit, *log))) {
+                *held.entry(flow.circuit).or_default() += self.storage.bytes(log);
+            }
+        }
+        let holders = held.into_iter().filter(|(_, bytes)| *bytes > 0);
+        let mut holders: Vec<_> =
+            holders.map(|(circuit, bytes)| (circuit, self.owner_of(circuit).cloned(), bytes)).collect();
+        holders.sort_by_key(|(.., bytes)| std::cmp::Reverse(*bytes));
+        holders
+    }
+
+    /// A flow whose sink is here.
+    pub fn flow_report(&self, flow: FlowId) -> Option<FlowReport> {
+        let intake = self.intakes.get(&flow)?;
+        let draining = match intake.target()? {
+            Target::Operator { service, .. } => {
+                self.services.get(service).is_some_and(|it| it.draining.contains(&flow))
+            }
+            Target::Consumer | Target::Stage(_) => false,
+        };
+        Some(FlowReport {
+            flow,
+            health: if draining { Health::Connected } else { intake.health },
+            begun: intake.progress.cursor.mark().is_some(),
+            backlog: self.feed_backlog(flow).unwrap_or(intake.behind),
+        })
+    }
+
+    pub fn flow_reports(&self, circuit: CircuitId) -> impl Iterator<Item = FlowReport> {
+        self.intakes.range(circuit.flows()).filter_map(|(flow, _)| self.flow_report(*flow))
+    }
+
+    /// Exact, since the flow's source is here.
+    pub fn feed_backlog(&self, flow: FlowId) -> Option<u64> {
+        let feed = self.feeds.get(&flow)?;
+        let log = self.services.get(&feed.spec.source.service)?.record.log;
+        let end = self.storage.synced_head(log).min(feed.progress.stop.unwrap_or(u64::MAX));
+        Some(end.saturating_sub(feed.progress.held.max(feed.progress.floor).max(self.storage.base(log))))
+    }
+
+    pub fn circuits(&self) -> impl Iterator<Item = CircuitId> {
+        self.parts.keys().copied()
+    }
+
+    pub fn part_report(&self, circuit: CircuitId) -> Option<PartReport> {
+        let part = self.parts.get(&circuit).filter(|_| !self.is_empty_part(circuit))?;
+        let mut report = PartReport { circuit, owner: part.owner.clone(), flows: Vec::new(), operators: Vec::new() };
+        let mut runs = |name: &ServiceName, kind| report.operators.push((name.to_string(), kind));
+        for (flow, feed) in self.feeds.range(circuit.flows()) {
+            let health = if self.taps.contains_key(flow) { Health::Connected } else { Health::Disconnected };
+            let (spec, backlog) = (&feed.spec, self.feed_backlog(*flow).unwrap_or(0));
+            report.flows.push((spec.source.clone(), spec.sink.clone(), health, backlog));
+            spec.filters.iter().for_each(|_| runs(&spec.source.service, "filter"));
+            if spec.is_buffered() && spec.sink != self.me {
+                runs(&spec.source.service, "buffer");
+            }
+        }
+        for (flow, intake) in self.intakes.range(circuit.flows()) {
+            let spec = intake.spec();
+            let (health, backlog) = match intake.target() {
+                None if !self.taps.contains_key(flow) => (Health::Disconnected, relay_backlog(intake)),
+                None => (intake.health, relay_backlog(intake)),
+                Some(_) => (intake.health, intake.behind),
+            };
+            if !self.feeds.contains_key(flow) {
+                report.flows.push((spec.source.clone(), spec.sink.clone(), health, backlog));
+            }
+            match intake.target() {
+                None => runs(&spec.source.service, "buffer"),
+                Some(Target::Operator { service, .. }) => runs(service, "operator"),
+                Some(Target::Consumer | Target::Stage(_)) => {}
+            }
+        }
+        for service in part.stages.iter().filter_map(|name| self.services.get(name)) {
+            runs(&service.record.name, if service.record.waypoint { "buffer" } else { "store" });
+        }
+        report.operators.sort();
+        report.operators.dedup();
+        Some(report)
+    }
+}
+
+fn relay_backlog(intake: &Intake) -> u64 {
+    let (Some(held), Some(received)) = (intake.progress.held, intake.progress.cursor.mark()) else { return 0 };
+    received.position.saturating_sub(held.mark.position)
+}

@@ -1,0 +1,87 @@
+//! What time does to a service: its lease lapses, its items expire, and at last it is forgotten.
+//!
+//! All of it goes by running time, and none of it touches an item that a live circuit is still owed.
+
+use std::time::Duration;
+
+use hourglass_hcdl::ServiceName;
+
+use super::room::Tier;
+use super::{Event, Service, ServiceLayer};
+
+impl ServiceLayer {
+    fn retain_of(&self, service: &Service) -> Duration {
+        service.record.retain.unwrap_or(self.policy.retain)
+    }
+
+    /// Call after appending to a service's log.
+    pub(super) fn note_growth(&mut self, name: &ServiceName) {
+        if let Some(service) = self.services.get(name) {
+            self.service_timers.ring_by(name, self.now.time + self.retain_of(service));
+        }
+    }
+
+    /// Call when a service's flows have had more of its log. Nobody can replay a waypoint, so it keeps nothing after that.
+    pub(super) fn note_delivery(&mut self, name: &ServiceName) {
+        if let Some(service) = self.services.get(name).filter(|service| service.record.waypoint) {
+            let feeds = service.feeds.iter().filter_map(|flow| self.feeds.get(flow));
+            let delivered = feeds.map(|feed| feed.progress.delivered.max(feed.progress.floor)).min();
+            self.storage.trim(service.record.log, delivered.unwrap_or(0));
+        }
+    }
+
+    pub(super) fn tend_service(&mut self, name: &ServiceName) {
+        let now = self.now.time;
+        if self.services.get(name).is_some_and(|service| !service.has_ended() && service.record.lease.expires() <= now)
+        {
+            tracing::info!(service = %name, "a service's lease lapsed");
+            self.end_service(name);
+        }
+        self.expire_items(name);
+
+        let Some(service) = self.services.get(name) else { return };
+        let (log, retain) = (service.record.log, self.retain_of(service));
+        let is_empty = self.storage.base(log) == self.storage.head(log);
+        let next = match service.record.ended {
+            Some(ended) if ended + retain <= now && is_empty && self.is_done_with(service) => {
+                return self.remove_service(name);
+            }
+            Some(ended) => ended + retain,
+            None => service.record.lease.expires(),
+        };
+        // What is overdue is waiting for a circuit. Items expire in sweeps too, not each at its own moment.
+        let sweep = now + (retain / 64).clamp(Duration::from_millis(250), Duration::from_secs(60));
+        self.service_timers.ring_by(name, if next > now { next } else { sweep });
+        if let Some(oldest) = self.storage.oldest(log) {
+            self.service_timers.ring_by(name, (oldest.accepted + retain).max(sweep));
+        }
+    }
+
+    fn expire_items(&mut self, name: &ServiceName) {
+        let Some(service) = self.services.get(name) else { return };
+        let (log, cutoff) = (service.record.log, self.now.time - self.retain_of(service));
+        let owed = self.first_owed(service, Tier::Delivered);
+        let expired = self.storage.seek(log, &|stamp| stamp.accepted > cutoff).min(owed);
+        if expired > self.storage.base(log) {
+            self.save_feeds();
+            self.storage.trim(log, expired);
+            self.receipts.room_was_made();
+        }
+        let base = self.storage.base(log);
+        if self.services.get_mut(name).is_some_and(|service| service.forget_eras(base)) {
+            self.save_service(name);
+            self.events.push_back(Event::ServiceChanged(name.clone()));
+        }
+    }
+
+    /// Every flow is here to be told, and has had all that it will get. One that is away would take a missing service
+    /// for a wiped one.
+    fn is_done_with(&self, service: &Service) -> bool {
+        let head = self.storage.head(service.record.log);
+        let has_all = |flow| {
+            self.taps.get(flow).is_some_and(|tap| tap.ended)
+                && self.feeds.get(flow).is_some_and(|feed| feed.progress.delivered >= head)
+        };
+        service.intakes.is_empty() && service.feeds.iter().all(has_all)
+    }
+}

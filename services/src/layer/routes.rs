@@ -1,0 +1,106 @@
+//! Which peer each provider's flows come through, and what happens when a link comes or goes.
+
+use std::collections::BTreeSet;
+
+use hourglass_hcdl::ProviderName;
+
+use super::{Peer, ServiceLayer};
+use crate::flow::{FlowId, Health, Refusal};
+
+/// The flows whose source is on one provider.
+#[derive(Default)]
+pub(super) struct Route {
+    hop: Option<ProviderName>,
+    flows: BTreeSet<FlowId>,
+}
+
+/// The linked peer through which a provider is reached, if there is one.
+type NextHop<'a> = &'a dyn Fn(&ProviderName) -> Option<ProviderName>;
+
+impl ServiceLayer {
+    /// Follow it with [`reroute`](Self::reroute).
+    pub fn on_link_up(&mut self, peer: &ProviderName) {
+        self.peers.insert(peer.clone(), Peer::new(self.now.time));
+        self.ask_again_soon();
+    }
+
+    pub fn on_link_down(&mut self, name: &ProviderName) {
+        let Some(peer) = self.peers.remove(name) else { return };
+        self.busy_peers.remove(name);
+        for flow in peer.taps.into_values() {
+            self.detach_tap(flow);
+            self.on_relay_unattended(flow, false);
+        }
+        for route in self.routes.values_mut().filter(|route| route.hop.as_ref() == Some(name)) {
+            route.hop = None;
+        }
+        for flow in peer.intakes.into_values() {
+            self.disconnect(flow, None);
+            self.set_health(flow, Health::Disconnected);
+        }
+    }
+
+    /// Call when links, or where edges are at home, have changed.
+    pub fn reroute(&mut self, next_hop: NextHop<'_>) {
+        for origin in self.routes.keys().cloned().collect::<Vec<_>>() {
+            self.route(&origin, next_hop);
+        }
+    }
+
+    /// Call each turn, for the providers that flows have only now been asked from.
+    pub fn route_newcomers(&mut self, next_hop: NextHop<'_>) {
+        while let Some(origin) = self.unrouted.first().cloned() {
+            self.route(&origin, next_hop);
+        }
+    }
+
+    fn route(&mut self, origin: &ProviderName, next_hop: NextHop<'_>) {
+        let new = self.unrouted.remove(origin);
+        let hop = if *origin == self.me { Some(self.me.clone()) } else { next_hop(origin) };
+        let hop = hop.filter(|hop| self.peers.contains_key(hop));
+        let Some(route) = self.routes.get_mut(origin).filter(|route| new || route.hop != hop) else { return };
+        route.hop = hop;
+        for flow in route.flows.clone() {
+            self.disconnect(flow, Some(false));
+            self.connect(flow);
+        }
+    }
+
+    pub(super) fn hop_towards(&self, origin: &ProviderName) -> Option<&ProviderName> {
+        self.routes.get(origin)?.hop.as_ref()
+    }
+
+    pub(super) fn add_route(&mut self, origin: ProviderName, flow: FlowId) {
+        if !self.routes.contains_key(&origin) {
+            self.unrouted.insert(origin.clone());
+        }
+        self.routes.entry(origin).or_default().flows.insert(flow);
+    }
+
+    pub(super) fn remove_route(&mut self, origin: &ProviderName, flow: FlowId) {
+        let Some(route) = self.routes.get_mut(origin) else { return };
+        route.flows.remove(&flow);
+        if route.flows.is_empty() {
+            self.routes.remove(origin);
+            self.unrouted.remove(origin);
+        }
+    }
+
+    /// Its circuits go, and those that read from it are told that the rest will not come. With `revoked` false it has
+    /// been invited back, and they try again.
+    pub fn set_revoked(&mut self, provider: &ProviderName, revoked: bool) {
+        for flow in self.routes.get(provider).map(|route| route.flows.clone()).unwrap_or_default() {
+            let Some(intake) = self.intakes.get(&flow) else { continue };
+            if revoked {
+                self.disconnect(flow, Some(false));
+                self.be_refused(flow, Refusal::Revoked);
+            } else if intake.health == Health::Refused(Refusal::Revoked) {
+                self.set_health(flow, Health::Disconnected);
+                self.connect(flow);
+            }
+        }
+        if revoked {
+            self.drop_circuits_of(provider);
+        }
+    }
+}

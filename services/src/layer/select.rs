@@ -1,0 +1,108 @@
+//! Which of a transmission's items each flow wants. This is where a circuit's filters run: at the source, so that what
+//! nobody wants never crosses a link.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use bytes::Bytes;
+use hourglass_hcdl::{Endpoint, ItemView};
+
+use super::feed::Feed;
+use super::service::EraView;
+use crate::entry::{Entry, Item};
+use crate::flow::{Begin, FlowId, FlowSpec};
+use crate::regroup::{Mask, regroup};
+
+/// The positions in `range`, with short runs joined and audiences kept.
+pub(super) fn clip(stored: &[Entry], range: Range<usize>) -> Vec<Entry> {
+    let mut first = 0;
+    let mut clipped = Vec::new();
+    for alike in stored.chunk_by(|one, other| one.audience == other.audience) {
+        let groups = regroup(alike, |index, _| range.contains(&(first + index)).then_some(()));
+        clipped.extend(groups.into_iter().map(|((), entry)| Entry { audience: alike[0].audience.clone(), ..entry }));
+        first += positions(alike);
+    }
+    clipped
+}
+
+fn positions(entries: &[Entry]) -> usize {
+    entries.iter().map(|entry| entry.span() as usize).sum()
+}
+
+pub(super) struct Wanted<'a> {
+    entries: &'a [Entry],
+    source: &'a Endpoint,
+    era: &'a EraView<'a>,
+    by_sieve: BTreeMap<Bytes, Option<Mask>>,
+}
+
+impl<'a> Wanted<'a> {
+    pub(super) fn new(entries: &'a [Entry], source: &'a Endpoint, era: &'a EraView<'a>) -> Wanted<'a> {
+        Wanted { entries, source, era, by_sieve: BTreeMap::new() }
+    }
+
+    /// `None` if the flow wants them all.
+    pub(super) fn by(&mut self, feed: &Feed) -> Option<Mask> {
+        if feed.spec.selection.as_ref().is_some_and(|selection| !self.era.fits(selection)) {
+            return Some(Mask::default());
+        }
+        if !self.by_sieve.contains_key(&feed.sieve) {
+            self.by_sieve.insert(feed.sieve.clone(), self.sift(&feed.spec));
+        }
+        let sifted = self.by_sieve.get(&feed.sieve)?;
+        let is_for_it =
+            |entry: &Entry| entry.audience.as_ref().is_none_or(|to| to.circuits.contains(&feed.spec.id.circuit));
+        if self.entries.iter().all(is_for_it) {
+            return sifted.clone();
+        }
+        let addressed =
+            self.entries.iter().flat_map(|entry| std::iter::repeat_n(is_for_it(entry), entry.span() as usize));
+        Some(addressed.enumerate().map(|(at, is)| is && sifted.as_ref().is_none_or(|mask| mask.get(at))).collect())
+    }
+
+    fn sift(&self, spec: &FlowSpec) -> Option<Mask> {
+        let from = match spec.begin {
+            Begin::EventTime(from) => Some(from),
+            Begin::Creation | Begin::Oldest => None,
+        };
+        if spec.filters.is_empty() && from.is_none() && spec.before.is_none() {
+            return None;
+        }
+        let predicates = &self.era.description.predicates;
+        let passes = |producer: &str, Item { kind, payload, time, .. }: Item<'_>| {
+            from.is_none_or(|from| time >= from)
+                && spec.before.is_none_or(|before| time < before)
+                && spec
+                    .filters
+                    .iter()
+                    .all(|filter| filter.matches(&ItemView { kind, payload, time, producer, predicates }))
+        };
+        let mut flags = Vec::with_capacity(positions(self.entries));
+        for entry in self.entries {
+            match entry.run() {
+                Some(run) => {
+                    let producer = run.origin.as_ref().map_or(self.source, |origin| &origin.producer).to_string();
+                    flags.extend(run.items().map(|item| passes(&producer, item)));
+                }
+                None => flags.push(true),
+            }
+        }
+        flags.contains(&false).then(|| flags.into_iter().collect())
+    }
+}
+
+/// Keeps only what some flow wants, and restates each mask over what is kept.
+pub(super) fn narrow(entries: Vec<Entry>, masks: &mut [(FlowId, Option<Mask>)]) -> Vec<Entry> {
+    let mut union = Mask::default();
+    for (_, mask) in masks.iter() {
+        match mask {
+            Some(mask) => union.add(mask),
+            None => return entries.into_iter().map(|entry| Entry { audience: None, ..entry }).collect(),
+        }
+    }
+    let kept: Vec<usize> = (0..positions(&entries)).filter(|at| union.get(*at)).collect();
+    for (_, mask) in masks {
+        *mask = mask.take().filter(|own| *own != union).map(|own| kept.iter().map(|at| own.get(*at)).collect());
+    }
+    regroup(&entries, |index, _| union.get(index).then_some(())).into_iter().map(|((), entry)| entry).collect()
+}

@@ -1,0 +1,219 @@
+//! One service on this provider: what it is announced as, and what is known of its log.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::time::Duration;
+
+use hourglass_hcdl::{LeaseTerm, Predicates, ProviderName, Topic};
+use serde::{Deserialize, Serialize};
+
+use crate::flow::{CircuitId, FlowId, Owner, Selection};
+use crate::lease::Lease;
+use crate::storage::{LogId, Stamp};
+use crate::time::Time;
+
+/// Past this many, the oldest two are joined, which can only give a circuit an item too many.
+const MAX_ERAS: usize = 64;
+/// Past this many, the shortest is forgotten, which can only keep its items longer.
+const MAX_TAKEN_RANGES: usize = 64;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ServiceRole {
+    #[default]
+    Producer,
+    Operator,
+    Store,
+    /// A running circuit, as listed under the control topic.
+    Circuit,
+}
+
+/// What a service says of itself.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Offer {
+    pub role: ServiceRole,
+    pub description: Description,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub schema: Option<String>,
+    #[serde(default, skip_serializing_if = "Predicates::is_empty")]
+    pub qos: Predicates,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub allow: Option<BTreeSet<ProviderName>>,
+}
+
+impl Offer {
+    /// A service's own provider may always read it.
+    pub fn allows(&self, manager: &ProviderName, own_provider: &ProviderName) -> bool {
+        manager == own_provider || self.allow.as_ref().is_none_or(|allowed| allowed.contains(manager))
+    }
+}
+
+/// What a service is found by.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Description {
+    pub topics: Vec<Topic>,
+    pub predicates: Predicates,
+}
+
+impl Description {
+    pub fn fits(&self, selection: &Selection) -> bool {
+        self.has_topic_of(selection) && selection.conditions.iter().all(|condition| condition.holds(&self.predicates))
+    }
+
+    pub fn has_topic_of(&self, selection: &Selection) -> bool {
+        selection.topic.as_ref().is_none_or(|filter| self.topics.iter().any(|topic| filter.matches(topic)))
+    }
+}
+
+pub struct Service {
+    pub(super) record: ServiceRecord,
+    pub(super) progress: ServiceProgress,
+    pub(super) feeds: BTreeSet<FlowId>,
+    /// The feeds whose `buffer` element has a limit of its own.
+    pub(super) limited_feeds: BTreeSet<FlowId>,
+    /// The flows that come into it, if it is an operator or a stage.
+    pub(super) intakes: BTreeSet<FlowId>,
+    /// Those of them that are complete, but for input that the operator has yet to commit.
+    pub(super) draining: BTreeSet<FlowId>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct ServiceRecord {
+    pub(super) name: hourglass_hcdl::ServiceName,
+    pub(super) offer: Offer,
+    pub(super) time_field: Option<String>,
+    pub(super) lease: Lease,
+    pub(super) ended: Option<Time>,
+    pub(super) born: Stamp,
+    pub(super) log: LogId,
+    /// An operator's input.
+    pub(super) input: Option<LogId>,
+    /// What it was announced as before, oldest first. An item belongs to the topics that it was given under.
+    pub(super) eras: Vec<Era>,
+    /// The circuit that it is a stage of, while that circuit lives.
+    pub(super) stage_of: Option<(CircuitId, Owner)>,
+    pub(super) waypoint: bool,
+    pub(super) retain: Option<Duration>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Era {
+    until: u64,
+    description: Description,
+    /// It stands for several, so its predicates say nothing.
+    blurred: bool,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct ServiceProgress {
+    /// What circuits that are now gone had delivered: sorted, and apart.
+    pub(super) taken: Vec<Range<u64>>,
+    /// Whatever is missing before this position may have been given up for room before it was delivered.
+    pub(super) dropped_before: u64,
+    /// Positions in its log that hold a notice, and so have no sequence number.
+    pub(super) notices: u64,
+    /// An operator's input offset, once it has committed.
+    pub(super) committed: Option<u64>,
+    pub(super) state: Option<String>,
+}
+
+/// What a service was announced as at some position of its log.
+pub(super) struct EraView<'a> {
+    pub(super) description: &'a Description,
+    pub(super) until: u64,
+    blurred: bool,
+}
+
+impl EraView<'_> {
+    pub(super) fn fits(&self, selection: &Selection) -> bool {
+        if self.blurred { self.description.has_topic_of(selection) } else { self.description.fits(selection) }
+    }
+}
+
+impl Service {
+    pub(super) fn new(record: ServiceRecord, progress: ServiceProgress) -> Service {
+        let empty = BTreeSet::new;
+        Service { record, progress, feeds: empty(), limited_feeds: empty(), intakes: empty(), draining: empty() }
+    }
+
+    pub fn offer(&self) -> &Offer {
+        &self.record.offer
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.record.ended.is_some()
+    }
+
+    pub fn lease(&self) -> LeaseTerm {
+        self.record.lease.term()
+    }
+
+    pub fn time_field(&self) -> Option<&str> {
+        self.record.time_field.as_deref()
+    }
+
+    /// An operator's last committed input offset, and its state as JSON.
+    pub fn committed(&self) -> (u64, Option<&str>) {
+        (self.progress.committed.unwrap_or(0), self.progress.state.as_deref())
+    }
+
+    /// What it was announced as when it gave items that it still has, newest first.
+    pub fn former_descriptions(&self) -> impl Iterator<Item = &Description> {
+        self.record.eras.iter().rev().map(|era| &era.description)
+    }
+
+    pub(super) fn era_at(&self, position: u64) -> EraView<'_> {
+        match self.record.eras.iter().find(|era| position < era.until) {
+            Some(era) => EraView { description: &era.description, until: era.until, blurred: era.blurred },
+            None => EraView { description: &self.record.offer.description, until: u64::MAX, blurred: false },
+        }
+    }
+
+    /// Notes that the log's items up to its end were given under the present description.
+    pub(super) fn close_era(&mut self, held: Range<u64>) {
+        let eras = &mut self.record.eras;
+        if eras.last().map_or(held.start, |era| era.until) >= held.end {
+            return;
+        }
+        eras.push(Era { until: held.end, description: self.record.offer.description.clone(), blurred: false });
+        if eras.len() > MAX_ERAS {
+            let oldest = eras.remove(0);
+            let joined = &mut eras[0];
+            joined.blurred = true;
+            joined.description.topics.extend(oldest.description.topics);
+            joined.description.topics.sort();
+            joined.description.topics.dedup();
+        }
+    }
+
+    /// Whether any era ended at or before `base`, and so was forgotten.
+    pub(super) fn forget_eras(&mut self, base: u64) -> bool {
+        let before = self.record.eras.len();
+        self.record.eras.retain(|era| era.until > base);
+        self.record.eras.len() < before
+    }
+
+    pub(super) fn note_taken(&mut self, range: Range<u64>, base: u64) {
+        let taken = &mut self.progress.taken;
+        *taken = union(taken.drain(..).chain([range]).filter(|range| range.end > base));
+        if taken.len() > MAX_TAKEN_RANGES
+            && let Some(shortest) = (0..taken.len()).min_by_key(|at| taken[*at].end - taken[*at].start)
+        {
+            taken.remove(shortest);
+        }
+    }
+}
+
+/// The same positions, in ranges that are sorted and apart.
+pub(super) fn union(ranges: impl Iterator<Item = Range<u64>>) -> Vec<Range<u64>> {
+    let mut ranges: Vec<_> = ranges.filter(|range| !range.is_empty()).collect();
+    ranges.sort_by_key(|range| range.start);
+    ranges.dedup_by(|next, kept| {
+        let touches = next.start <= kept.end;
+        if touches {
+            kept.end = kept.end.max(next.end);
+        }
+        touches
+    });
+    ranges
+}

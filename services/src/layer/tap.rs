@@ -1,0 +1,232 @@
+//! The sending ends of flows, and each peer's queue of those that may have something to send.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use hourglass_hcdl::{Endpoint, Priority, ProviderName};
+
+use super::ServiceLayer;
+use crate::flow::{Ack, Body, Change, FlowId, FlowMessage, Mark, Open, Recipient, Refusal, Signal, Step};
+use crate::link::Lane;
+use crate::regroup::Mask;
+use crate::time::Time;
+
+pub(super) struct Tap {
+    pub(super) peer: ProviderName,
+    pub(super) handle: u32,
+    pub(super) source: Endpoint,
+    pub(super) priority: Priority,
+    spent: u64,
+    credit: u64,
+    pub(super) phase: Phase,
+    /// How many steps the receiver has, counting those on their way, and where the last of them ends.
+    pub(super) steps: u64,
+    pub(super) sent: Option<Mark>,
+    /// Where to read next in the source's log. It passes `sent` over items that the flow does not want.
+    pub(super) next: u64,
+    /// Steps that go before any more items.
+    pub(super) queued: VecDeque<(Mark, Change)>,
+    /// The receiver has been told that the producer ended.
+    pub(super) ended: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Phase {
+    /// Its feed is not yet on disk.
+    Gated,
+    Open,
+    Complete,
+}
+
+impl Tap {
+    pub(super) fn can_send(&self) -> bool {
+        self.phase == Phase::Open && self.spent < self.credit
+    }
+}
+
+/// A provider that is linked to this one, or this one itself.
+pub(super) struct Peer {
+    pub(super) linked_since: Time,
+    pub(super) taps: BTreeMap<u32, FlowId>,
+    pub(super) intakes: BTreeMap<u32, FlowId>,
+    pub(super) groups: BTreeMap<Endpoint, Group>,
+    /// The sources that may have something to send, taking turns within each priority.
+    ready: BTreeMap<Priority, Turns>,
+}
+
+/// The taps that read one source for one peer, and so can share transmissions.
+#[derive(Default)]
+pub(super) struct Group {
+    pub(super) flows: BTreeSet<FlowId>,
+    /// Where the last transmission ended, so that taps at other positions get their turn.
+    pub(super) served_to: u64,
+}
+
+#[derive(Default)]
+struct Turns {
+    order: VecDeque<Endpoint>,
+    waiting: BTreeSet<Endpoint>,
+}
+
+impl Peer {
+    pub(super) fn new(linked_since: Time) -> Peer {
+        let (taps, intakes) = (BTreeMap::new(), BTreeMap::new());
+        Peer { linked_since, taps, intakes, groups: BTreeMap::new(), ready: BTreeMap::new() }
+    }
+
+    pub(super) fn queue(&mut self, priority: Priority, source: &Endpoint) {
+        let turns = self.ready.entry(priority).or_default();
+        if !turns.waiting.contains(source) {
+            turns.waiting.insert(source.clone());
+            turns.order.push_back(source.clone());
+        }
+    }
+
+    /// The most urgent priority that may have something to send.
+    pub(super) fn most_urgent(&self) -> Option<Priority> {
+        self.ready.iter().find(|(_, turns)| !turns.order.is_empty()).map(|(priority, _)| *priority)
+    }
+
+    pub(super) fn take_turn(&mut self, priority: Priority) -> Option<Endpoint> {
+        let turns = self.ready.get_mut(&priority)?;
+        turns.waiting.take(&turns.order.pop_front()?)
+    }
+}
+
+impl ServiceLayer {
+    pub(super) fn on_open(&mut self, peer: &ProviderName, open: Open) {
+        let (flow, handle) = (open.spec.id, open.handle);
+        if !self.peers.contains_key(peer) {
+            return;
+        }
+        let known =
+            self.feeds.get(&flow).map(|feed| &feed.spec).or(self.intakes.get(&flow).map(|intake| intake.spec()));
+        let is_another = known.is_some_and(|known| known.claim() != open.spec.claim());
+        let outcome = if is_another || !self.is_owner(flow.circuit, &open.spec.owner) {
+            Err(Refusal::NotAllowed)
+        } else if open.spec.source.provider == self.me {
+            self.open_feed(peer, open)
+        } else {
+            self.open_relay(peer, open)
+        };
+        if let Err(refusal) = outcome {
+            self.signal(peer, Signal::Refused { handle, refusal });
+        }
+    }
+
+    /// Turns down an opening that its sender had no right to.
+    pub fn refuse_open(&mut self, peer: &ProviderName, open: &Open, refusal: Refusal) {
+        self.signal(peer, Signal::Refused { handle: open.handle, refusal });
+    }
+
+    /// A flow has one tap: a newer opening, from whichever peer, takes over.
+    pub(super) fn attach_tap(&mut self, peer: &ProviderName, open: &Open, phase: Phase) -> &mut Tap {
+        let flow = open.spec.id;
+        if let Some(old) = self.detach_tap(flow).filter(|old| old.peer != *peer) {
+            self.signal(&old.peer, Signal::Refused { handle: old.handle, refusal: Refusal::Rerouted });
+        }
+        if let Some(clashing) = self.tap_at(peer, open.handle) {
+            self.detach_tap(clashing);
+        }
+        if let Some(peer) = self.peers.get_mut(peer) {
+            peer.taps.insert(open.handle, flow);
+            peer.groups.entry(open.spec.source.clone()).or_default().flows.insert(flow);
+        }
+        let tap = Tap {
+            peer: peer.clone(),
+            handle: open.handle,
+            source: open.spec.source.clone(),
+            priority: open.spec.priority,
+            spent: 0,
+            credit: open.credit,
+            phase,
+            steps: open.cursor.steps,
+            sent: open.cursor.mark(),
+            next: open.cursor.mark().map_or(0, |mark| mark.position),
+            queued: VecDeque::new(),
+            ended: open.cursor.ended,
+        };
+        self.taps.entry(flow).insert_entry(tap).into_mut()
+    }
+
+    pub(super) fn detach_tap(&mut self, flow: FlowId) -> Option<Tap> {
+        let tap = self.taps.remove(&flow)?;
+        if let Some(peer) = self.peers.get_mut(&tap.peer) {
+            peer.taps.remove(&tap.handle);
+            if let Some(group) = peer.groups.get_mut(&tap.source) {
+                group.flows.remove(&flow);
+                if group.flows.is_empty() {
+                    peer.groups.remove(&tap.source);
+                }
+            }
+        }
+        self.doubt(flow.circuit);
+        Some(tap)
+    }
+
+    /// Tells the receiver why it gets no more.
+    pub(super) fn refuse_tap(&mut self, flow: FlowId, refusal: Refusal) {
+        if let Some(tap) = self.detach_tap(flow) {
+            self.signal(&tap.peer, Signal::Refused { handle: tap.handle, refusal });
+        }
+    }
+
+    fn tap_at(&self, peer: &ProviderName, handle: u32) -> Option<FlowId> {
+        self.peers.get(peer)?.taps.get(&handle).copied()
+    }
+
+    pub(super) fn on_close(&mut self, peer: &ProviderName, handle: u32, finished: bool) {
+        let Some(flow) = self.tap_at(peer, handle) else { return };
+        self.detach_tap(flow);
+        if !self.feeds.contains_key(&flow) {
+            self.on_relay_unattended(flow, finished);
+        } else if finished {
+            self.remove_feed(flow);
+        }
+    }
+
+    pub(super) fn on_ack(&mut self, peer: &ProviderName, ack: Ack) {
+        let Some(flow) = self.tap_at(peer, ack.handle) else { return };
+        if let Some(tap) = self.taps.get_mut(&flow) {
+            let was_stalled = !tap.can_send();
+            tap.credit = tap.credit.max(ack.credit);
+            if was_stalled {
+                self.wake(flow);
+            }
+        }
+        if self.feeds.contains_key(&flow) { self.on_feed_ack(flow, ack) } else { self.on_relay_ack(flow, ack) }
+    }
+
+    /// Notes that a tap may have something to send.
+    pub(super) fn wake(&mut self, flow: FlowId) {
+        let Some(tap) = self.taps.get(&flow).filter(|tap| tap.can_send()) else { return };
+        if let Some(peer) = self.peers.get_mut(&tap.peer) {
+            peer.queue(tap.priority, &tap.source);
+            if !self.busy_peers.contains(&tap.peer) {
+                self.busy_peers.insert(tap.peer.clone());
+            }
+        }
+    }
+
+    /// One transmission to flows that all have the same peer.
+    pub(super) fn send_step(&mut self, lane: Lane, step: Step, members: Vec<(FlowId, Option<Mask>)>) {
+        let (cost, mut peer, mut recipients) = (step.cost(), None, Vec::with_capacity(members.len()));
+        for (flow, mask) in members {
+            let Some(tap) = self.taps.get_mut(&flow) else { continue };
+            tap.spent += cost;
+            tap.steps += 1;
+            tap.sent = Some(step.to);
+            tap.next = step.to.position;
+            match step.change {
+                Change::Entries { .. } => tap.ended = false,
+                Change::Ended => tap.ended = true,
+                Change::Complete | Change::Retired => tap.phase = Phase::Complete,
+                Change::Gap(_) | Change::Began => {}
+            }
+            peer.get_or_insert_with(|| tap.peer.clone());
+            recipients.push(Recipient { handle: tap.handle, mask });
+        }
+        if let Some(peer) = peer {
+            self.send(&peer, lane, FlowMessage(Body::Step(step, recipients)));
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! Cutting messages into fragments, so that an urgent one can pass a long one, and joining them again.
+//!
+//! ```text
+//! fragment = lane + 8 if it ends its message, length, bytes
+//! ```
+
+use std::collections::VecDeque;
+
+use bytes::{Buf, Bytes};
+use hourglass_hcdl::Priority;
+
+use crate::codec::{Garbled, Reader, put_bytes};
+
+/// An earlier lane always goes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Lane {
+    Control,
+    Alert,
+    /// Membership and the registry, which can be bulky and must not delay an alert.
+    Directory,
+    Normal,
+    Bulk,
+}
+
+impl From<Priority> for Lane {
+    fn from(priority: Priority) -> Lane {
+        match priority {
+            Priority::Alert => Lane::Alert,
+            Priority::Normal => Lane::Normal,
+            Priority::Bulk => Lane::Bulk,
+        }
+    }
+}
+
+const LANES: usize = 5;
+const LAST: u8 = 8;
+/// One of the largest messages in each data lane. Only a peer that asks for more than it reads gets near this.
+const MAX_QUEUED_BYTES: usize = 256 << 20;
+
+#[derive(Default)]
+pub(super) struct Outbound {
+    queues: [VecDeque<Bytes>; LANES],
+    bytes: [usize; LANES],
+}
+
+impl Outbound {
+    pub(super) fn push(&mut self, lane: Lane, message: Bytes) {
+        self.bytes[lane as usize] += message.len();
+        self.queues[lane as usize].push_back(message);
+    }
+
+    pub(super) fn is_idle(&self, lane: Lane) -> bool {
+        self.queues[lane as usize].is_empty()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.queues.iter().all(VecDeque::is_empty)
+    }
+
+    /// What would go before a message that joined `lane` now.
+    pub(super) fn bytes_through(&self, lane: Lane) -> usize {
+        self.bytes[..=lane as usize].iter().sum()
+    }
+
+    pub(super) fn is_overflowing(&self) -> bool {
+        self.bytes_through(Lane::Bulk) > MAX_QUEUED_BYTES
+    }
+
+    /// The most urgent `size` bytes, or all that there is.
+    pub(super) fn fragments(&mut self, size: usize) -> Vec<u8> {
+        let mut out = Vec::new();
+        for (lane, queue) in self.queues.iter_mut().enumerate() {
+            while let Some(message) = queue.front_mut().filter(|_| out.len() < size) {
+                let length = message.len().min(size - out.len());
+                let last = length == message.len();
+                out.push(lane as u8 | if last { LAST } else { 0 });
+                put_bytes(&mut out, &message[..length]);
+                message.advance(length);
+                self.bytes[lane] -= length;
+                if last {
+                    queue.pop_front();
+                }
+            }
+        }
+        out
+    }
+}
+
+pub(super) struct Inbound {
+    pub(super) limit: usize,
+    partial: [Vec<u8>; LANES],
+    whole: VecDeque<Bytes>,
+}
+
+impl Inbound {
+    pub(super) fn new(limit: usize) -> Inbound {
+        Inbound { limit, partial: Default::default(), whole: VecDeque::new() }
+    }
+
+    pub(super) fn push(&mut self, fragments: &[u8]) -> Result<(), Garbled> {
+        let mut reader = Reader::new(fragments);
+        while !reader.is_empty() {
+            let header = reader.byte()?;
+            let partial = self.partial.get_mut(usize::from(header & !LAST));
+            let partial = partial.ok_or_else(|| Garbled::new("a fragment is in no lane"))?;
+            partial.extend_from_slice(reader.bytes()?);
+            if partial.len() > self.limit {
+                return Err(Garbled(format!("a message is longer than {} bytes", self.limit)));
+            }
+            if header & LAST != 0 {
+                self.whole.push_back(std::mem::take(partial).into());
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn pop(&mut self) -> Option<Bytes> {
+        self.whole.pop_front()
+    }
+}

@@ -1,0 +1,155 @@
+//! Two links joined by a wire with a delay and a speed, on a clock of whole milliseconds.
+
+use super::*;
+
+struct Wire {
+    ends: [Link; 2],
+    /// What is on its way to each end, and when it arrives.
+    travelling: [VecDeque<(Time, Vec<u8>)>; 2],
+    free_at: [Time; 2],
+    dead_towards: [bool; 2],
+    arrived: [Vec<(Time, Bytes)>; 2],
+    failed: [Option<Time>; 2],
+    bytes: usize,
+    delay: Duration,
+    bytes_a_second: u64,
+    now: Time,
+}
+
+impl Wire {
+    fn new(delay_ms: u64, bytes_a_second: u64) -> Wire {
+        let link = || {
+            let mut link = Link::new(Time::ZERO, false);
+            link.admit();
+            link
+        };
+        Wire {
+            ends: [link(), link()],
+            travelling: Default::default(),
+            free_at: Default::default(),
+            dead_towards: [false; 2],
+            arrived: Default::default(),
+            failed: [None; 2],
+            bytes: 0,
+            delay: Duration::from_millis(delay_ms),
+            bytes_a_second,
+            now: Time::ZERO,
+        }
+    }
+
+    fn run(&mut self, milliseconds: u64) {
+        for _ in 0..milliseconds {
+            self.now = self.now + Duration::from_millis(1);
+            (0..2).for_each(|end| self.step(end));
+        }
+    }
+
+    fn step(&mut self, end: usize) {
+        if self.failed[end].is_some() {
+            return;
+        }
+        while self.travelling[end].front().is_some_and(|(arrival, _)| *arrival <= self.now) {
+            self.ends[end].receive(&self.travelling[end].pop_front().unwrap().1);
+            while let Some(message) = self.ends[end].next_message(self.now).unwrap() {
+                self.arrived[end].push((self.now, message));
+            }
+        }
+        let (mut out, other) = (Vec::new(), 1 - end);
+        if self.ends[end].transmit(self.now, &mut out).is_err() {
+            self.failed[end] = Some(self.now);
+        }
+        self.bytes += out.len();
+        for packet in out.chunks(1400).filter(|_| !self.dead_towards[other]) {
+            let sending = Duration::from_micros(packet.len() as u64 * 1_000_000 / self.bytes_a_second);
+            self.free_at[other] = self.free_at[other].max(self.now) + sending;
+            self.travelling[other].push_back((self.free_at[other] + self.delay, packet.to_vec()));
+        }
+    }
+}
+
+fn noise(length: usize, seed: u64) -> Bytes {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes.into()
+}
+
+#[test]
+fn a_cut_in_one_direction_shows_at_both_ends_within_five_seconds() {
+    for (towards, idle_ms) in (0..2).flat_map(|end| (0..2500).step_by(250).map(move |ms| (end, 5000 + ms))) {
+        let mut wire = Wire::new(1, 100_000_000);
+        wire.run(idle_ms);
+        assert_eq!(wire.failed, [None; 2]);
+        wire.dead_towards[towards] = true;
+        wire.run(5000);
+        assert!(wire.failed.iter().all(Option::is_some), "cut towards {towards} after {idle_ms} ms");
+    }
+}
+
+#[test]
+fn an_alert_passes_a_backlog_on_a_slow_link_that_stays_up() {
+    let mut wire = Wire::new(150, 32_000);
+    wire.ends[0].send(Lane::Bulk, noise(1 << 20, 1));
+    wire.run(10_000);
+    let sent = wire.now;
+    wire.ends[0].send(Lane::Alert, Bytes::from_static(b"spo2 81"));
+    wire.run(27_000);
+
+    assert_eq!(wire.failed, [None; 2]);
+    let [(alert_at, alert), (_, backlog)] = &wire.arrived[1][..] else { panic!("the link was not kept busy") };
+    assert_eq!((&alert[..], backlog), (&b"spo2 81"[..], &noise(1 << 20, 1)));
+    assert!(alert_at.since(sent) < Duration::from_secs(1), "the alert took {:?}", alert_at.since(sent));
+}
+
+#[test]
+fn data_counts_as_a_heartbeat_and_small_messages_share_a_compression_context() {
+    let mut wire = Wire::new(1, 100_000_000);
+    let reading = |n| format!(r#"{{"reading":{n},"mote_id":1,"indoor":0,"humidity":43.82,"temperature":30.21}}"#);
+    for n in 0..100 {
+        wire.ends[0].send(Lane::Normal, reading(n).into());
+        wire.run(250);
+    }
+    assert_eq!(wire.arrived[1].len(), 100);
+    assert_eq!(wire.ends[1].clock_offsets.len(), 1, "only the opening heartbeat was needed");
+    assert!(wire.bytes < 100 * reading(0).len() / 2, "{} bytes", wire.bytes);
+}
+
+#[test]
+fn heartbeats_are_closer_after_a_failure_and_relax_while_the_link_holds() {
+    let link = Link::new(Time::ZERO, true);
+    assert_eq!(link.interval(Time::ZERO), WATCHFUL_INTERVAL);
+    assert_eq!(link.interval(Time::ZERO + Duration::from_secs(60)), STEADY_INTERVAL);
+}
+
+#[test]
+fn the_first_bytes_are_as_documented_and_another_version_is_named() {
+    let mut out = Vec::new();
+    let mut link = Link::new(Time::ZERO, false);
+    link.send(Lane::Alert, Bytes::from_static(b"hi"));
+    link.transmit(Time::from_micros(3), &mut out).unwrap();
+    assert_eq!(out, [1, 1, b'H', b'G', 4, 1, 0, 0, 6, 7, 2, 0, 0, 9, 2, b'h', b'i']);
+
+    link.receive(&[3, 2, b'H', b'G']);
+    assert_eq!(link.next_message(Time::ZERO), Err(LinkError::Version { oldest: 2, newest: 3, ours: 1 }));
+}
+
+#[test]
+fn garbled_bytes_give_an_error_or_a_wait_and_never_a_panic() {
+    let mut good = Vec::new();
+    let mut sender = Link::new(Time::ZERO, false);
+    sender.send(Lane::Normal, "pulse 72 ".repeat(300).into());
+    sender.send(Lane::Bulk, noise(300, 2));
+    sender.transmit(Time::ZERO, &mut good).unwrap();
+
+    let mut refused = 0;
+    for seed in 0..2000 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut bytes = good.clone();
+        bytes[random.usize(..60)] = random.u8(..);
+        let mut link = Link::new(Time::ZERO, false);
+        link.receive(&bytes);
+        let outcome =
+            std::iter::repeat_with(|| link.next_message(Time::ZERO)).find(|next| !matches!(next, Ok(Some(_))));
+        refused += usize::from(outcome.is_some_and(|outcome| outcome.is_err()));
+    }
+    assert!(refused > 500, "only {refused} were refused");
+}

@@ -1,0 +1,174 @@
+//! What a node's owner chooses. A flag and the config file's key of the same name are read by the same code.
+
+mod file;
+#[cfg(test)]
+mod tests;
+mod values;
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use hourglass_hcdl::{parse_duration, parse_size};
+use hourglass_provider::{ITEM_LIMIT_CEILING, Settings};
+
+pub(crate) use self::values::{HostPort, Origin, split_host};
+use crate::sockets;
+
+/// Parsers recurse, and this many levels fit on any thread's stack.
+const DEPTH_CEILING: usize = 256;
+/// A body is held in memory whole, and is accepted in one write.
+const BODY_CEILING: usize = 1 << 30;
+
+/// The flags and keys of `hourglass node`, checked. Nothing is touched until it is [`run`](crate::run).
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub(crate) settings: Settings,
+    pub(crate) data_dir: PathBuf,
+    pub(crate) listen: Option<HostPort>,
+    pub(crate) advertise: Vec<HostPort>,
+    pub(crate) api: HostPort,
+    pub(crate) allow_hosts: Vec<String>,
+    pub(crate) allow_origins: Vec<Origin>,
+    pub(crate) max_body_bytes: usize,
+    pub(crate) max_hcdl_bytes: usize,
+    pub(crate) max_depth: usize,
+}
+
+/// A flag or a config file that cannot be used.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ConfigError {
+    #[error("--{flag}: {cause}")]
+    Flag { flag: String, cause: String },
+    #[error("line {line}: {cause}")]
+    Line { line: usize, cause: String },
+    #[error("{}: {cause}", .path.display())]
+    File { path: PathBuf, cause: String },
+}
+
+/// Checks the text of a config file.
+pub fn check_config(text: &str) -> Result<(), ConfigError> {
+    file::apply(&mut Config::default(), text, Path::new(""))
+}
+
+/// How one key sets its part of a [`Config`].
+#[derive(Clone, Copy)]
+enum Setter {
+    One(fn(&mut Config, &str) -> Result<(), String>),
+    Many(fn(&mut Config, &[String]) -> Result<(), String>),
+}
+
+const KEYS: [(&str, Setter); 18] = [
+    ("name", Setter::One(|config, text| set(&mut config.settings.name, parse(text).map(Some)))),
+    ("data-dir", Setter::One(|config, text| set(&mut config.data_dir, values::directory(text)))),
+    ("listen", Setter::One(|config, text| set(&mut config.listen, parse(text).map(Some)))),
+    ("advertise", Setter::Many(|config, texts| set(&mut config.advertise, each(texts, values::dialable)))),
+    ("api", Setter::One(|config, text| set(&mut config.api, parse(text)))),
+    ("join", Setter::One(|config, text| set(&mut config.settings.join, parse(text).map(Some)))),
+    (
+        "max-disconnect",
+        Setter::One(|config, text| set(&mut config.settings.max_disconnect, parse_duration(text).map(Some))),
+    ),
+    ("retain", Setter::One(|config, text| set(&mut config.settings.retain, parse_duration(text)))),
+    ("allow-host", Setter::Many(|config, texts| set(&mut config.allow_hosts, each(texts, values::host)))),
+    ("allow-origin", Setter::Many(|config, texts| set(&mut config.allow_origins, each(texts, parse)))),
+    ("buffer-limit", Setter::One(|config, text| set(&mut config.settings.buffer_limit, above_zero(text)))),
+    ("when-full", Setter::One(|config, text| set(&mut config.settings.when_full, parse(text)))),
+    (
+        "max-item-size",
+        Setter::One(|config, text| set(&mut config.settings.max_item_bytes, size(text, ITEM_LIMIT_CEILING))),
+    ),
+    ("max-body-size", Setter::One(|config, text| set(&mut config.max_body_bytes, size(text, BODY_CEILING)))),
+    ("max-hcdl-size", Setter::One(|config, text| set(&mut config.max_hcdl_bytes, size(text, ITEM_LIMIT_CEILING)))),
+    ("max-depth", Setter::One(|config, text| set(&mut config.max_depth, values::count(text, DEPTH_CEILING)))),
+    ("max-predicates", Setter::One(|config, text| set(&mut config.settings.max_predicates, count(text)))),
+    ("max-idempotency-keys", Setter::One(|config, text| set(&mut config.settings.max_idempotency_keys, count(text)))),
+];
+
+impl Default for Config {
+    fn default() -> Config {
+        Config {
+            settings: Settings::new(values::name_of_host(&sockets::host_name())),
+            data_dir: "hourglass-data".into(),
+            listen: None,
+            advertise: Vec::new(),
+            api: HostPort { host: "127.0.0.1".into(), port: 16801 },
+            allow_hosts: Vec::new(),
+            allow_origins: Vec::new(),
+            max_body_bytes: 64 << 20,
+            max_hcdl_bytes: 1 << 20,
+            max_depth: 64,
+        }
+    }
+}
+
+impl Config {
+    /// The defaults, changed by a TOML file.
+    pub fn from_file(path: &Path) -> Result<Config, ConfigError> {
+        let failed = |cause| ConfigError::File { path: path.into(), cause };
+        let mut config = Config::default();
+        let text = file::read(path).map_err(failed)?;
+        file::apply(&mut config, &text, path.parent().unwrap_or(path)).map_err(|error| failed(error.to_string()))?;
+        Ok(config)
+    }
+
+    /// Replaces whatever the flag's key was. `flag` has no leading dashes; with no `values` it was not given.
+    pub fn set_flag(&mut self, flag: &str, values: &[String]) -> Result<(), ConfigError> {
+        if values.is_empty() {
+            return Ok(());
+        }
+        let outcome = setter(flag).ok_or_else(|| "there is no such flag".to_owned());
+        outcome
+            .and_then(|setter| setter.apply(self, values))
+            .map_err(|cause| ConfigError::Flag { flag: flag.into(), cause })
+    }
+
+    /// Where a core listens.
+    pub(crate) fn listen_address(&self) -> HostPort {
+        self.listen.clone().unwrap_or(HostPort { host: "0.0.0.0".into(), port: 16800 })
+    }
+}
+
+impl Setter {
+    fn apply(self, config: &mut Config, values: &[String]) -> Result<(), String> {
+        match (self, values) {
+            (Setter::Many(set), _) => set(config, values),
+            (Setter::One(set), [value]) => set(config, value),
+            (Setter::One(_), _) => Err("give exactly one value".into()),
+        }
+    }
+}
+
+fn setter(key: &str) -> Option<Setter> {
+    KEYS.iter().find(|(name, _)| *name == key).map(|(_, setter)| *setter)
+}
+
+fn set<T>(field: &mut T, value: Result<T, impl Display>) -> Result<(), String> {
+    *field = value.map_err(|error| error.to_string())?;
+    Ok(())
+}
+
+fn parse<T: FromStr<Err: Display>>(text: &str) -> Result<T, String> {
+    text.trim().parse().map_err(|error: T::Err| error.to_string())
+}
+
+/// Each text may itself be a list, with commas.
+fn each<T>(texts: &[String], read: fn(&str) -> Result<T, String>) -> Result<Vec<T>, String> {
+    texts.iter().flat_map(|text| text.split(',')).map(|text| read(text.trim())).collect()
+}
+
+fn above_zero(text: &str) -> Result<u64, String> {
+    match parse_size(text).map_err(|error| error.to_string())? {
+        0 => Err("nothing would fit; give a size above zero, such as `64MiB`".into()),
+        bytes => Ok(bytes),
+    }
+}
+
+fn size(text: &str, ceiling: usize) -> Result<usize, String> {
+    let bytes = usize::try_from(above_zero(text)?).ok().filter(|bytes| *bytes <= ceiling);
+    bytes.ok_or_else(|| format!("it can be at most {}", hourglass_hcdl::format_size(ceiling as u64)))
+}
+
+fn count(text: &str) -> Result<usize, String> {
+    values::count(text, u32::MAX as usize)
+}

@@ -1,0 +1,95 @@
+use std::time::Duration;
+
+use hourglass_hcdl::WhenFull;
+
+use super::*;
+
+const FILE: &str = r#"
+# The ward's gateway.
+name = "ward-3"
+data_dir = "data"
+listen = "[::]:17000"
+advertise = "ward-3.example.org:17000"
+Allow-Host = ["gateway.local:8080", "::1"]
+allow_origin = "HTTPS://console.example.org:443/"
+retain = "2 days"
+buffer-limit = 1_000_000
+when-full = "drop-oldest"
+max-depth = 0x10
+"#;
+
+fn load(bytes: &[u8]) -> (tempfile::TempDir, Result<Config, ConfigError>) {
+    let root = tempfile::tempdir().unwrap();
+    std::fs::write(root.path().join("node.toml"), bytes).unwrap();
+    let config = Config::from_file(&root.path().join("node.toml"));
+    (root, config)
+}
+
+#[test]
+fn a_file_means_the_same_however_it_was_saved() {
+    let windows = format!("\u{feff}{}\r\n\r\n", FILE.replace('\n', "\r\n"));
+    let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [FILE.as_bytes(), windows.as_bytes(), &utf16] {
+        let (root, config) = load(bytes);
+        let config = config.unwrap();
+        assert_eq!(config.settings.name.as_ref().unwrap().as_str(), "ward-3");
+        assert_eq!(config.data_dir, root.path().join("data"));
+        assert_eq!(config.listen_address().to_string(), "[::]:17000");
+        assert_eq!(config.advertise, ["ward-3.example.org:17000".parse().unwrap()]);
+        assert_eq!(config.allow_hosts, ["gateway.local", "::1"]);
+        assert_eq!(config.allow_origins, ["https://console.example.org".parse().unwrap()]);
+        assert_eq!(config.settings.retain, Duration::from_secs(2 * 86_400));
+        assert_eq!((config.settings.buffer_limit, config.settings.when_full), (1_000_000, WhenFull::DropOldest));
+        assert_eq!(config.max_depth, 16);
+    }
+}
+
+#[test]
+fn a_flag_that_is_given_replaces_the_files_value() {
+    let mut config = load(FILE.as_bytes()).1.unwrap();
+    config.set_flag("allow-host", &["a,b".into(), "c".into()]).unwrap();
+    config.set_flag("data-dir", &["here".into()]).unwrap();
+    config.set_flag("max-depth", &[]).unwrap();
+    assert_eq!(config.allow_hosts, ["a", "b", "c"]);
+    assert_eq!(config.data_dir, Path::new("here"));
+    assert_eq!(config.max_depth, 16);
+    let refusal = config.set_flag("max-depth", &["257".into()]).unwrap_err();
+    assert_eq!(refusal.to_string(), "--max-depth: `257` is not a whole number from 1 to 256");
+}
+
+#[test]
+fn a_fault_names_its_line_and_key() {
+    for (line, expected) in [
+        ("bufer-limit = '1GiB'", "`bufer-limit`: there is no such key; did you mean `buffer-limit`?"),
+        ("[node]", "`node`: there is no such key"),
+        ("[[mqtt.topic]]", "`mqtt`: MQTT is not supported in this version"),
+        ("retain = 24", "`retain`: `24` has no unit"),
+        ("retain = 24h", "`retain`: this is not TOML"),
+        ("retain = ['1h']", "`retain`: it cannot be a TOML array"),
+        ("max_depth = 9", "`max_depth`: it is set twice"),
+        ("max-depth = 9", "`max-depth`: this is not TOML (duplicate key)"),
+        ("api = 16801", "`api`: `16801` is not HOST:PORT"),
+        ("listen = '0.0.0.0:65536'", "`listen`: `0.0.0.0:65536` is not HOST:PORT"),
+        ("advertise = '0.0.0.0:16800'", "`advertise`: nobody can dial"),
+        ("allow-origin = '*'", "`allow-origin`: `*` is not an origin"),
+        ("allow-host = 'http://a'", "`allow-host`: `http://a` is not a host"),
+        ("max-item-size = '65MiB'", "`max-item-size`: it can be at most 64 MiB"),
+        ("buffer-limit = 0", "`buffer-limit`: nothing would fit"),
+        ("data-dir = \"d\\new\"", "`data-dir`: `d\\new` holds a control character"),
+        ("join = 'nonsense'", "`join`: "),
+    ] {
+        let fault = check_config(&format!("max-depth = 8\r\n\r\n{line}\r\n")).unwrap_err().to_string();
+        assert!(fault.starts_with(&format!("line 3: {expected}")), "{line} gave {fault}");
+    }
+}
+
+#[test]
+fn nesting_in_a_file_cannot_overflow_the_stack() {
+    assert!(check_config(&format!("name = {}", "[".repeat(100_000))).is_err());
+}
+
+#[test]
+fn a_founder_is_named_after_its_machine_where_that_can_be() {
+    assert_eq!(values::name_of_host("gateway.example.org").as_str(), "gateway");
+    assert_eq!(values::name_of_host("(none)").as_str(), "hourglass");
+}

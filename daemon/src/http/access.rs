@@ -1,0 +1,82 @@
+//! Scopes. A route gets at the provider only by taking a [`Publisher`], a [`Reader`] or an [`Admin`].
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use axum::extract::FromRequestParts;
+use axum::http::request::Parts;
+use hourglass_provider::api::{Answer, Request};
+use hourglass_provider::{Scope, TokenTable};
+
+use super::{Api, Kind, Refusal};
+
+/// Whom the guard let in.
+#[derive(Clone)]
+pub(super) enum Caller {
+    /// Needs no token for this request.
+    Local,
+    Bearer(Arc<str>),
+}
+
+/// A caller's right to what one scope covers.
+pub(super) struct Access {
+    pub(super) api: Arc<Api>,
+    caller: Caller,
+    scope: Scope,
+}
+
+impl Access {
+    pub(super) async fn ask(&self, request: Request) -> Result<Answer, Refusal> {
+        Ok(self.api.provider.ask(request).await?)
+    }
+
+    /// Waits until the caller's token is revoked, which may be never.
+    pub(super) async fn revoked(&self) {
+        let _ = self.api.guard.tokens.clone().wait_for(|tokens| !self.holds(tokens)).await;
+    }
+
+    fn holds(&self, tokens: &TokenTable) -> bool {
+        match &self.caller {
+            Caller::Local => true,
+            Caller::Bearer(token) => tokens
+                .scopes(token)
+                .is_some_and(|scopes| scopes.contains(&self.scope) || scopes.contains(&Scope::Admin)),
+        }
+    }
+
+    fn grant(parts: &Parts, api: &Arc<Api>, scope: Scope, word: &str) -> Result<Access, Refusal> {
+        let caller = parts.extensions.get::<Caller>().ok_or_else(Refusal::mismatched)?.clone();
+        let access = Access { api: api.clone(), caller, scope };
+        if !access.holds(&api.guard.tokens.borrow()) {
+            let mend = format!("make one that has it with `hourglass token create NAME --scope {word}`");
+            return Err(Kind::Forbidden.because(format!("this token lacks the scope `{word}`; {mend}")));
+        }
+        Ok(access)
+    }
+}
+
+macro_rules! extractor {
+    ($name:ident, $scope:ident, $word:literal) => {
+        pub(super) struct $name(pub(super) Access);
+
+        impl FromRequestParts<Arc<Api>> for $name {
+            type Rejection = Refusal;
+
+            async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<$name, Refusal> {
+                Access::grant(parts, api, Scope::$scope, $word).map($name)
+            }
+        }
+
+        impl Deref for $name {
+            type Target = Access;
+
+            fn deref(&self) -> &Access {
+                &self.0
+            }
+        }
+    };
+}
+
+extractor!(Publisher, Publish, "publish");
+extractor!(Reader, Read, "read");
+extractor!(Admin, Admin, "admin");

@@ -1,0 +1,110 @@
+//! Opening, showing, renewing, acknowledging and deleting circuits.
+
+use axum::Json;
+use axum::extract::Request as HttpRequest;
+use axum::http::StatusCode;
+use axum::http::header::LOCATION;
+use axum::response::{IntoResponse, Response};
+use hourglass_hcdl::{Circuit, Fault, Faults, Position, decode_text, excerpt};
+use hourglass_provider::api::{Answer, CircuitView, Request};
+use serde::{Deserialize, Serialize};
+
+use super::access::Reader;
+use super::params::{FORM_TYPE, LOG_HEADER, Named, header, media_type};
+use super::{Kind, Refusal};
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Offset {
+    offset: u64,
+}
+
+pub(super) async fn open(access: Reader, request: HttpRequest) -> Result<Response, Refusal> {
+    realize(access, None, request).await
+}
+
+pub(super) async fn open_named(
+    access: Reader,
+    Named(name): Named<String>,
+    request: HttpRequest,
+) -> Result<Response, Refusal> {
+    realize(access, Some(name), request).await
+}
+
+async fn realize(access: Reader, name: Option<String>, request: HttpRequest) -> Result<Response, Refusal> {
+    check_is_hcdl(&request)?;
+    let limits = access.api.hcdl_limits;
+    let upload = access.api.budget.read(request, limits.max_bytes, "--max-hcdl-size").await?;
+    let (circuit, _charge) =
+        upload.decode(move |bytes| Ok(Box::new(Circuit::parse(&hcdl_text(bytes)?, &limits)?))).await?;
+    let Answer::Opened { created, circuit } = access.ask(Request::OpenCircuit { name, circuit }).await? else {
+        return Err(Refusal::mismatched());
+    };
+    let status = if created { StatusCode::CREATED } else { StatusCode::OK };
+    Ok((status, [(LOCATION, format!("/v1/circuits/{}", circuit.id))], Json(circuit)).into_response())
+}
+
+fn check_is_hcdl(request: &HttpRequest) -> Result<(), Refusal> {
+    let unsupported = |cause: String| Kind::UnsupportedType.because(format!("{cause}; send HCDL as application/xml"));
+    match media_type(request.headers()).as_deref() {
+        None | Some("application/xml" | "text/xml" | "text/plain" | FORM_TYPE) => {}
+        Some(other) if other.ends_with("+xml") => {}
+        Some("application/sql") => {
+            return Err(unsupported("SQL (application/sql) is not supported in this version".into()));
+        }
+        Some(other) => return Err(unsupported(format!("a circuit cannot be `{}`", excerpt(other)))),
+    }
+    match request.uri().query().filter(|query| !query.is_empty()) {
+        None => Ok(()),
+        Some(query) => Err(Refusal::invalid(format!(
+            "parameters such as `{}` are for SQL; in HCDL, use the circuit's attributes, as in <circuit lease=\"10m\">",
+            excerpt(query)
+        ))),
+    }
+}
+
+fn hcdl_text(bytes: &[u8]) -> Result<std::borrow::Cow<'_, str>, Faults> {
+    decode_text(bytes).map_err(|error| {
+        let position = Position { line: error.line, column: error.column };
+        Faults(vec![Fault { position, message: "this is neither UTF-8 nor UTF-16; save the text as UTF-8".into() }])
+    })
+}
+
+pub(super) async fn list(access: Reader) -> Result<Json<Vec<CircuitView>>, Refusal> {
+    match access.ask(Request::Circuits).await? {
+        Answer::Circuits(circuits) => Ok(Json(circuits)),
+        _ => Err(Refusal::mismatched()),
+    }
+}
+
+pub(super) async fn show(access: Reader, Named(circuit): Named<String>) -> Result<Json<Box<CircuitView>>, Refusal> {
+    view(access.ask(Request::Circuit { circuit }).await?)
+}
+
+pub(super) async fn renew(access: Reader, Named(circuit): Named<String>) -> Result<Json<Box<CircuitView>>, Refusal> {
+    view(access.ask(Request::RenewCircuit { circuit }).await?)
+}
+
+fn view(answer: Answer) -> Result<Json<Box<CircuitView>>, Refusal> {
+    match answer {
+        Answer::Circuit(circuit) => Ok(Json(circuit)),
+        _ => Err(Refusal::mismatched()),
+    }
+}
+
+pub(super) async fn delete(access: Reader, Named(circuit): Named<String>) -> Result<StatusCode, Refusal> {
+    access.ask(Request::DeleteCircuit { circuit }).await.map(|_| StatusCode::NO_CONTENT)
+}
+
+pub(super) async fn ack(
+    access: Reader,
+    Named(circuit): Named<String>,
+    request: HttpRequest,
+) -> Result<Json<Offset>, Refusal> {
+    let log = header(request.headers(), LOG_HEADER);
+    let Offset { offset } = access.api.json(request, r#"{"offset":17}"#).await?;
+    match access.ask(Request::Ack { circuit, offset, log }).await? {
+        Answer::Acked { offset } => Ok(Json(Offset { offset })),
+        _ => Err(Refusal::mismatched()),
+    }
+}

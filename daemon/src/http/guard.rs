@@ -1,0 +1,157 @@
+//! What every request must pass before it is routed: it is meant for this node, it does not come from a foreign web
+//! page, and it has a token where one is needed.
+//!
+//! A browser on this machine can reach loopback. `Origin` and `Sec-Fetch-Site` give away a foreign page, and `Host`
+//! gives away one that has pointed its own name at this machine.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::header::{self, AUTHORIZATION, HOST, ORIGIN};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use hourglass_hcdl::excerpt;
+use hourglass_provider::TokenTable;
+use tokio::sync::watch;
+
+use super::access::Caller;
+use super::{Api, Kind, Refusal, body};
+use crate::config::{Config, Origin, split_host};
+use crate::sockets;
+
+pub(super) struct Guard {
+    demands_token: bool,
+    /// Beside loopback and the address that a connection came in on.
+    hosts: Vec<String>,
+    origins: Vec<Origin>,
+    pub(super) tokens: watch::Receiver<TokenTable>,
+}
+
+/// The addresses of a request's connection.
+#[derive(Clone, Copy)]
+pub(super) struct Ends {
+    pub(super) local: IpAddr,
+    pub(super) peer: IpAddr,
+}
+
+pub(super) async fn admit(State(api): State<Arc<Api>>, mut request: Request, next: Next) -> Response {
+    let upload = body::Progress::follow(&mut request);
+    let mut allowed_origin = None;
+    let mut response = match api.guard.screen(&request, &mut allowed_origin) {
+        Err(refusal) => refusal.into_response(),
+        Ok(None) => preflight(request.headers()),
+        Ok(Some(caller)) => {
+            request.extensions_mut().insert(caller);
+            next.run(request).await
+        }
+    };
+    let headers = response.headers_mut();
+    if let Some(origin) = allowed_origin {
+        headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+        headers.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("Hourglass-Log, Location"));
+    }
+    headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    if upload.is_some_and(|upload| !upload.is_finished()) {
+        // The connection cannot be used again, and a client that pools it should know.
+        headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
+    }
+    response
+}
+
+impl Guard {
+    pub(super) fn new(config: &Config, bound: SocketAddr, tokens: watch::Receiver<TokenTable>) -> Guard {
+        let mut hosts = vec!["localhost".into(), sockets::host_name(), config.api.host.clone()];
+        hosts.extend(config.advertise.iter().map(|address| address.host.clone()));
+        hosts.extend(config.allow_hosts.iter().cloned());
+        let demands_token = !bound.ip().to_canonical().is_loopback();
+        Guard { demands_token, hosts, origins: config.allow_origins.clone(), tokens }
+    }
+
+    /// Gives no caller for a preflight, which has no token. `allowed_origin` is set even if the token is then refused,
+    /// so that the page can read why.
+    fn screen(&self, request: &Request, allowed_origin: &mut Option<HeaderValue>) -> Result<Option<Caller>, Refusal> {
+        let (headers, ends) = (request.headers(), *request.extensions().get::<Ends>().ok_or_else(Refusal::mismatched)?);
+        let hosts = headers.get_all(HOST).iter().map(text);
+        for host in hosts.chain(request.uri().authority().map(ToString::to_string)) {
+            self.check_host(&host, ends.local)?;
+        }
+        *allowed_origin = self.check_origin(headers)?;
+        if allowed_origin.is_some() && request.method() == Method::OPTIONS {
+            return Ok(None);
+        }
+        let creates_token = request.method() == Method::POST && request.uri().path() == "/v1/tokens";
+        self.identify(headers, creates_token && ends.peer.is_loopback()).map(Some)
+    }
+
+    fn check_host(&self, named: &str, local: IpAddr) -> Result<(), Refusal> {
+        let is_own = |host: &str| host.parse::<IpAddr>().is_ok_and(|ip| ip.to_canonical().is_loopback() || ip == local);
+        match split_host(named) {
+            Some((host, _)) if is_own(&host) || self.hosts.contains(&host) => Ok(()),
+            _ => Err(Kind::Forbidden.because(format!(
+                "this node does not answer to the Host `{}`; use its address, or start it with --allow-host",
+                excerpt(named)
+            ))),
+        }
+    }
+
+    /// Gives the `Origin` header if it names an allowed page, which then needs CORS headers.
+    fn check_origin(&self, headers: &HeaderMap) -> Result<Option<HeaderValue>, Refusal> {
+        let foreign = |page: String| {
+            Kind::Forbidden
+                .because(format!("{page} may not use this API; to let it, start the node with --allow-origin"))
+        };
+        if let Some(named) = headers.get(ORIGIN) {
+            let own = headers.get(HOST).and_then(|host| format!("http://{}", text(host)).parse::<Origin>().ok());
+            match text(named).parse::<Origin>() {
+                Ok(origin) if self.origins.contains(&origin) => return Ok(Some(named.clone())),
+                Ok(origin) if own.as_ref() == Some(&origin) => {}
+                _ => return Err(foreign(format!("a page from the Origin `{}`", excerpt(&text(named))))),
+            }
+        }
+        // Another port of this host counts as the same site, and is no less foreign.
+        match headers.get("sec-fetch-site").map(HeaderValue::as_bytes) {
+            None | Some(b"same-origin" | b"none") => Ok(None),
+            Some(_) => Err(foreign("a page from another site".into())),
+        }
+    }
+
+    fn identify(&self, headers: &HeaderMap, may_create_first_token: bool) -> Result<Caller, Refusal> {
+        let tokens = self.tokens.borrow();
+        let Some(presented) = headers.get(AUTHORIZATION).map(text) else {
+            if !self.demands_token || (may_create_first_token && !tokens.has_admin()) {
+                return Ok(Caller::Local);
+            }
+            let mend = match tokens.has_admin() {
+                true => "an admin token can make one with `hourglass token create`",
+                false => "make the first on the node's machine, with `hourglass token create NAME --scope admin`",
+            };
+            let cause = "this API is open to the network, so it needs `Authorization: Bearer TOKEN`";
+            return Err(Kind::Unauthorized.because(format!("{cause}; {mend}")));
+        };
+        match presented.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")) {
+            Some((_, token)) if tokens.scopes(token.trim()).is_some() => Ok(Caller::Bearer(token.trim().into())),
+            Some(_) => Err(Kind::Unauthorized.because(
+                "this node did not issue that token, or has revoked it; make one with `hourglass token create`",
+            )),
+            None => Err(Kind::Unauthorized.because("write the header as `Authorization: Bearer TOKEN`")),
+        }
+    }
+}
+
+fn preflight(asked: &HeaderMap) -> Response {
+    let allowed = [
+        (header::ACCESS_CONTROL_ALLOW_METHODS, "GET, PUT, POST, DELETE"),
+        (header::ACCESS_CONTROL_MAX_AGE, "600"),
+        (header::HeaderName::from_static("access-control-allow-private-network"), "true"),
+    ];
+    let headers = asked.get(header::ACCESS_CONTROL_REQUEST_HEADERS);
+    let headers = headers.map(|headers| [(header::ACCESS_CONTROL_ALLOW_HEADERS, headers.clone())]);
+    (StatusCode::NO_CONTENT, allowed, headers, ()).into_response()
+}
+
+fn text(value: &HeaderValue) -> String {
+    String::from_utf8_lossy(value.as_bytes()).into_owned()
+}

@@ -1,0 +1,176 @@
+//! Streams a circuit's items, or an operator's input.
+//!
+//! A page is fetched only when the client has taken the last one, so a slow reader costs one page of memory. The lease
+//! is renewed apart from that, for as long as the read is open.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::http::header::{ACCEPT, CONTENT_TYPE};
+use axum::http::{HeaderMap, HeaderName, Uri};
+use axum::response::{IntoResponse, Response};
+use hourglass_hcdl::{LeaseTerm, ServiceName, excerpt};
+use hourglass_provider::api::{Answer, Inbox, LineStyle, Page, Request};
+use tokio::sync::watch;
+use tokio::time::sleep;
+
+use super::Refusal;
+use super::access::{Access, Reader};
+use super::params::{LOG_HEADER, Named, Parameters, header};
+use super::server::stopped;
+use crate::handle::ProviderHandle;
+
+const LAST_EVENT_ID: HeaderName = HeaderName::from_static("last-event-id");
+const EVENT_STREAM: &str = "text/event-stream";
+/// Proxies close an event stream that is silent for much longer than this, as the HTML standard warns.
+const EVENT_STREAM_SILENCE: Duration = Duration::from_secs(15);
+/// However short a lease is, its renewals do not spin.
+const SHORTEST_RENEWAL: Duration = Duration::from_millis(10);
+
+pub(super) async fn circuit_items(
+    Reader(access): Reader,
+    Named(circuit): Named<String>,
+    uri: Uri,
+    headers: HeaderMap,
+) -> Result<Response, Refusal> {
+    open(access, Inbox::Circuit(circuit), &uri, &headers).await
+}
+
+pub(super) async fn operator_input(
+    Reader(access): Reader,
+    Named(name): Named<ServiceName>,
+    uri: Uri,
+    headers: HeaderMap,
+) -> Result<Response, Refusal> {
+    open(access, Inbox::Operator(name), &uri, &headers).await
+}
+
+async fn open(access: Access, inbox: Inbox, uri: &Uri, headers: &HeaderMap) -> Result<Response, Refusal> {
+    let parameters = Parameters::of(uri, &["after", "follow"])?;
+    // A browser that reconnects repeats its URL, so the header is the newer word.
+    let after = match header(headers, LAST_EVENT_ID) {
+        Some(id) => Some(offset("Last-Event-ID", &id)?),
+        None => parameters.one("after")?.map(|after| offset("after", after)).transpose()?,
+    };
+    let follow = parameters.one("follow")?.map_or(Ok(true), follows)?;
+    let wants_events = header(headers, ACCEPT).is_some_and(|types| types.to_ascii_lowercase().contains(EVENT_STREAM));
+
+    // This read does not wait, so that a refusal gets its status and the headers leave at once.
+    let first = Request::Read { inbox: inbox.clone(), after, log: header(headers, LOG_HEADER), wait: false };
+    let Answer::Page(page) = access.ask(first).await? else {
+        return Err(Refusal::mismatched());
+    };
+    let (lease, lease_changes) = watch::channel(page.lease);
+    tokio::spawn(keep_renewing(access.api.provider.clone(), inbox.clone(), lease_changes));
+    let media_type = if wants_events { EVENT_STREAM } else { "application/x-ndjson" };
+    let headers = [(CONTENT_TYPE, media_type.to_owned()), (LOG_HEADER, page.log.clone())];
+    let end = (!follow).then_some(page.head);
+    let read = OpenRead { access, inbox, wants_events, end, lease, next: Next::Write(page) };
+    let chunks = futures::stream::unfold(read, async |mut read| {
+        let chunk = read.next_chunk().await?;
+        Some((Ok::<_, Infallible>(chunk), read))
+    });
+    Ok((headers, Body::from_stream(chunks)).into_response())
+}
+
+struct OpenRead {
+    access: Access,
+    inbox: Inbox,
+    wants_events: bool,
+    /// The offset at which a read that does not follow ends.
+    end: Option<u64>,
+    /// Dropping it ends the renewals.
+    lease: watch::Sender<LeaseTerm>,
+    next: Next,
+}
+
+enum Next {
+    Write(Page),
+    /// With `log`, a circuit that is deleted and put again under its name is not taken for the same one.
+    Fetch {
+        after: u64,
+        log: String,
+    },
+    End,
+}
+
+impl OpenRead {
+    /// After the headers there is no way to refuse, so whatever goes wrong just ends the stream between two lines.
+    async fn next_chunk(&mut self) -> Option<Vec<u8>> {
+        let mut chunk = Vec::new();
+        while chunk.is_empty() {
+            match std::mem::replace(&mut self.next, Next::End) {
+                Next::End => return None,
+                Next::Write(page) => {
+                    page.write(
+                        if self.wants_events { LineStyle::ServerSentEvents } else { LineStyle::Ndjson },
+                        &mut chunk,
+                    );
+                    self.lease.send_if_modified(|lease| std::mem::replace(lease, page.lease) != page.lease);
+                    if !page.last && self.end.is_none_or(|end| page.through < end) {
+                        self.next = Next::Fetch { after: page.through, log: page.log };
+                    }
+                }
+                Next::Fetch { after, log } => {
+                    let (inbox, wait) = (self.inbox.clone(), self.end.is_none());
+                    let read = Request::Read { inbox, after: Some(after), log: Some(log.clone()), wait };
+                    tokio::select! {
+                        biased;
+                        () = stopped(self.access.api.stopping.clone()) => {}
+                        () = self.access.revoked() => {}
+                        answer = self.access.ask(read) => match answer {
+                            Ok(Answer::Page(page)) if wait || page.through > after => self.next = Next::Write(page),
+                            _ => {}
+                        },
+                        () = sleep(EVENT_STREAM_SILENCE), if self.wants_events => {
+                            chunk.extend(b":\n\n");
+                            self.next = Next::Fetch { after, log };
+                        }
+                    }
+                }
+            }
+        }
+        Some(chunk)
+    }
+}
+
+/// Renews at every third of the lease, and once more when the read closes, so that the client has a whole lease in
+/// which to come back.
+async fn keep_renewing(provider: ProviderHandle, inbox: Inbox, mut lease: watch::Receiver<LeaseTerm>) {
+    let mut is_open = true;
+    while is_open {
+        let term = *lease.borrow_and_update();
+        let third = match term {
+            LeaseTerm::For(term) => (term / 3).max(SHORTEST_RENEWAL),
+            LeaseTerm::Forever => Duration::MAX,
+        };
+        tokio::select! {
+            () = sleep(third) => {}
+            changed = lease.changed() => is_open = changed.is_ok(),
+        }
+        let renewal = match inbox.clone() {
+            Inbox::Circuit(circuit) => Request::RenewCircuit { circuit },
+            Inbox::Operator(name) => Request::RenewService { name },
+        };
+        // A refusal that lasts also ends the read.
+        let _ = provider.ask(renewal).await;
+    }
+}
+
+fn offset(name: &str, text: &str) -> Result<u64, Refusal> {
+    text.trim().parse().map_err(|_| {
+        Refusal::invalid(format!(
+            "`{name}` is `{}`; give the offset of the last line that you have, or 0",
+            excerpt(text)
+        ))
+    })
+}
+
+fn follows(text: &str) -> Result<bool, Refusal> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "true" | "1" => Ok(true),
+        "false" | "0" => Ok(false),
+        _ => Err(Refusal::invalid(format!("`follow` is `{}`; write `true` or `false`", excerpt(text)))),
+    }
+}

@@ -1,0 +1,130 @@
+//! The API's connections: how many there may be, how dead ones are noticed, and how they end.
+
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::Body;
+use axum::http::Request;
+use hourglass_hcdl::HcdlLimits;
+use hourglass_provider::TokenTable;
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use super::body::BodyBudget;
+use super::guard::{Ends, Guard};
+use super::{Api, router};
+use crate::config::Config;
+use crate::handle::ProviderHandle;
+use crate::sockets::ACCEPT_PAUSE;
+
+/// Beside this, the API takes at most half of the descriptors, which leaves the rest for peers and files.
+const MAX_CONNECTIONS: u64 = 16 << 10;
+/// How long a connection may sit between requests. Longer than clients keep one in their pools.
+const IDLE: Duration = Duration::from_secs(120);
+/// A client that has vanished stops renewing its lease after about a minute.
+const KEEPALIVE: TcpKeepalive =
+    TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10)).with_retries(3);
+/// How long a refused upload is read and thrown away: in all, and with nothing coming.
+const DISCARD_LIMIT: Duration = Duration::from_secs(30);
+const DISCARD_SILENCE: Duration = Duration::from_secs(2);
+
+pub(crate) struct Server {
+    router: Router,
+    max_connections: usize,
+    stopping: watch::Receiver<bool>,
+}
+
+impl Server {
+    /// `descriptors` is how many the process may have open.
+    pub(crate) fn new(
+        config: &Config,
+        bound: SocketAddr,
+        descriptors: u64,
+        provider: ProviderHandle,
+        tokens: watch::Receiver<TokenTable>,
+        stopping: watch::Receiver<bool>,
+    ) -> Server {
+        let api = Api {
+            provider,
+            guard: Guard::new(config, bound, tokens),
+            budget: BodyBudget::new(config.max_body_bytes),
+            max_body_bytes: config.max_body_bytes,
+            max_item_bytes: config.settings.max_item_bytes,
+            hcdl_limits: HcdlLimits { max_bytes: config.max_hcdl_bytes, max_depth: config.max_depth },
+            stopping: stopping.clone(),
+        };
+        let max_connections = (descriptors / 2).min(MAX_CONNECTIONS) as usize;
+        Server { router: router(Arc::new(api)), max_connections, stopping }
+    }
+
+    /// Ends once the node is stopping and each request in hand has its answer.
+    pub(crate) async fn serve(self, listener: TcpListener) {
+        let mut connections = JoinSet::new();
+        let mut stopped = pin!(stopped(self.stopping.clone()));
+        loop {
+            tokio::select! {
+                () = &mut stopped => break,
+                Some(_) = connections.join_next() => {}
+                accepted = listener.accept(), if connections.len() < self.max_connections => match accepted {
+                    Ok((stream, _)) => {
+                        connections.spawn(converse(stream, self.router.clone(), self.stopping.clone()));
+                    }
+                    Err(error) => {
+                        tracing::debug!("could not accept a client: {error}");
+                        sleep(ACCEPT_PAUSE).await;
+                    }
+                },
+            }
+        }
+        drop(listener);
+        while connections.join_next().await.is_some() {}
+    }
+}
+
+pub(super) async fn stopped(mut stopping: watch::Receiver<bool>) {
+    let _ = stopping.wait_for(|stopping| *stopping).await;
+}
+
+async fn converse(mut stream: TcpStream, router: Router, stopping: watch::Receiver<bool>) -> std::io::Result<()> {
+    stream.set_nodelay(true)?;
+    SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE)?;
+    let ends = Ends { local: stream.local_addr()?.ip().to_canonical(), peer: stream.peer_addr()?.ip().to_canonical() };
+    let router = TowerToHyperService::new(router);
+    let service = service_fn(|request: Request<hyper::body::Incoming>| {
+        let mut request = request.map(Body::new);
+        request.extensions_mut().insert(ends);
+        router.call(request)
+    });
+    {
+        let mut builder = http1::Builder::new();
+        builder.timer(TokioTimer::new()).header_read_timeout(IDLE);
+        let mut connection = pin!(builder.serve_connection(TokioIo::new(&mut stream), service));
+        tokio::select! {
+            _ = &mut connection => {}
+            () = stopped(stopping) => {
+                connection.as_mut().graceful_shutdown();
+                return connection.await.map_err(std::io::Error::other);
+            }
+        }
+    }
+    timeout(DISCARD_LIMIT, discard_the_rest(stream)).await?
+}
+
+/// Closing a socket with unread bytes resets it, and a client that is still sending would never see its refusal.
+async fn discard_the_rest(mut stream: TcpStream) -> std::io::Result<()> {
+    stream.shutdown().await?;
+    let mut unwanted = vec![0; 16 << 10];
+    while timeout(DISCARD_SILENCE, stream.read(&mut unwanted)).await?? > 0 {}
+    Ok(())
+}

@@ -1,0 +1,16 @@
+//! Internal to Hourglass: a provider's real network, disk, clock and HTTP API.
+//!
+//! [`run`] drives one [`hourglass_provider::Provider`] and takes no protocol decisions. The provider, its connections
+//! and its API share one thread, so a reading is handed between threads only to be synced or, in a large body, decoded.
+
+mod config;
+mod driver;
+mod handle;
+mod http;
+mod network;
+mod node;
+mod sockets;
+mod storage;
+
+pub use config::{Config, ConfigError, check_config};
+pub use node::{NodeError, run};

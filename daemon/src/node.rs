@@ -1,0 +1,201 @@
+//! A node's life: take the data directory and the ports, serve, and stop on a signal.
+//!
+//! Whatever can be refused is refused before the provider starts, and whatever needs no directory before one is made.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use hourglass_provider::{Input, Provider, Resources, Role, StartError};
+use rustix::fs::Mode;
+use tokio::net::TcpListener;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::{mpsc, watch};
+use tokio::time::{sleep, timeout};
+
+use crate::config::{Config, HostPort};
+use crate::driver::{Clock, Driver, QUEUED_INPUTS};
+use crate::handle::ProviderHandle;
+use crate::http::Server;
+use crate::network::Network;
+use crate::sockets;
+use crate::storage::{DataDir, FileDisk, ShareStore, Syncer};
+
+/// A node whose invite is still pending answers after this long all the same, so that it can accept offline.
+const ADMISSION_WAIT: Duration = Duration::from_secs(3);
+/// How long the provider has to write everything down. What it has accepted is on disk already.
+const STOP_WAIT: Duration = Duration::from_secs(5);
+/// How long the last answers have to reach their clients.
+const LAST_ANSWERS_WAIT: Duration = Duration::from_secs(1);
+
+/// Why a node did not start, or did not stop cleanly.
+#[derive(Debug, thiserror::Error)]
+pub enum NodeError {
+    /// The owner's mistake, in a flag or the config.
+    #[error("{0}")]
+    Settings(String),
+    #[error("{0}")]
+    Failed(String),
+}
+
+/// Runs a node until SIGTERM or SIGINT. It sets the process's umask, descriptor limit and signal handlers.
+pub fn run(config: Config) -> Result<(), NodeError> {
+    // sled creates its files with whatever mode this leaves.
+    rustix::process::umask(Mode::RWXG | Mode::RWXO);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(cannot_start)?;
+    let outcome = runtime.block_on(async {
+        let signals = Signals::install().map_err(cannot_start)?;
+        Node::start(&config)?.run_until(signals.wait()).await
+    });
+    // A name lookup may hang for many seconds, and nobody needs its answer now.
+    runtime.shutdown_background();
+    outcome
+}
+
+/// A provider that has started, with all that drives it.
+pub(crate) struct Node {
+    driver: Driver,
+    inputs: mpsc::Sender<Input>,
+    server: Server,
+    api: TcpListener,
+    pub(crate) api_address: SocketAddr,
+    listening: Option<SocketAddr>,
+    stop: watch::Sender<bool>,
+    _data: DataDir,
+}
+
+impl Node {
+    pub(crate) fn start(config: &Config) -> Result<Node, NodeError> {
+        let descriptors = sockets::raise_descriptor_limit();
+        let api_address = resolve("api", &config.api)?;
+        let listen_address = resolve("listen", &config.listen_address())?;
+        let data = DataDir::open(&config.data_dir).map_err(|error| NodeError::Failed(error.to_string()))?;
+        let (api, api_address) = bind("api", api_address)?;
+        // A founder takes its port first, or a failed start would leave a network of one behind.
+        let is_founder = data.is_new() && config.settings.join.is_none();
+        let mut peers = is_founder.then(|| bind("listen", listen_address)).transpose()?;
+
+        let clock = Clock::start();
+        let mut provider = open_provider(config, &data, clock)?;
+        let mut share = None;
+        if provider.role() == Role::Core {
+            peers = Some(peers.map_or_else(|| bind("listen", listen_address), Ok)?);
+            share = Some(ShareStore::open(data.registry(), |key, value| provider.restore_share(key, value)));
+        } else if config.listen.is_some() || !config.advertise.is_empty() {
+            tracing::warn!("--listen and --advertise are ignored: {} is an edge, which only dials", provider.name());
+        }
+        let (listener, listening) = peers.unzip();
+        provider.start(sockets::addresses(&config.advertise, listening, api_address));
+
+        let (inputs, input_queue) = mpsc::channel(QUEUED_INPUTS);
+        let (handle, calls) = ProviderHandle::new();
+        let driver = Driver {
+            provider,
+            clock,
+            network: Network::start(data.secret_key(), listener, inputs.clone()).map_err(cannot_start)?,
+            syncer: Syncer::start(&data.log(), &inputs).map_err(cannot_start)?,
+            share,
+            inputs: input_queue,
+            calls,
+            waiting: BTreeMap::new(),
+            tokens: watch::Sender::default(),
+            admitted: watch::Sender::new(false),
+        };
+        let (stop, stopping) = watch::channel(false);
+        let server = Server::new(config, api_address, descriptors, handle, driver.tokens.subscribe(), stopping);
+        Ok(Node { driver, inputs, server, api, api_address, listening, stop, _data: data })
+    }
+
+    /// Serves until `stop_signal` ends, or the provider cannot go on.
+    pub(crate) async fn run_until(self, stop_signal: impl Future<Output = ()>) -> Result<(), NodeError> {
+        let Node { mut driver, inputs, server, api, api_address, listening, stop, _data } = self;
+        let listening = listening.map(|address| format!(", listening on {address}")).unwrap_or_default();
+        let ready = format!("hourglass: {} is ready: api http://{api_address}{listening}\n", driver.provider.name());
+        let may_serve = may_serve(driver.admitted.subscribe(), stop.subscribe());
+        let serving = tokio::spawn(async move {
+            if may_serve.await {
+                let _ = io::stderr().write_all(ready.as_bytes());
+                server.serve(api).await;
+            }
+        });
+        let stopping = async {
+            stop_signal.await;
+            stop.send_replace(true);
+            let _ = inputs.send(Input::Stop).await;
+            sleep(STOP_WAIT).await;
+            Err(format!("gave up waiting for the disk after {STOP_WAIT:?}; everything that was accepted is safe"))
+        };
+        let outcome = tokio::select! {
+            biased;
+            outcome = driver.run() => outcome,
+            outcome = stopping => outcome,
+        };
+        stop.send_replace(true);
+        let _ = tokio::join!(driver.finish(), timeout(LAST_ANSWERS_WAIT, serving));
+        outcome.inspect(|()| tracing::info!("stopped")).map_err(NodeError::Failed)
+    }
+}
+
+fn open_provider(config: &Config, data: &DataDir, clock: Clock) -> Result<Provider, NodeError> {
+    let mut seed = [0; 32];
+    getrandom::fill(&mut seed).map_err(cannot_start)?;
+    let resources = Resources { disk: Box::new(FileDisk::new(data.log())), secret_key: data.secret_key(), seed };
+    Provider::open(config.settings.clone(), resources, clock.read()).map_err(|error| match error {
+        StartError::Settings(cause) => NodeError::Settings(cause),
+        StartError::Storage(cause) => NodeError::Failed(format!("{}: {cause}", config.data_dir.display())),
+    })
+}
+
+/// Until this is true, clients wait in the API socket's backlog. It is false if the node stops first.
+async fn may_serve(mut admission: watch::Receiver<bool>, mut stopping: watch::Receiver<bool>) -> bool {
+    tokio::select! {
+        biased;
+        _ = stopping.wait_for(|stopping| *stopping) => false,
+        _ = timeout(ADMISSION_WAIT, admission.wait_for(|admitted| *admitted)) => true,
+    }
+}
+
+fn resolve(flag: &str, address: &HostPort) -> Result<SocketAddr, NodeError> {
+    sockets::resolve(address).map_err(|error| {
+        NodeError::Settings(format!("--{flag}: cannot resolve `{address}` ({error}); give an address of this machine"))
+    })
+}
+
+/// Also gives the address, with the port that the system picked if it was 0.
+fn bind(flag: &str, address: SocketAddr) -> Result<(TcpListener, SocketAddr), NodeError> {
+    let bound = sockets::listen(address).and_then(|listener| listener.local_addr().map(|bound| (listener, bound)));
+    bound.map_err(|error| {
+        NodeError::Failed(match error.kind() {
+            io::ErrorKind::AddrInUse => {
+                format!("{address} is already in use, perhaps by another node; stop that, or choose another --{flag}")
+            }
+            _ => format!("cannot listen on {address}: {error}; choose another --{flag}"),
+        })
+    })
+}
+
+fn cannot_start(error: impl Display) -> NodeError {
+    NodeError::Failed(format!("cannot start: {error}"))
+}
+
+struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl Signals {
+    fn install() -> io::Result<Signals> {
+        // Once SIGXFSZ has a handler, which outlives this listener, a write past `ulimit -f` fails as on a full disk.
+        drop(signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?);
+        Ok(Signals { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
+    }
+
+    async fn wait(mut self) {
+        tokio::select! {
+            _ = self.terminate.recv() => tracing::info!("stopping on SIGTERM"),
+            _ = self.interrupt.recv() => tracing::info!("stopping on SIGINT"),
+        }
+    }
+}

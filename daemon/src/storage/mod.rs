@@ -1,0 +1,18 @@
+//! Everything that a node keeps.
+//!
+//! ```text
+//! DATA_DIR/lock           held for as long as a node runs here
+//! DATA_DIR/identity.key   the node's secret key
+//! DATA_DIR/log/           the provider's files: the disk seam
+//! DATA_DIR/registry/      a core's share of the registry, in sled; it can be rebuilt
+//! ```
+
+mod data_dir;
+mod disk;
+mod share;
+mod syncer;
+
+pub(crate) use data_dir::DataDir;
+pub(crate) use disk::FileDisk;
+pub(crate) use share::ShareStore;
+pub(crate) use syncer::Syncer;

@@ -1,0 +1,95 @@
+//! Runs syncs off the provider's thread: one thread for each lane, so that housekeeping never delays an acceptance.
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::thread;
+use std::time::Duration;
+
+use hourglass_provider::Input;
+use hourglass_services::disk::{SyncJob, SyncLane};
+use tokio::sync::mpsc;
+
+use crate::sockets::is_out_of_descriptors;
+
+/// A failed sync is grave, so a shortage of descriptors is waited out for as long as a handshake may hold one.
+const OPEN_ATTEMPTS: u32 = 1000;
+const OPEN_PAUSE: Duration = Duration::from_millis(10);
+
+pub(crate) struct Syncer {
+    journal: SyncSender<SyncJob>,
+    checkpoint: SyncSender<SyncJob>,
+}
+
+impl Syncer {
+    /// Each job's outcome goes to `inputs`.
+    pub(crate) fn start(directory: &Path, inputs: &mpsc::Sender<Input>) -> io::Result<Syncer> {
+        let lane = |name| start_lane(name, directory.into(), inputs.clone());
+        Ok(Syncer { journal: lane("sync-journal")?, checkpoint: lane("sync-checkpoint")? })
+    }
+
+    /// A lane takes one job at a time. One more fails at once, with the input that says so.
+    pub(crate) fn submit(&self, job: SyncJob) -> Option<Input> {
+        let lane = job.lane;
+        let queue = match lane {
+            SyncLane::Journal => &self.journal,
+            SyncLane::Checkpoint => &self.checkpoint,
+        };
+        queue.try_send(job).err().map(|error| Input::Synced { lane, result: Err(io::Error::other(error.to_string())) })
+    }
+}
+
+fn start_lane(name: &str, directory: PathBuf, inputs: mpsc::Sender<Input>) -> io::Result<SyncSender<SyncJob>> {
+    let (queue, jobs) = sync_channel::<SyncJob>(1);
+    thread::Builder::new().name(name.into()).spawn(move || {
+        for job in jobs {
+            if inputs.blocking_send(Input::Synced { lane: job.lane, result: sync(&directory, &job) }).is_err() {
+                return;
+            }
+        }
+    })?;
+    Ok(queue)
+}
+
+fn sync(directory: &Path, job: &SyncJob) -> io::Result<()> {
+    for name in &job.files {
+        match open(&directory.join(name)) {
+            Ok(file) => file.sync_data()?,
+            // A file may be gone; but if the whole directory is, nothing that was written is safe.
+            Err(error) if error.kind() == io::ErrorKind::NotFound && directory.is_dir() => {}
+            Err(error) => return Err(error),
+        }
+    }
+    if job.directory { open(directory)?.sync_all() } else { Ok(()) }
+}
+
+fn open(path: &Path) -> io::Result<File> {
+    for _ in 1..OPEN_ATTEMPTS {
+        match File::open(path) {
+            Err(error) if is_out_of_descriptors(&error) => thread::sleep(OPEN_PAUSE),
+            result => return result,
+        }
+    }
+    File::open(path)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sync_skips_a_file_that_is_gone_but_not_a_directory_that_is() {
+        let root = tempfile::tempdir().unwrap();
+        std::fs::write(root.path().join("here"), "x").unwrap();
+        let (sender, mut inputs) = mpsc::channel(1);
+        let syncer = Syncer::start(root.path(), &sender).unwrap();
+        let job = |lane, directory| SyncJob { lane, files: vec!["gone".into(), "here".into()], directory };
+
+        assert!(syncer.submit(job(SyncLane::Checkpoint, true)).is_none());
+        assert!(matches!(inputs.blocking_recv(), Some(Input::Synced { lane: SyncLane::Checkpoint, result: Ok(()) })));
+        root.close().unwrap();
+        assert!(syncer.submit(job(SyncLane::Journal, false)).is_none());
+        assert!(matches!(inputs.blocking_recv(), Some(Input::Synced { lane: SyncLane::Journal, result: Err(_) })));
+    }
+}

@@ -1,0 +1,128 @@
+//! `hourglass node`: its flags and its log. The daemon reads each value, as it does the config file's.
+
+use std::io::IsTerminal;
+use std::path::PathBuf;
+
+use hourglass_daemon::{Config, ConfigError, NodeError};
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::util::SubscriberInitExt;
+
+use crate::failure::Failure;
+
+const LOG_VARIABLE: &str = "HOURGLASS_LOG";
+
+#[derive(clap::Args)]
+pub(crate) struct NodeArgs {
+    /// This provider's name [default: the invite's, or else the machine's]
+    #[arg(long, value_name = "N")]
+    name: Option<String>,
+    /// Where its key and its logs are kept [default: ./hourglass-data]
+    #[arg(long, value_name = "D")]
+    data_dir: Option<String>,
+    /// A file that takes each of these flags as a key; a flag wins over it
+    #[arg(long, value_name = "FILE.toml")]
+    config: Option<PathBuf>,
+    /// Join a network with a line from `hourglass invite`; ignored once it has been used here
+    #[arg(long, value_name = "INVITE")]
+    join: Option<String>,
+    /// Where a core listens for other providers [default: 0.0.0.0:16800]
+    #[arg(long, value_name = "HOST:PORT")]
+    listen: Option<String>,
+    /// Where others should dial this core; may be repeated [default: where it listens]
+    #[arg(long, value_name = "HOST:PORT")]
+    advertise: Vec<String>,
+    /// Where the HTTP API listens; anywhere but loopback it demands a token [default: 127.0.0.1:16801]
+    #[arg(long, value_name = "HOST:PORT")]
+    api: Option<String>,
+    /// More host names under which the API answers
+    #[arg(long, value_name = "H", num_args = 1..)]
+    allow_host: Vec<String>,
+    /// Web origins whose pages may use the API, such as http://localhost:3000
+    #[arg(long, value_name = "O", num_args = 1..)]
+    allow_origin: Vec<String>,
+    /// How long an edge may be away before its circuits and services are given up [default: 24h]
+    #[arg(long, value_name = "DUR")]
+    max_disconnect: Option<String>,
+    /// How long items are kept for circuits that ask for them later [default: 24h]
+    #[arg(long, value_name = "DUR")]
+    retain: Option<String>,
+    /// The most disk that items may take [default: 1GiB]
+    #[arg(long, value_name = "SIZE")]
+    buffer_limit: Option<String>,
+    /// What to do at the buffer limit [default: refuse]
+    #[arg(long, value_name = "refuse|drop-oldest")]
+    when_full: Option<String>,
+    /// The largest item, at most 64MiB [default: 1MiB]
+    #[arg(long, value_name = "SIZE", help_heading = "Limits")]
+    max_item_size: Option<String>,
+    /// The largest request body, at most 1GiB [default: 64MiB]
+    #[arg(long, value_name = "SIZE", help_heading = "Limits")]
+    max_body_size: Option<String>,
+    /// The largest HCDL text, at most 64MiB [default: 1MiB]
+    #[arg(long, value_name = "SIZE", help_heading = "Limits")]
+    max_hcdl_size: Option<String>,
+    /// The deepest nesting in HCDL and in JSON and XML items, at most 256 [default: 64]
+    #[arg(long, value_name = "N", help_heading = "Limits")]
+    max_depth: Option<String>,
+    /// The most predicates in an announcement [default: 256]
+    #[arg(long, value_name = "N", help_heading = "Limits")]
+    max_predicates: Option<String>,
+    /// The most idempotency keys that are remembered [default: 2000000]
+    #[arg(long, value_name = "N", help_heading = "Limits")]
+    max_idempotency_keys: Option<String>,
+}
+
+pub(crate) fn run(args: NodeArgs) -> Result<(), Failure> {
+    let config = configure(&args).map_err(Failure::bad_input)?;
+    start_log()?;
+    hourglass_daemon::run(config).map_err(|error| match error {
+        NodeError::Settings(_) => Failure::bad_input(error),
+        NodeError::Failed(_) => Failure::other(error),
+    })
+}
+
+fn configure(args: &NodeArgs) -> Result<Config, ConfigError> {
+    let mut config = args.config.as_deref().map(Config::from_file).transpose()?.unwrap_or_default();
+    for (flag, values) in [
+        ("name", args.name.as_slice()),
+        ("data-dir", args.data_dir.as_slice()),
+        ("join", args.join.as_slice()),
+        ("listen", args.listen.as_slice()),
+        ("advertise", &args.advertise),
+        ("api", args.api.as_slice()),
+        ("allow-host", &args.allow_host),
+        ("allow-origin", &args.allow_origin),
+        ("max-disconnect", args.max_disconnect.as_slice()),
+        ("retain", args.retain.as_slice()),
+        ("buffer-limit", args.buffer_limit.as_slice()),
+        ("when-full", args.when_full.as_slice()),
+        ("max-item-size", args.max_item_size.as_slice()),
+        ("max-body-size", args.max_body_size.as_slice()),
+        ("max-hcdl-size", args.max_hcdl_size.as_slice()),
+        ("max-depth", args.max_depth.as_slice()),
+        ("max-predicates", args.max_predicates.as_slice()),
+        ("max-idempotency-keys", args.max_idempotency_keys.as_slice()),
+    ] {
+        config.set_flag(flag, values)?;
+    }
+    Ok(config)
+}
+
+/// Only our own crates are heard: libp2p warns of every stranger that knocks.
+fn start_log() -> Result<(), Failure> {
+    let level = match std::env::var(LOG_VARIABLE).unwrap_or_default().trim() {
+        "" => LevelFilter::INFO,
+        level => level.parse().map_err(|_| {
+            Failure::bad_input(format!("{LOG_VARIABLE} must be one of off, error, warn, info, debug and trace"))
+        })?,
+    };
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
+        .with_target(false)
+        // Otherwise a log that cannot be written, as on a full disk, is itself reported with a panic.
+        .log_internal_errors(false);
+    let ours = Targets::new().with_target("hourglass", level);
+    tracing_subscriber::registry().with(lines).with(ours).try_init().map_err(Failure::other)
+}

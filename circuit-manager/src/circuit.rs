@@ -24,6 +24,8 @@ pub(crate) struct Managed {
     pub(crate) record: CircuitRecord,
     pub(crate) lease: Lease,
     pub(crate) phase: Phase,
+    /// Its application has yet to hear how the set-up ended, and hears by this time at the latest.
+    pub(crate) answer_by: Option<Time>,
     /// One for each need.
     pub(crate) searches: Vec<Search>,
     pub(crate) branches: BTreeMap<FlowId, Branch>,
@@ -103,7 +105,8 @@ impl Managed {
 
     pub(crate) fn new(record: CircuitRecord, lease: Lease, phase: Phase) -> Managed {
         let searches = record.needs.iter().map(|_| Search::default()).collect();
-        Managed { record, lease, phase, searches, branches: BTreeMap::new(), hosts: BTreeMap::new() }
+        let answer_by = matches!(phase, Phase::Resolving { .. }).then_some(Time::NEVER);
+        Managed { record, lease, phase, answer_by, searches, branches: BTreeMap::new(), hosts: BTreeMap::new() }
     }
 
     pub(crate) fn id(&self) -> CircuitId {

@@ -156,9 +156,7 @@ impl Manager {
     }
 
     pub fn delete(&mut self, id: CircuitId, context: &mut Context<'_>) {
-        if self.standing(id) == Some(Standing::SettingUp) {
-            self.events.push_back(Event::SetUp { circuit: id, result: Err(SetupError::Deleted) });
-        }
+        self.answer(id, Err(SetupError::Deleted));
         self.forget(id, context);
     }
 
@@ -189,6 +187,7 @@ impl Manager {
             let Some(circuit) = self.circuits.get(&id) else { continue };
             match circuit.phase {
                 Phase::Resolving { .. } | Phase::Linking { .. } => self.set_up(id, context),
+                Phase::Running if circuit.answer_by.is_some() => self.await_start(id, context),
                 Phase::Running if circuit.lease.expires() <= context.now.time => self.lapse(id, context),
                 Phase::Running => {
                     self.timers.ring_by(&id, circuit.lease.expires());

@@ -11,6 +11,7 @@ use hourglass_services::layer::{Description, Offer};
 use hourglass_services::lease::Lease;
 use hourglass_services::time::Time;
 
+use crate::assign::HostState;
 use crate::circuit::{Branch, CircuitRecord, Managed, Phase};
 use crate::need::{Need, NeedKind, resolve};
 use crate::plan::{Plan, Source};
@@ -121,8 +122,14 @@ impl Manager {
     }
 
     pub(crate) fn undo(&mut self, id: CircuitId, error: SetupError, context: &mut Context<'_>) {
+        self.answer(id, Err(error));
         self.forget(id, context);
-        self.events.push_back(Event::SetUp { circuit: id, result: Err(error) });
+    }
+
+    pub(crate) fn answer(&mut self, id: CircuitId, result: Result<(), SetupError>) {
+        if self.circuits.get_mut(&id).and_then(|circuit| circuit.answer_by.take()).is_some() {
+            self.events.push_back(Event::SetUp { circuit: id, result });
+        }
     }
 
     /// Once the registry has answered: picks the operators, makes the plan, and gives each source its branch.
@@ -175,6 +182,7 @@ impl Manager {
     fn start(&mut self, id: CircuitId, context: &mut Context<'_>) {
         let Some(circuit) = self.circuits.get_mut(&id) else { return };
         circuit.phase = Phase::Running;
+        circuit.answer_by = Some(context.now.time + STRAGGLER_LIMIT);
         circuit.lease.renew(context.now.time);
         circuit.save(context.storage);
         circuit.branches.keys().for_each(|flow| circuit.save_branch(*flow, context.storage));
@@ -182,7 +190,21 @@ impl Manager {
         circuit.list(context);
         tracing::info!(circuit = %id, name = circuit.record.owner.name, "a circuit is running");
         self.stirred.insert(id);
-        self.events.push_back(Event::SetUp { circuit: id, result: Ok(()) });
+    }
+
+    /// The application is answered once every host has started, so that what it publishes next travels together with
+    /// what other circuits get.
+    pub(crate) fn await_start(&mut self, id: CircuitId, context: &mut Context<'_>) {
+        let Some(circuit) = self.circuits.get(&id) else { return };
+        match circuit.answer_by.filter(|by| *by > context.now.time && circuit.hosts.values().any(HostState::is_awaited))
+        {
+            Some(by) => self.timers.ring_by(&id, by),
+            None => {
+                self.renew(id, context);
+                self.answer(id, Ok(()));
+                self.stirred.insert(id);
+            }
+        }
     }
 
     /// Takes up a circuit that was read from disk.

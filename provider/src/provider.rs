@@ -29,6 +29,7 @@ pub struct Provider {
     clock: Clock,
     random: Random,
     life: Life,
+    has_turned: bool,
     waiting: VecDeque<Input>,
     outputs: VecDeque<Output>,
 }
@@ -67,6 +68,7 @@ impl Provider {
             clock: Clock::resume(storage.clock(), clocks),
             random,
             life: Life::Recovering(Box::new(storage)),
+            has_turned: false,
             waiting: VecDeque::new(),
             outputs: VecDeque::new(),
         };
@@ -136,6 +138,7 @@ impl Provider {
     }
 
     pub fn turn(&mut self, clocks: Clocks) {
+        self.has_turned = true;
         self.life = match std::mem::replace(&mut self.life, Life::Over) {
             Life::Broken(storage) if !storage.is_syncing() => match storage.reopen(self.random.number()) {
                 Ok((storage, recovery)) => {
@@ -196,7 +199,7 @@ impl Provider {
         let time = match &self.life {
             Life::Running(node) => node.deadline(),
             Life::Broken(storage) if !storage.is_syncing() => Time::ZERO,
-            Life::Recovering(storage) if !storage.is_recovering() => Time::ZERO,
+            Life::Recovering(storage) if !storage.is_recovering() || !self.has_turned => Time::ZERO,
             Life::Broken(_) | Life::Recovering(_) | Life::Over => Time::NEVER,
         };
         // A driver adds this to a moment of its own, which must not overflow.

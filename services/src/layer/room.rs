@@ -121,10 +121,9 @@ impl ServiceLayer {
     }
 
     fn has_disk_for(&mut self, wanted: u64) -> bool {
-        if self.storage.has_room(wanted + DISK_MARGIN) {
-            return true;
+        if self.storage.lacks_space_for(wanted + DISK_MARGIN) {
+            self.free(2 * (wanted + DISK_MARGIN), Tier::Delivered);
         }
-        self.free(2 * (wanted + DISK_MARGIN), Tier::Delivered);
         self.storage.has_room(wanted)
     }
 

@@ -230,7 +230,7 @@ impl Storage {
     fn after_dropping(&mut self, bytes: u64) {
         self.checkpoints.count_dropped(bytes);
         // Recording the change may need the very space that these files take.
-        if matches!(self.health, Health::Failing { .. }) {
+        if matches!(self.health, Health::Failing { .. }) && !self.has_space(0) {
             self.files.remove_segments(self.open.dropped_segments.drain(..));
         }
     }

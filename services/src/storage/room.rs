@@ -33,8 +33,13 @@ impl Room {
 impl Storage {
     /// Whether frames of this size can be appended. If space is short, a checkpoint gives back the journal's.
     pub fn has_room(&mut self, bytes: u64) -> bool {
+        !self.is_failing() && !self.is_backed_up() && !self.lacks_space_for(bytes)
+    }
+
+    /// Whether freeing logs could help, which it cannot where a disk fails for another reason.
+    pub fn lacks_space_for(&mut self, bytes: u64) -> bool {
         // Each frame is written twice: to the journal, and to its segment.
-        !self.is_failing() && !self.is_backed_up() && self.has_space(bytes.saturating_mul(2))
+        !self.has_space(bytes.saturating_mul(2))
     }
 
     pub(super) fn has_space(&mut self, bytes: u64) -> bool {

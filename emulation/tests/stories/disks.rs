@@ -1,0 +1,128 @@
+//! Disks that fill, fail, are damaged, wiped or restored.
+
+use hourglass_provider::api::{Answer, IdempotencyKey, Inbox, ProblemKind, Request};
+use hourglass_services::disk::Disk;
+
+use crate::city::*;
+
+#[test]
+fn items_after_a_wipe_or_a_restore_are_not_taken_for_repeats() {
+    for wiped in [true, false] {
+        let mut city = City::with_ambulance(|_| {});
+        let mut doctor = city.open("hospital", "", VITALS);
+        city.publish("amb", "oximeter", 0..500);
+        city.stop("amb");
+        let backup = city.host("amb").disk.backup();
+        city.restart("amb");
+        city.publish("amb", "oximeter", 500..1000);
+        city.run_for(seconds(1));
+
+        if wiped {
+            city.edge("amb", "hospital");
+            city.announce("amb", "oximeter", offer("vitals"));
+        } else {
+            city.host("amb").disk = backup;
+            city.restart("amb");
+        }
+        city.publish("amb", "oximeter", 1000..1010);
+        city.consume(&mut doctor, seconds(2));
+        assert_eq!((doctor.numbers(), doctor.gaps()), (Vec::from_iter(0..1010), vec![(None, "wiped or restored")]));
+    }
+}
+
+#[test]
+fn a_reader_is_told_when_a_restored_node_never_wrote_its_position() {
+    let mut city = City::with_ambulance(|_| {});
+    let mut doctor = city.open("hospital", "", VITALS);
+    city.publish("amb", "oximeter", 0..10);
+    city.run_for(seconds(1));
+    city.stop("hospital");
+    let backup = city.host("hospital").disk.backup();
+    city.restart("hospital");
+    city.publish("amb", "oximeter", 10..20);
+    city.run_for(seconds(2));
+    city.read(&mut doctor);
+
+    city.host("hospital").disk = backup;
+    city.restart("hospital");
+    city.run_for(seconds(2));
+    let mut read_after =
+        |offset| city.page("hospital", Inbox::Circuit(doctor.id.clone()), Some(offset), doctor.log.clone());
+    assert_eq!(read_after(20).unwrap_err().kind, ProblemKind::Conflict);
+    assert_eq!(read_after(10).unwrap().0.len(), 10, "the producer gives again what the restore lost");
+}
+
+#[test]
+fn a_full_or_failing_disk_refuses_goes_on_delivering_and_recovers_by_itself() {
+    for full in [true, false] {
+        let mut city = City::with_ambulance(|_| {});
+        let mut doctor = city.open("hospital", "", VITALS);
+        city.cut("amb");
+        city.publish("amb", "oximeter", 0..1000);
+        let disk = city.host("amb").disk.clone();
+        if full {
+            disk.set_capacity(Some(disk.used_bytes()))
+        } else {
+            disk.fail_syncs(true)
+        }
+        for _ in 0..2 {
+            assert_eq!(city.try_publish("amb", "oximeter", 9000..9010).unwrap_err().kind, ProblemKind::Full);
+            city.run_for(seconds(1));
+            city.restart("amb");
+        }
+        city.heal("amb");
+        city.consume(&mut doctor, seconds(5));
+        doctor.assert_whole(0..1000);
+
+        disk.set_capacity(None);
+        disk.fail_syncs(false);
+        city.time_until(|city| city.try_publish("amb", "oximeter", 1000..1010).is_ok());
+        city.consume(&mut doctor, seconds(1));
+        doctor.assert_whole(0..1010);
+    }
+}
+
+#[test]
+fn damage_in_a_log_costs_only_the_damaged_batch() {
+    let mut city = City::with_ambulance(|_| {});
+    let mut doctor = city.open("hospital", "", VITALS);
+    city.cut("amb");
+    (0..10).for_each(|batch| city.publish("amb", "oximeter", batch * 100..batch * 100 + 100));
+    city.stop("amb");
+    let mut disk = city.host("amb").disk.clone();
+    let (segment, length) = disk.list().unwrap().into_iter().find(|(name, _)| name.starts_with("segment")).unwrap();
+    disk.flip_bit(&segment, length * 45 / 100);
+
+    city.restart("amb");
+    city.heal("amb");
+    city.consume(&mut doctor, seconds(6));
+    assert_eq!(
+        (doctor.numbers(), doctor.gaps()),
+        (Vec::from_iter((0..400).chain(500..1000)), vec![(Some(100), "damaged")])
+    );
+}
+
+#[test]
+fn an_idempotency_key_holds_across_a_power_cut_and_is_not_used_up_by_a_refusal() {
+    let mut city = City::with_ambulance(|settings| settings.retain = seconds(60));
+    let mut doctor = city.open("hospital", "", VITALS);
+    let post = |city: &mut City, fingerprint| {
+        let key = Some(IdempotencyKey { key: b"first".to_vec(), fingerprint });
+        let answer =
+            city.ask("amb", Request::Accept { name: "oximeter".parse().unwrap(), batches: readings(0..10), key });
+        answer.map(|answer| matches!(answer, Answer::Accepted { count: 10 })).map_err(|problem| problem.kind)
+    };
+    city.host("amb").disk.fail_syncs(true);
+    assert_eq!(post(&mut city, 1), Err(ProblemKind::Full));
+    city.host("amb").disk.fail_syncs(false);
+    city.run_for(seconds(2));
+    assert_eq!(post(&mut city, 1), Ok(true));
+    city.cut_power("amb");
+    city.restart("amb");
+    assert_eq!((post(&mut city, 1), post(&mut city, 2)), (Ok(true), Err(ProblemKind::KeyReused)));
+    city.consume(&mut doctor, seconds(2));
+    doctor.assert_whole(0..10);
+
+    city.run_for(seconds(70));
+    assert_eq!(post(&mut city, 2), Ok(true), "a key is kept for --retain");
+}

@@ -1,0 +1,122 @@
+//! Who gets in, and who gets what.
+
+use hourglass_provider::Role;
+use hourglass_provider::api::{Announcement, ProblemKind, Request};
+
+use crate::city::*;
+
+fn only_for(provider: &str) -> Announcement {
+    Announcement { allow: Some([provider.parse().unwrap()].into()), ..offer("vitals") }
+}
+
+#[test]
+fn an_invite_admits_one_key_and_a_fresh_one_replaces_it() {
+    let mut city = City::with_seed(1);
+    let invited = city.invite("amb", Role::Edge, "hospital");
+    for host in ["amb", "thief"] {
+        city.add(host, invited.clone());
+        city.restart(host);
+        city.run_for(seconds(1));
+        city.cut_power("hospital");
+        city.restart("hospital");
+    }
+    assert!(city.host("thief").fatal.as_ref().unwrap().contains("already been used"));
+    city.time_until(|city| city.is_connected("amb", "hospital"));
+
+    let again = city.invite("amb", Role::Edge, "hospital");
+    city.add("spare", again);
+    city.restart("spare");
+    city.run_for(seconds(3));
+    assert!(city.is_connected("spare", "hospital") && !city.is_connected("amb", "hospital"));
+    assert!(city.status("amb").warnings[0].contains("another key"));
+}
+
+#[test]
+fn a_revoked_member_gets_nothing_through_any_core_until_it_is_invited_back() {
+    let mut city = City::with_ambulance(|_| {});
+    city.core("clinic", "hospital");
+    city.edge("phone", "hospital");
+    let mut doctor = city.open("phone", "", VITALS);
+    city.must("clinic", Request::Revoke { name: "phone".parse().unwrap() });
+    city.run_for(millis(100));
+    city.publish("amb", "oximeter", 0..10);
+    city.consume(&mut doctor, seconds(20));
+    assert!(doctor.numbers().is_empty() && city.circuits("amb").is_empty());
+    assert!(city.status("phone").warnings[0].contains("revoked"));
+
+    city.host("phone").settings = city.invite("phone", Role::Edge, "hospital");
+    city.restart("phone");
+    city.consume(&mut doctor, seconds(2));
+    doctor.assert_whole(0..10);
+}
+
+#[test]
+fn the_producers_own_provider_enforces_allow_and_a_store_does_not_get_round_it() {
+    let mut city = City::with_ambulance(|_| {});
+    city.core("insurer", "hospital");
+    let mut snooper = city.open("insurer", "", VITALS);
+    city.announce("amb", "oximeter", only_for("hospital"));
+    let mut doctor = city.open("hospital", "", &format!(r#"<store topic="history">{VITALS}</store>"#));
+    city.publish("amb", "oximeter", 0..10);
+    city.consume(&mut snooper, seconds(5));
+    city.read(&mut doctor);
+    doctor.assert_whole(0..10);
+    assert_eq!((snooper.numbers(), snooper.gaps()), (vec![], vec![(None, "not allowed")]));
+
+    for input in [VITALS, r#"<producer topic="history"/>"#] {
+        assert_eq!(city.try_open("insurer", None, &hcdl("", input)).err().unwrap().kind, ProblemKind::Forbidden);
+    }
+}
+
+#[test]
+fn of_two_running_copies_one_is_refused_and_keeps_its_items_for_later() {
+    let mut city = City::with_ambulance(|_| {});
+    city.core("clinic", "hospital");
+    let mut doctor = city.open("hospital", "", VITALS);
+    city.publish("amb", "oximeter", 0..10);
+    let original = city.host("amb");
+    let (settings, disk, secret_key) = (original.settings.clone(), original.disk.backup(), original.secret_key);
+    let copy = city.add("copy", settings);
+    (copy.disk, copy.secret_key) = (disk, secret_key);
+    city.restart("copy");
+    city.publish("copy", "oximeter", 20..30);
+    city.publish("amb", "oximeter", 10..20);
+    city.consume(&mut doctor, seconds(20));
+    doctor.assert_whole(0..20);
+    assert!(city.status("copy").warnings[0].contains("another running copy"));
+
+    city.kill("amb");
+    city.consume(&mut doctor, seconds(20));
+    assert_eq!(doctor.numbers(), Vec::from_iter(0..30));
+}
+
+#[test]
+fn the_network_outlives_its_founder_and_every_core_that_a_member_ever_met() {
+    let mut city = City::with_ambulance(|_| {});
+    city.core("clinic", "hospital");
+    city.cut("amb");
+    city.stop("hospital");
+    city.core("archive", "clinic");
+    city.run_for(seconds(5));
+    assert_eq!(city.services("archive", "vitals"), [("amb/oximeter".to_owned(), false)]);
+
+    // The founder returns to find only a core that was admitted while it was away.
+    city.kill("clinic");
+    city.restart("hospital");
+    city.time_until(|city| city.is_connected("hospital", "archive"));
+    city.heal("amb");
+    city.run_for(seconds(3));
+    city.cut_power("hospital");
+    city.time_until(|city| city.is_connected("amb", "archive"));
+    city.run_for(seconds(1));
+    assert_eq!(city.services("archive", "vitals"), [("amb/oximeter".to_owned(), true)]);
+}
+
+#[test]
+fn only_a_core_may_invite_or_revoke() {
+    let mut city = City::with_ambulance(|_| {});
+    let name = || "hospital".parse().unwrap();
+    for request in [Request::Invite { name: name(), role: Role::Edge }, Request::Revoke { name: name() }] {
+        assert_eq!(city.ask("amb", request).unwrap_err().kind, ProblemKind::Forbidden);
+    }
+}

@@ -1,0 +1,115 @@
+//! Applications' own operators, through the input and commit requests.
+
+use hourglass_provider::api::{
+    Announcement, Answer, Commit, Inbox, Outputs, Problem, ProblemKind, Request, ServiceRole,
+};
+
+use crate::city::*;
+
+pub const THROUGH_TRIAGE: &str = r#"<operator topic="triage"><producer topic="vitals" wait="true"/></operator>"#;
+
+pub fn triage() -> Announcement {
+    Announcement { role: ServiceRole::Operator, ..offer("triage") }
+}
+
+fn commit(city: &mut City, host: &str, offset: u64, outputs: Vec<Outputs>) -> Result<Answer, Problem> {
+    let commit = Commit { offset, outputs, state: Some(offset.to_string()), log: None };
+    city.ask(host, Request::Commit { name: "triage".parse().unwrap(), commit })
+}
+
+/// Passes each reading on to the circuits that it came on.
+pub fn pass_on(city: &mut City, host: &str) -> Result<Answer, Problem> {
+    let (lines, through, ..) = city.page(host, Inbox::Operator("triage".parse().unwrap()), None, None)?;
+    let output = |line: &serde_json::Value| {
+        let n = line["data"]["n"].as_u64()?;
+        Some(Outputs {
+            batches: readings(n..n + 1),
+            circuits: serde_json::from_value(line["circuits"].clone()).unwrap(),
+        })
+    };
+    commit(city, host, through, lines.iter().filter_map(output).collect())
+}
+
+fn with_triage() -> City {
+    let mut city = City::with_ambulance(|_| {});
+    city.core("dispatch", "hospital");
+    city.announce("dispatch", "triage", triage());
+    city
+}
+
+#[test]
+fn an_operator_gets_a_shared_item_once_and_addresses_its_output_to_chosen_circuits() {
+    let mut city = with_triage();
+    city.edge("phone", "hospital");
+    let (mut ward, mut phone) = (city.open("hospital", "", THROUGH_TRIAGE), city.open("phone", "", THROUGH_TRIAGE));
+    city.publish("amb", "oximeter", 0..1);
+    city.run_for(millis(200));
+    let (input, ..) = city.page("dispatch", Inbox::Operator("triage".parse().unwrap()), None, None).unwrap();
+    assert_eq!((input.len(), input[0]["circuits"].as_array().unwrap().len(), &input[0]["input"]), (1, 2, &0.into()));
+
+    for expected in [true, false] {
+        let outputs = vec![
+            Outputs { batches: readings(10..11), circuits: Some(vec![phone.id.clone()]) },
+            Outputs { batches: readings(11..12), circuits: None },
+        ];
+        assert!(
+            matches!(commit(&mut city, "dispatch", 1, outputs), Ok(Answer::Committed { committed, .. }) if committed == expected)
+        );
+        city.cut_power("dispatch");
+        city.restart("dispatch");
+    }
+    city.consume(&mut ward, seconds(6));
+    city.read(&mut phone);
+    assert_eq!((ward.numbers(), phone.numbers()), (vec![11], vec![10, 11]));
+    assert_eq!(commit(&mut city, "dispatch", 2, Vec::new()).unwrap_err().kind, ProblemKind::Invalid);
+}
+
+#[test]
+fn a_gap_before_an_operator_reaches_the_consumer_and_until_waits_for_its_commit() {
+    let mut city = with_triage();
+    city.host("amb").settings.retain = seconds(10);
+    city.restart("amb");
+    city.publish("amb", "oximeter", 0..5);
+    city.run_for(seconds(15));
+    city.publish("amb", "oximeter", 5..10);
+    let mut report = city.open("hospital", r#"from="start" until="now""#, THROUGH_TRIAGE);
+    city.consume(&mut report, seconds(1));
+    assert!(!report.complete);
+
+    pass_on(&mut city, "dispatch").unwrap();
+    city.consume(&mut report, seconds(1));
+    assert_eq!(
+        (report.gaps(), report.numbers(), report.complete),
+        (vec![(Some(5), "expired")], Vec::from_iter(5..10), true)
+    );
+    assert_eq!(report.lines[1]["seq"], 1);
+}
+
+#[test]
+fn an_operator_whose_provider_was_wiped_gets_its_circuit_back_and_the_consumer_is_told() {
+    let mut city = with_triage();
+    let mut ward = city.open("hospital", "", THROUGH_TRIAGE);
+    city.publish("amb", "oximeter", 0..5);
+    city.run_for(seconds(2));
+    pass_on(&mut city, "dispatch").unwrap();
+    city.run_for(seconds(1));
+
+    city.core("dispatch", "hospital");
+    city.announce("dispatch", "triage", triage());
+    city.publish("amb", "oximeter", 5..10);
+    city.run_for(seconds(10));
+    pass_on(&mut city, "dispatch").unwrap();
+    city.consume(&mut ward, seconds(1));
+    assert_eq!((ward.numbers(), ward.gaps()), (Vec::from_iter(0..10), vec![(None, "wiped or restored")]));
+}
+
+#[test]
+fn a_service_whose_announced_schema_does_not_fit_the_link_is_not_used() {
+    let mut city = with_triage();
+    city.announce("amb", "oximeter", Announcement { schema: Some("vitals2".into()), ..offer("vitals") });
+    let input = format!(
+        r#"<operator topic="triage"><inschema0 v="vitals1"/><filter where="n > 0">{VITALS}</filter></operator>"#
+    );
+    let refusal = city.try_open("hospital", None, &hcdl("", &input)).err().unwrap();
+    assert!(refusal.detail.contains("`amb/oximeter` gives the schema `vitals2`"), "{refusal}");
+}

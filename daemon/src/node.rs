@@ -8,7 +8,7 @@ use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use hourglass_provider::{Input, Provider, Resources, Role, StartError};
+use hourglass_provider::{Input, Provider, Resources, Role, StartError, TokenTable};
 use rustix::fs::Mode;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -94,7 +94,8 @@ impl Node {
         let driver = Driver {
             provider,
             clock,
-            network: Network::start(data.secret_key(), listener, inputs.clone()).map_err(cannot_start)?,
+            network: Network::start(data.secret_key(), listener, config.dial_via.clone(), inputs.clone())
+                .map_err(cannot_start)?,
             syncer: Syncer::start(&data.log(), &inputs).map_err(cannot_start)?,
             share,
             inputs: input_queue,
@@ -113,7 +114,7 @@ impl Node {
         let Node { mut driver, inputs, server, api, api_address, listening, stop, _data } = self;
         let listening = listening.map(|address| format!(", listening on {address}")).unwrap_or_default();
         let ready = format!("hourglass: {} is ready: api http://{api_address}{listening}\n", driver.provider.name());
-        let may_serve = may_serve(driver.admitted.subscribe(), stop.subscribe());
+        let may_serve = may_serve(driver.tokens.subscribe(), driver.admitted.subscribe(), stop.subscribe());
         let serving = tokio::spawn(async move {
             if may_serve.await {
                 let _ = io::stderr().write_all(ready.as_bytes());
@@ -149,11 +150,21 @@ fn open_provider(config: &Config, data: &DataDir, clock: Clock) -> Result<Provid
 }
 
 /// Until this is true, clients wait in the API socket's backlog. It is false if the node stops first.
-async fn may_serve(mut admission: watch::Receiver<bool>, mut stopping: watch::Receiver<bool>) -> bool {
+async fn may_serve(
+    mut tokens: watch::Receiver<TokenTable>,
+    mut admission: watch::Receiver<bool>,
+    mut stopping: watch::Receiver<bool>,
+) -> bool {
+    let is_ready = async {
+        // However long recovery takes: with no tokens yet, the guard would refuse good ones and offer a first one.
+        let has_tokens = tokens.changed().await.is_ok();
+        let _ = timeout(ADMISSION_WAIT, admission.wait_for(|admitted| *admitted)).await;
+        has_tokens
+    };
     tokio::select! {
         biased;
         _ = stopping.wait_for(|stopping| *stopping) => false,
-        _ = timeout(ADMISSION_WAIT, admission.wait_for(|admitted| *admitted)) => true,
+        is_ready = is_ready => is_ready,
     }
 }
 

@@ -12,7 +12,7 @@ use std::str::FromStr;
 use hourglass_hcdl::{parse_duration, parse_size};
 use hourglass_provider::{ITEM_LIMIT_CEILING, Settings};
 
-pub(crate) use self::values::{HostPort, Origin, split_host};
+pub(crate) use self::values::{Detours, HostPort, Origin, split_host};
 use crate::sockets;
 
 /// Parsers recurse, and this many levels fit on any thread's stack.
@@ -27,6 +27,7 @@ pub struct Config {
     pub(crate) data_dir: PathBuf,
     pub(crate) listen: Option<HostPort>,
     pub(crate) advertise: Vec<HostPort>,
+    pub(crate) dial_via: Detours,
     pub(crate) api: HostPort,
     pub(crate) allow_hosts: Vec<String>,
     pub(crate) allow_origins: Vec<Origin>,
@@ -58,11 +59,12 @@ enum Setter {
     Many(fn(&mut Config, &[String]) -> Result<(), String>),
 }
 
-const KEYS: [(&str, Setter); 18] = [
+const KEYS: [(&str, Setter); 19] = [
     ("name", Setter::One(|config, text| set(&mut config.settings.name, parse(text).map(Some)))),
     ("data-dir", Setter::One(|config, text| set(&mut config.data_dir, values::directory(text)))),
     ("listen", Setter::One(|config, text| set(&mut config.listen, parse(text).map(Some)))),
     ("advertise", Setter::Many(|config, texts| set(&mut config.advertise, each(texts, values::dialable)))),
+    ("dial-via", Setter::Many(|config, texts| set(&mut config.dial_via, each(texts, values::detour).map(Detours)))),
     ("api", Setter::One(|config, text| set(&mut config.api, parse(text)))),
     ("join", Setter::One(|config, text| set(&mut config.settings.join, parse(text).map(Some)))),
     (
@@ -92,6 +94,7 @@ impl Default for Config {
             data_dir: "hourglass-data".into(),
             listen: None,
             advertise: Vec::new(),
+            dial_via: Detours::default(),
             api: HostPort { host: "127.0.0.1".into(), port: 16801 },
             allow_hosts: Vec::new(),
             allow_origins: Vec::new(),

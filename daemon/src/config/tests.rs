@@ -10,6 +10,7 @@ name = "ward-3"
 data_dir = "data"
 listen = "[::]:17000"
 advertise = "ward-3.example.org:17000"
+dial-via = "Core.example.org:16800 = [::1]:9000"
 Allow-Host = ["gateway.local:8080", "::1"]
 allow_origin = "HTTPS://console.example.org:443/"
 retain = "2 days"
@@ -36,6 +37,8 @@ fn a_file_means_the_same_however_it_was_saved() {
         assert_eq!(config.data_dir, root.path().join("data"));
         assert_eq!(config.listen_address().to_string(), "[::]:17000");
         assert_eq!(config.advertise, ["ward-3.example.org:17000".parse().unwrap()]);
+        assert_eq!(config.dial_via.route("core.example.org:16800".into()), "[::1]:9000");
+        assert_eq!(config.dial_via.route("core.example.org:16802".into()), "core.example.org:16802");
         assert_eq!(config.allow_hosts, ["gateway.local", "::1"]);
         assert_eq!(config.allow_origins, ["https://console.example.org".parse().unwrap()]);
         assert_eq!(config.settings.retain, Duration::from_secs(2 * 86_400));
@@ -71,6 +74,7 @@ fn a_fault_names_its_line_and_key() {
         ("api = 16801", "`api`: `16801` is not HOST:PORT"),
         ("listen = '0.0.0.0:65536'", "`listen`: `0.0.0.0:65536` is not HOST:PORT"),
         ("advertise = '0.0.0.0:16800'", "`advertise`: nobody can dial"),
+        ("dial-via = '127.0.0.1:9000'", "`dial-via`: `127.0.0.1:9000` is not CORE=OTHER"),
         ("allow-origin = '*'", "`allow-origin`: `*` is not an origin"),
         ("allow-host = 'http://a'", "`allow-host`: `http://a` is not a host"),
         ("max-item-size = '65MiB'", "`max-item-size`: it can be at most 64 MiB"),

@@ -18,6 +18,18 @@ pub(crate) struct HostPort {
     pub(crate) port: u16,
 }
 
+/// Addresses that cores advertise, each with the one to dial in its place.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Detours(pub(super) Vec<(HostPort, HostPort)>);
+
+impl Detours {
+    pub(crate) fn route(&self, address: String) -> String {
+        let wanted = address.parse::<HostPort>().ok();
+        let detour = self.0.iter().find(|(advertised, _)| Some(advertised) == wanted.as_ref());
+        detour.map_or(address, |(_, other)| other.to_string())
+    }
+}
+
 /// The scheme, host and port of a web page. Two spellings of one origin are equal.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Origin {
@@ -90,6 +102,13 @@ pub(super) fn dialable(text: &str) -> Result<HostPort, String> {
         return Err(format!("nobody can dial `{address}`; give the host and port at which others reach this node"));
     }
     Ok(address)
+}
+
+pub(super) fn detour(text: &str) -> Result<(HostPort, HostPort), String> {
+    let (advertised, other) = text.split_once('=').ok_or_else(|| {
+        format!("`{}` is not CORE=OTHER; write it as `core.example.org:16800=127.0.0.1:9000`", excerpt(text))
+    })?;
+    Ok((dialable(advertised.trim())?, dialable(other.trim())?))
 }
 
 /// A port is dropped, since an allowed host is allowed on any.

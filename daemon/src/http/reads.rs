@@ -13,7 +13,7 @@ use axum::response::{IntoResponse, Response};
 use hourglass_hcdl::{LeaseTerm, ServiceName, excerpt};
 use hourglass_provider::api::{Answer, Inbox, LineStyle, Page, Request};
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::Refusal;
 use super::access::{Access, Reader};
@@ -135,27 +135,32 @@ impl OpenRead {
     }
 }
 
-/// Renews at every third of the lease, and once more when the read closes, so that the client has a whole lease in
+/// Renews at once, at every third of the lease, and when the read closes, so that the client has a whole lease in
 /// which to come back.
 async fn keep_renewing(provider: ProviderHandle, inbox: Inbox, mut lease: watch::Receiver<LeaseTerm>) {
-    let mut is_open = true;
-    while is_open {
-        let term = *lease.borrow_and_update();
-        let third = match term {
+    let renewal = || match inbox.clone() {
+        Inbox::Circuit(circuit) => Request::RenewCircuit { circuit },
+        Inbox::Operator(name) => Request::RenewService { name },
+    };
+    loop {
+        // A refusal that lasts also ends the read.
+        let _ = provider.ask(renewal()).await;
+        let third = match *lease.borrow_and_update() {
             LeaseTerm::For(term) => (term / 3).max(SHORTEST_RENEWAL),
             LeaseTerm::Forever => Duration::MAX,
         };
-        tokio::select! {
-            () = sleep(third) => {}
-            changed = lease.changed() => is_open = changed.is_ok(),
+        if let Ok(Err(_closed)) = timeout(third, lease.changed()).await {
+            break;
         }
-        let renewal = match inbox.clone() {
-            Inbox::Circuit(circuit) => Request::RenewCircuit { circuit },
-            Inbox::Operator(name) => Request::RenewService { name },
-        };
-        // A refusal that lasts also ends the read.
-        let _ = provider.ask(renewal).await;
     }
+    // An operator that ends itself and then hangs up must stay ended, and a renewal would revive it.
+    if let Inbox::Operator(name) = &inbox
+        && let Ok(Answer::Service(service)) = provider.ask(Request::Service { name: name.clone() }).await
+        && service.listing.ended
+    {
+        return;
+    }
+    let _ = provider.ask(renewal()).await;
 }
 
 fn offset(name: &str, text: &str) -> Result<u64, Refusal> {

@@ -232,3 +232,17 @@ async fn stalled_uploads_give_way_to_one_that_is_moving() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn an_operator_that_ends_itself_is_not_revived_by_closing_its_read() {
+    with_node(&[], async |client| {
+        client.send("PUT /v1/services/op", &[], r#"{"topics":["t"],"role":"operator"}"#).await;
+        let read = client.begin("GET /v1/services/op/input", &[]).await;
+        read.peek(&mut [0]).await.unwrap();
+        assert_eq!(client.send("DELETE /v1/services/op", &[], "").await.status, 204);
+        drop(read);
+        sleep(Duration::from_millis(200)).await;
+        assert_eq!(client.send("GET /v1/services/op", &[], "").await.body["ended"], true);
+    })
+    .await;
+}

@@ -22,6 +22,7 @@ use tokio::sync::{mpsc, watch};
 
 use self::pipe::Pipes;
 use self::switchboard::Switchboard;
+use crate::config::Detours;
 
 /// Dials wait here only until the swarm's task next runs, so this is far more than one turn asks for.
 const QUEUED_DIALS: usize = 1024;
@@ -41,12 +42,13 @@ impl Network {
     pub(crate) fn start(
         secret_key: [u8; 32],
         listener: Option<TcpListener>,
+        detours: Detours,
         inputs: mpsc::Sender<Input>,
     ) -> io::Result<Network> {
         let (dials, dial_queue) = mpsc::channel(QUEUED_DIALS);
         let (cores, core_changes) = watch::channel(Cores::new());
         let pipes = Pipes::default();
-        let switchboard = Switchboard::new(secret_key, listener, pipes.clone(), inputs)?;
+        let switchboard = Switchboard::new(secret_key, listener, detours, pipes.clone(), inputs)?;
         tokio::spawn(switchboard.run(dial_queue, core_changes));
         Ok(Network { dials, cores, pipes })
     }

@@ -17,6 +17,7 @@ use super::dht::{Dht, Found};
 use super::links::{LinkEvent, Links};
 use super::pipe::Pipes;
 use super::{Cores, transport};
+use crate::config::Detours;
 
 pub(super) struct Switchboard {
     swarm: Swarm<Behaviour>,
@@ -37,6 +38,7 @@ impl Switchboard {
     pub(super) fn new(
         secret_key: [u8; 32],
         listener: Option<TcpListener>,
+        detours: Detours,
         pipes: Pipes,
         inputs: mpsc::Sender<Input>,
     ) -> io::Result<Switchboard> {
@@ -44,7 +46,7 @@ impl Switchboard {
         let local = keys.public().to_peer_id();
         let config = swarm::Config::with_tokio_executor().with_substream_upgrade_protocol_override(Version::V1Lazy);
         let behaviour = Behaviour { links: Links::default(), dht: Dht::new(local) };
-        let swarm = Swarm::new(transport::build(&keys, listener)?, behaviour, local, config);
+        let swarm = Swarm::new(transport::build(&keys, listener, detours)?, behaviour, local, config);
         Ok(Switchboard { swarm, pipes, running: JoinSet::new(), last_connection: 0, inputs })
     }
 

@@ -28,7 +28,7 @@ impl Node {
         let (sender, inputs) = mpsc::channel(16);
         let key = addressing::public_key(Keypair::ed25519_from_bytes([seed; 32]).unwrap().public().to_peer_id());
         Node {
-            network: Network::start([seed; 32], Some(listener), sender).unwrap(),
+            network: Network::start([seed; 32], Some(listener), Detours::default(), sender).unwrap(),
             inputs,
             key: key.unwrap(),
             address,
@@ -227,4 +227,16 @@ async fn the_dht_tells_strangers_and_former_cores_nothing() {
     b.network.set_cores(vec![c.entry()]);
     a.network.set_cores(vec![(b.key, vec![address.replace("127.0.0.1", "localhost")])]);
     assert!(timeout(two_walks, a.inputs.recv()).await.is_err());
+}
+
+#[tokio::test]
+async fn a_connection_that_never_opens_the_stream_is_dropped_unreported() {
+    let (a, mut b) = (Node::start(1).await, Node::start(2).await);
+    let relay = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    // Only the DHT dials, and it has no use for the link's stream.
+    a.network.set_cores(vec![(b.key, vec![relay.local_addr().unwrap().to_string()])]);
+    let (mut near, _) = relay.accept().await.unwrap();
+    let mut far = TcpStream::connect(&b.address).await.unwrap();
+    assert!(timeout(PATIENCE, tokio::io::copy_bidirectional(&mut near, &mut far)).await.is_ok());
+    assert!(b.inputs.try_recv().is_err());
 }

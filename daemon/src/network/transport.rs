@@ -20,6 +20,7 @@ use tokio::net::{TcpListener, TcpStream, lookup_host};
 use tokio::time::{Sleep, sleep};
 
 use super::addressing::{host_and_port, socket_multiaddr};
+use crate::config::Detours;
 use crate::sockets::ACCEPT_PAUSE;
 
 /// A connection needs one stream for its link and a few for the DHT. Each may make us buffer 256 KiB.
@@ -29,10 +30,14 @@ const NEXT_ADDRESS_DELAY: Duration = Duration::from_millis(250);
 const MAX_ADDRESSES: u32 = 8;
 
 /// Protocols are proposed lazily, so a dialer's first bytes leave after two round trips: TCP's and noise's.
-pub(super) fn build(keys: &Keypair, listener: Option<TcpListener>) -> io::Result<Boxed<(PeerId, StreamMuxerBox)>> {
+pub(super) fn build(
+    keys: &Keypair,
+    listener: Option<TcpListener>,
+    detours: Detours,
+) -> io::Result<Boxed<(PeerId, StreamMuxerBox)>> {
     let mut yamux = yamux::Config::default();
     yamux.set_max_num_streams(MAX_STREAMS);
-    Ok(Tcp { listener, id: ListenerId::next(), pause: None }
+    Ok(Tcp { listener, detours, id: ListenerId::next(), pause: None }
         .upgrade(Version::V1Lazy)
         .authenticate(noise::Config::new(keys).map_err(io::Error::other)?)
         .multiplex(yamux)
@@ -43,6 +48,7 @@ pub(super) fn build(keys: &Keypair, listener: Option<TcpListener>) -> io::Result
 
 struct Tcp {
     listener: Option<TcpListener>,
+    detours: Detours,
     id: ListenerId,
     pause: Option<Pin<Box<Sleep>>>,
 }
@@ -63,11 +69,12 @@ impl Transport for Tcp {
 
     fn dial(&mut self, address: Multiaddr, _: DialOpts) -> Result<Self::Dial, TransportError<io::Error>> {
         let target = host_and_port(&address).ok_or(TransportError::MultiaddrNotSupported(address))?;
+        let target = self.detours.route(target);
         Ok(async move { without_delay(connect(&target).await?) }.boxed())
     }
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<TransportEvent<Self::ListenerUpgrade, io::Error>> {
-        let Tcp { listener: Some(listener), id, pause } = self.get_mut() else {
+        let Tcp { listener: Some(listener), id, pause, .. } = self.get_mut() else {
             return Poll::Pending;
         };
         if let Some(sleep) = pause {

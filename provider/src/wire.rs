@@ -27,11 +27,8 @@ pub(crate) enum Control {
     Hello(Box<Greeting>),
     /// The answer, with the new grant if an invite was taken.
     Welcome(Box<Greeting>, Option<Grant>),
-    /// The link ends after this. Without `lasting`, asking again soon may do.
-    Refuse {
-        reason: String,
-        lasting: bool,
-    },
+    /// The link ends after this.
+    Refuse(Box<Rejection>),
     Members(Vec<Member>),
     Registry(hourglass_registry::Message),
     Letter(Box<Letter>),
@@ -46,6 +43,15 @@ pub(crate) struct Greeting {
     pub(crate) instance: u64,
     pub(crate) wall: Timestamp,
     pub(crate) max_disconnect: Duration,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Rejection {
+    pub(crate) reason: String,
+    /// Otherwise, asking again soon may do.
+    pub(crate) lasting: bool,
+    /// The refused member's record, if it is revoked. A revoked core passes that on, so that its edges leave it.
+    pub(crate) revocation: Option<Member>,
 }
 
 /// Between a manager and a provider on one of its circuits, by way of their cores. An edge's core vouches for `from`.
@@ -105,7 +111,7 @@ impl Control {
             Control::Members(_)
             | Control::Hello(_)
             | Control::Welcome(..)
-            | Control::Refuse { .. }
+            | Control::Refuse(_)
             | Control::Letter(_) => Lane::Control,
         }
     }

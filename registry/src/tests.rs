@@ -145,6 +145,7 @@ fn an_absent_edges_listings_outlive_every_core_that_first_held_them() {
     assert_eq!(network.look_up("new-1", on_topic("vitals")), [("amb/oximeter".into(), false)]);
 
     network.now = network.now + Duration::from_secs(61);
+    network.settle();
     assert_eq!(network.look_up("new-1", on_topic("vitals")), []);
 }
 

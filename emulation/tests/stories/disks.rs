@@ -83,6 +83,22 @@ fn a_full_or_failing_disk_refuses_goes_on_delivering_and_recovers_by_itself() {
 }
 
 #[test]
+fn a_readers_log_name_stays_good_when_its_providers_disk_fails_and_recovers() {
+    let mut city = City::with_ambulance(|_| {});
+    let mut doctor = city.open("hospital", "", VITALS);
+    city.read(&mut doctor);
+    let first_name = doctor.log.clone();
+    city.host("hospital").disk.fail_syncs(true);
+    city.publish("amb", "oximeter", 0..10);
+    city.run_for(seconds(3));
+    city.host("hospital").disk.fail_syncs(false);
+    city.run_for(seconds(3));
+    city.read(&mut doctor);
+    doctor.assert_whole(0..10);
+    city.acknowledge(&Consumer { log: first_name, ..doctor }).unwrap();
+}
+
+#[test]
 fn damage_in_a_log_costs_only_the_damaged_batch() {
     let mut city = City::with_ambulance(|_| {});
     let mut doctor = city.open("hospital", "", VITALS);

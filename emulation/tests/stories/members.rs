@@ -113,6 +113,18 @@ fn the_network_outlives_its_founder_and_every_core_that_a_member_ever_met() {
 }
 
 #[test]
+fn the_edges_of_a_revoked_core_leave_it_and_lose_nothing() {
+    let mut city = City::with_ambulance(|_| {});
+    city.core("clinic", "hospital");
+    let mut doctor = city.open("clinic", "", VITALS);
+    city.must("clinic", Request::Revoke { name: "hospital".parse().unwrap() });
+    city.publish("amb", "oximeter", 0..10);
+    city.consume(&mut doctor, seconds(3));
+    doctor.assert_whole(0..10);
+    assert!(city.is_connected("amb", "clinic") && !city.is_connected("hospital", "amb"));
+}
+
+#[test]
 fn only_a_core_may_invite_or_revoke() {
     let mut city = City::with_ambulance(|_| {});
     let name = || "hospital".parse().unwrap();

@@ -15,7 +15,7 @@ const BYTES_PER_STEP: usize = 8;
 
 pub(super) fn holds(term: &Term, document: &Document<'_>) -> bool {
     let mut evaluator = Evaluator { document, steps_left: MAX_STEPS };
-    evaluator.value(term, Context { node: 0, position: 1, size: 1 }).is_some_and(|value| value.truth())
+    evaluator.value(term, Context { node: 0, position: 1, size: 1 }).is_none_or(|value| value.truth())
 }
 
 enum Value<'a> {

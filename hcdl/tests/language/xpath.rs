@@ -106,7 +106,8 @@ fn long_deep_and_explosive_paths_are_answered_on_a_small_stack() {
         assert!(matches(&format!("{}1", "-".repeat(20_000))));
         assert!(matches(&format!("{}1{}", "/v[".repeat(64), "]".repeat(64))));
         assert_refused(XPath::parse(&"(".repeat(100_000)), "nested");
-        assert!(!matches(&format!("{}0{}", "//*[".repeat(30), "]".repeat(30))));
+        // It is given up on, and the item then passes.
+        assert!(matches(&format!("{}0{}", "//*[".repeat(30), "]".repeat(30))));
         let deep = format!("{}x{}", "<a>".repeat(20_000), "</a>".repeat(20_000));
         assert!(XPath::parse("//a/text() = 'x'").unwrap().matches(deep.as_bytes()));
     });

@@ -23,7 +23,7 @@ pub enum Request {
     Announce { name: ServiceName, announcement: Announcement },
     /// [`Answer::Service`].
     Service { name: ServiceName },
-    /// [`Answer::Done`]. Renews a lease, or revives it, as an open read of an operator's input does.
+    /// [`Answer::Done`]. Renews a lease that has not ended, as an open read of an operator's input does.
     RenewService { name: ServiceName },
     /// [`Answer::Done`].
     EndService { name: ServiceName },
@@ -43,7 +43,8 @@ pub enum Request {
     RenewCircuit { circuit: String },
     /// [`Answer::Done`].
     DeleteCircuit { circuit: String },
-    /// [`Answer::Page`]. With `wait`, the answer comes only once it has a line or is the last.
+    /// [`Answer::Page`]. With `wait`, the answer comes only once it has a line or is the last. Without, it revives
+    /// an operator that has ended.
     Read { inbox: Inbox, after: Option<u64>, log: Option<String>, wait: bool },
     /// [`Answer::Acked`].
     Ack { circuit: String, offset: u64, log: Option<String> },

@@ -63,7 +63,7 @@ impl Node {
             birth.arrive(self.now);
         }
         match (peer, message) {
-            (_, Message::Control(Control::Refuse { reason, lasting })) => self.on_refused(id, &reason, lasting),
+            (_, Message::Control(Control::Refuse(rejection))) => self.on_refused(id, *rejection),
             (None, Message::Control(Control::Hello(greeting))) => self.on_hello(id, greeting),
             (None, Message::Control(Control::Welcome(greeting, grant))) => self.on_welcome(id, &greeting, grant),
             (Some(peer), Message::Flow(message)) => self.on_flow_message(&peer, message),

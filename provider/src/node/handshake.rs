@@ -12,7 +12,7 @@ use crate::links::{Connection, Linked, Stage};
 use crate::membership::{Grant, Member};
 use crate::seam::{ConnectionId, Output, PublicKey};
 use crate::settings::Role;
-use crate::wire::{Control, Greeting};
+use crate::wire::{Control, Greeting, Rejection};
 
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 const MAX_STRANGERS: usize = 512;
@@ -225,17 +225,26 @@ impl Node {
 
     pub(super) fn refuse(&mut self, id: ConnectionId, reason: &str, lasting: bool) {
         tracing::warn!("turned a peer away: {reason}");
-        self.send(id, Control::Refuse { reason: reason.to_owned(), lasting });
+        let key = self.links.get(id).map(|connection| connection.key);
+        let revocation =
+            self.around.directory.members().find(|it| Some(it.grant.key) == key && it.is_revoked()).cloned();
+        self.send(id, Control::Refuse(Box::new(Rejection { reason: reason.to_owned(), lasting, revocation })));
         self.transmit_on(id);
         self.drop_connection(id, &reason);
     }
 
-    pub(super) fn on_refused(&mut self, id: ConnectionId, reason: &str, lasting: bool) {
+    pub(super) fn on_refused(&mut self, id: ConnectionId, rejection: Rejection) {
+        let Rejection { reason, lasting, revocation } = rejection;
         // A stranger that dialed us has no say in what we tell our owner.
         let key = self.links.get(id).filter(|it| it.dialed.is_some() || it.linked().is_some()).map(|it| it.key);
         let is_core = self.links.get(id).and_then(Connection::linked).is_none_or(|peer| peer.role == Role::Core);
         self.drop_connection(id, &"it turned us away");
         let Some(key) = key.filter(|_| is_core) else { return };
+        if let Some(own) = revocation.filter(|member| member.grant.name == *self.me())
+            && self.around.directory.cores().any(|core| core.grant.key == key)
+        {
+            self.around.directory.merge(own, self.layer.storage());
+        }
         let reason: String = reason.split(char::is_control).map(str::trim).collect::<Vec<_>>().join(" ");
         let reason = if reason.len() > 400 { excerpt(&reason).to_string() } else { reason };
         if lasting && self.around.identity.pending_invite().is_some_and(|invite| invite.issuer == key) {

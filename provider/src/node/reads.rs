@@ -53,7 +53,14 @@ impl Node {
                     is_complete.then_some(last),
                 )
             }
-            Inbox::Operator(name) => (InboxId::Operator(name.clone()), self.own_operator(name)?.lease(), None),
+            Inbox::Operator(name) => {
+                let lease = self.own_operator(name)?.lease();
+                // A new read shows that the operator is back. One that was merely left open does not.
+                if !wait {
+                    self.layer.renew_service(name);
+                }
+                (InboxId::Operator(name.clone()), lease, None)
+            }
         };
         let lines = self.layer.read(&inbox_id, after, log.as_deref()).map_err(|error| offset_problem(&error))?;
         let last = end.is_some_and(|end| lines.through >= end);

@@ -84,7 +84,6 @@ impl Node {
     /// while the disk fails, and written when it can be. Items are refused by the service layer, which knows a repeat.
     fn needs_the_disk(&self, request: &Request) -> bool {
         match request {
-            Request::Announce { name, .. } => self.layer.service(name).is_none(),
             Request::OpenCircuit { name, .. } => name.as_ref().is_none_or(|name| self.manager.find(name).is_none()),
             Request::Commit { .. } | Request::Invite { .. } | Request::Revoke { .. } => true,
             Request::CreateToken { .. } | Request::RevokeToken { .. } => true,

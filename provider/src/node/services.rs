@@ -9,7 +9,7 @@ use hourglass_services::ServiceRole;
 use hourglass_services::codec;
 use hourglass_services::flow::{CircuitId, Selection};
 use hourglass_services::items::Items;
-use hourglass_services::layer::{AcceptError, CommitError, Description, Offer, Output, RequestKey, Service};
+use hourglass_services::layer::{AcceptError, CommitError, Description, Full, Offer, Output, RequestKey, Service};
 use serde_json::value::RawValue;
 
 use super::Node;
@@ -66,6 +66,10 @@ impl Node {
         self.check_offer(&offer, time_field.as_deref())?;
 
         let before = self.listing(&name);
+        // Only a renewal may be answered before it is on disk.
+        if self.layer.storage().is_failing() && before.as_ref().is_none_or(|before| before.offer != offer) {
+            return Err(Full::Disk.into());
+        }
         let created = self.layer.announce(&name, offer, lease.unwrap_or(DEFAULT_LEASE), time_field);
         let created = created.map_err(|error| ProblemKind::Conflict.because(error.to_string()))?;
         let answer = Answer::Announced { created, service: self.service_view(&name)? };
@@ -118,8 +122,9 @@ impl Node {
     }
 
     pub(super) fn renew_service(&mut self, name: &ServiceName) -> Result<Outcome, Problem> {
-        self.applications_service(name)?;
-        self.layer.renew_service(name);
+        if !self.applications_service(name)?.has_ended() {
+            self.layer.renew_service(name);
+        }
         Ok(Outcome::Now(Answer::Done))
     }
 

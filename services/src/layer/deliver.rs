@@ -71,6 +71,9 @@ impl ServiceLayer {
                 None => {}
             }
         }
+        if !sinks.is_empty() || !relayed.is_empty() {
+            self.receipts.count_step(step.cost());
+        }
         if let Change::Entries { topics, entries } = &step.change {
             self.deliver(topics, entries, sinks);
         }

@@ -259,7 +259,7 @@ impl ServiceLayer {
         if matches!(intake.record.purpose, Purpose::Relay { for_sink: false, .. }) && hop != *origin {
             return self.abandon_relay(flow, Refusal::Rerouted);
         }
-        let credit = if self.has_room_to_receive(flow) { self.credit_window() } else { 0 };
+        let credit = if self.has_room_to_receive(flow) { self.credit_among(0) } else { 0 };
         let (Some(intake), Some(peer)) = (self.intakes.get_mut(&flow), self.peers.get_mut(&hop)) else { return };
         let handle = self.next_handle;
         self.next_handle = handle.wrapping_add(1);

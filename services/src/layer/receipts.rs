@@ -19,10 +19,18 @@ const ROOM_CHECK: Duration = Duration::from_millis(500);
 pub(super) struct Receipts {
     /// Intakes that changed in this turn.
     owed: BTreeSet<FlowId>,
-    unsynced: VecDeque<(Commit, Vec<Receipt>)>,
+    /// The cost of the steps taken in this turn. One that several flows share is in memory once, and counts once.
+    owed_bytes: u64,
+    unsynced: VecDeque<Unsynced>,
     /// Intakes that are denied credit, or owe a notice, for want of room.
     starved: BTreeSet<FlowId>,
     check_at: Option<Time>,
+}
+
+struct Unsynced {
+    commit: Commit,
+    bytes: u64,
+    receipts: Vec<Receipt>,
 }
 
 struct Receipt {
@@ -36,6 +44,14 @@ struct Receipt {
 impl Receipts {
     pub(super) fn owe(&mut self, flow: FlowId) {
         self.owed.insert(flow);
+    }
+
+    pub(super) fn count_step(&mut self, cost: u64) {
+        self.owed_bytes += cost;
+    }
+
+    pub(super) fn unsynced_bytes(&self) -> u64 {
+        self.owed_bytes + self.unsynced.iter().map(|group| group.bytes).sum::<u64>()
     }
 
     pub(super) fn tell_later(&mut self, flow: FlowId, now: Time) {
@@ -54,7 +70,7 @@ impl Receipts {
 
 impl ServiceLayer {
     pub(super) fn queue_receipts(&mut self) {
-        let mut receipts = Vec::new();
+        let (mut receipts, bytes) = (Vec::new(), std::mem::take(&mut self.receipts.owed_bytes));
         for flow in std::mem::take(&mut self.receipts.owed) {
             let Some(intake) = self.intakes.get(&flow) else { continue };
             Table::IntakeProgress.put(&mut self.storage, flow.to_bytes(), &intake.progress);
@@ -70,21 +86,22 @@ impl ServiceLayer {
             return;
         }
         let commit = self.storage.pending_commit();
-        match self.receipts.unsynced.back_mut().filter(|(last, _)| *last == commit) {
+        match self.receipts.unsynced.back_mut().filter(|last| last.commit == commit) {
             // One receipt for each flow and commit keeps this bounded however long a sync takes.
-            Some((_, waiting)) => {
-                waiting.retain(|old| receipts.binary_search_by_key(&old.flow, |new| new.flow).is_err());
-                waiting.extend(receipts);
+            Some(last) => {
+                last.bytes += bytes;
+                last.receipts.retain(|old| receipts.binary_search_by_key(&old.flow, |new| new.flow).is_err());
+                last.receipts.extend(receipts);
             }
-            None => self.receipts.unsynced.push_back((commit, receipts)),
+            None => self.receipts.unsynced.push_back(Unsynced { commit, bytes, receipts }),
         }
     }
 
     pub(super) fn send_receipts(&mut self) {
         let synced = self.storage.synced_commit();
         let (mut acknowledged, mut finished) = (BTreeSet::new(), Vec::new());
-        while let Some((_, receipts)) = self.receipts.unsynced.pop_front_if(|(commit, _)| *commit <= synced) {
-            for receipt in receipts {
+        while let Some(group) = self.receipts.unsynced.pop_front_if(|group| group.commit <= synced) {
+            for receipt in group.receipts {
                 let upstream = self.intakes.get_mut(&receipt.flow).and_then(|intake| intake.upstream.as_mut());
                 if let Some(upstream) = upstream.filter(|upstream| Some(upstream.handle) == receipt.handle) {
                     upstream.synced = (receipt.point, receipt.received);
@@ -108,8 +125,12 @@ impl ServiceLayer {
     /// Sends each peer one message. Unless `always`, only flows that get new credit are in it.
     fn acknowledge_flows(&mut self, flows: BTreeSet<FlowId>, always: bool) {
         let mut acks: BTreeMap<ProviderName, Vec<Ack>> = BTreeMap::new();
+        let draining = flows.iter().filter_map(|flow| self.intakes.get(flow)).filter(|intake| intake.behind > 0);
+        let draining = draining.map(|intake| &intake.spec().source).collect::<BTreeSet<_>>().len();
         for flow in flows {
-            let (room, window) = (self.has_room_to_receive(flow), self.credit_window());
+            let is_draining = self.intakes.get(&flow).is_some_and(|intake| intake.behind > 0);
+            let (room, window) =
+                (self.has_room_to_receive(flow), self.credit_among(if is_draining { draining } else { 0 }));
             let Some(intake) = self.intakes.get_mut(&flow) else { continue };
             let is_relay = intake.relay_log().is_some();
             let Some(upstream) = &mut intake.upstream else { continue };

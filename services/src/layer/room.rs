@@ -11,7 +11,9 @@ use super::{Service, ServiceLayer, ServiceRole};
 use crate::flow::{CircuitId, FlowId, Target};
 
 /// What waits in memory for the disk. Past this, peers' steps are dropped and asked for again.
-const MAX_UNSYNCED_BYTES: u64 = 32 << 20;
+const MAX_UNSYNCED_BYTES: u64 = 64 << 20;
+/// The credit of a flow whose source has no backlog. Thousands of idle flows may hold one each.
+const IDLE_CREDIT: u64 = 256 << 10;
 /// Space comes back only after a sync, so freeing begins this long before the disk is full.
 const DISK_MARGIN: u64 = 1 << 20;
 
@@ -72,7 +74,14 @@ impl ServiceLayer {
         self.storage.is_failing() || self.disk_full_at.is_some_and(|at| self.now.time.since(at) < LATELY)
     }
 
-    /// How much a sender may have on its way that is not yet synced here.
+    /// How much a sender may have on its way that is not yet synced here. `draining` is how many sources are sending a
+    /// backlog, or zero if this one is not; they share half of what may wait for the disk.
+    pub(super) fn credit_among(&self, draining: usize) -> u64 {
+        let share = (MAX_UNSYNCED_BYTES / 2).checked_div(draining as u64).unwrap_or(0);
+        share.max(IDLE_CREDIT).min(self.credit_window())
+    }
+
+    /// The most credit that a flow ever has.
     pub(super) fn credit_window(&self) -> u64 {
         (self.policy.buffer_limit / 16).clamp(16 << 10, 4 << 20)
     }
@@ -260,7 +269,7 @@ impl ServiceLayer {
     /// Whether to store a step that has arrived. `cost` includes the copies of it that other flows are taking.
     pub(super) fn can_take(&mut self, flow: FlowId, cost: u64) -> bool {
         let own = self.target_log(flow).map_or(0, |log| self.storage.bytes(log));
-        self.storage.unsynced_bytes() < MAX_UNSYNCED_BYTES
+        self.receipts.unsynced_bytes() < MAX_UNSYNCED_BYTES
             && self.has_disk_for(cost)
             && (own < self.credit_window() || self.used_bytes() < self.overdraft_limit())
     }

@@ -208,7 +208,8 @@ impl ServiceLayer {
         for flow in turn.members {
             let until = until.min(self.feeds.get(&flow).and_then(|feed| feed.progress.stop).unwrap_or(u64::MAX));
             let change = Change::Gap(Gap { lost: Some(until - turn.position), reason });
-            let (to, behind) = (Lineage::of(&self.storage, log).mark(until), self.storage.synced_head(log) - until);
+            let (to, behind) =
+                (Lineage::of(&self.storage, log).mark(until), self.storage.synced_head(log).saturating_sub(until));
             self.send_step(turn.priority.into(), Step { to, behind, change }, vec![(flow, None)]);
         }
         Some(until)

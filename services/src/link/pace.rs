@@ -68,9 +68,9 @@ impl Pace {
         self.in_flight_bytes < self.window
     }
 
-    /// Small on a slow link, where a whole 16 KiB could take longer than the patience to be acknowledged.
+    /// Small on a slow link, where 16 KiB would take longer to send than the queue that is allowed, or even the patience.
     pub(super) fn fragment(&self) -> usize {
-        (self.window / 2).min(MAX_FRAGMENTS_BYTES)
+        (self.window / 4).min(MAX_FRAGMENTS_BYTES)
     }
 
     pub(super) fn on_sent(&mut self, now: Time, bytes: usize) {

@@ -48,13 +48,14 @@ impl Storage {
     }
 
     /// Goes back to the last synced commit, in the failing state. Call it only when not
-    /// [`is_syncing`](Storage::is_syncing).
+    /// [`is_syncing`](Storage::is_syncing). `run` gives fresh salts.
     pub fn reopen(self, run: u64) -> Result<(Storage, Recovery), OpenError> {
         let synced = self.unconfirmed.is_none().then_some(self.synced.0);
         // Frames that wait in memory are let go before the replay needs any.
         drop((self.logs, self.values, self.open, self.sealed));
         let (mut storage, recovery) = Storage::recover(self.files.disk, self.options, run, synced)?;
-        storage.now = self.now;
+        // Nobody saw the positions that were rolled back, so the epochs go on, and readers' marks in them stay good.
+        (storage.now, storage.run) = (self.now, self.run);
         storage.start_failing();
         Ok((storage, recovery))
     }

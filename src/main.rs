@@ -2,6 +2,7 @@
 
 mod arguments;
 mod check;
+mod demo;
 mod failure;
 mod listings;
 mod members;
@@ -37,6 +38,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Watch a hospital and four ambulances, as real nodes, lose their links and no readings
+    Demo(demo::DemoArgs),
     /// Run a provider; with no arguments, found a network of one
     Node(Box<node::NodeArgs>),
     /// Publish readings from a file or stdin
@@ -102,6 +105,7 @@ fn main() -> ExitCode {
 
 fn run(Cli { command, connection: outer }: Cli) -> Result<(), Failure> {
     match command {
+        Command::Demo(args) => demo::run(args),
         Command::Node(_) if outer.is_given() => Err(Failure::bad_input(
             "--api and --token before `node` would name a node to talk to; to say where this one listens, \
              write `hourglass node --api HOST:PORT`",

@@ -1,0 +1,65 @@
+//! `hourglass demo` balances, and cleans up however it ends.
+
+use std::fs;
+use std::io::{BufRead, BufReader, ErrorKind};
+use std::net::TcpStream;
+use std::process::{Child, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::support::{command, stdout_of, wait_for};
+
+#[test]
+fn the_demos_ledger_balances_after_real_outages() {
+    let files = tempfile::tempdir().unwrap();
+    let output = command(&["demo", "--headless", "--json"]).env("TMPDIR", files.path()).output().unwrap();
+    let ledger: Value = serde_json::from_str(&stdout_of(output)).unwrap();
+    let counts = ["accepted", "delivered", "lost", "duplicated", "reordered", "altered"].map(|key| &ledger[key]);
+    assert_eq!(counts, [4 * 481, 4 * 481, 0, 0, 0, 0], "{ledger}");
+    let outages = ledger["outages"].as_array().unwrap();
+    assert_eq!(outages.len(), 3);
+    for outage in outages {
+        assert!(outage["peak_backlog"].as_u64() > Some(20), "{outage}");
+        assert!(outage["noticed_ms"].is_u64() && outage["resumed_ms"].is_u64(), "{outage}");
+    }
+    assert_eq!(fs::read_dir(&files).unwrap().count(), 0);
+}
+
+/// Signals a demo at its first cut, and waits for its five nodes to go. Gives it, and where it kept its files.
+fn signal_a_running_demo(signal: Signal) -> (Child, TempDir) {
+    let files = tempfile::tempdir().unwrap();
+    let mut demo = command(&["demo", "--headless"]);
+    let mut demo = demo.env("TMPDIR", files.path()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut progress = BufReader::new(demo.stderr.as_mut().unwrap()).lines();
+    assert!(progress.any(|line| line.unwrap().contains("link cut")));
+
+    let connect = |node: fs::DirEntry| {
+        let log = fs::read_to_string(node.path().join("stderr.log")).unwrap();
+        let api = log.split_once("api http://").unwrap().1.split([',', '\n']).next().unwrap();
+        TcpStream::connect(api).unwrap()
+    };
+    let nodes: Vec<TcpStream> = fs::read_dir(&files).unwrap().map(Result::unwrap).map(connect).collect();
+    assert_eq!(nodes.len(), 5);
+    kill_process(Pid::from_child(&demo), signal).unwrap();
+    for node in nodes {
+        node.set_nonblocking(true).unwrap();
+        let is_open = || node.peek(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+        wait_for("a node to go", is_open, |is_open| !is_open);
+    }
+    (demo, files)
+}
+
+#[test]
+fn ctrl_c_stops_the_demos_nodes_and_removes_their_files() {
+    let (mut demo, files) = signal_a_running_demo(Signal::INT);
+    assert_eq!(demo.wait().unwrap().code(), Some(1));
+    assert_eq!(fs::read_dir(&files).unwrap().count(), 0);
+}
+
+#[test]
+fn no_node_outlives_a_demo_that_is_killed() {
+    let (mut demo, _files) = signal_a_running_demo(Signal::KILL);
+    assert_eq!(demo.wait().unwrap().code(), None);
+}

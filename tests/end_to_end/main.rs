@@ -1,0 +1,15 @@
+//! The real binary, as separate processes with real sockets and syncs. One crate, since each costs a link.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod access;
+mod bad_input;
+mod circuits;
+mod cores;
+mod demo;
+mod leases;
+mod limits;
+mod members;
+mod operators;
+mod outages;

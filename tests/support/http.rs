@@ -1,0 +1,28 @@
+//! HTTP by hand, for the requests that the client library would not make, or that must work without it.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+
+use serde_json::Value;
+
+use super::{PATIENCE, Provider};
+
+impl Provider {
+    /// Sends `METHOD PATH`, with a `Host` unless one is given. Gives the status, and the JSON values in the body.
+    pub fn http(&self, request: &str, headers: &[(&str, &str)], body: &str) -> (u16, Vec<Value>) {
+        // Version 1.0, so that the answer is never chunked.
+        let mut head = format!("{request} HTTP/1.0\r\nContent-Length: {}\r\n", body.len());
+        if !headers.iter().any(|(name, _)| *name == "Host") {
+            head += &format!("Host: {}\r\n", self.node.api());
+        }
+        head.extend(headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")));
+
+        let (mut socket, mut answer) = (TcpStream::connect(self.node.api()).unwrap(), String::new());
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.write_all(format!("{head}\r\n{body}").as_bytes()).unwrap();
+        socket.read_to_string(&mut answer).unwrap();
+        let (head, body) = answer.split_once("\r\n\r\n").unwrap();
+        let values = serde_json::Deserializer::from_str(body).into_iter().map(Result::unwrap).collect();
+        (head.split(' ').nth(1).unwrap().parse().unwrap(), values)
+    }
+}

@@ -1,0 +1,75 @@
+//! Real nodes for tests, and ways to wait for what they do. Nothing here sleeps for a fixed time or leaves loopback.
+
+mod http;
+mod provider;
+mod reader;
+
+use std::fmt::Debug;
+use std::path::Path;
+use std::process::{Command, Output, Stdio};
+use std::time::{Duration, Instant};
+
+use hourglass_client::{Error, Problem};
+use hourglass_emulation::real::vital_signs;
+
+pub use self::provider::{NDJSON, Provider};
+pub use self::reader::{Reader, circuit};
+
+/// Far longer than anything takes, so that only a failure waits it out.
+const PATIENCE: Duration = Duration::from_secs(45);
+const POLL: Duration = Duration::from_millis(25);
+
+pub fn binary() -> &'static Path {
+    Path::new(env!("CARGO_BIN_EXE_hourglass"))
+}
+
+/// The binary, unaffected by the variables of whoever runs the tests.
+pub fn command(arguments: &[&str]) -> Command {
+    let mut command = Command::new(binary());
+    command.args(arguments).env_remove("HOURGLASS_API").env_remove("HOURGLASS_TOKEN").stdin(Stdio::null());
+    command
+}
+
+#[track_caller]
+pub fn stdout_of(output: Output) -> String {
+    assert!(output.status.success(), "{}: {}", output.status, String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// Looks until what it sees will do, and gives that. Failing, it shows the last thing that it saw.
+#[track_caller]
+pub fn wait_for<T: Debug>(what: &str, mut look: impl FnMut() -> T, will_do: impl Fn(&T) -> bool) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        let seen = look();
+        if will_do(&seen) {
+            return seen;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for {what}; last saw {seen:?}");
+        std::thread::sleep(POLL);
+    }
+}
+
+#[track_caller]
+pub fn refusal<T: Debug>(answer: Result<T, Error>, status: u16) -> Problem {
+    match answer {
+        Err(Error::Problem(problem)) if problem.status == status => *problem,
+        other => panic!("expected a {status}, and got {other:?}"),
+    }
+}
+
+pub fn example(name: &str) -> String {
+    format!("{}/examples/{name}", env!("CARGO_MANIFEST_DIR"))
+}
+
+/// The 481 readings of one patient: 19, 25, 41 or 49. No two of them are alike.
+pub fn vitals(patient: u8) -> Vec<String> {
+    vital_signs(&std::fs::read_to_string(example(&format!("vitals/bidmc_{patient}_Numerics.csv"))).unwrap()).unwrap()
+}
+
+/// Numbered readings of a little over `bytes` each, which do not compress to less than half.
+pub fn noise(count: usize, bytes: usize) -> Vec<String> {
+    let mut random = fastrand::Rng::with_seed(7);
+    let mut text = || (0..bytes).map(|_| random.alphanumeric()).collect::<String>();
+    (0..count).map(|n| format!(r#"{{"n":{n},"noise":"{}"}}"#, text())).collect()
+}

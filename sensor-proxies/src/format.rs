@@ -163,6 +163,13 @@ fn by_content(sample: &str) -> Format {
         _ if whole_lines.split(['\n', '\r']).all(|line| line.trim().is_empty() || check(line).is_ok()) => {
             Format::JsonLines
         }
+        _ if is_mostly_objects(text) => Format::JsonLines,
         _ => Format::Lines,
     }
+}
+
+/// As JSON Lines are when a comment, a banner or the end of a cut line comes first.
+fn is_mostly_objects(text: &str) -> bool {
+    let lines: Vec<_> = text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty()).collect();
+    2 * lines.iter().filter(|line| line.starts_with("{\"") && line.ends_with('}')).count() >= lines.len()
 }

@@ -243,6 +243,7 @@ fn a_format_is_told_by_content_type_extension_or_content() {
         ("[2026-12-25 08:00] up\n", Lines),
         ("<13>up\n", Lines),
         ("1\nup\n", Lines),
+        ("97}\n{\"a\":1}\n", JsonLines),
     ] {
         assert_eq!(Format::guess(Some("capture.log"), start.as_bytes()), Ok(format), "{start}");
     }

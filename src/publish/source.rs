@@ -186,9 +186,9 @@ impl<'a> Decoding<'a> {
 }
 
 fn refusal(source: &Source, format: Format, error: DecodeError) -> Failure {
-    let failure = source.input.refusal(error);
-    match source.format {
-        Some(_) => failure,
-        None => failure.with_note(format!("It was read as {format}; if it is something else, say so with --format.")),
+    let failure = source.input.refusal(&error);
+    if source.format.is_some() || error.is_too_large() {
+        return failure;
     }
+    failure.with_note(format!("It was read as {format}; if it is something else, say so with --format."))
 }

@@ -167,6 +167,10 @@ impl Session {
 
     fn verdict(&self, ending: Ending, circuit: &Circuit, has_end: bool) -> Result<(), Failure> {
         match ending {
+            Ending::Complete if self.flushed.get().offset().is_none() && !self.waiting_for.is_empty() => {
+                say("the range ended with no items");
+                Ok(())
+            }
             Ending::Counted | Ending::Complete => Ok(()),
             Ending::Output(error) => unless_closed(error),
             Ending::Drained => Err(Failure::other(format!(

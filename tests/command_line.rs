@@ -1,0 +1,159 @@
+//! What the commands promise a shell: their output, their exit codes, and what they leave on a real node.
+
+#[allow(dead_code, unused_imports, reason = "it is shared with the end-to-end tests, which use the rest")]
+mod support;
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::process::{Child, Output, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+use support::{Provider, command, noise, stdout_of, wait_for};
+
+const ALL_OF_IT: [&str; 6] = ["subscribe", "t", "--from", "start", "--until", "now"];
+
+/// A command that runs beside the test, and does not outlive it.
+struct Running(Child);
+
+impl Running {
+    fn start(provider: &Provider, arguments: &[&str]) -> Self {
+        let mut command = command(&[&["--api", &provider.node.api().to_string()], arguments].concat());
+        Self(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap())
+    }
+
+    fn type_in(&mut self, text: &str) {
+        self.0.stdin.as_mut().unwrap().write_all(text.as_bytes()).unwrap();
+    }
+
+    fn exit_code(&mut self) -> Option<i32> {
+        drop(self.0.stdin.take());
+        wait_for("the command to exit", || self.0.try_wait().unwrap(), Option::is_some)?.code()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+fn publish(provider: &Provider, text: &str, arguments: &[&str]) -> Output {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, text).unwrap();
+    provider.run(&[&["publish", "t", file.path().to_str().unwrap()], arguments].concat())
+}
+
+#[track_caller]
+fn stderr_of(output: Output, code: i32) -> String {
+    let stderr = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(code), "{stderr}");
+    stderr
+}
+
+#[test]
+fn a_file_with_a_bad_last_line_is_refused_before_anything_is_announced() {
+    let node = Provider::found("solo");
+    let said = stderr_of(publish(&node, &(noise(3000, 1000).join("\n") + "\n{oops"), &[]), 2);
+    assert!(said.contains("line 3001"), "{said}");
+    assert!(node.services(Some("t"), None).unwrap().is_empty());
+}
+
+#[test]
+fn predicates_are_typed_and_choose_producers_while_where_chooses_items() {
+    let node = Provider::found("solo");
+    stdout_of(publish(&node, "{\"n\":1}\n{\"n\":2.50}\n", &["--name", "a/b", "-p", "zip=007", "-p", "crew=2"]));
+    stdout_of(publish(&node, "{\"n\":3}\n", &["-p", "zip=7"]));
+    let listed = stdout_of(node.run(&["services", "t", "--where", "crew >= 2", "--json"]));
+    assert!(listed.contains(r#"{"crew":2,"zip":"007"}"#), "{listed}");
+    let chosen = ["subscribe", "t", "-p", "zip=007", "--where", "n > 1", "--from", "start", "--until", "now"];
+    assert_eq!(stdout_of(node.run(&chosen)), "{\"n\":2.50}\n");
+}
+
+#[test]
+fn a_pipe_and_a_subscriber_carry_on_through_a_kill_of_their_node() {
+    let mut node = Provider::found("solo");
+    let mut subscriber = Running::start(&node, &["subscribe", "t", "--from", "start", "--count", "3"]);
+    let mut printed = BufReader::new(subscriber.0.stdout.take().unwrap());
+    let mut publisher = Running::start(&node, &["publish", "t"]);
+    publisher.type_in("1\n");
+    wait_for(
+        "the first item to be acknowledged",
+        || node.circuits().unwrap(),
+        |all| all.iter().any(|one| one.acked_offset == 1),
+    );
+    node.node.kill();
+    publisher.type_in("2\n3\n");
+    node.node.restart().unwrap();
+
+    assert_eq!((publisher.exit_code(), subscriber.exit_code()), (Some(0), Some(0)));
+    let mut text = String::new();
+    printed.read_to_string(&mut text).unwrap();
+    assert_eq!(text, "1\n2\n3\n");
+    assert!(node.service("t").unwrap().listing.ended);
+}
+
+#[test]
+fn a_full_node_ends_publish_with_the_true_count() {
+    let node = Provider::found_with("solo", &["--buffer-limit", "2MB"]);
+    let readings = noise(4000, 1000);
+    let said = stderr_of(publish(&node, &readings.join("\n"), &[]), 1);
+    let mut subscriber = Running::start(&node, &ALL_OF_IT);
+    let kept = std::io::read_to_string(subscriber.0.stdout.take().unwrap()).unwrap();
+    let count = kept.lines().count();
+    assert!(count > 0 && kept.lines().eq(&readings[..count]));
+    assert!(said.contains(&format!("\n{count} items accepted")), "{said}");
+}
+
+#[test]
+fn a_named_circuit_resumes_at_the_item_after_the_count() {
+    let node = Provider::found("solo");
+    stdout_of(publish(&node, "1\n2\n3\n4\n", &[]));
+    let take = |count| stdout_of(node.run(&["subscribe", "t", "--from", "5m", "--name", "mine", "--count", count]));
+    assert_eq!([take("1"), take("2"), take("1")], ["1\n", "2\n3\n", "4\n"]);
+
+    let said = stderr_of(node.run(&["subscribe", "other", "--name", "mine"]), 1);
+    assert!(said.contains("hourglass circuits mine --delete"), "{said}");
+    stdout_of(node.run(&["circuits", "mine", "--delete"]));
+    assert_eq!(take("1"), "1\n");
+}
+
+#[test]
+fn an_unnamed_circuit_is_deleted_on_a_signal_and_when_stdout_closes() {
+    let node = Provider::found("solo");
+    // More than a pipe holds, so that the subscriber is stuck in a write when its end comes.
+    stdout_of(publish(&node, &noise(1000, 1000).join("\n"), &[]));
+    for signal in [Some(Signal::INT), Some(Signal::TERM), None] {
+        let mut subscriber = Running::start(&node, &["subscribe", "t", "--from", "start"]);
+        let mut printed = BufReader::new(subscriber.0.stdout.take().unwrap());
+        printed.read_line(&mut String::new()).unwrap();
+        match signal {
+            Some(signal) => kill_process(Pid::from_child(&subscriber.0), signal).unwrap(),
+            None => drop(printed),
+        }
+        assert_eq!(subscriber.exit_code(), Some(0), "{signal:?}");
+        assert!(node.circuits().unwrap().is_empty(), "{signal:?}");
+    }
+}
+
+#[test]
+fn a_range_with_a_producer_out_of_reach_prints_the_rest_names_it_and_exits_1() {
+    let hospital = Provider::found("hospital");
+    let mut ambulance = hospital.add_edge("amb-7");
+    stdout_of(publish(&hospital, "1\n", &[]));
+    stdout_of(publish(&ambulance, "2\n", &[]));
+    hospital.wait_to_find("t", &["amb-7/t", "hospital/t"]);
+    ambulance.node.kill();
+
+    let output = hospital.run(&ALL_OF_IT);
+    assert_eq!(output.stdout, b"1\n");
+    assert!(stderr_of(output, 1).lines().last().unwrap().contains("amb-7/t"));
+}
+
+#[test]
+fn check_places_each_fault_and_exits_2() {
+    let file = tempfile::NamedTempFile::with_suffix(".xml").unwrap();
+    let path = file.path().to_str().unwrap();
+    std::fs::write(path, "<circuit leese=\"1m\">\n<consumer><producer/></consumer></circuit>").unwrap();
+    let said = stderr_of(command(&["check", path]).output().unwrap(), 2);
+    assert!(said.contains(&format!("\n{path}:1:10: ")) && said.contains(&format!("\n{path}:2:11: ")), "{said}");
+}

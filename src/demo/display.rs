@@ -79,7 +79,7 @@ impl Table {
         }
         // Up to the last table; then, with wrapping off so that each line stays one, write over it and clear the rest.
         let mut frame = format!("\r{}", "\x1b[A".repeat(self.lines_drawn));
-        frame.extend(news.iter().map(|line| format!("\x1b[K{}\n", terminal::printable(line))));
+        frame.extend(news.iter().map(|line| format!("{}\x1b[K\n", terminal::printable(line))));
         frame.push_str("\x1b[?7l");
         frame.extend(lines.iter().map(|line| format!("{line}\x1b[K\n")));
         self.lines_drawn = lines.len();

@@ -80,7 +80,7 @@ pub(crate) fn run(args: DemoArgs) -> Result<(), Failure> {
 /// Every node is stopped, and its files are removed, by the time that this returns.
 fn stage(board: &Board, mut display: Display) -> Result<(), DemoError> {
     terminal::say("starting a hospital and four ambulances, each a real node on loopback");
-    terminal::say("their vital signs are from the BIDMC data set (Pimentel et al., PhysioNet; ODC-By 1.0)");
+    terminal::say("vital signs: BIDMC data set (Pimentel et al., PhysioNet; ODC-By 1.0)");
     let binary = std::env::current_exe()?;
     let hospital = Node::core(&binary, &["--name", "hospital"])?;
     let mut ambulances = Vec::new();

@@ -64,7 +64,7 @@ impl Report {
             }),
         );
         let verdict = match self.balanced {
-            true => "The ledger balances: every accepted reading arrived once, in order and unchanged.",
+            true => "It balances: every accepted reading arrived once, in order and unchanged.",
             false => "The ledger does not balance.",
         };
         format!("\n{outages}\n{ledger}\n{verdict}")

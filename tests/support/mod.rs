@@ -30,6 +30,17 @@ pub fn command(arguments: &[&str]) -> Command {
     command
 }
 
+/// Runs a command whose output fits in a pipe. One that should end and does not is killed, and has no exit code.
+pub fn output_of(command: &mut Command) -> Output {
+    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let deadline = Instant::now() + PATIENCE;
+    while child.try_wait().unwrap().is_none() && Instant::now() < deadline {
+        std::thread::sleep(POLL);
+    }
+    child.kill().unwrap();
+    child.wait_with_output().unwrap()
+}
+
 #[track_caller]
 pub fn stdout_of(output: Output) -> String {
     assert!(output.status.success(), "{}: {}", output.status, String::from_utf8_lossy(&output.stderr));

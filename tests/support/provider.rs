@@ -6,7 +6,7 @@ use std::process::Output;
 use hourglass_client::{Announcement, Client, Listing};
 use hourglass_emulation::real::{Node, Relay};
 
-use super::{binary, command, wait_for};
+use super::{binary, command, output_of, wait_for};
 
 pub const NDJSON: &str = "application/x-ndjson";
 
@@ -79,7 +79,7 @@ impl Provider {
 
     /// Runs a command of the binary against this node.
     pub fn run(&self, arguments: &[&str]) -> Output {
-        command(arguments).arg(format!("--api={}", self.node.api())).output().unwrap()
+        output_of(command(arguments).arg(format!("--api={}", self.node.api())))
     }
 
     #[track_caller]

@@ -32,6 +32,9 @@ pub(crate) struct NodeArgs {
     /// Where others should dial this core; may be repeated [default: where it listens]
     #[arg(long, value_name = "HOST:PORT")]
     advertise: Vec<String>,
+    /// Dial OTHER, such as a tunnel's near end, in place of a core's address; may be repeated
+    #[arg(long, value_name = "CORE=OTHER")]
+    dial_via: Vec<String>,
     /// Where the HTTP API listens; anywhere but loopback it demands a token [default: 127.0.0.1:16801]
     #[arg(long, value_name = "HOST:PORT")]
     api: Option<String>,
@@ -90,6 +93,7 @@ fn configure(args: &NodeArgs) -> Result<Config, ConfigError> {
         ("join", args.join.as_slice()),
         ("listen", args.listen.as_slice()),
         ("advertise", &args.advertise),
+        ("dial-via", &args.dial_via),
         ("api", args.api.as_slice()),
         ("allow-host", &args.allow_host),
         ("allow-origin", &args.allow_origin),

@@ -11,9 +11,10 @@ mod publish;
 mod subscribe;
 mod terminal;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Arg, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::arguments::Connection;
 use crate::failure::Failure;
@@ -94,13 +95,23 @@ impl<A: Args> Remote<A> {
 }
 
 fn main() -> ExitCode {
-    match run(Cli::parse()) {
+    match run(parse(&Vec::from_iter(std::env::args_os())).unwrap_or_else(|error| error.exit())) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
             terminal::say(&failure);
             failure.exit_code()
         }
     }
+}
+
+/// `-p a=1 b=2` and `--allow a b` are lists. A word after either is first tried as the topic or the file, so that the
+/// flags may also come before those.
+fn parse(words: &[OsString]) -> Result<Cli, clap::Error> {
+    let list = |arg: Arg| if matches!(arg.get_id().as_str(), "predicates" | "allow") { arg.num_args(1..) } else { arg };
+    Cli::try_parse_from(words).or_else(|error| {
+        let with_lists = Cli::command().mut_subcommands(|command| command.mut_args(list));
+        with_lists.try_get_matches_from(words).and_then(|matches| Cli::from_arg_matches(&matches)).map_err(|_| error)
+    })
 }
 
 fn run(Cli { command, connection: outer }: Cli) -> Result<(), Failure> {
@@ -128,12 +139,20 @@ fn run(Cli { command, connection: outer }: Cli) -> Result<(), Failure> {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
 
     #[test]
     fn no_two_arguments_clash() {
         Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn predicates_and_providers_may_be_listed_or_repeated() {
+        let publish = |line: &str| match parse(&Vec::from_iter(line.split(' ').map(OsString::from))).unwrap().command {
+            Command::Publish(remote) => format!("{:?}", remote.args),
+            _ => panic!("{line} is no publish"),
+        };
+        let listed = publish("hourglass publish vitals f.jsonl -p a=1 b=2 --allow ward lab");
+        assert_eq!(listed, publish("hourglass publish -p a=1 -p b=2 vitals --allow ward --allow lab f.jsonl"));
     }
 }

@@ -175,14 +175,16 @@ impl Managed {
     pub(crate) fn attachment(&self, branch: &Branch, network: &dyn Network) -> Option<Attachment> {
         let record = &self.record;
         let leg = record.plan.legs.get(branch.leg)?;
-        let (selection, begin, (before, stop)) = match &leg.source {
-            Source::Producers { need, .. } => {
-                (Some(record.needs.get(*need)?.selection.clone()), record.begin, self.end())
+        let (selections, begin, (before, stop)) = match &leg.source {
+            Source::Producers { .. } => {
+                let needs = record.plan.legs_like(leg).filter_map(|(_, leg)| record.needs.get(leg.need()?));
+                let selections = needs.filter(|need| need.could_be(&branch.source)).map(|need| need.selection.clone());
+                (selections.collect(), record.begin, self.end())
             }
             Source::Stage(stage) => {
                 let is_own = matches!(record.plan.stages.get(*stage)?.work, Work::BuiltIn(_));
                 let stop = if branch.drained { Stop::AtHead } else { Stop::Never };
-                (None, if is_own { Begin::Oldest } else { Begin::Creation }, (None, stop))
+                (Vec::new(), if is_own { Begin::Oldest } else { Begin::Creation }, (None, stop))
             }
         };
         let mut spec = FlowSpec {
@@ -190,7 +192,7 @@ impl Managed {
             owner: record.owner.clone(),
             source: branch.source.clone(),
             sink: self.host_of(branch).clone(),
-            selection,
+            selections,
             filters: leg.filters(),
             begin,
             before,

@@ -6,9 +6,11 @@ use std::time::Duration;
 use hourglass_hcdl::Until;
 use hourglass_services::flow::{CircuitId, Health, Refusal};
 
+use crate::assign::HostState;
 use crate::circuit::{Branch, Managed};
 use crate::need::NeedKind;
 use crate::plan::Source;
+use crate::search::Search;
 use crate::{Context, Event, Manager};
 
 /// `until` is a wall time, and the wall clock may be stepped towards it.
@@ -26,6 +28,9 @@ impl Manager {
                 circuit.record.sealed = true;
                 circuit.assign_everywhere();
                 circuit.save(context.storage);
+                // What the registry said before an outage may lack producers that have come since.
+                self.stirred.insert(id);
+                return self.search_for_producers(id, context);
             }
             Some(_) => {}
         }
@@ -37,7 +42,9 @@ impl Manager {
             circuit.save(context.storage);
             self.stop_searches(id, context);
         }
-        let Some(circuit) = self.circuits.get_mut(&id) else { return };
+        // What a host said of its flows before it knew that they end may no longer hold.
+        let is_current = |circuit: &&mut Managed| !circuit.hosts.values().any(HostState::is_awaited);
+        let Some(circuit) = self.circuits.get_mut(&id).filter(is_current) else { return };
         circuit.drain_stages(context);
         if circuit.is_done_into(None) {
             circuit.record.complete = true;
@@ -48,11 +55,16 @@ impl Manager {
 }
 
 impl Managed {
-    /// A provider that is cut off goes by the producers that it knows, if it knows any.
+    /// A circuit that has been cut off all its life goes by the local producers, if there are any.
     fn knows_its_producers(&self) -> bool {
         let producers =
             self.record.needs.iter().zip(&self.searches).filter(|(need, _)| need.kind != NeedKind::Operator);
-        producers.into_iter().all(|(_, search)| search.settled.is_some_and(|whole| whole || !search.flows.is_empty()))
+        let is_local = |search: &Search| {
+            let is_here =
+                |flow| self.branches.get(flow).is_some_and(|it| it.source.provider == self.record.owner.manager);
+            !search.was_ever_whole && !search.flows.is_empty() && search.flows.iter().all(is_here)
+        };
+        producers.into_iter().all(|(_, search)| search.settled.is_some_and(|whole| whole || is_local(search)))
     }
 
     fn drain_stages(&mut self, context: &mut Context<'_>) {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use hourglass_hcdl::{Circuit, Host, Match, Node, NodeKind, ProviderName, ServiceName, Topic};
+use hourglass_hcdl::{Circuit, Endpoint, Host, Match, Node, NodeKind, ProviderName, ServiceName, Topic};
 use hourglass_registry::{Found, Query};
 use hourglass_services::ServiceRole;
 use hourglass_services::flow::Selection;
@@ -64,6 +64,11 @@ impl Need {
             former: self.kind != NeedKind::Operator,
             returns: self.wants_one(),
         }
+    }
+
+    pub(crate) fn could_be(&self, source: &Endpoint) -> bool {
+        self.provider.as_ref().is_none_or(|provider| *provider == source.provider)
+            && self.service.as_ref().is_none_or(|service| *service == source.service)
     }
 
     pub(crate) fn wants_one(&self) -> bool {

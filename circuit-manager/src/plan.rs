@@ -115,6 +115,14 @@ impl Plan {
         let plan = Plan { consumer_inschemas: circuit.consumer.inschemas.clone(), ..Plan::default() };
         let mut planner = Planner { id, manager, needs, operators, network, next_need: 0, plan };
         planner.place_inputs(&circuit.consumer.inputs, None, &[])?;
+        let Plan { stages, legs, .. } = &planner.plan;
+        let is_built_in =
+            |leg: &&Leg| matches!(leg.source, Source::Stage(stage) if matches!(stages[stage].work, Work::BuiltIn(_)));
+        if legs.iter().filter(is_built_in).flat_map(Leg::filters).any(|filter| filter.reads_predicates()) {
+            return Err(SetupError::Contradiction(
+        "a filter that reads `_meta` must run at the producer, whose predicates those are; put it below any store, and leave out its `at`".to_owned(),
+    ));
+        }
         Ok(planner.plan)
     }
 
@@ -130,6 +138,12 @@ impl Plan {
                 Target::Operator { service: endpoint.service.clone(), input: sink.input as u32 }
             }
         }
+    }
+
+    /// The legs that lead through the same to the same. A producer that fits several of them is delivered once.
+    pub(crate) fn legs_like<'a>(&'a self, leg: &'a Leg) -> impl Iterator<Item = (usize, &'a Leg)> {
+        let is_alike = |other: &Leg| other.passes == leg.passes && self.target(other.sink) == self.target(leg.sink);
+        self.legs.iter().enumerate().filter(move |(_, other)| is_alike(other))
     }
 
     /// The stage that a leg leads to, the one after that, and so on to the consumer.

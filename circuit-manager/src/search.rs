@@ -11,7 +11,7 @@ use hourglass_services::time::Time;
 
 use crate::circuit::{Branch, Managed, Phase};
 use crate::need::{Need, NeedKind, Unfit};
-use crate::plan::{Leg, Work};
+use crate::plan::Work;
 use crate::{Context, Manager, SetupError};
 
 /// Long enough for the registry to have dropped a service that its own provider says is gone.
@@ -22,6 +22,7 @@ pub(crate) struct Search {
     ask: Option<AskId>,
     /// Whether the registry's answer was whole, once it has given one.
     pub(crate) settled: Option<bool>,
+    pub(crate) was_ever_whole: bool,
     /// What was found and has not been acted on, or would not do.
     pub(crate) found: BTreeMap<Endpoint, Found>,
     pub(crate) flows: BTreeSet<FlowId>,
@@ -87,6 +88,13 @@ impl Manager {
         self.asks.insert(ask, (id, need));
     }
 
+    pub(crate) fn search_for_producers(&mut self, id: CircuitId, context: &mut Context<'_>) {
+        let needs = self.circuits.get(&id).into_iter().flat_map(|circuit| circuit.record.needs.iter().enumerate());
+        let producers: Vec<usize> =
+            needs.filter(|(_, need)| need.kind != NeedKind::Operator).map(|(at, _)| at).collect();
+        producers.into_iter().for_each(|need| self.search(id, need, context));
+    }
+
     pub(crate) fn stop_search(&mut self, id: CircuitId, need: usize, context: &mut Context<'_>) {
         let search = self.circuits.get_mut(&id).and_then(|circuit| circuit.searches.get_mut(need));
         if let Some(ask) = search.and_then(|search| search.ask.take()) {
@@ -120,6 +128,7 @@ impl Manager {
         let Some((id, need)) = self.asks.get(&ask) else { return };
         if let Some(search) = self.circuits.get_mut(id).and_then(|circuit| circuit.searches.get_mut(*need)) {
             search.settled = Some(whole);
+            search.was_ever_whole |= whole;
             self.stirred.insert(*id);
         }
     }
@@ -166,15 +175,8 @@ impl Manager {
 impl Managed {
     fn join(&mut self, leg: usize, need: usize, found: &Found, context: &mut Context<'_>) {
         let source = found.endpoint();
-        // A producer that fits two needs which lead the same way is still delivered once.
-        let legs = &self.record.plan.legs;
-        let leads_alike = |other: &Leg| {
-            other.passes == legs[leg].passes
-                && self.record.plan.target(other.sink) == self.record.plan.target(legs[leg].sink)
-        };
-        let alike =
-            (0..legs.len()).filter(|other| leads_alike(&legs[*other])).map(|other| self.flow_id(other, &source));
-        let known = alike.into_iter().find(|flow| self.branches.contains_key(flow));
+        let alike = self.record.plan.legs_like(&self.record.plan.legs[leg]);
+        let known = alike.map(|(other, _)| self.flow_id(other, &source)).find(|flow| self.branches.contains_key(flow));
         let flow = known.unwrap_or_else(|| self.flow_id(leg, &source));
         self.searches[need].flows.insert(flow);
         self.restrict_stores(leg, found, context);

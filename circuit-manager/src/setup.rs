@@ -212,11 +212,7 @@ impl Manager {
         let Some(circuit) = self.circuits.get_mut(&id).filter(|circuit| circuit.is_running()) else { return };
         circuit.assign_everywhere();
         circuit.list(context);
-        for (need, kind) in circuit.record.needs.iter().map(|need| need.kind).enumerate().collect::<Vec<_>>() {
-            if kind != NeedKind::Operator {
-                self.search(id, need, context);
-            }
-        }
+        self.search_for_producers(id, context);
     }
 
     /// Has every provider drop its part. Those further upstream follow as their flows are closed.
@@ -277,7 +273,7 @@ impl Managed {
             facts.into_iter().filter_map(|(key, text)| Some((key.to_owned(), Value::Text(text?)))).collect();
         let description = Description { topics: vec![topic], predicates };
         let offer = Offer { role: ServiceRole::Circuit, description, ..Offer::default() };
-        context.registry.announce(Listing { service, offer, former: Vec::new(), ended: false });
+        context.registry.announce(Listing::new(service, offer));
     }
 }
 

@@ -32,7 +32,7 @@
 //!         other => eprintln!("{}", other.raw()),
 //!     }
 //!     if !lines.has_buffered() {
-//!         client.ack("ward-3", lines.position())?;
+//!         client.ack("ward-3", lines.reached())?;
 //!     }
 //! }
 //! # Ok::<(), hourglass_client::Error>(())

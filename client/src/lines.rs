@@ -34,7 +34,7 @@ impl Lines {
     }
 
     /// Just after the last line that was yielded: what to acknowledge, to commit, or to resume from.
-    pub fn position(&self) -> &Position {
+    pub fn reached(&self) -> &Position {
         &self.position
     }
 
@@ -80,7 +80,7 @@ impl fmt::Debug for Lines {
 
 /// A place in a stream of lines. The default is wherever the last acknowledgement or commit left off.
 ///
-/// One that comes from [`Lines::position`] also remembers which log it was read from. If the node has since been
+/// One that comes from [`Lines::reached`] also remembers which log it was read from. If the node has since been
 /// restored from a backup and never wrote that line, using it fails with 409 rather than naming another line.
 /// It can be saved with serde.
 #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]

@@ -94,7 +94,7 @@ impl<S: Service> Runner<S> {
             batch.bytes +=
                 batch.outputs.as_slice().iter().skip(produced).map(|output| size(&output.data)).sum::<usize>();
             let is_due = !lines.has_buffered() || batch.lines >= self.batch_lines || batch.bytes >= BATCH_BYTES;
-            if is_due && !self.commit(lines.position(), &std::mem::take(&mut batch), &state)? {
+            if is_due && !self.commit(lines.reached(), &std::mem::take(&mut batch), &state)? {
                 break;
             }
         }

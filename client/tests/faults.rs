@@ -89,7 +89,7 @@ fn half_a_line_is_never_yielded_and_the_read_resumes_before_it() {
     assert!(matches!(lines.next(), Some(Err(Error::Unreachable { .. }))));
     assert!(lines.next().is_none());
 
-    client.items("c", lines.position()).unwrap();
+    client.items("c", lines.reached()).unwrap();
     let resumed = requests.iter().nth(1).unwrap();
     assert!(resumed.contains("items?after=1 ") && resumed.contains("hourglass-log: log7"), "{resumed}");
 }

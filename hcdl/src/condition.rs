@@ -17,6 +17,11 @@ pub enum Filter {
 }
 
 impl Filter {
+    /// Whether it names `_meta.KEY`, which only the producer's own provider can look up.
+    pub fn reads_predicates(&self) -> bool {
+        matches!(self, Self::Where(expr) if expr.reads_predicates())
+    }
+
     /// An XPath never matches an item that is not XML.
     pub fn matches(&self, item: &ItemView<'_>) -> bool {
         match self {

@@ -17,27 +17,25 @@ pub(crate) struct Clock {
     origin: Time,
     /// Our home core's wall clock, as it read at one moment of our running time.
     reference: Option<Now>,
+    is_core: bool,
 }
 
 impl Clock {
     /// Running time goes on from just after the last moment that was written down.
-    pub(crate) fn resume(recorded: Time, clocks: Clocks) -> Clock {
-        Clock { origin: recorded + Duration::from_micros(1) - clocks.uptime, reference: None }
+    pub(crate) fn resume(recorded: Time, clocks: Clocks, is_core: bool) -> Clock {
+        Clock { origin: recorded + Duration::from_micros(1) - clocks.uptime, reference: None, is_core }
     }
 
     pub(crate) fn read(&self, clocks: Clocks) -> Now {
         let time = self.origin + clocks.uptime;
-        let skew =
-            self.reference.map_or(0, |reference| reference.wall_at(time).as_micros().abs_diff(clocks.wall.as_micros()));
-        Now {
-            time,
-            wall: clocks.wall,
-            wall_suspect: clocks.wall < EARLIEST_WALL || Duration::from_micros(skew) > TOLERATED_SKEW,
-        }
+        let (wall, reference) = (clocks.wall, self.reference.map(|reference| reference.wall_at(time)));
+        let skew = reference.map_or(0, |reference| reference.as_micros().abs_diff(wall.as_micros()));
+        let wall_suspect = wall < EARLIEST_WALL || Duration::from_micros(skew) > TOLERATED_SKEW;
+        Now { time, wall, wall_suspect, network_wall: reference.or((self.is_core && !wall_suspect).then_some(wall)) }
     }
 
     pub(crate) fn compare_with(&mut self, time: Time, wall: Timestamp) {
-        self.reference = (wall >= EARLIEST_WALL).then_some(Now { time, wall, wall_suspect: false });
+        self.reference = (wall >= EARLIEST_WALL).then_some(Now { time, wall, ..Now::default() });
     }
 
     pub(crate) fn uptime_at(&self, time: Time) -> Duration {

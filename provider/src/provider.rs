@@ -54,7 +54,7 @@ impl Provider {
             .map_err(|error| StartError::Storage(error.to_string()))?;
         let signer = Signer::new(&resources.secret_key);
         let identity = Identity::establish(&storage, &settings, &signer)?;
-        let instance = random.number();
+        let (instance, is_core) = (random.number(), identity.role == Role::Core);
         let mut provider = Provider {
             outset: Outset {
                 settings,
@@ -65,7 +65,7 @@ impl Provider {
                 share: Vec::new(),
                 notes: Vec::new(),
             },
-            clock: Clock::resume(storage.clock(), clocks),
+            clock: Clock::resume(storage.clock(), clocks, is_core),
             random,
             life: Life::Recovering(Box::new(storage)),
             has_turned: false,

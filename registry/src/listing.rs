@@ -19,12 +19,25 @@ pub struct Listing {
     /// What it was announced as when it gave items that it still has. A circuit may want those.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub former: Vec<Description>,
+    /// The topics of still older descriptions, which match whatever the predicates.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub former_topics: BTreeSet<Topic>,
     pub ended: bool,
 }
 
 impl Listing {
+    pub fn new(service: ServiceName, offer: Offer) -> Listing {
+        Listing { service, offer, former: Vec::new(), former_topics: BTreeSet::new(), ended: false }
+    }
+
+    fn formerly_fitted(&self, selection: &Selection) -> bool {
+        let is_wanted = |topic| selection.topic.as_ref().is_none_or(|filter| filter.matches(topic));
+        self.former.iter().any(|former| former.fits(selection)) || self.former_topics.iter().any(is_wanted)
+    }
+
     pub(crate) fn topics(&self) -> impl Iterator<Item = &Topic> {
-        std::iter::once(&self.offer.description).chain(&self.former).flat_map(|description| &description.topics)
+        let descriptions = std::iter::once(&self.offer.description).chain(&self.former);
+        descriptions.flat_map(|description| &description.topics).chain(&self.former_topics)
     }
 
     /// The first levels of its topics, which decide its roots.
@@ -69,6 +82,6 @@ impl Query {
             && self.service.as_ref().is_none_or(|wanted| *wanted == listing.service)
             && (self.selection.topic.is_some() || listing.offer.role != ServiceRole::Circuit)
             && (listing.offer.description.fits(&self.selection)
-                || (self.former && listing.former.iter().any(|former| former.fits(&self.selection))))
+                || (self.former && listing.formerly_fitted(&self.selection)))
     }
 }

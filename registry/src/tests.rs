@@ -92,7 +92,7 @@ impl Network {
             predicates: [("crew".into(), Value::Int(crew))].into(),
         };
         let offer = Offer { description, ..Offer::default() };
-        let listing = Listing { service: service.parse().unwrap(), offer, former: Vec::new(), ended: false };
+        let listing = Listing::new(service.parse().unwrap(), offer);
         self.registries.get_mut(&name(provider)).unwrap().announce(listing);
         self.settle();
     }

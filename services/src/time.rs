@@ -60,6 +60,8 @@ pub struct Now {
     pub wall: Timestamp,
     /// The wall clock is known to be wrong.
     pub wall_suspect: bool,
+    /// The wall time by a core's clock, unless this provider has had no word of it since it started.
+    pub network_wall: Option<Timestamp>,
 }
 
 impl Now {

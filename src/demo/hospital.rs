@@ -36,7 +36,7 @@ pub(super) fn consume(client: &Client, board: &Board) -> Result<(), DemoError> {
             _ => {}
         }
         if !lines.has_buffered() {
-            client.ack(CIRCUIT, lines.position())?;
+            client.ack(CIRCUIT, lines.reached())?;
         }
     }
     Ok(())

@@ -121,7 +121,7 @@ impl<W: Write> Reader<W> {
 
     fn flush(&mut self, lines: &Lines) -> Result<(), Ending> {
         self.output.flush().map_err(Ending::Output)?;
-        self.flushed.set(lines.position());
+        self.flushed.set(lines.reached());
         Ok(())
     }
 }

@@ -171,6 +171,10 @@ impl Session {
                 say("the range ended with no items");
                 Ok(())
             }
+            Ending::Complete if self.unreachable.iter().any(|name| name == "the registry") => {
+                say("this node is cut off, so the range holds only the producers that it knows of");
+                Ok(())
+            }
             Ending::Counted | Ending::Complete => Ok(()),
             Ending::Output(error) => unless_closed(error),
             Ending::Drained => Err(Failure::other(format!(

@@ -36,7 +36,7 @@ impl Reader {
         let known = self.lines.len();
         self.lines.extend(lines.by_ref().map(Result::unwrap));
         if self.lines.len() > known {
-            self.position = lines.position().clone();
+            self.position = lines.reached().clone();
             self.client.ack(&self.id, &self.position).unwrap();
         }
         assert!(self.lines.is_sorted_by(|one, next| one.offset() < next.offset()), "offsets must rise");

@@ -6,12 +6,16 @@ use std::fs::{self, DirBuilder, File, OpenOptions, Permissions, TryLockError};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use hourglass_hcdl::decode_text;
 
 const LOCK: &str = "lock";
+/// A node that was killed a moment ago still holds the lock until its last sync has returned.
+const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 const KEY: &str = "identity.key";
 const UNFINISHED_KEY: &str = "identity.key.new";
 const LOG: &str = "log";
@@ -47,10 +51,13 @@ impl DataDir {
         create_directory(path).map_err(failed_at(path))?;
         let lock_path = path.join(LOCK);
         let lock = private_file().truncate(false).open(&lock_path).map_err(failed_at(&lock_path))?;
-        match lock.try_lock() {
-            Ok(()) => {}
-            Err(TryLockError::WouldBlock) => return Err(DataDirError::InUse(path.into())),
-            Err(TryLockError::Error(error)) => return Err(DataDirError::Io(lock_path, error)),
+        let asked = Instant::now();
+        while let Err(refusal) = lock.try_lock() {
+            match refusal {
+                TryLockError::WouldBlock if asked.elapsed() < LOCK_PATIENCE => thread::sleep(LOCK_PATIENCE / 50),
+                TryLockError::WouldBlock => return Err(DataDirError::InUse(path.into())),
+                TryLockError::Error(error) => return Err(DataDirError::Io(lock_path, error)),
+            }
         }
         // A directory that holds other things too, such as a home directory, is not ours to close.
         let is_ours = |name: &str| [LOCK, KEY, UNFINISHED_KEY, LOG, REGISTRY].contains(&name);

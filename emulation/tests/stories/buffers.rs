@@ -6,6 +6,7 @@ use hourglass_provider::api::{ProblemKind, Request};
 use hourglass_services::items::ItemsBuilder;
 
 use crate::city::*;
+use crate::operators::{THROUGH_TRIAGE, pass_on, triage};
 
 const LIMIT: u64 = 512 << 10;
 
@@ -137,4 +138,33 @@ fn an_item_that_the_consumers_provider_cannot_take_is_a_gap_and_blocks_nothing()
     city.must("amb", Request::Accept { name: "oximeter".parse().unwrap(), batches: builder.finish(), key: None });
     city.consume(&mut doctor, seconds(1));
     assert_eq!((doctor.numbers(), doctor.gaps()), (vec![0, 2], vec![(Some(1), "item too large")]));
+}
+
+#[test]
+fn a_pinned_buffer_that_drops_the_oldest_drops_nothing_while_it_is_far_from_full() {
+    let mut city = City::with_ambulance(|_| {});
+    city.edge("phone", "hospital");
+    let input = format!(r#"<buffer at="hospital" limit="1MiB" when-full="drop-oldest">{VITALS}</buffer>"#);
+    let mut doctor = city.open("phone", "", &input);
+    for n in 0..10 {
+        city.publish("amb", "oximeter", n..n + 1);
+        city.consume(&mut doctor, millis(500));
+    }
+    doctor.assert_whole(0..10);
+}
+
+#[test]
+fn a_full_provider_drains_through_a_stage_of_its_own() {
+    for stage in [r#"<filter at="hospital" where="n >= 0">@</filter>"#, THROUGH_TRIAGE] {
+        let mut city = City::founded(1, |settings| settings.buffer_limit = 512 << 10);
+        city.announce("hospital", "oximeter", offer("vitals"));
+        city.announce("hospital", "triage", triage());
+        let full = (0..).step_by(100).find(|n| city.try_publish("hospital", "oximeter", *n..n + 100).is_err()).unwrap();
+        let mut doctor = city.open("hospital", r#"from="start""#, &stage.replace('@', VITALS));
+        for _ in 0..50 {
+            pass_on(&mut city, "hospital").unwrap();
+            city.consume(&mut doctor, millis(300));
+        }
+        assert_eq!((doctor.numbers().len() as u64, doctor.gaps()), (full, vec![]), "{stage}");
+    }
 }

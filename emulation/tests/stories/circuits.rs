@@ -226,3 +226,21 @@ fn asking_for_what_has_expired_gives_a_gap() {
         assert_eq!((reader.numbers(), reader.gaps()), (Vec::from_iter(5..10), gaps), "from {from}");
     }
 }
+
+#[test]
+fn a_producer_that_moves_between_two_topics_of_one_circuit_is_still_delivered() {
+    let mut city = City::with_ambulance(|_| {});
+    let mut doctor = city.open("hospital", "", &format!(r#"{VITALS}<producer topic="alarms" wait="true"/>"#));
+    city.publish("amb", "oximeter", 0..5);
+    city.announce("amb", "oximeter", offer("alarms"));
+    city.publish("amb", "oximeter", 5..10);
+    city.consume(&mut doctor, seconds(5));
+    doctor.assert_whole(0..10);
+}
+
+#[test]
+fn a_filter_on_predicates_is_refused_where_it_could_not_see_them() {
+    let mut city = City::with_ambulance(|_| {});
+    let pinned = hcdl("", &format!(r#"<filter at="hospital" where="_meta.crew = 2">{VITALS}</filter>"#));
+    assert!(city.try_open("hospital", None, &pinned).err().unwrap().detail.contains("must run at the producer"));
+}

@@ -188,6 +188,10 @@ impl City {
         self.must(host, Request::Announce { name: service.parse().unwrap(), announcement });
     }
 
+    pub fn end(&mut self, host: &str, service: &str) {
+        self.must(host, Request::EndService { name: service.parse().unwrap() });
+    }
+
     pub fn try_publish(&mut self, host: &str, service: &str, numbers: Range<u64>) -> Result<Answer, Problem> {
         self.ask(host, Request::Accept { name: service.parse().unwrap(), batches: readings(numbers), key: None })
     }

@@ -1,10 +1,14 @@
 //! The provider's promises, each told as a story on the virtual network.
 
+mod absences;
 mod buffers;
 mod circuits;
 mod city;
+mod cramped;
 mod disks;
 mod members;
 mod operators;
 mod outages;
+mod ranges;
+mod relays;
 mod storms;

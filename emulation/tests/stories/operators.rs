@@ -100,7 +100,8 @@ fn an_operator_whose_provider_was_wiped_gets_its_circuit_back_and_the_consumer_i
     city.run_for(seconds(10));
     pass_on(&mut city, "dispatch").unwrap();
     city.consume(&mut ward, seconds(1));
-    assert_eq!((ward.numbers(), ward.gaps()), (Vec::from_iter(0..10), vec![(None, "wiped or restored")]));
+    // One gap is for the operator's input, and one for its output.
+    assert_eq!((ward.numbers(), ward.gaps()), (Vec::from_iter(0..10), vec![(None, "wiped or restored"); 2]));
 }
 
 #[test]

@@ -161,13 +161,17 @@ fn weather(seed: u64) -> Storm {
     storm
 }
 
-#[test]
-fn after_any_storm_every_circuit_is_whole() {
+pub fn for_each_seed(story: fn(u64)) {
     let chosen = std::env::var("HOURGLASS_STORM_SEEDS").unwrap_or("0..25".to_owned());
     let (first, end) = chosen.split_once("..").expect("seeds are given as FIRST..END");
-    let fails = |seed: &u64| std::panic::catch_unwind(|| weather(*seed).check()).is_err();
+    let fails = |seed: &u64| std::panic::catch_unwind(|| story(*seed)).is_err();
     let failed = Vec::from_iter((first.parse().unwrap()..end.parse().unwrap()).filter(fails));
     assert!(failed.is_empty(), "these seeds failed: {failed:?}");
+}
+
+#[test]
+fn after_any_storm_every_circuit_is_whole() {
+    for_each_seed(|seed| weather(seed).check());
 }
 
 #[test]

@@ -16,12 +16,12 @@ use super::{Flaw, Scalar};
 use crate::{Timestamp, excerpt};
 
 pub(super) fn program(tree: &Sql, start: Location) -> Result<Program, Flaw> {
-    let mut lowering = Lowering { slots: BTreeMap::new(), location: start, depth: 0 };
+    let mut lowering = Lowering { slots: BTreeMap::new(), reads_predicates: false, location: start, depth: 0 };
     let root = lowering.term(tree)?;
     if !may_be_true(&root) {
         return Err(Flaw(start, "this is a value, which is never true; compare it with something".into()));
     }
-    Ok(Program { root, slots: lowering.slots })
+    Ok(Program { root, slots: lowering.slots, reads_predicates: lowering.reads_predicates })
 }
 
 fn may_be_true(term: &Term) -> bool {
@@ -34,6 +34,7 @@ fn may_be_true(term: &Term) -> bool {
 
 struct Lowering {
     slots: BTreeMap<Vec<u8>, usize>,
+    reads_predicates: bool,
     /// Where the latest name or constant is. Asking sqlparser for the span of a tree would recurse through it.
     location: Location,
     depth: usize,
@@ -101,7 +102,10 @@ impl Lowering {
         let names: Vec<&str> = path.iter().map(|name| name.value.as_str()).collect();
         let source = match names[..] {
             [] | ["_meta"] => return Err(self.flaw("name one predicate, as in `_meta.town`")),
-            ["_meta", ref key @ ..] => return Ok(Term::Field(Source::Predicate, key.join("."))),
+            ["_meta", ref key @ ..] => {
+                self.reads_predicates = true;
+                return Ok(Term::Field(Source::Predicate, key.join(".")));
+            }
             ["_time"] => Source::Time,
             ["_producer"] => Source::Producer,
             [first, ref nested @ ..] => {

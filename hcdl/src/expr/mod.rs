@@ -86,9 +86,13 @@ impl Expr {
         Scope::Service(predicates).holds(&self.0.1.root)
     }
 
+    pub(crate) fn reads_predicates(&self) -> bool {
+        self.0.1.reads_predicates
+    }
+
     /// Whether it holds of an item. In an item that is not a JSON object, every payload field is NULL.
     pub fn matches_item(&self, item: &ItemView<'_>) -> bool {
-        let Program { root, slots } = &self.0.1;
+        let Program { root, slots, .. } = &self.0.1;
         let (mut few, mut many) = ([None; FIELDS_ON_STACK], Vec::new());
         let fields = if slots.len() <= FIELDS_ON_STACK {
             &mut few[..]

@@ -10,6 +10,7 @@ pub(super) struct Program {
     pub(super) root: Term,
     /// The top-level payload keys that the condition names, each with the slot that its value is put in.
     pub(super) slots: BTreeMap<Vec<u8>, usize>,
+    pub(super) reads_predicates: bool,
 }
 
 pub(super) enum Term {

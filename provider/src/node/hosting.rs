@@ -1,6 +1,6 @@
 //! Doing this provider's part of a circuit as its manager orders, and reporting back. The manager may be this provider.
 
-use hourglass_circuit_manager::{Assignment, Order, Report};
+use hourglass_circuit_manager::{Assignment, Network, Order, Report};
 use hourglass_hcdl::ProviderName;
 use hourglass_services::flow::{CircuitId, FlowId};
 
@@ -76,8 +76,15 @@ impl Node {
     }
 
     pub(super) fn inquire(&mut self, manager: &ProviderName, circuits: Vec<CircuitId>) {
-        if let Some(absence) = self.registry.core().and_then(|core| core.max_disconnect_of(manager)) {
-            circuits.iter().for_each(|circuit| self.layer.expect_absence(*circuit, absence));
+        if let Some(core) = self.registry.core() {
+            let (around, absence) = (&self.around, core.max_disconnect_of(manager).unwrap_or_default());
+            let is_elsewhere = |name: &ProviderName| {
+                around.is_core(name) || core.home_of(name).is_some_and(|home| *home != around.identity.name)
+            };
+            for circuit in &circuits {
+                self.layer.expect_absence(*circuit, absence);
+                self.layer.drop_bypassed_relays(*circuit, &is_elsewhere);
+            }
         }
         self.post(manager, Text::Inquiry(circuits));
     }
@@ -91,6 +98,7 @@ impl Node {
             .collect::<Vec<_>>()
         {
             self.layer.hear_of(circuit, manager);
+
             // An earlier report may have been lost on the way.
             let flows: Vec<_> = self.layer.flow_reports(circuit).collect();
             if !flows.is_empty() {

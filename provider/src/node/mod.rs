@@ -11,12 +11,13 @@ mod reads;
 mod requests;
 mod services;
 mod status;
+mod stopping;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use hourglass_circuit_manager::{Manager, Report};
-use hourglass_hcdl::{ProviderName, Timestamp};
+use hourglass_hcdl::{ProviderName, ServiceName, Timestamp};
 use hourglass_registry::{AskId, Registry};
 use hourglass_services::codec::Garbled;
 use hourglass_services::flow::CircuitId;
@@ -30,6 +31,7 @@ use self::circuits::Surroundings;
 use self::reads::WaitingReads;
 use self::requests::Deferred;
 use self::services::Lookup;
+use self::stopping::Stopping;
 use crate::dialer::Dialer;
 use crate::links::Links;
 use crate::membership::{Directory, Identity, Signer};
@@ -73,6 +75,8 @@ pub(crate) struct Node {
     deferred: Vec<Deferred>,
     unsynced: VecDeque<(Commit, Deferred)>,
     reads: WaitingReads,
+    /// New services that are not yet on disk. A listing that a power cut left without its service would look like a loss.
+    unlisted: BTreeSet<ServiceName>,
     lookups: BTreeMap<AskId, Lookup>,
     lookup_timers: Timers<AskId>,
     /// The requests that wait for each circuit's set-up, and whether each is the one that made it.
@@ -91,13 +95,6 @@ pub(crate) struct Node {
     record_clock_at: Time,
     stopping: Option<Stopping>,
     outputs: VecDeque<Output>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Stopping {
-    Answering,
-    Writing,
-    Done,
 }
 
 impl Node {
@@ -135,6 +132,7 @@ impl Node {
             deferred: Vec::new(),
             unsynced: VecDeque::new(),
             reads: WaitingReads::default(),
+            unlisted: BTreeSet::new(),
             lookups: BTreeMap::new(),
             lookup_timers: Timers::default(),
             openings: BTreeMap::new(),
@@ -295,49 +293,6 @@ impl Node {
     fn record_clock(&mut self) {
         self.record_clock_at = self.now.time + CLOCK_RECORD;
         Table::Clock.put(self.layer.storage(), [], &self.now.time);
-    }
-
-    fn begin_stopping(&mut self) {
-        if self.stopping.is_none() {
-            self.stopping = Some(Stopping::Answering);
-            self.turn_away_waiting();
-        }
-    }
-
-    fn go_on_stopping(&mut self) {
-        let failing = self.layer.storage().is_failing();
-        match self.stopping {
-            Some(Stopping::Answering) if self.unsynced.is_empty() || failing => {
-                self.stopping = Some(Stopping::Writing);
-                self.close_all();
-                self.layer.save_feeds();
-                self.record_clock();
-                self.layer.storage().checkpoint();
-            }
-            Some(Stopping::Writing) if self.layer.storage().is_settled() || failing => {
-                self.stopping = Some(Stopping::Done);
-                self.outputs.push_back(Output::Stopped);
-            }
-            _ => {}
-        }
-    }
-
-    /// Gives up all that is not on disk. Reads that were waiting are asked again once there is a node to ask.
-    pub(crate) fn dismantle(
-        mut self,
-        outset: &mut Outset,
-        outputs: &mut VecDeque<Output>,
-        again: &mut VecDeque<Input>,
-    ) -> Storage {
-        again.extend(self.reads.take_all().map(|(id, request)| Input::Request { id, request }));
-        again.extend(self.stopping.map(|_| Input::Stop));
-        self.fail_deferred();
-        self.turn_away_waiting();
-        self.close_all();
-        outset.identity = self.around.identity.clone();
-        outset.share = self.registry.core().map(|core| core.records()).unwrap_or_default();
-        outputs.append(&mut self.outputs);
-        self.layer.into_storage()
     }
 
     pub(crate) fn poll(&mut self) -> Option<Output> {

@@ -1,7 +1,7 @@
 //! Taking an application's request, and answering once what it changed is on disk.
 
 use hourglass_circuit_manager::Report;
-use hourglass_hcdl::ProviderName;
+use hourglass_hcdl::{ProviderName, ServiceName};
 use hourglass_services::layer::Full;
 
 use super::Node;
@@ -12,9 +12,25 @@ use crate::wire::{Greeting, Text};
 
 /// What may only be said once the changes before it are synced.
 pub(super) enum Deferred {
-    Reply { id: RequestId, answer: Answer },
-    Report { manager: ProviderName, report: Report },
-    Welcome { connection: ConnectionId, greeting: Box<Greeting>, grant: Grant },
+    Reply {
+        id: RequestId,
+        answer: Answer,
+    },
+    /// A new service, and the answer that waits for the registry to have it.
+    List {
+        id: RequestId,
+        name: ServiceName,
+        answer: Answer,
+    },
+    Report {
+        manager: ProviderName,
+        report: Report,
+    },
+    Welcome {
+        connection: ConnectionId,
+        greeting: Box<Greeting>,
+        grant: Grant,
+    },
 }
 
 /// When a request that went well is answered.
@@ -115,6 +131,13 @@ impl Node {
         while let Some((_, deferred)) = self.unsynced.pop_front_if(|(commit, _)| *commit <= synced) {
             match deferred {
                 Deferred::Reply { id, answer } => self.reply(id, Ok(answer)),
+                Deferred::List { id, name, answer } => {
+                    self.unlisted.remove(&name);
+                    self.relist(&name);
+                    if let Outcome::Synced(answer) = self.confirm_listing(id, &name, None, answer) {
+                        self.reply(id, Ok(answer));
+                    }
+                }
                 Deferred::Report { manager, report } => self.post(&manager, Text::Report(report)),
                 Deferred::Welcome { connection, greeting, grant } => self.welcome(connection, &greeting, Some(grant)),
             }
@@ -125,7 +148,7 @@ impl Node {
     pub(super) fn fail_deferred(&mut self) {
         let unsynced = std::mem::take(&mut self.unsynced).into_iter().map(|(_, deferred)| deferred);
         for deferred in unsynced.chain(std::mem::take(&mut self.deferred)) {
-            if let Deferred::Reply { id, .. } = deferred {
+            if let Deferred::Reply { id, .. } | Deferred::List { id, .. } = deferred {
                 self.reply(id, Err(Full::Disk.into()));
             }
         }

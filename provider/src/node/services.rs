@@ -14,7 +14,7 @@ use serde_json::value::RawValue;
 
 use super::Node;
 use super::reads::offset_problem;
-use super::requests::Outcome;
+use super::requests::{Deferred, Outcome};
 use crate::api::{Announcement, Answer, Commit, IdempotencyKey, ListingView, Problem, ProblemKind, ServiceView};
 use crate::seam::RequestId;
 
@@ -73,6 +73,11 @@ impl Node {
         let created = self.layer.announce(&name, offer, lease.unwrap_or(DEFAULT_LEASE), time_field);
         let created = created.map_err(|error| ProblemKind::Conflict.because(error.to_string()))?;
         let answer = Answer::Announced { created, service: self.service_view(&name)? };
+        if created {
+            self.unlisted.insert(name.clone());
+            self.deferred.push(Deferred::List { id, name, answer });
+            return Ok(Outcome::Later);
+        }
         Ok(self.confirm_listing(id, &name, before, answer))
     }
 
@@ -103,15 +108,16 @@ impl Node {
         Err(ProblemKind::Invalid.because(fault))
     }
 
-    fn confirm_listing(
+    pub(super) fn confirm_listing(
         &mut self,
         id: RequestId,
         name: &ServiceName,
         before: Option<Listing>,
         answer: Answer,
     ) -> Outcome {
-        let changed =
-            self.listing(name).filter(|listing| Some(listing) != before.as_ref() && self.registry.is_connected());
+        let changed = self.listing(name).filter(|listing| {
+            Some(listing) != before.as_ref() && self.registry.is_connected() && self.stopping.is_none()
+        });
         let Some(listing) = changed else { return Outcome::Synced(answer) };
         let topic = listing.offer.description.topics.first().cloned().map(TopicFilter::from);
         self.registry.announce(listing);
@@ -205,14 +211,19 @@ impl Node {
     }
 
     fn listing(&self, name: &ServiceName) -> Option<Listing> {
-        let service = self.layer.service(name)?;
-        let (offer, mut former) = (service.offer().clone(), Vec::new());
-        for description in service.former_descriptions().filter(|it| **it != offer.description) {
-            if former.len() < MAX_FORMER_DESCRIPTIONS && !former.contains(description) {
-                former.push(description.clone());
+        let service = self.layer.service(name).filter(|_| !self.unlisted.contains(name))?;
+        let mut listing = Listing { ended: service.has_ended(), ..Listing::new(name.clone(), service.offer().clone()) };
+        for description in service.former_descriptions().filter(|it| **it != service.offer().description) {
+            if listing.former.contains(description) {
+                continue;
+            }
+            if listing.former.len() < MAX_FORMER_DESCRIPTIONS {
+                listing.former.push(description.clone());
+            } else {
+                listing.former_topics.extend(description.topics.iter().cloned());
             }
         }
-        Some(Listing { service: name.clone(), offer, former, ended: service.has_ended() })
+        Some(listing)
     }
 
     pub(super) fn relist(&mut self, name: &ServiceName) {

@@ -58,6 +58,8 @@ pub struct Open {
     pub birth: Birth,
     /// The circuit is still being set up, so its creation is simply now.
     pub(crate) setting_up: bool,
+    /// False from a relay that has nobody to pass the flow on to, and so may no longer be on its way.
+    pub(crate) attended: bool,
     pub(crate) cursor: Cursor,
     pub(crate) credit: u64,
 }

@@ -83,9 +83,9 @@ pub struct FlowSpec {
     pub owner: Owner,
     pub source: Endpoint,
     pub sink: ProviderName,
-    /// What a producer must have been announced as, when it gave an item. `None` if the source is one of the
-    /// circuit's own operators.
-    pub selection: Option<Selection>,
+    /// A producer must have been announced as one of these when it gave an item. There are none if the source is one
+    /// of the circuit's own stages.
+    pub selections: Vec<Selection>,
     pub filters: Vec<Filter>,
     pub begin: Begin,
     /// Only items with an earlier event time are wanted.
@@ -104,6 +104,10 @@ impl FlowSpec {
     pub fn claim(&self) -> Vec<u8> {
         let FlowSpec { id, owner, source, sink, .. } = self;
         format!("hourglass flow\0{}\0{}\0{}\0{source}\0{sink}", id.circuit, id.number, owner.manager).into_bytes()
+    }
+
+    pub(crate) fn is_from_producer(&self) -> bool {
+        !self.selections.is_empty()
     }
 
     /// Whether items wait for it through an outage.

@@ -81,9 +81,9 @@ impl ServiceLayer {
         self.stamp(entry.run().map_or(self.now.wall, Run::latest_event))
     }
 
-    /// A wall clock that is known to be wrong must never be the reason to pass an item over, so it reads as the end of time.
+    /// An unchecked wall clock must never be the reason to pass an item over, so it reads as the end of time.
     pub(super) fn stamp(&self, latest_event: Timestamp) -> Stamp {
-        let wall = if self.now.wall_suspect { Timestamp::MAX } else { self.now.wall };
+        let wall = self.now.network_wall.unwrap_or(Timestamp::MAX);
         Stamp { accepted: self.now.time, wall, latest_event }
     }
 }

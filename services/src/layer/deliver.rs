@@ -36,9 +36,9 @@ struct Labels {
 
 impl Labels {
     fn new(spec: &FlowSpec, topics: &[Topic]) -> Labels {
-        let filter = spec.selection.as_ref().and_then(|selection| selection.topic.as_ref());
-        let topic = topics.iter().find(|topic| filter.is_some_and(|filter| filter.matches(topic))).or(topics.first());
-        let replay = spec.selection.is_some();
+        let filters = || spec.selections.iter().filter_map(|selection| selection.topic.as_ref());
+        let topic = topics.iter().find(|topic| filters().any(|filter| filter.matches(topic))).or(topics.first());
+        let replay = spec.is_from_producer();
         Labels { topic: topic.cloned(), replay, notify: spec.notify && !replay }
     }
 }
@@ -82,7 +82,7 @@ impl ServiceLayer {
     /// Gives whether the step has entries for the flow.
     fn on_change(&mut self, flow: FlowId, change: &Change, revived: bool) -> bool {
         let Some(intake) = self.intakes.get_mut(&flow) else { return false };
-        let is_stage = intake.spec().source.service.is_reserved() && intake.spec().selection.is_none();
+        let is_stage = intake.spec().source.service.is_reserved() && !intake.spec().is_from_producer();
         match change {
             Change::Entries { .. } => {
                 intake.progress.warned = None;
@@ -130,8 +130,10 @@ impl ServiceLayer {
                 lines.iter().map(|((), entry)| (entry.span(), self.stamp_for(entry), entry.to_bytes())).collect();
             for (log, stage) in targets {
                 frames.iter().for_each(|(span, stamp, body)| self.storage.append(log, *span, *stamp, body.clone()));
-                if let Some(stage) = stage {
-                    self.note_growth(&stage);
+                match stage {
+                    Some(stage) if lines.iter().any(|((), entry)| entry.run().is_none()) => self.note_notice(&stage),
+                    Some(stage) => self.note_growth(&stage),
+                    None => {}
                 }
             }
         }
@@ -191,11 +193,19 @@ impl ServiceLayer {
         let (Some(input), output) = (service.record.input, service.record.log) else { return };
         if entry.run().is_none() {
             service.progress.notices += 1;
-            self.save_service_progress(name);
             self.append(output, &entry);
-            self.note_growth(name);
+            self.note_notice(name);
         }
         self.append(input, &entry);
+    }
+
+    /// Call after appending a notice to a service's log.
+    fn note_notice(&mut self, name: &ServiceName) {
+        if let Some(service) = self.services.get_mut(name) {
+            service.progress.notices_before = self.storage.head(service.record.log);
+            self.save_service_progress(name);
+            self.note_growth(name);
+        }
     }
 
     pub(super) fn target_log(&self, flow: FlowId) -> Option<LogId> {
@@ -210,13 +220,18 @@ impl ServiceLayer {
 
     /// Brings what the circuit has been told of a flow up to date with its health.
     pub(super) fn tell(&mut self, flow: FlowId) {
-        let begun = |intake: &&mut super::Intake| intake.record.running && intake.progress.cursor.mark().is_some();
-        let Some(intake) = self.intakes.get_mut(&flow).filter(begun) else { return };
+        let Some(intake) = self.intakes.get_mut(&flow).filter(|intake| intake.record.running) else { return };
+        let begun = intake.progress.cursor.mark().is_some();
         if self.storage.is_failing() {
             return self.receipts.tell_later(flow, self.now.time);
         }
-        let is_producer = intake.spec().selection.is_some();
+        let is_producer = intake.spec().is_from_producer();
         let (told, event) = match (intake.health, intake.progress.told) {
+            // It was listed, and is gone before it could be asked, with whatever it had for this circuit.
+            (Health::Refused(Refusal::Missing), _) if is_producer && !begun => {
+                return self.report_gap(flow, Gap { lost: None, reason: GapReason::Expired });
+            }
+            _ if !begun => return,
             (Health::Connected, None) => (Told::Present, is_producer.then_some(NoticeEvent::Joined)),
             (Health::Connected, Some(Told::Disconnected)) => (Told::Present, Some(NoticeEvent::Reconnected)),
             (Health::Disconnected, Some(Told::Present)) => (Told::Disconnected, Some(NoticeEvent::Disconnected)),
@@ -265,7 +280,7 @@ impl ServiceLayer {
             }
             Some(Target::Stage(service)) => {
                 self.append(log, &entry);
-                self.note_growth(&service);
+                self.note_notice(&service);
             }
             _ => self.append(log, &entry),
         }

@@ -6,7 +6,6 @@ use bytes::Bytes;
 use hourglass_hcdl::ServiceName;
 use serde::{Deserialize, Serialize};
 
-use super::tap::Phase;
 use super::{LAZY_WRITE, Service, ServiceLayer};
 use crate::codec::{self, Garbled};
 use crate::flow::{Ack, Begin, Change, FlowId, FlowSpec, Lineage, Point, Refusal, Step};
@@ -26,18 +25,51 @@ pub(super) struct FeedProgress {
     pub(super) start: u64,
     pub(super) stop: Option<u64>,
     /// Synced at the next provider on the way.
-    pub(super) held: u64,
+    pub(super) held: Reached,
     /// Synced at the sink.
-    pub(super) delivered: u64,
-    /// From here to `delivered` the flow wanted nothing. Its receiver was never told so, which spares the link.
-    pub(super) quiet_from: u64,
+    pub(super) delivered: Reached,
     /// What lies before this was given up to the flow's own buffer limit.
     pub(super) floor: u64,
+    /// Its service is forgotten, and its sink had all of it. The feed stays only until the sink has heard so.
+    pub(super) retired: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Reached {
+    pub(super) position: u64,
+    /// From here to `position` the flow wanted nothing. Its receiver was never told so, which spares the link.
+    pub(super) quiet_from: u64,
+}
+
+impl Reached {
+    fn exactly(position: u64) -> Reached {
+        Reached { position, quiet_from: position }
+    }
+
+    fn back_to(self, position: u64) -> Reached {
+        Reached { position: self.position.min(position), quiet_from: self.quiet_from.min(position) }
+    }
+
+    /// Where a receiver whose cursor says `position` really stands.
+    pub(super) fn past_quiet(self, position: u64) -> u64 {
+        if (self.quiet_from..self.position).contains(&position) { self.position } else { position }
+    }
 }
 
 impl FeedProgress {
     pub(super) fn starting_at(start: u64) -> FeedProgress {
-        FeedProgress { start, stop: None, held: start, delivered: start, quiet_from: start, floor: 0 }
+        FeedProgress {
+            start,
+            held: Reached::exactly(start),
+            delivered: Reached::exactly(start),
+            ..FeedProgress::default()
+        }
+    }
+
+    /// A receiver's cursor may be ahead of what it has synced, so an opening moves these back, and never forward.
+    pub(super) fn back_to(self, position: u64) -> FeedProgress {
+        let (held, delivered) = (self.held.back_to(position), self.delivered.back_to(position));
+        FeedProgress { start: self.start.min(position), held, delivered, ..self }
     }
 }
 
@@ -65,7 +97,7 @@ impl ServiceLayer {
 
     pub(super) fn insert_feed(&mut self, feed: Feed) {
         let flow = feed.spec.id;
-        if let Some(service) = self.services.get_mut(&feed.spec.source.service) {
+        if let Some(service) = self.services.get_mut(&feed.spec.source.service).filter(|_| !feed.progress.retired) {
             service.feeds.insert(flow);
             if feed.spec.buffer.is_some_and(|buffer| buffer.limit.is_some()) {
                 service.limited_feeds.insert(flow);
@@ -88,9 +120,10 @@ impl ServiceLayer {
             |point: Option<Point>| point.filter(|point| lineage.holds(point.mark)).map(|at| at.mark.position);
         let progress = &mut feed.progress;
         let before = *progress;
-        progress.held = progress.held.max(position(ack.held).unwrap_or(0));
-        if let Some(delivered) = position(ack.delivered).filter(|delivered| *delivered > progress.delivered) {
-            (progress.delivered, progress.quiet_from) = (delivered, delivered);
+        for (reached, acknowledged) in [(&mut progress.held, ack.held), (&mut progress.delivered, ack.delivered)] {
+            if let Some(position) = position(acknowledged).filter(|position| *position > reached.position) {
+                *reached = Reached::exactly(position);
+            }
         }
         if *progress != before {
             self.note_feed_progress(flow);
@@ -104,8 +137,8 @@ impl ServiceLayer {
         let Some(sent) = tap.sent.filter(|sent| sent.position < tap.next && tap.queued.is_empty()) else { return };
         let before = feed.progress;
         for reached in [&mut feed.progress.held, &mut feed.progress.delivered] {
-            if *reached >= sent.position {
-                *reached = tap.next.max(*reached);
+            if reached.position >= sent.position {
+                reached.position = tap.next.max(reached.position);
             }
         }
         if feed.progress != before {
@@ -136,7 +169,10 @@ impl ServiceLayer {
         if let Some(service) = self.services.get_mut(name) {
             service.feeds.remove(&flow);
             service.limited_feeds.remove(&flow);
-            service.note_taken(feed.progress.start..feed.progress.delivered, self.storage.base(service.record.log));
+            service.note_taken(
+                feed.progress.start..feed.progress.delivered.position,
+                self.storage.base(service.record.log),
+            );
             self.save_service_progress(name);
             self.service_timers.ring_by(name, self.now.time);
         }
@@ -169,19 +205,16 @@ impl ServiceLayer {
     /// Tells every flow that the service is about to be forgotten.
     pub(super) fn retire_feeds(&mut self, name: &ServiceName) {
         for flow in self.feeds_of(name) {
-            let open = self.taps.get(&flow).filter(|tap| tap.phase == Phase::Open);
-            match open.and_then(|tap| Some((tap.sent?, tap.priority))) {
-                Some((to, priority)) => {
-                    self.send_step(
-                        priority.into(),
-                        Step { to, behind: 0, change: Change::Retired },
-                        vec![(flow, None)],
-                    );
-                    self.detach_tap(flow);
-                }
-                None => self.refuse_tap(flow, Refusal::Missing),
-            }
-            self.remove_feed(flow);
+            let progress = FeedProgress { stop: Some(0), retired: true, ..FeedProgress::default() };
+            Table::FeedProgress.put(&mut self.storage, flow.to_bytes(), &progress);
+            self.feeds.entry(flow).and_modify(|feed| feed.progress = progress);
+            self.send_retirement(flow);
+        }
+    }
+
+    pub(super) fn send_retirement(&mut self, flow: FlowId) {
+        if let Some((to, priority)) = self.taps.get(&flow).and_then(|tap| Some((tap.sent?, tap.priority))) {
+            self.send_step(priority.into(), Step { to, behind: 0, change: Change::Retired }, vec![(flow, None)]);
         }
     }
 }

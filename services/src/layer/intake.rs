@@ -1,4 +1,4 @@
-//! The receiving ends of flows: making and removing them, and opening them towards their source.
+//! The receiving ends of flows: what each remembers, and making and removing them.
 
 use std::time::Duration;
 
@@ -6,17 +6,13 @@ use hourglass_hcdl::{ProviderName, ServiceName};
 use serde::{Deserialize, Serialize};
 
 use super::deliver::Told;
-use super::{Event, LogOwner, ServiceLayer, ServiceRole};
+use super::upstream::FIRST_RETRY;
+use super::{LogOwner, ServiceLayer, ServiceRole};
 use crate::codec::Garbled;
 use crate::entry::GapReason;
-use crate::flow::{Birth, Cursor, FlowId, FlowSpec, Health, Open, Point, Refusal, Signal, Target};
+use crate::flow::{Birth, Cursor, FlowId, FlowSpec, Health, Point, Target};
 use crate::records::Table;
 use crate::storage::LogId;
-
-/// After a restart, links get this long to come back before a consumer is told of a disconnection.
-const RESTART_PATIENCE: Duration = Duration::from_secs(5);
-const FIRST_RETRY: Duration = Duration::from_millis(100);
-const LAST_RETRY: Duration = Duration::from_secs(30);
 
 /// A manager's order to receive a flow here.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,7 +38,9 @@ pub(super) struct Intake {
     pub(super) health: Health,
     /// How many items the source last said were still to come.
     pub(super) behind: u64,
-    retry: Duration,
+
+    /// How long it waits before it asks again after a refusal.
+    pub(super) retry: Duration,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -111,10 +109,6 @@ impl Intake {
         }
     }
 
-    pub(super) fn completed_at(&self) -> Option<u64> {
-        self.progress.finished.map(|(_, offset)| offset)
-    }
-
     fn service(&self) -> Option<&ServiceName> {
         match self.target()? {
             Target::Operator { service, .. } | Target::Stage(service) => Some(service),
@@ -142,6 +136,7 @@ impl ServiceLayer {
     pub(super) fn insert_intake(&mut self, record: IntakeRecord, progress: IntakeProgress) {
         let (flow, origin) = (record.spec.id, record.spec.source.provider.clone());
         self.join_part(flow.circuit, &record.spec.owner);
+
         let intake =
             Intake { record, progress, upstream: None, health: Health::Connecting, behind: 0, retry: FIRST_RETRY };
         if let Some(service) = intake.service().and_then(|name| self.services.get_mut(name)) {
@@ -236,120 +231,5 @@ impl ServiceLayer {
         self.flow_timers.cancel(&flow);
         self.remove_route(&intake.spec().source.provider, flow);
         self.doubt(flow.circuit);
-    }
-
-    /// Opens the flow from its cursor, if it is not open and there is a way to its source.
-    pub(super) fn connect(&mut self, flow: FlowId) {
-        let idle = |intake: &&Intake| intake.upstream.is_none() && intake.progress.finished.is_none();
-        let Some(intake) = self.intakes.get(&flow).filter(idle) else { return };
-        let origin = &intake.spec().source.provider;
-        if self.unrouted.contains(origin) || intake.health == Health::Refused(Refusal::Revoked) {
-            return;
-        }
-        let Some(hop) = self.hop_towards(origin).cloned() else {
-            let patience = self.started + RESTART_PATIENCE;
-            if intake.health == Health::Connecting && intake.progress.told.is_some() && self.now.time < patience {
-                self.flow_timers.ring_by(&flow, patience);
-            } else {
-                self.set_health(flow, Health::Disconnected);
-            }
-            return;
-        };
-        // Only the sink's own core may pass a flow on to another core, so no flow can go round in a circle.
-        if matches!(intake.record.purpose, Purpose::Relay { for_sink: false, .. }) && hop != *origin {
-            return self.abandon_relay(flow, Refusal::Rerouted);
-        }
-        let credit = if self.has_room_to_receive(flow) { self.credit_among(0) } else { 0 };
-        let (Some(intake), Some(peer)) = (self.intakes.get_mut(&flow), self.peers.get_mut(&hop)) else { return };
-        let handle = self.next_handle;
-        self.next_handle = handle.wrapping_add(1);
-        peer.intakes.insert(handle, flow);
-        intake.upstream = Some(Upstream { peer: hop.clone(), handle, received: 0, synced: (None, 0), credit });
-        let IntakeRecord { spec, birth, running, .. } = &intake.record;
-        let cursor = intake.progress.cursor.clone();
-        let setting_up = !running && cursor.mark().is_none();
-        let open = Open { handle, spec: spec.clone(), birth: *birth, setting_up, cursor, credit };
-        self.signal(&hop, Signal::Open(Box::new(open)));
-        self.receipts.owe(flow);
-    }
-
-    /// A new opening replaces the old one at the sender, so that one need not be closed.
-    pub(super) fn reconnect(&mut self, flow: FlowId) {
-        self.disconnect(flow, None);
-        self.connect(flow);
-    }
-
-    /// Forgets the present opening. With `close`, the sender is told, and whether the flow is finished.
-    pub(super) fn disconnect(&mut self, flow: FlowId, close: Option<bool>) {
-        let Some(upstream) = self.intakes.get_mut(&flow).and_then(|intake| intake.upstream.take()) else { return };
-        let Some(peer) = self.peers.get_mut(&upstream.peer) else { return };
-        peer.intakes.remove(&upstream.handle);
-        if let Some(finished) = close {
-            self.signal(&upstream.peer, Signal::Close { handle: upstream.handle, finished });
-        }
-    }
-
-    pub(super) fn intake_at(&self, peer: &ProviderName, handle: u32) -> Option<FlowId> {
-        self.peers.get(peer)?.intakes.get(&handle).copied()
-    }
-
-    pub(super) fn on_reach(&mut self, peer: &ProviderName, handle: u32, reachable: bool) {
-        if let Some(flow) = self.intake_at(peer, handle) {
-            self.set_health(flow, if reachable { Health::Connected } else { Health::Disconnected });
-        }
-    }
-
-    pub(super) fn on_refused(&mut self, peer: &ProviderName, handle: u32, refusal: Refusal) {
-        if let Some(flow) = self.intake_at(peer, handle) {
-            self.disconnect(flow, None);
-            self.be_refused(flow, refusal);
-        }
-    }
-
-    /// A sink keeps its cursor and asks again, ever less often, since most refusals can be mended at the source.
-    pub(super) fn be_refused(&mut self, flow: FlowId, refusal: Refusal) {
-        let Some(intake) = self.intakes.get_mut(&flow).filter(|intake| intake.progress.finished.is_none()) else {
-            return;
-        };
-        if intake.relay_log().is_some() {
-            return self.abandon_relay(flow, refusal);
-        }
-        let longest = if refusal == Refusal::Rerouted { FIRST_RETRY * 4 } else { LAST_RETRY };
-        self.flow_timers.ring_by(&flow, self.now.time + intake.retry.min(longest));
-        intake.retry = (intake.retry * 2).min(LAST_RETRY);
-        if refusal != Refusal::Rerouted {
-            self.set_health(flow, Health::Refused(refusal));
-        } else if intake.retry > longest * 8 {
-            self.set_health(flow, Health::Disconnected);
-        }
-    }
-
-    pub(super) fn set_health(&mut self, flow: FlowId, health: Health) {
-        let Some(intake) = self.intakes.get_mut(&flow) else { return };
-        if health == Health::Connected {
-            intake.retry = FIRST_RETRY;
-        }
-        if std::mem::replace(&mut intake.health, health) == health {
-            return;
-        }
-        if intake.relay_log().is_some() {
-            self.pass_on_reach(flow);
-        } else {
-            self.events.push_back(Event::FlowChanged(flow));
-            self.tell(flow);
-        }
-    }
-
-    /// Call once the step that finished a flow is synced.
-    pub(super) fn finish_intake(&mut self, flow: FlowId) {
-        let Some(intake) = self.intakes.get(&flow) else { return };
-        let Some((health, offset)) = intake.progress.finished else { return };
-        if let Some(Target::Operator { service, .. }) = intake.target()
-            && let Some(service) = self.services.get_mut(service).filter(|service| service.committed().0 < offset)
-        {
-            service.draining.insert(flow);
-        }
-        self.disconnect(flow, Some(true));
-        self.set_health(flow, health);
     }
 }

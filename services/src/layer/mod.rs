@@ -13,6 +13,7 @@
 
 mod accept;
 mod catalog;
+mod credit;
 mod deliver;
 mod feed;
 mod idempotency;
@@ -31,6 +32,7 @@ mod select;
 mod serve;
 mod service;
 mod tap;
+mod upstream;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
@@ -132,6 +134,8 @@ pub struct ServiceLayer {
     part_timers: Timers<CircuitId>,
     /// The turn in which a search for space to free last came up short.
     nothing_spare_at: Option<Time>,
+    /// Whether relays had room, and the turn in which that was last added up.
+    relay_room: Option<(Time, bool)>,
     /// When a producer was last refused because the buffer was full, and because the disk was.
     buffer_full_at: Option<Time>,
     disk_full_at: Option<Time>,
@@ -175,6 +179,7 @@ impl ServiceLayer {
             parts: BTreeMap::new(),
             part_timers: Timers::default(),
             nothing_spare_at: None,
+            relay_room: None,
             buffer_full_at: None,
             disk_full_at: None,
             loopback: VecDeque::new(),

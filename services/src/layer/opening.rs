@@ -1,8 +1,9 @@
 //! Opening a flow at its source: where in the log it begins, resumes and stops.
 
+use std::ops::Range;
 use std::time::Duration;
 
-use hourglass_hcdl::ProviderName;
+use hourglass_hcdl::{ProviderName, ServiceName, Timestamp};
 
 use super::ServiceLayer;
 use super::feed::{Feed, FeedProgress};
@@ -12,7 +13,6 @@ use crate::flow::{Begin, Change, Lineage, Mark, Open, Refusal, Signal, Step, Sto
 use crate::link::Lane;
 use crate::records::Table;
 use crate::storage::{LogId, Stamp};
-use crate::time::Time;
 
 /// A best-effort flow that comes back still gets what is this fresh, unless its link was down then.
 const BEST_EFFORT_FRESHNESS: Duration = Duration::from_secs(1);
@@ -26,36 +26,34 @@ struct Resumption {
 impl ServiceLayer {
     pub(super) fn open_feed(&mut self, peer: &ProviderName, open: Open) -> Result<(), Refusal> {
         let flow = open.spec.id;
+        if self.feeds.get(&flow).is_some_and(|feed| feed.progress.retired) {
+            if open.cursor.mark().is_some() {
+                self.attach_tap(peer, &open, Phase::Open);
+                self.send_retirement(flow);
+                return Ok(());
+            }
+            self.remove_feed(flow);
+        }
         let service = self.services.get(&open.spec.source.service).ok_or(Refusal::Missing)?;
         if !self.may_read(service, &open.spec) {
             return Err(Refusal::NotAllowed);
         }
         let (log, born) = (service.record.log, service.record.born);
         let known = self.feeds.get(&flow).map(|feed| feed.progress);
+        let stop = match open.spec.stop {
+            Stop::Never => None,
+            _ if known.is_some_and(|known| known.stop.is_some()) => known.and_then(|known| known.stop),
+            Stop::AtCreation if !open.setting_up => Some(self.storage.seek(log, &self.is_surely_after_creation(&open))),
+            Stop::AtCreation | Stop::AtHead => Some(self.storage.head(log)),
+        };
         let Resumption { position, mut steps } = match open.cursor.mark() {
             None => self.begin(log, born, &open, known),
             Some(mark) => self.resume(log, born, &open, mark, known),
         };
-        if !open.spec.is_buffered() && open.cursor.mark().is_some() {
-            steps.extend(self.skip_outage(log, peer, position));
+        if !open.spec.is_buffered() && open.cursor.mark().is_some() && !self.taps.contains_key(&flow) {
+            steps.extend(self.skip_outage(&open.spec.source.service, peer, position..stop.unwrap_or(u64::MAX)));
         }
-
-        let stop = match open.spec.stop {
-            Stop::Never => None,
-            _ if known.is_some_and(|known| known.stop.is_some()) => known.and_then(|known| known.stop),
-            Stop::AtCreation => Some(self.creation_position(log, &open)),
-            Stop::AtHead => Some(self.storage.head(log)),
-        };
-        // The receiver's cursor may be ahead of what it has synced, so only an acknowledgement moves these forward.
-        let known = known.unwrap_or(FeedProgress::starting_at(position));
-        let progress = FeedProgress {
-            start: known.start.min(position),
-            stop,
-            held: known.held.min(position),
-            delivered: known.delivered.min(position),
-            quiet_from: known.quiet_from.min(position),
-            floor: known.floor,
-        };
+        let progress = FeedProgress { stop, ..known.unwrap_or(FeedProgress::starting_at(position)).back_to(position) };
 
         let tap = self.attach_tap(peer, &open, Phase::Gated);
         (tap.next, tap.queued) = (position, steps.into());
@@ -68,25 +66,26 @@ impl ServiceLayer {
 
     fn begin(&mut self, log: LogId, born: Stamp, open: &Open, known: Option<FeedProgress>) -> Resumption {
         let (position, missed) = self.first_position(log, born, open);
-        let position = match known {
-            // An operator's provider was wiped. What it had passed on must not come round again.
-            Some(known) if open.spec.sink != open.spec.owner.manager && known.quiet_from > known.start => {
-                known.delivered
+        let expired = missed.then_some(GapReason::Expired);
+        let (position, reason) = match known {
+            // A stage's provider has lost its cursor. What it had passed on must not come round again.
+            Some(known) if open.spec.sink != open.spec.owner.manager && known.delivered.quiet_from > known.start => {
+                (known.delivered.position, Some(GapReason::Diverged))
             }
             // An earlier opening got this far, and its answer was lost.
-            Some(known) => known.start.min(position),
-            None => position,
+            Some(known) => (known.start.min(position), expired),
+            None => (position, expired),
         };
         let mark = Lineage::of(&self.storage, log).mark(position);
-        let gap = missed.then_some((mark, Change::Gap(Gap { lost: None, reason: GapReason::Expired })));
+        let gap = reason.map(|reason| (mark, Change::Gap(Gap { lost: None, reason })));
         Resumption { position, steps: [(mark, Change::Began)].into_iter().chain(gap).collect() }
     }
 
     fn resume(&mut self, log: LogId, born: Stamp, open: &Open, mark: Mark, known: Option<FeedProgress>) -> Resumption {
         let lineage = Lineage::of(&self.storage, log);
         if lineage.holds(mark) {
-            let quiet = known.filter(|known| (known.quiet_from..known.delivered).contains(&mark.position));
-            return Resumption { position: quiet.map_or(mark.position, |known| known.delivered), steps: Vec::new() };
+            let past_quiet = |known: FeedProgress| known.held.past_quiet(known.delivered.past_quiet(mark.position));
+            return Resumption { position: known.map_or(mark.position, past_quiet), steps: Vec::new() };
         }
         let fork = lineage.fork(&open.cursor.seen);
         let position = fork.unwrap_or_else(|| self.first_position(log, born, open).0);
@@ -102,9 +101,10 @@ impl ServiceLayer {
         match open.spec.begin {
             Begin::Oldest => (0, false),
             Begin::Creation if open.setting_up => (self.storage.head(log), false),
-            Begin::Creation if self.is_after_creation(open)(&born) => (0, false),
+            Begin::Creation if self.may_be_after_creation(open)(&born) => (0, false),
             Begin::Creation => {
-                (self.creation_position(log, open), discarded.as_ref().is_some_and(self.is_after_creation(open)))
+                let wanted = self.may_be_after_creation(open);
+                (self.storage.seek(log, &wanted), discarded.as_ref().is_some_and(wanted))
             }
             Begin::EventTime(from) => {
                 let wanted = |stamp: &Stamp| stamp.latest_event >= from;
@@ -113,13 +113,9 @@ impl ServiceLayer {
         }
     }
 
-    fn creation_position(&mut self, log: LogId, open: &Open) -> u64 {
-        if open.setting_up { self.storage.head(log) } else { self.storage.seek(log, &self.is_after_creation(open)) }
-    }
-
     /// Running time decides for this run. It stood still between runs, so for an earlier one the wall clock may also
     /// say that an item came first, by the earlier of our own reckoning and the manager's.
-    fn is_after_creation(&self, open: &Open) -> impl Fn(&Stamp) -> bool + use<> {
+    fn may_be_after_creation(&self, open: &Open) -> impl Fn(&Stamp) -> bool + use<> {
         let (birth, started) = (open.birth, self.started);
         move |stamp| {
             stamp.accepted >= birth.time
@@ -127,12 +123,23 @@ impl ServiceLayer {
         }
     }
 
-    fn skip_outage(&mut self, log: LogId, peer: &ProviderName, position: u64) -> Option<(Mark, Change)> {
-        let linked = self.peers.get(peer).map_or(Time::ZERO, |peer| peer.linked_since);
+    /// Where a range ends, doubt must count the other way: both clocks have to say that an item came too late.
+    fn is_surely_after_creation(&self, open: &Open) -> impl Fn(&Stamp) -> bool + use<> {
+        let (birth, started) = (open.birth, self.started);
+        move |stamp| {
+            let is_dated = stamp.wall != Timestamp::MAX || stamp.accepted > started;
+            stamp.accepted >= birth.time && is_dated && stamp.wall >= birth.wall.max(birth.manager_wall)
+        }
+    }
+
+    fn skip_outage(&mut self, name: &ServiceName, peer: &ProviderName, wanted: Range<u64>) -> Option<(Mark, Change)> {
+        let service = self.services.get(name)?;
+        let (log, linked) = (service.record.log, self.peers.get(peer)?.linked_since);
         let fresh = linked.max(self.now.time - BEST_EFFORT_FRESHNESS);
         let to = self.storage.seek(log, &|stamp| stamp.accepted >= fresh).min(self.storage.synced_head(log));
-        let gap = Gap { lost: Some(to.checked_sub(position).filter(|lost| *lost > 0)?), reason: GapReason::BestEffort };
-        Some((Lineage::of(&self.storage, log).mark(to), Change::Gap(gap)))
+        let skipped = Some(wanted.start..to.min(wanted.end)).filter(|skipped| !skipped.is_empty())?;
+        let mark = Lineage::of(&self.storage, log).mark(skipped.end);
+        Some((mark, Change::Gap(Gap { lost: service.items_in(skipped), reason: GapReason::BestEffort })))
     }
 
     /// Starts the taps whose feeds are on disk. A failing disk must not stop a backlog from draining, so it waits for none.

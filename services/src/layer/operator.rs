@@ -56,8 +56,8 @@ impl ServiceLayer {
         if let Some(service) = self.services.get_mut(name) {
             service.progress.committed = Some(offset);
             service.progress.state = state.or(service.progress.state.take());
-            let drained = |flow: &_| self.intakes.get(flow).is_none_or(|intake| intake.completed_at() <= Some(offset));
-            self.events.extend(service.draining.extract_if(.., drained).map(Event::FlowChanged));
+            let drained = service.draining.extract_if(.., |_, awaited| *awaited <= offset);
+            self.events.extend(drained.map(|(flow, _)| Event::FlowChanged(flow)));
         }
         self.save_service_progress(name);
         Ok(true)

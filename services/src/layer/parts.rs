@@ -8,13 +8,15 @@ use std::time::Duration;
 
 use hourglass_hcdl::{ProviderName, ServiceName};
 
-use super::{Event, ServiceLayer};
+use super::{Event, Intake, ServiceLayer};
 use crate::flow::{CircuitId, FlowId, Health, Owner, Refusal};
 use crate::time::Time;
 
 /// Long enough for a receiver that is merely reconnecting to open its flows again.
 const FIRST_INQUIRY: Duration = Duration::from_millis(500);
 const LAST_INQUIRY: Duration = Duration::from_secs(30);
+/// How long after the grace period a stage's cursors and unread input are kept, in case its manager does return.
+const DORMANCY: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
 pub(super) struct Part {
     pub(super) owner: Owner,
@@ -22,6 +24,8 @@ pub(super) struct Part {
     /// Since when it has needed word from its manager and had none.
     silent_since: Option<Time>,
     inquiry_interval: Duration,
+    /// It has outlived its grace period. It receives nothing, and holds no other provider's items back.
+    pub(super) dormant: bool,
     /// How long its manager said that it may be away, if that is longer than our own grace period.
     manager_absence: Duration,
 }
@@ -42,6 +46,7 @@ impl ServiceLayer {
             owner: owner.clone(),
             stages: BTreeSet::new(),
             silent_since: None,
+            dormant: false,
             inquiry_interval: FIRST_INQUIRY,
             manager_absence: Duration::ZERO,
         })
@@ -66,7 +71,25 @@ impl ServiceLayer {
     pub fn hear_of(&mut self, circuit: CircuitId, manager: &ProviderName) {
         if let Some(part) = self.parts.get_mut(&circuit).filter(|part| part.owner.manager == *manager) {
             part.silent_since = None;
+            if std::mem::take(&mut part.dormant) {
+                self.intakes_of(circuit).into_iter().for_each(|flow| self.connect(flow));
+            }
         }
+    }
+
+    /// A core is on a flow's way only while it is home to one of its ends. `is_elsewhere` says which providers are known
+    /// not to be at home here.
+    pub fn drop_bypassed_relays(&mut self, circuit: CircuitId, is_elsewhere: &dyn Fn(&ProviderName) -> bool) {
+        for flow in self.intakes_of(circuit) {
+            let relay = self.intakes.get(&flow).filter(|intake| intake.relay_log().is_some()).map(Intake::spec);
+            if relay.is_some_and(|spec| is_elsewhere(&spec.source.provider) && is_elsewhere(&spec.sink)) {
+                self.abandon_relay(flow, Refusal::Rerouted);
+            }
+        }
+    }
+
+    fn intakes_of(&self, circuit: CircuitId) -> Vec<FlowId> {
+        self.intakes.range(circuit.flows()).map(|(flow, _)| *flow).collect()
     }
 
     /// An edge may be away for longer than this provider would wait by itself.
@@ -83,21 +106,41 @@ impl ServiceLayer {
             if empty {
                 self.parts.remove(&circuit);
             } else if !unattended {
-                (part.silent_since, part.inquiry_interval) = (None, FIRST_INQUIRY);
+                (part.silent_since, part.inquiry_interval, part.dormant) = (None, FIRST_INQUIRY, false);
             } else {
                 let grace = self.policy.grace.max(part.manager_absence);
                 let gives_up = *part.silent_since.get_or_insert(now) + grace;
-                if gives_up <= now {
-                    tracing::warn!(%circuit, manager = %part.owner.manager, "giving up a circuit that has been silent too long");
-                    self.drop_part(circuit, false);
-                    continue;
-                }
                 part.inquiry_interval = (part.inquiry_interval * 2).min(LAST_INQUIRY);
-                self.part_timers.ring_by(&circuit, gives_up.min(now + part.inquiry_interval));
+                self.part_timers.ring_by(&circuit, now + part.inquiry_interval);
                 inquiries.entry(part.owner.manager.clone()).or_default().push(circuit);
+                if now < gives_up {
+                    self.part_timers.ring_by(&circuit, gives_up);
+                } else if now < gives_up + DORMANCY {
+                    self.give_up(circuit);
+                } else {
+                    self.drop_part(circuit, false);
+                }
             }
         }
         self.events.extend(inquiries.into_iter().map(|(manager, circuits)| Event::Inquire { manager, circuits }));
+    }
+
+    /// Stops keeping items for a circuit. Its stages here only sleep: without their cursors, a manager that came back
+    /// would get items twice, or miss those that an operator had yet to read.
+    fn give_up(&mut self, circuit: CircuitId) {
+        if let Some(part) = self.parts.get_mut(&circuit).filter(|part| !part.dormant) {
+            tracing::warn!(%circuit, manager = %part.owner.manager, "giving up a circuit that has been silent too long");
+            part.dormant = true;
+        }
+        let feeds = self.feeds.range(circuit.flows()).map(|(flow, _)| *flow);
+        for flow in feeds.chain(self.intakes_of(circuit)).collect::<Vec<_>>() {
+            if self.intakes.get(&flow).is_some_and(|intake| intake.target().is_some()) {
+                self.disconnect(flow, Some(false));
+            } else if !self.taps.contains_key(&flow) {
+                self.remove_intake(flow, false);
+                self.remove_feed(flow);
+            }
+        }
     }
 
     pub(super) fn is_empty_part(&self, circuit: CircuitId) -> bool {
@@ -138,7 +181,7 @@ impl ServiceLayer {
         for flow in self.taps.range(circuit.flows()).map(|(flow, _)| *flow).collect::<Vec<_>>() {
             self.refuse_tap(flow, Refusal::Rerouted);
         }
-        for flow in self.intakes.range(circuit.flows()).map(|(flow, _)| *flow).collect::<Vec<_>>() {
+        for flow in self.intakes_of(circuit) {
             self.remove_intake(flow, finished);
         }
         for flow in self.feeds.range(circuit.flows()).map(|(flow, _)| *flow).collect::<Vec<_>>() {
@@ -152,8 +195,7 @@ impl ServiceLayer {
 
     /// Removes one flow of a circuit that goes on. One that has begun and may yet go on is kept, for its cursor.
     pub fn detach(&mut self, flow: FlowId) {
-        let disposable =
-            |intake: &super::Intake| intake.health == Health::Retired || intake.progress.cursor.mark().is_none();
+        let disposable = |intake: &Intake| intake.health == Health::Retired || intake.progress.cursor.mark().is_none();
         if self.intakes.get(&flow).is_some_and(|intake| intake.target().is_some() && disposable(intake)) {
             self.remove_intake(flow, true);
         }

@@ -53,11 +53,13 @@ impl ServiceLayer {
         match (kept, self.intakes.get_mut(&flow)) {
             (Some(log), Some(intake)) => {
                 intake.record.purpose = Purpose::Relay { log, for_sink };
+
                 intake.progress.held =
                     intake.progress.held.filter(|held| held.steps <= cursor.steps).or(cursor.point());
                 if std::mem::replace(&mut intake.record.spec, spec) != intake.record.spec {
                     self.reconnect(flow);
                 }
+                self.connect(flow);
                 self.pass_on_reach(flow);
                 self.wake(flow);
             }
@@ -189,8 +191,8 @@ impl ServiceLayer {
 
     /// The next provider has gone. A relay goes on receiving for it, unless the flow is over or is not buffered.
     pub(super) fn on_relay_unattended(&mut self, flow: FlowId, finished: bool) {
-        let relay = self.intakes.get(&flow).filter(|intake| intake.relay_log().is_some());
-        if relay.is_some_and(|relay| finished || !relay.spec().is_buffered()) {
+        let Some(relay) = self.intakes.get(&flow).filter(|intake| intake.relay_log().is_some()) else { return };
+        if finished || !relay.spec().is_buffered() {
             self.remove_intake(flow, finished);
         }
     }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::room::Tier;
 use super::{Intake, Service, ServiceLayer};
-use crate::flow::{CircuitId, FlowId, Health, Owner, Target};
+use crate::flow::{CircuitId, FlowId, Health, Owner, Stop, Target};
 
 /// Counts of items.
 #[derive(Clone, Copy, Debug, Default)]
@@ -91,7 +91,7 @@ impl ServiceLayer {
             self.inboxes.iter().map(|(circuit, log)| (*circuit, self.storage.bytes(*log))).collect();
         for (flow, feed) in self.feeds.iter().filter(|(_, feed)| feed.spec.is_buffered()) {
             let service = self.services.get(&feed.spec.source.service);
-            if let (Some(service), Some(from)) = (service, feed.owed_from(feed.progress.held)) {
+            if let (Some(service), Some(from)) = (service, feed.owed_from(feed.progress.held.position)) {
                 *held.entry(flow.circuit).or_default() += self.storage.bytes_from(service.record.log, from);
             }
         }
@@ -113,7 +113,8 @@ impl ServiceLayer {
         let intake = self.intakes.get(&flow)?;
         let draining = match intake.target()? {
             Target::Operator { service, .. } => {
-                self.services.get(service).is_some_and(|it| it.draining.contains(&flow))
+                let ends = intake.spec().stop != Stop::Never || intake.progress.finished.is_some();
+                ends && self.services.get(service).is_some_and(|it| it.draining.contains_key(&flow))
             }
             Target::Consumer | Target::Stage(_) => false,
         };
@@ -134,7 +135,7 @@ impl ServiceLayer {
         let feed = self.feeds.get(&flow)?;
         let log = self.services.get(&feed.spec.source.service)?.record.log;
         let end = self.storage.synced_head(log).min(feed.progress.stop.unwrap_or(u64::MAX));
-        Some(end.saturating_sub(feed.progress.held.max(feed.progress.floor).max(self.storage.base(log))))
+        Some(end.saturating_sub(feed.progress.held.position.max(feed.progress.floor).max(self.storage.base(log))))
     }
 
     pub fn circuits(&self) -> impl Iterator<Item = CircuitId> {
@@ -142,7 +143,7 @@ impl ServiceLayer {
     }
 
     pub fn part_report(&self, circuit: CircuitId) -> Option<PartReport> {
-        let part = self.parts.get(&circuit).filter(|_| !self.is_empty_part(circuit))?;
+        let part = self.parts.get(&circuit).filter(|part| !part.dormant && !self.is_empty_part(circuit))?;
         let mut report = PartReport { circuit, owner: part.owner.clone(), flows: Vec::new(), operators: Vec::new() };
         let mut runs = |name: &ServiceName, kind| report.operators.push((name.to_string(), kind));
         for (flow, feed) in self.feeds.range(circuit.flows()) {

@@ -7,7 +7,10 @@ use std::time::Duration;
 use hourglass_hcdl::ServiceName;
 
 use super::room::Tier;
-use super::{Event, Service, ServiceLayer};
+use super::{Event, Peer, Service, ServiceLayer};
+
+/// For announcements to reach the roots, and for the circuits that watch there to open their flows.
+const TIME_TO_BE_ASKED: Duration = Duration::from_secs(3);
 
 impl ServiceLayer {
     fn retain_of(&self, service: &Service) -> Duration {
@@ -25,7 +28,7 @@ impl ServiceLayer {
     pub(super) fn note_delivery(&mut self, name: &ServiceName) {
         if let Some(service) = self.services.get(name).filter(|service| service.record.waypoint) {
             let feeds = service.feeds.iter().filter_map(|flow| self.feeds.get(flow));
-            let delivered = feeds.map(|feed| feed.progress.delivered.max(feed.progress.floor)).min();
+            let delivered = feeds.map(|feed| feed.progress.delivered.position.max(feed.progress.floor)).min();
             self.storage.trim(service.record.log, delivered.unwrap_or(0));
         }
     }
@@ -37,13 +40,14 @@ impl ServiceLayer {
             tracing::info!(service = %name, "a service's lease lapsed");
             self.end_service(name);
         }
-        self.expire_items(name);
+        let respite = self.respite();
+        self.expire_items(name, respite);
 
         let Some(service) = self.services.get(name) else { return };
         let (log, retain) = (service.record.log, self.retain_of(service));
         let is_empty = self.storage.base(log) == self.storage.head(log);
         let next = match service.record.ended {
-            Some(ended) if ended + retain <= now && is_empty && self.is_done_with(service) => {
+            Some(ended) if ended + retain + respite <= now && is_empty && self.is_done_with(service) => {
                 return self.remove_service(name);
             }
             Some(ended) => ended + retain,
@@ -57,9 +61,17 @@ impl ServiceLayer {
         }
     }
 
-    fn expire_items(&mut self, name: &ServiceName) {
+    /// An edge that is cut off cannot know which circuits have come meanwhile. It keeps everything for the grace period
+    /// longer, unless it needs the room, until it has been linked for long enough to be asked.
+    fn respite(&self) -> Duration {
+        let has_been_asked =
+            |(name, peer): (_, &Peer)| name != &self.me && self.now.time.since(peer.linked_since) >= TIME_TO_BE_ASKED;
+        if self.policy.relays || self.peers.iter().any(has_been_asked) { Duration::ZERO } else { self.policy.grace }
+    }
+
+    pub(super) fn expire_items(&mut self, name: &ServiceName, respite: Duration) {
         let Some(service) = self.services.get(name) else { return };
-        let (log, cutoff) = (service.record.log, self.now.time - self.retain_of(service));
+        let (log, cutoff) = (service.record.log, self.now.time - self.retain_of(service) - respite);
         let owed = self.first_owed(service, Tier::Delivered);
         let expired = self.storage.seek(log, &|stamp| stamp.accepted > cutoff).min(owed);
         if expired > self.storage.base(log) {
@@ -75,12 +87,15 @@ impl ServiceLayer {
     }
 
     /// Every flow is here to be told, and has had all that it will get. One that is away would take a missing service
-    /// for a wiped one.
+    /// for a wiped one. An operator stays for as long as it is on a circuit.
     fn is_done_with(&self, service: &Service) -> bool {
         let head = self.storage.head(service.record.log);
         let has_all = |flow| {
             self.taps.get(flow).is_some_and(|tap| tap.ended)
-                && self.feeds.get(flow).is_some_and(|feed| feed.progress.delivered >= head)
+                && self
+                    .feeds
+                    .get(flow)
+                    .is_some_and(|feed| feed.progress.delivered.position >= head && feed.spec.is_from_producer())
         };
         service.intakes.is_empty() && service.feeds.iter().all(has_all)
     }

@@ -8,12 +8,8 @@ use hourglass_hcdl::{ServiceName, WhenFull, format_size};
 use super::feed::Feed;
 use super::service::union;
 use super::{Service, ServiceLayer, ServiceRole};
-use crate::flow::{CircuitId, FlowId, Target};
+use crate::flow::{CircuitId, FlowId};
 
-/// What waits in memory for the disk. Past this, peers' steps are dropped and asked for again.
-const MAX_UNSYNCED_BYTES: u64 = 64 << 20;
-/// The credit of a flow whose source has no backlog. Thousands of idle flows may hold one each.
-const IDLE_CREDIT: u64 = 256 << 10;
 /// Space comes back only after a sync, so freeing begins this long before the disk is full.
 const DISK_MARGIN: u64 = 1 << 20;
 
@@ -40,7 +36,7 @@ pub enum Full {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Tier {
     Delivered,
-    /// Synced at a relay. It is lost only if that relay is.
+    /// Synced at a relay. It is lost if that relay is, or if this edge takes another home before the sink has it.
     Relayed,
     /// Owed only to circuits that said that they would rather lose it.
     Expendable,
@@ -53,9 +49,9 @@ impl Tier {
     fn reached(self, feed: &Feed) -> u64 {
         let sheds = feed.spec.buffer.is_some_and(|buffer| buffer.when_full == Some(WhenFull::DropOldest));
         match self {
-            Tier::Delivered => feed.progress.delivered,
+            Tier::Delivered => feed.progress.delivered.position,
             Tier::Expendable if sheds || !feed.spec.is_buffered() => u64::MAX,
-            Tier::Relayed | Tier::Expendable => feed.progress.held,
+            Tier::Relayed | Tier::Expendable => feed.progress.held.position,
             Tier::Oldest => u64::MAX,
         }
     }
@@ -72,18 +68,6 @@ impl ServiceLayer {
 
     pub fn is_short_of_disk(&self) -> bool {
         self.storage.is_failing() || self.disk_full_at.is_some_and(|at| self.now.time.since(at) < LATELY)
-    }
-
-    /// How much a sender may have on its way that is not yet synced here. `draining` is how many sources are sending a
-    /// backlog, or zero if this one is not; they share half of what may wait for the disk.
-    pub(super) fn credit_among(&self, draining: usize) -> u64 {
-        let share = (MAX_UNSYNCED_BYTES / 2).checked_div(draining as u64).unwrap_or(0);
-        share.max(IDLE_CREDIT).min(self.credit_window())
-    }
-
-    /// The most credit that a flow ever has.
-    pub(super) fn credit_window(&self) -> u64 {
-        (self.policy.buffer_limit / 16).clamp(16 << 10, 4 << 20)
     }
 
     /// Makes room for `wanted` more bytes in a service's log, or says why there is none.
@@ -115,7 +99,9 @@ impl ServiceLayer {
         let Some(service) = self.services.get(name) else { return Ok(Vec::new()) };
         let (log, mut floors) = (service.record.log, Vec::new());
         for feed in service.limited_feeds.iter().filter_map(|flow| self.feeds.get(flow)) {
-            let (Some(buffer), Some(from)) = (feed.spec.buffer, feed.owed_from(feed.progress.held)) else { continue };
+            let (Some(buffer), Some(from)) = (feed.spec.buffer, feed.owed_from(feed.progress.held.position)) else {
+                continue;
+            };
             let (limit, waiting) = (buffer.limit.unwrap_or(u64::MAX), self.storage.bytes_from(log, from));
             if waiting == 0 || waiting + wanted <= limit {
                 continue;
@@ -129,7 +115,7 @@ impl ServiceLayer {
         Ok(floors)
     }
 
-    fn has_disk_for(&mut self, wanted: u64) -> bool {
+    pub(super) fn has_disk_for(&mut self, wanted: u64) -> bool {
         if self.storage.lacks_space_for(wanted + DISK_MARGIN) {
             self.free(2 * (wanted + DISK_MARGIN), Tier::Delivered);
         }
@@ -137,7 +123,7 @@ impl ServiceLayer {
     }
 
     /// Whether `wanted` more bytes fit under the limit, after giving up what `worst` and the tiers before it allow.
-    fn fit(&mut self, wanted: u64, worst: Tier) -> bool {
+    pub(super) fn fit(&mut self, wanted: u64, worst: Tier) -> bool {
         let limit = self.policy.buffer_limit;
         for tier in
             [Tier::Delivered, Tier::Relayed, Tier::Expendable, Tier::Oldest].into_iter().filter(|tier| *tier <= worst)
@@ -156,6 +142,14 @@ impl ServiceLayer {
     fn free(&mut self, bytes: u64, tier: Tier) {
         self.save_feeds();
         let goal = self.used_bytes().saturating_sub(bytes);
+        if tier == Tier::Expendable {
+            self.services
+                .keys()
+                .cloned()
+                .collect::<Vec<_>>()
+                .iter()
+                .for_each(|name| self.expire_items(name, Duration::ZERO));
+        }
         let mut candidates = Vec::new();
         for service in self.services.values().filter(|service| self.storage.bytes(service.record.log) > 0) {
             candidates.push((None, service.record.name.clone(), service.record.log, self.spare(service, tier)));
@@ -179,11 +173,7 @@ impl ServiceLayer {
             }
         }
         if tier == Tier::Relayed {
-            for intake in self.intakes.values() {
-                if let (Some(log), Some(held)) = (intake.relay_log(), intake.progress.held) {
-                    self.storage.trim(log, held.steps);
-                }
-            }
+            self.trim_relays();
         }
     }
 
@@ -222,56 +212,6 @@ impl ServiceLayer {
         feeds
             .filter_map(|feed| feed.owed_from(tier.reached(feed)))
             .fold(self.storage.synced_head(service.record.log), u64::min)
-    }
-
-    /// Whether little of what a service gave is still owed to anybody.
-    pub(super) fn keeps_up(&mut self, name: &ServiceName) -> bool {
-        let Some(service) = self.services.get(name) else { return false };
-        let (log, from) = (service.record.log, self.first_owed(service, Tier::Relayed));
-        let keeps_up = service.limited_feeds.is_empty() && self.storage.bytes_from(log, from) < self.credit_window();
-        keeps_up && (self.fit(0, Tier::Relayed) || self.used_bytes() < self.overdraft_limit())
-    }
-
-    /// Steps that had credit are taken up to here, though others have filled the buffer since.
-    fn overdraft_limit(&self) -> u64 {
-        self.policy.buffer_limit.saturating_add((self.policy.buffer_limit / 4).max(4 << 20))
-    }
-
-    /// Whether to give a flow more credit.
-    pub(super) fn has_room_to_receive(&mut self, flow: FlowId) -> bool {
-        let (Some(intake), Some(log)) = (self.intakes.get(&flow), self.target_log(flow)) else { return false };
-        let (target, spec) = (intake.target().cloned(), intake.spec());
-        let (buffered, local) = (spec.is_buffered(), spec.source.provider == self.me);
-        let (window, limit, own) = (self.credit_window(), self.policy.buffer_limit, self.storage.bytes(log));
-        if (target.is_some() && !intake.record.running) || !self.has_disk_for(0) {
-            return false;
-        }
-        if let Some(Target::Stage(name)) = target {
-            return self.make_room_for(&name, window.min(limit / 2)).is_ok() || own == 0;
-        }
-        // A reader that keeps up is always served, or a full provider could never drain.
-        if own < window {
-            return true;
-        }
-        // Lines that nobody reads must not crowd out what was promised room, or the newest items.
-        if (!buffered && own > limit / 8) || (self.policy.when_full == WhenFull::DropOldest && own > limit / 2) {
-            return false;
-        }
-        let searched = self.nothing_spare_at == Some(self.now.time);
-        if self.used_bytes() + window <= limit || (!searched && self.fit(window, Tier::Relayed)) {
-            return true;
-        }
-        self.nothing_spare_at = Some(self.now.time);
-        // A local flow only moves its items: the producer's copy can go once they have arrived.
-        local && self.used_bytes() < limit.saturating_add(4 * window)
-    }
-
-    /// Whether to store a step that has arrived. `cost` includes the copies of it that other flows are taking.
-    pub(super) fn can_take(&mut self, flow: FlowId, cost: u64) -> bool {
-        let own = self.target_log(flow).map_or(0, |log| self.storage.bytes(log));
-        self.receipts.unsynced_bytes() < MAX_UNSYNCED_BYTES
-            && self.has_disk_for(cost)
-            && (own < self.credit_window() || self.used_bytes() < self.overdraft_limit())
     }
 }
 

@@ -43,7 +43,7 @@ impl<'a> Wanted<'a> {
 
     /// `None` if the flow wants them all.
     pub(super) fn by(&mut self, feed: &Feed) -> Option<Mask> {
-        if feed.spec.selection.as_ref().is_some_and(|selection| !self.era.fits(selection)) {
+        if feed.spec.is_from_producer() && !feed.spec.selections.iter().any(|selection| self.era.fits(selection)) {
             return Some(Mask::default());
         }
         if !self.by_sieve.contains_key(&feed.sieve) {

@@ -162,9 +162,10 @@ impl ServiceLayer {
             let floor = feed.progress.floor.min(stop);
             let (to, change) = match tap.queued.pop_front() {
                 Some(queued) => queued,
-                None if tap.next < floor => {
-                    (mark(floor), Change::Gap(Gap { lost: Some(floor - tap.next), reason: GapReason::BufferFull }))
-                }
+                None if tap.next < floor => (
+                    mark(floor),
+                    Change::Gap(Gap { lost: service.items_in(tap.next..floor), reason: GapReason::BufferFull }),
+                ),
                 None if service.has_ended() && !tap.ended && tap.next >= self.storage.head(log) => {
                     (here, Change::Ended)
                 }
@@ -207,7 +208,7 @@ impl ServiceLayer {
         // Each flow is told of one whole gap, wherever the others stand.
         for flow in turn.members {
             let until = until.min(self.feeds.get(&flow).and_then(|feed| feed.progress.stop).unwrap_or(u64::MAX));
-            let change = Change::Gap(Gap { lost: Some(until - turn.position), reason });
+            let change = Change::Gap(Gap { lost: self.services.get(name)?.items_in(turn.position..until), reason });
             let (to, behind) =
                 (Lineage::of(&self.storage, log).mark(until), self.storage.synced_head(log).saturating_sub(until));
             self.send_step(turn.priority.into(), Step { to, behind, change }, vec![(flow, None)]);

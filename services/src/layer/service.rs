@@ -1,6 +1,6 @@
 //! One service on this provider: what it is announced as, and what is known of its log.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -73,8 +73,8 @@ pub struct Service {
     pub(super) limited_feeds: BTreeSet<FlowId>,
     /// The flows that come into it, if it is an operator or a stage.
     pub(super) intakes: BTreeSet<FlowId>,
-    /// Those of them that are complete, but for input that the operator has yet to commit.
-    pub(super) draining: BTreeSet<FlowId>,
+    /// Those of them that are over, once the operator has committed its input through this offset.
+    pub(super) draining: BTreeMap<FlowId, u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -112,6 +112,8 @@ pub(super) struct ServiceProgress {
     pub(super) dropped_before: u64,
     /// Positions in its log that hold a notice, and so have no sequence number.
     pub(super) notices: u64,
+    /// No position from here on holds a notice. One before might stand for any number of items.
+    pub(super) notices_before: u64,
     /// An operator's input offset, once it has committed.
     pub(super) committed: Option<u64>,
     pub(super) state: Option<String>,
@@ -133,7 +135,14 @@ impl EraView<'_> {
 impl Service {
     pub(super) fn new(record: ServiceRecord, progress: ServiceProgress) -> Service {
         let empty = BTreeSet::new;
-        Service { record, progress, feeds: empty(), limited_feeds: empty(), intakes: empty(), draining: empty() }
+        Service {
+            record,
+            progress,
+            feeds: empty(),
+            limited_feeds: empty(),
+            intakes: empty(),
+            draining: BTreeMap::new(),
+        }
     }
 
     pub fn offer(&self) -> &Offer {
@@ -160,6 +169,11 @@ impl Service {
     /// What it was announced as when it gave items that it still has, newest first.
     pub fn former_descriptions(&self) -> impl Iterator<Item = &Description> {
         self.record.eras.iter().rev().map(|era| &era.description)
+    }
+
+    /// How many items the positions held, if that is known.
+    pub(super) fn items_in(&self, positions: Range<u64>) -> Option<u64> {
+        (positions.start >= self.progress.notices_before).then(|| positions.end - positions.start)
     }
 
     pub(super) fn era_at(&self, position: u64) -> EraView<'_> {

@@ -103,6 +103,8 @@ impl ServiceLayer {
         let is_another = known.is_some_and(|known| known.claim() != open.spec.claim());
         let outcome = if is_another || !self.is_owner(flow.circuit, &open.spec.owner) {
             Err(Refusal::NotAllowed)
+        } else if !open.attended && self.taps.get(&flow).is_some_and(|tap| tap.peer != *peer) {
+            Err(Refusal::Rerouted)
         } else if open.spec.source.provider == self.me {
             self.open_feed(peer, open)
         } else {

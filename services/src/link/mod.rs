@@ -28,7 +28,7 @@ const ACK_AT_ONCE_BYTES: usize = pace::MIN_WINDOW / 2;
 /// A link that has just failed is watched this closely, and less so for as long as it then holds.
 const WATCHFUL_INTERVAL: Duration = Duration::from_millis(500);
 /// With [`Pace::patience`], this keeps an outage on a fast link from going unnoticed for 5 s.
-const STEADY_INTERVAL: Duration = Duration::from_secs(2);
+const STEADY_INTERVAL: Duration = Duration::from_millis(1500);
 const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
 /// A busy link needs no heartbeats, but the two clocks still drift apart.
 const CLOCK_INTERVAL: Duration = Duration::from_secs(30);

@@ -1,0 +1,103 @@
+//! Which flows may send, and how much. Credit is how a slow consumer, a slow disk or a full buffer holds its senders back.
+
+use hourglass_hcdl::{ServiceName, WhenFull};
+
+use super::room::Tier;
+use super::{Intake, ServiceLayer};
+use crate::flow::{FlowId, Target};
+
+/// What waits in memory for the disk. Past this, peers' steps are dropped and asked for again.
+const MAX_UNSYNCED_BYTES: u64 = 64 << 20;
+/// The credit of a flow whose source has no backlog. Thousands of idle flows may hold one each.
+const IDLE_CREDIT: u64 = 256 << 10;
+
+impl ServiceLayer {
+    /// How much a sender may have on its way that is not yet synced here. `draining` is how many sources are sending a
+    /// backlog, or zero if this one is not; they share half of what may wait for the disk.
+    pub(super) fn credit_among(&self, draining: usize) -> u64 {
+        let share = (MAX_UNSYNCED_BYTES / 2).checked_div(draining as u64).unwrap_or(0);
+        share.max(IDLE_CREDIT).min(self.credit_window())
+    }
+
+    /// The most credit that a flow ever has.
+    pub(super) fn credit_window(&self) -> u64 {
+        (self.policy.buffer_limit / 16).clamp(16 << 10, 4 << 20)
+    }
+
+    /// Whether little of what a service gave is still owed to anybody.
+    pub(super) fn keeps_up(&mut self, name: &ServiceName) -> bool {
+        let Some(service) = self.services.get(name) else { return false };
+        let (log, from) = (service.record.log, self.first_owed(service, Tier::Relayed));
+        let keeps_up = service.limited_feeds.is_empty() && self.storage.bytes_from(log, from) < self.credit_window();
+        keeps_up && (self.fit(0, Tier::Relayed) || self.used_bytes() < self.overdraft_limit())
+    }
+
+    /// Steps that had credit are taken up to here, though others have filled the buffer since.
+    fn overdraft_limit(&self) -> u64 {
+        self.policy.buffer_limit.saturating_add((self.policy.buffer_limit / 4).max(4 << 20))
+    }
+
+    /// Whether to give a flow more credit.
+    pub(super) fn has_room_to_receive(&mut self, flow: FlowId) -> bool {
+        let (Some(intake), Some(log)) = (self.intakes.get(&flow), self.target_log(flow)) else { return false };
+        let (target, spec) = (intake.target().cloned(), intake.spec());
+        let (buffered, local) = (spec.is_buffered(), spec.source.provider == self.me);
+        let (window, limit, own) = (self.credit_window(), self.policy.buffer_limit, self.storage.bytes(log));
+        if (target.is_some() && !intake.record.running) || !self.has_disk_for(0) {
+            return false;
+        }
+        if let Some(Target::Stage(name)) = target {
+            return self.make_room_for(&name, 0).is_ok() || own == 0;
+        }
+        // A reader that keeps up is always served, or a full provider could never drain.
+        if own < window {
+            return true;
+        }
+        // Lines that nobody reads must not crowd out what was promised room, or the newest items.
+        if (!buffered && own > limit / 8) || (self.policy.when_full == WhenFull::DropOldest && own > limit / 2) {
+            return false;
+        }
+        if target.is_none() && !self.has_room_to_relay() {
+            return false;
+        }
+        let searched = self.nothing_spare_at == Some(self.now.time);
+        if self.used_bytes() + window <= limit || (!searched && self.fit(window, Tier::Relayed)) {
+            return true;
+        }
+        self.nothing_spare_at = Some(self.now.time);
+        // A local flow only moves its items: the producer's copy can go once they have arrived.
+        local && self.used_bytes() < limit.saturating_add(4 * window)
+    }
+
+    /// Relays get half of the buffer. Their sources can keep the rest, and this core's own producers have no other place.
+    fn has_room_to_relay(&mut self) -> bool {
+        let (now, share) = (self.now.time, self.policy.buffer_limit / 2);
+        if self.relay_room.is_none_or(|(at, _)| at != now) {
+            let held = |layer: &Self| {
+                layer.intakes.values().filter_map(Intake::relay_log).map(|log| layer.storage.bytes(log)).sum::<u64>()
+            };
+            if held(self) > share {
+                self.trim_relays();
+            }
+            self.relay_room = Some((now, held(self) <= share));
+        }
+        self.relay_room.is_some_and(|(_, has_room)| has_room)
+    }
+
+    /// Frees what the next relay on the way holds too.
+    pub(super) fn trim_relays(&mut self) {
+        for intake in self.intakes.values() {
+            if let (Some(log), Some(held)) = (intake.relay_log(), intake.progress.held) {
+                self.storage.trim(log, held.steps);
+            }
+        }
+    }
+
+    /// Whether to store a step that has arrived. `cost` includes the copies of it that other flows are taking.
+    pub(super) fn can_take(&mut self, flow: FlowId, cost: u64) -> bool {
+        let own = self.target_log(flow).map_or(0, |log| self.storage.bytes(log));
+        self.receipts.unsynced_bytes() < MAX_UNSYNCED_BYTES
+            && self.has_disk_for(cost)
+            && (own < self.credit_window() || self.used_bytes() < self.overdraft_limit())
+    }
+}

@@ -4,6 +4,7 @@
 //! on a short, jittered beat, and whichever gets through first is used.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use hourglass_services::time::Time;
@@ -59,7 +60,11 @@ impl Target {
     /// The address that last worked and one other in turn; or, if none ever has, all of them.
     fn addresses(&mut self) -> Vec<String> {
         let others = self.advertised.iter().chain(&self.hints).filter(|address| Some(*address) != self.proven.as_ref());
-        let others: Vec<&String> = others.collect();
+        // A core's loopback address is only good on its own machine, which this is not if another address has worked.
+        let is_loopback =
+            |address: &String| address.parse().is_ok_and(|address: SocketAddr| address.ip().is_loopback());
+        let is_remote = self.proven.as_ref().is_some_and(|proven| !is_loopback(proven));
+        let others: Vec<&String> = others.filter(|address| !(is_remote && is_loopback(address))).collect();
         self.turn += 1;
         match &self.proven {
             Some(proven) => {

@@ -49,6 +49,8 @@ impl Provider {
             segment_bytes: settings.policy(Role::Edge).segment_bytes(),
             // The journal is all that a restart must read, and on a small buffer it must not dwarf the limit.
             checkpoint_bytes: (settings.buffer_limit / 8).clamp(256 << 10, 16 << 20),
+            // A page of flash, a block of most file systems, and eight sectors.
+            block_bytes: 4096,
         };
         let (storage, recovery) = Storage::open(resources.disk, options, random.number())
             .map_err(|error| StartError::Storage(error.to_string()))?;

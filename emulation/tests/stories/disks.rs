@@ -83,6 +83,23 @@ fn a_full_or_failing_disk_refuses_goes_on_delivering_and_recovers_by_itself() {
 }
 
 #[test]
+fn a_core_whose_disk_is_nearly_full_says_so_and_has_nothing_sent_over_and_over() {
+    let mut city = City::with_ambulance(|_| {});
+    let mut doctor = city.open("hospital", "", VITALS);
+    let disk = city.host("hospital").disk.clone();
+    disk.set_capacity(Some(disk.used_bytes() + (2 << 20)));
+    city.publish("amb", "oximeter", 0..30_000);
+    city.run_for(seconds(10));
+    let sent = city.sent_bytes("amb");
+    city.run_for(seconds(30));
+    assert!(city.sent_bytes("amb") - sent < 1000);
+    assert!(city.status("hospital").warnings.iter().any(|warning| warning.contains("disk")));
+
+    city.consume(&mut doctor, seconds(20));
+    doctor.assert_whole(0..30_000);
+}
+
+#[test]
 fn a_readers_log_name_stays_good_when_its_providers_disk_fails_and_recovers() {
     let mut city = City::with_ambulance(|_| {});
     let mut doctor = city.open("hospital", "", VITALS);

@@ -159,7 +159,7 @@ mod tests {
 
     #[test]
     fn a_chain_admits_a_member_never_heard_of_unless_its_issuer_is_revoked_or_no_core() {
-        let options = StorageOptions { segment_bytes: 1 << 16, checkpoint_bytes: 1 << 20 };
+        let options = StorageOptions { segment_bytes: 1 << 16, checkpoint_bytes: 1 << 20, block_bytes: 4096 };
         let (mut storage, _) = Storage::open(Box::new(MemoryDisk::new()), options, 1).unwrap();
         let [founder, core, edge, other] = [1, 2, 3, 4].map(|byte| Signer::new(&[byte; 32]));
         let network = founder.key();

@@ -14,9 +14,10 @@ const IDLE_CREDIT: u64 = 256 << 10;
 impl ServiceLayer {
     /// How much a sender may have on its way that is not yet synced here. `draining` is how many sources are sending a
     /// backlog, or zero if this one is not; they share half of what may wait for the disk.
-    pub(super) fn credit_among(&self, draining: usize) -> u64 {
-        let share = (MAX_UNSYNCED_BYTES / 2).checked_div(draining as u64).unwrap_or(0);
-        share.max(IDLE_CREDIT).min(self.credit_window())
+    pub(super) fn credit_among(&mut self, draining: usize) -> u64 {
+        let share = (MAX_UNSYNCED_BYTES / 2).checked_div(draining as u64).unwrap_or(0).min(self.credit_window());
+        let is_generous = share > IDLE_CREDIT && !self.storage.lacks_space_for(share);
+        if is_generous { share } else { IDLE_CREDIT.min(self.credit_window()) }
     }
 
     /// The most credit that a flow ever has.
@@ -43,7 +44,7 @@ impl ServiceLayer {
         let (target, spec) = (intake.target().cloned(), intake.spec());
         let (buffered, local) = (spec.is_buffered(), spec.source.provider == self.me);
         let (window, limit, own) = (self.credit_window(), self.policy.buffer_limit, self.storage.bytes(log));
-        if (target.is_some() && !intake.record.running) || !self.has_disk_for(0) {
+        if (target.is_some() && !intake.record.running) || !self.has_disk_for(intake.wanted_room) {
             return false;
         }
         if let Some(Target::Stage(name)) = target {

@@ -50,7 +50,9 @@ impl ServiceLayer {
         for Recipient { handle, mask } in recipients {
             let Some(flow) = self.intake_at(peer, handle) else { continue };
             to_come += step.cost();
-            if !self.can_take(flow, to_come) {
+            let fits = self.can_take(flow, to_come);
+            self.intakes.entry(flow).and_modify(|intake| intake.wanted_room = if fits { 0 } else { to_come });
+            if !fits {
                 // The sender still has it, and the cursor has not moved.
                 self.disconnect(flow, None);
                 self.flow_timers.ring_by(&flow, self.now.time + NO_ROOM_RETRY);

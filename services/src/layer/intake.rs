@@ -39,6 +39,8 @@ pub(super) struct Intake {
     /// How many items the source last said were still to come.
     pub(super) behind: u64,
 
+    /// The room that the last step needed, if it had to be dropped. There is no credit until that much is free.
+    pub(super) wanted_room: u64,
     /// How long it waits before it asks again after a refusal.
     pub(super) retry: Duration,
 }
@@ -137,8 +139,15 @@ impl ServiceLayer {
         let (flow, origin) = (record.spec.id, record.spec.source.provider.clone());
         self.join_part(flow.circuit, &record.spec.owner);
 
-        let intake =
-            Intake { record, progress, upstream: None, health: Health::Connecting, behind: 0, retry: FIRST_RETRY };
+        let intake = Intake {
+            record,
+            progress,
+            upstream: None,
+            health: Health::Connecting,
+            behind: 0,
+            wanted_room: 0,
+            retry: FIRST_RETRY,
+        };
         if let Some(service) = intake.service().and_then(|name| self.services.get_mut(name)) {
             service.intakes.insert(flow);
         }

@@ -136,7 +136,7 @@ pub struct ServiceLayer {
     nothing_spare_at: Option<Time>,
     /// Whether relays had room, and the turn in which that was last added up.
     relay_room: Option<(Time, bool)>,
-    /// When a producer was last refused because the buffer was full, and because the disk was.
+    /// When items were last refused because the buffer was full, and because the disk was.
     buffer_full_at: Option<Time>,
     disk_full_at: Option<Time>,
     loopback: VecDeque<FlowMessage>,

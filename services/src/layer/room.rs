@@ -77,7 +77,6 @@ impl ServiceLayer {
             return Err(Full::LargerThanBuffer { limit, wanted });
         }
         if !self.has_disk_for(wanted) {
-            self.disk_full_at = Some(self.now.time);
             return Err(Full::Disk);
         }
         let floors = self.floors_for(name, wanted)?;
@@ -119,7 +118,11 @@ impl ServiceLayer {
         if self.storage.lacks_space_for(wanted + DISK_MARGIN) {
             self.free(2 * (wanted + DISK_MARGIN), Tier::Delivered);
         }
-        self.storage.has_room(wanted)
+        let has_room = self.storage.has_room(wanted);
+        if !has_room {
+            self.disk_full_at = Some(self.now.time);
+        }
+        has_room
     }
 
     /// Whether `wanted` more bytes fit under the limit, after giving up what `worst` and the tiers before it allow.

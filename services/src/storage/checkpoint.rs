@@ -236,7 +236,8 @@ impl Storage {
             values: Cow::Borrowed(&self.values),
             logs: self.logs.iter().map(|(id, log)| (id, log.to_record())).collect(),
         };
-        let half = snapshot.encode_half()?;
+        let mut half = snapshot.encode_half()?;
+        half.resize(half.len().next_multiple_of(self.options.block_bytes as usize), 0);
         self.room.forget();
         self.files.disk.remove(NEXT_SNAPSHOT)?;
         self.files.disk.write_at(NEXT_SNAPSHOT, 0, &half)?;

@@ -135,7 +135,7 @@ impl Storage {
             self.clock = self.now;
             mem::take(&mut self.open).seal(self.now, &self.values, &self.logs)
         });
-        let job = self.journal.write(&mut self.files, self.synced.0 + 1, group)?;
+        let job = self.journal.write(&mut self.files, self.synced.0 + 1, group, self.options.block_bytes)?;
         self.lanes.submit(job);
         Ok(())
     }

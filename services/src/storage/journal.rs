@@ -1,7 +1,7 @@
 //! Writing the journal.
 //!
 //! ```text
-//! | file header | opening record | bodies | closing record | synced record, if idle | opening record | ...
+//! | file header | opening record | bodies, padding | closing record | synced record, if idle | opening record | ...
 //! ```
 //!
 //! A file is added to only by the run that made it, and never after it failed. Its name gives its first group, which
@@ -58,7 +58,13 @@ impl Journal {
     }
 
     /// Returns the job that makes the group durable. If this or the job fails, call [`Journal::abandon`].
-    pub fn write(&mut self, files: &mut Files, number: u64, group: &SealedGroup) -> io::Result<SyncJob> {
+    pub fn write(
+        &mut self,
+        files: &mut Files,
+        number: u64,
+        group: &SealedGroup,
+        block_bytes: u64,
+    ) -> io::Result<SyncJob> {
         let fresh = !self.growing;
         let mut file = self.files.pop_if(|_| !fresh).unwrap_or_else(|| {
             self.next_number += 1;
@@ -66,7 +72,7 @@ impl Journal {
             JournalFile { number: self.next_number - 1, first_group: number, salt, length: 0 }
         });
         (self.growing, self.synced_length) = (true, file.length);
-        let outcome = write_group(files, &mut file, number, group);
+        let outcome = write_group(files, &mut file, number, group, block_bytes);
         self.files.push(file);
         outcome.map(|()| SyncJob { lane: SyncLane::Journal, files: vec![file.name()], directory: fresh })
     }
@@ -105,22 +111,32 @@ impl Journal {
     }
 }
 
-fn write_group(files: &mut Files, file: &mut JournalFile, number: u64, group: &SealedGroup) -> io::Result<()> {
+fn write_group(
+    files: &mut Files,
+    file: &mut JournalFile,
+    number: u64,
+    group: &SealedGroup,
+    block_bytes: u64,
+) -> io::Result<()> {
     let metadata = rmp_serde::to_vec(&group.record).map_err(io::Error::other)?;
+    let mut appender = Appender::new(file.name(), file.length, JOURNAL_MAGIC);
+    let bodies_offset = appender.offset() + RECORD_HEADER + metadata.len() as u64;
+    let bodies_length: u64 = group.bodies.iter().map(|body| body.len() as u64).sum();
+    let padding = bodies_offset.next_multiple_of(block_bytes).saturating_sub(bodies_offset + bodies_length);
     let opening = RecordHeader {
         kind: RecordKind::Opening,
         group: number,
         metadata_length: u32::try_from(metadata.len()).map_err(io::Error::other)?,
-        bodies_length: group.bodies.iter().map(|body| body.len() as u64).sum(),
+        bodies_length: bodies_length + padding,
         metadata_crc: crc32fast::hash(&metadata),
     };
     let closing = RecordHeader { kind: RecordKind::Closing, ..opening };
-    let mut appender = Appender::new(file.name(), file.length, JOURNAL_MAGIC);
     appender.push(files, &opening.encode(file.salt, appender.offset()))?;
     appender.push(files, &metadata)?;
     for body in &group.bodies {
         appender.push(files, body)?;
     }
+    appender.push(files, &vec![0; padding as usize])?;
     appender.push(files, &closing.encode(file.salt, appender.offset()))?;
     appender.push(files, &metadata)?;
     appender.flush(files)?;

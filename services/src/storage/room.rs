@@ -7,10 +7,10 @@ use super::commit::RETRY;
 use super::format::BALLAST;
 use crate::time::Time;
 
-/// Room for thousands of trims and cursor moves after appends have stopped, yet a disk of 4 MiB still takes the
+/// Room for a hundred groups of trims and cursor moves after appends have stopped, yet a disk of 4 MiB still takes the
 /// largest item.
 const RESERVE: u64 = 512 << 10;
-/// Given up when something else has taken the reserve, so that hundreds of groups of metadata still fit.
+/// Given up when something else has taken the reserve, so that dozens of groups of metadata still fit.
 const BALLAST_BYTES: u64 = 128 << 10;
 
 pub(super) struct Room {

@@ -14,6 +14,8 @@ pub struct StorageOptions {
     pub segment_bytes: u64,
     /// How far the journal grows before a checkpoint, which bounds the work of recovery.
     pub checkpoint_bytes: u64,
+    /// The most that the disk is expected to lose in one spot. The two copies of any metadata never share such a block.
+    pub block_bytes: u64,
 }
 
 /// Once its creation is synced, a log's id is never used for another.

@@ -2,7 +2,7 @@
 
 use super::*;
 
-const LARGE: StorageOptions = StorageOptions { segment_bytes: 16 << 20, checkpoint_bytes: 16 << 20 };
+const LARGE: StorageOptions = StorageOptions { segment_bytes: 16 << 20, checkpoint_bytes: 16 << 20, ..OPTIONS };
 
 #[test]
 fn ten_thousand_logs_share_one_sync_and_one_copy_of_a_body() {

@@ -67,6 +67,30 @@ fn a_flipped_bit_in_any_byte_of_any_file_costs_only_the_frame_it_is_in() {
 }
 
 #[test]
+fn a_lost_block_anywhere_costs_only_the_frames_in_it() {
+    const BLOCK: u64 = 4096;
+    let options = StorageOptions { block_bytes: BLOCK, ..OPTIONS };
+    let mut rig = Rig::open(&MemoryDisk::new(), options, 1);
+    let log = rig.storage.create_log(0);
+    rig.storage.put(b"old".to_vec(), b"1".to_vec());
+    rig.checkpoint();
+    for group in 0..20 {
+        rig.storage.put(vec![group], vec![group]);
+        rig.append(log, 1, BODY as usize);
+        rig.settle();
+    }
+    for (name, length) in [files(&rig.disk, "journal"), files(&rig.disk, "snapshot")].concat() {
+        for offset in (0..length).step_by(BLOCK as usize) {
+            let mut disk = rig.disk.backup();
+            disk.write_at(&name, offset, &vec![0; BLOCK.min(length - offset) as usize]).unwrap();
+            let mut damaged = Rig::open(&disk, options, 2);
+            assert_eq!((damaged.storage.head(log), damaged.storage.scan(b"").count()), (20, 21), "{name} at {offset}");
+            assert!(damaged.lost(log).len() <= 1, "{name} at {offset}");
+        }
+    }
+}
+
+#[test]
 fn a_payload_that_imitates_a_header_is_not_taken_for_one() {
     let mut rig = Rig::new();
     let log = rig.storage.create_log(0);

@@ -6,7 +6,8 @@ use super::*;
 fn a_small_disk_refuses_before_it_fails_and_accepts_again_after_a_trim() {
     let disk = MemoryDisk::new();
     disk.set_capacity(Some(4 << 20));
-    let mut rig = Rig::open(&disk, StorageOptions { segment_bytes: 16 << 20, checkpoint_bytes: 16 << 20 }, 1);
+    let mut rig =
+        Rig::open(&disk, StorageOptions { segment_bytes: 16 << 20, checkpoint_bytes: 16 << 20, block_bytes: 4096 }, 1);
     let log = rig.storage.create_log(0);
     for _ in 0..3 {
         rig.wait(2);

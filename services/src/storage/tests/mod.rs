@@ -20,7 +20,8 @@ use super::*;
 use crate::disk::Disk;
 use crate::memory_disk::MemoryDisk;
 
-const OPTIONS: StorageOptions = StorageOptions { segment_bytes: 16 << 10, checkpoint_bytes: 256 << 10 };
+/// With no padding, so that files are short enough to damage at every byte.
+const OPTIONS: StorageOptions = StorageOptions { segment_bytes: 16 << 10, checkpoint_bytes: 256 << 10, block_bytes: 1 };
 
 #[derive(Default)]
 struct Faults {

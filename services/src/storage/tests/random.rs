@@ -33,7 +33,11 @@ struct World {
 impl World {
     fn run(seed: u64) {
         let mut rng = Rng::with_seed(seed);
-        let options = StorageOptions { segment_bytes: 1 << rng.u32(8..20), checkpoint_bytes: 1 << rng.u32(10..21) };
+        let options = StorageOptions {
+            segment_bytes: 1 << rng.u32(8..20),
+            checkpoint_bytes: 1 << rng.u32(10..21),
+            block_bytes: 1 << rng.u32(..13),
+        };
         let mut world = World {
             rig: Rig::open(&MemoryDisk::new(), options, rng.u64(..)),
             rng,

@@ -26,6 +26,8 @@ pub(crate) struct Search {
     /// What was found and has not been acted on, or would not do.
     pub(crate) found: BTreeMap<Endpoint, Found>,
     pub(crate) flows: BTreeSet<FlowId>,
+    /// The last producer that would have done, but for something that its owner or the circuit's could mend.
+    pub(crate) passed_over: Option<String>,
     again_at: Option<Time>,
 }
 
@@ -146,7 +148,11 @@ impl Manager {
         } else {
             search.found.values().filter(|found| wanted.judge(found, &self.me).is_ok()).cloned().collect()
         };
-        search.found.clear();
+        for found in std::mem::take(&mut search.found).into_values() {
+            if let Err(unfit @ (Unfit::NotAllowed | Unfit::Schema(_))) = wanted.judge(&found, &self.me) {
+                search.passed_over = Some(format!("`{}` {unfit}", found.endpoint()));
+            }
+        }
         joining.iter().for_each(|found| circuit.join(leg, need, found, context));
         if wants_one && !joining.is_empty() {
             circuit.searches[need].settled = Some(true);

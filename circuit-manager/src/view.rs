@@ -61,8 +61,12 @@ impl Manager {
         let searches = circuit.record.needs.iter().zip(&circuit.searches);
         let searches: Vec<_> =
             searches.filter(|(need, _)| need.kind != NeedKind::Operator && circuit.is_running()).collect();
-        let waiting_for =
-            searches.iter().filter(|(_, search)| search.flows.is_empty()).map(|(need, _)| format!("a {need}"));
+        let waiting_for = searches.iter().filter(|(_, search)| search.flows.is_empty()).map(|(need, search)| {
+            match &search.passed_over {
+                Some(why) => format!("a {need} ({why})"),
+                None => format!("a {need}"),
+            }
+        });
         let away = links.iter().filter(|link| link.health == Health::Disconnected).map(|link| link.source.to_string());
         let cut_off = searches.iter().any(|(_, search)| search.settled == Some(false));
         Some(CircuitReport {

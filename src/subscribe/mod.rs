@@ -118,6 +118,11 @@ fn circuit(args: &SubscribeArgs) -> Result<Circuit, Failure> {
         Some(path) => from_file(path)?,
         None => from_topic(args)?,
     };
+    if let (Some(Start::At(from)), Some(Until::At(until))) = (args.from, args.until)
+        && until < from
+    {
+        return Err(Failure::bad_input(format!("--until {until} is before --from {from}; swap them")));
+    }
     Ok(Circuit {
         lease: args.lease.or(base.lease),
         priority: args.priority.unwrap_or(base.priority),

@@ -159,3 +159,22 @@ fn an_idempotency_key_holds_across_a_power_cut_and_is_not_used_up_by_a_refusal()
     city.run_for(seconds(70));
     assert_eq!(post(&mut city, 2), Ok(true), "a key is kept for --retain");
 }
+
+#[test]
+fn a_restored_stage_host_repeats_nothing() {
+    let mut city = City::with_ambulance(|_| {});
+    city.core("archive", "hospital");
+    let mut ward = city.open("hospital", "", &format!(r#"<store topic="kept" at="archive">{VITALS}</store>"#));
+    city.publish("amb", "oximeter", 0..5);
+    city.consume(&mut ward, seconds(2));
+    city.stop("archive");
+    let backup = city.host("archive").disk.backup();
+    city.restart("archive");
+    city.publish("amb", "oximeter", 5..10);
+    city.consume(&mut ward, seconds(3));
+    city.host("archive").disk = backup;
+    city.restart("archive");
+    city.publish("amb", "oximeter", 10..15);
+    city.consume(&mut ward, seconds(5));
+    assert_eq!(ward.numbers(), Vec::from_iter(0..15));
+}

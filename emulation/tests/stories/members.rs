@@ -63,6 +63,8 @@ fn the_producers_own_provider_enforces_allow_and_a_store_does_not_get_round_it()
     doctor.assert_whole(0..10);
     assert_eq!((snooper.numbers(), snooper.gaps()), (vec![], vec![(None, "not allowed")]));
 
+    let waiting = city.open("insurer", "", ANY_VITALS);
+    assert!(city.view(&waiting).managed.unwrap().waiting_for[0].contains("`allow`"));
     for input in [VITALS, r#"<producer topic="history"/>"#] {
         assert_eq!(city.try_open("insurer", None, &hcdl("", input)).err().unwrap().kind, ProblemKind::Forbidden);
     }

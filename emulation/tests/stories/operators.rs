@@ -105,6 +105,17 @@ fn an_operator_whose_provider_was_wiped_gets_its_circuit_back_and_the_consumer_i
 }
 
 #[test]
+fn notices_that_pass_through_an_ended_operator_do_not_revive_it() {
+    let mut city = with_triage();
+    let mut ward = city.open("hospital", r#"notify="true""#, THROUGH_TRIAGE);
+    city.end("dispatch", "triage");
+    city.run_for(seconds(1));
+    city.restart("amb");
+    city.consume(&mut ward, seconds(2));
+    assert_eq!(ward.notices(), ["joined", "ended", "disconnected", "reconnected"]);
+}
+
+#[test]
 fn a_service_whose_announced_schema_does_not_fit_the_link_is_not_used() {
     let mut city = with_triage();
     city.announce("amb", "oximeter", Announcement { schema: Some("vitals2".into()), ..offer("vitals") });

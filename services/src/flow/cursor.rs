@@ -52,11 +52,7 @@ impl Cursor {
             self.seen.remove(0);
         }
         self.seen.push(step.to);
-        match step.change {
-            Change::Ended => self.ended = true,
-            Change::Entries { .. } => self.ended = false,
-            _ => {}
-        }
+        self.ended = step.change == Change::Ended || (self.ended && !step.has_items());
     }
 }
 

@@ -167,6 +167,11 @@ impl Step {
         }
     }
 
+    /// Only items show that a producer which had ended is back. An operator's log also gets notices.
+    pub(crate) fn has_items(&self) -> bool {
+        self.entries().iter().any(|entry| entry.run().is_some())
+    }
+
     /// What it uses of a credit: about what it takes to store.
     pub(crate) fn cost(&self) -> u64 {
         const OVERHEAD: usize = 96;

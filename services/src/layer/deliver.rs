@@ -59,7 +59,7 @@ impl ServiceLayer {
                 continue;
             }
             let Some(intake) = self.intakes.get_mut(&flow) else { continue };
-            let (from, revived) = (intake.progress.cursor.mark(), intake.progress.cursor.ended);
+            let (from, revived) = (intake.progress.cursor.mark(), intake.progress.cursor.ended && step.has_items());
             intake.progress.cursor.advance(step);
             intake.behind = step.behind;
             if let Some(upstream) = &mut intake.upstream {

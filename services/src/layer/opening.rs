@@ -83,6 +83,17 @@ impl ServiceLayer {
 
     fn resume(&mut self, log: LogId, born: Stamp, open: &Open, mark: Mark, known: Option<FeedProgress>) -> Resumption {
         let lineage = Lineage::of(&self.storage, log);
+        // A stage's provider was restored. What it had passed on since its backup must not come round again.
+        let is_stage = open.spec.sink != open.spec.owner.manager;
+        if let Some(known) =
+            known.filter(|known| is_stage && lineage.holds(mark) && mark.position < known.delivered.quiet_from)
+        {
+            let gap = Change::Gap(Gap { lost: None, reason: GapReason::Diverged });
+            return Resumption {
+                position: known.delivered.position,
+                steps: vec![(lineage.mark(known.delivered.position), gap)],
+            };
+        }
         if lineage.holds(mark) {
             let past_quiet = |known: FeedProgress| known.held.past_quiet(known.delivered.past_quiet(mark.position));
             return Resumption { position: known.map_or(mark.position, past_quiet), steps: Vec::new() };

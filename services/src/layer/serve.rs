@@ -196,7 +196,9 @@ impl ServiceLayer {
                 Err(until) => (until, GapReason::Damaged),
             },
             Ok(Read::Damaged { until }) => (until, GapReason::Damaged),
-            Ok(Read::Freed { until }) if turn.position < dropped_before => (until, GapReason::BufferFull),
+            Ok(Read::Freed { until }) if turn.position < dropped_before => {
+                (until.min(dropped_before), GapReason::BufferFull)
+            }
             Ok(Read::Freed { until }) => (until, GapReason::Expired),
             Ok(Read::End) => return None,
             Err(error) => {

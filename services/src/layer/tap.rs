@@ -219,7 +219,7 @@ impl ServiceLayer {
             tap.sent = Some(step.to);
             tap.next = step.to.position;
             match step.change {
-                Change::Entries { .. } => tap.ended = false,
+                Change::Entries { .. } => tap.ended &= !step.has_items(),
                 Change::Ended => tap.ended = true,
                 Change::Complete | Change::Retired => tap.phase = Phase::Complete,
                 Change::Gap(_) | Change::Began => {}

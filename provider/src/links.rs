@@ -162,13 +162,12 @@ impl Links {
         std::mem::take(&mut self.stirred)
     }
 
-    pub(crate) fn transmit(&mut self, now: Time, id: ConnectionId) -> Result<Option<Output>, LinkError> {
-        let Some(connection) = self.connections.get_mut(&id) else { return Ok(None) };
-        let mut bytes = Vec::new();
-        connection.link.transmit(now, &mut bytes)?;
-        connection.bytes.sent += bytes.len() as u64;
+    pub(crate) fn transmit(&mut self, now: Time, id: ConnectionId) -> Result<Vec<Output>, LinkError> {
+        let Some(connection) = self.connections.get_mut(&id) else { return Ok(Vec::new()) };
+        let pieces = connection.link.transmit(now)?;
+        connection.bytes.sent += pieces.iter().map(|piece| piece.len() as u64).sum::<u64>();
         self.timers.ring_by(&id, connection.link.deadline());
-        Ok((!bytes.is_empty()).then(|| Output::Send { connection: id, bytes: bytes.into() }))
+        Ok(pieces.into_iter().map(|piece| Output::Send { connection: id, bytes: piece.into() }).collect())
     }
 
     pub(crate) fn deadline(&self) -> Time {

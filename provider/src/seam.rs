@@ -82,7 +82,8 @@ pub enum Output {
         key: PublicKey,
         address: String,
     },
-    /// The provider keeps what is unacknowledged on a connection below a few MiB.
+    /// The provider keeps what is unacknowledged on a connection below a few MiB. The peer must be able to read each of
+    /// these as soon as it has arrived, without waiting for the next.
     Send {
         connection: ConnectionId,
         bytes: Bytes,

@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use hourglass_client::{Announcement, Client, Error};
+use hourglass_client::{Announcement, Client, Error, Listing};
 
 use super::batch::Batch;
 use crate::failure::Failure;
@@ -61,8 +61,12 @@ impl<'a> Producer<'a> {
         if self.endpoint.is_some() && self.renewed.elapsed() < RENEW_EVERY {
             return Ok(());
         }
+        let before = self.endpoint.is_none().then(|| self.client.service(self.name).ok()).flatten();
         match self.client.announce(self.name, &self.announcement) {
-            Ok(service) => self.endpoint = Some(service.listing.endpoint),
+            Ok(service) => {
+                before.inspect(|before| warn_of_changes(&before.listing, &service.listing));
+                self.endpoint = Some(service.listing.endpoint);
+            }
             // The next items revive a lease that lapses meanwhile.
             Err(error) if self.endpoint.is_some() && (error.is_transient() || error.status() == Some(507)) => {}
             Err(error) => return Err(error.into()),
@@ -152,5 +156,19 @@ fn patiently<T>(request: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
             }
             answer => return answer,
         }
+    }
+}
+
+/// Publishing under a name again replaces its announcement, which is easily done by mistake.
+fn warn_of_changes(before: &Listing, now: &Listing) {
+    let endpoint = &now.endpoint;
+    if before.allow.is_some() && now.allow.is_none() {
+        say(format!("warning: {endpoint} had --allow; without it, every member may now read its earlier items too"));
+    }
+    if !before.ended && (&before.topics, &before.predicates) != (&now.topics, &now.predicates) {
+        say(format!(
+            "warning: {endpoint} was in use with another topic or other predicates, and now has these for all that \
+             it is given; use --name to keep two producers apart"
+        ));
     }
 }

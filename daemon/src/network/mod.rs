@@ -8,6 +8,7 @@ mod dht;
 mod gate;
 mod links;
 mod pipe;
+mod records;
 mod switchboard;
 #[cfg(test)]
 mod tests;

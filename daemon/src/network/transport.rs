@@ -20,6 +20,7 @@ use tokio::net::{TcpListener, TcpStream, lookup_host};
 use tokio::time::{Sleep, sleep};
 
 use super::addressing::{host_and_port, socket_multiaddr};
+use super::records::ShortRecords;
 use crate::config::Detours;
 use crate::sockets::ACCEPT_PAUSE;
 
@@ -40,7 +41,7 @@ pub(super) fn build(
     Ok(Tcp { listener, detours, id: ListenerId::next(), pause: None }
         .upgrade(Version::V1Lazy)
         .authenticate(noise::Config::new(keys).map_err(io::Error::other)?)
-        .multiplex(yamux)
+        .multiplex(ShortRecords::new(yamux))
         .timeout(DIAL_TIMEOUT)
         .map(|(peer, muxer), _| (peer, StreamMuxerBox::new(Abrupt(StreamMuxerBox::new(muxer)))))
         .boxed())

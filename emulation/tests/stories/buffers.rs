@@ -116,6 +116,7 @@ fn a_buffer_element_has_a_limit_of_its_own() {
     city.cut("amb");
     let accepted = fill(&mut city, "amb", 0);
     assert!((2000..3000).contains(&accepted));
+    assert!(city.status("amb").warnings.iter().any(|warning| warning.contains(&all.id)));
     city.run_for(seconds(5));
     city.heal("amb");
     city.consume(&mut all, seconds(2));

@@ -138,3 +138,23 @@ fn a_gap_that_swallows_an_earlier_gap_does_not_undercount() {
     let lost: Option<u64> = doctor.gaps().iter().map(|(lost, _)| *lost).sum();
     assert!(lost.is_none_or(|lost| lost == 100), "{:?}", doctor.gaps());
 }
+
+#[test]
+fn two_edges_that_are_never_on_at_once_still_exchange_items() {
+    let mut city = City::with_ambulance(|_| {});
+    city.edge("phone", "hospital");
+    city.stop("amb");
+    city.run_for(seconds(1));
+    let mut doctor = city.open("phone", r#"notify="true""#, ANY_VITALS);
+    for round in 0..3 {
+        city.stop("phone");
+        city.restart("amb");
+        city.publish("amb", "oximeter", round * 10..round * 10 + 10);
+        city.run_for(seconds(2));
+        city.stop("amb");
+        city.restart("phone");
+        city.consume(&mut doctor, seconds(2));
+        doctor.assert_whole(0..round * 10 + 10);
+    }
+    assert_eq!(doctor.notices(), ["joined", "disconnected"]);
+}

@@ -139,7 +139,7 @@ impl Node {
 
     pub(super) fn transmit_on(&mut self, id: ConnectionId) {
         match self.links.transmit(self.now.time, id) {
-            Ok(output) => self.outputs.extend(output),
+            Ok(outputs) => self.outputs.extend(outputs),
             Err(error) => self.fail_connection(id, &error),
         }
     }
@@ -152,7 +152,7 @@ impl Node {
         }
         if let LinkError::Version { .. } = error {
             // It learns our version from the first bytes that we send.
-            self.outputs.extend(self.links.transmit(self.now.time, id).ok().flatten());
+            self.outputs.extend(self.links.transmit(self.now.time, id).unwrap_or_default());
             if dialed {
                 self.refusal = Some(format!("cannot link to a core: {error}"));
                 self.dialer.on_refusal(self.now.time, key);

@@ -102,6 +102,11 @@ impl Node {
             warnings
                 .push(format!("the buffer is at or near its limit of {}: {cause}", format_size(buffer.limit_bytes)));
         }
+        if let Some((circuit, owner)) =
+            self.layer.lately_refusing_circuit().and_then(|id| Some((id, self.layer.owner_of(id)?)))
+        {
+            warnings.push(format!("circuit {circuit} of `{}` is at the limit of its own `buffer`, and has a producer refused until it drains or is deleted", owner.manager));
+        }
         if self.now.wall_suspect {
             warnings.push(format!(
                 "the clock reads {}, which is wrong, so items get `time_suspect`; set the clock",

@@ -95,7 +95,9 @@ impl ServiceLayer {
             }
             Change::Gap(gap) => self.report_gap(flow, *gap),
             Change::Ended if !is_stage => self.notify(flow, NoticeEvent::Ended),
-            Change::Began | Change::Ended => {}
+            // Its source may be out of reach all the while, with a relay giving what it holds.
+            Change::Began => self.tell(flow),
+            Change::Ended => {}
             Change::Complete | Change::Retired => {
                 let health = if *change == Change::Complete { Health::Complete } else { Health::Retired };
                 let offset = self.target_log(flow).map_or(0, |log| self.storage.head(log));
@@ -234,7 +236,9 @@ impl ServiceLayer {
                 return self.report_gap(flow, Gap { lost: None, reason: GapReason::Expired });
             }
             _ if !begun => return,
-            (Health::Connected, None) => (Told::Present, is_producer.then_some(NoticeEvent::Joined)),
+            (Health::Connected | Health::Disconnected, None) => {
+                (Told::Present, is_producer.then_some(NoticeEvent::Joined))
+            }
             (Health::Connected, Some(Told::Disconnected)) => (Told::Present, Some(NoticeEvent::Reconnected)),
             (Health::Disconnected, Some(Told::Present)) => (Told::Disconnected, Some(NoticeEvent::Disconnected)),
             (Health::Refused(refusal), _) => {
@@ -253,6 +257,7 @@ impl ServiceLayer {
         if let Some(event) = event {
             self.notify(flow, event);
         }
+        self.tell(flow);
     }
 
     fn report_gap(&mut self, flow: FlowId, gap: Gap) {

@@ -10,7 +10,7 @@ use super::upstream::FIRST_RETRY;
 use super::{LogOwner, ServiceLayer, ServiceRole};
 use crate::codec::Garbled;
 use crate::entry::GapReason;
-use crate::flow::{Birth, Cursor, FlowId, FlowSpec, Health, Point, Target};
+use crate::flow::{Birth, Cursor, FlowId, FlowSpec, Health, Mark, Point, Target};
 use crate::records::Table;
 use crate::storage::LogId;
 
@@ -75,6 +75,9 @@ pub(super) struct IntakeProgress {
     /// How the flow finished, and the last offset that its target then had.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) finished: Option<(Health, u64)>,
+    /// At a relay: where the flow began, for a sink that was away then.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) began: Option<Mark>,
     /// At a relay: what the next provider has, and what the sink has.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) held: Option<Point>,

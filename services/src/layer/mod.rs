@@ -139,6 +139,8 @@ pub struct ServiceLayer {
     /// When items were last refused because the buffer was full, and because the disk was.
     buffer_full_at: Option<Time>,
     disk_full_at: Option<Time>,
+    /// The circuit whose own buffer limit last had a producer refused, and when.
+    refusing_circuit: Option<(CircuitId, Time)>,
     loopback: VecDeque<FlowMessage>,
     events: VecDeque<Event>,
 }
@@ -182,6 +184,7 @@ impl ServiceLayer {
             relay_room: None,
             buffer_full_at: None,
             disk_full_at: None,
+            refusing_circuit: None,
             loopback: VecDeque::new(),
             events: VecDeque::new(),
         };

@@ -18,7 +18,7 @@ use super::serve::{READ_RETRY, Turn};
 use super::tap::Phase;
 use super::{LogOwner, ServiceLayer};
 use crate::codec::{Garbled, Reader};
-use crate::flow::{Ack, Change, FlowId, Health, Mark, Open, Refusal, Signal, Step, read_mask, write_mask};
+use crate::flow::{Ack, Change, FlowId, Health, Mark, Open, Point, Refusal, Signal, Step, read_mask, write_mask};
 use crate::link::Lane;
 use crate::regroup::Mask;
 use crate::storage::{LogId, Read};
@@ -54,10 +54,14 @@ impl ServiceLayer {
             (Some(log), Some(intake)) => {
                 intake.record.purpose = Purpose::Relay { log, for_sink };
 
-                intake.progress.held =
-                    intake.progress.held.filter(|held| held.steps <= cursor.steps).or(cursor.point());
+                let unbegun = intake.progress.began.filter(|_| cursor.mark().is_none());
+                let stands = unbegun.map(|mark| Point { steps: 1, mark }).or(cursor.point());
+                intake.progress.held = intake.progress.held.filter(|held| held.steps <= cursor.steps).or(stands);
                 if std::mem::replace(&mut intake.record.spec, spec) != intake.record.spec {
                     self.reconnect(flow);
+                }
+                if let Some(to) = unbegun {
+                    self.send_step(Lane::Control, Step { to, behind: 0, change: Change::Began }, vec![(flow, None)]);
                 }
                 self.connect(flow);
                 self.pass_on_reach(flow);
@@ -65,7 +69,7 @@ impl ServiceLayer {
             }
             _ => {
                 self.remove_intake(flow, false);
-                // The step that begins a flow is passed on, not held.
+                // The step that begins a flow needs no credit, so it is kept apart from the log.
                 let log = self.create_log(cursor.steps.max(1), LogOwner::Relay(flow));
                 let record =
                     IntakeRecord { spec, birth, purpose: Purpose::Relay { log, for_sink }, running: !setting_up };
@@ -83,7 +87,10 @@ impl ServiceLayer {
 
     /// The relay's log, if it goes on from exactly where the opener stands.
     fn relay_can_serve(&mut self, open: &Open) -> Option<LogId> {
-        let (intake, point) = (self.intakes.get(&open.spec.id)?, open.cursor.point()?);
+        let intake = self.intakes.get(&open.spec.id)?;
+        // A beginning that was made "now", for a set-up that then went on without it, may have come too late.
+        let began = intake.progress.began.filter(|_| intake.record.running).map(|mark| Point { steps: 1, mark });
+        let point = open.cursor.point().or(began)?;
         let log = intake.relay_log()?;
         if intake.progress.cursor.point() == Some(point) {
             return Some(log);
@@ -101,7 +108,12 @@ impl ServiceLayer {
         mask: Option<Mask>,
         encoded: &mut Encoded,
     ) {
-        let Some(from) = from else { return self.send_step(Lane::Control, step.clone(), vec![(flow, None)]) };
+        let Some(from) = from else {
+            if let Some(intake) = self.intakes.get_mut(&flow) {
+                (intake.progress.began, intake.progress.held) = (Some(step.to), intake.progress.cursor.point());
+            }
+            return self.send_step(Lane::Control, step.clone(), vec![(flow, None)]);
+        };
         let body = encoded.entry((from, mask)).or_insert_with_key(|(from, mask)| {
             let mut body = Vec::new();
             from.write(&mut body);

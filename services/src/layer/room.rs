@@ -66,6 +66,10 @@ impl ServiceLayer {
         self.buffer_full_at.is_some_and(|at| self.now.time.since(at) < LATELY)
     }
 
+    pub fn lately_refusing_circuit(&self) -> Option<CircuitId> {
+        self.refusing_circuit.filter(|(_, at)| self.now.time.since(*at) < LATELY).map(|(circuit, _)| circuit)
+    }
+
     pub fn is_short_of_disk(&self) -> bool {
         self.storage.is_failing() || self.disk_full_at.is_some_and(|at| self.now.time.since(at) < LATELY)
     }
@@ -106,6 +110,7 @@ impl ServiceLayer {
                 continue;
             }
             if buffer.when_full.unwrap_or(self.policy.when_full) == WhenFull::Refuse {
+                self.refusing_circuit = Some((feed.spec.id.circuit, self.now.time));
                 return Err(Full::CircuitBuffer { circuit: feed.spec.id.circuit, limit });
             }
             let floor = self.storage.position_keeping(log, limit.saturating_sub(wanted));

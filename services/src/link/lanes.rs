@@ -114,6 +114,10 @@ impl Inbound {
         Ok(())
     }
 
+    pub(super) fn is_in_mid_message(&self) -> bool {
+        self.partial.iter().any(|partial| !partial.is_empty())
+    }
+
     pub(super) fn pop(&mut self) -> Option<Bytes> {
         self.whole.pop_front()
     }

@@ -33,6 +33,8 @@ const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
 /// A busy link needs no heartbeats, but the two clocks still drift apart.
 const CLOCK_INTERVAL: Duration = Duration::from_secs(30);
 const CLOCK_SAMPLES: usize = 4;
+/// A peer that cannot hear us stops sending, so this is all that a backlog adds to noticing a cut on a fast link.
+const BACKLOG_PAUSE: Duration = Duration::from_secs(1);
 /// Until a peer is known to be a member, it may make us hold no more than this.
 const STRANGER_MESSAGE_BYTES: usize = 64 << 10;
 /// The largest item that a provider can be set to accept, and room for what travels with it.
@@ -52,7 +54,7 @@ pub enum LinkError {
     Compression(String),
 }
 
-/// After any call, [`transmit`](Link::transmit) until it gives nothing, then wait for [`deadline`](Link::deadline).
+/// After any call, [`transmit`](Link::transmit), and then wait for [`deadline`](Link::deadline).
 pub struct Link {
     reader: FrameReader,
     writer: FrameWriter,
@@ -63,6 +65,10 @@ pub struct Link {
     watchful: bool,
     next_clock: Time,
     unacked: Option<Unacked>,
+    /// When a frame arrived that left a message unfinished, so that the next was sent right behind it.
+    mid_message_at: Option<Time>,
+    /// Until when the peer's backlog is expected to go on arriving. Its acknowledgements may be queued behind that.
+    backlog_until: Time,
     /// The peer's clock minus ours. Each sample is too low by the time that it spent on the way.
     clock_offsets: VecDeque<i64>,
 }
@@ -88,6 +94,8 @@ impl Link {
             watchful,
             next_clock: now,
             unacked: None,
+            mid_message_at: None,
+            backlog_until: now,
             clock_offsets: VecDeque::new(),
         }
     }
@@ -134,6 +142,7 @@ impl Link {
                 }
                 Payload::Fragments(fragments) => {
                     self.inbound.push(fragments)?;
+                    self.note_backlog(now);
                     false
                 }
             };
@@ -148,47 +157,62 @@ impl Link {
         }
     }
 
-    /// Appends to `out` whatever should be written to the connection now.
-    pub fn transmit(&mut self, now: Time, out: &mut Vec<u8>) -> Result<(), LinkError> {
-        if self.pace.gives_up_at() <= now {
+    fn note_backlog(&mut self, now: Time) {
+        let before = std::mem::replace(&mut self.mid_message_at, self.inbound.is_in_mid_message().then_some(now));
+        if let Some(before) = before.or(self.mid_message_at) {
+            self.backlog_until = self.backlog_until.max(now + BACKLOG_PAUSE.max(now.since(before) * 3));
+        }
+    }
+
+    fn gives_up_at(&self) -> Time {
+        let unanswered = self.pace.gives_up_at();
+        self.backlog_until.clamp(unanswered, unanswered + pace::MAX_PATIENCE)
+    }
+
+    /// What should be written to the connection now, in pieces that are each soon sent at the link's pace.
+    pub fn transmit(&mut self, now: Time) -> Result<Vec<Vec<u8>>, LinkError> {
+        if self.gives_up_at() <= now {
             return Err(LinkError::Silent(self.pace.patience()));
         }
         if self.outbound.is_overflowing() {
             return Err(LinkError::Overflow);
         }
+        let mut pieces = Vec::new();
         // A heartbeat that is nearly due rides with the acknowledgement of the peer's, which saves a packet.
         let ack_due = self.unacked.as_ref().is_some_and(|unacked| unacked.due <= now);
         let early = if ack_due { self.interval(now) / 4 } else { Duration::ZERO };
         if self.next_clock <= now || (self.outbound.is_empty() && self.heartbeat_due() <= now + early) {
             self.next_clock = now + CLOCK_INTERVAL;
-            self.write(now, Payload::Heartbeat(now), out)?;
+            self.write(now, Payload::Heartbeat(now), &mut pieces)?;
         }
         while self.pace.has_room() && !self.outbound.is_empty() {
             let fragments = self.outbound.fragments(self.pace.fragment());
-            self.write(now, Payload::Fragments(&fragments), out)?;
+            self.write(now, Payload::Fragments(&fragments), &mut pieces)?;
         }
         if ack_due && self.unacked.is_some() {
-            self.write(now, Payload::None, out)?;
+            self.write(now, Payload::None, &mut pieces)?;
         }
-        Ok(())
+        Ok(pieces)
     }
 
-    fn write(&mut self, now: Time, payload: Payload<'_>, out: &mut Vec<u8>) -> Result<(), LinkError> {
+    fn write(&mut self, now: Time, payload: Payload<'_>, pieces: &mut Vec<Vec<u8>>) -> Result<(), LinkError> {
         let (acknowledges, ack_delay) = self
             .unacked
             .take()
             .map_or((0, Duration::ZERO), |unacked| (unacked.frames, now.since(unacked.last_arrival)));
+        let mut out = pieces.pop_if(|piece| piece.len() < self.pace.fragment() / 2).unwrap_or_default();
         let (numbered, before) = (!matches!(payload, Payload::None), out.len());
-        self.writer.write(&Frame { acknowledges, ack_delay, payload }, out)?;
+        self.writer.write(&Frame { acknowledges, ack_delay, payload }, &mut out)?;
         if numbered {
             self.pace.on_sent(now, out.len() - before);
         }
+        pieces.push(out);
         Ok(())
     }
 
     pub fn deadline(&self) -> Time {
         let ack = self.unacked.as_ref().map_or(Time::NEVER, |unacked| unacked.due);
-        ack.min(self.heartbeat_due()).min(self.next_clock).min(self.pace.gives_up_at())
+        ack.min(self.heartbeat_due()).min(self.next_clock).min(self.gives_up_at())
     }
 
     /// Sends a heartbeat at once, to learn whether the peer is still there.

@@ -18,7 +18,7 @@ const QUEUE_ALLOWANCE: Duration = Duration::from_millis(100);
 /// Outlasts three TCP retransmissions (200, 400 and 800 ms), and a busy peer's pause.
 const BASE_PATIENCE: Duration = Duration::from_millis(2250);
 const UNMEASURED_PATIENCE: Duration = Duration::from_secs(4);
-const MAX_PATIENCE: Duration = Duration::from_secs(30);
+pub(super) const MAX_PATIENCE: Duration = Duration::from_secs(30);
 /// A route can get longer, so the shortest round trip is only remembered for so long.
 const SHORTEST_MEMORY: Duration = Duration::from_secs(60);
 

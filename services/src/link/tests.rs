@@ -54,12 +54,12 @@ impl Wire {
                 self.arrived[end].push((self.now, message));
             }
         }
-        let (mut out, other) = (Vec::new(), 1 - end);
-        if self.ends[end].transmit(self.now, &mut out).is_err() {
-            self.failed[end] = Some(self.now);
-        }
-        self.bytes += out.len();
-        for packet in out.chunks(1400).filter(|_| !self.dead_towards[other]) {
+        let (outcome, other) = (self.ends[end].transmit(self.now), 1 - end);
+        self.failed[end] = outcome.is_err().then_some(self.now);
+        // As with an encrypted record, none of a piece can be read until all of it has arrived.
+        let pieces = outcome.unwrap_or_default();
+        self.bytes += pieces.concat().len();
+        for packet in pieces.iter().filter(|_| !self.dead_towards[other]) {
             let sending = Duration::from_micros(packet.len() as u64 * 1_000_000 / self.bytes_a_second);
             self.free_at[other] = self.free_at[other].max(self.now) + sending;
             self.travelling[other].push_back((self.free_at[other] + self.delay, packet.to_vec()));
@@ -101,6 +101,32 @@ fn an_alert_passes_a_backlog_on_a_slow_link_that_stays_up() {
 }
 
 #[test]
+fn a_link_stays_up_under_a_backlog_when_it_is_very_slow_or_suddenly_slows() {
+    for (delay_ms, first, then) in [(300, 1200, 1200), (10, 1200, 1200), (10, 2_000_000, 32_000)] {
+        let mut wire = Wire::new(delay_ms, first);
+        wire.ends[0].send(Lane::Control, noise(400, 1));
+        wire.ends[1].send(Lane::Control, noise(400, 2));
+        wire.run(2000);
+        (0..100).for_each(|seed| wire.ends[0].send(Lane::Normal, noise(60_000, seed)));
+        wire.run(1000);
+        wire.bytes_a_second = then;
+        wire.run(60_000);
+        assert_eq!(wire.failed, [None; 2], "{first} and then {then} bytes a second");
+        assert!(wire.arrived[1].len() > 1);
+    }
+}
+
+#[test]
+fn a_cut_towards_the_sender_of_a_backlog_still_shows_at_both_ends_within_five_seconds() {
+    let mut wire = Wire::new(1, 2_000_000);
+    (0..200).for_each(|seed| wire.ends[0].send(Lane::Normal, noise(60_000, seed)));
+    wire.run(2000);
+    wire.dead_towards[0] = true;
+    wire.run(5000);
+    assert!(wire.failed.iter().all(Option::is_some));
+}
+
+#[test]
 fn data_counts_as_a_heartbeat_and_small_messages_share_a_compression_context() {
     let mut wire = Wire::new(1, 100_000_000);
     let reading = |n| format!(r#"{{"reading":{n},"mote_id":1,"indoor":0,"humidity":43.82,"temperature":30.21}}"#);
@@ -122,10 +148,9 @@ fn heartbeats_are_closer_after_a_failure_and_relax_while_the_link_holds() {
 
 #[test]
 fn the_first_bytes_are_as_documented_and_another_version_is_named() {
-    let mut out = Vec::new();
     let mut link = Link::new(Time::ZERO, false);
     link.send(Lane::Alert, Bytes::from_static(b"hi"));
-    link.transmit(Time::from_micros(3), &mut out).unwrap();
+    let out = link.transmit(Time::from_micros(3)).unwrap().concat();
     assert_eq!(out, [1, 1, b'H', b'G', 4, 1, 0, 0, 6, 7, 2, 0, 0, 9, 2, b'h', b'i']);
 
     link.receive(&[3, 2, b'H', b'G']);
@@ -134,11 +159,10 @@ fn the_first_bytes_are_as_documented_and_another_version_is_named() {
 
 #[test]
 fn garbled_bytes_give_an_error_or_a_wait_and_never_a_panic() {
-    let mut good = Vec::new();
     let mut sender = Link::new(Time::ZERO, false);
     sender.send(Lane::Normal, "pulse 72 ".repeat(300).into());
     sender.send(Lane::Bulk, noise(300, 2));
-    sender.transmit(Time::ZERO, &mut good).unwrap();
+    let good = sender.transmit(Time::ZERO).unwrap().concat();
 
     let mut refused = 0;
     for seed in 0..2000 {

@@ -178,6 +178,6 @@ fn outages(title: &str, lengths: &[Duration]) -> Outcome<()> {
         pair.consume(&mut lines, n..n + 1)?;
         resumed.push(start.elapsed());
     }
-    println!("{title}: noticed at both ends after {noticed:.2?}\n{title}: flowing again after {resumed:.0?}");
+    println!("{title}: noticed at both ends after {noticed:.2?}\n{title}: flowing again after {resumed:.2?}");
     Ok(())
 }

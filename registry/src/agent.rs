@@ -9,6 +9,7 @@ use crate::core::Core;
 use crate::listing::{Found, Listing, Query};
 use crate::message::{AskKey, Body};
 use crate::ring::{ROOTS, Ring};
+use crate::vigil::Vigil;
 
 #[derive(Default)]
 pub(crate) struct Ward {
@@ -18,8 +19,10 @@ pub(crate) struct Ward {
 }
 
 pub(crate) struct Ask {
-    query: Query,
+    pub(crate) query: Query,
     watch: bool,
+    /// Its asker is away, and what it finds is kept for its return.
+    pub(crate) vigil: Option<Vigil>,
     /// All three roots are asked: one that has only just become a root may not have everything yet.
     asked: BTreeSet<ProviderName>,
     awaited: BTreeSet<ProviderName>,
@@ -48,16 +51,22 @@ impl Core {
             Body::Publish { owner, put, remove } if owner == *ward => self.publish_for(ward, put, &remove),
             Body::Keep { owner, .. } if owner == *ward => {
                 state.complete = true;
+                self.end_vigils(ward);
                 self.prune_for(ward, &Ring::default());
             }
             Body::Ask { key, query, watch } if key.asker == *ward => {
-                let (asked, awaited, passed_on) = Default::default();
-                self.asks.insert(key.clone(), Ask { query, watch, asked, awaited, passed_on });
-                self.move_ask(&key);
+                self.report_vigil(&key, &query);
+                self.start_ask(key, query, watch, None);
             }
             Body::Cancel { key } if key.asker == *ward => self.cancel_ask(&key),
             _ => {}
         }
+    }
+
+    pub(crate) fn start_ask(&mut self, key: AskKey, query: Query, watch: bool, vigil: Option<Vigil>) {
+        let (asked, awaited, passed_on) = Default::default();
+        self.asks.insert(key.clone(), Ask { query, watch, vigil, asked, awaited, passed_on });
+        self.move_ask(&key);
     }
 
     fn publish_for(&mut self, owner: &ProviderName, put: Vec<Arc<Listing>>, remove: &[ServiceName]) {
@@ -160,9 +169,12 @@ impl Core {
         let settles = may_settle && ask.awaited.is_empty();
         if settles {
             ask.passed_on.clear();
-            if !ask.watch {
-                self.asks.remove(&key);
-            }
+        }
+        if let Some(vigil) = &mut ask.vigil {
+            return vigil.note(found, settles);
+        }
+        if settles && !ask.watch {
+            self.asks.remove(&key);
         }
         // With fewer cores away than a topic has roots, one of each topic's roots has answered.
         let whole = settles.then_some(self.members.saturating_sub(self.ring.cores().len()) < ROOTS);
@@ -171,7 +183,7 @@ impl Core {
         }
     }
 
-    fn cancel_ask(&mut self, key: &AskKey) {
+    pub(crate) fn cancel_ask(&mut self, key: &AskKey) {
         for root in self.asks.remove(key).filter(|ask| ask.watch).map(|ask| ask.asked).unwrap_or_default() {
             self.tell_core(&root, Body::Cancel { key: key.clone() });
         }
@@ -180,8 +192,15 @@ impl Core {
     pub(crate) fn release_ward(&mut self, ward: &ProviderName) {
         self.wards.remove(ward);
         let all = AskKey { asker: ward.clone(), number: 0 }..=AskKey { asker: ward.clone(), number: u64::MAX };
-        for key in self.asks.range(all).map(|(key, _)| key.clone()).collect::<Vec<_>>() {
+        let own = self.asks.range(all).filter(|(_, ask)| ask.vigil.is_none());
+        for (key, watched) in
+            own.map(|(key, ask)| (key.clone(), ask.watch.then(|| ask.query.clone()))).collect::<Vec<_>>()
+        {
             self.cancel_ask(&key);
+            // A watch for any one match has missed nothing by a match that is gone again.
+            if let Some(query) = watched.filter(|query| !query.returns) {
+                self.keep_vigil(ward, query);
+            }
         }
     }
 }

@@ -17,6 +17,7 @@ mod root;
 mod shelf;
 #[cfg(test)]
 mod tests;
+mod vigil;
 mod watches;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -198,13 +199,13 @@ impl Registry {
         self.unpublished = self.local.services_of(&self.me).map(|listing| listing.service.clone()).collect();
         let services = self.unpublished.clone();
         self.publish();
-        self.tell_agent(Body::Keep { owner: self.me.clone(), services });
-
         let remote = self.watches.iter().filter(|(_, query)| query.provider.as_ref() != Some(&self.me));
         self.unsettled.extend(remote.map(|(ask, query)| (*ask, (query.clone(), true))));
         for (ask, (query, watch)) in self.unsettled.clone() {
             self.tell_agent(Body::Ask { key: self.key_of(ask), query, watch });
         }
+        // This comes last, since it also says that there are no more old watches to take up again.
+        self.tell_agent(Body::Keep { owner: self.me.clone(), services });
     }
 
     fn publish(&mut self) {

@@ -119,6 +119,9 @@ impl Core {
         let (edge, expired) = (presence.edge.clone(), presence.expired);
         let value = codec::encode(&Kept::Presence(presence.clone()));
         self.events.extend([Event::Share { key: edge.as_str().into(), value: Some(value) }, Event::HomesChanged]);
+        if presence.home != self.me {
+            self.end_vigils(&edge);
+        }
         self.presences.insert(edge.clone(), presence);
         self.absences.cancel(&edge);
         self.note_reach(&edge);
@@ -153,6 +156,7 @@ impl Core {
     pub fn forget(&mut self, provider: &ProviderName) {
         self.keep_only(provider, &BTreeSet::new());
         self.absences.cancel(provider);
+        self.end_vigils(provider);
         if let Some(presence) = self.presences.get(provider).filter(|presence| !presence.expired) {
             self.record(Presence { online: false, expired: true, ..presence.clone() });
         }

@@ -137,3 +137,30 @@ fn items_given_under_an_older_description_are_found_after_many_more() {
     city.consume(&mut doctor, seconds(5));
     doctor.assert_whole(0..5);
 }
+
+#[test]
+fn a_producer_that_came_and_was_forgotten_while_the_consumer_was_away_leaves_a_gap() {
+    for was_off in [true, false] {
+        let mut city = City::with_ambulance(|settings| settings.retain = seconds(30));
+        city.edge("phone", "hospital");
+        let mut doctor = city.open("phone", "", VITALS);
+        if was_off {
+            city.stop("phone")
+        } else {
+            city.cut("phone")
+        }
+        city.run_for(seconds(10));
+        city.announce("amb", "ecg", offer("vitals"));
+        city.publish("amb", "ecg", 0..5);
+        city.end("amb", "ecg");
+        city.run_for(seconds(60));
+        if was_off {
+            city.restart("phone")
+        } else {
+            city.heal("phone")
+        }
+        city.consume(&mut doctor, seconds(10));
+        assert_eq!((doctor.gaps(), &doctor.lines[0]["producer"]), (vec![(None, "expired")], &"amb/ecg".into()));
+        assert_eq!(city.view(&doctor).links.len(), 1);
+    }
+}

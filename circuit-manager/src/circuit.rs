@@ -203,7 +203,7 @@ impl Managed {
             notify: record.notify,
             warrant: None,
         };
-        spec.warrant = (spec.sink != record.owner.manager).then(|| network.sign(&spec.claim()));
+        spec.warrant = spec.ends_away_from_manager().then(|| network.sign(&spec.claim()));
         Some(Attachment { spec, target: record.plan.target(leg.sink) })
     }
 

@@ -82,7 +82,7 @@ impl Node {
         let mut share = None;
         if provider.role() == Role::Core {
             peers = Some(peers.map_or_else(|| bind("listen", listen_address), Ok)?);
-            share = Some(ShareStore::open(data.registry(), |key, value| provider.restore_share(key, value)));
+            share = Some(ShareStore::open(data.registry(), |_, value| provider.restore_share(value)));
         } else if config.listen.is_some() || !config.advertise.is_empty() {
             tracing::warn!("--listen and --advertise are ignored: {} is an edge, which only dials", provider.name());
         }

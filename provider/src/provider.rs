@@ -95,8 +95,8 @@ impl Provider {
         self.outset.identity.role
     }
 
-    /// Gives back, before the start, one record that an [`Output::Share`] gave.
-    pub fn restore_share(&mut self, _key: &[u8], value: &[u8]) {
+    /// Gives back, before the start, one value that an [`Output::Share`] gave.
+    pub fn restore_share(&mut self, value: &[u8]) {
         self.outset.share.push(value.to_vec());
     }
 

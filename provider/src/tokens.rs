@@ -9,7 +9,7 @@ use hourglass_services::records::Table;
 use hourglass_services::storage::Storage;
 use serde::{Deserialize, Serialize};
 
-use crate::api::{Problem, ProblemKind, TokenView};
+use crate::api::{Problem, ProblemKind, TokenView, check_chosen_name};
 use crate::random::{Random, digest};
 
 const MAX_NAME_BYTES: usize = 64;
@@ -59,14 +59,7 @@ impl TokenTable {
         random: &mut Random,
         storage: &mut Storage,
     ) -> Result<String, Problem> {
-        if name.trim().is_empty()
-            || name.len() > MAX_NAME_BYTES
-            || name.contains(char::is_control)
-            || matches!(&*name, "." | "..")
-        {
-            return Err(ProblemKind::Invalid
-                .because(format!("a token's name is 1 to {MAX_NAME_BYTES} bytes of printable text")));
-        }
+        check_chosen_name("token", &name, MAX_NAME_BYTES)?;
         if scopes.is_empty() {
             return Err(ProblemKind::Invalid.because("a token needs a scope: publish, read or admin"));
         }

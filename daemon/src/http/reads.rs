@@ -153,13 +153,6 @@ async fn keep_renewing(provider: ProviderHandle, inbox: Inbox, mut lease: watch:
             break;
         }
     }
-    // An operator that ends itself and then hangs up must stay ended, and a renewal would revive it.
-    if let Inbox::Operator(name) = &inbox
-        && let Ok(Answer::Service(service)) = provider.ask(Request::Service { name: name.clone() }).await
-        && service.listing.ended
-    {
-        return;
-    }
     let _ = provider.ask(renewal()).await;
 }
 

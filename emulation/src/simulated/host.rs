@@ -62,7 +62,7 @@ impl Host {
         (self.started, self.run, self.fatal) = (now, run, None);
         let resources = Resources { disk: Box::new(self.disk.clone()), secret_key: self.secret_key, seed };
         let mut provider = Provider::open(self.settings.clone(), resources, self.clocks(now))?;
-        self.share.iter().for_each(|(key, value)| provider.restore_share(key, value));
+        self.share.values().for_each(|value| provider.restore_share(value));
         let advertised = Vec::from_iter((provider.role() == Role::Core).then_some(address));
         provider.start(Addresses { advertised, aliases: Vec::new() });
         self.provider = Some(provider);

@@ -10,6 +10,7 @@ use hourglass_hcdl::{Circuit, Condition, LeaseTerm, Predicates, ProviderName, Se
 pub use hourglass_services::ServiceRole;
 use hourglass_services::items::Items;
 pub use page::{LineStyle, Page};
+pub(crate) use problem::check_chosen_name;
 pub use problem::{Problem, ProblemKind};
 pub use views::*;
 

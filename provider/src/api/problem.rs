@@ -31,3 +31,14 @@ impl ProblemKind {
         Problem { kind: self, detail: detail.into() }
     }
 }
+
+/// Checks a name that an application chose for `what`, and that must also serve as one segment of a route.
+pub(crate) fn check_chosen_name(what: &str, name: &str, max_bytes: usize) -> Result<(), Problem> {
+    if name.trim().is_empty() || name.len() > max_bytes || name.contains(char::is_control) || matches!(name, "." | "..")
+    {
+        return Err(
+            ProblemKind::Invalid.because(format!("a {what}'s name is 1 to {max_bytes} bytes of printable text"))
+        );
+    }
+    Ok(())
+}

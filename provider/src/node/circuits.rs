@@ -12,7 +12,9 @@ use hourglass_services::time::Now;
 
 use super::Node;
 use super::requests::Outcome;
-use crate::api::{Answer, CircuitState, CircuitView, LinkView, ManagedView, OperatorView, Problem, ProblemKind};
+use crate::api::{
+    Answer, CircuitState, CircuitView, LinkView, ManagedView, OperatorView, Problem, ProblemKind, check_chosen_name,
+};
 use crate::membership::{Directory, Identity, Signer};
 use crate::seam::RequestId;
 use crate::settings::{Addresses, Role};
@@ -75,7 +77,7 @@ impl Node {
             if let Some(id) = self.manager.find(name) {
                 return self.reopen_circuit(request, name, id, &circuit);
             }
-            check_name(name)?;
+            check_chosen_name("circuit", name, MAX_NAME_BYTES)?;
         }
         // Services that were announced in this same turn must already be there to be found.
         self.carry_layer_events();
@@ -250,19 +252,6 @@ fn link_view(from: Endpoint, to: ProviderName, health: Health, backlog: u64) -> 
         Health::Refused(refusal) => ("refused", Some(refusal.to_string())),
     };
     LinkView { from, to, state, backlog, detail }
-}
-
-fn check_name(name: &str) -> Result<(), Problem> {
-    if name.trim().is_empty()
-        || name.len() > MAX_NAME_BYTES
-        || name.contains(char::is_control)
-        || matches!(name, "." | "..")
-    {
-        return Err(
-            ProblemKind::Invalid.because(format!("a circuit's name is 1 to {MAX_NAME_BYTES} bytes of printable text"))
-        );
-    }
-    Ok(())
 }
 
 impl From<SetupError> for Problem {

@@ -133,7 +133,6 @@ impl Node {
                 Deferred::Reply { id, answer } => self.reply(id, Ok(answer)),
                 Deferred::List { id, name, answer } => {
                     self.unlisted.remove(&name);
-                    self.relist(&name);
                     if let Outcome::Synced(answer) = self.confirm_listing(id, &name, None, answer) {
                         self.reply(id, Ok(answer));
                     }

@@ -115,12 +115,13 @@ impl Node {
         before: Option<Listing>,
         answer: Answer,
     ) -> Outcome {
-        let changed = self.listing(name).filter(|listing| {
-            Some(listing) != before.as_ref() && self.registry.is_connected() && self.stopping.is_none()
-        });
+        let changed = self.listing(name).filter(|listing| Some(listing) != before.as_ref());
         let Some(listing) = changed else { return Outcome::Synced(answer) };
         let topic = listing.offer.description.topics.first().cloned().map(TopicFilter::from);
         self.registry.announce(listing);
+        if !self.registry.is_connected() || self.stopping.is_some() {
+            return Outcome::Synced(answer);
+        }
         let ask = self.registry.confirm(topic);
         self.lookups.insert(ask, Lookup { request: id, purpose: Purpose::Confirm(answer) });
         self.lookup_timers.ring_by(&ask, self.now.time + REGISTRY_PATIENCE);

@@ -24,7 +24,7 @@ impl Node {
         });
         let buffer = BufferView {
             held_by: holders.collect(),
-            used_bytes: self.layer.buffer_bytes(),
+            used_bytes: self.layer.used_bytes(),
             limit_bytes: self.settings.buffer_limit,
             when_full: self.settings.when_full.to_string(),
         };
@@ -84,9 +84,8 @@ impl Node {
             warnings.push(Full::Disk.to_string());
         }
         let holder = buffer.held_by.first();
-        let is_held =
-            holder.is_some_and(|holder| holder.bytes > buffer.limit_bytes / 2) || self.layer.was_lately_full();
-        if is_held && (buffer.used_bytes > buffer.limit_bytes / 4 * 3 || self.layer.was_lately_full()) {
+        let is_held = holder.is_some_and(|holder| holder.bytes > buffer.limit_bytes / 2);
+        if self.layer.was_lately_full() || (is_held && buffer.used_bytes > buffer.limit_bytes / 4 * 3) {
             let cause = match holder {
                 Some(HolderView { circuit, name, manager, bytes }) => {
                     let name = name.as_ref().map_or(String::new(), |name| format!(" (`{name}`)"));

@@ -106,6 +106,11 @@ impl FlowSpec {
         format!("hourglass flow\0{}\0{}\0{}\0{source}\0{sink}", id.circuit, id.number, owner.manager).into_bytes()
     }
 
+    /// Its sink is a stage on another provider than the consumer's.
+    pub fn ends_away_from_manager(&self) -> bool {
+        self.sink != self.owner.manager
+    }
+
     pub(crate) fn is_from_producer(&self) -> bool {
         !self.selections.is_empty()
     }

@@ -77,10 +77,12 @@ impl ServiceLayer {
             let held = |layer: &Self| {
                 layer.intakes.values().filter_map(Intake::relay_log).map(|log| layer.storage.bytes(log)).sum::<u64>()
             };
-            if held(self) > share {
+            let mut has_room = held(self) <= share;
+            if !has_room {
                 self.trim_relays();
+                has_room = held(self) <= share;
             }
-            self.relay_room = Some((now, held(self) <= share));
+            self.relay_room = Some((now, has_room));
         }
         self.relay_room.is_some_and(|(_, has_room)| has_room)
     }

@@ -69,7 +69,7 @@ impl ServiceLayer {
         let expired = missed.then_some(GapReason::Expired);
         let (position, reason) = match known {
             // A stage's provider has lost its cursor. What it had passed on must not come round again.
-            Some(known) if open.spec.sink != open.spec.owner.manager && known.delivered.quiet_from > known.start => {
+            Some(known) if open.spec.ends_away_from_manager() && known.delivered.quiet_from > known.start => {
                 (known.delivered.position, Some(GapReason::Diverged))
             }
             // An earlier opening got this far, and its answer was lost.
@@ -83,27 +83,26 @@ impl ServiceLayer {
 
     fn resume(&mut self, log: LogId, born: Stamp, open: &Open, mark: Mark, known: Option<FeedProgress>) -> Resumption {
         let lineage = Lineage::of(&self.storage, log);
-        // A stage's provider was restored. What it had passed on since its backup must not come round again.
-        let is_stage = open.spec.sink != open.spec.owner.manager;
-        if let Some(known) =
-            known.filter(|known| is_stage && lineage.holds(mark) && mark.position < known.delivered.quiet_from)
-        {
-            let gap = Change::Gap(Gap { lost: None, reason: GapReason::Diverged });
-            return Resumption {
-                position: known.delivered.position,
-                steps: vec![(lineage.mark(known.delivered.position), gap)],
-            };
-        }
+        let diverged = |to: Mark| Resumption {
+            position: to.position,
+            steps: vec![(to, Change::Gap(Gap { lost: None, reason: GapReason::Diverged }))],
+        };
         if lineage.holds(mark) {
-            let past_quiet = |known: FeedProgress| known.held.past_quiet(known.delivered.past_quiet(mark.position));
-            return Resumption { position: known.map_or(mark.position, past_quiet), steps: Vec::new() };
+            let position = match known {
+                // A stage's provider was restored. What it had passed on since its backup must not come round again.
+                Some(known) if open.spec.ends_away_from_manager() && mark.position < known.delivered.quiet_from => {
+                    return diverged(lineage.mark(known.delivered.position));
+                }
+                Some(known) => known.held.past_quiet(known.delivered.past_quiet(mark.position)),
+                None => mark.position,
+            };
+            return Resumption { position, steps: Vec::new() };
         }
         let fork = lineage.fork(&open.cursor.seen);
         let position = fork.unwrap_or_else(|| self.first_position(log, born, open).0);
         // The mark names the epoch that goes on from the fork, so the receiver still knows how far it had the old one.
         let epoch = Lineage::of(&self.storage, log).epoch_from(position).epoch;
-        let gap = Change::Gap(Gap { lost: None, reason: GapReason::Diverged });
-        Resumption { position, steps: vec![(Mark { epoch, position }, gap)] }
+        diverged(Mark { epoch, position })
     }
 
     /// Also gives whether items that the flow wants are gone, in a number that cannot be known.

@@ -43,13 +43,18 @@ impl ServiceLayer {
     /// What is owed of one service's log, and the sequence number of its last item.
     pub fn service_counts(&self, service: &Service) -> (u64, u64) {
         let head = self.storage.synced_head(service.record.log);
-        (self.service_backlog(service).owed, head.saturating_sub(service.progress.notices))
+        (head.saturating_sub(self.reached(service, Tier::Relayed)), head.saturating_sub(service.progress.notices))
+    }
+
+    /// The first position that is still held, and owed to a flow at this tier.
+    fn reached(&self, service: &Service, tier: Tier) -> u64 {
+        self.first_owed(service, tier).max(self.storage.base(service.record.log))
     }
 
     fn service_backlog(&self, service: &Service) -> Backlog {
         let log = service.record.log;
         let (base, head) = (self.storage.base(log), self.storage.synced_head(log));
-        let [delivered, held] = [Tier::Delivered, Tier::Relayed].map(|tier| self.first_owed(service, tier).max(base));
+        let [delivered, held] = [Tier::Delivered, Tier::Relayed].map(|tier| self.reached(service, tier));
         let claimed = self.taken(service, Tier::Oldest);
         let claimed: u64 = claimed.iter().map(|range| range.end.min(head).saturating_sub(range.start.max(base))).sum();
         Backlog {
@@ -79,10 +84,6 @@ impl ServiceLayer {
         let unread = |log| self.storage.synced_head(log) - self.storage.base(log);
         total.unacknowledged = self.inboxes.values().copied().chain(inputs).map(unread).sum();
         total
-    }
-
-    pub fn buffer_bytes(&self) -> u64 {
-        self.used_bytes()
     }
 
     /// The bytes that each circuit keeps from being freed, largest first.

@@ -58,7 +58,7 @@ impl Tier {
 }
 
 impl ServiceLayer {
-    pub(super) fn used_bytes(&self) -> u64 {
+    pub fn used_bytes(&self) -> u64 {
         self.storage.total_bytes() - self.keys.stored_bytes(&self.storage)
     }
 

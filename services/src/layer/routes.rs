@@ -18,10 +18,9 @@ pub(super) struct Route {
 type NextHop<'a> = &'a dyn Fn(&ProviderName) -> Option<ProviderName>;
 
 impl ServiceLayer {
-    /// Follow it with [`reroute`](Self::reroute).
+    /// Follow it with [`reroute`](Self::reroute) and [`ask_again_soon`](Self::ask_again_soon).
     pub fn on_link_up(&mut self, peer: &ProviderName) {
         self.peers.insert(peer.clone(), Peer::new(self.now.time));
-        self.ask_again_soon();
     }
 
     pub fn on_link_down(&mut self, name: &ProviderName) {

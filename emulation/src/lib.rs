@@ -1,5 +1,11 @@
-//! Internal to Hourglass: providers on a virtual network, or as real processes behind relays.
+//! Internal to Hourglass: scenarios, played on a virtual network or by real processes behind relays, and their reports.
 
-pub mod simulated;
+// No future of a stage's ever crosses a thread, so nobody needs to ask that it be `Send`.
+#![allow(async_fn_in_trait)]
 
+pub mod network;
 pub mod real;
+pub mod report;
+pub mod scenario;
+pub mod simulated;
+pub mod stage;

@@ -1,0 +1,253 @@
+//! A deployment and what befalls it, with every group of the file expanded and every name resolved.
+//!
+//! Times count from the moment at which all providers have joined, and the first circuits are open.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hourglass_hcdl::{Expr, Position, Predicates, ProviderName, ServiceName, Topic, WhenFull};
+use hourglass_provider::Role;
+
+use crate::network::Shape;
+
+/// An index into [`Scenario::providers`].
+pub type ProviderId = usize;
+
+#[derive(Debug)]
+pub struct Scenario {
+    pub title: String,
+    pub description: String,
+    pub seed: u64,
+    /// How long producers publish. At its end every outage and fault ends too, but for a death.
+    pub duration: Duration,
+    /// How long after that the last readings may take to arrive.
+    pub settle: Duration,
+    pub reference: Option<Reference>,
+    /// The first is a core, and founds the network. Each comes after its home.
+    pub providers: Vec<Provider>,
+    /// At most one for a provider, and one for a pair.
+    pub links: Vec<Link>,
+    /// The services of hospitals and ambulances are among these.
+    pub producers: Vec<Producer>,
+    pub operators: Vec<Operator>,
+    pub circuits: Vec<Circuit>,
+    /// A link's `outages` are among these.
+    pub faults: Vec<Fault>,
+    pub town: Town,
+}
+
+/// Somebody else's time to recover, to be shown beside ours.
+#[derive(Clone, Debug)]
+pub struct Reference {
+    pub source: String,
+    pub recovery: Duration,
+}
+
+/// A setting that is `None` has a node's default.
+#[derive(Debug)]
+pub struct Provider {
+    pub name: ProviderName,
+    pub role: Role,
+    /// The core that invites it. The founder has none.
+    pub home: Option<ProviderId>,
+    pub max_disconnect: Option<Duration>,
+    pub retain: Option<Duration>,
+    pub buffer_limit: Option<u64>,
+    pub when_full: Option<WhenFull>,
+    pub max_item_bytes: Option<usize>,
+    /// The mean time that its virtual disk takes to sync.
+    pub sync_time: Duration,
+}
+
+/// A provider's access link, which all its packets cross, or with `to` the way between two providers.
+#[derive(Debug)]
+pub struct Link {
+    pub provider: ProviderId,
+    pub to: Option<ProviderId>,
+    /// Away from `provider`.
+    pub up: Shape,
+    pub down: Shape,
+    pub coverage: Option<Coverage>,
+}
+
+/// A link that comes and goes at random, with these mean times.
+#[derive(Clone, Copy, Debug)]
+pub struct Coverage {
+    pub on: Duration,
+    pub off: Duration,
+}
+
+/// What a producer or an operator announces. No two of one provider have the same name.
+#[derive(Clone, Debug)]
+pub struct Offer {
+    pub provider: ProviderId,
+    pub name: ServiceName,
+    pub topic: Topic,
+    pub predicates: Predicates,
+}
+
+#[derive(Debug)]
+pub struct Producer {
+    pub offer: Offer,
+    pub feed: Feed,
+    /// Between posts. Never zero.
+    pub every: Duration,
+    /// The readings in each post. Never zero.
+    pub batch: usize,
+    pub from: Duration,
+    /// No later than the scenario's duration.
+    pub until: Duration,
+}
+
+/// Readings, each a JSON object on one line. Never empty.
+pub type Recording = Arc<[String]>;
+
+#[derive(Debug)]
+pub enum Feed {
+    /// Readings of about this many bytes.
+    Generated {
+        bytes: usize,
+    },
+    Replay {
+        recording: Recording,
+        repeats: bool,
+    },
+    /// Of one of the town's hospitals.
+    Beds(usize),
+    /// Of one of the town's ambulances.
+    Position(usize),
+    /// Of the patient in one of the town's ambulances.
+    Vitals(usize),
+}
+
+#[derive(Debug)]
+pub struct Operator {
+    pub offer: Offer,
+    pub kind: OperatorKind,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum OperatorKind {
+    /// Passes on each reading that meets the condition, to the circuits that it came on.
+    Forward(Option<Expr>),
+    Dispatch,
+}
+
+#[derive(Debug)]
+pub struct Circuit {
+    /// Where its consumer is.
+    pub provider: ProviderId,
+    /// No two of one provider have the same.
+    pub name: String,
+    pub hcdl: hourglass_hcdl::Circuit,
+    /// When it is opened.
+    pub at: Duration,
+    /// Where the file defines it.
+    pub position: Position,
+}
+
+#[derive(Clone, Debug)]
+pub struct Fault {
+    pub provider: ProviderId,
+    pub kind: FaultKind,
+    pub at: Duration,
+    /// When the link heals, the provider starts again or the disk works again: from `at` to the scenario's duration.
+    pub until: Duration,
+    pub position: Position,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum FaultKind {
+    /// Packets vanish on the provider's access link, or only between it and `to`.
+    Cut {
+        to: Option<ProviderId>,
+        direction: Direction,
+    },
+    /// The provider's access link carries no more than this, each way.
+    Slow {
+        bits_per_second: u64,
+    },
+    /// SIGTERM.
+    Stop,
+    /// `kill -9`.
+    Crash,
+    /// What was not synced may be lost or torn, and peers are told nothing.
+    PowerCut,
+    /// One bit of one of its files changes.
+    BitFlip,
+    /// It crashes, and starts again from a copy of its files that was taken at `backup`, which is before `at`.
+    Restore {
+        backup: Duration,
+    },
+    /// It crashes, and joins again under its name with an empty disk.
+    Wipe,
+    /// It vanishes for good.
+    Death,
+    DiskFull,
+    SyncFailure,
+    /// Its wall clock jumps by this many microseconds, and stays so.
+    ClockStep {
+        micros: i64,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Both,
+    /// Away from the provider.
+    Up,
+    Down,
+}
+
+/// The world of the dispatch scenario.
+#[derive(Debug)]
+pub struct Town {
+    /// How many of the town's seconds pass in one of the scenario's.
+    pub pace: f64,
+    pub hospitals: Vec<Hospital>,
+    pub ambulances: Vec<Ambulance>,
+}
+
+#[derive(Debug)]
+pub struct Hospital {
+    pub provider: ProviderId,
+    /// Latitude and longitude, in degrees.
+    pub position: [f64; 2],
+    pub beds: u32,
+    /// Never empty.
+    pub treats: Vec<String>,
+}
+
+#[derive(Debug)]
+pub struct Ambulance {
+    pub provider: ProviderId,
+    /// Each patient is given one of these. Never empty.
+    pub recordings: Vec<Recording>,
+}
+
+impl FaultKind {
+    /// As a file spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            FaultKind::Cut { .. } => "cut",
+            FaultKind::Slow { .. } => "slow",
+            FaultKind::Stop => "stop",
+            FaultKind::Crash => "crash",
+            FaultKind::PowerCut => "power-cut",
+            FaultKind::BitFlip => "bit-flip",
+            FaultKind::Restore { .. } => "restore",
+            FaultKind::Wipe => "wipe",
+            FaultKind::Death => "death",
+            FaultKind::DiskFull => "disk-full",
+            FaultKind::SyncFailure => "sync-failure",
+            FaultKind::ClockStep { .. } => "clock-step",
+        }
+    }
+}
+
+impl Scenario {
+    /// `PROVIDER/NAME`.
+    pub fn endpoint(&self, offer: &Offer) -> String {
+        format!("{}/{}", self.providers[offer.provider].name, offer.name)
+    }
+}

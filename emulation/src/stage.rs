@@ -1,0 +1,116 @@
+//! What a scenario is played on: virtual providers, or real processes.
+//!
+//! The applications and the faults are written once, as futures over a [`Stage`]. The virtual stage polls them all on
+//! one thread, in an order that the seed fixes. The real one gives each a thread, on which every call simply blocks.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use hourglass_client::{Line, Service};
+
+use crate::network::{HostId, Way};
+use crate::scenario::{Circuit, Offer, ProviderId};
+
+/// It comes with every provider running and a member, and every link shaped. A provider's [`HostId`] is its id.
+pub trait Stage: Sized {
+    /// A consumer's place in a circuit. The default is just after its last acknowledgement.
+    type Reader: Default;
+
+    /// Plays all of a cast's parts at once, until part 0 has ended. The others are then stopped wherever they are:
+    /// their calls may fail, but no sleep of theirs returns.
+    fn perform(&self, cast: &impl Cast);
+
+    /// Makes this moment the scenario's time zero, and starts the links' traces.
+    fn begin(&self);
+    /// From time zero; before that, from any earlier moment.
+    fn now(&self) -> Duration;
+    async fn sleep_until(&self, time: Duration);
+
+    /// It lasts until it is ended.
+    async fn announce(&self, offer: &Offer, is_operator: bool) -> Result<(), Refusal>;
+    /// Each reading is a JSON object. All are accepted or none, and under one key only once.
+    async fn post(&self, offer: &Offer, readings: &[String], key: u64) -> Result<(), Refusal>;
+    async fn end(&self, offer: &Offer) -> Result<(), Refusal>;
+    /// Announces an operator and feeds it, through any fault. It returns only if the service itself fails, with why.
+    async fn operate(&self, offer: &Offer, service: impl Service + Clone) -> String;
+
+    /// Puts it under its name.
+    async fn open(&self, circuit: &Circuit) -> Result<(), Refusal>;
+    /// Waits until there are lines after the reader's place, keeping the lease meanwhile, and moves it past them.
+    async fn read(&self, circuit: &Circuit, reader: &mut Self::Reader) -> Result<Vec<Line>, Refusal>;
+    async fn acknowledge(&self, circuit: &Circuit, reader: &Self::Reader) -> Result<(), Refusal>;
+    async fn delete(&self, circuit: &Circuit) -> Result<(), Refusal>;
+
+    async fn status(&self, provider: ProviderId) -> Result<Status, Refusal>;
+    /// How many circuits it manages or has a part in, and how many the registry lists when asked there.
+    async fn circuit_state(&self, provider: ProviderId) -> Result<(usize, usize), Refusal>;
+
+    /// The error says why the change could not be made, such as a provider that refuses to start.
+    async fn change(&self, change: Change) -> Result<(), String>;
+    /// Why providers have ended by themselves since this was last asked.
+    fn take_failures(&self) -> Vec<(ProviderId, String)>;
+    /// As [`Network::carried`](crate::network::Network::carried).
+    fn carried(&self) -> BTreeMap<(HostId, HostId), u64>;
+}
+
+pub trait Cast: Sync {
+    fn parts(&self) -> usize;
+    async fn play(&self, part: usize, stage: &impl Stage);
+}
+
+#[derive(Debug)]
+pub struct Status {
+    pub backlog_items: u64,
+    pub relayed_items: u64,
+    /// To any peer.
+    pub is_connected: bool,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{detail}")]
+pub struct Refusal {
+    pub kind: RefusalKind,
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RefusalKind {
+    /// No answer came, or 503. The request may or may not have taken effect.
+    Away,
+    /// 507.
+    Full,
+    /// 404.
+    NotFound,
+    /// 409.
+    Conflict,
+    /// 410.
+    Gone,
+    /// Trying again will not help, unless the network changes.
+    Other,
+}
+
+/// One step of a fault. No two that stop, start or touch the files of one provider are under way at once.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Change {
+    Cut(Way),
+    Heal(Way),
+    Throttle(Way, Option<u64>),
+    /// SIGTERM. This and the next two do nothing to a provider that is not running.
+    Stop(ProviderId),
+    Kill(ProviderId),
+    CutPower(ProviderId),
+    /// It is not running.
+    Start(ProviderId),
+    /// Copies its files as they are at one moment, whether it runs or not, under a number of the caller's.
+    Backup(ProviderId, usize),
+    /// It is not running. Its files and its key become those of that backup.
+    Restore(ProviderId, usize),
+    /// It is not running. It loses its files and its key, and is invited anew by the second provider.
+    Wipe(ProviderId, ProviderId),
+    /// The number picks the byte, among all of its journals, snapshots and segments.
+    FlipBit(ProviderId, u64),
+    FillDisk(ProviderId, bool),
+    FailSyncs(ProviderId, bool),
+    StepClock(ProviderId, i64),
+}

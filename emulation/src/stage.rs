@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use hourglass_client::{Line, Service};
 
-use crate::network::{HostId, Way};
-use crate::scenario::{Circuit, Offer, ProviderId};
+use crate::network::{HostId, Network, Way};
+use crate::scenario::{Circuit, Offer, ProviderId, Scenario};
 
 /// It comes with every provider running and a member, and every link shaped. A provider's [`HostId`] is its id.
 pub trait Stage: Sized {
@@ -113,4 +113,17 @@ pub enum Change {
     FillDisk(ProviderId, bool),
     FailSyncs(ProviderId, bool),
     StepClock(ProviderId, i64),
+}
+
+impl Scenario {
+    /// With every link shaped.
+    pub fn network<P>(&self, seed: u64) -> Network<P> {
+        let mut network = Network::with_seed(seed);
+        for link in &self.links {
+            let (up, down) = Way::of(link.provider, link.to);
+            network.shape(up, link.up.clone());
+            network.shape(down, link.down.clone());
+        }
+        network
+    }
 }

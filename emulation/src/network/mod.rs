@@ -40,6 +40,13 @@ pub enum Way {
     To(HostId),
 }
 
+impl Way {
+    /// Away from a host and towards it: on its access link, or only between it and another.
+    pub fn of(host: HostId, other: Option<HostId>) -> (Way, Way) {
+        other.map_or((Way::From(host), Way::To(host)), |other| (Way::Between(host, other), Way::Between(other, host)))
+    }
+}
+
 /// [`send`](Network::send), then [`poll`](Network::poll) at each [`deadline`](Network::deadline) until `None`.
 pub struct Network<P> {
     random: fastrand::Rng,

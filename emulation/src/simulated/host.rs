@@ -1,11 +1,16 @@
-//! One virtual machine: its disk, its clocks, its access link, and the provider that runs on it.
+//! One virtual machine: its disk, its clocks, and the provider that runs on it.
 
-use std::collections::BTreeMap;
+use std::cell::Cell;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use hourglass_hcdl::Timestamp;
-use hourglass_provider::{Addresses, Clocks, Provider, Resources, Role, Settings, StartError};
+use hourglass_provider::{
+    Addresses, Clocks, Input, Provider, PublicKey, RequestId, Resources, Role, Settings, StartError, public_key,
+};
 use hourglass_services::memory_disk::MemoryDisk;
+
+use super::connections::address_of;
 
 /// The first of June 2026, in Unix microseconds.
 const WALL_AT_ZERO: i64 = 1_780_272_000_000_000;
@@ -17,35 +22,46 @@ pub struct Host {
     pub secret_key: [u8; 32],
     /// How far its wall clock is ahead, in microseconds.
     pub wall_error: i64,
-    /// The delay of its access link. A packet crosses the sender's and the receiver's.
-    pub latency: Duration,
+    /// Each sync takes from half of this to half as much again.
     pub sync_time: Duration,
-    pub can_send: bool,
-    pub can_receive: bool,
     /// Why its provider gave up, if it did.
     pub fatal: Option<String>,
+    pub(super) name: String,
+    pub(super) has_power: bool,
     pub(super) provider: Option<Provider>,
     pub(super) share: BTreeMap<Vec<u8>, Vec<u8>>,
     pub(super) run: u64,
+    /// What its next turn begins with.
+    pub(super) inputs: Vec<Input>,
+    pub(super) next_turn: Option<Duration>,
+    /// When it last took a turn, and how many it has taken at that very moment.
+    pub(super) turns: (Duration, u32),
+    pub(super) unanswered: BTreeSet<RequestId>,
     started: Duration,
+    /// Deriving a key costs as much as a dozen turns.
+    derived: Cell<Option<([u8; 32], PublicKey)>>,
 }
 
 impl Host {
-    pub(super) fn new(settings: Settings, secret_key: [u8; 32]) -> Host {
+    pub(super) fn new(name: &str, settings: Settings, secret_key: [u8; 32]) -> Host {
         Host {
             settings,
             disk: MemoryDisk::new(),
             secret_key,
             wall_error: 0,
-            latency: Duration::from_millis(2),
             sync_time: Duration::from_millis(1),
-            can_send: true,
-            can_receive: true,
             fatal: None,
+            name: name.to_owned(),
+            has_power: true,
             provider: None,
             share: BTreeMap::new(),
             run: 0,
+            inputs: Vec::new(),
+            next_turn: None,
+            turns: Default::default(),
+            unanswered: BTreeSet::new(),
             started: Duration::ZERO,
+            derived: Cell::new(None),
         }
     }
 
@@ -53,24 +69,26 @@ impl Host {
         self.provider.is_some()
     }
 
-    /// Cuts or heals its link, both ways.
-    pub fn set_linked(&mut self, linked: bool) {
-        (self.can_send, self.can_receive) = (linked, linked);
+    pub(super) fn public_key(&self) -> PublicKey {
+        let known = self.derived.get().filter(|(secret, _)| *secret == self.secret_key);
+        let (secret, key) = known.unwrap_or_else(|| (self.secret_key, public_key(&self.secret_key)));
+        self.derived.set(Some((secret, key)));
+        key
     }
 
-    pub(super) fn start(&mut self, now: Duration, run: u64, seed: [u8; 32], address: String) -> Result<(), StartError> {
-        (self.started, self.run, self.fatal) = (now, run, None);
+    pub(super) fn start(&mut self, now: Duration, run: u64, seed: [u8; 32]) -> Result<(), StartError> {
+        (self.started, self.run, self.fatal, self.has_power) = (now, run, None, true);
         let resources = Resources { disk: Box::new(self.disk.clone()), secret_key: self.secret_key, seed };
         let mut provider = Provider::open(self.settings.clone(), resources, self.clocks(now))?;
         self.share.values().for_each(|value| provider.restore_share(value));
-        let advertised = Vec::from_iter((provider.role() == Role::Core).then_some(address));
+        let advertised = Vec::from_iter((provider.role() == Role::Core).then(|| address_of(&self.name)));
         provider.start(Addresses { advertised, aliases: Vec::new() });
         self.provider = Some(provider);
         Ok(())
     }
 
     pub(super) fn clocks(&self, now: Duration) -> Clocks {
-        let wall = Timestamp::from_micros(WALL_AT_ZERO + now.as_micros() as i64 + self.wall_error);
+        let wall = Timestamp::from_micros((WALL_AT_ZERO + now.as_micros() as i64).saturating_add(self.wall_error));
         Clocks { uptime: now - self.started, wall }
     }
 

@@ -1,55 +1,70 @@
-//! The product's own [`Provider`]s on a virtual clock, network and disk. An hour's outage takes no waiting, and one
-//! seed always gives the same run.
-//!
-//! The network is ordered streams with a delay. A cut is silent: what is sent into it vanishes, and that direction of
-//! the connection never works again. Bandwidth, packet loss, the DHT and HTTP are not modelled.
+//! The product's own [`Provider`](hourglass_provider::Provider)s on a virtual clock, network and disk. An hour's outage
+//! takes no waiting, and one seed always gives the same run.
 
+mod changes;
+mod connections;
 mod host;
-mod network;
+mod operator;
+mod stage;
+mod tasks;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use connections::{End, Parcel};
 pub use host::Host;
-use hourglass_provider::api::{Answer, Problem, Request};
+use hourglass_provider::api::{Answer, Problem, ProblemKind, Request};
 use hourglass_provider::{ConnectionId, Input, Output, RequestId, Settings, StartError};
 use hourglass_services::disk::SyncJob;
-use network::End;
+pub use stage::Simulation;
+
+use crate::network::{HostId, Network, Shape, StreamId, Way};
 
 /// A provider that asks for this many turns in a row without time passing is spinning, which is a fault of its own.
 const MAX_TURNS_AT_ONCE: u32 = 100_000;
+/// From an input to the turn that takes it, and whatever else has come by then. A turn itself takes no time.
+const REACTION: Duration = Duration::from_micros(50);
 
 pub struct World {
     now: Duration,
     random: fastrand::Rng,
-    hosts: BTreeMap<String, Host>,
+    hosts: Vec<Host>,
+    ids: BTreeMap<String, HostId>,
+    network: Network<Parcel>,
     ends: BTreeMap<ConnectionId, End>,
     /// By time, and then by the order in which they were scheduled.
     agenda: BTreeMap<(Duration, u64), Happening>,
+    turns: BTreeSet<(Duration, HostId)>,
     next_number: u64,
     replies: BTreeMap<RequestId, Result<Answer, Problem>>,
 }
 
-struct Happening {
-    host: String,
+enum Happening {
     /// It is for one run of the host's provider, and no later one.
-    run: u64,
-    kind: HappeningKind,
-}
-
-enum HappeningKind {
-    Input(Input),
-    Sync(SyncJob),
+    Sync {
+        host: HostId,
+        run: u64,
+        job: SyncJob,
+    },
+    HandshakeDue(ConnectionId),
+    Forget(StreamId),
 }
 
 impl World {
     pub fn with_seed(seed: u64) -> World {
+        World::on(Network::with_seed(seed), seed)
+    }
+
+    fn on(network: Network<Parcel>, seed: u64) -> World {
         World {
             now: Duration::ZERO,
-            random: fastrand::Rng::with_seed(seed),
-            hosts: BTreeMap::new(),
+            random: fastrand::Rng::with_seed(seed).fork(),
+            hosts: Vec::new(),
+            ids: BTreeMap::new(),
+            network,
             ends: BTreeMap::new(),
             agenda: BTreeMap::new(),
+            turns: BTreeSet::new(),
             next_number: 0,
             replies: BTreeMap::new(),
         }
@@ -61,62 +76,116 @@ impl World {
 
     /// Adds a machine with an empty disk and a new key, in place of any of that name. It listens at `NAME:16800`.
     pub fn add(&mut self, name: &str, settings: Settings) -> &mut Host {
-        self.kill(name);
-        let host = Host::new(settings, std::array::from_fn(|_| self.random.u8(..)));
-        self.hosts.entry(name.to_owned()).insert_entry(host).into_mut()
+        let host = Host::new(name, settings, std::array::from_fn(|_| self.random.u8(..)));
+        let id = *self.ids.entry(name.to_owned()).or_insert(self.hosts.len());
+        if id == self.hosts.len() {
+            self.hosts.push(host);
+        } else {
+            self.end_run(id);
+            self.hosts[id] = host;
+        }
+        &mut self.hosts[id]
     }
 
+    /// Machines are numbered in the order in which they were first added.
+    ///
     /// # Panics
     /// If no machine of that name was added.
+    pub fn id(&self, name: &str) -> HostId {
+        *self.ids.get(name).unwrap_or_else(|| panic!("there is no host named {name}"))
+    }
+
     pub fn host(&mut self, name: &str) -> &mut Host {
-        self.hosts.get_mut(name).unwrap_or_else(|| panic!("there is no host named {name}"))
+        let id = self.id(name);
+        &mut self.hosts[id]
+    }
+
+    /// Gives a machine's access link this shape, both ways.
+    pub fn shape(&mut self, name: &str, shape: Shape) {
+        self.network.shape(Way::From(self.id(name)), shape.clone());
+        self.network.shape(Way::To(self.id(name)), shape);
+    }
+
+    /// Silently, until it has been healed as often.
+    pub fn cut_way(&mut self, way: Way) {
+        self.network.cut(way);
+    }
+
+    pub fn heal_way(&mut self, way: Way) {
+        self.network.heal(way);
     }
 
     pub fn start(&mut self, name: &str) -> Result<(), StartError> {
-        self.kill(name);
-        let (now, run, seed) = (self.now, self.number(), std::array::from_fn(|_| self.random.u8(..)));
-        self.host(name).start(now, run, seed, network::address_of(name))
+        let id = self.id(name);
+        self.end_run(id);
+        let (run, seed) = (self.number(), std::array::from_fn(|_| self.random.u8(..)));
+        self.hosts[id].start(self.now, run, seed)?;
+        self.turn_by(id, self.now);
+        Ok(())
     }
 
     /// As `kill -9` does: what was written stays in the page cache, and the kernel closes the sockets.
     pub fn kill(&mut self, name: &str) {
-        if self.hosts.get_mut(name).and_then(|host| host.provider.take()).is_some() {
-            self.close_ends_of(name, true);
-        }
+        self.end_run(self.id(name));
     }
 
     /// What was not synced may be lost or torn, and peers are told nothing.
     pub fn cut_power(&mut self, name: &str) {
-        let mut random = self.random.fork();
-        let host = self.host(name);
-        host.provider = None;
-        host.disk.power_cut(&mut random);
-        host.share.clear();
-        self.close_ends_of(name, false);
+        let id = self.id(name);
+        self.hosts[id].has_power = false;
+        self.end_run(id);
+        self.hosts[id].disk.power_cut(&mut self.random);
+        self.hosts[id].share.clear();
     }
 
     /// As SIGTERM does.
     pub fn stop(&mut self, name: &str) {
-        self.schedule(name, Duration::ZERO, HappeningKind::Input(Input::Stop));
-        self.run_until(Duration::from_secs(10), |world| world.hosts[name].provider.is_none());
+        let id = self.id(name);
+        self.give(id, Input::Stop);
+        self.run_until(Duration::from_secs(10), |world| !world.hosts[id].is_running());
+    }
+
+    fn end_run(&mut self, id: HostId) {
+        let host = &mut self.hosts[id];
+        (host.provider, host.inputs) = (None, Vec::new());
+        if let Some(time) = host.next_turn.take() {
+            self.turns.remove(&(time, id));
+        }
+        let unanswered = std::mem::take(&mut host.unanswered);
+        self.replies.extend(unanswered.into_iter().map(|request| (request, Err(not_running()))));
+        self.close_ends_of(id);
     }
 
     pub fn request(&mut self, name: &str, request: Request) -> RequestId {
+        self.request_at(self.id(name), request)
+    }
+
+    fn request_at(&mut self, host: HostId, request: Request) -> RequestId {
         let id = RequestId(self.number());
-        self.schedule(name, Duration::ZERO, HappeningKind::Input(Input::Request { id, request }));
+        if self.hosts[host].is_running() {
+            self.hosts[host].unanswered.insert(id);
+            self.give(host, Input::Request { id, request });
+        } else {
+            self.replies.insert(id, Err(not_running()));
+        }
         id
+    }
+
+    fn abandon(&mut self, host: HostId, id: RequestId) {
+        self.replies.remove(&id);
+        if self.hosts[host].unanswered.remove(&id) {
+            self.give(host, Input::Abandon { id });
+        }
     }
 
     pub fn take_reply(&mut self, id: RequestId) -> Option<Result<Answer, Problem>> {
         self.replies.remove(&id)
     }
 
-    /// Makes a request and runs until it is answered. `None` if the provider is not running, or takes a minute.
+    /// Makes a request and runs until it is answered. `None` if that takes a minute.
     pub fn call(&mut self, name: &str, request: Request) -> Option<Result<Answer, Problem>> {
         let id = self.request(name, request);
-        self.run_until(Duration::from_secs(60), |world| {
-            world.replies.contains_key(&id) || !world.hosts[name].is_running()
-        });
+        self.run_until(Duration::from_secs(60), |world| world.replies.contains_key(&id));
         self.take_reply(id)
     }
 
@@ -125,68 +194,105 @@ impl World {
     }
 
     fn run_until(&mut self, limit: Duration, is_done: impl Fn(&World) -> bool) {
-        let (end, mut turns) = (self.now + limit, 0);
+        let end = self.now.saturating_add(limit);
         while !is_done(self) {
-            let wakers = self.hosts.iter().filter_map(|(name, host)| Some((host.deadline()?, name)));
-            let scheduled = self.agenda.first_key_value().map(|((time, _), happening)| (*time, &happening.host));
-            let Some((time, name)) = wakers.chain(scheduled).min().filter(|(time, _)| *time <= end) else {
+            let scheduled = self.agenda.first_key_value().map(|((time, _), _)| *time);
+            let (arrival, turn) = (self.network.deadline(), self.turns.first().map(|(time, _)| *time));
+            let Some(time) = [arrival, scheduled, turn].into_iter().flatten().min().filter(|time| *time <= end) else {
                 self.now = end;
                 return;
             };
-            turns = if time > self.now { 0 } else { turns + 1 };
-            assert!(turns < MAX_TURNS_AT_ONCE, "{name} is spinning at {:?}", self.now);
             self.now = self.now.max(time);
-            self.take_turn(&name.clone());
+            if arrival == Some(time) {
+                while let Some((stream, parcel)) = self.network.poll(self.now) {
+                    self.land(stream, parcel);
+                }
+            } else if scheduled == Some(time) {
+                self.agenda.pop_first().into_iter().for_each(|(_, happening)| self.happen(happening));
+            } else if let Some((_, host)) = self.turns.pop_first() {
+                self.take_turn(host);
+            }
         }
     }
 
-    fn take_turn(&mut self, name: &str) {
-        let now = self.now;
-        let due: Vec<_> = self.agenda.extract_if(..=(now, u64::MAX), |_, happening| happening.host == name).collect();
-        let host = self.host(name);
-        let (clocks, run) = (host.clocks(now), host.run);
+    fn happen(&mut self, happening: Happening) {
+        match happening {
+            Happening::Sync { host, run, job } if self.hosts[host].run == run && self.hosts[host].is_running() => {
+                self.give(host, Input::Synced { lane: job.lane, result: self.hosts[host].disk.sync(&job) });
+            }
+            Happening::Sync { .. } => {}
+            Happening::HandshakeDue(connection) => self.time_out(connection),
+            Happening::Forget(stream) => self.network.close(stream),
+        }
+    }
+
+    fn give(&mut self, host: HostId, input: Input) {
+        if self.hosts[host].is_running() {
+            self.hosts[host].inputs.push(input);
+            self.turn_by(host, self.now + REACTION);
+        }
+    }
+
+    fn turn_by(&mut self, id: HostId, time: Duration) {
+        let next_turn = &mut self.hosts[id].next_turn;
+        if next_turn.is_none_or(|planned| time < planned) {
+            next_turn.replace(time).map(|planned| self.turns.remove(&(planned, id)));
+            self.turns.insert((time, id));
+        }
+    }
+
+    fn take_turn(&mut self, id: HostId) {
+        let host = &mut self.hosts[id];
+        host.next_turn = None;
+        host.turns = (self.now, if host.turns.0 == self.now { host.turns.1 + 1 } else { 1 });
+        if host.turns.1 > MAX_TURNS_AT_ONCE {
+            return self.act(id, Output::Fatal("it is spinning, with no time passing".to_owned()));
+        }
+        let clocks = host.clocks(self.now);
         let Some(provider) = &mut host.provider else { return };
-        for (_, happening) in due.into_iter().filter(|(_, happening)| happening.run == run) {
-            let input = match happening.kind {
-                HappeningKind::Input(input) => input,
-                HappeningKind::Sync(job) => Input::Synced { lane: job.lane, result: host.disk.sync(&job) },
-            };
-            provider.handle(clocks, input);
-        }
+        host.inputs.drain(..).for_each(|input| provider.handle(clocks, input));
         provider.turn(clocks);
-        for output in std::iter::from_fn(|| provider.poll()).collect::<Vec<_>>() {
-            self.act(name, output);
+        while let Some(output) = self.hosts[id].provider.as_mut().and_then(|provider| provider.poll()) {
+            self.act(id, output);
+        }
+        if let Some(deadline) = self.hosts[id].deadline() {
+            self.turn_by(id, deadline.max(self.now));
         }
     }
 
-    fn act(&mut self, name: &str, output: Output) {
+    fn act(&mut self, id: HostId, output: Output) {
+        let host = &mut self.hosts[id];
         match output {
-            Output::Dial { key, address } => self.dial(name, key, address),
-            Output::Send { connection, bytes } => self.carry(connection, Some(bytes)),
-            Output::Close { connection } => self.carry(connection, None),
+            Output::Dial { key, address } => self.dial(id, key, address),
+            Output::Send { connection, bytes } => self.carry(connection, bytes),
+            Output::Close { connection } => self.close(connection),
             Output::Sync(job) => {
-                let delay = self.host(name).sync_time.mul_f64(0.5 + self.random.f64());
-                self.schedule(name, delay, HappeningKind::Sync(job));
+                let (delay, run) = (host.sync_time.mul_f64(0.5 + self.random.f64()), host.run);
+                self.schedule(delay, Happening::Sync { host: id, run, job });
             }
-            Output::Reply { id, result } => self.replies.extend([(id, result)]),
-            Output::Share { key, value: Some(value) } => self.host(name).share.extend([(key, value)]),
-            Output::Share { key, value: None } => drop(self.host(name).share.remove(&key)),
+            Output::Reply { id, result } if host.unanswered.remove(&id) => self.replies.extend([(id, result)]),
+            Output::Share { key, value: Some(value) } => host.share.extend([(key, value)]),
+            Output::Share { key, value: None } => drop(host.share.remove(&key)),
             Output::Fatal(reason) => {
-                self.host(name).fatal = Some(reason);
-                self.kill(name);
+                host.fatal = Some(reason);
+                self.end_run(id);
             }
-            Output::Stopped => self.kill(name),
-            Output::Cores(_) | Output::Tokens(_) | Output::Admitted => {}
+            Output::Stopped => self.end_run(id),
+            Output::Reply { .. } | Output::Cores(_) | Output::Tokens(_) | Output::Admitted => {}
         }
     }
 
-    fn schedule(&mut self, name: &str, delay: Duration, kind: HappeningKind) {
-        let (key, run) = ((self.now + delay, self.number()), self.host(name).run);
-        self.agenda.insert(key, Happening { host: name.to_owned(), run, kind });
+    fn schedule(&mut self, delay: Duration, happening: Happening) {
+        let key = (self.now + delay, self.number());
+        self.agenda.insert(key, happening);
     }
 
     fn number(&mut self) -> u64 {
         self.next_number += 1;
         self.next_number
     }
+}
+
+fn not_running() -> Problem {
+    Problem { kind: ProblemKind::Unavailable, detail: "the node is not running".to_owned() }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut, Range};
 use std::time::Duration;
 
+use hourglass_emulation::network::{Shape, Way};
 use hourglass_emulation::simulated::World;
 use hourglass_hcdl::{Circuit, HcdlLimits, LeaseTerm, PayloadKind};
 use hourglass_provider::api::{Announcement, Answer, CircuitView, Inbox, LineStyle, Problem, Request, StatusView};
@@ -17,6 +18,10 @@ pub fn seconds(count: u64) -> Duration {
 
 pub fn millis(count: u64) -> Duration {
     Duration::from_millis(count)
+}
+
+fn nearby() -> Shape {
+    Shape { latency: millis(2), ..Shape::default() }
 }
 
 pub struct City(World);
@@ -114,6 +119,7 @@ impl City {
     pub fn founded(seed: u64, choose: impl FnOnce(&mut Settings)) -> City {
         let mut world = World::with_seed(seed);
         choose(&mut world.add("hospital", Settings::new("hospital".parse().unwrap())).settings);
+        world.shape("hospital", nearby());
         world.start("hospital").unwrap();
         City(world)
     }
@@ -136,6 +142,7 @@ impl City {
     pub fn join(&mut self, name: &str, role: Role, core: &str, choose: impl FnOnce(&mut Settings)) {
         let settings = self.invite(name, role, core);
         choose(&mut self.add(name, settings).settings);
+        self.shape(name, nearby());
         self.restart(name);
         self.run_for(seconds(2));
         assert!(self.status(name).member, "{name} did not join");
@@ -154,11 +161,14 @@ impl City {
     }
 
     pub fn cut(&mut self, name: &str) {
-        self.host(name).set_linked(false);
+        let (up, down) = Way::of(self.id(name), None);
+        self.heal(name);
+        [up, down].into_iter().for_each(|way| self.cut_way(way));
     }
 
     pub fn heal(&mut self, name: &str) {
-        self.host(name).set_linked(true);
+        let (up, down) = Way::of(self.id(name), None);
+        [up, down].into_iter().for_each(|way| self.heal_way(way));
     }
 
     #[track_caller]

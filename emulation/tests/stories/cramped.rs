@@ -5,7 +5,6 @@ use hourglass_provider::{Role, Settings};
 
 use crate::city::*;
 use crate::operators::{THROUGH_TRIAGE, pass_on, triage};
-use crate::storms::for_each_seed;
 
 const HOSTS: [&str; 5] = ["hospital", "clinic", "dispatch", "amb", "phone"];
 const BEST_EFFORT: &str = r#"delivery="best-effort""#;
@@ -67,7 +66,8 @@ fn weather(seed: u64) {
     }
 
     let (numbers, gaps) = (doctor.numbers(), doctor.gaps());
-    let story = format!("at {sink}, {attributes} {input}: {} of {accepted}, and {gaps:?}", numbers.len());
+    let story =
+        format!("with seed {seed}, at {sink}, {attributes} {input}: {} of {accepted}, and {gaps:?}", numbers.len());
     let lost: Option<u64> = gaps.iter().map(|(lost, _)| *lost).sum();
     assert!(numbers.is_sorted_by(|one, other| one < other), "repeats {story}");
     assert!(lost.is_none_or(|lost| numbers.len() as u64 + lost == accepted), "miscounted {story}");
@@ -77,5 +77,5 @@ fn weather(seed: u64) {
 
 #[test]
 fn in_cramped_quarters_nothing_is_repeated_or_lost_unsaid() {
-    for_each_seed(weather);
+    (0..25).for_each(weather);
 }

@@ -11,4 +11,3 @@ mod operators;
 mod outages;
 mod ranges;
 mod relays;
-mod storms;

@@ -1,5 +1,6 @@
 //! Links that die and return, and providers that restart meanwhile.
 
+use hourglass_emulation::network::Way;
 use hourglass_provider::api::ProblemKind;
 
 use crate::city::*;
@@ -35,8 +36,8 @@ fn an_outage_is_noticed_within_five_seconds_and_data_flows_within_one_of_its_end
         city.announce("amb", "oximeter", offer("vitals"));
         let mut doctor = city.open("hospital", "", VITALS);
         city.run_for(millis(random.u64(..60_000)));
-        (city.host("amb").can_send, city.host("amb").can_receive) =
-            [(false, false), (true, false), (false, true)][seed as usize % 3];
+        let (up, down) = Way::of(city.id("amb"), None);
+        [&[up, down][..], &[up], &[down]][seed as usize % 3].iter().for_each(|way| city.cut_way(*way));
 
         let noticed =
             city.time_until(|city| !city.is_connected("amb", "hospital") && !city.is_connected("hospital", "amb"));

@@ -1,0 +1,143 @@
+//! Bringing a scenario's virtual machines up, and doing its faults to them.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use hourglass_provider::api::{Answer, Request, StatusView};
+use hourglass_provider::{Input, Role, Settings};
+use hourglass_services::disk::Disk;
+use hourglass_services::memory_disk::MemoryDisk;
+
+use super::stage::Simulation;
+use crate::scenario::ProviderId;
+use crate::stage::{Change, Stage};
+
+const JOIN_PATIENCE: Duration = Duration::from_secs(300);
+/// As long as a real node is given to stop before it gives up on its disk.
+const STOP_PATIENCE: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_millis(20);
+
+pub(super) struct Backup {
+    disk: MemoryDisk,
+    share: BTreeMap<Vec<u8>, Vec<u8>>,
+    secret_key: [u8; 32],
+    settings: Settings,
+}
+
+impl Simulation<'_> {
+    pub(super) async fn gather(&self) -> Result<(), String> {
+        let providers = &self.scenario.providers;
+        for (id, provider) in providers.iter().enumerate() {
+            if let Some(home) = provider.home {
+                self.wait_for(home, |status| status.member).await?;
+            }
+            self.install(id, provider.home).await?;
+            self.make(Change::Start(id)).await?;
+        }
+        let cores = providers.iter().filter(|provider| provider.role == Role::Core).count();
+        for (id, provider) in providers.iter().enumerate() {
+            let wanted = if provider.role == Role::Core { cores - 1 } else { 1 };
+            let linked =
+                |status: &StatusView| status.peers.iter().filter(|it| it.connected && it.role == Role::Core).count();
+            self.wait_for(id, |status| status.member && linked(status) >= wanted).await?;
+        }
+        Ok(())
+    }
+
+    async fn wait_for(&self, id: ProviderId, is_ready: impl Fn(&StatusView) -> bool) -> Result<(), String> {
+        let (name, end) = (&self.scenario.providers[id].name, self.now() + JOIN_PATIENCE);
+        while !self.full_status(id).await.is_ok_and(|status| is_ready(&status)) {
+            if self.now() > end {
+                return Err(format!("{name} has not joined after {JOIN_PATIENCE:?}; is its link too slow or lossy?"));
+            }
+            self.sleep_until(self.now() + POLL).await;
+        }
+        Ok(())
+    }
+
+    /// Gives a provider an empty disk, a new key and an invite.
+    async fn install(&self, id: ProviderId, inviter: Option<ProviderId>) -> Result<(), String> {
+        let provider = &self.scenario.providers[id];
+        let defaults = Settings::new(provider.name.clone());
+        let mut settings = Settings {
+            max_disconnect: provider.max_disconnect,
+            retain: provider.retain.unwrap_or(defaults.retain),
+            buffer_limit: provider.buffer_limit.unwrap_or(defaults.buffer_limit),
+            when_full: provider.when_full.unwrap_or(defaults.when_full),
+            max_item_bytes: provider.max_item_bytes.unwrap_or(defaults.max_item_bytes),
+            ..defaults
+        };
+        if let Some(inviter) = inviter {
+            let invite = self.ask(inviter, Request::Invite { name: provider.name.clone(), role: provider.role }).await;
+            if let Answer::Secret(invite) = invite.map_err(|refusal| refusal.detail)? {
+                settings.join = Some(invite.parse().map_err(|_| "an invite cannot be read")?);
+            }
+        }
+        let world = &mut *self.tasks.world.borrow_mut();
+        let wall_error = world.hosts.get(id).map_or(0, |host| host.wall_error);
+        let host = world.add(provider.name.as_str(), settings);
+        (host.sync_time, host.wall_error) = (provider.sync_time, wall_error);
+        Ok(())
+    }
+
+    pub(super) async fn make(&self, change: Change) -> Result<(), String> {
+        match change {
+            Change::Wipe(id, inviter) => return self.install(id, Some(inviter)).await,
+            Change::Stop(id) => {
+                let end = self.now() + STOP_PATIENCE;
+                self.tasks.world.borrow_mut().give(id, Input::Stop);
+                while self.tasks.world.borrow().hosts[id].is_running() && self.now() < end {
+                    self.sleep_until(self.now() + POLL).await;
+                }
+            }
+            _ => {}
+        }
+        let (world, mut backups) = (&mut *self.tasks.world.borrow_mut(), self.backups.borrow_mut());
+        let name = |id: ProviderId| self.scenario.providers[id].name.as_str();
+        match change {
+            Change::Cut(way) => world.network.cut(way),
+            Change::Heal(way) => world.network.heal(way),
+            Change::Throttle(way, limit) => world.network.throttle(way, limit),
+            Change::Stop(id) | Change::Kill(id) | Change::Wipe(id, _) => world.end_run(id),
+            Change::CutPower(id) => world.cut_power(name(id)),
+            Change::Start(id) => world.start(name(id)).map_err(|error| error.to_string())?,
+            Change::Backup(id, number) => {
+                let host = &world.hosts[id];
+                let (disk, share, settings) = (host.disk.backup(), host.share.clone(), host.settings.clone());
+                backups.insert(number, Backup { disk, share, secret_key: host.secret_key, settings });
+            }
+            Change::Restore(id, number) => {
+                let Backup { disk, share, secret_key, settings } = backups.remove(&number).ok_or("it has no backup")?;
+                let host = &mut world.hosts[id];
+                (host.disk, host.share, host.secret_key, host.settings) = (disk, share, secret_key, settings);
+            }
+            Change::FlipBit(id, pick) => {
+                flip_bit(&mut world.hosts[id].disk, pick).map_err(|error| error.to_string())?
+            }
+            Change::FillDisk(id, full) => {
+                let disk = &world.hosts[id].disk;
+                disk.set_capacity(full.then(|| disk.used_bytes()));
+            }
+            Change::FailSyncs(id, fail) => world.hosts[id].disk.fail_syncs(fail),
+            Change::StepClock(id, micros) => {
+                world.hosts[id].wall_error = world.hosts[id].wall_error.saturating_add(micros)
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Only among the bytes that are not zero, since most of a journal is padding.
+fn flip_bit(disk: &mut MemoryDisk, pick: u64) -> std::io::Result<()> {
+    let (mut random, mut files) = (fastrand::Rng::with_seed(pick), disk.list()?);
+    random.shuffle(&mut files);
+    for (name, length) in files {
+        let bytes = disk.read_at(&name, 0, length as usize)?;
+        let written = || (0..).zip(&bytes).filter(|(_, byte)| **byte != 0);
+        if let Some((offset, _)) = written().nth(random.usize(..written().count().max(1))) {
+            disk.flip_bit(&name, offset);
+            break;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,194 @@
+//! A scenario's providers in a [`World`], and the requests that its applications make of them.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use hourglass_client::{Line, Service};
+use hourglass_hcdl::{LeaseTerm, PayloadKind};
+use hourglass_provider::api::{
+    Announcement, Answer, IdempotencyKey, Inbox, LineStyle, ProblemKind, Request, ServiceRole, StatusView,
+};
+use hourglass_services::items::ItemsBuilder;
+
+use super::World;
+use super::changes::Backup;
+use super::tasks::Tasks;
+use crate::network::HostId;
+use crate::scenario::{Circuit, Offer, ProviderId, Scenario};
+use crate::stage::{Cast, Change, Refusal, RefusalKind, Stage, Status};
+
+/// Longer than any answer should take, a circuit's set-up included.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub struct Simulation<'a> {
+    pub(super) scenario: &'a Scenario,
+    pub(super) tasks: Tasks,
+    pub(super) backups: RefCell<BTreeMap<usize, Backup>>,
+    zero: Cell<Duration>,
+}
+
+#[derive(Default)]
+pub struct Reader {
+    pub(super) after: Option<u64>,
+    pub(super) log: Option<String>,
+    /// Known from the first page.
+    lease: Option<LeaseTerm>,
+}
+
+impl<'a> Simulation<'a> {
+    /// The error says who could not join.
+    pub fn start(scenario: &'a Scenario, seed: u64) -> Result<Simulation<'a>, String> {
+        let tasks = Tasks::new(World::on(scenario.network(seed), seed));
+        let simulation = Simulation { scenario, tasks, backups: RefCell::default(), zero: Cell::default() };
+        let outcome = Cell::new(Ok(()));
+        simulation.tasks.run([async { outcome.set(simulation.gather().await) }].into_iter());
+        outcome.into_inner().map(|()| simulation)
+    }
+
+    pub(super) async fn ask(&self, provider: ProviderId, request: Request) -> Result<Answer, Refusal> {
+        let unanswered = Refusal { kind: RefusalKind::Away, detail: format!("no answer came within {PATIENCE:?}") };
+        self.ask_within(provider, request, PATIENCE).await.unwrap_or(Err(unanswered))
+    }
+
+    async fn ask_within(&self, host: HostId, request: Request, limit: Duration) -> Option<Result<Answer, Refusal>> {
+        Some(self.tasks.ask(host, request, limit).await?.map_err(|problem| {
+            let kind = match problem.kind {
+                ProblemKind::Unavailable => RefusalKind::Away,
+                ProblemKind::Full => RefusalKind::Full,
+                ProblemKind::NotFound => RefusalKind::NotFound,
+                ProblemKind::Conflict => RefusalKind::Conflict,
+                ProblemKind::Gone => RefusalKind::Gone,
+                _ => RefusalKind::Other,
+            };
+            Refusal { kind, detail: problem.detail }
+        }))
+    }
+
+    pub(super) async fn full_status(&self, provider: ProviderId) -> Result<StatusView, Refusal> {
+        let Answer::Status(status) = self.ask(provider, Request::Status).await? else { return Err(mismatched()) };
+        Ok(*status)
+    }
+
+    /// Each request renews the lease, so one that has waited for a third of it is made again.
+    pub(super) async fn lines(&self, host: HostId, inbox: Inbox, reader: &mut Reader) -> Result<Vec<Line>, Refusal> {
+        loop {
+            let limit = match reader.lease {
+                Some(LeaseTerm::For(term)) => (term / 3).max(Duration::from_millis(10)),
+                _ => Duration::MAX,
+            };
+            let (after, log, wait) = (reader.after, reader.log.clone(), reader.lease.is_some());
+            let read = Request::Read { inbox: inbox.clone(), after, log, wait };
+            let Some(answer) = self.ask_within(host, read, limit).await else { continue };
+            let Answer::Page(page) = answer? else { return Err(mismatched()) };
+            let mut text = Vec::new();
+            page.write(LineStyle::Ndjson, &mut text);
+            *reader = Reader { after: Some(page.through), log: Some(page.log), lease: Some(page.lease) };
+            if !text.is_empty() {
+                let lines = String::from_utf8_lossy(&text).lines().map(Line::parse).collect::<Result<_, _>>();
+                return lines.map_err(|error| Refusal { kind: RefusalKind::Other, detail: error.to_string() });
+            }
+        }
+    }
+}
+
+pub(super) fn mismatched() -> Refusal {
+    Refusal { kind: RefusalKind::Other, detail: "the answer was to another question".to_owned() }
+}
+
+impl Stage for Simulation<'_> {
+    type Reader = Reader;
+
+    fn perform(&self, cast: &impl Cast) {
+        self.tasks.run((0..cast.parts()).map(|part| cast.play(part, self)));
+    }
+
+    fn begin(&self) {
+        self.zero.set(self.tasks.now());
+        self.tasks.world.borrow_mut().network.start_traces(self.zero.get());
+    }
+
+    fn now(&self) -> Duration {
+        self.tasks.now() - self.zero.get()
+    }
+
+    async fn sleep_until(&self, time: Duration) {
+        self.tasks.sleep_until(self.zero.get().saturating_add(time)).await;
+    }
+
+    async fn announce(&self, offer: &Offer, is_operator: bool) -> Result<(), Refusal> {
+        let announcement = Announcement {
+            topics: vec![offer.topic.clone()],
+            predicates: offer.predicates.clone(),
+            lease: Some(LeaseTerm::Forever),
+            role: if is_operator { ServiceRole::Operator } else { ServiceRole::Producer },
+            ..Announcement::default()
+        };
+        self.ask(offer.provider, Request::Announce { name: offer.name.clone(), announcement }).await.map(drop)
+    }
+
+    async fn post(&self, offer: &Offer, readings: &[String], key: u64) -> Result<(), Refusal> {
+        // On a real node the HTTP layer makes this check.
+        let limit = self.tasks.world.borrow().hosts[offer.provider].settings.max_item_bytes;
+        if readings.iter().any(|reading| reading.len() > limit) {
+            return Err(Refusal { kind: RefusalKind::Other, detail: "a reading is over its max_item_size".to_owned() });
+        }
+        let mut items = ItemsBuilder::default();
+        readings.iter().for_each(|reading| items.push(PayloadKind::Json, None, reading.as_bytes()));
+        let key = Some(IdempotencyKey { key: key.to_le_bytes().to_vec(), fingerprint: 0 });
+        let request = Request::Accept { name: offer.name.clone(), batches: items.finish(), key };
+        self.ask(offer.provider, request).await.map(drop)
+    }
+
+    async fn end(&self, offer: &Offer) -> Result<(), Refusal> {
+        self.ask(offer.provider, Request::EndService { name: offer.name.clone() }).await.map(drop)
+    }
+
+    async fn operate(&self, offer: &Offer, service: impl Service + Clone) -> String {
+        self.run_operator(offer, &service).await
+    }
+
+    async fn open(&self, circuit: &Circuit) -> Result<(), Refusal> {
+        let request = Request::OpenCircuit { name: Some(circuit.name.clone()), circuit: circuit.hcdl.clone().into() };
+        self.ask(circuit.provider, request).await.map(drop)
+    }
+
+    async fn read(&self, circuit: &Circuit, reader: &mut Reader) -> Result<Vec<Line>, Refusal> {
+        self.lines(circuit.provider, Inbox::Circuit(circuit.name.clone()), reader).await
+    }
+
+    async fn acknowledge(&self, circuit: &Circuit, reader: &Reader) -> Result<(), Refusal> {
+        let (offset, log) = (reader.after.unwrap_or_default(), reader.log.clone());
+        self.ask(circuit.provider, Request::Ack { circuit: circuit.name.clone(), offset, log }).await.map(drop)
+    }
+
+    async fn delete(&self, circuit: &Circuit) -> Result<(), Refusal> {
+        self.ask(circuit.provider, Request::DeleteCircuit { circuit: circuit.name.clone() }).await.map(drop)
+    }
+
+    async fn status(&self, provider: ProviderId) -> Result<Status, Refusal> {
+        let StatusView { backlog_items, relayed_items, peers, warnings, .. } = self.full_status(provider).await?;
+        Ok(Status { backlog_items, relayed_items, is_connected: peers.iter().any(|peer| peer.connected), warnings })
+    }
+
+    async fn circuit_state(&self, provider: ProviderId) -> Result<(usize, usize), Refusal> {
+        let listings = Request::Services { topic: "$circuits".parse().ok(), conditions: Vec::new() };
+        match (self.ask(provider, Request::Circuits).await?, self.ask(provider, listings).await?) {
+            (Answer::Circuits(parts), Answer::Services(listed)) => Ok((parts.len(), listed.len())),
+            _ => Err(mismatched()),
+        }
+    }
+
+    async fn change(&self, change: Change) -> Result<(), String> {
+        self.make(change).await
+    }
+
+    fn take_failures(&self) -> Vec<(ProviderId, String)> {
+        let hosts = &mut self.tasks.world.borrow_mut().hosts;
+        hosts.iter_mut().enumerate().filter_map(|(id, host)| Some((id, host.fatal.take()?))).collect()
+    }
+
+    fn carried(&self) -> BTreeMap<(HostId, HostId), u64> {
+        self.tasks.world.borrow().network.carried().clone()
+    }
+}

@@ -2,6 +2,17 @@
 //!
 //! It has nothing in it that differs between two virtual runs of one seed. Times are seconds from the scenario's start.
 
+mod charts;
+mod findings;
+mod page;
+mod plot;
+mod scale;
+mod tables;
+#[cfg(test)]
+mod tests;
+mod text;
+mod words;
+
 use serde::Serialize;
 
 #[derive(Debug, Default, Serialize)]

@@ -13,3 +13,4 @@ mod limits;
 mod members;
 mod operators;
 mod outages;
+mod stage;

@@ -1,13 +1,34 @@
 //! Providers as real processes, and relays that stand in for the links between them.
 //!
-//! Everything is on loopback and needs no privileges. Each link has a [`Relay`] of its own, which the dialing node is
-//! told of with `--dial-via`, so that one edge can be cut off while the others carry on.
+//! Everything is on loopback and needs no privileges. A node is told with `--dial-via` of a relay of its own for each
+//! core, so that whose connection it is can be told, and one provider can be cut off while the others carry on.
 
+mod connection;
+mod fabric;
+mod limits;
+mod member;
 mod node;
 mod process;
+mod processes;
 mod relay;
+mod stage;
+mod threads;
 mod vitals;
 
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
 pub use node::{Node, NodeError};
+pub use processes::Processes;
 pub use relay::{Direction, Relay};
 pub use vitals::{VitalsError, vital_signs};
+
+const ANY_PORT: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
+/// Between looks at what cannot be waited on, such as a log or a signal handler's flag.
+const POLL: Duration = Duration::from_millis(10);
+
+/// A panic is reported by its own thread, and must not keep the others from cleaning up.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -2,9 +2,12 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -13,11 +16,13 @@ use socket2::{Domain, Socket, Type};
 use tempfile::TempDir;
 
 use super::process::Process;
+use super::{ANY_PORT, POLL};
 
 /// A node starts or stops within a second; this allows for a debug build on a machine that is very busy.
 const PATIENCE: Duration = Duration::from_secs(30);
-const POLL: Duration = Duration::from_millis(10);
-const ANY_PORT: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
+const READY: &str = " is ready: api http://";
+/// Enough for a panic's message, or a refusal and what led to it.
+const LAST_LINES: usize = 12;
 
 /// Dropping it kills the process and removes its files.
 pub struct Node {
@@ -25,11 +30,18 @@ pub struct Node {
     process: Option<Process>,
     directory: TempDir,
     binary: PathBuf,
-    flags: Vec<String>,
-    api: SocketAddr,
-    listen: Option<SocketAddr>,
-    /// Its ports are held while it is down, so that nothing else is given them.
-    held_ports: Vec<Socket>,
+    pub(super) flags: Vec<String>,
+    /// While this is set, nothing is waited for.
+    pub(super) is_called_off: Arc<AtomicBool>,
+    api: Port,
+    listen: Option<Port>,
+}
+
+/// Bound and not listening. Nothing else is given it, a node may still listen on it, and while none does a dial is
+/// refused.
+pub(super) struct Port {
+    pub(super) address: SocketAddr,
+    _socket: Socket,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -42,49 +54,61 @@ pub enum NodeError {
     Stuck { awaited: &'static str, log: String },
     #[error("the node is not running")]
     Down,
+    #[error("interrupted")]
+    CalledOff,
 }
 
 impl Node {
     /// Starts a founder, or with `--join` among the flags a further core, and waits until it serves.
     pub fn core(binary: &Path, flags: &[&str]) -> Result<Node, NodeError> {
-        Node::new(binary, flags, Some(ANY_PORT))
+        Node::new(binary, true)?.start_with(flags)
     }
 
     /// Starts an edge, whose flags hold its `--join`, and waits until it serves.
     pub fn edge(binary: &Path, flags: &[&str]) -> Result<Node, NodeError> {
-        Node::new(binary, flags, None)
+        Node::new(binary, false)?.start_with(flags)
     }
 
-    fn new(binary: &Path, flags: &[&str], listen: Option<SocketAddr>) -> Result<Node, NodeError> {
-        let mut node = Node {
+    /// It has its addresses, and does not run yet.
+    pub(super) fn new(binary: &Path, is_core: bool) -> io::Result<Node> {
+        Ok(Node {
             process: None,
             directory: tempfile::Builder::new().prefix("hourglass-").tempdir()?,
             binary: binary.into(),
-            flags: flags.iter().map(ToString::to_string).collect(),
-            api: ANY_PORT,
-            listen,
-            held_ports: Vec::new(),
-        };
-        node.restart()?;
-        Ok(node)
+            flags: Vec::new(),
+            is_called_off: Arc::default(),
+            api: Port::reserve()?,
+            listen: is_core.then(Port::reserve).transpose()?,
+        })
+    }
+
+    fn start_with(mut self, flags: &[&str]) -> Result<Node, NodeError> {
+        self.flags = flags.iter().map(ToString::to_string).collect();
+        self.restart()?;
+        Ok(self)
     }
 
     /// The same before and after a restart.
     pub fn api(&self) -> SocketAddr {
-        self.api
+        self.api.address
     }
 
     /// Where a core listens for other providers.
     pub fn listen(&self) -> Option<SocketAddr> {
-        self.listen
+        self.listen.as_ref().map(|port| port.address)
     }
 
     pub fn client(&self) -> Client {
-        Client::new(&self.api.to_string()).expect("a socket address is HOST:PORT")
+        Client::new(&self.api().to_string()).expect("a socket address is HOST:PORT")
     }
 
     pub fn data_dir(&self) -> PathBuf {
-        self.directory.path().join("data")
+        self.path("data")
+    }
+
+    /// A place beside its data, which is removed with it.
+    pub(super) fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
     }
 
     /// The most memory that it has had resident in this run, in bytes. Only Linux tells.
@@ -100,14 +124,26 @@ impl Node {
     }
 
     fn log_path(&self) -> PathBuf {
-        self.directory.path().join("stderr.log")
+        self.path("stderr.log")
+    }
+
+    pub(super) fn end_of_log(&self) -> String {
+        let log = self.log();
+        let lines: Vec<&str> = log.lines().collect();
+        lines[lines.len().saturating_sub(LAST_LINES)..].join("\n")
+    }
+
+    /// Does something while its files stand still, whether it runs or not.
+    pub(super) fn frozen<T>(&mut self, action: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        match &mut self.process {
+            Some(process) => process.frozen(action),
+            None => action(),
+        }
     }
 
     /// As `kill -9`. Returns once the process is gone.
     pub fn kill(&mut self) {
-        if self.process.take().is_some() {
-            self.held_ports = self.listen.into_iter().chain([self.api]).flat_map(hold).collect();
-        }
+        self.process = None;
     }
 
     /// Sends SIGTERM, and waits for it to end.
@@ -125,22 +161,20 @@ impl Node {
     /// Starts it on the same data and addresses, after a `kill -9` if it is running, and waits until it serves.
     pub fn restart(&mut self) -> Result<(), NodeError> {
         self.kill();
-        let earlier_runs = self.log().lines().filter_map(ready_addresses).count();
+        let earlier_runs = self.log().matches(READY).count();
         let mut command = Command::new(&self.binary);
         command.arg("node").args(&self.flags).arg("--data-dir").arg(self.data_dir());
-        command.arg(format!("--api={}", self.api)).args(self.listen.map(|listen| format!("--listen={listen}")));
+        command.arg(format!("--api={}", self.api())).args(self.listen().map(|listen| format!("--listen={listen}")));
         let log = File::options().create(true).append(true).open(self.log_path())?;
-        self.held_ports.clear();
         self.process = Some(Process::spawn(command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log))?);
 
-        (self.api, self.listen) = self.wait_to("start", |node| match node.exit_status()? {
-            Some(status) => Err(NodeError::Exited { status, log: node.log() }),
-            None => Ok(node.log().lines().filter_map(ready_addresses).nth(earlier_runs)),
-        })?;
-        Ok(())
+        self.wait_to("start", |node| match node.exit_status()? {
+            Some(status) => Err(NodeError::Exited { status, log: node.end_of_log() }),
+            None => Ok((node.log().matches(READY).count() > earlier_runs).then_some(())),
+        })
     }
 
-    fn exit_status(&mut self) -> Result<Option<ExitStatus>, NodeError> {
+    pub(super) fn exit_status(&mut self) -> Result<Option<ExitStatus>, NodeError> {
         Ok(self.process.as_mut().ok_or(NodeError::Down)?.exit_status()?)
     }
 
@@ -153,26 +187,20 @@ impl Node {
         loop {
             match look(self)? {
                 Some(found) => return Ok(found),
-                None if Instant::now() > deadline => return Err(NodeError::Stuck { awaited, log: self.log() }),
+                None if self.is_called_off.load(SeqCst) => return Err(NodeError::CalledOff),
+                None if Instant::now() > deadline => return Err(NodeError::Stuck { awaited, log: self.end_of_log() }),
                 None => sleep(POLL),
             }
         }
     }
 }
 
-/// Reads `hourglass: NAME is ready: api http://HOST:PORT[, listening on HOST:PORT]`.
-fn ready_addresses(line: &str) -> Option<(SocketAddr, Option<SocketAddr>)> {
-    let (_, addresses) = line.split_once(" is ready: api http://")?;
-    Some(match addresses.split_once(", listening on ") {
-        Some((api, listen)) => (api.parse().ok()?, Some(listen.parse().ok()?)),
-        None => (addresses.parse().ok()?, None),
-    })
-}
-
-/// Bound and not listening, so that a dial is refused as it would be with nobody there.
-fn hold(address: SocketAddr) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
-    socket.set_reuse_address(true)?;
-    socket.bind(&address.into())?;
-    Ok(socket)
+impl Port {
+    pub(super) fn reserve() -> io::Result<Port> {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+        socket.set_reuse_address(true)?;
+        socket.bind(&ANY_PORT.into())?;
+        let address = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::AddrNotAvailable)?;
+        Ok(Port { address, _socket: socket })
+    }
 }

@@ -8,7 +8,7 @@ use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 
 pub(super) struct Process {
     child: Child,
@@ -48,6 +48,20 @@ impl Process {
             kill_process(Pid::from_child(&self.child), Signal::TERM)?;
         }
         Ok(())
+    }
+
+    /// Does something while every thread of it stands still.
+    pub(super) fn frozen<T>(&mut self, action: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        if self.exit_status()?.is_some() {
+            return action();
+        }
+        let id = Pid::from_child(&self.child);
+        kill_process(id, Signal::STOP)?;
+        let options = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        let stopped = rustix::io::retry_on_intr(|| waitid(WaitId::Pid(id), options));
+        let outcome = stopped.map_err(io::Error::from).and_then(|_| action());
+        kill_process(id, Signal::CONT)?;
+        outcome
     }
 }
 

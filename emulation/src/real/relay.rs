@@ -1,26 +1,24 @@
-//! A TCP relay on loopback that stands in for one link.
+//! A relay that stands in for one link, with no delay of its own.
 //!
-//! A cut is a black hole, not a reset: bytes vanish, and neither end is told of anything, not even that the other has
-//! closed. A connection that a cut has touched never recovers, as after a change of address behind NAT, so only a
-//! new dial gets through after the heal.
+//! A cut is a black hole, not a reset: neither end is told of anything, not even that the other has closed. After the
+//! heal, a connection that both ends have kept goes on when TCP would next try.
 
-use std::io::{self, Read, Write};
-use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::thread;
-use std::time::Duration;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Mutex;
 
-/// As much as a node reads at once.
-const CHUNK_BYTES: usize = 64 << 10;
-/// A failed accept, as when descriptors run out, would fail again at once.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+use super::connection::Route;
+use super::fabric::Fabric;
+use super::lock;
+use crate::network::{HostId, Network, Way};
+
+const BOTH: [Direction; 2] = [Direction::Up, Direction::Down];
 
 /// Dropping it closes every connection.
 pub struct Relay {
-    address: SocketAddr,
-    shared: Arc<Shared>,
+    fabric: Fabric,
+    /// One heal ends them all.
+    cuts: Mutex<Vec<Way>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,169 +28,86 @@ pub enum Direction {
     Down,
 }
 
-struct Shared {
-    target: SocketAddr,
-    state: Mutex<State>,
-    /// Indexed by [`Direction`], like every pair here.
-    carried: [AtomicU64; 2],
-    garbles_next: [AtomicBool; 2],
-}
+impl Direction {
+    fn hosts(self) -> (HostId, HostId) {
+        match self {
+            Direction::Up => (0, 1),
+            Direction::Down => (1, 0),
+        }
+    }
 
-#[derive(Default)]
-struct State {
-    is_cut: bool,
-    is_closed: bool,
-    connections: Vec<Weak<Connection>>,
-}
-
-/// Its sockets stay open until both ends have closed theirs.
-struct Connection {
-    dialer: TcpStream,
-    /// None if it was dialed during a cut.
-    listener: Option<TcpStream>,
-    is_dead: [AtomicBool; 2],
+    fn way(self) -> Way {
+        Way::From(self.hosts().0)
+    }
 }
 
 impl Relay {
     pub fn to(target: SocketAddr) -> io::Result<Relay> {
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-        let (state, carried, garbles_next) = Default::default();
-        let shared = Arc::new(Shared { target, state, carried, garbles_next });
-        let relay = Relay { address: listener.local_addr()?, shared: shared.clone() };
-        thread::Builder::new().spawn(move || shared.accept(&listener))?;
-        Ok(relay)
+        let (from, to) = Direction::Up.hosts();
+        Ok(Relay {
+            fabric: Fabric::start(Network::with_seed(0), [Route { from, to, target }])?,
+            cuts: Mutex::default(),
+        })
     }
 
     /// The flag that makes a node reach the target through this relay.
     pub fn flag(&self) -> String {
-        format!("--dial-via={}={}", self.shared.target, self.address)
+        self.fabric.flags(Direction::Up.hosts().0).collect()
     }
 
     pub fn cut(&self) {
-        self.cut_directions(&[Direction::Up, Direction::Down]);
+        BOTH.into_iter().for_each(|direction| self.cut_one_way(direction));
     }
 
     /// Open connections go on carrying bytes the other way. No new one forms, since a handshake needs both.
     pub fn cut_one_way(&self, direction: Direction) {
-        self.cut_directions(&[direction]);
-    }
-
-    fn cut_directions(&self, directions: &[Direction]) {
-        let mut state = self.shared.state();
-        state.is_cut = true;
-        for connection in state.connections.iter().filter_map(Weak::upgrade) {
-            directions.iter().for_each(|direction| connection.is_dead[*direction as usize].store(true, SeqCst));
-        }
+        self.fabric.network(|network, _| {
+            network.cut(direction.way());
+            lock(&self.cuts).push(direction.way());
+        });
     }
 
     pub fn heal(&self) {
-        self.shared.state().is_cut = false;
+        self.fabric.network(|network, _| lock(&self.cuts).drain(..).for_each(|way| network.heal(way)));
     }
 
-    /// Inverts the last of the next bytes to pass this way.
+    /// Inverts one of the next bytes to pass this way.
     pub fn garble(&self, direction: Direction) {
-        self.shared.garbles_next[direction as usize].store(true, SeqCst);
+        self.fabric.garble(direction.hosts().0);
     }
 
     /// Whether a [`garble`](Self::garble) still waits for bytes to pass.
     pub fn is_garbling(&self) -> bool {
-        self.shared.garbles_next.iter().any(|waits| waits.load(SeqCst))
+        self.fabric.is_garbling()
     }
 
-    /// The bytes that have got through this way.
+    /// The bytes that have got through this way, with their TCP/IP headers.
     pub fn carried(&self, direction: Direction) -> u64 {
-        self.shared.carried[direction as usize].load(SeqCst)
-    }
-}
-
-impl Drop for Relay {
-    fn drop(&mut self) {
-        let mut state = self.shared.state();
-        state.is_closed = true;
-        state.connections.iter().filter_map(Weak::upgrade).for_each(|connection| connection.close());
-        // Wakes the thread that accepts. It keeps the port until it has the lock, so this reaches nobody else.
-        let _ = TcpStream::connect_timeout(&self.address, ACCEPT_PAUSE);
-    }
-}
-
-impl Shared {
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn accept(self: Arc<Self>, listener: &TcpListener) {
-        for dialer in listener.incoming() {
-            let mut state = self.state();
-            if state.is_closed {
-                return;
-            }
-            match dialer {
-                // A dialer that cannot be put through is closed, which is how it learns that nobody listens.
-                Ok(dialer) => drop(self.put_through(dialer, &mut state)),
-                Err(_) => thread::sleep(ACCEPT_PAUSE),
-            }
-        }
-    }
-
-    fn put_through(self: &Arc<Self>, dialer: TcpStream, state: &mut State) -> io::Result<()> {
-        let listener = (!state.is_cut).then(|| TcpStream::connect(self.target)).transpose()?;
-        listener.iter().chain([&dialer]).try_for_each(|socket| socket.set_nodelay(true))?;
-        let connection = Arc::new(Connection { dialer, listener, is_dead: [state.is_cut; 2].map(AtomicBool::new) });
-        state.connections.retain(|known| known.strong_count() > 0);
-        state.connections.push(Arc::downgrade(&connection));
-        for direction in [Direction::Up, Direction::Down] {
-            let (shared, ours) = (self.clone(), connection.clone());
-            thread::Builder::new().spawn(move || shared.carry(&ours, direction)).inspect_err(|_| connection.close())?;
-        }
-        Ok(())
-    }
-
-    fn carry(&self, connection: &Connection, direction: Direction) {
-        let (from, to) = match direction {
-            Direction::Up => (Some(&connection.dialer), connection.listener.as_ref()),
-            Direction::Down => (connection.listener.as_ref(), Some(&connection.dialer)),
-        };
-        let Some(mut from) = from else { return };
-        let (way, mut chunk) = (direction as usize, vec![0; CHUNK_BYTES]);
-        loop {
-            let length = match from.read(&mut chunk) {
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-                Ok(0) | Err(_) => break,
-                Ok(length) => length,
-            };
-            let Some(mut to) = to.filter(|_| !connection.is_dead[way].load(SeqCst)) else { continue };
-            if self.garbles_next[way].swap(false, SeqCst) {
-                chunk[length - 1] ^= 0xff;
-            }
-            self.carried[way].fetch_add(length as u64, SeqCst);
-            // If that end is gone, the thread that reads from it finds out.
-            let _ = to.write_all(&chunk[..length]);
-        }
-        if let Some(to) = to.filter(|_| !connection.is_dead.iter().any(|is_dead| is_dead.load(SeqCst))) {
-            let _ = to.shutdown(Shutdown::Write);
-        }
-    }
-}
-
-impl Connection {
-    fn close(&self) {
-        for socket in self.listener.iter().chain([&self.dialer]) {
-            let _ = socket.shutdown(Shutdown::Both);
-        }
+        self.fabric.network(|network, _| network.carried().get(&direction.hosts()).copied().unwrap_or(0))
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::io::{Read, Write};
+    use std::net::{TcpListener, TcpStream};
+    use std::time::{Duration, Instant};
+
     use super::*;
+    use crate::network::Shape;
+    use crate::real::ANY_PORT;
 
     fn relay() -> (Relay, TcpListener) {
-        let target = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let target = TcpListener::bind(ANY_PORT).unwrap();
         (Relay::to(target.local_addr().unwrap()).unwrap(), target)
     }
 
+    fn dial(relay: &Relay) -> TcpStream {
+        TcpStream::connect(relay.flag().rsplit('=').next().unwrap()).unwrap()
+    }
+
     fn connect(relay: &Relay, target: &TcpListener) -> (TcpStream, TcpStream) {
-        (TcpStream::connect(relay.address).unwrap(), target.accept().unwrap().0)
+        (dial(relay), target.accept().unwrap().0)
     }
 
     fn pass(mut from: &TcpStream, mut to: &TcpStream) -> u8 {
@@ -214,22 +129,64 @@ mod tests {
         let (dialer, mut listener) = connect(&relay, &target);
         relay.garble(Direction::Up);
         assert_eq!([pass(&listener, &dialer), pass(&dialer, &listener), pass(&dialer, &listener)], [7, !7, 7]);
-        assert_eq!([Direction::Up, Direction::Down].map(|direction| relay.carried(direction)), [2, 1]);
+        // The handshake is two packets up and one down.
+        assert_eq!(
+            [Direction::Up, Direction::Down].map(|direction| relay.carried(direction)),
+            [4 * 52 + 2, 2 * 52 + 1]
+        );
         drop(dialer);
         assert_eq!(listener.read(&mut [0]).unwrap(), 0);
     }
 
     #[test]
-    fn a_connection_that_was_cut_stays_silent_after_the_heal() {
+    fn bytes_and_a_close_wait_out_a_cut() {
         let (relay, target) = relay();
         let (mut dialer, listener) = connect(&relay, &target);
+        relay.cut_one_way(Direction::Up);
         relay.cut();
-        relay.heal();
-        dialer.write_all(b"lost").unwrap();
+        dialer.write_all(b"late").unwrap();
         drop(dialer);
         assert!(hears_nothing(&listener));
-        let (dialer, listener) = connect(&relay, &target);
-        assert_eq!(pass(&dialer, &listener), 7);
+        relay.heal();
+        listener.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+        assert_eq!(io::read_to_string(listener).unwrap(), "late");
+    }
+
+    #[test]
+    fn a_connection_costs_a_round_trip_before_its_first_byte_leaves() {
+        let (relay, target) = relay();
+        let shape = Shape { latency: Duration::from_millis(30), ..Shape::default() };
+        for direction in BOTH {
+            relay.fabric.network(|network, _| network.shape(direction.way(), shape.clone()));
+        }
+        let start = Instant::now();
+        dial(&relay).write_all(b"given up").unwrap();
+        let mut dialer = dial(&relay);
+        dialer.write_all(b"x").unwrap();
+        let mut byte = [0];
+        target.accept().unwrap().0.read_exact(&mut byte).unwrap();
+        assert_eq!(&byte, b"x");
+        assert!(start.elapsed() >= shape.latency * 3);
+    }
+
+    #[test]
+    fn a_sender_is_held_back_by_a_reader_that_stalls_and_loses_nothing() {
+        let (relay, target) = relay();
+        let (mut dialer, mut listener) = connect(&relay, &target);
+        dialer.set_write_timeout(Some(Duration::from_millis(200))).unwrap();
+        let mut sent = 0;
+        while let Ok(length) = dialer.write(&[7; 1 << 16]) {
+            sent += length as u64;
+            assert!(sent < 128 << 20, "the relay takes whatever it is given");
+        }
+        drop(dialer);
+        assert_eq!(io::copy(&mut listener, &mut io::sink()).unwrap(), sent);
+    }
+
+    #[test]
+    fn a_dial_to_nobody_is_closed() {
+        let nobody = crate::real::node::Port::reserve().unwrap();
+        assert_eq!(dial(&Relay::to(nobody.address).unwrap()).read(&mut [0]).unwrap(), 0);
     }
 
     #[test]
@@ -246,7 +203,7 @@ mod tests {
     fn a_dial_during_a_cut_reaches_nobody() {
         let (relay, target) = relay();
         relay.cut();
-        assert!(hears_nothing(&TcpStream::connect(relay.address).unwrap()));
+        assert!(hears_nothing(&dial(&relay)));
         target.set_nonblocking(true).unwrap();
         assert!(target.accept().is_err());
     }

@@ -1,0 +1,56 @@
+//! What real processes on one machine cannot play.
+
+use hourglass_hcdl::{Fault, Faults, Position};
+use hourglass_provider::Role;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::scenario::{FaultKind, Scenario};
+
+/// Each has a port for each core, so this many may take 4,096 of the 28,000 that Linux hands out.
+const MAX_PROVIDERS: usize = 64;
+/// Each has a thread, and a connection or two.
+const MAX_APPLICATIONS: usize = 2000;
+const MEND: &str = "or run without --real";
+
+pub(super) fn check(scenario: &Scenario) -> Result<(), Faults> {
+    let whole_file = Position { line: 1, column: 1 };
+    let mut faults = Vec::from_iter(excess(scenario).map(|message| Fault { position: whole_file, message }));
+    for fault in &scenario.faults {
+        let reason = match fault.kind {
+            FaultKind::PowerCut => "the system keeps what a killed process had not synced",
+            FaultKind::DiskFull => "a disk of a node's own cannot be mounted without root",
+            FaultKind::SyncFailure => "a disk cannot be made to fail without root",
+            FaultKind::ClockStep { .. } => "they all share this machine's clock",
+            _ => continue,
+        };
+        let message = format!("real nodes cannot have a `{}`, since {reason}; remove it, {MEND}", fault.kind.name());
+        faults.push(Fault { position: fault.position, message });
+    }
+    // One entry of the file may stand for a fault at each provider of a group.
+    faults.sort_by_key(|fault| fault.position);
+    faults.dedup();
+    if faults.is_empty() { Ok(()) } else { Err(Faults(faults)) }
+}
+
+fn excess(scenario: &Scenario) -> Option<String> {
+    let providers = scenario.providers.len();
+    let applications = scenario.producers.len() + scenario.operators.len() + scenario.circuits.len();
+    for (count, limit, what) in
+        [(providers, MAX_PROVIDERS, "providers"), (applications, MAX_APPLICATIONS, "producers, operators and circuits")]
+    {
+        if count > limit {
+            return Some(format!("there are {count} {what}, and real nodes allow {limit}; use fewer, {MEND}"));
+        }
+    }
+    // A relay has a port, and two sockets for a connection. A client keeps a second descriptor of each of its own.
+    let cores = scenario.providers.iter().filter(|provider| provider.role == Role::Core).count();
+    let needed = (providers * (3 * cores + 12) + 4 * applications + 64) as u64;
+    let allowed = getrlimit(Resource::Nofile).maximum.filter(|allowed| *allowed < needed)?;
+    Some(format!("real nodes need {needed} open files for this, and `ulimit -Hn` allows {allowed}; raise that, {MEND}"))
+}
+
+pub(super) fn raise_descriptor_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    // Where this is refused, the limit that stands may still do.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}

@@ -1,0 +1,188 @@
+//! A scenario's providers as running nodes: how the network is founded, and how it is changed.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use hourglass_client::{Client, Error, Status};
+use hourglass_hcdl::Faults;
+use hourglass_provider::Role;
+
+use super::connection::Route;
+use super::fabric::Fabric;
+use super::member::Member;
+use super::node::Node;
+use super::threads::Threads;
+use super::{limits, lock};
+use crate::scenario::{ProviderId, Scenario};
+use crate::stage::{Change, Refusal, RefusalKind};
+
+/// How long a provider may take to join, and then to be linked, over a poor link on a machine that is very busy.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// Between tries of a node.
+pub(super) const PAUSE: Duration = Duration::from_millis(50);
+
+/// Dropping it ends every process and removes every file.
+pub struct Processes {
+    pub(super) providers: Vec<Provider>,
+    pub(super) fabric: Fabric,
+    pub(super) threads: Threads,
+}
+
+pub(super) struct Provider {
+    name: String,
+    role: Role,
+    api: SocketAddr,
+    /// It is locked for as long as a change takes.
+    pub(super) member: Mutex<Member>,
+}
+
+impl Processes {
+    /// Refuses faults that need root, and more than one machine can run.
+    pub fn check(scenario: &Scenario) -> Result<(), Faults> {
+        limits::check(scenario)
+    }
+
+    /// Returns once every provider is a member and is linked. Once `interrupted` is set, nothing is waited for.
+    pub fn start(
+        scenario: &Scenario,
+        seed: u64,
+        binary: &Path,
+        interrupted: Arc<AtomicBool>,
+    ) -> Result<Processes, String> {
+        limits::raise_descriptor_limit();
+        let processes = Processes::prepare(scenario, seed, binary, Threads::new(interrupted))
+            .map_err(|error| format!("cannot set up the nodes' directories and relays: {error}"))?;
+        let has_joined = Vec::from_iter(scenario.providers.iter().map(|_| OnceLock::new()));
+        processes.for_each_provider(async |id| {
+            let home = scenario.providers[id].home;
+            while home.is_some_and(|home| has_joined[home].get().is_none()) {
+                processes.threads.sleep(PAUSE).await;
+            }
+            if let Some(home) = home {
+                processes.apply(Change::Wipe(id, home)).await?;
+            }
+            processes.apply(Change::Start(id)).await?;
+            processes.wait_to(id, "join", |status| status.member).await?;
+            has_joined[id].get_or_init(|| ());
+            Ok(())
+        })?;
+        let cores = scenario.providers.iter().filter(|provider| provider.role == Role::Core).count();
+        processes.for_each_provider(async |id| {
+            let wanted = if scenario.providers[id].role == Role::Core { cores - 1 } else { 1 };
+            let linked = |status: &Status| status.peers.iter().filter(|it| it.connected && it.role == "core").count();
+            processes.wait_to(id, "link up", |status| linked(status) >= wanted).await
+        })?;
+        Ok(processes)
+    }
+
+    /// The same through restarts, wipes and restores.
+    pub fn api(&self, provider: ProviderId) -> SocketAddr {
+        self.providers[provider].api
+    }
+
+    fn prepare(scenario: &Scenario, seed: u64, binary: &Path, threads: Threads) -> std::io::Result<Processes> {
+        let nodes = scenario.providers.iter().map(|provider| Node::new(binary, provider.role == Role::Core));
+        let nodes: Vec<Node> = nodes.collect::<Result<_, _>>()?;
+        let cores = nodes.iter().enumerate().filter_map(|(id, node)| Some((id, node.listen()?)));
+        let routes = cores.flat_map(|(to, target)| (0..nodes.len()).map(move |from| Route { from, to, target }));
+        let fabric = Fabric::start(scenario.network(seed), routes.filter(|route| route.from != route.to))?;
+        let providers = nodes.into_iter().zip(&scenario.providers).enumerate().map(|(id, (mut node, provider))| {
+            node.is_called_off = threads.is_over.clone();
+            let (name, role, api) = (provider.name.to_string(), provider.role, node.api());
+            Provider { name, role, api, member: Mutex::new(Member::new(node, provider, fabric.flags(id))) }
+        });
+        Ok(Processes { providers: providers.collect(), fabric, threads })
+    }
+
+    /// For all of them at once, until the first error.
+    fn for_each_provider(&self, step: impl AsyncFn(ProviderId) -> Result<(), String> + Sync) -> Result<(), String> {
+        let failure = OnceLock::new();
+        self.threads.run(self.providers.len(), async |id| step(id).await.map_err(|error| failure.set(error)).is_err());
+        if self.threads.is_over() { Err("interrupted".into()) } else { failure.into_inner().map_or(Ok(()), Err) }
+    }
+
+    async fn wait_to(&self, id: ProviderId, awaited: &str, has: impl Fn(&Status) -> bool) -> Result<(), String> {
+        let Provider { name, member, .. } = &self.providers[id];
+        let deadline = self.threads.now() + PATIENCE;
+        while !self.call(id, Client::status).await.is_ok_and(|status| has(&status)) {
+            if let Some(failure) = lock(member).take_failures().pop() {
+                return Err(format!("{name} did not {awaited}: {failure}"));
+            }
+            if self.threads.now() > deadline {
+                return Err(format!(
+                    "{name} did not {awaited} within {PATIENCE:?}; its links may be too poor for that"
+                ));
+            }
+            self.threads.sleep(PAUSE).await;
+        }
+        Ok(())
+    }
+
+    /// Once it is over, only a success that was under way returns.
+    pub(super) async fn call<T>(
+        &self,
+        id: ProviderId,
+        request: impl FnOnce(&Client) -> Result<T, Error>,
+    ) -> Result<T, Refusal> {
+        self.threads.go_on().await;
+        let error = match request(&self.threads.client(self.api(id))) {
+            Ok(answer) => return Ok(answer),
+            Err(error) => error,
+        };
+        self.threads.go_on().await;
+        let kind = match error.status() {
+            Some(404) => RefusalKind::NotFound,
+            Some(409) => RefusalKind::Conflict,
+            Some(410) => RefusalKind::Gone,
+            Some(507) => RefusalKind::Full,
+            _ if error.is_transient() || matches!(error, Error::Stopped) => RefusalKind::Away,
+            _ => RefusalKind::Other,
+        };
+        let detail = match error {
+            Error::Unreachable { cause, .. } => format!("{} does not answer: {cause}", self.providers[id].name),
+            error => error.to_string(),
+        };
+        Err(Refusal { kind, detail })
+    }
+
+    pub(super) async fn apply(&self, change: Change) -> Result<(), String> {
+        self.threads.go_on().await;
+        match change {
+            Change::Cut(way) => self.fabric.network(|network, _| network.cut(way)),
+            Change::Heal(way) => self.fabric.network(|network, _| network.heal(way)),
+            Change::Throttle(way, limit) => self.fabric.network(|network, _| network.throttle(way, limit)),
+            Change::Kill(id) => lock(&self.providers[id].member).kill(),
+            Change::Stop(id) => self.alter(id, "stop", Member::stop).await?,
+            Change::Start(id) => self.alter(id, "start", Member::start).await?,
+            Change::Backup(id, number) => self.alter(id, "back up", |member| member.back_up(number)).await?,
+            Change::Restore(id, number) => self.alter(id, "restore", |member| member.restore(number)).await?,
+            Change::FlipBit(id, number) => self.alter(id, "damage", |member| member.flip_bit(number)).await?,
+            Change::Wipe(id, inviter) => {
+                let Provider { name, role, .. } = &self.providers[id];
+                let invite = if *role == Role::Core { Client::invite_core } else { Client::invite_edge };
+                let invite = self.call(inviter, |client| invite(client, name)).await;
+                let invite = invite.map_err(|refusal| format!("cannot invite {name}: {refusal}"))?;
+                self.alter(id, "wipe", |member| member.wipe(&invite)).await?;
+            }
+            Change::CutPower(_) | Change::FillDisk(..) | Change::FailSyncs(..) | Change::StepClock(..) => {
+                return Err(format!("real nodes cannot be put through {change:?}"));
+            }
+        }
+        Ok(())
+    }
+
+    async fn alter<E: std::error::Error>(
+        &self,
+        id: ProviderId,
+        verb: &str,
+        action: impl FnOnce(&mut Member) -> Result<(), E>,
+    ) -> Result<(), String> {
+        let Provider { name, member, .. } = &self.providers[id];
+        let outcome = action(&mut lock(member));
+        self.threads.go_on().await;
+        outcome.map_err(|error| format!("cannot {verb} {name}: {error}"))
+    }
+}

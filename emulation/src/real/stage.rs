@@ -1,0 +1,140 @@
+//! The [`Stage`] of real nodes, which are used as any application uses them: through the `client` crate.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use hourglass_client::{Announcement, Client, Error, Line, Lines, Position, Runner, Service};
+use serde_json::json;
+
+use super::processes::{PAUSE, Processes};
+use crate::network::HostId;
+use crate::scenario::{Circuit, Offer, ProviderId};
+use crate::stage::{Cast, Change, Refusal, Stage, Status};
+
+#[derive(Default)]
+pub struct Reader {
+    position: Position,
+    stream: Option<Lines>,
+}
+
+impl Reader {
+    /// Gives no lines if the stream has ended.
+    fn read(&mut self, client: &Client, circuit: &str) -> Result<Vec<Line>, Error> {
+        let mut stream = self.stream.take().map_or_else(|| client.items(circuit, &self.position), Ok)?;
+        let mut lines = Vec::new();
+        while lines.is_empty() || stream.has_buffered() {
+            let Some(line) = stream.next() else { return Ok(lines) };
+            lines.push(line?);
+        }
+        self.position = stream.reached().clone();
+        self.stream = Some(stream);
+        Ok(lines)
+    }
+}
+
+impl Stage for Processes {
+    type Reader = Reader;
+
+    fn perform(&self, cast: &impl Cast) {
+        self.threads.run(cast.parts(), async |part| {
+            cast.play(part, self).await;
+            part == 0
+        });
+    }
+
+    fn begin(&self) {
+        self.fabric.network(|network, now| network.start_traces(now));
+        self.threads.begin();
+    }
+
+    fn now(&self) -> Duration {
+        self.threads.now()
+    }
+
+    async fn sleep_until(&self, time: Duration) {
+        self.threads.sleep_until(time).await;
+    }
+
+    async fn announce(&self, offer: &Offer, is_operator: bool) -> Result<(), Refusal> {
+        let announcement = if is_operator { announcement(offer).operator() } else { announcement(offer) };
+        self.call(offer.provider, |client| client.announce(offer.name.as_str(), &announcement)).await.map(drop)
+    }
+
+    async fn post(&self, offer: &Offer, readings: &[String], key: u64) -> Result<(), Refusal> {
+        let (name, body, key) = (offer.name.as_str(), readings.join("\n"), key.to_string());
+        let post = |client: &Client| client.post_items(name, "application/x-ndjson", body.as_bytes(), Some(&key));
+        self.call(offer.provider, post).await.map(drop)
+    }
+
+    async fn end(&self, offer: &Offer) -> Result<(), Refusal> {
+        self.call(offer.provider, |client| client.end_service(offer.name.as_str())).await
+    }
+
+    async fn operate(&self, offer: &Offer, service: impl Service + Clone) -> String {
+        let client = self.threads.client(self.api(offer.provider));
+        loop {
+            let runner = Runner::new(&client, offer.name.as_str(), announcement(offer), service.clone());
+            self.threads.watch(runner.stopper());
+            match runner.run() {
+                Err(Error::Service(cause)) => return cause.to_string(),
+                Err(Error::Json(cause)) => return format!("its state cannot be saved: {cause}"),
+                // A runner gives up on a node that keeps going back in time.
+                _ => self.threads.sleep(PAUSE).await,
+            }
+        }
+    }
+
+    async fn open(&self, circuit: &Circuit) -> Result<(), Refusal> {
+        let hcdl = circuit.hcdl.to_string();
+        self.call(circuit.provider, |client| client.put_circuit(&circuit.name, &hcdl)).await.map(drop)
+    }
+
+    async fn read(&self, circuit: &Circuit, reader: &mut Reader) -> Result<Vec<Line>, Refusal> {
+        loop {
+            let lines = self.call(circuit.provider, |client| reader.read(client, &circuit.name)).await?;
+            if !lines.is_empty() {
+                return Ok(lines);
+            }
+            // A stream ends without saying why. Asking again gets the refusal, if there is one.
+            self.threads.sleep(PAUSE).await;
+        }
+    }
+
+    async fn acknowledge(&self, circuit: &Circuit, reader: &Reader) -> Result<(), Refusal> {
+        self.call(circuit.provider, |client| client.ack(&circuit.name, &reader.position)).await.map(drop)
+    }
+
+    async fn delete(&self, circuit: &Circuit) -> Result<(), Refusal> {
+        self.call(circuit.provider, |client| client.delete_circuit(&circuit.name)).await
+    }
+
+    async fn status(&self, provider: ProviderId) -> Result<Status, Refusal> {
+        let hourglass_client::Status { backlog_items, relayed_items, peers, warnings, .. } =
+            self.call(provider, Client::status).await?;
+        Ok(Status { backlog_items, relayed_items, is_connected: peers.iter().any(|peer| peer.connected), warnings })
+    }
+
+    async fn circuit_state(&self, provider: ProviderId) -> Result<(usize, usize), Refusal> {
+        let count = |client: &Client| Ok((client.circuits()?.len(), client.services(Some("$circuits"), None)?.len()));
+        self.call(provider, count).await
+    }
+
+    async fn change(&self, change: Change) -> Result<(), String> {
+        self.apply(change).await
+    }
+
+    fn take_failures(&self) -> Vec<(ProviderId, String)> {
+        // One that is being changed keeps its news for the next time.
+        let members = self.providers.iter().enumerate().filter_map(|(id, it)| Some((id, it.member.try_lock().ok()?)));
+        members.flat_map(|(id, mut member)| member.take_failures().into_iter().map(move |why| (id, why))).collect()
+    }
+
+    fn carried(&self) -> BTreeMap<(HostId, HostId), u64> {
+        self.fabric.network(|network, _| network.carried().clone())
+    }
+}
+
+fn announcement(offer: &Offer) -> Announcement {
+    let bare = Announcement::new(offer.topic.as_str()).lease_forever();
+    offer.predicates.iter().fold(bare, |announcement, (key, value)| announcement.predicate(key, json!(value)))
+}

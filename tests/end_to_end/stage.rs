@@ -1,0 +1,307 @@
+//! The stage of real processes, on which scenarios are played.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use hourglass_client::{Client, Item, Line, Outputs, Payload, Service, ServiceError};
+use hourglass_emulation::network::{Capacity, Shape, Way};
+use hourglass_emulation::real::Processes;
+use hourglass_emulation::scenario::{Circuit, Fault, FaultKind, Link, Offer, Provider, Scenario, Town};
+use hourglass_emulation::stage::{Cast, Change, RefusalKind, Stage};
+use hourglass_hcdl::{HcdlLimits, Position};
+use hourglass_provider::Role;
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::support::{binary, circuit, noise, wait_for};
+
+const EAST: usize = 0;
+const WEST: usize = 1;
+const AMBULANCE: usize = 2;
+const LATENCY: Duration = Duration::from_millis(40);
+const BITS_PER_SECOND: u64 = 400_000;
+
+/// The founder is the home of the others, and those from `cores` on are edges.
+fn scenario(providers: usize, cores: usize) -> Scenario {
+    let provider = |id| Provider {
+        name: format!("p{id}").parse().unwrap(),
+        role: if id < cores { Role::Core } else { Role::Edge },
+        home: (id > 0).then_some(0),
+        max_disconnect: (id >= cores).then_some(Duration::from_secs(5400)),
+        retain: Some(Duration::from_secs(600)),
+        buffer_limit: Some(50_000_000),
+        when_full: Some("drop-oldest".parse().unwrap()),
+        max_item_bytes: Some(5000),
+        sync_time: Duration::ZERO,
+    };
+    Scenario {
+        title: String::new(),
+        description: String::new(),
+        seed: 1,
+        duration: Duration::ZERO,
+        settle: Duration::ZERO,
+        reference: None,
+        providers: (0..providers).map(provider).collect(),
+        links: Vec::new(),
+        producers: Vec::new(),
+        operators: Vec::new(),
+        circuits: Vec::new(),
+        faults: Vec::new(),
+        town: Town { pace: 1.0, hospitals: Vec::new(), ambulances: Vec::new() },
+    }
+}
+
+fn start(scenario: &Scenario) -> Processes {
+    Processes::start(scenario, 1, binary(), Arc::default()).unwrap()
+}
+
+fn offer(provider: usize, name: &str) -> Offer {
+    let predicates = [("crew".to_owned(), hourglass_hcdl::Value::Int(2))].into();
+    Offer { provider, name: name.parse().unwrap(), topic: name.parse().unwrap(), predicates }
+}
+
+fn reading_of(provider: usize, name: &str, body: &str) -> Circuit {
+    let hcdl = hourglass_hcdl::Circuit::parse(&circuit(r#"from="start""#, body), &HcdlLimits::default()).unwrap();
+    Circuit { provider, name: name.into(), hcdl, at: Duration::ZERO, position: Position::default() }
+}
+
+const VITALS: &str = r#"<producer topic="vitals" wait="true"><predicate crew="2"/></producer>"#;
+
+async fn until(stage: &impl Stage, what: &str, mut is_so: impl AsyncFnMut() -> bool) {
+    let deadline = stage.now() + Duration::from_secs(45);
+    while !is_so().await {
+        assert!(stage.now() < deadline, "gave up waiting for {what}");
+        stage.sleep_until(stage.now() + Duration::from_millis(25)).await;
+    }
+}
+
+async fn take<S: Stage>(stage: &S, circuit: &Circuit, reader: &mut S::Reader, count: usize) -> Vec<String> {
+    let mut payloads = Vec::new();
+    while payloads.len() < count {
+        for line in stage.read(circuit, reader).await.unwrap() {
+            if let Line::Item(item) = line {
+                payloads.push(item.data.to_string());
+            }
+        }
+    }
+    payloads
+}
+
+async fn change(stage: &impl Stage, changes: &[Change]) {
+    for change in changes {
+        stage.change(*change).await.unwrap();
+    }
+}
+
+async fn watchdog(stage: &impl Stage) {
+    stage.sleep_until(Duration::from_secs(90)).await;
+    panic!("the story did not end");
+}
+
+/// The process and the directory of one of the stage's nodes.
+fn traces_of(stage: &Processes, provider: usize) -> (Pid, PathBuf) {
+    let mut found = std::fs::read_dir("/proc").unwrap().flatten().filter_map(|process| {
+        let line = std::fs::read_to_string(process.path().join("cmdline")).ok()?;
+        let (before, _) = line.split_once(&format!("\0--api={}\0", stage.api(provider)))?;
+        let id = Pid::from_raw(process.file_name().to_str()?.parse().ok()?)?;
+        Some((id, Path::new(before.rsplit('\0').next()?).parent()?.to_owned()))
+    });
+    found.next().unwrap()
+}
+
+struct Links;
+
+impl Cast for Links {
+    fn parts(&self) -> usize {
+        2
+    }
+
+    async fn play(&self, part: usize, stage: &impl Stage) {
+        if part == 1 {
+            return watchdog(stage).await;
+        }
+        let (monitor, ward, readings) = (offer(AMBULANCE, "vitals"), reading_of(WEST, "ward", VITALS), noise(54, 1000));
+        let reader = &mut Default::default();
+        stage.announce(&monitor, false).await.unwrap();
+        stage.open(&ward).await.unwrap();
+        stage.begin();
+        let mut pass = async |range: std::ops::Range<usize>| {
+            let (start, readings) = (stage.now(), &readings[range.clone()]);
+            stage.post(&monitor, readings, range.start as u64).await.unwrap();
+            assert_eq!(take(stage, &ward, reader, readings.len()).await, readings);
+            stage.now() - start
+        };
+        pass(0..1).await;
+        assert!(pass(1..2).await >= LATENCY);
+        // Noise does not compress to less than half.
+        assert!(pass(2..52).await >= Duration::from_millis(25_000 * 8 * 1000 / BITS_PER_SECOND));
+        assert!(stage.carried()[&(AMBULANCE, EAST)] > 25_000);
+
+        let ways = [Way::From(AMBULANCE), Way::Between(WEST, EAST)];
+        change(stage, &ways.map(Change::Cut)).await;
+        stage.post(&monitor, &readings[52..], 52).await.unwrap();
+        for provider in [AMBULANCE, EAST, WEST] {
+            until(stage, "the cuts to show", async || !stage.status(provider).await.unwrap().is_connected).await;
+        }
+        assert!(stage.status(AMBULANCE).await.unwrap().backlog_items >= 2);
+        change(stage, &ways.map(Change::Heal)).await;
+        assert_eq!(take(stage, &ward, reader, 2).await, readings[52..]);
+
+        stage.acknowledge(&ward, reader).await.unwrap();
+        assert_eq!(stage.circuit_state(WEST).await.unwrap().0, 1);
+        stage.delete(&ward).await.unwrap();
+        assert_eq!(stage.read(&ward, reader).await.unwrap_err().kind, RefusalKind::NotFound);
+        stage.end(&monitor).await.unwrap();
+        until(stage, "the circuit to go", async || stage.circuit_state(EAST).await.unwrap() == (0, 0)).await;
+    }
+}
+
+#[test]
+fn links_delay_limit_and_are_cut_and_healed() {
+    let mut scenario = scenario(3, 2);
+    let down = Shape { latency: LATENCY, ..Shape::default() };
+    let up = Shape { capacity: Capacity::BitsPerSecond(BITS_PER_SECOND), ..down.clone() };
+    scenario.links.push(Link { provider: AMBULANCE, to: None, up, down, coverage: None });
+    let stage = start(&scenario);
+    let status = Client::new(&stage.api(AMBULANCE).to_string()).unwrap().status().unwrap();
+    assert_eq!((status.buffer.limit_bytes, status.buffer.when_full.as_str()), (50_000_000, "drop-oldest"));
+    assert_eq!(status.limits.unwrap().item_bytes, 5000);
+    stage.perform(&Links);
+    assert_eq!(stage.take_failures(), []);
+}
+
+/// Gives the number of items that it has had.
+#[derive(Clone)]
+struct Count;
+
+impl Service for Count {
+    type State = u64;
+
+    fn consume(&self, count: &mut u64, item: &Item, outputs: &mut Outputs) -> Result<(), ServiceError> {
+        *count += 1;
+        outputs.produce(Payload::json(count)?).to(&item.circuits);
+        Ok(())
+    }
+}
+
+/// The operator is on an edge, and both producer and consumer are on the founder.
+struct Disks;
+
+impl Cast for Disks {
+    fn parts(&self) -> usize {
+        4
+    }
+
+    async fn play(&self, part: usize, stage: &impl Stage) {
+        const EDGE: usize = 1;
+        let (monitor, counter) = (offer(EAST, "vitals"), offer(EDGE, "count"));
+        match part {
+            1 => return watchdog(stage).await,
+            2 => panic!("{}", stage.operate(&counter, Count).await),
+            3 => {
+                let silent = reading_of(EAST, "silent", r#"<producer topic="nothing" wait="true"/>"#);
+                stage.open(&silent).await.unwrap();
+                panic!("{:?}", stage.read(&silent, &mut Default::default()).await);
+            }
+            _ => {}
+        }
+        stage.announce(&monitor, false).await.unwrap();
+        let counted = |name| reading_of(EAST, name, &format!(r#"<operator topic="count">{VITALS}</operator>"#));
+        let (first, reader) = (counted("first"), &mut Default::default());
+        until(stage, "the operator", async || stage.open(&first).await.is_ok()).await;
+        let post = async |key| stage.post(&monitor, &noise(1, 1), key).await.unwrap();
+        post(1).await;
+        assert_eq!(take(stage, &first, reader, 1).await, ["1"]);
+
+        change(stage, &[Change::Kill(EDGE), Change::Stop(EDGE)]).await;
+        assert_eq!(stage.status(EDGE).await.unwrap_err().kind, RefusalKind::Away);
+        post(1).await;
+        post(2).await;
+        change(stage, &[Change::Start(EDGE)]).await;
+        assert_eq!(take(stage, &first, reader, 1).await, ["2"]);
+        stage.delete(&first).await.unwrap();
+
+        let later = reading_of(EDGE, "later", VITALS);
+        change(stage, &[Change::Backup(EDGE, 7)]).await;
+        stage.open(&later).await.unwrap();
+        change(stage, &[Change::Stop(EDGE), Change::Restore(EDGE, 7), Change::Start(EDGE)]).await;
+        assert_eq!(stage.delete(&later).await.unwrap_err().kind, RefusalKind::NotFound);
+        let second = counted("second");
+        until(stage, "the restored operator", async || stage.open(&second).await.is_ok()).await;
+        assert_eq!(take(stage, &second, &mut Default::default(), 2).await, ["3", "4"]);
+        stage.delete(&second).await.unwrap();
+
+        change(stage, &[Change::Kill(EDGE), Change::Wipe(EDGE, EAST), Change::Start(EDGE)]).await;
+        let third = counted("third");
+        until(stage, "the wiped operator", async || stage.open(&third).await.is_ok()).await;
+        assert_eq!(take(stage, &third, &mut Default::default(), 2).await, ["1", "2"]);
+    }
+}
+
+#[test]
+fn an_operator_outlasts_a_kill_a_restore_and_a_wipe_and_nothing_is_left_behind() {
+    let stage = start(&scenario(2, 1));
+    stage.perform(&Disks);
+    assert_eq!(stage.take_failures(), []);
+
+    let traces = [0, 1].map(|provider| traces_of(&stage, provider));
+    kill_process(traces[1].0, Signal::KILL).unwrap();
+    let failures = wait_for("the death to show", || stage.take_failures(), |failures| !failures.is_empty());
+    assert!(
+        matches!(&failures[..], [(1, why)] if why.contains("SIGKILL") && why.contains("p1 is ready")),
+        "{failures:?}"
+    );
+    assert_eq!(stage.take_failures(), []);
+
+    let are_there = |(id, directory): &(Pid, PathBuf)| [Path::new(&format!("/proc/{id}")).exists(), directory.exists()];
+    assert_eq!(are_there(&traces[0]), [true; 2]);
+    drop(stage);
+    assert_eq!(traces.each_ref().map(are_there), [[false; 2]; 2]);
+}
+
+/// Part 0 would sleep for ever, and part 1 does this.
+struct Upset<F>(F);
+
+impl<F: Fn() + Sync> Cast for Upset<F> {
+    fn parts(&self) -> usize {
+        2
+    }
+
+    async fn play(&self, part: usize, stage: &impl Stage) {
+        if part == 1 {
+            return self.0();
+        }
+        stage.sleep_until(Duration::MAX).await;
+        panic!("a sleep returned");
+    }
+}
+
+#[test]
+fn a_panic_or_an_interruption_ends_every_part() {
+    let (scenario, interrupted) = (scenario(1, 1), Arc::new(AtomicBool::new(false)));
+    let stage = Processes::start(&scenario, 1, binary(), interrupted.clone()).unwrap();
+    let panic = std::thread::scope(|scope| scope.spawn(|| stage.perform(&Upset(|| panic!("on purpose")))).join());
+    assert_eq!(panic.unwrap_err().downcast_ref(), Some(&"on purpose"));
+    stage.perform(&Upset(|| interrupted.store(true, SeqCst)));
+    assert_eq!(Processes::start(&scenario, 1, binary(), interrupted).err().unwrap(), "interrupted");
+}
+
+#[test]
+fn what_real_nodes_cannot_play_is_refused() {
+    assert_eq!(Processes::check(&scenario(32, 4)), Ok(()));
+    let mut scenario = scenario(65, 1);
+    for (line, kind) in [(9, FaultKind::PowerCut), (9, FaultKind::PowerCut), (5, FaultKind::Crash)] {
+        let (at, until) = Default::default();
+        scenario.faults.push(Fault { provider: 0, kind, at, until, position: Position { line, column: 1 } });
+    }
+    let faults = Processes::check(&scenario).unwrap_err().0;
+    assert_eq!(Vec::from_iter(faults.iter().map(|fault| fault.position.line)), [1, 9]);
+    assert!(faults[0].message.contains("allow 64") && faults[1].message.contains("`power-cut`"), "{faults:?}");
+
+    scenario.providers.truncate(2);
+    scenario.providers[1].buffer_limit = Some(0);
+    let refusal = Processes::start(&scenario, 1, binary(), Arc::default()).err().unwrap();
+    assert!(refusal.contains("cannot start p1") && refusal.contains("--buffer-limit"), "{refusal}");
+}

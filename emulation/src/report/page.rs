@@ -55,7 +55,10 @@ impl Report {
         if !self.problems.is_empty() {
             let problems = self.problems.iter().take(MOST_PROBLEMS);
             let items: String = problems.map(|problem| format!("<li>{}</li>\n", escaped(problem, SENTENCE))).collect();
-            html += &format!("<ul>{items}</ul>{}", left_out(MOST_PROBLEMS, self.problems.len(), "first problems"));
+            html += &format!(
+                "<ul>{items}</ul>{}",
+                left_out(MOST_PROBLEMS, self.problems.len(), "problems that come first")
+            );
         }
         html + "</div>\n"
     }
@@ -65,7 +68,8 @@ impl Report {
             let count = (column.of)(&self.ledger);
             tile(column.name, &number(count), column.meaning, column.is_wrong && count > 0)
         });
-        let mut html = format!("<h2>Ledger of readings</h2>\n{}<h2>From posting to reading</h2>\n", tiles(ledger));
+        let mut html =
+            format!("<h2>Ledger of readings</h2>\n{}<h2>Delay from posting to reading</h2>\n", tiles(ledger));
         html += &match self.delay {
             Some(delay) => {
                 note(&format!(

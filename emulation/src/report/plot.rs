@@ -78,9 +78,9 @@ impl<'a> Timeline<'a> {
     /// `label` is for those who cannot see it.
     pub(super) fn plot(&self, label: &str, height: usize, left: &Axis, right: Option<&Axis>) -> String {
         let (mut labels, mut drawing) = (String::new(), self.faults(height));
-        let y = |scale: &Scale, value: f64| ((1.0 - scale.share(value)) * height as f64).round();
+        let y = |scale: &Scale, value: f64| (1.0 - scale.share(value)) * height as f64;
         let grid: String =
-            left.scale.ticks.iter().map(|(at, _)| format!("M0 {}h{WIDTH}", y(&left.scale, *at))).collect();
+            left.scale.ticks.iter().map(|(at, _)| format!("M0 {:.0}h{WIDTH}", y(&left.scale, *at))).collect();
         drawing += &path("grid", &grid);
         let sides = [
             (right, r#"x="100%" dx="7""#, r#"x="100%" text-anchor="end""#),
@@ -91,7 +91,7 @@ impl<'a> Timeline<'a> {
             let log = if scale.is_log() { " (log scale)" } else { "" };
             labels += &format!(r#"<text {caption_place} y="-12">{caption}{log}</text>"#);
             for (at, name) in &scale.ticks {
-                labels += &format!(r#"<text {tick_place} y="{}">{name}</text>"#, y(scale, *at) + 4.0);
+                labels += &format!(r#"<text {tick_place} y="{:.0}">{name}</text>"#, y(scale, *at) + 4.0);
             }
             // The first matters most, so it goes on top.
             drawing.extend(lines.iter().rev().map(|line| self.line(line, |value| y(scale, value))));
@@ -112,7 +112,7 @@ impl<'a> Timeline<'a> {
             let runs = runs(states);
             for class in ["up", "cut", "off"] {
                 let bars = runs.iter().filter(|run| run.0 == class);
-                let bar = |&(_, from, to)| format!("M{} {}h{}", x(from), top + 19, (x(to) - x(from)).max(1.0));
+                let bar = |&(_, from, to)| format!("M{} {}h{}", x(from), top + 19, (x(to) - x(from)).max(2.0));
                 drawing += &path(class, &bars.map(bar).collect::<String>());
             }
         }
@@ -125,10 +125,12 @@ impl<'a> Timeline<'a> {
 
     fn frame(&self, label: &str, height: usize, drawing: &str, labels: &str) -> String {
         let (mut marks, mut times) = (format!("M0 {height}h{WIDTH}"), String::new());
-        for (at, name) in &self.scale.ticks {
+        for (index, (at, name)) in self.scale.ticks.iter().enumerate() {
             marks += &format!("M{} {height}v4", self.x(*at));
-            let percent = self.scale.share(*at) * 100.0;
-            times += &format!(r#"<text x="{percent:.2}%" y="{}" text-anchor="middle">{name}</text>"#, height + 18);
+            let (x, y) = (self.scale.share(*at) * 100.0, height + 18);
+            // A phone has no room for these.
+            let class = if index % 2 == 1 && self.scale.ticks.len() > 4 { r#" class="spare""# } else { "" };
+            times += &format!(r#"<text{class} x="{x:.2}%" y="{y}" text-anchor="middle">{name}</text>"#);
         }
         format!(
             "<svg class=\"plot\" role=\"img\" aria-label=\"{}\" width=\"100%\" height=\"{height}\" overflow=\"visible\">\
@@ -146,21 +148,26 @@ impl<'a> Timeline<'a> {
         let mut drawing = String::new();
         for shade in (1..=SHADES).filter(|shade| runs.iter().any(|run| run.0 == *shade)) {
             // A band is a level stroke as thick as the plot is high, which takes half the bytes of a rectangle.
-            let band = |&(_, from, to): &(usize, usize, usize)| {
-                format!("M{} {}h{}", from * unit, height / 2, (to - from) * unit)
-            };
-            let bands: String = runs.iter().filter(|run| run.0 == shade).map(band).collect();
+            let (mut bands, mut pen) = (format!("M0 {}", height / 2), 0);
+            for &(_, from, to) in runs.iter().filter(|run| run.0 == shade) {
+                bands += &format!("m{} 0h{}", (from - pen) * unit, (to - from) * unit);
+                pen = to;
+            }
             let opacity = 0.04 + 0.04 * shade as f64;
             drawing += &format!(r#"<path class="shade" stroke-width="{height}" opacity="{opacity:.2}" d="{bands}"/>"#);
         }
         // Ticks closer than this would merge anyway.
-        let ticks: BTreeSet<_> = self.instants.iter().map(|column| column / 2 * 2 * unit).collect();
+        let ticks: BTreeSet<_> = self.instants.iter().map(|column| column / 3 * 3 * unit + 2).collect();
         drawing + &path("instant", &ticks.iter().map(|x| format!("M{x} 0v-7")).collect::<String>())
     }
 
     fn line(&self, line: &Line, y: impl Fn(f64) -> f64) -> String {
+        // A count of edges holds until it changes. Its steps need no fractions, but a slope would wobble without them.
+        let is_stepped = line.class == "edges";
+        let round = |at: f64| if is_stepped { at.round() } else { (at * 10.0).round() / 10.0 };
+        let point = |time: f64, value: f64| (round(self.scale.share(time) * WIDTH as f64), round(y(value)));
         let samples = self.times.iter().zip(&line.values);
-        let points = samples.map(|(time, value)| value.filter(|v| v.is_finite()).map(|v| (self.x(*time), y(v))));
+        let points = samples.map(|(time, value)| value.filter(|v| v.is_finite()).map(|v| point(*time, v)));
         let (mut strokes, mut dots) = (String::new(), String::new());
         for stretch in thinned(points.collect()).split(Option::is_none) {
             let mut points = stretch.iter().flatten().peekable();
@@ -172,9 +179,8 @@ impl<'a> Timeline<'a> {
             strokes += &format!("M{x} {level}");
             while let Some(&(x, y)) = points.next() {
                 if y != level {
-                    // A count of edges holds until it changes.
-                    strokes += &if line.class == "edges" { format!("H{x}V{y}") } else { format!("L{x} {y}") };
-                } else if points.peek().is_none_or(|next| next.1 != level && line.class != "edges") {
+                    strokes += &if is_stepped { format!("H{x}V{y}") } else { format!("L{x} {y}") };
+                } else if points.peek().is_none_or(|next| next.1 != level && !is_stepped) {
                     strokes += &format!("H{x}");
                 }
                 level = y;

@@ -22,6 +22,7 @@ impl Scale {
         Scale::linear(most, 1.0, |value| match value {
             1e9.. => format!("{}G", decimal(value / 1e9)),
             1e6.. => format!("{}M", decimal(value / 1e6)),
+            1e3.. if most > 50_000.0 => format!("{}k", decimal(value / 1e3)),
             _ => number(value as u64),
         })
     }
@@ -56,7 +57,7 @@ impl Scale {
         Scale { low, high, is_log: true, ticks: ticks.collect() }
     }
 
-    /// From zero to exactly `end` seconds, with few enough ticks for a phone.
+    /// From zero to exactly `end` seconds, with seven ticks at most.
     pub(super) fn time(end: f64) -> Scale {
         let end = if end > 0.0 { end.max(0.1) } else { 1.0 };
         let (unit, name) = match end {

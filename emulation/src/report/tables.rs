@@ -25,11 +25,10 @@ impl Report {
     }
 
     pub(super) fn fault_table(&self) -> String {
-        let mut shown = worst(&self.faults, MOST_ROWS, FaultReport::slowness);
-        if self.faults.len() <= MOST_ROWS {
-            shown = worst(&self.faults, MOST_ROWS, FaultReport::never_recovered);
-        }
-        let rows = shown.into_iter().map(|fault| {
+        // Where all fit, they keep the order of time.
+        let is_cut_short = self.faults.len() > MOST_ROWS;
+        let trouble = |fault: &FaultReport| (fault.never_recovered(), is_cut_short.then(|| fault.slowness()));
+        let rows = worst(&self.faults, MOST_ROWS, trouble).into_iter().map(|fault| {
             let detail = if fault.detail.is_empty() { String::new() } else { format!(" ({})", fault.detail) };
             let cells = vec![
                 fault.provider.clone(),

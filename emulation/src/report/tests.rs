@@ -94,9 +94,9 @@ fn path<'a>(svg: &'a str, class: &str) -> &'a str {
 fn the_figure_draws_the_backlog_the_edges_and_the_outage_where_they_were() {
     // It is 800 wide for 300 s, and 240 high for 1,000 items.
     let figure = run(1, 7).figure();
-    assert_eq!(path(&figure, "line total"), "M0 240H133L267 120L400 0L533 240H800");
+    assert_eq!(path(&figure, "line total"), "M0 240H133.3L266.7 120L400 0L533.3 240H800");
     assert_eq!(path(&figure, "line edges"), "M0 18H133V240H533V18H800");
-    assert_eq!(path(&figure, "shade"), "M134 120h266");
+    assert_eq!(path(&figure, "shade"), "M0 120m134 0h266");
     assert!(figure.contains(">1,000</text>") && figure.contains(">300 s</text>"));
 }
 
@@ -109,14 +109,14 @@ fn the_page_plots_strips_rates_and_delays() {
     // 2,000 bytes in each 50 s.
     let links = between(&html, "id=\"links\"", "</section>");
     assert!(links.contains(">40 B</text>"));
-    assert_eq!(path(links, "line c0"), "M133 220H400L533 0H800");
+    assert_eq!(path(links, "line c0"), "M133.3 220H400L533.3 0H800");
     assert!(!html.contains("log scale"));
 
     report.series.delay_max_ms = vec![None, Some(100.0), None, Some(10.0), Some(10_000.0), None, None];
     let html = report.html();
     let delay = between(&html, "id=\"delay\"", "</section>");
     assert!(delay.contains("log scale"));
-    assert_eq!((path(delay, "line c1 dots"), path(delay, "line c1")), ("M133 147h0", "M400 220L533 0"));
+    assert_eq!((path(delay, "line c1 dots"), path(delay, "line c1")), ("M133.3 146.7h0", "M400 220L533.3 0"));
 }
 
 #[test]
@@ -216,6 +216,18 @@ fn a_city_stays_small_and_shows_what_is_out_of_balance_first() {
         }
         assert!(html.contains("Left out: 2,475; report.json has them all"));
     }
+}
+
+#[test]
+fn the_figure_stays_small_when_everything_changes_at_every_sample() {
+    let mut report = run(2, 400);
+    for at in (0..400).step_by(2) {
+        let time = at as f64 * 0.75;
+        report.faults.extend([fault("a", "cut", time, time + 0.75, 1.0), fault("a", "crash", time, time, 1.0)]);
+        report.series.providers[0].backlog[at] = Some(2123);
+        report.series.providers[1].connected[at] ^= true;
+    }
+    assert!(report.figure().len() < 15_000, "{} bytes", report.figure().len());
 }
 
 #[test]

@@ -59,6 +59,19 @@ fn a_file_with_a_bad_last_line_is_refused_before_anything_is_announced() {
 }
 
 #[test]
+fn a_table_is_read_alike_from_a_file_with_or_without_a_header_and_over_http() {
+    let node = Provider::found("solo");
+    let said = stderr_of(publish(&node, "007,21.5\n", &["--format", "csv"]), 2);
+    assert!(said.contains("line 1") && said.contains("--columns"), "{said}");
+    stdout_of(publish(&node, "007,21.5\n", &["--columns", "id,temp"]));
+    stdout_of(publish(&node, "id;temp\r\n007;21,5\r\n", &[]));
+    node.post_items("t", "text/csv; charset=windows-1252", b"id,temp\n007,21.5", None).unwrap();
+    stderr_of(publish(&node, "id,temp\n1,2\n3\n", &[]), 2);
+    let all = stdout_of(node.run(&["subscribe", "t", "--from", "start", "--until", "now"]));
+    assert_eq!(all, "{\"id\":\"007\",\"temp\":21.5}\n".repeat(3));
+}
+
+#[test]
 fn predicates_are_typed_and_choose_producers_while_where_chooses_items() {
     let node = Provider::found("solo");
     stdout_of(publish(&node, "{\"n\":1}\n{\"n\":2.50}\n", &["--name", "a/b", "-p", "zip=007", "-p", "crew=2"]));

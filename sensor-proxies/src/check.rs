@@ -84,7 +84,7 @@ pub(crate) fn stray_end_tag(start: &[u8]) -> Option<Flaw> {
     error.filter(XmlError::is_stray_end).map(Flaw::from)
 }
 
-fn read_time(field: &str, value: Option<&str>) -> Result<Option<Timestamp>, Flaw> {
+pub(crate) fn read_time(field: &str, value: Option<&str>) -> Result<Option<Timestamp>, Flaw> {
     let value = value.ok_or_else(|| Cause::NoTime(excerpt(field)))?;
     Ok(Some(value.parse().map_err(|error| Cause::BadTime(excerpt(field), error))?))
 }

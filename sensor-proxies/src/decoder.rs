@@ -1,11 +1,12 @@
 //! Turns a stream of bytes into readings.
 //!
-//! The readings and the error are the same however the stream is cut into chunks, and no more than one item is held.
+//! The readings and the error are the same however the stream is cut into chunks, and no more than one item is held,
+//! but for the first rows of a table.
 
 use hourglass_hcdl::{PayloadKind, Timestamp, excerpt};
 
 use crate::error::Cause;
-use crate::split::{JsonValues, Lines, Sink, Split, Whole, XmlElements};
+use crate::split::{JsonValues, Lines, Sink, Split, Table, Whole, XmlElements};
 use crate::transcode::Transcoder;
 use crate::{DecodeError, Format};
 
@@ -21,7 +22,7 @@ pub struct Decoder {
 /// Where an item's time is, and how much of an item is taken.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct DecodeOptions {
-    /// In JSON a key, or else a path such as `a.b`; in XML an attribute or child of the item's element.
+    /// In JSON a key, or else a path such as `a.b`; in a table a column; in XML an attribute or child of the item's element.
     pub time_field: Option<String>,
     pub max_item_bytes: usize,
     /// How many objects, arrays or elements may be inside one another, the outermost included.
@@ -46,6 +47,7 @@ impl Decoder {
             Format::JsonLines => Box::new(Lines::new(PayloadKind::Json)),
             Format::Lines => Box::new(Lines::new(PayloadKind::Text)),
             Format::Json => Box::<JsonValues>::default(),
+            Format::Csv => Box::<Table>::default(),
             Format::Xml => Box::<XmlElements>::default(),
             Format::Bytes => Box::<Whole>::default(),
         };
@@ -54,6 +56,11 @@ impl Decoder {
             _ => Ok(()),
         };
         Self { options, transcoder: (format != Format::Bytes).then(Transcoder::default), split, state }
+    }
+
+    /// For a table with no header. A first row that repeats the names is skipped.
+    pub fn with_columns(columns: &[String], options: DecodeOptions) -> Self {
+        Self { split: Box::new(Table::with_columns(columns)), ..Self::new(Format::Csv, options) }
     }
 
     /// Emits each item that this chunk completes, up to the first fault.

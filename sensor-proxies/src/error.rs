@@ -4,6 +4,8 @@ use std::fmt;
 
 use hourglass_hcdl::{Position, TimeError, XmlError, format_size};
 
+use crate::split::TableFault;
+
 /// Input that is not what its format says, or is over a limit.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct DecodeError {
@@ -25,12 +27,14 @@ pub(crate) enum Cause {
     Json(String),
     #[error("invalid XML: {0}")]
     Xml(String),
+    #[error(transparent)]
+    Table(#[from] TableFault),
     #[error("the item has no time field `{0}`; add it, or name another field")]
     NoTime(String),
     #[error("the time field `{0}` is unreadable: {1}")]
     BadTime(String, TimeError),
     #[error(
-        "the time field `{0}` cannot be read, since plain text and bytes have no fields; send JSON or XML, or name no time field"
+        "the time field `{0}` cannot be read, since plain text and bytes have no fields; send JSON, CSV or XML, or name no time field"
     )]
     NoFields(String),
 }

@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use hourglass_hcdl::{Utf16, excerpt};
 
+use crate::split::Table;
 use crate::{DecodeOptions, json_syntax};
 
 /// More than this much of a file would not change a guess.
@@ -18,6 +19,8 @@ pub enum Format {
     JsonLines,
     /// JSON values one after another. Each member of a top-level array is an item.
     Json,
+    /// A table with any usual separator. Each row is an item: a JSON object.
+    Csv,
     /// Each top-level element is an item.
     Xml,
     /// Each line that is not empty is an item of text.
@@ -29,11 +32,11 @@ pub enum Format {
 /// A format that is unknown, or that this version cannot read.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum FormatError {
-    #[error("`{0}` is not a format; write `jsonl`, `json`, `xml` or `lines`")]
+    #[error("`{0}` is not a format; write `jsonl`, `json`, `csv`, `xml` or `lines`")]
     UnknownName(String),
     #[error(
-        "the Content-Type `{0}` is not supported; send application/x-ndjson, application/json, application/xml, \
-         text/plain or application/octet-stream"
+        "the Content-Type `{0}` is not supported; send application/x-ndjson, application/json, text/csv, \
+         application/xml, text/plain or application/octet-stream"
     )]
     UnknownContentType(String),
     #[error("the charset `{0}` is not supported; send UTF-8")]
@@ -61,10 +64,7 @@ impl Format {
             "application/json" | "text/json" => Self::Json,
             "application/xml" | "text/xml" => Self::Xml,
             "text/plain" => Self::Lines,
-            "text/csv" | "application/csv" | "text/tab-separated-values" => {
-                let mend = "send application/x-ndjson, or text/plain to publish each row as text";
-                return Err(FormatError::Unsupported { format: "CSV (text/csv)", mend });
-            }
+            "text/csv" | "application/csv" | "text/tab-separated-values" => Self::Csv,
             _ if essence.starts_with("application/senml") || essence.starts_with("application/sensml") => {
                 let mend = "send application/json to publish the records as they are";
                 return Err(FormatError::Unsupported { format: "SenML (application/senml+json)", mend });
@@ -76,6 +76,7 @@ impl Format {
         let charset = parts.filter_map(|part| part.split_once('=')).find(|(name, _)| name.trim() == "charset");
         match charset.map(|(_, charset)| charset.trim().trim_matches('"')) {
             None | Some("utf-8" | "utf8" | "utf-16" | "utf-16le" | "utf-16be" | "us-ascii" | "ascii") => Ok(format),
+            Some("windows-1252" | "cp1252" | "iso-8859-1" | "latin1") if format == Self::Csv => Ok(format),
             Some(other) => Err(FormatError::Charset(excerpt(other))),
         }
     }
@@ -85,6 +86,7 @@ impl Format {
         match self {
             Self::JsonLines => "application/x-ndjson",
             Self::Json => "application/json",
+            Self::Csv => "text/csv",
             Self::Xml => "application/xml",
             Self::Lines => "text/plain",
             Self::Bytes => "application/octet-stream",
@@ -105,14 +107,12 @@ impl FromStr for Format {
     type Err = FormatError;
 
     fn from_str(name: &str) -> Result<Self, FormatError> {
-        let table = "convert it to JSON Lines, or use `--format lines` to publish each row as text";
         match name.trim().to_ascii_lowercase().as_str() {
             "jsonl" | "ndjson" => Ok(Self::JsonLines),
             "json" => Ok(Self::Json),
             "xml" => Ok(Self::Xml),
             "lines" | "txt" => Ok(Self::Lines),
-            "csv" => Err(FormatError::Unsupported { format: "CSV (csv)", mend: table }),
-            "tsv" => Err(FormatError::Unsupported { format: "TSV (tsv)", mend: table }),
+            "csv" | "tsv" => Ok(Self::Csv),
             "senml" => Err(FormatError::Unsupported {
                 format: "SenML (senml)",
                 mend: "use `--format json` to publish the records as they are",
@@ -127,6 +127,7 @@ impl fmt::Display for Format {
         f.pad(match self {
             Self::JsonLines => "jsonl",
             Self::Json => "json",
+            Self::Csv => "csv",
             Self::Xml => "xml",
             Self::Lines => "lines",
             Self::Bytes => "bytes",
@@ -160,6 +161,7 @@ fn by_content(sample: &str) -> Format {
         // Lines of a log often start with a bracket too.
         Some('[') if check(first).err().is_none_or(|flaw| flaw.offset == Some(first.len())) => Format::Json,
         Some('<') if after_first.starts_with(|c: char| c.is_alphabetic() || "?!_".contains(c)) => Format::Xml,
+        _ if !is_mostly_objects(text) && Table::is_start_of_one(text) => Format::Csv,
         _ if whole_lines.split(['\n', '\r']).all(|line| line.trim().is_empty() || check(line).is_ok()) => {
             Format::JsonLines
         }

@@ -1,7 +1,7 @@
 //! Bytes in, readings out. Every case is also fed in small chunks, which must change nothing.
 
 use fastrand::Rng;
-use hourglass_sensor_proxies::Format::{Bytes, Json, JsonLines, Lines, Xml};
+use hourglass_sensor_proxies::Format::{Bytes, Csv, Json, JsonLines, Lines, Xml};
 use hourglass_sensor_proxies::*;
 
 /// A `LINE:PAYLOAD[@TIME]` for each reading, and then the error if there is one.
@@ -218,20 +218,17 @@ fn json_is_valid_exactly_when_serde_json_says_so() {
 
 #[test]
 fn a_format_is_told_by_content_type_extension_or_content() {
-    for format in [JsonLines, Json, Xml, Lines, Bytes] {
+    for format in [JsonLines, Json, Csv, Xml, Lines, Bytes] {
         let header = format!("{} ; Charset=\"UTF-8\"", format.content_type().to_uppercase());
         assert_eq!(Format::from_content_type(&header), Ok(format));
     }
-    for (header, wanted) in [
-        ("text/csv", "CSV"),
-        ("application/senml+json", "SenML"),
-        ("text/plain;charset=latin1", "latin1"),
-        ("a/b", "a/b"),
-    ] {
+    for (header, wanted) in
+        [("application/senml+json", "SenML"), ("text/plain;charset=latin1", "latin1"), ("a/b", "a/b")]
+    {
         assert!(Format::from_content_type(header).unwrap_err().to_string().contains(wanted), "{header}");
     }
     assert_eq!(Format::guess(Some("a.b/C.XML"), b"{}"), Ok(Xml));
-    assert!(Format::guess(Some("a.csv"), b"").unwrap_err().to_string().contains("--format lines"));
+    assert_eq!(Format::guess(Some("a.tsv"), b""), Ok(Csv));
     for (start, format) in [
         ("\u{feff}{\"a\":1}\n{\"a", JsonLines),
         ("{\n \"a\"", Json),

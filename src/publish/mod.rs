@@ -19,6 +19,7 @@ use crate::failure::Failure;
 pub(crate) const EXAMPLES: &str = "\
 Examples:
   hourglass publish vitals readings.jsonl --name oximeter -p company=HMSAmbulance --time-field taken
+  hourglass publish tags walk.csv --columns time,antenna,rssi
   tail -F sensor.log | hourglass publish logs --format lines
 
 A file is checked whole before any of it is sent. A pipe is sent as it arrives.
@@ -38,8 +39,11 @@ pub(crate) struct PublishArgs {
     #[arg(short = 'p', long = "predicate", value_name = "KEY=VALUE", value_parser = key_value)]
     predicates: Vec<(String, String)>,
     /// How the input is cut into items [default: by the file's extension, or else by how it starts]
-    #[arg(long, value_name = "jsonl|json|xml|lines")]
+    #[arg(long, value_name = "jsonl|json|csv|xml|lines")]
     format: Option<Format>,
+    /// The names of the columns of a table that has no header
+    #[arg(long, value_name = "A,B,..", value_delimiter = ',')]
+    columns: Vec<String>,
     /// The field with each item's event time, in RFC 3339 or Unix time [default: the time of acceptance]
     #[arg(long, value_name = "F")]
     time_field: Option<String>,
@@ -47,15 +51,19 @@ pub(crate) struct PublishArgs {
     #[arg(long, value_name = "PROVIDER", value_delimiter = ',')]
     allow: Vec<ProviderName>,
     #[arg(long, hide = true)]
-    columns: Option<String>,
-    #[arg(long, hide = true)]
     follow: bool,
 }
 
 pub(crate) fn run(client: &Client, args: PublishArgs) -> Result<(), Failure> {
-    if args.columns.is_some() {
-        return Err(Failure::bad_input("--columns is for CSV, which is not supported in this version"));
-    }
+    let format = match (args.format, args.columns.is_empty()) {
+        (format, true) => format,
+        (None | Some(Format::Csv), false) => Some(Format::Csv),
+        (Some(other), false) => {
+            return Err(Failure::bad_input(format!(
+                "--columns is for a table; leave it out, or drop `--format {other}`"
+            )));
+        }
+    };
     if args.follow {
         return Err(Failure::bad_input("--follow is not supported in this version; pipe `tail -F FILE` into publish"));
     }
@@ -71,7 +79,7 @@ pub(crate) fn run(client: &Client, args: PublishArgs) -> Result<(), Failure> {
 
     let name = args.name.as_ref().map_or(args.topic.as_str(), ServiceName::as_str);
     let mut producer = Producer::new(client, name, announcement)?;
-    match (Source { input, format: args.format, options }).send_to(&mut producer) {
+    match (Source { input, format, columns: args.columns, options }).send_to(&mut producer) {
         Ok(()) => producer.end(),
         Err(failure) => Err(producer.account_for(failure)),
     }

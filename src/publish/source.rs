@@ -28,6 +28,8 @@ pub(super) struct Source {
     pub input: Input,
     /// As the user gave it.
     pub format: Option<Format>,
+    /// Empty unless the input is a table with no header.
+    pub columns: Vec<String>,
     pub options: DecodeOptions,
 }
 
@@ -162,10 +164,13 @@ impl<'a> Decoding<'a> {
     }
 
     fn start(&mut self) -> Result<(Format, Decoder), Failure> {
-        let Source { input, format, options } = self.source;
+        let Source { input, format, columns, options } = self.source;
         let format = format.map_or_else(|| Format::guess(Some(&input.name), &self.head), Ok);
         let format = format.map_err(|error| input.refusal(error))?;
-        let mut decoder = Decoder::new(format, options.clone());
+        let mut decoder = match columns.is_empty() {
+            true => Decoder::new(format, options.clone()),
+            false => Decoder::with_columns(columns, options.clone()),
+        };
         let fed = decoder.feed(&self.head, &mut |reading| self.batch.push(reading));
         fed.map_err(|error| refusal(self.source, format, error))?;
         Ok((format, decoder))

@@ -2,6 +2,7 @@
 
 mod json;
 mod lines;
+mod table;
 mod xml;
 
 use hourglass_hcdl::PayloadKind;
@@ -10,6 +11,7 @@ use crate::error::{Cause, Flaw, Place};
 use crate::{DecodeError, DecodeOptions, Reading, check};
 pub(crate) use json::JsonValues;
 pub(crate) use lines::Lines;
+pub(crate) use table::{Fault as TableFault, Table};
 pub(crate) use xml::XmlElements;
 
 pub(crate) trait Split: Send + Sync {

@@ -1,0 +1,282 @@
+//! Finds the separator and the header from a table's first records.
+//!
+//! It decides record by record and as early as it can, so that chunks make no difference and a live table flows from its
+//! first row. A *value* is a cell that no one would give a column as its name: a number, a date or a time.
+
+use super::Fault;
+use super::cells::{Cell, DELIMITERS, Separator, width};
+use super::numbers::{Number, is_null};
+use crate::DecodeError;
+
+/// Room for the details that a logger writes above its table.
+const MAX_RECORDS: usize = 100;
+/// This many records of one width are a table, even if they hold no value.
+const STEADY_RECORDS: usize = 8;
+const COMMA: Separator = Separator::Byte(b',');
+
+#[derive(Default)]
+pub(super) struct Head {
+    /// The names that the user gave.
+    pub(super) columns: Option<Vec<String>>,
+    /// By Excel's `sep=` line.
+    pub(super) declared: Option<Separator>,
+    pub(super) records: Vec<Record>,
+    bytes: usize,
+}
+
+pub(super) struct Record {
+    pub(super) text: String,
+    pub(super) line: u64,
+    /// By each separator that may be the table's.
+    shapes: Vec<(Separator, Shape)>,
+}
+
+/// Counts of a record's cells.
+#[derive(Default, Clone, Copy)]
+struct Shape {
+    all: usize,
+    /// Without the empty ones at the end.
+    width: usize,
+    filled: usize,
+    values: usize,
+    nulls: usize,
+}
+
+/// How to read the table.
+pub(super) struct Layout {
+    pub(super) separator: Separator,
+    pub(super) names: Vec<String>,
+    pub(super) header: Option<String>,
+    /// Among the records.
+    pub(super) first_row: usize,
+}
+
+/// A separator, and the record with which the table starts.
+type Start = (Separator, usize);
+
+impl Head {
+    /// Gives the layout once it is known.
+    pub(super) fn take(&mut self, text: &str, line: u64, max_bytes: usize) -> Result<Option<Layout>, DecodeError> {
+        if let (1, [b's' | b'S', b'e' | b'E', b'p' | b'P', b'=', byte @ ..=b'~', rest @ ..]) =
+            (line, text.trim_matches('"').as_bytes())
+            && rest.iter().all(|more| more == byte)
+            && *byte != b'"'
+        {
+            self.declared = Some(Separator::Byte(*byte));
+            return Ok(None);
+        }
+        let shapes: Vec<_> = self.separators().map(|separator| (separator, Shape::of(text, separator))).collect();
+        if shapes.iter().any(|(_, shape)| shape.all > 0 && shape.filled == 0) {
+            return Ok(None);
+        }
+        self.bytes += text.len();
+        self.records.push(Record { text: text.into(), line, shapes });
+        match self.start_by_value() {
+            Some(start) => self.layout(start).map(Some),
+            None if self.bytes > max_bytes || self.has_seen_enough() => self.settle(),
+            None => Ok(None),
+        }
+    }
+
+    /// Makes do with the records that there are.
+    pub(super) fn settle(&self) -> Result<Option<Layout>, DecodeError> {
+        let Some(last) = self.records.len().checked_sub(1) else { return Ok(None) };
+        let first = self.records.iter().position(|record| !record.is_comment()).unwrap_or(0);
+        let delimiters = || self.separators().filter(|separator| *separator != Separator::Spaces);
+        let by_widest_row = delimiters().find_map(|separator| {
+            let rows = (first..=last).map(|row| (row, self.records[row].shape(separator)));
+            let (widest, _) = rows.filter(|(_, shape)| shape.values > 0).max_by_key(|(_, shape)| shape.width)?;
+            self.start_of(widest, separator)
+        });
+        let by_first_pair =
+            || (first..=last).find_map(|row| delimiters().find_map(|separator| self.start_of(row, separator)));
+        let by_spaces = || {
+            let start = self.start_of(last, Separator::Spaces)?;
+            let shapes = || self.records[start.1..].iter().map(|record| record.shape(Separator::Spaces));
+            (self.columns.is_some() || shapes().any(|shape| shape.values > 0)).then_some(start)
+        };
+        let by_first = || {
+            let record = &self.records[first];
+            let is_wide = |separator: &Separator| record.shape(*separator).all > 1;
+            let spaces = || Some(Separator::Spaces).filter(|spaces| is_wide(spaces) && record.shape(*spaces).is_data());
+            (delimiters().find(is_wide).or_else(spaces).or(self.declared).unwrap_or(COMMA), first)
+        };
+        self.layout(by_widest_row.or_else(by_first_pair).or_else(by_spaces).unwrap_or_else(by_first)).map(Some)
+    }
+
+    /// Whether the layout is so plain that text of an unknown format may be taken for a table.
+    pub(super) fn is_plain(&self, layout: &Layout) -> bool {
+        let row = self.records.get(layout.first_row).map(|row| row.shape(layout.separator)).unwrap_or_default();
+        let has_values = if layout.separator == Separator::Spaces { row.values == row.all } else { row.values > 0 };
+        let title = self.records.iter().take(layout.first_row - 1).filter(|record| !record.is_comment());
+        self.declared.is_some() || (row.fits(layout.names.len()) && has_values && title.count() <= 1)
+    }
+
+    /// The start of the table, if the last record is plainly a row of it.
+    fn start_by_value(&self) -> Option<Start> {
+        let (last, above) = self.records.split_last().filter(|(last, _)| !last.is_comment())?;
+        let of_many = self.separators().find_map(|separator| {
+            let shape = last.shape(separator);
+            // Any two sentences may have as many words, and a spreadsheet pads a title to the width of its table.
+            let is_plain = if separator == Separator::Spaces { shape.is_data() } else { shape.values > 0 };
+            let is_padded = |(_, start): &Start| self.records[*start].shape(separator).is_padded();
+            self.start_of(above.len(), separator)
+                .filter(|start| is_plain && (self.columns.is_some() || !is_padded(start)))
+        });
+        let of_one = || {
+            let is_lone = |record: &Record| DELIMITERS.iter().all(|separator| record.shape(*separator).all < 2);
+            let start = match &self.columns {
+                Some(columns) => {
+                    self.records.iter().position(|record| !record.is_comment()).filter(|_| columns.len() == 1)
+                }
+                None => above.len().checked_sub(1).filter(|_| above.iter().all(is_lone)),
+            };
+            Number::parse(last.text.trim_ascii()).and(Some((self.declared.unwrap_or(COMMA), start?)))
+        };
+        of_many.or_else(of_one)
+    }
+
+    fn separators(&self) -> impl Iterator<Item = Separator> + use<> {
+        let all = DELIMITERS.into_iter().chain([Separator::Spaces]);
+        let declared = self.declared;
+        declared.into_iter().chain(all.filter(move |_| declared.is_none()))
+    }
+
+    /// Where a table of several columns starts, if this record is a row of it.
+    fn start_of(&self, row: usize, separator: Separator) -> Option<Start> {
+        let shape = self.records[row].shape(separator);
+        let start = match &self.columns {
+            Some(columns) if shape.fits(columns.len()) => {
+                let is_row = |record: &Record| !record.is_comment() && record.shape(separator).fits(columns.len());
+                self.records.iter().position(is_row)
+            }
+            Some(_) => None,
+            None => {
+                let is_header = |at: &usize| {
+                    let header = self.records[*at].shape(self.records[*at].header_separator(separator));
+                    header.values == 0 && !header.is_sparse() && shape.fits(header.width)
+                };
+                let plain = (0..row).filter(|at| !self.records[*at].is_comment()).find(is_header);
+                plain.or(row.checked_sub(1).filter(is_header))
+            }
+        };
+        Some((separator, start?))
+    }
+
+    fn has_seen_enough(&self) -> bool {
+        let end_with = |count: usize, is_row: fn(Separator, Shape) -> bool| {
+            let Some(last) = self.records.len().checked_sub(count).map(|from| &self.records[from..]) else {
+                return false;
+            };
+            self.separators().any(|separator| {
+                let all = last[0].shape(separator).all;
+                let is_alike = |shape: Shape| all > 1 && shape.all == all && is_row(separator, shape);
+                last.iter().all(|record| !record.is_comment() && is_alike(record.shape(separator)))
+            })
+        };
+        self.records.len() >= MAX_RECORDS
+            || end_with(2, |_, shape| shape.is_data())
+            || end_with(STEADY_RECORDS, |separator, shape| separator != Separator::Spaces && !shape.is_padded())
+    }
+
+    fn layout(&self, (separator, start): Start) -> Result<Layout, DecodeError> {
+        let first = &self.records[start];
+        let cut_by = if self.columns.is_some() { separator } else { first.header_separator(separator) };
+        let (text, mut cells) = (uncommented(&first.text), Vec::new());
+        cut_by.cut(text, &mut cells).map_err(|fault| fault.on_line(first.line))?;
+        let found: Vec<_> = cells[..width(&cells)].iter().map(|cell| cell.name(text)).collect();
+        let is_header = self.columns.as_ref().is_none_or(|columns| {
+            columns.len() == found.len() && columns.iter().zip(&found).all(|(a, b)| a.eq_ignore_ascii_case(b))
+        });
+        let shape = first.shape(cut_by);
+        if self.columns.is_none() && (shape.values > 0 || shape.nulls == shape.filled) {
+            return Err(Fault::NoHeader.on_line(first.line));
+        }
+        let names = self.columns.clone().unwrap_or(found);
+        let first_row = start + usize::from(is_header);
+        self.check_title(separator, start, names.len())?;
+        self.check_first_row(separator, first_row, is_header)?;
+        Ok(Layout { separator, names, header: is_header.then(|| first.text.clone()), first_row })
+    }
+
+    /// What is above the table is dropped, so it must not look like a part of it.
+    fn check_title(&self, separator: Separator, start: usize, columns: usize) -> Result<(), DecodeError> {
+        let is_row =
+            |shape: Shape| shape.is_data() || (separator != Separator::Spaces && shape.filled >= columns.max(2));
+        match self.records[..start].iter().find(|record| !record.is_comment() && is_row(record.shape(separator))) {
+            Some(record) => Err(Fault::Title(self.records[start].line).on_line(record.line)),
+            None => Ok(()),
+        }
+    }
+
+    /// Words above a row that is mostly values are units or names, or else a reading that failed.
+    fn check_first_row(&self, separator: Separator, row: usize, has_header: bool) -> Result<(), DecodeError> {
+        let [first, next, ..] = &self.records[row..] else { return Ok(()) };
+        let (words, below) = (first.shape(separator), next.shape(separator));
+        if words.values + words.nulls > 0 || !below.is_data() || words.all != below.all {
+            return Ok(());
+        }
+        Err(if has_header { Fault::SecondHeader } else { Fault::OtherHeader }.on_line(first.line))
+    }
+}
+
+impl Record {
+    fn shape(&self, separator: Separator) -> Shape {
+        self.shapes.iter().find(|(by, _)| *by == separator).map(|(_, shape)| *shape).unwrap_or_default()
+    }
+
+    fn is_comment(&self) -> bool {
+        uncommented(&self.text).len() < self.text.len() || self.text.starts_with("```")
+    }
+
+    /// A header is often typed with spaces above rows that a program wrote with tabs.
+    fn header_separator(&self, of_rows: Separator) -> Separator {
+        let is_typed = of_rows == Separator::Byte(b'\t') && self.shape(of_rows).all == 1;
+        if is_typed && self.shape(Separator::Spaces).all > 1 { Separator::Spaces } else { of_rows }
+    }
+}
+
+impl Shape {
+    /// Has no cells if the quotes rule this separator out.
+    fn of(text: &str, separator: Separator) -> Self {
+        let (text, mut cells) = (uncommented(text), Vec::new());
+        if separator.cut(text, &mut cells).is_err() {
+            return Self::default();
+        }
+        let filled = || cells.iter().filter(|cell| !cell.is_empty()).map(|cell: &Cell| cell.text(text).trim_ascii());
+        Self {
+            all: cells.len(),
+            width: width(&cells),
+            filled: filled().count(),
+            values: filled().filter(|text| is_value(text)).count(),
+            nulls: filled().filter(|text| is_null(text)).count(),
+        }
+    }
+
+    fn fits(self, columns: usize) -> bool {
+        columns > 1 && (self.width..=self.all).contains(&columns)
+    }
+
+    fn is_data(self) -> bool {
+        self.values > 0 && 2 * (self.values + self.nulls) > self.filled
+    }
+
+    fn is_padded(self) -> bool {
+        self.all > self.width + 1
+    }
+
+    /// As a title is, or the names of groups of columns.
+    fn is_sparse(self) -> bool {
+        self.values == 0 && (self.width < 2 || 2 * self.filled < self.width)
+    }
+}
+
+/// A header may be written as a comment.
+fn uncommented(text: &str) -> &str {
+    text.strip_prefix("# ").unwrap_or(text)
+}
+
+fn is_value(text: &str) -> bool {
+    let is_time = || text.bytes().all(|byte| byte.is_ascii_digit() || b"-+/:. TZ".contains(&byte));
+    Number::parse(text).is_some() || (text.starts_with(|first: char| first.is_ascii_digit()) && is_time())
+}

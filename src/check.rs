@@ -1,46 +1,87 @@
 //! `hourglass check`: finds the faults in a file without a node.
 
+use std::fs::{self, File};
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use hourglass_hcdl::{Circuit, HcdlLimits};
+use hourglass_emulation::scenario::{MAX_FILE_BYTES, MAX_SCENARIO_BYTES, Scenario};
+use hourglass_hcdl::{Circuit, Faults, HcdlLimits, format_size};
 
 use crate::arguments::Input;
 use crate::failure::Failure;
 use crate::terminal::{counted, print, printable};
 
+/// As `hourglass node --config` takes.
+const MAX_CONFIG_BYTES: usize = 1 << 20;
+
 #[derive(Args, Debug)]
 pub(crate) struct CheckArgs {
-    /// A circuit in HCDL, or a node's config in TOML; `-` is stdin
+    /// A circuit in HCDL, or a scenario or a node's config in TOML; `-` is stdin
     file: PathBuf,
 }
 
 pub(crate) fn run(args: CheckArgs) -> Result<(), Failure> {
     let input = Input::open(&args.file)?;
-    let limits = HcdlLimits::default();
-    let text = input.text(limits.max_bytes)?;
+    let text = input.text(MAX_SCENARIO_BYTES)?;
     let verdict = match Language::of(&args.file, &text) {
-        Language::Hcdl => format!("valid HCDL, {}", parse_hcdl(&input, &text, &limits)?.realization()),
+        Language::Hcdl => format!("valid HCDL, {}", parse_hcdl(&input, &text, &HcdlLimits::default())?.realization()),
         Language::Sql => return Err(input.refusal("SQL is not supported in this version; write the circuit in HCDL")),
         Language::Toml => match hourglass_daemon::check_config(&text) {
-            Ok(()) => "a valid node config".into(),
-            Err(error) if is_like_a_scenario(&text) => {
-                return Err(input
-                    .refusal(error)
-                    .with_note("If this is a scenario: those are not supported in this version."));
-            }
+            Err(_) if Scenario::is_meant_by(&text) => summary(&parse_scenario(&args.file, &input, &text)?),
             Err(error) => return Err(input.refusal(error)),
+            Ok(()) if text.len() > MAX_CONFIG_BYTES => {
+                let limit = format_size(MAX_CONFIG_BYTES as u64);
+                return Err(input.refusal(format!("it is larger than the limit of {limit} for a config")));
+            }
+            Ok(()) => "a valid node config".into(),
         },
     };
     print(&format!("{}: {verdict}", printable(&input.name)))
 }
 
-/// Each fault starts a line with `FILE:LINE:COLUMN`, where an editor can find it.
 pub(crate) fn parse_hcdl(input: &Input, text: &str, limits: &HcdlLimits) -> Result<Circuit, Failure> {
-    Circuit::parse(text, limits).map_err(|faults| {
-        Failure::bad_input(format!("found {} in the HCDL", counted(faults.0.len() as u64, "fault")))
-            .with_note(faults.render(&input.name, text))
-    })
+    Circuit::parse(text, limits).map_err(|faults| refusal(input, text, "HCDL", &faults))
+}
+
+/// Reads a scenario and the files that it names. `-` is stdin, whose paths start at the current directory.
+#[allow(dead_code)]
+pub(crate) fn read_scenario(path: &Path) -> Result<Scenario, Failure> {
+    let input = Input::open(path)?;
+    parse_scenario(path, &input, &input.text(MAX_SCENARIO_BYTES)?)
+}
+
+fn parse_scenario(path: &Path, input: &Input, text: &str) -> Result<Scenario, Failure> {
+    let folder = path.parent().unwrap_or(path);
+    let scenario = Scenario::parse(text, &|name| read_named(&folder.join(name)));
+    let mut scenario = scenario.map_err(|faults| refusal(input, text, "scenario", &faults))?;
+    if scenario.title.trim().is_empty() {
+        scenario.title = Path::new(&input.name).file_stem().unwrap_or_default().to_string_lossy().into();
+    }
+    Ok(scenario)
+}
+
+/// Of a file over the limit, just enough for the reader to refuse it.
+fn read_named(path: &Path) -> io::Result<Vec<u8>> {
+    // Opening a pipe would wait for ever.
+    if !fs::metadata(path)?.is_file() {
+        return Err(io::Error::other("it is a folder, a pipe or a device; name a regular file"));
+    }
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+fn summary(Scenario { providers, producers, operators, circuits, .. }: &Scenario) -> String {
+    let counts =
+        [(providers.len(), "provider"), (producers.len() + operators.len(), "service"), (circuits.len(), "circuit")];
+    format!("a valid scenario: {}", counts.map(|(count, noun)| counted(count as u64, noun)).join(", "))
+}
+
+/// Each fault starts a line with `FILE:LINE:COLUMN`, where an editor can find it.
+fn refusal(input: &Input, text: &str, language: &str, faults: &Faults) -> Failure {
+    Failure::bad_input(format!("found {} in the {language}", counted(faults.0.len() as u64, "fault")))
+        .with_note(faults.render(&input.name, text))
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -65,11 +106,6 @@ impl Language {
             _ => Self::Toml,
         }
     }
-}
-
-fn is_like_a_scenario(toml: &str) -> bool {
-    let starts = ["[[", "[scenario", "seed", "duration"];
-    toml.lines().map(str::trim).any(|line| starts.iter().any(|start| line.starts_with(start)) && !line.contains("mqtt"))
 }
 
 #[cfg(test)]

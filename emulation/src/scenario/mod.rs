@@ -2,12 +2,15 @@
 //!
 //! Times count from the moment at which all providers have joined, and the first circuits are open.
 
+mod read;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use hourglass_hcdl::{Expr, Position, Predicates, ProviderName, ServiceName, Topic, WhenFull};
 use hourglass_provider::Role;
 
+pub use self::read::{MAX_FILE_BYTES, MAX_SCENARIO_BYTES};
 use crate::network::Shape;
 
 /// An index into [`Scenario::providers`].

@@ -1,0 +1,142 @@
+//! Reads the circuits, from HCDL or from the shorthand.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+use hourglass_hcdl::{
+    Circuit as Hcdl, Condition, Faults, Filter, HcdlLimits, Match, Node, NodeKind, Position, Selector, ServiceName,
+    excerpt,
+};
+
+use super::files::{self, Files, Load};
+use super::groups::{Kind, for_each_member};
+use super::limits::Total;
+use super::routes::Routes;
+use super::services::{Services, unreserved};
+use super::table::Table;
+use super::value::Value;
+use super::{Setting, line_of};
+use crate::scenario::Circuit;
+
+const CIRCUIT: Kind = Kind {
+    name: "[[circuit]]",
+    keys: &["name", "at", "topic", "predicates", "where", "priority", "hcdl", "file"],
+    total: Total::Circuits,
+};
+const SOURCES: [&str; 3] = ["hcdl", "file", "topic"];
+
+pub(super) fn read(top: &mut Table<'_>, setting: &Setting, services: &Services<'_>, load: Load<'_>) -> Vec<Circuit> {
+    let (mut texts, mut routes) = (Files::new(load, files::text), Routes::new(&setting.roster, services));
+    let (mut circuits, mut places, mut names) = (Vec::new(), Vec::new(), BTreeMap::new());
+    // The members of a group often have the same HCDL.
+    let mut latest: Option<(Rc<str>, Result<Hcdl, Faults>)> = None;
+    for_each_member(top, &CIRCUIT, Some(&setting.roster), |table, member| {
+        let provider = member.provider;
+        let at = table.get("at", |value| value.time(setting.end)).unwrap_or_default();
+        let name = table.get("name", |value| Ok(unreserved(value)?.parse::<ServiceName>()?.to_string()));
+        if let Some(name) = &name
+            && let Some(earlier) = names.insert((provider, name.clone()), table.offset)
+        {
+            let (owner, line) = (&setting.roster.providers[provider].name, line_of(table, earlier));
+            let cause = format!("the table on line {line} already gives `{owner}` a circuit `{name}`; rename one");
+            table.fault("name", cause);
+        }
+        let key = source(table)?;
+        let text = match key {
+            "hcdl" => Some(table.get(key, |value| value.as_str().map(Rc::from))?),
+            "file" => Some(table.get(key, |path| texts.get(table, path))?),
+            _ => None,
+        };
+        let hcdl = match &text {
+            Some(text) => {
+                table.spend(Total::ExpandedBytes, text.len() as u64)?;
+                latest.take_if(|(known, _)| known != text);
+                latest.get_or_insert_with(|| (text.clone(), Hcdl::parse(text, &HcdlLimits::default()))).1.clone()
+            }
+            None => Ok(shorthand(table)?),
+        };
+        let checked = hcdl.and_then(|hcdl| routes.check(table, provider, &hcdl).map(|()| hcdl));
+        let hcdl = checked.map_err(|faults| report(table, key, text.as_deref(), faults)).ok()?;
+        let position = table.report.position(table.offset);
+        circuits.push(Circuit { provider, name: name.unwrap_or_default(), hcdl, at, position });
+        places.push((table.offset_of(key), key));
+        Some(())
+    });
+    routes.check_topics(top.report, &circuits, &places);
+    name_the_rest(&mut circuits, &names.into_keys().collect());
+    circuits
+}
+
+/// The key that says what the circuit is.
+fn source(table: &Table<'_>) -> Option<&'static str> {
+    let Some(index) = SOURCES.iter().position(|key| table.has(key)) else {
+        table.fault("topic", "[[circuit]] needs a `topic` to read, its `hcdl`, or the `file` that holds that; add one");
+        return None;
+    };
+    let key = SOURCES[index];
+    table.forbid(&SOURCES[index + 1..], format_args!("`{key}` already says what the circuit is; keep one of the two"));
+    if key != "topic" {
+        table.forbid(&["predicates", "where", "priority"], "it goes only with `topic`; say this in the HCDL");
+    }
+    Some(key)
+}
+
+fn shorthand(table: &Table<'_>) -> Option<Hcdl> {
+    let (topic, filter) = (table.get("topic", Value::parse), table.get("where", Value::condition));
+    let mut circuit = Hcdl { priority: table.get("priority", Value::parse).unwrap_or_default(), ..Hcdl::default() };
+    let predicates = table.get("predicates", Value::predicates).unwrap_or_default();
+    let conditions = predicates.into_iter().map(|(key, value)| Condition::Equals { key, value: value.to_string() });
+    let selector = Selector { endpoint: None, topic: Some(topic?), conditions: conditions.collect() };
+    let mut node = Node::new(NodeKind::Producer { selector, matching: Match::All, wait: true }, Vec::new());
+    if let Some(condition) = filter {
+        node = Node::new(NodeKind::Filter(Filter::Where(condition)), vec![node]);
+    }
+    circuit.consumer.inputs.push(node);
+    Some(circuit)
+}
+
+/// Reports the faults of a circuit at their own places in the scenario, or else at its key.
+fn report(table: &Table<'_>, key: &str, hcdl: Option<&str>, faults: Faults) {
+    let Some(entry) = table.entry(key) else { return };
+    for hourglass_hcdl::Fault { position, message } in faults.0 {
+        let written = table.report.text.get(entry.span.clone()).unwrap_or_default();
+        match hcdl {
+            None => table.fault(key, message),
+            Some(_) if key == "file" => {
+                let path = excerpt(entry.value.as_str().unwrap_or_default());
+                table.fault(key, format_args!("{path}: {position}: {message}"))
+            }
+            Some(hcdl) => match offset_in(written, hcdl, position) {
+                Some(offset) => table.fault_at(entry.span.start + offset, key, message),
+                None => table.fault(key, format_args!("{position} of it: {message}")),
+            },
+        }
+    }
+}
+
+/// Where a position in a text lies in the TOML string that it came from. After an escape or a placeholder only the
+/// line is known, and not even that if they have added lines.
+fn offset_in(written: &str, text: &str, position: Position) -> Option<usize> {
+    let body = written.strip_prefix("'''").or_else(|| written.strip_prefix("\"\"\""));
+    let body = body.map(|body| body.strip_prefix('\n').unwrap_or(body)).or_else(|| written.get(1..))?;
+    if body.matches('\n').count() != text.matches('\n').count() {
+        return None;
+    }
+    let index = (position.line as usize).checked_sub(1)?;
+    let start: usize = body.split_inclusive('\n').take(index).map(str::len).sum();
+    let before: String = text.split('\n').nth(index)?.chars().take(position.column as usize - 1).collect();
+    let line = &body[start..];
+    let column = if line.starts_with(&before) { before.len() } else { line.len() - line.trim_start().len() };
+    Some(written.len() - line.len() + column)
+}
+
+fn name_the_rest(circuits: &mut [Circuit], taken: &BTreeSet<(usize, String)>) {
+    let mut counts = BTreeMap::new();
+    for Circuit { provider, name, .. } in circuits.iter_mut().filter(|circuit| circuit.name.is_empty()) {
+        let count = counts.entry(*provider).or_insert(0);
+        while name.is_empty() || taken.contains(&(*provider, name.clone())) {
+            *count += 1;
+            *name = format!("circuit-{count}");
+        }
+    }
+}

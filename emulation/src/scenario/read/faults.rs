@@ -1,0 +1,154 @@
+//! Reads what befalls the providers, and checks that it can all happen.
+
+use std::time::Duration;
+
+use hourglass_hcdl::format_duration;
+
+use super::Setting;
+use super::groups::{Kind, Member, for_each_member};
+use super::limits::{self, Total};
+use super::report::Report;
+use super::table::Table;
+use super::value::{Read, Value, within};
+use crate::scenario::{Direction, Fault, FaultKind};
+
+const FAULT: Kind = Kind {
+    name: "[[fault]]",
+    keys: &["kind", "at", "until", "for", "to", "direction", "bandwidth", "backup", "by"],
+    total: Total::Faults,
+};
+/// Each kind, with the keys that only it takes.
+const KINDS: [(FaultKind, &[&str]); 12] = [
+    (FaultKind::Cut { to: None, direction: Direction::Both }, &["to", "direction"]),
+    (FaultKind::Slow { bits_per_second: 0 }, &["bandwidth"]),
+    (FaultKind::Stop, &[]),
+    (FaultKind::Crash, &[]),
+    (FaultKind::PowerCut, &[]),
+    (FaultKind::BitFlip, &[]),
+    (FaultKind::Restore { backup: Duration::ZERO }, &["backup"]),
+    (FaultKind::Wipe, &[]),
+    (FaultKind::Death, &[]),
+    (FaultKind::DiskFull, &[]),
+    (FaultKind::SyncFailure, &[]),
+    (FaultKind::ClockStep { micros: 0 }, &["by"]),
+];
+
+/// A fault, and the offset at which the file defines it.
+pub(super) type Placed = (usize, Fault);
+
+/// Adds the file's faults to the links' outages. They come back in the order of time.
+pub(super) fn read(top: &mut Table<'_>, setting: &Setting, mut faults: Vec<Placed>) -> Vec<Fault> {
+    for_each_member(top, &FAULT, Some(&setting.roster), |table, member| {
+        faults.push((table.offset, read_one(table, member, setting)?));
+        Some(())
+    });
+    faults.sort_by_key(|(_, fault)| fault.at);
+    check_overlaps(top.report, setting, &faults);
+    check_cores(top.report, setting, &faults);
+    faults.into_iter().map(|(_, fault)| fault).collect()
+}
+
+fn read_one(table: &Table<'_>, member: &Member<'_>, setting: &Setting) -> Option<Fault> {
+    let at = table.need("at", "\"10s\"", |value| value.time(setting.end));
+    let kind = table.need("kind", "\"cut\"", |value| value.choice(&KINDS.map(|(kind, _)| (kind.name(), kind))))?;
+    for (owner, keys) in KINDS.iter().filter(|(other, _)| *other != kind) {
+        table.forbid(keys, format_args!("it belongs to a `{}`, not to a `{}`; remove it", owner.name(), kind.name()));
+    }
+    let until = at.and_then(|at| until(table, kind, at, setting.end));
+    let kind = match kind {
+        FaultKind::Cut { direction, .. } => {
+            let ways = [("both", Direction::Both), ("up", Direction::Up), ("down", Direction::Down)];
+            let direction = table.get("direction", |value| value.choice(&ways)).unwrap_or(direction);
+            FaultKind::Cut { to: setting.roster.far_end(table, member)?, direction }
+        }
+        FaultKind::Slow { .. } => {
+            FaultKind::Slow { bits_per_second: table.need("bandwidth", "\"64kbit/s\"", Value::bits_per_second)? }
+        }
+        FaultKind::Restore { .. } => {
+            let backup = table.need("backup", "\"5s\"", |value| match value.duration()? {
+                backup if at.is_none_or(|at| backup < at) => Ok(backup),
+                _ => Err("the backup is taken at this time, so it must be before `at`".into()),
+            })?;
+            FaultKind::Restore { backup }
+        }
+        FaultKind::ClockStep { .. } => FaultKind::ClockStep { micros: table.need("by", "\"-1h\"", clock_step)? },
+        plain => plain,
+    };
+    Some(Fault {
+        provider: member.provider,
+        kind,
+        at: at?,
+        until: until?,
+        position: table.report.position(table.offset),
+    })
+}
+
+fn until(table: &Table<'_>, kind: FaultKind, at: Duration, end: Duration) -> Option<Duration> {
+    if matches!(kind, FaultKind::Death | FaultKind::ClockStep { .. }) {
+        table.forbid(&["until", "for"], format_args!("a `{}` is for good; remove this", kind.name()));
+        return Some(end);
+    }
+    let after_start = |until: Duration| match until > at || (until == at && stops(kind)) {
+        true => within(until, end),
+        false => Err(format!("the fault must end after it begins at {}; make this later", format_duration(at))),
+    };
+    if table.has("until") {
+        table.forbid(&["for"], "`until` already says when the fault ends; keep one of the two");
+        return table.get("until", |value| after_start(value.duration()?));
+    }
+    table.get_or("for", if stops(kind) { at } else { end }, |value| after_start(at + value.duration()?))
+}
+
+fn clock_step(value: &Value) -> Read<i64> {
+    let Value::Text(text) = value else { return value.is_not("a duration with a sign, such as \"-1h\" or \"+90d\"") };
+    let text = text.trim();
+    let length = Value::Text(text.strip_prefix(['+', '-', '−']).unwrap_or(text).into());
+    let micros = length.duration_in(limits::CLOCK_STEP)?.as_micros() as i64;
+    Ok(if text.starts_with(['-', '−']) { -micros } else { micros })
+}
+
+/// Whether the provider's process ends.
+fn stops(kind: FaultKind) -> bool {
+    use FaultKind::*;
+    matches!(kind, Stop | Crash | PowerCut | BitFlip | Restore { .. } | Wipe | Death)
+}
+
+fn check_overlaps(report: &Report<'_>, setting: &Setting, faults: &[Placed]) {
+    let mut latest: Vec<Option<&Fault>> = vec![None; setting.roster.providers.len()];
+    for (offset, fault) in faults.iter().filter(|(_, fault)| stops(fault.kind)) {
+        let is_in_the_way =
+            |earlier: &&Fault| earlier.kind == FaultKind::Death || earlier.at == fault.at || earlier.until > fault.at;
+        let Some(earlier) = latest[fault.provider].filter(is_in_the_way) else {
+            latest[fault.provider] = Some(fault);
+            continue;
+        };
+        report.add_once(*offset, || {
+            let (name, line) = (&setting.roster.providers[fault.provider].name, earlier.position.line);
+            let (at, cause) = (format_duration(fault.at), earlier.kind.name());
+            let mend = if earlier.kind == FaultKind::Death { "before" } else { "after" };
+            format!("`at`: at {at}, `{name}` is already down from the `{cause}` on line {line}; move this {mend} that")
+        });
+    }
+}
+
+/// A core can invite unless it is dead, or is wiped and itself waits for an invite.
+fn check_cores(report: &Report<'_>, Setting { roster, .. }: &Setting, faults: &[Placed]) {
+    let losses = || faults.iter().filter(|(_, fault)| matches!(fault.kind, FaultKind::Wipe | FaultKind::Death));
+    let of_cores = || losses().map(|(_, fault)| fault).filter(|fault| roster.is_core(fault.provider));
+    let gone: Vec<_> = of_cores().map(|fault| fault.at).collect();
+    let mut back: Vec<_> = of_cores().filter(|fault| fault.kind == FaultKind::Wipe).map(|fault| fault.until).collect();
+    back.sort();
+    let cores = (0..roster.providers.len()).filter(|id| roster.is_core(*id)).count();
+    for (offset, fault) in losses().filter(|_| cores > 0) {
+        let (time, consequence) = match fault.kind {
+            FaultKind::Wipe => (fault.until, "no living core could invite it again"),
+            _ if roster.is_core(fault.provider) => (fault.at, "the network would have no living core"),
+            _ => continue,
+        };
+        if cores + back.partition_point(|at| *at < time) <= gone.partition_point(|at| *at <= time) {
+            let (name, kind) = (&roster.providers[fault.provider].name, fault.kind.name());
+            let message = || format!("`kind`: after the `{kind}` of `{name}`, {consequence}; add a core that stays");
+            report.add_once(*offset, message);
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! Reads a scenario's TOML. It does no IO of its own, and reports all the faults that it can tell apart.
+//!
+//! A faulty value reads as absent, so a scenario is built in any case, and is given out only if there was no fault.
+
+mod circuits;
+mod faults;
+mod files;
+mod groups;
+mod limits;
+mod links;
+mod placeholders;
+mod providers;
+mod report;
+mod routes;
+mod services;
+mod table;
+#[cfg(test)]
+mod tests;
+mod value;
+
+use std::borrow::Cow;
+use std::io;
+use std::time::Duration;
+
+use hourglass_hcdl::{Faults, excerpt, format_size};
+use toml::de::DeTable;
+
+pub use self::limits::{MAX_FILE_BYTES, MAX_SCENARIO_BYTES};
+use self::providers::Roster;
+use self::report::Report;
+use self::services::Services;
+use self::table::Table;
+use self::value::Value;
+use super::{Reference, Scenario, Town};
+
+/// The plain keys, and then the tables.
+const TOP_KEYS: [&str; 15] = [
+    "title",
+    "description",
+    "duration",
+    "settle",
+    "seed",
+    "reference",
+    "town",
+    "provider",
+    "link",
+    "producer",
+    "operator",
+    "circuit",
+    "fault",
+    "hospital",
+    "ambulance",
+];
+
+/// What every table is read against.
+struct Setting {
+    roster: Roster,
+    /// The duration, or `Duration::MAX` if that is faulty.
+    end: Duration,
+}
+
+impl Scenario {
+    /// Reads a scenario, or reports the first hundred faults in it. `files` is given each path as it is written.
+    pub fn parse(text: &str, files: &dyn Fn(&str) -> io::Result<Vec<u8>>) -> Result<Scenario, Faults> {
+        let mut text = Cow::Borrowed(text.trim_start_matches('\u{feff}'));
+        if text.contains('\r') {
+            text = text.replace("\r\n", "\n").replace('\r', "\n").into();
+        }
+        let report = Report::new(&text);
+        let scenario = top_table(&report).map(|top| read(top, files));
+        scenario.filter(|_| report.count() == 0).ok_or_else(|| report.faults())
+    }
+
+    /// Whether some TOML, however faulty, has a key or a heading that starts only a scenario's lines.
+    pub fn is_meant_by(text: &str) -> bool {
+        text.split(['\n', '\r']).any(|line| {
+            let key = line.split(['=', ']', '#']).next().unwrap_or_default().trim_matches([' ', '\t', '[', '"']);
+            let is_list = line.trim_start().starts_with("[[") && !key.starts_with("mqtt");
+            is_list || TOP_KEYS.iter().chain(&["scenario"]).any(|known| known.eq_ignore_ascii_case(key))
+        })
+    }
+}
+
+fn top_table<'a>(report: &'a Report<'a>) -> Option<Table<'a>> {
+    if report.text.len() > MAX_SCENARIO_BYTES {
+        let limit = format_size(MAX_SCENARIO_BYTES as u64);
+        report
+            .add(0, format!("the scenario is larger than the limit of {limit}; repeat tables with `count` or `each`"));
+        return None;
+    }
+    let toml = DeTable::parse(report.text).map_err(|error| explain(report, &error)).ok()?;
+    Some(Table::new(report, "a scenario", 0, value::entries(toml.into_inner()), &TOP_KEYS))
+}
+
+fn explain(report: &Report<'_>, error: &toml::de::Error) {
+    let offset = error.span().map_or(0, |span| span.start);
+    let line = report.text.lines().nth(report.position(offset).line as usize - 1).unwrap_or_default().trim();
+    let heading = line.strip_prefix('[').and_then(|line| line.trim_start_matches('[').split(']').next());
+    let is_repeated = error.message().contains("duplicate");
+    let mend = match heading.map(str::trim) {
+        Some(key) if TOP_KEYS[7..].contains(&key) => format!("head each such table `[[{key}]]`, with two brackets"),
+        _ if is_repeated => "keep one".into(),
+        _ if line.contains(['“', '”', '‘', '’']) => "use straight quotes".into(),
+        _ if line.contains('\\') => "write a path with `/`, and a text that holds `\\` in 'single quotes'".into(),
+        _ => "write `key = value`, with quotes around a text or a number with a unit".into(),
+    };
+    let key = line.split_once('=').map(|(key, _)| format!("`{}`: ", excerpt(key.trim()))).unwrap_or_default();
+    report.add(offset, format!("{key}this is not TOML ({}); {mend}", excerpt(error.message())));
+}
+
+fn read(mut top: Table<'_>, load: files::Load<'_>) -> Scenario {
+    let duration = top.need("duration", "\"40s\"", |value| value.duration_in(limits::PERIOD));
+    let reference = top.inner("reference", "[reference]", &["source", "recovery"]).and_then(|table| {
+        let source = table.need("source", "\"the Hourglass paper\"", Value::text);
+        let recovery = table.need("recovery", "\"25s\"", |value| value.duration_in(limits::PERIOD));
+        Some(Reference { source: source?, recovery: recovery? })
+    });
+    let town = top.inner("town", "[town]", &["pace"]);
+    let pace = town.and_then(|table| table.get("pace", |value| value.number(limits::PACE))).unwrap_or(1.0);
+
+    let setting = Setting { roster: Roster::read(&mut top), end: duration.unwrap_or(Duration::MAX) };
+    let (links, outages) = links::read(&mut top, &setting, load);
+    let services = Services::read(&mut top, &setting, load);
+    let circuits = circuits::read(&mut top, &setting, &services, load);
+    let faults = faults::read(&mut top, &setting, outages);
+    let Services { producers, operators, hospitals, ambulances, .. } = { services };
+    Scenario {
+        title: top.get("title", Value::text).unwrap_or_default(),
+        description: top.get("description", Value::text).unwrap_or_default(),
+        seed: top.get("seed", |value| value.whole(0..=u64::MAX)).unwrap_or(1),
+        duration: setting.end,
+        settle: top.get("settle", |value| value.duration_in(limits::PERIOD)).unwrap_or(Duration::from_secs(120)),
+        reference,
+        providers: setting.roster.providers,
+        links,
+        producers,
+        operators,
+        circuits,
+        faults,
+        town: Town { pace, hospitals, ambulances },
+    }
+}
+
+fn line_of(table: &Table<'_>, offset: usize) -> u32 {
+    table.report.position(offset).line
+}

@@ -1,0 +1,95 @@
+//! Gathers a file's faults, and keeps the totals that have limits.
+
+use std::cell::{Cell, RefCell};
+
+use hourglass_hcdl::{Fault, Faults, Position};
+
+use super::limits::Total;
+
+/// Nobody reads further.
+const MAX_FAULTS: usize = 100;
+const START: (usize, Position) = (0, Position { line: 1, column: 1 });
+
+pub(super) struct Report<'a> {
+    /// Its lines end with LF.
+    pub(super) text: &'a str,
+    faults: RefCell<Vec<(usize, String)>>,
+    totals: [Cell<u64>; Total::KINDS],
+    is_over_a_limit: Cell<bool>,
+    /// The offset that was last located, so that rising offsets take one pass over the text.
+    cursor: Cell<(usize, Position)>,
+}
+
+impl<'a> Report<'a> {
+    pub(super) fn new(text: &'a str) -> Self {
+        let (faults, totals, is_over_a_limit) = Default::default();
+        Self { text, faults, totals, is_over_a_limit, cursor: Cell::new(START) }
+    }
+
+    pub(super) fn add(&self, offset: usize, message: String) {
+        if !self.is_closed() {
+            self.faults.borrow_mut().push((offset, message));
+        }
+    }
+
+    /// For a fault that every member of a group may have.
+    pub(super) fn add_once(&self, offset: usize, message: impl FnOnce() -> String) {
+        if !self.is_closed() && self.faults.borrow().iter().all(|(earlier, _)| *earlier != offset) {
+            self.add(offset, message());
+        }
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.faults.borrow().len()
+    }
+
+    /// Whether there is no point in reading on.
+    pub(super) fn is_closed(&self) -> bool {
+        self.is_over_a_limit.get() || self.count() >= MAX_FAULTS
+    }
+
+    /// Adds to a total. Past its limit that is a fault at `offset`, which ends the reading.
+    pub(super) fn spend(&self, offset: usize, total: Total, amount: u64) -> Option<()> {
+        let (sum, (limit, what)) = (&self.totals[total as usize], total.limit());
+        sum.set(sum.get().saturating_add(amount));
+        if sum.get() > limit {
+            self.add(offset, format!("this takes the scenario over the limit of {limit} {what}"));
+            self.is_over_a_limit.set(true);
+        }
+        (!self.is_closed()).then_some(())
+    }
+
+    pub(super) fn position(&self, offset: usize) -> Position {
+        let (from, base) = Some(self.cursor.get()).filter(|(from, _)| *from <= offset).unwrap_or(START);
+        let Some(rest) = self.text.get(from..) else { return Position::of(self.text, offset) };
+        let position = match Position::of(rest, offset - from) {
+            Position { line: 1, column } => Position { line: base.line, column: base.column + column - 1 },
+            Position { line, column } => Position { line: base.line + line - 1, column },
+        };
+        self.cursor.set((offset, position));
+        position
+    }
+
+    pub(super) fn faults(&self) -> Faults {
+        let mut faults = self.faults.take();
+        faults.sort_by_key(|(offset, _)| *offset);
+        Faults(faults.into_iter().map(|(at, message)| Fault { position: self.position(at), message }).collect())
+    }
+}
+
+/// The known word that this one is most likely a slip for.
+pub(super) fn nearest<'k>(word: &str, known: impl IntoIterator<Item = &'k str>) -> Option<&'k str> {
+    let word = word.to_ascii_lowercase();
+    let alike = known.into_iter().filter(|other| other.len().abs_diff(word.len()) <= 2);
+    let distances = alike.map(|other| (strsim::osa_distance(&word, &other.to_ascii_lowercase()), other));
+    let near = distances.filter(|(distance, other)| *distance <= other.len().div_ceil(4).min(2));
+    near.min_by_key(|(distance, _)| *distance).map(|(_, other)| other)
+}
+
+/// The mend for an unknown word, where the known ones are few.
+pub(super) fn suggest(word: &str, known: &[&str]) -> String {
+    match nearest(word, known.iter().copied()) {
+        Some(near) => format!("did you mean `{near}`?"),
+        None => format!("the choices are `{}`", known.join("`, `")),
+    }
+}

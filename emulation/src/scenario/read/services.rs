@@ -1,0 +1,247 @@
+//! Reads the producers and operators, and the hospitals and ambulances that stand for producers.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use hourglass_hcdl::{Predicates, ServiceName, Topic, Value as Predicate, format_size};
+
+use super::files::{self, Files, Load, Recorded};
+use super::groups::{Kind, Member, for_each_member};
+use super::limits::{self, Total};
+use super::table::Table;
+use super::value::{Read, Value};
+use super::{Setting, line_of};
+use crate::scenario::{Ambulance, Feed, Hospital, Offer, Operator, OperatorKind, Producer, ProviderId};
+
+const PRODUCER: Kind = Kind {
+    name: "[[producer]]",
+    keys: &["name", "topic", "predicates", "every", "batch", "size", "file", "repeat", "from", "until"],
+    total: Total::Services,
+};
+const OPERATOR: Kind =
+    Kind { name: "[[operator]]", keys: &["name", "topic", "predicates", "kind", "where"], total: Total::Services };
+const HOSPITAL: Kind =
+    Kind { name: "[[hospital]]", keys: &["position", "beds", "treats", "every", "predicates"], total: Total::Services };
+const AMBULANCE: Kind = Kind {
+    name: "[[ambulance]]",
+    keys: &["vitals", "every", "batch", "position_every", "predicates"],
+    total: Total::Services,
+};
+const SECOND: Duration = Duration::from_secs(1);
+/// Of a generated reading by default, and roughly of the town's.
+const READING_BYTES: usize = 100;
+
+pub(super) struct Services<'a> {
+    pub(super) producers: Vec<Producer>,
+    pub(super) operators: Vec<Operator>,
+    pub(super) hospitals: Vec<Hospital>,
+    pub(super) ambulances: Vec<Ambulance>,
+    /// Whether no fault has cost a service.
+    pub(super) is_whole: bool,
+    setting: &'a Setting,
+    recordings: Files<'a, Recorded>,
+    has_hospitals: bool,
+    /// The offset of the table that took each name.
+    names: BTreeMap<(ProviderId, ServiceName), usize>,
+}
+
+impl<'a> Services<'a> {
+    pub(super) fn read(top: &mut Table<'_>, setting: &'a Setting, load: Load<'a>) -> Self {
+        let (producers, operators, hospitals, ambulances, names) = Default::default();
+        let (recordings, is_whole) = (Files::new(load, files::recording), true);
+        let has_hospitals =
+            top.entry("hospital").is_some_and(|entry| !matches!(&entry.value, Value::List(list) if list.is_empty()));
+        let mut all =
+            Self { producers, operators, hospitals, ambulances, is_whole, setting, recordings, has_hospitals, names };
+        type Add<'a> = fn(&mut Services<'a>, &Table<'_>, &Member<'_>) -> Option<()>;
+        let kinds: [(Kind, Add<'a>); 4] = [
+            (PRODUCER, Self::producer),
+            (OPERATOR, Self::operator),
+            (HOSPITAL, Self::hospital),
+            (AMBULANCE, Self::ambulance),
+        ];
+        for (kind, add) in kinds {
+            let roster = Some(&setting.roster);
+            all.is_whole &= for_each_member(top, &kind, roster, |table, member| add(&mut all, table, member));
+        }
+        all
+    }
+
+    fn producer(&mut self, table: &Table<'_>, member: &Member<'_>) -> Option<()> {
+        let end = self.setting.end;
+        let (offer, every, batch) = (self.offer(table, member), period(table, "every", SECOND), batch(table));
+        let from = table.get_or("from", Duration::ZERO, |value| value.time(end));
+        let until = table.get_or("until", end, |value| value.time(end));
+        if from.zip(until).is_some_and(|(from, until)| from >= until) {
+            let key = if table.has("until") { "until" } else { "from" };
+            table.fault(key, "the producer would never publish; `from` must be before `until` and the scenario's end");
+        }
+        let (feed, bytes) = if table.has("file") {
+            table.forbid(&["size"], "the readings of a `file` have their own size; keep one of the two");
+            let repeats = table.get("repeat", Value::flag).unwrap_or(true);
+            let Recorded { readings, longest } = table.get("file", |path| self.recordings.get(table, path))?;
+            (Feed::Replay { recording: readings, repeats }, longest)
+        } else {
+            table.forbid(&["repeat"], "only a `file` is repeated; name one, or remove this");
+            let bytes = table.get_or("size", READING_BYTES as u64, |value| value.size(limits::POST_BYTES))? as usize;
+            (Feed::Generated { bytes }, bytes)
+        };
+        self.add(
+            table,
+            Producer { offer: offer?, feed, every: every?, batch: batch?, from: from?, until: until? },
+            bytes,
+        )
+    }
+
+    fn operator(&mut self, table: &Table<'_>, member: &Member<'_>) -> Option<()> {
+        let offer = self.offer(table, member);
+        let dispatches =
+            table.get_or("kind", false, |value| value.choice(&[("forward", false), ("dispatch", true)]))?;
+        let kind = if dispatches {
+            table.forbid(&["where"], "only a `forward` operator takes a condition; remove this");
+            self.need_hospitals(table, "kind");
+            OperatorKind::Dispatch
+        } else {
+            OperatorKind::Forward(table.get("where", Value::condition))
+        };
+        let offer = offer?;
+        self.claim(table, &offer)?;
+        self.operators.push(Operator { offer, kind });
+        Some(())
+    }
+
+    fn hospital(&mut self, table: &Table<'_>, member: &Member<'_>) -> Option<()> {
+        let position = table.need("position", "[42.3632, -71.0686]", |value| {
+            let [latitude, longitude] = value.pair("a latitude and a longitude, such as [42.3632, -71.0686]")?;
+            Ok([latitude.number(-90.0..=90.0)?, longitude.number(-180.0..=180.0)?])
+        });
+        let beds = table.need("beds", "3", |value| value.whole(limits::BEDS));
+        let treats = table.need("treats", "[\"cardiac\", \"trauma\"]", |value| value.list(speciality));
+        let every = period(table, "every", 5 * SECOND);
+        let (provider, treats) = (member.provider, treats?);
+        let predicates = with(table, [("hospital", self.name_of(provider)), ("treats", treats.join(","))])?;
+        let feed = Feed::Beds(self.hospitals.len());
+        self.hospitals.push(Hospital { provider, position: position?, beds: beds? as u32, treats });
+        self.add(table, self.of_the_town(provider, ["beds", "beds"], predicates, feed, every?), READING_BYTES)
+    }
+
+    fn ambulance(&mut self, table: &Table<'_>, member: &Member<'_>) -> Option<()> {
+        table.spend(Total::Services, 1)?;
+        self.need_hospitals(table, "ambulance");
+        let vitals =
+            table.need("vitals", "[\"vitals.csv\"]", |value| value.list(|path| self.recordings.get(table, path)));
+        let [every, position_every] = ["every", "position_every"].map(|key| period(table, key, SECOND));
+        let (batch, provider, index) = (batch(table), member.provider, self.ambulances.len());
+        let (predicates, vitals) = (with(table, [("ambulance", self.name_of(provider))])?, vitals?);
+        let longest = vitals.iter().map(|recorded| recorded.longest).max()?;
+        let recordings = vitals.into_iter().map(|recorded| recorded.readings).collect();
+        self.ambulances.push(Ambulance { provider, recordings });
+        let gps =
+            self.of_the_town(provider, ["gps", "position"], predicates.clone(), Feed::Position(index), position_every?);
+        self.add(table, gps, READING_BYTES)?;
+        let monitor = self.of_the_town(provider, ["monitor", "vitals"], predicates, Feed::Vitals(index), every?);
+        self.add(table, Producer { batch: batch?, ..monitor }, longest)
+    }
+
+    fn of_the_town(
+        &self,
+        provider: ProviderId,
+        [name, topic]: [&'static str; 2],
+        predicates: Predicates,
+        feed: Feed,
+        every: Duration,
+    ) -> Producer {
+        let (name, topic) = (name.parse().expect("a plain word"), topic.parse().expect("a plain word"));
+        let offer = Offer { provider, name, topic, predicates };
+        Producer { offer, feed, every, batch: 1, from: Duration::ZERO, until: self.setting.end }
+    }
+
+    fn name_of(&self, provider: ProviderId) -> String {
+        self.setting.roster.providers[provider].name.to_string()
+    }
+
+    fn need_hospitals(&self, table: &Table<'_>, key: &str) {
+        if !self.has_hospitals {
+            table.fault(key, "there is no hospital to take a patient to; add a `[[hospital]]`");
+        }
+    }
+
+    fn offer(&self, table: &Table<'_>, member: &Member<'_>) -> Option<Offer> {
+        let topic = table.need("topic", "\"vitals\"", |value| unreserved(value)?.parse::<Topic>());
+        let (name, predicates) = (table.get("name", |value| unreserved(value)?.parse()), with(table, []));
+        let name = if table.has("name") { name } else { topic.as_ref().and_then(|_| table.get("topic", Value::parse)) };
+        Some(Offer { provider: member.provider, name: name?, topic: topic?, predicates: predicates? })
+    }
+
+    fn claim(&mut self, table: &Table<'_>, Offer { provider, name, .. }: &Offer) -> Option<()> {
+        let Some(earlier) = self.names.insert((*provider, name.clone()), table.offset) else { return Some(()) };
+        let (provider, line) = (self.name_of(*provider), line_of(table, earlier));
+        let mend = if table.has("topic") { "give each its own `name`" } else { "keep one" };
+        table.fault("name", format!("the table on line {line} already gives `{provider}` a service `{name}`; {mend}"));
+        None
+    }
+
+    /// `bytes` is the size of its largest reading.
+    fn add(&mut self, table: &Table<'_>, producer: Producer, bytes: usize) -> Option<()> {
+        self.claim(table, &producer.offer)?;
+        let provider = &self.setting.roster.providers[producer.offer.provider];
+        let (limit, size) = (provider.max_item_bytes.unwrap_or(limits::ITEM_BYTES), |bytes| format_size(bytes as u64));
+        if bytes > limit {
+            let key = ["file", "vitals"].into_iter().find(|key| table.has(key)).unwrap_or("size");
+            let (bytes, limit, name) = (size(bytes), size(limit), &provider.name);
+            table.fault(
+                key,
+                format!("a reading of {bytes} is over the {limit} that `{name}` takes; raise its `max_item_size`"),
+            );
+        } else if (bytes as u64) * (producer.batch as u64) > limits::POST_BYTES {
+            let (batch, bytes, limit) = (producer.batch, size(bytes), format_size(limits::POST_BYTES));
+            table.fault("batch", format!("{batch} readings of {bytes} are over the limit of {limit} a post; lower it"));
+        } else if self.setting.end != Duration::MAX {
+            let posts = producer.until.saturating_sub(producer.from).as_nanos().div_ceil(producer.every.as_nanos());
+            let mut readings = (posts as u64).saturating_mul(producer.batch as u64);
+            if let Feed::Replay { recording, repeats: false } = &producer.feed {
+                readings = readings.min(recording.len() as u64);
+            }
+            table.spend(Total::Readings, readings)?;
+            table.spend(Total::ReadingBytes, readings.saturating_mul(bytes as u64))?;
+        }
+        self.producers.push(producer);
+        Some(())
+    }
+}
+
+fn period(table: &Table<'_>, key: &str, default: Duration) -> Option<Duration> {
+    table.get_or(key, default, |value| value.duration_in(limits::PERIOD))
+}
+
+fn batch(table: &Table<'_>) -> Option<usize> {
+    table.get_or("batch", 1, |value| Ok(value.whole(limits::BATCH)? as usize))
+}
+
+/// The table's `predicates`, with those that its kind of service always has.
+fn with<const N: usize>(table: &Table<'_>, fixed: [(&str, String); N]) -> Option<Predicates> {
+    let mut predicates = table.get_or("predicates", Predicates::new(), Value::predicates)?;
+    for (key, text) in fixed {
+        if predicates.insert(key.into(), Predicate::Text(text)).is_some() {
+            table.fault("predicates", format_args!("{} sets `{key}` itself; remove that predicate", table.name));
+        }
+    }
+    if predicates.len() > limits::PREDICATES {
+        table.fault("predicates", format_args!("a service has at most {}; remove some", limits::PREDICATES));
+    }
+    Some(predicates)
+}
+
+pub(super) fn unreserved(value: &Value) -> Read<&Value> {
+    match value.as_str()?.trim().starts_with('$') {
+        true => Err("a leading `$` is kept for Hourglass's own names; remove it".into()),
+        false => Ok(value),
+    }
+}
+
+fn speciality(value: &Value) -> Read<String> {
+    match value.as_str()?.trim() {
+        word if !word.is_empty() && !word.contains(|c: char| c == ',' || c.is_control()) => Ok(word.into()),
+        _ => value.is_not("each speciality by itself, as in [\"cardiac\", \"trauma\"]"),
+    }
+}

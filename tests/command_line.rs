@@ -170,3 +170,20 @@ fn check_places_each_fault_and_exits_2() {
     let said = stderr_of(command(&["check", path]).output().unwrap(), 2);
     assert!(said.contains(&format!("\n{path}:1:10: ")) && said.contains(&format!("\n{path}:2:11: ")), "{said}");
 }
+
+#[test]
+fn check_tells_a_scenario_from_a_config_and_finds_its_files_beside_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("ward.toml");
+    let check = |text: &str| {
+        std::fs::write(&path, text).unwrap();
+        command(&["check", path.to_str().unwrap()]).output().unwrap()
+    };
+    std::fs::write(folder.path().join("pulse.jsonl"), "{\"hr\":70}\n").unwrap();
+    let start = "duration = '1s'\n[[provider]]\nname = 'a'\n[[producer]]\nprovider = 'a'\ntopic = 't'\n";
+    let said = String::from_utf8(check(&format!("{start}file = 'pulse.jsonl'")).stdout).unwrap();
+    assert!(said.ends_with("ward.toml: a valid scenario: 1 provider, 1 service, 0 circuits\n"), "{said}");
+    let said = stderr_of(check(&format!("{start}file = '.'")), 2);
+    assert!(said.contains("ward.toml:7:1: `file`") && said.contains("name a regular file"), "{said}");
+    assert!(stderr_of(check("retian = '1h'"), 2).contains("line 1: `retian`: there is no such key"));
+}

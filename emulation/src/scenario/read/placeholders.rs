@@ -62,7 +62,7 @@ impl Scope<'_> {
         self.spend(VALUE_BYTES + if let Value::Text(text) = value { text.len() } else { 0 })?;
         let mut inner = |value| self.fill(value, language.and(Some(Language::Plain)), is_filled);
         Ok(match (value, language) {
-            (Value::Text(text), Some(language)) if text.contains(['{', '}']) => {
+            (Value::Text(text), Some(language)) if text.contains('{') || text.contains('}') => {
                 self.fill_text(text, language, is_filled)?
             }
             (Value::List(list), _) => Value::List(list.iter().map(inner).collect::<Read<_>>()?),

@@ -137,15 +137,21 @@ impl<'a> Routes<'a> {
         }));
         for ((_, nodes), &(offset, key)) in trees.iter().zip(places) {
             for node in nodes {
-                let Some(selector @ Selector { topic: Some(topic), .. }) = node.kind.selector() else { continue };
+                // One that names only a provider would take in a store that is placed there.
+                let is_open = |one: &&Selector| one.endpoint.as_ref().is_none_or(|at| at.service.is_none());
+                let selector = node.kind.selector().filter(|selector| selector.topic.is_some() || is_open(selector));
+                let Some(selector) = selector else { continue };
                 let (what, is_producer) = (node.kind.name(), node.inputs.is_empty());
                 let offers = if is_producer { &self.producers } else { &self.operators };
                 if is_producer && let Some([(kept, line), ..]) = stores.matching(report, offset, selector)?.first() {
-                    let mend = "the ledger cannot follow stored readings, so give the store a topic that nobody reads";
+                    let mend = "the ledger cannot follow stored readings, so read only other topics";
                     let message =
                         || format!("`{key}`: it reads `{kept}`, which the circuit on line {line} stores; {mend}");
                     report.add_once(offset, message);
-                } else if self.has_all_services && offers.matching(report, offset, selector)?.is_empty() {
+                } else if let Some(topic) = &selector.topic
+                    && self.has_all_services
+                    && offers.matching(report, offset, selector)?.is_empty()
+                {
                     report.add_once(offset, || {
                         let near = nearest(topic.as_str(), offers.0.keys().map(Topic::as_str));
                         let mend = near.map_or(format!("add a `[[{what}]]`"), |near| format!("did you mean `{near}`?"));

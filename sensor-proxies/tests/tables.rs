@@ -112,6 +112,10 @@ fn odd_tables_lose_nothing() {
         ("Heart rate\n80\n81,5", r#"{"Heart rate":80}{"Heart rate":81.5}"#),
         ("full name\nA B\nC D", r#"{"full name":"A B"}{"full name":"C D"}"#),
         ("Doors\ndoor,state\nfront,open", r#"{"door":"front","state":"open"}"#),
+        ("Ward\n\ntemp\n21", r#"{"temp":21}"#),
+        ("state\nopen\nshut\n3", r#"{"state":"open"}{"state":"shut"}{"state":3}"#),
+        ("a;b\n2\u{a0}130;1\u{202f}234,5", r#"{"a":2130,"b":1234.5}"#),
+        ("a;b\n1;2.130\n2;0.5", r#"{"a":1,"b":2.130}{"a":2,"b":0.5}"#),
         ("tag rssi\nab -50", r#"{"tag":"ab","rssi":-50}"#),
         ("a,b\nx,y\nz,3", r#"{"a":"x","b":"y"}{"a":"z","b":3}"#),
         ("a,b\n#1,5\" disk", r##"{"a":"#1","b":"5\" disk"}"##),
@@ -138,6 +142,9 @@ fn a_faulty_or_ambiguous_table_is_refused_with_its_line() {
         (b"a;b\n0,5;1.234", "line 2: `1.234` may be a fraction or thousands"),
         (b"a;b\n1;1.234\n2;0,5", "line 3: `0,5` has another decimal mark than `1.234` on line 2"),
         (b"a,b\n1,\xc3\xa9\n2,\xc3", "line 3: the text is not valid UTF-8"),
+        (b"a;b\n1;2.130\n2;3", "line 2: `2.130` may be a fraction or thousands"),
+        (b"temp\nerror\n21", "line 2: this row has only words"),
+        (b"name\nA 1\nB C\nD 2", "line 2: this may be a title"),
         (b"PK\x03\x04\0\0", "line 1: this is not text"),
     ] {
         assert_refused(decode(input), wanted);
@@ -193,7 +200,7 @@ fn a_damaged_table_gives_only_json_objects_however_it_is_chunked() {
             let mut bytes = SAVED[rng.usize(..SAVED.len())].as_bytes().to_vec();
             for _ in 0..rng.usize(1..8) {
                 let at = rng.usize(..=bytes.len());
-                let piece = rng.choice(b",,;|\t\"\"\\#-+.001e \n\r\xff").filter(|_| rng.u8(..4) > 0);
+                let piece = rng.choice(b",,;|\t\"\"\\#-+.001e \n\r\xa0\xff").filter(|_| rng.u8(..4) > 0);
                 bytes.splice(at..bytes.len().min(at + rng.usize(..3)), piece.copied());
             }
             Format::guess(None, &bytes).unwrap();

@@ -7,9 +7,11 @@ use std::ops::Range;
 
 use super::Fault;
 
-/// In order of preference: a comma is the likeliest to be part of a cell.
-pub(super) const DELIMITERS: [Separator; 4] =
-    [Separator::Byte(b'\t'), Separator::Byte(b';'), Separator::Byte(b','), Separator::Byte(b'|')];
+pub(super) const TAB: Separator = Separator::Byte(b'\t');
+pub(super) const SEMICOLON: Separator = Separator::Byte(b';');
+pub(super) const COMMA: Separator = Separator::Byte(b',');
+/// In order of preference: a comma is likelier to be part of a cell than a tab is.
+pub(super) const DELIMITERS: [Separator; 4] = [TAB, SEMICOLON, COMMA, Separator::Byte(b'|')];
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Separator {

@@ -1,10 +1,10 @@
 //! Finds the separator and the header from a table's first records.
 //!
-//! It decides record by record and as early as it can, so that chunks make no difference and a live table flows from its
-//! first row. A *value* is a cell that no one would give a column as its name: a number, a date or a time.
+//! It decides record by record and as early as it can, so that chunks make no difference and a live table flows from
+//! its first row. A *value* is a cell that no one would give a column as its name: a number, a date or a time.
 
 use super::Fault;
-use super::cells::{Cell, DELIMITERS, Separator, width};
+use super::cells::{COMMA, Cell, DELIMITERS, Separator, TAB, width};
 use super::numbers::{Number, is_null};
 use crate::DecodeError;
 
@@ -12,7 +12,6 @@ use crate::DecodeError;
 const MAX_RECORDS: usize = 100;
 /// This many records of one width are a table, even if they hold no value.
 const STEADY_RECORDS: usize = 8;
-const COMMA: Separator = Separator::Byte(b',');
 
 #[derive(Default)]
 pub(super) struct Head {
@@ -125,11 +124,13 @@ impl Head {
         });
         let of_one = || {
             let is_lone = |record: &Record| DELIMITERS.iter().all(|separator| record.shape(*separator).all < 2);
-            let start = match &self.columns {
-                Some(columns) => {
-                    self.records.iter().position(|record| !record.is_comment()).filter(|_| columns.len() == 1)
-                }
-                None => above.len().checked_sub(1).filter(|_| above.iter().all(is_lone)),
+            let first = self.records.iter().position(|record| !record.is_comment());
+            let start = match (&self.columns, above) {
+                (Some(columns), _) => first.filter(|_| columns.len() == 1),
+                _ if !above.iter().all(is_lone) => None,
+                // With one column, only an empty line tells a title from a header.
+                (None, [.., title, header]) if header.line > title.line + 1 => Some(above.len() - 1),
+                (None, _) => first.filter(|first| *first < above.len()).or(above.len().checked_sub(1)),
             };
             Number::parse(last.text.trim_ascii()).and(Some((self.declared.unwrap_or(COMMA), start?)))
         };
@@ -201,8 +202,10 @@ impl Head {
 
     /// What is above the table is dropped, so it must not look like a part of it.
     fn check_title(&self, separator: Separator, start: usize, columns: usize) -> Result<(), DecodeError> {
-        let is_row =
-            |shape: Shape| shape.is_data() || (separator != Separator::Spaces && shape.filled >= columns.max(2));
+        let is_row = |shape: Shape| match separator {
+            Separator::Spaces => shape.is_data() || (shape.values > 0 && shape.all == columns),
+            Separator::Byte(_) => shape.is_data() || shape.filled >= columns.max(2),
+        };
         match self.records[..start].iter().find(|record| !record.is_comment() && is_row(record.shape(separator))) {
             Some(record) => Err(Fault::Title(self.records[start].line).on_line(record.line)),
             None => Ok(()),
@@ -231,7 +234,7 @@ impl Record {
 
     /// A header is often typed with spaces above rows that a program wrote with tabs.
     fn header_separator(&self, of_rows: Separator) -> Separator {
-        let is_typed = of_rows == Separator::Byte(b'\t') && self.shape(of_rows).all == 1;
+        let is_typed = of_rows == TAB && self.shape(of_rows).all == 1;
         if is_typed && self.shape(Separator::Spaces).all > 1 { Separator::Spaces } else { of_rows }
     }
 }

@@ -47,21 +47,25 @@ pub(crate) enum Fault {
     #[error("this may be a title, or a row that does not fit the table on line {0}; mend it, or start it with `# `")]
     Title(u64),
     #[error(
-        "this row has only words above numbers, so it may be units or a second header; remove it, or empty the cells that are not readings"
+        "this row has only words above numbers, so it may be units or a second header; remove it, or empty the cells \
+         that are not readings"
     )]
     SecondHeader,
     #[error("this row looks like a header, with other names than --columns gives; remove it, or leave --columns out")]
     OtherHeader,
     #[error(
-        "`{0}` may be a fraction or thousands; write numbers with no mark between thousands, and with one decimal mark throughout, best a point"
+        "`{0}` may be a fraction or thousands; save the table with commas between cells, decimal points, and no mark \
+         between thousands"
     )]
     Thousands(String),
     #[error(
-        "`{text}` has another decimal mark than `{earlier}` on line {line}, which may then be thousands; write numbers with no mark between thousands, and with one decimal mark throughout"
+        "`{text}` has another decimal mark than `{earlier}` on line {line}, which may then be thousands; write \
+         numbers with no mark between thousands, and with one decimal mark throughout"
     )]
     MixedMarks { text: String, earlier: String, line: u64 },
     #[error(
-        "as items, the rows are over {MAX_GROWTH} times as large as the table; shorten the names of the columns, or split the table"
+        "as items, the rows are over {MAX_GROWTH} times as large as the table; shorten the names of the columns, or \
+         split the table"
     )]
     Growth,
 }
@@ -121,7 +125,8 @@ impl Split for Table {
     fn finish(&mut self, sink: &mut Sink<'_>) -> Result<(), DecodeError> {
         self.records.check_closed()?;
         self.feed(b"\r", sink)?;
-        self.start(self.head.settle()?, sink)
+        self.start(self.head.settle()?, sink)?;
+        self.rows.as_ref().map_or(Ok(()), Rows::finish)
     }
 
     fn line(&self) -> u64 {

@@ -3,6 +3,7 @@
 use hourglass_hcdl::excerpt;
 
 use super::Fault;
+use crate::DecodeError;
 
 /// A plus sign before this many digits starts a telephone number.
 const TELEPHONE_DIGITS: usize = 8;
@@ -32,23 +33,25 @@ impl<'a> Number<'a> {
     /// An identifier is no number: one with a leading zero, or that 64 bits cannot hold.
     pub(super) fn parse(text: &'a str) -> Option<Self> {
         let unsigned = text.strip_prefix(['-', '+']).unwrap_or(text);
-        let length = unsigned.bytes().take_while(|byte| matches!(byte, b'0'..=b'9' | b'.' | b',')).count();
-        let (digits, exponent) = unsigned.split_at(length);
-        let (whole, mark, fraction) = match digits.bytes().rposition(|byte| !byte.is_ascii_digit()) {
+        let exponent = unsigned.trim_start_matches(|c| matches!(c, '0'..='9' | '.' | ',' | '\u{a0}' | '\u{202f}'));
+        let digits = &unsigned[..unsigned.len() - exponent.len()];
+        let (whole, mark, fraction) = match digits.bytes().rposition(|byte| matches!(byte, b'.' | b',')) {
             Some(at) => (&digits[..at], Some(digits.as_bytes()[at]), &digits[at + 1..]),
             None => (digits, None, ""),
         };
         let mut number = Self { text, is_negative: text.starts_with('-'), whole, mark, fraction, exponent };
-        let is_sound = match (mark, whole.bytes().find(|byte| !byte.is_ascii_digit())) {
+        let is_sound = match (mark, whole.chars().find(|c| !c.is_ascii_digit())) {
+            _ if !fraction.is_ascii() => false,
+            (None, Some(space)) => is_grouped(whole, space),
             (None, _) if !exponent.is_empty() => !whole.is_empty(),
             (None, _) if text.starts_with('+') => (1..TELEPHONE_DIGITS).contains(&whole.len()),
             (None, _) => (1..19).contains(&whole.len()) || text.parse::<u64>().is_ok() || text.parse::<i64>().is_ok(),
-            (Some(b','), Some(b',')) => {
+            (Some(b','), Some(',')) => {
                 (number.whole, number.mark, number.fraction) = (digits, None, "");
                 is_grouped(digits, ',')
             }
             // Several points make a date, a version or an address.
-            (Some(mark), Some(group)) => mark != group && !fraction.is_empty() && is_grouped(whole, group.into()),
+            (Some(mark), Some(group)) => char::from(mark) != group && !fraction.is_empty() && is_grouped(whole, group),
             (Some(b','), None) => !whole.is_empty() && !fraction.is_empty(),
             (Some(_), None) => digits.len() > 1,
         };
@@ -87,6 +90,14 @@ impl Marks {
             Some((text, line)) if text.contains('.') != self.has_point => {
                 Err(Fault::MixedMarks { text: excerpt(number.text), earlier: text, line })
             }
+            _ => Ok(()),
+        }
+    }
+
+    /// For the end of a table with semicolons, where a point that never showed its meaning may well group thousands.
+    pub(super) fn check_presumed_point(&self) -> Result<(), DecodeError> {
+        match &self.presumed {
+            Some((text, line)) if text.contains('.') => Err(Fault::Thousands(text.clone()).on_line(*line)),
             _ => Ok(()),
         }
     }

@@ -7,13 +7,13 @@ use std::ops::Range;
 use hourglass_hcdl::PayloadKind;
 
 use super::Fault;
-use super::cells::{Cell, Separator, width};
+use super::cells::{Cell, SEMICOLON, Separator, width};
 use super::numbers::{Marks, Number, is_null};
 use crate::error::Place;
 use crate::split::Sink;
 use crate::{DecodeError, Reading, check};
 
-/// Each row repeats the names, so a small table could make any amount of JSON. Real ones grow about five times.
+/// Each row repeats the names, so a small table could make any amount of JSON.
 pub(super) const MAX_GROWTH: u64 = 32;
 const FREE_BYTES: u64 = 64 << 20;
 
@@ -74,6 +74,10 @@ impl Rows {
         Ok(())
     }
 
+    pub(super) fn finish(&self) -> Result<(), DecodeError> {
+        if self.separator == SEMICOLON { self.marks.check_presumed_point() } else { Ok(()) }
+    }
+
     /// Whether the record is a row, with a cell for each column.
     fn cut(&mut self, record: &str) -> Result<bool, Fault> {
         let wanted = self.columns.len();
@@ -96,7 +100,7 @@ impl Rows {
     /// Returns where the time is in the JSON.
     fn write(&mut self, record: &str, line: u64) -> Result<Option<Range<usize>>, Fault> {
         let Self { columns, cells, marks, json, .. } = self;
-        let has_semicolons = self.separator == Separator::Byte(b';');
+        let has_semicolons = self.separator == SEMICOLON;
         let mut time = None;
         json.clear();
         for (column, cell) in columns.iter().zip(&*cells).filter(|(column, cell)| column.is_named || !cell.is_empty()) {

@@ -6,8 +6,10 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::scenario::{FaultKind, Scenario};
 
-/// Each has a port for each core, so this many may take 4,096 of the 28,000 that Linux hands out.
+/// Each is a process, and has a relay's port for each core.
 const MAX_PROVIDERS: usize = 64;
+/// Every pair is linked. Twice as many can keep two processors too busy to finish their handshakes.
+const MAX_CORES: usize = 16;
 /// Each has a thread, and a connection or two.
 const MAX_APPLICATIONS: usize = 2000;
 const MEND: &str = "or run without --real";
@@ -34,16 +36,18 @@ pub(super) fn check(scenario: &Scenario) -> Result<(), Faults> {
 
 fn excess(scenario: &Scenario) -> Option<String> {
     let providers = scenario.providers.len();
+    let cores = scenario.providers.iter().filter(|provider| provider.role == Role::Core).count();
     let applications = scenario.producers.len() + scenario.operators.len() + scenario.circuits.len();
-    for (count, limit, what) in
-        [(providers, MAX_PROVIDERS, "providers"), (applications, MAX_APPLICATIONS, "producers, operators and circuits")]
-    {
+    for (count, limit, what) in [
+        (providers, MAX_PROVIDERS, "providers"),
+        (cores, MAX_CORES, "cores"),
+        (applications, MAX_APPLICATIONS, "producers, operators and circuits"),
+    ] {
         if count > limit {
             return Some(format!("there are {count} {what}, and real nodes allow {limit}; use fewer, {MEND}"));
         }
     }
     // A relay has a port, and two sockets for a connection. A client keeps a second descriptor of each of its own.
-    let cores = scenario.providers.iter().filter(|provider| provider.role == Role::Core).count();
     let needed = (providers * (3 * cores + 12) + 4 * applications + 64) as u64;
     let allowed = getrlimit(Resource::Nofile).maximum.filter(|allowed| *allowed < needed)?;
     Some(format!("real nodes need {needed} open files for this, and `ulimit -Hn` allows {allowed}; raise that, {MEND}"))

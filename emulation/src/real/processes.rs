@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -19,7 +20,7 @@ use super::{limits, lock};
 use crate::scenario::{ProviderId, Scenario};
 use crate::stage::{Change, Refusal, RefusalKind};
 
-/// How long a provider may take to join, and then to be linked, over a poor link on a machine that is very busy.
+/// How long a provider may take to join over a poor link on a machine that is very busy.
 const PATIENCE: Duration = Duration::from_secs(60);
 /// Between tries of a node.
 pub(super) const PAUSE: Duration = Duration::from_millis(50);
@@ -55,27 +56,16 @@ impl Processes {
         limits::raise_descriptor_limit();
         let processes = Processes::prepare(scenario, seed, binary, Threads::new(interrupted))
             .map_err(|error| format!("cannot set up the nodes' directories and relays: {error}"))?;
-        let has_joined = Vec::from_iter(scenario.providers.iter().map(|_| OnceLock::new()));
-        processes.for_each_provider(async |id| {
-            let home = scenario.providers[id].home;
-            while home.is_some_and(|home| has_joined[home].get().is_none()) {
-                processes.threads.sleep(PAUSE).await;
-            }
-            if let Some(home) = home {
-                processes.apply(Change::Wipe(id, home)).await?;
-            }
-            processes.apply(Change::Start(id)).await?;
-            processes.wait_to(id, "join", |status| status.member).await?;
-            has_joined[id].get_or_init(|| ());
-            Ok(())
-        })?;
-        let cores = scenario.providers.iter().filter(|provider| provider.role == Role::Core).count();
-        processes.for_each_provider(async |id| {
-            let wanted = if scenario.providers[id].role == Role::Core { cores - 1 } else { 1 };
-            let linked = |status: &Status| status.peers.iter().filter(|it| it.connected && it.role == "core").count();
-            processes.wait_to(id, "link up", |status| linked(status) >= wanted).await
-        })?;
-        Ok(processes)
+        let has_joined = Vec::from_iter(scenario.providers.iter().map(|_| AtomicBool::new(false)));
+        let failure = OnceLock::new();
+        processes.threads.run(scenario.providers.len(), async |id| {
+            let outcome = processes.join(id, scenario.providers[id].home, &has_joined).await;
+            outcome.map_err(|error| failure.set(error)).is_err()
+        });
+        if processes.threads.is_over() {
+            return Err("interrupted".into());
+        }
+        failure.into_inner().map_or(Ok(processes), Err)
     }
 
     /// The same through restarts, wipes and restores.
@@ -97,27 +87,38 @@ impl Processes {
         Ok(Processes { providers: providers.collect(), fabric, threads })
     }
 
-    /// For all of them at once, until the first error.
-    fn for_each_provider(&self, step: impl AsyncFn(ProviderId) -> Result<(), String> + Sync) -> Result<(), String> {
-        let failure = OnceLock::new();
-        self.threads.run(self.providers.len(), async |id| step(id).await.map_err(|error| failure.set(error)).is_err());
-        if self.threads.is_over() { Err("interrupted".into()) } else { failure.into_inner().map_or(Ok(()), Err) }
-    }
+    /// Cores take turns, since the handshakes of all their pairs at once could be more than the machine keeps up with.
+    async fn join(&self, id: ProviderId, home: Option<ProviderId>, has_joined: &[AtomicBool]) -> Result<(), String> {
+        let Provider { name, role, member, .. } = &self.providers[id];
+        let cores: Vec<ProviderId> = match role {
+            Role::Core => (0..id).filter(|earlier| self.providers[*earlier].role == Role::Core).collect(),
+            Role::Edge => home.into_iter().collect(),
+        };
+        while !cores.iter().all(|core| has_joined[*core].load(SeqCst)) {
+            self.threads.sleep(PAUSE).await;
+        }
+        if let Some(home) = home {
+            self.apply(Change::Wipe(id, home)).await?;
+        }
+        self.apply(Change::Start(id)).await?;
 
-    async fn wait_to(&self, id: ProviderId, awaited: &str, has: impl Fn(&Status) -> bool) -> Result<(), String> {
-        let Provider { name, member, .. } = &self.providers[id];
         let deadline = self.threads.now() + PATIENCE;
-        while !self.call(id, Client::status).await.is_ok_and(|status| has(&status)) {
+        let is_in = |status: Status| {
+            let linked = status.peers.iter().filter(|peer| peer.connected && peer.role == "core");
+            status.member && linked.count() >= cores.len()
+        };
+        while !self.call(id, Client::status).await.is_ok_and(is_in) {
             if let Some(failure) = lock(member).take_failures().pop() {
-                return Err(format!("{name} did not {awaited}: {failure}"));
+                return Err(format!("{name} did not join: {failure}"));
             }
             if self.threads.now() > deadline {
                 return Err(format!(
-                    "{name} did not {awaited} within {PATIENCE:?}; its links may be too poor for that"
+                    "{name} did not join within {PATIENCE:?}; give it better links, or use fewer cores"
                 ));
             }
             self.threads.sleep(PAUSE).await;
         }
+        has_joined[id].store(true, SeqCst);
         Ok(())
     }
 

@@ -27,8 +27,9 @@ pub(super) const PAUSE: Duration = Duration::from_millis(50);
 
 /// Dropping it ends every process and removes every file.
 pub struct Processes {
-    pub(super) providers: Vec<Provider>,
+    // The relays are dropped first: they may hold every descriptor, and removing a directory needs some.
     pub(super) fabric: Fabric,
+    pub(super) providers: Vec<Provider>,
     pub(super) threads: Threads,
 }
 

@@ -126,7 +126,9 @@ fn replace(directory: &Path, source: &Path) -> io::Result<()> {
 /// The number counts bytes round the files in the order of their names, and its laps pick the bit.
 fn flip_bit(directory: &Path, number: u64) -> io::Result<()> {
     let sized = fs::read_dir(directory)?.map(|entry| entry.and_then(|file| Ok((file.path(), file.metadata()?.len()))));
-    let files: BTreeMap<PathBuf, u64> = sized.collect::<io::Result<_>>()?;
+    let mut files: BTreeMap<PathBuf, u64> = sized.collect::<io::Result<_>>()?;
+    // It only reserves space, and is never read.
+    files.remove(&directory.join("ballast"));
     let total: u64 = files.values().sum();
     let Some(mut place) = number.checked_rem(total) else { return Ok(()) };
     for (path, size) in files {
@@ -148,9 +150,10 @@ mod tests {
     fn a_number_picks_one_bit_among_all_the_files() {
         let directory = tempfile::tempdir().unwrap();
         flip_bit(directory.path(), 9).unwrap();
-        let files = [("a", 2), ("b", 0), ("c", 3)].map(|(name, size)| (directory.path().join(name), size));
+        let files =
+            [("a", 2), ("b", 0), ("ballast", 1), ("c", 3)].map(|(name, size)| (directory.path().join(name), size));
         files.iter().for_each(|(path, size)| fs::write(path, vec![0; *size]).unwrap());
         [1, 2, 3 * 5 + 4].into_iter().for_each(|number| flip_bit(directory.path(), number).unwrap());
-        assert_eq!(files.map(|(path, _)| fs::read(path).unwrap()).concat(), [0, 1, 1, 0, 8]);
+        assert_eq!(files.map(|(path, _)| fs::read(path).unwrap()).concat(), [0, 1, 0, 1, 0, 8]);
     }
 }

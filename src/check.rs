@@ -28,7 +28,9 @@ pub(crate) fn run(args: CheckArgs) -> Result<(), Failure> {
         Language::Hcdl => format!("valid HCDL, {}", parse_hcdl(&input, &text, &HcdlLimits::default())?.realization()),
         Language::Sql => return Err(input.refusal("SQL is not supported in this version; write the circuit in HCDL")),
         Language::Toml => match hourglass_daemon::check_config(&text) {
-            Err(_) if Scenario::is_meant_by(&text) => summary(&parse_scenario(&args.file, &input, &text)?),
+            Err(_) if Scenario::is_meant_by(&text) => {
+                summary(&ScenarioFile::beside(&args.file, &input.name, text)?.scenario)
+            }
             Err(error) => return Err(input.refusal(error)),
             Ok(()) if text.len() > MAX_CONFIG_BYTES => {
                 let limit = format_size(MAX_CONFIG_BYTES as u64);
@@ -41,24 +43,42 @@ pub(crate) fn run(args: CheckArgs) -> Result<(), Failure> {
 }
 
 pub(crate) fn parse_hcdl(input: &Input, text: &str, limits: &HcdlLimits) -> Result<Circuit, Failure> {
-    Circuit::parse(text, limits).map_err(|faults| refusal(input, text, "HCDL", &faults))
+    Circuit::parse(text, limits).map_err(|faults| refusal(&input.name, text, "HCDL", &faults))
 }
 
-/// Reads a scenario and the files that it names. `-` is stdin, whose paths start at the current directory.
-#[allow(dead_code)]
-pub(crate) fn read_scenario(path: &Path) -> Result<Scenario, Failure> {
-    let input = Input::open(path)?;
-    parse_scenario(path, &input, &input.text(MAX_SCENARIO_BYTES)?)
+/// A scenario with its text, so that faults which are found later can be shown in place too.
+pub(crate) struct ScenarioFile {
+    pub(crate) scenario: Scenario,
+    name: String,
+    text: String,
 }
 
-fn parse_scenario(path: &Path, input: &Input, text: &str) -> Result<Scenario, Failure> {
-    let folder = path.parent().unwrap_or(path);
-    let scenario = Scenario::parse(text, &|name| read_named(&folder.join(name)));
-    let mut scenario = scenario.map_err(|faults| refusal(input, text, "scenario", &faults))?;
-    if scenario.title.trim().is_empty() {
-        scenario.title = Path::new(&input.name).file_stem().unwrap_or_default().to_string_lossy().into();
+impl ScenarioFile {
+    /// Reads the files that it names as well. `-` is stdin, whose paths start at the current directory.
+    pub(crate) fn read(path: &Path) -> Result<Self, Failure> {
+        let input = Input::open(path)?;
+        Self::beside(path, &input.name, input.text(MAX_SCENARIO_BYTES)?)
     }
-    Ok(scenario)
+
+    fn beside(path: &Path, name: &str, text: String) -> Result<Self, Failure> {
+        Self::parse(name, text, &|named| read_named(&path.parent().unwrap_or(path).join(named)))
+    }
+
+    pub(crate) fn parse(
+        name: &str,
+        text: String,
+        files: &dyn Fn(&str) -> io::Result<Vec<u8>>,
+    ) -> Result<Self, Failure> {
+        let mut scenario = Scenario::parse(&text, files).map_err(|faults| refusal(name, &text, "scenario", &faults))?;
+        if scenario.title.trim().is_empty() {
+            scenario.title = Path::new(name).file_stem().unwrap_or_default().to_string_lossy().into();
+        }
+        Ok(Self { scenario, name: name.to_owned(), text })
+    }
+
+    pub(crate) fn refusal(&self, faults: &Faults) -> Failure {
+        refusal(&self.name, &self.text, "scenario", faults)
+    }
 }
 
 /// Of a file over the limit, just enough for the reader to refuse it.
@@ -79,9 +99,9 @@ fn summary(Scenario { providers, producers, operators, circuits, .. }: &Scenario
 }
 
 /// Each fault starts a line with `FILE:LINE:COLUMN`, where an editor can find it.
-fn refusal(input: &Input, text: &str, language: &str, faults: &Faults) -> Failure {
+fn refusal(name: &str, text: &str, language: &str, faults: &Faults) -> Failure {
     Failure::bad_input(format!("found {} in the {language}", counted(faults.0.len() as u64, "fault")))
-        .with_note(faults.render(&input.name, text))
+        .with_note(faults.render(name, text))
 }
 
 #[derive(Debug, PartialEq, Eq)]

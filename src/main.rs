@@ -2,7 +2,7 @@
 
 mod arguments;
 mod check;
-mod demo;
+mod emulate;
 mod failure;
 mod listings;
 mod members;
@@ -39,8 +39,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Watch a hospital and four ambulances, as real nodes, lose their links and no readings
-    Demo(demo::DemoArgs),
+    /// Watch ambulances be dispatched to hospitals, as real nodes that lose their links and no readings
+    Demo(emulate::DemoArgs),
     /// Run a provider; with no arguments, found a network of one
     Node(Box<node::NodeArgs>),
     /// Publish readings from a file or stdin
@@ -66,9 +66,11 @@ enum Command {
         #[command(flatten)]
         connection: Connection,
     },
+    /// Play a scenario of providers, links and faults, and check that no reading is lost
+    Emulate(emulate::EmulateArgs),
     /// Check an HCDL file or a node's config, without touching the network
     Check(check::CheckArgs),
-    #[command(hide = true, aliases = ["mote", "move", "drain", "emulate"], disable_help_flag = true)]
+    #[command(hide = true, aliases = ["mote", "move", "drain"], disable_help_flag = true)]
     Query {
         #[arg(allow_hyphen_values = true)]
         ignored: Vec<String>,
@@ -116,7 +118,8 @@ fn parse(words: &[OsString]) -> Result<Cli, clap::Error> {
 
 fn run(Cli { command, connection: outer }: Cli) -> Result<(), Failure> {
     match command {
-        Command::Demo(args) => demo::run(args),
+        Command::Demo(args) => emulate::demo(args),
+        Command::Emulate(args) => emulate::run(args),
         Command::Node(_) if outer.is_given() => Err(Failure::bad_input(
             "--api and --token before `node` would name a node to talk to; to say where this one listens, \
              write `hourglass node --api HOST:PORT`",
@@ -132,7 +135,7 @@ fn run(Cli { command, connection: outer }: Cli) -> Result<(), Failure> {
         Command::Token { command, connection } => members::token(connection.or(outer), command),
         Command::Check(args) => check::run(args),
         Command::Query { .. } => {
-            Err(Failure::bad_input("`query`, `mote`, `move`, `drain` and `emulate` are not supported in this version"))
+            Err(Failure::bad_input("`query`, `mote`, `move` and `drain` are not supported in this version"))
         }
     }
 }

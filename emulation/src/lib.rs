@@ -3,9 +3,12 @@
 // No future of a stage's ever crosses a thread, so nobody needs to ask that it be `Send`.
 #![allow(async_fn_in_trait)]
 
+mod ledger;
 pub mod network;
+pub mod play;
 pub mod real;
 pub mod report;
 pub mod scenario;
 pub mod simulated;
 pub mod stage;
+mod town;

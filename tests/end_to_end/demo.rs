@@ -16,18 +16,16 @@ fn the_demos_ledger_balances_after_real_outages() {
     let files = tempfile::tempdir().unwrap();
     let output = command(&["demo", "--headless", "--json"]).env("TMPDIR", files.path()).output().unwrap();
     let ledger: Value = serde_json::from_str(&stdout_of(output)).unwrap();
-    let counts = ["accepted", "delivered", "lost", "duplicated", "reordered", "altered"].map(|key| &ledger[key]);
-    assert_eq!(counts, [4 * 481, 4 * 481, 0, 0, 0, 0], "{ledger}");
-    let outages = ledger["outages"].as_array().unwrap();
-    assert_eq!(outages.len(), 3);
-    for outage in outages {
-        assert!(outage["peak_backlog"].as_u64() > Some(20), "{outage}");
-        assert!(outage["noticed_ms"].is_u64() && outage["resumed_ms"].is_u64(), "{outage}");
-    }
+    assert!(ledger["accepted"].as_u64() > Some(500) && ledger["delivered"] == ledger["accepted"], "{ledger}");
+    assert_eq!(["lost", "duplicated", "reordered", "misdirected"].map(|key| &ledger[key]), [0; 4]);
+    assert_eq!(ledger["mode"], "real");
+    let outages = ledger["faults"].as_array().unwrap();
+    assert_eq!(outages.len(), 5);
+    assert!(outages.iter().all(|outage| outage["waiting"].as_u64() > Some(5)), "{outages:?}");
     assert_eq!(fs::read_dir(&files).unwrap().count(), 0);
 }
 
-/// Signals a demo at its first cut, and waits for its five nodes to go. Gives it, and where it kept its files.
+/// Signals a demo at its first cut, and waits for its eight nodes to go. Gives it, and where it kept its files.
 fn signal_a_running_demo(signal: Signal) -> (Child, TempDir) {
     let files = tempfile::tempdir().unwrap();
     let mut demo = command(&["demo", "--headless"]);
@@ -41,7 +39,7 @@ fn signal_a_running_demo(signal: Signal) -> (Child, TempDir) {
         TcpStream::connect(api).unwrap()
     };
     let nodes: Vec<TcpStream> = fs::read_dir(&files).unwrap().map(Result::unwrap).map(connect).collect();
-    assert_eq!(nodes.len(), 5);
+    assert_eq!(nodes.len(), 8);
     kill_process(Pid::from_child(&demo), signal).unwrap();
     for node in nodes {
         node.set_nonblocking(true).unwrap();

@@ -155,7 +155,7 @@ pub struct FaultReport {
     pub recovered_s: Option<f64>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct PatientReport {
     pub ambulance: String,
     /// Counts from 1 in each ambulance.

@@ -27,6 +27,8 @@ const REACTION: Duration = Duration::from_micros(50);
 
 pub struct World {
     now: Duration,
+    /// When a scenario began.
+    zero: Duration,
     random: fastrand::Rng,
     hosts: Vec<Host>,
     ids: BTreeMap<String, HostId>,
@@ -58,6 +60,7 @@ impl World {
     fn on(network: Network<Parcel>, seed: u64) -> World {
         World {
             now: Duration::ZERO,
+            zero: Duration::ZERO,
             random: fastrand::Rng::with_seed(seed).fork(),
             hosts: Vec::new(),
             ids: BTreeMap::new(),
@@ -248,6 +251,7 @@ impl World {
         if host.turns.1 > MAX_TURNS_AT_ONCE {
             return self.act(id, Output::Fatal("it is spinning, with no time passing".to_owned()));
         }
+        let _span = tracing::info_span!("turn", at = ?self.now.saturating_sub(self.zero), of = %host.name).entered();
         let clocks = host.clocks(self.now);
         let Some(provider) = &mut host.provider else { return };
         host.inputs.drain(..).for_each(|input| provider.handle(clocks, input));

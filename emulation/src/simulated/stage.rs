@@ -25,7 +25,6 @@ pub struct Simulation<'a> {
     pub(super) scenario: &'a Scenario,
     pub(super) tasks: Tasks,
     pub(super) backups: RefCell<BTreeMap<usize, Backup>>,
-    zero: Cell<Duration>,
 }
 
 #[derive(Default)]
@@ -40,7 +39,7 @@ impl<'a> Simulation<'a> {
     /// The error says who could not join.
     pub fn start(scenario: &'a Scenario, seed: u64) -> Result<Simulation<'a>, String> {
         let tasks = Tasks::new(World::on(scenario.network(seed), seed));
-        let simulation = Simulation { scenario, tasks, backups: RefCell::default(), zero: Cell::default() };
+        let simulation = Simulation { scenario, tasks, backups: RefCell::default() };
         let outcome = Cell::new(Ok(()));
         simulation.tasks.run([async { outcome.set(simulation.gather().await) }].into_iter());
         outcome.into_inner().map(|()| simulation)
@@ -104,16 +103,18 @@ impl Stage for Simulation<'_> {
     }
 
     fn begin(&self) {
-        self.zero.set(self.tasks.now());
-        self.tasks.world.borrow_mut().network.start_traces(self.zero.get());
+        let world = &mut *self.tasks.world.borrow_mut();
+        world.zero = world.now;
+        world.network.start_traces(world.now);
     }
 
     fn now(&self) -> Duration {
-        self.tasks.now() - self.zero.get()
+        self.tasks.now() - self.tasks.world.borrow().zero
     }
 
     async fn sleep_until(&self, time: Duration) {
-        self.tasks.sleep_until(self.zero.get().saturating_add(time)).await;
+        let zero = self.tasks.world.borrow().zero;
+        self.tasks.sleep_until(zero.saturating_add(time)).await;
     }
 
     async fn announce(&self, offer: &Offer, is_operator: bool) -> Result<(), Refusal> {

@@ -1,0 +1,341 @@
+//! Compares what each circuit read with what it was owed.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use hourglass_hcdl::Start;
+
+use super::routes::Route;
+use super::{Event, Reading, Record};
+use crate::report::Ledger;
+use crate::scenario::{Circuit, FaultKind};
+
+/// What became of an accepted reading, from the best to the worst.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Fate {
+    Unwanted,
+    Delivered,
+    Reported,
+    Erased,
+    Lost,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Claim {
+    None,
+    /// It may come or not, such as one that was posted while the circuit was being opened.
+    Allowed,
+    Owed,
+}
+
+#[derive(Default)]
+pub(crate) struct Verdict {
+    pub(super) circuits: Vec<Ledger>,
+    /// Only the counts of lines.
+    pub(super) producers: Vec<Ledger>,
+    /// By producer and reading, the worst over all circuits.
+    pub(super) fates: Vec<Vec<Fate>>,
+    pub(super) deliveries: Vec<Delivery>,
+    pub(super) problems: Vec<String>,
+}
+
+/// The first time that a circuit read a reading.
+pub(super) struct Delivery {
+    pub(super) circuit: usize,
+    pub(super) producer: usize,
+    pub(super) posted: Duration,
+    pub(super) read: Duration,
+}
+
+/// What a circuit saw of one producer.
+#[derive(Default)]
+struct Track {
+    /// By reading, its first and its last place among the circuit's events.
+    places: BTreeMap<usize, (usize, usize)>,
+    last: Option<usize>,
+    /// How often it has gone back to an earlier reading.
+    returns: usize,
+}
+
+impl Verdict {
+    pub(crate) fn has(&self, count: impl Fn(&Ledger) -> u64) -> bool {
+        self.circuits.iter().any(|ledger| count(ledger) > 0)
+    }
+}
+
+impl Record<'_> {
+    /// `destinations` has the hospital that each patient's crew was told.
+    pub(crate) fn judge(&self, destinations: &[Option<usize>]) -> Verdict {
+        let mut verdict = Verdict {
+            circuits: vec![Ledger::default(); self.events.len()],
+            producers: vec![Ledger::default(); self.readings.len()],
+            fates: self.readings.iter().map(|readings| vec![Fate::Unwanted; readings.len()]).collect(),
+            ..Verdict::default()
+        };
+        let destinations = self.complete(destinations);
+        for (index, (circuit, events)) in self.scenario.circuits.iter().zip(&self.events).enumerate() {
+            let routes = self.routes[index].iter().map(|route| (route.producer, route)).collect();
+            let marks = events.iter().enumerate().filter(|(_, (_, event))| !matches!(event, Event::Reading { .. }));
+            let marks = marks.map(|(place, (time, event))| (place, *time, event)).collect();
+            let mut firsts = BTreeMap::new();
+            for (place, (_, event)) in events.iter().enumerate() {
+                if let Event::Reading { producer, .. } = event {
+                    firsts.entry(*producer).or_insert(place);
+                }
+            }
+            let case = Case { record: self, index, circuit, routes, marks, firsts, destinations: &destinations };
+            case.question_notices(&mut verdict);
+            let tracks = case.follow(&mut verdict);
+            self.routes[index].iter().for_each(|route| case.settle(route, &tracks, &mut verdict));
+        }
+        verdict
+    }
+
+    /// Where a crew has not heard, the first hospital to get a patient's readings stands in for the order.
+    fn complete(&self, destinations: &[Option<usize>]) -> Vec<Option<usize>> {
+        let mut destinations = destinations.to_vec();
+        for (routes, events) in self.routes.iter().zip(&self.events) {
+            let Some(hospital) = routes.iter().find_map(|route| route.hospitals.as_ref()?.first()) else { continue };
+            for (_, event) in events {
+                if let Event::Reading { producer, index, .. } = event
+                    && let Some(patient) = self.readings[*producer][*index].patient
+                {
+                    destinations[patient as usize].get_or_insert(*hospital);
+                }
+            }
+        }
+        destinations
+    }
+}
+
+/// One circuit under examination.
+struct Case<'a> {
+    record: &'a Record<'a>,
+    index: usize,
+    circuit: &'a Circuit,
+    routes: BTreeMap<usize, &'a Route<'a>>,
+    /// Every event but the readings, with its place and its time.
+    marks: Vec<(usize, Duration, &'a Event)>,
+    /// By producer, the place of the first of its readings.
+    firsts: BTreeMap<usize, usize>,
+    destinations: &'a [Option<usize>],
+}
+
+impl Case<'_> {
+    fn problem(&self, verdict: &mut Verdict, text: std::fmt::Arguments) {
+        let provider = &self.record.scenario.providers[self.circuit.provider].name;
+        verdict.problems.push(format!("circuit {} at {provider} {text}", self.circuit.name));
+    }
+
+    fn question_notices(&self, verdict: &mut Verdict) {
+        let went_back = self.record.has_suffered(self.circuit.provider, FaultKind::loses_data);
+        let unexplained = self.marks.iter().find_map(|(place, time, event)| match event {
+            Event::Vanished if !went_back => Some((time, "vanished".to_owned())),
+            Event::Rewound if !went_back => Some((time, "lost lines that had been read".to_owned())),
+            Event::Gap { reason, .. }
+                if !self.routes.values().any(|route| self.gap_of(route, *place, event).is_some()) =>
+            {
+                Some((time, format!("had a gap ({reason})")))
+            }
+            _ => None,
+        });
+        if let Some((time, what)) = unexplained {
+            self.problem(verdict, format_args!("{what} at {time:.1?}, which nothing in the scenario explains"));
+        }
+    }
+
+    /// The count and the reason, if the event is a gap that concerns this route and has an explanation.
+    fn gap_of<'e>(&self, route: &Route, place: usize, event: &'e Event) -> Option<(Option<u64>, &'e str)> {
+        let Event::Gap { producer, lost, reason } = event else { return None };
+        let concerns = producer.is_none_or(|producer| producer == route.producer);
+        let is_first = self.firsts.get(&route.producer).is_none_or(|first| place < *first);
+        (concerns && self.record.explains_gap(self.circuit, route, reason, is_first)).then_some((*lost, reason))
+    }
+
+    /// Goes through the lines in order, for those that should not have come, or not then.
+    fn follow(&self, verdict: &mut Verdict) -> BTreeMap<usize, Track> {
+        let mut tracks: BTreeMap<usize, Track> = BTreeMap::new();
+        let mut first_fault = None;
+        for (place, (read, event)) in self.record.events[self.index].iter().enumerate() {
+            let &Event::Reading { producer, index, is_intact } = event else { continue };
+            let (reading, route) = (&self.record.readings[producer][index], self.routes.get(&producer));
+            let rival = route.and_then(|route| route.one_of).and_then(|group| self.picked(group, &tracks));
+            let has_rival = rival.is_some_and(|rival| rival != producer) && self.warnings(route, place) == 0;
+            let track = tracks.entry(producer).or_default();
+            let is_repeat = track.places.contains_key(&index);
+            let mut is_in_order = track.last < Some(index);
+            if !is_in_order && track.returns < self.warnings(route, place) {
+                (track.returns, is_in_order) = (track.returns + 1, true);
+            }
+            track.last = if is_in_order { Some(index) } else { track.last };
+            track.places.entry(index).or_insert((place, place)).1 = place;
+
+            let is_misdirected = has_rival || route.is_none_or(|route| self.claim(route, reading) == Claim::None);
+            for ledger in [&mut verdict.circuits[self.index], &mut verdict.producers[producer]] {
+                ledger.deliveries += 1;
+                ledger.altered += u64::from(!is_intact);
+                ledger.misdirected += u64::from(is_misdirected);
+                ledger.repeated += u64::from(is_repeat && is_in_order);
+                ledger.duplicated += u64::from(is_repeat && !is_in_order);
+                ledger.reordered += u64::from(!is_repeat && !is_in_order);
+            }
+            if !is_repeat {
+                verdict.deliveries.push(Delivery {
+                    circuit: self.index,
+                    producer,
+                    posted: reading.posted,
+                    read: *read,
+                });
+            }
+            let faults = [(!is_intact, "altered"), (is_misdirected, "though it had not asked for it")];
+            let faults = faults.into_iter().chain([(!is_in_order, if is_repeat { "again" } else { "out of order" })]);
+            let fault = faults.filter(|(holds, _)| *holds).map(|(_, how)| (producer, index, how, read)).next();
+            first_fault = first_fault.or(fault);
+        }
+        if let Some((producer, index, how, read)) = first_fault {
+            let from = self.endpoint(producer);
+            self.problem(verdict, format_args!("got reading {index} of {from} {how}, at {read:.1?}"));
+        }
+        tracks
+    }
+
+    /// How often the consumer had been told, before this place, that something went back in time.
+    fn warnings(&self, route: Option<&&Route>, place: usize) -> usize {
+        let warns = |at: usize, event: &Event| match event {
+            Event::Vanished | Event::Rewound => true,
+            gap => {
+                route.and_then(|route| self.gap_of(route, at, gap)).is_some_and(|(_, why)| why == "wiped or restored")
+            }
+        };
+        self.marks.iter().filter(|(at, _, event)| *at < place && warns(*at, event)).count()
+    }
+
+    fn picked(&self, group: usize, tracks: &BTreeMap<usize, Track>) -> Option<usize> {
+        tracks.keys().copied().find(|producer| self.routes.get(producer).is_some_and(|it| it.one_of == Some(group)))
+    }
+
+    fn claim(&self, route: &Route, reading: &Reading) -> Claim {
+        let destination = reading.patient.map(|patient| self.destinations[patient as usize]);
+        let is_sent_here = route.hospitals.as_ref().is_none_or(|hospitals| match destination {
+            Some(Some(hospital)) => hospitals.contains(&hospital),
+            Some(None) => !hospitals.is_empty(),
+            None => false,
+        });
+        if route.is_uncertain {
+            return Claim::Allowed;
+        }
+        if !is_sent_here || !route.passes(&reading.text) {
+            return Claim::None;
+        }
+        let opened = self.marks.iter().find(|(.., event)| matches!(event, Event::Opened)).map(|(_, time, _)| *time);
+        let since = opened.map(|opened| match self.circuit.hcdl.from {
+            Start::Beginning => Duration::ZERO,
+            // That goes by the producer's wall clock, which may have been stepped.
+            Start::Ago(span) if !self.record.blows.iter().any(|it| matches!(it.kind, FaultKind::ClockStep { .. })) => {
+                opened.saturating_sub(span)
+            }
+            Start::Ago(_) | Start::At(_) => Duration::MAX,
+            Start::Now => opened,
+        });
+        // The dispatch service learns whose a new circuit is only from the hospital's next count of beds.
+        let is_known = route.hospitals.is_none() || self.circuit.at.is_zero();
+        let is_owed = reading.accepted.is_some() && is_known && since.is_some_and(|since| reading.posted >= since);
+        if is_owed { Claim::Owed } else { Claim::Allowed }
+    }
+
+    /// Gives each reading of one route its fate.
+    fn settle(&self, route: &Route, tracks: &BTreeMap<usize, Track>, verdict: &mut Verdict) {
+        let (readings, unseen) = (&self.record.readings[route.producer], Track::default());
+        let track = tracks.get(&route.producer).unwrap_or(&unseen);
+        if route.one_of.is_some_and(|group| !self.answers_for(group, route, tracks)) {
+            return;
+        }
+        let gaps =
+            Vec::from_iter(self.marks.iter().filter_map(|(at, _, it)| Some((*at, self.gap_of(route, *at, it)?.0))));
+        let mut admitted: Option<u64> = gaps.iter().map(|(_, lost)| *lost).sum();
+        let mut first_lost = None;
+        for (index, reading) in readings.iter().enumerate().filter(|(_, reading)| reading.accepted.is_some()) {
+            let fate = if track.places.contains_key(&index) {
+                Fate::Delivered
+            } else if self.claim(route, reading) != Claim::Owed {
+                continue;
+            } else if self.vanished_with(reading) {
+                Fate::Reported
+            } else if admitted != Some(0) && gaps.iter().any(|(at, _)| stands_for(*at, index, route, track)) {
+                admitted = admitted.map(|count| count - 1);
+                Fate::Reported
+            } else if self
+                .record
+                .may_have_erased(self.circuit, route, reading, |from, to| self.holds_any(readings, track, from, to))
+            {
+                Fate::Erased
+            } else {
+                first_lost.get_or_insert((index, reading.posted));
+                Fate::Lost
+            };
+            verdict.circuits[self.index].count(fate);
+            let worst = &mut verdict.fates[route.producer][index];
+            *worst = fate.max(*worst);
+        }
+        if let Some((index, posted)) = first_lost {
+            let from = self.endpoint(route.producer);
+            self.problem(verdict, format_args!("never got reading {index} of {from}, posted at {posted:.3?}"));
+        }
+    }
+
+    /// Of the candidates for a `match="one"`: the one that was heard from or, if any would have had something, the first.
+    fn answers_for(&self, group: usize, route: &Route, tracks: &BTreeMap<usize, Track>) -> bool {
+        let owes = |route: &Route| {
+            let provider = self.record.scenario.producers[route.producer].offer.provider;
+            let is_harmed = self.record.has_suffered(provider, |kind| kind.loses_data() || kind == FaultKind::Death);
+            !is_harmed && self.record.readings[route.producer].iter().any(|it| self.claim(route, it) == Claim::Owed)
+        };
+        let mut candidates = self.routes.values().filter(|other| other.one_of == Some(group));
+        match self.picked(group, tracks) {
+            Some(picked) => picked == route.producer && self.warnings(Some(&route), usize::MAX) == 0,
+            None => route.producer == group && candidates.all(|other| owes(other)),
+        }
+    }
+
+    /// Whether the circuit was lost after this was posted, or had been lost and not yet opened again.
+    fn vanished_with(&self, reading: &Reading) -> bool {
+        let Some(last) = self.marks.iter().rposition(|(.., event)| matches!(event, Event::Vanished)) else {
+            return false;
+        };
+        let reopened = self.marks[last..].iter().find(|(.., event)| matches!(event, Event::Opened));
+        reopened.is_none_or(|(_, time, _)| reading.posted <= *time)
+    }
+
+    /// Whether the consumer's provider has had a reading that was posted in this span, and has not gone back since.
+    fn holds_any(&self, readings: &[Reading], track: &Track, from: Duration, to: Duration) -> bool {
+        let went_back = self.marks.iter().rfind(|(.., event)| matches!(event, Event::Vanished | Event::Rewound));
+        let first = readings.partition_point(|reading| reading.posted < from);
+        let within = track.places.range(first..).take_while(|(index, _)| readings[**index].posted <= to);
+        within.into_iter().any(|(_, (_, last))| went_back.is_none_or(|(place, ..)| last > place))
+    }
+
+    fn endpoint(&self, producer: usize) -> String {
+        self.record.scenario.endpoint(&self.record.scenario.producers[producer].offer)
+    }
+}
+
+/// Whether a gap at this place lies between the neighbours of a missing reading.
+fn stands_for(gap: usize, missing: usize, route: &Route, track: &Track) -> bool {
+    let (before, after) = (track.places.range(..missing).next_back(), track.places.range(missing..).next());
+    route.is_staged
+        || track.returns > 0
+        || before.is_none_or(|(_, (place, _))| *place < gap) && after.is_none_or(|(_, (place, _))| gap < *place)
+}
+
+impl Ledger {
+    pub(super) fn count(&mut self, fate: Fate) {
+        self.accepted += 1;
+        *match fate {
+            Fate::Unwanted => &mut self.unwanted,
+            Fate::Delivered => &mut self.delivered,
+            Fate::Reported => &mut self.reported,
+            Fate::Erased => &mut self.erased,
+            Fate::Lost => &mut self.lost,
+        } += 1;
+    }
+}

@@ -1,0 +1,142 @@
+//! The observer. It stands outside the nodes, and notes only what producers were told, what consumers read, and what
+//! was done to the machines. From that and the scenario it works out what each circuit was owed.
+
+mod excuses;
+mod judge;
+mod routes;
+mod summary;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::Duration;
+
+use hourglass_client::{Line, NoticeKind};
+use routes::Route;
+use serde::Deserialize;
+
+use crate::scenario::{FaultKind, ProviderId, Scenario};
+
+pub(crate) struct Record<'a> {
+    scenario: &'a Scenario,
+    producers_by_endpoint: BTreeMap<String, usize>,
+    /// By circuit.
+    routes: Vec<Vec<Route<'a>>>,
+    /// By producer.
+    readings: Vec<Vec<Reading>>,
+    /// By circuit, with when each happened.
+    events: Vec<Vec<(Duration, Event)>>,
+    pub(crate) blows: Vec<Blow>,
+    pub(crate) accepted: u64,
+    pub(crate) deliveries: u64,
+    pub(crate) last_delivery: Duration,
+}
+
+struct Reading {
+    text: Box<str>,
+    /// When it was first posted, and when its producer was told yes.
+    posted: Duration,
+    accepted: Option<Duration>,
+    /// Which of the town's patients it is about.
+    patient: Option<u32>,
+}
+
+/// What a consumer saw.
+#[derive(Clone, Debug)]
+pub(crate) enum Event {
+    Opened,
+    /// Its provider no longer knew the circuit.
+    Vanished,
+    /// Its provider had never written the place that it had reached.
+    Rewound,
+    Reading {
+        producer: usize,
+        index: usize,
+        is_intact: bool,
+    },
+    /// Without a producer it may concern any.
+    Gap {
+        producer: Option<usize>,
+        lost: Option<u64>,
+        reason: String,
+    },
+}
+
+/// A fault, with the times at which it really struck.
+pub(crate) struct Blow {
+    pub(crate) provider: ProviderId,
+    pub(crate) kind: FaultKind,
+    pub(crate) is_coverage: bool,
+    pub(crate) from: Option<Duration>,
+    pub(crate) until: Option<Duration>,
+    /// While its backup was being taken.
+    pub(crate) backup: Range<Duration>,
+}
+
+#[derive(Deserialize)]
+struct Stamp {
+    /// The producer's number in the scenario, and the reading's among its own.
+    #[serde(rename = "_id")]
+    id: (usize, usize),
+}
+
+impl<'a> Record<'a> {
+    pub(crate) fn new(scenario: &'a Scenario) -> Record<'a> {
+        let endpoints = scenario.producers.iter().map(|producer| scenario.endpoint(&producer.offer));
+        Record {
+            scenario,
+            producers_by_endpoint: endpoints.zip(0..).collect(),
+            routes: scenario.circuits.iter().map(|circuit| routes::of(scenario, circuit)).collect(),
+            readings: scenario.producers.iter().map(|_| Vec::new()).collect(),
+            events: vec![Vec::new(); scenario.circuits.len()],
+            blows: Vec::new(),
+            accepted: 0,
+            deliveries: 0,
+            last_delivery: Duration::ZERO,
+        }
+    }
+
+    /// Takes note of a JSON object that is about to be posted, and gives it back with a stamp to know it by.
+    pub(crate) fn stamp(&mut self, producer: usize, object: &str, patient: Option<usize>, now: Duration) -> String {
+        let (readings, fields) = (&mut self.readings[producer], object.trim_start()[1..].trim_start());
+        let comma = if fields.starts_with('}') { "" } else { "," };
+        let text = format!(r#"{{"_id":[{producer},{}]{comma}{fields}"#, readings.len());
+        let patient = patient.map(|patient| patient as u32);
+        readings.push(Reading { text: text.as_str().into(), posted: now, accepted: None, patient });
+        text
+    }
+
+    /// The producer's last `count` readings.
+    pub(crate) fn accept(&mut self, producer: usize, count: usize, now: Duration) {
+        self.readings[producer].iter_mut().rev().take(count).for_each(|reading| reading.accepted = Some(now));
+        self.accepted += count as u64;
+    }
+
+    pub(crate) fn lines(&self) -> usize {
+        self.events.iter().map(Vec::len).sum()
+    }
+
+    pub(crate) fn note(&mut self, circuit: usize, event: Event, now: Duration) {
+        self.events[circuit].push((now, event));
+    }
+
+    /// Whether the line was one of the ledger's business.
+    pub(crate) fn read(&mut self, circuit: usize, line: &Line, now: Duration) -> bool {
+        let event = match line {
+            Line::Item(item) => {
+                let Ok(Stamp { id: (producer, index) }) = item.data.parse() else { return false };
+                let Some(posted) = self.readings.get(producer).and_then(|all| all.get(index)) else { return false };
+                (self.deliveries, self.last_delivery) = (self.deliveries + 1, now);
+                Event::Reading { producer, index, is_intact: item.data.to_string() == *posted.text }
+            }
+            Line::Notice(notice) if notice.kind == NoticeKind::Gap => {
+                let producer = notice.producer.as_ref().and_then(|name| self.producers_by_endpoint.get(name)).copied();
+                Event::Gap { producer, lost: notice.lost, reason: notice.reason.clone().unwrap_or_default() }
+            }
+            _ => return true,
+        };
+        self.note(circuit, event, now);
+        true
+    }
+}

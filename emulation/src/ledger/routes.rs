@@ -1,0 +1,98 @@
+//! Which producers a circuit reads, and through what: worked out from the scenario, with no help from a registry.
+
+use hourglass_hcdl::{Filter, Host, ItemView, Match, Node, NodeKind, PayloadKind, Selector, Timestamp, WhenFull};
+
+use crate::scenario::{Circuit, Feed, Offer, OperatorKind, ProviderId, Scenario};
+
+/// The way from one producer to one circuit's consumer.
+#[derive(Clone, Default)]
+pub(super) struct Route<'a> {
+    pub(super) producer: usize,
+    /// The providers of the operators, stores and pinned elements on the way. Of several that could be picked, all.
+    pub(super) via: Vec<ProviderId>,
+    /// It has an operator or a store, so a gap may not stand where its readings would have.
+    pub(super) is_staged: bool,
+    pub(super) drops_oldest: bool,
+    /// The first producer of a `match="one"` that it is a candidate for.
+    pub(super) one_of: Option<usize>,
+    /// The dispatch service decides, and the circuit is for these hospitals.
+    pub(super) hospitals: Option<Vec<usize>>,
+    /// It depends on which operator was picked.
+    pub(super) is_uncertain: bool,
+    /// The service whose items the next element sees.
+    source: Option<&'a Offer>,
+    filters: Vec<(Filter, String, &'a Offer)>,
+}
+
+impl Route<'_> {
+    pub(super) fn passes(&self, reading: &str) -> bool {
+        self.filters.iter().all(|(filter, producer, offer)| {
+            let (kind, payload, time) = (PayloadKind::Json, reading.as_bytes(), Timestamp::from_micros(0));
+            filter.matches(&ItemView { kind, payload, time, producer, predicates: &offer.predicates })
+        })
+    }
+}
+
+pub(super) fn of<'a>(scenario: &'a Scenario, circuit: &Circuit) -> Vec<Route<'a>> {
+    circuit.hcdl.consumer.inputs.iter().flat_map(|node| through(scenario, node)).collect()
+}
+
+fn through<'a>(scenario: &'a Scenario, node: &Node) -> Vec<Route<'a>> {
+    let mut routes = Vec::from_iter(node.inputs.iter().flat_map(|input| through(scenario, input)));
+    let pinned = node.at.as_ref().and_then(|at| (0..scenario.providers.len()).find(|id| is_host(scenario, at, *id)));
+    routes.iter_mut().for_each(|route| route.via.extend(pinned));
+    match &node.kind {
+        NodeKind::Producer { selector, matching, .. } => {
+            let offers = scenario.producers.iter().map(|producer| &producer.offer).enumerate();
+            for (producer, offer) in offers.filter(|(_, offer)| fits(scenario, selector, offer)) {
+                let one_of = (*matching == Match::One).then(|| routes.first().map_or(producer, |it| it.producer));
+                routes.push(Route { producer, one_of, source: Some(offer), ..Route::default() });
+            }
+        }
+        NodeKind::Operator(selector) => operate(scenario, selector, pinned, &mut routes),
+        NodeKind::Filter(filter) => routes.iter_mut().for_each(|route| sift(scenario, route, filter.clone())),
+        NodeKind::Buffer { when_full, .. } => {
+            routes.iter_mut().for_each(|route| route.drops_oldest |= *when_full == Some(WhenFull::DropOldest));
+        }
+        NodeKind::Store { .. } => routes.iter_mut().for_each(|route| route.is_staged = true),
+    }
+    routes
+}
+
+fn operate<'a>(scenario: &'a Scenario, selector: &Selector, at: Option<ProviderId>, routes: &mut [Route<'a>]) {
+    let is_candidate = |offer: &Offer| fits(scenario, selector, offer) && at.is_none_or(|at| at == offer.provider);
+    let candidates = Vec::from_iter(scenario.operators.iter().filter(|operator| is_candidate(&operator.offer)));
+    let Some(first) = candidates.first() else { return };
+    let hospital =
+        |route: &Route| if let Feed::Beds(at) = scenario.producers[route.producer].feed { Some(at) } else { None };
+    let hospitals = Vec::from_iter(routes.iter().filter_map(hospital));
+    for route in routes {
+        route.via.extend(candidates.iter().map(|operator| operator.offer.provider));
+        route.is_staged = true;
+        route.is_uncertain |= candidates.iter().any(|operator| operator.kind != first.kind);
+        match &first.kind {
+            OperatorKind::Forward(None) => {}
+            OperatorKind::Forward(Some(condition)) => sift(scenario, route, Filter::Where(condition.clone())),
+            OperatorKind::Dispatch => route.hospitals = Some(hospitals.clone()),
+        }
+        route.source = Some(&first.offer);
+    }
+}
+
+fn sift(scenario: &Scenario, route: &mut Route<'_>, filter: Filter) {
+    route.filters.extend(route.source.map(|source| (filter, scenario.endpoint(source), source)));
+}
+
+fn fits(scenario: &Scenario, selector: &Selector, offer: &Offer) -> bool {
+    let Selector { endpoint, topic, conditions } = selector;
+    topic.as_ref().is_none_or(|topic| topic.matches(&offer.topic))
+        && conditions.iter().all(|condition| condition.holds(&offer.predicates))
+        && endpoint.as_ref().is_none_or(|endpoint| {
+            is_host(scenario, &endpoint.host, offer.provider)
+                && endpoint.service.as_ref().is_none_or(|name| *name == offer.name)
+        })
+}
+
+fn is_host(scenario: &Scenario, host: &Host, provider: ProviderId) -> bool {
+    matches!(host, Host::Name(name) if *name == scenario.providers[provider].name)
+}

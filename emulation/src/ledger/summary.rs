@@ -1,0 +1,118 @@
+//! Turns the verdict into a report's figures.
+
+use std::time::Duration;
+
+use super::judge::{Delivery, Verdict};
+use super::{Blow, Event, Record};
+use crate::report::{CircuitReport, Delay, FaultReport, Ledger, ProducerReport, Report};
+use crate::scenario::{Direction, FaultKind};
+
+impl Record<'_> {
+    /// Fills in all that the ledger knows. `report.series.time_s` is already there.
+    pub(crate) fn summarize(&self, mut verdict: Verdict, unposted: &[u64], report: &mut Report) {
+        let scenario = self.scenario;
+        verdict.deliveries.sort_by_key(|delivery| delivery.read);
+        let mut by_circuit = vec![Vec::new(); scenario.circuits.len()];
+        let mut by_provider = vec![Vec::new(); scenario.providers.len()];
+        for delivery in &verdict.deliveries {
+            by_circuit[delivery.circuit].push(delivery);
+            let from = scenario.producers[delivery.producer].offer.provider;
+            let to = Some(scenario.circuits[delivery.circuit].provider).filter(|to| *to != from);
+            to.into_iter().chain([from]).for_each(|provider| by_provider[provider].push(delivery));
+        }
+
+        for (index, producer) in scenario.producers.iter().enumerate() {
+            let (mut ledger, readings) = (verdict.producers[index], &self.readings[index]);
+            let accepted = readings.iter().zip(&verdict.fates[index]).filter(|(reading, _)| reading.accepted.is_some());
+            accepted.for_each(|(_, fate)| ledger.count(*fate));
+            report.ledger.add(&ledger);
+            let unaccepted = readings.len() as u64 - ledger.accepted + unposted[index];
+            report.producers.push(ProducerReport { endpoint: scenario.endpoint(&producer.offer), ledger, unaccepted });
+        }
+        for (index, circuit) in scenario.circuits.iter().enumerate() {
+            report.circuits.push(CircuitReport {
+                provider: scenario.providers[circuit.provider].name.to_string(),
+                name: circuit.name.clone(),
+                ledger: verdict.circuits[index],
+                gaps: self.events[index].iter().filter(|(_, event)| matches!(event, Event::Gap { .. })).count() as u64,
+                delay: delay_of(by_circuit[index].iter().copied()),
+            });
+        }
+        report.faults = self.blows.iter().filter_map(|blow| self.fault(blow, &by_provider[blow.provider])).collect();
+        report.faults.sort_by(|one, other| one.from_s.total_cmp(&other.from_s));
+
+        report.delay = delay_of(&verdict.deliveries);
+        let mut rest = &verdict.deliveries[..];
+        for end in &report.series.time_s {
+            let within;
+            (within, rest) = rest.split_at(rest.partition_point(|delivery| delivery.read.as_secs_f64() <= *end));
+            let delay = delay_of(within);
+            report.series.delay_median_ms.push(delay.map(|delay| delay.median_ms));
+            report.series.delay_max_ms.push(delay.map(|delay| delay.max_ms));
+        }
+        report.problems.append(&mut verdict.problems);
+    }
+
+    /// `deliveries` are those from or to its provider, in the order in which they were read.
+    fn fault(&self, blow: &Blow, deliveries: &[&Delivery]) -> Option<FaultReport> {
+        let end = blow.until.unwrap_or(Duration::MAX);
+        let later = &deliveries[deliveries.partition_point(|delivery| delivery.read <= end)..];
+        let waits = Vec::from_iter(later.iter().filter(|it| it.posted < end).map(|it| seconds(it.read - end)));
+        Some(FaultReport {
+            provider: self.scenario.providers[blow.provider].name.to_string(),
+            kind: if blow.is_coverage { "coverage" } else { blow.kind.name() },
+            detail: self.detail(blow.kind),
+            from_s: seconds(blow.from?),
+            until_s: blow.until.map(seconds),
+            waiting: waits.len() as u64,
+            resumed_s: waits.first().copied(),
+            recovered_s: waits.last().copied(),
+        })
+    }
+
+    fn detail(&self, kind: FaultKind) -> String {
+        match kind {
+            FaultKind::Cut { to, direction } => {
+                let to = to.map(|to| format!("to {}", self.scenario.providers[to].name));
+                let way = [(Direction::Up, "up only"), (Direction::Down, "down only")];
+                let way = way.into_iter().find(|(it, _)| *it == direction).map(|(_, words)| words.to_owned());
+                Vec::from_iter(to.into_iter().chain(way)).join(", ")
+            }
+            FaultKind::Slow { bits_per_second } => format!("{} kbit/s", bits_per_second as f64 / 1e3),
+            FaultKind::Restore { backup } => format!("from the backup at {backup:?}"),
+            FaultKind::ClockStep { micros } => format!("by {:+} s", micros as f64 / 1e6),
+            _ => String::new(),
+        }
+    }
+}
+
+/// To a millisecond.
+fn seconds(time: Duration) -> f64 {
+    time.as_millis() as f64 / 1e3
+}
+
+fn delay_of<'a>(deliveries: impl IntoIterator<Item = &'a Delivery>) -> Option<Delay> {
+    let mut delays = Vec::from_iter(deliveries.into_iter().map(|it| it.read.saturating_sub(it.posted)));
+    delays.sort_unstable();
+    let at = |percent: usize| {
+        Some(delays.get((delays.len() * percent).div_ceil(100).checked_sub(1)?)?.as_micros() as f64 / 1e3)
+    };
+    Some(Delay { median_ms: at(50)?, p90_ms: at(90)?, p99_ms: at(99)?, max_ms: at(100)? })
+}
+
+impl Ledger {
+    fn add(&mut self, other: &Ledger) {
+        self.accepted += other.accepted;
+        self.delivered += other.delivered;
+        self.lost += other.lost;
+        self.duplicated += other.duplicated;
+        self.reordered += other.reordered;
+        self.altered += other.altered;
+        self.misdirected += other.misdirected;
+        self.unwanted += other.unwanted;
+        self.reported += other.reported;
+        self.erased += other.erased;
+        self.repeated += other.repeated;
+        self.deliveries += other.deliveries;
+    }
+}

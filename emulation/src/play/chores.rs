@@ -1,0 +1,129 @@
+//! What is done at every provider before time zero, and after the last reading has arrived.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use hourglass_hcdl::{Fault, Faults, Position};
+
+use super::{PlayError, Run, pause};
+use crate::ledger::Event;
+use crate::scenario::ProviderId;
+use crate::stage::{Cast, Refusal, RefusalKind, Stage};
+
+/// For an announcement to reach the registry over a poor link.
+const SET_UP_PATIENCE: Duration = Duration::from_secs(10);
+/// A part that missed its closing asks the manager within half a minute.
+const CLEAN_UP_PATIENCE: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Copy)]
+pub(super) enum Chore {
+    Announce,
+    Open,
+    Delete,
+    /// That nothing is left of any circuit.
+    Inspect,
+}
+
+/// Each part but the first is one provider's.
+struct Round<'r, 'a> {
+    run: &'r Run<'a>,
+    chore: Chore,
+    left: AtomicUsize,
+}
+
+impl Cast for Round<'_, '_> {
+    fn parts(&self) -> usize {
+        self.run.scenario.providers.len() + 1
+    }
+
+    async fn play(&self, part: usize, stage: &impl Stage) {
+        let Some(provider) = part.checked_sub(1) else {
+            while self.left.load(Ordering::SeqCst) > 0 {
+                stage.sleep_until(stage.now() + Duration::from_millis(10)).await;
+            }
+            return;
+        };
+        match self.chore {
+            Chore::Announce => self.run.announce_all(provider, stage).await,
+            Chore::Open => self.run.open_all(provider, stage).await,
+            // One that is not running has been reported, unless it was meant to die.
+            _ if stage.status(provider).await.is_err() => {}
+            Chore::Delete => self.run.delete_all(provider, stage).await,
+            Chore::Inspect => self.run.inspect(provider, stage).await,
+        }
+        self.left.fetch_sub(1, Ordering::SeqCst);
+    }
+}
+
+impl Run<'_> {
+    pub(super) fn do_everywhere(&self, chore: Chore, stage: &impl Stage) -> Result<(), PlayError> {
+        let round = Round { run: self, chore, left: self.scenario.providers.len().into() };
+        stage.perform(&round);
+        let mut refused = std::mem::take(&mut self.board().refused);
+        refused.sort_by_key(|fault| fault.position);
+        refused.dedup_by_key(|fault| fault.position);
+        match round.left.into_inner() {
+            0 if refused.is_empty() => Ok(()),
+            0 => Err(PlayError::Scenario(Faults(refused))),
+            _ => Err(PlayError::Interrupted),
+        }
+    }
+
+    async fn announce_all(&self, provider: ProviderId, stage: &impl Stage) {
+        let producers = self.scenario.producers.iter().filter(|it| it.from.is_zero()).map(|it| (&it.offer, false));
+        let offers = self.scenario.operators.iter().map(|operator| (&operator.offer, true)).chain(producers);
+        for (offer, is_operator) in offers.filter(|(offer, _)| offer.provider == provider) {
+            if let Err(refusal) = insist(stage, async || stage.announce(offer, is_operator).await).await {
+                let message = format!("{} cannot be announced: {refusal}", self.scenario.endpoint(offer));
+                return self.board().refused.push(Fault { position: Position { line: 1, column: 1 }, message });
+            }
+        }
+    }
+
+    async fn open_all(&self, provider: ProviderId, stage: &impl Stage) {
+        for (index, circuit) in self.scenario.circuits.iter().enumerate() {
+            if circuit.provider != provider || !circuit.at.is_zero() {
+                continue;
+            }
+            if let Err(refusal) = insist(stage, async || stage.open(circuit).await).await {
+                let message = format!("`circuit`: {} refused to open {}: {refusal}", self.name(provider), circuit.name);
+                return self.board().refused.push(Fault { position: circuit.position, message });
+            }
+            self.board().record.note(index, Event::Opened, Duration::ZERO);
+        }
+    }
+
+    async fn delete_all(&self, provider: ProviderId, stage: &impl Stage) {
+        for circuit in self.scenario.circuits.iter().filter(|circuit| circuit.provider == provider) {
+            match stage.delete(circuit).await {
+                Ok(()) | Err(Refusal { kind: RefusalKind::NotFound, .. }) => {}
+                Err(refusal) => self.problem(format!("circuit {} could not be deleted: {refusal}", circuit.name)),
+            }
+        }
+    }
+
+    async fn inspect(&self, provider: ProviderId, stage: &impl Stage) {
+        // Nobody can tell a dead manager from one that is away, so its circuits stay for the grace period.
+        let orphans = self.board().record.orphaned_circuits();
+        let end = stage.now() + CLEAN_UP_PATIENCE;
+        let left = loop {
+            match stage.circuit_state(provider).await {
+                Ok((parts, listed)) if parts.max(listed) <= orphans => return,
+                Ok((parts, listed)) if stage.now() > end => break format!("has parts of {parts}, and lists {listed}"),
+                Err(refusal) if stage.now() > end => break format!("cannot say what is left: {refusal}"),
+                _ => pause(stage).await,
+            }
+        };
+        self.problem(format!("{CLEAN_UP_PATIENCE:?} after every circuit was deleted, {} {left}", self.name(provider)));
+    }
+}
+
+async fn insist(stage: &impl Stage, request: impl AsyncFn() -> Result<(), Refusal>) -> Result<(), Refusal> {
+    let end = stage.now() + SET_UP_PATIENCE;
+    loop {
+        match request().await {
+            Err(_) if stage.now() < end => pause(stage).await,
+            outcome => return outcome,
+        }
+    }
+}

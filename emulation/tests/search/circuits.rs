@@ -1,0 +1,99 @@
+//! Draws the producers, the operators, and circuits over them.
+
+use crate::Draft;
+
+/// So that the slowest link can drain everything in the time that there is.
+const BYTES_A_PRODUCER: u64 = 150_000;
+
+struct Producer {
+    endpoint: String,
+    topic: &'static str,
+    /// It is there from the start, so that a circuit which is opened then need not wait for it.
+    is_early: bool,
+}
+
+impl Draft {
+    pub fn applications(&mut self) {
+        let producers = Vec::from_iter((0..self.random.usize(1..=4)).map(|index| self.producer(index)));
+        let operators = self.random.usize(..=2);
+        for index in 0..operators {
+            let lines = [
+                format!("provider = '{}'", self.any_provider()),
+                format!("topic = 'operator-{index}'"),
+                self.maybe(30, "where", &["value < 70"]),
+            ];
+            self.table("operator", &lines);
+        }
+        for _ in 0..self.random.usize(1..=5) {
+            self.circuit(&producers, operators);
+        }
+    }
+
+    fn producer(&mut self, index: usize) -> Producer {
+        let (provider, topic) = (self.any_provider(), self.pick(&["ward/a", "ward/b"]));
+        let every = self.pick(&[100, 250, 250, 1000, 4000]);
+        let bytes = BYTES_A_PRODUCER * every / self.duration;
+        let size = self.pick(&[60, 60, 300, 20_000]).min(bytes);
+        let batch = self.pick(&[1, 1, 3, 40]).min(bytes / size);
+        let from = if self.chance(25) { self.any_time() } else { 0 };
+        let until = if self.chance(30) { self.random.u64(from + 1..=self.duration) } else { self.duration };
+        let lines = [
+            format!(
+                "provider = '{provider}'\nname = 'sensor-{index}'\ntopic = '{topic}'\npredicates = {{ bed = {index} }}"
+            ),
+            format!("every = '{every}ms'\nbatch = {batch}\nsize = '{size}B'\nfrom = '{from}ms'\nuntil = '{until}ms'"),
+        ];
+        self.table("producer", &lines);
+        Producer { endpoint: format!("{provider}/sensor-{index}"), topic, is_early: from == 0 }
+    }
+
+    fn circuit(&mut self, producers: &[Producer], operators: usize) {
+        let at = if self.chance(35) { self.any_time() } else { 0 };
+        let index = self.random.usize(..producers.len());
+        let Producer { endpoint, topic, is_early } = &producers[index];
+        let wait = if *is_early && at == 0 && self.chance(50) { "" } else { r#" wait="true""# };
+        let mut unused = Vec::from_iter(0..operators);
+        let mut input = match self.random.u8(..10) {
+            0 | 1 => format!(r#"<producer endpoint="{endpoint}"{wait}/>"#),
+            2 => format!(r#"<producer topic="ward/+"{wait}><predicate where="bed &gt;= {index}"/></producer>"#),
+            3 => format!(r#"<producer topic="{topic}" match="one"{wait}/>"#),
+            4 | 5 => format!(r#"<producer topic="{topic}"{wait}/>"#),
+            6 if let Some(other) = producers.iter().find(|other| other.topic != *topic) => {
+                let branch = self.wrap(format!(r#"<producer topic="{}" wait="true"/>"#, other.topic), &mut unused);
+                format!(r#"{branch}<producer topic="{topic}"{wait}/>"#)
+            }
+            _ => format!(r#"<producer topic="ward/#"{wait}/>"#),
+        };
+        for _ in 0..self.pick(&[0, 0, 1, 1, 2, 3]) {
+            input = self.wrap(input, &mut unused);
+        }
+        let attributes = [
+            self.maybe(40, "priority", &["alert", "bulk"]),
+            self.maybe(40, "notify", &["true"]),
+            self.maybe(25, "from", &["start"]),
+            self.maybe(30, "lease", &["3s", "60s", "forever"]),
+            self.maybe(5, "delivery", &["best-effort"]),
+        ];
+        let attributes = String::from_iter(attributes.iter().filter(|it| !it.is_empty()).map(|it| format!(" {it}")));
+        let lines = [
+            format!("provider = '{}'\nat = '{at}ms'", self.any_provider()),
+            format!("hcdl = '''<circuit{}><consumer>{input}</consumer></circuit>'''", attributes.replace(" = ", "=")),
+        ];
+        self.table("circuit", &lines);
+    }
+
+    fn wrap(&mut self, input: String, operators: &mut Vec<usize>) -> String {
+        let at = if self.chance(40) { format!(r#" at="{}""#, self.any_provider()) } else { String::new() };
+        match self.random.u8(..7) {
+            0..3 if let Some(index) = operators.pop() => {
+                format!(r#"<operator topic="operator-{index}">{input}</operator>"#)
+            }
+            0 | 3 => format!(r#"<store topic="kept"{at}>{input}</store>"#),
+            4 => {
+                let limit = self.pick(&["", r#" limit="32KiB""#, r#" limit="32KiB" when-full="drop-oldest""#]);
+                format!("<buffer{limit}{at}>{input}</buffer>")
+            }
+            _ => format!(r#"<filter where="value &gt;= {}"{at}>{input}</filter>"#, self.pick(&[10, 50, 90])),
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Draws the faults. Each seed has only some of the kinds, so that the harsher ones do not excuse everything.
+
+use crate::Draft;
+
+const GENTLE: [&str; 9] =
+    ["cut", "cut", "slow", "stop", "crash", "power-cut", "disk-full", "sync-failure", "clock-step"];
+const HARSH: [&str; 4] = ["bit-flip", "restore", "wipe", "death"];
+
+impl Draft {
+    pub fn faults(&mut self) {
+        let mut kinds = Vec::from_iter(GENTLE.into_iter().filter(|_| self.chance(65)));
+        kinds.push("power-cut");
+        kinds.extend(HARSH.into_iter().filter(|_| self.chance(22)));
+        // Somebody has to be left to invite the wiped, and to be home to the edges of the dead.
+        let steady = ["wipe", "death"].iter().any(|kind| kinds.contains(kind)).then(|| self.random.usize(..self.cores));
+        let mut times = Vec::from_iter((0..self.random.usize(3..=16)).map(|_| self.any_time()));
+        times.sort_unstable();
+
+        // By provider: when it is running again, and when it was last given a new key.
+        let mut machines = vec![(0, 0); self.providers.len()];
+        for at in times {
+            let kind = self.pick(&kinds);
+            let victims = if kind == "death" && self.chance(80) { self.cores } else { self.providers.len() };
+            let victim = self.random.usize(..victims);
+            let longest = self.pick(&[10, 1000, 6000, 20_000]);
+            let until = self.duration.min(at + self.random.u64(1..longest));
+            let (back, keyed) = &mut machines[victim];
+            let is_down = HARSH.contains(&kind) || ["stop", "crash", "power-cut"].contains(&kind);
+            if is_down && at <= *back || HARSH.contains(&kind) && steady == Some(victim) {
+                continue;
+            }
+            let mut lines = vec![format!("provider = '{}'\nkind = '{kind}'\nat = '{at}ms'", self.providers[victim])];
+            if !["death", "clock-step"].contains(&kind) {
+                lines.push(format!("until = '{until}ms'"));
+            }
+            match kind {
+                "cut" => {
+                    let to = Some(self.any_provider()).filter(|to| *to != self.providers[victim] && self.chance(40));
+                    lines.extend(to.map(|to| format!("to = '{to}'")));
+                    lines.push(self.maybe(40, "direction", &["up", "down"]));
+                }
+                "slow" => lines.push(self.maybe(100, "bandwidth", &["2kbit/s", "9.6kbit/s", "64kbit/s"])),
+                "clock-step" => lines.push(self.maybe(100, "by", &["+2s", "-2s", "-1h", "+90d", "-730d", "-20000d"])),
+                "restore" => lines.push(format!("backup = '{}ms'", self.random.u64(*keyed..at))),
+                "wipe" => *keyed = until,
+                _ => {}
+            }
+            if is_down {
+                *back = if kind == "death" { u64::MAX } else { until };
+            }
+            self.table("fault", &lines);
+        }
+    }
+}

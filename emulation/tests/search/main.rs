@@ -1,0 +1,132 @@
+//! The fault search: each seed draws a scenario, which must balance once its faults have healed.
+//!
+//! `HOURGLASS_SEEDS=FIRST..END` chooses other seeds. With a single seed, the nodes' logs are printed too.
+
+mod circuits;
+mod faults;
+mod network;
+
+use std::ops::Range;
+use std::sync::Mutex;
+use std::{env, fs, io, panic, thread};
+
+use hourglass_emulation::play::play;
+use hourglass_emulation::report::{Ledger, Mode, Report};
+use hourglass_emulation::scenario::Scenario;
+use hourglass_emulation::simulated::Simulation;
+
+const CI_SEEDS: Range<u64> = 0..100;
+
+/// A scenario's text, as it is being drawn.
+struct Draft {
+    random: fastrand::Rng,
+    text: String,
+    /// In milliseconds, as all times here are.
+    duration: u64,
+    /// The cores come first.
+    providers: Vec<String>,
+    cores: usize,
+}
+
+impl Draft {
+    fn of(seed: u64) -> String {
+        let mut random = fastrand::Rng::with_seed(seed).fork();
+        let (duration, cores, edges) = (random.u64(10..45) * 1000, random.usize(1..=4), random.usize(1..=4));
+        let names = (0..cores).map(|n| format!("core-{n}")).chain((0..edges).map(|n| format!("edge-{n}")));
+        let text = format!("title = 'Seed {seed}'\nseed = {seed}\nduration = '{duration}ms'\nsettle = '5m'\n");
+        let mut draft = Draft { random, text, duration, providers: names.collect(), cores };
+        draft.network();
+        draft.applications();
+        draft.faults();
+        draft.text
+    }
+
+    fn table(&mut self, name: &str, lines: &[String]) {
+        self.text += &format!("\n[[{name}]]\n");
+        self.text.extend(lines.iter().filter(|line| !line.is_empty()).map(|line| format!("{line}\n")));
+    }
+
+    fn chance(&mut self, percent: u8) -> bool {
+        self.random.u8(..100) < percent
+    }
+
+    fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
+        choices[self.random.usize(..choices.len())].clone()
+    }
+
+    /// `KEY = 'VALUE'` this often, and otherwise nothing.
+    fn maybe(&mut self, percent: u8, key: &str, values: &[&str]) -> String {
+        if self.chance(percent) { format!("{key} = '{}'", self.pick(values)) } else { String::new() }
+    }
+
+    fn any_provider(&mut self) -> String {
+        self.providers[self.random.usize(..self.providers.len())].clone()
+    }
+
+    fn any_time(&mut self) -> u64 {
+        self.random.u64(1..self.duration)
+    }
+}
+
+fn run(text: &str) -> Result<Report, String> {
+    let scenario = Scenario::parse(text, &|_| Err(io::ErrorKind::NotFound.into())).map_err(|it| it.to_string())?;
+    let stage = Simulation::start(&scenario, scenario.seed)?;
+    play(&scenario, scenario.seed, Mode::Virtual, &stage, &()).map_err(|error| error.to_string())
+}
+
+fn examine(text: &str) -> Result<Ledger, String> {
+    let mut report = panic::catch_unwind(|| run(text)).map_err(|_| "it panicked")??;
+    // Only a death, or a limit with nobody to take what fills it, may keep a producer waiting for good.
+    if !["'death'", "buffer_limit", "limit="].iter().any(|cause| text.contains(cause)) {
+        let stuck = report.producers.iter().filter(|producer| producer.unaccepted > 0);
+        report.problems.extend(stuck.map(|producer| format!("{} was never let go on", producer.endpoint)));
+    }
+    if report.problems.is_empty() { Ok(report.ledger) } else { Err(report.problems.join("\n  ")) }
+}
+
+fn chosen_seeds() -> Range<u64> {
+    let Ok(chosen) = env::var("HOURGLASS_SEEDS") else { return CI_SEEDS };
+    let number = |text: &str| text.parse().expect("HOURGLASS_SEEDS is a number, or FIRST..END");
+    chosen
+        .split_once("..")
+        .map_or_else(|| number(&chosen)..number(&chosen) + 1, |(first, end)| number(first)..number(end))
+}
+
+#[test]
+fn every_seed_is_whole_once_its_faults_have_healed() {
+    let seeds = chosen_seeds();
+    if seeds.end - seeds.start == 1 {
+        tracing_subscriber::fmt().without_time().with_target(false).with_ansi(false).with_test_writer().init();
+    }
+    let (left, outcomes) = (Mutex::new(seeds.clone()), Mutex::new(Vec::new()));
+    let next = || left.lock().unwrap().next();
+    thread::scope(|scope| {
+        for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(|| {
+                while let Some(seed) = next() {
+                    let outcome = examine(&Draft::of(seed));
+                    outcomes.lock().unwrap().push((seed, outcome));
+                }
+            });
+        }
+    });
+
+    let mut outcomes = outcomes.into_inner().unwrap();
+    outcomes.sort_by_key(|(seed, _)| *seed);
+    let total = |count: fn(&Ledger) -> u64| outcomes.iter().flat_map(|(_, outcome)| outcome).map(count).sum::<u64>();
+    let (accepted, deliveries) = (total(|it| it.accepted), total(|it| it.deliveries));
+    let (reported, erased, repeated) = (total(|it| it.reported), total(|it| it.erased), total(|it| it.repeated));
+    println!(
+        "{seeds:?}: {accepted} accepted, {deliveries} read, {reported} reported, {erased} erased, {repeated} repeated"
+    );
+    let failures = Vec::from_iter(outcomes.iter().filter_map(|(seed, outcome)| Some((seed, outcome.as_ref().err()?))));
+    for (seed, problems) in &failures {
+        let file = format!("{}/seed-{seed}.toml", env!("CARGO_TARGET_TMPDIR"));
+        fs::write(&file, Draft::of(**seed)).unwrap();
+        println!("seed {seed}:\n  {problems}");
+        println!("  replay: HOURGLASS_SEEDS={seed} cargo test -p hourglass-emulation --test search");
+        println!("  plots:  cargo run -- emulate {file} --report target/report");
+    }
+    assert!(failures.is_empty(), "{} of {} seeds failed", failures.len(), outcomes.len());
+    assert!(seeds.count() < 10 || deliveries > 0);
+}

@@ -32,6 +32,9 @@ pub(crate) enum Control {
     Members(Vec<Member>),
     Registry(hourglass_registry::Message),
     Letter(Box<Letter>),
+    /// An edge asks its home how long ago every member had last heard what it announced. No answer means never.
+    RollCall,
+    Roll(Duration),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -106,7 +109,7 @@ impl Message {
 impl Control {
     pub(crate) fn lane(&self) -> Lane {
         match self {
-            Control::Registry(_) => Lane::Directory,
+            Control::Registry(_) | Control::RollCall | Control::Roll(_) => Lane::Directory,
             // A member's record must not arrive after an opening that its key is needed to check.
             Control::Members(_)
             | Control::Hello(_)

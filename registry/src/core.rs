@@ -11,12 +11,14 @@ use crate::agent::{Ask, Ward};
 use crate::message::{AskKey, Body, Message};
 use crate::presence::Presence;
 use crate::ring::Ring;
+use crate::roll::Attendance;
 use crate::shelf::Shelf;
 use crate::watches::Watches;
 
 pub struct Core {
     pub(crate) me: ProviderName,
     pub(crate) now: Time,
+    pub(crate) started: Time,
     pub(crate) ring: Ring,
     /// How many cores are members, within reach or not.
     pub(crate) members: usize,
@@ -32,6 +34,7 @@ pub struct Core {
     pub(crate) presences: BTreeMap<ProviderName, Presence>,
     /// When the listings of each owner that is out of reach expire.
     pub(crate) absences: Timers<ProviderName>,
+    pub(crate) attendances: BTreeMap<ProviderName, Attendance>,
 
     loopback: VecDeque<Body>,
     own_answers: VecDeque<Body>,
@@ -46,6 +49,7 @@ impl Core {
             wards: BTreeMap::from([(me.clone(), Ward::default())]),
             me,
             now,
+            started: now,
             ring,
             members: 1,
             asks: BTreeMap::new(),
@@ -53,6 +57,7 @@ impl Core {
             watches: Watches::default(),
             presences: BTreeMap::new(),
             absences: Timers::default(),
+            attendances: BTreeMap::new(),
             loopback: VecDeque::new(),
             own_answers: VecDeque::new(),
             events: Vec::new(),
@@ -90,6 +95,9 @@ impl Core {
     fn on_ring_changed(&mut self, before: &Ring) {
         self.move_listings(before);
         self.move_asks();
+        for member in self.attendances.keys().chain(self.ring.cores()).cloned().collect::<Vec<_>>() {
+            self.note_attendance(&member);
+        }
         for owner in self.share.owners().cloned().collect::<Vec<_>>() {
             self.note_reach(&owner);
             self.hand_over(&owner);

@@ -13,6 +13,7 @@ mod listing;
 mod message;
 mod presence;
 mod ring;
+mod roll;
 mod root;
 mod shelf;
 #[cfg(test)]

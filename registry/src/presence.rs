@@ -18,7 +18,7 @@ use crate::ring::Ring;
 use crate::root::Kept;
 
 /// How long a core's listings outlast it.
-const CORE_ABSENCE: Duration = Duration::from_secs(24 * 60 * 60);
+pub(crate) const CORE_ABSENCE: Duration = Duration::from_secs(24 * 60 * 60);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Presence {
@@ -125,6 +125,7 @@ impl Core {
         self.presences.insert(edge.clone(), presence);
         self.absences.cancel(&edge);
         self.note_reach(&edge);
+        self.note_attendance(&edge);
         if expired {
             self.keep_only(&edge, &BTreeSet::new());
         } else if self.reaches(&edge) {

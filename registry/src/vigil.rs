@@ -1,7 +1,7 @@
 //! A home keeps watch for an edge that is away.
 //!
-//! A producer can be announced, end and be forgotten within one long absence. The edge's circuits would never know that
-//! they had missed it, so its home remembers what came, and tells them when the edge returns. They then report a gap.
+//! The roll call stops waiting for an edge in the end. A producer can then come and go unknown to its circuits, so its
+//! home remembers what came, and tells them when the edge returns. They then report a gap.
 
 use std::collections::{BTreeMap, BTreeSet};
 

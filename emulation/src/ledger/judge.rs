@@ -10,6 +10,8 @@ use super::{Event, Reading, Record};
 use crate::report::Ledger;
 use crate::scenario::{Circuit, FaultKind};
 
+const DEFAULT_RETAIN: Duration = Duration::from_secs(24 * 60 * 60);
+
 /// What became of an accepted reading, from the best to the worst.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Fate {
@@ -159,8 +161,12 @@ impl Case<'_> {
         for (place, (read, event)) in self.record.events[self.index].iter().enumerate() {
             let &Event::Reading { producer, index, is_intact } = event else { continue };
             let (reading, route) = (&self.record.readings[producer][index], self.routes.get(&producer));
-            let rival = route.and_then(|route| route.one_of).and_then(|group| self.picked(group, &tracks));
-            let has_rival = rival.is_some_and(|rival| rival != producer) && self.warnings(route, place) == 0;
+            let rival = route.and_then(|route| route.one_of).and_then(|group| self.picked(group));
+            // Another is picked once the first has ended and been forgotten.
+            let is_gone = |rival: usize| {
+                read.saturating_sub(self.record.scenario.producers[rival].until) >= self.retain_of(rival)
+            };
+            let has_rival = rival.is_some_and(|it| it != producer && !is_gone(it)) && self.warnings(route, place) == 0;
             let track = tracks.entry(producer).or_default();
             let is_repeat = track.places.contains_key(&index);
             let mut is_in_order = track.last < Some(index);
@@ -210,8 +216,13 @@ impl Case<'_> {
         self.marks.iter().filter(|(at, _, event)| *at < place && warns(*at, event)).count()
     }
 
-    fn picked(&self, group: usize, tracks: &BTreeMap<usize, Track>) -> Option<usize> {
-        tracks.keys().copied().find(|producer| self.routes.get(producer).is_some_and(|it| it.one_of == Some(group)))
+    /// The candidate of a `match="one"` that was heard from first.
+    fn picked(&self, group: usize) -> Option<usize> {
+        let heard = self
+            .firsts
+            .iter()
+            .filter(|(producer, _)| self.routes.get(producer).is_some_and(|it| it.one_of == Some(group)));
+        heard.min_by_key(|(_, place)| **place).map(|(producer, _)| *producer)
     }
 
     fn claim(&self, route: &Route, reading: &Reading) -> Claim {
@@ -229,10 +240,10 @@ impl Case<'_> {
         }
         let opened = self.marks.iter().find(|(.., event)| matches!(event, Event::Opened)).map(|(_, time, _)| *time);
         let since = opened.map(|opened| match self.circuit.hcdl.from {
-            Start::Beginning => Duration::ZERO,
+            Start::Beginning => opened.saturating_sub(self.retain_of(route.producer)),
             // That goes by the producer's wall clock, which may have been stepped.
             Start::Ago(span) if !self.record.blows.iter().any(|it| matches!(it.kind, FaultKind::ClockStep { .. })) => {
-                opened.saturating_sub(span)
+                opened.saturating_sub(span.min(self.retain_of(route.producer)))
             }
             Start::Ago(_) | Start::At(_) => Duration::MAX,
             Start::Now => opened,
@@ -247,7 +258,7 @@ impl Case<'_> {
     fn settle(&self, route: &Route, tracks: &BTreeMap<usize, Track>, verdict: &mut Verdict) {
         let (readings, unseen) = (&self.record.readings[route.producer], Track::default());
         let track = tracks.get(&route.producer).unwrap_or(&unseen);
-        if route.one_of.is_some_and(|group| !self.answers_for(group, route, tracks)) {
+        if route.one_of.is_some_and(|group| !self.answers_for(group, route)) {
             return;
         }
         let gaps =
@@ -284,14 +295,14 @@ impl Case<'_> {
     }
 
     /// Of the candidates for a `match="one"`: the one that was heard from or, if any would have had something, the first.
-    fn answers_for(&self, group: usize, route: &Route, tracks: &BTreeMap<usize, Track>) -> bool {
+    fn answers_for(&self, group: usize, route: &Route) -> bool {
         let owes = |route: &Route| {
             let provider = self.record.scenario.producers[route.producer].offer.provider;
             let is_harmed = self.record.has_suffered(provider, |kind| kind.loses_data() || kind == FaultKind::Death);
             !is_harmed && self.record.readings[route.producer].iter().any(|it| self.claim(route, it) == Claim::Owed)
         };
         let mut candidates = self.routes.values().filter(|other| other.one_of == Some(group));
-        match self.picked(group, tracks) {
+        match self.picked(group) {
             Some(picked) => picked == route.producer && self.warnings(Some(&route), usize::MAX) == 0,
             None => route.producer == group && candidates.all(|other| owes(other)),
         }
@@ -310,8 +321,16 @@ impl Case<'_> {
     fn holds_any(&self, readings: &[Reading], track: &Track, from: Duration, to: Duration) -> bool {
         let went_back = self.marks.iter().rfind(|(.., event)| matches!(event, Event::Vanished | Event::Rewound));
         let first = readings.partition_point(|reading| reading.posted < from);
-        let within = track.places.range(first..).take_while(|(index, _)| readings[**index].posted <= to);
+        let within = track
+            .places
+            .range(first..)
+            .take_while(|(index, _)| readings[**index].accepted.unwrap_or(Duration::MAX) <= to);
         within.into_iter().any(|(_, (_, last))| went_back.is_none_or(|(place, ..)| last > place))
+    }
+
+    fn retain_of(&self, producer: usize) -> Duration {
+        let scenario = self.record.scenario;
+        scenario.providers[scenario.producers[producer].offer.provider].retain.unwrap_or(DEFAULT_RETAIN)
     }
 
     fn endpoint(&self, producer: usize) -> String {

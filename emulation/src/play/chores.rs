@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use hourglass_hcdl::{Fault, Faults, Position};
+use hourglass_hcdl::{Fault, Faults, LeaseTerm, Position};
 
 use super::{PlayError, Run, pause};
 use crate::ledger::Event;
@@ -11,9 +11,10 @@ use crate::scenario::ProviderId;
 use crate::stage::{Cast, Refusal, RefusalKind, Stage};
 
 /// For an announcement to reach the registry over a poor link.
-const SET_UP_PATIENCE: Duration = Duration::from_secs(10);
+const SET_UP_PATIENCE: Duration = Duration::from_secs(15);
 /// A part that missed its closing asks the manager within half a minute.
 const CLEAN_UP_PATIENCE: Duration = Duration::from_secs(120);
+const POLL: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy)]
 pub(super) enum Chore {
@@ -24,40 +25,49 @@ pub(super) enum Chore {
     Inspect,
 }
 
-/// Each part but the first is one provider's.
+/// Each part but the first is one provider's, or for opening one circuit's.
 struct Round<'r, 'a> {
     run: &'r Run<'a>,
     chore: Chore,
+    count: usize,
     left: AtomicUsize,
 }
 
 impl Cast for Round<'_, '_> {
     fn parts(&self) -> usize {
-        self.run.scenario.providers.len() + 1
+        self.count + 1
     }
 
     async fn play(&self, part: usize, stage: &impl Stage) {
-        let Some(provider) = part.checked_sub(1) else {
+        let Some(index) = part.checked_sub(1) else {
             while self.left.load(Ordering::SeqCst) > 0 {
-                stage.sleep_until(stage.now() + Duration::from_millis(10)).await;
+                stage.sleep_until(stage.now() + POLL).await;
             }
             return;
         };
         match self.chore {
-            Chore::Announce => self.run.announce_all(provider, stage).await,
-            Chore::Open => self.run.open_all(provider, stage).await,
+            Chore::Announce => self.run.announce_all(index, stage).await,
+            Chore::Open => self.run.open_early(index, stage).await,
             // One that is not running has been reported, unless it was meant to die.
-            _ if stage.status(provider).await.is_err() => {}
-            Chore::Delete => self.run.delete_all(provider, stage).await,
-            Chore::Inspect => self.run.inspect(provider, stage).await,
+            _ if stage.status(index).await.is_err() => {}
+            Chore::Delete => self.run.delete_all(index, stage).await,
+            Chore::Inspect => self.run.inspect(index, stage).await,
         }
         self.left.fetch_sub(1, Ordering::SeqCst);
+        // Nobody reads it yet, so it is kept alive while the others are opened.
+        while let (Chore::Open, Some(circuit)) = (self.chore, self.run.scenario.circuits.get(index))
+            && let (Duration::ZERO, Some(LeaseTerm::For(term))) = (circuit.at, circuit.hcdl.lease)
+        {
+            stage.sleep_until(stage.now() + (term / 4).max(POLL)).await;
+            drop(stage.open(circuit).await);
+        }
     }
 }
 
 impl Run<'_> {
     pub(super) fn do_everywhere(&self, chore: Chore, stage: &impl Stage) -> Result<(), PlayError> {
-        let round = Round { run: self, chore, left: self.scenario.providers.len().into() };
+        let count = if let Chore::Open = chore { self.scenario.circuits.len() } else { self.scenario.providers.len() };
+        let round = Round { run: self, chore, count, left: count.into() };
         stage.perform(&round);
         let mut refused = std::mem::take(&mut self.board().refused);
         refused.sort_by_key(|fault| fault.position);
@@ -80,16 +90,14 @@ impl Run<'_> {
         }
     }
 
-    async fn open_all(&self, provider: ProviderId, stage: &impl Stage) {
-        for (index, circuit) in self.scenario.circuits.iter().enumerate() {
-            if circuit.provider != provider || !circuit.at.is_zero() {
-                continue;
+    async fn open_early(&self, index: usize, stage: &impl Stage) {
+        let Some(circuit) = self.scenario.circuits.get(index).filter(|circuit| circuit.at.is_zero()) else { return };
+        match insist(stage, async || stage.open(circuit).await).await {
+            Ok(()) => self.board().record.note(index, Event::Opened, Duration::ZERO),
+            Err(refusal) => {
+                let message = format!("`circuit`: {} refused {}: {refusal}", self.name(circuit.provider), circuit.name);
+                self.board().refused.push(Fault { position: circuit.position, message });
             }
-            if let Err(refusal) = insist(stage, async || stage.open(circuit).await).await {
-                let message = format!("`circuit`: {} refused to open {}: {refusal}", self.name(provider), circuit.name);
-                return self.board().refused.push(Fault { position: circuit.position, message });
-            }
-            self.board().record.note(index, Event::Opened, Duration::ZERO);
         }
     }
 

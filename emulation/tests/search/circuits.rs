@@ -88,6 +88,10 @@ impl Draft {
             0..3 if let Some(index) = operators.pop() => {
                 format!(r#"<operator topic="operator-{index}">{input}</operator>"#)
             }
+            // All that a store keeps counts as owed, so on a small buffer it has to let go.
+            0 | 3 if self.text.contains("buffer_limit") => {
+                format!(r#"<store topic="kept" retain="1s"{at}>{input}</store>"#)
+            }
             0 | 3 => format!(r#"<store topic="kept"{at}>{input}</store>"#),
             4 => {
                 let limit = self.pick(&["", r#" limit="32KiB""#, r#" limit="32KiB" when-full="drop-oldest""#]);

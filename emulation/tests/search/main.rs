@@ -96,7 +96,7 @@ fn chosen_seeds() -> Range<u64> {
 fn every_seed_is_whole_once_its_faults_have_healed() {
     let seeds = chosen_seeds();
     if seeds.end - seeds.start == 1 {
-        tracing_subscriber::fmt().without_time().with_target(false).with_ansi(false).with_test_writer().init();
+        tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).without_time().with_target(false).with_ansi(false).with_test_writer().init();
     }
     let (left, outcomes) = (Mutex::new(seeds.clone()), Mutex::new(Vec::new()));
     let next = || left.lock().unwrap().next();

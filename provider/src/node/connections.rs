@@ -72,6 +72,8 @@ impl Node {
             (Some(peer), Message::Control(Control::Members(members))) if peer.role == Role::Core => {
                 self.on_members(members)
             }
+            (Some(peer), Message::Control(Control::RollCall)) => self.call_roll(&peer.name),
+            (Some(peer), Message::Control(Control::Roll(age))) if peer.role == Role::Core => self.layer.on_roll(age),
             _ => self.drop_connection(id, &"it sent a message out of turn"),
         }
     }

@@ -1,5 +1,7 @@
 //! Spreading what is known of the members, and acting on it.
 
+use hourglass_hcdl::ProviderName;
+
 use super::Node;
 use crate::links::Linked;
 use crate::membership::{Member, Whereabouts};
@@ -99,6 +101,17 @@ impl Node {
         }
         if let Some(core) = self.registry.core_mut().filter(|_| member.is_revoked()) {
             core.forget(name);
+        }
+    }
+
+    /// Only a core knows who is there, so an edge asks its home.
+    pub(super) fn call_roll(&mut self, asker: &ProviderName) {
+        let members = self.around.directory.members().filter(|member| !member.is_revoked());
+        match self.registry.core().map(|core| core.call_roll(asker, members.map(|member| &member.grant.name))) {
+            None => self.around.identity.home.clone().into_iter().for_each(|home| self.tell(&home, Control::RollCall)),
+            Some(Some(age)) if asker == self.me() => self.layer.on_roll(age),
+            Some(Some(age)) => self.tell(asker, Control::Roll(age)),
+            Some(None) => {}
         }
     }
 

@@ -260,6 +260,7 @@ impl Node {
                 LayerEvent::ServiceChanged(name) => self.relist(&name),
                 LayerEvent::FlowChanged(flow) => self.report_flow(flow),
                 LayerEvent::Readable(inbox) => self.wake_readers(&inbox),
+                LayerEvent::CallRoll => self.call_roll(&self.me().clone()),
                 LayerEvent::Inquire { manager, circuits } => self.inquire(&manager, circuits),
             }
         }

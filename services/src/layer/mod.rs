@@ -91,6 +91,8 @@ pub enum Event {
     FlowChanged(FlowId),
     /// There may be more to read, or the inbox is gone.
     Readable(InboxId),
+    /// A producer is due to be forgotten, once [`ServiceLayer::on_roll`] says that every member has heard of it.
+    CallRoll,
     /// These circuits have parts here that nobody is attending to. Their manager is to be asked whether they still live.
     Inquire {
         manager: ProviderName,
@@ -110,6 +112,9 @@ pub struct ServiceLayer {
 
     services: BTreeMap<ServiceName, Service>,
     service_timers: Timers<ServiceName>,
+    /// When the roll was last called, and up to when every member is known to have heard of our services.
+    roll_called: Time,
+    heard_through: Option<Time>,
     keys: Keys,
     inboxes: BTreeMap<CircuitId, LogId>,
 
@@ -164,6 +169,8 @@ impl ServiceLayer {
             owners: BTreeMap::new(),
             services: BTreeMap::new(),
             service_timers: Timers::default(),
+            roll_called: Time::ZERO,
+            heard_through: None,
             keys: Keys::default(),
             inboxes: BTreeMap::new(),
             feeds: BTreeMap::new(),
@@ -284,6 +291,13 @@ impl ServiceLayer {
     }
 
     fn signal(&mut self, peer: &ProviderName, signal: Signal) {
+        match &signal {
+            Signal::Open(open) => {
+                let (flow, source, cursor) = (open.spec.id, &open.spec.source, open.cursor.point());
+                tracing::debug!(%peer, open.handle, %flow.circuit, %source, ?cursor, open.setting_up, "opening a flow");
+            }
+            signal => tracing::debug!(%peer, ?signal),
+        }
         self.send(peer, Lane::Control, signal.into());
     }
 

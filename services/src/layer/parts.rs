@@ -16,7 +16,7 @@ use crate::time::Time;
 const FIRST_INQUIRY: Duration = Duration::from_millis(500);
 const LAST_INQUIRY: Duration = Duration::from_secs(30);
 /// How long after the grace period a stage's cursors and unread input are kept, in case its manager does return.
-const DORMANCY: Duration = Duration::from_secs(30 * 24 * 60 * 60);
+pub(super) const DORMANCY: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
 pub(super) struct Part {
     pub(super) owner: Owner,

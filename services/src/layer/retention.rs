@@ -2,15 +2,19 @@
 //!
 //! All of it goes by running time, and none of it touches an item that a live circuit is still owed.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use hourglass_hcdl::ServiceName;
 
+use super::parts::DORMANCY;
 use super::room::Tier;
 use super::{Event, Peer, Service, ServiceLayer};
+use crate::time::Time;
 
 /// For announcements to reach the roots, and for the circuits that watch there to open their flows.
 const TIME_TO_BE_ASKED: Duration = Duration::from_secs(3);
+const ROLL_INTERVALS: Range<Duration> = Duration::from_millis(500)..Duration::from_secs(600);
 
 impl ServiceLayer {
     fn retain_of(&self, service: &Service) -> Duration {
@@ -48,7 +52,17 @@ impl ServiceLayer {
         let is_empty = self.storage.base(log) == self.storage.head(log);
         let next = match service.record.ended {
             Some(ended) if ended + retain + respite <= now && is_empty && self.is_done_with(service) => {
-                return self.remove_service(name);
+                if self.storage.head(log) == 0 || self.heard_through >= Some(ended) || ended + retain + DORMANCY <= now
+                {
+                    return self.remove_service(name);
+                }
+                // A member may stay away for days, and the link may be metered.
+                let interval = (now.since(ended + retain) / 4).clamp(ROLL_INTERVALS.start, ROLL_INTERVALS.end);
+                if self.roll_called + interval <= now {
+                    self.roll_called = now;
+                    self.events.push_back(Event::CallRoll);
+                }
+                ended
             }
             Some(ended) => ended + retain,
             None => service.record.lease.expires(),
@@ -58,6 +72,13 @@ impl ServiceLayer {
         self.service_timers.ring_by(name, if next > now { next } else { sweep });
         if let Some(oldest) = self.storage.oldest(log) {
             self.service_timers.ring_by(name, (oldest.accepted + retain).max(sweep));
+        }
+    }
+
+    /// This long ago, every member had heard of the services that there were.
+    pub fn on_roll(&mut self, age: Duration) {
+        if self.now.time.since(Time::ZERO) >= age {
+            self.heard_through = self.heard_through.max(Some(self.now.time - age));
         }
     }
 

@@ -1,9 +1,12 @@
 //! `hourglass node`: its flags and its log. The daemon reads each value, as it does the config file's.
 
 use std::io::IsTerminal;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
+use std::process::Command;
 
 use hourglass_daemon::{Config, ConfigError, NodeError};
+use rustix::process::{Resource, getrlimit};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
@@ -77,12 +80,28 @@ pub(crate) struct NodeArgs {
 }
 
 pub(crate) fn run(args: NodeArgs) -> Result<(), Failure> {
+    restart_with_one_heap();
     let config = configure(&args).map_err(Failure::bad_input)?;
     start_log()?;
     hourglass_daemon::run(config).map_err(|error| match error {
         NodeError::Settings(_) => Failure::bad_input(error),
         NodeError::Failed(_) => Failure::other(error),
     })
+}
+
+/// glibc reserves 64 MiB of address space for each thread's heap, which under a low `ulimit -v` leaves none to use. It
+/// can only be told not to before a process starts.
+fn restart_with_one_heap() {
+    const HEAPS: &str = "MALLOC_ARENA_MAX";
+    let is_tight = getrlimit(Resource::As).current.is_some_and(|bytes| bytes < 2 << 30);
+    if cfg!(target_env = "gnu")
+        && is_tight
+        && std::env::var_os(HEAPS).is_none()
+        && let Ok(program) = std::env::current_exe()
+    {
+        // If this fails, the node may well manage as it is.
+        let _ = Command::new(program).args(std::env::args_os().skip(1)).env(HEAPS, "1").exec();
+    }
 }
 
 fn configure(args: &NodeArgs) -> Result<Config, ConfigError> {

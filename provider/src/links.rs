@@ -1,10 +1,10 @@
 //! A provider's connections: those that are still strangers, and the one link that it has to each member.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use hourglass_hcdl::ProviderName;
-use hourglass_services::link::{Lane, Link, LinkError};
+use hourglass_services::link::{Lane, Link, LinkError, Remnant};
 use hourglass_services::time::Time;
 use hourglass_services::timers::Timers;
 
@@ -14,6 +14,8 @@ use crate::wire::{Greeting, Message};
 
 /// A peer whose link failed within this time gets closer heartbeats on its next one.
 const RECENT_FAILURE: Duration = Duration::from_secs(5 * 60);
+/// What is kept of messages that dead links left unfinished. The newest is kept whatever its size.
+const MAX_REMNANT_BYTES: usize = 16 << 20;
 
 pub(crate) struct Connection {
     pub(crate) key: PublicKey,
@@ -70,6 +72,7 @@ pub(crate) struct Links {
     linked: BTreeMap<ProviderName, ConnectionId>,
     strangers: BTreeSet<ConnectionId>,
     history: BTreeMap<PublicKey, History>,
+    remnants: VecDeque<(PublicKey, Remnant)>,
     /// Those that may have something to transmit.
     stirred: BTreeSet<ConnectionId>,
     timers: Timers<ConnectionId>,
@@ -88,13 +91,15 @@ impl Links {
         if let Some(connection) = self.connections.get_mut(&id) {
             self.strangers.remove(&id);
             self.linked.insert(linked.name.clone(), id);
-            connection.link.admit();
+            let (own, others) = self.remnants.drain(..).partition::<VecDeque<_>, _>(|(key, _)| *key == connection.key);
+            self.remnants = others;
+            connection.link.admit(own.into_iter().map(|(_, remnant)| remnant).collect());
             connection.stage = Stage::Linked(linked);
         }
     }
 
     pub(crate) fn remove(&mut self, now: Time, id: ConnectionId) -> Option<Connection> {
-        let connection = self.connections.remove(&id)?;
+        let mut connection = self.connections.remove(&id)?;
         self.strangers.remove(&id);
         self.stirred.remove(&id);
         self.timers.cancel(&id);
@@ -106,6 +111,11 @@ impl Links {
                 round_trip: connection.link.round_trip(),
                 failed: Some(now),
             };
+            self.remnants.extend(connection.link.leave_remnants().into_iter().map(|it| (connection.key, it)));
+            let mut bytes: usize = self.remnants.iter().map(|(_, remnant)| remnant.size()).sum();
+            while bytes > MAX_REMNANT_BYTES && self.remnants.len() > 1 {
+                bytes -= self.remnants.pop_front().map_or(0, |(_, remnant)| remnant.size());
+            }
         }
         Some(connection)
     }

@@ -1,6 +1,7 @@
 //! A running node with its client and, on an edge, the relays that its links go through.
 
 use std::ops::Deref;
+use std::path::Path;
 use std::process::Output;
 
 use hourglass_client::{Announcement, Client, Listing};
@@ -39,12 +40,17 @@ impl Provider {
 
     /// It would dial a core that is not among `other_cores` directly, where no cut can stop it.
     pub fn add_edge_with(&self, name: &str, other_cores: &[&Provider], flags: &[&str]) -> Provider {
+        self.add_edge_by(binary(), name, other_cores, flags)
+    }
+
+    /// Its node is run by another program, which is given `node`, its `--join` and the rest.
+    pub fn add_edge_by(&self, program: &Path, name: &str, other_cores: &[&Provider], flags: &[&str]) -> Provider {
         let cores = [self].into_iter().chain(other_cores.iter().copied());
         let links: Vec<Relay> = cores.map(|core| Relay::to(core.node.listen().unwrap()).unwrap()).collect();
         let mut own = vec![format!("--join={}", self.invite_edge(name).unwrap())];
         own.extend(links.iter().map(Relay::flag));
         let flags: Vec<&str> = own.iter().map(String::as_str).chain(flags.iter().copied()).collect();
-        Provider::new(name, Node::edge(binary(), &flags).unwrap(), links).linked_to(self)
+        Provider::new(name, Node::edge(program, &flags).unwrap(), links).linked_to(self)
     }
 
     fn new(name: &str, node: Node, links: Vec<Relay>) -> Provider {

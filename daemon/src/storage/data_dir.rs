@@ -42,6 +42,8 @@ pub(crate) enum DataDirError {
          or move the data directory aside and join again with a fresh invite"
     )]
     NoKey(PathBuf, &'static str),
+    #[error("{0} is in key format {1}, and this version of Hourglass reads format 1; run the version that wrote it")]
+    KeyFormat(PathBuf, u32),
     #[error("cannot use {0}: {1}; mend that, or choose another --data-dir")]
     Io(PathBuf, io::Error),
 }
@@ -69,8 +71,7 @@ impl DataDir {
         create_directory(&log_path).map_err(failed_at(&log_path))?;
         let is_new = fs::read_dir(&log_path).map_err(failed_at(&log_path))?.next().is_none();
         let secret_key = match read_key(&key_path) {
-            Ok(Some(key)) => key,
-            Ok(None) => return Err(DataDirError::NoKey(key_path, "damaged")),
+            Ok(text) => parse_key(&text, &key_path)?,
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(DataDirError::Io(key_path, error)),
             Err(_) if is_new => create_key(path).map_err(failed_at(&key_path))?,
             Err(_) => return Err(DataDirError::NoKey(key_path, "missing")),
@@ -133,14 +134,23 @@ fn tighten(path: &Path) {
     }
 }
 
-fn read_key(path: &Path) -> io::Result<Option<[u8; 32]>> {
+fn read_key(path: &Path) -> io::Result<String> {
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_KEY_FILE_BYTES).read_to_end(&mut bytes)?;
-    Ok(decode_text(&bytes).ok().and_then(|text| {
-        let decoded = STANDARD.decode(text.trim().strip_prefix(KEY_PREFIX)?).ok()?;
+    Ok(decode_text(&bytes).unwrap_or_default().trim().to_owned())
+}
+
+fn parse_key(text: &str, path: &Path) -> Result<[u8; 32], DataDirError> {
+    let key = || {
+        let decoded = STANDARD.decode(text.strip_prefix(KEY_PREFIX)?).ok()?;
         let (key, checksum) = decoded.split_first_chunk::<32>()?;
         (checksum == crc32fast::hash(key).to_le_bytes()).then_some(*key)
-    }))
+    };
+    let format = || text.strip_prefix(KEY_PREFIX.trim_end_matches("1:"))?.split_once(':')?.0.parse().ok();
+    key().ok_or_else(|| match format() {
+        None | Some(1) => DataDirError::NoKey(path.into(), "damaged"),
+        Some(format) => DataDirError::KeyFormat(path.into(), format),
+    })
 }
 
 fn create_key(directory: &Path) -> io::Result<[u8; 32]> {
@@ -214,6 +224,6 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         fs::write(root.path().join(UNFINISHED_KEY), "hourglass-iden").unwrap();
         let key = DataDir::open(root.path()).unwrap().secret_key();
-        assert_eq!(read_key(&root.path().join(KEY)).unwrap(), Some(key));
+        assert_eq!(DataDir::open(root.path()).unwrap().secret_key(), key);
     }
 }

@@ -27,6 +27,7 @@ pub(super) struct End {
     dialed: Option<(PublicKey, String)>,
     /// Its provider has been told of it.
     is_open: bool,
+    has_spoken: bool,
 }
 
 pub(super) struct Parcel {
@@ -65,7 +66,7 @@ impl World {
         dialed: Option<(PublicKey, String)>,
     ) {
         let outward = self.network.open(host, peer);
-        self.ends.insert(id, End { host, peer, other, outward, dialed, is_open: false });
+        self.ends.insert(id, End { host, peer, other, outward, dialed, is_open: false, has_spoken: false });
         self.schedule(DIAL_TIMEOUT, Happening::HandshakeDue(id));
     }
 
@@ -75,7 +76,15 @@ impl World {
         }
     }
 
-    pub(super) fn carry(&mut self, from: ConnectionId, bytes: Bytes) {
+    pub(super) fn carry(&mut self, from: ConnectionId, mut bytes: Bytes) {
+        if let Some(end) = self.ends.get_mut(&from).filter(|end| !end.has_spoken) {
+            end.has_spoken = true;
+            // Each end is shown the pose, so that the one that poses refuses whom a real release would.
+            let (own, peers) = (&self.hosts[end.host].poses_as, &self.hosts[end.peer].poses_as);
+            if let Some(formats) = own.as_ref().or(peers.as_ref()).filter(|_| own != peers) {
+                bytes = [&[*formats.end(), *formats.start()], &bytes[2..]].concat().into();
+            }
+        }
         self.send(from, bytes.len() + FRAMING_BYTES, Content::Bytes(bytes));
     }
 

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use hourglass_hcdl::Timestamp;
@@ -24,6 +25,9 @@ pub struct Host {
     pub wall_error: i64,
     /// Each sync takes from half of this to half as much again.
     pub sync_time: Duration,
+    /// The wire formats of another release that it stands in for. It still writes ours, so a link can work only if ours
+    /// is among them, or the peer stands in for the same release.
+    pub poses_as: Option<RangeInclusive<u8>>,
     /// Why its provider gave up, if it did.
     pub fatal: Option<String>,
     pub(super) name: String,
@@ -50,6 +54,7 @@ impl Host {
             secret_key,
             wall_error: 0,
             sync_time: Duration::from_millis(1),
+            poses_as: None,
             fatal: None,
             name: name.to_owned(),
             has_power: true,

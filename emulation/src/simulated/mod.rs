@@ -109,6 +109,11 @@ impl World {
         self.network.shape(Way::To(self.id(name)), shape);
     }
 
+    /// Until this is called, a recorded trace limits nothing.
+    pub fn start_traces(&mut self) {
+        self.network.start_traces(self.now);
+    }
+
     /// Silently, until it has been healed as often.
     pub fn cut_way(&mut self, way: Way) {
         self.network.cut(way);

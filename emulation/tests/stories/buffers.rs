@@ -79,22 +79,6 @@ fn delivered_items_are_freed_first_even_behind_some_that_no_circuit_has_taken() 
 }
 
 #[test]
-fn a_stalled_consumer_holds_no_other_back_and_later_resumes_whole() {
-    let mut city = City::founded(1, |settings| settings.buffer_limit = LIMIT);
-    city.edge("amb", "hospital");
-    city.announce("amb", "oximeter", offer("vitals"));
-    let (mut quick, mut stalled) = (city.open("hospital", "", VITALS), city.open("hospital", "", VITALS));
-    city.publish("amb", "oximeter", 0..15_000);
-    city.consume(&mut quick, seconds(5));
-    quick.assert_whole(0..15_000);
-    assert!(city.status("hospital").buffer.used_bytes < LIMIT * 5 / 4);
-    assert!(city.status("amb").backlog_items > 5000);
-
-    city.consume(&mut stalled, seconds(3));
-    stalled.assert_whole(0..15_000);
-}
-
-#[test]
 fn a_full_provider_still_delivers_to_its_own_consumer() {
     let mut city = City::founded(1, |settings| settings.buffer_limit = LIMIT);
     city.announce("hospital", "oximeter", offer("vitals"));

@@ -20,7 +20,7 @@ pub fn millis(count: u64) -> Duration {
     Duration::from_millis(count)
 }
 
-fn nearby() -> Shape {
+pub fn nearby() -> Shape {
     Shape { latency: millis(2), ..Shape::default() }
 }
 
@@ -95,6 +95,23 @@ pub fn readings(numbers: Range<u64>) -> Vec<Items> {
         builder.push(PayloadKind::Json, None, reading.as_bytes());
     }
     builder.finish()
+}
+
+/// One reading of just this size, which compresses to no less than three quarters.
+pub fn image(n: u64, bytes: usize) -> Vec<Items> {
+    let (mut random, mut text) = (fastrand::Rng::with_seed(n), format!(r#"{{"n":{n},"image":""#).into_bytes());
+    let start = text.len();
+    text.resize(bytes - 2, 0);
+    random.fill(&mut text[start..]);
+    text[start..].iter_mut().for_each(|byte| *byte = b']' + *byte % 32 - (*byte >> 7) * 33);
+    text.extend(br#""}"#);
+    let mut builder = ItemsBuilder::default();
+    builder.push(PayloadKind::Json, None, &text);
+    builder.finish()
+}
+
+pub fn accept(service: &str, batches: Vec<Items>) -> Request {
+    Request::Accept { name: service.parse().unwrap(), batches, key: None }
 }
 
 pub fn offer(topic: &str) -> Announcement {
@@ -203,7 +220,7 @@ impl City {
     }
 
     pub fn try_publish(&mut self, host: &str, service: &str, numbers: Range<u64>) -> Result<Answer, Problem> {
-        self.ask(host, Request::Accept { name: service.parse().unwrap(), batches: readings(numbers), key: None })
+        self.ask(host, accept(service, readings(numbers)))
     }
 
     #[track_caller]
@@ -288,6 +305,21 @@ impl City {
             self.run_for(millis(100));
             self.read(consumer);
             self.acknowledge(consumer).unwrap();
+        }
+    }
+
+    /// Reads and acknowledges until `count` readings have come in all, which must be within `limit`.
+    #[track_caller]
+    pub fn receive(&mut self, consumer: &mut Consumer, count: u64, limit: Duration) {
+        let (end, mut looked, mut seen) = (self.now() + limit, 0, 0);
+        loop {
+            seen += consumer.lines[looked..].iter().filter(|line| line["notice"].is_null()).count() as u64;
+            looked = consumer.lines.len();
+            if seen >= count {
+                return;
+            }
+            assert!(self.now() < end, "{seen} of {count} after {limit:?}, and {:?}", consumer.notices());
+            self.consume(consumer, millis(100));
         }
     }
 

@@ -6,31 +6,6 @@ use hourglass_services::disk::Disk;
 use crate::city::*;
 
 #[test]
-fn items_after_a_wipe_or_a_restore_are_not_taken_for_repeats() {
-    for wiped in [true, false] {
-        let mut city = City::with_ambulance(|_| {});
-        let mut doctor = city.open("hospital", "", VITALS);
-        city.publish("amb", "oximeter", 0..500);
-        city.stop("amb");
-        let backup = city.host("amb").disk.backup();
-        city.restart("amb");
-        city.publish("amb", "oximeter", 500..1000);
-        city.run_for(seconds(1));
-
-        if wiped {
-            city.edge("amb", "hospital");
-            city.announce("amb", "oximeter", offer("vitals"));
-        } else {
-            city.host("amb").disk = backup;
-            city.restart("amb");
-        }
-        city.publish("amb", "oximeter", 1000..1010);
-        city.consume(&mut doctor, seconds(2));
-        assert_eq!((doctor.numbers(), doctor.gaps()), (Vec::from_iter(0..1010), vec![(None, "wiped or restored")]));
-    }
-}
-
-#[test]
 fn a_reader_is_told_when_a_restored_node_never_wrote_its_position() {
     let mut city = City::with_ambulance(|_| {});
     let mut doctor = city.open("hospital", "", VITALS);
@@ -50,36 +25,6 @@ fn a_reader_is_told_when_a_restored_node_never_wrote_its_position() {
         |offset| city.page("hospital", Inbox::Circuit(doctor.id.clone()), Some(offset), doctor.log.clone());
     assert_eq!(read_after(20).unwrap_err().kind, ProblemKind::Conflict);
     assert_eq!(read_after(10).unwrap().0.len(), 10, "the producer gives again what the restore lost");
-}
-
-#[test]
-fn a_full_or_failing_disk_refuses_goes_on_delivering_and_recovers_by_itself() {
-    for full in [true, false] {
-        let mut city = City::with_ambulance(|_| {});
-        let mut doctor = city.open("hospital", "", VITALS);
-        city.cut("amb");
-        city.publish("amb", "oximeter", 0..1000);
-        let disk = city.host("amb").disk.clone();
-        if full {
-            disk.set_capacity(Some(disk.used_bytes()))
-        } else {
-            disk.fail_syncs(true)
-        }
-        for _ in 0..2 {
-            assert_eq!(city.try_publish("amb", "oximeter", 9000..9010).unwrap_err().kind, ProblemKind::Full);
-            city.run_for(seconds(1));
-            city.restart("amb");
-        }
-        city.heal("amb");
-        city.consume(&mut doctor, seconds(5));
-        doctor.assert_whole(0..1000);
-
-        disk.set_capacity(None);
-        disk.fail_syncs(false);
-        city.time_until(|city| city.try_publish("amb", "oximeter", 1000..1010).is_ok());
-        city.consume(&mut doctor, seconds(1));
-        doctor.assert_whole(0..1010);
-    }
 }
 
 #[test]

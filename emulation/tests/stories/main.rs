@@ -6,6 +6,7 @@ mod circuits;
 mod city;
 mod cramped;
 mod disks;
+mod field;
 mod members;
 mod operators;
 mod outages;

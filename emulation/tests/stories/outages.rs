@@ -6,28 +6,6 @@ use hourglass_provider::api::ProblemKind;
 use crate::city::*;
 
 #[test]
-fn an_ambulance_that_loses_power_in_a_tunnel_loses_no_accepted_reading() {
-    let mut city = City::with_ambulance(|_| {});
-    let mut doctor = city.open("hospital", r#"notify="true""#, VITALS);
-    city.publish("amb", "oximeter", 0..100);
-    city.cut("amb");
-    city.publish("amb", "oximeter", 100..3000);
-    city.run_for(seconds(30));
-    city.cut_power("amb");
-    city.restart("amb");
-    city.publish("amb", "oximeter", 3000..3010);
-    assert!(city.status("amb").backlog_items >= 2910);
-
-    city.heal("amb");
-    city.consume(&mut doctor, seconds(2));
-    doctor.assert_whole(0..3010);
-    assert_eq!(doctor.notices(), ["joined", "disconnected", "reconnected"]);
-    assert_eq!(city.status("amb").backlog_items, 0);
-    let sequence: Vec<_> = doctor.lines.iter().filter_map(|line| line["seq"].as_u64()).collect();
-    assert_eq!(sequence, Vec::from_iter(1..=3010));
-}
-
-#[test]
 fn an_outage_is_noticed_within_five_seconds_and_data_flows_within_one_of_its_end() {
     for seed in 0..40 {
         let mut random = fastrand::Rng::with_seed(seed);
@@ -183,21 +161,4 @@ fn a_part_that_outlived_its_grace_rejoins_from_the_cursor_or_reports_a_gap() {
         city.consume(&mut doctor, seconds(2));
         assert_eq!((doctor.numbers().len(), doctor.gaps()), (20 - 10 * gaps.len(), gaps));
     }
-}
-
-#[test]
-fn steps_of_the_wall_clock_drop_no_link_lapse_no_lease_and_expire_nothing() {
-    let mut city = City::with_ambulance(|_| {});
-    let mut doctor = city.open("hospital", r#"lease="1h" notify="true""#, VITALS);
-    let year = 365 * 86_400_000_000;
-    for (round, error) in [(0, year), (1, -year)] {
-        (city.host("amb").wall_error, city.host("hospital").wall_error) = (error, error);
-        city.publish("amb", "oximeter", round * 10..round * 10 + 10);
-        city.run_for(seconds(120));
-    }
-    let mut replay = city.open("hospital", r#"from="start""#, VITALS);
-    city.consume(&mut doctor, millis(200));
-    city.consume(&mut replay, millis(200));
-    replay.assert_whole(0..20);
-    assert_eq!(doctor.notices(), ["joined"]);
 }

@@ -149,14 +149,18 @@ impl Node {
     fn fail_connection(&mut self, id: ConnectionId, error: &LinkError) {
         let Some(connection) = self.links.get(id) else { return };
         let (key, dialed) = (connection.key, connection.dialed.is_some());
-        if !matches!(error, LinkError::Silent(_)) {
+        if !matches!(error, LinkError::Silent(_)) && !self.mismatched.contains_key(&key) {
             tracing::warn!(peer = self.name_of(key), "dropping a connection: {error}");
         }
         if let LinkError::Version { .. } = error {
             // It learns our version from the first bytes that we send.
             self.outputs.extend(self.links.transmit(self.now.time, id).unwrap_or_default());
+            match self.name_of(key).map(|name| format!("cannot link to `{name}`: {error}")) {
+                Some(warning) => drop(self.mismatched.insert(key, (self.now.time, warning))),
+                None if dialed => self.refusal = Some(format!("cannot link to a core: {error}")),
+                None => {}
+            }
             if dialed {
-                self.refusal = Some(format!("cannot link to a core: {error}"));
                 self.dialer.on_refusal(self.now.time, key);
             }
         }
@@ -171,6 +175,7 @@ impl Node {
         let Some(connection) = self.links.get(id) else { return };
         let key = connection.key;
         tracing::info!(peer = %peer.name, "connected");
+        self.mismatched.remove(&key);
         if peer.role == Role::Core {
             self.dialer.on_link_up(self.now.time, key, connection.dialed.as_ref());
             self.refusal = None;

@@ -36,7 +36,7 @@ use crate::dialer::Dialer;
 use crate::links::Links;
 use crate::membership::{Directory, Identity, Signer};
 use crate::random::Random;
-use crate::seam::{Input, Output, RequestId};
+use crate::seam::{Input, Output, PublicKey, RequestId};
 use crate::settings::{Addresses, Role, Settings};
 use crate::tokens::TokenTable;
 use crate::wire::{Control, Message, Text};
@@ -91,6 +91,8 @@ pub(crate) struct Node {
     refusal: Option<String>,
     /// The members of which a second running copy was turned away, and when.
     twins: BTreeMap<ProviderName, Time>,
+    /// Members that share no wire format with us: when that was last seen, and what to tell the owner.
+    mismatched: BTreeMap<PublicKey, (Time, String)>,
     home_clock: Option<(Time, Timestamp)>,
     record_clock_at: Time,
     stopping: Option<Stopping>,
@@ -141,6 +143,7 @@ impl Node {
             notes: outset.notes.clone(),
             refusal: None,
             twins: BTreeMap::new(),
+            mismatched: BTreeMap::new(),
             home_clock: None,
             record_clock_at: now.time + CLOCK_RECORD,
             stopping: None,

@@ -11,8 +11,8 @@ use crate::membership::Member;
 use crate::settings::Role;
 
 const NAMED_HOLDERS: usize = 5;
-/// A second copy that is still running dials again well within this.
-const TWIN_MEMORY: Duration = Duration::from_secs(60);
+/// A peer that was turned away, and is still running, dials again well within this.
+const REFUSAL_MEMORY: Duration = Duration::from_secs(60);
 
 impl Node {
     pub(super) fn status(&mut self) -> StatusView {
@@ -79,7 +79,8 @@ impl Node {
 
     fn warnings(&self, buffer: &BufferView, unclaimed: u64) -> Vec<String> {
         let mut warnings: Vec<String> = self.refusal.iter().chain(&self.notes).cloned().collect();
-        warnings.extend(self.reach_warnings());
+        let mismatched = self.mismatched.values().filter(|(at, _)| self.now.time.since(*at) < REFUSAL_MEMORY);
+        warnings.extend(mismatched.map(|(_, warning)| warning.clone()).chain(self.reach_warnings()));
         if self.layer.is_short_of_disk() {
             warnings.push(Full::Disk.to_string());
         }
@@ -112,7 +113,7 @@ impl Node {
                 self.now.wall
             ));
         }
-        let twins = self.twins.iter().filter(|(_, at)| self.now.time.since(**at) < TWIN_MEMORY);
+        let twins = self.twins.iter().filter(|(_, at)| self.now.time.since(**at) < REFUSAL_MEMORY);
         warnings.extend(
             twins.map(|(name, _)| format!("a second running copy of `{name}` was turned away; stop one of them")),
         );

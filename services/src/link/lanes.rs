@@ -2,6 +2,8 @@
 //!
 //! ```text
 //! fragment = lane + 8 if it ends its message, length, bytes
+//!          | 16, length, the offer of a remnant
+//!          | lane + 32, 1, the number of the offer whose bytes come next
 //! ```
 
 use std::collections::VecDeque;
@@ -9,6 +11,7 @@ use std::collections::VecDeque;
 use bytes::{Buf, Bytes};
 use hourglass_hcdl::Priority;
 
+use super::remnants::Remnants;
 use crate::codec::{Garbled, Reader, put_bytes};
 
 /// An earlier lane always goes first.
@@ -34,6 +37,8 @@ impl From<Priority> for Lane {
 
 const LANES: usize = 5;
 const LAST: u8 = 8;
+const OFFER: u8 = 16;
+const REMNANT: u8 = 32;
 /// One of the largest messages in each data lane. Only a peer that asks for more than it reads gets near this.
 const MAX_QUEUED_BYTES: usize = 256 << 20;
 
@@ -41,9 +46,17 @@ const MAX_QUEUED_BYTES: usize = 256 << 20;
 pub(super) struct Outbound {
     queues: [VecDeque<Bytes>; LANES],
     bytes: [usize; LANES],
+    in_mid_message: [bool; LANES],
+    /// They go ahead of the next fragments, and so before any flow is opened.
+    offers: Vec<u8>,
 }
 
 impl Outbound {
+    pub(super) fn offer(&mut self, offer: &[u8]) {
+        self.offers.push(OFFER);
+        put_bytes(&mut self.offers, offer);
+    }
+
     pub(super) fn push(&mut self, lane: Lane, message: Bytes) {
         self.bytes[lane as usize] += message.len();
         self.queues[lane as usize].push_back(message);
@@ -67,12 +80,22 @@ impl Outbound {
     }
 
     /// The most urgent `size` bytes, or all that there is.
-    pub(super) fn fragments(&mut self, size: usize) -> Vec<u8> {
-        let mut out = Vec::new();
+    pub(super) fn fragments(&mut self, size: usize, remnants: &mut Remnants) -> Vec<u8> {
+        let mut out = std::mem::take(&mut self.offers);
         for (lane, queue) in self.queues.iter_mut().enumerate() {
             while let Some(message) = queue.front_mut().filter(|_| out.len() < size) {
-                let length = message.len().min(size - out.len());
+                if !self.in_mid_message[lane]
+                    && let Some((number, known)) = remnants.find(message)
+                {
+                    out.push(lane as u8);
+                    put_bytes(&mut out, &message[..known.start]);
+                    out.extend([lane as u8 | REMNANT, 1, number]);
+                    message.advance(known.end);
+                    self.bytes[lane] -= known.end;
+                }
+                let length = message.len().min(size.saturating_sub(out.len()));
                 let last = length == message.len();
+                self.in_mid_message[lane] = !last;
                 out.push(lane as u8 | if last { LAST } else { 0 });
                 put_bytes(&mut out, &message[..length]);
                 message.advance(length);
@@ -88,7 +111,7 @@ impl Outbound {
 
 pub(super) struct Inbound {
     pub(super) limit: usize,
-    partial: [Vec<u8>; LANES],
+    pub(super) partial: [Vec<u8>; LANES],
     whole: VecDeque<Bytes>,
 }
 
@@ -97,13 +120,20 @@ impl Inbound {
         Inbound { limit, partial: Default::default(), whole: VecDeque::new() }
     }
 
-    pub(super) fn push(&mut self, fragments: &[u8]) -> Result<(), Garbled> {
+    pub(super) fn push(&mut self, fragments: &[u8], remnants: &mut Remnants) -> Result<(), Garbled> {
         let mut reader = Reader::new(fragments);
         while !reader.is_empty() {
-            let header = reader.byte()?;
-            let partial = self.partial.get_mut(usize::from(header & !LAST));
+            let (header, bytes) = (reader.byte()?, reader.bytes()?);
+            if header == OFFER {
+                remnants.on_offer(bytes)?;
+                continue;
+            }
+            let partial = self.partial.get_mut(usize::from(header & !(LAST | REMNANT)));
             let partial = partial.ok_or_else(|| Garbled::new("a fragment is in no lane"))?;
-            partial.extend_from_slice(reader.bytes()?);
+            match header & REMNANT {
+                0 => partial.extend_from_slice(bytes),
+                _ => partial.extend(remnants.take(bytes)?),
+            }
             if partial.len() > self.limit {
                 return Err(Garbled(format!("a message is longer than {} bytes", self.limit)));
             }

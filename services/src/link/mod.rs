@@ -6,6 +6,7 @@
 mod frame;
 mod lanes;
 mod pace;
+mod remnants;
 #[cfg(test)]
 mod tests;
 
@@ -17,6 +18,8 @@ use frame::{Frame, FrameReader, FrameWriter, Payload};
 pub use lanes::Lane;
 use lanes::{Inbound, Outbound};
 use pace::Pace;
+pub use remnants::Remnant;
+use remnants::Remnants;
 
 use crate::codec::Garbled;
 use crate::time::Time;
@@ -60,6 +63,7 @@ pub struct Link {
     writer: FrameWriter,
     outbound: Outbound,
     inbound: Inbound,
+    remnants: Remnants,
     pace: Pace,
     opened: Time,
     watchful: bool,
@@ -89,6 +93,7 @@ impl Link {
             writer: FrameWriter::default(),
             outbound: Outbound::default(),
             inbound: Inbound::new(STRANGER_MESSAGE_BYTES),
+            remnants: Remnants::default(),
             pace: Pace::new(now),
             opened: now,
             watchful,
@@ -100,9 +105,15 @@ impl Link {
         }
     }
 
-    /// The peer has proved to be a member.
-    pub fn admit(&mut self) {
+    /// The peer has proved to be a member, whose earlier links left these remnants.
+    pub fn admit(&mut self, remnants: Vec<Remnant>) {
         self.inbound.limit = MEMBER_MESSAGE_BYTES;
+        self.remnants.offer(remnants).for_each(|offer| self.outbound.offer(&offer));
+    }
+
+    /// What a dead link leaves for the next one to the same peer, oldest first.
+    pub fn leave_remnants(&mut self) -> Vec<Remnant> {
+        self.remnants.leave(&self.inbound.partial)
     }
 
     /// Messages arrive in order within a lane. Past a bound on what is queued, `transmit` fails.
@@ -141,7 +152,7 @@ impl Link {
                     true
                 }
                 Payload::Fragments(fragments) => {
-                    self.inbound.push(fragments)?;
+                    self.inbound.push(fragments, &mut self.remnants)?;
                     self.note_backlog(now);
                     false
                 }
@@ -177,6 +188,7 @@ impl Link {
         if self.outbound.is_overflowing() {
             return Err(LinkError::Overflow);
         }
+        self.remnants.expire(now.since(self.opened));
         let mut pieces = Vec::new();
         // A heartbeat that is nearly due rides with the acknowledgement of the peer's, which saves a packet.
         let ack_due = self.unacked.as_ref().is_some_and(|unacked| unacked.due <= now);
@@ -186,7 +198,7 @@ impl Link {
             self.write(now, Payload::Heartbeat(now), &mut pieces)?;
         }
         while self.pace.has_room() && !self.outbound.is_empty() {
-            let fragments = self.outbound.fragments(self.pace.fragment());
+            let fragments = self.outbound.fragments(self.pace.fragment(), &mut self.remnants);
             self.write(now, Payload::Fragments(&fragments), &mut pieces)?;
         }
         if ack_due && self.unacked.is_some() {

@@ -20,7 +20,7 @@ impl Wire {
     fn new(delay_ms: u64, bytes_a_second: u64) -> Wire {
         let link = || {
             let mut link = Link::new(Time::ZERO, false);
-            link.admit();
+            link.admit(Vec::new());
             link
         };
         Wire {
@@ -124,6 +124,26 @@ fn a_cut_towards_the_sender_of_a_backlog_still_shows_at_both_ends_within_five_se
     wire.dead_towards[0] = true;
     wire.run(5000);
     assert!(wire.failed.iter().all(Option::is_some));
+}
+
+#[test]
+fn a_message_is_taken_up_where_the_last_link_left_it_only_if_its_bytes_are_the_same() {
+    let first = noise(100_000, 1);
+    let renumbered = Bytes::from([b"a longer head", &first[11..], b"and a tail"].concat());
+    let mut altered = first.to_vec();
+    altered[40_000] ^= 1;
+    for (again, most_bytes) in [(first.clone(), 40_000), (renumbered, 40_000), (altered.into(), 110_000)] {
+        let mut dead = Wire::new(1, 100_000);
+        dead.ends[0].send(Lane::Normal, first.clone());
+        dead.run(700);
+        let mut wire = Wire::new(1, 100_000);
+        wire.ends[1].admit(dead.ends[1].leave_remnants());
+        wire.ends[1].send(Lane::Control, Bytes::from_static(b"open"));
+        wire.run(10);
+        wire.ends[0].send(Lane::Normal, again.clone());
+        wire.run(1500);
+        assert!(wire.arrived[1][0].1 == again && wire.bytes < most_bytes, "{} bytes", wire.bytes);
+    }
 }
 
 #[test]

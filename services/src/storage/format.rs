@@ -50,8 +50,8 @@ pub(super) fn check_file_header(file: &str, magic: &[u8; 8], bytes: &[u8]) -> Re
         return Ok(false);
     };
     let (found, intact) = (fields.get_u32_le(), fields.get_u32_le() == crc32fast::hash(&bytes[..12]));
-    if intact && found > VERSION {
-        return Err(OpenError::NewerFormat { file: file.to_owned(), found, supported: VERSION });
+    if intact && found != VERSION {
+        return Err(OpenError::OtherFormat { file: file.to_owned(), found, supported: VERSION });
     }
     Ok(intact)
 }

@@ -115,9 +115,9 @@ pub enum OpenError {
     Io(#[from] io::Error),
     #[error(
         "`{file}` is in disk format {found}, and this version of Hourglass reads format {supported}; \
-         run the newer version that wrote it"
+         run the version that wrote it"
     )]
-    NewerFormat { file: String, found: u32, supported: u32 },
+    OtherFormat { file: String, found: u32, supported: u32 },
     #[error(
         "the data directory is damaged beyond repair: {0}; restore it from a backup, or move it aside to start empty"
     )]

@@ -1,0 +1,95 @@
+//! What a power cut leaves of real files, and a real disk that is full.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+
+use super::*;
+use crate::support::{NDJSON, noise, refusal};
+
+#[test]
+fn f7_a_torn_or_zeroed_tail_and_empty_temporary_files_cost_only_the_body_in_flight() {
+    let (mut scene, readings, lost) = (Scene::new(&[]), noise(50, 100), noise(300, 1000));
+    scene.ambulance.cut();
+    for (round, accepted) in readings.chunks(10).enumerate() {
+        scene.ambulance.send("monitor", accepted);
+        let mut files = files_under(&scene.log_dir()).into_iter();
+        let (journal, synced) = files.rfind(|(_, bytes)| bytes.starts_with(b"HGLSjrnl")).unwrap();
+        // This stands for a body that was still being written, since the end of what it wrote is taken away.
+        scene.ambulance.send("monitor", &lost);
+        scene.ambulance.node.kill();
+        let mut bytes = fs::read(&journal).unwrap();
+        let (length, half_way) = (bytes.len(), synced.len() + 150_000);
+        bytes.truncate([synced.len() + 7, half_way, synced.len(), half_way, half_way][round]);
+        match round {
+            2 | 3 => bytes.resize(length, 0),
+            4 => bytes.resize(length, 0xa5),
+            _ => {}
+        }
+        fs::write(journal, bytes).unwrap();
+        fs::write(scene.log_dir().join("snapshot.tmp"), "").unwrap();
+        fs::write(scene.ambulance.node.data_dir().join("identity.key.new"), "").unwrap();
+        scene.ambulance.node.restart().unwrap();
+    }
+    scene.heal_and_assert_whole(&readings);
+}
+
+/// A file system of 8 MiB, mounted where only its holder sees it. That needs no root, where the system allows it at all.
+struct SmallDisk {
+    holder: Child,
+    path: PathBuf,
+}
+
+impl SmallDisk {
+    fn mount(on: &Path) -> Option<SmallDisk> {
+        let script = r#"mount -t tmpfs -o size=8m tmpfs "$0" && echo mounted && read -r line"#;
+        let mut unshare = Command::new("unshare");
+        unshare.args(["--map-root-user", "--mount", "sh", "-c", script]).arg(on);
+        let holder = unshare.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().ok()?;
+        let mut disk = SmallDisk { path: format!("/proc/{}/root{}", holder.id(), on.display()).into(), holder };
+        BufReader::new(disk.holder.stdout.take()?).lines().next()?.ok()?;
+        disk.path.is_dir().then_some(disk)
+    }
+}
+
+impl Drop for SmallDisk {
+    fn drop(&mut self) {
+        // This closes its stdin first, which ends it.
+        let _ = self.holder.wait();
+    }
+}
+
+#[test]
+fn f8_a_full_disk_gives_507_across_a_restart_while_delivery_goes_on_and_accepting_resumes() {
+    let mount_point = tempfile::tempdir().unwrap();
+    let Some(disk) = SmallDisk::mount(mount_point.path()) else {
+        return eprintln!("skipped: this system does not let `unshare` mount a file system");
+    };
+    let (mut scene, readings) = (Scene::new(&[]), noise(100, 20_000));
+    scene.ambulance.cut();
+    scene.ambulance.node.terminate().unwrap();
+    let data = scene.ambulance.node.data_dir();
+    assert!(Command::new("mv").args([&data, &disk.path]).status().unwrap().success());
+    std::os::unix::fs::symlink(disk.path.join("data"), data).unwrap();
+    scene.ambulance.node.restart().unwrap();
+
+    let client = scene.ambulance.node.client();
+    let post = |n: usize| client.post_items("monitor", NDJSON, readings[n].as_bytes(), None);
+    let fill = |name: &str| assert!(fs::write(disk.path.join(name), vec![1; 8 << 20]).is_err());
+    scene.ambulance.send("monitor", &readings[..20]);
+    let accepted = std::thread::scope(|scope| {
+        scope.spawn(|| fill("video"));
+        (20..99).find(|n| post(*n).map_err(|error| assert_eq!(error.status(), Some(507))).is_err()).unwrap_or(99)
+    });
+    for name in ["more video", "yet more"] {
+        fill(name);
+        assert!(refusal(post(accepted), 507).detail.contains("disk"));
+        scene.ambulance.node.restart().unwrap();
+    }
+    refusal(post(accepted), 507);
+    scene.ambulance.heal();
+    scene.reader.wait_for_items(accepted);
+
+    fs::remove_file(disk.path.join("video")).unwrap();
+    wait_for("room", || post(accepted), Result::is_ok).unwrap();
+    scene.heal_and_assert_whole(&readings[..=accepted]);
+}

@@ -16,6 +16,8 @@ const BEAT_MILLISECONDS: std::ops::Range<u64> = 250..450;
 /// After a long outage the beat slows to spare a battery and a metered link, and data flows within five seconds.
 const LONG_OUTAGE: Duration = Duration::from_secs(5 * 60 + 10);
 const SLOW_BEAT_MILLISECONDS: std::ops::Range<u64> = 2000..3500;
+/// The longest that a slow answer holds further dials back.
+const LONGEST_HOLD: Duration = Duration::from_secs(8);
 /// Spreads out the edges of a core that has just restarted.
 const FIRST_TRY_MILLISECONDS: std::ops::Range<u64> = 0..150;
 /// An edge gives its home this long before it also tries other cores.
@@ -123,6 +125,14 @@ impl Dialer {
     pub(crate) fn on_link_down(&mut self, now: Time, key: PublicKey) {
         let next = now + Duration::from_millis(self.random.u64(FIRST_TRY_MILLISECONDS));
         self.targets.entry(key).and_modify(|target| target.down = Some((now, next)));
+    }
+
+    /// The way is open, and slow or crowded. More handshakes on it would only keep each other from finishing in time.
+    pub(crate) fn on_answer(&mut self, now: Time, key: PublicKey, took: Duration) {
+        let own = self.targets.get_mut(&key).and_then(|target| target.down.as_mut()).map(|(_, next)| next);
+        if let Some(next) = self.seeking.as_mut().map(|seeking| &mut seeking.next).or(own) {
+            *next = (now + LONGEST_HOLD.min(took * 4)).max(*next);
+        }
     }
 
     /// Whether this is news, and so worth a line in the log.

@@ -41,6 +41,11 @@ pub enum Input {
         key: PublicKey,
         dialed: Option<String>,
     },
+    /// A dial has had the first bytes of its handshake, this long after TCP connected.
+    DialAnswered {
+        key: PublicKey,
+        took: Duration,
+    },
     DialFailed {
         key: PublicKey,
         reason: String,

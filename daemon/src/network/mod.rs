@@ -9,6 +9,7 @@ mod gate;
 mod links;
 mod pipe;
 mod records;
+mod socket;
 mod switchboard;
 #[cfg(test)]
 mod tests;

@@ -46,7 +46,7 @@ impl Switchboard {
         let local = keys.public().to_peer_id();
         let config = swarm::Config::with_tokio_executor().with_substream_upgrade_protocol_override(Version::V1Lazy);
         let behaviour = Behaviour { links: Links::default(), dht: Dht::new(local) };
-        let swarm = Swarm::new(transport::build(&keys, listener, detours)?, behaviour, local, config);
+        let swarm = Swarm::new(transport::build(&keys, listener, detours, inputs.clone())?, behaviour, local, config);
         Ok(Switchboard { swarm, pipes, running: JoinSet::new(), last_connection: 0, inputs })
     }
 

@@ -39,8 +39,18 @@ impl Node {
         (self.key, vec![self.address.clone()])
     }
 
-    async fn next(&mut self) -> Input {
+    async fn next_of_all(&mut self) -> Input {
         timeout(PATIENCE, self.inputs.recv()).await.expect("an input").unwrap()
+    }
+
+    /// The DHT's own dials are answered too, at any time.
+    async fn next(&mut self) -> Input {
+        loop {
+            match self.next_of_all().await {
+                Input::DialAnswered { .. } => {}
+                input => return input,
+            }
+        }
     }
 
     async fn connected(&mut self) -> (ConnectionId, PublicKey, Option<String>) {
@@ -53,6 +63,7 @@ impl Node {
     /// Gives the connection's id at each end.
     async fn connect(&mut self, other: &mut Node, address: &str) -> (ConnectionId, ConnectionId) {
         assert!(self.network.dial(other.key, address.into()).is_none());
+        assert!(matches!(self.next_of_all().await, Input::DialAnswered { key, .. } if key == other.key));
         let (ours, theirs) = (self.connected().await, other.connected().await);
         assert_eq!((ours.1, ours.2.as_deref()), (other.key, Some(address)));
         assert_eq!((theirs.1, theirs.2), (self.key, None));

@@ -10,17 +10,20 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, Ready, select_ok};
-use hourglass_provider::DIAL_TIMEOUT;
+use hourglass_provider::{DIAL_TIMEOUT, Input};
 use libp2p::core::muxing::{StreamMuxer, StreamMuxerBox, StreamMuxerEvent, StreamMuxerExt, SubstreamBox};
 use libp2p::core::transport::{Boxed, DialOpts, ListenerId, TransportError, TransportEvent};
 use libp2p::core::upgrade::Version;
 use libp2p::identity::Keypair;
-use libp2p::{Multiaddr, PeerId, Transport, noise, tcp, yamux};
+use libp2p::multiaddr::Protocol;
+use libp2p::{Multiaddr, PeerId, Transport, noise, yamux};
 use tokio::net::{TcpListener, TcpStream, lookup_host};
+use tokio::sync::mpsc;
 use tokio::time::{Sleep, sleep};
 
-use super::addressing::{host_and_port, socket_multiaddr};
+use super::addressing::{host_and_port, public_key, socket_multiaddr};
 use super::records::ShortRecords;
+use super::socket::Socket;
 use crate::config::Detours;
 use crate::sockets::ACCEPT_PAUSE;
 
@@ -35,10 +38,11 @@ pub(super) fn build(
     keys: &Keypair,
     listener: Option<TcpListener>,
     detours: Detours,
+    inputs: mpsc::Sender<Input>,
 ) -> io::Result<Boxed<(PeerId, StreamMuxerBox)>> {
     let mut yamux = yamux::Config::default();
     yamux.set_max_num_streams(MAX_STREAMS);
-    Ok(Tcp { listener, detours, id: ListenerId::next(), pause: None }
+    Ok(Tcp { listener, detours, inputs, id: ListenerId::next(), pause: None }
         .upgrade(Version::V1Lazy)
         .authenticate(noise::Config::new(keys).map_err(io::Error::other)?)
         .multiplex(ShortRecords::new(yamux))
@@ -50,12 +54,13 @@ pub(super) fn build(
 struct Tcp {
     listener: Option<TcpListener>,
     detours: Detours,
+    inputs: mpsc::Sender<Input>,
     id: ListenerId,
     pause: Option<Pin<Box<Sleep>>>,
 }
 
 impl Transport for Tcp {
-    type Output = tcp::tokio::TcpStream;
+    type Output = Socket;
     type Error = io::Error;
     type ListenerUpgrade = Ready<io::Result<Self::Output>>;
     type Dial = BoxFuture<'static, io::Result<Self::Output>>;
@@ -69,9 +74,11 @@ impl Transport for Tcp {
     }
 
     fn dial(&mut self, address: Multiaddr, _: DialOpts) -> Result<Self::Dial, TransportError<io::Error>> {
+        let key = address.iter().find_map(|part| if let Protocol::P2p(peer) = part { public_key(peer) } else { None });
+        let reports_to = key.map(|key| (key, self.inputs.clone()));
         let target = host_and_port(&address).ok_or(TransportError::MultiaddrNotSupported(address))?;
         let target = self.detours.route(target);
-        Ok(async move { without_delay(connect(&target).await?) }.boxed())
+        Ok(async move { Socket::new(connect(&target).await?, reports_to) }.boxed())
     }
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<TransportEvent<Self::ListenerUpgrade, io::Error>> {
@@ -86,7 +93,7 @@ impl Transport for Tcp {
         Poll::Ready(match accepted.and_then(|(stream, remote)| Ok((stream.local_addr()?, remote, stream))) {
             Ok((local, remote, stream)) => TransportEvent::Incoming {
                 listener_id: *id,
-                upgrade: futures::future::ready(without_delay(stream)),
+                upgrade: futures::future::ready(Socket::new(stream, None)),
                 local_addr: socket_multiaddr(local),
                 send_back_addr: socket_multiaddr(remote),
             },
@@ -113,11 +120,6 @@ async fn connect(target: &str) -> io::Result<TcpStream> {
         return Err(io::Error::other("the name has no address"));
     }
     Ok(select_ok(attempts).await?.0)
-}
-
-fn without_delay(stream: TcpStream) -> io::Result<tcp::tokio::TcpStream> {
-    stream.set_nodelay(true)?;
-    Ok(tcp::tokio::TcpStream(stream))
 }
 
 /// A muxer that closes by being dropped. Yamux would first flush, which in a black hole takes for ever; by now the

@@ -10,6 +10,8 @@ use crate::network::{HostId, StreamId};
 
 /// The bytes of each crossing before the first message: TCP's, the protocol negotiation's and Noise's.
 const HANDSHAKE: [usize; 6] = [8, 8, 70, 230, 230, 50];
+/// The first that carries bytes from the listener.
+const FIRST_ANSWER: usize = 3;
 /// Noise's length and tag, and a yamux header.
 const FRAMING_BYTES: usize = 30;
 /// How long a kernel goes on trying to deliver for a socket that was closed.
@@ -28,6 +30,8 @@ pub(super) struct End {
     /// Its provider has been told of it.
     is_open: bool,
     has_spoken: bool,
+    /// When the last crossing of its handshake arrived.
+    last_crossing: Duration,
 }
 
 pub(super) struct Parcel {
@@ -66,7 +70,10 @@ impl World {
         dialed: Option<(PublicKey, String)>,
     ) {
         let outward = self.network.open(host, peer);
-        self.ends.insert(id, End { host, peer, other, outward, dialed, is_open: false, has_spoken: false });
+        self.ends.insert(
+            id,
+            End { host, peer, other, outward, dialed, is_open: false, has_spoken: false, last_crossing: self.now },
+        );
         self.schedule(DIAL_TIMEOUT, Happening::HandshakeDue(id));
     }
 
@@ -125,6 +132,12 @@ impl World {
     fn shake_hands(&mut self, id: ConnectionId, crossing: usize) {
         if let Some(length) = HANDSHAKE.get(crossing + 1) {
             self.send(id, *length, Content::Handshake(crossing + 1));
+        }
+        if let Some(End { host, dialed: Some((key, _)), last_crossing, .. }) = self.ends.get_mut(&id) {
+            let (host, key, took) = (*host, *key, self.now - std::mem::replace(last_crossing, self.now));
+            if crossing == FIRST_ANSWER {
+                self.give(host, Input::DialAnswered { key, took });
+            }
         }
         if let Some(end) = self.ends.get_mut(&id).filter(|_| crossing + 2 >= HANDSHAKE.len()) {
             end.is_open = true;

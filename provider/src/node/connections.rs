@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use hourglass_hcdl::ProviderName;
+use hourglass_hcdl::{Priority, ProviderName};
 use hourglass_services::flow::{FlowMessage, FlowSpec, Refusal};
 use hourglass_services::link::LinkError;
 
@@ -66,7 +66,7 @@ impl Node {
             (_, Message::Control(Control::Refuse(rejection))) => self.on_refused(id, *rejection),
             (None, Message::Control(Control::Hello(greeting))) => self.on_hello(id, greeting),
             (None, Message::Control(Control::Welcome(greeting, grant))) => self.on_welcome(id, &greeting, grant),
-            (Some(peer), Message::Flow(message)) => self.on_flow_message(&peer, message),
+            (Some(peer), Message::Flow(message)) => self.on_flow_message(id, &peer, message),
             (Some(peer), Message::Control(Control::Registry(message))) => self.registry.on_message(&peer.name, message),
             (Some(peer), Message::Control(Control::Letter(letter))) => self.on_letter(&peer, *letter),
             (Some(peer), Message::Control(Control::Members(members))) if peer.role == Role::Core => {
@@ -78,11 +78,14 @@ impl Node {
         }
     }
 
-    fn on_flow_message(&mut self, peer: &Linked, mut message: FlowMessage) {
-        if let Some(open) = message.as_open()
-            && let Err(refusal) = self.check_right(peer, &open.spec)
-        {
-            return self.layer.refuse_open(&peer.name, open, refusal);
+    fn on_flow_message(&mut self, id: ConnectionId, peer: &Linked, mut message: FlowMessage) {
+        if let Some(open) = message.as_open() {
+            if let Err(refusal) = self.check_right(peer, &open.spec) {
+                return self.layer.refuse_open(&peer.name, open, refusal);
+            }
+            if let (Priority::Alert, Some(connection)) = (open.spec.priority, self.links.get_mut(id)) {
+                connection.link.expect_alerts();
+            }
         }
         self.layer.on_message(&peer.name, message);
     }

@@ -175,6 +175,7 @@ impl Node {
         self.set_clock(now);
         match input {
             Input::Connected { connection, key, dialed } => self.on_connected(connection, key, dialed),
+            Input::DialAnswered { key, took } => self.dialer.on_answer(self.now.time, key, took),
             Input::DialFailed { key, reason } => self.on_dial_failed(key, reason),
             Input::Received { connection, bytes } => self.on_received(connection, &bytes),
             Input::Closed { connection } => self.drop_connection(connection, &"it closed the connection"),

@@ -116,6 +116,11 @@ impl Link {
         self.remnants.leave(&self.inbound.partial)
     }
 
+    /// From now on less may wait in the socket, where an alert cannot pass it.
+    pub fn expect_alerts(&mut self) {
+        self.pace.expect_alerts();
+    }
+
     /// Messages arrive in order within a lane. Past a bound on what is queued, `transmit` fails.
     pub fn send(&mut self, lane: Lane, message: Bytes) {
         self.outbound.push(lane, message);

@@ -11,19 +11,38 @@ use crate::codec::Garbled;
 use crate::time::Time;
 
 pub(super) const MIN_WINDOW: usize = 4 << 10;
+/// For a link that takes over a second to carry [`MIN_WINDOW`].
+const CRAWLING_WINDOW: usize = 1 << 10;
 const FIRST_WINDOW: usize = 8 << 10;
+/// A first answer this late may mean such a link.
+const SLOW_START: Duration = Duration::from_millis(500);
 const MAX_WINDOW: usize = 4 << 20;
 /// The queue that is allowed to stand at the bottleneck, unless half the round trip is more.
 const QUEUE_ALLOWANCE: Duration = Duration::from_millis(100);
+/// If the rate falls, that queue takes as many times longer to pass, and an alert waits behind it.
+const ALERT_QUEUE_ALLOWANCE: Duration = Duration::from_millis(25);
+/// A link that stalls and then delivers in a burst would stand idle with so short a queue.
+const BURSTY_QUEUE_ALLOWANCE: Duration = Duration::from_millis(250);
 /// Outlasts three TCP retransmissions (200, 400 and 800 ms), and a busy peer's pause.
 const BASE_PATIENCE: Duration = Duration::from_millis(2250);
 const UNMEASURED_PATIENCE: Duration = Duration::from_secs(4);
 pub(super) const MAX_PATIENCE: Duration = Duration::from_secs(30);
 /// A route can get longer, so the shortest round trip is only remembered for so long.
 const SHORTEST_MEMORY: Duration = Duration::from_secs(60);
+/// TCP's shortest wait before it sends a lost packet again.
+const STALL: Duration = Duration::from_millis(200);
+/// So many stalls within that time are a link that loses packets, and not a few short cuts.
+const LOSSY_STALLS: usize = 8;
+const STALL_MEMORY: Duration = Duration::from_secs(60);
 
 pub(super) struct Pace {
     window: usize,
+    expects_alerts: bool,
+    /// In bytes a second. It fades, but not as fast as losses pull single samples down.
+    best_rate: usize,
+    /// When each of the latest ended, and how long it had lasted.
+    stalls: VecDeque<(Time, Duration)>,
+    loss_patience: Duration,
     in_flight: VecDeque<SentFrame>,
     in_flight_bytes: usize,
     delivered_bytes: u64,
@@ -51,12 +70,28 @@ impl Pace {
     pub(super) fn new(now: Time) -> Pace {
         Pace {
             window: FIRST_WINDOW,
+            expects_alerts: false,
+            best_rate: 0,
+            stalls: VecDeque::new(),
+            loss_patience: Duration::ZERO,
             in_flight: VecDeque::new(),
             in_flight_bytes: 0,
             delivered_bytes: 0,
             last_progress: now,
             newest_acknowledged: None,
             round_trips: None,
+        }
+    }
+
+    pub(super) fn expect_alerts(&mut self) {
+        self.expects_alerts = true;
+    }
+
+    fn queue_allowance(&self) -> Duration {
+        match &self.round_trips {
+            Some(trips) if self.expects_alerts => (trips.variation * 8).clamp(ALERT_QUEUE_ALLOWANCE, QUEUE_ALLOWANCE),
+            _ if self.stalls.len() > 1 => BURSTY_QUEUE_ALLOWANCE,
+            _ => QUEUE_ALLOWANCE,
         }
     }
 
@@ -70,7 +105,7 @@ impl Pace {
 
     /// Small on a slow link, where 16 KiB would take longer to send than the queue that is allowed, or even the patience.
     pub(super) fn fragment(&self) -> usize {
-        (self.window / 4).min(MAX_FRAGMENTS_BYTES)
+        (self.window / 4).clamp(CRAWLING_WINDOW / 2, MAX_FRAGMENTS_BYTES)
     }
 
     pub(super) fn on_sent(&mut self, now: Time, bytes: usize) {
@@ -84,6 +119,7 @@ impl Pace {
             return Err(Garbled::new("it acknowledges frames that were never sent"));
         }
         let bytes: usize = self.in_flight.iter().take(frames as usize).map(|frame| frame.bytes).sum();
+        let waited = self.waiting_since().map_or(Duration::ZERO, |since| now.since(since));
         let Some(newest) = self.in_flight.drain(..frames as usize).next_back() else { return Ok(()) };
         self.in_flight_bytes -= bytes;
         self.delivered_bytes += bytes as u64;
@@ -91,20 +127,42 @@ impl Pace {
         self.newest_acknowledged = Some(newest.at);
 
         let elapsed = now.since(newest.at);
+        if self.round_trips.is_none() && elapsed > SLOW_START {
+            self.window = CRAWLING_WINDOW * 2;
+        }
         let shortest = self.measure(now, elapsed.saturating_sub(delay));
+        self.note_wait(now, waited, shortest);
         if newest.window_was_used {
-            let allowed = shortest + QUEUE_ALLOWANCE.max(shortest / 2);
+            let allowed = shortest + self.queue_allowance().max(shortest / 2);
             let delivered = u128::from(self.delivered_bytes - newest.delivered_before);
-            let fitting = usize::try_from(delivered * allowed.as_micros() / elapsed.as_micros().max(1));
-            let fitting = fitting.unwrap_or(MAX_WINDOW);
+            let carried_in = |time: Duration| {
+                usize::try_from(delivered * time.as_micros() / elapsed.as_micros().max(1)).unwrap_or(usize::MAX)
+            };
+            let fitting = carried_in(allowed);
+            self.best_rate = carried_in(Duration::from_secs(1)).max(self.best_rate - self.best_rate / 8);
             self.window = if elapsed <= allowed {
                 fitting.clamp(self.window, self.window + bytes)
             } else {
                 fitting.clamp(self.window.saturating_sub(bytes), self.window)
             }
-            .clamp(MIN_WINDOW, MAX_WINDOW);
+            .clamp(self.best_rate.clamp(CRAWLING_WINDOW, MIN_WINDOW), MAX_WINDOW);
         }
         Ok(())
+    }
+
+    /// TCP doubles its wait each time that one packet is lost again, so a lossy link gets two more such tries than it
+    /// has lately needed. The two longest stalls do not count, since they may have been cuts.
+    fn note_wait(&mut self, now: Time, waited: Duration, shortest: Duration) {
+        let before = self.stalls.len();
+        self.stalls.retain(|(ended, _)| now.since(*ended) < STALL_MEMORY);
+        if waited >= shortest + STALL {
+            self.stalls.push_back((now, waited));
+        } else if self.stalls.len() == before {
+            return;
+        }
+        let mut lengths = Vec::from_iter(self.stalls.iter().map(|(_, length)| *length));
+        lengths.sort_unstable();
+        self.loss_patience = if lengths.len() < LOSSY_STALLS { Duration::ZERO } else { lengths[lengths.len() - 3] * 5 };
     }
 
     /// Smooths as TCP does (RFC 6298). Gives the shortest recent round trip.
@@ -127,12 +185,16 @@ impl Pace {
 
     pub(super) fn patience(&self) -> Duration {
         let measured = |trips: &RoundTrips| BASE_PATIENCE + trips.smoothed * 2 + trips.variation * 2;
-        self.round_trips.as_ref().map_or(UNMEASURED_PATIENCE, measured).min(MAX_PATIENCE)
+        self.round_trips.as_ref().map_or(UNMEASURED_PATIENCE, measured).max(self.loss_patience).min(MAX_PATIENCE)
     }
 
     /// A link that makes any progress is alive, however long its queue.
     pub(super) fn gives_up_at(&self) -> Time {
-        self.in_flight.front().map_or(Time::NEVER, |oldest| oldest.at.max(self.last_progress) + self.patience())
+        self.waiting_since().map_or(Time::NEVER, |since| since + self.patience())
+    }
+
+    fn waiting_since(&self) -> Option<Time> {
+        self.in_flight.front().map(|oldest| oldest.at.max(self.last_progress))
     }
 
     /// Since when nothing has been awaiting an answer.

@@ -127,6 +127,23 @@ fn a_cut_towards_the_sender_of_a_backlog_still_shows_at_both_ends_within_five_se
 }
 
 #[test]
+fn a_link_that_keeps_stalling_is_given_longer_and_one_that_was_only_cut_briefly_is_not() {
+    for (stalls, survives) in [(3, false), (10, true)] {
+        let mut wire = Wire::new(10, 32_000);
+        wire.ends[0].send(Lane::Normal, noise(1 << 20, 1));
+        for milliseconds in std::iter::repeat_n(1000, stalls).chain([4000]) {
+            wire.run(1000);
+            let stall = Duration::from_millis(milliseconds);
+            wire.travelling[1].iter_mut().for_each(|(arrival, _)| *arrival = *arrival + stall);
+            wire.free_at[1] = wire.free_at[1] + stall;
+            wire.run(milliseconds);
+        }
+        wire.run(1000);
+        assert_eq!(wire.failed[0].is_none(), survives, "after {stalls} stalls");
+    }
+}
+
+#[test]
 fn a_message_is_taken_up_where_the_last_link_left_it_only_if_its_bytes_are_the_same() {
     let first = noise(100_000, 1);
     let renumbered = Bytes::from([b"a longer head", &first[11..], b"and a tail"].concat());

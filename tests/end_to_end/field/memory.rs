@@ -66,16 +66,13 @@ fn f6_memory_stays_flat_behind_an_open_read_that_has_stalled() {
 #[test]
 fn f9_a_backlog_of_900_mib_drains_whole_within_128_mib_of_memory_and_256_descriptors() {
     let mut scene = Scene::new(&[]);
-    let t = std::time::Instant::now();
     scene.ambulance.cut();
     post_large(&scene.ambulance, 0..900);
-    eprintln!("queued {:?}", t.elapsed());
 
     // The limit is on address space, which is stricter than one on what is resident.
     scene.restart_after("ulimit -v 131072; ulimit -n 256").unwrap();
     let Scene { hospital, ambulance, reader, scratch } = &scene;
     post_large(ambulance, 900..901);
-    eprintln!("accepted {:?}", t.elapsed());
     assert_eq!(ambulance.status().unwrap().backlog_items, 901);
 
     let process = format!("/proc/{}", fs::read_to_string(scratch.path().join("setup.pid")).unwrap().trim());
@@ -86,15 +83,6 @@ fn f9_a_backlog_of_900_mib_drains_whole_within_128_mib_of_memory_and_256_descrip
         let (files, memory) = (fs::read_dir(format!("{process}/fd")).unwrap().count(), ambulance.node.peak_memory());
         assert!(files < 100 && memory.unwrap() < 64 << 20, "{files} descriptors and {memory:?} bytes");
     }
-    eprintln!(
-        "drained {:?} {:?}",
-        t.elapsed(),
-        fs::read_to_string(format!("{process}/status"))
-            .unwrap()
-            .lines()
-            .filter(|l| l.starts_with("Vm"))
-            .collect::<Vec<_>>()
-    );
     ambulance.wait_for_backlog(0);
     assert!(!ambulance.node.log().contains("panicked"));
 }

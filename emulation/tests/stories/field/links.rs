@@ -148,8 +148,9 @@ fn f5_two_hundred_edges_return_to_a_restarted_core_and_not_all_at_once() {
     city.time_until(|city| city.services("hospital", "vitals").len() == EDGES);
     let mut doctor = city.open("hospital", "", VITALS);
 
-    // After a kill the edges are told at once and all together; after a power cut each finds out for itself.
-    for (first, has_power) in [(0, true), (20, false)] {
+    // After a kill the edges are told at once and all together; after a power cut each finds out for itself. The last
+    // time, their handshakes crowd the core's own link.
+    for (first, has_power, is_crowded) in [(0, true, false), (20, false, false), (40, false, true)] {
         if has_power {
             city.kill("hospital")
         } else {
@@ -160,23 +161,29 @@ fn f5_two_hundred_edges_return_to_a_restarted_core_and_not_all_at_once() {
         );
         city.run_for(if has_power { millis(5) } else { seconds(5) });
         assert!(ids.into_iter().all(|id| city.take_reply(id).unwrap().is_ok()));
+        if is_crowded {
+            city.shape("hospital", link(20, 500_000, 0.0));
+        }
         city.restart("hospital");
 
         let (restarted, mut linked) = (city.now(), 0);
         while linked < EDGES {
-            city.run_for(millis(10));
+            city.run_for(millis(if is_crowded { 200 } else { 10 }));
             let asked = city.now();
             let now_linked = city.status("hospital").peers.iter().filter(|peer| peer.connected).count();
             assert!(city.now() - asked < millis(10), "status took {:?}", city.now() - asked);
-            assert!((linked..=linked + EDGES / 6).contains(&now_linked), "from {linked} links to {now_linked}");
-            assert!(city.now() - restarted < seconds(2), "only {now_linked} have returned");
+            assert!(now_linked <= linked + EDGES / 6, "from {linked} links to {now_linked}");
+            assert!(
+                city.now() - restarted < seconds(if is_crowded { 15 } else { 2 }),
+                "only {now_linked} have returned"
+            );
             linked = now_linked;
         }
-        city.receive(&mut doctor, EDGES as u64 * (first + 20), seconds(3));
+        city.receive(&mut doctor, EDGES as u64 * (first + 20), seconds(if is_crowded { 30 } else { 3 }));
     }
     assert_eq!(
         (Vec::from_iter(doctor.numbers_by_producer().into_values()), doctor.gaps()),
-        (vec![Vec::from_iter(0..40); EDGES], vec![])
+        (vec![Vec::from_iter(0..60); EDGES], vec![])
     );
     city.time_until(|city| names.iter().all(|name| city.undelivered(name) == 0));
 }

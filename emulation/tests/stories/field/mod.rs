@@ -4,6 +4,7 @@
 mod clocks;
 mod disks;
 mod links;
+mod poor_links;
 mod versions;
 
 use hourglass_emulation::network::{Capacity, Shape};
@@ -17,8 +18,8 @@ const NOTIFY: &str = r#"notify="true""#;
 #[derive(Clone, Debug)]
 struct Staging {
     sink: &'static str,
-    link: Shape,
     seed: u64,
+    link: Shape,
 }
 
 fn link(latency_ms: u64, bits_a_second: u64, loss: f64) -> Shape {
@@ -48,7 +49,7 @@ impl Staging {
     }
 
     fn set_with(&self, attributes: &str, choose: impl Fn(&mut Settings)) -> (City, Consumer) {
-        println!("{self:?}");
+        println!("{:.200}", format!("{self:?}"));
         let mut city = City::founded(self.seed, &choose);
         city.join("amb", Role::Edge, "hospital", &choose);
         city.announce("amb", "oximeter", offer("vitals"));

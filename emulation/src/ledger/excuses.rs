@@ -59,6 +59,7 @@ impl Record<'_> {
             any(&|_, it| it.role == Role::Edge) && (cores > 1 || self.has_suffered(0, FaultKind::loses_data));
         let misses_freed = was_cramped && (is_first || went_back || may_lose_relay);
         match reason {
+            "best-effort" | "buffer full" | "expired" if circuit.hcdl.delivery == Delivery::BestEffort => true,
             "wiped or restored" => went_back,
             "damaged" => any(&|id, _| self.has_suffered(id, |kind| kind == FaultKind::BitFlip)),
             "buffer full" => {
@@ -69,7 +70,6 @@ impl Record<'_> {
                 misses_freed || went_back || is_forgetful || any(&|_, it| it.max_disconnect.is_some())
             }
             "item too large" => any(&|_, it| it.max_item_bytes.is_some()),
-            "best-effort" => circuit.hcdl.delivery == Delivery::BestEffort,
             _ => false,
         }
     }

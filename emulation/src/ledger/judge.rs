@@ -264,6 +264,8 @@ impl Case<'_> {
         let gaps =
             Vec::from_iter(self.marks.iter().filter_map(|(at, _, it)| Some((*at, self.gap_of(route, *at, it)?.0))));
         let mut admitted: Option<u64> = gaps.iter().map(|(_, lost)| *lost).sum();
+        let holds_any = |from, to| self.holds_any(readings, track, from, to);
+        let may_be_erased = |reading| self.record.may_have_erased(self.circuit, route, reading, holds_any);
         let mut first_lost = None;
         for (index, reading) in readings.iter().enumerate().filter(|(_, reading)| reading.accepted.is_some()) {
             let fate = if track.places.contains_key(&index) {
@@ -272,25 +274,28 @@ impl Case<'_> {
                 continue;
             } else if self.vanished_with(reading) {
                 Fate::Reported
+            } else if admitted.is_some() && may_be_erased(reading) {
+                // A gap with a count cannot have counted it.
+                Fate::Erased
             } else if admitted != Some(0) && gaps.iter().any(|(at, _)| stands_for(*at, index, route, track)) {
                 admitted = admitted.map(|count| count - 1);
                 Fate::Reported
-            } else if self
-                .record
-                .may_have_erased(self.circuit, route, reading, |from, to| self.holds_any(readings, track, from, to))
-            {
+            } else if may_be_erased(reading) {
                 Fate::Erased
             } else {
-                first_lost.get_or_insert((index, reading.posted));
+                first_lost.get_or_insert((index, reading.posted, 0)).2 += 1;
                 Fate::Lost
             };
             verdict.circuits[self.index].count(fate);
             let worst = &mut verdict.fates[route.producer][index];
             *worst = fate.max(*worst);
         }
-        if let Some((index, posted)) = first_lost {
+        if let Some((index, posted, count)) = first_lost {
             let from = self.endpoint(route.producer);
-            self.problem(verdict, format_args!("never got reading {index} of {from}, posted at {posted:.3?}"));
+            self.problem(
+                verdict,
+                format_args!("never got {count} from {from}; the first was reading {index}, posted at {posted:.3?}"),
+            );
         }
     }
 

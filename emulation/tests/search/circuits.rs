@@ -13,7 +13,7 @@ struct Producer {
 }
 
 impl Draft {
-    pub fn applications(&mut self) {
+    pub fn applications(&mut self, always_wait: bool) {
         let producers = Vec::from_iter((0..self.random.usize(1..=4)).map(|index| self.producer(index)));
         let operators = self.random.usize(..=2);
         for index in 0..operators {
@@ -25,7 +25,7 @@ impl Draft {
             self.table("operator", &lines);
         }
         for _ in 0..self.random.usize(1..=5) {
-            self.circuit(&producers, operators);
+            self.circuit(&producers, operators, always_wait);
         }
     }
 
@@ -47,11 +47,11 @@ impl Draft {
         Producer { endpoint: format!("{provider}/sensor-{index}"), topic, is_early: from == 0 }
     }
 
-    fn circuit(&mut self, producers: &[Producer], operators: usize) {
+    fn circuit(&mut self, producers: &[Producer], operators: usize, always_wait: bool) {
         let at = if self.chance(35) { self.any_time() } else { 0 };
         let index = self.random.usize(..producers.len());
         let Producer { endpoint, topic, is_early } = &producers[index];
-        let wait = if *is_early && at == 0 && self.chance(50) { "" } else { r#" wait="true""# };
+        let wait = if *is_early && !always_wait && at == 0 && self.chance(50) { "" } else { r#" wait="true""# };
         let mut unused = Vec::from_iter(0..operators);
         let mut input = match self.random.u8(..10) {
             0 | 1 => format!(r#"<producer endpoint="{endpoint}"{wait}/>"#),

@@ -4,13 +4,17 @@ use crate::Draft;
 
 const GENTLE: [&str; 9] =
     ["cut", "cut", "slow", "stop", "crash", "power-cut", "disk-full", "sync-failure", "clock-step"];
-const HARSH: [&str; 4] = ["bit-flip", "restore", "wipe", "death"];
+pub const HARSH: [&str; 4] = ["bit-flip", "restore", "wipe", "death"];
 
 impl Draft {
-    pub fn faults(&mut self) {
+    pub fn kinds_of_fault(&mut self) -> Vec<&'static str> {
         let mut kinds = Vec::from_iter(GENTLE.into_iter().filter(|_| self.chance(65)));
         kinds.push("power-cut");
         kinds.extend(HARSH.into_iter().filter(|_| self.chance(22)));
+        kinds
+    }
+
+    pub fn faults(&mut self, kinds: &[&str]) {
         // Somebody has to be left to invite the wiped, and to be home to the edges of the dead.
         let steady = ["wipe", "death"].iter().any(|kind| kinds.contains(kind)).then(|| self.random.usize(..self.cores));
         let mut times = Vec::from_iter((0..self.random.usize(3..=16)).map(|_| self.any_time()));
@@ -19,7 +23,7 @@ impl Draft {
         // By provider: when it is running again, and when it was last given a new key.
         let mut machines = vec![(0, 0); self.providers.len()];
         for at in times {
-            let kind = self.pick(&kinds);
+            let kind = self.pick(kinds);
             let victims = if kind == "death" && self.chance(80) { self.cores } else { self.providers.len() };
             let victim = self.random.usize(..victims);
             let longest = self.pick(&[10, 1000, 6000, 20_000]);

@@ -35,9 +35,11 @@ impl Draft {
         let names = (0..cores).map(|n| format!("core-{n}")).chain((0..edges).map(|n| format!("edge-{n}")));
         let text = format!("title = 'Seed {seed}'\nseed = {seed}\nduration = '{duration}ms'\nsettle = '5m'\n");
         let mut draft = Draft { random, text, duration, providers: names.collect(), cores };
+        let kinds = draft.kinds_of_fault();
         draft.network();
-        draft.applications();
-        draft.faults();
+        // A circuit that a fault destroys is opened again, and its producers may be gone by then.
+        draft.applications(kinds.iter().any(|kind| faults::HARSH.contains(kind)));
+        draft.faults(&kinds);
         draft.text
     }
 
@@ -96,7 +98,13 @@ fn chosen_seeds() -> Range<u64> {
 fn every_seed_is_whole_once_its_faults_have_healed() {
     let seeds = chosen_seeds();
     if seeds.end - seeds.start == 1 {
-        tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).without_time().with_target(false).with_ansi(false).with_test_writer().init();
+        tracing_subscriber::fmt()
+            .with_max_level(tracing::Level::DEBUG)
+            .without_time()
+            .with_target(false)
+            .with_ansi(false)
+            .with_test_writer()
+            .init();
     }
     let (left, outcomes) = (Mutex::new(seeds.clone()), Mutex::new(Vec::new()));
     let next = || left.lock().unwrap().next();

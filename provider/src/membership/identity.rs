@@ -20,6 +20,8 @@ pub(crate) struct Identity {
     /// An invite that has yet to be taken.
     pending: Option<String>,
     used_invites: Vec<[u8; 32]>,
+    /// The core that admitted us, and where our invite said that it is. A crash may come before it has told us more.
+    pub(crate) issuer: Option<(PublicKey, Vec<String>)>,
     /// The core that an edge last used.
     pub(crate) home: Option<ProviderName>,
 }
@@ -67,7 +69,7 @@ impl Identity {
     fn found(name: &ProviderName, signer: &Signer) -> Identity {
         let (name, role, network) = (name.clone(), Role::Core, signer.key());
         let chain = vec![Grant::issue(signer, network, name.clone(), role, network, 1)];
-        Identity { name, role, network, chain, pending: None, used_invites: Vec::new(), home: None }
+        Identity { name, role, network, chain, pending: None, used_invites: Vec::new(), issuer: None, home: None }
     }
 
     fn invited(invite: &Invite) -> Identity {
@@ -79,6 +81,7 @@ impl Identity {
             chain: Vec::new(),
             pending: Some(invite.to_string()),
             used_invites: Vec::new(),
+            issuer: None,
             home: None,
         }
     }
@@ -102,6 +105,7 @@ impl Identity {
 
     pub(crate) fn admitted(&mut self, chain: Vec<Grant>) {
         self.used_invites.extend(self.pending_invite().map(|invite| digest(&invite.secret)));
+        self.issuer = self.pending_invite().map(|invite| (invite.issuer, invite.addresses));
         (self.chain, self.pending) = (chain, None);
     }
 

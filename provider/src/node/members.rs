@@ -118,7 +118,11 @@ impl Node {
     /// Until its invite is taken, a provider dials only the core that issued it.
     pub(super) fn update_cores(&mut self) {
         let others = self.around.directory.cores().filter(|core| core.grant.name != *self.me());
-        let cores: Vec<_> = others.map(|core| (core.grant.key, core.whereabouts.advertised.clone())).collect();
+        let with_addresses = |core: &Member| match &self.around.identity.issuer {
+            Some(issuer) if issuer.0 == core.grant.key && core.whereabouts.advertised.is_empty() => issuer.clone(),
+            _ => (core.grant.key, core.whereabouts.advertised.clone()),
+        };
+        let cores: Vec<_> = others.map(with_addresses).collect();
         let issuer = self.around.identity.pending_invite().map(|invite| [(invite.issuer, invite.addresses)]);
         self.dialer.set_cores(self.now.time, issuer.as_ref().map_or(&cores[..], |issuer| issuer));
         if let Some(core) = self.registry.core_mut() {

@@ -8,6 +8,7 @@ mod message;
 
 use std::fmt;
 use std::str::FromStr;
+use std::time::Duration;
 
 use bytes::Bytes;
 pub(crate) use cursor::{Cursor, Lineage, Mark, Point};
@@ -174,11 +175,18 @@ pub struct Birth {
     pub time: Time,
     pub wall: Timestamp,
     pub manager_wall: Timestamp,
+    /// It has been through a restart, so `time` rests on a wall clock that may have been stepped.
+    pub is_reckoned: bool,
 }
+
+/// Two readings of a pair of clocks may differ by this much though neither was stepped.
+const CLOCK_JITTER: Duration = Duration::from_millis(100);
+/// Before anything, with room left for any conversion.
+const LONG_AGO: Time = Time::from_micros(i64::MIN / 4);
 
 impl Birth {
     pub fn at(now: Now) -> Birth {
-        Birth { time: now.time, wall: now.wall, manager_wall: now.wall }
+        Birth { time: now.time, wall: now.wall, manager_wall: now.network_wall.unwrap_or(now.wall), is_reckoned: false }
     }
 
     /// Call on one that a peer sent, once `time` is in our running time.
@@ -188,7 +196,10 @@ impl Birth {
 
     /// Call on one read from disk: running time stood still while this provider was down, and others' did not.
     pub fn resume(&mut self, now: Now) {
-        self.time = self.time.min(now.time_at(self.wall));
+        let reckoned = now.time_at(self.wall);
+        // By a clock that has gone back there is no telling how long that was.
+        self.time = if reckoned > self.time + CLOCK_JITTER { LONG_AGO } else { reckoned.min(self.time) };
+        (self.wall, self.is_reckoned) = (self.wall.min(now.wall_at(self.time)), true);
     }
 }
 

@@ -54,7 +54,7 @@ impl ServiceLayer {
             self.intakes.entry(flow).and_modify(|intake| intake.wanted_room = if fits { 0 } else { to_come });
             if !fits {
                 // The sender still has it, and the cursor has not moved.
-                self.disconnect(flow, None);
+                self.disconnect(flow, Some(false));
                 self.flow_timers.ring_by(&flow, self.now.time + NO_ROOM_RETRY);
                 continue;
             }

@@ -114,7 +114,16 @@ impl ServiceLayer {
             Begin::Creation if self.may_be_after_creation(open)(&born) => (0, false),
             Begin::Creation => {
                 let wanted = self.may_be_after_creation(open);
-                (self.storage.seek(log, &wanted), discarded.as_ref().is_some_and(wanted))
+                let (position, missed) = (self.storage.seek(log, &wanted), discarded.as_ref().is_some_and(wanted));
+                if !open.birth.is_reckoned {
+                    return (position, missed);
+                }
+                // The network's clock is a second witness, for the items that it dated.
+                let (born, undated) = (open.birth.manager_wall, Timestamp::MAX);
+                let dated = Some(self.storage.seek(log, &|stamp| stamp.wall >= born))
+                    .filter(|dated| *dated < self.storage.seek(log, &|stamp| stamp.wall >= undated));
+                let missed = missed || discarded.is_some_and(|stamp| (born..undated).contains(&stamp.wall));
+                (position.min(dated.unwrap_or(position)), missed)
             }
             Begin::EventTime(from) => {
                 let wanted = |stamp: &Stamp| stamp.latest_event >= from;

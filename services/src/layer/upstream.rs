@@ -52,10 +52,16 @@ impl ServiceLayer {
         self.receipts.owe(flow);
     }
 
-    /// A new opening replaces the old one at the sender, so that one need not be closed.
+    /// A new opening replaces the old one at the sender. If there is none, the old one is closed: a sender that is not
+    /// told keeps its part for as long as the link lasts.
     pub(super) fn reconnect(&mut self, flow: FlowId) {
+        let opening = |layer: &Self| layer.intakes.get(&flow)?.upstream.as_ref().map(|it| (it.peer.clone(), it.handle));
+        let old = opening(self);
         self.disconnect(flow, None);
         self.connect(flow);
+        if let Some((peer, handle)) = old.filter(|(peer, _)| opening(self).is_none_or(|(now, _)| now != *peer)) {
+            self.signal(&peer, Signal::Close { handle, finished: false });
+        }
     }
 
     /// Forgets the present opening. With `close`, the sender is told, and whether the flow is finished.

@@ -176,6 +176,7 @@ impl Link {
     fn note_backlog(&mut self, now: Time) {
         let before = std::mem::replace(&mut self.mid_message_at, self.inbound.is_in_mid_message().then_some(now));
         if let Some(before) = before.or(self.mid_message_at) {
+            self.pace.note_wait(now, now.since(before));
             self.backlog_until = self.backlog_until.max(now + BACKLOG_PAUSE.max(now.since(before) * 3));
         }
     }

@@ -88,9 +88,9 @@ impl Pace {
     }
 
     fn queue_allowance(&self) -> Duration {
-        match &self.round_trips {
-            Some(trips) if self.expects_alerts => (trips.variation * 8).clamp(ALERT_QUEUE_ALLOWANCE, QUEUE_ALLOWANCE),
-            _ if self.stalls.len() > 1 => BURSTY_QUEUE_ALLOWANCE,
+        match (self.expects_alerts, self.stalls.len() > 1) {
+            (true, false) => ALERT_QUEUE_ALLOWANCE,
+            (false, true) => BURSTY_QUEUE_ALLOWANCE,
             _ => QUEUE_ALLOWANCE,
         }
     }
@@ -131,7 +131,7 @@ impl Pace {
             self.window = CRAWLING_WINDOW * 2;
         }
         let shortest = self.measure(now, elapsed.saturating_sub(delay));
-        self.note_wait(now, waited, shortest);
+        self.note_wait(now, waited);
         if newest.window_was_used {
             let allowed = shortest + self.queue_allowance().max(shortest / 2);
             let delivered = u128::from(self.delivered_bytes - newest.delivered_before);
@@ -152,7 +152,8 @@ impl Pace {
 
     /// TCP doubles its wait each time that one packet is lost again, so a lossy link gets two more such tries than it
     /// has lately needed. The two longest stalls do not count, since they may have been cuts.
-    fn note_wait(&mut self, now: Time, waited: Duration, shortest: Duration) {
+    pub(super) fn note_wait(&mut self, now: Time, waited: Duration) {
+        let Some(RoundTrips { shortest, .. }) = self.round_trips else { return };
         let before = self.stalls.len();
         self.stalls.retain(|(ended, _)| now.since(*ended) < STALL_MEMORY);
         if waited >= shortest + STALL {

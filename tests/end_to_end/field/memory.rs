@@ -9,14 +9,12 @@ use std::ops::Range;
 use hourglass_client::Position;
 
 use super::*;
-use crate::support::{NDJSON, circuit};
+use crate::support::circuit;
 
 const MEBIBYTE: usize = 1 << 20;
 
 fn post_large(ambulance: &Provider, numbers: Range<usize>) {
-    for n in numbers {
-        ambulance.post_items("monitor", NDJSON, reading_of(MEBIBYTE, n).as_bytes(), None).unwrap();
-    }
+    ambulance.send("monitor", &Vec::from_iter(numbers.map(|n| reading_of(MEBIBYTE, n))));
 }
 
 /// An open read of a circuit. It parses nothing, which in a debug build would take longer than all the rest.
@@ -34,15 +32,16 @@ impl<'a> Tap<'a> {
         Tap { provider, circuit, stream: BufReader::with_capacity(MEBIBYTE, socket) }
     }
 
-    /// These must be the next items, with no gap among them. Each is acknowledged.
+    /// These must be the next items, with no gap among them. They are acknowledged.
     fn expect(&mut self, numbers: Range<usize>) {
+        let mut offset = 0;
         for n in numbers {
             let mut lines = self.stream.by_ref().lines().map(Result::unwrap);
             let line = lines.find(|line| line.len() > MEBIBYTE || line.contains(r#""gap""#)).unwrap();
             assert!(line.ends_with(&format!(r#""data":{}}}"#, reading_of(MEBIBYTE, n))), "not {n}: {line:.200}");
-            let offset = line.split([':', ',']).nth(1).unwrap().parse().unwrap();
-            self.provider.ack(self.circuit, &Position::after(offset)).unwrap();
+            offset = line.split([':', ',']).nth(1).unwrap().parse().unwrap();
         }
+        self.provider.ack(self.circuit, &Position::after(offset)).unwrap();
     }
 }
 
@@ -67,7 +66,7 @@ fn f6_memory_stays_flat_behind_an_open_read_that_has_stalled() {
 fn f9_a_backlog_of_900_mib_drains_whole_within_128_mib_of_memory_and_256_descriptors() {
     let mut scene = Scene::new(&[]);
     scene.ambulance.cut();
-    post_large(&scene.ambulance, 0..900);
+    (0..900).step_by(10).for_each(|n| post_large(&scene.ambulance, n..n + 10));
 
     // The limit is on address space, which is stricter than one on what is resident.
     scene.restart_after("ulimit -v 131072; ulimit -n 256").unwrap();
@@ -78,8 +77,8 @@ fn f9_a_backlog_of_900_mib_drains_whole_within_128_mib_of_memory_and_256_descrip
     let process = format!("/proc/{}", fs::read_to_string(scratch.path().join("setup.pid")).unwrap().trim());
     let mut tap = Tap::open(hospital, &reader.id);
     ambulance.heal();
-    for first in (0..901).step_by(53) {
-        tap.expect(first..first + 53);
+    for first in (0..901).step_by(17) {
+        tap.expect(first..first + 17);
         let (files, memory) = (fs::read_dir(format!("{process}/fd")).unwrap().count(), ambulance.node.peak_memory());
         assert!(files < 100 && memory.unwrap() < 64 << 20, "{files} descriptors and {memory:?} bytes");
     }

@@ -160,7 +160,7 @@ fn a_producer_that_came_and_was_forgotten_while_the_consumer_was_away_leaves_a_g
             city.heal("phone")
         }
         city.consume(&mut doctor, seconds(10));
-        assert_eq!((doctor.gaps(), &doctor.lines[0]["producer"]), (vec![(None, "expired")], &"amb/ecg".into()));
-        assert_eq!(city.view(&doctor).links.len(), 1);
+        assert_eq!((doctor.gaps(), &doctor.lines[0]["producer"]), (vec![(Some(5), "expired")], &"amb/ecg".into()));
+        city.time_until(|city| city.view(&doctor).links.len() == 1);
     }
 }

@@ -17,6 +17,9 @@ impl Draft {
     pub fn faults(&mut self, kinds: &[&str]) {
         // Somebody has to be left to invite the wiped, and to be home to the edges of the dead.
         let steady = ["wipe", "death"].iter().any(|kind| kinds.contains(kind)).then(|| self.random.usize(..self.cores));
+        // A producer's clock that jumps forward to meet a circuit's that is ahead looks just like a long time switched off,
+        // which docs/promises.md names as a limit. So either one clock goes forward, or any go back.
+        let hasty = self.chance(30).then(|| self.random.usize(..self.providers.len()));
         let mut times = Vec::from_iter((0..self.random.usize(3..=16)).map(|_| self.any_time()));
         times.sort_unstable();
 
@@ -25,7 +28,7 @@ impl Draft {
         for at in times {
             let kind = self.pick(kinds);
             let victims = if kind == "death" && self.chance(80) { self.cores } else { self.providers.len() };
-            let victim = self.random.usize(..victims);
+            let victim = hasty.filter(|_| kind == "clock-step").unwrap_or(self.random.usize(..victims));
             let longest = self.pick(&[10, 1000, 6000, 20_000]);
             let until = self.duration.min(at + self.random.u64(1..longest));
             let (back, keyed) = &mut machines[victim];
@@ -44,7 +47,8 @@ impl Draft {
                     lines.push(self.maybe(40, "direction", &["up", "down"]));
                 }
                 "slow" => lines.push(self.maybe(100, "bandwidth", &["2kbit/s", "9.6kbit/s", "64kbit/s"])),
-                "clock-step" => lines.push(self.maybe(100, "by", &["+2s", "-2s", "-1h", "+90d", "-730d", "-20000d"])),
+                "clock-step" if hasty.is_some() => lines.push(self.maybe(100, "by", &["+2s", "+90d", "+365d"])),
+                "clock-step" => lines.push(self.maybe(100, "by", &["-2s", "-1h", "-730d", "-20000d"])),
                 "restore" => lines.push(format!("backup = '{}ms'", self.random.u64(*keyed..at))),
                 "wipe" => *keyed = until,
                 _ => {}

@@ -186,7 +186,7 @@ const LONG_AGO: Time = Time::from_micros(i64::MIN / 4);
 
 impl Birth {
     pub fn at(now: Now) -> Birth {
-        Birth { time: now.time, wall: now.wall, manager_wall: now.network_wall.unwrap_or(now.wall), is_reckoned: false }
+        Birth { time: now.time, wall: now.wall, manager_wall: now.wall, is_reckoned: false }
     }
 
     /// Call on one that a peer sent, once `time` is in our running time.

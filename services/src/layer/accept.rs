@@ -81,9 +81,10 @@ impl ServiceLayer {
         self.stamp(entry.run().map_or(self.now.wall, Run::latest_event))
     }
 
-    /// An unchecked wall clock must never be the reason to pass an item over, so it reads as the end of time.
+    /// An unchecked wall clock must never be the reason to pass an item over, so it reads as the end of time. Of
+    /// two that disagree, the later counts.
     pub(super) fn stamp(&self, latest_event: Timestamp) -> Stamp {
-        let wall = self.now.network_wall.unwrap_or(Timestamp::MAX);
+        let wall = self.now.network_wall.map_or(Timestamp::MAX, |wall| wall.max(self.now.wall));
         Stamp { accepted: self.now.time, wall, latest_event }
     }
 }

@@ -28,6 +28,9 @@ pub(super) struct FeedProgress {
     pub(super) held: Reached,
     /// Synced at the sink.
     pub(super) delivered: Reached,
+    /// How far it had been delivered before an opening moved it back. A relay that was restored does that, and the
+    /// sink's own cursor may then still stand at the start of this quiet stretch.
+    pub(super) former: Reached,
     /// What lies before this was given up to the flow's own buffer limit.
     pub(super) floor: u64,
     /// Its service is forgotten, and its sink had all of it. The feed stays only until the sink has heard so.
@@ -69,7 +72,8 @@ impl FeedProgress {
     /// A receiver's cursor may be ahead of what it has synced, so an opening moves these back, and never forward.
     pub(super) fn back_to(self, position: u64) -> FeedProgress {
         let (held, delivered) = (self.held.back_to(position), self.delivered.back_to(position));
-        FeedProgress { start: self.start.min(position), held, delivered, ..self }
+        let former = if delivered.position < self.delivered.position { self.delivered } else { self.former };
+        FeedProgress { start: self.start.min(position), held, delivered, former, ..self }
     }
 }
 
@@ -208,13 +212,18 @@ impl ServiceLayer {
             let progress = FeedProgress { stop: Some(0), retired: true, ..FeedProgress::default() };
             Table::FeedProgress.put(&mut self.storage, flow.to_bytes(), &progress);
             self.feeds.entry(flow).and_modify(|feed| feed.progress = progress);
-            self.send_retirement(flow);
+            self.retiring.push_back((self.storage.pending_commit(), flow));
         }
     }
 
-    pub(super) fn send_retirement(&mut self, flow: FlowId) {
-        if let Some((to, priority)) = self.taps.get(&flow).and_then(|tap| Some((tap.sent?, tap.priority))) {
-            self.send_step(priority.into(), Step { to, behind: 0, change: Change::Retired }, vec![(flow, None)]);
+    /// Only once it is on disk: a service that a crash brought back would be taken for a new one, with a gap.
+    pub(super) fn send_retirements(&mut self) {
+        let synced = self.storage.synced_commit();
+        while let Some((_, flow)) = self.retiring.pop_front_if(|(commit, _)| *commit <= synced) {
+            let tap = self.taps.get(&flow).filter(|_| self.feeds.get(&flow).is_some_and(|feed| feed.progress.retired));
+            if let Some((to, priority)) = tap.and_then(|tap| Some((tap.sent?, tap.priority))) {
+                self.send_step(priority.into(), Step { to, behind: 0, change: Change::Retired }, vec![(flow, None)]);
+            }
         }
     }
 }

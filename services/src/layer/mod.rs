@@ -124,6 +124,7 @@ pub struct ServiceLayer {
     taps: BTreeMap<FlowId, Tap>,
     /// Taps that begin once their feed is on disk.
     gated: VecDeque<(Commit, FlowId, u32)>,
+    retiring: VecDeque<(Commit, FlowId)>,
     peers: BTreeMap<ProviderName, Peer>,
     busy_peers: BTreeSet<ProviderName>,
 
@@ -178,6 +179,7 @@ impl ServiceLayer {
             save_feeds_at: Time::NEVER,
             taps: BTreeMap::new(),
             gated: VecDeque::new(),
+            retiring: VecDeque::new(),
             busy_peers: BTreeSet::new(),
             intakes: BTreeMap::new(),
             next_handle: 0,

@@ -29,7 +29,7 @@ impl ServiceLayer {
         if self.feeds.get(&flow).is_some_and(|feed| feed.progress.retired) {
             if open.cursor.mark().is_some() {
                 self.attach_tap(peer, &open, Phase::Open);
-                self.send_retirement(flow);
+                self.retiring.push_back((self.storage.pending_commit(), flow));
                 return Ok(());
             }
             self.remove_feed(flow);
@@ -93,7 +93,9 @@ impl ServiceLayer {
                 Some(known) if open.spec.ends_away_from_manager() && mark.position < known.delivered.quiet_from => {
                     return diverged(lineage.mark(known.delivered.position));
                 }
-                Some(known) => known.held.past_quiet(known.delivered.past_quiet(mark.position)),
+                Some(known) => {
+                    [known.former, known.delivered, known.held].iter().fold(mark.position, |at, it| it.past_quiet(at))
+                }
                 None => mark.position,
             };
             return Resumption { position, steps: Vec::new() };
@@ -163,6 +165,7 @@ impl ServiceLayer {
 
     /// Starts the taps whose feeds are on disk. A failing disk must not stop a backlog from draining, so it waits for none.
     pub(super) fn open_gates(&mut self) {
+        self.send_retirements();
         let (synced, failing) = (self.storage.synced_commit(), self.storage.is_failing());
         while let Some((_, flow, handle)) = self.gated.pop_front_if(|(commit, ..)| failing || *commit <= synced) {
             let gated = |tap: &&mut super::Tap| tap.handle == handle && tap.phase == Phase::Gated;

@@ -1,0 +1,85 @@
+//! The example scenarios, and what a run promises whatever the scenario.
+
+use std::fs;
+use std::path::Path;
+
+use hourglass_emulation::play::play;
+use hourglass_emulation::report::{Mode, Report};
+use hourglass_emulation::scenario::Scenario;
+use hourglass_emulation::simulated::Simulation;
+
+fn example(name: &str, edit: impl Fn(String) -> String) -> Scenario {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples");
+    let text = edit(fs::read_to_string(folder.join(name)).unwrap());
+    Scenario::parse(&text, &|name| fs::read(folder.join(name))).unwrap()
+}
+
+fn balanced(scenario: &Scenario, seed: u64) -> Report {
+    let report = play(scenario, seed, Mode::Virtual, &Simulation::start(scenario, seed).unwrap(), &()).unwrap();
+    assert_eq!(report.problems, [""; 0], "with seed {seed}");
+    assert!(report.ledger.accepted > 0 && report.ledger.delivered == report.ledger.accepted, "{:?}", report.ledger);
+    report
+}
+
+#[test]
+fn each_patient_goes_to_a_hospital_that_treats_them_and_only_its_doctor_reads_their_signs() {
+    let scenario = example("dispatch.toml", |text| text);
+    for seed in 1..4 {
+        let report = balanced(&scenario, seed);
+        assert!(report.patients.len() >= 5);
+        let mut placed = 0;
+        for hospital in &scenario.town.hospitals {
+            let name = scenario.providers[hospital.provider].name.as_str();
+            let patients = || report.patients.iter().filter(|patient| patient.hospital.as_deref() == Some(name));
+            assert!(patients().all(|patient| hospital.treats.contains(&patient.need)));
+            assert!(patients().filter(|patient| !patient.over_capacity).count() <= hospital.beds as usize);
+            let doctor = report.circuits.iter().find(|circuit| circuit.provider == name).unwrap();
+            assert_eq!(doctor.ledger.deliveries, patients().map(|patient| patient.readings).sum::<u64>());
+            placed += patients().count();
+        }
+        assert_eq!(placed, report.patients.len());
+        let first = report.patients.iter().find(|patient| patient.ambulance == "amb-1").unwrap();
+        assert!(first.picked_up_s < 5.0 && first.ordered_s > Some(9.0), "its order must wait for coverage: {first:?}");
+    }
+}
+
+#[test]
+fn one_seed_gives_the_same_bytes_and_another_does_not() {
+    let scenario = example("dispatch.toml", |text| text);
+    let [first, again, other] = [5, 5, 6].map(|seed| {
+        let report = Report { seed: 0, ..balanced(&scenario, seed) };
+        serde_json::to_string(&report).unwrap() + &report.html()
+    });
+    assert!(first == again && first != other);
+}
+
+#[test]
+fn the_papers_outages_fill_the_buffers_and_end_within_two_seconds() {
+    for (name, circuits, last_return, peak) in [("figure-6.toml", 2, 108.0, 2 * 35), ("figure-7.toml", 6, 242.0, 110)] {
+        let report = balanced(&example(name, |text| text), 1);
+        let last = report.faults.iter().find(|outage| outage.until_s == Some(last_return)).unwrap();
+        assert!(last.waiting >= 35 && last.recovered_s.unwrap() < 2.0, "{last:?}");
+        let series = &report.series;
+        let queued = |at: usize| series.providers.iter().filter_map(|provider| provider.backlog[at]).sum::<u64>();
+        assert!((0..series.time_s.len()).map(queued).max() >= Some(peak));
+        assert_eq!((queued(series.time_s.len() - 1), report.size.circuits), (0, circuits));
+    }
+}
+
+#[test]
+fn a_doctor_who_has_left_the_building_still_gets_her_alerts() {
+    let report = balanced(&example("ward.toml", |text| text), 1);
+    let away = report.faults.iter().find(|fault| fault.kind == "cut").unwrap();
+    let alerts = |pda: &str| report.circuits.iter().find(|circuit| circuit.provider == pda).unwrap().ledger.delivered;
+    assert!(away.waiting > 0 && alerts("pda-leaves") > away.waiting, "{away:?}");
+    assert!(alerts("pda-stays") > 0 && alerts("pda-stays") + alerts("pda-leaves") < report.ledger.accepted / 2);
+}
+
+#[test]
+fn boston_is_at_the_papers_scale_and_a_corner_of_it_balances() {
+    let Scenario { town, producers, circuits, .. } = example("boston.toml", |text| text);
+    assert_eq!((town.hospitals.len(), town.ambulances.len()), (26, 2 * 68));
+    assert!(producers.len() >= 400 && circuits.len() >= 2000);
+    let corner = example("boston.toml", |text| text.replace("count = 68", "count = 2").replace(r#""1h""#, r#""3m""#));
+    assert!(balanced(&corner, 1).patients.len() >= 4);
+}

@@ -29,6 +29,8 @@ pub struct Runner<S> {
     on_retry: Box<dyn FnMut(&Error) + Send>,
     batch_lines: usize,
     reloads: u32,
+    /// As JSON, if it is known. One that has not changed is not sent again.
+    committed_state: String,
 }
 
 impl<S: Service> Runner<S> {
@@ -44,6 +46,7 @@ impl<S: Service> Runner<S> {
             on_retry: Box::new(|_| {}),
             batch_lines: BATCH_LINES,
             reloads: 0,
+            committed_state: String::new(),
         }
     }
 
@@ -73,6 +76,7 @@ impl<S: Service> Runner<S> {
 
     /// Loads the state, and consumes until the input ends or the state is in doubt.
     fn serve(&mut self) -> Result<(), Error> {
+        self.committed_state.clear();
         self.client.announce(&self.name, &self.announcement)?;
         let saved = self.client.service(&self.name)?;
         let mut state = match saved.state {
@@ -104,9 +108,11 @@ impl<S: Service> Runner<S> {
     /// Whether the state here is still known to be the node's.
     fn commit(&mut self, through: &Position, batch: &Batch, state: &S::State) -> Result<bool, Error> {
         let state = serde_json::value::to_raw_value(state)?;
+        let changed = Some(&*state).filter(|state| state.get() != self.committed_state);
         loop {
-            match self.client.commit(&self.name, through, &batch.outputs, Some(&state)) {
+            match self.client.commit(&self.name, through, &batch.outputs, changed) {
                 Ok(answer) => {
+                    state.get().clone_into(&mut self.committed_state);
                     self.reloads = 0;
                     self.batch_lines = (self.batch_lines * 2).min(BATCH_LINES);
                     return Ok(answer.committed);

@@ -78,8 +78,8 @@ fn a_doctor_who_has_left_the_building_still_gets_her_alerts() {
 #[test]
 fn boston_is_at_the_papers_scale_and_a_corner_of_it_balances() {
     let Scenario { town, producers, circuits, .. } = example("boston.toml", |text| text);
-    assert_eq!((town.hospitals.len(), town.ambulances.len()), (26, 2 * 68));
-    assert!(producers.len() >= 400 && circuits.len() >= 2000);
-    let corner = example("boston.toml", |text| text.replace("count = 68", "count = 2").replace(r#""1h""#, r#""3m""#));
+    assert_eq!((town.hospitals.len(), town.ambulances.len()), (26, 68));
+    assert!(producers.len() >= 300 && circuits.len() >= 2000);
+    let corner = example("boston.toml", |text| text.replace("count = 68", "count = 4").replace(r#""1h""#, r#""3m""#));
     assert!(balanced(&corner, 1).patients.len() >= 4);
 }

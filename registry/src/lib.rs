@@ -64,8 +64,8 @@ pub enum Event {
         key: Vec<u8>,
         value: Option<Vec<u8>>,
     },
-    /// Some edge has changed its home, or come or gone.
-    HomesChanged,
+    /// This edge has changed its home, or come or gone.
+    HomeChanged(ProviderName),
     /// This edge is at home on another core now, so its link here is stale.
     Evict(ProviderName),
 }

@@ -118,7 +118,8 @@ impl Core {
     fn record(&mut self, presence: Presence) {
         let (edge, expired) = (presence.edge.clone(), presence.expired);
         let value = codec::encode(&Kept::Presence(presence.clone()));
-        self.events.extend([Event::Share { key: edge.as_str().into(), value: Some(value) }, Event::HomesChanged]);
+        self.events
+            .extend([Event::Share { key: edge.as_str().into(), value: Some(value) }, Event::HomeChanged(edge.clone())]);
         if presence.home != self.me {
             self.end_vigils(&edge);
         }

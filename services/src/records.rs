@@ -13,6 +13,7 @@ use crate::storage::Storage;
 pub enum Table {
     Service = b's',
     ServiceProgress = b'S',
+    OperatorState = b'o',
     Feed = b'f',
     FeedProgress = b'F',
     Intake = b'i',

@@ -9,6 +9,7 @@ use hourglass_client::{Item, Notice, NoticeKind, Outputs, Payload, Service, Serv
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+use super::cached::Cached;
 use super::messages::{Beds, Call, Order, Place, Position, Vitals};
 
 /// How many patients an ambulance's vital signs may lag behind its position.
@@ -22,11 +23,11 @@ pub(crate) struct Dispatch;
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Desk {
-    hospitals: BTreeMap<String, Hospital>,
+    hospitals: Cached<BTreeMap<String, Cached<Hospital>>>,
     /// Patients with no hospital yet, the longest waiting first.
     waiting: Vec<Case>,
     /// By ambulance, its latest patients' orders.
-    orders: BTreeMap<String, VecDeque<Order>>,
+    orders: Cached<BTreeMap<String, Cached<VecDeque<Order>>>>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -85,8 +86,8 @@ impl Service for Dispatch {
     }
 
     fn notice(&self, desk: &mut Desk, notice: &Notice, _: &mut Outputs) -> Result<(), ServiceError> {
-        let hospital = notice.producer.as_deref().and_then(|producer| desk.hospitals.get_mut(provider_of(producer)));
-        if let (Some(hospital), NoticeKind::Disconnected) = (hospital, &notice.kind) {
+        let absent = notice.producer.as_deref().filter(|_| notice.kind == NoticeKind::Disconnected);
+        if let Some(hospital) = absent.and_then(|producer| desk.hospitals.get_mut(provider_of(producer))) {
             hospital.is_out_of_reach = true;
         }
         Ok(())
@@ -99,7 +100,7 @@ fn provider_of(endpoint: &str) -> &str {
 
 impl Desk {
     fn note_beds(&mut self, name: &str, beds: Beds, circuits: &[String]) {
-        let hospital = self.hospitals.entry(name.to_owned()).or_default();
+        let hospital: &mut Hospital = self.hospitals.entry(name.to_owned()).or_default();
         if hospital.circuits.len() > MAX_CIRCUITS {
             hospital.circuits.clear();
         }
@@ -128,18 +129,24 @@ impl Desk {
         Ok(())
     }
 
+    /// The nearest that treats the need and has room. A crew that cannot wait for one gets the next best.
+    fn choose(&self, call: &Call, place: Place) -> Option<String> {
+        let fitting = self.hospitals.iter().filter(|(_, hospital)| hospital.beds.treats.contains(&call.need));
+        let rank = |it: &Hospital| (!it.has_room(), it.is_out_of_reach, it.beds.place.metres_to(place) as u64);
+        let (name, best) = fitting.min_by_key(|(_, hospital)| rank(hospital))?;
+        (call.cannot_wait || best.has_room() && !best.is_out_of_reach).then(|| name.clone())
+    }
+
     fn place_patients(&mut self, outputs: &mut Outputs) -> Result<(), ServiceError> {
         for case in std::mem::take(&mut self.waiting) {
-            let Some((name, hospital, call, crew)) = case.request.as_ref().and_then(|(call, place, crew)| {
-                let fitting = self.hospitals.iter_mut().filter(|(_, it)| it.beds.treats.contains(&call.need));
-                let rank = |it: &Hospital| (!it.has_room(), it.is_out_of_reach, it.beds.place.metres_to(*place) as u64);
-                let (name, best) = fitting.min_by_key(|(_, it)| rank(it))?;
-                (call.cannot_wait || best.has_room() && !best.is_out_of_reach).then_some((name, best, call, crew))
-            }) else {
+            let choice =
+                case.request.as_ref().and_then(|(call, place, crew)| Some((self.choose(call, *place)?, call, crew)));
+            let Some((name, call, crew)) = choice else {
                 self.waiting.push(case);
                 continue;
             };
-            let order = Order { patient: call.patient, hospital: name.clone(), over_capacity: !hospital.has_room() };
+            let hospital = self.hospitals.entry(name.clone()).or_default();
+            let order = Order { patient: call.patient, hospital: name, over_capacity: !hospital.has_room() };
             hospital.sent += 1;
             outputs.produce(Payload::json(&order)?).to(crew);
             case.held.into_iter().for_each(|held| hospital.forward(held, outputs));

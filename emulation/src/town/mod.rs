@@ -3,6 +3,7 @@
 //!
 //! Times are the scenario's. The constants are the town's, whose clock runs faster by its `pace`.
 
+mod cached;
 mod dispatch;
 mod messages;
 

@@ -184,7 +184,7 @@ impl Node {
             self.refusal = None;
         }
         self.layer.on_link_up(&peer.name);
-        self.routes_changed = true;
+        self.note_link_change(&peer);
         self.introduce_members(&peer);
         match (self.registry.core_mut(), peer.role) {
             (Some(core), Role::Core) => core.on_core_up(&peer.name, key.0),
@@ -206,7 +206,7 @@ impl Node {
         tracing::info!(peer = %peer.name, "disconnected: {reason}");
         self.dialer.on_link_down(self.now.time, connection.key);
         self.layer.on_link_down(&peer.name);
-        self.routes_changed = true;
+        self.note_link_change(&peer);
         match (self.registry.core_mut(), peer.role) {
             (Some(core), Role::Core) => core.on_core_down(&peer.name),
             (Some(core), Role::Edge) => core.on_edge_down(&peer.name),

@@ -22,11 +22,20 @@ fn next_hop(links: &Links, registry: &Registry, to: &ProviderName) -> Option<Pro
 impl Node {
     pub(super) fn update_routes(&mut self) {
         let next_hop = |to: &ProviderName| next_hop(&self.links, &self.registry, to);
-        if std::mem::take(&mut self.routes_changed) {
-            self.layer.reroute(&next_hop);
-            self.layer.ask_again_soon();
+        let (all, moved) = (std::mem::take(&mut self.routes_changed), std::mem::take(&mut self.moved_edges));
+        if all || !moved.is_empty() {
+            self.layer.reroute((!all).then_some(&moved), &next_hop);
+            self.layer.ask_again_soon(|manager| all || moved.contains(manager));
         }
         self.layer.route_newcomers(&next_hop);
+    }
+
+    /// An edge is on the way to nobody else.
+    pub(super) fn note_link_change(&mut self, peer: &Linked) {
+        match peer.role {
+            Role::Core => self.routes_changed = true,
+            Role::Edge => _ = self.moved_edges.insert(peer.name.clone()),
+        }
     }
 
     pub(super) fn post(&mut self, to: &ProviderName, text: Text) {

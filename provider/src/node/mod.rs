@@ -69,7 +69,9 @@ pub(crate) struct Node {
     tokens: TokenTable,
     links: Links,
     dialer: Dialer,
+    /// The way to every provider may have changed, or only that to these edges.
     routes_changed: bool,
+    moved_edges: BTreeSet<ProviderName>,
 
     /// What this turn's changes must be synced for, and what earlier turns' must.
     deferred: Vec<Deferred>,
@@ -131,6 +133,7 @@ impl Node {
             tokens,
             links: Links::default(),
             routes_changed: true,
+            moved_edges: BTreeSet::new(),
             deferred: Vec::new(),
             unsynced: VecDeque::new(),
             reads: WaitingReads::default(),
@@ -286,7 +289,7 @@ impl Node {
             Event::Settled { ask, whole } if self.manager.is_asking(ask) => self.manager.on_settled(ask, whole),
             Event::Settled { ask, .. } => self.finish_lookup(ask),
             Event::Share { key, value } => self.outputs.push_back(Output::Share { key, value }),
-            Event::HomesChanged => self.routes_changed = true,
+            Event::HomeChanged(edge) => _ = self.moved_edges.insert(edge),
             Event::Evict(edge) => {
                 if let Some(connection) = self.links.id_of(&edge) {
                     self.drop_connection(connection, &"it is at home on another core now");
@@ -314,7 +317,13 @@ impl Node {
             Some(Stopping::Writing) if storage.is_settled() || storage.is_failing() => return Time::ZERO,
             Some(Stopping::Done) => return Time::NEVER,
             Some(_) => return storage.deadline().unwrap_or(Time::NEVER),
-            None if self.routes_changed || !self.deferred.is_empty() || self.has_peers_to_serve() => return Time::ZERO,
+            None if self.routes_changed
+                || !self.moved_edges.is_empty()
+                || !self.deferred.is_empty()
+                || self.has_peers_to_serve() =>
+            {
+                return Time::ZERO;
+            }
             None => {}
         }
         let parts = [self.layer.deadline(), self.registry.deadline(), self.manager.deadline(), self.links.deadline()];

@@ -6,6 +6,7 @@
 mod cursor;
 mod message;
 
+use std::cmp::Ordering;
 use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
@@ -22,8 +23,23 @@ use uuid::Uuid;
 
 use crate::time::{Now, Time};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct CircuitId(Uuid);
+
+/// In the order of its bytes, without the call that comparing those takes. Every flow is found by this.
+impl Ord for CircuitId {
+    #[inline]
+    fn cmp(&self, other: &CircuitId) -> Ordering {
+        self.0.as_u128().cmp(&other.0.as_u128())
+    }
+}
+
+impl PartialOrd for CircuitId {
+    #[inline]
+    fn partial_cmp(&self, other: &CircuitId) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
 
 impl CircuitId {
     pub fn from_random(bytes: [u8; 16]) -> CircuitId {

@@ -58,6 +58,7 @@ impl ServiceLayer {
     pub(super) fn append_own(&mut self, name: &ServiceName, batches: Vec<Items>, audience: Option<&Audience>) {
         let Some(service) = self.services.get(name) else { return };
         let (log, notices) = (service.record.log, service.progress.notices);
+        self.rouse_audience(name, audience);
         for items in batches {
             let run = Run {
                 origin: None,

@@ -53,7 +53,8 @@ impl ServiceLayer {
             }
             self.service_timers.ring_by(&name, self.now.time);
             self.events.push_back(Event::ServiceChanged(name.clone()));
-            self.services.insert(name, Service::new(record, progress));
+            let state = Table::OperatorState.get(&self.storage, name.as_str())?;
+            self.services.insert(name, Service { state, ..Service::new(record, progress) });
         }
         Ok(())
     }
@@ -138,6 +139,7 @@ impl ServiceLayer {
     pub fn end_service(&mut self, name: &ServiceName) {
         let Some(service) = self.services.get_mut(name).filter(|service| !service.has_ended()) else { return };
         service.record.ended = Some(self.now.time);
+        self.rouse_audience(name, None);
         self.save_service(name);
         self.service_timers.ring_by(name, self.now.time);
         self.events.push_back(Event::ServiceChanged(name.clone()));
@@ -193,6 +195,7 @@ impl ServiceLayer {
         }
         Table::Service.delete(&mut self.storage, name.as_str());
         Table::ServiceProgress.delete(&mut self.storage, name.as_str());
+        Table::OperatorState.delete(&mut self.storage, name.as_str());
         self.service_timers.cancel(name);
         self.events.push_back(Event::ServiceChanged(name.clone()));
     }

@@ -197,6 +197,7 @@ impl ServiceLayer {
         let (Some(input), output) = (service.record.input, service.record.log) else { return };
         if entry.run().is_none() {
             service.progress.notices += 1;
+            self.rouse_audience(name, entry.audience.as_ref());
             self.append(output, &entry);
             self.note_notice(name);
         }

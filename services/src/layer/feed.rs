@@ -102,7 +102,7 @@ impl ServiceLayer {
     pub(super) fn insert_feed(&mut self, feed: Feed) {
         let flow = feed.spec.id;
         if let Some(service) = self.services.get_mut(&feed.spec.source.service).filter(|_| !feed.progress.retired) {
-            service.feeds.insert(flow);
+            service.awake.insert(flow);
             if feed.spec.buffer.is_some_and(|buffer| buffer.limit.is_some()) {
                 service.limited_feeds.insert(flow);
             }
@@ -168,10 +168,11 @@ impl ServiceLayer {
     }
 
     pub(super) fn remove_feed(&mut self, flow: FlowId) {
+        let Some(name) = &self.feeds.get(&flow).map(|feed| feed.spec.source.service.clone()) else { return };
+        self.rouse(name, flow);
         let Some(feed) = self.feeds.remove(&flow) else { return };
-        let name = &feed.spec.source.service;
         if let Some(service) = self.services.get_mut(name) {
-            service.feeds.remove(&flow);
+            service.awake.remove(&flow);
             service.limited_feeds.remove(&flow);
             service.note_taken(
                 feed.progress.start..feed.progress.delivered.position,
@@ -187,11 +188,12 @@ impl ServiceLayer {
     }
 
     fn feeds_of(&self, name: &ServiceName) -> Vec<FlowId> {
-        self.services.get(name).map(|service| service.feeds.iter().copied().collect()).unwrap_or_default()
+        self.services.get(name).map(|service| service.feeds().copied().collect()).unwrap_or_default()
     }
 
     pub(super) fn wake_feeds(&mut self, name: &ServiceName) {
-        self.feeds_of(name).into_iter().for_each(|flow| self.wake(flow));
+        let awake = Vec::from_iter(self.services.get(name).into_iter().flat_map(|service| &service.awake).copied());
+        awake.into_iter().for_each(|flow| self.wake(flow));
     }
 
     /// Cuts off the circuits that the service no longer allows.

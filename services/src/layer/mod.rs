@@ -25,6 +25,7 @@ mod parts;
 mod receipts;
 mod relay;
 mod report;
+mod rest;
 mod retention;
 mod room;
 mod routes;

@@ -26,6 +26,7 @@ struct Resumption {
 impl ServiceLayer {
     pub(super) fn open_feed(&mut self, peer: &ProviderName, open: Open) -> Result<(), Refusal> {
         let flow = open.spec.id;
+        self.rouse(&open.spec.source.service, flow);
         if self.feeds.get(&flow).is_some_and(|feed| feed.progress.retired) {
             if open.cursor.mark().is_some() {
                 self.attach_tap(peer, &open, Phase::Open);

@@ -5,10 +5,11 @@ use std::collections::BTreeSet;
 use hourglass_hcdl::ServiceName;
 
 use super::accept::stored_size;
-use super::{Event, Full, InboxId, OffsetError, ServiceLayer};
+use super::{Event, Full, InboxId, OffsetError, Service, ServiceLayer};
 use crate::entry::Audience;
 use crate::flow::CircuitId;
 use crate::items::Items;
+use crate::records::Table;
 
 pub struct Output {
     pub batches: Vec<Items>,
@@ -55,7 +56,10 @@ impl ServiceLayer {
         }
         if let Some(service) = self.services.get_mut(name) {
             service.progress.committed = Some(offset);
-            service.progress.state = state.or(service.progress.state.take());
+            if let Some(state) = state {
+                Table::OperatorState.put(&mut self.storage, name.as_str(), &state);
+                service.state = Some(state);
+            }
             let drained = service.draining.extract_if(.., |_, awaited| *awaited <= offset);
             self.events.extend(drained.map(|(flow, _)| Event::FlowChanged(flow)));
         }
@@ -65,7 +69,7 @@ impl ServiceLayer {
 
     /// The circuits that an operator is on, each with its name if it has one.
     pub fn circuits_of(&self, name: &ServiceName) -> impl Iterator<Item = (CircuitId, Option<&str>)> {
-        let flows = self.services.get(name).into_iter().flat_map(|service| &service.feeds);
+        let flows = self.services.get(name).into_iter().flat_map(Service::feeds);
         flows.filter_map(|flow| Some((flow.circuit, self.feeds.get(flow)?.spec.owner.name.as_deref())))
     }
 }

@@ -60,8 +60,9 @@ impl ServiceLayer {
     }
 
     /// A manager that was out of reach may be back.
-    pub fn ask_again_soon(&mut self) {
-        for (circuit, part) in self.parts.iter_mut().filter(|(_, part)| part.inquiry_interval > FIRST_INQUIRY) {
+    pub fn ask_again_soon(&mut self, may_be_back: impl Fn(&ProviderName) -> bool) {
+        let waiting = self.parts.iter_mut().filter(|(_, part)| part.inquiry_interval > FIRST_INQUIRY);
+        for (circuit, part) in waiting.filter(|(_, part)| may_be_back(&part.owner.manager)) {
             part.inquiry_interval = FIRST_INQUIRY;
             self.part_timers.ring_by(circuit, self.now.time + FIRST_INQUIRY);
         }

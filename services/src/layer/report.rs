@@ -75,7 +75,7 @@ impl ServiceLayer {
         }
         // Circuits that relay the same producer wait for the same items, which count once.
         let mut relayed = std::collections::BTreeMap::new();
-        for intake in self.intakes.values() {
+        for intake in self.intakes.values().filter(|intake| relay_backlog(intake) > 0) {
             let most: &mut u64 = relayed.entry(&intake.spec().source).or_default();
             *most = relay_backlog(intake).max(*most);
         }
@@ -90,15 +90,19 @@ impl ServiceLayer {
     pub fn holders(&mut self) -> Vec<(CircuitId, Option<Owner>, u64)> {
         let mut held: std::collections::BTreeMap<CircuitId, u64> =
             self.inboxes.iter().map(|(circuit, log)| (*circuit, self.storage.bytes(*log))).collect();
-        for (flow, feed) in self.feeds.iter().filter(|(_, feed)| feed.spec.is_buffered()) {
-            let service = self.services.get(&feed.spec.source.service);
-            if let (Some(service), Some(from)) = (service, feed.owed_from(feed.progress.held.position)) {
-                *held.entry(flow.circuit).or_default() += self.storage.bytes_from(service.record.log, from);
+        for service in self.services.values() {
+            let head = self.storage.head(service.record.log);
+            for feed in service.awake.iter().filter_map(|flow| self.feeds.get(flow)).filter(|it| it.spec.is_buffered())
+            {
+                if let Some(from) = feed.owed_from(feed.progress.held.position).filter(|from| *from < head) {
+                    *held.entry(feed.spec.id.circuit).or_default() += self.storage.bytes_from(service.record.log, from);
+                }
             }
         }
         let mut counted = std::collections::BTreeSet::new();
-        for (flow, _) in self.intakes.iter().filter(|(_, intake)| intake.target() != Some(&Target::Consumer)) {
-            if let Some(log) = self.target_log(*flow).filter(|log| counted.insert((flow.circuit, *log))) {
+        for (flow, intake) in self.intakes.iter().filter(|(_, intake)| intake.target() != Some(&Target::Consumer)) {
+            let log = intake.relay_log().or_else(|| self.target_log(*flow));
+            if let Some(log) = log.filter(|log| self.storage.bytes(*log) > 0 && counted.insert((flow.circuit, *log))) {
                 *held.entry(flow.circuit).or_default() += self.storage.bytes(log);
             }
         }
@@ -136,6 +140,9 @@ impl ServiceLayer {
         let feed = self.feeds.get(&flow)?;
         let log = self.services.get(&feed.spec.source.service)?.record.log;
         let end = self.storage.synced_head(log).min(feed.progress.stop.unwrap_or(u64::MAX));
+        if self.is_at_rest(feed) {
+            return Some(0);
+        }
         Some(end.saturating_sub(feed.progress.held.position.max(feed.progress.floor).max(self.storage.base(log))))
     }
 

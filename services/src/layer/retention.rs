@@ -31,7 +31,7 @@ impl ServiceLayer {
     /// Call when a service's flows have had more of its log. Nobody can replay a waypoint, so it keeps nothing after that.
     pub(super) fn note_delivery(&mut self, name: &ServiceName) {
         if let Some(service) = self.services.get(name).filter(|service| service.record.waypoint) {
-            let feeds = service.feeds.iter().filter_map(|flow| self.feeds.get(flow));
+            let feeds = service.feeds().filter_map(|flow| self.feeds.get(flow));
             let delivered = feeds.map(|feed| feed.progress.delivered.position.max(feed.progress.floor)).min();
             self.storage.trim(service.record.log, delivered.unwrap_or(0));
         }
@@ -96,6 +96,7 @@ impl ServiceLayer {
         let owed = self.first_owed(service, Tier::Delivered);
         let expired = self.storage.seek(log, &|stamp| stamp.accepted > cutoff).min(owed);
         if expired > self.storage.base(log) {
+            self.catch_up(name);
             self.save_feeds();
             self.storage.trim(log, expired);
             self.receipts.room_was_made();
@@ -118,6 +119,6 @@ impl ServiceLayer {
                     .get(flow)
                     .is_some_and(|feed| feed.progress.delivered.position >= head && feed.spec.is_from_producer())
         };
-        service.intakes.is_empty() && service.feeds.iter().all(has_all)
+        service.intakes.is_empty() && service.feeds().all(has_all)
     }
 }

@@ -148,6 +148,8 @@ impl ServiceLayer {
 
     /// Frees about `bytes`, from the logs with the oldest items first.
     fn free(&mut self, bytes: u64, tier: Tier) {
+        let resting = self.services.iter().filter(|(_, service)| !service.resting.is_empty());
+        Vec::from_iter(resting.map(|(name, _)| name.clone())).iter().for_each(|name| self.catch_up(name));
         self.save_feeds();
         let goal = self.used_bytes().saturating_sub(bytes);
         if tier == Tier::Expendable {
@@ -206,7 +208,7 @@ impl ServiceLayer {
     }
 
     pub(super) fn taken(&self, service: &Service, tier: Tier) -> Vec<Range<u64>> {
-        let feeds = service.feeds.iter().filter_map(|flow| self.feeds.get(flow));
+        let feeds = service.feeds().filter_map(|flow| self.feeds.get(flow));
         let served = feeds.map(|feed| {
             let reached = tier.reached(feed).max(feed.progress.floor);
             feed.progress.start..reached.min(feed.progress.stop.unwrap_or(u64::MAX))
@@ -216,7 +218,7 @@ impl ServiceLayer {
 
     /// The first position that a buffered flow is still owed, or else the synced head.
     pub(super) fn first_owed(&self, service: &Service, tier: Tier) -> u64 {
-        let feeds = service.feeds.iter().filter_map(|flow| self.feeds.get(flow)).filter(|feed| feed.spec.is_buffered());
+        let feeds = service.awake.iter().filter_map(|flow| self.feeds.get(flow)).filter(|feed| feed.spec.is_buffered());
         feeds
             .filter_map(|feed| feed.owed_from(tier.reached(feed)))
             .fold(self.storage.synced_head(service.record.log), u64::min)

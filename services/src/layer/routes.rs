@@ -39,9 +39,9 @@ impl ServiceLayer {
         }
     }
 
-    /// Call when links, or where edges are at home, have changed.
-    pub fn reroute(&mut self, next_hop: NextHop<'_>) {
-        for origin in self.routes.keys().cloned().collect::<Vec<_>>() {
+    /// Call when the way to these providers may have changed, or with `None` to any.
+    pub fn reroute(&mut self, origins: Option<&BTreeSet<ProviderName>>, next_hop: NextHop<'_>) {
+        for origin in origins.cloned().unwrap_or_else(|| self.routes.keys().cloned().collect()) {
             self.route(&origin, next_hop);
         }
     }

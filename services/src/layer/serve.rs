@@ -243,8 +243,10 @@ impl ServiceLayer {
             knows_epoch && mask.as_ref().is_some_and(|mask| mask.is_empty())
         });
         for (flow, _) in quiet {
-            self.taps.entry(flow).and_modify(|tap| tap.next = to.position);
-            self.pass_over_quiet(flow);
+            self.skip_to(flow, to.position);
+            if entries.iter().all(|entry| entry.audience.is_some()) {
+                self.let_rest(flow);
+            }
         }
         if !masks.is_empty() {
             let change = Change::Entries { topics, entries: narrow(entries, &mut masks) };

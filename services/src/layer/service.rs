@@ -68,7 +68,12 @@ impl Description {
 pub struct Service {
     pub(super) record: ServiceRecord,
     pub(super) progress: ServiceProgress,
-    pub(super) feeds: BTreeSet<FlowId>,
+    /// An operator's, as JSON. It has a record of its own, since it may be large and change seldom.
+    pub(super) state: Option<String>,
+    /// Its feeds, each in one of these two, and where the log ended when the resting ones were last brought up to date.
+    pub(super) awake: BTreeSet<FlowId>,
+    pub(super) resting: BTreeSet<FlowId>,
+    pub(super) caught_up: u64,
     /// The feeds whose `buffer` element has a limit of its own.
     pub(super) limited_feeds: BTreeSet<FlowId>,
     /// The flows that come into it, if it is an operator or a stage.
@@ -116,7 +121,6 @@ pub(super) struct ServiceProgress {
     pub(super) notices_before: u64,
     /// An operator's input offset, once it has committed.
     pub(super) committed: Option<u64>,
-    pub(super) state: Option<String>,
 }
 
 /// What a service was announced as at some position of its log.
@@ -138,11 +142,18 @@ impl Service {
         Service {
             record,
             progress,
-            feeds: empty(),
+            state: None,
+            awake: empty(),
+            resting: empty(),
+            caught_up: 0,
             limited_feeds: empty(),
             intakes: empty(),
             draining: BTreeMap::new(),
         }
+    }
+
+    pub(super) fn feeds(&self) -> impl Iterator<Item = &FlowId> {
+        self.awake.iter().chain(&self.resting)
     }
 
     pub fn offer(&self) -> &Offer {
@@ -163,7 +174,7 @@ impl Service {
 
     /// An operator's last committed input offset, and its state as JSON.
     pub fn committed(&self) -> (u64, Option<&str>) {
-        (self.progress.committed.unwrap_or(0), self.progress.state.as_deref())
+        (self.progress.committed.unwrap_or(0), self.state.as_deref())
     }
 
     /// What it was announced as when it gave items that it still has, newest first.

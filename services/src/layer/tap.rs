@@ -151,6 +151,7 @@ impl ServiceLayer {
     }
 
     pub(super) fn detach_tap(&mut self, flow: FlowId) -> Option<Tap> {
+        self.rouse(&self.taps.get(&flow)?.source.service.clone(), flow);
         let tap = self.taps.remove(&flow)?;
         if let Some(peer) = self.peers.get_mut(&tap.peer) {
             peer.taps.remove(&tap.handle);

@@ -119,7 +119,10 @@ impl Manager {
         let Some((id, need)) = self.asks.get(&ask).copied() else { return };
         let Some(circuit) = self.circuits.get_mut(&id) else { return };
         if let Some(search) = circuit.searches.get_mut(need) {
-            search.found.extend(found.into_iter().map(|found| (found.endpoint(), found)));
+            // A circuit that is only now being made has not missed it.
+            let is_new = matches!(circuit.phase, Phase::Resolving { .. });
+            let found = found.into_iter().filter(|found| !(is_new && found.listing.overdue));
+            search.found.extend(found.map(|found| (found.endpoint(), found)));
         }
         if !matches!(circuit.phase, Phase::Resolving { .. }) {
             self.take_in(id, need, context);

@@ -83,3 +83,11 @@ fn boston_is_at_the_papers_scale_and_a_corner_of_it_balances() {
     let corner = example("boston.toml", |text| text.replace("count = 68", "count = 4").replace(r#""1h""#, r#""3m""#));
     assert!(balanced(&corner, 1).patients.len() >= 4);
 }
+
+#[test]
+fn the_dispatch_service_keeps_its_place_through_power_cuts() {
+    let cuts = "\n[[fault]]\nprovider = 'dispatch'\nkind = 'power-cut'\nat = '{at}'\nfor = '300ms'\n\
+                each = [{ at = '2s' }, { at = '9400ms' }, { at = '22700ms' }]\n";
+    let report = balanced(&example("dispatch.toml", |text| text + cuts), 1);
+    assert!(report.patients.iter().all(|patient| patient.hospital.is_some()));
+}

@@ -23,11 +23,14 @@ pub struct Listing {
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub former_topics: BTreeSet<Topic>,
     pub ended: bool,
+    /// Its time is up, and it is listed only for circuits that missed it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub overdue: bool,
 }
 
 impl Listing {
     pub fn new(service: ServiceName, offer: Offer) -> Listing {
-        Listing { service, offer, former: Vec::new(), former_topics: BTreeSet::new(), ended: false }
+        Listing { service, offer, former: Vec::new(), former_topics: BTreeSet::new(), ended: false, overdue: false }
     }
 
     fn formerly_fitted(&self, selection: &Selection) -> bool {

@@ -19,7 +19,10 @@ impl Garbled {
 }
 
 pub fn encode<T: Serialize + ?Sized>(value: &T) -> Vec<u8> {
-    rmp_serde::to_vec_named(value).expect("our records hold nothing that MessagePack cannot")
+    // Enough for a flow's progress, which is written for every step.
+    let mut bytes = Vec::with_capacity(256);
+    rmp_serde::encode::write_named(&mut bytes, value).expect("our records hold nothing that MessagePack cannot");
+    bytes
 }
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Garbled> {

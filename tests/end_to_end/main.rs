@@ -8,6 +8,7 @@ mod bad_input;
 mod circuits;
 mod cores;
 mod demo;
+mod emulate;
 mod field;
 mod leases;
 mod limits;

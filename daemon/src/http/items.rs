@@ -4,7 +4,7 @@ use axum::Json;
 use axum::extract::Request as HttpRequest;
 use axum::http::HeaderMap;
 use axum::http::header::CONTENT_TYPE;
-use hourglass_hcdl::ServiceName;
+use hourglass_hcdl::{ServiceName, format_size};
 use hourglass_provider::api::{Answer, IdempotencyKey, Request};
 use hourglass_sensor_proxies::{DecodeError, DecodeOptions, Decoder, Format, Reading};
 use hourglass_services::items::{Items, ItemsBuilder};
@@ -13,6 +13,9 @@ use serde::Serialize;
 use super::access::Publisher;
 use super::params::{FORM_TYPE, Named, header, media_type};
 use super::{Kind, Refusal, services};
+
+/// A table's rows grow as they become objects, since each repeats the header.
+const MAX_GROWTH: usize = 8;
 
 #[derive(Serialize)]
 pub(super) struct Accepted {
@@ -27,9 +30,10 @@ pub(super) async fn accept(
     let format = format_of(request.headers())?;
     let key = idempotency_key(request.headers())?;
     let options = decode_options(&access, &name).await?;
+    let limit = access.api.max_body_bytes.saturating_mul(MAX_GROWTH);
     let decode = move |body: &[u8]| {
         let key = key.map(|key| IdempotencyKey { key, fingerprint: crc32fast::hash(body) });
-        let batches = pack(format, options, body).map_err(|error| refusal(&error, "").at_line(error.line()))?;
+        let batches = pack(format, options, body, limit)?;
         Ok((batches, key))
     };
     let ((batches, key), _charge) = access.api.upload(request).await?.decode(decode).await?;
@@ -62,8 +66,8 @@ fn format_of(headers: &HeaderMap) -> Result<Format, Refusal> {
             Format::from_content_type(&named).map_err(|error| Kind::UnsupportedType.because(error.to_string()))
         }
         None => Err(Kind::UnsupportedType.because(
-            "say what the items are, with a Content-Type of application/x-ndjson, application/json, application/xml, \
-             text/plain or application/octet-stream; curl's own default is a form",
+            "say what the items are, with a Content-Type of application/x-ndjson, application/json, text/csv, \
+             application/xml, text/plain or application/octet-stream; curl's own default is a form",
         )),
     }
 }
@@ -77,11 +81,22 @@ fn idempotency_key(headers: &HeaderMap) -> Result<Option<Vec<u8>>, Refusal> {
     }
 }
 
-fn pack(format: Format, options: DecodeOptions, body: &[u8]) -> Result<Vec<Items>, DecodeError> {
-    let mut builder = ItemsBuilder::default();
-    let mut keep = |reading: Reading<'_>| builder.push(reading.kind, reading.time, reading.payload);
+/// `limit` is on the bytes of all the items.
+fn pack(format: Format, options: DecodeOptions, body: &[u8], limit: usize) -> Result<Vec<Items>, Refusal> {
+    let (mut builder, mut bytes) = (ItemsBuilder::default(), 0);
+    let mut keep = |reading: Reading<'_>| {
+        bytes += reading.payload.len();
+        if bytes <= limit {
+            builder.push(reading.kind, reading.time, reading.payload);
+        }
+    };
     let mut decoder = Decoder::new(format, options);
-    decoder.feed(body, &mut keep)?;
-    decoder.finish(&mut keep)?;
+    let decoded = decoder.feed(body, &mut keep).and_then(|()| decoder.finish(&mut keep));
+    decoded.map_err(|error| refusal(&error, "").at_line(error.line()))?;
+    if bytes > limit {
+        let size = format_size(bytes as u64);
+        let cause = format!("its items come to {size}, over {MAX_GROWTH} times --max-body-size; send less at once");
+        return Err(Kind::TooLarge.because(cause));
+    }
     Ok(builder.finish())
 }

@@ -164,3 +164,39 @@ fn a_producer_that_came_and_was_forgotten_while_the_consumer_was_away_leaves_a_g
         city.time_until(|city| city.view(&doctor).links.len() == 1);
     }
 }
+
+#[test]
+fn a_producer_that_came_and_went_while_a_core_was_off_is_unlisted_but_still_leaves_a_gap() {
+    let mut city = City::with_ambulance(|settings| settings.retain = seconds(5));
+    city.core("clinic", "hospital");
+    let mut doctor = city.open("clinic", "", VITALS);
+    city.stop("clinic");
+    city.announce("amb", "ecg", offer("vitals"));
+    city.publish("amb", "ecg", 0..5);
+    city.end("amb", "ecg");
+    city.run_for(seconds(60));
+    city.restart("hospital");
+    city.run_for(seconds(60));
+    assert_eq!(city.services("hospital", "vitals"), [("amb/oximeter".to_owned(), true)]);
+    city.restart("clinic");
+    city.consume(&mut doctor, seconds(90));
+    assert_eq!((doctor.gaps(), city.view(&doctor).links.len()), (vec![(Some(5), "expired")], 1));
+}
+
+#[test]
+fn a_manager_that_restarts_with_its_clock_set_back_misses_nothing_of_a_producer_that_came_meanwhile() {
+    for step in [-20_000 * 86_400, -3600, -30] {
+        let mut city = City::with_ambulance(|_| {});
+        city.edge("phone", "hospital");
+        let mut doctor = city.open("phone", "", VITALS);
+        city.kill("phone");
+        city.announce("amb", "ecg", offer("vitals"));
+        city.run_for(seconds(1));
+        city.publish("amb", "ecg", 0..5);
+        city.run_for(seconds(60));
+        city.host("phone").wall_error = step * 1_000_000;
+        city.restart("phone");
+        city.consume(&mut doctor, seconds(5));
+        doctor.assert_whole(0..5);
+    }
+}

@@ -192,8 +192,6 @@ fn a_store_replays_what_passed_after_its_circuit_and_its_producer_are_gone() {
         assert_eq!(replay.lines[2][field], live.lines[2][field]);
     }
     assert_eq!((live.lines[0]["topic"].as_str(), replay.lines[0]["topic"].as_str()), (Some("vitals"), Some("history")));
-    // A producer is forgotten only once every member has heard of it.
-    city.restart("amb");
     city.run_for(seconds(2000));
     assert_eq!(city.services("hospital", "history"), []);
 }

@@ -134,3 +134,18 @@ fn only_a_core_may_invite_or_revoke() {
         assert_eq!(city.ask("amb", request).unwrap_err().kind, ProblemKind::Forbidden);
     }
 }
+
+#[test]
+fn a_member_whose_disk_fails_at_any_moment_of_its_joining_still_finds_its_core() {
+    for delay in (0..60).step_by(2) {
+        let mut city = City::with_seed(delay);
+        let invited = city.invite("amb", Role::Edge, "hospital");
+        city.add("amb", invited);
+        city.restart("amb");
+        city.run_for(millis(delay));
+        city.host("amb").disk.fail_syncs(true);
+        city.run_for(seconds(1));
+        city.host("amb").disk.fail_syncs(false);
+        city.time_until(|city| city.is_connected("amb", "hospital"));
+    }
+}

@@ -213,7 +213,8 @@ impl Node {
 
     fn listing(&self, name: &ServiceName) -> Option<Listing> {
         let service = self.layer.service(name).filter(|_| !self.unlisted.contains(name))?;
-        let mut listing = Listing { ended: service.has_ended(), ..Listing::new(name.clone(), service.offer().clone()) };
+        let mut listing = Listing::new(name.clone(), service.offer().clone());
+        (listing.ended, listing.overdue) = (service.has_ended(), service.is_overdue());
         for description in service.former_descriptions().filter(|it| **it != service.offer().description) {
             if listing.former.contains(description) {
                 continue;
@@ -248,7 +249,8 @@ impl Node {
 
     pub(super) fn on_lookup_found(&mut self, ask: AskId, more: Vec<Found>) {
         if let Some(Lookup { purpose: Purpose::List(found), .. }) = self.lookups.get_mut(&ask) {
-            found.extend(more.into_iter().map(|found| (found.endpoint(), found)));
+            found
+                .extend(more.into_iter().filter(|found| !found.listing.overdue).map(|found| (found.endpoint(), found)));
         }
     }
 

@@ -126,6 +126,7 @@ impl ServiceLayer {
         let Some(service) = self.services.get_mut(name) else { return };
         let stale = service.record.lease.renew(self.now.time);
         let revived = service.record.ended.take().is_some();
+        service.is_overdue = false;
         self.service_timers.ring_by(name, service.record.lease.expires());
         if revived {
             self.events.push_back(Event::ServiceChanged(name.clone()));

@@ -56,6 +56,10 @@ impl ServiceLayer {
                 {
                     return self.remove_service(name);
                 }
+                if self.services.get_mut(name).is_some_and(|service| !std::mem::replace(&mut service.is_overdue, true))
+                {
+                    self.events.push_back(Event::ServiceChanged(name.clone()));
+                }
                 // A member may stay away for days, and the link may be metered.
                 let interval = (now.since(ended + retain) / 4).clamp(ROLL_INTERVALS.start, ROLL_INTERVALS.end);
                 if self.roll_called + interval <= now {

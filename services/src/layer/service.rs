@@ -74,6 +74,8 @@ pub struct Service {
     pub(super) awake: BTreeSet<FlowId>,
     pub(super) resting: BTreeSet<FlowId>,
     pub(super) caught_up: u64,
+    /// It is kept only for members that may not have heard of it.
+    pub(super) is_overdue: bool,
     /// The feeds whose `buffer` element has a limit of its own.
     pub(super) limited_feeds: BTreeSet<FlowId>,
     /// The flows that come into it, if it is an operator or a stage.
@@ -146,6 +148,7 @@ impl Service {
             awake: empty(),
             resting: empty(),
             caught_up: 0,
+            is_overdue: false,
             limited_feeds: empty(),
             intakes: empty(),
             draining: BTreeMap::new(),
@@ -162,6 +165,10 @@ impl Service {
 
     pub fn has_ended(&self) -> bool {
         self.record.ended.is_some()
+    }
+
+    pub fn is_overdue(&self) -> bool {
+        self.is_overdue
     }
 
     pub fn lease(&self) -> LeaseTerm {

@@ -82,10 +82,10 @@ impl Storage {
     }
 
     pub fn put(&mut self, key: Vec<u8>, value: Vec<u8>) {
-        if self.get(&key) != Some(&value) {
-            let key = Bytes::from(key.into_boxed_slice());
-            let existed = self.values.insert(key.clone(), value.into_boxed_slice().into()).is_some();
-            self.open.put(key, existed);
+        let key = Bytes::from(key.into_boxed_slice());
+        let before = self.values.insert(key.clone(), Bytes::copy_from_slice(&value));
+        if before.as_deref() != Some(&value) {
+            self.open.put(key, before.is_some());
         }
     }
 

@@ -73,7 +73,7 @@ fn services_that_cannot_be() {
         from = '40s' => would never publish
         size = '2MiB' => raise its `max_item_size`
         size = '1MB'; batch = 100 => over the limit of 32 MiB a post
-        every = '1ms'; batch = 10000 => over the limit of 50000000 readings
+        every = '1ms'; batch = 10000 => over the limit of 10000000 readings
         repeat = false => only a `file` is repeated
         predicates = { a = [1] } => `predicates`: `a`: write one line of text
         file = 'numbers.jsonl' => line 2: the reading is no JSON object

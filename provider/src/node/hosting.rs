@@ -60,6 +60,7 @@ impl Node {
 
     pub(super) fn report_flow(&mut self, flow: FlowId) {
         if let (Some(manager), Some(report)) = (self.manager_of(flow.circuit), self.layer.flow_report(flow)) {
+            self.layer.repeat_reports(flow.circuit);
             self.report_to(manager, flow.circuit).flows.push(report);
         }
     }
@@ -98,9 +99,7 @@ impl Node {
             .collect::<Vec<_>>()
         {
             self.layer.hear_of(circuit, manager);
-
-            // An earlier report may have been lost on the way.
-            let flows: Vec<_> = self.layer.flow_reports(circuit).collect();
+            let flows = self.layer.reports_to_repeat(circuit);
             if !flows.is_empty() {
                 self.report_to(manager.clone(), circuit).flows.extend(flows);
             }

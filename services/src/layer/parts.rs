@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use hourglass_hcdl::{ProviderName, ServiceName};
 
-use super::{Event, Intake, ServiceLayer};
+use super::{Event, FlowReport, Intake, ServiceLayer};
 use crate::flow::{CircuitId, FlowId, Health, Owner, Refusal};
 use crate::time::Time;
 
@@ -28,6 +28,8 @@ pub(super) struct Part {
     pub(super) dormant: bool,
     /// How long its manager said that it may be away, if that is longer than our own grace period.
     manager_absence: Duration,
+    /// What its manager was last told again of its flows, and how often in a row.
+    repeated: (Vec<FlowReport>, u8),
 }
 
 impl ServiceLayer {
@@ -49,6 +51,7 @@ impl ServiceLayer {
             dormant: false,
             inquiry_interval: FIRST_INQUIRY,
             manager_absence: Duration::ZERO,
+            repeated: Default::default(),
         })
     }
 
@@ -63,7 +66,7 @@ impl ServiceLayer {
     pub fn ask_again_soon(&mut self, may_be_back: impl Fn(&ProviderName) -> bool) {
         let waiting = self.parts.iter_mut().filter(|(_, part)| part.inquiry_interval > FIRST_INQUIRY);
         for (circuit, part) in waiting.filter(|(_, part)| may_be_back(&part.owner.manager)) {
-            part.inquiry_interval = FIRST_INQUIRY;
+            (part.inquiry_interval, part.repeated.1) = (FIRST_INQUIRY, 0);
             self.part_timers.ring_by(circuit, self.now.time + FIRST_INQUIRY);
         }
     }
@@ -76,6 +79,20 @@ impl ServiceLayer {
                 self.intakes_of(circuit).into_iter().for_each(|flow| self.connect(flow));
             }
         }
+    }
+
+    /// An earlier report may have been lost on the way, so each is repeated twice before the link is spared it.
+    pub fn reports_to_repeat(&mut self, circuit: CircuitId) -> Vec<FlowReport> {
+        let reports = Vec::from_iter(self.flow_reports(circuit));
+        let Some(Part { repeated: (last, count), .. }) = self.parts.get_mut(&circuit) else { return reports };
+        *count = if *last == reports { count.saturating_add(1) } else { 1 };
+        *last = reports;
+        if *count <= 2 { last.clone() } else { Vec::new() }
+    }
+
+    /// Call when a report is sent: should the next be lost, the manager would be left with this one.
+    pub fn repeat_reports(&mut self, circuit: CircuitId) {
+        self.parts.entry(circuit).and_modify(|part| part.repeated.1 = 0);
     }
 
     /// A core is on a flow's way only while it is home to one of its ends. `is_elsewhere` says which providers are known
@@ -112,7 +129,9 @@ impl ServiceLayer {
                 let grace = self.policy.grace.max(part.manager_absence);
                 let gives_up = *part.silent_since.get_or_insert(now) + grace;
                 part.inquiry_interval = (part.inquiry_interval * 2).min(LAST_INQUIRY);
-                self.part_timers.ring_by(&circuit, now + part.inquiry_interval);
+                // On the beat, so that all the parts of one manager's circuits share a letter.
+                let past_the_beat = now.as_micros().rem_euclid(part.inquiry_interval.as_micros() as i64) as u64;
+                self.part_timers.ring_by(&circuit, now + part.inquiry_interval - Duration::from_micros(past_the_beat));
                 inquiries.entry(part.owner.manager.clone()).or_default().push(circuit);
                 if now < gives_up {
                     self.part_timers.ring_by(&circuit, gives_up);

@@ -201,6 +201,10 @@ impl Managed {
             delivery: record.delivery,
             buffer: leg.buffer(),
             notify: record.notify,
+            is_sole: record
+                .plan
+                .legs_like(leg)
+                .all(|(_, leg)| leg.need().and_then(|need| record.needs.get(need)).is_some_and(Need::wants_one)),
             warrant: None,
         };
         spec.warrant = spec.ends_away_from_manager().then(|| network.sign(&spec.claim()));

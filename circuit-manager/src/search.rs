@@ -71,6 +71,9 @@ fn fitness(need: &Need, found: &Found, manager: &ProviderName, taken: &[&Endpoin
     if taken.contains(&&found.endpoint()) {
         return Err(Unfit::Taken);
     }
+    if found.listing.overdue {
+        return Err(Unfit::Ended);
+    }
     if found.reachable { Ok(()) } else { Err(Unfit::Unreachable) }
 }
 

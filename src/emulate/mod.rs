@@ -12,7 +12,7 @@ use hourglass_emulation::real::Processes;
 use hourglass_emulation::report::{Mode, Report};
 use hourglass_emulation::scenario::Scenario;
 use hourglass_emulation::simulated::Simulation;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
 use self::display::Display;
 use crate::check::ScenarioFile;
@@ -85,7 +85,7 @@ fn emulate(file: &ScenarioFile, mode: Mode, is_headless: bool, options: &Options
     let display = Display::new(scenario, mode, is_headless);
     let outcome = match mode {
         Mode::Virtual => {
-            play(scenario, seed, mode, &Simulation::start(scenario, seed).map_err(Failure::other)?, &display)
+            play(scenario, seed, mode, &Simulation::start(scenario, seed).map_err(Failure::bad_input)?, &display)
         }
         Mode::Real => play(scenario, seed, mode, &start_nodes(scenario, seed)?, &display),
     };
@@ -105,7 +105,7 @@ fn emulate(file: &ScenarioFile, mode: Mode, is_headless: bool, options: &Options
 
 fn start_nodes(scenario: &Scenario, seed: u64) -> Result<Processes, Failure> {
     let interrupted = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM, SIGHUP] {
+    for signal in [SIGINT, SIGTERM, SIGHUP, SIGQUIT] {
         signal_hook::flag::register(signal, Arc::clone(&interrupted)).map_err(Failure::other)?;
     }
     terminal::say(format!("starting {} on loopback", terminal::counted(scenario.providers.len() as u64, "real node")));
@@ -116,6 +116,9 @@ fn start_nodes(scenario: &Scenario, seed: u64) -> Result<Processes, Failure> {
 }
 
 fn check_writable(directory: &Path) -> io::Result<()> {
+    if directory.is_file() {
+        return Err(io::Error::other("it is a file; name a directory"));
+    }
     fs::create_dir_all(directory)?;
     let probe = directory.join(format!(".hourglass-{}", std::process::id()));
     fs::write(&probe, "").and_then(|()| fs::remove_file(&probe))

@@ -21,7 +21,10 @@ fn the_demos_ledger_balances_after_real_outages() {
     assert_eq!(ledger["mode"], "real");
     let outages = ledger["faults"].as_array().unwrap();
     assert_eq!(outages.len(), 5);
-    assert!(outages.iter().all(|outage| outage["waiting"].as_u64() > Some(5)), "{outages:?}");
+    assert!(
+        outages.iter().all(|outage| outage["kind"] != "cut" || outage["waiting"].as_u64() > Some(5)),
+        "{outages:?}"
+    );
     assert_eq!(fs::read_dir(&files).unwrap().count(), 0);
 }
 

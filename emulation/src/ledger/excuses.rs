@@ -9,7 +9,14 @@ use super::routes::Route;
 use super::{Blow, Event, Reading, Record};
 use crate::scenario::{Circuit, FaultKind, Provider, ProviderId};
 
+/// A node's default `--retain` and `--max-disconnect`.
+pub(super) const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+
 impl FaultKind {
+    pub(crate) fn is_of_a_link(self) -> bool {
+        matches!(self, FaultKind::Cut { .. } | FaultKind::Slow { .. })
+    }
+
     /// Whether a provider can come back from it without something that it had synced.
     pub(crate) fn loses_data(self) -> bool {
         matches!(self, FaultKind::Wipe | FaultKind::Restore { .. } | FaultKind::BitFlip)
@@ -18,7 +25,7 @@ impl FaultKind {
 
 impl Record<'_> {
     fn blows_at(&self, provider: ProviderId) -> impl Iterator<Item = (&Blow, Duration)> {
-        self.blows.iter().filter(move |blow| blow.provider == provider).filter_map(|blow| Some((blow, blow.from?)))
+        self.machine_blows[provider].iter().map(|index| &self.blows[*index]).filter_map(|blow| Some((blow, blow.from?)))
     }
 
     pub(super) fn has_suffered(&self, provider: ProviderId, is_kind: impl Fn(FaultKind) -> bool) -> bool {
@@ -29,8 +36,23 @@ impl Record<'_> {
         self.has_suffered(provider, |kind| kind == FaultKind::Death)
     }
 
-    pub(crate) fn has_deaths(&self) -> bool {
-        self.blows.iter().any(|blow| blow.kind == FaultKind::Death)
+    /// What is for a dead provider, from one or through one, waits for it as for one that is away.
+    pub(crate) fn needs_the_dead(&self, circuit: usize) -> bool {
+        let (routes, circuit) = (&self.routes[circuit], &self.scenario.circuits[circuit]);
+        self.is_dead(circuit.provider)
+            || routes.iter().flat_map(|route| self.path(circuit, route)).any(|id| self.is_dead(id))
+    }
+
+    /// When a provider on the way last came back without some of its data.
+    pub(super) fn last_setback(&self, circuit: &Circuit, route: &Route) -> Option<Duration> {
+        let blows =
+            self.path(circuit, route).flat_map(|id| self.blows_at(id)).filter(|(blow, _)| blow.kind.loses_data());
+        blows.map(|(blow, _)| blow.until.unwrap_or(Duration::MAX)).max()
+    }
+
+    pub(super) fn has_clock_steps(&self) -> bool {
+        (0..self.machine_blows.len())
+            .any(|id| self.has_suffered(id, |kind| matches!(kind, FaultKind::ClockStep { .. })))
     }
 
     /// How many circuits may have been made, or tried, by providers that are now dead.
@@ -66,8 +88,9 @@ impl Record<'_> {
                 misses_freed || route.drops_oldest || any(&|_, it| it.when_full == Some(WhenFull::DropOldest))
             }
             "expired" => {
-                let is_forgetful = is_first && any(&|_, it| it.retain.is_some());
-                misses_freed || went_back || is_forgetful || any(&|_, it| it.max_disconnect.is_some())
+                let span = self.scenario.duration + self.scenario.settle;
+                let is_forgetful = is_first && any(&|_, it| it.retain.unwrap_or(DAY) < span);
+                misses_freed || went_back || is_forgetful || any(&|_, it| it.max_disconnect.unwrap_or(DAY) < span)
             }
             "item too large" => any(&|_, it| it.max_item_bytes.is_some()),
             _ => false,

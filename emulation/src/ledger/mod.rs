@@ -1,6 +1,7 @@
 //! The observer. It stands outside the nodes, and notes only what producers were told, what consumers read, and what
 //! was done to the machines. From that and the scenario it works out what each circuit was owed.
 
+mod case;
 mod excuses;
 mod judge;
 mod routes;
@@ -28,6 +29,8 @@ pub(crate) struct Record<'a> {
     /// By circuit, with when each happened.
     events: Vec<Vec<(Duration, Event)>>,
     pub(crate) blows: Vec<Blow>,
+    /// By provider, which of those befall the machine itself. Its link may have thousands more.
+    machine_blows: Vec<Vec<usize>>,
     pub(crate) accepted: u64,
     pub(crate) deliveries: u64,
     pub(crate) last_delivery: Duration,
@@ -82,7 +85,11 @@ struct Stamp {
 }
 
 impl<'a> Record<'a> {
-    pub(crate) fn new(scenario: &'a Scenario) -> Record<'a> {
+    pub(crate) fn new(scenario: &'a Scenario, blows: Vec<Blow>) -> Record<'a> {
+        let mut machine_blows = vec![Vec::new(); scenario.providers.len()];
+        for (index, blow) in blows.iter().enumerate().filter(|(_, blow)| !blow.kind.is_of_a_link()) {
+            machine_blows[blow.provider].push(index);
+        }
         let endpoints = scenario.producers.iter().map(|producer| scenario.endpoint(&producer.offer));
         Record {
             scenario,
@@ -90,7 +97,8 @@ impl<'a> Record<'a> {
             routes: scenario.circuits.iter().map(|circuit| routes::of(scenario, circuit)).collect(),
             readings: scenario.producers.iter().map(|_| Vec::new()).collect(),
             events: vec![Vec::new(); scenario.circuits.len()],
-            blows: Vec::new(),
+            blows,
+            machine_blows,
             accepted: 0,
             deliveries: 0,
             last_delivery: Duration::ZERO,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::judge::{Delivery, Verdict};
 use super::{Blow, Event, Record};
 use crate::report::{CircuitReport, Delay, FaultReport, Ledger, ProducerReport, Report};
-use crate::scenario::{Direction, FaultKind};
+use crate::scenario::{Direction, FaultKind, ProviderId};
 
 impl Record<'_> {
     /// Fills in all that the ledger knows. `report.series.time_s` is already there.
@@ -14,8 +14,8 @@ impl Record<'_> {
         verdict.deliveries.sort_by_key(|delivery| delivery.read);
         let mut by_circuit = vec![Vec::new(); scenario.circuits.len()];
         let mut by_provider = vec![Vec::new(); scenario.providers.len()];
-        for delivery in &verdict.deliveries {
-            by_circuit[delivery.circuit].push(delivery);
+        verdict.deliveries.iter().for_each(|delivery| by_circuit[delivery.circuit].push(delivery));
+        for delivery in verdict.deliveries.iter().chain(&verdict.missing) {
             let from = scenario.producers[delivery.producer].offer.provider;
             let to = Some(scenario.circuits[delivery.circuit].provider).filter(|to| *to != from);
             to.into_iter().chain([from]).for_each(|provider| by_provider[provider].push(delivery));
@@ -38,7 +38,9 @@ impl Record<'_> {
                 delay: delay_of(by_circuit[index].iter().copied()),
             });
         }
-        report.faults = self.blows.iter().filter_map(|blow| self.fault(blow, &by_provider[blow.provider])).collect();
+        for (provider, deliveries) in by_provider.iter().enumerate() {
+            report.faults.extend(self.faults_at(provider, deliveries));
+        }
         report.faults.sort_by(|one, other| one.from_s.total_cmp(&other.from_s));
 
         report.delay = delay_of(&verdict.deliveries);
@@ -53,21 +55,40 @@ impl Record<'_> {
         report.problems.append(&mut verdict.problems);
     }
 
-    /// `deliveries` are those from or to its provider, in the order in which they were read.
-    fn fault(&self, blow: &Blow, deliveries: &[&Delivery]) -> Option<FaultReport> {
-        let end = blow.until.unwrap_or(Duration::MAX);
-        let later = &deliveries[deliveries.partition_point(|delivery| delivery.read <= end)..];
-        let waits = Vec::from_iter(later.iter().filter(|it| it.posted < end).map(|it| seconds(it.read - end)));
-        Some(FaultReport {
-            provider: self.scenario.providers[blow.provider].name.to_string(),
-            kind: if blow.is_coverage { "coverage" } else { blow.kind.name() },
-            detail: self.detail(blow.kind),
-            from_s: seconds(blow.from?),
-            until_s: blow.until.map(seconds),
-            waiting: waits.len() as u64,
-            resumed_s: waits.first().copied(),
-            recovered_s: waits.last().copied(),
-        })
+    /// `deliveries` are those from or to the provider, in the order in which they were read.
+    fn faults_at(&self, provider: ProviderId, deliveries: &[&Delivery]) -> Vec<FaultReport> {
+        // From each delivery on, the earliest that any was posted.
+        let mut earliest = Vec::from_iter(deliveries.iter().map(|delivery| delivery.posted));
+        (1..earliest.len()).rev().for_each(|at| earliest[at - 1] = earliest[at - 1].min(earliest[at]));
+        let blows = Vec::from_iter(self.blows.iter().filter(|blow| blow.provider == provider && blow.from.is_some()));
+        // Up to each blow, when the last outage ended.
+        let mut back = Duration::ZERO;
+        let backs = Vec::from_iter(blows.iter().map(|blow| {
+            back = if is_outage(blow.kind) { back.max(blow.until.unwrap_or(Duration::MAX)) } else { back };
+            back
+        }));
+        let report = |blow: &&Blow| {
+            // Nothing recovers from a step of the clock, or in the midst of another outage.
+            let is_clear =
+                |end: &Duration| backs[..blows.partition_point(|it| it.from <= Some(*end))].last() <= Some(end);
+            let end = blow.until.filter(|end| is_clear(end) && !matches!(blow.kind, FaultKind::ClockStep { .. }));
+            let waits = end.map_or(Vec::new(), |end| {
+                let later = deliveries.partition_point(|it| it.read <= end)..earliest.partition_point(|it| *it < end);
+                let waiting = deliveries.get(later).into_iter().flatten().filter(|delivery| delivery.posted < end);
+                waiting.map(|it| (it.read < Duration::MAX).then(|| seconds(it.read - end))).collect()
+            });
+            FaultReport {
+                provider: self.scenario.providers[provider].name.to_string(),
+                kind: if blow.is_coverage { "coverage" } else { blow.kind.name() },
+                detail: self.detail(blow.kind),
+                from_s: seconds(blow.from.unwrap_or_default()),
+                until_s: blow.until.map(seconds),
+                waiting: waits.len() as u64,
+                resumed_s: waits.first().copied().flatten(),
+                recovered_s: waits.last().copied().flatten(),
+            }
+        };
+        blows.iter().map(report).collect()
     }
 
     fn detail(&self, kind: FaultKind) -> String {
@@ -84,6 +105,10 @@ impl Record<'_> {
             _ => String::new(),
         }
     }
+}
+
+fn is_outage(kind: FaultKind) -> bool {
+    !matches!(kind, FaultKind::Slow { .. } | FaultKind::DiskFull | FaultKind::SyncFailure | FaultKind::ClockStep { .. })
 }
 
 /// To a millisecond.

@@ -8,6 +8,9 @@ use crate::stage::{Stage, Status};
 /// Where readings may have been erased, this long without an arrival means that the rest will not come.
 const SILENCE: Duration = Duration::from_secs(15);
 
+/// The last verdict: the count of lines that it was for, whether any is lost, and whether any more may come.
+type Judged = Option<(usize, bool, bool)>;
+
 impl Run<'_> {
     pub(super) async fn direct(&self, stage: &impl Stage) {
         let (duration, interval) = (self.scenario.duration, self.board().samples.interval);
@@ -16,77 +19,70 @@ impl Run<'_> {
             let time = interval * index;
             stage.sleep_until(time).await;
             self.note_failures(stage);
-            let (carried, mut board) = (stage.carried(), self.board());
-            board.samples.note_links(carried);
-            let (accepted, deliveries) = (board.record.accepted, board.record.deliveries);
-            let progress = Progress { time, accepted, deliveries, providers: board.samples.glance() };
-
-            if time >= duration && !board.unfinished.contains(&true) {
-                finished = finished.or(Some(time));
-            }
-            if finished.is_some_and(|finished| board.is_whole(time, finished, &mut judged)) {
-                board.settled = Some(board.record.last_delivery.max(duration));
-            } else if time >= duration + self.scenario.settle {
-                board.settled = Some(time);
-                self.name_what_is_stuck(&mut board);
-            }
-            let is_over = board.settled.is_some();
-            drop(board);
+            let (progress, has_arrived) = {
+                let (carried, mut board) = (stage.carried(), self.board());
+                board.samples.note_links(carried);
+                if time >= duration && !board.unfinished.contains(&true) {
+                    finished = finished.or(Some(time));
+                }
+                let (accepted, deliveries) = (board.record.accepted, board.record.deliveries);
+                let has_arrived = finished.is_some_and(|it| it < time && board.has_all_arrived(time, it, &mut judged));
+                (Progress { time, accepted, deliveries, providers: board.samples.glance() }, has_arrived)
+            };
             self.audience.progress(&progress);
-            if is_over {
-                return;
+            let is_late = time >= duration + self.scenario.settle;
+            if !has_arrived && !is_late {
+                continue;
+            }
+            let mut stuck = self.backlogs(stage).await;
+            if stuck.is_empty() || is_late {
+                let mut board = self.board();
+                board.settled = Some(if has_arrived { board.record.last_delivery.max(duration) } else { time });
+                stuck.extend(self.unfinished_business(&board));
+                return board.problems.append(&mut stuck);
             }
         }
     }
 
-    fn name_what_is_stuck(&self, board: &mut Board) {
-        // What is for a dead provider, or through one, waits for it as for one that is away.
-        if board.record.has_deaths() {
-            return;
+    async fn backlogs(&self, stage: &impl Stage) -> Vec<String> {
+        let mut stuck = Vec::new();
+        if (0..self.scenario.circuits.len()).any(|circuit| self.board().record.needs_the_dead(circuit)) {
+            return stuck;
         }
-        for (provider, (_, status)) in board.samples.latest.iter().enumerate() {
-            if let Some(Status { backlog_items, relayed_items, warnings, .. }) =
-                status.as_ref().filter(|it| !is_drained(it))
-            {
-                let (name, count) = (self.name(provider), backlog_items + relayed_items);
-                let warnings = String::from_iter(warnings.iter().map(|warning| format!("; {warning}")));
-                board.problems.push(format!("at the end, {count} items still wait at {name}{warnings}"));
+        for provider in 0..self.scenario.providers.len() {
+            let Ok(Status { backlog_items, relayed_items, warnings, .. }) = stage.status(provider).await else {
+                continue;
+            };
+            if let count @ 1.. = backlog_items + relayed_items {
+                let why = warnings.last().map_or("it may need more bandwidth, or a longer `settle`", |it| it);
+                stuck.push(format!("at the end, {count} items still wait at {}; {why}", self.name(provider)));
             }
         }
-        for (part, _) in self.parts.iter().zip(&board.unfinished).filter(|(_, unfinished)| **unfinished) {
-            match part {
-                Part::Consumer(index) => {
-                    let (name, why) = (&self.scenario.circuits[*index].name, board.last_refusals.get(index));
-                    board
-                        .problems
-                        .push(format!("circuit {name} could not be opened: {}", why.map_or("no answer", |it| it)));
-                }
-                Part::Timeline(_) => board.problems.push("a provider was never started again".to_owned()),
-                _ => {}
+        stuck
+    }
+
+    fn unfinished_business(&self, board: &Board) -> Vec<String> {
+        let parts = self.parts.iter().zip(&board.unfinished).filter(|(_, unfinished)| **unfinished);
+        let problems = parts.filter_map(|(part, _)| match *part {
+            Part::Consumer(index) if !board.record.needs_the_dead(index) => {
+                let (name, why) = (&self.scenario.circuits[index].name, board.last_refusals.get(&index));
+                Some(format!("circuit {name} could not be opened: {}", why.map_or("no answer", |it| it)))
             }
-        }
+            Part::Timeline(_) => Some("a provider was never started again".to_owned()),
+            _ => None,
+        });
+        problems.collect()
     }
 }
 
 impl Board<'_> {
-    /// `judged` keeps the last verdict, with the count of lines that it was for.
-    fn is_whole(&self, now: Duration, finished: Duration, judged: &mut Option<(usize, bool, bool)>) -> bool {
-        let is_silent = now >= self.record.last_delivery.max(finished) + SILENCE;
-        let is_quiet = |(provider, (asked, status)): (usize, &(Duration, Option<Status>))| {
-            self.record.is_dead(provider) || *asked > finished && status.as_ref().is_some_and(is_drained)
-        };
-        if !(self.samples.latest.iter().enumerate().all(is_quiet) || is_silent && self.record.has_deaths()) {
-            return false;
-        }
+    fn has_all_arrived(&self, now: Duration, finished: Duration, judged: &mut Judged) -> bool {
         let lines = self.record.lines();
         let (_, is_lost, may_come) = *judged.insert(judged.filter(|(then, ..)| *then == lines).unwrap_or_else(|| {
             let verdict = self.record.judge(&self.town.destinations());
-            (lines, verdict.has(|it| it.lost), verdict.has(|it| it.erased + it.reported))
+            let is_unplaced = self.town.destinations().contains(&None);
+            (lines, verdict.has(|it| it.lost), is_unplaced || verdict.has(|it| it.erased + it.reported))
         }));
-        !is_lost && (is_silent || !may_come)
+        !is_lost && (!may_come || now >= self.record.last_delivery.max(finished) + SILENCE)
     }
-}
-
-fn is_drained(status: &Status) -> bool {
-    status.backlog_items + status.relayed_items == 0
 }

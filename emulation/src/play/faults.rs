@@ -33,8 +33,7 @@ pub(super) fn plan(scenario: &Scenario, random: &mut fastrand::Rng, blows: &mut 
 
     let mut timelines = vec![Timeline::new(); scenario.providers.len() + 1];
     for (index, (Fault { provider, kind, at, until, .. }, is_coverage)) in faults.into_iter().enumerate() {
-        let is_of_a_link = matches!(kind, FaultKind::Cut { .. } | FaultKind::Slow { .. });
-        let timeline = &mut timelines[if is_of_a_link { 0 } else { provider + 1 }];
+        let timeline = &mut timelines[if kind.is_of_a_link() { 0 } else { provider + 1 }];
         if let FaultKind::Restore { backup } = kind {
             timeline.push((backup, Step::Backup, index));
         }

@@ -77,6 +77,8 @@ struct Board<'a> {
     unposted: Vec<u64>,
     /// By circuit, why it was last not opened.
     last_refusals: BTreeMap<usize, String>,
+    /// By producer, when it was first told that there was no room, and in what words.
+    crowded: BTreeMap<usize, (Duration, String)>,
     refused: Vec<Fault>,
     problems: Vec<String>,
     settled: Option<Duration>,
@@ -113,9 +115,9 @@ pub fn play(
 
 impl<'a> Run<'a> {
     fn new(scenario: &'a Scenario, seed: u64, audience: &'a dyn Audience) -> Run<'a> {
-        let (mut random, mut record) = (fastrand::Rng::with_seed(!seed), Record::new(scenario));
+        let (mut random, mut blows) = (fastrand::Rng::with_seed(!seed), Vec::new());
         let town = Town::new(scenario, &mut random);
-        let timelines = faults::plan(scenario, &mut random, &mut record.blows);
+        let timelines = faults::plan(scenario, &mut random, &mut blows);
         let mut parts = vec![Part::Director];
         parts.extend((0..timelines.len()).map(Part::Timeline));
         parts.extend((0..scenario.providers.len()).map(Part::Sampler));
@@ -123,7 +125,7 @@ impl<'a> Run<'a> {
         parts.extend((0..scenario.operators.len()).map(Part::Operator));
         parts.extend((0..scenario.circuits.len()).map(Part::Consumer));
         let board = Board {
-            record,
+            record: Record::new(scenario, blows),
             town,
             samples: Samples::new(scenario),
             unfinished: parts
@@ -132,6 +134,7 @@ impl<'a> Run<'a> {
                 .collect(),
             unposted: vec![0; scenario.producers.len()],
             last_refusals: BTreeMap::new(),
+            crowded: BTreeMap::new(),
             refused: Vec::new(),
             problems: Vec::new(),
             settled: None,
@@ -181,6 +184,17 @@ impl<'a> Run<'a> {
         board.samples.summarize(scenario, &mut report);
         board.record.summarize(board.record.judge(&board.town.destinations()), &board.unposted, &mut report);
         report.patients = board.town.into_reports();
+        report.warnings.extend(board.crowded.iter().take(MAX_PROBLEMS).map(|(producer, (time, why))| {
+            format!(
+                "{} was refused at {time:.1?}, and had to wait: {why}",
+                scenario.endpoint(&scenario.producers[*producer].offer)
+            )
+        }));
+        if let count @ 1.. = report.patients.iter().filter(|patient| patient.hospital.is_none()).count() {
+            report.warnings.push(format!(
+                "no order came for {count} of the patients; does each crew and hospital have its circuit?"
+            ));
+        }
         // Whatever puts the ledger out is also named as a problem.
         report.balanced = report.problems.is_empty();
         if let Some(more @ 1..) = report.problems.len().checked_sub(MAX_PROBLEMS) {

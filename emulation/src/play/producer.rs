@@ -55,6 +55,9 @@ impl Run<'_> {
     async fn post(&self, index: usize, readings: &[String], key: u64, stage: &impl Stage) -> bool {
         let offer = &self.scenario.producers[index].offer;
         while let Err(refusal) = stage.post(offer, readings, key).await {
+            if refusal.kind == RefusalKind::Full {
+                self.board().crowded.entry(index).or_insert((stage.now(), refusal.detail.clone()));
+            }
             match refusal.kind {
                 _ if self.board().record.is_dead(offer.provider) => return false,
                 RefusalKind::NotFound if stage.announce(offer, false).await.is_ok() => {}

@@ -9,7 +9,7 @@ use super::Run;
 use crate::network::HostId;
 use crate::report::{LinkReport, ProviderSeries, Report};
 use crate::scenario::{ProviderId, Scenario};
-use crate::stage::{Stage, Status};
+use crate::stage::Stage;
 
 /// About one for every third pixel of a plot, and no more than six times that if the run is slow to settle.
 const SAMPLES: u32 = 300;
@@ -19,8 +19,6 @@ pub(super) struct Samples {
     pub(super) interval: Duration,
     /// By provider: its backlog and whether it was connected, if it answered.
     statuses: Vec<Vec<Option<(u64, bool)>>>,
-    /// By provider: its last answer, and when that was asked for.
-    pub(super) latest: Vec<(Duration, Option<Status>)>,
     /// The totals at each sample.
     carried: Vec<BTreeMap<(HostId, HostId), u64>>,
 }
@@ -30,8 +28,7 @@ impl Samples {
         let span = scenario.duration.max((scenario.duration + scenario.settle) / 6);
         let interval =
             SHORTEST_INTERVAL * (span / SAMPLES).as_nanos().div_ceil(SHORTEST_INTERVAL.as_nanos()).max(1) as u32;
-        let (statuses, latest) = scenario.providers.iter().map(|_| Default::default()).unzip();
-        Samples { interval, statuses, latest, carried: Vec::new() }
+        Samples { interval, statuses: vec![Vec::new(); scenario.providers.len()], carried: Vec::new() }
     }
 
     pub(super) fn note_links(&mut self, carried: BTreeMap<(HostId, HostId), u64>) {
@@ -88,9 +85,7 @@ impl Run<'_> {
             // A provider that was slow to answer did not answer in the intervals that went by meanwhile.
             let asked = stage.now();
             let status = if asked < interval * (index + 1) { stage.status(provider).await.ok() } else { None };
-            let samples = &mut self.board().samples;
-            samples.statuses[provider].push(status.as_ref().map(|it| (it.backlog_items, it.is_connected)));
-            samples.latest[provider] = (asked, status);
+            self.board().samples.statuses[provider].push(status.map(|it| (it.backlog_items, it.is_connected)));
         }
     }
 }

@@ -23,6 +23,8 @@ pub struct Report {
     pub balanced: bool,
     /// What went wrong, each in a sentence: where the ledger is out, a node that gave up, circuit state left behind.
     pub problems: Vec<String>,
+    /// What a planner should know, though no promise was broken: a buffer that filled, a patient with nowhere to go.
+    pub warnings: Vec<String>,
     pub title: String,
     pub description: String,
     pub mode: Mode,
@@ -150,7 +152,7 @@ pub struct FaultReport {
     pub until_s: Option<f64>,
     /// Deliveries from or to this provider that were outstanding at its end.
     pub waiting: u64,
-    /// From its end to the first of those, and to the last. `None` if there were none.
+    /// From its end to the first of those, and to the last. `None` if there were none, or it never came.
     pub resumed_s: Option<f64>,
     pub recovered_s: Option<f64>,
 }

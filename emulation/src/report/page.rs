@@ -60,6 +60,8 @@ impl Report {
                 left_out(MOST_PROBLEMS, self.problems.len(), "problems that come first")
             );
         }
+        let warnings = self.warnings.iter().take(MOST_PROBLEMS);
+        html.extend(warnings.map(|warning| format!("<p>Warning: {}</p>\n", escaped(warning, SENTENCE))));
         html + "</div>\n"
     }
 

@@ -30,6 +30,7 @@ impl Report {
             columns.map(|c| format!("{} {}", number((c.of)(&self.ledger)), c.name)).collect::<Vec<_>>().join(", ")
         };
         section("Ledger", [figures(false), figures(true)].into_iter().chain(self.refusals()).collect());
+        section("Warnings", self.warnings.iter().take(2).map(|warning| plain(warning, SENTENCE)).collect());
         let problems = self.problems.iter().take(MOST_PROBLEMS).map(|problem| plain(problem, SENTENCE));
         let more = self.problems.len().saturating_sub(MOST_PROBLEMS);
         let more = (more > 0).then(|| format!("and {}; --json prints them all", counted(more, "other")));

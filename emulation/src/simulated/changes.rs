@@ -48,7 +48,9 @@ impl Simulation<'_> {
         let (name, end) = (&self.scenario.providers[id].name, self.now() + JOIN_PATIENCE);
         while !self.full_status(id).await.is_ok_and(|status| is_ready(&status)) {
             if self.now() > end {
-                return Err(format!("{name} has not joined after {JOIN_PATIENCE:?}; is its link too slow or lossy?"));
+                return Err(format!(
+                    "{name} has not joined after {JOIN_PATIENCE:?}; a handshake must fit in 10 s, so give its link less latency or loss, or more bandwidth"
+                ));
             }
             self.sleep_until(self.now() + POLL).await;
         }

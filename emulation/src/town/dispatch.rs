@@ -132,7 +132,7 @@ impl Desk {
     /// The nearest that treats the need and has room. A crew that cannot wait for one gets the next best.
     fn choose(&self, call: &Call, place: Place) -> Option<String> {
         let fitting = self.hospitals.iter().filter(|(_, hospital)| hospital.beds.treats.contains(&call.need));
-        let rank = |it: &Hospital| (!it.has_room(), it.is_out_of_reach, it.beds.place.metres_to(place) as u64);
+        let rank = |it: &Hospital| (it.is_out_of_reach, !it.has_room(), it.beds.place.metres_to(place) as u64);
         let (name, best) = fitting.min_by_key(|(_, hospital)| rank(hospital))?;
         (call.cannot_wait || best.has_room() && !best.is_out_of_reach).then(|| name.clone())
     }

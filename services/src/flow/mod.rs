@@ -112,6 +112,9 @@ pub struct FlowSpec {
     pub delivery: Delivery,
     pub buffer: Option<Buffer>,
     pub notify: bool,
+    /// It is for a `match="one"`, whose circuit looks for another producer once this flow is retired.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_sole: bool,
     /// The manager's signature of [`FlowSpec::claim`], where the sink is another provider.
     pub warrant: Option<Bytes>,
 }
@@ -197,6 +200,8 @@ pub struct Birth {
 
 /// Two readings of a pair of clocks may differ by this much though neither was stepped.
 const CLOCK_JITTER: Duration = Duration::from_millis(100);
+/// A clock that has gone back by less is taken to have been corrected, and by no more than this.
+const CLOCK_CORRECTION: Duration = Duration::from_secs(5 * 60);
 /// Before anything, with room left for any conversion.
 const LONG_AGO: Time = Time::from_micros(i64::MIN / 4);
 
@@ -213,8 +218,12 @@ impl Birth {
     /// Call on one read from disk: running time stood still while this provider was down, and others' did not.
     pub fn resume(&mut self, now: Now) {
         let reckoned = now.time_at(self.wall);
-        // By a clock that has gone back there is no telling how long that was.
-        self.time = if reckoned > self.time + CLOCK_JITTER { LONG_AGO } else { reckoned.min(self.time) };
+        self.time = match reckoned.since(self.time) {
+            behind if behind <= CLOCK_JITTER => reckoned.min(self.time),
+            behind if behind <= CLOCK_CORRECTION => self.time - CLOCK_CORRECTION,
+            // By a clock that has gone far back there is no telling how long that was.
+            _ => LONG_AGO,
+        };
         (self.wall, self.is_reckoned) = (self.wall.min(now.wall_at(self.time)), true);
     }
 }

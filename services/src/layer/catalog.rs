@@ -187,7 +187,7 @@ impl ServiceLayer {
     }
 
     pub(super) fn remove_service(&mut self, name: &ServiceName) {
-        self.retire_feeds(name);
+        self.retire_feeds(name, |_| true);
         let Some(service) = self.services.remove(name) else { return };
         self.remove_log(service.record.log);
         if let Some(input) = service.record.input {

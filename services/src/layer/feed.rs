@@ -208,9 +208,13 @@ impl ServiceLayer {
         }
     }
 
-    /// Tells every flow that the service is about to be forgotten.
-    pub(super) fn retire_feeds(&mut self, name: &ServiceName) {
+    /// Tells these of its flows that the service is as good as forgotten.
+    pub(super) fn retire_feeds(&mut self, name: &ServiceName, is_due: fn(&FlowSpec) -> bool) {
         for flow in self.feeds_of(name) {
+            if !self.feeds.get(&flow).is_some_and(|feed| is_due(&feed.spec)) {
+                continue;
+            }
+            self.services.get_mut(name).map(|service| service.awake.remove(&flow));
             let progress = FeedProgress { stop: Some(0), retired: true, ..FeedProgress::default() };
             Table::FeedProgress.put(&mut self.storage, flow.to_bytes(), &progress);
             self.feeds.entry(flow).and_modify(|feed| feed.progress = progress);

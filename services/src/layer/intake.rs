@@ -1,5 +1,6 @@
 //! The receiving ends of flows: what each remembers, and making and removing them.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use hourglass_hcdl::{ProviderName, ServiceName};
@@ -38,6 +39,8 @@ pub(super) struct Intake {
     pub(super) health: Health,
     /// How many items the source last said were still to come.
     pub(super) behind: u64,
+    /// At a relay: the steps that passed over positions which the flow did not want, and over how many.
+    pub(super) passed_over: VecDeque<(u64, u64)>,
 
     /// The room that the last step needed, if it had to be dropped. There is no credit until that much is free.
     pub(super) wanted_room: u64,
@@ -148,6 +151,7 @@ impl ServiceLayer {
             upstream: None,
             health: Health::Connecting,
             behind: 0,
+            passed_over: VecDeque::new(),
             wanted_room: 0,
             retry: FIRST_RETRY,
         };

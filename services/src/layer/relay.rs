@@ -16,7 +16,7 @@ use super::intake::{IntakeProgress, IntakeRecord, Purpose};
 use super::select::narrow;
 use super::serve::{READ_RETRY, Turn};
 use super::tap::Phase;
-use super::{LogOwner, ServiceLayer};
+use super::{Intake, LogOwner, ServiceLayer};
 use crate::codec::{Garbled, Reader};
 use crate::flow::{Ack, Change, FlowId, Health, Mark, Open, Point, Refusal, Signal, Step, read_mask, write_mask};
 use crate::link::Lane;
@@ -37,6 +37,27 @@ impl Held {
         let mut reader = Reader::new(body);
         let (from, mask) = (Mark::read(&mut reader)?, read_mask(&mut reader)?);
         Ok(Held { from, mask, step: body.slice_ref(reader.rest()) })
+    }
+}
+
+impl Intake {
+    /// Past a few hundred, steps are counted together, which can only make the backlog look smaller for a while.
+    fn note_passed_over(&mut self, positions: u64) {
+        let (held, step) = (self.progress.held.map_or(0, |held| held.steps), self.progress.cursor.steps);
+        while self.passed_over.pop_front_if(|(step, _)| *step <= held).is_some() {}
+        if positions > 0 {
+            let joined = if self.passed_over.len() >= 256 { self.passed_over.pop_back() } else { None };
+            self.passed_over.push_back((step, positions + joined.map_or(0, |(_, count)| count)));
+        }
+    }
+
+    /// The items that a relay has, and the next provider has not.
+    pub(super) fn relay_backlog(&self) -> u64 {
+        let Some(held) = self.progress.held.filter(|held| held.steps < self.progress.cursor.steps) else { return 0 };
+        let unwanted: u64 =
+            self.passed_over.iter().filter(|(step, _)| *step > held.steps).map(|(_, count)| count).sum();
+        let positions = self.progress.cursor.mark().map_or(0, |mark| mark.position.saturating_sub(held.mark.position));
+        positions.saturating_sub(unwanted)
     }
 }
 
@@ -114,6 +135,10 @@ impl ServiceLayer {
             }
             return self.send_step(Lane::Control, step.clone(), vec![(flow, None)]);
         };
+        if let (Change::Entries { entries, .. }, Some(intake)) = (&step.change, self.intakes.get_mut(&flow)) {
+            let carried: u64 = entries.iter().map(|entry| u64::from(entry.span())).sum();
+            intake.note_passed_over(step.to.position.saturating_sub(from.position + carried));
+        }
         let body = encoded.entry((from, mask)).or_insert_with_key(|(from, mask)| {
             let mut body = Vec::new();
             from.write(&mut body);

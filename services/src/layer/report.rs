@@ -4,7 +4,7 @@ use hourglass_hcdl::{Endpoint, ProviderName, ServiceName};
 use serde::{Deserialize, Serialize};
 
 use super::room::Tier;
-use super::{Intake, Service, ServiceLayer};
+use super::{Service, ServiceLayer};
 use crate::flow::{CircuitId, FlowId, Health, Owner, Stop, Target};
 
 /// Counts of items.
@@ -75,9 +75,9 @@ impl ServiceLayer {
         }
         // Circuits that relay the same producer wait for the same items, which count once.
         let mut relayed = std::collections::BTreeMap::new();
-        for intake in self.intakes.values().filter(|intake| relay_backlog(intake) > 0) {
+        for intake in self.intakes.values().filter(|intake| intake.relay_backlog() > 0) {
             let most: &mut u64 = relayed.entry(&intake.spec().source).or_default();
-            *most = relay_backlog(intake).max(*most);
+            *most = intake.relay_backlog().max(*most);
         }
         total.owed += relayed.values().sum::<u64>();
         let inputs = self.services.values().filter_map(|service| service.record.input);
@@ -166,8 +166,8 @@ impl ServiceLayer {
         for (flow, intake) in self.intakes.range(circuit.flows()) {
             let spec = intake.spec();
             let (health, backlog) = match intake.target() {
-                None if !self.taps.contains_key(flow) => (Health::Disconnected, relay_backlog(intake)),
-                None => (intake.health, relay_backlog(intake)),
+                None if !self.taps.contains_key(flow) => (Health::Disconnected, intake.relay_backlog()),
+                None => (intake.health, intake.relay_backlog()),
                 Some(_) => (intake.health, intake.behind),
             };
             if !self.feeds.contains_key(flow) {
@@ -186,9 +186,4 @@ impl ServiceLayer {
         report.operators.dedup();
         Some(report)
     }
-}
-
-fn relay_backlog(intake: &Intake) -> u64 {
-    let (Some(held), Some(received)) = (intake.progress.held, intake.progress.cursor.mark()) else { return 0 };
-    received.position.saturating_sub(held.mark.position)
 }

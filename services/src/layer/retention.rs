@@ -60,6 +60,7 @@ impl ServiceLayer {
                 {
                     self.events.push_back(Event::ServiceChanged(name.clone()));
                 }
+                self.retire_feeds(name, |spec| spec.is_sole);
                 // A member may stay away for days, and the link may be metered.
                 let interval = (now.since(ended + retain) / 4).clamp(ROLL_INTERVALS.start, ROLL_INTERVALS.end);
                 if self.roll_called + interval <= now {

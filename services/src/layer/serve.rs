@@ -154,6 +154,11 @@ impl ServiceLayer {
         loop {
             let (Some(tap), Some(feed)) = (self.taps.get_mut(&flow), self.feeds.get(&flow)) else { return };
             let Some(service) = self.services.get(&tap.source.service).filter(|_| tap.can_send()) else { return };
+            // A retired flow has only that to hear, and no mark may name a place that a power cut could undo.
+            if feed.progress.retired || tap.queued.is_empty() && tap.next > self.storage.synced_head(service.record.log)
+            {
+                return;
+            }
             let (log, lane) = (service.record.log, tap.priority.into());
             let mark = |position| Lineage::of(&self.storage, log).mark(position);
             // After a fork the last mark names a newer epoch than `mark` would, and must stand.

@@ -115,7 +115,15 @@ fn stops(kind: FaultKind) -> bool {
 
 fn check_overlaps(report: &Report<'_>, setting: &Setting, faults: &[Placed]) {
     let mut latest: Vec<Option<&Fault>> = vec![None; setting.roster.providers.len()];
+    let mut rekeyed = vec![Duration::ZERO; latest.len()];
     for (offset, fault) in faults.iter().filter(|(_, fault)| stops(fault.kind)) {
+        match fault.kind {
+            FaultKind::Wipe => rekeyed[fault.provider] = fault.until,
+            FaultKind::Restore { backup } if backup < rekeyed[fault.provider] => report.add_once(*offset, || {
+                "`backup`: it would bring back the key that a `wipe` replaced, which is refused; take it later".into()
+            }),
+            _ => {}
+        }
         let is_in_the_way =
             |earlier: &&Fault| earlier.kind == FaultKind::Death || earlier.at == fault.at || earlier.until > fault.at;
         let Some(earlier) = latest[fault.provider].filter(is_in_the_way) else {

@@ -80,6 +80,8 @@ pub(super) fn trace(path: &str, bytes: &[u8]) -> Read<Trace> {
 
 pub(super) fn recording(path: &str, bytes: &[u8]) -> Read<Recorded> {
     let format = Format::guess(Some(path), bytes).map_err(|error| error.to_string())?;
+    // Lines of text cannot be replayed, so such a file is tried as a table.
+    let format = if format == Format::Lines { Format::Csv } else { format };
     let (mut readings, mut unfit) = (Vec::new(), None);
     let mut keep = |reading: Reading<'_>| {
         let text = String::from_utf8_lossy(reading.payload);
@@ -94,7 +96,11 @@ pub(super) fn recording(path: &str, bytes: &[u8]) -> Read<Recorded> {
     };
     let mut decoder = Decoder::new(format, DecodeOptions::default());
     let decoded = decoder.feed(bytes, &mut keep).and_then(|()| decoder.finish(&mut keep));
-    unfit.map_or(decoded.map_err(|error| error.to_string()), Err)?;
+    let explain = |cause: String| match cause.contains("--columns") {
+        true => format!("{cause}. A scenario has no such flag, so give the file a header line"),
+        false => cause,
+    };
+    unfit.map_or(decoded.map_err(|error| explain(error.to_string())), Err)?;
     let longest = readings.iter().map(String::len).max().ok_or("it holds no readings; add at least one")?;
     Ok(Recorded { readings: readings.into(), longest })
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hourglass_hcdl::{Predicates, ServiceName, Topic, Value as Predicate, format_size};
+use hourglass_hcdl::{Filter, Predicates, ServiceName, Topic, Value as Predicate, format_size};
 
 use super::files::{self, Files, Load, Recorded};
 use super::groups::{Kind, Member, for_each_member};
@@ -102,7 +102,12 @@ impl<'a> Services<'a> {
             self.need_hospitals(table, "kind");
             OperatorKind::Dispatch
         } else {
-            OperatorKind::Forward(table.get("where", Value::condition))
+            OperatorKind::Forward(table.get("where", |value| match value.condition()? {
+                condition if Filter::Where(condition.clone()).reads_predicates() => Err(
+                    "an operator is not told its producers' predicates; test `_meta` in the circuit's filter".into(),
+                ),
+                condition => Ok(condition),
+            }))
         };
         let offer = offer?;
         self.claim(table, &offer)?;

@@ -79,6 +79,12 @@ impl<'a> Case<'a> {
         let unexplained = self.marks.iter().find_map(|(place, time, event)| match event {
             Event::Vanished if !went_back => Some((time, "vanished".to_owned())),
             Event::Rewound if !went_back => Some((time, "lost lines that had been read".to_owned())),
+            // A stale listing may name a producer again that the circuit has finished with. That excuses no reading.
+            Event::Gap { producer: Some(it), lost: None, reason }
+                if reason == "expired" && self.may_be_forgotten(*it, *time) =>
+            {
+                None
+            }
             Event::Gap { reason, .. }
                 if !self.routes.values().any(|route| self.gap_of(route, *place, event).is_some()) =>
             {
@@ -108,10 +114,8 @@ impl<'a> Case<'a> {
             let (reading, route) = (&self.record.readings[producer][index], self.routes.get(&producer));
             let rival = route.and_then(|route| route.one_of).and_then(|group| self.picked(group));
             // Another is picked once the first has ended and been forgotten.
-            let is_gone = |rival: usize| {
-                read.saturating_sub(self.record.scenario.producers[rival].until) >= self.retain_of(rival)
-            };
-            let has_rival = rival.is_some_and(|it| it != producer && !is_gone(it)) && self.warnings(route, place) == 0;
+            let has_rival = rival.is_some_and(|it| it != producer && !self.may_be_forgotten(it, *read))
+                && self.warnings(route, place) == 0;
             let track = tracks.entry(producer).or_default();
             let is_repeat = track.places.contains_key(&index);
             let mut is_in_order = track.last < Some(index);
@@ -284,6 +288,11 @@ impl<'a> Case<'a> {
             .range(first..)
             .take_while(|(index, _)| readings[**index].accepted.unwrap_or(Duration::MAX) <= to);
         within.into_iter().any(|(_, (_, last))| went_back.is_none_or(|(place, ..)| last > place))
+    }
+
+    fn may_be_forgotten(&self, producer: usize, time: Duration) -> bool {
+        let last = self.record.readings[producer].last().map_or(Duration::ZERO, |reading| reading.posted);
+        time.saturating_sub(last) >= self.retain_of(producer)
     }
 
     fn retain_of(&self, producer: usize) -> Duration {

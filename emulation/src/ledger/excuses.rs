@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hourglass_hcdl::{Delivery, WhenFull};
+use hourglass_hcdl::{Delivery, Start, WhenFull};
 use hourglass_provider::Role;
 
 use super::routes::Route;
@@ -68,6 +68,7 @@ impl Record<'_> {
     /// `is_first` is whether the circuit had yet to read anything of this route's.
     pub(super) fn explains_gap(&self, circuit: &Circuit, route: &Route, reason: &str, is_first: bool) -> bool {
         let providers = &self.scenario.providers;
+        let is_first = is_first || !circuit.at.is_zero() && circuit.hcdl.from != Start::Now;
         let any = |holds: &dyn Fn(ProviderId, &Provider) -> bool| {
             self.path(circuit, route).any(|id| holds(id, &providers[id]))
         };
@@ -83,7 +84,10 @@ impl Record<'_> {
         match reason {
             "best-effort" | "buffer full" | "expired" if circuit.hcdl.delivery == Delivery::BestEffort => true,
             "wiped or restored" => went_back,
-            "damaged" => any(&|id, _| self.has_suffered(id, |kind| kind == FaultKind::BitFlip)),
+            // What was freed on a full disk reads as damaged after a crash.
+            "damaged" => any(&|id, _| {
+                self.has_suffered(id, |it| it == FaultKind::BitFlip || is_first && it == FaultKind::DiskFull)
+            }),
             "buffer full" => {
                 misses_freed || route.drops_oldest || any(&|_, it| it.when_full == Some(WhenFull::DropOldest))
             }

@@ -22,9 +22,7 @@ impl Run<'_> {
             let (progress, has_arrived) = {
                 let (carried, mut board) = (stage.carried(), self.board());
                 board.samples.note_links(carried);
-                if time >= duration && !board.unfinished.contains(&true) {
-                    finished = finished.or(Some(time));
-                }
+                finished = finished.or(Some(time)).filter(|_| time >= duration && !board.unfinished.contains(&true));
                 let (accepted, deliveries) = (board.record.accepted, board.record.deliveries);
                 let has_arrived = finished.is_some_and(|it| it < time && board.has_all_arrived(time, it, &mut judged));
                 (Progress { time, accepted, deliveries, providers: board.samples.glance() }, has_arrived)
@@ -35,7 +33,7 @@ impl Run<'_> {
                 continue;
             }
             let mut stuck = self.backlogs(stage).await;
-            if stuck.is_empty() || is_late {
+            if stuck.is_empty() && !self.board().unfinished.contains(&true) || is_late {
                 let mut board = self.board();
                 board.settled = Some(if has_arrived { board.record.last_delivery.max(duration) } else { time });
                 stuck.extend(self.unfinished_business(&board));

@@ -33,6 +33,10 @@ impl Draft {
             let until = self.duration.min(at + self.random.u64(1..longest));
             let (back, keyed) = &mut machines[victim];
             let is_down = HARSH.contains(&kind) || ["stop", "crash", "power-cut"].contains(&kind);
+            // What is owed to the dead is kept for a day, and would fill a small buffer for all that time.
+            if kind == "death" && self.text.contains("buffer_limit") {
+                continue;
+            }
             if is_down && at <= *back || HARSH.contains(&kind) && steady == Some(victim) {
                 continue;
             }

@@ -125,3 +125,19 @@ fn a_service_whose_announced_schema_does_not_fit_the_link_is_not_used() {
     let refusal = city.try_open("hospital", None, &hcdl("", &input)).err().unwrap();
     assert!(refusal.detail.contains("`amb/oximeter` gives the schema `vitals2`"), "{refusal}");
 }
+
+#[test]
+fn an_operator_whose_input_fills_its_provider_can_commit_though_its_circuit_has_a_buffer_limit() {
+    let mut city = City::with_ambulance(|_| {});
+    city.join("lab", hourglass_provider::Role::Edge, "hospital", |settings| settings.buffer_limit = 64 << 10);
+    city.announce("lab", "triage", triage());
+    city.announce("lab", "unread", offer("unread"));
+    while city.try_publish("lab", "unread", 0..20).is_ok() {}
+    let mut ward = city.open("hospital", "", &format!(r#"<buffer limit="1MB">{THROUGH_TRIAGE}</buffer>"#));
+    city.publish("amb", "oximeter", 0..2000);
+    for _ in 0..40 {
+        drop(pass_on(&mut city, "lab"));
+        city.consume(&mut ward, millis(300));
+    }
+    ward.assert_whole(0..2000);
+}

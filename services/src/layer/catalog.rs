@@ -109,6 +109,7 @@ impl ServiceLayer {
             time_field: None,
             lease: Lease::new(LeaseTerm::Forever, self.now.time),
             ended: None,
+            is_overdue: false,
             born: self.stamp(self.now.wall),
             log: self.create_log(0, LogOwner::Service(name.clone())),
             input: None,
@@ -126,7 +127,7 @@ impl ServiceLayer {
         let Some(service) = self.services.get_mut(name) else { return };
         let stale = service.record.lease.renew(self.now.time);
         let revived = service.record.ended.take().is_some();
-        service.is_overdue = false;
+        service.record.is_overdue = false;
         self.service_timers.ring_by(name, service.record.lease.expires());
         if revived {
             self.events.push_back(Event::ServiceChanged(name.clone()));

@@ -29,7 +29,7 @@ impl ServiceLayer {
     pub(super) fn keeps_up(&mut self, name: &ServiceName) -> bool {
         let Some(service) = self.services.get(name) else { return false };
         let (log, from) = (service.record.log, self.first_owed(service, Tier::Relayed));
-        let keeps_up = service.limited_feeds.is_empty() && self.storage.bytes_from(log, from) < self.credit_window();
+        let keeps_up = self.storage.bytes_from(log, from) < self.credit_window();
         keeps_up && (self.fit(0, Tier::Relayed) || self.used_bytes() < self.overdraft_limit())
     }
 

@@ -46,6 +46,9 @@ impl ServiceLayer {
         // An operator whose input fills the buffer can only empty it by committing.
         if !self.keeps_up(name) || !self.storage.has_room(size) {
             self.make_room_for(name, size.saturating_sub(freed))?;
+        } else {
+            let floors = self.floors_for(name, size)?;
+            self.raise_floors(floors);
         }
 
         self.storage.trim(input, offset);

@@ -56,8 +56,12 @@ impl ServiceLayer {
                 {
                     return self.remove_service(name);
                 }
-                if self.services.get_mut(name).is_some_and(|service| !std::mem::replace(&mut service.is_overdue, true))
+                if self
+                    .services
+                    .get_mut(name)
+                    .is_some_and(|service| !std::mem::replace(&mut service.record.is_overdue, true))
                 {
+                    self.save_service(name);
                     self.events.push_back(Event::ServiceChanged(name.clone()));
                 }
                 self.retire_feeds(name, |spec| spec.is_sole);

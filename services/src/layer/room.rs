@@ -90,15 +90,19 @@ impl ServiceLayer {
             self.buffer_full_at = Some(self.now.time);
             return Err(Full::Buffer { used: self.used_bytes(), limit, wanted });
         }
+        self.raise_floors(floors);
+        Ok(())
+    }
+
+    pub(super) fn raise_floors(&mut self, floors: Vec<(FlowId, u64)>) {
         for (flow, floor) in floors {
             self.feeds.entry(flow).and_modify(|feed| feed.progress.floor = floor.max(feed.progress.floor));
             self.note_feed_progress(flow);
         }
-        Ok(())
     }
 
     /// Where the flows that have a buffer limit of their own must skip to, for `wanted` more bytes to fit.
-    fn floors_for(&mut self, name: &ServiceName, wanted: u64) -> Result<Vec<(FlowId, u64)>, Full> {
+    pub(super) fn floors_for(&mut self, name: &ServiceName, wanted: u64) -> Result<Vec<(FlowId, u64)>, Full> {
         let Some(service) = self.services.get(name) else { return Ok(Vec::new()) };
         let (log, mut floors) = (service.record.log, Vec::new());
         for feed in service.limited_feeds.iter().filter_map(|flow| self.feeds.get(flow)) {

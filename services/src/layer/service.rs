@@ -74,8 +74,6 @@ pub struct Service {
     pub(super) awake: BTreeSet<FlowId>,
     pub(super) resting: BTreeSet<FlowId>,
     pub(super) caught_up: u64,
-    /// It is kept only for members that may not have heard of it.
-    pub(super) is_overdue: bool,
     /// The feeds whose `buffer` element has a limit of its own.
     pub(super) limited_feeds: BTreeSet<FlowId>,
     /// The flows that come into it, if it is an operator or a stage.
@@ -91,6 +89,8 @@ pub(super) struct ServiceRecord {
     pub(super) time_field: Option<String>,
     pub(super) lease: Lease,
     pub(super) ended: Option<Time>,
+    /// It is kept only for members that may not have heard of it.
+    pub(super) is_overdue: bool,
     pub(super) born: Stamp,
     pub(super) log: LogId,
     /// An operator's input.
@@ -148,7 +148,6 @@ impl Service {
             awake: empty(),
             resting: empty(),
             caught_up: 0,
-            is_overdue: false,
             limited_feeds: empty(),
             intakes: empty(),
             draining: BTreeMap::new(),
@@ -168,7 +167,7 @@ impl Service {
     }
 
     pub fn is_overdue(&self) -> bool {
-        self.is_overdue
+        self.record.is_overdue
     }
 
     pub fn lease(&self) -> LeaseTerm {

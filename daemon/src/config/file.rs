@@ -1,17 +1,19 @@
 //! The config file: TOML whose keys are the flags. No error quotes a whole line, since one may hold an invite.
 
-use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
 use hourglass_hcdl::{decode_text, excerpt};
-use toml::de::{DeTable, DeValue};
+use toml::de::DeTable;
 
+use super::section::{Section, line_at};
 use super::{Config, ConfigError, KEYS, Setter, setter};
 
 /// A thousand times a usual file. Anything larger is another file, named by mistake.
 const MAX_FILE_BYTES: u64 = 1 << 20;
+/// The headings, which no flag stands for.
+const SECTIONS: [&str; 1] = ["mqtt"];
 
 pub(super) fn read(path: &Path) -> Result<String, String> {
     let mut bytes = Vec::new();
@@ -25,71 +27,26 @@ pub(super) fn read(path: &Path) -> Result<String, String> {
 /// A relative path in the text is taken from `directory`.
 pub(super) fn apply(config: &mut Config, text: &str, directory: &Path) -> Result<(), ConfigError> {
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
-    let line_at = |offset: usize| 1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
-    let table = DeTable::parse(&text).map_err(|error| {
-        let line = line_at(error.span().map_or(0, |span| span.start));
-        let key = text.lines().nth(line - 1).and_then(|line| line.split_once('=')).map(|(key, _)| key.trim());
-        let place = key.map(|key| format!("`{}`: ", excerpt(key))).unwrap_or_default();
-        let cause = format!("{place}this is not TOML ({}); write `key = \"value\"`, each key once", error.message());
-        ConfigError::Line { line, cause }
-    })?;
-    let mut entries: Vec<_> = table.get_ref().iter().collect();
-    entries.sort_by_key(|(key, _)| key.span().start);
-    let mut seen = BTreeSet::new();
-    for (written, value) in entries {
-        let key = written.get_ref().trim_start_matches('-').replace('_', "-").to_ascii_lowercase();
-        let outcome = match setter(&key) {
-            None => Err(unknown(&key)),
-            Some(_) if !seen.insert(key.clone()) => Err("it is set twice; keep one".into()),
-            Some(setter) => texts(setter, value.get_ref()).and_then(|values| setter.apply(config, &values)),
-        };
-        outcome.map_err(|cause| ConfigError::Line {
-            line: line_at(written.span().start),
-            cause: format!("`{}`: {cause}", excerpt(written.get_ref())),
-        })?;
+    let table = DeTable::parse(&text).map_err(|error| not_toml(&text, &error))?;
+    let keys: Vec<_> = KEYS.iter().map(|(key, _)| *key).chain(SECTIONS).collect();
+    let top = Section::top(&text, table.get_ref(), &keys)?;
+    for key in top.keys() {
+        match setter(key) {
+            Some(Setter::One(set)) => _ = top.optional(key, |value| set(config, value))?,
+            Some(Setter::Many(set)) => _ = top.list(key, |values| set(config, values))?,
+            None => return Err(top.fault(key, "MQTT is not supported in this version; remove it")),
+        }
     }
-    if seen.contains("data-dir") {
+    if top.has("data-dir") {
         config.data_dir = directory.join(&config.data_dir);
     }
     Ok(())
 }
 
-/// A value, as it would be typed after the flag.
-fn texts(setter: Setter, value: &DeValue<'_>) -> Result<Vec<String>, String> {
-    let text = |value: &DeValue<'_>| match value {
-        DeValue::String(text) => Ok(text.to_string()),
-        DeValue::Integer(number) => Ok(u128::from_str_radix(number.as_str(), number.radix())
-            .map_or_else(|_| number.as_str().to_owned(), |number| number.to_string())),
-        DeValue::Float(number) => Ok(number.as_str().to_owned()),
-        other => Err(format!("it cannot be a TOML {}; write one value in quotes", other.type_str())),
-    };
-    match (setter, value) {
-        (Setter::Many(_), DeValue::Array(values)) => values.iter().map(|value| text(value.get_ref())).collect(),
-        _ => Ok(vec![text(value)?]),
-    }
-}
-
-fn unknown(key: &str) -> String {
-    let names = KEYS.map(|(name, _)| name);
-    let is_near = |name: &&&str| key.len().abs_diff(name.len()) <= 2 && edit_distance(key, name) <= 2;
-    match (key, names.iter().find(is_near)) {
-        ("mqtt", _) => "MQTT is not supported in this version; remove it".into(),
-        ("config", _) => "one config file cannot name another; remove it".into(),
-        (_, Some(name)) => format!("there is no such key; did you mean `{name}`?"),
-        (_, None) => {
-            format!("there is no such key; the keys, which stand under no [heading], are {}", names.join(", "))
-        }
-    }
-}
-
-fn edit_distance(from: &str, to: &str) -> usize {
-    let mut row: Vec<usize> = (0..=to.len()).collect();
-    for (done, old) in from.bytes().enumerate() {
-        let mut diagonal = std::mem::replace(&mut row[0], done + 1);
-        for (index, new) in to.bytes().enumerate() {
-            let cheapest = (diagonal + usize::from(old != new)).min(row[index] + 1).min(row[index + 1] + 1);
-            diagonal = std::mem::replace(&mut row[index + 1], cheapest);
-        }
-    }
-    row[to.len()]
+fn not_toml(text: &str, error: &toml::de::Error) -> ConfigError {
+    let line = line_at(text, error.span().map_or(0, |span| span.start));
+    let key = text.lines().nth(line - 1).and_then(|line| line.split_once('=')).map(|(key, _)| key.trim());
+    let place = key.map(|key| format!("`{}`: ", excerpt(key))).unwrap_or_default();
+    let cause = format!("{place}this is not TOML ({}); write `key = \"value\"`, each key once", error.message());
+    ConfigError::Line { line, cause }
 }

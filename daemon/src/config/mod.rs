@@ -1,6 +1,8 @@
 //! What a node's owner chooses. A flag and the config file's key of the same name are read by the same code.
 
 mod file;
+#[allow(dead_code, reason = "no heading is read yet")]
+mod section;
 #[cfg(test)]
 mod tests;
 mod values;

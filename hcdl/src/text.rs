@@ -2,6 +2,8 @@
 
 use std::borrow::Cow;
 
+use encoding_rs::{DecoderResult, Encoding, UTF_16BE, UTF_16LE, WINDOWS_1252};
+
 /// Enough to recognise a value, and short enough to keep a message on a line or two.
 const EXCERPT_CHARS: usize = 80;
 
@@ -23,50 +25,39 @@ impl TextError {
     }
 }
 
-/// The byte order of UTF-16 text.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Utf16 {
-    LittleEndian,
-    BigEndian,
+/// Tells UTF-16 from its first two bytes: a byte order mark, or an ASCII character beside a zero byte.
+pub fn utf16_of(first_bytes: &[u8]) -> Option<&'static Encoding> {
+    match first_bytes {
+        [0xFF, 0xFE, ..] | [b'\t'..=b'~', 0, ..] => Some(UTF_16LE),
+        [0xFE, 0xFF, ..] | [0, b'\t'..=b'~', ..] => Some(UTF_16BE),
+        _ => None,
+    }
 }
 
-impl Utf16 {
-    /// Tells UTF-16 from its first two bytes: a byte order mark, or an ASCII character beside a zero byte.
-    pub fn detect(first_bytes: &[u8]) -> Option<Self> {
-        match first_bytes {
-            [0xFF, 0xFE, ..] | [b'\t'..=b'~', 0, ..] => Some(Self::LittleEndian),
-            [0xFE, 0xFF, ..] | [0, b'\t'..=b'~', ..] => Some(Self::BigEndian),
-            _ => None,
-        }
-    }
-
-    /// The code unit that two bytes make.
-    pub fn unit(self, bytes: [u8; 2]) -> u16 {
-        match self {
-            Self::LittleEndian => u16::from_le_bytes(bytes),
-            Self::BigEndian => u16::from_be_bytes(bytes),
-        }
-    }
+/// Reads a file as an editor may have saved it: as [`decode_unicode`] does, or else as Windows-1252.
+pub fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>, TextError> {
+    decode_unicode(bytes).or_else(|error| {
+        // Beside sound UTF-8, a stray byte is damage. And no editor writes a zero byte.
+        let is_ansi = bytes.utf8_chunks().all(|chunk| chunk.valid().is_ascii()) && !bytes.contains(&0);
+        let is_ansi = is_ansi && utf16_of(bytes).is_none();
+        if is_ansi { Ok(WINDOWS_1252.decode_without_bom_handling(bytes).0) } else { Err(error) }
+    })
 }
 
 /// Reads UTF-8 or UTF-16 of either byte order, and drops a byte order mark.
-pub fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>, TextError> {
-    let Some(order) = Utf16::detect(bytes) else {
+pub fn decode_unicode(bytes: &[u8]) -> Result<Cow<'_, str>, TextError> {
+    let Some(utf16) = utf16_of(bytes) else {
         let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
         return str::from_utf8(bytes)
             .map(Cow::Borrowed)
             .map_err(|error| TextError::after(&String::from_utf8_lossy(&bytes[..error.valid_up_to()]), "UTF-8"));
     };
-    let (pairs, odd_byte) = bytes.as_chunks();
-    let mut text = String::with_capacity(pairs.len());
-    for decoded in char::decode_utf16(pairs.iter().map(|pair| order.unit(*pair))) {
-        match decoded {
-            Ok('\u{feff}') if text.is_empty() => {}
-            Ok(character) => text.push(character),
-            Err(_) => return Err(TextError::after(&text, "UTF-16")),
-        }
+    let mut decoder = utf16.new_decoder_with_bom_removal();
+    let mut text = String::with_capacity(decoder.max_utf8_buffer_length_without_replacement(bytes.len()).unwrap_or(0));
+    match decoder.decode_to_string_without_replacement(bytes, &mut text, true) {
+        (DecoderResult::InputEmpty, _) => Ok(Cow::Owned(text)),
+        _ => Err(TextError::after(&text, "UTF-16")),
     }
-    if odd_byte.is_empty() { Ok(Cow::Owned(text)) } else { Err(TextError::after(&text, "UTF-16")) }
 }
 
 /// A user's text for quoting in a message: clipped, on one line, and with nothing that a terminal would obey.

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use hourglass_hcdl::{Timestamp, XmlError, XmlEvent, XmlReader, excerpt, json_field, json_string};
 
+use crate::dates::{Setting, TimeReader};
 use crate::error::{Cause, Flaw, Place};
 use crate::{DecodeError, DecodeOptions, json_syntax};
 
@@ -18,14 +19,15 @@ pub fn check_json<'a>(
         Some(_) => Cow::Owned(trimmed.split(['\n', '\r']).map(str::trim_ascii_start).collect()),
         None => Cow::Borrowed(trimmed),
     };
-    let time = check_size(&payload, options).and_then(|()| json_item(text, options));
+    let time = check_size(&payload, options)
+        .and_then(|()| json_item(text, options, &mut TimeReader::new(options.spelling), 1));
     Ok((payload, time.map_err(|flaw| flaw.within(text.as_bytes(), Place::START))?))
 }
 
 /// Checks that `text` is one XML document within the limits. Returns its element, with LF line ends, and its time.
 pub fn check_xml<'a>(text: &'a str, options: &DecodeOptions) -> Result<(Cow<'a, str>, Option<Timestamp>), DecodeError> {
     let place = |flaw: Flaw| flaw.within(text.as_bytes(), Place::START);
-    let (element, time) = xml_item(text, options).map_err(place)?;
+    let (element, time) = xml_item(text, options, &mut TimeReader::new(options.spelling), 1).map_err(place)?;
     let mut payload = Cow::Borrowed(&text[element]);
     if payload.contains('\r') {
         payload = Cow::Owned(payload.replace("\r\n", "\n").replace('\r', "\n"));
@@ -43,15 +45,28 @@ pub(crate) fn utf8(bytes: &[u8]) -> Result<&str, Flaw> {
 }
 
 /// Checks all but the size of a JSON item, and returns its time.
-pub(crate) fn json_item(text: &str, options: &DecodeOptions) -> Result<Option<Timestamp>, Flaw> {
+pub(crate) fn json_item(
+    text: &str,
+    options: &DecodeOptions,
+    times: &mut TimeReader,
+    line: u64,
+) -> Result<Option<Timestamp>, Flaw> {
     json_syntax::check(text.as_bytes(), options.max_depth)?;
     let Some(field) = &options.time_field else { return Ok(None) };
     let value = json_field(text, field).or_else(|| field.split('.').try_fold(text, json_field));
-    read_time(field, value.map(|value| json_string(value).unwrap_or(Cow::Borrowed(value))).as_deref())
+    match value.and_then(json_string) {
+        Some(text) => read_time(field, Some(&text), Setting::Text, times, line).map(Some),
+        None => read_time(field, value, Setting::JsonNumber, times, line).map(Some),
+    }
 }
 
 /// Checks all but the size of an XML item, and returns where its element is, and its time.
-pub(crate) fn xml_item(text: &str, options: &DecodeOptions) -> Result<(Range<usize>, Option<Timestamp>), Flaw> {
+pub(crate) fn xml_item(
+    text: &str,
+    options: &DecodeOptions,
+    times: &mut TimeReader,
+    line: u64,
+) -> Result<(Range<usize>, Option<Timestamp>), Flaw> {
     let field = options.time_field.as_deref();
     let mut reader = XmlReader::new(text);
     let (mut element, mut time, mut is_in_field) = (0..0, None::<String>, false);
@@ -74,7 +89,7 @@ pub(crate) fn xml_item(text: &str, options: &DecodeOptions) -> Result<(Range<usi
             _ => {}
         }
     }
-    Ok((element, field.map_or(Ok(None), |field| read_time(field, time.as_deref()))?))
+    Ok((element, field.map(|field| read_time(field, time.as_deref(), Setting::Text, times, line)).transpose()?))
 }
 
 /// An end tag in the start of an item that does not match the element that is open.
@@ -84,7 +99,13 @@ pub(crate) fn stray_end_tag(start: &[u8]) -> Option<Flaw> {
     error.filter(XmlError::is_stray_end).map(Flaw::from)
 }
 
-pub(crate) fn read_time(field: &str, value: Option<&str>) -> Result<Option<Timestamp>, Flaw> {
+fn read_time(
+    field: &str,
+    value: Option<&str>,
+    setting: Setting,
+    times: &mut TimeReader,
+    line: u64,
+) -> Result<Timestamp, Flaw> {
     let value = value.ok_or_else(|| Cause::NoTime(excerpt(field)))?;
-    Ok(Some(value.parse().map_err(|error| Cause::BadTime(excerpt(field), error))?))
+    Ok(times.read(value, setting, line).map_err(|fault| Cause::BadTime(excerpt(field), fault))?.at)
 }

@@ -2,9 +2,10 @@
 
 use std::fmt;
 
-use hourglass_hcdl::{Position, TimeError, XmlError, format_size};
+use hourglass_hcdl::{Position, XmlError, format_size};
 
-use crate::split::TableFault;
+use crate::dates;
+use crate::split::{MAX_GROWTH, SenmlFault, TableFault};
 
 /// Input that is not what its format says, or is over a limit.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -29,10 +30,18 @@ pub(crate) enum Cause {
     Xml(String),
     #[error(transparent)]
     Table(#[from] TableFault),
+    #[error("invalid SenML: {0}")]
+    Senml(#[from] SenmlFault),
+    #[error(
+        "the items come to over {MAX_GROWTH} times the input, as each repeats its names; shorten those, or split it"
+    )]
+    Growth,
+    #[error("the line has no end, so it may have been cut short")]
+    Unfinished,
     #[error("the item has no time field `{0}`; add it, or name another field")]
     NoTime(String),
-    #[error("the time field `{0}` is unreadable: {1}")]
-    BadTime(String, TimeError),
+    #[error("the time field `{}` is {}: {}", .0, if .1.is_ambiguity() { "ambiguous" } else { "unreadable" }, .1)]
+    BadTime(String, dates::Fault),
     #[error(
         "the time field `{0}` cannot be read, since plain text and bytes have no fields; send JSON, CSV or XML, or name no time field"
     )]
@@ -63,6 +72,14 @@ impl DecodeError {
     /// Whether an item was over the size limit, rather than malformed.
     pub fn is_too_large(&self) -> bool {
         matches!(*self.cause, Cause::TooLarge(_))
+    }
+
+    /// Whether the input may be sound, and can be read in more than one way. A [`Survey`](crate::Survey) may tell which.
+    pub fn is_ambiguity(&self) -> bool {
+        match &*self.cause {
+            Cause::BadTime(_, fault) => fault.is_ambiguity(),
+            cause => matches!(cause, Cause::Table(TableFault::Thousands(_) | TableFault::MixedMarks { .. })),
+        }
     }
 }
 

@@ -1,16 +1,9 @@
-//! The formats that readings come in, and how to tell which one some input has.
+//! The formats that readings come in, and their names.
 
 use std::fmt;
-use std::path::Path;
 use std::str::FromStr;
 
-use hourglass_hcdl::{Utf16, excerpt};
-
-use crate::split::Table;
-use crate::{DecodeOptions, json_syntax};
-
-/// More than this much of a file would not change a guess.
-const SAMPLE_BYTES: usize = 64 << 10;
+use hourglass_hcdl::excerpt;
 
 /// How input is cut into items.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -21,6 +14,10 @@ pub enum Format {
     Json,
     /// A table with any usual separator. Each row is an item: a JSON object.
     Csv,
+    /// SenML packs in JSON. Each resolved record is an item, and those of a pack are in time order.
+    Senml,
+    /// The same as a stream: the records are items as they come, and the pack need not be closed.
+    SenmlStream,
     /// Each top-level element is an item.
     Xml,
     /// Each line that is not empty is an item of text.
@@ -32,17 +29,17 @@ pub enum Format {
 /// A format that is unknown, or that this version cannot read.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum FormatError {
-    #[error("`{0}` is not a format; write `jsonl`, `json`, `csv`, `xml` or `lines`")]
+    #[error("`{0}` is not a format; write `jsonl`, `json`, `csv`, `senml`, `sensml`, `xml` or `lines`")]
     UnknownName(String),
     #[error(
         "the Content-Type `{0}` is not supported; send application/x-ndjson, application/json, text/csv, \
-         application/xml, text/plain or application/octet-stream"
+         application/senml+json, application/xml, text/plain or application/octet-stream"
     )]
     UnknownContentType(String),
     #[error("the charset `{0}` is not supported; send UTF-8")]
     Charset(String),
-    #[error("{format} is not supported in this version; {mend}")]
-    Unsupported { format: &'static str, mend: &'static str },
+    #[error("of SenML only JSON is supported, and not `{0}`; send application/senml+json")]
+    SenmlEncoding(String),
 }
 
 impl Format {
@@ -65,9 +62,10 @@ impl Format {
             "application/xml" | "text/xml" => Self::Xml,
             "text/plain" => Self::Lines,
             "text/csv" | "application/csv" | "text/tab-separated-values" => Self::Csv,
+            "application/senml+json" => Self::Senml,
+            "application/sensml+json" => Self::SenmlStream,
             _ if essence.starts_with("application/senml") || essence.starts_with("application/sensml") => {
-                let mend = "send application/json to publish the records as they are";
-                return Err(FormatError::Unsupported { format: "SenML (application/senml+json)", mend });
+                return Err(FormatError::SenmlEncoding(excerpt(essence)));
             }
             _ if essence.ends_with("+json") => Self::Json,
             _ if essence.ends_with("+xml") => Self::Xml,
@@ -81,24 +79,22 @@ impl Format {
         }
     }
 
+    /// The field in which every item of this format has its time.
+    pub fn time_field(self) -> Option<&'static str> {
+        matches!(self, Self::Senml | Self::SenmlStream).then_some("t")
+    }
+
     /// The `Content-Type` under which to send this format.
     pub fn content_type(self) -> &'static str {
         match self {
             Self::JsonLines => "application/x-ndjson",
             Self::Json => "application/json",
             Self::Csv => "text/csv",
+            Self::Senml => "application/senml+json",
+            Self::SenmlStream => "application/sensml+json",
             Self::Xml => "application/xml",
             Self::Lines => "text/plain",
             Self::Bytes => "application/octet-stream",
-        }
-    }
-
-    /// The format of a file by its extension, or else by how it starts. Never [`Format::Bytes`].
-    pub fn guess(file_name: Option<&str>, first_bytes: &[u8]) -> Result<Self, FormatError> {
-        let extension = file_name.and_then(|name| Path::new(name).extension()?.to_str());
-        match extension.unwrap_or_default().parse() {
-            Err(FormatError::UnknownName(_)) => Ok(by_content(&sample(first_bytes))),
-            named => named,
         }
     }
 }
@@ -113,10 +109,8 @@ impl FromStr for Format {
             "xml" => Ok(Self::Xml),
             "lines" | "txt" => Ok(Self::Lines),
             "csv" | "tsv" => Ok(Self::Csv),
-            "senml" => Err(FormatError::Unsupported {
-                format: "SenML (senml)",
-                mend: "use `--format json` to publish the records as they are",
-            }),
+            "senml" => Ok(Self::Senml),
+            "sensml" => Ok(Self::SenmlStream),
             _ => Err(FormatError::UnknownName(excerpt(name))),
         }
     }
@@ -128,50 +122,11 @@ impl fmt::Display for Format {
             Self::JsonLines => "jsonl",
             Self::Json => "json",
             Self::Csv => "csv",
+            Self::Senml => "senml",
+            Self::SenmlStream => "sensml",
             Self::Xml => "xml",
             Self::Lines => "lines",
             Self::Bytes => "bytes",
         })
     }
-}
-
-/// The start of some input as text. It may be cut in the middle of a character.
-fn sample(bytes: &[u8]) -> String {
-    let bytes = &bytes[..bytes.len().min(SAMPLE_BYTES)];
-    match Utf16::detect(bytes) {
-        Some(order) => {
-            String::from_utf16_lossy(&bytes.as_chunks().0.iter().map(|pair| order.unit(*pair)).collect::<Vec<_>>())
-        }
-        None => String::from_utf8_lossy(bytes).into_owned(),
-    }
-}
-
-/// What looks like broken JSON or XML is taken as such, so that it gets an error and is not published as text.
-fn by_content(sample: &str) -> Format {
-    let text = sample.trim_start_matches('\u{feff}').trim_start();
-    let check = |text: &str| json_syntax::check(text.as_bytes(), DecodeOptions::default().max_depth);
-    let whole_lines = text.rsplit_once(['\n', '\r']).map_or(text, |(whole, _)| whole);
-    let first = text.split(['\n', '\r']).next().unwrap_or_default().trim_end();
-    let after_first = text.get(1..).unwrap_or_default();
-    match text.chars().next() {
-        Some('{') if check(first).is_ok() => Format::JsonLines,
-        Some('{') => Format::Json,
-        Some('[') if check(first).is_ok() && first.len() < text.trim_end().len() => Format::JsonLines,
-        Some('[') if after_first.trim_start().starts_with(['{', '[', '"']) => Format::Json,
-        // Lines of a log often start with a bracket too.
-        Some('[') if check(first).err().is_none_or(|flaw| flaw.offset == Some(first.len())) => Format::Json,
-        Some('<') if after_first.starts_with(|c: char| c.is_alphabetic() || "?!_".contains(c)) => Format::Xml,
-        _ if !is_mostly_objects(text) && Table::is_start_of_one(text) => Format::Csv,
-        _ if whole_lines.split(['\n', '\r']).all(|line| line.trim().is_empty() || check(line).is_ok()) => {
-            Format::JsonLines
-        }
-        _ if is_mostly_objects(text) => Format::JsonLines,
-        _ => Format::Lines,
-    }
-}
-
-/// As JSON Lines are when a comment, a banner or the end of a cut line comes first.
-fn is_mostly_objects(text: &str) -> bool {
-    let lines: Vec<_> = text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty()).collect();
-    2 * lines.iter().filter(|line| line.starts_with("{\"") && line.ends_with('}')).count() >= lines.len()
 }

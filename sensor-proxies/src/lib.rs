@@ -1,6 +1,6 @@
 //! Internal to Hourglass: decoders that turn what devices and files hold into readings.
 //!
-//! They do no IO, so that the HTTP route and the command line take and refuse exactly the same input.
+//! They do no IO and read no clock, so that the HTTP route and the command line take and refuse exactly the same input.
 //!
 //! ```
 //! use hourglass_sensor_proxies::{DecodeOptions, Decoder, Format, Reading};
@@ -16,14 +16,21 @@
 //! ```
 
 mod check;
+mod dates;
 mod decoder;
 mod error;
 mod format;
+mod guess;
 mod json_syntax;
+mod spelling;
 mod split;
+mod survey;
 mod transcode;
 
 pub use check::{check_json, check_xml};
-pub use decoder::{DecodeOptions, Decoder, Reading};
+pub use decoder::{DecodeOptions, Decoder, Precedent, Reading, Skipped};
 pub use error::DecodeError;
 pub use format::{Format, FormatError};
+pub use spelling::{Dates, DecimalMark, Spelling, SpellingError, UtcOffset};
+pub use split::Separator;
+pub use survey::{Survey, Tally};

@@ -218,12 +218,12 @@ fn json_is_valid_exactly_when_serde_json_says_so() {
 
 #[test]
 fn a_format_is_told_by_content_type_extension_or_content() {
-    for format in [JsonLines, Json, Csv, Xml, Lines, Bytes] {
+    for format in [JsonLines, Json, Csv, Format::Senml, Format::SenmlStream, Xml, Lines, Bytes] {
         let header = format!("{} ; Charset=\"UTF-8\"", format.content_type().to_uppercase());
         assert_eq!(Format::from_content_type(&header), Ok(format));
     }
     for (header, wanted) in
-        [("application/senml+json", "SenML"), ("text/plain;charset=latin1", "latin1"), ("a/b", "a/b")]
+        [("application/senml+cbor", "only JSON"), ("text/plain;charset=latin1", "latin1"), ("a/b", "a/b")]
     {
         assert!(Format::from_content_type(header).unwrap_err().to_string().contains(wanted), "{header}");
     }

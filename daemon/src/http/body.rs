@@ -12,7 +12,7 @@ use axum::body::{BodyDataStream, HttpBody};
 use axum::extract::Request;
 use axum::http::header::CONTENT_ENCODING;
 use futures::StreamExt;
-use hourglass_hcdl::{decode_text, excerpt, format_size};
+use hourglass_hcdl::{decode_unicode, excerpt, format_size};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -185,7 +185,7 @@ impl Api {
 }
 
 pub(super) fn text(bytes: &[u8]) -> Result<std::borrow::Cow<'_, str>, Refusal> {
-    decode_text(bytes).map_err(|error| Refusal::invalid(&error).at_line(error.line.into()))
+    decode_unicode(bytes).map_err(|error| Refusal::invalid(&error).at_line(error.line.into()))
 }
 
 pub(super) fn parse_object<'a, T: Deserialize<'a>>(text: &'a str, example: &str) -> Result<T, Refusal> {

@@ -1,21 +1,27 @@
 //! Takes a producer's items: the whole body is decoded before any of it goes to the provider.
 
+use std::fmt::Display;
+use std::str::FromStr;
+use std::time::SystemTime;
+
 use axum::Json;
 use axum::extract::Request as HttpRequest;
 use axum::http::HeaderMap;
 use axum::http::header::CONTENT_TYPE;
-use hourglass_hcdl::{ServiceName, format_size};
+use hourglass_hcdl::{ServiceName, Timestamp, format_size};
 use hourglass_provider::api::{Answer, IdempotencyKey, Request};
-use hourglass_sensor_proxies::{DecodeError, DecodeOptions, Decoder, Format, Reading};
+use hourglass_sensor_proxies::{DecodeError, DecodeOptions, Decoder, Format, Reading, Spelling, Survey};
 use hourglass_services::items::{Items, ItemsBuilder};
 use serde::Serialize;
 
 use super::access::Publisher;
-use super::params::{FORM_TYPE, Named, header, media_type};
+use super::params::{FORM_TYPE, Named, Parameters, header, media_type};
 use super::{Kind, Refusal, services};
 
 /// A table's rows grow as they become objects, since each repeats the header.
 const MAX_GROWTH: usize = 8;
+/// Each is also a flag of `publish`.
+const PARAMETERS: [&str; 5] = ["dates", "utc-offset", "columns", "separator", "decimal"];
 
 #[derive(Serialize)]
 pub(super) struct Accepted {
@@ -29,14 +35,19 @@ pub(super) async fn accept(
 ) -> Result<Json<Accepted>, Refusal> {
     let format = format_of(request.headers())?;
     let key = idempotency_key(request.headers())?;
-    let options = decode_options(&access, &name).await?;
+    let parameters = Parameters::of(request.uri(), &PARAMETERS)?;
+    let options = DecodeOptions { spelling: spelling(&parameters)?, ..decode_options(&access, &name).await? };
+    let columns: Option<Vec<String>> = parameters.one("columns")?.map(|all| all.split(',').map(Into::into).collect());
+    if format != Format::Csv && (columns.is_some() || options.spelling.separator.is_some()) {
+        return Err(Refusal::invalid("`columns` and `separator` are for a table; send text/csv, or leave them out"));
+    }
     let limit = access.api.max_body_bytes.saturating_mul(MAX_GROWTH);
-    let decode = move |body: &[u8]| {
+    let work = move |body: &[u8]| {
         let key = key.map(|key| IdempotencyKey { key, fingerprint: crc32fast::hash(body) });
-        let batches = pack(format, options, body, limit)?;
+        let batches = decode(format, columns.as_deref(), &options, body, limit)?;
         Ok((batches, key))
     };
-    let ((batches, key), _charge) = access.api.upload(request).await?.decode(decode).await?;
+    let ((batches, key), _charge) = access.api.upload(request).await?.decode(work).await?;
     match access.ask(Request::Accept { name, batches, key }).await? {
         Answer::Accepted { count } => Ok(Json(Accepted { accepted: count })),
         _ => Err(Refusal::mismatched()),
@@ -48,14 +59,30 @@ pub(super) async fn decode_options(access: &Publisher, name: &ServiceName) -> Re
         time_field: services::describe(access, name.clone()).await?.time_field,
         max_item_bytes: access.api.max_item_bytes,
         max_depth: access.api.hcdl_limits.max_depth,
+        ..DecodeOptions::default()
+    })
+}
+
+fn spelling(parameters: &Parameters) -> Result<Spelling, Refusal> {
+    fn parsed<T: FromStr<Err: Display>>(parameters: &Parameters, key: &str) -> Result<Option<T>, Refusal> {
+        let parsed = parameters.one(key)?.map(str::parse).transpose();
+        parsed.map_err(|error| Refusal::invalid(format!("`{key}`: {error}")))
+    }
+    Ok(Spelling {
+        dates: parsed(parameters, "dates")?,
+        utc_offset: parsed(parameters, "utc-offset")?,
+        decimal: parsed(parameters, "decimal")?,
+        separator: parsed(parameters, "separator")?,
     })
 }
 
 /// `place` goes before the error's own words.
 pub(super) fn refusal(error: &DecodeError, place: &str) -> Refusal {
+    let as_parameter = |cause: String, name: &&str| cause.replace(&format!(" --{name} "), &format!(" ?{name}="));
+    let cause = PARAMETERS.iter().fold(error.to_string(), as_parameter);
     match error.is_too_large() {
-        true => Kind::TooLarge.because(format!("{place}{error} (--max-item-size)")),
-        false => Kind::Invalid.because(format!("{place}{error}")),
+        true => Kind::TooLarge.because(format!("{place}{cause} (--max-item-size)")),
+        false => Kind::Invalid.because(format!("{place}{cause}")),
     }
 }
 
@@ -67,7 +94,7 @@ fn format_of(headers: &HeaderMap) -> Result<Format, Refusal> {
         }
         None => Err(Kind::UnsupportedType.because(
             "say what the items are, with a Content-Type of application/x-ndjson, application/json, text/csv, \
-             application/xml, text/plain or application/octet-stream; curl's own default is a form",
+             application/senml+json, application/xml, text/plain or application/octet-stream; curl's own default is a form",
         )),
     }
 }
@@ -82,7 +109,40 @@ fn idempotency_key(headers: &HeaderMap) -> Result<Option<Vec<u8>>, Refusal> {
 }
 
 /// `limit` is on the bytes of all the items.
-fn pack(format: Format, options: DecodeOptions, body: &[u8], limit: usize) -> Result<Vec<Items>, Refusal> {
+fn decode(
+    format: Format,
+    columns: Option<&[String]>,
+    options: &DecodeOptions,
+    body: &[u8],
+    limit: usize,
+) -> Result<Vec<Items>, Refusal> {
+    let decoder = |spelling| {
+        let options = DecodeOptions { now: Some(Timestamp::from(SystemTime::now())), spelling, ..options.clone() };
+        match columns {
+            Some(columns) => Decoder::with_columns(columns, options),
+            None => Decoder::new(format, options),
+        }
+    };
+    let packed = pack(decoder(options.spelling), body, limit).or_else(|error| {
+        if !error.is_ambiguity() {
+            return Err(error);
+        }
+        // The rest of the body may settle it.
+        let mut survey = Survey::new(decoder(options.spelling));
+        survey.feed(body)?;
+        pack(decoder(survey.finish()?), body, limit)
+    });
+    let (batches, bytes) = packed.map_err(|error| refusal(&error, "").at_line(error.line()))?;
+    if bytes > limit {
+        let size = format_size(bytes as u64);
+        let cause = format!("its items come to {size}, over {MAX_GROWTH} times --max-body-size; send less at once");
+        return Err(Kind::TooLarge.because(cause));
+    }
+    Ok(batches)
+}
+
+/// Also gives the bytes of all the items. Those past `limit` are not kept.
+fn pack(mut decoder: Decoder, body: &[u8], limit: usize) -> Result<(Vec<Items>, usize), DecodeError> {
     let (mut builder, mut bytes) = (ItemsBuilder::default(), 0);
     let mut keep = |reading: Reading<'_>| {
         bytes += reading.payload.len();
@@ -90,13 +150,7 @@ fn pack(format: Format, options: DecodeOptions, body: &[u8], limit: usize) -> Re
             builder.push(reading.kind, reading.time, reading.payload);
         }
     };
-    let mut decoder = Decoder::new(format, options);
-    let decoded = decoder.feed(body, &mut keep).and_then(|()| decoder.finish(&mut keep));
-    decoded.map_err(|error| refusal(&error, "").at_line(error.line()))?;
-    if bytes > limit {
-        let size = format_size(bytes as u64);
-        let cause = format!("its items come to {size}, over {MAX_GROWTH} times --max-body-size; send less at once");
-        return Err(Kind::TooLarge.because(cause));
-    }
-    Ok(builder.finish())
+    decoder.feed(body, &mut keep)?;
+    decoder.finish(&mut keep)?;
+    Ok((builder.finish(), bytes))
 }

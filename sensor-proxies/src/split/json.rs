@@ -4,6 +4,7 @@
 
 use hourglass_hcdl::PayloadKind;
 
+use super::senml::{self, Pack};
 use super::{Sink, Split, Tracker};
 use crate::DecodeError;
 use crate::error::{Cause, Flaw, Place};
@@ -21,6 +22,8 @@ pub(crate) struct JsonValues {
     depth: usize,
     in_string: bool,
     after_backslash: bool,
+    /// If the arrays are SenML packs.
+    pack: Option<Pack>,
 }
 
 /// What is due between items.
@@ -35,18 +38,26 @@ enum Outer {
 }
 
 impl JsonValues {
+    pub(crate) fn of_senml(is_stream: bool) -> Self {
+        Self { pack: Some(Pack::new(is_stream)), ..Self::default() }
+    }
+
     fn between_items(&mut self, byte: u8, place: Place, sink: &mut Sink<'_>) -> Result<(), DecodeError> {
         let fail = |message: &str| Err(Cause::Json(message.into()).at(place));
         self.outer = match (self.outer, byte) {
             _ if is_space(byte) => self.outer,
             (Outer::Value, b'[') => Outer::FirstMember,
-            (Outer::FirstMember | Outer::Comma, b']') => Outer::Value,
+            (Outer::FirstMember | Outer::Comma, b']') => {
+                self.pack.iter_mut().for_each(|pack| pack.end(sink));
+                Outer::Value
+            }
             (Outer::Comma, b',') => Outer::Member,
             (Outer::Comma, _) => return fail("expected `,` or `]` after a member of the array"),
             (Outer::Member, b']') => return fail("expected a value, but found `]`; remove the comma before it"),
             (Outer::Value, b',') => {
                 return fail("a comma stands between values; remove it, or put them all in `[` and `]`");
             }
+            (Outer::Value, _) if self.pack.is_some() => return Err(Cause::from(senml::Fault::NoPack).at(place)),
             (outer, _) => {
                 self.lines.push((0, place));
                 self.in_item(byte, place, sink)?;
@@ -98,7 +109,11 @@ impl JsonValues {
 
     fn end_item(&mut self, sink: &mut Sink<'_>) -> Result<(), DecodeError> {
         if let Some((_, start)) = self.lines.first() {
-            sink.item(PayloadKind::Json, &self.item, start.line).map_err(|flaw| self.place(flaw))?;
+            let taken = match &mut self.pack {
+                Some(pack) => pack.take(&self.item, start.line, sink),
+                None => sink.item(PayloadKind::Json, &self.item, start.line),
+            };
+            taken.map_err(|flaw| self.place(flaw))?;
         }
         self.item.clear();
         self.lines.clear();
@@ -133,6 +148,7 @@ impl Split for JsonValues {
         self.end_item(sink)?;
         match self.outer {
             Outer::Value => Ok(()),
+            _ if self.pack.as_ref().is_some_and(|pack| pack.is_stream) => Ok(()),
             _ => Err(Cause::Json("the input ends inside an array; add its `]`".into()).at(self.tracker.next)),
         }
     }

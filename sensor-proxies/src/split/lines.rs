@@ -15,11 +15,13 @@ pub(crate) struct Lines {
     partial: Vec<u8>,
     /// Whether the last byte was a CR, so that an LF now would end no line.
     after_cr: bool,
+    /// Whether the current line was skipped for its size.
+    is_skipped: bool,
 }
 
 impl Lines {
     pub(crate) fn new(kind: PayloadKind) -> Self {
-        Self { kind, start: Place::START, partial: Vec::new(), after_cr: false }
+        Self { kind, start: Place::START, partial: Vec::new(), after_cr: false, is_skipped: false }
     }
 
     /// Space around a JSON value is no part of the item, and does not count towards its size.
@@ -33,11 +35,16 @@ impl Lines {
         &bytes[indent..]
     }
 
-    fn hold(&mut self, bytes: &[u8], sink: &Sink<'_>) -> Result<(), DecodeError> {
+    fn hold(&mut self, bytes: &[u8], sink: &mut Sink<'_>) -> Result<(), DecodeError> {
+        if self.is_skipped {
+            return Ok(());
+        }
         let room = sink.options.max_item_bytes - self.partial.len();
         let (kept, over) = bytes.split_at(room.min(bytes.len()));
         if !over.iter().all(|byte| self.is_padding(*byte)) {
-            return Err(sink.too_large().on_line(self.start.line));
+            self.is_skipped = true;
+            self.partial.clear();
+            return sink.skip(sink.too_large().on_line(self.start.line), self.start.line);
         }
         self.partial.extend_from_slice(kept);
         Ok(())
@@ -45,13 +52,15 @@ impl Lines {
 
     fn end_line(&mut self, last_part: &[u8], sink: &mut Sink<'_>) -> Result<(), DecodeError> {
         let mut line = self.skip_indent(last_part);
-        if !self.partial.is_empty() {
+        if !self.partial.is_empty() || self.is_skipped {
             self.hold(line, sink)?;
             line = &self.partial;
         }
         if let Some(last) = line.iter().rposition(|byte| !self.is_padding(*byte)) {
-            sink.item(self.kind, &line[..=last], self.start.line).map_err(|flaw| flaw.within(line, self.start))?;
+            let item = sink.item(self.kind, &line[..=last], self.start.line);
+            item.or_else(|flaw| sink.skip(flaw.within(line, self.start), self.start.line))?;
         }
+        self.is_skipped = false;
         self.partial.clear();
         self.start = Place { line: self.start.line + 1, column: 1 };
         Ok(())
@@ -79,5 +88,9 @@ impl Split for Lines {
 
     fn line(&self) -> u64 {
         self.start.line
+    }
+
+    fn drop_unfinished(&mut self) -> Option<u64> {
+        (!std::mem::take(&mut self.partial).is_empty()).then_some(self.start.line)
     }
 }

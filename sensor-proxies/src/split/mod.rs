@@ -2,17 +2,27 @@
 
 mod json;
 mod lines;
+mod senml;
 mod table;
 mod xml;
 
 use hourglass_hcdl::PayloadKind;
 
+use crate::dates::TimeReader;
 use crate::error::{Cause, Flaw, Place};
-use crate::{DecodeError, DecodeOptions, Reading, check};
+use crate::{DecodeError, DecodeOptions, Reading, Skipped, Spelling, check};
 pub(crate) use json::JsonValues;
 pub(crate) use lines::Lines;
-pub(crate) use table::{Fault as TableFault, Table};
+pub(crate) use senml::{Fault as SenmlFault, is_unmistakable as is_unmistakable_senml};
+pub use table::Separator;
+pub(crate) use table::{Fault as TableFault, Heading, Marks, Table};
 pub(crate) use xml::XmlElements;
+
+/// A table's rows and SenML's records repeat names that the input has once, so a little could make any amount of JSON.
+pub(crate) const MAX_GROWTH: u64 = 32;
+const FREE_BYTES: u64 = 64 << 20;
+
+pub(crate) type Emit<'a> = dyn FnMut(Result<Reading<'_>, Skipped>) + 'a;
 
 pub(crate) trait Split: Send + Sync {
     fn feed(&mut self, bytes: &[u8], sink: &mut Sink<'_>) -> Result<(), DecodeError>;
@@ -21,12 +31,37 @@ pub(crate) trait Split: Send + Sync {
 
     /// The line that the next byte would be on.
     fn line(&self) -> u64;
+
+    /// Forgets a line or a row whose end has not come, and says where it starts.
+    fn drop_unfinished(&mut self) -> Option<u64> {
+        None
+    }
+
+    fn heading(&self) -> Option<&Heading> {
+        None
+    }
+
+    fn inherit(&mut self, _: Option<Heading>) {}
 }
 
 /// Checks the items that a splitter finds, and emits them.
 pub(crate) struct Sink<'a> {
     pub(crate) options: &'a DecodeOptions,
-    pub(crate) emit: &'a mut dyn FnMut(Reading<'_>),
+    pub(crate) habits: &'a mut Habits,
+    pub(crate) skips_faults: bool,
+    pub(crate) emit: &'a mut Emit<'a>,
+}
+
+/// What the input has shown of how it writes dates and numbers.
+pub(crate) struct Habits {
+    pub(crate) times: TimeReader,
+    pub(crate) marks: Marks,
+}
+
+impl Habits {
+    pub(crate) fn new(spelling: Spelling) -> Self {
+        Self { times: TimeReader::new(spelling), marks: Marks::new(spelling.decimal) }
+    }
 }
 
 impl Sink<'_> {
@@ -34,18 +69,49 @@ impl Sink<'_> {
         if payload.len() > self.options.max_item_bytes {
             return Err(self.too_large().into());
         }
+        let times = &mut self.habits.times;
         let time = match kind {
-            PayloadKind::Json => check::json_item(check::utf8(payload)?, self.options)?,
-            PayloadKind::Xml => check::xml_item(check::utf8(payload)?, self.options)?.1,
+            PayloadKind::Json => check::json_item(check::utf8(payload)?, self.options, times, line)?,
+            PayloadKind::Xml => check::xml_item(check::utf8(payload)?, self.options, times, line)?.1,
             PayloadKind::Text => check::utf8(payload).map(|_| None)?,
             PayloadKind::Bytes => None,
         };
-        (self.emit)(Reading { kind, payload, time, line });
+        self.emit(Reading { kind, payload, time, line });
+        Ok(())
+    }
+
+    fn emit(&mut self, reading: Reading<'_>) {
+        (self.emit)(Ok(reading));
+    }
+
+    /// For a fault after which the splitter can go on.
+    fn skip(&mut self, error: DecodeError, last_line: u64) -> Result<(), DecodeError> {
+        if !self.skips_faults || error.is_ambiguity() {
+            return Err(error);
+        }
+        (self.emit)(Err(Skipped { error, last_line }));
         Ok(())
     }
 
     fn too_large(&self) -> Cause {
         Cause::TooLarge(self.options.max_item_bytes)
+    }
+}
+
+/// How much more JSON the input so far may make.
+struct Allowance(u64);
+
+impl Default for Allowance {
+    fn default() -> Self {
+        Self(FREE_BYTES)
+    }
+}
+
+impl Allowance {
+    fn spend(&mut self, input_bytes: usize, json_bytes: usize) -> Result<(), Cause> {
+        let earned = self.0.saturating_add(MAX_GROWTH * (input_bytes as u64 + 1));
+        self.0 = earned.checked_sub(json_bytes as u64).ok_or(Cause::Growth)?;
+        Ok(())
     }
 }
 

@@ -5,6 +5,8 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use super::Fault;
 
 pub(super) const TAB: Separator = Separator::Byte(b'\t');
@@ -13,8 +15,9 @@ pub(super) const COMMA: Separator = Separator::Byte(b',');
 /// In order of preference: a comma is likelier to be part of a cell than a tab is.
 pub(super) const DELIMITERS: [Separator; 4] = [TAB, SEMICOLON, COMMA, Separator::Byte(b'|')];
 
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Separator {
+/// What stands between the cells of a table.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Separator {
     /// Always ASCII.
     Byte(u8),
     /// Runs of spaces and tabs.

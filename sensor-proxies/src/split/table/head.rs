@@ -1,11 +1,12 @@
 //! Finds the separator and the header from a table's first records.
 //!
 //! It decides record by record and as early as it can, so that chunks make no difference and a live table flows from
-//! its first row. A *value* is a cell that no one would give a column as its name: a number, a date or a time.
+//! its first row.
 
-use super::Fault;
-use super::cells::{COMMA, Cell, DELIMITERS, Separator, TAB, width};
-use super::numbers::{Number, is_null};
+use super::cells::{COMMA, DELIMITERS, Separator, TAB, width};
+use super::numbers::Number;
+use super::shape::{Shape, uncommented};
+use super::{Fault, Heading};
 use crate::DecodeError;
 
 /// Room for the details that a logger writes above its table.
@@ -17,7 +18,7 @@ const STEADY_RECORDS: usize = 8;
 pub(super) struct Head {
     /// The names that the user gave.
     pub(super) columns: Option<Vec<String>>,
-    /// By Excel's `sep=` line.
+    /// By the user, or by Excel's `sep=` line.
     pub(super) declared: Option<Separator>,
     pub(super) records: Vec<Record>,
     bytes: usize,
@@ -30,22 +31,9 @@ pub(super) struct Record {
     shapes: Vec<(Separator, Shape)>,
 }
 
-/// Counts of a record's cells.
-#[derive(Default, Clone, Copy)]
-struct Shape {
-    all: usize,
-    /// Without the empty ones at the end.
-    width: usize,
-    filled: usize,
-    values: usize,
-    nulls: usize,
-}
-
 /// How to read the table.
 pub(super) struct Layout {
-    pub(super) separator: Separator,
-    pub(super) names: Vec<String>,
-    pub(super) header: Option<String>,
+    pub(super) heading: Heading,
     /// Among the records.
     pub(super) first_row: usize,
 }
@@ -61,7 +49,7 @@ impl Head {
             && rest.iter().all(|more| more == byte)
             && *byte != b'"'
         {
-            self.declared = Some(Separator::Byte(*byte));
+            self.declared.get_or_insert(Separator::Byte(*byte));
             return Ok(None);
         }
         let shapes: Vec<_> = self.separators().map(|separator| (separator, Shape::of(text, separator))).collect();
@@ -104,11 +92,17 @@ impl Head {
     }
 
     /// Whether the layout is so plain that text of an unknown format may be taken for a table.
-    pub(super) fn is_plain(&self, layout: &Layout) -> bool {
-        let row = self.records.get(layout.first_row).map(|row| row.shape(layout.separator)).unwrap_or_default();
-        let has_values = if layout.separator == Separator::Spaces { row.values == row.all } else { row.values > 0 };
-        let title = self.records.iter().take(layout.first_row - 1).filter(|record| !record.is_comment());
-        self.declared.is_some() || (row.fits(layout.names.len()) && has_values && title.count() <= 1)
+    pub(super) fn is_plain(&self, Layout { heading, first_row }: &Layout, below: &[Shape]) -> bool {
+        let Heading { separator, names, .. } = heading;
+        let row = self.records.get(*first_row).map(|row| row.shape(*separator)).unwrap_or_default();
+        let is_row = |shape: &Shape| shape.fits(names.len()) && shape.values > 0;
+        let alike = below.iter().filter(|shape| is_row(shape)).count();
+        // Rows that go on and on excuse a long title, and a word among the values between spaces.
+        let is_steady = alike >= STEADY_RECORDS && alike >= below.len() - below.len() / 10;
+        let has_values = *separator != Separator::Spaces || row.values == row.all || (is_steady && row.is_data());
+        let title = self.records.iter().take(first_row - 1).filter(|record| !record.is_comment());
+        let is_table = is_row(&row) && has_values && 2 * alike + 1 >= below.len() && (is_steady || title.count() <= 1);
+        self.declared.is_some() || is_table
     }
 
     /// The start of the table, if the last record is plainly a row of it.
@@ -197,7 +191,9 @@ impl Head {
         let first_row = start + usize::from(is_header);
         self.check_title(separator, start, names.len())?;
         self.check_first_row(separator, first_row, is_header)?;
-        Ok(Layout { separator, names, header: is_header.then(|| first.text.clone()), first_row })
+        let has_values = self.records.get(first_row).is_none_or(|row| row.shape(separator).values > 0);
+        let heading = Heading { separator, names, header: is_header.then(|| first.text.clone()), has_values };
+        Ok(Layout { heading, first_row })
     }
 
     /// What is above the table is dropped, so it must not look like a part of it.
@@ -237,49 +233,4 @@ impl Record {
         let is_typed = of_rows == TAB && self.shape(of_rows).all == 1;
         if is_typed && self.shape(Separator::Spaces).all > 1 { Separator::Spaces } else { of_rows }
     }
-}
-
-impl Shape {
-    /// Has no cells if the quotes rule this separator out.
-    fn of(text: &str, separator: Separator) -> Self {
-        let (text, mut cells) = (uncommented(text), Vec::new());
-        if separator.cut(text, &mut cells).is_err() {
-            return Self::default();
-        }
-        let filled = || cells.iter().filter(|cell| !cell.is_empty()).map(|cell: &Cell| cell.text(text).trim_ascii());
-        Self {
-            all: cells.len(),
-            width: width(&cells),
-            filled: filled().count(),
-            values: filled().filter(|text| is_value(text)).count(),
-            nulls: filled().filter(|text| is_null(text)).count(),
-        }
-    }
-
-    fn fits(self, columns: usize) -> bool {
-        columns > 1 && (self.width..=self.all).contains(&columns)
-    }
-
-    fn is_data(self) -> bool {
-        self.values > 0 && 2 * (self.values + self.nulls) > self.filled
-    }
-
-    fn is_padded(self) -> bool {
-        self.all > self.width + 1
-    }
-
-    /// As a title is, or the names of groups of columns.
-    fn is_sparse(self) -> bool {
-        self.values == 0 && (self.width < 2 || 2 * self.filled < self.width)
-    }
-}
-
-/// A header may be written as a comment.
-fn uncommented(text: &str) -> &str {
-    text.strip_prefix("# ").unwrap_or(text)
-}
-
-fn is_value(text: &str) -> bool {
-    let is_time = || text.bytes().all(|byte| byte.is_ascii_digit() || b"-+/:. TZ".contains(&byte));
-    Number::parse(text).is_some() || (text.starts_with(|first: char| first.is_ascii_digit()) && is_time())
 }

@@ -7,10 +7,16 @@ mod head;
 mod numbers;
 mod records;
 mod rows;
+mod shape;
 
+use serde::{Deserialize, Serialize};
+
+pub use self::cells::Separator;
 use self::head::{Head, Layout};
+pub(crate) use self::numbers::Marks;
 use self::records::Records;
-use self::rows::{MAX_GROWTH, Rows};
+use self::rows::Rows;
+use self::shape::Shape;
 use super::{Sink, Split};
 use crate::error::Cause;
 use crate::{DecodeError, DecodeOptions};
@@ -19,7 +25,20 @@ use crate::{DecodeError, DecodeOptions};
 pub(crate) struct Table {
     records: Records,
     head: Head,
+    /// Until this table's own is known, that of the table before it.
+    heading: Option<Heading>,
     rows: Option<Rows>,
+}
+
+/// How to read a table's rows.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Heading {
+    separator: Separator,
+    names: Vec<String>,
+    /// The line that gave the names.
+    header: Option<String>,
+    /// Whether the first row holds a number or a time.
+    has_values: bool,
 }
 
 /// What is wrong with a table.
@@ -27,7 +46,7 @@ pub(crate) struct Table {
 pub(crate) enum Fault {
     #[error(
         "the row has {found} {}, but the table has {wanted} {}; give each column a cell, if only an empty one, and put \
-         quotes around a cell that holds the separator",
+         quotes around a cell that holds the separator. If that was mistaken, name it, as in --separator semicolon",
         if *found == 1 { "cell" } else { "cells" },
         if *wanted == 1 { "column" } else { "columns" }
     )]
@@ -41,7 +60,8 @@ pub(crate) enum Fault {
     #[error("this is not text; save the table as CSV")]
     Binary,
     #[error(
-        "the table seems to have no header, as this row holds a number or a time; add one, or publish with --columns"
+        "the table seems to have no header, as this row holds a number or a time; add one, or name the columns, \
+         as in --columns time,temp"
     )]
     NoHeader,
     #[error("this may be a title, or a row that does not fit the table on line {0}; mend it, or start it with `# `")]
@@ -53,21 +73,13 @@ pub(crate) enum Fault {
     SecondHeader,
     #[error("this row looks like a header, with other names than --columns gives; remove it, or leave --columns out")]
     OtherHeader,
-    #[error(
-        "`{0}` may be a fraction or thousands; save the table with commas between cells, decimal points, and no mark \
-         between thousands"
-    )]
+    #[error("`{0}` may be a fraction or thousands; give the decimal mark with --decimal point or --decimal comma")]
     Thousands(String),
     #[error(
-        "`{text}` has another decimal mark than `{earlier}` on line {line}, which may then be thousands; write \
-         numbers with no mark between thousands, and with one decimal mark throughout"
+        "`{text}` has another decimal mark than `{earlier}` on line {line}, which may then be thousands; give the \
+         mark with --decimal point or --decimal comma"
     )]
     MixedMarks { text: String, earlier: String, line: u64 },
-    #[error(
-        "as items, the rows are over {MAX_GROWTH} times as large as the table; shorten the names of the columns, or \
-         split the table"
-    )]
-    Growth,
 }
 
 impl Fault {
@@ -76,60 +88,115 @@ impl Fault {
     }
 }
 
+impl Heading {
+    /// Whether the first record of the next file is a row, so that the file has no header of its own.
+    fn goes_on_with(&self, record: &str) -> bool {
+        let shape = Shape::of(record, self.separator);
+        let fits = shape.fits(self.names.len()) || (self.names.len() == 1 && shape.filled > 0);
+        let is_header = self.header.as_deref().is_some_and(|header| header == record);
+        fits && !is_header && !record.starts_with("# ") && (shape.values > 0 || !self.has_values)
+    }
+}
+
 impl Table {
-    pub(crate) fn with_columns(columns: &[String]) -> Self {
+    pub(crate) fn new(columns: Option<&[String]>, separator: Option<Separator>) -> Self {
         let mut table = Self::default();
-        table.head.columns = Some(columns.iter().map(|name| name.trim().into()).collect());
+        table.head.columns = columns.map(|names| names.iter().map(|name| name.trim().into()).collect());
+        (table.head.declared, table.records.separator) = (separator, separator);
         table
     }
 
-    /// Whether some text is plainly a table, and not lines of a log: a header, and below it a row with a value.
+    /// Whether some text is plainly a table, and not lines of a log: a header, below it a row with a value, and then
+    /// mostly lines of the same width.
     pub(crate) fn is_start_of_one(sample: &str) -> bool {
         let (mut table, mut bytes) = (Self::default(), sample.as_bytes());
         let limit = DecodeOptions::default().max_item_bytes;
         while let Ok(Some((record, line))) = table.records.next(&mut bytes, limit) {
             match table.head.take(record, line, limit) {
                 Ok(None) => {}
-                Ok(Some(layout)) => return table.head.is_plain(&layout),
+                Ok(Some(layout)) => {
+                    let (separator, mut below) = (layout.heading.separator, Vec::new());
+                    table.records.separator = Some(separator);
+                    while let Ok(Some((record, _))) = table.records.next(&mut bytes, limit) {
+                        below.extend(Some(Shape::of(record, separator)).filter(|shape| shape.filled > 0));
+                    }
+                    return table.head.is_plain(&layout, &below);
+                }
                 Err(_) => break,
             }
         }
         table.head.declared.is_some()
     }
 
+    /// Whether some lines are all rows of as many numbers, two or more.
+    pub(crate) fn is_only_numbers(lines: &str) -> bool {
+        let rows = || lines.split(['\n', '\r']).filter(|line| !line.trim().is_empty());
+        let is_cut_by = |separator| {
+            let columns = rows().next().map_or(0, |first| Shape::of(first, separator).width);
+            let is_row = |shape: Shape| shape.fits(columns) && shape.values + shape.nulls == shape.filled;
+            rows().all(|row| is_row(Shape::of(row, separator)))
+        };
+        rows().count() > 1 && cells::DELIMITERS.into_iter().chain([Separator::Spaces]).any(is_cut_by)
+    }
+
     /// Emits the rows that were held.
     fn start(&mut self, layout: Option<Layout>, sink: &mut Sink<'_>) -> Result<(), DecodeError> {
-        let Some(Layout { separator, names, header, first_row }) = layout else { return Ok(()) };
-        self.records.separator = Some(separator);
-        let rows = self.rows.insert(Rows::new(separator, &names, header, sink));
+        let Some(Layout { heading, first_row }) = layout else { return Ok(()) };
+        self.records.separator = Some(heading.separator);
+        let rows = self.rows.insert(Rows::new(self.heading.insert(heading), sink));
         let held = std::mem::take(&mut self.head).records;
-        held[first_row..].iter().try_for_each(|record| rows.take(&record.text, record.line, sink))
+        held[first_row..].iter().try_for_each(|record| take_row(rows, &record.text, record.line, sink))
     }
+}
+
+fn take_row(rows: &mut Rows, record: &str, line: u64, sink: &mut Sink<'_>) -> Result<(), DecodeError> {
+    rows.take(record, line, sink).or_else(|error| sink.skip(error, line + record.matches('\n').count() as u64))
 }
 
 impl Split for Table {
     fn feed(&mut self, mut bytes: &[u8], sink: &mut Sink<'_>) -> Result<(), DecodeError> {
         let limit = sink.options.max_item_bytes;
-        while let Some((record, line)) = self.records.next(&mut bytes, limit)? {
-            if let Some(rows) = &mut self.rows {
-                rows.take(record, line, sink)?;
-            } else {
-                let layout = self.head.take(record, line, limit)?;
-                self.records.separator = self.head.declared;
-                self.start(layout, sink)?;
+        loop {
+            match (self.records.next(&mut bytes, limit), &mut self.rows) {
+                (Ok(None), _) => return Ok(()),
+                (Err(error), None) => return Err(error),
+                (Err(error), Some(_)) => sink.skip(error, self.records.last_line())?,
+                (Ok(Some((record, line))), Some(rows)) => take_row(rows, record, line, sink)?,
+                (Ok(Some((record, line))), None) => {
+                    let is_first = self.head.records.is_empty();
+                    if let Some(heading) = self.heading.as_ref().filter(|last| is_first && last.goes_on_with(record)) {
+                        take_row(self.rows.insert(Rows::new(heading, sink)), record, line, sink)?;
+                        self.records.separator = Some(heading.separator);
+                        continue;
+                    }
+                    let layout = self.head.take(record, line, limit)?;
+                    self.records.separator = self.head.declared;
+                    self.start(layout, sink)?;
+                }
             }
         }
-        Ok(())
     }
 
     fn finish(&mut self, sink: &mut Sink<'_>) -> Result<(), DecodeError> {
         self.records.check_closed()?;
         self.feed(b"\r", sink)?;
         self.start(self.head.settle()?, sink)?;
-        self.rows.as_ref().map_or(Ok(()), Rows::finish)
+        self.rows.as_ref().map_or(Ok(()), |rows| rows.finish(&sink.habits.marks))
     }
 
     fn line(&self) -> u64 {
         self.records.line()
+    }
+
+    fn drop_unfinished(&mut self) -> Option<u64> {
+        self.records.drop_unfinished()
+    }
+
+    fn heading(&self) -> Option<&Heading> {
+        self.heading.as_ref()
+    }
+
+    fn inherit(&mut self, heading: Option<Heading>) {
+        self.heading = heading;
     }
 }

@@ -3,10 +3,12 @@
 use hourglass_hcdl::excerpt;
 
 use super::Fault;
-use crate::DecodeError;
+use crate::{DecimalMark, DecodeError};
 
 /// A plus sign before this many digits starts a telephone number.
 const TELEPHONE_DIGITS: usize = 8;
+/// As typeset, and as spreadsheets write it in some languages.
+const MINUS: char = '\u{2212}';
 
 /// A number as it is written, in parts.
 pub(super) struct Number<'a> {
@@ -22,24 +24,29 @@ pub(super) struct Number<'a> {
 
 /// Which decimal marks a table has shown beyond doubt. They tell whether `1,234` is about one or about a thousand.
 #[derive(Default)]
-pub(super) struct Marks {
+pub(crate) struct Marks {
+    given: Option<DecimalMark>,
     has_point: bool,
     has_comma: bool,
     /// The first number such as `1.234` that was read as a fraction while no mark had been shown, and its line.
     presumed: Option<(String, u64)>,
+    /// Whether a number such as `1,234` is let through, since a later one may tell.
+    pub(crate) is_patient: bool,
+    /// The first that was, and its line.
+    doubt: Option<(String, u64)>,
 }
 
 impl<'a> Number<'a> {
     /// An identifier is no number: one with a leading zero, or that 64 bits cannot hold.
     pub(super) fn parse(text: &'a str) -> Option<Self> {
-        let unsigned = text.strip_prefix(['-', '+']).unwrap_or(text);
+        let unsigned = text.strip_prefix(['-', '+', MINUS]).unwrap_or(text);
         let exponent = unsigned.trim_start_matches(|c| matches!(c, '0'..='9' | '.' | ',' | '\u{a0}' | '\u{202f}'));
         let digits = &unsigned[..unsigned.len() - exponent.len()];
         let (whole, mark, fraction) = match digits.bytes().rposition(|byte| matches!(byte, b'.' | b',')) {
             Some(at) => (&digits[..at], Some(digits.as_bytes()[at]), &digits[at + 1..]),
             None => (digits, None, ""),
         };
-        let mut number = Self { text, is_negative: text.starts_with('-'), whole, mark, fraction, exponent };
+        let mut number = Self { text, is_negative: text.starts_with(['-', MINUS]), whole, mark, fraction, exponent };
         let is_sound = match (mark, whole.chars().find(|c| !c.is_ascii_digit())) {
             _ if !fraction.is_ascii() => false,
             (None, Some(space)) => is_grouped(whole, space),
@@ -80,6 +87,21 @@ impl<'a> Number<'a> {
 }
 
 impl Marks {
+    pub(crate) fn new(given: Option<DecimalMark>) -> Self {
+        Self { given, ..Self::default() }
+    }
+
+    /// What another reader must be told to read a number that was let through.
+    pub(crate) fn decimal(&self) -> Option<DecimalMark> {
+        let shown = if self.has_point { DecimalMark::Point } else { DecimalMark::Comma };
+        self.given.or((self.doubt.is_some() && self.has_point != self.has_comma).then_some(shown))
+    }
+
+    pub(crate) fn doubt(&self) -> Option<DecodeError> {
+        let (text, line) = self.doubt.clone().filter(|_| self.decimal().is_none())?;
+        Some(Fault::Thousands(text).on_line(line))
+    }
+
     pub(super) fn learn(&mut self, number: &Number<'_>) -> Result<(), Fault> {
         if number.fraction.is_empty() || number.may_group() {
             return Ok(());
@@ -108,6 +130,9 @@ impl Marks {
             return self.learn(number).map(|()| false);
         }
         let is_point = number.mark == Some(b'.');
+        if let Some(given) = self.given {
+            return Ok(is_point != (given == DecimalMark::Point));
+        }
         let (has_same, has_other) =
             if is_point { (self.has_point, self.has_comma) } else { (self.has_comma, self.has_point) };
         let is_usual = is_point || has_semicolons;
@@ -117,6 +142,10 @@ impl Marks {
             (false, true) if !is_usual => Ok(true),
             (false, false) if is_usual && agrees => {
                 self.presumed.get_or_insert_with(|| (number.text.into(), line));
+                Ok(false)
+            }
+            (false, false) if self.is_patient && !is_point => {
+                self.doubt.get_or_insert_with(|| (number.text.into(), line));
                 Ok(false)
             }
             _ => Err(Fault::Thousands(number.text.into())),

@@ -5,9 +5,6 @@ use super::cells::{DELIMITERS, Separator};
 use crate::DecodeError;
 use crate::error::Cause;
 
-/// Bytes 0x80 to 0x9F of Windows-1252. The others are as in Unicode.
-const WINDOWS_1252: &str = "€\u{81}‚ƒ„…†‡ˆ‰Š‹Œ\u{8d}Ž\u{8f}\u{90}‘’“”•–—˜™š›œ\u{9d}žŸ";
-
 #[derive(Default)]
 pub(super) struct Records {
     /// Until it is known, a quote may open after any separator.
@@ -22,6 +19,8 @@ pub(super) struct Records {
     after_cr: bool,
     /// Once UTF-8 has been seen, bytes that are not UTF-8 are damage, and not Windows-1252.
     has_utf8: bool,
+    /// Whether the rest of the line is passed over, as its record was too large.
+    is_skipping: bool,
 }
 
 #[derive(Default, Clone, Copy, PartialEq)]
@@ -48,13 +47,22 @@ impl Records {
             }
             let end = memchr::memchr2(b'\n', b'\r', bytes);
             let piece = &bytes[..end.unwrap_or(bytes.len())];
+            if self.is_skipping {
+                let Some(end) = end else { break };
+                (self.is_skipping, self.after_cr, *bytes) = (false, bytes[end] == b'\r', &bytes[end + 1..]);
+                self.lines_before += 1;
+                continue;
+            }
             let room = limit.saturating_sub(self.held.len());
             self.hold(&piece[..piece.len().min(room)], end.is_some() && piece.len() <= room);
             let is_open = self.quoting == Quoting::Open;
             if piece.len() + usize::from(is_open && end.is_some()) > room {
                 let cause =
                     if is_open && self.lines_held > 0 { Fault::Unclosed.into() } else { Cause::TooLarge(limit) };
-                return Err(cause.on_line(self.lines_before + 1));
+                let error = cause.on_line(self.lines_before + 1);
+                self.drop_unfinished();
+                self.is_skipping = true;
+                return Err(error);
             }
             let Some(end) = end else { break };
             self.after_cr = bytes[end] == b'\r';
@@ -75,6 +83,19 @@ impl Records {
 
     pub(super) fn line(&self) -> u64 {
         self.lines_before + self.lines_held + 1
+    }
+
+    /// Of the record that was last returned or refused.
+    pub(super) fn last_line(&self) -> u64 {
+        self.lines_before + u64::from(self.is_skipping)
+    }
+
+    pub(super) fn drop_unfinished(&mut self) -> Option<u64> {
+        let first_line = (!self.is_complete && !self.held.is_empty()).then_some(self.lines_before + 1);
+        self.held.clear();
+        self.lines_before += std::mem::take(&mut self.lines_held);
+        self.quoting = Quoting::CellStart;
+        first_line
     }
 
     fn hold(&mut self, piece: &[u8], ends_line: bool) {
@@ -112,11 +133,7 @@ impl Records {
             }
             Err(_) if self.has_utf8 => Err(Cause::Encoding("UTF-8").on_line(line)),
             Err(_) => {
-                self.converted.clear();
-                self.converted.extend(self.held.iter().map(|byte| match byte {
-                    0x80..=0x9F => WINDOWS_1252.chars().nth(usize::from(byte - 0x80)).unwrap_or_default(),
-                    _ => char::from(*byte),
-                }));
+                self.converted = encoding_rs::WINDOWS_1252.decode_without_bom_handling(&self.held).0.into_owned();
                 Ok((&self.converted, line))
             }
         }

@@ -4,29 +4,24 @@ use std::collections::{HashMap, HashSet};
 use std::io::Write;
 use std::ops::Range;
 
-use hourglass_hcdl::PayloadKind;
+use hourglass_hcdl::{PayloadKind, Timestamp, excerpt};
 
-use super::Fault;
 use super::cells::{Cell, SEMICOLON, Separator, width};
 use super::numbers::{Marks, Number, is_null};
-use crate::error::Place;
-use crate::split::Sink;
-use crate::{DecodeError, Reading, check};
-
-/// Each row repeats the names, so a small table could make any amount of JSON.
-pub(super) const MAX_GROWTH: u64 = 32;
-const FREE_BYTES: u64 = 64 << 20;
+use super::{Fault, Heading};
+use crate::dates::Setting;
+use crate::error::Cause;
+use crate::split::{Allowance, Sink};
+use crate::{DecodeError, Reading};
 
 pub(super) struct Rows {
     separator: Separator,
     columns: Vec<Column>,
     /// Joined files repeat it.
     header: Option<String>,
-    marks: Marks,
     cells: Vec<Cell>,
     json: Vec<u8>,
-    /// How much more JSON the input so far may make.
-    allowance: u64,
+    allowance: Allowance,
 }
 
 struct Column {
@@ -37,7 +32,7 @@ struct Column {
 }
 
 impl Rows {
-    pub(super) fn new(separator: Separator, names: &[String], header: Option<String>, sink: &Sink<'_>) -> Self {
+    pub(super) fn new(Heading { separator, names, header, .. }: &Heading, sink: &Sink<'_>) -> Self {
         let column = |(name, given): (String, &String)| {
             let mut key = Vec::new();
             write_string(&name, false, &mut key);
@@ -45,13 +40,12 @@ impl Rows {
             Column { key, is_named: !given.is_empty(), is_time: sink.options.time_field.as_ref() == Some(&name) }
         };
         Self {
-            separator,
+            separator: *separator,
             columns: distinct(names).into_iter().zip(names).map(column).collect(),
-            header: header.filter(|_| names.len() > 1),
-            marks: Marks::default(),
+            header: header.clone().filter(|_| names.len() > 1),
             cells: Vec::new(),
             json: Vec::new(),
-            allowance: FREE_BYTES,
+            allowance: Allowance::default(),
         }
     }
 
@@ -59,23 +53,31 @@ impl Rows {
         if !self.cut(record).map_err(|fault| fault.on_line(line))? {
             return Ok(());
         }
-        let time = self.write(record, line).map_err(|fault| fault.on_line(line))?;
+        let time = self.write(record, line, &mut sink.habits.marks).map_err(|fault| fault.on_line(line))?;
+        let time = self.time(time, line, sink).map_err(|cause| cause.on_line(line))?;
         if self.json.len() > sink.options.max_item_bytes {
             return Err(sink.too_large().on_line(line));
         }
-        let allowance = self.allowance.saturating_add(MAX_GROWTH * (record.len() as u64 + 1));
-        self.allowance = allowance.checked_sub(self.json.len() as u64).ok_or_else(|| Fault::Growth.on_line(line))?;
-        let time = sink.options.time_field.as_ref().map_or(Ok(None), |field| {
-            let text = time.and_then(|range| str::from_utf8(&self.json[range]).ok());
-            check::read_time(field, text.map(|text| text.trim_matches('"')))
-        });
-        let time = time.map_err(|flaw| flaw.within(&[], Place { line, column: 1 }))?;
-        (sink.emit)(Reading { kind: PayloadKind::Json, payload: &self.json, time, line });
+        self.allowance.spend(record.len(), self.json.len()).map_err(|cause| cause.on_line(line))?;
+        sink.emit(Reading { kind: PayloadKind::Json, payload: &self.json, time, line });
         Ok(())
     }
 
-    pub(super) fn finish(&self) -> Result<(), DecodeError> {
-        if self.separator == SEMICOLON { self.marks.check_presumed_point() } else { Ok(()) }
+    pub(super) fn finish(&self, marks: &Marks) -> Result<(), DecodeError> {
+        if self.separator == SEMICOLON { marks.check_presumed_point() } else { Ok(()) }
+    }
+
+    /// Reads the time at this place in the JSON, and respells it there unless it is standard.
+    fn time(&mut self, cell: Option<Range<usize>>, line: u64, sink: &mut Sink<'_>) -> Result<Option<Timestamp>, Cause> {
+        let Some(field) = &sink.options.time_field else { return Ok(None) };
+        let cell = cell.ok_or_else(|| Cause::NoTime(excerpt(field)))?;
+        let text = str::from_utf8(&self.json[cell.clone()]).unwrap_or_default().trim_matches('"');
+        let time = sink.habits.times.read(text, Setting::Cell, line);
+        let time = time.map_err(|fault| Cause::BadTime(excerpt(field), fault))?;
+        if !time.is_standard {
+            self.json.splice(cell, time.to_json().into_bytes());
+        }
+        Ok(Some(time.at))
     }
 
     /// Whether the record is a row, with a cell for each column.
@@ -98,8 +100,8 @@ impl Rows {
     }
 
     /// Returns where the time is in the JSON.
-    fn write(&mut self, record: &str, line: u64) -> Result<Option<Range<usize>>, Fault> {
-        let Self { columns, cells, marks, json, .. } = self;
+    fn write(&mut self, record: &str, line: u64, marks: &mut Marks) -> Result<Option<Range<usize>>, Fault> {
+        let Self { columns, cells, json, .. } = self;
         let has_semicolons = self.separator == SEMICOLON;
         let mut time = None;
         json.clear();

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use hourglass_emulation::scenario::{MAX_FILE_BYTES, MAX_SCENARIO_BYTES, Scenario};
-use hourglass_hcdl::{Circuit, Faults, HcdlLimits, format_size};
+use hourglass_hcdl::{Circuit, Faults, HcdlLimits, check_slashes, format_size};
 
 use crate::arguments::Input;
 use crate::failure::Failure;
@@ -61,7 +61,10 @@ impl ScenarioFile {
     }
 
     fn beside(path: &Path, name: &str, text: String) -> Result<Self, Failure> {
-        Self::parse(name, text, &|named| read_named(&path.parent().unwrap_or(path).join(named)))
+        Self::parse(name, text, &|named| {
+            check_slashes(named).map_err(io::Error::other)?;
+            read_named(&path.parent().unwrap_or(path).join(named))
+        })
     }
 
     pub(crate) fn parse(

@@ -47,12 +47,24 @@ impl Client {
     /// The media type is one that the node takes, such as `application/x-ndjson`, `application/xml` or `text/plain`.
     /// A body that is sent again with the same key is accepted only once.
     pub fn post_items(&self, name: &str, media_type: &str, body: &[u8], key: Option<&str>) -> Result<u64, Error> {
+        self.post_items_with(name, media_type, &[], body, key)
+    }
+
+    /// Like [`post_items`](Self::post_items), with parameters that say how to read the body, such as `("dates", "dmy")`.
+    pub fn post_items_with(
+        &self,
+        name: &str,
+        media_type: &str,
+        query: &[(&str, &str)],
+        body: &[u8],
+        key: Option<&str>,
+    ) -> Result<u64, Error> {
         #[derive(Deserialize)]
         struct Answer {
             accepted: u64,
         }
         let header = key.map(|key| ("Idempotency-Key", key));
-        self.json(Call { header, ..Call::new("POST", &["services", name, "items"]).body(media_type, body) })
+        self.json(Call { header, query, ..Call::new("POST", &["services", name, "items"]).body(media_type, body) })
             .map(|answer: Answer| answer.accepted)
     }
 

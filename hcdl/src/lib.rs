@@ -87,7 +87,7 @@ pub use expr::{Expr, ExprError, ItemView};
 pub use fault::{Fault, Faults, Position};
 pub use json::{json_field, json_string};
 pub use names::{NameError, ProviderName, ServiceName, Topic, TopicFilter};
-pub use text::{TextError, decode_text, decode_unicode, excerpt, utf16_of};
+pub use text::{TextError, check_slashes, decode_text, decode_unicode, excerpt, utf16_of};
 pub use time::{TimeError, Timestamp};
 pub use units::{UnitError, format_duration, format_size, parse_duration, parse_size};
 pub use value::{Predicates, Value};

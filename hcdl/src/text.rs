@@ -60,6 +60,15 @@ pub fn decode_unicode(bytes: &[u8]) -> Result<Cow<'_, str>, TextError> {
     }
 }
 
+/// Refuses a path from a TOML file that was written for Windows. In double quotes, the `\n` of `data\new` has already
+/// become a line break.
+pub fn check_slashes(path: &str) -> Result<(), &'static str> {
+    match path.contains(|character: char| character == '\\' || character.is_control()) {
+        true => Err("the path has a `\\`, as on Windows; write it with `/`"),
+        false => Ok(()),
+    }
+}
+
 /// A user's text for quoting in a message: clipped, on one line, and with nothing that a terminal would obey.
 pub fn excerpt(text: &str) -> String {
     let mut shown = String::new();

@@ -2,14 +2,17 @@
 
 use std::ops::Range;
 
-use hourglass_hcdl::PayloadKind;
-use hourglass_sensor_proxies::{Format, Reading};
+use hourglass_hcdl::Timestamp;
+use hourglass_sensor_proxies::{Format, Reading, Spelling};
 
 /// Enough that the cost of a request and its sync vanishes.
 const FULL_BYTES: usize = 1 << 20;
 
 pub(super) struct Batch {
+    /// Of the input.
     format: Format,
+    /// The node reads each item's time again, and must read it alike.
+    pub spelling: Spelling,
     /// Each payload, and a line break.
     bytes: Vec<u8>,
     items: Vec<Entry>,
@@ -19,20 +22,16 @@ struct Entry {
     start: usize,
     /// Of the input.
     line: u64,
+    time: Timestamp,
 }
 
 impl Batch {
-    pub fn new() -> Self {
-        Self { format: Format::JsonLines, bytes: Vec::new(), items: Vec::new() }
+    pub fn new(format: Format, spelling: Spelling) -> Self {
+        Self { format, spelling, bytes: Vec::new(), items: Vec::new() }
     }
 
     pub fn push(&mut self, reading: Reading<'_>) {
-        self.format = match reading.kind {
-            PayloadKind::Json => Format::JsonLines,
-            PayloadKind::Xml => Format::Xml,
-            PayloadKind::Text | PayloadKind::Bytes => Format::Lines,
-        };
-        self.items.push(Entry { start: self.bytes.len(), line: reading.line });
+        self.items.push(Entry { start: self.bytes.len(), line: reading.line, time: reading.time.unwrap_or_default() });
         self.bytes.extend_from_slice(reading.payload);
         self.bytes.push(b'\n');
     }
@@ -46,7 +45,27 @@ impl Batch {
     }
 
     pub fn media_type(&self) -> &'static str {
-        self.format.content_type()
+        match self.format {
+            Format::Xml | Format::Lines => self.format.content_type(),
+            _ => Format::JsonLines.content_type(),
+        }
+    }
+
+    /// Where the format itself has each item's time.
+    pub fn time_field(&self) -> Option<&'static str> {
+        self.format.time_field()
+    }
+
+    /// The parameters of a request.
+    pub fn query(&self) -> Vec<(&'static str, String)> {
+        let dates = self.spelling.dates.map(|dates| ("dates", dates.to_string()));
+        let offset = self.spelling.utc_offset.map(|offset| ("utc-offset", offset.to_string()));
+        dates.into_iter().chain(offset).filter(|_| self.time_field().is_none()).collect()
+    }
+
+    /// The Unix epoch, if the items have no time.
+    pub fn time(&self, item: usize) -> Timestamp {
+        self.items[item].time
     }
 
     /// The line of the input on which an item starts.
@@ -64,6 +83,7 @@ impl Batch {
 
 #[cfg(test)]
 mod tests {
+    use hourglass_hcdl::PayloadKind;
     use hourglass_sensor_proxies::{DecodeOptions, Decoder};
 
     use super::*;
@@ -71,7 +91,7 @@ mod tests {
     #[test]
     fn the_node_reads_the_same_items_wherever_a_batch_is_cut() {
         let texts: [&[u8]; 3] = [b"a\0b", "\u{feff}mark".as_bytes(), b"  spaced "];
-        let mut batch = Batch::new();
+        let mut batch = Batch::new(Format::Lines, Spelling::default());
         for payload in texts {
             batch.push(Reading { kind: PayloadKind::Text, payload, time: None, line: 1 });
         }

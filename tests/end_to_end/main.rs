@@ -10,6 +10,7 @@ mod cores;
 mod demo;
 mod emulate;
 mod field;
+mod files;
 mod leases;
 mod limits;
 mod members;

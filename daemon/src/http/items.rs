@@ -38,8 +38,9 @@ pub(super) async fn accept(
     let parameters = Parameters::of(request.uri(), &PARAMETERS)?;
     let options = DecodeOptions { spelling: spelling(&parameters)?, ..decode_options(&access, &name).await? };
     let columns: Option<Vec<String>> = parameters.one("columns")?.map(|all| all.split(',').map(Into::into).collect());
-    if format != Format::Csv && (columns.is_some() || options.spelling.separator.is_some()) {
-        return Err(Refusal::invalid("`columns` and `separator` are for a table; send text/csv, or leave them out"));
+    let Spelling { separator, decimal, .. } = options.spelling;
+    if format != Format::Csv && (columns.is_some() || separator.is_some() || decimal.is_some()) {
+        return Err(Refusal::invalid("`columns`, `separator` and `decimal` are for a table; send text/csv"));
     }
     let limit = access.api.max_body_bytes.saturating_mul(MAX_GROWTH);
     let work = move |body: &[u8]| {

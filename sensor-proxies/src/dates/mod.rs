@@ -15,7 +15,6 @@ use self::written::{Clock, Part, Written, Zone};
 use crate::{Dates, Spelling};
 
 const SECOND: i64 = 1_000_000;
-const DAY: i64 = 86_400 * SECOND;
 /// The years 0000 to 9999, which RFC 3339 can write.
 const WRITABLE: Range<i64> = -62_167_219_200 * SECOND..253_402_300_800 * SECOND;
 /// The Unix epoch among a spreadsheet's days, in each of its two systems.

@@ -1,42 +1,22 @@
-//! Bytes in, readings out. Every case is also fed in small chunks, which must change nothing.
+//! JSON, JSON Lines, XML, text and bytes.
 
-use fastrand::Rng;
 use hourglass_sensor_proxies::Format::{Bytes, Csv, Json, JsonLines, Lines, Xml};
-use hourglass_sensor_proxies::*;
+use hourglass_sensor_proxies::{Format, check_json, check_xml};
+
+use super::*;
+
+const PIECES: &[u8] = b"{}[]<>/!?&;:,\"'\\-+.0eu \n\r\0\xff\xd8";
 
 /// A `LINE:PAYLOAD[@TIME]` for each reading, and then the error if there is one.
-fn decode_in_chunks(format: Format, options: &DecodeOptions, input: &[u8], size: usize) -> Vec<String> {
-    let mut seen = Vec::new();
-    let mut emit = |reading: Reading<'_>| {
-        let time = reading.time.map(|time| format!("@{}", time.as_micros())).unwrap_or_default();
-        seen.push(format!("{}:{}{time}", reading.line, String::from_utf8_lossy(reading.payload)));
-    };
-    let mut decoder = Decoder::new(format, options.clone());
-    let fed = input.chunks(size).try_for_each(|chunk| decoder.feed(chunk, &mut emit));
-    let outcome = decoder.finish(&mut emit);
-    assert!(fed.is_ok() || fed == outcome, "an error is final");
-    seen.extend(outcome.err().map(|error| format!("{}{error}", if error.is_too_large() { "large " } else { "" })));
-    seen
-}
-
 #[track_caller]
 fn decode_with(format: Format, options: &DecodeOptions, input: impl AsRef<[u8]>) -> Vec<String> {
-    let input = input.as_ref();
-    let whole = decode_in_chunks(format, options, input, usize::MAX);
-    for size in [1, 2, 3, 7] {
-        assert_eq!(decode_in_chunks(format, options, input, size), whole, "{format} {}", input.escape_ascii());
-    }
-    whole
+    let show = |reading: Reading<'_>| format!("{}:{}", reading.line, payload_and_time(reading));
+    decode_by(|| Decoder::new(format, options.clone()), input.as_ref(), show)
 }
 
 #[track_caller]
 fn decode(format: Format, input: impl AsRef<[u8]>) -> Vec<String> {
     decode_with(format, &DecodeOptions::default(), input)
-}
-
-#[track_caller]
-fn assert_ends(seen: Vec<String>, wanted: &str) {
-    assert!(seen.last().is_some_and(|last| last.contains(wanted)), "expected `{wanted}` at the end of {seen:?}");
 }
 
 const SAMPLES: [(Format, &str, &[&str]); 4] = [
@@ -175,41 +155,33 @@ fn a_single_value_is_checked_as_an_item_of_a_stream_is() {
     );
 }
 
-fn mutate(rng: &mut Rng, input: &str) -> Vec<u8> {
-    let mut bytes = input.as_bytes().to_vec();
-    for _ in 0..rng.usize(1..4) {
-        let at = rng.usize(..=bytes.len());
-        let piece = rng.choice(b"{}[]<>/!?&;:,\"'\\-+.0eu \n\r\0\xff\xd8").filter(|_| rng.bool());
-        bytes.splice(at..bytes.len().min(at + rng.usize(..3)), piece.copied());
-    }
-    bytes
-}
-
 #[test]
 fn damaged_input_gives_only_valid_items_however_it_is_chunked() {
-    for seed in 0..3000 {
-        let outcome = std::panic::catch_unwind(|| {
-            let rng = &mut Rng::with_seed(seed);
-            let (format, clean, _) = SAMPLES[rng.usize(..SAMPLES.len())];
-            let options = DecodeOptions { max_item_bytes: rng.usize(..120), ..DecodeOptions::default() };
-            for item in decode_with(format, &options, mutate(rng, clean)).iter().filter(|seen| !seen.starts_with('l')) {
-                let (_, payload) = item.split_once(':').unwrap();
-                match format {
-                    Xml => assert_eq!(check_xml(payload, &options).unwrap().0, payload),
-                    Lines => assert!(!payload.contains(['\n', '\r'])),
-                    _ => assert_eq!(check_json(payload, &options).unwrap().0, payload),
-                }
+    for_seeds(3000, |rng| {
+        let (format, clean, _) = SAMPLES[rng.usize(..SAMPLES.len())];
+        let options = DecodeOptions { max_item_bytes: rng.usize(..120), ..DecodeOptions::default() };
+        for item in
+            decode_with(format, &options, damage(rng, clean, PIECES, 3)).iter().filter(|seen| !seen.starts_with('l'))
+        {
+            let (_, payload) = item.split_once(':').unwrap();
+            match format {
+                Xml => assert_eq!(check_xml(payload, &options).unwrap().0, payload),
+                Lines => assert!(!payload.contains(['\n', '\r'])),
+                _ => assert_eq!(check_json(payload, &options).unwrap().0, payload),
             }
-        });
-        assert!(outcome.is_ok(), "seed {seed}");
-    }
+        }
+    });
 }
 
 #[test]
 fn json_is_valid_exactly_when_serde_json_says_so() {
     for seed in 0..20_000 {
-        let bytes =
-            mutate(&mut Rng::with_seed(seed), r#"{"a":[-10.5e+3,0,true,null,{}],"b\u00e9\n":{"c":[[],false]}}"#);
+        let bytes = damage(
+            &mut Rng::with_seed(seed),
+            r#"{"a":[-10.5e+3,0,true,null,{}],"b\u00e9\n":{"c":[[],false]}}"#,
+            PIECES,
+            3,
+        );
         let text = String::from_utf8_lossy(&bytes);
         let wanted = serde_json::from_str::<&serde_json::value::RawValue>(&text).is_ok();
         assert_eq!(check_json(&text, &DecodeOptions::default()).is_ok(), wanted, "seed {seed}: {text}");

@@ -1,32 +1,17 @@
-//! Tables in, JSON objects out. Every case is also fed in small chunks, which must change nothing.
+//! Tables in, JSON objects out.
 
-use fastrand::Rng;
-use hourglass_sensor_proxies::{DecodeOptions, Decoder, Format, Reading};
+use hourglass_sensor_proxies::Format;
+
+use super::*;
 
 /// A `PAYLOAD[@TIME]` for each row, and then the error if there is one.
 #[track_caller]
 fn decode_with(columns: &str, options: &DecodeOptions, input: impl AsRef<[u8]>) -> Vec<String> {
-    let input = input.as_ref();
-    let in_chunks = |size| {
-        let mut seen = Vec::new();
-        let mut emit = |reading: Reading<'_>| {
-            let time = reading.time.map(|time| format!("@{}", time.as_micros())).unwrap_or_default();
-            seen.push(format!("{}{time}", str::from_utf8(reading.payload).unwrap()));
-        };
-        let mut decoder = match columns {
-            "" => Decoder::new(Format::Csv, options.clone()),
-            _ => Decoder::with_columns(&columns.split(',').map(Into::into).collect::<Vec<_>>(), options.clone()),
-        };
-        let outcome = input.chunks(size).try_for_each(|chunk| decoder.feed(chunk, &mut emit));
-        let outcome = outcome.and_then(|()| decoder.finish(&mut emit));
-        seen.extend(outcome.err().map(|error| error.to_string()));
-        seen
+    let decoder = || match columns {
+        "" => Decoder::new(Format::Csv, options.clone()),
+        _ => Decoder::with_columns(&columns.split(',').map(Into::into).collect::<Vec<_>>(), options.clone()),
     };
-    let whole = in_chunks(usize::MAX);
-    for size in [1, 2, 7] {
-        assert_eq!(in_chunks(size), whole, "{}", input.escape_ascii());
-    }
-    whole
+    decode_by(decoder, input.as_ref(), payload_and_time)
 }
 
 #[track_caller]
@@ -106,6 +91,31 @@ fn a_cell_is_a_number_only_if_nothing_is_lost() {
 }
 
 #[test]
+fn a_doubtful_mark_is_settled_by_the_rest_of_the_file_or_by_the_user() {
+    let read = |given: Option<&str>, table: &str| {
+        let options = |spelling| DecodeOptions { spelling, ..DecodeOptions::default() };
+        let given = Spelling { decimal: given.map(|mark| mark.parse().unwrap()), ..Spelling::default() };
+        let spelling = surveyed(Decoder::new(Format::Csv, options(given)), table);
+        spelling.map_or_else(|error| error, |spelling| decode_with("", &options(spelling), table).concat())
+    };
+    assert_eq!(read(None, "a\tb\nx\t1,234\ny\t0,5"), r#"{"a":"x","b":1.234}{"a":"y","b":0.5}"#);
+    assert_eq!(read(None, "a\tb\nx\t1,234\ny\t0.5"), r#"{"a":"x","b":1234}{"a":"y","b":0.5}"#);
+    for doubtful in ["a\tb\nx\t1,234\ny\t5", "a\tb\nx\t1,234\n0.5\t0,5", "a;b\nx;1.234"] {
+        let refusal = read(None, doubtful);
+        assert!(refusal.starts_with("line 2: `1") && refusal.contains("--decimal comma"), "{refusal}");
+    }
+    assert_eq!(read(Some("comma"), "a;b\n1,234;\u{2212}1.234"), r#"{"a":1.234,"b":-1234}"#);
+    assert_eq!(read(Some("point"), "a;b\n1,234;1.234"), r#"{"a":1234,"b":1.234}"#);
+}
+
+#[test]
+fn a_separator_that_is_given_wins() {
+    let spelling = Spelling { separator: Some(":".parse().unwrap()), ..Spelling::default() };
+    let seen = decode_with("", &DecodeOptions { spelling, ..DecodeOptions::default() }, "a,b:c\n\"1:\n\":2,5");
+    assert_eq!(seen, [r#"{"a,b":"1:\n","c":2.5}"#]);
+}
+
+#[test]
 fn odd_tables_lose_nothing() {
     for (input, wanted) in [
         (",a,a,a_2,,b\n0,1,2,3,,5", r#"{"column_1":0,"a":1,"a_3":2,"a_2":3,"b":5}"#),
@@ -175,11 +185,11 @@ fn memory_is_bounded() {
         decode_with("", &DecodeOptions { max_item_bytes, ..DecodeOptions::default() }, input)
     };
     assert_eq!(limited(13, "a,b\n1,2"), [r#"{"a":1,"b":2}"#]);
-    assert_refused(limited(12, "a,b\n1,2"), "line 2: the item is larger");
+    assert_refused(limited(12, "a,b\n1,2"), "large line 2: the item is larger");
     assert_refused(limited(20, &format!("a,b\n1,\"x\n{}", "2,y\n".repeat(9))), "line 2: a quote");
     let swelling = format!("{}\n{}", "a".repeat(100_000), "1\n".repeat(1000));
     let fed = Decoder::new(Format::Csv, DecodeOptions::default()).feed(swelling.as_bytes(), &mut |_| {});
-    assert!(fed.unwrap_err().to_string().contains("32 times as large"));
+    assert!(fed.unwrap_err().to_string().contains("32 times"));
 }
 
 #[test]
@@ -194,23 +204,15 @@ fn only_a_plain_table_is_guessed_from_its_content() {
 
 #[test]
 fn a_damaged_table_gives_only_json_objects_however_it_is_chunked() {
-    for seed in 0..3000 {
-        let outcome = std::panic::catch_unwind(|| {
-            let rng = &mut Rng::with_seed(seed);
-            let mut bytes = SAVED[rng.usize(..SAVED.len())].as_bytes().to_vec();
-            for _ in 0..rng.usize(1..8) {
-                let at = rng.usize(..=bytes.len());
-                let piece = rng.choice(b",,;|\t\"\"\\#-+.001e \n\r\xa0\xff").filter(|_| rng.u8(..4) > 0);
-                bytes.splice(at..bytes.len().min(at + rng.usize(..3)), piece.copied());
-            }
-            Format::guess(None, &bytes).unwrap();
-            let options = DecodeOptions { max_item_bytes: rng.usize(..200), ..DecodeOptions::default() };
-            let seen = decode_with(["", "", "a", "a,,c"][rng.usize(..4)], &options, bytes);
-            for item in seen.iter().filter(|seen| !seen.starts_with("line ")) {
-                assert!(item.len() <= options.max_item_bytes);
-                serde_json::from_str::<serde_json::Map<_, _>>(item).unwrap();
-            }
-        });
-        assert!(outcome.is_ok(), "seed {seed}");
-    }
+    for_seeds(3000, |rng| {
+        let saved = SAVED[rng.usize(..SAVED.len())];
+        let bytes = damage(rng, saved, b",,;|\t\"\"\\#-+.001e \n\r\xa0\xff", 7);
+        Format::guess(Some(["a", "a.txt", "a.json"][rng.usize(..3)]), &bytes).unwrap();
+        let options = DecodeOptions { max_item_bytes: rng.usize(..200), ..DecodeOptions::default() };
+        let seen = decode_with(["", "", "a", "a,,c"][rng.usize(..4)], &options, bytes);
+        for item in seen.iter().filter(|seen| !seen.starts_with('l')) {
+            assert!(item.len() <= options.max_item_bytes);
+            serde_json::from_str::<serde_json::Map<_, _>>(item).unwrap();
+        }
+    });
 }

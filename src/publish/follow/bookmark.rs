@@ -1,0 +1,111 @@
+//! How far a followed file has been accepted, kept so that the same command carries on from there.
+//!
+//! It is written before and after each request, and never synced: after a power cut an older one repeats some lines,
+//! but none can skip any.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, BufReader};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use hourglass_sensor_proxies::{Format, Precedent};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::reading::Fingerprint;
+use crate::failure::Failure;
+use crate::publish::producer::Request;
+use crate::terminal::say;
+
+pub(super) struct Bookmark {
+    pub path: PathBuf,
+    /// `None` if it cannot be kept.
+    file: Option<File>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Mark {
+    /// Of what had been read, which is at least what was sent.
+    pub file: Fingerprint,
+    /// Empty until it is known. It then holds for every later file.
+    pub format: String,
+    pub precedent: Precedent,
+    /// How many of the file's items and skipped lines are dealt with.
+    pub done: u64,
+    /// On which the last of them starts.
+    pub line: u64,
+    /// A request for the next items, which the node may or may not have accepted.
+    pub unanswered: Option<Request>,
+}
+
+impl Mark {
+    pub fn format(&self) -> Option<Format> {
+        self.format.parse().ok()
+    }
+
+    /// For the start of another file.
+    pub fn restart(&mut self) {
+        (self.done, self.line, self.unanswered) = (0, 0, None);
+    }
+}
+
+impl Bookmark {
+    /// There is one for each producer, topic and file. Gives what it held.
+    pub fn open(endpoint: &str, topic: &str, followed: &Path) -> Result<(Self, Option<Mark>), Failure> {
+        let followed = std::path::absolute(followed).unwrap_or_else(|_| followed.into());
+        let parts = [endpoint.as_bytes(), topic.as_bytes(), followed.as_os_str().as_encoded_bytes()];
+        let name: String = Sha256::digest(parts.join(&0))[..12].iter().map(|byte| format!("{byte:02x}")).collect();
+        let folder = state_folder();
+        let path = folder.clone().unwrap_or_default().join(name + ".json");
+        let opened =
+            folder.ok_or_else(|| io::Error::other("neither XDG_STATE_HOME nor HOME is set")).and_then(|folder| {
+                fs::create_dir_all(folder)?;
+                File::options().read(true).write(true).create(true).truncate(false).open(&path)
+            });
+        let mut bookmark = Self { path, file: None };
+        let file = match opened {
+            Ok(file) => file,
+            Err(error) => {
+                bookmark.give_up(&error);
+                return Ok((bookmark, None));
+            }
+        };
+        if let Err(TryLockError::WouldBlock) = file.try_lock() {
+            let followed = followed.display();
+            return Err(Failure::other(format!(
+                "another publish is following {followed} as {endpoint}; stop it first"
+            )));
+        }
+        // Each mark is written over the last, whose end may be left behind it.
+        let mark = serde_json::Deserializer::from_reader(BufReader::new(&file)).into_iter().next().transpose();
+        let mark = mark.unwrap_or_else(|error| {
+            say(format!("warning: {} is damaged ({error}), so lines may be sent again", bookmark.path.display()));
+            None
+        });
+        bookmark.file = Some(file);
+        Ok((bookmark, mark))
+    }
+
+    pub fn write(&mut self, mark: &Mark) {
+        let Some(file) = &self.file else { return };
+        if let Err(error) =
+            serde_json::to_vec(mark).map_err(io::Error::from).and_then(|json| file.write_all_at(&json, 0))
+        {
+            self.give_up(&error);
+        }
+    }
+
+    fn give_up(&mut self, error: &io::Error) {
+        self.file = None;
+        say(format!(
+            "warning: cannot keep the place in {} ({error}); a restart will repeat lines",
+            self.path.display()
+        ));
+    }
+}
+
+fn state_folder() -> Option<PathBuf> {
+    let variable = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let state = variable("XDG_STATE_HOME").or_else(|| Some(variable("HOME")?.join(".local/state")))?;
+    Some(state.join("hourglass/follow"))
+}

@@ -1,0 +1,221 @@
+//! Decodes what the tail gives, sends it, and moves the bookmark.
+//!
+//! A file's items and skipped lines are counted from its start. To carry on, it is decoded from there again, which
+//! restores its header and all else that the decoder knew, and what the bookmark has counted is passed over.
+
+use std::time::{Duration, Instant};
+
+use hourglass_sensor_proxies::{DecodeError, Decoder, Format, Reading, Skipped};
+
+use super::bookmark::{Bookmark, Mark};
+use super::tail::{Event, POLL, Tail};
+use crate::failure::Failure;
+use crate::publish::batch::Batch;
+use crate::publish::producer::{Producer, Step};
+use crate::publish::source::{CHUNK_BYTES, Source, has_whole_line, now};
+use crate::terminal::say;
+
+/// After a signal, what the file already holds is still sent for this long.
+const LAST_CALL: Duration = Duration::from_secs(3);
+
+pub(super) struct Follower {
+    source: Source,
+    tail: Tail,
+    bookmark: Bookmark,
+    mark: Mark,
+    /// The first bytes, until they tell the format.
+    head: Vec<u8>,
+    decoding: Option<Decoding>,
+    skips: Skips,
+}
+
+/// One file.
+struct Decoding {
+    format: Format,
+    decoder: Decoder,
+    found: Found,
+}
+
+/// What a file has given.
+struct Found {
+    /// Items and skipped lines.
+    count: u64,
+    last_line: u64,
+    /// The items that are still to be sent, and the count as of each.
+    batch: Batch,
+    counts: Vec<u64>,
+}
+
+struct Skips {
+    /// Whether any item has been read. Until then a fault is more likely to be in the flags than in the line.
+    are_allowed: bool,
+    /// The first that came before that.
+    refused: Option<DecodeError>,
+    lines: u64,
+}
+
+impl Follower {
+    pub fn new(source: Source, tail: Tail, bookmark: Bookmark, mark: Mark) -> Self {
+        let skips = Skips { are_allowed: mark.format().is_some(), refused: None, lines: 0 };
+        Self { source, tail, bookmark, mark, head: Vec::new(), decoding: None, skips }
+    }
+
+    /// Returns after a signal, with how many lines were skipped.
+    pub fn run(mut self, producer: &mut Producer<'_>) -> Result<u64, Failure> {
+        let mut stopping_since = None;
+        loop {
+            // Asked before the file is read, so that whatever was written before the signal is seen.
+            let is_stopping = producer.stop().is_asked();
+            match self.tail.next(is_stopping).map_err(|error| self.source.unreadable(error))? {
+                Event::Bytes(bytes) => {
+                    self.note_place();
+                    self.feed(&bytes, producer)?;
+                }
+                Event::Replaced => self.end_file(producer)?,
+                Event::Idle if is_stopping => return self.stop(producer),
+                Event::Idle => {
+                    self.flush(producer)?;
+                    std::thread::sleep(POLL);
+                }
+            }
+            producer.keep_alive()?;
+            if is_stopping && stopping_since.get_or_insert_with(Instant::now).elapsed() > LAST_CALL {
+                return Err(Failure::other("stopped by a signal before the end of the file; run it again to carry on"));
+            }
+        }
+    }
+
+    fn note_place(&mut self) {
+        self.mark.file = self.tail.current().map(|current| current.fingerprint()).unwrap_or_default();
+    }
+
+    fn feed(&mut self, bytes: &[u8], producer: &mut Producer<'_>) -> Result<(), Failure> {
+        let Some(Decoding { format, decoder, found }) = &mut self.decoding else {
+            self.head.extend_from_slice(bytes);
+            if self.mark.format().is_some() || can_tell_format(&self.source, &self.head) {
+                return self.start_decoding(producer);
+            }
+            if has_whole_line(bytes) {
+                say("the first line may be a header, so it waits for the second; --format would tell at once");
+            }
+            return Ok(());
+        };
+        decoder.set_now(now());
+        let (done, name) = (self.mark.done, &self.source.name);
+        let fed = decoder.feed_past_faults(bytes, &mut |next| found.take(next, done, &mut self.skips, name));
+        let fault = self.skips.refused.take().or(fed.err()).map(|error| self.source.refusal(*format, &error));
+        if found.batch.is_full() || fault.is_some() {
+            self.flush(producer)?;
+        }
+        fault.map_or(Ok(()), Err)
+    }
+
+    fn start_decoding(&mut self, producer: &mut Producer<'_>) -> Result<(), Failure> {
+        let head = std::mem::take(&mut self.head);
+        let format = self.mark.format().map_or_else(|| self.source.format_of(&head), Ok)?;
+        self.mark.format = format.to_string();
+        let decoder = self.source.decoder(format).after(&self.mark.precedent);
+        let found = Found { count: 0, last_line: 0, batch: Batch::new(format, decoder.spelling()), counts: Vec::new() };
+        self.decoding = Some(Decoding { format, decoder, found });
+        self.feed(&head, producer)
+    }
+
+    /// Sends what has been found. A request that got no answer last time waits until all its items are here again.
+    fn flush(&mut self, producer: &mut Producer<'_>) -> Result<(), Failure> {
+        let Self { decoding: Some(Decoding { format, decoder, found }), mark, bookmark, .. } = self else {
+            return Ok(());
+        };
+        let is_short = mark.unanswered.as_ref().is_some_and(|request| request.items > found.batch.len());
+        if found.count <= mark.done || is_short {
+            return Ok(());
+        }
+        let mut batch = std::mem::replace(&mut found.batch, Batch::new(*format, decoder.spelling()));
+        let counts = std::mem::take(&mut found.counts);
+        (batch.spelling, mark.precedent) = (decoder.spelling(), decoder.precedent());
+        producer.send_noting(&batch, 0..batch.len(), mark.unanswered.clone(), &mut |step| {
+            match step {
+                Step::Asking(request) => mark.unanswered = Some(request.clone()),
+                Step::Accepted { last } => {
+                    (mark.done, mark.line, mark.unanswered) = (counts[last], batch.line(last), None)
+                }
+            }
+            bookmark.write(mark);
+        })?;
+        if mark.done < found.count {
+            (mark.done, mark.line) = (found.count, found.last_line);
+            bookmark.write(mark);
+        }
+        Ok(())
+    }
+
+    fn end_file(&mut self, producer: &mut Producer<'_>) -> Result<(), Failure> {
+        if !self.head.is_empty() {
+            self.start_decoding(producer)?;
+        }
+        if let Some(Decoding { decoder, found, .. }) = &mut self.decoding {
+            let (done, name) = (self.mark.done, &self.source.name);
+            // Nobody can mend a file that has gone, so its last words must not hold up the next.
+            self.skips.are_allowed = true;
+            let mut take = |next: Result<Reading<'_>, Skipped>| found.take(next, done, &mut self.skips, name);
+            if let Err(error) = decoder.finish_past_faults(&mut take) {
+                take(Err(Skipped { last_line: error.line(), error }));
+            }
+            self.mark.unanswered.take_if(|request| request.items > found.batch.len());
+            self.mark.precedent = decoder.precedent();
+        }
+        self.flush(producer)?;
+        self.decoding = None;
+        self.mark.restart();
+        self.note_place();
+        self.bookmark.write(&self.mark);
+        Ok(())
+    }
+
+    fn stop(mut self, producer: &mut Producer<'_>) -> Result<u64, Failure> {
+        self.flush(producer)?;
+        let mut has_more = !self.head.trim_ascii().is_empty();
+        if let Some(Decoding { decoder, found, .. }) = &mut self.decoding {
+            let finished = decoder.finish_past_faults(&mut |_| has_more = true);
+            has_more |= finished.is_err() || found.batch.len() > 0;
+        }
+        if has_more {
+            say(format!("the end of {} is not whole yet, and is left for the next run", self.source.name));
+        }
+        Ok(self.skips.lines)
+    }
+}
+
+impl Found {
+    /// The first `done` were dealt with before.
+    fn take(&mut self, next: Result<Reading<'_>, Skipped>, done: u64, skips: &mut Skips, name: &str) {
+        match next {
+            _ if skips.refused.is_some() => {}
+            Err(skipped) if !skips.are_allowed => skips.refused = Some(skipped.error),
+            _ if self.count < done => self.count += 1,
+            Ok(reading) => {
+                (self.count, self.last_line, skips.are_allowed) = (self.count + 1, reading.line, true);
+                self.batch.push(reading);
+                self.counts.push(self.count);
+            }
+            Err(Skipped { error, last_line }) => {
+                (self.count, self.last_line) = (self.count + 1, last_line);
+                skips.lines += last_line.saturating_sub(error.line()) + 1;
+                match last_line > error.line() {
+                    true => say(format!("warning: skipped up to line {last_line} of {name}, from {error}")),
+                    false => say(format!("warning: skipped in {name}: {error}")),
+                }
+            }
+        }
+    }
+}
+
+/// A logger writes its header long before its first row, and a header alone would be taken for a line of text.
+pub(super) fn can_tell_format(source: &Source, head: &[u8]) -> bool {
+    let may_be_header = || {
+        let text = String::from_utf8_lossy(head).replace('\0', "");
+        let whole = text.rsplit_once(['\n', '\r']).unwrap_or_default().0.trim();
+        let is_one_row = !whole.contains(['\n', '\r']) && whole.contains([',', ';', '\t']) && !whole.contains(", ");
+        is_one_row && source.format_of(head).is_ok_and(|format| format == Format::Lines)
+    };
+    source.format.is_some() || head.len() >= CHUNK_BYTES || (has_whole_line(head) && !may_be_header())
+}

@@ -1,0 +1,66 @@
+//! `--follow`: sends a file's whole lines as they are written, through its rotations and anybody's restarts.
+
+mod bookmark;
+mod follower;
+mod reading;
+mod tail;
+
+use std::path::Path;
+
+use hourglass_sensor_proxies::Survey;
+
+use self::bookmark::{Bookmark, Mark};
+use self::follower::{Follower, can_tell_format};
+use self::reading::{Chunk, Reading};
+use self::tail::Tail;
+use super::producer::Producer;
+use super::source::Source;
+use crate::failure::Failure;
+use crate::terminal::say;
+
+/// Returns after a signal, with how many lines were skipped. The producer must have been announced.
+pub(super) fn send(mut source: Source, path: &Path, topic: &str, producer: &mut Producer<'_>) -> Result<u64, Failure> {
+    let (bookmark, mark) = Bookmark::open(producer.endpoint(), topic, path)?;
+    // Counted in another format, the place would be another.
+    let mut mark =
+        mark.filter(|mark| mark.format().is_some_and(|was| source.format.is_none_or(|format| format == was)));
+    let opened = Tail::open(path, mark.as_ref());
+    let (tail, is_marked) =
+        opened.map_err(|error| Failure::bad_input(format!("cannot open {}: {error}", source.name)))?;
+    match &mut mark {
+        Some(Mark { line, .. }) if is_marked => {
+            let (name, bookmark) = (&source.name, bookmark.path.display());
+            say(format!("carrying on after line {line} of {name}; to start over, remove {bookmark}"));
+        }
+        Some(mark) => mark.restart(),
+        None => check(&mut source, &tail, producer)?,
+    }
+    Follower::new(source, tail, bookmark, mark.unwrap_or_default()).run(producer)
+}
+
+/// What a file holds when it is first followed is checked as any file is.
+fn check(source: &mut Source, tail: &Tail, producer: &mut Producer<'_>) -> Result<(), Failure> {
+    let Some(current) = tail.current() else { return Ok(()) };
+    let opened = current.file.try_clone().and_then(|file| Ok((file.metadata()?.len(), Reading::new(file)?)));
+    let (length, mut file) = opened.map_err(|error| source.unreadable(error))?;
+    let mut survey = None;
+    producer.progress().checking(length);
+    while file.offset() < length {
+        let Chunk::Bytes(chunk) = file.next().map_err(|error| source.unreadable(error))? else { break };
+        if survey.is_none() && can_tell_format(source, &chunk) {
+            let format = source.format_of(&chunk)?;
+            survey = Some((format, Survey::new(source.decoder(format))));
+        }
+        if let Some((format, survey)) = &mut survey {
+            survey.feed(&chunk).map_err(|error| source.refusal(*format, &error))?;
+        }
+        producer.progress().advance(chunk.len());
+        producer.stop().check()?;
+        producer.keep_alive()?;
+    }
+    producer.progress().end();
+    if let Some((format, survey)) = survey {
+        source.options.spelling = survey.so_far().map_err(|error| source.refusal(format, &error))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,172 @@
+//! The bytes of each file that has a name in turn, each to its end.
+
+use std::collections::VecDeque;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::bookmark::Mark;
+use super::reading::{Chunk, Fingerprint, Reading};
+use crate::terminal::say;
+
+/// How often the name, and a file that has been read to its end, are looked at.
+pub(super) const POLL: Duration = Duration::from_millis(100);
+/// A writer goes on with a renamed file until it is told of the new one.
+const LINGER: Duration = Duration::from_secs(1);
+/// Files that are held open while an earlier one waits for the node.
+const MAX_WAITING: usize = 256;
+
+pub(super) struct Tail {
+    path: PathBuf,
+    current: Option<Reading>,
+    /// When the current file last gave something.
+    grew: Instant,
+    /// The files to read next, before those that the watcher has opened.
+    next: VecDeque<File>,
+    opened: Receiver<File>,
+    /// The file before the current one.
+    previous: Option<Reading>,
+}
+
+pub(super) enum Event {
+    Bytes(Vec<u8>),
+    /// There is nothing more for now.
+    Idle,
+    /// The next bytes are the start of another file.
+    Replaced,
+}
+
+impl Tail {
+    /// Also says whether it begins with the file that the mark is in.
+    pub fn open(path: &Path, mark: Option<&Mark>) -> io::Result<(Self, bool)> {
+        let (name, marked) = (path.display(), mark.and_then(|mark| find(mark.file, path)));
+        let is_marked = marked.is_some();
+        let first = match marked.map_or_else(|| File::open(path), Ok) {
+            Err(error) if error.kind() == ErrorKind::NotFound => None,
+            opened => Some(opened?),
+        };
+        if let Some(mark) = mark.filter(|mark| !is_marked && mark.done > 0) {
+            let line = mark.line;
+            say(format!("warning: what was {name} is gone; if it had more after line {line}, that was not sent"));
+        }
+        if first.is_none() {
+            say(format!("waiting for {name} to appear"));
+        }
+        let (sender, opened) = mpsc::sync_channel(MAX_WAITING);
+        let mut watcher =
+            Watcher { path: path.into(), latest: first.as_ref().map(File::try_clone).transpose()?, sender };
+        watcher.look();
+        thread::spawn(move || watcher.run());
+        let (current, grew) = (first.map(Reading::new).transpose()?, Instant::now());
+        Ok((Self { path: path.into(), current, grew, next: VecDeque::new(), opened, previous: None }, is_marked))
+    }
+
+    pub fn current(&self) -> Option<&Reading> {
+        self.current.as_ref()
+    }
+
+    /// Whether a file with something in it waits for its turn.
+    fn has_next(&mut self) -> bool {
+        // An empty one may be only what a rotation left for a writer that has not moved yet.
+        while !self.next.iter().any(|file| length(file) > 0) && self.next.len() < MAX_WAITING {
+            let Ok(file) = self.opened.try_recv() else { return false };
+            self.next.push_back(file);
+        }
+        true
+    }
+
+    /// `is_hurried` cuts short the wait for a writer's last lines.
+    pub fn next(&mut self, is_hurried: bool) -> io::Result<Event> {
+        let Some(current) = &mut self.current else { return self.replace() };
+        match current.next()? {
+            Chunk::Bytes(bytes) => {
+                self.grew = Instant::now();
+                Ok(Event::Bytes(bytes))
+            }
+            Chunk::End if is_hurried || self.grew.elapsed() >= LINGER => self.replace(),
+            Chunk::End => Ok(Event::Idle),
+            Chunk::Truncated => match find(current.fingerprint(), &self.path) {
+                Some(copy) => {
+                    self.next.push_front(current.move_to(copy)?);
+                    Ok(Event::Bytes(Vec::new()))
+                }
+                None => {
+                    let name = self.path.display();
+                    say(format!("{name} was truncated, with no copy beside it; whatever had not been read is gone"));
+                    *current = Reading::new(current.file.try_clone()?)?;
+                    Ok(Event::Replaced)
+                }
+            },
+        }
+    }
+
+    fn replace(&mut self) -> io::Result<Event> {
+        let name = self.path.display().to_string();
+        if self.previous.take_if(|old| length(&old.file) > old.offset()).is_some() {
+            say(format!("warning: a writer still adds to the file that was {name}; that is not sent"));
+        }
+        let Some(file) = self.has_next().then(|| self.next.pop_front()).flatten() else { return Ok(Event::Idle) };
+        self.previous = self.current.replace(Reading::new(file)?);
+        say(format!("reading the new {name} from its start"));
+        Ok(Event::Replaced)
+    }
+}
+
+/// Also names the files that came and went meanwhile. Their order and their origin are too unsure to send them.
+fn find(fingerprint: Fingerprint, path: &Path) -> Option<File> {
+    let (found_at, file) = fingerprint.find(path).unzip();
+    if let Some(other) = found_at.as_ref().filter(|found_at| *found_at != path) {
+        say(format!("{} has become {}; reading the rest of that first", path.display(), other.display()));
+    }
+    for missed in fingerprint.newer_rotations(path).filter(|rotated| Some(rotated) != found_at.as_ref()) {
+        say(format!("warning: {} may hold lines that were not sent; it is not followed", missed.display()));
+    }
+    file
+}
+
+fn length(file: &File) -> u64 {
+    file.metadata().map_or(0, |metadata| metadata.len())
+}
+
+/// Opens each file that takes the name, on a thread of its own, so that none is missed while the node is away.
+struct Watcher {
+    path: PathBuf,
+    /// Held open, so that no other file can be given its inode.
+    latest: Option<File>,
+    sender: SyncSender<File>,
+}
+
+impl Watcher {
+    fn run(mut self) {
+        let mut said = None;
+        loop {
+            thread::sleep(POLL);
+            let trouble = self.look();
+            if let Some(trouble) = trouble.as_ref().filter(|_| trouble != said) {
+                say(format!("warning: cannot open the new {}: {trouble}; trying again", self.path.display()));
+            }
+            said = trouble;
+        }
+    }
+
+    /// Gives what stands in the way, if anything does.
+    fn look(&mut self) -> Option<String> {
+        let identity = |metadata: fs::Metadata| (metadata.dev(), metadata.ino());
+        let named = fs::metadata(&self.path).ok().filter(fs::Metadata::is_file).map(identity)?;
+        if self.latest.as_ref().and_then(|file| file.metadata().ok()).map(identity) == Some(named) {
+            return None;
+        }
+        match File::open(&self.path).and_then(|file| Ok((self.sender.try_send(file.try_clone()?), file))) {
+            Ok((Err(TrySendError::Full(_)), _)) => Some(format!("{MAX_WAITING} earlier files are still to be sent")),
+            Ok((_, file)) => {
+                self.latest = Some(file);
+                None
+            }
+            Err(error) => Some(error.to_string()),
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! `publish --follow`: every whole line arrives once, whatever becomes of the file, the node or the command.
+
+use super::*;
+
+const FOLLOW: &[&str] = &["--follow"];
+
+fn rename(desk: &Desk, from: &str, to: &str) {
+    fs::rename(desk.path(from), desk.path(to)).unwrap();
+}
+
+/// What was written last is only in the copy.
+fn copy_and_truncate(desk: &Desk, name: &str, last_words: &str, new_content: &str) {
+    desk.save(&format!("{name}.1"), fs::read_to_string(desk.path(name)).unwrap() + last_words);
+    desk.save(name, new_content);
+}
+
+fn rows(numbers: std::ops::RangeInclusive<u32>) -> Vec<String> {
+    numbers.map(|n| format!(r#"{{"n":{n},"v":0}}"#)).collect()
+}
+
+#[test]
+fn a_table_is_followed_from_before_it_exists_through_each_kind_of_rotation() {
+    let desk = Desk::new();
+    let mut publish = desk.start("a.log", FOLLOW);
+    publish.wait_to_say("to appear");
+    desk.append("a.log", "n,v\n");
+    publish.wait_to_say("may be a header");
+    desk.append("a.log", "1,0\n2,");
+    desk.wait_for_items("a.log", 1);
+    desk.append("a.log", "0\n");
+
+    rename(&desk, "a.log", "a.log.1");
+    desk.append("a.log.1", "3,0\n");
+    desk.save("a.log", "n;v\n4;0\n");
+    desk.wait_for_items("a.log", 4);
+    // It has grown back past where it was read to, and its writer knows of no need for a header.
+    copy_and_truncate(&desk, "a.log", "5;0\n", "6;0\n7;0\n8;0\n");
+    desk.wait_for_items("a.log", 8);
+    fs::remove_file(desk.path("a.log.1")).unwrap();
+    desk.save("a.log", "\0\0\0\0\09;0\n");
+    desk.wait_for_items("a.log", 9);
+
+    desk.append("a.log", "10;0\n11;");
+    let said = publish.signal(Signal::TERM).exits(0);
+    assert!(said.contains("was truncated") && said.contains("not whole yet") && said.contains("10 items"), "{said}");
+    assert_eq!(desk.payloads("a.log"), rows(1..=10));
+    assert!(desk.solo.service("a.log").unwrap().listing.ended);
+
+    desk.append("a.log", "0\n");
+    let mut publish = desk.start("a.log", FOLLOW);
+    desk.wait_for_items("a.log", 11);
+    publish.signal(Signal::INT).exits(0);
+    assert_eq!(desk.payloads("a.log"), rows(1..=11));
+}
+
+#[test]
+fn it_waits_for_its_node_and_a_restart_carries_on_in_a_file_that_was_rotated_meanwhile() {
+    let mut desk = Desk::new();
+    desk.save("a.csv", "n,v\n1,0\n");
+    let publish = desk.start("a.csv", FOLLOW);
+    desk.wait_for_items("a.csv", 1);
+    assert!(desk.start("a.csv", FOLLOW).exits(1).contains("another publish is following"));
+    desk.solo.node.kill();
+    desk.append("a.csv", "2,0\n");
+    publish.wait_to_say("waiting for the node");
+    desk.solo.node.restart().unwrap();
+    desk.wait_for_items("a.csv", 2);
+
+    drop(publish);
+    desk.append("a.csv", "3,0\n");
+    rename(&desk, "a.csv", "yesterday");
+    desk.save("a.csv", "n,v\n4,0\n");
+    let mut publish = desk.start("a.csv", FOLLOW);
+    desk.wait_for_items("a.csv", 4);
+    publish.signal(Signal::TERM).exits(0);
+    assert_eq!(desk.payloads("a.csv"), rows(1..=4));
+
+    desk.save("a.csv", "n,v\n5,0\n");
+    let mut publish = desk.start("a.csv", FOLLOW);
+    desk.wait_for_items("a.csv", 5);
+    assert!(publish.signal(Signal::TERM).exits(0).contains("if it had more after line 2, that was not sent"));
+}
+
+#[test]
+fn a_request_whose_answer_was_lost_with_the_command_is_accepted_once() {
+    let mut desk = Desk::new();
+    desk.save("a.jsonl", "1\n");
+    let publish = desk.start("a.jsonl", FOLLOW);
+    desk.wait_for_items("a.jsonl", 1);
+    desk.solo.node.kill();
+    desk.append("a.jsonl", "2\n3\n");
+    publish.wait_to_say("waiting for the node");
+    let bookmark = desk.path("state/hourglass/follow").read_dir().unwrap().next().unwrap().unwrap().path();
+    let while_asking = fs::read(&bookmark).unwrap();
+    desk.solo.node.restart().unwrap();
+    desk.wait_for_items("a.jsonl", 3);
+    drop(publish);
+    fs::write(bookmark, while_asking).unwrap();
+
+    desk.append("a.jsonl", "4\n");
+    let mut publish = desk.start("a.jsonl", FOLLOW);
+    desk.wait_for_items("a.jsonl", 4);
+    publish.signal(Signal::TERM).exits(0);
+    assert_eq!(desk.payloads("a.jsonl"), ["1", "2", "3", "4"]);
+}
+
+#[test]
+fn a_bad_line_is_refused_at_the_start_and_later_is_named_skipped_and_counted() {
+    let desk = Desk::new();
+    desk.save("a.jsonl", "1\n{oops\n");
+    assert!(desk.start("a.jsonl", FOLLOW).exits(2).contains("line 2"));
+    desk.save("a.jsonl", "1\n");
+    let mut publish = desk.start("a.jsonl", FOLLOW);
+    desk.wait_for_items("a.jsonl", 1);
+    desk.append("a.jsonl", "{oops\n2\n34");
+    rename(&desk, "a.jsonl", "a.jsonl.1");
+    desk.save("a.jsonl", "5\n");
+    desk.wait_for_items("a.jsonl", 3);
+    let said = publish.signal(Signal::INT).exits(2);
+    assert!(
+        ["line 2, column 2", "line 4: the line has no end", "2 bad lines"].iter().all(|it| said.contains(it)),
+        "{said}"
+    );
+    assert_eq!(desk.payloads("a.jsonl"), ["1", "2", "5"]);
+
+    let mut misnamed = desk.start("b.jsonl", &["--follow", "--time-field", "tiem"]);
+    misnamed.wait_to_say("to appear");
+    desk.append("b.jsonl", "{\"time\":1}\n");
+    assert!(misnamed.exits(2).contains("no time field `tiem`"));
+}

@@ -1,0 +1,124 @@
+//! Files as people save them, through `publish` and over HTTP.
+
+mod follow;
+mod recordings;
+mod spellings;
+mod windows;
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Output};
+
+use hourglass_client::{Line, Position};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::support::{Provider, circuit, command, stdout_of, wait_for};
+
+/// A node, and a folder for files and for what `publish` remembers.
+struct Desk {
+    solo: Provider,
+    folder: TempDir,
+}
+
+/// A `publish` that runs beside the test, and does not outlive it.
+struct Publishing {
+    child: Child,
+    stderr: PathBuf,
+}
+
+impl Desk {
+    fn new() -> Desk {
+        Desk { solo: Provider::found("solo"), folder: tempfile::tempdir().unwrap() }
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    fn save(&self, name: &str, content: impl AsRef<[u8]>) -> String {
+        fs::write(self.path(name), content).unwrap();
+        self.path(name).display().to_string()
+    }
+
+    fn append(&self, name: &str, text: &str) {
+        File::options().create(true).append(true).open(self.path(name)).unwrap().write_all(text.as_bytes()).unwrap();
+    }
+
+    /// Publishes on a topic that has the file's name.
+    fn publish(&self, name: &str, content: impl AsRef<[u8]>, flags: &[&str]) -> Output {
+        self.solo.run(&[&["publish", name, &self.save(name, content)], flags].concat())
+    }
+
+    fn start(&self, name: &str, flags: &[&str]) -> Publishing {
+        let (stderr, path) = tempfile::NamedTempFile::new_in(&self.folder).unwrap().keep().unwrap();
+        let mut publish = command(&["publish", name, &format!("--api={}", self.solo.node.api())]);
+        publish.arg(self.path(name)).args(flags).env("XDG_STATE_HOME", self.path("state")).stderr(stderr);
+        Publishing { child: publish.spawn().unwrap(), stderr: path }
+    }
+
+    /// The event time and the payload of all that a producer has had.
+    #[track_caller]
+    fn items(&self, name: &str) -> Vec<(String, String)> {
+        let count = self.solo.service(name).unwrap().seq as usize;
+        let hcdl = circuit(r#"from="start""#, &format!(r#"<producer endpoint="solo/{name}"/>"#));
+        let lines = self.solo.items(&self.solo.open_circuit(&hcdl).unwrap().id, &Position::default()).unwrap();
+        let items = lines.filter_map(|line| if let Line::Item(item) = line.unwrap() { Some(item) } else { None });
+        items.take(count).map(|item| (item.time, item.data.to_string())).collect()
+    }
+
+    #[track_caller]
+    fn payloads(&self, name: &str) -> Vec<String> {
+        self.items(name).into_iter().map(|(_, payload)| payload).collect()
+    }
+
+    #[track_caller]
+    fn wait_for_items(&self, name: &str, count: u64) {
+        let accepted = || self.solo.service(name).map_or(0, |service| service.seq);
+        wait_for(&format!("{count} items"), accepted, |accepted| *accepted >= count);
+    }
+}
+
+impl Publishing {
+    fn said(&self) -> String {
+        fs::read_to_string(&self.stderr).unwrap()
+    }
+
+    #[track_caller]
+    fn wait_to_say(&self, words: &str) {
+        wait_for(words, || self.said(), |said| said.contains(words));
+    }
+
+    /// Gives all that it said.
+    #[track_caller]
+    fn exits(&mut self, code: i32) -> String {
+        let status = wait_for("publish to exit", || self.child.try_wait().unwrap(), Option::is_some).unwrap();
+        assert_eq!(status.code(), Some(code), "{}", self.said());
+        self.said()
+    }
+
+    fn signal(&mut self, signal: Signal) -> &mut Self {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+        self
+    }
+}
+
+impl Drop for Publishing {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+/// It must exit 2, with all these words.
+#[track_caller]
+fn assert_refused(output: Output, words: &[&str]) {
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        output.status.code() == Some(2) && words.iter().all(|word| said.contains(word)),
+        "{}: {said}",
+        output.status
+    );
+}

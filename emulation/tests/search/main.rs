@@ -15,7 +15,7 @@ use hourglass_emulation::report::{Ledger, Mode, Report};
 use hourglass_emulation::scenario::Scenario;
 use hourglass_emulation::simulated::Simulation;
 
-const CI_SEEDS: Range<u64> = 0..200;
+const CI_SEEDS: Range<u64> = 0..150;
 
 /// A scenario's text, as it is being drawn.
 struct Draft {

@@ -175,11 +175,10 @@ impl Managed {
     pub(crate) fn attachment(&self, branch: &Branch, network: &dyn Network) -> Option<Attachment> {
         let record = &self.record;
         let leg = record.plan.legs.get(branch.leg)?;
-        let (selections, begin, (before, stop)) = match &leg.source {
+        let (needs, begin, (before, stop)): (Vec<&Need>, _, _) = match &leg.source {
             Source::Producers { .. } => {
                 let needs = record.plan.legs_like(leg).filter_map(|(_, leg)| record.needs.get(leg.need()?));
-                let selections = needs.filter(|need| need.could_be(&branch.source)).map(|need| need.selection.clone());
-                (selections.collect(), record.begin, self.end())
+                (needs.filter(|need| need.could_be(&branch.source)).collect(), record.begin, self.end())
             }
             Source::Stage(stage) => {
                 let is_own = matches!(record.plan.stages.get(*stage)?.work, Work::BuiltIn(_));
@@ -192,7 +191,8 @@ impl Managed {
             owner: record.owner.clone(),
             source: branch.source.clone(),
             sink: self.host_of(branch).clone(),
-            selections,
+            selections: needs.iter().map(|need| need.selection.clone()).collect(),
+            intervals: needs.iter().filter_map(|need| Some((need.selection.clone(), need.interval?))).collect(),
             filters: leg.filters(),
             begin,
             before,

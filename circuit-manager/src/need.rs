@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::time::Duration;
 
 use hourglass_hcdl::{Circuit, Endpoint, Host, Match, Node, NodeKind, ProviderName, ServiceName, Topic};
 use hourglass_registry::{Found, Query};
@@ -19,6 +20,9 @@ pub(crate) struct Need {
     pub(crate) service: Option<ServiceName>,
     /// The schema that the link above it carries.
     pub(crate) schema: Option<String>,
+    /// How often its producers are asked to sample.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) interval: Option<Duration>,
     /// The topics of the stores above it.
     stored_as: Vec<Topic>,
 }
@@ -148,6 +152,7 @@ fn collect(
             provider: named.or(at),
             service: selector.endpoint.as_ref().and_then(|endpoint| endpoint.service.clone()),
             schema: schema.cloned(),
+            interval: node.interval,
             stored_as: stored_below,
         });
         collect(&node.inputs, &node.inschemas, None, stored_as, network, needs)?;

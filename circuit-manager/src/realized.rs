@@ -117,7 +117,8 @@ impl Realizer<'_> {
             }
         };
         let Labels { id, outschema, inschemas } = labels.clone();
-        vec![Node { id, outschema, inschemas, at: at.cloned().map(Host::Name), ..Node::new(kind, inputs) }]
+        let interval = leg.need().and_then(|need| record.needs.get(need)?.interval);
+        vec![Node { id, interval, outschema, inschemas, at: at.cloned().map(Host::Name), ..Node::new(kind, inputs) }]
     }
 }
 

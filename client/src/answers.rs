@@ -51,6 +51,8 @@ pub struct ServiceInfo {
     pub seq: u64,
     /// Its items that are owed to a circuit.
     pub backlog_items: u64,
+    /// The shortest sampling interval that a circuit asks of it, in milliseconds.
+    pub interval_ms: Option<u64>,
     /// An operator's last committed input offset; otherwise 0.
     pub offset: u64,
     /// The state that was committed with that offset.

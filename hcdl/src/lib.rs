@@ -89,7 +89,7 @@ pub use json::{json_field, json_string};
 pub use names::{NameError, ProviderName, ServiceName, Topic, TopicFilter};
 pub use text::{TextError, check_slashes, decode_text, decode_unicode, excerpt, utf16_of};
 pub use time::{TimeError, Timestamp};
-pub use units::{UnitError, format_duration, format_size, parse_duration, parse_size};
+pub use units::{UnitError, format_duration, format_size, parse_duration, parse_interval, parse_size};
 pub use value::{Predicates, Value};
 pub use xml::{XmlAttribute, XmlError, XmlEvent, XmlReader, XmlTag};
 pub use xpath::XPath;

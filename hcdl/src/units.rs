@@ -80,6 +80,14 @@ pub fn format_duration(duration: Duration) -> String {
     if text.is_empty() { "0s".into() } else { text }
 }
 
+/// Reads the time between two samples.
+pub fn parse_interval(text: &str) -> Result<Duration, String> {
+    match parse_duration(text).map_err(|error| error.to_string())? {
+        interval if interval < Duration::from_millis(1) => Err("a sampling interval is at least 1ms".into()),
+        interval => Ok(interval),
+    }
+}
+
 /// Reads `64MB` (powers of 1000), `1GiB` (powers of 1024) or a bare number of bytes, in any case.
 pub fn parse_size(text: &str) -> Result<u64, UnitError> {
     let (number, unit, rest) = split_term(text.trim());

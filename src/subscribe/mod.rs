@@ -7,12 +7,13 @@ mod session;
 
 use std::io::{self, BufWriter, IsTerminal};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use clap::Args;
 use hourglass_client::Client;
 use hourglass_hcdl::{
     Circuit, Condition, Expr, Filter, HcdlLimits, LeaseTerm, Match, Node, NodeKind, Priority, Selector, Start,
-    TopicFilter, Until, XmlEvent, XmlReader,
+    TopicFilter, Until, XmlEvent, XmlReader, parse_interval,
 };
 
 use self::output::{Format, Output};
@@ -59,6 +60,9 @@ pub(crate) struct SubscribeArgs {
     /// Which traffic goes first on a link [default: normal]
     #[arg(long, value_name = "alert|normal|bulk")]
     priority: Option<Priority>,
+    /// Ask the producers to sample this often; the shortest that any circuit asks for wins
+    #[arg(long, value_name = "DUR", value_parser = parse_interval, conflicts_with = "hcdl")]
+    interval: Option<Duration>,
     /// Keep the circuit under this name; the same command then resumes where this one stops
     #[arg(long, value_name = "N")]
     name: Option<String>,
@@ -137,6 +141,7 @@ fn from_topic(args: &SubscribeArgs) -> Result<Circuit, Failure> {
     let conditions = predicates(&args.predicates)?.into_iter().map(equals).collect();
     let selector = Selector { endpoint: None, topic: args.topic.clone(), conditions };
     let mut node = Node::new(NodeKind::Producer { selector, matching: Match::All, wait: true }, Vec::new());
+    node.interval = args.interval;
     if let Some(condition) = &args.condition {
         node = Node::new(NodeKind::Filter(Filter::Where(condition.clone())), vec![node]);
     }

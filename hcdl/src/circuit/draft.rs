@@ -2,7 +2,7 @@
 
 use super::attributes::Attributes;
 use super::{Circuit, Node, NodeKind, Selector};
-use crate::{EndpointRef, Filter, Start, Topic, Until, parse_duration, parse_size};
+use crate::{EndpointRef, Filter, Start, Topic, Until, parse_duration, parse_interval, parse_size};
 
 /// An element whose start tag has been read, and whose children are still to come.
 pub(super) enum Draft {
@@ -52,7 +52,8 @@ pub(super) fn node(element: &str, attributes: &mut Attributes<'_, '_>) -> Draft 
         _ => store(attributes),
     };
     let at = if element == "producer" { None } else { attributes.get("at") };
-    kind.map_or(Draft::Faulty, |kind| Draft::Node(Node { at, ..Node::new(kind, Vec::new()) }))
+    let interval = if element == "producer" { attributes.read("interval", parse_interval) } else { None };
+    kind.map_or(Draft::Faulty, |kind| Draft::Node(Node { at, interval, ..Node::new(kind, Vec::new()) }))
 }
 
 fn selector(element: &str, attributes: &mut Attributes<'_, '_>) -> Selector {

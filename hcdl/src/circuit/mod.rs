@@ -50,6 +50,8 @@ pub struct Node {
     pub id: Option<String>,
     /// The provider that an operator is pinned to. A producer has none.
     pub at: Option<Host>,
+    /// How often a producer is asked to sample. An operator has none.
+    pub interval: Option<Duration>,
     pub outschema: Option<String>,
     /// The schema expected of each input, by its index.
     pub inschemas: BTreeMap<usize, String>,
@@ -133,7 +135,7 @@ impl Node {
     /// A node with no id, place or schemas.
     pub fn new(kind: NodeKind, inputs: Vec<Node>) -> Self {
         let (inschemas, position) = Default::default();
-        Self { kind, id: None, at: None, outschema: None, inschemas, inputs, position }
+        Self { kind, id: None, at: None, interval: None, outschema: None, inschemas, inputs, position }
     }
 }
 
@@ -167,9 +169,9 @@ impl PartialEq for Consumer {
 
 impl PartialEq for Node {
     fn eq(&self, other: &Self) -> bool {
-        let Self { kind, id, at, outschema, inschemas, inputs, position: _ } = self;
-        (kind, id, at, outschema, inschemas, inputs)
-            == (&other.kind, &other.id, &other.at, &other.outschema, &other.inschemas, &other.inputs)
+        let Self { kind, id, at, interval, outschema, inschemas, inputs, position: _ } = self;
+        (kind, id, at, interval, outschema, inschemas, inputs)
+            == (&other.kind, &other.id, &other.at, &other.interval, &other.outschema, &other.inschemas, &other.inputs)
     }
 }
 

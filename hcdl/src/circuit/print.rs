@@ -60,6 +60,7 @@ fn node_attributes(f: &mut Formatter<'_>, node: &Node) -> fmt::Result {
     match &node.kind {
         NodeKind::Producer { matching, wait, .. } => {
             attribute(f, "match", unless_default(*matching))?;
+            attribute(f, "interval", node.interval.map(format_duration))?;
             return attribute(f, "wait", unless_default(*wait));
         }
         NodeKind::Operator(_) => {}

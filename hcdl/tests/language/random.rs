@@ -56,6 +56,8 @@ fn node(rng: &mut Rng, depth: usize) -> Node {
         made.at = maybe(rng, |rng| pick(rng, &["core", "10.0.0.1:16800"]));
         made.inputs = (0..rng.usize(1..3)).map(|_| node(rng, depth + 1)).collect();
         made.inschemas = (0..made.inputs.len()).filter(|_| rng.bool()).map(|index| (index, "s&1".into())).collect();
+    } else {
+        made.interval = maybe(rng, duration).filter(|interval| interval.as_millis() > 0);
     }
     made
 }

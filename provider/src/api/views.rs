@@ -1,8 +1,9 @@
 //! What a provider shows of itself. Each of these, as JSON, is the body of an HTTP answer.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
-use hourglass_hcdl::{Endpoint, LeaseTerm, Predicates, ProviderName, ServiceName, Topic};
+use hourglass_hcdl::{Endpoint, LeaseTerm, Predicates, ProviderName, ServiceName, Timestamp, Topic};
 use hourglass_services::ServiceRole;
 use serde::{Serialize, Serializer};
 use serde_json::value::RawValue;
@@ -39,6 +40,12 @@ pub struct ServiceView {
     /// The sequence number of its last item.
     pub seq: u64,
     pub backlog_items: u64,
+    /// The shortest sampling interval that a circuit asks for.
+    #[serde(rename = "interval_ms", serialize_with = "as_milliseconds")]
+    pub interval: Option<Duration>,
+    /// The provider's wall clock, for dating what a producer gives, and whether it is known to be wrong.
+    #[serde(skip)]
+    pub clock: (Timestamp, bool),
     /// An operator's last committed input offset, and the state that went with it; otherwise 0 and null.
     pub offset: u64,
     pub state: Option<Box<RawValue>>,
@@ -165,4 +172,8 @@ pub struct TokenView {
 
 fn as_text<S: Serializer>(lease: &LeaseTerm, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_str(lease)
+}
+
+fn as_milliseconds<S: Serializer>(duration: &Option<Duration>, serializer: S) -> Result<S::Ok, S::Error> {
+    duration.map(|duration| u64::try_from(duration.as_millis()).unwrap_or(u64::MAX)).serialize(serializer)
 }

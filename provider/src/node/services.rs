@@ -206,6 +206,8 @@ impl Node {
             time_field: service.time_field().map(str::to_owned),
             seq,
             backlog_items,
+            interval: self.layer.interval_asked_of(service),
+            clock: (self.now.wall, self.now.wall_suspect),
             offset,
             state: state.and_then(|state| RawValue::from_string(state.to_owned()).ok()),
         }))

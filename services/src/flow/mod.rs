@@ -103,6 +103,9 @@ pub struct FlowSpec {
     /// A producer must have been announced as one of these when it gave an item. There are none if the source is one
     /// of the circuit's own stages.
     pub selections: Vec<Selection>,
+    /// How often a producer is asked to sample, while it fits the selection.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub intervals: Vec<(Selection, Duration)>,
     pub filters: Vec<Filter>,
     pub begin: Begin,
     /// Only items with an earlier event time are wanted.

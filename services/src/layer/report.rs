@@ -1,5 +1,7 @@
 //! What the service layer can say of itself, for status and for circuit managers.
 
+use std::time::Duration;
+
 use hourglass_hcdl::{Endpoint, ProviderName, ServiceName};
 use serde::{Deserialize, Serialize};
 
@@ -44,6 +46,13 @@ impl ServiceLayer {
     pub fn service_counts(&self, service: &Service) -> (u64, u64) {
         let head = self.storage.synced_head(service.record.log);
         (head.saturating_sub(self.reached(service, Tier::Relayed)), head.saturating_sub(service.progress.notices))
+    }
+
+    /// The shortest sampling interval that a circuit asks of a service. One whose range has ended asks for nothing.
+    pub fn interval_asked_of(&self, service: &Service) -> Option<Duration> {
+        let feeds = service.awake.iter().filter_map(|flow| self.feeds.get(flow));
+        let asked = feeds.filter(|feed| feed.progress.stop.is_none()).flat_map(|feed| &feed.spec.intervals);
+        asked.filter(|(selection, _)| service.offer().description.fits(selection)).map(|(_, interval)| *interval).min()
     }
 
     /// The first position that is still held, and owed to a flow at this tier.

@@ -27,7 +27,7 @@ pub(crate) fn run(args: CheckArgs) -> Result<(), Failure> {
     let verdict = match Language::of(&args.file, &text) {
         Language::Hcdl => format!("valid HCDL, {}", parse_hcdl(&input, &text, &HcdlLimits::default())?.realization()),
         Language::Sql => return Err(input.refusal("SQL is not supported in this version; write the circuit in HCDL")),
-        Language::Toml => match hourglass_daemon::check_config(&text) {
+        Language::Toml => match hourglass_daemon::check_config(&text, args.file.parent().unwrap_or(&args.file)) {
             Err(_) if Scenario::is_meant_by(&text) => {
                 summary(&ScenarioFile::beside(&args.file, &input.name, text)?.scenario)
             }

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::process::ExitCode;
 
+use hourglass_daemon::NodeError;
+
 /// What a command tells the user before it exits.
 #[derive(Debug)]
 pub(crate) struct Failure {
@@ -34,6 +36,15 @@ impl Failure {
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)
+    }
+}
+
+impl From<NodeError> for Failure {
+    fn from(error: NodeError) -> Self {
+        match error {
+            NodeError::Settings(_) => Self::bad_input(error),
+            NodeError::Failed(_) => Self::other(error),
+        }
     }
 }
 

@@ -6,6 +6,7 @@ mod emulate;
 mod failure;
 mod listings;
 mod members;
+mod mote;
 mod node;
 mod publish;
 mod subscribe;
@@ -46,6 +47,11 @@ enum Command {
     /// Publish readings from a file or stdin
     #[command(after_help = publish::EXAMPLES)]
     Publish(Remote<publish::PublishArgs>),
+    /// Publish the readings of a TinyOS or Contiki mote network
+    #[command(after_help = mote::EXAMPLES)]
+    Mote(Box<Remote<mote::MoteArgs>>),
+    /// Run simulated TelosB motes behind a serial port, and print its name
+    SimulateMotes(mote::SimulateArgs),
     /// Print the readings on a topic, or from a circuit written in HCDL
     #[command(after_help = subscribe::EXAMPLES)]
     Subscribe(Remote<subscribe::SubscribeArgs>),
@@ -70,7 +76,7 @@ enum Command {
     Emulate(emulate::EmulateArgs),
     /// Check an HCDL file or a node's config, without touching the network
     Check(check::CheckArgs),
-    #[command(hide = true, aliases = ["mote", "move", "drain"], disable_help_flag = true)]
+    #[command(hide = true, aliases = ["move", "drain"], disable_help_flag = true)]
     Query {
         #[arg(allow_hyphen_values = true)]
         ignored: Vec<String>,
@@ -126,6 +132,8 @@ fn run(Cli { command, connection: outer }: Cli) -> Result<(), Failure> {
         )),
         Command::Node(args) => node::run(*args),
         Command::Publish(remote) => remote.run(outer, publish::run),
+        Command::Mote(remote) => remote.run(outer, mote::run),
+        Command::SimulateMotes(args) => mote::simulate(args),
         Command::Subscribe(remote) => remote.run(outer, subscribe::run),
         Command::Services(remote) => remote.run(outer, listings::services),
         Command::Circuits(remote) => remote.run(outer, listings::circuits),
@@ -135,7 +143,7 @@ fn run(Cli { command, connection: outer }: Cli) -> Result<(), Failure> {
         Command::Token { command, connection } => members::token(connection.or(outer), command),
         Command::Check(args) => check::run(args),
         Command::Query { .. } => {
-            Err(Failure::bad_input("`query`, `mote`, `move` and `drain` are not supported in this version"))
+            Err(Failure::bad_input("`query`, `move` and `drain` are not supported in this version"))
         }
     }
 }

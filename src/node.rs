@@ -5,7 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 
-use hourglass_daemon::{Config, ConfigError, NodeError};
+use hourglass_daemon::{Config, ConfigError};
 use rustix::process::{Resource, getrlimit};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::layer::SubscriberExt;
@@ -83,10 +83,7 @@ pub(crate) fn run(args: NodeArgs) -> Result<(), Failure> {
     restart_with_one_heap();
     let config = configure(&args).map_err(Failure::bad_input)?;
     start_log()?;
-    hourglass_daemon::run(config).map_err(|error| match error {
-        NodeError::Settings(_) => Failure::bad_input(error),
-        NodeError::Failed(_) => Failure::other(error),
-    })
+    Ok(hourglass_daemon::run(config)?)
 }
 
 /// glibc reserves 64 MiB of address space for each thread's heap, which under a low `ulimit -v` leaves none to use. It
@@ -133,7 +130,7 @@ fn configure(args: &NodeArgs) -> Result<Config, ConfigError> {
 }
 
 /// Only our own crates are heard: libp2p warns of every stranger that knocks.
-fn start_log() -> Result<(), Failure> {
+pub(crate) fn start_log() -> Result<(), Failure> {
     let level = match std::env::var(LOG_VARIABLE).unwrap_or_default().trim() {
         "" => LevelFilter::INFO,
         level => level.parse().map_err(|_| {

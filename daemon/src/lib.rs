@@ -7,10 +7,13 @@ mod config;
 mod driver;
 mod handle;
 mod http;
+mod mote;
 mod network;
 mod node;
 mod sockets;
 mod storage;
+mod timed;
 
 pub use config::{Config, ConfigError, check_config};
+pub use mote::{MoteSettings, SimulatedPort, run_mote_proxy};
 pub use node::{NodeError, run};

@@ -13,12 +13,14 @@ use rustix::fs::Mode;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use crate::config::{Config, HostPort};
 use crate::driver::{Clock, Driver, QUEUED_INPUTS};
 use crate::handle::ProviderHandle;
 use crate::http::Server;
+use crate::mote::Residents;
 use crate::network::Network;
 use crate::sockets;
 use crate::storage::{DataDir, FileDisk, ShareStore, Syncer};
@@ -62,6 +64,7 @@ pub(crate) struct Node {
     api: TcpListener,
     pub(crate) api_address: SocketAddr,
     listening: Option<SocketAddr>,
+    motes: JoinSet<()>,
     stop: watch::Sender<bool>,
     _data: DataDir,
 }
@@ -71,6 +74,7 @@ impl Node {
         let descriptors = sockets::raise_descriptor_limit();
         let api_address = resolve("api", &config.api)?;
         let listen_address = resolve("listen", &config.listen_address())?;
+        let motes = Residents::open(config)?;
         let data = DataDir::open(&config.data_dir).map_err(|error| NodeError::Failed(error.to_string()))?;
         let (api, api_address) = bind("api", api_address)?;
         // A founder takes its port first, or a failed start would leave a network of one behind.
@@ -105,13 +109,14 @@ impl Node {
             admitted: watch::Sender::new(false),
         };
         let (stop, stopping) = watch::channel(false);
+        let motes = motes.start(&handle, &stopping);
         let server = Server::new(config, api_address, descriptors, handle, driver.tokens.subscribe(), stopping);
-        Ok(Node { driver, inputs, server, api, api_address, listening, stop, _data: data })
+        Ok(Node { driver, inputs, server, api, api_address, listening, motes, stop, _data: data })
     }
 
     /// Serves until `stop_signal` ends, or the provider cannot go on.
     pub(crate) async fn run_until(self, stop_signal: impl Future<Output = ()>) -> Result<(), NodeError> {
-        let Node { mut driver, inputs, server, api, api_address, listening, stop, _data } = self;
+        let Node { mut driver, inputs, server, api, api_address, listening, motes, stop, _data } = self;
         let listening = listening.map(|address| format!(", listening on {address}")).unwrap_or_default();
         let ready = format!("hourglass: {} is ready: api http://{api_address}{listening}\n", driver.provider.name());
         let may_serve = may_serve(driver.tokens.subscribe(), driver.admitted.subscribe(), stop.subscribe());
@@ -124,6 +129,7 @@ impl Node {
         let stopping = async {
             stop_signal.await;
             stop.send_replace(true);
+            motes.join_all().await;
             let _ = inputs.send(Input::Stop).await;
             sleep(STOP_WAIT).await;
             Err(format!("gave up waiting for the disk after {STOP_WAIT:?}; everything that was accepted is safe"))
@@ -168,14 +174,14 @@ async fn may_serve(
     }
 }
 
-fn resolve(flag: &str, address: &HostPort) -> Result<SocketAddr, NodeError> {
+pub(crate) fn resolve(flag: &str, address: &HostPort) -> Result<SocketAddr, NodeError> {
     sockets::resolve(address).map_err(|error| {
         NodeError::Settings(format!("--{flag}: cannot resolve `{address}` ({error}); give an address of this machine"))
     })
 }
 
 /// Also gives the address, with the port that the system picked if it was 0.
-fn bind(flag: &str, address: SocketAddr) -> Result<(TcpListener, SocketAddr), NodeError> {
+pub(crate) fn bind(flag: &str, address: SocketAddr) -> Result<(TcpListener, SocketAddr), NodeError> {
     let bound = sockets::listen(address).and_then(|listener| listener.local_addr().map(|bound| (listener, bound)));
     bound.map_err(|error| {
         NodeError::Failed(match error.kind() {
@@ -187,23 +193,23 @@ fn bind(flag: &str, address: SocketAddr) -> Result<(TcpListener, SocketAddr), No
     })
 }
 
-fn cannot_start(error: impl Display) -> NodeError {
+pub(crate) fn cannot_start(error: impl Display) -> NodeError {
     NodeError::Failed(format!("cannot start: {error}"))
 }
 
-struct Signals {
+pub(crate) struct Signals {
     terminate: Signal,
     interrupt: Signal,
 }
 
 impl Signals {
-    fn install() -> io::Result<Signals> {
+    pub(crate) fn install() -> io::Result<Signals> {
         // Once SIGXFSZ has a handler, which outlives this listener, a write past `ulimit -f` fails as on a full disk.
         drop(signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?);
         Ok(Signals { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
     }
 
-    async fn wait(mut self) {
+    pub(crate) async fn wait(mut self) {
         tokio::select! {
             _ = self.terminate.recv() => tracing::info!("stopping on SIGTERM"),
             _ = self.interrupt.recv() => tracing::info!("stopping on SIGINT"),

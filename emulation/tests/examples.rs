@@ -91,3 +91,11 @@ fn the_dispatch_service_keeps_its_place_through_power_cuts() {
     let report = balanced(&example("dispatch.toml", |text| text + cuts), 1);
     assert!(report.patients.iter().all(|patient| patient.hospital.is_some()));
 }
+
+#[test]
+fn every_reading_of_two_mote_networks_arrives_and_the_warm_ones_also_as_alerts() {
+    let report = balanced(&example("greenhouse.toml", |text| text), 1);
+    let read = |name: &str| report.circuits.iter().find(|circuit| circuit.name == name).unwrap().ledger.deliveries;
+    assert_eq!(read("archive"), 2 * 8 * 180);
+    assert!((1..read("archive") / 2).contains(&read("too-warm")));
+}

@@ -22,6 +22,7 @@ mod error;
 mod format;
 mod guess;
 mod json_syntax;
+pub mod mote;
 mod spelling;
 mod split;
 mod survey;

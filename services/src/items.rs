@@ -154,10 +154,19 @@ pub struct ItemsBuilder {
 impl ItemsBuilder {
     /// An item with no `time` gets the time of its acceptance.
     pub fn push(&mut self, kind: PayloadKind, time: Option<Timestamp>, payload: &[u8]) {
-        if !self.open.has_room_for(payload) {
+        self.pack(PackedItem { skipped: 0, kind, time, suspect: false, payload });
+    }
+
+    /// For an item whose time is from a clock that is known to be wrong.
+    pub fn push_suspect(&mut self, kind: PayloadKind, time: Timestamp, payload: &[u8]) {
+        self.pack(PackedItem { skipped: 0, kind, time: Some(time), suspect: true, payload });
+    }
+
+    fn pack(&mut self, item: PackedItem<'_>) {
+        if !self.open.has_room_for(item.payload) {
             self.full.extend(std::mem::take(&mut self.open).finish());
         }
-        self.open.push(PackedItem { skipped: 0, kind, time, suspect: false, payload });
+        self.open.push(item);
     }
 
     pub fn finish(mut self) -> Vec<Items> {

@@ -14,6 +14,7 @@ mod files;
 mod leases;
 mod limits;
 mod members;
+mod motes;
 mod operators;
 mod outages;
 mod stage;

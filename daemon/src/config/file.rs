@@ -13,12 +13,12 @@ use super::{Config, ConfigError, KEYS, Setter, setter};
 /// A thousand times a usual file. Anything larger is another file, named by mistake.
 const MAX_FILE_BYTES: u64 = 1 << 20;
 /// The headings, which no flag stands for.
-const SECTIONS: [&str; 1] = ["mqtt"];
+const SECTIONS: [&str; 2] = ["mqtt", "mote"];
 
-pub(super) fn read(path: &Path) -> Result<String, String> {
+pub(crate) fn read(path: &Path) -> Result<String, String> {
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
-    if read.map_err(|error| format!("cannot read this config file: {error}"))? as u64 > MAX_FILE_BYTES {
+    if read.map_err(|error| format!("cannot read it: {error}"))? as u64 > MAX_FILE_BYTES {
         return Err("it is over 1 MiB, which is too large for a config file".into());
     }
     Ok(decode_text(&bytes).map_err(|error| error.to_string())?.into_owned())
@@ -34,6 +34,7 @@ pub(super) fn apply(config: &mut Config, text: &str, directory: &Path) -> Result
         match setter(key) {
             Some(Setter::One(set)) => _ = top.optional(key, |value| set(config, value))?,
             Some(Setter::Many(set)) => _ = top.list(key, |values| set(config, values))?,
+            None if key == "mote" => config.motes = super::mote::read(&top, directory)?,
             None => return Err(top.fault(key, "MQTT is not supported in this version; remove it")),
         }
     }

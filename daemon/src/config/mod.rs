@@ -2,6 +2,7 @@
 
 mod file;
 #[allow(dead_code, reason = "no heading is read yet")]
+mod mote;
 mod section;
 #[cfg(test)]
 mod tests;
@@ -14,7 +15,9 @@ use std::str::FromStr;
 use hourglass_hcdl::{parse_duration, parse_size};
 use hourglass_provider::{ITEM_LIMIT_CEILING, Settings};
 
+pub(crate) use self::file::read as read_file;
 pub(crate) use self::values::{Detours, HostPort, Origin, split_host};
+use crate::mote::MoteSettings;
 use crate::sockets;
 
 /// Parsers recurse, and this many levels fit on any thread's stack.
@@ -31,6 +34,7 @@ pub struct Config {
     pub(crate) advertise: Vec<HostPort>,
     pub(crate) dial_via: Detours,
     pub(crate) api: HostPort,
+    pub(crate) motes: Vec<MoteSettings>,
     pub(crate) allow_hosts: Vec<String>,
     pub(crate) allow_origins: Vec<Origin>,
     pub(crate) max_body_bytes: usize,
@@ -49,9 +53,9 @@ pub enum ConfigError {
     File { path: PathBuf, cause: String },
 }
 
-/// Checks the text of a config file.
-pub fn check_config(text: &str) -> Result<(), ConfigError> {
-    file::apply(&mut Config::default(), text, Path::new(""))
+/// Checks the text of a config file, and the files that it names from `directory`.
+pub fn check_config(text: &str, directory: &Path) -> Result<(), ConfigError> {
+    file::apply(&mut Config::default(), text, directory)
 }
 
 /// How one key sets its part of a [`Config`].
@@ -98,6 +102,7 @@ impl Default for Config {
             advertise: Vec::new(),
             dial_via: Detours::default(),
             api: HostPort { host: "127.0.0.1".into(), port: 16801 },
+            motes: Vec::new(),
             allow_hosts: Vec::new(),
             allow_origins: Vec::new(),
             max_body_bytes: 64 << 20,

@@ -82,14 +82,14 @@ fn a_fault_names_its_line_and_key() {
         ("data-dir = \"d\\new\"", "`data-dir`: `d\\new` holds a control character"),
         ("join = 'nonsense'", "`join`: "),
     ] {
-        let fault = check_config(&format!("max-depth = 8\r\n\r\n{line}\r\n")).unwrap_err().to_string();
+        let fault = check_config(&format!("max-depth = 8\r\n\r\n{line}\r\n"), Path::new("")).unwrap_err().to_string();
         assert!(fault.starts_with(&format!("line 3: {expected}")), "{line} gave {fault}");
     }
 }
 
 #[test]
 fn nesting_in_a_file_cannot_overflow_the_stack() {
-    assert!(check_config(&format!("name = {}", "[".repeat(100_000))).is_err());
+    assert!(check_config(&format!("name = {}", "[".repeat(100_000)), Path::new("")).is_err());
 }
 
 #[test]

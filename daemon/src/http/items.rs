@@ -33,8 +33,11 @@ pub(super) async fn accept(
     Named(name): Named<ServiceName>,
     request: HttpRequest,
 ) -> Result<Json<Accepted>, Refusal> {
-    let format = format_of(request.headers())?;
     let key = idempotency_key(request.headers())?;
+    if media_type(request.headers()).as_deref() == Some(crate::timed::MEDIA_TYPE) {
+        return Ok(Json(Accepted { accepted: super::timed::accept(&access, name, key, request).await? }));
+    }
+    let format = format_of(request.headers())?;
     let parameters = Parameters::of(request.uri(), &PARAMETERS)?;
     let options = DecodeOptions { spelling: spelling(&parameters)?, ..decode_options(&access, &name).await? };
     let columns: Option<Vec<String>> = parameters.one("columns")?.map(|all| all.split(',').map(Into::into).collect());

@@ -17,6 +17,7 @@ mod server;
 mod services;
 #[cfg(test)]
 mod tests;
+mod timed;
 
 use std::sync::Arc;
 

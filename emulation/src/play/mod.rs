@@ -4,6 +4,7 @@ mod chores;
 mod consumer;
 mod director;
 mod faults;
+mod motes;
 mod producer;
 mod samples;
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::motes::Motes;
 use super::{Board, Run, pause};
 use crate::scenario::{Feed, Producer};
 use crate::stage::{RefusalKind, Stage};
@@ -13,10 +14,12 @@ impl Run<'_> {
     pub(super) async fn produce(&self, index: usize, stage: &impl Stage) {
         let producer @ Producer { offer, feed, every, batch, from, until } = &self.scenario.producers[index];
         let mut random = fastrand::Rng::with_seed(self.seed.rotate_left(32) ^ index as u64).fork();
+        let mut motes =
+            if let Feed::Motes(simulation) = feed { Some(Motes::new(*simulation, random.u64(..))) } else { None };
         let posts = until.saturating_sub(*from).as_nanos().div_ceil(every.as_nanos()) as u64;
         let due = match feed {
             Feed::Replay { recording, repeats: false } => (posts * *batch as u64).min(recording.len() as u64),
-            Feed::Generated { .. } | Feed::Replay { .. } => posts * *batch as u64,
+            Feed::Generated { .. } | Feed::Replay { .. } | Feed::Motes(_) => posts * *batch as u64,
             Feed::Beds(_) | Feed::Position(_) | Feed::Vitals(_) => 0,
         };
         self.board().unposted[index] = due;
@@ -38,7 +41,7 @@ impl Run<'_> {
             if due == 0 && now > time + *every && Some(time) != last_word {
                 continue;
             }
-            let readings = self.board().take_readings(index, producer, due, now, &mut random);
+            let readings = self.board().take_readings(index, producer, due, now, &mut random, &mut motes);
             if !readings.is_empty() && !self.post(index, &readings, key, stage).await {
                 return;
             }
@@ -81,6 +84,7 @@ impl Board<'_> {
         due: u64,
         now: Duration,
         random: &mut fastrand::Rng,
+        motes: &mut Option<Motes>,
     ) -> Vec<String> {
         let next = |_| {
             let (reading, patient) = match &producer.feed {
@@ -88,6 +92,7 @@ impl Board<'_> {
                 Feed::Position(ambulance) => (self.town.position(*ambulance, now), None),
                 Feed::Vitals(ambulance) => self.town.vitals(*ambulance, now).map(|(text, who)| (text, Some(who)))?,
                 Feed::Generated { bytes } => (generate(self.next_of(index, due)?, *bytes, random), None),
+                Feed::Motes(_) => (self.next_of(index, due).and(motes.as_mut())?.next_reading()?, None),
                 Feed::Replay { recording, .. } => {
                     (recording[self.next_of(index, due)? % recording.len()].clone(), None)
                 }

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use hourglass_hcdl::{Expr, Position, Predicates, ProviderName, ServiceName, Topic, WhenFull};
 use hourglass_provider::Role;
+use hourglass_sensor_proxies::mote::Simulation;
 
 pub use self::read::{MAX_FILE_BYTES, MAX_SCENARIO_BYTES};
 use crate::network::Shape;
@@ -115,6 +116,8 @@ pub enum Feed {
         recording: Recording,
         repeats: bool,
     },
+    /// What a proxy reads from a simulated mote network, one packet in each post.
+    Motes(Simulation),
     /// Of one of the town's hospitals.
     Beds(usize),
     /// Of one of the town's ambulances.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hourglass_hcdl::{Filter, Predicates, ServiceName, Topic, Value as Predicate, format_size};
+use hourglass_sensor_proxies::mote::Simulation;
 
 use super::files::{self, Files, Load, Recorded};
 use super::groups::{Kind, Member, for_each_member};
@@ -15,7 +16,20 @@ use crate::scenario::{Ambulance, Feed, Hospital, Offer, Operator, OperatorKind, 
 
 const PRODUCER: Kind = Kind {
     name: "[[producer]]",
-    keys: &["name", "topic", "predicates", "every", "batch", "size", "file", "repeat", "from", "until"],
+    keys: &[
+        "name",
+        "topic",
+        "predicates",
+        "every",
+        "batch",
+        "size",
+        "file",
+        "repeat",
+        "motes",
+        "sensor",
+        "from",
+        "until",
+    ],
     total: Total::Services,
 };
 const OPERATOR: Kind =
@@ -69,13 +83,26 @@ impl<'a> Services<'a> {
 
     fn producer(&mut self, table: &Table<'_>, member: &Member<'_>) -> Option<()> {
         let end = self.setting.end;
-        let (offer, every, batch) = (self.offer(table, member), period(table, "every", SECOND), batch(table));
+        let offer = self.offer(table, member);
         let from = table.get_or("from", Duration::ZERO, |value| value.time(end));
         let until = table.get_or("until", end, |value| value.time(end));
         if from.zip(until).is_some_and(|(from, until)| from >= until) {
             let key = if table.has("until") { "until" } else { "from" };
             table.fault(key, "the producer would never publish; `from` must be before `until` and the scenario's end");
         }
+        if table.has("motes") {
+            let simulation = motes(table)?;
+            let (every, batch) =
+                (simulation.interval * Simulation::READINGS as u32 / simulation.motes.into(), Simulation::READINGS);
+            let feed = Feed::Motes(simulation);
+            return self.add(
+                table,
+                Producer { offer: offer?, feed, every, batch, from: from?, until: until? },
+                READING_BYTES,
+            );
+        }
+        table.forbid(&["sensor"], "only `motes` have a sensor; say how many there are, or remove this");
+        let (every, batch) = (period(table, "every", SECOND), batch(table));
         let (feed, bytes) = if table.has("file") {
             table.forbid(&["size"], "the readings of a `file` have their own size; keep one of the two");
             let repeats = table.get("repeat", Value::flag).unwrap_or(true);
@@ -217,6 +244,15 @@ impl<'a> Services<'a> {
 
 fn period(table: &Table<'_>, key: &str, default: Duration) -> Option<Duration> {
     table.get_or(key, default, |value| value.duration_in(limits::PERIOD))
+}
+
+fn motes(table: &Table<'_>) -> Option<Simulation> {
+    table.forbid(&["file", "repeat", "size", "batch"], "`motes` send their own readings, ten in a packet; remove this");
+    let (least, most) = Simulation::MOTES.into_inner();
+    let stock = Simulation::of(table.get("motes", |value| value.whole(least.into()..=most.into()))? as u16);
+    let interval = table.get_or("every", stock.interval, |value| value.duration_in(Simulation::INTERVALS));
+    let sensor = table.get_or("sensor", stock.sensor, Value::parse);
+    Some(Simulation { interval: interval?, sensor: sensor?, ..stock })
 }
 
 fn batch(table: &Table<'_>) -> Option<usize> {

@@ -1,0 +1,147 @@
+//! A proxy for a network of motes: a producer that is fed by a device.
+//!
+//! The [`device`] is read without a pause, since a mote does not wait. Its readings stand in a [`backlog`] until the
+//! [`service`] has had them accepted. The same proxy runs inside a node, or beside one through its API.
+
+mod backlog;
+mod device;
+mod forwarder;
+mod pty;
+mod recording;
+mod resident;
+mod service;
+mod settings;
+mod uplink;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hourglass_client::Client;
+use hourglass_sensor_proxies::mote::{Counts, Dialogue};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+
+use self::backlog::Backlog;
+use self::device::Device;
+use self::forwarder::Forwarder;
+pub use self::pty::SimulatedPort;
+pub(crate) use self::resident::Residents;
+use self::service::Service;
+pub use self::settings::MoteSettings;
+use self::uplink::Uplink;
+use crate::node::{NodeError, Signals, cannot_start};
+
+/// How long a proxy that is told to stop goes on trying to hand its last readings over.
+const LAST_READINGS_WAIT: Duration = Duration::from_secs(5);
+
+/// Runs a proxy until SIGTERM or SIGINT, or the end of a recording.
+pub fn run_mote_proxy(settings: MoteSettings, client: Client) -> Result<(), NodeError> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(cannot_start)?;
+    let outcome = runtime.block_on(async {
+        let signals = Signals::install().map_err(cannot_start)?;
+        Proxy::open(settings)?.run(Uplink::Remote(client), signals.wait(), LAST_READINGS_WAIT).await
+    });
+    // A request to a node that hangs, or the read of a silent pipe, is of no use now.
+    runtime.shutdown_background();
+    outcome
+}
+
+/// A proxy that has taken whatever it could be refused at its start.
+struct Proxy {
+    settings: MoteSettings,
+    forwarder: Option<Forwarder>,
+    input: Input,
+}
+
+enum Input {
+    Live(Option<SimulatedPort>),
+    Recording(std::fs::File),
+}
+
+/// What the device's side and the service's side share.
+struct Shared {
+    started: Instant,
+    backlog: Backlog,
+    health: watch::Sender<Health>,
+    /// The shortest sampling interval that a circuit asks for.
+    asked: watch::Sender<Option<Duration>>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Health {
+    is_connected: bool,
+    counts: Counts,
+    interval: Option<Duration>,
+}
+
+impl Proxy {
+    fn open(settings: MoteSettings) -> Result<Proxy, NodeError> {
+        settings.check().map_err(NodeError::Settings)?;
+        let input = match recording::open(&settings.source).map_err(NodeError::Settings)? {
+            Some(_) if settings.interval.is_some() || settings.forward.is_some() => {
+                let source = &settings.source;
+                return Err(NodeError::Settings(format!(
+                    "{source} is a recording, which takes no interval or forward"
+                )));
+            }
+            Some(file) => Input::Recording(file),
+            None => Input::Live(device::simulate(&settings).map_err(cannot_start)?),
+        };
+        let forwarder = settings.forward.as_ref().map(Forwarder::listen).transpose()?;
+        Ok(Proxy { settings, forwarder, input })
+    }
+
+    fn is_recording(&self) -> bool {
+        matches!(self.input, Input::Recording(_))
+    }
+
+    /// After `stop`, its last readings have `patience` to be accepted.
+    async fn run(self, uplink: Uplink, stop: impl Future<Output = ()>, patience: Duration) -> Result<(), NodeError> {
+        let is_recording = self.is_recording();
+        let Proxy { settings, forwarder, input } = self;
+        let (backlog, health, asked) = Default::default();
+        let shared = Arc::new(Shared { started: Instant::now(), backlog, health, asked });
+        let mut dialogue = Dialogue::new(settings.source.protocol(), settings.sensor, settings.layouts.clone());
+        let mut service = Service::new(&settings, uplink, &shared, is_recording)?;
+        let (mut unread, mut is_stopped) = (Ok(()), false);
+        let reading = async {
+            let mut stop = std::pin::pin!(stop);
+            let read = async {
+                match input {
+                    Input::Recording(file) => recording::read(file, &settings.source, &mut dialogue, &shared).await,
+                    Input::Live(port) => Device::new(&settings, port, forwarder, &mut dialogue, &shared).run().await,
+                }
+            };
+            tokio::select! {
+                outcome = read => unread = outcome,
+                () = &mut stop => is_stopped = true,
+            }
+            dialogue.closed(shared.started.elapsed());
+            shared.take_from(&mut dialogue, false, |_| {});
+            shared.backlog.close();
+            if !is_stopped {
+                stop.await;
+            }
+            sleep(patience).await;
+        };
+        let served = tokio::select! {
+            served = service.run() => served,
+            () = reading => Ok(()),
+        };
+        let account = service.account(dialogue.counts());
+        match (served.and(unread), account) {
+            (Ok(()), Ok(account)) if is_recording && is_stopped => {
+                Err(NodeError::Failed(format!("stopped before the end of {}; {account}", settings.source)))
+            }
+            (Ok(()), Ok(account)) => {
+                tracing::info!("{account}");
+                Ok(())
+            }
+            (Ok(()), Err(account)) => Err(NodeError::Failed(account)),
+            (Err(NodeError::Failed(cause)), Ok(account) | Err(account)) => {
+                Err(NodeError::Failed(format!("{cause}\n{account}")))
+            }
+            (Err(error), _) => Err(error),
+        }
+    }
+}

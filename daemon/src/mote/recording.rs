@@ -1,0 +1,63 @@
+//! A saved log or capture, or a pipe, in the place of a device. It is read once, and never written to.
+
+use std::fs::File;
+use std::io::{ErrorKind, Read};
+use std::os::unix::fs::FileTypeExt;
+
+use hourglass_sensor_proxies::mote::{Dialogue, Protocol, Source};
+use tokio::task::spawn_blocking;
+
+use super::Shared;
+use crate::node::NodeError;
+
+const CHUNK_BYTES: usize = 16 << 10;
+/// No device has these, so a missing one is a slip and is not waited for.
+const EXTENSIONS: [&str; 5] = ["bin", "cap", "dat", "log", "txt"];
+
+/// `None` if it is a device, or may turn out to be one.
+pub(super) fn open(source: &Source) -> Result<Option<File>, String> {
+    let Source::Path { path, .. } = source else { return Ok(None) };
+    let is_named_as_one = path.extension().is_some_and(|it| EXTENSIONS.iter().any(|one| it.eq_ignore_ascii_case(one)));
+    match path.metadata().map(|metadata| metadata.file_type()) {
+        Ok(kind) if kind.is_dir() => Err(format!("{source} is a directory; name a device or a file")),
+        Ok(kind) if !kind.is_file() && !kind.is_fifo() => Ok(None),
+        Err(_) if !is_named_as_one => Ok(None),
+        _ => File::open(path).map(Some).map_err(|error| format!("cannot open {source}: {error}")),
+    }
+}
+
+pub(super) async fn read(
+    mut file: File,
+    source: &Source,
+    dialogue: &mut Dialogue,
+    shared: &Shared,
+) -> Result<(), NodeError> {
+    let unreadable = |cause: String| NodeError::Failed(format!("cannot read {source}: {cause}"));
+    loop {
+        shared.backlog.wait_until_short().await;
+        let mut chunk = vec![0; CHUNK_BYTES];
+        let read = spawn_blocking(move || (file.read(&mut chunk), chunk, file));
+        let (length, chunk);
+        (length, chunk, file) = read.await.map_err(|error| unreadable(error.to_string()))?;
+        match length {
+            Ok(0) => break,
+            Ok(length) => {
+                let now = shared.started.elapsed();
+                dialogue.feed(now, &chunk[..length]).map_err(|error| unreadable(error.to_string()))?;
+                shared.take_from(dialogue, true, |_| {});
+            }
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) => return Err(unreadable(error.to_string())),
+        }
+    }
+    dialogue.closed(shared.started.elapsed());
+    match source.protocol() {
+        _ if dialogue.counts().good > 0 => Ok(()),
+        Protocol::CollectView => Err(NodeError::Settings(format!(
+            "{source} holds no collect-view report, which is a line of 30 numbers that starts with 30"
+        ))),
+        _ => Err(NodeError::Settings(format!(
+            "{source} holds no TinyOS frame; it should be the bytes of a serial line, or for a Contiki log use contiki@"
+        ))),
+    }
+}

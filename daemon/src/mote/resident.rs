@@ -1,0 +1,49 @@
+//! The proxies that a node's config declares.
+
+use std::time::Duration;
+
+use hourglass_sensor_proxies::DecodeOptions;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tracing::Instrument;
+
+use super::Proxy;
+use super::uplink::Uplink;
+use crate::config::Config;
+use crate::handle::ProviderHandle;
+use crate::node::NodeError;
+
+/// The provider is at hand, so a proxy that needs longer for its last readings is being refused them.
+const LAST_READINGS_WAIT: Duration = Duration::from_secs(1);
+
+pub(crate) struct Residents {
+    proxies: Vec<Proxy>,
+    limits: DecodeOptions,
+}
+
+impl Residents {
+    pub(crate) fn open(config: &Config) -> Result<Residents, NodeError> {
+        let proxies = config.motes.iter().cloned().map(Proxy::open).collect::<Result<Vec<_>, _>>()?;
+        if let Some(Proxy { settings, .. }) = proxies.iter().find(|proxy| proxy.is_recording()) {
+            return Err(NodeError::Settings(format!(
+                "[[mote]]: {} is a recording, which each start would publish again; use `hourglass mote` for it",
+                settings.source
+            )));
+        }
+        let (max_item_bytes, max_depth) = (config.settings.max_item_bytes, config.max_depth);
+        Ok(Residents { proxies, limits: DecodeOptions { max_item_bytes, max_depth, ..DecodeOptions::default() } })
+    }
+
+    /// The tasks end soon after `stopping` is set, and need the provider until then.
+    pub(crate) fn start(self, provider: &ProviderHandle, stopping: &watch::Receiver<bool>) -> JoinSet<()> {
+        let run = |proxy: Proxy| {
+            let uplink = Uplink::Local { provider: provider.clone(), limits: self.limits.clone() };
+            let (mut stopping, span) = (stopping.clone(), tracing::info_span!("mote", topic = %proxy.settings.topic));
+            let stop = async move { drop(stopping.wait_for(|stopping| *stopping).await) };
+            let ended = proxy.run(uplink, stop, LAST_READINGS_WAIT);
+            async { ended.await.unwrap_or_else(|error| tracing::error!("the proxy has stopped: {error}")) }
+                .instrument(span)
+        };
+        self.proxies.into_iter().map(run).collect()
+    }
+}

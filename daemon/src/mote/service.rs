@@ -1,0 +1,197 @@
+//! The proxy as a producer: announced, renewed, and given each reading once, whatever has to be sent again.
+
+use std::time::Duration;
+
+use hourglass_hcdl::{Predicates, ServiceName, Value};
+use hourglass_sensor_proxies::mote::Counts;
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::backlog::Body;
+use super::uplink::{Trouble, Uplink};
+use super::{MoteSettings, Shared};
+use crate::node::{NodeError, cannot_start};
+
+/// A quarter of a service's default lease.
+const RENEW_EVERY: Duration = Duration::from_secs(15);
+/// How often the node is asked what interval the circuits want.
+const ASK_EVERY: Duration = Duration::from_millis(500);
+/// Between bodies that are not full. The node keeps each one's key for a day, and has room for 23 a second.
+const BODY_PAUSE: Duration = Duration::from_millis(200);
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
+/// A recording can be read again later, so its proxy does not wait for ever.
+const RECORDING_PATIENCE: Duration = Duration::from_secs(60);
+
+pub(super) struct Service<'a> {
+    settings: &'a MoteSettings,
+    name: ServiceName,
+    uplink: Uplink,
+    shared: &'a Shared,
+    is_recording: bool,
+    endpoint: Option<String>,
+    /// What was last announced, and when.
+    announced: Option<(Predicates, Instant)>,
+    /// How long news of its health waits. It grows to a renewal's, so that a noisy line spares the registry.
+    news_pause: Duration,
+    asked_at: Instant,
+    /// Random for this run. With the count of accepted readings, it makes each body's key.
+    key_prefix: u128,
+    sending: Option<Body>,
+    accepted: u64,
+    troubled_since: Option<Instant>,
+}
+
+impl<'a> Service<'a> {
+    pub(super) fn new(
+        settings: &'a MoteSettings,
+        uplink: Uplink,
+        shared: &'a Shared,
+        is_recording: bool,
+    ) -> Result<Service<'a>, NodeError> {
+        let mut random = [0; 16];
+        getrandom::fill(&mut random).map_err(cannot_start)?;
+        Ok(Service {
+            settings,
+            name: settings.service_name().map_err(NodeError::Settings)?,
+            uplink,
+            shared,
+            is_recording,
+            endpoint: None,
+            announced: None,
+            news_pause: ASK_EVERY / 2,
+            asked_at: Instant::now(),
+            key_prefix: u128::from_le_bytes(random),
+            sending: None,
+            accepted: 0,
+            troubled_since: None,
+        })
+    }
+
+    /// Ends once the backlog is closed and all of it is accepted.
+    pub(super) async fn run(&mut self) -> Result<(), NodeError> {
+        if self.is_recording {
+            // A file with no readings is not announced.
+            self.sending = self.shared.backlog.pop().await;
+            if self.sending.is_none() {
+                return Ok(());
+            }
+        }
+        loop {
+            match self.step().await {
+                Ok(true) => {}
+                Ok(false) => break,
+                Err(Trouble::Refused(error)) => return Err(error),
+                Err(trouble) => self.wait_out(trouble).await?,
+            }
+        }
+        // If these fail, the lease ends the producer.
+        if self.announced.as_ref().is_some_and(|(qos, _)| *qos != self.qos()) {
+            let _ = self.announce().await;
+        }
+        let _ = self.uplink.end(&self.name).await;
+        Ok(())
+    }
+
+    /// What became of the readings. It is an error if any did not reach the node.
+    pub(super) fn account(&self, counts: Counts) -> Result<String, String> {
+        let endpoint = self.endpoint.as_deref().unwrap_or(self.name.as_str());
+        let (accepted, Counts { good, bad }) = (self.accepted, counts);
+        let account = format!("{accepted} readings accepted as {endpoint}, from {good} good frames and {bad} bad");
+        let unsent = self.shared.backlog.waiting() + self.sending.as_ref().map_or(0, |body| body.readings);
+        match self.shared.backlog.dropped() + unsent {
+            0 => Ok(account),
+            missing => Err(format!("{missing} readings were not accepted by the node; {account}")),
+        }
+    }
+
+    /// Whether there may be more to do.
+    async fn step(&mut self) -> Result<bool, Trouble> {
+        let wait = |qos: &Predicates| if *qos == self.qos() { RENEW_EVERY } else { self.news_pause };
+        if self.announced.as_ref().is_none_or(|(qos, when)| when.elapsed() >= wait(qos)) {
+            self.announce().await?;
+        }
+        if self.asked_at.elapsed() >= ASK_EVERY {
+            let asked = self.uplink.asked(&self.name).await?;
+            self.shared.asked.send_if_modified(|before| std::mem::replace(before, asked) != asked);
+            self.asked_at = Instant::now();
+        }
+        if self.sending.is_none() {
+            self.recover();
+            match timeout_at(self.asked_at + ASK_EVERY, self.shared.backlog.pop()).await {
+                Ok(None) => return Ok(false),
+                body => self.sending = body.ok().flatten(),
+            }
+        }
+        if let Some(body) = &self.sending {
+            let key = format!("{:032x}-{}", self.key_prefix, self.accepted);
+            self.uplink.accept(&self.name, &body.bytes, &key, self.shared.started.elapsed().as_secs_f64()).await?;
+            self.accepted += body.readings;
+            self.sending = None;
+            self.recover();
+            if !self.is_recording && !self.shared.backlog.is_pressing() {
+                sleep(BODY_PAUSE).await;
+            }
+        }
+        Ok(true)
+    }
+
+    async fn announce(&mut self) -> Result<(), Trouble> {
+        let qos = self.qos();
+        match self.uplink.announce(&self.name, self.settings, qos.clone()).await {
+            Ok(endpoint) if self.endpoint.is_none() => {
+                tracing::info!("publishing on {} as {endpoint}", self.settings.topic);
+                self.endpoint = Some(endpoint);
+            }
+            Ok(_) => {}
+            // Readings renew the lease too, and the news can wait.
+            Err(Trouble::Full(_)) if self.announced.is_some() => {}
+            Err(trouble) => return Err(trouble),
+        }
+        self.news_pause = (self.news_pause * 2).min(RENEW_EVERY);
+        self.announced = Some((qos, Instant::now()));
+        Ok(())
+    }
+
+    /// Only what changes seldom, since each change is carried to the registry.
+    fn qos(&self) -> Predicates {
+        let health = *self.shared.health.borrow();
+        let count = |count: u64| Value::Int(i64::try_from(count).unwrap_or(i64::MAX));
+        let interval = health.interval.map(|interval| count((interval.as_secs_f64() * 1e3).round() as u64));
+        let always = [
+            ("connected", Value::Bool(health.is_connected)),
+            ("bad_frames", count(health.counts.bad)),
+            ("dropped", count(self.shared.backlog.dropped())),
+        ];
+        always.into_iter().chain(interval.map(|it| ("interval_ms", it))).map(|(key, it)| (key.into(), it)).collect()
+    }
+
+    async fn wait_out(&mut self, trouble: Trouble) -> Result<(), NodeError> {
+        let is_new = self.troubled_since.is_none();
+        let lasted = self.troubled_since.get_or_insert_with(Instant::now).elapsed();
+        let cause = match trouble {
+            Trouble::Full(cause) => cause,
+            Trouble::Away(cause) => {
+                // It may come back as an older copy of itself.
+                self.announced = None;
+                cause
+            }
+            _ => {
+                self.announced = None;
+                "the node does not know the proxy's service".into()
+            }
+        };
+        if self.is_recording && (self.endpoint.is_none() || lasted > RECORDING_PATIENCE) {
+            return Err(NodeError::Failed(cause));
+        }
+        if is_new {
+            tracing::warn!("keeping the readings until the node takes them: {cause}");
+        }
+        sleep(RETRY_PAUSE).await;
+        Ok(())
+    }
+
+    fn recover(&mut self) {
+        if self.troubled_since.take().is_some() {
+            tracing::info!("the node takes readings again");
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! What a proxy's owner chooses, by flag or in a `[[mote]]` table.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::time::Duration;
+
+use hourglass_hcdl::{Predicates, ProviderName, ServiceName, Topic, format_duration};
+use hourglass_sensor_proxies::mote::{Layouts, Protocol, Sensor, Source};
+
+use crate::config::{HostPort, read_file};
+
+#[derive(Clone, Debug)]
+pub struct MoteSettings {
+    pub source: Source,
+    pub topic: Topic,
+    /// By default the topic.
+    pub name: Option<ServiceName>,
+    pub predicates: Predicates,
+    pub allow: Option<BTreeSet<ProviderName>>,
+    pub sensor: Sensor,
+    /// What the owner asks for, as a circuit may.
+    pub interval: Option<Duration>,
+    /// The least that a circuit gets.
+    pub min_interval: Option<Duration>,
+    pub(super) layouts: Layouts,
+    pub(super) forward: Option<HostPort>,
+}
+
+impl MoteSettings {
+    pub fn new(source: Source, topic: Topic) -> MoteSettings {
+        let (name, predicates, allow, sensor, interval, min_interval, layouts, forward) = Default::default();
+        MoteSettings { source, topic, name, predicates, allow, sensor, interval, min_interval, layouts, forward }
+    }
+
+    /// Reads the owner's packet types.
+    pub fn read_packets(&mut self, path: &Path) -> Result<(), String> {
+        let layouts = read_file(path).and_then(|text| text.parse().map_err(|error| format!("{error}")));
+        self.layouts = layouts.map_err(|cause| format!("{}: {cause}", path.display()))?;
+        Ok(())
+    }
+
+    /// Says where to offer a SerialForwarder port. A port alone is on loopback.
+    pub fn forward_at(&mut self, address: &str) -> Result<(), String> {
+        let on_loopback = |port| Ok(HostPort { host: "127.0.0.1".into(), port });
+        self.forward = Some(address.trim().parse().map_or_else(|_| address.trim().parse(), on_loopback)?);
+        Ok(())
+    }
+
+    pub(crate) fn service_name(&self) -> Result<ServiceName, String> {
+        let of_topic = || self.topic.as_str().parse().map_err(|error| format!("{error}; give the proxy a name"));
+        self.name.clone().map_or_else(of_topic, Ok)
+    }
+
+    pub(crate) fn check(&self) -> Result<(), String> {
+        let is_for_tinyos =
+            self.sensor != Sensor::default() || self.layouts != Layouts::default() || self.forward.is_some();
+        if self.source.protocol() == Protocol::CollectView && is_for_tinyos {
+            return Err("`sensor`, `packets` and `forward` are for TinyOS; a Contiki source takes none of them".into());
+        }
+        if let Some((interval, least)) = self.interval.zip(self.min_interval).filter(|(it, least)| it < least) {
+            let (interval, least) = (format_duration(interval), format_duration(least));
+            return Err(format!("the `interval` of {interval} is below the `min-interval` of {least}; change one"));
+        }
+        if self.topic.is_reserved() || self.service_name()?.is_reserved() {
+            return Err("a leading `$` is kept for Hourglass's own topics and services; remove it".into());
+        }
+        Ok(())
+    }
+
+    /// The shortest that is asked for wins.
+    pub(super) fn interval_given(&self, asked: Option<Duration>) -> Option<Duration> {
+        let asked = asked.map(|asked| asked.max(self.min_interval.unwrap_or_default()));
+        asked.into_iter().chain(self.interval).min()
+    }
+}

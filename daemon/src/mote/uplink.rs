@@ -1,0 +1,127 @@
+//! A proxy's way to its provider: within the process, or through the API.
+
+use std::time::Duration;
+
+use hourglass_client::Client;
+use hourglass_hcdl::{Predicates, ProviderName, ServiceName};
+use hourglass_provider::api::{Announcement, Answer, IdempotencyKey, Problem, ProblemKind, Request, ServiceView};
+use hourglass_sensor_proxies::DecodeOptions;
+use tokio::task::spawn_blocking;
+
+use super::MoteSettings;
+use crate::handle::ProviderHandle;
+use crate::node::NodeError;
+use crate::timed::{self, Moment};
+
+pub(super) enum Uplink {
+    Local { provider: ProviderHandle, limits: DecodeOptions },
+    Remote(Client),
+}
+
+pub(super) enum Trouble {
+    /// The request may or may not have taken effect.
+    Away(String),
+    Full(String),
+    /// The provider does not know the service, as after a wipe.
+    Unannounced,
+    Refused(NodeError),
+}
+
+impl Uplink {
+    /// Gives the service's endpoint.
+    pub(super) async fn announce(
+        &self,
+        name: &ServiceName,
+        settings: &MoteSettings,
+        qos: Predicates,
+    ) -> Result<String, Trouble> {
+        let MoteSettings { topic, predicates, allow, .. } = settings.clone();
+        match self {
+            Uplink::Local { provider, .. } => {
+                let announcement = Announcement { topics: vec![topic], predicates, qos, allow, ..Default::default() };
+                provider.ask(Request::Announce { name: name.clone(), announcement }).await?;
+                Ok(describe(provider, name).await?.listing.endpoint.to_string())
+            }
+            Uplink::Remote(client) => {
+                let json = |value| serde_json::to_value(value).unwrap_or_default();
+                let mut offer = hourglass_client::Announcement::new(topic.as_str());
+                offer = predicates.into_iter().fold(offer, |offer, (key, value)| offer.predicate(key, json(value)));
+                offer = qos.into_iter().fold(offer, |offer, (key, value)| offer.qos(key, json(value)));
+                if let Some(providers) = allow {
+                    offer = offer.allow(providers.iter().map(ProviderName::as_str));
+                }
+                Ok(call(client, name, move |client, name| client.announce(name, &offer)).await?.listing.endpoint)
+            }
+        }
+    }
+
+    /// Returns once the [`timed`] body is synced. `uptime` is what its clock reads now.
+    pub(super) async fn accept(&self, name: &ServiceName, body: &[u8], key: &str, uptime: f64) -> Result<(), Trouble> {
+        match self {
+            Uplink::Local { provider, limits } => {
+                let (wall, is_wall_suspect) = describe(provider, name).await?.clock;
+                let now = Moment { uptime: Some(uptime), wall, is_wall_suspect };
+                let batches = timed::pack(&String::from_utf8_lossy(body), now, limits)
+                    .map_err(|bad| Trouble::Refused(NodeError::Settings(bad.to_string())))?;
+                let key = Some(IdempotencyKey { key: key.into(), fingerprint: crc32fast::hash(body) });
+                provider.ask(Request::Accept { name: name.clone(), batches, key }).await?;
+            }
+            Uplink::Remote(client) => {
+                let (media_type, body, key) = (timed::content_type(uptime), body.to_vec(), key.to_owned());
+                call(client, name, move |client, name| client.post_items(name, &media_type, &body, Some(&key))).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The shortest sampling interval that a circuit asks for.
+    pub(super) async fn asked(&self, name: &ServiceName) -> Result<Option<Duration>, Trouble> {
+        Ok(match self {
+            Uplink::Local { provider, .. } => describe(provider, name).await?.interval,
+            Uplink::Remote(client) => call(client, name, Client::service).await?.interval_ms.map(Duration::from_millis),
+        })
+    }
+
+    /// A proxy inside a node stops only with that node, and goes on when it starts again, so it does not end.
+    pub(super) async fn end(&self, name: &ServiceName) -> Result<(), Trouble> {
+        match self {
+            Uplink::Local { .. } => Ok(()),
+            Uplink::Remote(client) => call(client, name, Client::end_service).await,
+        }
+    }
+}
+
+async fn describe(provider: &ProviderHandle, name: &ServiceName) -> Result<Box<ServiceView>, Trouble> {
+    match provider.ask(Request::Service { name: name.clone() }).await? {
+        Answer::Service(service) => Ok(service),
+        _ => Err(Trouble::Unannounced),
+    }
+}
+
+async fn call<T: Send + 'static>(
+    client: &Client,
+    name: &ServiceName,
+    request: impl FnOnce(&Client, &str) -> Result<T, hourglass_client::Error> + Send + 'static,
+) -> Result<T, Trouble> {
+    let (client, name) = (client.clone(), name.clone());
+    let answer = spawn_blocking(move || request(&client, name.as_str())).await;
+    answer.map_err(|error| Trouble::Away(error.to_string()))?.map_err(|error| match error.status() {
+        _ if error.is_transient() => Trouble::Away(error.to_string()),
+        Some(404) => Trouble::Unannounced,
+        Some(408 | 429 | 500) => Trouble::Away(error.to_string()),
+        Some(507) => Trouble::Full(error.to_string()),
+        Some(400 | 413) => Trouble::Refused(NodeError::Settings(error.to_string())),
+        _ => Trouble::Refused(NodeError::Failed(error.to_string())),
+    })
+}
+
+impl From<Problem> for Trouble {
+    fn from(Problem { kind, detail }: Problem) -> Trouble {
+        match kind {
+            ProblemKind::Unavailable => Trouble::Away(detail),
+            ProblemKind::Full => Trouble::Full(detail),
+            ProblemKind::NotFound => Trouble::Unannounced,
+            _ => Trouble::Refused(NodeError::Failed(detail)),
+        }
+    }
+}

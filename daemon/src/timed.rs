@@ -1,0 +1,110 @@
+//! Items whose event time travels beside their payload, one a line.
+//!
+//! ```text
+//! {"time":"2026-12-25T08:00:01Z","data":{..}}
+//! {"uptime":1041.25,"data":{..}}
+//! ```
+//!
+//! `uptime` is in seconds on any steady clock of the sender, which says with each request what that clock reads. So a
+//! sender needs no wall clock, and a body that is sent again is still the same body.
+
+use std::borrow::Cow;
+use std::io::Write;
+
+use hourglass_hcdl::{PayloadKind, Timestamp, json_string};
+use hourglass_sensor_proxies::{DecodeOptions, check_json};
+use hourglass_services::items::{Items, ItemsBuilder};
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+pub(crate) const MEDIA_TYPE: &str = "application/vnd.hourglass.timed+ndjson";
+/// A century. No reading waits longer.
+const MAX_AGE_SECONDS: f64 = 3.2e9;
+
+#[derive(Clone, Copy)]
+pub(crate) enum When {
+    Time(Timestamp),
+    Uptime(f64),
+}
+
+/// One moment, on the sender's clock and on the provider's.
+#[derive(Clone, Copy)]
+pub(crate) struct Moment {
+    pub(crate) uptime: Option<f64>,
+    pub(crate) wall: Timestamp,
+    pub(crate) is_wall_suspect: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("line {line}: {cause}")]
+pub(crate) struct BadLine {
+    pub(crate) line: u64,
+    pub(crate) is_too_large: bool,
+    cause: String,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Line<'a> {
+    #[serde(borrow)]
+    time: Option<&'a RawValue>,
+    uptime: Option<f64>,
+    #[serde(borrow)]
+    data: &'a RawValue,
+}
+
+pub(crate) fn write_line(body: &mut Vec<u8>, when: When, json: &str) {
+    let _ = match when {
+        When::Time(time) => writeln!(body, r#"{{"time":"{time}","data":{json}}}"#),
+        When::Uptime(seconds) => writeln!(body, r#"{{"uptime":{seconds:.6},"data":{json}}}"#),
+    };
+}
+
+pub(crate) fn content_type(uptime: f64) -> String {
+    format!("{MEDIA_TYPE}; uptime={uptime:.6}")
+}
+
+/// The `uptime` parameter of a `Content-Type`.
+pub(crate) fn uptime_in(content_type: &str) -> Option<f64> {
+    let mut parameters = content_type.split(';').filter_map(|part| part.split_once('='));
+    let (_, value) = parameters.find(|(name, _)| name.trim().eq_ignore_ascii_case("uptime"))?;
+    value.trim().trim_matches('"').parse().ok()
+}
+
+pub(crate) fn pack(text: &str, now: Moment, options: &DecodeOptions) -> Result<Vec<Items>, BadLine> {
+    let options = DecodeOptions { time_field: None, ..options.clone() };
+    let mut items = ItemsBuilder::default();
+    for (line, text) in (1..).zip(text.lines()).filter(|(_, text)| !text.trim().is_empty()) {
+        let bad = |cause: String| BadLine { line, is_too_large: false, cause };
+        let parsed: Line<'_> = serde_json::from_str(text)
+            .map_err(|error| bad(format!(r#"{error}; write {{"time":..,"data":..}} or {{"uptime":..,"data":..}}"#)))?;
+        let time = parsed.time(now).map_err(bad)?;
+        let (json, _) = check_json(parsed.data.get(), &options)
+            .map_err(|error| BadLine { is_too_large: error.is_too_large(), ..bad(format!("`data`: {error}")) })?;
+        match parsed.uptime {
+            Some(_) if now.is_wall_suspect => items.push_suspect(PayloadKind::Json, time, json.as_bytes()),
+            _ => items.push(PayloadKind::Json, Some(time), json.as_bytes()),
+        }
+    }
+    Ok(items.finish())
+}
+
+impl Line<'_> {
+    fn time(&self, now: Moment) -> Result<Timestamp, String> {
+        match (self.time, self.uptime, now.uptime) {
+            (Some(time), None, _) => {
+                json_string(time.get()).unwrap_or(Cow::Borrowed(time.get())).parse().map_err(|error| format!("{error}"))
+            }
+            (None, Some(taken), Some(sent)) if (0.0..MAX_AGE_SECONDS).contains(&(sent - taken)) => {
+                Ok(Timestamp::from_micros(now.wall.as_micros().saturating_sub(((sent - taken) * 1e6).round() as i64)))
+            }
+            (None, Some(taken), Some(sent)) => {
+                Err(format!("an `uptime` of {taken} s is not in the century before the Content-Type's {sent} s"))
+            }
+            (None, Some(_), None) => {
+                Err("add `; uptime=SECONDS` to the Content-Type, with that clock's reading".into())
+            }
+            _ => Err("give either a `time` or an `uptime`".into()),
+        }
+    }
+}

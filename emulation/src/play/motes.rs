@@ -1,0 +1,25 @@
+//! A simulated mote network's serial line, read as a proxy reads it.
+
+use hourglass_sensor_proxies::mote::{Dialogue, Event, Layouts, Protocol, SimulatedNetwork, Simulation};
+
+pub(super) struct Motes {
+    network: SimulatedNetwork,
+    dialogue: Dialogue,
+}
+
+impl Motes {
+    pub(super) fn new(simulation: Simulation, seed: u64) -> Motes {
+        let dialogue = Dialogue::new(Protocol::Frames, simulation.sensor, Layouts::default());
+        Motes { network: SimulatedNetwork::new(Simulation { seed, ..simulation }), dialogue }
+    }
+
+    pub(super) fn next_reading(&mut self) -> Option<String> {
+        loop {
+            match self.dialogue.poll() {
+                Some(Event::Item(item)) => return Some(item.json),
+                Some(_) => {}
+                None => self.dialogue.feed(self.network.deadline(), &self.network.step()).ok()?,
+            }
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! The Contiki side of a dialogue: lines of text, and the commands without which the shell firmware reports nothing.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::collect_view::{self, Line};
+use super::dialogue::{Event, Outbox};
+
+/// Five times the longest report.
+const MAX_LINE_BYTES: usize = 1024;
+/// The shell drops what is typed while it is busy with the last command.
+const PAUSE: Duration = Duration::from_secs(1);
+/// Time for `netcmd` to reach the nodes, before the next one replaces it.
+const FLOOD_PAUSE: Duration = Duration::from_secs(4);
+const DEFAULT_SECONDS: u16 = 20;
+/// `randwait` counts ticks of 1/128 s in 16 bits.
+const MAX_WAIT_SECONDS: u16 = 511;
+
+#[derive(Default)]
+pub(super) struct Contiki {
+    line: Vec<u8>,
+    /// Whether it is UTF-16, as PowerShell saves a log. The first byte tells.
+    is_wide: Option<bool>,
+    is_live: bool,
+    commands: VecDeque<Command>,
+    due: Duration,
+    /// Seconds between reports: as wanted, and as the nodes were last told.
+    wanted: Option<u16>,
+    told: Option<u16>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Command {
+    Plain(&'static str),
+    SetTime,
+    /// Stops the nodes' reports if they may be running at another interval, and starts them.
+    Report,
+    Restart,
+}
+
+impl Contiki {
+    pub(super) fn start(&mut self, now: Duration) {
+        use Command::{Plain, Report, SetTime};
+        let collect = Plain("collect | timestamp | binprint &");
+        self.commands = [Plain("~K"), Plain("killall"), Plain("mac 0"), SetTime, collect, Report].into();
+        (self.is_live, self.is_wide, self.due) = (true, Some(false), self.due.max(now));
+    }
+
+    pub(super) fn feed(&mut self, now: Duration, bytes: &[u8], out: &mut Outbox) {
+        for &byte in bytes {
+            let is_wide = *self.is_wide.get_or_insert(matches!(byte, 0xfe | 0xff));
+            match byte {
+                b'\n' | b'\r' => self.end_line(now, out),
+                0 if is_wide => {}
+                // A byte order mark, or noise between two lines.
+                0 | 0x80.. if self.line.is_empty() => {}
+                _ if self.line.len() > MAX_LINE_BYTES => {}
+                _ => self.line.push(byte),
+            }
+        }
+    }
+
+    /// A recording may lack its last line end. What a device leaves unfinished is torn.
+    pub(super) fn closed(&mut self, out: &mut Outbox) {
+        if std::mem::take(&mut self.is_live) {
+            out.counts.bad += u64::from(std::mem::take(&mut self.line).first().is_some_and(u8::is_ascii_digit));
+        }
+        self.end_line(Duration::ZERO, out);
+    }
+
+    pub(super) fn want_interval(&mut self, now: Duration, interval: Option<Duration>) {
+        let seconds = interval.map(|interval| interval.as_secs().clamp(1, u16::MAX.into()) as u16);
+        let is_pending = self.commands.iter().any(|command| matches!(command, Command::Report | Command::Restart));
+        if std::mem::replace(&mut self.wanted, seconds) != seconds && !is_pending && self.told != Some(self.seconds()) {
+            self.commands.push_back(Command::Report);
+            self.due = self.due.max(now);
+        }
+    }
+
+    pub(super) fn advance(&mut self, now: Duration, unix_seconds: u64, out: &mut Outbox) {
+        let Some(command) = self.commands.pop_front_if(|_| self.due <= now) else { return };
+        let seconds = self.seconds();
+        self.due = now + PAUSE;
+        let text = match command {
+            Command::Plain(text) => text.to_owned(),
+            Command::SetTime => format!("time {unix_seconds} | null"),
+            Command::Report if self.told.unwrap_or(DEFAULT_SECONDS) != seconds => {
+                self.commands.push_front(Command::Restart);
+                self.due = now + FLOOD_PAUSE;
+                "netcmd killall".to_owned()
+            }
+            Command::Report | Command::Restart => {
+                self.told = Some(seconds);
+                let wait = seconds.min(MAX_WAIT_SECONDS);
+                format!("netcmd {{ repeat 0 {seconds} {{ randwait {wait} collect-view-data | send 31 }} }}")
+            }
+        };
+        out.events.push_back(Event::Write(format!("{text}\n").into_bytes()));
+    }
+
+    pub(super) fn deadline(&self) -> Option<Duration> {
+        (!self.commands.is_empty()).then_some(self.due)
+    }
+
+    fn seconds(&self) -> u16 {
+        self.wanted.unwrap_or(DEFAULT_SECONDS)
+    }
+
+    fn end_line(&mut self, now: Duration, out: &mut Outbox) {
+        let bytes = std::mem::take(&mut self.line);
+        let line = String::from_utf8_lossy(&bytes);
+        match collect_view::read(&line) {
+            Line::Report(item) if bytes.len() <= MAX_LINE_BYTES => {
+                out.counts.good += 1;
+                out.items([item]);
+            }
+            Line::Report(_) | Line::Damaged => out.counts.bad += 1,
+            // A sink that has restarted has forgotten its commands.
+            Line::Other if self.is_live && line.starts_with("Starting '") => self.start(now + PAUSE),
+            Line::Other => {}
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Brings an Oscilloscope network to a sampling interval.
+//!
+//! A mote obeys only a version above its own, and the only sign that it has is that version in its data. So nothing is
+//! sent before a packet has shown the version, and the order is repeated until a mote shows the new one, and again
+//! whenever any shows an older one.
+
+use std::time::Duration;
+
+use hourglass_hcdl::format_duration;
+
+use super::apps::{OSCILLOSCOPE, Oscilloscope};
+use super::packet::{BROADCAST, Packet};
+use super::units::from_ticks;
+
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// After this many packets with an older version, and none with the new, the owner is told.
+const IGNORED_PACKETS: u32 = 20;
+
+#[derive(Default)]
+pub(super) struct Steering {
+    /// In ticks, as are the others.
+    wanted: Option<u16>,
+    /// What the motes had before they were first told otherwise. They go back to it when nothing is wanted.
+    original: Option<u16>,
+    /// The latest of the packets with the highest version. An order must be as long.
+    newest: Option<Oscilloscope>,
+    order: Option<Order>,
+    /// It grows while others keep overruling us, so that two proxies do not race through the versions.
+    pause: Duration,
+    last_sent: Option<Duration>,
+    is_stuck: bool,
+    pub(super) remarks: Vec<Remark>,
+}
+
+struct Order {
+    version: u16,
+    interval: u16,
+    is_obeyed: bool,
+    /// Packets with an older version: since it was last sent, and in all.
+    stragglers: u32,
+    ignored: u32,
+}
+
+pub(super) enum Remark {
+    Note(String),
+    Warning(String),
+}
+
+impl Steering {
+    pub(super) fn want(&mut self, interval: Option<u16>) {
+        if std::mem::replace(&mut self.wanted, interval) != interval {
+            self.pause = Duration::ZERO;
+            self.decide();
+        }
+    }
+
+    pub(super) fn observe(&mut self, packet: &Oscilloscope) {
+        if self.newest.as_ref().is_none_or(|newest| packet.version >= newest.version) {
+            self.newest = Some(packet.clone());
+        }
+        match &mut self.order {
+            Some(order) if packet.version < order.version => {
+                order.stragglers = order.stragglers.saturating_add(1);
+                order.ignored = order.ignored.saturating_add(1);
+                if !order.is_obeyed && order.ignored == IGNORED_PACKETS {
+                    let cause = "the motes have not taken the new interval, which is still being sent; the attached \
+                                 mote must run BaseStation, since a MultihopOscilloscope root passes nothing on";
+                    self.remarks.push(Remark::Warning(cause.into()));
+                }
+            }
+            Some(order) if (packet.version, packet.interval) == (order.version, order.interval) => {
+                if !std::mem::replace(&mut order.is_obeyed, true) {
+                    let (interval, version) = (in_words(order.interval), order.version);
+                    self.remarks
+                        .push(Remark::Note(format!("the motes now sample every {interval} (version {version})")));
+                }
+                self.original.take_if(|_| self.wanted.is_none());
+            }
+            // Somebody else has changed it, and their choice is the one to go back to.
+            Some(_) => {
+                self.order = None;
+                self.original = None;
+            }
+            None => {}
+        }
+        self.decide();
+    }
+
+    /// The packet to send, if one is due.
+    pub(super) fn advance(&mut self, now: Duration) -> Option<Vec<u8>> {
+        self.deadline().filter(|due| *due <= now)?;
+        let (order, newest) = self.order.as_mut().zip(self.newest.as_ref())?;
+        order.stragglers = 0;
+        let is_calm = self.last_sent.is_none_or(|sent| now > sent + 2 * LONGEST_PAUSE);
+        self.pause = if is_calm { FIRST_PAUSE } else { (self.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE) };
+        self.last_sent = Some(now);
+        // With a count above zero, the motes would jump to it.
+        let readings = vec![0; newest.readings.len()];
+        let payload = Oscilloscope { version: order.version, interval: order.interval, id: 0, count: 0, readings };
+        let payload = &payload.to_bytes();
+        Some(Packet { destination: BROADCAST, source: Some(0), group: 0, kind: OSCILLOSCOPE, payload }.to_bytes())
+    }
+
+    pub(super) fn deadline(&self) -> Option<Duration> {
+        self.order.as_ref().filter(|order| !order.is_obeyed || order.stragglers > 0)?;
+        Some(self.last_sent.map_or(Duration::ZERO, |sent| sent + self.pause))
+    }
+
+    /// What the newest packets show.
+    pub(super) fn current(&self) -> Option<Duration> {
+        self.newest.as_ref().map(|newest| from_ticks(newest.interval.into()))
+    }
+
+    fn decide(&mut self) {
+        let (Some(goal), Some(newest)) = (self.wanted.or(self.original), &self.newest) else { return };
+        let standing = self.order.as_ref().map(|order| (order.version, order.interval));
+        let (version, interval) = standing.unwrap_or((newest.version, newest.interval));
+        let order = |version, is_obeyed| Order { version, interval: goal, is_obeyed, stragglers: 0, ignored: 0 };
+        match version.checked_add(1) {
+            // Motes that restart still have to be told.
+            _ if interval == goal => drop(self.order.get_or_insert(order(version, true))),
+            Some(next) => {
+                self.original.get_or_insert(interval);
+                self.order = Some(order(next, false));
+                self.is_stuck = false;
+            }
+            None => {
+                if !std::mem::replace(&mut self.is_stuck, true) {
+                    let cause =
+                        "cannot change the interval: the motes are at version 65535, the last; restart them all";
+                    self.remarks.push(Remark::Warning(cause.into()));
+                }
+                // Restarted motes then count as the newest.
+                (self.newest, self.order) = (None, None);
+            }
+        }
+    }
+}
+
+fn in_words(ticks: u16) -> String {
+    format_duration(Duration::from_millis((from_ticks(ticks.into()).as_secs_f64() * 1e3).round() as u64))
+}

@@ -1,0 +1,160 @@
+//! `hourglass mote`, a proxy beside a node, and `hourglass simulate-motes`, something to try it on.
+
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::Args;
+use hourglass_client::Client;
+use hourglass_daemon::{MoteSettings, SimulatedPort};
+use hourglass_hcdl::{ProviderName, ServiceName, Topic, Value, parse_interval};
+use hourglass_sensor_proxies::mote::{Sensor, Simulation, Source};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use crate::arguments::{key_value, predicates};
+use crate::failure::Failure;
+use crate::node::start_log;
+use crate::terminal::print;
+
+pub(crate) const EXAMPLES: &str = "\
+Sources:
+  serial@DEVICE:BAUD    a TinyOS mote, or a capture of one; BAUD is a number or a platform, such as telosb
+  sf@HOST:PORT          a SerialForwarder
+  network@HOST:PORT     a serial line over TCP
+  contiki@DEVICE|FILE   a Contiki collect-view sink, or its saved log
+  sim@N                 N simulated motes
+
+Examples:
+  hourglass mote serial@/dev/ttyUSB0:telosb --topic greenhouse --sensor temperature -p site=roof
+  hourglass mote sim@3 --topic demo --interval 100ms";
+
+const SENSORS: &str = "voltage|temperature|humidity|light|solar|raw";
+
+#[derive(Args, Debug)]
+pub(crate) struct MoteArgs {
+    /// Where the mote is attached [env: MOTECOM] [default: sf@localhost:9002]
+    source: Option<Source>,
+    /// The topic to publish on
+    #[arg(long, value_name = "T")]
+    topic: Topic,
+    /// The producer's name [default: the topic]
+    #[arg(long, value_name = "SERVICE")]
+    name: Option<ServiceName>,
+    /// A fact by which subscribers can choose this network; may be repeated
+    #[arg(short = 'p', long = "predicate", value_name = "KEY=VALUE", value_parser = key_value)]
+    predicates: Vec<(String, String)>,
+    /// Let only these providers read it; repeat it, or use commas [default: every member]
+    #[arg(long, value_name = "PROVIDER", value_delimiter = ',')]
+    allow: Vec<ProviderName>,
+    /// What Oscilloscope and RadioSense sample [default: voltage]
+    #[arg(long, value_name = SENSORS)]
+    sensor: Option<Sensor>,
+    /// A TOML file that describes your own packet types
+    #[arg(long, value_name = "FILE")]
+    packets: Option<PathBuf>,
+    /// Have the motes sample this often, unless a circuit asks for less
+    #[arg(long, value_name = "DUR", value_parser = parse_interval)]
+    interval: Option<Duration>,
+    /// Give no circuit a shorter interval than this
+    #[arg(long, value_name = "DUR", value_parser = parse_interval)]
+    min_interval: Option<Duration>,
+    /// Offer a SerialForwarder port to TinyOS's tools; a port alone is on loopback
+    #[arg(long, value_name = "[HOST:]PORT")]
+    forward: Option<String>,
+}
+
+#[derive(Args, Debug)]
+pub(crate) struct SimulateArgs {
+    /// How many motes there are
+    #[arg(long, value_name = "N", default_value = "3", value_parser = motes)]
+    motes: u16,
+    /// How often they sample until they are told otherwise
+    #[arg(long, value_name = "DUR", default_value = "250ms", value_parser = simulated_interval)]
+    interval: Duration,
+    /// What they sample [default: voltage]
+    #[arg(long, value_name = SENSORS)]
+    sensor: Option<Sensor>,
+    /// The share of radio packets that are missed, as 0.1 or 10%
+    #[arg(long, value_name = "SHARE", default_value = "0", value_parser = share)]
+    loss: f64,
+    /// Fixes the noise and the losses
+    #[arg(long, value_name = "N", default_value = "1")]
+    seed: u64,
+    /// Make this a link to the port, so that its name is the same at each start
+    #[arg(long, value_name = "PATH")]
+    link: Option<PathBuf>,
+}
+
+pub(crate) fn run(client: &Client, args: MoteArgs) -> Result<(), Failure> {
+    let mut settings = MoteSettings::new(args.source.map_or_else(motecom, Ok)?, args.topic);
+    let typed = |(key, text): (&str, &str)| (key.to_owned(), Value::from_text(text));
+    settings.predicates = predicates(&args.predicates)?.into_iter().map(typed).collect();
+    settings.allow = (!args.allow.is_empty()).then(|| args.allow.into_iter().collect());
+    (settings.name, settings.sensor) = (args.name, args.sensor.unwrap_or_default());
+    (settings.interval, settings.min_interval) = (args.interval, args.min_interval);
+    if let Some(path) = &args.packets {
+        settings.read_packets(path).map_err(Failure::bad_input)?;
+    }
+    if let Some(address) = &args.forward {
+        settings.forward_at(address).map_err(|cause| Failure::bad_input(format!("--forward: {cause}")))?;
+    }
+    start_log()?;
+    Ok(hourglass_daemon::run_mote_proxy(settings, client.clone())?)
+}
+
+pub(crate) fn simulate(args: SimulateArgs) -> Result<(), Failure> {
+    let SimulateArgs { motes, interval, sensor, loss, seed, link } = args;
+    let failed = |error| Failure::other(format!("cannot start the motes: {error}"));
+    let mut signals = Signals::new([SIGINT, SIGTERM]).map_err(failed)?;
+    let simulation = Simulation { motes, interval, sensor: sensor.unwrap_or_default(), loss, seed };
+    let port = SimulatedPort::start(simulation).map_err(failed)?;
+    let link = link.map(|path| Link::make(path, port.path())).transpose()?;
+    print(&format!("serial@{}:telosb", link.as_ref().map_or(port.path(), |link| &link.0).display()))?;
+    signals.forever().next();
+    Ok(())
+}
+
+/// It is removed when it is dropped.
+struct Link(PathBuf);
+
+impl Link {
+    /// Replaces only a link that an earlier run left behind: to nothing, or to the pty that is now ours.
+    fn make(path: PathBuf, port: &Path) -> Result<Link, Failure> {
+        if path.read_link().is_ok_and(|target| target == port || !path.exists()) {
+            let _ = std::fs::remove_file(&path);
+        }
+        let refusal = |error| Failure::bad_input(format!("--link: cannot make {}: {error}", path.display()));
+        symlink(port, &path).map_err(refusal)?;
+        Ok(Link(path))
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.0);
+    }
+}
+
+fn motecom() -> Result<Source, Failure> {
+    match std::env::var_os("MOTECOM").unwrap_or_default().to_string_lossy().trim() {
+        "" => Ok(Source::default()),
+        text => text.parse().map_err(|error| Failure::bad_input(format!("MOTECOM: {error}"))),
+    }
+}
+
+fn motes(text: &str) -> Result<u16, String> {
+    let motes = text.trim().parse().ok().filter(|motes| Simulation::MOTES.contains(motes));
+    motes.ok_or_else(|| format!("write a number from 1 to {}", Simulation::MOTES.end()))
+}
+
+fn simulated_interval(text: &str) -> Result<Duration, String> {
+    let interval = Some(parse_interval(text)?).filter(|interval| Simulation::INTERVALS.contains(interval));
+    interval.ok_or_else(|| format!("a mote samples at least every {} s", Simulation::INTERVALS.end().as_secs()))
+}
+
+fn share(text: &str) -> Result<f64, String> {
+    let (number, whole) = text.trim().strip_suffix('%').map_or((text, 1.0), |number| (number, 100.0));
+    let share = number.trim().parse::<f64>().ok().map(|number| number / whole);
+    share.filter(|share| (0.0..=1.0).contains(share)).ok_or_else(|| "write 0 to 1, or 0% to 100%".into())
+}

@@ -1,0 +1,116 @@
+//! `hourglass mote` on ptys and sockets, beside a real node and inside one.
+
+mod devices;
+mod downlink;
+mod recordings;
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+use std::process::{Child, Command};
+
+use rustix::process::{Pid, Signal, kill_process};
+use rustix::pty::{OpenptFlags, grantpt, openpt, ptsname, unlockpt};
+use rustix::termios::{OptionalActions, tcgetattr, tcsetattr};
+use serde_json::Value;
+use tempfile::NamedTempFile;
+
+use crate::support::{Provider, Reader, command, wait_for};
+
+/// A command that runs until it is stopped or dropped, with its output in a file.
+struct Running {
+    child: Child,
+    output: NamedTempFile,
+}
+
+/// A serial port that is plugged in until this is dropped.
+struct Port(File);
+
+impl Running {
+    fn start(command: &mut Command) -> Running {
+        let output = NamedTempFile::new().unwrap();
+        let file = || output.as_file().try_clone().unwrap();
+        Running { child: command.stdout(file()).stderr(file()).spawn().unwrap(), output }
+    }
+
+    fn proxy(node: &Provider, arguments: &[&str]) -> Running {
+        Running::start(command(&["mote", "--topic=motes"]).args(arguments).arg(format!("--api={}", node.node.api())))
+    }
+
+    fn log(&self) -> String {
+        fs::read_to_string(self.output.path()).unwrap()
+    }
+
+    /// Gives the rest of the line.
+    #[track_caller]
+    fn wait_to_say(&self, words: &str) -> String {
+        let log = wait_for(words, || self.log(), |log| log.contains(words) && log.ends_with('\n'));
+        log.split_once(words).unwrap().1.lines().next().unwrap_or_default().to_owned()
+    }
+
+    fn stop(&mut self) -> Option<i32> {
+        kill_process(Pid::from_child(&self.child), Signal::TERM).unwrap();
+        self.child.wait().unwrap().code()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        if std::thread::panicking() {
+            eprintln!("---- the output of a command ----\n{}", self.log());
+        }
+    }
+}
+
+impl Port {
+    /// `name` becomes a link to it, as udev would make.
+    fn plug_in(name: &Path) -> Port {
+        let master = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
+        grantpt(&master).and_then(|()| unlockpt(&master)).unwrap();
+        let mut settings = tcgetattr(&master).unwrap();
+        settings.make_raw();
+        tcsetattr(&master, OptionalActions::Now, &settings).unwrap();
+        symlink(ptsname(&master, Vec::new()).unwrap().to_str().unwrap(), name).unwrap();
+        Port(master.into())
+    }
+
+    fn unplug(self, name: &Path) {
+        fs::remove_file(name).unwrap();
+    }
+
+    fn send(&self, bytes: &[u8]) {
+        (&self.0).write_all(bytes).unwrap();
+    }
+}
+
+/// RadioCount's packet from mote 2.
+fn count_packet(counter: u16) -> Vec<u8> {
+    [&[0, 0xff, 0xff, 0, 2, 2, 0x22, 6][..], &counter.to_be_bytes()].concat()
+}
+
+fn frame(packet: &[u8]) -> Vec<u8> {
+    let body = [&[0x45], packet].concat();
+    let crc = crc::Crc::<u16>::new(&crc::CRC_16_XMODEM).checksum(&body).to_le_bytes();
+    let escaped = |byte: u8| if matches!(byte, 0x7d | 0x7e) { vec![0x7d, byte ^ 0x20] } else { vec![byte] };
+    [vec![0x7e], body.into_iter().chain(crc).flat_map(escaped).collect(), vec![0x7e]].concat()
+}
+
+fn count_frames(counters: std::ops::Range<u16>) -> Vec<u8> {
+    counters.flat_map(|counter| frame(&count_packet(counter))).collect()
+}
+
+fn counters(reader: &Reader) -> Vec<u64> {
+    let counter = |json: &String| serde_json::from_str::<Value>(json).unwrap()["counter"].as_u64().unwrap();
+    reader.payloads().iter().map(counter).collect()
+}
+
+/// Waits until the proxy's announcement says this of its health.
+#[track_caller]
+fn wait_for_qos(node: &Provider, key: &str, value: impl Into<Value>) {
+    let value = value.into();
+    let look = || node.service("motes").ok().and_then(|service| service.listing.qos.get(key).cloned());
+    wait_for(&format!("{key} to be {value}"), look, |seen| seen.as_ref() == Some(&value));
+}

@@ -1,5 +1,5 @@
 //! Every kind of durable record in a provider's key-value map. A key is its table's byte and then the record's name;
-//! a value is MessagePack.
+//! a value is MessagePack, but for a proxy's note, which is as the proxy gave it.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -28,6 +28,7 @@ pub enum Table {
     Invite = b'v',
     Token = b't',
     Clock = b'w',
+    ProxyNote = b'n',
 }
 
 impl Table {
@@ -37,6 +38,15 @@ impl Table {
 
     pub fn put<T: Serialize>(self, storage: &mut Storage, name: impl AsRef<[u8]>, record: &T) {
         storage.put(self.key(name.as_ref()), codec::encode(record));
+    }
+
+    pub fn put_bytes(self, storage: &mut Storage, name: impl AsRef<[u8]>, value: Vec<u8>) {
+        storage.put(self.key(name.as_ref()), value);
+    }
+
+    /// The names that begin with `prefix`, each with its value.
+    pub fn bytes_under(self, storage: &Storage, prefix: &[u8]) -> Vec<(Vec<u8>, Vec<u8>)> {
+        storage.scan(&self.key(prefix)).map(|(key, value)| (key[1..].to_vec(), value.to_vec())).collect()
     }
 
     pub fn delete(self, storage: &mut Storage, name: impl AsRef<[u8]>) {

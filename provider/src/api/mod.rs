@@ -2,6 +2,7 @@
 
 mod page;
 mod problem;
+mod proxy;
 mod views;
 
 use std::collections::BTreeSet;
@@ -12,8 +13,10 @@ use hourglass_services::items::Items;
 pub use page::{LineStyle, Page};
 pub(crate) use problem::check_chosen_name;
 pub use problem::{Problem, ProblemKind};
+pub use proxy::{Claim, Consignment, Note, ProxyRequest, Terms};
 pub use views::*;
 
+use crate::seam::PublicKey;
 use crate::settings::Role;
 use crate::tokens::Scope;
 
@@ -61,6 +64,8 @@ pub enum Request {
     Tokens,
     /// [`Answer::Done`].
     RevokeToken { name: String },
+    /// Each names its answer.
+    Proxy(ProxyRequest),
 }
 
 #[derive(Debug)]
@@ -94,6 +99,13 @@ pub enum Answer {
     /// An invite or a token, which is never shown again.
     Secret(String),
     Tokens(Vec<TokenView>),
+    /// One for each consignment, in order.
+    Consigned(Vec<Result<(), Problem>>),
+    Terms(Vec<(ServiceName, Terms)>),
+    /// Keys and values.
+    Notes(Vec<(Vec<u8>, Vec<u8>)>),
+    /// The founder's key, which names the network.
+    Network(PublicKey),
 }
 
 #[derive(Clone, Debug, Default)]

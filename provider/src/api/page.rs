@@ -38,6 +38,12 @@ impl Page {
         Page { log, through, head, last, lease, after, entries }
     }
 
+    /// The offset that was read after, and the entries, each with the offset of its first line. The first entry may
+    /// begin with lines that were not asked for.
+    pub fn into_entries(self) -> (u64, Vec<(u64, Entry)>) {
+        (self.after, self.entries)
+    }
+
     pub fn write(&self, style: LineStyle, out: &mut Vec<u8>) {
         let mut writer = LineWriter { style, out, time: None };
         for (first, entry) in &self.entries {
@@ -142,11 +148,17 @@ impl LineWriter<'_> {
     fn payload(&mut self, item: &Item<'_>) {
         let (kind, text) = match item.kind {
             // Its own provider checked it. Should that one lie, it can still not break out of its line.
-            PayloadKind::Json if memchr::memchr2(b'\n', b'\r', item.payload).is_none() => {
+            PayloadKind::Json => {
                 self.out.extend_from_slice(b",\"data\":");
-                return self.out.extend_from_slice(item.payload);
+                // JSON that came over MQTT is kept as it was published, line breaks and all.
+                let mut rest = item.payload.trim_ascii();
+                while let Some(end) = memchr::memchr2(b'\n', b'\r', rest) {
+                    self.out.extend_from_slice(&rest[..end]);
+                    rest = rest[end + 1..].trim_ascii_start();
+                }
+                return self.out.extend_from_slice(rest);
             }
-            PayloadKind::Json | PayloadKind::Text => ("text", String::from_utf8_lossy(item.payload)),
+            PayloadKind::Text => ("text", String::from_utf8_lossy(item.payload)),
             PayloadKind::Xml => ("xml", String::from_utf8_lossy(item.payload)),
             PayloadKind::Bytes => ("base64", STANDARD.encode(item.payload).into()),
         };

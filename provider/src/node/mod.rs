@@ -7,6 +7,7 @@ mod handshake;
 mod hosting;
 mod letters;
 mod members;
+mod proxies;
 mod reads;
 mod requests;
 mod services;

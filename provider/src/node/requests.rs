@@ -22,6 +22,8 @@ pub(super) enum Deferred {
         name: ServiceName,
         answer: Answer,
     },
+    /// A new service for which no answer waits.
+    Relist(ServiceName),
     Report {
         manager: ProviderName,
         report: Report,
@@ -79,6 +81,7 @@ impl Node {
             Request::DeleteCircuit { circuit } => self.delete_circuit(&circuit)?,
             Request::Read { inbox, after, log, wait } => self.read(id, inbox, after, log, wait)?,
             Request::Ack { circuit, offset, log } => self.acknowledge(&circuit, offset, log.as_deref())?,
+            Request::Proxy(request) => self.serve_proxy(request)?,
             Request::Status => Outcome::Now(Answer::Status(Box::new(self.status()))),
             Request::Invite { name, role } => Outcome::Synced(Answer::Secret(self.invite(name, role)?)),
             Request::Revoke { name } => self.revoke(&name).map(|()| Outcome::Synced(Answer::Done))?,
@@ -136,6 +139,10 @@ impl Node {
                     if let Outcome::Synced(answer) = self.confirm_listing(id, &name, None, answer) {
                         self.reply(id, Ok(answer));
                     }
+                }
+                Deferred::Relist(name) => {
+                    self.unlisted.remove(&name);
+                    self.relist(&name);
                 }
                 Deferred::Report { manager, report } => self.post(&manager, Text::Report(report)),
                 Deferred::Welcome { connection, greeting, grant } => self.welcome(connection, &greeting, Some(grant)),

@@ -18,7 +18,7 @@ use super::requests::{Deferred, Outcome};
 use crate::api::{Announcement, Answer, Commit, IdempotencyKey, ListingView, Problem, ProblemKind, ServiceView};
 use crate::seam::RequestId;
 
-const DEFAULT_LEASE: LeaseTerm = LeaseTerm::For(Duration::from_secs(60));
+pub(super) const DEFAULT_LEASE: LeaseTerm = LeaseTerm::For(Duration::from_secs(60));
 const MAX_TOPICS: usize = 64;
 /// An announcement is copied to three cores for each topic, and to every circuit that it might fit.
 const MAX_ANNOUNCEMENT_BYTES: usize = 256 << 10;
@@ -81,7 +81,7 @@ impl Node {
         Ok(self.confirm_listing(id, &name, before, answer))
     }
 
-    fn check_offer(&self, offer: &Offer, time_field: Option<&str>) -> Result<(), Problem> {
+    pub(super) fn check_offer(&self, offer: &Offer, time_field: Option<&str>) -> Result<(), Problem> {
         let Description { topics, predicates } = &offer.description;
         let (count, limit) = (predicates.len().max(offer.qos.len()), self.settings.max_predicates);
         let size = codec::encode(offer).len() + time_field.map_or(0, str::len);
@@ -278,7 +278,7 @@ impl Node {
     }
 }
 
-fn check_name(name: &ServiceName) -> Result<(), Problem> {
+pub(super) fn check_name(name: &ServiceName) -> Result<(), Problem> {
     if name.is_reserved() {
         return Err(ProblemKind::Invalid
             .because(format!("`{name}` begins with `$`, which is kept for Hourglass's own services")));

@@ -46,6 +46,7 @@ impl ServiceLayer {
             let name = record.name.clone();
             let progress = Table::ServiceProgress.get(&self.storage, name.as_str())?.unwrap_or_default();
             record.lease.resume(self.now.time);
+            self.claimed.extend(record.claim.is_some().then(|| name.clone()));
             self.owners.insert(record.log, LogOwner::Service(name.clone()));
             self.owners.extend(record.input.map(|input| (input, LogOwner::Inbox(InboxId::Operator(name.clone())))));
             if let Some((circuit, owner)) = &record.stage_of {
@@ -93,6 +94,8 @@ impl ServiceLayer {
             service.record.lease = Lease::new(term, self.now.time);
         }
         service.record.time_field = time_field;
+        service.record.claim = None;
+        self.claimed.remove(name);
         if std::mem::replace(&mut service.record.offer, offer) != service.record.offer {
             self.events.push_back(Event::ServiceChanged(name.clone()));
             self.enforce_allow(name);
@@ -117,6 +120,7 @@ impl ServiceLayer {
             stage_of: None,
             waypoint: false,
             retain: None,
+            claim: None,
         };
         self.services.insert(name.clone(), Service::new(record, ServiceProgress::default()));
         self.events.push_back(Event::ServiceChanged(name.clone()));
@@ -199,6 +203,7 @@ impl ServiceLayer {
         Table::ServiceProgress.delete(&mut self.storage, name.as_str());
         Table::OperatorState.delete(&mut self.storage, name.as_str());
         self.service_timers.cancel(name);
+        self.claimed.remove(name);
         self.events.push_back(Event::ServiceChanged(name.clone()));
     }
 

@@ -13,6 +13,7 @@
 
 mod accept;
 mod catalog;
+mod claims;
 mod credit;
 mod deliver;
 mod feed;
@@ -40,6 +41,7 @@ use std::time::Duration;
 
 pub use accept::AcceptError;
 pub use catalog::{AnnounceError, StageKind, StageSpec};
+pub use claims::{Claim, Terms};
 use feed::Feed;
 use hourglass_hcdl::{ProviderName, ServiceName, WhenFull};
 use idempotency::Keys;
@@ -113,6 +115,8 @@ pub struct ServiceLayer {
 
     services: BTreeMap<ServiceName, Service>,
     service_timers: Timers<ServiceName>,
+    /// The services that have a [`Claim`].
+    claimed: BTreeSet<ServiceName>,
     /// When the roll was last called, and up to when every member is known to have heard of our services.
     roll_called: Time,
     heard_through: Option<Time>,
@@ -170,6 +174,7 @@ impl ServiceLayer {
             storage,
             owners: BTreeMap::new(),
             services: BTreeMap::new(),
+            claimed: BTreeSet::new(),
             service_timers: Timers::default(),
             roll_called: Time::ZERO,
             heard_through: None,

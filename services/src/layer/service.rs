@@ -101,6 +101,8 @@ pub(super) struct ServiceRecord {
     pub(super) stage_of: Option<(CircuitId, Owner)>,
     pub(super) waypoint: bool,
     pub(super) retain: Option<Duration>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) claim: Option<super::Claim>,
 }
 
 #[derive(Serialize, Deserialize)]

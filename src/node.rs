@@ -41,6 +41,9 @@ pub(crate) struct NodeArgs {
     /// Where the HTTP API listens; anywhere but loopback it demands a token [default: 127.0.0.1:16801]
     #[arg(long, value_name = "HOST:PORT")]
     api: Option<String>,
+    /// Where to take MQTT clients; anywhere but loopback it demands a token as the password [default: nowhere]
+    #[arg(long, value_name = "HOST:PORT")]
+    mqtt: Option<String>,
     /// More host names under which the API answers
     #[arg(long, value_name = "H", num_args = 1..)]
     allow_host: Vec<String>,
@@ -77,6 +80,15 @@ pub(crate) struct NodeArgs {
     /// The most idempotency keys that are remembered [default: 2000000]
     #[arg(long, value_name = "N", help_heading = "Limits")]
     max_idempotency_keys: Option<String>,
+    /// The most MQTT connections, and the most sessions that are kept [default: 10000]
+    #[arg(long, value_name = "N", help_heading = "Limits")]
+    max_mqtt_clients: Option<String>,
+    /// The most producers that are announced for MQTT topics [default: 10000]
+    #[arg(long, value_name = "N", help_heading = "Limits")]
+    max_mqtt_topics: Option<String>,
+    /// The most subscriptions of one MQTT client, at most 500 [default: 256]
+    #[arg(long, value_name = "N", help_heading = "Limits")]
+    max_mqtt_subscriptions: Option<String>,
 }
 
 pub(crate) fn run(args: NodeArgs) -> Result<(), Failure> {
@@ -111,6 +123,7 @@ fn configure(args: &NodeArgs) -> Result<Config, ConfigError> {
         ("advertise", &args.advertise),
         ("dial-via", &args.dial_via),
         ("api", args.api.as_slice()),
+        ("mqtt", args.mqtt.as_slice()),
         ("allow-host", &args.allow_host),
         ("allow-origin", &args.allow_origin),
         ("max-disconnect", args.max_disconnect.as_slice()),
@@ -123,6 +136,9 @@ fn configure(args: &NodeArgs) -> Result<Config, ConfigError> {
         ("max-depth", args.max_depth.as_slice()),
         ("max-predicates", args.max_predicates.as_slice()),
         ("max-idempotency-keys", args.max_idempotency_keys.as_slice()),
+        ("max-mqtt-clients", args.max_mqtt_clients.as_slice()),
+        ("max-mqtt-topics", args.max_mqtt_topics.as_slice()),
+        ("max-mqtt-subscriptions", args.max_mqtt_subscriptions.as_slice()),
     ] {
         config.set_flag(flag, values)?;
     }

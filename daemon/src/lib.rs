@@ -1,4 +1,4 @@
-//! Internal to Hourglass: a provider's real network, disk, clock and HTTP API.
+//! Internal to Hourglass: a provider's real network, disk, clock, HTTP API and MQTT.
 //!
 //! [`run`] drives one [`hourglass_provider::Provider`] and takes no protocol decisions. The provider, its connections
 //! and its API share one thread, so a reading is handed between threads only to be synced or, in a large body, decoded.
@@ -8,6 +8,7 @@ mod driver;
 mod handle;
 mod http;
 mod mote;
+mod mqtt;
 mod network;
 mod node;
 mod sockets;

@@ -21,6 +21,7 @@ use crate::driver::{Clock, Driver, QUEUED_INPUTS};
 use crate::handle::ProviderHandle;
 use crate::http::Server;
 use crate::mote::Residents;
+use crate::mqtt::Mqtt;
 use crate::network::Network;
 use crate::sockets;
 use crate::storage::{DataDir, FileDisk, ShareStore, Syncer};
@@ -61,6 +62,7 @@ pub(crate) struct Node {
     driver: Driver,
     inputs: mpsc::Sender<Input>,
     server: Server,
+    mqtt: Mqtt,
     api: TcpListener,
     pub(crate) api_address: SocketAddr,
     listening: Option<SocketAddr>,
@@ -74,9 +76,11 @@ impl Node {
         let descriptors = sockets::raise_descriptor_limit();
         let api_address = resolve("api", &config.api)?;
         let listen_address = resolve("listen", &config.listen_address())?;
+        let mqtt_address = config.mqtt.listen.as_ref().map(|address| resolve("mqtt", address)).transpose()?;
         let motes = Residents::open(config)?;
         let data = DataDir::open(&config.data_dir).map_err(|error| NodeError::Failed(error.to_string()))?;
         let (api, api_address) = bind("api", api_address)?;
+        let mqtt_listener = mqtt_address.map(|address| bind("mqtt", address)).transpose()?;
         // A founder takes its port first, or a failed start would leave a network of one behind.
         let is_founder = data.is_new() && config.settings.join.is_none();
         let mut peers = is_founder.then(|| bind("listen", listen_address)).transpose()?;
@@ -110,20 +114,32 @@ impl Node {
         };
         let (stop, stopping) = watch::channel(false);
         let motes = motes.start(&handle, &stopping);
+        let mqtt = Mqtt {
+            config: config.clone(),
+            me: driver.provider.name().clone(),
+            listener: mqtt_listener,
+            descriptors,
+            provider: handle.clone(),
+            tokens: driver.tokens.subscribe(),
+            stopping: stopping.clone(),
+        };
         let server = Server::new(config, api_address, descriptors, handle, driver.tokens.subscribe(), stopping);
-        Ok(Node { driver, inputs, server, api, api_address, listening, motes, stop, _data: data })
+        Ok(Node { driver, inputs, server, mqtt, api, api_address, listening, motes, stop, _data: data })
     }
 
     /// Serves until `stop_signal` ends, or the provider cannot go on.
     pub(crate) async fn run_until(self, stop_signal: impl Future<Output = ()>) -> Result<(), NodeError> {
-        let Node { mut driver, inputs, server, api, api_address, listening, motes, stop, _data } = self;
+        let Node { mut driver, inputs, server, mqtt, api, api_address, listening, motes, stop, _data } = self;
         let listening = listening.map(|address| format!(", listening on {address}")).unwrap_or_default();
-        let ready = format!("hourglass: {} is ready: api http://{api_address}{listening}\n", driver.provider.name());
+        let mqtt_at = mqtt.listener.as_ref().map(|(_, address)| format!(", mqtt {address}")).unwrap_or_default();
+        let name = driver.provider.name();
+        let ready = format!("hourglass: {name} is ready: api http://{api_address}{listening}{mqtt_at}\n");
         let may_serve = may_serve(driver.tokens.subscribe(), driver.admitted.subscribe(), stop.subscribe());
         let serving = tokio::spawn(async move {
             if may_serve.await {
+                let mqtt = mqtt.start().await;
                 let _ = io::stderr().write_all(ready.as_bytes());
-                server.serve(api).await;
+                tokio::join!(server.serve(api), mqtt.join_all());
             }
         });
         let stopping = async {

@@ -7,12 +7,16 @@ use std::time::Duration;
 use hourglass_provider::Addresses;
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use socket2::TcpKeepalive;
 use tokio::net::{TcpListener, TcpSocket};
 
 use crate::config::HostPort;
 
 /// A failed accept, as when descriptors run out, would fail again at once.
 pub(crate) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// A client that has vanished stops renewing its lease after about a minute.
+pub(crate) const KEEPALIVE: TcpKeepalive =
+    TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10)).with_retries(3);
 /// Room for every edge of a restarted core to knock at once.
 const BACKLOG: u32 = 1024;
 /// The most descriptors that macOS grants, although it calls its hard limit infinite.

@@ -15,6 +15,7 @@ mod leases;
 mod limits;
 mod members;
 mod motes;
+mod mqtt;
 mod operators;
 mod outages;
 mod stage;

@@ -8,12 +8,12 @@ use hourglass_hcdl::{decode_text, excerpt};
 use toml::de::DeTable;
 
 use super::section::{Section, line_at};
-use super::{Config, ConfigError, KEYS, Setter, setter};
+use super::{Config, ConfigError, KEYS, Setter, mqtt, setter};
 
 /// A thousand times a usual file. Anything larger is another file, named by mistake.
 const MAX_FILE_BYTES: u64 = 1 << 20;
-/// The headings, which no flag stands for.
-const SECTIONS: [&str; 2] = ["mqtt", "mote"];
+/// The headings that no flag stands for.
+const SECTIONS: [&str; 1] = ["mote"];
 
 pub(crate) fn read(path: &Path) -> Result<String, String> {
     let mut bytes = Vec::new();
@@ -32,11 +32,14 @@ pub(super) fn apply(config: &mut Config, text: &str, directory: &Path) -> Result
     let top = Section::top(&text, table.get_ref(), &keys)?;
     for key in top.keys() {
         match setter(key) {
+            _ if key == "mqtt" && top.has_table(key) => {}
             Some(Setter::One(set)) => _ = top.optional(key, |value| set(config, value))?,
             Some(Setter::Many(set)) => _ = top.list(key, |values| set(config, values))?,
-            None if key == "mote" => config.motes = super::mote::read(&top, directory)?,
-            None => return Err(top.fault(key, "MQTT is not supported in this version; remove it")),
+            None => config.motes = super::mote::read(&top, directory)?,
         }
+    }
+    if top.has_table("mqtt") {
+        mqtt::apply(config, &top)?;
     }
     if top.has("data-dir") {
         config.data_dir = directory.join(&config.data_dir);
@@ -46,8 +49,21 @@ pub(super) fn apply(config: &mut Config, text: &str, directory: &Path) -> Result
 
 fn not_toml(text: &str, error: &toml::de::Error) -> ConfigError {
     let line = line_at(text, error.span().map_or(0, |span| span.start));
+    if is_mqtt_clash(text, line) {
+        let cause = "TOML cannot have the key `mqtt` beside a heading that begins with it; in place of that key, write \
+                     `[mqtt]` and under it `listen = \"HOST:PORT\"`";
+        return ConfigError::Line { line, cause: cause.into() };
+    }
     let key = text.lines().nth(line - 1).and_then(|line| line.split_once('=')).map(|(key, _)| key.trim());
     let place = key.map(|key| format!("`{}`: ", excerpt(key))).unwrap_or_default();
     let cause = format!("{place}this is not TOML ({}); write `key = \"value\"`, each key once", error.message());
     ConfigError::Line { line, cause }
+}
+
+/// Whether this line is a heading such as `[[mqtt.topic]]`, and an earlier one sets `mqtt` as the flag would.
+fn is_mqtt_clash(text: &str, line: usize) -> bool {
+    let heading = text.lines().nth(line - 1).and_then(|line| line.trim_start().strip_prefix('['));
+    let sets_mqtt = |line: &str| line.split_once('=').is_some_and(|(key, _)| key.trim() == "mqtt");
+    heading.is_some_and(|heading| heading.trim_start_matches(['[', ' ']).starts_with("mqtt"))
+        && text.lines().take(line).any(sets_mqtt)
 }

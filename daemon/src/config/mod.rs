@@ -1,8 +1,8 @@
 //! What a node's owner chooses. A flag and the config file's key of the same name are read by the same code.
 
 mod file;
-#[allow(dead_code, reason = "no heading is read yet")]
 mod mote;
+mod mqtt;
 mod section;
 #[cfg(test)]
 mod tests;
@@ -16,6 +16,7 @@ use hourglass_hcdl::{parse_duration, parse_size};
 use hourglass_provider::{ITEM_LIMIT_CEILING, Settings};
 
 pub(crate) use self::file::read as read_file;
+pub(crate) use self::mqtt::MqttConfig;
 pub(crate) use self::values::{Detours, HostPort, Origin, split_host};
 use crate::mote::MoteSettings;
 use crate::sockets;
@@ -40,6 +41,7 @@ pub struct Config {
     pub(crate) max_body_bytes: usize,
     pub(crate) max_hcdl_bytes: usize,
     pub(crate) max_depth: usize,
+    pub(crate) mqtt: MqttConfig,
 }
 
 /// A flag or a config file that cannot be used.
@@ -65,13 +67,14 @@ enum Setter {
     Many(fn(&mut Config, &[String]) -> Result<(), String>),
 }
 
-const KEYS: [(&str, Setter); 19] = [
+const KEYS: [(&str, Setter); 23] = [
     ("name", Setter::One(|config, text| set(&mut config.settings.name, parse(text).map(Some)))),
     ("data-dir", Setter::One(|config, text| set(&mut config.data_dir, values::directory(text)))),
     ("listen", Setter::One(|config, text| set(&mut config.listen, parse(text).map(Some)))),
     ("advertise", Setter::Many(|config, texts| set(&mut config.advertise, each(texts, values::dialable)))),
     ("dial-via", Setter::Many(|config, texts| set(&mut config.dial_via, each(texts, values::detour).map(Detours)))),
     ("api", Setter::One(|config, text| set(&mut config.api, parse(text)))),
+    ("mqtt", Setter::One(|config, text| set(&mut config.mqtt.listen, parse(text).map(Some)))),
     ("join", Setter::One(|config, text| set(&mut config.settings.join, parse(text).map(Some)))),
     (
         "max-disconnect",
@@ -91,6 +94,14 @@ const KEYS: [(&str, Setter); 19] = [
     ("max-depth", Setter::One(|config, text| set(&mut config.max_depth, values::count(text, DEPTH_CEILING)))),
     ("max-predicates", Setter::One(|config, text| set(&mut config.settings.max_predicates, count(text)))),
     ("max-idempotency-keys", Setter::One(|config, text| set(&mut config.settings.max_idempotency_keys, count(text)))),
+    ("max-mqtt-clients", Setter::One(|config, text| set(&mut config.mqtt.max_clients, count(text)))),
+    ("max-mqtt-topics", Setter::One(|config, text| set(&mut config.mqtt.max_topics, count(text)))),
+    (
+        "max-mqtt-subscriptions",
+        Setter::One(|config, text| {
+            set(&mut config.mqtt.max_subscriptions, values::count(text, mqtt::SUBSCRIPTIONS_CEILING))
+        }),
+    ),
 ];
 
 impl Default for Config {
@@ -108,6 +119,7 @@ impl Default for Config {
             max_body_bytes: 64 << 20,
             max_hcdl_bytes: 1 << 20,
             max_depth: 64,
+            mqtt: MqttConfig::default(),
         }
     }
 }

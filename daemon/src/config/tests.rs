@@ -65,7 +65,11 @@ fn a_fault_names_its_line_and_key() {
     for (line, expected) in [
         ("bufer-limit = '1GiB'", "`bufer-limit`: there is no such key; did you mean `buffer-limit`?"),
         ("[node]", "`node`: there is no such key"),
-        ("[[mqtt.topic]]", "`mqtt`: MQTT is not supported in this version"),
+        ("mqtt = 1883", "`mqtt`: `1883` is not HOST:PORT"),
+        ("[[mqtt.topic]]", "`match`: this [[mqtt.topic]] lacks it"),
+        ("[[mqtt.topics]]", "`topics`: there is no such key; did you mean `topic`?"),
+        ("[[mqtt.bridge]]", "`broker`: this [[mqtt.bridge]] lacks it"),
+        ("mqtt.topic = 'a'", "`topic`: it cannot be a TOML string; write its keys under [[mqtt.topic]]"),
         ("retain = 24", "`retain`: `24` has no unit"),
         ("retain = 24h", "`retain`: this is not TOML"),
         ("retain = ['1h']", "`retain`: it cannot be a TOML array"),
@@ -96,4 +100,56 @@ fn nesting_in_a_file_cannot_overflow_the_stack() {
 fn a_founder_is_named_after_its_machine_where_that_can_be() {
     assert_eq!(values::name_of_host("gateway.example.org").as_str(), "gateway");
     assert_eq!(values::name_of_host("(none)").as_str(), "hourglass");
+}
+
+#[test]
+fn mqtt_listens_by_a_key_a_section_or_a_flag_and_a_clash_is_explained() {
+    let rule = "[[mqtt.topic]]\nMatch = 'a/+'\ntime-field = 'at'\n[mqtt.topic.predicates]\nward = -3\nload = 0.5\n";
+    let listens = |config: &Config| (config.mqtt.listen.as_ref().unwrap().port, config.mqtt.rules.len());
+    assert_eq!(listens(&load(b"mqtt = 'localhost:1'").1.unwrap()), (1, 0));
+    assert_eq!(listens(&load(format!("[mqtt]\nlisten = 'localhost:2'\n{rule}").as_bytes()).1.unwrap()), (2, 1));
+    let mut config = load(rule.as_bytes()).1.unwrap();
+    config.set_flag("mqtt", &["localhost:3".into()]).unwrap();
+    assert_eq!(listens(&config), (3, 1));
+    assert_eq!(serde_json::to_string(&config.mqtt.rules[0].plain_predicates).unwrap(), r#"{"load":0.5,"ward":-3}"#);
+
+    let clash = check_config(&format!("mqtt = 'localhost:1'\n{rule}"), Path::new("")).unwrap_err().to_string();
+    assert!(clash.starts_with("line 2: ") && clash.contains("`[mqtt]` and under it `listen"), "{clash}");
+}
+
+#[test]
+fn a_fault_in_a_section_names_its_line_and_key_and_no_password() {
+    const RULE: &str = "[[mqtt.topic]]\nmatch = 'a/+'\ntime_field = 'at'";
+    const BRIDGE: &str = "[[mqtt.bridge]]\nbroker = 'mqtt://localhost:1883'\nread = 'a'";
+    for (section, line, expected) in [
+        (RULE, "servise = 'a'", "`servise`: there is no such key; did you mean `service`?"),
+        (RULE, "qos = 1", "`qos`: there is no such key; the keys of [[mqtt.topic]] are match, topic"),
+        (RULE, "retain = '1h'", "`retain`: it stands under [[mqtt.topic]], but is a key of the node"),
+        (RULE, "time-field = 'at'", "`time-field`: it is set twice"),
+        (RULE, "topic = 'b/+'", "`topic`: `b/+` is not a valid topic"),
+        (RULE, "service = '$b'", "`service`: `$b` begins with `$`"),
+        (RULE, "service = 'b{2}'", "`service`: `b{2}` names a wildcard that `a/+` does not have"),
+        (RULE, "predicates = { ward = '{ward}' }", "`predicates`: `{ward}` names a wildcard"),
+        (RULE, "predicates = { ward = [3] }", "`predicates`: `ward` must be text in quotes"),
+        (RULE, "predicates = ['ward=3']", "`predicates`: write them as a table"),
+        (RULE, "allow = ['a b']", "`allow`: `a b` is not a valid provider name"),
+        (RULE, "format = 'yaml'", "`format`: `yaml` is not a format"),
+        ("[[mqtt.topic]]\nmatch = '#'\n[[mqtt.topic]]", "match = 'a'", "`match`: the rule for `#` comes first"),
+        (BRIDGE, "password = 'hunter2'", "`password`: a broker takes one only with a `username`"),
+        (BRIDGE, "password = hunter2", "`password`: this is not TOML"),
+        (BRIDGE, "where = 'n > 1'", "`where`: it narrows `write`"),
+        (BRIDGE, "hcdl = 'out.hcdl'", "`hcdl`: it takes the circuit itself"),
+        (BRIDGE, "hcdl = '<circuit/>'", "`hcdl`: in its line 1, "),
+        (
+            BRIDGE,
+            "[[mqtt.bridge]]\nbroker = 'localhost:1883'\nread = 'b'",
+            "`name`: an earlier bridge goes the same way",
+        ),
+        ("[[mqtt.bridge]]\nbroker = 'a:1'\nwrite = 'a'", "where = 'n >'", "`where`: "),
+        ("[[mqtt.bridge]]\n\n", "broker = 'mqtt://me:hunter2@a:1'", "`broker`: write only HOST:PORT"),
+        ("[[mqtt.bridge]]\n\n", "broker = 'mqtts://a:8883'", "`broker`: TLS and WebSocket are not supported"),
+    ] {
+        let fault = check_config(&format!("{section}\n{line}"), Path::new("")).unwrap_err().to_string();
+        assert!(fault.starts_with(&format!("line 4: {expected}")) && !fault.contains("hunter2"), "{line} gave {fault}");
+    }
 }

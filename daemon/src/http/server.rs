@@ -14,7 +14,7 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use socket2::{SockRef, TcpKeepalive};
+use socket2::SockRef;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
@@ -26,15 +26,12 @@ use super::guard::{Ends, Guard};
 use super::{Api, router};
 use crate::config::Config;
 use crate::handle::ProviderHandle;
-use crate::sockets::ACCEPT_PAUSE;
+use crate::sockets::{ACCEPT_PAUSE, KEEPALIVE};
 
 /// Beside this, the API takes at most half of the descriptors, which leaves the rest for peers and files.
 const MAX_CONNECTIONS: u64 = 16 << 10;
 /// How long a connection may sit between requests. Longer than clients keep one in their pools.
 const IDLE: Duration = Duration::from_secs(120);
-/// A client that has vanished stops renewing its lease after about a minute.
-const KEEPALIVE: TcpKeepalive =
-    TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10)).with_retries(3);
 /// How long a refused upload is read and thrown away: in all, and with nothing coming.
 const DISCARD_LIMIT: Duration = Duration::from_secs(30);
 const DISCARD_SILENCE: Duration = Duration::from_secs(2);

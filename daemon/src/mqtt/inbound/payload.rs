@@ -1,0 +1,76 @@
+//! From a message's payload to items.
+
+use std::time::SystemTime;
+
+use hourglass_hcdl::{PayloadKind, Timestamp, excerpt, format_size};
+use hourglass_sensor_proxies::{DecodeOptions, Decoder, Format, Reading, check_json};
+use hourglass_services::items::ItemsBuilder;
+
+use super::message::{Refusal, Verdict, Why};
+
+/// As for a body over HTTP: a table's rows grow as they become objects, since each repeats the header.
+const MAX_GROWTH: usize = 8;
+
+/// Adds all of the payload's items, or none.
+pub(super) fn pack(
+    payload: &[u8],
+    format: Option<Format>,
+    options: &DecodeOptions,
+    items: &mut ItemsBuilder,
+) -> Verdict {
+    match format {
+        Some(format) => pack_many(payload, format, options, items),
+        None => one_item(payload, options).map(|(kind, time, payload)| items.push(kind, time, payload)),
+    }
+}
+
+/// The bytes stay as they came, so that a subscriber gets what was published.
+fn one_item<'a>(
+    payload: &'a [u8],
+    options: &DecodeOptions,
+) -> Result<(PayloadKind, Option<Timestamp>, &'a [u8]), Refusal> {
+    if payload.len() > options.max_item_bytes {
+        let (size, limit) = (payload.len(), format_size(options.max_item_bytes as u64));
+        return Err(Why::Payload.because(format!("its {size} bytes are over the limit of {limit} (--max-item-size)")));
+    }
+    let text = str::from_utf8(payload).ok();
+    if let Some(json) = text.map(|text| text.strip_prefix('\u{feff}').unwrap_or(text)) {
+        match check_json(json, options) {
+            Ok((_, time)) => return Ok((PayloadKind::Json, time, json.as_bytes())),
+            Err(error) if is_json(json) => return Err(Why::Payload.because(error)),
+            Err(_) => {}
+        }
+    }
+    match &options.time_field {
+        Some(field) => Err(Why::Payload.because(format!(
+            "the payload is not JSON, so it has no time field `{}`; give its topic's rule a `format`, or no `time_field`",
+            excerpt(field)
+        ))),
+        None => Ok((if text.is_some() { PayloadKind::Text } else { PayloadKind::Bytes }, None, payload)),
+    }
+}
+
+/// Whatever its depth and its time.
+fn is_json(text: &str) -> bool {
+    check_json(text, &DecodeOptions { max_item_bytes: usize::MAX, max_depth: usize::MAX, ..Default::default() }).is_ok()
+}
+
+fn pack_many(payload: &[u8], format: Format, options: &DecodeOptions, items: &mut ItemsBuilder) -> Verdict {
+    let (mut readings, mut bytes) = (Vec::new(), Vec::new());
+    let limit = options.max_item_bytes.max(payload.len()).saturating_mul(MAX_GROWTH);
+    let mut keep = |reading: Reading<'_>| {
+        if bytes.len() <= limit {
+            readings.push((reading.kind, reading.time, bytes.len()..bytes.len() + reading.payload.len()));
+            bytes.extend_from_slice(reading.payload);
+        }
+    };
+    let options = DecodeOptions { now: Some(Timestamp::from(SystemTime::now())), ..options.clone() };
+    let mut decoder = Decoder::new(format, options);
+    let decoded = decoder.feed(payload, &mut keep).and_then(|()| decoder.finish(&mut keep));
+    decoded.map_err(|error| Why::Payload.because(format!("as {format}, {error}")))?;
+    if bytes.len() > limit {
+        return Err(Why::Payload.because(format!("its items come to over {MAX_GROWTH} times --max-item-size")));
+    }
+    readings.into_iter().for_each(|(kind, time, place)| items.push(kind, time, &bytes[place]));
+    Ok(())
+}

@@ -1,0 +1,156 @@
+//! MQTT 3.1, 3.1.1 and 5: a server for devices, and bridges to other brokers. `docs/mqtt.md` is the manual.
+//!
+//! ```text
+//! socket -> wire -> inbound (one a connection) -> intake (one a node) -> provider: synced, then acknowledged
+//! socket <- wire <- outbound <- a circuit for each subscription: acknowledged once the peer has
+//! ```
+//!
+//! An [`exchange`] joins the two halves to one socket, for the server and for a bridge alike. Every packet is handled
+//! as MQTT 5's; only the [`wire`] knows of older versions.
+
+mod bridge;
+mod complaints;
+mod exchange;
+mod inbound;
+mod outbound;
+mod rules;
+mod server;
+mod session;
+mod version3;
+mod wire;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytestring::ByteString;
+use hourglass_hcdl::ProviderName;
+use hourglass_provider::TokenTable;
+use hourglass_provider::api::{Answer, Note, Problem, ProblemKind, ProxyRequest, Request};
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+
+pub(crate) use self::bridge::{Bridge, Direction, Secret};
+use self::complaints::Complaints;
+use self::inbound::{Intake, IntakeHandle};
+pub(crate) use self::outbound::circuit_on;
+pub(crate) use self::rules::{Pattern, Rule, Template};
+use self::server::Server;
+use crate::config::Config;
+use crate::handle::ProviderHandle;
+
+/// Room in a packet, beside the largest item, for its topic and properties.
+const PACKET_OVERHEAD: usize = 64 << 10;
+/// How soon the provider is asked again when it had no room, or was starting over.
+const RETRY: Duration = Duration::from_millis(250);
+/// The user property that a bridge puts on what it writes. Its value names the network.
+const NETWORK_PROPERTY: &str = "hourglass-network";
+
+/// What a node's MQTT is made from.
+pub(crate) struct Mqtt {
+    pub(crate) config: Config,
+    pub(crate) me: ProviderName,
+    pub(crate) listener: Option<(TcpListener, SocketAddr)>,
+    /// How many the process may have open.
+    pub(crate) descriptors: u64,
+    pub(crate) provider: ProviderHandle,
+    pub(crate) tokens: watch::Receiver<TokenTable>,
+    pub(crate) stopping: watch::Receiver<bool>,
+}
+
+/// What the server and the bridges share.
+struct Shared {
+    me: ProviderName,
+    network: ByteString,
+    provider: ProviderHandle,
+    intake: IntakeHandle,
+    complaints: Complaints,
+    max_packet_bytes: usize,
+    stopping: watch::Receiver<bool>,
+}
+
+impl Mqtt {
+    /// Once this returns, changed rules are in force and the bridges' circuits collect. The tasks end with the node.
+    pub(crate) async fn start(self) -> JoinSet<()> {
+        let mut tasks = JoinSet::new();
+        let mut stopping = self.stopping.clone();
+        if self.listener.is_some() || !self.config.mqtt.bridges.is_empty() || !self.config.mqtt.rules.is_empty() {
+            tokio::select! {
+                () = self.start_tasks(&mut tasks) => {}
+                _ = stopping.wait_for(|stopping| *stopping) => {}
+            }
+        }
+        tasks
+    }
+
+    async fn start_tasks(self, tasks: &mut JoinSet<()>) {
+        let Mqtt { config, me, listener, descriptors, provider, tokens, stopping } = self;
+        let network = insist(async || match provider.ask(Request::Proxy(ProxyRequest::Network)).await? {
+            Answer::Network(key) => Ok(key.0[..8].iter().map(|byte| format!("{byte:02x}")).collect::<String>()),
+            _ => Err(mismatched()),
+        });
+        let shared = Arc::new(Shared {
+            me,
+            network: network.await.into(),
+            intake: Intake::start(&config, provider.clone()).await,
+            provider,
+            complaints: Complaints::default(),
+            max_packet_bytes: config.settings.max_item_bytes + PACKET_OVERHEAD,
+            stopping,
+        });
+        match listener {
+            Some((listener, bound)) => {
+                let server = Server::new(shared.clone(), &config.mqtt, bound, descriptors, tokens);
+                tasks.spawn(server.recall_sessions().await.serve(listener));
+            }
+            None if config.mqtt.bridges.is_empty() => {
+                tracing::warn!("there are [[mqtt.topic]] rules, but no MQTT comes in; add --mqtt HOST:PORT");
+            }
+            None => {}
+        }
+        bridge::start_all(&shared, &config.mqtt.bridges, tasks).await;
+        tasks.spawn(async move { shared.complaints.air_until(shared.stopped()).await });
+    }
+}
+
+impl Shared {
+    async fn stopped(&self) {
+        let _ = self.stopping.clone().wait_for(|stopping| *stopping).await;
+    }
+
+    /// Whether a message was written by a bridge of this network, which therefore has it already.
+    fn is_echo(&self, publish: &rmqtt_codec::types::Publish) -> bool {
+        let mut properties = publish.properties.iter().flat_map(|properties| &properties.user_properties);
+        properties.any(|(name, value)| *name == NETWORK_PROPERTY && *value == self.network)
+    }
+}
+
+async fn read_notes(provider: &ProviderHandle, prefix: Vec<u8>) -> Result<Vec<(Vec<u8>, Vec<u8>)>, Problem> {
+    match provider.ask(Request::Proxy(ProxyRequest::Notes { prefix })).await? {
+        Answer::Notes(notes) => Ok(notes),
+        _ => Err(mismatched()),
+    }
+}
+
+async fn write_notes(provider: &ProviderHandle, notes: Vec<Note>) -> Result<(), Problem> {
+    if notes.is_empty() {
+        return Ok(());
+    }
+    provider.ask(Request::Proxy(ProxyRequest::Write { notes })).await.map(drop)
+}
+
+/// For what the provider refuses only while it starts over.
+async fn insist<T, F: Future<Output = Result<T, Problem>>>(ask: impl Fn() -> F) -> T {
+    loop {
+        match ask().await {
+            Ok(answer) => return answer,
+            Err(_) => sleep(RETRY).await,
+        }
+    }
+}
+
+fn mismatched() -> Problem {
+    Problem { kind: ProblemKind::Unavailable, detail: "an answer does not fit its request; please report this".into() }
+}

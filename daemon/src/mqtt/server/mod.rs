@@ -1,0 +1,191 @@
+//! The server for devices: its port, and the way from a connection to a session.
+
+mod admission;
+mod conversation;
+mod seats;
+mod subscriptions;
+
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hourglass_provider::TokenTable;
+use rmqtt_codec::v5::{ConnectAck, ConnectAckReason};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+
+use self::admission::{Denial, Guest};
+use self::seats::Seats;
+use super::Shared;
+use super::session::{Session, Unreleased};
+use super::wire::Wire;
+use crate::config::MqttConfig;
+use crate::sockets::ACCEPT_PAUSE;
+
+/// So many connections past the limit are told why they are refused. Any more are just closed.
+const REFUSALS_AT_ONCE: usize = 64;
+/// As long as a named circuit's default lease.
+const LONGEST_EXPIRY: Duration = Duration::from_secs(7 * 24 * 60 * 60);
+
+pub(super) struct Server {
+    shared: Arc<Shared>,
+    tokens: watch::Receiver<TokenTable>,
+    demands_token: bool,
+    max_clients: usize,
+    max_connections: usize,
+    max_subscriptions: usize,
+    seats: Arc<Seats>,
+}
+
+/// A server with the sessions of earlier runs, whose clients are away.
+pub(super) struct Opening {
+    server: Arc<Server>,
+    tasks: JoinSet<()>,
+}
+
+impl Server {
+    /// `descriptors` is how many the process may have open. The API takes up to half of them, and this a quarter.
+    pub(super) fn new(
+        shared: Arc<Shared>,
+        config: &MqttConfig,
+        bound: SocketAddr,
+        descriptors: u64,
+        tokens: watch::Receiver<TokenTable>,
+    ) -> Server {
+        Server {
+            shared,
+            tokens,
+            demands_token: !bound.ip().to_canonical().is_loopback(),
+            max_clients: config.max_clients,
+            max_connections: config.max_clients.min(usize::try_from(descriptors / 4).unwrap_or(usize::MAX)),
+            max_subscriptions: config.max_subscriptions,
+            seats: Arc::default(),
+        }
+    }
+
+    pub(super) async fn recall_sessions(self) -> Opening {
+        let (server, mut tasks) = (Arc::new(self), JoinSet::new());
+        for session in Session::load_all(&server.shared.provider).await {
+            let (server, (seat, _)) = (server.clone(), server.seats.take(&session.client, false).await);
+            seat.note(&session);
+            tasks.spawn(async move { seat.keep(&server.shared, session, None).await });
+        }
+        Opening { server, tasks }
+    }
+
+    /// One connection, and then its session for as long as that waits for the next.
+    async fn attend(
+        self: Arc<Self>,
+        stream: TcpStream,
+        peer: SocketAddr,
+        permit: OwnedSemaphorePermit,
+        has_room: bool,
+    ) {
+        let mut wire = Wire::from_client(stream, self.shared.max_packet_bytes);
+        let greeted = tokio::select! {
+            greeted = self.greet(&mut wire, has_room) => greeted,
+            () = self.shared.stopped() => return,
+        };
+        let mut guest = match greeted {
+            Ok(guest) => guest,
+            Err(denial) => return self.deny(wire, peer, denial).await,
+        };
+        let (mut seat, earlier) = self.seats.take(&guest.client, guest.resumes).await;
+        let is_present = earlier.is_some();
+        let mut session = earlier.unwrap_or_else(|| Session::new(guest.client.clone(), guest.expiry));
+        seat.note(&session);
+        let (wire, session, will) = match self.open_session(&mut session, guest.expiry).await {
+            Ok(unreleased) => {
+                wire.send(self.welcome(&guest, is_present).into());
+                let (wire, session) = self.converse(wire, &mut guest, &mut seat, session, unreleased).await;
+                (wire, session, guest.will.take())
+            }
+            Err(denial) => {
+                self.tell_denial(&mut wire, peer, denial);
+                session.expiry = if is_present { session.expiry } else { 0 };
+                (wire, session, None)
+            }
+        };
+        let close = async move {
+            wire.close().await;
+            drop(permit);
+        };
+        tokio::join!(close, seat.keep(&self.shared, session, will));
+    }
+
+    async fn open_session(&self, session: &mut Session, expiry: u32) -> Result<Unreleased, Denial> {
+        let (provider, before) = (&self.shared.provider, std::mem::replace(&mut session.expiry, expiry));
+        let opened = tokio::try_join!(session.save(provider), session.unreleased(provider));
+        opened.map(|((), unreleased)| unreleased).map_err(|problem| {
+            session.expiry = before;
+            Denial::new(ConnectAckReason::ServerUnavailable, format!("its session cannot be saved: {problem}"))
+        })
+    }
+
+    fn welcome(&self, guest: &Guest, session_present: bool) -> ConnectAck {
+        ConnectAck {
+            session_present,
+            session_expiry_interval_secs: Some(guest.expiry),
+            max_packet_size: u32::try_from(self.shared.max_packet_bytes).ok(),
+            assigned_client_id: guest.is_nameless.then(|| guest.client.as_str().into()),
+            retain_available: false,
+            shared_subscription_available: false,
+            ..ConnectAck::default()
+        }
+    }
+
+    async fn deny(&self, mut wire: Wire, peer: SocketAddr, denial: Denial) {
+        self.tell_denial(&mut wire, peer, denial);
+        wire.close().await;
+    }
+
+    fn tell_denial(&self, wire: &mut Wire, peer: SocketAddr, denial: Denial) {
+        let (code, detail) = match denial {
+            Denial::Left => return,
+            Denial::Silent(detail) => (0, detail),
+            Denial::Told(reason_code, detail) => {
+                let reason_string = Some(detail.as_str().into());
+                wire.send(ConnectAck { reason_code, reason_string, ..ConnectAck::default() }.into());
+                (reason_code as u8, detail)
+            }
+        };
+        self.shared.complaints.add("refused a connection", code, format_args!("from {}: {detail}", peer.ip()));
+    }
+}
+
+impl Opening {
+    /// Ends once the node is stopping and each client has its last answers.
+    pub(super) async fn serve(self, listener: TcpListener) {
+        let Opening { server, mut tasks } = self;
+        let [room, refusals] = [server.max_connections, REFUSALS_AT_ONCE].map(|count| Arc::new(Semaphore::new(count)));
+        let mut stopped = pin!(server.shared.stopped());
+        loop {
+            tokio::select! {
+                () = &mut stopped => break,
+                Some(_) = tasks.join_next() => {}
+                accepted = listener.accept() => match accepted {
+                    Ok((stream, peer)) => {
+                        let has_room = room.available_permits() > 0;
+                        if let Ok(permit) = if has_room { &room } else { &refusals }.clone().try_acquire_owned() {
+                            tasks.spawn(server.clone().attend(stream, peer, permit, has_room));
+                        }
+                    }
+                    Err(error) => {
+                        tracing::debug!("could not accept an MQTT client: {error}");
+                        sleep(ACCEPT_PAUSE).await;
+                    }
+                },
+            }
+        }
+        drop(listener);
+        while tasks.join_next().await.is_some() {}
+    }
+}
+
+/// Names that must differ from those of earlier runs.
+fn random_name() -> String {
+    format!("{:016x}", getrandom::u64().expect("the system gave random bytes when the node started"))
+}

@@ -1,0 +1,149 @@
+//! Mosquitto's clients and its broker, where they are installed.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::PathBuf;
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+
+use crate::support::{output_of, stdout_of, wait_for};
+
+pub const USER: [&str; 2] = ["hourglass", "s3cret-of-the-broker"];
+
+#[derive(Clone, Copy)]
+pub struct Mosquitto;
+
+/// Killed when it is dropped.
+struct Running(Child);
+
+pub struct Subscriber {
+    lines: std::io::Lines<BufReader<ChildStdout>>,
+    _process: Running,
+}
+
+/// It keeps its sessions across a restart, and lets in anyone but a [`USER`] with a wrong password.
+pub struct Broker {
+    process: Option<Running>,
+    directory: TempDir,
+    pub address: SocketAddr,
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = (self.0.kill(), self.0.wait());
+    }
+}
+
+fn find(program: &str) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let mut places = std::env::split_paths(&path).chain(["/usr/sbin".into(), "/usr/local/sbin".into()]);
+    places.find_map(|place| Some(place.join(program)).filter(|path| path.is_file()))
+}
+
+/// `flags` are split at spaces.
+fn client(program: &str, address: SocketAddr, flags: &str) -> Command {
+    let mut command = Command::new(find(program).unwrap());
+    command.args(["-h", &address.ip().to_string(), "-p", &address.port().to_string()]).args(flags.split(' '));
+    // Otherwise it would read the options of whoever runs the tests.
+    command.env("XDG_CONFIG_HOME", "/nonexistent").stdin(Stdio::null());
+    command
+}
+
+impl Mosquitto {
+    pub fn or_skip() -> Option<Mosquitto> {
+        let programs = ["mosquitto", "mosquitto_passwd", "mosquitto_pub", "mosquitto_sub"];
+        let Some(missing) = programs.into_iter().find(|program| find(program).is_none()) else {
+            return Some(Mosquitto);
+        };
+        assert!(std::env::var_os("HOURGLASS_NO_SKIPS").is_none(), "{missing} is not installed");
+        // The test harness would swallow `eprintln!`.
+        let _ = writeln!(std::io::stderr(), "skipped {}: {missing} is not installed", std::thread::current().name()?);
+        None
+    }
+
+    pub fn publisher(self, address: SocketAddr, flags: &str) -> Command {
+        client("mosquitto_pub", address, flags)
+    }
+
+    #[track_caller]
+    pub fn publish(self, address: SocketAddr, flags: &str, payload: &str) {
+        stdout_of(output_of(self.publisher(address, flags).args(["-m", payload])));
+    }
+
+    /// Each as a message, on one connection.
+    #[track_caller]
+    pub fn publish_lines(self, address: SocketAddr, flags: &str, lines: &[String]) {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, lines.join("\n") + "\n").unwrap();
+        stdout_of(output_of(self.publisher(address, flags).arg("-l").stdin(file.reopen().unwrap())));
+    }
+
+    /// Runs `mosquitto_sub` to its end, and gives its lines.
+    #[track_caller]
+    pub fn subscribe(self, address: SocketAddr, flags: &str) -> Vec<String> {
+        stdout_of(output_of(&mut client("mosquitto_sub", address, flags))).lines().map(Into::into).collect()
+    }
+
+    pub fn subscriber(self, address: SocketAddr, flags: &str) -> Subscriber {
+        let mut process =
+            client("mosquitto_sub", address, flags).args(["-W", "45"]).stdout(Stdio::piped()).spawn().unwrap();
+        Subscriber { lines: BufReader::new(process.stdout.take().unwrap()).lines(), _process: Running(process) }
+    }
+
+    /// `acl` is the text of its access list. It does not run yet.
+    pub fn broker(self, acl: &str) -> Broker {
+        // A broker cannot tell which port it was given. On an address of its own, no other test takes a free one.
+        static NEXT_HOST: AtomicU8 = AtomicU8::new(2);
+        let host = [127, 0, 0, NEXT_HOST.fetch_add(1, Ordering::Relaxed)];
+        let address = TcpListener::bind(SocketAddr::from((host, 0))).unwrap().local_addr().unwrap();
+        let broker = Broker { process: None, directory: tempfile::tempdir().unwrap(), address };
+        let (ip, port, place) = (address.ip(), address.port(), broker.directory.path().display());
+        let config = format!(
+            "listener {port} {ip}\nallow_anonymous true\nuser root\npersistence true\npersistence_location {place}/\n\
+             password_file {place}/passwords\nacl_file {place}/acl\n"
+        );
+        fs::write(broker.directory.path().join("broker.conf"), config).unwrap();
+        broker.set_acl(acl);
+        let mut passwd = Command::new(find("mosquitto_passwd").unwrap());
+        stdout_of(output_of(passwd.args(["-c", "-b", &format!("{place}/passwords")]).args(USER)));
+        broker
+    }
+}
+
+impl Subscriber {
+    #[track_caller]
+    pub fn take(&mut self, count: usize) -> Vec<String> {
+        self.lines.by_ref().take(count).map(Result::unwrap).collect()
+    }
+}
+
+impl Broker {
+    /// It holds from the next start.
+    pub fn set_acl(&self, of_the_user: &str) {
+        let acl = format!("topic readwrite #\nuser {}\n{of_the_user}\n", USER[0]);
+        fs::write(self.directory.path().join("acl"), acl).unwrap();
+    }
+
+    pub fn add_config(&self, lines: &str) {
+        let mut file = fs::File::options().append(true).open(self.directory.path().join("broker.conf")).unwrap();
+        writeln!(file, "{lines}").unwrap();
+    }
+
+    pub fn start(&mut self) {
+        let mut command = Command::new(find("mosquitto").unwrap());
+        command.arg("-c").arg(self.directory.path().join("broker.conf")).stdin(Stdio::null()).stderr(Stdio::null());
+        self.process = Some(Running(command.spawn().unwrap()));
+        wait_for("the broker to listen", || TcpStream::connect(self.address).is_ok(), |listens| *listens);
+    }
+
+    /// It writes its sessions down first.
+    pub fn stop(&mut self) {
+        let Running(process) = &mut self.process.take().unwrap();
+        kill_process(Pid::from_child(process), Signal::TERM).unwrap();
+        process.wait().unwrap();
+    }
+}

@@ -1,0 +1,174 @@
+//! A PUBACK means accepted.
+
+use hourglass_client::Payload;
+
+use super::raw::{PUBACK, PUBREC};
+use super::*;
+use crate::support::{noise, output_of, vitals};
+
+#[test]
+fn mosquitto_pub_is_accepted_in_every_version_and_at_every_qos() {
+    let Some(mosquitto) = Mosquitto::or_skip() else { return };
+    let (mut node, readings) = (gateway(&[]), vitals(19));
+    let kinds = || ["31", "311", "5"].into_iter().flat_map(|version| (0..3).map(move |qos| (version, qos)));
+    for (version, qos) in kinds() {
+        mosquitto.publish_lines(node.mqtt(), &format!("-V {version} -q {qos} -t v{version}/{qos}"), &readings);
+    }
+    let last_at_qos_0 = || ["v31/0", "v311/0", "v5/0"].map(|name| node.service(name).map_or(0, |it| it.seq as usize));
+    wait_for("what was not acknowledged", last_at_qos_0, |counts| *counts == [readings.len(); 3]);
+    for version in ["311", "5"] {
+        mosquitto.publish(node.mqtt(), &format!("-V {version} -q 1 -r -t retained"), version);
+    }
+
+    node.node.restart().unwrap();
+    for (version, qos) in kinds() {
+        assert_eq!(node.payloads(&format!("v{version}/{qos}")), readings, "{version} at {qos}");
+    }
+    assert_eq!(node.payloads("retained"), ["311", "5"]);
+}
+
+#[test]
+fn a_payload_is_json_text_or_bytes_and_a_subscriber_gets_it_as_it_was_published() {
+    let node = gateway(&[]);
+    let payloads: [&[u8]; 7] =
+        [b"21.50", b"[1, 2]", b"{\r\n  \"spo2\": 88\r\n}\r\n", b"ON\nOFF", b"{\"cut\":", b"", b"\xff\x00\n"];
+    let filter = r#"<filter where="spo2 = 88"><producer topic="any" wait="true"/></filter>"#;
+    let (mut filtered, mut subscriber) =
+        (Reader::open(&node, "low", &circuit("", filter)), Connect::v3("sub").to(&node));
+    subscriber.subscribe("any", 0);
+    let mut device = Connect::v3("device").to(&node);
+    device.publish_all("any", &payloads);
+    payloads.iter().for_each(|payload| assert_eq!(subscriber.receive().payload, *payload));
+
+    device.publish_all("any", &["\u{feff}true"]);
+    let show = |item: hourglass_client::Item| match item.data {
+        Payload::Json(json) => format!("json {json}"),
+        Payload::Text(text) => format!("text {text}"),
+        Payload::Bytes(bytes) => format!("bytes {bytes:?}"),
+        other => panic!("{other:?}"),
+    };
+    let expected = [
+        "json 21.50",
+        "json [1, 2]",
+        "json {\"spo2\": 88}",
+        "text ON\nOFF",
+        "text {\"cut\":",
+        "text ",
+        "bytes [255, 0, 10]",
+        "json true",
+    ];
+    assert_eq!(Vec::from_iter(node.holdings("any").into_iter().map(show)), expected);
+    filtered.wait_for_items(1);
+    assert_eq!(filtered.payloads(), ["{\"spo2\": 88}"]);
+}
+
+#[test]
+fn many_connections_with_many_in_flight_are_each_acknowledged_in_order_and_survive_a_kill() {
+    let (mut node, readings) = (gateway(&[]), numbers(0..2000));
+    std::thread::scope(|scope| {
+        for (client, is_v5) in [("a", false), ("b", true), ("c", false), ("d", true)] {
+            let (mut device, readings) = (Connect { is_v5, ..Connect::v3(client) }.to(&node), &readings);
+            scope.spawn(move || {
+                let topic = |id: u16| format!("{}/{client}", id % 2);
+                device.send(&Vec::from_iter(
+                    (1..).zip(readings).flat_map(|(id, it)| device.message(1, id, &topic(id), it)),
+                ));
+                (1..=2000).for_each(|id| assert_eq!(device.answer(PUBACK, id).0, 0));
+            });
+        }
+    });
+    node.node.restart().unwrap();
+    for client in ["a", "b", "c", "d"] {
+        assert_eq!(node.payloads(&format!("1/{client}")), Vec::from_iter(readings.iter().step_by(2).cloned()));
+    }
+    assert_eq!(node.holdings("0/+").len(), 4000);
+}
+
+#[test]
+fn what_cannot_be_accepted_gets_its_reason_in_mqtt_5_and_the_connection_goes_on() {
+    let config = ConfigFile::new("[[mqtt.topic]]\nmatch = 'timed'\ntime_field = 'at'");
+    let node = gateway(&[&config.flag(), "--max-item-size=1000", "--max-depth=4", "--max-mqtt-topics=2"]);
+    let mut device = Connect::v5("device").to(&node);
+    device.publish_all("fine", &["1"]);
+    device.publish_all("timed", &[r#"{"at":1700000000}"#]);
+    for (topic, payload, code, words) in [
+        ("timed", r#"{"at":"soon"}"#, 0x99, "the time field `at` is unreadable"),
+        ("timed", "{}", 0x99, "no time field `at`"),
+        ("timed", "ON", 0x99, "is not JSON"),
+        ("fine", &"x".repeat(1001), 0x99, "--max-item-size"),
+        ("fine", "[[[[[1]]]]]", 0x99, "nesting limit of 4"),
+        ("$SYS/load", "1", 0x90, "begins with `$`"),
+        ("a/+", "1", 0x90, "`+` or `#`"),
+        ("third", "1", 0x97, "--max-mqtt-topics"),
+    ] {
+        for (qos, kind) in [(1, PUBACK), (2, PUBREC)] {
+            device.publish(qos, 9, topic, payload);
+            let answer = device.answer(kind, 9);
+            assert!(answer.0 == code && answer.1.contains(words), "{topic} gave {answer:?}");
+        }
+    }
+    device.publish_all("fine", &["2"]);
+    assert_eq!(node.payloads("fine"), ["1", "2"]);
+    device.publish(1, 1, "fine", vec![b'x'; 100_000]);
+    assert_eq!(device.farewell(), 0x95);
+
+    // A client may ask for no reasons, or take only small packets.
+    for property in [&[0x17, 0][..], &[0x27, 0, 0, 0, 30]] {
+        let mut terse = Connect::v5("terse").with(property).to(&node);
+        terse.publish(1, 1, "timed", "ON");
+        assert!(matches!(terse.expect(PUBACK)[..], [0, 1, 0x99] | [0, 1, 0x99, 0]));
+    }
+}
+
+#[test]
+fn in_mqtt_3_a_bad_message_ends_the_connection_and_nothing_behind_it_is_taken() {
+    let config = ConfigFile::new("[[mqtt.topic]]\nmatch = 'timed'\ntime_field = 'at'");
+    let node = gateway(&[&config.flag()]);
+    let mut device = Connect::v3("device").to(&node);
+    let payloads = [r#"{"at":1700000001}"#, "{}", r#"{"at":1700000003}"#];
+    device.send(&Vec::from_iter((1..).zip(payloads).flat_map(|(id, payload)| device.message(1, id, "timed", payload))));
+    device.answer(PUBACK, 1);
+    assert_eq!(device.next(), None);
+    assert_eq!(node.payloads("timed"), payloads[..1]);
+    node.wait_for_log("from the client `device` on `timed`: line 1: the item has no time field `at`");
+
+    let Some(mosquitto) = Mosquitto::or_skip() else { return };
+    assert!(!output_of(&mut mosquitto.publisher(node.mqtt(), "-q 1 -t timed -m {}")).status.success());
+}
+
+#[test]
+fn a_full_node_refuses_in_mqtt_5_holds_back_in_mqtt_3_and_counts_what_it_drops_at_qos_0() {
+    let mut node = gateway(&["--buffer-limit=100KB"]);
+    let (mut new, readings) = (Connect::v5("new").to(&node), noise(300, 1000));
+    new.send(&Vec::from_iter((1..).zip(&readings).flat_map(|(id, reading)| new.message(1, id, "vitals", reading))));
+    let answers = Vec::from_iter((1..=300).map(|id| new.answer(PUBACK, id)));
+    let accepted = answers.iter().take_while(|(code, _)| *code == 0).count();
+    assert!((50..100).contains(&accepted), "{accepted}");
+    assert!(answers[accepted..].iter().all(|(code, words)| *code == 0x97 && words.contains("the buffer is full")));
+
+    let mut old = Connect::v3("old").to(&node);
+    (0..50).for_each(|_| old.publish(0, 0, "vitals", &readings[299]));
+    old.publish(1, 1, "vitals", &readings[accepted]);
+    node.wait_for_log("a message has to wait for room");
+    old.ping();
+    let mut reader = Reader::open(&node, "all", &circuit(r#"from="start""#, r#"<producer topic="vitals"/>"#));
+    reader.wait_for_items(accepted + 1);
+    old.answer(PUBACK, 1);
+    assert_eq!(reader.payloads(), readings[..=accepted]);
+
+    node.node.terminate().unwrap();
+    assert_eq!(new.farewell(), 0x8b);
+    let log = node.node.log();
+    assert!(log.contains("dropped a QoS 0 message (50 of this kind so far)") && log.matches("dropped a").count() < 5);
+}
+
+#[test]
+fn a_client_that_closes_and_is_back_at_once_loses_nothing_at_qos_0() {
+    let (node, readings) = (gateway(&[]), numbers(0..5000));
+    for part in readings.chunks(1000) {
+        let mut device = Connect::v3("device").to(&node);
+        device.send(&Vec::from_iter(part.iter().flat_map(|reading| device.message(0, 0, "vitals", reading))));
+    }
+    Connect::v3("device").to(&node);
+    assert_eq!(node.payloads("vitals"), readings);
+}

@@ -1,0 +1,83 @@
+//! Sessions, take-overs, keep-alive and wills.
+
+use super::raw::{DISCONNECT, PUBACK};
+use super::*;
+
+#[test]
+fn mosquitto_subs_persistent_session_collects_while_it_is_away_and_across_a_kill() {
+    let Some(mosquitto) = Mosquitto::or_skip() else { return };
+    let (mut node, readings) = (gateway(&[]), numbers(0..300));
+    let sessions = ["-V 311 -c -i old -q 1 -t ward/#", "-V 5 -c -x 600 -i new -q 2 -t ward/+"];
+    sessions.iter().for_each(|flags| drop(mosquitto.subscribe(node.mqtt(), &format!("{flags} -E"))));
+    mosquitto.publish_lines(node.mqtt(), "-q 1 -t ward/3", &readings[..100]);
+    node.node.restart().unwrap();
+    mosquitto.publish_lines(node.mqtt(), "-q 1 -t ward/3", &readings[100..]);
+    for flags in sessions {
+        assert_eq!(mosquitto.subscribe(node.mqtt(), &format!("{flags} -C 300")), readings);
+    }
+
+    mosquitto.subscribe(node.mqtt(), "-V 311 -i old -t other -E");
+    node.wait_for_circuits(1);
+    assert!(node.circuits().unwrap()[0].name.as_ref().unwrap().starts_with("mqtt/new/"));
+}
+
+#[test]
+fn a_newer_connection_takes_the_session_over_with_what_was_in_flight() {
+    let (node, connect) = (gateway(&[]), Connect::v5("chart").persistent());
+    let mut first = connect.to(&node);
+    assert!(!first.has_session());
+    first.subscribe("vitals", 1);
+    Connect::v3("device").to(&node).publish_all("vitals", &["1", "2", "3"]);
+    let sent = [(); 3].map(|()| first.receive());
+    first.step(PUBACK, sent[1].id);
+
+    let mut second = connect.to(&node);
+    assert!(second.has_session());
+    assert_eq!(first.farewell(), 0x8e);
+    for nth in [0, 2] {
+        assert_eq!(second.receive(), raw::Message { is_again: true, ..sent[nth].clone() });
+    }
+    assert!(!Connect::v5("chart").to(&node).has_session());
+    assert_eq!(node.circuits().unwrap().len(), 0);
+}
+
+#[test]
+fn a_session_ends_when_it_expires_or_its_client_says_so_and_stays_ended() {
+    let mut node = gateway(&[]);
+    let brief = Connect { resumes: true, ..Connect::v5("brief").with(&[0x11, 0, 0, 0, 1]) };
+    let (done, restarted) = (Connect::v5("done").persistent(), Connect { client: "restarted", ..brief.clone() });
+    let mut clients = [&brief, &done, &restarted].map(|connect| connect.to(&node));
+    clients.iter_mut().for_each(|client| assert_eq!(client.subscribe("vitals", 1), 1));
+    let [gone, mut leaving, _staying] = clients;
+    gone.disconnect();
+    leaving.send(&raw::packet(DISCONNECT, &[0, 5, 0x11, 0, 0, 0, 0]));
+    node.wait_for_circuits(1);
+    node.node.restart().unwrap();
+    node.wait_for_circuits(0);
+    assert_eq!([brief, done, restarted].map(|connect| connect.to(&node).has_session()), [false; 3]);
+}
+
+#[test]
+fn a_will_is_published_when_its_client_vanishes_or_falls_silent_and_not_otherwise() {
+    let node = gateway(&[]);
+    let mut watcher = Connect::v3("watcher").to(&node);
+    watcher.subscribe("status", 1);
+    let with_will =
+        |client, delay| Connect { will: Some((vec![0x18, 0, 0, 0, delay], "status", client)), ..Connect::v5(client) };
+
+    with_will("polite", 0).to(&node).disconnect();
+    drop(with_will("back in time", 200).persistent().to(&node));
+    with_will("back in time", 200).persistent().to(&node).disconnect();
+    drop(Connect { is_v5: false, ..with_will("vanished", 0) }.to(&node));
+    assert_eq!(watcher.take(1), ["vanished"]);
+    with_will("insistent", 0).to(&node).send(&[DISCONNECT, 1, 4]);
+    assert_eq!(watcher.take(1), ["insistent"]);
+
+    drop(with_will("delayed", 1).persistent().to(&node));
+    let silent = Connect { keep_alive: 1, ..with_will("silent", 0) }.to(&node);
+    assert_eq!(silent.farewell(), 0x8d);
+    let mut last = watcher.take(2);
+    last.sort();
+    assert_eq!(last, ["delayed", "silent"]);
+    assert_eq!(node.holdings("status").len(), 4);
+}

@@ -6,7 +6,8 @@
 //! ```
 //!
 //! `uptime` is in seconds on any steady clock of the sender, which says with each request what that clock reads. So a
-//! sender needs no wall clock, and a body that is sent again is still the same body.
+//! sender needs no wall clock, and a body that is sent again is still the same body. A request may be long on its way,
+//! so the sender may also say what the provider's clock read at that moment.
 
 use std::borrow::Cow;
 use std::io::Write;
@@ -60,15 +61,21 @@ pub(crate) fn write_line(body: &mut Vec<u8>, when: When, json: &str) {
     };
 }
 
-pub(crate) fn content_type(uptime: f64) -> String {
-    format!("{MEDIA_TYPE}; uptime={uptime:.6}")
+pub(crate) fn content_type(uptime: f64, wall: Timestamp) -> String {
+    format!("{MEDIA_TYPE}; uptime={uptime:.6}; time=\"{wall}\"")
 }
 
-/// The `uptime` parameter of a `Content-Type`.
-pub(crate) fn uptime_in(content_type: &str) -> Option<f64> {
-    let mut parameters = content_type.split(';').filter_map(|part| part.split_once('='));
-    let (_, value) = parameters.find(|(name, _)| name.trim().eq_ignore_ascii_case("uptime"))?;
-    value.trim().trim_matches('"').parse().ok()
+impl Moment {
+    /// By the parameters of a `Content-Type`, or else by the provider's clock, which is given.
+    pub(crate) fn named_in(content_type: &str, (now, is_wall_suspect): (Timestamp, bool)) -> Result<Moment, String> {
+        let parameter = |wanted: &str| {
+            let mut parameters = content_type.split(';').filter_map(|part| part.split_once('='));
+            Some(parameters.find(|(name, _)| name.trim().eq_ignore_ascii_case(wanted))?.1.trim().trim_matches('"'))
+        };
+        let wall = parameter("time").map_or(Ok(now), str::parse);
+        let wall = wall.map_err(|error| format!("the Content-Type's `time`: {error}"))?;
+        Ok(Moment { uptime: parameter("uptime").and_then(|text| text.parse().ok()), wall, is_wall_suspect })
+    }
 }
 
 pub(crate) fn pack(text: &str, now: Moment, options: &DecodeOptions) -> Result<Vec<Items>, BadLine> {
@@ -95,11 +102,11 @@ impl Line<'_> {
             (Some(time), None, _) => {
                 json_string(time.get()).unwrap_or(Cow::Borrowed(time.get())).parse().map_err(|error| format!("{error}"))
             }
-            (None, Some(taken), Some(sent)) if (0.0..MAX_AGE_SECONDS).contains(&(sent - taken)) => {
+            (None, Some(taken), Some(sent)) if (sent - taken).abs() < MAX_AGE_SECONDS => {
                 Ok(Timestamp::from_micros(now.wall.as_micros().saturating_sub(((sent - taken) * 1e6).round() as i64)))
             }
             (None, Some(taken), Some(sent)) => {
-                Err(format!("an `uptime` of {taken} s is not in the century before the Content-Type's {sent} s"))
+                Err(format!("an `uptime` of {taken} s is not within a century of the Content-Type's {sent} s"))
             }
             (None, Some(_), None) => {
                 Err("add `; uptime=SECONDS` to the Content-Type, with that clock's reading".into())

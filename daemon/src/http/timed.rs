@@ -18,12 +18,13 @@ pub(super) async fn accept(
     key: Option<Vec<u8>>,
     request: HttpRequest,
 ) -> Result<u64, Refusal> {
-    let uptime = header(request.headers(), CONTENT_TYPE).and_then(|header| timed::uptime_in(&header));
-    let (wall, is_wall_suspect) = services::describe(access, name.clone()).await?.clock;
+    let content_type = header(request.headers(), CONTENT_TYPE).unwrap_or_default();
+    let service = services::describe(access, name.clone()).await?;
+    let now = Moment::named_in(&content_type, (service.now, service.is_now_suspect)).map_err(Refusal::invalid)?;
     let options = decode_options(access, &name).await?;
     let decode = move |bytes: &[u8]| {
         let key = key.map(|key| IdempotencyKey { key, fingerprint: crc32fast::hash(bytes) });
-        match timed::pack(&body::text(bytes)?, Moment { uptime, wall, is_wall_suspect }, &options) {
+        match timed::pack(&body::text(bytes)?, now, &options) {
             Ok(batches) => Ok((batches, key)),
             Err(bad) if bad.is_too_large => Err(Kind::TooLarge.because(bad.to_string()).at_line(bad.line)),
             Err(bad) => Err(Refusal::invalid(&bad).at_line(bad.line)),

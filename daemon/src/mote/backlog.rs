@@ -78,6 +78,15 @@ impl Backlog {
         }
     }
 
+    /// Takes back a body that was too large, in two halves. A single reading is dropped, and counted.
+    pub(super) fn halve(&self, Body { mut bytes, readings }: Body) {
+        let (mut state, half) = (self.state(), readings / 2);
+        let ends = bytes.iter().enumerate().filter(|(_, byte)| **byte == b'\n');
+        let Some((end, _)) = ends.take(half as usize).last() else { return state.dropped += readings };
+        state.bodies.push_front(Body { bytes: bytes.split_off(end + 1), readings: readings - half });
+        state.bodies.push_front(Body { bytes, readings: half });
+    }
+
     pub(super) async fn wait_until_short(&self) {
         while self.state().bodies.len() > BODIES_AHEAD {
             self.shrank.notified().await;

@@ -5,11 +5,12 @@ use std::path::Path;
 use std::pin::Pin;
 use std::time::{Duration, SystemTime};
 
-use hourglass_sensor_proxies::mote::{Dialogue, Event, Simulation, Source};
+use hourglass_sensor_proxies::mote::{Dialogue, Event, ForwarderError, Protocol, Simulation, Source};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio::time::{sleep, sleep_until, timeout};
+use tokio::task::yield_now;
+use tokio::time::{Instant, sleep_until, timeout};
 use tokio_serial::SerialStream;
 
 use super::forwarder::Forwarder;
@@ -18,6 +19,8 @@ use crate::node::NodeError;
 
 /// Shorter than a mote takes to start and fill its first packet.
 const REOPEN_PAUSE: Duration = Duration::from_millis(200);
+/// A device that has just been plugged in is refused until udev has seen to it.
+const SETTLING: Duration = Duration::from_secs(2);
 const CONNECT_WAIT: Duration = Duration::from_secs(5);
 /// A gateway that loses its power says nothing, and neither need the motes behind it.
 const KEEPALIVE: TcpKeepalive =
@@ -39,9 +42,16 @@ pub(super) struct Device<'a> {
     shared: &'a Shared,
     /// What has been said of the present outage. It ends only once something is understood, so that a port which
     /// opens and fails at once is reported once.
-    complaint: Option<io::ErrorKind>,
+    complaint: Option<Complaint>,
     /// The bad frames that have been reported.
     reported: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Complaint {
+    Absent,
+    /// It is there, and needs its owner's help.
+    Unusable,
 }
 
 pub(super) fn simulate(settings: &MoteSettings) -> io::Result<Option<SimulatedPort>> {
@@ -62,7 +72,7 @@ impl<'a> Device<'a> {
 
     /// It never ends.
     pub(super) async fn run(mut self) -> Result<(), NodeError> {
-        let source = &self.settings.source;
+        let (source, mut unusable_since) = (&self.settings.source, None);
         loop {
             let (state, error) = match self.open().await {
                 Ok(line) => ("is gone", self.converse(line).await),
@@ -71,15 +81,24 @@ impl<'a> Device<'a> {
             self.dialogue.closed(self.shared.started.elapsed());
             self.shared.take_from(self.dialogue, false, |_| {});
             self.reported = self.dialogue.counts().bad;
-            // Only a device that is there, and needs its owner's help, is worth a second word.
-            let kind = error.kind();
-            let needs_help = matches!(kind, io::ErrorKind::PermissionDenied | io::ErrorKind::InvalidData);
-            if self.complaint.is_none_or(|said| needs_help && said != kind) {
-                self.complaint = Some(kind);
-                let mend = if kind == io::ErrorKind::PermissionDenied { "; its group is often `dialout`" } else { "" };
+            let is_there = error.kind() == io::ErrorKind::InvalidData
+                || matches!(source, Source::Path { path, .. } if path.exists());
+            unusable_since = unusable_since.or(Some(Instant::now())).filter(|_| is_there);
+            let is_unusable =
+                unusable_since.is_some_and(|since| self.complaint.is_none() || since.elapsed() > SETTLING);
+            let complaint = Some(if is_unusable { Complaint::Unusable } else { Complaint::Absent });
+            if complaint > self.complaint {
+                self.complaint = complaint;
+                let is_forbidden = error.kind() == io::ErrorKind::PermissionDenied;
+                let mend = if is_forbidden { "; its group is often `dialout`" } else { "" };
                 tracing::warn!("{source} {state} ({error}{mend}); waiting for it");
             }
-            sleep(REOPEN_PAUSE).await;
+            // What tools send while there is no mote would be stale by the time that there is.
+            let discard = async {
+                while Forwarder::next_packet(self.forwarder.as_mut()).await.is_some() {}
+                std::future::pending::<()>().await
+            };
+            let _ = timeout(REOPEN_PAUSE, discard).await;
         }
     }
 
@@ -103,17 +122,18 @@ impl<'a> Device<'a> {
     async fn converse(&mut self, line: Pin<Box<dyn Line>>) -> io::Error {
         let (source, started) = (&self.settings.source, self.shared.started);
         let (mut reader, mut writer) = tokio::io::split(line);
-        let (mut buffer, mut unwritten) = ([0; 4096], Vec::new());
+        let (mut buffer, mut unwritten) = ([0; 1024], Vec::new());
         let (mut asked, good) = (self.shared.asked.subscribe(), self.dialogue.counts().good);
         if self.complaint.is_none() {
             tracing::info!("reading {source}");
         }
-        // What tools sent while there was no mote is stale.
-        self.forwarder.iter_mut().for_each(Forwarder::discard);
+        let (mut is_leaving, opened) = (self.shared.is_leaving.subscribe(), Instant::now());
+        let mut awaits_greeting = source.protocol() == Protocol::Forwarder;
         self.dialogue.opened(started.elapsed());
         loop {
             let unix_seconds = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs());
-            self.dialogue.want_interval(started.elapsed(), self.settings.interval_given(*asked.borrow_and_update()));
+            let wish = asked.borrow_and_update().filter(|_| !*is_leaving.borrow_and_update());
+            self.dialogue.want_interval(started.elapsed(), self.settings.interval_given(wish));
             self.dialogue.advance(started.elapsed(), unix_seconds);
             self.carry_out(&mut unwritten);
             if self.dialogue.counts().good > good && self.complaint.take().is_some() {
@@ -123,10 +143,15 @@ impl<'a> Device<'a> {
             tokio::select! {
                 read = reader.read(&mut buffer) => match read {
                     Ok(0) => return io::Error::new(io::ErrorKind::UnexpectedEof, "it hung up"),
-                    Ok(length) => if let Err(error) = self.dialogue.feed(started.elapsed(), &buffer[..length]) {
-                        self.carry_out(&mut unwritten);
-                        return io::Error::new(io::ErrorKind::InvalidData, error);
-                    },
+                    Ok(length) => {
+                        awaits_greeting = false;
+                        if let Err(error) = self.dialogue.feed(started.elapsed(), &buffer[..length]) {
+                            self.carry_out(&mut unwritten);
+                            return io::Error::new(io::ErrorKind::InvalidData, error);
+                        }
+                        // A burst must leave the service and the forwarder's clients their turns.
+                        yield_now().await;
+                    }
                     Err(error) => return error,
                 },
                 written = writer.write(&unwritten), if !unwritten.is_empty() => match written {
@@ -138,6 +163,10 @@ impl<'a> Device<'a> {
                     self.dialogue.send_packet(packet);
                 }
                 _ = asked.changed() => {}
+                _ = is_leaving.changed() => {}
+                () = sleep_until(opened + CONNECT_WAIT), if awaits_greeting => {
+                    return io::Error::new(io::ErrorKind::InvalidData, ForwarderError::Stranger);
+                }
                 () = sleep_until(started + deadline.unwrap_or_default()), if deadline.is_some() => {}
             }
         }

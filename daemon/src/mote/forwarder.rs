@@ -50,10 +50,6 @@ impl Forwarder {
     pub(super) async fn next_packet(forwarder: Option<&mut Forwarder>) -> Option<Vec<u8>> {
         forwarder?.for_mote.recv().await
     }
-
-    pub(super) fn discard(&mut self) {
-        while self.for_mote.try_recv().is_ok() {}
-    }
 }
 
 async fn accept(listener: TcpListener, from_mote: broadcast::Sender<Arc<[u8]>>, to_mote: mpsc::Sender<Vec<u8>>) {

@@ -13,11 +13,12 @@ mod service;
 mod settings;
 mod uplink;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use hourglass_client::Client;
-use hourglass_sensor_proxies::mote::{Counts, Dialogue};
+use hourglass_sensor_proxies::mote::{Counts, Dialogue, Protocol};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
@@ -33,6 +34,8 @@ use crate::node::{NodeError, Signals, cannot_start};
 
 /// How long a proxy that is told to stop goes on trying to hand its last readings over.
 const LAST_READINGS_WAIT: Duration = Duration::from_secs(5);
+/// For the order that puts the motes' interval back to leave.
+const LAST_ORDER_WAIT: Duration = Duration::from_millis(300);
 
 /// Runs a proxy until SIGTERM or SIGINT, or the end of a recording.
 pub fn run_mote_proxy(settings: MoteSettings, client: Client) -> Result<(), NodeError> {
@@ -55,7 +58,7 @@ struct Proxy {
 
 enum Input {
     Live(Option<SimulatedPort>),
-    Recording(std::fs::File),
+    Recording(PathBuf),
 }
 
 /// What the device's side and the service's side share.
@@ -65,6 +68,8 @@ struct Shared {
     health: watch::Sender<Health>,
     /// The shortest sampling interval that a circuit asks for.
     asked: watch::Sender<Option<Duration>>,
+    /// From now on what circuits ask for does not count.
+    is_leaving: watch::Sender<bool>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -77,14 +82,14 @@ struct Health {
 impl Proxy {
     fn open(settings: MoteSettings) -> Result<Proxy, NodeError> {
         settings.check().map_err(NodeError::Settings)?;
-        let input = match recording::open(&settings.source).map_err(NodeError::Settings)? {
+        let input = match recording::path_of(&settings.source).map_err(NodeError::Settings)? {
             Some(_) if settings.interval.is_some() || settings.forward.is_some() => {
                 let source = &settings.source;
                 return Err(NodeError::Settings(format!(
                     "{source} is a recording, which takes no interval or forward"
                 )));
             }
-            Some(file) => Input::Recording(file),
+            Some(path) => Input::Recording(path),
             None => Input::Live(device::simulate(&settings).map_err(cannot_start)?),
         };
         let forwarder = settings.forward.as_ref().map(Forwarder::listen).transpose()?;
@@ -99,8 +104,8 @@ impl Proxy {
     async fn run(self, uplink: Uplink, stop: impl Future<Output = ()>, patience: Duration) -> Result<(), NodeError> {
         let is_recording = self.is_recording();
         let Proxy { settings, forwarder, input } = self;
-        let (backlog, health, asked) = Default::default();
-        let shared = Arc::new(Shared { started: Instant::now(), backlog, health, asked });
+        let (backlog, health, asked, is_leaving) = Default::default();
+        let shared = Arc::new(Shared { started: Instant::now(), backlog, health, asked, is_leaving });
         let mut dialogue = Dialogue::new(settings.source.protocol(), settings.sensor, settings.layouts.clone());
         let mut service = Service::new(&settings, uplink, &shared, is_recording)?;
         let (mut unread, mut is_stopped) = (Ok(()), false);
@@ -108,13 +113,22 @@ impl Proxy {
             let mut stop = std::pin::pin!(stop);
             let read = async {
                 match input {
-                    Input::Recording(file) => recording::read(file, &settings.source, &mut dialogue, &shared).await,
+                    Input::Recording(path) => recording::read(path, &settings.source, &mut dialogue, &shared).await,
                     Input::Live(port) => Device::new(&settings, port, forwarder, &mut dialogue, &shared).run().await,
+                }
+            };
+            let leave = async {
+                stop.as_mut().await;
+                is_stopped = true;
+                // Motes that a circuit has sped up would otherwise stay so, and drain their batteries.
+                if shared.asked.borrow().is_some() && settings.source.protocol() != Protocol::CollectView {
+                    shared.is_leaving.send_replace(true);
+                    sleep(LAST_ORDER_WAIT).await;
                 }
             };
             tokio::select! {
                 outcome = read => unread = outcome,
-                () = &mut stop => is_stopped = true,
+                () = leave => {}
             }
             dialogue.closed(shared.started.elapsed());
             shared.take_from(&mut dialogue, false, |_| {});
@@ -141,7 +155,8 @@ impl Proxy {
             (Err(NodeError::Failed(cause)), Ok(account) | Err(account)) => {
                 Err(NodeError::Failed(format!("{cause}\n{account}")))
             }
-            (Err(error), _) => Err(error),
+            (Err(NodeError::Settings(cause)), Err(account)) => Err(NodeError::Settings(format!("{cause}\n{account}"))),
+            (Err(error), Ok(_)) => Err(error),
         }
     }
 }

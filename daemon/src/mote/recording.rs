@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::os::unix::fs::FileTypeExt;
+use std::path::PathBuf;
 
 use hourglass_sensor_proxies::mote::{Dialogue, Protocol, Source};
 use tokio::task::spawn_blocking;
@@ -15,23 +16,26 @@ const CHUNK_BYTES: usize = 16 << 10;
 const EXTENSIONS: [&str; 5] = ["bin", "cap", "dat", "log", "txt"];
 
 /// `None` if it is a device, or may turn out to be one.
-pub(super) fn open(source: &Source) -> Result<Option<File>, String> {
+pub(super) fn path_of(source: &Source) -> Result<Option<PathBuf>, String> {
     let Source::Path { path, .. } = source else { return Ok(None) };
     let is_named_as_one = path.extension().is_some_and(|it| EXTENSIONS.iter().any(|one| it.eq_ignore_ascii_case(one)));
     match path.metadata().map(|metadata| metadata.file_type()) {
         Ok(kind) if kind.is_dir() => Err(format!("{source} is a directory; name a device or a file")),
-        Ok(kind) if !kind.is_file() && !kind.is_fifo() => Ok(None),
-        Err(_) if !is_named_as_one => Ok(None),
-        _ => File::open(path).map(Some).map_err(|error| format!("cannot open {source}: {error}")),
+        Ok(kind) => Ok((kind.is_file() || kind.is_fifo()).then(|| path.clone())),
+        Err(error) if is_named_as_one => Err(format!("cannot open {source}: {error}")),
+        Err(_) => Ok(None),
     }
 }
 
 pub(super) async fn read(
-    mut file: File,
+    path: PathBuf,
     source: &Source,
     dialogue: &mut Dialogue,
     shared: &Shared,
 ) -> Result<(), NodeError> {
+    // Opening a pipe waits for its writer.
+    let opened = spawn_blocking(|| File::open(path)).await.unwrap_or_else(|error| Err(error.into()));
+    let mut file = opened.map_err(|error| NodeError::Settings(format!("cannot open {source}: {error}")))?;
     let unreadable = |cause: String| NodeError::Failed(format!("cannot read {source}: {cause}"));
     loop {
         shared.backlog.wait_until_short().await;

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use hourglass_hcdl::{Predicates, ServiceName, Value};
+use hourglass_hcdl::{Predicates, ServiceName, Timestamp, Value};
 use hourglass_sensor_proxies::mote::Counts;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::backlog::Body;
-use super::uplink::{Trouble, Uplink};
+use super::uplink::{Standing, Trouble, Uplink};
 use super::{MoteSettings, Shared};
 use crate::node::{NodeError, cannot_start};
 
@@ -20,10 +20,15 @@ const BODY_PAUSE: Duration = Duration::from_millis(200);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 /// A recording can be read again later, so its proxy does not wait for ever.
 const RECORDING_PATIENCE: Duration = Duration::from_secs(60);
+/// The key of `qos` under which a proxy signs its service.
+const SIGNATURE: &str = "proxy";
+/// A look at the node's clock replaces the last unless it took this much longer, and a little more as that ages.
+const SLOWER_LOOK: Duration = Duration::from_millis(20);
 
 pub(super) struct Service<'a> {
     settings: &'a MoteSettings,
     name: ServiceName,
+    signature: u32,
     uplink: Uplink,
     shared: &'a Shared,
     is_recording: bool,
@@ -33,11 +38,20 @@ pub(super) struct Service<'a> {
     /// How long news of its health waits. It grows to a renewal's, so that a noisy line spares the registry.
     news_pause: Duration,
     asked_at: Instant,
+    clocks: Option<Clocks>,
     /// Random for this run. With the count of accepted readings, it makes each body's key.
     key_prefix: u128,
     sending: Option<Body>,
     accepted: u64,
     troubled_since: Option<Instant>,
+}
+
+/// What the node's clock read in the middle of a request.
+#[derive(Clone, Copy)]
+struct Clocks {
+    asked: Instant,
+    took: Duration,
+    wall: Timestamp,
 }
 
 impl<'a> Service<'a> {
@@ -52,6 +66,7 @@ impl<'a> Service<'a> {
         Ok(Service {
             settings,
             name: settings.service_name().map_err(NodeError::Settings)?,
+            signature: settings.signature(),
             uplink,
             shared,
             is_recording,
@@ -59,6 +74,7 @@ impl<'a> Service<'a> {
             announced: None,
             news_pause: ASK_EVERY / 2,
             asked_at: Instant::now(),
+            clocks: None,
             key_prefix: u128::from_le_bytes(random),
             sending: None,
             accepted: 0,
@@ -79,7 +95,7 @@ impl<'a> Service<'a> {
             match self.step().await {
                 Ok(true) => {}
                 Ok(false) => break,
-                Err(Trouble::Refused(error)) => return Err(error),
+                Err(Trouble::Refused(error)) if !self.uplink.is_local() => return Err(error),
                 Err(trouble) => self.wait_out(trouble).await?,
             }
         }
@@ -109,11 +125,10 @@ impl<'a> Service<'a> {
         if self.announced.as_ref().is_none_or(|(qos, when)| when.elapsed() >= wait(qos)) {
             self.announce().await?;
         }
-        if self.asked_at.elapsed() >= ASK_EVERY {
-            let asked = self.uplink.asked(&self.name).await?;
-            self.shared.asked.send_if_modified(|before| std::mem::replace(before, asked) != asked);
-            self.asked_at = Instant::now();
-        }
+        let clocks = match self.clocks {
+            Some(clocks) if self.asked_at.elapsed() < ASK_EVERY => clocks,
+            _ => self.look().await?,
+        };
         if self.sending.is_none() {
             self.recover();
             match timeout_at(self.asked_at + ASK_EVERY, self.shared.backlog.pop()).await {
@@ -123,7 +138,17 @@ impl<'a> Service<'a> {
         }
         if let Some(body) = &self.sending {
             let key = format!("{:032x}-{}", self.key_prefix, self.accepted);
-            self.uplink.accept(&self.name, &body.bytes, &key, self.shared.started.elapsed().as_secs_f64()).await?;
+            let uptime = (clocks.asked + clocks.took / 2 - self.shared.started).as_secs_f64();
+            match self.uplink.accept(&self.name, &body.bytes, &key, (uptime, clocks.wall)).await {
+                Err(Trouble::TooLarge(cause)) => {
+                    if body.readings == 1 && self.shared.backlog.dropped() == 0 {
+                        tracing::error!("a reading is dropped, and any more will only be counted: {cause}");
+                    }
+                    self.sending.take().into_iter().for_each(|body| self.shared.backlog.halve(body));
+                    return Ok(true);
+                }
+                outcome => outcome?,
+            }
             self.accepted += body.readings;
             self.sending = None;
             self.recover();
@@ -134,7 +159,41 @@ impl<'a> Service<'a> {
         Ok(true)
     }
 
+    /// Learns what the circuits ask for, and the node's time. A node that stalled says little about that.
+    async fn look(&mut self) -> Result<Clocks, Trouble> {
+        let asked = Instant::now();
+        let standing = self.uplink.look(&self.name).await?;
+        self.asked_at = Instant::now();
+        // Two proxies that start together both find the name free.
+        if standing.qos.contains_key(SIGNATURE) {
+            self.check_name(&standing)?;
+        }
+        let interval = standing.interval_ms.map(Duration::from_millis);
+        self.shared.asked.send_if_modified(|before| std::mem::replace(before, interval) != interval);
+        let new = Clocks { asked, took: self.asked_at - asked, wall: standing.now };
+        let better = self.clocks.filter(|old| old.took + SLOWER_LOOK + old.asked.elapsed() / 100 < new.took);
+        Ok(*self.clocks.insert(better.unwrap_or(new)))
+    }
+
+    /// Announcing replaces a service's predicates and `allow`, for the readings of whoever else is using it too.
+    fn check_name(&self, standing: &Standing) -> Result<(), Trouble> {
+        if standing.ended || standing.qos.get(SIGNATURE) == self.qos().get(SIGNATURE) {
+            return Ok(());
+        }
+        Err(Trouble::Refused(NodeError::Settings(format!(
+            "another producer is using the name `{}`; give this one a name of its own, or if that one was killed, \
+             wait a minute for its lease to end",
+            self.name
+        ))))
+    }
+
     async fn announce(&mut self) -> Result<(), Trouble> {
+        if self.announced.is_none() {
+            match self.uplink.look(&self.name).await {
+                Err(Trouble::Unannounced) => {}
+                standing => self.check_name(&standing?)?,
+            }
+        }
         let qos = self.qos();
         match self.uplink.announce(&self.name, self.settings, qos.clone()).await {
             Ok(endpoint) if self.endpoint.is_none() => {
@@ -157,6 +216,7 @@ impl<'a> Service<'a> {
         let count = |count: u64| Value::Int(i64::try_from(count).unwrap_or(i64::MAX));
         let interval = health.interval.map(|interval| count((interval.as_secs_f64() * 1e3).round() as u64));
         let always = [
+            (SIGNATURE, count(self.signature.into())),
             ("connected", Value::Bool(health.is_connected)),
             ("bad_frames", count(health.counts.bad)),
             ("dropped", count(self.shared.backlog.dropped())),
@@ -167,17 +227,14 @@ impl<'a> Service<'a> {
     async fn wait_out(&mut self, trouble: Trouble) -> Result<(), NodeError> {
         let is_new = self.troubled_since.is_none();
         let lasted = self.troubled_since.get_or_insert_with(Instant::now).elapsed();
+        if !matches!(trouble, Trouble::Full(_)) {
+            // It may come back as an older copy of itself, or with another clock.
+            (self.announced, self.clocks) = (None, None);
+        }
         let cause = match trouble {
-            Trouble::Full(cause) => cause,
-            Trouble::Away(cause) => {
-                // It may come back as an older copy of itself.
-                self.announced = None;
-                cause
-            }
-            _ => {
-                self.announced = None;
-                "the node does not know the proxy's service".into()
-            }
+            Trouble::Full(cause) | Trouble::Away(cause) | Trouble::TooLarge(cause) => cause,
+            Trouble::Refused(error) => error.to_string(),
+            Trouble::Unannounced => "the node does not know the proxy's service".into(),
         };
         if self.is_recording && (self.endpoint.is_none() || lasted > RECORDING_PATIENCE) {
             return Err(NodeError::Failed(cause));

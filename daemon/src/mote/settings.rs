@@ -8,6 +8,7 @@ use hourglass_hcdl::{Predicates, ProviderName, ServiceName, Topic, format_durati
 use hourglass_sensor_proxies::mote::{Layouts, Protocol, Sensor, Source};
 
 use crate::config::{HostPort, read_file};
+use crate::sockets::host_name;
 
 #[derive(Clone, Debug)]
 pub struct MoteSettings {
@@ -61,10 +62,22 @@ impl MoteSettings {
             let (interval, least) = (format_duration(interval), format_duration(least));
             return Err(format!("the `interval` of {interval} is below the `min-interval` of {least}; change one"));
         }
+        if let (Source::Tcp { host, port, .. }, Some(own)) = (&self.source, &self.forward)
+            && *port == own.port
+            && ["localhost", "127.0.0.1", &own.host].contains(&host.as_str())
+        {
+            return Err(format!("the source, {}, is the proxy's own `forward` port; name the mote's", self.source));
+        }
         if self.topic.is_reserved() || self.service_name()?.is_reserved() {
             return Err("a leading `$` is kept for Hourglass's own topics and services; remove it".into());
         }
         Ok(())
+    }
+
+    /// The same at each start of one proxy, and another for one that reads other motes.
+    pub(super) fn signature(&self) -> u32 {
+        let predicates = matches!(self.source, Source::Simulated(_)).then_some(&self.predicates);
+        crc32fast::hash(format!("{} {} {predicates:?}", host_name(), self.source).as_bytes())
     }
 
     /// The shortest that is asked for wins.

@@ -1,11 +1,10 @@
 //! A proxy's way to its provider: within the process, or through the API.
 
-use std::time::Duration;
-
 use hourglass_client::Client;
-use hourglass_hcdl::{Predicates, ProviderName, ServiceName};
+use hourglass_hcdl::{Predicates, ProviderName, ServiceName, Timestamp};
 use hourglass_provider::api::{Announcement, Answer, IdempotencyKey, Problem, ProblemKind, Request, ServiceView};
 use hourglass_sensor_proxies::DecodeOptions;
+use serde::{Deserialize, Deserializer};
 use tokio::task::spawn_blocking;
 
 use super::MoteSettings;
@@ -18,10 +17,24 @@ pub(super) enum Uplink {
     Remote(Client),
 }
 
+/// The service, as its provider has it.
+#[derive(Deserialize)]
+pub(super) struct Standing {
+    #[serde(deserialize_with = "from_text")]
+    pub(super) now: Timestamp,
+    pub(super) ended: bool,
+    #[serde(default)]
+    pub(super) qos: Predicates,
+    /// The shortest that a circuit asks for.
+    pub(super) interval_ms: Option<u64>,
+}
+
 pub(super) enum Trouble {
     /// The request may or may not have taken effect.
     Away(String),
     Full(String),
+    /// The body, or an item in it, is over one of the node's limits.
+    TooLarge(String),
     /// The provider does not know the service, as after a wipe.
     Unannounced,
     Refused(NodeError),
@@ -55,31 +68,47 @@ impl Uplink {
         }
     }
 
-    /// Returns once the [`timed`] body is synced. `uptime` is what its clock reads now.
-    pub(super) async fn accept(&self, name: &ServiceName, body: &[u8], key: &str, uptime: f64) -> Result<(), Trouble> {
+    /// Returns once the [`timed`] body is synced. `clocks` is one moment, on its clock and on the provider's.
+    pub(super) async fn accept(
+        &self,
+        name: &ServiceName,
+        body: &[u8],
+        key: &str,
+        clocks: (f64, Timestamp),
+    ) -> Result<(), Trouble> {
         match self {
             Uplink::Local { provider, limits } => {
-                let (wall, is_wall_suspect) = describe(provider, name).await?.clock;
-                let now = Moment { uptime: Some(uptime), wall, is_wall_suspect };
+                let is_wall_suspect = describe(provider, name).await?.is_now_suspect;
+                let now = Moment { uptime: Some(clocks.0), wall: clocks.1, is_wall_suspect };
                 let batches = timed::pack(&String::from_utf8_lossy(body), now, limits)
-                    .map_err(|bad| Trouble::Refused(NodeError::Settings(bad.to_string())))?;
+                    .map_err(|bad| Trouble::TooLarge(bad.to_string()))?;
                 let key = Some(IdempotencyKey { key: key.into(), fingerprint: crc32fast::hash(body) });
                 provider.ask(Request::Accept { name: name.clone(), batches, key }).await?;
             }
             Uplink::Remote(client) => {
-                let (media_type, body, key) = (timed::content_type(uptime), body.to_vec(), key.to_owned());
+                let (media_type, body, key) = (timed::content_type(clocks.0, clocks.1), body.to_vec(), key.to_owned());
                 call(client, name, move |client, name| client.post_items(name, &media_type, &body, Some(&key))).await?;
             }
         }
         Ok(())
     }
 
-    /// The shortest sampling interval that a circuit asks for.
-    pub(super) async fn asked(&self, name: &ServiceName) -> Result<Option<Duration>, Trouble> {
-        Ok(match self {
-            Uplink::Local { provider, .. } => describe(provider, name).await?.interval,
-            Uplink::Remote(client) => call(client, name, Client::service).await?.interval_ms.map(Duration::from_millis),
-        })
+    pub(super) async fn look(&self, name: &ServiceName) -> Result<Standing, Trouble> {
+        let json = match self {
+            Uplink::Local { provider, .. } => {
+                serde_json::to_string(&describe(provider, name).await?).unwrap_or_default()
+            }
+            Uplink::Remote(client) => {
+                call(client, name, |client, name| client.get_raw(&["services", name], &[])).await?
+            }
+        };
+        let strange = |error| format!("the node is older than this proxy, or is no Hourglass node ({error})");
+        serde_json::from_str(&json).map_err(|error| Trouble::Refused(NodeError::Failed(strange(error))))
+    }
+
+    /// One inside a node has no owner at hand to start it again, so it waits out whatever it is refused.
+    pub(super) fn is_local(&self) -> bool {
+        matches!(self, Uplink::Local { .. })
     }
 
     /// A proxy inside a node stops only with that node, and goes on when it starts again, so it does not end.
@@ -89,6 +118,10 @@ impl Uplink {
             Uplink::Remote(client) => call(client, name, Client::end_service).await,
         }
     }
+}
+
+fn from_text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Timestamp, D::Error> {
+    String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
 }
 
 async fn describe(provider: &ProviderHandle, name: &ServiceName) -> Result<Box<ServiceView>, Trouble> {
@@ -110,7 +143,8 @@ async fn call<T: Send + 'static>(
         Some(404) => Trouble::Unannounced,
         Some(408 | 429 | 500) => Trouble::Away(error.to_string()),
         Some(507) => Trouble::Full(error.to_string()),
-        Some(400 | 413) => Trouble::Refused(NodeError::Settings(error.to_string())),
+        Some(413) => Trouble::TooLarge(error.to_string()),
+        Some(400) => Trouble::Refused(NodeError::Settings(error.to_string())),
         _ => Trouble::Refused(NodeError::Failed(error.to_string())),
     })
 }

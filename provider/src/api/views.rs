@@ -1,6 +1,7 @@
 //! What a provider shows of itself. Each of these, as JSON, is the body of an HTTP answer.
 
 use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::time::Duration;
 
 use hourglass_hcdl::{Endpoint, LeaseTerm, Predicates, ProviderName, ServiceName, Timestamp, Topic};
@@ -43,9 +44,11 @@ pub struct ServiceView {
     /// The shortest sampling interval that a circuit asks for.
     #[serde(rename = "interval_ms", serialize_with = "as_milliseconds")]
     pub interval: Option<Duration>,
-    /// The provider's wall clock, for dating what a producer gives, and whether it is known to be wrong.
+    /// The provider's wall clock, for dating what a producer gives.
+    #[serde(serialize_with = "as_text")]
+    pub now: Timestamp,
     #[serde(skip)]
-    pub clock: (Timestamp, bool),
+    pub is_now_suspect: bool,
     /// An operator's last committed input offset, and the state that went with it; otherwise 0 and null.
     pub offset: u64,
     pub state: Option<Box<RawValue>>,
@@ -170,8 +173,8 @@ pub struct TokenView {
     pub scopes: BTreeSet<Scope>,
 }
 
-fn as_text<S: Serializer>(lease: &LeaseTerm, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_str(lease)
+fn as_text<S: Serializer>(value: &impl Display, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(value)
 }
 
 fn as_milliseconds<S: Serializer>(duration: &Option<Duration>, serializer: S) -> Result<S::Ok, S::Error> {

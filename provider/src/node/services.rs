@@ -207,7 +207,8 @@ impl Node {
             seq,
             backlog_items,
             interval: self.layer.interval_asked_of(service),
-            clock: (self.now.wall, self.now.wall_suspect),
+            now: self.now.wall,
+            is_now_suspect: self.now.wall_suspect,
             offset,
             state: state.and_then(|state| RawValue::from_string(state.to_owned()).ok()),
         }))

@@ -1,9 +1,10 @@
 //! The payloads of TinyOS's stock applications, as items. What is not understood is kept in hex.
 
-use std::collections::VecDeque;
+use std::time::Duration;
 
 use super::item::{MoteItem, Object, Taken};
 use super::layouts::Layouts;
+use super::overheard::Overheard;
 use super::packet::Packet;
 use super::units::{FAILED, Sensor, from_ticks};
 
@@ -14,8 +15,6 @@ const CTP_BEACON: u8 = 0x70;
 const CTP_DATA: u8 = 0x71;
 const CTP_DEBUG: u8 = 0x72;
 pub(super) const OSCILLOSCOPE: u8 = 0x93;
-/// A CTP packet is heard at each hop and each retry. Fewer are remembered than it takes a sequence number to wrap.
-const REMEMBERED: usize = 255;
 
 /// Also MultihopOscilloscope's. How many readings it holds is chosen when the firmware is built.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,8 +31,7 @@ pub(super) struct Oscilloscope {
 pub(super) struct Apps {
     sensor: Sensor,
     layouts: Layouts,
-    /// Each from its origin on.
-    overheard: VecDeque<Vec<u8>>,
+    overheard: Overheard,
 }
 
 /// What one packet came to.
@@ -68,11 +66,11 @@ impl Oscilloscope {
 
 impl Apps {
     pub(super) fn new(sensor: Sensor, layouts: Layouts) -> Apps {
-        Apps { sensor, layouts, overheard: VecDeque::new() }
+        Apps { sensor, layouts, overheard: Overheard::default() }
     }
 
     /// The owner's layouts come first, since applications do not agree on their types.
-    pub(super) fn decode(&mut self, packet: Packet<'_>) -> Decoded {
+    pub(super) fn decode(&mut self, now: Duration, packet: Packet<'_>) -> Decoded {
         if let Some(items) = self.layouts.decode(packet) {
             return Decoded::Items(items);
         }
@@ -87,7 +85,7 @@ impl Apps {
             }
             (PRINTF, _) => return Decoded::Text,
             (CTP_DATA, [_options, hops, _, _, identified @ ..]) if identified.len() >= 4 => {
-                return self.collected(packet, *hops, identified);
+                return self.collected(now, packet, *hops, identified);
             }
             (RADIO_COUNT, &[high, low]) => named("radio-count").with("counter", u16::from_be_bytes([high, low])),
             (RADIO_SENSE, &[0, 0, high, low]) => self.sensed(named("radio-sense"), u16::from_be_bytes([high, low])),
@@ -108,16 +106,13 @@ impl Apps {
     }
 
     /// `identified` is the origin (2), its sequence number, the collection's id and the application's payload.
-    fn collected(&mut self, packet: Packet<'_>, hops: u8, identified: &[u8]) -> Decoded {
-        // The payload counts too, so that a mote which restarts its numbers is not taken to repeat itself.
-        if self.overheard.iter().any(|earlier| earlier == identified) {
-            return Decoded::Items(Vec::new());
-        }
-        self.overheard.truncate(REMEMBERED - 1);
-        self.overheard.push_front(identified.to_vec());
+    fn collected(&mut self, now: Duration, packet: Packet<'_>, hops: u8, identified: &[u8]) -> Decoded {
         let (origin, sequence, collection) =
             (u16::from_be_bytes([identified[0], identified[1]]), identified[2], identified[3]);
         let inner = Packet { source: Some(origin), kind: collection, payload: &identified[4..], ..packet };
+        if self.overheard.is_repeat(now, (origin, collection), sequence, inner.payload) {
+            return Decoded::Items(Vec::new());
+        }
         match (self.layouts.decode(inner), Oscilloscope::parse(inner.payload)) {
             (Some(items), _) => Decoded::Items(items),
             (None, Some(readings)) if collection == OSCILLOSCOPE => Decoded::Oscilloscope(readings),

@@ -19,6 +19,8 @@ const UNIX_MILLISECONDS: std::ops::Range<i64> = 100_000_000_000..253_402_300_800
 
 pub(super) enum Line {
     Report(MoteItem),
+    /// What is left of one report, and after its lost line end another.
+    Joined(MoteItem),
     Damaged,
     /// A banner, a prompt or an echo.
     Other,
@@ -27,9 +29,11 @@ pub(super) enum Line {
 pub(super) fn read(line: &str) -> Line {
     let tokens: Vec<&str> = line.split_ascii_whitespace().collect();
     let is_number = |token: &&&str| token.bytes().all(|byte| byte.is_ascii_digit());
+    let numbers = tokens.iter().filter(is_number).count();
     match report(&tokens) {
+        Some(item) if numbers >= WORDS + MANY_NUMBERS => Line::Joined(item),
         Some(item) => Line::Report(item),
-        None if tokens.iter().filter(is_number).count() >= MANY_NUMBERS => Line::Damaged,
+        None if numbers >= MANY_NUMBERS => Line::Damaged,
         None => Line::Other,
     }
 }

@@ -84,7 +84,7 @@ impl Contiki {
         let text = match command {
             Command::Plain(text) => text.to_owned(),
             Command::SetTime => format!("time {unix_seconds} | null"),
-            Command::Report if self.told.unwrap_or(DEFAULT_SECONDS) != seconds => {
+            Command::Report if self.told.map_or(self.wanted.is_some(), |told| told != seconds) => {
                 self.commands.push_front(Command::Restart);
                 self.due = now + FLOOD_PAUSE;
                 "netcmd killall".to_owned()
@@ -109,15 +109,16 @@ impl Contiki {
     fn end_line(&mut self, now: Duration, out: &mut Outbox) {
         let bytes = std::mem::take(&mut self.line);
         let line = String::from_utf8_lossy(&bytes);
-        match collect_view::read(&line) {
-            Line::Report(item) if bytes.len() <= MAX_LINE_BYTES => {
+        let read = if bytes.len() > MAX_LINE_BYTES { Line::Damaged } else { collect_view::read(&line) };
+        out.counts.bad += u64::from(matches!(read, Line::Joined(_) | Line::Damaged));
+        match read {
+            Line::Report(item) | Line::Joined(item) => {
                 out.counts.good += 1;
                 out.items([item]);
             }
-            Line::Report(_) | Line::Damaged => out.counts.bad += 1,
             // A sink that has restarted has forgotten its commands.
             Line::Other if self.is_live && line.starts_with("Starting '") => self.start(now + PAUSE),
-            Line::Other => {}
+            Line::Other | Line::Damaged => {}
         }
     }
 }

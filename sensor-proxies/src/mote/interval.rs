@@ -16,6 +16,13 @@ const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// After this many packets with an older version, and none with the new, the owner is told.
 const IGNORED_PACKETS: u32 = 20;
+/// The same for other packets, of which a MultihopOscilloscope root sends many before its first readings.
+const OTHER_PACKETS: u32 = 200;
+/// This many other orders in answer to ours are a host that insists.
+const OVERRULINGS: u32 = 3;
+/// For so long, and three packets' time, a version that no mote shows still counts, and so does an order that nobody
+/// wants any more. After that the motes have restarted, or have all been told.
+const MEMORY: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct Steering {
@@ -25,7 +32,10 @@ pub(super) struct Steering {
     original: Option<u16>,
     /// The latest of the packets with the highest version. An order must be as long.
     newest: Option<Oscilloscope>,
+    newest_at: Duration,
     order: Option<Order>,
+    other_packets: u32,
+    overrulings: u32,
     /// It grows while others keep overruling us, so that two proxies do not race through the versions.
     pause: Duration,
     last_sent: Option<Duration>,
@@ -37,6 +47,8 @@ struct Order {
     version: u16,
     interval: u16,
     is_obeyed: bool,
+    /// When it was first seen to be obeyed with nothing wanted.
+    unwanted_since: Option<Duration>,
     /// Packets with an older version: since it was last sent, and in all.
     stragglers: u32,
     ignored: u32,
@@ -50,20 +62,25 @@ pub(super) enum Remark {
 impl Steering {
     pub(super) fn want(&mut self, interval: Option<u16>) {
         if std::mem::replace(&mut self.wanted, interval) != interval {
-            self.pause = Duration::ZERO;
+            (self.pause, self.overrulings) = (Duration::ZERO, 0);
+            self.order.iter_mut().for_each(|order| order.unwanted_since = None);
             self.decide();
         }
     }
 
-    pub(super) fn observe(&mut self, packet: &Oscilloscope) {
-        if self.newest.as_ref().is_none_or(|newest| packet.version >= newest.version) {
-            self.newest = Some(packet.clone());
+    pub(super) fn observe(&mut self, now: Duration, packet: &Oscilloscope) {
+        let is_past = |since: Duration, it: &Oscilloscope| {
+            now > since + MEMORY + from_ticks(u32::from(it.interval) * it.readings.len() as u32 * 3)
+        };
+        if self.newest.as_ref().is_none_or(|it| packet.version >= it.version || is_past(self.newest_at, it)) {
+            (self.newest, self.newest_at) = (Some(packet.clone()), now);
         }
+        self.order.take_if(|order| order.unwanted_since.is_some_and(|since| is_past(since, packet)));
         match &mut self.order {
             Some(order) if packet.version < order.version => {
                 order.stragglers = order.stragglers.saturating_add(1);
                 order.ignored = order.ignored.saturating_add(1);
-                if !order.is_obeyed && order.ignored == IGNORED_PACKETS {
+                if !order.is_obeyed && order.ignored == IGNORED_PACKETS && self.overrulings == 0 {
                     let cause = "the motes have not taken the new interval, which is still being sent; the attached \
                                  mote must run BaseStation, since a MultihopOscilloscope root passes nothing on";
                     self.remarks.push(Remark::Warning(cause.into()));
@@ -76,15 +93,29 @@ impl Steering {
                         .push(Remark::Note(format!("the motes now sample every {interval} (version {version})")));
                 }
                 self.original.take_if(|_| self.wanted.is_none());
+                order.unwanted_since = order.unwanted_since.or(Some(now)).filter(|_| self.wanted.is_none());
             }
             // Somebody else has changed it, and their choice is the one to go back to.
             Some(_) => {
-                self.order = None;
-                self.original = None;
+                (self.order, self.original) = (None, None);
+                self.overrulings += u32::from(self.wanted.is_some_and(|wanted| wanted != packet.interval));
+                if self.overrulings == OVERRULINGS && self.wanted != Some(packet.interval) {
+                    let theirs = in_words(packet.interval);
+                    let cause = format!("another host keeps setting an interval of {theirs}; the shorter one stands");
+                    self.remarks.push(Remark::Warning(cause));
+                }
             }
             None => {}
         }
         self.decide();
+    }
+
+    pub(super) fn observe_other(&mut self) {
+        if self.wanted.is_some() && self.newest.is_none() && self.other_packets <= OTHER_PACKETS {
+            self.other_packets += 1;
+            let cause = "only Oscilloscope's interval can be changed, and no packet has been read as Oscilloscope's";
+            self.remarks.extend((self.other_packets == OTHER_PACKETS).then(|| Remark::Warning(cause.into())));
+        }
     }
 
     /// The packet to send, if one is due.
@@ -116,11 +147,20 @@ impl Steering {
         let (Some(goal), Some(newest)) = (self.wanted.or(self.original), &self.newest) else { return };
         let standing = self.order.as_ref().map(|order| (order.version, order.interval));
         let (version, interval) = standing.unwrap_or((newest.version, newest.interval));
-        let order = |version, is_obeyed| Order { version, interval: goal, is_obeyed, stragglers: 0, ignored: 0 };
+        let order = |version, is_obeyed| Order {
+            version,
+            interval: goal,
+            is_obeyed,
+            unwanted_since: None,
+            stragglers: 0,
+            ignored: 0,
+        };
         match version.checked_add(1) {
             // Motes that restart still have to be told.
             _ if interval == goal => drop(self.order.get_or_insert(order(version, true))),
+            _ if self.overrulings >= OVERRULINGS && interval < goal => {}
             Some(next) => {
+                self.remarks.push(Remark::Note(format!("telling the motes to sample every {}", in_words(goal))));
                 self.original.get_or_insert(interval);
                 self.order = Some(order(next, false));
                 self.is_stuck = false;

@@ -12,6 +12,7 @@ mod frame;
 mod interval;
 mod item;
 mod layouts;
+mod overheard;
 mod packet;
 mod printf;
 mod serial;

@@ -143,11 +143,14 @@ impl TinyOs {
             }
         };
         let Some(packet) = packet else { return false };
-        match self.apps.decode(packet) {
-            Decoded::Items(items) => out.items(items),
+        match self.apps.decode(now, packet) {
+            Decoded::Items(items) => {
+                self.steering.observe_other();
+                out.items(items);
+            }
             Decoded::Text => out.items(self.printed.take(now, packet.source.unwrap_or(0), packet.payload)),
             Decoded::Oscilloscope(readings) => {
-                self.steering.observe(&readings);
+                self.steering.observe(now, &readings);
                 out.items(self.apps.readings(&readings));
             }
         }

@@ -38,7 +38,8 @@ fn a_damaged_report_is_counted_and_one_that_an_unplugging_tore_is_not_finished_b
     dialogue.closed(Duration::ZERO);
     dialogue.opened(Duration::ZERO);
     assert_eq!(hear(&mut dialogue, format!("{}\n{REPORT}\n", &REPORT[40..]).as_bytes()).json(), [ITEM]);
-    assert_eq!(dialogue.counts(), Counts { good: 1, bad: 5 });
+    assert_eq!(hear(&mut dialogue, format!("{REPORT} {REPORT}\n").as_bytes()).json(), [ITEM]);
+    assert_eq!(dialogue.counts(), Counts { good: 2, bad: 6 });
 }
 
 #[test]

@@ -70,6 +70,26 @@ fn motes_go_back_to_their_own_interval_and_are_then_left_alone() {
 }
 
 #[test]
+fn motes_that_have_all_restarted_are_taken_as_they_are_now() {
+    let mut dialogue = wanting(HUNDRED_TICKS);
+    hear(&mut dialogue, &[data(3, 1024), data(4, 100)].concat());
+    dialogue.want_interval(Duration::ZERO, None);
+    hear(&mut dialogue, &data(5, 1024));
+    dialogue.feed(Duration::from_secs(60), &data(0, 256)).unwrap();
+    assert_eq!((next_order(&mut dialogue), dialogue.interval()), (None, Some(Duration::from_millis(250))));
+}
+
+#[test]
+fn of_two_hosts_that_insist_the_one_with_the_longer_interval_gives_way() {
+    for (theirs, last_order) in [(50, None), (200, Some((13, 100)))] {
+        let mut dialogue = wanting(HUNDRED_TICKS);
+        let heard =
+            hear(&mut dialogue, &(0..=12).step_by(2).flat_map(|version| data(version, theirs)).collect::<Vec<_>>());
+        assert_eq!((heard.items.len(), next_order(&mut dialogue)), (70, last_order));
+    }
+}
+
+#[test]
 fn the_owner_hears_once_why_the_interval_does_not_change() {
     let remarks = |version, acknowledges: bool| {
         let (mut dialogue, mut remarks) = (wanting(HUNDRED_TICKS), Vec::new());
@@ -77,7 +97,7 @@ fn the_owner_hears_once_why_the_interval_does_not_change() {
             dialogue.feed(Duration::from_secs(second), &data(version, 256)).unwrap();
             dialogue.advance(Duration::from_secs(second), 0);
             let heard = Heard::from(&mut dialogue);
-            remarks.extend(heard.remarks);
+            remarks.extend(heard.remarks.into_iter().filter(|remark| !remark.starts_with("telling")));
             if let Some(sequence) = heard.written.get(2).filter(|_| acknowledges) {
                 hear(&mut dialogue, &frame(&[0x43, *sequence]));
             }

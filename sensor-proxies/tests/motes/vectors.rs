@@ -65,6 +65,17 @@ fn an_overheard_reading_counts_once_however_many_hops_repeat_it() {
 }
 
 #[test]
+fn a_steady_sensor_is_not_taken_to_repeat_itself_when_its_numbers_wrap_or_restart() {
+    let (mut dialogue, mut random) = (dialogue(Protocol::Frames), fastrand::Rng::with_seed(1));
+    let closed = |sequence: u32| message(0x71, &[0, 0, 0, 10, 0, 4, sequence as u8, 0xee, 1]);
+    for sequence in (0..1124).chain(0..100).filter(|_| random.u8(..10) > 0) {
+        assert_eq!(hear(&mut dialogue, &closed(sequence).repeat(2)).items.len(), 1, "{sequence}");
+    }
+    dialogue.feed(Duration::from_secs(60), &(90..100).flat_map(closed).collect::<Vec<_>>()).unwrap();
+    assert_eq!(Heard::from(&mut dialogue).items.len(), 10);
+}
+
+#[test]
 fn the_other_stock_applications_and_tinyos_1_are_read() {
     let old = |to, kind, payload| {
         format!(

@@ -86,6 +86,31 @@ fn a_proxy_that_is_stopped_while_its_node_is_away_says_what_it_still_held() {
 }
 
 #[test]
+fn a_second_proxy_may_not_take_the_name_of_one_that_runs_but_the_first_may_come_back() {
+    let node = Provider::found("gate");
+    let roof = Running::proxy(&node, &["sim@1", "-p", "site=roof"]);
+    roof.wait_to_say("publishing on");
+    let cellar = node.run(&["mote", "sim@1", "--topic=motes", "-p", "site=cellar"]);
+    assert!(cellar.status.code() == Some(2) && String::from_utf8_lossy(&cellar.stderr).contains("using the name"));
+    assert_eq!(node.service("motes").unwrap().listing.predicates["site"], "roof");
+    drop(roof);
+    Running::proxy(&node, &["sim@1", "-p", "site=roof"]).wait_to_say("publishing on");
+}
+
+#[test]
+fn a_node_with_tight_limits_is_sent_smaller_bodies_and_costs_only_the_reading_that_cannot_fit() {
+    let node = Provider::found_with("gate", &["--max-body-size=2KB", "--max-item-size=200B"]);
+    let (mut reader, directory) = (Reader::on_topic(&node, "motes"), tempfile::tempdir().unwrap());
+    let name = directory.path().join("telosb");
+    let (port, mut proxy) = (Port::plug_in(&name), Running::proxy(&node, &[&format!("serial@{}", name.display())]));
+    let long = frame(&[&[0, 0xff, 0xff, 0, 2, 100, 0x22, 0xee][..], &[7; 100]].concat());
+    port.send(&[count_frames(0..100), long, count_frames(100..200)].concat());
+    reader.wait_for_items(200);
+    assert_eq!((counters(&reader), proxy.stop()), (Vec::from_iter(0..200), Some(1)));
+    proxy.wait_to_say("1 readings were not accepted");
+}
+
+#[test]
 fn a_forwarder_or_a_gateway_that_motecom_names_is_dialed_again_when_it_hangs_up() {
     for kind in ["sf", "network"] {
         let (node, listener) = (Provider::found("gate"), TcpListener::bind("127.0.0.1:0").unwrap());

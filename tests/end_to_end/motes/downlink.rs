@@ -41,6 +41,19 @@ fn the_shortest_interval_that_any_circuit_asks_for_wins_while_that_circuit_lasts
 }
 
 #[test]
+fn a_proxy_that_stops_puts_back_the_interval_that_a_circuit_changed() {
+    let node = Provider::found("gate");
+    let motes = Running::start(&mut command(&["simulate-motes", "--interval=125ms"]));
+    let source = format!("serial@{}", motes.wait_to_say("serial@"));
+    let (mut proxy, fast) = (Running::proxy(&node, &[&source]), Reader::open(&node, "fast", &asking("31ms")));
+    wait_for_qos(&node, "interval_ms", 31);
+    assert_eq!(proxy.stop(), Some(0));
+    node.delete_circuit(&fast.id).unwrap();
+    let _proxy = Running::proxy(&node, &[&source]);
+    wait_for_qos(&node, "interval_ms", 125);
+}
+
+#[test]
 fn tinyos_tools_read_and_command_the_motes_through_the_forwarder_port() {
     let node = Provider::found("gate");
     let mut reader = Reader::on_topic(&node, "motes");

@@ -42,6 +42,7 @@ fn what_cannot_work_exits_2_with_its_cause_and_announces_nothing() {
         (vec!["sim@1", "--interval=0s"], "at least 1ms"),
         (vec!["sim@1", "--interval=1s", "--min-interval=2s"], "is below"),
         (vec!["sim@1", "--forward=nine"], "--forward"),
+        (vec!["sf@localhost:9", "--forward=9"], "own `forward` port"),
     ] {
         let output = node.run(&[&["mote", "--topic=motes"], &arguments[..]].concat());
         assert_eq!(output.status.code(), Some(2), "{output:?}");
@@ -59,7 +60,9 @@ fn a_sender_with_no_wall_clock_dates_its_items_by_its_uptime() {
     for uptime in [3700, 9999] {
         assert_eq!(node.post_items("taken", &format!("{TIMED}; uptime={uptime}"), body, Some("key")).unwrap(), 3);
     }
-    for (media_type, line, cause) in [(TIMED.into(), 1, "add `; uptime="), (format!("{TIMED};uptime=200"), 3, "3700")] {
+    for (media_type, line, cause) in
+        [(TIMED.into(), 1, "add `; uptime="), (format!("{TIMED};uptime=1e12"), 1, "century")]
+    {
         let problem = refusal(node.post_items("taken", &media_type, body, None), 400);
         assert!(problem.line == Some(line) && problem.detail.contains(cause), "{problem:?}");
     }

@@ -159,7 +159,8 @@ impl<'a> Producer<'a> {
         }
         self.keep_alive()?;
         let query = batch.query();
-        let query: Vec<_> = query.iter().map(|(key, value)| (*key, value.as_str())).collect();
+        let query: Vec<_> =
+            query.iter().map(|(key, value)| (*key, value.as_str())).chain([("numbered", "true")]).collect();
         let (mut full_since, mut was_unknown) = (None, false);
         while !items.is_empty() {
             let is_repeat = unanswered.is_some();

@@ -71,3 +71,29 @@ fn dropping_the_oldest_keeps_the_newest_and_counts_the_rest_in_a_gap() {
     let mut gaps = reader.notices().filter(|notice| notice.kind == NoticeKind::Gap);
     assert!(gaps.all(|gap| gap.reason.as_deref() == Some("buffer full")));
 }
+
+#[test]
+fn a_numbered_series_of_keys_takes_no_room_and_its_latest_is_still_accepted_once() {
+    let mut node = Provider::found_with("solo", &["--max-idempotency-keys=3"]);
+    let mut reader = Reader::on_topic(&node, "pulse");
+    node.offer("pulse", Announcement::new("pulse"));
+    let post = |node: &Provider, key: &str, body: &str| {
+        node.post_items_with("pulse", NDJSON, &[("numbered", "true")], body.as_bytes(), Some(key))
+    };
+    let mut readings = Vec::from_iter((0..20).map(|number| number.to_string()));
+    for reading in &readings {
+        post(&node, &format!("long-{reading}"), reading).unwrap();
+    }
+    node.node.restart().unwrap();
+    assert_eq!(post(&node, "long-19", "19").unwrap(), 1);
+    for (key, body, status) in [("long-19", "0", 422), ("long-9", "9", 422), ("long", "0", 400)] {
+        refusal(post(&node, key, body), status);
+    }
+
+    for series in 'a'..='i' {
+        post(&node, &format!("{series}1"), "true").unwrap();
+        readings.push("true".into());
+    }
+    assert_eq!(post(&node, "long-19", "19").unwrap(), 1, "a series that is crowded out keeps its latest key");
+    reader.assert_whole(&node, "pulse", &readings);
+}

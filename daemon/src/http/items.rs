@@ -20,8 +20,8 @@ use super::{Kind, Refusal, services};
 
 /// A table's rows grow as they become objects, since each repeats the header.
 const MAX_GROWTH: usize = 8;
-/// Each is also a flag of `publish`.
-const PARAMETERS: [&str; 5] = ["dates", "utc-offset", "columns", "separator", "decimal"];
+/// All but the first are also flags of `publish`.
+const PARAMETERS: [&str; 6] = ["numbered", "dates", "utc-offset", "columns", "separator", "decimal"];
 
 #[derive(Serialize)]
 pub(super) struct Accepted {
@@ -33,12 +33,12 @@ pub(super) async fn accept(
     Named(name): Named<ServiceName>,
     request: HttpRequest,
 ) -> Result<Json<Accepted>, Refusal> {
-    let key = idempotency_key(request.headers())?;
+    let parameters = Parameters::of(request.uri(), &PARAMETERS)?;
+    let key = idempotency_key(request.headers(), parameters.flag("numbered")?.unwrap_or(false))?;
     if media_type(request.headers()).as_deref() == Some(crate::timed::MEDIA_TYPE) {
         return Ok(Json(Accepted { accepted: super::timed::accept(&access, name, key, request).await? }));
     }
     let format = format_of(request.headers())?;
-    let parameters = Parameters::of(request.uri(), &PARAMETERS)?;
     let options = DecodeOptions { spelling: spelling(&parameters)?, ..decode_options(&access, &name).await? };
     let columns: Option<Vec<String>> = parameters.one("columns")?.map(|all| all.split(',').map(Into::into).collect());
     let Spelling { separator, decimal, .. } = options.spelling;
@@ -47,7 +47,7 @@ pub(super) async fn accept(
     }
     let limit = access.api.max_body_bytes.saturating_mul(MAX_GROWTH);
     let work = move |body: &[u8]| {
-        let key = key.map(|key| IdempotencyKey { key, fingerprint: crc32fast::hash(body) });
+        let key = key.map(|key| IdempotencyKey { fingerprint: crc32fast::hash(body), ..key });
         let batches = decode(format, columns.as_deref(), &options, body, limit)?;
         Ok((batches, key))
     };
@@ -103,11 +103,14 @@ fn format_of(headers: &HeaderMap) -> Result<Format, Refusal> {
     }
 }
 
-fn idempotency_key(headers: &HeaderMap) -> Result<Option<Vec<u8>>, Refusal> {
+/// Its fingerprint waits for the body.
+fn idempotency_key(headers: &HeaderMap, is_numbered: bool) -> Result<Option<IdempotencyKey>, Refusal> {
     let mut keys = headers.get_all("idempotency-key").iter().map(|key| key.as_bytes().trim_ascii());
     match (keys.next(), keys.next()) {
         (None, _) => Ok(None),
-        (Some(key), None) if !key.is_empty() => Ok(Some(key.to_vec())),
+        (Some(key), None) if !key.is_empty() => {
+            Ok(Some(IdempotencyKey { key: key.to_vec(), fingerprint: 0, is_numbered }))
+        }
         _ => Err(Refusal::invalid("the Idempotency-Key is empty or is given twice; give one, or leave the header out")),
     }
 }

@@ -48,6 +48,15 @@ impl Parameters {
         self.0.iter().filter(move |(name, value)| name == key && !value.is_empty()).map(|(_, value)| value.as_str())
     }
 
+    pub(super) fn flag(&self, key: &str) -> Result<Option<bool>, Refusal> {
+        let read = |text: &str| match text.trim().to_ascii_lowercase().as_str() {
+            "true" | "1" => Ok(true),
+            "false" | "0" => Ok(false),
+            _ => Err(Refusal::invalid(format!("`{key}` is `{}`; write `true` or `false`", excerpt(text)))),
+        };
+        self.one(key)?.map(read).transpose()
+    }
+
     pub(super) fn one(&self, key: &str) -> Result<Option<&str>, Refusal> {
         let mut values = self.all(key);
         match (values.next(), values.next()) {

@@ -53,7 +53,7 @@ async fn open(access: Access, inbox: Inbox, uri: &Uri, headers: &HeaderMap) -> R
         Some(id) => Some(offset("Last-Event-ID", &id)?),
         None => parameters.one("after")?.map(|after| offset("after", after)).transpose()?,
     };
-    let follow = parameters.one("follow")?.map_or(Ok(true), follows)?;
+    let follow = parameters.flag("follow")?.unwrap_or(true);
     let wants_events = header(headers, ACCEPT).is_some_and(|types| types.to_ascii_lowercase().contains(EVENT_STREAM));
 
     // This read does not wait, so that a refusal gets its status and the headers leave at once.
@@ -163,12 +163,4 @@ fn offset(name: &str, text: &str) -> Result<u64, Refusal> {
             excerpt(text)
         ))
     })
-}
-
-fn follows(text: &str) -> Result<bool, Refusal> {
-    match text.trim().to_ascii_lowercase().as_str() {
-        "true" | "1" => Ok(true),
-        "false" | "0" => Ok(false),
-        _ => Err(Refusal::invalid(format!("`follow` is `{}`; write `true` or `false`", excerpt(text)))),
-    }
 }

@@ -15,7 +15,7 @@ use crate::timed::{self, Moment};
 pub(super) async fn accept(
     access: &Publisher,
     name: ServiceName,
-    key: Option<Vec<u8>>,
+    key: Option<IdempotencyKey>,
     request: HttpRequest,
 ) -> Result<u64, Refusal> {
     let content_type = header(request.headers(), CONTENT_TYPE).unwrap_or_default();
@@ -23,7 +23,7 @@ pub(super) async fn accept(
     let now = Moment::named_in(&content_type, (service.now, service.is_now_suspect)).map_err(Refusal::invalid)?;
     let options = decode_options(access, &name).await?;
     let decode = move |bytes: &[u8]| {
-        let key = key.map(|key| IdempotencyKey { key, fingerprint: crc32fast::hash(bytes) });
+        let key = key.map(|key| IdempotencyKey { fingerprint: crc32fast::hash(bytes), ..key });
         match timed::pack(&body::text(bytes)?, now, &options) {
             Ok(batches) => Ok((batches, key)),
             Err(bad) if bad.is_too_large => Err(Kind::TooLarge.because(bad.to_string()).at_line(bad.line)),

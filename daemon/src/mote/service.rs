@@ -15,7 +15,7 @@ use crate::node::{NodeError, cannot_start};
 const RENEW_EVERY: Duration = Duration::from_secs(15);
 /// How often the node is asked what interval the circuits want.
 const ASK_EVERY: Duration = Duration::from_millis(500);
-/// Between bodies that are not full. The node keeps each one's key for a day, and has room for 23 a second.
+/// Between bodies that are not full, since each costs the node a sync and its link a packet.
 const BODY_PAUSE: Duration = Duration::from_millis(200);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 /// A recording can be read again later, so its proxy does not wait for ever.

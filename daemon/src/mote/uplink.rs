@@ -82,12 +82,16 @@ impl Uplink {
                 let now = Moment { uptime: Some(clocks.0), wall: clocks.1, is_wall_suspect };
                 let batches = timed::pack(&String::from_utf8_lossy(body), now, limits)
                     .map_err(|bad| Trouble::TooLarge(bad.to_string()))?;
-                let key = Some(IdempotencyKey { key: key.into(), fingerprint: crc32fast::hash(body) });
+                let key =
+                    Some(IdempotencyKey { key: key.into(), fingerprint: crc32fast::hash(body), is_numbered: true });
                 provider.ask(Request::Accept { name: name.clone(), batches, key }).await?;
             }
             Uplink::Remote(client) => {
                 let (media_type, body, key) = (timed::content_type(clocks.0, clocks.1), body.to_vec(), key.to_owned());
-                call(client, name, move |client, name| client.post_items(name, &media_type, &body, Some(&key))).await?;
+                call(client, name, move |client, name| {
+                    client.post_items_with(name, &media_type, &[("numbered", "true")], &body, Some(&key))
+                })
+                .await?;
             }
         }
         Ok(())

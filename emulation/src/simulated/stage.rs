@@ -136,7 +136,9 @@ impl Stage for Simulation<'_> {
         }
         let mut items = ItemsBuilder::default();
         readings.iter().for_each(|reading| items.push(PayloadKind::Json, None, reading.as_bytes()));
-        let key = Some(IdempotencyKey { key: key.to_le_bytes().to_vec(), fingerprint: 0 });
+        // So that the search meets both kinds.
+        let is_numbered = offer.provider.is_multiple_of(2);
+        let key = Some(IdempotencyKey { key: key.to_string().into(), fingerprint: 0, is_numbered });
         let request = Request::Accept { name: offer.name.clone(), batches: items.finish(), key };
         self.ask(offer.provider, request).await.map(drop)
     }

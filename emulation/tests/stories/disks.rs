@@ -85,7 +85,7 @@ fn an_idempotency_key_holds_across_a_power_cut_and_is_not_used_up_by_a_refusal()
     let mut city = City::with_ambulance(|settings| settings.retain = seconds(60));
     let mut doctor = city.open("hospital", "", VITALS);
     let post = |city: &mut City, fingerprint| {
-        let key = Some(IdempotencyKey { key: b"first".to_vec(), fingerprint });
+        let key = Some(IdempotencyKey { key: b"first".to_vec(), fingerprint, is_numbered: false });
         let answer =
             city.ask("amb", Request::Accept { name: "oximeter".parse().unwrap(), batches: readings(0..10), key });
         answer.map(|answer| matches!(answer, Answer::Accepted { count: 10 })).map_err(|problem| problem.kind)

@@ -125,6 +125,8 @@ pub struct IdempotencyKey {
     pub key: Vec<u8>,
     /// A checksum of the request's body. The same key with another body is refused, not quietly dropped.
     pub fingerprint: u32,
+    /// It ends in a number that rises from body to body, and only the latest is ever sent again.
+    pub is_numbered: bool,
 }
 
 #[derive(Debug)]

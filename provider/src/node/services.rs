@@ -149,11 +149,19 @@ impl Node {
         key: Option<IdempotencyKey>,
     ) -> Result<Outcome, Problem> {
         self.applications_service(name)?;
-        let key = key.map(|key| RequestKey::new(name, &key.key, key.fingerprint));
+        let digest = |IdempotencyKey { key, fingerprint, is_numbered }| match is_numbered {
+            false => Ok(RequestKey::new(name, &key, fingerprint)),
+            true => RequestKey::numbered(name, &key, fingerprint).ok_or_else(|| {
+                ProblemKind::Invalid.because("with `numbered`, the Idempotency-Key ends in a number, as `run7-42` does")
+            }),
+        };
+        let key = key.map(digest).transpose()?;
         match self.layer.accept(name, batches, key) {
             Ok(count) => Ok(Outcome::Synced(Answer::Accepted { count })),
             Err(AcceptError::Full(full)) => Err(full.into()),
-            Err(error @ AcceptError::KeyReused) => Err(ProblemKind::KeyReused.because(error.to_string())),
+            Err(error @ (AcceptError::KeyReused | AcceptError::KeyOvertaken)) => {
+                Err(ProblemKind::KeyReused.because(error.to_string()))
+            }
             Err(error @ AcceptError::TooManyKeys(_)) => Err(ProblemKind::Full.because(error.to_string())),
         }
     }

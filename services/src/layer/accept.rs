@@ -17,6 +17,8 @@ pub enum AcceptError {
     Full(#[from] Full),
     #[error("this Idempotency-Key was already used for a different body; give each body a key of its own")]
     KeyReused,
+    #[error("a later Idempotency-Key of this numbered series was already accepted; number the bodies upwards")]
+    KeyOvertaken,
     #[error(
         "this provider already remembers {0} idempotency keys, its limit; send larger bodies, shorten --retain or \
          raise --max-idempotency-keys"
@@ -33,21 +35,29 @@ impl ServiceLayer {
         key: Option<RequestKey>,
     ) -> Result<u64, AcceptError> {
         self.renew_service(name);
-        match key.map_or(Seen::No, |key| self.keys.look_up(key)) {
+        let in_series = key.and_then(|key| self.services.get(name)?.progress.series.look_up(key));
+        let takes_room = key.is_some() && in_series.is_none();
+        match in_series.or(key.map(|key| self.keys.look_up(key))).unwrap_or(Seen::No) {
             Seen::No => {}
             Seen::Same { count } => return Ok(count),
             Seen::WithAnotherBody => return Err(AcceptError::KeyReused),
+            Seen::Overtaken => return Err(AcceptError::KeyOvertaken),
         }
         if batches.is_empty() {
             return Ok(0);
         }
-        if key.is_some() && self.keys.len() >= self.policy.max_idempotency_keys {
+        if takes_room && self.keys.len() >= self.policy.max_idempotency_keys {
             return Err(AcceptError::TooManyKeys(self.policy.max_idempotency_keys));
         }
         self.make_room_for(name, stored_size(&batches))?;
         let count = batches.iter().map(|items| u64::from(items.count())).sum();
         self.append_own(name, batches, None);
-        if let Some(key) = key {
+        let mut to_log = key.map(|key| (key, count));
+        if let Some((key, service)) = key.filter(|key| key.series.is_some()).zip(self.services.get_mut(name)) {
+            to_log = service.progress.series.advance(key, count);
+            self.save_service_progress(name);
+        }
+        if let Some((key, count)) = to_log {
             let stamp = self.stamp(self.now.wall);
             self.keys.remember(&mut self.storage, key, count, stamp, self.policy.retain);
         }

@@ -4,11 +4,16 @@
 //! ```text
 //! frame = digest of the service's name and the key (16 bytes), checksum of the body (4 bytes), items accepted
 //! ```
+//!
+//! A sender that numbers its keys, and sends one body at a time, can only ever repeat its latest. That one is kept in
+//! its service's record, so a sensor that posts for months takes no more room than one that posts once.
 
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hourglass_hcdl::ServiceName;
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::codec::{Garbled, Reader, put_varint};
@@ -17,24 +22,73 @@ use crate::storage::{LogId, Read, Stamp, Storage};
 use crate::time::Time;
 
 const READ_BYTES: usize = 1 << 20;
+/// For one service. The latest key of a series that is longest unused joins the other keys.
+const MAX_SERIES: usize = 8;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct RequestKey {
     digest: [u8; 16],
     fingerprint: u32,
+    /// A digest of all but its number, and the number.
+    pub(super) series: Option<(u64, u64)>,
 }
+
+/// The latest key of each series, with the items that it brought. The most recently used is last.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Series(Vec<(RequestKey, u64)>);
 
 impl RequestKey {
     pub fn new(service: &ServiceName, key: &[u8], fingerprint: u32) -> RequestKey {
         let hash = Sha256::new().chain_update(service.as_str()).chain_update([0]).chain_update(key).finalize();
-        RequestKey { digest: std::array::from_fn(|at| hash[at]), fingerprint }
+        RequestKey { digest: std::array::from_fn(|at| hash[at]), fingerprint, series: None }
+    }
+
+    /// `None` unless the key ends in a number.
+    pub fn numbered(service: &ServiceName, key: &[u8], fingerprint: u32) -> Option<RequestKey> {
+        let (name, digits) = key.split_at(key.iter().rposition(|byte| !byte.is_ascii_digit()).map_or(0, |at| at + 1));
+        let number = str::from_utf8(digits).ok()?.parse().ok()?;
+        let series = u64::from_le_bytes(*RequestKey::new(service, name, 0).digest.first_chunk()?);
+        Some(RequestKey { series: Some((series, number)), ..RequestKey::new(service, key, fingerprint) })
     }
 }
 
 pub(super) enum Seen {
     No,
-    Same { count: u64 },
+    Same {
+        count: u64,
+    },
     WithAnotherBody,
+    /// Its series has gone past it, so this is a request that was given up long ago.
+    Overtaken,
+}
+
+impl Series {
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// `None` if it is of no series that is known here.
+    pub(super) fn look_up(&self, key: RequestKey) -> Option<Seen> {
+        let (latest, count) = self.0[self.find(key)?];
+        Some(match key.series.cmp(&latest.series) {
+            Ordering::Greater => Seen::No,
+            Ordering::Less => Seen::Overtaken,
+            Ordering::Equal if key.fingerprint == latest.fingerprint => Seen::Same { count },
+            Ordering::Equal => Seen::WithAnotherBody,
+        })
+    }
+
+    /// Gives the key that it has no more room for.
+    pub(super) fn advance(&mut self, key: RequestKey, count: u64) -> Option<(RequestKey, u64)> {
+        self.find(key).map(|at| self.0.remove(at));
+        self.0.push((key, count));
+        (self.0.len() > MAX_SERIES).then(|| self.0.remove(0))
+    }
+
+    fn find(&self, key: RequestKey) -> Option<usize> {
+        let (wanted, _) = key.series?;
+        self.0.iter().position(|(latest, _)| latest.series.is_some_and(|(series, _)| series == wanted))
+    }
 }
 
 struct Accepted {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use hourglass_hcdl::{LeaseTerm, Predicates, ProviderName, Topic};
 use serde::{Deserialize, Serialize};
 
+use super::idempotency::Series;
 use crate::flow::{CircuitId, FlowId, Owner, Selection};
 use crate::lease::Lease;
 use crate::storage::{LogId, Stamp};
@@ -125,6 +126,8 @@ pub(super) struct ServiceProgress {
     pub(super) notices_before: u64,
     /// An operator's input offset, once it has committed.
     pub(super) committed: Option<u64>,
+    #[serde(default, skip_serializing_if = "Series::is_empty")]
+    pub(super) series: Series,
 }
 
 /// What a service was announced as at some position of its log.

@@ -164,7 +164,8 @@ impl Template {
             let number = after.split_once('}').and_then(|(number, after)| Some((number.parse::<usize>().ok()?, after)));
             let Some((number, after)) = number.filter(|(number, _)| (1..=pattern.wildcards()).contains(number)) else {
                 return Err(format!(
-                    "`{}` names a wildcard that `{}` does not have; `{{1}}` is its first `+` or `#`, and `{{{{` is a brace",
+                    "`{}` names a wildcard that `{}` does not have; `{{1}}` is its first `+` or `#`, and \
+                     `{{{{` is a brace",
                     excerpt(text),
                     excerpt(pattern.as_str())
                 ));

@@ -77,7 +77,9 @@ impl Link {
             }
         };
         tokio::select! {
-            outcome = timeout(CONNECT_WAIT, attempts) => outcome.unwrap_or_else(|_| Err(format!("no answer came within {CONNECT_WAIT:?}"))),
+            outcome = timeout(CONNECT_WAIT, attempts) => {
+                outcome.unwrap_or_else(|_| Err(format!("no answer came within {CONNECT_WAIT:?}")))
+            }
             () = self.shared.stopped() => Err(String::new()),
         }
     }

@@ -43,7 +43,7 @@ fn one_item<'a>(
     }
     match &options.time_field {
         Some(field) => Err(Why::Payload.because(format!(
-            "the payload is not JSON, so it has no time field `{}`; give its topic's rule a `format`, or no `time_field`",
+            "the payload is not JSON, so it has no time field `{}`; give its rule a `format`, or no `time_field`",
             excerpt(field)
         ))),
         None => Ok((if text.is_some() { PayloadKind::Text } else { PayloadKind::Bytes }, None, payload)),

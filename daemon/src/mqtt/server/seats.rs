@@ -1,5 +1,5 @@
 //! Who holds each client id. A session has one holder at a time: the task of its connection, which stays on while the
-//! client is away. A newer connection asks that task for it, and so begins only when all that the older one did is done.
+//! client is away. A newer connection asks that task for it, and so begins only when the older one is done.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -18,11 +18,13 @@ impl Format {
         let text = sample.trim_start_matches('\u{feff}').trim_start();
         let is_loggers = ["txt", "log", "dat"].iter().any(|known| extension.eq_ignore_ascii_case(known));
         Ok(match extension.parse() {
-            Ok(Self::Json | Self::JsonLines) | Err(_) if is_senml(text) => Self::Senml,
+            Ok(Self::Json | Self::JsonLines | Self::Lines) | Err(_) if is_senml(text) => Self::Senml,
             Ok(Self::Json) if is_json_lines(text) => Self::JsonLines,
             Ok(Self::JsonLines) if is_one_array(text) => Self::Json,
-            // It has no header, and will be refused for that, which is better than numbers published as text.
-            _ if is_loggers && Table::is_only_numbers(whole_lines(text)) => Self::Csv,
+            // With no sound header it will be refused, which is better than numbers published as text.
+            _ if is_loggers && !text.starts_with(['{', '[', '<']) && Table::is_mostly_numbers(whole_lines(text)) => {
+                Self::Csv
+            }
             Ok(Self::Lines) if is_loggers => in_text_file(text),
             Ok(named) => named,
             Err(_) => by_content(text),
@@ -60,7 +62,6 @@ fn in_text_file(text: &str) -> Format {
     match by_content(text) {
         Format::Csv => Format::Csv,
         _ if text.is_empty() => Format::Lines,
-        Format::JsonLines | Format::Json if is_senml(text) => Format::Senml,
         Format::Json if is_mostly_objects(text) && !is_one_array(text) => Format::JsonLines,
         Format::JsonLines if is_mostly_objects(text) || lines(whole_lines(text)).all(is_json) => Format::JsonLines,
         format if items(format, text).is_some_and(|items| !items.is_empty()) => format,

@@ -191,6 +191,10 @@ impl Scanner<'_> {
             "}" | "]" if self.bytes[..self.at].trim_ascii_end().ends_with(b",") => {
                 format!("expected {what}, but found `{found}`; remove the comma before it")
             }
+            _ if ["//", "/*", "#"].iter().any(|start| found.starts_with(start)) => {
+                format!("expected {what}, but found `{found}`; JSON has no comments, so remove it")
+            }
+            _ if found.starts_with("```") => "this line is Markdown; remove it".into(),
             _ if found.starts_with('\u{feff}') => {
                 "a byte order mark stands in the middle of the input; remove it".into()
             }

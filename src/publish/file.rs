@@ -1,5 +1,6 @@
 //! A file is checked whole, and then read again and sent. Neither pass holds more than a few batches.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::sync::mpsc::{self, SyncSender};
@@ -7,7 +8,7 @@ use std::thread;
 
 use hourglass_client::Buffer;
 use hourglass_hcdl::format_size;
-use hourglass_sensor_proxies::{Format, Survey, Tally};
+use hourglass_sensor_proxies::{Format, Reading, Survey, Tally};
 
 use super::batch::Batch;
 use super::pace::Pacer;
@@ -66,15 +67,19 @@ fn decode(
 ) -> Result<(), Failure> {
     let (mut decoder, new_batch) = (source.decoder(format), || Batch::new(format, source.options.spelling));
     let changed = |error| source.refusal(format, &error).with_note("It has changed since it was checked.");
-    // Nobody reads this failure: the sender has its own.
-    let hand_over = |batch| batches.send(batch).map_err(Failure::other);
-    let mut batch = new_batch();
-    read_chunks(source, head, file, rest, |chunk| {
-        decoder.feed(chunk, &mut |reading| batch.push(reading)).map_err(changed)?;
-        if batch.is_full() { hand_over(std::mem::replace(&mut batch, new_batch())) } else { Ok(()) }
+    let (mut batch, is_wanted) = (new_batch(), Cell::new(true));
+    let mut keep = |reading: Reading<'_>| {
+        batch.push(reading);
+        if batch.is_full() {
+            is_wanted.set(batches.send(std::mem::replace(&mut batch, new_batch())).is_ok());
+        }
+    };
+    read_chunks(source, head, file, rest, |chunk| match is_wanted.get() {
+        true => decoder.feed(chunk, &mut keep).map_err(changed),
+        false => Err(Failure::other("the sending has failed, and tells why")),
     })?;
-    decoder.finish(&mut |reading| batch.push(reading)).map_err(changed)?;
-    hand_over(batch)
+    decoder.finish(&mut keep).map_err(changed)?;
+    batches.send(batch).map_err(Failure::other)
 }
 
 /// The head, and then just `rest` bytes of the file.

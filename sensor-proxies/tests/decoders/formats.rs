@@ -60,7 +60,7 @@ fn a_complete_line_is_emitted_at_once() {
 
 #[test]
 fn bad_input_is_refused_with_its_place_and_cause() {
-    let cases: [(Format, &[u8], &str); 21] = [
+    let cases: [(Format, &[u8], &str); 22] = [
         (JsonLines, b"1\r\n  {\"\xc3\xa9\":NaN}", "line 2, column 8: invalid JSON: `NaN` is not a number"),
         (JsonLines, b"[-Infinity]", "write null"),
         (JsonLines, b"{\"a\":1,}", "remove the comma"),
@@ -72,6 +72,7 @@ fn bad_input_is_refused_with_its_place_and_cause() {
         (Lines, b"\xff\xfea\0b", "not valid UTF-16"),
         (Json, b"[{\n  \"a\": 1\n  2}]", "line 3, column 3"),
         (Json, b"{\"a\":\"b\nc\"}", "closing quote"),
+        (Json, b"// saved by hand\n[1]", "no comments"),
         (Json, b"[1,2", "add its `]`"),
         (Json, b"[1,]", "remove the comma"),
         (Json, b"{},{}", "between values"),

@@ -11,6 +11,8 @@ fn the_content_tells_what_the_name_leaves_open() {
         ("a.txt a.log", &logged, Csv),
         ("a.txt a.log a.dat", "0,0.27,1\n0.5,0.28,1\n", Csv),
         ("a.txt a.log a.json a.jsonl", "{\"a\":1}\n{\"a\":2}\n", JsonLines),
+        ("a.txt", "time,temp\ns,C\n1,2\n3,4\n", Csv),
+        ("a.log", "2026-12-25 08:00:00 up\n2026-12-25 08:00:01 down\n", Lines),
         ("a.json", "[1,2]\n[3,4]\n", JsonLines),
         ("a.json", "[{\"a\":1}]\n[{\"a\":2}]\n", Json),
         ("a.json", "{\"a\":1}\n{\n\"a\":2}\n", Json),

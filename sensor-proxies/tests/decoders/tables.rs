@@ -109,6 +109,15 @@ fn a_doubtful_mark_is_settled_by_the_rest_of_the_file_or_by_the_user() {
 }
 
 #[test]
+fn a_cell_is_read_alike_whatever_plain_numbers_are_above_it() {
+    for_seeds(1000, |rng| {
+        let cell = String::from_utf8(damage(rng, "-120.25", b"0019.-", 4)).unwrap();
+        let last = |above: &str| decode(format!("a,b\nx,{above}\nx,{cell}")).pop();
+        assert_eq!(last("1"), last("0.5"), "{cell}");
+    });
+}
+
+#[test]
 fn a_separator_that_is_given_wins() {
     let spelling = Spelling { separator: Some(":".parse().unwrap()), ..Spelling::default() };
     let seen = decode_with("", &DecodeOptions { spelling, ..DecodeOptions::default() }, "a,b:c\n\"1:\n\":2,5");
@@ -126,6 +135,9 @@ fn odd_tables_lose_nothing() {
         ("state\nopen\nshut\n3", r#"{"state":"open"}{"state":"shut"}{"state":3}"#),
         ("a;b\n2\u{a0}130;1\u{202f}234,5", r#"{"a":2130,"b":1234.5}"#),
         ("a;b\n1;2.130\n2;0.5", r#"{"a":1,"b":2.130}{"a":2,"b":0.5}"#),
+        ("a,b\n(0.5),(2)\n３２．５,7\n1.5-,(2)", r#"{"a":-0.5,"b":"(2)"}{"a":32.5,"b":7}{"a":-1.5,"b":-2}"#),
+        ("a\u{a0}b\n1\t2", r#"{"a":1,"b":2}"#),
+        ("kind,n\npart,1\ntotal,2", r#"{"kind":"part","n":1}{"kind":"total","n":2}"#),
         ("tag rssi\nab -50", r#"{"tag":"ab","rssi":-50}"#),
         ("a,b\nx,y\nz,3", r#"{"a":"x","b":"y"}{"a":"z","b":3}"#),
         ("a,b\n#1,5\" disk", r##"{"a":"#1","b":"5\" disk"}"##),
@@ -153,6 +165,7 @@ fn a_faulty_or_ambiguous_table_is_refused_with_its_line() {
         (b"a;b\n1;1.234\n2;0,5", "line 3: `0,5` has another decimal mark than `1.234` on line 2"),
         (b"a,b\n1,\xc3\xa9\n2,\xc3", "line 3: the text is not valid UTF-8"),
         (b"a;b\n1;2.130\n2;3", "line 2: `2.130` may be a fraction or thousands"),
+        (b"t,n\n08:00,1\nTotal,1", "line 3: this row starts with `Total`"),
         (b"temp\nerror\n21", "line 2: this row has only words"),
         (b"name\nA 1\nB C\nD 2", "line 2: this may be a title"),
         (b"PK\x03\x04\0\0", "line 1: this is not text"),
@@ -167,7 +180,8 @@ fn a_column_may_give_the_time() {
     assert_eq!(timed("a; t\n1;2,5"), [r#"{"a":1,"t":2.5}@2500000"#]);
     assert_eq!(timed("t,a\n1970-01-01 00:00:03,x"), [r#"{"t":"1970-01-01 00:00:03","a":"x"}@3000000"#]);
     assert_refused(timed("t,a\n,1"), "line 2: the time field `t` is unreadable");
-    assert_refused(timed("a,b\n1,2"), "line 2: the item has no time field `t`");
+    assert_refused(timed("a,b\n1,2"), "line 2: the item has no time field `t`; the columns are `a`, `b`");
+    assert_refused(timed("T,b\n1,2"), "line 2: the item has no time field `t`; did you mean `T`?");
 }
 
 #[test]

@@ -52,6 +52,11 @@ impl Head {
             self.declared.get_or_insert(Separator::Byte(*byte));
             return Ok(None);
         }
+        // A header that was copied from a web page.
+        let has_only_hard_spaces = self.records.is_empty()
+            && !text.contains([' ', '\t', ',', ';', '|'])
+            && !text.split('\u{a0}').any(|word| word.starts_with(|c: char| c.is_ascii_digit()));
+        let text = &if has_only_hard_spaces { text.replace('\u{a0}', " ") } else { text.into() };
         let shapes: Vec<_> = self.separators().map(|separator| (separator, Shape::of(text, separator))).collect();
         if shapes.iter().any(|(_, shape)| shape.all > 0 && shape.filled == 0) {
             return Ok(None);

@@ -73,6 +73,10 @@ pub(crate) enum Fault {
     SecondHeader,
     #[error("this row looks like a header, with other names than --columns gives; remove it, or leave --columns out")]
     OtherHeader,
+    #[error("this row starts with `{0}`, so it sums up the others and is no reading; remove it")]
+    Summary(String),
+    #[error("the item has no time field `{field}`; {mend}")]
+    NoTime { field: String, mend: String },
     #[error("`{0}` may be a fraction or thousands; give the decimal mark with --decimal point or --decimal comma")]
     Thousands(String),
     #[error(
@@ -128,15 +132,20 @@ impl Table {
         table.head.declared.is_some()
     }
 
-    /// Whether some lines are all rows of as many numbers, two or more.
-    pub(crate) fn is_only_numbers(lines: &str) -> bool {
-        let rows = || lines.split(['\n', '\r']).filter(|line| !line.trim().is_empty());
+    /// Whether some lines are rows of mostly numbers, all but a few at the top, whatever is wrong with those.
+    pub(crate) fn is_mostly_numbers(lines: &str) -> bool {
+        let rows: Vec<_> = lines.split(['\n', '\r']).filter(|line| !line.trim().is_empty()).collect();
         let is_cut_by = |separator| {
-            let columns = rows().next().map_or(0, |first| Shape::of(first, separator).width);
-            let is_row = |shape: Shape| shape.fits(columns) && shape.values + shape.nulls == shape.filled;
-            rows().all(|row| is_row(Shape::of(row, separator)))
+            let columns = rows.last().map_or(0, |last| Shape::of(last, separator).all);
+            // A line of a log may well be a date, a time and a word.
+            let has_no_words = |shape: Shape| shape.values + shape.nulls == shape.filled;
+            let is_row = |shape: Shape| {
+                shape.fits(columns) && shape.is_data() && (separator != Separator::Spaces || has_no_words(shape))
+            };
+            let count = rows.iter().rev().take_while(|row| is_row(Shape::of(row, separator))).count();
+            count >= 2 && count >= rows.len() - count
         };
-        rows().count() > 1 && cells::DELIMITERS.into_iter().chain([Separator::Spaces]).any(is_cut_by)
+        cells::DELIMITERS.into_iter().chain([Separator::Spaces]).any(is_cut_by)
     }
 
     /// Emits the rows that were held.

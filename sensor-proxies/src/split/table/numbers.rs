@@ -1,5 +1,7 @@
 //! Tells numbers from text, and spells them as JSON with the digits that they have.
 
+use std::ops::RangeInclusive;
+
 use hourglass_hcdl::excerpt;
 
 use super::Fault;
@@ -7,6 +9,8 @@ use crate::{DecimalMark, DecodeError};
 
 /// A plus sign before this many digits starts a telephone number.
 const TELEPHONE_DIGITS: usize = 8;
+/// 64 bits hold any integer of this many digits.
+const SAFE_DIGITS: usize = 18;
 /// As typeset, and as spreadsheets write it in some languages.
 const MINUS: char = '\u{2212}';
 
@@ -52,7 +56,9 @@ impl<'a> Number<'a> {
             (None, Some(space)) => is_grouped(whole, space),
             (None, _) if !exponent.is_empty() => !whole.is_empty(),
             (None, _) if text.starts_with('+') => (1..TELEPHONE_DIGITS).contains(&whole.len()),
-            (None, _) => (1..19).contains(&whole.len()) || text.parse::<u64>().is_ok() || text.parse::<i64>().is_ok(),
+            (None, _) => {
+                (1..=SAFE_DIGITS).contains(&whole.len()) || text.parse::<u64>().is_ok() || text.parse::<i64>().is_ok()
+            }
             (Some(b','), Some(',')) => {
                 (number.whole, number.mark, number.fraction) = (digits, None, "");
                 is_grouped(digits, ',')
@@ -100,6 +106,21 @@ impl Marks {
     pub(crate) fn doubt(&self) -> Option<DecodeError> {
         let (text, line) = self.doubt.clone().filter(|_| self.decimal().is_none())?;
         Some(Fault::Thousands(text).on_line(line))
+    }
+
+    /// Whether the text is a number that JSON spells alike, and that has nothing to teach. Most cells are, and need
+    /// not be taken apart.
+    pub(super) fn is_plain_number(&self, text: &str) -> bool {
+        let unsigned = text.strip_prefix('-').unwrap_or(text).as_bytes();
+        let (whole, rest) = unsigned.split_at(unsigned.iter().take_while(|byte| byte.is_ascii_digit()).count());
+        let has_plain_end = match rest {
+            [] => true,
+            [b'.', fraction @ ..] if self.has_point && self.given != Some(DecimalMark::Comma) => {
+                !fraction.is_empty() && fraction.iter().all(u8::is_ascii_digit)
+            }
+            _ => false,
+        };
+        has_plain_end && matches!(whole, [_] | [b'1'..=b'9', ..]) && whole.len() <= SAFE_DIGITS
     }
 
     pub(super) fn learn(&mut self, number: &Number<'_>) -> Result<(), Fault> {
@@ -151,6 +172,20 @@ impl Marks {
             _ => Err(Fault::Thousands(number.text.into())),
         }
     }
+}
+
+/// A number in full-width digits, or a negative one as accountants write it, spelled as [`Number::parse`] takes it.
+///
+/// `(2)` and `(1,2)` may well be labels, so without a point only the numbers above them make them negative.
+pub(super) fn respelled(text: &str, is_below_numbers: bool) -> Option<String> {
+    const FULL_WIDTH: RangeInclusive<char> = '＋'..='９';
+    if text.contains(|c| FULL_WIDTH.contains(&c)) {
+        let narrow =
+            |c: char| if FULL_WIDTH.contains(&c) { char::from((c as u32 - '＋' as u32) as u8 + b'+') } else { c };
+        return Some(text.chars().map(narrow).collect());
+    }
+    let amount = text.strip_prefix('(').and_then(|rest| rest.strip_suffix(')')).or(text.strip_suffix('-'))?;
+    (is_below_numbers || amount.contains('.')).then(|| format!("-{amount}"))
 }
 
 pub(super) fn is_null(text: &str) -> bool {

@@ -7,28 +7,36 @@ use std::ops::Range;
 use hourglass_hcdl::{PayloadKind, Timestamp, excerpt};
 
 use super::cells::{Cell, SEMICOLON, Separator, width};
-use super::numbers::{Marks, Number, is_null};
+use super::numbers::{Marks, Number, is_null, respelled};
+use super::shape::is_value;
 use super::{Fault, Heading};
 use crate::dates::Setting;
 use crate::error::Cause;
 use crate::split::{Allowance, Sink};
 use crate::{DecodeError, Reading};
 
+/// What a spreadsheet's last row says where the others have a number or a time.
+const SUMMARIES: [&str; 7] = ["total", "totals", "grand total", "subtotal", "sum", "average", "mean"];
+
 pub(super) struct Rows {
     separator: Separator,
     columns: Vec<Column>,
     /// Joined files repeat it.
     header: Option<String>,
+    /// Whether the first row starts with a number or a time.
+    is_keyed: Option<bool>,
     cells: Vec<Cell>,
     json: Vec<u8>,
     allowance: Allowance,
 }
 
 struct Column {
+    name: String,
     /// `"name":`
     key: Vec<u8>,
     is_named: bool,
     is_time: bool,
+    has_numbers: bool,
 }
 
 impl Rows {
@@ -37,12 +45,14 @@ impl Rows {
             let mut key = Vec::new();
             write_string(&name, false, &mut key);
             key.push(b':');
-            Column { key, is_named: !given.is_empty(), is_time: sink.options.time_field.as_ref() == Some(&name) }
+            let is_time = sink.options.time_field.as_ref() == Some(&name);
+            Column { name, key, is_named: !given.is_empty(), is_time, has_numbers: false }
         };
         Self {
             separator: *separator,
             columns: distinct(names).into_iter().zip(names).map(column).collect(),
             header: header.clone().filter(|_| names.len() > 1),
+            is_keyed: None,
             cells: Vec::new(),
             json: Vec::new(),
             allowance: Allowance::default(),
@@ -53,6 +63,7 @@ impl Rows {
         if !self.cut(record).map_err(|fault| fault.on_line(line))? {
             return Ok(());
         }
+        self.refuse_summary(record).map_err(|fault| fault.on_line(line))?;
         let time = self.write(record, line, &mut sink.habits.marks).map_err(|fault| fault.on_line(line))?;
         let time = self.time(time, line, sink).map_err(|cause| cause.on_line(line))?;
         if self.json.len() > sink.options.max_item_bytes {
@@ -70,7 +81,15 @@ impl Rows {
     /// Reads the time at this place in the JSON, and respells it there unless it is standard.
     fn time(&mut self, cell: Option<Range<usize>>, line: u64, sink: &mut Sink<'_>) -> Result<Option<Timestamp>, Cause> {
         let Some(field) = &sink.options.time_field else { return Ok(None) };
-        let cell = cell.ok_or_else(|| Cause::NoTime(excerpt(field)))?;
+        let cell = cell.ok_or_else(|| {
+            let names: Vec<_> = self.columns.iter().map(|column| &*column.name).collect();
+            let near = names.iter().find(|name| name.to_lowercase().starts_with(&field.to_lowercase()));
+            let mend = match near {
+                Some(near) => format!("did you mean `{}`?", excerpt(near)),
+                None => format!("the columns are `{}`", excerpt(&names.join("`, `"))),
+            };
+            Fault::NoTime { field: excerpt(field), mend }
+        })?;
         let text = str::from_utf8(&self.json[cell.clone()]).unwrap_or_default().trim_matches('"');
         let time = sink.habits.times.read(text, Setting::Cell, line);
         let time = time.map_err(|fault| Cause::BadTime(excerpt(field), fault))?;
@@ -78,6 +97,16 @@ impl Rows {
             self.json.splice(cell, time.to_json().into_bytes());
         }
         Ok(Some(time.at))
+    }
+
+    fn refuse_summary(&mut self, record: &str) -> Result<(), Fault> {
+        let first = self.cells.first().map_or("", |cell| cell.text(record));
+        let is_keyed = *self.is_keyed.get_or_insert_with(|| is_value(first));
+        let is_summary = || SUMMARIES.iter().any(|word| word.eq_ignore_ascii_case(first.trim_end_matches(':')));
+        match is_keyed && first.starts_with(char::is_alphabetic) && is_summary() {
+            true => Err(Fault::Summary(first.into())),
+            false => Ok(()),
+        }
     }
 
     /// Whether the record is a row, with a cell for each column.
@@ -105,11 +134,20 @@ impl Rows {
         let has_semicolons = self.separator == SEMICOLON;
         let mut time = None;
         json.clear();
-        for (column, cell) in columns.iter().zip(&*cells).filter(|(column, cell)| column.is_named || !cell.is_empty()) {
+        for (column, cell) in
+            columns.iter_mut().zip(&*cells).filter(|(column, cell)| column.is_named || !cell.is_empty())
+        {
             json.push(if json.is_empty() { b'{' } else { b',' });
             json.extend_from_slice(&column.key);
             let (start, text) = (json.len(), cell.text(record));
-            if let Some(number) = Number::parse(text.trim_ascii()) {
+            let mut plain = None;
+            if marks.is_plain_number(text) {
+                column.has_numbers = true;
+                json.extend_from_slice(text.as_bytes());
+            } else if let Some(number) = Number::parse(text.trim_ascii())
+                .or_else(|| Number::parse(plain.insert(respelled(text.trim_ascii(), column.has_numbers)?)))
+            {
+                column.has_numbers = true;
                 let groups = marks.groups(&number, has_semicolons, line).or_else(|fault| {
                     // The rest of the row may tell.
                     let mut numbers = cells.iter().filter_map(|cell| Number::parse(cell.text(record).trim_ascii()));

@@ -57,7 +57,7 @@ pub(super) fn uncommented(text: &str) -> &str {
     text.strip_prefix("# ").unwrap_or(text)
 }
 
-fn is_value(text: &str) -> bool {
+pub(super) fn is_value(text: &str) -> bool {
     let is_time = || text.bytes().all(|byte| byte.is_ascii_digit() || b"-+/:. TZ".contains(&byte));
     Number::parse(text).is_some()
         || (text.starts_with(|first: char| first.is_ascii_digit()) && is_time())

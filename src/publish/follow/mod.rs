@@ -3,6 +3,7 @@
 mod bookmark;
 mod follower;
 mod reading;
+mod rotated;
 mod tail;
 
 use std::path::Path;

@@ -1,9 +1,8 @@
 //! One file being read as it grows, and how to know it again under another name.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
@@ -34,11 +33,11 @@ pub(super) enum Chunk {
 /// The start of a file.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct Fingerprint {
-    inode: u64,
-    length: u64,
+    pub inode: u64,
+    pub length: u64,
     checksum: u32,
     /// When the file had last been written to.
-    written: Option<SystemTime>,
+    pub written: Option<SystemTime>,
 }
 
 impl Reading {
@@ -90,27 +89,7 @@ impl Reading {
 }
 
 impl Fingerprint {
-    /// The file itself, whatever it is now called in that folder, or else a copy of it with a name like `path`.
-    pub fn find(self, path: &Path) -> Option<(PathBuf, File)> {
-        let is_same = |found: &Path| fs::metadata(found).is_ok_and(|metadata| metadata.ino() == self.inode);
-        let mut likely: Vec<_> =
-            neighbours(path).filter(|found| is_same(found) || is_named_after(found, path)).collect();
-        likely.push(path.into());
-        likely.sort_by_cached_key(|found| (!is_same(found), found != path, std::cmp::Reverse(modified(found))));
-        // Any file starts with nothing.
-        likely.retain(|found| found.is_file() && (self.length > 0 || is_same(found)));
-        likely.into_iter().find_map(|found| {
-            let file = File::open(&found).ok()?;
-            self.starts(&file).unwrap_or(false).then_some((found, file))
-        })
-    }
-
-    /// The files that `path` seems to have been rotated to, and that were written later than this one.
-    pub fn newer_rotations(self, path: &Path) -> impl Iterator<Item = PathBuf> {
-        neighbours(path).filter(move |found| is_named_after(found, path) && modified(found) > self.written)
-    }
-
-    fn starts(self, file: &File) -> io::Result<bool> {
+    pub fn is_start_of(self, file: &File) -> io::Result<bool> {
         let (mut checksum, mut chunk) = (crc32fast::Hasher::new(), vec![0; CHUNK_BYTES]);
         if file.metadata()?.len() < self.length {
             return Ok(false);
@@ -122,23 +101,4 @@ impl Fingerprint {
         }
         Ok(checksum.finalize() == self.checksum)
     }
-}
-
-/// The other files in its folder.
-fn neighbours(path: &Path) -> impl Iterator<Item = PathBuf> {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.map(|entry| path.with_file_name(entry.file_name())).filter(move |found| found != path && found.is_file())
-}
-
-/// As `ward.log.1`, `ward.log-20261225.gz` and `ward.1.log` are after `ward.log`.
-fn is_named_after(found: &Path, path: &Path) -> bool {
-    let text = |part: Option<&std::ffi::OsStr>| part.unwrap_or_default().to_string_lossy().into_owned();
-    let name = text(found.file_name());
-    let has_infix = name.strip_prefix(&text(path.file_stem())).is_some_and(|rest| rest.starts_with(['.', '-', '_']));
-    name.starts_with(&text(path.file_name())) || (has_infix && found.extension() == path.extension())
-}
-
-fn modified(path: &Path) -> Option<SystemTime> {
-    fs::metadata(path).and_then(|metadata| metadata.modified()).ok()
 }

@@ -7,10 +7,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use super::bookmark::Mark;
 use super::reading::{Chunk, Fingerprint, Reading};
+use super::rotated;
 use crate::terminal::say;
 
 /// How often the name, and a file that has been read to its end, are looked at.
@@ -87,7 +88,7 @@ impl Tail {
                 self.grew = Instant::now();
                 Ok(Event::Bytes(bytes))
             }
-            Chunk::End if is_hurried || self.grew.elapsed() >= LINGER => self.replace(),
+            Chunk::End if is_hurried || self.grew.elapsed() >= LINGER || is_still(&current.file) => self.replace(),
             Chunk::End => Ok(Event::Idle),
             Chunk::Truncated => match find(current.fingerprint(), &self.path) {
                 Some(copy) => {
@@ -105,27 +106,62 @@ impl Tail {
     }
 
     fn replace(&mut self) -> io::Result<Event> {
-        let name = self.path.display().to_string();
+        let mut name = self.path.display().to_string();
         if self.previous.take_if(|old| length(&old.file) > old.offset()).is_some() {
             say(format!("warning: a writer still adds to the file that was {name}; that is not sent"));
         }
-        let Some(file) = self.has_next().then(|| self.next.pop_front()).flatten() else { return Ok(Event::Idle) };
+        let has_next = self.has_next();
+        let between = self.rotated_before_next();
+        let is_readable = |found: &PathBuf| rotated::is_surely_rotated(found, &self.path) && File::open(found).is_ok();
+        let readable = between.iter().position(is_readable);
+        if readable.is_none() && !has_next {
+            return Ok(Event::Idle);
+        }
+        between.iter().take(readable.unwrap_or(between.len())).for_each(|missed| warn_of(missed));
+        if let Some(found) = readable.map(|at| &between[at]) {
+            self.next.push_front(File::open(found)?);
+            name = found.display().to_string();
+        }
+        let Some(file) = self.next.pop_front() else { return Ok(Event::Idle) };
         self.previous = self.current.replace(Reading::new(file)?);
-        say(format!("reading the new {name} from its start"));
+        say(format!("going on from the start of {name}"));
         Ok(Event::Replaced)
+    }
+
+    /// The files that came and went under the name while nobody could open them, or that were copied from it.
+    fn rotated_before_next(&self) -> Vec<PathBuf> {
+        let (Some(current), Some(next)) = (&self.current, self.next.front()) else { return Vec::new() };
+        let read = [&self.current, &self.previous].into_iter().flatten().map(|reading| &reading.file);
+        let known: Vec<_> = read.chain(&self.next).filter_map(|file| Some(file.metadata().ok()?.ino())).collect();
+        let mut found = rotated::since(written(&current.file), &self.path);
+        found.retain(|found| fs::metadata(found).is_ok_and(|metadata| !known.contains(&metadata.ino())));
+        found.retain(|found| rotated::modified(found) <= written(next));
+        found
     }
 }
 
-/// Also names the files that came and went meanwhile. Their order and their origin are too unsure to send them.
-fn find(fingerprint: Fingerprint, path: &Path) -> Option<File> {
-    let (found_at, file) = fingerprint.find(path).unzip();
-    if let Some(other) = found_at.as_ref().filter(|found_at| *found_at != path) {
-        say(format!("{} has become {}; reading the rest of that first", path.display(), other.display()));
+/// If the file is gone, a later one cannot be told from a part of it, and is only named.
+fn find(start: Fingerprint, path: &Path) -> Option<File> {
+    let Some((found, file)) = rotated::find(start, path) else {
+        rotated::since(start.written, path).iter().for_each(|missed| warn_of(missed));
+        return None;
+    };
+    if found != path {
+        say(format!("{} has become {}; reading the rest of that first", path.display(), found.display()));
     }
-    for missed in fingerprint.newer_rotations(path).filter(|rotated| Some(rotated) != found_at.as_ref()) {
-        say(format!("warning: {} may hold lines that were not sent; it is not followed", missed.display()));
-    }
-    file
+    Some(file)
+}
+
+fn warn_of(missed: &Path) {
+    say(format!("warning: {} may hold lines that were not sent; it is not followed", missed.display()));
+}
+
+fn written(file: &File) -> Option<SystemTime> {
+    file.metadata().and_then(|metadata| metadata.modified()).ok()
+}
+
+fn is_still(file: &File) -> bool {
+    written(file).and_then(|written| written.elapsed().ok()).is_some_and(|still| still >= LINGER)
 }
 
 fn length(file: &File) -> u64 {

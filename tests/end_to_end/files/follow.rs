@@ -1,5 +1,7 @@
 //! `publish --follow`: every whole line arrives once, whatever becomes of the file, the node or the command.
 
+use std::time::{Duration, SystemTime};
+
 use super::*;
 
 const FOLLOW: &[&str] = &["--follow"];
@@ -54,7 +56,7 @@ fn a_table_is_followed_from_before_it_exists_through_each_kind_of_rotation() {
 }
 
 #[test]
-fn it_waits_for_its_node_and_a_restart_carries_on_in_a_file_that_was_rotated_meanwhile() {
+fn it_waits_for_its_node_and_a_restart_carries_on_in_the_files_that_were_rotated_meanwhile() {
     let mut desk = Desk::new();
     desk.save("a.csv", "n,v\n1,0\n");
     let publish = desk.start("a.csv", FOLLOW);
@@ -69,15 +71,19 @@ fn it_waits_for_its_node_and_a_restart_carries_on_in_a_file_that_was_rotated_mea
     drop(publish);
     desk.append("a.csv", "3,0\n");
     rename(&desk, "a.csv", "yesterday");
-    desk.save("a.csv", "n,v\n4,0\n");
+    let later = [("a.csv.3.gz", "?"), ("a.csv.2", "n,v\n4,0\n"), ("a.csv.1", "5,0\n"), ("a.csv", "n,v\n6,0\n")];
+    for (seconds, (name, content)) in (1..).zip(later) {
+        let written = SystemTime::now() + Duration::from_secs(seconds);
+        File::open(desk.save(name, content)).unwrap().set_modified(written).unwrap();
+    }
     let mut publish = desk.start("a.csv", FOLLOW);
-    desk.wait_for_items("a.csv", 4);
-    publish.signal(Signal::TERM).exits(0);
-    assert_eq!(desk.payloads("a.csv"), rows(1..=4));
+    publish.wait_to_say("carrying on");
+    assert!(publish.signal(Signal::TERM).exits(0).contains("a.csv.3.gz may hold lines that were not sent"));
+    assert_eq!(desk.payloads("a.csv"), rows(1..=6));
 
-    desk.save("a.csv", "n,v\n5,0\n");
+    desk.save("a.csv", "n,v\n7,0\n");
     let mut publish = desk.start("a.csv", FOLLOW);
-    desk.wait_for_items("a.csv", 5);
+    desk.wait_for_items("a.csv", 7);
     assert!(publish.signal(Signal::TERM).exits(0).contains("if it had more after line 2, that was not sent"));
 }
 

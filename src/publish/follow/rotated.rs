@@ -1,0 +1,63 @@
+//! Finds what a followed file has been rotated to, among the files beside it.
+
+use std::cmp::Reverse;
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use super::reading::Fingerprint;
+
+const MARKS: [char; 3] = ['.', '-', '_'];
+
+/// The file with this start, whatever it is now called in that folder, or else a copy of it with a name like `path`.
+pub(super) fn find(start: Fingerprint, path: &Path) -> Option<(PathBuf, File)> {
+    let is_same = |found: &Path| fs::metadata(found).is_ok_and(|metadata| metadata.ino() == start.inode);
+    let mut likely: Vec<_> = neighbours(path).filter(|found| is_same(found) || is_named_after(found, path)).collect();
+    likely.push(path.into());
+    likely.sort_by_cached_key(|found| (!is_same(found), found != path, Reverse(modified(found))));
+    // Any file starts with nothing.
+    likely.retain(|found| found.is_file() && (start.length > 0 || is_same(found)));
+    likely.into_iter().find_map(|found| {
+        let file = File::open(&found).ok()?;
+        start.is_start_of(&file).unwrap_or(false).then_some((found, file))
+    })
+}
+
+/// The files that are named like `path` and were last written after some time, the oldest first.
+pub(super) fn since(time: Option<SystemTime>, path: &Path) -> Vec<PathBuf> {
+    let mut found: Vec<_> = neighbours(path).filter(|it| is_named_after(it, path) && modified(it) > time).collect();
+    found.sort_by_cached_key(|found| modified(found));
+    found
+}
+
+/// As `ward.log.2` and `ward.log-20261225` are. Any other may be compressed, a backup, or another sensor's log.
+pub(super) fn is_surely_rotated(found: &Path, path: &Path) -> bool {
+    let name = text(found.file_name());
+    name.strip_prefix(&text(path.file_name())).is_some_and(|suffix| {
+        suffix.starts_with(MARKS) && suffix.chars().all(|c| c.is_ascii_digit() || MARKS.contains(&c))
+    })
+}
+
+/// The other files in its folder.
+fn neighbours(path: &Path) -> impl Iterator<Item = PathBuf> {
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.map(|entry| path.with_file_name(entry.file_name())).filter(move |found| found != path && found.is_file())
+}
+
+/// As `ward.log.1`, `ward.log-20261225.gz` and `ward.1.log` are after `ward.log`.
+fn is_named_after(found: &Path, path: &Path) -> bool {
+    let name = text(found.file_name());
+    let has_infix = name.strip_prefix(&text(path.file_stem())).is_some_and(|rest| rest.starts_with(MARKS));
+    name.starts_with(&text(path.file_name())) || (has_infix && found.extension() == path.extension())
+}
+
+fn text(part: Option<&OsStr>) -> String {
+    part.unwrap_or_default().to_string_lossy().into_owned()
+}
+
+pub(super) fn modified(path: &Path) -> Option<SystemTime> {
+    fs::metadata(path).and_then(|metadata| metadata.modified()).ok()
+}

@@ -107,6 +107,20 @@ impl Decoder {
         Spelling { dates: self.habits.times.dates(), decimal: self.habits.marks.decimal(), ..self.options.spelling }
     }
 
+    /// What has been assumed or passed over so far, which the user may want to check.
+    pub fn remarks(&self) -> Vec<String> {
+        self.split.remarks()
+    }
+
+    /// For input that has fallen silent. Emits the first rows of a table of words, which otherwise wait for more.
+    /// With `skips_faults` it goes with [`feed_past_faults`](Self::feed_past_faults).
+    pub fn pause(&mut self, skips_faults: bool, emit: &mut Emit<'_>) -> Result<(), DecodeError> {
+        self.state.clone()?;
+        let sink = &mut Sink { options: &self.options, habits: &mut self.habits, skips_faults, emit };
+        self.state = self.split.pause(sink);
+        self.state.clone()
+    }
+
     /// For input that arrives over time.
     pub fn set_now(&mut self, now: Timestamp) {
         self.options.now = Some(now);

@@ -81,6 +81,15 @@ impl DecodeError {
             cause => matches!(cause, Cause::Table(TableFault::Thousands(_) | TableFault::MixedMarks { .. })),
         }
     }
+
+    pub(crate) fn is_of_quotes(&self) -> bool {
+        matches!(*self.cause, Cause::Table(TableFault::Unclosed | TableFault::AfterQuote))
+    }
+
+    /// If so, skipping the line would put the values below it under the wrong names.
+    pub(crate) fn changes_later_rows(&self) -> bool {
+        matches!(*self.cause, Cause::Table(TableFault::NewHeader))
+    }
 }
 
 impl fmt::Display for DecodeError {

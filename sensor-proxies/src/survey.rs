@@ -31,6 +31,11 @@ impl Survey {
         self.tally
     }
 
+    /// See [`Decoder::remarks`].
+    pub fn remarks(&self) -> Vec<String> {
+        self.decoder.remarks()
+    }
+
     pub fn finish(&mut self) -> Result<Spelling, DecodeError> {
         self.decoder.end(false, &mut |found| found.into_iter().for_each(|reading| self.tally.add(reading)))?;
         self.so_far()

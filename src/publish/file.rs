@@ -34,6 +34,7 @@ pub(super) fn send(
     // Whatever is appended meanwhile is left, since it would not have been checked.
     let rest = if is_whole { 0 } else { size.saturating_sub(after_head) };
     let format = source.format_of(&head)?;
+    source.tell_of_guess(format, &head);
 
     let progress = producer.progress().clone();
     progress.checking(head.len() as u64 + rest);
@@ -43,6 +44,7 @@ pub(super) fn send(
         survey.feed(chunk).map_err(|error| source.refusal(format, &error))
     })?;
     source.options.spelling = survey.finish().map_err(|error| source.refusal(format, &error))?;
+    survey.remarks().iter().for_each(|remark| progress.say(&format!("{}: {remark}", source.name)));
     buffer.and_then(|buffer| shortage(survey.tally(), buffer)).inspect(|warning| progress.say(warning));
 
     file.seek(SeekFrom::Start(after_head)).map_err(|error| source.unreadable(error))?;

@@ -6,12 +6,12 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use hourglass_sensor_proxies::{Decoder, Format};
+use hourglass_sensor_proxies::{DecodeError, Decoder, Format};
 
 use super::batch::Batch;
 use super::pace::Pacer;
 use super::producer::Producer;
-use super::source::{CHUNK_BYTES, Source, has_whole_line, now};
+use super::source::{CHUNK_BYTES, MAY_BE_HEADER, Source, has_whole_line, now};
 use crate::failure::Failure;
 use crate::terminal::say;
 
@@ -30,7 +30,7 @@ pub(super) fn send(source: &Source, file: File, producer: &mut Producer<'_>) -> 
     let (chunks, mut pacer) = (read_ahead(file), Pacer::new(source.pace));
     // The first bytes wait in `head` until there are enough to guess the format.
     let (mut head, mut decoding) = (Vec::new(), None::<Decoding<'_>>);
-    let (mut send_after, mut wait) = (None, SILENCE);
+    let (mut send_after, mut wait, mut has_told_of_wait) = (None, SILENCE, false);
     loop {
         let is_silent = match chunks.recv_timeout(wait) {
             Ok(chunk) => {
@@ -52,9 +52,12 @@ pub(super) fn send(source: &Source, file: File, producer: &mut Producer<'_>) -> 
             }
         };
         // When a pipe falls silent, one whole line has to do for the guess.
-        let is_known = source.format.is_some() || head.len() >= CHUNK_BYTES || (is_silent && has_whole_line(&head));
-        if decoding.is_none() && is_known {
-            decoding = Some(Decoding::start(source, &head)?);
+        match &mut decoding {
+            None if !is_silent && source.format.is_none() && head.len() < CHUNK_BYTES => {}
+            None if source.can_tell_format(&head) => decoding = Some(Decoding::start(source, &head)?),
+            None if has_whole_line(&head) && !std::mem::replace(&mut has_told_of_wait, true) => say(MAY_BE_HEADER),
+            Some(decoding) if is_silent => decoding.pause()?,
+            _ => {}
         }
         match &mut decoding {
             Some(decoding) if is_silent || decoding.batch.is_full() => pacer.send(&decoding.take_batch(), producer)?,
@@ -88,13 +91,15 @@ struct Decoding<'a> {
     format: Format,
     decoder: Decoder,
     batch: Batch,
+    told: Vec<String>,
 }
 
 impl<'a> Decoding<'a> {
     fn start(source: &'a Source, head: &[u8]) -> Result<Self, Failure> {
         let format = source.format_of(head)?;
+        source.tell_of_guess(format, head);
         let batch = Batch::new(format, source.options.spelling);
-        let mut decoding = Self { source, format, decoder: source.decoder(format), batch };
+        let mut decoding = Self { source, format, decoder: source.decoder(format), batch, told: Vec::new() };
         decoding.feed(head)?;
         Ok(decoding)
     }
@@ -102,8 +107,18 @@ impl<'a> Decoding<'a> {
     fn feed(&mut self, chunk: &[u8]) -> Result<(), Failure> {
         self.decoder.set_now(now());
         let fed = self.decoder.feed(chunk, &mut |reading| self.batch.push(reading));
+        self.note(fed)
+    }
+
+    fn pause(&mut self) -> Result<(), Failure> {
+        let paused = self.decoder.pause(false, &mut |found| found.into_iter().for_each(|it| self.batch.push(it)));
+        self.note(paused)
+    }
+
+    fn note(&mut self, outcome: Result<(), DecodeError>) -> Result<(), Failure> {
         self.batch.spelling = self.decoder.spelling();
-        fed.map_err(|error| self.source.refusal(self.format, &error))
+        self.source.tell(self.decoder.remarks(), &mut self.told);
+        outcome.map_err(|error| self.source.refusal(self.format, &error))
     }
 
     fn take_batch(&mut self) -> Batch {

@@ -7,9 +7,13 @@ use hourglass_sensor_proxies::{DecodeError, DecodeOptions, Decoder, Format};
 
 use super::pace::Pace;
 use crate::failure::Failure;
+use crate::terminal::say;
 
 /// The size of a pipe on Linux, and as much as a guess at the format looks at.
 pub(super) const CHUNK_BYTES: usize = 64 << 10;
+const SEPARATORS: [char; 3] = [',', ';', '\t'];
+pub(super) const MAY_BE_HEADER: &str =
+    "the first line may be a header, so it waits for the second; --format would tell at once";
 
 pub(super) struct Source {
     /// What messages call it.
@@ -38,6 +42,31 @@ impl Source {
             return Err(Failure::bad_input(format!("--pace needs the recorded times; {mend}")));
         }
         Ok(format)
+    }
+
+    /// A logger writes its header long before its first row, and a header alone would be taken for a line of text.
+    pub fn can_tell_format(&self, head: &[u8]) -> bool {
+        let may_be_header = || {
+            let text = String::from_utf8_lossy(head).replace('\0', "");
+            let whole = text.rsplit_once(['\n', '\r']).unwrap_or_default().0.trim();
+            let is_one_row = !whole.contains(['\n', '\r']) && whole.contains(SEPARATORS) && !whole.contains(", ");
+            is_one_row && self.format_of(head).is_ok_and(|format| format == Format::Lines)
+        };
+        self.format.is_some() || head.len() >= CHUNK_BYTES || (has_whole_line(head) && !may_be_header())
+    }
+
+    /// A table of words cannot be told from prose, so the user hears which it was taken for.
+    pub fn tell_of_guess(&self, format: Format, head: &[u8]) {
+        let text = String::from_utf8_lossy(head);
+        if self.format.is_none() && format == Format::Lines && text.lines().take(8).any(|it| it.contains(SEPARATORS)) {
+            say(format!("{}: read as lines of text; if it is a table, say so with --format csv", self.name));
+        }
+    }
+
+    /// Passes on those of a decoder's remarks that are not yet in `told`.
+    pub fn tell(&self, remarks: Vec<String>, told: &mut Vec<String>) {
+        remarks.iter().filter(|remark| !told.contains(remark)).for_each(|it| say(format!("{}: {it}", self.name)));
+        *told = remarks;
     }
 
     pub fn decoder(&self, format: Format) -> Decoder {

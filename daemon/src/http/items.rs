@@ -45,6 +45,9 @@ pub(super) async fn accept(
     if format != Format::Csv && (columns.is_some() || separator.is_some() || decimal.is_some()) {
         return Err(Refusal::invalid("`columns`, `separator` and `decimal` are for a table; send text/csv"));
     }
+    if format == Format::Csv && columns.is_none() && says_header_is_absent(request.headers()) {
+        return Err(Refusal::invalid("the table has `header=absent`; name its columns, as in ?columns=time,temp"));
+    }
     let limit = access.api.max_body_bytes.saturating_mul(MAX_GROWTH);
     let work = move |body: &[u8]| {
         let key = key.map(|key| IdempotencyKey { fingerprint: crc32fast::hash(body), ..key });
@@ -103,6 +106,11 @@ fn format_of(headers: &HeaderMap) -> Result<Format, Refusal> {
     }
 }
 
+/// The parameter of RFC 4180.
+fn says_header_is_absent(headers: &HeaderMap) -> bool {
+    header(headers, CONTENT_TYPE).is_some_and(|it| it.to_ascii_lowercase().replace('"', "").contains("header=absent"))
+}
+
 /// Its fingerprint waits for the body.
 fn idempotency_key(headers: &HeaderMap, is_numbered: bool) -> Result<Option<IdempotencyKey>, Refusal> {
     let mut keys = headers.get_all("idempotency-key").iter().map(|key| key.as_bytes().trim_ascii());
@@ -140,6 +148,10 @@ fn decode(
         pack(decoder(survey.finish()?), body, limit)
     });
     let (batches, bytes) = packed.map_err(|error| refusal(&error, "").at_line(error.line()))?;
+    if format == Format::Csv && bytes == 0 && !body.is_empty() && !body.iter().any(|byte| b"\r\n".contains(byte)) {
+        let cause = "the table is one line, so it has no rows; curl's -d drops line ends, and --data-binary keeps them";
+        return Err(Refusal::invalid(cause));
+    }
     if bytes > limit {
         let size = format_size(bytes as u64);
         let cause = format!("its items come to {size}, over {MAX_GROWTH} times --max-body-size; send less at once");

@@ -3,6 +3,7 @@
 //! A time that can be read in two ways is never guessed. The user says which is meant, or another time in the same
 //! input shows it.
 
+mod lookalike;
 mod written;
 
 use std::ops::{Range, RangeInclusive};
@@ -10,6 +11,7 @@ use std::ops::{Range, RangeInclusive};
 use hourglass_hcdl::{TimeError, Timestamp, excerpt};
 use jiff::civil::{Date, date};
 
+use self::lookalike::lookalike;
 pub(crate) use self::written::read_offset;
 use self::written::{Clock, Part, Written, Zone};
 use crate::{Dates, Spelling};
@@ -80,6 +82,8 @@ pub(crate) enum Fault {
     Serial(String),
     #[error("`{0}` may be a date without its dashes, or Unix time; say which with --dates ymd or --dates unix")]
     Compact(String),
+    #[error("`{0}` may be {1}, or Unix time; write the whole date, as in 2026-12-25 08:00:00, or give --dates unix")]
+    Lookalike(String, &'static str),
     #[error("`{0}` names a zone that is unknown or has several meanings; give its offset, as in --utc-offset +05:30")]
     Zone(String),
     #[error("`{text}` has the day and the month the other way round from `{earlier}` on line {line}; write them alike")]
@@ -91,7 +95,15 @@ pub(crate) enum Fault {
 impl Fault {
     /// Whether the text is sound, and only lacks the user's word.
     pub(crate) fn is_ambiguity(&self) -> bool {
-        matches!(self, Self::Order(_) | Self::ShortYear(_) | Self::Serial(_) | Self::Compact(_) | Self::Zone(_))
+        matches!(
+            self,
+            Self::Order(_)
+                | Self::ShortYear(_)
+                | Self::Serial(_)
+                | Self::Compact(_)
+                | Self::Zone(_)
+                | Self::Lookalike(..)
+        )
     }
 }
 
@@ -147,6 +159,12 @@ impl TimeReader {
             }
             _ if is_open && setting == Setting::Cell && text.parse().is_ok_and(|n| LIKELY_SERIALS.contains(&n)) => {
                 return Err(Fault::Serial(excerpt(text)));
+            }
+            _ if is_open
+                && setting != Setting::JsonNumber
+                && let Some(other) = lookalike(text) =>
+            {
+                return Err(Fault::Lookalike(excerpt(text), other));
             }
             _ => {}
         }

@@ -228,6 +228,12 @@ impl<'a> Cursor<'a> {
     /// Takes `AM`, `pm` or `p.m.`, and says whether it is after noon.
     fn half_of_day(&mut self) -> Option<bool> {
         let mut ahead = Self(self.0.trim_start());
+        // As Windows writes it in Spanish.
+        let spaced = ["a. m.", "a.\u{a0}m.", "p. m.", "p.\u{a0}m."];
+        if let Some((at, rest)) = (0..).zip(spaced).find_map(|(at, half)| Some((at, ahead.0.strip_prefix(half)?))) {
+            self.0 = rest;
+            return Some(at >= 2);
+        }
         let word = ahead.take_while(|byte| byte.is_ascii_alphabetic() || byte == b'.').trim_end_matches('.');
         let at = ["am", "a.m", "pm", "p.m"].iter().position(|half| word.eq_ignore_ascii_case(half))?;
         *self = ahead;

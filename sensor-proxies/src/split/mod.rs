@@ -29,6 +29,15 @@ pub(crate) trait Split: Send + Sync {
 
     fn finish(&mut self, sink: &mut Sink<'_>) -> Result<(), DecodeError>;
 
+    /// Emits what it holds only for want of more input, if it safely can.
+    fn pause(&mut self, _: &mut Sink<'_>) -> Result<(), DecodeError> {
+        Ok(())
+    }
+
+    fn remarks(&self) -> Vec<String> {
+        Vec::new()
+    }
+
     /// The line that the next byte would be on.
     fn line(&self) -> u64;
 
@@ -86,7 +95,7 @@ impl Sink<'_> {
 
     /// For a fault after which the splitter can go on.
     fn skip(&mut self, error: DecodeError, last_line: u64) -> Result<(), DecodeError> {
-        if !self.skips_faults || error.is_ambiguity() {
+        if !self.skips_faults || error.is_ambiguity() || error.changes_later_rows() {
             return Err(error);
         }
         (self.emit)(Err(Skipped { error, last_line }));

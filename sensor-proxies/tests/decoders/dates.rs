@@ -74,8 +74,13 @@ fn every_usual_spelling_gives_the_same_time_in_a_table_in_json_and_in_xml() {
             assert_eq!(decode_by(|| Decoder::new(format, timed(Spelling::default())), item.as_bytes(), show), wanted);
         }
     }
-    for text in ["25.12.2026 20:00:01,25", "12/25/2026 8:00:01.250 PM", "2026-12-25 20:00:01:250", "20261225200001250"]
-    {
+    for text in [
+        "25.12.2026 20:00:01,25",
+        "12/25/2026 8:00:01.250 PM",
+        "25/12/2026 8:00:01.25 p. m.",
+        "2026-12-25 20:00:01:250",
+        "20261225200001250",
+    ] {
         assert_eq!(times("", &[text]), ["2026-12-25T20:00:01.250Z"], "{text}");
     }
 }
@@ -114,6 +119,9 @@ fn what_is_ambiguous_is_refused_with_its_line_its_value_and_the_flag_that_settle
         ("46381.25", "--dates unix", "1970-01-01"),
         ("20261225", "--dates ymd", "2026-12-25"),
         ("202612250800", "--dates unix", "1976-06-03"),
+        ("2026122508", "--dates unix", "2034-03-16"),
+        ("261225080000", "--dates unix", "1978-04-12"),
+        ("1.79819E+12", "--dates unix", "2026-12-25"),
         ("25 Dec 2026 01:00 IST", "--utc-offset +05:30", "2026-12-24"),
         ("Fri Dec 25 01:00:00 CST 2026", "--utc-offset +05:30", "2026-12-24"),
     ] {

@@ -41,6 +41,19 @@ fn a_bad_line_a_long_line_and_a_last_line_with_no_end_are_skipped_by_number() {
 }
 
 #[test]
+fn a_stray_quote_costs_only_its_line_and_a_new_header_stops_the_table() {
+    let table = || Decoder::new(Csv, DecodeOptions::default());
+    let row = |a| format!(r#"{{"a":{a},"b":"x"}}"#);
+    assert_eq!(follow(table, b"a,b\n1,x\n2,\"x\n3,x\n4,x\n").0, [row(1), "3-3".into(), row(3), row(4)]);
+    assert_eq!(follow(table, b"a,b\n1,x\n2,\"x\n3,\"x\"\n").0, [row(1), "3-3".into(), row(3)]);
+    assert_ends(follow(table, b"a,b\n1,x\nb,a\nx,2\n").0, "line 3: this row is a new header");
+
+    let (_, titled) = follow(table, b"Saved,2026-03-01,\nby Ann\na,b,c\n1,x,y\n");
+    let next = follow(|| table().after(&titled), b"Saved,2026-03-02,\nby Ann\na,b,c\n2,x,y\n").0;
+    assert_eq!(next, [r#"{"a":2,"b":"x","c":"y"}"#]);
+}
+
+#[test]
 fn the_next_file_has_its_own_header_or_else_the_last_one_and_the_same_order_of_dates() {
     let first = || Decoder::new(Csv, timed(Spelling::default()));
     let (_, precedent) = follow(first, b"t;n\n13.01.1970;1\n");

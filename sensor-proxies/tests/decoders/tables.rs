@@ -26,7 +26,7 @@ fn assert_refused(seen: Vec<String>, wanted: &str) {
 
 const CLEAN: &str = "id,temp,site\n1,21.5,Café\n2,,€\n";
 const ITEMS: [&str; 2] = [r#"{"id":1,"temp":21.5,"site":"Café"}"#, r#"{"id":2,"temp":null,"site":"€"}"#];
-const SAVED: [&str; 16] = [
+const SAVED: [&str; 19] = [
     CLEAN,
     "\u{feff}id,temp,site\r\n1,21.5,Café\r2,NaN,€",
     "id;temp;site\n1;21,5;Café\n2;NA;€\n",
@@ -42,6 +42,9 @@ const SAVED: [&str; 16] = [
     "id,temp,site,\n1,21.5,Café,\n2,,€\n",
     "id | temp | site\n1 | 21.5 | Café\n2 | | €\n",
     "id,temp,site\n1,21.5,Café\n\u{feff}id,temp,site\n2,,€\n",
+    "#TYPE Selected.Reading\n\"id\",\"temp\",\"site\"\n1,21.5,Café\n2,,€\n",
+    "id,temp,site\n1,21.5,Café\n# probe moved, door open, twice\n2,,€\n",
+    "id,temp,site\n1,21.5,Café\n\"ID\", temp ,site\n2,,€\n",
     "```csv\nid,temp,site\n1,21.5,Café\n2,,€\n```\n",
 ];
 
@@ -63,6 +66,8 @@ fn columns_name_a_table_that_has_no_header() {
     for saved in ["1,21.5,Café\n2,,€", "Ward three log\n1;21,5;Café\n2;;€", "1 21.5 Café\n2 NA €", CLEAN] {
         assert_eq!(named(saved), ITEMS, "{saved}");
     }
+    assert_refused(named("A,ok\nB,ok,5\n"), "line 1: this may be a title");
+    assert_eq!(named("id,temp,site\nA,failed,x\nB,5,x\n").len(), 2);
     assert_refused(named("x,,\n1,,"), "line 1: this row looks like a header");
     assert_refused(named("a,b,c\n1,2,3\n"), "line 1: this row looks like a header");
     assert_refused(named("1,2\n3,4\n"), "line 1: the row has 2 cells, but the table has 3 columns");
@@ -100,6 +105,7 @@ fn a_doubtful_mark_is_settled_by_the_rest_of_the_file_or_by_the_user() {
     };
     assert_eq!(read(None, "a\tb\nx\t1,234\ny\t0,5"), r#"{"a":"x","b":1.234}{"a":"y","b":0.5}"#);
     assert_eq!(read(None, "a\tb\nx\t1,234\ny\t0.5"), r#"{"a":"x","b":1234}{"a":"y","b":0.5}"#);
+    assert_eq!(read(None, "a;b\n1;2.130\n2;0.5"), r#"{"a":1,"b":2.130}{"a":2,"b":0.5}"#);
     for doubtful in ["a\tb\nx\t1,234\ny\t5", "a\tb\nx\t1,234\n0.5\t0,5", "a;b\nx;1.234"] {
         let refusal = read(None, doubtful);
         assert!(refusal.starts_with("line 2: `1") && refusal.contains("--decimal comma"), "{refusal}");
@@ -132,14 +138,15 @@ fn odd_tables_lose_nothing() {
         ("full name\nA B\nC D", r#"{"full name":"A B"}{"full name":"C D"}"#),
         ("Doors\ndoor,state\nfront,open", r#"{"door":"front","state":"open"}"#),
         ("Ward\n\ntemp\n21", r#"{"temp":21}"#),
+        ("# of beds,ward\n3,12E3", r##"{"# of beds":3,"ward":"12E3"}"##),
+        ("a\n1\n\"\"\n2", r#"{"a":1}{"a":null}{"a":2}"#),
+        ("a;b\nA;x\nB;M,N\nC;E, 7", r#"{"a":"A","b":"x"}{"a":"B","b":"M,N"}{"a":"C","b":"E, 7"}"#),
         ("state\nopen\nshut\n3", r#"{"state":"open"}{"state":"shut"}{"state":3}"#),
         ("a;b\n2\u{a0}130;1\u{202f}234,5", r#"{"a":2130,"b":1234.5}"#),
-        ("a;b\n1;2.130\n2;0.5", r#"{"a":1,"b":2.130}{"a":2,"b":0.5}"#),
         ("a,b\n(0.5),(2)\n３２．５,7\n1.5-,(2)", r#"{"a":-0.5,"b":"(2)"}{"a":32.5,"b":7}{"a":-1.5,"b":-2}"#),
         ("a\u{a0}b\n1\t2", r#"{"a":1,"b":2}"#),
         ("kind,n\npart,1\ntotal,2", r#"{"kind":"part","n":1}{"kind":"total","n":2}"#),
         ("tag rssi\nab -50", r#"{"tag":"ab","rssi":-50}"#),
-        ("a,b\nx,y\nz,3", r#"{"a":"x","b":"y"}{"a":"z","b":3}"#),
         ("a,b\n#1,5\" disk", r##"{"a":"#1","b":"5\" disk"}"##),
         ("a,b\n1,x;y", r#"{"a":1,"b":"x;y"}"#),
     ] {
@@ -162,7 +169,12 @@ fn a_faulty_or_ambiguous_table_is_refused_with_its_line() {
         (b"time,temp\ns,C\n1,2\n", "line 2: this row has only words"),
         (b"a\tb\n1\t1,234", "line 2: `1,234` may be a fraction or thousands"),
         (b"a;b\n0,5;1.234", "line 2: `1.234` may be a fraction or thousands"),
-        (b"a;b\n1;1.234\n2;0,5", "line 3: `0,5` has another decimal mark than `1.234` on line 2"),
+        (b"a\tb\n1\t1.234\n2\t0,5", "line 3: `0,5` has another decimal mark than `1.234` on line 2"),
+        (b"Ward 3, north\ntag,rssi\nE200A,-61", "line 2: this row has only words"),
+        (b"id,st\nA8,ok\nid,st,v\nA9,ok,22", "line 1: this may be a title"),
+        (b"a,b\n1,2\nb,a\n2,1", "line 3: this row is a new header"),
+        (b"a,b\n1,2\na,c\n2,1", "line 3: this row is a new header"),
+        (b"a,b\n1,\xcf\xe0\xeb\xe0\xf2\xe0", "line 2: the text is neither UTF-8 nor"),
         (b"a,b\n1,\xc3\xa9\n2,\xc3", "line 3: the text is not valid UTF-8"),
         (b"a;b\n1;2.130\n2;3", "line 2: `2.130` may be a fraction or thousands"),
         (b"t,n\n08:00,1\nTotal,1", "line 3: this row starts with `Total`"),
@@ -191,6 +203,24 @@ fn a_live_table_flows_from_its_first_row() {
         Decoder::new(Format::Csv, DecodeOptions::default()).feed(start.as_bytes(), &mut |_| count += 1).unwrap();
         assert_eq!(count, wanted, "{start}");
     }
+}
+
+#[test]
+fn a_short_table_of_words_flows_when_the_input_pauses_unless_it_may_be_a_title_and_a_header() {
+    for (start, wanted) in [("door,state\nfront,open\n", 1), ("Ward 3, north\ntag,rssi\n", 0), ("a,b\n", 0)] {
+        let (mut count, mut decoder) = (0, Decoder::new(Format::Csv, DecodeOptions::default()));
+        decoder.feed(start.as_bytes(), &mut |_| count += 1).unwrap();
+        decoder.pause(false, &mut |_| count += 1).unwrap();
+        assert_eq!(count, wanted, "{start}");
+    }
+}
+
+#[test]
+fn a_skipped_title_and_an_assumed_encoding_are_remarked_on() {
+    let mut decoder = Decoder::new(Format::Csv, DecodeOptions::default());
+    decoder.feed(b"Ward\nMarch\n# by hand\na,b\n1,\xe9\n", &mut |_| {}).unwrap();
+    let wanted = ["lines 1 to 2 were skipped as a title", "line 5 is not UTF-8, so the table was read as Windows-1252"];
+    assert_eq!(decoder.remarks(), wanted);
 }
 
 #[test]

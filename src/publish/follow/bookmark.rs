@@ -34,6 +34,8 @@ pub(super) struct Mark {
     pub done: u64,
     /// On which the last of them starts.
     pub line: u64,
+    /// Whether the file was truncated in the middle of a line, whose rest it then starts with.
+    pub starts_in_cut_line: bool,
     /// A request for the next items, which the node may or may not have accepted.
     pub unanswered: Option<Request>,
 }
@@ -45,7 +47,7 @@ impl Mark {
 
     /// For the start of another file.
     pub fn restart(&mut self) {
-        (self.done, self.line, self.unanswered) = (0, 0, None);
+        (self.done, self.line, self.starts_in_cut_line, self.unanswered) = (0, 0, false, None);
     }
 }
 
@@ -53,6 +55,9 @@ impl Bookmark {
     /// There is one for each producer, topic and file. Gives what it held.
     pub fn open(endpoint: &str, topic: &str, followed: &Path) -> Result<(Self, Option<Mark>), Failure> {
         let followed = std::path::absolute(followed).unwrap_or_else(|_| followed.into());
+        // The file itself may be a link that is pointed elsewhere at each rotation.
+        let in_real_folder = || Some(followed.parent()?.canonicalize().ok()?.join(followed.file_name()?));
+        let followed = in_real_folder().unwrap_or(followed);
         let parts = [endpoint.as_bytes(), topic.as_bytes(), followed.as_os_str().as_encoded_bytes()];
         let name: String = Sha256::digest(parts.join(&0))[..12].iter().map(|byte| format!("{byte:02x}")).collect();
         let folder = state_folder();

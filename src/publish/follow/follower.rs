@@ -12,7 +12,7 @@ use super::tail::{Event, POLL, Tail};
 use crate::failure::Failure;
 use crate::publish::batch::Batch;
 use crate::publish::producer::{Producer, Step};
-use crate::publish::source::{CHUNK_BYTES, Source, has_whole_line, now};
+use crate::publish::source::{MAY_BE_HEADER, Source, has_whole_line, now};
 use crate::terminal::say;
 
 /// After a signal, what the file already holds is still sent for this long.
@@ -27,6 +27,11 @@ pub(super) struct Follower {
     head: Vec<u8>,
     decoding: Option<Decoding>,
     skips: Skips,
+    /// Whether the bytes so far end with a line end.
+    is_between_lines: bool,
+    /// Whether the rest of a line that a truncation cut is still to come.
+    is_in_cut_line: bool,
+    told: Vec<String>,
 }
 
 /// One file.
@@ -57,7 +62,8 @@ struct Skips {
 impl Follower {
     pub fn new(source: Source, tail: Tail, bookmark: Bookmark, mark: Mark) -> Self {
         let skips = Skips { are_allowed: mark.format().is_some(), refused: None, lines: 0 };
-        Self { source, tail, bookmark, mark, head: Vec::new(), decoding: None, skips }
+        let (head, told, is_in_cut_line) = (Vec::new(), Vec::new(), mark.starts_in_cut_line);
+        Self { source, tail, bookmark, mark, head, decoding: None, skips, is_between_lines: true, is_in_cut_line, told }
     }
 
     /// Returns after a signal, with how many lines were skipped.
@@ -66,14 +72,19 @@ impl Follower {
         loop {
             // Asked before the file is read, so that whatever was written before the signal is seen.
             let is_stopping = producer.stop().is_asked();
-            match self.tail.next(is_stopping).map_err(|error| self.source.unreadable(error))? {
+            let has_items = self.decoding.as_ref().is_some_and(|decoding| decoding.found.count > 0);
+            match self.tail.next(is_stopping, has_items).map_err(|error| self.source.unreadable(error))? {
                 Event::Bytes(bytes) => {
                     self.note_place();
-                    self.feed(&bytes, producer)?;
+                    let bytes = self.after_cut_line(&bytes);
+                    self.feed(bytes, producer)?;
                 }
-                Event::Replaced => self.end_file(producer)?,
-                Event::Idle if is_stopping => return self.stop(producer),
+                Event::Replaced { by_truncation } => self.end_file(by_truncation, producer)?,
                 Event::Idle => {
+                    self.decode(producer, |decoder, emit| decoder.pause(true, emit))?;
+                    if is_stopping {
+                        return self.stop(producer);
+                    }
                     self.flush(producer)?;
                     std::thread::sleep(POLL);
                 }
@@ -89,30 +100,65 @@ impl Follower {
         self.mark.file = self.tail.current().map(|current| current.fingerprint()).unwrap_or_default();
     }
 
+    /// The end of `21.5` must not be published as `5`.
+    fn after_cut_line<'a>(&mut self, bytes: &'a [u8]) -> &'a [u8] {
+        let is_line_end = |byte: &u8| matches!(byte, b'\n' | b'\r');
+        // In UTF-16 a line end has a zero beside it.
+        self.is_between_lines = bytes.iter().rfind(|byte| **byte != 0).map_or(self.is_between_lines, is_line_end);
+        if !self.is_in_cut_line {
+            return bytes;
+        }
+        let Some(end) = bytes.iter().position(is_line_end) else { return &[] };
+        self.is_in_cut_line = false;
+        if self.mark.done == 0 {
+            self.skips.lines += 1;
+            say(format!("warning: skipped line 1 of {}, as the rest of the line that was cut", self.source.name));
+        }
+        &bytes[end..]
+    }
+
     fn feed(&mut self, bytes: &[u8], producer: &mut Producer<'_>) -> Result<(), Failure> {
-        let Some(Decoding { format, decoder, found }) = &mut self.decoding else {
+        if self.decoding.is_none() {
             self.head.extend_from_slice(bytes);
-            if self.mark.format().is_some() || can_tell_format(&self.source, &self.head) {
+            if self.mark.format().is_some() || self.source.can_tell_format(&self.head) {
                 return self.start_decoding(producer);
             }
             if has_whole_line(bytes) {
-                say("the first line may be a header, so it waits for the second; --format would tell at once");
+                say(MAY_BE_HEADER);
             }
-            return Ok(());
-        };
+        }
+        self.decode(producer, |decoder, emit| decoder.feed_past_faults(bytes, emit))
+    }
+
+    fn decode(
+        &mut self,
+        producer: &mut Producer<'_>,
+        step: impl FnOnce(&mut Decoder, &mut dyn FnMut(Result<Reading<'_>, Skipped>)) -> Result<(), DecodeError>,
+    ) -> Result<(), Failure> {
+        let Some(Decoding { format, decoder, found }) = &mut self.decoding else { return Ok(()) };
         decoder.set_now(now());
-        let (done, name) = (self.mark.done, &self.source.name);
-        let fed = decoder.feed_past_faults(bytes, &mut |next| found.take(next, done, &mut self.skips, name));
-        let fault = self.skips.refused.take().or(fed.err()).map(|error| self.source.refusal(*format, &error));
+        let (format, done, name) = (*format, self.mark.done, &self.source.name);
+        let outcome = step(decoder, &mut |next| found.take(next, done, &mut self.skips, name));
+        self.source.tell(decoder.remarks(), &mut self.told);
+        let fault = self.skips.refused.take().or(outcome.err());
         if found.batch.is_full() || fault.is_some() {
             self.flush(producer)?;
         }
-        fault.map_or(Ok(()), Err)
+        let Some(fault) = fault else { return Ok(()) };
+        // The user will mend that line, and the file must be known again afterwards.
+        if let Some(current) = self.tail.current().filter(|_| fault.line() > self.mark.line) {
+            self.mark.file = current.fingerprint_above(fault.line()).unwrap_or(self.mark.file);
+            self.bookmark.write(&self.mark);
+        }
+        Err(self.source.refusal(format, &fault))
     }
 
     fn start_decoding(&mut self, producer: &mut Producer<'_>) -> Result<(), Failure> {
         let head = std::mem::take(&mut self.head);
         let format = self.mark.format().map_or_else(|| self.source.format_of(&head), Ok)?;
+        if self.mark.format().is_none() {
+            self.source.tell_of_guess(format, &head);
+        }
         self.mark.format = format.to_string();
         let decoder = self.source.decoder(format).after(&self.mark.precedent);
         let found = Found { count: 0, last_line: 0, batch: Batch::new(format, decoder.spelling()), counts: Vec::new() };
@@ -148,7 +194,7 @@ impl Follower {
         Ok(())
     }
 
-    fn end_file(&mut self, producer: &mut Producer<'_>) -> Result<(), Failure> {
+    fn end_file(&mut self, by_truncation: bool, producer: &mut Producer<'_>) -> Result<(), Failure> {
         if !self.head.is_empty() {
             self.start_decoding(producer)?;
         }
@@ -166,6 +212,8 @@ impl Follower {
         self.flush(producer)?;
         self.decoding = None;
         self.mark.restart();
+        self.is_in_cut_line = by_truncation && !self.is_between_lines;
+        (self.mark.starts_in_cut_line, self.is_between_lines) = (self.is_in_cut_line, true);
         self.note_place();
         self.bookmark.write(&self.mark);
         Ok(())
@@ -207,15 +255,4 @@ impl Found {
             }
         }
     }
-}
-
-/// A logger writes its header long before its first row, and a header alone would be taken for a line of text.
-pub(super) fn can_tell_format(source: &Source, head: &[u8]) -> bool {
-    let may_be_header = || {
-        let text = String::from_utf8_lossy(head).replace('\0', "");
-        let whole = text.rsplit_once(['\n', '\r']).unwrap_or_default().0.trim();
-        let is_one_row = !whole.contains(['\n', '\r']) && whole.contains([',', ';', '\t']) && !whole.contains(", ");
-        is_one_row && source.format_of(head).is_ok_and(|format| format == Format::Lines)
-    };
-    source.format.is_some() || head.len() >= CHUNK_BYTES || (has_whole_line(head) && !may_be_header())
 }

@@ -11,7 +11,7 @@ use std::path::Path;
 use hourglass_sensor_proxies::Survey;
 
 use self::bookmark::{Bookmark, Mark};
-use self::follower::{Follower, can_tell_format};
+use self::follower::Follower;
 use self::reading::{Chunk, Reading};
 use self::tail::Tail;
 use super::producer::Producer;
@@ -48,7 +48,7 @@ fn check(source: &mut Source, tail: &Tail, producer: &mut Producer<'_>) -> Resul
     producer.progress().checking(length);
     while file.offset() < length {
         let Chunk::Bytes(chunk) = file.next().map_err(|error| source.unreadable(error))? else { break };
-        if survey.is_none() && can_tell_format(source, &chunk) {
+        if survey.is_none() && source.can_tell_format(&chunk) {
             let format = source.format_of(&chunk)?;
             survey = Some((format, Survey::new(source.decoder(format))));
         }

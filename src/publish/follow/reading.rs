@@ -86,6 +86,25 @@ impl Reading {
             written: Some(self.written),
         }
     }
+
+    /// Of only the lines above this one.
+    pub fn fingerprint_above(&self, line: u64) -> io::Result<Fingerprint> {
+        let (mut checksum, mut chunk) = (crc32fast::Hasher::new(), vec![0; CHUNK_BYTES]);
+        let (mut length, mut lines_left, mut last) = (0, line.saturating_sub(1), 0);
+        while lines_left > 0 && length < self.offset {
+            let chunk = &mut chunk[..(self.offset - length).min(CHUNK_BYTES as u64) as usize];
+            self.file.read_exact_at(chunk, length)?;
+            let end = chunk.iter().position(|&byte| {
+                lines_left -= u64::from(byte == b'\r' || (byte == b'\n' && last != b'\r'));
+                last = if byte == 0 { last } else { byte };
+                lines_left == 0
+            });
+            let above = &chunk[..end.map_or(chunk.len(), |end| end + 1)];
+            checksum.update(above);
+            length += above.len() as u64;
+        }
+        Ok(Fingerprint { length, checksum: checksum.finalize(), ..self.fingerprint() })
+    }
 }
 
 impl Fingerprint {

@@ -12,9 +12,14 @@ use super::reading::Fingerprint;
 const MARKS: [char; 3] = ['.', '-', '_'];
 
 /// The file with this start, whatever it is now called in that folder, or else a copy of it with a name like `path`.
-pub(super) fn find(start: Fingerprint, path: &Path) -> Option<(PathBuf, File)> {
+pub(super) fn find(start: Fingerprint, has_items: bool, path: &Path) -> Option<(PathBuf, File)> {
     let is_same = |found: &Path| fs::metadata(found).is_ok_and(|metadata| metadata.ino() == start.inode);
-    let mut likely: Vec<_> = neighbours(path).filter(|found| is_same(found) || is_named_after(found, path)).collect();
+    // Other sensors' files, and older ones of this sensor, start with the same header.
+    let may_be_copy = |found: &Path| match has_items {
+        true => is_named_after(found, path),
+        false => is_surely_rotated(found, path) && modified(found) >= start.written,
+    };
+    let mut likely: Vec<_> = neighbours(path).filter(|found| is_same(found) || may_be_copy(found)).collect();
     likely.push(path.into());
     likely.sort_by_cached_key(|found| (!is_same(found), found != path, Reverse(modified(found))));
     // Any file starts with nothing.

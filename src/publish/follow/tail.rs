@@ -31,6 +31,8 @@ pub(super) struct Tail {
     opened: Receiver<File>,
     /// The file before the current one.
     previous: Option<Reading>,
+    /// Whether the current file is the copy of one that was truncated.
+    is_in_copy: bool,
 }
 
 pub(super) enum Event {
@@ -38,13 +40,15 @@ pub(super) enum Event {
     /// There is nothing more for now.
     Idle,
     /// The next bytes are the start of another file.
-    Replaced,
+    Replaced {
+        by_truncation: bool,
+    },
 }
 
 impl Tail {
     /// Also says whether it begins with the file that the mark is in.
     pub fn open(path: &Path, mark: Option<&Mark>) -> io::Result<(Self, bool)> {
-        let (name, marked) = (path.display(), mark.and_then(|mark| find(mark.file, path)));
+        let (name, marked) = (path.display(), mark.and_then(|mark| find(mark.file, mark.done > 0, path)));
         let is_marked = marked.is_some();
         let first = match marked.map_or_else(|| File::open(path), Ok) {
             Err(error) if error.kind() == ErrorKind::NotFound => None,
@@ -63,7 +67,8 @@ impl Tail {
         watcher.look();
         thread::spawn(move || watcher.run());
         let (current, grew) = (first.map(Reading::new).transpose()?, Instant::now());
-        Ok((Self { path: path.into(), current, grew, next: VecDeque::new(), opened, previous: None }, is_marked))
+        let (path, next) = (path.into(), VecDeque::new());
+        Ok((Self { path, current, grew, next, opened, previous: None, is_in_copy: false }, is_marked))
     }
 
     pub fn current(&self) -> Option<&Reading> {
@@ -80,8 +85,8 @@ impl Tail {
         true
     }
 
-    /// `is_hurried` cuts short the wait for a writer's last lines.
-    pub fn next(&mut self, is_hurried: bool) -> io::Result<Event> {
+    /// `is_hurried` cuts short the wait for a writer's last lines. `has_items` is of the current file.
+    pub fn next(&mut self, is_hurried: bool, has_items: bool) -> io::Result<Event> {
         let Some(current) = &mut self.current else { return self.replace() };
         match current.next()? {
             Chunk::Bytes(bytes) => {
@@ -90,16 +95,17 @@ impl Tail {
             }
             Chunk::End if is_hurried || self.grew.elapsed() >= LINGER || is_still(&current.file) => self.replace(),
             Chunk::End => Ok(Event::Idle),
-            Chunk::Truncated => match find(current.fingerprint(), &self.path) {
+            Chunk::Truncated => match find(current.fingerprint(), has_items, &self.path) {
                 Some(copy) => {
                     self.next.push_front(current.move_to(copy)?);
+                    self.is_in_copy = true;
                     Ok(Event::Bytes(Vec::new()))
                 }
                 None => {
                     let name = self.path.display();
                     say(format!("{name} was truncated, with no copy beside it; whatever had not been read is gone"));
                     *current = Reading::new(current.file.try_clone()?)?;
-                    Ok(Event::Replaced)
+                    Ok(Event::Replaced { by_truncation: true })
                 }
             },
         }
@@ -123,9 +129,14 @@ impl Tail {
             name = found.display().to_string();
         }
         let Some(file) = self.next.pop_front() else { return Ok(Event::Idle) };
+        if let Some(current) = self.current.as_mut().filter(|current| is_saved_again(current, &file)) {
+            current.move_to(file)?;
+            say(format!("{name} was saved again with more in it; going on where it was"));
+            return Ok(Event::Bytes(Vec::new()));
+        }
         self.previous = self.current.replace(Reading::new(file)?);
         say(format!("going on from the start of {name}"));
-        Ok(Event::Replaced)
+        Ok(Event::Replaced { by_truncation: std::mem::take(&mut self.is_in_copy) })
     }
 
     /// The files that came and went under the name while nobody could open them, or that were copied from it.
@@ -141,8 +152,8 @@ impl Tail {
 }
 
 /// If the file is gone, a later one cannot be told from a part of it, and is only named.
-fn find(start: Fingerprint, path: &Path) -> Option<File> {
-    let Some((found, file)) = rotated::find(start, path) else {
+fn find(start: Fingerprint, has_items: bool, path: &Path) -> Option<File> {
+    let Some((found, file)) = rotated::find(start, has_items, path) else {
         rotated::since(start.written, path).iter().for_each(|missed| warn_of(missed));
         return None;
     };
@@ -150,6 +161,13 @@ fn find(start: Fingerprint, path: &Path) -> Option<File> {
         say(format!("{} has become {}; reading the rest of that first", path.display(), found.display()));
     }
     Some(file)
+}
+
+/// An editor or `rsync` puts a longer file in the place of the old one, whereas a rotation keeps the old one.
+fn is_saved_again(old: &Reading, new: &File) -> bool {
+    old.file.metadata().is_ok_and(|metadata| metadata.nlink() == 0)
+        && (1..length(new)).contains(&old.offset())
+        && old.fingerprint().is_start_of(new).unwrap_or(false)
 }
 
 fn warn_of(missed: &Path) {

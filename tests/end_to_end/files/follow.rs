@@ -134,3 +134,40 @@ fn a_bad_line_is_refused_at_the_start_and_later_is_named_skipped_and_counted() {
     desk.append("b.jsonl", "{\"time\":1}\n");
     assert!(misnamed.exits(2).contains("no time field `tiem`"));
 }
+
+#[test]
+fn a_file_that_is_mended_or_saved_again_repeats_nothing() {
+    let desk = Desk::new();
+    desk.save("a.csv", "n,v\r\n1,0\r\n");
+    let mut publish = desk.start("a.csv", FOLLOW);
+    desk.wait_for_items("a.csv", 1);
+    desk.save("new", "n,v\r\n1,0\r\n2,0\r\n");
+    rename(&desk, "new", "a.csv");
+    desk.wait_for_items("a.csv", 2);
+    desk.append("a.csv", "3,0\r\nv,n\r\n0,4\r\n");
+    assert!(publish.exits(2).contains("line 5: this row is a new header"));
+
+    desk.save("a.csv", "n,v\r\n1,0\r\n2,0\r\n3,0\r\n4,0\r\n");
+    let mut publish = desk.start("a.csv", FOLLOW);
+    desk.wait_for_items("a.csv", 4);
+    publish.signal(Signal::TERM).exits(0);
+    assert_eq!(desk.payloads("a.csv"), rows(1..=4));
+}
+
+#[test]
+fn a_truncation_publishes_neither_the_rest_of_a_line_nor_another_sensors_file() {
+    let desk = Desk::new();
+    desk.save("a-north.csv", "n,v\n99,0\n");
+    desk.save("a.csv", "n,v\n");
+    let mut publish = desk.start("a.csv", &["--follow", "--format", "csv"]);
+    // Nothing shows when the header has been read. If it has not, the test only proves less.
+    std::thread::sleep(Duration::from_millis(500));
+    desk.save("a.csv", "v,n\n");
+    std::thread::sleep(Duration::from_millis(300));
+    desk.save("a.csv", "n,v\n1,0\n");
+    desk.wait_for_items("a.csv", 1);
+    copy_and_truncate(&desk, "a.csv", "7", "7,0\n2,0\n");
+    desk.wait_for_items("a.csv", 2);
+    assert!(publish.signal(Signal::TERM).exits(2).contains("the rest of the line that was cut"));
+    assert_eq!(desk.payloads("a.csv"), rows(1..=2));
+}

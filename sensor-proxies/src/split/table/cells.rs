@@ -54,6 +54,11 @@ impl Separator {
         }
     }
 
+    pub(super) fn first_name(self, record: &str) -> Option<String> {
+        let mut cells = Vec::new();
+        self.cut(record, &mut cells).ok().and(cells.first()).map(|cell| cell.name(record))
+    }
+
     /// Gives at least one cell.
     pub(super) fn cut(self, record: &str, cells: &mut Vec<Cell>) -> Result<(), Fault> {
         let bytes = record.as_bytes();

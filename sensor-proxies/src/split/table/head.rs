@@ -3,9 +3,12 @@
 //! It decides record by record and as early as it can, so that chunks make no difference and a live table flows from
 //! its first row.
 
+use std::ops::RangeInclusive;
+
 use super::cells::{COMMA, DELIMITERS, Separator, TAB, width};
+use super::names::Names;
 use super::numbers::Number;
-use super::shape::{Shape, uncommented};
+use super::shape::{Shape, has_word_above_value, is_comment, uncommented};
 use super::{Fault, Heading};
 use crate::DecodeError;
 
@@ -96,6 +99,31 @@ impl Head {
         self.layout(by_widest_row.or_else(by_first_pair).or_else(by_spaces).unwrap_or_else(by_first)).map(Some)
     }
 
+    /// For input that has paused: whether the records, though they are only words, are a header and rows.
+    pub(super) fn is_short_table(&self) -> bool {
+        let mut records = self.records.iter().filter(|record| !record.is_comment());
+        // Two lines with a space in the first may well be a title and a header.
+        let is_long_enough = match (records.next(), records.count()) {
+            (Some(first), 1) => !first.text.contains(' '),
+            (_, rows) => rows > 1 || (self.columns.is_some() && !self.records.is_empty()),
+        };
+        is_long_enough && self.separators().any(|separator| self.is_steady(separator))
+    }
+
+    /// Whether a delimiter cuts every record to one width.
+    fn is_steady(&self, separator: Separator) -> bool {
+        let mut widths = self.records.iter().filter(|it| !it.is_comment()).map(|it| it.shape(separator).all);
+        separator != Separator::Spaces && widths.next().is_some_and(|all| all > 1 && widths.all(|other| other == all))
+    }
+
+    /// The lines above the table, other than comments.
+    pub(super) fn title(&self, layout: &Layout) -> Option<RangeInclusive<u64>> {
+        let start = layout.first_row - usize::from(layout.heading.has_header);
+        let mut lines = self.records[..start].iter().filter(|record| !record.is_comment()).map(|record| record.line);
+        let first = lines.next()?;
+        Some(first..=lines.next_back().unwrap_or(first))
+    }
+
     /// Whether the layout is so plain that text of an unknown format may be taken for a table.
     pub(super) fn is_plain(&self, Layout { heading, first_row }: &Layout, below: &[Shape]) -> bool {
         let Heading { separator, names, .. } = heading;
@@ -159,8 +187,11 @@ impl Head {
                 let plain = (0..row).filter(|at| !self.records[*at].is_comment()).find(is_header);
                 plain.or(row.checked_sub(1).filter(is_header))
             }
-        };
-        Some((separator, start?))
+        }?;
+        // A separator that needs no title is the likelier one.
+        let has_title = self.records[..start].iter().any(|record| !record.is_comment());
+        let is_outdone = || !self.is_steady(separator) && self.separators().any(|other| self.is_steady(other));
+        (!has_title || !is_outdone()).then_some((separator, start))
     }
 
     fn has_seen_enough(&self) -> bool {
@@ -194,30 +225,43 @@ impl Head {
         }
         let names = self.columns.clone().unwrap_or(found);
         let first_row = start + usize::from(is_header);
-        self.check_title(separator, start, names.len())?;
+        self.check_title(separator, start, &names)?;
         self.check_first_row(separator, first_row, is_header)?;
         let has_values = self.records.get(first_row).is_none_or(|row| row.shape(separator).values > 0);
-        let heading = Heading { separator, names, header: is_header.then(|| first.text.clone()), has_values };
+        let opening = (first_row > 0).then(|| separator.first_name(&self.records[0].text)).flatten();
+        let heading = Heading { separator, names, has_header: is_header, opening, has_values };
         Ok(Layout { heading, first_row })
     }
 
     /// What is above the table is dropped, so it must not look like a part of it.
-    fn check_title(&self, separator: Separator, start: usize, columns: usize) -> Result<(), DecodeError> {
+    fn check_title(&self, separator: Separator, start: usize, names: &[String]) -> Result<(), DecodeError> {
+        let least_cells = if self.columns.is_some() { 2 } else { names.len().max(2) };
         let is_row = |shape: Shape| match separator {
-            Separator::Spaces => shape.is_data() || (shape.values > 0 && shape.all == columns),
-            Separator::Byte(_) => shape.is_data() || shape.filled >= columns.max(2),
+            Separator::Spaces => shape.is_data() || (shape.values > 0 && shape.all == names.len()),
+            Separator::Byte(_) => shape.is_data() || shape.filled >= least_cells,
         };
-        match self.records[..start].iter().find(|record| !record.is_comment() && is_row(record.shape(separator))) {
+        let known = Names::new(names);
+        let is_header = |text: &str| {
+            let mut cells = Vec::new();
+            separator != Separator::Spaces
+                && separator.cut(text, &mut cells).is_ok()
+                && known.count_in(&cells, text) > 1
+        };
+        let is_part = |record: &&Record| is_row(record.shape(separator)) || is_header(&record.text);
+        match self.records[..start].iter().filter(|record| !record.is_comment()).find(is_part) {
             Some(record) => Err(Fault::Title(self.records[start].line).on_line(record.line)),
             None => Ok(()),
         }
     }
 
-    /// Words above a row that is mostly values are units or names, or else a reading that failed.
+    /// Words above values are units or names, or else a reading that failed. A header that the user confirms is the last.
     fn check_first_row(&self, separator: Separator, row: usize, has_header: bool) -> Result<(), DecodeError> {
         let [first, next, ..] = &self.records[row..] else { return Ok(()) };
         let (words, below) = (first.shape(separator), next.shape(separator));
-        if words.values + words.nulls > 0 || !below.is_data() || words.all != below.all {
+        let is_doubtful = words.values + words.nulls == 0
+            && words.all == below.all
+            && has_word_above_value(&first.text, &next.text, separator);
+        if !is_doubtful || (has_header && self.columns.is_some()) {
             return Ok(());
         }
         Err(if has_header { Fault::SecondHeader } else { Fault::OtherHeader }.on_line(first.line))
@@ -230,7 +274,7 @@ impl Record {
     }
 
     fn is_comment(&self) -> bool {
-        uncommented(&self.text).len() < self.text.len() || self.text.starts_with("```")
+        is_comment(&self.text)
     }
 
     /// A header is often typed with spaces above rows that a program wrote with tabs.

@@ -4,19 +4,23 @@
 
 mod cells;
 mod head;
+mod names;
 mod numbers;
 mod records;
 mod rows;
 mod shape;
 
+use std::ops::RangeInclusive;
+
 use serde::{Deserialize, Serialize};
 
 pub use self::cells::Separator;
 use self::head::{Head, Layout};
+use self::names::Names;
 pub(crate) use self::numbers::Marks;
 use self::records::Records;
 use self::rows::Rows;
-use self::shape::Shape;
+use self::shape::{Shape, is_comment};
 use super::{Sink, Split};
 use crate::error::Cause;
 use crate::{DecodeError, DecodeOptions};
@@ -28,6 +32,8 @@ pub(crate) struct Table {
     /// Until this table's own is known, that of the table before it.
     heading: Option<Heading>,
     rows: Option<Rows>,
+    /// The lines that were skipped as a title.
+    title: Option<RangeInclusive<u64>>,
 }
 
 /// How to read a table's rows.
@@ -35,8 +41,9 @@ pub(crate) struct Table {
 pub(crate) struct Heading {
     separator: Separator,
     names: Vec<String>,
-    /// The line that gave the names.
-    header: Option<String>,
+    has_header: bool,
+    /// The first cell of the file, if that is in a title or the header.
+    opening: Option<String>,
     /// Whether the first row holds a number or a time.
     has_values: bool,
 }
@@ -67,12 +74,16 @@ pub(crate) enum Fault {
     #[error("this may be a title, or a row that does not fit the table on line {0}; mend it, or start it with `# `")]
     Title(u64),
     #[error(
-        "this row has only words above numbers, so it may be units or a second header; remove it, or empty the cells \
-         that are not readings"
+        "this row has only words above numbers, so it may be units, or the header below a title; remove what is not \
+         the header, or if this row is a reading, repeat the header with --columns"
     )]
     SecondHeader,
     #[error("this row looks like a header, with other names than --columns gives; remove it, or leave --columns out")]
     OtherHeader,
+    #[error("this row is a new header, with other columns than the first; publish each table on its own")]
+    NewHeader,
+    #[error("the text is neither UTF-8 nor a western language in Windows-1252; save the table as UTF-8")]
+    CodePage,
     #[error("this row starts with `{0}`, so it sums up the others and is no reading; remove it")]
     Summary(String),
     #[error("the item has no time field `{field}`; {mend}")]
@@ -97,8 +108,9 @@ impl Heading {
     fn goes_on_with(&self, record: &str) -> bool {
         let shape = Shape::of(record, self.separator);
         let fits = shape.fits(self.names.len()) || (self.names.len() == 1 && shape.filled > 0);
-        let is_header = self.header.as_deref().is_some_and(|header| header == record);
-        fits && !is_header && !record.starts_with("# ") && (shape.values > 0 || !self.has_values)
+        let first = self.separator.first_name(record);
+        let is_opening = first == self.opening || first.is_some_and(|first| Names::new(&self.names).has(&first));
+        fits && !is_opening && !is_comment(record) && (shape.values > 0 || !self.has_values)
     }
 }
 
@@ -150,8 +162,10 @@ impl Table {
 
     /// Emits the rows that were held.
     fn start(&mut self, layout: Option<Layout>, sink: &mut Sink<'_>) -> Result<(), DecodeError> {
-        let Some(Layout { heading, first_row }) = layout else { return Ok(()) };
-        self.records.separator = Some(heading.separator);
+        let Some(layout) = layout else { return Ok(()) };
+        self.title = self.head.title(&layout);
+        let Layout { heading, first_row } = layout;
+        self.records.expect(&heading, sink);
         let rows = self.rows.insert(Rows::new(self.heading.insert(heading), sink));
         let held = std::mem::take(&mut self.head).records;
         held[first_row..].iter().try_for_each(|record| take_row(rows, &record.text, record.line, sink))
@@ -159,7 +173,15 @@ impl Table {
 }
 
 fn take_row(rows: &mut Rows, record: &str, line: u64, sink: &mut Sink<'_>) -> Result<(), DecodeError> {
-    rows.take(record, line, sink).or_else(|error| sink.skip(error, line + record.matches('\n').count() as u64))
+    let Err(error) = rows.take(record, line, sink) else { return Ok(()) };
+    match record.split_once('\n').filter(|_| error.is_of_quotes()) {
+        // The lines that a stray quote swallowed are rows of their own.
+        Some((_, swallowed)) => {
+            sink.skip(error, line)?;
+            (line + 1..).zip(swallowed.split('\n')).try_for_each(|(line, row)| take_row(rows, row, line, sink))
+        }
+        None => sink.skip(error, line + record.matches('\n').count() as u64),
+    }
 }
 
 impl Split for Table {
@@ -175,7 +197,7 @@ impl Split for Table {
                     let is_first = self.head.records.is_empty();
                     if let Some(heading) = self.heading.as_ref().filter(|last| is_first && last.goes_on_with(record)) {
                         take_row(self.rows.insert(Rows::new(heading, sink)), record, line, sink)?;
-                        self.records.separator = Some(heading.separator);
+                        self.records.expect(heading, sink);
                         continue;
                     }
                     let layout = self.head.take(record, line, limit)?;
@@ -189,8 +211,21 @@ impl Split for Table {
     fn finish(&mut self, sink: &mut Sink<'_>) -> Result<(), DecodeError> {
         self.records.check_closed()?;
         self.feed(b"\r", sink)?;
-        self.start(self.head.settle()?, sink)?;
-        self.rows.as_ref().map_or(Ok(()), |rows| rows.finish(&sink.habits.marks))
+        self.start(self.head.settle()?, sink)
+    }
+
+    fn pause(&mut self, sink: &mut Sink<'_>) -> Result<(), DecodeError> {
+        if self.head.is_short_table() { self.start(self.head.settle()?, sink) } else { Ok(()) }
+    }
+
+    fn remarks(&self) -> Vec<String> {
+        let title = self.title.as_ref().map(|lines| match (lines.start(), lines.end()) {
+            (first, last) if first == last => format!("line {first} was skipped as a title"),
+            (first, last) => format!("lines {first} to {last} were skipped as a title"),
+        });
+        let converted = self.records.first_converted;
+        let encoding = converted.map(|line| format!("line {line} is not UTF-8, so the table was read as Windows-1252"));
+        title.into_iter().chain(encoding).collect()
     }
 
     fn line(&self) -> u64 {

@@ -54,7 +54,8 @@ impl<'a> Number<'a> {
         let is_sound = match (mark, whole.chars().find(|c| !c.is_ascii_digit())) {
             _ if !fraction.is_ascii() => false,
             (None, Some(space)) => is_grouped(whole, space),
-            (None, _) if !exponent.is_empty() => !whole.is_empty(),
+            // `12E3` is likelier a tag in hexadecimal, since programs write one digit there, or a sign.
+            (None, _) if !exponent.is_empty() => whole.len() == 1 || (whole.len() > 1 && exponent.contains(['+', '-'])),
             (None, _) if text.starts_with('+') => (1..TELEPHONE_DIGITS).contains(&whole.len()),
             (None, _) => {
                 (1..=SAFE_DIGITS).contains(&whole.len()) || text.parse::<u64>().is_ok() || text.parse::<i64>().is_ok()
@@ -137,14 +138,6 @@ impl Marks {
         }
     }
 
-    /// For the end of a table with semicolons, where a point that never showed its meaning may well group thousands.
-    pub(super) fn check_presumed_point(&self) -> Result<(), DecodeError> {
-        match &self.presumed {
-            Some((text, line)) if text.contains('.') => Err(Fault::Thousands(text.clone()).on_line(*line)),
-            _ => Ok(()),
-        }
-    }
-
     /// Whether the number's mark groups thousands. Semicolons between cells suggest decimal commas.
     pub(super) fn groups(&mut self, number: &Number<'_>, has_semicolons: bool, line: u64) -> Result<bool, Fault> {
         if !number.may_group() {
@@ -161,7 +154,13 @@ impl Marks {
         match (has_same, has_other) {
             (true, _) if is_usual || !has_other => Ok(false),
             (false, true) if !is_usual => Ok(true),
+            (false, false) if is_point && has_semicolons && !self.is_patient => {
+                Err(Fault::Thousands(number.text.into()))
+            }
             (false, false) if is_usual && agrees => {
+                if is_point && has_semicolons {
+                    self.doubt.get_or_insert_with(|| (number.text.into(), line));
+                }
                 self.presumed.get_or_insert_with(|| (number.text.into(), line));
                 Ok(false)
             }

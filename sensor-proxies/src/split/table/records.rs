@@ -1,15 +1,28 @@
 //! Cuts a table into records of UTF-8: lines, but for the line ends inside quotes, which become LF.
 
-use super::Fault;
 use super::cells::{DELIMITERS, Separator};
+use super::shape::Shape;
+use super::{Fault, Heading};
 use crate::DecodeError;
 use crate::error::Cause;
+use crate::split::Sink;
+
+/// Western words have fewer accented letters in a row. Russian, Greek or Chinese in its own code page has more.
+const FOREIGN_RUN: usize = 4;
+/// A quote is taken for a stray one when this many lines after it look like rows.
+const ROWS_AFTER_STRAY_QUOTE: u8 = 2;
 
 #[derive(Default)]
 pub(super) struct Records {
     /// Until it is known, a quote may open after any separator.
     pub(super) separator: Option<Separator>,
+    /// The table's width, where a stray quote must not hold up the rows below it.
+    columns: Option<usize>,
+    /// The first line that was read as Windows-1252.
+    pub(super) first_converted: Option<u64>,
     held: Vec<u8>,
+    /// How many of the last lines that are held look like rows.
+    rows_held: u8,
     /// Whether what is held was already returned.
     is_complete: bool,
     converted: String,
@@ -34,6 +47,10 @@ enum Quoting {
 }
 
 impl Records {
+    pub(super) fn expect(&mut self, heading: &Heading, sink: &Sink<'_>) {
+        (self.separator, self.columns) = (Some(heading.separator), sink.skips_faults.then_some(heading.names.len()));
+    }
+
     /// Takes bytes up to the end of the next record, and returns that with its first line.
     pub(super) fn next(&mut self, bytes: &mut &[u8], limit: usize) -> Result<Option<(&str, u64)>, DecodeError> {
         if self.is_complete {
@@ -67,7 +84,7 @@ impl Records {
             let Some(end) = end else { break };
             self.after_cr = bytes[end] == b'\r';
             *bytes = &bytes[end + 1..];
-            if !is_open {
+            if !is_open || self.has_stray_quote() {
                 return self.complete().map(Some);
             }
             self.held.push(b'\n');
@@ -96,6 +113,17 @@ impl Records {
         self.lines_before += std::mem::take(&mut self.lines_held);
         self.quoting = Quoting::CellStart;
         first_line
+    }
+
+    /// To be asked at each line end between quotes.
+    fn has_stray_quote(&mut self) -> bool {
+        let (Some(columns), Some(separator)) = (self.columns, self.separator) else { return false };
+        let is_row = memchr::memrchr(b'\n', &self.held).is_some_and(|end| {
+            let shape = Shape::of(&String::from_utf8_lossy(&self.held[end + 1..]), separator);
+            shape.fits(columns) && shape.values > 0
+        });
+        self.rows_held = if is_row { self.rows_held + 1 } else { 0 };
+        self.rows_held >= ROWS_AFTER_STRAY_QUOTE
     }
 
     fn hold(&mut self, piece: &[u8], ends_line: bool) {
@@ -132,7 +160,11 @@ impl Records {
                 Ok((text.trim_start_matches('\u{feff}'), line))
             }
             Err(_) if self.has_utf8 => Err(Cause::Encoding("UTF-8").on_line(line)),
+            Err(_) if self.held.split(u8::is_ascii).any(|run| run.len() >= FOREIGN_RUN) => {
+                Err(Fault::CodePage.on_line(line))
+            }
             Err(_) => {
+                self.first_converted.get_or_insert(line);
                 self.converted = encoding_rs::WINDOWS_1252.decode_without_bom_handling(&self.held).0.into_owned();
                 Ok((&self.converted, line))
             }

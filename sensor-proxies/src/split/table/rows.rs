@@ -1,14 +1,14 @@
 //! Turns the records below the header into JSON objects, in buffers that are used again.
 
-use std::collections::{HashMap, HashSet};
 use std::io::Write;
 use std::ops::Range;
 
 use hourglass_hcdl::{PayloadKind, Timestamp, excerpt};
 
 use super::cells::{Cell, SEMICOLON, Separator, width};
+use super::names::{Names, distinct};
 use super::numbers::{Marks, Number, is_null, respelled};
-use super::shape::is_value;
+use super::shape::{is_comment, is_value, uncommented};
 use super::{Fault, Heading};
 use crate::dates::Setting;
 use crate::error::Cause;
@@ -21,8 +21,8 @@ const SUMMARIES: [&str; 7] = ["total", "totals", "grand total", "subtotal", "sum
 pub(super) struct Rows {
     separator: Separator,
     columns: Vec<Column>,
-    /// Joined files repeat it.
-    header: Option<String>,
+    /// Joined files repeat them.
+    names: Names,
     /// Whether the first row starts with a number or a time.
     is_keyed: Option<bool>,
     cells: Vec<Cell>,
@@ -40,7 +40,7 @@ struct Column {
 }
 
 impl Rows {
-    pub(super) fn new(Heading { separator, names, header, .. }: &Heading, sink: &Sink<'_>) -> Self {
+    pub(super) fn new(Heading { separator, names, .. }: &Heading, sink: &Sink<'_>) -> Self {
         let column = |(name, given): (String, &String)| {
             let mut key = Vec::new();
             write_string(&name, false, &mut key);
@@ -51,7 +51,7 @@ impl Rows {
         Self {
             separator: *separator,
             columns: distinct(names).into_iter().zip(names).map(column).collect(),
-            header: header.clone().filter(|_| names.len() > 1),
+            names: Names::new(names),
             is_keyed: None,
             cells: Vec::new(),
             json: Vec::new(),
@@ -60,6 +60,14 @@ impl Rows {
     }
 
     pub(super) fn take(&mut self, record: &str, line: u64, sink: &mut Sink<'_>) -> Result<(), DecodeError> {
+        // Where the first column holds words, `# 12` may be one of them.
+        if record.starts_with('#') && is_comment(record) && self.is_keyed == Some(true) {
+            self.cut(uncommented(record)).or_else(|fault| match fault {
+                Fault::NewHeader => Err(fault.on_line(line)),
+                _ => Ok(false),
+            })?;
+            return Ok(());
+        }
         if !self.cut(record).map_err(|fault| fault.on_line(line))? {
             return Ok(());
         }
@@ -72,10 +80,6 @@ impl Rows {
         self.allowance.spend(record.len(), self.json.len()).map_err(|cause| cause.on_line(line))?;
         sink.emit(Reading { kind: PayloadKind::Json, payload: &self.json, time, line });
         Ok(())
-    }
-
-    pub(super) fn finish(&self, marks: &Marks) -> Result<(), DecodeError> {
-        if self.separator == SEMICOLON { marks.check_presumed_point() } else { Ok(()) }
     }
 
     /// Reads the time at this place in the JSON, and respells it there unless it is standard.
@@ -115,16 +119,41 @@ impl Rows {
         // With one column there is no separator, so the comma of `21,5` is part of the number.
         let is_lone_number = wanted == 1 && Number::parse(record.trim_ascii()).is_some();
         let separator = if is_lone_number { Separator::Spaces } else { self.separator };
-        if self.header.as_deref() == Some(record) {
+        separator.cut(record, &mut self.cells)?;
+        if wanted > 1 && self.is_header(record)? {
             return Ok(false);
         }
-        separator.cut(record, &mut self.cells)?;
         match (width(&self.cells), self.cells.len()) {
+            // So pandas writes a missing value that is alone in its row.
+            (0, 1) if wanted == 1 && self.cells[0].is_quoted => Ok(true),
             (0, _) => Ok(false),
             (1, 1) if record == "```" => Ok(false),
             (found, _) if found > wanted => Err(Fault::Width { found, wanted }),
             (_, found) if found < wanted => Err(Fault::Width { found, wanted }),
             _ => Ok(true),
+        }
+    }
+
+    /// Whether the record that was cut repeats the header. One that names other columns is refused.
+    fn is_header(&self, record: &str) -> Result<bool, Fault> {
+        // This runs for every row, and most are told by their first few bytes.
+        let has_no_letters = |text: &str| !text.is_empty() && text.bytes().all(|byte| matches!(byte, b'+'..=b':'));
+        if self.cells.iter().any(|cell| has_no_letters(cell.text(record))) {
+            return Ok(false);
+        }
+        // A header is often typed with spaces above rows that have tabs, or as a comment.
+        let (text, mut cells) = (uncommented(record), Vec::new());
+        let separator = if self.cells.len() == 1 { Separator::Spaces } else { self.separator };
+        if separator.cut(text, &mut cells).is_ok() && self.names.are(&cells, text) {
+            return Ok(true);
+        }
+        let has_numbers = self.columns.iter().any(|column| column.has_numbers);
+        match self.names.count_in(&self.cells, record) {
+            1 if has_numbers && self.cells.len() > 1 && self.names.has(&self.cells[0].name(record)) => {
+                Err(Fault::NewHeader)
+            }
+            count if count > 1 && 2 * count >= width(&self.cells) => Err(Fault::NewHeader),
+            _ => Ok(false),
         }
     }
 
@@ -170,23 +199,6 @@ impl Rows {
         json.push(b'}');
         Ok(time)
     }
-}
-
-/// An empty name becomes `column_N`, and a repeated one `NAME_2`, `NAME_3` and so on, passing over names in use.
-fn distinct(names: &[String]) -> Vec<String> {
-    let given: HashSet<_> = names.iter().collect();
-    let (mut used, mut counts) = (HashSet::new(), HashMap::new());
-    let name = |(number, name): (usize, &String)| {
-        let stem = if name.is_empty() { format!("column_{number}") } else { name.clone() };
-        let mut free = stem.clone();
-        let count = counts.entry(stem.clone()).or_insert(1);
-        while (free != *name && given.contains(&free)) || !used.insert(free.clone()) {
-            *count += 1;
-            free = format!("{stem}_{count}");
-        }
-        free
-    };
-    (1..).zip(names).map(name).collect()
 }
 
 fn write_string(text: &str, has_doubled_quotes: bool, json: &mut Vec<u8>) {

@@ -3,7 +3,7 @@
 //! A *value* is a cell that no one would give a column as its name: a number, a date or a time.
 
 use super::cells::{Cell, Separator, width};
-use super::numbers::{Number, is_null};
+use super::numbers::{Number, is_null, respelled};
 use crate::dates::is_date;
 
 /// Counts of a record's cells.
@@ -52,9 +52,23 @@ impl Shape {
     }
 }
 
-/// A header may be written as a comment.
+/// A header may be written as a comment, but `# of beds` is a name.
 pub(super) fn uncommented(text: &str) -> &str {
-    text.strip_prefix("# ").unwrap_or(text)
+    text.strip_prefix("# ").filter(|rest| !rest.starts_with("of ")).unwrap_or(text)
+}
+
+/// PowerShell's `#TYPE` line and Markdown's fences count too.
+pub(super) fn is_comment(text: &str) -> bool {
+    uncommented(text).len() < text.len() || text.starts_with("#TYPE ") || text.starts_with("```")
+}
+
+/// Whether some column has a word in the upper record and has a value in the lower.
+pub(super) fn has_word_above_value(upper: &str, lower: &str, separator: Separator) -> bool {
+    let (mut above, mut below) = (Vec::new(), Vec::new());
+    let is_cut = separator.cut(upper, &mut above).and(separator.cut(lower, &mut below)).is_ok();
+    let is_number = |text| respelled(text, true).is_some_and(|plain| Number::parse(&plain).is_some());
+    let is_word = |cell: &Cell| !cell.is_empty() && !is_number(cell.text(upper));
+    is_cut && above.iter().zip(&below).any(|(word, cell)| is_word(word) && is_value(cell.text(lower).trim_ascii()))
 }
 
 pub(super) fn is_value(text: &str) -> bool {

@@ -44,7 +44,7 @@ pub(super) fn send(
         survey.feed(chunk).map_err(|error| source.refusal(format, &error))
     })?;
     source.options.spelling = survey.finish().map_err(|error| source.refusal(format, &error))?;
-    survey.remarks().iter().for_each(|remark| progress.say(&format!("{}: {remark}", source.name)));
+    survey.remarks().iter().for_each(|remark| progress.say(format!("{}: {remark}", source.name)));
     buffer.and_then(|buffer| shortage(survey.tally(), buffer)).inspect(|warning| progress.say(warning));
 
     file.seek(SeekFrom::Start(after_head)).map_err(|error| source.unreadable(error))?;

@@ -15,7 +15,7 @@ pub(super) const SUBSCRIPTIONS_CEILING: usize = 500;
 const MAX_NAME_BYTES: usize = 128;
 
 const KEYS: [&str; 3] = ["listen", "topic", "bridge"];
-const RULE_KEYS: [&str; 7] = ["match", "topic", "service", "predicates", "allow", "time_field", "format"];
+const RULE_KEYS: [&str; 8] = ["match", "topic", "service", "predicates", "allow", "time_field", "format", "columns"];
 const BRIDGE_KEYS: [&str; 11] =
     ["broker", "name", "username", "password", "client_id", "read", "write", "predicates", "where", "hcdl", "prefix"];
 
@@ -54,6 +54,7 @@ pub(super) fn apply(config: &mut Config, top: &Section<'_>) -> Result<(), Config
         for section in mqtt.sections("bridge", "[[mqtt.bridge]]", &BRIDGE_KEYS)? {
             for bridge in directions(&section, &limits)? {
                 check_apart(&bridge, bridges).map_err(|(key, cause)| section.fault(key, cause))?;
+                check_reserved(&bridge, rules).map_err(|cause| section.fault("read", cause))?;
                 bridges.push(bridge);
             }
         }
@@ -78,12 +79,18 @@ fn rule(section: &Section<'_>, max_predicates: usize) -> Result<Rule, ConfigErro
             plain => _ = plain_predicates.insert(key, plain),
         }
     }
+    let columns = section.list("columns", |names| each(names, filled))?.unwrap_or_default();
+    let format = section.optional("format", parse)?.or((!columns.is_empty()).then_some(Format::Csv));
+    if !columns.is_empty() && format != Some(Format::Csv) {
+        return Err(section.fault("columns", "they are for a table; remove them, or the `format`"));
+    }
     let rule = Rule {
         topic: section.optional("topic", |text| Template::of_topic(text.trim(), &pattern))?,
         service: section.optional("service", |text| Template::of_service(text.trim(), &pattern))?,
         allow: section.list("allow", |names| each(names, parse::<ProviderName>))?.map(FromIterator::from_iter),
         time_field: section.optional("time_field", filled)?,
-        format: section.optional("format", parse)?,
+        format,
+        columns,
         pattern,
         plain_predicates,
         text_predicates,
@@ -97,6 +104,21 @@ fn rule(section: &Section<'_>, max_predicates: usize) -> Result<Rule, ConfigErro
         );
     }
     Ok(rule)
+}
+
+/// Without a rule that renames them, all the messages of such a filter would be given up.
+fn check_reserved(bridge: &Bridge, rules: &[Rule]) -> Result<(), String> {
+    let Direction::Read(filters) = &bridge.direction else { return Ok(()) };
+    let is_reserved =
+        |filter: &str| filter.starts_with('$') && !["$share/", "$queue/"].iter().any(|it| filter.starts_with(it));
+    let is_renamed = || rules.iter().any(|rule| rule.pattern.as_str().starts_with('$'));
+    match filters.iter().map(Pattern::as_str).find(|filter| is_reserved(filter) && !is_renamed()) {
+        Some(filter) => Err(format!(
+            "`{}` begins with `$`, which no topic here may; add an [[mqtt.topic]] rule that gives it another `topic`",
+            excerpt(filter)
+        )),
+        None => Ok(()),
+    }
 }
 
 /// One section may both read and write.

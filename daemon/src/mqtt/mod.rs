@@ -12,6 +12,7 @@ mod bridge;
 mod complaints;
 mod exchange;
 mod inbound;
+mod leniency;
 mod outbound;
 mod rules;
 mod server;

@@ -21,6 +21,8 @@ pub(crate) struct Rule {
     pub(crate) allow: Option<BTreeSet<ProviderName>>,
     pub(crate) time_field: Option<String>,
     pub(crate) format: Option<Format>,
+    /// Empty unless the messages are rows with no header.
+    pub(crate) columns: Vec<String>,
 }
 
 /// What the rules say of one MQTT topic.
@@ -31,6 +33,7 @@ pub(super) struct Wish {
     pub(super) service: Option<ServiceName>,
     pub(super) time_field: Option<String>,
     pub(super) format: Option<Format>,
+    pub(super) columns: Vec<String>,
 }
 
 /// A filter for MQTT topics, not all of which could be Hourglass's.
@@ -58,7 +61,14 @@ impl Wish {
         }
         let Some((rule, levels)) = rules.iter().find_map(|rule| Some((rule, rule.pattern.wildcards_in(topic)?))) else {
             let offer = offer(topic, Predicates::new(), None)?;
-            return Ok(Wish { has_rule: false, offer, service: None, time_field: None, format: None });
+            return Ok(Wish {
+                has_rule: false,
+                offer,
+                service: None,
+                time_field: None,
+                format: None,
+                columns: Vec::new(),
+            });
         };
         let mut predicates = rule.plain_predicates.clone();
         predicates
@@ -70,6 +80,7 @@ impl Wish {
             service: rule.service.as_ref().map(|service| service_name(&service.fill(&levels))).transpose()?,
             time_field: rule.time_field.clone(),
             format: rule.format,
+            columns: rule.columns.clone(),
         })
     }
 

@@ -3,10 +3,9 @@
 //! The codec is shown only whole packets, so memory follows the bytes that have come and not those that are promised.
 
 use std::io;
-use std::num::NonZeroU16;
 use std::time::Duration;
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Buf, BytesMut};
 use rmqtt_codec::error::DecodeError;
 use rmqtt_codec::types::{MQTT_LEVEL_5, Publish, QoS};
 use rmqtt_codec::v5::Packet;
@@ -17,11 +16,10 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_util::codec::{Decoder, Encoder};
 
+use super::leniency::{self, CONNECT, PUBLISH, start_of_publish};
 use super::version3;
 use crate::sockets::KEEPALIVE;
 
-const CONNECT: u8 = 0x10;
-const PUBLISH: u8 = 0x30;
 /// Room for a will of the largest size, before anyone has shown a token.
 const MAX_CONNECT_BYTES: usize = 128 << 10;
 /// A quiet connection keeps only the smaller buffer.
@@ -137,7 +135,7 @@ impl Wire {
         }
         let packet = match self.version {
             Version::Three => self.three.decode(&mut self.input)?.map(|(packet, _)| version3::upgrade(packet)),
-            Version::Five => self.five.decode(&mut self.input)?.map(|(packet, _)| packet),
+            Version::Five => leniency::decode(&mut self.five, self.input.split_to(size), header)?,
         };
         Ok(packet.map(Frame::Packet))
     }
@@ -249,19 +247,6 @@ fn measure(bytes: &[u8]) -> Result<Option<(usize, usize)>, DecodeError> {
         }
     }
     if bytes.len() > 4 { Err(DecodeError::InvalidLength) } else { Ok(None) }
-}
-
-/// What is needed to answer a message, once that much of it has come.
-fn start_of_publish(flags: u8, mut body: &[u8]) -> Result<Option<Box<Publish>>, DecodeError> {
-    let qos = QoS::try_from(flags >> 1 & 3)?;
-    let Some((topic, mut rest)) = body.try_get_u16().ok().and_then(|length| body.split_at_checked(length.into()))
-    else {
-        return Ok(None);
-    };
-    let Ok(id) = rest.try_get_u16() else { return Ok(None) };
-    let packet_id = NonZeroU16::new(id).filter(|_| qos != QoS::AtMostOnce);
-    let (topic, payload) = (String::from_utf8_lossy(topic).into_owned().into(), Bytes::new());
-    Ok(Some(Box::new(Publish { dup: false, retain: false, qos, topic, packet_id, payload, properties: None })))
 }
 
 fn varint_bytes(value: usize) -> usize {

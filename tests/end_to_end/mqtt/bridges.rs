@@ -140,6 +140,26 @@ fn nothing_goes_round_between_two_directions_or_two_nodes() {
 }
 
 #[test]
+fn what_was_read_is_written_under_a_prefix_past_a_message_that_is_too_large_for_the_broker() {
+    let Some(mosquitto) = Mosquitto::or_skip() else { return };
+    let mut broker = mosquitto.broker(ANYTHING);
+    broker.add_config("message_size_limit 1000");
+    broker.start();
+    let session = "-c -i chart -q 1 -t alerts/#";
+    mosquitto.subscribe(broker.address, &format!("{session} -E"));
+    let config = ConfigFile::new(&bridge(&broker, "read = '#'\nwrite = 'vitals'\nprefix = 'alerts/'"));
+    let node = gateway(&[&config.flag()]);
+    wait_until_up(&node, 2);
+    Connect::v3("device").to(&node).publish_all("vitals", &["1".into(), "2".repeat(2000), "3".into()]);
+    node.wait_for_log("for its size or its payload");
+    assert_eq!(mosquitto.subscribe(broker.address, &format!("{session} -C 2")), ["1", "3"]);
+    let mut chart = mosquitto.subscriber(broker.address, session);
+    mosquitto.publish(broker.address, "-q 1 -t vitals", "4");
+    while chart.take(1) != ["4"] {}
+    assert_eq!(node.node.log().matches("is down").count(), 0);
+}
+
+#[test]
 fn a_brokers_own_bridge_may_be_a_client_of_the_node() {
     let Some(mosquitto) = Mosquitto::or_skip() else { return };
     let (mut broker, node) = (mosquitto.broker(ANYTHING), gateway(&[]));

@@ -137,19 +137,24 @@ fn in_mqtt_3_a_bad_message_ends_the_connection_and_nothing_behind_it_is_taken() 
 }
 
 #[test]
-fn a_full_node_refuses_in_mqtt_5_holds_back_in_mqtt_3_and_counts_what_it_drops_at_qos_0() {
+fn a_full_node_holds_back_then_hangs_up_and_counts_what_it_drops_at_qos_0() {
     let mut node = gateway(&["--buffer-limit=100KB"]);
     let (mut new, readings) = (Connect::v5("new").to(&node), noise(300, 1000));
     new.send(&Vec::from_iter((1..).zip(&readings).flat_map(|(id, reading)| new.message(1, id, "vitals", reading))));
-    let answers = Vec::from_iter((1..=300).map(|id| new.answer(PUBACK, id)));
-    let accepted = answers.iter().take_while(|(code, _)| *code == 0).count();
+    let mut answers = Vec::from_iter(std::iter::from_fn(|| new.next()));
+    let (_, farewell) = answers.pop().filter(|(kind, _)| *kind == super::raw::DISCONNECT).unwrap();
+    assert!(farewell[0] == 0x97 && String::from_utf8_lossy(&farewell).contains("the buffer is full"));
+    let accepted = answers.len();
     assert!((50..100).contains(&accepted), "{accepted}");
-    assert!(answers[accepted..].iter().all(|(code, words)| *code == 0x97 && words.contains("the buffer is full")));
+    assert!(answers.iter().all(|(kind, body)| *kind == PUBACK && body.get(2).is_none_or(|code| *code == 0)));
 
-    let mut old = Connect::v3("old").to(&node);
+    let (mut old, mut idle) = (Connect::v3("old").to(&node), Connect::v5("idle").to(&node));
     (0..50).for_each(|_| old.publish(0, 0, "vitals", &readings[299]));
+    // Its answer comes behind the verdicts on those.
+    old.step(super::raw::PUBREL, 9);
+    old.answer(super::raw::PUBCOMP, 9);
     old.publish(1, 1, "vitals", &readings[accepted]);
-    node.wait_for_log("a message has to wait for room");
+    idle.ping();
     old.ping();
     let mut reader = Reader::open(&node, "all", &circuit(r#"from="start""#, r#"<producer topic="vitals"/>"#));
     reader.wait_for_items(accepted + 1);
@@ -157,9 +162,26 @@ fn a_full_node_refuses_in_mqtt_5_holds_back_in_mqtt_3_and_counts_what_it_drops_a
     assert_eq!(reader.payloads(), readings[..=accepted]);
 
     node.node.terminate().unwrap();
-    assert_eq!(new.farewell(), 0x8b);
+    assert_eq!(idle.farewell(), 0x8b);
     let log = node.node.log();
     assert!(log.contains("dropped a QoS 0 message (50 of this kind so far)") && log.matches("dropped a").count() < 5);
+}
+
+#[test]
+fn what_real_clients_send_is_taken_though_the_codec_is_stricter() {
+    use super::raw::{packet, text};
+    let node = gateway(&[]);
+    let mut device = Connect { resumes: true, ..Connect::v5("") }.to(&node);
+    let (no_expiry, odd_format) = (vec![5, 2, 0, 0, 0, 0], vec![2, 1, 2]);
+    for (id, properties) in [(1, no_expiry), (2, odd_format)] {
+        device.send(&packet(0x32, &[text("door"), vec![0, id], properties, vec![b'0' + id]].concat()));
+        assert_eq!(device.answer(PUBACK, id.into()).0, 0);
+    }
+    assert_eq!(node.payloads("door"), ["1", "2"]);
+
+    assert_eq!(device.subscribe("s/#", 1), 1);
+    Connect::v3("other").to(&node).publish_all("s/\u{ffff}", &["1"]);
+    assert_eq!(device.receive().topic, "s/%EF%BF%BF");
 }
 
 #[test]

@@ -27,6 +27,18 @@ format = "senml"
 "#;
 
 #[test]
+fn a_row_without_a_header_needs_its_rules_columns() {
+    let rules = "[[mqtt.topic]]\nmatch = 'a'\nformat = 'csv'\n[[mqtt.topic]]\nmatch = 'b'\ncolumns = ['door', 'is']";
+    let config = ConfigFile::new(rules);
+    let node = gateway(&[&config.flag()]);
+    let mut device = Connect::v5("device").to(&node);
+    device.publish(1, 1, "a", "front,open");
+    assert!(matches!(device.answer(PUBACK, 1), (0x99, words) if words.contains("`columns`")));
+    device.publish_all("b", &["front,open"]);
+    assert_eq!(node.payloads("b"), [r#"{"door":"front","is":"open"}"#]);
+}
+
+#[test]
 fn a_rule_gives_a_topic_its_names_predicates_time_and_format() {
     let config = ConfigFile::new(RULES);
     let node = gateway(&[&config.flag()]);

@@ -121,6 +121,7 @@ impl Link {
             ack.server_keepalive_sec.filter(|seconds| *seconds > 0).map(|it| Duration::from_secs(it.into()) / 2);
         self.ping = asked.map_or(PING, |asked| asked.min(PING));
         self.ping_at = Instant::now() + self.ping;
+        let outlet = Outlet { keeps_properties: wire.version == Version::Five, ..outlet };
         Exchange {
             wire,
             inbound: Inbound::new(self.shared.clone(), sender, Unreleased::default()),

@@ -129,7 +129,7 @@ impl Intake {
                         }
                         if let Some((parcel, route)) = &last {
                             let Parcel { items, places, .. } = &mut load.parcels[*parcel];
-                            match payload::pack(&message.payload, route.format, &route.options, items) {
+                            match payload::pack(&message.payload, route, items) {
                                 Ok(()) => places.push((nth, at)),
                                 Err(refusal) => message.verdict = Some(Err(refusal)),
                             }

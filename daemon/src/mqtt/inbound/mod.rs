@@ -54,7 +54,7 @@ pub(super) struct Sender {
     pub(super) label: String,
     /// The server's, or a bridge's broker.
     pub(super) door: Arc<str>,
-    /// How long a message waits for room before the connection is ended. With none, it is refused at once.
+    /// How long a message waits for room before the connection is ended.
     pub(super) patience: Duration,
     /// Whether a refusal is answered, or can only end the connection.
     pub(super) hears_refusals: bool,
@@ -158,6 +158,8 @@ impl Inbound {
         let mut held = Vec::new();
         for mut message in messages {
             let is_for_later = may_hold && message.lacked_room();
+            // A client may match acknowledgements by their order, so none follows a message that gets none.
+            self.has_halted |= ending.is_some() && (is_for_later || self.ending_by(&message, may_hold).is_some());
             if ending.is_none() && (is_for_later || !held.is_empty()) {
                 if let Some(Err(refusal)) = message.verdict.take_if(|_| is_for_later)
                     && held.is_empty()
@@ -168,14 +170,13 @@ impl Inbound {
                 held.push(message);
             } else if !is_for_later {
                 self.held_since = None;
-                self.reply(&message, may_hold, wire);
+                self.reply(&message, wire);
             }
         }
         if !held.is_empty() {
             self.held_since.get_or_insert_with(Instant::now);
             self.batch = Batch::Held(held, Instant::now() + RETRY);
         }
-        self.has_halted |= ending.is_some();
         ending.map_or(Ok(()), Err)
     }
 
@@ -186,25 +187,23 @@ impl Inbound {
             (Step::Unanswered, _) => return None,
             (_, Why::Away) | (Step::Release(_), _) => DisconnectReasonCode::ServerBusy,
             (_, Why::Full) if may_hold => return None,
-            (_, Why::Full) if !self.sender.patience.is_zero() => DisconnectReasonCode::QuotaExceeded,
+            (_, Why::Full) => DisconnectReasonCode::QuotaExceeded,
             _ if self.sender.hears_refusals => return None,
             _ => DisconnectReasonCode::UnspecifiedError,
         };
         Some(Ending::new(code, format!("a message could not be accepted: {}", refusal.detail)))
     }
 
-    fn reply(&mut self, message: &Message, may_hold: bool, wire: &mut Wire) {
+    fn reply(&mut self, message: &Message, wire: &mut Wire) {
         let Some(verdict) = &message.verdict else { return };
         let mut ack = PublishAck::default();
         if let Err(refusal) = verdict {
             let what = if message.step == Step::Unanswered { "dropped a QoS 0 message" } else { "refused a message" };
             self.complain(what, message, refusal.why, &refusal.detail);
-            if self.ending_by(message, may_hold).is_some() {
-                return;
-            }
             (ack.reason_code, ack.reason_string) = (refusal.why.code(), Some(refusal.detail.clone()));
         }
         match message.step {
+            _ if self.has_halted => {}
             Step::Unanswered => {}
             Step::Acknowledge(packet_id) => wire.send(Packet::PublishAck(PublishAck { packet_id, ..ack })),
             Step::Receive(packet_id, fingerprint) => {

@@ -7,20 +7,16 @@ use hourglass_sensor_proxies::{DecodeOptions, Decoder, Format, Reading, check_js
 use hourglass_services::items::ItemsBuilder;
 
 use super::message::{Refusal, Verdict, Why};
+use super::producers::Route;
 
 /// As for a body over HTTP: a table's rows grow as they become objects, since each repeats the header.
 const MAX_GROWTH: usize = 8;
 
 /// Adds all of the payload's items, or none.
-pub(super) fn pack(
-    payload: &[u8],
-    format: Option<Format>,
-    options: &DecodeOptions,
-    items: &mut ItemsBuilder,
-) -> Verdict {
-    match format {
-        Some(format) => pack_many(payload, format, options, items),
-        None => one_item(payload, options).map(|(kind, time, payload)| items.push(kind, time, payload)),
+pub(super) fn pack(payload: &[u8], route: &Route, items: &mut ItemsBuilder) -> Verdict {
+    match route.format {
+        Some(format) => pack_many(payload, format, route, items),
+        None => one_item(payload, &route.options).map(|(kind, time, payload)| items.push(kind, time, payload)),
     }
 }
 
@@ -55,7 +51,8 @@ fn is_json(text: &str) -> bool {
     check_json(text, &DecodeOptions { max_item_bytes: usize::MAX, max_depth: usize::MAX, ..Default::default() }).is_ok()
 }
 
-fn pack_many(payload: &[u8], format: Format, options: &DecodeOptions, items: &mut ItemsBuilder) -> Verdict {
+fn pack_many(payload: &[u8], format: Format, route: &Route, items: &mut ItemsBuilder) -> Verdict {
+    let Route { options, columns, .. } = route;
     let (mut readings, mut bytes) = (Vec::new(), Vec::new());
     let limit = options.max_item_bytes.max(payload.len()).saturating_mul(MAX_GROWTH);
     let mut keep = |reading: Reading<'_>| {
@@ -65,9 +62,15 @@ fn pack_many(payload: &[u8], format: Format, options: &DecodeOptions, items: &mu
         }
     };
     let options = DecodeOptions { now: Some(Timestamp::from(SystemTime::now())), ..options.clone() };
-    let mut decoder = Decoder::new(format, options);
+    let mut decoder =
+        if columns.is_empty() { Decoder::new(format, options) } else { Decoder::with_columns(columns, options) };
     let decoded = decoder.feed(payload, &mut keep).and_then(|()| decoder.finish(&mut keep));
     decoded.map_err(|error| Why::Payload.because(format!("as {format}, {error}")))?;
+    if format == Format::Csv && readings.is_empty() && columns.is_empty() && !payload.trim_ascii().is_empty() {
+        return Err(
+            Why::Payload.because("as csv, it is a header with no rows; if it is a row, give its rule `columns`")
+        );
+    }
     if bytes.len() > limit {
         return Err(Why::Payload.because(format!("its items come to over {MAX_GROWTH} times --max-item-size")));
     }

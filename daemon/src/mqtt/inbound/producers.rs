@@ -50,6 +50,7 @@ pub(super) struct Route {
     pub(super) topic: String,
     pub(super) producer: Arc<Producer>,
     pub(super) format: Option<Format>,
+    pub(super) columns: Vec<String>,
     pub(super) options: DecodeOptions,
 }
 
@@ -137,7 +138,13 @@ impl Producers {
             }
             let time_field = wish.time_field.clone().or_else(|| producer.terms.time_field.clone());
             let options = DecodeOptions { time_field, ..self.limits.clone() };
-            return Ok(Route { topic: topic.to_owned(), producer, format: wish.format, options });
+            return Ok(Route {
+                topic: topic.to_owned(),
+                producer,
+                format: wish.format,
+                columns: wish.columns,
+                options,
+            });
         }
         Err(Why::Topic.because("no name is free for its producer; give it a `service` with an [[mqtt.topic]] rule"))
     }

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use bytes::Bytes;
 use bytestring::ByteString;
-use hourglass_hcdl::{Circuit, Consumer, Endpoint, Match, Node, NodeKind, Selector};
-use hourglass_provider::api::Page;
+use hourglass_hcdl::{Circuit, Consumer, Endpoint, Match, Node, NodeKind, Selector, excerpt};
+use hourglass_provider::api::{Claim, Page};
 use hourglass_services::entry::{self, GapReason, Notice, NoticeEvent};
 use serde::Serialize;
 
@@ -27,6 +27,8 @@ pub(in crate::mqtt) struct Outlet {
     pub(in crate::mqtt) prefix: String,
     /// A broker's door, and what this node reads through it.
     pub(in crate::mqtt) read_back: Option<(String, Vec<Pattern>)>,
+    /// Whether the peer passes on the property by which this network knows its own messages.
+    pub(in crate::mqtt) keeps_properties: bool,
     /// The circuits that are followed only up to an offset.
     pub(in crate::mqtt) ends: HashMap<String, u64>,
 }
@@ -85,7 +87,7 @@ impl Outlet {
                 entry::Content::Notice(_) => {}
                 entry::Content::Run(run) => {
                     let Some(origin) = &run.origin else { continue };
-                    let topic = ByteString::from(format!("{}{}", self.prefix, origin.topic));
+                    let topic = ByteString::from(sendable(format!("{}{}", self.prefix, origin.topic)));
                     if self.would_loop(shared, &origin.producer, &topic, &mut doors).await {
                         continue;
                     }
@@ -108,7 +110,7 @@ impl Outlet {
         shared: &Shared,
         producer: &Endpoint,
         topic: &str,
-        doors: &mut HashMap<Endpoint, Option<String>>,
+        doors: &mut HashMap<Endpoint, Option<Claim>>,
     ) -> bool {
         let Some((door, read)) = self.read_back.as_ref().filter(|_| producer.provider == shared.me) else {
             return false;
@@ -118,10 +120,29 @@ impl Outlet {
         }
         if !doors.contains_key(producer) {
             let terms = terms_of(&shared.provider, Some(&producer.service)).await.unwrap_or_default().pop();
-            doors.insert(producer.clone(), terms.and_then(|(_, terms)| terms.claim).map(|claim| claim.proxy));
+            doors.insert(producer.clone(), terms.and_then(|(_, terms)| terms.claim));
         }
-        doors[producer].as_ref() == Some(door)
+        let Some(claim) = doors[producer].as_ref().filter(|claim| claim.proxy == *door) else { return false };
+        if claim.source != topic && !self.keeps_properties {
+            let cause = "it is read from there too, and in MQTT 3.1.1 would go round; keep the two apart with `prefix`";
+            let detail = format_args!("on `{}` by {}: {cause}", excerpt(topic), self.label);
+            shared.complaints.add("items were not written", 0, detail);
+        }
+        claim.source == topic || !self.keeps_properties
     }
+}
+
+/// MQTT lets a peer hang up on Unicode's non-characters, and Mosquitto does, so they are percent-encoded.
+fn sendable(topic: String) -> String {
+    let is_barred = |c: char| ('\u{fdd0}'..='\u{fdef}').contains(&c) || c as u32 & 0xfffe == 0xfffe;
+    if !topic.contains(is_barred) {
+        return topic;
+    }
+    let spelled = |c: char| match is_barred(c) {
+        true => c.to_string().bytes().map(|byte| format!("%{byte:02X}")).collect(),
+        false => c.to_string(),
+    };
+    topic.chars().map(spelled).collect()
 }
 
 /// A circuit from every producer that fits, those to come included, through `filter` if there is one.

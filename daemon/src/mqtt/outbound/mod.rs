@@ -16,7 +16,7 @@ use bytes::Bytes;
 use bytestring::ByteString;
 use hourglass_provider::api::Problem;
 use rmqtt_codec::types::{Publish, QoS};
-use rmqtt_codec::v5::{DisconnectReasonCode, Packet, PublishAck, PublishAck2, PublishProperties};
+use rmqtt_codec::v5::{DisconnectReasonCode, Packet, PublishAck, PublishAck2, PublishAckReason, PublishProperties};
 use tokio::task::JoinSet;
 use tokio::time::{Interval, MissedTickBehavior, interval};
 
@@ -41,6 +41,8 @@ pub(super) struct Outbound {
     feeds: Feeds,
     window: usize,
     on_wire: usize,
+    /// A broker may refuse the first message again, and those sent behind it would be repeated at each try.
+    is_on_trial: bool,
     /// Packets that wait for the session to be saved.
     unsaved: Vec<Packet>,
     unsaved_bytes: usize,
@@ -56,6 +58,7 @@ impl Outbound {
         renewals.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Outbound {
             feeds: Feeds::new(shared.clone(), outlet.clone()),
+            is_on_trial: outlet.is_broker,
             shared,
             outlet,
             session,
@@ -106,7 +109,7 @@ impl Outbound {
 
     /// Sends what the peer has room for. Gives a subscription that has had all that it was to have.
     pub(super) fn pump(&mut self, wire: &mut Wire) -> Option<Key> {
-        while self.on_wire < self.window
+        while self.on_wire < if self.is_on_trial { 1 } else { self.window }
             && wire.wants_messages(self.unsaved_bytes)
             && let Some(line) = self.feeds.next_line()
         {
@@ -185,6 +188,7 @@ impl Outbound {
 
     pub(super) fn on_ack(&mut self, ack: &PublishAck) -> Result<(), Ending> {
         self.check(ack)?;
+        self.is_on_trial = false;
         self.land(ack.packet_id, Stage::Puback);
         Ok(())
     }
@@ -202,10 +206,14 @@ impl Outbound {
         self.land(id, Stage::Pubcomp);
     }
 
-    /// Whether the peer took the message. A client that refuses one has had it; what a broker refuses is kept.
+    /// Whether the peer took the message. A client that refuses one has had it. What a broker refuses is kept,
+    /// unless the fault is in the payload.
     fn check(&self, ack: &PublishAck) -> Result<bool, Ending> {
         let is_taken = u8::from(ack.reason_code) < 0x80;
-        if !is_taken && self.outlet.is_broker {
+        if self.outlet.is_broker && ack.reason_code == PublishAckReason::PayloadFormatInvalid {
+            let detail = format_args!("for {}: it refused one for its size or its payload", self.outlet.label);
+            self.shared.complaints.add("items are missing", 1, detail);
+        } else if !is_taken && self.outlet.is_broker {
             let detail = format!("it refused a message ({:?}), which is kept and will be sent again", ack.reason_code);
             return Err(Ending::new(DisconnectReasonCode::NormalDisconnection, detail));
         }

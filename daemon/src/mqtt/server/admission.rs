@@ -165,9 +165,10 @@ async fn read_connect(wire: &mut Wire) -> Result<Connect, Denial> {
     Err(match received {
         Ok(Frame::Packet(Packet::Connect(connect))) => return Ok(*connect),
         Ok(_) | Err(Fault::Closed | Fault::Io(_)) => Denial::Left,
-        Err(Fault::Malformed(DecodeError::UnsupportedProtocolLevel)) => {
-            Denial::new(ConnectAckReason::UnsupportedProtocolVersion, "it speaks none of MQTT 3.1, 3.1.1 and 5")
-        }
+        Err(Fault::Malformed(DecodeError::UnsupportedProtocolLevel)) => Denial::new(
+            ConnectAckReason::UnsupportedProtocolVersion,
+            "it speaks none of MQTT 3.1, 3.1.1 and 5; if it is a Mosquitto bridge, give it `try_private false`",
+        ),
         Err(Fault::Malformed(DecodeError::InvalidClientId)) => {
             Denial::new(ConnectAckReason::ClientIdentifierNotValid, "a session can only be resumed with a client id")
         }

@@ -16,7 +16,8 @@ use crate::mqtt::outbound::{Outbound, Outlet};
 use crate::mqtt::session::{Session, Unreleased};
 use crate::mqtt::wire::{Version, Wire};
 
-/// MQTT 3 cannot refuse a message. So a full node holds its acknowledgement back this long, and then hangs up.
+/// A full node holds its acknowledgement back this long, and then hangs up, so that the client keeps the message.
+/// MQTT 5 could refuse it, but its usual clients then drop the message and report success.
 const ROOM_WAIT: Duration = Duration::from_secs(5);
 /// A connection that was taken over is read until it is silent for the first of these, or for the second in all.
 const LAST_WORDS_SILENCE: Duration = Duration::from_millis(10);
@@ -33,8 +34,7 @@ impl Server {
         unreleased: Unreleased,
     ) -> (Wire, Session) {
         let (shared, hears_refusals) = (&self.shared, wire.version == Version::Five);
-        let patience = if hears_refusals { Duration::ZERO } else { ROOM_WAIT };
-        let sender = Sender { label: guest.label(), door: SERVER_DOOR.into(), patience, hears_refusals };
+        let sender = Sender { label: guest.label(), door: SERVER_DOOR.into(), patience: ROOM_WAIT, hears_refusals };
         let outlet = Outlet { label: guest.label(), ..Outlet::default() };
         let mut exchange = Exchange {
             wire,

@@ -1,0 +1,78 @@
+//! Packets that real clients and brokers send, but that the codec would refuse or not be shown.
+//!
+//! A peer sends such a packet again on each connection, so refusing it would stop that peer for good.
+
+use std::num::NonZeroU16;
+
+use bytes::{Buf, Bytes, BytesMut};
+use rmqtt_codec::error::DecodeError;
+use rmqtt_codec::types::{Publish, QoS};
+use rmqtt_codec::v5::{Codec, Packet, PublishAckReason};
+use tokio_util::codec::Decoder;
+
+pub(super) const CONNECT: u8 = 0x10;
+pub(super) const PUBLISH: u8 = 0x30;
+const PUBACK: u8 = 0x40;
+/// In a CONNECT's body.
+const FLAGS_AT: usize = 7;
+const PROPERTIES_AT: usize = 10;
+const CLEAN_START: u8 = 2;
+/// Mosquitto's answer to a message over its `message_size_limit`, though the standard has it only in DISCONNECT.
+const PACKET_TOO_LARGE: u8 = 0x95;
+
+/// Decodes one whole packet of MQTT 5, whose fixed header is `header` bytes long.
+pub(super) fn decode(codec: &mut Codec, mut packet: BytesMut, header: usize) -> Result<Option<Packet>, DecodeError> {
+    let (first, body) = (packet[0], &mut packet[header..]);
+    let mut plain = None;
+    match first & 0xf0 {
+        // Paho reconnects with no id and without Clean Start, which MQTT 5 allows.
+        CONNECT if body.get(PROPERTIES_AT..).and_then(after_properties).is_some_and(|id| id.starts_with(&[0, 0])) => {
+            body[FLAGS_AT] |= CLEAN_START;
+        }
+        PUBACK if body.get(2).is_some_and(|code| PublishAckReason::try_from(*code).is_err()) => {
+            let is_too_large = body[2] == PACKET_TOO_LARGE;
+            body[2] =
+                if is_too_large { PublishAckReason::PayloadFormatInvalid } else { PublishAckReason::UnspecifiedError }
+                    .into();
+        }
+        PUBLISH => plain = without_properties(first, body),
+        _ => {}
+    }
+    match (codec.decode(&mut packet), plain) {
+        (Err(_), Some(plain)) => {
+            *codec = Codec::default();
+            Ok(Some(Packet::Publish(plain)))
+        }
+        (decoded, _) => Ok(decoded?.map(|(packet, _)| packet)),
+    }
+}
+
+/// The message, if it has properties and is sound but for them. They are not passed on anyway.
+fn without_properties(flags: u8, body: &[u8]) -> Option<Box<Publish>> {
+    let (topic, rest) = body.get(2..)?.split_at_checked(u16::from_be_bytes([body[0], body[1]]).into())?;
+    let has_id = flags & 6 != 0;
+    let properties = rest.get(if has_id { 2 } else { 0 }..).filter(|properties| properties.first() != Some(&0))?;
+    let payload = Bytes::copy_from_slice(after_properties(properties)?);
+    let publish = start_of_publish(flags, body).ok()??;
+    (str::from_utf8(topic).is_ok() && publish.packet_id.is_some() == has_id)
+        .then(|| Box::new(Publish { payload, ..*publish }))
+}
+
+fn after_properties(bytes: &[u8]) -> Option<&[u8]> {
+    let digits = bytes.iter().take(4).position(|byte| byte & 0x80 == 0)? + 1;
+    let length = bytes[..digits].iter().rfold(0, |length, byte| length << 7 | usize::from(byte & 0x7f));
+    bytes.get(digits + length..)
+}
+
+/// What is needed to answer a message, once that much of it has come.
+pub(super) fn start_of_publish(flags: u8, mut body: &[u8]) -> Result<Option<Box<Publish>>, DecodeError> {
+    let qos = QoS::try_from(flags >> 1 & 3)?;
+    let Some((topic, mut rest)) = body.try_get_u16().ok().and_then(|length| body.split_at_checked(length.into()))
+    else {
+        return Ok(None);
+    };
+    let Ok(id) = rest.try_get_u16() else { return Ok(None) };
+    let packet_id = NonZeroU16::new(id).filter(|_| qos != QoS::AtMostOnce);
+    let (topic, payload) = (String::from_utf8_lossy(topic).into_owned().into(), Bytes::new());
+    Ok(Some(Box::new(Publish { dup: false, retain: false, qos, topic, packet_id, payload, properties: None })))
+}

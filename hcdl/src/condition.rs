@@ -7,7 +7,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::expr::Scalar;
-use crate::{Expr, ItemView, PayloadKind, Predicates, Value, XPath, xml};
+use crate::{Expr, ItemView, PayloadKind, Predicates, Probe, Rank, Value, XPath, xml};
 
 /// Which items a `filter` lets through.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,6 +53,17 @@ impl Condition {
                     Scalar::from(other).compare(&Scalar::from(&Value::from_text(value))) == Some(Ordering::Equal)
                 }
             },
+        }
+    }
+
+    pub fn probe(&self) -> Probe {
+        match self {
+            Self::Where(expr) => expr.probe(),
+            Self::Equals { key, value } => {
+                let mut ranks = vec![Rank::Text(value.as_str().into()), Rank::of(&Value::from_text(value))];
+                ranks.dedup();
+                Probe::AnyOf(ranks.into_iter().map(|rank| Probe::comparing(key, rank, Ordering::is_eq)).collect())
+            }
         }
     }
 

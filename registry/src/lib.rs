@@ -9,6 +9,8 @@
 
 mod agent;
 mod core;
+#[cfg(test)]
+mod index_tests;
 mod listing;
 mod message;
 mod presence;
@@ -117,7 +119,7 @@ impl Registry {
             return;
         }
         self.unpublished.insert(listing.service.clone());
-        for ask in self.watches.matching(&self.me, &listing) {
+        for (ask, _) in self.watches.matching(&self.me, &listing) {
             self.events.push_back(Event::Found { ask, found: vec![self.found_here(listing.clone())] });
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use hourglass_hcdl::{Endpoint, ProviderName, ServiceName, Topic, TopicFilter};
+use hourglass_hcdl::{Condition, Endpoint, Probe, ProviderName, Rank, ServiceName, Topic, TopicFilter};
 use hourglass_services::ServiceRole;
 use hourglass_services::flow::Selection;
 use hourglass_services::layer::{Description, Offer};
@@ -38,9 +38,22 @@ impl Listing {
         self.former.iter().any(|former| former.fits(selection)) || self.former_topics.iter().any(is_wanted)
     }
 
+    fn descriptions(&self) -> impl Iterator<Item = &Description> {
+        std::iter::once(&self.offer.description).chain(&self.former)
+    }
+
     pub(crate) fn topics(&self) -> impl Iterator<Item = &Topic> {
-        let descriptions = std::iter::once(&self.offer.description).chain(&self.former);
-        descriptions.flat_map(|description| &description.topics).chain(&self.former_topics)
+        self.descriptions().flat_map(|description| &description.topics).chain(&self.former_topics)
+    }
+
+    /// Its predicates, the former ones too.
+    pub(crate) fn ranks(&self) -> impl Iterator<Item = (&str, Rank)> {
+        self.descriptions().flat_map(|it| &it.predicates).map(|(key, value)| (key.as_str(), Rank::of(value)))
+    }
+
+    /// Whether it can match a query whatever its conditions.
+    pub(crate) fn is_blurred(&self) -> bool {
+        !self.former_topics.is_empty()
     }
 
     /// The first levels of its topics, which decide its roots.
@@ -78,6 +91,10 @@ impl Query {
     /// `None` if a match could be under any topic.
     pub(crate) fn shard(&self) -> Option<&str> {
         self.selection.topic.as_ref().and_then(TopicFilter::first_level)
+    }
+
+    pub(crate) fn probe(&self) -> Probe {
+        Probe::AllOf(self.selection.conditions.iter().map(Condition::probe).collect())
     }
 
     pub(crate) fn matches(&self, provider: &ProviderName, listing: &Listing) -> bool {

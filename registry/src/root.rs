@@ -60,7 +60,7 @@ impl Core {
         }
         let value = codec::encode(&Kept::Listing(owner.clone(), listing.clone()));
         self.events.push(Event::Share { key: format!("{owner}/{}", listing.service).into(), value: Some(value) });
-        for (agent, key) in self.watches.matching(owner, &listing) {
+        for (agent, key) in Vec::from_iter(self.watches.matching(owner, &listing).into_iter().map(|(key, _)| key)) {
             if key.asker != *owner {
                 let found = vec![self.found(owner, &listing)];
                 self.tell_core(&agent, Body::Answer { key, found, whole: None });
@@ -95,9 +95,11 @@ impl Core {
     /// Gives an owner's listings again to the watches that are waiting for one to be within reach.
     pub(crate) fn report_return(&mut self, owner: &ProviderName) {
         let mut answers = Vec::new();
-        for ((agent, key), query) in self.watches.iter().filter(|(_, query)| query.returns) {
-            for listing in self.share.services_of(owner).filter(|listing| query.matches(owner, listing)) {
-                answers.push((agent.clone(), key.clone(), self.found(owner, listing)));
+        for listing in self.share.services_of(owner) {
+            for ((agent, key), _) in
+                self.watches.matching(owner, listing).into_iter().filter(|(_, query)| query.returns)
+            {
+                answers.push((agent, key, self.found(owner, listing)));
             }
         }
         for (agent, key, found) in answers {

@@ -1,30 +1,46 @@
-//! Listings, by owner and by topic.
+//! Listings, by owner, by topic and by predicate. A lookup costs about as much as its narrowest demand has matches.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 use std::sync::Arc;
 
-use hourglass_hcdl::{ProviderName, ServiceName};
+use hourglass_hcdl::{Probe, ProviderName, Rank, ServiceName};
 
 use crate::listing::{Listing, Query};
 
+/// A listing's place on the shelf, which is cheaper to index than its two names.
+type Slot = usize;
+
 #[derive(Default)]
 pub(crate) struct Shelf {
-    by_owner: BTreeMap<ProviderName, BTreeMap<ServiceName, Arc<Listing>>>,
-    by_topic: BTreeMap<String, BTreeSet<(ProviderName, ServiceName)>>,
+    slots: Vec<Option<(ProviderName, Arc<Listing>)>>,
+    free: Vec<Slot>,
+    by_owner: BTreeMap<ProviderName, BTreeMap<ServiceName, Slot>>,
+    by_topic: BTreeSet<(Box<str>, Slot)>,
+    by_predicate: BTreeMap<String, BTreeSet<(Rank, Slot)>>,
+    /// Those that have forgotten some of their former predicates, and so may match any.
+    blurred: BTreeSet<Slot>,
 }
 
 impl Shelf {
     pub(crate) fn get(&self, owner: &ProviderName, service: &ServiceName) -> Option<&Arc<Listing>> {
-        self.by_owner.get(owner)?.get(service)
+        self.at(*self.by_owner.get(owner)?.get(service)?).map(|(_, listing)| listing)
+    }
+
+    fn at(&self, slot: Slot) -> Option<(&ProviderName, &Arc<Listing>)> {
+        self.slots[slot].as_ref().map(|(owner, listing)| (owner, listing))
     }
 
     pub(crate) fn owners(&self) -> impl Iterator<Item = &ProviderName> {
         self.by_owner.keys()
     }
 
+    fn slots_of(&self, owner: &ProviderName) -> impl Iterator<Item = Slot> + use<'_> {
+        self.by_owner.get(owner).into_iter().flat_map(BTreeMap::values).copied()
+    }
+
     pub(crate) fn services_of(&self, owner: &ProviderName) -> impl Iterator<Item = &Arc<Listing>> + use<'_> {
-        self.by_owner.get(owner).into_iter().flat_map(BTreeMap::values)
+        self.slots_of(owner).filter_map(|slot| self.at(slot)).map(|(_, listing)| listing)
     }
 
     /// Whether that changed anything.
@@ -33,48 +49,92 @@ impl Shelf {
             return false;
         }
         self.remove(owner, &listing.service);
-        for topic in listing.topics() {
-            self.by_topic.entry(topic.to_string()).or_default().insert((owner.clone(), listing.service.clone()));
+        let slot = self.free.pop().unwrap_or_else(|| {
+            self.slots.push(None);
+            self.slots.len() - 1
+        });
+        self.by_topic.extend(listing.topics().map(|topic| (topic.as_str().into(), slot)));
+        for (key, rank) in listing.ranks() {
+            self.by_predicate.entry(key.into()).or_default().insert((rank, slot));
         }
-        self.by_owner.entry(owner.clone()).or_default().insert(listing.service.clone(), listing);
+        self.blurred.extend(listing.is_blurred().then_some(slot));
+        self.by_owner.entry(owner.clone()).or_default().insert(listing.service.clone(), slot);
+        self.slots[slot] = Some((owner.clone(), listing));
         true
     }
 
     /// Whether it was there.
     pub(crate) fn remove(&mut self, owner: &ProviderName, service: &ServiceName) -> bool {
         let Some(services) = self.by_owner.get_mut(owner) else { return false };
-        let Some(listing) = services.remove(service) else { return false };
+        let Some(slot) = services.remove(service) else { return false };
         if services.is_empty() {
             self.by_owner.remove(owner);
         }
+        let Some((_, listing)) = self.slots[slot].take() else { return false };
         for topic in listing.topics() {
-            if let Some(listed) = self.by_topic.get_mut(topic.as_str()) {
-                listed.remove(&(owner.clone(), service.clone()));
-                if listed.is_empty() {
-                    self.by_topic.remove(topic.as_str());
-                }
+            self.by_topic.remove(&(topic.as_str().into(), slot));
+        }
+        for (key, rank) in listing.ranks() {
+            if self.by_predicate.get_mut(key).is_some_and(|ranks| ranks.remove(&(rank, slot)) && ranks.is_empty()) {
+                self.by_predicate.remove(key);
             }
         }
+        self.blurred.remove(&slot);
+        self.free.push(slot);
         true
     }
 
+    /// In the order of their names.
     pub(crate) fn find<'a>(&'a self, query: &'a Query) -> impl Iterator<Item = (&'a ProviderName, &'a Arc<Listing>)> {
-        let candidates: BTreeSet<(&ProviderName, &ServiceName)> = match (&query.provider, &query.service) {
-            (Some(owner), Some(service)) => BTreeSet::from([(owner, service)]),
-            (Some(owner), None) => self.services_of(owner).map(|listing| (owner, &listing.service)).collect(),
-            (None, _) => self.under_topic(query).map(|(owner, service)| (owner, service)).collect(),
-        };
-        let listed = candidates.into_iter().filter_map(|(owner, service)| Some((owner, self.get(owner, service)?)));
-        listed.filter(|(owner, listing)| query.matches(owner, listing))
+        let listed = self.candidates(query).into_iter().filter_map(|slot| self.at(slot));
+        let mut found = Vec::from_iter(listed.filter(|(owner, listing)| query.matches(owner, listing)));
+        found.sort_unstable_by_key(|(owner, listing)| (*owner, &listing.service));
+        found.into_iter()
+    }
+
+    /// Tries each way to narrow the search, with a limit that grows until one of them fits.
+    pub(crate) fn candidates(&self, query: &Query) -> BTreeSet<Slot> {
+        if let (Some(owner), Some(service)) = (&query.provider, &query.service) {
+            return self.by_owner.get(owner).and_then(|services| services.get(service)).into_iter().copied().collect();
+        }
+        let (probe, mut limit) = (query.probe(), 4);
+        let blurred = || self.blurred.iter().copied().take_while(|_| query.former);
+        loop {
+            let found = self.probe(&probe, limit).and_then(|slots| up_to(limit, slots.into_iter().chain(blurred())));
+            let found = found.or_else(|| up_to(limit, self.slots_of(query.provider.as_ref()?)));
+            if let Some(slots) = found.or_else(|| up_to(limit, self.under_topic(query))) {
+                return slots.into_iter().collect();
+            }
+            limit *= 4;
+        }
+    }
+
+    fn probe(&self, probe: &Probe, limit: usize) -> Option<Vec<Slot>> {
+        match probe {
+            Probe::Within { key, low, high } => {
+                let from_low = self.by_predicate.get(key).into_iter().flat_map(|ranks| ranks.range((low.clone(), 0)..));
+                let within = from_low.take_while(|(rank, _)| high.as_ref().is_none_or(|high| rank <= high));
+                up_to(limit, within.map(|(_, slot)| *slot))
+            }
+            Probe::AllOf(all) => all.iter().find_map(|probe| self.probe(probe, limit)),
+            Probe::AnyOf(any) => any.iter().try_fold(Vec::new(), |mut slots, probe| {
+                slots.extend(self.probe(probe, limit - slots.len())?);
+                Some(slots)
+            }),
+        }
     }
 
     /// Those under the query's topic, or under any that begins as it does before its first wildcard.
-    fn under_topic<'a>(&'a self, query: &'a Query) -> impl Iterator<Item = &'a (ProviderName, ServiceName)> {
+    fn under_topic<'a>(&'a self, query: &'a Query) -> impl Iterator<Item = Slot> {
         let filter = query.selection.topic.as_ref().map_or("#", |filter| filter.as_str());
         let wildcard = filter.find(['+', '#']);
         let prefix = wildcard.map_or(filter, |at| filter[..at].trim_end_matches('/'));
-        let topics = self.by_topic.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
+        let topics = self.by_topic.range((Bound::Included((prefix.into(), 0)), Bound::Unbounded));
         let fits = move |topic: &str| if wildcard.is_some() { topic.starts_with(prefix) } else { topic == prefix };
-        topics.take_while(move |(topic, _)| fits(topic)).flat_map(|(_, listed)| listed)
+        topics.take_while(move |(topic, _)| fits(topic)).map(|(_, slot)| *slot)
     }
+}
+
+fn up_to(limit: usize, slots: impl Iterator<Item = Slot>) -> Option<Vec<Slot>> {
+    Some(Vec::from_iter(slots.take(limit + 1))).filter(|slots| slots.len() <= limit)
 }

@@ -8,6 +8,7 @@ mod eval;
 mod function;
 mod lower;
 mod parse;
+mod probe;
 mod scalar;
 mod screen;
 mod term;
@@ -18,7 +19,7 @@ use std::sync::Arc;
 
 use sqlparser::tokenizer::Location;
 
-use crate::{PayloadKind, Predicates, Timestamp, json};
+use crate::{PayloadKind, Predicates, Probe, Timestamp, json};
 use eval::Scope;
 pub(crate) use scalar::Scalar;
 use term::Program;
@@ -84,6 +85,10 @@ impl Expr {
     /// Whether it holds of a service. Both `KEY` and `_meta.KEY` name a predicate.
     pub fn matches_predicates(&self, predicates: &Predicates) -> bool {
         Scope::Service(predicates).holds(&self.0.1.root)
+    }
+
+    pub(crate) fn probe(&self) -> Probe {
+        probe::of(&self.0.1.root)
     }
 
     pub(crate) fn reads_predicates(&self) -> bool {

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use hourglass_services::disk::Disk;
 
@@ -12,16 +13,20 @@ use crate::sockets::is_out_of_descriptors;
 
 /// An eighth of the 256 descriptors that a small device may allow.
 const MAX_OPEN_FILES: usize = 32;
+/// So much free space is not used up in so short a time, and need not be asked for at every write.
+const AMPLE_BYTES: u64 = 4 << 30;
+const AMPLE_FOR: Duration = Duration::from_millis(100);
 
 pub(crate) struct FileDisk {
     directory: PathBuf,
     /// The most recently used is last.
     open: Vec<(String, File)>,
+    free: Option<(Instant, u64)>,
 }
 
 impl FileDisk {
     pub(crate) fn new(directory: PathBuf) -> FileDisk {
-        FileDisk { directory, open: Vec::new() }
+        FileDisk { directory, open: Vec::new(), free: None }
     }
 
     fn file(&mut self, name: &str, create: bool) -> io::Result<&File> {
@@ -97,8 +102,11 @@ impl Disk for FileDisk {
     }
 
     fn free_bytes(&mut self) -> io::Result<u64> {
+        if let Some((_, free)) = self.free.filter(|(at, free)| *free > AMPLE_BYTES && at.elapsed() < AMPLE_FOR) {
+            return Ok(free);
+        }
         let space = rustix::fs::statvfs(&self.directory)?;
-        Ok(space.f_bavail.saturating_mul(space.f_frsize))
+        Ok(self.free.insert((Instant::now(), space.f_bavail.saturating_mul(space.f_frsize))).1)
     }
 }
 

@@ -22,6 +22,7 @@ use crate::time::Time;
 
 /// A log's frames wait until they make a write of a good size; if its readers keep up, they are trimmed first.
 const LOG_WAITING: u64 = 256 << 10;
+const RIPE_DELAY: Duration = Duration::from_millis(5);
 /// The memory that synced frames may take while they wait, over all logs.
 const ALL_WAITING: u64 = 2 << 20;
 /// How far a limit may be overrun while checkpoints fail, before appends are refused.
@@ -49,6 +50,8 @@ pub(super) struct Checkpoints {
     dropped: u64,
     /// Logs with enough waiting for a write.
     ripe: BTreeSet<LogId>,
+    /// They are written while the next group is being synced, so that no producer waits for it, or else then.
+    pub ripe_at: Option<Time>,
 }
 
 struct Running {
@@ -57,6 +60,8 @@ struct Running {
     snapshot_bytes: u64,
     /// The number of the first journal that it does not replace.
     next_journal: u64,
+    /// The journal was full, so the next may well fill too.
+    is_for_size: bool,
     /// How far each segment is being synced.
     segments: Vec<(u64, Place)>,
 }
@@ -77,6 +82,10 @@ impl Checkpoints {
         self.requested || self.running.is_some()
     }
 
+    pub fn is_retrying(&self) -> bool {
+        self.retry_at.is_some()
+    }
+
     pub fn count_appended(&mut self, bytes: u64) {
         self.appended += bytes;
     }
@@ -85,8 +94,9 @@ impl Checkpoints {
         self.dropped += bytes;
     }
 
-    pub fn note_waiting(&mut self, log: LogId, waiting_bytes: u64) {
+    pub fn note_waiting(&mut self, now: Time, log: LogId, waiting_bytes: u64) {
         if waiting_bytes > LOG_WAITING {
+            self.ripe_at.get_or_insert(now + if waiting_bytes > ALL_WAITING / 2 { Duration::ZERO } else { RIPE_DELAY });
             self.ripe.insert(log);
         }
     }
@@ -131,7 +141,8 @@ impl Storage {
         }
         let outcome = if self.checkpoint_due().is_some_and(|due| due <= self.now) {
             self.start_checkpoint()
-        } else if self.checkpoints.retry_at.is_none() {
+        } else if self.checkpoints.retry_at.is_none() && self.checkpoints.ripe_at.is_none_or(|at| at <= self.now) {
+            self.checkpoints.ripe_at = None;
             self.write_ripe()
         } else {
             Ok(())
@@ -156,7 +167,8 @@ impl Storage {
             self.checkpoints.running = Some(Running { stage: Stage::AwaitingGroup, ..running });
             self.install_snapshot();
         } else {
-            self.journal.remove(&mut self.files, |file| file.number < running.next_journal);
+            let worth_keeping = if running.is_for_size { self.options.checkpoint_bytes } else { u64::MAX };
+            self.journal.retire(&mut self.files, running.next_journal, worth_keeping);
             let state = &mut self.checkpoints;
             (state.snapshot_group, state.snapshot_bytes) = (running.group, running.snapshot_bytes);
             (state.snapshot_damaged, state.retry_at) = (false, None);
@@ -185,7 +197,8 @@ impl Storage {
     fn watch_journal(&mut self) {
         let (bytes, state) = (self.journal.bytes(), &mut self.checkpoints);
         let live = state.appended.saturating_sub(state.dropped).min(self.logs.bytes());
-        if state.dropped > 0 && bytes > WORTH_TIDYING.max(state.snapshot_bytes).max(2 * live) {
+        let is_mostly_dead = state.dropped > 0 && bytes > WORTH_TIDYING.max(state.snapshot_bytes).max(2 * live);
+        if is_mostly_dead || self.journal.holds_used_file() {
             state.tidy_at.get_or_insert(self.now + TIDY_DELAY);
         }
         if bytes > WORTH_RECLAIMING && self.sealed.is_some() && !self.open.is_dirty() {
@@ -248,10 +261,12 @@ impl Storage {
         let files = segments.iter().map(|(id, _)| format::segment_name(*id)).chain([NEXT_SNAPSHOT.to_owned()]);
         self.lanes.submit(SyncJob { lane: SyncLane::Checkpoint, files: files.collect(), directory: true });
         let (snapshot_bytes, next_journal) = (2 * half.len() as u64, self.journal.next_number);
+        let is_for_size = !self.checkpoints.requested && self.journal.bytes() > self.journal_limit();
         let state = &mut self.checkpoints;
-        state.running = Some(Running { stage: Stage::SyncingFiles, group, snapshot_bytes, next_journal, segments });
+        state.running =
+            Some(Running { stage: Stage::SyncingFiles, group, snapshot_bytes, next_journal, is_for_size, segments });
         (state.requested, state.tidy_at, state.appended, state.dropped) = (false, None, 0, 0);
-        state.ripe.clear();
+        (state.ripe, state.ripe_at) = Default::default();
         Ok(())
     }
 
@@ -281,7 +296,7 @@ impl Storage {
         if self.checkpoints.retry_at.replace(self.now + RETRY).is_none() {
             tracing::warn!(%error, "cannot move frames out of the journal, which keeps them; trying again");
         }
-        self.checkpoints.requested = false;
+        (self.checkpoints.requested, self.checkpoints.ripe_at) = (false, None);
         if self.checkpoints.running.is_none() {
             self.files.remove(NEXT_SNAPSHOT);
         }

@@ -84,13 +84,17 @@ impl Storage {
             self.keep_ballast();
             self.keep_house();
         }
+        if due && let Some(at) = &mut self.checkpoints.ripe_at {
+            *at = now;
+        }
         Ok(())
     }
 
     /// When [`flush`](Storage::flush) wants calling though nothing else happens.
     pub fn deadline(&self) -> Option<Time> {
         let housekeeping = self.may_keep_house().then(|| self.checkpoint_due()).flatten();
-        self.group_due().into_iter().chain(housekeeping).min()
+        let writing = self.checkpoints.ripe_at.filter(|_| self.may_keep_house() && !self.checkpoints.is_retrying());
+        self.group_due().into_iter().chain(housekeeping).chain(writing).min()
     }
 
     pub fn poll_sync(&mut self) -> Option<SyncJob> {
@@ -135,7 +139,7 @@ impl Storage {
             self.clock = self.now;
             mem::take(&mut self.open).seal(self.now, &self.values, &self.logs)
         });
-        let job = self.journal.write(&mut self.files, self.synced.0 + 1, group, self.options.block_bytes)?;
+        let job = self.journal.write(&mut self.files, self.synced.0 + 1, group, &self.options)?;
         self.lanes.submit(job);
         Ok(())
     }
@@ -155,7 +159,7 @@ impl Storage {
         for change in &group.record.logs {
             if let (Some(last), Some(log)) = (change.appends.last(), self.logs.get_mut(change.log)) {
                 log.synced_head = last.first.saturating_add(last.span.into());
-                self.checkpoints.note_waiting(change.log, log.waiting_bytes);
+                self.checkpoints.note_waiting(self.now, change.log, log.waiting_bytes);
                 grown.push(change.log);
             }
         }

@@ -26,6 +26,7 @@ pub(super) const JOURNAL_PREFIX: &str = "journal-";
 pub(super) const SNAPSHOT: &str = "snapshot";
 pub(super) const NEXT_SNAPSHOT: &str = "snapshot.tmp";
 pub(super) const BALLAST: &str = "ballast";
+pub(super) const SPARE: &str = "spare";
 
 pub(super) fn segment_name(id: u64) -> String {
     format!("segment-{id:010}")

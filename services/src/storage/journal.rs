@@ -4,15 +4,26 @@
 //! | file header | opening record | bodies, padding | closing record | synced record, if idle | opening record | ...
 //! ```
 //!
+//! A sync that changes neither a file's length nor its blocks leaves the file system nothing of its own to commit, and
+//! takes a third of the time. So zeros are written ahead of small groups, and a file that filled quickly is used again
+//! under a new salt. In such a file, a record's length of zeros marks the end.
+//!
 //! A file is added to only by the run that made it, and never after it failed. Its name gives its first group, which
 //! says two things: every earlier group was synced, and whatever older files hold from that group on is void.
 
 use std::io;
 
-use super::files::{Appender, Files};
-use super::format::{self, JOURNAL_MAGIC, JOURNAL_PREFIX, RECORD_HEADER, RecordHeader, RecordKind};
+use super::StorageOptions;
+use super::files::{Appender, CHUNK, Files};
+use super::format::{self, JOURNAL_MAGIC, JOURNAL_PREFIX, RECORD_HEADER, RecordHeader, RecordKind, SPARE};
 use super::group::SealedGroup;
 use crate::disk::{SyncJob, SyncLane};
+
+/// For a larger group, writing its place twice would cost more than it saves.
+const SMALL_GROUP_BLOCKS: u64 = 4;
+/// A journal that has had less is as good as idle.
+const BUSY_BLOCKS: u64 = 16;
+const AMPLE_SPACE: u64 = 64 << 20;
 
 pub(super) struct Journal {
     /// Oldest first.
@@ -21,6 +32,12 @@ pub(super) struct Journal {
     growing: bool,
     /// The last file's length before the latest group.
     synced_length: u64,
+    /// How far the last file goes on, if that is past its length.
+    prepared: u64,
+    /// The length of a file that waits to be used again.
+    spare: Option<u64>,
+    /// Whether the last file was one.
+    is_reused: bool,
     pub next_number: u64,
     secret: u64,
 }
@@ -50,7 +67,16 @@ impl JournalFile {
 
 impl Journal {
     pub fn new(files: Vec<JournalFile>, next_number: u64, secret: u64) -> Journal {
-        Journal { files, growing: false, synced_length: 0, next_number, secret }
+        Journal {
+            files,
+            growing: false,
+            synced_length: 0,
+            prepared: 0,
+            spare: None,
+            is_reused: false,
+            next_number,
+            secret,
+        }
     }
 
     pub fn bytes(&self) -> u64 {
@@ -63,7 +89,7 @@ impl Journal {
         files: &mut Files,
         number: u64,
         group: &SealedGroup,
-        block_bytes: u64,
+        options: &StorageOptions,
     ) -> io::Result<SyncJob> {
         let fresh = !self.growing;
         let mut file = self.files.pop_if(|_| !fresh).unwrap_or_else(|| {
@@ -72,9 +98,34 @@ impl Journal {
             JournalFile { number: self.next_number - 1, first_group: number, salt, length: 0 }
         });
         (self.growing, self.synced_length) = (true, file.length);
-        let outcome = write_group(files, &mut file, number, group, block_bytes);
+        if fresh {
+            self.prepared = self.spare.take_if(|_| files.disk.rename(SPARE, &file.name()).is_ok()).unwrap_or(0);
+            self.is_reused = self.prepared > 0;
+        }
+        let outcome = write_group(files, &mut file, number, group, options.block_bytes, self.is_reused);
+        if outcome.is_ok() {
+            self.prepare(files, &file, options);
+        }
         self.files.push(file);
         outcome.map(|()| SyncJob { lane: SyncLane::Journal, files: vec![file.name()], directory: fresh })
+    }
+
+    /// It only saves time, so it may fail, and it takes no space that is scarce.
+    fn prepare(&mut self, files: &mut Files, file: &JournalFile, options: &StorageOptions) {
+        let (block, written) = (options.block_bytes, file.length - self.synced_length);
+        let is_small = written <= SMALL_GROUP_BLOCKS * block;
+        if !is_small || file.length + written <= self.prepared || file.length < BUSY_BLOCKS * block {
+            return;
+        }
+        let start = self.prepared.max(file.length);
+        self.prepared = start + (4 * file.length).min(options.checkpoint_bytes / 8);
+        if has_ample_space(files) {
+            let zeros = vec![0; CHUNK.min(self.prepared - start) as usize];
+            let fill = |offset| files.disk.write_at(&file.name(), offset, &zeros);
+            if (start..self.prepared).step_by(CHUNK as usize).try_for_each(fill).is_err() {
+                files.cut_back(&file.name(), file.length);
+            }
+        }
     }
 
     /// Takes back the latest group, and leaves its file for good.
@@ -93,7 +144,8 @@ impl Journal {
         let Some(file) = self.files.last_mut() else { return };
         let kind = RecordKind::Synced;
         let header = RecordHeader { kind, group, metadata_length: 0, bodies_length: 0, metadata_crc: 0 };
-        match files.disk.write_at(&file.name(), file.length, &header.encode(file.salt, file.length)) {
+        let record = [&header.encode(file.salt, file.length)[..], end_mark(self.is_reused)].concat();
+        match files.disk.write_at(&file.name(), file.length, &record) {
             Ok(()) => file.length += RECORD_HEADER,
             Err(_) => files.cut_back(&file.name(), file.length),
         }
@@ -109,6 +161,34 @@ impl Journal {
             files.remove(&file.name());
         }
     }
+
+    /// Removes the files before this one, but for one that is at least `worth_keeping` long.
+    pub fn retire(&mut self, files: &mut Files, next_number: u64, worth_keeping: u64) {
+        if self.spare.take().is_some() {
+            files.remove(SPARE);
+        }
+        let is_kept = |file: &JournalFile| file.number < next_number && file.length >= worth_keeping;
+        if let Some(at) = self.files.iter().position(is_kept)
+            && has_ample_space(files)
+            && files.disk.rename(&self.files[at].name(), SPARE).is_ok()
+        {
+            self.spare = Some(self.files.remove(at).length);
+        }
+        self.remove(files, |file| file.number < next_number);
+    }
+
+    /// Whether a checkpoint would give back space that only a busy journal has a use for.
+    pub fn holds_used_file(&self) -> bool {
+        self.spare.is_some() || (self.is_reused && self.growing)
+    }
+}
+
+fn has_ample_space(files: &mut Files) -> bool {
+    files.disk.free_bytes().is_ok_and(|free| free > AMPLE_SPACE)
+}
+
+fn end_mark(is_reused: bool) -> &'static [u8] {
+    if is_reused { &[0; RECORD_HEADER as usize] } else { &[] }
 }
 
 fn write_group(
@@ -117,6 +197,7 @@ fn write_group(
     number: u64,
     group: &SealedGroup,
     block_bytes: u64,
+    is_reused: bool,
 ) -> io::Result<()> {
     let metadata = rmp_serde::to_vec(&group.record).map_err(io::Error::other)?;
     let mut appender = Appender::new(file.name(), file.length, JOURNAL_MAGIC);
@@ -139,7 +220,9 @@ fn write_group(
     appender.push(files, &vec![0; padding as usize])?;
     appender.push(files, &closing.encode(file.salt, appender.offset()))?;
     appender.push(files, &metadata)?;
+    let length = appender.offset();
+    appender.push(files, end_mark(is_reused))?;
     appender.flush(files)?;
-    file.length = appender.offset();
+    file.length = length;
     Ok(())
 }

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use super::checkpoint::Checkpoints;
 use super::commit::{Health, Lanes};
 use super::files::{CHUNK, Files};
-use super::format::{self, BALLAST, FILE_HEADER, JOURNAL_MAGIC, JOURNAL_PREFIX, NEXT_SNAPSHOT, SNAPSHOT};
+use super::format::{self, BALLAST, FILE_HEADER, JOURNAL_MAGIC, JOURNAL_PREFIX, NEXT_SNAPSHOT, SNAPSHOT, SPARE};
 use super::group::OpenGroup;
 use super::journal::{Journal, JournalFile};
 use super::log::Log;
@@ -121,6 +121,7 @@ impl Storage {
     }
 
     fn begin(&mut self) {
+        self.files.remove(SPARE);
         // One write both tests the disk and takes the place of any half-written snapshot.
         self.files.remove(NEXT_SNAPSHOT);
         let writable = self.files.disk.write_at(NEXT_SNAPSHOT, 0, &[0]);

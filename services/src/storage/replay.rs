@@ -146,13 +146,14 @@ impl Reader<'_> {
     }
 
     fn torn_tail(&mut self, files: &mut Files) -> Result<Option<Replayed>, OpenError> {
-        let (name, bytes) = (&self.name, self.file.length.saturating_sub(self.offset));
-        if bytes > 0 {
-            // What could not be read may well have been synced.
-            if let Some(error) = files.medium_error.take() {
-                return Err(io::Error::new(error.kind(), format!("the end of `{name}`: {error}")).into());
-            }
-            self.notes.push(format!("Dropped {bytes} bytes of an unfinished write at the end of `{name}`."));
+        let has_more = self.window.get(files, self.offset, RECORD_HEADER)?.iter().any(|byte| *byte != 0);
+        let name = &self.name;
+        // What could not be read may well have been synced.
+        if let Some(error) = files.medium_error.take().filter(|_| self.offset < self.file.length) {
+            return Err(io::Error::new(error.kind(), format!("the end of `{name}`: {error}")).into());
+        }
+        if has_more {
+            self.notes.push(format!("Dropped an unfinished write at the end of `{name}`."));
         }
         Ok(None)
     }

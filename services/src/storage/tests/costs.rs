@@ -36,6 +36,32 @@ fn frames_trimmed_promptly_are_never_written_to_a_segment() {
 }
 
 #[test]
+fn a_busy_journal_is_written_in_place_and_gives_its_space_back_when_it_falls_idle() {
+    let options = StorageOptions { checkpoint_bytes: 1 << 20, block_bytes: 4096, ..LARGE };
+    for size in [100, 50_000] {
+        let mut rig = Rig::open(&MemoryDisk::new(), options, 1);
+        let (log, mut growths) = (rig.storage.create_log(0), 0);
+        for _ in 0..600 {
+            let before = Vec::from_iter(files(&rig.disk, "journal").into_iter().chain(files(&rig.disk, "spare")));
+            rig.append(log, 1, size);
+            rig.settle();
+            let is_longer = |(_, length): &(String, u64)| before.iter().all(|(_, old)| length > old);
+            growths += usize::from(files(&rig.disk, "journal").iter().any(is_longer));
+        }
+        assert!(growths < 100, "{growths} of the groups made a file longer");
+
+        let copy = rig.disk.backup();
+        let (_, recovery) = Storage::open(Box::new(copy.clone()), options, 2).unwrap();
+        assert_eq!(recovery.notes, [""; 0], "what lies past the last group is no torn write");
+        let mut restarted = Rig::open(&copy, options, 3);
+        assert_eq!((restarted.lost(log), restarted.storage.head(log)), (vec![], 600));
+        rig.storage.trim(log, u64::MAX);
+        rig.wait(3);
+        assert!(rig.disk.used_bytes() < 200_000, "{:?}", files(&rig.disk, ""));
+    }
+}
+
+#[test]
 fn memory_stays_flat_under_a_backlog_and_files_go_with_the_trim() {
     for log_count in [1, 40] {
         let mut rig = Rig::open(&MemoryDisk::new(), LARGE, 1);
@@ -47,7 +73,7 @@ fn memory_stays_flat_under_a_backlog_and_files_go_with_the_trim() {
             rig.settle();
             if index % 50 == 0 {
                 let retained = bodies.iter().filter(|body| !body.is_unique()).count() * 10_000;
-                assert!(retained <= if log_count == 1 { 256 << 10 } else { 2 << 20 });
+                assert!(retained <= if log_count == 1 { 1 << 20 } else { 2 << 20 });
             }
         }
         logs.iter().for_each(|log| rig.storage.trim(*log, u64::MAX));

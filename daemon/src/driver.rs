@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use hourglass_hcdl::Timestamp;
+use hourglass_provider::api::Request;
 use hourglass_provider::{Clocks, Input, Output, Provider, RequestId, Role, TokenTable};
 use tokio::sync::{mpsc, watch};
 use tokio::task::yield_now;
@@ -21,6 +22,8 @@ const TAKEN_PER_TURN: usize = 256;
 const STALL: Duration = Duration::from_millis(250);
 /// How long what arrived during a stall is given to make its way in from the sockets.
 const CATCH_UP: Duration = Duration::from_millis(20);
+/// Compressing this much takes longer than answering a producer.
+const LARGE_BODY_BYTES: usize = 16 << 10;
 /// No sleep is longer, so that a stall shows even when no timer is near.
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 
@@ -34,6 +37,8 @@ pub(crate) struct Driver {
     pub(crate) inputs: mpsc::Receiver<Input>,
     pub(crate) calls: mpsc::Receiver<Call>,
     pub(crate) waiting: BTreeMap<RequestId, ReplyTo>,
+    /// Whether one has come that is worth answering before it is sent on.
+    pub(crate) has_large_body: bool,
     pub(crate) tokens: watch::Sender<TokenTable>,
     pub(crate) admitted: watch::Sender<bool>,
 }
@@ -54,14 +59,20 @@ impl Driver {
                 self.catch_up().await;
                 clocks = self.take_ready();
             }
+            // A producer that hears now can make its next body while the turn compresses and sends its last.
+            let waiting = self.waiting.len();
+            if let Some(end) = self.carry_out_all() {
+                return end;
+            }
+            if self.waiting.len() < waiting && std::mem::take(&mut self.has_large_body) {
+                yield_now().await;
+                clocks = self.take_ready();
+            }
             self.provider.turn(clocks);
-            while let Some(output) = self.provider.poll() {
-                if let Some(end) = self.carry_out(output) {
-                    return end;
-                }
+            if let Some(end) = self.carry_out_all() {
+                return end;
             }
             due = self.provider.deadline().clamp(clocks.uptime, clocks.uptime + LONGEST_SLEEP);
-            yield_now().await;
             self.wait(due).await;
         }
     }
@@ -75,10 +86,11 @@ impl Driver {
         }
     }
 
+    /// The other tasks always get to run.
     async fn wait(&mut self, due: Duration) {
         // A timer that is already due would still cost a tick of a millisecond.
-        if due <= self.clock.read().uptime {
-            return;
+        if due <= self.clock.read().uptime || !self.inputs.is_empty() || !self.calls.is_empty() {
+            return yield_now().await;
         }
         tokio::select! {
             biased;
@@ -113,6 +125,8 @@ impl Driver {
     fn take_call(&mut self, clocks: Clocks, call: Call) {
         match call {
             Call::Ask { id, request, reply } => {
+                self.has_large_body |= matches!(&*request, Request::Accept { batches, .. }
+                    if batches.iter().any(|items| items.packed_bytes() > LARGE_BODY_BYTES));
                 self.waiting.insert(id, reply);
                 self.provider.handle(clocks, Input::Request { id, request: *request });
             }
@@ -120,6 +134,15 @@ impl Driver {
                 if self.waiting.remove(&id).is_some() {
                     self.provider.handle(clocks, Input::Abandon { id });
                 }
+            }
+        }
+    }
+
+    fn carry_out_all(&mut self) -> Option<Result<(), String>> {
+        loop {
+            let output = self.provider.poll()?;
+            if let Some(end) = self.carry_out(output) {
+                return Some(end);
             }
         }
     }

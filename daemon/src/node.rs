@@ -109,6 +109,7 @@ impl Node {
             inputs: input_queue,
             calls,
             waiting: BTreeMap::new(),
+            has_large_body: false,
             tokens: watch::Sender::default(),
             admitted: watch::Sender::new(false),
         };

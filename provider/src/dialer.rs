@@ -3,7 +3,7 @@
 //! TCP takes as long to recover from a silent outage as the outage lasted, so no attempt is waited for: a new one starts
 //! on a short, jittered beat, and whichever gets through first is used.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -30,6 +30,8 @@ const MAX_RUMOURS: usize = 64;
 
 pub(crate) struct Dialer {
     targets: BTreeMap<PublicKey, Target>,
+    /// The targets that are unlinked: since when, and when to dial each next.
+    down: BTreeMap<PublicKey, (Time, Time)>,
     /// An edge wants one link. It dials its home, and one other core in turn, on a single beat.
     seeking: Option<Seeking>,
     is_edge: bool,
@@ -50,8 +52,6 @@ struct Target {
     /// The address that last led to it.
     proven: Option<String>,
     is_member: bool,
-    /// Since when it has been unlinked, and when to dial it next.
-    down: Option<(Time, Time)>,
     turn: usize,
     penalty: Duration,
     barred_until: Time,
@@ -79,12 +79,20 @@ impl Target {
 
 impl Dialer {
     pub(crate) fn new(is_edge: bool, seed: u64) -> Dialer {
-        Dialer { targets: BTreeMap::new(), seeking: None, is_edge, random: fastrand::Rng::with_seed(seed) }
+        Dialer {
+            targets: BTreeMap::new(),
+            down: BTreeMap::new(),
+            seeking: None,
+            is_edge,
+            random: fastrand::Rng::with_seed(seed),
+        }
     }
 
     /// The cores that may be dialed, with the addresses that they advertise.
     pub(crate) fn set_cores(&mut self, now: Time, cores: &[(PublicKey, Vec<String>)]) {
-        self.targets.retain(|key, target| !target.is_member || cores.iter().any(|(core, _)| core == key));
+        let kept = BTreeSet::from_iter(cores.iter().map(|(key, _)| key));
+        self.targets.retain(|key, target| !target.is_member || kept.contains(key));
+        self.down.retain(|key, _| self.targets.contains_key(key));
         for (key, addresses) in cores {
             let target = self.target(now, *key);
             (target.advertised, target.is_member) = (addresses.clone(), true);
@@ -92,7 +100,10 @@ impl Dialer {
     }
 
     fn target(&mut self, now: Time, key: PublicKey) -> &mut Target {
-        self.targets.entry(key).or_insert_with(|| Target { down: Some((now, now)), ..Target::default() })
+        self.targets.entry(key).or_insert_with(|| {
+            self.down.insert(key, (now, now));
+            Target::default()
+        })
     }
 
     /// A core that is not known as a member is dialed for a while, and may then prove that it is one.
@@ -118,18 +129,19 @@ impl Dialer {
     pub(crate) fn on_link_up(&mut self, now: Time, key: PublicKey, dialed: Option<&String>) {
         self.seeking = None;
         let target = self.target(now, key);
-        (target.down, target.penalty, target.trouble) = (None, Duration::ZERO, None);
+        (target.penalty, target.trouble) = (Duration::ZERO, None);
         target.proven = dialed.cloned().or(target.proven.take());
+        self.down.remove(&key);
     }
 
     pub(crate) fn on_link_down(&mut self, now: Time, key: PublicKey) {
         let next = now + Duration::from_millis(self.random.u64(FIRST_TRY_MILLISECONDS));
-        self.targets.entry(key).and_modify(|target| target.down = Some((now, next)));
+        self.down.extend(self.targets.contains_key(&key).then_some((key, (now, next))));
     }
 
     /// The way is open, and slow or crowded. More handshakes on it would only keep each other from finishing in time.
     pub(crate) fn on_answer(&mut self, now: Time, key: PublicKey, took: Duration) {
-        let own = self.targets.get_mut(&key).and_then(|target| target.down.as_mut()).map(|(_, next)| next);
+        let own = self.down.get_mut(&key).map(|(_, next)| next);
         if let Some(next) = self.seeking.as_mut().map(|seeking| &mut seeking.next).or(own) {
             *next = (now + LONGEST_HOLD.min(took * 4)).max(*next);
         }
@@ -137,7 +149,7 @@ impl Dialer {
 
     /// Whether this is news, and so worth a line in the log.
     pub(crate) fn on_failure(&mut self, key: PublicKey, reason: String) -> bool {
-        let down = self.targets.get_mut(&key).filter(|target| target.down.is_some() && target.is_member);
+        let down = self.targets.get_mut(&key).filter(|target| self.down.contains_key(&key) && target.is_member);
         down.is_some_and(|target| target.trouble.replace(reason).is_none())
     }
 
@@ -173,14 +185,13 @@ impl Dialer {
                 home.into_iter().chain(others.get(seeking.turn % others.len().max(1)).copied().filter(|_| wanders)),
             );
         } else {
-            self.targets.retain(|_, target| {
-                target.is_member || target.down.is_some_and(|(since, _)| now.since(since) < LAST_PENALTY)
+            self.targets.retain(|key, target| {
+                target.is_member || self.down.get(key).is_some_and(|(since, _)| now.since(*since) < LAST_PENALTY)
             });
-            for (key, target) in &mut self.targets {
-                if let Some((since, next)) = target.down.as_mut().filter(|(_, next)| *next <= now) {
-                    *next = beat(*since);
-                    chosen.push(*key);
-                }
+            self.down.retain(|key, _| self.targets.contains_key(key));
+            for (key, (since, next)) in self.down.iter_mut().filter(|(_, (_, next))| *next <= now) {
+                *next = beat(*since);
+                chosen.push(*key);
             }
         }
         let mut attempts = Vec::new();
@@ -196,7 +207,7 @@ impl Dialer {
         let next = if self.is_edge {
             self.seeking.as_ref().map(|seeking| seeking.next)
         } else {
-            self.targets.values().filter_map(|target| target.down).map(|(_, next)| next).min()
+            self.down.values().map(|(_, next)| *next).min()
         };
         next.unwrap_or(Time::NEVER)
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use hourglass_hcdl::ProviderName;
-use hourglass_services::link::{Lane, Link, LinkError, Remnant};
+use hourglass_services::link::{Lane, Link, LinkError, Outset, Remnant};
 use hourglass_services::time::Time;
 use hourglass_services::timers::Timers;
 
@@ -81,7 +81,8 @@ pub(crate) struct Links {
 impl Links {
     pub(crate) fn open(&mut self, now: Time, id: ConnectionId, key: PublicKey, dialed: Option<String>, stage: Stage) {
         let failed = self.history.get(&key).and_then(|history| history.failed);
-        let link = Link::new(now, failed.is_some_and(|failed| now.since(failed) < RECENT_FAILURE));
+        let is_watchful = failed.is_some_and(|failed| now.since(failed) < RECENT_FAILURE);
+        let link = Link::new(now, Outset { is_dialer: dialed.is_some(), is_watchful });
         self.connections.insert(id, Connection { key, dialed, opened: now, link, stage, bytes: Traffic::default() });
         self.strangers.insert(id);
         self.stirred.insert(id);
@@ -163,6 +164,12 @@ impl Links {
                 birth.time = connection.link.peer_time(birth.time);
             }
             connection.link.send(lane, message.to_bytes());
+        }
+    }
+
+    pub(crate) fn send_receipt(&mut self, id: ConnectionId, message: &Message) {
+        if let Some(connection) = self.get_mut(id) {
+            connection.link.send_receipt(Lane::Control, message.to_bytes());
         }
     }
 

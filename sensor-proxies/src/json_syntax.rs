@@ -78,6 +78,15 @@ impl Nesting {
     }
 }
 
+/// How many of these eight bytes come before the first quote, backslash or control character.
+fn plain_bytes(word: u64) -> usize {
+    const EACH: u64 = u64::MAX / 0xff;
+    // A borrow can mark a byte falsely, but only above one that is marked rightly.
+    let below = |word: u64, limit: u8| word.wrapping_sub(EACH * u64::from(limit)) & !word & (EACH << 7);
+    let equal = |byte: u8| below(word ^ (EACH * u64::from(byte)), 1);
+    (below(word, b' ') | equal(b'"') | equal(b'\\')).trailing_zeros() as usize / 8
+}
+
 struct Scanner<'a> {
     bytes: &'a [u8],
     at: usize,
@@ -90,11 +99,12 @@ impl Scanner<'_> {
 
     /// Says whether it skipped anything.
     fn skip_while(&mut self, wanted: impl Fn(u8) -> bool) -> bool {
-        let start = self.at;
-        while self.peek().is_some_and(&wanted) {
-            self.at += 1;
+        let (start, mut at) = (self.at, self.at);
+        while self.bytes.get(at).is_some_and(|byte| wanted(*byte)) {
+            at += 1;
         }
-        self.at > start
+        self.at = at;
+        at > start
     }
 
     fn take(&mut self, byte: u8) -> bool {
@@ -113,6 +123,7 @@ impl Scanner<'_> {
         self.take(byte)
     }
 
+    #[inline(always)]
     fn key_if(&mut self, in_object: bool) -> Result<(), Flaw> {
         if !in_object {
             return Ok(());
@@ -124,8 +135,21 @@ impl Scanner<'_> {
         if self.take_token(b':') { Ok(()) } else { Err(self.expected("`:`")) }
     }
 
+    /// Most strings are short and have no escapes, and are passed eight bytes at a time.
+    #[inline(always)]
     fn string(&mut self) -> Result<(), Flaw> {
         self.at += 1;
+        while let Some(word) = self.bytes[self.at..].first_chunk().copied().map(u64::from_le_bytes) {
+            let plain = plain_bytes(word);
+            self.at += plain;
+            if plain < 8 {
+                break;
+            }
+        }
+        if self.take(b'"') { Ok(()) } else { self.rest_of_string() }
+    }
+
+    fn rest_of_string(&mut self) -> Result<(), Flaw> {
         loop {
             self.skip_while(|byte| byte >= b' ' && byte != b'"' && byte != b'\\');
             self.at += match &self.bytes[self.at..] {
@@ -150,9 +174,13 @@ impl Scanner<'_> {
     /// A number, `true`, `false` or `null`.
     fn word(&mut self) -> Result<(), Flaw> {
         let start = self.at;
-        let literal = [&b"true"[..], b"false", b"null"].into_iter().find(|word| self.bytes[start..].starts_with(word));
-        self.at += literal.map_or(0, <[u8]>::len);
-        if (literal.is_some() || self.number()) && !self.peek().is_some_and(is_word_part) {
+        let literal = match self.bytes[start..] {
+            [b't', b'r', b'u', b'e', ..] | [b'n', b'u', b'l', b'l', ..] => 4,
+            [b'f', b'a', b'l', b's', b'e', ..] => 5,
+            _ => 0,
+        };
+        self.at += literal;
+        if (literal > 0 || self.number()) && !self.peek().is_some_and(is_word_part) {
             return Ok(());
         }
         self.at = start;

@@ -59,6 +59,7 @@ impl<'a> Reader<'a> {
         Reader(bytes)
     }
 
+    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -67,6 +68,7 @@ impl<'a> Reader<'a> {
         self.0
     }
 
+    #[inline]
     pub(crate) fn take(&mut self, length: usize) -> Result<&'a [u8], Garbled> {
         let (taken, rest) = self.0.split_at_checked(length).ok_or_else(|| Garbled::new("a field is cut short"))?;
         self.0 = rest;
@@ -79,10 +81,12 @@ impl<'a> Reader<'a> {
         Ok(array)
     }
 
+    #[inline]
     pub(crate) fn byte(&mut self) -> Result<u8, Garbled> {
         Ok(self.take(1)?[0])
     }
 
+    #[inline]
     pub(crate) fn varint(&mut self) -> Result<u64, Garbled> {
         let mut value = 0;
         for shift in (0..64).step_by(7) {
@@ -109,6 +113,7 @@ impl<'a> Reader<'a> {
         Ok((value >> 1) as i64 ^ -((value & 1) as i64))
     }
 
+    #[inline]
     pub(crate) fn bytes(&mut self) -> Result<&'a [u8], Garbled> {
         let length = self.small()?;
         self.take(length as usize)

@@ -155,7 +155,7 @@ impl Entry {
         }
     }
 
-    pub(crate) fn item_bytes(&self) -> usize {
+    pub fn item_bytes(&self) -> usize {
         self.run().map_or(0, |run| run.items.packed_bytes())
     }
 

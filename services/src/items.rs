@@ -13,6 +13,7 @@ use crate::codec::{Garbled, Reader, put_bytes, put_signed, put_varint};
 /// A batch is closed at this size. It is what one damaged spot on a disk can cost, and large enough that headers and
 /// checksums come to a thousandth of it.
 const BATCH_BYTES: usize = 64 * 1024;
+const ITEM_HEADER_BYTES: usize = 32;
 
 const KINDS: [PayloadKind; 4] = [PayloadKind::Json, PayloadKind::Xml, PayloadKind::Text, PayloadKind::Bytes];
 const TIMED: u8 = 1 << 2;
@@ -93,6 +94,7 @@ struct Unpacker<'a> {
 }
 
 impl<'a> Unpacker<'a> {
+    #[inline]
     fn unpack(&mut self) -> Result<PackedItem<'a>, Garbled> {
         let flags = self.reader.byte()?;
         if flags >= SKIPS << 1 {
@@ -165,6 +167,7 @@ impl ItemsBuilder {
     fn pack(&mut self, item: PackedItem<'_>) {
         if !self.open.has_room_for(item.payload) {
             self.full.extend(std::mem::take(&mut self.open).finish());
+            self.open.packed.reserve(BATCH_BYTES + ITEM_HEADER_BYTES);
         }
         self.open.push(item);
     }

@@ -75,8 +75,10 @@ impl BodyBudget {
         if body.size_hint().lower() > limit as u64 {
             return Err(too_large());
         }
+        // Pages that are never written to take no memory, so a promise that is not kept costs little.
+        let bytes = Vec::with_capacity((body.size_hint().lower() as usize).min(2 * SMALL_BYTES));
         let mut chunks = body.into_data_stream();
-        let mut upload = Upload { bytes: Vec::new(), charge: Charge::default() };
+        let mut upload = Upload { bytes, charge: Charge::default() };
         let mut pace = Pace { next_look: Instant::now() + LOOK, length_at_last_look: 0 };
         while let Some(chunk) = self.next_chunk(&mut chunks, upload.bytes.len(), &mut pace).await? {
             let length = upload.bytes.len() + chunk.len();

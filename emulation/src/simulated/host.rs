@@ -74,6 +74,11 @@ impl Host {
         self.provider.is_some()
     }
 
+    /// How many listings its share of the registry has.
+    pub fn listings(&self) -> usize {
+        self.share.keys().filter(|key| key.contains(&b'/')).count()
+    }
+
     pub(super) fn public_key(&self) -> PublicKey {
         let known = self.derived.get().filter(|(secret, _)| *secret == self.secret_key);
         let (secret, key) = known.unwrap_or_else(|| (self.secret_key, public_key(&self.secret_key)));

@@ -155,6 +155,9 @@ impl World {
 
     fn end_run(&mut self, id: HostId) {
         let host = &mut self.hosts[id];
+        if host.run == 0 {
+            return;
+        }
         (host.provider, host.inputs) = (None, Vec::new());
         if let Some(time) = host.next_turn.take() {
             self.turns.remove(&(time, id));

@@ -23,6 +23,7 @@ fn a_filter_runs_at_the_producer_and_what_it_drops_costs_the_link_nothing() {
     let before = city.sent_bytes("amb");
     (42..60).for_each(|n| city.publish("amb", "oximeter", n..n + 1));
     assert!(city.sent_bytes("amb") - before < 20);
+    city.run_for(millis(600));
     assert_eq!(city.status("amb").backlog_items, 0);
 }
 

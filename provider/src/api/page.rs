@@ -10,6 +10,9 @@ use hourglass_services::entry::{Content, Entry, Item, Notice, NoticeEvent, Run};
 use hourglass_services::layer::Lines;
 use serde::Serialize;
 
+/// About what a line has beside its origin and its payload.
+const LINE_BYTES: usize = 80;
+
 #[derive(Debug)]
 pub struct Page {
     /// The value of `Hourglass-Log`.
@@ -56,6 +59,7 @@ impl Page {
                 Content::Notice(notice) => writer.notice(*first, notice, &audience),
                 Content::Run(run) => {
                     let origin = origin(run);
+                    writer.out.reserve(entry.item_bytes() + entry.span() as usize * (origin.len() + LINE_BYTES));
                     for (offset, item) in (*first..).zip(run.items()).filter(|(offset, _)| *offset > self.after) {
                         writer.item(offset, &origin, &item, &audience);
                     }
@@ -129,7 +133,8 @@ impl LineWriter<'_> {
     fn item(&mut self, offset: u64, origin: &[u8], item: &Item<'_>, audience: &[u8]) {
         self.begin(offset);
         self.out.extend_from_slice(origin);
-        field(self.out, "seq", &item.seq);
+        self.out.extend_from_slice(b",\"seq\":");
+        json(self.out, &item.seq);
         let (time, text) = self.time.get_or_insert((item.time, Vec::new()));
         if *time != item.time || text.is_empty() {
             *time = item.time;

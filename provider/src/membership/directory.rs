@@ -1,6 +1,6 @@
 //! What this provider knows of the members. A core knows them all; an edge knows the cores, and who was revoked.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use hourglass_hcdl::ProviderName;
 use hourglass_services::codec::Garbled;
@@ -62,6 +62,8 @@ pub(crate) enum Stranger {
 pub(crate) struct Directory {
     network: PublicKey,
     members: BTreeMap<ProviderName, Member>,
+    /// The few that [concern edges](Member::concerns_edges).
+    notable: BTreeSet<ProviderName>,
     /// Those whose record has changed, with the record as it was.
     changed: BTreeMap<ProviderName, Option<Member>>,
 }
@@ -70,7 +72,9 @@ impl Directory {
     pub(crate) fn load(network: PublicKey, storage: &Storage) -> Result<Directory, Garbled> {
         let members =
             Table::Member.all::<Member>(storage)?.into_iter().map(|member| (member.grant.name.clone(), member));
-        Ok(Directory { network, members: members.collect(), changed: BTreeMap::new() })
+        let members = BTreeMap::from_iter(members);
+        let notable = members.iter().filter(|(_, it)| it.concerns_edges()).map(|(name, _)| name.clone()).collect();
+        Ok(Directory { network, members, notable, changed: BTreeMap::new() })
     }
 
     pub(crate) fn get(&self, name: &ProviderName) -> Option<&Member> {
@@ -81,8 +85,12 @@ impl Directory {
         self.members.values()
     }
 
+    pub(crate) fn concerning_edges(&self) -> impl Iterator<Item = &Member> {
+        self.notable.iter().filter_map(|name| self.get(name)).filter(|member| member.concerns_edges())
+    }
+
     pub(crate) fn cores(&self) -> impl Iterator<Item = &Member> {
-        self.members().filter(|member| member.is_live_core())
+        self.concerning_edges().filter(|member| member.is_live_core())
     }
 
     pub(crate) fn is_revoked(&self, name: &ProviderName) -> bool {
@@ -103,8 +111,20 @@ impl Directory {
         });
         if known != Some(&merged) {
             Table::Member.put(storage, name.as_str(), &merged);
+            self.notable.extend(merged.concerns_edges().then(|| name.clone()));
             let before = self.members.insert(name.clone(), merged);
             self.changed.entry(name).or_insert(before);
+        }
+    }
+
+    /// A new edge is not news to pass on. The sender tells every core, and one that it cannot reach learns of the edge
+    /// from the edge's own chain. If all passed it on, each join would cost the square of the cores.
+    pub(crate) fn merge_from_core(&mut self, heard: Member, storage: &mut Storage) {
+        let (name, is_new_edge) =
+            (heard.grant.name.clone(), !heard.concerns_edges() && self.get(&heard.grant.name).is_none());
+        self.merge(heard, storage);
+        if is_new_edge {
+            self.changed.remove(&name);
         }
     }
 

@@ -49,7 +49,12 @@ impl Node {
 
     pub(super) fn introduce_members(&mut self, peer: &Linked) {
         if self.is_core() {
-            self.tell_members(peer, self.around.directory.members().cloned().collect());
+            let directory = &self.around.directory;
+            let members = match peer.role {
+                Role::Core => directory.members().cloned().collect(),
+                Role::Edge => directory.concerning_edges().cloned().collect(),
+            };
+            self.tell_members(peer, members);
         }
     }
 
@@ -61,7 +66,7 @@ impl Node {
     }
 
     pub(super) fn on_members(&mut self, members: Vec<Member>) {
-        members.into_iter().for_each(|member| self.around.directory.merge(member, self.layer.storage()));
+        members.into_iter().for_each(|member| self.around.directory.merge_from_core(member, self.layer.storage()));
         self.state_whereabouts();
         self.spread_member_changes();
     }

@@ -265,6 +265,11 @@ impl Node {
                         self.links.send(connection, lane, Message::Flow(message));
                     }
                 }
+                LayerEvent::Receipt { peer, message } => {
+                    if let Some(connection) = self.links.id_of(&peer) {
+                        self.links.send_receipt(connection, &Message::Flow(message));
+                    }
+                }
                 LayerEvent::ServiceChanged(name) => self.relist(&name),
                 LayerEvent::FlowChanged(flow) => self.report_flow(flow),
                 LayerEvent::Readable(inbox) => self.wake_readers(&inbox),

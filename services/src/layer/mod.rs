@@ -88,6 +88,11 @@ pub enum Event {
         lane: Lane,
         message: FlowMessage,
     },
+    /// Acknowledgements that nothing is held up for.
+    Receipt {
+        peer: ProviderName,
+        message: FlowMessage,
+    },
     /// What the registry should say of this service has changed, or the service is gone.
     ServiceChanged(ServiceName),
     /// The health of a flow whose sink is here has changed.

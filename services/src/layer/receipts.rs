@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use hourglass_hcdl::ProviderName;
 
-use super::ServiceLayer;
+use super::{Event, ServiceLayer};
 use crate::flow::{Ack, Body, FlowId, FlowMessage, Point};
 use crate::link::Lane;
 use crate::records::Table;
@@ -125,6 +125,7 @@ impl ServiceLayer {
     /// Sends each peer one message. Unless `always`, only flows that get new credit are in it.
     fn acknowledge_flows(&mut self, flows: BTreeSet<FlowId>, always: bool) {
         let mut acks: BTreeMap<ProviderName, Vec<Ack>> = BTreeMap::new();
+        let mut short_of_credit = BTreeSet::new();
         let draining = flows.iter().filter_map(|flow| self.intakes.get(flow)).filter(|intake| intake.behind > 0);
         let draining = draining.map(|intake| &intake.spec().source).collect::<BTreeSet<_>>().len();
         for flow in flows {
@@ -136,6 +137,9 @@ impl ServiceLayer {
             let Some(upstream) = &mut intake.upstream else { continue };
             let (held, received) = upstream.synced;
             if room {
+                if upstream.credit < upstream.received + window / 2 {
+                    short_of_credit.insert(upstream.peer.clone());
+                }
                 upstream.credit = upstream.credit.max(received + window);
             } else if is_relay || intake.record.running {
                 self.receipts.tell_later(flow, self.now.time);
@@ -147,7 +151,12 @@ impl ServiceLayer {
             }
         }
         for (peer, acks) in acks {
-            self.send(&peer, Lane::Control, FlowMessage(Body::Acks(acks)));
+            let message = FlowMessage(Body::Acks(acks));
+            if peer == self.me || short_of_credit.contains(&peer) {
+                self.send(&peer, Lane::Control, message);
+            } else {
+                self.events.push_back(Event::Receipt { peer, message });
+            }
         }
     }
 }

@@ -2,11 +2,12 @@
 //!
 //! ```text
 //! stream = newest version spoken, oldest version spoken, 'H', 'G', frame*
-//! frame  = length, kind, frames newly acknowledged, delay of that acknowledgement in 100 us, payload
+//! frame  = length, kind + 8 * haste, frames newly acknowledged, delay of that acknowledgement in 100 us, payload
 //! kind 0 : no payload; the only kind that is not itself acknowledged
 //! kind 1 : a heartbeat; the sender's running time in microseconds
 //! kind 2 : fragments
 //! kind 3 : fragments, as the next flushed piece of the link's one zstd stream
+//! haste  : acknowledge 0 promptly, 1 within 550 ms, 2 with whatever is sent next
 //! ```
 //!
 //! Numbers are varints. One compression context spans the link, so a small batch gains from the ones before it.
@@ -22,8 +23,8 @@ use crate::time::Time;
 const VERSION: u8 = 1;
 const PREAMBLE: [u8; 4] = [VERSION, VERSION, b'H', b'G'];
 
-/// What may stand between an alert and the wire.
-pub(super) const MAX_FRAGMENTS_BYTES: usize = 16 << 10;
+/// Before compression. Larger pieces would compress no better, and no faster.
+pub(super) const MAX_FRAGMENTS_BYTES: usize = 64 << 10;
 /// Room for headers, and for what compression adds to noise.
 const MAX_FRAME_BYTES: usize = MAX_FRAGMENTS_BYTES + 1024;
 /// Below this, zstd's own three-byte block header eats the gain.
@@ -35,7 +36,31 @@ const DELAY_UNIT_MICROS: u64 = 100;
 pub(super) struct Frame<'a> {
     pub(super) acknowledges: u64,
     pub(super) ack_delay: Duration,
+    pub(super) haste: Haste,
     pub(super) payload: Payload<'a>,
+}
+
+/// How soon the sender of a frame wants it acknowledged. On a quiet link a packet costs far more than what is in it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Haste {
+    Prompt,
+    /// One of a trickle, which can share an acknowledgement with the next few.
+    Leisurely,
+    /// It only answers the peer, and is not worth an answer of its own.
+    None,
+}
+
+impl Haste {
+    /// How long its acknowledgement may be held.
+    pub(super) fn allowance(self) -> Option<Duration> {
+        match self {
+            // Long enough for a sync to end and its acknowledgement to share the frame; short beside any timeout.
+            Haste::Prompt => Some(Duration::from_millis(20)),
+            // What this leaves of the patience still outlasts three retransmissions.
+            Haste::Leisurely => Some(Duration::from_millis(550)),
+            Haste::None => None,
+        }
+    }
 }
 
 pub(super) enum Payload<'a> {
@@ -48,6 +73,8 @@ pub(super) enum Payload<'a> {
 pub(super) struct FrameWriter {
     begun: bool,
     encoder: Option<Encoder<'static>>,
+    /// How many times smaller the last fragments became.
+    pub(super) shrinkage: usize,
 }
 
 impl FrameWriter {
@@ -58,7 +85,7 @@ impl FrameWriter {
         let mut body = vec![0];
         put_varint(&mut body, frame.acknowledges);
         put_varint(&mut body, frame.ack_delay.as_micros() as u64 / DELAY_UNIT_MICROS);
-        body[0] = match frame.payload {
+        let kind = match frame.payload {
             Payload::None => 0,
             Payload::Heartbeat(clock) => {
                 put_signed(&mut body, clock.as_micros());
@@ -70,9 +97,11 @@ impl FrameWriter {
             }
             Payload::Fragments(fragments) => {
                 self.compress(fragments, &mut body).map_err(|error| LinkError::Compression(error.to_string()))?;
+                self.shrinkage = fragments.len() / body.len();
                 3
             }
         };
+        body[0] = kind + 8 * frame.haste as u8;
         put_varint(out, body.len() as u64);
         out.extend_from_slice(&body);
         Ok(())
@@ -141,7 +170,9 @@ impl FrameReader {
         let mut reader = Reader::new(body);
         let (kind, acknowledges) = (reader.byte()?, reader.count()?);
         let ack_delay = Duration::from_micros(reader.varint()?.saturating_mul(DELAY_UNIT_MICROS));
-        let payload = match kind {
+        let haste = [Haste::Prompt, Haste::Leisurely, Haste::None].get(usize::from(kind / 8)).copied();
+        let haste = haste.ok_or_else(|| Garbled(format!("{kind} is no kind of frame")))?;
+        let payload = match kind % 8 {
             0 => Payload::None,
             1 => Payload::Heartbeat(Time::from_micros(reader.signed()?)),
             2 => Payload::Fragments(reader.rest()),
@@ -152,7 +183,7 @@ impl FrameReader {
             }
             _ => return Err(Garbled(format!("{kind} is no kind of frame")).into()),
         };
-        Ok(Some((Frame { acknowledges, ack_delay, payload }, wire_bytes)))
+        Ok(Some((Frame { acknowledges, ack_delay, haste, payload }, wire_bytes)))
     }
 }
 
@@ -166,11 +197,13 @@ fn decompress(decoder: &mut Option<Decoder<'static>>, packed: &[u8], plain: &mut
         }
     };
     plain.clear();
-    plain.reserve_exact(MAX_FRAME_BYTES);
-    let (mut input, mut output) = (InBuffer::around(packed), OutBuffer::around(plain));
-    while input.pos() < packed.len() {
-        decoder.run(&mut input, &mut output)?;
-        if output.pos() >= MAX_FRAME_BYTES {
+    let mut input = InBuffer::around(packed);
+    // A full buffer may have left some in the decoder. A quiet link keeps a small one.
+    while input.pos() < packed.len() || plain.len() == plain.capacity() {
+        plain.reserve(1 << 10);
+        let position = plain.len();
+        decoder.run(&mut input, &mut OutBuffer::around_pos(plain, position))?;
+        if plain.len() >= MAX_FRAME_BYTES {
             return Err(std::io::Error::other("it holds more than a frame may"));
         }
     }

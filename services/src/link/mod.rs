@@ -5,7 +5,9 @@
 
 mod frame;
 mod lanes;
+mod owed;
 mod pace;
+mod pulse;
 mod remnants;
 #[cfg(test)]
 mod tests;
@@ -14,27 +16,21 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use bytes::Bytes;
-use frame::{Frame, FrameReader, FrameWriter, Payload};
+use frame::{Frame, FrameReader, FrameWriter, Haste, Payload};
 pub use lanes::Lane;
 use lanes::{Inbound, Outbound};
+use owed::Owed;
 use pace::Pace;
+pub use pulse::Outset;
+use pulse::Pulse;
 pub use remnants::Remnant;
 use remnants::Remnants;
 
 use crate::codec::Garbled;
 use crate::time::Time;
 
-/// Long enough for a sync to end and its acknowledgement to share the frame; short beside any timeout.
-const ACK_DELAY: Duration = Duration::from_millis(20);
-/// With this much unacknowledged the peer's smallest window is half used, so it is told at once.
-const ACK_AT_ONCE_BYTES: usize = pace::MIN_WINDOW / 2;
-/// A link that has just failed is watched this closely, and less so for as long as it then holds.
-const WATCHFUL_INTERVAL: Duration = Duration::from_millis(500);
-/// With [`Pace::patience`], this keeps an outage on a fast link from going unnoticed for 5 s.
-const STEADY_INTERVAL: Duration = Duration::from_millis(1500);
-const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
-/// A busy link needs no heartbeats, but the two clocks still drift apart.
-const CLOCK_INTERVAL: Duration = Duration::from_secs(30);
+/// Receipts wait for company only up to this size, which is half of the smallest fragment.
+const HELD_RECEIPT_BYTES: usize = 256;
 const CLOCK_SAMPLES: usize = 4;
 /// A peer that cannot hear us stops sending, so this is all that a backlog adds to noticing a cut on a fast link.
 const BACKLOG_PAUSE: Duration = Duration::from_secs(1);
@@ -66,9 +62,11 @@ pub struct Link {
     remnants: Remnants,
     pace: Pace,
     opened: Time,
-    watchful: bool,
-    next_clock: Time,
-    unacked: Option<Unacked>,
+    pulse: Pulse,
+    owed: Owed,
+    /// Whether all that waits to be sent is a few receipts.
+    has_only_receipts: bool,
+    last_data: Option<Time>,
     /// When a frame arrived that left a message unfinished, so that the next was sent right behind it.
     mid_message_at: Option<Time>,
     /// Until when the peer's backlog is expected to go on arriving. Its acknowledgements may be queued behind that.
@@ -77,17 +75,8 @@ pub struct Link {
     clock_offsets: VecDeque<i64>,
 }
 
-/// Frames that were received and not yet acknowledged.
-struct Unacked {
-    frames: u64,
-    bytes: usize,
-    last_arrival: Time,
-    due: Time,
-}
-
 impl Link {
-    /// `watchful` says that the last link to this peer failed lately.
-    pub fn new(now: Time, watchful: bool) -> Link {
+    pub fn new(now: Time, outset: Outset) -> Link {
         Link {
             reader: FrameReader::default(),
             writer: FrameWriter::default(),
@@ -96,9 +85,10 @@ impl Link {
             remnants: Remnants::default(),
             pace: Pace::new(now),
             opened: now,
-            watchful,
-            next_clock: now,
-            unacked: None,
+            pulse: Pulse::new(now, outset),
+            owed: Owed::default(),
+            has_only_receipts: false,
+            last_data: None,
             mid_message_at: None,
             backlog_until: now,
             clock_offsets: VecDeque::new(),
@@ -123,7 +113,15 @@ impl Link {
 
     /// Messages arrive in order within a lane. Past a bound on what is queued, `transmit` fails.
     pub fn send(&mut self, lane: Lane, message: Bytes) {
+        self.has_only_receipts = false;
         self.outbound.push(lane, message);
+    }
+
+    /// For a message that only answers the peer's data. While that is a trickle, it waits a little for others.
+    pub fn send_receipt(&mut self, lane: Lane, message: Bytes) {
+        let is_among_receipts = self.has_only_receipts || self.outbound.is_empty();
+        self.outbound.push(lane, message);
+        self.has_only_receipts = is_among_receipts && self.outbound.bytes_through(Lane::Bulk) <= HELD_RECEIPT_BYTES;
     }
 
     pub fn is_idle(&self, lane: Lane) -> bool {
@@ -134,7 +132,8 @@ impl Link {
     /// urgent could not pass it in the same lane.
     pub fn appetite(&self, lane: Lane) -> Option<usize> {
         let hungry = self.pace.has_room() && self.outbound.bytes_through(lane) < self.pace.fragment();
-        hungry.then(|| self.pace.window().clamp(16 << 10, 256 << 10))
+        hungry
+            .then(|| self.pace.window().max(2 * self.pace.frame_load(self.writer.shrinkage)).clamp(16 << 10, 256 << 10))
     }
 
     pub fn receive(&mut self, bytes: &[u8]) {
@@ -149,26 +148,23 @@ impl Link {
             }
             let Some((frame, wire_bytes)) = self.reader.next()? else { return Ok(None) };
             self.pace.on_acknowledged(now, frame.acknowledges, frame.ack_delay)?;
-            let urgent = match frame.payload {
-                Payload::None => continue,
+            if !matches!(frame.payload, Payload::None) {
+                self.owed.add(now, wire_bytes, frame.haste);
+            }
+            match frame.payload {
+                Payload::None => {}
                 Payload::Heartbeat(clock) => {
                     self.clock_offsets.truncate(CLOCK_SAMPLES - 1);
                     self.clock_offsets.push_front(clock.as_micros().saturating_sub(now.as_micros()));
-                    true
+                    if frame.haste != Haste::None {
+                        self.owed.due = now;
+                        self.pulse.on_beat(&self.pace);
+                    }
                 }
                 Payload::Fragments(fragments) => {
                     self.inbound.push(fragments, &mut self.remnants)?;
                     self.note_backlog(now);
-                    false
                 }
-            };
-            let due = now + ACK_DELAY;
-            let unacked = self.unacked.get_or_insert(Unacked { frames: 0, bytes: 0, last_arrival: now, due });
-            unacked.frames += 1;
-            unacked.bytes += wire_bytes;
-            unacked.last_arrival = now;
-            if urgent || unacked.bytes >= ACK_AT_ONCE_BYTES {
-                unacked.due = now;
             }
         }
     }
@@ -196,46 +192,61 @@ impl Link {
         }
         self.remnants.expire(now.since(self.opened));
         let mut pieces = Vec::new();
-        // A heartbeat that is nearly due rides with the acknowledgement of the peer's, which saves a packet.
-        let ack_due = self.unacked.as_ref().is_some_and(|unacked| unacked.due <= now);
-        let early = if ack_due { self.interval(now) / 4 } else { Duration::ZERO };
-        if self.next_clock <= now || (self.outbound.is_empty() && self.heartbeat_due() <= now + early) {
-            self.next_clock = now + CLOCK_INTERVAL;
-            self.write(now, Payload::Heartbeat(now), &mut pieces)?;
+        let is_busy = !self.outbound.is_empty() && !self.has_only_receipts;
+        let beat = self.pulse.take(now, &self.pace, is_busy, self.owed.due <= now);
+        let holds_receipts = self.has_only_receipts && self.owed.is_leisurely && now < self.owed.due && beat.is_none();
+        if let Some(haste) = beat {
+            self.write(now, Payload::Heartbeat(now), haste, &mut pieces)?;
         }
-        while self.pace.has_room() && !self.outbound.is_empty() {
-            let fragments = self.outbound.fragments(self.pace.fragment(), &mut self.remnants);
-            self.write(now, Payload::Fragments(&fragments), &mut pieces)?;
+        while self.pace.has_room() && !self.outbound.is_empty() && !holds_receipts {
+            let fragments = self.outbound.fragments(self.pace.frame_load(self.writer.shrinkage), &mut self.remnants);
+            let haste = self.haste_for(now, fragments.len());
+            self.write(now, Payload::Fragments(&fragments), haste, &mut pieces)?;
         }
-        if ack_due && self.unacked.is_some() {
-            self.write(now, Payload::None, &mut pieces)?;
+        if self.owed.due <= now {
+            self.write(now, Payload::None, Haste::Prompt, &mut pieces)?;
         }
         Ok(pieces)
     }
 
-    fn write(&mut self, now: Time, payload: Payload<'_>, pieces: &mut Vec<Vec<u8>>) -> Result<(), LinkError> {
-        let (acknowledges, ack_delay) = self
-            .unacked
-            .take()
-            .map_or((0, Duration::ZERO), |unacked| (unacked.frames, now.since(unacked.last_arrival)));
+    fn haste_for(&mut self, now: Time, bytes: usize) -> Haste {
+        let can_wait = self.outbound.is_empty() && self.pace.can_wait_for(bytes);
+        if can_wait && self.has_only_receipts {
+            return Haste::None;
+        }
+        let pause = self.last_data.replace(now).map(|last| now.since(last));
+        if can_wait && pause.is_some() && pause < Haste::Leisurely.allowance() {
+            Haste::Leisurely
+        } else {
+            Haste::Prompt
+        }
+    }
+
+    fn write(
+        &mut self,
+        now: Time,
+        payload: Payload<'_>,
+        haste: Haste,
+        pieces: &mut Vec<Vec<u8>>,
+    ) -> Result<(), LinkError> {
+        let (acknowledges, ack_delay) = self.owed.take(now);
         let mut out = pieces.pop_if(|piece| piece.len() < self.pace.fragment() / 2).unwrap_or_default();
         let (numbered, before) = (!matches!(payload, Payload::None), out.len());
-        self.writer.write(&Frame { acknowledges, ack_delay, payload }, &mut out)?;
+        self.writer.write(&Frame { acknowledges, ack_delay, haste, payload }, &mut out)?;
         if numbered {
-            self.pace.on_sent(now, out.len() - before);
+            self.pace.on_sent(now, out.len() - before, haste);
         }
         pieces.push(out);
         Ok(())
     }
 
     pub fn deadline(&self) -> Time {
-        let ack = self.unacked.as_ref().map_or(Time::NEVER, |unacked| unacked.due);
-        ack.min(self.heartbeat_due()).min(self.next_clock).min(self.gives_up_at())
+        self.owed.due.min(self.pulse.deadline(&self.pace)).min(self.gives_up_at())
     }
 
     /// Sends a heartbeat at once, to learn whether the peer is still there.
     pub fn probe(&mut self, now: Time) {
-        self.next_clock = now;
+        self.pulse.probe(now);
     }
 
     /// Whether the peer has acknowledged a frame that was sent at `time` or later.
@@ -251,15 +262,5 @@ impl Link {
     pub fn peer_time(&self, time: Time) -> Time {
         let offset = self.clock_offsets.iter().max();
         Time::from_micros(offset.map_or(i64::MIN, |offset| time.as_micros().saturating_add(*offset)))
-    }
-
-    fn heartbeat_due(&self) -> Time {
-        self.pace.idle_since().map_or(Time::NEVER, |since| since + self.interval(since))
-    }
-
-    fn interval(&self, now: Time) -> Duration {
-        let relaxed = if self.watchful { WATCHFUL_INTERVAL + now.since(self.opened) / 20 } else { STEADY_INTERVAL };
-        let slow_link = self.pace.round_trip().unwrap_or_default() * 4;
-        relaxed.min(STEADY_INTERVAL).max(slow_link).min(LONGEST_INTERVAL)
     }
 }

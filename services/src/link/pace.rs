@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::frame::MAX_FRAGMENTS_BYTES;
+use super::frame::{Haste, MAX_FRAGMENTS_BYTES};
 use crate::codec::Garbled;
 use crate::time::Time;
 
@@ -16,6 +16,9 @@ const CRAWLING_WINDOW: usize = 1 << 10;
 const FIRST_WINDOW: usize = 8 << 10;
 /// A first answer this late may mean such a link.
 const SLOW_START: Duration = Duration::from_millis(500);
+/// What may stand between an alert and the wire.
+const MAX_PIECE_BYTES: usize = 16 << 10;
+const FAST_ROUND_TRIP: Duration = Duration::from_millis(10);
 const MAX_WINDOW: usize = 4 << 20;
 /// The queue that is allowed to stand at the bottleneck, unless half the round trip is more.
 const QUEUE_ALLOWANCE: Duration = Duration::from_millis(100);
@@ -34,6 +37,8 @@ const STALL: Duration = Duration::from_millis(200);
 /// So many stalls within that time are a link that loses packets, and not a few short cuts.
 const LOSSY_STALLS: usize = 8;
 const STALL_MEMORY: Duration = Duration::from_secs(60);
+/// So many small frames still fit the smallest credit that a flow has.
+const TRICKLE_FRAMES: usize = 16;
 
 pub(super) struct Pace {
     window: usize,
@@ -47,6 +52,8 @@ pub(super) struct Pace {
     in_flight_bytes: usize,
     delivered_bytes: u64,
     last_progress: Time,
+    /// When the peer is last known to have heard us, give or take a round trip.
+    confirmed: Time,
     newest_acknowledged: Option<Time>,
     round_trips: Option<RoundTrips>,
 }
@@ -54,6 +61,7 @@ pub(super) struct Pace {
 struct SentFrame {
     at: Time,
     bytes: usize,
+    haste: Haste,
     delivered_before: u64,
     /// A link that was not kept busy says nothing about how much more, or less, it could carry.
     window_was_used: bool,
@@ -78,6 +86,7 @@ impl Pace {
             in_flight_bytes: 0,
             delivered_bytes: 0,
             last_progress: now,
+            confirmed: now,
             newest_acknowledged: None,
             round_trips: None,
         }
@@ -105,13 +114,25 @@ impl Pace {
 
     /// Small on a slow link, where 16 KiB would take longer to send than the queue that is allowed, or even the patience.
     pub(super) fn fragment(&self) -> usize {
-        (self.window / 4).clamp(CRAWLING_WINDOW / 2, MAX_FRAGMENTS_BYTES)
+        (self.window / 4).clamp(CRAWLING_WINDOW / 2, MAX_PIECE_BYTES)
     }
 
-    pub(super) fn on_sent(&mut self, now: Time, bytes: usize) {
+    /// How much to put in a frame, if the last shrank so many times. That may not hold, which only a fast link can afford.
+    pub(super) fn frame_load(&self, shrinkage: usize) -> usize {
+        let is_fast = self.round_trip().is_some_and(|round_trip| round_trip < FAST_ROUND_TRIP);
+        (self.fragment() * shrinkage.clamp(1, if is_fast { 16 } else { 1 })).min(MAX_FRAGMENTS_BYTES)
+    }
+
+    /// Whether so little is on its way that a late acknowledgement would hold nothing up.
+    pub(super) fn can_wait_for(&self, bytes: usize) -> bool {
+        self.in_flight.len() < TRICKLE_FRAMES && self.in_flight_bytes + bytes < self.window.min(MIN_WINDOW) / 4
+    }
+
+    pub(super) fn on_sent(&mut self, now: Time, bytes: usize, haste: Haste) {
         self.in_flight_bytes += bytes;
         let window_was_used = self.in_flight_bytes * 2 >= self.window;
-        self.in_flight.push_back(SentFrame { at: now, bytes, delivered_before: self.delivered_bytes, window_was_used });
+        let delivered_before = self.delivered_bytes;
+        self.in_flight.push_back(SentFrame { at: now, bytes, haste, delivered_before, window_was_used });
     }
 
     pub(super) fn on_acknowledged(&mut self, now: Time, frames: u64, delay: Duration) -> Result<(), Garbled> {
@@ -119,11 +140,12 @@ impl Pace {
             return Err(Garbled::new("it acknowledges frames that were never sent"));
         }
         let bytes: usize = self.in_flight.iter().take(frames as usize).map(|frame| frame.bytes).sum();
-        let waited = self.waiting_since().map_or(Duration::ZERO, |since| now.since(since));
+        let held = self.awaited().filter(|frame| frame.haste == Haste::Leisurely).and_then(|it| it.haste.allowance());
+        let waited = self.waiting_since().map_or(Duration::ZERO, |since| now.since(since + held.unwrap_or_default()));
         let Some(newest) = self.in_flight.drain(..frames as usize).next_back() else { return Ok(()) };
         self.in_flight_bytes -= bytes;
         self.delivered_bytes += bytes as u64;
-        self.last_progress = now;
+        (self.last_progress, self.confirmed) = (now, self.confirmed.max(now - delay));
         self.newest_acknowledged = Some(newest.at);
 
         let elapsed = now.since(newest.at);
@@ -195,12 +217,27 @@ impl Pace {
     }
 
     fn waiting_since(&self) -> Option<Time> {
-        self.in_flight.front().map(|oldest| oldest.at.max(self.last_progress))
+        self.awaited().map(|oldest| oldest.at.max(self.last_progress))
     }
 
-    /// Since when nothing has been awaiting an answer.
+    /// The oldest frame that the peer owes an answer to.
+    fn awaited(&self) -> Option<&SentFrame> {
+        self.in_flight.iter().find(|frame| frame.haste != Haste::None)
+    }
+
+    /// Since when the link has not been seen to work, unless an answer is awaited.
     pub(super) fn idle_since(&self) -> Option<Time> {
-        self.in_flight.is_empty().then_some(self.last_progress)
+        self.awaited().is_none().then_some(self.confirmed)
+    }
+
+    pub(super) fn is_all_acknowledged(&self) -> bool {
+        self.in_flight.is_empty()
+    }
+
+    /// Within which a prompt answer nearly always comes. On a fast link it is less than [`STALL`].
+    pub(super) fn answer_time(&self) -> Duration {
+        let measured = |trips: &RoundTrips| STALL / 2 + trips.smoothed + trips.variation * 4;
+        self.round_trips.as_ref().map_or(UNMEASURED_PATIENCE, measured)
     }
 
     /// When the newest frame that the peer has acknowledged was sent.

@@ -11,6 +11,7 @@ struct Wire {
     arrived: [Vec<(Time, Bytes)>; 2],
     failed: [Option<Time>; 2],
     bytes: usize,
+    packets: [usize; 2],
     delay: Duration,
     bytes_a_second: u64,
     now: Time,
@@ -18,19 +19,20 @@ struct Wire {
 
 impl Wire {
     fn new(delay_ms: u64, bytes_a_second: u64) -> Wire {
-        let link = || {
-            let mut link = Link::new(Time::ZERO, false);
+        let link = |is_dialer| {
+            let mut link = Link::new(Time::ZERO, Outset { is_dialer, is_watchful: false });
             link.admit(Vec::new());
             link
         };
         Wire {
-            ends: [link(), link()],
+            ends: [link(true), link(false)],
             travelling: Default::default(),
             free_at: Default::default(),
             dead_towards: [false; 2],
             arrived: Default::default(),
             failed: [None; 2],
             bytes: 0,
+            packets: [0; 2],
             delay: Duration::from_millis(delay_ms),
             bytes_a_second,
             now: Time::ZERO,
@@ -41,6 +43,20 @@ impl Wire {
         for _ in 0..milliseconds {
             self.now = self.now + Duration::from_millis(1);
             (0..2).for_each(|end| self.step(end));
+        }
+    }
+
+    /// `from` sends a reading at each `gap`, and the other end a receipt for each.
+    fn trickle(&mut self, from: usize, gap_ms: u64, for_ms: u64) {
+        for elapsed in 0..for_ms {
+            if elapsed % gap_ms == 0 {
+                self.ends[from].send(Lane::Normal, Bytes::from_static(b"a reading"));
+            }
+            let before = self.arrived[1 - from].len();
+            self.run(1);
+            for _ in before..self.arrived[1 - from].len() {
+                self.ends[1 - from].send_receipt(Lane::Control, Bytes::from_static(b"receipt"));
+            }
         }
     }
 
@@ -59,6 +75,7 @@ impl Wire {
         // As with an encrypted record, none of a piece can be read until all of it has arrived.
         let pieces = outcome.unwrap_or_default();
         self.bytes += pieces.concat().len();
+        self.packets[end] += pieces.len();
         for packet in pieces.iter().filter(|_| !self.dead_towards[other]) {
             let sending = Duration::from_micros(packet.len() as u64 * 1_000_000 / self.bytes_a_second);
             self.free_at[other] = self.free_at[other].max(self.now) + sending;
@@ -82,6 +99,37 @@ fn a_cut_in_one_direction_shows_at_both_ends_within_five_seconds() {
         wire.dead_towards[towards] = true;
         wire.run(5000);
         assert!(wire.failed.iter().all(Option::is_some), "cut towards {towards} after {idle_ms} ms");
+    }
+}
+
+#[test]
+fn a_cut_shows_as_soon_whatever_trickles_whichever_way() {
+    for seed in 0..150 {
+        let (mut random, mut wire) = (fastrand::Rng::with_seed(seed), Wire::new(1, 100_000_000));
+        let (from, towards, gap) = (random.usize(..2), random.usize(..2), random.u64(20..4000));
+        wire.trickle(from, gap, random.u64(4000..9000));
+        assert_eq!(wire.failed, [None; 2], "seed {seed}");
+        wire.dead_towards[towards] = true;
+        wire.run(random.u64(..200));
+        wire.trickle(from, gap, 4800);
+        assert!(wire.failed.iter().all(Option::is_some), "seed {seed}");
+    }
+}
+
+#[test]
+fn an_idle_link_has_one_exchange_an_interval_and_a_trickle_shares_its_receipts() {
+    for delay_ms in [1, 150] {
+        let mut wire = Wire::new(delay_ms, 100_000_000);
+        wire.run(10_000);
+        wire.packets = [0; 2];
+        wire.run(60_000);
+        assert!(wire.packets.iter().all(|packets| (20..=27).contains(packets)), "{:?}", wire.packets);
+
+        wire.packets = [0; 2];
+        wire.trickle(0, 250, 25_000);
+        assert!(wire.packets[0] <= 103 && wire.packets[1] <= 37, "{:?}", wire.packets);
+        wire.run(1000);
+        assert_eq!((wire.arrived[0].len(), wire.failed), (100, [None; 2]));
     }
 }
 
@@ -164,7 +212,7 @@ fn a_message_is_taken_up_where_the_last_link_left_it_only_if_its_bytes_are_the_s
 }
 
 #[test]
-fn data_counts_as_a_heartbeat_and_small_messages_share_a_compression_context() {
+fn small_messages_share_a_compression_context() {
     let mut wire = Wire::new(1, 100_000_000);
     let reading = |n| format!(r#"{{"reading":{n},"mote_id":1,"indoor":0,"humidity":43.82,"temperature":30.21}}"#);
     for n in 0..100 {
@@ -172,20 +220,19 @@ fn data_counts_as_a_heartbeat_and_small_messages_share_a_compression_context() {
         wire.run(250);
     }
     assert_eq!(wire.arrived[1].len(), 100);
-    assert_eq!(wire.ends[1].clock_offsets.len(), 1, "only the opening heartbeat was needed");
     assert!(wire.bytes < 100 * reading(0).len() / 2, "{} bytes", wire.bytes);
 }
 
 #[test]
 fn heartbeats_are_closer_after_a_failure_and_relax_while_the_link_holds() {
-    let link = Link::new(Time::ZERO, true);
-    assert_eq!(link.interval(Time::ZERO), WATCHFUL_INTERVAL);
-    assert_eq!(link.interval(Time::ZERO + Duration::from_secs(60)), STEADY_INTERVAL);
+    let Link { pulse, pace, .. } = Link::new(Time::ZERO, Outset { is_dialer: true, is_watchful: true });
+    assert_eq!(pulse.interval(Time::ZERO, &pace), pulse::WATCHFUL_INTERVAL);
+    assert_eq!(pulse.interval(Time::ZERO + Duration::from_secs(60), &pace), pulse::STEADY_INTERVAL);
 }
 
 #[test]
 fn the_first_bytes_are_as_documented_and_another_version_is_named() {
-    let mut link = Link::new(Time::ZERO, false);
+    let mut link = Link::new(Time::ZERO, Outset::default());
     link.send(Lane::Alert, Bytes::from_static(b"hi"));
     let out = link.transmit(Time::from_micros(3)).unwrap().concat();
     assert_eq!(out, [1, 1, b'H', b'G', 4, 1, 0, 0, 6, 7, 2, 0, 0, 9, 2, b'h', b'i']);
@@ -196,7 +243,7 @@ fn the_first_bytes_are_as_documented_and_another_version_is_named() {
 
 #[test]
 fn garbled_bytes_give_an_error_or_a_wait_and_never_a_panic() {
-    let mut sender = Link::new(Time::ZERO, false);
+    let mut sender = Link::new(Time::ZERO, Outset::default());
     sender.send(Lane::Normal, "pulse 72 ".repeat(300).into());
     sender.send(Lane::Bulk, noise(300, 2));
     let good = sender.transmit(Time::ZERO).unwrap().concat();
@@ -206,7 +253,7 @@ fn garbled_bytes_give_an_error_or_a_wait_and_never_a_panic() {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut bytes = good.clone();
         bytes[random.usize(..60)] = random.u8(..);
-        let mut link = Link::new(Time::ZERO, false);
+        let mut link = Link::new(Time::ZERO, Outset::default());
         link.receive(&bytes);
         let outcome =
             std::iter::repeat_with(|| link.next_message(Time::ZERO)).find(|next| !matches!(next, Ok(Some(_))));

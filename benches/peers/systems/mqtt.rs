@@ -66,9 +66,9 @@ impl Producer for Mqtt {
         let mut sent = numbers.start;
         for awaited in numbers.clone() {
             if !self.wire.has_input() {
-                for number in sent..numbers.end.min(awaited + IN_FLIGHT) {
+                let end = numbers.end.min(awaited + IN_FLIGHT);
+                for number in std::mem::replace(&mut sent, end)..end {
                     write(&mut self.wire, PUBLISH | AT_LEAST_ONCE, &[TOPIC, &id(number), self.readings.get(number)]);
-                    sent += 1;
                 }
                 self.wire.flush()?;
             }

@@ -119,9 +119,9 @@ impl Producer for Nats {
         let mut sent = numbers.start;
         for awaited in numbers.clone() {
             if sent == awaited || !self.wire.has_input() {
-                for number in sent..numbers.end.min(awaited + IN_FLIGHT) {
+                let end = numbers.end.min(awaited + IN_FLIGHT);
+                for number in std::mem::replace(&mut sent, end)..end {
                     publish(&mut self.wire, "readings", self.inbox, self.readings.get(number));
-                    sent += 1;
                 }
                 self.wire.flush()?;
             }

@@ -7,6 +7,7 @@ mod addressing;
 mod dht;
 mod gate;
 mod links;
+mod pings;
 mod pipe;
 mod records;
 mod socket;

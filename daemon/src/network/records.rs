@@ -10,6 +10,8 @@ use std::task::{Context, Poll, ready};
 use futures::{AsyncRead, AsyncWrite};
 use libp2p::core::upgrade::{InboundConnectionUpgrade, OutboundConnectionUpgrade, UpgradeInfo};
 
+use super::pings::Pings;
+
 /// Less than the smallest piece of a backlog, and more than a header or a heartbeat, which should share a record.
 const RECORD_BYTES: usize = 512;
 
@@ -18,11 +20,12 @@ const RECORD_BYTES: usize = 512;
 pub(super) struct ShortRecords<T> {
     inner: T,
     unflushed: usize,
+    pings: Pings,
 }
 
 impl<T> ShortRecords<T> {
     pub(super) fn new(inner: T) -> Self {
-        ShortRecords { inner, unflushed: 0 }
+        ShortRecords { inner, unflushed: 0, pings: Pings::default() }
     }
 }
 
@@ -63,11 +66,15 @@ impl<C: AsyncRead + Unpin> AsyncRead for ShortRecords<C> {
 
 impl<C: AsyncWrite + Unpin> AsyncWrite for ShortRecords<C> {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        if let Some(length) = self.pings.needless(bytes) {
+            return Poll::Ready(Ok(length));
+        }
         if self.unflushed >= RECORD_BYTES {
             ready!(self.as_mut().poll_flush(context))?;
         }
         let written = ready!(Pin::new(&mut self.inner).poll_write(context, bytes))?;
         self.unflushed += written;
+        self.pings.note_written(bytes, written);
         Poll::Ready(Ok(written))
     }
 

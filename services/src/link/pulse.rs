@@ -13,7 +13,7 @@ use crate::time::Time;
 /// A link that has just failed is watched this closely, and less so for as long as it then holds.
 pub(super) const WATCHFUL_INTERVAL: Duration = Duration::from_millis(500);
 /// With [`Pace::patience`], this keeps an outage on a fast link from going unnoticed for 5 s.
-pub(super) const STEADY_INTERVAL: Duration = Duration::from_millis(2250);
+pub(super) const STEADY_INTERVAL: Duration = Duration::from_millis(2400);
 const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
 /// A busy link needs no heartbeats, but the two clocks still drift apart.
 const CLOCK_INTERVAL: Duration = Duration::from_secs(30);

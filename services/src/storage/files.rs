@@ -1,7 +1,7 @@
 //! The disk as the rest of storage sees it: reads that survive bad sectors, buffered reading and writing, and the
 //! segment bytes that still await a sync.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::ops::Range;
 
@@ -30,8 +30,8 @@ pub(super) struct Files {
     pub unsynced: BTreeMap<u64, Unsynced>,
     /// A sync failed, so everything in `unsynced` must be written again.
     pub distrusted: bool,
-    /// Set when a read had to fill in zeros.
-    pub medium_error: Option<io::Error>,
+    /// Where reads had to fill in zeros, by the start of the page.
+    pub bad_pages: BTreeSet<u64>,
 }
 
 #[derive(Clone, Copy)]
@@ -65,7 +65,13 @@ impl SegmentFile {
 
 impl Files {
     pub fn new(disk: Box<dyn Disk>, salt: u64) -> Files {
-        Files { disk, salt, next_segment: 1, unsynced: BTreeMap::new(), distrusted: false, medium_error: None }
+        Files { disk, salt, next_segment: 1, unsynced: BTreeMap::new(), distrusted: false, bad_pages: BTreeSet::new() }
+    }
+
+    /// The error of a bad page among these bytes of the file that was read since `bad_pages` was cleared.
+    pub fn medium_error(&self, bytes: Range<u64>) -> Option<io::Error> {
+        let page = self.bad_pages.range(bytes.start - bytes.start % PAGE..bytes.end).next();
+        page.map(|_| io::Error::from_raw_os_error(MEDIUM_ERROR))
     }
 
     /// A missing file reads as empty, and an unreadable page as zeros: checksums then say what was lost.
@@ -85,7 +91,7 @@ impl Files {
                 Ok(page) => bytes.extend(page),
                 Err(error) if error.raw_os_error() == Some(MEDIUM_ERROR) => {
                     bytes.resize(bytes.len() + length as usize, 0);
-                    self.medium_error = Some(error);
+                    self.bad_pages.insert(range.start - range.start % PAGE);
                 }
                 Err(error) => return Err(error),
             }

@@ -49,7 +49,7 @@ pub(super) fn replay<E: From<OpenError>>(
         let end = journals.get(index + 1).map(|later| later.first_group).or(synced.map(|last| last + 1));
         let window = Window::new(file.name(), file.length, CHUNK);
         let mut reader = Reader { name: file.name().into(), file: *file, window, offset: FILE_HEADER, end, notes };
-        files.medium_error = None;
+        files.bad_pages.clear();
         while let Some(group) = reader.group(files, next)? {
             visit(files, group)?;
             next += 1;
@@ -81,7 +81,7 @@ impl Reader<'_> {
         if self.end.is_some_and(|end| number >= end) {
             return Ok(None);
         }
-        let mut from = self.offset;
+        let (mut from, mut reach) = (self.offset, 0);
         while let Some((offset, header)) = self.header(files, from)? {
             from = offset + RECORD_HEADER;
             if header.group < number {
@@ -90,9 +90,11 @@ impl Reader<'_> {
                 return Err(self.lost(number));
             } else if let Some(record) = self.metadata(files, offset, &header)? {
                 return self.check(files, offset, &header, record);
+            } else {
+                reach = offset + 2 * header.length() + header.bodies_length;
             }
         }
-        if self.end.is_some() { Err(self.lost(number)) } else { self.torn_tail(files) }
+        if self.end.is_some() { Err(self.lost(number)) } else { self.torn_tail(files, reach) }
     }
 
     fn header(&mut self, files: &mut Files, from: u64) -> io::Result<Option<(u64, RecordHeader)>> {
@@ -129,7 +131,7 @@ impl Reader<'_> {
         }
         let confirmed = self.end.is_some() || self.header(files, end)?.is_some();
         if damaged > 0 && !confirmed {
-            return self.torn_tail(files);
+            return self.torn_tail(files, end);
         }
         let (name, number) = (&self.name, header.group);
         if damaged > 0 {
@@ -145,11 +147,13 @@ impl Reader<'_> {
         Ok(Some(Replayed { record, file: self.name.clone(), range, confirmed, bodies_offset }))
     }
 
-    fn torn_tail(&mut self, files: &mut Files) -> Result<Option<Replayed>, OpenError> {
+    /// `reach` is where the unfinished group ends, as far as that is known.
+    fn torn_tail(&mut self, files: &mut Files, reach: u64) -> Result<Option<Replayed>, OpenError> {
         let has_more = self.window.get(files, self.offset, RECORD_HEADER)?.iter().any(|byte| *byte != 0);
         let name = &self.name;
-        // What could not be read may well have been synced.
-        if let Some(error) = files.medium_error.take().filter(|_| self.offset < self.file.length) {
+        // What could not be read there may well have been synced. A bad page anywhere else hides no group.
+        let suspect = self.offset..reach.max(self.offset) + RECORD_HEADER;
+        if let Some(error) = files.medium_error(suspect).filter(|_| self.offset < self.file.length) {
             return Err(io::Error::new(error.kind(), format!("the end of `{name}`: {error}")).into());
         }
         if has_more {

@@ -117,7 +117,7 @@ impl Log {
         if from >= self.synced_head {
             return Ok(Read::End);
         }
-        files.medium_error = None;
+        files.bad_pages.clear();
         let Some(first) = self.find(files, Target::Position(from))? else { return Ok(Read::End) };
         let mut batch = Batch { frames: Vec::new(), last: None, budget: max_bytes, damaged_until: None };
         let outcome = self.gather(files, first.start, &mut batch);
@@ -134,7 +134,7 @@ impl Log {
         if files.distrusted && files.unsynced.values().any(|it| (it.from.position..it.to.position).contains(&from)) {
             return Err(io::Error::other("a sync failed, and these frames are yet to be restored from the journal"));
         }
-        match files.medium_error.take() {
+        match files.medium_error(0..u64::MAX) {
             Some(error) if !self.hints.give_up(from) => Err(error),
             _ => {
                 let until = batch.damaged_until.filter(|until| *until > from).unwrap_or(first.end.position);

@@ -139,6 +139,26 @@ fn an_unreadable_page_is_tried_again_and_then_costs_only_its_frames() {
 }
 
 #[test]
+fn an_unreadable_page_of_the_journal_stops_a_start_only_where_it_could_hide_a_group() {
+    let options = StorageOptions { block_bytes: 4096, checkpoint_bytes: 1 << 20, segment_bytes: 1 << 20 };
+    let mut rig = Rig::open(&MemoryDisk::new(), options, 1);
+    let log = rig.storage.create_log(0);
+    for _ in 0..4 {
+        rig.append(log, 1, 20_000);
+        rig.settle();
+    }
+    let (journal, end) = files(&rig.disk, "journal").pop().unwrap();
+    rig.disk.write_at(&journal, end, &[0; 1 << 16]).unwrap();
+    let open = |bad: u64| {
+        let faults = Faults { unreadable: Some((journal.clone(), bad..bad + 1)), ..Faults::default() };
+        let disk = FaultyDisk(rig.disk.clone(), Rc::new(faults.into()));
+        Storage::open(Box::new(disk), options, 2).map(|(storage, _)| storage.head(log))
+    };
+    assert!(open(end).is_err());
+    assert_eq!([open(30_000).unwrap(), open(end + 20_000).unwrap()], [4, 4]);
+}
+
+#[test]
 fn a_torn_last_group_is_dropped_whole_and_stray_files_are_harmless() {
     let (mut disk, log) = stocked();
     let (journal, _) = files(&disk, "journal").remove(0);

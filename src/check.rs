@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use hourglass_emulation::scenario::{MAX_FILE_BYTES, MAX_SCENARIO_BYTES, Scenario};
-use hourglass_hcdl::{Circuit, Faults, HcdlLimits, check_slashes, format_size};
+use hourglass_hcdl::{Circuit, Faults, HcdlLimits, NodeKind, Query, check_slashes, format_size};
 
 use crate::arguments::Input;
 use crate::failure::Failure;
@@ -17,7 +17,7 @@ const MAX_CONFIG_BYTES: usize = 1 << 20;
 
 #[derive(Args, Debug)]
 pub(crate) struct CheckArgs {
-    /// A circuit in HCDL, or a scenario or a node's config in TOML; `-` is stdin
+    /// A circuit in HCDL, a script of SQL, or a scenario or a node's config in TOML; `-` is stdin
     file: PathBuf,
 }
 
@@ -25,8 +25,21 @@ pub(crate) fn run(args: CheckArgs) -> Result<(), Failure> {
     let input = Input::open(&args.file)?;
     let text = input.text(MAX_SCENARIO_BYTES)?;
     let verdict = match Language::of(&args.file, &text) {
-        Language::Hcdl => format!("valid HCDL, {}", parse_hcdl(&input, &text, &HcdlLimits::default())?.realization()),
-        Language::Sql => return Err(input.refusal("SQL is not supported in this version; write the circuit in HCDL")),
+        Language::Hcdl => {
+            let circuit = parse_hcdl(&input, &text, &HcdlLimits::default())?;
+            for node in circuit.nodes() {
+                if let NodeKind::Query(query) = &node.kind {
+                    check_sql(&input, &text, query)?;
+                }
+            }
+            format!("valid HCDL, {}", circuit.realization())
+        }
+        Language::Sql if text.len() > HcdlLimits::default().max_bytes => {
+            let limit = format_size(HcdlLimits::default().max_bytes as u64);
+            return Err(input.refusal(format!("it is larger than the limit of {limit} for SQL")));
+        }
+        Language::Sql => check_sql(&input, &text, &Query { sql: text.clone(), ..Query::default() })
+            .map(|()| "valid SQL".to_owned())?,
         Language::Toml => match hourglass_daemon::check_config(&text, args.file.parent().unwrap_or(&args.file)) {
             Err(_) if Scenario::is_meant_by(&text) => {
                 summary(&ScenarioFile::beside(&args.file, &input.name, text)?.scenario)
@@ -40,6 +53,11 @@ pub(crate) fn run(args: CheckArgs) -> Result<(), Failure> {
         },
     };
     print(&format!("{}: {verdict}", printable(&input.name)))
+}
+
+/// A name that the text does not define is taken for a topic, since the network's views are not known here.
+fn check_sql(input: &Input, text: &str, query: &Query) -> Result<(), Failure> {
+    hourglass_query::compile(query, None).map(drop).map_err(|faults| refusal(&input.name, text, "SQL", &faults))
 }
 
 pub(crate) fn parse_hcdl(input: &Input, text: &str, limits: &HcdlLimits) -> Result<Circuit, Failure> {
@@ -102,7 +120,7 @@ fn summary(Scenario { providers, producers, operators, circuits, .. }: &Scenario
 }
 
 /// Each fault starts a line with `FILE:LINE:COLUMN`, where an editor can find it.
-fn refusal(name: &str, text: &str, language: &str, faults: &Faults) -> Failure {
+pub(crate) fn refusal(name: &str, text: &str, language: &str, faults: &Faults) -> Failure {
     Failure::bad_input(format!("found {} in the {language}", counted(faults.0.len() as u64, "fault")))
         .with_note(faults.render(name, text))
 }
@@ -123,7 +141,12 @@ impl Language {
             "hcdl" | "xml" => Self::Hcdl,
             "sql" => Self::Sql,
             "toml" => Self::Toml,
-            _ if text.starts_with("--") || matches!(&*first_word, "select" | "create" | "with") => Self::Sql,
+            _ if text.starts_with("--")
+                || text.starts_with("/*")
+                || matches!(&*first_word, "select" | "create" | "with" | "drop" | "show") =>
+            {
+                Self::Sql
+            }
             // An empty config is valid, and saying so of an empty pipe would mislead.
             _ if text.is_empty() => Self::Hcdl,
             _ => Self::Toml,

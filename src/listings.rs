@@ -108,6 +108,8 @@ fn describe_circuit(circuit: Circuit) -> String {
             .map(|link| [link.from, link.to, link.state, link.backlog.to_string(), link.detail.unwrap_or_default()]);
         sections.push(table(["FROM", "TO", "STATE", "BACKLOG", "DETAIL"], rows));
     }
+    sections.extend(circuit.plan.as_deref().map(printable_lines));
+    sections.extend(circuit.warnings.iter().map(|warning| format!("warning: {}\n", printable(warning))));
     sections.push(printable_lines(&circuit.hcdl));
     sections.join("\n")
 }

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod check;
+mod consume;
 mod emulate;
 mod failure;
 mod listings;
@@ -9,6 +10,7 @@ mod members;
 mod mote;
 mod node;
 mod publish;
+mod query;
 mod subscribe;
 mod terminal;
 
@@ -55,6 +57,9 @@ enum Command {
     /// Print the readings on a topic, or from a circuit written in HCDL
     #[command(after_help = subscribe::EXAMPLES)]
     Subscribe(Remote<subscribe::SubscribeArgs>),
+    /// Run stream SQL near the sensors, and print its rows
+    #[command(after_help = query::EXAMPLES)]
+    Query(Remote<query::QueryArgs>),
     /// List the network's services
     Services(Remote<listings::ServicesArgs>),
     /// List a node's circuits, or show or delete one
@@ -74,10 +79,10 @@ enum Command {
     },
     /// Play a scenario of providers, links and faults, and check that no reading is lost
     Emulate(emulate::EmulateArgs),
-    /// Check an HCDL file or a node's config, without touching the network
+    /// Check a file of HCDL or SQL, a scenario or a node's config, without touching the network
     Check(check::CheckArgs),
-    #[command(hide = true, aliases = ["move", "drain"], disable_help_flag = true)]
-    Query {
+    #[command(hide = true, alias = "drain", disable_help_flag = true)]
+    Move {
         #[arg(allow_hyphen_values = true)]
         ignored: Vec<String>,
     },
@@ -142,9 +147,8 @@ fn run(Cli { command, connection: outer }: Cli) -> Result<(), Failure> {
         Command::Revoke(remote) => remote.run(outer, members::revoke),
         Command::Token { command, connection } => members::token(connection.or(outer), command),
         Command::Check(args) => check::run(args),
-        Command::Query { .. } => {
-            Err(Failure::bad_input("`query`, `move` and `drain` are not supported in this version"))
-        }
+        Command::Query(remote) => remote.run(outer, query::run),
+        Command::Move { .. } => Err(Failure::bad_input("`move` and `drain` are not supported in this version")),
     }
 }
 

@@ -53,6 +53,9 @@ pub(crate) struct NodeArgs {
     /// How long an edge may be away before its circuits and services are given up [default: 24h]
     #[arg(long, value_name = "DUR")]
     max_disconnect: Option<String>,
+    /// The core that merges this provider's partial results of queries with those of its other children
+    #[arg(long, value_name = "CORE")]
+    parent: Option<String>,
     /// How long items are kept for circuits that ask for them later [default: 24h]
     #[arg(long, value_name = "DUR")]
     retain: Option<String>,
@@ -68,7 +71,7 @@ pub(crate) struct NodeArgs {
     /// The largest request body, at most 1GiB [default: 64MiB]
     #[arg(long, value_name = "SIZE", help_heading = "Limits")]
     max_body_size: Option<String>,
-    /// The largest HCDL text, at most 64MiB [default: 1MiB]
+    /// The largest text of HCDL or SQL, at most 64MiB [default: 1MiB]
     #[arg(long, value_name = "SIZE", help_heading = "Limits")]
     max_hcdl_size: Option<String>,
     /// The deepest nesting in HCDL and in JSON and XML items, at most 256 [default: 64]
@@ -80,6 +83,9 @@ pub(crate) struct NodeArgs {
     /// The most idempotency keys that are remembered [default: 2000000]
     #[arg(long, value_name = "N", help_heading = "Limits")]
     max_idempotency_keys: Option<String>,
+    /// The most memory for the windows of one query [default: 64MiB]
+    #[arg(long, value_name = "SIZE", help_heading = "Limits")]
+    max_query_memory: Option<String>,
     /// The most MQTT connections, and the most sessions that are kept [default: 10000]
     #[arg(long, value_name = "N", help_heading = "Limits")]
     max_mqtt_clients: Option<String>,
@@ -127,6 +133,8 @@ fn configure(args: &NodeArgs) -> Result<Config, ConfigError> {
         ("allow-host", &args.allow_host),
         ("allow-origin", &args.allow_origin),
         ("max-disconnect", args.max_disconnect.as_slice()),
+        ("parent", args.parent.as_slice()),
+        ("max-query-memory", args.max_query_memory.as_slice()),
         ("retain", args.retain.as_slice()),
         ("buffer-limit", args.buffer_limit.as_slice()),
         ("when-full", args.when_full.as_slice()),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use hourglass_hcdl::ProviderName;
 use hourglass_services::flow::{CircuitId, FlowId, Health, Refusal};
-use hourglass_services::layer::{FlowReport, StageSpec};
+use hourglass_services::layer::{FlowReport, StageKind, StageSpec};
 use hourglass_services::time::Time;
 
 use crate::circuit::Managed;
@@ -27,6 +27,7 @@ pub(crate) struct HostState {
     retry: Duration,
     /// When to send it all again, unless the host is heard from.
     again_at: Option<Time>,
+    pub(crate) warnings: Vec<String>,
 }
 
 impl HostState {
@@ -71,9 +72,13 @@ impl Managed {
         let stages =
             self.record.plan.stages.iter().enumerate().filter(|(_, stage)| whole && stage.endpoint.provider == *host);
         let stages = stages.filter_map(|(index, stage)| {
-            let Work::BuiltIn(kind) = &stage.work else { return None };
+            let kind = match &stage.work {
+                Work::BuiltIn(kind) => kind.clone(),
+                Work::Query(_) | Work::Helper(_) => StageKind::Engine(self.record.plan.program_of(index)?),
+                Work::Operator { .. } => return None,
+            };
             let allow = self.record.store_readers.get(&index).cloned();
-            Some(StageSpec { service: stage.endpoint.service.clone(), kind: kind.clone(), allow })
+            Some(StageSpec { service: stage.endpoint.service.clone(), kind, allow })
         });
         let branches: Vec<_> = match flows {
             Some(flows) => flows.iter().filter_map(|flow| self.branches.get(flow)).collect(),
@@ -128,15 +133,16 @@ impl Manager {
     pub fn on_report(&mut self, from: &ProviderName, report: Report, context: &mut Context<'_>) {
         let id = report.circuit;
         let Some(circuit) = self.circuits.get_mut(&id) else { return };
-        let running = circuit.is_running();
+        let is_needed = !circuit.is_running() && report.fault.is_some() && !circuit.only_helps(from);
         let Some(host) = circuit.hosts.get_mut(from) else { return };
         match report.fault {
-            Some(fault) if !running => return self.undo(id, SetupError::Host { host: from.clone(), fault }, context),
+            Some(fault) if is_needed => return self.undo(id, SetupError::Host { host: from.clone(), fault }, context),
             // It stays unanswered, and so is tried again.
             Some(fault) => tracing::debug!(circuit = %id, host = %from, fault, "a host cannot run its part"),
             None => {
                 host.unanswered.retain(|serial| !report.serials.contains(serial));
                 host.heard(context.now.time);
+                host.warnings = report.warnings;
             }
         }
         report.flows.into_iter().for_each(|flow| self.on_flow_report(id, from, flow, context));
@@ -160,6 +166,7 @@ impl Manager {
         match need {
             _ if !circuit.is_running() => {}
             Some(need) if is_gone => {
+                circuit.assign_helpers_after(report.flow);
                 circuit.remove_branch(report.flow, context.storage);
                 self.events.push_back(detach);
                 self.search_again_soon(id, need, context.now.time);

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use hourglass_hcdl::{Circuit, Delivery, Endpoint, Priority, ProviderName, Timestamp, Until};
 use hourglass_services::codec::Garbled;
-use hourglass_services::flow::{Begin, Birth, CircuitId, FlowId, FlowSpec, Health, Owner, Stop};
+use hourglass_services::flow::{Begin, Birth, CircuitId, FlowId, FlowSpec, Health, Owner, Stop, Target};
 use hourglass_services::layer::Attachment;
 use hourglass_services::lease::Lease;
 use hourglass_services::records::Table;
@@ -16,7 +16,8 @@ use sha2::{Digest, Sha256};
 
 use crate::assign::HostState;
 use crate::need::Need;
-use crate::plan::{Plan, Source, Work};
+use crate::plan::{Plan, Sink, Source, Work};
+use crate::query::Compiled;
 use crate::search::Search;
 use crate::{Context, Network};
 
@@ -33,8 +34,15 @@ pub(crate) struct Managed {
 }
 
 pub(crate) enum Phase {
-    Resolving { request: Box<Circuit>, since: Time },
-    Linking { since: Time },
+    /// Its queries have been given their inputs.
+    Resolving {
+        request: Box<Circuit>,
+        queries: Vec<Compiled>,
+        since: Time,
+    },
+    Linking {
+        since: Time,
+    },
     Running,
     Lapsed,
 }
@@ -70,6 +78,9 @@ pub(crate) struct Branch {
     pub(crate) leg: usize,
     pub(crate) source: Endpoint,
     pub(crate) source_is_edge: bool,
+    /// The helper that it leads to, on its way to its leg's sink.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) helper: Option<Sink>,
     /// Its source is a stage, and all that will ever come into that stage has.
     pub(crate) drained: bool,
     #[serde(skip)]
@@ -79,6 +90,10 @@ pub(crate) struct Branch {
 }
 
 impl Branch {
+    pub(crate) fn new(flow: FlowId, leg: usize, source: Endpoint, source_is_edge: bool) -> Branch {
+        Branch { flow, leg, source, source_is_edge, helper: None, drained: false, health: None, backlog: 0 }
+    }
+
     pub(crate) fn health(&self) -> Health {
         self.health.unwrap_or(Health::Connecting)
     }
@@ -161,10 +176,14 @@ impl Managed {
         Table::CircuitBranch.delete(storage, flow.to_bytes());
     }
 
+    pub(crate) fn sink_of(&self, branch: &Branch) -> Option<Sink> {
+        branch.helper.or(self.record.plan.legs.get(branch.leg).map(|leg| leg.sink))
+    }
+
     /// The provider that receives a branch.
     pub(crate) fn host_of(&self, branch: &Branch) -> &ProviderName {
         let manager = &self.record.owner.manager;
-        self.record.plan.legs.get(branch.leg).map_or(manager, |leg| self.record.plan.host(leg.sink, manager))
+        self.sink_of(branch).map_or(manager, |sink| self.record.plan.host(sink, manager))
     }
 
     pub(crate) fn is_from_producer(&self, branch: &Branch) -> bool {
@@ -181,11 +200,17 @@ impl Managed {
                 (needs.filter(|need| need.could_be(&branch.source)).collect(), record.begin, self.end())
             }
             Source::Stage(stage) => {
-                let is_own = matches!(record.plan.stages.get(*stage)?.work, Work::BuiltIn(_));
+                let is_own = !matches!(record.plan.stages.get(*stage)?.work, Work::Operator { .. });
                 let stop = if branch.drained { Stop::AtHead } else { Stop::Never };
                 (Vec::new(), if is_own { Begin::Oldest } else { Begin::Creation }, (None, stop))
             }
         };
+        let helped = record.plan.helped_by(leg);
+        let scan = record.plan.scan_for(helped.unwrap_or(leg.sink));
+        let is_summary = scan.is_some_and(|scan| scan.digest.summarises) && record.priority == Priority::Normal;
+        // What a query has worked out cannot be sampled, and stands for too much to be skipped.
+        let is_worked_out =
+            helped.is_some() || matches!(leg.source, Source::Stage(at) if record.plan.query_at(at).is_some());
         let mut spec = FlowSpec {
             id: branch.flow,
             owner: record.owner.clone(),
@@ -194,21 +219,29 @@ impl Managed {
             selections: needs.iter().map(|need| need.selection.clone()).collect(),
             intervals: needs.iter().filter_map(|need| Some((need.selection.clone(), need.interval?))).collect(),
             filters: leg.filters(),
+            digest: scan.filter(|_| helped.is_none()).map(|scan| scan.digest.clone()),
             begin,
             before,
             stop,
-            priority: record.priority,
-            delivery: record.delivery,
+            priority: if is_summary { Priority::Alert } else { record.priority },
+            delivery: if is_worked_out { Delivery::Lossless } else { record.delivery },
             buffer: leg.buffer(),
             notify: record.notify,
-            is_sole: record
-                .plan
-                .legs_like(leg)
-                .all(|(_, leg)| leg.need().and_then(|need| record.needs.get(need)).is_some_and(Need::wants_one)),
+            is_sole: helped.is_none()
+                && record
+                    .plan
+                    .legs_like(leg)
+                    .all(|(_, leg)| leg.need().and_then(|need| record.needs.get(need)).is_some_and(Need::wants_one)),
             warrant: None,
         };
         spec.warrant = spec.ends_away_from_manager().then(|| network.sign(&spec.claim()));
-        Some(Attachment { spec, target: record.plan.target(leg.sink) })
+        let is_merged = helped.is_some() && scan.is_some_and(|scan| scan.merge.is_some());
+        let target = match record.plan.target(self.sink_of(branch)?) {
+            // A copy of the root gives finished rows.
+            Target::Engine { service, .. } if helped.is_some() && !is_merged => Target::Stage(service),
+            target => target,
+        };
+        Some(Attachment { spec, target, speaks_for: is_merged.then(|| self.spoken_for_by(branch)) })
     }
 
     fn end(&self) -> (Option<Timestamp>, Stop) {

@@ -81,8 +81,7 @@ impl Managed {
 
     /// Whether all has arrived that ever will, at a stage or else at the consumer.
     fn is_done_into(&self, stage: Option<usize>) -> bool {
-        let leads_there =
-            |branch: &&Branch| self.record.plan.legs.get(branch.leg).is_some_and(|leg| leg.sink.stage == stage);
+        let leads_there = |branch: &&Branch| self.sink_of(branch).is_some_and(|sink| sink.stage == stage);
         self.branches.values().filter(leads_there).all(|branch| self.is_done(branch))
     }
 

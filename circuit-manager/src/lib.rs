@@ -8,10 +8,12 @@
 
 mod assign;
 mod circuit;
+mod drawing;
 mod finish;
 mod need;
 mod orders;
 mod plan;
+mod query;
 mod realized;
 mod search;
 mod setup;
@@ -30,8 +32,12 @@ use hourglass_services::storage::Storage;
 use hourglass_services::time::{Now, Time};
 use hourglass_services::timers::Timers;
 pub use orders::{Assignment, Order, Report};
+pub use query::Compiled;
 pub use setup::SetupError;
 pub use view::{CircuitReport, LinkReport, Progress};
+
+/// How the names begin of the circuits that run a provider's exported views.
+pub const VIEW_CIRCUITS: &str = "$view/";
 
 const UNNAMED_LEASE: Duration = Duration::from_secs(60);
 const NAMED_LEASE: Duration = Duration::from_secs(7 * 24 * 60 * 60);
@@ -41,6 +47,8 @@ pub trait Network {
     /// The provider that listens at `HOST:PORT`.
     fn provider_at(&self, address: &str) -> Option<ProviderName>;
     fn is_core(&self, provider: &ProviderName) -> bool;
+    /// The parent that a core has named.
+    fn parent_of(&self, core: &ProviderName) -> Option<ProviderName>;
     /// The core that this provider, if it is an edge, is at home on.
     fn home(&self) -> Option<ProviderName>;
     fn sign(&self, claim: &[u8]) -> Bytes;

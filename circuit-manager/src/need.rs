@@ -134,6 +134,7 @@ fn collect(
                 if let NodeKind::Store { topic, .. } = passing {
                     stored_below.push(topic.clone());
                 }
+                let schema = schema.filter(|_| !matches!(passing, NodeKind::Query(_)));
                 collect(&node.inputs, &node.inschemas, schema, &stored_below, network, needs)?;
                 continue;
             }

@@ -36,10 +36,13 @@ pub struct Report {
     pub flows: Vec<FlowReport>,
     /// Why the assignment could not be carried out, as said of the host.
     pub fault: Option<String>,
+    /// All that its queries have to warn of.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
 }
 
 impl Report {
     pub fn new(circuit: CircuitId) -> Report {
-        Report { circuit, serials: Vec::new(), flows: Vec::new(), fault: None }
+        Report { circuit, serials: Vec::new(), flows: Vec::new(), fault: None, warnings: Vec::new() }
     }
 }

@@ -26,6 +26,10 @@ pub(crate) fn realize(circuit: &Managed, network: &dyn Network) -> (Circuit, Vec
     let mut namer = Namer::default();
     namer.reserve(&inputs);
     namer.name(&mut inputs);
+    for (kind, provider) in query_parts(circuit) {
+        let id = namer.fresh(kind.to_owned());
+        namer.placements.push((id, kind, provider.clone()));
+    }
     let consumer = Consumer {
         endpoint: Some(EndpointRef { host: Host::Name(record.owner.manager.clone()), service: None }),
         inschemas: record.plan.consumer_inschemas.clone(),
@@ -41,6 +45,21 @@ pub(crate) fn realize(circuit: &Managed, network: &dyn Network) -> (Circuit, Vec
     (Circuit { lease: Some(circuit.lease.term()), delivery, priority, from, until, notify, consumer }, namer.placements)
 }
 
+/// What runs of queries below their roots. HCDL has no elements for these.
+fn query_parts(circuit: &Managed) -> Vec<(&'static str, &ProviderName)> {
+    let plan = &circuit.record.plan;
+    let mut parts = Vec::from_iter(circuit.branches.values().filter_map(|branch| {
+        let leg = plan.legs.get(branch.leg)?;
+        let kind = match plan.helped_by(leg) {
+            Some(root) => plan.scan_for(root)?.merge.as_ref().map_or("query", |_| "merge"),
+            None => plan.scan_for(leg.sink).map(|_| "scan")?,
+        };
+        Some((kind, &branch.source.provider))
+    }));
+    parts.sort();
+    parts
+}
+
 struct Realizer<'a> {
     circuit: &'a Managed,
     network: &'a dyn Network,
@@ -52,7 +71,13 @@ impl Realizer<'_> {
     fn inputs(&self, stage: Option<usize>) -> Vec<Node> {
         let record = &self.circuit.record;
         let mut inputs: BTreeMap<usize, (Vec<Node>, &ProviderName)> = BTreeMap::new();
-        for (index, leg) in record.plan.legs.iter().enumerate().filter(|(_, leg)| leg.sink.stage == stage) {
+        for (index, leg) in record
+            .plan
+            .legs
+            .iter()
+            .enumerate()
+            .filter(|(_, leg)| leg.sink.stage == stage && record.plan.helped_by(leg).is_none())
+        {
             let host = record.plan.host(leg.sink, &record.owner.manager);
             inputs.entry(leg.sink.input).or_insert((Vec::new(), host)).0.extend(self.leg(index, leg, host));
         }
@@ -104,7 +129,8 @@ impl Realizer<'_> {
                 let Some(stage) = record.plan.stages.get(*index) else { return Vec::new() };
                 let inputs = self.inputs(Some(*index));
                 let (kind, at) = match &stage.work {
-                    Work::BuiltIn(StageKind::Waypoint) => return inputs,
+                    Work::BuiltIn(StageKind::Waypoint | StageKind::Engine(_)) | Work::Helper(_) => return inputs,
+                    Work::Query(query) => (NodeKind::Query(query.element.clone()), Some(&stage.endpoint.provider)),
                     Work::BuiltIn(StageKind::Store { topic, retain }) => {
                         (NodeKind::Store { topic: topic.clone(), retain: *retain }, Some(&stage.endpoint.provider))
                     }

@@ -12,7 +12,7 @@ use hourglass_services::time::Time;
 use crate::circuit::{Branch, Managed, Phase};
 use crate::need::{Need, NeedKind, Unfit};
 use crate::plan::Work;
-use crate::{Context, Manager, SetupError};
+use crate::{Context, Manager, SetupError, VIEW_CIRCUITS};
 
 /// Long enough for the registry to have dropped a service that its own provider says is gone.
 const SEARCH_AGAIN: Duration = Duration::from_secs(2);
@@ -199,24 +199,20 @@ impl Managed {
             Some(_) => return,
             None => {
                 let health = (!found.reachable).then_some(Health::Disconnected);
-                self.insert_branch(Branch {
-                    flow,
-                    leg,
-                    source,
-                    source_is_edge: found.edge,
-                    drained: false,
-                    health,
-                    backlog: 0,
-                });
+                let helper = self.helper_for(leg, found, context);
+                self.insert_branch(Branch { helper, health, ..Branch::new(flow, leg, source, found.edge) });
                 self.save_branch(flow, context.storage);
+                self.assign_helpers_after(flow);
             }
         }
         self.assign_branch(flow);
     }
 
-    /// Storing a producer's items must not open them to providers that it does not allow.
+    /// Storing a producer's items must not open them to providers that it does not allow, unless that is the very
+    /// point, as with an exported view.
     fn restrict_stores(&mut self, leg: usize, found: &Found, context: &mut Context<'_>) {
-        let Some(mut allowed) = found.listing.offer.allow.clone() else { return };
+        let is_export = self.record.owner.name.as_ref().is_some_and(|name| name.starts_with(VIEW_CIRCUITS));
+        let Some(mut allowed) = found.listing.offer.allow.clone().filter(|_| !is_export) else { return };
         allowed.insert(found.provider.clone());
         let plan = &self.record.plan;
         let is_store = |stage: &usize| matches!(plan.stages[*stage].work, Work::BuiltIn(StageKind::Store { .. }));

@@ -14,7 +14,9 @@ use hourglass_services::time::Time;
 use crate::assign::HostState;
 use crate::circuit::{Branch, CircuitRecord, Managed, Phase};
 use crate::need::{Need, NeedKind, resolve};
-use crate::plan::{Plan, Source};
+use crate::plan::{Findings, Plan, Source};
+use crate::query::{Compiled, ancestry, expand};
+use crate::search::Search;
 use crate::{Context, Event, Manager, Order, canonical, lease_of};
 
 /// Long enough for a link that has silently died to be noticed, and for several round trips on a slow one.
@@ -22,7 +24,7 @@ const SETUP_LIMIT: Duration = Duration::from_secs(10);
 /// A circuit does not wait longer than this for a producer that it can do without. That one joins when it can.
 const STRAGGLER_LIMIT: Duration = Duration::from_secs(2);
 /// The most producers and operators that one circuit may name. Each is a watch at three cores.
-const MAX_NEEDS: usize = 1024;
+pub(crate) const MAX_NEEDS: usize = 1024;
 /// A longer request is listed under the control topic without its text.
 const LISTED_HCDL_BYTES: usize = 2048;
 
@@ -63,6 +65,7 @@ impl Manager {
         id: CircuitId,
         name: Option<String>,
         request: Circuit,
+        queries: Vec<Compiled>,
         context: &mut Context<'_>,
     ) -> Result<(), SetupError> {
         if let Some(endpoint) = &request.consumer.endpoint {
@@ -71,7 +74,8 @@ impl Manager {
                 return Err(SetupError::ConsumerElsewhere { asked, here: self.me.clone() });
             }
         }
-        let needs = Need::all_of(&request, context.network)?;
+        let expanded = Box::new(expand(&request, &queries)?);
+        let needs = Need::all_of(&expanded, context.network)?;
         if needs.len() > MAX_NEEDS {
             return Err(SetupError::TooManyNeeds(needs.len()));
         }
@@ -100,7 +104,7 @@ impl Manager {
             complete: false,
             lapsed: false,
         };
-        self.insert(Managed::new(record, lease, Phase::Resolving { request: Box::new(request), since: now.time }));
+        self.insert(Managed::new(record, lease, Phase::Resolving { request: expanded, queries, since: now.time }));
         (0..count).for_each(|need| self.search(id, need, context));
         Ok(())
     }
@@ -135,7 +139,7 @@ impl Manager {
     /// Once the registry has answered: picks the operators, makes the plan, and gives each source its branch.
     fn realize(&mut self, id: CircuitId, context: &mut Context<'_>) -> Result<(), SetupError> {
         let Some(circuit) = self.circuits.get_mut(&id) else { return Ok(()) };
-        let Phase::Resolving { request, since } = &circuit.phase else { return Ok(()) };
+        let Phase::Resolving { request, queries, since } = &circuit.phase else { return Ok(()) };
         if circuit.searches.iter().any(|search| search.settled.is_none()) && context.now.time < *since + SETUP_LIMIT {
             self.timers.ring_by(&id, *since + SETUP_LIMIT);
             return Ok(());
@@ -149,7 +153,13 @@ impl Manager {
                 operators.insert(index, picked.endpoint());
             }
         }
-        circuit.record.plan = Plan::new(id, request, &self.me, &circuit.record.needs, &operators, context.network)?;
+        let ancestries_of = |(need, search): (&Need, &Search)| {
+            let fit = search.found.values().filter(|found| found.reachable && need.judge(found, &self.me).is_ok());
+            fit.map(|found| ancestry(found, context.network)).collect()
+        };
+        let searches = circuit.record.needs.iter().zip(&circuit.searches).filter(|_| !queries.is_empty());
+        let findings = Findings { operators: &operators, queries, ancestries: searches.map(ancestries_of).collect() };
+        circuit.record.plan = Plan::new(id, request, &self.me, &circuit.record.needs, findings, context.network)?;
         circuit.phase = Phase::Linking { since: context.now.time };
 
         for leg in 0..circuit.record.plan.legs.len() {
@@ -157,15 +167,7 @@ impl Manager {
                 let source = circuit.record.plan.stages[stage].endpoint.clone();
                 let (flow, source_is_edge) =
                     (circuit.flow_id(leg, &source), !context.network.is_core(&source.provider));
-                circuit.insert_branch(Branch {
-                    flow,
-                    leg,
-                    source,
-                    source_is_edge,
-                    drained: false,
-                    health: None,
-                    backlog: 0,
-                });
+                circuit.insert_branch(Branch::new(flow, leg, source, source_is_edge));
             }
         }
         circuit.assign_everywhere();
@@ -235,8 +237,13 @@ impl Manager {
 impl Managed {
     /// Whether every link that the circuit cannot do without is formed, and the others have had their time.
     fn is_linked(&self, waited: Duration) -> Result<bool, SetupError> {
-        let mut awaited = self.hosts.iter().find(|(_, host)| host.is_awaited()).map(|(name, _)| name.to_string());
-        for branch in self.branches.values().filter(|branch| !self.is_from_producer(branch)) {
+        let is_awaited = |(name, host): &(&ProviderName, &HostState)| {
+            host.is_awaited() && (waited < STRAGGLER_LIMIT || !self.only_helps(name))
+        };
+        let mut awaited = self.hosts.iter().find(is_awaited).map(|(name, _)| name.to_string());
+        for branch in
+            self.branches.values().filter(|branch| !self.is_from_producer(branch) && !self.is_from_helper(branch))
+        {
             match branch.health() {
                 Health::Connected => {}
                 // A stage may be opened from below a moment before its own assignment arrives.

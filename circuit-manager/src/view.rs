@@ -1,9 +1,12 @@
 //! What a manager can say of a circuit.
 
+use std::collections::BTreeSet;
+
 use hourglass_hcdl::{Endpoint, LeaseTerm, ProviderName};
 use hourglass_services::flow::{CircuitId, FlowId, Health, Owner};
 
 use crate::circuit::{Branch, Managed, Phase};
+use crate::drawing::draw;
 use crate::need::NeedKind;
 use crate::realized::{Placement, realize};
 use crate::{Manager, Network};
@@ -18,6 +21,10 @@ pub struct CircuitReport {
     pub links: Vec<LinkReport>,
     pub waiting_for: Vec<String>,
     pub unreachable: Vec<String>,
+    /// Where a query's operators run, drawn as a tree.
+    pub plan: Option<String>,
+    /// From the queries on other providers.
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,7 +59,7 @@ impl Manager {
             flow: branch.flow,
             source: branch.source.clone(),
             sink: circuit.host_of(branch).clone(),
-            health: branch.health(),
+            health: circuit.health_from_here(branch),
             backlog: branch.backlog,
         };
         let mut links: Vec<LinkReport> = circuit.branches.values().map(link).collect();
@@ -67,7 +74,11 @@ impl Manager {
                 None => format!("a {need}"),
             }
         });
-        let away = links.iter().filter(|link| link.health == Health::Disconnected).map(|link| link.source.to_string());
+        let is_away =
+            |it: &&Branch| circuit.health_from_here(it) == Health::Disconnected && !circuit.is_from_helper(it);
+        let away = BTreeSet::from_iter(circuit.branches.values().filter(is_away).map(|branch| &branch.source));
+        let away = away.into_iter().map(Endpoint::to_string);
+        let others = circuit.hosts.iter().filter(|(name, _)| **name != self.me);
         let cut_off = searches.iter().any(|(_, search)| search.settled == Some(false));
         Some(CircuitReport {
             owner: circuit.record.owner.clone(),
@@ -78,13 +89,21 @@ impl Manager {
             waiting_for: waiting_for.collect(),
             unreachable: away.chain(cut_off.then(|| "the registry".to_owned())).collect(),
             links,
+            plan: draw(circuit),
+            warnings: others.flat_map(|(_, host)| &host.warnings).cloned().collect(),
         })
     }
 }
 
 impl Managed {
+    /// What a helper last said of a branch means nothing while that helper is itself out of reach.
+    fn health_from_here(&self, branch: &Branch) -> Health {
+        let is_cut_off = self.helpers_after(branch).any(|helper| helper.health() == Health::Disconnected);
+        if is_cut_off { Health::Disconnected } else { branch.health() }
+    }
+
     fn progress(&self, cut_off: bool) -> Progress {
-        let is_away = |branch: &Branch| branch.health() == Health::Disconnected;
+        let is_away = |branch: &Branch| self.health_from_here(branch) == Health::Disconnected;
         let is_idle = |branch: &Branch| {
             !self.is_from_producer(branch) && branch.health() == Health::Connected && branch.backlog == 0
         };

@@ -103,6 +103,36 @@ pub struct Circuit {
     /// The last line that was delivered.
     #[serde(default)]
     pub last_offset: u64,
+    /// Where a query's operators run, drawn as a tree for people to read.
+    #[serde(default)]
+    pub plan: Option<String>,
+    /// What its queries have found amiss in their input, in words.
+    #[serde(default)]
+    pub warnings: Vec<String>,
+}
+
+/// What a script of SQL came to.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum SqlAnswer {
+    /// It had a SELECT, whose rows are this circuit's items.
+    Circuit(Box<Circuit>),
+    /// It had none, and these are now the views.
+    Views(Vec<View>),
+}
+
+/// A SQL view or static table.
+#[derive(Clone, Debug, Deserialize)]
+#[non_exhaustive]
+pub struct View {
+    /// What queries call it.
+    pub name: String,
+    /// Where it was made.
+    pub providers: Vec<String>,
+    /// Whether those providers run it, and hide the topics under it.
+    pub exported: bool,
+    /// Its CREATE statement.
+    pub sql: String,
 }
 
 /// How far a circuit has got.

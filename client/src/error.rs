@@ -72,11 +72,11 @@ pub struct Problem {
     pub detail: String,
     /// The bad line of a body of items, from 1.
     pub line: Option<u64>,
-    /// Every fault in an HCDL text.
+    /// Every fault in a text of HCDL or SQL.
     pub faults: Vec<Fault>,
 }
 
-/// One fault in an HCDL text.
+/// One fault in a text of HCDL or SQL.
 #[derive(Clone, Debug, Deserialize)]
 #[non_exhaustive]
 pub struct Fault {

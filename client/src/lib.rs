@@ -82,11 +82,12 @@ mod service;
 
 pub use announcement::Announcement;
 pub use answers::{
-    Buffer, Circuit, CircuitState, Committed, Holder, Limits, Link, Listing, Operator, Peer, ServiceInfo, Status, Token,
+    Buffer, Circuit, CircuitState, Committed, Holder, Limits, Link, Listing, Operator, Peer, ServiceInfo, SqlAnswer,
+    Status, Token, View,
 };
 pub use client::{Client, DEFAULT_API, Stopper};
 pub use error::{Error, Fault, Problem};
-pub use line::{Item, Line, Notice, NoticeKind, Payload};
+pub use line::{Item, Line, Notice, NoticeKind, Payload, Window};
 pub use lines::{Lines, Position};
 pub use runner::Runner;
 pub use service::{Output, Outputs, Service, ServiceError};

@@ -24,10 +24,10 @@ impl Line {
         let raw = raw.into();
         let unexpected = |error: &dyn fmt::Display| Error::Unexpected(format!("a line cannot be read: {error}"));
         let fields: Fields = serde_json::from_str(&raw).map_err(|error| unexpected(&error))?;
-        let Fields { offset, producer, circuits, input, lost, reason, .. } = fields;
+        let Fields { offset, producer, circuits, input, lost, reason, count, .. } = fields;
         let (None, Some(data)) = (&fields.notice, fields.data) else {
             let kind = fields.notice.unwrap_or(NoticeKind::Other(String::new()));
-            return Ok(Self::Notice(Notice { offset, kind, producer, lost, reason, circuits, input, raw }));
+            return Ok(Self::Notice(Notice { offset, kind, producer, lost, reason, count, circuits, input, raw }));
         };
         let text = || serde_json::from_str::<String>(data.get()).map_err(|error| unexpected(&error));
         let data = match fields.payload_type.as_deref() {
@@ -36,9 +36,26 @@ impl Line {
             Some("base64") => Payload::Bytes(BASE64_STANDARD.decode(text()?).map_err(|error| unexpected(&error))?),
             _ => Payload::Json(data),
         };
-        let Fields { topic, epoch, seq, time, time_suspect, .. } = fields;
+        let Fields { topic, epoch, seq, time, time_suspect, window, missing, approximate, .. } = fields;
+        let is_final = fields.is_final.unwrap_or(true);
         let producer = producer.unwrap_or_default();
-        Ok(Self::Item(Item { offset, producer, topic, epoch, seq, time, time_suspect, data, circuits, input, raw }))
+        Ok(Self::Item(Item {
+            offset,
+            producer,
+            topic,
+            epoch,
+            seq,
+            time,
+            time_suspect,
+            window,
+            is_final,
+            missing,
+            approximate,
+            data,
+            circuits,
+            input,
+            raw,
+        }))
     }
 
     /// Its place in the stream, from 1.
@@ -76,13 +93,31 @@ pub struct Item {
     pub time: String,
     /// Whether it was timed by a clock known to be wrong.
     pub time_suspect: bool,
-    /// What was published.
+    /// The window that a query's row is for.
+    pub window: Option<Window>,
+    /// False only for a query's provisional row, which a final one will follow.
+    pub is_final: bool,
+    /// The producers that a query's row did not wait for.
+    pub missing: Vec<String>,
+    /// Whether a best-effort query worked the row out from a sample.
+    pub approximate: bool,
+    /// What was published, or a query's row.
     pub data: Payload,
     /// In an operator's input, the circuits that it follows.
     pub circuits: Vec<String>,
     /// In an operator's input, which of the operator's children it came from, from 0.
     pub input: usize,
     raw: String,
+}
+
+/// A span of event time.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[non_exhaustive]
+pub struct Window {
+    /// Its first instant, in RFC 3339.
+    pub start: String,
+    /// The first instant after it.
+    pub end: String,
 }
 
 /// News of a producer, or of readings that were lost.
@@ -97,8 +132,10 @@ pub struct Notice {
     pub producer: Option<String>,
     /// How many items a gap cost, where that can be known.
     pub lost: Option<u64>,
-    /// Why there is a gap.
+    /// Why there is a gap, or why a query failed.
     pub reason: Option<String>,
+    /// How many items came late.
+    pub count: Option<u64>,
     /// In an operator's input, the circuits that it concerns.
     pub circuits: Vec<String>,
     /// In an operator's input, which of the operator's children it concerns, from 0.
@@ -123,6 +160,8 @@ pub enum NoticeKind {
     Gap,
     /// An item came too late for its window.
     Late,
+    /// A query has stopped, and gives no more rows.
+    Failed,
     /// A notice, or a kind of line, that is newer than this library.
     #[serde(untagged)]
     Other(String),
@@ -187,6 +226,14 @@ struct Fields {
     payload_type: Option<String>,
     #[serde(default, deserialize_with = "even_if_null")]
     data: Option<Box<RawValue>>,
+    window: Option<Window>,
+    #[serde(rename = "final")]
+    is_final: Option<bool>,
+    #[serde(default)]
+    missing: Vec<String>,
+    #[serde(default)]
+    approximate: bool,
+    count: Option<u64>,
     lost: Option<u64>,
     reason: Option<String>,
     #[serde(default)]

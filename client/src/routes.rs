@@ -7,7 +7,8 @@ use serde_json::value::RawValue;
 use crate::client::Call;
 use crate::lines::LOG_HEADER;
 use crate::{
-    Announcement, Circuit, Client, Committed, Error, Lines, Listing, Outputs, Position, ServiceInfo, Status, Token,
+    Announcement, Circuit, Client, Committed, Error, Lines, Listing, Outputs, Position, ServiceInfo, SqlAnswer, Status,
+    Token, View,
 };
 
 /// Services.
@@ -109,6 +110,23 @@ impl Client {
     /// Opens a circuit under a name, or finds it again. The status is 409 if it differs, and 410 if it has lapsed.
     pub fn put_circuit(&self, name: &str, hcdl: &str) -> Result<Circuit, Error> {
         self.json(Call::new("PUT", &["circuits", name]).body("application/xml", hcdl.as_bytes()))
+    }
+
+    /// Runs a script of SQL, with parameters such as `("from", "start")`. A SELECT in it opens a circuit, which with a
+    /// `name` is found again as by [`put_circuit`](Self::put_circuit).
+    pub fn run_sql(&self, name: Option<&str>, sql: &str, parameters: &[(&str, &str)]) -> Result<SqlAnswer, Error> {
+        #[derive(Deserialize)]
+        struct Views {
+            views: Option<Vec<View>>,
+        }
+        let path = Vec::from_iter(["circuits"].into_iter().chain(name));
+        let call =
+            Call::new(if name.is_some() { "PUT" } else { "POST" }, &path).body("application/sql", sql.as_bytes());
+        let answer: Box<RawValue> = self.json(Call { query: parameters, ..call })?;
+        Ok(match serde_json::from_str::<Views>(answer.get())?.views {
+            Some(views) => SqlAnswer::Views(views),
+            None => SqlAnswer::Circuit(serde_json::from_str(answer.get())?),
+        })
     }
 
     /// The circuits that this node manages or has a part in.

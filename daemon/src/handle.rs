@@ -42,7 +42,7 @@ impl ProviderHandle {
 }
 
 fn stopping() -> Problem {
-    Problem { kind: ProblemKind::Unavailable, detail: "the node is stopping; try again once it is back".into() }
+    ProblemKind::Unavailable.because("the node is stopping; try again once it is back")
 }
 
 struct Waiting<'a> {

@@ -28,6 +28,12 @@ impl Position {
     pub fn of(text: &str, offset: usize) -> Self {
         Locator::new(text).locate(offset)
     }
+
+    /// Where this place of a text lies in another, which holds that text from `start` on.
+    pub fn within(self, start: Position) -> Self {
+        let column = if self.line == 1 { self.column + start.column.saturating_sub(1) } else { self.column };
+        Self { line: self.line + start.line.saturating_sub(1), column }
+    }
 }
 
 impl Faults {
@@ -105,7 +111,7 @@ impl<'a> Locator<'a> {
 }
 
 /// The mend for an unknown word: the known one that it most resembles, or else all of them.
-pub(crate) fn suggest(word: &str, known: &[&str]) -> String {
+pub fn suggest(word: &str, known: &[&str]) -> String {
     // No known word is nearly this long, and the comparison is quadratic.
     let word: Vec<u8> = word.bytes().take(32).map(|byte| byte.to_ascii_lowercase()).collect();
     let nearest = known.iter().map(|candidate| (edit_distance(&word, candidate.as_bytes()), candidate)).min();

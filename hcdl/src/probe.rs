@@ -38,7 +38,7 @@ impl Rank {
             Scalar::Text(text) => Some(Rank::Text(text.as_ref().into())),
             Scalar::Int(number) => Some(Rank::of_number(*number as f64)),
             Scalar::Float(number) => Some(Rank::of_number(*number)),
-            Scalar::Null | Scalar::Time(_) | Scalar::Compound => None,
+            Scalar::Null | Scalar::Time(_) | Scalar::Interval(_) | Scalar::Json(_) => None,
         }
     }
 

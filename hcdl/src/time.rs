@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::excerpt;
 
-const SECOND: i64 = 1_000_000;
-const DAY: i64 = 86_400 * SECOND;
+pub(crate) const SECOND: i64 = 1_000_000;
+pub(crate) const DAY: i64 = 86_400 * SECOND;
 /// 0000-01-01T00:00:00Z and the last microsecond of 9999: what RFC 3339 can write.
 const EARLIEST: i64 = -62_167_219_200 * SECOND;
 const LATEST: i64 = 253_402_300_800 * SECOND - 1;
@@ -192,13 +192,13 @@ fn days_before(year_of_era: i64) -> i64 {
     year_of_era * 365 + year_of_era / 4 - year_of_era / 100
 }
 
-fn days_of(year: i64, month: i64, day: i64) -> i64 {
+pub(crate) fn days_of(year: i64, month: i64, day: i64) -> i64 {
     let year = year - i64::from(month <= 2);
     let day_of_year = (153 * ((month + 9) % 12) + 2) / 5 + day - 1;
     year.div_euclid(400) * DAYS_IN_ERA + days_before(year.rem_euclid(400)) + day_of_year - EPOCH_DAY
 }
 
-fn date_of(days: i64) -> (i64, i64, i64) {
+pub(crate) fn date_of(days: i64) -> (i64, i64, i64) {
     let (era, day) = ((days + EPOCH_DAY).div_euclid(DAYS_IN_ERA), (days + EPOCH_DAY).rem_euclid(DAYS_IN_ERA));
     let year_of_era = (day - day / 1460 + day / 36_524 - day / (DAYS_IN_ERA - 1)) / 365;
     let day_of_year = day - days_before(year_of_era);

@@ -26,6 +26,9 @@ pub struct Settings {
     pub max_item_bytes: usize,
     pub max_predicates: usize,
     pub max_idempotency_keys: usize,
+    pub max_query_bytes: u64,
+    /// The core that is to merge this provider's partial results with those of its other children.
+    pub parent: Option<ProviderName>,
 }
 
 impl Settings {
@@ -42,6 +45,8 @@ impl Settings {
             max_item_bytes: 1 << 20,
             max_predicates: 256,
             max_idempotency_keys: 2_000_000,
+            max_query_bytes: 64 << 20,
+            parent: None,
         }
     }
 
@@ -59,6 +64,8 @@ impl Settings {
             when_full,
             max_item_bytes,
             max_idempotency_keys,
+            max_query_bytes: self.max_query_bytes,
+            machinery: hourglass_query::MACHINERY,
             relays: role == Role::Core,
         }
     }

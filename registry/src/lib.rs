@@ -31,7 +31,7 @@ pub use crate::core::Core;
 use hourglass_hcdl::{ProviderName, ServiceName, TopicFilter};
 use hourglass_services::flow::Selection;
 use hourglass_services::time::Time;
-pub use listing::{CONTROL_TOPIC, Found, Listing, Query};
+pub use listing::{CONTROL_TOPIC, Found, HEALTH_TOPIC, Listing, OWNER_PREDICATE, Query, VIEW_TOPIC};
 pub use message::Message;
 use message::{AskKey, Body};
 

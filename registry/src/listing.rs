@@ -3,14 +3,18 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use hourglass_hcdl::{Condition, Endpoint, Probe, ProviderName, Rank, ServiceName, Topic, TopicFilter};
-use hourglass_services::ServiceRole;
+use hourglass_hcdl::{Condition, Endpoint, Probe, ProviderName, Rank, ServiceName, Topic, TopicFilter, Value};
 use hourglass_services::flow::Selection;
 use hourglass_services::layer::{Description, Offer};
 use serde::{Deserialize, Serialize};
 
 /// Running circuits are listed here. As in MQTT, no wildcard matches a topic that begins with `$`.
 pub const CONTROL_TOPIC: &str = "$circuits";
+pub const VIEW_TOPIC: &str = "$views";
+/// Every provider has a producer of this topic. So that three cores do not hold them all, each is kept at the roots of
+/// its provider's name, which it gives as a predicate.
+pub const HEALTH_TOPIC: &str = "$health";
+pub const OWNER_PREDICATE: &str = "provider";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Listing {
@@ -26,11 +30,22 @@ pub struct Listing {
     /// Its time is up, and it is listed only for circuits that missed it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub overdue: bool,
+    /// The core that its provider would have merge its queries' partial results.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent: Option<ProviderName>,
 }
 
 impl Listing {
     pub fn new(service: ServiceName, offer: Offer) -> Listing {
-        Listing { service, offer, former: Vec::new(), former_topics: BTreeSet::new(), ended: false, overdue: false }
+        Listing {
+            service,
+            offer,
+            former: Vec::new(),
+            former_topics: BTreeSet::new(),
+            ended: false,
+            overdue: false,
+            parent: None,
+        }
     }
 
     fn formerly_fitted(&self, selection: &Selection) -> bool {
@@ -58,7 +73,14 @@ impl Listing {
 
     /// The first levels of its topics, which decide its roots.
     pub(crate) fn shards(&self) -> BTreeSet<&str> {
-        self.topics().map(Topic::first_level).collect()
+        self.topics().map(|topic| self.shard_of(topic)).collect()
+    }
+
+    fn shard_of<'a>(&'a self, topic: &'a Topic) -> &'a str {
+        match self.offer.description.predicates.get(OWNER_PREDICATE) {
+            Some(Value::Text(owner)) if topic.as_str() == HEALTH_TOPIC => owner,
+            _ => topic.first_level(),
+        }
     }
 }
 
@@ -90,7 +112,7 @@ pub struct Query {
 impl Query {
     /// `None` if a match could be under any topic.
     pub(crate) fn shard(&self) -> Option<&str> {
-        self.selection.topic.as_ref().and_then(TopicFilter::first_level)
+        self.selection.topic.as_ref().and_then(TopicFilter::first_level).filter(|level| *level != HEALTH_TOPIC)
     }
 
     pub(crate) fn probe(&self) -> Probe {
@@ -100,7 +122,7 @@ impl Query {
     pub(crate) fn matches(&self, provider: &ProviderName, listing: &Listing) -> bool {
         self.provider.as_ref().is_none_or(|wanted| wanted == provider)
             && self.service.as_ref().is_none_or(|wanted| *wanted == listing.service)
-            && (self.selection.topic.is_some() || listing.offer.role != ServiceRole::Circuit)
+            && (self.selection.topic.is_some() || !listing.topics().any(Topic::is_reserved))
             && (listing.offer.description.fits(&self.selection)
                 || (self.former && listing.formerly_fitted(&self.selection)))
     }

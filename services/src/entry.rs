@@ -2,11 +2,14 @@
 //!
 //! ```text
 //! entry    = flags, [audience], run | notice
-//! flags    : bit 0 is a notice, bit 1 has an audience, bit 2 has an origin, bit 3 the time of acceptance is suspect
+//! flags    : bit 0 is a notice, bit 1 has an audience, bit 2 has an origin, bit 3 the time of acceptance is suspect,
+//!            bit 4 has the marks of a query's rows
 //! audience = input, count, circuit ids of 16 bytes
-//! run      = [producer, topic], epoch (4 bytes), first sequence number, time of acceptance, length, items
+//! run      = [producer, topic], [length, marks in MessagePack], epoch (4 bytes), first sequence number, time of acceptance, length, items
 //! notice   = length, MessagePack
 //! ```
+
+use std::sync::Arc;
 
 use bytes::Bytes;
 use hourglass_hcdl::{Endpoint, PayloadKind, Timestamp, Topic};
@@ -44,11 +47,31 @@ pub struct Audience {
 pub struct Run {
     /// Absent in the producer's own log, where it goes without saying.
     pub origin: Option<Origin>,
+    /// Only on a query's rows.
+    pub marks: Option<Arc<RowMarks>>,
     pub epoch: Epoch,
     pub(crate) first_seq: u64,
     pub(crate) accepted: Timestamp,
     pub(crate) suspect: bool,
     pub(crate) items: Items,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RowMarks {
+    /// Its start, and its end, which is not in it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub window: Option<(Timestamp, Timestamp)>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_provisional: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub missing: Vec<String>,
+    /// It rests on a sample of the items.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_approximate: bool,
+    /// No later row is for a window that ends with this one, or before it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_last: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -73,13 +96,34 @@ pub struct Notice {
     pub event: NoticeEvent,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum NoticeEvent {
     Joined,
     Disconnected,
     Reconnected,
     Ended,
     Gap(Gap),
+    Late(Late),
+    /// A query has stopped, for this reason.
+    Failed(String),
+}
+
+impl NoticeEvent {
+    /// Whether a circuit gets it without having asked for notices.
+    pub(crate) fn is_owed(&self) -> bool {
+        matches!(self, NoticeEvent::Gap(_) | NoticeEvent::Late(_) | NoticeEvent::Failed(_))
+    }
+}
+
+/// Items that came too late for a query: those of this epoch with a number and an event time within these bounds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Late {
+    pub count: u64,
+    pub epoch: Epoch,
+    pub first_seq: u64,
+    pub last_seq: u64,
+    pub start: Timestamp,
+    pub end: Timestamp,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -118,6 +162,11 @@ impl GapReason {
 }
 
 impl Run {
+    /// As a producer's own log holds it.
+    pub fn new(epoch: Epoch, first_seq: u64, accepted: Timestamp, items: Items) -> Run {
+        Run { origin: None, marks: None, epoch, first_seq, accepted, suspect: false, items }
+    }
+
     pub fn items(&self) -> impl Iterator<Item = Item<'_>> {
         let mut next = self.first_seq;
         self.items.iter().map(move |item| {
@@ -138,6 +187,7 @@ const NOTICE: u8 = 1;
 const AUDIENCE: u8 = 1 << 1;
 const ORIGIN: u8 = 1 << 2;
 const SUSPECT: u8 = 1 << 3;
+const MARKS: u8 = 1 << 4;
 
 impl Entry {
     pub(crate) fn notice(producer: Option<Endpoint>, event: NoticeEvent) -> Entry {
@@ -170,9 +220,11 @@ impl Entry {
     }
 
     pub(crate) fn write(&self, out: &mut Vec<u8>) {
-        let content_flags = self
-            .run()
-            .map_or(NOTICE, |run| (u8::from(run.origin.is_some()) * ORIGIN) | (u8::from(run.suspect) * SUSPECT));
+        let content_flags = self.run().map_or(NOTICE, |run| {
+            (u8::from(run.origin.is_some()) * ORIGIN)
+                | (u8::from(run.suspect) * SUSPECT)
+                | (u8::from(run.marks.is_some()) * MARKS)
+        });
         out.push(content_flags | (u8::from(self.audience.is_some()) * AUDIENCE));
         if let Some(audience) = &self.audience {
             put_varint(out, audience.input.into());
@@ -186,6 +238,9 @@ impl Entry {
                     put_bytes(out, origin.producer.to_string().as_bytes());
                     put_bytes(out, origin.topic.as_str().as_bytes());
                 }
+                if let Some(marks) = &run.marks {
+                    put_bytes(out, &codec::encode(marks));
+                }
                 out.extend(run.epoch.0.to_le_bytes());
                 put_varint(out, run.first_seq);
                 put_signed(out, run.accepted.as_micros());
@@ -196,7 +251,7 @@ impl Entry {
 
     pub(crate) fn read(reader: &mut Reader<'_>, whole: &Bytes) -> Result<Entry, Garbled> {
         let flags = reader.byte()?;
-        if flags >= SUSPECT << 1 {
+        if flags >= MARKS << 1 {
             return Err(Garbled::new("an entry has unknown flags"));
         }
         let mut audience = None;
@@ -214,6 +269,7 @@ impl Entry {
         };
         let run = Run {
             origin,
+            marks: if flags & MARKS == 0 { None } else { Some(codec::decode(reader.bytes()?)?) },
             epoch: Epoch(u32::from_le_bytes(reader.array()?)),
             first_seq: reader.count()?,
             accepted: Timestamp::from_micros(reader.signed()?),

@@ -4,6 +4,7 @@
 //! [`flow`]. All of it is told the time and given its disk; none of it opens a socket or reads a clock.
 
 pub mod codec;
+pub mod compute;
 pub mod disk;
 pub mod entry;
 pub mod flow;

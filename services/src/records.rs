@@ -29,6 +29,9 @@ pub enum Table {
     Token = b't',
     Clock = b'w',
     ProxyNote = b'n',
+    EngineState = b'e',
+    EngineInput = b'E',
+    View = b'V',
 }
 
 impl Table {

@@ -91,7 +91,9 @@ impl<'a, K: PartialEq> Groups<'a, K> {
         let Some(class) = class else { return };
         let continues = self.open.as_ref().is_some_and(|open| {
             open.class == class
-                && (std::ptr::eq(open.model, run) || (open.model.epoch == run.epoch && open.model.origin == run.origin))
+                && (std::ptr::eq(open.model, run)
+                    || (open.model.epoch, &open.model.origin, &open.model.marks)
+                        == (run.epoch, &run.origin, &run.marks))
                 && item.seq >= open.next_seq
                 && open.packer.has_room_for(item.payload)
         });
@@ -119,7 +121,7 @@ impl<'a, K: PartialEq> Groups<'a, K> {
     fn close(&mut self) {
         let Some(OpenRun { class, model, first_seq, packer, .. }) = self.open.take() else { return };
         let Some(items) = packer.finish() else { return };
-        let run = Run { origin: model.origin.clone(), first_seq, items, ..*model };
+        let run = Run { origin: model.origin.clone(), marks: model.marks.clone(), first_seq, items, ..*model };
         self.done.push((class, Entry { audience: None, content: Content::Run(run) }));
     }
 }
@@ -148,7 +150,7 @@ mod tests {
             let first_seq = seq;
             seq += u64::from(items.count());
             let (epoch, accepted) = (Epoch(random.u32(..2)), Timestamp::from_micros(random.i64(..100)));
-            let run = Run { origin: None, epoch, first_seq, accepted, suspect: random.bool(), items };
+            let run = Run { origin: None, marks: None, epoch, first_seq, accepted, suspect: random.bool(), items };
             Entry { audience: None, content: Content::Run(run) }
         };
         (0..random.usize(1..8)).map(|_| entry(random)).collect()

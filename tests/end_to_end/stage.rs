@@ -29,6 +29,7 @@ fn scenario(providers: usize, cores: usize) -> Scenario {
         name: format!("p{id}").parse().unwrap(),
         role: if id < cores { Role::Core } else { Role::Edge },
         home: (id > 0).then_some(0),
+        parent: None,
         max_disconnect: (id >= cores).then_some(Duration::from_secs(5400)),
         retain: Some(Duration::from_secs(600)),
         buffer_limit: Some(50_000_000),
@@ -59,12 +60,12 @@ fn start(scenario: &Scenario) -> Processes {
 
 fn offer(provider: usize, name: &str) -> Offer {
     let predicates = [("crew".to_owned(), hourglass_hcdl::Value::Int(2))].into();
-    Offer { provider, name: name.parse().unwrap(), topic: name.parse().unwrap(), predicates }
+    Offer { provider, name: name.parse().unwrap(), topic: name.parse().unwrap(), predicates, time_field: None }
 }
 
 fn reading_of(provider: usize, name: &str, body: &str) -> Circuit {
     let hcdl = hourglass_hcdl::Circuit::parse(&circuit(r#"from="start""#, body), &HcdlLimits::default()).unwrap();
-    Circuit { provider, name: name.into(), hcdl, at: Duration::ZERO, position: Position::default() }
+    Circuit { provider, name: name.into(), hcdl, plan: None, at: Duration::ZERO, position: Position::default() }
 }
 
 const VITALS: &str = r#"<producer topic="vitals" wait="true"><predicate crew="2"/></producer>"#;

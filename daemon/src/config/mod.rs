@@ -67,7 +67,7 @@ enum Setter {
     Many(fn(&mut Config, &[String]) -> Result<(), String>),
 }
 
-const KEYS: [(&str, Setter); 23] = [
+const KEYS: [(&str, Setter); 25] = [
     ("name", Setter::One(|config, text| set(&mut config.settings.name, parse(text).map(Some)))),
     ("data-dir", Setter::One(|config, text| set(&mut config.data_dir, values::directory(text)))),
     ("listen", Setter::One(|config, text| set(&mut config.listen, parse(text).map(Some)))),
@@ -80,6 +80,7 @@ const KEYS: [(&str, Setter); 23] = [
         "max-disconnect",
         Setter::One(|config, text| set(&mut config.settings.max_disconnect, parse_duration(text).map(Some))),
     ),
+    ("parent", Setter::One(|config, text| set(&mut config.settings.parent, parse(text).map(Some)))),
     ("retain", Setter::One(|config, text| set(&mut config.settings.retain, parse_duration(text)))),
     ("allow-host", Setter::Many(|config, texts| set(&mut config.allow_hosts, each(texts, values::host)))),
     ("allow-origin", Setter::Many(|config, texts| set(&mut config.allow_origins, each(texts, parse)))),
@@ -94,6 +95,7 @@ const KEYS: [(&str, Setter); 23] = [
     ("max-depth", Setter::One(|config, text| set(&mut config.max_depth, values::count(text, DEPTH_CEILING)))),
     ("max-predicates", Setter::One(|config, text| set(&mut config.settings.max_predicates, count(text)))),
     ("max-idempotency-keys", Setter::One(|config, text| set(&mut config.settings.max_idempotency_keys, count(text)))),
+    ("max-query-memory", Setter::One(|config, text| set(&mut config.settings.max_query_bytes, above_zero(text)))),
     ("max-mqtt-clients", Setter::One(|config, text| set(&mut config.mqtt.max_clients, count(text)))),
     ("max-mqtt-topics", Setter::One(|config, text| set(&mut config.mqtt.max_topics, count(text)))),
     (

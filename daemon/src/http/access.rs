@@ -35,6 +35,11 @@ impl Access {
         let _ = self.api.guard.tokens.clone().wait_for(|tokens| !self.holds(tokens)).await;
     }
 
+    pub(super) fn is_admin(&self) -> bool {
+        Access { api: self.api.clone(), caller: self.caller.clone(), scope: Scope::Admin }
+            .holds(&self.api.guard.tokens.borrow())
+    }
+
     fn holds(&self, tokens: &TokenTable) -> bool {
         match &self.caller {
             Caller::Local => true,

@@ -6,17 +6,22 @@ use axum::http::StatusCode;
 use axum::http::header::LOCATION;
 use axum::response::{IntoResponse, Response};
 use hourglass_hcdl::{Circuit, Fault, Faults, Position, decode_text, excerpt};
-use hourglass_provider::api::{Answer, CircuitView, Request};
+use hourglass_provider::api::{Answer, CircuitView, Request, SqlRights, ViewListing};
 use serde::{Deserialize, Serialize};
 
 use super::access::Reader;
 use super::params::{FORM_TYPE, LOG_HEADER, Named, header, media_type};
-use super::{Kind, Refusal};
+use super::{Kind, Refusal, sql};
 
 #[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Offset {
     offset: u64,
+}
+
+#[derive(Serialize)]
+struct Views {
+    views: Vec<ViewListing>,
 }
 
 pub(super) async fn open(access: Reader, request: HttpRequest) -> Result<Response, Refusal> {
@@ -32,38 +37,47 @@ pub(super) async fn open_named(
 }
 
 async fn realize(access: Reader, name: Option<String>, request: HttpRequest) -> Result<Response, Refusal> {
-    check_is_hcdl(&request)?;
-    let limits = access.api.hcdl_limits;
+    let (is_sql, uri, limits) = (is_sql(&request)?, request.uri().clone(), access.api.hcdl_limits);
+    let rights = if access.is_admin() { SqlRights::ChangeViews } else { SqlRights::Read };
     let upload = access.api.budget.read(request, limits.max_bytes, "--max-hcdl-size").await?;
-    let (circuit, _charge) =
-        upload.decode(move |bytes| Ok(Box::new(Circuit::parse(&hcdl_text(bytes)?, &limits)?))).await?;
-    let Answer::Opened { created, circuit } = access.ask(Request::OpenCircuit { name, circuit }).await? else {
-        return Err(Refusal::mismatched());
+    let decode = move |bytes: &[u8]| {
+        Ok(match text_of(bytes)? {
+            sql if is_sql => Request::RunSql { name, circuit: Box::new(sql::circuit(&uri, sql.into_owned())?), rights },
+            hcdl => Request::OpenCircuit { name, circuit: Box::new(Circuit::parse(&hcdl, &limits)?) },
+        })
     };
-    let status = if created { StatusCode::CREATED } else { StatusCode::OK };
-    Ok((status, [(LOCATION, format!("/v1/circuits/{}", circuit.id))], Json(circuit)).into_response())
+    let (request, _charge) = upload.decode(decode).await?;
+    let status = |created| if created { StatusCode::CREATED } else { StatusCode::OK };
+    Ok(match access.ask(request).await? {
+        Answer::Opened { created, circuit } => {
+            (status(created), [(LOCATION, format!("/v1/circuits/{}", circuit.id))], Json(circuit)).into_response()
+        }
+        Answer::Views { is_changed, views } => (status(is_changed), Json(Views { views })).into_response(),
+        _ => return Err(Refusal::mismatched()),
+    })
 }
 
-fn check_is_hcdl(request: &HttpRequest) -> Result<(), Refusal> {
-    let unsupported = |cause: String| Kind::UnsupportedType.because(format!("{cause}; send HCDL as application/xml"));
+fn is_sql(request: &HttpRequest) -> Result<bool, Refusal> {
     match media_type(request.headers()).as_deref() {
         None | Some("application/xml" | "text/xml" | "text/plain" | FORM_TYPE) => {}
         Some(other) if other.ends_with("+xml") => {}
-        Some("application/sql") => {
-            return Err(unsupported("SQL (application/sql) is not supported in this version".into()));
+        Some("application/sql") => return Ok(true),
+        Some(other) => {
+            let mend = "send HCDL as application/xml, or SQL as application/sql";
+            return Err(Kind::UnsupportedType.because(format!("a circuit cannot be `{}`; {mend}", excerpt(other))));
         }
-        Some(other) => return Err(unsupported(format!("a circuit cannot be `{}`", excerpt(other)))),
     }
     match request.uri().query().filter(|query| !query.is_empty()) {
-        None => Ok(()),
+        None => Ok(false),
         Some(query) => Err(Refusal::invalid(format!(
-            "parameters such as `{}` are for SQL; in HCDL, use the circuit's attributes, as in <circuit lease=\"10m\">",
+            "parameters such as `{}` are for SQL, which is sent as application/sql; in HCDL, use the circuit's \
+             attributes, as in <circuit lease=\"10m\">",
             excerpt(query)
         ))),
     }
 }
 
-fn hcdl_text(bytes: &[u8]) -> Result<std::borrow::Cow<'_, str>, Faults> {
+fn text_of(bytes: &[u8]) -> Result<std::borrow::Cow<'_, str>, Faults> {
     decode_text(bytes).map_err(|error| {
         let position = Position { line: error.line, column: error.column };
         Faults(vec![Fault { position, message: "this is neither UTF-8 nor UTF-16; save the text as UTF-8".into() }])

@@ -15,6 +15,7 @@ mod reads;
 mod refusal;
 mod server;
 mod services;
+mod sql;
 #[cfg(test)]
 mod tests;
 mod timed;
@@ -58,6 +59,7 @@ fn router(api: Arc<Api>) -> Router {
         .route("/v1/circuits/{id}/items", get(reads::circuit_items))
         .route("/v1/circuits/{id}/ack", post(circuits::ack))
         .route("/v1/circuits/{id}/renew", post(circuits::renew))
+        .route("/v1/views", get(sql::views))
         .route("/v1/status", get(admin::status))
         .route("/v1/invites", post(admin::invite))
         .route("/v1/members/{name}", delete(admin::revoke_member))
@@ -86,7 +88,9 @@ async fn no_route(uri: Uri) -> Refusal {
         _ if path.starts_with("/v1/circuits/") => {
             "a circuit has /items, /ack and /renew; in its name, write `/` as %2F"
         }
-        _ => "the routes are under /v1/services, /v1/circuits, /v1/status, /v1/invites, /v1/members and /v1/tokens",
+        _ => {
+            "the routes are under /v1/services, /v1/circuits, /v1/views, /v1/status, /v1/invites, /v1/members and /v1/tokens"
+        }
     };
     Kind::NotFound.because(format!("there is no route `{}`: {cause}", excerpt(path)))
 }

@@ -39,7 +39,11 @@ impl Parameters {
         let Some((unknown, _)) = pairs.iter().find(|(key, _)| !known.contains(&key.as_str())) else {
             return Ok(Parameters(pairs));
         };
-        let known = if known.is_empty() { "none".into() } else { format!("`{}`", known.join("` and `")) };
+        let known = if known.is_empty() {
+            "none".into()
+        } else {
+            format!("`{}`", known.join(if known.len() > 2 { "`, `" } else { "` and `" }))
+        };
         Err(Refusal::invalid(format!("there is no parameter `{}`; this route takes {known}", excerpt(unknown))))
     }
 

@@ -110,7 +110,7 @@ impl From<Problem> for Refusal {
             ProblemKind::Unavailable => Kind::Unavailable,
             ProblemKind::Full => Kind::Full,
         };
-        kind.because(problem.detail)
+        problem.faults.map_or_else(|| kind.because(problem.detail), Refusal::from)
     }
 }
 

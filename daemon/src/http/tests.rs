@@ -189,7 +189,13 @@ async fn every_refusal_is_a_problem_document_that_names_the_cause() {
             ("POST /v1/services/s/items", "X: y", "1", 415, "application/x-ndjson"),
             ("POST /v1/services/s/items", "Content-Type: application/x-ndjson", "1\n{", 400, "line 2"),
             ("POST /v1/services/s/commit", "X: y", r#"{"offset":1,"outputs":[{"data":1,"type":"text"}]}"#, 400, "[0]"),
-            ("POST /v1/circuits", "Content-Type: application/sql", "SELECT 1", 415, "SQL"),
+            (
+                "POST /v1/circuits",
+                "Content-Type: application/sql",
+                "SELECT 1",
+                400,
+                "line 1, column 1: this reads no topic",
+            ),
             ("POST /v1/circuits?lease=1h", "X: y", "<circuit/>", 400, "attributes"),
             ("POST /v1/circuits", "X: y", "<circuit>\n<consumr/></circuit>", 400, "line 2"),
         ] {

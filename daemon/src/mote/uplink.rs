@@ -154,7 +154,7 @@ async fn call<T: Send + 'static>(
 }
 
 impl From<Problem> for Trouble {
-    fn from(Problem { kind, detail }: Problem) -> Trouble {
+    fn from(Problem { kind, detail, .. }: Problem) -> Trouble {
         match kind {
             ProblemKind::Unavailable => Trouble::Away(detail),
             ProblemKind::Full => Trouble::Full(detail),

@@ -153,5 +153,5 @@ async fn insist<T, F: Future<Output = Result<T, Problem>>>(ask: impl Fn() -> F) 
 }
 
 fn mismatched() -> Problem {
-    Problem { kind: ProblemKind::Unavailable, detail: "an answer does not fit its request; please report this".into() }
+    ProblemKind::Unavailable.because("an answer does not fit its request; please report this")
 }

@@ -65,6 +65,10 @@ impl<'a> Case<'a> {
 
     pub(super) fn examine(&self, verdict: &mut Verdict) {
         self.question_notices(verdict);
+        if let Some(plan) = &self.circuit.plan {
+            let problem = self.record.judge_query(self.index, plan, verdict);
+            return problem.into_iter().for_each(|problem| self.problem(verdict, format_args!("{problem}")));
+        }
         let tracks = self.follow(verdict);
         self.routes.values().for_each(|route| self.settle(route, &tracks, verdict));
     }

@@ -1,10 +1,11 @@
 //! The verdict on a run: what became of every reading.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::case::Case;
 use super::{Event, Record};
-use crate::report::Ledger;
+use crate::report::{Ledger, QueryReport};
 
 /// What became of an accepted reading, from the best to the worst.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,6 +28,7 @@ pub(crate) struct Verdict {
     /// Those that are lost, as if read at the end of time.
     pub(super) missing: Vec<Delivery>,
     pub(super) problems: Vec<String>,
+    pub(super) queries: BTreeMap<usize, QueryReport>,
 }
 
 /// The first time that a circuit read a reading.

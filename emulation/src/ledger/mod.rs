@@ -4,6 +4,7 @@
 mod case;
 mod excuses;
 mod judge;
+mod queries;
 mod routes;
 mod summary;
 #[cfg(test)]
@@ -28,6 +29,9 @@ pub(crate) struct Record<'a> {
     readings: Vec<Vec<Reading>>,
     /// By circuit, with when each happened.
     events: Vec<Vec<(Duration, Event)>>,
+    /// By circuit, for those that are queries, and how many lines that is in all.
+    answers: BTreeMap<usize, queries::Answers>,
+    answer_lines: usize,
     pub(crate) blows: Vec<Blow>,
     /// By provider, which of those befall the machine itself. Its link may have thousands more.
     machine_blows: Vec<Vec<usize>>,
@@ -97,6 +101,11 @@ impl<'a> Record<'a> {
             routes: scenario.circuits.iter().map(|circuit| routes::of(scenario, circuit)).collect(),
             readings: scenario.producers.iter().map(|_| Vec::new()).collect(),
             events: vec![Vec::new(); scenario.circuits.len()],
+            answers: (0..scenario.circuits.len())
+                .filter(|at| scenario.circuits[*at].plan.is_some())
+                .map(|at| (at, Default::default()))
+                .collect(),
+            answer_lines: 0,
             blows,
             machine_blows,
             accepted: 0,
@@ -109,7 +118,9 @@ impl<'a> Record<'a> {
     pub(crate) fn stamp(&mut self, producer: usize, object: &str, patient: Option<usize>, now: Duration) -> String {
         let (readings, fields) = (&mut self.readings[producer], object.trim_start()[1..].trim_start());
         let comma = if fields.starts_with('}') { "" } else { "," };
-        let text = format!(r#"{{"_id":[{producer},{}]{comma}{fields}"#, readings.len());
+        let time_field = self.scenario.producers[producer].offer.time_field;
+        let time = time_field.map(|field| format!(r#","{field}":{}"#, queries::event_ms(now))).unwrap_or_default();
+        let text = format!(r#"{{"_id":[{producer},{}]{time}{comma}{fields}"#, readings.len());
         let patient = patient.map(|patient| patient as u32);
         readings.push(Reading { text: text.as_str().into(), posted: now, accepted: None, patient });
         text
@@ -122,7 +133,7 @@ impl<'a> Record<'a> {
     }
 
     pub(crate) fn lines(&self) -> usize {
-        self.events.iter().map(Vec::len).sum()
+        self.events.iter().map(Vec::len).sum::<usize>() + self.answer_lines
     }
 
     pub(crate) fn note(&mut self, circuit: usize, event: Event, now: Duration) {
@@ -132,6 +143,7 @@ impl<'a> Record<'a> {
     /// Whether the line was one of the ledger's business.
     pub(crate) fn read(&mut self, circuit: usize, line: &Line, now: Duration) -> bool {
         let event = match line {
+            _ if self.read_answer(circuit, line, now) => return true,
             Line::Item(item) => {
                 let Ok(Stamp { id: (producer, index) }) = item.data.parse() else { return false };
                 let Some(posted) = self.readings.get(producer).and_then(|all| all.get(index)) else { return false };

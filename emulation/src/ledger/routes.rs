@@ -34,7 +34,22 @@ impl Route<'_> {
 }
 
 pub(super) fn of<'a>(scenario: &'a Scenario, circuit: &Circuit) -> Vec<Route<'a>> {
-    circuit.hcdl.consumer.inputs.iter().flat_map(|node| through(scenario, node)).collect()
+    let Some(plan) = &circuit.plan else {
+        return circuit.hcdl.consumer.inputs.iter().flat_map(|node| through(scenario, node)).collect();
+    };
+    let parent_of = |id: &ProviderId| {
+        scenario.providers[*id]
+            .parent
+            .as_ref()
+            .and_then(|parent| scenario.providers.iter().position(|it| it.name == *parent))
+    };
+    let offers = scenario.producers.iter().map(|producer| &producer.offer).enumerate();
+    let read = offers.filter(|(_, offer)| plan.scans.iter().any(|scan| fits(scenario, &scan.selector, offer)));
+    let route = |(producer, offer): (usize, &Offer)| {
+        let via = std::iter::successors(Some(offer.provider), parent_of).take(scenario.providers.len()).collect();
+        Route { producer, via, is_staged: true, ..Route::default() }
+    };
+    read.map(route).collect()
 }
 
 fn through<'a>(scenario: &'a Scenario, node: &Node) -> Vec<Route<'a>> {
@@ -54,7 +69,7 @@ fn through<'a>(scenario: &'a Scenario, node: &Node) -> Vec<Route<'a>> {
         NodeKind::Buffer { when_full, .. } => {
             routes.iter_mut().for_each(|route| route.drops_oldest |= *when_full == Some(WhenFull::DropOldest));
         }
-        NodeKind::Store { .. } => routes.iter_mut().for_each(|route| route.is_staged = true),
+        NodeKind::Store { .. } | NodeKind::Query(_) => routes.iter_mut().for_each(|route| route.is_staged = true),
     }
     routes
 }
@@ -84,13 +99,7 @@ fn sift(scenario: &Scenario, route: &mut Route<'_>, filter: Filter) {
 }
 
 fn fits(scenario: &Scenario, selector: &Selector, offer: &Offer) -> bool {
-    let Selector { endpoint, topic, conditions } = selector;
-    topic.as_ref().is_none_or(|topic| topic.matches(&offer.topic))
-        && conditions.iter().all(|condition| condition.holds(&offer.predicates))
-        && endpoint.as_ref().is_none_or(|endpoint| {
-            is_host(scenario, &endpoint.host, offer.provider)
-                && endpoint.service.as_ref().is_none_or(|name| *name == offer.name)
-        })
+    selector.takes(&scenario.providers[offer.provider].name, &offer.name, &offer.topic, &offer.predicates)
 }
 
 fn is_host(scenario: &Scenario, host: &Host, provider: ProviderId) -> bool {

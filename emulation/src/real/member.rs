@@ -27,6 +27,7 @@ impl Member {
     pub(super) fn new(node: Node, provider: &Provider, routes: impl Iterator<Item = String>) -> Member {
         let settings = [
             ("max-disconnect", provider.max_disconnect.map(format_duration)),
+            ("parent", provider.parent.as_ref().map(|parent| parent.to_string())),
             ("retain", provider.retain.map(format_duration)),
             ("buffer-limit", provider.buffer_limit.map(|bytes| bytes.to_string())),
             ("when-full", provider.when_full.map(|choice| choice.to_string())),

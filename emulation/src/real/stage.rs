@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hourglass_client::{Announcement, Client, Error, Line, Lines, Position, Runner, Service};
+use hourglass_hcdl::{NodeKind, format_duration};
 use serde_json::json;
 
 use super::processes::{PAUSE, Processes};
@@ -85,6 +86,14 @@ impl Stage for Processes {
     }
 
     async fn open(&self, circuit: &Circuit) -> Result<(), Refusal> {
+        if let Some(NodeKind::Query(query)) = circuit.hcdl.nodes().next().map(|node| &node.kind) {
+            let durations = [("lateness", query.lateness), ("idle", query.idle), ("max_wait", query.max_wait)];
+            let durations = durations.map(|(key, duration)| (key, duration.map(format_duration).unwrap_or_default()));
+            let parameters = durations.iter().map(|(key, text)| (*key, text.as_str()));
+            let parameters = Vec::from_iter(parameters.chain([("from", "start"), ("wait", "true")]));
+            let run = |client: &Client| client.run_sql(Some(&circuit.name), &query.sql, &parameters);
+            return self.call(circuit.provider, run).await.map(drop);
+        }
         let hcdl = circuit.hcdl.to_string();
         self.call(circuit.provider, |client| client.put_circuit(&circuit.name, &hcdl)).await.map(drop)
     }
@@ -136,5 +145,6 @@ impl Stage for Processes {
 
 fn announcement(offer: &Offer) -> Announcement {
     let bare = Announcement::new(offer.topic.as_str()).lease_forever();
+    let bare = offer.time_field.into_iter().fold(bare, Announcement::time_field);
     offer.predicates.iter().fold(bare, |announcement, (key, value)| announcement.predicate(key, json!(value)))
 }

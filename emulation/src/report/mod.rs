@@ -125,7 +125,23 @@ pub struct CircuitReport {
     #[serde(flatten)]
     pub ledger: Ledger,
     pub gaps: u64,
+    /// For a query's rows, from the end of the window.
     pub delay: Option<Delay>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub query: Option<QueryReport>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct QueryReport {
+    /// The final ones.
+    pub rows: u64,
+    pub provisional_rows: u64,
+    /// Readings.
+    pub late: u64,
+    /// False where a gap or a loss of data leaves open which readings the query had.
+    #[serde(rename = "checked")]
+    pub is_checked: bool,
+    pub last_rows: Vec<String>,
 }
 
 /// Bytes that arrived, with encryption and TCP/IP headers, but not TCP's own acknowledgements.

@@ -81,6 +81,25 @@ impl Report {
         imbalance(&ledgers)
             + &table("Circuits", &["provider", "circuit"], &figures, rows)
             + &left_out(MOST_ROWS, ledgers.len(), "worst circuits, by balance, then gaps, then delay")
+            + &self.query_table()
+    }
+
+    fn query_table(&self) -> String {
+        let queries = self.circuits.iter().filter_map(|circuit| Some((circuit, circuit.query.as_ref()?)));
+        let rows = Vec::from_iter(queries.take(MOST_ROWS).map(|(circuit, query)| {
+            let last = query.last_rows.last().map(|row| hourglass_hcdl::excerpt(row)).unwrap_or_default();
+            let checked = if query.is_checked { "yes" } else { "no" }.to_owned();
+            let mut row =
+                ledger_row(vec![circuit.provider.clone(), circuit.name.clone(), checked, last], &[], &circuit.ledger);
+            row.cells.extend([query.rows, query.provisional_rows, query.late].map(number));
+            row
+        }));
+        let figures = ["final rows", "provisional rows", "late readings"];
+        if rows.is_empty() {
+            String::new()
+        } else {
+            table("Queries", &["provider", "circuit", "checked", "last row"], &figures, rows.into_iter())
+        }
     }
 
     pub(super) fn producer_table(&self) -> String {

@@ -29,7 +29,14 @@ fn run(edges: usize, samples: usize) -> Report {
         report.links.push(LinkReport { from, to, sent_bytes: 390_000, received_bytes: 10_000, bytes });
         report.faults.push(fault(&name, "cut", from_s, from_s + 100.0, 0.5));
         report.producers.push(ProducerReport { endpoint: format!("{name}/pulse"), ledger, unaccepted: 0 });
-        report.circuits.push(CircuitReport { provider: "core".into(), name: name.clone(), ledger, gaps: 0, delay });
+        report.circuits.push(CircuitReport {
+            provider: "core".into(),
+            name: name.clone(),
+            ledger,
+            gaps: 0,
+            delay,
+            query: None,
+        });
         report.patients.push(PatientReport {
             ambulance: name.clone(),
             patient: 1,

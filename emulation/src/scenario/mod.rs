@@ -9,10 +9,14 @@ use std::time::Duration;
 
 use hourglass_hcdl::{Expr, Position, Predicates, ProviderName, ServiceName, Topic, WhenFull};
 use hourglass_provider::Role;
+use hourglass_query::Plan;
 use hourglass_sensor_proxies::mote::Simulation;
 
 pub use self::read::{MAX_FILE_BYTES, MAX_SCENARIO_BYTES};
 use crate::network::Shape;
+
+/// The field that the observer adds to each reading for its event time, in Unix milliseconds.
+const TIME_FIELD: &str = "_at";
 
 /// An index into [`Scenario::providers`].
 pub type ProviderId = usize;
@@ -54,6 +58,8 @@ pub struct Provider {
     pub role: Role,
     /// The core that invites it. The founder has none.
     pub home: Option<ProviderId>,
+    /// The core that merges its partial results.
+    pub parent: Option<ProviderName>,
     pub max_disconnect: Option<Duration>,
     pub retain: Option<Duration>,
     pub buffer_limit: Option<u64>,
@@ -88,6 +94,8 @@ pub struct Offer {
     pub name: ServiceName,
     pub topic: Topic,
     pub predicates: Predicates,
+    /// Where its readings have their event time. They have one only in a scenario with queries.
+    pub time_field: Option<&'static str>,
 }
 
 #[derive(Debug)]
@@ -146,6 +154,8 @@ pub struct Circuit {
     /// No two of one provider have the same.
     pub name: String,
     pub hcdl: hourglass_hcdl::Circuit,
+    /// If it was given as SQL, what that compiles to. Its HCDL is then just that query.
+    pub plan: Option<Plan>,
     /// When it is opened.
     pub at: Duration,
     /// Where the file defines it.

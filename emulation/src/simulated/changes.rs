@@ -63,6 +63,7 @@ impl Simulation<'_> {
         let defaults = Settings::new(provider.name.clone());
         let mut settings = Settings {
             max_disconnect: provider.max_disconnect,
+            parent: provider.parent.clone(),
             retain: provider.retain.unwrap_or(defaults.retain),
             buffer_limit: provider.buffer_limit.unwrap_or(defaults.buffer_limit),
             when_full: provider.when_full.unwrap_or(defaults.when_full),

@@ -306,5 +306,5 @@ impl World {
 }
 
 fn not_running() -> Problem {
-    Problem { kind: ProblemKind::Unavailable, detail: "the node is not running".to_owned() }
+    ProblemKind::Unavailable.because("the node is not running")
 }

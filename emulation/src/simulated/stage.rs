@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hourglass_client::{Line, Service};
-use hourglass_hcdl::{LeaseTerm, PayloadKind};
+use hourglass_hcdl::{LeaseTerm, PayloadKind, json_field};
 use hourglass_provider::api::{
-    Announcement, Answer, IdempotencyKey, Inbox, LineStyle, ProblemKind, Request, ServiceRole, StatusView,
+    Announcement, Answer, IdempotencyKey, Inbox, LineStyle, ProblemKind, Request, ServiceRole, SqlRights, StatusView,
 };
 use hourglass_services::items::ItemsBuilder;
 
@@ -123,6 +123,7 @@ impl Stage for Simulation<'_> {
             predicates: offer.predicates.clone(),
             lease: Some(LeaseTerm::Forever),
             role: if is_operator { ServiceRole::Operator } else { ServiceRole::Producer },
+            time_field: offer.time_field.map(str::to_owned),
             ..Announcement::default()
         };
         self.ask(offer.provider, Request::Announce { name: offer.name.clone(), announcement }).await.map(drop)
@@ -135,7 +136,10 @@ impl Stage for Simulation<'_> {
             return Err(Refusal { kind: RefusalKind::Other, detail: "a reading is over its max_item_size".to_owned() });
         }
         let mut items = ItemsBuilder::default();
-        readings.iter().for_each(|reading| items.push(PayloadKind::Json, None, reading.as_bytes()));
+        for reading in readings {
+            let time = offer.time_field.and_then(|field| json_field(reading, field)?.parse().ok());
+            items.push(PayloadKind::Json, time, reading.as_bytes());
+        }
         // So that the search meets both kinds.
         let is_numbered = offer.provider.is_multiple_of(2);
         let key = Some(IdempotencyKey { key: key.to_string().into(), fingerprint: 0, is_numbered });
@@ -152,7 +156,11 @@ impl Stage for Simulation<'_> {
     }
 
     async fn open(&self, circuit: &Circuit) -> Result<(), Refusal> {
-        let request = Request::OpenCircuit { name: Some(circuit.name.clone()), circuit: circuit.hcdl.clone().into() };
+        let (name, hcdl) = (Some(circuit.name.clone()), circuit.hcdl.clone().into());
+        let request = match circuit.plan {
+            Some(_) => Request::RunSql { name, circuit: hcdl, rights: SqlRights::ChangeViews },
+            None => Request::OpenCircuit { name, circuit: hcdl },
+        };
         self.ask(circuit.provider, request).await.map(drop)
     }
 

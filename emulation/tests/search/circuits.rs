@@ -27,6 +27,7 @@ impl Draft {
         for _ in 0..self.random.usize(1..=5) {
             self.circuit(&producers, operators, always_wait);
         }
+        self.queries(&Vec::from_iter(producers.iter().map(|producer| producer.topic)));
     }
 
     fn producer(&mut self, index: usize) -> Producer {

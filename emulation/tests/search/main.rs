@@ -5,6 +5,7 @@
 mod circuits;
 mod faults;
 mod network;
+mod queries;
 
 use std::ops::Range;
 use std::sync::Mutex;
@@ -26,6 +27,7 @@ struct Draft {
     /// The cores come first.
     providers: Vec<String>,
     cores: usize,
+    has_queries: bool,
 }
 
 impl Draft {
@@ -34,7 +36,7 @@ impl Draft {
         let (duration, cores, edges) = (random.u64(10..45) * 1000, random.usize(1..=4), random.usize(1..=4));
         let names = (0..cores).map(|n| format!("core-{n}")).chain((0..edges).map(|n| format!("edge-{n}")));
         let text = format!("title = 'Seed {seed}'\nseed = {seed}\nduration = '{duration}ms'\nsettle = '5m'\n");
-        let mut draft = Draft { random, text, duration, providers: names.collect(), cores };
+        let mut draft = Draft { random, text, duration, providers: names.collect(), cores, has_queries: seed % 3 == 2 };
         let kinds = draft.kinds_of_fault();
         draft.network();
         // A circuit that a fault destroys is opened again, and its producers may be gone by then.
@@ -70,20 +72,25 @@ impl Draft {
     }
 }
 
+/// The ledger, and how many rows of queries were checked.
+type Outcome = (Ledger, u64);
+
 fn run(text: &str) -> Result<Report, String> {
     let scenario = Scenario::parse(text, &|_| Err(io::ErrorKind::NotFound.into())).map_err(|it| it.to_string())?;
     let stage = Simulation::start(&scenario, scenario.seed)?;
     play(&scenario, scenario.seed, Mode::Virtual, &stage, &()).map_err(|error| error.to_string())
 }
 
-fn examine(text: &str) -> Result<Ledger, String> {
+fn examine(text: &str) -> Result<Outcome, String> {
     let mut report = panic::catch_unwind(|| run(text)).map_err(|_| "it panicked")??;
     // Only a death, or a limit with nobody to take what fills it, may keep a producer waiting for good.
     if !["'death'", "buffer_limit", "limit="].iter().any(|cause| text.contains(cause)) {
         let stuck = report.producers.iter().filter(|producer| producer.unaccepted > 0);
         report.problems.extend(stuck.map(|producer| format!("{} was never let go on", producer.endpoint)));
     }
-    if report.problems.is_empty() { Ok(report.ledger) } else { Err(report.problems.join("\n  ")) }
+    let queries = report.circuits.iter().filter_map(|circuit| circuit.query.as_ref());
+    let rows = queries.filter(|query| query.is_checked).map(|query| query.rows).sum();
+    if report.problems.is_empty() { Ok((report.ledger, rows)) } else { Err(report.problems.join("\n  ")) }
 }
 
 fn chosen_seeds() -> Range<u64> {
@@ -121,11 +128,15 @@ fn every_seed_is_whole_once_its_faults_have_healed() {
 
     let mut outcomes = outcomes.into_inner().unwrap();
     outcomes.sort_by_key(|(seed, _)| *seed);
-    let total = |count: fn(&Ledger) -> u64| outcomes.iter().flat_map(|(_, outcome)| outcome).map(count).sum::<u64>();
+    let total = |count: fn(&Ledger) -> u64| {
+        outcomes.iter().flat_map(|(_, outcome)| outcome).map(|(it, _)| count(it)).sum::<u64>()
+    };
+    let rows: u64 = outcomes.iter().flat_map(|(_, outcome)| outcome).map(|(_, rows)| rows).sum();
     let (accepted, deliveries) = (total(|it| it.accepted), total(|it| it.deliveries));
     let (reported, erased, repeated) = (total(|it| it.reported), total(|it| it.erased), total(|it| it.repeated));
     println!(
-        "{seeds:?}: {accepted} accepted, {deliveries} read, {reported} reported, {erased} erased, {repeated} repeated"
+        "{seeds:?}: {accepted} accepted, {deliveries} read, {reported} reported, {erased} erased, {repeated} repeated, \
+         {rows} rows of queries checked"
     );
     let failures = Vec::from_iter(outcomes.iter().filter_map(|(seed, outcome)| Some((seed, outcome.as_ref().err()?))));
     for (seed, problems) in &failures {
@@ -136,5 +147,5 @@ fn every_seed_is_whole_once_its_faults_have_healed() {
         println!("  plots:  cargo run -- emulate {file} --report target/report");
     }
     assert!(failures.is_empty(), "{} of {} seeds failed", failures.len(), outcomes.len());
-    assert!(seeds.count() < 10 || deliveries > 0);
+    assert!(seeds.count() < 10 || deliveries.min(rows) > 0);
 }

@@ -14,6 +14,7 @@ impl Draft {
                 format!("name = '{name}'"),
                 format!("role = '{}'", if is_core { "core" } else { "edge" }),
                 home.unwrap_or_default(),
+                self.parent(index),
                 self.maybe(80, "sync_time", &["3ms", "10ms", "40ms", "150ms"]),
                 self.maybe(cramped, "buffer_limit", &["64KiB", "128KiB", "256KiB"]),
                 self.maybe(cramped / 4, "when_full", &["drop-oldest"]),

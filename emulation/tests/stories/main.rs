@@ -10,5 +10,6 @@ mod field;
 mod members;
 mod operators;
 mod outages;
+mod queries;
 mod ranges;
 mod relays;

@@ -1,7 +1,7 @@
 //! What the start tag of each HCDL element says.
 
 use super::attributes::Attributes;
-use super::{Circuit, Node, NodeKind, Selector};
+use super::{Circuit, Node, NodeKind, Query, Selector};
 use crate::{EndpointRef, Filter, Start, Topic, Until, parse_duration, parse_interval, parse_size};
 
 /// An element whose start tag has been read, and whose children are still to come.
@@ -11,7 +11,7 @@ pub(super) enum Draft {
     Node(Node),
     /// An element in the place of a node that a fault keeps from being one. Its children are still checked.
     Faulty,
-    /// A predicate or a schema, which has no children.
+    /// A predicate, a schema or a query's SQL, which has no children.
     Leaf,
     /// An element that is refused with all that is in it.
     Skipped,
@@ -35,7 +35,7 @@ pub(super) fn circuit(attributes: &mut Attributes<'_, '_>) -> Draft {
     Draft::Circuit(circuit)
 }
 
-/// Reads a `producer`, `operator`, `filter`, `buffer` or `store`, all but its id and schemas.
+/// Reads a `producer`, `operator`, `filter`, `buffer`, `query` or `store`, all but its id and schemas.
 pub(super) fn node(element: &str, attributes: &mut Attributes<'_, '_>) -> Draft {
     let kind = match element {
         "producer" => Some(NodeKind::Producer {
@@ -49,6 +49,13 @@ pub(super) fn node(element: &str, attributes: &mut Attributes<'_, '_>) -> Draft 
             limit: attributes.read("limit", buffer_limit),
             when_full: attributes.get("when-full"),
         }),
+        "query" => Some(NodeKind::Query(Query {
+            lateness: attributes.read("lateness", parse_duration),
+            idle: attributes.read("idle", parse_duration),
+            max_wait: attributes.read("max-wait", parse_duration),
+            wait: attributes.flag("wait"),
+            ..Query::default()
+        })),
         _ => store(attributes),
     };
     let at = if element == "producer" { None } else { attributes.get("at") };

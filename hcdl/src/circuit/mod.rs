@@ -16,8 +16,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Condition, Delivery, EndpointRef, Faults, Filter, Host, LeaseTerm, Match, Position, Priority, Start, Topic,
-    TopicFilter, Until, WhenFull,
+    Condition, Delivery, EndpointRef, Faults, Filter, Host, LeaseTerm, Match, Position, Predicates, Priority,
+    ProviderName, ServiceName, Start, Topic, TopicFilter, Until, WhenFull,
 };
 
 /// One HCDL document. `Display` prints it as HCDL.
@@ -79,6 +79,21 @@ pub enum NodeKind {
         topic: Topic,
         retain: Option<Duration>,
     },
+    Query(Query),
+}
+
+/// A `query` element. Its SQL is only text here. A duration that is `None` has its default.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Query {
+    pub sql: String,
+    pub lateness: Option<Duration>,
+    pub idle: Option<Duration>,
+    pub max_wait: Option<Duration>,
+    /// It waits for producers of the topics that it names, rather than fail without any.
+    pub wait: bool,
+    /// Where the SQL begins.
+    #[serde(skip)]
+    pub position: Position,
 }
 
 /// Which services may stand at a node: those that meet all that is stated.
@@ -111,17 +126,30 @@ impl Circuit {
         parse::circuit(text, limits)
     }
 
+    /// The circuit that is no more than one query.
+    pub fn of_query(query: Query) -> Self {
+        let inputs = vec![Node::new(NodeKind::Query(query), Vec::new())];
+        Self { consumer: Consumer { inputs, ..Consumer::default() }, ..Self::default() }
+    }
+
+    /// Parents first.
+    pub fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.consumer.inputs.iter().flat_map(Node::with_all_below)
+    }
+
+    pub fn has_query(&self) -> bool {
+        self.nodes().any(|node| matches!(node.kind, NodeKind::Query(_)))
+    }
+
     /// Full once the consumer and each producer and `operator` has an endpoint. Any provider can run a filter,
     /// a buffer or a store, so those need no place for that.
     pub fn realization(&self) -> Realization {
         let mut all = self.consumer.endpoint.is_some();
         let mut any = all;
-        let mut unvisited: Vec<&Node> = self.consumer.inputs.iter().collect();
-        while let Some(node) = unvisited.pop() {
+        for node in self.nodes() {
             let is_bound = node.kind.selector().map(|selector| selector.endpoint.is_some());
-            all &= is_bound != Some(false);
+            all &= is_bound.unwrap_or(!node.inputs.is_empty());
             any |= is_bound == Some(true) || node.at.is_some();
-            unvisited.extend(&node.inputs);
         }
         match (all, any) {
             (true, _) => Realization::Full,
@@ -131,11 +159,35 @@ impl Circuit {
     }
 }
 
+impl Selector {
+    /// Whether a service with one topic will do. A host that is named by its address matches none.
+    pub fn takes(
+        &self,
+        provider: &ProviderName,
+        service: &ServiceName,
+        topic: &Topic,
+        predicates: &Predicates,
+    ) -> bool {
+        let is_there = |at: &EndpointRef| {
+            matches!(&at.host, Host::Name(name) if name == provider) && at.service.iter().all(|it| it == service)
+        };
+        self.topic.iter().all(|filter| filter.matches(topic))
+            && self.conditions.iter().all(|condition| condition.holds(predicates))
+            && self.endpoint.iter().all(is_there)
+    }
+}
+
 impl Node {
     /// A node with no id, place or schemas.
     pub fn new(kind: NodeKind, inputs: Vec<Node>) -> Self {
         let (inschemas, position) = Default::default();
         Self { kind, id: None, at: None, interval: None, outschema: None, inschemas, inputs, position }
+    }
+
+    /// Parents first.
+    pub fn with_all_below(&self) -> impl Iterator<Item = &Node> {
+        let mut unvisited = vec![self];
+        std::iter::from_fn(move || unvisited.pop().inspect(|node| unvisited.extend(node.inputs.iter().rev())))
     }
 }
 
@@ -148,6 +200,7 @@ impl NodeKind {
             Self::Filter(_) => "filter",
             Self::Buffer { .. } => "buffer",
             Self::Store { .. } => "store",
+            Self::Query(_) => "query",
         }
     }
 
@@ -164,6 +217,14 @@ impl PartialEq for Consumer {
     fn eq(&self, other: &Self) -> bool {
         let Self { endpoint, inschemas, inputs, position: _ } = self;
         (endpoint, inschemas, inputs) == (&other.endpoint, &other.inschemas, &other.inputs)
+    }
+}
+
+impl PartialEq for Query {
+    fn eq(&self, other: &Self) -> bool {
+        let Self { sql, lateness, idle, max_wait, wait, position: _ } = self;
+        (sql, lateness, idle, max_wait, wait)
+            == (&other.sql, &other.lateness, &other.idle, &other.max_wait, &other.wait)
     }
 }
 

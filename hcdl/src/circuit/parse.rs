@@ -12,10 +12,10 @@ use super::{Circuit, Consumer, HcdlLimits, Node, NodeKind};
 use crate::fault::{Locator, suggest};
 use crate::{Condition, Faults, Position, XmlError, XmlEvent, XmlReader, XmlTag, excerpt, format_size};
 
-const NODES: [&str; 5] = ["producer", "operator", "filter", "buffer", "store"];
-const OTHER_ELEMENTS: [&str; 5] = ["circuit", "consumer", "predicate", "outschema", "inschema0"];
+const NODES: [&str; 6] = ["producer", "operator", "filter", "buffer", "store", "query"];
+const OTHER_ELEMENTS: [&str; 6] = ["circuit", "consumer", "predicate", "sql", "outschema", "inschema0"];
 /// Elements of the language that this version cannot run.
-const UNSUPPORTED: [&str; 2] = ["query", "wasm"];
+const UNSUPPORTED: [&str; 1] = ["wasm"];
 
 pub(super) fn circuit(text: &str, limits: &HcdlLimits) -> Result<Circuit, Faults> {
     let text = text.trim_start_matches('\u{feff}');
@@ -77,6 +77,11 @@ impl<'a> Parser<'a> {
     }
 
     fn explain(&mut self, error: &XmlError) {
+        if self.open.last().is_some_and(|frame| frame.name == "sql") {
+            return self
+                .report
+                .add(error.offset, format!("{error}; in SQL write `<` as `&lt;`, or use <![CDATA[ .. ]]>"));
+        }
         let closed_twice = error.stray_end.as_deref().and_then(|name| self.open.last()?.slashes.get_key_value(name));
         let Some((name, &slash)) = closed_twice else {
             return self.report.add(error.offset, error.to_string());
@@ -89,6 +94,17 @@ impl<'a> Parser<'a> {
     }
 
     fn text(&mut self, text: &str, offset: usize) {
+        if let [.., parent, Frame { name: "sql", draft: Draft::Leaf, .. }] = &mut self.open[..]
+            && let Draft::Node(Node { kind: NodeKind::Query(query), .. }) = &mut parent.draft
+        {
+            let wanted = if query.sql.is_empty() { text.trim_start() } else { text };
+            if query.sql.is_empty() && !wanted.is_empty() {
+                let rest = self.text.get(offset..).unwrap_or_default();
+                let start = rest.strip_prefix("<![CDATA[").unwrap_or(rest).trim_start();
+                query.position = self.locator.locate(self.text.len() - start.len());
+            }
+            return query.sql.push_str(wanted);
+        }
         let Some(frame) = self.open.last_mut().filter(|_| !text.trim().is_empty()) else { return };
         if !std::mem::replace(&mut frame.has_text, true) && !matches!(frame.draft, Draft::Skipped) {
             let indent = self.text.get(offset..).map_or(0, |rest| rest.len() - rest.trim_start().len());
@@ -186,6 +202,10 @@ impl<'a> Parser<'a> {
     /// Adds a schema or a predicate to the element that holds it.
     fn leaf(&mut self, tag: &XmlTag<'_>, line: u32) -> Draft {
         let Some(parent) = self.open.last_mut() else { return Draft::Leaf };
+        if tag.name == "sql" {
+            Attributes::new(tag, &mut self.report).finish(|_| false);
+            return Draft::Leaf;
+        }
         if let Some(port) = Port::named(tag.name) {
             let mut attributes = Attributes::new(tag, &mut self.report);
             let schema = attributes.take("v");
@@ -215,11 +235,18 @@ impl<'a> Parser<'a> {
     }
 
     fn close(&mut self) {
-        let Some(Frame { name, offset, position, draft, schemas, inputs, offered, has_consumer, .. }) = self.open.pop()
+        let Some(Frame { name, offset, position, mut draft, schemas, inputs, offered, has_consumer, .. }) =
+            self.open.pop()
         else {
             return;
         };
-        let needs_input = name != "producer" && (name == "consumer" || NODES.contains(&name));
+        if let Draft::Node(Node { kind: NodeKind::Query(query), .. }) = &mut draft {
+            query.sql.truncate(query.sql.trim_end().len());
+            if query.sql.is_empty() {
+                self.report.add(offset, "`query` has no SQL; put it inside, as <sql>SELECT ..</sql>");
+            }
+        }
+        let needs_input = !matches!(name, "producer" | "query") && (name == "consumer" || NODES.contains(&name));
         if needs_input && offered.is_empty() && !matches!(draft, Draft::Skipped) {
             self.report.add(offset, format!("`{name}` has no input; put a `producer` inside it"));
         }
@@ -250,10 +277,16 @@ impl Frame<'_> {
             ("circuit", "consumer") if self.has_consumer => "a circuit has only one consumer",
             ("circuit", "consumer") | ("producer" | "operator", "predicate") => return None,
             ("circuit", _) => "a circuit holds one `consumer`, and the rest goes inside that",
+            ("query", "sql") => match &self.draft {
+                Draft::Node(Node { kind: NodeKind::Query(query), .. }) if !query.sql.is_empty() => "it has its SQL",
+                _ => return None,
+            },
+            ("sql", _) => "write `<` as `&lt;`, or put the SQL in <![CDATA[ .. ]]>",
             _ if is_leaf(self.name) => "end that element with `/>`",
             // An unknown element may have been meant as any other.
             (parent, _) if parent != "consumer" && !NODES.contains(&parent) => return None,
             (_, "circuit" | "consumer") => "only producers and operators can be inputs",
+            (_, "sql") => "it belongs in a `query`",
             (_, "predicate") => "it belongs in a `producer` or an `operator`",
             (parent, _) if Port::named(child).is_some_and(|port| has_port(parent, port)) => return None,
             ("producer", _) => "a producer takes no inputs, so nest it inside the operator, or end it with `/>`",
@@ -264,7 +297,7 @@ impl Frame<'_> {
 }
 
 fn is_leaf(element: &str) -> bool {
-    element == "predicate" || Port::named(element).is_some()
+    matches!(element, "predicate" | "sql") || Port::named(element).is_some()
 }
 
 fn has_port(element: &str, port: Port) -> bool {

@@ -36,10 +36,21 @@ fn node(f: &mut Formatter<'_>, depth: usize, node: &Node) -> fmt::Result {
     write!(f, "{indent}<{name}")?;
     node_attributes(f, node)?;
     let conditions = node.kind.selector().map_or(&[][..], |selector| &selector.conditions);
-    if conditions.is_empty() && node.outschema.is_none() && node.inschemas.is_empty() && node.inputs.is_empty() {
+    let sql = if let NodeKind::Query(query) = &node.kind { Some(&query.sql) } else { None };
+    if sql.is_none()
+        && conditions.is_empty()
+        && node.outschema.is_none()
+        && node.inschemas.is_empty()
+        && node.inputs.is_empty()
+    {
         return f.write_str("/>\n");
     }
     f.write_str(">\n")?;
+    if let Some(sql) = sql {
+        write!(f, "{indent}  <sql>")?;
+        escaped(f, sql, &['"', '\n', '\t'])?;
+        f.write_str("</sql>\n")?;
+    }
     for condition in conditions {
         let (key, value) = condition.as_attribute();
         leaf(f, depth + 1, "predicate", key, &value)?;
@@ -76,6 +87,12 @@ fn node_attributes(f: &mut Formatter<'_>, node: &Node) -> fmt::Result {
             attribute(f, "topic", Some(topic))?;
             attribute(f, "retain", retain.map(format_duration))?;
         }
+        NodeKind::Query(query) => {
+            for (name, duration) in [("lateness", query.lateness), ("idle", query.idle), ("max-wait", query.max_wait)] {
+                attribute(f, name, duration.map(format_duration))?;
+            }
+            attribute(f, "wait", query.wait.then_some(true))?;
+        }
     }
     attribute(f, "at", node.at.as_ref())
 }
@@ -93,8 +110,14 @@ fn unless_default<T: Default + PartialEq>(value: T) -> Option<T> {
 fn attribute(f: &mut Formatter<'_>, name: &str, value: Option<impl Display>) -> fmt::Result {
     let Some(value) = value else { return Ok(()) };
     write!(f, " {name}=\"")?;
-    for character in value.to_string().chars() {
+    escaped(f, &value.to_string(), &[])?;
+    f.write_char('"')
+}
+
+fn escaped(f: &mut Formatter<'_>, text: &str, spared: &[char]) -> fmt::Result {
+    for character in text.chars() {
         match character {
+            plain if spared.contains(&plain) => f.write_char(plain),
             '<' => f.write_str("&lt;"),
             '>' => f.write_str("&gt;"),
             '&' => f.write_str("&amp;"),
@@ -103,5 +126,5 @@ fn attribute(f: &mut Formatter<'_>, name: &str, value: Option<impl Display>) -> 
             other => f.write_char(other),
         }?;
     }
-    f.write_char('"')
+    Ok(())
 }

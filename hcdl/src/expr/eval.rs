@@ -1,90 +1,106 @@
-//! Evaluates a term against one item or one service.
+//! Evaluates a term.
 
-use std::borrow::Cow;
 use std::cmp::Ordering;
 
-use super::function::like;
-use super::term::{Operator, Source, Term};
-use super::{ItemView, Scalar};
-use crate::{Predicates, json_field};
+use super::text::{MAX_TEXT_BYTES, like};
+use super::{Column, Operator, Question, Scalar, Term};
 
-/// Four items of the default limit. Past it `||` is NULL, so that a short condition cannot fill the memory.
-const MAX_CONCAT_BYTES: usize = 4 << 20;
+/// What a term is evaluated against.
+pub trait Scope<'a>: Copy {
+    fn column(self, column: Column) -> Scalar<'a>;
 
-/// What the names in a condition refer to.
-#[derive(Clone, Copy)]
-pub(super) enum Scope<'a> {
-    Service(&'a Predicates),
-    /// An item, and the text of each payload field that has a slot.
-    Item(&'a ItemView<'a>, &'a [Option<&'a str>]),
-}
-
-impl<'a> Scope<'a> {
-    pub(super) fn holds(self, term: &'a Term) -> bool {
-        self.value(term).truth() == Some(true)
+    fn ask(self, _subquery: usize, _question: &'a Question) -> Scalar<'a> {
+        Scalar::Null
     }
 
+    /// The term came to NULL because a value was of the wrong type.
+    fn note_misfit(self, _term: &Term) {}
+
+    fn holds(self, term: &'a Term) -> bool {
+        truth(self, &self.value(term), term) == Some(true)
+    }
+
+    #[inline]
     fn value(self, term: &'a Term) -> Scalar<'a> {
         match term {
-            Term::Literal(Scalar::Text(text)) => Scalar::Text(Cow::Borrowed(text)),
-            Term::Literal(literal) => literal.clone(),
-            Term::Field(source, key) => self.field(source, key).unwrap_or(Scalar::Null),
-            Term::Chain(first, rest) => {
-                let mut value = self.value(first);
-                for (operator, term) in rest {
-                    if !matches!((operator, value.truth()), (Operator::And, Some(false)) | (Operator::Or, Some(true))) {
-                        value = combine(value, *operator, self.value(term));
-                    }
+            Term::Literal(literal) => literal.borrowed(),
+            Term::Column(column) => self.column(*column),
+            _ => compute(self, term),
+        }
+    }
+}
+
+fn compute<'a>(scope: impl Scope<'a>, term: &'a Term) -> Scalar<'a> {
+    match term {
+        Term::Literal(_) | Term::Column(_) => scope.value(term),
+        Term::Chain(first, rest) => {
+            let mut value = scope.value(first);
+            for (operator, next) in rest {
+                if !matches!((operator, value.truth()), (Operator::And, Some(false)) | (Operator::Or, Some(true))) {
+                    value = combine(scope, term, value, *operator, scope.value(next));
                 }
-                value
             }
-            Term::Not(inner) => Scalar::from_truth(self.value(inner).truth().map(|truth| !truth)),
-            Term::In(needle, list) => Scalar::from_truth(self.is_in(&self.value(needle), list)),
-            Term::Between(terms) => {
-                let value = self.value(&terms[0]);
-                let against = |bound| value.compare(&self.value(bound));
-                Scalar::from_truth(and(
-                    against(&terms[1]).map(Ordering::is_ge),
-                    against(&terms[2]).map(Ordering::is_le),
-                ))
-            }
-            Term::Like { text, pattern, escape, ignore_case } => {
-                Scalar::from_truth(like(&self.value(text), &self.value(pattern), *escape, *ignore_case))
-            }
-            Term::Case { subject, arms, otherwise } => {
-                let subject = subject.as_ref().map_or(Scalar::Bool(true), |subject| self.value(subject));
-                let arm = arms.iter().find(|(when, _)| subject.compare(&self.value(when)) == Some(Ordering::Equal));
-                self.value(arm.map_or(otherwise, |(_, then)| then))
-            }
-            Term::Call(function, arguments) => {
-                function.apply(&mut arguments.iter().map(|argument| self.value(argument))).unwrap_or(Scalar::Null)
-            }
+            value
         }
+        Term::Not(inner) => Scalar::from_truth(truth(scope, &scope.value(inner), inner).map(|truth| !truth)),
+        Term::In(needle, list) => {
+            let (value, mut without_a_match) = (scope.value(needle), Some(false));
+            for member in list {
+                match compare(scope, term, &value, &scope.value(member)) {
+                    Some(Ordering::Equal) => return Scalar::Bool(true),
+                    Some(_) => {}
+                    None => without_a_match = None,
+                }
+            }
+            Scalar::from_truth(without_a_match)
+        }
+        Term::Between(terms) => {
+            let value = scope.value(&terms[0]);
+            let against = |bound| compare(scope, term, &value, &scope.value(bound));
+            Scalar::from_truth(and(against(&terms[1]).map(Ordering::is_ge), against(&terms[2]).map(Ordering::is_le)))
+        }
+        Term::Like { text, pattern, escape, ignore_case } => {
+            let (text, pattern) = (scope.value(text), scope.value(pattern));
+            let matched = like(&text, &pattern, *escape, *ignore_case).map(Scalar::Bool);
+            or_null(scope, term, matched, text.is_null() || pattern.is_null())
+        }
+        Term::Case { subject, arms, otherwise } => {
+            let value = subject.as_ref().map_or(Scalar::Bool(true), |subject| scope.value(subject));
+            let arm = arms.iter().find(|(when, _)| {
+                compare(scope, subject.as_deref().unwrap_or(when), &value, &scope.value(when)) == Some(Ordering::Equal)
+            });
+            scope.value(arm.map_or(otherwise, |(_, then)| then))
+        }
+        Term::Call(function, arguments) => {
+            let arguments = Vec::from_iter(arguments.iter().map(|argument| scope.value(argument)));
+            let has_null = arguments.iter().any(Scalar::is_null);
+            or_null(scope, term, function.apply(arguments), has_null)
+        }
+        Term::Subquery(number, question) => scope.ask(*number, question),
     }
+}
 
-    fn field(self, source: &Source, key: &str) -> Option<Scalar<'a>> {
-        match (self, source) {
-            (Self::Service(predicates), _) => predicates.get(key).map(Scalar::from),
-            (Self::Item(item, _), Source::Predicate) => item.predicates.get(key).map(Scalar::from),
-            (Self::Item(item, _), Source::Time) => Some(Scalar::Time(item.time)),
-            (Self::Item(item, _), Source::Producer) => Some(Scalar::Text(item.producer.into())),
-            (Self::Item(_, fields), Source::Payload { slot, nested }) => {
-                nested.iter().try_fold(fields[*slot]?, |json, name| json_field(json, name)).map(Scalar::from_json)
-            }
-        }
+/// An operation that gives nothing, though it was given no NULL, was given a wrong type.
+fn or_null<'a>(scope: impl Scope<'a>, term: &Term, result: Option<Scalar<'a>>, had_null: bool) -> Scalar<'a> {
+    if result.is_none() && !had_null {
+        scope.note_misfit(term);
     }
+    result.unwrap_or(Scalar::Null)
+}
 
-    fn is_in(self, needle: &Scalar<'_>, list: &'a [Term]) -> Option<bool> {
-        let mut without_a_match = Some(false);
-        for term in list {
-            match needle.compare(&self.value(term)) {
-                Some(Ordering::Equal) => return Some(true),
-                Some(_) => {}
-                None => without_a_match = None,
-            }
-        }
-        without_a_match
+fn compare<'a>(scope: impl Scope<'a>, term: &Term, left: &Scalar<'_>, right: &Scalar<'_>) -> Option<Ordering> {
+    let order = left.compare(right);
+    if order.is_none() && !left.is_null() && !right.is_null() {
+        scope.note_misfit(term);
     }
+    order
+}
+
+fn truth<'a>(scope: impl Scope<'a>, value: &Scalar<'_>, term: &Term) -> Option<bool> {
+    if !matches!(value, Scalar::Bool(_) | Scalar::Null) {
+        scope.note_misfit(term);
+    }
+    value.truth()
 }
 
 fn and(left: Option<bool>, right: Option<bool>) -> Option<bool> {
@@ -95,18 +111,27 @@ fn or(left: Option<bool>, right: Option<bool>) -> Option<bool> {
     if left == Some(true) || right == Some(true) { Some(true) } else { left.and(right) }
 }
 
-fn combine<'a>(left: Scalar<'a>, operator: Operator, right: Scalar<'a>) -> Scalar<'a> {
+fn combine<'a>(
+    scope: impl Scope<'a>,
+    term: &Term,
+    left: Scalar<'a>,
+    operator: Operator,
+    right: Scalar<'a>,
+) -> Scalar<'a> {
+    let had_null = left.is_null() || right.is_null();
     match operator {
-        Operator::And => Scalar::from_truth(and(left.truth(), right.truth())),
-        Operator::Or => Scalar::from_truth(or(left.truth(), right.truth())),
-        Operator::Compare(accepts) => Scalar::from_truth(left.compare(&right).map(accepts)),
+        Operator::And => Scalar::from_truth(and(truth(scope, &left, term), truth(scope, &right, term))),
+        Operator::Or => Scalar::from_truth(or(truth(scope, &left, term), truth(scope, &right, term))),
+        Operator::Compare(wanted) => {
+            Scalar::from_truth(compare(scope, term, &left, &right).map(|order| wanted.accepts(order)))
+        }
         Operator::Is => {
             Scalar::Bool((left.is_null() && right.is_null()) || left.compare(&right) == Some(Ordering::Equal))
         }
-        Operator::Arithmetic(operator) => left.calculate(operator, &right).unwrap_or(Scalar::Null),
+        Operator::Arithmetic(operator) => or_null(scope, term, left.calculate(operator, &right), had_null),
         Operator::Concat => match (left.into_text(), right.into_text()) {
-            (Some(left), Some(right)) if left.len() + right.len() <= MAX_CONCAT_BYTES => Scalar::Text(left + right),
-            _ => Scalar::Null,
+            (Some(left), Some(right)) if left.len() + right.len() <= MAX_TEXT_BYTES => Scalar::Text(left + right),
+            _ => or_null(scope, term, None, had_null),
         },
     }
 }

@@ -1,133 +1,241 @@
-//! The functions that a condition may call, and `LIKE`.
+//! The functions that an expression may call, by their names in PostgreSQL.
 
 use std::cmp::Ordering;
-use std::ops::RangeInclusive;
 
-use super::Scalar;
+use serde::{Deserialize, Serialize};
 
-/// Matching takes up to the pattern's length in steps for each character of the text.
-pub(super) const MAX_PATTERN_BYTES: usize = 1024;
+use super::text::{self, MAX_TEXT_BYTES};
+use super::{Arithmetic, Scalar, calendar};
+use crate::fault::suggest;
+use crate::json_field;
 
-#[derive(Clone, Copy)]
-pub(super) enum Function {
-    Abs,
-    Ceil,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Function {
     Coalesce,
-    Floor,
+    NullIf,
     Greatest,
     Least,
+    /// The field of an object, for `a.b` where `a` was computed.
+    Member,
+    ToBool,
+    ToInt,
+    ToFloat,
+    ToText,
+    ToTime,
+    ToInterval,
+
+    Abs,
+    Sign,
+    Ceil,
+    Floor,
+    Round,
+    Trunc,
+    Mod,
+    Power,
+    Sqrt,
+    Exp,
+    Ln,
+    Log,
+    Pi,
+    Sin,
+    Cos,
+    Tan,
+    Asin,
+    Acos,
+    Atan,
+    Atan2,
+    Radians,
+    Degrees,
+
+    Concat,
     Length,
     Lower,
-    NullIf,
-    Power,
-    Round,
-    Sqrt,
-    Trim,
     Upper,
+    Reverse,
+    Trim,
+    TrimStart,
+    TrimEnd,
+    Left,
+    Right,
+    Substring,
+    SplitPart,
+    Replace,
+    Find,
+    StartsWith,
+
+    DatePart,
+    DateTrunc,
+    DateBin,
 }
 
-pub(super) const FUNCTIONS: [(&str, Function); 16] = [
-    ("abs", Function::Abs),
-    ("ceil", Function::Ceil),
-    ("ceiling", Function::Ceil),
-    ("char_length", Function::Length),
-    ("coalesce", Function::Coalesce),
-    ("floor", Function::Floor),
-    ("greatest", Function::Greatest),
-    ("least", Function::Least),
-    ("length", Function::Length),
-    ("lower", Function::Lower),
-    ("nullif", Function::NullIf),
-    ("power", Function::Power),
-    ("round", Function::Round),
-    ("sqrt", Function::Sqrt),
-    ("trim", Function::Trim),
-    ("upper", Function::Upper),
+const MANY: usize = usize::MAX;
+
+/// The names of each function, and the fewest and the most arguments that it takes.
+const FUNCTIONS: [(&[&str], Function, usize, usize); 45] = [
+    (&["abs"], Function::Abs, 1, 1),
+    (&["acos"], Function::Acos, 1, 1),
+    (&["asin"], Function::Asin, 1, 1),
+    (&["atan"], Function::Atan, 1, 1),
+    (&["atan2"], Function::Atan2, 2, 2),
+    (&["ceil", "ceiling"], Function::Ceil, 1, 1),
+    (&["coalesce"], Function::Coalesce, 1, MANY),
+    (&["concat"], Function::Concat, 1, MANY),
+    (&["cos"], Function::Cos, 1, 1),
+    (&["date_bin"], Function::DateBin, 2, 3),
+    (&["date_part"], Function::DatePart, 2, 2),
+    (&["date_trunc"], Function::DateTrunc, 2, 2),
+    (&["degrees"], Function::Degrees, 1, 1),
+    (&["exp"], Function::Exp, 1, 1),
+    (&["floor"], Function::Floor, 1, 1),
+    (&["greatest"], Function::Greatest, 1, MANY),
+    (&["least"], Function::Least, 1, MANY),
+    (&["left"], Function::Left, 2, 2),
+    (&["length", "char_length"], Function::Length, 1, 1),
+    (&["ln"], Function::Ln, 1, 1),
+    (&["log", "log10"], Function::Log, 1, 2),
+    (&["lower"], Function::Lower, 1, 1),
+    (&["ltrim"], Function::TrimStart, 1, 2),
+    (&["mod"], Function::Mod, 2, 2),
+    (&["nullif"], Function::NullIf, 2, 2),
+    (&["pi"], Function::Pi, 0, 0),
+    (&["power", "pow"], Function::Power, 2, 2),
+    (&["radians"], Function::Radians, 1, 1),
+    (&["replace"], Function::Replace, 3, 3),
+    (&["reverse"], Function::Reverse, 1, 1),
+    (&["right"], Function::Right, 2, 2),
+    (&["round"], Function::Round, 1, 2),
+    (&["rtrim"], Function::TrimEnd, 1, 2),
+    (&["sign"], Function::Sign, 1, 1),
+    (&["sin"], Function::Sin, 1, 1),
+    (&["split_part"], Function::SplitPart, 3, 3),
+    (&["sqrt"], Function::Sqrt, 1, 1),
+    (&["starts_with"], Function::StartsWith, 2, 2),
+    (&["strpos"], Function::Find, 2, 2),
+    (&["substring", "substr"], Function::Substring, 2, 3),
+    (&["tan"], Function::Tan, 1, 1),
+    (&["to_timestamp"], Function::ToTime, 1, 1),
+    (&["trim", "btrim"], Function::Trim, 1, 2),
+    (&["trunc"], Function::Trunc, 1, 2),
+    (&["upper"], Function::Upper, 1, 1),
 ];
 
 impl Function {
-    pub(super) fn named(name: &str) -> Option<Self> {
-        FUNCTIONS.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)).map(|(_, function)| *function)
+    /// With the fewest and the most arguments that it takes. The error says what to write, perhaps one of `others`.
+    pub(super) fn named(name: &str, others: &[&str]) -> Result<(Self, usize, usize), String> {
+        let found = FUNCTIONS.iter().find(|(names, ..)| names.iter().any(|known| known.eq_ignore_ascii_case(name)));
+        found.map(|(_, function, fewest, most)| (*function, *fewest, *most)).ok_or_else(|| {
+            let known = Vec::from_iter(others.iter().chain(FUNCTIONS.iter().flat_map(|(names, ..)| *names)).copied());
+            let mend = match name.eq_ignore_ascii_case("now") {
+                true => "a reading's own time is `_time`".to_owned(),
+                false => suggest(name, &known),
+            };
+            format!("the function `{}` is not supported; {mend}", crate::excerpt(name))
+        })
     }
 
-    /// How many arguments it takes, and the same in words.
-    pub(super) fn arity(self) -> (RangeInclusive<usize>, &'static str) {
+    /// The function that casts to a type.
+    pub(super) fn casting_to(name: &str) -> Option<Self> {
+        Some(match name.split(['(', ' ']).next()?.to_ascii_lowercase().as_str() {
+            "bool" | "boolean" => Self::ToBool,
+            "int" | "integer" | "smallint" | "bigint" | "int4" | "int8" => Self::ToInt,
+            "float" | "float8" | "real" | "double" | "numeric" | "decimal" => Self::ToFloat,
+            "text" | "varchar" | "string" => Self::ToText,
+            "timestamp" | "timestamptz" => Self::ToTime,
+            "interval" => Self::ToInterval,
+            _ => return None,
+        })
+    }
+
+    /// `None` if an argument is NULL, or of a type that it does not take.
+    pub(super) fn apply(self, arguments: Vec<Scalar<'_>>) -> Option<Scalar<'_>> {
+        use Function::*;
         match self {
-            Self::Coalesce | Self::Greatest | Self::Least => (1..=usize::MAX, "one or more arguments"),
-            Self::NullIf | Self::Power => (2..=2, "two arguments"),
-            Self::Round => (1..=2, "one or two arguments"),
-            _ => (1..=1, "one argument"),
+            Coalesce => arguments.into_iter().find(|value| !value.is_null()),
+            Greatest | Least => {
+                let better = if self == Greatest { Ordering::Greater } else { Ordering::Less };
+                let mut values = arguments.into_iter().filter(|value| !value.is_null());
+                let first = values.next()?;
+                values.try_fold(first, |best, value| Some(if value.compare(&best)? == better { value } else { best }))
+            }
+            NullIf if arguments.first()?.compare(arguments.get(1)?) == Some(Ordering::Equal) => Some(Scalar::Null),
+            NullIf => arguments.into_iter().next(),
+            Member => {
+                let [Scalar::Json(json), Scalar::Text(name)] = &arguments[..] else { return None };
+                Some(json_field(json, name).map_or(Scalar::Null, |member| Scalar::from_json(member).owned()))
+            }
+            Concat => {
+                let parts = Vec::from_iter(arguments.into_iter().filter_map(Scalar::into_text));
+                let fits = parts.iter().map(|part| part.len()).sum::<usize>() <= MAX_TEXT_BYTES;
+                Some(if fits { Scalar::Text(parts.concat().into()) } else { Scalar::Null })
+            }
+            ToBool | ToInt | ToFloat | ToText | ToTime | ToInterval => self.cast(arguments.into_iter().next()?),
+            DatePart | DateTrunc | DateBin => calendar::apply(self, &arguments),
+            Length | Lower | Upper | Reverse | Trim | TrimStart | TrimEnd | Left | Right | Substring | SplitPart
+            | Replace | Find | StartsWith => text::apply(self, &arguments),
+            Pi => Some(Scalar::Float(std::f64::consts::PI)),
+            _ => self.calculate(arguments.first()?, arguments.get(1)),
         }
     }
 
-    /// `None` stands for NULL.
-    pub(super) fn apply<'a>(self, arguments: &mut dyn Iterator<Item = Scalar<'a>>) -> Option<Scalar<'a>> {
-        let mut first = arguments.next()?;
-        match (self, &first) {
-            (Self::Coalesce, _) => std::iter::once(first).chain(arguments).find(|value| !value.is_null()),
-            (Self::Greatest | Self::Least, _) => {
-                let better = if matches!(self, Self::Greatest) { Ordering::Greater } else { Ordering::Less };
-                for value in arguments.filter(|value| !value.is_null()) {
-                    if first.is_null() || value.compare(&first)? == better {
-                        first = value;
-                    }
-                }
-                Some(first)
-            }
-            (Self::NullIf, _) => (first.compare(&arguments.next()?) != Some(Ordering::Equal)).then_some(first),
-            (Self::Abs, Scalar::Int(number)) => number.checked_abs().map(Scalar::Int),
-            (Self::Ceil | Self::Floor, Scalar::Int(_)) => Some(first),
-            (Self::Abs, _) => Scalar::finite(first.float()?.abs()),
-            (Self::Ceil, _) => Scalar::finite(first.float()?.ceil()),
-            (Self::Floor, _) => Scalar::finite(first.float()?.floor()),
-            (Self::Sqrt, _) => Scalar::finite(first.float()?.sqrt()),
-            (Self::Power, _) => Scalar::finite(first.float()?.powf(arguments.next()?.float()?)),
-            (Self::Round, _) => round(first, arguments.next().unwrap_or(Scalar::Int(0))),
-            (Self::Length, _) => Some(Scalar::Int(first.text()?.chars().count() as i128)),
-            (Self::Lower, _) => Some(Scalar::Text(first.text()?.to_lowercase().into())),
-            (Self::Upper, _) => Some(Scalar::Text(first.text()?.to_uppercase().into())),
-            (Self::Trim, _) => Some(Scalar::Text(first.text()?.trim_matches(' ').to_owned().into())),
-        }
+    fn cast(self, value: Scalar<'_>) -> Option<Scalar<'_>> {
+        Some(match (self, value) {
+            (Self::ToText, Scalar::Json(text)) => Scalar::Text(text),
+            (Self::ToText, value) => Scalar::Text(value.into_text()?),
+            (Self::ToTime, value) => Scalar::Time(value.time()?),
+            (Self::ToInterval, value) => Scalar::Interval(value.interval()?),
+            (Self::ToBool, Scalar::Text(text)) => match text.trim().to_ascii_lowercase().as_str() {
+                "true" | "t" | "yes" | "y" | "on" | "1" => Scalar::Bool(true),
+                "false" | "f" | "no" | "n" | "off" | "0" => Scalar::Bool(false),
+                _ => return None,
+            },
+            (Self::ToBool, value) => Scalar::Bool(value.truth().or_else(|| Some(value.int()? != 0))?),
+            (_, Scalar::Text(text)) => return self.cast(Scalar::from_number(text.trim())),
+            (Self::ToInt, Scalar::Bool(truth)) => Scalar::Int(truth.into()),
+            (Self::ToInt, whole @ Scalar::Int(_)) => whole,
+            (Self::ToInt, value) => Scalar::Int(value.float().filter(|it| it.abs() < 1e38)?.round() as i128),
+            (_, value) => Scalar::finite(value.float()?),
+        })
     }
-}
 
-fn round<'a>(number: Scalar<'a>, places: Scalar<'a>) -> Option<Scalar<'a>> {
-    let Scalar::Int(places) = places else { return None };
-    if matches!(number, Scalar::Int(_)) && places >= 0 {
-        return Some(number);
-    }
-    let (number, scale) = (number.float()?, 10f64.powi(i32::try_from(places.unsigned_abs()).ok()?));
-    Scalar::finite(if places >= 0 { (number * scale).round() / scale } else { (number / scale).round() * scale })
-}
-
-/// `text LIKE pattern`, or NULL unless both are text and the pattern is within the limit.
-pub(super) fn like(text: &Scalar<'_>, pattern: &Scalar<'_>, escape: Option<char>, ignore_case: bool) -> Option<bool> {
-    let mut pattern = pattern.text().filter(|pattern| pattern.len() <= MAX_PATTERN_BYTES)?.chars();
-    let mut text = text.text()?.chars();
-    let same = |a: char, b: char| a == b || (ignore_case && a.to_lowercase().eq(b.to_lowercase()));
-    // Only the latest `%` is ever retried: whatever an earlier one could swallow, it can too.
-    let mut retry = None;
-    loop {
-        let agrees = match pattern.next() {
-            Some(wanted) if Some(wanted) == escape => {
-                let wanted = pattern.next().unwrap_or(wanted);
-                text.next().is_some_and(|found| same(found, wanted))
-            }
-            Some('%') if pattern.as_str().is_empty() => return Some(true),
-            Some('%') => {
-                retry = Some((pattern.clone(), text.clone()));
-                true
-            }
-            Some(wanted) => text.next().is_some_and(|found| wanted == '_' || same(found, wanted)),
-            None if text.as_str().is_empty() => return Some(true),
-            None => false,
-        };
-        if !agrees {
-            let Some((after_wildcard, unswallowed)) = &mut retry else { return Some(false) };
-            if unswallowed.next().is_none() {
-                return Some(false);
-            }
-            (pattern, text) = (after_wildcard.clone(), unswallowed.clone());
+    fn calculate(self, first: &Scalar<'_>, second: Option<&Scalar<'_>>) -> Option<Scalar<'static>> {
+        use Function::*;
+        let places = || second.map_or(Some(0), Scalar::int);
+        match (self, first) {
+            (Mod, _) => return first.calculate(Arithmetic::Remainder, second?),
+            (Abs, Scalar::Interval(micros)) => return Some(Scalar::Interval(micros.saturating_abs())),
+            (Abs, Scalar::Int(number)) => return Some(number.checked_abs().map_or(Scalar::Null, Scalar::Int)),
+            (Sign, Scalar::Int(number)) => return Some(Scalar::Int(number.signum())),
+            (Ceil | Floor | Round | Trunc, Scalar::Int(number)) if places()? >= 0 => return Some(Scalar::Int(*number)),
+            _ => {}
         }
+        let (x, y) = (first.float()?, || second?.float());
+        Some(Scalar::finite(match self {
+            Round | Trunc => {
+                let (cut, places) = (if self == Round { f64::round } else { f64::trunc }, places()?.clamp(-300, 300));
+                let scale = 10f64.powi(places.abs() as i32);
+                if places >= 0 { cut(x * scale) / scale } else { cut(x / scale) * scale }
+            }
+            Abs => x.abs(),
+            Sign if x == 0.0 => 0.0,
+            Sign => x.signum(),
+            Ceil => x.ceil(),
+            Floor => x.floor(),
+            Power => x.powf(y()?),
+            Sqrt => x.sqrt(),
+            Exp => x.exp(),
+            Ln => x.ln(),
+            Log if second.is_some() => y()?.log(x),
+            Log => x.log10(),
+            Sin => x.sin(),
+            Cos => x.cos(),
+            Tan => x.tan(),
+            Asin => x.asin(),
+            Acos => x.acos(),
+            Atan => x.atan(),
+            Atan2 => x.atan2(y()?),
+            Radians => x.to_radians(),
+            Degrees => x.to_degrees(),
+            _ => return None,
+        }))
     }
 }

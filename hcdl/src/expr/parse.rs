@@ -5,8 +5,8 @@ use sqlparser::keywords::Keyword;
 use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::{Location, Token, TokenWithSpan};
 
-use super::term::Program;
-use super::{Flaw, MAX_DEPTH, lower};
+use super::condition::Program;
+use super::{Flaw, MAX_DEPTH};
 use crate::excerpt;
 
 /// One level of sqlparser's recursion was measured at about 100 KB in a build that is not optimised.
@@ -18,7 +18,7 @@ pub(super) const MAX_LEVELS: usize = 4 * MAX_DEPTH;
 
 /// Standard SQL with PostgreSQL's precedence. PostgreSQL's own tokenizer would read `<-` in `a<-1` as one operator.
 #[derive(Debug)]
-pub(super) struct PlainSql;
+pub struct PlainSql;
 
 impl Dialect for PlainSql {
     fn is_identifier_start(&self, c: char) -> bool {
@@ -38,6 +38,18 @@ impl Dialect for PlainSql {
         true
     }
 
+    fn supports_filter_during_aggregation(&self) -> bool {
+        true
+    }
+
+    fn supports_comma_separated_trim(&self) -> bool {
+        true
+    }
+
+    fn allow_extract_custom(&self) -> bool {
+        true
+    }
+
     fn get_next_precedence(&self, parser: &Parser) -> Option<Result<u8, ParserError>> {
         PostgreSqlDialect {}.get_next_precedence(parser)
     }
@@ -53,12 +65,18 @@ pub(super) fn program(tokens: Vec<TokenWithSpan>) -> Result<Program, Flaw> {
     if let Some(outcome) = within(LEVELS_IN_PLACE, tokens.clone(), start) {
         return outcome;
     }
-    let thread = std::thread::Builder::new()
-        .stack_size(MAX_LEVELS * BYTES_PER_LEVEL)
-        .spawn(move || within(MAX_LEVELS, tokens, start))
-        .map_err(|error| Flaw(start, format!("there is no room to parse so deep a condition ({error}); flatten it")))?;
-    let outcome = thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-    outcome.unwrap_or_else(|| Err(Flaw::too_deep(start)))
+    on_deep_stack(|levels| within(levels, tokens, start).unwrap_or_else(|| Err(Flaw::too_deep(start))))
+}
+
+/// Runs `work` on a stack of its own, and tells it how many levels of sqlparser's recursion fit there.
+pub fn on_deep_stack<T: Send>(work: impl FnOnce(usize) -> Result<T, Flaw> + Send) -> Result<T, Flaw> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new()
+            .stack_size(MAX_LEVELS * BYTES_PER_LEVEL)
+            .spawn_scoped(scope, || work(MAX_LEVELS))
+            .map_err(|error| Flaw(Location::new(1, 1), format!("there is no room to parse this ({error})")))?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
 }
 
 /// `None` if it takes more than `levels` of recursion.
@@ -66,13 +84,22 @@ fn within(levels: usize, tokens: Vec<TokenWithSpan>, start: Location) -> Option<
     let mut parser = Parser::new(&PlainSql).with_recursion_limit(levels).with_tokens_with_locations(tokens);
     Some(match (parser.parse_expr(), parser.peek_token()) {
         (Err(ParserError::RecursionLimitExceeded), _) => return None,
-        (Err(ParserError::ParserError(message) | ParserError::TokenizerError(message)), _) => Err(explain(&message)),
-        (Ok(tree), rest) if rest.token == Token::EOF => lower::program(&tree, start),
+        (Err(error), _) => Err(error.into()),
+        (Ok(tree), rest) if rest.token == Token::EOF => Program::of(&tree, start),
         (Ok(_), rest) => {
             let found = excerpt(&rest.to_string());
             Err(Flaw(rest.span.start, format!("`{found}` follows a whole condition; remove it, or add AND or OR")))
         }
     })
+}
+
+impl From<ParserError> for Flaw {
+    fn from(error: ParserError) -> Flaw {
+        match error {
+            ParserError::ParserError(message) | ParserError::TokenizerError(message) => explain(&message),
+            ParserError::RecursionLimitExceeded => Flaw::too_deep(Location::new(1, 1)),
+        }
+    }
 }
 
 /// sqlparser gives the place of an error only as the end of its message.

@@ -2,47 +2,77 @@
 
 use std::cmp::Ordering;
 
-use super::Scalar;
-use super::term::{Operator, Term};
+use super::{Comparison, Operator, Scalar, Term};
 use crate::{Probe, Rank};
 
-pub(super) fn of(term: &Term) -> Probe {
-    let found = match term {
-        Term::Field(_, key) => Some(Probe::comparing(key, Rank::Bool(true), Ordering::is_eq)),
-        Term::Chain(first, rest) => Some(of_chain(first, rest)),
-        Term::In(needle, list) => {
-            list.iter().map(|it| compared(needle, it, Ordering::is_eq)).collect::<Option<_>>().map(Probe::AnyOf)
-        }
-        Term::Between(terms) => {
-            let [value, low, high] = &**terms;
-            Some(all_of(
-                [compared(value, low, Ordering::is_ge), compared(value, high, Ordering::is_le)].into_iter().flatten(),
-            ))
-        }
-        Term::Like { text, pattern, escape, ignore_case: false } => starting_alike(text, pattern, *escape),
-        _ => None,
-    };
-    found.unwrap_or(Probe::ANY)
-}
+/// Has the key of the predicate that each column names.
+pub(super) struct Prober<'a>(pub(super) &'a [String]);
 
-/// A chain is read from left to right, and may be any length, so only its last two runs of AND or OR are looked into.
-fn of_chain(first: &Term, rest: &[(Operator, Term)]) -> Probe {
-    let run = |rest: &[(Operator, Term)], is_in: fn(&Operator) -> bool| {
-        rest.iter().rposition(|(operator, _)| !is_in(operator)).map_or(0, |last| last + 1)
-    };
-    let (before, alternatives) = rest.split_at(run(rest, |operator| matches!(operator, Operator::Or)));
-    let (head, demands) = before.split_at(run(before, |operator| matches!(operator, Operator::And)));
-    let head = match head {
-        [] => Some(of(first)),
-        [(Operator::Compare(accepts), second)] => compared(first, second, *accepts),
-        [(Operator::Is, second)] => compared(first, second, Ordering::is_eq),
-        _ => None,
-    };
-    let all = all_of(head.into_iter().chain(demands.iter().map(|(_, term)| of(term))));
-    if alternatives.is_empty() {
-        return all;
+impl Prober<'_> {
+    pub(super) fn of(&self, term: &Term) -> Probe {
+        let found = match term {
+            Term::Column(key) => Some(Probe::comparing(&self.0[key.index], Rank::Bool(true), Ordering::is_eq)),
+            Term::Chain(first, rest) => Some(self.of_chain(first, rest)),
+            Term::In(needle, list) => list
+                .iter()
+                .map(|it| self.compared(needle, it, Comparison::Equal))
+                .collect::<Option<_>>()
+                .map(Probe::AnyOf),
+            Term::Between(terms) => {
+                let [value, low, high] = &**terms;
+                Some(all_of(
+                    [self.compared(value, low, Comparison::AtLeast), self.compared(value, high, Comparison::AtMost)]
+                        .into_iter()
+                        .flatten(),
+                ))
+            }
+            Term::Like { text, pattern, escape, ignore_case: false } => self.starting_alike(text, pattern, *escape),
+            _ => None,
+        };
+        found.unwrap_or(Probe::ANY)
     }
-    Probe::AnyOf([all].into_iter().chain(alternatives.iter().map(|(_, term)| of(term))).collect())
+
+    /// A chain is read from left to right, and may be any length, so only its last two runs of AND or OR are looked into.
+    fn of_chain(&self, first: &Term, rest: &[(Operator, Term)]) -> Probe {
+        let run = |rest: &[(Operator, Term)], is_in: fn(&Operator) -> bool| {
+            rest.iter().rposition(|(operator, _)| !is_in(operator)).map_or(0, |last| last + 1)
+        };
+        let (before, alternatives) = rest.split_at(run(rest, |operator| matches!(operator, Operator::Or)));
+        let (head, demands) = before.split_at(run(before, |operator| matches!(operator, Operator::And)));
+        let head = match head {
+            [] => Some(self.of(first)),
+            [(Operator::Compare(wanted), second)] => self.compared(first, second, *wanted),
+            [(Operator::Is, second)] => self.compared(first, second, Comparison::Equal),
+            _ => None,
+        };
+        let all = all_of(head.into_iter().chain(demands.iter().map(|(_, term)| self.of(term))));
+        if alternatives.is_empty() {
+            return all;
+        }
+        Probe::AnyOf([all].into_iter().chain(alternatives.iter().map(|(_, term)| self.of(term))).collect())
+    }
+
+    fn compared(&self, left: &Term, right: &Term, wanted: Comparison) -> Option<Probe> {
+        match (left, right) {
+            (Term::Column(key), Term::Literal(value)) => {
+                Some(Probe::comparing(&self.0[key.index], Rank::of_scalar(value)?, |order| wanted.accepts(order)))
+            }
+            (Term::Literal(value), Term::Column(key)) => {
+                Some(Probe::comparing(&self.0[key.index], Rank::of_scalar(value)?, |order| {
+                    wanted.accepts(order.reverse())
+                }))
+            }
+            _ => None,
+        }
+    }
+
+    fn starting_alike(&self, text: &Term, pattern: &Term, escape: Option<char>) -> Option<Probe> {
+        let (Term::Column(key), Term::Literal(Scalar::Text(pattern))) = (text, pattern) else { return None };
+        let start = pattern.split(|c| matches!(c, '%' | '_') || Some(c) == escape).next()?;
+        let (last, stem) = start.char_indices().next_back().map(|(at, last)| (last, &start[..at]))?;
+        let high = char::from_u32(u32::from(last) + 1).map(|next| Rank::Text(format!("{stem}{next}").into()));
+        Some(Probe::Within { key: self.0[key.index].clone(), low: Rank::Text(start.into()), high })
+    }
 }
 
 /// Two bounds on one predicate, next to each other, become one range.
@@ -64,22 +94,4 @@ fn all_of(probes: impl Iterator<Item = Probe>) -> Probe {
         }
     }
     Probe::AllOf(all)
-}
-
-fn compared(left: &Term, right: &Term, accepts: fn(Ordering) -> bool) -> Option<Probe> {
-    match (left, right) {
-        (Term::Field(_, key), Term::Literal(value)) => Some(Probe::comparing(key, Rank::of_scalar(value)?, accepts)),
-        (Term::Literal(value), Term::Field(_, key)) => {
-            Some(Probe::comparing(key, Rank::of_scalar(value)?, |order| accepts(order.reverse())))
-        }
-        _ => None,
-    }
-}
-
-fn starting_alike(text: &Term, pattern: &Term, escape: Option<char>) -> Option<Probe> {
-    let (Term::Field(_, key), Term::Literal(Scalar::Text(pattern))) = (text, pattern) else { return None };
-    let start = pattern.split(|c| matches!(c, '%' | '_') || Some(c) == escape).next()?;
-    let (last, stem) = start.char_indices().next_back().map(|(at, last)| (last, &start[..at]))?;
-    let high = char::from_u32(u32::from(last) + 1).map(|next| Rank::Text(format!("{stem}{next}").into()));
-    Some(Probe::Within { key: key.clone(), low: Rank::Text(start.into()), high })
 }

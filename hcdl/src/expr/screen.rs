@@ -7,11 +7,8 @@
 use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer, Whitespace, Word};
 
-use super::function::{self, Function};
-use super::parse::PlainSql;
-use super::{Flaw, MAX_DEPTH};
+use super::{Flaw, Function, MAX_DEPTH, PlainSql};
 use crate::excerpt;
-use crate::fault::suggest;
 
 /// More than anyone writes, and few enough that the tree drops in a small part of a 2 MB stack.
 const MAX_OPERATORS: usize = 2000;
@@ -60,6 +57,10 @@ pub(super) fn tokens(text: &str) -> Result<Vec<TokenWithSpan>, Flaw> {
             let message = format!("it has more than {MAX_OPERATORS} names and operators; for many values use IN (..)");
             return Err(Flaw(span.start, message));
         }
+        if token == Token::RParen && screened.last().is_some_and(|last| last.token == Token::LParen) {
+            // As in `pi()`. The parser refuses any other empty parentheses.
+            expect = Expect::Operator;
+        }
         let step = if expect == Expect::Operator { operator(&mut token) } else { value(&mut token, next, expect) };
         expect = step.map_err(|message| Flaw(span.start, message))?;
         screened.push(TokenWithSpan { token, span });
@@ -99,16 +100,12 @@ fn value(token: &mut Token, next: &Token, expect: Expect) -> Result<Expect, Stri
         }
         (WHERE, Token::Word(_) | Token::LParen) => Err("leave out the word WHERE".into()),
         (INTERVAL, Token::SingleQuotedString(_) | Token::Number(..)) => {
-            Err("INTERVAL is not supported in this version; compare `_time` with a time in quotes".into())
+            Err("INTERVAL is not supported in a condition; write the length alone, as in `_time + '10 sec'`".into())
         }
         (_, Token::LParen) if expect == Expect::Name => {
             Err("a function's name has no dot; write it as in abs(a.b)".into())
         }
-        (_, Token::LParen) if Function::named(&word.value).is_none() => Err(format!(
-            "the function `{}` is not supported in this version; {}",
-            excerpt(&word.value),
-            suggest(&word.value, &function::FUNCTIONS.map(|(name, _)| name))
-        )),
+        (_, Token::LParen) if let Err(unknown) = Function::named(&word.value, &[]) => Err(unknown),
         _ => {
             word.keyword = NoKeyword;
             word.quote_style = Some('"');
@@ -139,14 +136,24 @@ fn operator(token: &mut Token) -> Result<Expect, String> {
 fn unexpected(token: &Token, wanted: &str) -> String {
     let found = excerpt(&token.to_string());
     let mend = match found.as_str() {
-        "‘" | "’" | "“" | "”" => "use straight quotes: 'text' or \"field name\"",
+        "::" => "casts are not supported in a condition",
+        "[" => "arrays are not supported, and a list after IN goes in parentheses",
+        other => {
+            mend_for(other).unwrap_or("text goes in 'single quotes', and a field with an odd name in \"double quotes\"")
+        }
+    };
+    format!("expected {wanted}, but `{found}` is not supported here; {mend}")
+}
+
+/// What to write in place of a sign from another language, or from a word processor.
+pub fn mend_for(sign: &str) -> Option<&'static str> {
+    Some(match sign {
+        "‘" | "’" | "“" | "”" | "`" => "use straight quotes: 'text' or \"field name\"",
         "&&" | "&" => "write AND",
         "|" => "write OR",
         "!" => "write NOT",
-        "::" => "casts are not supported in this version",
-        "[" => "arrays are not supported in this version, and a list after IN goes in parentheses",
+        "^" => "write power(a, b)",
         "->" | "->>" => "write a nested field as a.b",
-        _ => "text goes in 'single quotes', and a field with an odd name in \"double quotes\"",
-    };
-    format!("expected {wanted}, but `{found}` is not supported here; {mend}")
+        _ => return None,
+    })
 }

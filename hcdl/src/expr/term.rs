@@ -1,22 +1,17 @@
-//! The tree that a condition is evaluated from. Runs of operators are flat, so its depth is only that of nesting.
+//! The tree that an expression is evaluated from. Runs of operators are flat, so its depth is only that of nesting.
+//!
+//! A query's terms travel to other providers and are kept on disk, so the names here are part of those formats.
 
 use std::cmp::Ordering;
-use std::collections::BTreeMap;
 
-use super::Scalar;
-use super::function::Function;
+use serde::{Deserialize, Serialize};
 
-pub(super) struct Program {
-    pub(super) root: Term,
-    /// The top-level payload keys that the condition names, each with the slot that its value is put in.
-    pub(super) slots: BTreeMap<Vec<u8>, usize>,
-    pub(super) reads_predicates: bool,
-}
+use super::{Function, Scalar};
 
-pub(super) enum Term {
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Term {
     Literal(Scalar<'static>),
-    /// A name, with its whole dotted form, which is the key when it names a predicate.
-    Field(Source, String),
+    Column(Column),
     /// The first term, combined from left to right with each of the others.
     Chain(Box<Term>, Vec<(Operator, Term)>),
     Not(Box<Term>),
@@ -35,32 +30,121 @@ pub(super) enum Term {
         otherwise: Box<Term>,
     },
     Call(Function, Vec<Term>),
+    /// A question about the rows of a subquery, by its number.
+    Subquery(usize, Question),
 }
 
-/// Where in an item a name finds its value.
-pub(super) enum Source {
-    Payload { slot: usize, nested: Vec<String> },
-    Time,
-    Producer,
-    Predicate,
+/// One value of one of the rows that a term is evaluated against.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Column {
+    pub row: usize,
+    pub index: usize,
 }
 
-#[derive(Clone, Copy)]
-pub(super) enum Operator {
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Question {
+    Value,
+    Exists,
+    /// Whether the term compares so with any of the rows. `IN` and `ALL` are both put this way.
+    Any(Box<Term>, Comparison),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Operator {
     And,
     Or,
-    Compare(fn(Ordering) -> bool),
+    Compare(Comparison),
     /// `IS NOT DISTINCT FROM`, and with it `IS NULL`, `IS TRUE` and `IS FALSE`.
     Is,
     Concat,
     Arithmetic(Arithmetic),
 }
 
-#[derive(Clone, Copy)]
-pub(super) enum Arithmetic {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Comparison {
+    Equal,
+    NotEqual,
+    Less,
+    AtMost,
+    Greater,
+    AtLeast,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Arithmetic {
     Add,
     Subtract,
     Multiply,
     Divide,
     Remainder,
+}
+
+impl Comparison {
+    pub fn accepts(self, order: Ordering) -> bool {
+        match self {
+            Self::Equal => order.is_eq(),
+            Self::NotEqual => order.is_ne(),
+            Self::Less => order.is_lt(),
+            Self::AtMost => order.is_le(),
+            Self::Greater => order.is_gt(),
+            Self::AtLeast => order.is_ge(),
+        }
+    }
+
+    pub fn opposite(self) -> Self {
+        match self {
+            Self::Equal => Self::NotEqual,
+            Self::NotEqual => Self::Equal,
+            Self::Less => Self::AtLeast,
+            Self::AtMost => Self::Greater,
+            Self::Greater => Self::AtMost,
+            Self::AtLeast => Self::Less,
+        }
+    }
+}
+
+/// Lists the terms directly inside one, for shared and for mutable borrows alike.
+macro_rules! parts {
+    ($term:expr, $iter:ident, $($borrow:tt)+) => {
+        match $term {
+            Term::Literal(_) | Term::Column(_) | Term::Subquery(_, Question::Value | Question::Exists) => Vec::new(),
+            Term::Not(inner) | Term::Subquery(_, Question::Any(inner, _)) => vec![$($borrow)+ **inner],
+            Term::Chain(first, rest) => {
+                [$($borrow)+ **first].into_iter().chain(rest.$iter().map(|(_, term)| term)).collect()
+            }
+            Term::In(first, rest) => [$($borrow)+ **first].into_iter().chain(rest).collect(),
+            Term::Between(terms) => terms.$iter().collect(),
+            Term::Like { text, pattern, .. } => vec![$($borrow)+ **text, $($borrow)+ **pattern],
+            Term::Case { subject, arms, otherwise } => {
+                let ends = subject.$iter().chain([otherwise]).map(|term| $($borrow)+ **term);
+                ends.chain(arms.$iter().flat_map(|(when, then)| [when, then])).collect()
+            }
+            Term::Call(_, arguments) => arguments.$iter().collect(),
+        }
+    };
+}
+
+impl Term {
+    pub fn pair(left: Term, operator: Operator, right: Term) -> Term {
+        Term::Chain(Box::new(left), vec![(operator, right)])
+    }
+
+    /// The first term in this one, itself included, of which `pick` makes something.
+    pub fn find<T>(&self, pick: &impl Fn(&Term) -> Option<T>) -> Option<T> {
+        pick(self).or_else(|| parts!(self, iter, &).into_iter().find_map(|part| part.find(pick)))
+    }
+
+    pub fn find_column(&self, fits: impl Fn(Column) -> bool) -> Option<Column> {
+        self.find(&|term| if let Term::Column(column) = term { Some(*column).filter(|it| fits(*it)) } else { None })
+    }
+
+    /// Calls `visit` with this term and every term in it.
+    pub fn visit(&self, visit: &mut impl FnMut(&Term)) {
+        visit(self);
+        parts!(self, iter, &).into_iter().for_each(|part| part.visit(visit));
+    }
+
+    pub fn parts_mut(&mut self) -> Vec<&mut Term> {
+        parts!(self, iter_mut, &mut)
+    }
 }

@@ -39,6 +39,8 @@ pub enum Request {
     Commit { name: ServiceName, commit: Commit },
     /// [`Answer::Opened`].
     OpenCircuit { name: Option<String>, circuit: Box<Circuit> },
+    /// [`Answer::Opened`], or [`Answer::Views`] if there is no SELECT. The circuit is one query, whose SQL is a script.
+    RunSql { name: Option<String>, circuit: Box<Circuit>, rights: SqlRights },
     /// [`Answer::Circuits`].
     Circuits,
     /// [`Answer::Circuit`].
@@ -89,6 +91,10 @@ pub enum Answer {
         created: bool,
         circuit: Box<CircuitView>,
     },
+    Views {
+        is_changed: bool,
+        views: Vec<ViewListing>,
+    },
     Circuits(Vec<CircuitView>),
     Circuit(Box<CircuitView>),
     Page(Page),
@@ -106,6 +112,15 @@ pub enum Answer {
     Notes(Vec<(Vec<u8>, Vec<u8>)>),
     /// The founder's key, which names the network.
     Network(PublicKey),
+}
+
+/// What some SQL may do beside its SELECT.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SqlRights {
+    /// Nothing: it is in a `query` element.
+    InCircuit,
+    Read,
+    ChangeViews,
 }
 
 #[derive(Clone, Debug, Default)]

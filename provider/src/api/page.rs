@@ -75,7 +75,27 @@ fn origin(run: &Run) -> Vec<u8> {
     field(&mut out, "producer", &run.origin.as_ref().map(|origin| &origin.producer));
     field(&mut out, "topic", &run.origin.as_ref().map(|origin| &origin.topic));
     field(&mut out, "epoch", &run.epoch.to_string());
+    if let Some(marks) = &run.marks {
+        marks.window.inspect(|(start, end)| field(&mut out, "window", &Span::of(*start, *end)));
+        field(&mut out, "final", &!marks.is_provisional);
+        field(&mut out, "missing", &marks.missing);
+        if marks.is_approximate {
+            field(&mut out, "approximate", &true);
+        }
+    }
     out
+}
+
+#[derive(Serialize)]
+struct Span {
+    start: String,
+    end: String,
+}
+
+impl Span {
+    fn of(start: Timestamp, end: Timestamp) -> Span {
+        Span { start: start.to_string(), end: end.to_string() }
+    }
 }
 
 fn field<T: Serialize + ?Sized>(out: &mut Vec<u8>, name: &str, value: &T) {
@@ -118,13 +138,26 @@ impl LineWriter<'_> {
             NoticeEvent::Reconnected => "reconnected",
             NoticeEvent::Ended => "ended",
             NoticeEvent::Gap(_) => "gap",
+            NoticeEvent::Late(_) => "late",
+            NoticeEvent::Failed(_) => "failed",
         };
         self.begin(offset);
         field(self.out, "notice", name);
         field(self.out, "producer", &notice.producer);
-        if let NoticeEvent::Gap(gap) = notice.event {
-            field(self.out, "lost", &gap.lost);
-            field(self.out, "reason", gap.reason.as_str());
+        match &notice.event {
+            NoticeEvent::Gap(gap) => {
+                field(self.out, "lost", &gap.lost);
+                field(self.out, "reason", gap.reason.as_str());
+            }
+            NoticeEvent::Late(late) => {
+                field(self.out, "count", &late.count);
+                field(self.out, "epoch", &late.epoch.to_string());
+                field(self.out, "first_seq", &late.first_seq);
+                field(self.out, "last_seq", &late.last_seq);
+                field(self.out, "slice", &Span::of(late.start, late.end));
+            }
+            NoticeEvent::Failed(reason) => field(self.out, "reason", reason),
+            _ => {}
         }
         self.out.extend_from_slice(audience);
         self.end();

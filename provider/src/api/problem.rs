@@ -1,11 +1,21 @@
 //! Why a request was refused.
 
+use hourglass_hcdl::Faults;
+
 /// `detail` names the cause and the mend.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{detail}")]
 pub struct Problem {
     pub kind: ProblemKind,
     pub detail: String,
+    /// Where in a text the cause lies, if it is in one.
+    pub faults: Option<Faults>,
+}
+
+impl From<Faults> for Problem {
+    fn from(faults: Faults) -> Problem {
+        Problem { kind: ProblemKind::Invalid, detail: faults.to_string(), faults: Some(faults) }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,8 +37,8 @@ pub enum ProblemKind {
 }
 
 impl ProblemKind {
-    pub(crate) fn because(self, detail: impl Into<String>) -> Problem {
-        Problem { kind: self, detail: detail.into() }
+    pub fn because(self, detail: impl Into<String>) -> Problem {
+        Problem { kind: self, detail: detail.into(), faults: None }
     }
 }
 

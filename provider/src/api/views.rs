@@ -80,6 +80,21 @@ pub struct ManagedView {
     pub unreachable: Vec<String>,
     pub acked_offset: u64,
     pub last_offset: u64,
+    /// Where a query's operators run, drawn as a tree.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub plan: Option<String>,
+    /// What its queries have found amiss in their input.
+    pub warnings: BTreeSet<String>,
+}
+
+/// A SQL view or static table.
+#[derive(Clone, Debug, Serialize)]
+pub struct ViewListing {
+    pub name: String,
+    /// Where it was made.
+    pub providers: BTreeSet<ProviderName>,
+    pub exported: bool,
+    pub sql: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

@@ -27,6 +27,8 @@ pub(crate) struct Whereabouts {
     pub(crate) version: u64,
     pub(crate) advertised: Vec<String>,
     pub(crate) aliases: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) parent: Option<ProviderName>,
 }
 
 impl Member {

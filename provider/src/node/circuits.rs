@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use bytes::Bytes;
-use hourglass_circuit_manager::{Context, Event, Network, Progress, SetupError, Standing};
+use hourglass_circuit_manager::{Compiled, Context, Event, Network, Progress, SetupError, Standing, VIEW_CIRCUITS};
 use hourglass_hcdl::{Circuit, Endpoint, ProviderName, excerpt};
 use hourglass_registry::Registry;
 use hourglass_services::flow::{CircuitId, Health};
@@ -11,9 +11,11 @@ use hourglass_services::layer::{InboxId, ServiceLayer};
 use hourglass_services::time::Now;
 
 use super::Node;
+use super::queries::Pending;
 use super::requests::Outcome;
 use crate::api::{
-    Answer, CircuitState, CircuitView, LinkView, ManagedView, OperatorView, Problem, ProblemKind, check_chosen_name,
+    Answer, CircuitState, CircuitView, LinkView, ManagedView, OperatorView, Problem, ProblemKind, SqlRights,
+    check_chosen_name,
 };
 use crate::membership::{Directory, Identity, Signer};
 use crate::seam::RequestId;
@@ -57,6 +59,10 @@ impl Network for Surroundings {
         self.directory.get(provider).is_some_and(|member| member.grant.role == Role::Core)
     }
 
+    fn parent_of(&self, core: &ProviderName) -> Option<ProviderName> {
+        self.directory.get(core)?.whereabouts.parent.clone()
+    }
+
     fn home(&self) -> Option<ProviderName> {
         self.identity.home.clone()
     }
@@ -72,13 +78,29 @@ impl Node {
         request: RequestId,
         name: Option<String>,
         circuit: Circuit,
+        rights: SqlRights,
     ) -> Result<Outcome, Problem> {
         if let Some(name) = &name {
+            check_is_no_export(name)?;
             if let Some(id) = self.manager.find(name) {
                 return self.reopen_circuit(request, name, id, &circuit);
             }
             check_chosen_name("circuit", name, MAX_NAME_BYTES)?;
         }
+        if circuit.has_query() {
+            return Ok(self.ask_for_views(request, Pending { name, circuit, rights }));
+        }
+        let id = self.begin_circuit(name, circuit, Vec::new())?;
+        self.openings.insert(id, vec![(request, true)]);
+        Ok(Outcome::Later)
+    }
+
+    pub(super) fn begin_circuit(
+        &mut self,
+        name: Option<String>,
+        circuit: Circuit,
+        queries: Vec<Compiled>,
+    ) -> Result<CircuitId, Problem> {
         // Services that were announced in this same turn must already be there to be found.
         self.carry_layer_events();
         let id = CircuitId::from_random(self.random.bytes());
@@ -86,14 +108,14 @@ impl Node {
             id,
             name,
             circuit,
+            queries,
             &mut self.around.context(self.now, &mut self.layer, &mut self.registry),
         )?;
         self.layer.open_inbox(id);
-        self.openings.insert(id, vec![(request, true)]);
-        Ok(Outcome::Later)
+        Ok(id)
     }
 
-    fn reopen_circuit(
+    pub(super) fn reopen_circuit(
         &mut self,
         request: RequestId,
         name: &str,
@@ -172,6 +194,7 @@ impl Node {
 
     pub(super) fn delete_circuit(&mut self, circuit: &str) -> Result<Outcome, Problem> {
         let id = self.managed_circuit(circuit)?;
+        self.manager.owner(id).and_then(|owner| owner.name.as_deref()).map_or(Ok(()), check_is_no_export)?;
         self.manager.delete(id, &mut self.around.context(self.now, &mut self.layer, &mut self.registry));
         Ok(Outcome::Synced(Answer::Done))
     }
@@ -199,6 +222,8 @@ impl Node {
         };
         let (hcdl, lease, waiting_for, unreachable) =
             (report.hcdl, report.lease, report.waiting_for, report.unreachable);
+        let (plan, warnings) =
+            (report.plan, BTreeSet::from_iter(self.layer.warnings_of(id).into_iter().chain(report.warnings)));
         Some(CircuitView {
             id: id.to_string(),
             name: report.owner.name,
@@ -216,7 +241,16 @@ impl Node {
                 .map(|(id, kind, provider)| OperatorView { id, kind, provider })
                 .collect(),
             links: report.links.into_iter().map(link).collect(),
-            managed: Some(ManagedView { hcdl, lease, waiting_for, unreachable, acked_offset, last_offset }),
+            managed: Some(ManagedView {
+                hcdl,
+                lease,
+                waiting_for,
+                unreachable,
+                acked_offset,
+                last_offset,
+                plan,
+                warnings,
+            }),
         })
     }
 
@@ -240,6 +274,15 @@ impl Node {
                 .collect(),
             managed: None,
         })
+    }
+}
+
+fn check_is_no_export(name: &str) -> Result<(), Problem> {
+    match name.starts_with(VIEW_CIRCUITS) {
+        true => Err(ProblemKind::Invalid.because(format!(
+            "a circuit named `{VIEW_CIRCUITS}..` runs an exported view; use CREATE EXPORTED VIEW and DROP VIEW"
+        ))),
+        false => Ok(()),
     }
 }
 

@@ -212,7 +212,7 @@ impl Node {
             (Some(core), Role::Edge) => core.on_edge_down(&peer.name),
             (None, _) => {
                 self.registry.set_home(None);
-                self.dialer.seek(self.now.time, Some(connection.key));
+                self.dialer.seek(self.now.time, self.parent_key().or(Some(connection.key)));
             }
         }
         // What was meant for this link must not be sent on its successor.

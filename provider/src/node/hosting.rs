@@ -65,9 +65,16 @@ impl Node {
         }
     }
 
+    pub(super) fn report_warnings(&mut self, circuit: CircuitId) {
+        if let Some(manager) = self.manager_of(circuit).filter(|manager| manager != self.me()) {
+            self.report_to(manager, circuit);
+        }
+    }
+
     /// Our own manager's records share our syncs, so only another's must wait for one.
     pub(super) fn send_reports(&mut self) {
-        for ((manager, _), report) in std::mem::take(&mut self.reports) {
+        for ((manager, circuit), mut report) in std::mem::take(&mut self.reports) {
+            report.warnings = self.layer.warnings_of(circuit);
             if manager == *self.me() || self.layer.storage().is_failing() {
                 self.post(&manager, Text::Report(report));
             } else {

@@ -5,7 +5,7 @@ use hourglass_hcdl::ProviderName;
 use super::Node;
 use crate::links::Linked;
 use crate::membership::{Member, Whereabouts};
-use crate::seam::Output;
+use crate::seam::{Output, PublicKey};
 use crate::settings::Role;
 use crate::wire::Control;
 
@@ -28,8 +28,14 @@ impl Node {
         self.update_cores();
         if !self.is_core() {
             let home = identity.home.and_then(|home| self.around.directory.get(&home)).map(|home| home.grant.key);
-            self.dialer.seek(self.now.time, home);
+            self.dialer.seek(self.now.time, self.parent_key().or(home));
         }
+    }
+
+    /// An edge would rather be at home on its parent, which its digests go to anyway.
+    pub(super) fn parent_key(&self) -> Option<PublicKey> {
+        let parent = self.around.directory.get(self.settings.parent.as_ref()?)?;
+        parent.is_live_core().then_some(parent.grant.key)
     }
 
     /// Only a core itself says where it is, and it outbids whatever it said before a restore.
@@ -41,8 +47,10 @@ impl Node {
             .filter(|own| self.is_core() && own.grant.key == self.around.signer.key());
         let Some(own) = own.cloned() else { return };
         let (advertised, aliases) = (self.around.addresses.advertised.clone(), self.around.addresses.aliases.clone());
-        if (&own.whereabouts.advertised, &own.whereabouts.aliases) != (&advertised, &aliases) {
-            let whereabouts = Whereabouts { version: own.whereabouts.version.saturating_add(1), advertised, aliases };
+        let mut whereabouts =
+            Whereabouts { advertised, aliases, parent: self.settings.parent.clone(), ..own.whereabouts };
+        if whereabouts != own.whereabouts {
+            whereabouts.version = whereabouts.version.saturating_add(1);
             self.around.directory.merge(Member { whereabouts, ..own }, self.layer.storage());
         }
     }

@@ -4,10 +4,12 @@ mod admin;
 mod circuits;
 mod connections;
 mod handshake;
+mod health;
 mod hosting;
 mod letters;
 mod members;
 mod proxies;
+mod queries;
 mod reads;
 mod requests;
 mod services;
@@ -19,7 +21,7 @@ use std::time::Duration;
 
 use hourglass_circuit_manager::{Manager, Report};
 use hourglass_hcdl::{ProviderName, ServiceName, Timestamp};
-use hourglass_registry::{AskId, Registry};
+use hourglass_registry::{AskId, Found, Registry};
 use hourglass_services::codec::Garbled;
 use hourglass_services::flow::CircuitId;
 use hourglass_services::layer::{Event as LayerEvent, ServiceLayer};
@@ -86,6 +88,10 @@ pub(crate) struct Node {
     openings: BTreeMap<CircuitId, Vec<(RequestId, bool)>>,
     /// What this turn has to tell each circuit's manager.
     reports: BTreeMap<(ProviderName, CircuitId), Report>,
+    /// The views that were made here, and the others as the registry last gave them.
+    views: BTreeMap<String, queries::View>,
+    others_views: Vec<Found>,
+    health: health::Health,
     /// Letters to ourselves.
     mail: VecDeque<Text>,
 
@@ -143,6 +149,9 @@ impl Node {
             lookup_timers: Timers::default(),
             openings: BTreeMap::new(),
             reports: BTreeMap::new(),
+            views: BTreeMap::new(),
+            others_views: Vec::new(),
+            health: health::Health::default(),
             mail: VecDeque::new(),
             notes: outset.notes.clone(),
             refusal: None,
@@ -155,6 +164,9 @@ impl Node {
         node.take_up_membership();
         node.drop_unmanaged_inboxes();
         // The registry must know the local services before anything is asked of it.
+        node.announce_health();
+        node.carry_layer_events();
+        node.load_views()?;
         node.carry_events();
         Ok(node)
     }
@@ -204,6 +216,7 @@ impl Node {
         self.set_clock(now);
         if self.stopping.is_none() {
             self.layer.run_timers();
+            self.take_health_reading();
             self.expire_lookups();
             self.tend_strangers();
             self.dial();
@@ -272,6 +285,7 @@ impl Node {
                 }
                 LayerEvent::ServiceChanged(name) => self.relist(&name),
                 LayerEvent::FlowChanged(flow) => self.report_flow(flow),
+                LayerEvent::WarningsChanged(circuit) => self.report_warnings(circuit),
                 LayerEvent::Readable(inbox) => self.wake_readers(&inbox),
                 LayerEvent::CallRoll => self.call_roll(&self.me().clone()),
                 LayerEvent::Inquire { manager, circuits } => self.inquire(&manager, circuits),
@@ -293,7 +307,7 @@ impl Node {
             }
             Event::Found { ask, found } => self.on_lookup_found(ask, found),
             Event::Settled { ask, whole } if self.manager.is_asking(ask) => self.manager.on_settled(ask, whole),
-            Event::Settled { ask, .. } => self.finish_lookup(ask),
+            Event::Settled { ask, whole } => self.finish_lookup(ask, whole),
             Event::Share { key, value } => self.outputs.push_back(Output::Share { key, value }),
             Event::HomeChanged(edge) => _ = self.moved_edges.insert(edge),
             Event::Evict(edge) => {
@@ -333,8 +347,13 @@ impl Node {
             None => {}
         }
         let parts = [self.layer.deadline(), self.registry.deadline(), self.manager.deadline(), self.links.deadline()];
-        let own =
-            [self.dialer.deadline(), self.lookup_timers.deadline(), self.strangers_deadline(), self.record_clock_at];
+        let own = [
+            self.dialer.deadline(),
+            self.lookup_timers.deadline(),
+            self.strangers_deadline(),
+            self.record_clock_at,
+            self.health_deadline(),
+        ];
         parts.into_iter().chain(own).chain(storage.deadline()).min().unwrap_or(Time::NEVER)
     }
 }

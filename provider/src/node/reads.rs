@@ -75,6 +75,9 @@ impl Node {
     }
 
     pub(super) fn wake_readers(&mut self, inbox: &InboxId) {
+        if let InboxId::Circuit(circuit) = inbox {
+            self.discard_lines_of_export(*circuit);
+        }
         for id in self.reads.by_inbox.remove(inbox).unwrap_or_default() {
             if let Some((_, request)) = self.reads.requests.remove(&id) {
                 self.on_request(id, request);

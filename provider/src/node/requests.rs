@@ -5,7 +5,7 @@ use hourglass_hcdl::{ProviderName, ServiceName};
 use hourglass_services::layer::Full;
 
 use super::Node;
-use crate::api::{Answer, Problem, ProblemKind, Request};
+use crate::api::{Answer, Problem, ProblemKind, Request, SqlRights};
 use crate::membership::Grant;
 use crate::seam::{ConnectionId, Output, RequestId};
 use crate::wire::{Greeting, Text};
@@ -51,7 +51,12 @@ impl From<Full> for Problem {
 
 impl Node {
     pub(super) fn on_request(&mut self, id: RequestId, request: Request) {
-        match self.dispatch(id, request) {
+        let outcome = self.dispatch(id, request);
+        self.conclude(id, outcome);
+    }
+
+    pub(super) fn conclude(&mut self, id: RequestId, outcome: Result<Outcome, Problem>) {
+        match outcome {
             Ok(Outcome::Now(answer)) => self.reply(id, Ok(answer)),
             Ok(Outcome::Synced(answer)) => self.reply_when_synced(id, answer),
             Ok(Outcome::Later) => {}
@@ -74,7 +79,8 @@ impl Node {
             Request::Services { topic, conditions } => self.look_up_services(id, topic, conditions),
             Request::Accept { name, batches, key } => self.accept(&name, batches, key)?,
             Request::Commit { name, commit } => self.commit(&name, commit)?,
-            Request::OpenCircuit { name, circuit } => self.open_circuit(id, name, *circuit)?,
+            Request::OpenCircuit { name, circuit } => self.open_circuit(id, name, *circuit, SqlRights::InCircuit)?,
+            Request::RunSql { name, circuit, rights } => self.open_circuit(id, name, *circuit, rights)?,
             Request::Circuits => Outcome::Now(Answer::Circuits(self.circuit_views())),
             Request::Circuit { circuit } => Outcome::Now(Answer::Circuit(self.circuit_view(&circuit)?)),
             Request::RenewCircuit { circuit } => self.renew_circuit(&circuit)?,
@@ -103,7 +109,9 @@ impl Node {
     /// while the disk fails, and written when it can be. Items are refused by the service layer, which knows a repeat.
     fn needs_the_disk(&self, request: &Request) -> bool {
         match request {
-            Request::OpenCircuit { name, .. } => name.as_ref().is_none_or(|name| self.manager.find(name).is_none()),
+            Request::OpenCircuit { name, .. } | Request::RunSql { name, .. } => {
+                name.as_ref().is_none_or(|name| self.manager.find(name).is_none())
+            }
             Request::Commit { .. } | Request::Invite { .. } | Request::Revoke { .. } => true,
             Request::CreateToken { .. } | Request::RevokeToken { .. } => true,
             _ => false,

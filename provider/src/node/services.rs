@@ -13,6 +13,7 @@ use hourglass_services::layer::{AcceptError, CommitError, Description, Full, Off
 use serde_json::value::RawValue;
 
 use super::Node;
+use super::queries::Pending;
 use super::reads::offset_problem;
 use super::requests::{Deferred, Outcome};
 use crate::api::{Announcement, Answer, Commit, IdempotencyKey, ListingView, Problem, ProblemKind, ServiceView};
@@ -33,6 +34,7 @@ pub(super) struct Lookup {
 
 enum Purpose {
     List(BTreeMap<Endpoint, Found>),
+    Views(BTreeMap<Endpoint, Found>, Box<Pending>),
     /// The lookup only shows that a change has reached the roots, so that whoever is told of it can find it there.
     Confirm(Answer),
 }
@@ -67,7 +69,9 @@ impl Node {
 
         let before = self.listing(&name);
         // Only a renewal may be answered before it is on disk.
-        if self.layer.storage().is_failing() && before.as_ref().is_none_or(|before| before.offer != offer) {
+        if self.layer.storage().is_failing()
+            && (before.is_none() || self.layer.service(&name).is_none_or(|known| *known.offer() != offer))
+        {
             return Err(Full::Disk.into());
         }
         let created = self.layer.announce(&name, offer, lease.unwrap_or(DEFAULT_LEASE), time_field);
@@ -119,6 +123,11 @@ impl Node {
         let Some(listing) = changed else { return Outcome::Synced(answer) };
         let topic = listing.offer.description.topics.first().cloned().map(TopicFilter::from);
         self.registry.announce(listing);
+        self.confirm(id, topic, answer)
+    }
+
+    /// Answers once the topic's roots have what was just announced.
+    pub(super) fn confirm(&mut self, id: RequestId, topic: Option<TopicFilter>, answer: Answer) -> Outcome {
         if !self.registry.is_connected() || self.stopping.is_some() {
             return Outcome::Synced(answer);
         }
@@ -226,6 +235,10 @@ impl Node {
         let service = self.layer.service(name).filter(|_| !self.unlisted.contains(name))?;
         let mut listing = Listing::new(name.clone(), service.offer().clone());
         (listing.ended, listing.overdue) = (service.has_ended(), service.is_overdue());
+        listing.parent = self.settings.parent.clone();
+        if self.layer.is_hidden(service) {
+            listing.offer.allow = Some(BTreeSet::new());
+        }
         for description in service.former_descriptions().filter(|it| **it != service.offer().description) {
             if listing.former.contains(description) {
                 continue;
@@ -258,18 +271,28 @@ impl Node {
         Outcome::Later
     }
 
+    pub(super) fn await_views(&mut self, ask: AskId, request: RequestId, pending: Pending) {
+        self.lookups.insert(ask, Lookup { request, purpose: Purpose::Views(BTreeMap::new(), Box::new(pending)) });
+    }
+
     pub(super) fn on_lookup_found(&mut self, ask: AskId, more: Vec<Found>) {
-        if let Some(Lookup { purpose: Purpose::List(found), .. }) = self.lookups.get_mut(&ask) {
+        if let Some(Lookup { purpose: Purpose::List(found) | Purpose::Views(found, _), .. }) =
+            self.lookups.get_mut(&ask)
+        {
             found
                 .extend(more.into_iter().filter(|found| !found.listing.overdue).map(|found| (found.endpoint(), found)));
         }
     }
 
-    pub(super) fn finish_lookup(&mut self, ask: AskId) {
+    pub(super) fn finish_lookup(&mut self, ask: AskId, is_whole: bool) {
         self.lookup_timers.cancel(&ask);
         let Some(Lookup { request, purpose }) = self.lookups.remove(&ask) else { return };
         match purpose {
             Purpose::Confirm(answer) => self.reply_when_synced(request, answer),
+            Purpose::Views(found, pending) => {
+                let outcome = self.run_sql(request, *pending, found.into_values().collect(), is_whole);
+                self.conclude(request, outcome);
+            }
             Purpose::List(found) => {
                 let view = |(endpoint, found): (Endpoint, Found)| {
                     listing_view(endpoint, found.listing.offer.clone(), found.reachable, found.listing.ended)
@@ -282,7 +305,7 @@ impl Node {
     pub(super) fn expire_lookups(&mut self) {
         for ask in self.lookup_timers.take_due(self.now.time) {
             self.registry.cancel(ask);
-            self.finish_lookup(ask);
+            self.finish_lookup(ask, false);
         }
     }
 }

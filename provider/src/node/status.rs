@@ -81,6 +81,12 @@ impl Node {
         let mut warnings: Vec<String> = self.refusal.iter().chain(&self.notes).cloned().collect();
         let mismatched = self.mismatched.values().filter(|(at, _)| self.now.time.since(*at) < REFUSAL_MEMORY);
         warnings.extend(mismatched.map(|(_, warning)| warning.clone()).chain(self.reach_warnings()));
+        let is_member = self.around.identity.pending_invite().is_none();
+        if let Some(parent) = self.settings.parent.as_ref().filter(|_| is_member && self.parent_key().is_none()) {
+            warnings.push(format!(
+                "the parent `{parent}` is no core of this network, so nothing is merged there; mend --parent"
+            ));
+        }
         if self.layer.is_short_of_disk() {
             warnings.push(Full::Disk.to_string());
         }

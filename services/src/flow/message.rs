@@ -286,7 +286,7 @@ mod tests {
         let mut builder = ItemsBuilder::default();
         builder.push(PayloadKind::Json, None, b"88");
         let (items, accepted) = (builder.finish().remove(0), Timestamp::from_micros(5));
-        let run = Run { origin: None, epoch: Epoch(7), first_seq: 42, accepted, suspect: false, items };
+        let run = Run::new(Epoch(7), 42, accepted, items);
         let entries = vec![Entry { audience: None, content: Content::Run(run) }];
         let change = Change::Entries { topics: vec!["v".parse().unwrap()], entries };
         let step = Step { to: Mark { epoch: Epoch(7), position: 42 }, behind: 0, change };

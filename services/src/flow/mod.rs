@@ -14,13 +14,14 @@ use std::time::Duration;
 use bytes::Bytes;
 pub(crate) use cursor::{Cursor, Lineage, Mark, Point};
 use hourglass_hcdl::{
-    Condition, Delivery, Endpoint, Filter, Priority, ProviderName, ServiceName, Timestamp, TopicFilter, WhenFull,
+    Condition, Delivery, Endpoint, Filter, Priority, ProviderName, ServiceName, Timestamp, Topic, TopicFilter, WhenFull,
 };
 pub(crate) use message::{Ack, Body, Change, Recipient, Signal, Step, read_mask, write_mask};
 pub use message::{FlowMessage, Open};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use crate::compute::DigestSpec;
 use crate::time::{Now, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -107,6 +108,9 @@ pub struct FlowSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub intervals: Vec<(Selection, Duration)>,
     pub filters: Vec<Filter>,
+    /// What passes the filters is digested for a query, and not sent itself.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub digest: Option<DigestSpec>,
     pub begin: Begin,
     /// Only items with an earlier event time are wanted.
     pub before: Option<Timestamp>,
@@ -136,6 +140,12 @@ impl FlowSpec {
 
     pub(crate) fn is_from_producer(&self) -> bool {
         !self.selections.is_empty()
+    }
+
+    /// The one of a source's topics that the circuit found it by.
+    pub(crate) fn topic_among<'a>(&self, topics: &'a [Topic]) -> Option<&'a Topic> {
+        let filters = || self.selections.iter().filter_map(|selection| selection.topic.as_ref());
+        topics.iter().find(|topic| filters().any(|filter| filter.matches(topic))).or(topics.first())
     }
 
     /// Whether items wait for it through an outage.
@@ -186,6 +196,11 @@ pub enum Target {
     },
     /// The log of a store, or of a waypoint: a filter or buffer that is pinned away from its source.
     Stage(ServiceName),
+    /// One input of a query's engine, which takes digests.
+    Engine {
+        service: ServiceName,
+        input: u32,
+    },
 }
 
 /// When a circuit was created, by the clocks of the provider that holds this.

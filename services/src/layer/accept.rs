@@ -72,6 +72,7 @@ impl ServiceLayer {
         for items in batches {
             let run = Run {
                 origin: None,
+                marks: None,
                 epoch: self.storage.next_epoch(log),
                 first_seq: self.storage.head(log).saturating_sub(notices) + 1,
                 accepted: self.now.wall,

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use bytes::Bytes;
 use hourglass_hcdl::{LeaseTerm, ProviderName, ServiceName, Topic};
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +31,8 @@ pub enum StageKind {
         topic: Topic,
         retain: Option<Duration>,
     },
+    /// Runs this program on digests. Its log is as a waypoint's.
+    Engine(Bytes),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -55,7 +58,10 @@ impl ServiceLayer {
             self.service_timers.ring_by(&name, self.now.time);
             self.events.push_back(Event::ServiceChanged(name.clone()));
             let state = Table::OperatorState.get(&self.storage, name.as_str())?;
-            self.services.insert(name, Service { state, ..Service::new(record, progress) });
+            if let Some(program) = &record.program {
+                self.load_engine(&name, program)?;
+            }
+            self.services.insert(name, Service { state, ..Service::new(record, progress, self.now.time) });
         }
         Ok(())
     }
@@ -121,8 +127,9 @@ impl ServiceLayer {
             waypoint: false,
             retain: None,
             claim: None,
+            program: None,
         };
-        self.services.insert(name.clone(), Service::new(record, ServiceProgress::default()));
+        self.services.insert(name.clone(), Service::new(record, ServiceProgress::default(), self.now.time));
         self.events.push_back(Event::ServiceChanged(name.clone()));
     }
 
@@ -160,15 +167,20 @@ impl ServiceLayer {
         }
         if !self.services.contains_key(&name) {
             let (topics, retain) = match &spec.kind {
-                StageKind::Waypoint => (Vec::new(), None),
+                StageKind::Waypoint | StageKind::Engine(_) => (Vec::new(), None),
                 StageKind::Store { topic, retain } => (vec![topic.clone()], *retain),
             };
             let description = Description { topics, ..Description::default() };
             self.create_service(&name, Offer { role: ServiceRole::Store, description, ..Offer::default() });
             if let Some(service) = self.services.get_mut(&name) {
                 service.record.stage_of = Some((circuit, owner.clone()));
-                service.record.waypoint = spec.kind == StageKind::Waypoint;
+                service.record.waypoint = !matches!(spec.kind, StageKind::Store { .. });
                 service.record.retain = retain;
+                if let StageKind::Engine(program) = &spec.kind {
+                    service.record.program = Some(program.clone());
+                    // It has nothing on disk yet, so there is nothing that could be garbled.
+                    _ = self.load_engine(&name, program);
+                }
             }
             self.join_part(circuit, owner).stages.insert(name.clone());
         }
@@ -194,6 +206,7 @@ impl ServiceLayer {
     pub(super) fn remove_service(&mut self, name: &ServiceName) {
         self.retire_feeds(name, |_| true);
         let Some(service) = self.services.remove(name) else { return };
+        self.remove_engine(name);
         self.remove_log(service.record.log);
         if let Some(input) = service.record.input {
             self.remove_log(input);

@@ -47,6 +47,11 @@ impl ServiceLayer {
         if (target.is_some() && !intake.record.running) || !self.has_disk_for(intake.wanted_room) {
             return false;
         }
+        if let Some(Target::Engine { service, .. }) = &target {
+            return !self.is_engine_busy(service)
+                && self.engine_wants(service, flow, 2)
+                && (self.keeps_up(service) || self.has_room_for_rows(service));
+        }
         if let Some(Target::Stage(name)) = target {
             return self.make_room_for(&name, 0).is_ok() || own == 0;
         }
@@ -99,7 +104,9 @@ impl ServiceLayer {
     /// Whether to store a step that has arrived. `cost` includes the copies of it that other flows are taking.
     pub(super) fn can_take(&mut self, flow: FlowId, cost: u64) -> bool {
         let own = self.target_log(flow).map_or(0, |log| self.storage.bytes(log));
+        let target = self.intakes.get(&flow).and_then(Intake::target);
         self.receipts.unsynced_bytes() < MAX_UNSYNCED_BYTES
+            && !matches!(target, Some(Target::Engine { service, .. }) if !self.engine_wants(service, flow, 3))
             && self.has_disk_for(cost)
             && (own < self.credit_window() || self.used_bytes() < self.overdraft_limit())
     }

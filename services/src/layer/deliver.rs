@@ -8,6 +8,7 @@ use hourglass_hcdl::{Endpoint, ProviderName, ServiceName, Topic};
 use serde::{Deserialize, Serialize};
 
 use super::ServiceLayer;
+use crate::compute::Input;
 use crate::entry::{Audience, Content, Entry, Gap, GapReason, NoticeEvent, Origin};
 use crate::flow::{Change, CircuitId, FlowId, FlowSpec, Health, Recipient, Refusal, Step, Target};
 use crate::regroup::{Mask, regroup};
@@ -36,10 +37,8 @@ struct Labels {
 
 impl Labels {
     fn new(spec: &FlowSpec, topics: &[Topic]) -> Labels {
-        let filters = || spec.selections.iter().filter_map(|selection| selection.topic.as_ref());
-        let topic = topics.iter().find(|topic| filters().any(|filter| filter.matches(topic))).or(topics.first());
         let replay = spec.is_from_producer();
-        Labels { topic: topic.cloned(), replay, notify: spec.notify && !replay }
+        Labels { topic: spec.topic_among(topics).cloned(), replay, notify: spec.notify && !replay }
     }
 }
 
@@ -62,6 +61,10 @@ impl ServiceLayer {
             let (from, revived) = (intake.progress.cursor.mark(), intake.progress.cursor.ended && step.has_items());
             intake.progress.cursor.advance(step);
             intake.behind = step.behind;
+            // Through a relay, the first step of a new opening can come before word that the source is in reach.
+            if let Health::Refused(_) = intake.health {
+                intake.health = Health::Connecting;
+            }
             if let Some(upstream) = &mut intake.upstream {
                 upstream.received += step.cost();
             }
@@ -94,11 +97,15 @@ impl ServiceLayer {
                 return true;
             }
             Change::Gap(gap) => self.report_gap(flow, *gap),
-            Change::Ended if !is_stage => self.notify(flow, NoticeEvent::Ended),
+            Change::Ended if !is_stage => {
+                self.notify(flow, NoticeEvent::Ended);
+                self.tell_engine(flow, Input::Ended { flow: flow.number });
+            }
             // Its source may be out of reach all the while, with a relay giving what it holds.
             Change::Began => self.tell(flow),
             Change::Ended => {}
             Change::Complete | Change::Retired => {
+                self.tell_engine(flow, Input::Ended { flow: flow.number });
                 let health = if *change == Change::Complete { Health::Complete } else { Health::Retired };
                 let offset = self.target_log(flow).map_or(0, |log| self.storage.head(log));
                 self.intakes.entry(flow).and_modify(|intake| intake.progress.finished = Some((health, offset)));
@@ -110,7 +117,7 @@ impl ServiceLayer {
     fn deliver(&mut self, topics: &[Topic], entries: &[Entry], sinks: Vec<(FlowId, Option<Mask>)>) {
         let mut logs: BTreeMap<(Labels, Option<Mask>), Vec<_>> = BTreeMap::new();
         let mut operators: BTreeMap<(Labels, ServiceName, u32), Vec<(CircuitId, _)>> = BTreeMap::new();
-        let mut source = None;
+        let (mut source, mut engines) = (None, Vec::new());
         for (flow, mask) in sinks {
             let (Some(intake), Some(log)) = (self.intakes.get(&flow), self.target_log(flow)) else { continue };
             if *source.get_or_insert_with(|| intake.spec().source.clone()) != intake.spec().source {
@@ -121,12 +128,28 @@ impl ServiceLayer {
                 Some(Target::Operator { service, input }) => {
                     operators.entry((labels, service.clone(), *input)).or_default().push((flow.circuit, mask));
                 }
+                Some(Target::Engine { service, .. }) => engines.push((flow, service.clone(), log, labels.notify)),
                 Some(Target::Stage(name)) => logs.entry((labels, mask)).or_default().push((log, Some(name.clone()))),
                 _ => logs.entry((labels, mask)).or_default().push((log, None)),
             }
         }
         let Some(source) = source else { return };
 
+        for (flow, name, log, notify) in engines {
+            for entry in entries {
+                match &entry.content {
+                    Content::Run(run) => run.items().for_each(|item| {
+                        let bytes = Bytes::copy_from_slice(item.payload);
+                        self.step_engine(&name, &Input::Digest { flow: flow.number, bytes });
+                    }),
+                    Content::Notice(notice) if notify || notice.event.is_owed() => {
+                        self.append(log, entry);
+                        self.note_notice(&name);
+                    }
+                    Content::Notice(_) => {}
+                }
+            }
+        }
         for ((labels, mask), targets) in logs {
             let lines =
                 self.lines(entries, &source, &labels, |at| mask.as_ref().is_none_or(|mask| mask.get(at)).then_some(()));
@@ -171,7 +194,7 @@ impl ServiceLayer {
         let label = |((class, too_large), mut entry): ((K, bool), Entry)| {
             let span = entry.span();
             match &mut entry.content {
-                Content::Notice(notice) if !labels.notify && !matches!(notice.event, NoticeEvent::Gap(_)) => {
+                Content::Notice(notice) if !labels.notify && !notice.event.is_owed() => {
                     return None;
                 }
                 Content::Notice(_) => {}
@@ -205,7 +228,7 @@ impl ServiceLayer {
     }
 
     /// Call after appending a notice to a service's log.
-    fn note_notice(&mut self, name: &ServiceName) {
+    pub(super) fn note_notice(&mut self, name: &ServiceName) {
         if let Some(service) = self.services.get_mut(name) {
             service.progress.notices_before = self.storage.head(service.record.log);
             self.save_service_progress(name);
@@ -219,7 +242,9 @@ impl ServiceLayer {
             None => intake.relay_log(),
             Some(Target::Consumer) => self.inboxes.get(&flow.circuit).copied(),
             Some(Target::Operator { service, .. }) => self.services.get(service)?.record.input,
-            Some(Target::Stage(service)) => Some(self.services.get(service)?.record.log),
+            Some(Target::Stage(service) | Target::Engine { service, .. }) => {
+                Some(self.services.get(service)?.record.log)
+            }
         }
     }
 
@@ -286,7 +311,7 @@ impl ServiceLayer {
                 let audience = Some(Audience { circuits: vec![flow.circuit], input });
                 self.give_to_operator(&service, Entry { audience, ..entry });
             }
-            Some(Target::Stage(service)) => {
+            Some(Target::Stage(service) | Target::Engine { service, .. }) => {
                 self.append(log, &entry);
                 self.note_notice(&service);
             }

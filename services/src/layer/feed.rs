@@ -3,10 +3,11 @@
 //! A buffer is no more than this: the log, and how much of it a flow has had. An outage runs no code of its own.
 
 use bytes::Bytes;
-use hourglass_hcdl::ServiceName;
+use hourglass_hcdl::{ServiceName, TopicFilter};
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
-use super::{LAZY_WRITE, Service, ServiceLayer};
+use super::{Event, LAZY_WRITE, Service, ServiceLayer};
 use crate::codec::{self, Garbled};
 use crate::flow::{Ack, Begin, Change, FlowId, FlowSpec, Lineage, Point, Refusal, Step};
 use crate::records::Table;
@@ -16,6 +17,8 @@ pub(super) struct Feed {
     pub(super) spec: FlowSpec,
     /// Equal for flows that want the same items, so that each item is judged once for all of them.
     pub(super) sieve: Bytes,
+    /// Equal for flows that make the same digests of them, whatever their circuits.
+    pub(super) class: Bytes,
     pub(super) progress: FeedProgress,
 }
 
@@ -80,8 +83,14 @@ impl FeedProgress {
 impl Feed {
     pub(super) fn new(spec: FlowSpec, progress: FeedProgress) -> Feed {
         let event_time = matches!(spec.begin, Begin::EventTime(_)).then_some(spec.begin);
-        let sieve = codec::encode(&(&spec.filters, event_time, spec.before)).into();
-        Feed { spec, sieve, progress }
+        let sieve: Bytes = codec::encode(&(&spec.filters, event_time, spec.before)).into();
+        // An operator's outputs are addressed to circuits.
+        let addressee = (!spec.is_from_producer()).then_some(spec.id);
+        let class = spec.digest.as_ref().map_or_else(Bytes::new, |digest| {
+            let terms = (&sieve, &digest.program, &spec.selections, spec.priority, spec.delivery, addressee);
+            Sha256::digest(codec::encode(&terms)).to_vec().into()
+        });
+        Feed { spec, sieve, class, progress }
     }
 
     /// The first position that is still owed, given that `reached` has been, unless that is past the flow's end.
@@ -113,7 +122,28 @@ impl ServiceLayer {
 
     pub(super) fn may_read(&self, service: &Service, spec: &FlowSpec) -> bool {
         service.is_stage_of(spec.id.circuit)
-            || (!service.record.waypoint && service.offer().allows(&spec.owner.manager, &self.me))
+            || (!service.record.waypoint
+                && service.offer().allows(&spec.owner.manager, &self.me)
+                && (spec.owner.manager == self.me || !self.is_hidden(service)))
+    }
+
+    /// Whether it has, or holds items of, a topic that is hidden under an exported view.
+    pub fn is_hidden(&self, service: &Service) -> bool {
+        let descriptions = service.former_descriptions().chain([&service.offer().description]);
+        service.offer().role != super::ServiceRole::Store
+            && descriptions
+                .flat_map(|it| &it.topics)
+                .any(|topic| self.hidden.iter().any(|filter| filter.matches(topic)))
+    }
+
+    /// From now on only this provider's own circuits read its producers of these topics.
+    pub fn hide(&mut self, topics: Vec<TopicFilter>) {
+        if std::mem::replace(&mut self.hidden, topics) != self.hidden {
+            for name in Vec::from_iter(self.services.keys().cloned()) {
+                self.enforce_allow(&name);
+                self.events.push_back(Event::ServiceChanged(name));
+            }
+        }
     }
 
     pub(super) fn on_feed_ack(&mut self, flow: FlowId, ack: Ack) {
@@ -138,11 +168,12 @@ impl ServiceLayer {
     /// Counts what a flow did not want as delivered, once all that it did want before that is.
     pub(super) fn pass_over_quiet(&mut self, flow: FlowId) {
         let (Some(tap), Some(feed)) = (self.taps.get(&flow), self.feeds.get_mut(&flow)) else { return };
-        let Some(sent) = tap.sent.filter(|sent| sent.position < tap.next && tap.queued.is_empty()) else { return };
+        let passed = tap.digesting.from.unwrap_or(tap.next);
+        let Some(sent) = tap.sent.filter(|sent| sent.position < passed && tap.queued.is_empty()) else { return };
         let before = feed.progress;
         for reached in [&mut feed.progress.held, &mut feed.progress.delivered] {
             if reached.position >= sent.position {
-                reached.position = tap.next.max(reached.position);
+                reached.position = passed.max(reached.position);
             }
         }
         if feed.progress != before {

@@ -3,13 +3,14 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use hourglass_hcdl::{ProviderName, ServiceName};
+use hourglass_hcdl::{Endpoint, ProviderName, ServiceName};
 use serde::{Deserialize, Serialize};
 
 use super::deliver::Told;
 use super::upstream::FIRST_RETRY;
 use super::{LogOwner, ServiceLayer, ServiceRole};
 use crate::codec::Garbled;
+use crate::compute::Input;
 use crate::entry::GapReason;
 use crate::flow::{Birth, Cursor, FlowId, FlowSpec, Health, Mark, Point, Target};
 use crate::records::Table;
@@ -20,6 +21,9 @@ use crate::storage::LogId;
 pub struct Attachment {
     pub spec: FlowSpec,
     pub target: Target,
+    /// The producers whose digests the flow's source merges, if that is what its source does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub speaks_for: Option<Vec<Endpoint>>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -119,7 +123,7 @@ impl Intake {
 
     fn service(&self) -> Option<&ServiceName> {
         match self.target()? {
-            Target::Operator { service, .. } | Target::Stage(service) => Some(service),
+            Target::Operator { service, .. } | Target::Stage(service) | Target::Engine { service, .. } => Some(service),
             Target::Consumer => None,
         }
     }
@@ -136,6 +140,7 @@ impl ServiceLayer {
                 self.owners.insert(log, LogOwner::Relay(flow));
             }
             self.insert_intake(record, progress);
+            self.tell_engine(flow, Input::Reach { flow: flow.number, reachable: false });
             self.finish_intake(flow);
         }
         Ok(())
@@ -164,8 +169,15 @@ impl ServiceLayer {
 
     /// Receives a flow here, or brings one that is already here up to date. Repeating it does no harm.
     pub fn attach(&mut self, attachment: Attachment, birth: Birth, running: bool) -> Result<(), AttachError> {
-        let Attachment { spec, target } = attachment;
+        let Attachment { spec, target, speaks_for } = attachment;
         let flow = spec.id;
+        let expectation = match target {
+            Target::Engine { input, .. } => {
+                let producers = speaks_for.unwrap_or_else(|| vec![spec.source.clone()]);
+                Some(Input::Expect { flow: flow.number, input, producers })
+            }
+            _ => None,
+        };
         if spec.sink != self.me || !self.is_owner(flow.circuit, &spec.owner) {
             return Err(AttachError::NoTarget);
         }
@@ -173,7 +185,9 @@ impl ServiceLayer {
             Some(intake) if intake.target().is_none() => return Err(AttachError::NoTarget),
             Some(intake) => {
                 let refused = matches!(intake.health, Health::Refused(_));
-                if std::mem::replace(&mut intake.record.spec, spec) != intake.record.spec || refused {
+                let changed = std::mem::replace(&mut intake.record.spec, spec) != intake.record.spec;
+                expectation.into_iter().for_each(|input| self.tell_engine(flow, input));
+                if changed || refused {
                     self.reconnect(flow);
                 }
                 if running {
@@ -184,6 +198,7 @@ impl ServiceLayer {
                 self.check_target(&spec, &target)?;
                 let record = IntakeRecord { spec, birth, purpose: Purpose::Sink(target), running };
                 self.insert_intake(record, IntakeProgress::default());
+                expectation.into_iter().for_each(|input| self.tell_engine(flow, input));
                 self.connect(flow);
             }
         }
@@ -195,7 +210,9 @@ impl ServiceLayer {
         let circuit = spec.id.circuit;
         let present = match target {
             Target::Consumer => self.inboxes.contains_key(&circuit),
-            Target::Stage(name) => self.services.get(name).is_some_and(|service| service.is_stage_of(circuit)),
+            Target::Stage(name) | Target::Engine { service: name, .. } => {
+                self.services.get(name).is_some_and(|service| service.is_stage_of(circuit))
+            }
             Target::Operator { service: name, .. } => {
                 let operator = self.services.get(name).filter(|service| service.offer().role == ServiceRole::Operator);
                 let operator = operator.ok_or_else(|| AttachError::NoOperator(name.clone()))?;
@@ -230,6 +247,7 @@ impl ServiceLayer {
     /// With `finished`, the source is told that nothing more is owed.
     pub(super) fn remove_intake(&mut self, flow: FlowId, finished: bool) {
         self.disconnect(flow, Some(finished));
+        self.tell_engine(flow, Input::Gone { flow: flow.number });
         let Some(intake) = self.intakes.remove(&flow) else { return };
         if let Some(service) = intake.service().and_then(|name| self.services.get_mut(name)) {
             service.intakes.remove(&flow);

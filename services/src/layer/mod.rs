@@ -16,6 +16,8 @@ mod catalog;
 mod claims;
 mod credit;
 mod deliver;
+mod digesting;
+mod engines;
 mod feed;
 mod idempotency;
 mod inbox;
@@ -43,7 +45,7 @@ pub use accept::AcceptError;
 pub use catalog::{AnnounceError, StageKind, StageSpec};
 pub use claims::{Claim, Terms};
 use feed::Feed;
-use hourglass_hcdl::{ProviderName, ServiceName, WhenFull};
+use hourglass_hcdl::{ProviderName, ServiceName, TopicFilter, WhenFull};
 use idempotency::Keys;
 pub use idempotency::RequestKey;
 pub use inbox::{InboxId, Lines, OffsetError};
@@ -59,6 +61,7 @@ pub use service::{Description, Offer, Service, ServiceRole};
 use tap::{Peer, Tap};
 
 use crate::codec::Garbled;
+use crate::compute::Machinery;
 use crate::flow::{Body, CircuitId, FlowId, FlowMessage, Signal};
 use crate::link::Lane;
 use crate::storage::{Commit, LogId, Storage};
@@ -77,6 +80,9 @@ pub struct Policy {
     pub when_full: WhenFull,
     pub max_item_bytes: usize,
     pub max_idempotency_keys: usize,
+    /// The most state that one of a query's engines keeps.
+    pub max_query_bytes: u64,
+    pub machinery: Machinery,
     /// Only a core passes flows on for others.
     pub relays: bool,
 }
@@ -97,6 +103,8 @@ pub enum Event {
     ServiceChanged(ServiceName),
     /// The health of a flow whose sink is here has changed.
     FlowChanged(FlowId),
+    /// What a query here has to warn of has changed.
+    WarningsChanged(CircuitId),
     /// There may be more to read, or the inbox is gone.
     Readable(InboxId),
     /// A producer is due to be forgotten, once [`ServiceLayer::on_roll`] says that every member has heard of it.
@@ -127,6 +135,10 @@ pub struct ServiceLayer {
     heard_through: Option<Time>,
     keys: Keys,
     inboxes: BTreeMap<CircuitId, LogId>,
+    engines: BTreeMap<ServiceName, engines::Running>,
+    engine_timers: Timers<ServiceName>,
+    /// The topics that only this provider's own circuits may read.
+    hidden: Vec<TopicFilter>,
 
     feeds: BTreeMap<FlowId, Feed>,
     unsaved_feeds: BTreeSet<FlowId>,
@@ -185,6 +197,9 @@ impl ServiceLayer {
             heard_through: None,
             keys: Keys::default(),
             inboxes: BTreeMap::new(),
+            engines: BTreeMap::new(),
+            engine_timers: Timers::default(),
+            hidden: Vec::new(),
             feeds: BTreeMap::new(),
             unsaved_feeds: BTreeSet::new(),
             save_feeds_at: Time::NEVER,
@@ -271,6 +286,7 @@ impl ServiceLayer {
             self.wake(flow);
             self.connect(flow);
         }
+        self.run_engines();
         self.tend_parts();
         self.feed_the_starved();
         self.keys.expire(&mut self.storage, now, self.policy.retain);
@@ -290,7 +306,12 @@ impl ServiceLayer {
         if !self.loopback.is_empty() || self.busy_peers.contains(&self.me) || !self.unrouted.is_empty() {
             return self.now.time;
         }
-        let timers = [self.service_timers.deadline(), self.flow_timers.deadline(), self.part_timers.deadline()];
+        let timers = [
+            self.service_timers.deadline(),
+            self.flow_timers.deadline(),
+            self.part_timers.deadline(),
+            self.engine_timers.deadline(),
+        ];
         let chores = [self.save_feeds_at, self.receipts.deadline(), self.keys.deadline()];
         timers.into_iter().chain(chores).min().unwrap_or(Time::NEVER)
     }

@@ -8,6 +8,7 @@ use hourglass_hcdl::{ProviderName, ServiceName, Timestamp};
 use super::ServiceLayer;
 use super::feed::{Feed, FeedProgress};
 use super::tap::Phase;
+use crate::compute::Input;
 use crate::entry::{Gap, GapReason};
 use crate::flow::{Begin, Change, Lineage, Mark, Open, Refusal, Signal, Step, Stop};
 use crate::link::Lane;
@@ -41,9 +42,13 @@ impl ServiceLayer {
         }
         let (log, born) = (service.record.log, service.record.born);
         let known = self.feeds.get(&flow).map(|feed| feed.progress);
+        if open.spec.stop == Stop::AtHead {
+            self.step_engine(&open.spec.source.service, &Input::Finish);
+        }
         let stop = match open.spec.stop {
             Stop::Never => None,
             _ if known.is_some_and(|known| known.stop.is_some()) => known.and_then(|known| known.stop),
+            Stop::AtHead if self.is_engine_busy(&open.spec.source.service) => None,
             Stop::AtCreation if !open.setting_up => Some(self.storage.seek(log, &self.is_surely_after_creation(&open))),
             Stop::AtCreation | Stop::AtHead => Some(self.storage.head(log)),
         };
@@ -51,7 +56,9 @@ impl ServiceLayer {
             None => self.begin(log, born, &open, known),
             Some(mark) => self.resume(log, born, &open, mark, known),
         };
-        if !open.spec.is_buffered() && open.cursor.mark().is_some() && !self.taps.contains_key(&flow) {
+        // A summary of an outage costs the link next to nothing.
+        let skips = !open.spec.is_buffered() && !open.spec.digest.as_ref().is_some_and(|digest| digest.summarises);
+        if skips && open.cursor.mark().is_some() && !self.taps.contains_key(&flow) {
             steps.extend(self.skip_outage(&open.spec.source.service, peer, position..stop.unwrap_or(u64::MAX)));
         }
         let progress = FeedProgress { stop, ..known.unwrap_or(FeedProgress::starting_at(position)).back_to(position) };

@@ -198,6 +198,10 @@ impl ServiceLayer {
     }
 
     fn drop_part(&mut self, circuit: CircuitId, finished: bool) {
+        // First, or an engine would take the loss of its flows for their end, and give its last rows to nobody.
+        for stage in self.parts.get(&circuit).map(|part| part.stages.clone()).unwrap_or_default() {
+            self.remove_engine(&stage);
+        }
         for flow in self.taps.range(circuit.flows()).map(|(flow, _)| *flow).collect::<Vec<_>>() {
             self.refuse_tap(flow, Refusal::Rerouted);
         }

@@ -55,6 +55,11 @@ impl ServiceLayer {
         asked.filter(|(selection, _)| service.offer().description.fits(selection)).map(|(_, interval)| *interval).min()
     }
 
+    /// Whether some circuit wants what a service gives from now on.
+    pub fn is_being_read(&self, service: &Service) -> bool {
+        service.awake.iter().filter_map(|flow| self.feeds.get(flow)).any(|feed| feed.progress.stop.is_none())
+    }
+
     /// The first position that is still held, and owed to a flow at this tier.
     fn reached(&self, service: &Service, tier: Tier) -> u64 {
         self.first_owed(service, tier).max(self.storage.base(service.record.log))
@@ -130,7 +135,7 @@ impl ServiceLayer {
                 let ends = intake.spec().stop != Stop::Never || intake.progress.finished.is_some();
                 ends && self.services.get(service).is_some_and(|it| it.draining.contains_key(&flow))
             }
-            Target::Consumer | Target::Stage(_) => false,
+            Target::Consumer | Target::Stage(_) | Target::Engine { .. } => false,
         };
         Some(FlowReport {
             flow,
@@ -168,6 +173,7 @@ impl ServiceLayer {
             let (spec, backlog) = (&feed.spec, self.feed_backlog(*flow).unwrap_or(0));
             report.flows.push((spec.source.clone(), spec.sink.clone(), health, backlog));
             spec.filters.iter().for_each(|_| runs(&spec.source.service, "filter"));
+            spec.digest.iter().for_each(|_| runs(&spec.source.service, "scan"));
             if spec.is_buffered() && spec.sink != self.me {
                 runs(&spec.source.service, "buffer");
             }
@@ -185,11 +191,12 @@ impl ServiceLayer {
             match intake.target() {
                 None => runs(&spec.source.service, "buffer"),
                 Some(Target::Operator { service, .. }) => runs(service, "operator"),
-                Some(Target::Consumer | Target::Stage(_)) => {}
+                Some(Target::Consumer | Target::Stage(_) | Target::Engine { .. }) => {}
             }
         }
         for service in part.stages.iter().filter_map(|name| self.services.get(name)) {
-            runs(&service.record.name, if service.record.waypoint { "buffer" } else { "store" });
+            let holds = if service.record.waypoint { "buffer" } else { "store" };
+            runs(&service.record.name, if service.record.program.is_some() { "query" } else { holds });
         }
         report.operators.sort();
         report.operators.dedup();

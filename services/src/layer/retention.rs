@@ -23,8 +23,9 @@ impl ServiceLayer {
 
     /// Call after appending to a service's log.
     pub(super) fn note_growth(&mut self, name: &ServiceName) {
-        if let Some(service) = self.services.get(name) {
-            self.service_timers.ring_by(name, self.now.time + self.retain_of(service));
+        if let Some(service) = self.services.get_mut(name) {
+            service.grew_at = self.now.time;
+            self.service_timers.ring_by(name, self.now.time + service.record.retain.unwrap_or(self.policy.retain));
         }
     }
 

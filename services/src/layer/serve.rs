@@ -9,6 +9,7 @@ use hourglass_hcdl::{Endpoint, Priority, ProviderName, ServiceName};
 
 use super::ServiceLayer;
 use super::select::{Wanted, clip, narrow};
+use super::tap::Tap;
 use crate::entry::{Entry, Gap, GapReason};
 use crate::flow::{Change, FlowId, Lineage, Mark, Step};
 use crate::link::{Lane, Link};
@@ -152,7 +153,7 @@ impl ServiceLayer {
     /// Sends the steps that carry no entries: gaps, and word that the producer or the flow has ended.
     fn send_news(&mut self, flow: FlowId) {
         loop {
-            let (Some(tap), Some(feed)) = (self.taps.get_mut(&flow), self.feeds.get(&flow)) else { return };
+            let (Some(tap), Some(feed)) = (self.taps.get(&flow), self.feeds.get(&flow)) else { return };
             let Some(service) = self.services.get(&tap.source.service).filter(|_| tap.can_send()) else { return };
             // A retired flow has only that to hear, and no mark may name a place that a power cut could undo.
             if feed.progress.retired || tap.queued.is_empty() && tap.next > self.storage.synced_head(service.record.log)
@@ -161,11 +162,10 @@ impl ServiceLayer {
             }
             let (log, lane) = (service.record.log, tap.priority.into());
             let mark = |position| Lineage::of(&self.storage, log).mark(position);
-            // After a fork the last mark names a newer epoch than `mark` would, and must stand.
-            let here = tap.sent.filter(|sent| sent.position == tap.next).unwrap_or_else(|| mark(tap.next));
+            let here = self.mark_reached(tap, log);
             let stop = feed.progress.stop.unwrap_or(u64::MAX);
             let floor = feed.progress.floor.min(stop);
-            let (to, change) = match tap.queued.pop_front() {
+            let (to, change) = match tap.queued.front().cloned() {
                 Some(queued) => queued,
                 None if tap.next < floor => (
                     mark(floor),
@@ -175,11 +175,21 @@ impl ServiceLayer {
                     (here, Change::Ended)
                 }
                 None if tap.next >= stop => (here, Change::Complete),
-                None => return,
+                None => return self.tend_digest(flow),
             };
+            if !self.send_held(flow) {
+                return;
+            }
+            self.taps.get_mut(&flow).map(|tap| tap.queued.pop_front());
             let behind = self.storage.synced_head(log).saturating_sub(to.position);
             self.send_step(lane, Step { to, behind, change }, vec![(flow, None)]);
         }
+    }
+
+    pub(super) fn mark_reached(&self, tap: &Tap, log: LogId) -> Mark {
+        // After a fork the last mark names a newer epoch than the lineage would, and must stand.
+        let sent = tap.sent.filter(|sent| sent.position == tap.next);
+        sent.unwrap_or_else(|| Lineage::of(&self.storage, log).mark(tap.next))
     }
 
     /// Gives the position that the turn's flows have reached, unless the disk failed them.
@@ -214,6 +224,9 @@ impl ServiceLayer {
         };
         // Each flow is told of one whole gap, wherever the others stand.
         for flow in turn.members {
+            if !self.send_held(flow) {
+                continue;
+            }
             let until = until.min(self.feeds.get(&flow).and_then(|feed| feed.progress.stop).unwrap_or(u64::MAX));
             let change = Change::Gap(Gap { lost: self.services.get(name)?.items_in(turn.position..until), reason });
             let (to, behind) =
@@ -223,10 +236,13 @@ impl ServiceLayer {
         Some(until)
     }
 
-    fn send_entries(&mut self, name: &ServiceName, log: LogId, stored: &[Entry], first: u64, to: Mark, turn: Turn) {
-        let Some(service) = self.services.get(name) else { return };
-        let era = service.era_at(turn.position);
+    fn send_entries(&mut self, name: &ServiceName, log: LogId, stored: &[Entry], first: u64, to: Mark, mut turn: Turn) {
         let entries = clip(stored, (turn.position - first) as usize..(to.position - first) as usize);
+        let digested = Vec::from_iter(turn.members.extract_if(.., |flow| self.is_digested(*flow)));
+        self.digest_entries(name, &entries, turn.position, to, &digested);
+        turn.riders.retain(|flow| !self.is_digested(*flow));
+        let Some(service) = self.services.get(name).filter(|_| !turn.members.is_empty()) else { return };
+        let era = service.era_at(turn.position);
         let small = entries.iter().map(Entry::item_bytes).sum::<usize>() <= FREE_RIDE_BYTES;
         let source = Endpoint { provider: self.me.clone(), service: name.clone() };
         let mut wanted = Wanted::new(&entries, &source, &era);

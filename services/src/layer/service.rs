@@ -27,6 +27,8 @@ pub enum ServiceRole {
     Store,
     /// A running circuit, as listed under the control topic.
     Circuit,
+    /// The definition of a view.
+    View,
 }
 
 /// What a service says of itself.
@@ -75,6 +77,8 @@ pub struct Service {
     pub(super) awake: BTreeSet<FlowId>,
     pub(super) resting: BTreeSet<FlowId>,
     pub(super) caught_up: u64,
+    /// When its log last grew, or else when this provider came to have it.
+    pub(super) grew_at: Time,
     /// The feeds whose `buffer` element has a limit of its own.
     pub(super) limited_feeds: BTreeSet<FlowId>,
     /// The flows that come into it, if it is an operator or a stage.
@@ -104,6 +108,9 @@ pub(super) struct ServiceRecord {
     pub(super) retain: Option<Duration>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) claim: Option<super::Claim>,
+    /// The program of the engine that fills its log.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) program: Option<bytes::Bytes>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -144,7 +151,7 @@ impl EraView<'_> {
 }
 
 impl Service {
-    pub(super) fn new(record: ServiceRecord, progress: ServiceProgress) -> Service {
+    pub(super) fn new(record: ServiceRecord, progress: ServiceProgress, now: Time) -> Service {
         let empty = BTreeSet::new;
         Service {
             record,
@@ -153,6 +160,7 @@ impl Service {
             awake: empty(),
             resting: empty(),
             caught_up: 0,
+            grew_at: now,
             limited_feeds: empty(),
             intakes: empty(),
             draining: BTreeMap::new(),

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use hourglass_hcdl::{Endpoint, Priority, ProviderName};
 
 use super::ServiceLayer;
+use super::digesting::Digesting;
 use crate::flow::{Ack, Body, Change, FlowId, FlowMessage, Mark, Open, Recipient, Refusal, Signal, Step};
 use crate::link::Lane;
 use crate::regroup::Mask;
@@ -27,6 +28,7 @@ pub(super) struct Tap {
     pub(super) queued: VecDeque<(Mark, Change)>,
     /// The receiver has been told that the producer ended.
     pub(super) ended: bool,
+    pub(super) digesting: Digesting,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -146,6 +148,7 @@ impl ServiceLayer {
             next: open.cursor.mark().map_or(0, |mark| mark.position),
             queued: VecDeque::new(),
             ended: open.cursor.ended,
+            digesting: Digesting::default(),
         };
         self.taps.entry(flow).insert_entry(tap).into_mut()
     }

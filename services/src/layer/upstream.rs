@@ -6,6 +6,7 @@ use hourglass_hcdl::ProviderName;
 
 use super::intake::{IntakeRecord, Purpose, Upstream};
 use super::{Event, Intake, ServiceLayer};
+use crate::compute::Input;
 use crate::flow::{FlowId, Health, Open, Refusal, Signal, Target};
 
 /// After a restart, links get this long to come back before a consumer is told of a disconnection.
@@ -128,6 +129,16 @@ impl ServiceLayer {
         } else {
             self.events.push_back(Event::FlowChanged(flow));
             self.tell(flow);
+            // A stage may be opened before its own assignment has arrived, and has not ended for that.
+            let is_producer = self.intakes.get(&flow).is_some_and(|intake| intake.spec().is_from_producer());
+            let input = match health {
+                Health::Refused(Refusal::Missing) if !is_producer => {
+                    Input::Reach { flow: flow.number, reachable: false }
+                }
+                Health::Refused(_) => Input::Ended { flow: flow.number },
+                _ => Input::Reach { flow: flow.number, reachable: health == Health::Connected },
+            };
+            self.tell_engine(flow, input);
             if let (Health::Refused(_), Some(log)) = (health, self.target_log(flow)) {
                 self.await_commit(flow, self.storage.head(log));
             }

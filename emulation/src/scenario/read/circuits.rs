@@ -1,12 +1,13 @@
-//! Reads the circuits, from HCDL or from the shorthand.
+//! Reads the circuits, from HCDL, from SQL or from the shorthand.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use hourglass_hcdl::{
-    Circuit as Hcdl, Condition, Faults, Filter, HcdlLimits, Match, Node, NodeKind, Position, Selector, ServiceName,
-    excerpt,
+    Circuit as Hcdl, Condition, Faults, Filter, HcdlLimits, Match, Node, NodeKind, Position, Query, Selector,
+    ServiceName, Start, excerpt,
 };
+use hourglass_query::{Change, Plan};
 
 use super::files::{self, Files, Load};
 use super::groups::{Kind, for_each_member};
@@ -20,10 +21,24 @@ use crate::scenario::Circuit;
 
 const CIRCUIT: Kind = Kind {
     name: "[[circuit]]",
-    keys: &["name", "at", "topic", "predicates", "where", "priority", "hcdl", "file"],
+    keys: &[
+        "name",
+        "at",
+        "topic",
+        "predicates",
+        "where",
+        "priority",
+        "hcdl",
+        "file",
+        "sql",
+        "lateness",
+        "idle",
+        "max_wait",
+    ],
     total: Total::Circuits,
 };
-const SOURCES: [&str; 3] = ["hcdl", "file", "topic"];
+const SOURCES: [&str; 4] = ["hcdl", "sql", "file", "topic"];
+const QUERY_KEYS: [&str; 3] = ["lateness", "idle", "max_wait"];
 
 pub(super) fn read(top: &mut Table<'_>, setting: &Setting, services: &Services<'_>, load: Load<'_>) -> Vec<Circuit> {
     let (mut texts, mut routes) = (Files::new(load, files::text), Routes::new(&setting.roster, services));
@@ -43,11 +58,21 @@ pub(super) fn read(top: &mut Table<'_>, setting: &Setting, services: &Services<'
         }
         let key = source(table)?;
         let text = match key {
-            "hcdl" => Some(table.get(key, |value| value.as_str().map(Rc::from))?),
+            "hcdl" | "sql" => Some(table.get(key, |value| value.as_str().map(Rc::from))?),
             "file" => Some(table.get(key, |path| texts.get(table, path))?),
             _ => None,
         };
+        let is_sql =
+            key == "sql" || (key == "file" && text.as_ref().is_some_and(|text| !text.trim_start().starts_with('<')));
+        if !is_sql {
+            table.forbid(&QUERY_KEYS, "it goes only with SQL");
+        }
+        let mut plan = None;
         let hcdl = match &text {
+            Some(text) if is_sql => {
+                table.spend(Total::ExpandedBytes, text.len() as u64)?;
+                query(table, text).map(|(hcdl, compiled)| (plan = Some(compiled), hcdl).1)
+            }
             Some(text) => {
                 table.spend(Total::ExpandedBytes, text.len() as u64)?;
                 latest.take_if(|(known, _)| known != text);
@@ -55,10 +80,10 @@ pub(super) fn read(top: &mut Table<'_>, setting: &Setting, services: &Services<'
             }
             None => Ok(shorthand(table)?),
         };
-        let checked = hcdl.and_then(|hcdl| routes.check(table, provider, &hcdl).map(|()| hcdl));
+        let checked = hcdl.and_then(|hcdl| routes.check(table, provider, &hcdl, plan.as_ref()).map(|()| hcdl));
         let hcdl = checked.map_err(|faults| report(table, key, text.as_deref(), faults)).ok()?;
         let position = table.report.position(table.offset);
-        circuits.push(Circuit { provider, name: name.unwrap_or_default(), hcdl, at, position });
+        circuits.push(Circuit { provider, name: name.unwrap_or_default(), hcdl, plan, at, position });
         places.push((table.offset_of(key), key));
         Some(())
     });
@@ -70,7 +95,10 @@ pub(super) fn read(top: &mut Table<'_>, setting: &Setting, services: &Services<'
 /// The key that says what the circuit is.
 fn source(table: &Table<'_>) -> Option<&'static str> {
     let Some(index) = SOURCES.iter().position(|key| table.has(key)) else {
-        table.fault("topic", "[[circuit]] needs a `topic` to read, its `hcdl`, or the `file` that holds that; add one");
+        table.fault(
+            "topic",
+            "[[circuit]] needs a `topic` to read, its `hcdl` or `sql`, or the `file` that holds that; add one",
+        );
         return None;
     };
     let key = SOURCES[index];
@@ -79,6 +107,22 @@ fn source(table: &Table<'_>) -> Option<&'static str> {
         table.forbid(&["predicates", "where", "priority"], "it goes only with `topic`; say this in the HCDL");
     }
     Some(key)
+}
+
+/// It reads from the start, so that the ledger knows just which readings its windows hold.
+fn query(table: &Table<'_>, sql: &str) -> Result<(Hcdl, Plan), Faults> {
+    let [lateness, idle, max_wait] = QUERY_KEYS.map(|key| table.get(key, Value::duration));
+    let query = Query { sql: sql.to_owned(), lateness, idle, max_wait, wait: true, ..Query::default() };
+    let compiled = hourglass_query::compile(&query, None)?;
+    let exports = compiled.changes.iter().any(|change| matches!(change, Change::Define { plan: Some(_), .. }));
+    let message = if exports {
+        "the ledger cannot follow an exported view; leave out EXPORTED"
+    } else {
+        "it has no SELECT; add one at its end"
+    };
+    let fault = hourglass_hcdl::Fault { position: Position { line: 1, column: 1 }, message: message.to_owned() };
+    let plan = compiled.plan.filter(|_| !exports).ok_or(Faults(vec![fault]))?;
+    Ok((Hcdl { from: Start::Beginning, ..Hcdl::of_query(query) }, plan))
 }
 
 fn shorthand(table: &Table<'_>) -> Option<Hcdl> {

@@ -125,7 +125,10 @@ fn read(mut top: Table<'_>, load: files::Load<'_>) -> Scenario {
     let services = Services::read(&mut top, &setting, load);
     let circuits = circuits::read(&mut top, &setting, &services, load);
     let faults = faults::read(&mut top, &setting, outages);
-    let Services { producers, operators, hospitals, ambulances, .. } = { services };
+    let Services { mut producers, operators, hospitals, ambulances, .. } = { services };
+    if circuits.iter().any(|circuit| circuit.plan.is_some()) {
+        producers.iter_mut().for_each(|producer| producer.offer.time_field = Some(super::TIME_FIELD));
+    }
     Scenario {
         title: top.get("title", Value::text).unwrap_or_default(),
         description: top.get("description", Value::text).unwrap_or_default(),

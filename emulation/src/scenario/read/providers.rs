@@ -20,6 +20,7 @@ const PROVIDER: Kind = Kind {
         "name",
         "role",
         "home",
+        "parent",
         "buffer_limit",
         "when_full",
         "retain",
@@ -52,14 +53,22 @@ struct Home {
 
 impl Roster {
     pub(super) fn read(top: &mut Table<'_>) -> Self {
-        let (mut roster, mut homes) = (Self::default(), Vec::new());
+        let (mut roster, mut homes, mut parents) = (Self::default(), Vec::new(), Vec::new());
         let (offset, faults_before) = (top.offset_of("provider"), top.report.count());
         roster.is_whole = for_each_member(top, &PROVIDER, None, |table, member| {
             let home = table.get("home", Value::text);
             roster.add(table, member)?;
+            parents.push(table.offset_of("parent"));
             homes.push(home.map(|pattern| Home { pattern, offset: table.offset_of("home"), turn: member.index }));
             Some(())
         });
+        for (parent, offset) in
+            roster.providers.iter().zip(parents).filter_map(|(it, at)| Some((it.parent.as_ref()?, at)))
+        {
+            if roster.is_whole && !roster.id(parent.as_str()).is_some_and(|id| roster.is_core(id)) {
+                top.report.add_once(offset, || format!("`parent`: `{parent}` is no core of the scenario; name one"));
+            }
+        }
         if roster.is_whole && roster.providers.is_empty() {
             top.report.add(offset, "the scenario has no providers; add a `[[provider]]` with a `name`".into());
             roster.is_whole = false;
@@ -81,7 +90,7 @@ impl Roster {
         let (retain, when_full) = (table.get("retain", Value::duration), table.get("when_full", Value::parse));
         let buffer_limit = table.get("buffer_limit", |value| value.size(u64::MAX));
         let max_item_bytes = table.get("max_item_size", |value| Ok(value.size(ITEM_LIMIT_CEILING as u64)? as usize));
-        let name = name?;
+        let (name, parent) = (name?, table.get("parent", Value::parse));
         if self.ids.contains_key(name.as_str()) {
             let mend = if member.of > 1 { "put `{n}` or a variable of `each` in the name" } else { "rename one" };
             table.fault("name", format_args!("there is already a provider `{name}`; {mend}"));
@@ -90,8 +99,18 @@ impl Roster {
         self.ids.insert(name.to_string(), self.providers.len());
         self.variables.push(member.variables());
         let (home, sync_time) = (None, sync_time.unwrap_or(Duration::from_millis(1)));
-        let provider =
-            Provider { name, role, home, max_disconnect, retain, buffer_limit, when_full, max_item_bytes, sync_time };
+        let provider = Provider {
+            name,
+            role,
+            home,
+            parent,
+            max_disconnect,
+            retain,
+            buffer_limit,
+            when_full,
+            max_item_bytes,
+            sync_time,
+        };
         self.providers.push(provider);
         Some(())
     }

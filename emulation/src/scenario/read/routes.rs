@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use hourglass_hcdl::{Circuit as Hcdl, Fault, Faults, Filter, Host, Node, NodeKind, Position, Selector, Start, Topic};
+use hourglass_query::Plan;
 
 use super::limits::Total;
 use super::providers::Roster;
@@ -31,8 +32,29 @@ impl<'a> Routes<'a> {
     }
 
     /// The positions are those of the HCDL.
-    pub(super) fn check(&mut self, table: &Table<'_>, provider: ProviderId, hcdl: &Hcdl) -> Result<(), Faults> {
+    pub(super) fn check(
+        &mut self,
+        table: &Table<'_>,
+        provider: ProviderId,
+        hcdl: &Hcdl,
+        plan: Option<&Plan>,
+    ) -> Result<(), Faults> {
         let start = Position { line: 1, column: 1 };
+        if let Some(query) =
+            hcdl.nodes().find(|node| matches!(node.kind, NodeKind::Query(_))).filter(|_| plan.is_none())
+        {
+            self.refuse(query.position, "the ledger follows a query only by itself; give it as the circuit's `sql`");
+        }
+        for scan in plan.into_iter().flat_map(|plan| &plan.scans) {
+            let has_none =
+                self.producers.matching(table.report, table.offset, &scan.selector).is_some_and(|it| it.is_empty());
+            if let Some(topic) = scan.selector.topic.as_ref().filter(|_| has_none && self.has_all_services) {
+                self.refuse(
+                    start,
+                    format!("no producer of the scenario has the topic `{topic}`; add one, or mend the name"),
+                );
+            }
+        }
         if hcdl.until.is_some() {
             self.refuse(start, "the ledger cannot follow a circuit with `until`; remove that, and end the producers");
         }
@@ -44,7 +66,7 @@ impl<'a> Routes<'a> {
             let message = format!("the consumer is on `{name}`, the circuit's `provider`; remove its `endpoint`");
             self.refuse(hcdl.consumer.position, message);
         }
-        let nodes = nodes(hcdl);
+        let nodes = Vec::from_iter(hcdl.nodes());
         let forks = nodes.iter().filter(|node| node.inputs.is_empty()).count() > 1;
         let mut reached = BTreeSet::new();
         for node in nodes {
@@ -128,7 +150,8 @@ impl<'a> Routes<'a> {
         circuits: &[Circuit],
         places: &[(usize, &str)],
     ) -> Option<()> {
-        let trees: Vec<_> = circuits.iter().map(|circuit| (circuit.position.line, nodes(&circuit.hcdl))).collect();
+        let trees: Vec<_> =
+            circuits.iter().map(|circuit| (circuit.position.line, Vec::from_iter(circuit.hcdl.nodes()))).collect();
         let stores = ByTopic::new(trees.iter().flat_map(|(line, nodes)| {
             nodes.iter().filter_map(move |node| match &node.kind {
                 NodeKind::Store { topic, .. } => Some((topic, (topic, line))),
@@ -182,14 +205,4 @@ impl<T> ByTopic<T> {
         let lists = self.0.iter().filter(|(topic, _)| filter.is_none_or(|filter| filter.matches(topic)));
         Some(lists.map(|(_, list)| list.as_slice()).collect())
     }
-}
-
-/// In the order of the text.
-fn nodes(hcdl: &Hcdl) -> Vec<&Node> {
-    let (mut all, mut unvisited) = (Vec::new(), Vec::from_iter(hcdl.consumer.inputs.iter().rev()));
-    while let Some(node) = unvisited.pop() {
-        all.push(node);
-        unvisited.extend(node.inputs.iter().rev());
-    }
-    all
 }

@@ -184,7 +184,7 @@ impl<'a> Services<'a> {
         every: Duration,
     ) -> Producer {
         let (name, topic) = (name.parse().expect("a plain word"), topic.parse().expect("a plain word"));
-        let offer = Offer { provider, name, topic, predicates };
+        let offer = Offer { provider, name, topic, predicates, time_field: None };
         Producer { offer, feed, every, batch: 1, from: Duration::ZERO, until: self.setting.end }
     }
 
@@ -202,7 +202,7 @@ impl<'a> Services<'a> {
         let topic = table.need("topic", "\"vitals\"", |value| unreserved(value)?.parse::<Topic>());
         let (name, predicates) = (table.get("name", |value| unreserved(value)?.parse()), with(table, []));
         let name = if table.has("name") { name } else { topic.as_ref().and_then(|_| table.get("topic", Value::parse)) };
-        Some(Offer { provider: member.provider, name: name?, topic: topic?, predicates: predicates? })
+        Some(Offer { provider: member.provider, name: name?, topic: topic?, predicates: predicates?, time_field: None })
     }
 
     fn claim(&mut self, table: &Table<'_>, Offer { provider, name, .. }: &Offer) -> Option<()> {

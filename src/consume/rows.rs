@@ -18,6 +18,9 @@ use crate::terminal::{Widths, printable, say};
 const MAX_COLUMNS: usize = 4096;
 /// The columns that come from the envelope.
 const FIXED: [&str; 2] = ["_time", "_producer"];
+const WINDOW: [&str; 2] = ["_window_start", "_window_end"];
+/// The topic of rows that stand for no one item.
+const ROW_TOPIC: &str = "$query";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Layout {
@@ -27,6 +30,8 @@ pub(crate) enum Layout {
 
 pub(crate) struct Rows {
     layout: Layout,
+    /// Each row says whether it is final.
+    shows_provisional: bool,
     header: Vec<String>,
     column_of: BTreeMap<String, usize>,
     /// How much of the header the reader has been told of.
@@ -37,11 +42,11 @@ pub(crate) struct Rows {
 }
 
 impl Rows {
-    pub(crate) fn new(layout: Layout) -> Self {
-        let header = FIXED.map(String::from).into();
+    pub(crate) fn new(layout: Layout, shows_provisional: bool) -> Self {
         Self {
             layout,
-            header,
+            shows_provisional,
+            header: Vec::new(),
             column_of: BTreeMap::new(),
             announced: 0,
             waiting: Vec::new(),
@@ -52,8 +57,22 @@ impl Rows {
     pub(crate) fn push(&mut self, item: &Item, is_terminal: bool) -> io::Result<()> {
         let layout = self.layout;
         let text = |text: &str| layout.cell(&if is_terminal { printable(text) } else { text.into() });
-        let mut row = vec![(0, text(&item.time)), (1, text(&item.producer))];
-        for (key, value) in fields(&item.data) {
+        // People want to see a window, and not which operator made its rows.
+        let own = match &item.window {
+            Some(window) if layout == Layout::Table => [(WINDOW[0], &window.start), (WINDOW[1], &window.end)],
+            _ => [(FIXED[0], &item.time), (FIXED[1], &item.producer)],
+        };
+        let marks = [("_final", item.is_final.to_string()), ("_missing", item.missing.join(" "))];
+        let marks = marks.into_iter().filter(|_| self.shows_provisional);
+        let own = Vec::from_iter(own.map(|(key, value)| (key, value.clone())).into_iter().chain(marks));
+        // A query that selects `_time` or `_producer` has said what it wants there.
+        let is_row = item.topic == ROW_TOPIC;
+        let data = fields(&item.data).into_iter().map(|(key, value)| match own.iter().find(|(name, _)| *name == key) {
+            Some((_, same)) if !is_row && *same != value => (format!("data.{key}"), value),
+            _ => (key, value),
+        });
+        let mut row = Vec::new();
+        for (key, value) in own.iter().map(|(key, value)| (key.to_string(), value.clone())).chain(data) {
             let column = match self.column_of.get(&key) {
                 Some(column) => *column,
                 None if self.header.len() == MAX_COLUMNS => {
@@ -61,7 +80,7 @@ impl Rows {
                     return Err(io::Error::other(reason));
                 }
                 None => {
-                    self.header.push(text(&if FIXED.contains(&&*key) { format!("data.{key}") } else { key.clone() }));
+                    self.header.push(text(&key));
                     *self.column_of.entry(key).or_insert(self.header.len() - 1)
                 }
             };
@@ -125,9 +144,10 @@ impl Layout {
 /// An object's fields in their order, or any other payload under the name `data`.
 fn fields(payload: &Payload) -> Vec<(String, String)> {
     match payload {
-        Payload::Json(json) => serde_json::Deserializer::from_str(json.get())
-            .deserialize_map(InOrder)
-            .unwrap_or_else(|_| vec![("data".into(), cell_text(json))]),
+        Payload::Json(json) => match fields_in_order(json.get()) {
+            Some(fields) => fields.into_iter().map(|(key, value)| (key, cell_text(value))).collect(),
+            None => vec![("data".into(), cell_text(json))],
+        },
         other => vec![("data".into(), other.to_string())],
     }
 }
@@ -140,20 +160,21 @@ fn cell_text(json: &RawValue) -> String {
     }
 }
 
+/// `None` unless it is an object.
+pub(crate) fn fields_in_order(json: &str) -> Option<Vec<(String, &RawValue)>> {
+    serde_json::Deserializer::from_str(json).deserialize_map(InOrder).ok()
+}
+
 struct InOrder;
 
 impl<'de> Visitor<'de> for InOrder {
-    type Value = Vec<(String, String)>;
+    type Value = Vec<(String, &'de RawValue)>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("an object")
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-        let mut fields = Vec::new();
-        while let Some((key, value)) = map.next_entry::<String, &RawValue>()? {
-            fields.push((key, cell_text(value)));
-        }
-        Ok(fields)
+        std::iter::from_fn(|| map.next_entry().transpose()).collect()
     }
 }

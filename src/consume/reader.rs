@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use hourglass_client::{CircuitState, Client, Error, Line, Lines, Position, Stopper};
+use hourglass_client::{CircuitState, Client, Error, Line, Lines, NoticeKind, Position, Stopper};
 
 use super::output::Output;
 use crate::terminal::say;
@@ -35,6 +35,8 @@ pub(super) enum Ending {
     Complete,
     /// It stopped following, and printed what was there.
     Drained,
+    /// A query has stopped, for this reason.
+    Failed(String),
     Node(Error),
     Output(io::Error),
 }
@@ -102,8 +104,15 @@ impl<W: Write> Reader<W> {
                 Some(Err(error)) => break Err(Ending::Node(error)),
                 None => break Ok(()),
             };
-            self.output.write(&line).map_err(Ending::Output)?;
-            if let (Line::Item(_), Some(wanted)) = (&line, &mut self.wanted) {
+            let is_counted = self.output.write(&line).map_err(Ending::Output)?;
+            if let Line::Notice(notice) = &line
+                && notice.kind == NoticeKind::Failed
+            {
+                // It is not acknowledged, so a named circuit says so again next time.
+                self.output.flush().map_err(Ending::Output)?;
+                return Err(Ending::Failed(notice.reason.clone().unwrap_or_default()));
+            }
+            if let Some(wanted) = self.wanted.as_mut().filter(|_| is_counted) {
                 *wanted -= 1;
                 if *wanted == 0 {
                     break Err(Ending::Counted);

@@ -1,10 +1,10 @@
-//! The ways in which `subscribe` prints what it reads. In each, an item is one line or one row.
+//! The ways in which a circuit's lines are printed. In each, an item is one line or one row.
 
 use std::borrow::Cow;
 use std::io::{self, Write};
 
 use clap::ValueEnum;
-use hourglass_client::{Line, Notice, NoticeKind, Payload};
+use hourglass_client::{Item, Line, Notice, NoticeKind, Payload};
 
 use super::rows::{Layout, Rows};
 use crate::terminal::{counted, printable, say};
@@ -24,6 +24,9 @@ pub(crate) struct Output<W> {
     writer: W,
     style: Style,
     is_terminal: bool,
+    shows_provisional: bool,
+    /// What was last said of a final row that is not all that it might be.
+    caveat: String,
 }
 
 enum Style {
@@ -34,23 +37,48 @@ enum Style {
 }
 
 impl<W: Write> Output<W> {
-    pub(crate) fn new(writer: W, format: Option<Format>, envelope: bool, is_terminal: bool) -> Self {
+    pub(crate) fn new(
+        writer: W,
+        format: Option<Format>,
+        envelope: bool,
+        is_terminal: bool,
+        shows_provisional: bool,
+    ) -> Self {
         let style = match format {
             _ if envelope => Style::Envelope,
             None => Style::Payload,
             Some(Format::Jsonl) => Style::Json,
-            Some(Format::Csv) => Style::Rows(Rows::new(Layout::Csv)),
-            Some(Format::Table) => Style::Rows(Rows::new(Layout::Table)),
+            Some(Format::Csv) => Style::Rows(Rows::new(Layout::Csv, shows_provisional)),
+            Some(Format::Table) => Style::Rows(Rows::new(Layout::Table, shows_provisional)),
         };
-        Self { writer, style, is_terminal }
+        Self { writer, style, is_terminal, shows_provisional, caveat: String::new() }
     }
 
-    pub(crate) fn write(&mut self, line: &Line) -> io::Result<()> {
+    /// Gives whether it printed an item.
+    pub(crate) fn write(&mut self, line: &Line) -> io::Result<bool> {
+        match line {
+            Line::Item(item) if !item.is_final && !self.shows_provisional => return Ok(false),
+            Line::Item(item)
+                if let Some(caveat) =
+                    caveat(item).filter(|it| *it != self.caveat && !matches!(self.style, Style::Envelope)) =>
+            {
+                self.flush()?;
+                say(&caveat);
+                self.caveat = caveat;
+            }
+            _ => {}
+        }
+        self.print(line).map(|()| matches!(line, Line::Item(_)))
+    }
+
+    fn print(&mut self, line: &Line) -> io::Result<()> {
         let text = match (&mut self.style, line) {
             (Style::Envelope, _) => line.raw().into(),
+            (Style::Payload | Style::Json, Line::Item(item)) if !item.is_final => marked(item).into(),
             (Style::Payload, Line::Item(item)) => on_one_line(&item.data),
             (Style::Json, Line::Item(item)) => as_json(&item.data),
             (Style::Rows(rows), Line::Item(item)) => return rows.push(item, self.is_terminal),
+            (_, Line::Notice(notice)) if notice.kind == NoticeKind::Failed => return Ok(()),
             (_, other) => {
                 // What came before the notice is shown before it.
                 self.flush()?;
@@ -71,12 +99,39 @@ impl<W: Write> Output<W> {
     }
 }
 
+fn caveat(row: &Item) -> Option<String> {
+    let what = match () {
+        () if !row.is_final => return None,
+        () if !row.missing.is_empty() => format!("final without {}", row.missing.join(", ")),
+        () if row.approximate => "estimated from a sample".to_owned(),
+        () => return None,
+    };
+    Some(
+        row.window
+            .as_ref()
+            .map_or(format!("some rows are {what}"), |it| format!("the window that ends at {} is {what}", it.end)),
+    )
+}
+
+/// A provisional row, which could otherwise not be told from a final one.
+fn marked(row: &Item) -> String {
+    let (object, missing) = (row.data.to_string(), serde_json::json!(row.missing));
+    let fields = object.trim_end().strip_suffix('}').unwrap_or("{").trim_end();
+    format!(r#"{fields}{}"_final":false,"_missing":{missing}}}"#, if fields.ends_with('{') { "" } else { "," })
+}
+
 fn in_words(notice: &Notice) -> Option<String> {
     let producer = notice.producer.as_deref().unwrap_or("this circuit");
     Some(match notice.kind {
         NoticeKind::Gap => {
             let lost = notice.lost.map_or("an unknown number of items".into(), |lost| counted(lost, "item"));
             format!("gap: lost {lost} from {producer}: {}", notice.reason.as_deref().unwrap_or("no reason was given"))
+        }
+        NoticeKind::Late => {
+            let count = counted(notice.count.unwrap_or(1), "reading");
+            format!(
+                "late: {count} from {producer} came after the rows for that time were final; --lateness waits longer"
+            )
         }
         NoticeKind::Joined => format!("{producer} joined"),
         NoticeKind::Disconnected => format!("{producer} disconnected"),
@@ -151,7 +206,7 @@ mod tests {
 
     /// Prints each batch of payload fields, flushing between batches.
     fn printed(format: Option<Format>, batches: &[&[&str]]) -> String {
-        let mut output = Output::new(Vec::new(), format, false, false);
+        let mut output = Output::new(Vec::new(), format, false, false, false);
         for batch in batches {
             for fields in *batch {
                 let line = format!(r#"{{"offset":1,"producer":"p/s","time":"T",{fields}}}"#);

@@ -21,12 +21,13 @@ use crate::terminal::{say, unless_closed};
 const ACK_EVERY: Duration = Duration::from_millis(100);
 /// How often the node is asked whom the circuit waits for.
 const ASK_EVERY: Duration = Duration::from_millis(500);
+const WARN_EVERY: Duration = Duration::from_secs(60);
 /// A link that is only being redialled is back within a second, so a range is given up on after two.
 const INCOMPLETE_FOR: Duration = Duration::from_secs(2);
 /// How long the last acknowledgement waits for a node that is restarting.
 const LAST_ACK_PATIENCE: Duration = Duration::from_secs(10);
 
-pub(super) struct Session {
+pub(crate) struct Session {
     /// Not stopped by a signal, so that it can clean up afterwards.
     plain: Client,
     client: Client,
@@ -38,6 +39,8 @@ pub(super) struct Session {
     waiting_for: Vec<String>,
     unreachable: Vec<String>,
     incomplete_since: Option<Instant>,
+    /// The warnings that were last printed, and when.
+    warned: (Vec<String>, Instant),
 }
 
 impl Session {
@@ -66,11 +69,12 @@ impl Session {
             waiting_for: Vec::new(),
             unreachable: Vec::new(),
             incomplete_since: None,
+            warned: (Vec::new(), Instant::now()),
         })
     }
 
     /// `has_end` says whether `--count` or `until` was asked for, which makes an interruption a failure.
-    pub fn run<W: Write + Send + 'static>(
+    pub(super) fn run<W: Write + Send + 'static>(
         mut self,
         circuit: &Circuit,
         output: Output<W>,
@@ -90,6 +94,12 @@ impl Session {
         let (finish, finished) = mpsc::sync_channel(1);
         thread::spawn(move || finish.send(reader.run()).is_ok());
         let ending = self.attend(&circuit.id, &finished);
+        if circuit.plan.is_some()
+            && !matches!(ending, Ending::Failed(_))
+            && let Ok(circuit) = self.plain.circuit(&circuit.id)
+        {
+            self.warn(&circuit, Duration::ZERO);
+        }
         let cleaned = self.clean_up(circuit);
         self.verdict(ending, circuit, has_end).and(cleaned)
     }
@@ -138,12 +148,23 @@ impl Session {
             [] => say(format!("in reach again: {}", self.unreachable.join(", "))),
             some => say(format!("waiting for what is out of reach: {}", some.join(", "))),
         }
+        self.warn(circuit, WARN_EVERY);
         self.waiting_for.clone_from(&circuit.waiting_for);
         self.unreachable.clone_from(&circuit.unreachable);
         if circuit.state != CircuitState::Incomplete {
             self.incomplete_since = None;
         } else if self.incomplete_since.get_or_insert_with(Instant::now).elapsed() >= INCOMPLETE_FOR {
             self.stop_following.stop();
+        }
+    }
+
+    /// A warning whose count has only gone up is printed again after `pause`.
+    fn warn(&mut self, circuit: &Circuit, pause: Duration) {
+        let (known, at) = &self.warned;
+        if circuit.warnings.len() > known.len() || (circuit.warnings != *known && at.elapsed() >= pause) {
+            let new = circuit.warnings.iter().filter(|warning| !known.contains(warning));
+            new.for_each(|warning| say(format!("warning: {warning}")));
+            self.warned = (circuit.warnings.clone(), Instant::now());
         }
     }
 
@@ -176,6 +197,7 @@ impl Session {
                 Ok(())
             }
             Ending::Counted | Ending::Complete => Ok(()),
+            Ending::Failed(reason) => Err(Failure::other(format!("the query failed: {reason}"))),
             Ending::Output(error) => unless_closed(error),
             Ending::Drained => Err(Failure::other(format!(
                 "the range is incomplete, since this is out of reach: {}",

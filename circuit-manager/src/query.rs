@@ -1,0 +1,212 @@
+//! Queries in a circuit: the inputs that their topics stand for, and the helpers between their producers and their root.
+//!
+//! A *helper* is a stage that is added when the first producer that needs it joins. It merges the digests of those below
+//! a parent, or runs a copy of the root beside the producers. Once made it stays, and so does each producer's way.
+
+use std::collections::BTreeSet;
+
+use bytes::Bytes;
+use hourglass_hcdl::{
+    Circuit, Endpoint, Match, Node, NodeKind, ProviderName, Query, ServiceName, TopicFilter, excerpt,
+};
+use hourglass_query::{Plan as QueryPlan, Scan};
+use hourglass_registry::Found;
+use hourglass_services::flow::FlowId;
+use serde::{Deserialize, Serialize};
+
+use crate::circuit::{Branch, Managed};
+use crate::plan::{Labels, Leg, Plan, Sink, Source, Stage, Work};
+use crate::{Context, Network, SetupError};
+
+/// More levels than this are a mistake, such as parents in a ring.
+const MAX_LEVELS: usize = 16;
+
+/// A `query` element with its SQL compiled.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Compiled {
+    pub element: Query,
+    pub plan: QueryPlan,
+}
+
+/// Gives each query one child for each of its scans: a bare buffer around that scan's sources.
+pub(crate) fn expand(request: &Circuit, queries: &[Compiled]) -> Result<Circuit, SetupError> {
+    let mut circuit = request.clone();
+    circuit.consumer.inputs.iter_mut().try_for_each(|node| expand_node(node, queries))?;
+    Ok(circuit)
+}
+
+pub(crate) fn compiled<'a>(element: &Query, queries: &'a [Compiled]) -> Result<&'a Compiled, SetupError> {
+    let found = queries.iter().find(|query| query.element == *element);
+    found.ok_or_else(|| SetupError::Contradiction("a `query` has no SELECT".to_owned()))
+}
+
+fn expand_node(node: &mut Node, queries: &[Compiled]) -> Result<(), SetupError> {
+    node.inputs.iter_mut().try_for_each(|input| expand_node(input, queries))?;
+    let NodeKind::Query(element) = &node.kind else { return Ok(()) };
+    let (plan, children) = (&compiled(element, queries)?.plan, std::mem::take(&mut node.inputs));
+    let has_one_topic = plan.topics().all(|topic| plan.topics().next() == Some(topic));
+    let is_read = |child: &&Node| has_one_topic || plan.topics().any(|topic| is_named(child, topic));
+    if let Some(unread) = children.iter().find(|child| !is_read(child)) {
+        let (name, line) = (unread.kind.name(), unread.position.line);
+        return Err(SetupError::Contradiction(format!(
+            "the query reads nothing from the `{name}` in line {line}; give it an `id` that is a table's name"
+        )));
+    }
+    let mut size = 0;
+    for Scan { selector, .. } in &plan.scans {
+        let feeds =
+            |child: &&Node| has_one_topic || selector.topic.as_ref().is_some_and(|topic| is_named(child, topic));
+        let mut sources = Vec::from_iter(children.iter().filter(feeds).cloned());
+        if sources.is_empty() {
+            let kind = NodeKind::Producer { selector: selector.clone(), matching: Match::All, wait: element.wait };
+            sources.push(Node::new(kind, Vec::new()));
+        }
+        size += sources.iter().flat_map(Node::with_all_below).count();
+        if size > 4 * crate::setup::MAX_NEEDS {
+            let sql = excerpt(&element.sql);
+            return Err(SetupError::Contradiction(format!(
+                "`{sql}` reads its inputs too many times over; store them, and read the store"
+            )));
+        }
+        node.inputs.push(Node::new(NodeKind::Buffer { limit: None, when_full: None }, sources));
+    }
+    Ok(())
+}
+
+/// A child is a table by its id, or by the topic of a producer or a store in it.
+fn is_named(child: &Node, table: &TopicFilter) -> bool {
+    child.id.as_deref() == Some(table.as_str())
+        || match &child.kind {
+            NodeKind::Producer { selector, .. } => selector.topic.as_ref() == Some(table),
+            NodeKind::Store { topic, .. } if table.matches(topic) => true,
+            NodeKind::Query(_) | NodeKind::Operator(_) => false,
+            _ => child.inputs.iter().any(|input| is_named(input, table)),
+        }
+}
+
+/// A producer's provider, its parent, and so on up.
+pub(crate) fn ancestry(found: &Found, network: &dyn Network) -> Vec<ProviderName> {
+    let (mut chain, mut next) = (vec![found.provider.clone()], found.listing.parent.clone());
+    while let Some(parent) = next.filter(|it| network.is_core(it) && !chain.contains(it) && chain.len() < MAX_LEVELS) {
+        next = network.parent_of(&parent);
+        chain.push(parent);
+    }
+    chain
+}
+
+impl Plan {
+    pub(crate) fn query_at(&self, stage: usize) -> Option<&Compiled> {
+        if let Work::Query(query) = &self.stages.get(stage)?.work { Some(query) } else { None }
+    }
+
+    /// The scan that runs at the source of whatever leads here.
+    pub(crate) fn scan_for(&self, sink: Sink) -> Option<&Scan> {
+        self.query_at(sink.stage?)?.plan.scans.get(sink.input)
+    }
+
+    /// The root's input that a leg's source helps, if it is a helper.
+    pub(crate) fn helped_by(&self, leg: &Leg) -> Option<Sink> {
+        let Source::Stage(stage) = leg.source else { return None };
+        if let Work::Helper(root) = self.stages.get(stage)?.work { Some(root) } else { None }
+    }
+
+    /// What a root or a helper runs.
+    pub(crate) fn program_of(&self, stage: usize) -> Option<Bytes> {
+        let root = |stage: usize| {
+            let leg = self.legs.iter().find(|leg| matches!(leg.source, Source::Stage(from) if from == stage))?;
+            let is_holder = |stage: usize| self.stages[stage].work.is_waypoint();
+            let plan = &self.query_at(stage)?.plan;
+            Some(
+                if self.stages_after(leg).all(is_holder) { &plan.root_for_consumer } else { &plan.root_for_stage }
+                    .clone(),
+            )
+        };
+        match self.stages.get(stage)?.work {
+            Work::Helper(input) => self.scan_for(input)?.merge.clone().or_else(|| root(input.stage?)),
+            _ => root(stage),
+        }
+    }
+}
+
+impl Managed {
+    /// Where a producer that joins a leg sends its digests, if that is to a helper. It makes those that are missing.
+    pub(crate) fn helper_for(&mut self, leg: usize, found: &Found, context: &mut Context<'_>) -> Option<Sink> {
+        let (plan, root) = (&self.record.plan, self.record.plan.legs.get(leg)?.sink);
+        let (top, mut chain) = (plan.host(root, &self.record.owner.manager), ancestry(found, context.network));
+        match plan.scan_for(root)?.merge {
+            Some(_) if chain.len() > 1 => {}
+            None if plan.query_at(root.stage?)?.plan.is_by_producer => chain.truncate(1),
+            _ => return None,
+        }
+        chain.truncate(chain.iter().position(|provider| provider == top).unwrap_or(usize::MAX));
+        let service: ServiceName = format!("$query/{}/{}/{}", self.id(), root.stage?, root.input).parse().ok()?;
+        let mut sink = None;
+        for provider in chain.into_iter().rev() {
+            let endpoint = Endpoint { provider, service: service.clone() };
+            let known = self.record.plan.stages.iter().position(|stage| stage.endpoint == endpoint);
+            let stage = known.unwrap_or_else(|| self.add_helper(endpoint, root, sink.unwrap_or(root), context));
+            sink = Some(Sink { stage: Some(stage), input: 0 });
+        }
+        sink
+    }
+
+    fn add_helper(&mut self, endpoint: Endpoint, root: Sink, sink: Sink, context: &mut Context<'_>) -> usize {
+        // Its name tells it from every other helper, whatever the order in which they were made.
+        let (flow, plan) = (self.flow_id(usize::MAX, &endpoint), &mut self.record.plan);
+        let (stage, leg) = (plan.stages.len(), plan.legs.len());
+        plan.stages.push(Stage { endpoint: endpoint.clone(), work: Work::Helper(root), labels: Labels::default() });
+        plan.legs.push(Leg { source: Source::Stage(stage), passes: Vec::new(), sink });
+        self.hosts.entry(endpoint.provider.clone()).or_default();
+        self.assign_whole(&endpoint.provider);
+        let is_edge = !context.network.is_core(&endpoint.provider);
+        self.insert_branch(Branch::new(flow, leg, endpoint, is_edge));
+        self.save(context.storage);
+        self.save_branch(flow, context.storage);
+        stage
+    }
+
+    /// The branches out of the helpers that a branch's digests pass through, nearest first.
+    pub(crate) fn helpers_after<'a>(&'a self, branch: &'a Branch) -> impl Iterator<Item = &'a Branch> {
+        let next = |branch: &&Branch| {
+            let stage = self.record.plan.stages.get(self.sink_of(branch)?.stage?)?;
+            matches!(stage.work, Work::Helper(_))
+                .then(|| self.branches.get(&self.flow_id(usize::MAX, &stage.endpoint)))?
+        };
+        std::iter::successors(Some(branch), next).skip(1).take(MAX_LEVELS)
+    }
+
+    /// Call when a producer's branch has come, or is about to go: every stage above it must know whom to wait for.
+    pub(crate) fn assign_helpers_after(&mut self, flow: FlowId) {
+        let after = self.branches.get(&flow).into_iter().flat_map(|branch| self.helpers_after(branch));
+        Vec::from_iter(after.map(|helper| helper.flow)).into_iter().for_each(|flow| self.assign_branch(flow));
+    }
+
+    /// The producers whose digests a helper's branch carries.
+    pub(crate) fn spoken_for_by(&self, helper: &Branch) -> Vec<Endpoint> {
+        let (mut producers, mut stages) = (BTreeSet::new(), vec![helper]);
+        while let Some(Source::Stage(stage)) =
+            stages.pop().and_then(|branch| Some(&self.record.plan.legs.get(branch.leg)?.source))
+        {
+            for branch in
+                self.branches.values().filter(|it| self.sink_of(it).is_some_and(|sink| sink.stage == Some(*stage)))
+            {
+                if self.is_from_producer(branch) {
+                    _ = producers.insert(branch.source.clone())
+                } else {
+                    stages.push(branch)
+                }
+            }
+        }
+        producers.into_iter().collect()
+    }
+
+    pub(crate) fn is_from_helper(&self, branch: &Branch) -> bool {
+        self.record.plan.legs.get(branch.leg).is_some_and(|leg| self.record.plan.helped_by(leg).is_some())
+    }
+
+    /// A circuit starts without a host that has only helpers, as it does without a producer that is away.
+    pub(crate) fn only_helps(&self, host: &ProviderName) -> bool {
+        let mut hosted = self.record.plan.stages.iter().filter(|stage| stage.endpoint.provider == *host);
+        *host != self.record.owner.manager && hosted.all(|stage| matches!(stage.work, Work::Helper(_)))
+    }
+}

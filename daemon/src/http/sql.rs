@@ -1,0 +1,54 @@
+//! A circuit that is asked for in SQL, with its attributes as parameters, and the list of views.
+
+use std::fmt::Display;
+use std::str::FromStr;
+
+use axum::Json;
+use axum::http::Uri;
+use hourglass_hcdl::{Circuit, Query, Start, Until, parse_duration};
+use hourglass_provider::api::{Answer, Request, SqlRights, ViewListing};
+
+use super::Refusal;
+use super::access::Reader;
+use super::params::Parameters;
+
+const PARAMETERS: [&str; 10] =
+    ["from", "until", "lease", "wait", "priority", "delivery", "notify", "lateness", "idle", "max_wait"];
+
+pub(super) fn circuit(uri: &Uri, sql: String) -> Result<Circuit, Refusal> {
+    let given = Parameters::of(uri, &PARAMETERS)?;
+    let duration = |key| read(&given, key, parse_duration);
+    let (lateness, idle, max_wait) = (duration("lateness")?, duration("idle")?, duration("max_wait")?);
+    let query = Query { sql, lateness, idle, max_wait, wait: given.flag("wait")?.unwrap_or(false), ..Query::default() };
+    let circuit = Circuit {
+        lease: parsed(&given, "lease")?,
+        delivery: parsed(&given, "delivery")?.unwrap_or_default(),
+        priority: parsed(&given, "priority")?.unwrap_or_default(),
+        from: parsed(&given, "from")?.unwrap_or_default(),
+        until: parsed(&given, "until")?,
+        notify: given.flag("notify")?.unwrap_or(false),
+        ..Circuit::of_query(query)
+    };
+    match (circuit.from, circuit.until) {
+        (Start::At(from), Some(Until::At(until))) if until < from => {
+            Err(Refusal::invalid(format!("`until` ({until}) is before `from` ({from}); swap them")))
+        }
+        _ => Ok(circuit),
+    }
+}
+
+fn read<T, E: Display>(given: &Parameters, key: &str, parse: fn(&str) -> Result<T, E>) -> Result<Option<T>, Refusal> {
+    given.one(key)?.map(parse).transpose().map_err(|error| Refusal::invalid(format!("`{key}`: {error}")))
+}
+
+fn parsed<T: FromStr<Err: Display>>(given: &Parameters, key: &str) -> Result<Option<T>, Refusal> {
+    read(given, key, str::parse)
+}
+
+pub(super) async fn views(access: Reader) -> Result<Json<Vec<ViewListing>>, Refusal> {
+    let circuit = Box::new(Circuit::of_query(Query { sql: "SHOW VIEWS".into(), ..Query::default() }));
+    match access.ask(Request::RunSql { name: None, circuit, rights: SqlRights::Read }).await? {
+        Answer::Views { views, .. } => Ok(Json(views)),
+        _ => Err(Refusal::mismatched()),
+    }
+}

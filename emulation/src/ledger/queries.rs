@@ -1,0 +1,209 @@
+//! Compares a query's final rows with those that the same query gives over the accepted readings, all at once and with
+//! no network. Readings that were reported late are left out.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use hourglass_client::{Item, Line, NoticeKind};
+use hourglass_hcdl::{Endpoint, PayloadKind, Timestamp, excerpt};
+use hourglass_query::{Plan, Source};
+use hourglass_services::compute::Emission;
+use hourglass_services::entry::Run;
+use hourglass_services::items::ItemsBuilder;
+use hourglass_services::storage::Epoch;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::judge::{Delivery, Fate, Verdict};
+use super::routes::Route;
+use super::{Event, Reading, Record};
+use crate::report::QueryReport;
+use crate::scenario::{FaultKind, Offer, Scenario};
+
+/// The event time of a scenario's time zero, in milliseconds: the start of 2020, which is never ahead of a clock.
+const EPOCH_MS: i64 = 1_577_836_800_000;
+const SHOWN_ROWS: usize = 20;
+
+/// What a query's consumer read.
+#[derive(Default)]
+pub(super) struct Answers {
+    /// The final rows, each with when it was read.
+    rows: Vec<(Duration, Item)>,
+    provisional: u64,
+    /// By producer and reading.
+    late: BTreeSet<(usize, usize)>,
+    failure: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Late {
+    first_seq: usize,
+    last_seq: usize,
+    slice: Slice,
+}
+
+#[derive(Deserialize)]
+struct Slice {
+    start: String,
+    end: String,
+}
+
+pub(super) fn event_ms(posted: Duration) -> i64 {
+    EPOCH_MS + posted.as_millis() as i64
+}
+
+impl Reading {
+    fn event_time(&self) -> Timestamp {
+        Timestamp::from_micros(event_ms(self.posted) * 1000)
+    }
+}
+
+fn source(scenario: &Scenario, offer: &Offer) -> Source {
+    let endpoint = Endpoint { provider: scenario.providers[offer.provider].name.clone(), service: offer.name.clone() };
+    Source { endpoint, topic: offer.topic.clone(), predicates: offer.predicates.clone(), runs: Vec::new() }
+}
+
+/// A row as it is compared. Sums of floats differ in their last digits with the order of the terms.
+fn identity(time: &str, json: &str) -> String {
+    fn rounded(value: Value) -> Value {
+        match value {
+            Value::Number(number) if let Some(float) = number.as_f64().filter(|it| it.abs() < 1e15) => {
+                format!("{float:.8e}").into()
+            }
+            Value::Object(fields) => fields.into_iter().map(|(key, value)| (key, rounded(value))).collect(),
+            other => other,
+        }
+    }
+    format!("{time} {}", serde_json::from_str(json).map(rounded).unwrap_or_default())
+}
+
+impl Record<'_> {
+    /// Gives whether the line needs no more attention.
+    pub(super) fn read_answer(&mut self, circuit: usize, line: &Line, now: Duration) -> bool {
+        let Some(answers) = self.answers.get_mut(&circuit) else { return false };
+        match line {
+            Line::Item(row) if row.is_final => {
+                answers.rows.push((now, row.clone()));
+                (self.deliveries, self.last_delivery) = (self.deliveries + 1, now);
+            }
+            Line::Item(_) => answers.provisional += 1,
+            Line::Notice(notice) if notice.kind == NoticeKind::Failed => answers.failure.clone_from(&notice.reason),
+            Line::Notice(notice) if notice.kind == NoticeKind::Late => {
+                let producer = notice.producer.as_ref().and_then(|name| self.producers_by_endpoint.get(name));
+                let (Some(&producer), Ok(late)) = (producer, serde_json::from_str::<Late>(line.raw())) else {
+                    return false;
+                };
+                let [start, end] = [late.slice.start, late.slice.end].map(|time| time.parse().unwrap_or_default());
+                let numbered = self.readings[producer]
+                    .iter()
+                    .enumerate()
+                    .take(late.last_seq)
+                    .skip(late.first_seq.saturating_sub(1));
+                answers.late.extend(
+                    numbered.filter(|(_, it)| (start..end).contains(&it.event_time())).map(|(at, _)| (producer, at)),
+                );
+            }
+            _ => return false,
+        }
+        self.answer_lines += 1;
+        true
+    }
+
+    /// Whether it is known just which readings the query had. A gap or a setback leaves that open.
+    fn is_checkable(&self, circuit: usize, plan: &Plan) -> bool {
+        let (definition, routes) = (&self.scenario.circuits[circuit], &self.routes[circuit]);
+        let went_back = |route| self.last_setback(definition, route).is_some();
+        let may_be_forgotten = |route: &Route| {
+            let provider = &self.scenario.providers[self.scenario.producers[route.producer].offer.provider];
+            let span = self.scenario.duration + self.scenario.settle;
+            !definition.at.is_zero() && provider.retain.is_some_and(|retain| retain < span)
+        };
+        // A reading that two scans take may be late for only one.
+        let is_late_in_part = plan.scans.len() > 1 && !self.answers[&circuit].late.is_empty();
+        self.events[circuit].iter().all(|(_, event)| matches!(event, Event::Opened))
+            && !self.needs_the_dead(circuit)
+            && !is_late_in_part
+            && !routes.iter().any(|route| went_back(route) || may_be_forgotten(route))
+            && routes.iter().flat_map(|route| &self.readings[route.producer]).all(|reading| reading.accepted.is_some())
+    }
+
+    fn expected_rows(&self, circuit: usize, plan: &Plan) -> impl Iterator<Item = (String, String)> {
+        let sources = Vec::from_iter(self.routes[circuit].iter().map(|route| {
+            let mut items = ItemsBuilder::default();
+            for (index, reading) in self.readings[route.producer].iter().enumerate() {
+                if !self.answers[&circuit].late.contains(&(route.producer, index)) {
+                    items.push(PayloadKind::Json, Some(reading.event_time()), reading.text.as_bytes());
+                }
+            }
+            let runs =
+                items.finish().into_iter().map(|items| Run::new(Epoch(0), 1, Timestamp::default(), items)).collect();
+            Source { runs, ..source(self.scenario, &self.scenario.producers[route.producer].offer) }
+        }));
+        plan.evaluate(&sources).0.into_iter().filter_map(|emission| match emission {
+            Emission::Row(row) => Some((row.time.to_string(), String::from_utf8_lossy(&row.json).into_owned())),
+            _ => None,
+        })
+    }
+
+    /// Gives what is wrong, if anything is.
+    pub(super) fn judge_query(&self, circuit: usize, plan: &Plan, verdict: &mut Verdict) -> Option<String> {
+        let (answers, is_checked) = (&self.answers[&circuit], self.is_checkable(circuit, plan));
+        let (mut owed, mut stray): (BTreeMap<String, Vec<_>>, _) = (BTreeMap::new(), Vec::new());
+        for (time, json) in is_checked.then(|| self.expected_rows(circuit, plan)).into_iter().flatten() {
+            owed.entry(identity(&time, &json)).or_default().push((time, json));
+        }
+        for (read, row) in &answers.rows {
+            let json = row.data.to_string();
+            match owed.get_mut(&identity(&row.time, &json)).map(Vec::pop) {
+                Some(Some(_)) => {}
+                known if is_checked => stray.push((known.is_some(), row.time.clone(), json)),
+                _ => {}
+            }
+            let time = row.time.parse::<Timestamp>().unwrap_or_default().as_micros() - EPOCH_MS * 1000;
+            let (producer, posted) =
+                (self.routes[circuit].first()?.producer, Duration::from_micros(time.max(0) as u64));
+            verdict.deliveries.push(Delivery { circuit, producer, posted, read: *read });
+        }
+        // By a clock that was set back, the last windows lie in the future.
+        let is_waiting = (0..self.scenario.providers.len())
+            .any(|id| self.has_suffered(id, |kind| matches!(kind, FaultKind::ClockStep { micros } if micros < 0)));
+        let unseen = Vec::from_iter(owed.into_values().flatten().filter(|_| !is_waiting));
+
+        let ledger = &mut verdict.circuits[circuit];
+        ledger.deliveries = answers.rows.len() as u64;
+        ledger.duplicated = stray.iter().filter(|(is_repeat, ..)| *is_repeat).count() as u64;
+        ledger.altered = stray.len() as u64 - ledger.duplicated;
+        for route in &self.routes[circuit] {
+            for (index, _) in self.readings[route.producer].iter().enumerate().filter(|(_, it)| it.accepted.is_some()) {
+                let fate = match () {
+                    () if !is_checked || answers.late.contains(&(route.producer, index)) => Fate::Reported,
+                    () if unseen.is_empty() => Fate::Delivered,
+                    () => Fate::Lost,
+                };
+                ledger.count(fate);
+                let worst = &mut verdict.fates[route.producer][index];
+                *worst = fate.max(*worst);
+            }
+        }
+        if let Some(route) = self.routes[circuit].first() {
+            let total = &mut verdict.producers[route.producer];
+            (total.deliveries, total.altered) = (total.deliveries + ledger.deliveries, total.altered + ledger.altered);
+            total.duplicated += ledger.duplicated;
+        }
+        let last_rows = answers.rows.iter().rev().take(SHOWN_ROWS).rev().map(|(_, row)| row.data.to_string()).collect();
+        let (rows, late) = (answers.rows.len() as u64, answers.late.len() as u64);
+        verdict
+            .queries
+            .insert(circuit, QueryReport { rows, provisional_rows: answers.provisional, late, is_checked, last_rows });
+
+        let first_stray = stray.first().map(|(is_repeat, time, json)| {
+            let how = if *is_repeat { "twice" } else { "though the readings give no such row" };
+            format!("got {} for {time} {how}", excerpt(json))
+        });
+        let first_unseen = unseen
+            .iter()
+            .min()
+            .map(|(time, json)| format!("never got {} rows; the first was {} for {time}", unseen.len(), excerpt(json)));
+        answers.failure.as_ref().map(|why| format!("failed: {why}")).or(first_stray).or(first_unseen)
+    }
+}

@@ -1,0 +1,43 @@
+//! Draws the parents and the queries, in one seed of three.
+
+use crate::Draft;
+
+/// `A` and `B` are topics, and `W` is a window.
+const QUERIES: [&str; 9] = [
+    "SELECT value % 3 AS k, count(*) AS n, sum(value) AS s, max(n) AS last FROM A W WHERE value >= 10 GROUP BY k",
+    "SELECT count(DISTINCT value) AS kinds, avg(value) AS mean, stddev(value) AS spread FROM A W",
+    "SELECT _producer, count(*) AS n, min(n) AS first FROM A W GROUP BY _producer",
+    "SELECT _producer, n, value FROM A W ORDER BY value DESC, 1, 2 LIMIT 2",
+    "SELECT _producer, n FROM A WHERE value < 20",
+    "SELECT _producer, sum(value) AS s FROM A [ROWS 6, SLIDE 3] GROUP BY _producer",
+    "SELECT max(n) AS most FROM (SELECT value % 4 AS k, count(*) AS n FROM A W GROUP BY k) [RANGE 6s]",
+    "SELECT a.n, b.n FROM A a JOIN B b ON a.value = b.value AND b._time BETWEEN a._time - '1s' AND a._time + '1s' WHERE a.value < 9",
+    "SELECT n FROM A a WHERE value < 30 AND NOT EXISTS (SELECT * FROM B b WHERE b.value = a.value + 1 AND abs(b._time - a._time) < '2s')",
+];
+
+impl Draft {
+    /// Always an earlier core, so that chains of any length come about.
+    pub fn parent(&mut self, index: usize) -> String {
+        match self.has_queries && index > 0 && self.chance(70) {
+            true => format!("parent = 'core-{}'", self.random.usize(..index.min(self.cores))),
+            false => String::new(),
+        }
+    }
+
+    pub fn queries(&mut self, topics: &[&str]) {
+        for _ in 0..if self.has_queries { self.random.usize(1..=3) } else { 0 } {
+            let window = self.pick(&["[RANGE 1s]", "[RANGE 5s]", "[RANGE 6s, SLIDE 2s]", "[RANGE 3s, SLIDE 2s]"]);
+            let (a, b) = (if self.chance(60) { "ward/+" } else { self.pick(topics) }, self.pick(topics));
+            let sql = self.pick(&QUERIES).replace(" A ", &format!(" \"{a}\" ")).replace(" B ", &format!(" \"{b}\" "));
+            let sql = format!("{sql} ").replace(" W ", &format!(" {window} "));
+            let at = if self.chance(25) { self.any_time() } else { 0 };
+            let lines = [
+                format!("provider = '{}'\nat = '{at}ms'\nsql = '''{sql}'''", self.any_provider()),
+                self.maybe(70, "lateness", &["0s", "500ms", "2s"]),
+                self.maybe(30, "idle", &["1s", "5s"]),
+                self.maybe(20, "max_wait", &["2s", "10s"]),
+            ];
+            self.table("circuit", &lines);
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! What a scan or a merge sends up. It is MessagePack, with whatever is empty left out.
+//!
+//! A producer that is not named is the source of the flow.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use hourglass_hcdl::expr::Field;
+use hourglass_hcdl::{Endpoint, Topic, excerpt};
+use hourglass_services::codec;
+use hourglass_services::storage::Epoch;
+use serde::{Deserialize, Serialize};
+
+use crate::program::{FAR, RootInput, Row};
+use crate::run::Cells;
+
+/// Beyond this many names, wrong types are counted without one.
+const MAX_MISFIT_NAMES: usize = 32;
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Digest {
+    /// They hold once the slices and rows are taken.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) words: Vec<Word>,
+    /// By their start.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) slices: BTreeMap<i64, Slice>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) batches: Vec<Batch>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(super) notes: Notes,
+}
+
+/// How far a producer has come.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Word {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) producer: Option<Endpoint>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) latest: Option<i64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(super) state: State,
+    /// How long its provider may be away.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) grace: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum State {
+    #[default]
+    Active,
+    /// It had had nothing more at this wall time.
+    Idle(i64),
+    Ended,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Slice(pub(super) Cells, pub(super) Vec<Part>);
+
+/// The items in a slice that one producer gave in one epoch, for saying which were late.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Part {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) producer: Option<Endpoint>,
+    pub(super) epoch: Epoch,
+    /// The first and the last.
+    pub(super) seqs: (u64, u64),
+    pub(super) count: u64,
+}
+
+impl Slice {
+    pub(super) fn credit(&mut self, producer: Option<&Endpoint>, epoch: Epoch, seqs: (u64, u64), count: u64) {
+        // Parts come mostly in runs, and one too many only costs a notice.
+        let mut recent = self.1.iter_mut().rev().take(8);
+        match recent.find(|part| part.epoch == epoch && part.producer.as_ref() == producer) {
+            Some(part) => {
+                part.seqs = (part.seqs.0.min(seqs.0), part.seqs.1.max(seqs.1));
+                part.count = part.count.saturating_add(count);
+            }
+            None => self.1.push(Part { producer: producer.cloned(), epoch, seqs, count }),
+        }
+    }
+}
+
+/// Rows from one producer's items, each with its item's sequence number and time.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Batch {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) producer: Option<Endpoint>,
+    pub(super) topic: Option<Topic>,
+    pub(super) epoch: Epoch,
+    pub(super) rows: Vec<(u64, i64, Row)>,
+}
+
+/// What was amiss.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Notes {
+    /// A bit for each of the scan's first 64 fields that some item had, once there has been an item.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) seen: Option<u64>,
+    /// How many items had a value of the wrong type, by its field. The empty name is any other.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) misfits: BTreeMap<String, u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(super) far_ahead: u64,
+    /// The first and the last time of items that were only sampled.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) sampled: Option<(i64, i64)>,
+    /// Items that sampling left out, and that no summary stands for.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(super) skipped: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) failure: Option<String>,
+}
+
+impl Notes {
+    pub(super) fn count_misfits(&mut self, field: String, count: u64) {
+        let has_room = self.misfits.len() < MAX_MISFIT_NAMES || self.misfits.contains_key(&field);
+        let total = self.misfits.entry(if has_room { field } else { String::new() }).or_default();
+        *total = total.saturating_add(count);
+    }
+
+    pub(super) fn note_sampled(&mut self, (first, last): (i64, i64)) {
+        self.sampled = Some(self.sampled.map_or((first, last), |known| (known.0.min(first), known.1.max(last))));
+    }
+
+    pub(super) fn absorb(&mut self, other: Notes) {
+        self.seen = other.seen.map(|seen| seen | self.seen.unwrap_or(0)).or(self.seen);
+        other.misfits.into_iter().for_each(|(field, count)| self.count_misfits(field, count));
+        self.far_ahead = self.far_ahead.saturating_add(other.far_ahead);
+        other.sampled.into_iter().for_each(|span| self.note_sampled(span));
+        self.skipped = self.skipped.saturating_add(other.skipped);
+        self.failure = self.failure.take().or(other.failure);
+    }
+
+    pub(super) fn warnings(&self, input: &RootInput) -> Vec<String> {
+        let topic = excerpt(&input.topic);
+        let readings = |count: u64| format!("{count} reading{} of `{topic}`", if count == 1 { "" } else { "s" });
+        let mut warnings = Vec::new();
+        for (field, bit) in input.fields.iter().zip(0..u64::BITS) {
+            if matches!(field, Field::Payload(_) | Field::Predicate(_))
+                && self.seen.is_some_and(|it| it >> bit & 1 == 0)
+            {
+                let field = excerpt(&field.to_string());
+                warnings.push(format!(
+                    "no reading of `{topic}` has had a field `{field}` so far, so it is NULL; check its spelling"
+                ));
+            }
+        }
+        for (field, count) in &self.misfits {
+            let place = if field.is_empty() { String::new() } else { format!(" in `{}`", excerpt(field)) };
+            warnings.push(format!("{} had a value of the wrong type{place}, which counted as NULL", readings(*count)));
+        }
+        if self.far_ahead > 0 {
+            let readings = readings(self.far_ahead);
+            warnings.push(format!("{readings} had a time far ahead of the clock, and closed no window"));
+        }
+        warnings
+    }
+}
+
+impl Digest {
+    /// One that cannot be read is a failure of the query, since whatever it stood for would be missing.
+    pub(super) fn read(bytes: &[u8]) -> Digest {
+        codec::decode(bytes).ok().filter(Digest::is_sane).unwrap_or_else(|| {
+            let failure = Some("a provider sent a digest that cannot be read; run the same version on all".to_owned());
+            Digest { notes: Notes { failure, ..Notes::default() }, ..Digest::default() }
+        })
+    }
+
+    fn is_sane(&self) -> bool {
+        let idle_at = |word: &Word| if let State::Idle(at) = word.state { Some(at) } else { None };
+        let mut times = (self.words.iter().flat_map(|word| word.latest.into_iter().chain(idle_at(word))))
+            .chain(self.slices.keys().copied())
+            .chain(self.batches.iter().flat_map(|batch| &batch.rows).map(|(_, time, _)| *time))
+            .chain(self.notes.sampled.into_iter().flat_map(<[i64; 2]>::from));
+        times.all(|time| (-FAR..=FAR).contains(&time))
+    }
+}

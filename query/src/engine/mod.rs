@@ -1,0 +1,105 @@
+//! The operators that the service layer runs: the scan at a producer, the merge at a parent, and the root.
+
+mod digest;
+mod json;
+mod lane;
+mod marks;
+mod merge;
+mod root;
+mod roster;
+mod scan;
+
+use std::time::Duration;
+
+use hourglass_hcdl::Timestamp;
+use hourglass_services::codec;
+use hourglass_services::compute::{Digester, Emission, Engine, Input, Moment, Provenance, Urgency};
+use hourglass_services::entry::{Notice, NoticeEvent, Run};
+use hourglass_services::time::Time;
+
+use self::digest::{Digest, Notes};
+pub(crate) use self::json::fresh_name;
+use crate::program::{EngineProgram, Program, ScanProgram};
+
+/// An event time further than this ahead of the network's clock says nothing of how far its producer has come.
+const FAR_AHEAD: i64 = 5 * 60 * 1_000_000;
+
+pub(crate) fn digester(program: &[u8]) -> Box<dyn Digester> {
+    match ScanProgram::read(program) {
+        Ok(program) => Box::new(scan::Scanner::new(program)),
+        Err(why) => Box::new(Unreadable { why, has_told: false }),
+    }
+}
+
+pub(crate) fn engine(program: &[u8], snapshot: Option<&[u8]>) -> Box<dyn Engine> {
+    let engine = EngineProgram::read(program).and_then(|program| {
+        let engine: Option<Box<dyn Engine>> = match program {
+            EngineProgram::Root(root) => root::Root::new(*root, snapshot).map(|root| Box::new(root) as _),
+            EngineProgram::Merge { folds, rhythm } => {
+                merge::Merge::new(folds, rhythm, snapshot).map(|it| Box::new(it) as _)
+            }
+        };
+        engine.ok_or_else(|| "a provider cannot read the query's saved state".to_owned())
+    });
+    engine.unwrap_or_else(|why| Box::new(Unreadable { why, has_told: false }))
+}
+
+fn failure(why: &str) -> Emission {
+    Emission::Notice(Notice { producer: None, event: NoticeEvent::Failed(why.to_owned()) })
+}
+
+/// Stands in for an operator that cannot be made, and says why.
+#[derive(Clone)]
+struct Unreadable {
+    why: String,
+    has_told: bool,
+}
+
+impl Digester for Unreadable {
+    fn take(&mut self, _: &Run, _: &Provenance<'_>) {}
+
+    fn urgency(&self) -> Urgency {
+        if self.has_told { Urgency::None } else { Urgency::Now }
+    }
+
+    fn digest(&self, _: Option<Timestamp>, _: Duration) -> Vec<u8> {
+        codec::encode(&Digest {
+            notes: Notes { failure: Some(self.why.clone()), ..Notes::default() },
+            ..Digest::default()
+        })
+    }
+
+    fn successor(&self) -> Box<dyn Digester> {
+        Box::new(Unreadable { has_told: true, ..self.clone() })
+    }
+}
+
+impl Engine for Unreadable {
+    /// It reports no change, so that what is on disk stays for a version that can read it.
+    fn step(&mut self, _: Moment, input: &Input, out: &mut Vec<Emission>) -> bool {
+        if matches!(input, Input::Reach { reachable: true, .. } | Input::Digest { .. }) {
+            out.push(failure(&self.why));
+        }
+        false
+    }
+
+    fn is_busy(&self) -> bool {
+        false
+    }
+
+    fn deadline(&self, _: Moment) -> Time {
+        Time::NEVER
+    }
+
+    fn wants(&self, _: u64, _: u64) -> bool {
+        false
+    }
+
+    fn snapshot(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        vec![self.why.clone()]
+    }
+}

@@ -1,0 +1,196 @@
+//! The part of a query that runs at a producer.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use hourglass_hcdl::expr::{Field, FieldReader, Scalar};
+use hourglass_hcdl::{ItemView, Timestamp};
+use hourglass_services::codec;
+use hourglass_services::compute::{Digester, Provenance, Urgency};
+use hourglass_services::entry::Run;
+
+use super::FAR_AHEAD;
+use super::digest::{Batch, Digest, Slice, State, Word};
+use crate::program::{FAR, Rhythm, Row, ScanProgram, Sift, floor};
+use crate::run::{Context, Frame, Library, Misfits, Sifted};
+
+/// A digest that has grown to this in memory is sent at once.
+const FULL_BYTES: u64 = 512 << 10;
+/// What one batch of items may be turned into, and how many rows of static tables one item may be compared with.
+const MAX_BYTES: u64 = 32 << 20;
+const FUEL_AN_ITEM: u64 = 200_000;
+
+struct Prepared {
+    fields: Vec<Field>,
+    reader: FieldReader,
+    sift: Sift,
+    library: Library,
+    rhythm: Option<Rhythm>,
+}
+
+/// What its receiver has been told, which decides only when the next digest is worth sending.
+#[derive(Clone, Copy, Default)]
+struct Told {
+    latest: Option<i64>,
+    seen: Option<u64>,
+    has_failed: bool,
+}
+
+pub(super) struct Scanner {
+    program: Rc<Prepared>,
+    told: Told,
+    /// Its slices have their parts, and their cells are in `sifted` until it is sent.
+    digest: Digest,
+    sifted: Sifted,
+    latest: Option<i64>,
+    seen: Option<u64>,
+    has_late_items: bool,
+}
+
+impl Scanner {
+    pub(super) fn new(ScanProgram { fields, sift, blocks, rhythm }: ScanProgram) -> Scanner {
+        let (reader, library) = (FieldReader::new(fields.clone()), Library::new(blocks));
+        Scanner::after(Rc::new(Prepared { fields, reader, sift, library, rhythm }), Told::default())
+    }
+
+    fn after(program: Rc<Prepared>, told: Told) -> Scanner {
+        let (digest, sifted) = Default::default();
+        Scanner { program, told, digest, sifted, latest: None, seen: None, has_late_items: false }
+    }
+
+    /// An item counts once for a field, however many terms it spoilt.
+    fn count_misfits(&mut self, misfits: Misfits) {
+        for column in misfits.into_keys() {
+            let field =
+                column.filter(|it| it.row == self.program.sift.slot).and_then(|it| self.program.fields.get(it.index));
+            self.digest.notes.count_misfits(field.map(Field::to_string).unwrap_or_default(), 1);
+        }
+    }
+
+    fn keep_rows(&mut self, run: &Run, provenance: &Provenance<'_>, rows: Vec<(u64, i64, Row)>) {
+        let producer = run.origin.as_ref().map(|origin| origin.producer.clone());
+        let topic = provenance.topic.or(run.origin.as_ref().map(|origin| &origin.topic)).cloned();
+        match self.digest.batches.last_mut() {
+            _ if rows.is_empty() => {}
+            Some(last) if (&last.producer, &last.topic, last.epoch) == (&producer, &topic, run.epoch) => {
+                last.rows.extend(rows)
+            }
+            _ => self.digest.batches.push(Batch { producer, topic, epoch: run.epoch, rows }),
+        }
+    }
+
+    fn has_news_of_fields(&self) -> bool {
+        self.seen.is_some_and(|seen| self.told.seen.is_none_or(|told| seen & !told != 0))
+    }
+}
+
+impl Digester for Scanner {
+    fn take(&mut self, run: &Run, provenance: &Provenance<'_>) {
+        if self.told.has_failed || self.digest.notes.failure.is_some() {
+            return;
+        }
+        let program = self.program.clone();
+        let origin = run.origin.as_ref().map(|origin| &origin.producer);
+        let producer = origin.unwrap_or(provenance.source).to_string();
+        let context = Context::new(&program.library, FUEL_AN_ITEM, MAX_BYTES.saturating_sub(self.sifted.bytes));
+        let (mut slots, mut row, mut rows) = (vec![None; program.reader.slots()], Vec::new(), Vec::new());
+        let (horizon, stride) = (provenance.wall.as_micros().saturating_add(FAR_AHEAD), provenance.stride.max(1));
+        let lateness = program.rhythm.map_or(0, |rhythm| rhythm.lateness);
+        let (mut seen, mut late_before) = (0, self.told.latest.map_or(i64::MIN, |latest| latest - lateness));
+        if let Some(beat) = program.rhythm.and_then(|rhythm| rhythm.beat).filter(|_| self.told.latest.is_some()) {
+            late_before = floor(late_before, beat);
+        }
+        for item in run.items() {
+            let time = item.time.as_micros().clamp(-FAR / 2, FAR / 2);
+            if time <= horizon {
+                self.latest = self.latest.max(Some(time));
+            } else if program.rhythm.is_some() {
+                self.digest.notes.far_ahead += 1;
+            }
+            if stride > 1 {
+                self.digest.notes.note_sampled((time, time));
+                if !is_drawn(item.seq, stride) {
+                    self.digest.notes.skipped += u64::from(program.sift.summary.is_none());
+                    continue;
+                }
+            }
+            let (kind, payload, predicates) = (item.kind, item.payload, provenance.predicates);
+            let view = ItemView { kind, payload, time: item.time, producer: &producer, predicates };
+            program.reader.pick(&view, &mut slots);
+            row.clear();
+            row.extend((0..program.fields.len()).map(|index| {
+                let value = program.reader.value(index, &view, &slots);
+                seen |= u64::from(value.is_some()).unbounded_shl(index as u32);
+                value.unwrap_or(Scalar::Null)
+            }));
+            context.refuel(FUEL_AN_ITEM);
+            if Frame::first(&context, program.sift.slot, &row).sift(&program.sift, time, stride, &mut self.sifted) {
+                self.has_late_items |= time < late_before;
+                rows.extend(self.sifted.rows.drain(..).map(|row| (item.seq, time, row)));
+                if let Some(summary) = &program.sift.summary {
+                    let slice: &mut Slice = self.digest.slices.entry(floor(time, summary.width)).or_default();
+                    slice.credit(origin, run.epoch, (item.seq, item.seq), 1);
+                }
+            }
+            if !context.misfits.borrow().is_empty() {
+                self.count_misfits(context.misfits.take());
+            }
+            if let Some(why) = context.failure() {
+                self.digest.notes.failure = Some(why.to_owned());
+                break;
+            }
+        }
+        self.seen = Some(seen | self.seen.unwrap_or(0));
+        self.keep_rows(run, provenance, rows);
+        // The rows of a view say themselves when a window is whole, which spares the next level its lateness.
+        if let Some((_, end)) = run.marks.as_ref().filter(|marks| marks.is_last).and_then(|marks| marks.window) {
+            self.latest =
+                self.latest.max(Some(end.as_micros().clamp(-FAR / 2, FAR / 2).saturating_add(lateness).min(horizon)));
+        }
+    }
+
+    fn urgency(&self) -> Urgency {
+        let (notes, told) = (&self.digest.notes, self.told.latest);
+        let progress = self.program.rhythm.zip(self.latest).filter(|(_, latest)| Some(*latest) > told);
+        let has_passed =
+            progress.is_some_and(|(rhythm, latest)| told.is_none_or(|told| rhythm.phase(told) != rhythm.phase(latest)));
+        if notes.failure.is_some() || self.sifted.bytes >= FULL_BYTES {
+            Urgency::Now
+        } else if has_passed || self.has_late_items || self.has_news_of_fields() || !self.digest.batches.is_empty() {
+            Urgency::WhenCaughtUp
+        } else if progress.is_some() || !self.digest.slices.is_empty() || *notes != Default::default() {
+            Urgency::Later
+        } else {
+            Urgency::None
+        }
+    }
+
+    fn digest(&self, idle_at: Option<Timestamp>, grace: Duration) -> Vec<u8> {
+        let mut digest = self.digest.clone();
+        for (start, cells) in &self.sifted.slices {
+            digest.slices.entry(*start).or_default().0 = cells.clone();
+        }
+        // Those that share a digest may not have shared the last, so each says all that it saw.
+        digest.notes.seen = self.seen;
+        if self.program.rhythm.is_some() {
+            let state = idle_at.map_or(State::Active, |at| State::Idle(at.as_micros().clamp(-FAR / 2, FAR / 2)));
+            digest.words.push(Word { producer: None, latest: self.latest, state, grace: Some(grace) });
+        }
+        codec::encode(&digest)
+    }
+
+    fn successor(&self) -> Box<dyn Digester> {
+        let told = Told {
+            latest: self.told.latest.max(self.latest),
+            seen: self.seen.map(|seen| seen | self.told.seen.unwrap_or(0)).or(self.told.seen),
+            has_failed: self.told.has_failed || self.digest.notes.failure.is_some(),
+        };
+        Box::new(Scanner::after(self.program.clone(), told))
+    }
+}
+
+/// One item in `stride`, in no pattern that readings which take turns could fall in with.
+fn is_drawn(seq: u64, stride: u64) -> bool {
+    let mixed = seq.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    ((mixed ^ mixed >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32).is_multiple_of(stride)
+}

@@ -1,0 +1,27 @@
+//! Internal to Hourglass: stream SQL. Nothing here is promised to other programs; use `hourglass-client`.
+//!
+//! [`compile`] turns a script into a [`Plan`], whose programs [`MACHINERY`] turns into operators:
+//!
+//! ```text
+//! at each producer: a scan         filters, joins with static tables, and sums up slices of time
+//! at each parent:   a merge        adds up the slices of those below it
+//! at the top:       the root       knows who has passed what, and evaluates each window or event
+//! ```
+//!
+//! Nothing here does IO, reads a clock or knows where it runs.
+
+mod engine;
+mod offline;
+mod plan;
+mod planner;
+mod program;
+mod run;
+mod script;
+mod sql;
+
+use hourglass_services::compute::Machinery;
+pub use offline::Source;
+pub use plan::{Plan, Scan};
+pub use script::{Change, Compiled, Definition, changes_views, compile, lists_views};
+
+pub const MACHINERY: Machinery = Machinery { digester: engine::digester, engine: engine::engine };

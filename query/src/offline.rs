@@ -1,0 +1,51 @@
+//! A query over readings that are all at hand, with no network and no waiting: what its rows should be, come what may.
+
+use std::time::Duration;
+
+use hourglass_hcdl::{Endpoint, Predicates, Timestamp, Topic};
+use hourglass_services::compute::{Emission, Input, Moment, Provenance};
+use hourglass_services::entry::Run;
+use hourglass_services::time::Time;
+
+use crate::{MACHINERY, Plan};
+
+/// A producer, and all that it gave.
+pub struct Source {
+    pub endpoint: Endpoint,
+    pub topic: Topic,
+    pub predicates: Predicates,
+    pub runs: Vec<Run>,
+}
+
+impl Plan {
+    /// Its rows and notices, and its warnings.
+    pub fn evaluate(&self, sources: &[Source]) -> (Vec<Emission>, Vec<String>) {
+        let moment = Moment { time: Time::ZERO, wall: Timestamp::MAX, memory: u64::MAX / 4, grace: Duration::MAX };
+        let (mut engine, mut out) = ((MACHINERY.engine)(&self.root_for_consumer, None), Vec::new());
+        let inputs =
+            (0..).zip(&self.scans).flat_map(|(input, scan)| sources.iter().map(move |source| (input, scan, source)));
+        for (flow, (input, scan, source)) in (0..).zip(inputs.filter(|(_, scan, source)| {
+            scan.selector.takes(&source.endpoint.provider, &source.endpoint.service, &source.topic, &source.predicates)
+        })) {
+            engine.step(moment, &Input::Expect { flow, input, producers: vec![source.endpoint.clone()] }, &mut out);
+            let Source { endpoint, topic, predicates, runs } = source;
+            let provenance =
+                Provenance { source: endpoint, topic: Some(topic), predicates, wall: moment.wall, stride: 1 };
+            let mut digester = (MACHINERY.digester)(&scan.digest.program);
+            for run in runs {
+                digester.take(run, &provenance);
+                engine.step(
+                    moment,
+                    &Input::Digest { flow, bytes: digester.digest(None, moment.grace).into() },
+                    &mut out,
+                );
+                digester = digester.successor();
+            }
+        }
+        engine.step(moment, &Input::Finish, &mut out);
+        while engine.is_busy() {
+            engine.step(moment, &Input::Tick, &mut out);
+        }
+        (out, engine.warnings())
+    }
+}

@@ -1,0 +1,38 @@
+//! A compiled query, as a circuit's manager sees it: what to run where, with the programs as bytes.
+
+use bytes::Bytes;
+use hourglass_hcdl::{Selector, TopicFilter};
+use hourglass_services::compute::DigestSpec;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Plan {
+    /// One for each of the root's inputs.
+    pub scans: Vec<Scan>,
+    /// The root's program, as it is where a consumer gets its rows, and where anything else does.
+    pub root_for_consumer: Bytes,
+    pub root_for_stage: Bytes,
+    /// What the root does, in words.
+    pub work: String,
+    /// A copy of the root beside each producer would give the same rows, from less than the scans send.
+    pub is_by_producer: bool,
+    /// The root keeps rows and not summaries, so the nearer to its producers the better.
+    pub keeps_rows: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Scan {
+    /// Its topic, and what of the query's conditions already tells producers apart.
+    pub selector: Selector,
+    pub digest: DigestSpec,
+    /// The program that merges its digests, if they can be.
+    pub merge: Option<Bytes>,
+    /// What it does, in words.
+    pub work: String,
+}
+
+impl Plan {
+    pub fn topics(&self) -> impl Iterator<Item = &TopicFilter> {
+        self.scans.iter().filter_map(|scan| scan.selector.topic.as_ref())
+    }
+}

@@ -1,0 +1,251 @@
+//! Cutting a planned query into the programs of its scans, its merges and its root.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+use hourglass_hcdl::expr::{Column, Comparison, Field, Flaw, Operator, Scalar, Term};
+use hourglass_hcdl::{Condition, Endpoint, Expr, Query as Options, Selector};
+use hourglass_services::codec;
+use hourglass_services::compute::DigestSpec;
+use sqlparser::tokenizer::Location;
+
+use super::node::{gcd, spoken};
+use super::terms::{Parts, sides};
+use super::{Planner, Relation, ScanDraft};
+use crate::program::{
+    Blocks, EngineProgram, Program, Rhythm, RootInput, RootProgram, ScanProgram, Sift, Step, Trigger, WINDOW, micros,
+};
+use crate::{Plan, Scan};
+
+const DEFAULT_LATENESS: Duration = Duration::from_secs(5);
+const DEFAULT_IDLE: Duration = Duration::from_secs(60);
+/// Between the ends of windows nobody waits for a digest, and it is sent only to free the producer's buffer.
+const WINDOW_HOLD: Duration = Duration::from_secs(60);
+/// How stale a producer's progress may be where events wait for it.
+const EVENT_HOLD: Duration = Duration::from_secs(1);
+const IDLE_REPEAT_FOR_EVENTS: Duration = Duration::from_secs(5);
+/// Longer chains of views than this would not fit the stack of a provider.
+const MAX_STEPS: usize = 100;
+
+impl Sift {
+    fn parts(&mut self) -> Parts<'_> {
+        let mut parts = Parts::of_steps(&mut self.steps);
+        parts.slots.insert(0, &mut self.slot);
+        parts.terms.extend(
+            self.outputs.iter_mut().chain(self.summary.iter_mut().flat_map(|it| &mut it.folds).map(|(_, term)| term)),
+        );
+        parts
+    }
+}
+
+/// Gathers the blocks that a program needs, and numbers them and its slots afresh. Scans that do the same then have
+/// the same bytes, whichever query they are of, and so share their work.
+struct Gatherer<'a> {
+    planner: &'a Planner<'a>,
+    slots: BTreeMap<usize, usize>,
+    numbers: BTreeMap<usize, usize>,
+    blocks: Blocks,
+}
+
+impl<'a> Gatherer<'a> {
+    fn new(planner: &'a Planner<'a>) -> Gatherer<'a> {
+        Gatherer { planner, slots: BTreeMap::from([(WINDOW, WINDOW)]), numbers: BTreeMap::new(), blocks: Blocks::new() }
+    }
+
+    fn parts(&mut self, parts: Parts<'_>) {
+        parts.slots.into_iter().for_each(|slot| self.slot(slot));
+        parts.blocks.into_iter().for_each(|block| self.block(block));
+        parts.terms.into_iter().for_each(|term| self.term(term));
+    }
+
+    fn slot(&mut self, slot: &mut usize) {
+        let next = self.slots.len();
+        *slot = *self.slots.entry(*slot).or_insert(next);
+    }
+
+    fn block(&mut self, number: &mut usize) {
+        let (old, next) = (*number, self.numbers.len());
+        *number = *self.numbers.entry(old).or_insert(next);
+        if *number == next {
+            let mut block = self.planner.blocks[old].0.clone();
+            self.parts(Parts::of(&mut block.body));
+            self.blocks.insert(next, block);
+        }
+    }
+
+    fn term(&mut self, term: &mut Term) {
+        match term {
+            Term::Column(column) => self.slot(&mut column.row),
+            Term::Subquery(block, _) => self.block(block),
+            _ => {}
+        }
+        term.parts_mut().into_iter().for_each(|part| self.term(part));
+    }
+}
+
+impl Planner<'_> {
+    pub(super) fn finish(mut self, relation: Relation, start: Location, options: &Options) -> Result<Plan, Flaw> {
+        let Relation::Stream(stream) = relation else {
+            return Err(Flaw(start, "this reads no topic, so it has no stream of rows; name one after FROM".into()));
+        };
+        let (headings, outputs) =
+            self.all_of(stream.shape).into_iter().map(|output| (output.heading, output.term)).unzip();
+        self.lead(stream, &Sift { outputs, ..Sift::default() }, None);
+
+        let triggers = || self.nodes.iter().map(|draft| &draft.node.trigger);
+        let beat = triggers()
+            .filter_map(|it| if let Trigger::Windows { slide, .. } = it { Some(*slide) } else { None })
+            .reduce(gcd);
+        let has_events = triggers().any(|trigger| matches!(trigger, Trigger::Events { .. }));
+        let lateness = micros(options.lateness.unwrap_or(DEFAULT_LATENESS));
+        let mut gatherer = Gatherer::new(&self);
+        let mut nodes = Vec::from_iter(self.nodes.iter().map(|draft| draft.node.clone()));
+        for node in &mut nodes {
+            gatherer.parts(node.sift.parts());
+            match &mut node.trigger {
+                Trigger::Windows { block, .. } | Trigger::Counts { block, .. } => gatherer.block(block),
+                Trigger::Events { drivers, .. } => {
+                    drivers.iter_mut().for_each(|driver| gatherer.block(&mut driver.block))
+                }
+            }
+        }
+        let input = |scan: &ScanDraft| RootInput {
+            topic: scan.topic.to_string(),
+            fields: scan.fields.clone(),
+            outlet: scan.outlet,
+        };
+        let is_one_to_one = |scan: &ScanDraft| !scan.sift.steps.iter().any(|step| matches!(step, Step::Join(_)));
+        let root = RootProgram {
+            inputs: self.scans.iter().map(input).collect(),
+            blocks: gatherer.blocks,
+            headings,
+            rhythm: (beat.is_some() || has_events).then_some(Rhythm { beat, lateness }),
+            idle: options.idle.unwrap_or(DEFAULT_IDLE),
+            max_wait: options.max_wait,
+            tail: self.nodes.iter().map(|draft| draft.tail).max().unwrap_or(0),
+            is_by_producer: matches!(&self.nodes[..], [only] if only.is_by_producer) && self.scans.len() == 1,
+            keeps_identity: nodes.is_empty() && matches!(&self.scans[..], [only] if is_one_to_one(only)),
+            feeds_consumer: true,
+            nodes,
+        };
+        let engine = |feeds_consumer| {
+            checked(&EngineProgram::Root(Box::new(RootProgram { feeds_consumer, ..root.clone() })), start)
+        };
+        let sifts = self.scans.iter().map(|scan| &scan.sift).chain(root.nodes.iter().map(|node| &node.sift));
+        if sifts
+            .map(|sift| sift.steps.iter().filter(|step| !matches!(step, Step::Keep(_))).count())
+            .any(|count| count > MAX_STEPS)
+        {
+            return Err(Flaw::too_deep(start));
+        }
+        let work = Vec::from_iter(self.nodes.iter().map(|draft| draft.work.as_str()));
+        Ok(Plan {
+            scans: self.scans.iter().map(|scan| self.scan(scan, &root, has_events, start)).collect::<Result<_, _>>()?,
+            root_for_consumer: engine(true)?,
+            root_for_stage: engine(false)?,
+            work: if work.is_empty() { "collect rows".to_owned() } else { work.join("; then ") },
+            is_by_producer: root.rhythm.is_none() && !root.nodes.is_empty() && self.scans.len() == 1,
+            keeps_rows: self.scans.iter().any(|scan| scan.outlet.is_some() && scan.sift.summary.is_none()),
+        })
+    }
+
+    fn scan(&self, draft: &ScanDraft, root: &RootProgram, has_events: bool, start: Location) -> Result<Scan, Flaw> {
+        let (mut sift, mut gatherer) = (draft.sift.clone(), Gatherer::new(self));
+        gatherer.parts(sift.parts());
+        let has = |wanted: fn(&Step) -> bool| sift.steps.iter().any(wanted);
+        let mut work = Vec::from_iter(has(|step| matches!(step, Step::Keep(_))).then(|| "filter".to_owned()));
+        work.extend((!gatherer.blocks.is_empty()).then(|| "static table".to_owned()));
+        work.push(
+            sift.summary
+                .as_ref()
+                .map_or("project".to_owned(), |it| format!("partial aggregate by {}", spoken(it.width))),
+        );
+        let merge = sift.summary.as_ref().zip(root.rhythm).filter(|_| !root.is_by_producer).map(|(summary, rhythm)| {
+            checked(
+                &EngineProgram::Merge { folds: summary.folds.iter().map(|(fold, _)| *fold).collect(), rhythm },
+                start,
+            )
+        });
+        let idle_repeat = if root.is_strict() { root.idle.min(IDLE_REPEAT_FOR_EVENTS) } else { root.idle };
+        let digest = DigestSpec {
+            summarises: sift.summary.is_some(),
+            program: checked(
+                &ScanProgram { fields: draft.fields.clone(), sift, blocks: gatherer.blocks, rhythm: root.rhythm },
+                start,
+            )?,
+            idle: root.rhythm.map(|_| root.idle),
+            idle_repeat: idle_repeat.max(EVENT_HOLD),
+            hold: if root.rhythm.is_some() && !has_events { WINDOW_HOLD } else { EVENT_HOLD },
+        };
+        Ok(Scan { selector: selector(draft), digest, merge: merge.transpose()?, work: work.join(", ") })
+    }
+}
+
+/// What a provider would refuse to read is refused now.
+fn checked<P: Program + serde::Serialize>(program: &P, start: Location) -> Result<Bytes, Flaw> {
+    const MAX_BYTES: usize = 4 << 20;
+    let bytes = codec::encode(program);
+    if bytes.len() > MAX_BYTES {
+        return Err(Flaw(
+            start,
+            "with its views and tables it comes to more than 4 MiB; make the tables smaller".into(),
+        ));
+    }
+    P::read(&bytes).map(|_| bytes.into()).map_err(|_| Flaw::too_deep(start))
+}
+
+/// A producer that a condition rules out by its name or predicates is not asked, and so is never waited for.
+fn selector(draft: &ScanDraft) -> Selector {
+    let mut selector = Selector { topic: Some(draft.topic.clone()), ..Selector::default() };
+    let field = |term: &Term| match *term {
+        Term::Column(Column { row, index }) if row == draft.sift.slot => draft.fields.get(index),
+        _ => None,
+    };
+    for step in &draft.sift.steps {
+        let Step::Keep(condition) = step else { continue };
+        let (subject, test) = match (condition, sides(condition)) {
+            (Term::In(subject, list), _) => (
+                field(subject),
+                list.iter().map(literal).collect::<Option<Vec<_>>>().map(|list| format!("IN ({})", list.join(", "))),
+            ),
+            (_, Some((left, Operator::Compare(comparison), right))) => {
+                if let (Some(Field::Producer), Comparison::Equal, Term::Literal(Scalar::Text(name))) =
+                    (field(&left), comparison, right)
+                {
+                    selector.endpoint = name.parse::<Endpoint>().ok().map(Into::into).or(selector.endpoint);
+                }
+                (field(&left), literal(right).map(|value| format!("{} {value}", sign(comparison))))
+            }
+            _ => continue,
+        };
+        if let (Some(Field::Predicate(key)), Some(test)) = (subject, test) {
+            let text = format!("_meta.\"{}\" {test}", key.replace('"', "\"\""));
+            selector.conditions.extend(Expr::parse(&text).ok().map(Condition::Where));
+        }
+    }
+    selector
+}
+
+fn literal(term: &Term) -> Option<String> {
+    match term {
+        Term::Literal(Scalar::Text(text)) if !text.contains(char::is_control) => {
+            Some(format!("'{}'", text.replace('\'', "''")))
+        }
+        Term::Literal(value @ (Scalar::Int(_) | Scalar::Float(_) | Scalar::Bool(_))) => {
+            Some(value.borrowed().into_text()?.into_owned())
+        }
+        _ => None,
+    }
+}
+
+fn sign(comparison: Comparison) -> &'static str {
+    match comparison {
+        Comparison::Equal => "=",
+        Comparison::NotEqual => "<>",
+        Comparison::Less => "<",
+        Comparison::AtMost => "<=",
+        Comparison::Greater => ">",
+        Comparison::AtLeast => ">=",
+    }
+}

@@ -1,0 +1,327 @@
+//! What a query is compiled to. Programs cross links and are kept on disk, so the names here are part of those formats.
+//!
+//! Each table of a query has a *slot*, and a term names a column by its slot and index. Times and lengths of time are
+//! in microseconds.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use hourglass_hcdl::expr::{Field, Scalar, Term};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+pub(crate) type Row = Vec<Scalar<'static>>;
+pub(crate) type Blocks = BTreeMap<usize, Block>;
+/// The keys of some cells, and the aggregates that their states are of.
+pub(crate) type CellTerms = (Vec<Term>, Vec<(Fold, Term)>);
+
+/// The slot of the window at hand, and its columns.
+pub(crate) const WINDOW: usize = 0;
+pub(crate) const WINDOW_START: usize = 0;
+pub(crate) const WINDOW_END: usize = 1;
+pub(crate) const ROW_TIME: usize = 2;
+
+/// A century. With every length below this and every time within [`FAR`], no sum of them overflows.
+pub(crate) const LONGEST: i64 = 100 * 366 * 86_400_000_000;
+pub(crate) const FAR: i64 = 1 << 61;
+
+/// A SELECT, or a list of rows, over tables that are all at hand.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Block {
+    pub(crate) body: Body,
+    pub(crate) varies: Varies,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Body {
+    Select(Box<Select>),
+    Union(Vec<usize>),
+    Values(Vec<Vec<Term>>),
+}
+
+/// How often a block's rows must be worked out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Varies {
+    Never,
+    ByTrigger,
+    ByRow,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Select {
+    pub(crate) steps: Vec<Step>,
+    pub(crate) grouping: Option<Grouping>,
+    pub(crate) outputs: Vec<Term>,
+    pub(crate) is_distinct: bool,
+    pub(crate) order: Vec<Sort>,
+    pub(crate) offset: u64,
+    pub(crate) limit: Option<u64>,
+}
+
+/// One of the nested loops that make a block's rows.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Step {
+    Keep(Term),
+    /// Fills a slot with computed columns.
+    Let(usize, Vec<Term>),
+    Join(Join),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Join {
+    pub(crate) slot: usize,
+    pub(crate) source: Source,
+    /// A column, and the term that it must equal: the way into an index.
+    pub(crate) probe: Option<(usize, Term)>,
+    pub(crate) on: Vec<Term>,
+    pub(crate) is_outer: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Source {
+    /// One of the node's.
+    Table(usize),
+    Block(usize),
+}
+
+/// Its slot gets the keys, and then the aggregates.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Grouping {
+    pub(crate) slot: usize,
+    pub(crate) keys: Vec<Term>,
+    pub(crate) aggregates: Vec<Aggregate>,
+    pub(crate) having: Option<Term>,
+    /// The node's table that has the cells already, in place of any steps.
+    pub(crate) summary: Option<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Aggregate {
+    pub(crate) fold: Fold,
+    pub(crate) argument: Term,
+    pub(crate) is_distinct: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Fold {
+    Count,
+    Sum,
+    Avg,
+    Min,
+    Max,
+    Stddev,
+    StddevPop,
+    Variance,
+    VariancePop,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Sort {
+    pub(crate) term: Term,
+    pub(crate) is_descending: bool,
+    pub(crate) nulls_first: bool,
+}
+
+/// What is done to each row of a stream, by itself.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Sift {
+    /// Where the row goes.
+    pub(crate) slot: usize,
+    pub(crate) steps: Vec<Step>,
+    /// The columns to pass on or, with a summary, the keys of its cells.
+    pub(crate) outputs: Vec<Term>,
+    pub(crate) summary: Option<Summary>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Summary {
+    /// Of a slice.
+    pub(crate) width: i64,
+    pub(crate) folds: Vec<(Fold, Term)>,
+}
+
+/// Where a stream leads: a node and its table, or else the query's result.
+pub(crate) type Outlet = Option<(usize, usize)>;
+
+/// Keeps rows of some streams, and gives a stream of its own.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Node {
+    pub(crate) trigger: Trigger,
+    pub(crate) tables: Vec<Table>,
+    /// How far its inputs' rows may lie behind the query's own progress.
+    pub(crate) lag: i64,
+    pub(crate) sift: Sift,
+    pub(crate) outlet: Outlet,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Table {
+    /// In time, or for [`Trigger::Counts`] in rows.
+    pub(crate) range: i64,
+    pub(crate) summary: Option<Slicing>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Slicing {
+    pub(crate) width: i64,
+    pub(crate) folds: Vec<Fold>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Trigger {
+    /// `span` is the length of the window that its rows are said to be for.
+    Windows { slide: i64, span: i64, block: usize },
+    /// `producer` is the column that tells whose a row is.
+    Counts { slide: i64, producer: usize, block: usize },
+    /// An eager node joins each row as it comes, and has a driver for each table. Any other has one driver, whose rows
+    /// wait until all that they are compared with has come. No driver looks further than `behind` and `ahead`.
+    Events { drivers: Vec<Driver>, is_eager: bool, behind: i64, ahead: i64 },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Driver {
+    pub(crate) table: usize,
+    /// Its last output is the time of the row.
+    pub(crate) block: usize,
+    /// For each table, the least and the most by which the time of a row that matters exceeds the driving row's.
+    pub(crate) bounds: Vec<(i64, i64)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Heading {
+    Named(String),
+    /// An object, whose fields are the columns.
+    Spread,
+}
+
+/// When windows end and may be final, which is when a producer's progress is worth telling.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Rhythm {
+    /// Every window ends on a multiple of this.
+    pub(crate) beat: Option<i64>,
+    pub(crate) lateness: i64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct ScanProgram {
+    pub(crate) fields: Vec<Field>,
+    pub(crate) sift: Sift,
+    pub(crate) blocks: Blocks,
+    /// `None` if nothing waits for time to pass.
+    pub(crate) rhythm: Option<Rhythm>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum EngineProgram {
+    Root(Box<RootProgram>),
+    Merge { folds: Vec<Fold>, rhythm: Rhythm },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct RootProgram {
+    pub(crate) inputs: Vec<RootInput>,
+    /// A node comes before the one that it leads to.
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) blocks: Blocks,
+    pub(crate) headings: Vec<Heading>,
+    pub(crate) rhythm: Option<Rhythm>,
+    pub(crate) idle: Duration,
+    pub(crate) max_wait: Option<Duration>,
+    /// How long after an item the last row that it counts in may come.
+    pub(crate) tail: i64,
+    /// Each producer's windows wait for it alone.
+    pub(crate) is_by_producer: bool,
+    /// Each row stands for one item.
+    pub(crate) keeps_identity: bool,
+    /// Only a consumer is given provisional rows: an operator or a store could not tell them from the final ones.
+    pub(crate) feeds_consumer: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct RootInput {
+    pub(crate) topic: String,
+    pub(crate) fields: Vec<Field>,
+    pub(crate) outlet: Outlet,
+}
+
+impl Rhythm {
+    /// Changes when a producer passes a window's end, and again when it has passed that by the lateness.
+    pub(crate) fn phase(self, latest: i64) -> Option<(i64, i64)> {
+        self.beat.map(|beat| (latest.div_euclid(beat), (latest - self.lateness).div_euclid(beat)))
+    }
+
+    fn is_sane(self) -> bool {
+        self.beat.is_none_or(is_length) && (0..=LONGEST).contains(&self.lateness)
+    }
+}
+
+fn is_length(micros: i64) -> bool {
+    (1..=LONGEST).contains(&micros)
+}
+
+/// Sums of lengths, as stacked nodes have them.
+fn is_reach(micros: i64) -> bool {
+    (-FAR / 8..=FAR / 8).contains(&micros)
+}
+
+pub(crate) fn floor(time: i64, step: i64) -> i64 {
+    time - time.rem_euclid(step)
+}
+
+pub(crate) fn micros(duration: Duration) -> i64 {
+    i64::try_from(duration.as_micros()).unwrap_or(LONGEST).min(LONGEST)
+}
+
+/// A program from a peer or a disk. Indexes in it are checked as they are used, and numbers here.
+pub(crate) trait Program: DeserializeOwned {
+    fn is_sane(&self) -> bool;
+
+    fn read(bytes: &[u8]) -> Result<Self, String> {
+        // A level of a term takes up to four of these.
+        const MAX_DEPTH: usize = 400;
+        let mut deserializer = rmp_serde::Deserializer::from_read_ref(bytes);
+        deserializer.set_max_depth(MAX_DEPTH);
+        let program = Self::deserialize(&mut deserializer).ok().filter(Self::is_sane);
+        program.ok_or_else(|| "a provider cannot read its part of the query; run the same version on all".to_owned())
+    }
+}
+
+impl Sift {
+    fn is_sane(&self) -> bool {
+        self.summary.as_ref().is_none_or(|summary| is_length(summary.width))
+    }
+}
+
+impl Program for ScanProgram {
+    fn is_sane(&self) -> bool {
+        self.sift.is_sane() && self.rhythm.is_none_or(Rhythm::is_sane)
+    }
+}
+
+impl Program for EngineProgram {
+    fn is_sane(&self) -> bool {
+        let root = match self {
+            EngineProgram::Merge { rhythm, .. } => return rhythm.is_sane(),
+            EngineProgram::Root(root) => root,
+        };
+        let is_sane = |(at, node): (usize, &Node)| {
+            let is_table = |table: &Table| is_length(table.range) && table.summary.iter().all(|it| is_length(it.width));
+            let is_trigger = match &node.trigger {
+                Trigger::Windows { slide, span, .. } => is_length(*slide) && is_length(*span),
+                Trigger::Counts { slide, .. } => is_length(*slide),
+                Trigger::Events { drivers, behind, ahead, .. } => {
+                    let mut bounds = drivers.iter().flat_map(|driver| &driver.bounds);
+                    is_reach(*behind) && is_reach(*ahead) && bounds.all(|it| is_reach(it.0) && is_reach(it.1))
+                }
+            };
+            let leads_on = node.outlet.is_none_or(|(next, _)| next > at);
+            is_trigger && leads_on && is_reach(node.lag) && node.sift.is_sane() && node.tables.iter().all(is_table)
+        };
+        root.nodes.len() <= MAX_NODES
+            && root.nodes.iter().enumerate().all(is_sane)
+            && root.rhythm.is_none_or(Rhythm::is_sane)
+            && is_reach(root.tail)
+    }
+}
+
+pub(crate) const MAX_NODES: usize = 32;

@@ -1,0 +1,13 @@
+//! Evaluating a program over rows that are at hand. Nothing here knows of producers, or of who is missing.
+
+mod cells;
+mod fold;
+mod interpret;
+mod pipeline;
+mod rows;
+mod select;
+mod slices;
+
+pub(crate) use cells::Cells;
+pub(crate) use interpret::{Context, Frame, Library, Misfits, Sifted};
+pub(crate) use pipeline::{Output, Pipeline, Work};

@@ -1,0 +1,236 @@
+//! The source's end of a query: items are digested where they lie, and only the digests are sent.
+//!
+//! A digest is one step, which covers every position since the last. Flows that digest the same items in the same way
+//! share one *holding*, and so share the work and the transmission.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use hourglass_hcdl::{Delivery, Endpoint, PayloadKind, ServiceName, Timestamp};
+
+use super::ServiceLayer;
+use super::select::{Wanted, narrow};
+use super::tap::Tap;
+use crate::compute::{Digester, Provenance, Urgency};
+use crate::entry::{Content, Entry, Run};
+use crate::flow::{Change, FlowId, Health, Mark, Step};
+use crate::items::ItemsBuilder;
+use crate::storage::Epoch;
+use crate::time::Time;
+
+/// A best-effort flow that is further behind than this many items looks at only a sample of them.
+const OVERLOAD_ITEMS: u64 = 100_000;
+/// What is held keeps its items in the buffer, and must be read again after a crash.
+const MAX_HELD_BYTES: u64 = 4 << 20;
+pub(super) const DIGEST_TOPIC: &str = "$digest";
+
+pub(super) struct Holding {
+    digester: Box<dyn Digester>,
+    /// Where the items that it has taken end, if it has taken any.
+    to: Option<Mark>,
+    since: Time,
+    bytes: u64,
+    notices: Vec<Entry>,
+}
+
+type Shared = Rc<RefCell<Holding>>;
+
+/// A tap's part in a holding.
+#[derive(Default)]
+pub(super) struct Digesting {
+    holding: Option<Shared>,
+    /// The first position that it has read and not yet accounted for.
+    pub(super) from: Option<u64>,
+    said_idle_at: Option<Time>,
+}
+
+fn empty_holding(digester: Box<dyn Digester>) -> Shared {
+    Rc::new(RefCell::new(Holding { digester, to: None, since: Time::ZERO, bytes: 0, notices: Vec::new() }))
+}
+
+impl Tap {
+    /// A tap that had no credit for a turn has been left behind by those that it shared with, and must read again.
+    fn leave_if_overtaken(&mut self) {
+        let reached = self.digesting.holding.as_ref().and_then(|holding| holding.borrow().to);
+        if reached.is_some_and(|to| self.digesting.from.is_none() || to.position != self.next) {
+            self.next = self.digesting.from.take().unwrap_or(self.next);
+            self.digesting.holding = None;
+        }
+    }
+}
+
+impl ServiceLayer {
+    pub(super) fn is_digested(&self, flow: FlowId) -> bool {
+        self.feeds.get(&flow).is_some_and(|feed| feed.spec.digest.is_some())
+    }
+
+    /// Has the flows take `entries`, which lie from `from` up to `to` in the service's log.
+    pub(super) fn digest_entries(
+        &mut self,
+        name: &ServiceName,
+        entries: &[Entry],
+        from: u64,
+        to: Mark,
+        flows: &[FlowId],
+    ) {
+        let mut classes: BTreeMap<(Bytes, Option<u64>), Vec<FlowId>> = BTreeMap::new();
+        for flow in flows {
+            let (Some(tap), Some(feed)) = (self.taps.get_mut(flow), self.feeds.get(flow)) else { continue };
+            tap.leave_if_overtaken();
+            if tap.next == from {
+                classes.entry((feed.class.clone(), tap.digesting.from)).or_default().push(*flow);
+            }
+        }
+        for flows in classes.into_values() {
+            // A receiver must learn how far it has each epoch, or a restore here would have it count items twice.
+            if self.holding_of(flows[0]).is_some_and(|it| it.borrow().to.is_some_and(|held| held.epoch != to.epoch)) {
+                self.send_digest(&flows, None);
+            }
+            let Some(holding) = self.holding_of(flows[0]) else { continue };
+            let mut is_due = self.fill(&mut holding.borrow_mut(), name, flows[0], entries, from, to);
+            // A receiver that takes the source for idle or ended is not waiting for it.
+            let is_written_off =
+                |flow| self.taps.get(flow).is_some_and(|it| it.ended || it.digesting.said_idle_at.is_some());
+            is_due |= holding.borrow().digester.urgency() > Urgency::None && flows.iter().any(is_written_off);
+            for flow in &flows {
+                let Some(tap) = self.taps.get_mut(flow) else { continue };
+                let from = tap.digesting.from.or(Some(from));
+                (tap.next, tap.digesting) =
+                    (to.position, Digesting { holding: Some(holding.clone()), from, said_idle_at: None });
+            }
+            let knows_epoch =
+                |flow| self.taps.get(flow).and_then(|tap| tap.sent).is_some_and(|it| it.epoch == to.epoch);
+            if is_due || !flows.iter().all(knows_epoch) {
+                self.send_digest(&flows, None);
+            } else if holding.borrow().digester.urgency() == Urgency::None {
+                self.begin_holding(&flows, &holding);
+                flows.iter().for_each(|flow| self.pass_over_quiet(*flow));
+            }
+        }
+    }
+
+    fn holding_of(&mut self, flow: FlowId) -> Option<Shared> {
+        let (tap, spec) = (self.taps.get_mut(&flow)?, self.feeds.get(&flow)?.spec.digest.as_ref()?);
+        let fresh = || empty_holding((self.policy.machinery.digester)(&spec.program));
+        Some(tap.digesting.holding.get_or_insert_with(fresh).clone())
+    }
+
+    /// Gives whether the holding is now to be sent.
+    fn fill(
+        &self,
+        holding: &mut Holding,
+        name: &ServiceName,
+        flow: FlowId,
+        entries: &[Entry],
+        from: u64,
+        to: Mark,
+    ) -> bool {
+        let (Some(service), Some(feed)) = (self.services.get(name), self.feeds.get(&flow)) else { return false };
+        let (era, source) = (service.era_at(from), Endpoint { provider: self.me.clone(), service: name.clone() });
+        let end = self.storage.synced_head(service.record.log).min(feed.progress.stop.unwrap_or(u64::MAX));
+        let behind = end.saturating_sub(to.position);
+        let provenance = Provenance {
+            source: &source,
+            topic: feed.spec.topic_among(&era.description.topics),
+            predicates: &era.description.predicates,
+            wall: self.network_wall(),
+            stride: if feed.spec.delivery == Delivery::BestEffort { 1 + behind / OVERLOAD_ITEMS } else { 1 },
+        };
+        let mask = Wanted::new(entries, &source, &era).by(feed);
+        for entry in narrow(entries.to_vec(), &mut [(flow, mask)]) {
+            match entry.run() {
+                Some(run) => holding.digester.take(run, &provenance),
+                None => holding.notices.push(entry),
+            }
+        }
+        if holding.to.replace(to).is_none() {
+            holding.since = self.now.time;
+        }
+        holding.bytes += entries.iter().map(|entry| entry.item_bytes() as u64).sum::<u64>();
+        let room = feed.spec.buffer.and_then(|buffer| buffer.limit).unwrap_or(u64::MAX).min(self.policy.buffer_limit);
+        let least = match behind {
+            _ if holding.bytes >= MAX_HELD_BYTES.min(room / 16) => Urgency::Later,
+            0 => Urgency::WhenCaughtUp,
+            _ => Urgency::Now,
+        };
+        holding.digester.urgency() >= least || !holding.notices.is_empty()
+    }
+
+    pub(super) fn network_wall(&self) -> Timestamp {
+        self.now.network_wall.unwrap_or(self.now.wall)
+    }
+
+    fn begin_holding(&mut self, flows: &[FlowId], after: &Shared) {
+        let next = empty_holding(after.borrow().digester.successor());
+        for flow in flows {
+            if let Some(tap) = self.taps.get_mut(flow) {
+                (tap.digesting.holding, tap.digesting.from) = (Some(next.clone()), None);
+            }
+        }
+    }
+
+    /// The flows share a holding.
+    fn send_digest(&mut self, flows: &[FlowId], idle_at: Option<Timestamp>) {
+        let Some((holding, tap)) = self.holding_of(flows[0]).zip(self.taps.get(&flows[0])) else { return };
+        let Some(log) = self.services.get(&tap.source.service).map(|service| service.record.log) else { return };
+        let (held, lane) = (holding.borrow(), tap.priority.into());
+        let to = held.to.unwrap_or_else(|| self.mark_reached(tap, log));
+        let digest = digest_entry(&held.digester.digest(idle_at, self.policy.grace));
+        let entries = held.notices.iter().cloned().chain(digest).collect();
+        let change = Change::Entries { topics: DIGEST_TOPIC.parse().into_iter().collect(), entries };
+        let behind = self.storage.synced_head(log).saturating_sub(to.position);
+        self.begin_holding(flows, &holding);
+        self.send_step(lane, Step { to, behind, change }, flows.iter().map(|flow| (*flow, None)).collect());
+    }
+
+    /// Call before any other step of the flow. Gives false if it must read again first, and so may not take that step.
+    pub(super) fn send_held(&mut self, flow: FlowId) -> bool {
+        let Some(tap) = self.taps.get_mut(&flow) else { return false };
+        let before = tap.next;
+        tap.leave_if_overtaken();
+        let stands = tap.next == before;
+        if tap.digesting.from.is_some() {
+            self.send_digest(&[flow], None);
+        }
+        stands
+    }
+
+    /// Sends what has been held for long enough, and word that the source is idle.
+    pub(super) fn tend_digest(&mut self, flow: FlowId) {
+        let (Some(tap), Some(feed)) = (self.taps.get_mut(&flow), self.feeds.get(&flow)) else { return };
+        let (Some(spec), Some(service)) = (&feed.spec.digest, self.services.get(&tap.source.service)) else { return };
+        tap.leave_if_overtaken();
+        let held = tap.digesting.holding.as_ref().filter(|_| tap.digesting.from.is_some());
+        let release_at = held.map_or(Time::NEVER, |held| held.borrow().since + spec.hold);
+        let is_level = tap.next >= self.storage.head(service.record.log) && !tap.ended && !service.has_ended();
+        let idle_at = match (spec.idle.filter(|_| is_level), tap.digesting.said_idle_at) {
+            (None, _) => Time::NEVER,
+            (Some(idle), None) => service.grew_at + idle,
+            (Some(_), Some(said)) => said + spec.idle_repeat.max(Duration::from_millis(100)),
+        };
+        let now = self.now.time;
+        if release_at.min(idle_at) > now {
+            return self.flow_timers.ring_by(&flow, release_at.min(idle_at));
+        }
+        // A stage that is waiting for a source of its own is not idle.
+        let is_cut_off = |flow| self.intakes.get(flow).is_some_and(|it| it.health == Health::Disconnected);
+        let is_idle = idle_at <= now && !service.intakes.range(flow.circuit.flows()).any(is_cut_off);
+        if idle_at <= now {
+            tap.digesting.said_idle_at = Some(now);
+        }
+        if is_idle || release_at <= now {
+            self.send_digest(&[flow], is_idle.then(|| self.network_wall()));
+        }
+        self.wake(flow);
+    }
+}
+
+pub(super) fn digest_entry(digest: &[u8]) -> Option<Entry> {
+    let mut builder = ItemsBuilder::default();
+    builder.push(PayloadKind::Bytes, None, digest);
+    let run = Run::new(Epoch(0), 0, Timestamp::default(), builder.finish().pop()?);
+    Some(Entry { audience: None, content: Content::Run(run) })
+}

@@ -1,0 +1,214 @@
+//! The stages that run a query's engines, and keeping their state through a crash.
+//!
+//! On disk an engine is a snapshot and the inputs since. An input is written in the same commit as the cursor that
+//! covers it and the rows that it gave, so starting again is replaying the inputs with their output thrown away.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use hourglass_hcdl::{Endpoint, PayloadKind, ServiceName};
+
+use super::digesting::{DIGEST_TOPIC, digest_entry};
+use super::{Event, ServiceLayer};
+use crate::codec::{self, Garbled};
+use crate::compute::{Emission, Engine, Input, Moment, Row};
+use crate::entry::{Content, Entry, Origin, Run};
+use crate::flow::{CircuitId, FlowId, Stop, Target};
+use crate::items::{PackedItem, Packer};
+use crate::records::Table;
+use crate::time::Time;
+
+/// A snapshot is taken once the inputs since the last outweigh it, and this.
+const LEAST_INPUT_BYTES: usize = 32 << 10;
+/// How soon an engine whose rows had no room tries again.
+const ROOM_CHECK: Duration = Duration::from_millis(100);
+/// Counts in warnings change with every digest, and a manager needs only the gist.
+const WARNING_INTERVAL: Duration = Duration::from_secs(1);
+const ROW_TOPIC: &str = "$query";
+
+pub(super) struct Running {
+    engine: Box<dyn Engine>,
+    snapshot_bytes: usize,
+    inputs: u64,
+    input_bytes: usize,
+    /// What its manager was last told, and when to look again.
+    warnings: Vec<String>,
+    warn_at: Option<Time>,
+}
+
+fn input_key(name: &ServiceName, number: Option<u64>) -> Vec<u8> {
+    name.as_str().bytes().chain([0]).chain(number.into_iter().flat_map(u64::to_be_bytes)).collect()
+}
+
+impl ServiceLayer {
+    pub(super) fn load_engine(&mut self, name: &ServiceName, program: &[u8]) -> Result<(), Garbled> {
+        let snapshot: Option<Bytes> = Table::EngineState.get(&self.storage, name.as_str())?;
+        let engine = (self.policy.machinery.engine)(program, snapshot.as_deref());
+        let snapshot_bytes = snapshot.map_or(0, |snapshot| snapshot.len());
+        let mut running =
+            Running { engine, snapshot_bytes, inputs: 0, input_bytes: 0, warnings: Vec::new(), warn_at: None };
+        for (_, bytes) in Table::EngineInput.bytes_under(&self.storage, &input_key(name, None)) {
+            let (moment, input) = codec::decode(&bytes)?;
+            running.engine.step(moment, &input, &mut Vec::new());
+            (running.inputs, running.input_bytes) = (running.inputs + 1, running.input_bytes + bytes.len());
+        }
+        self.engines.insert(name.clone(), running);
+        self.engine_timers.ring_by(name, self.now.time);
+        Ok(())
+    }
+
+    pub(super) fn remove_engine(&mut self, name: &ServiceName) {
+        if let Some(running) = self.engines.remove(name) {
+            (0..running.inputs).for_each(|at| Table::EngineInput.delete(&mut self.storage, input_key(name, Some(at))));
+            Table::EngineState.delete(&mut self.storage, name.as_str());
+            self.engine_timers.cancel(name);
+        }
+    }
+
+    fn moment(&self) -> Moment {
+        let (memory, grace) = (self.policy.max_query_bytes, self.policy.grace);
+        Moment { time: self.now.time, wall: self.network_wall(), memory, grace }
+    }
+
+    /// Tells the engine that a flow leads into, if it leads into one.
+    pub(super) fn tell_engine(&mut self, flow: FlowId, input: Input) {
+        if let Some(Target::Engine { service, .. }) = self.intakes.get(&flow).and_then(|intake| intake.target()) {
+            self.step_engine(&service.clone(), &input);
+        }
+    }
+
+    pub(super) fn step_engine(&mut self, name: &ServiceName, input: &Input) {
+        let (moment, mut out) = (self.moment(), Vec::new());
+        let Some(running) = self.engines.get_mut(name) else { return };
+        if running.engine.step(moment, input, &mut out) {
+            let bytes = codec::encode(&(moment, input));
+            running.input_bytes += bytes.len();
+            if running.input_bytes <= running.snapshot_bytes.max(LEAST_INPUT_BYTES) {
+                Table::EngineInput.put_bytes(&mut self.storage, input_key(name, Some(running.inputs)), bytes);
+                running.inputs += 1;
+            } else {
+                let snapshot = Bytes::from(running.engine.snapshot());
+                (0..running.inputs)
+                    .for_each(|at| Table::EngineInput.delete(&mut self.storage, input_key(name, Some(at))));
+                Table::EngineState.put(&mut self.storage, name.as_str(), &snapshot);
+                (running.snapshot_bytes, running.inputs, running.input_bytes) = (snapshot.len(), 0, 0);
+            }
+            running.warn_at.get_or_insert(moment.time + WARNING_INTERVAL);
+            self.receipts.room_was_made();
+        }
+        let deadline = running.engine.deadline(moment).min(running.warn_at.unwrap_or(Time::NEVER));
+        self.engine_timers.ring_by(name, deadline);
+        self.emit(name, out);
+    }
+
+    pub(super) fn run_engines(&mut self) {
+        for name in self.engine_timers.take_due(self.now.time) {
+            if self.storage.is_failing() || !(self.keeps_up(&name) || self.has_room_for_rows(&name)) {
+                self.engine_timers.ring_by(&name, self.now.time + ROOM_CHECK);
+                continue;
+            }
+            if let Some(running) = self.engines.get_mut(&name)
+                && running.warn_at.take_if(|at| *at <= self.now.time).is_some()
+                && std::mem::replace(&mut running.warnings, running.engine.warnings()) != running.warnings
+                && let Some((circuit, _)) = self.services.get(&name).and_then(|it| it.record.stage_of.as_ref())
+            {
+                self.events.push_back(Event::WarningsChanged(*circuit));
+            }
+            self.step_engine(&name, &Input::Tick);
+            self.stop_if_finished(&name);
+        }
+    }
+
+    /// Rows that nobody is taking must not fill the buffer.
+    pub(super) fn has_room_for_rows(&mut self, name: &ServiceName) -> bool {
+        let own = self.services.get(name).map_or(0, |service| self.storage.bytes(service.record.log));
+        own == 0 || (own < self.policy.buffer_limit / 4 && self.make_room_for(name, 0).is_ok())
+    }
+
+    /// `share` is how much of the memory limit, in quarters, flows that are ahead may fill.
+    pub(super) fn engine_wants(&self, name: &ServiceName, flow: FlowId, share: u64) -> bool {
+        let memory = self.policy.max_query_bytes / 4 * share;
+        self.engines.get(name).is_none_or(|running| running.engine.wants(flow.number, memory))
+    }
+
+    pub(super) fn is_engine_busy(&self, name: &ServiceName) -> bool {
+        self.engines.get(name).is_some_and(|running| running.engine.is_busy())
+    }
+
+    /// A flow that is to stop at the head of an engine's log waits for the last rows.
+    fn stop_if_finished(&mut self, name: &ServiceName) {
+        let Some(service) = self.services.get(name).filter(|_| !self.is_engine_busy(name)) else { return };
+        let head = self.storage.head(service.record.log);
+        for flow in Vec::from_iter(service.feeds().copied()) {
+            if let Some(feed) = self.feeds.get_mut(&flow).filter(|feed| feed.spec.stop == Stop::AtHead)
+                && feed.progress.stop.is_none()
+            {
+                feed.progress.stop = Some(head);
+                Table::FeedProgress.put(&mut self.storage, flow.to_bytes(), &feed.progress);
+                self.wake(flow);
+            }
+        }
+    }
+
+    /// What the circuit's queries here have found amiss in their input.
+    pub fn warnings_of(&self, circuit: CircuitId) -> Vec<String> {
+        let stages = self.parts.get(&circuit).into_iter().flat_map(|part| &part.stages);
+        stages.filter_map(|name| self.engines.get(name)).flat_map(|running| running.engine.warnings()).collect()
+    }
+
+    fn emit(&mut self, name: &ServiceName, emissions: Vec<Emission>) {
+        let Some(log) = self.services.get(name).map(|service| service.record.log) else { return };
+        let mut emissions = emissions.into_iter().peekable();
+        while let Some(emission) = emissions.next() {
+            let own = |topic: &str| {
+                let producer = Endpoint { provider: self.me.clone(), service: name.clone() };
+                Some(Origin { producer, topic: topic.parse().ok()? })
+            };
+            let content = match emission {
+                Emission::Notice(notice) => Some(Content::Notice(notice)),
+                Emission::Digest(digest) => digest_entry(&digest)
+                    .and_then(|entry| Some(Content::Run(Run { origin: own(DIGEST_TOPIC), ..entry.run()?.clone() }))),
+                Emission::Row(first) => {
+                    let numbered = (self.storage.next_epoch(log), self.storage.head(log) + 1);
+                    let (origin, (epoch, first_seq)) = match &first.item {
+                        Some((origin, epoch, seq)) => (Some(origin.clone()), (*epoch, *seq)),
+                        None => (own(ROW_TOPIC), numbered),
+                    };
+                    let (marks, accepted) = (Some(first.marks.clone()), first.time);
+                    pack(first, &mut emissions).finish().map(|items| {
+                        Content::Run(Run { origin, marks, epoch, first_seq, accepted, suspect: false, items })
+                    })
+                }
+            };
+            let Some(entry) = content.map(|content| Entry { audience: None, content }) else { continue };
+            self.append(log, &entry);
+            // A digest may stand for any number of items, as a notice may.
+            if entry.run().is_some_and(|run| run.marks.is_some()) {
+                self.note_growth(name)
+            } else {
+                self.note_notice(name)
+            }
+        }
+    }
+}
+
+/// Packs a row, and as many of the next as can share its run.
+fn pack(first: Row, rest: &mut std::iter::Peekable<impl Iterator<Item = Emission>>) -> Packer {
+    let (mut packer, accepted, mut row, mut skipped) = (Packer::default(), first.time, first, 0);
+    loop {
+        let time = Some(row.time).filter(|time| *time != accepted);
+        packer.push(PackedItem { skipped, kind: PayloadKind::Json, time, suspect: false, payload: &row.json });
+        let gap_to = |next: &Row| match (&row.item, &next.item) {
+            _ if next.marks != row.marks || !packer.has_room_for(&next.json) => None,
+            (None, None) => Some(0),
+            (Some(this), Some(next)) if (&this.0, this.1) == (&next.0, next.1) => {
+                next.2.checked_sub(this.2.checked_add(1)?)
+            }
+            _ => None,
+        };
+        match rest.next_if(|next| matches!(next, Emission::Row(next) if gap_to(next).is_some())) {
+            Some(Emission::Row(next)) => (skipped, row) = (gap_to(&next).unwrap_or(0), next),
+            _ => return packer,
+        }
+    }
+}

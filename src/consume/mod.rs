@@ -1,0 +1,101 @@
+//! What `subscribe` and `query` share: the flags of a circuit, and printing what it delivers.
+
+mod output;
+mod reader;
+mod rows;
+mod session;
+
+use std::io::{self, BufWriter, IsTerminal};
+
+use clap::Args;
+use hourglass_client::{Circuit, Error};
+use hourglass_hcdl::{LeaseTerm, Priority, Start, Until};
+
+pub(crate) use self::output::Format;
+use self::output::Output;
+pub(crate) use self::rows::fields_in_order;
+pub(crate) use self::session::Session;
+use crate::failure::Failure;
+
+/// The size of a pipe on Linux.
+const OUTPUT_BUFFER_BYTES: usize = 64 << 10;
+
+#[derive(Args, Debug)]
+pub(crate) struct ConsumeArgs {
+    /// Where to begin; a duration means that long ago [default: now]
+    #[arg(long, value_name = "now|start|TIME|DUR")]
+    pub from: Option<Start>,
+    /// End once everything before this is printed; exit 1 if a producer is out of reach
+    #[arg(long, value_name = "now|TIME")]
+    pub until: Option<Until>,
+    /// End after this many items or rows
+    #[arg(long, value_name = "N")]
+    pub count: Option<u64>,
+    /// Which traffic goes first on a link [default: normal]
+    #[arg(long, value_name = "alert|normal|bulk")]
+    pub priority: Option<Priority>,
+    /// Keep the circuit under this name; the same command then resumes where this one stops
+    #[arg(long, value_name = "N")]
+    pub name: Option<String>,
+    /// How long the circuit lasts with nobody reading it [default: 60s, or 7d with --name]
+    #[arg(long, value_name = "DUR|forever")]
+    pub lease: Option<LeaseTerm>,
+    /// Print each line with its offset, producer, seq, time and window, and print notices among them
+    #[arg(long)]
+    pub envelope: bool,
+    /// How to print [default: one payload or row a line; for a query on a terminal, a table]
+    #[arg(long, value_name = "FORMAT", ignore_case = true)]
+    pub output: Option<Format>,
+    #[arg(long, hide = true)]
+    post: Option<String>,
+}
+
+impl ConsumeArgs {
+    pub(crate) fn check(&self) -> Result<(), Failure> {
+        Err(Failure::bad_input(match (self.from, self.until) {
+            _ if self.post.is_some() => "--post is not supported in this version; pipe the output to a program".into(),
+            _ if self.envelope && matches!(self.output, Some(Format::Csv | Format::Table)) => {
+                "--envelope prints JSON lines; leave out either it or --output".into()
+            }
+            (Some(Start::At(from)), Some(Until::At(until))) if until < from => {
+                format!("--until {until} is before --from {from}; swap them")
+            }
+            _ => return Ok(()),
+        }))
+    }
+
+    /// Says how to go on where a circuit of that name is in the way.
+    pub(crate) fn refusal(&self, error: Error) -> Failure {
+        let Some(name) = self.name.as_deref().filter(|_| error.to_string().contains("circuit `")) else {
+            return error.into();
+        };
+        let word = if name.chars().all(|c| c.is_alphanumeric() || "-_./".contains(c)) {
+            name.to_owned()
+        } else {
+            format!("'{}'", name.replace('\'', r"'\''"))
+        };
+        let delete = format!("To start afresh, run `hourglass circuits {word} --delete`.");
+        match error.status() {
+            Some(409) => Failure::from(error)
+                .with_note(format!(
+                    "To resume it, give the arguments that made it; `hourglass circuits {word}` shows it."
+                ))
+                .with_note(delete),
+            Some(410) => Failure::from(error).with_note(delete),
+            _ => error.into(),
+        }
+    }
+
+    /// Prints the circuit until it ends. `has_end` says whether it has an `until`.
+    pub(crate) fn follow(
+        &self,
+        session: Session,
+        circuit: &Circuit,
+        has_end: bool,
+        shows_provisional: bool,
+    ) -> Result<(), Failure> {
+        let stdout = BufWriter::with_capacity(OUTPUT_BUFFER_BYTES, io::stdout());
+        let output = Output::new(stdout, self.output, self.envelope, io::stdout().is_terminal(), shows_provisional);
+        session.run(circuit, output, self.count, self.count.is_some() || has_end)
+    }
+}

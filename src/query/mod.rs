@@ -1,0 +1,171 @@
+//! `hourglass query`: runs a script of SQL, and prints its rows, its plan or the views.
+
+mod tables;
+
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use hourglass_client::{Client, Error, SqlAnswer, View};
+use hourglass_hcdl::{Delivery, Fault, Faults, Position, Query, format_duration, parse_duration};
+
+use crate::arguments::{Input, key_value};
+use crate::check::refusal;
+use crate::consume::{ConsumeArgs, Format, Session};
+use crate::failure::Failure;
+use crate::terminal::{print, printable_lines, say, table};
+
+pub(crate) const EXAMPLES: &str = "\
+Examples:
+  hourglass query \"SELECT mote, avg(temp) AS t FROM readings [RANGE BY '5 min', SLIDE BY '1 min'] GROUP BY mote\"
+  hourglass query --file report.sql --from start --until now --output csv > report.csv
+  hourglass query 'SELECT r.temp, m.room FROM readings r JOIN motes m USING (mote)' --table motes=motes.csv
+  hourglass query 'CREATE VIEW hot AS SELECT * FROM readings WHERE temp > 40'
+  hourglass query 'SHOW VIEWS'";
+
+/// The most that a node can be set to take. The node applies its own limit.
+const MAX_SQL_BYTES: usize = 64 << 20;
+
+#[derive(Args, Debug)]
+pub(crate) struct QueryArgs {
+    /// A SELECT, or statements that make, drop and list views; docs/sql.md has the dialect
+    #[arg(required_unless_present = "file", allow_hyphen_values = true)]
+    sql: Option<String>,
+    /// Read the SQL from this file (`-` is stdin)
+    #[arg(long, value_name = "FILE", conflicts_with = "sql")]
+    file: Option<PathBuf>,
+    /// A static table for this query, from a CSV or JSON file; may be repeated
+    #[arg(long = "table", value_name = "NAME=FILE", value_parser = key_value)]
+    tables: Vec<(String, String)>,
+    /// Draw what would run at which provider, and stop
+    #[arg(long, conflicts_with = "name")]
+    explain: bool,
+    /// How far out of order a producer's readings may come [default: 5s]
+    #[arg(long, value_name = "DUR", value_parser = parse_duration)]
+    lateness: Option<Duration>,
+    /// After this long without readings, a producer holds no window back [default: 1m]
+    #[arg(long, value_name = "DUR", value_parser = parse_duration)]
+    idle: Option<Duration>,
+    /// How long a window waits for a producer that is behind [default: that provider's --max-disconnect]
+    #[arg(long, value_name = "DUR", value_parser = parse_duration)]
+    max_wait: Option<Duration>,
+    /// Also print the rows of windows that still wait for somebody
+    #[arg(long)]
+    provisional: bool,
+    /// With best-effort, a producer that cannot keep up sends estimates [default: lossless]
+    #[arg(long, value_name = "lossless|best-effort")]
+    delivery: Option<Delivery>,
+    #[command(flatten)]
+    consume: ConsumeArgs,
+}
+
+/// A script, with what messages call it.
+struct Script {
+    name: String,
+    text: String,
+}
+
+pub(crate) fn run(client: &Client, mut args: QueryArgs) -> Result<(), Failure> {
+    args.consume.check()?;
+    let script = script(&args)?;
+    let query = Query { sql: script.text.clone(), ..Query::default() };
+    if args.explain && hourglass_query::changes_views(&query) {
+        return Err(Failure::bad_input(
+            "--explain changes nothing, so it takes no CREATE or DROP; write CREATE TEMP VIEW",
+        ));
+    }
+    let parameters = parameters(&args);
+    let parameters = Vec::from_iter(parameters.iter().map(|(key, value)| (*key, value.as_str())));
+    let session = Session::new(client)?;
+    let answer = client.run_sql(args.consume.name.as_deref(), &script.text, &parameters);
+    if args.consume.output.is_none() && !args.consume.envelope && io::stdout().is_terminal() {
+        args.consume.output = Some(Format::Table);
+    }
+    match answer.map_err(|error| script.refusal(&error).unwrap_or_else(|| args.consume.refusal(error)))? {
+        SqlAnswer::Circuit(circuit) if args.explain => {
+            client.delete_circuit(&circuit.id)?;
+            print(&printable_lines(circuit.plan.as_deref().unwrap_or_default()))
+        }
+        SqlAnswer::Circuit(circuit) => {
+            args.consume.follow(session, &circuit, args.consume.until.is_some(), args.provisional)
+        }
+        SqlAnswer::Views(views) if hourglass_query::lists_views(&query) => print_views(views, args.consume.output),
+        _ => {
+            say("done; `hourglass query 'SHOW VIEWS'` lists the views");
+            Ok(())
+        }
+    }
+}
+
+fn script(args: &QueryArgs) -> Result<Script, Failure> {
+    let mut script = match (&args.file, &args.sql) {
+        (Some(path), _) => {
+            Input::open(path).and_then(|input| Ok(Script { text: input.text(MAX_SQL_BYTES)?, name: input.name }))?
+        }
+        (None, Some(flag)) if flag.starts_with("--") && !flag.contains(char::is_whitespace) => {
+            return Err(Failure::bad_input(format!("there is no flag {flag}; `hourglass query --help` lists them")));
+        }
+        (None, Some(path)) if path.to_lowercase().ends_with(".sql") && !path.contains(' ') => {
+            return Err(Failure::bad_input(format!("to run a file, write --file {path}")));
+        }
+        (None, sql) => Script { name: "query".into(), text: sql.clone().unwrap_or_default() },
+    };
+    for (name, path) in &args.tables {
+        // On a line of its own, in case the script ends in a comment.
+        script.text += &format!("\n;{}", tables::definition(name, path.as_ref())?);
+    }
+    Ok(script)
+}
+
+/// An explained query asks for no past readings, since it is only set up and taken down again.
+fn parameters(args: &QueryArgs) -> Vec<(&'static str, String)> {
+    let range = Some(&args.consume).filter(|_| !args.explain);
+    let given = [
+        ("wait", Some(true.to_string())),
+        ("from", range.and_then(|args| args.from).map(|it| it.to_string())),
+        ("until", range.and_then(|args| args.until).map(|it| it.to_string())),
+        ("lease", range.and_then(|args| args.lease).map(|it| it.to_string())),
+        ("priority", args.consume.priority.map(|it| it.to_string())),
+        ("delivery", args.delivery.map(|it| it.to_string())),
+        ("lateness", args.lateness.map(format_duration)),
+        ("idle", args.idle.map(format_duration)),
+        ("max_wait", args.max_wait.map(format_duration)),
+    ];
+    given.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
+}
+
+impl Script {
+    /// The node's faults, shown in place.
+    fn refusal(&self, error: &Error) -> Option<Failure> {
+        let Error::Problem(problem) = error else { return None };
+        let fault = |fault: &hourglass_client::Fault| {
+            let position = Position { line: fault.line.try_into().ok()?, column: fault.column.try_into().ok()? };
+            Some(Fault { position, message: fault.message.clone() })
+        };
+        let faults =
+            problem.faults.iter().map(fault).collect::<Option<Vec<_>>>().filter(|faults| !faults.is_empty())?;
+        Some(refusal(&self.name, &self.text, "SQL", &Faults(faults)))
+    }
+}
+
+fn print_views(views: Vec<View>, format: Option<Format>) -> Result<(), Failure> {
+    match format {
+        Some(Format::Table) => {
+            let row = |view: View| {
+                let sql = Vec::from_iter(view.sql.split_whitespace()).join(" ");
+                [view.name, view.providers.join(", "), hourglass_hcdl::excerpt(&sql)]
+            };
+            print(&table(["VIEW", "PROVIDERS", "DEFINITION"], views.into_iter().map(row)))
+        }
+        Some(Format::Csv) => {
+            Err(Failure::bad_input("views are listed as a table or as jsonl; choose one with --output"))
+        }
+        _ => views.into_iter().try_for_each(|View { name, providers, exported, sql, .. }| {
+            print(
+                &serde_json::json!({"name": name, "providers": providers, "exported": exported, "sql": sql})
+                    .to_string(),
+            )
+        }),
+    }
+}

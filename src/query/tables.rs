@@ -1,0 +1,82 @@
+//! A static table from a file, as SQL. The file is read just as `publish` would read it.
+
+use std::io::Read;
+use std::path::Path;
+
+use hourglass_hcdl::{PayloadKind, format_size};
+use hourglass_sensor_proxies::{DecodeOptions, Decoder, Format, Reading};
+use serde_json::value::RawValue;
+
+use crate::arguments::Input;
+use crate::consume::fields_in_order;
+use crate::failure::Failure;
+
+/// A table travels in the query's text, and on to every producer.
+const MAX_BYTES: u64 = 4 << 20;
+const MAX_COLUMNS: usize = 1000;
+
+pub(super) fn definition(name: &str, path: &Path) -> Result<String, Failure> {
+    let (input, mut bytes) = (Input::open(path)?, Vec::new());
+    (&input.file).take(MAX_BYTES + 1).read_to_end(&mut bytes).map_err(|error| input.unreadable(error))?;
+    if bytes.len() as u64 > MAX_BYTES {
+        return Err(input.refusal(format!("a static table is at most {}", format_size(MAX_BYTES))));
+    }
+    // A single column of words is no table to the guess, and here it can be nothing else.
+    let format = match Format::guess(Some(&input.name), &bytes).map_err(|error| input.refusal(error))? {
+        Format::Lines => Format::Csv,
+        format => format,
+    };
+    let mut objects = Vec::new();
+    let mut keep = |reading: Reading<'_>| {
+        objects.push((
+            reading.line,
+            (reading.kind == PayloadKind::Json).then(|| String::from_utf8_lossy(reading.payload).into_owned()),
+        ));
+    };
+    let mut decoder = Decoder::new(format, DecodeOptions::default());
+    decoder.feed(&bytes, &mut keep).and_then(|()| decoder.finish(&mut keep)).map_err(|error| input.refusal(error))?;
+
+    let (mut columns, mut rows) = (Vec::new(), Vec::new());
+    for (line, object) in &objects {
+        let fields = object.as_deref().and_then(fields_in_order);
+        let mut row = Vec::new();
+        for (key, value) in
+            fields.ok_or_else(|| input.refusal(format!("line {line}: a table's rows are objects, or lines of CSV")))?
+        {
+            let at =
+                columns.iter().position(|known| *known == key).unwrap_or_else(|| (columns.len(), columns.push(key)).0);
+            if at == MAX_COLUMNS {
+                return Err(input.refusal(format!("a static table has at most {MAX_COLUMNS} columns")));
+            }
+            row.resize(row.len().max(at + 1), "NULL".to_owned());
+            row[at] = literal(value);
+        }
+        rows.push(row);
+    }
+    if columns.is_empty() {
+        return Err(input.refusal("it has no rows; a table needs a header and at least one"));
+    }
+    let rows = rows
+        .into_iter()
+        .map(|mut row| (row.resize(columns.len(), "NULL".to_owned()), format!("({})", row.join(","))).1);
+    let names = Vec::from_iter(columns.iter().map(|column| quoted(column, '"')));
+    Ok(format!(
+        "CREATE TEMP TABLE {} ({}) AS VALUES {}",
+        quoted(name, '"'),
+        names.join(", "),
+        Vec::from_iter(rows).join(",")
+    ))
+}
+
+fn quoted(text: &str, quote: char) -> String {
+    format!("{quote}{}{quote}", text.replace(quote, &format!("{quote}{quote}")))
+}
+
+/// An array or an object is its text.
+fn literal(json: &RawValue) -> String {
+    match json.get() {
+        text if text.starts_with('"') => quoted(&serde_json::from_str(text).unwrap_or_else(|_| text.to_owned()), '\''),
+        text if text.starts_with(['[', '{']) => quoted(text, '\''),
+        plain => plain.to_owned(),
+    }
+}

@@ -99,3 +99,15 @@ fn every_reading_of_two_mote_networks_arrives_and_the_warm_ones_also_as_alerts()
     assert_eq!(read("archive"), 2 * 8 * 180);
     assert!((1..read("archive") / 2).contains(&read("too-warm")));
 }
+
+#[test]
+fn csava_counts_an_overheard_pallet_once_and_finds_the_warehouse_that_is_short_through_an_outage() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples/sql");
+    let text = fs::read_to_string(folder.join("csava.toml")).unwrap();
+    let report = balanced(&Scenario::parse(&text, &|name| fs::read(folder.join(name))).unwrap(), 1);
+    let query = report.circuits[0].query.as_ref().unwrap();
+    let window =
+        [r#"{"warehouse":"shelbyville","seen":2,"short":1}"#, r#"{"warehouse":"springfield","seen":5,"short":0}"#];
+    assert_eq!(query.last_rows[..12], window.repeat(6));
+    assert!(query.is_checked && query.provisional_rows > 0 && query.late == 0);
+}

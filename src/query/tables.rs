@@ -43,8 +43,8 @@ pub(super) fn definition(name: &str, path: &Path) -> Result<String, Failure> {
         for (key, value) in
             fields.ok_or_else(|| input.refusal(format!("line {line}: a table's rows are objects, or lines of CSV")))?
         {
-            let at =
-                columns.iter().position(|known| *known == key).unwrap_or_else(|| (columns.len(), columns.push(key)).0);
+            let at = columns.iter().position(|known| *known == key).unwrap_or(columns.len());
+            columns.extend((at == columns.len()).then_some(key));
             if at == MAX_COLUMNS {
                 return Err(input.refusal(format!("a static table has at most {MAX_COLUMNS} columns")));
             }
@@ -56,9 +56,8 @@ pub(super) fn definition(name: &str, path: &Path) -> Result<String, Failure> {
     if columns.is_empty() {
         return Err(input.refusal("it has no rows; a table needs a header and at least one"));
     }
-    let rows = rows
-        .into_iter()
-        .map(|mut row| (row.resize(columns.len(), "NULL".to_owned()), format!("({})", row.join(","))).1);
+    rows.iter_mut().for_each(|row| row.resize(columns.len(), "NULL".to_owned()));
+    let rows = rows.iter().map(|row| format!("({})", row.join(",")));
     let names = Vec::from_iter(columns.iter().map(|column| quoted(column, '"')));
     Ok(format!(
         "CREATE TEMP TABLE {} ({}) AS VALUES {}",

@@ -18,4 +18,5 @@ mod motes;
 mod mqtt;
 mod operators;
 mod outages;
+mod queries;
 mod stage;

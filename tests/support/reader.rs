@@ -19,7 +19,10 @@ pub struct Reader {
 impl Reader {
     #[track_caller]
     pub fn open(manager: &Provider, name: &str, hcdl: &str) -> Reader {
-        let id = manager.put_circuit(name, hcdl).unwrap().id;
+        Reader::of(manager, manager.put_circuit(name, hcdl).unwrap().id)
+    }
+
+    pub fn of(manager: &Provider, id: String) -> Reader {
         Reader { id, client: manager.node.client(), position: Position::default(), lines: Vec::new() }
     }
 

@@ -86,8 +86,8 @@ pub(super) fn recording(path: &str, bytes: &[u8]) -> Read<Recorded> {
     let mut keep = |reading: Reading<'_>| {
         let text = String::from_utf8_lossy(reading.payload);
         let cause = match reading.kind {
-            PayloadKind::Json if text.starts_with('{') => match json_field(&text, "_id") {
-                Some(_) => "the reading has a key `_id`, which the ledger adds to follow it; rename that key",
+            PayloadKind::Json if text.starts_with('{') => match json_field(&text, "_id").or(json_field(&text, "_at")) {
+                Some(_) => "the reading has a key `_id` or `_at`, which the ledger adds to follow it; rename that key",
                 None => return readings.push(text.into_owned()),
             },
             _ => "the reading is no JSON object, so the ledger cannot mark it; use objects, or a table with a header",

@@ -10,6 +10,7 @@ use hourglass_hcdl::{Circuit, Faults, HcdlLimits, NodeKind, Query, check_slashes
 
 use crate::arguments::Input;
 use crate::failure::Failure;
+use crate::modules;
 use crate::terminal::{counted, print, printable};
 
 /// As `hourglass node --config` takes.
@@ -26,7 +27,7 @@ pub(crate) fn run(args: CheckArgs) -> Result<(), Failure> {
     let text = input.text(MAX_SCENARIO_BYTES)?;
     let verdict = match Language::of(&args.file, &text) {
         Language::Hcdl => {
-            let circuit = parse_hcdl(&input, &text, &HcdlLimits::default())?;
+            let (circuit, _) = parse_hcdl(&args.file, &input, &text, &HcdlLimits::default())?;
             for node in circuit.nodes() {
                 if let NodeKind::Query(query) = &node.kind {
                     check_sql(&input, &text, query)?;
@@ -60,8 +61,15 @@ fn check_sql(input: &Input, text: &str, query: &Query) -> Result<(), Failure> {
     hourglass_query::compile(query, None).map(drop).map_err(|faults| refusal(&input.name, text, "SQL", &faults))
 }
 
-pub(crate) fn parse_hcdl(input: &Input, text: &str, limits: &HcdlLimits) -> Result<Circuit, Failure> {
-    Circuit::parse(text, limits).map_err(|faults| refusal(&input.name, text, "HCDL", &faults))
+/// Gives the modules in the files that it names as well.
+pub(crate) fn parse_hcdl(
+    path: &Path,
+    input: &Input,
+    text: &str,
+    limits: &HcdlLimits,
+) -> Result<(Circuit, Vec<Vec<u8>>), Failure> {
+    let with_modules = |mut circuit| modules::gather(&mut circuit, path).map(|modules| (circuit, modules));
+    Circuit::parse(text, limits).and_then(with_modules).map_err(|faults| refusal(&input.name, text, "HCDL", &faults))
 }
 
 /// A scenario with its text, so that faults which are found later can be shown in place too.
@@ -81,7 +89,7 @@ impl ScenarioFile {
     fn beside(path: &Path, name: &str, text: String) -> Result<Self, Failure> {
         Self::parse(name, text, &|named| {
             check_slashes(named).map_err(io::Error::other)?;
-            read_named(&path.parent().unwrap_or(path).join(named))
+            read_named(&path.parent().unwrap_or(path).join(named), MAX_FILE_BYTES)
         })
     }
 
@@ -103,13 +111,13 @@ impl ScenarioFile {
 }
 
 /// Of a file over the limit, just enough for the reader to refuse it.
-fn read_named(path: &Path) -> io::Result<Vec<u8>> {
+pub(crate) fn read_named(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
     // Opening a pipe would wait for ever.
     if !fs::metadata(path)?.is_file() {
         return Err(io::Error::other("it is a folder, a pipe or a device; name a regular file"));
     }
     let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    File::open(path)?.take(limit as u64 + 1).read_to_end(&mut bytes)?;
     Ok(bytes)
 }
 

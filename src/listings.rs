@@ -95,12 +95,13 @@ fn describe_circuit(circuit: Circuit) -> String {
         ("state", circuit.state.to_string()),
         ("lease", circuit.lease),
         ("lines", if circuit.hcdl.is_empty() { String::new() } else { offsets }),
+        ("delay", circuit.predicted_delay_ms.map(|delay| format!("{delay:.1} ms, as predicted")).unwrap_or_default()),
         ("waiting for", circuit.waiting_for.join(", ")),
         ("unreachable", circuit.unreachable.join(", ")),
     ])];
     if !circuit.operators.is_empty() {
-        let rows = circuit.operators.into_iter().map(|operator| [operator.id, operator.kind, operator.provider]);
-        sections.push(table(["OPERATOR", "KIND", "PROVIDER"], rows));
+        let rows = circuit.operators.into_iter().map(|it| [it.id, it.kind, it.provider, it.reason.unwrap_or_default()]);
+        sections.push(table(["OPERATOR", "KIND", "PROVIDER", "REASON"], rows));
     }
     if !circuit.links.is_empty() {
         let rows = circuit.links.into_iter();

@@ -7,7 +7,9 @@ mod emulate;
 mod failure;
 mod listings;
 mod members;
+mod modules;
 mod mote;
+mod moving;
 mod node;
 mod publish;
 mod query;
@@ -66,6 +68,10 @@ enum Command {
     Circuits(Remote<listings::CircuitsArgs>),
     /// Show a node's backlog, buffer, peers and warnings
     Status(Remote<listings::StatusArgs>),
+    /// Move a running operator, with its code and state, to another provider
+    Move(Remote<moving::MoveArgs>),
+    /// Move the operators off a provider, for maintenance
+    Drain(Remote<moving::DrainArgs>),
     /// Print an invite, with which one new provider can run `hourglass node --join INVITE`
     Invite(Remote<members::InviteArgs>),
     /// Put a provider out of the network
@@ -81,11 +87,6 @@ enum Command {
     Emulate(emulate::EmulateArgs),
     /// Check a file of HCDL or SQL, a scenario or a node's config, without touching the network
     Check(check::CheckArgs),
-    #[command(hide = true, alias = "drain", disable_help_flag = true)]
-    Move {
-        #[arg(allow_hyphen_values = true)]
-        ignored: Vec<String>,
-    },
 }
 
 // The arguments of a command that talks to a node. (A doc comment here would become each command's help.)
@@ -148,7 +149,8 @@ fn run(Cli { command, connection: outer }: Cli) -> Result<(), Failure> {
         Command::Token { command, connection } => members::token(connection.or(outer), command),
         Command::Check(args) => check::run(args),
         Command::Query(remote) => remote.run(outer, query::run),
-        Command::Move { .. } => Err(Failure::bad_input("`move` and `drain` are not supported in this version")),
+        Command::Move(remote) => remote.run(outer, moving::move_operator),
+        Command::Drain(remote) => remote.run(outer, moving::drain),
     }
 }
 

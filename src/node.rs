@@ -86,6 +86,21 @@ pub(crate) struct NodeArgs {
     /// The most memory for the windows of one query [default: 64MiB]
     #[arg(long, value_name = "SIZE", help_heading = "Limits")]
     max_query_memory: Option<String>,
+    /// The most queries and modules that run here; with 0, none do [default: 10000]
+    #[arg(long, value_name = "N", help_heading = "Operators")]
+    max_operators: Option<String>,
+    /// The memory for all of them; past it, some are moved away [default: 512MiB]
+    #[arg(long, value_name = "SIZE", help_heading = "Operators")]
+    max_operator_memory: Option<String>,
+    /// The most memory for one WebAssembly module [default: 128MiB]
+    #[arg(long, value_name = "SIZE", help_heading = "Operators")]
+    max_wasm_memory: Option<String>,
+    /// About how many instructions a module may take for one item [default: 50000000]
+    #[arg(long, value_name = "N", help_heading = "Operators")]
+    wasm_fuel: Option<String>,
+    /// The providers whose circuits may run modules here [default: any]
+    #[arg(long, value_name = "any|none|PROVIDER", num_args = 1.., help_heading = "Operators")]
+    wasm_from: Vec<String>,
     /// The most MQTT connections, and the most sessions that are kept [default: 10000]
     #[arg(long, value_name = "N", help_heading = "Limits")]
     max_mqtt_clients: Option<String>,
@@ -144,6 +159,11 @@ fn configure(args: &NodeArgs) -> Result<Config, ConfigError> {
         ("max-depth", args.max_depth.as_slice()),
         ("max-predicates", args.max_predicates.as_slice()),
         ("max-idempotency-keys", args.max_idempotency_keys.as_slice()),
+        ("max-operators", args.max_operators.as_slice()),
+        ("max-operator-memory", args.max_operator_memory.as_slice()),
+        ("max-wasm-memory", args.max_wasm_memory.as_slice()),
+        ("wasm-fuel", args.wasm_fuel.as_slice()),
+        ("wasm-from", &args.wasm_from),
         ("max-mqtt-clients", args.max_mqtt_clients.as_slice()),
         ("max-mqtt-topics", args.max_mqtt_topics.as_slice()),
         ("max-mqtt-subscriptions", args.max_mqtt_subscriptions.as_slice()),

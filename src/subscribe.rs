@@ -48,8 +48,11 @@ pub(crate) struct SubscribeArgs {
 
 pub(crate) fn run(client: &Client, args: SubscribeArgs) -> Result<(), Failure> {
     args.consume.check()?;
-    let circuit = circuit(&args)?;
+    let (circuit, modules) = circuit(&args)?;
     let session = Session::new(client)?;
+    for module in modules {
+        client.add_module(&module)?;
+    }
     let opened = match &args.consume.name {
         Some(name) => client.put_circuit(name, &circuit.to_string()),
         None => client.open_circuit(&circuit.to_string()),
@@ -58,19 +61,20 @@ pub(crate) fn run(client: &Client, args: SubscribeArgs) -> Result<(), Failure> {
     args.consume.follow(session, &opened, circuit.until.is_some(), args.consume.envelope)
 }
 
-fn circuit(args: &SubscribeArgs) -> Result<Circuit, Failure> {
-    let base = match &args.hcdl {
+fn circuit(args: &SubscribeArgs) -> Result<(Circuit, Vec<Vec<u8>>), Failure> {
+    let (base, modules) = match &args.hcdl {
         Some(path) => from_file(path)?,
-        None => from_topic(args)?,
+        None => (from_topic(args)?, Vec::new()),
     };
     let flags = &args.consume;
-    Ok(Circuit {
+    let circuit = Circuit {
         lease: flags.lease.or(base.lease),
         priority: flags.priority.unwrap_or(base.priority),
         from: flags.from.unwrap_or(base.from),
         until: flags.until.or(base.until),
         ..base
-    })
+    };
+    Ok((circuit, modules))
 }
 
 fn from_topic(args: &SubscribeArgs) -> Result<Circuit, Failure> {
@@ -87,12 +91,12 @@ fn from_topic(args: &SubscribeArgs) -> Result<Circuit, Failure> {
     Ok(circuit)
 }
 
-fn from_file(path: &Path) -> Result<Circuit, Failure> {
+fn from_file(path: &Path) -> Result<(Circuit, Vec<Vec<u8>>), Failure> {
     let input = Input::open(path)?;
     let text = input.text(HCDL_LIMITS.max_bytes)?;
-    let mut circuit = parse_hcdl(&input, &text, &HCDL_LIMITS)?;
+    let (mut circuit, modules) = parse_hcdl(path, &input, &text, &HCDL_LIMITS)?;
     wait_unless_stated(&mut circuit, &text);
-    Ok(circuit)
+    Ok((circuit, modules))
 }
 
 /// The model does not tell `wait="false"` from silence, so this walks it and its source side by side.
@@ -133,7 +137,7 @@ mod tests {
         let words = ["subscribe", "a<b", "-p", "k=\"/><x", "--where", "n < 1", "--from", "5 min"];
         let expected = r#"<circuit from="5m"><consumer><filter where="n &lt; 1">
             <producer topic="a&lt;b" wait="true"><predicate k='"/>&lt;x'/></producer></filter></consumer></circuit>"#;
-        assert_eq!(parsed(&circuit(&Command::parse_from(words).args).unwrap().to_string()), parsed(expected));
+        assert_eq!(parsed(&circuit(&Command::parse_from(words).args).unwrap().0.to_string()), parsed(expected));
     }
 
     #[test]

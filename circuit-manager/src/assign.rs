@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use hourglass_hcdl::ProviderName;
+use hourglass_hcdl::{ProviderName, ServiceName};
 use hourglass_services::flow::{CircuitId, FlowId, Health, Refusal};
-use hourglass_services::layer::{FlowReport, StageKind, StageSpec};
+use hourglass_services::layer::{FlowReport, Holdings, Share, StageKind, StageReport, StageSpec, Transit};
 use hourglass_services::time::Time;
 
-use crate::circuit::Managed;
-use crate::plan::Work;
+use crate::circuit::{Branch, Managed, Phase};
+use crate::plan::{Source, Work};
 use crate::{Assignment, Context, Event, Manager, Network, Order, Report, SetupError, Standing};
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
@@ -27,7 +27,11 @@ pub(crate) struct HostState {
     retry: Duration,
     /// When to send it all again, unless the host is heard from.
     again_at: Option<Time>,
+    has_answered: bool,
+    /// What it last said.
     pub(crate) warnings: Vec<String>,
+    pub(crate) stages: Vec<StageReport>,
+    pub(crate) is_draining: bool,
 }
 
 impl HostState {
@@ -43,11 +47,31 @@ impl HostState {
 }
 
 impl Managed {
+    fn present_hosts(&self) -> impl Iterator<Item = &ProviderName> {
+        let stages = self.record.plan.stages.iter().map(|stage| &stage.endpoint);
+        let copies = stages.chain(self.record.moving.iter().map(|moving| &moving.other));
+        copies.map(|endpoint| &endpoint.provider).chain([&self.record.owner.manager])
+    }
+
     pub(crate) fn assign_everywhere(&mut self) {
-        let stages = self.record.plan.stages.iter().map(|stage| &stage.endpoint.provider);
-        for host in stages.chain([&self.record.owner.manager]) {
-            self.hosts.entry(host.clone()).or_default().whole = true;
+        for host in Vec::from_iter(self.present_hosts().cloned()) {
+            self.hosts.entry(host).or_default().whole = true;
         }
+    }
+
+    /// Set-up reserves from the consumer towards the sensors: a host waits for the one that its output goes to.
+    fn waiting_hosts(&self) -> BTreeSet<ProviderName> {
+        let (plan, manager) = (&self.record.plan, &self.record.owner.manager);
+        let (mut seen, mut waiting) = (BTreeSet::from([manager]), BTreeSet::new());
+        for leg in plan.legs.iter().filter(|_| matches!(self.phase, Phase::Linking { .. })) {
+            let Source::Stage(stage) = leg.source else { continue };
+            let (host, next) = (&plan.stages[stage].endpoint.provider, plan.host(leg.sink, manager));
+            let is_reserved = next == manager || self.hosts.get(next).is_none_or(|it| it.has_answered);
+            if plan.helped_by(leg).is_none() && seen.insert(host) && !is_reserved {
+                waiting.insert(host.clone());
+            }
+        }
+        waiting
     }
 
     pub(crate) fn assign_whole(&mut self, host: &ProviderName) {
@@ -68,41 +92,62 @@ impl Managed {
         flows: Option<BTreeSet<FlowId>>,
         network: &dyn Network,
     ) -> Assignment {
-        let whole = flows.is_none();
-        let stages =
-            self.record.plan.stages.iter().enumerate().filter(|(_, stage)| whole && stage.endpoint.provider == *host);
-        let stages = stages.filter_map(|(index, stage)| {
-            let kind = match &stage.work {
-                Work::BuiltIn(kind) => kind.clone(),
-                Work::Query(_) | Work::Helper(_) => StageKind::Engine(self.record.plan.program_of(index)?),
-                Work::Operator { .. } => return None,
-            };
-            let allow = self.record.store_readers.get(&index).cloned();
-            Some(StageSpec { service: stage.endpoint.service.clone(), kind, allow })
-        });
+        let (record, whole) = (&self.record, flows.is_none());
         let branches: Vec<_> = match flows {
             Some(flows) => flows.iter().filter_map(|flow| self.branches.get(flow)).collect(),
-            None => self.branches.values().filter(|branch| self.host_of(branch) == host).collect(),
+            None => self.branches.values().collect(),
         };
-        Assignment {
+        let branches = branches.into_iter().filter(|branch| self.host_of(branch) == host);
+        let image = self.image_attachment(network).filter(|it| whole && it.spec.sink == *host);
+        let share = Share {
             circuit: self.id(),
-            owner: self.record.owner.clone(),
-            birth: self.record.birth,
-            serial,
-            whole,
-            stages: stages.collect(),
-            flows: branches.into_iter().filter_map(|branch| self.attachment(branch, network)).collect(),
+            owner: record.owner.clone(),
+            birth: record.birth,
+            edition: record.edition,
+            stages: whole.then(|| self.stages_at(host)),
+            flows: branches.filter_map(|branch| self.attachment(branch, network)).chain(image).collect(),
             running: self.is_running(),
-        }
+        };
+        Assignment { serial, share }
+    }
+
+    fn stages_at(&self, host: &ProviderName) -> Vec<StageSpec> {
+        let (plan, moving) = (&self.record.plan, self.record.moving.as_ref());
+        let own = plan.stages.iter().enumerate().map(|(index, stage)| {
+            let transit = moving.filter(|it| it.is_leaving(index)).map(|it| Transit::Leaving(it.number));
+            (index, &stage.endpoint, stage.born, transit)
+        });
+        let other = moving.map(|it| (it.stage, &it.other, it.other_born, Some(it.other_transit())));
+        let copies = own.chain(other).filter(|(_, endpoint, ..)| endpoint.provider == *host);
+        let specs = copies.filter_map(|(index, endpoint, born, transit)| {
+            let kind = match &plan.stages.get(index)?.work {
+                Work::BuiltIn(kind) => kind.clone(),
+                Work::Query(_) | Work::Helper(_) => StageKind::Engine(plan.program_of(index)?),
+                Work::Operator { .. } => return None,
+            };
+            let (allow, image) = (self.record.readers.get(&index).cloned(), self.image_of(index, born));
+            Some(StageSpec { service: endpoint.service.clone(), kind, allow, image, transit, has_moved: born > 0 })
+        });
+        specs.collect()
+    }
+
+    /// Helpers are numbered in the order in which they were made, which a restored manager need not repeat.
+    pub(crate) fn image_of(&self, stage: usize, born: u64) -> ServiceName {
+        let number = self.record.plan.stages.get(stage).map_or(0, |stage| self.flow_id(0, &stage.first).number);
+        crate::plan::stage_name("state", self.id(), format_args!("{number:x}/{born}"))
     }
 }
 
 impl Manager {
     pub(crate) fn send_assignments(&mut self, id: CircuitId, context: &mut Context<'_>) {
         let Some(circuit) = self.circuits.get_mut(&id) else { return };
-        let now = context.now.time;
+        if circuit.held_for.is_some_and(|commit| commit > context.storage.synced_commit()) {
+            self.held.insert(id);
+            return;
+        }
+        let (now, waiting) = (context.now.time, circuit.waiting_hosts());
         let mut due = Vec::new();
-        for (name, host) in &mut circuit.hosts {
+        for (name, host) in circuit.hosts.iter_mut().filter(|(name, _)| !waiting.contains(*name)) {
             // Orders to ourselves are never lost.
             let remote = *name != self.me;
             let changed = host.whole || !host.flows.is_empty() || host.unanswered.len() != 1;
@@ -126,6 +171,10 @@ impl Manager {
         }
         for (to, serial, flows) in due {
             let assignment = circuit.assignment(&to, serial, flows, context.network);
+            // One that hosts nothing now is told once. If it misses that, it will ask.
+            if !circuit.present_hosts().any(|host| *host == to) {
+                circuit.hosts.remove(&to);
+            }
             self.events.push_back(Event::Order { to, order: Order::Assign(Box::new(assignment)) });
         }
     }
@@ -134,16 +183,35 @@ impl Manager {
         let id = report.circuit;
         let Some(circuit) = self.circuits.get_mut(&id) else { return };
         let is_needed = !circuit.is_running() && report.fault.is_some() && !circuit.only_helps(from);
+        if let Some(edition) = report.has_edition.filter(|edition| *edition > circuit.record.edition) {
+            return self.outgrow(id, edition, context);
+        }
         let Some(host) = circuit.hosts.get_mut(from) else { return };
+        let mut is_reserved = false;
         match report.fault {
             Some(fault) if is_needed => return self.undo(id, SetupError::Host { host: from.clone(), fault }, context),
             // It stays unanswered, and so is tried again.
-            Some(fault) => tracing::debug!(circuit = %id, host = %from, fault, "a host cannot run its part"),
+            Some(fault) => {
+                tracing::debug!(circuit = %id, host = %from, fault, "a host cannot run its part");
+                host.warnings = vec![format!("`{from}` cannot take its part of the circuit: {fault}")];
+                host.warnings.retain(|_| !report.serials.is_empty() && report.has_edition.is_none());
+                if report.has_edition.is_none() {
+                    self.on_fault_in_move(id, from, &fault, context);
+                }
+            }
             None => {
                 host.unanswered.retain(|serial| !report.serials.contains(serial));
                 host.heard(context.now.time);
-                host.warnings = report.warnings;
+                (host.warnings, host.stages, host.is_draining) = (report.warnings, report.stages, report.is_draining);
+                is_reserved = !report.serials.is_empty() && !std::mem::replace(&mut host.has_answered, true);
             }
+        }
+        if let Some(circuit) = self.circuits.get_mut(&id).filter(|_| is_reserved) {
+            // What its stages give may have been asked for before they were there.
+            let is_early =
+                |it: &&Branch| it.source.provider == *from && it.health() == Health::Refused(Refusal::Missing);
+            let early = Vec::from_iter(circuit.branches.values().filter(is_early).map(|branch| branch.flow));
+            early.into_iter().for_each(|flow| circuit.assign_branch(flow));
         }
         report.flows.into_iter().for_each(|flow| self.on_flow_report(id, from, flow, context));
         self.stirred.insert(id);
@@ -155,8 +223,13 @@ impl Manager {
             report.health == Health::Retired || (report.health == Health::Refused(Refusal::Missing) && !report.begun);
         let detach = Event::Order { to: host.clone(), order: Order::Detach(report.flow) };
         let Some(branch) = circuit.branches.get(&report.flow).filter(|branch| circuit.host_of(branch) == host) else {
-            return self.events.extend(is_gone.then_some(detach));
+            return self.events.extend((is_gone && circuit.image_flow() != Some(report.flow)).then_some(detach));
         };
+        if let Health::Refused(Refusal::Moved(generation)) = report.health
+            && generation > branch.generation
+        {
+            return self.outgrow(id, generation, context);
+        }
         let (need, before) = (circuit.record.plan.legs.get(branch.leg).and_then(|leg| leg.need()), branch.health());
         let source = branch.source.provider.clone();
         circuit
@@ -179,10 +252,27 @@ impl Manager {
         }
     }
 
-    /// Answers a provider that has a part of a circuit: whether the circuit lives.
-    pub fn on_inquiry(&mut self, from: &ProviderName, id: CircuitId, now: Time) -> bool {
-        if let Some(host) = self.circuits.get_mut(&id).and_then(|circuit| circuit.hosts.get_mut(from)) {
-            host.heard(now);
+    /// Answers a provider that has a part of a circuit, and says what that holds: whether the circuit lives.
+    pub fn on_inquiry(&mut self, from: &ProviderName, id: CircuitId, holdings: Holdings, now: Time) -> bool {
+        let Holdings { stages, relays } = holdings;
+        if let Some(circuit) = self.circuits.get_mut(&id) {
+            circuit.hosts.entry(from.clone()).and_modify(|host| host.heard(now));
+            // It has a copy that has since moved away.
+            if stages > 0 && circuit.is_running() && stages > circuit.stages_at(from).len() {
+                circuit.hosts.entry(from.clone()).or_default().whole = true;
+                self.stirred.insert(id);
+            }
+            for (number, generation, source) in relays.into_iter().filter(|_| circuit.is_running()) {
+                let flow = FlowId { circuit: id, number };
+                let ends = match circuit.branches.get(&flow) {
+                    Some(branch) if branch.generation <= generation => continue,
+                    Some(branch) if branch.source == source => vec![source.provider, circuit.host_of(branch).clone()],
+                    None if circuit.record.edition < generation || circuit.image_flow() == Some(flow) => continue,
+                    _ => Vec::new(),
+                };
+                self.events
+                    .push_back(Event::Order { to: from.clone(), order: Order::DropRelay(flow, generation, ends) });
+            }
         }
         !matches!(self.standing(id), None | Some(Standing::Lapsed))
     }

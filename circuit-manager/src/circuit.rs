@@ -5,20 +5,23 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use hourglass_hcdl::{Circuit, Delivery, Endpoint, Priority, ProviderName, Timestamp, Until};
 use hourglass_services::codec::Garbled;
-use hourglass_services::flow::{Begin, Birth, CircuitId, FlowId, FlowSpec, Health, Owner, Stop, Target};
+use hourglass_services::flow::{Begin, Birth, CircuitId, FlowId, FlowSpec, Health, Owner, Stop, Target, is_zero};
 use hourglass_services::layer::Attachment;
 use hourglass_services::lease::Lease;
 use hourglass_services::records::Table;
-use hourglass_services::storage::Storage;
+use hourglass_services::storage::{Commit, Storage};
 use hourglass_services::time::Time;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::assign::HostState;
+use crate::moving::{Move, Watch};
 use crate::need::Need;
 use crate::plan::{Plan, Sink, Source, Work};
 use crate::query::Compiled;
+use crate::review::Review;
 use crate::search::Search;
+use crate::survey::Canvass;
 use crate::{Context, Network};
 
 pub(crate) struct Managed {
@@ -31,6 +34,11 @@ pub(crate) struct Managed {
     pub(crate) searches: Vec<Search>,
     pub(crate) branches: BTreeMap<FlowId, Branch>,
     pub(crate) hosts: BTreeMap<ProviderName, HostState>,
+    pub(crate) canvass: Option<Canvass>,
+    pub(crate) review: Review,
+    pub(crate) watch: Option<Watch>,
+    /// No host hears of a new edition before that is on disk here.
+    pub(crate) held_for: Option<Commit>,
 }
 
 pub(crate) enum Phase {
@@ -38,6 +46,8 @@ pub(crate) enum Phase {
     Resolving {
         request: Box<Circuit>,
         queries: Vec<Compiled>,
+        /// Whether each of its modules is stateless.
+        modules: BTreeMap<String, bool>,
         since: Time,
     },
     Linking {
@@ -61,8 +71,13 @@ pub(crate) struct CircuitRecord {
     pub(crate) notify: bool,
     pub(crate) needs: Vec<Need>,
     pub(crate) plan: Plan,
-    /// Who may replay each store whose producers restrict that. It only ever narrows.
-    pub(crate) store_readers: BTreeMap<usize, BTreeSet<ProviderName>>,
+    /// It rises with each step of a move.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub(crate) edition: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) moving: Option<Move>,
+    /// Who may host each stage whose producers restrict that, or replay it if it is a store. It only ever narrows.
+    pub(crate) readers: BTreeMap<usize, BTreeSet<ProviderName>>,
     /// `until` has passed.
     pub(crate) sealed: bool,
     /// No more producers will join.
@@ -83,6 +98,9 @@ pub(crate) struct Branch {
     pub(crate) helper: Option<Sink>,
     /// Its source is a stage, and all that will ever come into that stage has.
     pub(crate) drained: bool,
+    /// The edition in which one of its ends last moved.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub(crate) generation: u64,
     #[serde(skip)]
     pub(crate) health: Option<Health>,
     #[serde(skip)]
@@ -91,7 +109,17 @@ pub(crate) struct Branch {
 
 impl Branch {
     pub(crate) fn new(flow: FlowId, leg: usize, source: Endpoint, source_is_edge: bool) -> Branch {
-        Branch { flow, leg, source, source_is_edge, helper: None, drained: false, health: None, backlog: 0 }
+        Branch {
+            flow,
+            leg,
+            source,
+            source_is_edge,
+            helper: None,
+            drained: false,
+            generation: 0,
+            health: None,
+            backlog: 0,
+        }
     }
 
     pub(crate) fn health(&self) -> Health {
@@ -121,7 +149,8 @@ impl Managed {
     pub(crate) fn new(record: CircuitRecord, lease: Lease, phase: Phase) -> Managed {
         let searches = record.needs.iter().map(|_| Search::default()).collect();
         let answer_by = matches!(phase, Phase::Resolving { .. }).then_some(Time::NEVER);
-        Managed { record, lease, phase, answer_by, searches, branches: BTreeMap::new(), hosts: BTreeMap::new() }
+        let (branches, hosts, canvass, review, watch, held_for) = Default::default();
+        Managed { record, lease, phase, answer_by, searches, branches, hosts, canvass, review, watch, held_for }
     }
 
     pub(crate) fn id(&self) -> CircuitId {
@@ -194,10 +223,20 @@ impl Managed {
     pub(crate) fn attachment(&self, branch: &Branch, network: &dyn Network) -> Option<Attachment> {
         let record = &self.record;
         let leg = record.plan.legs.get(branch.leg)?;
+        let helped = record.plan.helped_by(leg);
+        let scan = record.plan.scan_for(helped.unwrap_or(leg.sink));
+        let stage = if let Source::Stage(stage) = leg.source { record.plan.stages.get(stage) } else { None };
         let (needs, begin, (before, stop)): (Vec<&Need>, _, _) = match &leg.source {
             Source::Producers { .. } => {
                 let needs = record.plan.legs_like(leg).filter_map(|(_, leg)| record.needs.get(leg.need()?));
-                (needs.filter(|need| need.could_be(&branch.source)).collect(), record.begin, self.end())
+                let ((early, late), (before, stop)) = (scan.map(|scan| scan.margins).unwrap_or_default(), self.end());
+                let begin = match record.begin {
+                    Begin::Creation if !early.is_zero() => Begin::Earlier(early),
+                    Begin::EventTime(from) => Begin::EventTime(from.saturating_sub(early)),
+                    begin => begin,
+                };
+                let needs = needs.filter(|need| need.could_be(&branch.source)).collect();
+                (needs, begin, (before.map(|until| until.saturating_add(late)), stop))
             }
             Source::Stage(stage) => {
                 let is_own = !matches!(record.plan.stages.get(*stage)?.work, Work::Operator { .. });
@@ -205,8 +244,6 @@ impl Managed {
                 (Vec::new(), if is_own { Begin::Oldest } else { Begin::Creation }, (None, stop))
             }
         };
-        let helped = record.plan.helped_by(leg);
-        let scan = record.plan.scan_for(helped.unwrap_or(leg.sink));
         let is_summary = scan.is_some_and(|scan| scan.digest.summarises) && record.priority == Priority::Normal;
         // What a query has worked out cannot be sampled, and stands for too much to be skipped.
         let is_worked_out =
@@ -232,6 +269,8 @@ impl Managed {
                     .plan
                     .legs_like(leg)
                     .all(|(_, leg)| leg.need().and_then(|need| record.needs.get(need)).is_some_and(Need::wants_one)),
+            generation: branch.generation,
+            hurries: matches!((&leg.source, &record.moving), (Source::Stage(at), Some(it)) if it.is_leaving(*at)),
             warrant: None,
         };
         spec.warrant = spec.ends_away_from_manager().then(|| network.sign(&spec.claim()));
@@ -241,7 +280,11 @@ impl Managed {
             Target::Engine { service, .. } if helped.is_some() && !is_merged => Target::Stage(service),
             target => target,
         };
-        Some(Attachment { spec, target, speaks_for: is_merged.then(|| self.spoken_for_by(branch)) })
+        // A query knows a stage below it by one name, wherever that goes.
+        let first_name = stage.filter(|stage| stage.born > 0).map(|stage| vec![stage.first.clone()]);
+        let speaks_for = is_merged.then(|| self.spoken_for_by(branch)).or(first_name);
+        let sink = leg.sink.stage.and_then(|stage| record.plan.stages.get(stage));
+        Some(Attachment { spec, target, speaks_for, kin: sink.filter(|it| !it.is_movable()).and_then(|it| it.kin) })
     }
 
     fn end(&self) -> (Option<Timestamp>, Stop) {

@@ -70,6 +70,7 @@ impl Drawer<'_> {
             Work::Helper(root) => format!("query at {at}: {}", plan.query_at(root.stage?)?.plan.work),
             Work::Operator { .. } => format!("operator {}", branch.source),
             Work::BuiltIn(StageKind::Store { topic, .. }) => format!("store at {at}: {topic}"),
+            Work::BuiltIn(StageKind::Module(_)) => format!("wasm at {at}"),
             Work::BuiltIn(_) => format!("buffer at {at}"),
         };
         Some(self.passing(leg, at.as_str(), Twig(line, self.inputs(Some(stage)))))

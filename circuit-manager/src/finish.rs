@@ -25,6 +25,10 @@ impl Manager {
                 return self.timers.ring_by(&id, context.now.time_at(time).min(context.now.time + CLOCK_CHECK));
             }
             Some(_) if !circuit.record.sealed => {
+                // A stage that is half-way between two hosts could not be told that its input has ended.
+                if circuit.record.moving.is_some() {
+                    return self.timers.ring_by(&id, context.now.time + CLOCK_CHECK);
+                }
                 circuit.record.sealed = true;
                 circuit.assign_everywhere();
                 circuit.save(context.storage);
@@ -89,6 +93,7 @@ impl Managed {
     pub(crate) fn is_done(&self, branch: &Branch) -> bool {
         match branch.health() {
             Health::Complete | Health::Retired | Health::Refused(Refusal::Revoked | Refusal::NotAllowed) => true,
+            Health::Refused(Refusal::Moved(_)) => false,
             Health::Refused(_) => self.is_from_producer(branch),
             Health::Connecting | Health::Connected | Health::Disconnected => false,
         }

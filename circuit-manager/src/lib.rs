@@ -7,16 +7,24 @@
 //! no credit (7), reports (8), and the start (9).
 
 mod assign;
+mod choosing;
 mod circuit;
 mod drawing;
 mod finish;
+mod ground;
+mod move_request;
+mod moving;
 mod need;
 mod orders;
+pub mod placement;
 mod plan;
+mod planner;
 mod query;
 mod realized;
+mod review;
 mod search;
 mod setup;
+mod survey;
 mod view;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -31,9 +39,12 @@ use hourglass_services::flow::{CircuitId, Owner};
 use hourglass_services::storage::Storage;
 use hourglass_services::time::{Now, Time};
 use hourglass_services::timers::Timers;
+pub use moving::MoveError;
 pub use orders::{Assignment, Order, Report};
 pub use query::Compiled;
+pub use realized::Placement;
 pub use setup::SetupError;
+pub use survey::{Bearings, Sounding, Survey};
 pub use view::{CircuitReport, LinkReport, Progress};
 
 /// How the names begin of the circuits that run a provider's exported views.
@@ -47,6 +58,7 @@ pub trait Network {
     /// The provider that listens at `HOST:PORT`.
     fn provider_at(&self, address: &str) -> Option<ProviderName>;
     fn is_core(&self, provider: &ProviderName) -> bool;
+    fn cores(&self) -> Vec<ProviderName>;
     /// The parent that a core has named.
     fn parent_of(&self, core: &ProviderName) -> Option<ProviderName>;
     /// The core that this provider, if it is an edge, is at home on.
@@ -75,6 +87,11 @@ pub enum Event {
         result: Result<(), SetupError>,
     },
     Completed(CircuitId),
+    /// How a move that an application asked for has ended.
+    Moved {
+        circuit: CircuitId,
+        result: Result<(), MoveError>,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,6 +111,10 @@ pub struct Manager {
     asks: BTreeMap<AskId, (CircuitId, usize)>,
     /// Those that something has happened to since they were last looked at.
     stirred: BTreeSet<CircuitId>,
+    /// Those whose assignments wait for the disk.
+    held: BTreeSet<CircuitId>,
+    /// Where each provider last said that it lies.
+    atlas: survey::Atlas,
     timers: Timers<CircuitId>,
     events: VecDeque<Event>,
 }
@@ -106,6 +127,8 @@ impl Manager {
             names: BTreeMap::new(),
             asks: BTreeMap::new(),
             stirred: BTreeSet::new(),
+            held: BTreeSet::new(),
+            atlas: survey::Atlas::new(),
             timers: Timers::default(),
             events: VecDeque::new(),
         };
@@ -151,6 +174,18 @@ impl Manager {
         self.circuits.get(&id).map(|circuit| &circuit.record.owner)
     }
 
+    /// The hashes of the modules that its circuits run.
+    pub fn modules(&self) -> BTreeSet<String> {
+        let mut hashes = BTreeSet::new();
+        for circuit in self.circuits.values() {
+            hashes.extend(circuit.record.plan.stages.iter().filter_map(|stage| Some(stage.module()?.hash.clone())));
+            if let Phase::Resolving { modules, .. } = &circuit.phase {
+                hashes.extend(modules.keys().cloned());
+            }
+        }
+        hashes
+    }
+
     pub fn lease(&self, id: CircuitId) -> Option<LeaseTerm> {
         self.circuits.get(&id).map(|circuit| circuit.lease.term())
     }
@@ -191,6 +226,9 @@ impl Manager {
 
     pub fn run(&mut self, context: &mut Context<'_>) {
         self.stirred.extend(self.timers.take_due(context.now.time));
+        let (circuits, synced) = (&self.circuits, context.storage.synced_commit());
+        let is_released = |id: &CircuitId| circuits.get(id).is_none_or(|circuit| circuit.held_for <= Some(synced));
+        self.stirred.extend(self.held.extract_if(.., is_released));
         while let Some(id) = self.stirred.pop_first() {
             let Some(circuit) = self.circuits.get(&id) else { continue };
             match circuit.phase {
@@ -200,6 +238,8 @@ impl Manager {
                 Phase::Running => {
                     self.timers.ring_by(&id, circuit.lease.expires());
                     self.search_again_if_due(id, context);
+                    self.tend_move(id, context);
+                    self.review(id, context);
                     self.approach_the_end(id, context);
                 }
                 Phase::Lapsed => {}

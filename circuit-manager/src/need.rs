@@ -46,7 +46,7 @@ pub(crate) enum Unfit {
     Taken,
     #[error("gives the schema `{0}`")]
     Schema(String),
-    #[error("has an `allow` that does not list this provider")]
+    #[error("has an `allow` that does not list this provider, or lies under an exported view")]
     NotAllowed,
     #[error("is out of reach")]
     Unreachable,
@@ -134,7 +134,7 @@ fn collect(
                 if let NodeKind::Store { topic, .. } = passing {
                     stored_below.push(topic.clone());
                 }
-                let schema = schema.filter(|_| !matches!(passing, NodeKind::Query(_)));
+                let schema = schema.filter(|_| !matches!(passing, NodeKind::Query(_) | NodeKind::Wasm { .. }));
                 collect(&node.inputs, &node.inschemas, schema, &stored_below, network, needs)?;
                 continue;
             }

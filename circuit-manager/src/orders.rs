@@ -1,30 +1,28 @@
 //! What a manager and the providers that host its circuits' operators say to each other.
 
-use hourglass_services::flow::{Birth, CircuitId, FlowId, Owner};
-use hourglass_services::layer::{Attachment, FlowReport, StageSpec};
+use hourglass_hcdl::ProviderName;
+use hourglass_services::flow::{CircuitId, FlowId};
+use hourglass_services::layer::{FlowReport, Share, StageReport};
 use serde::{Deserialize, Serialize};
+
+use crate::Survey;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Order {
     Assign(Box<Assignment>),
     /// This flow's source is gone for good.
     Detach(FlowId),
+    /// What is relayed of this flow in this generation is wanted no more, unless the core is home to one of these.
+    DropRelay(FlowId, u64, Vec<ProviderName>),
     Remove(CircuitId),
+    Survey(Survey),
 }
 
-/// Adds to what a host runs for a circuit. Repeating one does no harm.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Assignment {
-    pub circuit: CircuitId,
-    pub owner: Owner,
-    /// In the clock of the provider that holds this.
-    pub birth: Birth,
     pub serial: u64,
-    /// It is all of the host's part, and wants a report on all of it.
-    pub whole: bool,
-    pub stages: Vec<StageSpec>,
-    pub flows: Vec<Attachment>,
-    pub running: bool,
+    /// One that lists the stages is all of the host's part, and wants a report on all of it.
+    pub share: Share,
 }
 
 /// A host's word on its part, given once what it reports is on disk.
@@ -39,10 +37,18 @@ pub struct Report {
     /// All that its queries have to warn of.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stages: Vec<StageReport>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_draining: bool,
+    /// It has had this edition of the circuit, which is later than the assignment's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub has_edition: Option<u64>,
 }
 
 impl Report {
     pub fn new(circuit: CircuitId) -> Report {
-        Report { circuit, serials: Vec::new(), flows: Vec::new(), fault: None, warnings: Vec::new() }
+        let (serials, flows, fault, warnings, stages, is_draining, has_edition) = Default::default();
+        Report { circuit, serials, flows, fault, warnings, stages, is_draining, has_edition }
     }
 }

@@ -1,25 +1,23 @@
 //! Where each element of a circuit runs.
 //!
-//! A *stage* is an element with a log of its own: an application's operator, a store, a query, or a waypoint. A *leg* leads from
+//! A *stage* is an element with a log of its own: an application's operator, a store, a query, a module or a
+//! waypoint. A *leg* leads from
 //! a stage, or from the producers that fill one need, to the next stage or the consumer. Filters and buffers are no
 //! stages: they are pushed down to the source of each leg, so that they run before any link. Only one that is pinned
 //! elsewhere needs a waypoint.
 
 use std::collections::BTreeMap;
 
-use hourglass_hcdl::{Circuit, Endpoint, Filter, Node, NodeKind, ProviderName, ServiceName};
+use hourglass_hcdl::{Endpoint, Filter, ProviderName, ServiceName};
 use hourglass_services::flow::{Buffer, CircuitId, Target};
-use hourglass_services::layer::StageKind;
+use hourglass_services::layer::{ModuleSpec, StageKind};
 use serde::{Deserialize, Serialize};
 
-use crate::need::{Need, resolve};
-use crate::query::{Compiled, compiled};
-use crate::{Network, SetupError};
+use crate::query::Compiled;
 
 /// It is kept as it was made, so that a later version which would place things otherwise leaves running circuits alone.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Plan {
-    /// A stage comes after the one that it leads to.
     pub(crate) stages: Vec<Stage>,
     pub(crate) legs: Vec<Leg>,
     pub(crate) consumer_inschemas: BTreeMap<usize, String>,
@@ -30,6 +28,64 @@ pub(crate) struct Stage {
     pub(crate) endpoint: Endpoint,
     pub(crate) work: Work,
     pub(crate) labels: Labels,
+    /// Where it was first made, which names it for good, and the edition of the move that made its present copy.
+    pub(crate) first: Endpoint,
+    pub(crate) born: u64,
+    pub(crate) siting: Siting,
+    /// Why it is where it is.
+    pub(crate) reason: String,
+    /// Equal in circuits that would have it do the same to the same items.
+    pub(crate) kin: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Siting {
+    /// It is elsewhere only while that provider is drained.
+    Pinned(ProviderName),
+    /// It goes wherever the delay is least.
+    Free,
+    /// It stays where it is for as long as that provider will have it.
+    Settled,
+}
+
+impl Stage {
+    pub(crate) fn new(endpoint: Endpoint, work: Work, labels: Labels, siting: Siting, reason: &str) -> Stage {
+        Stage { first: endpoint.clone(), endpoint, work, labels, born: 0, siting, reason: reason.to_owned(), kin: None }
+    }
+
+    pub(crate) fn module(&self) -> Option<&ModuleSpec> {
+        if let Work::BuiltIn(StageKind::Module(module)) = &self.work { Some(module) } else { None }
+    }
+
+    pub(crate) fn is_shared(&self) -> bool {
+        self.module().is_some_and(|module| module.is_stateless)
+    }
+
+    /// An application's operator is a program of its own, and a store's items must be replayed from one log.
+    pub(crate) fn is_movable(&self) -> bool {
+        !matches!(self.work, Work::Operator { .. } | Work::BuiltIn(StageKind::Store { .. }))
+    }
+
+    /// The HCDL element that it is for, or `merge`.
+    pub(crate) fn kind(&self) -> &'static str {
+        match self.work {
+            Work::Operator { .. } => "operator",
+            Work::BuiltIn(StageKind::Store { .. }) => "store",
+            Work::BuiltIn(StageKind::Module(_)) => "wasm",
+            Work::BuiltIn(_) => "buffer",
+            Work::Query(_) => "query",
+            Work::Helper(_) => "merge",
+        }
+    }
+
+    /// What messages call it.
+    pub(crate) fn title(&self) -> String {
+        self.labels.id.as_ref().map_or(format!("the `{}`", self.kind()), |id| format!("the `{}` `{id}`", self.kind()))
+    }
+}
+
+pub(crate) fn stage_name(family: &str, circuit: CircuitId, number: impl std::fmt::Display) -> ServiceName {
+    format!("${family}/{circuit}/{number}").parse().expect("it is short, and has no odd character")
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -48,15 +104,6 @@ impl Work {
     pub(crate) fn is_waypoint(&self) -> bool {
         matches!(self, Work::BuiltIn(StageKind::Waypoint))
     }
-}
-
-/// What the registry and the compiler made of a circuit's elements.
-pub(crate) struct Findings<'a> {
-    /// The service that was picked for each need that is for an operator.
-    pub(crate) operators: &'a BTreeMap<usize, Endpoint>,
-    pub(crate) queries: &'a [Compiled],
-    /// For each need, the ancestry of each producer that is within reach.
-    pub(crate) ancestries: Vec<Vec<Vec<ProviderName>>>,
 }
 
 /// What an element said of itself that only matters for showing it again.
@@ -92,7 +139,7 @@ pub(crate) struct Sink {
 pub(crate) struct Pass {
     pub(crate) id: Option<String>,
     pub(crate) kind: PassKind,
-    pinned: bool,
+    pub(crate) pinned: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -125,27 +172,6 @@ impl Leg {
 }
 
 impl Plan {
-    pub(crate) fn new(
-        id: CircuitId,
-        circuit: &Circuit,
-        manager: &ProviderName,
-        needs: &[Need],
-        findings: Findings<'_>,
-        network: &dyn Network,
-    ) -> Result<Plan, SetupError> {
-        let plan = Plan { consumer_inschemas: circuit.consumer.inschemas.clone(), ..Plan::default() };
-        let mut planner = Planner { id, manager, needs, findings, network, next_need: 0, plan };
-        planner.place_inputs(&circuit.consumer.inputs, None, &[])?;
-        let Plan { stages, legs, .. } = &planner.plan;
-        let is_built_in = |leg: &&Leg| matches!(leg.source, Source::Stage(stage) if !matches!(stages[stage].work, Work::Operator { .. }));
-        if legs.iter().filter(is_built_in).flat_map(Leg::filters).any(|filter| filter.reads_predicates()) {
-            return Err(SetupError::Contradiction(
-        "a filter that reads `_meta` must run at the producer, whose predicates those are; put it below any store or query, and leave out its `at`".to_owned(),
-    ));
-        }
-        Ok(planner.plan)
-    }
-
     pub(crate) fn host<'a>(&'a self, sink: Sink, manager: &'a ProviderName) -> &'a ProviderName {
         sink.stage.and_then(|stage| self.stages.get(stage)).map_or(manager, |stage| &stage.endpoint.provider)
     }
@@ -153,7 +179,9 @@ impl Plan {
     pub(crate) fn target(&self, sink: Sink) -> Target {
         match sink.stage.and_then(|stage| self.stages.get(stage)) {
             None => Target::Consumer,
-            Some(Stage { endpoint, work: Work::BuiltIn(_), .. }) => Target::Stage(endpoint.service.clone()),
+            Some(stage @ Stage { endpoint, work: Work::BuiltIn(_), .. }) if stage.module().is_none() => {
+                Target::Stage(endpoint.service.clone())
+            }
             Some(Stage { endpoint, work: Work::Query(_) | Work::Helper(_), .. }) => {
                 Target::Engine { service: endpoint.service.clone(), input: sink.input as u32 }
             }
@@ -173,152 +201,19 @@ impl Plan {
         self.legs.iter().enumerate().filter(move |(_, other)| is_alike(other))
     }
 
+    /// The leg that leads out of a stage.
+    pub(crate) fn leg_from(&self, stage: usize) -> Option<&Leg> {
+        self.legs.iter().find(|leg| matches!(leg.source, Source::Stage(from) if from == stage))
+    }
+
+    pub(crate) fn add_stage(&mut self, stage: Stage, passes: Vec<Pass>, sink: Sink) -> usize {
+        self.stages.push(stage);
+        self.legs.push(Leg { source: Source::Stage(self.stages.len() - 1), passes, sink });
+        self.stages.len() - 1
+    }
+
     /// The stage that a leg leads to, the one after that, and so on to the consumer.
     pub(crate) fn stages_after(&self, leg: &Leg) -> impl Iterator<Item = usize> {
-        let next = |stage: &usize| {
-            self.legs.iter().find(|leg| matches!(leg.source, Source::Stage(from) if from == *stage))?.sink.stage
-        };
-        std::iter::successors(leg.sink.stage, next)
+        std::iter::successors(leg.sink.stage, |stage| self.leg_from(*stage)?.sink.stage)
     }
-}
-
-struct Planner<'a> {
-    id: CircuitId,
-    manager: &'a ProviderName,
-    needs: &'a [Need],
-    findings: Findings<'a>,
-    network: &'a dyn Network,
-    next_need: usize,
-    plan: Plan,
-}
-
-impl Planner<'_> {
-    fn place_inputs(&mut self, inputs: &[Node], stage: Option<usize>, passes: &[Pass]) -> Result<(), SetupError> {
-        inputs.iter().enumerate().try_for_each(|(input, node)| self.place(node, Sink { stage, input }, passes.to_vec()))
-    }
-
-    fn place(&mut self, node: &Node, sink: Sink, mut passes: Vec<Pass>) -> Result<(), SetupError> {
-        let labels =
-            Labels { id: node.id.clone(), outschema: node.outschema.clone(), inschemas: node.inschemas.clone() };
-        let at = node.at.as_ref().map(|host| resolve(host, self.network)).transpose()?;
-        let above = self.plan.host(sink, self.manager).clone();
-        let kind = match &node.kind {
-            NodeKind::Producer { .. } => {
-                let source = Source::Producers { need: self.take_need(), labels };
-                self.plan.legs.push(Leg { source, passes, sink });
-                return Ok(());
-            }
-            NodeKind::Operator(_) => {
-                let need = self.take_need();
-                let endpoint = self.findings.operators.get(&need).cloned().ok_or(SetupError::Deleted)?;
-                let stage = self.add_stage(Stage { endpoint, work: Work::Operator { need }, labels }, passes, sink);
-                return self.place_inputs(&node.inputs, Some(stage), &[]);
-            }
-            NodeKind::Store { topic, retain } => {
-                let kind = StageKind::Store { topic: topic.clone(), retain: *retain };
-                let stage = self.stage("store", Work::BuiltIn(kind), at.unwrap_or(above), labels)?;
-                let stage = self.add_stage(stage, passes, sink);
-                return self.place_inputs(&node.inputs, Some(stage), &[]);
-            }
-            NodeKind::Query(element) => {
-                let query = compiled(element, self.findings.queries)?;
-                let host = at.or_else(|| self.lowest_host(node, query)).unwrap_or(above);
-                let stage = self.stage("query", Work::Query(Box::new(query.clone())), host, labels)?;
-                let stage = Some(self.add_stage(stage, passes, sink));
-                let mut sources = node
-                    .inputs
-                    .iter()
-                    .enumerate()
-                    .flat_map(|(input, scan)| scan.inputs.iter().map(move |it| (input, it)));
-                return sources.try_for_each(|(input, source)| self.place(source, Sink { stage, input }, Vec::new()));
-            }
-            NodeKind::Filter(filter) => PassKind::Filter(filter.clone()),
-            NodeKind::Buffer { limit, when_full } => PassKind::Buffer(Buffer { limit: *limit, when_full: *when_full }),
-        };
-
-        let pass = Pass { id: node.id.clone(), kind, pinned: at.is_some() };
-        match at.filter(|at| !self.all_come_from(&node.inputs, at, &above, &mut self.next_need.clone())) {
-            None => passes.push(pass),
-            // A sink keeps what it receives anyway.
-            Some(at) if at == above && pass.kind == PassKind::Buffer(Buffer::default()) => {}
-            Some(at) => {
-                // A filter that is free to move gives the same items on either side of a waypoint.
-                let is_free = |pass: &Pass| !pass.pinned && matches!(pass.kind, PassKind::Filter(_));
-                let (below, mut here): (Vec<_>, Vec<_>) = passes.into_iter().partition(is_free);
-                here.push(pass);
-                let stage = self.stage("waypoint", Work::BuiltIn(StageKind::Waypoint), at, Labels::default())?;
-                let stage = self.add_stage(stage, here, sink);
-                return self.place_inputs(&node.inputs, Some(stage), &below);
-            }
-        }
-        node.inputs.iter().try_for_each(|input| self.place(input, sink, passes.clone()))
-    }
-
-    fn take_need(&mut self) -> usize {
-        self.next_need += 1;
-        self.next_need - 1
-    }
-
-    /// Whether all that `nodes` give is sure to be given on `provider`. `need` counts off the needs among them.
-    fn all_come_from(&self, nodes: &[Node], provider: &ProviderName, above: &ProviderName, need: &mut usize) -> bool {
-        nodes.iter().all(|node| {
-            let first = *need;
-            *need += needs_in(node);
-            match (&node.kind, &node.at) {
-                (NodeKind::Producer { .. }, _) => {
-                    self.needs.get(first).is_some_and(|it| it.provider.as_ref() == Some(provider))
-                }
-                (NodeKind::Operator(_), _) => {
-                    self.findings.operators.get(&first).is_some_and(|it| it.provider == *provider)
-                }
-                (_, Some(at)) => {
-                    let is_left_out =
-                        matches!(node.kind, NodeKind::Buffer { limit: None, when_full: None }) && provider == above;
-                    !is_left_out && resolve(at, self.network).is_ok_and(|at| at == *provider)
-                }
-                (NodeKind::Store { .. }, None) => above == provider,
-                (NodeKind::Query(_), None) => false,
-                (_, None) => self.all_come_from(&node.inputs, provider, above, &mut first.clone()),
-            }
-        })
-    }
-
-    /// The lowest provider that is sure to see all of a query's producers, or that their owners have made the parent of
-    /// all that there are. A query that keeps only summaries gains nothing by it, since those are merged on the way.
-    fn lowest_host(&self, node: &Node, query: &Compiled) -> Option<ProviderName> {
-        let is_plain = |node: &Node| {
-            node.at.is_none()
-                && matches!(node.kind, NodeKind::Producer { .. } | NodeKind::Filter(_) | NodeKind::Buffer { .. })
-        };
-        let range = self.next_need..self.next_need + needs_in(node);
-        let (needs, found) = (self.needs.get(range.clone())?, self.findings.ancestries.get(range)?);
-        if !query.plan.keeps_rows
-            || query.plan.is_by_producer
-            || !node.with_all_below().skip(1).all(is_plain)
-            || found.iter().any(Vec::is_empty)
-        {
-            return None;
-        }
-        let chains = || found.iter().flatten();
-        let is_pinned = needs.iter().all(|need| need.provider.is_some());
-        let mut common = chains().next()?.iter().filter(|host| chains().all(|chain| chain.contains(host)));
-        common.find(|host| is_pinned || chains().any(|chain| chain[1..].contains(host))).cloned()
-    }
-
-    fn stage(&self, family: &str, work: Work, provider: ProviderName, labels: Labels) -> Result<Stage, SetupError> {
-        let name = format!("${family}/{}/{}", self.id, self.plan.stages.len());
-        let service: ServiceName = name.parse().map_err(|error| SetupError::Contradiction(format!("{error}")))?;
-        Ok(Stage { endpoint: Endpoint { provider, service }, work, labels })
-    }
-
-    fn add_stage(&mut self, stage: Stage, passes: Vec<Pass>, sink: Sink) -> usize {
-        let index = self.plan.stages.len();
-        self.plan.stages.push(stage);
-        self.plan.legs.push(Leg { source: Source::Stage(index), passes, sink });
-        index
-    }
-}
-
-fn needs_in(node: &Node) -> usize {
-    usize::from(node.kind.selector().is_some()) + node.inputs.iter().map(needs_in).sum::<usize>()
 }

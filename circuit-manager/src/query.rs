@@ -15,7 +15,7 @@ use hourglass_services::flow::FlowId;
 use serde::{Deserialize, Serialize};
 
 use crate::circuit::{Branch, Managed};
-use crate::plan::{Labels, Leg, Plan, Sink, Source, Stage, Work};
+use crate::plan::{Labels, Leg, Plan, Sink, Siting, Source, Stage, Work};
 use crate::{Context, Network, SetupError};
 
 /// More levels than this are a mistake, such as parents in a ring.
@@ -79,7 +79,7 @@ fn is_named(child: &Node, table: &TopicFilter) -> bool {
         || match &child.kind {
             NodeKind::Producer { selector, .. } => selector.topic.as_ref() == Some(table),
             NodeKind::Store { topic, .. } if table.matches(topic) => true,
-            NodeKind::Query(_) | NodeKind::Operator(_) => false,
+            NodeKind::Query(_) | NodeKind::Operator(_) | NodeKind::Wasm { .. } => false,
             _ => child.inputs.iter().any(|input| is_named(input, table)),
         }
 }
@@ -113,7 +113,7 @@ impl Plan {
     /// What a root or a helper runs.
     pub(crate) fn program_of(&self, stage: usize) -> Option<Bytes> {
         let root = |stage: usize| {
-            let leg = self.legs.iter().find(|leg| matches!(leg.source, Source::Stage(from) if from == stage))?;
+            let leg = self.leg_from(stage)?;
             let is_holder = |stage: usize| self.stages[stage].work.is_waypoint();
             let plan = &self.query_at(stage)?.plan;
             Some(
@@ -143,7 +143,7 @@ impl Managed {
         let mut sink = None;
         for provider in chain.into_iter().rev() {
             let endpoint = Endpoint { provider, service: service.clone() };
-            let known = self.record.plan.stages.iter().position(|stage| stage.endpoint == endpoint);
+            let known = self.record.plan.stages.iter().position(|stage| stage.first == endpoint);
             let stage = known.unwrap_or_else(|| self.add_helper(endpoint, root, sink.unwrap_or(root), context));
             sink = Some(Sink { stage: Some(stage), input: 0 });
         }
@@ -153,9 +153,9 @@ impl Managed {
     fn add_helper(&mut self, endpoint: Endpoint, root: Sink, sink: Sink, context: &mut Context<'_>) -> usize {
         // Its name tells it from every other helper, whatever the order in which they were made.
         let (flow, plan) = (self.flow_id(usize::MAX, &endpoint), &mut self.record.plan);
-        let (stage, leg) = (plan.stages.len(), plan.legs.len());
-        plan.stages.push(Stage { endpoint: endpoint.clone(), work: Work::Helper(root), labels: Labels::default() });
-        plan.legs.push(Leg { source: Source::Stage(stage), passes: Vec::new(), sink });
+        let reason = "it is on its producers' way";
+        let helper = Stage::new(endpoint.clone(), Work::Helper(root), Labels::default(), Siting::Settled, reason);
+        let (leg, stage) = (plan.legs.len(), plan.add_stage(helper, Vec::new(), sink));
         self.hosts.entry(endpoint.provider.clone()).or_default();
         self.assign_whole(&endpoint.provider);
         let is_edge = !context.network.is_core(&endpoint.provider);
@@ -169,8 +169,7 @@ impl Managed {
     pub(crate) fn helpers_after<'a>(&'a self, branch: &'a Branch) -> impl Iterator<Item = &'a Branch> {
         let next = |branch: &&Branch| {
             let stage = self.record.plan.stages.get(self.sink_of(branch)?.stage?)?;
-            matches!(stage.work, Work::Helper(_))
-                .then(|| self.branches.get(&self.flow_id(usize::MAX, &stage.endpoint)))?
+            matches!(stage.work, Work::Helper(_)).then(|| self.branches.get(&self.flow_id(usize::MAX, &stage.first)))?
         };
         std::iter::successors(Some(branch), next).skip(1).take(MAX_LEVELS)
     }

@@ -10,8 +10,9 @@ use hourglass_services::layer::StageKind;
 use hourglass_services::time::Time;
 
 use crate::circuit::{Branch, Managed, Phase};
+use crate::moving::CONSUMER;
 use crate::need::{Need, NeedKind, Unfit};
-use crate::plan::Work;
+use crate::plan::{Stage, Work};
 use crate::{Context, Manager, SetupError, VIEW_CIRCUITS};
 
 /// Long enough for the registry to have dropped a service that its own provider says is gone.
@@ -32,15 +33,14 @@ pub(crate) struct Search {
 }
 
 impl Search {
+    /// Those that would do, and are within reach.
+    pub(crate) fn fit<'a>(&'a self, need: &'a Need, manager: &'a ProviderName) -> impl Iterator<Item = &'a Found> {
+        self.found.values().filter(|found| fitness(need, found, manager, &[]).is_ok())
+    }
+
     /// Prefers a service that is still running, then the lower stated load, then one that is here.
     pub(crate) fn pick(&self, need: &Need, manager: &ProviderName, taken: &[&Endpoint]) -> Option<&Found> {
-        let load = |found: &Found| match found.listing.offer.qos.get("load") {
-            Some(Value::Int(load)) => *load as f64,
-            Some(Value::UInt(load)) => *load as f64,
-            Some(Value::Float(load)) => *load,
-            _ => 0.0,
-        };
-        let rank = |found: &Found| (found.listing.ended, load(found), found.provider != *manager, found.edge);
+        let rank = |found: &Found| (found.listing.ended, load_of(found), found.provider != *manager, found.edge);
         let fit = self.found.values().filter(|found| fitness(need, found, manager, taken).is_ok());
         fit.min_by(|one, other| rank(one).partial_cmp(&rank(other)).unwrap_or(std::cmp::Ordering::Equal))
     }
@@ -63,6 +63,21 @@ impl Search {
         let mend = if need.kind == NeedKind::Operator { "" } else { "; with wait=\"true\" the circuit waits for one" };
         SetupError::NoMatch { need: need.to_string(), why: why + mend }
     }
+}
+
+pub(crate) fn load_of(found: &Found) -> f64 {
+    match found.listing.offer.qos.get("load") {
+        Some(Value::Int(load)) => *load as f64,
+        Some(Value::UInt(load)) => *load as f64,
+        Some(Value::Float(load)) => *load,
+        _ => 0.0,
+    }
+}
+
+/// The providers that may see a producer's items, unless all may.
+pub(crate) fn readers_of(found: &Found) -> Option<BTreeSet<ProviderName>> {
+    Some(found.listing.offer.allow.iter().flatten().chain([&found.provider]).cloned().collect())
+        .filter(|_| found.listing.offer.allow.is_some())
 }
 
 fn fitness(need: &Need, found: &Found, manager: &ProviderName, taken: &[&Endpoint]) -> Result<(), Unfit> {
@@ -191,7 +206,7 @@ impl Managed {
         let known = alike.map(|(other, _)| self.flow_id(other, &source)).find(|flow| self.branches.contains_key(flow));
         let flow = known.unwrap_or_else(|| self.flow_id(leg, &source));
         self.searches[need].flows.insert(flow);
-        self.restrict_stores(leg, found, context);
+        self.restrict_stages(leg, found, context);
 
         match self.branches.get(&flow).map(Branch::health) {
             // Whatever was wrong may be what the new announcement mends.
@@ -208,21 +223,23 @@ impl Managed {
         self.assign_branch(flow);
     }
 
-    /// Storing a producer's items must not open them to providers that it does not allow, unless that is the very
-    /// point, as with an exported view.
-    fn restrict_stores(&mut self, leg: usize, found: &Found, context: &mut Context<'_>) {
+    /// Storing a producer's items, or choosing where to work on them, must not open them to providers that it does not
+    /// allow, unless that is the very point, as with an exported view.
+    fn restrict_stages(&mut self, leg: usize, found: &Found, context: &mut Context<'_>) {
         let is_export = self.record.owner.name.as_ref().is_some_and(|name| name.starts_with(VIEW_CIRCUITS));
-        let Some(mut allowed) = found.listing.offer.allow.clone().filter(|_| !is_export) else { return };
-        allowed.insert(found.provider.clone());
+        let Some(allowed) = readers_of(found).filter(|_| !is_export) else { return };
         let plan = &self.record.plan;
-        let is_store = |stage: &usize| matches!(plan.stages[*stage].work, Work::BuiltIn(StageKind::Store { .. }));
-        for store in plan.stages_after(&plan.legs[leg]).filter(is_store).collect::<Vec<_>>() {
-            let before = self.record.store_readers.get(&store);
+        for stage in plan.stages_after(&plan.legs[leg]).chain([CONSUMER]).collect::<Vec<_>>() {
+            let before = self.record.readers.get(&stage);
             let readers = before.map_or_else(|| allowed.clone(), |before| before & &allowed);
             if before != Some(&readers) {
-                self.record.store_readers.insert(store, readers);
+                self.record.readers.insert(stage, readers);
                 self.save(context.storage);
-                self.assign_whole(&self.record.plan.stages[store].endpoint.provider.clone());
+                if let Some(Stage { work: Work::BuiltIn(StageKind::Store { .. }), endpoint, .. }) =
+                    self.record.plan.stages.get(stage)
+                {
+                    self.assign_whole(&endpoint.provider.clone());
+                }
             }
         }
     }

@@ -3,18 +3,21 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hourglass_hcdl::{Circuit, Endpoint, Predicates, ProviderName, ServiceName, Start, Until, Value};
+use hourglass_hcdl::{
+    Circuit, Endpoint, NodeKind, Predicates, ProviderName, ServiceName, Start, Until, Value, excerpt,
+};
 use hourglass_registry::{CONTROL_TOPIC, Listing};
 use hourglass_services::ServiceRole;
 use hourglass_services::flow::{Begin, Birth, CircuitId, Health, Owner, Refusal};
-use hourglass_services::layer::{Description, Offer};
+use hourglass_services::layer::{Description, ModuleRecord, Offer};
 use hourglass_services::lease::Lease;
 use hourglass_services::time::Time;
 
 use crate::assign::HostState;
 use crate::circuit::{Branch, CircuitRecord, Managed, Phase};
 use crate::need::{Need, NeedKind, resolve};
-use crate::plan::{Findings, Plan, Source};
+use crate::plan::{Plan, Source, Work};
+use crate::planner::Findings;
 use crate::query::{Compiled, ancestry, expand};
 use crate::search::Search;
 use crate::{Context, Event, Manager, Order, canonical, lease_of};
@@ -54,6 +57,10 @@ pub enum SetupError {
         "`{0}` is out of reach, so nothing was set up; try again, or let a producer be waited for with wait=\"true\""
     )]
     Unreachable(String),
+    #[error("this provider has no module `{0}`; upload it with POST /v1/modules, and give the hash that that answers")]
+    NoModule(String),
+    #[error("{0}; nothing was set up")]
+    NoPlace(String),
     #[error("the circuit was deleted while it was being set up")]
     Deleted,
 }
@@ -79,6 +86,14 @@ impl Manager {
         if needs.len() > MAX_NEEDS {
             return Err(SetupError::TooManyNeeds(needs.len()));
         }
+        let mut modules = BTreeMap::new();
+        for node in request.nodes() {
+            if let NodeKind::Wasm { module, .. } = &node.kind {
+                let known =
+                    ModuleRecord::find(context.storage, module).ok_or_else(|| SetupError::NoModule(excerpt(module)))?;
+                modules.insert(known.hash, known.is_stateless);
+            }
+        }
         let (now, count) = (context.now, needs.len());
         let lease = Lease::new(lease_of(&request, name.is_some()), now.time);
         let record = CircuitRecord {
@@ -98,13 +113,19 @@ impl Manager {
             notify: request.notify,
             needs,
             plan: Plan::default(),
-            store_readers: BTreeMap::new(),
+            edition: 0,
+            moving: None,
+            readers: BTreeMap::new(),
             sealed: request.until.is_some_and(|until| !matches!(until, Until::At(time) if time > now.wall)),
             closed: false,
             complete: false,
             lapsed: false,
         };
-        self.insert(Managed::new(record, lease, Phase::Resolving { request: expanded, queries, since: now.time }));
+        self.insert(Managed::new(
+            record,
+            lease,
+            Phase::Resolving { request: expanded, queries, modules, since: now.time },
+        ));
         (0..count).for_each(|need| self.search(id, need, context));
         Ok(())
     }
@@ -139,7 +160,7 @@ impl Manager {
     /// Once the registry has answered: picks the operators, makes the plan, and gives each source its branch.
     fn realize(&mut self, id: CircuitId, context: &mut Context<'_>) -> Result<(), SetupError> {
         let Some(circuit) = self.circuits.get_mut(&id) else { return Ok(()) };
-        let Phase::Resolving { request, queries, since } = &circuit.phase else { return Ok(()) };
+        let Phase::Resolving { request, queries, modules, since } = &circuit.phase else { return Ok(()) };
         if circuit.searches.iter().any(|search| search.settled.is_none()) && context.now.time < *since + SETUP_LIMIT {
             self.timers.ring_by(&id, *since + SETUP_LIMIT);
             return Ok(());
@@ -158,8 +179,41 @@ impl Manager {
             fit.map(|found| ancestry(found, context.network)).collect()
         };
         let searches = circuit.record.needs.iter().zip(&circuit.searches).filter(|_| !queries.is_empty());
-        let findings = Findings { operators: &operators, queries, ancestries: searches.map(ancestries_of).collect() };
-        circuit.record.plan = Plan::new(id, request, &self.me, &circuit.record.needs, findings, context.network)?;
+        let ancestries: Vec<_> = searches.map(ancestries_of).collect();
+        let plan_with = |operators: &BTreeMap<_, _>, hosts: &BTreeMap<_, _>| {
+            let findings = Findings { operators, hosts, modules, queries, ancestries: &ancestries };
+            Plan::new(id, request, &self.me, &circuit.record.needs, findings, context.network)
+        };
+        let mut plan = plan_with(&operators, &BTreeMap::new())?;
+        if let Some(inquiries) = circuit.inquiries_for(&plan, context.network) {
+            self.begin_survey(id, inquiries, context.now.time);
+            return Ok(());
+        }
+        if let Some(canvass) = circuit.canvass.as_ref() {
+            if !canvass.is_over(context.now.time) {
+                self.timers.ring_by(&id, canvass.until);
+                return Ok(());
+            }
+            let choices =
+                circuit.ground(&plan, &self.atlas, context.network).choose().map_err(SetupError::NoPlace)?.picks;
+            let elements = plan.stages.iter().enumerate().filter(|(_, stage)| !stage.work.is_waypoint());
+            let (mut hosts, mut reasons) = (BTreeMap::new(), Vec::new());
+            for (element, (index, stage)) in elements.enumerate() {
+                let pick = choices.get(&index);
+                match (&stage.work, pick) {
+                    (Work::Operator { need }, Some((endpoint, _))) => _ = operators.insert(*need, endpoint.clone()),
+                    (_, Some((endpoint, _))) => _ = hosts.insert(element, endpoint.provider.clone()),
+                    (_, None) => {}
+                }
+                reasons.push(pick.map(|(_, reason)| reason.clone()));
+            }
+            plan = plan_with(&operators, &hosts)?;
+            for (stage, reason) in plan.stages.iter_mut().filter(|stage| !stage.work.is_waypoint()).zip(reasons) {
+                stage.reason = reason.unwrap_or(std::mem::take(&mut stage.reason));
+            }
+        }
+        circuit.record.plan = plan;
+        circuit.keep_findings();
         circuit.phase = Phase::Linking { since: context.now.time };
 
         for leg in 0..circuit.record.plan.legs.len() {
@@ -192,6 +246,7 @@ impl Manager {
         circuit.list(context);
         tracing::info!(circuit = %id, name = circuit.record.owner.name, "a circuit is running");
         self.stirred.insert(id);
+        self.take_bearings(id, context);
     }
 
     /// The application is answered once every host has started, so that what it publishes next travels together with
@@ -214,6 +269,7 @@ impl Manager {
         let Some(circuit) = self.circuits.get_mut(&id).filter(|circuit| circuit.is_running()) else { return };
         circuit.assign_everywhere();
         circuit.list(context);
+        circuit.resume_moving(context);
         self.search_for_producers(id, context);
     }
 
@@ -221,6 +277,7 @@ impl Manager {
     pub(crate) fn tear_down(&mut self, id: CircuitId, context: &mut Context<'_>) {
         self.stop_searches(id, context);
         self.timers.cancel(&id);
+        self.answer_move(id, Err(crate::MoveError::Refused("the circuit has ended".to_owned())));
         let Some(circuit) = self.circuits.get_mut(&id) else { return };
         circuit.searches.iter_mut().for_each(|search| search.flows.clear());
         for flow in circuit.branches.keys().copied().collect::<Vec<_>>() {

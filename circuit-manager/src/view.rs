@@ -1,6 +1,7 @@
 //! What a manager can say of a circuit.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use hourglass_hcdl::{Endpoint, LeaseTerm, ProviderName};
 use hourglass_services::flow::{CircuitId, FlowId, Health, Owner};
@@ -16,8 +17,9 @@ pub struct CircuitReport {
     pub progress: Progress,
     pub lease: LeaseTerm,
     pub hcdl: String,
-    /// Each operator's id, element and provider.
     pub operators: Vec<Placement>,
+    /// From the farthest producer to the consumer, if the links on the way have been measured.
+    pub delay: Option<Duration>,
     pub links: Vec<LinkReport>,
     pub waiting_for: Vec<String>,
     pub unreachable: Vec<String>,
@@ -79,6 +81,12 @@ impl Manager {
         let away = BTreeSet::from_iter(circuit.branches.values().filter(is_away).map(|branch| &branch.source));
         let away = away.into_iter().map(Endpoint::to_string);
         let others = circuit.hosts.iter().filter(|(name, _)| **name != self.me);
+        let left_out = searches.iter().filter(|(_, search)| !search.flows.is_empty() && circuit.has_query());
+        let left_out = left_out
+            .filter_map(|(_, search)| Some(format!("a producer is left out: {}", search.passed_over.as_ref()?)));
+        let own = circuit.hosts.get(&self.me).filter(|host| host.is_awaited());
+        let warnings =
+            others.map(|(_, host)| host).chain(own).flat_map(|host| &host.warnings).chain(&circuit.review.trouble);
         let cut_off = searches.iter().any(|(_, search)| search.settled == Some(false));
         Some(CircuitReport {
             owner: circuit.record.owner.clone(),
@@ -90,12 +98,20 @@ impl Manager {
             unreachable: away.chain(cut_off.then(|| "the registry".to_owned())).collect(),
             links,
             plan: draw(circuit),
-            warnings: others.flat_map(|(_, host)| &host.warnings).cloned().collect(),
+            delay: circuit
+                .is_running()
+                .then(|| circuit.ground(&circuit.record.plan, &self.atlas, network).delay())
+                .flatten(),
+            warnings: warnings.cloned().chain(left_out).collect(),
         })
     }
 }
 
 impl Managed {
+    fn has_query(&self) -> bool {
+        self.record.plan.stages.iter().any(|stage| stage.kind() == "query")
+    }
+
     /// What a helper last said of a branch means nothing while that helper is itself out of reach.
     fn health_from_here(&self, branch: &Branch) -> Health {
         let is_cut_off = self.helpers_after(branch).any(|helper| helper.health() == Health::Disconnected);

@@ -103,6 +103,9 @@ pub struct Circuit {
     /// The last line that was delivered.
     #[serde(default)]
     pub last_offset: u64,
+    /// From the farthest producer, by the measured links and operators on the way.
+    #[serde(default)]
+    pub predicted_delay_ms: Option<f64>,
     /// Where a query's operators run, drawn as a tree for people to read.
     #[serde(default)]
     pub plan: Option<String>,
@@ -178,6 +181,36 @@ pub struct Operator {
     pub kind: String,
     /// Where it runs.
     pub provider: String,
+    /// Why it runs there, in words. Only the manager knows.
+    pub reason: Option<String>,
+}
+
+/// What a provider still runs for circuits.
+#[derive(Clone, Debug, Deserialize)]
+#[non_exhaustive]
+pub struct Drain {
+    /// Whether it is refusing new operators and shedding the rest.
+    pub draining: bool,
+    /// How many of its operators are yet to move.
+    pub remaining: u64,
+    /// The first hundred operators, those that can move first.
+    pub operators: Vec<Hosted>,
+}
+
+/// An operator, as the provider that runs it knows it.
+#[derive(Clone, Debug, Deserialize)]
+#[non_exhaustive]
+pub struct Hosted {
+    /// The UUID of its circuit.
+    pub circuit: String,
+    /// The name that the circuit was put under.
+    pub name: Option<String>,
+    /// The provider of the circuit's consumer.
+    pub manager: String,
+    /// Its element in the HCDL, such as `wasm`.
+    pub kind: String,
+    /// False for what is bound to its provider, such as a store.
+    pub movable: bool,
 }
 
 /// One link of a circuit.

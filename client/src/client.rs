@@ -87,6 +87,10 @@ impl Client {
         let invalid = |error| Error::Invalid(format!("cannot make the request: {error}"));
         let agent = &self.stopper.0.agent;
         let answer = match call.body {
+            Some((media_type, body)) if call.held_open => {
+                let request = request.header("Content-Type", media_type).body(body).map_err(invalid)?;
+                agent.run(agent.configure_request(request).timeout_per_read(None).build())
+            }
             Some((media_type, body)) => {
                 agent.run(request.header("Content-Type", media_type).body(body).map_err(invalid)?)
             }

@@ -82,8 +82,8 @@ mod service;
 
 pub use announcement::Announcement;
 pub use answers::{
-    Buffer, Circuit, CircuitState, Committed, Holder, Limits, Link, Listing, Operator, Peer, ServiceInfo, SqlAnswer,
-    Status, Token, View,
+    Buffer, Circuit, CircuitState, Committed, Drain, Holder, Hosted, Limits, Link, Listing, Operator, Peer,
+    ServiceInfo, SqlAnswer, Status, Token, View,
 };
 pub use client::{Client, DEFAULT_API, Stopper};
 pub use error::{Error, Fault, Problem};

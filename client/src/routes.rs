@@ -7,8 +7,8 @@ use serde_json::value::RawValue;
 use crate::client::Call;
 use crate::lines::LOG_HEADER;
 use crate::{
-    Announcement, Circuit, Client, Committed, Error, Lines, Listing, Outputs, Position, ServiceInfo, SqlAnswer, Status,
-    Token, View,
+    Announcement, Circuit, Client, Committed, Drain, Error, Lines, Listing, Outputs, Position, ServiceInfo, SqlAnswer,
+    Status, Token, View,
 };
 
 /// Services.
@@ -171,6 +171,34 @@ impl Client {
         let header = through.log().map(|log| (LOG_HEADER, log));
         self.json(Call { header, ..Call::new("POST", &["circuits", circuit, "ack"]).json(&body) })
             .map(|answer: Answer| answer.offset)
+    }
+}
+
+/// Where operators run.
+impl Client {
+    /// Moves a running operator to a provider, and pins it there. Returns once it runs there.
+    pub fn move_operator(&self, circuit: &str, operator: &str, to: &str) -> Result<Circuit, Error> {
+        let (path, body) = (["circuits", circuit, "operators", operator, "move"], json!({"to": to}).to_string());
+        self.json(Call { held_open: true, ..Call::new("POST", &path).json(&body) })
+    }
+
+    /// Has a provider take no more operators and shed those that it has. Ask again to see how many remain.
+    pub fn drain(&self, provider: &str) -> Result<Drain, Error> {
+        self.json(Call::new("POST", &["members", provider, "drain"]).json(""))
+    }
+
+    /// Has a drained provider take operators again.
+    pub fn undrain(&self, provider: &str) -> Result<Drain, Error> {
+        self.json(Call::new("DELETE", &["members", provider, "drain"]))
+    }
+
+    /// Uploads a WebAssembly module, binary or text, and returns the hash by which a `wasm` element names it.
+    pub fn add_module(&self, file: &[u8]) -> Result<String, Error> {
+        #[derive(Deserialize)]
+        struct Answer {
+            hash: String,
+        }
+        self.json(Call::new("POST", &["modules"]).body("application/wasm", file)).map(|answer: Answer| answer.hash)
     }
 }
 

@@ -166,7 +166,9 @@ fn open_provider(config: &Config, data: &DataDir, clock: Clock) -> Result<Provid
     let mut seed = [0; 32];
     getrandom::fill(&mut seed).map_err(cannot_start)?;
     let resources = Resources { disk: Box::new(FileDisk::new(data.log())), secret_key: data.secret_key(), seed };
-    Provider::open(config.settings.clone(), resources, clock.read()).map_err(|error| match error {
+    let mut settings = config.settings.clone();
+    settings.hosting.megafuel = megafuel();
+    Provider::open(settings, resources, clock.read()).map_err(|error| match error {
         StartError::Settings(cause) => NodeError::Settings(cause),
         StartError::Storage(cause) => NodeError::Failed(format!("{}: {cause}", config.data_dir.display())),
     })
@@ -232,4 +234,14 @@ impl Signals {
             _ = self.interrupt.recv() => tracing::info!("stopping on SIGINT"),
         }
     }
+}
+
+/// Times a loop that costs about what an interpreted instruction does, so that placement can tell a slow machine.
+fn megafuel() -> Duration {
+    let trial = |_| {
+        let started = std::time::Instant::now();
+        (0..50_000u64).fold(1, |state: u64, step| std::hint::black_box(state.rotate_left(5) ^ step));
+        started.elapsed() * 20
+    };
+    (0..3).map(trial).min().unwrap_or_default()
 }

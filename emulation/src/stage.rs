@@ -7,8 +7,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hourglass_client::{Line, Service};
+use hourglass_hcdl::ProviderName;
 
 use crate::network::{HostId, Network, Way};
+use crate::report::Placed;
 use crate::scenario::{Circuit, Offer, ProviderId, Scenario};
 
 /// It comes with every provider running and a member, and every link shaped. A provider's [`HostId`] is its id.
@@ -34,12 +36,17 @@ pub trait Stage: Sized {
     /// Announces an operator and feeds it, through any fault. It returns only if the service itself fails, with why.
     async fn operate(&self, offer: &Offer, service: impl Service + Clone) -> String;
 
-    /// Puts it under its name.
+    /// Uploads its modules, and puts it under its name.
     async fn open(&self, circuit: &Circuit) -> Result<(), Refusal>;
     /// Waits until there are lines after the reader's place, keeping the lease meanwhile, and moves it past them.
     async fn read(&self, circuit: &Circuit, reader: &mut Self::Reader) -> Result<Vec<Line>, Refusal>;
     async fn acknowledge(&self, circuit: &Circuit, reader: &Self::Reader) -> Result<(), Refusal>;
     async fn delete(&self, circuit: &Circuit) -> Result<(), Refusal>;
+    /// Where its manager says that its operators run.
+    async fn placement(&self, circuit: &Circuit) -> Result<Vec<Placed>, Refusal>;
+    async fn move_operator(&self, circuit: &Circuit, operator: &str, to: &ProviderName) -> Result<(), Refusal>;
+    /// Asked at `core`. Gives the manager and the name of the circuit of each module that `provider` still has.
+    async fn drain(&self, core: ProviderId, provider: &ProviderName, is_on: bool) -> Result<Copies, Refusal>;
 
     async fn status(&self, provider: ProviderId) -> Result<Status, Refusal>;
     /// How many circuits it manages or has a part in, and how many the registry lists when asked there.
@@ -52,6 +59,8 @@ pub trait Stage: Sized {
     /// As [`Network::carried`](crate::network::Network::carried).
     fn carried(&self) -> BTreeMap<(HostId, HostId), u64>;
 }
+
+pub type Copies = Vec<(String, Option<String>)>;
 
 pub trait Cast: Sync {
     fn parts(&self) -> usize;

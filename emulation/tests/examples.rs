@@ -9,9 +9,9 @@ use hourglass_emulation::scenario::Scenario;
 use hourglass_emulation::simulated::Simulation;
 
 fn example(name: &str, edit: impl Fn(String) -> String) -> Scenario {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples");
-    let text = edit(fs::read_to_string(folder.join(name)).unwrap());
-    Scenario::parse(&text, &|name| fs::read(folder.join(name))).unwrap()
+    let file = Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples").join(name);
+    let text = edit(fs::read_to_string(&file).unwrap());
+    Scenario::parse(&text, &|name| fs::read(file.parent().unwrap().join(name))).unwrap()
 }
 
 fn balanced(scenario: &Scenario, seed: u64) -> Report {
@@ -102,12 +102,49 @@ fn every_reading_of_two_mote_networks_arrives_and_the_warm_ones_also_as_alerts()
 
 #[test]
 fn csava_counts_an_overheard_pallet_once_and_finds_the_warehouse_that_is_short_through_an_outage() {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples/sql");
-    let text = fs::read_to_string(folder.join("csava.toml")).unwrap();
-    let report = balanced(&Scenario::parse(&text, &|name| fs::read(folder.join(name))).unwrap(), 1);
+    let report = balanced(&example("sql/csava.toml", |text| text), 1);
     let query = report.circuits[0].query.as_ref().unwrap();
     let window =
         [r#"{"warehouse":"shelbyville","seen":2,"short":1}"#, r#"{"warehouse":"springfield","seen":5,"short":0}"#];
     assert_eq!(query.last_rows[..12], window.repeat(6));
     assert!(query.is_checked && query.provisional_rows > 0 && query.late == 0);
+}
+
+fn hosts(report: &Report) -> Vec<(&str, &str)> {
+    assert!(report.circuits.iter().flat_map(|circuit| &circuit.query).all(|it| it.is_checked && it.rows > 10));
+    let modules = report.circuits[0].operators.iter().filter(|operator| operator.kind == "wasm");
+    modules.map(|operator| (operator.id.as_str(), operator.provider.as_str())).collect()
+}
+
+#[test]
+fn the_moving_average_gives_the_same_whether_it_moves_or_not() {
+    let moved = balanced(&example("wasm/rdsp.toml", |text| text), 1);
+    let still = balanced(&example("wasm/rdsp.toml", |text| text.split("[[move]]").next().unwrap().into()), 1);
+    assert!(moved.moves[0].done_s.unwrap() < 11.0);
+    assert!(hosts(&moved)[1].1 != "node-2" && hosts(&still)[1].1 == "node-1", "the drain moved it on");
+    let [moved, still] = [moved, still].map(|mut report| report.circuits.remove(0).query.unwrap());
+    assert_eq!((moved.rows, moved.last_rows), (still.rows, still.last_rows));
+}
+
+#[test]
+fn two_queries_cost_no_more_than_one_up_to_where_they_fork() {
+    let both = balanced(&example("wasm/merging.toml", |text| text), 1);
+    let alone = |text: String| text.replace(r#", { client = "c3", last = "f9", node = "n2", window = 32 }"#, "");
+    let one = balanced(&example("wasm/merging.toml", alone), 1);
+    assert_eq!((both.circuits.len(), one.circuits.len(), hosts(&both)), (2, 1, hosts(&one)));
+    for ends in [["s1", "n5"], ["n4", "n5"]] {
+        let bytes = |report: &Report| {
+            let link = report.links.iter().find(|it| ends.contains(&&*it.from) && ends.contains(&&*it.to)).unwrap();
+            (link.sent_bytes + link.received_bytes) as f64
+        };
+        assert!(bytes(&both) < 1.1 * bytes(&one), "{ends:?}: {} for two, {} for one", bytes(&both), bytes(&one));
+    }
+}
+
+#[test]
+fn fusion_is_placed_along_the_slowest_input_within_each_nodes_room() {
+    let report = balanced(&example("wasm/fusion.toml", |text| text), 1);
+    let hosts = hosts(&report);
+    assert_eq!(hosts[2..], [("f5", "nd"), ("f6", "nd")]);
+    assert!(hosts[0].1 == hosts[1].1 && ["nb", "nc"].contains(&hosts[0].1), "{hosts:?}");
 }

@@ -53,6 +53,16 @@ impl Timestamp {
     }
 }
 
+impl Timestamp {
+    pub fn saturating_sub(self, duration: Duration) -> Self {
+        Self::from_micros(self.as_micros().saturating_sub_unsigned(duration.as_micros().try_into().unwrap_or(u64::MAX)))
+    }
+
+    pub fn saturating_add(self, duration: Duration) -> Self {
+        Self::from_micros(self.as_micros().saturating_add_unsigned(duration.as_micros().try_into().unwrap_or(u64::MAX)))
+    }
+}
+
 impl From<SystemTime> for Timestamp {
     fn from(time: SystemTime) -> Self {
         let micros = |span: Duration| i64::try_from(span.as_micros()).unwrap_or(i64::MAX);

@@ -21,5 +21,5 @@ mod wire;
 pub use membership::{Invite, InviteError, public_key};
 pub use provider::Provider;
 pub use seam::{Clocks, ConnectionId, DIAL_TIMEOUT, Input, Output, PublicKey, RequestId};
-pub use settings::{Addresses, ITEM_LIMIT_CEILING, Resources, Role, Settings, StartError};
+pub use settings::{Addresses, Hosting, ITEM_LIMIT_CEILING, ModuleSenders, Resources, Role, Settings, StartError};
 pub use tokens::{Scope, TokenTable};

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use hourglass_hcdl::ProviderName;
+use hourglass_services::flow::FlowMessage;
 use hourglass_services::link::{Lane, Link, LinkError, Outset, Remnant};
 use hourglass_services::time::Time;
 use hourglass_services::timers::Timers;
@@ -25,6 +26,7 @@ pub(crate) struct Connection {
     pub(crate) link: Link,
     pub(crate) stage: Stage,
     bytes: Traffic,
+    last_receipt: Option<FlowMessage>,
 }
 
 pub(crate) enum Stage {
@@ -83,7 +85,10 @@ impl Links {
         let failed = self.history.get(&key).and_then(|history| history.failed);
         let is_watchful = failed.is_some_and(|failed| now.since(failed) < RECENT_FAILURE);
         let link = Link::new(now, Outset { is_dialer: dialed.is_some(), is_watchful });
-        self.connections.insert(id, Connection { key, dialed, opened: now, link, stage, bytes: Traffic::default() });
+        self.connections.insert(
+            id,
+            Connection { key, dialed, opened: now, link, stage, bytes: Traffic::default(), last_receipt: None },
+        );
         self.strangers.insert(id);
         self.stirred.insert(id);
     }
@@ -167,9 +172,15 @@ impl Links {
         }
     }
 
-    pub(crate) fn send_receipt(&mut self, id: ConnectionId, message: &Message) {
+    pub(crate) fn send_receipt(&mut self, id: ConnectionId, mut acks: FlowMessage) {
         if let Some(connection) = self.get_mut(id) {
-            connection.link.send_receipt(Lane::Control, message.to_bytes());
+            if let Some(waiting) = connection.last_receipt.take()
+                && connection.link.withdraw_receipt(Lane::Control)
+            {
+                acks = acks.after(waiting);
+            }
+            connection.link.send_receipt(Lane::Control, Message::Flow(acks.clone()).to_bytes());
+            connection.last_receipt = Some(acks);
         }
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use hourglass_hcdl::{ProviderName, WhenFull};
 use hourglass_services::disk::Disk;
 use hourglass_services::layer::Policy;
+pub use hourglass_services::layer::{Hosting, ModuleSenders};
 use serde::{Deserialize, Serialize};
 
 use crate::membership::Invite;
@@ -27,6 +28,7 @@ pub struct Settings {
     pub max_predicates: usize,
     pub max_idempotency_keys: usize,
     pub max_query_bytes: u64,
+    pub hosting: Hosting,
     /// The core that is to merge this provider's partial results with those of its other children.
     pub parent: Option<ProviderName>,
 }
@@ -46,6 +48,7 @@ impl Settings {
             max_predicates: 256,
             max_idempotency_keys: 2_000_000,
             max_query_bytes: 64 << 20,
+            hosting: Hosting::default(),
             parent: None,
         }
     }
@@ -66,6 +69,7 @@ impl Settings {
             max_idempotency_keys,
             max_query_bytes: self.max_query_bytes,
             machinery: hourglass_query::MACHINERY,
+            hosting: self.hosting.clone(),
             relays: role == Role::Core,
         }
     }

@@ -3,13 +3,15 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use hourglass_circuit_manager::{Order, Report};
+use hourglass_circuit_manager::{Order, Report, Sounding};
 use hourglass_hcdl::{ProviderName, Timestamp};
 use hourglass_services::codec::{self, Garbled};
 use hourglass_services::flow::{Birth, CircuitId, FlowMessage};
+use hourglass_services::layer::{Holdings, ModulePiece};
 use hourglass_services::link::Lane;
 use serde::{Deserialize, Serialize};
 
+use crate::api::DrainView;
 use crate::membership::{Grant, Member, Secret};
 use crate::seam::PublicKey;
 
@@ -69,8 +71,21 @@ pub(crate) struct Letter {
 pub(crate) enum Text {
     Order(Order),
     Report(Report),
-    Inquiry(Vec<CircuitId>),
-    Verdict { alive: Vec<CircuitId>, gone: Vec<CircuitId> },
+    Inquiry(Vec<(CircuitId, Holdings)>),
+    Verdict {
+        alive: Vec<CircuitId>,
+        gone: Vec<CircuitId>,
+    },
+    Sounding(Sounding),
+    Fetch {
+        hash: String,
+        offset: u64,
+    },
+    Module(ModulePiece),
+    /// From a core: begin to drain, or stop.
+    Drain(bool),
+    /// `None` is said for a provider that is out of reach.
+    Drained(Option<DrainView>),
 }
 
 impl Message {
@@ -98,7 +113,7 @@ impl Message {
         match self {
             Message::Flow(message) => message.as_open().map(|open| &mut open.birth),
             Message::Control(Control::Letter(letter)) => match &mut letter.text {
-                Text::Order(Order::Assign(assignment)) => Some(&mut assignment.birth),
+                Text::Order(Order::Assign(assignment)) => Some(&mut assignment.share.birth),
                 _ => None,
             },
             Message::Control(_) => None,
@@ -110,6 +125,7 @@ impl Control {
     pub(crate) fn lane(&self) -> Lane {
         match self {
             Control::Registry(_) | Control::RollCall | Control::Roll(_) => Lane::Directory,
+            Control::Letter(letter) if matches!(letter.text, Text::Module(_)) => Lane::Normal,
             // A member's record must not arrive after an opening that its key is needed to check.
             Control::Members(_)
             | Control::Hello(_)

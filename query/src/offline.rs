@@ -29,8 +29,14 @@ impl Plan {
         })) {
             engine.step(moment, &Input::Expect { flow, input, producers: vec![source.endpoint.clone()] }, &mut out);
             let Source { endpoint, topic, predicates, runs } = source;
-            let provenance =
-                Provenance { source: endpoint, topic: Some(topic), predicates, wall: moment.wall, stride: 1 };
+            let provenance = Provenance {
+                source: endpoint,
+                topic: Some(topic),
+                predicates,
+                wall: moment.wall,
+                stride: 1,
+                vouches: true,
+            };
             let mut digester = (MACHINERY.digester)(&scan.digest.program);
             for run in runs {
                 digester.take(run, &provenance);

@@ -1,5 +1,7 @@
 //! A compiled query, as a circuit's manager sees it: what to run where, with the programs as bytes.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use hourglass_hcdl::{Selector, TopicFilter};
 use hourglass_services::compute::DigestSpec;
@@ -27,6 +29,8 @@ pub struct Scan {
     pub digest: DigestSpec,
     /// The program that merges its digests, if they can be.
     pub merge: Option<Bytes>,
+    /// How far before and after the circuit's range it must read, or a row near an end would miss what it rests on.
+    pub margins: (Duration, Duration),
     /// What it does, in words.
     pub work: String,
 }

@@ -159,6 +159,8 @@ pub(crate) struct Table {
     /// In time, or for [`Trigger::Counts`] in rows.
     pub(crate) range: i64,
     pub(crate) summary: Option<Slicing>,
+    /// The width of its slices, if its node wants only the top rows of each window, and so of each of those.
+    pub(crate) top_of: Option<i64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -244,6 +246,13 @@ pub(crate) struct RootInput {
     pub(crate) outlet: Outlet,
 }
 
+impl Node {
+    /// How far past one of its rows it must see to give it.
+    pub(crate) fn reach_ahead(&self) -> i64 {
+        if let Trigger::Events { ahead, .. } = self.trigger { ahead } else { 0 }
+    }
+}
+
 impl Rhythm {
     /// Changes when a producer passes a window's end, and again when it has passed that by the lateness.
     pub(crate) fn phase(self, latest: i64) -> Option<(i64, i64)> {
@@ -305,7 +314,9 @@ impl Program for EngineProgram {
             EngineProgram::Root(root) => root,
         };
         let is_sane = |(at, node): (usize, &Node)| {
-            let is_table = |table: &Table| is_length(table.range) && table.summary.iter().all(|it| is_length(it.width));
+            let is_table = |table: &Table| {
+                table.summary.iter().map(|it| it.width).chain(table.top_of).chain([table.range]).all(is_length)
+            };
             let is_trigger = match &node.trigger {
                 Trigger::Windows { slide, span, .. } => is_length(*slide) && is_length(*span),
                 Trigger::Counts { slide, .. } => is_length(*slide),

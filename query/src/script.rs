@@ -134,6 +134,9 @@ fn define(create: &Create, query: &Query, catalog: &mut Catalog) -> Result<Optio
     if let Some(temporary) = uses.iter().find(|used| catalog.temporary.contains_key(*used)) {
         return Err(about(&create.name, &format!("uses `{temporary}`, which is only temporary; make that a view too")));
     }
+    if let Some(user) = uses.iter().find(|used| catalog.stored.get(*used).is_some_and(|it| it.uses.contains(&name))) {
+        return Err(about(&create.name, &format!("would be built on `{user}`, which is built on it")));
+    }
     let reads_itself = |plan: &Plan| name.parse().is_ok_and(|own| plan.topics().any(|topic| topic.matches(&own)));
     if plan.as_ref().is_some_and(reads_itself) {
         return Err(about(&create.name, "would read its own rows; name it otherwise than its topics"));

@@ -49,6 +49,8 @@ pub struct Provenance<'a> {
     pub wall: Timestamp,
     /// Above one under overload: only one item in this many is to be looked at.
     pub stride: u64,
+    /// False while the source is a stage that may yet give earlier items, from a producer that is behind the others.
+    pub vouches: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -62,6 +64,8 @@ pub enum Urgency {
 
 pub trait Digester {
     fn take(&mut self, run: &Run, provenance: &Provenance<'_>);
+    /// The source will give nothing more from before this time.
+    fn pass(&mut self, time: Timestamp);
     fn urgency(&self) -> Urgency;
     /// `idle_at` is the wall time up to which the source has had nothing more. `grace` is how long it may be away.
     fn digest(&self, idle_at: Option<Timestamp>, grace: Duration) -> Vec<u8>;
@@ -135,6 +139,12 @@ pub trait Engine {
     fn deadline(&self, moment: Moment) -> Time;
     /// Whether a flow may send more, if the state is to stay within `memory`. One that holds the others back always may.
     fn wants(&self, flow: u64, memory: u64) -> bool;
+    /// No row is to come from before this time. `None` if its rows do not wait for time to pass.
+    fn horizon(&self, moment: Moment) -> Option<Timestamp>;
+    /// Why it gives no more rows.
+    fn failure(&self) -> Option<&str>;
+    /// About how much memory its state takes.
+    fn bytes(&self) -> u64;
     fn snapshot(&self) -> Vec<u8>;
     fn warnings(&self) -> Vec<String>;
 }

@@ -1,5 +1,5 @@
 //! Every kind of durable record in a provider's key-value map. A key is its table's byte and then the record's name;
-//! a value is MessagePack, but for a proxy's note, which is as the proxy gave it.
+//! a value is MessagePack, but for a proxy's note and a module's bytes, which are as they were given.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -32,6 +32,10 @@ pub enum Table {
     EngineState = b'e',
     EngineInput = b'E',
     View = b'V',
+    Stage = b'g',
+    Module = b'u',
+    ModuleBytes = b'U',
+    Draining = b'D',
 }
 
 impl Table {
@@ -45,6 +49,10 @@ impl Table {
 
     pub fn put_bytes(self, storage: &mut Storage, name: impl AsRef<[u8]>, value: Vec<u8>) {
         storage.put(self.key(name.as_ref()), value);
+    }
+
+    pub fn get_bytes(self, storage: &Storage, name: impl AsRef<[u8]>) -> Option<&[u8]> {
+        storage.get(&self.key(name.as_ref()))
     }
 
     /// The names that begin with `prefix`, each with its value.

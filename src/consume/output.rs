@@ -27,6 +27,42 @@ pub(crate) struct Output<W> {
     shows_provisional: bool,
     /// What was last said of a final row that is not all that it might be.
     caveat: String,
+    late: Latecomers,
+}
+
+/// A file that is out of order may give thousands of notices. The first few are shown, and then only totals.
+#[derive(Default)]
+struct Latecomers {
+    notices: u64,
+    readings: u64,
+}
+
+impl Latecomers {
+    const SHOWN: u64 = 5;
+
+    /// Gives whether to show the notice itself.
+    fn count(&mut self, notice: &Notice) -> bool {
+        (self.notices, self.readings) = (self.notices + 1, self.readings.saturating_add(notice.count.unwrap_or(1)));
+        if self.notices.is_multiple_of(1000) {
+            self.sum_up();
+        }
+        self.notices <= Self::SHOWN
+    }
+
+    fn sum_up(&self) {
+        let count = counted(self.readings, "reading");
+        say(format!(
+            "late: {count} in all; for a file that is not in order of time, set --lateness to all that it spans"
+        ));
+    }
+}
+
+impl Drop for Latecomers {
+    fn drop(&mut self) {
+        if self.notices > Self::SHOWN {
+            self.sum_up();
+        }
+    }
 }
 
 enum Style {
@@ -51,7 +87,7 @@ impl<W: Write> Output<W> {
             Some(Format::Csv) => Style::Rows(Rows::new(Layout::Csv, shows_provisional)),
             Some(Format::Table) => Style::Rows(Rows::new(Layout::Table, shows_provisional)),
         };
-        Self { writer, style, is_terminal, shows_provisional, caveat: String::new() }
+        Self { writer, style, is_terminal, shows_provisional, caveat: String::new(), late: Latecomers::default() }
     }
 
     /// Gives whether it printed an item.
@@ -79,6 +115,7 @@ impl<W: Write> Output<W> {
             (Style::Json, Line::Item(item)) => as_json(&item.data),
             (Style::Rows(rows), Line::Item(item)) => return rows.push(item, self.is_terminal),
             (_, Line::Notice(notice)) if notice.kind == NoticeKind::Failed => return Ok(()),
+            (_, Line::Notice(notice)) if notice.kind == NoticeKind::Late && !self.late.count(notice) => return Ok(()),
             (_, other) => {
                 // What came before the notice is shown before it.
                 self.flush()?;
@@ -130,7 +167,8 @@ fn in_words(notice: &Notice) -> Option<String> {
         NoticeKind::Late => {
             let count = counted(notice.count.unwrap_or(1), "reading");
             format!(
-                "late: {count} from {producer} came after the rows for that time were final; --lateness waits longer"
+                "late: {count} from {producer} came after the rows for that time were final; a window waits \
+                 --lateness for a producer that is running, and not at all for one that has ended"
             )
         }
         NoticeKind::Joined => format!("{producer} joined"),

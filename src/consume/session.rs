@@ -197,7 +197,10 @@ impl Session {
                 Ok(())
             }
             Ending::Counted | Ending::Complete => Ok(()),
-            Ending::Failed(reason) => Err(Failure::other(format!("the query failed: {reason}"))),
+            Ending::Failed(reason) => {
+                let subject = if circuit.plan.is_some() { "query" } else { "circuit" };
+                Err(Failure::other(format!("the {subject} failed: {reason}")))
+            }
             Ending::Output(error) => unless_closed(error),
             Ending::Drained => Err(Failure::other(format!(
                 "the range is incomplete, since this is out of reach: {}",

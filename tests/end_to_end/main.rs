@@ -14,6 +14,7 @@ mod files;
 mod leases;
 mod limits;
 mod members;
+mod modules;
 mod motes;
 mod mqtt;
 mod operators;

@@ -35,6 +35,7 @@ fn scenario(providers: usize, cores: usize) -> Scenario {
         buffer_limit: Some(50_000_000),
         when_full: Some("drop-oldest".parse().unwrap()),
         max_item_bytes: Some(5000),
+        max_operators: None,
         sync_time: Duration::ZERO,
     };
     Scenario {
@@ -50,6 +51,8 @@ fn scenario(providers: usize, cores: usize) -> Scenario {
         operators: Vec::new(),
         circuits: Vec::new(),
         faults: Vec::new(),
+        moves: Vec::new(),
+        drains: Vec::new(),
         town: Town { pace: 1.0, hospitals: Vec::new(), ambulances: Vec::new() },
     }
 }
@@ -65,7 +68,15 @@ fn offer(provider: usize, name: &str) -> Offer {
 
 fn reading_of(provider: usize, name: &str, body: &str) -> Circuit {
     let hcdl = hourglass_hcdl::Circuit::parse(&circuit(r#"from="start""#, body), &HcdlLimits::default()).unwrap();
-    Circuit { provider, name: name.into(), hcdl, plan: None, at: Duration::ZERO, position: Position::default() }
+    Circuit {
+        provider,
+        name: name.into(),
+        hcdl,
+        plan: None,
+        modules: Default::default(),
+        at: Duration::ZERO,
+        position: Position::default(),
+    }
 }
 
 const VITALS: &str = r#"<producer topic="vitals" wait="true"><predicate crew="2"/></producer>"#;

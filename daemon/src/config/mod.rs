@@ -8,12 +8,13 @@ mod section;
 mod tests;
 mod values;
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use hourglass_hcdl::{parse_duration, parse_size};
-use hourglass_provider::{ITEM_LIMIT_CEILING, Settings};
+use hourglass_provider::{ITEM_LIMIT_CEILING, ModuleSenders, Settings};
 
 pub(crate) use self::file::read as read_file;
 pub(crate) use self::mqtt::MqttConfig;
@@ -67,7 +68,7 @@ enum Setter {
     Many(fn(&mut Config, &[String]) -> Result<(), String>),
 }
 
-const KEYS: [(&str, Setter); 25] = [
+const KEYS: [(&str, Setter); 30] = [
     ("name", Setter::One(|config, text| set(&mut config.settings.name, parse(text).map(Some)))),
     ("data-dir", Setter::One(|config, text| set(&mut config.data_dir, values::directory(text)))),
     ("listen", Setter::One(|config, text| set(&mut config.listen, parse(text).map(Some)))),
@@ -96,6 +97,17 @@ const KEYS: [(&str, Setter); 25] = [
     ("max-predicates", Setter::One(|config, text| set(&mut config.settings.max_predicates, count(text)))),
     ("max-idempotency-keys", Setter::One(|config, text| set(&mut config.settings.max_idempotency_keys, count(text)))),
     ("max-query-memory", Setter::One(|config, text| set(&mut config.settings.max_query_bytes, above_zero(text)))),
+    ("max-operators", Setter::One(|config, text| set(&mut config.settings.hosting.max_operators, count_or_zero(text)))),
+    (
+        "max-operator-memory",
+        Setter::One(|config, text| set(&mut config.settings.hosting.operator_memory, above_zero(text))),
+    ),
+    ("max-wasm-memory", Setter::One(|config, text| set(&mut config.settings.hosting.wasm_memory, above_zero(text)))),
+    (
+        "wasm-fuel",
+        Setter::One(|config, text| set(&mut config.settings.hosting.wasm_fuel, count(text).map(|fuel| fuel as u64))),
+    ),
+    ("wasm-from", Setter::Many(|config, texts| set(&mut config.settings.hosting.wasm_from, module_senders(texts)))),
     ("max-mqtt-clients", Setter::One(|config, text| set(&mut config.mqtt.max_clients, count(text)))),
     ("max-mqtt-topics", Setter::One(|config, text| set(&mut config.mqtt.max_topics, count(text)))),
     (
@@ -195,4 +207,20 @@ fn size(text: &str, ceiling: usize) -> Result<usize, String> {
 
 fn count(text: &str) -> Result<usize, String> {
     values::count(text, u32::MAX as usize)
+}
+
+fn count_or_zero(text: &str) -> Result<usize, String> {
+    if text.trim() == "0" { Ok(0) } else { count(text).map_err(|error| error.replace("from 1", "from 0")) }
+}
+
+fn module_senders(texts: &[String]) -> Result<ModuleSenders, String> {
+    let words = each(texts, |word| Ok(word.to_owned()))?;
+    match Vec::from_iter(words.iter().map(String::as_str))[..] {
+        ["any"] => Ok(ModuleSenders::Any),
+        ["none"] => Ok(ModuleSenders::Only(BTreeSet::new())),
+        ref names if names.contains(&"any") || names.contains(&"none") => {
+            Err("give `any`, or `none`, or the names of providers".into())
+        }
+        ref names => names.iter().map(|name| parse(name)).collect::<Result<_, _>>().map(ModuleSenders::Only),
+    }
 }

@@ -61,11 +61,12 @@ impl BodyBudget {
         BodyBudget { bytes: Arc::new(bytes), overdraft: Arc::new(Semaphore::new(1)), waiting: Arc::default() }
     }
 
-    /// `flag` is the one that sets `limit`.
-    pub(super) async fn read(&self, request: Request, limit: usize, flag: &str) -> Result<Upload, Refusal> {
+    /// `flag` is the one that sets `limit`, if any does.
+    pub(super) async fn read(&self, request: Request, limit: usize, flag: Option<&str>) -> Result<Upload, Refusal> {
         let too_large = || {
             let limit = format_size(limit as u64);
-            Kind::TooLarge.because(format!("the body is over the limit of {limit}; send less at once, or raise {flag}"))
+            let mend = flag.map(|flag| format!("; send less at once, or raise {flag}")).unwrap_or_default();
+            Kind::TooLarge.because(format!("the body is over the limit of {limit}{mend}"))
         };
         let (parts, body) = request.into_parts();
         if let Some(encoding) = header(&parts.headers, CONTENT_ENCODING).filter(|encoding| encoding != "identity") {
@@ -173,7 +174,7 @@ impl Progress {
 
 impl Api {
     pub(super) async fn upload(&self, request: Request) -> Result<Upload, Refusal> {
-        self.budget.read(request, self.max_body_bytes, "--max-body-size").await
+        self.budget.read(request, self.max_body_bytes, Some("--max-body-size")).await
     }
 
     /// The body is JSON whatever its `Content-Type` says, since `curl -d` calls everything a form.

@@ -39,7 +39,7 @@ pub(super) async fn open_named(
 async fn realize(access: Reader, name: Option<String>, request: HttpRequest) -> Result<Response, Refusal> {
     let (is_sql, uri, limits) = (is_sql(&request)?, request.uri().clone(), access.api.hcdl_limits);
     let rights = if access.is_admin() { SqlRights::ChangeViews } else { SqlRights::Read };
-    let upload = access.api.budget.read(request, limits.max_bytes, "--max-hcdl-size").await?;
+    let upload = access.api.budget.read(request, limits.max_bytes, Some("--max-hcdl-size")).await?;
     let decode = move |bytes: &[u8]| {
         Ok(match text_of(bytes)? {
             sql if is_sql => Request::RunSql { name, circuit: Box::new(sql::circuit(&uri, sql.into_owned())?), rights },
@@ -99,7 +99,7 @@ pub(super) async fn renew(access: Reader, Named(circuit): Named<String>) -> Resu
     view(access.ask(Request::RenewCircuit { circuit }).await?)
 }
 
-fn view(answer: Answer) -> Result<Json<Box<CircuitView>>, Refusal> {
+pub(super) fn view(answer: Answer) -> Result<Json<Box<CircuitView>>, Refusal> {
     match answer {
         Answer::Circuit(circuit) => Ok(Json(circuit)),
         _ => Err(Refusal::mismatched()),

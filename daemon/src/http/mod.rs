@@ -10,6 +10,7 @@ mod circuits;
 mod commit;
 mod guard;
 mod items;
+mod operators;
 mod params;
 mod reads;
 mod refusal;
@@ -59,10 +60,13 @@ fn router(api: Arc<Api>) -> Router {
         .route("/v1/circuits/{id}/items", get(reads::circuit_items))
         .route("/v1/circuits/{id}/ack", post(circuits::ack))
         .route("/v1/circuits/{id}/renew", post(circuits::renew))
+        .route("/v1/circuits/{id}/operators/{operator}/move", post(operators::move_operator))
+        .route("/v1/modules", get(operators::modules).post(operators::add_module))
         .route("/v1/views", get(sql::views))
         .route("/v1/status", get(admin::status))
         .route("/v1/invites", post(admin::invite))
         .route("/v1/members/{name}", delete(admin::revoke_member))
+        .route("/v1/members/{name}/drain", post(operators::drain).delete(operators::undrain))
         .route("/v1/tokens", get(admin::tokens).post(admin::create_token))
         .route("/v1/tokens/{name}", delete(admin::revoke_token))
         .fallback(no_route)
@@ -78,18 +82,16 @@ async fn no_route(uri: Uri) -> Refusal {
         "/" => "the console is not supported in this version; the API begins at /v1/status",
         "/metrics" => "metrics are not supported in this version; /v1/status has the main figures",
         "/v1/openapi.json" => "the OpenAPI description is not supported in this version",
-        _ if path.starts_with("/v1/circuits/") && path.ends_with("/move") => {
-            "moving an operator is not supported in this version"
-        }
         _ if path.ends_with('/') => "remove the final `/`",
         _ if path.starts_with("/v1/services/") => {
             "a service has /items, /input and /commit; in its name, write `/` as %2F"
         }
         _ if path.starts_with("/v1/circuits/") => {
-            "a circuit has /items, /ack and /renew; in its name, write `/` as %2F"
+            "a circuit has /items, /ack, /renew and /operators/ID/move; in its name, write `/` as %2F"
         }
         _ => {
-            "the routes are under /v1/services, /v1/circuits, /v1/views, /v1/status, /v1/invites, /v1/members and /v1/tokens"
+            "the routes are under /v1/services, /v1/circuits, /v1/modules, /v1/views, /v1/status, /v1/invites, \
+             /v1/members and /v1/tokens"
         }
     };
     Kind::NotFound.because(format!("there is no route `{}`: {cause}", excerpt(path)))

@@ -14,6 +14,7 @@ use super::Refusal;
 pub(super) const LOG_HEADER: HeaderName = HeaderName::from_static("hourglass-log");
 /// What curl sends when it is told no type.
 pub(super) const FORM_TYPE: &str = "application/x-www-form-urlencoded";
+pub(super) const NOT_UTF8: &str = "the name in the path is not UTF-8; percent-encode its UTF-8 bytes";
 
 /// The name or id in a route's path.
 pub(super) struct Named<T>(pub(super) T);
@@ -22,9 +23,8 @@ impl<S: Sync + Send, T: FromStr<Err: Display>> FromRequestParts<S> for Named<T> 
     type Rejection = Refusal;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Named<T>, Refusal> {
-        let Path(text) = Path::<String>::from_request_parts(parts, state)
-            .await
-            .map_err(|_| Refusal::invalid("the name in the path is not UTF-8; percent-encode its UTF-8 bytes"))?;
+        let Path(text) =
+            Path::<String>::from_request_parts(parts, state).await.map_err(|_| Refusal::invalid(NOT_UTF8))?;
         text.parse().map(Named).map_err(Refusal::invalid)
     }
 }

@@ -69,6 +69,13 @@ impl<'a> Case<'a> {
             let problem = self.record.judge_query(self.index, plan, verdict);
             return problem.into_iter().for_each(|problem| self.problem(verdict, format_args!("{problem}")));
         }
+        if !self.circuit.modules.is_empty() {
+            let (keeps_readings, problem) = self.record.judge_outputs(self.index, verdict);
+            problem.into_iter().for_each(|problem| self.problem(verdict, format_args!("{problem}")));
+            if !keeps_readings {
+                return;
+            }
+        }
         let tracks = self.follow(verdict);
         self.routes.values().for_each(|route| self.settle(route, &tracks, verdict));
     }

@@ -4,6 +4,7 @@
 mod case;
 mod excuses;
 mod judge;
+mod modules;
 mod queries;
 mod routes;
 mod summary;
@@ -32,6 +33,8 @@ pub(crate) struct Record<'a> {
     /// By circuit, for those that are queries, and how many lines that is in all.
     answers: BTreeMap<usize, queries::Answers>,
     answer_lines: usize,
+    /// By circuit, for those that have modules.
+    outputs: BTreeMap<usize, modules::Outputs>,
     pub(crate) blows: Vec<Blow>,
     /// By provider, which of those befall the machine itself. Its link may have thousands more.
     machine_blows: Vec<Vec<usize>>,
@@ -98,7 +101,7 @@ impl<'a> Record<'a> {
         Record {
             scenario,
             producers_by_endpoint: endpoints.zip(0..).collect(),
-            routes: scenario.circuits.iter().map(|circuit| routes::of(scenario, circuit)).collect(),
+            routes: (0..scenario.circuits.len()).map(|circuit| routes::of(scenario, circuit)).collect(),
             readings: scenario.producers.iter().map(|_| Vec::new()).collect(),
             events: vec![Vec::new(); scenario.circuits.len()],
             answers: (0..scenario.circuits.len())
@@ -106,6 +109,7 @@ impl<'a> Record<'a> {
                 .map(|at| (at, Default::default()))
                 .collect(),
             answer_lines: 0,
+            outputs: BTreeMap::new(),
             blows,
             machine_blows,
             accepted: 0,
@@ -142,13 +146,14 @@ impl<'a> Record<'a> {
 
     /// Whether the line was one of the ledger's business.
     pub(crate) fn read(&mut self, circuit: usize, line: &Line, now: Duration) -> bool {
+        let is_output = self.read_output(circuit, line, now);
         let event = match line {
             _ if self.read_answer(circuit, line, now) => return true,
             Line::Item(item) => {
-                let Ok(Stamp { id: (producer, index) }) = item.data.parse() else { return false };
-                let Some(posted) = self.readings.get(producer).and_then(|all| all.get(index)) else { return false };
-                (self.deliveries, self.last_delivery) = (self.deliveries + 1, now);
-                Event::Reading { producer, index, is_intact: item.data.to_string() == *posted.text }
+                let Ok(Stamp { id: (producer, index) }) = item.data.parse() else { return is_output };
+                let Some(posted) = self.readings.get(producer).and_then(|all| all.get(index)) else { return is_output };
+                (self.deliveries, self.last_delivery) = (self.deliveries + u64::from(!is_output), now);
+                Event::Reading { producer, index, is_intact: is_output || item.data.to_string() == *posted.text }
             }
             Line::Notice(notice) if notice.kind == NoticeKind::Gap => {
                 let producer = notice.producer.as_ref().and_then(|name| self.producers_by_endpoint.get(name)).copied();

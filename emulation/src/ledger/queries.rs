@@ -22,7 +22,7 @@ use crate::scenario::{FaultKind, Offer, Scenario};
 
 /// The event time of a scenario's time zero, in milliseconds: the start of 2020, which is never ahead of a clock.
 const EPOCH_MS: i64 = 1_577_836_800_000;
-const SHOWN_ROWS: usize = 20;
+pub(super) const SHOWN_ROWS: usize = 20;
 
 /// What a query's consumer read.
 #[derive(Default)]
@@ -53,7 +53,7 @@ pub(super) fn event_ms(posted: Duration) -> i64 {
 }
 
 impl Reading {
-    fn event_time(&self) -> Timestamp {
+    pub(super) fn event_time(&self) -> Timestamp {
         Timestamp::from_micros(event_ms(self.posted) * 1000)
     }
 }
@@ -109,8 +109,8 @@ impl Record<'_> {
         true
     }
 
-    /// Whether it is known just which readings the query had. A gap or a setback leaves that open.
-    fn is_checkable(&self, circuit: usize, plan: &Plan) -> bool {
+    /// Whether it is known just which readings the circuit had. A gap or a setback leaves that open.
+    pub(super) fn has_known_input(&self, circuit: usize) -> bool {
         let (definition, routes) = (&self.scenario.circuits[circuit], &self.routes[circuit]);
         let went_back = |route| self.last_setback(definition, route).is_some();
         let may_be_forgotten = |route: &Route| {
@@ -118,11 +118,8 @@ impl Record<'_> {
             let span = self.scenario.duration + self.scenario.settle;
             !definition.at.is_zero() && provider.retain.is_some_and(|retain| retain < span)
         };
-        // A reading that two scans take may be late for only one.
-        let is_late_in_part = plan.scans.len() > 1 && !self.answers[&circuit].late.is_empty();
-        self.events[circuit].iter().all(|(_, event)| matches!(event, Event::Opened))
+        self.events[circuit].iter().all(|(_, event)| matches!(event, Event::Opened | Event::Reading { .. }))
             && !self.needs_the_dead(circuit)
-            && !is_late_in_part
             && !routes.iter().any(|route| went_back(route) || may_be_forgotten(route))
             && routes.iter().flat_map(|route| &self.readings[route.producer]).all(|reading| reading.accepted.is_some())
     }
@@ -145,9 +142,22 @@ impl Record<'_> {
         })
     }
 
+    /// For a circuit whose lines are not its readings. `fate_of` is given the producer and the reading.
+    pub(super) fn give_fates(&self, circuit: usize, verdict: &mut Verdict, fate_of: impl Fn(usize, usize) -> Fate) {
+        for route in &self.routes[circuit] {
+            for (index, _) in self.readings[route.producer].iter().enumerate().filter(|(_, it)| it.accepted.is_some()) {
+                let (fate, worst) = (fate_of(route.producer, index), &mut verdict.fates[route.producer][index]);
+                verdict.circuits[circuit].count(fate);
+                *worst = fate.max(*worst);
+            }
+        }
+    }
+
     /// Gives what is wrong, if anything is.
     pub(super) fn judge_query(&self, circuit: usize, plan: &Plan, verdict: &mut Verdict) -> Option<String> {
-        let (answers, is_checked) = (&self.answers[&circuit], self.is_checkable(circuit, plan));
+        let answers = &self.answers[&circuit];
+        // A reading that two scans take may be late for only one.
+        let is_checked = self.has_known_input(circuit) && (plan.scans.len() == 1 || answers.late.is_empty());
         let (mut owed, mut stray): (BTreeMap<String, Vec<_>>, _) = (BTreeMap::new(), Vec::new());
         for (time, json) in is_checked.then(|| self.expected_rows(circuit, plan)).into_iter().flatten() {
             owed.entry(identity(&time, &json)).or_default().push((time, json));
@@ -173,18 +183,12 @@ impl Record<'_> {
         ledger.deliveries = answers.rows.len() as u64;
         ledger.duplicated = stray.iter().filter(|(is_repeat, ..)| *is_repeat).count() as u64;
         ledger.altered = stray.len() as u64 - ledger.duplicated;
-        for route in &self.routes[circuit] {
-            for (index, _) in self.readings[route.producer].iter().enumerate().filter(|(_, it)| it.accepted.is_some()) {
-                let fate = match () {
-                    () if !is_checked || answers.late.contains(&(route.producer, index)) => Fate::Reported,
-                    () if unseen.is_empty() => Fate::Delivered,
-                    () => Fate::Lost,
-                };
-                ledger.count(fate);
-                let worst = &mut verdict.fates[route.producer][index];
-                *worst = fate.max(*worst);
-            }
-        }
+        let ledger = *ledger;
+        self.give_fates(circuit, verdict, |producer, index| match () {
+            () if !is_checked || answers.late.contains(&(producer, index)) => Fate::Reported,
+            () if unseen.is_empty() => Fate::Delivered,
+            () => Fate::Lost,
+        });
         if let Some(route) = self.routes[circuit].first() {
             let total = &mut verdict.producers[route.producer];
             (total.deliveries, total.altered) = (total.deliveries + ledger.deliveries, total.altered + ledger.altered);

@@ -1,6 +1,9 @@
 //! Which producers a circuit reads, and through what: worked out from the scenario, with no help from a registry.
 
+use std::collections::BTreeSet;
+
 use hourglass_hcdl::{Filter, Host, ItemView, Match, Node, NodeKind, PayloadKind, Selector, Timestamp, WhenFull};
+use hourglass_provider::Role;
 
 use crate::scenario::{Circuit, Feed, Offer, OperatorKind, ProviderId, Scenario};
 
@@ -33,7 +36,19 @@ impl Route<'_> {
     }
 }
 
-pub(super) fn of<'a>(scenario: &'a Scenario, circuit: &Circuit) -> Vec<Route<'a>> {
+pub(super) fn of(scenario: &Scenario, index: usize) -> Vec<Route<'_>> {
+    let circuit = &scenario.circuits[index];
+    let mut routes = as_opened(scenario, circuit);
+    let mut hosts = Vec::from_iter(scenario.moves.iter().filter(|it| it.circuit == index).map(|it| it.to));
+    let has_stage = routes.iter().any(|route| route.is_staged || !route.via.is_empty()) || !hosts.is_empty();
+    if !circuit.modules.is_empty() || (has_stage && !scenario.drains.is_empty()) {
+        hosts.extend((0..scenario.providers.len()).filter(|id| scenario.providers[*id].role == Role::Core));
+    }
+    routes.iter_mut().for_each(|route| route.via.extend(&hosts));
+    routes
+}
+
+fn as_opened<'a>(scenario: &'a Scenario, circuit: &Circuit) -> Vec<Route<'a>> {
     let Some(plan) = &circuit.plan else {
         return circuit.hcdl.consumer.inputs.iter().flat_map(|node| through(scenario, node)).collect();
     };
@@ -45,10 +60,11 @@ pub(super) fn of<'a>(scenario: &'a Scenario, circuit: &Circuit) -> Vec<Route<'a>
     };
     let offers = scenario.producers.iter().map(|producer| &producer.offer).enumerate();
     let read = offers.filter(|(_, offer)| plan.scans.iter().any(|scan| fits(scenario, &scan.selector, offer)));
-    let route = |(producer, offer): (usize, &Offer)| {
-        let via = std::iter::successors(Some(offer.provider), parent_of).take(scenario.providers.len()).collect();
-        Route { producer, via, is_staged: true, ..Route::default() }
-    };
+    let chain = |offer: &Offer| std::iter::successors(Some(offer.provider), parent_of).take(scenario.providers.len());
+    // The root may run anywhere along any producer's chain of parents.
+    let via = BTreeSet::from_iter(read.clone().flat_map(|(_, offer)| chain(offer)));
+    let route =
+        |(producer, _)| Route { producer, via: Vec::from_iter(via.clone()), is_staged: true, ..Route::default() };
     read.map(route).collect()
 }
 
@@ -69,7 +85,9 @@ fn through<'a>(scenario: &'a Scenario, node: &Node) -> Vec<Route<'a>> {
         NodeKind::Buffer { when_full, .. } => {
             routes.iter_mut().for_each(|route| route.drops_oldest |= *when_full == Some(WhenFull::DropOldest));
         }
-        NodeKind::Store { .. } | NodeKind::Query(_) => routes.iter_mut().for_each(|route| route.is_staged = true),
+        NodeKind::Store { .. } | NodeKind::Query(_) | NodeKind::Wasm { .. } => {
+            routes.iter_mut().for_each(|route| route.is_staged = true);
+        }
     }
     routes
 }
@@ -98,7 +116,7 @@ fn sift(scenario: &Scenario, route: &mut Route<'_>, filter: Filter) {
     route.filters.extend(route.source.map(|source| (filter, scenario.endpoint(source), source)));
 }
 
-fn fits(scenario: &Scenario, selector: &Selector, offer: &Offer) -> bool {
+pub(super) fn fits(scenario: &Scenario, selector: &Selector, offer: &Offer) -> bool {
     selector.takes(&scenario.providers[offer.provider].name, &offer.name, &offer.topic, &offer.predicates)
 }
 

@@ -35,6 +35,7 @@ impl Record<'_> {
                 name: circuit.name.clone(),
                 ledger: verdict.circuits[index],
                 gaps: self.events[index].iter().filter(|(_, event)| matches!(event, Event::Gap { .. })).count() as u64,
+                operators: Vec::new(),
                 query: verdict.queries.remove(&index),
                 delay: delay_of(by_circuit[index].iter().copied()),
             });

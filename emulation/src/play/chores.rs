@@ -13,13 +13,15 @@ use crate::stage::{Cast, Refusal, RefusalKind, Stage};
 /// For an announcement to reach the registry over a poor link.
 const SET_UP_PATIENCE: Duration = Duration::from_secs(15);
 /// A part that missed its closing asks the manager within half a minute.
-const CLEAN_UP_PATIENCE: Duration = Duration::from_secs(120);
+pub(super) const CLEAN_UP_PATIENCE: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy)]
 pub(super) enum Chore {
     Announce,
     Open,
+    /// That each module runs once. One part does it for the whole network.
+    CountCopies,
     Delete,
     /// That nothing is left of any circuit.
     Inspect,
@@ -48,6 +50,7 @@ impl Cast for Round<'_, '_> {
         match self.chore {
             Chore::Announce => self.run.announce_all(index, stage).await,
             Chore::Open => self.run.open_early(index, stage).await,
+            Chore::CountCopies => self.run.count_copies(stage).await,
             // One that is not running has been reported, unless it was meant to die.
             _ if stage.status(index).await.is_err() => {}
             Chore::Delete => self.run.delete_all(index, stage).await,
@@ -66,7 +69,11 @@ impl Cast for Round<'_, '_> {
 
 impl Run<'_> {
     pub(super) fn do_everywhere(&self, chore: Chore, stage: &impl Stage) -> Result<(), PlayError> {
-        let count = if let Chore::Open = chore { self.scenario.circuits.len() } else { self.scenario.providers.len() };
+        let count = match chore {
+            Chore::Open => self.scenario.circuits.len(),
+            Chore::CountCopies => self.scenario.circuits.iter().any(|circuit| !circuit.modules.is_empty()).into(),
+            _ => self.scenario.providers.len(),
+        };
         let round = Round { run: self, chore, count, left: count.into() };
         stage.perform(&round);
         let mut refused = std::mem::take(&mut self.board().refused);
@@ -102,7 +109,9 @@ impl Run<'_> {
     }
 
     async fn delete_all(&self, provider: ProviderId, stage: &impl Stage) {
-        for circuit in self.scenario.circuits.iter().filter(|circuit| circuit.provider == provider) {
+        for (index, circuit) in self.scenario.circuits.iter().enumerate().filter(|(_, it)| it.provider == provider) {
+            let placed = stage.placement(circuit).await.unwrap_or_default();
+            self.board().placements.insert(index, placed);
             match stage.delete(circuit).await {
                 Ok(()) | Err(Refusal { kind: RefusalKind::NotFound, .. }) => {}
                 Err(refusal) => self.problem(format!("circuit {} could not be deleted: {refusal}", circuit.name)),

@@ -5,6 +5,7 @@ mod consumer;
 mod director;
 mod faults;
 mod motes;
+mod moves;
 mod producer;
 mod samples;
 
@@ -20,7 +21,7 @@ use hourglass_provider::Role;
 use samples::Samples;
 
 use crate::ledger::Record;
-use crate::report::{Mode, Reference, Report, Size};
+use crate::report::{Mode, Placed, Reference, Report, Size};
 use crate::scenario::{OperatorKind, ProviderId, Scenario};
 use crate::stage::{Cast, Stage};
 use crate::town::{Dispatch, Town};
@@ -80,6 +81,10 @@ struct Board<'a> {
     last_refusals: BTreeMap<usize, String>,
     /// By producer, when it was first told that there was no room, and in what words.
     crowded: BTreeMap<usize, (Duration, String)>,
+    /// By move, when it was done, or else why it last was not.
+    moves: Vec<Result<Duration, String>>,
+    /// By circuit.
+    placements: BTreeMap<usize, Vec<Placed>>,
     refused: Vec<Fault>,
     problems: Vec<String>,
     settled: Option<Duration>,
@@ -93,6 +98,8 @@ enum Part {
     Producer(usize),
     Operator(usize),
     Consumer(usize),
+    Move(usize),
+    Drain(usize),
 }
 
 pub fn play(
@@ -108,6 +115,7 @@ pub fn play(
     stage.begin();
     stage.perform(&run);
     let settled = run.board().settled.ok_or(PlayError::Interrupted)?;
+    run.do_everywhere(Chore::CountCopies, stage)?;
     run.do_everywhere(Chore::Delete, stage)?;
     run.do_everywhere(Chore::Inspect, stage)?;
     run.note_failures(stage);
@@ -125,17 +133,21 @@ impl<'a> Run<'a> {
         parts.extend((0..scenario.producers.len()).map(Part::Producer));
         parts.extend((0..scenario.operators.len()).map(Part::Operator));
         parts.extend((0..scenario.circuits.len()).map(Part::Consumer));
+        parts.extend((0..scenario.moves.len()).map(Part::Move));
+        parts.extend((0..scenario.drains.len()).map(Part::Drain));
         let board = Board {
             record: Record::new(scenario, blows),
             town,
             samples: Samples::new(scenario),
             unfinished: parts
                 .iter()
-                .map(|it| matches!(it, Part::Timeline(_) | Part::Producer(_) | Part::Consumer(_)))
+                .map(|it| !matches!(it, Part::Director | Part::Sampler(_) | Part::Operator(_)))
                 .collect(),
             unposted: vec![0; scenario.producers.len()],
             last_refusals: BTreeMap::new(),
             crowded: BTreeMap::new(),
+            moves: vec![Err("no answer came".to_owned()); scenario.moves.len()],
+            placements: BTreeMap::new(),
             refused: Vec::new(),
             problems: Vec::new(),
             settled: None,
@@ -184,6 +196,8 @@ impl<'a> Run<'a> {
         };
         board.samples.summarize(scenario, &mut report);
         board.record.summarize(board.record.judge(&board.town.destinations()), &board.unposted, &mut report);
+        board.placements.into_iter().for_each(|(circuit, placed)| report.circuits[circuit].operators = placed);
+        moves::summarize(scenario, board.moves, &mut report);
         report.patients = board.town.into_reports();
         report.warnings.extend(board.crowded.iter().take(MAX_PROBLEMS).map(|(producer, (time, why))| {
             format!(
@@ -227,6 +241,8 @@ impl Cast for Run<'_> {
             Part::Producer(index) => self.produce(index, stage).await,
             Part::Operator(index) => self.operate(index, stage).await,
             Part::Consumer(index) => self.consume(index, part, stage).await,
+            Part::Move(index) => self.make_move(index, stage).await,
+            Part::Drain(index) => self.drain(index, stage).await,
         }
         self.board().unfinished[part] = false;
     }

@@ -38,6 +38,7 @@ fn excess(scenario: &Scenario) -> Option<String> {
     let providers = scenario.providers.len();
     let cores = scenario.providers.iter().filter(|provider| provider.role == Role::Core).count();
     let applications = scenario.producers.len() + scenario.operators.len() + scenario.circuits.len();
+    let applications = applications + scenario.moves.len() + scenario.drains.len();
     for (count, limit, what) in [
         (providers, MAX_PROVIDERS, "providers"),
         (cores, MAX_CORES, "cores"),

@@ -32,6 +32,7 @@ impl Member {
             ("buffer-limit", provider.buffer_limit.map(|bytes| bytes.to_string())),
             ("when-full", provider.when_full.map(|choice| choice.to_string())),
             ("max-item-size", provider.max_item_bytes.map(|bytes| bytes.to_string())),
+            ("max-operators", provider.max_operators.map(|count| count.to_string())),
         ];
         let settings = settings.into_iter().filter_map(|(flag, value)| Some(format!("--{flag}={}", value?)));
         let (settings, identity) = (settings.chain(routes).collect(), format!("--name={}", provider.name));

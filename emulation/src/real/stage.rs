@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hourglass_client::{Announcement, Client, Error, Line, Lines, Position, Runner, Service};
-use hourglass_hcdl::{NodeKind, format_duration};
+use hourglass_hcdl::{NodeKind, ProviderName, format_duration};
 use serde_json::json;
 
 use super::processes::{PAUSE, Processes};
 use crate::network::HostId;
+use crate::report::Placed;
 use crate::scenario::{Circuit, Offer, ProviderId};
-use crate::stage::{Cast, Change, Refusal, Stage, Status};
+use crate::stage::{Cast, Change, Copies, Refusal, Stage, Status};
 
 #[derive(Default)]
 pub struct Reader {
@@ -94,6 +95,9 @@ impl Stage for Processes {
             let run = |client: &Client| client.run_sql(Some(&circuit.name), &query.sql, &parameters);
             return self.call(circuit.provider, run).await.map(drop);
         }
+        for program in circuit.modules.values() {
+            self.call(circuit.provider, |client| client.add_module(&program.binary)).await?;
+        }
         let hcdl = circuit.hcdl.to_string();
         self.call(circuit.provider, |client| client.put_circuit(&circuit.name, &hcdl)).await.map(drop)
     }
@@ -115,6 +119,21 @@ impl Stage for Processes {
 
     async fn delete(&self, circuit: &Circuit) -> Result<(), Refusal> {
         self.call(circuit.provider, |client| client.delete_circuit(&circuit.name)).await
+    }
+
+    async fn placement(&self, circuit: &Circuit) -> Result<Vec<Placed>, Refusal> {
+        let operators = self.call(circuit.provider, |client| client.circuit(&circuit.name)).await?.operators;
+        Ok(operators.into_iter().map(|it| Placed { id: it.id, kind: it.kind, provider: it.provider }).collect())
+    }
+
+    async fn move_operator(&self, circuit: &Circuit, operator: &str, to: &ProviderName) -> Result<(), Refusal> {
+        self.call(circuit.provider, |client| client.move_operator(&circuit.name, operator, to.as_str())).await.map(drop)
+    }
+
+    async fn drain(&self, core: ProviderId, provider: &ProviderName, is_on: bool) -> Result<Copies, Refusal> {
+        let ask = if is_on { Client::drain } else { Client::undrain };
+        let operators = self.call(core, |client| ask(client, provider.as_str())).await?.operators;
+        Ok(operators.into_iter().filter(|it| it.kind == "wasm").map(|it| (it.manager, it.name)).collect())
     }
 
     async fn status(&self, provider: ProviderId) -> Result<Status, Refusal> {

@@ -43,6 +43,8 @@ pub struct Report {
     pub links: Vec<LinkReport>,
     /// In the order of their starts, lapses of coverage included.
     pub faults: Vec<FaultReport>,
+    /// Those that the scenario asked for, in the order in which they were due.
+    pub moves: Vec<MoveReport>,
     /// In the order in which they were picked up. Empty without ambulances.
     pub patients: Vec<PatientReport>,
     pub series: Series,
@@ -128,7 +130,27 @@ pub struct CircuitReport {
     /// For a query's rows, from the end of the window.
     pub delay: Option<Delay>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    /// Of a circuit with modules too, whose outputs are then its rows.
     pub query: Option<QueryReport>,
+    /// Where they ran at the end.
+    pub operators: Vec<Placed>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Placed {
+    pub id: String,
+    pub kind: String,
+    pub provider: String,
+}
+
+#[derive(Debug, Serialize)]
+pub struct MoveReport {
+    pub circuit: String,
+    pub operator: String,
+    pub to: String,
+    pub at_s: f64,
+    /// `None` if it was refused, or was still being tried when the scenario's duration ended.
+    pub done_s: Option<f64>,
 }
 
 #[derive(Debug, Serialize)]

@@ -82,6 +82,22 @@ impl Report {
             + &table("Circuits", &["provider", "circuit"], &figures, rows)
             + &left_out(MOST_ROWS, ledgers.len(), "worst circuits, by balance, then gaps, then delay")
             + &self.query_table()
+            + &self.placement_table()
+    }
+
+    fn placement_table(&self) -> String {
+        let placed = self.circuits.iter().flat_map(|circuit| circuit.operators.iter().map(move |it| (circuit, it)));
+        let chosen = placed.filter(|(_, it)| matches!(it.kind.as_str(), "wasm" | "query")).take(MOST_ROWS);
+        let rows = Vec::from_iter(chosen.map(|(circuit, it)| {
+            let names = [&circuit.provider, &circuit.name, &it.id, &it.provider].map(String::clone);
+            ledger_row(names.into(), &[], &circuit.ledger)
+        }));
+        match rows.is_empty() {
+            true => String::new(),
+            false => {
+                table("Operators", &["provider", "circuit", "operator", "ran at the end on"], &[], rows.into_iter())
+            }
+        }
     }
 
     fn query_table(&self) -> String {
@@ -98,7 +114,7 @@ impl Report {
         if rows.is_empty() {
             String::new()
         } else {
-            table("Queries", &["provider", "circuit", "checked", "last row"], &figures, rows.into_iter())
+            table("Queries and modules", &["provider", "circuit", "checked", "last row"], &figures, rows.into_iter())
         }
     }
 

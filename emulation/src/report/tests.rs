@@ -36,6 +36,7 @@ fn run(edges: usize, samples: usize) -> Report {
             gaps: 0,
             delay,
             query: None,
+            operators: Vec::new(),
         });
         report.patients.push(PatientReport {
             ambulance: name.clone(),

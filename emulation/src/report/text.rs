@@ -23,6 +23,11 @@ impl Report {
         }
         let faults = (!self.faults.is_empty()).then(|| self.fault_summary());
         section("Faults", faults.into_iter().chain(self.comparison()).collect());
+        let done = self.moves.iter().filter(|one| one.done_s.is_some()).count();
+        section(
+            "Moves",
+            Vec::from_iter((!self.moves.is_empty()).then(|| format!("{done} of {} done", self.moves.len()))),
+        );
         let delay = self.delay.map(|delay| delays(delay).map(|(name, value)| format!("{name} {value}")).join(", "));
         section("Delay", vec![delay.unwrap_or("nothing arrived".into())]);
         let figures = |is_wrong| {

@@ -4,6 +4,7 @@
 
 mod read;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -41,6 +42,8 @@ pub struct Scenario {
     pub circuits: Vec<Circuit>,
     /// A link's `outages` are among these.
     pub faults: Vec<Fault>,
+    pub moves: Vec<Move>,
+    pub drains: Vec<Drain>,
     pub town: Town,
 }
 
@@ -65,6 +68,7 @@ pub struct Provider {
     pub buffer_limit: Option<u64>,
     pub when_full: Option<WhenFull>,
     pub max_item_bytes: Option<usize>,
+    pub max_operators: Option<usize>,
     /// The mean time that its virtual disk takes to sync.
     pub sync_time: Duration,
 }
@@ -94,7 +98,7 @@ pub struct Offer {
     pub name: ServiceName,
     pub topic: Topic,
     pub predicates: Predicates,
-    /// Where its readings have their event time. They have one only in a scenario with queries.
+    /// Where its readings have their event time. They have one only in a scenario with queries or modules.
     pub time_field: Option<&'static str>,
 }
 
@@ -156,10 +160,42 @@ pub struct Circuit {
     pub hcdl: hourglass_hcdl::Circuit,
     /// If it was given as SQL, what that compiles to. Its HCDL is then just that query.
     pub plan: Option<Plan>,
+    /// By hash, which is how its HCDL names them.
+    pub modules: BTreeMap<String, Arc<Program>>,
     /// When it is opened.
     pub at: Duration,
     /// Where the file defines it.
     pub position: Position,
+}
+
+/// A WebAssembly module.
+pub struct Program {
+    pub binary: Vec<u8>,
+    pub compiled: hourglass_wasm::Module,
+}
+
+impl std::fmt::Debug for Program {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "a module of {} bytes", self.binary.len())
+    }
+}
+
+/// As `hourglass move`.
+#[derive(Debug)]
+pub struct Move {
+    /// An index into [`Scenario::circuits`].
+    pub circuit: usize,
+    pub operator: String,
+    pub to: ProviderId,
+    pub at: Duration,
+}
+
+/// As `hourglass drain`, and then `--undo`.
+#[derive(Debug)]
+pub struct Drain {
+    pub provider: ProviderId,
+    pub at: Duration,
+    pub until: Duration,
 }
 
 #[derive(Clone, Debug)]

@@ -70,6 +70,7 @@ impl Simulation<'_> {
             max_item_bytes: provider.max_item_bytes.unwrap_or(defaults.max_item_bytes),
             ..defaults
         };
+        settings.hosting.max_operators = provider.max_operators.unwrap_or(settings.hosting.max_operators);
         if let Some(inviter) = inviter {
             let invite = self.ask(inviter, Request::Invite { name: provider.name.clone(), role: provider.role }).await;
             if let Answer::Secret(invite) = invite.map_err(|refusal| refusal.detail)? {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hourglass_client::{Line, Service};
-use hourglass_hcdl::{LeaseTerm, PayloadKind, json_field};
+use hourglass_hcdl::{LeaseTerm, PayloadKind, ProviderName, json_field};
 use hourglass_provider::api::{
     Announcement, Answer, IdempotencyKey, Inbox, LineStyle, ProblemKind, Request, ServiceRole, SqlRights, StatusView,
 };
@@ -15,8 +15,9 @@ use super::World;
 use super::changes::Backup;
 use super::tasks::Tasks;
 use crate::network::HostId;
+use crate::report::Placed;
 use crate::scenario::{Circuit, Offer, ProviderId, Scenario};
-use crate::stage::{Cast, Change, Refusal, RefusalKind, Stage, Status};
+use crate::stage::{Cast, Change, Copies, Refusal, RefusalKind, Stage, Status};
 
 /// Longer than any answer should take, a circuit's set-up included.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -156,6 +157,9 @@ impl Stage for Simulation<'_> {
     }
 
     async fn open(&self, circuit: &Circuit) -> Result<(), Refusal> {
+        for program in circuit.modules.values() {
+            self.ask(circuit.provider, Request::AddModule { file: program.binary.clone() }).await?;
+        }
         let (name, hcdl) = (Some(circuit.name.clone()), circuit.hcdl.clone().into());
         let request = match circuit.plan {
             Some(_) => Request::RunSql { name, circuit: hcdl, rights: SqlRights::ChangeViews },
@@ -175,6 +179,29 @@ impl Stage for Simulation<'_> {
 
     async fn delete(&self, circuit: &Circuit) -> Result<(), Refusal> {
         self.ask(circuit.provider, Request::DeleteCircuit { circuit: circuit.name.clone() }).await.map(drop)
+    }
+
+    async fn placement(&self, circuit: &Circuit) -> Result<Vec<Placed>, Refusal> {
+        let request = Request::Circuit { circuit: circuit.name.clone() };
+        let Answer::Circuit(view) = self.ask(circuit.provider, request).await? else { return Err(mismatched()) };
+        let operators = view.operators.into_iter();
+        Ok(operators.map(|it| Placed { id: it.id, kind: it.kind.into(), provider: it.provider.to_string() }).collect())
+    }
+
+    async fn move_operator(&self, circuit: &Circuit, operator: &str, to: &ProviderName) -> Result<(), Refusal> {
+        let request = Request::Move { circuit: circuit.name.clone(), operator: operator.to_owned(), to: to.clone() };
+        self.ask(circuit.provider, request).await.map(drop)
+    }
+
+    async fn drain(&self, core: ProviderId, provider: &ProviderName, is_draining: bool) -> Result<Copies, Refusal> {
+        let request = Request::Drain { provider: provider.clone(), is_draining };
+        let Answer::Drain(view) = self.ask(core, request).await? else { return Err(mismatched()) };
+        Ok(view
+            .operators
+            .into_iter()
+            .filter(|it| it.kind == "wasm")
+            .map(|it| (it.manager.to_string(), it.name))
+            .collect())
     }
 
     async fn status(&self, provider: ProviderId) -> Result<Status, Refusal> {

@@ -24,8 +24,8 @@ impl Draft {
             ];
             self.table("operator", &lines);
         }
-        for _ in 0..self.random.usize(1..=5) {
-            self.circuit(&producers, operators, always_wait);
+        for index in 0..self.random.usize(1..=5) {
+            self.circuit(index, &producers, operators, always_wait);
         }
         self.queries(&Vec::from_iter(producers.iter().map(|producer| producer.topic)));
     }
@@ -48,11 +48,12 @@ impl Draft {
         Producer { endpoint: format!("{provider}/sensor-{index}"), topic, is_early: from == 0 }
     }
 
-    fn circuit(&mut self, producers: &[Producer], operators: usize, always_wait: bool) {
+    fn circuit(&mut self, number: usize, producers: &[Producer], operators: usize, always_wait: bool) {
         let at = if self.chance(35) { self.any_time() } else { 0 };
         let index = self.random.usize(..producers.len());
         let Producer { endpoint, topic, is_early } = &producers[index];
         let wait = if *is_early && !always_wait && at == 0 && self.chance(50) { "" } else { r#" wait="true""# };
+        self.movable.clear();
         let mut unused = Vec::from_iter(0..operators);
         let mut input = match self.random.u8(..10) {
             0 | 1 => format!(r#"<producer endpoint="{endpoint}"{wait}/>"#),
@@ -65,7 +66,7 @@ impl Draft {
             }
             _ => format!(r#"<producer topic="ward/#"{wait}/>"#),
         };
-        for _ in 0..self.pick(&[0, 0, 1, 1, 2, 3]) {
+        for _ in 0..self.pick(&[0, 0, 1, 1, 2, 3]) + usize::from(self.has_moves) {
             input = self.wrap(input, &mut unused);
         }
         let attributes = [
@@ -76,14 +77,21 @@ impl Draft {
             self.maybe(5, "delivery", &["best-effort"]),
         ];
         let attributes = String::from_iter(attributes.iter().filter(|it| !it.is_empty()).map(|it| format!(" {it}")));
-        let lines = [
-            format!("provider = '{}'\nat = '{at}ms'", self.any_provider()),
-            format!("hcdl = '''<circuit{}><consumer>{input}</consumer></circuit>'''", attributes.replace(" = ", "=")),
-        ];
-        self.table("circuit", &lines);
+        let hcdl = format!("<circuit{}><consumer>{input}</consumer></circuit>", attributes.replace(" = ", "="));
+        // Like circuits share what they can.
+        for twin in 0..if self.has_moves { self.pick(&[1, 1, 2, 3]) } else { 1 } {
+            let (provider, name) = (self.any_provider(), format!("circuit-{number}-{twin}"));
+            let at = if twin > 0 && wait.contains("true") && self.chance(30) { self.any_time() } else { at };
+            let line = format!("provider = '{provider}'\nname = '{name}'\nat = '{at}ms'\nhcdl = '''{hcdl}'''");
+            self.table("circuit", &[line]);
+            self.moves(&provider, &name, at);
+        }
     }
 
     fn wrap(&mut self, input: String, operators: &mut Vec<usize>) -> String {
+        if self.has_moves && self.chance(45) {
+            return self.wrap_in_module(input);
+        }
         let at = if self.chance(40) { format!(r#" at="{}""#, self.any_provider()) } else { String::new() };
         match self.random.u8(..7) {
             0..3 if let Some(index) = operators.pop() => {
@@ -98,7 +106,10 @@ impl Draft {
                 let limit = self.pick(&["", r#" limit="32KiB""#, r#" limit="32KiB" when-full="drop-oldest""#]);
                 format!("<buffer{limit}{at}>{input}</buffer>")
             }
-            _ => format!(r#"<filter where="value &gt;= {}"{at}>{input}</filter>"#, self.pick(&[10, 50, 90])),
+            _ => {
+                let (least, id) = (self.pick(&[10, 50, 90]), self.movable_id());
+                format!(r#"<filter where="value &gt;= {least}"{id}{at}>{input}</filter>"#)
+            }
         }
     }
 }

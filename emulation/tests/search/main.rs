@@ -4,12 +4,13 @@
 
 mod circuits;
 mod faults;
+mod moves;
 mod network;
 mod queries;
 
 use std::ops::Range;
 use std::sync::Mutex;
-use std::{env, fs, io, panic, thread};
+use std::{env, fs, panic, thread};
 
 use hourglass_emulation::play::play;
 use hourglass_emulation::report::{Ledger, Mode, Report};
@@ -28,6 +29,10 @@ struct Draft {
     providers: Vec<String>,
     cores: usize,
     has_queries: bool,
+    has_moves: bool,
+    /// Of the circuit in hand, the ids of the operators that can move.
+    movable: Vec<String>,
+    move_times: Vec<u64>,
 }
 
 impl Draft {
@@ -36,11 +41,14 @@ impl Draft {
         let (duration, cores, edges) = (random.u64(10..45) * 1000, random.usize(1..=4), random.usize(1..=4));
         let names = (0..cores).map(|n| format!("core-{n}")).chain((0..edges).map(|n| format!("edge-{n}")));
         let text = format!("title = 'Seed {seed}'\nseed = {seed}\nduration = '{duration}ms'\nsettle = '5m'\n");
-        let mut draft = Draft { random, text, duration, providers: names.collect(), cores, has_queries: seed % 3 == 2 };
+        let (providers, has_queries, has_moves) = (names.collect(), seed % 3 == 2, seed % 2 == 1);
+        let (movable, move_times) = Default::default();
+        let mut draft = Draft { random, text, duration, providers, cores, has_queries, has_moves, movable, move_times };
         let kinds = draft.kinds_of_fault();
         draft.network();
         // A circuit that a fault destroys is opened again, and its producers may be gone by then.
         draft.applications(kinds.iter().any(|kind| faults::HARSH.contains(kind)));
+        draft.drains();
         draft.faults(&kinds);
         draft.text
     }
@@ -72,11 +80,11 @@ impl Draft {
     }
 }
 
-/// The ledger, and how many rows of queries were checked.
-type Outcome = (Ledger, u64);
+/// The ledger, how many rows of queries and outputs of modules were checked, and how many moves were made.
+type Outcome = (Ledger, u64, u64);
 
 fn run(text: &str) -> Result<Report, String> {
-    let scenario = Scenario::parse(text, &|_| Err(io::ErrorKind::NotFound.into())).map_err(|it| it.to_string())?;
+    let scenario = Scenario::parse(text, &|name| Ok(moves::module(name).into_bytes())).map_err(|it| it.to_string())?;
     let stage = Simulation::start(&scenario, scenario.seed)?;
     play(&scenario, scenario.seed, Mode::Virtual, &stage, &()).map_err(|error| error.to_string())
 }
@@ -90,7 +98,8 @@ fn examine(text: &str) -> Result<Outcome, String> {
     }
     let queries = report.circuits.iter().filter_map(|circuit| circuit.query.as_ref());
     let rows = queries.filter(|query| query.is_checked).map(|query| query.rows).sum();
-    if report.problems.is_empty() { Ok((report.ledger, rows)) } else { Err(report.problems.join("\n  ")) }
+    let moves = report.moves.iter().filter(|one| one.done_s.is_some()).count() as u64;
+    if report.problems.is_empty() { Ok((report.ledger, rows, moves)) } else { Err(report.problems.join("\n  ")) }
 }
 
 fn chosen_seeds() -> Range<u64> {
@@ -129,23 +138,27 @@ fn every_seed_is_whole_once_its_faults_have_healed() {
     let mut outcomes = outcomes.into_inner().unwrap();
     outcomes.sort_by_key(|(seed, _)| *seed);
     let total = |count: fn(&Ledger) -> u64| {
-        outcomes.iter().flat_map(|(_, outcome)| outcome).map(|(it, _)| count(it)).sum::<u64>()
+        outcomes.iter().flat_map(|(_, outcome)| outcome).map(|(it, ..)| count(it)).sum::<u64>()
     };
-    let rows: u64 = outcomes.iter().flat_map(|(_, outcome)| outcome).map(|(_, rows)| rows).sum();
+    let rows: u64 = outcomes.iter().flat_map(|(_, outcome)| outcome).map(|(_, rows, _)| rows).sum();
+    let moves: u64 = outcomes.iter().flat_map(|(_, outcome)| outcome).map(|(.., moves)| moves).sum();
     let (accepted, deliveries) = (total(|it| it.accepted), total(|it| it.deliveries));
     let (reported, erased, repeated) = (total(|it| it.reported), total(|it| it.erased), total(|it| it.repeated));
     println!(
         "{seeds:?}: {accepted} accepted, {deliveries} read, {reported} reported, {erased} erased, {repeated} repeated, \
-         {rows} rows of queries checked"
+         {rows} rows of queries and modules checked, {moves} moves"
     );
     let failures = Vec::from_iter(outcomes.iter().filter_map(|(seed, outcome)| Some((seed, outcome.as_ref().err()?))));
     for (seed, problems) in &failures {
         let file = format!("{}/seed-{seed}.toml", env!("CARGO_TARGET_TMPDIR"));
         fs::write(&file, Draft::of(**seed)).unwrap();
+        for name in moves::MODULES {
+            fs::write(format!("{}/{name}", env!("CARGO_TARGET_TMPDIR")), moves::module(name)).unwrap();
+        }
         println!("seed {seed}:\n  {problems}");
         println!("  replay: HOURGLASS_SEEDS={seed} cargo test -p hourglass-emulation --test search");
         println!("  plots:  cargo run -- emulate {file} --report target/report");
     }
     assert!(failures.is_empty(), "{} of {} seeds failed", failures.len(), outcomes.len());
-    assert!(seeds.count() < 10 || deliveries.min(rows) > 0);
+    assert!(seeds.count() < 10 || deliveries.min(rows).min(moves) > 0);
 }

@@ -25,19 +25,22 @@ impl Draft {
     }
 
     pub fn queries(&mut self, topics: &[&str]) {
-        for _ in 0..if self.has_queries { self.random.usize(1..=3) } else { 0 } {
+        for index in 0..if self.has_queries { self.random.usize(1..=3) } else { 0 } {
             let window = self.pick(&["[RANGE 1s]", "[RANGE 5s]", "[RANGE 6s, SLIDE 2s]", "[RANGE 3s, SLIDE 2s]"]);
             let (a, b) = (if self.chance(60) { "ward/+" } else { self.pick(topics) }, self.pick(topics));
             let sql = self.pick(&QUERIES).replace(" A ", &format!(" \"{a}\" ")).replace(" B ", &format!(" \"{b}\" "));
             let sql = format!("{sql} ").replace(" W ", &format!(" {window} "));
             let at = if self.chance(25) { self.any_time() } else { 0 };
+            let (provider, name) = (self.any_provider(), format!("query-{index}"));
             let lines = [
-                format!("provider = '{}'\nat = '{at}ms'\nsql = '''{sql}'''", self.any_provider()),
+                format!("provider = '{provider}'\nname = '{name}'\nat = '{at}ms'\nsql = '''{sql}'''"),
                 self.maybe(70, "lateness", &["0s", "500ms", "2s"]),
                 self.maybe(30, "idle", &["1s", "5s"]),
                 self.maybe(20, "max_wait", &["2s", "10s"]),
             ];
             self.table("circuit", &lines);
+            self.movable = ["query-1", "query-1", "merge-1"].map(str::to_owned).into();
+            self.moves(&provider, &name, at);
         }
     }
 }

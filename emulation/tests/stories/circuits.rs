@@ -1,5 +1,6 @@
 //! Setting circuits up, what they select, and how they end.
 
+use hourglass_emulation::network::{Capacity, Shape};
 use hourglass_hcdl::{Circuit, HcdlLimits, Realization, Value};
 use hourglass_provider::api::{Announcement, CircuitState, ProblemKind, Request};
 
@@ -244,4 +245,26 @@ fn a_filter_on_predicates_is_refused_where_it_could_not_see_them() {
     let mut city = City::with_ambulance(|_| {});
     let pinned = hcdl("", &format!(r#"<filter at="hospital" where="_meta.crew = 2">{VITALS}</filter>"#));
     assert!(city.try_open("hospital", None, &pinned).err().unwrap().detail.contains("must run at the producer"));
+}
+
+#[test]
+fn a_bulk_circuit_that_rides_with_normal_and_alert_ones_stays_in_order() {
+    for seed in 0..6 {
+        let mut city = City::with_ambulance(|_| {});
+        let rare = r#"<filter where="n % 100 &gt; 90"><producer topic="vitals"/></filter>"#;
+        let inputs = [("bulk", VITALS), ("normal", VITALS), ("alert", rare)];
+        let [mut bulk, ..] =
+            inputs.map(|(priority, input)| city.open("hospital", &format!(r#"priority="{priority}""#), input));
+        let way = Capacity::BitsPerSecond(20_000);
+        city.shape("amb", Shape { capacity: way, ..nearby() });
+        let (mut random, mut count) = (fastrand::Rng::with_seed(seed), 0);
+        for _ in 0..60 {
+            let batch = if random.bool() { 200 } else { 3 };
+            city.publish("amb", "oximeter", count..count + batch);
+            count += batch;
+            city.run_for(millis(random.u64(..600)));
+        }
+        city.receive(&mut bulk, count, seconds(120));
+        bulk.assert_whole(0..count);
+    }
 }

@@ -83,17 +83,15 @@ impl Consumer {
     }
 }
 
-/// Readings of about a hundred bytes, which compress no better than real ones.
+/// About a hundred bytes, which compress no better than real ones.
+pub fn reading(n: u64) -> String {
+    let (spo2, noise) = (80 + n % 20, fastrand::Rng::with_seed(n).u32(..));
+    format!(r#"{{"n":{n},"spo2":{spo2},"trace":{noise},"note":"a reading from the pulse oximeter of a patient"}}"#)
+}
+
 pub fn readings(numbers: Range<u64>) -> Vec<Items> {
     let mut builder = ItemsBuilder::default();
-    for n in numbers {
-        let noise = fastrand::Rng::with_seed(n).u32(..);
-        let reading = format!(
-            r#"{{"n":{n},"spo2":{},"trace":{noise},"note":"a reading from the pulse oximeter of a patient"}}"#,
-            80 + n % 20
-        );
-        builder.push(PayloadKind::Json, None, reading.as_bytes());
-    }
+    numbers.for_each(|n| builder.push(PayloadKind::Json, None, reading(n).as_bytes()));
     builder.finish()
 }
 

@@ -10,6 +10,7 @@ mod field;
 mod members;
 mod operators;
 mod outages;
+mod placed;
 mod queries;
 mod ranges;
 mod relays;

@@ -35,7 +35,7 @@ pub(super) fn circuit(attributes: &mut Attributes<'_, '_>) -> Draft {
     Draft::Circuit(circuit)
 }
 
-/// Reads a `producer`, `operator`, `filter`, `buffer`, `query` or `store`, all but its id and schemas.
+/// Reads a `producer`, `operator`, `filter`, `buffer`, `query`, `wasm` or `store`, all but its id and schemas.
 pub(super) fn node(element: &str, attributes: &mut Attributes<'_, '_>) -> Draft {
     let kind = match element {
         "producer" => Some(NodeKind::Producer {
@@ -56,6 +56,7 @@ pub(super) fn node(element: &str, attributes: &mut Attributes<'_, '_>) -> Draft 
             wait: attributes.flag("wait"),
             ..Query::default()
         })),
+        "wasm" => wasm(attributes),
         _ => store(attributes),
     };
     let at = if element == "producer" { None } else { attributes.get("at") };
@@ -84,6 +85,16 @@ fn buffer_limit(text: &str) -> Result<u64, String> {
         Ok(0) => Err("a buffer of no bytes could hold nothing; write a size such as `64MB`".into()),
         other => other.map_err(|error| error.to_string()),
     }
+}
+
+fn wasm(attributes: &mut Attributes<'_, '_>) -> Option<NodeKind> {
+    let [module, config] = ["module", "config"].map(|name| attributes.take(name).map(|it| it.value.to_string()));
+    let module = module.map(|module| module.trim().to_owned()).filter(|module| !module.is_empty());
+    if module.is_none() {
+        attributes
+            .fault("`wasm` needs a `module`: a file on the command line, or over HTTP the hash of an uploaded one");
+    }
+    Some(NodeKind::Wasm { module: module?, config: config.unwrap_or_default() })
 }
 
 fn store(attributes: &mut Attributes<'_, '_>) -> Option<NodeKind> {

@@ -80,6 +80,11 @@ pub enum NodeKind {
         retain: Option<Duration>,
     },
     Query(Query),
+    /// `module` is a hash, or on the command line a file.
+    Wasm {
+        module: String,
+        config: String,
+    },
 }
 
 /// A `query` element. Its SQL is only text here. A duration that is `None` has its default.
@@ -135,6 +140,18 @@ impl Circuit {
     /// Parents first.
     pub fn nodes(&self) -> impl Iterator<Item = &Node> {
         self.consumer.inputs.iter().flat_map(Node::with_all_below)
+    }
+
+    /// The `module` of each `wasm` element, with where that is.
+    pub fn modules_mut(&mut self) -> Vec<(&mut String, Position)> {
+        let (mut unvisited, mut modules) = (Vec::from_iter(&mut self.consumer.inputs), Vec::new());
+        while let Some(Node { kind, inputs, position, .. }) = unvisited.pop() {
+            if let NodeKind::Wasm { module, .. } = kind {
+                modules.push((module, *position));
+            }
+            unvisited.extend(inputs);
+        }
+        modules
     }
 
     pub fn has_query(&self) -> bool {
@@ -201,6 +218,7 @@ impl NodeKind {
             Self::Buffer { .. } => "buffer",
             Self::Store { .. } => "store",
             Self::Query(_) => "query",
+            Self::Wasm { .. } => "wasm",
         }
     }
 

@@ -12,10 +12,8 @@ use super::{Circuit, Consumer, HcdlLimits, Node, NodeKind};
 use crate::fault::{Locator, suggest};
 use crate::{Condition, Faults, Position, XmlError, XmlEvent, XmlReader, XmlTag, excerpt, format_size};
 
-const NODES: [&str; 6] = ["producer", "operator", "filter", "buffer", "store", "query"];
+const NODES: [&str; 7] = ["producer", "operator", "filter", "buffer", "store", "query", "wasm"];
 const OTHER_ELEMENTS: [&str; 6] = ["circuit", "consumer", "predicate", "sql", "outschema", "inschema0"];
-/// Elements of the language that this version cannot run.
-const UNSUPPORTED: [&str; 1] = ["wasm"];
 
 pub(super) fn circuit(text: &str, limits: &HcdlLimits) -> Result<Circuit, Faults> {
     let text = text.trim_start_matches('\u{feff}');
@@ -149,11 +147,8 @@ impl<'a> Parser<'a> {
             None if tag.name == "circuit" => return None,
             None => (Draft::Skipped, format!("HCDL starts with `<circuit>`, not `<{name}>`")),
             Some(Frame { draft: Draft::Skipped, .. }) => return Some(Draft::Skipped),
-            Some(_) if UNSUPPORTED.contains(&tag.name) => {
-                (Draft::Skipped, format!("`{name}` is not supported in this version"))
-            }
             Some(_) if !is_known => {
-                let mend = suggest(tag.name, &[NODES, OTHER_ELEMENTS].concat());
+                let mend = suggest(tag.name, &[&NODES[..], &OTHER_ELEMENTS].concat());
                 (Draft::Faulty, format!("HCDL has no element `{name}`; {mend}"))
             }
             Some(parent) => {

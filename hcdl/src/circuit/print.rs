@@ -87,6 +87,10 @@ fn node_attributes(f: &mut Formatter<'_>, node: &Node) -> fmt::Result {
             attribute(f, "topic", Some(topic))?;
             attribute(f, "retain", retain.map(format_duration))?;
         }
+        NodeKind::Wasm { module, config } => {
+            attribute(f, "module", Some(module))?;
+            attribute(f, "config", Some(config).filter(|config| !config.is_empty()))?;
+        }
         NodeKind::Query(query) => {
             for (name, duration) in [("lateness", query.lateness), ("idle", query.idle), ("max-wait", query.max_wait)] {
                 attribute(f, name, duration.map(format_duration))?;

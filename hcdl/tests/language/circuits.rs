@@ -111,7 +111,7 @@ fn each_rule_of_the_language_has_its_message() {
         ("<store topic='$a'>P</store>", "reserved"),
         ("<query>P</query>", "`query` has no SQL"),
         ("<query><sql>SELECT a FROM t WHERE a < 1</sql></query>", "write `<` as `&lt;`"),
-        ("<wasm module='m'>P</wasm>", "`wasm` is not supported in this version"),
+        ("<wasm>P</wasm>", "`module`"),
         ("P</consumer><consumer>P", "only one consumer"),
         ("<inschema1 v='s'/>P", "`inschema1` has no input"),
         ("<producer topic=“t”/>", "straight quotes"),

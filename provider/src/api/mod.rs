@@ -49,6 +49,14 @@ pub enum Request {
     RenewCircuit { circuit: String },
     /// [`Answer::Done`].
     DeleteCircuit { circuit: String },
+    /// [`Answer::Circuit`], once the operator runs there.
+    Move { circuit: String, operator: String, to: ProviderName },
+    /// [`Answer::Drain`], with what is still there. Asking again does no harm.
+    Drain { provider: ProviderName, is_draining: bool },
+    /// [`Answer::Module`]. The file is binary or text.
+    AddModule { file: Vec<u8> },
+    /// [`Answer::Modules`].
+    Modules,
     /// [`Answer::Page`]. With `wait`, the answer comes only once it has a line or is the last. Without, it revives
     /// an operator that has ended.
     Read { inbox: Inbox, after: Option<u64>, log: Option<String>, wait: bool },
@@ -97,6 +105,12 @@ pub enum Answer {
     },
     Circuits(Vec<CircuitView>),
     Circuit(Box<CircuitView>),
+    Drain(DrainView),
+    Module {
+        created: bool,
+        module: ModuleView,
+    },
+    Modules(Vec<ModuleView>),
     Page(Page),
     Acked {
         offset: u64,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use hourglass_hcdl::{Endpoint, LeaseTerm, Predicates, ProviderName, ServiceName, Timestamp, Topic};
 use hourglass_services::ServiceRole;
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 use serde_json::value::RawValue;
 
 use crate::settings::Role;
@@ -80,6 +80,8 @@ pub struct ManagedView {
     pub unreachable: Vec<String>,
     pub acked_offset: u64,
     pub last_offset: u64,
+    /// From the farthest producer, by the measured links and operators on the way. Null while one is not measured.
+    pub predicted_delay_ms: Option<f64>,
     /// Where a query's operators run, drawn as a tree.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub plan: Option<String>,
@@ -114,6 +116,36 @@ pub struct OperatorView {
     pub id: String,
     pub kind: &'static str,
     pub provider: ProviderName,
+    /// Why it runs there. Only the manager knows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct ModuleView {
+    pub hash: String,
+    pub bytes: u64,
+    pub stateless: bool,
+}
+
+/// What a provider still runs for circuits.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DrainView {
+    pub provider: ProviderName,
+    pub draining: bool,
+    /// How many of its operators are yet to move.
+    pub remaining: u64,
+    /// The first hundred, those that can move first.
+    pub operators: Vec<HostedView>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HostedView {
+    pub circuit: String,
+    pub name: Option<String>,
+    pub manager: ProviderName,
+    pub kind: String,
+    pub movable: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]

@@ -59,6 +59,10 @@ impl Network for Surroundings {
         self.directory.get(provider).is_some_and(|member| member.grant.role == Role::Core)
     }
 
+    fn cores(&self) -> Vec<ProviderName> {
+        self.directory.cores().map(|core| core.grant.name.clone()).collect()
+    }
+
     fn parent_of(&self, core: &ProviderName) -> Option<ProviderName> {
         self.directory.get(core)?.whereabouts.parent.clone()
     }
@@ -103,6 +107,7 @@ impl Node {
     ) -> Result<CircuitId, Problem> {
         // Services that were announced in this same turn must already be there to be found.
         self.carry_layer_events();
+        self.locate();
         let id = CircuitId::from_random(self.random.bytes());
         self.manager.open(
             id,
@@ -141,6 +146,7 @@ impl Node {
         match event {
             Event::Order { to, order } => self.post(&to, Text::Order(order)),
             Event::Completed(circuit) => self.wake_readers(&InboxId::Circuit(circuit)),
+            Event::Moved { circuit, result } => self.on_moved(circuit, result),
             Event::SetUp { circuit, result } => {
                 let view = result.map_err(Problem::from).and_then(|()| self.circuit_view(&circuit.to_string()));
                 for (request, created) in self.openings.remove(&circuit).unwrap_or_default() {
@@ -199,12 +205,14 @@ impl Node {
         Ok(Outcome::Synced(Answer::Done))
     }
 
-    pub(super) fn circuit_views(&self) -> Vec<CircuitView> {
+    pub(super) fn circuit_views(&mut self) -> Vec<CircuitView> {
+        self.locate();
         let ids: BTreeSet<CircuitId> = self.manager.circuits().chain(self.layer.circuits()).collect();
         ids.into_iter().filter_map(|id| self.managed_view(id).or_else(|| self.part_view(id))).collect()
     }
 
-    pub(super) fn circuit_view(&self, circuit: &str) -> Result<Box<CircuitView>, Problem> {
+    pub(super) fn circuit_view(&mut self, circuit: &str) -> Result<Box<CircuitView>, Problem> {
+        self.locate();
         let view = match self.live_circuit(circuit) {
             Ok(id) => self.managed_view(id),
             Err(problem) => Some(circuit.parse().ok().and_then(|id| self.part_view(id)).ok_or(problem)?),
@@ -238,7 +246,7 @@ impl Node {
             operators: report
                 .operators
                 .into_iter()
-                .map(|(id, kind, provider)| OperatorView { id, kind, provider })
+                .map(|it| OperatorView { id: it.id, kind: it.kind, provider: it.provider, reason: Some(it.reason) })
                 .collect(),
             links: report.links.into_iter().map(link).collect(),
             managed: Some(ManagedView {
@@ -248,6 +256,7 @@ impl Node {
                 unreachable,
                 acked_offset,
                 last_offset,
+                predicted_delay_ms: report.delay.map(|delay| delay.as_micros() as f64 / 1000.0),
                 plan,
                 warnings,
             }),
@@ -265,7 +274,7 @@ impl Node {
             operators: part
                 .operators
                 .into_iter()
-                .map(|(id, kind)| OperatorView { id, kind, provider: self.me().clone() })
+                .map(|(id, kind)| OperatorView { id, kind, provider: self.me().clone(), reason: None })
                 .collect(),
             links: part
                 .flows
@@ -300,9 +309,11 @@ fn link_view(from: Endpoint, to: ProviderName, health: Health, backlog: u64) -> 
 impl From<SetupError> for Problem {
     fn from(error: SetupError) -> Problem {
         let kind = match error {
-            SetupError::UnknownAddress(_) | SetupError::NoMatch { .. } | SetupError::Host { .. } => {
-                ProblemKind::NoMatch
-            }
+            SetupError::UnknownAddress(_)
+            | SetupError::NoMatch { .. }
+            | SetupError::Host { .. }
+            | SetupError::NoModule(_)
+            | SetupError::NoPlace(_) => ProblemKind::NoMatch,
             SetupError::ConsumerElsewhere { .. } | SetupError::Contradiction(_) | SetupError::TooManyNeeds(_) => {
                 ProblemKind::Invalid
             }

@@ -2,19 +2,29 @@
 
 use hourglass_circuit_manager::{Assignment, Network, Order, Report};
 use hourglass_hcdl::ProviderName;
+use hourglass_registry::Registry;
 use hourglass_services::flow::{CircuitId, FlowId};
+use hourglass_services::layer::AttachError;
 
-use super::Node;
 use super::requests::Deferred;
+use super::{Node, Surroundings};
 use crate::wire::Text;
 
 impl Node {
     pub(super) fn obey(&mut self, manager: &ProviderName, order: Order) {
         match order {
-            Order::Assign(assignment) if assignment.owner.manager == *manager => self.take_assignment(*assignment),
+            Order::Assign(assignment) if assignment.share.owner.manager == *manager => {
+                self.take_assignment(*assignment)
+            }
             Order::Detach(flow) if self.manager_of(flow.circuit).as_ref() == Some(manager) => self.layer.detach(flow),
+            Order::DropRelay(flow, generation, ends) if self.manager_of(flow.circuit).as_ref() == Some(manager) => {
+                if ends.iter().all(|end| is_elsewhere(&self.around, &self.registry, end)) {
+                    self.layer.drop_stale_relay(flow, generation);
+                }
+            }
             Order::Remove(circuit) => self.layer.drop_circuit(circuit, manager),
-            Order::Assign(_) | Order::Detach(_) => {}
+            Order::Survey(survey) => self.answer_survey(manager, survey),
+            Order::Assign(_) | Order::Detach(_) | Order::DropRelay(..) => {}
         }
     }
 
@@ -23,7 +33,8 @@ impl Node {
     }
 
     fn take_assignment(&mut self, assignment: Assignment) {
-        let Assignment { circuit, owner, birth, serial, whole, stages, flows, running } = assignment;
+        let Assignment { serial, share } = assignment;
+        let (circuit, owner, whole) = (share.circuit, share.owner.clone(), share.stages.is_some());
         let is_own = owner.manager == *self.me();
         // A consumer's lines can only be written by its own manager's order.
         if !is_own
@@ -32,16 +43,11 @@ impl Node {
         {
             return;
         }
-        let mut fault =
-            (!is_own && self.layer.storage().is_failing()).then(|| "its disk is full or failing".to_owned());
-        let mut attached = Vec::new();
-        if fault.is_none() {
-            stages.into_iter().for_each(|stage| self.layer.install_stage(circuit, &owner, stage));
-            for attachment in flows.into_iter().filter(|it| it.spec.id.circuit == circuit && it.spec.owner == owner) {
-                attached.push(attachment.spec.id);
-                fault = self.layer.attach(attachment, birth, running).err().map(|error| error.to_string()).or(fault);
-            }
-        }
+        let attached = Vec::from_iter(share.flows.iter().map(|it| it.spec.id).filter(|flow| flow.circuit == circuit));
+        let fault = match !is_own && self.layer.storage().is_failing() {
+            true => Some(AttachError::Unwilling("its disk is full or failing".to_owned())),
+            false => self.layer.take_share(share).err(),
+        };
         self.layer.hear_of(circuit, &owner.manager);
         let flows: Vec<_> = if whole {
             self.layer.flow_reports(circuit).collect()
@@ -51,7 +57,10 @@ impl Node {
         let report = self.report_to(owner.manager, circuit);
         report.serials.push(serial);
         report.flows.extend(flows);
-        report.fault = fault.or(report.fault.take());
+        if let Some(AttachError::Outdated(edition)) = fault {
+            report.has_edition = Some(edition);
+        }
+        report.fault = fault.map(|fault| fault.to_string()).or(report.fault.take());
     }
 
     fn report_to(&mut self, manager: ProviderName, circuit: CircuitId) -> &mut Report {
@@ -71,29 +80,37 @@ impl Node {
         }
     }
 
+    pub(super) fn report_stages(&mut self, circuit: CircuitId) {
+        if let Some(manager) = self.manager_of(circuit) {
+            self.report_to(manager, circuit);
+        }
+    }
+
     /// Our own manager's records share our syncs, so only another's must wait for one.
     pub(super) fn send_reports(&mut self) {
         for ((manager, circuit), mut report) in std::mem::take(&mut self.reports) {
             report.warnings = self.layer.warnings_of(circuit);
+            (report.stages, report.is_draining) = (self.layer.stage_reports(circuit), self.layer.is_draining());
             if manager == *self.me() || self.layer.storage().is_failing() {
+                // What may not be on disk is no ground for a move.
+                report.stages.retain(|_| manager == *self.me());
                 self.post(&manager, Text::Report(report));
             } else {
-                self.deferred.push(Deferred::Report { manager, report });
+                self.deferred.push(Deferred::Letter { to: manager, text: Text::Report(report) });
             }
         }
     }
 
     pub(super) fn inquire(&mut self, manager: &ProviderName, circuits: Vec<CircuitId>) {
         if let Some(core) = self.registry.core() {
-            let (around, absence) = (&self.around, core.max_disconnect_of(manager).unwrap_or_default());
-            let is_elsewhere = |name: &ProviderName| {
-                around.is_core(name) || core.home_of(name).is_some_and(|home| *home != around.identity.name)
-            };
+            let absence = core.max_disconnect_of(manager).unwrap_or_default();
+            let is_elsewhere = |name: &ProviderName| is_elsewhere(&self.around, &self.registry, name);
             for circuit in &circuits {
                 self.layer.expect_absence(*circuit, absence);
                 self.layer.drop_bypassed_relays(*circuit, &is_elsewhere);
             }
         }
+        let circuits = circuits.into_iter().map(|circuit| (circuit, self.layer.holdings(circuit))).collect();
         self.post(manager, Text::Inquiry(circuits));
     }
 
@@ -107,9 +124,16 @@ impl Node {
         {
             self.layer.hear_of(circuit, manager);
             let flows = self.layer.reports_to_repeat(circuit);
-            if !flows.is_empty() {
+            let is_pleading = self.layer.is_draining() && !self.layer.stages_of(circuit).is_empty();
+            if !flows.is_empty() || is_pleading || !self.layer.stage_reports(circuit).is_empty() {
                 self.report_to(manager.clone(), circuit).flows.extend(flows);
             }
         }
     }
+}
+
+/// Whether a provider is known not to be at home on this one.
+fn is_elsewhere(around: &Surroundings, registry: &Registry, name: &ProviderName) -> bool {
+    let home = registry.core().and_then(|core| core.home_of(name));
+    around.is_core(name) || home.is_some_and(|home| *home != around.identity.name)
 }

@@ -2,7 +2,7 @@
 //!
 //! An edge has only its home. Cores are all linked, and reach an edge through its home.
 
-use hourglass_circuit_manager::{Order, Report};
+use hourglass_circuit_manager::{Order, Report, Sounding};
 use hourglass_hcdl::ProviderName;
 use hourglass_registry::Registry;
 
@@ -32,6 +32,7 @@ impl Node {
 
     /// An edge is on the way to nobody else.
     pub(super) fn note_link_change(&mut self, peer: &Linked) {
+        self.located_at = None;
         match peer.role {
             Role::Core => self.routes_changed = true,
             Role::Edge => _ = self.moved_edges.insert(peer.name.clone()),
@@ -65,13 +66,20 @@ impl Node {
         }
     }
 
-    /// Only an assignment is answered, so that a set-up fails at once rather than wait. The rest is asked for again.
+    /// Only what somebody waits for is answered, so that it fails at once. The rest is asked for again.
     fn return_to_sender(&mut self, letter: Letter) {
-        let Text::Order(Order::Assign(assignment)) = letter.text else { return };
         let is_member =
             !self.is_core() || self.around.directory.get(&letter.to).is_some_and(|member| !member.is_revoked());
-        let fault = if is_member { "it is out of reach" } else { "it is not a member of this network" };
-        let text = Text::Report(Report { fault: Some(fault.to_owned()), ..Report::new(assignment.circuit) });
+        let fault =
+            Some(if is_member { "it is out of reach" } else { "it is not a member of this network" }.to_owned());
+        let text = match letter.text {
+            Text::Order(Order::Assign(it)) => Text::Report(Report { fault, ..Report::new(it.share.circuit) }),
+            Text::Order(Order::Survey(it)) => {
+                Text::Sounding(Sounding { circuit: it.circuit, place: None, gauges: [].into() })
+            }
+            Text::Drain(_) => Text::Drained(None),
+            _ => return,
+        };
         if letter.from == *self.me() {
             self.read_letter(&letter.to, text);
         } else {
@@ -91,10 +99,24 @@ impl Node {
                 );
             }
             Text::Inquiry(circuits) => {
-                let (alive, gone) =
-                    circuits.into_iter().partition(|circuit| self.manager.on_inquiry(from, *circuit, self.now.time));
+                let (mut alive, mut gone) = (Vec::new(), Vec::new());
+                for (circuit, holdings) in circuits {
+                    let lives = self.manager.on_inquiry(from, circuit, holdings, self.now.time);
+                    if lives { &mut alive } else { &mut gone }.push(circuit);
+                }
                 self.post(from, Text::Verdict { alive, gone });
             }
+            Text::Sounding(sounding) => self.manager.on_sounding(from, sounding),
+            Text::Fetch { hash, offset } => {
+                self.layer.module_piece(hash, offset).into_iter().for_each(|piece| self.post(from, Text::Module(piece)))
+            }
+            Text::Module(piece) => {
+                if let Some((hash, offset)) = self.layer.take_module_piece(piece, || self.manager.modules()) {
+                    self.post(from, Text::Fetch { hash, offset });
+                }
+            }
+            Text::Drain(is_draining) => self.on_drain(from, is_draining),
+            Text::Drained(view) => self.on_drained(from, view),
         }
     }
 }

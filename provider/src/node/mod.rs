@@ -8,6 +8,7 @@ mod health;
 mod hosting;
 mod letters;
 mod members;
+mod operators;
 mod proxies;
 mod queries;
 mod reads;
@@ -86,6 +87,9 @@ pub(crate) struct Node {
     lookup_timers: Timers<AskId>,
     /// The requests that wait for each circuit's set-up, and whether each is the one that made it.
     openings: BTreeMap<CircuitId, Vec<(RequestId, bool)>>,
+    /// The requests that wait for a move in each circuit, and for each drained provider's answer until some time.
+    movers: BTreeMap<CircuitId, Vec<RequestId>>,
+    drainers: VecDeque<(Time, ProviderName, RequestId)>,
     /// What this turn has to tell each circuit's manager.
     reports: BTreeMap<(ProviderName, CircuitId), Report>,
     /// The views that were made here, and the others as the registry last gave them.
@@ -103,6 +107,8 @@ pub(crate) struct Node {
     /// Members that share no wire format with us: when that was last seen, and what to tell the owner.
     mismatched: BTreeMap<PublicKey, (Time, String)>,
     home_clock: Option<(Time, Timestamp)>,
+    /// When the manager was last given this provider's round trips.
+    located_at: Option<Time>,
     record_clock_at: Time,
     stopping: Option<Stopping>,
     outputs: VecDeque<Output>,
@@ -148,6 +154,8 @@ impl Node {
             lookups: BTreeMap::new(),
             lookup_timers: Timers::default(),
             openings: BTreeMap::new(),
+            movers: BTreeMap::new(),
+            drainers: VecDeque::new(),
             reports: BTreeMap::new(),
             views: BTreeMap::new(),
             others_views: Vec::new(),
@@ -158,6 +166,7 @@ impl Node {
             twins: BTreeMap::new(),
             mismatched: BTreeMap::new(),
             home_clock: None,
+            located_at: None,
             record_clock_at: now.time + CLOCK_RECORD,
             stopping: None,
         };
@@ -218,6 +227,7 @@ impl Node {
             self.layer.run_timers();
             self.take_health_reading();
             self.expire_lookups();
+            self.expire_drainers();
             self.tend_strangers();
             self.dial();
             self.carry_events();
@@ -280,12 +290,14 @@ impl Node {
                 }
                 LayerEvent::Receipt { peer, message } => {
                     if let Some(connection) = self.links.id_of(&peer) {
-                        self.links.send_receipt(connection, &Message::Flow(message));
+                        self.links.send_receipt(connection, message);
                     }
                 }
                 LayerEvent::ServiceChanged(name) => self.relist(&name),
                 LayerEvent::FlowChanged(flow) => self.report_flow(flow),
                 LayerEvent::WarningsChanged(circuit) => self.report_warnings(circuit),
+                LayerEvent::StagesChanged(circuit) => self.report_stages(circuit),
+                LayerEvent::Fetch { from, hash, offset } => self.post(&from, Text::Fetch { hash, offset }),
                 LayerEvent::Readable(inbox) => self.wake_readers(&inbox),
                 LayerEvent::CallRoll => self.call_roll(&self.me().clone()),
                 LayerEvent::Inquire { manager, circuits } => self.inquire(&manager, circuits),
@@ -353,6 +365,7 @@ impl Node {
             self.strangers_deadline(),
             self.record_clock_at,
             self.health_deadline(),
+            self.drainers.front().map_or(Time::NEVER, |(until, ..)| *until),
         ];
         parts.into_iter().chain(own).chain(storage.deadline()).min().unwrap_or(Time::NEVER)
     }

@@ -34,6 +34,8 @@ pub(super) struct View {
     definition: Definition,
     /// What an exported view runs.
     export: Option<Compiled>,
+    /// Where that was asked to begin.
+    from: String,
 }
 
 /// A request that waits for the views.
@@ -111,6 +113,13 @@ impl Node {
             ..Circuit::default()
         };
         self.begin_circuit(Some(name), circuit, vec![export.clone()]).map(|_| ())
+    }
+
+    pub(super) fn view_warnings(&self) -> impl Iterator<Item = String> {
+        self.views.keys().filter_map(|name| {
+            let why = self.layer.failure_of(self.manager.find(&format!("{VIEW_CIRCUITS}{name}"))?)?;
+            Some(format!("the exported view `{name}` has stopped: {why}; drop it, and make it again"))
+        })
     }
 
     /// Nobody reads such a circuit, and its notices are in its store too.
@@ -222,11 +231,19 @@ impl Node {
 
     fn apply(&mut self, change: Change, options: &Query, from: Start) -> Result<(), Problem> {
         let (Change::Define { name, .. } | Change::Drop { name }) = &change;
-        if matches!(&change, Change::Define { definition, .. } if self.views.get(name).is_some_and(|it| it.definition == *definition))
-        {
+        let is_as_asked = |view: &View| {
+            let terms = |query: &Query| (query.lateness, query.idle, query.max_wait);
+            let runs_so = |export: &Compiled| {
+                terms(&export.element) == terms(options) && (from == Start::Now || from.to_string() == view.from)
+            };
+            matches!(&change, Change::Define { definition, .. } if view.definition == *definition)
+                && view.export.as_ref().is_none_or(runs_so)
+        };
+        if self.views.get(name).is_some_and(is_as_asked) {
             return Ok(());
         }
         if let Some(circuit) = self.manager.find(&format!("{VIEW_CIRCUITS}{name}")) {
+            self.layer.withdraw_stores(circuit);
             self.manager.delete(circuit, &mut self.around.context(self.now, &mut self.layer, &mut self.registry));
         }
         match change {
@@ -237,8 +254,8 @@ impl Node {
             }
             Change::Define { name, definition, plan } => {
                 let element = Query { sql: definition.sql.clone(), wait: true, ..options.clone() };
-                let view =
-                    View { name, definition, export: plan.map(|plan| Compiled { element, plan: self.confined(plan) }) };
+                let export = plan.map(|plan| Compiled { element, plan: self.confined(plan) });
+                let view = View { name, definition, export, from: from.to_string() };
                 self.run_export(&view, from)?;
                 self.list_view(&view);
                 Table::View.put(self.layer.storage(), &view.name, &view);

@@ -1,6 +1,5 @@
 //! Taking an application's request, and answering once what it changed is on disk.
 
-use hourglass_circuit_manager::Report;
 use hourglass_hcdl::{ProviderName, ServiceName};
 use hourglass_services::layer::Full;
 
@@ -24,9 +23,9 @@ pub(super) enum Deferred {
     },
     /// A new service for which no answer waits.
     Relist(ServiceName),
-    Report {
-        manager: ProviderName,
-        report: Report,
+    Letter {
+        to: ProviderName,
+        text: Text,
     },
     Welcome {
         connection: ConnectionId,
@@ -81,6 +80,10 @@ impl Node {
             Request::Commit { name, commit } => self.commit(&name, commit)?,
             Request::OpenCircuit { name, circuit } => self.open_circuit(id, name, *circuit, SqlRights::InCircuit)?,
             Request::RunSql { name, circuit, rights } => self.open_circuit(id, name, *circuit, rights)?,
+            Request::Move { circuit, operator, to } => self.move_operator(id, &circuit, &operator, to)?,
+            Request::Drain { provider, is_draining } => self.drain(id, provider, is_draining)?,
+            Request::AddModule { file } => self.add_module(&file)?,
+            Request::Modules => Outcome::Now(Answer::Modules(self.module_views())),
             Request::Circuits => Outcome::Now(Answer::Circuits(self.circuit_views())),
             Request::Circuit { circuit } => Outcome::Now(Answer::Circuit(self.circuit_view(&circuit)?)),
             Request::RenewCircuit { circuit } => self.renew_circuit(&circuit)?,
@@ -113,6 +116,7 @@ impl Node {
                 name.as_ref().is_none_or(|name| self.manager.find(name).is_none())
             }
             Request::Commit { .. } | Request::Invite { .. } | Request::Revoke { .. } => true,
+            Request::Move { .. } | Request::AddModule { .. } => true,
             Request::CreateToken { .. } | Request::RevokeToken { .. } => true,
             _ => false,
         }
@@ -152,7 +156,7 @@ impl Node {
                     self.unlisted.remove(&name);
                     self.relist(&name);
                 }
-                Deferred::Report { manager, report } => self.post(&manager, Text::Report(report)),
+                Deferred::Letter { to, text } => self.post(&to, text),
                 Deferred::Welcome { connection, greeting, grant } => self.welcome(connection, &greeting, Some(grant)),
             }
         }
@@ -173,6 +177,8 @@ impl Node {
         let mut waiting: Vec<RequestId> = self.reads.take_all().map(|(id, _)| id).collect();
         waiting.extend(std::mem::take(&mut self.lookups).into_values().map(|lookup| lookup.request));
         waiting.extend(std::mem::take(&mut self.openings).into_values().flatten().map(|(id, _)| id));
+        waiting.extend(std::mem::take(&mut self.movers).into_values().flatten());
+        waiting.extend(self.drainers.drain(..).map(|(.., id)| id));
         waiting.into_iter().for_each(|id| self.reply(id, Err(stopping())));
     }
 }

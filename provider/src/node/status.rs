@@ -81,10 +81,23 @@ impl Node {
         let mut warnings: Vec<String> = self.refusal.iter().chain(&self.notes).cloned().collect();
         let mismatched = self.mismatched.values().filter(|(at, _)| self.now.time.since(*at) < REFUSAL_MEMORY);
         warnings.extend(mismatched.map(|(_, warning)| warning.clone()).chain(self.reach_warnings()));
+        warnings.extend(self.view_warnings());
         let is_member = self.around.identity.pending_invite().is_none();
         if let Some(parent) = self.settings.parent.as_ref().filter(|_| is_member && self.parent_key().is_none()) {
             warnings.push(format!(
                 "the parent `{parent}` is no core of this network, so nothing is merged there; mend --parent"
+            ));
+        }
+        if self.layer.is_draining() {
+            let me = self.me();
+            warnings.push(format!(
+                "this provider is drained, and takes no operators; `hourglass drain {me} --undo` on a core ends that"
+            ));
+        }
+        if self.layer.is_short_of_memory() {
+            let limit = format_size(self.settings.hosting.operator_memory);
+            warnings.push(format!(
+                "operators hold more than --max-operator-memory of {limit}, so it takes no more; move some, or raise it"
             ));
         }
         if self.layer.is_short_of_disk() {

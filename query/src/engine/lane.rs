@@ -20,7 +20,7 @@ const PATIENCE: Duration = Duration::from_secs(1);
 /// Leads are remembered this finely, as a share of the wait, and at most this many.
 const LEADS: u32 = 1024;
 /// About 10 ms of work, or a megabyte of rows.
-const EFFORT: u64 = 128 << 10;
+pub(super) const EFFORT: u64 = 128 << 10;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Lane {
@@ -130,9 +130,12 @@ impl<'a> Standing<'a> {
 
     /// Who had not come as far as a row needs.
     pub(super) fn missing(&self, needs: i64) -> Vec<String> {
+        // One that has passed the window's end, though not yet by the lateness, is named only if nobody else is.
+        let is_short = |pass: &Pass<'_>| pass.reached < needs && pass.latest.is_none_or(|latest| latest < needs);
         let is_early = self.passes.iter().all(|pass| pass.lead < needs);
-        let behind =
-            |pass: &&Pass<'_>| if is_early { pass.latest.is_some_and(|it| it < needs) } else { pass.reached < needs };
+        let is_absent = |pass: &Pass<'_>| is_short(pass) && (!is_early || pass.latest.is_some());
+        let is_any_absent = self.passes.iter().any(is_absent);
+        let behind = |pass: &&Pass<'_>| if is_any_absent { is_absent(pass) } else { pass.reached < needs };
         let names =
             self.passes.iter().filter(behind).map(|pass| pass.name.map_or_else(str::to_owned, Endpoint::to_string));
         BTreeSet::from_iter(names).into_iter().collect()
@@ -216,7 +219,9 @@ impl Lane {
 
     fn foresee(&mut self, foreseen: i64, now: Time, round: &mut Round, work: &mut Work<'_>) {
         let before = (self.awaited, self.preview.is_some());
-        self.awaited = self.awaited.filter(|(_, until)| self.is_due_by(*until, work));
+        // Whoever was behind may have caught up meanwhile.
+        let awaited = self.awaited.map(|(since, until)| (since, until.min(foreseen)));
+        self.awaited = awaited.filter(|(_, until)| *until > self.previewed && self.is_due_by(*until, work));
         if let Some((_, until)) = self.awaited.filter(|(since, _)| *since + PATIENCE <= now) {
             let finals = std::mem::take(&mut work.outputs);
             let (preview, misfits) = (self.preview.get_or_insert_with(|| self.pipeline.clone()), work.misfits);

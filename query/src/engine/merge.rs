@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hourglass_hcdl::Endpoint;
+use hourglass_hcdl::{Endpoint, Timestamp};
 use hourglass_services::codec;
 use hourglass_services::compute::{Emission, Engine, Input, Moment};
 use hourglass_services::time::Time;
@@ -131,6 +131,18 @@ impl Engine for Merge {
 
     fn wants(&self, _: u64, _: u64) -> bool {
         true
+    }
+
+    fn horizon(&self, _: Moment) -> Option<Timestamp> {
+        None
+    }
+
+    fn failure(&self) -> Option<&str> {
+        None
+    }
+
+    fn bytes(&self) -> u64 {
+        self.held.bytes
     }
 
     fn snapshot(&self) -> Vec<u8> {

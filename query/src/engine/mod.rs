@@ -58,6 +58,8 @@ struct Unreadable {
 impl Digester for Unreadable {
     fn take(&mut self, _: &Run, _: &Provenance<'_>) {}
 
+    fn pass(&mut self, _: Timestamp) {}
+
     fn urgency(&self) -> Urgency {
         if self.has_told { Urgency::None } else { Urgency::Now }
     }
@@ -93,6 +95,18 @@ impl Engine for Unreadable {
 
     fn wants(&self, _: u64, _: u64) -> bool {
         false
+    }
+
+    fn horizon(&self, _: Moment) -> Option<Timestamp> {
+        None
+    }
+
+    fn failure(&self) -> Option<&str> {
+        Some(&self.why)
+    }
+
+    fn bytes(&self) -> u64 {
+        0
     }
 
     fn snapshot(&self) -> Vec<u8> {

@@ -1,9 +1,9 @@
 //! The top of a query: it takes digests into its lanes, and gives rows and notices.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use hourglass_hcdl::{Endpoint, format_size};
+use hourglass_hcdl::{Endpoint, Timestamp, format_size};
 use hourglass_services::codec;
 use hourglass_services::compute::{Emission, Engine, Input, Moment};
 use hourglass_services::entry::{Gap, GapReason, Notice, NoticeEvent, Origin};
@@ -12,10 +12,10 @@ use serde::{Deserialize, Serialize};
 
 use super::digest::{Batch, Digest, Notes, Slice};
 use super::failure;
-use super::lane::{Lane, Standing};
+use super::lane::{EFFORT, Lane, Standing};
 use super::marks::{Marker, late, report_late};
-use super::roster::Roster;
-use crate::program::RootProgram;
+use super::roster::{Roster, wall_of};
+use crate::program::{FAR, RootProgram};
 use crate::run::{Library, Work};
 
 /// How often lanes that wait on the clock are looked at.
@@ -40,6 +40,8 @@ struct State {
     stirred: BTreeSet<LaneId>,
     flow_of: BTreeMap<Endpoint, u64>,
     is_busy: bool,
+    /// The rest of a digest that was too much work for one step, and whatever has come since.
+    backlog: VecDeque<Input>,
     watched: BTreeSet<LaneId>,
     /// The last sweep that changed anything.
     swept: i64,
@@ -85,7 +87,8 @@ impl Root {
         let Root { program, library, state } = self;
         let Some(input) = state.roster.flows.get(&flow).map(|flow| flow.input) else { return };
         let Some(outlet) = program.inputs.get(input as usize).map(|input| input.outlet) else { return };
-        let (source, Digest { words, slices, batches, mut notes }) = (state.roster.source_of(flow).cloned(), digest);
+        let (source, Digest { mut words, slices, batches, mut notes }) =
+            (state.roster.source_of(flow).cloned(), digest);
         state.note_sampled(notes.sampled.take());
         if let lost @ 1.. = std::mem::take(&mut notes.skipped) {
             let event = NoticeEvent::Gap(Gap { lost: Some(lost), reason: GapReason::BestEffort });
@@ -110,10 +113,13 @@ impl Root {
             }
         }
         let mut marker = Marker::new(program, &state.sampled, None, false);
+        let mut postponed = Vec::new();
         for Batch { producer, topic, epoch, rows } in batches {
-            let producer = producer.or(source.clone());
-            let origin = producer.clone().zip(topic).map(|(producer, topic)| Origin { producer, topic });
-            for (seq, time, row) in rows {
+            let (producer, mut rows) = (producer.or(source.clone()), rows.into_iter());
+            let origin = producer.clone().zip(topic.clone()).map(|(producer, topic)| Origin { producer, topic });
+            while work.effort + unseen.effort < 2 * EFFORT
+                && let Some((seq, time, row)) = rows.next()
+            {
                 if let Some(preview) = &mut lane.preview {
                     preview.take_row(outlet, time, row.clone(), &mut unseen);
                     unseen.outputs.clear();
@@ -131,6 +137,11 @@ impl Root {
                     break;
                 }
             }
+            postponed.extend((rows.len() > 0).then(|| Batch { producer, topic, epoch, rows: rows.collect() }));
+        }
+        if !postponed.is_empty() {
+            let rest = Digest { words: std::mem::take(&mut words), batches: postponed, ..Digest::default() };
+            state.backlog.push_front(Input::Digest { flow, bytes: codec::encode(&rest).into() });
         }
         state.bytes = (state.bytes + lane.pipeline.bytes()).saturating_sub(before);
         state.misfits += work.misfits;
@@ -199,8 +210,8 @@ impl State {
     }
 }
 
-impl Engine for Root {
-    fn step(&mut self, moment: Moment, input: &Input, out: &mut Vec<Emission>) -> bool {
+impl Root {
+    fn apply(&mut self, moment: Moment, input: &Input, out: &mut Vec<Emission>) -> bool {
         match input {
             _ if self.state.failure.is_some() => return false,
             Input::Tick if !self.tick(moment, out) => return false,
@@ -225,13 +236,44 @@ impl Engine for Root {
         }
         true
     }
+}
+
+impl Engine for Root {
+    fn step(&mut self, moment: Moment, input: &Input, out: &mut Vec<Emission>) -> bool {
+        match input {
+            _ if self.state.backlog.is_empty() => return self.apply(moment, input, out),
+            Input::Tick => {
+                self.state.backlog.pop_front().into_iter().for_each(|next| _ = self.apply(moment, &next, out))
+            }
+            _ => self.state.backlog.push_back(input.clone()),
+        }
+        true
+    }
 
     fn is_busy(&self) -> bool {
-        self.state.is_busy
+        self.state.is_busy || !self.state.backlog.is_empty()
+    }
+
+    fn horizon(&self, moment: Moment) -> Option<Timestamp> {
+        let (program, state, rhythm) = (&self.program, &self.state, self.program.rhythm?);
+        let passes = Standing::of(program, rhythm, state.roster.members(), moment).passes;
+        // A producer that has ended may come back, and there may be none yet.
+        let present = wall_of(moment) - rhythm.lateness;
+        let closed = state.lanes.get(&None).map_or(-FAR, |lane| lane.pipeline.closed());
+        let reached = passes.iter().map(|pass| pass.reached).fold(present, i64::min).max(closed.min(present));
+        let due = state.lanes.values().filter_map(|lane| lane.pipeline.next_due(&program.nodes)).min();
+        // A row is timed before the moment at which it is due, by no more than this.
+        let lead = program.nodes.iter().map(|node| node.lag + node.reach_ahead()).max().unwrap_or(0) + 1;
+        let horizon = if state.backlog.is_empty() { (reached + 1).min(due.unwrap_or(FAR)) - lead } else { -FAR };
+        Some(Timestamp::from_micros(horizon.max(-FAR / 2)))
+    }
+
+    fn failure(&self) -> Option<&str> {
+        self.state.failure.as_deref()
     }
 
     fn deadline(&self, moment: Moment) -> Time {
-        match (self.state.stirred.is_empty(), self.state.watched.is_empty()) {
+        match (self.state.stirred.is_empty() && self.state.backlog.is_empty(), self.state.watched.is_empty()) {
             (false, _) => moment.time,
             (_, false) => moment.time + SWEEP,
             _ => Time::NEVER,
@@ -249,6 +291,10 @@ impl Engine for Root {
             roster.flows.get(&flow).and_then(|flow| flow.members.values().filter(is_active).map(|it| it.latest).min());
         // Nothing more is taken until the tick that may free some has run.
         self.state.stirred.is_empty() && (!is_shared || own.is_none() || own <= slowest)
+    }
+
+    fn bytes(&self) -> u64 {
+        self.state.bytes
     }
 
     fn snapshot(&self) -> Vec<u8> {

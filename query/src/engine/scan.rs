@@ -34,6 +34,8 @@ struct Told {
     latest: Option<i64>,
     seen: Option<u64>,
     has_failed: bool,
+    /// The latest time in any item, whether or not the source vouched for it.
+    highest: Option<i64>,
 }
 
 pub(super) struct Scanner {
@@ -103,7 +105,7 @@ impl Digester for Scanner {
         for item in run.items() {
             let time = item.time.as_micros().clamp(-FAR / 2, FAR / 2);
             if time <= horizon {
-                self.latest = self.latest.max(Some(time));
+                self.told.highest = self.told.highest.max(Some(time));
             } else if program.rhythm.is_some() {
                 self.digest.notes.far_ahead += 1;
             }
@@ -140,13 +142,19 @@ impl Digester for Scanner {
                 break;
             }
         }
+        self.latest = self.latest.max(self.told.highest.filter(|_| provenance.vouches));
         self.seen = Some(seen | self.seen.unwrap_or(0));
         self.keep_rows(run, provenance, rows);
         // The rows of a view say themselves when a window is whole, which spares the next level its lateness.
-        if let Some((_, end)) = run.marks.as_ref().filter(|marks| marks.is_last).and_then(|marks| marks.window) {
-            self.latest =
-                self.latest.max(Some(end.as_micros().clamp(-FAR / 2, FAR / 2).saturating_add(lateness).min(horizon)));
+        let marks = run.marks.as_ref().filter(|marks| marks.is_last && provenance.vouches);
+        if let Some((_, end)) = marks.and_then(|marks| marks.window) {
+            self.pass(end.min(Timestamp::from_micros(horizon.saturating_sub(lateness))));
         }
+    }
+
+    fn pass(&mut self, time: Timestamp) {
+        let lateness = self.program.rhythm.map_or(0, |rhythm| rhythm.lateness);
+        self.latest = self.latest.max(Some(time.as_micros().clamp(-FAR / 2, FAR / 2) + lateness));
     }
 
     fn urgency(&self) -> Urgency {
@@ -182,6 +190,7 @@ impl Digester for Scanner {
     fn successor(&self) -> Box<dyn Digester> {
         let told = Told {
             latest: self.told.latest.max(self.latest),
+            highest: self.told.highest,
             seen: self.seen.map(|seen| seen | self.told.seen.unwrap_or(0)).or(self.told.seen),
             has_failed: self.told.has_failed || self.digest.notes.failure.is_some(),
         };

@@ -178,8 +178,33 @@ impl Planner<'_> {
             idle_repeat: idle_repeat.max(EVENT_HOLD),
             hold: if root.rhythm.is_some() && !has_events { WINDOW_HOLD } else { EVENT_HOLD },
         };
-        Ok(Scan { selector: selector(draft), digest, merge: merge.transpose()?, work: work.join(", ") })
+        Ok(Scan {
+            selector: selector(draft),
+            digest,
+            merge: merge.transpose()?,
+            margins: margins(draft, root),
+            work: work.join(", "),
+        })
     }
+}
+
+/// Only a scan that other rows are compared with has any.
+fn margins(draft: &ScanDraft, root: &RootProgram) -> (Duration, Duration) {
+    let (mut margins, mut reach, mut outlet) = ([0; 2], [0; 2], draft.outlet);
+    while let Some((node, table)) = outlet.and_then(|(at, table)| Some((root.nodes.get(at)?, table))) {
+        match &node.trigger {
+            Trigger::Windows { span, .. } => reach[0] += span,
+            Trigger::Events { drivers, is_eager, behind, ahead } => {
+                reach = [reach[0] + behind, reach[1] + ahead];
+                if !is_eager && drivers.iter().all(|driver| driver.table != table) {
+                    margins = reach;
+                }
+            }
+            Trigger::Counts { .. } => {}
+        }
+        outlet = node.outlet;
+    }
+    margins.map(|micros: i64| Duration::from_micros(micros.unsigned_abs())).into()
 }
 
 /// What a provider would refuse to read is refused now.

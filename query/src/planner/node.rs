@@ -10,7 +10,7 @@ use super::shape::{Output, PRODUCER, Shape};
 use super::terms::Parts;
 use super::{Lowered, NodeDraft, Origin, Planner, Relation, Strand, Stream, TableDraft, column};
 use crate::program::{
-    Body, Driver, Heading, MAX_NODES, Node, Outlet, Select, Sift, Slicing, Step, Summary, Table, Trigger,
+    Body, Driver, Heading, MAX_NODES, Node, Outlet, Select, Sift, Slicing, Step, Summary, Table, Trigger, WINDOW,
 };
 use crate::sql::{Unit, Window};
 
@@ -136,8 +136,24 @@ impl Planner<'_> {
         }
         let is_by_producer = count == 1 && self.is_by_producer(&lowered);
         let block = self.block_of(lowered, true);
+        let top_of = (count == 1 && self.wants_only_the_top(block)).then(|| gcd(range, slide));
         work.insert(0, format!("windows of {} every {}", spoken(span), spoken(slide)));
-        self.add_node(Trigger::Windows { slide, span, block }, headings, work, is_by_producer)
+        let relation = self.add_node(Trigger::Windows { slide, span, block }, headings, work, is_by_producer)?;
+        self.nodes.last_mut().into_iter().flat_map(|it| &mut it.node.tables).for_each(|table| table.top_of = top_of);
+        Ok(relation)
+    }
+
+    /// Whether a block ranks its one table's rows, each by itself.
+    fn wants_only_the_top(&self, block: usize) -> bool {
+        let Body::Select(select) = &self.blocks[block].0.body else { return false };
+        let ([Step::Join(join)], None, false, Some(_)) =
+            (&select.steps[..], &select.grouping, select.is_distinct, select.limit)
+        else {
+            return false;
+        };
+        let is_own = |term: &Term| self.reads(term).is_within(&[join.slot]);
+        let is_fixed = |term: &Term| self.reads(term).is_within(&[WINDOW]);
+        select.order.iter().all(|sort| is_own(&sort.term)) && select.outputs.iter().all(|it| is_own(it) || is_fixed(it))
     }
 
     fn is_by_producer(&self, lowered: &Lowered) -> bool {
@@ -244,7 +260,7 @@ impl Planner<'_> {
         let slicing =
             summary.as_ref().map(|it| Slicing { width, folds: it.folds.iter().map(|(fold, _)| *fold).collect() });
         self.lead(stream, &Sift { slot, steps, outputs, summary }, outlet);
-        Table { range, summary: slicing }
+        Table { range, summary: slicing, top_of: None }
     }
 
     /// Ends each strand of a stream with `last`, and leads it to an outlet.

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::interpret::View;
 use super::rows::{EVERYWHERE, Key, Place, Rows, weight_of};
+use super::select::keep_the_top;
 use super::slices::Slices;
 use super::{Cells, Context, Frame, Library, Sifted};
 use crate::program::{Driver, FAR, Node, Outlet, Row, Trigger, WINDOW, floor};
@@ -15,6 +16,7 @@ use crate::program::{Driver, FAR, Node, Outlet, Row, Trigger, WINDOW, floor};
 /// How many rows one trigger may look at, beside some for each that its node holds: about a second's work.
 const FUEL: u64 = 10_000_000;
 const FUEL_A_ROW: u64 = 16;
+const ROWS_BEFORE_THINNING: usize = 32;
 
 /// A row of the query's result.
 pub(crate) struct Output {
@@ -53,6 +55,8 @@ struct NodeState {
     /// For each producer, how many rows it has given, and the latest.
     counts: BTreeMap<Key<'static>, (i64, VecDeque<(i64, Row)>)>,
     count_bytes: u64,
+    /// How many rows were left when all but the top ones were last dropped.
+    top_rows: usize,
 }
 
 /// Where rows that a trigger gave stand.
@@ -133,6 +137,13 @@ impl Pipeline {
             return self.count(at, (slide, producer, block), (time, row), occasion.needs, work);
         }
         let place = self.states[at].tables[table].0.insert(time, row);
+        let state = &mut self.states[at];
+        if let (Some(width), Trigger::Windows { block, .. }) = (node.tables[table].top_of, &node.trigger)
+            && state.tables[table].0.len() > 2 * state.top_rows + ROWS_BEFORE_THINNING
+        {
+            keep_the_top(&mut state.tables[table].0, width, *block, work.library);
+            state.top_rows = state.tables[table].0.len();
+        }
         match &node.trigger {
             Trigger::Events { drivers, is_eager: true, .. } => {
                 let driver = drivers.iter().find(|driver| driver.table == table);

@@ -84,8 +84,13 @@ impl Rows {
     }
 
     pub(super) fn drop_before(&mut self, time: i64) {
-        while let Some(first) = self.rows.first_entry().filter(|first| first.key().0 < time) {
-            let (place, row) = first.remove_entry();
+        while let Some(first) = self.rows.keys().next().filter(|first| first.0 < time) {
+            self.remove(*first);
+        }
+    }
+
+    pub(super) fn remove(&mut self, place: Place) {
+        if let Some(row) = self.rows.remove(&place) {
             self.bytes = self.bytes.saturating_sub(weight_of(&row));
             for (column, index) in self.indexes.get_mut() {
                 index.remove(&entry(&row, *column, place));

@@ -6,11 +6,11 @@ use std::ops::ControlFlow;
 
 use hourglass_hcdl::expr::{Scalar, Scope};
 
-use super::Cells;
 use super::fold::{blank, merge_all};
 use super::interpret::{Frame, View, Visitor};
-use super::rows::{Key, order_of, weight_of};
-use crate::program::{Body, CellTerms, Fold, Grouping, Row, Select, Sort};
+use super::rows::{EVERYWHERE, Key, Rows, order_of, weight_of};
+use super::{Cells, Context, Library};
+use crate::program::{Body, CellTerms, Fold, Grouping, Row, Select, Sort, Step, floor};
 
 impl Grouping {
     pub(crate) fn cell_terms(&self) -> CellTerms {
@@ -118,6 +118,23 @@ impl<'a> Frame<'a> {
                 ControlFlow::Continue(())
             }
         })
+    }
+}
+
+/// Drops the rows that a block's LIMIT would leave out of their own slice, and so out of every window.
+pub(super) fn keep_the_top(rows: &mut Rows, width: i64, block: usize, library: &Library) {
+    let Some(Body::Select(select)) = library.blocks.get(&block).map(|block| &block.body) else { return };
+    let ([Step::Join(join)], Some(limit)) = (&select.steps[..], select.limit) else { return };
+    let context = Context::new(library, u64::MAX, u64::MAX);
+    let mut ranked = Vec::from_iter(rows.within(EVERYWHERE).map(|(place, row)| {
+        let frame = Frame::first(&context, join.slot, row);
+        let keys = Row::from_iter(select.order.iter().map(|sort| frame.value(&sort.term).owned()));
+        (*place, keys, if select.order.is_empty() { Row::new() } else { frame.row_of(&select.outputs) })
+    }));
+    let enough = usize::try_from(limit.saturating_add(select.offset)).unwrap_or(usize::MAX);
+    for slice in ranked.chunk_by_mut(|one, other| floor(one.0.0, width) == floor(other.0.0, width)) {
+        slice.sort_by(|one, other| sorted(&select.order, &one.1, &other.1).then_with(|| order_of(&one.2, &other.2)));
+        slice.iter().skip(enough).for_each(|(place, ..)| rows.remove(*place));
     }
 }
 

@@ -6,16 +6,19 @@
 //! step      = mark, items still behind it, change
 //! change    = 0, count, topic*, count, entry*  |  1, a gap in MessagePack  |  2 began  |  3 ended  |  4 complete  |  5 retired
 //! recipient = handle, length, mask of the positions that are its own (none: all of them)
-//! ack       = handle, credit, 0 | 1, held | 2, held, delivered | 3, held and delivered
+//! ack       = handle, (0, credit | 1, credit, held | 2, credit, held, delivered | 3, credit, held and delivered
+//!             | 4, how much more credit and how many more steps than in the ack before, which has the same marks)
 //! point     = steps, mark          mark = epoch (4 bytes), position
 //! ```
+
+use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use hourglass_hcdl::Topic;
 use serde::{Deserialize, Serialize};
 
 use super::{Birth, Cursor, FlowSpec, Mark, Point, Refusal};
-use crate::codec::{self, Garbled, Reader, put_bytes, put_varint};
+use crate::codec::{self, Garbled, Reader, put_bytes, put_signed, put_varint};
 use crate::entry::{Entry, Gap};
 use crate::regroup::Mask;
 use crate::storage::Epoch;
@@ -104,6 +107,23 @@ pub(crate) struct Ack {
 }
 
 impl FlowMessage {
+    /// Flows that share their steps come together, where each takes the same few bytes in every message.
+    pub(crate) fn of_acks(mut acks: Vec<Ack>) -> FlowMessage {
+        acks.sort_unstable_by_key(|ack| (ack.marks(), ack.handle));
+        FlowMessage(Body::Acks(acks))
+    }
+
+    /// One message of acknowledgements that stands for this one and an `earlier` one.
+    pub fn after(self, earlier: FlowMessage) -> FlowMessage {
+        match (self.0, earlier.0) {
+            (Body::Acks(later), Body::Acks(earlier)) => {
+                let latest = BTreeMap::from_iter(earlier.into_iter().chain(later).map(|ack| (ack.handle, ack)));
+                FlowMessage::of_acks(latest.into_values().collect())
+            }
+            (body, _) => FlowMessage(body),
+        }
+    }
+
     /// An opening needs its sender's right checked, and its birth converted, by whoever knows the link.
     pub fn as_open(&mut self) -> Option<&mut Open> {
         match &mut self.0 {
@@ -126,7 +146,8 @@ impl FlowMessage {
             Body::Acks(acks) => {
                 out.push(1);
                 put_varint(out, acks.len() as u64);
-                acks.iter().for_each(|ack| ack.write(out));
+                let before = [None].into_iter().chain(acks.iter().map(Some));
+                acks.iter().zip(before).for_each(|(ack, before)| ack.write(before, out));
             }
             Body::Signal(signal) => {
                 out.push(2);
@@ -142,7 +163,10 @@ impl FlowMessage {
                 Step::read(&mut reader, bytes)?,
                 reader.list(|reader| Ok(Recipient { handle: reader.small()?, mask: read_mask(reader)? }))?,
             ),
-            1 => Body::Acks(reader.list(Ack::read)?),
+            1 => {
+                let mut before = None;
+                Body::Acks(reader.list(|reader| Ack::read(before, reader).inspect(|ack| before = Some(*ack)))?)
+            }
             2 => Body::Signal(codec::decode(reader.rest())?),
             kind => return Err(Garbled(format!("{kind} is no kind of flow message"))),
         };
@@ -233,9 +257,26 @@ pub(crate) fn read_mask(reader: &mut Reader<'_>) -> Result<Option<Mask>, Garbled
 }
 
 impl Ack {
-    fn write(&self, out: &mut Vec<u8>) {
+    fn marks(&self) -> [Option<Mark>; 2] {
+        [self.held, self.delivered].map(|point| point.map(|point| point.mark))
+    }
+
+    fn shifted(self, handle: u32, credit: i64, steps: i64) -> Ack {
+        let shift = |point: Point| Point { steps: point.steps.wrapping_add_signed(steps), ..point };
+        let (held, delivered) = (self.held.map(shift), self.delivered.map(shift));
+        Ack { handle, credit: self.credit.wrapping_add_signed(credit), held, delivered }
+    }
+
+    fn write(&self, before: Option<&Ack>, out: &mut Vec<u8>) {
         put_varint(out, self.handle.into());
-        put_varint(out, self.credit);
+        if let Some(before) = before {
+            let steps = self.held.zip(before.held).map_or(0, |(own, other)| own.steps.wrapping_sub(other.steps) as i64);
+            let credit = self.credit.wrapping_sub(before.credit) as i64;
+            if before.shifted(self.handle, credit, steps) == *self {
+                out.push(4);
+                return [credit, steps].into_iter().for_each(|more| put_signed(out, more));
+            }
+        }
         let (form, points) = match (self.held, self.delivered) {
             (None, _) => (0, [None, None]),
             (held, None) => (1, [held, None]),
@@ -243,14 +284,25 @@ impl Ack {
             (held, _) => (3, [held, None]),
         };
         out.push(form);
+        put_varint(out, self.credit);
         for point in points.into_iter().flatten() {
             put_varint(out, point.steps);
             point.mark.write(out);
         }
     }
 
-    fn read(reader: &mut Reader<'_>) -> Result<Ack, Garbled> {
-        let (handle, credit, form) = (reader.small()?, reader.count()?, reader.byte()?);
+    fn read(before: Option<Ack>, reader: &mut Reader<'_>) -> Result<Ack, Garbled> {
+        let (handle, form) = (reader.small()?, reader.byte()?);
+        if let (4, Some(before)) = (form, before) {
+            let ack = before.shifted(handle, reader.signed()?, reader.signed()?);
+            let mut counts =
+                [ack.held, ack.delivered].into_iter().flatten().map(|point| point.steps).chain([ack.credit]);
+            return counts
+                .all(|count| count < 1 << 60)
+                .then_some(ack)
+                .ok_or_else(|| Garbled::new("a count is out of range"));
+        }
+        let credit = reader.count()?;
         let mut point = || Ok::<_, Garbled>(Some(Point { steps: reader.count()?, mark: Mark::read(reader)? }));
         let (held, delivered) = match form {
             0 => (None, None),
@@ -302,6 +354,20 @@ mod tests {
         one_reading().write(&mut out);
         assert_eq!(out, ONE_READING);
         assert_eq!(FlowMessage::read(&out.into()), Ok(one_reading()));
+    }
+
+    #[test]
+    fn later_acknowledgements_replace_earlier_ones_and_like_ones_take_four_bytes() {
+        let ack = |handle, steps, position| {
+            let point = Some(Point { steps, mark: Mark { epoch: Epoch(7), position } });
+            Ack { handle, credit: 100_000 - steps, held: point, delivered: point }
+        };
+        let earlier = FlowMessage::of_acks(vec![ack(1, 9, 41), ack(2, 5, 3)]);
+        let merged = FlowMessage::of_acks(vec![ack(3, 4, 42), ack(1, 10, 42)]).after(earlier);
+        assert_eq!(merged.0, Body::Acks(vec![ack(2, 5, 3), ack(1, 10, 42), ack(3, 4, 42)]));
+        let mut out = Vec::new();
+        merged.write(&mut out);
+        assert_eq!((out.len(), FlowMessage::read(&out.into())), (2 + 11 + 11 + 4, Ok(merged)));
     }
 
     #[test]

@@ -122,15 +122,25 @@ pub struct FlowSpec {
     /// It is for a `match="one"`, whose circuit looks for another producer once this flow is retired.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_sole: bool,
+    /// It rises when either end moves, and fences off whoever still opens the flow as it was.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub generation: u64,
+    /// A move waits for its acknowledgements, so those wait for nothing.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub hurries: bool,
     /// The manager's signature of [`FlowSpec::claim`], where the sink is another provider.
     pub warrant: Option<Bytes>,
+}
+
+pub fn is_zero(number: &u64) -> bool {
+    *number == 0
 }
 
 impl FlowSpec {
     /// What `allow` rests on: that this manager sends this source's items to this sink.
     pub fn claim(&self) -> Vec<u8> {
-        let FlowSpec { id, owner, source, sink, .. } = self;
-        format!("hourglass flow\0{}\0{}\0{}\0{source}\0{sink}", id.circuit, id.number, owner.manager).into_bytes()
+        let FlowSpec { id: FlowId { circuit, number }, owner, source, sink, generation, .. } = self;
+        format!("hourglass flow\0{circuit}\0{number}\0{}\0{source}\0{sink}\0{generation}", owner.manager).into_bytes()
     }
 
     /// Its sink is a stage on another provider than the consumer's.
@@ -164,6 +174,8 @@ pub struct Selection {
 pub enum Begin {
     /// With the first item accepted after the circuit was created.
     Creation,
+    /// With the first that was accepted no more than this long before that.
+    Earlier(Duration),
     Oldest,
     /// Only items with this event time or a later one are wanted.
     EventTime(Timestamp),
@@ -189,7 +201,7 @@ pub struct Buffer {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Target {
     Consumer,
-    /// The input of an application's operator.
+    /// The input of an application's operator, or of a Wasm module.
     Operator {
         service: ServiceName,
         input: u32,
@@ -201,6 +213,8 @@ pub enum Target {
         service: ServiceName,
         input: u32,
     },
+    /// The image of a stage that is moving here.
+    Image(ServiceName),
 }
 
 /// When a circuit was created, by the clocks of the provider that holds this.
@@ -270,4 +284,7 @@ pub enum Refusal {
     /// The network is changing; asking again soon will do.
     #[error("the way to it is changing")]
     Rerouted,
+    /// The flow has this later generation.
+    #[error("one of its ends has moved")]
+    Moved(u64),
 }

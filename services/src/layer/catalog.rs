@@ -1,39 +1,15 @@
-//! Announcing, renewing and ending the services of this provider, the stages of circuits among them.
+//! Announcing, renewing and ending the services of this provider.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
-use bytes::Bytes;
-use hourglass_hcdl::{LeaseTerm, ProviderName, ServiceName, Topic};
-use serde::{Deserialize, Serialize};
+use hourglass_hcdl::{LeaseTerm, ServiceName};
 
 use super::service::{ServiceProgress, ServiceRecord};
-use super::{Description, Event, InboxId, LogOwner, Offer, Service, ServiceLayer, ServiceRole};
+use super::{Event, InboxId, LogOwner, Offer, Service, ServiceLayer, ServiceRole};
 use crate::codec::Garbled;
-use crate::flow::{CircuitId, Owner};
+use crate::flow::CircuitId;
 use crate::lease::Lease;
 use crate::records::Table;
-
-/// A service that exists for one circuit.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct StageSpec {
-    pub service: ServiceName,
-    pub kind: StageKind,
-    /// Who may replay a store: only those whom all of its producers allow.
-    pub allow: Option<BTreeSet<ProviderName>>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum StageKind {
-    /// Holds items on their way, for a filter or a buffer that is pinned to this provider.
-    Waypoint,
-    Store {
-        topic: Topic,
-        retain: Option<Duration>,
-    },
-    /// Runs this program on digests. Its log is as a waypoint's.
-    Engine(Bytes),
-}
 
 #[derive(Debug, thiserror::Error)]
 pub enum AnnounceError {
@@ -52,8 +28,8 @@ impl ServiceLayer {
             self.claimed.extend(record.claim.is_some().then(|| name.clone()));
             self.owners.insert(record.log, LogOwner::Service(name.clone()));
             self.owners.extend(record.input.map(|input| (input, LogOwner::Inbox(InboxId::Operator(name.clone())))));
-            if let Some((circuit, owner)) = &record.stage_of {
-                self.join_part(*circuit, owner).stages.insert(name.clone());
+            if record.module.is_some() {
+                self.add_machine(&name);
             }
             self.service_timers.ring_by(&name, self.now.time);
             self.events.push_back(Event::ServiceChanged(name.clone()));
@@ -68,7 +44,7 @@ impl ServiceLayer {
 
     /// A service that applications and the registry may know of.
     pub fn service(&self, name: &ServiceName) -> Option<&Service> {
-        self.services.get(name).filter(|service| !service.record.waypoint)
+        self.services.get(name).filter(|service| !service.record.waypoint && !service.record.is_withdrawn)
     }
 
     /// Announces or renews. Gives whether the service is new.
@@ -111,7 +87,7 @@ impl ServiceLayer {
         Ok(created)
     }
 
-    fn create_service(&mut self, name: &ServiceName, offer: Offer) {
+    pub(super) fn create_service(&mut self, name: &ServiceName, offer: Offer) {
         let record = ServiceRecord {
             name: name.clone(),
             offer,
@@ -123,11 +99,14 @@ impl ServiceLayer {
             log: self.create_log(0, LogOwner::Service(name.clone())),
             input: None,
             eras: Vec::new(),
-            stage_of: None,
             waypoint: false,
             retain: None,
             claim: None,
             program: None,
+            module: None,
+            is_withdrawn: false,
+            is_image: false,
+            moved: None,
         };
         self.services.insert(name.clone(), Service::new(record, ServiceProgress::default(), self.now.time));
         self.events.push_back(Event::ServiceChanged(name.clone()));
@@ -159,47 +138,14 @@ impl ServiceLayer {
         self.wake_feeds(name);
     }
 
-    /// Makes the stage, or narrows who may read it. One that belongs to another circuit is left alone.
-    pub fn install_stage(&mut self, circuit: CircuitId, owner: &Owner, spec: StageSpec) {
-        let name = spec.service;
-        if !name.is_reserved() || !self.is_owner(circuit, owner) {
-            return;
-        }
-        if !self.services.contains_key(&name) {
-            let (topics, retain) = match &spec.kind {
-                StageKind::Waypoint | StageKind::Engine(_) => (Vec::new(), None),
-                StageKind::Store { topic, retain } => (vec![topic.clone()], *retain),
-            };
-            let description = Description { topics, ..Description::default() };
-            self.create_service(&name, Offer { role: ServiceRole::Store, description, ..Offer::default() });
-            if let Some(service) = self.services.get_mut(&name) {
-                service.record.stage_of = Some((circuit, owner.clone()));
-                service.record.waypoint = !matches!(spec.kind, StageKind::Store { .. });
-                service.record.retain = retain;
-                if let StageKind::Engine(program) = &spec.kind {
-                    service.record.program = Some(program.clone());
-                    // It has nothing on disk yet, so there is nothing that could be garbled.
-                    _ = self.load_engine(&name, program);
-                }
+    /// What a circuit has stored here is not to be replayed by any circuit that is not reading it already.
+    pub fn withdraw_stores(&mut self, circuit: CircuitId) {
+        for name in self.stages_of(circuit) {
+            if let Some(service) = self.services.get_mut(&name).filter(|service| !service.record.waypoint) {
+                (service.record.is_withdrawn, service.record.retain) = (true, Some(Duration::ZERO));
+                self.save_service(&name);
+                self.events.push_back(Event::ServiceChanged(name));
             }
-            self.join_part(circuit, owner).stages.insert(name.clone());
-        }
-        let Some(service) = self.services.get_mut(&name).filter(|service| service.is_stage_of(circuit)) else { return };
-        if std::mem::replace(&mut service.record.offer.allow, spec.allow) != service.record.offer.allow {
-            self.events.push_back(Event::ServiceChanged(name.clone()));
-            self.enforce_allow(&name);
-        }
-        self.save_service(&name);
-    }
-
-    /// A store that holds anything stays for replay, as a producer that has ended.
-    pub(super) fn dismiss_stage(&mut self, name: &ServiceName) {
-        let Some(service) = self.services.get_mut(name) else { return };
-        service.record.stage_of = None;
-        if service.record.waypoint || self.storage.head(service.record.log) == 0 {
-            self.remove_service(name);
-        } else {
-            self.end_service(name);
         }
     }
 
@@ -207,6 +153,7 @@ impl ServiceLayer {
         self.retire_feeds(name, |_| true);
         let Some(service) = self.services.remove(name) else { return };
         self.remove_engine(name);
+        self.remove_machine(name);
         self.remove_log(service.record.log);
         if let Some(input) = service.record.input {
             self.remove_log(input);
@@ -230,11 +177,5 @@ impl ServiceLayer {
         if let Some(service) = self.services.get(name) {
             Table::ServiceProgress.put(&mut self.storage, name.as_str(), &service.progress);
         }
-    }
-}
-
-impl Service {
-    pub(super) fn is_stage_of(&self, circuit: CircuitId) -> bool {
-        self.record.stage_of.as_ref().is_some_and(|(own, _)| *own == circuit)
     }
 }

@@ -52,7 +52,12 @@ impl ServiceLayer {
                 && self.engine_wants(service, flow, 2)
                 && (self.keeps_up(service) || self.has_room_for_rows(service));
         }
-        if let Some(Target::Stage(name)) = target {
+        if let Some(Target::Operator { service, .. }) = &target
+            && self.machines.contains_key(service)
+        {
+            return self.machine_wants(service, flow);
+        }
+        if let Some(Target::Stage(name) | Target::Image(name)) = target {
             return self.make_room_for(&name, 0).is_ok() || own == 0;
         }
         // A reader that keeps up is always served, or a full provider could never drain.

@@ -129,6 +129,7 @@ impl ServiceLayer {
                     operators.entry((labels, service.clone(), *input)).or_default().push((flow.circuit, mask));
                 }
                 Some(Target::Engine { service, .. }) => engines.push((flow, service.clone(), log, labels.notify)),
+                Some(Target::Image(_)) => entries.iter().for_each(|entry| self.append(log, entry)),
                 Some(Target::Stage(name)) => logs.entry((labels, mask)).or_default().push((log, Some(name.clone()))),
                 _ => logs.entry((labels, mask)).or_default().push((log, None)),
             }
@@ -218,7 +219,8 @@ impl ServiceLayer {
     fn give_to_operator(&mut self, name: &ServiceName, entry: Entry) {
         let Some(service) = self.services.get_mut(name) else { return };
         let (Some(input), output) = (service.record.input, service.record.log) else { return };
-        if entry.run().is_none() {
+        // A module's notices keep their place among its items, so its machine passes them on.
+        if entry.run().is_none() && service.record.module.is_none() {
             service.progress.notices += 1;
             self.rouse_audience(name, entry.audience.as_ref());
             self.append(output, &entry);
@@ -242,7 +244,7 @@ impl ServiceLayer {
             None => intake.relay_log(),
             Some(Target::Consumer) => self.inboxes.get(&flow.circuit).copied(),
             Some(Target::Operator { service, .. }) => self.services.get(service)?.record.input,
-            Some(Target::Stage(service) | Target::Engine { service, .. }) => {
+            Some(Target::Stage(service) | Target::Image(service) | Target::Engine { service, .. }) => {
                 Some(self.services.get(service)?.record.log)
             }
         }
@@ -272,7 +274,7 @@ impl ServiceLayer {
                     Refusal::Missing => GapReason::Diverged,
                     Refusal::NotAllowed => GapReason::NotAllowed,
                     Refusal::Revoked => GapReason::Revoked,
-                    Refusal::Rerouted => return,
+                    Refusal::Rerouted | Refusal::Moved(_) => return,
                 };
                 return self.report_gap(flow, Gap { lost: None, reason });
             }

@@ -11,11 +11,11 @@ use std::time::Duration;
 use bytes::Bytes;
 use hourglass_hcdl::{Delivery, Endpoint, PayloadKind, ServiceName, Timestamp};
 
-use super::ServiceLayer;
 use super::select::{Wanted, narrow};
 use super::tap::Tap;
+use super::{Service, ServiceLayer};
 use crate::compute::{Digester, Provenance, Urgency};
-use crate::entry::{Content, Entry, Run};
+use crate::entry::{Content, Entry, NoticeEvent, Run};
 use crate::flow::{Change, FlowId, Health, Mark, Step};
 use crate::items::ItemsBuilder;
 use crate::storage::Epoch;
@@ -25,6 +25,7 @@ use crate::time::Time;
 const OVERLOAD_ITEMS: u64 = 100_000;
 /// What is held keeps its items in the buffer, and must be read again after a crash.
 const MAX_HELD_BYTES: u64 = 4 << 20;
+const HORIZON_CHECK: Duration = Duration::from_millis(500);
 pub(super) const DIGEST_TOPIC: &str = "$digest";
 
 pub(super) struct Holding {
@@ -45,6 +46,7 @@ pub(super) struct Digesting {
     /// The first position that it has read and not yet accounted for.
     pub(super) from: Option<u64>,
     said_idle_at: Option<Time>,
+    has_told_failure: bool,
 }
 
 fn empty_holding(digester: Box<dyn Digester>) -> Shared {
@@ -98,8 +100,8 @@ impl ServiceLayer {
             for flow in &flows {
                 let Some(tap) = self.taps.get_mut(flow) else { continue };
                 let from = tap.digesting.from.or(Some(from));
-                (tap.next, tap.digesting) =
-                    (to.position, Digesting { holding: Some(holding.clone()), from, said_idle_at: None });
+                tap.next = to.position;
+                tap.digesting = Digesting { holding: Some(holding.clone()), from, said_idle_at: None, ..tap.digesting };
             }
             let knows_epoch =
                 |flow| self.taps.get(flow).and_then(|tap| tap.sent).is_some_and(|it| it.epoch == to.epoch);
@@ -138,6 +140,8 @@ impl ServiceLayer {
             predicates: &era.description.predicates,
             wall: self.network_wall(),
             stride: if feed.spec.delivery == Delivery::BestEffort { 1 + behind / OVERLOAD_ITEMS } else { 1 },
+            vouches: service.intakes.range(flow.circuit.flows()).nth(1).is_none()
+                || (behind == 0 && !self.waits_for_input(service, flow)),
         };
         let mask = Wanted::new(entries, &source, &era).by(feed);
         for entry in narrow(entries.to_vec(), &mut [(flow, mask)]) {
@@ -200,13 +204,20 @@ impl ServiceLayer {
 
     /// Sends what has been held for long enough, and word that the source is idle.
     pub(super) fn tend_digest(&mut self, flow: FlowId) {
+        if self.speak_for_query(flow) {
+            return self.wake(flow);
+        }
+        let is_of_query = self.horizon_for(flow).is_some();
+        let is_leaving = self.taps.get(&flow).is_some_and(|tap| self.stands_still(flow.circuit, &tap.source.service));
         let (Some(tap), Some(feed)) = (self.taps.get_mut(&flow), self.feeds.get(&flow)) else { return };
         let (Some(spec), Some(service)) = (&feed.spec.digest, self.services.get(&tap.source.service)) else { return };
         tap.leave_if_overtaken();
         let held = tap.digesting.holding.as_ref().filter(|_| tap.digesting.from.is_some());
-        let release_at = held.map_or(Time::NEVER, |held| held.borrow().since + spec.hold);
-        let is_level = tap.next >= self.storage.head(service.record.log) && !tap.ended && !service.has_ended();
-        let idle_at = match (spec.idle.filter(|_| is_level), tap.digesting.said_idle_at) {
+        let hold = if is_leaving { Duration::ZERO } else { spec.hold };
+        let release_at = held.map_or(Time::NEVER, |held| held.borrow().since + hold);
+        let is_level =
+            !is_leaving && tap.next >= self.storage.head(service.record.log) && !tap.ended && !service.has_ended();
+        let idle_at = match (spec.idle.filter(|_| is_level && !is_of_query), tap.digesting.said_idle_at) {
             (None, _) => Time::NEVER,
             (Some(idle), None) => service.grew_at + idle,
             (Some(_), Some(said)) => said + spec.idle_repeat.max(Duration::from_millis(100)),
@@ -216,15 +227,69 @@ impl ServiceLayer {
             return self.flow_timers.ring_by(&flow, release_at.min(idle_at));
         }
         // A stage that is waiting for a source of its own is not idle.
-        let is_cut_off = |flow| self.intakes.get(flow).is_some_and(|it| it.health == Health::Disconnected);
-        let is_idle = idle_at <= now && !service.intakes.range(flow.circuit.flows()).any(is_cut_off);
+        let is_idle = idle_at <= now && !self.waits_for_input(service, flow);
         if idle_at <= now {
-            tap.digesting.said_idle_at = Some(now);
+            self.taps.entry(flow).and_modify(|tap| tap.digesting.said_idle_at = Some(now));
         }
         if is_idle || release_at <= now {
             self.send_digest(&[flow], is_idle.then(|| self.network_wall()));
         }
         self.wake(flow);
+    }
+
+    fn waits_for_input(&self, stage: &Service, flow: FlowId) -> bool {
+        let mut intakes = stage.intakes.range(flow.circuit.flows()).filter_map(|flow| self.intakes.get(flow));
+        intakes.any(|it| matches!(it.health, Health::Connecting | Health::Disconnected) || it.behind > 0)
+    }
+
+    /// The query here whose rows are all that a flow's source holds, and whether the flow has read them all.
+    fn query_behind(&self, flow: FlowId) -> Option<(&ServiceName, bool)> {
+        let tap = self.taps.get(&flow).filter(|_| self.is_digested(flow))?;
+        let (mut service, mut had) = (self.services.get(&tap.source.service)?, tap.next);
+        let mut is_level = true;
+        loop {
+            is_level &= had >= self.storage.head(service.record.log);
+            if self.engines.contains_key(&service.record.name) {
+                return Some((&service.record.name, is_level));
+            }
+            let only =
+                service.intakes.first().filter(|_| service.intakes.len() == 1 && service.record.input.is_none())?;
+            service = self.services.get(&self.feeds.get(only)?.spec.source.service)?;
+            had = self.feeds.get(only)?.progress.delivered.position;
+        }
+    }
+
+    fn horizon_for(&self, flow: FlowId) -> Option<Timestamp> {
+        let (name, _) = self.query_behind(flow)?;
+        self.engines.get(name)?.engine.horizon(self.moment(name))
+    }
+
+    /// A query is silent while its windows are open, which is not being idle. So a flow that reads its rows is told how
+    /// far it has come, and if it has failed. Gives whether anything was sent.
+    fn speak_for_query(&mut self, flow: FlowId) -> bool {
+        let Some((name, is_level)) = self.query_behind(flow) else { return false };
+        let failure = self.engines.get(name).and_then(|running| running.engine.failure()).map(str::to_owned);
+        let (horizon, now) = (self.horizon_for(flow), self.now.time);
+        self.flow_timers.ring_by(&flow, horizon.map_or(Time::NEVER, |_| now + HORIZON_CHECK));
+        self.taps.entry(flow).and_modify(Tap::leave_if_overtaken);
+        let repeat = self.feeds.get(&flow).and_then(|feed| Some(feed.spec.digest.as_ref()?.idle_repeat));
+        let (Some(holding), Some(tap)) = (self.holding_of(flow).filter(|_| is_level), self.taps.get_mut(&flow)) else {
+            return false;
+        };
+        let mut held = holding.borrow_mut();
+        if let Some(why) = failure.filter(|_| !std::mem::replace(&mut tap.digesting.has_told_failure, true)) {
+            held.notices.push(Entry::notice(None, NoticeEvent::Failed(why)));
+        }
+        horizon.into_iter().for_each(|time| held.digester.pass(time));
+        let is_stale = tap.digesting.said_idle_at.zip(repeat).is_none_or(|(said, repeat)| said + repeat <= now);
+        let least = if is_stale && horizon.is_some() { Urgency::Later } else { Urgency::WhenCaughtUp };
+        let is_due = held.digester.urgency() >= least || !held.notices.is_empty();
+        drop(held);
+        if is_due {
+            tap.digesting.said_idle_at = Some(now);
+            self.send_digest(&[flow], None);
+        }
+        is_due
     }
 }
 

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use hourglass_hcdl::{Endpoint, PayloadKind, ServiceName};
+use hourglass_hcdl::{PayloadKind, ServiceName};
 
 use super::digesting::{DIGEST_TOPIC, digest_entry};
 use super::{Event, ServiceLayer};
@@ -27,7 +27,7 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(1);
 const ROW_TOPIC: &str = "$query";
 
 pub(super) struct Running {
-    engine: Box<dyn Engine>,
+    pub(super) engine: Box<dyn Engine>,
     snapshot_bytes: usize,
     inputs: u64,
     input_bytes: usize,
@@ -65,9 +65,15 @@ impl ServiceLayer {
         }
     }
 
-    fn moment(&self) -> Moment {
+    /// An engine keeps the running time of its first host.
+    pub(super) fn time_of(&self, name: &ServiceName) -> Time {
+        let lead = self.services.get(name).and_then(|service| service.record.moved.as_ref()).map_or(0, |it| it.1);
+        Time::from_micros(self.now.time.as_micros().saturating_add(lead))
+    }
+
+    pub(super) fn moment(&self, name: &ServiceName) -> Moment {
         let (memory, grace) = (self.policy.max_query_bytes, self.policy.grace);
-        Moment { time: self.now.time, wall: self.network_wall(), memory, grace }
+        Moment { time: self.time_of(name), wall: self.network_wall(), memory, grace }
     }
 
     /// Tells the engine that a flow leads into, if it leads into one.
@@ -78,8 +84,9 @@ impl ServiceLayer {
     }
 
     pub(super) fn step_engine(&mut self, name: &ServiceName, input: &Input) {
-        let (moment, mut out) = (self.moment(), Vec::new());
-        let Some(running) = self.engines.get_mut(name) else { return };
+        let (moment, mut out) = (self.moment(name), Vec::new());
+        let is_still = self.circuit_of(name).is_some_and(|circuit| self.stands_still(circuit, name));
+        let Some(running) = self.engines.get_mut(name).filter(|_| !is_still) else { return };
         if running.engine.step(moment, input, &mut out) {
             let bytes = codec::encode(&(moment, input));
             running.input_bytes += bytes.len();
@@ -93,11 +100,13 @@ impl ServiceLayer {
                 Table::EngineState.put(&mut self.storage, name.as_str(), &snapshot);
                 (running.snapshot_bytes, running.inputs, running.input_bytes) = (snapshot.len(), 0, 0);
             }
-            running.warn_at.get_or_insert(moment.time + WARNING_INTERVAL);
+            running.warn_at.get_or_insert(self.now.time + WARNING_INTERVAL);
+            self.crowding.note_work(self.now.time);
             self.receipts.room_was_made();
         }
-        let deadline = running.engine.deadline(moment).min(running.warn_at.unwrap_or(Time::NEVER));
-        self.engine_timers.ring_by(name, deadline);
+        let tick = Some(running.engine.deadline(moment)).filter(|at| *at != Time::NEVER);
+        let deadline = tick.map(|at| self.now.time + at.since(moment.time)).into_iter().chain(running.warn_at).min();
+        self.engine_timers.ring_by(name, deadline.unwrap_or(Time::NEVER));
         self.emit(name, out);
     }
 
@@ -110,9 +119,9 @@ impl ServiceLayer {
             if let Some(running) = self.engines.get_mut(&name)
                 && running.warn_at.take_if(|at| *at <= self.now.time).is_some()
                 && std::mem::replace(&mut running.warnings, running.engine.warnings()) != running.warnings
-                && let Some((circuit, _)) = self.services.get(&name).and_then(|it| it.record.stage_of.as_ref())
+                && let Some(circuit) = self.circuit_of(&name)
             {
-                self.events.push_back(Event::WarningsChanged(*circuit));
+                self.events.push_back(Event::WarningsChanged(circuit));
             }
             self.step_engine(&name, &Input::Tick);
             self.stop_if_finished(&name);
@@ -150,26 +159,33 @@ impl ServiceLayer {
         }
     }
 
-    /// What the circuit's queries here have found amiss in their input.
+    /// Why a query of the circuit's that runs here has stopped.
+    pub fn failure_of(&self, circuit: CircuitId) -> Option<&str> {
+        self.parts.get(&circuit)?.stages.keys().find_map(|name| self.engines.get(name)?.engine.failure())
+    }
+
+    /// What the circuit's queries here have found amiss in their input, and why its modules have stopped.
     pub fn warnings_of(&self, circuit: CircuitId) -> Vec<String> {
         let stages = self.parts.get(&circuit).into_iter().flat_map(|part| &part.stages);
-        stages.filter_map(|name| self.engines.get(name)).flat_map(|running| running.engine.warnings()).collect()
+        let warnings = stages.flat_map(|(name, tenant)| {
+            let own = self.engines.get(name).map(|running| running.engine.warnings());
+            own.into_iter().flatten().chain(tenant.record.failure.clone())
+        });
+        warnings.collect()
     }
 
     fn emit(&mut self, name: &ServiceName, emissions: Vec<Emission>) {
-        let Some(log) = self.services.get(name).map(|service| service.record.log) else { return };
+        let Some(service) = self.services.get(name).filter(|_| !emissions.is_empty()) else { return };
+        let (log, before, producer) = (service.record.log, service.progress.numbered, service.signature(&self.me));
         let mut emissions = emissions.into_iter().peekable();
         while let Some(emission) = emissions.next() {
-            let own = |topic: &str| {
-                let producer = Endpoint { provider: self.me.clone(), service: name.clone() };
-                Some(Origin { producer, topic: topic.parse().ok()? })
-            };
+            let own = |topic: &str| Some(Origin { producer: producer.clone(), topic: topic.parse().ok()? });
             let content = match emission {
                 Emission::Notice(notice) => Some(Content::Notice(notice)),
                 Emission::Digest(digest) => digest_entry(&digest)
                     .and_then(|entry| Some(Content::Run(Run { origin: own(DIGEST_TOPIC), ..entry.run()?.clone() }))),
                 Emission::Row(first) => {
-                    let numbered = (self.storage.next_epoch(log), self.storage.head(log) + 1);
+                    let numbered = (self.storage.next_epoch(log), before + self.storage.head(log) + 1);
                     let (origin, (epoch, first_seq)) = match &first.item {
                         Some((origin, epoch, seq)) => (Some(origin.clone()), (*epoch, *seq)),
                         None => (own(ROW_TOPIC), numbered),

@@ -118,6 +118,7 @@ impl ServiceLayer {
         }
         self.join_part(flow.circuit, &feed.spec.owner);
         self.feeds.insert(flow, feed);
+        self.receipts.room_was_made();
     }
 
     pub(super) fn may_read(&self, service: &Service, spec: &FlowSpec) -> bool {
@@ -218,7 +219,7 @@ impl ServiceLayer {
         self.doubt(flow.circuit);
     }
 
-    fn feeds_of(&self, name: &ServiceName) -> Vec<FlowId> {
+    pub(super) fn feeds_of(&self, name: &ServiceName) -> Vec<FlowId> {
         self.services.get(name).map(|service| service.feeds().copied().collect()).unwrap_or_default()
     }
 

@@ -92,7 +92,7 @@ impl ServiceLayer {
         match inbox {
             InboxId::Circuit(circuit) => self.inboxes.get(circuit).map(|log| (*log, self.storage.base(*log))),
             InboxId::Operator(name) => {
-                self.services.get(name).and_then(|service| Some((service.record.input?, service.committed().0)))
+                self.service(name).and_then(|service| Some((service.record.input?, service.committed().0)))
             }
         }
         .ok_or(OffsetError::NoInbox)

@@ -12,7 +12,7 @@ use super::{LogOwner, ServiceLayer, ServiceRole};
 use crate::codec::Garbled;
 use crate::compute::Input;
 use crate::entry::GapReason;
-use crate::flow::{Birth, Cursor, FlowId, FlowSpec, Health, Mark, Point, Target};
+use crate::flow::{Birth, Cursor, FlowId, FlowSpec, Health, Mark, Point, Refusal, Target};
 use crate::records::Table;
 use crate::storage::LogId;
 
@@ -24,6 +24,9 @@ pub struct Attachment {
     /// The producers whose digests the flow's source merges, if that is what its source does.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub speaks_for: Option<Vec<Endpoint>>,
+    /// Equal in circuits that bring an application's operator the same items.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kin: Option<u64>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -34,6 +37,10 @@ pub enum AttachError {
     NotAllowed(ServiceName),
     #[error("it holds nothing for this circuit to deliver to")]
     NoTarget,
+    #[error("{0}")]
+    Unwilling(String),
+    #[error("it has had a later edition of this circuit, number {0}")]
+    Outdated(u64),
 }
 
 pub(super) struct Intake {
@@ -59,6 +66,8 @@ pub(super) struct IntakeRecord {
     pub(super) purpose: Purpose,
     /// Until its circuit is set up, a sink gives no credit.
     pub(super) running: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) kin: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -71,7 +80,7 @@ pub(super) enum Purpose {
     },
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct IntakeProgress {
     pub(super) cursor: Cursor,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -121,9 +130,10 @@ impl Intake {
         }
     }
 
-    fn service(&self) -> Option<&ServiceName> {
+    pub(super) fn service(&self) -> Option<&ServiceName> {
         match self.target()? {
-            Target::Operator { service, .. } | Target::Stage(service) | Target::Engine { service, .. } => Some(service),
+            Target::Operator { service, .. } | Target::Engine { service, .. } => Some(service),
+            Target::Stage(service) | Target::Image(service) => Some(service),
             Target::Consumer => None,
         }
     }
@@ -168,8 +178,16 @@ impl ServiceLayer {
     }
 
     /// Receives a flow here, or brings one that is already here up to date. Repeating it does no harm.
-    pub fn attach(&mut self, attachment: Attachment, birth: Birth, running: bool) -> Result<(), AttachError> {
-        let Attachment { spec, target, speaks_for } = attachment;
+    ///
+    /// `inherited` is how far the flow had come at the stage's last host.
+    pub(super) fn attach(
+        &mut self,
+        attachment: Attachment,
+        birth: Birth,
+        running: bool,
+        inherited: Option<IntakeProgress>,
+    ) -> Result<(), AttachError> {
+        let Attachment { spec, target, speaks_for, kin } = attachment;
         let flow = spec.id;
         let expectation = match target {
             Target::Engine { input, .. } => {
@@ -178,48 +196,74 @@ impl ServiceLayer {
             }
             _ => None,
         };
-        if spec.sink != self.me || !self.is_owner(flow.circuit, &spec.owner) {
-            return Err(AttachError::NoTarget);
+        match self.take_generation(&spec) {
+            Err(Refusal::Moved(generation)) => return Err(AttachError::Outdated(generation)),
+            Ok(()) if spec.sink == self.me => {}
+            _ => return Err(AttachError::NoTarget),
         }
-        match self.intakes.get_mut(&flow) {
-            Some(intake) if intake.target().is_none() => return Err(AttachError::NoTarget),
-            Some(intake) => {
-                let refused = matches!(intake.health, Health::Refused(_));
-                let changed = std::mem::replace(&mut intake.record.spec, spec) != intake.record.spec;
-                expectation.into_iter().for_each(|input| self.tell_engine(flow, input));
-                if changed || refused {
-                    self.reconnect(flow);
-                }
-                if running {
-                    self.start_flow(flow);
-                }
-            }
-            None => {
-                self.check_target(&spec, &target)?;
-                let record = IntakeRecord { spec, birth, purpose: Purpose::Sink(target), running };
-                self.insert_intake(record, IntakeProgress::default());
-                expectation.into_iter().for_each(|input| self.tell_engine(flow, input));
-                self.connect(flow);
-            }
+        if self.intakes.get(&flow).is_none_or(|intake| intake.target() != Some(&target)) {
+            self.check_target(&spec, &target)?;
+        }
+        let is_new = !self.intakes.contains_key(&flow);
+        if is_new {
+            let record = IntakeRecord { spec: spec.clone(), birth, purpose: Purpose::Sink(target), running, kin };
+            self.insert_intake(record, inherited.unwrap_or_default());
+            self.receipts.owe(flow);
+        } else {
+            self.redirect(&spec, target);
+        }
+        let Some(intake) = self.intakes.get_mut(&flow) else { return Ok(()) };
+        let refused = matches!(intake.health, Health::Refused(_));
+        let changed = std::mem::replace(&mut intake.record.spec, spec) != intake.record.spec;
+        expectation.into_iter().for_each(|input| self.tell_engine(flow, input));
+        if is_new || changed || refused {
+            self.reconnect(flow);
+        }
+        if running {
+            self.start_flow(flow);
         }
         self.save_intake(flow);
         Ok(())
+    }
+
+    /// A flow whose source has moved had all that the old one gave, and begins afresh in the new one's log. One that
+    /// leads into another stage now simply goes on there.
+    fn redirect(&mut self, spec: &FlowSpec, target: Target) {
+        let flow = spec.id;
+        let Some(intake) = self.intakes.get(&flow) else { return };
+        let has_moved = intake.spec().source != spec.source;
+        if !has_moved && intake.target() == Some(&target) {
+            return;
+        }
+        self.disconnect(flow, Some(has_moved));
+        let Some(Intake { mut record, mut progress, .. }) = self.take_intake(flow) else { return };
+        (record.spec, record.purpose) = (spec.clone(), Purpose::Sink(target));
+        if has_moved {
+            progress.cursor = Cursor::default();
+        }
+        self.insert_intake(record, progress);
+        self.receipts.owe(flow);
+        self.connect(flow);
     }
 
     fn check_target(&self, spec: &FlowSpec, target: &Target) -> Result<(), AttachError> {
         let circuit = spec.id.circuit;
         let present = match target {
             Target::Consumer => self.inboxes.contains_key(&circuit),
-            Target::Stage(name) | Target::Engine { service: name, .. } => {
-                self.services.get(name).is_some_and(|service| service.is_stage_of(circuit))
-            }
-            Target::Operator { service: name, .. } => {
+            Target::Operator { service: name, .. } if !name.is_reserved() => {
                 let operator = self.services.get(name).filter(|service| service.offer().role == ServiceRole::Operator);
                 let operator = operator.ok_or_else(|| AttachError::NoOperator(name.clone()))?;
                 if !operator.offer().allows(&spec.owner.manager, &self.me) {
                     return Err(AttachError::NotAllowed(name.clone()));
                 }
                 true
+            }
+            Target::Image(name) => {
+                self.services.get(name).is_some_and(|it| it.record.is_image && it.is_stage_of(circuit))
+            }
+            Target::Stage(name) | Target::Engine { service: name, .. } | Target::Operator { service: name, .. } => {
+                let takes_input = self.machines.contains_key(name) == matches!(target, Target::Operator { .. });
+                takes_input && self.tenant(circuit, name).is_some_and(|tenant| !tenant.is_arriving())
             }
         };
         if present { Ok(()) } else { Err(AttachError::NoTarget) }
@@ -248,22 +292,29 @@ impl ServiceLayer {
     pub(super) fn remove_intake(&mut self, flow: FlowId, finished: bool) {
         self.disconnect(flow, Some(finished));
         self.tell_engine(flow, Input::Gone { flow: flow.number });
-        let Some(intake) = self.intakes.remove(&flow) else { return };
-        if let Some(service) = intake.service().and_then(|name| self.services.get_mut(name)) {
-            service.intakes.remove(&flow);
-            service.draining.remove(&flow);
-            self.service_timers.ring_by(&service.record.name, self.now.time);
-            if let Some(input) = service.record.input.filter(|_| service.intakes.is_empty()) {
-                self.storage.trim(input, u64::MAX);
-            }
+        let Some(intake) = self.take_intake(flow) else { return };
+        let operator = intake.service().and_then(|name| self.service(name)).filter(|it| it.intakes.is_empty());
+        if let Some(input) = operator.and_then(|operator| operator.record.input) {
+            self.storage.trim(input, u64::MAX);
         }
         if let Some(log) = intake.relay_log() {
             self.remove_log(log);
         }
         Table::Intake.delete(&mut self.storage, flow.to_bytes());
         Table::IntakeProgress.delete(&mut self.storage, flow.to_bytes());
+        self.doubt(flow.circuit);
+    }
+
+    /// Undoes [`insert_intake`](Self::insert_intake).
+    fn take_intake(&mut self, flow: FlowId) -> Option<Intake> {
+        let intake = self.intakes.remove(&flow)?;
+        if let Some(service) = intake.service().and_then(|name| self.services.get_mut(name)) {
+            service.intakes.remove(&flow);
+            service.draining.remove(&flow);
+            self.service_timers.ring_by(&service.record.name, self.now.time);
+        }
         self.flow_timers.cancel(&flow);
         self.remove_route(&intake.spec().source.provider, flow);
-        self.doubt(flow.circuit);
+        Some(intake)
     }
 }

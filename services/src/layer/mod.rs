@@ -19,9 +19,14 @@ mod deliver;
 mod digesting;
 mod engines;
 mod feed;
+mod gauges;
 mod idempotency;
+mod images;
 mod inbox;
 mod intake;
+mod machines;
+mod modules;
+mod moves;
 mod opening;
 mod operator;
 mod parts;
@@ -35,6 +40,7 @@ mod routes;
 mod select;
 mod serve;
 mod service;
+mod stages;
 mod tap;
 mod upstream;
 
@@ -42,22 +48,27 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 pub use accept::AcceptError;
-pub use catalog::{AnnounceError, StageKind, StageSpec};
+pub use catalog::AnnounceError;
 pub use claims::{Claim, Terms};
 use feed::Feed;
+pub use gauges::{Gauge, Hosting, ModuleSenders, Vacancy};
 use hourglass_hcdl::{ProviderName, ServiceName, TopicFilter, WhenFull};
 use idempotency::Keys;
 pub use idempotency::RequestKey;
 pub use inbox::{InboxId, Lines, OffsetError};
 use intake::Intake;
 pub use intake::{AttachError, Attachment};
+pub use modules::{ModuleError, ModulePiece, ModuleRecord};
+pub use moves::{StageReport, StageState};
 pub use operator::{CommitError, Output};
+pub use parts::Holdings;
 use parts::Part;
 use receipts::Receipts;
 pub use report::{Backlog, FlowReport, PartReport};
 pub use room::Full;
 use routes::Route;
 pub use service::{Description, Offer, Service, ServiceRole};
+pub use stages::{ModuleSpec, Share, StageKind, StageSpec, Transit};
 use tap::{Peer, Tap};
 
 use crate::codec::Garbled;
@@ -83,6 +94,7 @@ pub struct Policy {
     /// The most state that one of a query's engines keeps.
     pub max_query_bytes: u64,
     pub machinery: Machinery,
+    pub hosting: Hosting,
     /// Only a core passes flows on for others.
     pub relays: bool,
 }
@@ -105,6 +117,14 @@ pub enum Event {
     FlowChanged(FlowId),
     /// What a query here has to warn of has changed.
     WarningsChanged(CircuitId),
+    /// What there is to say of a circuit's stages here has changed.
+    StagesChanged(CircuitId),
+    /// The next piece of a module is wanted.
+    Fetch {
+        from: ProviderName,
+        hash: String,
+        offset: u64,
+    },
     /// There may be more to read, or the inbox is gone.
     Readable(InboxId),
     /// A producer is due to be forgotten, once [`ServiceLayer::on_roll`] says that every member has heard of it.
@@ -137,6 +157,15 @@ pub struct ServiceLayer {
     inboxes: BTreeMap<CircuitId, LogId>,
     engines: BTreeMap<ServiceName, engines::Running>,
     engine_timers: Timers<ServiceName>,
+    machines: BTreeMap<ServiceName, machines::Machine>,
+    machine_timers: Timers<ServiceName>,
+    fetches: BTreeMap<String, modules::Fetch>,
+    /// The stages that are coming or going, and when to look at them again though nothing has happened.
+    moving: BTreeSet<(CircuitId, ServiceName)>,
+    tend_moves_at: Time,
+    /// The editions by which stages were lately taken away, so that an older order cannot bring them back.
+    evictions: VecDeque<(Time, CircuitId, u64)>,
+    crowding: gauges::Crowding,
     /// The topics that only this provider's own circuits may read.
     hidden: Vec<TopicFilter>,
 
@@ -199,6 +228,13 @@ impl ServiceLayer {
             inboxes: BTreeMap::new(),
             engines: BTreeMap::new(),
             engine_timers: Timers::default(),
+            machines: BTreeMap::new(),
+            machine_timers: Timers::default(),
+            fetches: BTreeMap::new(),
+            moving: BTreeSet::new(),
+            tend_moves_at: Time::NEVER,
+            evictions: VecDeque::new(),
+            crowding: gauges::Crowding::default(),
             hidden: Vec::new(),
             feeds: BTreeMap::new(),
             unsaved_feeds: BTreeSet::new(),
@@ -224,6 +260,7 @@ impl ServiceLayer {
             events: VecDeque::new(),
         };
         layer.load_services()?;
+        layer.load_stages()?;
         layer.keys = Keys::load(&mut layer.storage)?;
         layer.load_inboxes()?;
         layer.load_feeds()?;
@@ -268,6 +305,9 @@ impl ServiceLayer {
         for log in grown {
             match self.owners.get(&log).cloned() {
                 Some(LogOwner::Service(name)) => self.wake_feeds(&name),
+                Some(LogOwner::Inbox(InboxId::Operator(name))) if self.machines.contains_key(&name) => {
+                    self.machine_timers.ring_by(&name, self.now.time)
+                }
                 Some(LogOwner::Inbox(inbox)) => self.events.push_back(Event::Readable(inbox)),
                 Some(LogOwner::Relay(flow)) => self.wake(flow),
                 None => {}
@@ -287,6 +327,8 @@ impl ServiceLayer {
             self.connect(flow);
         }
         self.run_engines();
+        self.run_machines();
+        self.weigh_operators();
         self.tend_parts();
         self.feed_the_starved();
         self.keys.expire(&mut self.storage, now, self.policy.retain);
@@ -294,6 +336,7 @@ impl ServiceLayer {
 
     /// Puts this turn's changes into the open group, so that cursors commit with the items that they cover.
     pub fn settle(&mut self) {
+        self.tend_moves();
         if self.save_feeds_at <= self.now.time {
             self.save_feeds();
         }
@@ -311,8 +354,15 @@ impl ServiceLayer {
             self.flow_timers.deadline(),
             self.part_timers.deadline(),
             self.engine_timers.deadline(),
+            self.machine_timers.deadline(),
         ];
-        let chores = [self.save_feeds_at, self.receipts.deadline(), self.keys.deadline()];
+        let chores = [
+            self.save_feeds_at,
+            self.tend_moves_at,
+            self.crowding.check_at,
+            self.receipts.deadline(),
+            self.keys.deadline(),
+        ];
         timers.into_iter().chain(chores).min().unwrap_or(Time::NEVER)
     }
 

@@ -10,7 +10,7 @@ use super::feed::{Feed, FeedProgress};
 use super::tap::Phase;
 use crate::compute::Input;
 use crate::entry::{Gap, GapReason};
-use crate::flow::{Begin, Change, Lineage, Mark, Open, Refusal, Signal, Step, Stop};
+use crate::flow::{Begin, Birth, Change, FlowSpec, Lineage, Mark, Open, Refusal, Signal, Step, Stop};
 use crate::link::Lane;
 use crate::records::Table;
 use crate::storage::{LogId, Stamp};
@@ -38,7 +38,11 @@ impl ServiceLayer {
         }
         let service = self.services.get(&open.spec.source.service).ok_or(Refusal::Missing)?;
         if !self.may_read(service, &open.spec) {
-            return Err(Refusal::NotAllowed);
+            // For a circuit whose assignment is still on its way, a shared stage is not here yet.
+            return Err(if service.is_shared() { Refusal::Missing } else { Refusal::NotAllowed });
+        }
+        if service.record.is_image && !self.is_sending_image(&open.spec) {
+            return Err(Refusal::Rerouted);
         }
         let (log, born) = (service.record.log, service.record.born);
         let known = self.feeds.get(&flow).map(|feed| feed.progress);
@@ -74,15 +78,17 @@ impl ServiceLayer {
 
     fn begin(&mut self, log: LogId, born: Stamp, open: &Open, known: Option<FeedProgress>) -> Resumption {
         let (position, missed) = self.first_position(log, born, open);
-        let expired = missed.then_some(GapReason::Expired);
+        let tenant = self.tenant(open.spec.id.circuit, &open.spec.source.service);
+        let was_lost = tenant.is_some_and(|tenant| tenant.record.was_lost);
+        let loss = if was_lost { Some(GapReason::Diverged) } else { missed.then_some(GapReason::Expired) };
         let (position, reason) = match known {
             // A stage's provider has lost its cursor. What it had passed on must not come round again.
             Some(known) if open.spec.ends_away_from_manager() && known.delivered.quiet_from > known.start => {
                 (known.delivered.position, Some(GapReason::Diverged))
             }
             // An earlier opening got this far, and its answer was lost.
-            Some(known) => (known.start.min(position), expired),
-            None => (position, expired),
+            Some(known) => (known.start.min(position), loss),
+            None => (position, loss),
         };
         let mark = Lineage::of(&self.storage, log).mark(position);
         let gap = reason.map(|reason| (mark, Change::Gap(Gap { lost: None, reason })));
@@ -119,7 +125,20 @@ impl ServiceLayer {
     fn first_position(&mut self, log: LogId, born: Stamp, open: &Open) -> (u64, bool) {
         let discarded = self.storage.discarded(log);
         match open.spec.begin {
-            Begin::Oldest => (0, false),
+            Begin::Oldest => match self.services.get(&open.spec.source.service) {
+                Some(service) if service.record.is_image => (self.storage.base(log), false),
+                // It takes nothing in for a circuit until this flow has begun.
+                Some(service) if service.is_shared() => (self.storage.head(log), false),
+                _ => (0, false),
+            },
+            Begin::Earlier(by) => {
+                let earlier = |wall: Timestamp| wall.saturating_sub(by);
+                let Birth { time, wall, manager_wall, is_reckoned } = open.birth;
+                let birth =
+                    Birth { time: time - by, wall: earlier(wall), manager_wall: earlier(manager_wall), is_reckoned };
+                let spec = FlowSpec { begin: Begin::Creation, ..open.spec.clone() };
+                self.first_position(log, born, &Open { spec, birth, setting_up: false, ..open.clone() })
+            }
             Begin::Creation if open.setting_up => (self.storage.head(log), false),
             Begin::Creation if self.may_be_after_creation(open)(&born) => (0, false),
             Begin::Creation => {

@@ -51,6 +51,7 @@ impl ServiceLayer {
             self.raise_floors(floors);
         }
 
+        let took = self.storage.oldest(input).map(|stamp| self.now.time.since(stamp.accepted));
         self.storage.trim(input, offset);
         self.receipts.room_was_made();
         for Output { batches, circuits } in outputs {
@@ -58,16 +59,23 @@ impl ServiceLayer {
             self.append_own(name, batches, audience.as_ref());
         }
         if let Some(service) = self.services.get_mut(name) {
-            service.progress.committed = Some(offset);
+            service.pace = took.map(|took| (service.pace.unwrap_or(took) * 7 + took) / 8).or(service.pace);
             if let Some(state) = state {
                 Table::OperatorState.put(&mut self.storage, name.as_str(), &state);
                 service.state = Some(state);
             }
+        }
+        self.note_commit(name, offset);
+        Ok(true)
+    }
+
+    pub(super) fn note_commit(&mut self, name: &ServiceName, offset: u64) {
+        if let Some(service) = self.services.get_mut(name) {
+            service.progress.committed = Some(offset);
             let drained = service.draining.extract_if(.., |_, awaited| *awaited <= offset);
             self.events.extend(drained.map(|(flow, _)| Event::FlowChanged(flow)));
         }
         self.save_service_progress(name);
-        Ok(true)
     }
 
     /// The circuits that an operator is on, each with its name if it has one.

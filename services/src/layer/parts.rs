@@ -3,11 +3,13 @@
 //! Only a circuit's manager ends it. A flow that is closed takes its parts with it, hop by hop; a part that missed that
 //! finds itself unattended and asks the manager. With no answer at all it stays for the grace period.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hourglass_hcdl::{ProviderName, ServiceName};
+use hourglass_hcdl::{Endpoint, ProviderName, ServiceName};
+use serde::{Deserialize, Serialize};
 
+use super::stages::Tenant;
 use super::{Event, FlowReport, Intake, ServiceLayer};
 use crate::flow::{CircuitId, FlowId, Health, Owner, Refusal};
 use crate::time::Time;
@@ -15,12 +17,22 @@ use crate::time::Time;
 /// Long enough for a receiver that is merely reconnecting to open its flows again.
 const FIRST_INQUIRY: Duration = Duration::from_millis(500);
 const LAST_INQUIRY: Duration = Duration::from_secs(30);
+/// In one inquiry. The rest have their turn once those are gone.
+const MOST_NAMED_RELAYS: usize = 64;
 /// How long after the grace period a stage's cursors and unread input are kept, in case its manager does return.
 pub(super) const DORMANCY: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
+/// What a provider has of a circuit that a move, or a restore here, may have left behind.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Holdings {
+    pub stages: usize,
+    /// The number, the generation and the source of each flow that it relays for nobody.
+    pub relays: Vec<(u64, u64, Endpoint)>,
+}
+
 pub(super) struct Part {
     pub(super) owner: Owner,
-    pub(super) stages: BTreeSet<ServiceName>,
+    pub(super) stages: BTreeMap<ServiceName, Tenant>,
     /// Since when it has needed word from its manager and had none.
     silent_since: Option<Time>,
     inquiry_interval: Duration,
@@ -46,7 +58,7 @@ impl ServiceLayer {
         self.part_timers.ring_by(&circuit, self.now.time + FIRST_INQUIRY);
         self.parts.entry(circuit).or_insert_with(|| Part {
             owner: owner.clone(),
-            stages: BTreeSet::new(),
+            stages: BTreeMap::new(),
             silent_since: None,
             dormant: false,
             inquiry_interval: FIRST_INQUIRY,
@@ -106,7 +118,15 @@ impl ServiceLayer {
         }
     }
 
-    fn intakes_of(&self, circuit: CircuitId) -> Vec<FlowId> {
+    /// What its manager is told when it is asked whether the circuit lives.
+    pub fn holdings(&self, circuit: CircuitId) -> Holdings {
+        let unattended = self.intakes.range(circuit.flows()).filter(|(flow, _)| !self.taps.contains_key(flow));
+        let relays = unattended.filter(|(_, it)| it.relay_log().is_some()).take(MOST_NAMED_RELAYS);
+        let relays = relays.map(|(flow, it)| (flow.number, it.spec().generation, it.spec().source.clone())).collect();
+        Holdings { stages: self.stages_of(circuit).len(), relays }
+    }
+
+    pub(super) fn intakes_of(&self, circuit: CircuitId) -> Vec<FlowId> {
         self.intakes.range(circuit.flows()).map(|(flow, _)| *flow).collect()
     }
 
@@ -199,9 +219,8 @@ impl ServiceLayer {
 
     fn drop_part(&mut self, circuit: CircuitId, finished: bool) {
         // First, or an engine would take the loss of its flows for their end, and give its last rows to nobody.
-        for stage in self.parts.get(&circuit).map(|part| part.stages.clone()).unwrap_or_default() {
-            self.remove_engine(&stage);
-        }
+        let stages = self.stages_of(circuit);
+        stages.iter().for_each(|stage| self.remove_engine(stage));
         for flow in self.taps.range(circuit.flows()).map(|(flow, _)| *flow).collect::<Vec<_>>() {
             self.refuse_tap(flow, Refusal::Rerouted);
         }
@@ -211,10 +230,9 @@ impl ServiceLayer {
         for flow in self.feeds.range(circuit.flows()).map(|(flow, _)| *flow).collect::<Vec<_>>() {
             self.remove_feed(flow);
         }
+        stages.iter().for_each(|stage| self.dismiss_stage(circuit, stage));
         self.part_timers.cancel(&circuit);
-        for stage in self.parts.remove(&circuit).map(|part| part.stages).unwrap_or_default() {
-            self.dismiss_stage(&stage);
-        }
+        self.parts.remove(&circuit);
     }
 
     /// Removes one flow of a circuit that goes on. One that has begun and may yet go on is kept, for its cursor.
@@ -222,6 +240,13 @@ impl ServiceLayer {
         let disposable = |intake: &Intake| intake.health == Health::Retired || intake.progress.cursor.mark().is_none();
         if self.intakes.get(&flow).is_some_and(|intake| intake.target().is_some() && disposable(intake)) {
             self.remove_intake(flow, true);
+        }
+    }
+
+    pub fn drop_stale_relay(&mut self, flow: FlowId, generation: u64) {
+        let is_it = |intake: &Intake| intake.relay_log().is_some() && intake.spec().generation == generation;
+        if self.intakes.get(&flow).is_some_and(is_it) && !self.taps.contains_key(&flow) {
+            self.remove_intake(flow, false);
         }
     }
 }

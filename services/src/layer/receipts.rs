@@ -6,7 +6,7 @@ use std::time::Duration;
 use hourglass_hcdl::ProviderName;
 
 use super::{Event, ServiceLayer};
-use crate::flow::{Ack, Body, FlowId, FlowMessage, Point};
+use crate::flow::{Ack, FlowId, FlowMessage, Point};
 use crate::link::Lane;
 use crate::records::Table;
 use crate::storage::Commit;
@@ -137,7 +137,7 @@ impl ServiceLayer {
             let Some(upstream) = &mut intake.upstream else { continue };
             let (held, received) = upstream.synced;
             if room {
-                if upstream.credit < upstream.received + window / 2 {
+                if upstream.credit < upstream.received + window / 2 || intake.record.spec.hurries {
                     short_of_credit.insert(upstream.peer.clone());
                 }
                 upstream.credit = upstream.credit.max(received + window);
@@ -151,7 +151,7 @@ impl ServiceLayer {
             }
         }
         for (peer, acks) in acks {
-            let message = FlowMessage(Body::Acks(acks));
+            let message = FlowMessage::of_acks(acks);
             if peer == self.me || short_of_credit.contains(&peer) {
                 self.send(&peer, Lane::Control, message);
             } else {

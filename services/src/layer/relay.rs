@@ -92,8 +92,13 @@ impl ServiceLayer {
                 self.remove_intake(flow, false);
                 // The step that begins a flow needs no credit, so it is kept apart from the log.
                 let log = self.create_log(cursor.steps.max(1), LogOwner::Relay(flow));
-                let record =
-                    IntakeRecord { spec, birth, purpose: Purpose::Relay { log, for_sink }, running: !setting_up };
+                let record = IntakeRecord {
+                    spec,
+                    birth,
+                    purpose: Purpose::Relay { log, for_sink },
+                    running: !setting_up,
+                    kin: None,
+                };
                 self.insert_intake(
                     record,
                     IntakeProgress { held: cursor.point(), cursor, ..IntakeProgress::default() },

@@ -81,7 +81,7 @@ impl ServiceLayer {
 
     pub fn backlog(&self) -> Backlog {
         let mut total = Backlog::default();
-        for service in self.services.values() {
+        for service in self.services.values().filter(|service| !service.record.is_image) {
             let own = self.service_backlog(service);
             total.owed += own.owed;
             total.relayed += own.relayed;
@@ -94,7 +94,8 @@ impl ServiceLayer {
             *most = intake.relay_backlog().max(*most);
         }
         total.owed += relayed.values().sum::<u64>();
-        let inputs = self.services.values().filter_map(|service| service.record.input);
+        let inputs =
+            self.services.values().filter(|it| it.record.module.is_none()).filter_map(|service| service.record.input);
         let unread = |log| self.storage.synced_head(log) - self.storage.base(log);
         total.unacknowledged = self.inboxes.values().copied().chain(inputs).map(unread).sum();
         total
@@ -135,7 +136,7 @@ impl ServiceLayer {
                 let ends = intake.spec().stop != Stop::Never || intake.progress.finished.is_some();
                 ends && self.services.get(service).is_some_and(|it| it.draining.contains_key(&flow))
             }
-            Target::Consumer | Target::Stage(_) | Target::Engine { .. } => false,
+            _ => false,
         };
         Some(FlowReport {
             flow,
@@ -190,13 +191,12 @@ impl ServiceLayer {
             }
             match intake.target() {
                 None => runs(&spec.source.service, "buffer"),
-                Some(Target::Operator { service, .. }) => runs(service, "operator"),
-                Some(Target::Consumer | Target::Stage(_) | Target::Engine { .. }) => {}
+                Some(Target::Operator { service, .. }) if !service.is_reserved() => runs(service, "operator"),
+                Some(_) => {}
             }
         }
-        for service in part.stages.iter().filter_map(|name| self.services.get(name)) {
-            let holds = if service.record.waypoint { "buffer" } else { "store" };
-            runs(&service.record.name, if service.record.program.is_some() { "query" } else { holds });
+        for service in part.stages.keys().filter_map(|name| self.services.get(name)) {
+            runs(&service.record.name, service.stage_kind());
         }
         report.operators.sort();
         report.operators.dedup();

@@ -31,7 +31,9 @@ impl ServiceLayer {
 
     /// Call when a service's flows have had more of its log. Nobody can replay a waypoint, so it keeps nothing after that.
     pub(super) fn note_delivery(&mut self, name: &ServiceName) {
-        if let Some(service) = self.services.get(name).filter(|service| service.record.waypoint) {
+        if let Some(service) =
+            self.services.get(name).filter(|service| service.record.waypoint && !service.record.is_image)
+        {
             let feeds = service.feeds().filter_map(|flow| self.feeds.get(flow));
             let delivered = feeds.map(|feed| feed.progress.delivered.position.max(feed.progress.floor)).min();
             self.storage.trim(service.record.log, delivered.unwrap_or(0));
@@ -48,7 +50,7 @@ impl ServiceLayer {
         let respite = self.respite();
         self.expire_items(name, respite);
 
-        let Some(service) = self.services.get(name) else { return };
+        let Some(service) = self.services.get(name).filter(|service| !service.record.is_image) else { return };
         let (log, retain) = (service.record.log, self.retain_of(service));
         let is_empty = self.storage.base(log) == self.storage.head(log);
         let next = match service.record.ended {
@@ -101,7 +103,9 @@ impl ServiceLayer {
     }
 
     pub(super) fn expire_items(&mut self, name: &ServiceName, respite: Duration) {
-        let Some(service) = self.services.get(name) else { return };
+        // After a move, the next provider may be away for any time before it asks the new host for a stage's output.
+        let is_unasked = |it: &Service| it.record.waypoint && it.feeds().next().is_none();
+        let Some(service) = self.services.get(name).filter(|it| !it.record.is_image && !is_unasked(it)) else { return };
         let (log, cutoff) = (service.record.log, self.now.time - self.retain_of(service) - respite);
         let owed = self.first_owed(service, Tier::Delivered);
         let expired = self.storage.seek(log, &|stamp| stamp.accepted > cutoff).min(owed);

@@ -204,6 +204,7 @@ impl ServiceLayer {
         let log = service.record.log;
         let (base, end) = (self.storage.base(log), self.first_owed(service, tier));
         let taken = match tier {
+            _ if service.record.is_image => Vec::new(),
             Tier::Oldest => std::iter::once(0..u64::MAX).collect(),
             _ if service.offer().role == ServiceRole::Store && !service.record.waypoint => Vec::new(),
             _ => self.taken(service, tier),

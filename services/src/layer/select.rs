@@ -63,7 +63,7 @@ impl<'a> Wanted<'a> {
     fn sift(&self, spec: &FlowSpec) -> Option<Mask> {
         let from = match spec.begin {
             Begin::EventTime(from) => Some(from),
-            Begin::Creation | Begin::Oldest => None,
+            Begin::Creation | Begin::Earlier(_) | Begin::Oldest => None,
         };
         if spec.filters.is_empty() && from.is_none() && spec.before.is_none() {
             return None;

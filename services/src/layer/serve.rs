@@ -126,11 +126,13 @@ impl ServiceLayer {
         let here = |fits: &dyn Fn(Priority) -> bool| {
             waiting.iter().filter(|(at, own, _)| *at == position && fits(*own)).map(|(.., flow)| *flow).collect()
         };
+        // A rider's last step may be waiting in any lane that it rides in, and not only in its own.
+        let is_clear = |lane: Priority| lane <= priority || is_idle(lane.into());
         Some(Turn {
             priority,
             bytes,
             members: here(&|own| own == priority),
-            riders: here(&|own| own > priority && is_idle(own.into())),
+            riders: here(&|own| own > priority && [Priority::Normal, own].into_iter().all(is_clear)),
             position,
             limit: positions.get(chosen + 1).copied().unwrap_or(u64::MAX),
         })

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::Duration;
 
-use hourglass_hcdl::{LeaseTerm, Predicates, ProviderName, Topic};
+use hourglass_hcdl::{Endpoint, LeaseTerm, Predicates, ProviderName, Topic};
 use serde::{Deserialize, Serialize};
 
 use super::idempotency::Series;
-use crate::flow::{CircuitId, FlowId, Owner, Selection};
+use crate::flow::{CircuitId, FlowId, Selection, is_zero};
 use crate::lease::Lease;
 use crate::storage::{LogId, Stamp};
 use crate::time::Time;
@@ -85,6 +85,10 @@ pub struct Service {
     pub(super) intakes: BTreeSet<FlowId>,
     /// Those of them that are over, once the operator has committed its input through this offset.
     pub(super) draining: BTreeMap<FlowId, u64>,
+    /// The circuits that it is a stage of, or the image of one. Only a stateless module has several.
+    pub(super) tenants: BTreeSet<CircuitId>,
+    /// How long an application's operator has lately taken over its input.
+    pub(super) pace: Option<Duration>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -102,8 +106,6 @@ pub(super) struct ServiceRecord {
     pub(super) input: Option<LogId>,
     /// What it was announced as before, oldest first. An item belongs to the topics that it was given under.
     pub(super) eras: Vec<Era>,
-    /// The circuit that it is a stage of, while that circuit lives.
-    pub(super) stage_of: Option<(CircuitId, Owner)>,
     pub(super) waypoint: bool,
     pub(super) retain: Option<Duration>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -111,6 +113,18 @@ pub(super) struct ServiceRecord {
     /// The program of the engine that fills its log.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) program: Option<bytes::Bytes>,
+    /// The module that does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) module: Option<super::ModuleSpec>,
+    /// It is kept only for the circuits that it still owes something, and no other finds it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) is_withdrawn: bool,
+    /// Its log is a stage's state, which stays whoever has read it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) is_image: bool,
+    /// What a stage that has moved here is still called in its items, and by how much its clock is ahead of ours.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) moved: Option<(Endpoint, i64)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -133,6 +147,9 @@ pub(super) struct ServiceProgress {
     pub(super) notices_before: u64,
     /// An operator's input offset, once it has committed.
     pub(super) committed: Option<u64>,
+    /// The sequence numbers that a module has used, or that an engine used before it moved here.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub(super) numbered: u64,
     #[serde(default, skip_serializing_if = "Series::is_empty")]
     pub(super) series: Series,
 }
@@ -164,11 +181,28 @@ impl Service {
             limited_feeds: empty(),
             intakes: empty(),
             draining: BTreeMap::new(),
+            tenants: BTreeSet::new(),
+            pace: None,
         }
     }
 
     pub(super) fn feeds(&self) -> impl Iterator<Item = &FlowId> {
         self.awake.iter().chain(&self.resting)
+    }
+
+    pub(super) fn is_stage_of(&self, circuit: CircuitId) -> bool {
+        self.tenants.contains(&circuit)
+    }
+
+    /// A stateless module, which serves every circuit that wants the same of it.
+    pub(super) fn is_shared(&self) -> bool {
+        self.record.module.as_ref().is_some_and(|module| module.is_stateless)
+    }
+
+    /// Who gave a stage's items, as they say it.
+    pub(super) fn signature(&self, here: &ProviderName) -> Endpoint {
+        let own = || Endpoint { provider: here.clone(), service: self.record.name.clone() };
+        self.record.moved.as_ref().map_or_else(own, |(first, _)| first.clone())
     }
 
     pub fn offer(&self) -> &Offer {

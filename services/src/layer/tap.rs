@@ -100,11 +100,8 @@ impl ServiceLayer {
         if !self.peers.contains_key(peer) {
             return;
         }
-        let known =
-            self.feeds.get(&flow).map(|feed| &feed.spec).or(self.intakes.get(&flow).map(|intake| intake.spec()));
-        let is_another = known.is_some_and(|known| known.claim() != open.spec.claim());
-        let outcome = if is_another || !self.is_owner(flow.circuit, &open.spec.owner) {
-            Err(Refusal::NotAllowed)
+        let outcome = if let Err(refusal) = self.take_generation(&open.spec) {
+            Err(refusal)
         } else if !open.attended && self.taps.get(&flow).is_some_and(|tap| tap.peer != *peer) {
             Err(Refusal::Rerouted)
         } else if open.spec.source.provider == self.me {

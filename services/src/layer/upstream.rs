@@ -22,7 +22,11 @@ impl ServiceLayer {
         let Some(intake) = self.intakes.get(&flow).filter(idle) else { return };
         let origin = &intake.spec().source.provider;
         let sleeps = intake.target().is_some() && self.parts.get(&flow.circuit).is_some_and(|part| part.dormant);
-        if sleeps || self.unrouted.contains(origin) || intake.health == Health::Refused(Refusal::Revoked) {
+        if sleeps
+            || self.is_held_back(intake)
+            || self.unrouted.contains(origin)
+            || intake.health == Health::Refused(Refusal::Revoked)
+        {
             return;
         }
         let Some(hop) = self.hop_towards(origin).cloned() else {
@@ -100,7 +104,7 @@ impl ServiceLayer {
         if intake.relay_log().is_some() {
             // What it has yet to pass on may be the only copy, so the refusal waits behind that.
             let has_more = intake.progress.held.map_or(1, |held| held.steps) < intake.progress.cursor.steps;
-            if !has_more || matches!(refusal, Refusal::NotAllowed | Refusal::Revoked) {
+            if !has_more || matches!(refusal, Refusal::NotAllowed | Refusal::Revoked | Refusal::Moved(_)) {
                 return self.abandon_relay(flow, refusal);
             }
             self.flow_timers.ring_by(&flow, self.now.time + RELAY_RETRY);
@@ -135,6 +139,7 @@ impl ServiceLayer {
                 Health::Refused(Refusal::Missing) if !is_producer => {
                     Input::Reach { flow: flow.number, reachable: false }
                 }
+                Health::Refused(Refusal::Moved(_)) => Input::Reach { flow: flow.number, reachable: false },
                 Health::Refused(_) => Input::Ended { flow: flow.number },
                 _ => Input::Reach { flow: flow.number, reachable: health == Health::Connected },
             };

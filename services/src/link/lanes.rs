@@ -62,6 +62,13 @@ impl Outbound {
         self.queues[lane as usize].push_back(message);
     }
 
+    /// Takes back a lane's last message, unless some of it has gone.
+    pub(super) fn withdraw(&mut self, lane: Lane) -> bool {
+        let (queue, is_begun) = (&mut self.queues[lane as usize], self.in_mid_message[lane as usize]);
+        let last = if is_begun && queue.len() == 1 { None } else { queue.pop_back() };
+        last.map(|message| self.bytes[lane as usize] -= message.len()).is_some()
+    }
+
     pub(super) fn is_idle(&self, lane: Lane) -> bool {
         self.queues[lane as usize].is_empty()
     }

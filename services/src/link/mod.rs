@@ -124,6 +124,11 @@ impl Link {
         self.has_only_receipts = is_among_receipts && self.outbound.bytes_through(Lane::Bulk) <= HELD_RECEIPT_BYTES;
     }
 
+    /// Takes back the last receipt if it is still waiting, so that a later one can stand for both.
+    pub fn withdraw_receipt(&mut self, lane: Lane) -> bool {
+        self.has_only_receipts && self.outbound.withdraw(lane)
+    }
+
     pub fn is_idle(&self, lane: Lane) -> bool {
         self.outbound.is_idle(lane)
     }

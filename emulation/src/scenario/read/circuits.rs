@@ -1,7 +1,9 @@
 //! Reads the circuits, from HCDL, from SQL or from the shorthand.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use hourglass_hcdl::{
     Circuit as Hcdl, Condition, Faults, Filter, HcdlLimits, Match, Node, NodeKind, Position, Query, Selector,
@@ -17,7 +19,7 @@ use super::services::{Services, unreserved};
 use super::table::Table;
 use super::value::Value;
 use super::{Setting, line_of};
-use crate::scenario::Circuit;
+use crate::scenario::{Circuit, Program};
 
 const CIRCUIT: Kind = Kind {
     name: "[[circuit]]",
@@ -42,6 +44,7 @@ const QUERY_KEYS: [&str; 3] = ["lateness", "idle", "max_wait"];
 
 pub(super) fn read(top: &mut Table<'_>, setting: &Setting, services: &Services<'_>, load: Load<'_>) -> Vec<Circuit> {
     let (mut texts, mut routes) = (Files::new(load, files::text), Routes::new(&setting.roster, services));
+    let mut programs = Files::new(load, files::module);
     let (mut circuits, mut places, mut names) = (Vec::new(), Vec::new(), BTreeMap::new());
     // The members of a group often have the same HCDL.
     let mut latest: Option<(Rc<str>, Result<Hcdl, Faults>)> = None;
@@ -81,9 +84,10 @@ pub(super) fn read(top: &mut Table<'_>, setting: &Setting, services: &Services<'
             None => Ok(shorthand(table)?),
         };
         let checked = hcdl.and_then(|hcdl| routes.check(table, provider, &hcdl, plan.as_ref()).map(|()| hcdl));
-        let hcdl = checked.map_err(|faults| report(table, key, text.as_deref(), faults)).ok()?;
+        let checked = checked.and_then(|hcdl| with_modules(table, hcdl, &mut programs));
+        let (hcdl, modules) = checked.map_err(|faults| report(table, key, text.as_deref(), faults)).ok()?;
         let position = table.report.position(table.offset);
-        circuits.push(Circuit { provider, name: name.unwrap_or_default(), hcdl, plan, at, position });
+        circuits.push(Circuit { provider, name: name.unwrap_or_default(), hcdl, plan, modules, at, position });
         places.push((table.offset_of(key), key));
         Some(())
     });
@@ -107,6 +111,24 @@ fn source(table: &Table<'_>) -> Option<&'static str> {
         table.forbid(&["predicates", "where", "priority"], "it goes only with `topic`; say this in the HCDL");
     }
     Some(key)
+}
+
+/// Puts each module's hash in place of its path, which starts at the folder of the file that holds the HCDL.
+fn with_modules(
+    table: &Table<'_>,
+    mut hcdl: Hcdl,
+    programs: &mut Files<'_, (String, Arc<Program>)>,
+) -> Result<(Hcdl, BTreeMap<String, Arc<Program>>), Faults> {
+    let file = table.entry("file").and_then(|entry| entry.value.as_str().ok());
+    let (folder, mut modules) = (file.and_then(|file| Path::new(file).parent()), BTreeMap::new());
+    for (module, position) in hcdl.modules_mut() {
+        let path = Value::Text(folder.unwrap_or(Path::new("")).join(&*module).to_string_lossy().into());
+        let (hash, program) =
+            programs.get(table, &path).map_err(|message| Faults(vec![hourglass_hcdl::Fault { position, message }]))?;
+        module.clone_from(&hash);
+        modules.insert(hash, program);
+    }
+    Ok((hcdl, modules))
 }
 
 /// It reads from the start, so that the ledger knows just which readings its windows hold.

@@ -1,9 +1,10 @@
-//! The traces, recordings and circuits that a scenario names. Each is loaded and decoded once.
+//! The traces, recordings, circuits and modules that a scenario names. Each is loaded and decoded once.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{Component, Path, PathBuf};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use hourglass_hcdl::{PayloadKind, decode_text, excerpt, format_size, json_field};
 use hourglass_sensor_proxies::{DecodeOptions, Decoder, Format, Reading};
@@ -12,7 +13,7 @@ use super::limits::{MAX_FILE_BYTES, Total};
 use super::table::Table;
 use super::value::{Read, Value};
 use crate::network::Trace;
-use crate::scenario::Recording;
+use crate::scenario::{Program, Recording};
 
 pub(super) type Load<'a> = &'a dyn Fn(&str) -> io::Result<Vec<u8>>;
 
@@ -54,6 +55,12 @@ impl<'a, T: Clone> Files<'a, T> {
 
 pub(super) fn text(_: &str, bytes: &[u8]) -> Read<Rc<str>> {
     decode_text(bytes).map(Into::into).map_err(|error| error.to_string())
+}
+
+pub(super) fn module(_: &str, bytes: &[u8]) -> Read<(String, Arc<Program>)> {
+    let binary = hourglass_wasm::binary_of(bytes)?.into_owned();
+    let compiled = hourglass_wasm::Module::compile(&binary)?;
+    Ok((hourglass_wasm::hash_of(&binary), Arc::new(Program { binary, compiled })))
 }
 
 pub(super) fn trace(path: &str, bytes: &[u8]) -> Read<Trace> {

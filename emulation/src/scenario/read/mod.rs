@@ -8,6 +8,7 @@ mod files;
 mod groups;
 mod limits;
 mod links;
+mod moves;
 mod placeholders;
 mod providers;
 mod report;
@@ -34,7 +35,7 @@ use self::value::Value;
 use super::{Reference, Scenario, Town};
 
 /// The plain keys, and then the tables.
-const TOP_KEYS: [&str; 15] = [
+const TOP_KEYS: [&str; 17] = [
     "title",
     "description",
     "duration",
@@ -48,6 +49,8 @@ const TOP_KEYS: [&str; 15] = [
     "operator",
     "circuit",
     "fault",
+    "move",
+    "drain",
     "hospital",
     "ambulance",
 ];
@@ -125,8 +128,9 @@ fn read(mut top: Table<'_>, load: files::Load<'_>) -> Scenario {
     let services = Services::read(&mut top, &setting, load);
     let circuits = circuits::read(&mut top, &setting, &services, load);
     let faults = faults::read(&mut top, &setting, outages);
+    let (moves, drains) = (moves::read(&mut top, &setting, &circuits), moves::read_drains(&mut top, &setting));
     let Services { mut producers, operators, hospitals, ambulances, .. } = { services };
-    if circuits.iter().any(|circuit| circuit.plan.is_some()) {
+    if circuits.iter().any(|circuit| circuit.plan.is_some() || !circuit.modules.is_empty()) {
         producers.iter_mut().for_each(|producer| producer.offer.time_field = Some(super::TIME_FIELD));
     }
     Scenario {
@@ -142,6 +146,8 @@ fn read(mut top: Table<'_>, load: files::Load<'_>) -> Scenario {
         operators,
         circuits,
         faults,
+        moves,
+        drains,
         town: Town { pace, hospitals, ambulances },
     }
 }

@@ -26,6 +26,7 @@ const PROVIDER: Kind = Kind {
         "retain",
         "max_disconnect",
         "max_item_size",
+        "max_operators",
         "sync_time",
     ],
     total: Total::Providers,
@@ -90,6 +91,7 @@ impl Roster {
         let (retain, when_full) = (table.get("retain", Value::duration), table.get("when_full", Value::parse));
         let buffer_limit = table.get("buffer_limit", |value| value.size(u64::MAX));
         let max_item_bytes = table.get("max_item_size", |value| Ok(value.size(ITEM_LIMIT_CEILING as u64)? as usize));
+        let max_operators = table.get("max_operators", |value| Ok(value.whole(0..=u32::MAX.into())? as usize));
         let (name, parent) = (name?, table.get("parent", Value::parse));
         if self.ids.contains_key(name.as_str()) {
             let mend = if member.of > 1 { "put `{n}` or a variable of `each` in the name" } else { "rename one" };
@@ -109,6 +111,7 @@ impl Roster {
             buffer_limit,
             when_full,
             max_item_bytes,
+            max_operators,
             sync_time,
         };
         self.providers.push(provider);

@@ -104,3 +104,28 @@ fn queries_that_differ_only_in_their_range_share_their_slices_on_the_link() {
     let (one, four) = (bytes_for(&[1]), bytes_for(&[2, 3, 4, 1]));
     assert!(four < one * 11 / 10, "{one} for one, {four} for four");
 }
+
+#[test]
+fn a_query_and_its_merge_move_with_their_open_windows() {
+    let mut city = City::with_seed(11);
+    ["region", "spare"].into_iter().for_each(|core| city.core(core, "hospital"));
+    for door in ["left", "right"] {
+        city.join(door, Role::Edge, "region", |settings| settings.parent = "region".parse().ok());
+        city.announce(door, "s", offer("t"));
+    }
+    let mut consumer =
+        city.query("hospital", r#"id="q" lateness="0s""#, "SELECT count(*) AS n FROM t [RANGE 20s, SLIDE 10s]");
+    let tick = |city: &mut City, seconds: std::ops::Range<i64>| {
+        ["left", "right"].into_iter().for_each(|door| city.tick(door, "s", seconds.clone()));
+        city.run_for(millis(300));
+    };
+    tick(&mut city, 0..15);
+    city.move_to(&consumer, "q", "spare").unwrap();
+    tick(&mut city, 15..25);
+    assert!(city.drain("region", true).remaining > 0);
+    city.time_until(|city| city.drain("region", true).remaining == 0);
+    tick(&mut city, 25..41);
+    city.consume(&mut consumer, seconds(1));
+    assert_eq!(consumer.counts(true), whole(&[(10, 20), (20, 40), (30, 40), (40, 40)]));
+    assert!(consumer.notices().is_empty() && city.plan(&consumer).contains("query at spare"));
+}

@@ -53,3 +53,17 @@ fn a_static_table_is_joined_at_the_edge_so_that_strangers_never_cross_the_link()
     assert_eq!(consumer.data(), ["seven", "later"].map(|why| json!({"why": why, "has_trace": true})));
     assert!(city.sent_bytes("amb") - before < 1000);
 }
+
+#[test]
+fn a_purchase_from_before_the_query_began_is_no_theft() {
+    let mut city = City::with_seed(5);
+    city.sensor("door", "exits");
+    city.sensor("till", "purchases");
+    city.give("till", "s", [(1000, json!({"tag_id": "paid"}))]);
+    city.give("door", "s", [(1000, json!({"tag_id": "long gone"}))]);
+    city.run_for(seconds(600));
+    let mut guard = city.query("hospital", r#"idle="2s""#, SHOPLIFTING);
+    city.give("door", "s", [(5000, json!({"tag_id": "paid"})), (6000, json!({"tag_id": "stolen"}))]);
+    city.consume(&mut guard, seconds(10));
+    assert_eq!(Vec::from_iter(guard.data().iter().map(|row| &row["tag_id"])), ["stolen"]);
+}

@@ -172,3 +172,31 @@ fn a_summary_overtakes_the_detail_that_waited_with_it() {
     city.read(&mut detail);
     assert!(summary.numbers() == [20_000] && detail.numbers().len() < 5000);
 }
+
+#[test]
+fn a_query_above_a_store_waits_for_the_producers_below_it() {
+    let mut city = city_of(&["busy", "cut"]);
+    let input =
+        format!(r#"<query lateness="0s"><sql>{COUNT}</sql><store topic="kept"><producer topic="t"/></store></query>"#);
+    let mut consumer = city.open("hospital", "", &input);
+    city.cut("cut");
+    city.run_for(seconds(6));
+    ["busy", "cut"].into_iter().for_each(|edge| city.tick(edge, "s", 0..25));
+    city.consume(&mut consumer, seconds(5));
+    city.heal("cut");
+    city.consume(&mut consumer, seconds(5));
+    assert_eq!((consumer.counts(true), consumer.notices()), (whole(&[(10, 20), (20, 20)]), vec![]));
+}
+
+#[test]
+fn the_top_rows_of_a_window_take_little_memory_and_a_long_window_of_rows_is_worked_off_in_steps() {
+    let mut city = City::founded(3, |settings| settings.max_query_bytes = 1 << 20);
+    city.sensor("amb", "t");
+    let mut top = city.query("hospital", "", "SELECT v FROM t [RANGE 1d] ORDER BY v % 5000 DESC LIMIT 2 OFFSET 1");
+    let mut rows = city.query("hospital", "", "SELECT sum(v) AS v FROM t [ROWS 1000, SLIDE 4] HAVING max(v) = 19999");
+    (0..4).for_each(|part| city.tick("amb", "s", part * 5000..part * 5000 + 5000));
+    city.end("amb", "s");
+    [&mut top, &mut rows].into_iter().for_each(|consumer| city.consume(consumer, seconds(3)));
+    assert_eq!(top.data(), [json!({"v": 9999}), json!({"v": 14_999})]);
+    assert_eq!(rows.data(), [json!({"v": 19_499_500})]);
+}

@@ -75,3 +75,46 @@ fn the_virtual_thermometer_offers_data_quality_and_lineage() {
     assert_eq!(quality, [json!({"mote_id": 2, "used": 2, "rejected": 1, "spread": 1.414, "suspect": true})]);
     assert_eq!((&lineage[0]["source"], ms_of(&lineage[0]["last_reading"])), (&json!("gateway/s"), 10_000));
 }
+
+#[test]
+fn a_view_whose_window_is_open_is_not_idle_and_one_that_gives_no_rows_holds_nothing_back() {
+    let mut city = City::with_seed(11);
+    for clinic in ["busy", "slow", "mute"] {
+        city.sensor(clinic, "visits");
+        let view = "SELECT count(*) AS n FROM visits [RANGE 90s] HAVING min(_producer) <> 'mute/s'";
+        city.run_sql(clinic, &format!("CREATE EXPORTED VIEW totals AS {view}")).unwrap();
+    }
+    let mut consumer = city.query("hospital", "", "SELECT sum(n) AS n FROM totals [RANGE 90s]");
+    for round in 0..100 {
+        let clinics = ["busy", "mute", "slow"].into_iter().take(if round % 3 == 0 { 3 } else { 2 });
+        clinics.for_each(|clinic| city.publish(clinic, "s", round..round + 1));
+        city.consume(&mut consumer, seconds(3));
+    }
+    assert_eq!((&consumer.data()[1..3], consumer.notices()), (&[json!({"n": 40}), json!({"n": 40})][..], vec![]));
+}
+
+#[test]
+fn a_view_that_is_replaced_leaves_no_rows_and_one_that_has_failed_says_so() {
+    let mut city = City::founded(11, |settings| settings.max_query_bytes = 64 << 10);
+    city.announce("hospital", "s", offer("t"));
+    let export = |city: &mut City, count: &str| {
+        let sql = format!("CREATE OR REPLACE EXPORTED VIEW totals AS SELECT count({count}) AS n FROM t [RANGE 1h]");
+        city.run_sql("hospital", &sql).unwrap();
+        city.run_for(seconds(1));
+    };
+    export(&mut city, "DISTINCT v");
+    city.tick("hospital", "s", 0..3700);
+    city.run_for(seconds(2));
+    let mut reader = city.query("hospital", "", "SELECT * FROM totals");
+    city.consume(&mut reader, seconds(1));
+    assert!(reader.notices() == ["failed"] && city.status("hospital").warnings[0].contains("`totals` has stopped"));
+    export(&mut city, "*");
+    city.tick("hospital", "s", [7200, 11_000]);
+    let mut reader = city.open("hospital", r#"from="start""#, &element("", "SELECT * FROM totals"));
+    city.consume(&mut reader, seconds(2));
+    assert_eq!((reader.data(), reader.notices()), (vec![json!({"n": 1})], vec![]));
+
+    city.run_sql("hospital", "CREATE VIEW a AS SELECT * FROM t; CREATE VIEW b AS SELECT * FROM a").unwrap();
+    let circle = city.run_sql("hospital", "CREATE OR REPLACE VIEW a AS SELECT * FROM b").unwrap_err();
+    assert!(circle.detail.contains("which is built on it"), "{circle}");
+}

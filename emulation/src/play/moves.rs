@@ -1,0 +1,101 @@
+//! Somebody who moves operators and drains providers, and tries again when that fails.
+
+use std::time::Duration;
+
+use hourglass_hcdl::NodeKind;
+use hourglass_provider::Role;
+
+use super::chores::CLEAN_UP_PATIENCE;
+use super::{Run, pause};
+use crate::report::{MoveReport, Report};
+use crate::scenario::{Drain, Move, ProviderId, Scenario};
+use crate::stage::{Copies, RefusalKind, Stage};
+
+const RETRY: Duration = Duration::from_secs(1);
+
+impl Run<'_> {
+    pub(super) async fn make_move(&self, index: usize, stage: &impl Stage) {
+        let Move { circuit, ref operator, to, at } = self.scenario.moves[index];
+        let (circuit, to) = (&self.scenario.circuits[circuit], &self.scenario.providers[to].name);
+        stage.sleep_until(at).await;
+        loop {
+            let Err(refusal) = stage.move_operator(circuit, operator, to).await else {
+                self.board().moves[index] = Ok(stage.now());
+                return self.audience.news(stage.now(), &format!("{operator} of {} now runs at {to}", circuit.name));
+            };
+            self.board().moves[index] = Err(refusal.detail);
+            if matches!(refusal.kind, RefusalKind::Conflict | RefusalKind::Other)
+                || stage.now() > self.scenario.duration
+            {
+                return;
+            }
+            stage.sleep_until(stage.now() + RETRY).await;
+        }
+    }
+
+    pub(super) async fn drain(&self, index: usize, stage: &impl Stage) {
+        let Drain { provider, at, until } = self.scenario.drains[index];
+        stage.sleep_until(at).await;
+        self.audience.news(at, &format!("{}: drained", self.name(provider)));
+        while stage.now() < until && self.tell(provider, true, stage).await.is_none() {
+            pause(stage).await;
+        }
+        stage.sleep_until(until).await;
+        while !self.board().record.is_dead(provider) && self.tell(provider, false, stage).await.is_none() {
+            pause(stage).await;
+        }
+    }
+
+    /// Through the provider itself if it is a core, and else through the first core that reaches it.
+    async fn tell(&self, provider: ProviderId, is_draining: bool, stage: &impl Stage) -> Option<Copies> {
+        let providers = &self.scenario.providers;
+        let is_core = |id: &ProviderId| providers[*id].role == Role::Core;
+        for core in (0..providers.len()).filter(|id| if is_core(&provider) { *id == provider } else { is_core(id) }) {
+            if let Ok(copies) = stage.drain(core, &providers[provider].name, is_draining).await {
+                return Some(copies);
+            }
+        }
+        None
+    }
+
+    /// Once all has healed, no move may have left a second copy of a module, or none.
+    pub(super) async fn count_copies(&self, stage: &impl Stage) {
+        let end = stage.now() + CLEAN_UP_PATIENCE;
+        while let Some(problem) = self.miscount(stage).await {
+            if stage.now() > end {
+                return self.problem(problem);
+            }
+            stage.sleep_until(stage.now() + RETRY).await;
+        }
+    }
+
+    async fn miscount(&self, stage: &impl Stage) -> Option<String> {
+        // A provider lists only so many of its operators.
+        const LISTED: usize = 100;
+        let living = Vec::from_iter((0..self.scenario.providers.len()).filter(|id| !self.board().record.is_dead(*id)));
+        let mut copies = Vec::new();
+        for provider in living {
+            copies.extend(self.tell(provider, false, stage).await.filter(|own| own.len() < LISTED)?);
+        }
+        for (index, circuit) in self.scenario.circuits.iter().enumerate() {
+            let (manager, name) = (self.name(circuit.provider), &circuit.name);
+            let found = copies.iter().filter(|(by, of)| by == manager && of.as_ref() == Some(name)).count();
+            let wanted = circuit.hcdl.nodes().filter(|node| matches!(node.kind, NodeKind::Wasm { .. })).count();
+            // Nobody reads any more, so a short lease lapses.
+            if found != wanted && !self.board().record.needs_the_dead(index) && stage.placement(circuit).await.is_ok() {
+                return Some(format!("circuit {name} at {manager} has {wanted} modules, but {found} are running"));
+            }
+        }
+        None
+    }
+}
+
+pub(super) fn summarize(scenario: &Scenario, outcomes: Vec<Result<Duration, String>>, report: &mut Report) {
+    for (Move { circuit, operator, to, at }, outcome) in scenario.moves.iter().zip(outcomes) {
+        let (circuit, to) = (scenario.circuits[*circuit].name.clone(), scenario.providers[*to].name.to_string());
+        let warning = |why| format!("{operator} of {circuit} was not moved to {to}: {why}");
+        report.warnings.extend(outcome.as_ref().err().map(warning));
+        let done_s = outcome.ok().map(|time| time.as_millis() as f64 / 1e3);
+        report.moves.push(MoveReport { circuit, operator: operator.clone(), to, at_s: at.as_secs_f64(), done_s });
+    }
+}

@@ -1,0 +1,62 @@
+//! Reads the moves and the drains.
+
+use hourglass_hcdl::{excerpt, format_duration};
+
+use super::Setting;
+use super::groups::{Kind, for_each_member};
+use super::limits::Total;
+use super::report::nearest;
+use super::table::Table;
+use super::value::{Value, within};
+use crate::scenario::{Circuit, Drain, Move};
+
+const MOVE: Kind = Kind { name: "[[move]]", keys: &["circuit", "operator", "to", "at"], total: Total::Moves };
+const DRAIN: Kind = Kind { name: "[[drain]]", keys: &["at", "until"], total: Total::Moves };
+
+pub(super) fn read(top: &mut Table<'_>, Setting { roster, end }: &Setting, circuits: &[Circuit]) -> Vec<Move> {
+    // A circuit that had a fault is not among `circuits`.
+    let (mut moves, has_all_circuits) = (Vec::new(), top.report.count() == 0);
+    for_each_member(top, &MOVE, Some(roster), |table, member| {
+        let own = || circuits.iter().enumerate().filter(|(_, circuit)| circuit.provider == member.provider);
+        let name = table.need("circuit", "\"dashboard\"", Value::text);
+        let operator = table.need("operator", "\"average\"", Value::text);
+        let to = table.need("to", "\"core-2\"", Value::text);
+        let (at, name, to) = (table.need("at", "\"10s\"", |value| value.time(*end))?, name?, to?);
+        let Some(to) = roster.id(to.trim()) else {
+            table.fault("to", roster.unknown(&to)?);
+            return None;
+        };
+        let Some((circuit, found)) = own().find(|(_, circuit)| circuit.name == name) else {
+            let near = nearest(&name, own().map(|(_, circuit)| circuit.name.as_str()));
+            let mend =
+                near.map_or("`provider` is where its consumer is".into(), |near| format!("did you mean `{near}`?"));
+            let (owner, name) = (&roster.providers[member.provider].name, excerpt(&name));
+            table.fault("circuit", has_all_circuits.then(|| format!("`{owner}` has no circuit `{name}`; {mend}"))?);
+            return None;
+        };
+        if at < found.at {
+            table.fault(
+                "at",
+                format_args!("the circuit is opened only at {}; move it later", format_duration(found.at)),
+            );
+        }
+        moves.push(Move { circuit, operator: operator?, to, at });
+        Some(())
+    });
+    moves.sort_by_key(|one| one.at);
+    moves
+}
+
+pub(super) fn read_drains(top: &mut Table<'_>, Setting { roster, end }: &Setting) -> Vec<Drain> {
+    let mut drains = Vec::new();
+    for_each_member(top, &DRAIN, Some(roster), |table, member| {
+        let at = table.need("at", "\"10s\"", |value| value.time(*end))?;
+        let until = table.get_or("until", *end, |value| match value.duration()? {
+            until if until > at => within(until, *end),
+            _ => Err(format!("the drain must end after it begins at {}; make this later", format_duration(at))),
+        })?;
+        drains.push(Drain { provider: member.provider, at, until });
+        Some(())
+    });
+    drains
+}

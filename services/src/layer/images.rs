@@ -1,0 +1,167 @@
+//! A stage's *image*: its state as a log, so that it is kept as items are, and moved by an ordinary flow.
+//!
+//! Each item is one piece, whose first byte gives its kind. A module's pieces are changes to its memory and globals.
+
+use hourglass_hcdl::{ServiceName, format_size};
+
+use super::digesting::digest_entry;
+use super::moves::{Handoff, Tenure};
+use super::serve::READ_RETRY;
+use super::{Event, ServiceLayer};
+use crate::codec;
+use crate::entry::{Entry, Gap, GapReason, NoticeEvent};
+use crate::flow::CircuitId;
+use crate::records::Table;
+use crate::storage::Read;
+use crate::time::Time;
+
+const CHUNK_BYTES: usize = 64 << 10;
+const BYTES_A_TURN: usize = 2 << 20;
+const DAMAGED: &str = "its saved state is damaged";
+
+#[derive(Clone, Copy)]
+#[repr(u8)]
+pub(super) enum Piece {
+    Module = 0,
+    /// Part of an engine's snapshot.
+    Engine = 1,
+    Handoff = 2,
+}
+
+impl ServiceLayer {
+    /// Whether a stage has its image all the time, and not only while it moves.
+    pub(super) fn keeps_image(&self, name: &ServiceName) -> bool {
+        self.services.get(name).is_some_and(|service| service.record.module.is_some() && !service.is_shared())
+    }
+
+    pub(super) fn add_to_image(&mut self, image: &ServiceName, kind: Piece, bytes: &[u8]) {
+        let Some(log) = self.services.get(image).map(|service| service.record.log) else { return };
+        for chunk in bytes.chunks(if let Piece::Engine = kind { CHUNK_BYTES } else { usize::MAX }) {
+            digest_entry(&[&[kind as u8], chunk].concat()).into_iter().for_each(|entry| self.append(log, &entry));
+        }
+    }
+
+    pub(super) fn wake_for_image(&mut self, circuit: CircuitId, name: &ServiceName) {
+        let Some(tenant) = self.tenant(circuit, name).filter(|_| !self.awaits_module(name)) else { return };
+        let end = self.services.get(&tenant.record.image).map(|image| self.storage.synced_head(image.record.log));
+        if end > Some(tenant.read_to) {
+            self.machine_timers.ring_by(name, self.now.time);
+        }
+    }
+
+    /// Takes in the next few pieces. Gives when to go on, or `None` once it has them all.
+    pub(super) fn read_image(&mut self, circuit: CircuitId, name: &ServiceName) -> Option<Time> {
+        let tenant = self.tenant(circuit, name)?;
+        let log = self.services.get(&tenant.record.image)?.record.log;
+        let from = tenant.read_to.max(self.storage.base(log));
+        let outcome = match self.storage.read(log, from, BYTES_A_TURN) {
+            Ok(Read::End) if from >= self.storage.head(log) => return None,
+            Ok(Read::End) | Err(_) => return Some(self.now.time + READ_RETRY),
+            Ok(Read::Damaged { .. } | Read::Freed { .. }) => Err(DAMAGED.to_owned()),
+            Ok(Read::Frames(frames)) => frames.iter().try_for_each(|frame| {
+                let entry = Entry::from_bytes(&frame.body).map_err(|_| DAMAGED)?;
+                entry
+                    .run()
+                    .ok_or(DAMAGED)?
+                    .items()
+                    .try_for_each(|item| self.take_piece(circuit, name, item.payload))?;
+                self.tenant_mut(circuit, name).ok_or(DAMAGED)?.read_to = frame.first + u64::from(frame.span);
+                Ok(())
+            }),
+        };
+        match outcome {
+            Err(why) if why == DAMAGED && !self.tenant(circuit, name)?.is_arriving() => {
+                self.start_afresh(circuit, name)?
+            }
+            Err(why) => self.fail_stage(name, &[circuit], &why),
+            Ok(()) => {}
+        }
+        Some(self.now.time)
+    }
+
+    /// A module whose state cannot be rebuilt goes on as a new one, after a gap, just as on a host that was wiped.
+    pub(super) fn start_afresh(&mut self, circuit: CircuitId, name: &ServiceName) -> Option<()> {
+        let (service, image) = (self.services.get(name)?, &self.tenant(circuit, name)?.record.image);
+        let (input, committed, log) =
+            (service.record.input?, service.committed().0, self.services.get(image)?.record.log);
+        tracing::warn!(%circuit, "a module starts afresh, since {DAMAGED}");
+        self.storage.trim(log, self.storage.head(log));
+        self.storage.trim(input, committed);
+        self.tenant_mut(circuit, name)?.read_to = self.storage.head(log);
+        self.machines.entry(name.clone()).and_modify(|machine| (machine.instance, machine.next) = (None, committed));
+        self.add_output(name, Entry::notice(None, NoticeEvent::Gap(Gap { lost: None, reason: GapReason::Damaged })));
+        Some(())
+    }
+
+    fn take_piece(&mut self, circuit: CircuitId, name: &ServiceName, piece: &[u8]) -> Result<(), String> {
+        let (kind, bytes) = piece.split_first().ok_or(DAMAGED)?;
+        if *kind == Piece::Module as u8 {
+            return self.load_into_machine(name, bytes);
+        }
+        let limit = 4 * self.policy.max_query_bytes;
+        let tenant = self.tenant_mut(circuit, name).ok_or(DAMAGED)?;
+        if *kind == Piece::Engine as u8 {
+            tenant.snapshot.extend(bytes);
+            let fits = tenant.snapshot.len() as u64 <= limit;
+            return fits.then_some(()).ok_or_else(|| "its state is larger than --max-query-memory".into());
+        }
+        let (handoff, snapshot): (Handoff, _) =
+            (codec::decode(bytes).map_err(|_| DAMAGED)?, std::mem::take(&mut tenant.snapshot));
+        // A module's image also has the handoffs of its earlier moves, and of those that were called off.
+        if !matches!(tenant.record.tenure, Tenure::Arriving(number) if number == handoff.number) {
+            return Ok(());
+        }
+        if let Some(program) = self.services.get(name).and_then(|service| service.record.program.clone()) {
+            Table::EngineState.put(&mut self.storage, name.as_str(), &bytes::Bytes::from(snapshot));
+            self.load_engine(name, &program).map_err(|_| DAMAGED)?;
+            if self.memory_of(name) > self.policy.max_query_bytes {
+                return Err("its state is larger than --max-query-memory".into());
+            }
+        }
+        self.change_tenancy(circuit, name, |tenancy| tenancy.tenure = Tenure::Arrived(handoff));
+        self.events.push_back(Event::StagesChanged(circuit));
+        Ok(())
+    }
+
+    pub(super) fn load_into_machine(&mut self, name: &ServiceName, piece: &[u8]) -> Result<(), String> {
+        let instance = self.machines.get_mut(name).and_then(|machine| machine.instance.as_mut());
+        instance.ok_or("its saved state is not its own")?.load(piece)?;
+        self.check_state_size(name)
+    }
+
+    fn check_state_size(&self, name: &ServiceName) -> Result<(), String> {
+        let (instance, most) =
+            (self.machines.get(name).and_then(|it| it.instance.as_ref()), self.policy.buffer_limit / 4);
+        match instance.is_some_and(|instance| instance.saved_bytes() > most) {
+            true => Err(format!("its state is more than a quarter of --buffer-limit, {}", format_size(most))),
+            false => Ok(()),
+        }
+    }
+
+    /// Gives how many bytes that took, or `None` if the module is not yet where it had got to, or has failed.
+    pub(super) fn save_machine(&mut self, name: &ServiceName) -> Option<u64> {
+        if !self.keeps_image(name) {
+            return Some(0);
+        }
+        let (circuit, service) = (self.circuit_of(name)?, self.services.get(name)?);
+        let (tenant, input, committed) = (self.tenant(circuit, name)?, service.record.input?, service.committed().0);
+        let (image, read_to) = (self.services.get(&tenant.record.image)?, tenant.read_to);
+        let (log, is_being_sent, image) = (image.record.log, image.feeds().next().is_some(), image.record.name.clone());
+        let (machine, head) = (self.machines.get_mut(name)?, self.storage.head(log));
+        let is_level = read_to >= head && machine.next.max(self.storage.base(input)) >= committed;
+        let instance = machine.instance.as_mut().filter(|_| is_level)?;
+        let is_whole = !is_being_sent && self.storage.bytes(log) > 2 * instance.saved_bytes();
+        let pieces = instance.save(is_whole);
+        machine.unsaved_fuel = 0;
+        if let Err(why) = self.check_state_size(name) {
+            self.fail_stage(name, &[circuit], &why);
+            return None;
+        }
+        let bytes = pieces.iter().map(|piece| piece.len() as u64).sum();
+        pieces.into_iter().for_each(|piece| self.add_to_image(&image, Piece::Module, &piece));
+        self.storage.trim(log, if is_whole { head } else { 0 });
+        self.storage.trim(input, committed);
+        self.tenant_mut(circuit, name)?.read_to = self.storage.head(log);
+        Some(bytes)
+    }
+}

@@ -1,0 +1,190 @@
+//! The Wasm modules that this provider has, by hash: those that were uploaded here, and those that it fetched from the
+//! managers of the circuits that it hosts.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use bytes::Bytes;
+use hourglass_hcdl::{ServiceName, format_size};
+use hourglass_wasm::{MAX_MODULE_BYTES, Module, binary_of, hash_of};
+use serde::{Deserialize, Serialize};
+
+use super::{Event, ServiceLayer};
+use crate::flow::CircuitId;
+use crate::records::Table;
+use crate::storage::Storage;
+use crate::time::Time;
+
+/// They are kept in memory, and in every snapshot. Past this, the oldest that no circuit uses go.
+const SHELF_BYTES: u64 = 16 << 20;
+const PIECE_BYTES: usize = 32 << 10;
+const FIRST_WAIT: Duration = Duration::from_secs(1);
+const LAST_WAIT: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ModuleRecord {
+    pub hash: String,
+    pub bytes: u64,
+    pub is_stateless: bool,
+    came: Time,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ModuleError {
+    #[error("{0}")]
+    Invalid(String),
+    #[error(
+        "the modules that circuits use here fill the {} that there is for them; delete some of those circuits",
+        format_size(SHELF_BYTES)
+    )]
+    Full,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ModulePiece {
+    hash: String,
+    offset: u64,
+    total: u64,
+    bytes: Bytes,
+}
+
+pub(super) struct Fetch {
+    bytes: Vec<u8>,
+    ask_at: Time,
+    wait: Duration,
+}
+
+impl ModuleRecord {
+    pub fn find(storage: &Storage, hash: &str) -> Option<ModuleRecord> {
+        Table::Module.get(storage, hash).ok()?
+    }
+}
+
+impl ServiceLayer {
+    pub fn modules(&self) -> Vec<ModuleRecord> {
+        Table::Module.all(&self.storage).unwrap_or_default()
+    }
+
+    /// Also gives whether it is new. `managed` are the modules of this provider's own circuits, wherever those run.
+    pub fn add_module(&mut self, file: &[u8], managed: BTreeSet<String>) -> Result<(ModuleRecord, bool), ModuleError> {
+        let binary = binary_of(file).map_err(ModuleError::Invalid)?;
+        let is_new = ModuleRecord::find(&self.storage, &hash_of(&binary)).is_none();
+        let is_stateless = Module::compile(&binary).map_err(ModuleError::Invalid)?.is_stateless();
+        if is_new && !self.clear_shelf(binary.len() as u64, managed) {
+            return Err(ModuleError::Full);
+        }
+        Ok((self.shelve(binary.into_owned(), is_stateless), is_new))
+    }
+
+    fn shelve(&mut self, binary: Vec<u8>, is_stateless: bool) -> ModuleRecord {
+        let record =
+            ModuleRecord { hash: hash_of(&binary), bytes: binary.len() as u64, is_stateless, came: self.now.time };
+        Table::Module.put(&mut self.storage, &record.hash, &record);
+        Table::ModuleBytes.put_bytes(&mut self.storage, &record.hash, binary);
+        self.fetches.remove(&record.hash);
+        let users = Vec::from_iter(self.machines.keys().filter(|name| self.hash_at(name) == Some(&record.hash)));
+        users.into_iter().for_each(|name| self.machine_timers.ring_by(name, self.now.time));
+        record
+    }
+
+    /// Gives whether there is then room.
+    fn clear_shelf(&mut self, wanted: u64, mut used: BTreeSet<String>) -> bool {
+        used.extend(self.machines.keys().filter_map(|name| self.hash_at(name)).cloned());
+        let mut modules = self.modules();
+        let mut total = wanted + modules.iter().map(|module| module.bytes.max(4096)).sum::<u64>();
+        modules.sort_by_key(|module| module.came);
+        for module in modules.iter().filter(|module| !used.contains(&module.hash)) {
+            if total > SHELF_BYTES {
+                total -= module.bytes.max(4096);
+                [Table::Module, Table::ModuleBytes]
+                    .into_iter()
+                    .for_each(|table| table.delete(&mut self.storage, &module.hash));
+            }
+        }
+        total <= SHELF_BYTES
+    }
+
+    fn hash_at(&self, name: &ServiceName) -> Option<&String> {
+        Some(&self.services.get(name)?.record.module.as_ref()?.hash)
+    }
+
+    /// Gets a stage its module, from the shelf or else from this circuit's manager. Gives when to look again.
+    pub(super) fn find_module(&mut self, name: &ServiceName, circuit: CircuitId) -> Option<Time> {
+        let (service, now) = (self.services.get(name)?, self.now.time);
+        let (spec, tenants) = (service.record.module.clone()?, Vec::from_iter(service.tenants.iter().copied()));
+        let alike = self.machines.iter().filter(|(other, _)| self.hash_at(other) == Some(&spec.hash));
+        let compiled = alike.filter_map(|(_, machine)| machine.module.clone()).map(Ok).next();
+        match compiled.or_else(|| Table::ModuleBytes.get_bytes(&self.storage, &spec.hash).map(Module::compile)) {
+            Some(Ok(module)) if module.is_stateless() == spec.is_stateless => {
+                self.machines.get_mut(name)?.module = Some(module);
+                tenants
+                    .iter()
+                    .flat_map(|it| self.intakes_of(*it))
+                    .collect::<Vec<_>>()
+                    .into_iter()
+                    .for_each(|flow| self.connect(flow));
+            }
+            Some(outcome) => self.fail_stage(
+                name,
+                &tenants,
+                &outcome.err().unwrap_or("it is not the module that was asked for".into()),
+            ),
+            None => {
+                let fresh = Fetch { bytes: Vec::new(), ask_at: now, wait: FIRST_WAIT };
+                let fetch = self.fetches.entry(spec.hash.clone()).or_insert(fresh);
+                if fetch.ask_at <= now {
+                    (fetch.ask_at, fetch.wait) = (now + fetch.wait, LAST_WAIT.min(fetch.wait * 2));
+                    // Of a shared module's managers, any may be away.
+                    let asked =
+                        tenants.get(now.as_micros().unsigned_abs() as usize % tenants.len()).unwrap_or(&circuit);
+                    let (from, offset) = (self.parts.get(asked)?.owner.manager.clone(), fetch.bytes.len() as u64);
+                    self.events.push_back(Event::Fetch { from, hash: spec.hash, offset });
+                }
+                return Some(fetch.ask_at);
+            }
+        }
+        Some(now)
+    }
+
+    pub(super) fn fetched_for(&self, name: &ServiceName) -> u64 {
+        self.hash_at(name).and_then(|hash| self.fetches.get(hash)).map_or(0, |fetch| fetch.bytes.len() as u64)
+    }
+
+    pub(super) fn forget_unwanted_fetches(&mut self) {
+        let mut fetches = std::mem::take(&mut self.fetches);
+        fetches.retain(|hash, _| self.machines.keys().any(|name| self.hash_at(name) == Some(hash)));
+        self.fetches = fetches;
+    }
+
+    pub fn module_piece(&self, hash: String, offset: u64) -> Option<ModulePiece> {
+        let binary = Table::ModuleBytes.get_bytes(&self.storage, &hash)?;
+        let bytes = Bytes::copy_from_slice(binary.get(usize::try_from(offset).ok()?..)?.chunks(PIECE_BYTES).next()?);
+        Some(ModulePiece { hash, offset, total: binary.len() as u64, bytes })
+    }
+
+    /// Gives the hash and the offset to ask for next, if there is more.
+    pub fn take_module_piece(
+        &mut self,
+        piece: ModulePiece,
+        managed: impl FnOnce() -> BTreeSet<String>,
+    ) -> Option<(String, u64)> {
+        let ModulePiece { hash, offset, total, bytes } = piece;
+        let is_next = |fetch: &&mut Fetch| {
+            fetch.bytes.len() as u64 == offset && total <= MAX_MODULE_BYTES as u64 && !bytes.is_empty()
+        };
+        let fetch = self.fetches.get_mut(&hash).filter(is_next)?;
+        fetch.bytes.extend(bytes);
+        fetch.ask_at = self.now.time + fetch.wait;
+        if (fetch.bytes.len() as u64) < total {
+            return Some((hash, fetch.bytes.len() as u64));
+        }
+        let binary = std::mem::take(&mut fetch.bytes);
+        if hash_of(&binary) == hash {
+            // A module that is to run here is kept though the shelf be full. --max-operators bounds those.
+            self.clear_shelf(total, managed());
+            let is_stateless = Module::compile(&binary).is_ok_and(|module| module.is_stateless());
+            self.shelve(binary, is_stateless);
+        }
+        None
+    }
+}

@@ -1,0 +1,343 @@
+//! Stages: the services that exist for circuits, and carrying out a manager's order for this provider's share of one.
+//!
+//! A circuit is a *tenant* of each of its stages. Its plan has *editions*, which rise with each step of a move.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use bytes::Bytes;
+use hourglass_hcdl::{ProviderName, ServiceName, Topic};
+use serde::{Deserialize, Serialize};
+
+use super::moves::Tenure;
+use super::{
+    AttachError, Attachment, Description, Event, InboxId, LogOwner, Offer, Service, ServiceLayer, ServiceRole,
+};
+use crate::codec::Garbled;
+use crate::compute::Input;
+use crate::flow::{Birth, CircuitId, Owner, Refusal, is_zero};
+use crate::records::Table;
+
+/// No order is on its way for longer than this.
+const EVICTION_MEMORY: Duration = Duration::from_secs(10 * 60);
+const MAX_EVICTIONS: usize = 10_000;
+const IMAGE_TOPIC: &str = "$state";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StageSpec {
+    pub service: ServiceName,
+    pub kind: StageKind,
+    /// Who may replay a store: only those whom all of its producers allow.
+    pub allow: Option<BTreeSet<ProviderName>>,
+    /// The service that holds its state, if that is a module's or is moving. Each copy of a stage has its own.
+    pub image: ServiceName,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub transit: Option<Transit>,
+    /// It ran elsewhere first, so a host that does not have it has lost what it was handed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_moved: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum StageKind {
+    /// Holds items on their way, for a filter or a buffer that is pinned to this provider.
+    Waypoint,
+    Store {
+        topic: Topic,
+        retain: Option<Duration>,
+    },
+    /// Runs this program on digests. Its log is as a waypoint's.
+    Engine(Bytes),
+    Module(ModuleSpec),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ModuleSpec {
+    pub hash: String,
+    pub config: String,
+    pub is_stateless: bool,
+}
+
+/// A move is named by the edition that began it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Transit {
+    Leaving(u64),
+    Arriving(u64),
+}
+
+/// What a manager would have this provider run of a circuit. Repeating one does no harm.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Share {
+    pub circuit: CircuitId,
+    pub owner: Owner,
+    /// In the clock of the provider that holds this.
+    pub birth: Birth,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub edition: u64,
+    /// All of them, so that any other is to go; or `None` if this only adds flows.
+    pub stages: Option<Vec<StageSpec>>,
+    pub flows: Vec<Attachment>,
+    pub running: bool,
+}
+
+pub(super) struct Tenant {
+    pub(super) record: Tenancy,
+    /// How far its image has been read, and what that has given so far of an engine's state.
+    pub(super) read_to: u64,
+    pub(super) snapshot: Vec<u8>,
+    /// How far its move had come when its manager was last told.
+    pub(super) reported: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Tenancy {
+    circuit: CircuitId,
+    owner: Owner,
+    service: ServiceName,
+    pub(super) image: ServiceName,
+    edition: u64,
+    pub(super) tenure: Tenure,
+    /// Why it does no more for this circuit.
+    pub(super) failure: Option<String>,
+    /// It was made anew in the place of one that had moved here, whose output may not all have been delivered.
+    pub(super) was_lost: bool,
+}
+
+fn key_of(circuit: CircuitId, name: &ServiceName) -> Vec<u8> {
+    [&circuit.to_bytes(), name.as_str().as_bytes()].concat()
+}
+
+impl Service {
+    /// The HCDL element that a stage is for.
+    pub(super) fn stage_kind(&self) -> &'static str {
+        match () {
+            () if self.record.module.is_some() => "wasm",
+            () if self.record.program.is_some() => "query",
+            () if self.record.waypoint => "buffer",
+            () => "store",
+        }
+    }
+}
+
+impl ServiceLayer {
+    pub(super) fn load_stages(&mut self) -> Result<(), Garbled> {
+        Table::Stage.all(&self.storage)?.into_iter().for_each(|record| self.insert_tenant(record));
+        self.crowding.is_draining = Table::Draining.get::<bool>(&self.storage, [])?.is_some();
+        Ok(())
+    }
+
+    fn insert_tenant(&mut self, record: Tenancy) {
+        let (circuit, name) = (record.circuit, record.service.clone());
+        for name in [&name, &record.image] {
+            self.services.entry(name.clone()).and_modify(|service| _ = service.tenants.insert(circuit));
+        }
+        if !matches!(record.tenure, Tenure::Staying) {
+            self.moving.insert((circuit, name.clone()));
+        }
+        let (owner, tenant) = (record.owner.clone(), Tenant { record, read_to: 0, snapshot: Vec::new(), reported: 0 });
+        self.join_part(circuit, &owner).stages.insert(name, tenant);
+    }
+
+    pub(super) fn tenant(&self, circuit: CircuitId, name: &ServiceName) -> Option<&Tenant> {
+        self.parts.get(&circuit)?.stages.get(name)
+    }
+
+    pub(super) fn tenant_mut(&mut self, circuit: CircuitId, name: &ServiceName) -> Option<&mut Tenant> {
+        self.parts.get_mut(&circuit)?.stages.get_mut(name)
+    }
+
+    pub(super) fn change_tenancy(&mut self, circuit: CircuitId, name: &ServiceName, change: impl FnOnce(&mut Tenancy)) {
+        if let Some(tenant) = self.parts.get_mut(&circuit).and_then(|part| part.stages.get_mut(name)) {
+            change(&mut tenant.record);
+            Table::Stage.put(&mut self.storage, key_of(circuit, name), &tenant.record);
+        }
+    }
+
+    /// The tenant of a stage that has only one.
+    pub(super) fn circuit_of(&self, name: &ServiceName) -> Option<CircuitId> {
+        self.services.get(name)?.tenants.first().copied()
+    }
+
+    pub fn stages_of(&self, circuit: CircuitId) -> Vec<ServiceName> {
+        self.parts.get(&circuit).into_iter().flat_map(|part| part.stages.keys()).cloned().collect()
+    }
+
+    /// Does all that it can, and gives the first thing that it could not.
+    pub fn take_share(&mut self, share: Share) -> Result<(), AttachError> {
+        let Share { circuit, owner, birth, edition, stages, flows, running } = share;
+        let evicted = self.evictions.iter().filter(|(_, own, _)| *own == circuit).map(|(.., edition)| *edition);
+        let tenants = self.parts.get(&circuit).into_iter().flat_map(|part| part.stages.values());
+        if let Some(known) = tenants.map(|it| it.record.edition).chain(evicted).max().filter(|known| *known > edition) {
+            return Err(AttachError::Outdated(known));
+        }
+        if let Some(stages) = &stages {
+            let is_wanted = |(name, tenant): &(&ServiceName, &Tenant)| {
+                stages.iter().any(|spec| (&spec.service, &spec.image) == (*name, &tenant.record.image))
+            };
+            let tenants = self.parts.get(&circuit).into_iter().flat_map(|part| &part.stages);
+            for name in Vec::from_iter(tenants.filter(|it| !is_wanted(it)).map(|(name, _)| name.clone())) {
+                self.evict(circuit, &name, edition);
+            }
+        }
+        let (mut outcome, mut inherited) = (Ok(()), BTreeMap::new());
+        for spec in stages.into_iter().flatten() {
+            let (name, transit) = (spec.service.clone(), spec.transit);
+            outcome = outcome.and(self.install_stage(circuit, &owner, spec, running));
+            self.change_tenancy(circuit, &name, |tenancy| tenancy.edition = edition);
+            let cursors = self.follow_transit(circuit, &name, transit);
+            inherited.extend(cursors.into_iter().map(|(flow, progress)| (flow, (name.clone(), progress))));
+        }
+        for attachment in flows.into_iter().filter(|it| it.spec.id.circuit == circuit && it.spec.owner == owner) {
+            let (flow, progress) = (attachment.spec.id, inherited.remove(&attachment.spec.id.number).map(|it| it.1));
+            let has_finished = progress.as_ref().is_some_and(|progress| progress.finished.is_some());
+            outcome = outcome.and(self.attach(attachment, birth, running, progress));
+            if has_finished {
+                self.finish_intake(flow);
+            }
+        }
+        inherited.into_iter().for_each(|(flow, (name, _))| self.step_engine(&name, &Input::Gone { flow }));
+        outcome
+    }
+
+    /// Makes the stage, or narrows who may read it.
+    fn install_stage(
+        &mut self,
+        circuit: CircuitId,
+        owner: &Owner,
+        spec: StageSpec,
+        running: bool,
+    ) -> Result<(), AttachError> {
+        let StageSpec { service: name, kind, allow, image, transit, has_moved } = spec;
+        // What it has of this stage is not all of it: this provider was restored since.
+        if transit.is_none()
+            && self.tenant(circuit, &name).is_some_and(|it| matches!(it.record.tenure, Tenure::Arriving(_)))
+        {
+            self.evict(circuit, &name, 0);
+        }
+        if self.tenant(circuit, &name).is_none() {
+            let is_its_own = |name: &ServiceName| name.as_str().contains(&circuit.to_string());
+            let is_free = match (self.services.get(&name), &kind) {
+                (Some(known), StageKind::Module(module)) => {
+                    known.is_shared() && known.record.module.as_ref() == Some(module)
+                }
+                (None, StageKind::Module(module)) if module.is_stateless => name.as_str().starts_with("$wasm/"),
+                (known, _) => known.is_none_or(|it| !it.record.waypoint && it.tenants.is_empty()) && is_its_own(&name),
+            };
+            let is_sound =
+                name.is_reserved() && image.is_reserved() && is_its_own(&image) && !self.services.contains_key(&image);
+            if !is_free || !is_sound || !self.is_owner(circuit, owner) {
+                return Err(AttachError::NoTarget);
+            }
+            let arrival = if let Some(Transit::Arriving(number)) = transit { Some(number) } else { None };
+            self.admit(owner, &name, &kind, !running || arrival.is_some()).map_err(AttachError::Unwilling)?;
+            if matches!(&kind, StageKind::Module(module) if !module.is_stateless) || arrival.is_some() {
+                self.create_image(circuit, &image);
+            }
+            self.create_stage(&name, kind);
+            let (owner, tenure) = (owner.clone(), arrival.map_or(Tenure::Staying, Tenure::Arriving));
+            self.insert_tenant(Tenancy {
+                circuit,
+                owner,
+                service: name.clone(),
+                image,
+                edition: 0,
+                tenure,
+                failure: None,
+                was_lost: has_moved && arrival.is_none(),
+            });
+            self.events.extend(self.crowding.is_draining.then_some(Event::StagesChanged(circuit)));
+        }
+        if let Some(service) = self.services.get_mut(&name).filter(|service| !service.record.waypoint)
+            && std::mem::replace(&mut service.record.offer.allow, allow) != service.record.offer.allow
+        {
+            self.events.push_back(Event::ServiceChanged(name.clone()));
+            self.enforce_allow(&name);
+            self.save_service(&name);
+        }
+        Ok(())
+    }
+
+    fn create_stage(&mut self, name: &ServiceName, kind: StageKind) {
+        if self.services.contains_key(name) {
+            return self.renew_service(name);
+        }
+        self.create_service(name, Offer { role: ServiceRole::Store, ..Offer::default() });
+        let input = matches!(kind, StageKind::Module(_))
+            .then(|| self.create_log(0, LogOwner::Inbox(InboxId::Operator(name.clone()))));
+        let Some(record) = self.services.get_mut(name).map(|service| &mut service.record) else { return };
+        (record.waypoint, record.input) = (!matches!(kind, StageKind::Store { .. }), input);
+        match kind {
+            StageKind::Waypoint => {}
+            StageKind::Store { topic, retain } => {
+                (record.offer.description.topics, record.retain) = (vec![topic], retain)
+            }
+            StageKind::Engine(program) => {
+                record.program = Some(program.clone());
+                // It has nothing on disk yet, so there is nothing that could be garbled.
+                _ = self.load_engine(name, &program);
+            }
+            StageKind::Module(module) => {
+                record.module = Some(module);
+                self.add_machine(name);
+            }
+        }
+        self.save_service(name);
+    }
+
+    pub(super) fn create_image(&mut self, circuit: CircuitId, name: &ServiceName) {
+        if !self.services.contains_key(name) {
+            let description =
+                Description { topics: IMAGE_TOPIC.parse().into_iter().collect(), ..Description::default() };
+            self.create_service(name, Offer { role: ServiceRole::Store, description, ..Offer::default() });
+            self.services.entry(name.clone()).and_modify(|service| {
+                (service.record.waypoint, service.record.is_image) = (true, true);
+                service.tenants.insert(circuit);
+            });
+            self.save_service(name);
+        }
+    }
+
+    /// Takes a stage from a circuit that goes on. Its sources are not told that nothing more is owed.
+    fn evict(&mut self, circuit: CircuitId, name: &ServiceName, edition: u64) {
+        let (now, evictions) = (self.now.time, &mut self.evictions);
+        while evictions.pop_front_if(|(at, ..)| now.since(*at) > EVICTION_MEMORY).is_some() {}
+        evictions.drain(..evictions.len().saturating_sub(MAX_EVICTIONS));
+        evictions.push_back((now, circuit, edition));
+        self.remove_engine(name);
+        self.cut_loose(circuit, name, false);
+        self.dismiss_stage(circuit, name);
+        self.doubt(circuit);
+    }
+
+    /// Removes a circuit's flows into and out of a service.
+    pub(super) fn cut_loose(&mut self, circuit: CircuitId, name: &ServiceName, finished: bool) {
+        let intakes = self.services.get(name).into_iter().flat_map(|service| service.intakes.range(circuit.flows()));
+        Vec::from_iter(intakes.copied()).into_iter().for_each(|flow| self.remove_intake(flow, finished));
+        for flow in self.feeds_of(name).into_iter().filter(|flow| flow.circuit == circuit) {
+            self.refuse_tap(flow, Refusal::Rerouted);
+            self.remove_feed(flow);
+        }
+    }
+
+    pub(super) fn remove_image(&mut self, circuit: CircuitId, image: &ServiceName) {
+        self.cut_loose(circuit, image, true);
+        self.remove_service(image);
+    }
+
+    /// A store that holds anything stays for replay, as a producer that has ended.
+    pub(super) fn dismiss_stage(&mut self, circuit: CircuitId, name: &ServiceName) {
+        let Some(tenant) = self.parts.get_mut(&circuit).and_then(|part| part.stages.remove(name)) else { return };
+        Table::Stage.delete(&mut self.storage, key_of(circuit, name));
+        self.moving.remove(&(circuit, name.clone()));
+        self.remove_image(circuit, &tenant.record.image);
+        let Some(service) = self.services.get_mut(name) else { return };
+        service.tenants.remove(&circuit);
+        if !service.tenants.is_empty() {
+            self.note_delivery(name);
+        } else if service.record.waypoint || self.storage.head(service.record.log) == 0 {
+            self.remove_service(name);
+        } else {
+            self.end_service(name);
+        }
+    }
+}

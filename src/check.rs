@@ -58,7 +58,9 @@ pub(crate) fn run(args: CheckArgs) -> Result<(), Failure> {
 
 /// A name that the text does not define is taken for a topic, since the network's views are not known here.
 fn check_sql(input: &Input, text: &str, query: &Query) -> Result<(), Failure> {
-    hourglass_query::compile(query, None).map(drop).map_err(|faults| refusal(&input.name, text, "SQL", &faults))
+    hourglass_query::compile(query, None, hourglass_query::DEFAULT_MEMORY)
+        .map(drop)
+        .map_err(|faults| refusal(&input.name, text, "SQL", &faults))
 }
 
 /// Gives the modules in the files that it names as well.

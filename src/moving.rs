@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use clap::Args;
-use hourglass_client::{Client, Hosted};
+use hourglass_client::{Client, Error, Hosted};
 use hourglass_hcdl::{ProviderName, format_duration, parse_duration};
 
 use crate::failure::Failure;
@@ -25,7 +25,12 @@ pub(crate) struct MoveArgs {
 }
 
 pub(crate) fn move_operator(client: &Client, MoveArgs { circuit, operator, to }: MoveArgs) -> Result<(), Failure> {
-    client.move_operator(&circuit, &operator, to.as_str())?;
+    client.move_operator(&circuit, &operator, to.as_str()).map_err(|error| match error {
+        Error::Unreachable { .. } => Failure::from(error).with_note(format!(
+            "If it had the request, the move may have been made; `hourglass circuits {circuit}` tells."
+        )),
+        other => other.into(),
+    })?;
     say(format!("{operator} now runs at {to}"));
     Ok(())
 }

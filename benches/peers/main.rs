@@ -19,7 +19,7 @@ type Outcome<T> = Result<T, Box<dyn Error + Send + Sync>>;
 type Trial = fn(&mut Table) -> Outcome<()>;
 
 const INSIDE: &str = "HOURGLASS_BENCH_IS_INSIDE";
-const TRIALS: [(&str, Trial); 14] = [
+const TRIALS: [(&str, Trial); 15] = [
     ("rate", trials::speed::rate),
     ("mqtt", trials::speed::mqtt),
     ("latency", trials::speed::latency),
@@ -34,6 +34,7 @@ const TRIALS: [(&str, Trial); 14] = [
     ("slow-disk", trials::slow_disk::run),
     ("scale", trials::scale::run),
     ("registry", trials::registry::run),
+    ("tracking", trials::tracking::run),
 ];
 
 fn main() -> ExitCode {

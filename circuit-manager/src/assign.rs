@@ -32,6 +32,7 @@ pub(crate) struct HostState {
     pub(crate) warnings: Vec<String>,
     pub(crate) stages: Vec<StageReport>,
     pub(crate) is_draining: bool,
+    has_failed: bool,
 }
 
 impl HostState {
@@ -51,6 +52,10 @@ impl Managed {
         let stages = self.record.plan.stages.iter().map(|stage| &stage.endpoint);
         let copies = stages.chain(self.record.moving.iter().map(|moving| &moving.other));
         copies.map(|endpoint| &endpoint.provider).chain([&self.record.owner.manager])
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        self.hosts.values().any(|host| host.has_failed)
     }
 
     pub(crate) fn assign_everywhere(&mut self) {
@@ -126,7 +131,8 @@ impl Managed {
                 Work::Operator { .. } => return None,
             };
             let (allow, image) = (self.record.readers.get(&index).cloned(), self.image_of(index, born));
-            Some(StageSpec { service: endpoint.service.clone(), kind, allow, image, transit, has_moved: born > 0 })
+            let (service, allotment) = (endpoint.service.clone(), plan.allotment_of(index));
+            Some(StageSpec { service, kind, allow, image, transit, has_moved: born > 0, allotment })
         });
         specs.collect()
     }
@@ -203,6 +209,7 @@ impl Manager {
                 host.unanswered.retain(|serial| !report.serials.contains(serial));
                 host.heard(context.now.time);
                 (host.warnings, host.stages, host.is_draining) = (report.warnings, report.stages, report.is_draining);
+                host.has_failed = report.has_failed;
                 is_reserved = !report.serials.is_empty() && !std::mem::replace(&mut host.has_answered, true);
             }
         }

@@ -6,7 +6,8 @@ use hourglass_hcdl::{Endpoint, ProviderName, format_size};
 use hourglass_registry::Found;
 use hourglass_services::layer::StageState;
 
-use crate::circuit::{Managed, Phase};
+use crate::Network;
+use crate::circuit::{Branch, Managed, Phase};
 use crate::ground::{Ground, Options};
 use crate::plan::{Plan, Siting, Stage, Work};
 use crate::search::{load_of, readers_of};
@@ -41,6 +42,21 @@ impl Managed {
             found.filter(|(need, found)| self.record.needs[*need].judge(found, &self.record.owner.manager).is_ok());
         taken.filter_map(|(_, found)| readers_of(found)).all(|readers| is_listed(&readers))
     }
+
+    /// Whether a stage went to an edge for that edge's producers, and now has others too, whom its outages would hold up.
+    pub(crate) fn is_detour(&self, index: usize, network: &dyn Network) -> bool {
+        let (plan, stage) = (&self.record.plan, &self.record.plan.stages[index]);
+        let host = &stage.endpoint.provider;
+        let is_stranger = |branch: &Branch| {
+            let leg = plan.legs.get(branch.leg).filter(|leg| leg.need().is_some() && branch.source.provider != *host);
+            leg.is_some_and(|leg| plan.stages_after(leg).any(|it| it == index))
+        };
+        matches!(stage.kind(), "wasm" | "query")
+            && stage.siting != Siting::Pinned(host.clone())
+            && *host != self.record.owner.manager
+            && !network.is_core(host)
+            && self.branches.values().any(is_stranger)
+    }
 }
 
 impl<'a> Ground<'a> {
@@ -58,8 +74,9 @@ impl<'a> Ground<'a> {
         let is_unwanted = reports
             .into_iter()
             .any(|it| it.service == stage.endpoint.service && matches!(it.state, StageState::Crowded(_)));
+        let held = self.gauge(&stage.endpoint).memory.max(stage.module().map_or(0, |module| module.least_memory));
         // With some to spare, or the new host would soon want to be rid of it too.
-        let memory = self.gauge(&stage.endpoint).memory / 4 * 5;
+        let memory = held / 4 * 5;
         Some(match () {
             () if vacancy.is_draining => "is drained".to_owned(),
             () if stage.module().is_some() && !vacancy.runs_modules => {
@@ -68,10 +85,17 @@ impl<'a> Ground<'a> {
             () if !is_pinned && !self.circuit.may_host(self.plan, index, provider) => {
                 "is not in a producer's `allow`".to_owned()
             }
+            () if stage.module().is_some() && !is_there && vacancy.module_memory < held => {
+                format!("has a --max-wasm-memory below the {} that it needs", format_size(held))
+            }
+            () if is_there && self.circuit.is_detour(index, self.network) => {
+                "is an edge, and other providers' items would pass through it".to_owned()
+            }
             () if is_there && is_unwanted && !is_pinned => "is short of memory".to_owned(),
             () if takes_room && vacancy.operators == 0 => "is at its --max-operators".to_owned(),
             () if takes_room && vacancy.memory <= memory => {
-                format!("has only {} of its --max-operator-memory left", format_size(vacancy.memory))
+                let (left, needed) = (format_size(vacancy.memory), format_size(memory));
+                format!("has only {left} of its --max-operator-memory left, and more than {needed} is needed")
             }
             () => return None,
         })

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use hourglass_hcdl::{Circuit, Delivery, Endpoint, Priority, ProviderName, Timestamp, Until};
 use hourglass_services::codec::Garbled;
 use hourglass_services::flow::{Begin, Birth, CircuitId, FlowId, FlowSpec, Health, Owner, Stop, Target, is_zero};
-use hourglass_services::layer::Attachment;
+use hourglass_services::layer::{Attachment, ModuleRecord};
 use hourglass_services::lease::Lease;
 use hourglass_services::records::Table;
 use hourglass_services::storage::{Commit, Storage};
@@ -46,8 +46,7 @@ pub(crate) enum Phase {
     Resolving {
         request: Box<Circuit>,
         queries: Vec<Compiled>,
-        /// Whether each of its modules is stateless.
-        modules: BTreeMap<String, bool>,
+        modules: BTreeMap<String, ModuleRecord>,
         since: Time,
     },
     Linking {
@@ -271,6 +270,7 @@ impl Managed {
                     .all(|(_, leg)| leg.need().and_then(|need| record.needs.get(need)).is_some_and(Need::wants_one)),
             generation: branch.generation,
             hurries: matches!((&leg.source, &record.moving), (Source::Stage(at), Some(it)) if it.is_leaving(*at)),
+            says_level: record.plan.is_tracked(helped.unwrap_or(leg.sink)),
             warrant: None,
         };
         spec.warrant = spec.ends_away_from_manager().then(|| network.sign(&spec.claim()));

@@ -66,6 +66,7 @@ impl Drawer<'_> {
                 format!("query at {at}: {}, for its own producers", query.plan.work)
             }
             Work::Query(query) => format!("query at {at}: {}", query.plan.work),
+            Work::Helper(root) if plan.is_tracked(*root) => format!("site at {at}"),
             Work::Helper(root) if plan.scan_for(*root)?.merge.is_some() => format!("merge at {at}"),
             Work::Helper(root) => format!("query at {at}: {}", plan.query_at(root.stage?)?.plan.work),
             Work::Operator { .. } => format!("operator {}", branch.source),

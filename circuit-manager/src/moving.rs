@@ -86,6 +86,7 @@ impl Managed {
             delivery: Delivery::Lossless,
             generation: moving.number,
             hurries: true,
+            says_level: false,
             warrant: None,
             selections,
             intervals,

@@ -41,6 +41,9 @@ pub struct Report {
     pub stages: Vec<StageReport>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_draining: bool,
+    /// A module or a query of the circuit's has stopped there.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_failed: bool,
     /// It has had this edition of the circuit, which is later than the assignment's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub has_edition: Option<u64>,
@@ -48,7 +51,7 @@ pub struct Report {
 
 impl Report {
     pub fn new(circuit: CircuitId) -> Report {
-        let (serials, flows, fault, warnings, stages, is_draining, has_edition) = Default::default();
-        Report { circuit, serials, flows, fault, warnings, stages, is_draining, has_edition }
+        let (serials, flows, fault, warnings, stages, is_draining, has_failed, has_edition) = Default::default();
+        Report { circuit, serials, flows, fault, warnings, stages, is_draining, has_failed, has_edition }
     }
 }

@@ -36,6 +36,8 @@ pub(crate) struct Stage {
     pub(crate) reason: String,
     /// Equal in circuits that would have it do the same to the same items.
     pub(crate) kin: Option<u64>,
+    /// For a helper, how many hops it is from its root.
+    pub(crate) depth: u8,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -50,7 +52,17 @@ pub(crate) enum Siting {
 
 impl Stage {
     pub(crate) fn new(endpoint: Endpoint, work: Work, labels: Labels, siting: Siting, reason: &str) -> Stage {
-        Stage { first: endpoint.clone(), endpoint, work, labels, born: 0, siting, reason: reason.to_owned(), kin: None }
+        Stage {
+            first: endpoint.clone(),
+            endpoint,
+            work,
+            labels,
+            born: 0,
+            siting,
+            reason: reason.to_owned(),
+            kin: None,
+            depth: 0,
+        }
     }
 
     pub(crate) fn module(&self) -> Option<&ModuleSpec> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use hourglass_hcdl::{Circuit, Consumer, Endpoint, Node, NodeKind, ProviderName};
 use hourglass_services::flow::{Buffer, CircuitId};
-use hourglass_services::layer::{ModuleSpec, StageKind};
+use hourglass_services::layer::{ModuleRecord, ModuleSpec, StageKind};
 use sha2::{Digest, Sha256};
 
 use crate::need::{Need, resolve};
@@ -22,7 +22,7 @@ pub(crate) struct Findings<'a> {
     /// The hosts that were picked, for each stage that is no waypoint, counted parents first.
     pub(crate) hosts: &'a BTreeMap<usize, ProviderName>,
     /// Whether each module is stateless, by its hash.
-    pub(crate) modules: &'a BTreeMap<String, bool>,
+    pub(crate) modules: &'a BTreeMap<String, ModuleRecord>,
     /// For each need, the ancestry of each producer that is within reach.
     pub(crate) ancestries: &'a [Vec<Vec<ProviderName>>],
 }
@@ -93,8 +93,15 @@ impl Planner<'_> {
                 return self.place_inputs(&node.inputs, Some(stage), &[]);
             }
             NodeKind::Wasm { module, config } => {
-                let is_stateless = self.findings.modules.get(module) == Some(&true);
-                let kind = StageKind::Module(ModuleSpec { hash: module.clone(), config: config.clone(), is_stateless });
+                let known = self.findings.modules.get(module);
+                let (is_stateless, least_memory) =
+                    known.map(|it| (it.is_stateless, it.least_memory)).unwrap_or_default();
+                let kind = StageKind::Module(ModuleSpec {
+                    hash: module.clone(),
+                    config: config.clone(),
+                    is_stateless,
+                    least_memory,
+                });
                 let (is_free, host) = (at.is_none(), picked.unwrap_or(above));
                 let mut stage = self.stage("wasm", Work::BuiltIn(kind), at, (host, ""), labels);
                 stage.siting = if is_free { Siting::Free } else { stage.siting };

@@ -1,7 +1,8 @@
 //! Queries in a circuit: the inputs that their topics stand for, and the helpers between their producers and their root.
 //!
 //! A *helper* is a stage that is added when the first producer that needs it joins. It merges the digests of those below
-//! a parent, or runs a copy of the root beside the producers. Once made it stays, and so does each producer's way.
+//! a parent, runs a copy of the root beside the producers, or is a tracked query's site. Once made it stays, and so does
+//! each producer's way.
 
 use std::collections::BTreeSet;
 
@@ -11,6 +12,7 @@ use hourglass_hcdl::{
 };
 use hourglass_query::{Plan as QueryPlan, Scan};
 use hourglass_registry::Found;
+use hourglass_services::compute::Allotment;
 use hourglass_services::flow::FlowId;
 use serde::{Deserialize, Serialize};
 
@@ -110,6 +112,21 @@ impl Plan {
         if let Work::Helper(root) = self.stages.get(stage)?.work { Some(root) } else { None }
     }
 
+    pub(crate) fn is_tracked(&self, root: Sink) -> bool {
+        root.stage.and_then(|stage| self.query_at(stage)).is_some_and(|query| query.plan.tracked_keys.is_some())
+    }
+
+    /// `None` unless the stage is a site. Their number is rounded up, so that few of those that join change it.
+    pub(crate) fn allotment_of(&self, stage: usize) -> Option<Allotment> {
+        let Stage { work: Work::Helper(root), depth, .. } = self.stages.get(stage)? else { return None };
+        let sites = self.stages.iter().filter(|it| matches!(it.work, Work::Helper(own) if own == *root));
+        self.is_tracked(*root).then(|| Allotment {
+            depth: *depth,
+            levels: sites.clone().map(|site| site.depth).max().unwrap_or(1),
+            sites: u32::try_from(sites.count().next_power_of_two()).unwrap_or(u32::MAX),
+        })
+    }
+
     /// What a root or a helper runs.
     pub(crate) fn program_of(&self, stage: usize) -> Option<Bytes> {
         let root = |stage: usize| {
@@ -134,7 +151,7 @@ impl Managed {
         let (plan, root) = (&self.record.plan, self.record.plan.legs.get(leg)?.sink);
         let (top, mut chain) = (plan.host(root, &self.record.owner.manager), ancestry(found, context.network));
         match plan.scan_for(root)?.merge {
-            Some(_) if chain.len() > 1 => {}
+            Some(_) if chain.len() > 1 || plan.is_tracked(root) => {}
             None if plan.query_at(root.stage?)?.plan.is_by_producer => chain.truncate(1),
             _ => return None,
         }
@@ -155,7 +172,13 @@ impl Managed {
         let (flow, plan) = (self.flow_id(usize::MAX, &endpoint), &mut self.record.plan);
         let reason = "it is on its producers' way";
         let helper = Stage::new(endpoint.clone(), Work::Helper(root), Labels::default(), Siting::Settled, reason);
-        let (leg, stage) = (plan.legs.len(), plan.add_stage(helper, Vec::new(), sink));
+        let depth = sink.stage.and_then(|above| plan.stages.get(above)).map_or(0, |above| above.depth) + 1;
+        let other = plan.stages.iter().position(|it| matches!(it.work, Work::Helper(own) if own == root));
+        let allotted = other.and_then(|other| plan.allotment_of(other));
+        let (leg, stage) = (plan.legs.len(), plan.add_stage(Stage { depth, ..helper }, Vec::new(), sink));
+        if other.and_then(|other| plan.allotment_of(other)) != allotted {
+            self.assign_everywhere();
+        }
         self.hosts.entry(endpoint.provider.clone()).or_default();
         self.assign_whole(&endpoint.provider);
         let is_edge = !context.network.is_core(&endpoint.provider);

@@ -14,7 +14,7 @@ use crate::circuit::Managed;
 use crate::ground::Ground;
 use crate::plan::{Siting, Stage, Work};
 use crate::survey::Canvass;
-use crate::{Context, Manager, MoveError};
+use crate::{Context, Manager, MoveError, Network};
 
 const INTERVAL: Duration = Duration::from_secs(60);
 /// How often a host that wants to be rid of a stage is looked at: at first, and at last.
@@ -72,11 +72,11 @@ impl Managed {
         })
     }
 
-    /// Gives when the next review is due, and whether a host has asked for it.
-    fn review_due(&mut self, now: Time) -> (Time, bool) {
+    /// Gives when the next review is due, and whether a stage must move.
+    fn review_due(&mut self, now: Time, network: &dyn Network) -> (Time, bool) {
         let stages = &self.record.plan.stages;
         let is_away = |it: &Stage| matches!(&it.siting, Siting::Pinned(pin) if *pin != it.endpoint.provider);
-        if stages.iter().any(|stage| self.is_unwanted(stage)) {
+        if stages.iter().enumerate().any(|(index, stage)| self.is_unwanted(stage) || self.is_detour(index, network)) {
             return (self.review.last.map_or(now, |last| last + self.review.retry), true);
         }
         (self.review.retry, self.review.trouble) = (Duration::ZERO, None);
@@ -135,7 +135,7 @@ impl Manager {
                 return;
             }
         }
-        let (due, is_asked) = circuit.review_due(now);
+        let (due, is_asked) = circuit.review_due(now, context.network);
         if due > now {
             return self.timers.ring_by(&id, due);
         }

@@ -91,7 +91,7 @@ impl Manager {
             if let NodeKind::Wasm { module, .. } = &node.kind {
                 let known =
                     ModuleRecord::find(context.storage, module).ok_or_else(|| SetupError::NoModule(excerpt(module)))?;
-                modules.insert(known.hash, known.is_stateless);
+                modules.insert(known.hash.clone(), known);
             }
         }
         let (now, count) = (context.now, needs.len());

@@ -35,6 +35,8 @@ pub enum Progress {
     Running,
     /// Its range has ended, and all that it still waits for is out of reach.
     Stalled,
+    /// A module or a query of it has stopped.
+    Failed,
     Complete,
     Lapsed,
 }
@@ -132,6 +134,7 @@ impl Managed {
             Phase::Lapsed => Progress::Lapsed,
             Phase::Running if self.record.complete => Progress::Complete,
             Phase::Running if self.record.sealed && is_stalled() => Progress::Stalled,
+            Phase::Running if self.has_failed() => Progress::Failed,
             Phase::Running => Progress::Running,
         }
     }

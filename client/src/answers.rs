@@ -151,6 +151,8 @@ pub enum CircuitState {
     Incomplete,
     /// `until` has passed, and everything before it is delivered.
     Complete,
+    /// A module or a query of it has stopped. Its warnings say why.
+    Failed,
     /// Its lease ran out.
     Lapsed,
     /// A state that is newer than this library.
@@ -165,6 +167,7 @@ impl fmt::Display for CircuitState {
             Self::Running => "running",
             Self::Incomplete => "incomplete",
             Self::Complete => "complete",
+            Self::Failed => "failed",
             Self::Lapsed => "lapsed",
             Self::Other(state) => state,
         })

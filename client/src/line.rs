@@ -1,5 +1,6 @@
 //! One line of a circuit or of an operator's input. A JSON payload is never parsed here, so it stays as it was sent.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -36,7 +37,7 @@ impl Line {
             Some("base64") => Payload::Bytes(BASE64_STANDARD.decode(text()?).map_err(|error| unexpected(&error))?),
             _ => Payload::Json(data),
         };
-        let Fields { topic, epoch, seq, time, time_suspect, window, missing, approximate, .. } = fields;
+        let Fields { topic, epoch, seq, time, time_suspect, window, missing, approximate, bound, error, .. } = fields;
         let is_final = fields.is_final.unwrap_or(true);
         let producer = producer.unwrap_or_default();
         Ok(Self::Item(Item {
@@ -51,6 +52,8 @@ impl Line {
             is_final,
             missing,
             approximate,
+            bound,
+            error,
             data,
             circuits,
             input,
@@ -101,6 +104,11 @@ pub struct Item {
     pub missing: Vec<String>,
     /// Whether a best-effort query worked the row out from a sample.
     pub approximate: bool,
+    /// The relative error of a tracked query's row, over all that the producers in `missing` have reported and all
+    /// that the others have.
+    pub bound: Option<f64>,
+    /// What that comes to, by column, for those whose counts or sums have a figure.
+    pub error: BTreeMap<String, f64>,
     /// What was published, or a query's row.
     pub data: Payload,
     /// In an operator's input, the circuits that it follows.
@@ -160,7 +168,7 @@ pub enum NoticeKind {
     Gap,
     /// An item came too late for its window.
     Late,
-    /// A query has stopped, and gives no more rows.
+    /// A query or a module has stopped, and gives no more.
     Failed,
     /// A notice, or a kind of line, that is newer than this library.
     #[serde(untagged)]
@@ -233,6 +241,9 @@ struct Fields {
     missing: Vec<String>,
     #[serde(default)]
     approximate: bool,
+    bound: Option<f64>,
+    #[serde(default)]
+    error: BTreeMap<String, f64>,
     count: Option<u64>,
     lost: Option<u64>,
     reason: Option<String>,

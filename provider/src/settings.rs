@@ -47,7 +47,7 @@ impl Settings {
             max_item_bytes: 1 << 20,
             max_predicates: 256,
             max_idempotency_keys: 2_000_000,
-            max_query_bytes: 64 << 20,
+            max_query_bytes: hourglass_query::DEFAULT_MEMORY,
             hosting: Hosting::default(),
             parent: None,
         }

@@ -8,6 +8,8 @@
 //! at the top:       the root       knows who has passed what, and evaluates each window or event
 //! ```
 //!
+//! A query with `WITHIN` has operators of its own, in `track`.
+//!
 //! Nothing here does IO, reads a clock or knows where it runs.
 
 mod engine;
@@ -18,10 +20,11 @@ mod program;
 mod run;
 mod script;
 mod sql;
+mod track;
 
 use hourglass_services::compute::Machinery;
 pub use offline::Source;
 pub use plan::{Plan, Scan};
-pub use script::{Change, Compiled, Definition, changes_views, compile, lists_views};
+pub use script::{Change, Compiled, DEFAULT_MEMORY, Definition, changes_views, compile, lists_views};
 
 pub const MACHINERY: Machinery = Machinery { digester: engine::digester, engine: engine::engine };

@@ -27,7 +27,9 @@ impl Plan {
         for (flow, (input, scan, source)) in (0..).zip(inputs.filter(|(_, scan, source)| {
             scan.selector.takes(&source.endpoint.provider, &source.endpoint.service, &source.topic, &source.predicates)
         })) {
-            engine.step(moment, &Input::Expect { flow, input, producers: vec![source.endpoint.clone()] }, &mut out);
+            let producers = vec![source.endpoint.clone()];
+            engine.step(moment, &Input::Expect { flow, input, producers, is_merged: false }, &mut out);
+            engine.step(moment, &Input::Level { flow }, &mut out);
             let Source { endpoint, topic, predicates, runs } = source;
             let provenance = Provenance {
                 source: endpoint,

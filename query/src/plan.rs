@@ -20,6 +20,9 @@ pub struct Plan {
     pub is_by_producer: bool,
     /// The root keeps rows and not summaries, so the nearer to its producers the better.
     pub keeps_rows: bool,
+    /// Only if it is tracked: the columns that tell its groups apart. Each scan's `merge` is then a site, which must
+    /// also run beside the scan.
+    pub tracked_keys: Option<Vec<String>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -10,6 +10,8 @@ use hourglass_hcdl::expr::{Field, Scalar, Term};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::track::{CoordinatorProgram, Feeding, SiteProgram, Span};
+
 pub(crate) type Row = Vec<Scalar<'static>>;
 pub(crate) type Blocks = BTreeMap<usize, Block>;
 /// The keys of some cells, and the aggregates that their states are of.
@@ -211,12 +213,17 @@ pub(crate) struct ScanProgram {
     pub(crate) blocks: Blocks,
     /// `None` if nothing waits for time to pass.
     pub(crate) rhythm: Option<Rhythm>,
+    /// Only in a tracked query.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) feeding: Option<Feeding>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum EngineProgram {
     Root(Box<RootProgram>),
     Merge { folds: Vec<Fold>, rhythm: Rhythm },
+    Site(SiteProgram),
+    Coordinator(Box<CoordinatorProgram>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -264,7 +271,7 @@ impl Rhythm {
     }
 }
 
-fn is_length(micros: i64) -> bool {
+pub(crate) fn is_length(micros: i64) -> bool {
     (1..=LONGEST).contains(&micros)
 }
 
@@ -303,7 +310,8 @@ impl Sift {
 
 impl Program for ScanProgram {
     fn is_sane(&self) -> bool {
-        self.sift.is_sane() && self.rhythm.is_none_or(Rhythm::is_sane)
+        let span = self.feeding.as_ref().and_then(|feeding| feeding.span);
+        self.sift.is_sane() && self.rhythm.is_none_or(Rhythm::is_sane) && span.is_none_or(Span::is_sane)
     }
 }
 
@@ -311,6 +319,8 @@ impl Program for EngineProgram {
     fn is_sane(&self) -> bool {
         let root = match self {
             EngineProgram::Merge { rhythm, .. } => return rhythm.is_sane(),
+            EngineProgram::Site(site) => return site.is_sane(),
+            EngineProgram::Coordinator(coordinator) => return coordinator.is_sane(),
             EngineProgram::Root(root) => root,
         };
         let is_sane = |(at, node): (usize, &Node)| {

@@ -42,9 +42,12 @@ pub struct Compiled {
     pub plan: Option<Plan>,
 }
 
+/// What a query's state may take at a provider whose owner has not said.
+pub const DEFAULT_MEMORY: u64 = 64 << 20;
+
 /// `views` are those that there are, or `None` if that is not known, when any may be dropped.
-pub fn compile(query: &Query, views: Option<&BTreeMap<String, Definition>>) -> Result<Compiled, Faults> {
-    on_deep_stack(|levels| run(&text_of(query), query, views, levels)).map_err(|Flaw(at, message)| {
+pub fn compile(query: &Query, views: Option<&BTreeMap<String, Definition>>, memory: u64) -> Result<Compiled, Faults> {
+    on_deep_stack(|levels| run(query, views, memory, levels)).map_err(|Flaw(at, message)| {
         let [line, column] = [at.line, at.column].map(|number| u32::try_from(number.max(1)).unwrap_or(u32::MAX));
         Faults(vec![Fault { position: Position { line, column }.within(query.position), message }])
     })
@@ -72,13 +75,14 @@ fn text_of(query: &Query) -> String {
 }
 
 fn run(
-    text: &str,
     query: &Query,
     views: Option<&BTreeMap<String, Definition>>,
+    memory: u64,
     levels: usize,
 ) -> Result<Compiled, Flaw> {
-    let mut catalog = Catalog { stored: views.cloned().unwrap_or_default(), temporary: BTreeMap::new(), levels };
-    let statements = sql::parse(text, levels)?;
+    let mut catalog =
+        Catalog { stored: views.cloned().unwrap_or_default(), temporary: BTreeMap::new(), levels, memory };
+    let statements = sql::parse(&text_of(query), levels)?;
     if statements.is_empty() {
         return Err(Flaw((1, 1).into(), "there is no SQL; write a query such as SELECT * FROM readings".into()));
     }

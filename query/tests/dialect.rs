@@ -17,7 +17,11 @@ const READINGS: [&str; 4] = [
 ];
 
 fn plan(sql: &str) -> Result<Option<Plan>, String> {
-    let compiled = compile(&Query { sql: sql.to_owned(), ..Query::default() }, Some(&Default::default()));
+    let compiled = compile(
+        &Query { sql: sql.to_owned(), ..Query::default() },
+        Some(&Default::default()),
+        hourglass_query::DEFAULT_MEMORY,
+    );
     compiled.map(|compiled| compiled.plan).map_err(|faults| faults.to_string())
 }
 
@@ -120,6 +124,9 @@ fn a_query_that_is_too_deep_or_too_large_is_refused() {
 #[test]
 fn no_mixture_of_valid_queries_panics_in_planning_or_in_running() {
     let more = [
+        "SELECT k , quantile( v , 0.5 ) , count( DISTINCT v ) , heavy_hitters( k , 0.5 ) FROM t [RANGE 2s] GROUP BY k WITHIN 0.5",
+        "SELECT count( * ) FROM ( SELECT k FROM t INTERSECT SELECT k FROM t UNION SELECT v FROM t ) WITHIN 0.3 MODEL static",
+        "SELECT a.k , sum( a.v * b.v ) FROM t a JOIN t b ON a.k = b.k GROUP BY a.k WITHIN 0.5 WEIGHT BY v",
         "SELECT a.v FROM t a LEFT JOIN t b ON a.k = b.k AND b._time BETWEEN a._time - '1s' AND a._time + '9000000h'",
         "SELECT k FROM t a WHERE NOT EXISTS ( SELECT * FROM t b WHERE abs( b._time - a._time ) < '2s' ) UNION ALL SELECT k FROM t",
         "SELECT DISTINCT substr( k , -9223372036854775808 , v ) , round( 1e308 * v , 400 ) , date_bin( '0s' , _time ) FROM t [RANGE 1s]",

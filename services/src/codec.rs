@@ -33,7 +33,8 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Garbled> {
     T::deserialize(&mut deserializer).map_err(|error| Garbled(error.to_string()))
 }
 
-pub(crate) fn put_varint(out: &mut Vec<u8>, mut value: u64) {
+#[inline]
+pub fn put_varint(out: &mut Vec<u8>, mut value: u64) {
     while value >= 0x80 {
         out.push(value as u8 | 0x80);
         value >>= 7;
@@ -41,26 +42,27 @@ pub(crate) fn put_varint(out: &mut Vec<u8>, mut value: u64) {
     out.push(value as u8);
 }
 
-pub(crate) fn put_signed(out: &mut Vec<u8>, value: i64) {
+pub fn put_signed(out: &mut Vec<u8>, value: i64) {
     put_varint(out, ((value << 1) ^ (value >> 63)) as u64);
 }
 
-pub(crate) fn put_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
+pub fn put_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
     put_varint(out, bytes.len() as u64);
     out.extend_from_slice(bytes);
 }
 
 /// Reads packed fields, checking every length against what is there.
 #[derive(Clone)]
-pub(crate) struct Reader<'a>(&'a [u8]);
+pub struct Reader<'a>(&'a [u8]);
 
 impl<'a> Reader<'a> {
-    pub(crate) fn new(bytes: &'a [u8]) -> Reader<'a> {
+    #[inline]
+    pub fn new(bytes: &'a [u8]) -> Reader<'a> {
         Reader(bytes)
     }
 
     #[inline]
-    pub(crate) fn is_empty(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
@@ -69,13 +71,13 @@ impl<'a> Reader<'a> {
     }
 
     #[inline]
-    pub(crate) fn take(&mut self, length: usize) -> Result<&'a [u8], Garbled> {
+    pub fn take(&mut self, length: usize) -> Result<&'a [u8], Garbled> {
         let (taken, rest) = self.0.split_at_checked(length).ok_or_else(|| Garbled::new("a field is cut short"))?;
         self.0 = rest;
         Ok(taken)
     }
 
-    pub(crate) fn array<const N: usize>(&mut self) -> Result<[u8; N], Garbled> {
+    pub fn array<const N: usize>(&mut self) -> Result<[u8; N], Garbled> {
         let mut array = [0; N];
         array.copy_from_slice(self.take(N)?);
         Ok(array)
@@ -87,7 +89,7 @@ impl<'a> Reader<'a> {
     }
 
     #[inline]
-    pub(crate) fn varint(&mut self) -> Result<u64, Garbled> {
+    pub fn varint(&mut self) -> Result<u64, Garbled> {
         let mut value = 0;
         for shift in (0..64).step_by(7) {
             let byte = self.byte()?;
@@ -108,13 +110,13 @@ impl<'a> Reader<'a> {
         u32::try_from(self.varint()?).map_err(|_| Garbled::new("a number is too large"))
     }
 
-    pub(crate) fn signed(&mut self) -> Result<i64, Garbled> {
+    pub fn signed(&mut self) -> Result<i64, Garbled> {
         let value = self.varint()?;
         Ok((value >> 1) as i64 ^ -((value & 1) as i64))
     }
 
     #[inline]
-    pub(crate) fn bytes(&mut self) -> Result<&'a [u8], Garbled> {
+    pub fn bytes(&mut self) -> Result<&'a [u8], Garbled> {
         let length = self.small()?;
         self.take(length as usize)
     }

@@ -93,6 +93,8 @@ pub enum Input {
         flow: u64,
         input: u32,
         producers: Vec<Endpoint>,
+        /// Its source is another engine, and not a digester.
+        is_merged: bool,
     },
     Digest {
         flow: u64,
@@ -101,6 +103,10 @@ pub enum Input {
     Reach {
         flow: u64,
         reachable: bool,
+    },
+    /// It has brought all that was waiting when it came within reach. Only a flow whose spec asks for it says so.
+    Level {
+        flow: u64,
     },
     /// It has nothing more to give, unless it is heard from again.
     Ended {
@@ -111,6 +117,19 @@ pub enum Input {
     },
     /// No flow will give any more.
     Finish,
+    Allot(Allotment),
+    /// Some of the digests that it gave may never arrive.
+    Resend,
+}
+
+/// Where a site of a tracked query stands in its tree, which decides its part of the bound.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Allotment {
+    /// One for a site that reports to the coordinator. `levels` is the greatest of any.
+    pub depth: u8,
+    pub levels: u8,
+    /// No fewer than there are.
+    pub sites: u32,
 }
 
 #[derive(Debug)]
@@ -138,13 +157,19 @@ pub trait Engine {
     /// When the next tick is due.
     fn deadline(&self, moment: Moment) -> Time;
     /// Whether a flow may send more, if the state is to stay within `memory`. One that holds the others back always may.
-    fn wants(&self, flow: u64, memory: u64) -> bool;
+    fn wants(&self, _flow: u64, _memory: u64) -> bool {
+        true
+    }
     /// No row is to come from before this time. `None` if its rows do not wait for time to pass.
-    fn horizon(&self, moment: Moment) -> Option<Timestamp>;
+    fn horizon(&self, _: Moment) -> Option<Timestamp> {
+        None
+    }
     /// Why it gives no more rows.
     fn failure(&self) -> Option<&str>;
     /// About how much memory its state takes.
     fn bytes(&self) -> u64;
     fn snapshot(&self) -> Vec<u8>;
-    fn warnings(&self) -> Vec<String>;
+    fn warnings(&self) -> Vec<String> {
+        Vec::new()
+    }
 }

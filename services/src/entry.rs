@@ -56,7 +56,7 @@ pub struct Run {
     pub(crate) items: Items,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct RowMarks {
     /// Its start, and its end, which is not in it.
@@ -72,6 +72,16 @@ pub struct RowMarks {
     /// No later row is for a window that ends with this one, or before it.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_last: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bound: Option<Bound>,
+}
+
+/// How far a tracked query's row may be from the truth.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Bound {
+    pub relative: f64,
+    /// By column, in its own units.
+    pub absolute: Vec<(String, f64)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -94,6 +94,11 @@ impl<W: Write> Output<W> {
     pub(crate) fn write(&mut self, line: &Line) -> io::Result<bool> {
         match line {
             Line::Item(item) if !item.is_final && !self.shows_provisional => return Ok(false),
+            Line::Item(item) if item.bound.is_some() && item.missing.is_empty() && !self.caveat.is_empty() => {
+                self.flush()?;
+                say("every producer has reported");
+                self.caveat.clear();
+            }
             Line::Item(item)
                 if let Some(caveat) =
                     caveat(item).filter(|it| *it != self.caveat && !matches!(self.style, Style::Envelope)) =>
@@ -139,6 +144,9 @@ impl<W: Write> Output<W> {
 fn caveat(row: &Item) -> Option<String> {
     let what = match () {
         () if !row.is_final => return None,
+        () if !row.missing.is_empty() && row.bound.is_some() => {
+            return Some(format!("the bound does not cover what has yet to come from {}", row.missing.join(", ")));
+        }
         () if !row.missing.is_empty() => format!("final without {}", row.missing.join(", ")),
         () if row.approximate => "estimated from a sample".to_owned(),
         () => return None,

@@ -62,8 +62,9 @@ impl Rows {
             Some(window) if layout == Layout::Table => [(WINDOW[0], &window.start), (WINDOW[1], &window.end)],
             _ => [(FIXED[0], &item.time), (FIXED[1], &item.producer)],
         };
-        let marks = [("_final", item.is_final.to_string()), ("_missing", item.missing.join(" "))];
-        let marks = marks.into_iter().filter(|_| self.shows_provisional);
+        let standing = item.bound.map_or(("_final", item.is_final.to_string()), |it| ("_bound", it.to_string()));
+        let marks = [standing, ("_missing", item.missing.join(" "))];
+        let marks = marks.into_iter().filter(|_| self.shows_provisional || item.bound.is_some());
         let own = Vec::from_iter(own.map(|(key, value)| (key, value.clone())).into_iter().chain(marks));
         // A query that selects `_time` or `_producer` has said what it wants there.
         let is_row = item.topic == ROW_TOPIC;
@@ -71,8 +72,9 @@ impl Rows {
             Some((_, same)) if !is_row && *same != value => (format!("data.{key}"), value),
             _ => (key, value),
         });
+        let errors = item.error.iter().map(|(key, error)| (format!("_error.{key}"), error.to_string()));
         let mut row = Vec::new();
-        for (key, value) in own.iter().map(|(key, value)| (key.to_string(), value.clone())).chain(data) {
+        for (key, value) in own.iter().map(|(key, value)| (key.to_string(), value.clone())).chain(data).chain(errors) {
             let column = match self.column_of.get(&key) {
                 Some(column) => *column,
                 None if self.header.len() == MAX_COLUMNS => {

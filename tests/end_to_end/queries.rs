@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use hourglass_client::{Announcement, SqlAnswer};
-use serde_json::json;
+use hourglass_client::{Announcement, Line, Position, SqlAnswer};
+use serde_json::{Value, json};
 
 use crate::support::{Provider, Reader, stdout_of, wait_for};
 
@@ -112,4 +112,30 @@ fn windows_outlive_kill_9_at_both_ends_and_each_final_row_comes_once() {
     reader.wait_for_items(5);
     assert!(reader.items().all(|row| row.is_final) && reader.notice_kinds().is_empty());
     assert_eq!(reader.payloads(), [30, 60, 60, 60, 30].map(|n| json!({"n": n}).to_string()));
+}
+
+#[test]
+fn a_tracked_answer_carries_its_bound_and_goes_on_through_a_kill() {
+    let (hq, mut gateway) = with_gateway();
+    let sql = "SELECT quantile(temp, 0.25) AS low, count(*) AS n FROM readings WITHIN 0.02";
+    gateway.send("motes", &readings(0..1000));
+    assert!(rows(&hq, &[sql]).ends_with("{\"low\":20,\"n\":1000}\n"));
+    let csv = rows(&hq, &[sql, "--output", "csv"]);
+    assert!(
+        csv.starts_with("_time,_producer,_bound,_missing,low,n,_error.n\n") && csv.contains(",0.02,,20,1000,"),
+        "{csv}"
+    );
+
+    let SqlAnswer::Circuit(circuit) = hq.run_sql(None, sql, &[("from", "start")]).unwrap() else { panic!() };
+    let last = || {
+        let lines = hq.items_so_far(&circuit.id, &Position::default()).unwrap();
+        let Some(Ok(Line::Item(row))) = lines.last() else { return None };
+        Some((serde_json::from_str::<Value>(&row.data.to_string()).unwrap()["n"].as_u64()?, row.bound?, row.missing))
+    };
+    wait_for("the first answer", last, |row| *row == Some((1000, 0.02, vec![])));
+    gateway.node.kill();
+    wait_for("the gateway to be missed", last, |row| *row == Some((1000, 0.02, vec!["gateway/motes".to_owned()])));
+    gateway.node.restart().unwrap();
+    gateway.send("motes", &readings(0..500));
+    wait_for("the next answer", last, |row| *row == Some((1500, 0.02, vec![])));
 }

@@ -70,6 +70,12 @@ impl Module {
         module.check_abi().map(|()| module)
     }
 
+    /// The bytes of memory that it starts with.
+    pub fn least_memory(&self) -> u64 {
+        let pages = self.compiled.exports().filter_map(|export| Some(export.ty().memory()?.minimum())).max();
+        pages.unwrap_or(0).saturating_mul(1 << 16)
+    }
+
     /// It has promised that what it gives for an item depends on nothing but that item and its `config`.
     pub fn is_stateless(&self) -> bool {
         self.compiled.get_export("stateless").is_some()

@@ -8,6 +8,7 @@ pub mod scale;
 pub mod slow_disk;
 pub mod slow_link;
 pub mod speed;
+pub mod tracking;
 
 use std::time::Instant;
 

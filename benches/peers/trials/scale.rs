@@ -87,7 +87,7 @@ fn measure(edges: usize) -> Outcome<[f64; FIGURES.len()]> {
     Ok([announcing, setting_up, one_more, one, range, carrying, core.peak_memory()?, idle])
 }
 
-fn node(files: &Path, name: &str, flags: &[&str]) -> Outcome<Server> {
+pub(super) fn node(files: &Path, name: &str, flags: &[&str]) -> Outcome<Server> {
     let folder = files.join(name);
     Server::start(
         Command::new(PROGRAM).arg("node").args(flags).arg("--data-dir").arg(&folder),
@@ -95,7 +95,7 @@ fn node(files: &Path, name: &str, flags: &[&str]) -> Outcome<Server> {
     )
 }
 
-fn port(edge: usize) -> u16 {
+pub(super) fn port(edge: usize) -> u16 {
     FIRST_EDGE_PORT + edge as u16
 }
 

@@ -10,6 +10,7 @@ mod routes;
 mod summary;
 #[cfg(test)]
 mod tests;
+mod tracked;
 
 use std::collections::BTreeMap;
 use std::ops::Range;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use hourglass_client::{Item, Line, NoticeKind};
 use hourglass_hcdl::{Endpoint, PayloadKind, Timestamp, excerpt};
 use hourglass_query::{Plan, Source};
-use hourglass_services::compute::Emission;
+use hourglass_services::compute::{Emission, Row};
 use hourglass_services::entry::Run;
 use hourglass_services::items::ItemsBuilder;
 use hourglass_services::storage::Epoch;
@@ -16,6 +16,7 @@ use serde_json::Value;
 
 use super::judge::{Delivery, Fate, Verdict};
 use super::routes::Route;
+use super::tracked::first_unmet;
 use super::{Event, Reading, Record};
 use crate::report::QueryReport;
 use crate::scenario::{FaultKind, Offer, Scenario};
@@ -124,7 +125,7 @@ impl Record<'_> {
             && routes.iter().flat_map(|route| &self.readings[route.producer]).all(|reading| reading.accepted.is_some())
     }
 
-    fn expected_rows(&self, circuit: usize, plan: &Plan) -> impl Iterator<Item = (String, String)> {
+    fn expected_rows(&self, circuit: usize, plan: &Plan) -> Vec<Row> {
         let sources = Vec::from_iter(self.routes[circuit].iter().map(|route| {
             let mut items = ItemsBuilder::default();
             for (index, reading) in self.readings[route.producer].iter().enumerate() {
@@ -136,10 +137,8 @@ impl Record<'_> {
                 items.finish().into_iter().map(|items| Run::new(Epoch(0), 1, Timestamp::default(), items)).collect();
             Source { runs, ..source(self.scenario, &self.scenario.producers[route.producer].offer) }
         }));
-        plan.evaluate(&sources).0.into_iter().filter_map(|emission| match emission {
-            Emission::Row(row) => Some((row.time.to_string(), String::from_utf8_lossy(&row.json).into_owned())),
-            _ => None,
-        })
+        let emissions = plan.evaluate(&sources).0.into_iter();
+        emissions.filter_map(|emission| if let Emission::Row(row) = emission { Some(row) } else { None }).collect()
     }
 
     /// For a circuit whose lines are not its readings. `fate_of` is given the producer and the reading.
@@ -159,19 +158,25 @@ impl Record<'_> {
         // A reading that two scans take may be late for only one.
         let is_checked = self.has_known_input(circuit) && (plan.scans.len() == 1 || answers.late.is_empty());
         let (mut owed, mut stray): (BTreeMap<String, Vec<_>>, _) = (BTreeMap::new(), Vec::new());
-        for (time, json) in is_checked.then(|| self.expected_rows(circuit, plan)).into_iter().flatten() {
+        let due = if is_checked { self.expected_rows(circuit, plan) } else { Vec::new() };
+        let given = Vec::from_iter(answers.rows.iter().map(|(_, row)| row));
+        let unmet = plan.tracked_keys.as_ref().and_then(|keys| first_unmet(&given, &due, keys));
+        let is_exact = is_checked && plan.tracked_keys.is_none();
+        for row in due.iter().filter(|_| is_exact) {
+            let (time, json) = (row.time.to_string(), String::from_utf8_lossy(&row.json).into_owned());
             owed.entry(identity(&time, &json)).or_default().push((time, json));
         }
         for (read, row) in &answers.rows {
             let json = row.data.to_string();
             match owed.get_mut(&identity(&row.time, &json)).map(Vec::pop) {
                 Some(Some(_)) => {}
-                known if is_checked => stray.push((known.is_some(), row.time.clone(), json)),
+                known if is_exact => stray.push((known.is_some(), row.time.clone(), json)),
                 _ => {}
             }
             let time = row.time.parse::<Timestamp>().unwrap_or_default().as_micros() - EPOCH_MS * 1000;
-            let (producer, posted) =
-                (self.routes[circuit].first()?.producer, Duration::from_micros(time.max(0) as u64));
+            // A tracked row is dated by the clock, and stands for no one reading.
+            let posted = if row.bound.is_some() { *read } else { Duration::from_micros(time.max(0) as u64) };
+            let producer = self.routes[circuit].first()?.producer;
             verdict.deliveries.push(Delivery { circuit, producer, posted, read: *read });
         }
         // By a clock that was set back, the last windows lie in the future.
@@ -186,7 +191,7 @@ impl Record<'_> {
         let ledger = *ledger;
         self.give_fates(circuit, verdict, |producer, index| match () {
             () if !is_checked || answers.late.contains(&(producer, index)) => Fate::Reported,
-            () if unseen.is_empty() => Fate::Delivered,
+            () if unseen.is_empty() && unmet.is_none() => Fate::Delivered,
             () => Fate::Lost,
         });
         if let Some(route) = self.routes[circuit].first() {
@@ -208,6 +213,6 @@ impl Record<'_> {
             .iter()
             .min()
             .map(|(time, json)| format!("never got {} rows; the first was {} for {time}", unseen.len(), excerpt(json)));
-        answers.failure.as_ref().map(|why| format!("failed: {why}")).or(first_stray).or(first_unseen)
+        answers.failure.as_ref().map(|why| format!("failed: {why}")).or(first_stray).or(first_unseen).or(unmet)
     }
 }

@@ -77,6 +77,11 @@ impl World {
         self.now
     }
 
+    /// On all links, with their TCP/IP headers.
+    pub fn carried_bytes(&self) -> u64 {
+        self.network.carried().values().sum()
+    }
+
     /// Adds a machine with an empty disk and a new key, in place of any of that name. It listens at `NAME:16800`.
     pub fn add(&mut self, name: &str, settings: Settings) -> &mut Host {
         let host = Host::new(name, settings, std::array::from_fn(|_| self.random.u8(..)));

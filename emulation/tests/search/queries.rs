@@ -15,6 +15,15 @@ const QUERIES: [&str; 9] = [
     "SELECT n FROM A a WHERE value < 30 AND NOT EXISTS (SELECT * FROM B b WHERE b.value = a.value + 1 AND abs(b._time - a._time) < '2s')",
 ];
 
+const TRACKED: [&str; 6] = [
+    "SELECT count(*) AS n, sum(value) AS s, median(value) AS m, histogram(value, 0, 100, 5) AS h FROM A WITHIN 0.05",
+    "SELECT value % 3 AS k, count(*) AS n, heavy_hitters(value / 10, 0.1) AS top FROM A GROUP BY k WITHIN 0.1",
+    "SELECT count(*) AS n, count(DISTINCT n) AS kinds FROM A W WITHIN 0.2",
+    "SELECT count(*) AS n FROM (SELECT n, value FROM A EXCEPT SELECT n, value FROM B ) WITHIN 0.2",
+    "SELECT count(*) AS n, sum(a.value) AS s FROM A a JOIN B b USING (value) WITHIN 0.3",
+    "SELECT count(*) AS n, frequency(value / 10, 3) AS f FROM A WITHIN 0.2 MODEL acceleration WEIGHT BY value",
+];
+
 impl Draft {
     /// Always an earlier core, so that chains of any length come about.
     pub fn parent(&mut self, index: usize) -> String {
@@ -28,7 +37,8 @@ impl Draft {
         for index in 0..if self.has_queries { self.random.usize(1..=3) } else { 0 } {
             let window = self.pick(&["[RANGE 1s]", "[RANGE 5s]", "[RANGE 6s, SLIDE 2s]", "[RANGE 3s, SLIDE 2s]"]);
             let (a, b) = (if self.chance(60) { "ward/+" } else { self.pick(topics) }, self.pick(topics));
-            let sql = self.pick(&QUERIES).replace(" A ", &format!(" \"{a}\" ")).replace(" B ", &format!(" \"{b}\" "));
+            let sql = if self.chance(35) { self.pick(&TRACKED) } else { self.pick(&QUERIES) };
+            let sql = sql.replace(" A ", &format!(" \"{a}\" ")).replace(" B ", &format!(" \"{b}\" "));
             let sql = format!("{sql} ").replace(" W ", &format!(" {window} "));
             let at = if self.chance(25) { self.any_time() } else { 0 };
             let (provider, name) = (self.any_provider(), format!("query-{index}"));

@@ -1,6 +1,8 @@
 //! The lines of the items and input routes. A page is cheap to make and is written out by whoever asked for it, so a
 //! reader's formatting never holds the provider up.
 
+use std::collections::BTreeMap;
+
 use std::io::Write;
 
 use base64::Engine;
@@ -77,7 +79,15 @@ fn origin(run: &Run) -> Vec<u8> {
     field(&mut out, "epoch", &run.epoch.to_string());
     if let Some(marks) = &run.marks {
         marks.window.inspect(|(start, end)| field(&mut out, "window", &Span::of(*start, *end)));
-        field(&mut out, "final", &!marks.is_provisional);
+        match &marks.bound {
+            Some(bound) => {
+                field(&mut out, "bound", &bound.relative);
+                if !bound.absolute.is_empty() {
+                    field(&mut out, "error", &BTreeMap::from_iter(bound.absolute.iter().map(|(name, it)| (name, it))));
+                }
+            }
+            None => field(&mut out, "final", &!marks.is_provisional),
+        }
         field(&mut out, "missing", &marks.missing);
         if marks.is_approximate {
             field(&mut out, "approximate", &true);

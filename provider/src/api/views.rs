@@ -108,6 +108,8 @@ pub enum CircuitState {
     Incomplete,
     /// `until` has passed, and everything before it is delivered.
     Complete,
+    /// A module or a query of it has stopped.
+    Failed,
     Lapsed,
 }
 

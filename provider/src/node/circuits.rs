@@ -240,6 +240,7 @@ impl Node {
                 Progress::Starting => CircuitState::Starting,
                 Progress::Running => CircuitState::Running,
                 Progress::Stalled => CircuitState::Incomplete,
+                Progress::Failed => CircuitState::Failed,
                 Progress::Complete => CircuitState::Complete,
                 Progress::Lapsed => CircuitState::Lapsed,
             },

@@ -89,7 +89,7 @@ impl Node {
     /// Our own manager's records share our syncs, so only another's must wait for one.
     pub(super) fn send_reports(&mut self) {
         for ((manager, circuit), mut report) in std::mem::take(&mut self.reports) {
-            report.warnings = self.layer.warnings_of(circuit);
+            (report.warnings, report.has_failed) = (self.layer.warnings_of(circuit), self.layer.has_failed(circuit));
             (report.stages, report.is_draining) = (self.layer.stage_reports(circuit), self.layer.is_draining());
             if manager == *self.me() || self.layer.storage().is_failing() {
                 // What may not be on disk is no ground for a move.

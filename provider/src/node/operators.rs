@@ -119,13 +119,14 @@ impl Node {
             return;
         }
         self.layer.set_draining(draining);
-        let mut operators = Vec::from_iter(self.layer.hosted().into_iter().map(|(circuit, owner, kind)| HostedView {
-            circuit: circuit.to_string(),
-            name: owner.name.clone(),
-            manager: owner.manager.clone(),
-            kind: kind.to_owned(),
-            movable: !matches!(kind, "store" | "operator"),
-        }));
+        let mut operators =
+            Vec::from_iter(self.layer.hosted().into_iter().map(|(circuit, owner, kind, movable)| HostedView {
+                circuit: circuit.to_string(),
+                name: owner.name.clone(),
+                manager: owner.manager.clone(),
+                kind: kind.to_owned(),
+                movable,
+            }));
         operators.sort_by_key(|operator| !operator.movable);
         let remaining = operators.iter().filter(|operator| operator.movable).count() as u64;
         operators.truncate(LISTED_OPERATORS);

@@ -163,7 +163,7 @@ impl Node {
         for element in
             circuit.nodes().filter_map(|node| if let NodeKind::Query(query) = &node.kind { Some(query) } else { None })
         {
-            let compiled = compile(element, Some(&views)).map_err(Problem::from)?;
+            let compiled = compile(element, Some(&views), self.settings.max_query_bytes).map_err(Problem::from)?;
             changes.extend(compiled.changes.into_iter().map(|change| (element, change)));
             queries.extend(compiled.plan.map(|plan| Compiled { element: element.clone(), plan }));
         }

@@ -17,7 +17,9 @@ use crate::run::Cells;
 /// Beyond this many names, wrong types are counted without one.
 const MAX_MISFIT_NAMES: usize = 32;
 
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+pub(crate) const UNREADABLE: &str = "a provider sent a digest that cannot be read; run the same version on all";
+
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
@@ -101,37 +103,37 @@ pub(super) struct Batch {
 /// What was amiss.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct Notes {
+pub(crate) struct Notes {
     /// A bit for each of the scan's first 64 fields that some item had, once there has been an item.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) seen: Option<u64>,
+    pub(crate) seen: Option<u64>,
     /// How many items had a value of the wrong type, by its field. The empty name is any other.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub(super) misfits: BTreeMap<String, u64>,
+    pub(crate) misfits: BTreeMap<String, u64>,
     #[serde(skip_serializing_if = "is_default")]
-    pub(super) far_ahead: u64,
+    pub(crate) far_ahead: u64,
     /// The first and the last time of items that were only sampled.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) sampled: Option<(i64, i64)>,
+    pub(crate) sampled: Option<(i64, i64)>,
     /// Items that sampling left out, and that no summary stands for.
     #[serde(skip_serializing_if = "is_default")]
-    pub(super) skipped: u64,
+    pub(crate) skipped: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) failure: Option<String>,
+    pub(crate) failure: Option<String>,
 }
 
 impl Notes {
-    pub(super) fn count_misfits(&mut self, field: String, count: u64) {
+    pub(crate) fn count_misfits(&mut self, field: String, count: u64) {
         let has_room = self.misfits.len() < MAX_MISFIT_NAMES || self.misfits.contains_key(&field);
         let total = self.misfits.entry(if has_room { field } else { String::new() }).or_default();
         *total = total.saturating_add(count);
     }
 
-    pub(super) fn note_sampled(&mut self, (first, last): (i64, i64)) {
+    pub(crate) fn note_sampled(&mut self, (first, last): (i64, i64)) {
         self.sampled = Some(self.sampled.map_or((first, last), |known| (known.0.min(first), known.1.max(last))));
     }
 
-    pub(super) fn absorb(&mut self, other: Notes) {
+    pub(crate) fn absorb(&mut self, other: Notes) {
         self.seen = other.seen.map(|seen| seen | self.seen.unwrap_or(0)).or(self.seen);
         other.misfits.into_iter().for_each(|(field, count)| self.count_misfits(field, count));
         self.far_ahead = self.far_ahead.saturating_add(other.far_ahead);
@@ -140,7 +142,7 @@ impl Notes {
         self.failure = self.failure.take().or(other.failure);
     }
 
-    pub(super) fn warnings(&self, input: &RootInput) -> Vec<String> {
+    pub(crate) fn warnings(&self, input: &RootInput) -> Vec<String> {
         let topic = excerpt(&input.topic);
         let readings = |count: u64| format!("{count} reading{} of `{topic}`", if count == 1 { "" } else { "s" });
         let mut warnings = Vec::new();
@@ -170,7 +172,7 @@ impl Digest {
     /// One that cannot be read is a failure of the query, since whatever it stood for would be missing.
     pub(super) fn read(bytes: &[u8]) -> Digest {
         codec::decode(bytes).ok().filter(Digest::is_sane).unwrap_or_else(|| {
-            let failure = Some("a provider sent a digest that cannot be read; run the same version on all".to_owned());
+            let failure = Some(UNREADABLE.to_owned());
             Digest { notes: Notes { failure, ..Notes::default() }, ..Digest::default() }
         })
     }

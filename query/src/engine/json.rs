@@ -13,7 +13,7 @@ use crate::program::Heading;
 /// What a payload that is no object is called, where `*` asks for its fields.
 const LONE_VALUE: &str = "value";
 
-pub(super) fn write_row(headings: &[Heading], row: &[Scalar<'_>]) -> Vec<u8> {
+pub(crate) fn write_row(headings: &[Heading], row: &[Scalar<'_>]) -> Vec<u8> {
     if let ([Heading::Spread], [Scalar::Json(object)]) = (headings, row)
         && object.starts_with('{')
     {

@@ -91,6 +91,7 @@ impl<'a> Marker<'a> {
                         missing,
                         is_approximate,
                         is_last,
+                        bound: None,
                     }),
                 )
             });

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hourglass_hcdl::{Endpoint, Timestamp};
+use hourglass_hcdl::Endpoint;
 use hourglass_services::codec;
 use hourglass_services::compute::{Emission, Engine, Input, Moment};
 use hourglass_services::time::Time;
@@ -108,6 +108,7 @@ impl Engine for Merge {
                     self.send(out);
                 }
             }
+            Input::Level { .. } | Input::Allot(_) | Input::Resend => return false,
             // The root has its own list of whom to expect.
             Input::Expect { .. } => return self.held.roster.update(input).is_some(),
             Input::Reach { flow, .. } | Input::Ended { flow } | Input::Gone { flow } => {
@@ -129,14 +130,6 @@ impl Engine for Merge {
         if self.held.is_stirred { moment.time } else { self.held.send_at.unwrap_or(Time::NEVER) }
     }
 
-    fn wants(&self, _: u64, _: u64) -> bool {
-        true
-    }
-
-    fn horizon(&self, _: Moment) -> Option<Timestamp> {
-        None
-    }
-
     fn failure(&self) -> Option<&str> {
         None
     }
@@ -147,9 +140,5 @@ impl Engine for Merge {
 
     fn snapshot(&self) -> Vec<u8> {
         codec::encode(&self.held)
-    }
-
-    fn warnings(&self) -> Vec<String> {
-        Vec::new()
     }
 }

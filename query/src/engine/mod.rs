@@ -5,6 +5,7 @@ mod json;
 mod lane;
 mod marks;
 mod merge;
+mod prepared;
 mod root;
 mod roster;
 mod scan;
@@ -17,16 +18,22 @@ use hourglass_services::compute::{Digester, Emission, Engine, Input, Moment, Pro
 use hourglass_services::entry::{Notice, NoticeEvent, Run};
 use hourglass_services::time::Time;
 
-use self::digest::{Digest, Notes};
-pub(crate) use self::json::fresh_name;
+use self::digest::Digest;
+pub(crate) use self::digest::{Notes, UNREADABLE, is_default};
+pub(crate) use self::json::{fresh_name, write_row};
+pub(crate) use self::prepared::{Prepared, horizon_of, time_of};
 use crate::program::{EngineProgram, Program, ScanProgram};
+use crate::track::{Coordinator, Feeder, Site};
 
 /// An event time further than this ahead of the network's clock says nothing of how far its producer has come.
 const FAR_AHEAD: i64 = 5 * 60 * 1_000_000;
 
 pub(crate) fn digester(program: &[u8]) -> Box<dyn Digester> {
     match ScanProgram::read(program) {
-        Ok(program) => Box::new(scan::Scanner::new(program)),
+        Ok(mut program) => match program.feeding.take() {
+            Some(feeding) => Box::new(Feeder::new(program, feeding)),
+            None => Box::new(scan::Scanner::new(program)),
+        },
         Err(why) => Box::new(Unreadable { why, has_told: false }),
     }
 }
@@ -38,13 +45,15 @@ pub(crate) fn engine(program: &[u8], snapshot: Option<&[u8]>) -> Box<dyn Engine>
             EngineProgram::Merge { folds, rhythm } => {
                 merge::Merge::new(folds, rhythm, snapshot).map(|it| Box::new(it) as _)
             }
+            EngineProgram::Site(site) => Site::new(site, snapshot).map(|it| Box::new(it) as _),
+            EngineProgram::Coordinator(it) => Coordinator::new(*it, snapshot).map(|it| Box::new(it) as _),
         };
         engine.ok_or_else(|| "a provider cannot read the query's saved state".to_owned())
     });
     engine.unwrap_or_else(|why| Box::new(Unreadable { why, has_told: false }))
 }
 
-fn failure(why: &str) -> Emission {
+pub(crate) fn failure(why: &str) -> Emission {
     Emission::Notice(Notice { producer: None, event: NoticeEvent::Failed(why.to_owned()) })
 }
 
@@ -95,10 +104,6 @@ impl Engine for Unreadable {
 
     fn wants(&self, _: u64, _: u64) -> bool {
         false
-    }
-
-    fn horizon(&self, _: Moment) -> Option<Timestamp> {
-        None
     }
 
     fn failure(&self) -> Option<&str> {

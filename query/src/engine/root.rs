@@ -241,6 +241,7 @@ impl Root {
 impl Engine for Root {
     fn step(&mut self, moment: Moment, input: &Input, out: &mut Vec<Emission>) -> bool {
         match input {
+            Input::Level { .. } | Input::Allot(_) | Input::Resend => return false,
             _ if self.state.backlog.is_empty() => return self.apply(moment, input, out),
             Input::Tick => {
                 self.state.backlog.pop_front().into_iter().for_each(|next| _ = self.apply(moment, &next, out))

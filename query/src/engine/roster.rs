@@ -55,7 +55,7 @@ impl Roster {
             }))
         };
         match input {
-            Input::Expect { flow, input, producers } => {
+            Input::Expect { flow, input, producers, .. } => {
                 let is_new = !self.flows.contains_key(flow);
                 let flow = self.flows.entry(*flow).or_insert_with(|| Flow { input: *input, ..Flow::default() });
                 let mut before = std::mem::take(&mut flow.members);
@@ -78,7 +78,7 @@ impl Roster {
                     .filter(|it| !it.is_empty())
             }
             Input::Gone { flow } => Some(self.flows.remove(flow)?.members.into_keys().collect()),
-            Input::Tick | Input::Digest { .. } | Input::Finish => None,
+            _ => None,
         }
     }
 

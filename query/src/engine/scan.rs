@@ -3,30 +3,18 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use hourglass_hcdl::expr::{Field, FieldReader, Scalar};
-use hourglass_hcdl::{ItemView, Timestamp};
+use hourglass_hcdl::Timestamp;
 use hourglass_services::codec;
 use hourglass_services::compute::{Digester, Provenance, Urgency};
-use hourglass_services::entry::Run;
+use hourglass_services::entry::{Item, Run};
 
-use super::FAR_AHEAD;
 use super::digest::{Batch, Digest, Slice, State, Word};
-use crate::program::{FAR, Rhythm, Row, ScanProgram, Sift, floor};
-use crate::run::{Context, Frame, Library, Misfits, Sifted};
+use super::{Notes, Prepared, horizon_of, time_of};
+use crate::program::{FAR, Row, ScanProgram, floor};
+use crate::run::Sifted;
 
 /// A digest that has grown to this in memory is sent at once.
 const FULL_BYTES: u64 = 512 << 10;
-/// What one batch of items may be turned into, and how many rows of static tables one item may be compared with.
-const MAX_BYTES: u64 = 32 << 20;
-const FUEL_AN_ITEM: u64 = 200_000;
-
-struct Prepared {
-    fields: Vec<Field>,
-    reader: FieldReader,
-    sift: Sift,
-    library: Library,
-    rhythm: Option<Rhythm>,
-}
 
 /// What its receiver has been told, which decides only when the next digest is worth sending.
 #[derive(Clone, Copy, Default)]
@@ -50,23 +38,13 @@ pub(super) struct Scanner {
 }
 
 impl Scanner {
-    pub(super) fn new(ScanProgram { fields, sift, blocks, rhythm }: ScanProgram) -> Scanner {
-        let (reader, library) = (FieldReader::new(fields.clone()), Library::new(blocks));
-        Scanner::after(Rc::new(Prepared { fields, reader, sift, library, rhythm }), Told::default())
+    pub(super) fn new(program: ScanProgram) -> Scanner {
+        Scanner::after(Rc::new(Prepared::new(program)), Told::default())
     }
 
     fn after(program: Rc<Prepared>, told: Told) -> Scanner {
         let (digest, sifted) = Default::default();
         Scanner { program, told, digest, sifted, latest: None, seen: None, has_late_items: false }
-    }
-
-    /// An item counts once for a field, however many terms it spoilt.
-    fn count_misfits(&mut self, misfits: Misfits) {
-        for column in misfits.into_keys() {
-            let field =
-                column.filter(|it| it.row == self.program.sift.slot).and_then(|it| self.program.fields.get(it.index));
-            self.digest.notes.count_misfits(field.map(Field::to_string).unwrap_or_default(), 1);
-        }
     }
 
     fn keep_rows(&mut self, run: &Run, provenance: &Provenance<'_>, rows: Vec<(u64, i64, Row)>) {
@@ -93,55 +71,39 @@ impl Digester for Scanner {
         }
         let program = self.program.clone();
         let origin = run.origin.as_ref().map(|origin| &origin.producer);
-        let producer = origin.unwrap_or(provenance.source).to_string();
-        let context = Context::new(&program.library, FUEL_AN_ITEM, MAX_BYTES.saturating_sub(self.sifted.bytes));
-        let (mut slots, mut row, mut rows) = (vec![None; program.reader.slots()], Vec::new(), Vec::new());
-        let (horizon, stride) = (provenance.wall.as_micros().saturating_add(FAR_AHEAD), provenance.stride.max(1));
+        let (horizon, stride, mut rows) = (horizon_of(provenance), provenance.stride.max(1), Vec::new());
         let lateness = program.rhythm.map_or(0, |rhythm| rhythm.lateness);
-        let (mut seen, mut late_before) = (0, self.told.latest.map_or(i64::MIN, |latest| latest - lateness));
+        let mut late_before = self.told.latest.map_or(i64::MIN, |latest| latest - lateness);
         if let Some(beat) = program.rhythm.and_then(|rhythm| rhythm.beat).filter(|_| self.told.latest.is_some()) {
             late_before = floor(late_before, beat);
         }
-        for item in run.items() {
-            let time = item.time.as_micros().clamp(-FAR / 2, FAR / 2);
+        let is_wanted = |item: &Item<'_>, notes: &mut Notes| {
+            let time = time_of(item);
             if time <= horizon {
                 self.told.highest = self.told.highest.max(Some(time));
             } else if program.rhythm.is_some() {
-                self.digest.notes.far_ahead += 1;
+                notes.far_ahead += 1;
             }
-            if stride > 1 {
-                self.digest.notes.note_sampled((time, time));
-                if !is_drawn(item.seq, stride) {
-                    self.digest.notes.skipped += u64::from(program.sift.summary.is_none());
-                    continue;
+            if stride == 1 {
+                return true;
+            }
+            notes.note_sampled((time, time));
+            let is_drawn = is_drawn(item.seq, stride);
+            notes.skipped += u64::from(!is_drawn && program.sift.summary.is_none());
+            is_drawn
+        };
+        let seen =
+            program.scan((run, provenance), self.sifted.bytes, &mut self.digest.notes, is_wanted, |item, frame| {
+                let time = time_of(item);
+                if frame.sift(&program.sift, time, stride, &mut self.sifted) {
+                    self.has_late_items |= time < late_before;
+                    rows.extend(self.sifted.rows.drain(..).map(|row| (item.seq, time, row)));
+                    if let Some(summary) = &program.sift.summary {
+                        let slice: &mut Slice = self.digest.slices.entry(floor(time, summary.width)).or_default();
+                        slice.credit(origin, run.epoch, (item.seq, item.seq), 1);
+                    }
                 }
-            }
-            let (kind, payload, predicates) = (item.kind, item.payload, provenance.predicates);
-            let view = ItemView { kind, payload, time: item.time, producer: &producer, predicates };
-            program.reader.pick(&view, &mut slots);
-            row.clear();
-            row.extend((0..program.fields.len()).map(|index| {
-                let value = program.reader.value(index, &view, &slots);
-                seen |= u64::from(value.is_some()).unbounded_shl(index as u32);
-                value.unwrap_or(Scalar::Null)
-            }));
-            context.refuel(FUEL_AN_ITEM);
-            if Frame::first(&context, program.sift.slot, &row).sift(&program.sift, time, stride, &mut self.sifted) {
-                self.has_late_items |= time < late_before;
-                rows.extend(self.sifted.rows.drain(..).map(|row| (item.seq, time, row)));
-                if let Some(summary) = &program.sift.summary {
-                    let slice: &mut Slice = self.digest.slices.entry(floor(time, summary.width)).or_default();
-                    slice.credit(origin, run.epoch, (item.seq, item.seq), 1);
-                }
-            }
-            if !context.misfits.borrow().is_empty() {
-                self.count_misfits(context.misfits.take());
-            }
-            if let Some(why) = context.failure() {
-                self.digest.notes.failure = Some(why.to_owned());
-                break;
-            }
-        }
+            });
         self.latest = self.latest.max(self.told.highest.filter(|_| provenance.vouches));
         self.seen = Some(seen | self.seen.unwrap_or(0));
         self.keep_rows(run, provenance, rows);

@@ -19,6 +19,9 @@ impl Planner<'_> {
     /// `None` if the call is of no aggregate.
     pub(super) fn aggregate(&mut self, call: &Function) -> Result<Option<Term>, Flaw> {
         let name = call.name.0.first().and_then(|name| name.as_ident()).filter(|_| call.name.0.len() == 1);
+        if let Some(term) = name.map(|name| self.tracked_call(name, call)).transpose()?.flatten() {
+            return Ok(Some(term));
+        }
         let Some((name, at)) =
             name.and_then(|name| Some((name, NAMES.iter().position(|it| name.value.eq_ignore_ascii_case(it))?)))
         else {

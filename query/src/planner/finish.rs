@@ -29,6 +29,11 @@ const IDLE_REPEAT_FOR_EVENTS: Duration = Duration::from_secs(5);
 const MAX_STEPS: usize = 100;
 
 impl Sift {
+    fn check_depth(&self, start: Location) -> Result<(), Flaw> {
+        let depth = self.steps.iter().filter(|step| !matches!(step, Step::Keep(_))).count();
+        if depth > MAX_STEPS { Err(Flaw::too_deep(start)) } else { Ok(()) }
+    }
+
     fn parts(&mut self) -> Parts<'_> {
         let mut parts = Parts::of_steps(&mut self.steps);
         parts.slots.insert(0, &mut self.slot);
@@ -41,19 +46,19 @@ impl Sift {
 
 /// Gathers the blocks that a program needs, and numbers them and its slots afresh. Scans that do the same then have
 /// the same bytes, whichever query they are of, and so share their work.
-struct Gatherer<'a> {
+pub(super) struct Gatherer<'a> {
     planner: &'a Planner<'a>,
     slots: BTreeMap<usize, usize>,
     numbers: BTreeMap<usize, usize>,
-    blocks: Blocks,
+    pub(super) blocks: Blocks,
 }
 
 impl<'a> Gatherer<'a> {
-    fn new(planner: &'a Planner<'a>) -> Gatherer<'a> {
+    pub(super) fn new(planner: &'a Planner<'a>) -> Gatherer<'a> {
         Gatherer { planner, slots: BTreeMap::from([(WINDOW, WINDOW)]), numbers: BTreeMap::new(), blocks: Blocks::new() }
     }
 
-    fn parts(&mut self, parts: Parts<'_>) {
+    pub(super) fn parts(&mut self, parts: Parts<'_>) {
         parts.slots.into_iter().for_each(|slot| self.slot(slot));
         parts.blocks.into_iter().for_each(|block| self.block(block));
         parts.terms.into_iter().for_each(|term| self.term(term));
@@ -84,6 +89,12 @@ impl<'a> Gatherer<'a> {
     }
 }
 
+impl ScanDraft {
+    pub(super) fn input(&self) -> RootInput {
+        RootInput { topic: self.topic.to_string(), fields: self.fields.clone(), outlet: self.outlet }
+    }
+}
+
 impl Planner<'_> {
     pub(super) fn finish(mut self, relation: Relation, start: Location, options: &Options) -> Result<Plan, Flaw> {
         let Relation::Stream(stream) = relation else {
@@ -110,14 +121,9 @@ impl Planner<'_> {
                 }
             }
         }
-        let input = |scan: &ScanDraft| RootInput {
-            topic: scan.topic.to_string(),
-            fields: scan.fields.clone(),
-            outlet: scan.outlet,
-        };
         let is_one_to_one = |scan: &ScanDraft| !scan.sift.steps.iter().any(|step| matches!(step, Step::Join(_)));
         let root = RootProgram {
-            inputs: self.scans.iter().map(input).collect(),
+            inputs: self.scans.iter().map(ScanDraft::input).collect(),
             blocks: gatherer.blocks,
             headings,
             rhythm: (beat.is_some() || has_events).then_some(Rhythm { beat, lateness }),
@@ -132,13 +138,7 @@ impl Planner<'_> {
         let engine = |feeds_consumer| {
             checked(&EngineProgram::Root(Box::new(RootProgram { feeds_consumer, ..root.clone() })), start)
         };
-        let sifts = self.scans.iter().map(|scan| &scan.sift).chain(root.nodes.iter().map(|node| &node.sift));
-        if sifts
-            .map(|sift| sift.steps.iter().filter(|step| !matches!(step, Step::Keep(_))).count())
-            .any(|count| count > MAX_STEPS)
-        {
-            return Err(Flaw::too_deep(start));
-        }
+        root.nodes.iter().try_for_each(|node| node.sift.check_depth(start))?;
         let work = Vec::from_iter(self.nodes.iter().map(|draft| draft.work.as_str()));
         Ok(Plan {
             scans: self.scans.iter().map(|scan| self.scan(scan, &root, has_events, start)).collect::<Result<_, _>>()?,
@@ -147,15 +147,26 @@ impl Planner<'_> {
             work: if work.is_empty() { "collect rows".to_owned() } else { work.join("; then ") },
             is_by_producer: root.rhythm.is_none() && !root.nodes.is_empty() && self.scans.len() == 1,
             keeps_rows: self.scans.iter().any(|scan| scan.outlet.is_some() && scan.sift.summary.is_none()),
+            tracked_keys: None,
         })
     }
 
-    fn scan(&self, draft: &ScanDraft, root: &RootProgram, has_events: bool, start: Location) -> Result<Scan, Flaw> {
+    /// Also gives, in words, what it does before its outputs.
+    pub(super) fn scan_program(&self, draft: &ScanDraft, start: Location) -> Result<(ScanProgram, Vec<String>), Flaw> {
+        draft.sift.check_depth(start)?;
         let (mut sift, mut gatherer) = (draft.sift.clone(), Gatherer::new(self));
         gatherer.parts(sift.parts());
         let has = |wanted: fn(&Step) -> bool| sift.steps.iter().any(wanted);
         let mut work = Vec::from_iter(has(|step| matches!(step, Step::Keep(_))).then(|| "filter".to_owned()));
         work.extend((!gatherer.blocks.is_empty()).then(|| "static table".to_owned()));
+        Ok((
+            ScanProgram { fields: draft.fields.clone(), sift, blocks: gatherer.blocks, rhythm: None, feeding: None },
+            work,
+        ))
+    }
+
+    fn scan(&self, draft: &ScanDraft, root: &RootProgram, has_events: bool, start: Location) -> Result<Scan, Flaw> {
+        let ((program, mut work), sift) = (self.scan_program(draft, start)?, &draft.sift);
         work.push(
             sift.summary
                 .as_ref()
@@ -170,10 +181,7 @@ impl Planner<'_> {
         let idle_repeat = if root.is_strict() { root.idle.min(IDLE_REPEAT_FOR_EVENTS) } else { root.idle };
         let digest = DigestSpec {
             summarises: sift.summary.is_some(),
-            program: checked(
-                &ScanProgram { fields: draft.fields.clone(), sift, blocks: gatherer.blocks, rhythm: root.rhythm },
-                start,
-            )?,
+            program: checked(&ScanProgram { rhythm: root.rhythm, ..program }, start)?,
             idle: root.rhythm.map(|_| root.idle),
             idle_repeat: idle_repeat.max(EVENT_HOLD),
             hold: if root.rhythm.is_some() && !has_events { WINDOW_HOLD } else { EVENT_HOLD },
@@ -208,7 +216,7 @@ fn margins(draft: &ScanDraft, root: &RootProgram) -> (Duration, Duration) {
 }
 
 /// What a provider would refuse to read is refused now.
-fn checked<P: Program + serde::Serialize>(program: &P, start: Location) -> Result<Bytes, Flaw> {
+pub(super) fn checked<P: Program + serde::Serialize>(program: &P, start: Location) -> Result<Bytes, Flaw> {
     const MAX_BYTES: usize = 4 << 20;
     let bytes = codec::encode(program);
     if bytes.len() > MAX_BYTES {
@@ -221,7 +229,7 @@ fn checked<P: Program + serde::Serialize>(program: &P, start: Location) -> Resul
 }
 
 /// A producer that a condition rules out by its name or predicates is not asked, and so is never waited for.
-fn selector(draft: &ScanDraft) -> Selector {
+pub(super) fn selector(draft: &ScanDraft) -> Selector {
     let mut selector = Selector { topic: Some(draft.topic.clone()), ..Selector::default() };
     let field = |term: &Term| match *term {
         Term::Column(Column { row, index }) if row == draft.sift.slot => draft.fields.get(index),

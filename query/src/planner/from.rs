@@ -92,7 +92,7 @@ impl Planner<'_> {
                 (self.deeper(|planner| planner.named(name))?, Some(name), alias)
             }
             TableFactor::Derived { lateral: false, subquery, alias, .. } => {
-                (self.deeper(|it| it.relation(subquery))?, None, alias)
+                (self.deeper(|it| it.set_relation(subquery)?.map_or_else(|| it.relation(subquery), Ok))?, None, alias)
             }
             TableFactor::Derived { .. } => {
                 return Err(self.flaw("LATERAL is not supported; use a subquery in SELECT or WHERE"));

@@ -15,6 +15,7 @@ mod node;
 mod select;
 mod shape;
 mod terms;
+mod track;
 mod union;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -29,6 +30,7 @@ use self::bounds::Constraint;
 use self::names::Scope;
 use self::shape::{Output, Shape, ShapeId};
 use self::terms::Reads;
+use self::track::Tracked;
 use crate::program::{Block, CellTerms, Join, Node, Outlet, Select, Sift, Step, WINDOW};
 use crate::sql::{Create, Tree, Window};
 use crate::{Definition, Plan};
@@ -41,6 +43,8 @@ pub(crate) struct Catalog {
     pub(crate) temporary: BTreeMap<String, Rc<Create>>,
     /// How deep sqlparser may recurse.
     pub(crate) levels: usize,
+    /// What the summaries of a tracked query may take.
+    pub(crate) memory: u64,
 }
 
 pub(crate) struct Planner<'a> {
@@ -82,6 +86,7 @@ struct Nest {
     constraints: Vec<Constraint>,
     /// Where `_window_start` or `_window_end` is named.
     names_window: Option<Location>,
+    tracked: Option<Tracked>,
 }
 
 enum Relation {
@@ -171,7 +176,10 @@ impl<'a> Planner<'a> {
     }
 
     pub(crate) fn plan(mut self, tree: &Tree, options: &Options) -> Result<Plan, Flaw> {
-        let relation = self.statement(tree)?;
+        if let Some(within) = &tree.within {
+            return self.track(tree, within);
+        }
+        let relation = self.in_statement(tree, |planner| planner.relation(&tree.query))?;
         self.finish(relation, tree.start, options)
     }
 
@@ -181,27 +189,36 @@ impl<'a> Planner<'a> {
         view: &Create,
         options: Option<&Options>,
     ) -> Result<(BTreeSet<String>, Option<Plan>), Flaw> {
+        if let Some(within) = view.tree.within.as_ref().filter(|_| options.is_some() && view.columns.is_empty()) {
+            self.expanding.push(view.name.value.clone());
+            let plan = self.track(&view.tree, within)?;
+            return Ok((self.used, Some(plan)));
+        }
         let relation = self.view(view)?;
         let used = std::mem::take(&mut self.used);
         Ok((used, options.map(|options| self.finish(relation, view.tree.start, options)).transpose()?))
     }
 
-    fn statement(&mut self, tree: &Tree) -> Result<Relation, Flaw> {
+    fn in_statement<T>(&mut self, tree: &Tree, work: impl FnOnce(&mut Self) -> Result<T, Flaw>) -> Result<T, Flaw> {
         let outer =
             std::mem::replace(&mut self.statement, Statement { windows: tree.windows.clone(), ..Statement::default() });
         self.place.location = tree.start;
-        let relation = self.relation(&tree.query);
+        let outcome = work(self);
         let own = std::mem::replace(&mut self.statement, outer);
-        let relation = relation?;
+        let outcome = outcome?;
         match own.windows.iter().find(|(owner, _)| !own.has_ctes && !own.used_windows.contains(owner)) {
             Some((_, window)) => Err(Flaw(window.at, "a window goes after a table in FROM".into())),
-            None => Ok(relation),
+            None => Ok(outcome),
         }
     }
 
     fn view(&mut self, view: &Create) -> Result<Relation, Flaw> {
+        if let Some(within) = &view.tree.within {
+            let why = "a view with WITHIN must run by itself; write CREATE EXPORTED VIEW, and name its columns with AS";
+            return Err(Flaw(within.at, why.into()));
+        }
         self.expanding.push(view.name.value.clone());
-        let relation = self.statement(&view.tree)?;
+        let relation = self.in_statement(&view.tree, |planner| planner.relation(&view.tree.query))?;
         self.expanding.pop();
         self.renamed(relation, &Vec::from_iter(&view.columns))
     }

@@ -38,7 +38,12 @@ impl Planner<'_> {
                     ));
                 }
                 _ => {
-                    return Err(self.flaw_at(right, format!("{op} is not supported; use IN or NOT IN with a subquery")));
+                    return Err(self.flaw_at(
+                        right,
+                        format!(
+                            "{op} is not supported here; use IN or NOT IN with a subquery, or count it with WITHIN"
+                        ),
+                    ));
                 }
             }
         }
@@ -80,6 +85,20 @@ impl Planner<'_> {
     /// A query that stands by itself or as a table.
     pub(super) fn relation(&mut self, query: &Query) -> Result<Relation, Flaw> {
         self.with(query, Self::relation_of)
+    }
+
+    /// A tracked query, whose tables stay in the present nest.
+    pub(super) fn lone_select(&mut self, query: &Query) -> Result<Lowered, Flaw> {
+        const ONE: &str =
+            "WITHIN goes with one SELECT, as in SELECT count(*) FROM (SELECT .. UNION SELECT ..) WITHIN 0.1";
+        if matches!(*query.body, SetExpr::SetOperation { .. }) {
+            return Err(self.flaw(ONE));
+        }
+        self.with(query, |planner, form| match form {
+            Form::Select(select, query) => planner.select(select, query, false),
+            Form::Query(query) => planner.lone_select(query),
+            Form::Values(_) | Form::Union(_) => Err(planner.flaw(ONE)),
+        })
     }
 
     fn relation_of(&mut self, form: Form<'_>) -> Result<Relation, Flaw> {
@@ -151,7 +170,12 @@ impl Planner<'_> {
         Ok((self.add_block(Body::Values(rows)), width))
     }
 
-    fn select(&mut self, sql: &ast::Select, query: Option<&Query>, only_exists: bool) -> Result<Lowered, Flaw> {
+    pub(super) fn select(
+        &mut self,
+        sql: &ast::Select,
+        query: Option<&Query>,
+        only_exists: bool,
+    ) -> Result<Lowered, Flaw> {
         let at = sql.select_token.0.span.start;
         self.place.location = at;
         let is_distinct = match &sql.distinct {

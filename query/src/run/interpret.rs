@@ -65,7 +65,7 @@ pub(crate) struct Sifted {
     pub(crate) bytes: u64,
 }
 
-pub(super) type Visitor<'v> = dyn for<'f> FnMut(&'f Frame<'f>) -> ControlFlow<()> + 'v;
+pub(crate) type Visitor<'v> = dyn for<'f> FnMut(&'f Frame<'f>) -> ControlFlow<()> + 'v;
 
 const TOO_SLOW: &str = "one window or event compares too many rows; join on `=`, or narrow the range";
 const TOO_LARGE: &str =
@@ -127,12 +127,17 @@ impl<'a> Frame<'a> {
         Frame { context, parent: None, slot, row }
     }
 
-    pub(super) fn with(&'a self, slot: usize, row: &'a [Scalar<'a>]) -> Frame<'a> {
+    pub(crate) fn with(&'a self, slot: usize, row: &'a [Scalar<'a>]) -> Frame<'a> {
         Frame { context: self.context, parent: Some(self), slot, row }
     }
 
     pub(super) fn row_of(&'a self, terms: &'a [Term]) -> Row {
         terms.iter().map(|term| self.value(term).owned()).collect()
+    }
+
+    /// Counts bytes that the row at hand has led to against the limit.
+    pub(crate) fn keep(&self, bytes: u64) -> ControlFlow<()> {
+        self.context.keep(bytes)
     }
 
     /// Sifts the row at hand, which is from `time`. Gives whether anything passed.
@@ -149,13 +154,13 @@ impl<'a> Frame<'a> {
                 None => weight_of(into.rows.push_mut(frame.row_of(&sift.outputs))),
             };
             into.bytes += bytes;
-            frame.context.keep(bytes)
+            frame.keep(bytes)
         });
         passed
     }
 
     /// Calls `visit` with each combination of rows that the steps let through.
-    pub(super) fn walk(&'a self, mut steps: &'a [Step], visit: &mut Visitor<'_>) -> ControlFlow<()> {
+    pub(crate) fn walk(&'a self, mut steps: &'a [Step], visit: &mut Visitor<'_>) -> ControlFlow<()> {
         while let [Step::Keep(condition), rest @ ..] = steps {
             if !self.holds(condition) {
                 return ControlFlow::Continue(());

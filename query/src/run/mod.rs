@@ -9,5 +9,5 @@ mod select;
 mod slices;
 
 pub(crate) use cells::Cells;
-pub(crate) use interpret::{Context, Frame, Library, Misfits, Sifted};
+pub(crate) use interpret::{Context, Frame, Library, Sifted};
 pub(crate) use pipeline::{Output, Pipeline, Work};

@@ -2,6 +2,7 @@
 
 mod screen;
 mod window;
+mod within;
 
 use std::collections::BTreeMap;
 
@@ -12,11 +13,13 @@ use sqlparser::keywords::Keyword;
 use sqlparser::parser::Parser;
 use sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer};
 pub(crate) use window::{Unit, Window};
+pub(crate) use within::Within;
 
 /// A SELECT with its windows, each by the place of the name or alias that it goes with.
 pub(crate) struct Tree {
     pub(crate) query: Box<Query>,
     pub(crate) windows: BTreeMap<Location, Window>,
+    pub(crate) within: Option<Within>,
     pub(crate) start: Location,
 }
 
@@ -207,9 +210,10 @@ fn tree(words: Words<'_>, levels: usize) -> Result<Tree, Flaw> {
             None => words.expected("SELECT, CREATE VIEW, DROP VIEW or SHOW VIEWS"),
         });
     }
-    let (tokens, windows) = screen::screen(words)?;
+    let (tokens, within) = within::cut(words.0)?;
+    let (tokens, windows) = screen::screen(Words(&tokens))?;
     let query = query(&tokens, levels).map_err(|flaw| innermost_flaw(&tokens, levels).unwrap_or(flaw))?;
-    Ok(Tree { query, windows, start })
+    Ok(Tree { query, windows, within, start })
 }
 
 fn query(tokens: &[TokenWithSpan], levels: usize) -> Result<Box<Query>, Flaw> {

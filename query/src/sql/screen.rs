@@ -148,7 +148,9 @@ impl Screen {
         use Keyword::*;
         Some(match (word.keyword, next) {
             _ if !self.follows_a_value() => return None,
-            (WITHIN, Token::Number(..)) => "WITHIN is not supported in this version; give the query a window",
+            (WITHIN, Token::Number(..)) => {
+                "WITHIN goes once, at the end of the whole query and outside any parentheses"
+            }
             (WITHIN, _) if is_word(next, "group") => "WITHIN GROUP is not supported",
             (OVER, Token::LParen | Token::Word(_)) if *self.last() == Token::RParen => {
                 "OVER is not supported; put a window after the table, as in FROM readings [ROWS 10, SLIDE 1]"

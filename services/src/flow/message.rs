@@ -51,6 +51,10 @@ pub(crate) enum Signal {
         handle: u32,
         refusal: Refusal,
     },
+    /// The steps before this one, in its lane, are all that the source had.
+    Level {
+        handle: u32,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -128,6 +128,9 @@ pub struct FlowSpec {
     /// A move waits for its acknowledgements, so those wait for nothing.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub hurries: bool,
+    /// Its sink is told when it has caught up, each time that its source comes within reach.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub says_level: bool,
     /// The manager's signature of [`FlowSpec::claim`], where the sink is another provider.
     pub warrant: Option<Bytes>,
 }

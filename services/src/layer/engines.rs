@@ -28,6 +28,8 @@ const ROW_TOPIC: &str = "$query";
 
 pub(super) struct Running {
     pub(super) engine: Box<dyn Engine>,
+    /// Its receiver was sent a gap, or may have been just before a crash or a move.
+    pub(super) must_resend: bool,
     snapshot_bytes: usize,
     inputs: u64,
     input_bytes: usize,
@@ -45,8 +47,15 @@ impl ServiceLayer {
         let snapshot: Option<Bytes> = Table::EngineState.get(&self.storage, name.as_str())?;
         let engine = (self.policy.machinery.engine)(program, snapshot.as_deref());
         let snapshot_bytes = snapshot.map_or(0, |snapshot| snapshot.len());
-        let mut running =
-            Running { engine, snapshot_bytes, inputs: 0, input_bytes: 0, warnings: Vec::new(), warn_at: None };
+        let mut running = Running {
+            engine,
+            must_resend: true,
+            snapshot_bytes,
+            inputs: 0,
+            input_bytes: 0,
+            warnings: Vec::new(),
+            warn_at: None,
+        };
         for (_, bytes) in Table::EngineInput.bytes_under(&self.storage, &input_key(name, None)) {
             let (moment, input) = codec::decode(&bytes)?;
             running.engine.step(moment, &input, &mut Vec::new());
@@ -87,6 +96,10 @@ impl ServiceLayer {
         let (moment, mut out) = (self.moment(name), Vec::new());
         let is_still = self.circuit_of(name).is_some_and(|circuit| self.stands_still(circuit, name));
         let Some(running) = self.engines.get_mut(name).filter(|_| !is_still) else { return };
+        if matches!(input, Input::Tick) && std::mem::take(&mut running.must_resend) {
+            self.step_engine(name, &Input::Resend);
+            return self.step_engine(name, input);
+        }
         if running.engine.step(moment, input, &mut out) {
             let bytes = codec::encode(&(moment, input));
             running.input_bytes += bytes.len();
@@ -162,6 +175,12 @@ impl ServiceLayer {
     /// Why a query of the circuit's that runs here has stopped.
     pub fn failure_of(&self, circuit: CircuitId) -> Option<&str> {
         self.parts.get(&circuit)?.stages.keys().find_map(|name| self.engines.get(name)?.engine.failure())
+    }
+
+    /// A copy that fails as it arrives only calls its move off.
+    pub fn has_failed(&self, circuit: CircuitId) -> bool {
+        let mut tenants = self.parts.get(&circuit).into_iter().flat_map(|part| part.stages.values());
+        self.failure_of(circuit).is_some() || tenants.any(|it| it.record.failure.is_some() && !it.is_arriving())
     }
 
     /// What the circuit's queries here have found amiss in their input, and why its modules have stopped.

@@ -56,6 +56,8 @@ pub struct Vacancy {
     pub operators: usize,
     pub memory: u64,
     pub runs_modules: bool,
+    /// The most that one module may have.
+    pub module_memory: u64,
     pub is_draining: bool,
     pub megafuel: Duration,
 }
@@ -110,6 +112,7 @@ impl ServiceLayer {
             operators: hosting.max_operators.saturating_sub(self.engines.len() + self.machines.len()),
             memory: hosting.operator_memory.saturating_sub(self.operators().map(|(bytes, _)| bytes).sum()),
             runs_modules: !matches!(&hosting.wasm_from, ModuleSenders::Only(senders) if !senders.contains(manager)),
+            module_memory: hosting.wasm_memory,
             is_draining: self.crowding.is_draining,
             megafuel: hosting.megafuel,
         }
@@ -203,14 +206,19 @@ impl ServiceLayer {
         }
     }
 
-    /// Every stage here, and every application's operator that is on a circuit: the circuit, whose it is, and the element.
-    pub fn hosted(&self) -> Vec<(CircuitId, &Owner, &'static str)> {
+    /// Every stage here, and every application's operator that is on a circuit: the circuit, whose it is, the element,
+    /// and whether it can move.
+    pub fn hosted(&self) -> Vec<(CircuitId, &Owner, &'static str, bool)> {
         let mut hosted = Vec::new();
         for (circuit, part) in &self.parts {
-            let stages = part.stages.keys().filter_map(|name| self.services.get(name)).map(|it| it.stage_kind());
+            let stages = part.stages.iter().filter_map(|(name, tenant)| {
+                let kind = self.services.get(name)?.stage_kind();
+                Some((kind, kind != "store" && tenant.record.failure.is_none()))
+            });
             let targets = self.intakes.range(circuit.flows()).filter_map(|(_, intake)| intake.service());
             let operators = BTreeSet::from_iter(targets.filter(|name| !name.is_reserved()));
-            hosted.extend(stages.chain(operators.iter().map(|_| "operator")).map(|kind| (*circuit, &part.owner, kind)));
+            let all = stages.chain(operators.iter().map(|_| ("operator", false)));
+            hosted.extend(all.map(|(kind, is_movable)| (*circuit, &part.owner, kind, is_movable)));
         }
         hosted
     }

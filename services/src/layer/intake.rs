@@ -50,6 +50,8 @@ pub(super) struct Intake {
     pub(super) health: Health,
     /// How many items the source last said were still to come.
     pub(super) behind: u64,
+    /// The sender has said that it has caught up, since it was last out of reach.
+    pub(super) is_level: bool,
     /// At a relay: the steps that passed over positions which the flow did not want, and over how many.
     pub(super) passed_over: VecDeque<(u64, u64)>,
 
@@ -166,6 +168,7 @@ impl ServiceLayer {
             upstream: None,
             health: Health::Connecting,
             behind: 0,
+            is_level: false,
             passed_over: VecDeque::new(),
             wanted_room: 0,
             retry: FIRST_RETRY,
@@ -192,7 +195,7 @@ impl ServiceLayer {
         let expectation = match target {
             Target::Engine { input, .. } => {
                 let producers = speaks_for.unwrap_or_else(|| vec![spec.source.clone()]);
-                Some(Input::Expect { flow: flow.number, input, producers })
+                Some(Input::Expect { flow: flow.number, input, producers, is_merged: spec.digest.is_none() })
             }
             _ => None,
         };

@@ -24,6 +24,7 @@ mod idempotency;
 mod images;
 mod inbox;
 mod intake;
+mod level;
 mod machines;
 mod modules;
 mod moves;
@@ -296,6 +297,7 @@ impl ServiceLayer {
             Body::Signal(Signal::Open(open)) => self.on_open(peer, *open),
             Body::Signal(Signal::Close { handle, finished }) => self.on_close(peer, handle, finished),
             Body::Signal(Signal::Reach { handle, reachable }) => self.on_reach(peer, handle, reachable),
+            Body::Signal(Signal::Level { handle }) => self.on_level(peer, handle),
             Body::Signal(Signal::Refused { handle, refusal }) => self.on_refused(peer, handle, refusal),
         }
     }

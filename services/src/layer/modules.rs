@@ -26,6 +26,7 @@ pub struct ModuleRecord {
     pub hash: String,
     pub bytes: u64,
     pub is_stateless: bool,
+    pub least_memory: u64,
     came: Time,
 }
 
@@ -69,16 +70,22 @@ impl ServiceLayer {
     pub fn add_module(&mut self, file: &[u8], managed: BTreeSet<String>) -> Result<(ModuleRecord, bool), ModuleError> {
         let binary = binary_of(file).map_err(ModuleError::Invalid)?;
         let is_new = ModuleRecord::find(&self.storage, &hash_of(&binary)).is_none();
-        let is_stateless = Module::compile(&binary).map_err(ModuleError::Invalid)?.is_stateless();
+        let module = Module::compile(&binary).map_err(ModuleError::Invalid)?;
         if is_new && !self.clear_shelf(binary.len() as u64, managed) {
             return Err(ModuleError::Full);
         }
-        Ok((self.shelve(binary.into_owned(), is_stateless), is_new))
+        Ok((self.shelve(binary.into_owned(), Some(&module)), is_new))
     }
 
-    fn shelve(&mut self, binary: Vec<u8>, is_stateless: bool) -> ModuleRecord {
-        let record =
-            ModuleRecord { hash: hash_of(&binary), bytes: binary.len() as u64, is_stateless, came: self.now.time };
+    fn shelve(&mut self, binary: Vec<u8>, module: Option<&Module>) -> ModuleRecord {
+        let (is_stateless, least_memory) = module.map(|it| (it.is_stateless(), it.least_memory())).unwrap_or_default();
+        let record = ModuleRecord {
+            hash: hash_of(&binary),
+            bytes: binary.len() as u64,
+            is_stateless,
+            least_memory,
+            came: self.now.time,
+        };
         Table::Module.put(&mut self.storage, &record.hash, &record);
         Table::ModuleBytes.put_bytes(&mut self.storage, &record.hash, binary);
         self.fetches.remove(&record.hash);
@@ -182,8 +189,8 @@ impl ServiceLayer {
         if hash_of(&binary) == hash {
             // A module that is to run here is kept though the shelf be full. --max-operators bounds those.
             self.clear_shelf(total, managed());
-            let is_stateless = Module::compile(&binary).is_ok_and(|module| module.is_stateless());
-            self.shelve(binary, is_stateless);
+            let module = Module::compile(&binary).ok();
+            self.shelve(binary, module.as_ref());
         }
         None
     }

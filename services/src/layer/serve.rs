@@ -91,6 +91,8 @@ impl ServiceLayer {
                 self.send_news(flow);
             }
         }
+        let owed = self.senders(peer, &source).filter(|(flow, _)| self.taps.get(flow).is_some_and(|it| it.owes_level));
+        Vec::from_iter(owed).into_iter().for_each(|(flow, _)| self.say_level(flow));
         let Some(turn) = self.choose(peer, &source, priority, bytes, is_idle) else { return };
         let served_to = if local { self.serve_log(&source.service, turn) } else { self.serve_relayed(turn) };
         if let (Some(served_to), Some(state)) = (served_to, self.peers.get_mut(peer)) {

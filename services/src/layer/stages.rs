@@ -14,7 +14,7 @@ use super::{
     AttachError, Attachment, Description, Event, InboxId, LogOwner, Offer, Service, ServiceLayer, ServiceRole,
 };
 use crate::codec::Garbled;
-use crate::compute::Input;
+use crate::compute::{Allotment, Input};
 use crate::flow::{Birth, CircuitId, Owner, Refusal, is_zero};
 use crate::records::Table;
 
@@ -36,6 +36,8 @@ pub struct StageSpec {
     /// It ran elsewhere first, so a host that does not have it has lost what it was handed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_moved: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub allotment: Option<Allotment>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -56,6 +58,7 @@ pub struct ModuleSpec {
     pub hash: String,
     pub config: String,
     pub is_stateless: bool,
+    pub least_memory: u64,
 }
 
 /// A move is named by the edition that began it.
@@ -181,10 +184,11 @@ impl ServiceLayer {
         }
         let (mut outcome, mut inherited) = (Ok(()), BTreeMap::new());
         for spec in stages.into_iter().flatten() {
-            let (name, transit) = (spec.service.clone(), spec.transit);
+            let (name, transit, allotment) = (spec.service.clone(), spec.transit, spec.allotment);
             outcome = outcome.and(self.install_stage(circuit, &owner, spec, running));
             self.change_tenancy(circuit, &name, |tenancy| tenancy.edition = edition);
             let cursors = self.follow_transit(circuit, &name, transit);
+            allotment.into_iter().for_each(|allotment| self.step_engine(&name, &Input::Allot(allotment)));
             inherited.extend(cursors.into_iter().map(|(flow, progress)| (flow, (name.clone(), progress))));
         }
         for attachment in flows.into_iter().filter(|it| it.spec.id.circuit == circuit && it.spec.owner == owner) {
@@ -207,7 +211,7 @@ impl ServiceLayer {
         spec: StageSpec,
         running: bool,
     ) -> Result<(), AttachError> {
-        let StageSpec { service: name, kind, allow, image, transit, has_moved } = spec;
+        let StageSpec { service: name, kind, allow, image, transit, has_moved, .. } = spec;
         // What it has of this stage is not all of it: this provider was restored since.
         if transit.is_none()
             && self.tenant(circuit, &name).is_some_and(|it| matches!(it.record.tenure, Tenure::Arriving(_)))

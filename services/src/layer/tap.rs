@@ -28,6 +28,8 @@ pub(super) struct Tap {
     pub(super) queued: VecDeque<(Mark, Change)>,
     /// The receiver has been told that the producer ended.
     pub(super) ended: bool,
+    /// The receiver wants to know when it has caught up, and has not been told.
+    pub(super) owes_level: bool,
     pub(super) digesting: Digesting,
 }
 
@@ -145,6 +147,7 @@ impl ServiceLayer {
             next: open.cursor.mark().map_or(0, |mark| mark.position),
             queued: VecDeque::new(),
             ended: open.cursor.ended,
+            owes_level: open.spec.says_level,
             digesting: Digesting::default(),
         };
         self.taps.entry(flow).insert_entry(tap).into_mut()
@@ -224,6 +227,12 @@ impl ServiceLayer {
                 Change::Ended => tap.ended = true,
                 Change::Complete | Change::Retired => tap.phase = Phase::Complete,
                 Change::Gap(_) | Change::Began => {}
+            }
+            if let (Change::Gap(_), true) = (&step.change, tap.source.provider == self.me)
+                && let Some(running) = self.engines.get_mut(&tap.source.service)
+            {
+                running.must_resend = true;
+                self.engine_timers.ring_by(&tap.source.service, self.now.time);
             }
             peer.get_or_insert_with(|| tap.peer.clone());
             recipients.push(Recipient { handle: tap.handle, mask });

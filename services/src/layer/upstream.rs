@@ -128,7 +128,9 @@ impl ServiceLayer {
         if std::mem::replace(&mut intake.health, health) == health {
             return;
         }
-        if intake.relay_log().is_some() {
+        let is_relay = intake.relay_log().is_some();
+        self.doubt_level(flow);
+        if is_relay {
             self.pass_on_reach(flow);
         } else {
             self.events.push_back(Event::FlowChanged(flow));

@@ -135,7 +135,7 @@ fn with_modules(
 fn query(table: &Table<'_>, sql: &str) -> Result<(Hcdl, Plan), Faults> {
     let [lateness, idle, max_wait] = QUERY_KEYS.map(|key| table.get(key, Value::duration));
     let query = Query { sql: sql.to_owned(), lateness, idle, max_wait, wait: true, ..Query::default() };
-    let compiled = hourglass_query::compile(&query, None)?;
+    let compiled = hourglass_query::compile(&query, None, hourglass_query::DEFAULT_MEMORY)?;
     let exports = compiled.changes.iter().any(|change| matches!(change, Change::Define { plan: Some(_), .. }));
     let message = if exports {
         "the ledger cannot follow an exported view; leave out EXPORTED"

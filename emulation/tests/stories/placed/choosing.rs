@@ -65,3 +65,25 @@ fn a_circuit_that_is_refused_near_its_consumer_costs_the_sensors_link_no_module(
     city.run_for(seconds(2));
     assert!(matches!(city.must("amb", Request::Modules), Answer::Modules(modules) if modules.is_empty()));
 }
+
+#[test]
+fn a_module_leaves_an_edge_when_a_producer_elsewhere_joins_it() {
+    let mut city = City::with_three_cores(|_| {});
+    let mut ward = city.run_module("hospital", TALLY, "");
+    assert_eq!(city.host_of(&ward), "amb");
+    city.announce("east", "oximeter", offer("vitals"));
+    assert!(city.time_until(|city| city.host_of(&ward) != "amb") < seconds(5));
+    city.run_for(seconds(1));
+    city.kill("amb");
+    city.publish("east", "oximeter", 0..3);
+    city.receive(&mut ward, 3, seconds(5));
+}
+
+#[test]
+fn a_module_is_not_placed_where_it_could_not_start() {
+    let mut city = City::with_three_cores(|_| {});
+    city.reconfigure("amb", |settings| settings.hosting.wasm_memory = 1 << 15);
+    let mut ward = city.run_module("hospital", TALLY, "");
+    city.publish("amb", "oximeter", 0..3);
+    city.receive(&mut ward, 3, seconds(5));
+}

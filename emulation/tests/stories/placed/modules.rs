@@ -1,7 +1,7 @@
 //! Users' WebAssembly modules.
 
 use hourglass_provider::ModuleSenders;
-use hourglass_provider::api::ProblemKind;
+use hourglass_provider::api::{CircuitState, ProblemKind};
 
 use super::*;
 
@@ -48,6 +48,8 @@ fn a_module_that_traps_or_spins_fails_its_own_circuit_and_its_input_stays() {
             let mut mended = city.open("hospital", r#"from="start""#, &element);
             city.receive(&mut mended, 30, seconds(5));
             assert_eq!(mended.outputs(), undisturbed(&sound, "", 0..30));
+            assert_eq!([&broken, &other].map(|it| city.view(it).state), [CircuitState::Failed, CircuitState::Running]);
+            city.time_until(|city| city.drain("amb", true).remaining == 0);
         }
     }
 }

@@ -6,6 +6,7 @@ mod drawn;
 mod events;
 mod outages;
 mod sqlite;
+mod tracking;
 mod views;
 
 use hourglass_hcdl::{Circuit, HcdlLimits, PayloadKind, Query, Timestamp};

@@ -1,0 +1,81 @@
+//! Going through a run of items, with the fields that a scan reads of each.
+
+use hourglass_hcdl::ItemView;
+use hourglass_hcdl::expr::{Field, FieldReader, Scalar};
+use hourglass_services::compute::Provenance;
+use hourglass_services::entry::{Item, Run};
+
+use super::{FAR_AHEAD, Notes};
+use crate::program::{FAR, Rhythm, ScanProgram, Sift};
+use crate::run::{Context, Frame, Library};
+
+/// What one batch of items may be turned into, and how many rows of static tables one item may be compared with.
+const MAX_BYTES: u64 = 32 << 20;
+const FUEL_AN_ITEM: u64 = 200_000;
+
+pub(crate) struct Prepared {
+    fields: Vec<Field>,
+    reader: FieldReader,
+    pub(crate) sift: Sift,
+    library: Library,
+    pub(super) rhythm: Option<Rhythm>,
+}
+
+pub(crate) fn time_of(item: &Item<'_>) -> i64 {
+    item.time.as_micros().clamp(-FAR / 2, FAR / 2)
+}
+
+/// The latest time that an item can be believed to have.
+pub(crate) fn horizon_of(provenance: &Provenance<'_>) -> i64 {
+    provenance.wall.as_micros().saturating_add(FAR_AHEAD)
+}
+
+impl Prepared {
+    pub(crate) fn new(ScanProgram { fields, sift, blocks, rhythm, .. }: ScanProgram) -> Prepared {
+        Prepared { reader: FieldReader::new(fields.clone()), fields, sift, library: Library::new(blocks), rhythm }
+    }
+
+    /// Visits each item that is wanted, and gives a bit for each field that one of them had. `held` is how many bytes
+    /// earlier runs have led to.
+    #[inline]
+    pub(crate) fn scan(
+        &self,
+        (run, provenance): (&Run, &Provenance<'_>),
+        held: u64,
+        notes: &mut Notes,
+        mut is_wanted: impl FnMut(&Item<'_>, &mut Notes) -> bool,
+        mut visit: impl for<'f> FnMut(&Item<'_>, &'f Frame<'f>),
+    ) -> u64 {
+        let producer = run.origin.as_ref().map_or(provenance.source, |origin| &origin.producer).to_string();
+        let context = Context::new(&self.library, FUEL_AN_ITEM, MAX_BYTES.saturating_sub(held));
+        let (mut slots, mut row, mut seen) = (vec![None; self.reader.slots()], Vec::new(), 0);
+        for item in run.items() {
+            if !is_wanted(&item, notes) {
+                continue;
+            }
+            let (kind, payload, predicates) = (item.kind, item.payload, provenance.predicates);
+            let view = ItemView { kind, payload, time: item.time, producer: &producer, predicates };
+            self.reader.pick(&view, &mut slots);
+            row.clear();
+            row.extend((0..self.fields.len()).map(|index| {
+                let value = self.reader.value(index, &view, &slots);
+                seen |= u64::from(value.is_some()).unbounded_shl(index as u32);
+                value.unwrap_or(Scalar::Null)
+            }));
+            context.refuel(FUEL_AN_ITEM);
+            visit(&item, &Frame::first(&context, self.sift.slot, &row));
+            if !context.misfits.borrow().is_empty() {
+                // An item counts once for a field, however many terms it spoilt.
+                for column in context.misfits.take().into_keys() {
+                    let field = column.filter(|it| it.row == self.sift.slot).and_then(|it| self.fields.get(it.index));
+                    notes.count_misfits(field.map(Field::to_string).unwrap_or_default(), 1);
+                }
+            }
+            if let Some(why) = context.failure() {
+                notes.failure = Some(why.to_owned());
+                break;
+            }
+        }
+        seen
+    }
+}

@@ -22,9 +22,54 @@ pub fn json_string(json: &str) -> Option<Cow<'_, str>> {
 
 /// Puts each field for which `slot_of` has a slot into `found`. Anything but an object has no fields.
 pub(crate) fn pick_fields<'a>(json: &'a str, slot_of: impl Fn(&[u8]) -> Option<usize>, found: &mut [Option<&'a str>]) {
+    if pick_flat(json, &slot_of, found).is_none() {
+        pick_any(json, slot_of, found);
+    }
+}
+
+fn pick_any<'a>(json: &'a str, slot_of: impl Fn(&[u8]) -> Option<usize>, found: &mut [Option<&'a str>]) {
+    found.fill(None);
     let is_object = json.trim_ascii_start().starts_with('{');
     if is_object && serde_json::Deserializer::from_str(json).deserialize_map(Fields { slot_of, found }).is_err() {
         found.fill(None);
+    }
+}
+
+/// Most readings have no nesting and no escapes, and are read several times faster so. `None` for any other.
+///
+/// It does not check the spelling of numbers, which their producer's provider has done.
+#[inline]
+fn pick_flat<'a>(
+    json: &'a str,
+    slot_of: &impl Fn(&[u8]) -> Option<usize>,
+    found: &mut [Option<&'a str>],
+) -> Option<()> {
+    let bytes = json.as_bytes();
+    let past_space = |at: usize| at + usize::from(bytes.get(at) == Some(&b' '));
+    let past_string = |quote: usize| {
+        let end = quote + 1 + bytes.get(quote + 1..)?.iter().position(|byte| matches!(byte, b'"' | b'\\'))?;
+        (bytes[quote] == b'"' && bytes[end] == b'"').then_some(end + 1)
+    };
+    let mut at = (bytes.first() == Some(&b'{')).then_some(0)?;
+    loop {
+        let key = past_space(at + 1);
+        let colon = past_string(key).filter(|colon| bytes.get(*colon) == Some(&b':'))?;
+        let value = past_space(colon + 1);
+        at = match bytes.get(value)? {
+            b'"' => past_string(value)?,
+            b'-' | b'0'..=b'9' | b't' | b'f' | b'n' => {
+                value + bytes[value..].iter().position(|byte| matches!(byte, b',' | b'}' | ..=b' '))?
+            }
+            _ => return None,
+        };
+        if let Some(slot) = slot_of(&bytes[key + 1..colon - 1]) {
+            found[slot] = Some(json.get(value..at)?);
+        }
+        match bytes.get(at)? {
+            b',' => {}
+            b'}' => return Some(()),
+            _ => return None,
+        }
     }
 }
 
@@ -71,5 +116,35 @@ impl<F: Fn(&[u8]) -> Option<usize>> Visitor<'_> for Key<F> {
 
     fn visit_bytes<E>(self, key: &[u8]) -> Result<Option<usize>, E> {
         Ok(self.0(key))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_quick_way_finds_what_the_general_one_does() {
+        let keys = [r#""a""#, r#""b""#, r#""\u0061""#, r#""é""#, r#""""#, r#""a\"b""#];
+        let values = ["1", "-2.5e+3", "true", "null", r#""x,}""#, r#""\"""#, r#""ü""#, r#"{"a":9}"#, "[1,2]", r#""""#];
+        let (mut random, mut quick) = (fastrand::Rng::with_seed(1), 0);
+        for _ in 0..20_000 {
+            let mut pick = |choices: &[&'static str]| choices[random.usize(..choices.len())];
+            let spaces = ["", "", "", "", "", "", "", "", " ", "\n"];
+            let (count, mut field) = (pick(&["", "1", "22", "333"]).len(), |_| {
+                [&spaces[..], &keys, &spaces, &[":"], &spaces, &values, &spaces].map(&mut pick).concat()
+            });
+            let json = format!("{{{}}}", Vec::from_iter((0..count).map(&mut field)).join(","));
+            let slot_of = |key: &[u8]| ["a", "é", ""].iter().position(|own| own.as_bytes() == key);
+            let (mut flat, mut any) = ([None; 3], [None; 3]);
+            pick_any(&json, slot_of, &mut any);
+            if pick_flat(&json, &slot_of, &mut flat).is_some() {
+                assert_eq!(flat, any, "{json}");
+                quick += 1;
+            }
+            let cut = &json[..json.floor_char_boundary(random.usize(..json.len()))];
+            assert_eq!(pick_flat(cut, &slot_of, &mut flat), None, "{cut}");
+        }
+        assert!(quick > 1000, "{quick}");
     }
 }

@@ -77,7 +77,7 @@ impl FieldReader {
             && let Ok(payload) = str::from_utf8(item.payload)
         {
             let slot_of = |key: &[u8]| match self.keys.len() {
-                ..=FEW_KEYS => self.keys.iter().position(|known| **known == *key),
+                ..=FEW_KEYS => self.keys.iter().position(|known| known.len() == key.len() && known.iter().eq(key)),
                 _ => self.keys.binary_search_by(|known| (**known).cmp(key)).ok(),
             };
             json::pick_fields(payload, slot_of, slots);

@@ -25,6 +25,7 @@ pub enum Scalar<'a> {
 }
 
 impl<'a> Scalar<'a> {
+    #[inline]
     pub(super) fn from_json(json: &'a str) -> Self {
         match json.as_bytes().first() {
             Some(b'"') => json_string(json).map_or(Self::Null, Self::Text),
@@ -37,7 +38,17 @@ impl<'a> Scalar<'a> {
     }
 
     pub(super) fn from_number(digits: &str) -> Self {
-        digits.parse().map(Self::Int).or_else(|_| digits.parse().map(Self::Float)).unwrap_or(Self::Null)
+        // Parsing 128 bits is slow, and nearly always in vain once 64 have failed.
+        match digits.parse::<i64>() {
+            Ok(number) => Self::Int(number.into()),
+            Err(_)
+                if digits.len() > 18
+                    && let Ok(wide) = digits.parse() =>
+            {
+                Self::Int(wide)
+            }
+            Err(_) => digits.parse().map_or(Self::Null, Self::Float),
+        }
     }
 
     pub fn from_truth(truth: Option<bool>) -> Self {

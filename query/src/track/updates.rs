@@ -17,6 +17,8 @@ use serde::{Deserialize, Serialize};
 pub(super) const LARGEST: f64 = 1e30;
 /// Every whole number up to this is a float.
 const EXACT: f64 = (1u64 << 53) as f64;
+/// MessagePack's. Floats are most of what is tracked, so they go past serde.
+const FLOAT_MARKER: u8 = 0xcb;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(try_from = "Bytes", into = "Bytes")]
@@ -111,6 +113,10 @@ pub(super) fn plain(number: f64) -> Scalar<'static> {
 #[inline]
 pub(super) fn put_value(key: &mut Vec<u8>, value: &Scalar<'_>) {
     let written = match value {
+        Scalar::Float(number) if number.is_finite() && !is_whole(*number) => {
+            key.push(FLOAT_MARKER);
+            return key.extend_from_slice(&number.to_be_bytes());
+        }
         Scalar::Float(number) => rmp_serde::encode::write(key, &plain(*number)),
         other => rmp_serde::encode::write(key, other),
     };
@@ -124,5 +130,9 @@ pub(super) fn values_of(key: &[u8]) -> Vec<Scalar<'static>> {
 
 #[inline]
 pub(super) fn number_of(key: &[u8]) -> Option<f64> {
-    rmp_serde::from_slice::<Scalar<'_>>(key).ok()?.float().filter(|number| number.abs() <= LARGEST)
+    let number = match key {
+        [FLOAT_MARKER, bytes @ ..] => f64::from_be_bytes(bytes.try_into().ok()?),
+        _ => rmp_serde::from_slice::<Scalar<'_>>(key).ok()?.float()?,
+    };
+    (number.abs() <= LARGEST).then_some(number)
 }

@@ -142,7 +142,8 @@ impl Notes {
         self.failure = self.failure.take().or(other.failure);
     }
 
-    pub(crate) fn warnings(&self, input: &RootInput) -> Vec<String> {
+    /// `misfit` says what such a value is.
+    pub(crate) fn warnings(&self, input: &RootInput, misfit: &str) -> Vec<String> {
         let topic = excerpt(&input.topic);
         let readings = |count: u64| format!("{count} reading{} of `{topic}`", if count == 1 { "" } else { "s" });
         let mut warnings = Vec::new();
@@ -158,7 +159,7 @@ impl Notes {
         }
         for (field, count) in &self.misfits {
             let place = if field.is_empty() { String::new() } else { format!(" in `{}`", excerpt(field)) };
-            warnings.push(format!("{} had a value of the wrong type{place}, which counted as NULL", readings(*count)));
+            warnings.push(format!("{} had {misfit}{place}, which counted as NULL", readings(*count)));
         }
         if self.far_ahead > 0 {
             let readings = readings(self.far_ahead);

@@ -23,18 +23,34 @@ pub(crate) struct Within {
     pub(crate) weight: Option<Ident>,
 }
 
-/// Takes the clause out of a query's tokens, wherever it stands outside parentheses.
-pub(super) fn cut(tokens: &[TokenWithSpan]) -> Result<(Vec<TokenWithSpan>, Option<Within>), Flaw> {
-    let (mut depth, mut is_past_from) = (0, false);
+/// Takes the clause out of a query's tokens, wherever it stands outside the parentheses of its parts.
+pub(super) fn cut(whole: &[TokenWithSpan]) -> Result<(Vec<TokenWithSpan>, Option<Within>), Flaw> {
+    let (tokens, mut depth, mut is_past_from) = (unwrapped(whole), 0, false);
     let begins = |pair: &[TokenWithSpan]| {
-        depth += i64::from(pair[0].token == Token::LParen) - i64::from(pair[0].token == Token::RParen);
+        depth += nesting(&pair[0]);
         is_past_from |= is_word(&pair[0].token, "from");
         depth == 0 && is_past_from && is_word(&pair[1].token, "within") && ends_a_clause(&pair[0].token)
     };
-    let Some(at) = tokens.windows(2).position(begins) else { return Ok((tokens.to_vec(), None)) };
+    let Some(at) = tokens.windows(2).position(begins) else { return Ok((whole.to_vec(), None)) };
     let mut words = Words(&tokens[at + 2..]);
     let within = read(&mut words)?;
     Ok(([&tokens[..=at], words.0].concat(), Some(within)))
+}
+
+fn nesting(token: &TokenWithSpan) -> isize {
+    isize::from(token.token == Token::LParen) - isize::from(token.token == Token::RParen)
+}
+
+/// Without any parentheses around the whole.
+fn unwrapped(tokens: &[TokenWithSpan]) -> &[TokenWithSpan] {
+    let opening = tokens.iter().take_while(|it| it.token == Token::LParen).count();
+    let closing = tokens.iter().rev().take_while(|it| it.token == Token::RParen).count();
+    let depths = tokens[opening..tokens.len() - closing].iter().scan(opening, |depth, token| {
+        *depth = depth.saturating_add_signed(nesting(token));
+        Some(*depth)
+    });
+    let around = depths.fold(opening.min(closing), usize::min);
+    &tokens[around..tokens.len() - around]
 }
 
 /// Otherwise `within` is the name of a table or a field.

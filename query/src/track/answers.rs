@@ -134,7 +134,7 @@ fn count(estimate: f64) -> Scalar<'static> {
 fn certain(ask: &Ask, measure: &Measure, estimate: &Estimate) -> Option<Answer> {
     let value = match (ask, &estimate.summary) {
         (Ask::Total(_), Summary::Sums(sums)) if measure.family == (Family::Totals { is_whole: true }) => count(sums.0),
-        (Ask::Total(_), Summary::Sums(_)) if estimate.effort == 0 => Scalar::Null,
+        (Ask::Total(_), Summary::Sums(_)) if !estimate.has_updates => Scalar::Null,
         (Ask::Total(_), Summary::Sums(sums)) => plain(tidy(sums.0, estimate.slack)),
         (Ask::Quantile(_, share), Summary::Points(points)) => {
             let at = points.ranks().find(|(_, rank)| *rank >= share * estimate.mass).or(points.0.last().copied());

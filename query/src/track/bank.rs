@@ -19,6 +19,7 @@ pub(super) struct Estimate {
     pub(super) slack: f64,
     /// About how many entries were gone through to make it. Zero if the group has nothing.
     pub(super) effort: u64,
+    pub(super) has_updates: bool,
 }
 
 pub(super) trait Bank {
@@ -121,14 +122,15 @@ impl<M: Method + 'static> Bank for Cells<M> {
     }
 
     fn estimate(&self, group: &Bytes, slices: Range<i64>) -> Estimate {
-        let (mut summary, mut slack, mut effort) = (M::Summary::default(), 0.0, 0);
+        let (mut summary, mut slack, mut effort, mut has_updates) = (M::Summary::default(), 0.0, 0, false);
         let ids = CellId(group.clone(), slices.start)..CellId(group.clone(), slices.end.max(slices.start));
         for cell in self.cells.range(ids).map(|(_, cell)| cell).filter(|cell| !cell.is_empty()) {
             let (own, own_slack) = cell.estimate(&self.method);
             self.method.combine(&mut summary, &own, 1.0);
             (slack, effort) = (slack + own_slack, effort + self.effort(cell));
+            has_updates |= cell.clock() > 0;
         }
-        Estimate { mass: self.method.mass(&summary), summary: M::wrap(summary), slack, effort }
+        Estimate { mass: self.method.mass(&summary), summary: M::wrap(summary), slack, effort, has_updates }
     }
 
     fn bytes(&self) -> u64 {

@@ -36,6 +36,9 @@ pub(super) struct Terms<'a> {
 pub(super) struct Cell<O, S> {
     own: O,
     taken: u64,
+    /// Its group has had a reading here, even if none counted.
+    is_touched: bool,
+    has_told: bool,
     /// By flow.
     below: BTreeMap<u64, Mirror<S>>,
     told: Mirror<S>,
@@ -51,6 +54,7 @@ pub(super) struct Cell<O, S> {
 
 impl<O: Default, S: Clone + Default> Cell<O, S> {
     pub(super) fn take<M: Method<Own = O, Summary = S>>(&mut self, method: &M, updates: &Updates, terms: Terms<'_>) {
+        self.is_touched = true;
         self.is_raw_short |= terms.levels == 0;
         for (key, weight) in updates.iter() {
             if method.take(&mut self.own, key, weight, OWN_PART * terms.rate) {
@@ -67,7 +71,7 @@ impl<O: Default, S: Clone + Default> Cell<O, S> {
 
     /// The check that follows updates. It takes constant time.
     pub(super) fn has_drifted<M: Method<Own = O, Summary = S>>(&self, method: &M) -> bool {
-        self.gap + method.moved(&self.own) > self.told.slack
+        !self.has_told || self.gap + method.moved(&self.own) > self.told.slack
     }
 
     pub(super) fn hear<M>(&mut self, method: &M, flow: u64, report: &[u8], models: &[Model]) -> Option<()>
@@ -84,12 +88,17 @@ impl<O: Default, S: Clone + Default> Cell<O, S> {
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.taken == 0 && self.below.is_empty()
+        !self.is_touched && self.below.is_empty()
+    }
+
+    /// How many updates there have been, here and below.
+    pub(super) fn clock(&self) -> u64 {
+        self.below.values().fold(self.taken, |sum, mirror| sum.saturating_add(mirror.clock()))
     }
 
     /// Its receiver has forgotten all that it was told.
     pub(super) fn untell(&mut self) {
-        self.told = Mirror::default();
+        (self.told, self.has_told) = Default::default();
         self.drop_raw();
     }
 
@@ -111,27 +120,43 @@ impl<O: Default, S: Clone + Default> Cell<O, S> {
         1 + self.below.len()
     }
 
-    /// What must be said, if anything. Where `is_last`, no more is expected, and whatever was held back is said too.
+    /// What must be said, if anything. Where `is_last`, no more is expected, so whatever was held back is said too,
+    /// and no slack is kept for later.
     pub(super) fn report<M>(&mut self, method: &M, terms: Terms<'_>, is_last: bool) -> Option<Vec<u8>>
     where
         M: Method<Own = O, Summary = S>,
     {
-        let clock = self.below.values().fold(self.taken, |sum, mirror| sum.saturating_add(mirror.clock()));
-        let slack = neat(method, terms.rate * method.own_mass(&self.own));
+        if self.is_empty() && !self.has_told {
+            return None;
+        }
+        let (clock, slack) = (self.clock(), neat(method, terms.rate * method.own_mass(&self.own)));
         let is_few = (1..=method.size() / FEW).contains(&self.raw.count());
-        let report = if is_few && self.told.model == Model::Static && self.may_send_raw(method, slack) {
+        let mut report = if is_few && self.told.model == Model::Static && self.may_send_raw(method, slack) {
             method.settle(&mut self.own, Some(&self.raw));
             Report(clock, Model::Static, slack, News::Raw(self.raw.condensed()))
         } else {
             method.settle(&mut self.own, None);
-            self.consider(method, terms, clock, is_last && (clock != self.told.known_at || !self.below.is_empty()))?
+            let has_held_back = clock != self.told.known_at || self.told.slack > self.least_slack(method);
+            if is_last && self.has_told && !has_held_back && self.below.is_empty() {
+                return None;
+            }
+            self.consider(method, terms, clock, is_last)?
         };
         if !matches!(report.3, News::None) {
             (self.gap, self.raw, self.is_raw_short) = (self.residue, Updates::default(), !self.below.is_empty());
         }
+        if is_last {
+            report.2 = self.least_slack(method);
+        }
         let bytes = codec::encode(&report);
         self.told.apply(method, report, terms.models);
+        self.has_told = true;
         Some(bytes)
+    }
+
+    /// What holds just after news.
+    fn least_slack<M: Method>(&self, method: &M) -> f64 {
+        if method.is_whole() { self.residue.ceil() } else { self.residue }
     }
 
     fn may_send_raw<M: Method<Summary = S>>(&self, method: &M, slack: f64) -> bool {
@@ -151,7 +176,7 @@ impl<O: Default, S: Clone + Default> Cell<O, S> {
         let room = slack - inherited;
         if !wants_news {
             self.gap = inherited + method.distance(&truth, &self.told.prediction(method));
-            if self.gap + LAST_PART * room <= self.told.slack && self.told.slack <= 1.04 * slack {
+            if self.has_told && self.gap + LAST_PART * room <= self.told.slack && self.told.slack <= 1.04 * slack {
                 return None;
             }
             let mut models = terms.models.to_vec();
@@ -174,8 +199,7 @@ impl<O: Default, S: Clone + Default> Cell<O, S> {
         }
         let sent = method.changed(known.clone(), change()).unwrap_or_default();
         self.residue = inherited + method.distance(&truth, &sent);
-        let needed = if method.is_whole() { self.residue.ceil() } else { self.residue };
-        Some(Report(clock, Model::Static, slack.max(needed), News::Summary(summary)))
+        Some(Report(clock, Model::Static, slack.max(self.least_slack(method)), News::Summary(summary)))
     }
 
     pub(super) fn bytes<M: Method<Own = O, Summary = S>>(&self, method: &M) -> u64 {

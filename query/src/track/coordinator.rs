@@ -32,6 +32,7 @@ const NANOS_AN_ENTRY: u64 = 50;
 const WELCOME: Duration = Duration::from_secs(1);
 const MAX_JOINED_GROUPS: usize = 100_000;
 const FUEL_A_ROW: u64 = 200_000;
+const MISFIT: &str = "a number beyond 1e30 or a value of the wrong type";
 
 /// The keys of each table.
 type Group = Vec<Bytes>;
@@ -231,7 +232,7 @@ impl Engine for Coordinator {
     fn warnings(&self) -> Vec<String> {
         let notes = self.holdings.heard.notes.iter();
         let inputs = notes.filter_map(|(at, notes)| Some((&self.program.inputs.get(*at as usize)?.0, notes)));
-        let warnings = BTreeSet::from_iter(inputs.flat_map(|(input, notes)| notes.warnings(input)));
+        let warnings = BTreeSet::from_iter(inputs.flat_map(|(input, notes)| notes.warnings(input, MISFIT)));
         self.failure().map(|why| format!("the query has stopped: {why}")).into_iter().chain(warnings).collect()
     }
 }

@@ -37,6 +37,8 @@ pub(super) struct Heard {
     /// The cells that must be looked at, by measure, and whether the producers must.
     pub(super) stirred: BTreeSet<(usize, CellId)>,
     pub(super) has_news_of_producers: bool,
+    /// A site below has started afresh. Not every summary can shrink by a report, so a parent must do the same.
+    pub(super) has_forgotten: bool,
     /// By input.
     pub(super) notes: BTreeMap<u32, Notes>,
     pub(super) is_finished: bool,
@@ -129,7 +131,9 @@ impl Holdings {
         let Some(input) = input else { return Ok(()) };
         self.heard.notes.entry(input).or_default().absorb(message.notes);
         for (measure, bank) in self.banks.iter_mut().enumerate().filter(|_| message.is_afresh) {
-            self.heard.stirred.extend(bank.forget(flow).into_iter().map(|id| (measure, id)));
+            let changed = bank.forget(flow);
+            self.heard.has_forgotten |= !changed.is_empty();
+            self.heard.stirred.extend(changed.into_iter().map(|id| (measure, id)));
         }
         self.slide_to(message.items.iter().map(|(_, id, _)| id.1).max());
         let (first, start) = (self.firsts.get(input as usize).map_or(0, |it| *it), self.window().map(|it| it.start));

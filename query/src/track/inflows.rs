@@ -31,7 +31,8 @@ impl Inflow {
         let own = if self.is_from_site { Presence::Missing } else { Presence::Present };
         match self.words.get(producer).copied().unwrap_or(own) {
             _ if self.has_ended => Presence::Ended,
-            Presence::Present if !self.is_level => Presence::Missing,
+            // One that had ended may have begun again, out of sight.
+            _ if !self.is_level => Presence::Missing,
             word => word,
         }
     }

@@ -132,6 +132,10 @@ impl Digester for Feeder {
                 self.bytes += bytes;
                 frame.keep(bytes)
             });
+            // Without GROUP BY there is a row even if nothing passes WHERE.
+            if self.cells.is_empty() && program.1.keys == 0 {
+                self.cells.insert(slice.to_le_bytes().to_vec(), vec![Updates::default(); program.1.feeds.len()]);
+            }
         });
         self.notes = Notes { seen: Some(seen | notes.seen.unwrap_or(0)), ..notes };
     }
@@ -150,7 +154,9 @@ impl Digester for Feeder {
         let mut message = Message { notes: self.notes.clone(), ..Message::default() };
         for ((group, slice), updates) in self.cells.iter().filter_map(|(id, it)| Some((id.split_last_chunk()?, it))) {
             let id = CellId(Bytes::copy_from_slice(group), i64::from_le_bytes(*slice));
-            let updates = updates.iter().enumerate().filter(|(_, updates)| updates.count() > 0);
+            // A group in which nothing counted still gets its row.
+            let is_bare = updates.iter().all(|updates| updates.count() == 0);
+            let updates = updates.iter().enumerate().filter(|(at, it)| it.count() > 0 || (is_bare && *at == 0));
             message
                 .items
                 .extend(updates.map(|(measure, it)| (measure, id.clone(), Bytes::copy_from_slice(it.bytes()))));

@@ -137,7 +137,9 @@ impl Engine for Site {
             }
             Input::Allot(_) => self.holdings.stir_all(),
             _ if !self.holdings.take(input, moment.memory) => return false,
-            _ if self.failure().is_some() => (self.voice.is_in_step, self.voice.round) = (false, None),
+            _ if std::mem::take(&mut self.holdings.heard.has_forgotten) || self.failure().is_some() => {
+                (self.voice.is_in_step, self.voice.round) = (false, None);
+            }
             _ => {}
         }
         true

@@ -1,5 +1,6 @@
 //! What tracked queries mean, and what they refuse.
 
+use hourglass_services::compute::Allotment;
 use serde_json::{Value, json};
 
 use crate::tree::{Tree, plan};
@@ -66,6 +67,32 @@ fn small_streams_give_exact_answers() {
 }
 
 #[test]
+fn a_group_in_which_nothing_counts_has_a_row_all_the_same() {
+    let sql =
+        "((SELECT g, sum(v) FILTER (WHERE k = 1) AS s, median(w) AS m FROM a WHERE g > '' GROUP BY g WITHIN 0.1))";
+    assert_eq!(answers(sql), [json!({"g": "x", "s": 2, "m": null}), json!({"g": "y", "s": null, "m": -1})]);
+    for levels in [1, 2] {
+        let mut tree = Tree::new("SELECT g, count(k) AS n, sum(k) AS s FROM a GROUP BY g WITHIN 0.1", 1, levels);
+        tree.give(0, "a", &[json!({"g": "x"})]);
+        assert_eq!(tree.last(), &json!({"g": "x", "n": 0, "s": null}));
+        let mut tree = Tree::new("SELECT count(*) AS n FROM a WHERE k < 0 WITHIN 0.1", 1, levels);
+        tree.give(0, "a", &[json!({"k": 1})]);
+        assert_eq!(tree.last(), &json!({"n": 0}));
+    }
+}
+
+#[test]
+fn what_a_wiped_site_had_leaves_the_answer_through_a_parent_too() {
+    let mut tree = Tree::new("SELECT count(DISTINCT k) AS d, count(*) AS n, median(k) AS m FROM a WITHIN 0.1", 2, 2);
+    for (site, values) in [(0, 0..101), (1, 1000..9000)] {
+        tree.give(site, "a", &Vec::from_iter(values.map(|k| json!({"k": k}))));
+    }
+    tree.wipe(1, Allotment { depth: 2, levels: 2, sites: 2 });
+    let is_near = |column: &str, truth: f64| (tree.last()[column].as_f64().unwrap() - truth).abs() <= 10.0;
+    assert!(is_near("d", 101.0) && is_near("n", 101.0) && is_near("m", 50.0), "{}", tree.last());
+}
+
+#[test]
 fn a_window_follows_the_latest_reading_and_a_group_that_leaves_it_gets_a_last_row() {
     let sql =
         "SELECT g, count(*) AS n, count(DISTINCT k) AS d, median(k) AS m FROM a [RANGE 20s, SLIDE 10s] GROUP BY g";
@@ -100,6 +127,9 @@ fn deletions_that_cancel_another_sites_readings_widen_the_bound_and_keep_the_abs
     let bound = tree.rows.last().unwrap().1.bound.clone().unwrap();
     let error = tree.last()["n"].as_f64().unwrap() - 170.0;
     assert!(error > 0.05 * 170.0 && error <= bound.relative * 170.0 && error <= bound.absolute[0].1, "{bound:?}");
+    tree.end();
+    let bound = tree.rows.last().unwrap().1.bound.clone().unwrap();
+    assert_eq!((tree.last(), bound.relative, bound.absolute[0].1), (&json!({"n": 170}), 0.05, 0.0));
 }
 
 #[test]

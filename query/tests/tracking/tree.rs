@@ -143,6 +143,15 @@ impl Tree {
         self.settle();
     }
 
+    /// The site of the first input starts again with nothing.
+    pub fn wipe(&mut self, site: usize, allotment: Allotment) {
+        let node = self.leaves[&(0, site)];
+        self.nodes[node].engine = (MACHINERY.engine)(&self.nodes[node].program, None);
+        self.tell(node, Input::Allot(allotment));
+        self.connect(node, 0, 0, site..site + 1);
+        self.settle();
+    }
+
     /// Every operator goes on from its snapshot.
     pub fn reload(&mut self) {
         self.nodes.iter_mut().for_each(|it| it.engine = (MACHINERY.engine)(&it.program, Some(&it.engine.snapshot())));

@@ -131,9 +131,25 @@ fn nothing_is_counted_twice_or_left_out_through_power_cuts_and_moves() {
     ["a", "b", "c"].into_iter().for_each(|edge| city.end(edge, "s"));
     city.consume(&mut consumer, seconds(5));
     assert_eq!((consumer.claims().pop(), consumer.notices()), (Some((4207, vec![])), vec![]));
-    city.cut("a");
-    city.consume(&mut consumer, seconds(10));
-    consumer.assert_near(4207, &[]);
+    assert_eq!(consumer.lines.last().unwrap()["error"]["n"], 0.0);
+}
+
+#[test]
+fn a_site_that_is_cut_off_is_named_though_its_producer_had_ended() {
+    let mut city = sites();
+    let mut consumer = running(&mut city);
+    ["a", "c"].into_iter().for_each(|edge| city.end(edge, "s"));
+    city.consume(&mut consumer, seconds(2));
+    for edge in ["a", "c"] {
+        city.cut(edge);
+        city.announce(edge, "s", offer("t"));
+        city.give_values(edge, 0..1000);
+    }
+    city.consume(&mut consumer, seconds(8));
+    consumer.assert_near(3000, &["a/s", "c/s"]);
+    ["a", "c"].into_iter().for_each(|edge| city.heal(edge));
+    city.consume(&mut consumer, seconds(8));
+    consumer.assert_near(5000, &[]);
 }
 
 #[test]

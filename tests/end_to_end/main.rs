@@ -11,6 +11,8 @@ mod demo;
 mod emulate;
 mod field;
 mod files;
+mod fixtures;
+mod fleet;
 mod leases;
 mod limits;
 mod members;

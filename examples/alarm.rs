@@ -12,7 +12,7 @@
 
 use std::collections::BTreeSet;
 
-use hourglass_client::{Announcement, Client, Item, Outputs, Payload, Runner, Service, ServiceError};
+use hourglass_client::{Announcement, Client, Item, Notice, Outputs, Payload, Runner, Service, ServiceError};
 use serde_json::{Value, json};
 
 struct Alarm {
@@ -36,6 +36,12 @@ impl Service for Alarm {
                 outputs.produce(alarm).to([circuit]).at(&item.time);
             }
         }
+        Ok(())
+    }
+
+    /// A gap may have hidden a low reading, so somebody should hear of it.
+    fn notice(&self, _: &mut Self::State, notice: &Notice, _: &mut Outputs) -> Result<(), ServiceError> {
+        eprintln!("{notice:?}");
         Ok(())
     }
 }

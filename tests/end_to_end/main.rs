@@ -6,6 +6,7 @@ mod support;
 mod access;
 mod bad_input;
 mod circuits;
+mod clients;
 mod cores;
 mod demo;
 mod emulate;

@@ -1,7 +1,8 @@
-//! What tracked queries cost: `cargo bench --bench tracking`, or with `-- curves`, `rates` or `site` just that trial.
-//! `docs/performance.md` has the method and the figures.
+//! What tracked queries cost: `cargo bench --bench tracking`, or with `-- curves`, `rates`, `operator` or `site` just that
+//! trial. `docs/performance.md` has the method and the figures.
 
 mod links;
+mod operator;
 mod periodic;
 mod plot;
 mod readings;
@@ -26,7 +27,8 @@ const SHIPPED: &str = r#"<producer topic="r"/>"#;
 
 fn main() -> Outcome<()> {
     let chosen = Vec::from_iter(std::env::args().skip(1).filter(|argument| !argument.starts_with('-')));
-    let trials = [("curves", curves as fn() -> Outcome<()>), ("rates", rates), ("site", site::run)];
+    let trials =
+        [("curves", curves as fn() -> Outcome<()>), ("rates", rates), ("operator", operator::run), ("site", site::run)];
     trials.iter().filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|it| it == name)).try_for_each(|it| it.1())
 }
 

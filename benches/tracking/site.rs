@@ -43,7 +43,7 @@ pub fn run() -> Outcome<()> {
         // Where the two sides differ, a reading is an update to each.
         let updates = READINGS * if select.contains("tag + 1") { 2 } else { 1 };
         println!(
-            "{title}: {:.0} updates a second on one core (aim: 2,000,000)",
+            "{title}: {:.0} updates a second from the disk to the consumer",
             updates as f64 / times[1].as_secs_f64()
         );
     }

@@ -47,7 +47,7 @@ fn pick_flat<'a>(
     let bytes = json.as_bytes();
     let past_space = |at: usize| at + usize::from(bytes.get(at) == Some(&b' '));
     let past_string = |quote: usize| {
-        let end = quote + 1 + bytes.get(quote + 1..)?.iter().position(|byte| matches!(byte, b'"' | b'\\'))?;
+        let end = find(bytes, quote + 1, |word| equal(word, b'"') | equal(word, b'\\'))?;
         (bytes[quote] == b'"' && bytes[end] == b'"').then_some(end + 1)
     };
     let mut at = (bytes.first() == Some(&b'{')).then_some(0)?;
@@ -58,7 +58,7 @@ fn pick_flat<'a>(
         at = match bytes.get(value)? {
             b'"' => past_string(value)?,
             b'-' | b'0'..=b'9' | b't' | b'f' | b'n' => {
-                value + bytes[value..].iter().position(|byte| matches!(byte, b',' | b'}' | ..=b' '))?
+                find(bytes, value, |word| equal(word, b',') | equal(word, b'}') | below(word, b'!'))?
             }
             _ => return None,
         };
@@ -71,6 +71,32 @@ fn pick_flat<'a>(
             _ => return None,
         }
     }
+}
+
+const ONES: u64 = u64::MAX / 0xff;
+
+/// The lowest bit that is set lies in the word's first byte that is below `limit`. Higher bits mean nothing.
+#[inline]
+fn below(word: u64, limit: u8) -> u64 {
+    word.wrapping_sub(ONES * u64::from(limit)) & !word & (ONES << 7)
+}
+
+#[inline]
+fn equal(word: u64, byte: u8) -> u64 {
+    below(word ^ (ONES * u64::from(byte)), 1)
+}
+
+/// Looks at eight bytes at a time, since keys and numbers are too short for `memchr` to pay. Finds nothing in fewer.
+#[inline]
+fn find(bytes: &[u8], mut at: usize, hits: impl Fn(u64) -> u64) -> Option<usize> {
+    while let Some(word) = bytes.get(at..)?.first_chunk() {
+        match hits(u64::from_le_bytes(*word)) {
+            0 => at += 8,
+            hits => return Some(at + hits.trailing_zeros() as usize / 8),
+        }
+    }
+    let rest = u64::from_le_bytes(*bytes.last_chunk()?).checked_shr(8 * (at + 8 - bytes.len()) as u32)?;
+    Some(at + hits(rest).trailing_zeros() as usize / 8).filter(|found| *found < bytes.len())
 }
 
 struct Fields<'a, 'f, F> {

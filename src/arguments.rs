@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::AsFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 use hourglass_client::{Client, DEFAULT_API};
@@ -64,6 +64,13 @@ pub(crate) fn predicates(pairs: &[(String, String)]) -> Result<BTreeMap<&str, &s
         }
     }
     Ok(predicates)
+}
+
+/// Where a command keeps what it needs to carry on after a restart.
+pub(crate) fn state_folder(purpose: &str) -> Option<PathBuf> {
+    let variable = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let state = variable("XDG_STATE_HOME").or_else(|| Some(variable("HOME")?.join(".local/state")))?;
+    Some(state.join("hourglass").join(purpose))
 }
 
 /// A file named on the command line, where `-` is stdin.

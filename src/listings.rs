@@ -5,7 +5,7 @@ use hourglass_client::{Circuit, Client, Listing, Status};
 use hourglass_hcdl::{Expr, TopicFilter, format_size};
 
 use crate::failure::Failure;
-use crate::terminal::{print, printable, printable_lines, say, table};
+use crate::terminal::{counted, print, printable, printable_lines, say, table};
 
 #[derive(Args, Debug)]
 pub(crate) struct ServicesArgs {
@@ -109,6 +109,13 @@ fn describe_circuit(circuit: Circuit) -> String {
             .map(|link| [link.from, link.to, link.state, link.backlog.to_string(), link.detail.unwrap_or_default()]);
         sections.push(table(["FROM", "TO", "STATE", "BACKLOG", "DETAIL"], rows));
     }
+    if circuit.gaps > 0 {
+        let rows = circuit.last_gaps.into_iter().map(|gap| {
+            let lost = gap.lost.map_or("unknown".into(), |lost| lost.to_string());
+            [gap.time, gap.producer.unwrap_or_default(), gap.reason, lost]
+        });
+        sections.push(table([&format!("LATEST GAPS, OF {}", circuit.gaps), "PRODUCER", "REASON", "LOST"], rows));
+    }
     sections.extend(circuit.plan.as_deref().map(printable_lines));
     sections.extend(circuit.warnings.iter().map(|warning| format!("warning: {}\n", printable(warning))));
     sections.push(printable_lines(&circuit.hcdl));
@@ -136,9 +143,11 @@ fn describe_status(status: Status) -> String {
         ("addresses", status.addresses.join(", ")),
         ("home", status.home.unwrap_or_default()),
         ("backlog", format!("{} (owed to a circuit, and not yet at the next provider)", status.backlog_items)),
+        ("oldest", format!("{:.0} s (how long the backlog has waited)", status.backlog_age_s)),
         ("relayed", format!("{} (at a relaying core, and not yet at the consumer)", status.relayed_items)),
         ("unclaimed", format!("{} (retained, and not yet asked for)", status.unclaimed_items)),
         ("unacked", format!("{} (delivered here, and not yet acknowledged)", status.unacked_items)),
+        ("gaps", format!("{} ({} known to be lost)", status.gaps, counted(status.lost_items, "reading"))),
         ("buffer", format!("{used} of {limit}; when full, {}", buffer.when_full)),
     ])];
     if !buffer.held_by.is_empty() {

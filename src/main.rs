@@ -87,6 +87,8 @@ enum Command {
     Emulate(emulate::EmulateArgs),
     /// Check a file of HCDL or SQL, a scenario or a node's config, without touching the network
     Check(check::CheckArgs),
+    /// Print a script that makes a shell complete these commands
+    Completions { shell: clap_complete::Shell },
 }
 
 // The arguments of a command that talks to a node. (A doc comment here would become each command's help.)
@@ -109,6 +111,7 @@ impl<A: Args> Remote<A> {
 }
 
 fn main() -> ExitCode {
+    hourglass_daemon::follow_parent();
     match run(parse(&Vec::from_iter(std::env::args_os())).unwrap_or_else(|error| error.exit())) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
@@ -148,6 +151,11 @@ fn run(Cli { command, connection: outer }: Cli) -> Result<(), Failure> {
         Command::Revoke(remote) => remote.run(outer, members::revoke),
         Command::Token { command, connection } => members::token(connection.or(outer), command),
         Command::Check(args) => check::run(args),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "hourglass", &mut script);
+            terminal::print(&String::from_utf8_lossy(&script))
+        }
         Command::Query(remote) => remote.run(outer, query::run),
         Command::Move(remote) => remote.run(outer, moving::move_operator),
         Command::Drain(remote) => remote.run(outer, moving::drain),

@@ -99,7 +99,7 @@ pub(crate) fn run(client: &Client, args: MoteArgs) -> Result<(), Failure> {
     if let Some(address) = &args.forward {
         settings.forward_at(address).map_err(|cause| Failure::bad_input(format!("--forward: {cause}")))?;
     }
-    start_log()?;
+    start_log(false)?;
     Ok(hourglass_daemon::run_mote_proxy(settings, client.clone())?)
 }
 

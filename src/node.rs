@@ -7,6 +7,7 @@ use std::process::Command;
 
 use hourglass_daemon::{Config, ConfigError};
 use rustix::process::{Resource, getrlimit};
+use tracing_subscriber::Layer;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
@@ -44,6 +45,15 @@ pub(crate) struct NodeArgs {
     /// Where to take MQTT clients; anywhere but loopback it demands a token as the password [default: nowhere]
     #[arg(long, value_name = "HOST:PORT")]
     mqtt: Option<String>,
+    /// A certificate chain in PEM, with which the API and MQTT speak TLS; it is read again when it changes
+    #[arg(long, value_name = "FILE")]
+    tls_cert: Option<String>,
+    /// That certificate's private key, in PEM
+    #[arg(long, value_name = "FILE")]
+    tls_key: Option<String>,
+    /// How the log on stderr is written [default: text]
+    #[arg(long, value_name = "text|json")]
+    log_format: Option<String>,
     /// More host names under which the API answers
     #[arg(long, value_name = "H", num_args = 1..)]
     allow_host: Vec<String>,
@@ -115,7 +125,7 @@ pub(crate) struct NodeArgs {
 pub(crate) fn run(args: NodeArgs) -> Result<(), Failure> {
     restart_with_one_heap();
     let config = configure(&args).map_err(Failure::bad_input)?;
-    start_log()?;
+    start_log(config.logs_json())?;
     Ok(hourglass_daemon::run(config)?)
 }
 
@@ -145,6 +155,9 @@ fn configure(args: &NodeArgs) -> Result<Config, ConfigError> {
         ("dial-via", &args.dial_via),
         ("api", args.api.as_slice()),
         ("mqtt", args.mqtt.as_slice()),
+        ("tls-cert", args.tls_cert.as_slice()),
+        ("tls-key", args.tls_key.as_slice()),
+        ("log-format", args.log_format.as_slice()),
         ("allow-host", &args.allow_host),
         ("allow-origin", &args.allow_origin),
         ("max-disconnect", args.max_disconnect.as_slice()),
@@ -174,7 +187,7 @@ fn configure(args: &NodeArgs) -> Result<Config, ConfigError> {
 }
 
 /// Only our own crates are heard: libp2p warns of every stranger that knocks.
-pub(crate) fn start_log() -> Result<(), Failure> {
+pub(crate) fn start_log(is_json: bool) -> Result<(), Failure> {
     let level = match std::env::var(LOG_VARIABLE).unwrap_or_default().trim() {
         "" => LevelFilter::INFO,
         level => level.parse().map_err(|_| {
@@ -187,6 +200,7 @@ pub(crate) fn start_log() -> Result<(), Failure> {
         .with_target(false)
         // Otherwise a log that cannot be written, as on a full disk, is itself reported with a panic.
         .log_internal_errors(false);
+    let lines = if is_json { lines.json().flatten_event(true).with_span_list(false).boxed() } else { lines.boxed() };
     let ours = Targets::new().with_target("hourglass", level);
     tracing_subscriber::registry().with(lines).with(ours).try_init().map_err(Failure::other)
 }

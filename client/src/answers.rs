@@ -100,6 +100,12 @@ pub struct Circuit {
     /// The last line that was acknowledged.
     #[serde(default)]
     pub acked_offset: u64,
+    /// How many gaps it has reported.
+    #[serde(default)]
+    pub gaps: u64,
+    /// The latest of them, the oldest first.
+    #[serde(default)]
+    pub last_gaps: Vec<ReportedGap>,
     /// The last line that was delivered.
     #[serde(default)]
     pub last_offset: u64,
@@ -232,6 +238,20 @@ pub struct Link {
     pub detail: Option<String>,
 }
 
+/// A gap that a circuit has reported.
+#[derive(Clone, Debug, Deserialize)]
+#[non_exhaustive]
+pub struct ReportedGap {
+    /// When it was reported, in RFC 3339.
+    pub time: String,
+    /// Whose items are missing, if that is known.
+    pub producer: Option<String>,
+    /// Why.
+    pub reason: String,
+    /// How many, if that is known.
+    pub lost: Option<u64>,
+}
+
 /// How a node is doing.
 #[derive(Clone, Debug, Deserialize)]
 #[non_exhaustive]
@@ -250,6 +270,15 @@ pub struct Status {
     pub home: Option<String>,
     /// Owed to a circuit, and not yet synced at the next provider on the way.
     pub backlog_items: u64,
+    /// How many seconds the oldest of those has waited.
+    #[serde(default)]
+    pub backlog_age_s: f64,
+    /// How many gaps its lossless circuits have ever reported.
+    #[serde(default)]
+    pub gaps: u64,
+    /// The items in those gaps whose size is known.
+    #[serde(default)]
+    pub lost_items: u64,
     /// Synced at a relaying core, and not yet at the consumer's provider.
     pub relayed_items: u64,
     /// Retained, and not yet asked for by any circuit.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use ureq::http::{Request, Response, Uri};
+use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use crate::{Error, Problem};
@@ -22,8 +23,8 @@ pub(crate) const MAX_ANSWER_BYTES: u64 = 1 << 30;
 
 /// A blocking client of one node. Clones are cheap, and share their connections.
 ///
-/// It speaks plain HTTP, straight to the node: proxies named in the environment are not used, and redirects are not
-/// followed, so the token goes nowhere else.
+/// It speaks straight to the node: proxies named in the environment are not used, and redirects are not followed, so
+/// the token goes nowhere else. For HTTPS it trusts the system's certificates, or those in `SSL_CERT_FILE`.
 #[derive(Clone)]
 pub struct Client {
     base: String,
@@ -32,7 +33,7 @@ pub struct Client {
 }
 
 impl Client {
-    /// A client of the node at `HOST:PORT`, or at an `http://` URL. Nothing is sent yet.
+    /// A client of the node at `HOST:PORT`, or at an `http://` or `https://` URL. Nothing is sent yet.
     pub fn new(api: &str) -> Result<Self, Error> {
         Ok(Self { base: base_url(api)?, token: None, stopper: Stopper::new() })
     }
@@ -112,6 +113,12 @@ impl Client {
 
     fn failed(&self, error: ureq::Error) -> Error {
         match error {
+            // ureq hides some of these in an IO error, so only the words tell.
+            error if error.to_string().contains("invalid peer certificate") => Error::Invalid(format!(
+                "the certificate of {} is not trusted ({error}); it must be for that name and have CA:FALSE, and it or \
+                 its issuer must be the system's or in the file that SSL_CERT_FILE names",
+                self.base
+            )),
             ureq::Error::Io(error) => self.broken(error),
             ureq::Error::Protocol(_) | ureq::Error::BodyExceedsLimit(_) => Error::Unexpected(error.to_string()),
             error => self.broken(error),
@@ -200,7 +207,12 @@ struct Connections {
 
 impl Stopper {
     fn new() -> Self {
+        #[allow(deprecated, reason = "the links need ring already, and aws-lc would double the C to build")]
+        let crypto = Arc::new(rustls::crypto::ring::default_provider());
+        let tls =
+            TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(crypto);
         let config = Agent::config_builder()
+            .tls_config(tls.build())
             .proxy(None)
             .max_redirects(0)
             .http_status_as_error(false)
@@ -240,12 +252,12 @@ fn base_url(api: &str) -> Result<String, Error> {
     let api = api.trim();
     let refuse = |why: &str| Error::Invalid(format!("`{api}` is not a node's address: {why}"));
     let malformed = || refuse("write HOST:PORT or http://HOST:PORT, such as 127.0.0.1:16801");
-    let (is_url, rest) = match api.split_once("://") {
-        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("http") => (true, rest),
-        Some(_) => return Err(refuse("only http:// is spoken; to cross a network in private, use a tunnel")),
-        None => (false, api),
-    };
-    let base = format!("http://{}", rest.trim_end_matches('/'));
+    let (is_url, (scheme, rest)) = (api.contains("://"), api.split_once("://").unwrap_or(("http", api)));
+    let scheme = scheme.to_ascii_lowercase();
+    if !matches!(&*scheme, "http" | "https") {
+        return Err(refuse("only http:// and https:// are spoken"));
+    }
+    let base = format!("{scheme}://{}", rest.trim_end_matches('/'));
     let uri: Uri = base.parse().map_err(|_| malformed())?;
     let authority = uri.authority().filter(|authority| !authority.host().is_empty()).ok_or_else(malformed)?;
     let has_usable_port = authority.port_u16().is_some() || (is_url && authority.as_str() == authority.host());
@@ -272,7 +284,7 @@ mod tests {
         assert_eq!(base_url(" localhost:9 ").unwrap(), "http://localhost:9");
         assert_eq!(base_url("HTTP://[::1]:9/").unwrap(), "http://[::1]:9");
         assert_eq!(base_url("http://localhost/hourglass/").unwrap(), "http://localhost/hourglass");
-        for bad in ["", "16801", ":9", "localhost", "localhost:99999", "http://localhost:x", "https://a:1", "u@a:1"] {
+        for bad in ["", "16801", ":9", "localhost", "localhost:99999", "http://localhost:x", "mqtt://a:1", "u@a:1"] {
             assert!(matches!(base_url(bad), Err(Error::Invalid(_))), "{bad}");
         }
     }

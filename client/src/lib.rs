@@ -83,7 +83,7 @@ mod service;
 pub use announcement::Announcement;
 pub use answers::{
     Buffer, Circuit, CircuitState, Committed, Drain, Holder, Hosted, Limits, Link, Listing, Operator, Peer,
-    ServiceInfo, SqlAnswer, Status, Token, View,
+    ReportedGap, ServiceInfo, SqlAnswer, Status, Token, View,
 };
 pub use client::{Client, DEFAULT_API, Stopper};
 pub use error::{Error, Fault, Problem};

@@ -12,9 +12,12 @@ mod mqtt;
 mod network;
 mod node;
 mod sockets;
+mod standing;
 mod storage;
 mod timed;
+mod tls;
 
 pub use config::{Config, ConfigError, check_config};
 pub use mote::{MoteSettings, SimulatedPort, run_mote_proxy};
 pub use node::{NodeError, run};
+pub use standing::{follow_parent, is_standing};

@@ -19,12 +19,14 @@ use tokio::time::{sleep, timeout};
 use crate::config::{Config, HostPort};
 use crate::driver::{Clock, Driver, QUEUED_INPUTS};
 use crate::handle::ProviderHandle;
-use crate::http::Server;
+use crate::http::{Metrics, Server, Surroundings};
 use crate::mote::Residents;
 use crate::mqtt::Mqtt;
 use crate::network::Network;
 use crate::sockets;
+use crate::standing::{Supervisor, Troubles};
 use crate::storage::{DataDir, FileDisk, ShareStore, Syncer};
+use crate::tls::Tls;
 
 /// A node whose invite is still pending answers after this long all the same, so that it can accept offline.
 const ADMISSION_WAIT: Duration = Duration::from_secs(3);
@@ -64,9 +66,16 @@ pub(crate) struct Node {
     server: Server,
     mqtt: Mqtt,
     api: TcpListener,
+    /// For the standing producers and circuits, if there are any.
+    door: Option<TcpListener>,
+    #[cfg_attr(not(test), expect(dead_code))]
     pub(crate) api_address: SocketAddr,
-    listening: Option<SocketAddr>,
+    /// The line that says so, and whether it must go through the log.
+    ready: (String, bool),
     motes: JoinSet<()>,
+    errands: JoinSet<()>,
+    /// Errands are stopped first, since they need the API.
+    dismiss: watch::Sender<bool>,
     stop: watch::Sender<bool>,
     _data: DataDir,
 }
@@ -77,7 +86,8 @@ impl Node {
         let api_address = resolve("api", &config.api)?;
         let listen_address = resolve("listen", &config.listen_address())?;
         let mqtt_address = config.mqtt.listen.as_ref().map(|address| resolve("mqtt", address)).transpose()?;
-        let motes = Residents::open(config)?;
+        let (motes, tls) = (Residents::open(config)?, Tls::open(config).map_err(NodeError::Settings)?);
+        let metrics = Metrics::new(config.data_dir.clone()).map_err(cannot_start)?;
         let data = DataDir::open(&config.data_dir).map_err(|error| NodeError::Failed(error.to_string()))?;
         let (api, api_address) = bind("api", api_address)?;
         let mqtt_listener = mqtt_address.map(|address| bind("mqtt", address)).transpose()?;
@@ -104,7 +114,7 @@ impl Node {
             clock,
             network: Network::start(data.secret_key(), listener, config.dial_via.clone(), inputs.clone())
                 .map_err(cannot_start)?,
-            syncer: Syncer::start(&data.log(), &inputs).map_err(cannot_start)?,
+            syncer: Syncer::start(&data.log(), &inputs, Some(metrics.sync_times())).map_err(cannot_start)?,
             share,
             inputs: input_queue,
             calls,
@@ -115,7 +125,15 @@ impl Node {
         };
         let (stop, stopping) = watch::channel(false);
         let motes = motes.start(&handle, &stopping);
+        let ready = format!(
+            "{} is ready: api {}://{api_address}{}{}",
+            driver.provider.name(),
+            if tls.is_some() { "https" } else { "http" },
+            listening.map(|address| format!(", listening on {address}")).unwrap_or_default(),
+            mqtt_listener.as_ref().map(|(_, address)| format!(", mqtt {address}")).unwrap_or_default(),
+        );
         let mqtt = Mqtt {
+            tls: tls.clone(),
             config: config.clone(),
             me: driver.provider.name().clone(),
             listener: mqtt_listener,
@@ -124,27 +142,51 @@ impl Node {
             tokens: driver.tokens.subscribe(),
             stopping: stopping.clone(),
         };
-        let server = Server::new(config, api_address, descriptors, handle, driver.tokens.subscribe(), stopping);
-        Ok(Node { driver, inputs, server, mqtt, api, api_address, listening, motes, stop, _data: data })
+        let (secret, troubles, (dismiss, dismissed)) = (fresh_secret()?, Troubles::default(), watch::channel(false));
+        let door = (!config.errands.is_empty()).then(|| bind("api", ([127, 0, 0, 1], 0).into())).transpose()?;
+        let errands = door.as_ref().map_or_else(JoinSet::new, |(_, door)| {
+            let (secret, troubles) = (secret.clone(), troubles.clone());
+            Supervisor { door: *door, secret, state: data.standing(), troubles }.start(&config.errands, &dismissed)
+        });
+        let around = Surroundings { bound: api_address, descriptors, tls, metrics, secret, troubles };
+        let server = Server::new(config, around, handle, driver.tokens.subscribe(), stopping);
+        let (door, ready) = (door.map(|(listener, _)| listener), (ready, config.logs_json()));
+        Ok(Node {
+            driver,
+            inputs,
+            server,
+            mqtt,
+            api,
+            door,
+            api_address,
+            ready,
+            motes,
+            errands,
+            dismiss,
+            stop,
+            _data: data,
+        })
     }
 
     /// Serves until `stop_signal` ends, or the provider cannot go on.
     pub(crate) async fn run_until(self, stop_signal: impl Future<Output = ()>) -> Result<(), NodeError> {
-        let Node { mut driver, inputs, server, mqtt, api, api_address, listening, motes, stop, _data } = self;
-        let listening = listening.map(|address| format!(", listening on {address}")).unwrap_or_default();
-        let mqtt_at = mqtt.listener.as_ref().map(|(_, address)| format!(", mqtt {address}")).unwrap_or_default();
-        let name = driver.provider.name();
-        let ready = format!("hourglass: {name} is ready: api http://{api_address}{listening}{mqtt_at}\n");
+        let Node { mut driver, inputs, server, mqtt, api, door, ready, motes, errands, dismiss, stop, _data, .. } =
+            self;
         let may_serve = may_serve(driver.tokens.subscribe(), driver.admitted.subscribe(), stop.subscribe());
         let serving = tokio::spawn(async move {
             if may_serve.await {
                 let mqtt = mqtt.start().await;
-                let _ = io::stderr().write_all(ready.as_bytes());
-                tokio::join!(server.serve(api), mqtt.join_all());
+                match ready {
+                    (line, true) => tracing::info!("{line}"),
+                    (line, false) => _ = io::stderr().write_all(format!("hourglass: {line}\n").as_bytes()),
+                }
+                tokio::join!(server.serve(api, door), mqtt.join_all());
             }
         });
         let stopping = async {
             stop_signal.await;
+            dismiss.send_replace(true);
+            errands.join_all().await;
             stop.send_replace(true);
             motes.join_all().await;
             let _ = inputs.send(Input::Stop).await;
@@ -160,6 +202,12 @@ impl Node {
         let _ = tokio::join!(driver.finish(), timeout(LAST_ANSWERS_WAIT, serving));
         outcome.inspect(|()| tracing::info!("stopped")).map_err(NodeError::Failed)
     }
+}
+
+fn fresh_secret() -> Result<std::sync::Arc<str>, NodeError> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).map_err(cannot_start)?;
+    Ok(format!("{:032x}", u128::from_le_bytes(bytes)).into())
 }
 
 fn open_provider(config: &Config, data: &DataDir, clock: Clock) -> Result<Provider, NodeError> {

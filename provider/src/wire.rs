@@ -135,3 +135,23 @@ impl Control {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Captured from running providers, one of each shape that they sent. Each follows its length, in four bytes.
+    const FORMAT_1: &[u8] = include_bytes!("../fixtures/messages-1.bin");
+
+    #[test]
+    fn messages_of_the_first_format_are_read_and_written_back_the_same() {
+        let (mut rest, mut count) = (Bytes::from_static(FORMAT_1), 0);
+        while !rest.is_empty() {
+            let length = bytes::Buf::get_u32_le(&mut rest);
+            let sent = rest.split_to(length as usize);
+            assert_eq!(Message::from_bytes(&sent).unwrap().to_bytes(), sent, "message {count}");
+            count += 1;
+        }
+        assert_eq!(count, 182);
+    }
+}

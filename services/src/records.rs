@@ -36,6 +36,7 @@ pub enum Table {
     Module = b'u',
     ModuleBytes = b'U',
     Draining = b'D',
+    Losses = b'l',
 }
 
 impl Table {

@@ -1,6 +1,7 @@
 //! What `subscribe` and `query` share: the flags of a circuit, and printing what it delivers.
 
 mod output;
+mod post;
 mod reader;
 mod rows;
 mod session;
@@ -13,6 +14,7 @@ use hourglass_hcdl::{LeaseTerm, Priority, Start, Until};
 
 pub(crate) use self::output::Format;
 use self::output::Output;
+use self::post::Poster;
 pub(crate) use self::rows::fields_in_order;
 pub(crate) use self::session::Session;
 use crate::failure::Failure;
@@ -46,14 +48,18 @@ pub(crate) struct ConsumeArgs {
     /// How to print [default: one payload or row a line; for a query on a terminal, a table]
     #[arg(long, value_name = "FORMAT", ignore_case = true)]
     pub output: Option<Format>,
-    #[arg(long, hide = true)]
-    post: Option<String>,
+    /// Send the lines to this URL in place of printing them: in batches, each until it gets a 2xx
+    #[arg(long, value_name = "URL", env = "HOURGLASS_POST", hide_env_values = true)]
+    pub post: Option<String>,
 }
 
 impl ConsumeArgs {
     pub(crate) fn check(&self) -> Result<(), Failure> {
+        self.post.as_deref().map(post::parse_url).transpose()?;
         Err(Failure::bad_input(match (self.from, self.until) {
-            _ if self.post.is_some() => "--post is not supported in this version; pipe the output to a program".into(),
+            _ if self.post.is_some() && matches!(self.output, Some(Format::Csv | Format::Table)) => {
+                "--post sends JSON lines; leave out either it or --output".into()
+            }
             _ if self.envelope && matches!(self.output, Some(Format::Csv | Format::Table)) => {
                 "--envelope prints JSON lines; leave out either it or --output".into()
             }
@@ -74,7 +80,8 @@ impl ConsumeArgs {
         } else {
             format!("'{}'", name.replace('\'', r"'\''"))
         };
-        let delete = format!("To start afresh, run `hourglass circuits {word} --delete`.");
+        let delete =
+            format!("To start afresh, run `hourglass circuits {word} --delete`, which discards what it holds.");
         match error.status() {
             Some(409) => Failure::from(error)
                 .with_note(format!(
@@ -94,8 +101,14 @@ impl ConsumeArgs {
         has_end: bool,
         shows_provisional: bool,
     ) -> Result<(), Failure> {
+        let has_end = self.count.is_some() || has_end;
+        if let Some(url) = &self.post {
+            let poster = Poster::new(post::parse_url(url)?, circuit);
+            let output = Output::new(poster.tray.clone(), Some(Format::Jsonl), self.envelope, false, shows_provisional);
+            return session.run(circuit, output, Some(poster), self.count, has_end);
+        }
         let stdout = BufWriter::with_capacity(OUTPUT_BUFFER_BYTES, io::stdout());
         let output = Output::new(stdout, self.output, self.envelope, io::stdout().is_terminal(), shows_provisional);
-        session.run(circuit, output, self.count, self.count.is_some() || has_end)
+        session.run(circuit, output, None, self.count, has_end)
     }
 }

@@ -9,6 +9,7 @@ use std::time::Duration;
 use hourglass_client::{CircuitState, Client, Error, Line, Lines, NoticeKind, Position, Stopper};
 
 use super::output::Output;
+use super::post::Poster;
 use crate::terminal::say;
 
 /// Between tries: a restarted node is found again well within a second.
@@ -24,6 +25,8 @@ pub(super) struct Reader<W> {
     pub client: Client,
     pub stopper: Stopper,
     pub output: Output<W>,
+    /// If there is one, the output goes to its tray.
+    pub poster: Option<Poster>,
     /// Items still to print, under `--count`.
     pub wanted: Option<u64>,
     pub flushed: Flushed,
@@ -79,6 +82,9 @@ impl<W: Write> Reader<W> {
 
     /// One open read. `Ok` if it ended for no lasting reason, as when the node stops.
     fn read(&mut self, is_away: &mut bool) -> Result<(), Ending> {
+        if let Some(poster) = self.poster.as_ref().filter(|_| self.flushed.get().offset().is_none()) {
+            self.flushed.set(&poster.resume(&self.client, &self.stopper).map_err(Ending::Node)?);
+        }
         let lines = self.following.items(&self.circuit, &self.flushed.get());
         if lines.is_ok() && std::mem::take(is_away) {
             say("the node is back");
@@ -99,6 +105,7 @@ impl<W: Write> Reader<W> {
         let mut lines = lines.map_err(Ending::Node)?;
         let mut unflushed = 0;
         let outcome = loop {
+            let before = self.poster.is_some().then(|| lines.reached().clone());
             let line = match lines.next() {
                 Some(Ok(line)) => line,
                 Some(Err(error)) => break Err(Ending::Node(error)),
@@ -109,7 +116,7 @@ impl<W: Write> Reader<W> {
                 && notice.kind == NoticeKind::Failed
             {
                 // It is not acknowledged, so a named circuit says so again next time.
-                self.output.flush().map_err(Ending::Output)?;
+                self.flush(&before.unwrap_or_else(|| self.flushed.get()))?;
                 return Err(Ending::Failed(notice.reason.clone().unwrap_or_default()));
             }
             if let Some(wanted) = self.wanted.as_mut().filter(|_| is_counted) {
@@ -120,17 +127,20 @@ impl<W: Write> Reader<W> {
             }
             unflushed += line.raw().len();
             if !lines.has_buffered() || unflushed >= FLUSH_BYTES {
-                self.flush(&lines)?;
+                self.flush(lines.reached())?;
                 unflushed = 0;
             }
         };
-        self.flush(&lines)?;
+        self.flush(lines.reached())?;
         outcome
     }
 
-    fn flush(&mut self, lines: &Lines) -> Result<(), Ending> {
+    fn flush(&mut self, through: &Position) -> Result<(), Ending> {
         self.output.flush().map_err(Ending::Output)?;
-        self.flushed.set(lines.reached());
+        if let Some(poster) = &mut self.poster {
+            poster.send(through, &self.stopper).map_err(Ending::Node)?;
+        }
+        self.flushed.set(through);
         Ok(())
     }
 }

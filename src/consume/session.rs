@@ -13,6 +13,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::output::Output;
+use super::post::Poster;
 use super::reader::{Ending, Flushed, Reader};
 use crate::failure::Failure;
 use crate::terminal::{say, unless_closed};
@@ -78,6 +79,7 @@ impl Session {
         mut self,
         circuit: &Circuit,
         output: Output<W>,
+        poster: Option<Poster>,
         count: Option<u64>,
         has_end: bool,
     ) -> Result<(), Failure> {
@@ -88,6 +90,7 @@ impl Session {
             client: self.client.clone(),
             stopper: self.stopper.clone(),
             output,
+            poster: poster.clone(),
             wanted: count,
             flushed: self.flushed.clone(),
         };
@@ -101,6 +104,7 @@ impl Session {
             self.warn(&circuit, Duration::ZERO);
         }
         let cleaned = self.clean_up(circuit);
+        poster.inspect(|poster| poster.tidy_up(&self.plain));
         self.verdict(ending, circuit, has_end).and(cleaned)
     }
 

@@ -110,9 +110,13 @@ fn start_nodes(scenario: &Scenario, seed: u64) -> Result<Processes, Failure> {
     }
     terminal::say(format!("starting {} on loopback", terminal::counted(scenario.providers.len() as u64, "real node")));
     let binary = std::env::current_exe().map_err(Failure::other)?;
-    Processes::start(scenario, seed, &binary, Arc::clone(&interrupted)).map_err(|reason| {
+    let processes = Processes::start(scenario, seed, &binary, Arc::clone(&interrupted)).map_err(|reason| {
         if interrupted.load(Ordering::SeqCst) { Failure::other(PlayError::Interrupted) } else { Failure::other(reason) }
-    })
+    })?;
+    if let Some(founder) = scenario.providers.iter().position(|provider| provider.home.is_none()) {
+        terminal::say(format!("the console is at http://{}/", processes.api(founder)));
+    }
+    Ok(processes)
 }
 
 fn check_writable(directory: &Path) -> io::Result<()> {

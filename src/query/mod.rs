@@ -79,7 +79,11 @@ pub(crate) fn run(client: &Client, mut args: QueryArgs) -> Result<(), Failure> {
     let parameters = Vec::from_iter(parameters.iter().map(|(key, value)| (*key, value.as_str())));
     let session = Session::new(client)?;
     let answer = client.run_sql(args.consume.name.as_deref(), &script.text, &parameters);
-    if args.consume.output.is_none() && !args.consume.envelope && io::stdout().is_terminal() {
+    if args.consume.output.is_none()
+        && args.consume.post.is_none()
+        && !args.consume.envelope
+        && io::stdout().is_terminal()
+    {
         args.consume.output = Some(Format::Table);
     }
     match answer.map_err(|error| script.refusal(&error).unwrap_or_else(|| args.consume.refusal(error)))? {

@@ -1,12 +1,13 @@
 //! WebAssembly operators, `move` and `drain`, from the command line and over HTTP.
 
 use std::fs;
-use std::io::Write;
 use std::process::{Command, Output};
 
 use hourglass_client::Announcement;
 
-use crate::support::{Provider, Reader, circuit, command, example, output_of, refusal, stdout_of, wait_for};
+use crate::support::{
+    Provider, Reader, circuit, command, example, has_programs, output_of, refusal, stdout_of, wait_for,
+};
 
 fn readings(values: impl IntoIterator<Item = u64>) -> Vec<String> {
     values.into_iter().map(|value| format!(r#"{{"note":"spo2","spo2":{value}}}"#)).collect()
@@ -107,10 +108,8 @@ fn subscribe_uploads_the_modules_beside_its_file_and_fails_with_a_modules_own_wo
 
 #[test]
 fn the_example_modules_are_built_from_their_sources() {
-    if ["clang", "wasm-ld"].iter().any(|program| Command::new(program).arg("--version").output().is_err()) {
-        assert!(std::env::var_os("HOURGLASS_NO_SKIPS").is_none(), "clang or lld is not installed");
-        return writeln!(std::io::stderr(), "skipped building the example modules: clang or lld is not installed")
-            .unwrap();
+    if !has_programs(&["clang", "wasm-ld"]) {
+        return;
     }
     let folder = tempfile::tempdir().unwrap();
     stdout_of(output_of(Command::new("sh").arg(example("wasm/build")).arg(folder.path())));

@@ -8,8 +8,14 @@ use serde_json::Value;
 use super::{PATIENCE, Provider};
 
 impl Provider {
-    /// Sends `METHOD PATH`, with a `Host` unless one is given. Gives the status, and the JSON values in the body.
+    /// Gives the status, and the JSON values in the body.
     pub fn http(&self, request: &str, headers: &[(&str, &str)], body: &str) -> (u16, Vec<Value>) {
+        let (status, _, body) = self.http_text(request, headers, body);
+        (status, serde_json::Deserializer::from_str(&body).into_iter().map(Result::unwrap).collect())
+    }
+
+    /// Sends `METHOD PATH`, with a `Host` unless one is given. Gives the status, the head and the body.
+    pub fn http_text(&self, request: &str, headers: &[(&str, &str)], body: &str) -> (u16, String, String) {
         // Version 1.0, so that the answer is never chunked.
         let mut head = format!("{request} HTTP/1.0\r\nContent-Length: {}\r\n", body.len());
         if !headers.iter().any(|(name, _)| *name == "Host") {
@@ -22,7 +28,6 @@ impl Provider {
         socket.write_all(format!("{head}\r\n{body}").as_bytes()).unwrap();
         socket.read_to_string(&mut answer).unwrap();
         let (head, body) = answer.split_once("\r\n\r\n").unwrap();
-        let values = serde_json::Deserializer::from_str(body).into_iter().map(Result::unwrap).collect();
-        (head.split(' ').nth(1).unwrap().parse().unwrap(), values)
+        (head.split(' ').nth(1).unwrap().parse().unwrap(), head.to_owned(), body.to_owned())
     }
 }

@@ -1,6 +1,7 @@
 //! Real nodes for tests, and ways to wait for what they do. Nothing here sleeps for a fixed time or leaves loopback.
 
 mod http;
+mod programs;
 mod provider;
 mod reader;
 
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant};
 use hourglass_client::{Error, Problem};
 use hourglass_emulation::real::vital_signs;
 
+pub use self::programs::{Background, find_program, has_programs, skip};
 pub use self::provider::{NDJSON, Provider};
 pub use self::reader::{Reader, circuit};
 
@@ -26,7 +28,8 @@ pub fn binary() -> &'static Path {
 /// The binary, unaffected by the variables of whoever runs the tests.
 pub fn command(arguments: &[&str]) -> Command {
     let mut command = Command::new(binary());
-    command.args(arguments).env_remove("HOURGLASS_API").env_remove("HOURGLASS_TOKEN").stdin(Stdio::null());
+    command.args(arguments).env_remove("HOURGLASS_API").env_remove("HOURGLASS_TOKEN").env_remove("HOURGLASS_POST");
+    command.stdin(Stdio::null());
     command
 }
 

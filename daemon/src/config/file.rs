@@ -13,7 +13,7 @@ use super::{Config, ConfigError, KEYS, Setter, mqtt, setter};
 /// A thousand times a usual file. Anything larger is another file, named by mistake.
 const MAX_FILE_BYTES: u64 = 1 << 20;
 /// The headings that no flag stands for.
-const SECTIONS: [&str; 1] = ["mote"];
+const SECTIONS: [&str; 3] = ["mote", "producer", "circuit"];
 
 pub(crate) fn read(path: &Path) -> Result<String, String> {
     let mut bytes = Vec::new();
@@ -35,8 +35,13 @@ pub(super) fn apply(config: &mut Config, text: &str, directory: &Path) -> Result
             _ if key == "mqtt" && top.has_table(key) => {}
             Some(Setter::One(set)) => _ = top.optional(key, |value| set(config, value))?,
             Some(Setter::Many(set)) => _ = top.list(key, |values| set(config, values))?,
-            None => config.motes = super::mote::read(&top, directory)?,
+            None => {}
         }
+    }
+    config.motes = super::mote::read(&top, directory)?;
+    config.errands = super::standing::read(&top, directory)?;
+    for path in [&mut config.tls_cert, &mut config.tls_key].into_iter().flatten() {
+        *path = directory.join(&path);
     }
     if top.has_table("mqtt") {
         mqtt::apply(config, &top)?;

@@ -4,6 +4,7 @@ mod file;
 mod mote;
 mod mqtt;
 mod section;
+mod standing;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -21,6 +22,7 @@ pub(crate) use self::mqtt::MqttConfig;
 pub(crate) use self::values::{Detours, HostPort, Origin, split_host};
 use crate::mote::MoteSettings;
 use crate::sockets;
+use crate::standing::Errand;
 
 /// Parsers recurse, and this many levels fit on any thread's stack.
 const DEPTH_CEILING: usize = 256;
@@ -36,7 +38,11 @@ pub struct Config {
     pub(crate) advertise: Vec<HostPort>,
     pub(crate) dial_via: Detours,
     pub(crate) api: HostPort,
+    pub(crate) tls_cert: Option<PathBuf>,
+    pub(crate) tls_key: Option<PathBuf>,
+    logs_json: bool,
     pub(crate) motes: Vec<MoteSettings>,
+    pub(crate) errands: Vec<Errand>,
     pub(crate) allow_hosts: Vec<String>,
     pub(crate) allow_origins: Vec<Origin>,
     pub(crate) max_body_bytes: usize,
@@ -68,7 +74,7 @@ enum Setter {
     Many(fn(&mut Config, &[String]) -> Result<(), String>),
 }
 
-const KEYS: [(&str, Setter); 30] = [
+const KEYS: [(&str, Setter); 33] = [
     ("name", Setter::One(|config, text| set(&mut config.settings.name, parse(text).map(Some)))),
     ("data-dir", Setter::One(|config, text| set(&mut config.data_dir, values::directory(text)))),
     ("listen", Setter::One(|config, text| set(&mut config.listen, parse(text).map(Some)))),
@@ -76,6 +82,9 @@ const KEYS: [(&str, Setter); 30] = [
     ("dial-via", Setter::Many(|config, texts| set(&mut config.dial_via, each(texts, values::detour).map(Detours)))),
     ("api", Setter::One(|config, text| set(&mut config.api, parse(text)))),
     ("mqtt", Setter::One(|config, text| set(&mut config.mqtt.listen, parse(text).map(Some)))),
+    ("tls-cert", Setter::One(|config, text| set(&mut config.tls_cert, parse(text).map(Some)))),
+    ("tls-key", Setter::One(|config, text| set(&mut config.tls_key, parse(text).map(Some)))),
+    ("log-format", Setter::One(|config, text| set(&mut config.logs_json, is_json(text)))),
     ("join", Setter::One(|config, text| set(&mut config.settings.join, parse(text).map(Some)))),
     (
         "max-disconnect",
@@ -127,7 +136,11 @@ impl Default for Config {
             advertise: Vec::new(),
             dial_via: Detours::default(),
             api: HostPort { host: "127.0.0.1".into(), port: 16801 },
+            tls_cert: None,
+            tls_key: None,
+            logs_json: false,
             motes: Vec::new(),
+            errands: Vec::new(),
             allow_hosts: Vec::new(),
             allow_origins: Vec::new(),
             max_body_bytes: 64 << 20,
@@ -157,6 +170,11 @@ impl Config {
         outcome
             .and_then(|setter| setter.apply(self, values))
             .map_err(|cause| ConfigError::Flag { flag: flag.into(), cause })
+    }
+
+    /// Whether the log is to be JSON, one object a line.
+    pub fn logs_json(&self) -> bool {
+        self.logs_json
     }
 
     /// Where a core listens.
@@ -211,6 +229,14 @@ fn count(text: &str) -> Result<usize, String> {
 
 fn count_or_zero(text: &str) -> Result<usize, String> {
     if text.trim() == "0" { Ok(0) } else { count(text).map_err(|error| error.replace("from 1", "from 0")) }
+}
+
+fn is_json(format: &str) -> Result<bool, String> {
+    match format.trim().to_ascii_lowercase().as_str() {
+        "json" => Ok(true),
+        "text" => Ok(false),
+        _ => Err("write `text` or `json`".into()),
+    }
 }
 
 fn module_senders(texts: &[String]) -> Result<ModuleSenders, String> {

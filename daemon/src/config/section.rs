@@ -137,6 +137,12 @@ impl<'a> Section<'a> {
         })
     }
 
+    /// False if it is not set.
+    pub(super) fn switch(&self, key: &str) -> Result<bool, ConfigError> {
+        let read = |value: &DeValue<'_>| value.as_bool().ok_or_else(|| "write true or false, without quotes".into());
+        self.read(key, read).map(Option::unwrap_or_default)
+    }
+
     /// A table of plain values, each with the type that TOML gives it. Empty if `key` is not set.
     pub(super) fn predicates(&self, key: &str) -> Result<Predicates, ConfigError> {
         let predicates = self.read(key, |value| {

@@ -9,36 +9,49 @@ use hourglass_hcdl::ProviderName;
 use hourglass_provider::api::{Answer, Request, StatusView, TokenView};
 use hourglass_provider::{Role, Scope};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use utoipa::ToSchema;
 
 use super::Refusal;
 use super::access::{Admin, Reader};
 use super::params::Named;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct InviteBody {
+    #[schema(value_type = String)]
     name: ProviderName,
     #[serde(default)]
     core: bool,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct TokenBody {
     name: String,
     scopes: BTreeSet<Scope>,
 }
 
+#[derive(Serialize, ToSchema)]
+pub(super) struct Invited {
+    invite: String,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct NewToken {
+    name: String,
+    scopes: BTreeSet<Scope>,
+    token: String,
+}
+
 /// The provider's status, with the limits that only the API knows.
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 pub(super) struct Status {
     #[serde(flatten)]
     provider: Box<StatusView>,
     limits: Limits,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 struct Limits {
     item_bytes: usize,
     body_bytes: usize,
@@ -46,10 +59,13 @@ struct Limits {
     depth: usize,
 }
 
+/// Shows how the node is doing
+#[utoipa::path(
+    get, path = "/v1/status", operation_id = "status", security(("token" = ["read"])),
+    responses((status = 200, description = "Its status", body = Status)),
+)]
 pub(super) async fn status(access: Reader) -> Result<Json<Status>, Refusal> {
-    let Answer::Status(provider) = access.ask(Request::Status).await? else {
-        return Err(Refusal::mismatched());
-    };
+    let provider = status_of(&access).await?;
     let limits = Limits {
         item_bytes: access.api.max_item_bytes,
         body_bytes: access.api.max_body_bytes,
@@ -59,22 +75,45 @@ pub(super) async fn status(access: Reader) -> Result<Json<Status>, Refusal> {
     Ok(Json(Status { provider, limits }))
 }
 
-pub(super) async fn invite(access: Admin, request: HttpRequest) -> Result<(StatusCode, Json<Value>), Refusal> {
+/// Makes an invite for one provider
+#[utoipa::path(
+    post, path = "/v1/invites", operation_id = "invite", security(("token" = ["admin"])),
+    request_body = InviteBody,
+    responses((status = 201, description = "It is shown only this once", body = Invited)),
+)]
+pub(super) async fn invite(access: Admin, request: HttpRequest) -> Result<(StatusCode, Json<Invited>), Refusal> {
     let InviteBody { name, core } = access.api.json(request, r#"{"name":"amb-7","core":false}"#).await?;
     let invite = secret(access.ask(Request::Invite { name, role: if core { Role::Core } else { Role::Edge } }).await?)?;
-    Ok((StatusCode::CREATED, Json(json!({"invite": invite}))))
+    Ok((StatusCode::CREATED, Json(Invited { invite })))
 }
 
+/// Puts a provider out of the network
+#[utoipa::path(
+    delete, path = "/v1/members/{name}", operation_id = "revokeMember", security(("token" = ["admin"])),
+    params(("name" = String, Path, description = "The provider's name")),
+    responses((status = 204, description = "It is out")),
+)]
 pub(super) async fn revoke_member(access: Admin, Named(name): Named<ProviderName>) -> Result<StatusCode, Refusal> {
     access.ask(Request::Revoke { name }).await.map(|_| StatusCode::NO_CONTENT)
 }
 
-pub(super) async fn create_token(access: Admin, request: HttpRequest) -> Result<(StatusCode, Json<Value>), Refusal> {
+/// Makes a token
+#[utoipa::path(
+    post, path = "/v1/tokens", operation_id = "createToken", security(("token" = ["admin"])),
+    request_body = TokenBody,
+    responses((status = 201, description = "It is shown only this once", body = NewToken)),
+)]
+pub(super) async fn create_token(access: Admin, request: HttpRequest) -> Result<(StatusCode, Json<NewToken>), Refusal> {
     let TokenBody { name, scopes } = access.api.json(request, r#"{"name":"ward","scopes":["publish"]}"#).await?;
     let token = secret(access.ask(Request::CreateToken { name: name.clone(), scopes: scopes.clone() }).await?)?;
-    Ok((StatusCode::CREATED, Json(json!({"name": name, "scopes": scopes, "token": token}))))
+    Ok((StatusCode::CREATED, Json(NewToken { name, scopes, token })))
 }
 
+/// Lists the tokens
+#[utoipa::path(
+    get, path = "/v1/tokens", operation_id = "listTokens", security(("token" = ["admin"])),
+    responses((status = 200, description = "Without their secrets", body = Vec<TokenView>)),
+)]
 pub(super) async fn tokens(access: Admin) -> Result<Json<Vec<TokenView>>, Refusal> {
     match access.ask(Request::Tokens).await? {
         Answer::Tokens(tokens) => Ok(Json(tokens)),
@@ -82,8 +121,22 @@ pub(super) async fn tokens(access: Admin) -> Result<Json<Vec<TokenView>>, Refusa
     }
 }
 
+/// Revokes a token
+#[utoipa::path(
+    delete, path = "/v1/tokens/{name}", operation_id = "revokeToken", security(("token" = ["admin"])),
+    params(("name" = String, Path, description = "The token's name")),
+    responses((status = 204, description = "It is revoked")),
+)]
 pub(super) async fn revoke_token(access: Admin, Named(name): Named<String>) -> Result<StatusCode, Refusal> {
     access.ask(Request::RevokeToken { name }).await.map(|_| StatusCode::NO_CONTENT)
+}
+
+pub(super) async fn status_of(access: &Reader) -> Result<Box<StatusView>, Refusal> {
+    let Answer::Status(mut status) = access.ask(Request::Status).await? else {
+        return Err(Refusal::mismatched());
+    };
+    status.warnings.extend(access.api.troubles.warnings());
+    Ok(status)
 }
 
 fn secret(answer: Answer) -> Result<String, Refusal> {

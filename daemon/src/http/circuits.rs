@@ -8,26 +8,53 @@ use axum::response::{IntoResponse, Response};
 use hourglass_hcdl::{Circuit, Fault, Faults, Position, decode_text, excerpt};
 use hourglass_provider::api::{Answer, CircuitView, Request, SqlRights, ViewListing};
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use super::access::Reader;
 use super::params::{FORM_TYPE, LOG_HEADER, Named, header, media_type};
 use super::{Kind, Refusal, sql};
 
-#[derive(Deserialize, Serialize)]
+#[derive(Deserialize, Serialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Offset {
     offset: u64,
 }
 
-#[derive(Serialize)]
-struct Views {
-    views: Vec<ViewListing>,
+/// SQL without a SELECT opens no circuit.
+#[derive(Serialize, ToSchema)]
+#[serde(untagged)]
+enum Opening {
+    Circuit(Box<CircuitView>),
+    Views { views: Vec<ViewListing> },
 }
 
+/// Opens a circuit, or runs SQL that changes or lists views
+#[utoipa::path(
+    post, path = "/v1/circuits", operation_id = "openCircuit", security(("token" = ["read"])),
+    params(sql::SqlParameters),
+    request_body(description = "HCDL or SQL", content((String = "application/xml"), (String = "application/sql"))),
+    responses(
+        (status = 200, description = "No view has changed", body = Opening),
+        (status = 201, description = "The circuit, or the views", body = Opening),
+    ),
+)]
 pub(super) async fn open(access: Reader, request: HttpRequest) -> Result<Response, Refusal> {
     realize(access, None, request).await
 }
 
+/// Opens a circuit under a name, unless it is there already
+#[utoipa::path(
+    put, path = "/v1/circuits/{id}", operation_id = "openNamedCircuit", security(("token" = ["read"])),
+    params(
+        ("id" = String, Path, description = "The circuit's id or name"),
+        sql::SqlParameters,
+    ),
+    request_body(description = "HCDL or SQL", content((String = "application/xml"), (String = "application/sql"))),
+    responses(
+        (status = 200, description = "It was there", body = Opening),
+        (status = 201, description = "It is new", body = Opening),
+    ),
+)]
 pub(super) async fn open_named(
     access: Reader,
     Named(name): Named<String>,
@@ -50,9 +77,10 @@ async fn realize(access: Reader, name: Option<String>, request: HttpRequest) -> 
     let status = |created| if created { StatusCode::CREATED } else { StatusCode::OK };
     Ok(match access.ask(request).await? {
         Answer::Opened { created, circuit } => {
-            (status(created), [(LOCATION, format!("/v1/circuits/{}", circuit.id))], Json(circuit)).into_response()
+            (status(created), [(LOCATION, format!("/v1/circuits/{}", circuit.id))], Json(Opening::Circuit(circuit)))
+                .into_response()
         }
-        Answer::Views { is_changed, views } => (status(is_changed), Json(Views { views })).into_response(),
+        Answer::Views { is_changed, views } => (status(is_changed), Json(Opening::Views { views })).into_response(),
         _ => return Err(Refusal::mismatched()),
     })
 }
@@ -84,6 +112,11 @@ fn text_of(bytes: &[u8]) -> Result<std::borrow::Cow<'_, str>, Faults> {
     })
 }
 
+/// Lists this provider's circuits, and its parts of others'
+#[utoipa::path(
+    get, path = "/v1/circuits", operation_id = "listCircuits", security(("token" = ["read"])),
+    responses((status = 200, description = "The circuits", body = Vec<CircuitView>)),
+)]
 pub(super) async fn list(access: Reader) -> Result<Json<Vec<CircuitView>>, Refusal> {
     match access.ask(Request::Circuits).await? {
         Answer::Circuits(circuits) => Ok(Json(circuits)),
@@ -91,10 +124,22 @@ pub(super) async fn list(access: Reader) -> Result<Json<Vec<CircuitView>>, Refus
     }
 }
 
+/// Shows a circuit
+#[utoipa::path(
+    get, path = "/v1/circuits/{id}", operation_id = "showCircuit", security(("token" = ["read"])),
+    params(("id" = String, Path, description = "The circuit's id or name")),
+    responses((status = 200, description = "The circuit", body = CircuitView)),
+)]
 pub(super) async fn show(access: Reader, Named(circuit): Named<String>) -> Result<Json<Box<CircuitView>>, Refusal> {
     view(access.ask(Request::Circuit { circuit }).await?)
 }
 
+/// Renews a circuit's lease
+#[utoipa::path(
+    post, path = "/v1/circuits/{id}/renew", operation_id = "renewCircuit", security(("token" = ["read"])),
+    params(("id" = String, Path, description = "The circuit's id or name")),
+    responses((status = 200, description = "The circuit", body = CircuitView)),
+)]
 pub(super) async fn renew(access: Reader, Named(circuit): Named<String>) -> Result<Json<Box<CircuitView>>, Refusal> {
     view(access.ask(Request::RenewCircuit { circuit }).await?)
 }
@@ -106,10 +151,26 @@ pub(super) fn view(answer: Answer) -> Result<Json<Box<CircuitView>>, Refusal> {
     }
 }
 
+/// Deletes a circuit
+#[utoipa::path(
+    delete, path = "/v1/circuits/{id}", operation_id = "deleteCircuit", security(("token" = ["read"])),
+    params(("id" = String, Path, description = "The circuit's id or name")),
+    responses((status = 204, description = "It is gone")),
+)]
 pub(super) async fn delete(access: Reader, Named(circuit): Named<String>) -> Result<StatusCode, Refusal> {
     access.ask(Request::DeleteCircuit { circuit }).await.map(|_| StatusCode::NO_CONTENT)
 }
 
+/// Frees the lines through an offset
+#[utoipa::path(
+    post, path = "/v1/circuits/{id}/ack", operation_id = "acknowledge", security(("token" = ["read"])),
+    params(
+        ("id" = String, Path, description = "The circuit's id or name"),
+        ("Hourglass-Log" = Option<String>, Header, description = "From an earlier read; 409 if that history is gone"),
+    ),
+    request_body = Offset,
+    responses((status = 200, description = "The offset that stands", body = Offset)),
+)]
 pub(super) async fn ack(
     access: Reader,
     Named(circuit): Named<String>,

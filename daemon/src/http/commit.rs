@@ -12,6 +12,7 @@ use hourglass_sensor_proxies::{DecodeOptions, check_json, check_xml};
 use hourglass_services::items::ItemsBuilder;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
+use utoipa::ToSchema;
 
 use super::access::Publisher;
 use super::items::{decode_options, refusal};
@@ -20,28 +21,31 @@ use super::{Kind, Refusal, body};
 
 const EXAMPLE: &str = r#"{"offset":17,"outputs":[{"data":{"alarm":true}}],"state":{"seen":17}}"#;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct CommitBody<'a> {
     offset: u64,
     #[serde(borrow)]
     outputs: Option<Vec<OutputBody<'a>>>,
     #[serde(borrow, default, deserialize_with = "even_if_null")]
+    #[schema(value_type = Option<serde_json::Value>)]
     state: Option<&'a RawValue>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct OutputBody<'a> {
     #[serde(borrow)]
+    #[schema(value_type = serde_json::Value)]
     data: &'a RawValue,
     circuits: Option<Vec<String>>,
     r#type: Option<DataType>,
     #[serde(borrow)]
+    #[schema(value_type = Option<serde_json::Value>)]
     time: Option<&'a RawValue>,
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 enum DataType {
     Xml,
@@ -49,12 +53,22 @@ enum DataType {
     Base64,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 pub(super) struct Committed {
     offset: u64,
     committed: bool,
 }
 
+/// Commits an operator's position, outputs and state together
+#[utoipa::path(
+    post, path = "/v1/services/{name}/commit", operation_id = "commit", security(("token" = ["publish"])),
+    params(
+        ("name" = String, Path, description = "The service's name"),
+        ("Hourglass-Log" = Option<String>, Header, description = "From an earlier read; 409 if that history is gone"),
+    ),
+    request_body = CommitBody,
+    responses((status = 200, description = "The offset that stands", body = Committed)),
+)]
 pub(super) async fn commit(
     access: Publisher,
     Named(name): Named<ServiceName>,

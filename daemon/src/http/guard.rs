@@ -26,6 +26,8 @@ pub(super) struct Guard {
     /// Beside loopback and the address that a connection came in on.
     hosts: Vec<String>,
     origins: Vec<Origin>,
+    /// What the node's own children show at their door.
+    secret: Arc<str>,
     pub(super) tokens: watch::Receiver<TokenTable>,
 }
 
@@ -34,6 +36,24 @@ pub(super) struct Guard {
 pub(super) struct Ends {
     pub(super) local: IpAddr,
     pub(super) peer: IpAddr,
+    pub(super) door: Door,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Door {
+    Plain,
+    Secured,
+    /// A client spoke plainly to a port that has TLS.
+    Unsecured,
+    /// For standing producers and circuits.
+    Inner,
+}
+
+enum Admission {
+    /// To what holds no data.
+    Public,
+    Preflight,
+    Of(Caller),
 }
 
 pub(super) async fn admit(State(api): State<Arc<Api>>, mut request: Request, next: Next) -> Response {
@@ -41,8 +61,9 @@ pub(super) async fn admit(State(api): State<Arc<Api>>, mut request: Request, nex
     let mut allowed_origin = None;
     let mut response = match api.guard.screen(&request, &mut allowed_origin) {
         Err(refusal) => refusal.into_response(),
-        Ok(None) => preflight(request.headers()),
-        Ok(Some(caller)) => {
+        Ok(Admission::Public) => next.run(request).await,
+        Ok(Admission::Preflight) => preflight(request.headers()),
+        Ok(Admission::Of(caller)) => {
             request.extensions_mut().insert(caller);
             next.run(request).await
         }
@@ -62,28 +83,58 @@ pub(super) async fn admit(State(api): State<Arc<Api>>, mut request: Request, nex
 }
 
 impl Guard {
-    pub(super) fn new(config: &Config, bound: SocketAddr, tokens: watch::Receiver<TokenTable>) -> Guard {
+    pub(super) fn new(
+        config: &Config,
+        bound: SocketAddr,
+        secret: Arc<str>,
+        tokens: watch::Receiver<TokenTable>,
+    ) -> Guard {
         let mut hosts = vec!["localhost".into(), sockets::host_name(), config.api.host.clone()];
         hosts.extend(config.advertise.iter().map(|address| address.host.clone()));
         hosts.extend(config.allow_hosts.iter().cloned());
         let demands_token = !bound.ip().to_canonical().is_loopback();
-        Guard { demands_token, hosts, origins: config.allow_origins.clone(), tokens }
+        Guard { demands_token, hosts, origins: config.allow_origins.clone(), secret, tokens }
     }
 
-    /// Gives no caller for a preflight, which has no token. `allowed_origin` is set even if the token is then refused,
-    /// so that the page can read why.
-    fn screen(&self, request: &Request, allowed_origin: &mut Option<HeaderValue>) -> Result<Option<Caller>, Refusal> {
+    /// `allowed_origin` is set even if the token is then refused, so that the page can read why.
+    fn screen(&self, request: &Request, allowed_origin: &mut Option<HeaderValue>) -> Result<Admission, Refusal> {
         let (headers, ends) = (request.headers(), *request.extensions().get::<Ends>().ok_or_else(Refusal::mismatched)?);
+        match ends.door {
+            Door::Unsecured => return Err(Refusal::invalid("this node speaks TLS; use its address with https://")),
+            Door::Inner => return self.identify_child(headers).map(Admission::Of),
+            Door::Plain | Door::Secured => {}
+        }
+        let path = request.uri().path();
+        // A probe may come through NAT, under any name.
+        if matches!(path, "/healthz" | "/readyz") {
+            return Ok(Admission::Public);
+        }
         let hosts = headers.get_all(HOST).iter().map(text);
         for host in hosts.chain(request.uri().authority().map(ToString::to_string)) {
             self.check_host(&host, ends.local)?;
         }
-        *allowed_origin = self.check_origin(headers)?;
-        if allowed_origin.is_some() && request.method() == Method::OPTIONS {
-            return Ok(None);
+        // A link to the console may stand on any page.
+        if request.method() != Method::OPTIONS && (path == "/" || path.starts_with("/console/")) {
+            return Ok(Admission::Public);
         }
-        let creates_token = request.method() == Method::POST && request.uri().path() == "/v1/tokens";
-        self.identify(headers, creates_token && ends.peer.is_loopback()).map(Some)
+        *allowed_origin = self.check_origin(headers, if ends.door == Door::Secured { "https" } else { "http" })?;
+        if allowed_origin.is_some() && request.method() == Method::OPTIONS {
+            return Ok(Admission::Preflight);
+        }
+        let creates_token = request.method() == Method::POST && path == "/v1/tokens";
+        self.identify(headers, creates_token && ends.peer.is_loopback()).map(Admission::Of)
+    }
+
+    fn identify_child(&self, headers: &HeaderMap) -> Result<Caller, Refusal> {
+        let (shown, wanted) =
+            (headers.get(AUTHORIZATION).map_or(&[][..], HeaderValue::as_bytes), format!("Bearer {}", self.secret));
+        // It takes as long wherever they differ.
+        let difference = shown
+            .iter()
+            .zip(wanted.bytes())
+            .fold(shown.len() ^ wanted.len(), |sum, (one, other)| sum | usize::from(one ^ other));
+        let refusal = || Kind::Unauthorized.because("this port is for the node's own standing producers and circuits");
+        (difference == 0).then_some(Caller::Local).ok_or_else(refusal)
     }
 
     fn check_host(&self, named: &str, local: IpAddr) -> Result<(), Refusal> {
@@ -98,13 +149,13 @@ impl Guard {
     }
 
     /// Gives the `Origin` header if it names an allowed page, which then needs CORS headers.
-    fn check_origin(&self, headers: &HeaderMap) -> Result<Option<HeaderValue>, Refusal> {
+    fn check_origin(&self, headers: &HeaderMap, scheme: &str) -> Result<Option<HeaderValue>, Refusal> {
         let foreign = |page: String| {
             Kind::Forbidden
                 .because(format!("{page} may not use this API; to let it, start the node with --allow-origin"))
         };
         if let Some(named) = headers.get(ORIGIN) {
-            let own = headers.get(HOST).and_then(|host| format!("http://{}", text(host)).parse::<Origin>().ok());
+            let own = headers.get(HOST).and_then(|host| format!("{scheme}://{}", text(host)).parse::<Origin>().ok());
             match text(named).parse::<Origin>() {
                 Ok(origin) if self.origins.contains(&origin) => return Ok(Some(named.clone())),
                 Ok(origin) if own.as_ref() == Some(&origin) => {}

@@ -13,6 +13,7 @@ use hourglass_provider::api::{Answer, IdempotencyKey, Request};
 use hourglass_sensor_proxies::{DecodeError, DecodeOptions, Decoder, Format, Reading, Spelling, Survey};
 use hourglass_services::items::{Items, ItemsBuilder};
 use serde::Serialize;
+use utoipa::ToSchema;
 
 use super::access::Publisher;
 use super::params::{FORM_TYPE, Named, Parameters, header, media_type};
@@ -23,11 +24,31 @@ const MAX_GROWTH: usize = 8;
 /// All but the first are also flags of `publish`.
 const PARAMETERS: [&str; 6] = ["numbered", "dates", "utc-offset", "columns", "separator", "decimal"];
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 pub(super) struct Accepted {
     accepted: u64,
 }
 
+/// Accepts items, all or none
+#[utoipa::path(
+    post, path = "/v1/services/{name}/items", operation_id = "publish", security(("token" = ["publish"])),
+    params(
+        ("name" = String, Path, description = "The service's name"),
+        ("Idempotency-Key" = Option<String>, Header, description = "A repeat under the same key is accepted once"),
+        ("numbered" = Option<bool>, Query, description = "The key ends in a rising number"),
+        ("dates" = Option<String>, Query, description = "dmy, mdy, ymd, serial, serial-1904 or unix"),
+        ("utc-offset" = Option<String>, Query, description = "For times that name none"),
+        ("columns" = Option<String>, Query, description = "For a table without a header"),
+        ("separator" = Option<String>, Query, description = "Between a table's cells"),
+        ("decimal" = Option<String>, Query, description = "point or comma"),
+    ),
+    request_body(content(
+        (String = "application/x-ndjson"), (serde_json::Value = "application/json"), (String = "text/csv"),
+        (String = "application/senml+json"), (String = "application/sensml+json"), (String = "application/xml"),
+        (String = "text/plain"), ("application/octet-stream"), (String = "application/vnd.hourglass.timed+ndjson"),
+    )),
+    responses((status = 200, description = "They are synced to disk", body = Accepted)),
+)]
 pub(super) async fn accept(
     access: Publisher,
     Named(name): Named<ServiceName>,

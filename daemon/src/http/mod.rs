@@ -8,10 +8,14 @@ mod admin;
 mod body;
 mod circuits;
 mod commit;
+mod console;
 mod guard;
 mod items;
+mod metrics;
+mod openapi;
 mod operators;
 mod params;
+mod probes;
 mod reads;
 mod refusal;
 mod server;
@@ -26,21 +30,25 @@ use std::sync::Arc;
 use axum::Router;
 use axum::http::{Method, Uri};
 use axum::middleware::from_fn_with_state;
-use axum::routing::{delete, get, post};
+use axum::routing::get;
 use hourglass_hcdl::{HcdlLimits, excerpt};
 use tokio::sync::watch;
 
 use self::body::BodyBudget;
 use self::guard::Guard;
+pub(crate) use self::metrics::Metrics;
 use self::refusal::{Kind, Refusal};
-pub(crate) use self::server::Server;
+pub(crate) use self::server::{Server, Surroundings};
 use crate::handle::ProviderHandle;
+use crate::standing::Troubles;
 
 /// What the routes share.
 struct Api {
     provider: ProviderHandle,
     guard: Guard,
     budget: BodyBudget,
+    metrics: Metrics,
+    troubles: Troubles,
     max_body_bytes: usize,
     max_item_bytes: usize,
     /// Its depth is also the limit for items.
@@ -49,26 +57,9 @@ struct Api {
 }
 
 fn router(api: Arc<Api>) -> Router {
-    let routes = Router::new()
-        .route("/v1/services", get(services::list))
-        .route("/v1/services/{name}", get(services::show).put(services::announce).delete(services::end))
-        .route("/v1/services/{name}/items", post(items::accept))
-        .route("/v1/services/{name}/input", get(reads::operator_input))
-        .route("/v1/services/{name}/commit", post(commit::commit))
-        .route("/v1/circuits", get(circuits::list).post(circuits::open))
-        .route("/v1/circuits/{id}", get(circuits::show).put(circuits::open_named).delete(circuits::delete))
-        .route("/v1/circuits/{id}/items", get(reads::circuit_items))
-        .route("/v1/circuits/{id}/ack", post(circuits::ack))
-        .route("/v1/circuits/{id}/renew", post(circuits::renew))
-        .route("/v1/circuits/{id}/operators/{operator}/move", post(operators::move_operator))
-        .route("/v1/modules", get(operators::modules).post(operators::add_module))
-        .route("/v1/views", get(sql::views))
-        .route("/v1/status", get(admin::status))
-        .route("/v1/invites", post(admin::invite))
-        .route("/v1/members/{name}", delete(admin::revoke_member))
-        .route("/v1/members/{name}/drain", post(operators::drain).delete(operators::undrain))
-        .route("/v1/tokens", get(admin::tokens).post(admin::create_token))
-        .route("/v1/tokens/{name}", delete(admin::revoke_token))
+    let routes = openapi::routes()
+        .route("/", get(console::page))
+        .route("/console/{name}", get(console::file))
         .fallback(no_route)
         .method_not_allowed_fallback(wrong_method)
         .with_state(api.clone());
@@ -79,9 +70,6 @@ fn router(api: Arc<Api>) -> Router {
 async fn no_route(uri: Uri) -> Refusal {
     let path = uri.path();
     let cause = match path {
-        "/" => "the console is not supported in this version; the API begins at /v1/status",
-        "/metrics" => "metrics are not supported in this version; /v1/status has the main figures",
-        "/v1/openapi.json" => "the OpenAPI description is not supported in this version",
         _ if path.ends_with('/') => "remove the final `/`",
         _ if path.starts_with("/v1/services/") => {
             "a service has /items, /input and /commit; in its name, write `/` as %2F"
@@ -90,8 +78,7 @@ async fn no_route(uri: Uri) -> Refusal {
             "a circuit has /items, /ack, /renew and /operators/ID/move; in its name, write `/` as %2F"
         }
         _ => {
-            "the routes are under /v1/services, /v1/circuits, /v1/modules, /v1/views, /v1/status, /v1/invites, \
-             /v1/members and /v1/tokens"
+            "the routes are under /v1/services, /v1/circuits and others, which /v1/openapi.json lists; the console is at /"
         }
     };
     Kind::NotFound.because(format!("there is no route `{}`: {cause}", excerpt(path)))

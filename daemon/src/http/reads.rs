@@ -14,6 +14,7 @@ use hourglass_hcdl::{LeaseTerm, ServiceName, excerpt};
 use hourglass_provider::api::{Answer, Inbox, LineStyle, Page, Request};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
+use utoipa::IntoParams;
 
 use super::Refusal;
 use super::access::{Access, Reader};
@@ -28,6 +29,29 @@ const EVENT_STREAM_SILENCE: Duration = Duration::from_secs(15);
 /// However short a lease is, its renewals do not spin.
 const SHORTEST_RENEWAL: Duration = Duration::from_millis(10);
 
+// Only for the description: the values are read with `Parameters`, which names what is wrong with them.
+#[derive(IntoParams)]
+#[expect(dead_code)]
+#[into_params(parameter_in = Query)]
+struct ReadParameters {
+    /// Begin after this offset; without it, after the last that was acknowledged or committed
+    after: Option<u64>,
+    /// With false, end with what is there
+    follow: Option<bool>,
+}
+
+/// Streams what a circuit delivers
+#[utoipa::path(
+    get, path = "/v1/circuits/{id}/items", operation_id = "readCircuit", security(("token" = ["read"])),
+    params(
+        ("id" = String, Path, description = "The circuit's id or name"),
+        ReadParameters,
+        ("Hourglass-Log" = Option<String>, Header, description = "From an earlier read; 409 if that history is gone"),
+    ),
+    responses((status = 200, description = "Items and notices, one JSON object each", content(
+        (String = "application/x-ndjson"), (String = "text/event-stream"),
+    ))),
+)]
 pub(super) async fn circuit_items(
     Reader(access): Reader,
     Named(circuit): Named<String>,
@@ -37,6 +61,18 @@ pub(super) async fn circuit_items(
     open(access, Inbox::Circuit(circuit), &uri, &headers).await
 }
 
+/// Streams an operator's input
+#[utoipa::path(
+    get, path = "/v1/services/{name}/input", operation_id = "readInput", security(("token" = ["read"])),
+    params(
+        ("name" = String, Path, description = "The service's name"),
+        ReadParameters,
+        ("Hourglass-Log" = Option<String>, Header, description = "From an earlier read; 409 if that history is gone"),
+    ),
+    responses((status = 200, description = "Items and notices, one JSON object each", content(
+        (String = "application/x-ndjson"), (String = "text/event-stream"),
+    ))),
+)]
 pub(super) async fn operator_input(
     Reader(access): Reader,
     Named(name): Named<ServiceName>,

@@ -9,6 +9,7 @@ use axum::response::{IntoResponse, Response};
 use hourglass_hcdl::Faults;
 use hourglass_provider::api::{Problem, ProblemKind};
 use serde::Serialize;
+use utoipa::ToSchema;
 
 /// Why a request was refused. `detail` names the cause and the mend.
 #[derive(Debug)]
@@ -37,15 +38,16 @@ pub(super) enum Kind {
     Full,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, ToSchema)]
 struct FaultView {
     line: u32,
     column: u32,
     message: String,
 }
 
-#[derive(Serialize)]
-struct Document {
+#[derive(Serialize, ToSchema)]
+#[schema(as = Problem)]
+pub(super) struct Document {
     r#type: String,
     title: &'static str,
     status: u16,

@@ -8,6 +8,7 @@ use std::time::Duration;
 use axum::Router;
 use axum::body::Body;
 use axum::http::Request;
+use futures::future::OptionFuture;
 use hourglass_hcdl::HcdlLimits;
 use hourglass_provider::TokenTable;
 use hyper::server::conn::http1;
@@ -22,11 +23,13 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::body::BodyBudget;
-use super::guard::{Ends, Guard};
-use super::{Api, router};
+use super::guard::{Door, Ends, Guard};
+use super::{Api, Metrics, router};
 use crate::config::Config;
 use crate::handle::ProviderHandle;
 use crate::sockets::{ACCEPT_PAUSE, KEEPALIVE};
+use crate::standing::Troubles;
+use crate::tls::{Stream, Tls};
 
 /// Beside this, the API takes at most half of the descriptors, which leaves the rest for peers and files.
 const MAX_CONNECTIONS: u64 = 16 << 10;
@@ -36,25 +39,38 @@ const IDLE: Duration = Duration::from_secs(120);
 const DISCARD_LIMIT: Duration = Duration::from_secs(30);
 const DISCARD_SILENCE: Duration = Duration::from_secs(2);
 
+/// What the API needs of its node, beside the provider.
+pub(crate) struct Surroundings {
+    pub(crate) bound: SocketAddr,
+    /// How many the process may have open.
+    pub(crate) descriptors: u64,
+    pub(crate) tls: Option<Arc<Tls>>,
+    pub(crate) metrics: Metrics,
+    /// Of the standing producers and circuits.
+    pub(crate) secret: Arc<str>,
+    pub(crate) troubles: Troubles,
+}
+
 pub(crate) struct Server {
     router: Router,
+    tls: Option<Arc<Tls>>,
     max_connections: usize,
     stopping: watch::Receiver<bool>,
 }
 
 impl Server {
-    /// `descriptors` is how many the process may have open.
     pub(crate) fn new(
         config: &Config,
-        bound: SocketAddr,
-        descriptors: u64,
+        Surroundings { bound, descriptors, tls, metrics, secret, troubles }: Surroundings,
         provider: ProviderHandle,
         tokens: watch::Receiver<TokenTable>,
         stopping: watch::Receiver<bool>,
     ) -> Server {
         let api = Api {
             provider,
-            guard: Guard::new(config, bound, tokens),
+            guard: Guard::new(config, bound, secret, tokens),
+            metrics,
+            troubles,
             budget: BodyBudget::new(config.max_body_bytes),
             max_body_bytes: config.max_body_bytes,
             max_item_bytes: config.settings.max_item_bytes,
@@ -62,11 +78,16 @@ impl Server {
             stopping: stopping.clone(),
         };
         let max_connections = (descriptors / 2).min(MAX_CONNECTIONS) as usize;
-        Server { router: router(Arc::new(api)), max_connections, stopping }
+        Server { router: router(Arc::new(api)), tls, max_connections, stopping }
     }
 
     /// Ends once the node is stopping and each request in hand has its answer.
-    pub(crate) async fn serve(self, listener: TcpListener) {
+    pub(crate) async fn serve(self, listener: TcpListener, inner: Option<TcpListener>) {
+        let inner = OptionFuture::from(inner.map(|inner| self.serve_at(inner, Door::Inner, None)));
+        tokio::join!(self.serve_at(listener, Door::Plain, self.tls.clone()), inner);
+    }
+
+    async fn serve_at(&self, listener: TcpListener, door: Door, tls: Option<Arc<Tls>>) {
         let mut connections = JoinSet::new();
         let mut stopped = pin!(stopped(self.stopping.clone()));
         loop {
@@ -75,7 +96,7 @@ impl Server {
                 Some(_) = connections.join_next() => {}
                 accepted = listener.accept(), if connections.len() < self.max_connections => match accepted {
                     Ok((stream, _)) => {
-                        connections.spawn(converse(stream, self.router.clone(), self.stopping.clone()));
+                        connections.spawn(converse(stream, (door, tls.clone()), self.router.clone(), self.stopping.clone()));
                     }
                     Err(error) => {
                         tracing::debug!("could not accept a client: {error}");
@@ -93,10 +114,23 @@ pub(super) async fn stopped(mut stopping: watch::Receiver<bool>) {
     let _ = stopping.wait_for(|stopping| *stopping).await;
 }
 
-async fn converse(mut stream: TcpStream, router: Router, stopping: watch::Receiver<bool>) -> std::io::Result<()> {
+async fn converse(
+    stream: TcpStream,
+    (door, tls): (Door, Option<Arc<Tls>>),
+    router: Router,
+    stopping: watch::Receiver<bool>,
+) -> std::io::Result<()> {
     stream.set_nodelay(true)?;
     SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE)?;
-    let ends = Ends { local: stream.local_addr()?.ip().to_canonical(), peer: stream.peer_addr()?.ip().to_canonical() };
+    let (local, peer) = (stream.local_addr()?.ip().to_canonical(), stream.peer_addr()?.ip().to_canonical());
+    let (door, mut stream) = match tls {
+        None => (door, Stream::Left(stream)),
+        Some(tls) => match tls.accept(stream).await? {
+            plain @ Stream::Left(_) => (Door::Unsecured, plain),
+            secured => (Door::Secured, secured),
+        },
+    };
+    let ends = Ends { local, peer, door };
     let router = TowerToHyperService::new(router);
     let service = service_fn(|request: Request<hyper::body::Incoming>| {
         let mut request = request.map(Body::new);
@@ -119,7 +153,7 @@ async fn converse(mut stream: TcpStream, router: Router, stopping: watch::Receiv
 }
 
 /// Closing a socket with unread bytes resets it, and a client that is still sending would never see its refusal.
-async fn discard_the_rest(mut stream: TcpStream) -> std::io::Result<()> {
+async fn discard_the_rest(mut stream: Stream) -> std::io::Result<()> {
     stream.shutdown().await?;
     let mut unwanted = vec![0; 16 << 10];
     while timeout(DISCARD_SILENCE, stream.read(&mut unwanted)).await?? > 0 {}

@@ -9,6 +9,7 @@ use hourglass_hcdl::{Condition, LeaseTerm, Predicates, ProviderName, ServiceName
 use hourglass_provider::api::{Announcement, Answer, ListingView, Request, ServiceRole, ServiceView};
 use serde::Deserialize;
 use serde_json::value::RawValue;
+use utoipa::ToSchema;
 
 use super::Refusal;
 use super::access::{Publisher, Reader};
@@ -16,27 +17,42 @@ use super::params::{Named, Parameters};
 
 const EXAMPLE: &str = r#"{"topics":["vitals"],"predicates":{"crew":2},"lease":"60s"}"#;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct AnnouncementBody {
+    #[schema(value_type = Vec<String>)]
     topics: Vec<Topic>,
+    #[schema(value_type = Option<Object>)]
     predicates: Option<Predicates>,
+    #[schema(value_type = Option<serde_json::Value>)]
     lease: Option<Box<RawValue>>,
     role: Option<UserRole>,
     schema: Option<String>,
+    #[schema(value_type = Option<Object>)]
     qos: Option<Predicates>,
     time_field: Option<String>,
+    #[schema(value_type = Option<Vec<String>>)]
     allow: Option<BTreeSet<ProviderName>>,
 }
 
 /// The roles that a user may announce; the others are the overlay's own.
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 enum UserRole {
     Producer,
     Operator,
 }
 
+/// Announces or renews a service
+#[utoipa::path(
+    put, path = "/v1/services/{name}", operation_id = "announce", security(("token" = ["publish"])),
+    params(("name" = String, Path, description = "The service's name")),
+    request_body = AnnouncementBody,
+    responses(
+        (status = 200, description = "It was known", body = ServiceView),
+        (status = 201, description = "It is new", body = ServiceView),
+    ),
+)]
 pub(super) async fn announce(
     access: Publisher,
     Named(name): Named<ServiceName>,
@@ -69,6 +85,12 @@ fn lease(json: &RawValue) -> Result<LeaseTerm, Refusal> {
     text.parse().map_err(Refusal::invalid)
 }
 
+/// Shows a service of this provider
+#[utoipa::path(
+    get, path = "/v1/services/{name}", operation_id = "showService", security(("token" = ["publish"])),
+    params(("name" = String, Path, description = "The service's name")),
+    responses((status = 200, description = "The service", body = ServiceView)),
+)]
 pub(super) async fn show(
     access: Publisher,
     Named(name): Named<ServiceName>,
@@ -83,10 +105,25 @@ pub(super) async fn describe(access: &Publisher, name: ServiceName) -> Result<Bo
     }
 }
 
+/// Ends a service; what it accepted is still delivered
+#[utoipa::path(
+    delete, path = "/v1/services/{name}", operation_id = "endService", security(("token" = ["publish"])),
+    params(("name" = String, Path, description = "The service's name")),
+    responses((status = 204, description = "It has ended")),
+)]
 pub(super) async fn end(access: Publisher, Named(name): Named<ServiceName>) -> Result<StatusCode, Refusal> {
     access.ask(Request::EndService { name }).await.map(|_| StatusCode::NO_CONTENT)
 }
 
+/// Finds services on any provider
+#[utoipa::path(
+    get, path = "/v1/services", operation_id = "findServices", security(("token" = ["read"])),
+    params(
+        ("topic" = Option<String>, Query, description = "A topic, or a filter with + and #"),
+        ("where" = Option<Vec<String>>, Query, description = "Conditions on predicates"),
+    ),
+    responses((status = 200, description = "Those that match", body = Vec<ListingView>)),
+)]
 pub(super) async fn list(access: Reader, uri: Uri) -> Result<Json<Vec<ListingView>>, Refusal> {
     let parameters = Parameters::of(&uri, &["topic", "where"])?;
     let topic = parameters.one("topic")?.map(topic_filter).transpose()?;

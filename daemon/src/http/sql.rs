@@ -7,6 +7,8 @@ use axum::Json;
 use axum::http::Uri;
 use hourglass_hcdl::{Circuit, Query, Start, Until, parse_duration};
 use hourglass_provider::api::{Answer, Request, SqlRights, ViewListing};
+use utoipa::openapi::path::{Parameter, ParameterBuilder, ParameterIn};
+use utoipa::{IntoParams, PartialSchema};
 
 use super::Refusal;
 use super::access::Reader;
@@ -14,6 +16,19 @@ use super::params::Parameters;
 
 const PARAMETERS: [&str; 10] =
     ["from", "until", "lease", "wait", "priority", "delivery", "notify", "lateness", "idle", "max_wait"];
+
+pub(super) struct SqlParameters;
+
+impl IntoParams for SqlParameters {
+    fn into_params(_: impl Fn() -> Option<ParameterIn>) -> Vec<Parameter> {
+        let parameter = |name| {
+            let parameter = ParameterBuilder::new().name(name).parameter_in(ParameterIn::Query);
+            let meaning = "For SQL alone: the attribute of this name in HCDL";
+            parameter.description(Some(meaning)).schema(Some(String::schema())).build()
+        };
+        PARAMETERS.map(parameter).into()
+    }
+}
 
 pub(super) fn circuit(uri: &Uri, sql: String) -> Result<Circuit, Refusal> {
     let given = Parameters::of(uri, &PARAMETERS)?;
@@ -45,6 +60,11 @@ fn parsed<T: FromStr<Err: Display>>(given: &Parameters, key: &str) -> Result<Opt
     read(given, key, str::parse)
 }
 
+/// Lists the views
+#[utoipa::path(
+    get, path = "/v1/views", operation_id = "listViews", security(("token" = ["read"])),
+    responses((status = 200, description = "The views", body = Vec<ViewListing>)),
+)]
 pub(super) async fn views(access: Reader) -> Result<Json<Vec<ViewListing>>, Refusal> {
     let circuit = Box::new(Circuit::of_query(Query { sql: "SHOW VIEWS".into(), ..Query::default() }));
     match access.ask(Request::RunSql { name: None, circuit, rights: SqlRights::Read }).await? {

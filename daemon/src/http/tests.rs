@@ -179,7 +179,7 @@ async fn every_refusal_is_a_problem_document_that_names_the_cause() {
         client.announce().await;
         for (route, header, body, status, words) in [
             ("GET /v2", "X: y", "", 404, "/v1/services"),
-            ("GET /metrics", "X: y", "", 404, "not supported in this version"),
+            ("GET /console/other.js", "X: y", "", 404, "no such file"),
             ("PATCH /v1/status", "X: y", "", 405, "PATCH"),
             ("GET /v1/services/%FF", "X: y", "", 400, "UTF-8"),
             ("GET /v1/services?topics=t", "X: y", "", 400, "`topics`"),

@@ -41,6 +41,7 @@ pub(crate) use self::rules::{Pattern, Rule, Template};
 use self::server::Server;
 use crate::config::Config;
 use crate::handle::ProviderHandle;
+use crate::tls::Tls;
 
 /// Room in a packet, beside the largest item, for its topic and properties.
 const PACKET_OVERHEAD: usize = 64 << 10;
@@ -54,6 +55,7 @@ pub(crate) struct Mqtt {
     pub(crate) config: Config,
     pub(crate) me: ProviderName,
     pub(crate) listener: Option<(TcpListener, SocketAddr)>,
+    pub(crate) tls: Option<Arc<Tls>>,
     /// How many the process may have open.
     pub(crate) descriptors: u64,
     pub(crate) provider: ProviderHandle,
@@ -87,7 +89,7 @@ impl Mqtt {
     }
 
     async fn start_tasks(self, tasks: &mut JoinSet<()>) {
-        let Mqtt { config, me, listener, descriptors, provider, tokens, stopping } = self;
+        let Mqtt { config, me, listener, tls, descriptors, provider, tokens, stopping } = self;
         let network = insist(async || match provider.ask(Request::Proxy(ProxyRequest::Network)).await? {
             Answer::Network(key) => Ok(key.0[..8].iter().map(|byte| format!("{byte:02x}")).collect::<String>()),
             _ => Err(mismatched()),
@@ -103,7 +105,7 @@ impl Mqtt {
         });
         match listener {
             Some((listener, bound)) => {
-                let server = Server::new(shared.clone(), &config.mqtt, bound, descriptors, tokens);
+                let server = Server::new(shared.clone(), &config.mqtt, bound, descriptors, tokens, tls);
                 tasks.spawn(server.recall_sessions().await.serve(listener));
             }
             None if config.mqtt.bridges.is_empty() => {

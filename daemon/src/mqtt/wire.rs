@@ -19,6 +19,7 @@ use tokio_util::codec::{Decoder, Encoder};
 use super::leniency::{self, CONNECT, PUBLISH, start_of_publish};
 use super::version3;
 use crate::sockets::KEEPALIVE;
+use crate::tls::Stream;
 
 /// Room for a will of the largest size, before anyone has shown a token.
 const MAX_CONNECT_BYTES: usize = 128 << 10;
@@ -39,7 +40,9 @@ pub(super) enum Version {
 }
 
 pub(super) struct Wire {
-    stream: TcpStream,
+    stream: Stream,
+    /// TLS may hold back the end of what was written.
+    is_unflushed: bool,
     pub(super) version: Version,
     /// A client's first packet says which version it speaks.
     awaits_connect: bool,
@@ -66,7 +69,7 @@ pub(super) enum Frame {
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Fault {
-    #[error("what it sent is not MQTT; this port takes neither HTTP, WebSocket nor TLS")]
+    #[error("what it sent is not MQTT; this port takes neither HTTP nor WebSocket, and TLS only with --tls-cert")]
     NotMqtt,
     #[error("it sent a packet of {size} bytes, and the limit is {limit}, which follows --max-item-size")]
     TooLarge { size: usize, limit: usize },
@@ -79,19 +82,24 @@ pub(super) enum Fault {
 }
 
 impl Wire {
-    pub(super) fn from_client(stream: TcpStream, max_packet_bytes: usize) -> Wire {
-        Wire {
-            awaits_connect: true,
-            skips_oversized: false,
-            ..Wire::to_broker(stream, Version::Three, max_packet_bytes)
-        }
+    pub(super) fn from_client(stream: Stream, max_packet_bytes: usize) -> Wire {
+        Wire { awaits_connect: true, skips_oversized: false, ..Wire::on(stream, Version::Three, max_packet_bytes) }
     }
 
     pub(super) fn to_broker(stream: TcpStream, version: Version, max_packet_bytes: usize) -> Wire {
+        Wire::on(Stream::Left(stream), version, max_packet_bytes)
+    }
+
+    fn on(stream: Stream, version: Version, max_packet_bytes: usize) -> Wire {
+        let socket = match &stream {
+            Stream::Left(socket) => socket,
+            Stream::Right(secured) => secured.get_ref().0,
+        };
         // These fail only on a socket that is already dead, which the first read shows.
-        let _ = (stream.set_nodelay(true), SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE));
+        let _ = (socket.set_nodelay(true), SockRef::from(socket).set_tcp_keepalive(&KEEPALIVE));
         Wire {
             stream,
+            is_unflushed: false,
             version,
             awaits_connect: false,
             three: v3::Codec::default(),
@@ -203,10 +211,15 @@ impl Wire {
                 *buffer = BytesMut::with_capacity(BUSY_READ);
             }
         }
-        let (mut reader, mut writer) = self.stream.split();
+        let (is_secured, has_output) = (matches!(self.stream, Stream::Right(_)), !self.output.is_empty());
+        let (mut reader, mut writer) = tokio::io::split(&mut self.stream);
+        let write = async {
+            if has_output { writer.write_buf(&mut self.output).await.map(drop) } else { writer.flush().await }
+        };
         tokio::select! {
             biased;
-            written = writer.write_buf(&mut self.output), if !self.output.is_empty() => {
+            written = write, if has_output || self.is_unflushed => {
+                self.is_unflushed = is_secured && has_output && written.is_ok();
                 if written.is_err() {
                     self.is_mute = true;
                     self.output.clear();
@@ -214,6 +227,8 @@ impl Wire {
                 Ok(false)
             }
             read = reader.read_buf(&mut self.input), if may_read => {
+                // Few clients close TLS in due form.
+                let read = read.or_else(|error| if error.kind() == io::ErrorKind::UnexpectedEof { Ok(0) } else { Err(error) });
                 self.read_bytes = match read? {
                     0 => return Err(Fault::Closed),
                     1..QUIET_READ => QUIET_READ,

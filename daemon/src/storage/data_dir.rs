@@ -93,6 +93,10 @@ impl DataDir {
         self.path.join(LOG)
     }
 
+    pub(crate) fn standing(&self) -> PathBuf {
+        self.log().with_file_name("standing")
+    }
+
     pub(crate) fn registry(&self) -> PathBuf {
         self.path.join(REGISTRY)
     }

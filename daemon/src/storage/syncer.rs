@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use hourglass_provider::Input;
 use hourglass_services::disk::{SyncJob, SyncLane};
+use prometheus::Histogram;
 use tokio::sync::mpsc;
 
 use crate::sockets::is_out_of_descriptors;
@@ -23,10 +24,14 @@ pub(crate) struct Syncer {
 }
 
 impl Syncer {
-    /// Each job's outcome goes to `inputs`.
-    pub(crate) fn start(directory: &Path, inputs: &mpsc::Sender<Input>) -> io::Result<Syncer> {
-        let lane = |name| start_lane(name, directory.into(), inputs.clone());
-        Ok(Syncer { journal: lane("sync-journal")?, checkpoint: lane("sync-checkpoint")? })
+    /// Each job's outcome goes to `inputs`. `times` gets those of the syncs that acceptance waits for.
+    pub(crate) fn start(
+        directory: &Path,
+        inputs: &mpsc::Sender<Input>,
+        times: Option<Histogram>,
+    ) -> io::Result<Syncer> {
+        let lane = |name, times| start_lane(name, directory.into(), inputs.clone(), times);
+        Ok(Syncer { journal: lane("sync-journal", times)?, checkpoint: lane("sync-checkpoint", None)? })
     }
 
     /// A lane takes one job at a time. One more fails at once, with the input that says so.
@@ -40,11 +45,19 @@ impl Syncer {
     }
 }
 
-fn start_lane(name: &str, directory: PathBuf, inputs: mpsc::Sender<Input>) -> io::Result<SyncSender<SyncJob>> {
+fn start_lane(
+    name: &str,
+    directory: PathBuf,
+    inputs: mpsc::Sender<Input>,
+    times: Option<Histogram>,
+) -> io::Result<SyncSender<SyncJob>> {
     let (queue, jobs) = sync_channel::<SyncJob>(1);
     thread::Builder::new().name(name.into()).spawn(move || {
         for job in jobs {
-            if inputs.blocking_send(Input::Synced { lane: job.lane, result: sync(&directory, &job) }).is_err() {
+            let timer = times.as_ref().map(Histogram::start_timer);
+            let result = sync(&directory, &job);
+            drop(timer);
+            if inputs.blocking_send(Input::Synced { lane: job.lane, result }).is_err() {
                 return;
             }
         }
@@ -83,7 +96,7 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         std::fs::write(root.path().join("here"), "x").unwrap();
         let (sender, mut inputs) = mpsc::channel(1);
-        let syncer = Syncer::start(root.path(), &sender).unwrap();
+        let syncer = Syncer::start(root.path(), &sender, None).unwrap();
         let job = |lane, directory| SyncJob { lane, files: vec!["gone".into(), "here".into()], directory };
 
         assert!(syncer.submit(job(SyncLane::Checkpoint, true)).is_none());

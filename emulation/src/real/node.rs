@@ -20,7 +20,7 @@ use super::{ANY_PORT, POLL};
 
 /// A node starts or stops within a second; this allows for a debug build on a machine that is very busy.
 const PATIENCE: Duration = Duration::from_secs(30);
-const READY: &str = " is ready: api http://";
+const READY: &str = " is ready: api http";
 /// Enough for a panic's message, or a refusal and what led to it.
 const LAST_LINES: usize = 12;
 

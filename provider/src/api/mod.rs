@@ -64,6 +64,8 @@ pub enum Request {
     Ack { circuit: String, offset: u64, log: Option<String> },
     /// [`Answer::Status`].
     Status,
+    /// [`Answer::Done`] if items would now be accepted. It takes constant time.
+    Readiness,
     /// [`Answer::Secret`].
     Invite { name: ProviderName, role: Role },
     /// [`Answer::Done`].

@@ -8,34 +8,43 @@ use hourglass_hcdl::{Endpoint, LeaseTerm, Predicates, ProviderName, ServiceName,
 use hourglass_services::ServiceRole;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::value::RawValue;
+use utoipa::ToSchema;
 
 use crate::settings::Role;
 use crate::tokens::Scope;
 
 /// A service as the registry knows it.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct ListingView {
+    #[schema(value_type = String)]
     pub endpoint: Endpoint,
+    #[schema(value_type = Vec<String>)]
     pub topics: Vec<Topic>,
+    #[schema(value_type = Object)]
     pub predicates: Predicates,
     pub reachable: bool,
     pub ended: bool,
+    #[schema(value_type = String)]
     pub role: ServiceRole,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub schema: Option<String>,
     #[serde(skip_serializing_if = "Predicates::is_empty")]
+    #[schema(value_type = Object)]
     pub qos: Predicates,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Vec<String>>)]
     pub allow: Option<BTreeSet<ProviderName>>,
 }
 
 /// A service as its own provider knows it.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct ServiceView {
+    #[schema(value_type = String)]
     pub name: ServiceName,
     #[serde(flatten)]
     pub listing: ListingView,
     #[serde(serialize_with = "as_text")]
+    #[schema(value_type = String)]
     pub lease: LeaseTerm,
     pub time_field: Option<String>,
     /// The sequence number of its last item.
@@ -43,36 +52,42 @@ pub struct ServiceView {
     pub backlog_items: u64,
     /// The shortest sampling interval that a circuit asks for.
     #[serde(rename = "interval_ms", serialize_with = "as_milliseconds")]
+    #[schema(value_type = Option<u64>)]
     pub interval: Option<Duration>,
     /// The provider's wall clock, for dating what a producer gives.
     #[serde(serialize_with = "as_text")]
+    #[schema(value_type = String)]
     pub now: Timestamp,
     #[serde(skip)]
     pub is_now_suspect: bool,
     /// An operator's last committed input offset, and the state that went with it; otherwise 0 and null.
     pub offset: u64,
+    #[schema(value_type = serde_json::Value)]
     pub state: Option<Box<RawValue>>,
 }
 
 /// A circuit as its manager knows it, or the part of one that runs on another provider.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct CircuitView {
     pub id: String,
     pub name: Option<String>,
+    #[schema(value_type = String)]
     pub manager: ProviderName,
     pub state: CircuitState,
     pub operators: Vec<OperatorView>,
     pub links: Vec<LinkView>,
     #[serde(flatten)]
+    #[schema(value_type = ManagedView)]
     pub managed: Option<ManagedView>,
 }
 
 /// What only a circuit's manager knows.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct ManagedView {
     /// Realized as far as it now can be.
     pub hcdl: String,
     #[serde(serialize_with = "as_text")]
+    #[schema(value_type = String)]
     pub lease: LeaseTerm,
     /// The producers that were asked for and do not exist yet, in words.
     pub waiting_for: Vec<String>,
@@ -87,19 +102,37 @@ pub struct ManagedView {
     pub plan: Option<String>,
     /// What its queries have found amiss in their input.
     pub warnings: BTreeSet<String>,
+    /// How many gaps it has reported, and the items in those whose size is known.
+    pub gaps: u64,
+    pub lost_items: u64,
+    /// Up to ten, the oldest first.
+    pub last_gaps: Vec<GapView>,
+}
+
+#[derive(Clone, Debug, Serialize, ToSchema)]
+pub struct GapView {
+    /// When it was reported.
+    #[serde(serialize_with = "as_text")]
+    #[schema(value_type = String)]
+    pub time: Timestamp,
+    #[schema(value_type = Option<String>)]
+    pub producer: Option<Endpoint>,
+    pub reason: &'static str,
+    pub lost: Option<u64>,
 }
 
 /// A SQL view or static table.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct ViewListing {
     pub name: String,
     /// Where it was made.
+    #[schema(value_type = Vec<String>)]
     pub providers: BTreeSet<ProviderName>,
     pub exported: bool,
     pub sql: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum CircuitState {
     Starting,
@@ -113,17 +146,18 @@ pub enum CircuitState {
     Lapsed,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct OperatorView {
     pub id: String,
     pub kind: &'static str,
+    #[schema(value_type = String)]
     pub provider: ProviderName,
     /// Why it runs there. Only the manager knows.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct ModuleView {
     pub hash: String,
     pub bytes: u64,
@@ -131,8 +165,9 @@ pub struct ModuleView {
 }
 
 /// What a provider still runs for circuits.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct DrainView {
+    #[schema(value_type = String)]
     pub provider: ProviderName,
     pub draining: bool,
     /// How many of its operators are yet to move.
@@ -141,29 +176,36 @@ pub struct DrainView {
     pub operators: Vec<HostedView>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct HostedView {
     pub circuit: String,
     pub name: Option<String>,
+    #[schema(value_type = String)]
     pub manager: ProviderName,
     pub kind: String,
     pub movable: bool,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct LinkView {
+    #[schema(value_type = String)]
     pub from: Endpoint,
+    #[schema(value_type = String)]
     pub to: ProviderName,
     /// `connecting`, `connected`, `disconnected`, `complete` or `refused`.
     pub state: &'static str,
     /// Items waiting to cross: exact where they wait, and elsewhere as last heard.
     pub backlog: u64,
+    /// How many of its source's lines it has come past, before any filter. Known only at its two ends.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub passed: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub detail: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct StatusView {
+    #[schema(value_type = String)]
     pub name: ProviderName,
     pub role: Role,
     pub version: &'static str,
@@ -172,22 +214,30 @@ pub struct StatusView {
     /// Where a core is dialed.
     pub addresses: Vec<String>,
     /// The core that an edge uses, or last used.
+    #[schema(value_type = Option<String>)]
     pub home: Option<ProviderName>,
     /// Owed to a circuit, and not yet synced at the next provider on the way.
     pub backlog_items: u64,
+    /// How long the oldest of those has waited, while the provider ran.
+    pub backlog_age_s: f64,
     /// Synced at a relaying core, and not yet at the consumer's provider.
     pub relayed_items: u64,
     /// Retained, and not yet asked for by any circuit.
     pub unclaimed_items: u64,
     /// Lines delivered here that an application has not acknowledged.
     pub unacked_items: u64,
+    /// From its own producers and operators, since it started.
+    pub accepted_items: u64,
+    /// Ever reported to its lossless circuits, and the items in those whose size is known.
+    pub gaps: u64,
+    pub lost_items: u64,
     pub buffer: BufferView,
     pub peers: Vec<PeerView>,
     /// What is wrong, and how to mend it.
     pub warnings: Vec<String>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct BufferView {
     pub used_bytes: u64,
     pub limit_bytes: u64,
@@ -196,16 +246,18 @@ pub struct BufferView {
     pub held_by: Vec<HolderView>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct HolderView {
     pub circuit: String,
     pub name: Option<String>,
+    #[schema(value_type = String)]
     pub manager: ProviderName,
     pub bytes: u64,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct PeerView {
+    #[schema(value_type = String)]
     pub name: ProviderName,
     pub role: Role,
     pub connected: bool,
@@ -216,7 +268,7 @@ pub struct PeerView {
     pub received_bytes: u64,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct TokenView {
     pub name: String,
     pub scopes: BTreeSet<Scope>,

@@ -14,13 +14,14 @@ use super::Node;
 use super::queries::Pending;
 use super::requests::Outcome;
 use crate::api::{
-    Answer, CircuitState, CircuitView, LinkView, ManagedView, OperatorView, Problem, ProblemKind, SqlRights,
+    Answer, CircuitState, CircuitView, GapView, LinkView, ManagedView, OperatorView, Problem, ProblemKind, SqlRights,
     check_chosen_name,
 };
 use crate::membership::{Directory, Identity, Signer};
 use crate::seam::RequestId;
 use crate::settings::{Addresses, Role};
 use crate::wire::Text;
+use hourglass_services::layer::Loss;
 
 const MAX_NAME_BYTES: usize = 255;
 
@@ -226,8 +227,10 @@ impl Node {
         let link = |link: hourglass_circuit_manager::LinkReport| {
             let seen_here =
                 self.layer.feed_backlog(link.flow).or_else(|| Some(self.layer.flow_report(link.flow)?.backlog));
-            link_view(link.source, link.sink, link.health, seen_here.unwrap_or(link.backlog))
+            let view = link_view(link.source, link.sink, link.health, seen_here.unwrap_or(link.backlog));
+            LinkView { passed: self.layer.position_of(link.flow), ..view }
         };
+        let losses = self.layer.losses(Some(id));
         let (hcdl, lease, waiting_for, unreachable) =
             (report.hcdl, report.lease, report.waiting_for, report.unreachable);
         let (plan, warnings) =
@@ -260,6 +263,9 @@ impl Node {
                 predicted_delay_ms: report.delay.map(|delay| delay.as_micros() as f64 / 1000.0),
                 plan,
                 warnings,
+                gaps: losses.gaps,
+                lost_items: losses.items,
+                last_gaps: losses.latest.into_iter().map(gap_view).collect(),
             }),
         })
     }
@@ -304,7 +310,11 @@ fn link_view(from: Endpoint, to: ProviderName, health: Health, backlog: u64) -> 
         Health::Complete | Health::Retired => ("complete", None),
         Health::Refused(refusal) => ("refused", Some(refusal.to_string())),
     };
-    LinkView { from, to, state, backlog, detail }
+    LinkView { from, to, state, backlog, passed: None, detail }
+}
+
+fn gap_view(Loss { reported, producer, gap, .. }: Loss) -> GapView {
+    GapView { time: reported, producer, reason: gap.reason.as_str(), lost: gap.lost }
 }
 
 impl From<SetupError> for Problem {

@@ -25,7 +25,12 @@ pub(super) struct Health {
 struct Reading<'a> {
     provider: &'a str,
     role: Role,
+    home: Option<&'a str>,
+    accepted_items: u64,
+    gaps: u64,
+    lost_items: u64,
     backlog_items: u64,
+    backlog_age_s: f64,
     relayed_items: u64,
     unclaimed_items: u64,
     unacked_items: u64,
@@ -38,6 +43,8 @@ struct Reading<'a> {
     sent_bytes: u64,
     received_bytes: u64,
     warnings: usize,
+    /// The first of them.
+    warning: Option<&'a str>,
 }
 
 impl Default for Health {
@@ -48,7 +55,8 @@ impl Default for Health {
 
 impl Node {
     pub(super) fn announce_health(&mut self) {
-        let predicates = [(OWNER_PREDICATE.to_owned(), Value::Text(self.me().to_string()))].into_iter().collect();
+        let facts = [(OWNER_PREDICATE, self.me().as_str()), ("role", if self.is_core() { "core" } else { "edge" })];
+        let predicates = facts.into_iter().map(|(key, text)| (key.to_owned(), Value::Text(text.to_owned()))).collect();
         let description = Description { topics: HEALTH_TOPIC.parse().into_iter().collect(), predicates };
         // Only an operator can be refused.
         _ = self.layer.announce(
@@ -79,7 +87,12 @@ impl Node {
         let reading = Reading {
             provider: status.name.as_str(),
             role: status.role,
+            home: status.home.as_ref().map(|home| home.as_str()),
+            accepted_items: status.accepted_items,
+            gaps: status.gaps,
+            lost_items: status.lost_items,
             backlog_items: status.backlog_items,
+            backlog_age_s: status.backlog_age_s,
             relayed_items: status.relayed_items,
             unclaimed_items: status.unclaimed_items,
             unacked_items: status.unacked_items,
@@ -91,6 +104,7 @@ impl Node {
             sent_bytes: status.peers.iter().map(|peer| peer.sent_bytes).sum(),
             received_bytes: status.peers.iter().map(|peer| peer.received_bytes).sum(),
             warnings: status.warnings.len(),
+            warning: status.warnings.first().map(String::as_str),
         };
         let mut items = ItemsBuilder::default();
         items.push(PayloadKind::Json, None, &serde_json::to_vec(&reading).unwrap_or_default());

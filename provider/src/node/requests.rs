@@ -92,6 +92,7 @@ impl Node {
             Request::Ack { circuit, offset, log } => self.acknowledge(&circuit, offset, log.as_deref())?,
             Request::Proxy(request) => self.serve_proxy(request)?,
             Request::Status => Outcome::Now(Answer::Status(Box::new(self.status()))),
+            Request::Readiness => self.check_readiness().map(|()| Outcome::Now(Answer::Done))?,
             Request::Invite { name, role } => Outcome::Synced(Answer::Secret(self.invite(name, role)?)),
             Request::Revoke { name } => self.revoke(&name).map(|()| Outcome::Synced(Answer::Done))?,
             Request::Tokens => Outcome::Now(Answer::Tokens(self.tokens.views())),

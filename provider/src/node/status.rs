@@ -3,21 +3,24 @@
 use std::time::Duration;
 
 use hourglass_hcdl::format_size;
-use hourglass_services::layer::Full;
+use hourglass_services::layer::{Full, Loss, Losses};
 
 use super::Node;
-use crate::api::{BufferView, HolderView, PeerView, StatusView};
+use crate::api::{BufferView, HolderView, PeerView, Problem, ProblemKind, StatusView};
 use crate::membership::Member;
 use crate::settings::Role;
 
-const NAMED_HOLDERS: usize = 5;
+/// How many of a kind a list or a warning names.
+const NAMED: usize = 5;
+/// An hour.
+const GAP_MEMORY_MICROS: u64 = 3_600_000_000;
 /// A peer that was turned away, and is still running, dials again well within this.
 const REFUSAL_MEMORY: Duration = Duration::from_secs(60);
 
 impl Node {
     pub(super) fn status(&mut self) -> StatusView {
         let backlog = self.layer.backlog();
-        let holders = self.layer.holders().into_iter().take(NAMED_HOLDERS).map(|(circuit, owner, bytes)| {
+        let holders = self.layer.holders().into_iter().take(NAMED).map(|(circuit, owner, bytes)| {
             let owner = owner.or_else(|| self.manager.owner(circuit).cloned());
             let (manager, name) = owner.map_or((self.me().clone(), None), |owner| (owner.manager, owner.name));
             HolderView { circuit: circuit.to_string(), name, manager, bytes }
@@ -28,6 +31,11 @@ impl Node {
             limit_bytes: self.settings.buffer_limit,
             when_full: self.settings.when_full.to_string(),
         };
+        let (backlog_age, losses) = (self.layer.backlog_age(), self.layer.losses(None));
+        let members = self.around.directory.members().filter(|member| self.is_peer(member));
+        let peers = Vec::from_iter(members.map(|member| self.peer_view(member)));
+        let mut warnings = self.warnings(&buffer, backlog.unclaimed);
+        warnings.extend(self.absence_warning(&peers).into_iter().chain(self.circuit_warnings(&losses)));
         let identity = &self.around.identity;
         StatusView {
             name: identity.name.clone(),
@@ -40,16 +48,52 @@ impl Node {
             relayed_items: backlog.relayed,
             unclaimed_items: backlog.unclaimed,
             unacked_items: backlog.unacknowledged,
-            peers: self
-                .around
-                .directory
-                .members()
-                .filter(|member| self.is_peer(member))
-                .map(|member| self.peer_view(member))
-                .collect(),
-            warnings: self.warnings(&buffer, backlog.unclaimed),
+            backlog_age_s: backlog_age.as_millis() as f64 / 1000.0,
+            accepted_items: self.layer.accepted_items(),
+            gaps: losses.gaps,
+            lost_items: losses.items,
+            peers,
+            warnings,
             buffer,
         }
+    }
+
+    /// Being cut off is no reason to be unready: items are accepted all the same.
+    pub(super) fn check_readiness(&self) -> Result<(), Problem> {
+        let cause = match () {
+            () if self.layer.is_short_of_disk() => "the disk is full",
+            () if self.layer.was_lately_full() => "the buffer is full",
+            () => return Ok(()),
+        };
+        Err(ProblemKind::Unavailable.because(format!("{cause}; `hourglass status` says how to mend it")))
+    }
+
+    /// Of the edges that are at home here.
+    fn absence_warning(&self, peers: &[PeerView]) -> Option<String> {
+        let core = self.registry.core()?;
+        let is_away = |peer: &&PeerView| !peer.connected && core.home_of(&peer.name).is_some_and(|it| it == self.me());
+        let away = peers.iter().filter(|peer| peer.role == Role::Edge).filter(is_away);
+        let away = Vec::from_iter(away.map(|peer| format!("`{}`", peer.name)));
+        let more = if away.len() > NAMED { format!(" and {} more", away.len() - NAMED) } else { String::new() };
+        let named = away.chunks(NAMED).next()?.join(", ");
+        Some(format!(
+            "out of reach: {named}{more}; readings wait there, so check the link, or `hourglass revoke` an edge that is \
+             gone for good"
+        ))
+    }
+
+    fn circuit_warnings(&self, losses: &Losses) -> Vec<String> {
+        let failures = self.layer.failures().take(NAMED).map(|(circuit, cause)| {
+            format!("circuit {circuit} has failed: {cause}; delete it at its manager, and open it again once mended")
+        });
+        let is_recent =
+            |loss: &&Loss| self.now.wall.as_micros().abs_diff(loss.reported.as_micros()) < GAP_MEMORY_MICROS;
+        let gap = losses.latest.last().filter(is_recent).filter(|loss| self.manager.owner(loss.circuit).is_some());
+        let gap = gap.map(|Loss { circuit, reported, gap, .. }| {
+            let reason = gap.reason.as_str();
+            format!("readings were lost at {reported} ({reason}); `hourglass circuits {circuit}` lists the gaps")
+        });
+        failures.chain(gap).collect()
     }
 
     /// Those that this provider has a link to, or should have: an edge that is at home elsewhere is not its concern.

@@ -79,7 +79,9 @@ impl ServiceLayer {
                 suspect: self.now.wall_suspect,
                 items,
             };
-            self.append(log, &Entry { audience: audience.cloned(), content: Content::Run(run) });
+            let entry = Entry { audience: audience.cloned(), content: Content::Run(run) };
+            self.accepted_items += if name.is_reserved() { 0 } else { entry.span().into() };
+            self.append(log, &entry);
         }
         self.note_growth(name);
     }
@@ -87,6 +89,7 @@ impl ServiceLayer {
     pub(super) fn append(&mut self, log: LogId, entry: &Entry) {
         let stamp = self.stamp_for(entry);
         self.storage.append(log, entry.span(), stamp, entry.to_bytes());
+        self.count_loss(log, entry);
     }
 
     pub(super) fn stamp_for(&self, entry: &Entry) -> Stamp {

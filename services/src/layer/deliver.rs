@@ -158,6 +158,7 @@ impl ServiceLayer {
                 lines.iter().map(|((), entry)| (entry.span(), self.stamp_for(entry), entry.to_bytes())).collect();
             for (log, stage) in targets {
                 frames.iter().for_each(|(span, stamp, body)| self.storage.append(log, *span, *stamp, body.clone()));
+                lines.iter().for_each(|((), entry)| self.count_loss(log, entry));
                 match stage {
                     Some(stage) if lines.iter().any(|((), entry)| entry.run().is_none()) => self.note_notice(&stage),
                     Some(stage) => self.note_growth(&stage),

@@ -77,6 +77,9 @@ impl ServiceLayer {
         if let Some(log) = self.inboxes.remove(&circuit) {
             self.remove_log(log);
             Table::Inbox.delete(&mut self.storage, circuit.to_bytes());
+            if self.losses(Some(circuit)).gaps > 0 {
+                Table::Losses.delete(&mut self.storage, circuit.to_bytes());
+            }
             self.events.push_back(Event::Readable(InboxId::Circuit(circuit)));
         }
     }

@@ -25,6 +25,7 @@ mod images;
 mod inbox;
 mod intake;
 mod level;
+mod losses;
 mod machines;
 mod modules;
 mod moves;
@@ -59,6 +60,7 @@ pub use idempotency::RequestKey;
 pub use inbox::{InboxId, Lines, OffsetError};
 use intake::Intake;
 pub use intake::{AttachError, Attachment};
+pub use losses::{Loss, Losses};
 pub use modules::{ModuleError, ModulePiece, ModuleRecord};
 pub use moves::{StageReport, StageState};
 pub use operator::{CommitError, Output};
@@ -155,6 +157,8 @@ pub struct ServiceLayer {
     roll_called: Time,
     heard_through: Option<Time>,
     keys: Keys,
+    /// From users' producers and operators, since the start.
+    accepted_items: u64,
     inboxes: BTreeMap<CircuitId, LogId>,
     engines: BTreeMap<ServiceName, engines::Running>,
     engine_timers: Timers<ServiceName>,
@@ -226,6 +230,7 @@ impl ServiceLayer {
             roll_called: Time::ZERO,
             heard_through: None,
             keys: Keys::default(),
+            accepted_items: 0,
             inboxes: BTreeMap::new(),
             engines: BTreeMap::new(),
             engine_timers: Timers::default(),

@@ -9,6 +9,9 @@ use super::room::Tier;
 use super::{Service, ServiceLayer};
 use crate::flow::{CircuitId, FlowId, Health, Owner, Stop, Target};
 
+/// Dating a backlog may take a read of the disk.
+const MAX_DATED_LOGS: usize = 1000;
+
 /// Counts of items.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Backlog {
@@ -99,6 +102,38 @@ impl ServiceLayer {
         let unread = |log| self.storage.synced_head(log) - self.storage.base(log);
         total.unacknowledged = self.inboxes.values().copied().chain(inputs).map(unread).sum();
         total
+    }
+
+    /// How long the oldest item that is owed has waited here, while the provider ran.
+    pub fn backlog_age(&mut self) -> Duration {
+        let services = self.services.values().filter(|service| !service.record.is_image);
+        let own = services.map(|service| (service.record.log, self.reached(service, Tier::Relayed)));
+        let relays = self.intakes.values().filter(|it| it.relay_backlog() > 0).filter_map(|it| it.relay_log());
+        let firsts = own.chain(relays.map(|log| (log, self.storage.base(log))));
+        let firsts = firsts.filter(|(log, position)| *position < self.storage.synced_head(*log));
+        let firsts = Vec::from_iter(firsts.take(MAX_DATED_LOGS));
+        let stamps = firsts.into_iter().filter_map(|(log, position)| self.storage.stamp_at(log, position));
+        stamps.map(|stamp| self.now.time.since(stamp.accepted)).max().unwrap_or_default()
+    }
+
+    pub fn accepted_items(&self) -> u64 {
+        self.accepted_items
+    }
+
+    /// How far into its source's log a flow has come, if either end of it is here.
+    pub fn position_of(&self, flow: FlowId) -> Option<u64> {
+        let received = || Some(self.intakes.get(&flow)?.progress.cursor.mark()?.position);
+        received().or_else(|| Some(self.feeds.get(&flow)?.progress.held.position))
+    }
+
+    /// The circuits that have a query or a module here that has stopped, each with the cause.
+    pub fn failures(&self) -> impl Iterator<Item = (CircuitId, &str)> {
+        self.parts.iter().filter_map(|(circuit, part)| {
+            let cause = part.stages.iter().find_map(|(name, tenant)| {
+                tenant.record.failure.as_deref().or_else(|| self.engines.get(name)?.engine.failure())
+            });
+            Some((*circuit, cause?))
+        })
     }
 
     /// The bytes that each circuit keeps from being freed, largest first.

@@ -261,3 +261,18 @@ fn garbled_bytes_give_an_error_or_a_wait_and_never_a_panic() {
     }
     assert!(refused > 500, "only {refused} were refused");
 }
+
+/// One direction of a real link, before encryption.
+#[test]
+fn frames_of_the_first_format_give_the_messages_that_were_sent() {
+    let (mut reader, mut inbound, mut remnants) =
+        (FrameReader::default(), Inbound::new(MEMBER_MESSAGE_BYTES), Remnants::default());
+    reader.push(include_bytes!("../../fixtures/link-1.bin"));
+    while let Some((frame, _)) = reader.next().unwrap() {
+        if let Payload::Fragments(fragments) = frame.payload {
+            inbound.push(fragments, &mut remnants).unwrap();
+        }
+    }
+    let messages = Vec::from_iter(std::iter::from_fn(|| inbound.pop()));
+    assert_eq!((messages.len(), crc32fast::hash(&messages.concat())), (24, 0x9a13_6452));
+}

@@ -216,6 +216,11 @@ impl Storage {
         self.logs.get_mut(log)?.oldest(&mut self.files)
     }
 
+    /// The stamp of the frame that holds `position`, if it can be found just now.
+    pub fn stamp_at(&mut self, log: LogId, position: u64) -> Option<Stamp> {
+        self.logs.get_mut(log)?.stamp_at(&mut self.files, position)
+    }
+
     /// The first held position in a frame whose stamp passes, synced or not, or else the head. `passes` must be
     /// monotone in each field. A damaged frame passes if what follows it does.
     pub fn seek(&mut self, log: LogId, passes: &dyn Fn(&Stamp) -> bool) -> u64 {

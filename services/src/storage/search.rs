@@ -200,6 +200,10 @@ impl Log {
         self.hints.oldest.map(|frame| frame.latest)
     }
 
+    pub fn stamp_at(&mut self, files: &mut Files, position: u64) -> Option<Stamp> {
+        Some(self.find(files, Target::Position(position)).ok()??.latest)
+    }
+
     pub fn seek(&mut self, files: &mut Files, passes: &dyn Fn(&Stamp) -> bool) -> u64 {
         match self.find(files, Target::Stamp(passes)) {
             Ok(frame) => frame.map_or(self.head, |frame| frame.start).position.max(self.front.base),

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::reading::Fingerprint;
+use crate::arguments::state_folder;
 use crate::failure::Failure;
 use crate::publish::producer::Request;
 use crate::terminal::say;
@@ -58,9 +59,11 @@ impl Bookmark {
         // The file itself may be a link that is pointed elsewhere at each rotation.
         let in_real_folder = || Some(followed.parent()?.canonicalize().ok()?.join(followed.file_name()?));
         let followed = in_real_folder().unwrap_or(followed);
-        let parts = [endpoint.as_bytes(), topic.as_bytes(), followed.as_os_str().as_encoded_bytes()];
+        // A node's own producer has one file, which may be moved with the config and the data.
+        let place = if hourglass_daemon::is_standing() { &[] } else { followed.as_os_str().as_encoded_bytes() };
+        let parts = [endpoint.as_bytes(), topic.as_bytes(), place];
         let name: String = Sha256::digest(parts.join(&0))[..12].iter().map(|byte| format!("{byte:02x}")).collect();
-        let folder = state_folder();
+        let folder = state_folder("follow");
         let path = folder.clone().unwrap_or_default().join(name + ".json");
         let opened =
             folder.ok_or_else(|| io::Error::other("neither XDG_STATE_HOME nor HOME is set")).and_then(|folder| {
@@ -107,10 +110,4 @@ impl Bookmark {
             self.path.display()
         ));
     }
-}
-
-fn state_folder() -> Option<PathBuf> {
-    let variable = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    let state = variable("XDG_STATE_HOME").or_else(|| Some(variable("HOME")?.join(".local/state")))?;
-    Some(state.join("hourglass/follow"))
 }

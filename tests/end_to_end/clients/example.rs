@@ -2,13 +2,12 @@
 
 use std::ffi::OsString;
 use std::fs;
-use std::io::Write;
 use std::net::SocketAddr;
 use std::process::{Child, ChildStdin, Command, ExitStatus, Stdio};
 
 use tempfile::NamedTempFile;
 
-use crate::support::{binary, example, wait_for};
+use crate::support::{binary, example, skip, wait_for};
 
 #[derive(Clone, Copy)]
 pub enum Language {
@@ -100,11 +99,4 @@ impl Drop for Running {
 
 fn succeeds(program: &str, arguments: &[&str]) -> bool {
     Command::new(program).args(arguments).output().is_ok_and(|output| output.status.success())
-}
-
-pub fn skip<T>(why: &str) -> Option<T> {
-    assert!(std::env::var_os("HOURGLASS_NO_SKIPS").is_none(), "{why}");
-    // The test harness would swallow `eprintln!`.
-    let _ = writeln!(std::io::stderr(), "skipped {}: {why}", std::thread::current().name()?);
-    None
 }

@@ -10,10 +10,10 @@ use std::process::{Child, Command, Stdio};
 use rustix::process::{Pid, Signal, geteuid, kill_process};
 use tempfile::TempDir;
 
-use super::example::{Example, skip};
+use super::example::Example;
 use super::proxy::{Fault, Proxy};
 use super::{awkward_readings, hospital_and_ambulance, payloads, too_large, wait_for_ack};
-use crate::support::{noise, output_of, stdout_of, wait_for};
+use crate::support::{noise, output_of, skip, stdout_of, wait_for};
 
 /// PostgreSQL refuses to run as root, so root runs it as `nobody`.
 const NOBODY: u32 = 65534;

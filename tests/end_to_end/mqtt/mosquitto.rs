@@ -3,14 +3,13 @@
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::path::PathBuf;
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-use crate::support::{output_of, stdout_of, wait_for};
+use crate::support::{find_program, has_programs, output_of, stdout_of, wait_for};
 
 pub const USER: [&str; 2] = ["hourglass", "s3cret-of-the-broker"];
 
@@ -38,15 +37,9 @@ impl Drop for Running {
     }
 }
 
-fn find(program: &str) -> Option<PathBuf> {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let mut places = std::env::split_paths(&path).chain(["/usr/sbin".into(), "/usr/local/sbin".into()]);
-    places.find_map(|place| Some(place.join(program)).filter(|path| path.is_file()))
-}
-
 /// `flags` are split at spaces.
 fn client(program: &str, address: SocketAddr, flags: &str) -> Command {
-    let mut command = Command::new(find(program).unwrap());
+    let mut command = Command::new(find_program(program).unwrap());
     command.args(["-h", &address.ip().to_string(), "-p", &address.port().to_string()]).args(flags.split(' '));
     // Otherwise it would read the options of whoever runs the tests.
     command.env("XDG_CONFIG_HOME", "/nonexistent").stdin(Stdio::null());
@@ -55,14 +48,7 @@ fn client(program: &str, address: SocketAddr, flags: &str) -> Command {
 
 impl Mosquitto {
     pub fn or_skip() -> Option<Mosquitto> {
-        let programs = ["mosquitto", "mosquitto_passwd", "mosquitto_pub", "mosquitto_sub"];
-        let Some(missing) = programs.into_iter().find(|program| find(program).is_none()) else {
-            return Some(Mosquitto);
-        };
-        assert!(std::env::var_os("HOURGLASS_NO_SKIPS").is_none(), "{missing} is not installed");
-        // The test harness would swallow `eprintln!`.
-        let _ = writeln!(std::io::stderr(), "skipped {}: {missing} is not installed", std::thread::current().name()?);
-        None
+        has_programs(&["mosquitto", "mosquitto_passwd", "mosquitto_pub", "mosquitto_sub"]).then_some(Mosquitto)
     }
 
     pub fn publisher(self, address: SocketAddr, flags: &str) -> Command {
@@ -108,7 +94,7 @@ impl Mosquitto {
         );
         fs::write(broker.directory.path().join("broker.conf"), config).unwrap();
         broker.set_acl(acl);
-        let mut passwd = Command::new(find("mosquitto_passwd").unwrap());
+        let mut passwd = Command::new(find_program("mosquitto_passwd").unwrap());
         stdout_of(output_of(passwd.args(["-c", "-b", &format!("{place}/passwords")]).args(USER)));
         broker
     }
@@ -134,7 +120,7 @@ impl Broker {
     }
 
     pub fn start(&mut self) {
-        let mut command = Command::new(find("mosquitto").unwrap());
+        let mut command = Command::new(find_program("mosquitto").unwrap());
         command.arg("-c").arg(self.directory.path().join("broker.conf")).stdin(Stdio::null()).stderr(Stdio::null());
         self.process = Some(Running(command.spawn().unwrap()));
         wait_for("the broker to listen", || TcpStream::connect(self.address).is_ok(), |listens| *listens);

@@ -24,6 +24,7 @@ use super::session::{Session, Unreleased};
 use super::wire::Wire;
 use crate::config::MqttConfig;
 use crate::sockets::ACCEPT_PAUSE;
+use crate::tls::{Stream, Tls};
 
 /// So many connections past the limit are told why they are refused. Any more are just closed.
 const REFUSALS_AT_ONCE: usize = 64;
@@ -34,6 +35,7 @@ pub(super) struct Server {
     shared: Arc<Shared>,
     tokens: watch::Receiver<TokenTable>,
     demands_token: bool,
+    tls: Option<Arc<Tls>>,
     max_clients: usize,
     max_connections: usize,
     max_subscriptions: usize,
@@ -54,8 +56,10 @@ impl Server {
         bound: SocketAddr,
         descriptors: u64,
         tokens: watch::Receiver<TokenTable>,
+        tls: Option<Arc<Tls>>,
     ) -> Server {
         Server {
+            tls,
             shared,
             tokens,
             demands_token: !bound.ip().to_canonical().is_loopback(),
@@ -84,7 +88,20 @@ impl Server {
         permit: OwnedSemaphorePermit,
         has_room: bool,
     ) {
-        let mut wire = Wire::from_client(stream, self.shared.max_packet_bytes);
+        let secured = tokio::select! {
+            secured = self.secure(stream) => secured,
+            () = self.shared.stopped() => return,
+        };
+        let mut wire = match secured {
+            Ok(stream) => Wire::from_client(stream, self.shared.max_packet_bytes),
+            Err(why) => {
+                return self.shared.complaints.add(
+                    "refused a connection",
+                    0,
+                    format_args!("from {}: {why}", peer.ip()),
+                );
+            }
+        };
         let greeted = tokio::select! {
             greeted = self.greet(&mut wire, has_room) => greeted,
             () = self.shared.stopped() => return,
@@ -114,6 +131,14 @@ impl Server {
             drop(permit);
         };
         tokio::join!(close, seat.keep(&self.shared, session, will));
+    }
+
+    async fn secure(&self, stream: TcpStream) -> Result<Stream, String> {
+        let Some(tls) = &self.tls else { return Ok(Stream::Left(stream)) };
+        match tls.accept(stream).await.map_err(|error| format!("its TLS handshake failed: {error}"))? {
+            Stream::Left(_) => Err("it does not speak TLS, and this node has a --tls-cert".to_owned()),
+            secured => Ok(secured),
+        }
     }
 
     async fn open_session(&self, session: &mut Session, expiry: u32) -> Result<Unreleased, Denial> {

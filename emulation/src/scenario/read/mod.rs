@@ -78,8 +78,9 @@ impl Scenario {
     pub fn is_meant_by(text: &str) -> bool {
         text.split(['\n', '\r']).any(|line| {
             let key = line.split(['=', ']', '#']).next().unwrap_or_default().trim_matches([' ', '\t', '[', '"']);
-            let is_list = line.trim_start().starts_with("[[") && !key.starts_with("mqtt") && !key.starts_with("mote");
-            is_list || TOP_KEYS.iter().chain(&["scenario"]).any(|known| known.eq_ignore_ascii_case(key))
+            let is_of_nodes_too = ["mqtt", "mote", "producer", "circuit"].iter().any(|it| key.starts_with(it));
+            let is_known = TOP_KEYS.iter().chain(&["scenario"]).any(|known| known.eq_ignore_ascii_case(key));
+            !is_of_nodes_too && (is_known || line.trim_start().starts_with("[["))
         })
     }
 }

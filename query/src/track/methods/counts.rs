@@ -2,9 +2,10 @@
 //!
 //! A site's own readings are kept as Misra and Gries keep them: when there are too many values, every count is lowered.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use bytes::Bytes;
+use foldhash::fast::FixedState;
 use serde::{Deserialize, Serialize};
 
 use super::{Method, Summary};
@@ -26,7 +27,10 @@ pub(in crate::track) struct Counted {
 
 #[derive(Default, Serialize, Deserialize)]
 pub(in crate::track) struct Frequent {
-    counted: Counted,
+    /// The hash is fixed, so that the same readings give the same snapshot.
+    counts: HashMap<Bytes, f64, FixedState>,
+    total: f64,
+    key_bytes: u64,
     /// By how much every count has been lowered.
     lowered: f64,
     settled: f64,
@@ -47,13 +51,13 @@ impl Counted {
 impl Frequent {
     /// More than `kept` counts each give up the same amount, so all such amounts come to under the total over `kept`.
     fn lower(&mut self, kept: usize) {
-        let mut counts = Vec::from_iter(self.counted.counts.values().copied());
+        let mut counts = Vec::from_iter(self.counts.values().copied());
         let by = *counts.select_nth_unstable_by(kept, |one, other| other.total_cmp(one)).1;
-        self.counted.counts.retain(|_, count| {
+        self.counts.retain(|_, count| {
             *count -= by;
             *count > 0.0
         });
-        self.counted.key_bytes = self.counted.counts.keys().map(|key| key.len() as u64).sum();
+        self.key_bytes = self.counts.keys().map(|key| key.len() as u64).sum();
         self.lowered += by;
     }
 }
@@ -72,33 +76,40 @@ impl Method for Counts {
     }
 
     fn take(&self, own: &mut Frequent, key: &[u8], _: f64, precision: f64) -> bool {
-        own.counted.count(key, 1.0);
-        own.counted.total += 1.0;
+        match own.counts.get_mut(key) {
+            Some(count) => *count += 1.0,
+            None => {
+                own.key_bytes += key.len() as u64;
+                own.counts.insert(Bytes::copy_from_slice(key), 1.0);
+            }
+        }
+        own.total += 1.0;
         let kept = (1.0 / precision) as usize;
-        if own.counted.counts.len() / 2 > kept {
+        if own.counts.len() / 2 > kept {
             own.lower(kept);
         }
         true
     }
 
     fn moved(&self, own: &Frequent) -> f64 {
-        own.counted.total - own.settled
+        own.total - own.settled
     }
 
     fn settle(&self, own: &mut Frequent, _: Option<&Updates>) {
-        own.settled = own.counted.total;
+        own.settled = own.total;
     }
 
     fn own_mass(&self, own: &Frequent) -> f64 {
-        own.counted.total
+        own.total
     }
 
     fn own_bytes(&self, own: &Frequent) -> u64 {
-        self.extent(&own.counted).1
+        ENTRY_BYTES * own.counts.len() as u64 + own.key_bytes
     }
 
     fn summarise(&self, own: &Frequent) -> (Counted, f64) {
-        (own.counted.clone(), own.lowered)
+        let counts = own.counts.iter().map(|(key, count)| (key.clone(), *count)).collect();
+        (Counted { counts, total: own.total, key_bytes: own.key_bytes }, own.lowered)
     }
 
     fn add(&self, counted: &mut Counted, updates: &Updates) {

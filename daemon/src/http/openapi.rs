@@ -1,0 +1,75 @@
+//! The API's routes. One annotation on each handler gives both its route and its part of the OpenAPI description.
+
+use std::sync::{Arc, LazyLock};
+
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
+use axum::{Json, Router};
+use serde_json::{Value, json};
+use utoipa::OpenApi;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::{Api, admin, circuits, commit, items, metrics, operators, probes, reads, refusal, services, sql};
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "Hourglass", description = "One node of a data collection overlay. Answers may gain keys."),
+    components(schemas(refusal::Document))
+)]
+struct Outline;
+
+fn described() -> OpenApiRouter<Arc<Api>> {
+    OpenApiRouter::with_openapi(Outline::openapi())
+        .routes(routes!(services::list))
+        .routes(routes!(services::show, services::announce, services::end))
+        .routes(routes!(items::accept))
+        .routes(routes!(reads::operator_input))
+        .routes(routes!(commit::commit))
+        .routes(routes!(circuits::list, circuits::open))
+        .routes(routes!(circuits::show, circuits::open_named, circuits::delete))
+        .routes(routes!(reads::circuit_items))
+        .routes(routes!(circuits::ack))
+        .routes(routes!(circuits::renew))
+        .routes(routes!(operators::move_operator))
+        .routes(routes!(operators::modules, operators::add_module))
+        .routes(routes!(sql::views))
+        .routes(routes!(admin::status))
+        .routes(routes!(admin::invite))
+        .routes(routes!(admin::revoke_member))
+        .routes(routes!(operators::drain, operators::undrain))
+        .routes(routes!(admin::tokens, admin::create_token))
+        .routes(routes!(admin::revoke_token))
+        .routes(routes!(metrics::scrape))
+        .routes(routes!(probes::health))
+        .routes(routes!(probes::readiness))
+        .routes(routes!(description))
+}
+
+pub(super) fn routes() -> Router<Arc<Api>> {
+    described().split_for_parts().0
+}
+
+/// Sends this description
+#[utoipa::path(get, path = "/v1/openapi.json", security(("token" = [])),
+    responses((status = 200, description = "OpenAPI 3.1", body = Object)))]
+async fn description() -> Response {
+    static DOCUMENT: LazyLock<Value> = LazyLock::new(document);
+    ([(CONTENT_TYPE, "application/json")], Json(&*DOCUMENT)).into_response()
+}
+
+/// With what all operations have in common.
+fn document() -> Value {
+    let mut document = json!(described().into_openapi());
+    let problem = json!({"application/problem+json": {"schema": {"$ref": "#/components/schemas/Problem"}}});
+    let refusal = json!({"description": "A refusal, whose `detail` names the cause and the mend", "content": problem});
+    let paths = document["paths"].as_object_mut().into_iter().flat_map(|paths| paths.values_mut());
+    for operation in paths.filter_map(Value::as_object_mut).flat_map(|path| path.values_mut()) {
+        operation["responses"]["default"] = refusal.clone();
+    }
+    // Another provider's view of a circuit has none of these.
+    document["components"]["schemas"]["ManagedView"]["required"] = json!([]);
+    let token = json!({"type": "http", "scheme": "bearer", "description": "Not needed where the API is on loopback"});
+    document["components"]["securitySchemes"] = json!({"token": token});
+    document
+}

@@ -1,0 +1,38 @@
+# Example rules for Prometheus. Set each `for` to how long an outage may last before somebody should look.
+groups:
+  - name: hourglass
+    rules:
+      - alert: HourglassReadingsLost
+        expr: increase(hourglass_gaps_total[15m]) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "A circuit at {{ $labels.instance }} has a gap; `hourglass status` there names it"
+      - alert: HourglassLinkDown
+        expr: hourglass_link_up == 0
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} has not reached {{ $labels.peer }} for 30 minutes"
+      - alert: HourglassBacklogOld
+        expr: hourglass_backlog_age_seconds > 3600
+        labels: { severity: warning }
+        annotations:
+          summary: "Readings have waited at {{ $labels.instance }} for over an hour"
+      - alert: HourglassBufferFilling
+        expr: hourglass_buffer_used_bytes > 0.8 * hourglass_buffer_limit_bytes and hourglass_backlog_items + hourglass_unacked_items > hourglass_unclaimed_items
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "The buffer of {{ $labels.instance }} is nearly full of readings that a circuit needs"
+      - alert: HourglassDiskTooSmall
+        expr: hourglass_disk_available_bytes < hourglass_buffer_limit_bytes - hourglass_buffer_used_bytes
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "The disk of {{ $labels.instance }} would fill before its buffer does"
+      - alert: HourglassSyncsSlow
+        expr: histogram_quantile(0.99, rate(hourglass_sync_duration_seconds_bucket[10m])) > 1
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "Syncs at {{ $labels.instance }} take over a second; its disk may be wearing out"

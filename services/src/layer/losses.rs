@@ -1,0 +1,58 @@
+//! Counts of the gaps that consumers here were told of. They outlast the lines, which are freed once acknowledged.
+
+use hourglass_hcdl::{Endpoint, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use super::{InboxId, LogOwner, ServiceLayer};
+use crate::entry::{Content, Entry, Gap, Notice, NoticeEvent};
+use crate::flow::CircuitId;
+use crate::records::Table;
+use crate::storage::LogId;
+
+const KEPT: usize = 10;
+/// The key of the provider's own record, which no circuit has.
+const OVERALL: [u8; 0] = [];
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Losses {
+    pub gaps: u64,
+    /// Over the gaps whose size is known.
+    pub items: u64,
+    /// The oldest first.
+    pub latest: Vec<Loss>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Loss {
+    pub circuit: CircuitId,
+    pub reported: Timestamp,
+    pub producer: Option<Endpoint>,
+    pub gap: Gap,
+}
+
+impl ServiceLayer {
+    /// Of one circuit, or of all that this provider ever managed and that were meant to lose nothing.
+    pub fn losses(&self, circuit: Option<CircuitId>) -> Losses {
+        Table::Losses.get(&self.storage, key(circuit)).ok().flatten().unwrap_or_default()
+    }
+
+    /// Call with each entry that is appended to a log.
+    pub(super) fn count_loss(&mut self, log: LogId, entry: &Entry) {
+        let Content::Notice(Notice { producer, event: NoticeEvent::Gap(gap) }) = &entry.content else { return };
+        let Some(LogOwner::Inbox(InboxId::Circuit(circuit))) = self.owners.get(&log) else { return };
+        let loss = Loss { circuit: *circuit, reported: self.now.wall, producer: producer.clone(), gap: *gap };
+        let is_lossless = self.intakes.range(circuit.flows()).next().is_none_or(|(_, it)| it.spec().is_buffered());
+        for scope in [Some(loss.circuit)].into_iter().chain(is_lossless.then_some(None)) {
+            let mut losses = self.losses(scope);
+            (losses.gaps, losses.items) = (losses.gaps + 1, losses.items.saturating_add(gap.lost.unwrap_or(0)));
+            losses.latest.drain(..losses.latest.len().saturating_sub(KEPT - 1));
+            losses.latest.push(loss.clone());
+            Table::Losses.put(&mut self.storage, key(scope), &losses);
+        }
+    }
+}
+
+fn key(circuit: Option<CircuitId>) -> Vec<u8> {
+    circuit.map_or(OVERALL.to_vec(), |circuit| circuit.to_bytes().to_vec())
+}

@@ -1,0 +1,171 @@
+//! `--post`, and the standing producers and circuits of a config, against a real HTTP server.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpListener;
+use std::process::Stdio;
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::sync::{Arc, Mutex};
+
+use hourglass_client::Announcement;
+
+use crate::support::{Background, Provider, Reader, command, output_of, stdout_of, vitals, wait_for};
+
+/// It keeps each post's key and body, whatever it then answers.
+#[derive(Clone)]
+struct Hook {
+    url: String,
+    status: Arc<AtomicU16>,
+    posts: Arc<Mutex<Vec<(String, String)>>>,
+}
+
+impl Hook {
+    fn answering(status: u16) -> Hook {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}/hook?key=secret", listener.local_addr().unwrap());
+        let hook = Hook { url, status: Arc::new(status.into()), posts: Arc::default() };
+        let serving = hook.clone();
+        std::thread::spawn(move || {
+            listener.incoming().flatten().for_each(|socket| _ = serving.serve(BufReader::new(socket)))
+        });
+        hook
+    }
+
+    fn serve(&self, mut socket: BufReader<std::net::TcpStream>) -> Option<()> {
+        let head = Vec::from_iter(socket.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()));
+        let header = |name: &str| head.iter().find_map(|line| Some(line.to_lowercase().strip_prefix(name)?.to_owned()));
+        let (mut body, status) =
+            (vec![0; header("content-length: ")?.parse().ok()?], self.status.load(Ordering::SeqCst));
+        socket.read_exact(&mut body).ok()?;
+        self.posts.lock().unwrap().push((header("idempotency-key: ")?, String::from_utf8(body).unwrap()));
+        write!(socket.get_mut(), "HTTP/1.1 {status} X\r\nLocation: /\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
+            .ok()
+    }
+
+    fn count(&self) -> usize {
+        self.posts.lock().unwrap().len()
+    }
+
+    /// What a receiver has that takes each key once.
+    fn lines(&self) -> Vec<String> {
+        let mut posts = self.posts.lock().unwrap().clone();
+        posts.dedup();
+        assert!(posts.is_sorted_by(|one, other| one.0 != other.0), "one key came with two bodies");
+        posts.iter().flat_map(|(_, body)| body.lines().map(String::from)).collect()
+    }
+
+    #[track_caller]
+    fn wait_for(&self, lines: &[String]) {
+        wait_for("the lines", || self.lines().len(), |count| *count >= lines.len());
+        assert_eq!(self.lines(), lines);
+    }
+}
+
+#[test]
+fn a_batch_is_sent_until_it_gets_a_2xx_and_keeps_its_key_through_a_kill() {
+    let (node, hook, state, readings) =
+        (Provider::found("node"), Hook::answering(500), tempfile::tempdir().unwrap(), vitals(19));
+    node.offer("s", Announcement::new("t"));
+    node.send("s", &readings[..10]);
+    let subscribe = || {
+        let mut command = command(&["subscribe", "t", "--from=start", "--name=pager", "--post", &hook.url]);
+        command.arg(format!("--api={}", node.node.api())).env("XDG_STATE_HOME", state.path());
+        Background::start(command.stderr(Stdio::null()))
+    };
+    let first = subscribe();
+    wait_for("a second try", || hook.count(), |count| *count >= 2);
+    hook.status.store(302, Ordering::SeqCst);
+    wait_for("a try after a redirect", || hook.count(), |count| *count >= 4);
+    drop(first);
+    assert_eq!(node.circuit("pager").unwrap().acked_offset, 0);
+    // A batch that was made afresh would now be a longer one.
+    node.send("s", &readings[10..]);
+    hook.status.store(204, Ordering::SeqCst);
+    let _second = subscribe();
+    hook.wait_for(&readings);
+    wait_for("the last ack", || node.circuit("pager").unwrap().acked_offset, |offset| *offset == readings.len() as u64);
+}
+
+#[test]
+fn a_query_posts_its_rows_and_a_bad_url_is_refused_unrepeated() {
+    let (node, hook) = (Provider::found("node"), Hook::answering(200));
+    node.offer("s", Announcement::new("t"));
+    node.send("s", &[r#"{"x":1}"#.into(), r#"{"x":2}"#.into()]);
+    let query = |url| node.run(&["query", "SELECT x * 2 AS y FROM t", "--from=start", "--until=now", "--post", url]);
+    assert_eq!(stdout_of(query(&hook.url)), "");
+    assert_eq!(hook.lines(), [r#"{"y":2}"#, r#"{"y":4}"#]);
+    let refusal = query("example.org/secret");
+    assert!(refusal.status.code() == Some(2) && !String::from_utf8_lossy(&refusal.stderr).contains("secret"));
+}
+
+#[test]
+fn a_config_follows_a_file_and_pages_through_restarts_and_status_names_what_fails() {
+    let (hook, folder) = (Hook::answering(503), tempfile::tempdir().unwrap());
+    let (config, log) = (folder.path().join("node.toml"), folder.path().join("oximeter.csv"));
+    let text = format!(
+        r#"
+        [[producer]]
+        topic = "vitals"
+        file = "oximeter.csv"
+        predicates = {{ ward = 3 }}
+
+        [[circuit]]
+        name = "pager"
+        topic = "vitals"
+        predicates = {{ ward = 3 }}
+        where = "spo2 < 90"
+        from = "start"
+        post = "{}"
+
+        [[circuit]]
+        name = "archive"
+        sql = "SELECT spo2 FROM vitals"
+        from = "start"
+
+        [[circuit]]
+        name = "broken"
+        sql = "SELEC 1"
+
+        [[producer]]
+        topic = "other"
+        file = "typo.csv"
+        "#,
+        hook.url
+    );
+    fs::write(&config, text).unwrap();
+    fs::write(&log, "n,spo2\n1,97\n2,88\n").unwrap();
+    stdout_of(output_of(command(&["check"]).arg(&config)));
+    let mut node = Provider::found_with("node", &["--config", config.to_str().unwrap()]);
+    let has = |warnings: &[String], words: &str| warnings.iter().any(|warning| warning.contains(words));
+    let is_told = |it: &Vec<String>| {
+        has(it, "`pager`: cannot post to 127.0.0.1: it answered 503") && has(it, "`broken`") && has(it, "typo.csv")
+    };
+    wait_for("three warnings", || node.status().unwrap().warnings, is_told);
+
+    node.node.restart().unwrap();
+    fs::File::options().append(true).open(&log).unwrap().write_all(b"3,85\n4,99\n").unwrap();
+    hook.status.store(200, Ordering::SeqCst);
+    hook.wait_for(&[r#"{"n":2,"spo2":88}"#.into(), r#"{"n":3,"spo2":85}"#.into()]);
+    wait_for("the pager to be well", || node.status().unwrap().warnings, |it| !has(it, "pager"));
+    let mut archive = Reader::of(&node, wait_for("the archive", || node.circuit("archive"), Result::is_ok).unwrap().id);
+    archive.wait_for_items(4);
+    assert_eq!(archive.payloads(), [97, 88, 85, 99].map(|spo2| format!(r#"{{"spo2":{spo2}}}"#)));
+    assert!(node.node.terminate().unwrap().success() && !node.node.log().contains("secret"));
+}
+
+#[test]
+fn a_fault_in_a_standing_circuit_is_named_with_its_line() {
+    let folder = tempfile::tempdir().unwrap();
+    for (keys, words) in [
+        ("topic = 't'\nsql = 'SELECT 1'", "exactly one of"),
+        ("sql = 'SELECT 1'\nwhere = 'x > 1'", "line 4: `where`: it does not go with `sql`"),
+        ("hcdl = 'absent.hcdl'", "line 3: `hcdl`: there is no file"),
+        ("topic = 't'\npost = 'example.org'", "line 4: `post`"),
+        ("topic = 't'\n[[circuit]]\nname = 'c'\ntopic = 'u'", "line 5: `name`: there is an earlier"),
+    ] {
+        fs::write(folder.path().join("node.toml"), format!("[[circuit]]\nname = 'c'\n{keys}")).unwrap();
+        let output = output_of(command(&["check"]).arg(folder.path().join("node.toml")));
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(2) && said.contains(words), "{said}");
+    }
+}

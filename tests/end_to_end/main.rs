@@ -17,6 +17,7 @@ mod fixtures;
 mod fleet;
 mod leases;
 mod limits;
+mod manual;
 mod members;
 mod modules;
 mod monitoring;

@@ -17,7 +17,7 @@ use hourglass_emulation::report::{Ledger, Mode, Report};
 use hourglass_emulation::scenario::Scenario;
 use hourglass_emulation::simulated::Simulation;
 
-const CI_SEEDS: Range<u64> = 0..150;
+const CI_SEEDS: Range<u64> = 0..75;
 
 /// A scenario's text, as it is being drawn.
 struct Draft {

@@ -7,6 +7,7 @@
 //! no credit (7), reports (8), and the start (9).
 
 mod assign;
+mod attachment;
 mod choosing;
 mod circuit;
 mod drawing;
@@ -199,8 +200,7 @@ impl Manager {
     }
 
     pub fn delete(&mut self, id: CircuitId, context: &mut Context<'_>) {
-        self.answer(id, Err(SetupError::Deleted));
-        self.forget(id, context);
+        self.undo(id, SetupError::Deleted, context);
     }
 
     fn forget(&mut self, id: CircuitId, context: &mut Context<'_>) {

@@ -4,8 +4,7 @@ use hourglass_hcdl::{Endpoint, ProviderName, excerpt, suggest};
 use hourglass_services::flow::CircuitId;
 use hourglass_services::layer::StageKind;
 
-use crate::circuit::{Branch, Managed};
-use crate::moving::CONSUMER;
+use crate::circuit::{Branch, CONSUMER, Managed};
 use crate::plan::{Labels, PassKind, Sink, Siting, Stage, Work, stage_name};
 use crate::planner::PINNED;
 use crate::realized::{Part, realize};

@@ -169,9 +169,6 @@ impl Managed {
     }
 }
 
-/// Stands for the consumer among the stages whose readers are restricted.
-pub(crate) const CONSUMER: usize = usize::MAX;
-
 impl Manager {
     pub(crate) fn tend_move(&mut self, id: CircuitId, context: &mut Context<'_>) {
         let Some(circuit) = self.circuits.get_mut(&id) else { return };

@@ -19,7 +19,7 @@ pub(crate) struct Need {
     pub(crate) provider: Option<ProviderName>,
     pub(crate) service: Option<ServiceName>,
     /// The schema that the link above it carries.
-    pub(crate) schema: Option<String>,
+    schema: Option<String>,
     /// How often its producers are asked to sample.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) interval: Option<Duration>,

@@ -79,7 +79,7 @@ impl Problem {
     }
 
     /// A pool that has too many, with one task more than it has room for.
-    pub fn overfilled(&self, sites: &[usize]) -> Option<(usize, Vec<usize>)> {
+    fn overfilled(&self, sites: &[usize]) -> Option<(usize, Vec<usize>)> {
         let mut users: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
         self.tasks.iter().zip(sites).enumerate().find_map(|(at, (task, site))| {
             let pool = task.sites[*site].pool?;

@@ -1,10 +1,9 @@
 //! Where each element of a circuit runs.
 //!
-//! A *stage* is an element with a log of its own: an application's operator, a store, a query, a module or a
-//! waypoint. A *leg* leads from
-//! a stage, or from the producers that fill one need, to the next stage or the consumer. Filters and buffers are no
-//! stages: they are pushed down to the source of each leg, so that they run before any link. Only one that is pinned
-//! elsewhere needs a waypoint.
+//! A *stage* is an element with a log of its own: an application's operator, a store, a query, a module or a waypoint.
+//! A *leg* leads from a stage, or from the producers that fill one need, to the next stage or the consumer. Filters and
+//! buffers are no stages: they are pushed down to the source of each leg, so that they run before any link. Only one
+//! that is pinned elsewhere needs a waypoint.
 
 use std::collections::BTreeMap;
 

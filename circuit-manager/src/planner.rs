@@ -21,7 +21,7 @@ pub(crate) struct Findings<'a> {
     pub(crate) queries: &'a [Compiled],
     /// The hosts that were picked, for each stage that is no waypoint, counted parents first.
     pub(crate) hosts: &'a BTreeMap<usize, ProviderName>,
-    /// Whether each module is stateless, by its hash.
+    /// By their hashes.
     pub(crate) modules: &'a BTreeMap<String, ModuleRecord>,
     /// For each need, the ancestry of each producer that is within reach.
     pub(crate) ancestries: &'a [Vec<Vec<ProviderName>>],
@@ -43,8 +43,10 @@ impl Plan {
         let is_built_in = |leg: &&Leg| matches!(leg.source, Source::Stage(stage) if !matches!(stages[stage].work, Work::Operator { .. }));
         if legs.iter().filter(is_built_in).flat_map(Leg::filters).any(|filter| filter.reads_predicates()) {
             return Err(SetupError::Contradiction(
-        "a filter that reads `_meta` must run at the producer, whose predicates those are; put it below any store, query or module, and leave out its `at`".to_owned(),
-    ));
+                "a filter that reads `_meta` must run at the producer, whose predicates those are; put it below any \
+                 store, query or module, and leave out its `at`"
+                    .to_owned(),
+            ));
         }
         Ok(planner.plan)
     }

@@ -135,14 +135,14 @@ impl Manager {
                 return;
             }
         }
-        let (due, is_asked) = circuit.review_due(now, context.network);
+        let (due, must_move) = circuit.review_due(now, context.network);
         if due > now {
             return self.timers.ring_by(&id, due);
         }
         let review = &mut circuit.review;
         review.last = Some(now);
         review.retry =
-            if is_asked { (review.retry * 2).clamp(PLEA_RETRIES[0], PLEA_RETRIES[1]) } else { Duration::ZERO };
+            if must_move { (review.retry * 2).clamp(PLEA_RETRIES[0], PLEA_RETRIES[1]) } else { Duration::ZERO };
         let inquiries = circuit.all_inquiries(&circuit.record.plan, context.network);
         self.begin_survey(id, inquiries, now);
     }

@@ -9,8 +9,7 @@ use hourglass_services::flow::{CircuitId, FlowId, Health};
 use hourglass_services::layer::StageKind;
 use hourglass_services::time::Time;
 
-use crate::circuit::{Branch, Managed, Phase};
-use crate::moving::CONSUMER;
+use crate::circuit::{Branch, CONSUMER, Managed, Phase};
 use crate::need::{Need, NeedKind, Unfit};
 use crate::plan::{Stage, Work};
 use crate::{Context, Manager, SetupError, VIEW_CIRCUITS};

@@ -25,7 +25,7 @@ pub struct CircuitReport {
     pub unreachable: Vec<String>,
     /// Where a query's operators run, drawn as a tree.
     pub plan: Option<String>,
-    /// From the queries on other providers.
+    /// All but what this provider's own queries and modules warn of, which its service layer knows.
     pub warnings: Vec<String>,
 }
 

@@ -177,7 +177,7 @@ impl Core {
             self.asks.remove(&key);
         }
         // With fewer cores away than a topic has roots, one of each topic's roots has answered.
-        let whole = settles.then_some(self.members.saturating_sub(self.ring.cores().len()) < ROOTS);
+        let whole = settles.then_some(self.core_count.saturating_sub(self.ring.cores().len()) < ROOTS);
         if settles || !found.is_empty() {
             self.tell_ward(&key.asker.clone(), Body::Answer { key, found, whole });
         }
@@ -191,8 +191,7 @@ impl Core {
 
     pub(crate) fn release_ward(&mut self, ward: &ProviderName) {
         self.wards.remove(ward);
-        let all = AskKey { asker: ward.clone(), number: 0 }..=AskKey { asker: ward.clone(), number: u64::MAX };
-        let own = self.asks.range(all).filter(|(_, ask)| ask.vigil.is_none());
+        let own = self.asks.range(AskKey::all_from(ward, 0)).filter(|(_, ask)| ask.vigil.is_none());
         for (key, watched) in
             own.map(|(key, ask)| (key.clone(), ask.watch.then(|| ask.query.clone()))).collect::<Vec<_>>()
         {

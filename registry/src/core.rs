@@ -1,4 +1,4 @@
-//! What a core does for the whole registry. Its jobs are in `agent`, `root` and `presence`.
+//! What a core does for the whole registry. Its jobs are in `agent`, `root`, `presence`, `roll` and `vigil`.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -21,7 +21,7 @@ pub struct Core {
     pub(crate) started: Time,
     pub(crate) ring: Ring,
     /// How many cores are members, within reach or not.
-    pub(crate) members: usize,
+    pub(crate) core_count: usize,
 
     /// The providers that this core is agent for: itself, and the edges that are linked to it.
     pub(crate) wards: BTreeMap<ProviderName, Ward>,
@@ -51,7 +51,7 @@ impl Core {
             now,
             started: now,
             ring,
-            members: 1,
+            core_count: 1,
             asks: BTreeMap::new(),
             share: Shelf::default(),
             watches: Watches::default(),
@@ -69,12 +69,12 @@ impl Core {
     }
 
     /// How many cores the network has, this one included.
-    pub fn set_core_count(&mut self, members: usize) {
-        self.members = members;
+    pub fn set_core_count(&mut self, count: usize) {
+        self.core_count = count;
     }
 
     pub(crate) fn reaches_every_core(&self) -> bool {
-        self.ring.cores().len() >= self.members
+        self.ring.cores().len() >= self.core_count
     }
 
     pub fn on_core_up(&mut self, core: &ProviderName, key: [u8; 32]) {

@@ -1,6 +1,7 @@
 //! What registries say to each other. An owner says to its agent what an agent then says to the roots.
 
 use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use hourglass_hcdl::{ProviderName, ServiceName};
@@ -54,6 +55,13 @@ pub(crate) enum Body {
 pub(crate) struct AskKey {
     pub(crate) asker: ProviderName,
     pub(crate) number: u64,
+}
+
+impl AskKey {
+    /// An asker's keys, from this number on.
+    pub(crate) fn all_from(asker: &ProviderName, first: u64) -> RangeInclusive<AskKey> {
+        AskKey { asker: asker.clone(), number: first }..=AskKey { asker: asker.clone(), number: u64::MAX }
+    }
 }
 
 impl Body {

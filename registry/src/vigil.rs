@@ -39,14 +39,10 @@ impl Vigil {
     }
 }
 
-fn keys(edge: &ProviderName) -> std::ops::RangeInclusive<AskKey> {
-    AskKey { asker: edge.clone(), number: FIRST_NUMBER }..=AskKey { asker: edge.clone(), number: u64::MAX }
-}
-
 impl Core {
     /// Circuits that ask the same share one.
     pub(crate) fn keep_vigil(&mut self, edge: &ProviderName, query: Query) {
-        let kept: Vec<&Ask> = self.asks.range(keys(edge)).map(|(_, ask)| ask).collect();
+        let kept: Vec<&Ask> = self.asks.range(AskKey::all_from(edge, FIRST_NUMBER)).map(|(_, ask)| ask).collect();
         if kept.len() < MAX_VIGILS && kept.iter().all(|ask| ask.query != query) {
             let key = AskKey { asker: edge.clone(), number: FIRST_NUMBER + kept.len() as u64 };
             self.start_ask(key, query, true, Some(Vigil::default()));
@@ -55,7 +51,7 @@ impl Core {
 
     /// Tells a watch that has come back what it missed.
     pub(crate) fn report_vigil(&mut self, key: &AskKey, query: &Query) {
-        let kept = self.asks.range(keys(&key.asker)).filter(|(_, ask)| ask.query == *query);
+        let kept = self.asks.range(AskKey::all_from(&key.asker, FIRST_NUMBER)).filter(|(_, ask)| ask.query == *query);
         let missed: Vec<Found> =
             kept.filter_map(|(_, ask)| ask.vigil.as_ref()).flat_map(|it| it.missed.values().cloned()).collect();
         for page in missed.chunks(PAGE) {
@@ -64,7 +60,8 @@ impl Core {
     }
 
     pub(crate) fn end_vigils(&mut self, edge: &ProviderName) {
-        for key in self.asks.range(keys(edge)).map(|(key, _)| key.clone()).collect::<Vec<_>>() {
+        for key in self.asks.range(AskKey::all_from(edge, FIRST_NUMBER)).map(|(key, _)| key.clone()).collect::<Vec<_>>()
+        {
             self.cancel_ask(&key);
         }
     }

@@ -2,7 +2,6 @@
 //! reader's formatting never holds the provider up.
 
 use std::collections::BTreeMap;
-
 use std::io::Write;
 
 use base64::Engine;

@@ -100,7 +100,7 @@ pub struct ManagedView {
     /// Where a query's operators run, drawn as a tree.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub plan: Option<String>,
-    /// What its queries have found amiss in their input.
+    /// What is amiss in its readings, its operators or a move.
     pub warnings: BTreeSet<String>,
     /// How many gaps it has reported, and the items in those whose size is known.
     pub gaps: u64,

@@ -9,7 +9,7 @@ mod grant;
 mod identity;
 mod invite;
 
-pub(crate) use directory::{Directory, Member, Whereabouts};
+pub(crate) use directory::{Directory, Member, Stranger, Whereabouts};
 pub use grant::public_key;
 pub(crate) use grant::{Grant, Signer, verify};
 pub(crate) use identity::Identity;

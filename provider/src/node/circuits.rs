@@ -1,81 +1,18 @@
-//! The requests that make, show, renew and delete circuits.
+//! The requests that make, renew and delete circuits.
 
-use std::collections::BTreeSet;
-
-use bytes::Bytes;
-use hourglass_circuit_manager::{Compiled, Context, Event, Network, Progress, SetupError, Standing, VIEW_CIRCUITS};
-use hourglass_hcdl::{Circuit, Endpoint, ProviderName, excerpt};
-use hourglass_registry::Registry;
-use hourglass_services::flow::{CircuitId, Health};
-use hourglass_services::layer::{InboxId, ServiceLayer};
-use hourglass_services::time::Now;
+use hourglass_circuit_manager::{Compiled, Event, SetupError, Standing, VIEW_CIRCUITS};
+use hourglass_hcdl::{Circuit, excerpt};
+use hourglass_services::flow::CircuitId;
+use hourglass_services::layer::InboxId;
 
 use super::Node;
 use super::queries::Pending;
 use super::requests::Outcome;
-use crate::api::{
-    Answer, CircuitState, CircuitView, GapView, LinkView, ManagedView, OperatorView, Problem, ProblemKind, SqlRights,
-    check_chosen_name,
-};
-use crate::membership::{Directory, Identity, Signer};
+use crate::api::{Answer, Problem, ProblemKind, SqlRights, check_chosen_name};
 use crate::seam::RequestId;
-use crate::settings::{Addresses, Role};
 use crate::wire::Text;
-use hourglass_services::layer::Loss;
 
 const MAX_NAME_BYTES: usize = 255;
-
-/// Who this provider is and whom it knows, apart from the rest so that its manager can be lent it.
-pub(super) struct Surroundings {
-    pub(super) identity: Identity,
-    pub(super) signer: Signer,
-    pub(super) addresses: Addresses,
-    pub(super) directory: Directory,
-}
-
-impl Surroundings {
-    pub(super) fn context<'a>(
-        &'a self,
-        now: Now,
-        layer: &'a mut ServiceLayer,
-        registry: &'a mut Registry,
-    ) -> Context<'a> {
-        Context { now, storage: layer.storage(), registry, network: self }
-    }
-}
-
-impl Network for Surroundings {
-    /// An advertised address wins over an alias, since every machine has a loopback address.
-    fn provider_at(&self, address: &str) -> Option<ProviderName> {
-        let among = |addresses: &[String]| addresses.iter().any(|known| known.eq_ignore_ascii_case(address));
-        if among(&self.addresses.advertised) || among(&self.addresses.aliases) {
-            return Some(self.identity.name.clone());
-        }
-        let advertiser = self.directory.cores().find(|core| among(&core.whereabouts.advertised));
-        let core = advertiser.or_else(|| self.directory.cores().find(|core| among(&core.whereabouts.aliases)));
-        core.map(|core| core.grant.name.clone())
-    }
-
-    fn is_core(&self, provider: &ProviderName) -> bool {
-        self.directory.get(provider).is_some_and(|member| member.grant.role == Role::Core)
-    }
-
-    fn cores(&self) -> Vec<ProviderName> {
-        self.directory.cores().map(|core| core.grant.name.clone()).collect()
-    }
-
-    fn parent_of(&self, core: &ProviderName) -> Option<ProviderName> {
-        self.directory.get(core)?.whereabouts.parent.clone()
-    }
-
-    fn home(&self) -> Option<ProviderName> {
-        self.identity.home.clone()
-    }
-
-    fn sign(&self, claim: &[u8]) -> Bytes {
-        self.signer.sign(claim)
-    }
-}
 
 impl Node {
     pub(super) fn open_circuit(
@@ -110,13 +47,7 @@ impl Node {
         self.carry_layer_events();
         self.locate();
         let id = CircuitId::from_random(self.random.bytes());
-        self.manager.open(
-            id,
-            name,
-            circuit,
-            queries,
-            &mut self.around.context(self.now, &mut self.layer, &mut self.registry),
-        )?;
+        self.with_manager(|manager, context| manager.open(id, name, circuit, queries, context))?;
         self.layer.open_inbox(id);
         Ok(id)
     }
@@ -139,7 +70,7 @@ impl Node {
             waiting.push((request, false));
             return Ok(Outcome::Later);
         }
-        self.manager.renew(id, &mut self.around.context(self.now, &mut self.layer, &mut self.registry));
+        self.with_manager(|manager, context| manager.renew(id, context));
         Ok(Outcome::Synced(Answer::Opened { created: false, circuit: self.circuit_view(name)? }))
     }
 
@@ -195,101 +126,15 @@ impl Node {
 
     pub(super) fn renew_circuit(&mut self, circuit: &str) -> Result<Outcome, Problem> {
         let id = self.live_circuit(circuit)?;
-        self.manager.renew(id, &mut self.around.context(self.now, &mut self.layer, &mut self.registry));
+        self.with_manager(|manager, context| manager.renew(id, context));
         Ok(Outcome::Now(Answer::Circuit(self.circuit_view(circuit)?)))
     }
 
     pub(super) fn delete_circuit(&mut self, circuit: &str) -> Result<Outcome, Problem> {
         let id = self.managed_circuit(circuit)?;
         self.manager.owner(id).and_then(|owner| owner.name.as_deref()).map_or(Ok(()), check_is_no_export)?;
-        self.manager.delete(id, &mut self.around.context(self.now, &mut self.layer, &mut self.registry));
+        self.with_manager(|manager, context| manager.delete(id, context));
         Ok(Outcome::Synced(Answer::Done))
-    }
-
-    pub(super) fn circuit_views(&mut self) -> Vec<CircuitView> {
-        self.locate();
-        let ids: BTreeSet<CircuitId> = self.manager.circuits().chain(self.layer.circuits()).collect();
-        ids.into_iter().filter_map(|id| self.managed_view(id).or_else(|| self.part_view(id))).collect()
-    }
-
-    pub(super) fn circuit_view(&mut self, circuit: &str) -> Result<Box<CircuitView>, Problem> {
-        self.locate();
-        let view = match self.live_circuit(circuit) {
-            Ok(id) => self.managed_view(id),
-            Err(problem) => Some(circuit.parse().ok().and_then(|id| self.part_view(id)).ok_or(problem)?),
-        };
-        view.map(Box::new).ok_or_else(|| ProblemKind::NotFound.because("the circuit is gone"))
-    }
-
-    fn managed_view(&self, id: CircuitId) -> Option<CircuitView> {
-        let report = self.manager.report(id, &self.around)?;
-        let (acked_offset, last_offset, _) = self.layer.offsets(id);
-        let link = |link: hourglass_circuit_manager::LinkReport| {
-            let seen_here =
-                self.layer.feed_backlog(link.flow).or_else(|| Some(self.layer.flow_report(link.flow)?.backlog));
-            let view = link_view(link.source, link.sink, link.health, seen_here.unwrap_or(link.backlog));
-            LinkView { passed: self.layer.position_of(link.flow), ..view }
-        };
-        let losses = self.layer.losses(Some(id));
-        let (hcdl, lease, waiting_for, unreachable) =
-            (report.hcdl, report.lease, report.waiting_for, report.unreachable);
-        let (plan, warnings) =
-            (report.plan, BTreeSet::from_iter(self.layer.warnings_of(id).into_iter().chain(report.warnings)));
-        Some(CircuitView {
-            id: id.to_string(),
-            name: report.owner.name,
-            manager: report.owner.manager,
-            state: match report.progress {
-                Progress::Starting => CircuitState::Starting,
-                Progress::Running => CircuitState::Running,
-                Progress::Stalled => CircuitState::Incomplete,
-                Progress::Failed => CircuitState::Failed,
-                Progress::Complete => CircuitState::Complete,
-                Progress::Lapsed => CircuitState::Lapsed,
-            },
-            operators: report
-                .operators
-                .into_iter()
-                .map(|it| OperatorView { id: it.id, kind: it.kind, provider: it.provider, reason: Some(it.reason) })
-                .collect(),
-            links: report.links.into_iter().map(link).collect(),
-            managed: Some(ManagedView {
-                hcdl,
-                lease,
-                waiting_for,
-                unreachable,
-                acked_offset,
-                last_offset,
-                predicted_delay_ms: report.delay.map(|delay| delay.as_micros() as f64 / 1000.0),
-                plan,
-                warnings,
-                gaps: losses.gaps,
-                lost_items: losses.items,
-                last_gaps: losses.latest.into_iter().map(gap_view).collect(),
-            }),
-        })
-    }
-
-    /// What runs here of another provider's circuit.
-    fn part_view(&self, id: CircuitId) -> Option<CircuitView> {
-        let part = self.layer.part_report(id).filter(|part| part.owner.manager != *self.me())?;
-        Some(CircuitView {
-            id: id.to_string(),
-            name: part.owner.name,
-            manager: part.owner.manager,
-            state: CircuitState::Running,
-            operators: part
-                .operators
-                .into_iter()
-                .map(|(id, kind)| OperatorView { id, kind, provider: self.me().clone(), reason: None })
-                .collect(),
-            links: part
-                .flows
-                .into_iter()
-                .map(|(from, to, health, backlog)| link_view(from, to, health, backlog))
-                .collect(),
-            managed: None,
-        })
     }
 }
 
@@ -300,21 +145,6 @@ fn check_is_no_export(name: &str) -> Result<(), Problem> {
         ))),
         false => Ok(()),
     }
-}
-
-fn link_view(from: Endpoint, to: ProviderName, health: Health, backlog: u64) -> LinkView {
-    let (state, detail) = match health {
-        Health::Connecting => ("connecting", None),
-        Health::Connected => ("connected", None),
-        Health::Disconnected => ("disconnected", None),
-        Health::Complete | Health::Retired => ("complete", None),
-        Health::Refused(refusal) => ("refused", Some(refusal.to_string())),
-    };
-    LinkView { from, to, state, backlog, passed: None, detail }
-}
-
-fn gap_view(Loss { reported, producer, gap, .. }: Loss) -> GapView {
-    GapView { time: reported, producer, reason: gap.reason.as_str(), lost: gap.lost }
 }
 
 impl From<SetupError> for Problem {

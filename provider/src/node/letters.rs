@@ -92,11 +92,7 @@ impl Node {
             Text::Order(order) => self.obey(from, order),
             Text::Verdict { alive, gone } => self.on_verdict(from, &alive, &gone),
             Text::Report(report) => {
-                self.manager.on_report(
-                    from,
-                    report,
-                    &mut self.around.context(self.now, &mut self.layer, &mut self.registry),
-                );
+                self.with_manager(|manager, context| manager.on_report(from, report, context));
             }
             Text::Inquiry(circuits) => {
                 let (mut alive, mut gone) = (Vec::new(), Vec::new());

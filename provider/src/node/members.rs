@@ -4,7 +4,7 @@ use hourglass_hcdl::ProviderName;
 
 use super::Node;
 use crate::links::Linked;
-use crate::membership::{Member, Whereabouts};
+use crate::membership::{Member, Stranger, Whereabouts};
 use crate::seam::{Output, PublicKey};
 use crate::settings::Role;
 use crate::wire::Control;
@@ -104,7 +104,7 @@ impl Node {
         let name = &member.grant.name;
         if let Some((id, key)) = self.links.id_of(name).zip(self.links.to(name).map(|connection| connection.key)) {
             if member.is_revoked() {
-                self.refuse(id, &format!("`{name}` was revoked; it needs a fresh invite to rejoin"), true);
+                self.refuse(id, &Stranger::Revoked(name.clone()).to_string(), true);
             } else if key != member.grant.key {
                 self.refuse(id, &format!("`{name}` was invited again and now has another key"), true);
             }
@@ -129,7 +129,7 @@ impl Node {
     }
 
     /// Until its invite is taken, a provider dials only the core that issued it.
-    pub(super) fn update_cores(&mut self) {
+    fn update_cores(&mut self) {
         let others = self.around.directory.cores().filter(|core| core.grant.name != *self.me());
         let with_addresses = |core: &Member| match &self.around.identity.issuer {
             Some(issuer) if issuer.0 == core.grant.key && core.whereabouts.advertised.is_empty() => issuer.clone(),

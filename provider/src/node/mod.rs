@@ -1,12 +1,14 @@
 //! A running provider: its parts, and the turn that carries what each has to say to the others.
 
 mod admin;
+mod circuit_views;
 mod circuits;
 mod connections;
 mod handshake;
 mod health;
 mod hosting;
 mod letters;
+mod lookups;
 mod members;
 mod operators;
 mod proxies;
@@ -16,6 +18,7 @@ mod requests;
 mod services;
 mod status;
 mod stopping;
+mod surroundings;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
@@ -31,11 +34,11 @@ use hourglass_services::storage::{Commit, Failure, Storage};
 use hourglass_services::time::{Now, Time};
 use hourglass_services::timers::Timers;
 
-use self::circuits::Surroundings;
+use self::lookups::Lookup;
 use self::reads::WaitingReads;
 use self::requests::Deferred;
-use self::services::Lookup;
 use self::stopping::Stopping;
+use self::surroundings::Surroundings;
 use crate::dialer::Dialer;
 use crate::links::Links;
 use crate::membership::{Directory, Identity, Signer};
@@ -262,7 +265,7 @@ impl Node {
                 self.on_registry_event(event);
                 carried = true;
             }
-            self.manager.run(&mut self.around.context(self.now, &mut self.layer, &mut self.registry));
+            self.with_manager(|manager, context| manager.run(context));
             while let Some(event) = self.manager.poll() {
                 self.on_manager_event(event);
                 carried = true;
@@ -311,11 +314,7 @@ impl Node {
         match event {
             Event::Send { to, message } => self.tell(&to, Control::Registry(message)),
             Event::Found { ask, found } if self.manager.is_asking(ask) => {
-                self.manager.on_found(
-                    ask,
-                    found,
-                    &mut self.around.context(self.now, &mut self.layer, &mut self.registry),
-                );
+                self.with_manager(|manager, context| manager.on_found(ask, found, context));
             }
             Event::Found { ask, found } => self.on_lookup_found(ask, found),
             Event::Settled { ask, whole } if self.manager.is_asking(ask) => self.manager.on_settled(ask, whole),

@@ -72,12 +72,7 @@ impl Node {
         if self.is_core() {
             self.check_is_member(&to)?;
         }
-        self.manager.move_operator(
-            id,
-            operator,
-            to,
-            &mut self.around.context(self.now, &mut self.layer, &mut self.registry),
-        )?;
+        self.with_manager(|manager, context| manager.move_operator(id, operator, to, context))?;
         self.movers.entry(id).or_default().push(request);
         Ok(Outcome::Later)
     }

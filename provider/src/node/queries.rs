@@ -48,8 +48,13 @@ pub(super) struct Pending {
 /// The views by name, each with the providers that have one of that name. The first of those counts.
 type Known = BTreeMap<String, (Definition, BTreeSet<ProviderName>)>;
 
+/// The name of the circuit that runs a view if it is exported.
+fn circuit_name(view: &str) -> String {
+    format!("{VIEW_CIRCUITS}{view}")
+}
+
 fn listed_name(view: &str) -> Option<ServiceName> {
-    format!("{VIEW_CIRCUITS}{view}").parse().ok()
+    circuit_name(view).parse().ok()
 }
 
 fn read_listing(found: &Found) -> Option<(String, Definition)> {
@@ -94,7 +99,7 @@ impl Node {
 
     /// An exported view is a circuit of this provider's own, from its producers through the query into a store.
     fn run_export(&mut self, view: &View, from: Start) -> Result<(), Problem> {
-        let name = format!("{VIEW_CIRCUITS}{}", view.name);
+        let name = circuit_name(&view.name);
         let (Some(export), None, Ok(topic), Ok(never)) =
             (&view.export, self.manager.find(&name), view.name.parse(), Expr::parse("false"))
         else {
@@ -117,7 +122,7 @@ impl Node {
 
     pub(super) fn view_warnings(&self) -> impl Iterator<Item = String> {
         self.views.keys().filter_map(|name| {
-            let why = self.layer.failure_of(self.manager.find(&format!("{VIEW_CIRCUITS}{name}"))?)?;
+            let why = self.layer.failure_of(self.manager.find(&circuit_name(name))?)?;
             Some(format!("the exported view `{name}` has stopped: {why}; drop it, and make it again"))
         })
     }
@@ -242,9 +247,9 @@ impl Node {
         if self.views.get(name).is_some_and(is_as_asked) {
             return Ok(());
         }
-        if let Some(circuit) = self.manager.find(&format!("{VIEW_CIRCUITS}{name}")) {
+        if let Some(circuit) = self.manager.find(&circuit_name(name)) {
             self.layer.withdraw_stores(circuit);
-            self.manager.delete(circuit, &mut self.around.context(self.now, &mut self.layer, &mut self.registry));
+            self.with_manager(|manager, context| manager.delete(circuit, context));
         }
         match change {
             Change::Drop { name } => {

@@ -44,7 +44,7 @@ impl Node {
         let (inbox_id, lease, end) = match &inbox {
             Inbox::Circuit(circuit) => {
                 let circuit = self.live_circuit(circuit)?;
-                self.manager.renew(circuit, &mut self.around.context(self.now, &mut self.layer, &mut self.registry));
+                self.with_manager(|manager, context| manager.renew(circuit, context));
                 let is_complete = self.manager.standing(circuit) == Some(Standing::Complete);
                 let (_, _, last) = self.layer.offsets(circuit);
                 (
@@ -88,7 +88,7 @@ impl Node {
     pub(super) fn acknowledge(&mut self, circuit: &str, offset: u64, log: Option<&str>) -> Result<Outcome, Problem> {
         let circuit = self.live_circuit(circuit)?;
         let offset = self.layer.acknowledge(circuit, offset, log).map_err(|error| offset_problem(&error))?;
-        self.manager.renew(circuit, &mut self.around.context(self.now, &mut self.layer, &mut self.registry));
+        self.with_manager(|manager, context| manager.renew(circuit, context));
         Ok(Outcome::Synced(Answer::Acked { offset }))
     }
 }

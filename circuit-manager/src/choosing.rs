@@ -151,7 +151,8 @@ impl<'a> Ground<'a> {
             let named =
                 judged.iter().take(NAMED_OBJECTIONS).filter_map(|(it, why)| Some(format!("`{it}` {}", why.as_ref()?)));
             let more = if judged.len() > NAMED_OBJECTIONS { ", and so on" } else { "" };
-            return Err(format!("no provider can run {}: {}{more}", stage.title(), Vec::from_iter(named).join("; ")));
+            let title = if is_running { self.circuit.title_of(index, self.network) } else { stage.title() };
+            return Err(format!("no provider can run {title}: {}{more}", Vec::from_iter(named).join("; ")));
         }
         Ok(options)
     }

@@ -28,8 +28,8 @@ impl Manager {
             let mend = if known.is_empty() { "it has none".to_owned() } else { suggest(operator, &known) };
             MoveError::NoOperator(format!("the circuit has no operator `{}`; {mend}", excerpt(operator)))
         })?;
-        let (plan, refuse) =
-            (&circuit.record.plan, |why: &str| Err(MoveError::Refused(format!("`{operator}` cannot move: {why}"))));
+        let refusal = |why: &str| MoveError::Refused(format!("`{operator}` cannot move: {why}"));
+        let (plan, refuse) = (&circuit.record.plan, |why| Err(refusal(why)));
         let stage = placement.part.and_then(|part| plan.stage_of(part));
         let next = if let Some(Part::Pass { leg, .. }) = placement.part { plan.legs[leg].sink.stage } else { None };
         match (stage.map(|stage| &plan.stages[stage]), placement.part) {
@@ -61,7 +61,7 @@ impl Manager {
             _ => {}
         }
         let index = match (stage, placement.part) {
-            (None, Some(Part::Pass { leg, index })) => circuit.lift(leg, index, context)?,
+            (None, Some(Part::Pass { leg, index })) => circuit.lift(leg, index, context).map_err(refusal)?,
             _ => stage.ok_or_else(starting)?,
         };
         let stage = &mut circuit.record.plan.stages[index];
@@ -80,7 +80,7 @@ impl Manager {
 impl Managed {
     /// Gives a filter that runs at its sources a stage of its own, on the provider that its items go to. They are all in
     /// one log there already, so that takes no more than pointing their flows at another.
-    fn lift(&mut self, leg: usize, index: usize, context: &mut Context<'_>) -> Result<usize, MoveError> {
+    fn lift(&mut self, leg: usize, index: usize, context: &mut Context<'_>) -> Result<usize, &'static str> {
         let (id, plan, manager) = (self.id(), &mut self.record.plan, &self.record.owner.manager);
         let (sink, passes) = (plan.legs[leg].sink, plan.legs[leg].passes[..=index].to_vec());
         let filters =
@@ -92,7 +92,7 @@ impl Managed {
                 .any(|it| it.reads_predicates())
                 .then_some("a filter that reads `_meta` must run at the producer"),
         };
-        refusal.map_or(Ok(()), |why| Err(MoveError::Refused(why.to_owned())))?;
+        refusal.map_or(Ok(()), Err)?;
         let (provider, target) = (plan.host(sink, manager).clone(), plan.target(sink));
         let endpoint = Endpoint { provider, service: stage_name("waypoint", id, plan.stages.len()) };
         let is_below =

@@ -127,7 +127,8 @@ impl Managed {
         context: &mut Context<'_>,
     ) {
         let (number, own) = (self.record.edition + 1, &self.record.plan.stages[stage]);
-        tracing::info!(circuit = %self.id(), from = %own.endpoint.provider, %to, reason, "moving {}", own.title());
+        let title = self.title_of(stage, context.network);
+        tracing::info!(circuit = %self.id(), from = %own.endpoint.provider, %to, reason, "moving {title}");
         let renamed = format!("{}/{number}", own.first.service).parse().ok().filter(|_| !own.is_shared());
         let other = Endpoint { provider: to, service: renamed.unwrap_or_else(|| own.first.service.clone()) };
         self.record.moving = Some(Move { stage, number, other, other_born: number, is_committed: false, pins, reason });
@@ -182,7 +183,8 @@ impl Manager {
         if moving.is_committed && is_settled(&stage.endpoint.provider) && is_settled(circuit.host_after(moving.stage)) {
             return self.end_move(id, Ok(()), context);
         }
-        let (is_committed, number, to) = (moving.is_committed, moving.number, stage.endpoint.provider.clone());
+        let (is_committed, number, index) = (moving.is_committed, moving.number, moving.stage);
+        let to = stage.endpoint.provider.clone();
         let watch =
             circuit.watch.get_or_insert(Watch { is_asked: false, stalls_at: now + STALL_LIMIT, progress: [0; 2] });
         for (known, (host, state)) in
@@ -207,9 +209,9 @@ impl Manager {
         if watch.stalls_at > now {
             self.timers.ring_by(&id, watch.stalls_at);
         } else if is_committed {
-            let late = format!(
-                "the operator now belongs to `{to}`, and goes on there once the providers on its way are in reach"
-            );
+            let title = circuit.title_of(index, context.network);
+            let late =
+                format!("{title} now belongs to `{to}`, and goes on there once the providers on its way are in reach");
             self.answer_move(id, Err(MoveError::Unavailable(late)));
         } else {
             let why = "the move got no further for 15 s, since a provider is out of reach or a buffer is full";
@@ -244,7 +246,11 @@ impl Manager {
         circuit.publish_edition(context);
         let stage = &circuit.record.plan.stages[moving.stage];
         if let Err(MoveError::Refused(why) | MoveError::Unavailable(why)) = &mut result {
-            *why = format!("{why}; {} stays at `{}`", stage.title(), stage.endpoint.provider);
+            *why = format!(
+                "{why}; {} stays at `{}`",
+                circuit.title_of(moving.stage, context.network),
+                stage.endpoint.provider
+            );
             tracing::warn!(circuit = %id, "a move was called off: {why}");
         }
         circuit.review.note_move(result.as_ref().err().filter(|_| !moving.pins), context.now.time);

@@ -89,7 +89,7 @@ impl Stage {
         }
     }
 
-    /// What messages call it.
+    /// What messages call it until its circuit is realized, which gives every operator an id.
     pub(crate) fn title(&self) -> String {
         self.labels.id.as_ref().map_or(format!("the `{}`", self.kind()), |id| format!("the `{}` `{id}`", self.kind()))
     }

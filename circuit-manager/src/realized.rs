@@ -73,6 +73,18 @@ pub(crate) fn realize(circuit: &Managed, network: &dyn Network) -> (Circuit, Vec
     (Circuit { lease: Some(circuit.lease.term()), delivery, priority, from, until, notify, consumer }, namer.placements)
 }
 
+impl Managed {
+    /// What messages call a stage of the circuit's own plan: by the id that its view shows, and that a move takes.
+    pub(crate) fn title_of(&self, stage: usize, network: &dyn Network) -> String {
+        let (plan, placements) = (&self.record.plan, realize(self, network).1);
+        // Of the filters and buffers that share a waypoint, the last is the one that it was made for.
+        match placements.iter().rfind(|it| it.part.and_then(|part| plan.stage_of(part)) == Some(stage)) {
+            Some(Placement { kind, id, .. }) => format!("the `{kind}` `{id}`"),
+            None => plan.stages[stage].title(),
+        }
+    }
+}
+
 /// What runs of queries below their roots. HCDL has no elements for these.
 fn query_parts(circuit: &Managed) -> Vec<(&'static str, &ProviderName, Option<usize>)> {
     let plan = &circuit.record.plan;

@@ -210,3 +210,16 @@ fn what_a_module_gives_at_its_new_host_is_kept_until_the_next_provider_asks() {
         assert_eq!((ward.outputs(), ward.notices()), (undisturbed(TALLY, "", 0..10), vec![]), "after {after} ms");
     }
 }
+
+#[test]
+fn a_move_that_fails_names_its_operator_by_the_id_that_was_asked_for() {
+    let mut city = City::with_three_cores(|_| {});
+    let module = city.element("hospital", TALLY, r#"at="amb""#, VITALS).replace(r#"id="op""#, "");
+    let ward =
+        city.open("hospital", "", &format!(r#"<filter id="even" where="n % 2 = 0" at="west">{module}</filter>"#));
+    city.kill("east");
+    for (operator, stays) in [("wasm-1", "`wasm-1` stays at `amb`"), ("even", "the `filter` `even` stays at `west`")] {
+        let refusal = city.move_to(&ward, operator, "east").unwrap_err();
+        assert!(refusal.detail.contains(stays), "{refusal:?}");
+    }
+}

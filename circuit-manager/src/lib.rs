@@ -58,7 +58,9 @@ const NAMED_LEASE: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 pub trait Network {
     /// The provider that listens at `HOST:PORT`.
     fn provider_at(&self, address: &str) -> Option<ProviderName>;
+    /// A core that was revoked is still one.
     fn is_core(&self, provider: &ProviderName) -> bool;
+    fn is_revoked(&self, provider: &ProviderName) -> bool;
     fn cores(&self) -> Vec<ProviderName>;
     /// The parent that a core has named.
     fn parent_of(&self, core: &ProviderName) -> Option<ProviderName>;

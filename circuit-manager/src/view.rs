@@ -9,6 +9,7 @@ use hourglass_services::flow::{CircuitId, FlowId, Health, Owner};
 use crate::circuit::{Branch, Managed, Phase};
 use crate::drawing::draw;
 use crate::need::NeedKind;
+use crate::plan::Work;
 use crate::realized::{Placement, realize};
 use crate::{Manager, Network};
 
@@ -89,6 +90,13 @@ impl Manager {
         let own = circuit.hosts.get(&self.me).filter(|host| host.is_awaited());
         let warnings =
             others.map(|(_, host)| host).chain(own).flat_map(|host| &host.warnings).chain(&circuit.review.trouble);
+        let stranded = circuit.stranded_stages(network).map(|(stage, host)| {
+            format!(
+                "{} was at `{host}`, which was revoked, so nothing more comes through it; delete the circuit, and open \
+                 it again without that provider",
+                circuit.title_of(stage, network)
+            )
+        });
         let cut_off = searches.iter().any(|(_, search)| search.settled == Some(false));
         Some(CircuitReport {
             owner: circuit.record.owner.clone(),
@@ -104,12 +112,28 @@ impl Manager {
                 .is_running()
                 .then(|| circuit.ground(&circuit.record.plan, &self.atlas, network).delay())
                 .flatten(),
-            warnings: warnings.cloned().chain(left_out).collect(),
+            warnings: warnings.cloned().chain(left_out).chain(stranded).collect(),
         })
+    }
+
+    /// The circuits that depend on an operator at a revoked provider, each with one such provider.
+    pub fn stranded<'a>(&'a self, network: &'a dyn Network) -> impl Iterator<Item = (CircuitId, &'a ProviderName)> {
+        self.circuits.iter().filter_map(move |(id, circuit)| Some((*id, circuit.stranded_stages(network).next()?.1)))
     }
 }
 
 impl Managed {
+    /// The stages whose host was revoked, with that host. Their state is there, so they cannot move. An edge's helper
+    /// is left out, since it served only the producers that have gone with it.
+    fn stranded_stages<'a>(&'a self, network: &'a dyn Network) -> impl Iterator<Item = (usize, &'a ProviderName)> {
+        let (plan, is_live) = (&self.record.plan, self.is_running() && !self.record.complete);
+        plan.stages.iter().enumerate().filter_map(move |(index, stage)| {
+            let host = &stage.endpoint.provider;
+            let is_lost = is_live && *host != self.record.owner.manager && network.is_revoked(host);
+            (is_lost && (network.is_core(host) || !matches!(stage.work, Work::Helper(_)))).then_some((index, host))
+        })
+    }
+
     fn has_query(&self) -> bool {
         self.record.plan.stages.iter().any(|stage| stage.kind() == "query")
     }

@@ -86,6 +86,12 @@ impl Node {
         let failures = self.layer.failures().take(NAMED).map(|(circuit, cause)| {
             format!("circuit {circuit} has failed: {cause}; delete it at its manager, and open it again once mended")
         });
+        let stranded = self.manager.stranded(&self.around).take(NAMED).map(|(circuit, host)| {
+            format!(
+                "circuit {circuit} had an operator at `{host}`, which was revoked; delete it, and open it again without \
+                 that provider"
+            )
+        });
         let is_recent =
             |loss: &&Loss| self.now.wall.as_micros().abs_diff(loss.reported.as_micros()) < GAP_MEMORY_MICROS;
         let gap = losses.latest.last().filter(is_recent).filter(|loss| self.manager.owner(loss.circuit).is_some());
@@ -93,7 +99,7 @@ impl Node {
             let reason = gap.reason.as_str();
             format!("readings were lost at {reported} ({reason}); `hourglass circuits {circuit}` lists the gaps")
         });
-        failures.chain(gap).collect()
+        failures.chain(stranded).chain(gap).collect()
     }
 
     /// Those that this provider has a link to, or should have: an edge that is at home elsewhere is not its concern.

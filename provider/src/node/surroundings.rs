@@ -46,6 +46,10 @@ impl Network for Surroundings {
         self.directory.get(provider).is_some_and(|member| member.grant.role == Role::Core)
     }
 
+    fn is_revoked(&self, provider: &ProviderName) -> bool {
+        self.directory.is_revoked(provider)
+    }
+
     fn cores(&self) -> Vec<ProviderName> {
         self.directory.cores().map(|core| core.grant.name.clone()).collect()
     }

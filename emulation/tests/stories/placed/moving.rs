@@ -223,3 +223,22 @@ fn a_move_that_fails_names_its_operator_by_the_id_that_was_asked_for() {
         assert!(refusal.detail.contains(stays), "{refusal:?}");
     }
 }
+
+#[test]
+fn a_circuit_whose_operator_was_at_a_revoked_provider_says_so_for_as_long_as_it_lasts() {
+    let mut city = City::with_three_cores(|_| {});
+    let ward = city.run_module("hospital", TALLY, r#"at="east""#);
+    let is_stranded = |warning: &String| warning.contains("at `east`, which was revoked");
+    city.kill("east");
+    city.run_for(seconds(10));
+    assert!(!city.status("hospital").warnings.iter().any(is_stranded), "it may yet come back");
+
+    city.must("hospital", Request::Revoke { name: "east".parse().unwrap() });
+    city.run_for(seconds(10));
+    let warnings = city.view(&ward).managed.unwrap().warnings;
+    assert!(warnings.iter().any(|it| is_stranded(it) && it.contains("`op`")), "{warnings:?}");
+    assert!(city.status("hospital").warnings.iter().any(|it| is_stranded(it) && it.contains(&ward.id)));
+
+    city.must("hospital", Request::DeleteCircuit { circuit: ward.id });
+    assert!(!city.status("hospital").warnings.iter().any(is_stranded));
+}

@@ -89,7 +89,8 @@ fn is_named(child: &Node, table: &TopicFilter) -> bool {
 /// A producer's provider, its parent, and so on up.
 pub(crate) fn ancestry(found: &Found, network: &dyn Network) -> Vec<ProviderName> {
     let (mut chain, mut next) = (vec![found.provider.clone()], found.listing.parent.clone());
-    while let Some(parent) = next.filter(|it| network.is_core(it) && !chain.contains(it) && chain.len() < MAX_LEVELS) {
+    let is_live_core = |it: &ProviderName| network.is_core(it) && !network.is_revoked(it);
+    while let Some(parent) = next.filter(|it| is_live_core(it) && !chain.contains(it) && chain.len() < MAX_LEVELS) {
         next = network.parent_of(&parent);
         chain.push(parent);
     }

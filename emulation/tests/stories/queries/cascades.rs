@@ -129,3 +129,15 @@ fn a_query_and_its_merge_move_with_their_open_windows() {
     assert_eq!(consumer.counts(true), whole(&[(10, 20), (20, 40), (30, 40), (40, 40)]));
     assert!(consumer.notices().is_empty() && city.plan(&consumer).contains("query at spare"));
 }
+
+#[test]
+fn a_new_query_passes_over_a_parent_that_was_revoked() {
+    let mut city = hierarchy(["t"; 3]);
+    city.kill("a");
+    city.must("hospital", Request::Revoke { name: "a".parse().unwrap() });
+    city.run_for(seconds(20));
+    let mut consumer = city.open("hospital", r#"from="start""#, &element(r#"lateness="0s""#, COUNT));
+    ["a1", "a2", "b1"].into_iter().for_each(|door| city.tick(door, "s", [1, 2, 10]));
+    city.consume(&mut consumer, seconds(10));
+    assert_eq!((consumer.counts(true), consumer.notices()), (whole(&[(10, 6)]), vec![]));
+}

@@ -5,24 +5,16 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use hourglass_hcdl::{Endpoint, ProviderName, ServiceName, Topic};
-use serde::{Deserialize, Serialize};
 
 use super::ServiceLayer;
 use crate::compute::Input;
 use crate::entry::{Audience, Content, Entry, Gap, GapReason, NoticeEvent, Origin};
-use crate::flow::{Change, CircuitId, FlowId, FlowSpec, Health, Recipient, Refusal, Step, Target};
+use crate::flow::{Change, CircuitId, FlowId, FlowSpec, Health, Recipient, Step, Target};
 use crate::regroup::{Mask, regroup};
-use crate::storage::{LogId, Stamp};
+use crate::storage::Stamp;
 
 /// How soon a flow whose step found no room is opened again.
 const NO_ROOM_RETRY: Duration = Duration::from_millis(500);
-
-/// What the circuit was last told of a producer.
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Told {
-    Present,
-    Disconnected,
-}
 
 /// How a flow turns a step's entries into lines. Flows that agree in this share the work and the bytes.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -217,7 +209,7 @@ impl ServiceLayer {
     }
 
     /// A notice also goes on to the consumers, who are the ones that were promised word of it.
-    fn give_to_operator(&mut self, name: &ServiceName, entry: Entry) {
+    pub(super) fn give_to_operator(&mut self, name: &ServiceName, entry: Entry) {
         let Some(service) = self.services.get_mut(name) else { return };
         let (Some(input), output) = (service.record.input, service.record.log) else { return };
         // A module's notices keep their place among its items, so its machine passes them on.
@@ -236,89 +228,6 @@ impl ServiceLayer {
             service.progress.notices_before = self.storage.head(service.record.log);
             self.save_service_progress(name);
             self.note_growth(name);
-        }
-    }
-
-    pub(super) fn target_log(&self, flow: FlowId) -> Option<LogId> {
-        let intake = self.intakes.get(&flow)?;
-        match intake.target() {
-            None => intake.relay_log(),
-            Some(Target::Consumer) => self.inboxes.get(&flow.circuit).copied(),
-            Some(Target::Operator { service, .. }) => self.services.get(service)?.record.input,
-            Some(Target::Stage(service) | Target::Image(service) | Target::Engine { service, .. }) => {
-                Some(self.services.get(service)?.record.log)
-            }
-        }
-    }
-
-    /// Brings what the circuit has been told of a flow up to date with its health.
-    pub(super) fn tell(&mut self, flow: FlowId) {
-        let Some(intake) = self.intakes.get_mut(&flow).filter(|intake| intake.record.running) else { return };
-        let begun = intake.progress.cursor.mark().is_some();
-        if self.storage.is_failing() {
-            return self.receipts.tell_later(flow, self.now.time);
-        }
-        let is_producer = intake.spec().is_from_producer();
-        let (told, event) = match (intake.health, intake.progress.told) {
-            // It was listed, and is gone before it could be asked, with whatever it had for this circuit.
-            (Health::Refused(Refusal::Missing), _) if is_producer && !begun => {
-                return self.report_gap(flow, Gap { lost: None, reason: GapReason::Expired });
-            }
-            _ if !begun => return,
-            (Health::Connected | Health::Disconnected, None) => {
-                (Told::Present, is_producer.then_some(NoticeEvent::Joined))
-            }
-            (Health::Connected, Some(Told::Disconnected)) => (Told::Present, Some(NoticeEvent::Reconnected)),
-            (Health::Disconnected, Some(Told::Present)) => (Told::Disconnected, Some(NoticeEvent::Disconnected)),
-            (Health::Refused(refusal), _) => {
-                let reason = match refusal {
-                    Refusal::Missing => GapReason::Diverged,
-                    Refusal::NotAllowed => GapReason::NotAllowed,
-                    Refusal::Revoked => GapReason::Revoked,
-                    Refusal::Rerouted | Refusal::Moved(_) => return,
-                };
-                return self.report_gap(flow, Gap { lost: None, reason });
-            }
-            _ => return,
-        };
-        intake.progress.told = Some(told);
-        self.receipts.owe(flow);
-        if let Some(event) = event {
-            self.notify(flow, event);
-        }
-        self.tell(flow);
-    }
-
-    fn report_gap(&mut self, flow: FlowId, gap: Gap) {
-        let Some(intake) = self.intakes.get_mut(&flow) else { return };
-        if gap.lost.is_none() && intake.progress.warned.replace(gap.reason) == Some(gap.reason) {
-            return;
-        }
-        let (circuit, producer) = (flow.circuit, &intake.spec().source);
-        tracing::warn!(%circuit, %producer, lost = gap.lost, reason = gap.reason.as_str(), "a circuit has a gap");
-        self.receipts.owe(flow);
-        self.write_notice(flow, NoticeEvent::Gap(gap));
-    }
-
-    fn notify(&mut self, flow: FlowId, event: NoticeEvent) {
-        if self.intakes.get(&flow).is_some_and(|intake| intake.spec().notify) {
-            self.write_notice(flow, event);
-        }
-    }
-
-    fn write_notice(&mut self, flow: FlowId, event: NoticeEvent) {
-        let (Some(intake), Some(log)) = (self.intakes.get(&flow), self.target_log(flow)) else { return };
-        let entry = Entry::notice(Some(intake.spec().source.clone()), event);
-        match intake.target().cloned() {
-            Some(Target::Operator { service, input }) => {
-                let audience = Some(Audience { circuits: vec![flow.circuit], input });
-                self.give_to_operator(&service, Entry { audience, ..entry });
-            }
-            Some(Target::Stage(service) | Target::Engine { service, .. }) => {
-                self.append(log, &entry);
-                self.note_notice(&service);
-            }
-            _ => self.append(log, &entry),
         }
     }
 }

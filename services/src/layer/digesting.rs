@@ -163,10 +163,6 @@ impl ServiceLayer {
         holding.digester.urgency() >= least || !holding.notices.is_empty()
     }
 
-    pub(super) fn network_wall(&self) -> Timestamp {
-        self.now.network_wall.unwrap_or(self.now.wall)
-    }
-
     fn begin_holding(&mut self, flows: &[FlowId], after: &Shared) {
         let next = empty_holding(after.borrow().digester.successor());
         for flow in flows {

@@ -13,7 +13,7 @@ use super::{Event, ServiceLayer};
 use crate::codec::{self, Garbled};
 use crate::compute::{Emission, Engine, Input, Moment, Row};
 use crate::entry::{Content, Entry, Origin, Run};
-use crate::flow::{CircuitId, FlowId, Stop, Target};
+use crate::flow::{FlowId, Stop, Target};
 use crate::items::{PackedItem, Packer};
 use crate::records::Table;
 use crate::time::Time;
@@ -170,27 +170,6 @@ impl ServiceLayer {
                 self.wake(flow);
             }
         }
-    }
-
-    /// Why a query of the circuit's that runs here has stopped.
-    pub fn failure_of(&self, circuit: CircuitId) -> Option<&str> {
-        self.parts.get(&circuit)?.stages.keys().find_map(|name| self.engines.get(name)?.engine.failure())
-    }
-
-    /// A copy that fails as it arrives only calls its move off.
-    pub fn has_failed(&self, circuit: CircuitId) -> bool {
-        let mut tenants = self.parts.get(&circuit).into_iter().flat_map(|part| part.stages.values());
-        self.failure_of(circuit).is_some() || tenants.any(|it| it.record.failure.is_some() && !it.is_arriving())
-    }
-
-    /// What the circuit's queries here have found amiss in their input, and why its modules have stopped.
-    pub fn warnings_of(&self, circuit: CircuitId) -> Vec<String> {
-        let stages = self.parts.get(&circuit).into_iter().flat_map(|part| &part.stages);
-        let warnings = stages.flat_map(|(name, tenant)| {
-            let own = self.engines.get(name).map(|running| running.engine.warnings());
-            own.into_iter().flatten().chain(tenant.record.failure.clone())
-        });
-        warnings.collect()
     }
 
     fn emit(&mut self, name: &ServiceName, emissions: Vec<Emission>) {

@@ -2,16 +2,21 @@
 //!
 //! A buffer is no more than this: the log, and how much of it a flow has had. An outage runs no code of its own.
 
+use std::time::Duration;
+
 use bytes::Bytes;
-use hourglass_hcdl::{ServiceName, TopicFilter};
+use hourglass_hcdl::ServiceName;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{Event, LAZY_WRITE, Service, ServiceLayer};
+use super::ServiceLayer;
 use crate::codec::{self, Garbled};
-use crate::flow::{Ack, Begin, Change, FlowId, FlowSpec, Lineage, Point, Refusal, Step};
+use crate::flow::{Ack, Begin, Change, FlowId, FlowSpec, Lineage, Point, Step};
 use crate::records::Table;
 use crate::time::Time;
+
+/// How stale the record of what a feed has delivered may get. Losing it only keeps items a little longer.
+const LAZY_WRITE: Duration = Duration::from_secs(1);
 
 pub(super) struct Feed {
     pub(super) spec: FlowSpec,
@@ -121,32 +126,6 @@ impl ServiceLayer {
         self.receipts.room_was_made();
     }
 
-    pub(super) fn may_read(&self, service: &Service, spec: &FlowSpec) -> bool {
-        service.is_stage_of(spec.id.circuit)
-            || (!service.record.waypoint
-                && service.offer().allows(&spec.owner.manager, &self.me)
-                && (spec.owner.manager == self.me || !self.is_hidden(service)))
-    }
-
-    /// Whether it has, or holds items of, a topic that is hidden under an exported view.
-    pub fn is_hidden(&self, service: &Service) -> bool {
-        let descriptions = service.former_descriptions().chain([&service.offer().description]);
-        service.offer().role != super::ServiceRole::Store
-            && descriptions
-                .flat_map(|it| &it.topics)
-                .any(|topic| self.hidden.iter().any(|filter| filter.matches(topic)))
-    }
-
-    /// From now on only this provider's own circuits read its producers of these topics.
-    pub fn hide(&mut self, topics: Vec<TopicFilter>) {
-        if std::mem::replace(&mut self.hidden, topics) != self.hidden {
-            for name in Vec::from_iter(self.services.keys().cloned()) {
-                self.enforce_allow(&name);
-                self.events.push_back(Event::ServiceChanged(name));
-            }
-        }
-    }
-
     pub(super) fn on_feed_ack(&mut self, flow: FlowId, ack: Ack) {
         let Some(feed) = self.feeds.get_mut(&flow) else { return };
         let Some(service) = self.services.get(&feed.spec.source.service) else { return };
@@ -226,18 +205,6 @@ impl ServiceLayer {
     pub(super) fn wake_feeds(&mut self, name: &ServiceName) {
         let awake = Vec::from_iter(self.services.get(name).into_iter().flat_map(|service| &service.awake).copied());
         awake.into_iter().for_each(|flow| self.wake(flow));
-    }
-
-    /// Cuts off the circuits that the service no longer allows.
-    pub(super) fn enforce_allow(&mut self, name: &ServiceName) {
-        for flow in self.feeds_of(name) {
-            if let (Some(service), Some(feed)) = (self.services.get(name), self.feeds.get(&flow))
-                && !self.may_read(service, &feed.spec)
-            {
-                self.refuse_tap(flow, Refusal::NotAllowed);
-                self.remove_feed(flow);
-            }
-        }
     }
 
     /// Tells these of its flows that the service is as good as forgotten.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use hourglass_hcdl::{Endpoint, ProviderName, ServiceName};
 use serde::{Deserialize, Serialize};
 
-use super::deliver::Told;
+use super::notices::Told;
 use super::upstream::FIRST_RETRY;
 use super::{LogOwner, ServiceLayer, ServiceRole};
 use crate::codec::Garbled;
@@ -283,6 +283,19 @@ impl ServiceLayer {
         self.save_intake(flow);
         self.tell(flow);
         self.receipts.owe(flow);
+    }
+
+    /// The log that a flow's steps are written to.
+    pub(super) fn target_log(&self, flow: FlowId) -> Option<LogId> {
+        let intake = self.intakes.get(&flow)?;
+        match intake.target() {
+            None => intake.relay_log(),
+            Some(Target::Consumer) => self.inboxes.get(&flow.circuit).copied(),
+            Some(Target::Operator { service, .. }) => self.services.get(service)?.record.input,
+            Some(Target::Stage(service) | Target::Image(service) | Target::Engine { service, .. }) => {
+                Some(self.services.get(service)?.record.log)
+            }
+        }
     }
 
     pub(super) fn save_intake(&mut self, flow: FlowId) {

@@ -12,6 +12,7 @@
 //! - A flow within one provider goes the same way, over a peer that is the provider itself.
 
 mod accept;
+mod access;
 mod catalog;
 mod claims;
 mod credit;
@@ -20,6 +21,7 @@ mod digesting;
 mod engines;
 mod feed;
 mod gauges;
+mod hosting;
 mod idempotency;
 mod images;
 mod inbox;
@@ -29,9 +31,11 @@ mod losses;
 mod machines;
 mod modules;
 mod moves;
+mod notices;
 mod opening;
 mod operator;
 mod parts;
+mod peer;
 mod receipts;
 mod relay;
 mod report;
@@ -53,8 +57,9 @@ pub use accept::AcceptError;
 pub use catalog::AnnounceError;
 pub use claims::{Claim, Terms};
 use feed::Feed;
-pub use gauges::{Gauge, Hosting, ModuleSenders, Vacancy};
-use hourglass_hcdl::{ProviderName, ServiceName, TopicFilter, WhenFull};
+pub use gauges::Gauge;
+pub use hosting::{Hosting, ModuleSenders, Vacancy};
+use hourglass_hcdl::{ProviderName, ServiceName, Timestamp, TopicFilter, WhenFull};
 use idempotency::Keys;
 pub use idempotency::RequestKey;
 pub use inbox::{InboxId, Lines, OffsetError};
@@ -66,13 +71,14 @@ pub use moves::{StageReport, StageState};
 pub use operator::{CommitError, Output};
 pub use parts::Holdings;
 use parts::Part;
+use peer::Peer;
 use receipts::Receipts;
 pub use report::{Backlog, FlowReport, PartReport};
 pub use room::Full;
 use routes::Route;
 pub use service::{Description, Offer, Service, ServiceRole};
 pub use stages::{ModuleSpec, Share, StageKind, StageSpec, Transit};
-use tap::{Peer, Tap};
+use tap::Tap;
 
 use crate::codec::Garbled;
 use crate::compute::Machinery;
@@ -81,9 +87,6 @@ use crate::link::Lane;
 use crate::storage::{Commit, LogId, Storage};
 use crate::time::{Now, Time};
 use crate::timers::Timers;
-
-/// How stale the record of what a feed has delivered may get. Losing it only keeps items a little longer.
-const LAZY_WRITE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug)]
 pub struct Policy {
@@ -170,7 +173,7 @@ pub struct ServiceLayer {
     tend_moves_at: Time,
     /// The editions by which stages were lately taken away, so that an older order cannot bring them back.
     evictions: VecDeque<(Time, CircuitId, u64)>,
-    crowding: gauges::Crowding,
+    crowding: hosting::Crowding,
     /// The topics that only this provider's own circuits may read.
     hidden: Vec<TopicFilter>,
 
@@ -240,7 +243,7 @@ impl ServiceLayer {
             moving: BTreeSet::new(),
             tend_moves_at: Time::NEVER,
             evictions: VecDeque::new(),
-            crowding: gauges::Crowding::default(),
+            crowding: hosting::Crowding::default(),
             hidden: Vec::new(),
             feeds: BTreeMap::new(),
             unsaved_feeds: BTreeSet::new(),
@@ -371,6 +374,11 @@ impl ServiceLayer {
             self.keys.deadline(),
         ];
         timers.into_iter().chain(chores).min().unwrap_or(Time::NEVER)
+    }
+
+    /// The wall time by a core's clock, or else by our own.
+    fn network_wall(&self) -> Timestamp {
+        self.now.network_wall.unwrap_or(self.now.wall)
     }
 
     fn send(&mut self, peer: &ProviderName, lane: Lane, message: FlowMessage) {

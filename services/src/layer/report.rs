@@ -126,6 +126,27 @@ impl ServiceLayer {
         received().or_else(|| Some(self.feeds.get(&flow)?.progress.held.position))
     }
 
+    /// Why a query of the circuit's that runs here has stopped.
+    pub fn failure_of(&self, circuit: CircuitId) -> Option<&str> {
+        self.parts.get(&circuit)?.stages.keys().find_map(|name| self.engines.get(name)?.engine.failure())
+    }
+
+    /// A copy that fails as it arrives only calls its move off.
+    pub fn has_failed(&self, circuit: CircuitId) -> bool {
+        let mut tenants = self.parts.get(&circuit).into_iter().flat_map(|part| part.stages.values());
+        self.failure_of(circuit).is_some() || tenants.any(|it| it.record.failure.is_some() && !it.is_arriving())
+    }
+
+    /// What the circuit's queries here have found amiss in their input, and why its modules have stopped.
+    pub fn warnings_of(&self, circuit: CircuitId) -> Vec<String> {
+        let stages = self.parts.get(&circuit).into_iter().flat_map(|part| &part.stages);
+        let warnings = stages.flat_map(|(name, tenant)| {
+            let own = self.engines.get(name).map(|running| running.engine.warnings());
+            own.into_iter().flatten().chain(tenant.record.failure.clone())
+        });
+        warnings.collect()
+    }
+
     /// The circuits that have a query or a module here that has stopped, each with the cause.
     pub fn failures(&self) -> impl Iterator<Item = (CircuitId, &str)> {
         self.parts.iter().filter_map(|(circuit, part)| {

@@ -1,0 +1,51 @@
+//! The moment of a circuit's creation, which decides where a flow that begins "now" begins.
+
+use std::time::Duration;
+
+use hourglass_hcdl::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::time::{Now, Time};
+
+/// When a circuit was created, by the clocks of the provider that holds this.
+///
+/// It is carried from clock to clock, hop by hop, and each conversion errs early: an item too many is a lesser fault
+/// than an item missed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Birth {
+    pub time: Time,
+    pub wall: Timestamp,
+    pub manager_wall: Timestamp,
+    /// It has been through a restart, so `time` rests on a wall clock that may have been stepped.
+    pub is_reckoned: bool,
+}
+
+/// Two readings of a pair of clocks may differ by this much though neither was stepped.
+const CLOCK_JITTER: Duration = Duration::from_millis(100);
+/// A clock that has gone back by less is taken to have been corrected, and by no more than this.
+const CLOCK_CORRECTION: Duration = Duration::from_secs(5 * 60);
+/// Before anything, with room left for any conversion.
+const LONG_AGO: Time = Time::from_micros(i64::MIN / 4);
+
+impl Birth {
+    pub fn at(now: Now) -> Birth {
+        Birth { time: now.time, wall: now.wall, manager_wall: now.wall, is_reckoned: false }
+    }
+
+    /// Call on one that a peer sent, once `time` is in our running time.
+    pub fn arrive(&mut self, now: Now) {
+        self.wall = now.wall_at(self.time);
+    }
+
+    /// Call on one read from disk: running time stood still while this provider was down, and others' did not.
+    pub fn resume(&mut self, now: Now) {
+        let reckoned = now.time_at(self.wall);
+        self.time = match reckoned.since(self.time) {
+            behind if behind <= CLOCK_JITTER => reckoned.min(self.time),
+            behind if behind <= CLOCK_CORRECTION => self.time - CLOCK_CORRECTION,
+            // By a clock that has gone far back there is no telling how long that was.
+            _ => LONG_AGO,
+        };
+        (self.wall, self.is_reckoned) = (self.wall.min(now.wall_at(self.time)), true);
+    }
+}

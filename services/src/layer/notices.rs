@@ -1,0 +1,87 @@
+//! What a sink tells a circuit beside its items: gaps, and producers that come and go.
+
+use serde::{Deserialize, Serialize};
+
+use super::ServiceLayer;
+use crate::entry::{Audience, Entry, Gap, GapReason, NoticeEvent};
+use crate::flow::{FlowId, Health, Refusal, Target};
+
+/// What the circuit was last told of a producer.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Told {
+    Present,
+    Disconnected,
+}
+
+impl ServiceLayer {
+    /// Brings what the circuit has been told of a flow up to date with its health.
+    pub(super) fn tell(&mut self, flow: FlowId) {
+        let Some(intake) = self.intakes.get_mut(&flow).filter(|intake| intake.record.running) else { return };
+        let begun = intake.progress.cursor.mark().is_some();
+        if self.storage.is_failing() {
+            return self.receipts.tell_later(flow, self.now.time);
+        }
+        let is_producer = intake.spec().is_from_producer();
+        let (told, event) = match (intake.health, intake.progress.told) {
+            // It was listed, and is gone before it could be asked, with whatever it had for this circuit.
+            (Health::Refused(Refusal::Missing), _) if is_producer && !begun => {
+                return self.report_gap(flow, Gap { lost: None, reason: GapReason::Expired });
+            }
+            _ if !begun => return,
+            (Health::Connected | Health::Disconnected, None) => {
+                (Told::Present, is_producer.then_some(NoticeEvent::Joined))
+            }
+            (Health::Connected, Some(Told::Disconnected)) => (Told::Present, Some(NoticeEvent::Reconnected)),
+            (Health::Disconnected, Some(Told::Present)) => (Told::Disconnected, Some(NoticeEvent::Disconnected)),
+            (Health::Refused(refusal), _) => {
+                let reason = match refusal {
+                    Refusal::Missing => GapReason::Diverged,
+                    Refusal::NotAllowed => GapReason::NotAllowed,
+                    Refusal::Revoked => GapReason::Revoked,
+                    Refusal::Rerouted | Refusal::Moved(_) => return,
+                };
+                return self.report_gap(flow, Gap { lost: None, reason });
+            }
+            _ => return,
+        };
+        intake.progress.told = Some(told);
+        self.receipts.owe(flow);
+        if let Some(event) = event {
+            self.notify(flow, event);
+        }
+        self.tell(flow);
+    }
+
+    pub(super) fn report_gap(&mut self, flow: FlowId, gap: Gap) {
+        let Some(intake) = self.intakes.get_mut(&flow) else { return };
+        if gap.lost.is_none() && intake.progress.warned.replace(gap.reason) == Some(gap.reason) {
+            return;
+        }
+        let (circuit, producer) = (flow.circuit, &intake.spec().source);
+        tracing::warn!(%circuit, %producer, lost = gap.lost, reason = gap.reason.as_str(), "a circuit has a gap");
+        self.receipts.owe(flow);
+        self.write_notice(flow, NoticeEvent::Gap(gap));
+    }
+
+    pub(super) fn notify(&mut self, flow: FlowId, event: NoticeEvent) {
+        if self.intakes.get(&flow).is_some_and(|intake| intake.spec().notify) {
+            self.write_notice(flow, event);
+        }
+    }
+
+    fn write_notice(&mut self, flow: FlowId, event: NoticeEvent) {
+        let (Some(intake), Some(log)) = (self.intakes.get(&flow), self.target_log(flow)) else { return };
+        let entry = Entry::notice(Some(intake.spec().source.clone()), event);
+        match intake.target().cloned() {
+            Some(Target::Operator { service, input }) => {
+                let audience = Some(Audience { circuits: vec![flow.circuit], input });
+                self.give_to_operator(&service, Entry { audience, ..entry });
+            }
+            Some(Target::Stage(service) | Target::Engine { service, .. }) => {
+                self.append(log, &entry);
+                self.note_notice(&service);
+            }
+            _ => self.append(log, &entry),
+        }
+    }
+}

@@ -7,6 +7,9 @@ use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+/// Positions and counts from a peer stay below this, which leaves room to add them without overflow.
+pub(crate) const COUNT_LIMIT: u64 = 1 << 60;
+
 /// Bytes from a peer or a disk that do not mean anything.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
@@ -101,9 +104,9 @@ impl<'a> Reader<'a> {
         Err(Garbled::new("a number is too long"))
     }
 
-    /// A position or a count. The bound leaves room to add such numbers without overflow.
+    /// A position or a count.
     pub(crate) fn count(&mut self) -> Result<u64, Garbled> {
-        Some(self.varint()?).filter(|count| *count < 1 << 60).ok_or_else(|| Garbled::new("a count is too large"))
+        Some(self.varint()?).filter(|count| *count < COUNT_LIMIT).ok_or_else(|| Garbled::new("a count is too large"))
     }
 
     pub(crate) fn small(&mut self) -> Result<u32, Garbled> {

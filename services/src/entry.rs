@@ -177,6 +177,11 @@ impl Run {
         Run { origin: None, marks: None, epoch, first_seq, accepted, suspect: false, items }
     }
 
+    /// One item that is nobody's reading, and so has no number or time: a digest, or a piece of an image.
+    pub(crate) fn opaque(payload: &[u8]) -> Run {
+        Run::new(Epoch(0), 0, Timestamp::default(), Items::one(PayloadKind::Bytes, payload))
+    }
+
     pub fn items(&self) -> impl Iterator<Item = Item<'_>> {
         let mut next = self.first_seq;
         self.items.iter().map(move |item| {
@@ -198,6 +203,12 @@ const AUDIENCE: u8 = 1 << 1;
 const ORIGIN: u8 = 1 << 2;
 const SUSPECT: u8 = 1 << 3;
 const MARKS: u8 = 1 << 4;
+
+impl From<Run> for Entry {
+    fn from(run: Run) -> Entry {
+        Entry { audience: None, content: Content::Run(run) }
+    }
+}
 
 impl Entry {
     pub(crate) fn notice(producer: Option<Endpoint>, event: NoticeEvent) -> Entry {

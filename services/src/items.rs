@@ -65,6 +65,12 @@ impl Items {
         }
     }
 
+    pub(crate) fn one(kind: PayloadKind, payload: &[u8]) -> Items {
+        let mut packer = Packer::default();
+        packer.push(PackedItem { skipped: 0, kind, time: None, suspect: false, payload });
+        Items { packed: packer.packed.into(), summary: packer.summary }
+    }
+
     pub fn count(&self) -> u32 {
         self.summary.count
     }

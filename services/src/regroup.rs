@@ -122,7 +122,7 @@ impl<'a, K: PartialEq> Groups<'a, K> {
         let Some(OpenRun { class, model, first_seq, packer, .. }) = self.open.take() else { return };
         let Some(items) = packer.finish() else { return };
         let run = Run { origin: model.origin.clone(), marks: model.marks.clone(), first_seq, items, ..*model };
-        self.done.push((class, Entry { audience: None, content: Content::Run(run) }));
+        self.done.push((class, run.into()));
     }
 }
 
@@ -151,7 +151,7 @@ mod tests {
             seq += u64::from(items.count());
             let (epoch, accepted) = (Epoch(random.u32(..2)), Timestamp::from_micros(random.i64(..100)));
             let run = Run { origin: None, marks: None, epoch, first_seq, accepted, suspect: random.bool(), items };
-            Entry { audience: None, content: Content::Run(run) }
+            run.into()
         };
         (0..random.usize(1..8)).map(|_| entry(random)).collect()
     }

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Change, Step};
+use crate::codec::COUNT_LIMIT;
 use crate::storage::{Epoch, EpochStart, LogId, Storage};
 
 /// How many epochs a receiver remembers. A backup older than that many starts shares none with it.
@@ -41,8 +42,9 @@ impl Cursor {
     }
 
     pub(crate) fn is_sane(&self) -> bool {
-        const FAR: u64 = 1 << 60;
-        self.steps < FAR && self.seen.len() <= REMEMBERED_EPOCHS && self.seen.iter().all(|mark| mark.position < FAR)
+        self.steps < COUNT_LIMIT
+            && self.seen.len() <= REMEMBERED_EPOCHS
+            && self.seen.iter().all(|mark| mark.position < COUNT_LIMIT)
     }
 
     pub(crate) fn advance(&mut self, step: &Step) {

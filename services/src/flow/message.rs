@@ -18,7 +18,7 @@ use hourglass_hcdl::Topic;
 use serde::{Deserialize, Serialize};
 
 use super::{Birth, Cursor, FlowSpec, Mark, Point, Refusal};
-use crate::codec::{self, Garbled, Reader, put_bytes, put_signed, put_varint};
+use crate::codec::{self, COUNT_LIMIT, Garbled, Reader, put_bytes, put_signed, put_varint};
 use crate::entry::{Entry, Gap};
 use crate::regroup::Mask;
 use crate::storage::Epoch;
@@ -302,7 +302,7 @@ impl Ack {
             let mut counts =
                 [ack.held, ack.delivered].into_iter().flatten().map(|point| point.steps).chain([ack.credit]);
             return counts
-                .all(|count| count < 1 << 60)
+                .all(|count| count < COUNT_LIMIT)
                 .then_some(ack)
                 .ok_or_else(|| Garbled::new("a count is out of range"));
         }

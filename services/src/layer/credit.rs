@@ -1,5 +1,7 @@
 //! Which flows may send, and how much. Credit is how a slow consumer, a slow disk or a full buffer holds its senders back.
 
+use std::time::Duration;
+
 use hourglass_hcdl::{ServiceName, WhenFull};
 
 use super::room::Tier;
@@ -10,6 +12,8 @@ use crate::flow::{FlowId, Target};
 const MAX_UNSYNCED_BYTES: u64 = 64 << 20;
 /// The credit of a flow whose source has no backlog. Thousands of idle flows may hold one each.
 const IDLE_CREDIT: u64 = 256 << 10;
+/// How soon a stage whose output had no room tries again.
+pub(super) const OUTPUT_RETRY: Duration = Duration::from_millis(100);
 
 impl ServiceLayer {
     /// How much a sender may have on its way that is not yet synced here. `draining` is how many sources are sending a
@@ -33,6 +37,15 @@ impl ServiceLayer {
         keeps_up && (self.fit(0, Tier::Relayed) || self.used_bytes() < self.overdraft_limit())
     }
 
+    /// Whether an engine or a module may give more. Output that nobody is taking must not fill the buffer.
+    pub(super) fn has_room_for_output(&mut self, name: &ServiceName) -> bool {
+        if self.keeps_up(name) {
+            return true;
+        }
+        let own = self.services.get(name).map_or(0, |service| self.storage.bytes(service.record.log));
+        own == 0 || (own < self.policy.buffer_limit / 4 && self.make_room_for(name, 0).is_ok())
+    }
+
     /// Steps that had credit are taken up to here, though others have filled the buffer since.
     fn overdraft_limit(&self) -> u64 {
         self.policy.buffer_limit.saturating_add((self.policy.buffer_limit / 4).max(4 << 20))
@@ -50,7 +63,7 @@ impl ServiceLayer {
         if let Some(Target::Engine { service, .. }) = &target {
             return !self.is_engine_busy(service)
                 && self.engine_wants(service, flow, 2)
-                && (self.keeps_up(service) || self.has_room_for_rows(service));
+                && self.has_room_for_output(service);
         }
         if let Some(Target::Operator { service, .. }) = &target
             && self.machines.contains_key(service)

@@ -9,16 +9,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use hourglass_hcdl::{Delivery, Endpoint, PayloadKind, ServiceName, Timestamp};
+use hourglass_hcdl::{Delivery, Endpoint, ServiceName, Timestamp};
 
 use super::select::{Wanted, narrow};
 use super::tap::Tap;
 use super::{Service, ServiceLayer};
 use crate::compute::{Digester, Provenance, Urgency};
-use crate::entry::{Content, Entry, NoticeEvent, Run};
+use crate::entry::{Entry, NoticeEvent, Run};
 use crate::flow::{Change, FlowId, Health, Mark, Step};
-use crate::items::ItemsBuilder;
-use crate::storage::Epoch;
 use crate::time::Time;
 
 /// A best-effort flow that is further behind than this many items looks at only a sample of them.
@@ -103,8 +101,7 @@ impl ServiceLayer {
                 tap.next = to.position;
                 tap.digesting = Digesting { holding: Some(holding.clone()), from, said_idle_at: None, ..tap.digesting };
             }
-            let knows_epoch =
-                |flow| self.taps.get(flow).and_then(|tap| tap.sent).is_some_and(|it| it.epoch == to.epoch);
+            let knows_epoch = |flow| self.taps.get(flow).is_some_and(|tap| tap.knows_epoch(to.epoch));
             if is_due || !flows.iter().all(knows_epoch) {
                 self.send_digest(&flows, None);
             } else if holding.borrow().digester.urgency() == Urgency::None {
@@ -132,7 +129,7 @@ impl ServiceLayer {
     ) -> bool {
         let (Some(service), Some(feed)) = (self.services.get(name), self.feeds.get(&flow)) else { return false };
         let (era, source) = (service.era_at(from), Endpoint { provider: self.me.clone(), service: name.clone() });
-        let end = self.storage.synced_head(service.record.log).min(feed.progress.stop.unwrap_or(u64::MAX));
+        let end = self.storage.synced_head(service.record.log).min(feed.progress.end());
         let behind = end.saturating_sub(to.position);
         let provenance = Provenance {
             source: &source,
@@ -178,8 +175,8 @@ impl ServiceLayer {
         let Some(log) = self.services.get(&tap.source.service).map(|service| service.record.log) else { return };
         let (held, lane) = (holding.borrow(), tap.priority.into());
         let to = held.to.unwrap_or_else(|| self.mark_reached(tap, log));
-        let digest = digest_entry(&held.digester.digest(idle_at, self.policy.grace));
-        let entries = held.notices.iter().cloned().chain(digest).collect();
+        let digest = Run::opaque(&held.digester.digest(idle_at, self.policy.grace));
+        let entries = held.notices.iter().cloned().chain([digest.into()]).collect();
         let change = Change::Entries { topics: DIGEST_TOPIC.parse().into_iter().collect(), entries };
         let behind = self.storage.synced_head(log).saturating_sub(to.position);
         self.begin_holding(flows, &holding);
@@ -287,11 +284,4 @@ impl ServiceLayer {
         }
         is_due
     }
-}
-
-pub(super) fn digest_entry(digest: &[u8]) -> Option<Entry> {
-    let mut builder = ItemsBuilder::default();
-    builder.push(PayloadKind::Bytes, None, digest);
-    let run = Run::new(Epoch(0), 0, Timestamp::default(), builder.finish().pop()?);
-    Some(Entry { audience: None, content: Content::Run(run) })
 }

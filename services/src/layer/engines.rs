@@ -8,7 +8,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use hourglass_hcdl::{PayloadKind, ServiceName};
 
-use super::digesting::{DIGEST_TOPIC, digest_entry};
+use super::credit::OUTPUT_RETRY;
+use super::digesting::DIGEST_TOPIC;
 use super::{Event, ServiceLayer};
 use crate::codec::{self, Garbled};
 use crate::compute::{Emission, Engine, Input, Moment, Row};
@@ -16,12 +17,11 @@ use crate::entry::{Content, Entry, Origin, Run};
 use crate::flow::{FlowId, Stop, Target};
 use crate::items::{PackedItem, Packer};
 use crate::records::Table;
+use crate::storage::Storage;
 use crate::time::Time;
 
 /// A snapshot is taken once the inputs since the last outweigh it, and this.
 const LEAST_INPUT_BYTES: usize = 32 << 10;
-/// How soon an engine whose rows had no room tries again.
-const ROOM_CHECK: Duration = Duration::from_millis(100);
 /// Counts in warnings change with every digest, and a manager needs only the gist.
 const WARNING_INTERVAL: Duration = Duration::from_secs(1);
 const ROW_TOPIC: &str = "$query";
@@ -40,6 +40,10 @@ pub(super) struct Running {
 
 fn input_key(name: &ServiceName, number: Option<u64>) -> Vec<u8> {
     name.as_str().bytes().chain([0]).chain(number.into_iter().flat_map(u64::to_be_bytes)).collect()
+}
+
+fn delete_inputs(storage: &mut Storage, name: &ServiceName, count: u64) {
+    (0..count).for_each(|at| Table::EngineInput.delete(storage, input_key(name, Some(at))));
 }
 
 impl ServiceLayer {
@@ -68,7 +72,7 @@ impl ServiceLayer {
 
     pub(super) fn remove_engine(&mut self, name: &ServiceName) {
         if let Some(running) = self.engines.remove(name) {
-            (0..running.inputs).for_each(|at| Table::EngineInput.delete(&mut self.storage, input_key(name, Some(at))));
+            delete_inputs(&mut self.storage, name, running.inputs);
             Table::EngineState.delete(&mut self.storage, name.as_str());
             self.engine_timers.cancel(name);
         }
@@ -108,8 +112,7 @@ impl ServiceLayer {
                 running.inputs += 1;
             } else {
                 let snapshot = Bytes::from(running.engine.snapshot());
-                (0..running.inputs)
-                    .for_each(|at| Table::EngineInput.delete(&mut self.storage, input_key(name, Some(at))));
+                delete_inputs(&mut self.storage, name, running.inputs);
                 Table::EngineState.put(&mut self.storage, name.as_str(), &snapshot);
                 (running.snapshot_bytes, running.inputs, running.input_bytes) = (snapshot.len(), 0, 0);
             }
@@ -125,8 +128,8 @@ impl ServiceLayer {
 
     pub(super) fn run_engines(&mut self) {
         for name in self.engine_timers.take_due(self.now.time) {
-            if self.storage.is_failing() || !(self.keeps_up(&name) || self.has_room_for_rows(&name)) {
-                self.engine_timers.ring_by(&name, self.now.time + ROOM_CHECK);
+            if self.storage.is_failing() || !self.has_room_for_output(&name) {
+                self.engine_timers.ring_by(&name, self.now.time + OUTPUT_RETRY);
                 continue;
             }
             if let Some(running) = self.engines.get_mut(&name)
@@ -139,12 +142,6 @@ impl ServiceLayer {
             self.step_engine(&name, &Input::Tick);
             self.stop_if_finished(&name);
         }
-    }
-
-    /// Rows that nobody is taking must not fill the buffer.
-    pub(super) fn has_room_for_rows(&mut self, name: &ServiceName) -> bool {
-        let own = self.services.get(name).map_or(0, |service| self.storage.bytes(service.record.log));
-        own == 0 || (own < self.policy.buffer_limit / 4 && self.make_room_for(name, 0).is_ok())
     }
 
     /// `share` is how much of the memory limit, in quarters, flows that are ahead may fill.
@@ -180,8 +177,9 @@ impl ServiceLayer {
             let own = |topic: &str| Some(Origin { producer: producer.clone(), topic: topic.parse().ok()? });
             let content = match emission {
                 Emission::Notice(notice) => Some(Content::Notice(notice)),
-                Emission::Digest(digest) => digest_entry(&digest)
-                    .and_then(|entry| Some(Content::Run(Run { origin: own(DIGEST_TOPIC), ..entry.run()?.clone() }))),
+                Emission::Digest(digest) => {
+                    Some(Content::Run(Run { origin: own(DIGEST_TOPIC), ..Run::opaque(&digest) }))
+                }
                 Emission::Row(first) => {
                     let numbered = (self.storage.next_epoch(log), before + self.storage.head(log) + 1);
                     let (origin, (epoch, first_seq)) = match &first.item {

@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 
 use super::ServiceLayer;
 use crate::codec::{self, Garbled};
-use crate::flow::{Ack, Begin, Change, FlowId, FlowSpec, Lineage, Point, Step};
+use crate::flow::{Ack, Begin, Change, CircuitId, FlowId, FlowSpec, Lineage, Point, Step};
 use crate::records::Table;
 use crate::time::Time;
 
@@ -75,6 +75,11 @@ impl FeedProgress {
             delivered: Reached::exactly(start),
             ..FeedProgress::default()
         }
+    }
+
+    /// The position before which the flow stops, which is out of reach if it never does.
+    pub(super) fn end(&self) -> u64 {
+        self.stop.unwrap_or(u64::MAX)
     }
 
     /// A receiver's cursor may be ahead of what it has synced, so an opening moves these back, and never forward.
@@ -200,6 +205,11 @@ impl ServiceLayer {
 
     pub(super) fn feeds_of(&self, name: &ServiceName) -> Vec<FlowId> {
         self.services.get(name).map(|service| service.feeds().copied().collect()).unwrap_or_default()
+    }
+
+    /// A circuit's feeds out of one service.
+    pub(super) fn feeds_out_of(&self, circuit: CircuitId, name: &ServiceName) -> impl Iterator<Item = &Feed> {
+        self.feeds.range(circuit.flows()).map(|(_, feed)| feed).filter(move |feed| feed.spec.source.service == *name)
     }
 
     pub(super) fn wake_feeds(&mut self, name: &ServiceName) {

@@ -34,6 +34,15 @@ pub enum ModuleSenders {
     Only(BTreeSet<ProviderName>),
 }
 
+impl ModuleSenders {
+    fn includes(&self, manager: &ProviderName) -> bool {
+        match self {
+            ModuleSenders::Any => true,
+            ModuleSenders::Only(senders) => senders.contains(manager),
+        }
+    }
+}
+
 impl Default for Hosting {
     fn default() -> Hosting {
         Hosting {
@@ -93,7 +102,7 @@ impl ServiceLayer {
         Vacancy {
             operators: hosting.max_operators.saturating_sub(self.engines.len() + self.machines.len()),
             memory: hosting.operator_memory.saturating_sub(self.operators().map(|(bytes, _)| bytes).sum()),
-            runs_modules: !matches!(&hosting.wasm_from, ModuleSenders::Only(senders) if !senders.contains(manager)),
+            runs_modules: hosting.wasm_from.includes(manager),
             module_memory: hosting.wasm_memory,
             is_draining: self.crowding.is_draining,
             megafuel: hosting.megafuel,
@@ -113,7 +122,7 @@ impl ServiceLayer {
             is_newcomer && (is_module || matches!(kind, StageKind::Engine(_))) && !self.services.contains_key(name);
         let hosting = &self.policy.hosting;
         Err(match () {
-            () if is_module && !self.vacancy(manager).runs_modules => {
+            () if is_module && !hosting.wasm_from.includes(manager) => {
                 format!("its --wasm-from does not list `{manager}`")
             }
             () if is_newcomer && self.crowding.is_draining => "it is drained for maintenance".to_owned(),

@@ -4,12 +4,11 @@
 
 use hourglass_hcdl::{ServiceName, format_size};
 
-use super::digesting::digest_entry;
 use super::moves::{Handoff, Tenure};
 use super::serve::READ_RETRY;
 use super::{Event, ServiceLayer};
 use crate::codec;
-use crate::entry::{Entry, Gap, GapReason, NoticeEvent};
+use crate::entry::{Entry, Gap, GapReason, NoticeEvent, Run};
 use crate::flow::CircuitId;
 use crate::records::Table;
 use crate::storage::Read;
@@ -18,6 +17,7 @@ use crate::time::Time;
 const CHUNK_BYTES: usize = 64 << 10;
 const BYTES_A_TURN: usize = 2 << 20;
 const DAMAGED: &str = "its saved state is damaged";
+const TOO_LARGE: &str = "its state is larger than --max-query-memory";
 
 #[derive(Clone, Copy)]
 #[repr(u8)]
@@ -37,7 +37,7 @@ impl ServiceLayer {
     pub(super) fn add_to_image(&mut self, image: &ServiceName, kind: Piece, bytes: &[u8]) {
         let Some(log) = self.services.get(image).map(|service| service.record.log) else { return };
         for chunk in bytes.chunks(if let Piece::Engine = kind { CHUNK_BYTES } else { usize::MAX }) {
-            digest_entry(&[&[kind as u8], chunk].concat()).into_iter().for_each(|entry| self.append(log, &entry));
+            self.append(log, &Run::opaque(&[&[kind as u8], chunk].concat()).into());
         }
     }
 
@@ -65,7 +65,7 @@ impl ServiceLayer {
                     .ok_or(DAMAGED)?
                     .items()
                     .try_for_each(|item| self.take_piece(circuit, name, item.payload))?;
-                self.tenant_mut(circuit, name).ok_or(DAMAGED)?.read_to = frame.first + u64::from(frame.span);
+                self.tenant_mut(circuit, name).ok_or(DAMAGED)?.read_to = frame.end();
                 Ok(())
             }),
         };
@@ -103,7 +103,7 @@ impl ServiceLayer {
         if *kind == Piece::Engine as u8 {
             tenant.snapshot.extend(bytes);
             let fits = tenant.snapshot.len() as u64 <= limit;
-            return fits.then_some(()).ok_or_else(|| "its state is larger than --max-query-memory".into());
+            return fits.then_some(()).ok_or_else(|| TOO_LARGE.into());
         }
         let (handoff, snapshot): (Handoff, _) =
             (codec::decode(bytes).map_err(|_| DAMAGED)?, std::mem::take(&mut tenant.snapshot));
@@ -115,7 +115,7 @@ impl ServiceLayer {
             Table::EngineState.put(&mut self.storage, name.as_str(), &bytes::Bytes::from(snapshot));
             self.load_engine(name, &program).map_err(|_| DAMAGED)?;
             if self.memory_of(name) > self.policy.max_query_bytes {
-                return Err("its state is larger than --max-query-memory".into());
+                return Err(TOO_LARGE.into());
             }
         }
         self.change_tenancy(circuit, name, |tenancy| tenancy.tenure = Tenure::Arrived(handoff));

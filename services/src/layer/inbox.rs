@@ -117,7 +117,7 @@ impl ServiceLayer {
         match self.storage.read(log, after, PAGE_BYTES)? {
             Read::Frames(frames) => {
                 for frame in frames {
-                    let end = frame.first + u64::from(frame.span);
+                    let end = frame.end();
                     match Entry::from_bytes(&frame.body) {
                         Ok(entry) => lines.entries.push((frame.first + 1, entry)),
                         Err(_) => lines.entries.push(damage(lines.through, end)),

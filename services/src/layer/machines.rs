@@ -4,11 +4,10 @@
 //! image now and then, and only then is its input freed: starting again is loading the image and replaying that input
 //! with the output thrown away. A stateless module has no image, and serves any number of circuits at once.
 
-use std::time::Duration;
-
 use hourglass_hcdl::{PayloadKind, ServiceName};
 use hourglass_wasm::{Instance, Limits, Module};
 
+use super::credit::OUTPUT_RETRY;
 use super::serve::READ_RETRY;
 use super::{Event, ServiceLayer};
 use crate::entry::{Audience, Content, Entry, Gap, GapReason, Item, NoticeEvent, Origin, Run};
@@ -23,7 +22,6 @@ const BYTES_A_TURN: usize = 256 << 10;
 /// Saving hashes all of a module's memory, so it is done after input of an eighth of that, or a second's work.
 const LEAST_UNSAVED_BYTES: u64 = 64 << 10;
 const MOST_UNSAVED_FUEL: u64 = 500_000_000;
-const ROOM_CHECK: Duration = Duration::from_millis(100);
 const TOPIC: &str = "$wasm";
 
 #[derive(Default)]
@@ -93,7 +91,7 @@ impl ServiceLayer {
         let (Some(service), Some(tenant)) = (self.services.get(name), self.tenant(flow.circuit, name)) else {
             return false;
         };
-        let has_way_out = || self.feeds.range(flow.circuit.flows()).any(|(_, feed)| feed.spec.source.service == *name);
+        let has_way_out = || self.feeds_out_of(flow.circuit, name).next().is_some();
         let is_open = tenant.record.failure.is_none() && (!service.is_shared() || has_way_out());
         let (input, read, window) = (service.record.input, service.committed().0, self.credit_window());
         is_open && input.is_some_and(|input| self.storage.bytes_from(input, read) < window / 4)
@@ -131,16 +129,15 @@ impl ServiceLayer {
             return None;
         }
         // One slow consumer of a shared module must not stop it for the others, short of the buffer's limit.
-        let has_room = |layer: &mut Self| {
-            layer.keeps_up(name) || layer.has_room_for_rows(name) || (is_shared && layer.make_room_for(name, 0).is_ok())
-        };
+        let has_room =
+            |layer: &mut Self| layer.has_room_for_output(name) || (is_shared && layer.make_room_for(name, 0).is_ok());
         if from >= committed && (self.storage.is_failing() || !has_room(self)) {
-            return Some(now + ROOM_CHECK);
+            return Some(now + OUTPUT_RETRY);
         }
         let (mut reached, mut budget) = (from, FUEL_A_TURN);
         let unreadable = match self.storage.read(input, from, BYTES_A_TURN) {
             Ok(Read::Frames(frames)) => frames.iter().find_map(|frame| {
-                let end = frame.first + u64::from(frame.span);
+                let end = frame.end();
                 if reached < frame.first || budget == 0 {
                     return None;
                 }

@@ -258,8 +258,8 @@ impl ServiceLayer {
 
     /// Whether the circuit's flow out of a service is open, and its sink has all before `end`.
     fn has_delivered(&self, circuit: CircuitId, name: &ServiceName, end: u64) -> bool {
-        self.feeds.range(circuit.flows()).filter(|(_, feed)| feed.spec.source.service == *name).any(|(flow, feed)| {
-            self.taps.get(flow).is_some_and(|tap| tap.sent.is_some() && tap.queued.is_empty())
+        self.feeds_out_of(circuit, name).any(|feed| {
+            self.taps.get(&feed.spec.id).is_some_and(|tap| tap.sent.is_some() && tap.queued.is_empty())
                 && (self.is_at_rest(feed) || feed.progress.delivered.position >= end)
         })
     }
@@ -288,8 +288,8 @@ impl ServiceLayer {
         let (Some(tenant), Some(service)) = (self.tenant(circuit, name), self.services.get(name)) else { return 0 };
         match tenant.record.tenure {
             Tenure::Frozen { input_end, output_end, .. } => {
-                let feeds = self.feeds.range(circuit.flows()).filter(|(_, feed)| feed.spec.source.service == *name);
-                let delivered: u64 = feeds.map(|(_, feed)| feed.progress.delivered.position).sum();
+                let delivered: u64 =
+                    self.feeds_out_of(circuit, name).map(|feed| feed.progress.delivered.position).sum();
                 service.committed().0.min(input_end) + delivered.min(output_end.unwrap_or(u64::MAX))
             }
             Tenure::Arriving(_) => tenant.read_to + self.fetched_for(name),

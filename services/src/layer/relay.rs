@@ -140,8 +140,7 @@ impl ServiceLayer {
             }
             return self.send_step(Lane::Control, step.clone(), vec![(flow, None)]);
         };
-        let entries = if let Change::Entries { entries, .. } = &step.change { &entries[..] } else { &[] };
-        let carried: u64 = entries.iter().map(|entry| u64::from(entry.span())).sum();
+        let carried: u64 = step.entries().iter().map(|entry| u64::from(entry.span())).sum();
         let passed_over = step.to.position.saturating_sub(from.position + carried);
         self.intakes.entry(flow).and_modify(|intake| intake.note_passed_over(passed_over));
         let body = encoded.entry((from, mask)).or_insert_with_key(|(from, mask)| {

@@ -210,7 +210,7 @@ impl ServiceLayer {
     pub fn feed_backlog(&self, flow: FlowId) -> Option<u64> {
         let feed = self.feeds.get(&flow)?;
         let log = self.services.get(&feed.spec.source.service)?.record.log;
-        let end = self.storage.synced_head(log).min(feed.progress.stop.unwrap_or(u64::MAX));
+        let end = self.storage.synced_head(log).min(feed.progress.end());
         if self.is_at_rest(feed) {
             return Some(0);
         }

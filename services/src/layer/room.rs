@@ -216,7 +216,7 @@ impl ServiceLayer {
         let feeds = service.feeds().filter_map(|flow| self.feeds.get(flow));
         let served = feeds.map(|feed| {
             let reached = tier.reached(feed).max(feed.progress.floor);
-            feed.progress.start..reached.min(feed.progress.stop.unwrap_or(u64::MAX))
+            feed.progress.start..reached.min(feed.progress.end())
         });
         union(served.chain(service.progress.taken.iter().cloned()))
     }

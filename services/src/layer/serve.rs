@@ -146,7 +146,7 @@ impl ServiceLayer {
         let more = match self.feeds.get(&flow) {
             Some(feed) => {
                 let head = self.storage.synced_head(self.services.get(&tap.source.service)?.record.log);
-                let end = head.min(feed.progress.stop.unwrap_or(u64::MAX));
+                let end = head.min(feed.progress.end());
                 tap.queued.is_empty() && (feed.progress.floor..end).contains(&tap.next)
             }
             None => tap.steps < self.storage.synced_head(self.intakes.get(&flow)?.relay_log()?),
@@ -167,7 +167,7 @@ impl ServiceLayer {
             let (log, lane) = (service.record.log, tap.priority.into());
             let mark = |position| Lineage::of(&self.storage, log).mark(position);
             let here = self.mark_reached(tap, log);
-            let stop = feed.progress.stop.unwrap_or(u64::MAX);
+            let stop = feed.progress.end();
             let floor = feed.progress.floor.min(stop);
             let (to, change) = match tap.queued.front().cloned() {
                 Some(queued) => queued,
@@ -231,7 +231,7 @@ impl ServiceLayer {
             if !self.send_held(flow) {
                 continue;
             }
-            let until = until.min(self.feeds.get(&flow).and_then(|feed| feed.progress.stop).unwrap_or(u64::MAX));
+            let until = until.min(self.feeds.get(&flow).map_or(u64::MAX, |feed| feed.progress.end()));
             let change = Change::Gap(Gap { lost: self.services.get(name)?.items_in(turn.position..until), reason });
             let (to, behind) =
                 (Lineage::of(&self.storage, log).mark(until), self.storage.synced_head(log).saturating_sub(until));
@@ -264,7 +264,7 @@ impl ServiceLayer {
 
         // A flow that wants none of this is not told, unless its receiver would otherwise not learn of a new epoch.
         let (quiet, mut masks): (Vec<_>, Vec<_>) = masks.into_iter().partition(|(flow, mask)| {
-            let knows_epoch = self.taps.get(flow).and_then(|tap| tap.sent).is_some_and(|sent| sent.epoch == to.epoch);
+            let knows_epoch = self.taps.get(flow).is_some_and(|tap| tap.knows_epoch(to.epoch));
             knows_epoch && mask.as_ref().is_some_and(|mask| mask.is_empty())
         });
         for (flow, _) in quiet {
@@ -287,6 +287,6 @@ impl ServiceLayer {
 fn decode(frames: &[Frame]) -> Result<(u64, Vec<Entry>), u64> {
     let entry = |frame: &Frame| Entry::from_bytes(&frame.body).ok().filter(|entry| entry.span() == frame.span);
     let entries: Vec<Entry> = frames.iter().map_while(entry).collect();
-    let (first, span) = frames.first().map_or((0, 0), |frame| (frame.first, frame.span));
-    if entries.is_empty() { Err(first + u64::from(span)) } else { Ok((first, entries)) }
+    let (first, end) = frames.first().map_or((0, 0), |frame| (frame.first, frame.end()));
+    if entries.is_empty() { Err(end) } else { Ok((first, entries)) }
 }

@@ -315,8 +315,7 @@ impl ServiceLayer {
 
     /// Removes a circuit's flows into and out of a service.
     pub(super) fn cut_loose(&mut self, circuit: CircuitId, name: &ServiceName, finished: bool) {
-        let intakes = self.services.get(name).into_iter().flat_map(|service| service.intakes.range(circuit.flows()));
-        Vec::from_iter(intakes.copied()).into_iter().for_each(|flow| self.remove_intake(flow, finished));
+        self.intakes_into(circuit, name).into_iter().for_each(|flow| self.remove_intake(flow, finished));
         for flow in self.feeds_of(name).into_iter().filter(|flow| flow.circuit == circuit) {
             self.refuse_tap(flow, Refusal::Rerouted);
             self.remove_feed(flow);

@@ -9,6 +9,7 @@ use super::digesting::Digesting;
 use crate::flow::{Ack, Body, Change, FlowId, FlowMessage, Mark, Open, Recipient, Refusal, Signal, Step};
 use crate::link::Lane;
 use crate::regroup::Mask;
+use crate::storage::Epoch;
 
 pub(super) struct Tap {
     pub(super) peer: ProviderName,
@@ -43,6 +44,11 @@ pub(super) enum Phase {
 impl Tap {
     pub(super) fn can_send(&self) -> bool {
         self.phase == Phase::Open && self.spent < self.credit
+    }
+
+    /// Whether the receiver's last step lies in this epoch.
+    pub(super) fn knows_epoch(&self, epoch: Epoch) -> bool {
+        self.sent.is_some_and(|sent| sent.epoch == epoch)
     }
 }
 

@@ -230,6 +230,10 @@ impl Storage {
         self.logs.change(id, |log| log.write_out(&mut self.files, id, until, segment_bytes)).unwrap_or(Ok(()))
     }
 
+    fn last_sealed_group(&self) -> u64 {
+        self.synced.0 + u64::from(self.sealed.is_some())
+    }
+
     fn start_checkpoint(&mut self) -> io::Result<()> {
         self.make_room_for_checkpoint()?;
         if self.files.distrusted {
@@ -239,7 +243,7 @@ impl Storage {
         for log in self.logs.with_waiting() {
             self.write_out(log, u64::MAX)?;
         }
-        let group = self.synced.0 + u64::from(self.sealed.is_some());
+        let group = self.last_sealed_group();
         let snapshot = Snapshot {
             group,
             clock: self.clock,
@@ -286,7 +290,7 @@ impl Storage {
             }
             Ok(())
         };
-        let (snapshot, last) = (self.checkpoints.snapshot_group, self.synced.0 + u64::from(self.sealed.is_some()));
+        let (snapshot, last) = (self.checkpoints.snapshot_group, self.last_sealed_group());
         replay::replay(&mut self.files, &self.journal.files, snapshot, Some(last), &mut Vec::new(), copy)?;
         self.files.distrusted = false;
         Ok(())

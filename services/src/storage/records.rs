@@ -33,6 +33,11 @@ impl Extent {
         self.end.byte - self.start.byte
     }
 
+    /// The positions that a single frame covers.
+    pub fn span(&self) -> u32 {
+        (self.end.position - self.start.position) as u32
+    }
+
     pub fn through(self, later: Extent) -> Extent {
         Extent { start: self.start, end: later.end, latest: self.latest.latest(later.latest) }
     }

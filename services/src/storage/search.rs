@@ -76,8 +76,7 @@ impl Batch {
             self.damaged_until = Some(frame.end.position);
             return false;
         };
-        let (first, span) = (frame.start.position, (frame.end.position - frame.start.position) as u32);
-        self.frames.push(Frame { first, span, stamp: frame.latest, body });
+        self.frames.push(Frame { first: frame.start.position, span: frame.span(), stamp: frame.latest, body });
         self.budget = self.budget.saturating_sub(frame.bytes());
         self.last = Some(frame);
         true
@@ -124,7 +123,7 @@ impl Log {
         if let Some(last) = batch.last {
             self.hints.move_reader(from, last);
             // Only a disk that changed its answer between the two looks can leave the batch short of `from`.
-            let stale = batch.frames.partition_point(|frame| frame.first + u64::from(frame.span) <= from);
+            let stale = batch.frames.partition_point(|frame| frame.end() <= from);
             batch.frames.drain(..stale);
         }
         if !batch.frames.is_empty() {

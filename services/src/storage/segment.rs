@@ -60,7 +60,7 @@ pub(super) fn write<'a>(
             Body::Memory(_) => crc32fast::hash(&bytes),
             Body::Journal { crc, .. } => *crc,
         };
-        let (first, span) = (extent.start.position, (extent.end.position - extent.start.position) as u32);
+        let (first, span) = (extent.start.position, extent.span());
         let header = FrameHeader { first, span, body_length: bytes.len() as u32, stamp: extent.latest, body_crc };
         appender.push(files, &header.encode(salt, appender.offset()))?;
         appender.push(files, &bytes)?;

@@ -87,6 +87,13 @@ pub struct Frame {
     pub body: Bytes,
 }
 
+impl Frame {
+    /// The position after its last.
+    pub(crate) fn end(&self) -> u64 {
+        self.first + u64::from(self.span)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Read {
     Frames(Vec<Frame>),

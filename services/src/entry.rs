@@ -5,7 +5,8 @@
 //! flags    : bit 0 is a notice, bit 1 has an audience, bit 2 has an origin, bit 3 the time of acceptance is suspect,
 //!            bit 4 has the marks of a query's rows
 //! audience = input, count, circuit ids of 16 bytes
-//! run      = [producer, topic], [length, marks in MessagePack], epoch (4 bytes), first sequence number, time of acceptance, length, items
+//! run      = [producer, topic], [length, marks in MessagePack], epoch (4 bytes), first sequence number,
+//!            time of acceptance, length, items
 //! notice   = length, MessagePack
 //! ```
 
@@ -23,7 +24,7 @@ use crate::storage::Epoch;
 /// Takes one position in a log for each item, or one for a notice.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
-    /// Only in an operator's logs.
+    /// Only in the logs of an operator or a module.
     pub audience: Option<Audience>,
     pub content: Content,
 }

@@ -52,7 +52,7 @@ impl Table {
         storage.put(self.key(name.as_ref()), value);
     }
 
-    pub fn get_bytes(self, storage: &Storage, name: impl AsRef<[u8]>) -> Option<&[u8]> {
+    pub(crate) fn get_bytes(self, storage: &Storage, name: impl AsRef<[u8]>) -> Option<&[u8]> {
         storage.get(&self.key(name.as_ref()))
     }
 

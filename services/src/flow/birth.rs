@@ -15,9 +15,9 @@ use crate::time::{Now, Time};
 pub struct Birth {
     pub time: Time,
     pub wall: Timestamp,
-    pub manager_wall: Timestamp,
+    pub(crate) manager_wall: Timestamp,
     /// It has been through a restart, so `time` rests on a wall clock that may have been stepped.
-    pub is_reckoned: bool,
+    pub(crate) is_reckoned: bool,
 }
 
 /// Two readings of a pair of clocks may differ by this much though neither was stepped.

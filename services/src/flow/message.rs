@@ -4,7 +4,8 @@
 //! ```text
 //! message   = 0, step, count, recipient*  |  1, count, ack*  |  2, a signal in MessagePack
 //! step      = mark, items still behind it, change
-//! change    = 0, count, topic*, count, entry*  |  1, a gap in MessagePack  |  2 began  |  3 ended  |  4 complete  |  5 retired
+//! change    = 0, count, topic*, count, entry*  |  1, length, a gap in MessagePack
+//!             |  2 began  |  3 ended  |  4 complete  |  5 retired
 //! recipient = handle, length, mask of the positions that are its own (none: all of them)
 //! ack       = handle, (0, credit | 1, credit, held | 2, credit, held, delivered | 3, credit, held and delivered
 //!             | 4, how much more credit and how many more steps than in the ack before, which has the same marks)

@@ -26,7 +26,7 @@ const MAX_HELD_BYTES: u64 = 4 << 20;
 const HORIZON_CHECK: Duration = Duration::from_millis(500);
 pub(super) const DIGEST_TOPIC: &str = "$digest";
 
-pub(super) struct Holding {
+struct Holding {
     digester: Box<dyn Digester>,
     /// Where the items that it has taken end, if it has taken any.
     to: Option<Mark>,

@@ -103,7 +103,7 @@ impl Feed {
         Feed { spec, sieve, class, progress }
     }
 
-    /// The first position that is still owed, given that `reached` has been, unless that is past the flow's end.
+    /// The first position that is still owed once all before `reached` is not, unless that is past the flow's end.
     pub(super) fn owed_from(&self, reached: u64) -> Option<u64> {
         Some(reached.max(self.progress.floor)).filter(|from| self.progress.stop.is_none_or(|stop| *from < stop))
     }

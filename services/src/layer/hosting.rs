@@ -68,6 +68,7 @@ pub struct Vacancy {
     pub megafuel: Duration,
 }
 
+/// Why this provider would be rid of stages.
 pub(super) struct Crowding {
     pub(super) is_draining: bool,
     pub(super) check_at: Time,

@@ -123,7 +123,7 @@ impl ServiceLayer {
         Ok(())
     }
 
-    pub(super) fn load_into_machine(&mut self, name: &ServiceName, piece: &[u8]) -> Result<(), String> {
+    fn load_into_machine(&mut self, name: &ServiceName, piece: &[u8]) -> Result<(), String> {
         let instance = self.machines.get_mut(name).and_then(|machine| machine.instance.as_mut());
         instance.ok_or("its saved state is not its own")?.load(piece)?;
         self.check_state_size(name)

@@ -54,7 +54,6 @@ pub(super) struct Intake {
     pub(super) is_level: bool,
     /// At a relay: the steps that passed over positions which the flow did not want, and over how many.
     pub(super) passed_over: VecDeque<(u64, u64)>,
-
     /// The room that the last step needed, if it had to be dropped. There is no credit until that much is free.
     pub(super) wanted_room: u64,
     /// How long it waits before it asks again after a refusal.
@@ -273,7 +272,7 @@ impl ServiceLayer {
     }
 
     /// The last step of set-up: items may flow.
-    pub(super) fn start_flow(&mut self, flow: FlowId) {
+    fn start_flow(&mut self, flow: FlowId) {
         let Some(intake) = self.intakes.get_mut(&flow).filter(|intake| !intake.record.running) else { return };
         intake.record.running = true;
         // One that has not begun by now can no longer begin "now": it must name the moment of creation.

@@ -189,7 +189,7 @@ pub struct ServiceLayer {
 
     intakes: BTreeMap<FlowId, Intake>,
     next_handle: u32,
-    /// When to open an intake again, or to read again for a tap whose disk failed it.
+    /// When to open an intake again, or to look again at a tap: its digest is due, or its disk failed it.
     flow_timers: Timers<FlowId>,
     routes: BTreeMap<ProviderName, Route>,
     unrouted: BTreeSet<ProviderName>,

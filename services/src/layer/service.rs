@@ -63,7 +63,7 @@ impl Description {
         self.has_topic_of(selection) && selection.conditions.iter().all(|condition| condition.holds(&self.predicates))
     }
 
-    pub fn has_topic_of(&self, selection: &Selection) -> bool {
+    fn has_topic_of(&self, selection: &Selection) -> bool {
         selection.topic.as_ref().is_none_or(|filter| self.topics.iter().any(|topic| filter.matches(topic)))
     }
 }
@@ -106,6 +106,7 @@ pub(super) struct ServiceRecord {
     pub(super) input: Option<LogId>,
     /// What it was announced as before, oldest first. An item belongs to the topics that it was given under.
     pub(super) eras: Vec<Era>,
+    /// It is a stage other than a store, or an image: no registry lists it, and only its tenants may read it.
     pub(super) waypoint: bool,
     pub(super) retain: Option<Duration>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -113,7 +114,7 @@ pub(super) struct ServiceRecord {
     /// The program of the engine that fills its log.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) program: Option<bytes::Bytes>,
-    /// The module that does.
+    /// The module that fills its log.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) module: Option<super::ModuleSpec>,
     /// It is kept only for the circuits that it still owes something, and no other finds it.

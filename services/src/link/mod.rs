@@ -135,7 +135,7 @@ impl Link {
 
     /// How large a message to make for `lane` now, if any. Data waits in its log rather than here, where what is more
     /// urgent could not pass it in the same lane.
-    pub fn appetite(&self, lane: Lane) -> Option<usize> {
+    pub(crate) fn appetite(&self, lane: Lane) -> Option<usize> {
         let hungry = self.pace.has_room() && self.outbound.bytes_through(lane) < self.pace.fragment();
         hungry
             .then(|| self.pace.window().max(2 * self.pace.frame_load(self.writer.shrinkage)).clamp(16 << 10, 256 << 10))

@@ -54,7 +54,7 @@ impl Storage {
     }
 
     /// The size of the frames that are appended but not synced.
-    pub fn unsynced_bytes(&self) -> u64 {
+    pub(super) fn unsynced_bytes(&self) -> u64 {
         self.open.frame_bytes + self.sealed.as_ref().map_or(0, |group| group.frame_bytes)
     }
 

@@ -42,14 +42,14 @@ use self::log::{Body, Log};
 use self::logs::Logs;
 use self::recovery::Unconfirmed;
 use self::room::Room;
-pub use self::types::{
-    Commit, Epoch, EpochStart, Failure, Frame, LogId, OpenError, Read, Recovery, Stamp, StorageOptions,
-};
+pub use self::types::{Commit, Epoch, Failure, LogId, OpenError, Recovery, StorageOptions};
+pub(crate) use self::types::{EpochStart, Frame, Read, Stamp};
 use crate::time::Time;
 
 /// After every turn call [`flush`](Storage::flush), run each job from [`poll_sync`](Storage::poll_sync) and report it
 /// to [`on_synced`](Storage::on_synced). After a [`Failure`], call [`reopen`](Storage::reopen).
 ///
+/// Other crates reach the map through [`Table`](crate::records::Table), and the logs only through the layer.
 /// An unknown [`LogId`] behaves as an empty log that ignores changes.
 pub struct Storage {
     options: StorageOptions,
@@ -81,7 +81,7 @@ impl Storage {
         self.clock
     }
 
-    pub fn put(&mut self, key: Vec<u8>, value: Vec<u8>) {
+    pub(crate) fn put(&mut self, key: Vec<u8>, value: Vec<u8>) {
         let key = Bytes::from(key.into_boxed_slice());
         let before = self.values.insert(key.clone(), Bytes::copy_from_slice(&value));
         if before.as_deref() != Some(&value) {
@@ -89,24 +89,24 @@ impl Storage {
         }
     }
 
-    pub fn delete(&mut self, key: &[u8]) {
+    pub(crate) fn delete(&mut self, key: &[u8]) {
         if let Some((key, _)) = self.values.remove_entry(key) {
             self.open.delete(key);
         }
     }
 
-    pub fn get(&self, key: &[u8]) -> Option<&[u8]> {
+    pub(crate) fn get(&self, key: &[u8]) -> Option<&[u8]> {
         self.values.get(key).map(|value| &value[..])
     }
 
     /// The entries whose keys begin with `prefix`, in order.
-    pub fn scan<'a>(&'a self, prefix: &[u8]) -> impl Iterator<Item = (&'a [u8], &'a [u8])> + use<'a> {
+    pub(crate) fn scan<'a>(&'a self, prefix: &[u8]) -> impl Iterator<Item = (&'a [u8], &'a [u8])> + use<'a> {
         let entries = self.values.range::<[u8], _>((Bound::Included(prefix), Bound::Unbounded));
         let prefix = prefix.to_vec();
         entries.map(|(key, value)| (&key[..], &value[..])).take_while(move |(key, _)| key.starts_with(&prefix))
     }
 
-    pub fn create_log(&mut self, first: u64) -> LogId {
+    pub(crate) fn create_log(&mut self, first: u64) -> LogId {
         let log = self.logs.unused_id();
         let start = EpochStart { epoch: self.next_epoch(log), first };
         self.logs.insert(log, Log::new(start));
@@ -114,7 +114,7 @@ impl Storage {
         log
     }
 
-    pub fn remove_log(&mut self, log: LogId) {
+    pub(crate) fn remove_log(&mut self, log: LogId) {
         let held = self.bytes(log);
         if self.logs.remove(log, &mut self.open.dropped_segments) {
             self.open.remove(log);
@@ -123,7 +123,7 @@ impl Storage {
     }
 
     /// Adds a frame that covers the next `span` positions, or one if `span` is zero.
-    pub fn append(&mut self, log: LogId, span: u32, stamp: Stamp, body: Bytes) {
+    pub(crate) fn append(&mut self, log: LogId, span: u32, stamp: Stamp, body: Bytes) {
         let (epoch, span) = (self.next_epoch(log), span.max(1));
         self.logs.change(log, |state| {
             let start = EpochStart { epoch, first: state.head.position };
@@ -136,26 +136,26 @@ impl Storage {
     }
 
     /// The position that the next append will take.
-    pub fn head(&self, log: LogId) -> u64 {
+    pub(crate) fn head(&self, log: LogId) -> u64 {
         self.logs.get(log).map_or(0, |log| log.head.position)
     }
 
-    pub fn synced_head(&self, log: LogId) -> u64 {
+    pub(crate) fn synced_head(&self, log: LogId) -> u64 {
         self.logs.get(log).map_or(0, |log| log.synced_head)
     }
 
     /// The first position that has not been trimmed.
-    pub fn base(&self, log: LogId) -> u64 {
+    pub(crate) fn base(&self, log: LogId) -> u64 {
         self.logs.get(log).map_or(0, |log| log.front.base)
     }
 
     /// Oldest first; each ends where the next begins.
-    pub fn lineage(&self, log: LogId) -> &[EpochStart] {
+    pub(crate) fn lineage(&self, log: LogId) -> &[EpochStart] {
         self.logs.get(log).map_or(&[], |log| &log.lineage)
     }
 
     /// The epoch that an append would get now.
-    pub fn next_epoch(&self, log: LogId) -> Epoch {
+    pub(crate) fn next_epoch(&self, log: LogId) -> Epoch {
         Epoch(format::mix(self.run, log.0))
     }
 
@@ -163,12 +163,12 @@ impl Storage {
     /// `max_bytes`, counted as [`bytes`](Storage::bytes) counts.
     ///
     /// An error may pass. A frame that the disk keeps failing to read becomes [`Read::Damaged`] at the third try.
-    pub fn read(&mut self, log: LogId, from: u64, max_bytes: usize) -> io::Result<Read> {
+    pub(crate) fn read(&mut self, log: LogId, from: u64, max_bytes: usize) -> io::Result<Read> {
         self.logs.get_mut(log).map_or(Ok(Read::End), |log| log.read(&mut self.files, from, max_bytes as u64))
     }
 
     /// Raises the base to `before`, even in mid-frame, but not past the synced head.
-    pub fn trim(&mut self, log: LogId, before: u64) {
+    pub(crate) fn trim(&mut self, log: LogId, before: u64) {
         let before = before.min(self.synced_head(log));
         if before > self.base(log) {
             let held = self.total_bytes();
@@ -180,7 +180,7 @@ impl Storage {
 
     /// Drops the whole segments inside `range`, and the synced frames there that are in no segment yet. A range that
     /// starts at or before the base is a trim to its end. Returns the bytes freed.
-    pub fn free(&mut self, log: LogId, range: Range<u64>) -> u64 {
+    pub(crate) fn free(&mut self, log: LogId, range: Range<u64>) -> u64 {
         let held = self.total_bytes();
         if range.start <= self.base(log) {
             self.trim(log, range.end);
@@ -193,42 +193,42 @@ impl Storage {
     }
 
     /// The size of the frames that are not wholly trimmed or freed, with their headers, synced or not.
-    pub fn bytes(&self, log: LogId) -> u64 {
+    pub(crate) fn bytes(&self, log: LogId) -> u64 {
         self.logs.get(log).map_or(0, |log| log.bytes)
     }
 
-    pub fn total_bytes(&self) -> u64 {
+    pub(crate) fn total_bytes(&self) -> u64 {
         self.logs.bytes()
     }
 
     /// Like [`bytes`](Storage::bytes), from the frame that holds `position` on.
-    pub fn bytes_from(&mut self, log: LogId, position: u64) -> u64 {
+    pub(crate) fn bytes_from(&mut self, log: LogId, position: u64) -> u64 {
         self.logs.get_mut(log).map_or(0, |log| log.bytes_from(&mut self.files, position))
     }
 
     /// The lowest frame boundary from which at most `bytes` remain to the head, or the base if all of the log fits.
-    pub fn position_keeping(&mut self, log: LogId, bytes: u64) -> u64 {
+    pub(crate) fn position_keeping(&mut self, log: LogId, bytes: u64) -> u64 {
         self.logs.get_mut(log).map_or(0, |log| log.position_keeping(&mut self.files, bytes))
     }
 
     /// The stamp of the first frame still held.
-    pub fn oldest(&mut self, log: LogId) -> Option<Stamp> {
+    pub(crate) fn oldest(&mut self, log: LogId) -> Option<Stamp> {
         self.logs.get_mut(log)?.oldest(&mut self.files)
     }
 
     /// The stamp of the frame that holds `position`, if it can be found just now.
-    pub fn stamp_at(&mut self, log: LogId, position: u64) -> Option<Stamp> {
+    pub(crate) fn stamp_at(&mut self, log: LogId, position: u64) -> Option<Stamp> {
         self.logs.get_mut(log)?.stamp_at(&mut self.files, position)
     }
 
     /// The first held position in a frame whose stamp passes, synced or not, or else the head. `passes` must be
     /// monotone in each field. A damaged frame passes if what follows it does.
-    pub fn seek(&mut self, log: LogId, passes: &dyn Fn(&Stamp) -> bool) -> u64 {
+    pub(crate) fn seek(&mut self, log: LogId, passes: &dyn Fn(&Stamp) -> bool) -> u64 {
         self.logs.get_mut(log).map_or(0, |log| log.seek(&mut self.files, passes))
     }
 
     /// The field-wise maximum over the frames trimmed or freed so far, even in part.
-    pub fn discarded(&self, log: LogId) -> Option<Stamp> {
+    pub(crate) fn discarded(&self, log: LogId) -> Option<Stamp> {
         self.logs.get(log)?.front.discarded
     }
 

@@ -32,12 +32,12 @@ impl Room {
 
 impl Storage {
     /// Whether frames of this size can be appended. If space is short, a checkpoint gives back the journal's.
-    pub fn has_room(&mut self, bytes: u64) -> bool {
+    pub(crate) fn has_room(&mut self, bytes: u64) -> bool {
         !self.is_failing() && !self.is_backed_up() && !self.lacks_space_for(bytes)
     }
 
     /// Whether freeing logs could help, which it cannot where a disk fails for another reason.
-    pub fn lacks_space_for(&mut self, bytes: u64) -> bool {
+    pub(crate) fn lacks_space_for(&mut self, bytes: u64) -> bool {
         // Each frame is written twice: to the journal, and to its segment.
         !self.has_space(bytes.saturating_mul(2))
     }

@@ -33,7 +33,7 @@ impl fmt::Display for Epoch {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct EpochStart {
+pub(crate) struct EpochStart {
     pub epoch: Epoch,
     pub first: u64,
 }
@@ -45,7 +45,7 @@ pub struct Commit(pub(super) u64);
 /// The times kept with each frame.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "[i64; 3]", into = "[i64; 3]")]
-pub struct Stamp {
+pub(crate) struct Stamp {
     pub accepted: Time,
     pub wall: Timestamp,
     pub latest_event: Timestamp,
@@ -80,7 +80,7 @@ impl From<Stamp> for [i64; 3] {
 
 /// Covers the positions `first..first + span`, at least one.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Frame {
+pub(crate) struct Frame {
     pub first: u64,
     pub span: u32,
     pub stamp: Stamp,
@@ -89,13 +89,13 @@ pub struct Frame {
 
 impl Frame {
     /// The position after its last.
-    pub(crate) fn end(&self) -> u64 {
+    pub fn end(&self) -> u64 {
         self.first + u64::from(self.span)
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Read {
+pub(crate) enum Read {
     Frames(Vec<Frame>),
     /// The positions before `until` were trimmed or freed.
     Freed {

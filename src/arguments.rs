@@ -1,7 +1,7 @@
 //! Arguments that several commands share.
 
 use std::collections::BTreeMap;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
@@ -112,6 +112,17 @@ impl Input {
     pub(crate) fn unreadable(&self, error: io::Error) -> Failure {
         Failure::other(format!("cannot read {}: {error}", self.name))
     }
+}
+
+/// Of a file over the limit, just enough for the reader to refuse it.
+pub(crate) fn read_named(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
+    // Opening a pipe would wait for ever.
+    if !fs::metadata(path)?.is_file() {
+        return Err(io::Error::other("it is a folder, a pipe or a device; name a regular file"));
+    }
+    let mut bytes = Vec::new();
+    File::open(path)?.take(limit as u64 + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
 }
 
 #[cfg(test)]

@@ -5,6 +5,8 @@ use std::process::ExitCode;
 
 use hourglass_daemon::NodeError;
 
+use crate::terminal::say;
+
 /// What a command tells the user before it exits.
 #[derive(Debug)]
 pub(crate) struct Failure {
@@ -28,14 +30,17 @@ impl Failure {
         Self { message: format!("{}\n{note}", self.message), ..self }
     }
 
-    pub(crate) fn exit_code(&self) -> ExitCode {
-        ExitCode::from(self.code)
+    /// The user has heard of it by another way, so only its exit code is left.
+    pub(crate) fn told(self) -> Self {
+        Self { message: String::new(), ..self }
     }
-}
 
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
+    /// Tells the user, and gives the exit code.
+    pub(crate) fn report(self) -> ExitCode {
+        if !self.message.is_empty() {
+            say(&self.message);
+        }
+        ExitCode::from(self.code)
     }
 }
 

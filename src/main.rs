@@ -3,6 +3,7 @@
 mod arguments;
 mod check;
 mod consume;
+mod documents;
 mod emulate;
 mod failure;
 mod listings;
@@ -114,10 +115,7 @@ fn main() -> ExitCode {
     hourglass_daemon::follow_parent();
     match run(parse(&Vec::from_iter(std::env::args_os())).unwrap_or_else(|error| error.exit())) {
         Ok(()) => ExitCode::SUCCESS,
-        Err(failure) => {
-            terminal::say(&failure);
-            failure.exit_code()
-        }
+        Err(failure) => failure.report(),
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use hourglass_hcdl::{Circuit, Fault, Faults, check_slashes, excerpt};
 use hourglass_wasm::{MAX_MODULE_BYTES, Module, binary_of, hash_of, is_hash};
 
-use crate::check::read_named;
+use crate::arguments::read_named;
 
 /// Puts each file's hash in place of its name, and gives the modules. Paths start at the folder of `hcdl`.
 pub(crate) fn gather(circuit: &mut Circuit, hcdl: &Path) -> Result<Vec<Vec<u8>>, Faults> {

@@ -125,8 +125,15 @@ pub(crate) struct NodeArgs {
 pub(crate) fn run(args: NodeArgs) -> Result<(), Failure> {
     restart_with_one_heap();
     let config = configure(&args).map_err(Failure::bad_input)?;
-    start_log(config.logs_json())?;
-    Ok(hourglass_daemon::run(config)?)
+    let is_json = config.logs_json();
+    start_log(is_json)?;
+    hourglass_daemon::run(config).map_err(|error| match is_json && tracing::enabled!(tracing::Level::ERROR) {
+        true => {
+            tracing::error!("{error}");
+            Failure::from(error).told()
+        }
+        false => error.into(),
+    })
 }
 
 /// glibc reserves 64 MiB of address space for each thread's heap, which under a low `ulimit -v` leaves none to use. It

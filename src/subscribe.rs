@@ -6,13 +6,13 @@ use std::time::Duration;
 use clap::Args;
 use hourglass_client::Client;
 use hourglass_hcdl::{
-    Circuit, Condition, Expr, Filter, HcdlLimits, Match, Node, NodeKind, Query, Selector, TopicFilter, XmlEvent,
-    XmlReader, parse_interval,
+    Circuit, Condition, Expr, Filter, Match, Node, NodeKind, Query, Selector, TopicFilter, XmlEvent, XmlReader,
+    parse_interval,
 };
 
 use crate::arguments::{Input, key_value, predicates};
-use crate::check::parse_hcdl;
 use crate::consume::{ConsumeArgs, Session};
+use crate::documents::{WIDEST_LIMITS, parse_hcdl};
 use crate::failure::Failure;
 
 pub(crate) const EXAMPLES: &str = "\
@@ -22,13 +22,10 @@ Examples:
   hourglass subscribe vitals --name archive >> vitals.jsonl
   hourglass subscribe --hcdl dispatch.xml --envelope";
 
-/// The most that a node can be set to take. The node applies its own limits.
-const HCDL_LIMITS: HcdlLimits = HcdlLimits { max_bytes: 64 << 20, max_depth: 256 };
-
 #[derive(Args, Debug)]
 pub(crate) struct SubscribeArgs {
-    /// The topic to read; `+` matches one level and a final `#` any number
-    #[arg(required_unless_present = "hcdl")]
+    /// The topic to read; `+` matches one level and a final `#` any number. Without it, --name reads a circuit that exists
+    #[arg(required_unless_present_any = ["hcdl", "name"])]
     topic: Option<TopicFilter>,
     /// Only producers that announced this predicate; may be repeated
     #[arg(short = 'p', long = "predicate", value_name = "KEY=VALUE", value_parser = key_value)]
@@ -48,6 +45,9 @@ pub(crate) struct SubscribeArgs {
 
 pub(crate) fn run(client: &Client, args: SubscribeArgs) -> Result<(), Failure> {
     args.consume.check()?;
+    if let (None, None, Some(name)) = (&args.topic, &args.hcdl, &args.consume.name) {
+        return resume(client, name, &args);
+    }
     let (circuit, modules) = circuit(&args)?;
     let session = Session::new(client)?;
     for module in modules {
@@ -59,6 +59,24 @@ pub(crate) fn run(client: &Client, args: SubscribeArgs) -> Result<(), Failure> {
     };
     let opened = opened.map_err(|error| args.consume.refusal(error))?;
     args.consume.follow(session, &opened, circuit.until.is_some(), args.consume.envelope)
+}
+
+/// Reads a named circuit as it stands, whoever opened it.
+fn resume(client: &Client, name: &str, args: &SubscribeArgs) -> Result<(), Failure> {
+    let ConsumeArgs { from, until, priority, lease, envelope, .. } = args.consume;
+    let narrows = !args.predicates.is_empty() || args.condition.is_some() || args.interval.is_some();
+    if narrows || from.is_some() || until.is_some() || priority.is_some() || lease.is_some() {
+        return Err(Failure::bad_input(
+            "without a topic, --name reads a circuit as it was opened; give the topic, or only flags for the output",
+        ));
+    }
+    let session = Session::new(client)?;
+    let circuit = client.renew_circuit(name).map_err(|error| match error.status() {
+        Some(404) => Failure::from(error).with_note("To open it, give a topic or --hcdl."),
+        _ => args.consume.refusal(error),
+    })?;
+    let has_end = Circuit::parse(&circuit.hcdl, &WIDEST_LIMITS).is_ok_and(|realized| realized.until.is_some());
+    args.consume.follow(session, &circuit, has_end, envelope)
 }
 
 fn circuit(args: &SubscribeArgs) -> Result<(Circuit, Vec<Vec<u8>>), Failure> {
@@ -93,8 +111,8 @@ fn from_topic(args: &SubscribeArgs) -> Result<Circuit, Failure> {
 
 fn from_file(path: &Path) -> Result<(Circuit, Vec<Vec<u8>>), Failure> {
     let input = Input::open(path)?;
-    let text = input.text(HCDL_LIMITS.max_bytes)?;
-    let (mut circuit, modules) = parse_hcdl(path, &input, &text, &HCDL_LIMITS)?;
+    let text = input.text(WIDEST_LIMITS.max_bytes)?;
+    let (mut circuit, modules) = parse_hcdl(path, &input, &text, &WIDEST_LIMITS)?;
     wait_unless_stated(&mut circuit, &text);
     Ok((circuit, modules))
 }
@@ -124,7 +142,7 @@ mod tests {
     use super::*;
 
     fn parsed(hcdl: &str) -> Circuit {
-        Circuit::parse(hcdl, &HCDL_LIMITS).unwrap()
+        Circuit::parse(hcdl, &WIDEST_LIMITS).unwrap()
     }
 
     #[test]

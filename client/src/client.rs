@@ -1,23 +1,20 @@
 //! The connection to a node: its address, the token, and how one request is made.
 
-use std::fmt::{self, Write};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::time::Duration;
+use std::fmt;
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
+use ureq::Body;
 use ureq::http::{Request, Response, Uri};
-use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, Body};
 
-use crate::{Error, Problem};
+use crate::stopper::ANSWER_TIMEOUT;
+use crate::{Error, Problem, Stopper};
 
 /// Where a node's API listens unless it is told otherwise.
 pub const DEFAULT_API: &str = "127.0.0.1:16801";
 
-/// Enough for two lost SYNs on a poor link.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// A node answers within seconds, unless its disk or the registry is slow.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
+/// All but RFC 3986's unreserved characters.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 /// Far above any line or listing that a node sends; it bounds memory when something else answers.
 pub(crate) const MAX_ANSWER_BYTES: u64 = 1 << 30;
 
@@ -86,7 +83,7 @@ impl Client {
             request = request.header(name, value);
         }
         let invalid = |error| Error::Invalid(format!("cannot make the request: {error}"));
-        let agent = &self.stopper.0.agent;
+        let agent = self.stopper.agent();
         let answer = match call.body {
             Some((media_type, body)) if call.held_open => {
                 let request = request.header("Content-Type", media_type).body(body).map_err(invalid)?;
@@ -149,13 +146,13 @@ impl Client {
                 return Err(Error::Invalid(format!("`{segment}` cannot be a name; choose one with a letter or digit")));
             }
             url.push('/');
-            percent_encode(segment, &mut url);
+            url.extend(utf8_percent_encode(segment, ESCAPED));
         }
         for (index, (key, value)) in call.query.iter().enumerate() {
             url.push(if index == 0 { '?' } else { '&' });
-            percent_encode(key, &mut url);
+            url.extend(utf8_percent_encode(key, ESCAPED));
             url.push('=');
-            percent_encode(value, &mut url);
+            url.extend(utf8_percent_encode(value, ESCAPED));
         }
         Ok(url)
     }
@@ -194,60 +191,6 @@ impl<'a> Call<'a> {
     }
 }
 
-/// Stops a client or a [`Runner`](crate::Runner) from another thread, for good.
-#[derive(Clone, Debug)]
-pub struct Stopper(Arc<Connections>);
-
-#[derive(Debug)]
-struct Connections {
-    agent: Agent,
-    stopped: Mutex<bool>,
-    changed: Condvar,
-}
-
-impl Stopper {
-    fn new() -> Self {
-        #[allow(deprecated, reason = "the links need ring already, and aws-lc would double the C to build")]
-        let crypto = Arc::new(rustls::crypto::ring::default_provider());
-        let tls =
-            TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(crypto);
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .proxy(None)
-            .max_redirects(0)
-            .http_status_as_error(false)
-            .user_agent(concat!("hourglass-client/", env!("CARGO_PKG_VERSION")))
-            .timeout_connect(Some(CONNECT_TIMEOUT))
-            .timeout_recv_response(Some(ANSWER_TIMEOUT))
-            .timeout_per_read(Some(ANSWER_TIMEOUT))
-            .timeout_per_write(Some(ANSWER_TIMEOUT));
-        Self(Arc::new(Connections {
-            agent: config.build().into(),
-            stopped: Mutex::new(false),
-            changed: Condvar::new(),
-        }))
-    }
-
-    /// Ends requests and reads that are under way, and all later ones, with [`Error::Stopped`].
-    pub fn stop(&self) {
-        *self.0.stopped.lock().unwrap_or_else(PoisonError::into_inner) = true;
-        self.0.changed.notify_all();
-        self.0.agent.clone().shutdown();
-    }
-
-    /// Whether [`stop`](Self::stop) has been called.
-    pub fn is_stopped(&self) -> bool {
-        *self.0.stopped.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Waits between two tries, or returns [`Error::Stopped`] as soon as it is stopped.
-    pub fn sleep(&self, duration: Duration) -> Result<(), Error> {
-        let stopped = self.0.stopped.lock().unwrap_or_else(PoisonError::into_inner);
-        let waited = self.0.changed.wait_timeout_while(stopped, duration, |stopped| !*stopped);
-        if *waited.unwrap_or_else(PoisonError::into_inner).0 { Err(Error::Stopped) } else { Ok(()) }
-    }
-}
-
 fn base_url(api: &str) -> Result<String, Error> {
     let api = api.trim();
     let refuse = |why: &str| Error::Invalid(format!("`{api}` is not a node's address: {why}"));
@@ -262,17 +205,6 @@ fn base_url(api: &str) -> Result<String, Error> {
     let authority = uri.authority().filter(|authority| !authority.host().is_empty()).ok_or_else(malformed)?;
     let has_usable_port = authority.port_u16().is_some() || (is_url && authority.as_str() == authority.host());
     if has_usable_port && !rest.contains(['@', '?', '#']) { Ok(base) } else { Err(malformed()) }
-}
-
-fn percent_encode(text: &str, url: &mut String) {
-    for byte in text.bytes() {
-        if byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) {
-            url.push(char::from(byte));
-        } else {
-            // Writing to a `String` cannot fail.
-            let _ = write!(url, "%{byte:02X}");
-        }
-    }
 }
 
 #[cfg(test)]

@@ -79,15 +79,17 @@ mod lines;
 mod routes;
 mod runner;
 mod service;
+mod stopper;
 
 pub use announcement::Announcement;
 pub use answers::{
     Buffer, Circuit, CircuitState, Committed, Drain, Holder, Hosted, Limits, Link, Listing, Operator, Peer,
     ReportedGap, ServiceInfo, SqlAnswer, Status, Token, View,
 };
-pub use client::{Client, DEFAULT_API, Stopper};
+pub use client::{Client, DEFAULT_API};
 pub use error::{Error, Fault, Problem};
 pub use line::{Item, Line, Notice, NoticeKind, Payload, Window};
 pub use lines::{Lines, Position};
 pub use runner::Runner;
 pub use service::{Output, Outputs, Service, ServiceError};
+pub use stopper::Stopper;

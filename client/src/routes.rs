@@ -74,11 +74,6 @@ impl Client {
         Lines::open(self, &["services", name, "input"], after, true)
     }
 
-    /// Like [`input`](Self::input), but ends with the lines that are there now.
-    pub fn input_so_far(&self, name: &str, after: &Position) -> Result<Lines, Error> {
-        Lines::open(self, &["services", name, "input"], after, false)
-    }
-
     /// Commits an operator's input position, outputs and state, all or none. `None` keeps the last state.
     pub fn commit(
         &self,

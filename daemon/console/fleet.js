@@ -36,7 +36,7 @@ import { Rates, byName } from "./words.js";
  */
 
 /** A backlog younger than this is only on its way. */
-export const STALE_SECONDS = 3;
+const STALE_SECONDS = 3;
 /** Readings of health cost the links, so a large network gives them less often. */
 const LARGE = 100;
 const TONES = ["bad", "warn", "faint", "good"];

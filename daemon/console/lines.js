@@ -104,8 +104,8 @@ export function showLines(card, id, signal) {
     if (isPaused) return;
     [rows, isChanged] = [[...rows, ...fresh.map(rowOf)].slice(-MOST_KEPT), true];
     for (const field of rows.slice(-fresh.length).flatMap(({ numbers }) => [...numbers.keys()])) {
-      if (known.size < MOST_FIELDS && !known.has(field))
-        fields.append(html("option", { value: field }, clipped(field, 40)));
+      if (known.size === MOST_FIELDS || known.has(field)) continue;
+      fields.append(html("option", { value: field }, clipped(field, 40)));
       known.add(field);
     }
   };

@@ -5,12 +5,15 @@
 
 mod config;
 mod driver;
+mod error;
 mod handle;
 mod http;
 mod mote;
 mod mqtt;
 mod network;
 mod node;
+mod random;
+mod shutdown;
 mod sockets;
 mod standing;
 mod storage;
@@ -18,6 +21,7 @@ mod timed;
 mod tls;
 
 pub use config::{Config, ConfigError, check_config};
+pub use error::NodeError;
 pub use mote::{MoteSettings, SimulatedPort, run_mote_proxy};
-pub use node::{NodeError, run};
-pub use standing::{follow_parent, is_standing};
+pub use node::run;
+pub use standing::{CircuitText, POST_FAILS, POST_WORKS, follow_parent, is_standing, webhook_url};

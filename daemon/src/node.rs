@@ -3,27 +3,28 @@
 //! Whatever can be refused is refused before the provider starts, and whatever needs no directory before one is made.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
 use std::io::{self, Write};
-use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use hourglass_provider::{Input, Provider, Resources, Role, StartError, TokenTable};
 use rustix::fs::Mode;
 use tokio::net::TcpListener;
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use crate::config::{Config, HostPort};
+use crate::config::Config;
 use crate::driver::{Clock, Driver, QUEUED_INPUTS};
+use crate::error::{NodeError, cannot_start};
 use crate::handle::ProviderHandle;
 use crate::http::{Metrics, Server, Surroundings};
 use crate::mote::Residents;
 use crate::mqtt::Mqtt;
 use crate::network::Network;
-use crate::sockets;
+use crate::random;
+use crate::shutdown::{Signals, stopped};
+use crate::sockets::{self, bind, resolve};
 use crate::standing::{Supervisor, Troubles};
 use crate::storage::{DataDir, FileDisk, ShareStore, Syncer};
 use crate::tls::Tls;
@@ -34,16 +35,6 @@ const ADMISSION_WAIT: Duration = Duration::from_secs(3);
 const STOP_WAIT: Duration = Duration::from_secs(5);
 /// How long the last answers have to reach their clients.
 const LAST_ANSWERS_WAIT: Duration = Duration::from_secs(1);
-
-/// Why a node did not start, or did not stop cleanly.
-#[derive(Debug, thiserror::Error)]
-pub enum NodeError {
-    /// The owner's mistake, in a flag or the config.
-    #[error("{0}")]
-    Settings(String),
-    #[error("{0}")]
-    Failed(String),
-}
 
 /// Runs a node until SIGTERM or SIGINT. It sets the process's umask, descriptor limit and signal handlers.
 pub fn run(config: Config) -> Result<(), NodeError> {
@@ -65,13 +56,12 @@ pub(crate) struct Node {
     inputs: mpsc::Sender<Input>,
     server: Server,
     mqtt: Mqtt,
-    api: TcpListener,
+    pub(crate) api: TcpListener,
     /// For the standing producers and circuits, if there are any.
     door: Option<TcpListener>,
-    #[cfg_attr(not(test), expect(dead_code))]
-    pub(crate) api_address: SocketAddr,
-    /// The line that says so, and whether it must go through the log.
-    ready: (String, bool),
+    /// The line that says that it is ready, and where.
+    ready: String,
+    logs_json: bool,
     motes: JoinSet<()>,
     errands: JoinSet<()>,
     /// Errands are stopped first, since they need the API.
@@ -114,7 +104,7 @@ impl Node {
             clock,
             network: Network::start(data.secret_key(), listener, config.dial_via.clone(), inputs.clone())
                 .map_err(cannot_start)?,
-            syncer: Syncer::start(&data.log(), &inputs, Some(metrics.sync_times())).map_err(cannot_start)?,
+            syncer: Syncer::start(&data.log(), &inputs, metrics.sync_times()).map_err(cannot_start)?,
             share,
             inputs: input_queue,
             calls,
@@ -142,7 +132,8 @@ impl Node {
             tokens: driver.tokens.subscribe(),
             stopping: stopping.clone(),
         };
-        let (secret, troubles, (dismiss, dismissed)) = (fresh_secret()?, Troubles::default(), watch::channel(false));
+        let secret: Arc<str> = random::word()?.into();
+        let (troubles, (dismiss, dismissed)) = (Troubles::default(), watch::channel(false));
         let door = (!config.errands.is_empty()).then(|| bind("api", ([127, 0, 0, 1], 0).into())).transpose()?;
         let errands = door.as_ref().map_or_else(JoinSet::new, |(_, door)| {
             let (secret, troubles) = (secret.clone(), troubles.clone());
@@ -150,7 +141,7 @@ impl Node {
         });
         let around = Surroundings { bound: api_address, descriptors, tls, metrics, secret, troubles };
         let server = Server::new(config, around, handle, driver.tokens.subscribe(), stopping);
-        let (door, ready) = (door.map(|(listener, _)| listener), (ready, config.logs_json()));
+        let (door, logs_json) = (door.map(|(listener, _)| listener), config.logs_json());
         Ok(Node {
             driver,
             inputs,
@@ -158,8 +149,8 @@ impl Node {
             mqtt,
             api,
             door,
-            api_address,
             ready,
+            logs_json,
             motes,
             errands,
             dismiss,
@@ -170,15 +161,29 @@ impl Node {
 
     /// Serves until `stop_signal` ends, or the provider cannot go on.
     pub(crate) async fn run_until(self, stop_signal: impl Future<Output = ()>) -> Result<(), NodeError> {
-        let Node { mut driver, inputs, server, mqtt, api, door, ready, motes, errands, dismiss, stop, _data, .. } =
-            self;
+        let Node {
+            mut driver,
+            inputs,
+            server,
+            mqtt,
+            api,
+            door,
+            ready,
+            logs_json,
+            motes,
+            errands,
+            dismiss,
+            stop,
+            _data,
+        } = self;
         let may_serve = may_serve(driver.tokens.subscribe(), driver.admitted.subscribe(), stop.subscribe());
         let serving = tokio::spawn(async move {
             if may_serve.await {
                 let mqtt = mqtt.start().await;
-                match ready {
-                    (line, true) => tracing::info!("{line}"),
-                    (line, false) => _ = io::stderr().write_all(format!("hourglass: {line}\n").as_bytes()),
+                // In text it stays out of the log, so that scripts can wait for it at any level.
+                match logs_json {
+                    true => tracing::info!("{ready}"),
+                    false => _ = io::stderr().write_all(format!("hourglass: {ready}\n").as_bytes()),
                 }
                 tokio::join!(server.serve(api, door), mqtt.join_all());
             }
@@ -204,15 +209,8 @@ impl Node {
     }
 }
 
-fn fresh_secret() -> Result<std::sync::Arc<str>, NodeError> {
-    let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes).map_err(cannot_start)?;
-    Ok(format!("{:032x}", u128::from_le_bytes(bytes)).into())
-}
-
 fn open_provider(config: &Config, data: &DataDir, clock: Clock) -> Result<Provider, NodeError> {
-    let mut seed = [0; 32];
-    getrandom::fill(&mut seed).map_err(cannot_start)?;
+    let seed = random::bytes()?;
     let resources = Resources { disk: Box::new(FileDisk::new(data.log())), secret_key: data.secret_key(), seed };
     let mut settings = config.settings.clone();
     settings.hosting.megafuel = megafuel();
@@ -226,7 +224,7 @@ fn open_provider(config: &Config, data: &DataDir, clock: Clock) -> Result<Provid
 async fn may_serve(
     mut tokens: watch::Receiver<TokenTable>,
     mut admission: watch::Receiver<bool>,
-    mut stopping: watch::Receiver<bool>,
+    stopping: watch::Receiver<bool>,
 ) -> bool {
     let is_ready = async {
         // However long recovery takes: with no tokens yet, the guard would refuse good ones and offer a first one.
@@ -236,51 +234,8 @@ async fn may_serve(
     };
     tokio::select! {
         biased;
-        _ = stopping.wait_for(|stopping| *stopping) => false,
+        () = stopped(stopping) => false,
         is_ready = is_ready => is_ready,
-    }
-}
-
-pub(crate) fn resolve(flag: &str, address: &HostPort) -> Result<SocketAddr, NodeError> {
-    sockets::resolve(address).map_err(|error| {
-        NodeError::Settings(format!("--{flag}: cannot resolve `{address}` ({error}); give an address of this machine"))
-    })
-}
-
-/// Also gives the address, with the port that the system picked if it was 0.
-pub(crate) fn bind(flag: &str, address: SocketAddr) -> Result<(TcpListener, SocketAddr), NodeError> {
-    let bound = sockets::listen(address).and_then(|listener| listener.local_addr().map(|bound| (listener, bound)));
-    bound.map_err(|error| {
-        NodeError::Failed(match error.kind() {
-            io::ErrorKind::AddrInUse => {
-                format!("{address} is already in use, perhaps by another node; stop that, or choose another --{flag}")
-            }
-            _ => format!("cannot listen on {address}: {error}; choose another --{flag}"),
-        })
-    })
-}
-
-pub(crate) fn cannot_start(error: impl Display) -> NodeError {
-    NodeError::Failed(format!("cannot start: {error}"))
-}
-
-pub(crate) struct Signals {
-    terminate: Signal,
-    interrupt: Signal,
-}
-
-impl Signals {
-    pub(crate) fn install() -> io::Result<Signals> {
-        // Once SIGXFSZ has a handler, which outlives this listener, a write past `ulimit -f` fails as on a full disk.
-        drop(signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?);
-        Ok(Signals { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
-    }
-
-    pub(crate) async fn wait(mut self) {
-        tokio::select! {
-            _ = self.terminate.recv() => tracing::info!("stopping on SIGTERM"),
-            _ = self.interrupt.recv() => tracing::info!("stopping on SIGINT"),
-        }
     }
 }
 

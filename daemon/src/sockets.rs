@@ -11,6 +11,7 @@ use socket2::TcpKeepalive;
 use tokio::net::{TcpListener, TcpSocket};
 
 use crate::config::HostPort;
+use crate::error::NodeError;
 
 /// A failed accept, as when descriptors run out, would fail again at once.
 pub(crate) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -23,13 +24,31 @@ const BACKLOG: u32 = 1024;
 const FALLBACK_DESCRIPTORS: u64 = 10_240;
 
 /// A name with both kinds of address, such as `localhost`, means the IPv4 one, which is where clients look first.
-pub(crate) fn resolve(address: &HostPort) -> io::Result<SocketAddr> {
-    let found = address.to_string().to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6);
-    found.ok_or_else(|| io::Error::other("the name has no address"))
+pub(crate) fn resolve(flag: &str, address: &HostPort) -> Result<SocketAddr, NodeError> {
+    let found = address
+        .to_string()
+        .to_socket_addrs()
+        .and_then(|all| all.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| io::Error::other("the name has no address")));
+    found.map_err(|error| {
+        NodeError::Settings(format!("--{flag}: cannot resolve `{address}` ({error}); give an address of this machine"))
+    })
+}
+
+/// Also gives the address, with the port that the system picked if it was 0.
+pub(crate) fn bind(flag: &str, address: SocketAddr) -> Result<(TcpListener, SocketAddr), NodeError> {
+    let bound = listen(address).and_then(|listener| listener.local_addr().map(|bound| (listener, bound)));
+    bound.map_err(|error| {
+        NodeError::Failed(match error.kind() {
+            io::ErrorKind::AddrInUse => {
+                format!("{address} is already in use, perhaps by another node; stop that, or choose another --{flag}")
+            }
+            _ => format!("cannot listen on {address}: {error}; choose another --{flag}"),
+        })
+    })
 }
 
 /// Fails if the port is taken, but not because connections of an earlier run are still winding down.
-pub(crate) fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;

@@ -112,16 +112,19 @@ impl<'a> Locator<'a> {
 
 /// The mend for an unknown word: the known one that it most resembles, or else all of them.
 pub fn suggest(word: &str, known: &[&str]) -> String {
+    match nearest(word, known) {
+        Some(candidate) => format!("did you mean `{candidate}`?"),
+        None if known.is_empty() => "remove it".into(),
+        None => format!("the choices are `{}`", known.join("`, `")),
+    }
+}
+
+/// The known word of which this one is likely a slip.
+pub fn nearest<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
     // No known word is nearly this long, and the comparison is quadratic.
     let word: Vec<u8> = word.bytes().take(32).map(|byte| byte.to_ascii_lowercase()).collect();
-    let nearest = known.iter().map(|candidate| (edit_distance(&word, candidate.as_bytes()), candidate)).min();
-    match nearest {
-        Some((distance, candidate)) if distance <= 2 && distance < candidate.len() => {
-            format!("did you mean `{candidate}`?")
-        }
-        Some(_) => format!("the choices are `{}`", known.join("`, `")),
-        None => "remove it".into(),
-    }
+    let (distance, candidate) = known.iter().map(|it| (edit_distance(&word, it.as_bytes()), *it)).min()?;
+    (distance <= 2 && distance < candidate.len()).then_some(candidate)
 }
 
 fn edit_distance(left: &[u8], right: &[u8]) -> usize {

@@ -85,7 +85,7 @@ pub use circuit::{Circuit, Consumer, HcdlLimits, Node, NodeKind, Query, Realizat
 pub use condition::{Condition, Filter};
 pub use endpoint::{Endpoint, EndpointRef, Host};
 pub use expr::{Expr, ExprError, ItemView};
-pub use fault::{Fault, Faults, Position, suggest};
+pub use fault::{Fault, Faults, Position, nearest, suggest};
 pub use json::{json_field, json_string};
 pub use names::{NameError, ProviderName, ServiceName, Topic, TopicFilter};
 pub use probe::{Probe, Rank};

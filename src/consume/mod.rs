@@ -3,8 +3,10 @@
 mod output;
 mod post;
 mod reader;
+mod remarks;
 mod rows;
 mod session;
+mod xml;
 
 use std::io::{self, BufWriter, IsTerminal};
 

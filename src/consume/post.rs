@@ -13,6 +13,7 @@ use std::time::Duration;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use hourglass_client::{Circuit, Client, Error, Position, Stopper};
+use hourglass_daemon::{POST_FAILS, POST_WORKS, webhook_url};
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 use ureq::Agent;
@@ -57,12 +58,8 @@ pub(super) struct Poster {
     record: Option<PathBuf>,
 }
 
-/// No message repeats the URL, whose path or query may be a secret.
 pub(super) fn parse_url(text: &str) -> Result<Uri, Failure> {
-    let is_usable =
-        |url: &Uri| matches!(url.scheme_str(), Some("http" | "https")) && url.host().is_some_and(|it| !it.is_empty());
-    let mend = "--post takes a URL such as https://example.org/hook, with any space in it written as %20";
-    text.trim().parse().ok().filter(is_usable).ok_or_else(|| Failure::bad_input(mend))
+    webhook_url(text).map_err(|mend| Failure::bad_input(format!("--post: {mend}")))
 }
 
 /// ureq would send a user and a password in the URL without decoding them.
@@ -136,21 +133,21 @@ impl Poster {
         fs::write(&draft, serde_json::to_vec(batch)?).and_then(|()| fs::rename(draft, path))
     }
 
-    /// A node that runs this as a standing circuit knows the two messages by their first words.
     fn deliver(&self, Batch { through, body }: &Batch, stopper: &Stopper) -> Result<(), Error> {
         let (offset, checksum) = (through.offset().unwrap_or(0), crc32fast::hash(body.as_bytes()));
         let (key, mut pause, mut told) = (format!("{}-{offset}-{checksum:08x}", self.circuit), PAUSES.0, None);
         while let Err((cause, asked)) = self.try_once(&key, body) {
             if told.as_ref() != Some(&cause) {
-                let host = self.url.host().unwrap_or_default();
-                say(format!("cannot post to {host}: {cause}; lines wait in the circuit until it answers with a 2xx"));
+                // Without the user and the password.
+                let host = self.url.authority().and_then(|it| it.as_str().rsplit('@').next()).unwrap_or_default();
+                say(format!("{POST_FAILS} to {host}: {cause}; lines wait in the circuit until it answers with a 2xx"));
                 told = Some(cause);
             }
             stopper.sleep(asked.min(LONGEST_RETRY_AFTER).max(pause))?;
             pause = PAUSES.1.min(pause * 2);
         }
         if told.is_some() {
-            say("posting works again");
+            say(POST_WORKS);
         }
         Ok(())
     }

@@ -15,7 +15,7 @@ use hourglass_emulation::simulated::Simulation;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
 use self::display::Display;
-use crate::check::ScenarioFile;
+use crate::documents::ScenarioFile;
 use crate::failure::Failure;
 use crate::terminal;
 

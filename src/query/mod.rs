@@ -11,8 +11,8 @@ use hourglass_client::{Client, Error, SqlAnswer, View};
 use hourglass_hcdl::{Delivery, Fault, Faults, Position, Query, format_duration, parse_duration};
 
 use crate::arguments::{Input, key_value};
-use crate::check::refusal;
 use crate::consume::{ConsumeArgs, Format, Session};
+use crate::documents::{WIDEST_LIMITS, refusal};
 use crate::failure::Failure;
 use crate::terminal::{print, printable_lines, say, table};
 
@@ -23,9 +23,6 @@ Examples:
   hourglass query 'SELECT r.temp, m.room FROM readings r JOIN motes m USING (mote)' --table motes=motes.csv
   hourglass query 'CREATE VIEW hot AS SELECT * FROM readings WHERE temp > 40'
   hourglass query 'SHOW VIEWS'";
-
-/// The most that a node can be set to take. The node applies its own limit.
-const MAX_SQL_BYTES: usize = 64 << 20;
 
 #[derive(Args, Debug)]
 pub(crate) struct QueryArgs {
@@ -104,9 +101,8 @@ pub(crate) fn run(client: &Client, mut args: QueryArgs) -> Result<(), Failure> {
 
 fn script(args: &QueryArgs) -> Result<Script, Failure> {
     let mut script = match (&args.file, &args.sql) {
-        (Some(path), _) => {
-            Input::open(path).and_then(|input| Ok(Script { text: input.text(MAX_SQL_BYTES)?, name: input.name }))?
-        }
+        (Some(path), _) => Input::open(path)
+            .and_then(|input| Ok(Script { text: input.text(WIDEST_LIMITS.max_bytes)?, name: input.name }))?,
         (None, Some(flag)) if flag.starts_with("--") && !flag.contains(char::is_whitespace) => {
             return Err(Failure::bad_input(format!("there is no flag {flag}; `hourglass query --help` lists them")));
         }

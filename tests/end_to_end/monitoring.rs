@@ -86,6 +86,14 @@ fn a_json_log_has_one_object_a_line_and_no_secret() {
 }
 
 #[test]
+fn a_node_that_cannot_start_says_why_in_its_json_log() {
+    let output = output_of(&mut command(&["node", "--log-format=json", "--tls-cert=only.pem", "--api=127.0.0.1:0"]));
+    let line: Value = serde_json::from_slice(&output.stderr).unwrap();
+    assert!(line["level"] == "ERROR" && line["message"].as_str().unwrap().contains("--tls-key"), "{line}");
+    assert_eq!(output.status.code(), Some(2));
+}
+
+#[test]
 fn bash_completes_commands_and_flags() {
     let script = stdout_of(output_of(&mut command(&["completions", "bash"])));
     let ask =

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use hourglass_client::Announcement;
 
-use crate::support::{Background, Provider, Reader, command, output_of, stdout_of, vitals, wait_for};
+use crate::support::{Background, Provider, command, output_of, stdout_of, vitals, wait_for};
 
 /// It keeps each post's key and body, whatever it then answers.
 #[derive(Clone)]
@@ -134,12 +134,10 @@ fn a_config_follows_a_file_and_pages_through_restarts_and_status_names_what_fail
     );
     fs::write(&config, text).unwrap();
     fs::write(&log, "n,spo2\n1,97\n2,88\n").unwrap();
-    stdout_of(output_of(command(&["check"]).arg(&config)));
     let mut node = Provider::found_with("node", &["--config", config.to_str().unwrap()]);
     let has = |warnings: &[String], words: &str| warnings.iter().any(|warning| warning.contains(words));
-    let is_told = |it: &Vec<String>| {
-        has(it, "`pager`: cannot post to 127.0.0.1: it answered 503") && has(it, "`broken`") && has(it, "typo.csv")
-    };
+    let refused = format!("`pager`: cannot post to {}: it answered 503", hook.url.split('/').nth(2).unwrap());
+    let is_told = |it: &Vec<String>| has(it, &refused) && has(it, "`broken`") && has(it, "typo.csv");
     wait_for("three warnings", || node.status().unwrap().warnings, is_told);
 
     node.node.restart().unwrap();
@@ -147,16 +145,26 @@ fn a_config_follows_a_file_and_pages_through_restarts_and_status_names_what_fail
     hook.status.store(200, Ordering::SeqCst);
     hook.wait_for(&[r#"{"n":2,"spo2":88}"#.into(), r#"{"n":3,"spo2":85}"#.into()]);
     wait_for("the pager to be well", || node.status().unwrap().warnings, |it| !has(it, "pager"));
-    let mut archive = Reader::of(&node, wait_for("the archive", || node.circuit("archive"), Result::is_ok).unwrap().id);
-    archive.wait_for_items(4);
-    assert_eq!(archive.payloads(), [97, 88, 85, 99].map(|spo2| format!(r#"{{"spo2":{spo2}}}"#)));
+    wait_for("the archive", || node.circuit("archive"), Result::is_ok).unwrap();
+    for pair in [[97, 88], [85, 99]] {
+        let rows = stdout_of(node.run(&["subscribe", "--name=archive", "--count=2"]));
+        assert!(rows.lines().eq(pair.map(|spo2| format!(r#"{{"spo2":{spo2}}}"#))), "{rows}");
+    }
+    assert_eq!(node.run(&["subscribe", "--name=archive", "--where=spo2 < 90"]).status.code(), Some(2));
+    assert_eq!(node.run(&["subscribe", "--name=absent"]).status.code(), Some(1));
     assert!(node.node.terminate().unwrap().success() && !node.node.log().contains("secret"));
 }
 
 #[test]
 fn a_fault_in_a_standing_circuit_is_named_with_its_line() {
     let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("bad.sql"), "SELECT x\nFROM t WHERE").unwrap();
+    fs::write(folder.path().join("bad.hcdl"), "<circuit>\n<consumr/></circuit>").unwrap();
     for (keys, words) in [
+        ("sql = 'SELEC 1'", "[[circuit]] `c`:1:1"),
+        ("sql-file = 'bad.sql'", "bad.sql:2:"),
+        ("hcdl = 'bad.hcdl'", "bad.hcdl:2:1"),
+        ("topic = 't'\npost = 'http://example.org/a b'", "line 4: `post`"),
         ("topic = 't'\nsql = 'SELECT 1'", "exactly one of"),
         ("sql = 'SELECT 1'\nwhere = 'x > 1'", "line 4: `where`: it does not go with `sql`"),
         ("hcdl = 'absent.hcdl'", "line 3: `hcdl`: there is no file"),

@@ -7,8 +7,9 @@ use std::path::Path;
 use hourglass_hcdl::{decode_text, excerpt};
 use toml::de::DeTable;
 
+use super::keys::{KEYS, Setter, setter};
 use super::section::{Section, line_at};
-use super::{Config, ConfigError, KEYS, Setter, mqtt, setter};
+use super::{Config, ConfigError, mqtt};
 
 /// A thousand times a usual file. Anything larger is another file, named by mistake.
 const MAX_FILE_BYTES: u64 = 1 << 20;

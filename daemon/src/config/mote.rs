@@ -5,8 +5,9 @@ use std::path::Path;
 use hourglass_hcdl::parse_interval;
 use hourglass_sensor_proxies::mote::Source;
 
+use super::ConfigError;
 use super::section::Section;
-use super::{ConfigError, each, parse};
+use super::values::{each, parse};
 use crate::mote::MoteSettings;
 
 const KEYS: [&str; 10] =

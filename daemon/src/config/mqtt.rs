@@ -6,7 +6,8 @@ use hourglass_hcdl::{
 use hourglass_sensor_proxies::Format;
 
 use super::section::Section;
-use super::{Config, ConfigError, HostPort, each, parse, values};
+use super::values::{self, each, parse};
+use super::{Config, ConfigError, HostPort};
 use crate::mqtt::{Bridge, Direction, Pattern, Rule, Secret, Template, circuit_on};
 
 /// With 128 messages in flight for each, the packet ids of one session still go round.
@@ -37,7 +38,7 @@ impl Default for MqttConfig {
 }
 
 pub(super) fn apply(config: &mut Config, top: &Section<'_>) -> Result<(), ConfigError> {
-    let limits = HcdlLimits { max_bytes: config.max_hcdl_bytes, max_depth: config.max_depth };
+    let limits = config.hcdl_limits();
     let MqttConfig { listen, rules, bridges, .. } = &mut config.mqtt;
     for mqtt in top.sections("mqtt", "[mqtt]", &KEYS)? {
         *listen = mqtt.optional("listen", parse)?;

@@ -2,11 +2,12 @@
 //!
 //! A key may be written with `-` or `_` and in any case, and stands once. Each fault names its line and its key.
 
-use hourglass_hcdl::{Predicates, Value, excerpt};
+use hourglass_hcdl::{Predicates, Value, excerpt, nearest};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::{ConfigError, setter};
+use super::ConfigError;
+use super::keys::setter;
 
 pub(super) struct Section<'a> {
     /// The whole file, for counting lines.
@@ -74,8 +75,7 @@ impl<'a> Section<'a> {
 
     fn unknown(&self, key: &str, keys: &[&str]) -> String {
         let (heading, all) = (self.heading, keys.join(", "));
-        let is_near = |name: &&&str| key.len().abs_diff(name.len()) <= 2 && edit_distance(key, &spelling(name)) <= 2;
-        match keys.iter().find(is_near) {
+        match nearest(key, keys) {
             _ if key == "config" => "one config file cannot name another; remove it".into(),
             _ if setter(key).is_some() => {
                 format!("it stands under {heading}, but is a key of the node; move it above the first [heading]")
@@ -205,16 +205,4 @@ fn predicate(value: &DeValue<'_>) -> Option<Value> {
         DeValue::Float(number) => number.as_str().parse().ok().filter(|it: &f64| it.is_finite()).map(Value::Float),
         _ => None,
     }
-}
-
-fn edit_distance(from: &str, to: &str) -> usize {
-    let mut row: Vec<usize> = (0..=to.len()).collect();
-    for (done, old) in from.bytes().enumerate() {
-        let mut diagonal = std::mem::replace(&mut row[0], done + 1);
-        for (index, new) in to.bytes().enumerate() {
-            let cheapest = (diagonal + usize::from(old != new)).min(row[index] + 1).min(row[index + 1] + 1);
-            diagonal = std::mem::replace(&mut row[index + 1], cheapest);
-        }
-    }
-    row[to.len()]
 }

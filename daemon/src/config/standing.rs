@@ -2,15 +2,16 @@
 
 use std::ffi::OsString;
 use std::fmt::Display;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use hourglass_hcdl::{Expr, Priority, ProviderName, ServiceName, Start, Topic, TopicFilter, parse_duration};
 use hourglass_sensor_proxies::{Dates, DecimalMark, Format, Separator, UtcOffset};
 
+use super::ConfigError;
 use super::section::Section;
-use super::{ConfigError, parse};
-use crate::standing::Errand;
+use super::values::parse;
+use crate::standing::{CircuitText, Errand, webhook_url};
 
 /// A key that is passed on as the flag of the same name, once or for each of a list, and how a value is checked.
 type Flag = (&'static str, fn(&str) -> Result<(), String>);
@@ -73,7 +74,7 @@ fn producer(section: &Section<'_>, directory: &Path) -> Result<Errand, ConfigErr
     let mut arguments = vec!["publish".into(), "--follow".into()];
     arguments.extend(flags(section, &PRODUCER_FLAGS)?);
     arguments.extend(["--".into(), topic.into(), file.clone().into()]);
-    Ok(Errand { title: format!("[[producer]] `{name}`"), arguments, post: None, file: Some(file) })
+    Ok(Errand { title: format!("[[producer]] `{name}`"), arguments, post: None, file: Some(file), text: None })
 }
 
 fn circuit(section: &Section<'_>, directory: &Path) -> Result<Errand, ConfigError> {
@@ -90,28 +91,29 @@ fn circuit(section: &Section<'_>, directory: &Path) -> Result<Errand, ConfigErro
     if let Some(key) = section.keys().find(misplaced) {
         return Err(section.fault(key, format!("it does not go with `{source}`; remove it")));
     }
-    let post = section.optional("post", |url| match url.trim().to_ascii_lowercase().split_once("://") {
-        Some(("http" | "https", _)) => Ok(url.trim().to_owned()),
-        _ => Err("write a URL that begins with http:// or https://".to_owned()),
-    })?;
+    let post = section.optional("post", |url| webhook_url(url).map(|_| url.trim().to_owned()))?;
     let mut arguments = vec![if is_sql { "query" } else { "subscribe" }.into(), "--lease=forever".into()];
     arguments.extend(flags(section, &CIRCUIT_FLAGS)?);
     arguments.extend(section.switch("envelope")?.then(|| "--envelope".into()));
     // Without a URL it is only opened, for an application to read.
     arguments.extend(post.is_none().then(|| "--count=0".into()));
-    arguments.extend(section.required(source, |text| match source {
-        "topic" => Ok(["--".into(), parse::<TopicFilter>(text)?.to_string().into()]),
-        "hcdl" => Ok(["--hcdl".into(), existing(directory, text)?]),
-        "sql-file" => Ok(["--file".into(), existing(directory, text)?]),
-        _ => Ok(["--".into(), text.into()]),
-    })?);
-    Ok(Errand { title: format!("[[circuit]] `{name}`"), arguments, post, file: None })
+    let title = format!("[[circuit]] `{name}`");
+    let (flag, value, text) = section.required(source, |given| match source {
+        "topic" => Ok(("--", parse::<TopicFilter>(given)?.to_string().into(), None)),
+        "hcdl" => existing(directory, given).map(|it| ("--hcdl", it.clone().into(), Some(CircuitText::HcdlFile(it)))),
+        "sql-file" => {
+            existing(directory, given).map(|it| ("--file", it.clone().into(), Some(CircuitText::SqlFile(it))))
+        }
+        _ => Ok(("--", given.into(), Some(CircuitText::Sql { title: title.clone(), sql: given.into() }))),
+    })?;
+    arguments.extend([flag.into(), value]);
+    Ok(Errand { title, arguments, post, file: None, text })
 }
 
 /// With a start that no flag has.
-fn existing(directory: &Path, name: &str) -> Result<OsString, String> {
+fn existing(directory: &Path, name: &str) -> Result<PathBuf, String> {
     let path = Path::new(".").join(directory).join(name);
-    if path.is_file() { Ok(path.into()) } else { Err(format!("there is no file {}", directory.join(name).display())) }
+    if path.is_file() { Ok(path) } else { Err(format!("there is no file {}", directory.join(name).display())) }
 }
 
 fn flags(section: &Section<'_>, flags: &[Flag]) -> Result<Vec<OsString>, ConfigError> {

@@ -1,6 +1,6 @@
 //! Addresses, hosts, origins and counts, as people type them.
 
-use std::fmt;
+use std::fmt::{self, Display};
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -71,7 +71,7 @@ impl FromStr for HostPort {
     }
 }
 
-impl fmt::Display for HostPort {
+impl Display for HostPort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let HostPort { host, port } = self;
         if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
@@ -94,6 +94,15 @@ impl FromStr for Origin {
             format!("`{text}` is not an origin; name one, with no path or wildcard, such as `http://localhost:3000`")
         })
     }
+}
+
+pub(super) fn parse<T: FromStr<Err: Display>>(text: &str) -> Result<T, String> {
+    text.trim().parse().map_err(|error: T::Err| error.to_string())
+}
+
+/// Each text may itself be a list, with commas.
+pub(super) fn each<T>(texts: &[String], read: fn(&str) -> Result<T, String>) -> Result<Vec<T>, String> {
+    texts.iter().flat_map(|text| text.split(',')).map(|text| read(text.trim())).collect()
 }
 
 pub(super) fn dialable(text: &str) -> Result<HostPort, String> {

@@ -67,7 +67,7 @@ struct Limits {
 pub(super) async fn status(access: Reader) -> Result<Json<Status>, Refusal> {
     let provider = status_of(&access).await?;
     let limits = Limits {
-        item_bytes: access.api.max_item_bytes,
+        item_bytes: access.api.item_limits.max_item_bytes,
         body_bytes: access.api.max_body_bytes,
         hcdl_bytes: access.api.hcdl_limits.max_bytes,
         depth: access.api.hcdl_limits.max_depth,

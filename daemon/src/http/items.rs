@@ -1,7 +1,5 @@
 //! Takes a producer's items: the whole body is decoded before any of it goes to the provider.
 
-use std::fmt::Display;
-use std::str::FromStr;
 use std::time::SystemTime;
 
 use axum::Json;
@@ -16,8 +14,10 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::access::Publisher;
+use super::body::text;
 use super::params::{FORM_TYPE, Named, Parameters, header, media_type};
 use super::{Kind, Refusal, services};
+use crate::timed::{self, Moment};
 
 /// A table's rows grow as they become objects, since each repeats the header.
 const MAX_GROWTH: usize = 8;
@@ -56,8 +56,8 @@ pub(super) async fn accept(
 ) -> Result<Json<Accepted>, Refusal> {
     let parameters = Parameters::of(request.uri(), &PARAMETERS)?;
     let key = idempotency_key(request.headers(), parameters.flag("numbered")?.unwrap_or(false))?;
-    if media_type(request.headers()).as_deref() == Some(crate::timed::MEDIA_TYPE) {
-        return Ok(Json(Accepted { accepted: super::timed::accept(&access, name, key, request).await? }));
+    if media_type(request.headers()).as_deref() == Some(timed::MEDIA_TYPE) {
+        return accept_timed(&access, name, key, request).await;
     }
     let format = format_of(request.headers())?;
     let options = DecodeOptions { spelling: spelling(&parameters)?, ..decode_options(&access, &name).await? };
@@ -71,36 +71,55 @@ pub(super) async fn accept(
     }
     let limit = access.api.max_body_bytes.saturating_mul(MAX_GROWTH);
     let work = move |body: &[u8]| {
-        let key = key.map(|key| IdempotencyKey { fingerprint: crc32fast::hash(body), ..key });
         let batches = decode(format, columns.as_deref(), &options, body, limit)?;
-        Ok((batches, key))
+        Ok((batches, fingerprinted(key, body)))
     };
     let ((batches, key), _charge) = access.api.upload(request).await?.decode(work).await?;
-    match access.ask(Request::Accept { name, batches, key }).await? {
+    hand_over(&access, Request::Accept { name, batches, key }).await
+}
+
+/// For a body of [`timed`] items.
+async fn accept_timed(
+    access: &Publisher,
+    name: ServiceName,
+    key: Option<IdempotencyKey>,
+    request: HttpRequest,
+) -> Result<Json<Accepted>, Refusal> {
+    let content_type = header(request.headers(), CONTENT_TYPE).unwrap_or_default();
+    let service = services::describe(access, name.clone()).await?;
+    let now = Moment::named_in(&content_type, (service.now, service.is_now_suspect)).map_err(Refusal::invalid)?;
+    let limits = access.api.item_limits.clone();
+    let decode = move |bytes: &[u8]| match timed::pack(&text(bytes)?, now, &limits) {
+        Ok(batches) => Ok((batches, fingerprinted(key, bytes))),
+        Err(bad) if bad.is_too_large => Err(Kind::TooLarge.because(bad.to_string()).at_line(bad.line)),
+        Err(bad) => Err(Refusal::invalid(&bad).at_line(bad.line)),
+    };
+    let ((batches, key), _charge) = access.api.upload(request).await?.decode(decode).await?;
+    hand_over(access, Request::Accept { name, batches, key }).await
+}
+
+async fn hand_over(access: &Publisher, request: Request) -> Result<Json<Accepted>, Refusal> {
+    match access.ask(request).await? {
         Answer::Accepted { count } => Ok(Json(Accepted { accepted: count })),
         _ => Err(Refusal::mismatched()),
     }
 }
 
+fn fingerprinted(key: Option<IdempotencyKey>, body: &[u8]) -> Option<IdempotencyKey> {
+    key.map(|key| IdempotencyKey { fingerprint: crc32fast::hash(body), ..key })
+}
+
 pub(super) async fn decode_options(access: &Publisher, name: &ServiceName) -> Result<DecodeOptions, Refusal> {
-    Ok(DecodeOptions {
-        time_field: services::describe(access, name.clone()).await?.time_field,
-        max_item_bytes: access.api.max_item_bytes,
-        max_depth: access.api.hcdl_limits.max_depth,
-        ..DecodeOptions::default()
-    })
+    let time_field = services::describe(access, name.clone()).await?.time_field;
+    Ok(DecodeOptions { time_field, ..access.api.item_limits })
 }
 
 fn spelling(parameters: &Parameters) -> Result<Spelling, Refusal> {
-    fn parsed<T: FromStr<Err: Display>>(parameters: &Parameters, key: &str) -> Result<Option<T>, Refusal> {
-        let parsed = parameters.one(key)?.map(str::parse).transpose();
-        parsed.map_err(|error| Refusal::invalid(format!("`{key}`: {error}")))
-    }
     Ok(Spelling {
-        dates: parsed(parameters, "dates")?,
-        utc_offset: parsed(parameters, "utc-offset")?,
-        decimal: parsed(parameters, "decimal")?,
-        separator: parsed(parameters, "separator")?,
+        dates: parameters.parsed("dates")?,
+        utc_offset: parameters.parsed("utc-offset")?,
+        decimal: parameters.parsed("decimal")?,
+        separator: parameters.parsed("separator")?,
     })
 }
 

@@ -23,7 +23,6 @@ mod services;
 mod sql;
 #[cfg(test)]
 mod tests;
-mod timed;
 
 use std::sync::Arc;
 
@@ -32,6 +31,7 @@ use axum::http::{Method, Uri};
 use axum::middleware::from_fn_with_state;
 use axum::routing::get;
 use hourglass_hcdl::{HcdlLimits, excerpt};
+use hourglass_sensor_proxies::DecodeOptions;
 use tokio::sync::watch;
 
 use self::body::BodyBudget;
@@ -50,8 +50,7 @@ struct Api {
     metrics: Metrics,
     troubles: Troubles,
     max_body_bytes: usize,
-    max_item_bytes: usize,
-    /// Its depth is also the limit for items.
+    item_limits: DecodeOptions,
     hcdl_limits: HcdlLimits,
     stopping: watch::Receiver<bool>,
 }

@@ -61,6 +61,14 @@ impl Parameters {
         self.one(key)?.map(read).transpose()
     }
 
+    pub(super) fn read<T, E: Display>(&self, key: &str, parse: fn(&str) -> Result<T, E>) -> Result<Option<T>, Refusal> {
+        self.one(key)?.map(parse).transpose().map_err(|error| Refusal::invalid(format!("`{key}`: {error}")))
+    }
+
+    pub(super) fn parsed<T: FromStr<Err: Display>>(&self, key: &str) -> Result<Option<T>, Refusal> {
+        self.read(key, str::parse)
+    }
+
     pub(super) fn one(&self, key: &str) -> Result<Option<&str>, Refusal> {
         let mut values = self.all(key);
         match (values.next(), values.next()) {

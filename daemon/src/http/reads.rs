@@ -19,8 +19,8 @@ use utoipa::IntoParams;
 use super::Refusal;
 use super::access::{Access, Reader};
 use super::params::{LOG_HEADER, Named, Parameters, header};
-use super::server::stopped;
 use crate::handle::ProviderHandle;
+use crate::shutdown::stopped;
 
 const LAST_EVENT_ID: HeaderName = HeaderName::from_static("last-event-id");
 const EVENT_STREAM: &str = "text/event-stream";

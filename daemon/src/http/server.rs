@@ -9,7 +9,6 @@ use axum::Router;
 use axum::body::Body;
 use axum::http::Request;
 use futures::future::OptionFuture;
-use hourglass_hcdl::HcdlLimits;
 use hourglass_provider::TokenTable;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
@@ -27,6 +26,7 @@ use super::guard::{Door, Ends, Guard};
 use super::{Api, Metrics, router};
 use crate::config::Config;
 use crate::handle::ProviderHandle;
+use crate::shutdown::stopped;
 use crate::sockets::{ACCEPT_PAUSE, KEEPALIVE};
 use crate::standing::Troubles;
 use crate::tls::{Stream, Tls};
@@ -73,8 +73,8 @@ impl Server {
             troubles,
             budget: BodyBudget::new(config.max_body_bytes),
             max_body_bytes: config.max_body_bytes,
-            max_item_bytes: config.settings.max_item_bytes,
-            hcdl_limits: HcdlLimits { max_bytes: config.max_hcdl_bytes, max_depth: config.max_depth },
+            item_limits: config.item_limits(),
+            hcdl_limits: config.hcdl_limits(),
             stopping: stopping.clone(),
         };
         let max_connections = (descriptors / 2).min(MAX_CONNECTIONS) as usize;
@@ -108,10 +108,6 @@ impl Server {
         drop(listener);
         while connections.join_next().await.is_some() {}
     }
-}
-
-pub(super) async fn stopped(mut stopping: watch::Receiver<bool>) {
-    let _ = stopping.wait_for(|stopping| *stopping).await;
 }
 
 async fn converse(

@@ -1,8 +1,5 @@
 //! A circuit that is asked for in SQL, with its attributes as parameters, and the list of views.
 
-use std::fmt::Display;
-use std::str::FromStr;
-
 use axum::Json;
 use axum::http::Uri;
 use hourglass_hcdl::{Circuit, Query, Start, Until, parse_duration};
@@ -32,15 +29,15 @@ impl IntoParams for SqlParameters {
 
 pub(super) fn circuit(uri: &Uri, sql: String) -> Result<Circuit, Refusal> {
     let given = Parameters::of(uri, &PARAMETERS)?;
-    let duration = |key| read(&given, key, parse_duration);
+    let duration = |key| given.read(key, parse_duration);
     let (lateness, idle, max_wait) = (duration("lateness")?, duration("idle")?, duration("max_wait")?);
     let query = Query { sql, lateness, idle, max_wait, wait: given.flag("wait")?.unwrap_or(false), ..Query::default() };
     let circuit = Circuit {
-        lease: parsed(&given, "lease")?,
-        delivery: parsed(&given, "delivery")?.unwrap_or_default(),
-        priority: parsed(&given, "priority")?.unwrap_or_default(),
-        from: parsed(&given, "from")?.unwrap_or_default(),
-        until: parsed(&given, "until")?,
+        lease: given.parsed("lease")?,
+        delivery: given.parsed("delivery")?.unwrap_or_default(),
+        priority: given.parsed("priority")?.unwrap_or_default(),
+        from: given.parsed("from")?.unwrap_or_default(),
+        until: given.parsed("until")?,
         notify: given.flag("notify")?.unwrap_or(false),
         ..Circuit::of_query(query)
     };
@@ -50,14 +47,6 @@ pub(super) fn circuit(uri: &Uri, sql: String) -> Result<Circuit, Refusal> {
         }
         _ => Ok(circuit),
     }
-}
-
-fn read<T, E: Display>(given: &Parameters, key: &str, parse: fn(&str) -> Result<T, E>) -> Result<Option<T>, Refusal> {
-    given.one(key)?.map(parse).transpose().map_err(|error| Refusal::invalid(format!("`{key}`: {error}")))
-}
-
-fn parsed<T: FromStr<Err: Display>>(given: &Parameters, key: &str) -> Result<Option<T>, Refusal> {
-    read(given, key, str::parse)
 }
 
 /// Lists the views

@@ -15,7 +15,7 @@ use tokio_serial::SerialStream;
 
 use super::forwarder::Forwarder;
 use super::{MoteSettings, Shared, SimulatedPort};
-use crate::node::NodeError;
+use crate::error::NodeError;
 
 /// Shorter than a mote takes to start and fill its first packet.
 const REOPEN_PAUSE: Duration = Duration::from_millis(200);

@@ -12,8 +12,8 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use crate::config::HostPort;
-use crate::node::{NodeError, bind, resolve};
-use crate::sockets::ACCEPT_PAUSE;
+use crate::error::NodeError;
+use crate::sockets::{ACCEPT_PAUSE, bind, resolve};
 
 const MAX_CLIENTS: usize = 64;
 /// A client that falls this far behind, with its socket full as well, is closed rather than left with a silent hole.

@@ -30,7 +30,8 @@ pub(crate) use self::resident::Residents;
 use self::service::Service;
 pub use self::settings::MoteSettings;
 use self::uplink::Uplink;
-use crate::node::{NodeError, Signals, cannot_start};
+use crate::error::{NodeError, cannot_start};
+use crate::shutdown::Signals;
 
 /// How long a proxy that is told to stop goes on trying to hand its last readings over.
 const LAST_READINGS_WAIT: Duration = Duration::from_secs(5);

@@ -9,7 +9,7 @@ use hourglass_sensor_proxies::mote::{Dialogue, Protocol, Source};
 use tokio::task::spawn_blocking;
 
 use super::Shared;
-use crate::node::NodeError;
+use crate::error::NodeError;
 
 const CHUNK_BYTES: usize = 16 << 10;
 /// No device has these, so a missing one is a slip and is not waited for.

@@ -10,8 +10,9 @@ use tracing::Instrument;
 use super::Proxy;
 use super::uplink::Uplink;
 use crate::config::Config;
+use crate::error::NodeError;
 use crate::handle::ProviderHandle;
-use crate::node::NodeError;
+use crate::shutdown::stopped;
 
 /// The provider is at hand, so a proxy that needs longer for its last readings is being refused them.
 const LAST_READINGS_WAIT: Duration = Duration::from_secs(1);
@@ -30,17 +31,15 @@ impl Residents {
                 settings.source
             )));
         }
-        let (max_item_bytes, max_depth) = (config.settings.max_item_bytes, config.max_depth);
-        Ok(Residents { proxies, limits: DecodeOptions { max_item_bytes, max_depth, ..DecodeOptions::default() } })
+        Ok(Residents { proxies, limits: config.item_limits() })
     }
 
     /// The tasks end soon after `stopping` is set, and need the provider until then.
     pub(crate) fn start(self, provider: &ProviderHandle, stopping: &watch::Receiver<bool>) -> JoinSet<()> {
         let run = |proxy: Proxy| {
             let uplink = Uplink::Local { provider: provider.clone(), limits: self.limits.clone() };
-            let (mut stopping, span) = (stopping.clone(), tracing::info_span!("mote", topic = %proxy.settings.topic));
-            let stop = async move { drop(stopping.wait_for(|stopping| *stopping).await) };
-            let ended = proxy.run(uplink, stop, LAST_READINGS_WAIT);
+            let span = tracing::info_span!("mote", topic = %proxy.settings.topic);
+            let ended = proxy.run(uplink, stopped(stopping.clone()), LAST_READINGS_WAIT);
             async { ended.await.unwrap_or_else(|error| tracing::error!("the proxy has stopped: {error}")) }
                 .instrument(span)
         };

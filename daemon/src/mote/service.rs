@@ -9,7 +9,8 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::backlog::Body;
 use super::uplink::{Standing, Trouble, Uplink};
 use super::{MoteSettings, Shared};
-use crate::node::{NodeError, cannot_start};
+use crate::error::NodeError;
+use crate::random;
 
 /// A quarter of a service's default lease.
 const RENEW_EVERY: Duration = Duration::from_secs(15);
@@ -40,7 +41,7 @@ pub(super) struct Service<'a> {
     asked_at: Instant,
     clocks: Option<Clocks>,
     /// Random for this run. With the count of accepted readings, it makes each body's key.
-    key_prefix: u128,
+    key_prefix: String,
     sending: Option<Body>,
     accepted: u64,
     troubled_since: Option<Instant>,
@@ -61,8 +62,6 @@ impl<'a> Service<'a> {
         shared: &'a Shared,
         is_recording: bool,
     ) -> Result<Service<'a>, NodeError> {
-        let mut random = [0; 16];
-        getrandom::fill(&mut random).map_err(cannot_start)?;
         Ok(Service {
             settings,
             name: settings.service_name().map_err(NodeError::Settings)?,
@@ -75,7 +74,7 @@ impl<'a> Service<'a> {
             news_pause: ASK_EVERY / 2,
             asked_at: Instant::now(),
             clocks: None,
-            key_prefix: u128::from_le_bytes(random),
+            key_prefix: random::word()?,
             sending: None,
             accepted: 0,
             troubled_since: None,
@@ -137,7 +136,7 @@ impl<'a> Service<'a> {
             }
         }
         if let Some(body) = &self.sending {
-            let key = format!("{:032x}-{}", self.key_prefix, self.accepted);
+            let key = format!("{}-{}", self.key_prefix, self.accepted);
             let uptime = (clocks.asked + clocks.took / 2 - self.shared.started).as_secs_f64();
             match self.uplink.accept(&self.name, &body.bytes, &key, (uptime, clocks.wall)).await {
                 Err(Trouble::TooLarge(cause)) => {

@@ -8,8 +8,8 @@ use serde::{Deserialize, Deserializer};
 use tokio::task::spawn_blocking;
 
 use super::MoteSettings;
+use crate::error::NodeError;
 use crate::handle::ProviderHandle;
-use crate::node::NodeError;
 use crate::timed::{self, Moment};
 
 pub(super) enum Uplink {

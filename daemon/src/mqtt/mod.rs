@@ -41,6 +41,7 @@ pub(crate) use self::rules::{Pattern, Rule, Template};
 use self::server::Server;
 use crate::config::Config;
 use crate::handle::ProviderHandle;
+use crate::shutdown::stopped;
 use crate::tls::Tls;
 
 /// Room in a packet, beside the largest item, for its topic and properties.
@@ -78,11 +79,11 @@ impl Mqtt {
     /// Once this returns, changed rules are in force and the bridges' circuits collect. The tasks end with the node.
     pub(crate) async fn start(self) -> JoinSet<()> {
         let mut tasks = JoinSet::new();
-        let mut stopping = self.stopping.clone();
+        let stopping = self.stopping.clone();
         if self.listener.is_some() || !self.config.mqtt.bridges.is_empty() || !self.config.mqtt.rules.is_empty() {
             tokio::select! {
                 () = self.start_tasks(&mut tasks) => {}
-                _ = stopping.wait_for(|stopping| *stopping) => {}
+                () = stopped(stopping) => {}
             }
         }
         tasks
@@ -120,7 +121,7 @@ impl Mqtt {
 
 impl Shared {
     async fn stopped(&self) {
-        let _ = self.stopping.clone().wait_for(|stopping| *stopping).await;
+        stopped(self.stopping.clone()).await;
     }
 
     /// Whether a message was written by a bridge of this network, which therefore has it already.

@@ -20,6 +20,7 @@ const KEY: &str = "identity.key";
 const UNFINISHED_KEY: &str = "identity.key.new";
 const LOG: &str = "log";
 const REGISTRY: &str = "registry";
+const STANDING: &str = "standing";
 /// A key file is this, then in base 64 the secret and its CRC-32. Any 32 bytes are a key, so only that shows damage.
 const KEY_PREFIX: &str = "hourglass-identity-1:";
 /// Several times a key file's length, even in UTF-16.
@@ -62,7 +63,7 @@ impl DataDir {
             }
         }
         // A directory that holds other things too, such as a home directory, is not ours to close.
-        let is_ours = |name: &str| [LOCK, KEY, UNFINISHED_KEY, LOG, REGISTRY].contains(&name);
+        let is_ours = |name: &str| [LOCK, KEY, UNFINISHED_KEY, LOG, REGISTRY, STANDING].contains(&name);
         let mut entries = fs::read_dir(path).map_err(failed_at(path))?.flatten();
         if entries.all(|entry| entry.file_name().to_str().is_some_and(is_ours)) {
             tighten(path);
@@ -94,7 +95,7 @@ impl DataDir {
     }
 
     pub(crate) fn standing(&self) -> PathBuf {
-        self.log().with_file_name("standing")
+        self.path.join(STANDING)
     }
 
     pub(crate) fn registry(&self) -> PathBuf {
@@ -189,6 +190,7 @@ mod tests {
         assert_eq!([mode(&path), mode(&first.log()), mode(&path.join(KEY))], [0o700, 0o700, 0o600]);
         assert!(refusal(&path).contains("in use"));
         let key = first.secret_key();
+        fs::create_dir(first.standing()).unwrap();
         drop(first);
 
         fs::set_permissions(&path, Permissions::from_mode(0o755)).unwrap();

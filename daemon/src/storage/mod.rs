@@ -5,6 +5,7 @@
 //! DATA_DIR/identity.key   the node's secret key
 //! DATA_DIR/log/           the provider's files: the disk seam
 //! DATA_DIR/registry/      a core's share of the registry, in sled; it can be rebuilt
+//! DATA_DIR/standing/      where standing producers and circuits keep their places
 //! ```
 
 mod data_dir;

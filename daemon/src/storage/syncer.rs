@@ -25,13 +25,9 @@ pub(crate) struct Syncer {
 
 impl Syncer {
     /// Each job's outcome goes to `inputs`. `times` gets those of the syncs that acceptance waits for.
-    pub(crate) fn start(
-        directory: &Path,
-        inputs: &mpsc::Sender<Input>,
-        times: Option<Histogram>,
-    ) -> io::Result<Syncer> {
+    pub(crate) fn start(directory: &Path, inputs: &mpsc::Sender<Input>, times: Histogram) -> io::Result<Syncer> {
         let lane = |name, times| start_lane(name, directory.into(), inputs.clone(), times);
-        Ok(Syncer { journal: lane("sync-journal", times)?, checkpoint: lane("sync-checkpoint", None)? })
+        Ok(Syncer { journal: lane("sync-journal", Some(times))?, checkpoint: lane("sync-checkpoint", None)? })
     }
 
     /// A lane takes one job at a time. One more fails at once, with the input that says so.
@@ -96,7 +92,8 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         std::fs::write(root.path().join("here"), "x").unwrap();
         let (sender, mut inputs) = mpsc::channel(1);
-        let syncer = Syncer::start(root.path(), &sender, None).unwrap();
+        let times = Histogram::with_opts(prometheus::HistogramOpts::new("sync", "sync")).unwrap();
+        let syncer = Syncer::start(root.path(), &sender, times.clone()).unwrap();
         let job = |lane, directory| SyncJob { lane, files: vec!["gone".into(), "here".into()], directory };
 
         assert!(syncer.submit(job(SyncLane::Checkpoint, true)).is_none());
@@ -104,5 +101,6 @@ mod tests {
         root.close().unwrap();
         assert!(syncer.submit(job(SyncLane::Journal, false)).is_none());
         assert!(matches!(inputs.blocking_recv(), Some(Input::Synced { lane: SyncLane::Journal, result: Err(_) })));
+        assert_eq!(times.get_sample_count(), 1, "only the journal's sync is timed");
     }
 }

@@ -63,11 +63,10 @@ struct Use {
 
 impl Producers {
     pub(super) fn new(config: &Config, provider: ProviderHandle) -> Producers {
-        let (max_item_bytes, max_depth) = (config.settings.max_item_bytes, config.max_depth);
         Producers {
             provider,
             rules: config.mqtt.rules.clone(),
-            limits: DecodeOptions { max_item_bytes, max_depth, ..Default::default() },
+            limits: config.item_limits(),
             max_routes: config.mqtt.max_topics.saturating_mul(2),
             routes: HashMap::new(),
             known: HashMap::new(),

@@ -1,12 +1,14 @@
 //! The producers and circuits that a config declares. Each is the command that a user would type, run as a child, so
 //! that a stuck file or webhook cannot hold the provider up. They reach the API by a door of their own on loopback.
 
-use std::collections::BTreeMap;
+mod child;
+mod troubles;
+
 use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -14,15 +16,21 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-const PARENT_VARIABLE: &str = "HOURGLASS_PARENT";
-const PAUSES: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
+use self::child::PARENT_VARIABLE;
+pub use self::child::{POST_FAILS, POST_WORKS, follow_parent, is_standing, webhook_url};
+pub(crate) use self::troubles::Troubles;
+use crate::shutdown::stopped;
+
+/// The pause before a child is started again doubles from the first of these to the second.
+const PAUSES: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(15));
+/// A child that has run this long has got past whatever ended the last one. Its file is looked for as often.
+const TRIAL: Duration = Duration::from_secs(1);
+/// A message of many lines is cut at about this length.
+const MAX_CAUSE_BYTES: usize = 1000;
 /// For a child to send or acknowledge what it has in hand.
 const FAREWELL: Duration = Duration::from_secs(2);
-/// What `--post` says, after its name, when its URL fails and when it works again.
-const POST_FAILS: &str = "cannot post";
-const POST_WORKS: &str = "posting works again";
 
 #[derive(Clone)]
 pub(crate) struct Errand {
@@ -33,38 +41,20 @@ pub(crate) struct Errand {
     pub(crate) post: Option<String>,
     /// The file that it follows, and would wait for without complaint.
     pub(crate) file: Option<PathBuf>,
+    pub(crate) text: Option<CircuitText>,
+}
+
+/// Where a standing circuit is written out.
+#[derive(Clone, Debug)]
+pub enum CircuitText {
+    HcdlFile(PathBuf),
+    SqlFile(PathBuf),
+    Sql { title: String, sql: String },
 }
 
 impl std::fmt::Debug for Errand {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         formatter.write_str(&self.title)
-    }
-}
-
-/// What is wrong with each errand, by its title.
-#[derive(Clone, Default)]
-pub(crate) struct Troubles(Arc<Mutex<BTreeMap<String, String>>>);
-
-impl Troubles {
-    pub(crate) fn warnings(&self) -> Vec<String> {
-        let troubles = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        troubles.iter().map(|(title, trouble)| format!("{title}: {trouble}")).collect()
-    }
-
-    fn has(&self, title: &str) -> bool {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).contains_key(title)
-    }
-
-    /// Logs a change.
-    fn set(&self, title: &str, trouble: Option<&str>) {
-        let mut troubles = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        match trouble {
-            Some(trouble) if troubles.insert(title.into(), trouble.into()).as_deref() != Some(trouble) => {
-                tracing::warn!("{title}: {trouble}");
-            }
-            None if troubles.remove(title).is_some() => tracing::info!("{title} works again"),
-            _ => {}
-        }
     }
 }
 
@@ -83,14 +73,14 @@ impl Supervisor {
         errands.iter().map(|errand| supervisor.clone().keep_running(errand.clone(), stopping.clone())).collect()
     }
 
-    async fn keep_running(self: Arc<Self>, errand: Errand, mut stopping: watch::Receiver<bool>) {
+    async fn keep_running(self: Arc<Self>, errand: Errand, stopping: watch::Receiver<bool>) {
         let mut pause = PAUSES.0;
         loop {
             let started = Instant::now();
             let outcome = match self.spawn(&errand) {
                 Ok(mut child) => tokio::select! {
                     outcome = self.attend(&errand, &mut child) => outcome,
-                    () = stopped(&mut stopping) => return dismiss(child).await,
+                    () = stopped(stopping.clone()) => return dismiss(child).await,
                 },
                 Err(error) => Err(format!("cannot be started: {error}")),
             };
@@ -98,10 +88,10 @@ impl Supervisor {
             if outcome.is_ok() {
                 return;
             }
-            pause = if started.elapsed() > PAUSES.1 { PAUSES.0 } else { PAUSES.1.min(pause * 2) };
+            pause = if started.elapsed() > PAUSES.1 { PAUSES.0 } else { pause };
             tokio::select! {
-                () = sleep(pause / 2) => {}
-                () = stopped(&mut stopping) => return,
+                () = sleep(pause) => pause = PAUSES.1.min(pause * 2),
+                () = stopped(stopping.clone()) => return,
             }
         }
     }
@@ -121,32 +111,34 @@ impl Supervisor {
     /// Passes what it says to the log. If it fails, the last of that is the cause.
     async fn attend(&self, Errand { title, file, .. }: &Errand, child: &mut Child) -> Result<(), String> {
         let mut lines = child.stderr.take().map(|stderr| BufReader::new(stderr).lines()).ok_or("it has no stderr")?;
-        let (mut last, mut is_proven) = (String::new(), false);
+        let (started, mut last, mut post_trouble) = (Instant::now(), String::new(), None);
+        let mut look_at = started + TRIAL;
         loop {
-            let line = match timeout(PAUSES.0, lines.next_line()).await {
+            let line = match timeout_at(look_at, lines.next_line()).await {
                 Ok(Ok(Some(line))) => line,
                 Ok(_) => break,
-                Err(_) if std::mem::replace(&mut is_proven, true) && file.is_none() => continue,
-                // It has outlived whatever ended the last one.
                 Err(_) => {
                     let absent = file.as_ref().filter(|file| !file.exists());
-                    let trouble = absent.map(|file| format!("there is no file {} yet; check `file`", file.display()));
-                    self.troubles.set(title, trouble.as_deref());
+                    let absent = absent.map(|file| format!("there is no file {} yet; check `file`", file.display()));
+                    self.troubles.set(title, post_trouble.as_deref().or(absent.as_deref()));
+                    look_at = Instant::now() + TRIAL;
                     continue;
                 }
             };
             let Some(message) = line.strip_prefix("hourglass: ") else {
-                last =
-                    if last.len() < 1000 { format!("{}. {}", last.trim_end_matches('.'), line.trim()) } else { last };
+                if last.len() < MAX_CAUSE_BYTES {
+                    last = format!("{}. {}", last.trim_end_matches('.'), line.trim());
+                }
                 continue;
             };
             last = message.to_owned();
-            if message.starts_with(POST_FAILS) || message.starts_with(POST_WORKS) {
-                is_proven = true;
-                self.troubles.set(title, message.starts_with(POST_FAILS).then_some(message));
+            if message.starts_with(POST_FAILS) || message == POST_WORKS {
+                post_trouble = (message != POST_WORKS).then(|| last.clone());
+                self.troubles.set(title, post_trouble.as_deref());
             } else if message.starts_with("warning") || message.starts_with("gap") {
                 tracing::warn!("{title}: {message}");
-            } else if is_proven || !self.troubles.has(title) {
+            } else if started.elapsed() > TRIAL || !self.troubles.has(title) {
+                // One that keeps failing says the same at each start.
                 tracing::info!("{title}: {message}");
             }
         }
@@ -158,31 +150,9 @@ impl Supervisor {
     }
 }
 
-async fn stopped(stopping: &mut watch::Receiver<bool>) {
-    let _ = stopping.wait_for(|stopping| *stopping).await;
-}
-
 async fn dismiss(mut child: Child) {
     if let Some(pid) = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
         let _ = kill_process(pid, Signal::TERM);
         let _ = timeout(FAREWELL, child.wait()).await;
     }
-}
-
-/// In a command that a node has started, makes sure that it does not outlive that node.
-pub fn follow_parent() {
-    let Some(parent) = std::env::var(PARENT_VARIABLE).ok().and_then(|id| Pid::from_raw(id.parse().ok()?)) else {
-        return;
-    };
-    std::thread::spawn(move || {
-        while rustix::process::getppid() == Some(parent) {
-            std::thread::sleep(Duration::from_millis(200));
-        }
-        std::process::exit(1);
-    });
-}
-
-/// Whether this process is a node's standing producer or circuit.
-pub fn is_standing() -> bool {
-    std::env::var_os(PARENT_VARIABLE).is_some()
 }

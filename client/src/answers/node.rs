@@ -1,0 +1,114 @@
+//! Answers about a node itself.
+
+use serde::Deserialize;
+
+/// How a node is doing.
+#[derive(Clone, Debug, Deserialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// The provider's name.
+    pub name: String,
+    /// `core` or `edge`.
+    pub role: String,
+    /// The version of Hourglass that it runs.
+    pub version: String,
+    /// False until its invite has been taken.
+    pub member: bool,
+    /// Where a core is dialed.
+    pub addresses: Vec<String>,
+    /// The core that an edge uses, or last used.
+    pub home: Option<String>,
+    /// Owed to a circuit, and not yet synced at the next provider on the way.
+    pub backlog_items: u64,
+    /// How many seconds the oldest of those has waited.
+    #[serde(default)]
+    pub backlog_age_s: f64,
+    /// How many gaps its lossless circuits have ever reported.
+    #[serde(default)]
+    pub gaps: u64,
+    /// The items in those gaps whose size is known.
+    #[serde(default)]
+    pub lost_items: u64,
+    /// Synced at a relaying core, and not yet at the consumer's provider.
+    pub relayed_items: u64,
+    /// Retained, and not yet asked for by any circuit.
+    pub unclaimed_items: u64,
+    /// Lines delivered here that an application has not acknowledged.
+    pub unacked_items: u64,
+    /// The disk that items take.
+    pub buffer: Buffer,
+    /// The providers that it has links to.
+    pub peers: Vec<Peer>,
+    /// What is wrong, and how to mend it.
+    pub warnings: Vec<String>,
+    /// How much its API takes.
+    pub limits: Option<Limits>,
+}
+
+/// The disk that a node's items take.
+#[derive(Clone, Debug, Deserialize)]
+#[non_exhaustive]
+pub struct Buffer {
+    /// In use now.
+    pub used_bytes: u64,
+    /// Where `when_full` starts to apply.
+    pub limit_bytes: u64,
+    /// `refuse` or `drop-oldest`.
+    pub when_full: String,
+    /// The circuits that hold the most, largest first.
+    pub held_by: Vec<Holder>,
+}
+
+/// A circuit for which a node keeps items.
+#[derive(Clone, Debug, Deserialize)]
+#[non_exhaustive]
+pub struct Holder {
+    /// Its UUID.
+    pub circuit: String,
+    /// The name that it was put under.
+    pub name: Option<String>,
+    /// The provider of its consumer.
+    pub manager: String,
+    /// What it is owed.
+    pub bytes: u64,
+}
+
+/// Another provider, as one node sees it.
+#[derive(Clone, Debug, Deserialize)]
+#[non_exhaustive]
+pub struct Peer {
+    /// The provider's name.
+    pub name: String,
+    /// `core` or `edge`.
+    pub role: String,
+    /// Whether the link is up.
+    pub connected: bool,
+    /// The round trip, once it has been measured.
+    pub rtt_ms: Option<f64>,
+    /// Since the node started, after compression.
+    pub sent_bytes: u64,
+    /// Since the node started, before decompression.
+    pub received_bytes: u64,
+}
+
+/// How much a node's API takes.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The largest item.
+    pub item_bytes: usize,
+    /// The largest request body.
+    pub body_bytes: usize,
+    /// The deepest nesting of JSON and XML.
+    pub depth: usize,
+}
+
+/// A token, without its secret.
+#[derive(Clone, Debug, Deserialize)]
+#[non_exhaustive]
+pub struct Token {
+    /// The name under which it is revoked.
+    pub name: String,
+    /// Some of `publish`, `read` and `admin`.
+    pub scopes: Vec<String>,
+}

@@ -1,0 +1,79 @@
+//! What is said on stderr beside a circuit's items: its notices, and what its rows lack.
+
+use hourglass_client::{Item, Notice, NoticeKind};
+
+use crate::terminal::{counted, say};
+
+pub(super) fn in_words(notice: &Notice) -> Option<String> {
+    let producer = notice.producer.as_deref().unwrap_or("this circuit");
+    Some(match notice.kind {
+        NoticeKind::Gap => {
+            let lost = notice.lost.map_or("an unknown number of items".into(), |lost| counted(lost, "item"));
+            format!("gap: lost {lost} from {producer}: {}", notice.reason.as_deref().unwrap_or("no reason was given"))
+        }
+        NoticeKind::Late => {
+            let count = counted(notice.count.unwrap_or(1), "reading");
+            format!(
+                "late: {count} from {producer} came after the rows for that time were final; a window waits \
+                 --lateness for a producer that is running, and not at all for one that has ended"
+            )
+        }
+        NoticeKind::Joined => format!("{producer} joined"),
+        NoticeKind::Disconnected => format!("{producer} disconnected"),
+        NoticeKind::Reconnected => format!("{producer} reconnected"),
+        NoticeKind::Ended => format!("{producer} ended"),
+        _ => return None,
+    })
+}
+
+pub(super) fn caveat(row: &Item) -> Option<String> {
+    let what = match () {
+        () if !row.is_final => return None,
+        () if !row.missing.is_empty() && row.bound.is_some() => {
+            return Some(format!("the bound does not cover what has yet to come from {}", row.missing.join(", ")));
+        }
+        () if !row.missing.is_empty() => format!("final without {}", row.missing.join(", ")),
+        () if row.approximate => "estimated from a sample".to_owned(),
+        () => return None,
+    };
+    Some(
+        row.window
+            .as_ref()
+            .map_or(format!("some rows are {what}"), |it| format!("the window that ends at {} is {what}", it.end)),
+    )
+}
+
+/// A file that is out of order may give thousands of notices. The first few are shown, and then only totals.
+#[derive(Default)]
+pub(super) struct Latecomers {
+    notices: u64,
+    readings: u64,
+}
+
+impl Latecomers {
+    const SHOWN: u64 = 5;
+
+    /// Gives whether to show the notice itself.
+    pub(super) fn count(&mut self, notice: &Notice) -> bool {
+        (self.notices, self.readings) = (self.notices + 1, self.readings.saturating_add(notice.count.unwrap_or(1)));
+        if self.notices.is_multiple_of(1000) {
+            self.sum_up();
+        }
+        self.notices <= Self::SHOWN
+    }
+
+    fn sum_up(&self) {
+        let count = counted(self.readings, "reading");
+        say(format!(
+            "late: {count} in all; for a file that is not in order of time, set --lateness to all that it spans"
+        ));
+    }
+}
+
+impl Drop for Latecomers {
+    fn drop(&mut self) {
+        if self.notices > Self::SHOWN {
+            self.sum_up();
+        }
+    }
+}

@@ -75,21 +75,26 @@ impl Client {
     }
 
     /// Commits an operator's input position, outputs and state, all or none. `None` keeps the last state.
+    ///
+    /// `after` is the offset that this run last loaded or committed. If another stands, as when the last commit of a
+    /// killed run has only now arrived, nothing changes, and the state must be loaded again.
     pub fn commit(
         &self,
         name: &str,
+        after: u64,
         through: &Position,
         outputs: &Outputs,
         state: Option<&RawValue>,
     ) -> Result<Committed, Error> {
         #[derive(Serialize)]
         struct Commit<'a> {
+            after: u64,
             offset: u64,
             outputs: &'a Outputs,
             #[serde(skip_serializing_if = "Option::is_none")]
             state: Option<&'a RawValue>,
         }
-        let body = serde_json::to_string(&Commit { offset: through.offset().unwrap_or(0), outputs, state })?;
+        let body = serde_json::to_string(&Commit { after, offset: through.offset().unwrap_or(0), outputs, state })?;
         let header = through.log().map(|log| (LOG_HEADER, log));
         self.json(Call { header, ..Call::new("POST", &["services", name, "commit"]).json(&body) })
     }

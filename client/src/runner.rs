@@ -29,6 +29,7 @@ pub struct Runner<S> {
     on_retry: Box<dyn FnMut(&Error) + Send>,
     batch_lines: usize,
     reloads: u32,
+    committed_offset: u64,
     /// As JSON, if it is known. One that has not changed is not sent again.
     committed_state: String,
 }
@@ -46,6 +47,7 @@ impl<S: Service> Runner<S> {
             on_retry: Box::new(|_| {}),
             batch_lines: BATCH_LINES,
             reloads: 0,
+            committed_offset: 0,
             committed_state: String::new(),
         }
     }
@@ -85,6 +87,7 @@ impl<S: Service> Runner<S> {
                 Error::Service(format!("its saved state does not fit ({error}); run it under a new name").into())
             })?,
         };
+        self.committed_offset = saved.offset;
         let mut lines = self.client.input(&self.name, &Position::after(saved.offset))?;
         let mut batch = Batch::default();
         while let Some(line) = lines.next() {
@@ -110,15 +113,14 @@ impl<S: Service> Runner<S> {
         let state = serde_json::value::to_raw_value(state)?;
         let changed = Some(&*state).filter(|state| state.get() != self.committed_state);
         loop {
-            match self.client.commit(&self.name, through, &batch.outputs, changed) {
+            match self.client.commit(&self.name, self.committed_offset, through, &batch.outputs, changed) {
                 Ok(answer) => {
                     state.get().clone_into(&mut self.committed_state);
-                    self.reloads = 0;
+                    (self.committed_offset, self.reloads) = (answer.offset, 0);
                     self.batch_lines = (self.batch_lines * 2).min(BATCH_LINES);
                     return Ok(answer.committed);
                 }
-                // An unanswered commit may still land. If the state were loaded before it did, a longer batch would
-                // repeat its outputs; so the same commit is sent until it is answered, which a repeat makes safe.
+                // An unanswered commit may or may not have landed, and a repeat is safe either way.
                 Err(error) if error.is_transient() => {
                     (self.on_retry)(&error);
                     self.stopper.sleep(PAUSE)?;

@@ -98,8 +98,8 @@ fn half_a_line_is_never_yielded_and_the_read_resumes_before_it() {
 fn a_commit_whose_answer_is_lost_counts_once() {
     let lost = [saved(0, "null"), saved(0, "null"), numbers(1..=2), String::new(), committed(2, false)];
     let reloaded = [saved(2, "3"), saved(2, "3"), numbers(3..=3), committed(3, true)];
-    let first = r#"{"offset":2,"outputs":[{"data":1},{"data":3}],"state":3}"#;
-    let second = r#"{"offset":3,"outputs":[{"data":6}],"state":6}"#;
+    let first = r#"{"after":0,"offset":2,"outputs":[{"data":1},{"data":3}],"state":3}"#;
+    let second = r#"{"after":2,"offset":3,"outputs":[{"data":6}],"state":6}"#;
     assert_eq!(commits([&lost[..], &reloaded].concat()), [first, first, second]);
 }
 
@@ -110,7 +110,7 @@ fn a_refused_commit_is_undone_and_tried_in_smaller_parts() {
         [&start[..], &[answer(507, r#"{"detail":"full"}"#)], &start, &[committed(1, true), committed(2, true)]];
     assert_eq!(
         commits(script.concat())[1..],
-        [r#"{"offset":1,"outputs":[{"data":1}],"state":1}"#, r#"{"offset":2,"outputs":[{"data":3}],"state":3}"#]
+        [r#"{"after":0,"offset":1,"outputs":[{"data":1}],"state":1}"#, r#"{"after":1,"offset":2,"outputs":[{"data":3}],"state":3}"#]
     );
 }
 

@@ -98,7 +98,11 @@ fn an_operator_on_plain_http_addresses_one_of_two_circuits_and_may_repeat_a_comm
         || gateway.http(&format!("GET /v1/services/triage/input?follow=false&after={offset}"), &[], "").1,
         |lines| lines.iter().any(|line| line["data"]["spo2"] == 97),
     );
-    let last = json!({"offset": input.last().unwrap()["offset"], "outputs": [{"data": "last"}]}).to_string();
+    // A run that loaded its offset before a killed run's last commit arrived would give the first outputs again.
+    let through = &input.last().unwrap()["offset"];
+    let overlapping = json!({"after": 0, "offset": through, "outputs": outputs}).to_string();
+    assert_eq!(gateway.http("POST /v1/services/triage/commit", &[], &overlapping), answer(false));
+    let last = json!({"after": offset, "offset": through, "outputs": [{"data": "last"}]}).to_string();
     assert_eq!(gateway.http("POST /v1/services/triage/commit", &[], &last).0, 200);
     chosen.wait_for_items(3);
     other.wait_for_items(2);

@@ -63,6 +63,6 @@ pub struct ServiceInfo {
 pub struct Committed {
     /// The input offset that now stands.
     pub offset: u64,
-    /// False if that much had been committed already, so that nothing changed.
+    /// False if nothing changed: that much had been committed already, or another run had committed meanwhile.
     pub committed: bool,
 }

@@ -24,6 +24,7 @@ const EXAMPLE: &str = r#"{"offset":17,"outputs":[{"data":{"alarm":true}}],"state
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct CommitBody<'a> {
+    after: Option<u64>,
     offset: u64,
     #[serde(borrow)]
     outputs: Option<Vec<OutputBody<'a>>>,
@@ -86,7 +87,7 @@ pub(super) async fn commit(
 
 fn decode(bytes: &[u8], options: &DecodeOptions, log: Option<String>) -> Result<Commit, Refusal> {
     let text = body::text(bytes)?;
-    let CommitBody { offset, outputs, state } = body::parse_object(&text, EXAMPLE)?;
+    let CommitBody { after, offset, outputs, state } = body::parse_object(&text, EXAMPLE)?;
     let untimed = DecodeOptions { time_field: None, ..*options };
     let state = state.map(|state| check_json(state.get(), &untimed).map_err(|error| refusal(&error, "state: ")));
     let state = state.transpose()?.map(|(state, _)| state.into_owned());
@@ -100,7 +101,7 @@ fn decode(bytes: &[u8], options: &DecodeOptions, log: Option<String>) -> Result<
         output.pack(index, if output.time.is_some() { &untimed } else { options }, &mut runs[last].1)?;
     }
     let outputs = runs.into_iter().map(|(circuits, items)| Outputs { batches: items.finish(), circuits }).collect();
-    Ok(Commit { offset, outputs, state, log })
+    Ok(Commit { after, offset, outputs, state, log })
 }
 
 impl OutputBody<'_> {

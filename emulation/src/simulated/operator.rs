@@ -35,7 +35,7 @@ impl Simulation<'_> {
         let (mut state, mut reader) = (state.unwrap_or_default(), Reader::default());
         reader.after = Some(saved.offset);
         loop {
-            let mut outputs = Outputs::default();
+            let (after, mut outputs) = (reader.after, Outputs::default());
             for line in self.lines(host, Inbox::Operator(name()), &mut reader).await? {
                 match line {
                     Line::Item(item) => service.consume(&mut state, &item, &mut outputs).map_err(failed)?,
@@ -47,7 +47,7 @@ impl Simulation<'_> {
                 Some(serde_json::to_string(&state).map_err(failed)?).filter(|it| Some(it) != committed.as_ref());
             loop {
                 let (offset, log) = (reader.after.unwrap_or_default(), reader.log.clone());
-                let commit = Commit { offset, outputs: pack(&outputs), state: changed.clone(), log };
+                let commit = Commit { after, offset, outputs: pack(&outputs), state: changed.clone(), log };
                 match self.ask(host, Request::Commit { name: name(), commit }).await {
                     Ok(Answer::Committed { committed: true, .. }) => break,
                     Err(Refusal { kind: RefusalKind::Away | RefusalKind::Full, .. }) => {}

@@ -13,7 +13,7 @@ pub fn triage() -> Announcement {
 }
 
 fn commit(city: &mut City, host: &str, offset: u64, outputs: Vec<Outputs>) -> Result<Answer, Problem> {
-    let commit = Commit { offset, outputs, state: Some(offset.to_string()), log: None };
+    let commit = Commit { after: None, offset, outputs, state: Some(offset.to_string()), log: None };
     city.ask(host, Request::Commit { name: "triage".parse().unwrap(), commit })
 }
 

@@ -162,6 +162,8 @@ pub struct IdempotencyKey {
 
 #[derive(Debug)]
 pub struct Commit {
+    /// The offset that the operator went on from. If another stands, some other run has committed meanwhile.
+    pub after: Option<u64>,
     pub offset: u64,
     pub outputs: Vec<Outputs>,
     /// JSON text. `None` keeps the last state.

@@ -156,7 +156,7 @@ impl Node {
             let circuits = output.circuits.map(|circuits| circuits.iter().map(|it| self.addressee(name, it)).collect());
             outputs.push(Output { batches: output.batches, circuits: circuits.transpose()? });
         }
-        match self.layer.commit(name, commit.offset, outputs, commit.state, commit.log.as_deref()) {
+        match self.layer.commit(name, (commit.after, commit.offset), outputs, commit.state, commit.log.as_deref()) {
             Ok(committed) => {
                 Ok(Outcome::Synced(Answer::Committed { offset: self.own_service(name)?.committed().0, committed }))
             }

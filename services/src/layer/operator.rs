@@ -26,11 +26,11 @@ pub enum CommitError {
 }
 
 impl ServiceLayer {
-    /// Gives `false` for a repeat, which changes nothing.
+    /// Gives `false`, and changes nothing, for a repeat or if `after` is not the offset that stands.
     pub fn commit(
         &mut self,
         name: &ServiceName,
-        offset: u64,
+        (after, offset): (Option<u64>, u64),
         outputs: Vec<Output>,
         state: Option<String>,
         log_name: Option<&str>,
@@ -38,7 +38,10 @@ impl ServiceLayer {
         let (input, _) = self.inbox(&InboxId::Operator(name.clone()))?;
         self.check_offset(input, offset, log_name)?;
         self.renew_service(name);
-        if self.services.get(name).is_none_or(|service| service.progress.committed >= Some(offset)) {
+        let is_stale = |service: &Service| {
+            service.progress.committed >= Some(offset) || after.is_some_and(|after| after != service.committed().0)
+        };
+        if self.services.get(name).is_none_or(is_stale) {
             return Ok(false);
         }
         let size: u64 = outputs.iter().map(|output| stored_size(&output.batches)).sum();

@@ -16,6 +16,8 @@ use crate::{Context, Manager, SetupError, VIEW_CIRCUITS};
 
 /// Long enough for the registry to have dropped a service that its own provider says is gone.
 const SEARCH_AGAIN: Duration = Duration::from_secs(2);
+/// They are shown one at a time, each until it is mended.
+const MAX_PASSED_OVER: usize = 64;
 
 #[derive(Default)]
 pub(crate) struct Search {
@@ -26,12 +28,17 @@ pub(crate) struct Search {
     /// What was found and has not been acted on, or would not do.
     pub(crate) found: BTreeMap<Endpoint, Found>,
     pub(crate) flows: BTreeSet<FlowId>,
-    /// The last producer that would have done, but for something that its owner or the circuit's could mend.
-    pub(crate) passed_over: Option<String>,
+    /// Some of the producers that would do, but for something that their owners or the circuit's could mend.
+    passed_over: BTreeMap<Endpoint, String>,
     again_at: Option<Time>,
 }
 
 impl Search {
+    /// Names one producer that was passed over, and says why.
+    pub(crate) fn passed_over(&self) -> Option<String> {
+        self.passed_over.first_key_value().map(|(producer, why)| format!("`{producer}` {why}"))
+    }
+
     /// Those that would do, and are within reach.
     pub(crate) fn fit<'a>(&'a self, need: &'a Need, manager: &'a ProviderName) -> impl Iterator<Item = &'a Found> {
         self.found.values().filter(|found| fitness(need, found, manager, &[]).is_ok())
@@ -169,8 +176,11 @@ impl Manager {
             search.found.values().filter(|found| wanted.judge(found, &self.me).is_ok()).cloned().collect()
         };
         for found in std::mem::take(&mut search.found).into_values() {
-            if let Err(unfit @ (Unfit::NotAllowed | Unfit::Schema(_))) = wanted.judge(&found, &self.me) {
-                search.passed_over = Some(format!("`{}` {unfit}", found.endpoint()));
+            search.passed_over.remove(&found.endpoint());
+            if let Err(unfit @ (Unfit::NotAllowed | Unfit::Schema(_))) = wanted.judge(&found, &self.me)
+                && search.passed_over.len() < MAX_PASSED_OVER
+            {
+                search.passed_over.insert(found.endpoint(), unfit.to_string());
             }
         }
         joining.iter().for_each(|found| circuit.join(leg, need, found, context));

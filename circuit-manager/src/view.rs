@@ -74,7 +74,7 @@ impl Manager {
         let searches: Vec<_> =
             searches.filter(|(need, _)| need.kind != NeedKind::Operator && circuit.is_running()).collect();
         let waiting_for = searches.iter().filter(|(_, search)| search.flows.is_empty()).map(|(need, search)| {
-            match &search.passed_over {
+            match search.passed_over() {
                 Some(why) => format!("a {need} ({why})"),
                 None => format!("a {need}"),
             }
@@ -85,8 +85,8 @@ impl Manager {
         let away = away.into_iter().map(Endpoint::to_string);
         let others = circuit.hosts.iter().filter(|(name, _)| **name != self.me);
         let left_out = searches.iter().filter(|(_, search)| !search.flows.is_empty() && circuit.has_query());
-        let left_out = left_out
-            .filter_map(|(_, search)| Some(format!("a producer is left out: {}", search.passed_over.as_ref()?)));
+        let left_out =
+            left_out.filter_map(|(_, search)| Some(format!("a producer is left out: {}", search.passed_over()?)));
         let own = circuit.hosts.get(&self.me).filter(|host| host.is_awaited());
         let warnings =
             others.map(|(_, host)| host).chain(own).flat_map(|host| &host.warnings).chain(&circuit.review.trouble);

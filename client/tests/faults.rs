@@ -110,7 +110,10 @@ fn a_refused_commit_is_undone_and_tried_in_smaller_parts() {
         [&start[..], &[answer(507, r#"{"detail":"full"}"#)], &start, &[committed(1, true), committed(2, true)]];
     assert_eq!(
         commits(script.concat())[1..],
-        [r#"{"after":0,"offset":1,"outputs":[{"data":1}],"state":1}"#, r#"{"after":1,"offset":2,"outputs":[{"data":3}],"state":3}"#]
+        [
+            r#"{"after":0,"offset":1,"outputs":[{"data":1}],"state":1}"#,
+            r#"{"after":1,"offset":2,"outputs":[{"data":3}],"state":3}"#
+        ]
     );
 }
 

@@ -110,7 +110,7 @@ impl Keys {
         let mut keys = Keys { log: Some(log), accepted: BTreeMap::new(), expire_at: Some(Time::ZERO) };
         let mut position = storage.base(log);
         loop {
-            match storage.read(log, position, READ_BYTES) {
+            match storage.read_insisting(log, position, READ_BYTES) {
                 Ok(Read::Frames(frames)) => {
                     for frame in frames {
                         let mut reader = Reader::new(&frame.body);

@@ -167,6 +167,12 @@ impl Storage {
         self.logs.get_mut(log).map_or(Ok(Read::End), |log| log.read(&mut self.files, from, max_bytes as u64))
     }
 
+    /// Makes all the tries of a [`read`](Storage::read) at once, for a reader that will not come back.
+    pub(crate) fn read_insisting(&mut self, log: LogId, from: u64, max_bytes: usize) -> io::Result<Read> {
+        let first = self.read(log, from, max_bytes);
+        (1..search::READ_TRIES).fold(first, |outcome, _| outcome.or_else(|_| self.read(log, from, max_bytes)))
+    }
+
     /// Raises the base to `before`, even in mid-frame, but not past the synced head.
     pub(crate) fn trim(&mut self, log: LogId, before: u64) {
         let before = before.min(self.synced_head(log));

@@ -19,7 +19,7 @@ pub(super) const HEADER_READ_AHEAD: u64 = 8 << 10;
 /// More sequential readers of one log than this fall back on marks.
 const READERS: usize = 16;
 /// A cable or a controller may fail a read once; a sector that fails this often is gone.
-const READ_TRIES: u8 = 3;
+pub(super) const READ_TRIES: u8 = 3;
 
 /// What recent searches and reads learned. None of it is needed for a right answer.
 #[derive(Default)]

@@ -141,3 +141,19 @@ fn a_new_query_passes_over_a_parent_that_was_revoked() {
     city.consume(&mut consumer, seconds(10));
     assert_eq!((consumer.counts(true), consumer.notices()), (whole(&[(10, 6)]), vec![]));
 }
+
+#[test]
+fn a_query_names_each_producer_that_it_may_not_read_until_that_is_mended() {
+    let mut city = hierarchy(["t"; 3]);
+    let closed = || hourglass_provider::api::Announcement { allow: Some(["a".parse().unwrap()].into()), ..offer("t") };
+    ["a1", "a2"].into_iter().for_each(|door| city.announce(door, "s", closed()));
+    city.run_for(seconds(2));
+    let consumer = city.query("hospital", "", COUNT);
+    for door in ["a1", "a2"] {
+        let warnings = city.view(&consumer).managed.unwrap().warnings;
+        assert!(warnings.iter().any(|it| it.contains(&format!("left out: `{door}/s`"))), "{warnings:?}");
+        city.announce(door, "s", offer("t"));
+        city.run_for(seconds(3));
+    }
+    assert_eq!(city.view(&consumer).managed.unwrap().warnings, [""; 0]);
+}

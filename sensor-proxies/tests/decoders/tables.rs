@@ -155,6 +155,11 @@ fn odd_tables_lose_nothing() {
 }
 
 #[test]
+fn an_empty_cell_in_a_lone_column_with_no_name_is_an_empty_object() {
+    assert_eq!(decode("\u{2003}\n1\n\"\"\n"), [r#"{"column_1":1}"#, "{}"]);
+}
+
+#[test]
 fn a_faulty_or_ambiguous_table_is_refused_with_its_line() {
     for (input, wanted) in [
         (&b"a,b\n1,\"x\ny\"\n2\n"[..], "line 4: the row has 1 cell, but the table has 2 columns"),

@@ -163,10 +163,11 @@ impl Rows {
         let has_semicolons = self.separator == SEMICOLON;
         let mut time = None;
         json.clear();
+        json.push(b'{');
         for (column, cell) in
             columns.iter_mut().zip(&*cells).filter(|(column, cell)| column.is_named || !cell.is_empty())
         {
-            json.push(if json.is_empty() { b'{' } else { b',' });
+            json.extend((json.len() > 1).then_some(b','));
             json.extend_from_slice(&column.key);
             let (start, text) = (json.len(), cell.text(record));
             let mut plain = None;

@@ -147,9 +147,9 @@ impl Rows {
         if separator.cut(text, &mut cells).is_ok() && self.names.are(&cells, text) {
             return Ok(true);
         }
-        let has_numbers = self.columns.iter().any(|column| column.has_numbers);
+        let has_numbers = || self.columns.iter().any(|column| column.has_numbers);
         match self.names.count_in(&self.cells, record) {
-            1 if has_numbers && self.cells.len() > 1 && self.names.has(&self.cells[0].name(record)) => {
+            1 if self.cells.len() > 1 && self.names.has(&self.cells[0].name(record)) && has_numbers() => {
                 Err(Fault::NewHeader)
             }
             count if count > 1 && 2 * count >= width(&self.cells) => Err(Fault::NewHeader),

@@ -19,7 +19,8 @@ pub fn check_json<'a>(
         Some(_) => Cow::Owned(trimmed.split(['\n', '\r']).map(str::trim_ascii_start).collect()),
         None => Cow::Borrowed(trimmed),
     };
-    let time = check_size(&payload, options)
+    let time = size(payload.len(), options)
+        .map_err(Flaw::from)
         .and_then(|()| json_item(text, options, &mut TimeReader::new(options.spelling), 1));
     Ok((payload, time.map_err(|flaw| flaw.within(text.as_bytes(), Place::START))?))
 }
@@ -32,12 +33,12 @@ pub fn check_xml<'a>(text: &'a str, options: &DecodeOptions) -> Result<(Cow<'a, 
     if payload.contains('\r') {
         payload = Cow::Owned(payload.replace("\r\n", "\n").replace('\r', "\n"));
     }
-    check_size(&payload, options).map_err(place)?;
+    size(payload.len(), options).map_err(|cause| place(cause.into()))?;
     Ok((payload, time))
 }
 
-fn check_size(payload: &str, options: &DecodeOptions) -> Result<(), Flaw> {
-    if payload.len() > options.max_item_bytes { Err(Cause::TooLarge(options.max_item_bytes).into()) } else { Ok(()) }
+pub(crate) fn size(payload_bytes: usize, options: &DecodeOptions) -> Result<(), Cause> {
+    if payload_bytes > options.max_item_bytes { Err(Cause::TooLarge(options.max_item_bytes)) } else { Ok(()) }
 }
 
 pub(crate) fn utf8(bytes: &[u8]) -> Result<&str, Flaw> {

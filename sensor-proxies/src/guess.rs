@@ -4,6 +4,7 @@ use std::path::Path;
 
 use hourglass_hcdl::utf16_of;
 
+use crate::error::Flaw;
 use crate::split::{Table, is_unmistakable_senml};
 use crate::{DecodeOptions, Decoder, Format, FormatError, Reading, json_syntax};
 
@@ -40,7 +41,6 @@ fn sample(bytes: &[u8]) -> String {
 
 /// What looks like broken JSON or XML is taken as such, so that it gets an error and is not published as text.
 fn by_content(text: &str) -> Format {
-    let check = |text: &str| json_syntax::check(text.as_bytes(), DecodeOptions::default().max_depth);
     let first = lines(text).next().unwrap_or_default();
     let after_first = text.get(1..).unwrap_or_default();
     match text.chars().next() {
@@ -49,7 +49,7 @@ fn by_content(text: &str) -> Format {
         Some('[') if is_json(first) && first.len() < text.trim_end().len() => Format::JsonLines,
         Some('[') if after_first.trim_start().starts_with(['{', '[', '"']) => Format::Json,
         // Lines of a log often start with a bracket too.
-        Some('[') if check(first).err().is_none_or(|flaw| flaw.offset == Some(first.len())) => Format::Json,
+        Some('[') if check_syntax(first).err().is_none_or(|flaw| flaw.offset == Some(first.len())) => Format::Json,
         Some('<') if after_first.starts_with(|c: char| c.is_alphabetic() || "?!_".contains(c)) => Format::Xml,
         _ if !is_mostly_objects(text) && Table::is_start_of_one(text) => Format::Csv,
         _ if lines(whole_lines(text)).all(is_json) || is_mostly_objects(text) => Format::JsonLines,
@@ -102,7 +102,11 @@ fn starts_array_of_objects(text: &str) -> bool {
 }
 
 fn is_json(text: &str) -> bool {
-    json_syntax::check(text.as_bytes(), DecodeOptions::default().max_depth).is_ok()
+    check_syntax(text).is_ok()
+}
+
+fn check_syntax(json: &str) -> Result<(), Flaw> {
+    json_syntax::check(json.as_bytes(), DecodeOptions::default().max_depth)
 }
 
 /// Without a last line that the sample may have cut.

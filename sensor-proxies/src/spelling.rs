@@ -65,7 +65,7 @@ const DATES: [(&str, Dates); 6] = [
 
 impl Spelling {
     /// Fills in what is left out.
-    pub fn or(self, other: Self) -> Self {
+    pub(crate) fn or(self, other: Self) -> Self {
         Self {
             dates: self.dates.or(other.dates),
             utc_offset: self.utc_offset.or(other.utc_offset),

@@ -9,6 +9,7 @@ use std::time::Duration;
 use hourglass_hcdl::format_duration;
 
 use super::apps::{OSCILLOSCOPE, Oscilloscope};
+use super::dialogue::Event;
 use super::packet::{BROADCAST, Packet};
 use super::units::from_ticks;
 
@@ -40,7 +41,8 @@ pub(super) struct Steering {
     pause: Duration,
     last_sent: Option<Duration>,
     is_stuck: bool,
-    pub(super) remarks: Vec<Remark>,
+    /// Notes and warnings for the owner.
+    pub(super) remarks: Vec<Event>,
 }
 
 struct Order {
@@ -52,11 +54,6 @@ struct Order {
     /// Packets with an older version: since it was last sent, and in all.
     stragglers: u32,
     ignored: u32,
-}
-
-pub(super) enum Remark {
-    Note(String),
-    Warning(String),
 }
 
 impl Steering {
@@ -83,14 +80,14 @@ impl Steering {
                 if !order.is_obeyed && order.ignored == IGNORED_PACKETS && self.overrulings == 0 {
                     let cause = "the motes have not taken the new interval, which is still being sent; the attached \
                                  mote must run BaseStation, since a MultihopOscilloscope root passes nothing on";
-                    self.remarks.push(Remark::Warning(cause.into()));
+                    self.remarks.push(Event::Warning(cause.into()));
                 }
             }
             Some(order) if (packet.version, packet.interval) == (order.version, order.interval) => {
                 if !std::mem::replace(&mut order.is_obeyed, true) {
                     let (interval, version) = (in_words(order.interval), order.version);
                     self.remarks
-                        .push(Remark::Note(format!("the motes now sample every {interval} (version {version})")));
+                        .push(Event::Note(format!("the motes now sample every {interval} (version {version})")));
                 }
                 self.original.take_if(|_| self.wanted.is_none());
                 order.unwanted_since = order.unwanted_since.or(Some(now)).filter(|_| self.wanted.is_none());
@@ -102,7 +99,7 @@ impl Steering {
                 if self.overrulings == OVERRULINGS && self.wanted != Some(packet.interval) {
                     let theirs = in_words(packet.interval);
                     let cause = format!("another host keeps setting an interval of {theirs}; the shorter one stands");
-                    self.remarks.push(Remark::Warning(cause));
+                    self.remarks.push(Event::Warning(cause));
                 }
             }
             None => {}
@@ -114,7 +111,7 @@ impl Steering {
         if self.wanted.is_some() && self.newest.is_none() && self.other_packets <= OTHER_PACKETS {
             self.other_packets += 1;
             let cause = "only Oscilloscope's interval can be changed, and no packet has been read as Oscilloscope's";
-            self.remarks.extend((self.other_packets == OTHER_PACKETS).then(|| Remark::Warning(cause.into())));
+            self.remarks.extend((self.other_packets == OTHER_PACKETS).then(|| Event::Warning(cause.into())));
         }
     }
 
@@ -160,7 +157,7 @@ impl Steering {
             _ if interval == goal => drop(self.order.get_or_insert(order(version, true))),
             _ if self.overrulings >= OVERRULINGS && interval < goal => {}
             Some(next) => {
-                self.remarks.push(Remark::Note(format!("telling the motes to sample every {}", in_words(goal))));
+                self.remarks.push(Event::Note(format!("telling the motes to sample every {}", in_words(goal))));
                 self.original.get_or_insert(interval);
                 self.order = Some(order(next, false));
                 self.is_stuck = false;
@@ -169,7 +166,7 @@ impl Steering {
                 if !std::mem::replace(&mut self.is_stuck, true) {
                     let cause =
                         "cannot change the interval: the motes are at version 65535, the last; restart them all";
-                    self.remarks.push(Remark::Warning(cause.into()));
+                    self.remarks.push(Event::Warning(cause.into()));
                 }
                 // Restarted motes then count as the newest.
                 (self.newest, self.order) = (None, None);

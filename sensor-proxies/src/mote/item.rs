@@ -37,7 +37,7 @@ impl Object {
     }
 
     pub(super) fn with_hex(self, key: &str, bytes: &[u8]) -> Object {
-        self.with(key, bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>())
+        self.with(key, hex(bytes))
     }
 
     pub(super) fn taken(self, taken: Taken) -> MoteItem {
@@ -51,6 +51,10 @@ impl Object {
 
 fn json(value: impl Serialize) -> String {
     serde_json::to_string(&value).expect("text, numbers and lists of them can always be written")
+}
+
+pub(super) fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// Drops digits that are only the noise of a conversion.

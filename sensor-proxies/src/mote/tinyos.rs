@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::apps::{Apps, Decoded};
 use super::dialogue::{Event, Outbox};
 use super::forwarder::{ForwarderError, ForwarderStream, GREETING, forwarded};
-use super::interval::{Remark, Steering};
+use super::interval::Steering;
 use super::item::Object;
 use super::layouts::Layouts;
 use super::packet::{ACTIVE_MESSAGE, OldHeaders, Packet};
@@ -99,10 +99,7 @@ impl TinyOs {
                          BaseStation";
             out.events.push_back(Event::Warning(cause.into()));
         }
-        out.events.extend(self.steering.remarks.drain(..).map(|remark| match remark {
-            Remark::Note(text) => Event::Note(text),
-            Remark::Warning(text) => Event::Warning(text),
-        }));
+        out.events.extend(self.steering.remarks.drain(..));
         self.write(out);
     }
 

@@ -1,9 +1,10 @@
-//! Finds where each item of a format starts and ends. A splitter holds at most one item, of at most the limit.
+//! Finds where each item of a format starts and ends: a splitter for each format, and what they share.
 
 mod json;
 mod lines;
 mod senml;
 mod table;
+mod whole;
 mod xml;
 
 use hourglass_hcdl::PayloadKind;
@@ -16,6 +17,7 @@ pub(crate) use lines::Lines;
 pub(crate) use senml::{Fault as SenmlFault, is_unmistakable as is_unmistakable_senml};
 pub use table::Separator;
 pub(crate) use table::{Fault as TableFault, Heading, Marks, Table};
+pub(crate) use whole::Whole;
 pub(crate) use xml::XmlElements;
 
 /// A table's rows and SenML's records repeat names that the input has once, so a little could make any amount of JSON.
@@ -75,9 +77,7 @@ impl Habits {
 
 impl Sink<'_> {
     fn item(&mut self, kind: PayloadKind, payload: &[u8], line: u64) -> Result<(), Flaw> {
-        if payload.len() > self.options.max_item_bytes {
-            return Err(self.too_large().into());
-        }
+        check::size(payload.len(), self.options)?;
         let times = &mut self.habits.times;
         let time = match kind {
             PayloadKind::Json => check::json_item(check::utf8(payload)?, self.options, times, line)?,
@@ -152,30 +152,5 @@ impl Tracker {
             _ => self.next.column += 1,
         }
         Some((byte, place))
-    }
-}
-
-/// The whole input as one item of bytes.
-#[derive(Default)]
-pub(crate) struct Whole(Vec<u8>);
-
-impl Split for Whole {
-    fn feed(&mut self, bytes: &[u8], sink: &mut Sink<'_>) -> Result<(), DecodeError> {
-        if self.0.len() + bytes.len() > sink.options.max_item_bytes {
-            return Err(sink.too_large().on_line(1));
-        }
-        self.0.extend_from_slice(bytes);
-        Ok(())
-    }
-
-    fn finish(&mut self, sink: &mut Sink<'_>) -> Result<(), DecodeError> {
-        if self.0.is_empty() {
-            return Ok(());
-        }
-        sink.item(PayloadKind::Bytes, &self.0, 1).map_err(|flaw| flaw.within(&self.0, Place::START))
-    }
-
-    fn line(&self) -> u64 {
-        1
     }
 }

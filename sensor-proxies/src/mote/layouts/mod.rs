@@ -8,14 +8,14 @@ use serde::Deserialize;
 use serde_json::Value;
 
 pub use self::file::LayoutsError;
-use super::item::{MoteItem, Object, Taken};
+use super::item::{MoteItem, Object, Taken, hex};
 use super::packet::Packet;
 use super::units::{Sensor, from_ticks};
 
 /// The field that names the mote, in place of the header's source.
 const MOTE: &str = "mote";
 
-/// The first layout with a packet's type and length decodes it.
+/// A packet is decoded by the layout with its type and length. No two share both.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Layouts(Vec<Layout>);
 
@@ -125,7 +125,7 @@ impl Payload<'_> {
             (Encoding::Text, _) => {
                 String::from_utf8_lossy(bytes().split(|byte| *byte == 0).next().unwrap_or_default()).into()
             }
-            (Encoding::Hex, _) => bytes().iter().map(|byte| format!("{byte:02x}")).collect::<String>().into(),
+            (Encoding::Hex, _) => hex(bytes()).into(),
             (_, None) => self.value(field, 0),
             (_, Some(count)) => (0..count).map(|index| self.value(field, index)).collect(),
         }

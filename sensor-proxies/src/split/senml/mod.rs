@@ -51,9 +51,7 @@ impl Pack {
             return Ok(());
         };
         let json = start..self.json.len();
-        if json.len() > sink.options.max_item_bytes {
-            return Err(sink.too_large().into());
-        }
+        check::size(json.len(), sink.options)?;
         self.allowance.spend(record.len(), json.len())?;
         self.held.push(Held { json, time, line });
         if self.is_stream || self.json.len() >= SORTED_BYTES {

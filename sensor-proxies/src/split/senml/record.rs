@@ -15,7 +15,7 @@ const VERSION: u8 = 10;
 const FIRST_ABSOLUTE_TIME: f64 = (1 << 28) as f64;
 /// The year 5138 in seconds. Such a time was surely written in milliseconds.
 const MAX_SECONDS: f64 = 1e11;
-/// Nearly 2,000 years before the Unix epoch, and so before the year 0.
+/// Some 1,900 years. Counted from now, a time much earlier would be before the year 0.
 const MIN_SECONDS: f64 = -6e10;
 
 #[derive(Default)]

@@ -89,6 +89,11 @@ impl Separator {
     }
 }
 
+/// Those that are tried when none is declared, in order of preference.
+pub(super) fn usual_separators() -> impl Iterator<Item = Separator> {
+    DELIMITERS.into_iter().chain([Separator::Spaces])
+}
+
 /// How many cells there are, without the empty ones at the end.
 pub(super) fn width(cells: &[Cell]) -> usize {
     cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1)

@@ -5,7 +5,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::cells::{COMMA, DELIMITERS, Separator, TAB, width};
+use super::cells::{COMMA, DELIMITERS, Separator, TAB, usual_separators, width};
 use super::names::Names;
 use super::numbers::Number;
 use super::shape::{Shape, has_word_above_value, is_comment, uncommented};
@@ -165,9 +165,8 @@ impl Head {
     }
 
     fn separators(&self) -> impl Iterator<Item = Separator> + use<> {
-        let all = DELIMITERS.into_iter().chain([Separator::Spaces]);
         let declared = self.declared;
-        declared.into_iter().chain(all.filter(move |_| declared.is_none()))
+        declared.into_iter().chain(usual_separators().filter(move |_| declared.is_none()))
     }
 
     /// Where a table of several columns starts, if this record is a row of it.

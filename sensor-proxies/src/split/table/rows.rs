@@ -13,7 +13,7 @@ use super::{Fault, Heading};
 use crate::dates::Setting;
 use crate::error::Cause;
 use crate::split::{Allowance, Sink};
-use crate::{DecodeError, Reading};
+use crate::{DecodeError, Reading, check};
 
 /// What a spreadsheet's last row says where the others have a number or a time.
 const SUMMARIES: [&str; 7] = ["total", "totals", "grand total", "subtotal", "sum", "average", "mean"];
@@ -74,9 +74,7 @@ impl Rows {
         self.refuse_summary(record).map_err(|fault| fault.on_line(line))?;
         let time = self.write(record, line, &mut sink.habits.marks).map_err(|fault| fault.on_line(line))?;
         let time = self.time(time, line, sink).map_err(|cause| cause.on_line(line))?;
-        if self.json.len() > sink.options.max_item_bytes {
-            return Err(sink.too_large().on_line(line));
-        }
+        check::size(self.json.len(), sink.options).map_err(|cause| cause.on_line(line))?;
         self.allowance.spend(record.len(), self.json.len()).map_err(|cause| cause.on_line(line))?;
         sink.emit(Reading { kind: PayloadKind::Json, payload: &self.json, time, line });
         Ok(())

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use hourglass_client::Announcement;
 
-use crate::support::{Provider, circuit, command, output_of, refusal, stdout_of, vitals};
+use crate::support::{Provider, circuit, command, output_of, refusal, stderr_of, stdout_of, vitals};
 
 #[test]
 fn a_token_allows_only_its_scopes_and_nothing_once_it_is_revoked() {
@@ -82,9 +82,7 @@ fn keys_and_readings_are_readable_by_their_owner_alone() {
 fn a_second_node_on_a_data_directory_exits_1_and_the_first_goes_on() {
     let hospital = Provider::found("hospital");
     let mut second = command(&["node", "--api", "127.0.0.1:0", "--listen", "127.0.0.1:0", "--data-dir"]);
-    let second = output_of(second.arg(hospital.node.data_dir()));
-    let message = String::from_utf8_lossy(&second.stderr);
-    assert_eq!(second.status.code(), Some(1), "{message}");
+    let message = stderr_of(output_of(second.arg(hospital.node.data_dir())), 1);
     assert!(message.contains("in use"), "{message}");
     hospital.offer("monitor", Announcement::new("vitals"));
     hospital.send("monitor", &vitals(25));

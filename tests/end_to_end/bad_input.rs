@@ -2,12 +2,11 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
-use std::time::Duration;
 
 use hourglass_client::Announcement;
 use hourglass_emulation::real::Direction;
 
-use crate::support::{NDJSON, Provider, Reader, circuit, refusal, vitals, wait_for};
+use crate::support::{NDJSON, PATIENCE, Provider, Reader, circuit, refusal, vitals, wait_for};
 
 #[test]
 fn broken_and_over_deep_hcdl_is_refused_with_its_place() {
@@ -72,7 +71,7 @@ fn garbage_on_the_peer_port_and_on_a_live_link_costs_no_reading() {
     let mut random = fastrand::Rng::with_seed(7);
     for garbage in [b"GET / HTTP/1.1\r\n\r\n".repeat(100), (0..20_000).map(|_| random.u8(..)).collect()] {
         let mut stranger = TcpStream::connect(hospital.node.listen().unwrap()).unwrap();
-        stranger.set_read_timeout(Some(Duration::from_secs(45))).unwrap();
+        stranger.set_read_timeout(Some(PATIENCE)).unwrap();
         let ending = stranger.write_all(&garbage).and_then(|()| stranger.read_to_end(&mut Vec::new()));
         assert!(!ending.is_err_and(|error| error.kind() == ErrorKind::WouldBlock), "the node should hang up");
     }

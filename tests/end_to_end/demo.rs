@@ -3,13 +3,13 @@
 use std::fs;
 use std::io::{BufRead, BufReader, ErrorKind};
 use std::net::TcpStream;
-use std::process::{Child, Stdio};
+use std::process::Stdio;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::support::{command, stdout_of, wait_for};
+use crate::support::{Background, command, stdout_of, wait_for};
 
 #[test]
 fn the_demos_ledger_balances_after_real_outages() {
@@ -29,10 +29,10 @@ fn the_demos_ledger_balances_after_real_outages() {
 }
 
 /// Signals a demo at its first cut, and waits for its eight nodes to go. Gives it, and where it kept its files.
-fn signal_a_running_demo(signal: Signal) -> (Child, TempDir) {
+fn signal_a_running_demo(signal: Signal) -> (Background, TempDir) {
     let files = tempfile::tempdir().unwrap();
     let mut demo = command(&["demo", "--headless"]);
-    let mut demo = demo.env("TMPDIR", files.path()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut demo = Background::start(demo.env("TMPDIR", files.path()).stdout(Stdio::null()).stderr(Stdio::piped()));
     let mut progress = BufReader::new(demo.stderr.as_mut().unwrap()).lines();
     assert!(progress.any(|line| line.unwrap().contains("link cut")));
 
@@ -43,7 +43,7 @@ fn signal_a_running_demo(signal: Signal) -> (Child, TempDir) {
     };
     let nodes: Vec<TcpStream> = fs::read_dir(&files).unwrap().map(Result::unwrap).map(connect).collect();
     assert_eq!(nodes.len(), 8);
-    kill_process(Pid::from_child(&demo), signal).unwrap();
+    demo.signal(signal);
     for node in nodes {
         node.set_nonblocking(true).unwrap();
         let is_open = || node.peek(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
@@ -55,12 +55,12 @@ fn signal_a_running_demo(signal: Signal) -> (Child, TempDir) {
 #[test]
 fn ctrl_c_stops_the_demos_nodes_and_removes_their_files() {
     let (mut demo, files) = signal_a_running_demo(Signal::INT);
-    assert_eq!(demo.wait().unwrap().code(), Some(1));
+    assert_eq!(demo.wait_for_exit().code(), Some(1));
     assert_eq!(fs::read_dir(&files).unwrap().count(), 0);
 }
 
 #[test]
 fn no_node_outlives_a_demo_that_is_killed() {
     let (mut demo, _files) = signal_a_running_demo(Signal::KILL);
-    assert_eq!(demo.wait().unwrap().code(), None);
+    assert_eq!(demo.wait_for_exit().code(), None);
 }

@@ -5,7 +5,7 @@ use std::process::Output;
 
 use serde_json::Value;
 
-use crate::support::{command, stdout_of};
+use crate::support::{command, stderr_of, stdout_of};
 
 const WARD: &str = r#"
 title = "<b>Ward</b>"
@@ -69,8 +69,7 @@ fn a_faulty_file_gets_its_line_key_and_cause() {
         (power_cut, &["--real"], "ward.toml:12:", "without --real"),
     ];
     for (scenario, flags, place, cause) in cases {
-        let (output, _) = emulate(&scenario, flags);
-        let said = String::from_utf8(output.stderr).unwrap();
-        assert!(output.status.code() == Some(2) && said.contains(place) && said.contains(cause), "{said}");
+        let said = stderr_of(emulate(&scenario, flags).0, 2);
+        assert!(said.contains(place) && said.contains(cause), "{said}");
     }
 }

@@ -7,6 +7,7 @@ use std::process::Command;
 
 use hourglass_client::Announcement;
 
+use crate::modules::means;
 use crate::support::{Provider, Reader, circuit, output_of, refusal, stdout_of, wait_for};
 
 /// Where the edge remembers the core to be.
@@ -22,13 +23,6 @@ fn reading(n: u64) -> String {
 
 fn readings(range: Range<u64>) -> Vec<String> {
     range.map(reading).collect()
-}
-
-/// What the module gives for a reading: its mean with the seven before it.
-fn mean(n: u64) -> String {
-    let first = n.saturating_sub(7);
-    let mean = (first..=n).map(spo2).sum::<u64>() * 1000 / (n + 1 - first);
-    format!(r#"{{"spo2":{}.{:03}}}"#, mean / 1000, mean % 1000)
 }
 
 fn minute(range: Range<u64>) -> String {
@@ -73,7 +67,7 @@ fn a_core_and_an_edge_of_format_1_go_on_where_they_stopped() {
     archive.wait_for_items(120);
     assert_eq!(archive.payloads(), readings(10..130));
     smooth.wait_for_items(130);
-    assert_eq!(smooth.payloads(), Vec::from_iter((0..130).map(mean)));
+    assert_eq!(smooth.payloads(), means(&Vec::from_iter((0..130).map(spo2))));
     let final_rows = || {
         minutes.catch_up();
         Vec::from_iter(minutes.items().filter(|row| row.is_final).map(|row| row.data.to_string()))

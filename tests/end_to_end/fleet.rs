@@ -6,10 +6,12 @@ use std::process::{Command, Stdio};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
-use hourglass_client::{Announcement, Client, Error, Line, NoticeKind, Status};
+use hourglass_client::{Announcement, Client, Error, NoticeKind, Status};
 use tempfile::NamedTempFile;
 
-use crate::support::{NDJSON, Provider, Reader, circuit, command, example, output_of, stdout_of, wait_for};
+use crate::support::{
+    Background, NDJSON, Provider, Reader, circuit, command, example, output_of, payloads_in, stdout_of, wait_for,
+};
 
 const SAMPLING_INTERVAL: Duration = Duration::from_millis(10);
 const VITALS: &str = r#"<producer topic="vitals" wait="true"/>"#;
@@ -84,14 +86,8 @@ fn save(provider: &Provider, topic: &str) -> Vec<String> {
     let file = NamedTempFile::new().unwrap();
     let mut subscribe = command(&["subscribe", topic, "--from", "start", "--until", "now"]);
     subscribe.arg("--envelope").arg(format!("--api={}", provider.node.api())).stdout(file.reopen().unwrap());
-    let mut child = subscribe.stderr(Stdio::null()).spawn().unwrap();
-    assert!(wait_for("the range to end", || child.try_wait().unwrap(), Option::is_some).unwrap().success());
-    child.wait().unwrap();
-    let payload = |line| match Line::parse(line).unwrap() {
-        Line::Item(item) => item.data.to_string(),
-        notice => panic!("{notice:?}"),
-    };
-    fs::read_to_string(file.path()).unwrap().lines().map(payload).collect()
+    assert!(Background::start(subscribe.stderr(Stdio::null())).wait_for_exit().success());
+    payloads_in(&fs::read_to_string(file.path()).unwrap())
 }
 
 fn gap_reasons(reader: &Reader) -> Vec<&str> {

@@ -7,6 +7,7 @@ mod access;
 mod bad_input;
 mod circuits;
 mod clients;
+mod command_line;
 mod console;
 mod cores;
 mod demo;

@@ -1,12 +1,12 @@
 //! WebAssembly operators, `move` and `drain`, from the command line and over HTTP.
 
 use std::fs;
-use std::process::{Command, Output};
+use std::process::Command;
 
 use hourglass_client::Announcement;
 
 use crate::support::{
-    Provider, Reader, circuit, command, example, has_programs, output_of, refusal, stdout_of, wait_for,
+    Provider, Reader, circuit, command, example, has_programs, output_of, refusal, stderr_of, stdout_of, wait_for,
 };
 
 fn readings(values: impl IntoIterator<Item = u64>) -> Vec<String> {
@@ -14,19 +14,12 @@ fn readings(values: impl IntoIterator<Item = u64>) -> Vec<String> {
 }
 
 /// Worked out apart from the module: of each value, the mean with the seven before it.
-fn means(values: &[u64]) -> Vec<String> {
+pub fn means(values: &[u64]) -> Vec<String> {
     let mean = |end: usize| {
         let window = &values[end.saturating_sub(8)..end];
         window.iter().sum::<u64>() * 1000 / window.len() as u64
     };
     (1..=values.len()).map(mean).map(|mean| format!(r#"{{"spo2":{}.{:03}}}"#, mean / 1000, mean % 1000)).collect()
-}
-
-#[track_caller]
-fn stderr_of(output: Output, code: i32) -> String {
-    let text = String::from_utf8(output.stderr).unwrap();
-    assert_eq!(output.status.code(), Some(code), "{text}");
-    text
 }
 
 fn with_ambulance(flags: &[&str]) -> (Provider, Provider) {

@@ -5,7 +5,7 @@ use std::process::Command;
 use hourglass_client::Announcement;
 use serde_json::Value;
 
-use crate::support::{NDJSON, Provider, Reader, command, has_programs, noise, output_of, stdout_of, wait_for};
+use crate::support::{NDJSON, Provider, Reader, has_programs, noise, output_of, stdout_of, wait_for};
 
 fn metric(node: &Provider, series: &str) -> Option<f64> {
     let text = node.http_text("GET /metrics", &[], "").2;
@@ -91,13 +91,4 @@ fn a_node_that_cannot_start_says_why_in_its_json_log() {
     let line: Value = serde_json::from_slice(&output.stderr).unwrap();
     assert!(line["level"] == "ERROR" && line["message"].as_str().unwrap().contains("--tls-key"), "{line}");
     assert_eq!(output.status.code(), Some(2));
-}
-
-#[test]
-fn bash_completes_commands_and_flags() {
-    let script = stdout_of(output_of(&mut command(&["completions", "bash"])));
-    let ask =
-        r#"COMP_WORDS=(hourglass node --tls); COMP_CWORD=2; _hourglass hourglass --tls node; echo "${COMPREPLY[@]}""#;
-    let said = stdout_of(output_of(Command::new("bash").arg("-c").arg(format!("{script}\n{ask}"))));
-    assert_eq!(said.trim(), "--tls-cert --tls-key");
 }

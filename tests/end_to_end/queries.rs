@@ -5,7 +5,7 @@ use std::fs;
 use hourglass_client::{Announcement, Line, Position, SqlAnswer};
 use serde_json::{Value, json};
 
-use crate::support::{Provider, Reader, stdout_of, wait_for};
+use crate::support::{Provider, Reader, stderr_of, stdout_of, wait_for};
 
 const ALL: [&str; 4] = ["--from", "start", "--until", "now"];
 const MEANS: &str = "SELECT mote, avg(temp) AS t FROM readings [RANGE BY '1 min'] WHERE temp < 60 GROUP BY mote";
@@ -68,9 +68,8 @@ fn sql_and_tables_that_were_saved_on_windows_give_the_same_rows() {
 #[test]
 fn a_mistake_is_shown_in_place_and_a_doubtful_field_is_warned_of() {
     let (hq, gateway) = with_gateway();
-    let refused = hq.run(&["query", "SELECT mote\nFROM readings\nWHERE avg(temp) > 1"]);
-    let message = String::from_utf8(refused.stderr).unwrap();
-    assert!(refused.status.code() == Some(2) && message.contains("query:3:7: `avg` is an aggregate"), "{message}");
+    let message = stderr_of(hq.run(&["query", "SELECT mote\nFROM readings\nWHERE avg(temp) > 1"]), 2);
+    assert!(message.contains("query:3:7: `avg` is an aggregate"), "{message}");
     assert!(hq.circuits().unwrap().is_empty());
 
     gateway.send("motes", &[readings(0..1), vec![r#"{"at":1577836801,"mote":0,"temp":"n/a"}"#.into()]].concat());

@@ -15,7 +15,7 @@ use hourglass_hcdl::{HcdlLimits, Position};
 use hourglass_provider::Role;
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::support::{binary, circuit, noise, wait_for};
+use crate::support::{PATIENCE, binary, circuit, noise, wait_for};
 
 const EAST: usize = 0;
 const WEST: usize = 1;
@@ -82,7 +82,7 @@ fn reading_of(provider: usize, name: &str, body: &str) -> Circuit {
 const VITALS: &str = r#"<producer topic="vitals" wait="true"><predicate crew="2"/></producer>"#;
 
 async fn until(stage: &impl Stage, what: &str, mut is_so: impl AsyncFnMut() -> bool) {
-    let deadline = stage.now() + Duration::from_secs(45);
+    let deadline = stage.now() + PATIENCE;
     while !is_so().await {
         assert!(stage.now() < deadline, "gave up waiting for {what}");
         stage.sleep_until(stage.now() + Duration::from_millis(25)).await;

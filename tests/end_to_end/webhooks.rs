@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use hourglass_client::Announcement;
 
-use crate::support::{Background, Provider, command, output_of, stdout_of, vitals, wait_for};
+use crate::support::{Background, Provider, command, output_of, stderr_of, stdout_of, vitals, wait_for};
 
 /// It keeps each post's key and body, whatever it then answers.
 #[derive(Clone)]
@@ -94,8 +94,7 @@ fn a_query_posts_its_rows_and_a_bad_url_is_refused_unrepeated() {
     let query = |url| node.run(&["query", "SELECT x * 2 AS y FROM t", "--from=start", "--until=now", "--post", url]);
     assert_eq!(stdout_of(query(&hook.url)), "");
     assert_eq!(hook.lines(), [r#"{"y":2}"#, r#"{"y":4}"#]);
-    let refusal = query("example.org/secret");
-    assert!(refusal.status.code() == Some(2) && !String::from_utf8_lossy(&refusal.stderr).contains("secret"));
+    assert!(!stderr_of(query("example.org/secret"), 2).contains("secret"));
 }
 
 #[test]
@@ -172,8 +171,7 @@ fn a_fault_in_a_standing_circuit_is_named_with_its_line() {
         ("topic = 't'\n[[circuit]]\nname = 'c'\ntopic = 'u'", "line 5: `name`: there is an earlier"),
     ] {
         fs::write(folder.path().join("node.toml"), format!("[[circuit]]\nname = 'c'\n{keys}")).unwrap();
-        let output = output_of(command(&["check"]).arg(folder.path().join("node.toml")));
-        let said = String::from_utf8_lossy(&output.stderr);
-        assert!(output.status.code() == Some(2) && said.contains(words), "{said}");
+        let said = stderr_of(output_of(command(&["check"]).arg(folder.path().join("node.toml"))), 2);
+        assert!(said.contains(words), "{said}");
     }
 }

@@ -1,5 +1,6 @@
 //! Real nodes for tests, and ways to wait for what they do. Nothing here sleeps for a fixed time or leaves loopback.
 
+mod background;
 mod http;
 mod programs;
 mod provider;
@@ -13,12 +14,13 @@ use std::time::{Duration, Instant};
 use hourglass_client::{Error, Problem};
 use hourglass_emulation::real::vital_signs;
 
-pub use self::programs::{Background, find_program, has_programs, skip};
+pub use self::background::{Background, Logged};
+pub use self::programs::{find_program, has_programs, skip};
 pub use self::provider::{NDJSON, Provider};
-pub use self::reader::{Reader, circuit};
+pub use self::reader::{Reader, circuit, payloads_in};
 
 /// Far longer than anything takes, so that only a failure waits it out.
-const PATIENCE: Duration = Duration::from_secs(45);
+pub const PATIENCE: Duration = Duration::from_secs(45);
 const POLL: Duration = Duration::from_millis(25);
 
 pub fn binary() -> &'static Path {
@@ -48,6 +50,14 @@ pub fn output_of(command: &mut Command) -> Output {
 pub fn stdout_of(output: Output) -> String {
     assert!(output.status.success(), "{}: {}", output.status, String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
+}
+
+/// The command must have exited with this code.
+#[track_caller]
+pub fn stderr_of(output: Output, code: i32) -> String {
+    let stderr = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(code), "{stderr}");
+    stderr
 }
 
 /// Looks until what it sees will do, and gives that. Failing, it shows the last thing that it saw.

@@ -1,23 +1,7 @@
-//! Programs from outside the project, and processes that must not outlive a test.
+//! Programs from outside the project, and skipping a test that needs one which is missing.
 
 use std::io::Write;
 use std::path::PathBuf;
-use std::process::{Child, Command};
-
-/// It is killed when it is dropped.
-pub struct Background(Child);
-
-impl Background {
-    pub fn start(command: &mut Command) -> Background {
-        Background(command.spawn().unwrap())
-    }
-}
-
-impl Drop for Background {
-    fn drop(&mut self) {
-        let _ = (self.0.kill(), self.0.wait());
-    }
-}
 
 /// Debian puts servers where a user's `PATH` does not look.
 pub fn find_program(program: &str) -> Option<PathBuf> {
@@ -32,6 +16,7 @@ pub fn has_programs(programs: &[&str]) -> bool {
     missing.map_or(Some(()), |missing| skip(&format!("{missing} is not installed"))).is_some()
 }
 
+/// Under `HOURGLASS_NO_SKIPS` the test fails instead.
 pub fn skip<T>(why: &str) -> Option<T> {
     assert!(std::env::var_os("HOURGLASS_NO_SKIPS").is_none(), "{why}");
     // The test harness would swallow `eprintln!`.

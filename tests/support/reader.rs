@@ -9,6 +9,15 @@ pub fn circuit(attributes: &str, inputs: &str) -> String {
     format!(r#"<circuit notify="true" {attributes}><consumer>{inputs}</consumer></circuit>"#)
 }
 
+/// Of a circuit's lines as they were printed, which must all be items.
+pub fn payloads_in(lines: &str) -> Vec<String> {
+    let payload = |line| match Line::parse(line).unwrap() {
+        Line::Item(item) => item.data.to_string(),
+        other => panic!("not an item: {other:?}"),
+    };
+    lines.lines().map(payload).collect()
+}
+
 pub struct Reader {
     pub id: String,
     client: Client,

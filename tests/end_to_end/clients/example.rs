@@ -3,11 +3,11 @@
 use std::ffi::OsString;
 use std::fs;
 use std::net::SocketAddr;
-use std::process::{Child, ChildStdin, Command, ExitStatus, Stdio};
+use std::process::{ChildStdin, Command, Stdio};
 
 use tempfile::NamedTempFile;
 
-use crate::support::{binary, example, skip, wait_for};
+use crate::support::{Background, binary, example, has_programs, skip};
 
 #[derive(Clone, Copy)]
 pub enum Language {
@@ -21,7 +21,7 @@ pub struct Example(Vec<OsString>);
 
 /// Dropping it is a `kill -9`. It prints its stderr if the test fails.
 pub struct Running {
-    child: Child,
+    pub process: Background,
     stdout: NamedTempFile,
     stderr: NamedTempFile,
 }
@@ -29,10 +29,8 @@ pub struct Running {
 impl Example {
     pub fn or_skip(language: Language, name: &str) -> Option<Example> {
         match language {
-            Language::Curl => match ["bash", "curl", "jq"].into_iter().find(|tool| !succeeds(tool, &["--version"])) {
-                Some(missing) => skip(&format!("{missing} is not installed")),
-                None => Some(Example(vec!["bash".into(), example(&format!("curl/{name}.sh")).into()])),
-            },
+            Language::Curl => has_programs(&["bash", "curl", "jq"])
+                .then(|| Example(vec!["bash".into(), example(&format!("curl/{name}.sh")).into()])),
             Language::Python => Example::python_or_skip(name, "json"),
             Language::Rust => match binary().with_file_name("examples").join(name) {
                 built if built.is_file() => Some(Example(vec![built.into()])),
@@ -65,13 +63,13 @@ impl Example {
         command.args(&self.0[1..]).env("HOURGLASS_API", api.to_string()).env("HOURGLASS_TOKEN", token);
         command.env("PYTHONDONTWRITEBYTECODE", "1");
         command.stdin(Stdio::null()).stdout(stdout.reopen().unwrap()).stderr(stderr.reopen().unwrap());
-        Running { child: adjust(&mut command).spawn().unwrap(), stdout, stderr }
+        Running { process: Background::start(adjust(&mut command)), stdout, stderr }
     }
 }
 
 impl Running {
     pub fn stdin(&mut self) -> ChildStdin {
-        self.child.stdin.take().unwrap()
+        self.process.stdin.take().unwrap()
     }
 
     pub fn stdout(&self) -> String {
@@ -81,16 +79,10 @@ impl Running {
     pub fn stderr(&self) -> String {
         fs::read_to_string(&self.stderr).unwrap()
     }
-
-    #[track_caller]
-    pub fn wait(&mut self) -> ExitStatus {
-        wait_for("the example to end", || self.child.try_wait().unwrap(), Option::is_some).unwrap()
-    }
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
-        let _ = (self.child.kill(), self.child.wait());
         if std::thread::panicking() {
             eprintln!("---- the example's stderr ----\n{}", self.stderr());
         }

@@ -8,12 +8,12 @@ use std::fs::File;
 use std::io::Write;
 use std::process::Stdio;
 
-use hourglass_client::{Announcement, Line};
+use hourglass_client::Announcement;
 use serde_json::{Value, json};
 
 use self::example::{Example, Language};
 use self::proxy::{Fault, Proxy};
-use crate::support::{Provider, Reader, circuit, noise, vitals, wait_for};
+use crate::support::{Provider, Reader, circuit, noise, payloads_in, vitals, wait_for};
 
 macro_rules! in_every_language {
     ($($story:ident),* $(,)?) => {
@@ -80,12 +80,12 @@ fn a_producer_publishes_once_through_a_lost_answer_and_a_restart(language: Langu
     drop(stdin);
     wait_for("a try while the node is down", || proxy.faults(), |faults| *faults > 1);
     hospital.node.restart().unwrap();
-    assert!(running.wait().success());
+    assert!(running.process.wait_for_exit().success());
 
     // A second run must not be taken for a repeat of the first.
     let mut running = producer.start_with(proxy.address, &token, |command| command.stdin(Stdio::piped()));
     writeln!(running.stdin(), "{}", readings[4..].join("\n")).unwrap();
-    assert!(running.wait().success());
+    assert!(running.process.wait_for_exit().success());
     reader.assert_whole(&hospital, "oximeter", readings);
 }
 
@@ -97,7 +97,7 @@ fn a_consumer_acknowledges_only_what_it_has_used_and_reports_a_gap(language: Lan
     ambulance.send("oximeter", &first);
 
     let full_disk = File::options().write(true).open("/dev/full").unwrap();
-    assert!(!consumer.start_with(api, &token, |command| command.stdout(full_disk)).wait().success());
+    assert!(!consumer.start_with(api, &token, |command| command.stdout(full_disk)).process.wait_for_exit().success());
     assert_eq!(hospital.circuit("ward").unwrap().acked_offset, 0);
 
     let running = consumer.start(api, &token);
@@ -113,7 +113,7 @@ fn a_consumer_acknowledges_only_what_it_has_used_and_reports_a_gap(language: Lan
     let running = consumer.start(api, &token);
     wait_for_ack(&hospital, first.len() + 1 + second.len());
     printed += &running.stdout();
-    assert_eq!(payloads(&printed), [first, second].concat());
+    assert_eq!(payloads_in(&printed), [first, second].concat());
 }
 
 fn an_operator_keeps_its_state_when_it_or_its_node_is_killed(language: Language) {
@@ -154,16 +154,7 @@ fn an_unknown_token_stops_each_with_the_reason(language: Language) {
     for name in ["producer", "consumer", "alarm"] {
         let Some(example) = Example::or_skip(language, name) else { return };
         let mut running = example.start(hospital.node.api(), "unknown");
-        assert_eq!(running.wait().code(), Some(1));
+        assert_eq!(running.process.wait_for_exit().code(), Some(1));
         assert!(running.stderr().contains("urn:hourglass:problem:unauthorized"));
     }
-}
-
-/// Of lines that must all be items.
-fn payloads(lines: &str) -> Vec<String> {
-    let payload = |line| match Line::parse(line).unwrap() {
-        Line::Item(item) => item.data.to_string(),
-        other => panic!("not an item: {other:?}"),
-    };
-    lines.lines().map(payload).collect()
 }

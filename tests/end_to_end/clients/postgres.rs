@@ -12,8 +12,8 @@ use tempfile::TempDir;
 
 use super::example::Example;
 use super::proxy::{Fault, Proxy};
-use super::{awkward_readings, hospital_and_ambulance, payloads, too_large, wait_for_ack};
-use crate::support::{noise, output_of, skip, stdout_of, wait_for};
+use super::{awkward_readings, hospital_and_ambulance, too_large, wait_for_ack};
+use crate::support::{Background, noise, output_of, payloads_in, skip, stdout_of, wait_for};
 
 /// PostgreSQL refuses to run as root, so root runs it as `nobody`.
 const NOBODY: u32 = 65534;
@@ -84,7 +84,7 @@ fn every_reading_is_in_the_table_once_wherever_the_copier_is_killed() {
     wait_for_ack(&hospital, readings.len() + 1 + awkward.len() + others.len());
 
     let expected = [readings, awkward, ["not JSON", "AP8=", "0"].map(String::from).into()].concat();
-    assert_eq!(payloads(&postgres.query("SELECT line FROM readings ORDER BY line_offset")), expected);
+    assert_eq!(payloads_in(&postgres.query("SELECT line FROM readings ORDER BY line_offset")), expected);
     assert_eq!(postgres.query("SELECT count(DISTINCT data -> 'n') FROM readings"), "1600");
     assert_eq!(postgres.query("SELECT count(*) - count(data), count(*) - count(time) FROM readings"), "3|1");
     assert_eq!(postgres.query("SELECT data FROM readings WHERE type = 'text'"), r#""not JSON""#);
@@ -93,7 +93,7 @@ fn every_reading_is_in_the_table_once_wherever_the_copier_is_killed() {
     // A circuit with an end has a position of its own, and the copier ends with it.
     hospital.put_circuit("so far", &hcdl.replace("from=", r#"until="now" from="#)).unwrap();
     let mut running = copier.start_with(proxy.address, &token, |command| command.args(["so far", &postgres.url]));
-    assert!(running.wait().success());
+    assert!(running.process.wait_for_exit().success());
     assert_eq!(stored(), 2 * expected.len());
 }
 
@@ -104,9 +104,6 @@ struct Postgres {
     url: String,
     directory: TempDir,
 }
-
-/// A session that keeps writers out of a table until it is dropped.
-struct Lock(Child);
 
 impl Postgres {
     fn or_skip() -> Option<Postgres> {
@@ -146,9 +143,10 @@ impl Postgres {
         stdout_of(self.psql().args(["--command", sql]).output().unwrap()).trim_end().into()
     }
 
-    fn lock(&self, table: &str) -> Lock {
-        let mut lock = Lock(self.psql().stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap());
-        writeln!(lock.0.stdin.as_mut().unwrap(), "BEGIN; LOCK {table} IN EXCLUSIVE MODE;").unwrap();
+    /// A session that keeps writers out of the table until it is dropped.
+    fn lock(&self, table: &str) -> Background {
+        let mut lock = Background::start(self.psql().stdin(Stdio::piped()).stdout(Stdio::null()));
+        writeln!(lock.stdin.as_mut().unwrap(), "BEGIN; LOCK {table} IN EXCLUSIVE MODE;").unwrap();
         self.wait_for_lock(table, "granted AND mode = 'ExclusiveLock'");
         lock
     }
@@ -168,12 +166,6 @@ impl Drop for Postgres {
             let log = fs::read_to_string(self.directory.path().join("log")).unwrap_or_default();
             eprintln!("---- the log of PostgreSQL ----\n{log}");
         }
-    }
-}
-
-impl Drop for Lock {
-    fn drop(&mut self) {
-        let _ = (self.0.kill(), self.0.wait());
     }
 }
 

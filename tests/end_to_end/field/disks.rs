@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 
 use super::*;
-use crate::support::{NDJSON, noise, refusal};
+use crate::support::{NDJSON, noise, refusal, skip};
 
 #[test]
 fn f7_a_torn_or_zeroed_tail_and_empty_temporary_files_cost_only_the_body_in_flight() {
@@ -40,6 +40,10 @@ struct SmallDisk {
 }
 
 impl SmallDisk {
+    fn or_skip(on: &Path) -> Option<SmallDisk> {
+        SmallDisk::mount(on).or_else(|| skip("this system does not let `unshare` mount a file system"))
+    }
+
     fn mount(on: &Path) -> Option<SmallDisk> {
         let script = r#"mount -t tmpfs -o size=8m tmpfs "$0" && echo mounted && read -r line"#;
         let mut unshare = Command::new("unshare");
@@ -61,9 +65,7 @@ impl Drop for SmallDisk {
 #[test]
 fn f8_a_full_disk_gives_507_across_a_restart_while_delivery_goes_on_and_accepting_resumes() {
     let mount_point = tempfile::tempdir().unwrap();
-    let Some(disk) = SmallDisk::mount(mount_point.path()) else {
-        return eprintln!("skipped: this system does not let `unshare` mount a file system");
-    };
+    let Some(disk) = SmallDisk::or_skip(mount_point.path()) else { return };
     let (mut scene, readings) = (Scene::new(&[]), noise(100, 20_000));
     scene.ambulance.cut();
     scene.ambulance.node.terminate().unwrap();

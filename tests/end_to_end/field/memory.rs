@@ -9,7 +9,7 @@ use std::ops::Range;
 use hourglass_client::Position;
 
 use super::*;
-use crate::support::circuit;
+use crate::support::{PATIENCE, circuit};
 
 const MEBIBYTE: usize = 1 << 20;
 
@@ -27,7 +27,7 @@ struct Tap<'a> {
 impl<'a> Tap<'a> {
     fn open(provider: &'a Provider, circuit: &'a str) -> Tap<'a> {
         let (api, mut socket) = (provider.node.api(), TcpStream::connect(provider.node.api()).unwrap());
-        socket.set_read_timeout(Some(std::time::Duration::from_secs(45))).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
         write!(socket, "GET /v1/circuits/{circuit}/items HTTP/1.0\r\nHost: {api}\r\n\r\n").unwrap();
         Tap { provider, circuit, stream: BufReader::with_capacity(MEBIBYTE, socket) }
     }

@@ -8,25 +8,19 @@ mod windows;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Output};
+use std::process::Output;
 
 use hourglass_client::{Line, Position};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::support::{Provider, circuit, command, stdout_of, wait_for};
+use crate::support::{Logged, Provider, circuit, command, stderr_of, stdout_of, wait_for};
 
 /// A node, and a folder for files and for what `publish` remembers.
 struct Desk {
     solo: Provider,
     folder: TempDir,
-}
-
-/// A `publish` that runs beside the test, and does not outlive it.
-struct Publishing {
-    child: Child,
-    stderr: PathBuf,
 }
 
 impl Desk {
@@ -52,11 +46,9 @@ impl Desk {
         self.solo.run(&[&["publish", name, &self.save(name, content)], flags].concat())
     }
 
-    fn start(&self, name: &str, flags: &[&str]) -> Publishing {
-        let (stderr, path) = tempfile::NamedTempFile::new_in(&self.folder).unwrap().keep().unwrap();
+    fn start(&self, name: &str, flags: &[&str]) -> Logged {
         let mut publish = command(&["publish", name, &format!("--api={}", self.solo.node.api())]);
-        publish.arg(self.path(name)).args(flags).env("XDG_STATE_HOME", self.path("state")).stderr(stderr);
-        Publishing { child: publish.spawn().unwrap(), stderr: path }
+        Logged::start(publish.arg(self.path(name)).args(flags).env("XDG_STATE_HOME", self.path("state")))
     }
 
     /// The event time and the payload of all that a producer has had.
@@ -81,44 +73,9 @@ impl Desk {
     }
 }
 
-impl Publishing {
-    fn said(&self) -> String {
-        fs::read_to_string(&self.stderr).unwrap()
-    }
-
-    #[track_caller]
-    fn wait_to_say(&self, words: &str) {
-        wait_for(words, || self.said(), |said| said.contains(words));
-    }
-
-    /// Gives all that it said.
-    #[track_caller]
-    fn exits(&mut self, code: i32) -> String {
-        let status = wait_for("publish to exit", || self.child.try_wait().unwrap(), Option::is_some).unwrap();
-        assert_eq!(status.code(), Some(code), "{}", self.said());
-        self.said()
-    }
-
-    fn signal(&mut self, signal: Signal) -> &mut Self {
-        kill_process(Pid::from_child(&self.child), signal).unwrap();
-        self
-    }
-}
-
-impl Drop for Publishing {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
-    }
-}
-
 /// It must exit 2, with all these words.
 #[track_caller]
 fn assert_refused(output: Output, words: &[&str]) {
-    let said = String::from_utf8_lossy(&output.stderr);
-    assert!(
-        output.status.code() == Some(2) && words.iter().all(|word| said.contains(word)),
-        "{}: {said}",
-        output.status
-    );
+    let said = stderr_of(output, 2);
+    assert!(words.iter().all(|word| said.contains(word)), "{said}");
 }

@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use hourglass_client::NoticeKind;
 use hourglass_hcdl::Timestamp;
+use rustix::process::Signal;
 
-use super::{Port, Running, count_frames, count_packet, counters, frame, wait_for_qos};
-use crate::support::{Provider, Reader, command, output_of, wait_for};
+use super::{Port, count_frames, count_packet, counters, frame, start_proxy, wait_for_qos};
+use crate::support::{Logged, Provider, Reader, command, output_of, stderr_of, wait_for};
 
 /// In ticks of 10 ms.
-fn processor_time(process: &Running) -> u64 {
-    let stat = std::fs::read_to_string(format!("/proc/{}/stat", process.child.id())).unwrap();
+fn processor_time(proxy: &Logged) -> u64 {
+    let stat = std::fs::read_to_string(format!("/proc/{}/stat", proxy.process.id())).unwrap();
     stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2).map(|ticks| ticks.parse::<u64>().unwrap()).sum()
 }
 
@@ -21,24 +22,24 @@ fn f17_unplugging_in_mid_frame_costs_that_frame_one_message_and_no_busy_loop() {
     let (node, directory) = (Provider::found("gate"), tempfile::tempdir().unwrap());
     let (mut reader, name) = (Reader::on_topic(&node, "motes"), directory.path().join("telosb"));
     let port = Port::plug_in(&name);
-    let mut proxy = Running::proxy(&node, &[&format!("serial@{}:telosb", name.display()), "-p", "floor=2"]);
+    let mut proxy = start_proxy(&node, &[&format!("serial@{}:telosb", name.display()), "-p", "floor=2"]);
     let torn = count_frames(3..4);
     port.send(&[&count_frames(0..3), &torn[..8]].concat());
     reader.wait_for_items(3);
     assert_eq!(node.service("motes").unwrap().listing.predicates["floor"], 2);
 
-    let (said, worked) = (proxy.log().lines().count(), processor_time(&proxy));
+    let (said, worked) = (proxy.said().lines().count(), processor_time(&proxy));
     port.unplug(&name);
     wait_for_qos(&node, "connected", false);
     std::thread::sleep(Duration::from_secs(10));
-    assert_eq!(proxy.log().lines().skip(said).count(), 1);
+    assert_eq!(proxy.said().lines().skip(said).count(), 1);
     assert!(processor_time(&proxy) - worked < 200, "a busy loop would have had all of the ten seconds");
 
     let port = Port::plug_in(&name);
     port.send(&[&torn[8..], &count_frames(4..6)].concat());
     reader.wait_for_items(5);
     wait_for_qos(&node, "bad_frames", 1);
-    assert_eq!(proxy.stop(), Some(0));
+    proxy.signal(Signal::TERM).exits(0);
     reader.wait_for_notice(NoticeKind::Ended, "gate/motes");
     assert_eq!(counters(&reader), [0, 1, 2, 4, 5]);
     proxy.wait_to_say("5 readings accepted as gate/motes, from 5 good frames and 1 bad");
@@ -48,7 +49,7 @@ fn f17_unplugging_in_mid_frame_costs_that_frame_one_message_and_no_busy_loop() {
 fn readings_taken_while_the_node_restarts_arrive_once_with_their_own_times() {
     let (mut node, directory) = (Provider::found("gate"), tempfile::tempdir().unwrap());
     let (mut reader, name) = (Reader::on_topic(&node, "motes"), directory.path().join("telosb"));
-    let mut proxy = Running::proxy(&node, &[&format!("serial@{}", name.display())]);
+    let mut proxy = start_proxy(&node, &[&format!("serial@{}", name.display())]);
     proxy.wait_to_say("cannot be opened");
     let port = Port::plug_in(&name);
     let mut restarts = Vec::new();
@@ -58,13 +59,13 @@ fn readings_taken_while_the_node_restarts_arrive_once_with_their_own_times() {
         node.node.kill();
         port.send(&count_frames(round * 200 + 100..round * 200 + 200));
         let outages = |log: &String| log.matches("keeping the readings").count() > usize::from(round);
-        wait_for("the proxy to miss the node", || proxy.log(), outages);
+        wait_for("the proxy to miss the node", || proxy.said(), outages);
         std::thread::sleep(Duration::from_millis(500));
         restarts.push(std::time::UNIX_EPOCH.elapsed().unwrap().as_micros() as i64);
         node.node.restart().unwrap();
         reader.wait_for_items(usize::from(round + 1) * 200);
     }
-    assert_eq!(proxy.stop(), Some(0));
+    proxy.signal(Signal::TERM).exits(0);
     reader.wait_for_notice(NoticeKind::Ended, "gate/motes");
     assert_eq!(counters(&reader), Vec::from_iter(0..800));
     for (item, restart) in reader.items().step_by(200).zip(restarts) {
@@ -78,23 +79,23 @@ fn a_proxy_that_is_stopped_while_its_node_is_away_says_what_it_still_held() {
     let name = directory.path().join("telosb");
     node.node.kill();
     let port = Port::plug_in(&name);
-    let mut proxy = Running::proxy(&node, &[&format!("serial@{}", name.display())]);
+    let mut proxy = start_proxy(&node, &[&format!("serial@{}", name.display())]);
     port.send(&[count_frames(0..7), vec![0x7e, 1, 2, 3, 4, 0x7e]].concat());
     proxy.wait_to_say("1 of 8 frames so far were damaged");
-    assert_eq!(proxy.stop(), Some(1));
+    proxy.signal(Signal::TERM).exits(1);
     proxy.wait_to_say("7 readings were not accepted");
 }
 
 #[test]
 fn a_second_proxy_may_not_take_the_name_of_one_that_runs_but_the_first_may_come_back() {
     let node = Provider::found("gate");
-    let roof = Running::proxy(&node, &["sim@1", "-p", "site=roof"]);
+    let roof = start_proxy(&node, &["sim@1", "-p", "site=roof"]);
     roof.wait_to_say("publishing on");
     let cellar = node.run(&["mote", "sim@1", "--topic=motes", "-p", "site=cellar"]);
-    assert!(cellar.status.code() == Some(2) && String::from_utf8_lossy(&cellar.stderr).contains("using the name"));
+    assert!(stderr_of(cellar, 2).contains("using the name"));
     assert_eq!(node.service("motes").unwrap().listing.predicates["site"], "roof");
     drop(roof);
-    Running::proxy(&node, &["sim@1", "-p", "site=roof"]).wait_to_say("publishing on");
+    start_proxy(&node, &["sim@1", "-p", "site=roof"]).wait_to_say("publishing on");
 }
 
 #[test]
@@ -102,11 +103,12 @@ fn a_node_with_tight_limits_is_sent_smaller_bodies_and_costs_only_the_reading_th
     let node = Provider::found_with("gate", &["--max-body-size=2KB", "--max-item-size=200B"]);
     let (mut reader, directory) = (Reader::on_topic(&node, "motes"), tempfile::tempdir().unwrap());
     let name = directory.path().join("telosb");
-    let (port, mut proxy) = (Port::plug_in(&name), Running::proxy(&node, &[&format!("serial@{}", name.display())]));
+    let (port, mut proxy) = (Port::plug_in(&name), start_proxy(&node, &[&format!("serial@{}", name.display())]));
     let long = frame(&[&[0, 0xff, 0xff, 0, 2, 100, 0x22, 0xee][..], &[7; 100]].concat());
     port.send(&[count_frames(0..100), long, count_frames(100..200)].concat());
     reader.wait_for_items(200);
-    assert_eq!((counters(&reader), proxy.stop()), (Vec::from_iter(0..200), Some(1)));
+    assert_eq!(counters(&reader), Vec::from_iter(0..200));
+    proxy.signal(Signal::TERM).exits(1);
     proxy.wait_to_say("1 readings were not accepted");
 }
 
@@ -116,7 +118,7 @@ fn a_forwarder_or_a_gateway_that_motecom_names_is_dialed_again_when_it_hangs_up(
         let (node, listener) = (Provider::found("gate"), TcpListener::bind("127.0.0.1:0").unwrap());
         let mut reader = Reader::on_topic(&node, "motes");
         let mut mote = command(&["mote", "--topic=motes", &format!("--api={}", node.node.api())]);
-        let _proxy = Running::start(mote.env("MOTECOM", format!("{kind}@{}", listener.local_addr().unwrap())));
+        let _proxy = Logged::start(mote.env("MOTECOM", format!("{kind}@{}", listener.local_addr().unwrap())));
         for counter in 0..2 {
             let (mut socket, packet) = (listener.accept().unwrap().0, count_packet(counter));
             let bytes = if kind == "sf" { [&b"U \x0a"[..], &packet, b"\x0a\0"].concat() } else { frame(&packet) };
@@ -137,7 +139,7 @@ fn a_contiki_sink_is_told_to_start_and_its_reports_are_published() {
     let (node, directory) = (Provider::found("gate"), tempfile::tempdir().unwrap());
     let (mut reader, name) = (Reader::on_topic(&node, "motes"), directory.path().join("sky"));
     let port = Port::plug_in(&name);
-    let _proxy = Running::proxy(&node, &[&format!("contiki@{}", name.display())]);
+    let _proxy = start_proxy(&node, &[&format!("contiki@{}", name.display())]);
     let lines = std::io::BufRead::lines(std::io::BufReader::new(&port.0));
     let typed: Vec<String> = lines.take(6).map(Result::unwrap).collect();
     assert_eq!(typed[..3], ["~K", "killall", "mac 0"]);
@@ -180,8 +182,7 @@ fn a_gateway_is_one_process_and_keeps_its_producer_across_a_restart() {
         (table.repeat(2), "line 7: `name`"),
     ] {
         std::fs::write(&config, text).unwrap();
-        let output = output_of(command(&["check"]).arg(&config));
-        assert_eq!(output.status.code(), Some(2));
-        assert!(String::from_utf8_lossy(&output.stderr).contains(fault), "{output:?}");
+        let said = stderr_of(output_of(command(&["check"]).arg(&config)), 2);
+        assert!(said.contains(fault), "{said}");
     }
 }

@@ -2,12 +2,12 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::time::Duration;
 
 use hourglass_hcdl::Timestamp;
+use rustix::process::Signal;
 
-use super::{Running, wait_for_qos};
-use crate::support::{Provider, Reader, circuit, command};
+use super::{start_proxy, wait_for_qos};
+use crate::support::{Logged, PATIENCE, Provider, Reader, circuit, command};
 
 fn asking(interval: &str) -> String {
     circuit("", &format!(r#"<producer topic="motes" wait="true" interval="{interval}"/>"#))
@@ -17,9 +17,9 @@ fn asking(interval: &str) -> String {
 fn the_shortest_interval_that_any_circuit_asks_for_wins_while_that_circuit_lasts() {
     let (ward, directory) = (Provider::found("ward"), tempfile::tempdir().unwrap());
     let (gate, link) = (ward.add_edge("gate"), directory.path().join("telosb"));
-    let mut motes = Running::start(command(&["simulate-motes", "--interval=125ms", "--loss=10%", "--link"]).arg(&link));
+    let mut motes = Logged::start(command(&["simulate-motes", "--interval=125ms", "--loss=10%", "--link"]).arg(&link));
     let source = format!("serial@{}", motes.wait_to_say("serial@"));
-    let _proxy = Running::proxy(&gate, &[&source, "--min-interval=15ms"]);
+    let _proxy = start_proxy(&gate, &[&source, "--min-interval=15ms"]);
 
     let slow = Reader::open(&ward, "slow", &asking("62ms"));
     assert!(ward.circuit(&slow.id).unwrap().hcdl.contains(r#"interval="62ms""#));
@@ -36,20 +36,20 @@ fn the_shortest_interval_that_any_circuit_asks_for_wins_while_that_circuit_lasts
     ward.delete_circuit(&fast.id).unwrap();
     ward.delete_circuit(&slow.id).unwrap();
     wait_for_qos(&gate, "interval_ms", 125);
-    assert_eq!(motes.stop(), Some(0));
+    motes.signal(Signal::TERM).exits(0);
     assert!(link.symlink_metadata().is_err());
 }
 
 #[test]
 fn a_proxy_that_stops_puts_back_the_interval_that_a_circuit_changed() {
     let node = Provider::found("gate");
-    let motes = Running::start(&mut command(&["simulate-motes", "--interval=125ms"]));
+    let motes = Logged::start(&mut command(&["simulate-motes", "--interval=125ms"]));
     let source = format!("serial@{}", motes.wait_to_say("serial@"));
-    let (mut proxy, fast) = (Running::proxy(&node, &[&source]), Reader::open(&node, "fast", &asking("31ms")));
+    let (mut proxy, fast) = (start_proxy(&node, &[&source]), Reader::open(&node, "fast", &asking("31ms")));
     wait_for_qos(&node, "interval_ms", 31);
-    assert_eq!(proxy.stop(), Some(0));
+    proxy.signal(Signal::TERM).exits(0);
     node.delete_circuit(&fast.id).unwrap();
-    let _proxy = Running::proxy(&node, &[&source]);
+    let _proxy = start_proxy(&node, &[&source]);
     wait_for_qos(&node, "interval_ms", 125);
 }
 
@@ -57,12 +57,12 @@ fn a_proxy_that_stops_puts_back_the_interval_that_a_circuit_changed() {
 fn tinyos_tools_read_and_command_the_motes_through_the_forwarder_port() {
     let node = Provider::found("gate");
     let mut reader = Reader::on_topic(&node, "motes");
-    let proxy = Running::proxy(&node, &["sim@2", "--forward=0", "--sensor=temperature"]);
+    let proxy = start_proxy(&node, &["sim@2", "--forward=0", "--sensor=temperature"]);
     let address = proxy.wait_to_say("sf@");
     assert!(address.starts_with("127.0.0.1:"));
     let connect = |greeting: &[u8]| {
         let (mut socket, mut answer) = (TcpStream::connect(&address).unwrap(), [0; 2]);
-        socket.set_read_timeout(Some(Duration::from_secs(45))).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
         socket.write_all(greeting).and_then(|()| socket.read_exact(&mut answer)).unwrap();
         assert_eq!(&answer, b"U ");
         socket
@@ -87,6 +87,6 @@ fn tinyos_tools_read_and_command_the_motes_through_the_forwarder_port() {
 #[test]
 fn the_owners_interval_is_set_at_the_start() {
     let node = Provider::found("gate");
-    let proxy = Running::proxy(&node, &["sim@5", "--interval=50ms"]);
+    let proxy = start_proxy(&node, &["sim@5", "--interval=50ms"]);
     assert_eq!(proxy.wait_to_say("the motes now sample every "), "50ms (version 1)");
 }

@@ -8,62 +8,15 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::symlink;
 use std::path::Path;
-use std::process::{Child, Command};
 
-use rustix::process::{Pid, Signal, kill_process};
 use rustix::pty::{OpenptFlags, grantpt, openpt, ptsname, unlockpt};
 use rustix::termios::{OptionalActions, tcgetattr, tcsetattr};
 use serde_json::Value;
-use tempfile::NamedTempFile;
 
-use crate::support::{Provider, Reader, command, wait_for};
-
-/// A command that runs until it is stopped or dropped, with its output in a file.
-struct Running {
-    child: Child,
-    output: NamedTempFile,
-}
+use crate::support::{Logged, Provider, Reader, command, wait_for};
 
 /// A serial port that is plugged in until this is dropped.
 struct Port(File);
-
-impl Running {
-    fn start(command: &mut Command) -> Running {
-        let output = NamedTempFile::new().unwrap();
-        let file = || output.as_file().try_clone().unwrap();
-        Running { child: command.stdout(file()).stderr(file()).spawn().unwrap(), output }
-    }
-
-    fn proxy(node: &Provider, arguments: &[&str]) -> Running {
-        Running::start(command(&["mote", "--topic=motes"]).args(arguments).arg(format!("--api={}", node.node.api())))
-    }
-
-    fn log(&self) -> String {
-        fs::read_to_string(self.output.path()).unwrap()
-    }
-
-    /// Gives the rest of the line.
-    #[track_caller]
-    fn wait_to_say(&self, words: &str) -> String {
-        let log = wait_for(words, || self.log(), |log| log.contains(words) && log.ends_with('\n'));
-        log.split_once(words).unwrap().1.lines().next().unwrap_or_default().to_owned()
-    }
-
-    fn stop(&mut self) -> Option<i32> {
-        kill_process(Pid::from_child(&self.child), Signal::TERM).unwrap();
-        self.child.wait().unwrap().code()
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
-        if std::thread::panicking() {
-            eprintln!("---- the output of a command ----\n{}", self.log());
-        }
-    }
-}
 
 impl Port {
     /// `name` becomes a link to it, as udev would make.
@@ -84,6 +37,10 @@ impl Port {
     fn send(&self, bytes: &[u8]) {
         (&self.0).write_all(bytes).unwrap();
     }
+}
+
+fn start_proxy(node: &Provider, arguments: &[&str]) -> Logged {
+    Logged::start(command(&["mote", "--topic=motes"]).args(arguments).arg(format!("--api={}", node.node.api())))
 }
 
 /// RadioCount's packet from mote 2.

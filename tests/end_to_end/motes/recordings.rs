@@ -3,7 +3,7 @@
 use hourglass_client::Announcement;
 
 use super::{count_frames, counters};
-use crate::support::{Provider, Reader, refusal};
+use crate::support::{Provider, Reader, refusal, stderr_of};
 
 /// From a public log of collect-view (Divya-Shoree/Contiki).
 pub const REPORT: &str = "30 0 17 0 63034 2 2 0 22 21377 0 3650 49622 4 53267 58868 131 416 1 262 2351 0 107 81 6495 \
@@ -44,9 +44,8 @@ fn what_cannot_work_exits_2_with_its_cause_and_announces_nothing() {
         (vec!["sim@1", "--forward=nine"], "--forward"),
         (vec!["sf@localhost:9", "--forward=9"], "own `forward` port"),
     ] {
-        let output = node.run(&[&["mote", "--topic=motes"], &arguments[..]].concat());
-        assert_eq!(output.status.code(), Some(2), "{output:?}");
-        assert!(String::from_utf8_lossy(&output.stderr).contains(cause), "{output:?}");
+        let said = stderr_of(node.run(&[&["mote", "--topic=motes"], &arguments[..]].concat()), 2);
+        assert!(said.contains(cause), "{said}");
     }
     refusal(node.service("motes"), 404);
 }

@@ -3,38 +3,29 @@
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::process::{ChildStdout, Command, Stdio};
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 use tempfile::TempDir;
 
-use crate::support::{find_program, has_programs, output_of, stdout_of, wait_for};
+use crate::support::{Background, find_program, has_programs, output_of, stdout_of, wait_for};
 
 pub const USER: [&str; 2] = ["hourglass", "s3cret-of-the-broker"];
 
 #[derive(Clone, Copy)]
 pub struct Mosquitto;
 
-/// Killed when it is dropped.
-struct Running(Child);
-
 pub struct Subscriber {
     lines: std::io::Lines<BufReader<ChildStdout>>,
-    _process: Running,
+    _process: Background,
 }
 
 /// It keeps its sessions across a restart, and lets in anyone but a [`USER`] with a wrong password.
 pub struct Broker {
-    process: Option<Running>,
+    process: Option<Background>,
     directory: TempDir,
     pub address: SocketAddr,
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        let _ = (self.0.kill(), self.0.wait());
-    }
 }
 
 /// `flags` are split at spaces.
@@ -76,8 +67,8 @@ impl Mosquitto {
 
     pub fn subscriber(self, address: SocketAddr, flags: &str) -> Subscriber {
         let mut process =
-            client("mosquitto_sub", address, flags).args(["-W", "45"]).stdout(Stdio::piped()).spawn().unwrap();
-        Subscriber { lines: BufReader::new(process.stdout.take().unwrap()).lines(), _process: Running(process) }
+            Background::start(client("mosquitto_sub", address, flags).args(["-W", "45"]).stdout(Stdio::piped()));
+        Subscriber { lines: BufReader::new(process.stdout.take().unwrap()).lines(), _process: process }
     }
 
     /// `acl` is the text of its access list. It does not run yet.
@@ -103,7 +94,9 @@ impl Mosquitto {
 impl Subscriber {
     #[track_caller]
     pub fn take(&mut self, count: usize) -> Vec<String> {
-        self.lines.by_ref().take(count).map(Result::unwrap).collect()
+        let lines = Vec::from_iter(self.lines.by_ref().take(count).map(Result::unwrap));
+        assert_eq!(lines.len(), count, "`mosquitto_sub` has ended");
+        lines
     }
 }
 
@@ -122,14 +115,14 @@ impl Broker {
     pub fn start(&mut self) {
         let mut command = Command::new(find_program("mosquitto").unwrap());
         command.arg("-c").arg(self.directory.path().join("broker.conf")).stdin(Stdio::null()).stderr(Stdio::null());
-        self.process = Some(Running(command.spawn().unwrap()));
+        self.process = Some(Background::start(&mut command));
         wait_for("the broker to listen", || TcpStream::connect(self.address).is_ok(), |listens| *listens);
     }
 
     /// It writes its sessions down first.
     pub fn stop(&mut self) {
-        let Running(process) = &mut self.process.take().unwrap();
-        kill_process(Pid::from_child(process), Signal::TERM).unwrap();
-        process.wait().unwrap();
+        let mut process = self.process.take().unwrap();
+        process.signal(Signal::TERM);
+        process.wait_for_exit();
     }
 }

@@ -2,9 +2,8 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
-use std::time::Duration;
 
-use crate::support::Provider;
+use crate::support::{PATIENCE, Provider};
 
 pub const CONNACK: u8 = 0x20;
 pub const PUBACK: u8 = 0x40;
@@ -107,7 +106,7 @@ impl Raw {
 
     pub fn over(socket: TcpStream) -> Raw {
         socket.set_nodelay(true).unwrap();
-        socket.set_read_timeout(Some(Duration::from_secs(45))).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
         Raw { socket, is_v5: false, welcome: Vec::new() }
     }
 

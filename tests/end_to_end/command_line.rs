@@ -1,53 +1,27 @@
 //! What the commands promise a shell: their output, their exit codes, and what they leave on a real node.
 
-#[allow(dead_code, unused_imports, reason = "it is shared with the end-to-end tests, which use the rest")]
-mod support;
-
 use std::io::{BufRead, BufReader, Read, Write};
-use std::process::{Child, Output, Stdio};
+use std::process::{Command, Output, Stdio};
 
-use rustix::process::{Pid, Signal, kill_process};
-use support::{Provider, command, noise, stdout_of, wait_for};
+use rustix::process::Signal;
+
+use crate::support::{Background, Provider, command, noise, output_of, stderr_of, stdout_of, wait_for};
 
 const ALL_OF_IT: [&str; 6] = ["subscribe", "t", "--from", "start", "--until", "now"];
 
-/// A command that runs beside the test, and does not outlive it.
-struct Running(Child);
-
-impl Running {
-    fn start(provider: &Provider, arguments: &[&str]) -> Self {
-        let mut command = command(&[&["--api", &provider.node.api().to_string()], arguments].concat());
-        Self(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap())
-    }
-
-    fn type_in(&mut self, text: &str) {
-        self.0.stdin.as_mut().unwrap().write_all(text.as_bytes()).unwrap();
-    }
-
-    fn exit_code(&mut self) -> Option<i32> {
-        drop(self.0.stdin.take());
-        wait_for("the command to exit", || self.0.try_wait().unwrap(), Option::is_some)?.code()
-    }
+fn start(provider: &Provider, arguments: &[&str]) -> Background {
+    let mut command = command(&[&["--api", &provider.node.api().to_string()], arguments].concat());
+    Background::start(command.stdin(Stdio::piped()).stdout(Stdio::piped()))
 }
 
-impl Drop for Running {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
+fn type_in(process: &mut Background, text: &str) {
+    process.stdin.as_mut().unwrap().write_all(text.as_bytes()).unwrap();
 }
 
 fn publish(provider: &Provider, text: &str, arguments: &[&str]) -> Output {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, text).unwrap();
     provider.run(&[&["publish", "t", file.path().to_str().unwrap()], arguments].concat())
-}
-
-#[track_caller]
-fn stderr_of(output: Output, code: i32) -> String {
-    let stderr = String::from_utf8(output.stderr).unwrap();
-    assert_eq!(output.status.code(), Some(code), "{stderr}");
-    stderr
 }
 
 #[test]
@@ -67,7 +41,7 @@ fn a_table_is_read_alike_from_a_file_with_or_without_a_header_and_over_http() {
     stdout_of(publish(&node, "id;temp\r\n007;21,5\r\n", &[]));
     node.post_items("t", "text/csv; charset=windows-1252", b"id,temp\n007,21.5", None).unwrap();
     stderr_of(publish(&node, "id,temp\n1,2\n3\n", &[]), 2);
-    let all = stdout_of(node.run(&["subscribe", "t", "--from", "start", "--until", "now"]));
+    let all = stdout_of(node.run(&ALL_OF_IT));
     assert_eq!(all, "{\"id\":\"007\",\"temp\":21.5}\n".repeat(3));
 }
 
@@ -85,20 +59,20 @@ fn predicates_are_typed_and_choose_producers_while_where_chooses_items() {
 #[test]
 fn a_pipe_and_a_subscriber_carry_on_through_a_kill_of_their_node() {
     let mut node = Provider::found("solo");
-    let mut subscriber = Running::start(&node, &["subscribe", "t", "--from", "start", "--count", "3"]);
-    let mut printed = BufReader::new(subscriber.0.stdout.take().unwrap());
-    let mut publisher = Running::start(&node, &["publish", "t"]);
-    publisher.type_in("1\n");
+    let mut subscriber = start(&node, &["subscribe", "t", "--from", "start", "--count", "3"]);
+    let mut printed = BufReader::new(subscriber.stdout.take().unwrap());
+    let mut publisher = start(&node, &["publish", "t"]);
+    type_in(&mut publisher, "1\n");
     wait_for(
         "the first item to be acknowledged",
         || node.circuits().unwrap(),
         |all| all.iter().any(|one| one.acked_offset == 1),
     );
     node.node.kill();
-    publisher.type_in("2\n3\n");
+    type_in(&mut publisher, "2\n3\n");
     node.node.restart().unwrap();
 
-    assert_eq!((publisher.exit_code(), subscriber.exit_code()), (Some(0), Some(0)));
+    assert_eq!((publisher.wait_for_exit().code(), subscriber.wait_for_exit().code()), (Some(0), Some(0)));
     let mut text = String::new();
     printed.read_to_string(&mut text).unwrap();
     assert_eq!(text, "1\n2\n3\n");
@@ -110,8 +84,8 @@ fn a_full_node_ends_publish_with_the_true_count() {
     let node = Provider::found_with("solo", &["--buffer-limit", "2MB"]);
     let readings = noise(4000, 1000);
     let said = stderr_of(publish(&node, &readings.join("\n"), &[]), 1);
-    let mut subscriber = Running::start(&node, &ALL_OF_IT);
-    let kept = std::io::read_to_string(subscriber.0.stdout.take().unwrap()).unwrap();
+    let mut subscriber = start(&node, &ALL_OF_IT);
+    let kept = std::io::read_to_string(subscriber.stdout.take().unwrap()).unwrap();
     let count = kept.lines().count();
     assert!(count > 0 && kept.lines().eq(&readings[..count]));
     assert!(said.contains(&format!("\n{count} items accepted")), "{said}");
@@ -136,14 +110,14 @@ fn an_unnamed_circuit_is_deleted_on_a_signal_and_when_stdout_closes() {
     // More than a pipe holds, so that the subscriber is stuck in a write when its end comes.
     stdout_of(publish(&node, &noise(1000, 1000).join("\n"), &[]));
     for signal in [Some(Signal::INT), Some(Signal::TERM), None] {
-        let mut subscriber = Running::start(&node, &["subscribe", "t", "--from", "start"]);
-        let mut printed = BufReader::new(subscriber.0.stdout.take().unwrap());
+        let mut subscriber = start(&node, &["subscribe", "t", "--from", "start"]);
+        let mut printed = BufReader::new(subscriber.stdout.take().unwrap());
         printed.read_line(&mut String::new()).unwrap();
         match signal {
-            Some(signal) => kill_process(Pid::from_child(&subscriber.0), signal).unwrap(),
+            Some(signal) => subscriber.signal(signal),
             None => drop(printed),
         }
-        assert_eq!(subscriber.exit_code(), Some(0), "{signal:?}");
+        assert_eq!(subscriber.wait_for_exit().code(), Some(0), "{signal:?}");
         assert!(node.circuits().unwrap().is_empty(), "{signal:?}");
     }
 }
@@ -186,4 +160,13 @@ fn check_tells_a_scenario_from_a_config_and_finds_its_files_beside_it() {
     let said = stderr_of(check(&format!("{start}file = '.'")), 2);
     assert!(said.contains("ward.toml:7:1: `file`") && said.contains("name a regular file"), "{said}");
     assert!(stderr_of(check("retian = '1h'"), 2).contains("line 1: `retian`: there is no such key"));
+}
+
+#[test]
+fn bash_completes_commands_and_flags() {
+    let script = stdout_of(output_of(&mut command(&["completions", "bash"])));
+    let ask =
+        r#"COMP_WORDS=(hourglass node --tls); COMP_CWORD=2; _hourglass hourglass --tls node; echo "${COMPREPLY[@]}""#;
+    let said = stdout_of(output_of(Command::new("bash").arg("-c").arg(format!("{script}\n{ask}"))));
+    assert_eq!(said.trim(), "--tls-cert --tls-key");
 }

@@ -19,7 +19,7 @@ const EVERYTHING: u16 = 0x0003;
 const ARRIVING_IP: u16 = 0x0800;
 const WHOLE_PACKETS: i32 = 255;
 const TCP: u8 = 6;
-pub const ETHERNET_HEADER_BYTES: usize = 14;
+const ETHERNET_HEADER_BYTES: usize = 14;
 /// What the modem's buffer holds. A packet that would wait longer is dropped.
 const LONGEST_QUEUE: Duration = Duration::from_secs(1);
 

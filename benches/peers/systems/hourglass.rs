@@ -7,9 +7,10 @@ use super::mqtt::{self, Mqtt};
 use super::{Consumer, Http, Producer, Running};
 use crate::Outcome;
 use crate::network::{CORE, Host, Network};
-use crate::process::{Server, scratch};
+use crate::process::{Server, retry, scratch};
 
 pub const PROGRAM: &str = env!("CARGO_BIN_EXE_hourglass");
+const FIRST_EDGE_PORT: u16 = 20_000;
 
 #[derive(Clone, Copy, Default)]
 pub struct Setup<'a> {
@@ -22,10 +23,10 @@ pub struct Setup<'a> {
 
 pub fn start(network: Network, setup: Setup<'_>) -> Outcome<Running> {
     let files = scratch()?;
-    let core = node(&network.core, files.path(), "core", setup, &format!("--listen={CORE}:16800"))?;
-    let invite = network.core.run(|| Http::connect()?.json("POST /v1/invites", r#"{"name":"edge"}"#))?;
-    let join = format!("--join={}", invite["invite"].as_str().ok_or("there is no invite")?);
-    let edge = node(&network.edge, files.path(), "edge", setup, &join)?;
+    let listen = format!("--listen={CORE}:16800");
+    let core = node_on(&network.core, files.path(), "core", setup, &["--name=core", &listen])?;
+    let invite = network.core.run(|| Http::connect()?.invite("edge"))?;
+    let edge = node_on(&network.edge, files.path(), "edge", setup, &["--join", &invite])?;
     let (producer, consumer): (Box<dyn Producer>, Box<dyn Consumer>) = if setup.is_over_mqtt {
         (Box::new(network.edge.run(Mqtt::connect)?), Box::new(network.core.run(Mqtt::subscribe)?))
     } else {
@@ -40,13 +41,13 @@ pub fn producer(network: &Network, topic: &str) -> Outcome<Box<dyn Producer>> {
 }
 
 pub fn consumer(network: &Network, topic: &str, attributes: &str) -> Outcome<Box<dyn Consumer>> {
-    Ok(Box::new(network.core.run(|| crate::process::retry(|| Http::connect()?.into_consumer(topic, attributes)))?))
+    Ok(Box::new(network.core.run(|| retry(|| Http::connect()?.into_consumer(topic, attributes)))?))
 }
 
 /// After a `kill -9`.
 pub fn restart_edge(running: &mut Running) -> Outcome<()> {
     running.edge.kill();
-    running.edge = node(&running.network.edge, running.files.path(), "edge", Setup::default(), "--name=edge")?;
+    running.edge = node_on(&running.network.edge, running.files.path(), "edge", Setup::default(), &["--name=edge"])?;
     running.producer = producer(&running.network, "readings")?;
     Ok(())
 }
@@ -55,10 +56,26 @@ pub fn status(host: &Host) -> Outcome<serde_json::Value> {
     host.run(|| Http::connect()?.json("GET /v1/status", ""))
 }
 
-fn node(host: &Host, files: &Path, name: &str, setup: Setup<'_>, flag: &str) -> Outcome<Server> {
-    let words: Vec<&str> = setup.wrapper.iter().copied().chain([PROGRAM, "node", flag]).collect();
-    let mut command = Command::new(words[0]);
-    command.args(&words[1..]).arg("--data-dir").arg(files.join(name)).args((name == "core").then_some("--name=core"));
-    command.args(setup.is_over_mqtt.then(|| format!("--mqtt=127.0.0.1:{}", mqtt::PORT)));
-    host.run(|| Server::start(&mut command, &files.join(name).with_extension("log")))
+/// Starts a node in this thread's network, with its data and its log among `files`.
+pub fn node(files: &Path, name: &str, flags: &[&str]) -> Outcome<Server> {
+    wrapped_node(&[], files, name, flags)
+}
+
+/// Where an edge has its API, when several share a host.
+pub fn edge_port(edge: usize) -> u16 {
+    FIRST_EDGE_PORT + edge as u16
+}
+
+fn node_on(host: &Host, files: &Path, name: &str, setup: Setup<'_>, flags: &[&str]) -> Outcome<Server> {
+    let mqtt = setup.is_over_mqtt.then(|| format!("--mqtt=127.0.0.1:{}", mqtt::PORT));
+    let flags: Vec<&str> = flags.iter().copied().chain(mqtt.as_deref()).collect();
+    host.run(|| wrapped_node(setup.wrapper, files, name, &flags))
+}
+
+fn wrapped_node(wrapper: &[&str], files: &Path, name: &str, flags: &[&str]) -> Outcome<Server> {
+    let (words, folder) = ([wrapper, &[PROGRAM, "node"], flags].concat(), files.join(name));
+    Server::start(
+        Command::new(words[0]).args(&words[1..]).arg("--data-dir").arg(&folder),
+        &folder.with_extension("log"),
+    )
 }

@@ -8,7 +8,7 @@ use super::{Consumer, IN_FLIGHT, Producer};
 use crate::Outcome;
 use crate::readings::Readings;
 
-pub const PORT: u16 = 16801;
+const PORT: u16 = 16801;
 const ACK_EVERY: u64 = 50_000;
 
 /// One connection, which is kept open.
@@ -51,6 +51,11 @@ impl Http {
 
     pub fn json(&mut self, request: &str, body: &str) -> Outcome<serde_json::Value> {
         Ok(serde_json::from_str(&self.call(request, "application/json", body.as_bytes())?).unwrap_or_default())
+    }
+
+    pub fn invite(&mut self, edge: &str) -> Outcome<String> {
+        let answer = self.json("POST /v1/invites", &format!(r#"{{"name":"{edge}"}}"#))?;
+        Ok(answer["invite"].as_str().ok_or("there is no invite")?.into())
     }
 
     /// Announces a service on the topic of the same name.

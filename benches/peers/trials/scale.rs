@@ -2,24 +2,21 @@
 //!
 //! All services have one topic, so only their predicates tell them apart.
 
-use std::path::Path;
-use std::process::Command;
 use std::thread::{self, sleep};
 use std::time::Duration;
 
 use super::seconds;
 use crate::Outcome;
 use crate::network::Host;
-use crate::process::{Server, scratch};
+use crate::process::scratch;
 use crate::systems::Http;
-use crate::systems::hourglass::PROGRAM;
+use crate::systems::hourglass::{edge_port, node};
 use crate::table::{Table, percentile};
 
 const EDGES: usize = 200;
 const SERVICES_EACH: usize = 500;
 const CIRCUITS_EACH: usize = 50;
 const CLIENTS: usize = 20;
-const FIRST_EDGE_PORT: u16 = 20_000;
 const IDLE: Duration = Duration::from_secs(30);
 /// A cost for each piece of work may grow this much by noise, and as more has to fit the processor's caches.
 const LEVEL: f64 = 2.0;
@@ -48,15 +45,14 @@ fn measure(edges: usize) -> Outcome<[f64; FIGURES.len()]> {
     let core = node(files.path(), "core", &["--name=core", "--listen=127.0.0.1:16800"])?;
     let mut http = Http::connect()?;
     let join = |edge: usize| {
-        let invite = http.json("POST /v1/invites", &format!(r#"{{"name":"edge-{edge}"}}"#))?;
-        let join = format!("--join={}", invite["invite"].as_str().ok_or("there is no invite")?);
-        let server = node(files.path(), &format!("edge-{edge}"), &[&join, &format!("--api=127.0.0.1:{}", port(edge))])?;
-        Http::connect_to(port(edge))?.json("GET /v1/status", "").map(|_| server)
+        let (name, api) = (format!("edge-{edge}"), format!("--api=127.0.0.1:{}", edge_port(edge)));
+        let server = node(files.path(), &name, &["--join", &http.invite(&name)?, &api])?;
+        Http::connect_to(edge_port(edge))?.json("GET /v1/status", "").map(|_| server)
     };
     let _edges = (0..edges).map(join).collect::<Outcome<Vec<_>>>()?;
 
     let announcing = for_each_edge(edges, |edge| {
-        let mut http = Http::connect_to(port(edge))?;
+        let mut http = Http::connect_to(edge_port(edge))?;
         ids(edge, SERVICES_EACH).try_for_each(|id| {
             let body = format!(r#"{{"topics":["vitals"],"predicates":{{"site":{edge},"id":{id}}},"lease":"forever"}}"#);
             http.json(&format!("PUT /v1/services/s{id}"), &body).map(drop)
@@ -85,18 +81,6 @@ fn measure(edges: usize) -> Outcome<[f64; FIGURES.len()]> {
         return Err(format!("a link did not hold: {line}").into());
     }
     Ok([announcing, setting_up, one_more, one, range, carrying, core.peak_memory()?, idle])
-}
-
-pub(super) fn node(files: &Path, name: &str, flags: &[&str]) -> Outcome<Server> {
-    let folder = files.join(name);
-    Server::start(
-        Command::new(PROGRAM).arg("node").args(flags).arg("--data-dir").arg(&folder),
-        &folder.with_extension("log"),
-    )
-}
-
-pub(super) fn port(edge: usize) -> u16 {
-    FIRST_EDGE_PORT + edge as u16
 }
 
 /// The first so many of an edge's services.
@@ -129,7 +113,7 @@ fn look_up(http: &mut Http, condition: &str, due: usize) -> Outcome<()> {
 }
 
 fn carry(edge: usize, circuits: usize) -> Outcome<()> {
-    let mut http = Http::connect_to(port(edge))?;
+    let mut http = Http::connect_to(edge_port(edge))?;
     for id in ids(edge, circuits) {
         http.json(&format!("POST /v1/services/s{id}/items"), &format!(r#"{{"from":{id}}}"#))?;
     }

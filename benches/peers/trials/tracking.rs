@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use hourglass_client::{Announcement, Client, Line, Position};
 
-use super::scale::{node, port};
 use crate::Outcome;
 use crate::network::{CORE, Network};
 use crate::process::{retry, scratch};
 use crate::readings::Readings;
+use crate::systems::hourglass::{edge_port, node};
 use crate::table::{Aim, Table};
 
 const SITES: u64 = 4;
@@ -50,7 +50,7 @@ fn link_bytes(readings: u64, input: &str) -> Outcome<(f64, u64, serde_json::Valu
     let _core = network.core.run(|| node(files.path(), "core", &["--name=core", &format!("--listen={CORE}:16800")]))?;
     let (core, mut edges) = (Client::new("127.0.0.1:16801")?, Vec::new());
     for site in 0..SITES as usize {
-        let (name, api) = (format!("edge-{site}"), format!("127.0.0.1:{}", port(site)));
+        let (name, api) = (format!("edge-{site}"), format!("127.0.0.1:{}", edge_port(site)));
         let invite = network.core.run(|| retry(|| Ok(core.invite_edge(&name)?)))?;
         let server = network.edge.run(|| node(files.path(), &name, &["--join", &invite, "--api", &api]))?;
         let (client, producer) = (Client::new(&api)?, Announcement::new("readings").lease_forever());

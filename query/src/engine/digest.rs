@@ -5,17 +5,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hourglass_hcdl::expr::Field;
-use hourglass_hcdl::{Endpoint, Topic, excerpt};
+use hourglass_hcdl::{Endpoint, Topic};
 use hourglass_services::codec;
 use hourglass_services::storage::Epoch;
 use serde::{Deserialize, Serialize};
 
-use crate::program::{FAR, RootInput, Row};
+use super::Notes;
+use crate::program::{FAR, Row};
 use crate::run::Cells;
-
-/// Beyond this many names, wrong types are counted without one.
-const MAX_MISFIT_NAMES: usize = 32;
 
 pub(crate) const UNREADABLE: &str = "a provider sent a digest that cannot be read; run the same version on all";
 
@@ -98,75 +95,6 @@ pub(super) struct Batch {
     pub(super) topic: Option<Topic>,
     pub(super) epoch: Epoch,
     pub(super) rows: Vec<(u64, i64, Row)>,
-}
-
-/// What was amiss.
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub(crate) struct Notes {
-    /// A bit for each of the scan's first 64 fields that some item had, once there has been an item.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) seen: Option<u64>,
-    /// How many items had a value of the wrong type, by its field. The empty name is any other.
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub(crate) misfits: BTreeMap<String, u64>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub(crate) far_ahead: u64,
-    /// The first and the last time of items that were only sampled.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) sampled: Option<(i64, i64)>,
-    /// Items that sampling left out, and that no summary stands for.
-    #[serde(skip_serializing_if = "is_default")]
-    pub(crate) skipped: u64,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) failure: Option<String>,
-}
-
-impl Notes {
-    pub(crate) fn count_misfits(&mut self, field: String, count: u64) {
-        let has_room = self.misfits.len() < MAX_MISFIT_NAMES || self.misfits.contains_key(&field);
-        let total = self.misfits.entry(if has_room { field } else { String::new() }).or_default();
-        *total = total.saturating_add(count);
-    }
-
-    pub(crate) fn note_sampled(&mut self, (first, last): (i64, i64)) {
-        self.sampled = Some(self.sampled.map_or((first, last), |known| (known.0.min(first), known.1.max(last))));
-    }
-
-    pub(crate) fn absorb(&mut self, other: Notes) {
-        self.seen = other.seen.map(|seen| seen | self.seen.unwrap_or(0)).or(self.seen);
-        other.misfits.into_iter().for_each(|(field, count)| self.count_misfits(field, count));
-        self.far_ahead = self.far_ahead.saturating_add(other.far_ahead);
-        other.sampled.into_iter().for_each(|span| self.note_sampled(span));
-        self.skipped = self.skipped.saturating_add(other.skipped);
-        self.failure = self.failure.take().or(other.failure);
-    }
-
-    /// `misfit` says what such a value is.
-    pub(crate) fn warnings(&self, input: &RootInput, misfit: &str) -> Vec<String> {
-        let topic = excerpt(&input.topic);
-        let readings = |count: u64| format!("{count} reading{} of `{topic}`", if count == 1 { "" } else { "s" });
-        let mut warnings = Vec::new();
-        for (field, bit) in input.fields.iter().zip(0..u64::BITS) {
-            if matches!(field, Field::Payload(_) | Field::Predicate(_))
-                && self.seen.is_some_and(|it| it >> bit & 1 == 0)
-            {
-                let field = excerpt(&field.to_string());
-                warnings.push(format!(
-                    "no reading of `{topic}` has had a field `{field}` so far, so it is NULL; check its spelling"
-                ));
-            }
-        }
-        for (field, count) in &self.misfits {
-            let place = if field.is_empty() { String::new() } else { format!(" in `{}`", excerpt(field)) };
-            warnings.push(format!("{} had {misfit}{place}, which counted as NULL", readings(*count)));
-        }
-        if self.far_ahead > 0 {
-            let readings = readings(self.far_ahead);
-            warnings.push(format!("{readings} had a time far ahead of the clock, and closed no window"));
-        }
-        warnings
-    }
 }
 
 impl Digest {

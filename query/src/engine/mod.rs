@@ -5,6 +5,7 @@ mod json;
 mod lane;
 mod marks;
 mod merge;
+mod notes;
 mod prepared;
 mod root;
 mod roster;
@@ -19,8 +20,9 @@ use hourglass_services::entry::{Notice, NoticeEvent, Run};
 use hourglass_services::time::Time;
 
 use self::digest::Digest;
-pub(crate) use self::digest::{Notes, UNREADABLE, is_default};
+pub(crate) use self::digest::{UNREADABLE, is_default};
 pub(crate) use self::json::{fresh_name, write_row};
+pub(crate) use self::notes::Notes;
 pub(crate) use self::prepared::{Prepared, horizon_of, time_of};
 use crate::program::{EngineProgram, Program, ScanProgram};
 use crate::track::{Coordinator, Feeder, Site};

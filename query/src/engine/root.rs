@@ -10,11 +10,11 @@ use hourglass_services::entry::{Gap, GapReason, Notice, NoticeEvent, Origin};
 use hourglass_services::time::Time;
 use serde::{Deserialize, Serialize};
 
-use super::digest::{Batch, Digest, Notes, Slice};
-use super::failure;
+use super::digest::{Batch, Digest, Slice};
 use super::lane::{EFFORT, Lane, Standing};
 use super::marks::{Marker, late, report_late};
 use super::roster::{Roster, wall_of};
+use super::{Notes, failure};
 use crate::program::{FAR, RootProgram};
 use crate::run::{Library, Work};
 

@@ -1,20 +1,21 @@
 //! Cutting a planned query into the programs of its scans, its merges and its root.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
-use hourglass_hcdl::expr::{Column, Comparison, Field, Flaw, Operator, Scalar, Term};
-use hourglass_hcdl::{Condition, Endpoint, Expr, Query as Options, Selector};
+use hourglass_hcdl::Query as Options;
+use hourglass_hcdl::expr::Flaw;
 use hourglass_services::codec;
 use hourglass_services::compute::DigestSpec;
 use sqlparser::tokenizer::Location;
 
+use super::gather::Gatherer;
 use super::node::{gcd, spoken};
-use super::terms::{Parts, sides};
+use super::selector::selector;
+use super::terms::Parts;
 use super::{Planner, Relation, ScanDraft};
 use crate::program::{
-    Blocks, EngineProgram, Program, Rhythm, RootInput, RootProgram, ScanProgram, Sift, Step, Trigger, WINDOW, micros,
+    EngineProgram, Program, Rhythm, RootInput, RootProgram, ScanProgram, Sift, Step, Trigger, micros,
 };
 use crate::{Plan, Scan};
 
@@ -41,51 +42,6 @@ impl Sift {
             self.outputs.iter_mut().chain(self.summary.iter_mut().flat_map(|it| &mut it.folds).map(|(_, term)| term)),
         );
         parts
-    }
-}
-
-/// Gathers the blocks that a program needs, and numbers them and its slots afresh. Scans that do the same then have
-/// the same bytes, whichever query they are of, and so share their work.
-pub(super) struct Gatherer<'a> {
-    planner: &'a Planner<'a>,
-    slots: BTreeMap<usize, usize>,
-    numbers: BTreeMap<usize, usize>,
-    pub(super) blocks: Blocks,
-}
-
-impl<'a> Gatherer<'a> {
-    pub(super) fn new(planner: &'a Planner<'a>) -> Gatherer<'a> {
-        Gatherer { planner, slots: BTreeMap::from([(WINDOW, WINDOW)]), numbers: BTreeMap::new(), blocks: Blocks::new() }
-    }
-
-    pub(super) fn parts(&mut self, parts: Parts<'_>) {
-        parts.slots.into_iter().for_each(|slot| self.slot(slot));
-        parts.blocks.into_iter().for_each(|block| self.block(block));
-        parts.terms.into_iter().for_each(|term| self.term(term));
-    }
-
-    fn slot(&mut self, slot: &mut usize) {
-        let next = self.slots.len();
-        *slot = *self.slots.entry(*slot).or_insert(next);
-    }
-
-    fn block(&mut self, number: &mut usize) {
-        let (old, next) = (*number, self.numbers.len());
-        *number = *self.numbers.entry(old).or_insert(next);
-        if *number == next {
-            let mut block = self.planner.blocks[old].0.clone();
-            self.parts(Parts::of(&mut block.body));
-            self.blocks.insert(next, block);
-        }
-    }
-
-    fn term(&mut self, term: &mut Term) {
-        match term {
-            Term::Column(column) => self.slot(&mut column.row),
-            Term::Subquery(block, _) => self.block(block),
-            _ => {}
-        }
-        term.parts_mut().into_iter().for_each(|part| self.term(part));
     }
 }
 
@@ -226,59 +182,4 @@ pub(super) fn checked<P: Program + serde::Serialize>(program: &P, start: Locatio
         ));
     }
     P::read(&bytes).map(|_| bytes.into()).map_err(|_| Flaw::too_deep(start))
-}
-
-/// A producer that a condition rules out by its name or predicates is not asked, and so is never waited for.
-pub(super) fn selector(draft: &ScanDraft) -> Selector {
-    let mut selector = Selector { topic: Some(draft.topic.clone()), ..Selector::default() };
-    let field = |term: &Term| match *term {
-        Term::Column(Column { row, index }) if row == draft.sift.slot => draft.fields.get(index),
-        _ => None,
-    };
-    for step in &draft.sift.steps {
-        let Step::Keep(condition) = step else { continue };
-        let (subject, test) = match (condition, sides(condition)) {
-            (Term::In(subject, list), _) => (
-                field(subject),
-                list.iter().map(literal).collect::<Option<Vec<_>>>().map(|list| format!("IN ({})", list.join(", "))),
-            ),
-            (_, Some((left, Operator::Compare(comparison), right))) => {
-                if let (Some(Field::Producer), Comparison::Equal, Term::Literal(Scalar::Text(name))) =
-                    (field(&left), comparison, right)
-                {
-                    selector.endpoint = name.parse::<Endpoint>().ok().map(Into::into).or(selector.endpoint);
-                }
-                (field(&left), literal(right).map(|value| format!("{} {value}", sign(comparison))))
-            }
-            _ => continue,
-        };
-        if let (Some(Field::Predicate(key)), Some(test)) = (subject, test) {
-            let text = format!("_meta.\"{}\" {test}", key.replace('"', "\"\""));
-            selector.conditions.extend(Expr::parse(&text).ok().map(Condition::Where));
-        }
-    }
-    selector
-}
-
-fn literal(term: &Term) -> Option<String> {
-    match term {
-        Term::Literal(Scalar::Text(text)) if !text.contains(char::is_control) => {
-            Some(format!("'{}'", text.replace('\'', "''")))
-        }
-        Term::Literal(value @ (Scalar::Int(_) | Scalar::Float(_) | Scalar::Bool(_))) => {
-            Some(value.borrowed().into_text()?.into_owned())
-        }
-        _ => None,
-    }
-}
-
-fn sign(comparison: Comparison) -> &'static str {
-    match comparison {
-        Comparison::Equal => "=",
-        Comparison::NotEqual => "<>",
-        Comparison::Less => "<",
-        Comparison::AtMost => "<=",
-        Comparison::Greater => ">",
-        Comparison::AtLeast => ">=",
-    }
 }

@@ -8,8 +8,10 @@ use hourglass_hcdl::expr::{Flaw, Term};
 use hourglass_services::compute::DigestSpec;
 
 use super::tables::{Layout, Table};
-use crate::planner::finish::{Gatherer, checked, selector};
+use crate::planner::finish::checked;
+use crate::planner::gather::Gatherer;
 use crate::planner::node::spoken;
+use crate::planner::selector::selector;
 use crate::planner::shape::Output;
 use crate::planner::terms::Parts;
 use crate::planner::{Lowered, Origin, Planner, TableDraft};

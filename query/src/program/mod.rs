@@ -3,14 +3,16 @@
 //! Each table of a query has a *slot*, and a term names a column by its slot and index. Times and lengths of time are
 //! in microseconds.
 
+mod read;
+
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hourglass_hcdl::expr::{Field, Scalar, Term};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::track::{CoordinatorProgram, Feeding, SiteProgram, Span};
+pub(crate) use self::read::{Program, is_length};
+use crate::track::{CoordinatorProgram, Feeding, SiteProgram};
 
 pub(crate) type Row = Vec<Scalar<'static>>;
 pub(crate) type Blocks = BTreeMap<usize, Block>;
@@ -26,6 +28,7 @@ pub(crate) const ROW_TIME: usize = 2;
 /// A century. With every length below this and every time within [`FAR`], no sum of them overflows.
 pub(crate) const LONGEST: i64 = 100 * 366 * 86_400_000_000;
 pub(crate) const FAR: i64 = 1 << 61;
+pub(crate) const MAX_NODES: usize = 32;
 
 /// A SELECT, or a list of rows, over tables that are all at hand.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -265,19 +268,6 @@ impl Rhythm {
     pub(crate) fn phase(self, latest: i64) -> Option<(i64, i64)> {
         self.beat.map(|beat| (latest.div_euclid(beat), (latest - self.lateness).div_euclid(beat)))
     }
-
-    fn is_sane(self) -> bool {
-        self.beat.is_none_or(is_length) && (0..=LONGEST).contains(&self.lateness)
-    }
-}
-
-pub(crate) fn is_length(micros: i64) -> bool {
-    (1..=LONGEST).contains(&micros)
-}
-
-/// Sums of lengths, as stacked nodes have them.
-fn is_reach(micros: i64) -> bool {
-    (-FAR / 8..=FAR / 8).contains(&micros)
 }
 
 pub(crate) fn floor(time: i64, step: i64) -> i64 {
@@ -287,62 +277,3 @@ pub(crate) fn floor(time: i64, step: i64) -> i64 {
 pub(crate) fn micros(duration: Duration) -> i64 {
     i64::try_from(duration.as_micros()).unwrap_or(LONGEST).min(LONGEST)
 }
-
-/// A program from a peer or a disk. Indexes in it are checked as they are used, and numbers here.
-pub(crate) trait Program: DeserializeOwned {
-    fn is_sane(&self) -> bool;
-
-    fn read(bytes: &[u8]) -> Result<Self, String> {
-        // A level of a term takes up to four of these.
-        const MAX_DEPTH: usize = 400;
-        let mut deserializer = rmp_serde::Deserializer::from_read_ref(bytes);
-        deserializer.set_max_depth(MAX_DEPTH);
-        let program = Self::deserialize(&mut deserializer).ok().filter(Self::is_sane);
-        program.ok_or_else(|| "a provider cannot read its part of the query; run the same version on all".to_owned())
-    }
-}
-
-impl Sift {
-    fn is_sane(&self) -> bool {
-        self.summary.as_ref().is_none_or(|summary| is_length(summary.width))
-    }
-}
-
-impl Program for ScanProgram {
-    fn is_sane(&self) -> bool {
-        let span = self.feeding.as_ref().and_then(|feeding| feeding.span);
-        self.sift.is_sane() && self.rhythm.is_none_or(Rhythm::is_sane) && span.is_none_or(Span::is_sane)
-    }
-}
-
-impl Program for EngineProgram {
-    fn is_sane(&self) -> bool {
-        let root = match self {
-            EngineProgram::Merge { rhythm, .. } => return rhythm.is_sane(),
-            EngineProgram::Site(site) => return site.is_sane(),
-            EngineProgram::Coordinator(coordinator) => return coordinator.is_sane(),
-            EngineProgram::Root(root) => root,
-        };
-        let is_sane = |(at, node): (usize, &Node)| {
-            let is_table = |table: &Table| {
-                table.summary.iter().map(|it| it.width).chain(table.top_of).chain([table.range]).all(is_length)
-            };
-            let is_trigger = match &node.trigger {
-                Trigger::Windows { slide, span, .. } => is_length(*slide) && is_length(*span),
-                Trigger::Counts { slide, .. } => is_length(*slide),
-                Trigger::Events { drivers, behind, ahead, .. } => {
-                    let mut bounds = drivers.iter().flat_map(|driver| &driver.bounds);
-                    is_reach(*behind) && is_reach(*ahead) && bounds.all(|it| is_reach(it.0) && is_reach(it.1))
-                }
-            };
-            let leads_on = node.outlet.is_none_or(|(next, _)| next > at);
-            is_trigger && leads_on && is_reach(node.lag) && node.sift.is_sane() && node.tables.iter().all(is_table)
-        };
-        root.nodes.len() <= MAX_NODES
-            && root.nodes.iter().enumerate().all(is_sane)
-            && root.rhythm.is_none_or(Rhythm::is_sane)
-            && is_reach(root.tail)
-    }
-}
-
-pub(crate) const MAX_NODES: usize = 32;

@@ -4,6 +4,8 @@ use std::borrow::Cow;
 
 use encoding_rs::{DecoderResult, Encoding, UTF_16BE, UTF_16LE, WINDOWS_1252};
 
+use crate::Position;
+
 /// Enough to recognise a value, and short enough to keep a message on a line or two.
 const EXCERPT_CHARS: usize = 80;
 
@@ -18,10 +20,8 @@ pub struct TextError {
 
 impl TextError {
     fn after(valid: &str, encoding: &'static str) -> Self {
-        let lines = valid.replace("\r\n", "\n").replace('\r', "\n");
-        let last = lines.rsplit('\n').next().unwrap_or_default();
-        let from_one = |count: usize| u32::try_from(count + 1).unwrap_or(u32::MAX);
-        Self { line: from_one(lines.matches('\n').count()), column: from_one(last.chars().count()), encoding }
+        let Position { line, column } = Position::of(valid, valid.len());
+        Self { line, column, encoding }
     }
 }
 

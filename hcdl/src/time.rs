@@ -51,9 +51,7 @@ impl Timestamp {
     pub const fn as_micros(self) -> i64 {
         self.0
     }
-}
 
-impl Timestamp {
     pub fn saturating_sub(self, duration: Duration) -> Self {
         Self::from_micros(self.as_micros().saturating_sub_unsigned(duration.as_micros().try_into().unwrap_or(u64::MAX)))
     }

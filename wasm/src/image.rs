@@ -8,9 +8,9 @@ use wasmi::{F32, F64, Val};
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::Instance;
+use crate::module::WASM_PAGE;
 
 const PAGE: usize = 4096;
-const WASM_PAGE: u64 = 64 << 10;
 const PIECE_BYTES: usize = 64 << 10;
 const SHAPE: u8 = 0;
 const PAGES: u8 = 1;

@@ -9,6 +9,7 @@ use wasmi::{CompilationMode, Config, EnforcedLimits, Engine, ExternType, FuncTyp
 use wasmparser::{Operator, Parser, Payload};
 
 pub const MAX_MODULE_BYTES: usize = 4 << 20;
+pub(crate) const WASM_PAGE: u64 = 64 << 10;
 const HASH_PREFIX: &str = "sha256:";
 pub(crate) const HOST: &str = "hourglass";
 /// The name and the number of results of each function that a module may import. Each takes an address and a length.
@@ -73,7 +74,7 @@ impl Module {
     /// The bytes of memory that it starts with.
     pub fn least_memory(&self) -> u64 {
         let pages = self.compiled.exports().filter_map(|export| Some(export.ty().memory()?.minimum())).max();
-        pages.unwrap_or(0).saturating_mul(1 << 16)
+        pages.unwrap_or(0).saturating_mul(WASM_PAGE)
     }
 
     /// It has promised that what it gives for an item depends on nothing but that item and its `config`.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use sqlparser::ast::{Expr as Sql, Ident};
 use sqlparser::tokenizer::Location;
 
-use super::{Column, Field, FieldReader, Flaw, Lowering, Names, Operator, Place, Scalar, Scope, Term};
+use super::{Column, Field, FieldReader, Flaw, Lowering, Names, Place, Scalar, Scope, Term};
 use super::{parse, probe, screen};
 use crate::{PayloadKind, Predicates, Probe, Timestamp};
 
@@ -59,16 +59,6 @@ impl Program {
             reads_predicates: names.fields.iter().any(|field| matches!(field, Field::Predicate(_))),
             reader: FieldReader::new(names.fields),
         })
-    }
-}
-
-impl Term {
-    pub fn may_be_true(&self) -> bool {
-        match self {
-            Term::Literal(literal) => matches!(literal, Scalar::Bool(_) | Scalar::Null),
-            Term::Chain(_, rest) => !matches!(rest.last(), Some((Operator::Arithmetic(_) | Operator::Concat, _))),
-            _ => true,
-        }
     }
 }
 

@@ -1,6 +1,8 @@
 //! Turns sqlparser's tree into ours.
 
-use sqlparser::ast::{BinaryOperator, CaseWhen, Expr as Sql, Ident, InTarget, UnaryOperator, Value, ValueWithSpan};
+use sqlparser::ast::{
+    BinaryOperator, CaseWhen, Expr as Sql, Ident, InTarget, ObjectName, UnaryOperator, Value, ValueWithSpan,
+};
 use sqlparser::tokenizer::Location;
 
 use super::text::MAX_PATTERN_BYTES;
@@ -208,6 +210,11 @@ fn is_negated(sql: &Sql) -> bool {
         Sql::IsDistinctFrom(..) | Sql::UnaryOp { op: UnaryOperator::Not, .. } => true,
         _ => false,
     }
+}
+
+/// `None` if the name has a dot.
+pub fn undotted(name: &ObjectName) -> Option<&Ident> {
+    if let [only] = &name.0[..] { only.as_ident() } else { None }
 }
 
 pub fn comparison(sql: &BinaryOperator) -> Option<Comparison> {

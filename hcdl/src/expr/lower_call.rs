@@ -3,7 +3,7 @@
 use sqlparser::ast::{Expr as Sql, Function as Call, FunctionArg, FunctionArgExpr, FunctionArguments, TrimWhereField};
 
 use super::lower::literal;
-use super::{Flaw, Function, Lowering, Names, Scalar, Term, calendar};
+use super::{Flaw, Function, Lowering, Names, Scalar, Term, calendar, undotted};
 use crate::fault::suggest;
 use crate::{Timestamp, excerpt, parse_duration};
 
@@ -17,10 +17,6 @@ pub(super) fn lower(names: &mut impl Names, sql: &Sql) -> Result<Term, Flaw> {
         Sql::TypedString(typed) => {
             let value = literal(names, &typed.value)?;
             return cast(names, value, &typed.data_type.to_string());
-        }
-        Sql::Interval(interval) if interval.leading_field.is_none() => {
-            let value = names.term(&interval.value)?;
-            return cast(names, value, "interval");
         }
         Sql::Extract { field, expr, .. } => {
             let arguments = vec![Term::Literal(Scalar::Text(field.to_string().into())), names.term(expr)?];
@@ -47,8 +43,8 @@ pub(super) fn lower(names: &mut impl Names, sql: &Sql) -> Result<Term, Flaw> {
 }
 
 fn named<N: Names>(names: &mut N, call: &Call) -> Result<Term, Flaw> {
-    let name = call.name.0.first().and_then(|name| name.as_ident()).filter(|_| call.name.0.len() == 1);
-    let name = name.ok_or_else(|| names.flaw("a function's name has no dot; write it as in abs(a.b)"))?;
+    let name =
+        undotted(&call.name).ok_or_else(|| names.flaw("a function's name has no dot; write it as in abs(a.b)"))?;
     names.place().location = name.span.start;
     let (function, fewest, most) = Function::named(&name.value, N::OWN_FUNCTIONS).map_err(|why| names.flaw(why))?;
     let misused = || {

@@ -23,7 +23,7 @@ pub use condition::{Expr, ExprError, ItemView};
 pub use eval::Scope;
 pub use fields::{Field, FieldReader};
 pub use function::Function;
-pub use lower::{Lowering, Names, Place, comparison};
+pub use lower::{Lowering, Names, Place, comparison, undotted};
 pub use parse::{PlainSql, on_deep_stack};
 pub use scalar::Scalar;
 pub use screen::mend_for;

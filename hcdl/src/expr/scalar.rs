@@ -86,7 +86,7 @@ impl<'a> Scalar<'a> {
         matches!(self, Self::Null)
     }
 
-    pub fn truth(&self) -> Option<bool> {
+    pub(super) fn truth(&self) -> Option<bool> {
         if let Self::Bool(truth) = self { Some(*truth) } else { None }
     }
 

@@ -129,8 +129,16 @@ impl Term {
         Term::Chain(Box::new(left), vec![(operator, right)])
     }
 
+    pub fn may_be_true(&self) -> bool {
+        match self {
+            Term::Literal(literal) => matches!(literal, Scalar::Bool(_) | Scalar::Null),
+            Term::Chain(_, rest) => !matches!(rest.last(), Some((Operator::Arithmetic(_) | Operator::Concat, _))),
+            _ => true,
+        }
+    }
+
     /// The first term in this one, itself included, of which `pick` makes something.
-    pub fn find<T>(&self, pick: &impl Fn(&Term) -> Option<T>) -> Option<T> {
+    fn find<T>(&self, pick: &impl Fn(&Term) -> Option<T>) -> Option<T> {
         pick(self).or_else(|| parts!(self, iter, &).into_iter().find_map(|part| part.find(pick)))
     }
 

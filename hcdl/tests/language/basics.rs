@@ -1,3 +1,5 @@
+//! Names, endpoints, times, units, settings, values and encodings.
+
 use std::time::Duration;
 
 use hourglass_hcdl::*;

@@ -1,3 +1,5 @@
+//! Reading HCDL: what is valid, and the place and message of each fault.
+
 use hourglass_hcdl::*;
 
 use crate::{assert_refused, on_small_stack};

@@ -1,3 +1,5 @@
+//! What a `where` condition means, and what it refuses.
+
 use hourglass_hcdl::*;
 
 use crate::{assert_refused, on_small_stack};

@@ -1,3 +1,5 @@
+//! Seeded circuits survive printing, and damaged text makes nothing panic.
+
 use std::time::Duration;
 
 use fastrand::Rng;

@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use super::FAR_AHEAD;
 use super::digest::State;
-use super::roster::{Member, wall_of};
-use crate::program::{FAR, Rhythm, RootProgram, Trigger, floor, micros};
+use super::roster::Member;
+use crate::program::{FAR, Rhythm, RootProgram, Trigger, floor, in_range, micros};
 use crate::run::{Output, Pipeline, Work};
 
 /// Producers that are merely a little apart give no provisional rows.
@@ -67,7 +67,7 @@ impl<'a> Standing<'a> {
         let active = members.clone().filter(|(.., member)| member.state == State::Active);
         let foremost = active.map(|(.., member)| own(member)).max().unwrap_or(-FAR);
         let (wall, margin, is_strict) =
-            (wall_of(moment), rhythm.lateness.min(micros(program.idle)), program.is_strict());
+            (in_range(moment.wall), rhythm.lateness.min(micros(program.idle)), program.is_strict());
         let wait = |grace: Option<Duration>| (!is_strict).then(|| program.max_wait.or(grace).unwrap_or(moment.grace));
         let pass = |(_, name, member): (u32, &'a Endpoint, &Member)| {
             let reached = own(member).max(match member.state {

@@ -45,7 +45,7 @@ impl Notes {
     }
 
     pub(crate) fn absorb(&mut self, other: Notes) {
-        self.seen = other.seen.map(|seen| seen | self.seen.unwrap_or(0)).or(self.seen);
+        self.seen = seen_by_either(self.seen, other.seen);
         other.misfits.into_iter().for_each(|(field, count)| self.count_misfits(field, count));
         self.far_ahead = self.far_ahead.saturating_add(other.far_ahead);
         other.sampled.into_iter().for_each(|span| self.note_sampled(span));
@@ -78,4 +78,14 @@ impl Notes {
         }
         warnings
     }
+}
+
+/// The fields that either has seen.
+pub(crate) fn seen_by_either(one: Option<u64>, other: Option<u64>) -> Option<u64> {
+    one.into_iter().chain(other).reduce(|one, other| one | other)
+}
+
+/// Whether a receiver that was `told` of some fields would learn anything from `seen`.
+pub(crate) fn has_seen_more(seen: Option<u64>, told: Option<u64>) -> bool {
+    seen_by_either(seen, told) != told
 }

@@ -6,7 +6,7 @@ use hourglass_services::compute::Provenance;
 use hourglass_services::entry::{Item, Run};
 
 use super::{FAR_AHEAD, Notes};
-use crate::program::{FAR, Rhythm, ScanProgram, Sift};
+use crate::program::{Rhythm, ScanProgram, Sift};
 use crate::run::{Context, Frame, Library};
 
 /// What one batch of items may be turned into, and how many rows of static tables one item may be compared with.
@@ -19,10 +19,6 @@ pub(crate) struct Prepared {
     pub(crate) sift: Sift,
     library: Library,
     pub(super) rhythm: Option<Rhythm>,
-}
-
-pub(crate) fn time_of(item: &Item<'_>) -> i64 {
-    item.time.as_micros().clamp(-FAR / 2, FAR / 2)
 }
 
 /// The latest time that an item can be believed to have.

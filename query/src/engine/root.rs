@@ -13,9 +13,9 @@ use serde::{Deserialize, Serialize};
 use super::digest::{Batch, Digest, Slice};
 use super::lane::{EFFORT, Lane, Standing};
 use super::marks::{Marker, late, report_late};
-use super::roster::{Roster, wall_of};
+use super::roster::{Member, Roster};
 use super::{Notes, failure};
-use crate::program::{FAR, RootProgram};
+use crate::program::{FAR, RootProgram, in_range};
 use crate::run::{Library, Work};
 
 /// How often lanes that wait on the clock are looked at.
@@ -198,19 +198,7 @@ impl Root {
         out.push(failure(&why));
         self.state = State { notes: std::mem::take(&mut self.state.notes), failure: Some(why), ..State::default() };
     }
-}
 
-impl State {
-    fn note_sampled(&mut self, span: Option<(i64, i64)>) {
-        self.sampled.extend(span);
-        if self.sampled.len() > MAX_SAMPLED {
-            let oldest = self.sampled.remove(0);
-            self.sampled[0] = (oldest.0.min(self.sampled[0].0), oldest.1.max(self.sampled[0].1));
-        }
-    }
-}
-
-impl Root {
     fn apply(&mut self, moment: Moment, input: &Input, out: &mut Vec<Emission>) -> bool {
         match input {
             _ if self.state.failure.is_some() => return false,
@@ -238,6 +226,16 @@ impl Root {
     }
 }
 
+impl State {
+    fn note_sampled(&mut self, span: Option<(i64, i64)>) {
+        self.sampled.extend(span);
+        if self.sampled.len() > MAX_SAMPLED {
+            let oldest = self.sampled.remove(0);
+            self.sampled[0] = (oldest.0.min(self.sampled[0].0), oldest.1.max(self.sampled[0].1));
+        }
+    }
+}
+
 impl Engine for Root {
     fn step(&mut self, moment: Moment, input: &Input, out: &mut Vec<Emission>) -> bool {
         match input {
@@ -259,7 +257,7 @@ impl Engine for Root {
         let (program, state, rhythm) = (&self.program, &self.state, self.program.rhythm?);
         let passes = Standing::of(program, rhythm, state.roster.members(), moment).passes;
         // A producer that has ended may come back, and there may be none yet.
-        let present = wall_of(moment) - rhythm.lateness;
+        let present = in_range(moment.wall) - rhythm.lateness;
         let closed = state.lanes.get(&None).map_or(-FAR, |lane| lane.pipeline.closed());
         let reached = passes.iter().map(|pass| pass.reached).fold(present, i64::min).max(closed.min(present));
         let due = state.lanes.values().filter_map(|lane| lane.pipeline.next_due(&program.nodes)).min();
@@ -286,7 +284,7 @@ impl Engine for Root {
             return true;
         }
         let (roster, is_shared) = (&self.state.roster, self.program.rhythm.is_some() && !self.program.is_by_producer);
-        let is_active = |member: &&super::roster::Member| member.state == super::digest::State::Active;
+        let is_active = |member: &&Member| member.state == super::digest::State::Active;
         let slowest = roster.members().map(|(.., member)| member).filter(is_active).map(|member| member.latest).min();
         let own =
             roster.flows.get(&flow).and_then(|flow| flow.members.values().filter(is_active).map(|it| it.latest).min());

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::FAR_AHEAD;
 use super::digest::{State, Word};
-use crate::program::FAR;
+use crate::program::in_range;
 
 /// Word of idleness that is older than this when it comes was held up on the way, and items may be right behind it.
 const FRESH: i64 = 10_000_000;
@@ -85,7 +85,7 @@ impl Roster {
     /// Gives the producer that the word was of.
     pub(super) fn hear(&mut self, flow: u64, word: Word, moment: Moment) -> Option<Endpoint> {
         let name = word.producer.or_else(|| self.source_of(flow).cloned())?;
-        let (flow, wall) = (self.flows.get_mut(&flow)?, wall_of(moment));
+        let (flow, wall) = (self.flows.get_mut(&flow)?, in_range(moment.wall));
         let member = flow.members.entry(name.clone()).or_default();
         member.latest = member.latest.max(word.latest.filter(|latest| *latest <= wall + FAR_AHEAD));
         member.grace = word.grace.or(member.grace);
@@ -97,8 +97,4 @@ impl Roster {
         member.is_fresh = matches!(member.state, State::Idle(at) if wall - at < FRESH);
         Some(name)
     }
-}
-
-pub(super) fn wall_of(moment: Moment) -> i64 {
-    moment.wall.as_micros().clamp(-FAR / 2, FAR / 2)
 }

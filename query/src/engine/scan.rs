@@ -9,8 +9,8 @@ use hourglass_services::compute::{Digester, Provenance, Urgency};
 use hourglass_services::entry::{Item, Run};
 
 use super::digest::{Batch, Digest, Slice, State, Word};
-use super::{Notes, Prepared, horizon_of, time_of};
-use crate::program::{FAR, Row, ScanProgram, floor};
+use super::{Notes, Prepared, has_seen_more, horizon_of, seen_by_either};
+use crate::program::{Row, ScanProgram, floor, in_range};
 use crate::run::Sifted;
 
 /// A digest that has grown to this in memory is sent at once.
@@ -58,10 +58,6 @@ impl Scanner {
             _ => self.digest.batches.push(Batch { producer, topic, epoch: run.epoch, rows }),
         }
     }
-
-    fn has_news_of_fields(&self) -> bool {
-        self.seen.is_some_and(|seen| self.told.seen.is_none_or(|told| seen & !told != 0))
-    }
 }
 
 impl Digester for Scanner {
@@ -78,7 +74,7 @@ impl Digester for Scanner {
             late_before = floor(late_before, beat);
         }
         let is_wanted = |item: &Item<'_>, notes: &mut Notes| {
-            let time = time_of(item);
+            let time = in_range(item.time);
             if time <= horizon {
                 self.told.highest = self.told.highest.max(Some(time));
             } else if program.rhythm.is_some() {
@@ -94,7 +90,7 @@ impl Digester for Scanner {
         };
         let seen =
             program.scan((run, provenance), self.sifted.bytes, &mut self.digest.notes, is_wanted, |item, frame| {
-                let time = time_of(item);
+                let time = in_range(item.time);
                 if frame.sift(&program.sift, time, stride, &mut self.sifted) {
                     self.has_late_items |= time < late_before;
                     rows.extend(self.sifted.rows.drain(..).map(|row| (item.seq, time, row)));
@@ -105,7 +101,7 @@ impl Digester for Scanner {
                 }
             });
         self.latest = self.latest.max(self.told.highest.filter(|_| provenance.vouches));
-        self.seen = Some(seen | self.seen.unwrap_or(0));
+        self.seen = seen_by_either(self.seen, Some(seen));
         self.keep_rows(run, provenance, rows);
         // The rows of a view say themselves when a window is whole, which spares the next level its lateness.
         let marks = run.marks.as_ref().filter(|marks| marks.is_last && provenance.vouches);
@@ -116,7 +112,7 @@ impl Digester for Scanner {
 
     fn pass(&mut self, time: Timestamp) {
         let lateness = self.program.rhythm.map_or(0, |rhythm| rhythm.lateness);
-        self.latest = self.latest.max(Some(time.as_micros().clamp(-FAR / 2, FAR / 2) + lateness));
+        self.latest = self.latest.max(Some(in_range(time) + lateness));
     }
 
     fn urgency(&self) -> Urgency {
@@ -124,9 +120,10 @@ impl Digester for Scanner {
         let progress = self.program.rhythm.zip(self.latest).filter(|(_, latest)| Some(*latest) > told);
         let has_passed =
             progress.is_some_and(|(rhythm, latest)| told.is_none_or(|told| rhythm.phase(told) != rhythm.phase(latest)));
+        let has_new_fields = has_seen_more(self.seen, self.told.seen);
         if notes.failure.is_some() || self.sifted.bytes >= FULL_BYTES {
             Urgency::Now
-        } else if has_passed || self.has_late_items || self.has_news_of_fields() || !self.digest.batches.is_empty() {
+        } else if has_passed || self.has_late_items || has_new_fields || !self.digest.batches.is_empty() {
             Urgency::WhenCaughtUp
         } else if progress.is_some() || !self.digest.slices.is_empty() || *notes != Default::default() {
             Urgency::Later
@@ -143,7 +140,7 @@ impl Digester for Scanner {
         // Those that share a digest may not have shared the last, so each says all that it saw.
         digest.notes.seen = self.seen;
         if self.program.rhythm.is_some() {
-            let state = idle_at.map_or(State::Active, |at| State::Idle(at.as_micros().clamp(-FAR / 2, FAR / 2)));
+            let state = idle_at.map_or(State::Active, |at| State::Idle(in_range(at)));
             digest.words.push(Word { producer: None, latest: self.latest, state, grace: Some(grace) });
         }
         codec::encode(&digest)
@@ -153,7 +150,7 @@ impl Digester for Scanner {
         let told = Told {
             latest: self.told.latest.max(self.latest),
             highest: self.told.highest,
-            seen: self.seen.map(|seen| seen | self.told.seen.unwrap_or(0)).or(self.told.seen),
+            seen: seen_by_either(self.seen, self.told.seen),
             has_failed: self.told.has_failed || self.digest.notes.failure.is_some(),
         };
         Box::new(Scanner::after(self.program.clone(), told))

@@ -1,11 +1,11 @@
 //! Aggregates, and the terms around them.
 
 use hourglass_hcdl::excerpt;
-use hourglass_hcdl::expr::{Flaw, Lowering, Scalar, Term};
+use hourglass_hcdl::expr::{Flaw, Lowering, Scalar, Term, undotted};
 use sqlparser::ast::{DuplicateTreatment, Function, FunctionArg, FunctionArgExpr, FunctionArguments};
 
 use super::shape::TIME;
-use super::{Planner, column};
+use super::{Planner, column, index_in};
 use crate::program::{Aggregate, Fold, Grouping};
 
 pub(super) const NAMES: &[&str] =
@@ -18,7 +18,7 @@ const FOLDS: [Fold; NAMES.len()] = {
 impl Planner<'_> {
     /// `None` if the call is of no aggregate.
     pub(super) fn aggregate(&mut self, call: &Function) -> Result<Option<Term>, Flaw> {
-        let name = call.name.0.first().and_then(|name| name.as_ident()).filter(|_| call.name.0.len() == 1);
+        let name = undotted(&call.name);
         if let Some(term) = name.map(|name| self.tracked_call(name, call)).transpose()?.flatten() {
             return Ok(Some(term));
         }
@@ -49,9 +49,7 @@ impl Planner<'_> {
         }
         let aggregate =
             Aggregate { fold, argument, is_distinct: is_distinct && !matches!(fold, Fold::Min | Fold::Max) };
-        let index =
-            grouping.aggregates.iter().position(|known| *known == aggregate).unwrap_or(grouping.aggregates.len());
-        grouping.aggregates.extend((index == grouping.aggregates.len()).then_some(aggregate));
+        let index = index_in(&mut grouping.aggregates, aggregate);
         let term = column(grouping.slot, grouping.keys.len() + index);
         (self.scope().grouping, self.scope().aliases) = (Some(grouping), aliases);
         Ok(Some(term))

@@ -1,7 +1,7 @@
 //! The clauses that name columns: the list after SELECT, GROUP BY and ORDER BY.
 
 use hourglass_hcdl::excerpt;
-use hourglass_hcdl::expr::{Flaw, Lowering, Scalar, Term};
+use hourglass_hcdl::expr::{Flaw, Lowering, Scalar, Term, undotted};
 use sqlparser::ast::{self, Expr as Sql, Query, SelectItem};
 
 use super::select::MAX_COLUMNS;
@@ -60,13 +60,10 @@ impl Planner<'_> {
                 Vec::from_iter(self.scope().tables.iter().map(|(_, shape)| *shape)),
                 options.wildcard_token.0.span.start,
             ),
-            SelectItem::QualifiedWildcard(ast::SelectItemQualifiedWildcardKind::ObjectName(name), options) => {
-                let name = name.0.first().and_then(|name| name.as_ident()).filter(|_| name.0.len() == 1);
-                (
-                    Vec::from_iter(name.and_then(|name| self.scope().table(&name.value))),
-                    options.wildcard_token.0.span.start,
-                )
-            }
+            SelectItem::QualifiedWildcard(ast::SelectItemQualifiedWildcardKind::ObjectName(name), options) => (
+                Vec::from_iter(undotted(name).and_then(|name| self.scope().table(&name.value))),
+                options.wildcard_token.0.span.start,
+            ),
             other => return Err(self.flaw(format!("`{}` is not supported", excerpt(&other.to_string())))),
         };
         self.place.location = at;

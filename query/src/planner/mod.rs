@@ -245,3 +245,11 @@ impl<'a> Planner<'a> {
 fn column(row: usize, index: usize) -> Term {
     Term::Column(Column { row, index })
 }
+
+/// Its place among those that are known, which it joins if it is new.
+fn index_in<T: PartialEq>(known: &mut Vec<T>, wanted: T) -> usize {
+    known.iter().position(|it| *it == wanted).unwrap_or_else(|| {
+        known.push(wanted);
+        known.len() - 1
+    })
+}

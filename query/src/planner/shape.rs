@@ -2,7 +2,7 @@
 
 use hourglass_hcdl::expr::{Column, Field, Function, Scalar, Term};
 
-use super::{Planner, column};
+use super::{Planner, column, index_in};
 use crate::program::{Heading, ROW_TIME, WINDOW};
 
 pub(super) type ShapeId = usize;
@@ -58,13 +58,6 @@ pub(super) fn find<'a>(outputs: &'a [Output], name: &str) -> Option<&'a Output> 
 fn member(object: Term, path: &[&str]) -> Term {
     let name = |name: &str| Term::Literal(Scalar::Text(name.to_owned().into()));
     path.iter().fold(object, |object, field| Term::Call(Function::Member, vec![object, name(field)]))
-}
-
-fn index_in<T: PartialEq>(known: &mut Vec<T>, wanted: T) -> usize {
-    known.iter().position(|it| *it == wanted).unwrap_or_else(|| {
-        known.push(wanted);
-        known.len() - 1
-    })
 }
 
 impl Planner<'_> {

@@ -8,6 +8,7 @@ mod read;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use hourglass_hcdl::Timestamp;
 use hourglass_hcdl::expr::{Field, Scalar, Term};
 use serde::{Deserialize, Serialize};
 
@@ -268,6 +269,12 @@ impl Rhythm {
     pub(crate) fn phase(self, latest: i64) -> Option<(i64, i64)> {
         self.beat.map(|beat| (latest.div_euclid(beat), (latest - self.lateness).div_euclid(beat)))
     }
+}
+
+/// A time from outside, brought so far within [`FAR`] that lengths can be added to it.
+#[inline]
+pub(crate) fn in_range(time: Timestamp) -> i64 {
+    time.as_micros().clamp(-FAR / 2, FAR / 2)
 }
 
 pub(crate) fn floor(time: i64, step: i64) -> i64 {

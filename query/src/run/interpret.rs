@@ -99,10 +99,6 @@ impl<'a> Context<'a> {
         self.spend(&self.fuel, 1, TOO_SLOW)
     }
 
-    pub(super) fn keep(&self, bytes: u64) -> ControlFlow<()> {
-        self.spend(&self.room, bytes, TOO_LARGE)
-    }
-
     #[inline]
     fn spend(&self, allowance: &Cell<u64>, amount: u64, why: &'static str) -> ControlFlow<()> {
         let Some(left) = allowance.get().checked_sub(amount) else { return self.fail(why) };
@@ -137,7 +133,7 @@ impl<'a> Frame<'a> {
 
     /// Counts bytes that the row at hand has led to against the limit.
     pub(crate) fn keep(&self, bytes: u64) -> ControlFlow<()> {
-        self.context.keep(bytes)
+        self.context.spend(&self.context.room, bytes, TOO_LARGE)
     }
 
     /// Sifts the row at hand, which is from `time`. Gives whether anything passed.

@@ -50,7 +50,7 @@ pub(super) fn order_of(one: &[Scalar<'_>], other: &[Scalar<'_>]) -> Ordering {
 }
 
 /// About how many bytes a row takes in memory.
-pub(crate) fn weight_of(row: &[Scalar<'_>]) -> u64 {
+pub(super) fn weight_of(row: &[Scalar<'_>]) -> u64 {
     let text =
         |value: &Scalar<'_>| if let Scalar::Text(text) | Scalar::Json(text) = value { text.len() + 16 } else { 0 };
     ROW_OVERHEAD + (size_of_val(row) + row.iter().map(text).sum::<usize>()) as u64

@@ -65,7 +65,7 @@ impl<'a> Frame<'a> {
             if select.is_distinct && !seen.insert(Key(row.clone())) {
                 return ControlFlow::Continue(());
             }
-            frame.context.keep(weight_of(&row))?;
+            frame.keep(weight_of(&row))?;
             rows.push((select.order.iter().map(|sort| frame.value(&sort.term).owned()).collect(), row));
             if select.order.is_empty() && rows.len() as u64 >= enough {
                 ControlFlow::Break(())
@@ -97,7 +97,7 @@ impl<'a> Frame<'a> {
             Some(View::Cells(cells)) => cells,
             _ => {
                 let ((keys, folds), mut cells) = (grouping.cell_terms(), Cells::default());
-                self.walk(&select.steps, &mut |frame| frame.context.keep(cells.add(frame, &keys, &folds, 1)))?;
+                self.walk(&select.steps, &mut |frame| frame.keep(cells.add(frame, &keys, &folds, 1)))?;
                 own = cells.into_pairs().collect();
                 &own
             }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::Cells;
 use super::fold::merge_all;
 use super::rows::{Key, weight_of};
-use crate::program::{Fold, Row};
+use crate::program::{FAR, Fold, Row};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Slices {
@@ -102,7 +102,7 @@ impl Slices {
 
     /// No slice starts earlier.
     pub(super) fn first_time(&self) -> Option<i64> {
-        if self.groups.is_empty() { self.open.keys().next().copied() } else { Some(-crate::program::FAR) }
+        if self.groups.is_empty() { self.open.keys().next().copied() } else { Some(-FAR) }
     }
 
     pub(super) fn bytes(&self) -> u64 {

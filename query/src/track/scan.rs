@@ -14,8 +14,8 @@ use hourglass_services::entry::{Item, Run};
 use super::message::{CellId, Message};
 use super::updates::{LARGEST, Updates, put_value};
 use super::{Feed, Feeding};
-use crate::engine::{Notes, Prepared, horizon_of, time_of};
-use crate::program::{ScanProgram, floor};
+use crate::engine::{Notes, Prepared, horizon_of, seen_by_either};
+use crate::program::{ScanProgram, floor, in_range};
 use crate::run::Frame;
 
 /// A digest that has grown to this is sent at once.
@@ -121,12 +121,12 @@ impl Digester for Feeder {
         let (span, horizon) = (program.1.span, horizon_of(provenance));
         // An item from far ahead would take the window with it, and leave every other behind.
         let is_wanted = |item: &Item<'_>, notes: &mut Notes| {
-            let is_wanted = span.is_none() || time_of(item) <= horizon;
+            let is_wanted = span.is_none() || in_range(item.time) <= horizon;
             notes.far_ahead += u64::from(!is_wanted);
             is_wanted
         };
         let seen = program.0.scan((run, provenance), self.bytes, &mut notes, is_wanted, |item, frame| {
-            let slice = span.map_or(0, |span| floor(time_of(item), span.width));
+            let slice = span.map_or(0, |span| floor(in_range(item.time), span.width));
             _ = frame.walk(&program.0.sift.steps, &mut |frame| {
                 let bytes = self.feed(&program, frame, slice, &mut scratch);
                 self.bytes += bytes;
@@ -137,7 +137,7 @@ impl Digester for Feeder {
                 self.cells.insert(slice.to_le_bytes().to_vec(), vec![Updates::default(); program.1.feeds.len()]);
             }
         });
-        self.notes = Notes { seen: Some(seen | notes.seen.unwrap_or(0)), ..notes };
+        self.notes = Notes { seen: seen_by_either(notes.seen, Some(seen)), ..notes };
     }
 
     fn pass(&mut self, _: Timestamp) {}

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::SiteProgram;
 use super::holdings::Holdings;
 use super::message::{CellId, Message, Presence};
-use crate::engine::Notes;
+use crate::engine::{Notes, has_seen_more, seen_by_either};
 
 /// A message waits until this long after the one before, so that a burst costs one.
 const SPACING: Duration = Duration::from_millis(50);
@@ -58,7 +58,7 @@ impl Site {
     /// Counts in warnings go with whatever is sent next, but a new kind of warning is worth a message.
     fn has_notes(&self) -> bool {
         let is_news = |notes: &Notes| {
-            notes.seen.is_some_and(|seen| self.voice.told_seen.is_none_or(|told| seen & !told != 0))
+            has_seen_more(notes.seen, self.voice.told_seen)
                 || notes.misfits.keys().any(|field| !self.voice.told_misfits.contains(field))
         };
         self.holdings.heard.notes.values().any(is_news)
@@ -116,8 +116,8 @@ impl Site {
         }
         let voice = &mut self.voice;
         std::mem::take(&mut self.holdings.heard.notes).into_values().for_each(|notes| message.notes.absorb(notes));
-        message.notes.seen = message.notes.seen.filter(|seen| voice.told_seen.is_none_or(|told| seen & !told != 0));
-        voice.told_seen = message.notes.seen.map(|seen| seen | voice.told_seen.unwrap_or(0)).or(voice.told_seen);
+        message.notes.seen = message.notes.seen.filter(|seen| has_seen_more(Some(*seen), voice.told_seen));
+        voice.told_seen = seen_by_either(voice.told_seen, message.notes.seen);
         voice.told_misfits.extend(message.notes.misfits.keys().cloned());
         message.notes.failure.clone_from(&self.holdings.heard.failure);
         (message.serial, voice.serial) = (Some(voice.serial), voice.serial.wrapping_add(1));

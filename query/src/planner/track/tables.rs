@@ -7,7 +7,7 @@ use hourglass_hcdl::expr::{Arithmetic, Comparison, Flaw, Lowering, Operator, Ter
 use super::calls::{Call, one};
 use super::sets::SetDraft;
 use crate::planner::terms::sides;
-use crate::planner::{Lowered, Planner};
+use crate::planner::{Lowered, Planner, index_in};
 use crate::track::{Ask, Family, Set};
 
 const MAX_TABLES: usize = 6;
@@ -23,6 +23,7 @@ pub(super) struct Need {
 #[derive(Clone, Default)]
 pub(super) struct Table {
     pub(super) keys: Vec<Term>,
+    /// Aggregates that need the same summary share it.
     pub(super) needs: Vec<Need>,
 }
 
@@ -32,16 +33,6 @@ pub(super) struct Layout {
     pub(super) keys: Vec<(usize, usize)>,
     /// Each names a measure by its place in its own table.
     pub(super) asks: Vec<Ask>,
-}
-
-impl Table {
-    /// Aggregates that need the same summary share it.
-    fn place_of(&mut self, need: Need) -> usize {
-        self.needs.iter().position(|known| *known == need).unwrap_or_else(|| {
-            self.needs.push(need);
-            self.needs.len() - 1
-        })
-    }
 }
 
 fn is_count_of_all(call: &Call) -> bool {
@@ -54,7 +45,7 @@ impl Planner<'_> {
         let places = (0..keys.len()).map(|at| (0, at)).collect();
         let mut table = Table { keys, needs: Vec::new() };
         let ask = |Call { mut ask, family, key, .. }| {
-            let place = table.place_of(Need { family, parts: vec![key], factors: Vec::new() });
+            let place = index_in(&mut table.needs, Need { family, parts: vec![key], factors: Vec::new() });
             match &mut ask {
                 Ask::Total(at) | Ask::Quantile(at, _) | Ask::Histogram(at, ..) | Ask::HeavyHitters(at, _) => {
                     *at = place
@@ -120,7 +111,7 @@ impl Planner<'_> {
                 let own = edges.iter().zip(0..).filter_map(|(sides, edge)| Some((edge, sides.get(&number)?.clone())));
                 let (edges, parts) = own.unzip();
                 let factors = factors.iter().filter(|(of, _)| *of == number).map(|(_, term)| term.clone()).collect();
-                table.place_of(Need { family: Family::Sketch { edges, tables: count }, parts, factors })
+                index_in(&mut table.needs, Need { family: Family::Sketch { edges, tables: count }, parts, factors })
             };
             layout.asks.push(Ask::Join(layout.tables.iter_mut().enumerate().map(place).collect()));
         }

@@ -1,7 +1,6 @@
 //! After every step, the last row is within its bound of the exact answer. `HOURGLASS_TRACKING_SEEDS` runs more seeds.
 
 use fastrand::Rng;
-use serde_json::json;
 
 use crate::exact::{CASES, Case, Truth};
 use crate::streams::{SEEDED, recorded, seeded};
@@ -42,34 +41,42 @@ fn play(case: &Case, values: &[i64], seed: u64, tally: &mut Tally) {
         let weight = if is_deletion { -1 } else { 1 };
         done += if is_deletion { 0 } else { batch.len() };
         batch.iter().for_each(|k| *truth[topic].entry(*k).or_default() += f64::from(weight));
-        tree.give(site, ["a", "b", "c"][topic], &Vec::from_iter(batch.iter().map(|k| json!({"k": k, "w": weight}))));
+        tree.give_values(site, ["a", "b", "c"][topic], batch, weight);
         if random.u8(..100) == 0 {
             tree.reload();
         }
         let Some((row, marks)) = tree.rows.last() else { continue };
         let (bound, (errors, scale)) = (marks.bound.as_ref().unwrap(), (case.errors)(&truth, &row["r"]));
-        let place = format!("{sql}, seed {seed}, after {done}: {row} with {bound:?} is off by {errors:?} of {scale}");
-        assert!(bound.relative == asked && marks.missing.is_empty() && tree.notices.is_empty(), "{place}");
+        let place =
+            || format!("{sql}, seed {seed}, after {done}: {row} with {bound:?} is off by {errors:?} of {scale}");
+        assert!(bound.relative == asked && marks.missing.is_empty() && tree.notices.is_empty(), "{}", place());
         // Whether a value is listed has no absolute figure.
         let absolute = bound.absolute.first().filter(|_| !sql.contains("heavy")).map_or(f64::MAX, |(_, it)| *it);
-        for error in errors.into_iter().map(f64::abs) {
+        for error in errors.iter().map(|error| error.abs()) {
             let is_broken = error > absolute.min(asked * scale) + 1e-6;
-            assert!(!is_broken || !case.is_certain, "{place}");
+            assert!(!is_broken || !case.is_certain, "{}", place());
             (tally.numbers, tally.broken) = (tally.numbers + 1, tally.broken + u64::from(is_broken));
             tally.worst = tally.worst.max(if scale > 0.0 { error / (asked * scale) } else { 0.0 });
         }
     }
 }
 
-fn check(streams: impl Fn(u64) -> Vec<Vec<i64>>, is_chosen: fn(&Case) -> bool) {
+/// Each case has a thread, so that no core is idle while the longest runs.
+fn check(streams: impl Fn(u64) -> Vec<Vec<i64>> + Sync, is_chosen: fn(&Case) -> bool) {
     let seeds = std::env::var("HOURGLASS_TRACKING_SEEDS").map_or(1, |count| count.parse().unwrap());
-    for (case, number) in CASES.iter().zip(0..).filter(|(case, _)| is_chosen(case)) {
+    let check_case = |case: &Case, number: u64| {
         let mut tally = Tally::default();
         let streams = (0..seeds).flat_map(|seed| streams(100 * seed + number)).filter(|values| !values.is_empty());
         streams.zip(number * 1001..).for_each(|(values, seed)| play(case, &values, seed, &mut tally));
         println!("{}: {tally:?}", case.sql);
         assert!(tally.broken * 20 <= tally.numbers, "{}: {tally:?}", case.sql);
-    }
+    };
+    std::thread::scope(|scope| {
+        for (case, number) in CASES.iter().zip(0..).filter(|(case, _)| is_chosen(case)) {
+            let check_case = &check_case;
+            scope.spawn(move || check_case(case, number));
+        }
+    });
 }
 
 fn every_kind(seed: u64) -> Vec<Vec<i64>> {

@@ -1,18 +1,12 @@
 //! What sites send, counted before compression.
 
-use serde_json::{Value, json};
-
 use crate::streams::seeded;
 use crate::tree::Tree;
-
-fn readings(values: &[i64]) -> Vec<Value> {
-    values.iter().map(|k| json!({"k": k})).collect()
-}
 
 /// In batches, to each of four sites in turn. Gives the bytes.
 fn cost(sql: &str, values: &[i64], batch: usize) -> usize {
     let mut tree = Tree::new(sql, 4, 1);
-    values.chunks(batch).zip((0..4).cycle()).for_each(|(values, site)| tree.give(site, "a", &readings(values)));
+    values.chunks(batch).zip((0..4).cycle()).for_each(|(values, site)| tree.give_values(site, "a", values, 1));
     tree.bytes
 }
 
@@ -21,7 +15,7 @@ fn a_stream_that_follows_its_prediction_costs_ever_fewer_messages_and_no_summary
     let (mut tree, values) = (Tree::new("SELECT median(k) FROM a WITHIN 0.05", 1, 1), seeded("uniform", 1, 200_000));
     let mut spent = |values: &[i64]| {
         let before = (tree.messages, tree.bytes);
-        values.chunks(100).for_each(|values| tree.give(0, "a", &readings(values)));
+        values.chunks(100).for_each(|values| tree.give_values(0, "a", values, 1));
         (tree.messages - before.0, tree.bytes - before.1)
     };
     let ((early, _), (late, bytes)) = (spent(&values[..100_000]), spent(&values[100_000..]));

@@ -1,6 +1,7 @@
 //! Queries, each with how far a row of it is from the exact answer.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::ops::RangeBounds;
 
 use serde_json::Value;
 
@@ -21,64 +22,82 @@ fn number(value: &Value) -> f64 {
     value.as_f64().unwrap()
 }
 
+fn whole(value: &Value) -> i64 {
+    value.as_i64().unwrap()
+}
+
 fn entries(value: &Value) -> impl Iterator<Item = &Value> {
     value.as_array().unwrap().iter()
 }
 
-fn total(counts: &Counts, is_in: impl Fn(f64) -> bool) -> f64 {
-    counts.iter().filter(|(k, _)| is_in(**k as f64)).map(|(_, count)| count).sum()
+fn total(counts: &Counts, values: impl RangeBounds<i64>) -> f64 {
+    counts.range(values).map(|(_, count)| count).sum()
 }
 
 fn all(counts: &Counts) -> f64 {
     counts.values().sum()
 }
 
-fn mapped(counts: &Counts, map: impl Fn(i64, f64) -> (i64, f64)) -> Counts {
+fn mapped(counts: &Counts, key: impl Fn(i64) -> i64) -> Counts {
     let mut mapped = Counts::new();
-    counts.iter().map(|(k, count)| map(*k, *count)).for_each(|(k, count)| *mapped.entry(k).or_default() += count);
+    counts.iter().for_each(|(k, count)| *mapped.entry(key(*k)).or_default() += count);
     mapped
+}
+
+fn weighed(counts: &Counts, weight: impl Fn(i64) -> f64) -> Counts {
+    let mut weighed = counts.clone();
+    weighed.iter_mut().for_each(|(k, count)| *count *= weight(*k));
+    weighed
 }
 
 fn dot(one: &Counts, other: &Counts) -> f64 {
     one.iter().map(|(k, count)| count * other.get(k).unwrap_or(&0.0)).sum()
 }
 
+fn squares(counts: &Counts) -> f64 {
+    counts.values().map(|count| count * count).sum()
+}
+
 fn norm(counts: &Counts) -> f64 {
-    dot(counts, counts).sqrt()
+    squares(counts).sqrt()
 }
 
 fn rank_error(counts: &Counts, share: f64, value: &Value) -> (Vec<f64>, f64) {
-    let (wanted, value) = (share * all(counts), number(value));
-    (vec![(total(counts, |k| k < value) - wanted).max(wanted - total(counts, |k| k <= value)).max(0.0)], all(counts))
+    let (all, value) = (all(counts), whole(value));
+    let (wanted, below) = (share * all, total(counts, ..value));
+    (vec![(below - wanted).max(wanted - below - total(counts, value..=value)).max(0.0)], all)
 }
 
 fn set_error(truth: &Truth, sets: usize, value: &Value, is_in: fn([bool; 3]) -> bool) -> (Vec<f64>, f64) {
-    let union = BTreeSet::from_iter(truth[..sets].iter().flat_map(Counts::keys));
-    let exact = union.iter().filter(|k| is_in(truth.each_ref().map(|counts| counts.contains_key(k)))).count();
-    (vec![number(value) - exact as f64], union.len() as f64)
+    let greatest = truth.iter().filter_map(|counts| counts.keys().next_back()).max().unwrap_or(&0);
+    let mut union = vec![[false; 3]; *greatest as usize + 1];
+    for (set, counts) in truth[..sets].iter().enumerate() {
+        counts.keys().for_each(|k| union[*k as usize][set] = true);
+    }
+    union.retain(|[a, b, c]| *a || *b || *c);
+    (vec![number(value) - union.iter().filter(|sets| is_in(**sets)).count() as f64], union.len() as f64)
 }
 
 fn heavy_hitters([a, ..]: &Truth, row: &Value) -> (Vec<f64>, f64) {
-    let given = Counts::from_iter(entries(row).map(|it| (it["value"].as_i64().unwrap(), number(&it["count"]))));
+    let given = Counts::from_iter(entries(row).map(|it| (whole(&it["value"]), number(&it["count"]))));
     let least = 0.05 * all(a);
     assert!(a.iter().all(|(k, count)| *count < least || given.contains_key(k)), "a heavy hitter is not in {row}");
     (given.iter().flat_map(|(k, count)| [count - a[k], (least - a[k]).max(0.0)]).collect(), all(a))
 }
 
 fn grid([a, ..]: &Truth, row: &Value) -> (Vec<f64>, f64) {
-    let mut cells = mapped(a, |k, count| (k / 1000 * 10 + k % 10 / 2, count));
+    let mut cells = mapped(a, |k| k / 1000 * 10 + k % 10 / 2);
     cells.retain(|cell, _| *cell < 80);
     let given = entries(row).zip(0..).flat_map(|(column, x)| entries(column).zip(x * 10..));
     (given.map(|(count, cell)| number(count) - cells.get(&cell).unwrap_or(&0.0)).collect(), norm(&cells))
 }
 
 fn wavelets([a, ..]: &Truth, row: &Value) -> (Vec<f64>, f64) {
-    let a = mapped(a, |k, count| (k / 32, count));
+    let a = mapped(a, |k| k / 32);
     let error = |it: &Value| {
-        let (from, end) = (number(&it["from"]), number(&it["to"]) + 1.0);
-        let [low, high] =
-            [from..from.midpoint(end), from.midpoint(end)..end].map(|half| total(&a, |k| half.contains(&k)));
-        number(&it["value"]) - if it["level"] == 0 { low + high } else { low - high } / (end - from).sqrt()
+        let (from, end) = (whole(&it["from"]), whole(&it["to"]) + 1);
+        let [low, high] = [from..from.midpoint(end), from.midpoint(end)..end].map(|half| total(&a, half));
+        number(&it["value"]) - if it["level"] == 0 { low + high } else { low - high } / ((end - from) as f64).sqrt()
     };
     (entries(row).map(error).collect(), norm(&a))
 }
@@ -99,12 +118,12 @@ pub const CASES: [Case; 17] = [
     certain("SELECT median(k) AS r FROM a WITHIN 0.02", |[a, ..], row| rank_error(a, 0.5, row)),
     certain("SELECT quantile(k, 0.95) AS r FROM a WITHIN 0.05", |[a, ..], row| rank_error(a, 0.95, row)),
     certain("SELECT histogram(k, 0, 10000, 20) AS r FROM a WITHIN 0.03", |[a, ..], row| {
-        let error = |it: &Value| number(&it["count"]) - total(a, |k| number(&it["from"]) <= k && k < number(&it["to"]));
+        let error = |it: &Value| number(&it["count"]) - total(a, whole(&it["from"])..whole(&it["to"]));
         (entries(row).map(error).collect(), all(a))
     }),
     certain("SELECT histogram(k, 8) AS r FROM a WITHIN 0.03", |[a, ..], row| {
-        let is_in = |at, it: &Value, k| (at == 0 || number(&it["from"]) < k) && k <= number(&it["to"]);
-        (entries(row).zip(0..).map(|(it, at)| number(&it["count"]) - total(a, |k| is_in(at, it, k))).collect(), all(a))
+        let values = |at, it: &Value| (if at == 0 { i64::MIN } else { whole(&it["from"]) + 1 })..whole(&it["to"]) + 1;
+        (entries(row).zip(0..).map(|(it, at)| number(&it["count"]) - total(a, values(at, it))).collect(), all(a))
     }),
     certain("SELECT heavy_hitters(k, 0.05) AS r FROM a WITHIN 0.03", heavy_hitters),
     Case {
@@ -123,29 +142,29 @@ pub const CASES: [Case; 17] = [
         |truth, row| set_error(truth, 3, row, |[a, b, c]| (a || b) && !c),
     ),
     sketched("SELECT count(*) AS r FROM a x JOIN a y ON x.k = y.k WITHIN 0.2", |[a, ..], row| {
-        (vec![number(row) - dot(a, a)], dot(a, a))
+        (vec![number(row) - squares(a)], squares(a))
     }),
     sketched("SELECT count(*) AS r FROM a JOIN b USING (k) WITHIN 0.2", |[a, b, _], row| {
         (vec![number(row) - dot(a, b)], norm(a) * norm(b))
     }),
     sketched("SELECT sum(a.k % 5 * 0.5) AS r FROM a, b WHERE a.k = b.k WITHIN 0.3", |[a, b, _], row| {
-        let a = mapped(a, |k, count| (k, (k % 5) as f64 * 0.5 * count));
+        let a = weighed(a, |k| (k % 5) as f64 * 0.5);
         (vec![number(row) - dot(&a, b)], norm(&a) * norm(b))
     }),
     sketched(
         "SELECT count(*) AS r FROM a JOIN b ON a.k = b.k JOIN c ON c.k % 4 = b.k % 4 WITHIN 0.4",
         |[a, b, c], row| {
-            let c = mapped(c, |k, count| (k % 4, count));
-            let exact = dot(a, &mapped(b, |k, count| (k, count * c.get(&(k % 4)).unwrap_or(&0.0))));
+            let c = mapped(c, |k| k % 4);
+            let exact = dot(a, &weighed(b, |k| *c.get(&(k % 4)).unwrap_or(&0.0)));
             (vec![number(row) - exact], norm(a) * norm(b) * norm(&c))
         },
     ),
     sketched("SELECT frequency(k / 100, 5) AS r FROM a WITHIN 0.15", |[a, ..], row| {
-        let a = mapped(a, |k, count| (k / 100, count));
+        let a = mapped(a, |k| k / 100);
         (vec![number(row) - a.get(&5).unwrap_or(&0.0)], norm(&a))
     }),
     sketched("SELECT range_count(k, 501, 600) AS r FROM a WITHIN 0.15", |[a, ..], row| {
-        (vec![number(row) - total(a, |k| (501.0..=600.0).contains(&k))], norm(a) * 10.0)
+        (vec![number(row) - total(a, 501..=600)], norm(a) * 10.0)
     }),
     sketched("SELECT histogram2d(k, 0, 8000, 8, k % 10, 0, 10, 5) AS r FROM a WITHIN 0.15", grid),
     sketched("SELECT wavelets(k / 32, 0, 255, 6) AS r FROM a WITHIN 0.15", wavelets),

@@ -195,13 +195,13 @@ fn the_nearest_bound_that_a_refusal_names_works_and_a_tighter_one_does_not() {
 #[test]
 fn no_damaged_report_makes_the_coordinator_panic() {
     let sql = "SELECT count(*), histogram(k, 3), heavy_hitters(k, 0.5), count(DISTINCT k), wavelets(k, 0, 7, 2) FROM a";
-    let sql = format!("{sql} [RANGE 1m] GROUP BY k % 2 WITHIN 0.5");
-    let mut tree = Tree::new(&sql, 1, 1);
+    let plan = plan(&format!("{sql} [RANGE 1m] GROUP BY k % 2 WITHIN 0.5")).unwrap();
+    let fresh = || Tree::of(plan.clone(), 1, 1);
+    let mut tree = fresh();
     tree.give(0, "a", &Vec::from_iter((0..60).map(|k| json!({"k": k % 9}))));
     let (message, mut failed) = (tree.whole_message(), 0);
     for seed in 0..3000 {
-        let (mut random, mut bytes, mut tree) =
-            (fastrand::Rng::with_seed(seed), message.clone(), Tree::new(&sql, 1, 1));
+        let (mut random, mut bytes, mut tree) = (fastrand::Rng::with_seed(seed), message.clone(), fresh());
         (0..random.usize(1..3)).for_each(|_| bytes[random.usize(..message.len())] = random.u8(..));
         tree.forge(bytes);
         failed += tree.notices.len();

@@ -46,7 +46,10 @@ fn producer(site: usize) -> Endpoint {
 impl Tree {
     /// Each of the `levels` above the first has a site for every four below it.
     pub fn new(sql: &str, sites: usize, levels: u8) -> Tree {
-        let plan = plan(sql).unwrap();
+        Tree::of(plan(sql).unwrap(), sites, levels)
+    }
+
+    pub fn of(plan: Plan, sites: usize, levels: u8) -> Tree {
         let (nodes, leaves, rows, notices) = Default::default();
         let mut tree =
             Tree { plan, nodes, leaves, now: Time::ZERO, rows, notices, bytes: 0, messages: 0, memory: DEFAULT_MEMORY };
@@ -118,10 +121,18 @@ impl Tree {
 
     /// Each reading is timed by its `at`, in seconds.
     pub fn give(&mut self, site: usize, topic: &str, readings: &[Value]) {
+        self.give_json(site, topic, readings.iter().map(|it| (it["at"].as_i64().unwrap_or(0), it.to_string())));
+    }
+
+    /// A reading for each value of `k`, with the weight `w`.
+    pub fn give_values(&mut self, site: usize, topic: &str, values: &[i64], weight: i32) {
+        self.give_json(site, topic, values.iter().map(|k| (0, format!(r#"{{"k":{k},"w":{weight}}}"#))));
+    }
+
+    fn give_json(&mut self, site: usize, topic: &str, readings: impl Iterator<Item = (i64, String)>) {
         let mut items = ItemsBuilder::default();
-        for reading in readings {
-            let time = Timestamp::from_micros(reading["at"].as_i64().unwrap_or(0) * 1_000_000);
-            items.push(PayloadKind::Json, Some(time), reading.to_string().as_bytes());
+        for (second, json) in readings {
+            items.push(PayloadKind::Json, Some(Timestamp::from_micros(second * 1_000_000)), json.as_bytes());
         }
         let runs = Vec::from_iter(items.finish().into_iter().map(|it| Run::new(Epoch(0), 1, Timestamp::default(), it)));
         let (source, predicates, topic) = (&producer(site), &Predicates::default(), topic.parse().unwrap());

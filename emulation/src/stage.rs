@@ -9,9 +9,9 @@ use std::time::Duration;
 use hourglass_client::{Line, Service};
 use hourglass_hcdl::ProviderName;
 
-use crate::network::{HostId, Network, Way};
+use crate::network::{HostId, Way};
 use crate::report::Placed;
-use crate::scenario::{Circuit, Offer, ProviderId, Scenario};
+use crate::scenario::{Circuit, Offer, ProviderId};
 
 /// It comes with every provider running and a member, and every link shaped. A provider's [`HostId`] is its id.
 pub trait Stage: Sized {
@@ -46,7 +46,7 @@ pub trait Stage: Sized {
     async fn placement(&self, circuit: &Circuit) -> Result<Vec<Placed>, Refusal>;
     async fn move_operator(&self, circuit: &Circuit, operator: &str, to: &ProviderName) -> Result<(), Refusal>;
     /// Asked at `core`. Gives the manager and the name of the circuit of each module that `provider` still has.
-    async fn drain(&self, core: ProviderId, provider: &ProviderName, is_on: bool) -> Result<Copies, Refusal>;
+    async fn drain(&self, core: ProviderId, provider: &ProviderName, is_draining: bool) -> Result<Copies, Refusal>;
 
     async fn status(&self, provider: ProviderId) -> Result<Status, Refusal>;
     /// How many circuits it manages or has a part in, and how many the registry lists when asked there.
@@ -56,7 +56,7 @@ pub trait Stage: Sized {
     async fn change(&self, change: Change) -> Result<(), String>;
     /// Why providers have ended by themselves since this was last asked.
     fn take_failures(&self) -> Vec<(ProviderId, String)>;
-    /// As [`Network::carried`](crate::network::Network::carried).
+    /// The bytes that have arrived from one provider at another, with their TCP/IP headers.
     fn carried(&self) -> BTreeMap<(HostId, HostId), u64>;
 }
 
@@ -122,17 +122,4 @@ pub enum Change {
     FillDisk(ProviderId, bool),
     FailSyncs(ProviderId, bool),
     StepClock(ProviderId, i64),
-}
-
-impl Scenario {
-    /// With every link shaped.
-    pub fn network<P>(&self, seed: u64) -> Network<P> {
-        let mut network = Network::with_seed(seed);
-        for link in &self.links {
-            let (up, down) = Way::of(link.provider, link.to);
-            network.shape(up, link.up.clone());
-            network.shape(down, link.down.clone());
-        }
-        network
-    }
 }

@@ -12,17 +12,6 @@ use crate::scenario::{Circuit, FaultKind, Provider, ProviderId};
 /// A node's default `--retain` and `--max-disconnect`.
 pub(super) const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
-impl FaultKind {
-    pub(crate) fn is_of_a_link(self) -> bool {
-        matches!(self, FaultKind::Cut { .. } | FaultKind::Slow { .. })
-    }
-
-    /// Whether a provider can come back from it without something that it had synced.
-    pub(crate) fn loses_data(self) -> bool {
-        matches!(self, FaultKind::Wipe | FaultKind::Restore { .. } | FaultKind::BitFlip)
-    }
-}
-
 impl Record<'_> {
     fn blows_at(&self, provider: ProviderId) -> impl Iterator<Item = (&Blow, Duration)> {
         self.machine_blows[provider].iter().map(|index| &self.blows[*index]).filter_map(|blow| Some((blow, blow.from?)))
@@ -77,7 +66,7 @@ impl Record<'_> {
             any(&|id, it| it.buffer_limit.is_some() || self.has_suffered(id, |it| it == FaultKind::DiskFull));
         // At its limit a provider frees what has been delivered, and then what a relay holds. That is missed only by a
         // circuit that comes late or goes back, or when the relay is lost or left for another home.
-        let cores = providers.iter().filter(|provider| provider.role == Role::Core).count();
+        let cores = self.scenario.cores().count();
         let may_lose_relay =
             any(&|_, it| it.role == Role::Edge) && (cores > 1 || self.has_suffered(0, FaultKind::loses_data));
         let misses_freed = was_cramped && (is_first || went_back || may_lose_relay);

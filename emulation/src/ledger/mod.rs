@@ -31,11 +31,12 @@ pub(crate) struct Record<'a> {
     readings: Vec<Vec<Reading>>,
     /// By circuit, with when each happened.
     events: Vec<Vec<(Duration, Event)>>,
-    /// By circuit, for those that are queries, and how many lines that is in all.
+    /// By circuit, for those that are queries.
     answers: BTreeMap<usize, queries::Answers>,
-    answer_lines: usize,
     /// By circuit, for those that have modules.
     outputs: BTreeMap<usize, modules::Outputs>,
+    /// How many lines have gone into those two.
+    answer_lines: usize,
     pub(crate) blows: Vec<Blow>,
     /// By provider, which of those befall the machine itself. Its link may have thousands more.
     machine_blows: Vec<Vec<usize>>,

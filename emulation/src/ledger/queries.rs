@@ -19,7 +19,7 @@ use super::routes::Route;
 use super::tracked::first_unmet;
 use super::{Event, Reading, Record};
 use crate::report::QueryReport;
-use crate::scenario::{FaultKind, Offer, Scenario};
+use crate::scenario::{FaultKind, Offer};
 
 /// The event time of a scenario's time zero, in milliseconds: the start of 2020, which is never ahead of a clock.
 const EPOCH_MS: i64 = 1_577_836_800_000;
@@ -57,11 +57,6 @@ impl Reading {
     pub(super) fn event_time(&self) -> Timestamp {
         Timestamp::from_micros(event_ms(self.posted) * 1000)
     }
-}
-
-fn source(scenario: &Scenario, offer: &Offer) -> Source {
-    let endpoint = Endpoint { provider: scenario.providers[offer.provider].name.clone(), service: offer.name.clone() };
-    Source { endpoint, topic: offer.topic.clone(), predicates: offer.predicates.clone(), runs: Vec::new() }
 }
 
 /// A row as it is compared. Sums of floats differ in their last digits with the order of the terms.
@@ -135,7 +130,9 @@ impl Record<'_> {
             }
             let runs =
                 items.finish().into_iter().map(|items| Run::new(Epoch(0), 1, Timestamp::default(), items)).collect();
-            Source { runs, ..source(self.scenario, &self.scenario.producers[route.producer].offer) }
+            let Offer { provider, name, topic, predicates, .. } = self.scenario.producers[route.producer].offer.clone();
+            let endpoint = Endpoint { provider: self.scenario.providers[provider].name.clone(), service: name };
+            Source { endpoint, topic, predicates, runs }
         }));
         let emissions = plan.evaluate(&sources).0.into_iter();
         emissions.filter_map(|emission| if let Emission::Row(row) = emission { Some(row) } else { None }).collect()

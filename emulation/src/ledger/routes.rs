@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 
 use hourglass_hcdl::{Filter, Host, ItemView, Match, Node, NodeKind, PayloadKind, Selector, Timestamp, WhenFull};
-use hourglass_provider::Role;
 
 use crate::scenario::{Circuit, Feed, Offer, OperatorKind, ProviderId, Scenario};
 
@@ -42,7 +41,7 @@ pub(super) fn of(scenario: &Scenario, index: usize) -> Vec<Route<'_>> {
     let mut hosts = Vec::from_iter(scenario.moves.iter().filter(|it| it.circuit == index).map(|it| it.to));
     let has_stage = routes.iter().any(|route| route.is_staged || !route.via.is_empty()) || !hosts.is_empty();
     if !circuit.modules.is_empty() || (has_stage && !scenario.drains.is_empty()) {
-        hosts.extend((0..scenario.providers.len()).filter(|id| scenario.providers[*id].role == Role::Core));
+        hosts.extend(scenario.cores());
     }
     routes.iter_mut().for_each(|route| route.via.extend(&hosts));
     routes

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::judge::{Delivery, Verdict};
 use super::{Blow, Event, Record};
-use crate::report::{CircuitReport, Delay, FaultReport, Ledger, ProducerReport, Report};
+use crate::report::{CircuitReport, Delay, FaultReport, Ledger, ProducerReport, Report, seconds};
 use crate::scenario::{Direction, FaultKind, ProviderId};
 
 impl Record<'_> {
@@ -111,11 +111,6 @@ impl Record<'_> {
 
 fn is_outage(kind: FaultKind) -> bool {
     !matches!(kind, FaultKind::Slow { .. } | FaultKind::DiskFull | FaultKind::SyncFailure | FaultKind::ClockStep { .. })
-}
-
-/// To a millisecond.
-fn seconds(time: Duration) -> f64 {
-    time.as_millis() as f64 / 1e3
 }
 
 fn delay_of<'a>(deliveries: impl IntoIterator<Item = &'a Delivery>) -> Option<Delay> {

@@ -30,7 +30,7 @@ const LONGEST_QUEUE: Duration = Duration::from_secs(10);
 pub type HostId = usize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct StreamId(u64);
+pub(crate) struct StreamId(u64);
 
 /// One direction of one link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -48,7 +48,7 @@ impl Way {
 }
 
 /// [`send`](Network::send), then [`poll`](Network::poll) at each [`deadline`](Network::deadline) until `None`.
-pub struct Network<P> {
+pub(crate) struct Network<P> {
     random: fastrand::Rng,
     pipes: BTreeMap<Way, Pipe>,
     streams: BTreeMap<StreamId, Stream<P>>,
@@ -80,7 +80,7 @@ struct Flight {
 }
 
 impl<P> Network<P> {
-    pub fn with_seed(seed: u64) -> Network<P> {
+    pub(crate) fn with_seed(seed: u64) -> Network<P> {
         Network {
             random: fastrand::Rng::with_seed(seed),
             pipes: BTreeMap::new(),
@@ -93,44 +93,44 @@ impl<P> Network<P> {
         }
     }
 
-    pub fn shape(&mut self, way: Way, shape: Shape) {
+    pub(crate) fn shape(&mut self, way: Way, shape: Shape) {
         self.pipes.entry(way).or_default().shape = shape;
     }
 
     /// Cuts nest: a way is open again once each has been healed.
-    pub fn cut(&mut self, way: Way) {
+    pub(crate) fn cut(&mut self, way: Way) {
         self.pipes.entry(way).or_default().cuts += 1;
     }
 
-    pub fn heal(&mut self, way: Way) {
+    pub(crate) fn heal(&mut self, way: Way) {
         let cuts = &mut self.pipes.entry(way).or_default().cuts;
         *cuts = cuts.saturating_sub(1);
     }
 
     /// A limit in bits a second, never zero, on top of the way's own capacity.
-    pub fn throttle(&mut self, way: Way, limit: Option<u64>) {
+    pub(crate) fn throttle(&mut self, way: Way, limit: Option<u64>) {
         self.pipes.entry(way).or_default().throttle = limit;
     }
 
     /// Until this is called, a recorded trace limits nothing.
-    pub fn start_traces(&mut self, now: Duration) {
+    pub(crate) fn start_traces(&mut self, now: Duration) {
         self.trace_origin = Some(now);
     }
 
     /// One direction of a connection.
-    pub fn open(&mut self, from: HostId, to: HostId) -> StreamId {
+    pub(crate) fn open(&mut self, from: HostId, to: HostId) -> StreamId {
         let id = StreamId(self.number());
         self.streams.insert(id, Stream { from, to, parcels: VecDeque::new(), handed_over: 0 });
         id
     }
 
     /// Whatever is still on its way is lost.
-    pub fn close(&mut self, stream: StreamId) {
+    pub(crate) fn close(&mut self, stream: StreamId) {
         self.streams.remove(&stream);
     }
 
     /// `length` is what the parcel puts into TCP.
-    pub fn send(&mut self, now: Duration, id: StreamId, length: usize, parcel: P) {
+    pub(crate) fn send(&mut self, now: Duration, id: StreamId, length: usize, parcel: P) {
         let Some(stream) = self.streams.get_mut(&id) else { return };
         let number = stream.handed_over + stream.parcels.len() as u64;
         stream.parcels.push_back((parcel, false));
@@ -138,12 +138,12 @@ impl<P> Network<P> {
         self.advance(now, Flight { stream: id, parcel: number, bytes, crossed: 0, losses: 0 });
     }
 
-    pub fn deadline(&self) -> Option<Duration> {
+    pub(crate) fn deadline(&self) -> Option<Duration> {
         self.flights.first_key_value().map(|((time, _), _)| *time)
     }
 
     /// The next parcel that has arrived by `now`.
-    pub fn poll(&mut self, now: Duration) -> Option<(StreamId, P)> {
+    pub(crate) fn poll(&mut self, now: Duration) -> Option<(StreamId, P)> {
         while self.arrived.is_empty() {
             let ((time, _), flight) = self.flights.first_entry().filter(|due| due.key().0 <= now)?.remove_entry();
             self.advance(time, flight);
@@ -152,7 +152,7 @@ impl<P> Network<P> {
     }
 
     /// The bytes that have arrived from one host at another, with their TCP/IP headers.
-    pub fn carried(&self) -> &BTreeMap<(HostId, HostId), u64> {
+    pub(crate) fn carried(&self) -> &BTreeMap<(HostId, HostId), u64> {
         &self.carried
     }
 

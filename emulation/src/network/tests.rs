@@ -1,3 +1,5 @@
+//! Queues, cuts and losses, by when parcels arrive.
+
 use super::*;
 
 fn millis(count: u64) -> Duration {

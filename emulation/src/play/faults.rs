@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use hourglass_provider::Role;
-
 use super::{Run, pause};
 use crate::ledger::Blow;
 use crate::network::Way;
@@ -136,7 +134,7 @@ impl Run<'_> {
         let Scenario { providers, faults, .. } = self.scenario;
         let is_doomed =
             |core| faults.iter().any(|it| it.provider == core && (it.kind.loses_data() || it.kind == FaultKind::Death));
-        let cores = (0..providers.len()).filter(|core| *core != id && providers[*core].role == Role::Core);
+        let cores = self.scenario.cores().filter(|core| *core != id);
         let mut cores = Vec::from_iter(providers[id].home.into_iter().chain(cores));
         if !cores.iter().all(|core| is_doomed(*core)) {
             cores.retain(|core| !is_doomed(*core));

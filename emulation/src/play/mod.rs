@@ -6,8 +6,10 @@ mod director;
 mod faults;
 mod motes;
 mod moves;
+mod operator;
 mod producer;
 mod samples;
+mod summary;
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -15,21 +17,17 @@ use std::time::Duration;
 
 use chores::Chore;
 use faults::Timeline;
-use hourglass_client::{Item, Outputs, Service, ServiceError};
-use hourglass_hcdl::{Expr, Fault, Faults, ItemView, PayloadKind, Timestamp};
-use hourglass_provider::Role;
+use hourglass_hcdl::{Fault, Faults};
 use samples::Samples;
 
 use crate::ledger::Record;
-use crate::report::{Mode, Placed, Reference, Report, Size};
-use crate::scenario::{OperatorKind, ProviderId, Scenario};
+use crate::report::{Mode, Placed, Report};
+use crate::scenario::{ProviderId, Scenario};
 use crate::stage::{Cast, Stage};
-use crate::town::{Dispatch, Town};
+use crate::town::Town;
 
 /// Between an application's tries at a provider that is away or full.
 const PAUSE: Duration = Duration::from_millis(250);
-/// The first problems say what is wrong, and the ledger how much.
-const MAX_PROBLEMS: usize = 50;
 
 /// Somebody who watches a run.
 pub trait Audience: Sync {
@@ -172,60 +170,6 @@ impl<'a> Run<'a> {
             self.problem(format!("{} ended by itself: {reason}", self.name(provider)));
         }
     }
-
-    fn report(self, mode: Mode, settled: Duration) -> Report {
-        let (scenario, board) = (self.scenario, self.board.into_inner().unwrap_or_else(PoisonError::into_inner));
-        let cores = scenario.providers.iter().filter(|provider| provider.role == Role::Core).count();
-        let mut report = Report {
-            problems: board.problems,
-            title: scenario.title.clone(),
-            description: scenario.description.clone(),
-            mode,
-            seed: self.seed,
-            duration_s: scenario.duration.as_secs_f64(),
-            settled_s: settled.as_millis() as f64 / 1e3,
-            size: Size {
-                cores,
-                edges: scenario.providers.len() - cores,
-                services: scenario.producers.len() + scenario.operators.len(),
-                circuits: scenario.circuits.len(),
-            },
-            reference: (scenario.reference.clone())
-                .map(|it| Reference { source: it.source, recovery_s: it.recovery.as_secs_f64() }),
-            ..Report::default()
-        };
-        board.samples.summarize(scenario, &mut report);
-        board.record.summarize(board.record.judge(&board.town.destinations()), &board.unposted, &mut report);
-        board.placements.into_iter().for_each(|(circuit, placed)| report.circuits[circuit].operators = placed);
-        moves::summarize(scenario, board.moves, &mut report);
-        report.patients = board.town.into_reports();
-        report.warnings.extend(board.crowded.iter().take(MAX_PROBLEMS).map(|(producer, (time, why))| {
-            format!(
-                "{} was refused at {time:.1?}, and had to wait: {why}",
-                scenario.endpoint(&scenario.producers[*producer].offer)
-            )
-        }));
-        if let count @ 1.. = report.patients.iter().filter(|patient| patient.hospital.is_none()).count() {
-            report.warnings.push(format!(
-                "no order came for {count} of the patients; does each crew and hospital have its circuit?"
-            ));
-        }
-        // Whatever puts the ledger out is also named as a problem.
-        report.balanced = report.problems.is_empty();
-        if let Some(more @ 1..) = report.problems.len().checked_sub(MAX_PROBLEMS) {
-            report.problems.splice(MAX_PROBLEMS.., [format!("and {more} more")]);
-        }
-        report
-    }
-
-    async fn operate(&self, index: usize, stage: &impl Stage) {
-        let operator = &self.scenario.operators[index];
-        let reason = match &operator.kind {
-            OperatorKind::Forward(condition) => stage.operate(&operator.offer, Forward(condition.clone())).await,
-            OperatorKind::Dispatch => stage.operate(&operator.offer, Dispatch).await,
-        };
-        self.problem(format!("the operator {} failed: {reason}", self.scenario.endpoint(&operator.offer)));
-    }
 }
 
 impl Cast for Run<'_> {
@@ -250,23 +194,4 @@ impl Cast for Run<'_> {
 
 async fn pause(stage: &impl Stage) {
     stage.sleep_until(stage.now() + PAUSE).await;
-}
-
-#[derive(Clone)]
-struct Forward(Option<Expr>);
-
-impl Service for Forward {
-    type State = ();
-
-    fn consume(&self, (): &mut (), item: &Item, outputs: &mut Outputs) -> Result<(), ServiceError> {
-        let passes = |condition: &Expr| {
-            let (payload, time) = (item.data.to_string(), item.time.parse().unwrap_or(Timestamp::from_micros(0)));
-            let (kind, producer, predicates) = (PayloadKind::Json, &item.producer, &Default::default());
-            condition.matches_item(&ItemView { kind, payload: payload.as_bytes(), time, producer, predicates })
-        };
-        if self.0.as_ref().is_none_or(passes) {
-            outputs.produce(item.data.clone()).at(&item.time).to(&item.circuits);
-        }
-        Ok(())
-    }
 }

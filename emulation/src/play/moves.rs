@@ -7,8 +7,7 @@ use hourglass_provider::Role;
 
 use super::chores::CLEAN_UP_PATIENCE;
 use super::{Run, pause};
-use crate::report::{MoveReport, Report};
-use crate::scenario::{Drain, Move, ProviderId, Scenario};
+use crate::scenario::{Drain, Move, ProviderId};
 use crate::stage::{Copies, RefusalKind, Stage};
 
 const RETRY: Duration = Duration::from_secs(1);
@@ -49,8 +48,7 @@ impl Run<'_> {
     /// Through the provider itself if it is a core, and else through the first core that reaches it.
     async fn tell(&self, provider: ProviderId, is_draining: bool, stage: &impl Stage) -> Option<Copies> {
         let providers = &self.scenario.providers;
-        let is_core = |id: &ProviderId| providers[*id].role == Role::Core;
-        for core in (0..providers.len()).filter(|id| if is_core(&provider) { *id == provider } else { is_core(id) }) {
+        for core in self.scenario.cores().filter(|core| *core == provider || providers[provider].role == Role::Edge) {
             if let Ok(copies) = stage.drain(core, &providers[provider].name, is_draining).await {
                 return Some(copies);
             }
@@ -87,15 +85,5 @@ impl Run<'_> {
             }
         }
         None
-    }
-}
-
-pub(super) fn summarize(scenario: &Scenario, outcomes: Vec<Result<Duration, String>>, report: &mut Report) {
-    for (Move { circuit, operator, to, at }, outcome) in scenario.moves.iter().zip(outcomes) {
-        let (circuit, to) = (scenario.circuits[*circuit].name.clone(), scenario.providers[*to].name.to_string());
-        let warning = |why| format!("{operator} of {circuit} was not moved to {to}: {why}");
-        report.warnings.extend(outcome.as_ref().err().map(warning));
-        let done_s = outcome.ok().map(|time| time.as_millis() as f64 / 1e3);
-        report.moves.push(MoveReport { circuit, operator: operator.clone(), to, at_s: at.as_secs_f64(), done_s });
     }
 }

@@ -12,14 +12,12 @@ const GENERATED_BYTES: usize = 48;
 
 impl Run<'_> {
     pub(super) async fn produce(&self, index: usize, stage: &impl Stage) {
-        let producer @ Producer { offer, feed, every, batch, from, until } = &self.scenario.producers[index];
+        let producer @ Producer { offer, feed, every, from, until, .. } = &self.scenario.producers[index];
         let mut random = fastrand::Rng::with_seed(self.seed.rotate_left(32) ^ index as u64).fork();
         let mut motes =
             if let Feed::Motes(simulation) = feed { Some(Motes::new(*simulation, random.u64(..))) } else { None };
-        let posts = until.saturating_sub(*from).as_nanos().div_ceil(every.as_nanos()) as u64;
         let due = match feed {
-            Feed::Replay { recording, repeats: false } => (posts * *batch as u64).min(recording.len() as u64),
-            Feed::Generated { .. } | Feed::Replay { .. } | Feed::Motes(_) => posts * *batch as u64,
+            Feed::Generated { .. } | Feed::Replay { .. } | Feed::Motes(_) => producer.readings(),
             Feed::Beds(_) | Feed::Position(_) | Feed::Vitals(_) => 0,
         };
         self.board().unposted[index] = due;
@@ -27,7 +25,8 @@ impl Run<'_> {
         let phase = if matches!(feed, Feed::Beds(_)) { Duration::ZERO } else { every.mul_f64(random.f64()) };
         // A crew's last word has its patient placed, whatever room there is.
         let last_word = matches!(feed, Feed::Position(_)).then_some(*until);
-        let times = (0..posts).map(|post| (*from + phase + every.mul_f64(post as f64)).min(*until)).chain(last_word);
+        let times =
+            (0..producer.posts()).map(|post| (*from + phase + every.mul_f64(post as f64)).min(*until)).chain(last_word);
 
         if !from.is_zero() {
             stage.sleep_until(*from).await;

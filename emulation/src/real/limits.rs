@@ -1,7 +1,6 @@
 //! What real processes on one machine cannot play.
 
 use hourglass_hcdl::{Fault, Faults, Position};
-use hourglass_provider::Role;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::scenario::{FaultKind, Scenario};
@@ -36,7 +35,7 @@ pub(super) fn check(scenario: &Scenario) -> Result<(), Faults> {
 
 fn excess(scenario: &Scenario) -> Option<String> {
     let providers = scenario.providers.len();
-    let cores = scenario.providers.iter().filter(|provider| provider.role == Role::Core).count();
+    let cores = scenario.cores().count();
     let applications = scenario.producers.len() + scenario.operators.len() + scenario.circuits.len();
     let applications = applications + scenario.moves.len() + scenario.drains.len();
     for (count, limit, what) in [

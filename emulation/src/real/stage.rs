@@ -130,8 +130,8 @@ impl Stage for Processes {
         self.call(circuit.provider, |client| client.move_operator(&circuit.name, operator, to.as_str())).await.map(drop)
     }
 
-    async fn drain(&self, core: ProviderId, provider: &ProviderName, is_on: bool) -> Result<Copies, Refusal> {
-        let ask = if is_on { Client::drain } else { Client::undrain };
+    async fn drain(&self, core: ProviderId, provider: &ProviderName, is_draining: bool) -> Result<Copies, Refusal> {
+        let ask = if is_draining { Client::drain } else { Client::undrain };
         let operators = self.call(core, |client| ask(client, provider.as_str())).await?.operators;
         Ok(operators.into_iter().filter(|it| it.kind == "wasm").map(|it| (it.manager, it.name)).collect())
     }

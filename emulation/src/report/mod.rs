@@ -13,6 +13,8 @@ mod tests;
 mod text;
 mod words;
 
+use std::time::Duration;
+
 use serde::Serialize;
 
 #[derive(Debug, Default, Serialize)]
@@ -129,8 +131,8 @@ pub struct CircuitReport {
     pub gaps: u64,
     /// For a query's rows, from the end of the window.
     pub delay: Option<Delay>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     /// Of a circuit with modules too, whose outputs are then its rows.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub query: Option<QueryReport>,
     /// Where they ran at the end.
     pub operators: Vec<Placed>,
@@ -231,4 +233,9 @@ pub struct ProviderSeries {
     pub backlog: Vec<Option<u64>>,
     /// Whether it had a link to any peer. False while it was not running.
     pub connected: Vec<bool>,
+}
+
+/// To a millisecond.
+pub(crate) fn seconds(time: Duration) -> f64 {
+    time.as_millis() as f64 / 1e3
 }

@@ -19,7 +19,7 @@ const STRIP_HEIGHT: usize = 26;
 
 pub(super) struct Line {
     pub name: String,
-    /// Of `plot.css`.
+    /// Of `plot.css` or `page.css`.
     pub class: &'static str,
     /// One for each sample. The line breaks where there is none.
     pub values: Vec<Option<f64>>,

@@ -1,3 +1,5 @@
+//! Made-up runs, and what the page, the figure and the summary show of them.
+
 use super::*;
 
 /// Ambulances that queue ten readings a second while they are cut off. Edge `n` is, from 50 s + `n` to 150 s + `n`.

@@ -14,7 +14,7 @@ use hourglass_query::Plan;
 use hourglass_sensor_proxies::mote::Simulation;
 
 pub use self::read::{MAX_FILE_BYTES, MAX_SCENARIO_BYTES};
-use crate::network::Shape;
+use crate::network::{Network, Shape, Way};
 
 /// The field that the observer adds to each reading for its event time, in Unix milliseconds.
 const TIME_FIELD: &str = "_at";
@@ -295,11 +295,56 @@ impl FaultKind {
             FaultKind::ClockStep { .. } => "clock-step",
         }
     }
+
+    pub(crate) fn is_of_a_link(self) -> bool {
+        matches!(self, FaultKind::Cut { .. } | FaultKind::Slow { .. })
+    }
+
+    /// Whether a provider can come back from it without something that it had synced.
+    pub(crate) fn loses_data(self) -> bool {
+        matches!(self, FaultKind::Wipe | FaultKind::Restore { .. } | FaultKind::BitFlip)
+    }
+
+    /// Whether the provider's process ends.
+    fn stops(self) -> bool {
+        use FaultKind::*;
+        matches!(self, Stop | Crash | PowerCut | BitFlip | Restore { .. } | Wipe | Death)
+    }
+}
+
+impl Producer {
+    pub(crate) fn posts(&self) -> u64 {
+        self.until.saturating_sub(self.from).as_nanos().div_ceil(self.every.as_nanos()) as u64
+    }
+
+    /// How many its posts hold in all. One of the town's may give fewer.
+    pub(crate) fn readings(&self) -> u64 {
+        let room = self.posts().saturating_mul(self.batch as u64);
+        match &self.feed {
+            Feed::Replay { recording, repeats: false } => room.min(recording.len() as u64),
+            _ => room,
+        }
+    }
 }
 
 impl Scenario {
     /// `PROVIDER/NAME`.
     pub fn endpoint(&self, offer: &Offer) -> String {
         format!("{}/{}", self.providers[offer.provider].name, offer.name)
+    }
+
+    pub(crate) fn cores(&self) -> impl Iterator<Item = ProviderId> {
+        (0..self.providers.len()).filter(|id| self.providers[*id].role == Role::Core)
+    }
+
+    /// With every link shaped.
+    pub(crate) fn network<P>(&self, seed: u64) -> Network<P> {
+        let mut network = Network::with_seed(seed);
+        for link in &self.links {
+            let (up, down) = Way::of(link.provider, link.to);
+            network.shape(up, link.up.clone());
+            network.shape(down, link.down.clone());
+        }
+        network
     }
 }

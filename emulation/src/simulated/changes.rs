@@ -8,13 +8,12 @@ use hourglass_provider::{Input, Role, Settings};
 use hourglass_services::disk::Disk;
 use hourglass_services::memory_disk::MemoryDisk;
 
+use super::STOP_PATIENCE;
 use super::stage::Simulation;
 use crate::scenario::ProviderId;
 use crate::stage::{Change, Stage};
 
 const JOIN_PATIENCE: Duration = Duration::from_secs(300);
-/// As long as a real node is given to stop before it gives up on its disk.
-const STOP_PATIENCE: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(20);
 
 pub(super) struct Backup {
@@ -34,7 +33,7 @@ impl Simulation<'_> {
             self.install(id, provider.home).await?;
             self.make(Change::Start(id)).await?;
         }
-        let cores = providers.iter().filter(|provider| provider.role == Role::Core).count();
+        let cores = self.scenario.cores().count();
         for (id, provider) in providers.iter().enumerate() {
             let wanted = if provider.role == Role::Core { cores - 1 } else { 1 };
             let linked =

@@ -24,7 +24,7 @@ pub struct Host {
     /// How far its wall clock is ahead, in microseconds.
     pub wall_error: i64,
     /// Each sync takes from half of this to half as much again.
-    pub sync_time: Duration,
+    pub(super) sync_time: Duration,
     /// The wire formats of another release that it stands in for. It still writes ours, so a link can work only if ours
     /// is among them, or the peer stands in for the same release.
     pub poses_as: Option<RangeInclusive<u8>>,
@@ -70,7 +70,7 @@ impl Host {
         }
     }
 
-    pub fn is_running(&self) -> bool {
+    pub(super) fn is_running(&self) -> bool {
         self.provider.is_some()
     }
 

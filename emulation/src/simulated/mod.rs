@@ -24,7 +24,10 @@ use crate::network::{HostId, Network, Shape, StreamId, Way};
 const MAX_TURNS_AT_ONCE: u32 = 100_000;
 /// From an input to the turn that takes it, and whatever else has come by then. A turn itself takes no time.
 const REACTION: Duration = Duration::from_micros(50);
+/// As long as a real node is given to stop before it gives up on its disk.
+const STOP_PATIENCE: Duration = Duration::from_secs(10);
 
+/// Machines and their links. Time passes only while it is run.
 pub struct World {
     now: Duration,
     /// When a scenario began.
@@ -155,7 +158,7 @@ impl World {
     pub fn stop(&mut self, name: &str) {
         let id = self.id(name);
         self.give(id, Input::Stop);
-        self.run_until(Duration::from_secs(10), |world| !world.hosts[id].is_running());
+        self.run_until(STOP_PATIENCE, |world| !world.hosts[id].is_running());
     }
 
     fn end_run(&mut self, id: HostId) {

@@ -47,8 +47,8 @@ impl<'a> Simulation<'a> {
     }
 
     pub(super) async fn ask(&self, provider: ProviderId, request: Request) -> Result<Answer, Refusal> {
-        let unanswered = Refusal { kind: RefusalKind::Away, detail: format!("no answer came within {PATIENCE:?}") };
-        self.ask_within(provider, request, PATIENCE).await.unwrap_or(Err(unanswered))
+        let unanswered = || Refusal { kind: RefusalKind::Away, detail: format!("no answer came within {PATIENCE:?}") };
+        self.ask_within(provider, request, PATIENCE).await.ok_or_else(unanswered)?
     }
 
     async fn ask_within(&self, host: HostId, request: Request, limit: Duration) -> Option<Result<Answer, Refusal>> {
@@ -106,7 +106,7 @@ impl Stage for Simulation<'_> {
     fn begin(&self) {
         let world = &mut *self.tasks.world.borrow_mut();
         world.zero = world.now;
-        world.network.start_traces(world.now);
+        world.start_traces();
     }
 
     fn now(&self) -> Duration {

@@ -34,10 +34,10 @@ const KINDS: [(FaultKind, &[&str]); 12] = [
 ];
 
 /// A fault, and the offset at which the file defines it.
-pub(super) type Placed = (usize, Fault);
+pub(super) type Written = (usize, Fault);
 
 /// Adds the file's faults to the links' outages. They come back in the order of time.
-pub(super) fn read(top: &mut Table<'_>, setting: &Setting, mut faults: Vec<Placed>) -> Vec<Fault> {
+pub(super) fn read(top: &mut Table<'_>, setting: &Setting, mut faults: Vec<Written>) -> Vec<Fault> {
     for_each_member(top, &FAULT, Some(&setting.roster), |table, member| {
         faults.push((table.offset, read_one(table, member, setting)?));
         Some(())
@@ -88,7 +88,7 @@ fn until(table: &Table<'_>, kind: FaultKind, at: Duration, end: Duration) -> Opt
         table.forbid(&["until", "for"], format_args!("a `{}` is for good; remove this", kind.name()));
         return Some(end);
     }
-    let after_start = |until: Duration| match until > at || (until == at && stops(kind)) {
+    let after_start = |until: Duration| match until > at || (until == at && kind.stops()) {
         true => within(until, end),
         false => Err(format!("the fault must end after it begins at {}; make this later", format_duration(at))),
     };
@@ -96,7 +96,7 @@ fn until(table: &Table<'_>, kind: FaultKind, at: Duration, end: Duration) -> Opt
         table.forbid(&["for"], "`until` already says when the fault ends; keep one of the two");
         return table.get("until", |value| after_start(value.duration()?));
     }
-    table.get_or("for", if stops(kind) { at } else { end }, |value| after_start(at + value.duration()?))
+    table.get_or("for", if kind.stops() { at } else { end }, |value| after_start(at + value.duration()?))
 }
 
 fn clock_step(value: &Value) -> Read<i64> {
@@ -107,16 +107,10 @@ fn clock_step(value: &Value) -> Read<i64> {
     Ok(if text.starts_with(['-', '−']) { -micros } else { micros })
 }
 
-/// Whether the provider's process ends.
-fn stops(kind: FaultKind) -> bool {
-    use FaultKind::*;
-    matches!(kind, Stop | Crash | PowerCut | BitFlip | Restore { .. } | Wipe | Death)
-}
-
-fn check_overlaps(report: &Report<'_>, setting: &Setting, faults: &[Placed]) {
+fn check_overlaps(report: &Report<'_>, setting: &Setting, faults: &[Written]) {
     let mut latest: Vec<Option<&Fault>> = vec![None; setting.roster.providers.len()];
     let mut rekeyed = vec![Duration::ZERO; latest.len()];
-    for (offset, fault) in faults.iter().filter(|(_, fault)| stops(fault.kind)) {
+    for (offset, fault) in faults.iter().filter(|(_, fault)| fault.kind.stops()) {
         match fault.kind {
             FaultKind::Wipe => rekeyed[fault.provider] = fault.until,
             FaultKind::Restore { backup } if backup < rekeyed[fault.provider] => report.add_once(*offset, || {
@@ -140,7 +134,7 @@ fn check_overlaps(report: &Report<'_>, setting: &Setting, faults: &[Placed]) {
 }
 
 /// A core can invite unless it is dead, or is wiped and itself waits for an invite.
-fn check_cores(report: &Report<'_>, Setting { roster, .. }: &Setting, faults: &[Placed]) {
+fn check_cores(report: &Report<'_>, Setting { roster, .. }: &Setting, faults: &[Written]) {
     let losses = || faults.iter().filter(|(_, fault)| matches!(fault.kind, FaultKind::Wipe | FaultKind::Death));
     let of_cores = || losses().map(|(_, fault)| fault).filter(|fault| roster.is_core(fault.provider));
     let gone: Vec<_> = of_cores().map(|fault| fault.at).collect();

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use hourglass_hcdl::format_duration;
 
-use super::faults::Placed;
+use super::faults::Written;
 use super::files::{self, Files, Load};
 use super::groups::{Kind, Member, for_each_member};
 use super::limits::{self, Total};
@@ -21,7 +21,7 @@ const LINK: Kind = Kind {
     total: Total::Links,
 };
 
-pub(super) fn read(top: &mut Table<'_>, setting: &Setting, load: Load<'_>) -> (Vec<Link>, Vec<Placed>) {
+pub(super) fn read(top: &mut Table<'_>, setting: &Setting, load: Load<'_>) -> (Vec<Link>, Vec<Written>) {
     let Setting { roster, end } = setting;
     let mut traces = Files::new(load, files::trace);
     let (mut links, mut faults, mut defined) = (Vec::new(), Vec::new(), BTreeMap::new());

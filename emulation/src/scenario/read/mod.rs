@@ -54,6 +54,10 @@ const TOP_KEYS: [&str; 17] = [
     "hospital",
     "ambulance",
 ];
+/// Those before `reference`.
+const PLAIN_KEYS: &[&str] = TOP_KEYS.split_at(5).0;
+/// Those from `provider` on, each of which heads any number of tables.
+const REPEATED_KEYS: &[&str] = TOP_KEYS.split_at(7).1;
 
 /// What every table is read against.
 struct Setting {
@@ -102,7 +106,7 @@ fn explain(report: &Report<'_>, error: &toml::de::Error) {
     let heading = line.strip_prefix('[').and_then(|line| line.trim_start_matches('[').split(']').next());
     let is_repeated = error.message().contains("duplicate");
     let mend = match heading.map(str::trim) {
-        Some(key) if TOP_KEYS[7..].contains(&key) => format!("head each such table `[[{key}]]`, with two brackets"),
+        Some(key) if REPEATED_KEYS.contains(&key) => format!("head each such table `[[{key}]]`, with two brackets"),
         _ if is_repeated => "keep one".into(),
         _ if line.starts_with("```") => "remove this line, which is Markdown".into(),
         _ if line.contains(|c: char| c.is_whitespace() && !c.is_ascii()) => "retype its no-break spaces".into(),

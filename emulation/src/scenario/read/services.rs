@@ -229,11 +229,7 @@ impl<'a> Services<'a> {
             let (batch, bytes, limit) = (producer.batch, size(bytes), format_size(limits::POST_BYTES));
             table.fault("batch", format!("{batch} readings of {bytes} are over the limit of {limit} a post; lower it"));
         } else if self.setting.end != Duration::MAX {
-            let posts = producer.until.saturating_sub(producer.from).as_nanos().div_ceil(producer.every.as_nanos());
-            let mut readings = (posts as u64).saturating_mul(producer.batch as u64);
-            if let Feed::Replay { recording, repeats: false } = &producer.feed {
-                readings = readings.min(recording.len() as u64);
-            }
+            let readings = producer.readings();
             table.spend(Total::Readings, readings)?;
             table.spend(Total::ReadingBytes, readings.saturating_mul(bytes as u64))?;
         }

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use hourglass_hcdl::excerpt;
 
-use super::TOP_KEYS;
+use super::PLAIN_KEYS;
 use super::limits::Total;
 use super::report::{Report, nearest};
 use super::value::{Entry, Read, Value};
@@ -42,7 +42,7 @@ impl<'a> Table<'a> {
                 let near = nearest(&key, keys.iter().copied());
                 let mend = match near {
                     Some(near) => format!("did you mean `{near}`?"),
-                    None if TOP_KEYS[..5].contains(&&*key) && !keys.contains(&"for") => {
+                    None if PLAIN_KEYS.contains(&&*key) && !keys.contains(&"for") => {
                         "if it is the scenario's, move it above the first table".into()
                     }
                     None => format!("its keys are `{}`", keys.join("`, `")),

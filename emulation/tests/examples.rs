@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::sync::LazyLock;
 
 use hourglass_emulation::play::play;
 use hourglass_emulation::report::{Mode, Report};
@@ -21,11 +22,22 @@ fn balanced(scenario: &Scenario, seed: u64) -> Report {
     report
 }
 
+/// `dispatch.toml`, and its runs with the seeds 1 to 3.
+static DISPATCH: LazyLock<(Scenario, [Report; 3])> = LazyLock::new(|| {
+    let scenario = example("dispatch.toml", |text| text);
+    let reports = [1, 2, 3].map(|seed| unlabelled(&scenario, seed));
+    (scenario, reports)
+});
+
+/// Without its seed, which alone would tell two reports apart.
+fn unlabelled(scenario: &Scenario, seed: u64) -> Report {
+    Report { seed: 0, ..balanced(scenario, seed) }
+}
+
 #[test]
 fn each_patient_goes_to_a_hospital_that_treats_them_and_only_its_doctor_reads_their_signs() {
-    let scenario = example("dispatch.toml", |text| text);
-    for seed in 1..4 {
-        let report = balanced(&scenario, seed);
+    let (scenario, reports) = &*DISPATCH;
+    for report in reports {
         assert!(report.patients.len() >= 5);
         let mut placed = 0;
         for hospital in &scenario.town.hospitals {
@@ -45,11 +57,9 @@ fn each_patient_goes_to_a_hospital_that_treats_them_and_only_its_doctor_reads_th
 
 #[test]
 fn one_seed_gives_the_same_bytes_and_another_does_not() {
-    let scenario = example("dispatch.toml", |text| text);
-    let [first, again, other] = [5, 5, 6].map(|seed| {
-        let report = Report { seed: 0, ..balanced(&scenario, seed) };
-        serde_json::to_string(&report).unwrap() + &report.html()
-    });
+    let (scenario, [first, other, _]) = &*DISPATCH;
+    let [first, again, other] =
+        [first, &unlabelled(scenario, 1), other].map(|report| serde_json::to_string(report).unwrap() + &report.html());
     assert!(first == again && first != other);
 }
 

@@ -1,5 +1,6 @@
 //! Power cuts, full disks, wipes and restores.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use hourglass_provider::api::ProblemKind;
@@ -92,7 +93,9 @@ fn f8_a_full_or_failing_disk_refuses_goes_on_delivering_and_recovers_by_itself()
 
 #[test]
 fn f8_a_full_disk_on_the_way_loses_nothing() {
-    for (staging, host) in stagings_over(nearby()).flat_map(|it| ["hospital", it.sink].map(|host| (it.clone(), host))) {
+    let on_the_way =
+        |it: Staging| BTreeSet::from(["hospital", it.sink]).into_iter().map(move |host| (it.clone(), host));
+    for (staging, host) in stagings_over(nearby()).flat_map(on_the_way) {
         let (mut city, mut doctor) = staging.set("");
         city.publish("amb", "oximeter", 0..100);
         city.host(host).disk.set_capacity(Some(0));

@@ -30,7 +30,7 @@ fn a_module_tours_the_network_under_load_and_its_output_does_not_show_it() {
 
 #[test]
 fn a_crash_or_a_partition_of_anyone_at_any_step_leaves_one_copy_and_the_same_output() {
-    let mut outcomes = std::collections::BTreeSet::new();
+    let (expected, mut outcomes) = (undisturbed(TALLY, "64", 0..400), std::collections::BTreeSet::new());
     for (victim, is_crash) in ["hospital", "east", "west", "amb"].into_iter().flat_map(|it| [(it, true), (it, false)]) {
         let mut city = City::with_three_cores(|_| {});
         let (mut ward, mut count) = (city.run_module("hospital", TALLY, r#"config="64" at="east""#), 0);
@@ -56,7 +56,7 @@ fn a_crash_or_a_partition_of_anyone_at_any_step_leaves_one_copy_and_the_same_out
             city.run_for(seconds(20));
             city.time_until(|city| city.copies() == [city.host_of(&ward)]);
             outcomes.insert(city.host_of(&ward) == to);
-            assert!(ward.outputs() == undisturbed(TALLY, "64", 0..count), "{victim} {is_crash} after {after} ms");
+            assert!(ward.outputs() == expected[..count as usize], "{victim} {is_crash} after {after} ms");
         }
         assert_eq!(ward.notices(), [""; 0]);
     }

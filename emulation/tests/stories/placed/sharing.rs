@@ -22,7 +22,8 @@ fn edge_bytes(circuits: usize, batch: u64, input: impl Fn(&mut City, &str) -> St
     }
     city.run_for(seconds(5));
     consumers.iter_mut().for_each(|consumer| city.read(consumer));
-    assert!(consumers.iter().all(|it| !it.lines.is_empty() && it.outputs() == consumers[0].outputs()));
+    let first = consumers[0].outputs();
+    assert!(!first.is_empty() && consumers[1..].iter().all(|it| it.outputs() == first));
     total(&mut city) - before
 }
 

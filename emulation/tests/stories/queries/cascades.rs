@@ -82,19 +82,22 @@ fn a_join_runs_at_the_lowest_parent_of_its_producers_and_a_window_of_rows_beside
 
 #[test]
 fn queries_that_differ_only_in_their_range_share_their_slices_on_the_link() {
+    // More than compression could share by itself.
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut reading =
+        |k| json!({"k": format!("{k}{}", String::from_iter((0..4000).map(|_| random.alphanumeric()))), "v": 1});
+    let halves = Vec::from_iter((0..40).map(|_| Vec::from_iter((0..40).map(&mut reading))));
     let bytes_for = |ranges: &[u32]| {
         let mut city = City::with_seed(9);
         city.sensor("amb", "t");
         let sql = |range| format!("SELECT k, sum(v) AS n FROM t [RANGE {range}s, SLIDE 1s] GROUP BY k");
-        let mut consumers = Vec::new();
-        let (mut before, mut random) = (0, fastrand::Rng::with_seed(1));
-        for half in 0..40 {
+        let (mut consumers, mut before) = (Vec::new(), 0);
+        for (half, readings) in (0..).zip(&halves) {
             // They begin at different places in the log.
             consumers
                 .extend(ranges.get(half as usize).map(|range| city.query("hospital", r#"lateness="0s""#, &sql(range))));
             before = if half == 12 { city.sent_bytes("amb") } else { before };
-            // More than compression could share by itself.
-            city.give("amb", "s", (0..40).map(|k| (half * 500, json!({"k": format!("{k}{}", String::from_iter((0..4000).map(|_| random.alphanumeric()))), "v": 1}))));
+            city.give("amb", "s", readings.iter().map(|reading| (half * 500, reading.clone())));
             city.run_for(millis(200));
         }
         city.read(consumers.last_mut().unwrap());

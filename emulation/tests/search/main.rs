@@ -7,10 +7,11 @@ mod faults;
 mod moves;
 mod network;
 mod queries;
+#[path = "../support/mod.rs"]
+mod support;
 
 use std::ops::Range;
-use std::sync::Mutex;
-use std::{env, fs, panic, thread};
+use std::{fs, panic};
 
 use hourglass_emulation::play::play;
 use hourglass_emulation::report::{Ledger, Mode, Report};
@@ -102,17 +103,9 @@ fn examine(text: &str) -> Result<Outcome, String> {
     if report.problems.is_empty() { Ok((report.ledger, rows, moves)) } else { Err(report.problems.join("\n  ")) }
 }
 
-fn chosen_seeds() -> Range<u64> {
-    let Ok(chosen) = env::var("HOURGLASS_SEEDS") else { return CI_SEEDS };
-    let number = |text: &str| text.parse().expect("HOURGLASS_SEEDS is a number, or FIRST..END");
-    chosen
-        .split_once("..")
-        .map_or_else(|| number(&chosen)..number(&chosen) + 1, |(first, end)| number(first)..number(end))
-}
-
 #[test]
 fn every_seed_is_whole_once_its_faults_have_healed() {
-    let seeds = chosen_seeds();
+    let seeds = support::chosen_seeds("HOURGLASS_SEEDS", CI_SEEDS);
     if seeds.end - seeds.start == 1 {
         tracing_subscriber::fmt()
             .with_max_level(tracing::Level::DEBUG)
@@ -122,21 +115,7 @@ fn every_seed_is_whole_once_its_faults_have_healed() {
             .with_test_writer()
             .init();
     }
-    let (left, outcomes) = (Mutex::new(seeds.clone()), Mutex::new(Vec::new()));
-    let next = || left.lock().unwrap().next();
-    thread::scope(|scope| {
-        for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
-            scope.spawn(|| {
-                while let Some(seed) = next() {
-                    let outcome = examine(&Draft::of(seed));
-                    outcomes.lock().unwrap().push((seed, outcome));
-                }
-            });
-        }
-    });
-
-    let mut outcomes = outcomes.into_inner().unwrap();
-    outcomes.sort_by_key(|(seed, _)| *seed);
+    let outcomes = support::on_every_processor(seeds.clone(), |seed| examine(&Draft::of(seed)));
     let total = |count: fn(&Ledger) -> u64| {
         outcomes.iter().flat_map(|(_, outcome)| outcome).map(|(it, ..)| count(it)).sum::<u64>()
     };

@@ -1,15 +1,12 @@
 //! Draws modules, circuits that share them, moves and drains, in one seed of two.
 
 use crate::Draft;
+use crate::support::{TALLY, stateless};
 
 pub const MODULES: [&str; 2] = ["tally.wat", "stateless.wat"];
 
 pub fn module(name: &str) -> String {
-    let tally = include_str!("../tally.wat");
-    match name {
-        "tally.wat" => tally.to_owned(),
-        _ => tally.replace("i32 (i32.const 31))", r#"i32 (i32.const 0)) (func (export "stateless"))"#),
-    }
+    if name == "tally.wat" { TALLY.to_owned() } else { stateless() }
 }
 
 impl Draft {

@@ -4,7 +4,7 @@ use hourglass_provider::api::Announcement;
 use hourglass_provider::{Role, Settings};
 
 use crate::city::*;
-use crate::operators::{THROUGH_TRIAGE, pass_on, triage};
+use crate::triage::{THROUGH_TRIAGE, pass_on, triage};
 
 #[test]
 fn an_operators_host_that_outlived_its_grace_loses_no_input_silently() {

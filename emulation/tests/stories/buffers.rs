@@ -2,11 +2,11 @@
 
 use hourglass_hcdl::{PayloadKind, WhenFull};
 use hourglass_provider::Role;
-use hourglass_provider::api::{ProblemKind, Request};
+use hourglass_provider::api::ProblemKind;
 use hourglass_services::items::ItemsBuilder;
 
 use crate::city::*;
-use crate::operators::{THROUGH_TRIAGE, pass_on, triage};
+use crate::triage::{THROUGH_TRIAGE, pass_on, triage};
 
 const LIMIT: u64 = 512 << 10;
 
@@ -120,7 +120,7 @@ fn an_item_that_the_consumers_provider_cannot_take_is_a_gap_and_blocks_nothing()
     for payload in [r#"{"n":0}"#, &format!(r#"{{"n":1,"image":"{}"}}"#, "x".repeat(1000)), r#"{"n":2}"#] {
         builder.push(PayloadKind::Json, None, payload.as_bytes());
     }
-    city.must("amb", Request::Accept { name: "oximeter".parse().unwrap(), batches: builder.finish(), key: None });
+    city.must("amb", accept("oximeter", builder.finish()));
     city.consume(&mut doctor, seconds(1));
     assert_eq!((doctor.numbers(), doctor.gaps()), (vec![0, 2], vec![(Some(1), "item too large")]));
 }

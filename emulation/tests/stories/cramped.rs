@@ -4,7 +4,7 @@
 use hourglass_provider::{Role, Settings};
 
 use crate::city::*;
-use crate::operators::{THROUGH_TRIAGE, pass_on, triage};
+use crate::triage::{THROUGH_TRIAGE, pass_on, triage};
 
 const HOSTS: [&str; 5] = ["hospital", "clinic", "dispatch", "amb", "phone"];
 const BEST_EFFORT: &str = r#"delivery="best-effort""#;

@@ -14,3 +14,6 @@ mod placed;
 mod queries;
 mod ranges;
 mod relays;
+#[path = "../support/mod.rs"]
+mod support;
+mod triage;

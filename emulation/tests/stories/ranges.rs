@@ -3,7 +3,7 @@
 use hourglass_provider::api::Request;
 
 use crate::city::*;
-use crate::operators::{THROUGH_TRIAGE, pass_on, triage};
+use crate::triage::{THROUGH_TRIAGE, pass_on, triage};
 
 #[test]
 fn until_takes_in_a_producer_that_arrived_while_the_manager_was_cut_off() {

@@ -3,7 +3,7 @@
 use hourglass_provider::api::{Announcement, ProblemKind};
 
 use super::*;
-use crate::operators::{THROUGH_TRIAGE, triage};
+use crate::triage::{THROUGH_TRIAGE, triage};
 
 #[test]
 fn of_several_announced_operators_the_nearest_is_taken_and_the_delay_is_as_predicted() {

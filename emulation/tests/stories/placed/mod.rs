@@ -14,12 +14,7 @@ use hourglass_wasm::{Instance, Item, Limits, Module, binary_of};
 use serde_json::Value;
 
 use crate::city::*;
-
-const TALLY: &str = include_str!("../../tally.wat");
-
-fn stateless() -> String {
-    TALLY.replace("i32 (i32.const 31))", r#"i32 (i32.const 0)) (func (export "stateless"))"#)
-}
+use crate::support::{TALLY, stateless};
 
 /// What a module gives for these readings in one place, never moved.
 fn undisturbed(module: &str, config: &str, numbers: Range<u64>) -> Vec<Value> {

@@ -10,6 +10,7 @@ use hourglass_provider::Role;
 
 use super::drawn::{self, Drawn, KINDS, Theirs};
 use super::*;
+use crate::support::{chosen_seeds, on_every_processor};
 
 const CI_SEEDS: Range<u64> = 0..36;
 const QUERIES_A_SEED: u64 = 8;
@@ -142,8 +143,9 @@ fn examine(seed: u64) -> (usize, usize) {
         script.extend(["a", "b"].map(|topic| format!("CREATE TABLE {topic} (_time, _producer, seq, k, tag, x, y);\n")));
         for ((service, topic, host), readings) in producers.iter().zip(&all) {
             let producer = format!("{host}/{service}");
+            let late = reported_late(consumer, &producer);
             for (seq, (ms, reading)) in (1..).zip(readings) {
-                if is_late(consumer, &producer, seq, *ms) {
+                if late.iter().any(|(seqs, slice)| seqs.contains(&seq) && slice.contains(&time_of(*ms))) {
                     lates += 1;
                     continue;
                 }
@@ -157,13 +159,15 @@ fn examine(seed: u64) -> (usize, usize) {
     (rows, lates)
 }
 
-fn is_late(consumer: &Consumer, producer: &str, seq: u64, ms: i64) -> bool {
-    let time = time_of(ms);
-    consumer.lines.iter().filter(|line| line["notice"] == "late" && line["producer"] == producer).any(|late| {
-        let [start, end] =
-            ["start", "end"].map(|key| late["slice"][key].as_str().unwrap().parse::<Timestamp>().unwrap());
-        (late["first_seq"].as_u64()..=late["last_seq"].as_u64()).contains(&Some(seq)) && (start..end).contains(&time)
-    })
+/// Of each `late` notice about a producer, the numbers that it spans and its slice.
+fn reported_late(consumer: &Consumer, producer: &str) -> Vec<(Range<u64>, Range<Timestamp>)> {
+    let notices = consumer.lines.iter().filter(|line| line["notice"] == "late" && line["producer"] == producer);
+    let spans = notices.map(|late| {
+        let [first, last] = ["first_seq", "last_seq"].map(|key| late[key].as_u64().unwrap());
+        let [start, end] = ["start", "end"].map(|key| late["slice"][key].as_str().unwrap().parse().unwrap());
+        (first..last + 1, start..end)
+    });
+    spans.collect()
 }
 
 /// Each row gets its window's end as `_end`. Each statement begins with `before`.
@@ -215,12 +219,9 @@ fn random_queries_give_the_same_final_rows_as_sqlite() {
     if !sqlite::is_installed() {
         return;
     }
-    let chosen = std::env::var("HOURGLASS_SQL_SEEDS").ok().map(|text| {
-        let (first, end) = text.split_once("..").expect("HOURGLASS_SQL_SEEDS is FIRST..END");
-        first.parse().unwrap()..end.parse().unwrap()
-    });
-    let seeds = chosen.unwrap_or(CI_SEEDS);
-    let (rows, late) = seeds.clone().map(examine).fold((0, 0), |total, seed| (total.0 + seed.0, total.1 + seed.1));
+    let seeds = chosen_seeds("HOURGLASS_SQL_SEEDS", CI_SEEDS);
+    let counts = on_every_processor(seeds.clone(), examine).into_iter();
+    let (rows, late) = counts.fold((0, 0), |total, (_, (rows, late))| (total.0 + rows, total.1 + late));
     println!("{seeds:?}: {rows} rows compared, {late} readings late");
     assert!(seeds.count() < 10 || (rows > 1000 && late > 0));
 }

@@ -105,9 +105,10 @@ fn a_relay_does_not_vouch_for_a_site_that_is_away() {
     city.give_values("far", 0..100);
     for (is_cut, count, missing) in [(false, 100, &[][..]), (true, 100, &["far/s"]), (false, 200, &[])] {
         if is_cut {
-            (city.cut("far"), city.give_values("far", 0..100)).0
+            city.cut("far");
+            city.give_values("far", 0..100);
         } else {
-            city.heal("far")
+            city.heal("far");
         }
         city.consume(&mut consumer, seconds(8));
         consumer.assert_near(count, missing);

@@ -2,13 +2,13 @@
 //! place of 1 GB, and `all` adds the other formats. `docs/performance.md` has the method and the figures.
 
 use std::error::Error;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use hourglass_emulation::real::Node;
+use hourglass_emulation::real::{Node, peak_memory};
 use hourglass_hcdl::{Timestamp, parse_size};
 
 type Outcome<T> = Result<T, Box<dyn Error>>;
@@ -141,11 +141,4 @@ fn write(layout: &Layout, size: u64, path: &Path) -> Outcome<u64> {
     // Or the node's first syncs would wait for this file.
     file.into_inner()?.sync_all()?;
     Ok(rows)
-}
-
-/// The most that a process has had resident, in bytes.
-fn peak_memory(process: u32) -> Option<u64> {
-    let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
-    let kibibytes = status.split_once("VmHWM:")?.1.split_whitespace().next()?;
-    Some(kibibytes.parse::<u64>().ok()? << 10)
 }

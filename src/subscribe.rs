@@ -6,8 +6,7 @@ use std::time::Duration;
 use clap::Args;
 use hourglass_client::Client;
 use hourglass_hcdl::{
-    Circuit, Condition, Expr, Filter, Match, Node, NodeKind, Query, Selector, TopicFilter, XmlEvent, XmlReader,
-    parse_interval,
+    Circuit, Condition, Expr, NodeKind, Query, Selector, TopicFilter, XmlEvent, XmlReader, parse_interval,
 };
 
 use crate::arguments::{Input, key_value, predicates};
@@ -99,14 +98,7 @@ fn from_topic(args: &SubscribeArgs) -> Result<Circuit, Failure> {
     let equals = |(key, value): (&str, &str)| Condition::Equals { key: key.into(), value: value.into() };
     let conditions = predicates(&args.predicates)?.into_iter().map(equals).collect();
     let selector = Selector { endpoint: None, topic: args.topic.clone(), conditions };
-    let mut node = Node::new(NodeKind::Producer { selector, matching: Match::All, wait: true }, Vec::new());
-    node.interval = args.interval;
-    if let Some(condition) = &args.condition {
-        node = Node::new(NodeKind::Filter(Filter::Where(condition.clone())), vec![node]);
-    }
-    let mut circuit = Circuit::default();
-    circuit.consumer.inputs.push(node);
-    Ok(circuit)
+    Ok(Circuit::of_producers(selector, args.interval, args.condition.clone()))
 }
 
 fn from_file(path: &Path) -> Result<(Circuit, Vec<Vec<u8>>), Failure> {

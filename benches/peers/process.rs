@@ -38,9 +38,7 @@ impl Server {
 
     /// In megabytes, resident.
     pub fn peak_memory(&self) -> Outcome<f64> {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.id()))?;
-        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).ok_or("no VmHWM")?;
-        Ok(line.trim().trim_end_matches(" kB").parse::<f64>()? * 1024.0 / 1e6)
+        Ok(hourglass_emulation::real::peak_memory(self.id()).ok_or("no VmHWM")? as f64 / 1e6)
     }
 
     /// In seconds, the kernel's share included.

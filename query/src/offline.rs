@@ -18,8 +18,8 @@ pub struct Source {
 }
 
 impl Plan {
-    /// Its rows and notices, and its warnings.
-    pub fn evaluate(&self, sources: &[Source]) -> (Vec<Emission>, Vec<String>) {
+    /// Its rows and notices.
+    pub fn evaluate(&self, sources: &[Source]) -> Vec<Emission> {
         let moment = Moment { time: Time::ZERO, wall: Timestamp::MAX, memory: u64::MAX / 4, grace: Duration::MAX };
         let (mut engine, mut out) = ((MACHINERY.engine)(&self.root_for_consumer, None), Vec::new());
         let inputs =
@@ -54,6 +54,6 @@ impl Plan {
         while engine.is_busy() {
             engine.step(moment, &Input::Tick, &mut out);
         }
-        (out, engine.warnings())
+        out
     }
 }

@@ -33,7 +33,7 @@ fn rows_of(plan: &Plan) -> String {
     let runs = items.finish().into_iter().map(|items| Run::new(Epoch(0), 1, Timestamp::default(), items)).collect();
     let predicates = [("town".to_owned(), hourglass_hcdl::Value::Text("Boston".into()))].into_iter().collect();
     let source = Source { endpoint: "amb/s".parse().unwrap(), topic: "t".parse().unwrap(), predicates, runs };
-    let rows = plan.evaluate(&[source]).0.into_iter().map(|emission| match emission {
+    let rows = plan.evaluate(&[source]).into_iter().map(|emission| match emission {
         Emission::Row(row) => String::from_utf8(row.json).unwrap(),
         other => format!("{other:?}"),
     });

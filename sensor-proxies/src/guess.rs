@@ -6,19 +6,19 @@ use hourglass_hcdl::utf16_of;
 
 use crate::error::Flaw;
 use crate::split::{Table, is_unmistakable_senml};
-use crate::{DecodeOptions, Decoder, Format, FormatError, Reading, json_syntax};
+use crate::{DecodeOptions, Decoder, Format, Reading, json_syntax};
 
 /// More than this much of a file would not change a guess.
 const SAMPLE_BYTES: usize = 64 << 10;
 
 impl Format {
     /// The format of a file by its extension and by how it starts. Never [`Format::Bytes`].
-    pub fn guess(file_name: Option<&str>, first_bytes: &[u8]) -> Result<Self, FormatError> {
+    pub fn guess(file_name: Option<&str>, first_bytes: &[u8]) -> Self {
         let extension = file_name.and_then(|name| Path::new(name).extension()?.to_str()).unwrap_or_default();
         let sample = sample(first_bytes);
         let text = sample.trim_start_matches('\u{feff}').trim_start();
         let is_loggers = ["txt", "log", "dat"].iter().any(|known| extension.eq_ignore_ascii_case(known));
-        Ok(match extension.parse() {
+        match extension.parse() {
             Ok(Self::Json | Self::JsonLines | Self::Lines) | Err(_) if is_senml(text) => Self::Senml,
             Ok(Self::Json) if is_json_lines(text) => Self::JsonLines,
             Ok(Self::JsonLines) if is_one_array(text) => Self::Json,
@@ -29,7 +29,7 @@ impl Format {
             Ok(Self::Lines) if is_loggers => in_text_file(text),
             Ok(named) => named,
             Err(_) => by_content(text),
-        })
+        }
     }
 }
 

@@ -31,8 +31,7 @@ impl Source {
     pub fn format_of(&self, head: &[u8]) -> Result<Format, Failure> {
         let time_field = self.options.time_field.as_deref();
         let is_other_field = |own| time_field.is_some_and(|named| named != own);
-        let format = self.format.map_or_else(|| Format::guess(Some(&self.name), head), Ok);
-        let format = format.map_err(|error| Failure::bad_input(format!("{}: {error}", self.name)))?;
+        let format = self.format.unwrap_or_else(|| Format::guess(Some(&self.name), head));
         let has_times = time_field.or(format.time_field()).is_some();
         if format.time_field().is_some_and(is_other_field) {
             return Err(self.refusal_as(format, "a SenML record has its own time; leave --time-field out"));

@@ -22,7 +22,7 @@ pub(super) fn definition(name: &str, path: &Path) -> Result<String, Failure> {
         return Err(input.refusal(format!("a static table is at most {}", format_size(MAX_BYTES))));
     }
     // A single column of words is no table to the guess, and here it can be nothing else.
-    let format = match Format::guess(Some(&input.name), &bytes).map_err(|error| input.refusal(error))? {
+    let format = match Format::guess(Some(&input.name), &bytes) {
         Format::Lines => Format::Csv,
         format => format,
     };

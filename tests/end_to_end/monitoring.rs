@@ -5,7 +5,7 @@ use std::process::Command;
 use hourglass_client::Announcement;
 use serde_json::Value;
 
-use crate::support::{NDJSON, Provider, Reader, has_programs, noise, output_of, stdout_of, wait_for};
+use crate::support::{NDJSON, Provider, Reader, command, has_programs, noise, output_of, stdout_of, wait_for};
 
 fn metric(node: &Provider, series: &str) -> Option<f64> {
     let text = node.http_text("GET /metrics", &[], "").2;

@@ -12,7 +12,6 @@ use std::process::{Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
 use hourglass_client::{Error, Problem};
-use hourglass_emulation::real::vital_signs;
 
 pub use self::background::{Background, Logged};
 pub use self::programs::{find_program, has_programs, skip};
@@ -88,7 +87,13 @@ pub fn example(name: &str) -> String {
 
 /// The 481 readings of one patient: 19, 25, 41 or 49. No two of them are alike.
 pub fn vitals(patient: u8) -> Vec<String> {
-    vital_signs(&std::fs::read_to_string(example(&format!("vitals/bidmc_{patient}_Numerics.csv"))).unwrap()).unwrap()
+    let table = std::fs::read_to_string(example(&format!("vitals/bidmc_{patient}_Numerics.csv"))).unwrap();
+    let reading = |(second, row): (usize, &str)| {
+        let cells = Vec::from_iter(row.split(',').map(|cell| cell.trim().replace("NaN", "null")));
+        let [_, hr, pulse, resp, spo2] = &cells[..] else { panic!("{row}") };
+        format!(r#"{{"second":{second},"hr":{hr},"pulse":{pulse},"resp":{resp},"spo2":{spo2}}}"#)
+    };
+    table.lines().skip(1).filter(|row| !row.trim().is_empty()).enumerate().map(reading).collect()
 }
 
 /// Numbered readings of a little over `bytes` each, which do not compress to less than half.

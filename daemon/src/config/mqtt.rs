@@ -1,14 +1,14 @@
 //! The `[mqtt]` section: where to listen, `[[mqtt.topic]]` rules, and `[[mqtt.bridge]]`s.
 
 use hourglass_hcdl::{
-    Circuit, Condition, Filter, HcdlLimits, Predicates, ProviderName, Selector, Topic, TopicFilter, Value, excerpt,
+    Circuit, Condition, HcdlLimits, Predicates, ProviderName, Selector, Topic, TopicFilter, Value, excerpt,
 };
 use hourglass_sensor_proxies::Format;
 
 use super::section::Section;
 use super::values::{self, each, parse};
 use super::{Config, ConfigError, HostPort};
-use crate::mqtt::{Bridge, Direction, Pattern, Rule, Secret, Template, circuit_on};
+use crate::mqtt::{Bridge, Direction, Pattern, Rule, Secret, Template};
 
 /// With 128 messages in flight for each, the packet ids of one session still go round.
 pub(super) const SUBSCRIPTIONS_CEILING: usize = 500;
@@ -164,8 +164,8 @@ fn written(section: &Section<'_>, limits: &HcdlLimits) -> Result<Option<Directio
             let predicates = section.predicates("predicates")?.into_iter();
             let conditions =
                 predicates.map(|(key, value)| Condition::Equals { key, value: value.to_string() }).collect();
-            let filter = section.optional("where", parse)?.map(Filter::Where);
-            circuit_on(Selector { topic: Some(topic), conditions, endpoint: None }, filter)
+            let filter = section.optional("where", parse)?;
+            Circuit::of_producers(Selector { topic: Some(topic), conditions, endpoint: None }, None, filter)
         }
         None => {
             let cause = "it narrows `write`, which is not set; for what is read, use an [[mqtt.topic]] rule";

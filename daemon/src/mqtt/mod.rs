@@ -36,7 +36,6 @@ use tokio::time::sleep;
 pub(crate) use self::bridge::{Bridge, Direction, Secret};
 use self::complaints::Complaints;
 use self::inbound::{Intake, IntakeHandle};
-pub(crate) use self::outbound::circuit_on;
 pub(crate) use self::rules::{Pattern, Rule, Template};
 use self::server::Server;
 use crate::config::Config;

@@ -134,7 +134,7 @@ impl Record<'_> {
             let endpoint = Endpoint { provider: self.scenario.providers[provider].name.clone(), service: name };
             Source { endpoint, topic, predicates, runs }
         }));
-        let emissions = plan.evaluate(&sources).0.into_iter();
+        let emissions = plan.evaluate(&sources).into_iter();
         emissions.filter_map(|emission| if let Emission::Row(row) = emission { Some(row) } else { None }).collect()
     }
 

@@ -59,15 +59,21 @@ impl Run<'_> {
     /// Once all has healed, no move may have left a second copy of a module, or none.
     pub(super) async fn count_copies(&self, stage: &impl Stage) {
         let end = stage.now() + CLEAN_UP_PATIENCE;
-        while let Some(problem) = self.miscount(stage).await {
-            if stage.now() > end {
-                return self.problem(problem);
+        loop {
+            let copies = self.all_copies(stage).await;
+            let problem = match &copies {
+                Some(copies) => self.miscount(copies, stage).await,
+                None => None,
+            };
+            if stage.now() > end || (copies.is_some() && problem.is_none()) {
+                return problem.into_iter().for_each(|problem| self.problem(problem));
             }
             stage.sleep_until(stage.now() + RETRY).await;
         }
     }
 
-    async fn miscount(&self, stage: &impl Stage) -> Option<String> {
+    /// `None` while some provider cannot say.
+    async fn all_copies(&self, stage: &impl Stage) -> Option<Copies> {
         // A provider lists only so many of its operators.
         const LISTED: usize = 100;
         let living = Vec::from_iter((0..self.scenario.providers.len()).filter(|id| !self.board().record.is_dead(*id)));
@@ -75,6 +81,10 @@ impl Run<'_> {
         for provider in living {
             copies.extend(self.tell(provider, false, stage).await.filter(|own| own.len() < LISTED)?);
         }
+        Some(copies)
+    }
+
+    async fn miscount(&self, copies: &Copies, stage: &impl Stage) -> Option<String> {
         for (index, circuit) in self.scenario.circuits.iter().enumerate() {
             let (manager, name) = (self.name(circuit.provider), &circuit.name);
             let found = copies.iter().filter(|(by, of)| by == manager && of.as_ref() == Some(name)).count();

@@ -13,16 +13,14 @@ mod processes;
 mod relay;
 mod stage;
 mod threads;
-mod vitals;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-pub use node::{Node, NodeError};
+pub use node::{Node, NodeError, peak_memory};
 pub use processes::Processes;
 pub use relay::{Direction, Relay};
-pub use vitals::{VitalsError, vital_signs};
 
 const ANY_PORT: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
 /// Between looks at what cannot be waited on, such as a log or a signal handler's flag.

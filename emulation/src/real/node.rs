@@ -111,11 +111,9 @@ impl Node {
         self.directory.path().join(name)
     }
 
-    /// The most memory that it has had resident in this run, in bytes. Only Linux tells.
+    /// The most memory that it has had resident in this run, in bytes.
     pub fn peak_memory(&self) -> Option<u64> {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.process.as_ref()?.id())).ok()?;
-        let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.trim().strip_suffix(" kB")?;
-        Some(kibibytes.parse::<u64>().ok()? << 10)
+        peak_memory(self.process.as_ref()?.id())
     }
 
     /// All that it has written to stderr, in every run.
@@ -203,4 +201,11 @@ impl Port {
         let address = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::AddrNotAvailable)?;
         Ok(Port { address, _socket: socket })
     }
+}
+
+/// The most memory that a process has had resident, in bytes. Only Linux tells.
+pub fn peak_memory(process: u32) -> Option<u64> {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+    let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.trim().strip_suffix(" kB")?;
+    Some(kibibytes.parse::<u64>().ok()? << 10)
 }

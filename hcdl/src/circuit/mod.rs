@@ -16,7 +16,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Condition, Delivery, EndpointRef, Faults, Filter, Host, LeaseTerm, Match, Position, Predicates, Priority,
+    Condition, Delivery, EndpointRef, Expr, Faults, Filter, Host, LeaseTerm, Match, Position, Predicates, Priority,
     ProviderName, ServiceName, Start, Topic, TopicFilter, Until, WhenFull,
 };
 
@@ -135,6 +135,16 @@ impl Circuit {
     pub fn of_query(query: Query) -> Self {
         let inputs = vec![Node::new(NodeKind::Query(query), Vec::new())];
         Self { consumer: Consumer { inputs, ..Consumer::default() }, ..Self::default() }
+    }
+
+    /// The circuit from every producer that fits, those to come included, through `filter` if there is one.
+    pub fn of_producers(selector: Selector, interval: Option<Duration>, filter: Option<Expr>) -> Self {
+        let producers = NodeKind::Producer { selector, matching: Match::All, wait: true };
+        let mut input = Node { interval, ..Node::new(producers, Vec::new()) };
+        if let Some(condition) = filter {
+            input = Node::new(NodeKind::Filter(Filter::Where(condition)), vec![input]);
+        }
+        Self { consumer: Consumer { inputs: vec![input], ..Consumer::default() }, ..Self::default() }
     }
 
     /// Parents first.

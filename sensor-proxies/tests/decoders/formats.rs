@@ -200,8 +200,8 @@ fn a_format_is_told_by_content_type_extension_or_content() {
     {
         assert!(Format::from_content_type(header).unwrap_err().to_string().contains(wanted), "{header}");
     }
-    assert_eq!(Format::guess(Some("a.b/C.XML"), b"{}"), Ok(Xml));
-    assert_eq!(Format::guess(Some("a.tsv"), b""), Ok(Csv));
+    assert_eq!(Format::guess(Some("a.b/C.XML"), b"{}"), Xml);
+    assert_eq!(Format::guess(Some("a.tsv"), b""), Csv);
     for (start, format) in [
         ("\u{feff}{\"a\":1}\n{\"a", JsonLines),
         ("{\n \"a\"", Json),
@@ -215,6 +215,6 @@ fn a_format_is_told_by_content_type_extension_or_content() {
         ("1\nup\n", Lines),
         ("97}\n{\"a\":1}\n", JsonLines),
     ] {
-        assert_eq!(Format::guess(Some("capture.log"), start.as_bytes()), Ok(format), "{start}");
+        assert_eq!(Format::guess(Some("capture.log"), start.as_bytes()), format, "{start}");
     }
 }

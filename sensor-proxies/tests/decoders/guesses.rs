@@ -31,7 +31,7 @@ fn the_content_tells_what_the_name_leaves_open() {
         ("a.txt", "", Lines),
     ] {
         for name in names.split(' ') {
-            assert_eq!(Format::guess(Some(name), start.as_bytes()), Ok(format), "{name}: {start}");
+            assert_eq!(Format::guess(Some(name), start.as_bytes()), format, "{name}: {start}");
         }
     }
 }

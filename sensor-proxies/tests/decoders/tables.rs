@@ -257,10 +257,10 @@ fn blank_lines_cost_no_more_below_a_wide_header() {
 #[test]
 fn only_a_plain_table_is_guessed_from_its_content() {
     for table in [CLEAN, SAVED[2], SAVED[4], SAVED[7], SAVED[8], "a b\n1 2\n"] {
-        assert_eq!(Format::guess(None, table.as_bytes()), Ok(Format::Csv), "{table}");
+        assert_eq!(Format::guess(None, table.as_bytes()), Format::Csv, "{table}");
     }
     for log in ["up, at last\ndown, again\n", "link up\nretry 3\n", "started\n1\n", "1,2\n3,4\n", "a,b\n"] {
-        assert_eq!(Format::guess(None, log.as_bytes()), Ok(Format::Lines), "{log}");
+        assert_eq!(Format::guess(None, log.as_bytes()), Format::Lines, "{log}");
     }
 }
 
@@ -269,7 +269,7 @@ fn a_damaged_table_gives_only_json_objects_however_it_is_chunked() {
     for_seeds(3000, |rng| {
         let saved = SAVED[rng.usize(..SAVED.len())];
         let bytes = damage(rng, saved, b",,;|\t\"\"\\#-+.001e \n\r\xa0\xff", 7);
-        Format::guess(Some(["a", "a.txt", "a.json"][rng.usize(..3)]), &bytes).unwrap();
+        Format::guess(Some(["a", "a.txt", "a.json"][rng.usize(..3)]), &bytes);
         let options = DecodeOptions { max_item_bytes: rng.usize(..200), ..DecodeOptions::default() };
         let seen = decode_with(["", "", "a", "a,,c"][rng.usize(..4)], &options, bytes);
         for item in seen.iter().filter(|seen| !seen.starts_with('l')) {

@@ -7,7 +7,7 @@ use super::*;
 use crate::support::{NDJSON, noise, refusal, skip};
 
 #[test]
-fn f7_a_torn_or_zeroed_tail_and_empty_temporary_files_cost_only_the_body_in_flight() {
+fn a_torn_or_zeroed_tail_and_empty_temporary_files_cost_only_the_body_in_flight() {
     let (mut scene, readings, lost) = (Scene::new(&[]), noise(50, 100), noise(300, 1000));
     scene.ambulance.cut();
     for (round, accepted) in readings.chunks(10).enumerate() {
@@ -63,7 +63,7 @@ impl Drop for SmallDisk {
 }
 
 #[test]
-fn f8_a_full_disk_gives_507_across_a_restart_while_delivery_goes_on_and_accepting_resumes() {
+fn a_full_disk_gives_507_across_a_restart_while_delivery_goes_on_and_accepting_resumes() {
     let mount_point = tempfile::tempdir().unwrap();
     let Some(disk) = SmallDisk::or_skip(mount_point.path()) else { return };
     let (mut scene, readings) = (Scene::new(&[]), noise(100, 20_000));

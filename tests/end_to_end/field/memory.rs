@@ -46,7 +46,7 @@ impl<'a> Tap<'a> {
 }
 
 #[test]
-fn f6_memory_stays_flat_behind_an_open_read_that_has_stalled() {
+fn memory_stays_flat_behind_an_open_read_that_has_stalled() {
     let Scene { hospital, ambulance, reader, .. } = &Scene::new(&[]);
     hospital.put_circuit("stalled", &circuit(r#"lease="5s""#, r#"<producer topic="vitals"/>"#)).unwrap();
     let (mut quick, mut stalled) = (Tap::open(hospital, &reader.id), Tap::open(hospital, "stalled"));
@@ -63,7 +63,7 @@ fn f6_memory_stays_flat_behind_an_open_read_that_has_stalled() {
 }
 
 #[test]
-fn f9_a_backlog_of_900_mib_drains_whole_within_128_mib_of_memory_and_256_descriptors() {
+fn a_backlog_of_900_mib_drains_whole_within_128_mib_of_memory_and_256_descriptors() {
     let mut scene = Scene::new(&[]);
     scene.ambulance.cut();
     (0..900).step_by(10).for_each(|n| post_large(&scene.ambulance, n..n + 10));

@@ -6,7 +6,7 @@ use super::*;
 use crate::support::{NDJSON, noise, refusal};
 
 #[test]
-fn f11_a_misspelt_key_touches_nothing_and_a_smaller_limit_refuses_until_there_is_room() {
+fn a_misspelt_key_touches_nothing_and_a_smaller_limit_refuses_until_there_is_room() {
     let (mut scene, readings) = (Scene::new(&[]), noise(301, 10_000));
     scene.ambulance.cut();
     scene.ambulance.send("monitor", &readings[..300]);
@@ -27,7 +27,7 @@ fn f11_a_misspelt_key_touches_nothing_and_a_smaller_limit_refuses_until_there_is
 }
 
 #[test]
-fn f14_an_item_past_a_limit_is_refused_or_becomes_a_gap_and_blocks_nothing() {
+fn an_item_past_a_limit_is_refused_or_becomes_a_gap_and_blocks_nothing() {
     let [largest, too_large, small] = [1 << 20, (1 << 20) + 1, 30].map(|bytes| reading_of(bytes, bytes));
     for (hospital_flags, lost) in [(&[][..], 0), (&["--max-item-size", "64KiB"], 1)] {
         let Scene { ambulance, reader, .. } = &mut Scene::new(hospital_flags);
@@ -59,7 +59,7 @@ fn claim_format(path: &Path, bytes: &[u8], format: u32) {
 }
 
 #[test]
-fn f20_data_in_another_format_is_refused_naming_both_and_left_as_it_is() {
+fn data_in_another_format_is_refused_naming_both_and_left_as_it_is() {
     let (mut scene, readings) = (Scene::new(&[]), noise(200, 100));
     scene.ambulance.cut();
     scene.ambulance.send("monitor", &readings[..100]);

@@ -9,7 +9,7 @@ fn pairs<const N: usize>(items: [(&str, &str); N]) -> [(String, String); N] {
 }
 
 #[test]
-fn f15_large_ids_keep_their_digits_and_stay_apart_and_a_nan_cell_is_null() {
+fn large_ids_keep_their_digits_and_stay_apart_and_a_nan_cell_is_null() {
     let (desk, ids) = (Desk::new(), ["9007199254740992", "9007199254740993", "18446744073709551615"]);
     let readings = ids.map(|id| format!("{{\"id\":{id}}}\n"));
     stdout_of(desk.publish("ids.jsonl", readings.concat(), &[]));
@@ -23,7 +23,7 @@ fn f15_large_ids_keep_their_digits_and_stay_apart_and_a_nan_cell_is_null() {
 }
 
 #[test]
-fn f16_a_windows_table_keeps_its_keys_and_times_under_a_title_and_a_bad_time_is_refused() {
+fn a_windows_table_keeps_its_keys_and_times_under_a_title_and_a_bad_time_is_refused() {
     let (desk, flags) = (Desk::new(), ["--time-field", "taken"]);
     let table = "taken,note\r\n2026-12-25 08:00:00,\"two\r\nlines\"\r\n2026-12-25 08:00:01,one\r\n";
     let wanted = pairs([

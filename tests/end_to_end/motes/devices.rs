@@ -18,7 +18,7 @@ fn processor_time(proxy: &Logged) -> u64 {
 }
 
 #[test]
-fn f17_unplugging_in_mid_frame_costs_that_frame_one_message_and_no_busy_loop() {
+fn unplugging_in_mid_frame_costs_that_frame_one_message_and_no_busy_loop() {
     let (node, directory) = (Provider::found("gate"), tempfile::tempdir().unwrap());
     let (mut reader, name) = (Reader::on_topic(&node, "motes"), directory.path().join("telosb"));
     let port = Port::plug_in(&name);

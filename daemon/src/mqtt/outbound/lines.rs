@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use bytes::Bytes;
 use bytestring::ByteString;
-use hourglass_hcdl::{Circuit, Consumer, Endpoint, Match, Node, NodeKind, Selector, excerpt};
+use hourglass_hcdl::{Endpoint, excerpt};
 use hourglass_provider::api::{Claim, Page};
 use hourglass_services::entry::{self, GapReason, Notice, NoticeEvent};
 use serde::Serialize;
@@ -143,13 +143,4 @@ fn sendable(topic: String) -> String {
         false => c.to_string(),
     };
     topic.chars().map(spelled).collect()
-}
-
-/// A circuit from every producer that fits, those to come included, through `filter` if there is one.
-pub(crate) fn circuit_on(selector: Selector, filter: Option<hourglass_hcdl::Filter>) -> Circuit {
-    let mut input = Node::new(NodeKind::Producer { selector, matching: Match::All, wait: true }, Vec::new());
-    if let Some(filter) = filter {
-        input = Node::new(NodeKind::Filter(filter), vec![input]);
-    }
-    Circuit { consumer: Consumer { inputs: vec![input], ..Consumer::default() }, ..Circuit::default() }
 }

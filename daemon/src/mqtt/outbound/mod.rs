@@ -21,7 +21,6 @@ use tokio::task::JoinSet;
 use tokio::time::{Interval, MissedTickBehavior, interval};
 
 use self::feeds::Feeds;
-pub(crate) use self::lines::circuit_on;
 use self::lines::{Content, Line};
 pub(super) use self::lines::{GAP_TOPIC, Gap, Outlet};
 use super::exchange::Ending;

@@ -13,7 +13,7 @@ use rmqtt_codec::v5::{
 use super::admission::label;
 use super::{LONGEST_EXPIRY, Server, random_name};
 use crate::mqtt::exchange::{Ending, Exchange};
-use crate::mqtt::outbound::{GAP_TOPIC, Gap, circuit_on};
+use crate::mqtt::outbound::{GAP_TOPIC, Gap};
 use crate::mqtt::session::{Key, Session, Subscription};
 use crate::mqtt::{mismatched, version3};
 
@@ -130,7 +130,7 @@ impl Server {
         let selector =
             Selector { topic: Some(subscription.filter.parse().map_err(|_| mismatched())?), ..Selector::default() };
         let lease = name.is_some().then_some(LeaseTerm::For(STORED_LEASE));
-        let circuit = Box::new(Circuit { lease, ..circuit_on(selector, None) });
+        let circuit = Box::new(Circuit { lease, ..Circuit::of_producers(selector, None, None) });
         match self.shared.provider.ask(Request::OpenCircuit { name, circuit }).await? {
             Answer::Opened { circuit, .. } => Ok(circuit.name.unwrap_or(circuit.id)),
             _ => Err(mismatched()),

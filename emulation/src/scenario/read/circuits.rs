@@ -6,8 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use hourglass_hcdl::{
-    Circuit as Hcdl, Condition, Faults, Filter, HcdlLimits, Match, Node, NodeKind, Position, Query, Selector,
-    ServiceName, Start, excerpt,
+    Circuit as Hcdl, Condition, Faults, HcdlLimits, Position, Query, Selector, ServiceName, Start, excerpt,
 };
 use hourglass_query::{Change, Plan};
 
@@ -149,16 +148,11 @@ fn query(table: &Table<'_>, sql: &str) -> Result<(Hcdl, Plan), Faults> {
 
 fn shorthand(table: &Table<'_>) -> Option<Hcdl> {
     let (topic, filter) = (table.get("topic", Value::parse), table.get("where", Value::condition));
-    let mut circuit = Hcdl { priority: table.get("priority", Value::parse).unwrap_or_default(), ..Hcdl::default() };
+    let priority = table.get("priority", Value::parse).unwrap_or_default();
     let predicates = table.get("predicates", Value::predicates).unwrap_or_default();
     let conditions = predicates.into_iter().map(|(key, value)| Condition::Equals { key, value: value.to_string() });
     let selector = Selector { endpoint: None, topic: Some(topic?), conditions: conditions.collect() };
-    let mut node = Node::new(NodeKind::Producer { selector, matching: Match::All, wait: true }, Vec::new());
-    if let Some(condition) = filter {
-        node = Node::new(NodeKind::Filter(Filter::Where(condition)), vec![node]);
-    }
-    circuit.consumer.inputs.push(node);
-    Some(circuit)
+    Some(Hcdl { priority, ..Hcdl::of_producers(selector, None, filter) })
 }
 
 /// Reports the faults of a circuit at their own places in the scenario, or else at its key.

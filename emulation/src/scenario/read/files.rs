@@ -86,7 +86,7 @@ pub(super) fn trace(path: &str, bytes: &[u8]) -> Read<Trace> {
 }
 
 pub(super) fn recording(path: &str, bytes: &[u8]) -> Read<Recorded> {
-    let format = Format::guess(Some(path), bytes).map_err(|error| error.to_string())?;
+    let format = Format::guess(Some(path), bytes);
     // Lines of text cannot be replayed, so such a file is tried as a table.
     let format = if format == Format::Lines { Format::Csv } else { format };
     let (mut readings, mut unfit) = (Vec::new(), None);

@@ -7,7 +7,7 @@ use super::*;
 const DAY: i64 = 86_400_000_000;
 
 #[test]
-fn f12_steps_of_the_wall_clock_drop_no_link_lapse_no_lease_expire_nothing_and_stall_no_timer() {
+fn steps_of_the_wall_clock_drop_no_link_lapse_no_lease_expire_nothing_and_stall_no_timer() {
     let victims = |it: Staging| [vec!["amb"], vec![it.sink], vec!["amb", "hospital"]].map(|hosts| (it.clone(), hosts));
     for (staging, hosts) in stagings_over(nearby()).flat_map(victims) {
         let (mut city, mut doctor) = staging.set(r#"lease="1h" notify="true""#);
@@ -49,7 +49,7 @@ fn f12_steps_of_the_wall_clock_drop_no_link_lapse_no_lease_expire_nothing_and_st
 }
 
 #[test]
-fn f13_a_cut_off_edge_starts_accepts_and_rejoins_with_its_clock_decades_behind_or_months_ahead() {
+fn a_cut_off_edge_starts_accepts_and_rejoins_with_its_clock_decades_behind_or_months_ahead() {
     // From the first of June 2026, when the virtual clock begins.
     const TO_1970: i64 = -20_605 * DAY;
     let orders = |it: Staging| [[TO_1970, 90 * DAY], [90 * DAY, TO_1970]].map(|errors| (it.clone(), errors));

@@ -21,7 +21,7 @@ fn leave_debris(city: &mut City, host: &str, random: &mut fastrand::Rng) {
 }
 
 #[test]
-fn f7_a_power_cut_keeps_what_was_accepted_and_all_or_none_of_a_body_in_flight() {
+fn a_power_cut_keeps_what_was_accepted_and_all_or_none_of_a_body_in_flight() {
     let mut outcomes = [0, 0];
     for staging in stagings() {
         let (mut city, mut doctor) = staging.set_with("", |settings| settings.buffer_limit = 4 << 20);
@@ -49,7 +49,7 @@ fn f7_a_power_cut_keeps_what_was_accepted_and_all_or_none_of_a_body_in_flight() 
 }
 
 #[test]
-fn f8_a_full_or_failing_disk_refuses_goes_on_delivering_and_recovers_by_itself() {
+fn a_full_or_failing_disk_refuses_goes_on_delivering_and_recovers_by_itself() {
     for (staging, fault) in stagings().flat_map(|it| ["fills", "is filled", "fails"].map(|fault| (it.clone(), fault))) {
         let (mut city, mut doctor) = staging.set("");
         city.cut("amb");
@@ -92,7 +92,7 @@ fn f8_a_full_or_failing_disk_refuses_goes_on_delivering_and_recovers_by_itself()
 }
 
 #[test]
-fn f8_a_full_disk_on_the_way_loses_nothing() {
+fn a_full_disk_on_the_way_loses_nothing() {
     let on_the_way =
         |it: Staging| BTreeSet::from(["hospital", it.sink]).into_iter().map(move |host| (it.clone(), host));
     for (staging, host) in stagings_over(nearby()).flat_map(on_the_way) {
@@ -113,7 +113,7 @@ fn f8_a_full_disk_on_the_way_loses_nothing() {
 }
 
 #[test]
-fn f10_items_after_a_wipe_or_a_restore_are_not_taken_for_repeats() {
+fn items_after_a_wipe_or_a_restore_are_not_taken_for_repeats() {
     // With the backup made after so many items, or with none.
     for (staging, backed_up) in stagings().flat_map(|it| [None, Some(1), Some(995)].map(|count| (it.clone(), count))) {
         let (mut city, mut doctor) = staging.set("");

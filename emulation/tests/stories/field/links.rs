@@ -6,7 +6,7 @@ use hourglass_provider::api::{Announcement, Request};
 use super::*;
 
 #[test]
-fn f1_what_was_posted_while_cut_off_arrives_with_nothing_to_nudge_it() {
+fn what_was_posted_while_cut_off_arrives_with_nothing_to_nudge_it() {
     for (staging, restart) in stagings().flat_map(|it| ["never", "stop", "kill", "power"].map(|how| (it.clone(), how)))
     {
         let (mut city, mut doctor) = staging.set(NOTIFY);
@@ -54,7 +54,7 @@ fn drain_through_cuts(staging: &Staging, count: u64, cuts: u64) -> u64 {
 }
 
 #[test]
-fn f2_a_drain_that_is_cut_five_times_resumes_where_it_stopped() {
+fn a_drain_that_is_cut_five_times_resumes_where_it_stopped() {
     for staging in stagings_over(link(10, 1_000_000, 0.0)) {
         let count = if staging.sink == "hospital" { 100_000 } else { 20_000 };
         let (cut, uncut) = (drain_through_cuts(&staging, count, 5), drain_through_cuts(&staging, 20_000, 0));
@@ -64,7 +64,7 @@ fn f2_a_drain_that_is_cut_five_times_resumes_where_it_stopped() {
 }
 
 #[test]
-fn f2_an_item_that_takes_longer_than_the_link_ever_stays_up_still_arrives() {
+fn an_item_that_takes_longer_than_the_link_ever_stays_up_still_arrives() {
     for staging in stagings_over(link(50, 256_000, 0.0)) {
         let (mut city, mut doctor) = staging.set("");
         city.must("amb", accept("oximeter", image(0, 1 << 20)));
@@ -82,7 +82,7 @@ fn f2_an_item_that_takes_longer_than_the_link_ever_stays_up_still_arrives() {
 }
 
 #[test]
-fn f3_large_items_on_a_slow_link_drop_no_link_lapse_no_lease_and_hold_up_no_alert() {
+fn large_items_on_a_slow_link_drop_no_link_lapse_no_lease_and_hold_up_no_alert() {
     let lossy = stagings_over(link(150, 256_000, 0.01)).filter(|staging| staging.sink == "hospital");
     for staging in stagings_over(link(20, 256_000, 0.0)).chain(lossy) {
         let (mut city, mut doctor) = staging.set(r#"notify="true" lease="15s""#);
@@ -111,7 +111,7 @@ fn f3_large_items_on_a_slow_link_drop_no_link_lapse_no_lease_and_hold_up_no_aler
 }
 
 #[test]
-fn f4_a_cut_of_one_direction_shows_at_both_ends_once() {
+fn a_cut_of_one_direction_shows_at_both_ends_once() {
     for staging in stagings() {
         let (mut city, mut doctor) = staging.set(NOTIFY);
         let (up, down) = Way::of(city.id("amb"), None);
@@ -136,7 +136,7 @@ fn f4_a_cut_of_one_direction_shows_at_both_ends_once() {
 }
 
 #[test]
-fn f5_two_hundred_edges_return_to_a_restarted_core_and_not_all_at_once() {
+fn two_hundred_edges_return_to_a_restarted_core_and_not_all_at_once() {
     const EDGES: usize = 200;
     let (mut city, names) = (City::with_seed(5), Vec::from_iter((0..EDGES).map(|number| format!("amb-{number}"))));
     for name in &names {
@@ -189,7 +189,7 @@ fn f5_two_hundred_edges_return_to_a_restarted_core_and_not_all_at_once() {
 }
 
 #[test]
-fn f6_a_consumer_that_only_renews_holds_no_other_back_and_later_resumes_whole() {
+fn a_consumer_that_only_renews_holds_no_other_back_and_later_resumes_whole() {
     const LIMIT: u64 = 512 << 10;
     for staging in stagings_over(nearby()) {
         // The backlog is several times what the providers on the way can hold, and below the ambulance's limit.

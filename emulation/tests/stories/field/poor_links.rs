@@ -39,7 +39,7 @@ fn bursts(seed: u64) -> Shape {
 }
 
 #[test]
-fn f3_a_link_that_is_lossy_bursty_or_very_slow_stays_up_and_busy_under_a_backlog() {
+fn a_link_that_is_lossy_bursty_or_very_slow_stays_up_and_busy_under_a_backlog() {
     for seed in seeds() {
         for (link, least_bits_a_second, slowest_alert) in [
             (link(20, 256_000, 0.05), 128_000, 8),
@@ -60,7 +60,7 @@ fn f3_a_link_that_is_lossy_bursty_or_very_slow_stays_up_and_busy_under_a_backlog
 }
 
 #[test]
-fn f3_when_the_rate_falls_eightyfold_an_alert_waits_for_seconds_and_the_link_stays_up() {
+fn when_the_rate_falls_eightyfold_an_alert_waits_for_seconds_and_the_link_stays_up() {
     for seed in seeds() {
         let (mut city, mut pager) = with_backlog(link(10, 20_000_000, 0.0), seed, 150);
         city.run_for(seconds(1));
@@ -72,7 +72,7 @@ fn f3_when_the_rate_falls_eightyfold_an_alert_waits_for_seconds_and_the_link_sta
 }
 
 #[test]
-fn f1_a_link_that_returns_very_slow_is_not_choked_by_redials() {
+fn a_link_that_returns_very_slow_is_not_choked_by_redials() {
     for staging in stagings_over(nearby()) {
         let (mut city, mut doctor) = staging.set("");
         city.cut("amb");

@@ -9,7 +9,7 @@ fn install(city: &mut City, host: &str, formats: Option<std::ops::RangeInclusive
 }
 
 #[test]
-fn f20_releases_that_share_a_wire_format_just_work() {
+fn releases_that_share_a_wire_format_just_work() {
     for staging in stagings() {
         let (mut city, mut doctor) = staging.set("");
         for (round, (host, formats)) in (0..).zip([("hospital", Some(1..=2)), ("amb", Some(1..=2)), ("amb", None)]) {
@@ -25,7 +25,7 @@ fn f20_releases_that_share_a_wire_format_just_work() {
 }
 
 #[test]
-fn f20_releases_that_share_none_refuse_each_other_at_once_by_name_and_keep_the_backlog() {
+fn releases_that_share_none_refuse_each_other_at_once_by_name_and_keep_the_backlog() {
     // The core is upgraded, then the edge; the edge is rolled back, then the core. Then the edge alone is older.
     let steps = [
         ("hospital", Some(2..=3), Some(("amb", "hospital", "2 to 3"))),

@@ -158,5 +158,5 @@ fn a_query_names_each_producer_that_it_may_not_read_until_that_is_mended() {
         city.announce(door, "s", offer("t"));
         city.run_for(seconds(3));
     }
-    assert_eq!(city.view(&consumer).managed.unwrap().warnings, [""; 0]);
+    assert_eq!(city.view(&consumer).managed.unwrap().warnings, [].into());
 }

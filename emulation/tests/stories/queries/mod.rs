@@ -126,7 +126,7 @@ fn a_query_takes_the_elements_in_it_as_its_tables_and_its_realized_hcdl_can_be_p
 }
 
 #[test]
-fn f15_ids_beyond_a_float_stay_apart_in_a_group() {
+fn ids_beyond_a_float_stay_apart_in_a_group() {
     let mut city = City::with_seed(1);
     city.sensor("amb", "tags");
     let mut consumer = city.query("hospital", "", "SELECT id, count(*) AS n FROM tags [RANGE 1m] GROUP BY id");

@@ -13,7 +13,7 @@ fn city_of(edges: &[&str]) -> City {
 }
 
 #[test]
-fn f18_a_silent_producer_stalls_nothing_and_one_that_is_cut_off_is_named() {
+fn a_silent_producer_stalls_nothing_and_one_that_is_cut_off_is_named() {
     let mut city = city_of(&["busy", "silent", "cut"]);
     let mut consumer = city.query("hospital", r#"lateness="1s" idle="8s""#, COUNT);
     city.tick("busy", "s", 0..12);
@@ -43,7 +43,7 @@ fn f18_a_silent_producer_stalls_nothing_and_one_that_is_cut_off_is_named() {
 }
 
 #[test]
-fn f19_a_reading_from_next_year_closes_nothing_and_an_old_one_is_reported_late() {
+fn a_reading_from_next_year_closes_nothing_and_an_old_one_is_reported_late() {
     let mut city = city_of(&["amb"]);
     let mut consumer = city.query("hospital", r#"lateness="1s""#, COUNT);
     city.tick("amb", "s", [1, 2, 50 * 365 * 86_400, 3]);

@@ -54,6 +54,17 @@ pub fn run(config: Config) -> Result<(), NodeError> {
 pub(crate) struct Node {
     driver: Driver,
     inputs: mpsc::Sender<Input>,
+    pub(crate) front: Front,
+    motes: JoinSet<()>,
+    errands: JoinSet<()>,
+    /// Errands are stopped first, since they need the API.
+    dismiss: watch::Sender<bool>,
+    stop: watch::Sender<bool>,
+    _data: DataDir,
+}
+
+/// What faces the node's clients.
+pub(crate) struct Front {
     server: Server,
     mqtt: Mqtt,
     pub(crate) api: TcpListener,
@@ -62,12 +73,6 @@ pub(crate) struct Node {
     /// The line that says that it is ready, and where.
     ready: String,
     logs_json: bool,
-    motes: JoinSet<()>,
-    errands: JoinSet<()>,
-    /// Errands are stopped first, since they need the API.
-    dismiss: watch::Sender<bool>,
-    stop: watch::Sender<bool>,
-    _data: DataDir,
 }
 
 impl Node {
@@ -141,51 +146,17 @@ impl Node {
         });
         let around = Surroundings { bound: api_address, descriptors, tls, metrics, secret, troubles };
         let server = Server::new(config, around, handle, driver.tokens.subscribe(), stopping);
-        let (door, logs_json) = (door.map(|(listener, _)| listener), config.logs_json());
-        Ok(Node {
-            driver,
-            inputs,
-            server,
-            mqtt,
-            api,
-            door,
-            ready,
-            logs_json,
-            motes,
-            errands,
-            dismiss,
-            stop,
-            _data: data,
-        })
+        let front = Front { server, mqtt, api, door: door.map(|(it, _)| it), ready, logs_json: config.logs_json() };
+        Ok(Node { driver, inputs, front, motes, errands, dismiss, stop, _data: data })
     }
 
     /// Serves until `stop_signal` ends, or the provider cannot go on.
     pub(crate) async fn run_until(self, stop_signal: impl Future<Output = ()>) -> Result<(), NodeError> {
-        let Node {
-            mut driver,
-            inputs,
-            server,
-            mqtt,
-            api,
-            door,
-            ready,
-            logs_json,
-            motes,
-            errands,
-            dismiss,
-            stop,
-            _data,
-        } = self;
+        let Node { mut driver, inputs, front, motes, errands, dismiss, stop, _data } = self;
         let may_serve = may_serve(driver.tokens.subscribe(), driver.admitted.subscribe(), stop.subscribe());
         let serving = tokio::spawn(async move {
             if may_serve.await {
-                let mqtt = mqtt.start().await;
-                // In text it stays out of the log, so that scripts can wait for it at any level.
-                match logs_json {
-                    true => tracing::info!("{ready}"),
-                    false => _ = io::stderr().write_all(format!("hourglass: {ready}\n").as_bytes()),
-                }
-                tokio::join!(server.serve(api, door), mqtt.join_all());
+                front.serve().await;
             }
         });
         let stopping = async {
@@ -206,6 +177,19 @@ impl Node {
         stop.send_replace(true);
         let _ = tokio::join!(driver.finish(), timeout(LAST_ANSWERS_WAIT, serving));
         outcome.inspect(|()| tracing::info!("stopped")).map_err(NodeError::Failed)
+    }
+}
+
+impl Front {
+    async fn serve(self) {
+        let Front { server, mqtt, api, door, ready, logs_json } = self;
+        let mqtt = mqtt.start().await;
+        // In text it stays out of the log, so that scripts can wait for it at any level.
+        match logs_json {
+            true => tracing::info!("{ready}"),
+            false => _ = io::stderr().write_all(format!("hourglass: {ready}\n").as_bytes()),
+        }
+        tokio::join!(server.serve(api, door), mqtt.join_all());
     }
 }
 

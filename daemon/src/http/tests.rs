@@ -30,7 +30,7 @@ async fn with_node(flags: &[(&str, &str)], story: impl AsyncFnOnce(Client)) {
     let usual = [("data-dir", root.path().to_str().unwrap()), ("api", "127.0.0.1:0"), ("listen", "127.0.0.1:0")];
     usual.iter().chain(flags).for_each(|(flag, value)| config.set_flag(flag, &[value.to_string()]).unwrap());
     let node = Node::start(&config).unwrap();
-    let client = Client(SocketAddr::from(([127, 0, 0, 1], node.api.local_addr().unwrap().port())));
+    let client = Client(SocketAddr::from(([127, 0, 0, 1], node.front.api.local_addr().unwrap().port())));
     node.run_until(async { timeout(PATIENCE, story(client)).await.unwrap() }).await.unwrap();
 }
 

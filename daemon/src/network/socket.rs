@@ -6,13 +6,13 @@ use std::task::{Context, Poll, ready};
 
 use futures::{AsyncRead, AsyncWrite};
 use hourglass_provider::{Input, PublicKey};
-use libp2p::tcp;
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
+use tokio_util::compat::{Compat, TokioAsyncReadCompatExt};
 
 pub(super) struct Socket {
-    stream: tcp::tokio::TcpStream,
+    stream: Compat<TcpStream>,
     connected: Instant,
     /// Whom it dialed, and where to say that they have answered.
     unanswered: Option<(PublicKey, mpsc::Sender<Input>)>,
@@ -21,7 +21,7 @@ pub(super) struct Socket {
 impl Socket {
     pub(super) fn new(stream: TcpStream, unanswered: Option<(PublicKey, mpsc::Sender<Input>)>) -> io::Result<Socket> {
         stream.set_nodelay(true)?;
-        Ok(Socket { stream: tcp::tokio::TcpStream(stream), connected: Instant::now(), unanswered })
+        Ok(Socket { stream: stream.compat(), connected: Instant::now(), unanswered })
     }
 }
 

@@ -7,6 +7,11 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "A circuit at {{ $labels.instance }} has a gap; `hourglass status` there names it"
+      - alert: HourglassReadingsDropped
+        expr: increase(hourglass_dropped_items_total[15m]) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "The buffer of {{ $labels.instance }} is full, and its oldest readings are being dropped"
       - alert: HourglassLinkDown
         expr: hourglass_link_up == 0
         for: 30m

@@ -1,8 +1,10 @@
 //! `services`, `circuits` and `status`: tables for people, or the node's own JSON.
 
+use std::time::Duration;
+
 use clap::Args;
 use hourglass_client::{Circuit, Client, Listing, Status};
-use hourglass_hcdl::{Expr, TopicFilter, format_size};
+use hourglass_hcdl::{Expr, TopicFilter, format_duration, format_size};
 
 use crate::failure::Failure;
 use crate::terminal::{counted, print, printable, printable_lines, say, table};
@@ -147,7 +149,11 @@ fn describe_status(status: Status) -> String {
         ("relayed", format!("{} (at a relaying core, and not yet at the consumer)", status.relayed_items)),
         ("unclaimed", format!("{} (retained, and not yet asked for)", status.unclaimed_items)),
         ("unacked", format!("{} (delivered here, and not yet acknowledged)", status.unacked_items)),
-        ("gaps", format!("{} ({} known to be lost)", status.gaps, counted(status.lost_items, "reading"))),
+        ("dropped", format!("{} (given up here, at the buffer's limit)", status.dropped_items)),
+        (
+            "gaps",
+            format!("{} ({} missed, summed over its circuits)", status.gaps, counted(status.lost_items, "reading")),
+        ),
         ("buffer", format!("{used} of {limit}; when full, {}", buffer.when_full)),
     ])];
     if !buffer.held_by.is_empty() {
@@ -158,9 +164,11 @@ fn describe_status(status: Status) -> String {
     }
     if !status.peers.is_empty() {
         let rows = status.peers.into_iter().map(|peer| {
-            let link = if peer.connected { "connected" } else { "disconnected" };
+            let away = peer.away_s.map(|it| format!(" for {}", format_duration(Duration::from_secs(it))));
+            let link =
+                if peer.connected { "connected".into() } else { format!("disconnected{}", away.unwrap_or_default()) };
             let rtt = peer.rtt_ms.map(|rtt| format!("{rtt:.1} ms")).unwrap_or_default();
-            [peer.name, peer.role, link.into(), rtt, format_size(peer.sent_bytes), format_size(peer.received_bytes)]
+            [peer.name, peer.role, link, rtt, format_size(peer.sent_bytes), format_size(peer.received_bytes)]
         });
         sections.push(table(["PEER", "ROLE", "LINK", "RTT", "SENT", "RECEIVED"], rows));
     }

@@ -79,7 +79,11 @@ export function table(label, columns, rows, ifEmpty, most = 200) {
     ...columns.map(([heading, , kind]) => html("th", { scope: "col", class: kind?.split(" ")[0] }, heading)),
   );
   const line = (/** @type {R} */ row) =>
-    html("tr", {}, ...columns.map(([, cell, kind]) => html("td", { class: kind }, cell(row))));
+    html(
+      "tr",
+      {},
+      ...columns.map(([heading, cell, kind]) => html("td", { class: kind, "data-heading": heading }, cell(row))),
+    );
   return html(
     "div",
     { class: "scroll", role: "region", tabindex: 0, "aria-label": label },

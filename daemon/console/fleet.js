@@ -10,6 +10,7 @@ import { Rates, byName } from "./words.js";
  * @property {number} backlog_items
  * @property {number} backlog_age_s
  * @property {number} accepted_items
+ * @property {number} dropped_items
  * @property {number} gaps
  * @property {number} lost_items
  * @property {number} buffer_bytes
@@ -17,7 +18,7 @@ import { Rates, byName } from "./words.js";
  * @property {number | null} rtt_ms
  * @property {string | null} warning
  */
-/** @typedef {{name: string, role: string, connected: boolean, rtt_ms: number | null}} Peer */
+/** @typedef {{name: string, role: string, connected: boolean, away_s?: number | null, rtt_ms: number | null}} Peer */
 /** @typedef {{health: Health, at: number, rate: number | undefined}} Heard */
 /**
  * @typedef {object} Provider
@@ -30,6 +31,7 @@ import { Rates, byName } from "./words.js";
  * @property {Health | undefined} health
  * @property {number | undefined} rate Readings accepted a second.
  * @property {number | undefined} silence Seconds since it was last heard.
+ * @property {number | undefined} absence Seconds for which it has been out of reach, if that is known.
  * @property {number} waiting
  * @property {number} guessed What one that is out of reach has probably taken since, at its last rate.
  * @property {"good" | "warn" | "bad" | "faint"} tone
@@ -133,6 +135,7 @@ class Fleet {
     const isOurs = peer && (isCore || home === this.status?.name);
     const isReachable = isSelf || (isOurs ? peer.connected : this.#isCutOff() ? undefined : listed?.reachable);
     const silence = heard && now() - heard.at;
+    const absence = isReachable === false ? ((isOurs ? peer.away_s : undefined) ?? silence) : undefined;
     const waiting =
       health && (isReachable === false || health.backlog_age_s >= STALE_SECONDS) ? health.backlog_items : 0;
     const guessed = isReachable === false ? Math.round((rate ?? 0) * (silence ?? 0)) : 0;
@@ -144,7 +147,21 @@ class Fleet {
         : (peer?.rtt_ms ?? (isCore ? undefined : health?.rtt_ms));
     const tone =
       isReachable === false ? "bad" : !isReachable ? "faint" : waiting > 0 || health?.warning ? "warn" : "good";
-    return { name, isCore, isSelf, isReachable, home, roundTrip, health, rate, silence, waiting, guessed, tone };
+    return {
+      name,
+      isCore,
+      isSelf,
+      isReachable,
+      home,
+      roundTrip,
+      health,
+      rate,
+      silence,
+      absence,
+      waiting,
+      guessed,
+      tone,
+    };
   }
 }
 

@@ -6,7 +6,7 @@ import { drawPlot } from "./plot.js";
 import { clipped, counted } from "./words.js";
 
 /** @typedef {import("./api.js").Line} Line */
-/** @typedef {{producer: string, time: string, text: string, tone: string, note: string, numbers: Map<string, number>}} Row */
+/** @typedef {{producer: string, series: string, time: string, text: string, tone: string, note: string, numbers: Map<string, number>}} Row */
 
 const [MOST_KEPT, MOST_SHOWN, MOST_FIELDS, MOST_CHARACTERS] = [1500, 50, 100, 500];
 
@@ -33,6 +33,7 @@ function rowOf({ raw, producer = "", time = "", data, notice, lost, reason, fina
       .join(": ");
     return {
       producer,
+      series: producer,
       time,
       text,
       tone: ["gap", "failed", "late"].includes(notice) ? "bad" : "faint",
@@ -48,8 +49,13 @@ function rowOf({ raw, producer = "", time = "", data, notice, lost, reason, fina
   // It is cut from the line, since parsing it would round a long number.
   const text = clipped(raw.slice(raw.indexOf(',"data":') + 8, -1), MOST_CHARACTERS);
   const numbers = new Map(final === false ? [] : numbersIn(data));
+  const isRow = producer.includes("/$query/");
+  // A query's groups are told apart by their first text.
+  const group =
+    isRow && Object.values(data ?? {}).find((value) => typeof value === "string" && !/^\d{4}-\d\d-\d\dT/.test(value));
   return {
-    producer: producer.includes("/$query/") ? "query" : producer,
+    producer: isRow ? "query" : producer,
+    series: isRow ? group || "query" : producer,
     time,
     text,
     tone: "",
@@ -88,11 +94,9 @@ export function showLines(card, id, signal) {
   const known = new Set();
 
   const draw = () => {
-    const samples = rows.flatMap(({ producer, time, numbers }) => {
+    const samples = rows.flatMap(({ series, time, numbers }) => {
       const value = numbers.get(fields.value);
-      return value === undefined || Number.isNaN(Date.parse(time))
-        ? []
-        : [{ series: producer, time: Date.parse(time), value }];
+      return value === undefined || Number.isNaN(Date.parse(time)) ? [] : [{ series, time: Date.parse(time), value }];
     });
     refresh(plot, ...(samples.length > 0 ? drawPlot(fields.value, samples, plot.clientWidth) : []));
     refresh(list, table("The latest lines", COLUMNS, rows.slice(-MOST_SHOWN).reverse(), "Nothing has come yet."));

@@ -7,8 +7,9 @@ import { byName, clipped, figure, roundTrip } from "./words.js";
 /** @typedef {{x: number, y: number}} Point */
 /** @typedef {{core: Provider | undefined, edges: Provider[]}} Cluster */
 
-/** Up to so many edges of a core are named. Of more, only those in trouble are, and only while they are few. */
+/** Up to so many edges of a core are named. Of more, only those in trouble are, as far as there is room. */
 const MOST_NAMED = 12;
+const ALL_LINES = 3;
 const MARGIN = 44;
 
 /** @param {Provider} provider */
@@ -60,9 +61,9 @@ function rings(count, radius) {
  * @param {Provider} provider
  * @param {Point} place
  * @param {number} size
- * @param {boolean} isNamed
+ * @param {number} lines How much of its label is drawn: its name, and then its notes.
  */
-function mark(provider, { x, y }, size, isNamed) {
+function mark(provider, { x, y }, size, lines) {
   const { name, tone, isCore, isSelf, isReachable } = provider;
   const waiting = provider.waiting + provider.guessed;
   const notes = [
@@ -81,9 +82,10 @@ function mark(provider, { x, y }, size, isNamed) {
     svg("title", {}, [name, ...notes].filter(Boolean).join(", ")),
     waiting > 0 && svg("circle", { class: "halo", r: (size * (1.5 + Math.log10(waiting) / 2)).toFixed(1) }),
     dot,
-    isNamed && line(clipped(name, 20) + (isSelf ? " (here)" : ""), 0),
+    lines > 0 &&
+      line(clipped(name, 20) + (isSelf ? " (here)" : ""), 0, lines === 1 && tone !== "good" ? tone : undefined),
     ...notes
-      .filter((note) => note && isNamed)
+      .filter((note) => note && lines > 1)
       .map((note, row) => line(note, row + 1, tone === "good" ? "faint" : tone)),
   );
 }
@@ -127,19 +129,25 @@ export function drawMap(providers, width) {
     const other = clusters[neighbour]?.core;
     if (core && other)
       wires.push(wire(centres[neighbour], centre, `trunk ${[core.tone, other.tone].includes("bad") ? "bad" : ""}`));
-    const troubled = edges.filter(({ tone }) => tone === "bad" || tone === "warn");
+    const labels = [{ ...centre, width: 110 }];
+    /** @type {(edge: Provider, place: Point) => boolean} */
+    const findsRoom = ({ name }, { x, y }) => {
+      const width = 7 * Math.min(name.length, 20);
+      const isClear = labels.every((it) => Math.abs(it.y - y) > 18 || Math.abs(it.x - x) > (it.width + width) / 2);
+      return isClear && labels.push({ x, y, width }) > 0;
+    };
     const size = Math.max(3, Math.min(7, Math.sqrt((radius.x * radius.y) / edges.length) / 2.6));
     rings(edges.length, radius).forEach((offset, index) => {
       const [edge, place] = [edges[index], { x: centre.x + offset.x, y: centre.y + offset.y }];
-      const isNamed =
-        edges.length <= MOST_NAMED || edge.isSelf || (troubled.length <= MOST_NAMED / 2 && troubled.includes(edge));
+      const isNotable = edge.isSelf || edge.tone === "bad" || edge.tone === "warn";
+      const lines = edges.length <= MOST_NAMED ? ALL_LINES : Number(isNotable && findsRoom(edge, place));
       if (core && (edges.length <= 100 || edge.tone !== "good"))
         wires.push(wire(centre, place, edge.isSelf && isCutOff ? "bad" : edge.tone));
-      marks[isNamed ? "push" : "unshift"](mark(edge, place, size, isNamed));
+      marks[lines > 0 ? "push" : "unshift"](mark(edge, place, size, lines));
     });
     marks.push(
       core
-        ? mark(core, centre, 10, true)
+        ? mark(core, centre, 10, ALL_LINES)
         : svg("text", { class: "faint", ...centre, "text-anchor": "middle" }, "home unknown"),
     );
   });

@@ -17,7 +17,18 @@ function tiles(providers) {
   const [absent, holding] = [names((it) => it.isReachable === false), names((it) => it.waiting + it.guessed)];
   const [waiting, guessed] = [total((it) => it.waiting), total((it) => it.guessed)];
   const [gaps, lost] = [total((it) => it.health?.gaps), total((it) => it.health?.lost_items)];
-  const unknown = absent.length > 0 ? "among those in reach" : "anywhere";
+  const unheard = names((it) => it.isReachable === false && !it.health);
+  const dropping = names((it) => it.health?.dropped_items);
+  const waits = [holding.length > 0 && `at ${some(holding)}`, unheard.length > 0 && `not known at ${some(unheard)}`];
+  const losses = [
+    dropping.length > 0 &&
+      `${counted(
+        total((it) => it.health?.dropped_items),
+        "reading",
+      )} dropped at ${some(dropping)}`,
+    lost > 0 && `${figure(lost)} missed, summed over the circuits of ${some(names((it) => it.health?.gaps))}`,
+    gaps > 0 && lost === 0 && `in circuits of ${some(names((it) => it.health?.gaps))}`,
+  ];
   return [
     tile(
       "Out of reach",
@@ -27,26 +38,30 @@ function tiles(providers) {
     ),
     tile(
       "Readings waiting",
-      (guessed > 0 ? "≈ " : "") + figure(waiting + guessed),
-      holding.length > 0 ? "warn" : "good",
-      holding.length > 0 ? `at ${some(holding)}` : `no backlog ${unknown}`,
+      unheard.length > 0 && holding.length === 0
+        ? "?"
+        : (unheard.length > 0 ? "≥ " : guessed > 0 ? "≈ " : "") + figure(waiting + guessed),
+      waits.some(Boolean) ? "warn" : "good",
+      waits.filter(Boolean).join("; ") || `no backlog ${absent.length > 0 ? "as last heard" : "anywhere"}`,
     ),
     tile(
-      "Readings lost",
-      gaps > 0 ? (lost > 0 ? figure(lost) : "?") : "0",
-      gaps > 0 ? "bad" : "good",
-      gaps > 0 ? `${counted(gaps, "gap")} at ${some(names((it) => it.health?.gaps))}` : "no circuit has had a gap",
+      "Losses",
+      gaps > 0 ? counted(gaps, "gap") : dropping.length > 0 ? "dropping" : "none",
+      losses.some(Boolean) ? "bad" : "good",
+      losses.filter(Boolean).join("; ") || "no circuit has had a gap",
     ),
     tile("Readings a second", figure(total((it) => (it.isReachable ? it.rate : 0))), "", "accepted by those in reach"),
   ];
 }
 
+const quoted = (/** @type {string} */ warning) => warning.replace(/`([^`]*)`/g, "“$1”");
+
 /** @param {Provider} provider */
-function state({ isReachable, silence, tone }) {
+function state({ isReachable, absence, tone }) {
   if (isReachable === undefined) return toned("faint", "unknown");
   return isReachable
     ? toned("good", "in reach")
-    : toned(tone, `out of reach${silence === undefined ? "" : `, heard ${duration(silence)} ago`}`);
+    : toned(tone, `out of reach${absence === undefined ? "" : ` for ${duration(absence)}`}`);
 }
 
 /** @param {Provider} provider */
@@ -60,6 +75,11 @@ const COLUMNS = [
   ["State", state],
   ["Waiting", (it) => it.health && toned(it.waiting + it.guessed > 0 ? "warn" : "", waitingAt(it)), "number"],
   ["Oldest", oldest, "number"],
+  [
+    "Dropped",
+    ({ health }) => health && toned(health.dropped_items > 0 ? "bad" : "", figure(health.dropped_items)),
+    "number",
+  ],
   ["Gaps", ({ health }) => health && toned(health.gaps > 0 ? "bad" : "", figure(health.gaps)), "number"],
   ["Rate", ({ isReachable, rate }) => isReachable && rate !== undefined && `${figure(rate)}/s`, "number"],
   ["Round trip", (it) => roundTrip(it.roundTrip), "number"],
@@ -69,12 +89,13 @@ const COLUMNS = [
     "number",
   ],
   ["Home", ({ isCore, home }) => (isCore ? toned("faint", "core") : home)],
-  ["To mend", ({ health }) => health?.warning?.replace(/`([^`]*)`/g, "“$1”"), "prose"],
+  ["To mend", ({ health }) => quoted(health?.warning ?? ""), "prose"],
 ];
 
 /** @type {import("./main.js").Page} */
 export function showNetwork(page, _, signal) {
   const [summary, map, list] = [html("div", { class: "tiles" }), html("div"), html("div")];
+  const warnings = html("section", { class: "card", hidden: "" });
   const search = html("input", { type: "search", autocapitalize: "off", spellcheck: "false" });
   const key = html(
     "p",
@@ -87,6 +108,7 @@ export function showNetwork(page, _, signal) {
   );
   page.append(
     summary,
+    warnings,
     html("section", { class: "card" }, html("h1", {}, "Network"), map, key),
     html(
       "section",
@@ -99,6 +121,14 @@ export function showNetwork(page, _, signal) {
     const [providers, wanted] = [fleet.providers(), search.value.trim().toLowerCase()];
     if (providers.length === 0) return;
     refresh(summary, ...tiles(providers));
+    // The first tile says who is out of reach.
+    const own = fleet.status?.warnings.filter((warning) => !warning.startsWith("out of reach")) ?? [];
+    warnings.hidden = own.length === 0;
+    refresh(
+      warnings,
+      html("h2", {}, "To mend here"),
+      ...own.map((it) => html("p", { class: "notice warn" }, quoted(it))),
+    );
     refresh(map, drawMap(providers, map.clientWidth));
     refresh(
       list,

@@ -1,4 +1,4 @@
-// One numeric field against time, with a line for each producer.
+// One numeric field against time, with a line for each producer, or each group of a query.
 
 import { html, svg, toned } from "./dom.js";
 import { byName, clipped } from "./words.js";
@@ -14,12 +14,16 @@ const MOST_SERIES = 6;
  * @param {number} most
  */
 function ticks(least, most) {
-  const rough = (most - least || Math.abs(most) || 1) / 4;
+  // The span itself may be too large for a number.
+  const rough = most / 4 - least / 4 || Math.abs(most) / 4 || 0.25;
   const unit = 10 ** Math.floor(Math.log10(rough));
   const step = unit * ([1, 2, 5].find((digit) => digit * unit >= rough) ?? 10);
   const first = Math.floor(least / step);
   const count = Math.min(8, Math.max(1, Math.ceil(most / step) - first));
-  return Array.from({ length: count + 1 }, (_, at) => Number(((first + at) * step).toPrecision(12)));
+  const level = (/** @type {number} */ at) => Number(((first + at) * step).toPrecision(12));
+  return Array.from({ length: count + 1 }, (_, at) =>
+    Math.max(-Number.MAX_VALUE, Math.min(level(at), Number.MAX_VALUE)),
+  );
 }
 
 /** A series of up to so many samples has a dot for each. */
@@ -46,7 +50,7 @@ export function drawPlot(field, samples, width) {
   const x = (/** @type {number} */ time) =>
     (LEFT + (width - LEFT - RIGHT) * (end > start ? (time - start) / (end - start) : 0.5)).toFixed(1);
   const y = (/** @type {number} */ value) =>
-    (TOP + (HEIGHT - TOP - BOTTOM) * (1 - (value - low) / (high - low || 1))).toFixed(1);
+    (TOP + (HEIGHT - TOP - BOTTOM) * (1 - (value / 2 - low / 2) / (high / 2 - low / 2 || 1))).toFixed(1);
   const clock = (/** @type {number} */ time) =>
     `${new Date(time)
       .toISOString()

@@ -25,7 +25,7 @@ use crate::network::Network;
 use crate::random;
 use crate::shutdown::{Signals, stopped};
 use crate::sockets::{self, bind, resolve};
-use crate::standing::{Supervisor, Troubles};
+use crate::standing::Supervisor;
 use crate::storage::{DataDir, FileDisk, ShareStore, Syncer};
 use crate::tls::Tls;
 
@@ -138,13 +138,13 @@ impl Node {
             stopping: stopping.clone(),
         };
         let secret: Arc<str> = random::word()?.into();
-        let (troubles, (dismiss, dismissed)) = (Troubles::default(), watch::channel(false));
+        let (dismiss, dismissed) = watch::channel(false);
         let door = (!config.errands.is_empty()).then(|| bind("api", ([127, 0, 0, 1], 0).into())).transpose()?;
         let errands = door.as_ref().map_or_else(JoinSet::new, |(_, door)| {
-            let (secret, troubles) = (secret.clone(), troubles.clone());
-            Supervisor { door: *door, secret, state: data.standing(), troubles }.start(&config.errands, &dismissed)
+            let (secret, provider) = (secret.clone(), handle.clone());
+            Supervisor { door: *door, secret, state: data.standing(), provider }.start(&config.errands, &dismissed)
         });
-        let around = Surroundings { bound: api_address, descriptors, tls, metrics, secret, troubles };
+        let around = Surroundings { bound: api_address, descriptors, tls, metrics, secret };
         let server = Server::new(config, around, handle, driver.tokens.subscribe(), stopping);
         let front = Front { server, mqtt, api, door: door.map(|(it, _)| it), ready, logs_json: config.logs_json() };
         Ok(Node { driver, inputs, front, motes, errands, dismiss, stop, _data: data })

@@ -49,7 +49,7 @@ pub trait Stage: Sized {
     async fn drain(&self, core: ProviderId, provider: &ProviderName, is_draining: bool) -> Result<Copies, Refusal>;
 
     async fn status(&self, provider: ProviderId) -> Result<Status, Refusal>;
-    /// How many circuits it manages or has a part in, and how many the registry lists when asked there.
+    /// How many of the scenario's circuits it manages or has a part in, and how many the registry lists when asked there.
     async fn circuit_state(&self, provider: ProviderId) -> Result<(usize, usize), Refusal>;
 
     /// The error says why the change could not be made, such as a provider that refuses to start.

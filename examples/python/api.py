@@ -6,10 +6,10 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from http.client import HTTPConnection, HTTPException, HTTPResponse
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import Any
 
-ADDRESS = (os.environ.get("HOURGLASS_API") or "127.0.0.1:16801").removeprefix("http://").rstrip("/")
+SCHEME, _, ADDRESS = (os.environ.get("HOURGLASS_API") or "127.0.0.1:16801").rstrip("/").rpartition("://")
 TOKEN = os.environ.get("HOURGLASS_TOKEN")
 # The node is away, not ready or full. Any other refusal would only come again.
 WORTH_ANOTHER_TRY = {502, 503, 504, 507}
@@ -57,7 +57,7 @@ def _send(method: str, path: str, body: str, headers: dict[str, str] | None, tim
     headers = {"Connection": "close", **(headers or {})}
     if TOKEN:
         headers["Authorization"] = f"Bearer {TOKEN}"
-    connection = HTTPConnection(ADDRESS, timeout=timeout)
+    connection = (HTTPSConnection if SCHEME == "https" else HTTPConnection)(ADDRESS, timeout=timeout)
     connection.request(method, f"/v1/{path}", body.encode(), headers)
     response = connection.getresponse()
     if response.status < 300:

@@ -206,6 +206,10 @@ impl Links {
         self.history.contains_key(&key)
     }
 
+    pub(crate) fn last_failure(&self, key: PublicKey) -> Option<Time> {
+        self.history.get(&key)?.failed
+    }
+
     /// A member's bytes over all of its links, and its latest round trip.
     pub(crate) fn measures(&self, name: &ProviderName, key: PublicKey) -> (Traffic, Option<Duration>) {
         let History { bytes, round_trip, .. } = self.history.get(&key).copied().unwrap_or_default();

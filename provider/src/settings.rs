@@ -89,6 +89,7 @@ pub struct Resources {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "lowercase")]
+#[schema(as = ProviderRole)]
 pub enum Role {
     Core,
     Edge,

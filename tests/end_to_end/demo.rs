@@ -5,17 +5,25 @@ use std::io::{BufRead, BufReader, ErrorKind};
 use std::net::TcpStream;
 use std::process::Stdio;
 
+use hourglass_client::Client;
 use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::support::{Background, command, stdout_of, wait_for};
+use crate::support::{Background, command, wait_for};
 
 #[test]
-fn the_demos_ledger_balances_after_real_outages() {
+fn the_demos_ledger_balances_after_real_outages_while_somebody_watches() {
     let files = tempfile::tempdir().unwrap();
-    let output = command(&["demo", "--headless", "--json"]).env("TMPDIR", files.path()).output().unwrap();
-    let ledger: Value = serde_json::from_str(&stdout_of(output)).unwrap();
+    let mut demo = command(&["demo", "--headless", "--json"]);
+    let mut demo = Background::start(demo.env("TMPDIR", files.path()).stdout(Stdio::piped()).stderr(Stdio::piped()));
+    let mut progress = BufReader::new(demo.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let console = progress.find_map(|line| Some(line.split_once("the console is at ")?.1.to_owned())).unwrap();
+    let watching =
+        r#"<circuit lease="1h" delivery="best-effort"><consumer><producer topic="$health"/></consumer></circuit>"#;
+    Client::new(&console).unwrap().open_circuit(watching).unwrap();
+    let ledger: Value = serde_json::from_reader(demo.stdout.take().unwrap()).unwrap();
+    assert!(demo.wait_for_exit().success(), "{ledger}\n{:#?}", Vec::from_iter(progress));
     assert!(ledger["accepted"].as_u64() > Some(500) && ledger["delivered"] == ledger["accepted"], "{ledger}");
     assert_eq!(["lost", "duplicated", "reordered", "misdirected"].map(|key| &ledger[key]), [0; 4]);
     assert_eq!(ledger["mode"], "real");

@@ -31,13 +31,19 @@ fn metrics_and_status_follow_an_outage_and_count_its_gap_across_a_restart() {
     assert_eq!(metric(&edge, "backlog_items"), Some(edge.status().unwrap().backlog_items as f64));
     assert!(stdout_of(core.run(&["status"])).contains("warning: out of reach: `edge`"));
 
+    assert!(stdout_of(core.run(&["status"])).contains("disconnected for "));
+    let dropped = edge.status().unwrap().dropped_items;
+    assert!(stdout_of(edge.run(&["status"])).contains(&format!("warning: {dropped} readings have been dropped")));
+    assert_eq!(edge.node.log().matches("are being dropped").count(), 1);
+
     edge.heal();
     reader.finish(&edge, "s");
     let lost = reader.notices().filter_map(|notice| notice.lost).sum::<u64>();
     core.node.restart().unwrap();
     assert!(lost > 0 && lost + reader.items().count() as u64 == 600);
     assert_eq!(metric(&core, "lost_items_total"), Some(lost as f64));
-    assert!(stdout_of(core.run(&["status"])).contains("readings were lost"));
+    assert_eq!(metric(&edge, "dropped_items_total"), Some(lost as f64));
+    assert!(stdout_of(core.run(&["status"])).contains("readings were lost from `edge/s`"));
     assert!(stdout_of(core.run(&["circuits", "t"])).contains("buffer full"));
     wait_for("no backlog", || metric(&edge, "backlog_age_seconds"), |age| *age == Some(0.0));
 }

@@ -140,10 +140,14 @@ fn a_config_follows_a_file_and_pages_through_restarts_and_status_names_what_fail
     wait_for("three warnings", || node.status().unwrap().warnings, is_told);
 
     node.node.restart().unwrap();
-    fs::File::options().append(true).open(&log).unwrap().write_all(b"3,85\n4,99\n").unwrap();
+    fs::File::options().append(true).open(&log).unwrap().write_all(b"3,85\n4,99\n5,1,torn\n").unwrap();
     hook.status.store(200, Ordering::SeqCst);
     hook.wait_for(&[r#"{"n":2,"spo2":88}"#.into(), r#"{"n":3,"spo2":85}"#.into()]);
-    wait_for("the pager to be well", || node.status().unwrap().warnings, |it| !has(it, "pager"));
+    wait_for(
+        "the pager to be well",
+        || node.status().unwrap().warnings,
+        |it| !has(it, "pager") && has(it, "`vitals`: skipped"),
+    );
     wait_for("the archive", || node.circuit("archive"), Result::is_ok).unwrap();
     for pair in [[97, 88], [85, 99]] {
         let rows = stdout_of(node.run(&["subscribe", "--name=archive", "--count=2"]));

@@ -23,10 +23,13 @@ pub struct Status {
     /// How many seconds the oldest of those has waited.
     #[serde(default)]
     pub backlog_age_s: f64,
+    /// Given up by `drop-oldest` while they were still owed, since it started.
+    #[serde(default)]
+    pub dropped_items: u64,
     /// How many gaps its lossless circuits have ever reported.
     #[serde(default)]
     pub gaps: u64,
-    /// The items in those gaps whose size is known.
+    /// The items in those gaps whose size is known. An item counts once for each circuit that missed it.
     #[serde(default)]
     pub lost_items: u64,
     /// Synced at a relaying core, and not yet at the consumer's provider.
@@ -83,6 +86,8 @@ pub struct Peer {
     pub role: String,
     /// Whether the link is up.
     pub connected: bool,
+    /// The seconds since its link ended, if it has had one since the node started.
+    pub away_s: Option<u64>,
     /// The round trip, once it has been measured.
     pub rtt_ms: Option<f64>,
     /// Since the node started, after compression.

@@ -23,6 +23,7 @@ pub(crate) use self::values::{Detours, HostPort, Origin, split_host};
 use crate::mote::MoteSettings;
 use crate::sockets;
 use crate::standing::{CircuitText, Errand};
+use crate::tls::Tls;
 
 /// The flags and keys of `hourglass node`, checked. Nothing is touched until it is [`run`](crate::run).
 #[derive(Clone, Debug)]
@@ -55,6 +56,9 @@ pub enum ConfigError {
     Line { line: usize, cause: String },
     #[error("{}: {cause}", .path.display())]
     File { path: PathBuf, cause: String },
+    /// In the certificate or its key.
+    #[error("{0}")]
+    Tls(String),
 }
 
 /// Checks the text of a config file, whose paths start at `directory`. Gives the HCDL and SQL of its standing circuits,
@@ -62,6 +66,7 @@ pub enum ConfigError {
 pub fn check_config(text: &str, directory: &Path) -> Result<Vec<CircuitText>, ConfigError> {
     let mut config = Config::default();
     file::apply(&mut config, text, directory)?;
+    Tls::open(&config).map_err(ConfigError::Tls)?;
     Ok(config.errands.into_iter().filter_map(|errand| errand.text).collect())
 }
 

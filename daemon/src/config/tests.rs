@@ -92,6 +92,13 @@ fn a_fault_names_its_line_and_key() {
 }
 
 #[test]
+fn a_certificate_that_would_stop_a_start_is_a_fault() {
+    let fault = |text| check_config(text, Path::new("")).unwrap_err().to_string();
+    assert!(fault("tls-cert = 'node.pem'").contains("go together"));
+    assert!(fault("tls-cert = 'absent.pem'\ntls-key = 'absent.pem'").contains("absent.pem: cannot read it"));
+}
+
+#[test]
 fn nesting_in_a_file_cannot_overflow_the_stack() {
     assert!(check_config(&format!("name = {}", "[".repeat(100_000)), Path::new("")).is_err());
 }

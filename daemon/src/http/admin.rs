@@ -132,11 +132,10 @@ pub(super) async fn revoke_token(access: Admin, Named(name): Named<String>) -> R
 }
 
 pub(super) async fn status_of(access: &Reader) -> Result<Box<StatusView>, Refusal> {
-    let Answer::Status(mut status) = access.ask(Request::Status).await? else {
-        return Err(Refusal::mismatched());
-    };
-    status.warnings.extend(access.api.troubles.warnings());
-    Ok(status)
+    match access.ask(Request::Status).await? {
+        Answer::Status(status) => Ok(status),
+        _ => Err(Refusal::mismatched()),
+    }
 }
 
 fn secret(answer: Answer) -> Result<String, Refusal> {

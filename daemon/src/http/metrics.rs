@@ -23,7 +23,7 @@ pub(crate) struct Metrics {
 }
 
 /// Sends Prometheus metrics
-#[utoipa::path(get, path = "/metrics", security(("token" = ["read"])),
+#[utoipa::path(get, path = "/metrics", operation_id = "metrics", security(("token" = ["read"])),
     responses((status = 200, description = "In the text format", body = String)))]
 pub(super) async fn scrape(access: Reader) -> Result<Response, Refusal> {
     let text = access.api.metrics.render(*admin::status_of(&access).await?);
@@ -64,8 +64,9 @@ impl Metrics {
             ("unclaimed_items", "Retained, and not yet asked for", status.unclaimed_items),
             ("unacked_items", "Delivered here, and not yet acknowledged", status.unacked_items),
             ("accepted_items_total", "From this provider's producers and operators", status.accepted_items),
+            ("dropped_items_total", "Given up here by drop-oldest, while still owed", status.dropped_items),
             ("gaps_total", "Reported to this provider's lossless circuits", status.gaps),
-            ("lost_items_total", "In those gaps whose size is known", status.lost_items),
+            ("lost_items_total", "In those gaps, once for each circuit that missed an item", status.lost_items),
             ("buffer_used_bytes", "The disk that items take", status.buffer.used_bytes),
             ("buffer_limit_bytes", "The most that they may take", status.buffer.limit_bytes),
             ("peers", "The providers that this one has a link to, or should have", sum(|_| 1)),

@@ -40,7 +40,6 @@ pub(crate) use self::metrics::Metrics;
 use self::refusal::{Kind, Refusal};
 pub(crate) use self::server::{Server, Surroundings};
 use crate::handle::ProviderHandle;
-use crate::standing::Troubles;
 
 /// What the routes share.
 struct Api {
@@ -48,7 +47,6 @@ struct Api {
     guard: Guard,
     budget: BodyBudget,
     metrics: Metrics,
-    troubles: Troubles,
     max_body_bytes: usize,
     item_limits: DecodeOptions,
     hcdl_limits: HcdlLimits,

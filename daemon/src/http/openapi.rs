@@ -51,7 +51,7 @@ pub(super) fn routes() -> Router<Arc<Api>> {
 }
 
 /// Sends this description
-#[utoipa::path(get, path = "/v1/openapi.json", security(("token" = [])),
+#[utoipa::path(get, path = "/v1/openapi.json", operation_id = "openApi", security(("token" = [])),
     responses((status = 200, description = "OpenAPI 3.1", body = Object)))]
 async fn description() -> Response {
     static DOCUMENT: LazyLock<Value> = LazyLock::new(document);
@@ -68,7 +68,7 @@ fn document() -> Value {
         operation["responses"]["default"] = refusal.clone();
     }
     // Another provider's view of a circuit has none of these.
-    document["components"]["schemas"]["ManagedView"]["required"] = json!([]);
+    document["components"]["schemas"]["ManagedCircuit"]["required"] = json!([]);
     let token = json!({"type": "http", "scheme": "bearer", "description": "Not needed where the API is on loopback"});
     document["components"]["securitySchemes"] = json!({"token": token});
     document

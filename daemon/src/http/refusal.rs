@@ -39,6 +39,7 @@ pub(super) enum Kind {
 }
 
 #[derive(Debug, Serialize, ToSchema)]
+#[schema(as = Fault)]
 struct FaultView {
     line: u32,
     column: u32,

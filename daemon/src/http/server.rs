@@ -28,7 +28,6 @@ use crate::config::Config;
 use crate::handle::ProviderHandle;
 use crate::shutdown::stopped;
 use crate::sockets::{ACCEPT_PAUSE, KEEPALIVE};
-use crate::standing::Troubles;
 use crate::tls::{Stream, Tls};
 
 /// Beside this, the API takes at most half of the descriptors, which leaves the rest for peers and files.
@@ -48,7 +47,6 @@ pub(crate) struct Surroundings {
     pub(crate) metrics: Metrics,
     /// Of the standing producers and circuits.
     pub(crate) secret: Arc<str>,
-    pub(crate) troubles: Troubles,
 }
 
 pub(crate) struct Server {
@@ -61,7 +59,7 @@ pub(crate) struct Server {
 impl Server {
     pub(crate) fn new(
         config: &Config,
-        Surroundings { bound, descriptors, tls, metrics, secret, troubles }: Surroundings,
+        Surroundings { bound, descriptors, tls, metrics, secret }: Surroundings,
         provider: ProviderHandle,
         tokens: watch::Receiver<TokenTable>,
         stopping: watch::Receiver<bool>,
@@ -70,7 +68,6 @@ impl Server {
             provider,
             guard: Guard::new(config, bound, secret, tokens),
             metrics,
-            troubles,
             budget: BodyBudget::new(config.max_body_bytes),
             max_body_bytes: config.max_body_bytes,
             item_limits: config.item_limits(),

@@ -38,6 +38,7 @@ struct AnnouncementBody {
 /// The roles that a user may announce; the others are the overlay's own.
 #[derive(Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
+#[schema(as = ServiceRole)]
 enum UserRole {
     Producer,
     Operator,

@@ -2,7 +2,7 @@
 //! that a stuck file or webhook cannot hold the provider up. They reach the API by a door of their own on loopback.
 
 mod child;
-mod troubles;
+mod trouble;
 
 use std::ffi::OsString;
 use std::net::SocketAddr;
@@ -11,6 +11,7 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
+use hourglass_services::layer::LOSS_MEMORY;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
@@ -20,7 +21,8 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use self::child::PARENT_VARIABLE;
 pub use self::child::{POST_FAILS, POST_WORKS, follow_parent, is_standing, webhook_url};
-pub(crate) use self::troubles::Troubles;
+use self::trouble::Trouble;
+use crate::handle::ProviderHandle;
 use crate::shutdown::stopped;
 
 /// The pause before a child is started again doubles from the first of these to the second.
@@ -63,7 +65,7 @@ pub(crate) struct Supervisor {
     pub(crate) secret: Arc<str>,
     /// Where the children keep their places.
     pub(crate) state: PathBuf,
-    pub(crate) troubles: Troubles,
+    pub(crate) provider: ProviderHandle,
 }
 
 impl Supervisor {
@@ -74,17 +76,17 @@ impl Supervisor {
     }
 
     async fn keep_running(self: Arc<Self>, errand: Errand, stopping: watch::Receiver<bool>) {
-        let mut pause = PAUSES.0;
+        let (mut pause, mut trouble) = (PAUSES.0, Trouble::new(self.provider.clone(), errand.title.clone()));
         loop {
             let started = Instant::now();
             let outcome = match self.spawn(&errand) {
                 Ok(mut child) => tokio::select! {
-                    outcome = self.attend(&errand, &mut child) => outcome,
+                    outcome = attend(&errand, &mut child, &mut trouble) => outcome,
                     () = stopped(stopping.clone()) => return dismiss(child).await,
                 },
                 Err(error) => Err(format!("cannot be started: {error}")),
             };
-            self.troubles.set(&errand.title, outcome.as_ref().err().map(String::as_str));
+            trouble.set(outcome.clone().err()).await;
             if outcome.is_ok() {
                 return;
             }
@@ -107,46 +109,54 @@ impl Supervisor {
         command.env_remove("HOURGLASS_POST").envs(errand.post.iter().map(|url| ("HOURGLASS_POST", url)));
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn()
     }
+}
 
-    /// Passes what it says to the log. If it fails, the last of that is the cause.
-    async fn attend(&self, Errand { title, file, .. }: &Errand, child: &mut Child) -> Result<(), String> {
-        let mut lines = child.stderr.take().map(|stderr| BufReader::new(stderr).lines()).ok_or("it has no stderr")?;
-        let (started, mut last, mut post_trouble) = (Instant::now(), String::new(), None);
-        let mut look_at = started + TRIAL;
-        loop {
-            let line = match timeout_at(look_at, lines.next_line()).await {
-                Ok(Ok(Some(line))) => line,
-                Ok(_) => break,
-                Err(_) => {
-                    let absent = file.as_ref().filter(|file| !file.exists());
-                    let absent = absent.map(|file| format!("there is no file {} yet; check `file`", file.display()));
-                    self.troubles.set(title, post_trouble.as_deref().or(absent.as_deref()));
-                    look_at = Instant::now() + TRIAL;
-                    continue;
-                }
-            };
-            let Some(message) = line.strip_prefix("hourglass: ") else {
-                if last.len() < MAX_CAUSE_BYTES {
-                    last = format!("{}. {}", last.trim_end_matches('.'), line.trim());
-                }
+/// Passes what a child says to the log and the status. If it fails, the last of that is the cause.
+async fn attend(Errand { title, file, .. }: &Errand, child: &mut Child, trouble: &mut Trouble) -> Result<(), String> {
+    let mut lines = child.stderr.take().map(|stderr| BufReader::new(stderr).lines()).ok_or("it has no stderr")?;
+    let (started, mut last) = (Instant::now(), String::new());
+    // What it has complained of, and when that is forgotten.
+    let mut complaint: Option<(String, Option<Instant>)> = None;
+    let mut look_at = started + TRIAL;
+    loop {
+        let line = match timeout_at(look_at, lines.next_line()).await {
+            Ok(Ok(Some(line))) => line,
+            Ok(_) => break,
+            Err(_) => {
+                complaint.take_if(|(_, until)| until.is_some_and(|until| until < look_at));
+                let absent = file.as_ref().filter(|file| !file.exists());
+                let absent = absent.map(|file| format!("there is no file {} yet; check `file`", file.display()));
+                trouble.set(absent.or(complaint.clone().map(|(text, _)| text))).await;
+                look_at = Instant::now() + TRIAL;
                 continue;
-            };
-            last = message.to_owned();
-            if message.starts_with(POST_FAILS) || message == POST_WORKS {
-                post_trouble = (message != POST_WORKS).then(|| last.clone());
-                self.troubles.set(title, post_trouble.as_deref());
-            } else if message.starts_with("warning") || message.starts_with("gap") {
-                tracing::warn!("{title}: {message}");
-            } else if started.elapsed() > TRIAL || !self.troubles.has(title) {
-                // One that keeps failing says the same at each start.
-                tracing::info!("{title}: {message}");
             }
+        };
+        let Some(message) = line.strip_prefix("hourglass: ") else {
+            if last.len() < MAX_CAUSE_BYTES {
+                last = format!("{}. {}", last.trim_end_matches('.'), line.trim());
+            }
+            continue;
+        };
+        last = message.to_owned();
+        if message.starts_with(POST_FAILS) || message == POST_WORKS {
+            complaint = (message != POST_WORKS).then(|| (last.clone(), None));
+            trouble.set(complaint.clone().map(|(text, _)| text)).await;
+        } else if let Some(warning) = message.strip_prefix("warning: ").filter(|_| file.is_some()) {
+            // Lines that a producer skipped were never accepted, so no gap will tell of them.
+            complaint = Some((warning.to_owned(), Some(Instant::now() + LOSS_MEMORY)));
+            trouble.set(Some(warning.to_owned())).await;
+        } else if message.starts_with("warning") || message.starts_with("gap") {
+            tracing::warn!("{title}: {message}");
+        } else if started.elapsed() > TRIAL || !trouble.is_set() {
+            // One that keeps failing says the same at each start.
+            tracing::info!("{title}: {message}");
         }
-        match child.wait().await {
-            Ok(status) if status.success() => Ok(()),
-            Ok(status) if last.is_empty() => Err(format!("it ended with {status}, and is started again")),
-            _ => Err(last.trim().to_owned()),
-        }
+    }
+    match child.wait().await {
+        Ok(status) if status.success() => Ok(()),
+        Ok(status) if last.is_empty() => Err(format!("it ended with {status}, and is started again")),
+        _ if last.contains(" --") => Err(format!("{} (a --flag is a key of its table)", last.trim())),
+        _ => Err(last.trim().to_owned()),
     }
 }
 

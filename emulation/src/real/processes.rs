@@ -1,5 +1,6 @@
 //! A scenario's providers as running nodes: how the network is founded, and how it is changed.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
@@ -31,6 +32,8 @@ pub struct Processes {
     pub(super) fabric: Fabric,
     pub(super) providers: Vec<Provider>,
     pub(super) threads: Threads,
+    /// The ids of the scenario's circuits. Somebody who watches in the console has others.
+    pub(super) opened: Mutex<BTreeSet<String>>,
 }
 
 pub(super) struct Provider {
@@ -85,7 +88,7 @@ impl Processes {
             let (name, role, api) = (provider.name.to_string(), provider.role, node.api());
             Provider { name, role, api, member: Mutex::new(Member::new(node, provider, fabric.flags(id))) }
         });
-        Ok(Processes { providers: providers.collect(), fabric, threads })
+        Ok(Processes { providers: providers.collect(), fabric, threads, opened: Mutex::default() })
     }
 
     /// Cores take turns, since the handshakes of all their pairs at once could be more than the machine keeps up with.

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hourglass_client::{Announcement, Client, Error, Line, Lines, Position, Runner, Service};
+use hourglass_client::{Announcement, Client, Error, Line, Lines, Position, Runner, Service, SqlAnswer};
 use hourglass_hcdl::{NodeKind, ProviderName, format_duration};
 use serde_json::json;
 
+use super::lock;
 use super::processes::{PAUSE, Processes};
 use crate::network::HostId;
 use crate::report::Placed;
@@ -93,13 +94,18 @@ impl Stage for Processes {
             let parameters = durations.iter().map(|(key, text)| (*key, text.as_str()));
             let parameters = Vec::from_iter(parameters.chain([("from", "start"), ("wait", "true")]));
             let run = |client: &Client| client.run_sql(Some(&circuit.name), &query.sql, &parameters);
-            return self.call(circuit.provider, run).await.map(drop);
+            if let SqlAnswer::Circuit(opened) = self.call(circuit.provider, run).await? {
+                lock(&self.opened).insert(opened.id);
+            }
+            return Ok(());
         }
         for program in circuit.modules.values() {
             self.call(circuit.provider, |client| client.add_module(&program.binary)).await?;
         }
         let hcdl = circuit.hcdl.to_string();
-        self.call(circuit.provider, |client| client.put_circuit(&circuit.name, &hcdl)).await.map(drop)
+        let opened = self.call(circuit.provider, |client| client.put_circuit(&circuit.name, &hcdl)).await?;
+        lock(&self.opened).insert(opened.id);
+        Ok(())
     }
 
     async fn read(&self, circuit: &Circuit, reader: &mut Reader) -> Result<Vec<Line>, Refusal> {
@@ -143,8 +149,11 @@ impl Stage for Processes {
     }
 
     async fn circuit_state(&self, provider: ProviderId) -> Result<(usize, usize), Refusal> {
-        let count = |client: &Client| Ok((client.circuits()?.len(), client.services(Some("$circuits"), None)?.len()));
-        self.call(provider, count).await
+        let ask = |client: &Client| Ok((client.circuits()?, client.services(Some("$circuits"), None)?));
+        let (parts, listed) = self.call(provider, ask).await?;
+        let own = lock(&self.opened);
+        let listed = listed.iter().filter_map(|listing| listing.endpoint.rsplit('/').next());
+        Ok((parts.iter().filter(|part| own.contains(&part.id)).count(), listed.filter(|id| own.contains(*id)).count()))
     }
 
     async fn change(&self, change: Change) -> Result<(), String> {

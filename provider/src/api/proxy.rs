@@ -22,6 +22,8 @@ pub enum ProxyRequest {
     Notes { prefix: Vec<u8> },
     /// [`Answer::Done`](super::Answer::Done), once they are synced.
     Write { notes: Vec<Note> },
+    /// [`Answer::Done`](super::Answer::Done). Sets or clears a warning of the status. A disk's failure clears them all.
+    Warn { subject: String, trouble: Option<String> },
     /// [`Answer::Network`](super::Answer::Network).
     Network,
 }

@@ -15,6 +15,7 @@ use crate::tokens::Scope;
 
 /// A service as the registry knows it.
 #[derive(Clone, Debug, Serialize, ToSchema)]
+#[schema(as = Listing)]
 pub struct ListingView {
     #[schema(value_type = String)]
     pub endpoint: Endpoint,
@@ -38,6 +39,7 @@ pub struct ListingView {
 
 /// A service as its own provider knows it.
 #[derive(Clone, Debug, Serialize, ToSchema)]
+#[schema(as = Service)]
 pub struct ServiceView {
     #[schema(value_type = String)]
     pub name: ServiceName,
@@ -68,6 +70,7 @@ pub struct ServiceView {
 
 /// A circuit as its manager knows it, or the part of one that runs on another provider.
 #[derive(Clone, Debug, Serialize, ToSchema)]
+#[schema(as = Circuit)]
 pub struct CircuitView {
     pub id: String,
     pub name: Option<String>,
@@ -83,6 +86,7 @@ pub struct CircuitView {
 
 /// What only a circuit's manager knows.
 #[derive(Clone, Debug, Serialize, ToSchema)]
+#[schema(as = ManagedCircuit)]
 pub struct ManagedView {
     /// Realized as far as it now can be.
     pub hcdl: String,
@@ -110,6 +114,7 @@ pub struct ManagedView {
 }
 
 #[derive(Clone, Debug, Serialize, ToSchema)]
+#[schema(as = Gap)]
 pub struct GapView {
     /// When it was reported.
     #[serde(serialize_with = "as_text")]
@@ -123,6 +128,7 @@ pub struct GapView {
 
 /// A SQL view or static table.
 #[derive(Clone, Debug, Serialize, ToSchema)]
+#[schema(as = SqlView)]
 pub struct ViewListing {
     pub name: String,
     /// Where it was made.
@@ -147,6 +153,7 @@ pub enum CircuitState {
 }
 
 #[derive(Clone, Debug, Serialize, ToSchema)]
+#[schema(as = Operator)]
 pub struct OperatorView {
     pub id: String,
     pub kind: &'static str,
@@ -158,6 +165,7 @@ pub struct OperatorView {
 }
 
 #[derive(Clone, Debug, Serialize, ToSchema)]
+#[schema(as = Module)]
 pub struct ModuleView {
     pub hash: String,
     pub bytes: u64,
@@ -166,6 +174,7 @@ pub struct ModuleView {
 
 /// What a provider still runs for circuits.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[schema(as = Drain)]
 pub struct DrainView {
     #[schema(value_type = String)]
     pub provider: ProviderName,
@@ -177,6 +186,7 @@ pub struct DrainView {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[schema(as = HostedOperator)]
 pub struct HostedView {
     pub circuit: String,
     pub name: Option<String>,
@@ -187,6 +197,7 @@ pub struct HostedView {
 }
 
 #[derive(Clone, Debug, Serialize, ToSchema)]
+#[schema(as = Link)]
 pub struct LinkView {
     #[schema(value_type = String)]
     pub from: Endpoint,
@@ -204,6 +215,7 @@ pub struct LinkView {
 }
 
 #[derive(Clone, Debug, Serialize, ToSchema)]
+#[schema(as = ProviderStatus)]
 pub struct StatusView {
     #[schema(value_type = String)]
     pub name: ProviderName,
@@ -228,8 +240,11 @@ pub struct StatusView {
     pub unacked_items: u64,
     /// From its own producers and operators, since it started.
     pub accepted_items: u64,
-    /// Ever reported to its lossless circuits, and the items in those whose size is known.
+    /// Given up by `drop-oldest` while they were still owed, since it started.
+    pub dropped_items: u64,
+    /// Ever reported to its lossless circuits.
     pub gaps: u64,
+    /// The items in those gaps whose size is known. An item counts once for each circuit that missed it.
     pub lost_items: u64,
     pub buffer: BufferView,
     pub peers: Vec<PeerView>,
@@ -238,6 +253,7 @@ pub struct StatusView {
 }
 
 #[derive(Clone, Debug, Serialize, ToSchema)]
+#[schema(as = Buffer)]
 pub struct BufferView {
     pub used_bytes: u64,
     pub limit_bytes: u64,
@@ -247,6 +263,7 @@ pub struct BufferView {
 }
 
 #[derive(Clone, Debug, Serialize, ToSchema)]
+#[schema(as = Holder)]
 pub struct HolderView {
     pub circuit: String,
     pub name: Option<String>,
@@ -256,11 +273,14 @@ pub struct HolderView {
 }
 
 #[derive(Clone, Debug, Serialize, ToSchema)]
+#[schema(as = Peer)]
 pub struct PeerView {
     #[schema(value_type = String)]
     pub name: ProviderName,
     pub role: Role,
     pub connected: bool,
+    /// Since its link ended. Null while it is connected, or if it has had none since this provider started.
+    pub away_s: Option<u64>,
     /// Null until it has been measured.
     pub rtt_ms: Option<f64>,
     /// Since this provider started: after compression, before encryption.
@@ -269,6 +289,7 @@ pub struct PeerView {
 }
 
 #[derive(Clone, Debug, Serialize, ToSchema)]
+#[schema(as = Token)]
 pub struct TokenView {
     pub name: String,
     pub scopes: BTreeSet<Scope>,

@@ -103,6 +103,8 @@ pub(crate) struct Node {
     mail: VecDeque<Text>,
 
     notes: Vec<String>,
+    /// What is wrong with the node's own producers and circuits, by their titles.
+    proxy_troubles: BTreeMap<String, String>,
     /// Why a core last turned us away, until one takes us.
     refusal: Option<String>,
     /// The members of which a second running copy was turned away, and when.
@@ -165,6 +167,7 @@ impl Node {
             health: health::Health::default(),
             mail: VecDeque::new(),
             notes: outset.notes.clone(),
+            proxy_troubles: BTreeMap::new(),
             refusal: None,
             twins: BTreeMap::new(),
             mismatched: BTreeMap::new(),

@@ -42,6 +42,13 @@ impl Node {
                 self.write_notes(notes);
                 Outcome::Synced(Answer::Done)
             }
+            ProxyRequest::Warn { subject, trouble } => {
+                match trouble {
+                    Some(trouble) => self.proxy_troubles.insert(subject, trouble),
+                    None => self.proxy_troubles.remove(&subject),
+                };
+                Outcome::Now(Answer::Done)
+            }
             ProxyRequest::Network => Outcome::Now(Answer::Network(self.around.identity.network)),
         })
     }

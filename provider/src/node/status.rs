@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use hourglass_hcdl::format_size;
-use hourglass_services::layer::{Full, Loss, Losses};
+use hourglass_services::layer::{Full, LOSS_MEMORY, Loss, Losses};
 
 use super::Node;
 use crate::api::{BufferView, HolderView, PeerView, Problem, ProblemKind, StatusView};
@@ -12,8 +12,6 @@ use crate::settings::Role;
 
 /// How many of a kind a list or a warning names.
 const NAMED: usize = 5;
-/// An hour.
-const GAP_MEMORY_MICROS: u64 = 3_600_000_000;
 /// A peer that was turned away, and is still running, dials again well within this.
 const REFUSAL_MEMORY: Duration = Duration::from_secs(60);
 
@@ -35,7 +33,8 @@ impl Node {
         let members = self.around.directory.members().filter(|member| self.is_peer(member));
         let peers = Vec::from_iter(members.map(|member| self.peer_view(member)));
         let mut warnings = self.warnings(&buffer, backlog.unclaimed);
-        warnings.extend(self.absence_warning(&peers).into_iter().chain(self.circuit_warnings(&losses)));
+        // In a fleet some edge is nearly always away, and `$health` carries only the first warning.
+        warnings.extend(self.circuit_warnings(&losses).into_iter().chain(self.absence_warning(&peers)));
         let identity = &self.around.identity;
         StatusView {
             name: identity.name.clone(),
@@ -50,6 +49,7 @@ impl Node {
             unacked_items: backlog.unacknowledged,
             backlog_age_s: backlog_age.as_millis() as f64 / 1000.0,
             accepted_items: self.layer.accepted_items(),
+            dropped_items: self.layer.dropped_items(),
             gaps: losses.gaps,
             lost_items: losses.items,
             peers,
@@ -92,12 +92,14 @@ impl Node {
                  that provider"
             )
         });
-        let is_recent =
-            |loss: &&Loss| self.now.wall.as_micros().abs_diff(loss.reported.as_micros()) < GAP_MEMORY_MICROS;
+        let is_recent = |loss: &&Loss| {
+            self.now.wall.as_micros().abs_diff(loss.reported.as_micros()) < LOSS_MEMORY.as_micros() as u64
+        };
         let gap = losses.latest.last().filter(is_recent).filter(|loss| self.manager.owner(loss.circuit).is_some());
-        let gap = gap.map(|Loss { circuit, reported, gap, .. }| {
-            let reason = gap.reason.as_str();
-            format!("readings were lost at {reported} ({reason}); `hourglass circuits {circuit}` lists the gaps")
+        let gap = gap.map(|Loss { circuit, reported, producer, gap }| {
+            let (reason, whose) = (gap.reason.as_str(), producer.as_ref().map(|it| format!(" from `{it}`")));
+            let whose = whose.unwrap_or_default();
+            format!("readings were lost{whose} at {reported} ({reason}); `hourglass circuits {circuit}` lists the gaps")
         });
         failures.chain(stranded).chain(gap).collect()
     }
@@ -117,9 +119,12 @@ impl Node {
     fn peer_view(&self, member: &Member) -> PeerView {
         let name = member.grant.name.clone();
         let (traffic, round_trip) = self.links.measures(&name, member.grant.key);
+        let connected = self.links.id_of(&name).is_some();
+        let lost_at = self.links.last_failure(member.grant.key).filter(|_| !connected);
         PeerView {
             role: member.grant.role,
-            connected: self.links.id_of(&name).is_some(),
+            connected,
+            away_s: lost_at.map(|at| self.now.time.since(at).as_secs()),
             rtt_ms: round_trip.map(|trip| trip.as_micros() as f64 / 1000.0),
             sent_bytes: traffic.sent,
             received_bytes: traffic.received,
@@ -129,6 +134,14 @@ impl Node {
 
     fn warnings(&self, buffer: &BufferView, unclaimed: u64) -> Vec<String> {
         let mut warnings: Vec<String> = self.refusal.iter().chain(&self.notes).cloned().collect();
+        if self.layer.has_lately_dropped() {
+            let (count, limit) = (self.layer.dropped_items(), format_size(buffer.limit_bytes));
+            warnings.push(format!(
+                "{count} readings have been dropped from the full buffer, and their circuits get gaps; raise \
+                 --buffer-limit from {limit}, or use --when-full refuse"
+            ));
+        }
+        warnings.extend(self.proxy_troubles.iter().map(|(subject, trouble)| format!("{subject}: {trouble}")));
         let mismatched = self.mismatched.values().filter(|(at, _)| self.now.time.since(*at) < REFUSAL_MEMORY);
         warnings.extend(mismatched.map(|(_, warning)| warning.clone()).chain(self.reach_warnings()));
         warnings.extend(self.view_warnings());

@@ -1,4 +1,7 @@
-//! Counts of the gaps that consumers here were told of. They outlast the lines, which are freed once acknowledged.
+//! Counts of what was lost: the items that this provider dropped, and the gaps that consumers here were told of. Those
+//! outlast the lines, which are freed once acknowledged.
+
+use std::time::Duration;
 
 use hourglass_hcdl::{Endpoint, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -8,7 +11,10 @@ use crate::entry::{Content, Entry, Gap, Notice, NoticeEvent};
 use crate::flow::CircuitId;
 use crate::records::Table;
 use crate::storage::LogId;
+use crate::time::Time;
 
+/// How long a loss is warned of.
+pub const LOSS_MEMORY: Duration = Duration::from_secs(60 * 60);
 const KEPT: usize = 10;
 /// The key of the provider's own record, which no circuit has.
 const OVERALL: [u8; 0] = [];
@@ -31,7 +37,34 @@ pub struct Loss {
     pub gap: Gap,
 }
 
+/// The items that were still owed when `drop-oldest` gave them up, since the provider started.
+#[derive(Default)]
+pub(super) struct Dropped {
+    items: u64,
+    last: Option<Time>,
+}
+
 impl ServiceLayer {
+    pub fn dropped_items(&self) -> u64 {
+        self.dropped.items
+    }
+
+    pub fn has_lately_dropped(&self) -> bool {
+        self.dropped.last.is_some_and(|last| self.now.time.since(last) < LOSS_MEMORY)
+    }
+
+    pub(super) fn count_dropped(&mut self, items: u64) {
+        if items == 0 {
+            return;
+        }
+        if !self.has_lately_dropped() {
+            tracing::warn!(
+                "the buffer is full, so the oldest readings are being dropped; `hourglass status` counts them"
+            );
+        }
+        self.dropped = Dropped { items: self.dropped.items + items, last: Some(self.now.time) };
+    }
+
     /// Of one circuit, or of all that this provider ever managed and that were meant to lose nothing.
     pub fn losses(&self, circuit: Option<CircuitId>) -> Losses {
         Table::Losses.get(&self.storage, key(circuit)).ok().flatten().unwrap_or_default()

@@ -65,7 +65,7 @@ pub use idempotency::RequestKey;
 pub use inbox::{InboxId, Lines, OffsetError};
 use intake::Intake;
 pub use intake::{AttachError, Attachment};
-pub use losses::{Loss, Losses};
+pub use losses::{LOSS_MEMORY, Loss, Losses};
 pub use modules::{ModuleError, ModulePiece, ModuleRecord};
 pub use moves::{StageReport, StageState};
 pub use operator::{CommitError, Output};
@@ -162,6 +162,7 @@ pub struct ServiceLayer {
     keys: Keys,
     /// From users' producers and operators, since the start.
     accepted_items: u64,
+    dropped: losses::Dropped,
     inboxes: BTreeMap<CircuitId, LogId>,
     engines: BTreeMap<ServiceName, engines::Running>,
     engine_timers: Timers<ServiceName>,
@@ -234,6 +235,7 @@ impl ServiceLayer {
             heard_through: None,
             keys: Keys::default(),
             accepted_items: 0,
+            dropped: losses::Dropped::default(),
             inboxes: BTreeMap::new(),
             engines: BTreeMap::new(),
             engine_timers: Timers::default(),

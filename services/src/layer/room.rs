@@ -181,14 +181,23 @@ impl ServiceLayer {
                 let slack = if range.start > self.storage.base(log) { 2 * self.policy.segment_bytes() } else { 0 };
                 let keep = self.storage.bytes_from(log, range.start).saturating_sub(short + slack);
                 let end = self.storage.position_keeping(log, keep).min(range.end);
+                let owed = if tier == Tier::Oldest { self.owed_among(&name, range.start..end) } else { 0 };
                 if self.storage.free(log, range.start..end) > 0 && tier > Tier::Delivered {
                     self.note_dropped(&name, end);
+                    self.count_dropped(owed);
                 }
             }
         }
         if tier == Tier::Relayed {
             self.trim_relays();
         }
+    }
+
+    /// How many of these positions only `drop-oldest` may give up.
+    fn owed_among(&self, name: &ServiceName, positions: Range<u64>) -> u64 {
+        let spare = self.services.get(name).map(|service| self.spare(service, Tier::Expendable)).unwrap_or_default();
+        let shared = |range: &Range<u64>| range.end.min(positions.end).saturating_sub(range.start.max(positions.start));
+        shared(&positions) - spare.iter().map(shared).sum::<u64>()
     }
 
     fn note_dropped(&mut self, name: &ServiceName, before: u64) {

@@ -70,7 +70,8 @@ fn an_edge_is_cut_and_heals_and_a_query_runs_from_the_editor() {
         let first = wait_for("the edge's backlog", || waiting(&browser), |count| *count > 0);
         assert!(first <= edges[0].status().unwrap().backlog_items);
         browser.open(&address(&hospital));
-        browser.wait_to_read(".tiles", "1 of 3 amb-7");
+        browser.wait_to_read(".tiles", "? not known at amb-7");
+        browser.wait_to_read("tbody", "amb-7 out of reach for");
         edges[0].heal();
         browser.wait_to_read(".tiles", "no backlog anywhere");
 
@@ -98,6 +99,7 @@ fn an_edge_is_cut_and_heals_and_a_query_runs_from_the_editor() {
         assert_eq!(browser.evaluate("document.activeElement.textContent"), "Run");
         browser.press(":focus", &ENTER.to_string());
         browser.wait_to_read("tbody", r#"{"who":"amb-7/monitor","n":"#);
+        browser.wait_to_read(".key", "amb-7/monitor ━ amb-8/monitor");
         browser.screenshot("editor");
     });
     browser.assert_no_errors();
@@ -118,6 +120,8 @@ fn users_text_stays_text_and_no_page_is_wider_than_a_phone() {
         browser.wait_to_read("tbody", words);
         assert_eq!(browser.evaluate("document.querySelectorAll('main img').length"), 0, "{page}");
         assert_eq!(browser.evaluate("document.documentElement.scrollWidth"), 380, "{page}");
+        let is_cut_off = "[...document.querySelectorAll('.scroll')].some(it => it.scrollWidth > it.clientWidth)";
+        assert_eq!(browser.evaluate(is_cut_off), false, "{page}");
         browser.screenshot(&format!("phone-{}", &page[..4]));
     }
     browser.assert_no_errors();
@@ -141,6 +145,7 @@ fn of_500_providers_those_in_trouble_come_first_and_any_can_be_found() {
     assert!(browser.text("tbody td:first-child").starts_with("amb-77 amb-177 amb-277 amb-377 amb-477 "));
     assert_eq!(browser.evaluate("document.querySelectorAll('.dot').length"), 500);
     browser.screenshot("500");
+    browser.wait_to_read(".tiles", "? not known at amb-77");
     browser.fill("[type=search]", "amb-498");
     wait_for("one provider", || browser.text("tbody td:first-child"), |found| found == "amb-498");
     browser.assert_no_errors();

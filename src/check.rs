@@ -10,7 +10,7 @@ use hourglass_hcdl::{Circuit, HcdlLimits, NodeKind, Query, format_size};
 use crate::arguments::Input;
 use crate::documents::{ScenarioFile, WIDEST_LIMITS, parse_hcdl, refusal};
 use crate::failure::Failure;
-use crate::terminal::{counted, print, printable};
+use crate::terminal::{counted, print, printable, say};
 
 /// As `hourglass node --config` takes.
 const MAX_CONFIG_BYTES: usize = 1 << 20;
@@ -26,13 +26,14 @@ pub(crate) fn run(args: CheckArgs) -> Result<(), Failure> {
     let text = input.text(MAX_SCENARIO_BYTES)?;
     let verdict = match Language::of(&args.file, &text) {
         Language::Hcdl => {
-            format!("valid HCDL, {}", check_hcdl(&args.file, &input, &text, &HcdlLimits::default())?.realization())
+            let circuit = check_hcdl(&args.file, &input, &text, &HcdlLimits::default(), check_query)?;
+            format!("valid HCDL, {}", circuit.realization())
         }
         Language::Sql if text.len() > HcdlLimits::default().max_bytes => {
             let limit = format_size(HcdlLimits::default().max_bytes as u64);
             return Err(input.refusal(format!("it is larger than the limit of {limit} for SQL")));
         }
-        Language::Sql => check_script(&input.name, &text).map(|()| "valid SQL".to_owned())?,
+        Language::Sql => check_query(&input.name, &text, &script(&text)).map(|()| "valid SQL".to_owned())?,
         Language::Toml => match hourglass_daemon::check_config(&text, args.file.parent().unwrap_or(&args.file)) {
             Err(_) if Scenario::is_meant_by(&text) => {
                 summary(&ScenarioFile::beside(&args.file, &input.name, text)?.scenario)
@@ -52,26 +53,45 @@ pub(crate) fn run(args: CheckArgs) -> Result<(), Failure> {
 fn check_standing(circuit: &CircuitText) -> Result<(), Failure> {
     let read = |path| Input::open(path).and_then(|input| Ok((input.text(WIDEST_LIMITS.max_bytes)?, input)));
     match circuit {
-        CircuitText::Sql { title, sql } => check_script(title, sql),
-        CircuitText::SqlFile(path) => read(path).and_then(|(text, input)| check_script(&input.name, &text)),
+        CircuitText::Sql { title, sql } => check_standing_query(title, sql, &script(sql)),
+        CircuitText::SqlFile(path) => {
+            let (text, input) = read(path)?;
+            check_standing_query(&input.name, &text, &script(&text))
+        }
         CircuitText::HcdlFile(path) => {
-            read(path).and_then(|(text, input)| check_hcdl(path, &input, &text, &WIDEST_LIMITS)).map(drop)
+            let (text, input) = read(path)?;
+            check_hcdl(path, &input, &text, &WIDEST_LIMITS, check_standing_query).map(drop)
         }
     }
 }
 
-fn check_hcdl(path: &Path, input: &Input, text: &str, limits: &HcdlLimits) -> Result<Circuit, Failure> {
+fn check_hcdl(
+    path: &Path,
+    input: &Input,
+    text: &str,
+    limits: &HcdlLimits,
+    check_sql: fn(&str, &str, &Query) -> Result<(), Failure>,
+) -> Result<Circuit, Failure> {
     let (circuit, _) = parse_hcdl(path, input, text, limits)?;
     for node in circuit.nodes() {
         if let NodeKind::Query(query) = &node.kind {
-            check_query(&input.name, text, query)?;
+            check_sql(&input.name, text, query)?;
         }
     }
     Ok(circuit)
 }
 
-fn check_script(name: &str, sql: &str) -> Result<(), Failure> {
-    check_query(name, sql, &Query { sql: sql.into(), ..Query::default() })
+fn script(sql: &str) -> Query {
+    Query { sql: sql.into(), ..Query::default() }
+}
+
+/// A config that a node would run must pass, and the network's views or a raised limit may mend all but the syntax.
+fn check_standing_query(name: &str, text: &str, query: &Query) -> Result<(), Failure> {
+    hourglass_query::check_syntax(query).map_err(|faults| refusal(name, text, "SQL", &faults))?;
+    if let Err(faults) = hourglass_query::compile(query, None, hourglass_query::DEFAULT_MEMORY) {
+        say(format!("warning: this fails, unless the network's views mend it\n{}", faults.render(name, text)));
+    }
+    Ok(())
 }
 
 /// A name that the text does not define is taken for a topic, since the network's views are not known here.

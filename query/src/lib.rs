@@ -25,6 +25,6 @@ mod track;
 use hourglass_services::compute::Machinery;
 pub use offline::Source;
 pub use plan::{Plan, Scan};
-pub use script::{Change, Compiled, DEFAULT_MEMORY, Definition, changes_views, compile, lists_views};
+pub use script::{Change, Compiled, DEFAULT_MEMORY, Definition, changes_views, check_syntax, compile, lists_views};
 
 pub const MACHINERY: Machinery = Machinery { digester: engine::digester, engine: engine::engine };

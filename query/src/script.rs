@@ -47,10 +47,17 @@ pub const DEFAULT_MEMORY: u64 = 64 << 20;
 
 /// `views` are those that there are, or `None` if that is not known, when any may be dropped.
 pub fn compile(query: &Query, views: Option<&BTreeMap<String, Definition>>, memory: u64) -> Result<Compiled, Faults> {
-    on_deep_stack(|levels| run(query, views, memory, levels)).map_err(|Flaw(at, message)| {
-        let [line, column] = [at.line, at.column].map(|number| u32::try_from(number.max(1)).unwrap_or(u32::MAX));
-        Faults(vec![Fault { position: Position { line, column }.within(query.position), message }])
-    })
+    on_deep_stack(|levels| run(query, views, memory, levels)).map_err(|flaw| placed(flaw, query))
+}
+
+/// Finds only the faults that no view could mend.
+pub fn check_syntax(query: &Query) -> Result<(), Faults> {
+    on_deep_stack(|levels| statements_of(query, levels).map(drop)).map_err(|flaw| placed(flaw, query))
+}
+
+fn placed(Flaw(at, message): Flaw, query: &Query) -> Faults {
+    let [line, column] = [at.line, at.column].map(|number| u32::try_from(number.max(1)).unwrap_or(u32::MAX));
+    Faults(vec![Fault { position: Position { line, column }.within(query.position), message }])
 }
 
 /// Whether it would make or drop a view that outlasts it. One with a mistake would not.
@@ -66,12 +73,17 @@ pub fn lists_views(query: &Query) -> bool {
 }
 
 fn has(query: &Query, is_wanted: fn(&Statement) -> bool) -> bool {
-    on_deep_stack(|levels| Ok(sql::parse(&text_of(query), levels)?.iter().any(is_wanted))).unwrap_or(false)
+    on_deep_stack(|levels| Ok(statements_of(query, levels)?.iter().any(is_wanted))).unwrap_or(false)
 }
 
 /// The same whichever system saved it.
-fn text_of(query: &Query) -> String {
-    query.sql.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
+fn statements_of(query: &Query, levels: usize) -> Result<Vec<Statement>, Flaw> {
+    let text = query.sql.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+    let statements = sql::parse(&text, levels)?;
+    if statements.is_empty() {
+        return Err(Flaw((1, 1).into(), "there is no SQL; write a query such as SELECT * FROM readings".into()));
+    }
+    Ok(statements)
 }
 
 fn run(
@@ -82,13 +94,9 @@ fn run(
 ) -> Result<Compiled, Flaw> {
     let mut catalog =
         Catalog { stored: views.cloned().unwrap_or_default(), temporary: BTreeMap::new(), levels, memory };
-    let statements = sql::parse(&text_of(query), levels)?;
-    if statements.is_empty() {
-        return Err(Flaw((1, 1).into(), "there is no SQL; write a query such as SELECT * FROM readings".into()));
-    }
     // A temporary view holds for the whole script, so that tables from files can be added without moving any line.
     let mut rest = Vec::new();
-    for statement in statements {
+    for statement in statements_of(query, levels)? {
         match statement {
             Statement::Create(create) if create.kind == ViewKind::Temporary => {
                 if let Some(first) = catalog.temporary.insert(create.name.value.clone(), Rc::new(create)) {

@@ -1,6 +1,6 @@
 //! Filling a circuit's needs from the registry: at set-up, and with each producer that arrives later.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use hourglass_hcdl::{Endpoint, ProviderName, Value};
@@ -28,15 +28,15 @@ pub(crate) struct Search {
     /// What was found and has not been acted on, or would not do.
     pub(crate) found: BTreeMap<Endpoint, Found>,
     pub(crate) flows: BTreeSet<FlowId>,
-    /// Some of the producers that would do, but for something that their owners or the circuit's could mend.
-    passed_over: BTreeMap<Endpoint, String>,
+    /// The latest producers that would do, but for something that their owners or the circuit's could mend.
+    passed_over: VecDeque<(Endpoint, String)>,
     again_at: Option<Time>,
 }
 
 impl Search {
-    /// Names one producer that was passed over, and says why.
+    /// Names the last producer that was passed over, and says why. An earlier one may have gone, unheard of.
     pub(crate) fn passed_over(&self) -> Option<String> {
-        self.passed_over.first_key_value().map(|(producer, why)| format!("`{producer}` {why}"))
+        self.passed_over.back().map(|(producer, why)| format!("`{producer}` {why}"))
     }
 
     /// Those that would do, and are within reach.
@@ -176,11 +176,13 @@ impl Manager {
             search.found.values().filter(|found| wanted.judge(found, &self.me).is_ok()).cloned().collect()
         };
         for found in std::mem::take(&mut search.found).into_values() {
-            search.passed_over.remove(&found.endpoint());
-            if let Err(unfit @ (Unfit::NotAllowed | Unfit::Schema(_))) = wanted.judge(&found, &self.me)
-                && search.passed_over.len() < MAX_PASSED_OVER
-            {
-                search.passed_over.insert(found.endpoint(), unfit.to_string());
+            let producer = found.endpoint();
+            search.passed_over.retain(|(known, _)| *known != producer);
+            if let Err(unfit @ (Unfit::NotAllowed | Unfit::Schema(_))) = wanted.judge(&found, &self.me) {
+                if search.passed_over.len() == MAX_PASSED_OVER {
+                    search.passed_over.pop_front();
+                }
+                search.passed_over.push_back((producer, unfit.to_string()));
             }
         }
         joining.iter().for_each(|found| circuit.join(leg, need, found, context));

@@ -149,10 +149,12 @@ fn a_new_query_passes_over_a_parent_that_was_revoked() {
 fn a_query_names_each_producer_that_it_may_not_read_until_that_is_mended() {
     let mut city = hierarchy(["t"; 3]);
     let closed = || hourglass_provider::api::Announcement { allow: Some(["a".parse().unwrap()].into()), ..offer("t") };
-    ["a1", "a2"].into_iter().for_each(|door| city.announce(door, "s", closed()));
+    city.announce("a1", "s", closed());
     city.run_for(seconds(2));
     let consumer = city.query("hospital", "", COUNT);
-    for door in ["a1", "a2"] {
+    city.announce("a2", "s", closed());
+    city.run_for(seconds(3));
+    for door in ["a2", "a1"] {
         let warnings = city.view(&consumer).managed.unwrap().warnings;
         assert!(warnings.iter().any(|it| it.contains(&format!("left out: `{door}/s`"))), "{warnings:?}");
         city.announce(door, "s", offer("t"));

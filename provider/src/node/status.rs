@@ -34,7 +34,9 @@ impl Node {
         let peers = Vec::from_iter(members.map(|member| self.peer_view(member)));
         let mut warnings = self.warnings(&buffer, backlog.unclaimed);
         // In a fleet some edge is nearly always away, and `$health` carries only the first warning.
-        warnings.extend(self.circuit_warnings(&losses).into_iter().chain(self.absence_warning(&peers)));
+        // What is told for an hour after it happened must not hide what is wrong now, either.
+        warnings.extend(self.circuit_warnings(&losses).into_iter().chain(self.intake_warnings(&buffer)));
+        warnings.extend(self.absence_warning(&peers));
         let identity = &self.around.identity;
         StatusView {
             name: identity.name.clone(),
@@ -104,6 +106,17 @@ impl Node {
         failures.chain(stranded).chain(gap).collect()
     }
 
+    fn intake_warnings(&self, buffer: &BufferView) -> impl Iterator<Item = String> {
+        let dropped = self.layer.has_lately_dropped().then(|| {
+            let (count, limit) = (self.layer.dropped_items(), format_size(buffer.limit_bytes));
+            format!(
+                "{count} readings have been dropped from the full buffer, and their circuits get gaps; raise \
+                 --buffer-limit from {limit}, or use --when-full refuse"
+            )
+        });
+        dropped.into_iter().chain(self.proxy_troubles.iter().map(|(subject, trouble)| format!("{subject}: {trouble}")))
+    }
+
     /// Those that this provider has a link to, or should have: an edge that is at home elsewhere is not its concern.
     fn is_peer(&self, member: &Member) -> bool {
         let (name, me) = (&member.grant.name, self.me());
@@ -134,14 +147,6 @@ impl Node {
 
     fn warnings(&self, buffer: &BufferView, unclaimed: u64) -> Vec<String> {
         let mut warnings: Vec<String> = self.refusal.iter().chain(&self.notes).cloned().collect();
-        if self.layer.has_lately_dropped() {
-            let (count, limit) = (self.layer.dropped_items(), format_size(buffer.limit_bytes));
-            warnings.push(format!(
-                "{count} readings have been dropped from the full buffer, and their circuits get gaps; raise \
-                 --buffer-limit from {limit}, or use --when-full refuse"
-            ));
-        }
-        warnings.extend(self.proxy_troubles.iter().map(|(subject, trouble)| format!("{subject}: {trouble}")));
         let mismatched = self.mismatched.values().filter(|(at, _)| self.now.time.since(*at) < REFUSAL_MEMORY);
         warnings.extend(mismatched.map(|(_, warning)| warning.clone()).chain(self.reach_warnings()));
         warnings.extend(self.view_warnings());

@@ -3,11 +3,13 @@
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
+use std::path::Path;
 use std::process::Stdio;
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::sync::{Arc, Mutex};
 
 use hourglass_client::Announcement;
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::{Background, Provider, command, output_of, stderr_of, stdout_of, vitals, wait_for};
 
@@ -97,6 +99,14 @@ fn a_query_posts_its_rows_and_a_bad_url_is_refused_unrepeated() {
     assert!(!stderr_of(query("example.org/secret"), 2).contains("secret"));
 }
 
+/// The child that a node runs to follow this file.
+fn follower_of(file: &Path) -> Pid {
+    let follower = fs::read_dir("/proc").unwrap().flatten().find(|process| {
+        fs::read_to_string(process.path().join("cmdline")).is_ok_and(|it| it.contains(file.to_str().unwrap()))
+    });
+    Pid::from_raw(follower.unwrap().file_name().to_str().unwrap().parse().unwrap()).unwrap()
+}
+
 #[test]
 fn a_config_follows_a_file_and_pages_through_restarts_and_status_names_what_fails() {
     let (hook, folder) = (Hook::answering(503), tempfile::tempdir().unwrap());
@@ -148,6 +158,11 @@ fn a_config_follows_a_file_and_pages_through_restarts_and_status_names_what_fail
         || node.status().unwrap().warnings,
         |it| !has(it, "pager") && has(it, "`vitals`: skipped"),
     );
+    // A producer that is killed comes back, and what it had skipped is still told.
+    kill_process(follower_of(&log), Signal::KILL).unwrap();
+    wait_for("the cause", || node.node.log(), |it| it.contains("`vitals`: it ended with signal: 9"));
+    wait_for("the skipped line", || node.status().unwrap().warnings, |it| has(it, "`vitals`: skipped"));
+
     wait_for("the archive", || node.circuit("archive"), Result::is_ok).unwrap();
     for pair in [[97, 88], [85, 99]] {
         let rows = stdout_of(node.run(&["subscribe", "--name=archive", "--count=2"]));
@@ -178,4 +193,13 @@ fn a_fault_in_a_standing_circuit_is_named_with_its_line() {
         let said = stderr_of(output_of(command(&["check"]).arg(folder.path().join("node.toml"))), 2);
         assert!(said.contains(words), "{said}");
     }
+}
+
+#[test]
+fn a_standing_query_that_may_read_a_table_of_the_network_passes_the_check_with_a_warning() {
+    let folder = tempfile::tempdir().unwrap();
+    let config = "[[circuit]]\nname = 'c'\nsql = 'SELECT w.name FROM vitals v JOIN wards w ON v.ward = w.id'";
+    fs::write(folder.path().join("node.toml"), config).unwrap();
+    let said = stderr_of(output_of(command(&["check"]).arg(folder.path().join("node.toml"))), 0);
+    assert!(said.contains("unless the network's views mend it") && said.contains("[[circuit]] `c`:1:"), "{said}");
 }

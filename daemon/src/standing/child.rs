@@ -11,6 +11,11 @@ pub const POST_FAILS: &str = "cannot post";
 /// What it says when that is over.
 pub const POST_WORKS: &str = "posting works again";
 
+/// Whether a producer's warning is of lines that it left out.
+pub(super) fn tells_of_loss(warning: &str) -> bool {
+    warning.starts_with("skipped") || warning.contains(" not sent")
+}
+
 /// No message repeats the URL, whose path or query may be a secret.
 pub fn webhook_url(text: &str) -> Result<Uri, String> {
     let is_usable =

@@ -6,12 +6,12 @@ mod trouble;
 
 use std::ffi::OsString;
 use std::net::SocketAddr;
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hourglass_services::layer::LOSS_MEMORY;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
@@ -19,7 +19,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use self::child::PARENT_VARIABLE;
+use self::child::{PARENT_VARIABLE, tells_of_loss};
 pub use self::child::{POST_FAILS, POST_WORKS, follow_parent, is_standing, webhook_url};
 use self::trouble::Trouble;
 use crate::handle::ProviderHandle;
@@ -115,18 +115,16 @@ impl Supervisor {
 async fn attend(Errand { title, file, .. }: &Errand, child: &mut Child, trouble: &mut Trouble) -> Result<(), String> {
     let mut lines = child.stderr.take().map(|stderr| BufReader::new(stderr).lines()).ok_or("it has no stderr")?;
     let (started, mut last) = (Instant::now(), String::new());
-    // What it has complained of, and when that is forgotten.
-    let mut complaint: Option<(String, Option<Instant>)> = None;
+    let mut post_failure: Option<String> = None;
     let mut look_at = started + TRIAL;
     loop {
         let line = match timeout_at(look_at, lines.next_line()).await {
             Ok(Ok(Some(line))) => line,
             Ok(_) => break,
             Err(_) => {
-                complaint.take_if(|(_, until)| until.is_some_and(|until| until < look_at));
                 let absent = file.as_ref().filter(|file| !file.exists());
                 let absent = absent.map(|file| format!("there is no file {} yet; check `file`", file.display()));
-                trouble.set(absent.or(complaint.clone().map(|(text, _)| text))).await;
+                trouble.set(absent.or(post_failure.clone())).await;
                 look_at = Instant::now() + TRIAL;
                 continue;
             }
@@ -139,12 +137,10 @@ async fn attend(Errand { title, file, .. }: &Errand, child: &mut Child, trouble:
         };
         last = message.to_owned();
         if message.starts_with(POST_FAILS) || message == POST_WORKS {
-            complaint = (message != POST_WORKS).then(|| (last.clone(), None));
-            trouble.set(complaint.clone().map(|(text, _)| text)).await;
-        } else if let Some(warning) = message.strip_prefix("warning: ").filter(|_| file.is_some()) {
-            // Lines that a producer skipped were never accepted, so no gap will tell of them.
-            complaint = Some((warning.to_owned(), Some(Instant::now() + LOSS_MEMORY)));
-            trouble.set(Some(warning.to_owned())).await;
+            post_failure = (message != POST_WORKS).then(|| last.clone());
+            trouble.set(post_failure.clone()).await;
+        } else if let Some(loss) = message.strip_prefix("warning: ").filter(|it| file.is_some() && tells_of_loss(it)) {
+            trouble.note_loss(loss).await;
         } else if message.starts_with("warning") || message.starts_with("gap") {
             tracing::warn!("{title}: {message}");
         } else if started.elapsed() > TRIAL || !trouble.is_set() {
@@ -154,7 +150,9 @@ async fn attend(Errand { title, file, .. }: &Errand, child: &mut Child, trouble:
     }
     match child.wait().await {
         Ok(status) if status.success() => Ok(()),
-        Ok(status) if last.is_empty() => Err(format!("it ended with {status}, and is started again")),
+        Ok(status) if last.is_empty() || status.signal().is_some() => {
+            Err(format!("it ended with {status}, and is started again"))
+        }
         _ if last.contains(" --") => Err(format!("{} (a --flag is a key of its table)", last.trim())),
         _ => Err(last.trim().to_owned()),
     }

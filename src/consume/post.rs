@@ -1,9 +1,9 @@
 //! `--post`: sends what would be printed to a URL, in batches, each until it gets a 2xx.
 //!
-//! A named circuit's batch is written down before it is sent. After a crash the very same body goes again under the same
+//! A named circuit's batch is synced to disk before it is sent. After a crash the very same body goes again under the same
 //! key, so a receiver that remembers keys takes each line once.
 
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
@@ -128,9 +128,13 @@ impl Poster {
 
     fn write_down(&self, batch: &Batch) -> io::Result<()> {
         let Some(path) = &self.record else { return Ok(()) };
-        DirBuilder::new().recursive(true).mode(0o700).create(path.with_file_name(""))?;
-        let draft = path.with_extension("new");
-        fs::write(&draft, serde_json::to_vec(batch)?).and_then(|()| fs::rename(draft, path))
+        let (folder, draft) = (path.with_file_name(""), path.with_extension("new"));
+        DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
+        let mut file = File::create(&draft)?;
+        file.write_all(&serde_json::to_vec(batch)?)?;
+        file.sync_data()?;
+        fs::rename(draft, path)?;
+        File::open(folder)?.sync_all()
     }
 
     fn deliver(&self, Batch { through, body }: &Batch, stopper: &Stopper) -> Result<(), Error> {

@@ -4,6 +4,8 @@
 //! image now and then, and only then is its input freed: starting again is loading the image and replaying that input
 //! with the output thrown away. A stateless module has no image, and serves any number of circuits at once.
 
+use std::collections::BTreeSet;
+
 use hourglass_hcdl::{PayloadKind, ServiceName};
 use hourglass_wasm::{Instance, Limits, Module};
 
@@ -216,8 +218,10 @@ impl ServiceLayer {
             }
         };
         // A module that broke its promise could otherwise tell one circuit of another's items.
-        let is_fit =
-            |it: &Machine| it.instance.is_some() && circuits.iter().all(|circuit| it.audience.contains(circuit));
+        let is_among = |seen_by: &[CircuitId]| {
+            seen_by == circuits || BTreeSet::from_iter(&circuits).is_subset(&BTreeSet::from_iter(seen_by))
+        };
+        let is_fit = |it: &Machine| it.instance.is_some() && is_among(&it.audience);
         if is_shared && !self.machines.get(name).is_some_and(is_fit) {
             *budget = budget.saturating_sub(FUEL_A_TURN / 16);
             if self.start_machine(name, &circuits).is_none() {

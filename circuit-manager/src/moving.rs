@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::circuit::{Branch, Managed};
 use crate::plan::{Siting, Source};
-use crate::{Context, Event, Manager, Network};
+use crate::{Context, Event, Manager, Network, Report};
 
 /// A move that gets no further for this long is called off.
 const STALL_LIMIT: Duration = Duration::from_secs(15);
@@ -233,7 +233,7 @@ impl Manager {
         let Some(moving) = circuit.record.moving.as_ref().filter(|moving| !moving.is_committed) else { return };
         let from = &circuit.record.plan.stages[moving.stage].endpoint.provider;
         if [from, &moving.other.provider, circuit.host_after(moving.stage)].contains(&host) {
-            let error = if fault.contains("out of reach") { MoveError::Unavailable } else { MoveError::Refused };
+            let error = if fault == Report::OUT_OF_REACH { MoveError::Unavailable } else { MoveError::Refused };
             self.end_move(id, Err(error(format!("`{host}` cannot take part in the move: {fault}"))), context);
         }
     }

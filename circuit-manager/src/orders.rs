@@ -50,6 +50,9 @@ pub struct Report {
 }
 
 impl Report {
+    /// The fault with which a provider on the way answers for a host that it cannot reach.
+    pub const OUT_OF_REACH: &str = "it is out of reach";
+
     pub fn new(circuit: CircuitId) -> Report {
         let (serials, flows, fault, warnings, stages, is_draining, has_failed, has_edition) = Default::default();
         Report { circuit, serials, flows, fault, warnings, stages, is_draining, has_failed, has_edition }

@@ -71,7 +71,7 @@ impl Node {
         let is_member =
             !self.is_core() || self.around.directory.get(&letter.to).is_some_and(|member| !member.is_revoked());
         let fault =
-            Some(if is_member { "it is out of reach" } else { "it is not a member of this network" }.to_owned());
+            Some(if is_member { Report::OUT_OF_REACH } else { "it is not a member of this network" }.to_owned());
         let text = match letter.text {
             Text::Order(Order::Assign(it)) => Text::Report(Report { fault, ..Report::new(it.share.circuit) }),
             Text::Order(Order::Survey(it)) => {

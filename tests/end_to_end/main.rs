@@ -29,5 +29,6 @@ mod operators;
 mod outages;
 mod queries;
 mod stage;
+mod syncs;
 mod tls;
 mod webhooks;

@@ -1,7 +1,7 @@
 //! How far a followed file has been accepted, kept so that the same command carries on from there.
 //!
-//! It is written before and after each request, and never synced: after a power cut an older one repeats some lines,
-//! but none can skip any.
+//! It is written before and after each request, and synced before. A power cut thus leaves at worst the last request,
+//! which is made again under its key.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, BufReader};
@@ -67,8 +67,11 @@ impl Bookmark {
         let path = folder.clone().unwrap_or_default().join(name + ".json");
         let opened =
             folder.ok_or_else(|| io::Error::other("neither XDG_STATE_HOME nor HOME is set")).and_then(|folder| {
-                fs::create_dir_all(folder)?;
-                File::options().read(true).write(true).create(true).truncate(false).open(&path)
+                fs::create_dir_all(&folder)?;
+                let file = File::options().read(true).write(true).create(true).truncate(false).open(&path)?;
+                // Some file systems cannot sync a folder, and the place is still worth keeping there.
+                let _ = File::open(folder).and_then(|folder| folder.sync_all());
+                Ok(file)
             });
         let mut bookmark = Self { path, file: None };
         let file = match opened {
@@ -99,6 +102,16 @@ impl Bookmark {
         if let Err(error) =
             serde_json::to_vec(mark).map_err(io::Error::from).and_then(|json| file.write_all_at(&json, 0))
         {
+            self.give_up(&error);
+        }
+    }
+
+    /// The followed file goes first: were a power cut to take lines that the mark counts, the file would seem edited,
+    /// and be sent again whole.
+    pub fn sync(&mut self, followed: Option<&File>) {
+        // It may be on a file system that is read-only, or cannot sync.
+        let _ = followed.map(File::sync_data);
+        if let Some(Err(error)) = self.file.as_ref().map(File::sync_data) {
             self.give_up(&error);
         }
     }

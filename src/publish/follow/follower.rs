@@ -168,7 +168,7 @@ impl Follower {
 
     /// Sends what has been found. A request that got no answer last time waits until all its items are here again.
     fn flush(&mut self, producer: &mut Producer<'_>) -> Result<(), Failure> {
-        let Self { decoding: Some(Decoding { format, decoder, found }), mark, bookmark, .. } = self else {
+        let Self { decoding: Some(Decoding { format, decoder, found }), mark, bookmark, tail, .. } = self else {
             return Ok(());
         };
         let is_short = mark.unanswered.as_ref().is_some_and(|request| request.items > found.batch.len());
@@ -186,6 +186,9 @@ impl Follower {
                 }
             }
             bookmark.write(mark);
+            if mark.unanswered.is_some() {
+                bookmark.sync(tail.current().map(|current| &current.file));
+            }
         })?;
         if mark.done < found.count {
             (mark.done, mark.line) = (found.count, found.last_line);

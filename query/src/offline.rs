@@ -36,6 +36,7 @@ impl Plan {
                 topic: Some(topic),
                 predicates,
                 wall: moment.wall,
+                is_wall_suspect: false,
                 stride: 1,
                 vouches: true,
             };

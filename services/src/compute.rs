@@ -47,6 +47,8 @@ pub struct Provenance<'a> {
     pub topic: Option<&'a Topic>,
     pub predicates: &'a Predicates,
     pub wall: Timestamp,
+    /// The clock is known to be wrong, and there is no better one.
+    pub is_wall_suspect: bool,
     /// Above one under overload: only one item in this many is to be looked at.
     pub stride: u64,
     /// False while the source is a stage that may yet give earlier items, from a producer that is behind the others.

@@ -53,8 +53,8 @@ impl Notes {
         self.failure = self.failure.take().or(other.failure);
     }
 
-    /// `misfit` says what such a value is.
-    pub(crate) fn warnings(&self, input: &RootInput, misfit: &str) -> Vec<String> {
+    /// `misfit` says what such a value is, and `far_ahead` what became of such readings.
+    pub(crate) fn warnings(&self, input: &RootInput, misfit: &str, far_ahead: &str) -> Vec<String> {
         let topic = excerpt(&input.topic);
         let readings = |count: u64| format!("{count} reading{} of `{topic}`", if count == 1 { "" } else { "s" });
         let mut warnings = Vec::new();
@@ -74,7 +74,7 @@ impl Notes {
         }
         if self.far_ahead > 0 {
             let readings = readings(self.far_ahead);
-            warnings.push(format!("{readings} had a time far ahead of the clock, and closed no window"));
+            warnings.push(format!("{readings} had a time far ahead of the clock, and {far_ahead}"));
         }
         warnings
     }

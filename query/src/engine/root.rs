@@ -303,8 +303,8 @@ impl Engine for Root {
     fn warnings(&self) -> Vec<String> {
         let inputs =
             self.state.notes.iter().filter_map(|(at, notes)| Some((self.program.inputs.get(*at as usize)?, notes)));
-        let warnings =
-            BTreeSet::from_iter(inputs.flat_map(|(input, notes)| notes.warnings(input, "a value of the wrong type")));
+        let (misfit, far_ahead) = ("a value of the wrong type", "closed no window");
+        let warnings = BTreeSet::from_iter(inputs.flat_map(|(input, notes)| notes.warnings(input, misfit, far_ahead)));
         let misfits = (self.state.misfits > 0)
             .then(|| format!("a value had the wrong type {} times, and counted as NULL", self.state.misfits));
         let failure = self.state.failure.as_ref().map(|why| format!("the query has stopped: {why}"));

@@ -232,7 +232,8 @@ impl Engine for Coordinator {
     fn warnings(&self) -> Vec<String> {
         let notes = self.holdings.heard.notes.iter();
         let inputs = notes.filter_map(|(at, notes)| Some((&self.program.inputs.get(*at as usize)?.0, notes)));
-        let warnings = BTreeSet::from_iter(inputs.flat_map(|(input, notes)| notes.warnings(input, MISFIT)));
+        let warnings =
+            BTreeSet::from_iter(inputs.flat_map(|(input, notes)| notes.warnings(input, MISFIT, "did not count")));
         self.failure().map(|why| format!("the query has stopped: {why}")).into_iter().chain(warnings).collect()
     }
 }

@@ -119,9 +119,10 @@ impl Digester for Feeder {
         let (program, mut notes, mut scratch) =
             (self.program.clone(), std::mem::take(&mut self.notes), Scratch::default());
         let (span, horizon) = (program.1.span, horizon_of(provenance));
-        // An item from far ahead would take the window with it, and leave every other behind.
+        // An item from far ahead would take the window with it, and leave every other behind. But by a clock that was
+        // never set, every item is from far ahead.
         let is_wanted = |item: &Item<'_>, notes: &mut Notes| {
-            let is_wanted = span.is_none() || in_range(item.time) <= horizon;
+            let is_wanted = span.is_none() || provenance.is_wall_suspect || in_range(item.time) <= horizon;
             notes.far_ahead += u64::from(!is_wanted);
             is_wanted
         };

@@ -136,6 +136,7 @@ impl ServiceLayer {
             topic: feed.spec.topic_among(&era.description.topics),
             predicates: &era.description.predicates,
             wall: self.network_wall(),
+            is_wall_suspect: self.now.wall_suspect && self.now.network_wall.is_none(),
             stride: if feed.spec.delivery == Delivery::BestEffort { 1 + behind / OVERLOAD_ITEMS } else { 1 },
             vouches: service.intakes.range(flow.circuit.flows()).nth(1).is_none()
                 || (behind == 0 && !self.waits_for_input(service, flow)),

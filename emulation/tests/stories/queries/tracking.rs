@@ -180,3 +180,20 @@ fn a_stream_that_goes_on_as_it_began_costs_the_link_a_small_part_of_its_readings
     let (shipped, tracked) = (bytes_for(r#"<producer topic="t"/>"#), bytes_for(&element("", SQL)));
     assert!(tracked * 15 < shipped, "{tracked} of {shipped}");
 }
+
+#[test]
+fn a_window_leaves_out_a_reading_from_far_ahead_but_none_by_a_clock_that_was_never_set() {
+    const YEAR_MS: i64 = 365 * 86_400_000;
+    let mut city = City::with_seed(5);
+    city.announce("hospital", "s", offer("t"));
+    let mut consumer = city.query("hospital", "", "SELECT count(*) AS n FROM t [RANGE 1h] WITHIN 0.05");
+    city.give("hospital", "s", [(0, json!({})), (500 * YEAR_MS, json!({}))]);
+    city.consume(&mut consumer, seconds(2));
+    consumer.assert_near(1, &[]);
+    assert!(city.warnings(&consumer)[0].ends_with("far ahead of the clock, and did not count"));
+
+    city.host("hospital").wall_error -= 50 * YEAR_MS * 1000;
+    city.give_values("hospital", 0..99);
+    city.consume(&mut consumer, seconds(2));
+    consumer.assert_near(100, &[]);
+}

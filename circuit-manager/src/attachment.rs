@@ -63,6 +63,7 @@ impl Managed {
             generation: branch.generation,
             hurries: matches!((&leg.source, &record.moving), (Source::Stage(at), Some(it)) if it.is_leaving(*at)),
             says_level: record.plan.is_tracked(helped.unwrap_or(leg.sink)),
+            flushes: false,
             warrant: None,
         };
         spec.warrant = spec.ends_away_from_manager().then(|| network.sign(&spec.claim()));

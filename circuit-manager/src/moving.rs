@@ -87,6 +87,7 @@ impl Managed {
             generation: moving.number,
             hurries: true,
             says_level: false,
+            flushes: false,
             warrant: None,
             selections,
             intervals,

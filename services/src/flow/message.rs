@@ -56,6 +56,10 @@ pub(crate) enum Signal {
     Level {
         handle: u32,
     },
+    /// The steps before this one, in its lane, are all that the relays had.
+    Flushed {
+        handle: u32,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -132,6 +132,9 @@ pub struct FlowSpec {
     /// Its sink is told when it has caught up, each time that its source comes within reach.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub says_level: bool,
+    /// Its sink is about to move, so relays take no more, and say when they have passed all on.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub flushes: bool,
     /// The manager's signature of [`FlowSpec::claim`], where the sink is another provider.
     pub warrant: Option<Bytes>,
 }

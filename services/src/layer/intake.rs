@@ -52,6 +52,8 @@ pub(super) struct Intake {
     pub(super) behind: u64,
     /// The sender has said that it has caught up, since it was last out of reach.
     pub(super) is_level: bool,
+    /// At a stage that is leaving: its relays are being emptied.
+    pub(super) is_flushing: bool,
     /// At a relay: the steps that passed over positions which the flow did not want, and over how many.
     pub(super) passed_over: VecDeque<(u64, u64)>,
     /// The room that the last step needed, if it had to be dropped. There is no credit until that much is free.
@@ -110,6 +112,7 @@ pub(super) struct Upstream {
     /// What was last acknowledged, and how much of `received` that covered.
     pub(super) synced: (Option<Point>, u64),
     pub(super) credit: u64,
+    pub(super) is_flushed: bool,
 }
 
 impl Intake {
@@ -168,6 +171,7 @@ impl ServiceLayer {
             health: Health::Connecting,
             behind: 0,
             is_level: false,
+            is_flushing: false,
             passed_over: VecDeque::new(),
             wanted_room: 0,
             retry: FIRST_RETRY,

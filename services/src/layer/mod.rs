@@ -20,6 +20,7 @@ mod deliver;
 mod digesting;
 mod engines;
 mod feed;
+mod flush;
 mod gauges;
 mod hosting;
 mod idempotency;
@@ -308,6 +309,7 @@ impl ServiceLayer {
             Body::Signal(Signal::Close { handle, finished }) => self.on_close(peer, handle, finished),
             Body::Signal(Signal::Reach { handle, reachable }) => self.on_reach(peer, handle, reachable),
             Body::Signal(Signal::Level { handle }) => self.on_level(peer, handle),
+            Body::Signal(Signal::Flushed { handle }) => self.on_flushed(peer, handle),
             Body::Signal(Signal::Refused { handle, refusal }) => self.on_refused(peer, handle, refusal),
         }
     }

@@ -3,7 +3,8 @@
 //! ```text
 //! old host   Leaving ------------------> Frozen ---------------> Sealed ..................... evicted
 //!            sends its image, and what   takes nothing in, and   adds its cursors to the image
-//!            has changed meanwhile       lets its output drain
+//!            has changed meanwhile; then lets its output drain
+//!            flushes its inputs' relays
 //! new host   Arriving: reads the image -------------------------------> Arrived ------------> Staying
 //! ```
 //!
@@ -190,7 +191,7 @@ impl ServiceLayer {
             self.save_service_progress(name);
             cursors = handoff.cursors;
         }
-        self.intakes_into(circuit, name).into_iter().for_each(|flow| self.connect(flow));
+        self.intakes_into(circuit, name).into_iter().for_each(|flow| self.resume_input(flow));
         self.engine_timers.ring_by(name, self.now.time);
         self.machine_timers.ring_by(name, self.now.time);
         cursors
@@ -223,8 +224,11 @@ impl ServiceLayer {
                     return None;
                 }
                 let input_end = service.record.input.map_or(0, |input| self.storage.head(input));
-                if rounds < MAX_ROUNDS && self.save_machine(name)? > LAST_ROUND_BYTES {
+                let has_rounds = rounds < MAX_ROUNDS && self.flush_progress(circuit, name).is_none();
+                if has_rounds && self.save_machine(name)? > LAST_ROUND_BYTES {
                     Tenure::Leaving { number, rounds: rounds + 1 }
+                } else if !self.flush_inputs(circuit, name) {
+                    return None;
                 } else {
                     self.intakes_into(circuit, name).into_iter().for_each(|flow| self.disconnect(flow, Some(false)));
                     self.wake_feeds(name);
@@ -292,6 +296,7 @@ impl ServiceLayer {
                     self.feeds_out_of(circuit, name).map(|feed| feed.progress.delivered.position).sum();
                 service.committed().0.min(input_end) + delivered.min(output_end.unwrap_or(u64::MAX))
             }
+            Tenure::Leaving { .. } => self.flush_progress(circuit, name).unwrap_or(0),
             Tenure::Arriving(_) => tenant.read_to + self.fetched_for(name),
             _ => 0,
         }

@@ -108,12 +108,15 @@ impl ServiceLayer {
             }
         }
         self.save_intake(flow);
+        self.say_flushed(flow);
         Ok(())
     }
 
-    /// The relay's log, if it goes on from exactly where the opener stands.
+    /// The relay's log, if it goes on from exactly where the opener stands, and has passed its filters.
     fn relay_can_serve(&mut self, open: &Open) -> Option<LogId> {
-        let intake = self.intakes.get(&open.spec.id)?;
+        // A restored manager may ask for a filter again that had since moved downstream.
+        let is_sifted = |it: &&Intake| open.spec.filters.iter().all(|filter| it.spec().filters.contains(filter));
+        let intake = self.intakes.get(&open.spec.id).filter(is_sifted)?;
         // A beginning that was made "now", for a set-up that then went on without it, may have come too late.
         let began = intake.progress.began.filter(|_| intake.record.running).map(|mark| Point { steps: 1, mark });
         let point = open.cursor.point().or(began)?;
@@ -190,6 +193,7 @@ impl ServiceLayer {
             }
             alike.into_iter().for_each(|(step, members)| self.forward(turn.priority.into(), &step, members));
         }
+        turn.members.iter().chain(&turn.riders).for_each(|flow| self.say_flushed(*flow));
         turn.riders.iter().for_each(|flow| self.wake(*flow));
         Some(turn.members.first().and_then(|flow| self.taps.get(flow)).map_or(turn.position, |tap| tap.next))
     }

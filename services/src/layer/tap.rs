@@ -30,6 +30,7 @@ pub(super) struct Tap {
     pub(super) ended: bool,
     /// The receiver wants to know when it has caught up, and has not been told.
     pub(super) owes_level: bool,
+    pub(super) owes_flushed: bool,
     pub(super) digesting: Digesting,
 }
 
@@ -104,6 +105,7 @@ impl ServiceLayer {
             queued: VecDeque::new(),
             ended: open.cursor.ended,
             owes_level: open.spec.says_level,
+            owes_flushed: open.spec.flushes,
             digesting: Digesting::default(),
         };
         self.taps.entry(flow).insert_entry(tap).into_mut()

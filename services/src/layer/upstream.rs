@@ -7,7 +7,7 @@ use hourglass_hcdl::ProviderName;
 use super::intake::{IntakeRecord, Purpose, Upstream};
 use super::{Event, Intake, ServiceLayer};
 use crate::compute::Input;
-use crate::flow::{FlowId, Health, Open, Refusal, Signal, Target};
+use crate::flow::{FlowId, FlowSpec, Health, Open, Refusal, Signal, Target};
 
 /// After a restart, links get this long to come back before a consumer is told of a disconnection.
 const RESTART_PATIENCE: Duration = Duration::from_secs(5);
@@ -42,17 +42,23 @@ impl ServiceLayer {
         if matches!(intake.record.purpose, Purpose::Relay { for_sink: false, .. }) && hop != *origin {
             return self.be_refused(flow, Refusal::Rerouted);
         }
+        let is_direct = hop == *origin;
+        if is_direct && intake.spec().flushes {
+            return;
+        }
         let credit = if self.has_room_to_receive(flow) { self.credit_among(0) } else { 0 };
         let (Some(intake), Some(peer)) = (self.intakes.get_mut(&flow), self.peers.get_mut(&hop)) else { return };
         let handle = self.next_handle;
         self.next_handle = handle.wrapping_add(1);
         peer.intakes.insert(handle, flow);
-        intake.upstream = Some(Upstream { peer: hop.clone(), handle, received: 0, synced: (None, 0), credit });
+        intake.upstream =
+            Some(Upstream { peer: hop.clone(), handle, received: 0, synced: (None, 0), credit, is_flushed: false });
         let IntakeRecord { spec, birth, running, .. } = &intake.record;
         let cursor = intake.progress.cursor.clone();
         let attended = intake.target().is_some() || self.taps.contains_key(&flow);
         let setting_up = !running && cursor.mark().is_none();
-        let open = Open { handle, spec: spec.clone(), birth: *birth, setting_up, attended, cursor, credit };
+        let spec = FlowSpec { flushes: spec.flushes || (intake.is_flushing && !is_direct), ..spec.clone() };
+        let open = Open { handle, spec, birth: *birth, setting_up, attended, cursor, credit };
         self.signal(&hop, Signal::Open(Box::new(open)));
         self.receipts.owe(flow);
     }
@@ -132,6 +138,7 @@ impl ServiceLayer {
         self.doubt_level(flow);
         if is_relay {
             self.pass_on_reach(flow);
+            self.say_flushed(flow);
         } else {
             self.events.push_back(Event::FlowChanged(flow));
             self.tell(flow);

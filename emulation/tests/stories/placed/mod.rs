@@ -3,6 +3,7 @@
 mod choosing;
 mod modules;
 mod moving;
+mod relayed;
 mod sharing;
 
 use std::ops::Range;

@@ -1,0 +1,66 @@
+//! Emptying the relays before a stage moves. A full source frees what a relay holds, and the way to the stage's new host
+//! may not lead through that relay.
+//!
+//! The old host opens each relayed input again as *flushing*. A relay then takes no more from the source, passes on what
+//! it has, and says when that is all. Any later opening ends this.
+
+use hourglass_hcdl::{ProviderName, ServiceName};
+
+use super::ServiceLayer;
+use crate::flow::{CircuitId, FlowId, Signal};
+
+impl ServiceLayer {
+    /// Whether a relay upstream may hold what has yet to come here. One that is out of reach is not waited for, since a
+    /// stage can then move only to where that relay is still on the way.
+    fn awaits_relay(&self, flow: FlowId) -> bool {
+        let Some(intake) = self.intakes.get(&flow).filter(|intake| intake.spec().is_buffered()) else { return false };
+        let origin = &intake.spec().source.provider;
+        match &intake.upstream {
+            Some(upstream) => upstream.peer != *origin && !upstream.is_flushed,
+            None => intake.wanted_room > 0 && self.hop_towards(origin).is_some_and(|hop| hop != origin),
+        }
+    }
+
+    /// Begins to flush a stage's inputs, if it has not, and gives whether that is done.
+    pub(super) fn flush_inputs(&mut self, circuit: CircuitId, name: &ServiceName) -> bool {
+        let mut awaited = self.intakes_into(circuit, name);
+        awaited.retain(|flow| self.awaits_relay(*flow));
+        for flow in &awaited {
+            if self.intakes.get_mut(flow).is_some_and(|intake| !std::mem::replace(&mut intake.is_flushing, true)) {
+                self.reconnect(*flow);
+            }
+        }
+        awaited.is_empty()
+    }
+
+    /// How many steps the inputs that are being flushed have had, if there are any such.
+    pub(super) fn flush_progress(&self, circuit: CircuitId, name: &ServiceName) -> Option<u64> {
+        let inputs = self.intakes_into(circuit, name).into_iter().filter_map(|flow| self.intakes.get(&flow));
+        inputs.filter(|it| it.is_flushing).map(|it| it.progress.cursor.steps).reduce(u64::saturating_add)
+    }
+
+    /// For a stage that stays after all.
+    pub(super) fn resume_input(&mut self, flow: FlowId) {
+        let was_flushing = self.intakes.get_mut(&flow).is_some_and(|intake| std::mem::take(&mut intake.is_flushing));
+        if was_flushing { self.reconnect(flow) } else { self.connect(flow) }
+    }
+
+    /// Says so if a relay's receiver is owed that word, and has been sent everything.
+    pub(super) fn say_flushed(&mut self, flow: FlowId) {
+        let (Some(tap), Some(relay)) = (self.taps.get(&flow), self.intakes.get(&flow)) else { return };
+        let is_due = tap.owes_flushed && tap.steps >= relay.progress.cursor.steps && !self.awaits_relay(flow);
+        if let Some(tap) = self.taps.get_mut(&flow).filter(|_| is_due) {
+            tap.owes_flushed = false;
+            let (peer, lane, signal) = (tap.peer.clone(), tap.priority.into(), Signal::Flushed { handle: tap.handle });
+            self.send(&peer, lane, signal.into());
+        }
+    }
+
+    pub(super) fn on_flushed(&mut self, peer: &ProviderName, handle: u32) {
+        let Some(flow) = self.intake_at(peer, handle) else { return };
+        if let Some(upstream) = self.intakes.get_mut(&flow).and_then(|intake| intake.upstream.as_mut()) {
+            upstream.is_flushed = true;
+        }
+        self.say_flushed(flow);
+    }
+}

@@ -57,7 +57,8 @@ impl ServiceLayer {
         let (target, spec) = (intake.target().cloned(), intake.spec());
         let (buffered, local) = (spec.is_buffered(), spec.source.provider == self.me);
         let (window, limit, own) = (self.credit_window(), self.policy.buffer_limit, self.storage.bytes(log));
-        if (target.is_some() && !intake.record.running) || !self.has_disk_for(intake.wanted_room) {
+        if (target.is_some() && !intake.record.running) || self.is_shut(flow) || !self.has_disk_for(intake.wanted_room)
+        {
             return false;
         }
         if let Some(Target::Engine { service, .. }) = &target {

@@ -6,7 +6,7 @@
 
 use hourglass_hcdl::{ProviderName, ServiceName};
 
-use super::ServiceLayer;
+use super::{Intake, ServiceLayer};
 use crate::flow::{CircuitId, FlowId, Signal};
 
 impl ServiceLayer {
@@ -19,6 +19,12 @@ impl ServiceLayer {
             Some(upstream) => upstream.peer != *origin && !upstream.is_flushed,
             None => intake.wanted_room > 0 && self.hop_towards(origin).is_some_and(|hop| hop != origin),
         }
+    }
+
+    /// Whether a relay gives its source no credit. It stays connected, to hear when the flow has left it behind.
+    pub(super) fn is_shut(&self, flow: FlowId) -> bool {
+        let origin = self.intakes.get(&flow).map(Intake::spec).filter(|it| it.flushes).map(|it| &it.source.provider);
+        origin.is_some_and(|origin| self.hop_towards(origin) == Some(origin))
     }
 
     /// Begins to flush a stage's inputs, if it has not, and gives whether that is done.

@@ -42,10 +42,6 @@ impl ServiceLayer {
         if matches!(intake.record.purpose, Purpose::Relay { for_sink: false, .. }) && hop != *origin {
             return self.be_refused(flow, Refusal::Rerouted);
         }
-        let is_direct = hop == *origin;
-        if is_direct && intake.spec().flushes {
-            return;
-        }
         let credit = if self.has_room_to_receive(flow) { self.credit_among(0) } else { 0 };
         let (Some(intake), Some(peer)) = (self.intakes.get_mut(&flow), self.peers.get_mut(&hop)) else { return };
         let handle = self.next_handle;
@@ -57,7 +53,8 @@ impl ServiceLayer {
         let cursor = intake.progress.cursor.clone();
         let attended = intake.target().is_some() || self.taps.contains_key(&flow);
         let setting_up = !running && cursor.mark().is_none();
-        let spec = FlowSpec { flushes: spec.flushes || (intake.is_flushing && !is_direct), ..spec.clone() };
+        let spec =
+            FlowSpec { flushes: spec.flushes || (intake.is_flushing && hop != spec.source.provider), ..spec.clone() };
         let open = Open { handle, spec, birth: *birth, setting_up, attended, cursor, credit };
         self.signal(&hop, Signal::Open(Box::new(open)));
         self.receipts.owe(flow);

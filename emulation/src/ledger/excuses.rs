@@ -83,7 +83,13 @@ impl Record<'_> {
             "expired" => {
                 let span = self.scenario.duration + self.scenario.settle;
                 let is_forgetful = is_first && any(&|_, it| it.retain.unwrap_or(DAY) < span);
-                misses_freed || went_back || is_forgetful || any(&|_, it| it.max_disconnect.unwrap_or(DAY) < span)
+                // What another circuit had, while this one had yet to reach the producer, may lie amid what it is owed.
+                let came_late = was_cramped && !circuit.at.is_zero();
+                misses_freed
+                    || came_late
+                    || went_back
+                    || is_forgetful
+                    || any(&|_, it| it.max_disconnect.unwrap_or(DAY) < span)
             }
             "item too large" => any(&|_, it| it.max_item_bytes.is_some()),
             _ => false,

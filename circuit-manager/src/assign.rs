@@ -40,6 +40,11 @@ impl HostState {
         self.whole || !self.flows.is_empty() || !self.unanswered.is_empty()
     }
 
+    /// Whether a report is on the last assignment, and nothing has changed since.
+    fn is_answered_by(&self, report: &Report) -> bool {
+        !self.whole && self.flows.is_empty() && report.serials.contains(&self.serial)
+    }
+
     fn heard(&mut self, now: Time) {
         if self.unanswered.is_empty() {
             (self.retry, self.again_at) = (Duration::ZERO, Some(now + SILENCE));
@@ -189,7 +194,10 @@ impl Manager {
         let id = report.circuit;
         let Some(circuit) = self.circuits.get_mut(&id) else { return };
         let is_needed = !circuit.is_running() && report.fault.is_some() && !circuit.only_helps(from);
-        if let Some(edition) = report.has_edition.filter(|edition| *edition > circuit.record.edition) {
+        // A restored manager's editions may catch up with those that it has forgotten, though its plan does not.
+        let refuses_latest = circuit.hosts.get(from).is_some_and(|host| host.is_answered_by(&report));
+        if let Some(edition) = report.has_edition.filter(|edition| *edition > circuit.record.edition || refuses_latest)
+        {
             return self.outgrow(id, edition, context);
         }
         let Some(host) = circuit.hosts.get_mut(from) else { return };

@@ -90,6 +90,8 @@ pub enum Event {
         result: Result<(), SetupError>,
     },
     Completed(CircuitId),
+    /// This provider was restored to before a move, and what the moved operator held may be gone.
+    WentBack(CircuitId),
     /// How a move that an application asked for has ended.
     Moved {
         circuit: CircuitId,

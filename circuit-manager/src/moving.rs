@@ -276,6 +276,7 @@ impl Manager {
         }
         circuit.publish_edition(context);
         self.end_move(id, Err(MoveError::Unavailable("this provider was restored".to_owned())), context);
+        self.events.push_back(Event::WentBack(id));
         self.stirred.insert(id);
     }
 }

@@ -103,6 +103,14 @@ fn examine(text: &str) -> Result<Outcome, String> {
     if report.problems.is_empty() { Ok((report.ledger, rows, moves)) } else { Err(report.problems.join("\n  ")) }
 }
 
+/// Each draws a rare meeting of faults. They hold only while seeds are drawn as they are now.
+#[test]
+fn seeds_that_restore_a_manager_or_leave_a_relay_behind_in_a_move_are_whole() {
+    for seed in [4519, 4661, 5225] {
+        assert_eq!(examine(&Draft::of(seed)).err(), None, "seed {seed}");
+    }
+}
+
 #[test]
 fn every_seed_is_whole_once_its_faults_have_healed() {
     let seeds = support::chosen_seeds("HOURGLASS_SEEDS", CI_SEEDS);

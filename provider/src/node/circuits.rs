@@ -78,6 +78,7 @@ impl Node {
         match event {
             Event::Order { to, order } => self.post(&to, Text::Order(order)),
             Event::Completed(circuit) => self.wake_readers(&InboxId::Circuit(circuit)),
+            Event::WentBack(circuit) => self.layer.report_setback(circuit),
             Event::Moved { circuit, result } => self.on_moved(circuit, result),
             Event::SetUp { circuit, result } => {
                 let view = result.map_err(Problem::from).and_then(|()| self.circuit_view(&circuit.to_string()));

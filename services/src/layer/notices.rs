@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ServiceLayer;
 use crate::entry::{Audience, Entry, Gap, GapReason, NoticeEvent};
-use crate::flow::{FlowId, Health, Refusal, Target};
+use crate::flow::{CircuitId, FlowId, Health, Refusal, Target};
 
 /// What the circuit was last told of a producer.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,6 +61,15 @@ impl ServiceLayer {
         tracing::warn!(%circuit, %producer, lost = gap.lost, reason = gap.reason.as_str(), "a circuit has a gap");
         self.receipts.owe(flow);
         self.write_notice(flow, NoticeEvent::Gap(gap));
+    }
+
+    /// Tells a circuit's consumer that its own provider went back in time. No cursor shows that behind a shared module.
+    pub fn report_setback(&mut self, circuit: CircuitId) {
+        for flow in self.intakes_of(circuit) {
+            if self.intakes.get(&flow).is_some_and(|intake| intake.target() == Some(&Target::Consumer)) {
+                self.report_gap(flow, Gap { lost: None, reason: GapReason::Diverged });
+            }
+        }
     }
 
     pub(super) fn notify(&mut self, flow: FlowId, event: NoticeEvent) {

@@ -269,6 +269,8 @@ impl Manager {
     /// A host knows of a later edition than ours, so this provider was restored. Its own plan stands, above that edition.
     pub(crate) fn outgrow(&mut self, id: CircuitId, edition: u64, context: &mut Context<'_>) {
         let Some(circuit) = self.circuits.get_mut(&id).filter(|circuit| circuit.is_running()) else { return };
+        // An edition that is no later may also be left from a producer that retired and has come back.
+        self.events.extend((edition > circuit.record.edition).then_some(Event::WentBack(id)));
         circuit.record.edition = circuit.record.edition.max(edition.min(u64::MAX / 2));
         for flow in Vec::from_iter(circuit.branches.keys().copied()) {
             circuit.branches.entry(flow).and_modify(|branch| branch.generation = circuit.record.edition + 1);
@@ -276,7 +278,6 @@ impl Manager {
         }
         circuit.publish_edition(context);
         self.end_move(id, Err(MoveError::Unavailable("this provider was restored".to_owned())), context);
-        self.events.push_back(Event::WentBack(id));
         self.stirred.insert(id);
     }
 }

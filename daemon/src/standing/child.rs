@@ -11,9 +11,9 @@ pub const POST_FAILS: &str = "cannot post";
 /// What it says when that is over.
 pub const POST_WORKS: &str = "posting works again";
 
-/// Whether a producer's warning is of lines that it left out.
+/// Whether a producer's warning is of lines that it left out, or cannot read or keep count of.
 pub(super) fn tells_of_loss(warning: &str) -> bool {
-    warning.starts_with("skipped") || warning.contains(" not sent")
+    warning.starts_with("skipped") || warning.starts_with("cannot") || warning.contains(" not sent")
 }
 
 /// No message repeats the URL, whose path or query may be a secret.

@@ -7,17 +7,22 @@
 use hourglass_hcdl::{ProviderName, ServiceName};
 
 use super::{Intake, ServiceLayer};
-use crate::flow::{CircuitId, FlowId, Signal};
+use crate::flow::{CircuitId, FlowId, Health, Signal};
 
 impl ServiceLayer {
-    /// Whether a relay upstream may hold what has yet to come here. One that is out of reach is not waited for, since a
-    /// stage can then move only to where that relay is still on the way.
+    /// Whether a relay upstream may hold what has yet to come here. One that has been out of reach since before the
+    /// flush is not waited for, or a dead core would hold every move up.
     fn awaits_relay(&self, flow: FlowId) -> bool {
         let Some(intake) = self.intakes.get(&flow).filter(|intake| intake.spec().is_buffered()) else { return false };
         let origin = &intake.spec().source.provider;
         match &intake.upstream {
             Some(upstream) => upstream.peer != *origin && !upstream.is_flushed,
-            None => intake.wanted_room > 0 && self.hop_towards(origin).is_some_and(|hop| hop != origin),
+            None if intake.progress.finished.is_some() || matches!(intake.health, Health::Refused(_)) => false,
+            None => {
+                intake.is_flushing
+                    || (intake.health == Health::Connecting && self.unrouted.contains(origin))
+                    || (intake.wanted_room > 0 && self.hop_towards(origin).is_some_and(|hop| hop != origin))
+            }
         }
     }
 
@@ -49,6 +54,15 @@ impl ServiceLayer {
     pub(super) fn resume_input(&mut self, flow: FlowId) {
         let was_flushing = self.intakes.get_mut(&flow).is_some_and(|intake| std::mem::take(&mut intake.is_flushing));
         if was_flushing { self.reconnect(flow) } else { self.connect(flow) }
+    }
+
+    /// For a relay whose receiver was cut off before it had everything, and so cannot move. It may be away for long.
+    pub(super) fn abandon_flush(&mut self, flow: FlowId) {
+        if let Some(relay) = self.intakes.get_mut(&flow).filter(|intake| intake.relay_log().is_some()) {
+            (relay.record.spec.flushes, relay.is_flushing) = (false, false);
+            self.save_intake(flow);
+            self.reconnect(flow);
+        }
     }
 
     /// Says so if a relay's receiver is owed that word, and has been sent everything.

@@ -52,7 +52,7 @@ pub(super) struct Intake {
     pub(super) behind: u64,
     /// The sender has said that it has caught up, since it was last out of reach.
     pub(super) is_level: bool,
-    /// At a stage that is leaving: its relays are being emptied.
+    /// A relay upstream has been asked to empty itself.
     pub(super) is_flushing: bool,
     /// At a relay: the steps that passed over positions which the flow did not want, and over how many.
     pub(super) passed_over: VecDeque<(u64, u64)>,

@@ -74,7 +74,7 @@ impl ServiceLayer {
         match (kept, self.intakes.get_mut(&flow)) {
             (Some(log), Some(intake)) => {
                 intake.record.purpose = Purpose::Relay { log, for_sink };
-
+                intake.is_flushing &= spec.flushes;
                 let unbegun = intake.progress.began.filter(|_| cursor.mark().is_none());
                 let stands = unbegun.map(|mark| Point { steps: 1, mark }).or(cursor.point());
                 intake.progress.held = intake.progress.held.filter(|held| held.steps <= cursor.steps).or(stands);

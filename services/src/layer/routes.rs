@@ -27,7 +27,9 @@ impl ServiceLayer {
         let Some(peer) = self.peers.remove(name) else { return };
         self.busy_peers.remove(name);
         for flow in peer.taps.into_values() {
-            self.detach_tap(flow);
+            if self.detach_tap(flow).is_some_and(|tap| tap.owes_flushed) {
+                self.abandon_flush(flow);
+            }
             self.on_relay_unattended(flow, false);
         }
         for route in self.routes.values_mut().filter(|route| route.hop.as_ref() == Some(name)) {

@@ -49,6 +49,7 @@ impl ServiceLayer {
         peer.intakes.insert(handle, flow);
         intake.upstream =
             Some(Upstream { peer: hop.clone(), handle, received: 0, synced: (None, 0), credit, is_flushed: false });
+        intake.is_flushing |= intake.spec().flushes && hop != intake.spec().source.provider;
         let IntakeRecord { spec, birth, running, .. } = &intake.record;
         let cursor = intake.progress.cursor.clone();
         let attended = intake.target().is_some() || self.taps.contains_key(&flow);

@@ -71,3 +71,16 @@ fn a_manager_that_is_restored_to_before_a_filter_moved_gets_nothing_unfiltered_f
     city.consume(&mut phone, seconds(10));
     assert_eq!(phone.numbers(), [0, 2, 4, 6, 8]);
 }
+
+#[test]
+fn a_relay_takes_readings_again_when_the_old_host_is_cut_off_in_mid_move() {
+    let (mut city, ward) = behind_a_relay("hospital");
+    city.request("west", move_request(&ward, "op", "east"));
+    city.run_for(seconds(5));
+    city.publish("amb", "oximeter", BACKLOG..BACKLOG + 10);
+    city.run_for(seconds(1));
+    assert_eq!(city.status("amb").backlog_items, 10);
+    city.cut("van");
+    city.run_for(seconds(60));
+    assert_eq!(city.status("amb").backlog_items, 0);
+}

@@ -103,11 +103,16 @@ fn examine(text: &str) -> Result<Outcome, String> {
     if report.problems.is_empty() { Ok((report.ledger, rows, moves)) } else { Err(report.problems.join("\n  ")) }
 }
 
-/// Each draws a rare meeting of faults. They hold only while seeds are drawn as they are now.
+/// These seeds mean what they say only while scenarios are drawn as they are now.
 #[test]
-fn seeds_that_restore_a_manager_or_leave_a_relay_behind_in_a_move_are_whole() {
-    for seed in [4519, 4661, 5225] {
-        assert_eq!(examine(&Draft::of(seed)).err(), None, "seed {seed}");
+fn rare_meetings_of_faults_are_whole() {
+    for (seed, meeting) in [
+        (4519, "a manager is restored to before a shared module moved"),
+        (4661, "a move leaves a relay behind"),
+        (5225, "a restored manager's edition equals its host's"),
+        (6889, "a flow is opened again between its beginning and its first gap"),
+    ] {
+        assert_eq!(examine(&Draft::of(seed)).err(), None, "{meeting}");
     }
 }
 

@@ -11,6 +11,7 @@ use sha2::{Digest, Sha256};
 
 use super::ServiceLayer;
 use crate::codec::{self, Garbled};
+use crate::entry::GapReason;
 use crate::flow::{Ack, Begin, Change, CircuitId, FlowId, FlowSpec, Lineage, Point, Step};
 use crate::records::Table;
 use crate::time::Time;
@@ -43,6 +44,9 @@ pub(super) struct FeedProgress {
     pub(super) floor: u64,
     /// Its service is forgotten, and its sink had all of it. The feed stays only until the sink has heard so.
     pub(super) retired: bool,
+    /// The gap that follows its beginning. No cursor shows that loss, so it is kept for a receiver that misses the step.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) first_gap: Option<GapReason>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]

@@ -65,7 +65,12 @@ impl ServiceLayer {
         if skips && open.cursor.mark().is_some() && !self.taps.contains_key(&flow) {
             steps.extend(self.skip_outage(&open.spec.source.service, peer, position..stop.unwrap_or(u64::MAX)));
         }
-        let progress = FeedProgress { stop, ..known.unwrap_or(FeedProgress::starting_at(position)).back_to(position) };
+        let first_gap = match &steps[..] {
+            [(_, Change::Began), (_, Change::Gap(gap))] => Some(gap.reason),
+            _ => known.and_then(|known| known.first_gap).filter(|_| open.cursor.mark().is_some()),
+        };
+        let progress =
+            FeedProgress { stop, first_gap, ..known.unwrap_or(FeedProgress::starting_at(position)).back_to(position) };
 
         let tap = self.attach_tap(peer, &open, Phase::Gated);
         (tap.next, tap.queued) = (position, steps.into());
@@ -112,7 +117,9 @@ impl ServiceLayer {
                 }
                 None => mark.position,
             };
-            return Resumption { position, steps: Vec::new() };
+            let missed = known.and_then(|known| known.first_gap).filter(|_| open.cursor.steps == 1);
+            let steps = Vec::from_iter(missed.map(|reason| (mark, Change::Gap(Gap { lost: None, reason }))));
+            return Resumption { position, steps };
         }
         let fork = lineage.fork(&open.cursor.seen);
         let position = fork.unwrap_or_else(|| self.first_position(log, born, open).0);

@@ -91,8 +91,8 @@ impl ServiceLayer {
             Some(known) if open.spec.ends_away_from_manager() && known.delivered.quiet_from > known.start => {
                 (known.delivered.position, Some(GapReason::Diverged))
             }
-            // An earlier opening got this far, and its answer was lost.
-            Some(known) => (known.start.min(position), loss),
+            // An earlier opening got this far, and its answer was lost. What the flow did not want since may be freed.
+            Some(known) => (known.delivered.past_quiet(known.start.min(position)), loss),
             None => (position, loss),
         };
         let mark = Lineage::of(&self.storage, log).mark(position);

@@ -39,15 +39,7 @@ impl<'a> Site<'a> {
     /// What its scan makes of these readings.
     pub fn updates(&self, readings: impl Iterator<Item = impl AsRef<[u8]>>) -> Input {
         let (source, predicates) = (&self.source, &Predicates::default());
-        let provenance = Provenance {
-            source,
-            topic: None,
-            predicates,
-            wall: Timestamp::MAX,
-            is_wall_suspect: false,
-            stride: 1,
-            vouches: true,
-        };
+        let provenance = Provenance::new(source, predicates, Timestamp::MAX);
         let mut digester = (MACHINERY.digester)(&self.scan.digest.program);
         for items in packed(PayloadKind::Json, readings) {
             digester.take(&Run::new(Epoch(0), 1, Timestamp::default(), items), &provenance);

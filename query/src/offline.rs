@@ -31,15 +31,7 @@ impl Plan {
             engine.step(moment, &Input::Expect { flow, input, producers, is_merged: false }, &mut out);
             engine.step(moment, &Input::Level { flow }, &mut out);
             let Source { endpoint, topic, predicates, runs } = source;
-            let provenance = Provenance {
-                source: endpoint,
-                topic: Some(topic),
-                predicates,
-                wall: moment.wall,
-                is_wall_suspect: false,
-                stride: 1,
-                vouches: true,
-            };
+            let provenance = Provenance { topic: Some(topic), ..Provenance::new(endpoint, predicates, moment.wall) };
             let mut digester = (MACHINERY.digester)(&scan.digest.program);
             for run in runs {
                 digester.take(run, &provenance);

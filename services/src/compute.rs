@@ -55,6 +55,13 @@ pub struct Provenance<'a> {
     pub vouches: bool,
 }
 
+impl<'a> Provenance<'a> {
+    /// Of a producer on no topic, with a sound clock and no overload.
+    pub fn new(source: &'a Endpoint, predicates: &'a Predicates, wall: Timestamp) -> Self {
+        Provenance { source, topic: None, predicates, wall, is_wall_suspect: false, stride: 1, vouches: true }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Urgency {
     /// The items may be passed over without a word.

@@ -136,15 +136,7 @@ impl Tree {
         }
         let runs = Vec::from_iter(items.finish().into_iter().map(|it| Run::new(Epoch(0), 1, Timestamp::default(), it)));
         let (source, predicates, topic) = (&producer(site), &Predicates::default(), topic.parse().unwrap());
-        let provenance = Provenance {
-            source,
-            topic: None,
-            predicates,
-            wall: Timestamp::MAX,
-            is_wall_suspect: false,
-            stride: 1,
-            vouches: true,
-        };
+        let provenance = Provenance::new(source, predicates, Timestamp::MAX);
         for input in 0..self.plan.scans.len() {
             let scan = &self.plan.scans[input];
             if scan.selector.takes(&source.provider, &source.service, &topic, predicates) {

@@ -196,10 +196,14 @@ impl Manager {
         }
     }
 
-    pub fn on_report(&mut self, from: &ProviderName, report: Report, context: &mut Context<'_>) {
+    pub fn on_report(&mut self, from: &ProviderName, mut report: Report, context: &mut Context<'_>) {
         let id = report.circuit;
         let Some(circuit) = self.circuits.get_mut(&id) else { return };
         let is_needed = !circuit.is_running() && report.fault.is_some() && !circuit.only_helps(from);
+        report.later_hosts.drain(..).for_each(|later| circuit.note_later_host(later));
+        if !report.serials.is_empty() {
+            circuit.doubt.note_answer_from(from);
+        }
         if let Some(plan) = report.later_plan {
             return self.on_later_plan(id, &plan, context);
         }

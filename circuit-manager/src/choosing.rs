@@ -40,7 +40,7 @@ impl Managed {
         let found = needs.flat_map(|need| self.searches[need].found.values().map(move |found| (need, found)));
         let taken =
             found.filter(|(need, found)| self.record.needs[*need].judge(found, &self.record.owner.manager).is_ok());
-        taken.filter_map(|(_, found)| readers_of(found)).all(|readers| is_listed(&readers))
+        taken.filter_map(|(_, found)| readers_of(found, &self.record.owner.manager)).all(|readers| is_listed(&readers))
     }
 
     /// Whether a stage went to an edge for that edge's producers, and now has others too, whom its outages would hold up.

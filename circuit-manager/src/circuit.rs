@@ -216,6 +216,12 @@ impl Managed {
         Table::CircuitBranch.delete(storage, flow.to_bytes());
     }
 
+    /// Returns whether that changed who may read the stage.
+    pub(crate) fn narrow_readers(&mut self, stage: usize, allowed: &BTreeSet<ProviderName>) -> bool {
+        let readers = self.record.readers.get(&stage).map_or_else(|| allowed.clone(), |before| before & allowed);
+        self.record.readers.insert(stage, readers.clone()) != Some(readers)
+    }
+
     pub(crate) fn sink_of(&self, branch: &Branch) -> Option<Sink> {
         branch.helper.or(self.record.plan.legs.get(branch.leg).map(|leg| leg.sink))
     }

@@ -42,7 +42,7 @@ use hourglass_services::storage::Storage;
 use hourglass_services::time::{Now, Time};
 use hourglass_services::timers::Timers;
 pub use moving::MoveError;
-pub use orders::{Assignment, Order, Report};
+pub use orders::{Assignment, LaterHost, Order, Report};
 pub use query::Compiled;
 pub use realized::Placement;
 pub use setup::SetupError;

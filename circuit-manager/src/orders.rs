@@ -52,6 +52,16 @@ pub struct Report {
     /// It has had this plan of the circuit, which is later than the assignment's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub later_plan: Option<PlanBackup>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub later_hosts: Vec<LaterHost>,
+}
+
+/// An opening of this flow was refused, because this later generation of it leads to `host`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LaterHost {
+    pub flow: FlowId,
+    pub generation: u64,
+    pub host: ProviderName,
 }
 
 impl Report {
@@ -59,8 +69,20 @@ impl Report {
     pub const OUT_OF_REACH: &str = "it is out of reach";
 
     pub fn new(circuit: CircuitId) -> Report {
-        let (serials, flows, fault, warnings, stages, is_draining, has_failed, has_edition, later_plan) =
+        let (serials, flows, fault, warnings, stages, is_draining, has_failed, has_edition, later_plan, later_hosts) =
             Default::default();
-        Report { circuit, serials, flows, fault, warnings, stages, is_draining, has_failed, has_edition, later_plan }
+        Report {
+            circuit,
+            serials,
+            flows,
+            fault,
+            warnings,
+            stages,
+            is_draining,
+            has_failed,
+            has_edition,
+            later_plan,
+            later_hosts,
+        }
     }
 }

@@ -1,7 +1,8 @@
 //! A manager that was restored from a backup, and so has forgotten moves that it made.
 //!
 //! A stage that moved holds state and items that exist nowhere else. So its host keeps a signed copy of the plan, refuses
-//! an earlier one, and hands its own back. Only if no host does so in time does the restored plan stand.
+//! an earlier one, and hands its own back. A provider that refuses an outdated flow names that host, and the manager waits
+//! for its answer for as long as it is a member. Only if no host has a later plan does the restored plan stand.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -16,18 +17,21 @@ use serde::{Deserialize, Serialize};
 
 use crate::circuit::{Branch, Managed};
 use crate::plan::{Plan, Work};
-use crate::{Context, Event, Manager, MoveError, Network};
+use crate::{Context, Event, LaterHost, Manager, MoveError, Network};
 
 /// A host that is in reach asks after its part twice in this time.
 const PATIENCE: Duration = Duration::from_secs(60);
+const ASK_AGAIN: Duration = Duration::from_secs(10);
 
 /// Why a circuit's plan may not be the latest that this manager made.
 #[derive(Default)]
 pub(crate) struct PlanDoubt {
     /// This provider went back in time, and waits until then for its hosts to confirm the plan.
     provisional_until: Option<Time>,
-    /// Since when orders or flows have been refused as out of date, with no host giving a later plan.
-    refused_since: Option<Time>,
+    /// Orders or flows were refused as out of date. Unless a host gives a later plan by this time, the present one stands.
+    fence_at: Option<Time>,
+    /// The providers that a forgotten move sent a flow to, each with whether it has answered an order since.
+    later_hosts: BTreeMap<ProviderName, bool>,
     has_gone_back: bool,
 }
 
@@ -43,6 +47,23 @@ impl PlanDoubt {
 
     pub(crate) fn is_provisional(&self) -> bool {
         self.provisional_until.is_some()
+    }
+
+    pub(crate) fn note_answer_from(&mut self, host: &ProviderName) {
+        self.later_hosts.entry(host.clone()).and_modify(|has_answered| *has_answered = true);
+    }
+
+    fn silent_hosts(&self) -> impl Iterator<Item = &ProviderName> {
+        self.later_hosts.iter().filter(|(_, has_answered)| !**has_answered).map(|(host, _)| host)
+    }
+
+    pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
+        self.silent_hosts().filter(|_| self.fence_at.is_some()).map(|host| {
+            format!(
+                "an operator had moved to `{host}` before this provider was restored, so its input waits until that \
+                 answers; if `{host}` is gone for good, revoke it, and the operator starts afresh"
+            )
+        })
     }
 }
 
@@ -86,13 +107,19 @@ impl Managed {
         is_continued.then_some(saved)
     }
 
+    pub(crate) fn note_later_host(&mut self, LaterHost { flow, generation, host }: LaterHost) {
+        let is_forgotten = |branch: &Branch| generation > branch.generation && *self.host_of(branch) != host;
+        if host != self.record.owner.manager && self.branches.get(&flow).is_some_and(is_forgotten) {
+            self.doubt.later_hosts.entry(host).or_insert(false);
+        }
+    }
+
     fn adopt(&mut self, saved: SavedPlan) {
         // The hosts of the restored plan are told too, so that they drop what they have made anew.
         self.assign_everywhere();
         (self.record.plan, self.record.edition) = (saved.plan, self.record.edition.max(saved.edition));
         for (stage, readers) in saved.readers {
-            let narrowed = self.record.readers.get(&stage).map_or_else(|| readers.clone(), |own| own & &readers);
-            self.record.readers.insert(stage, narrowed);
+            self.narrow_readers(stage, &readers);
         }
         for branch in saved.branches {
             let drained = self.branches.get(&branch.flow).is_some_and(|own| own.drained);
@@ -124,7 +151,7 @@ impl Manager {
         let Some(circuit) = self.circuits.get_mut(&id).filter(|circuit| circuit.is_running()) else { return };
         self.stirred.insert(id);
         if edition <= circuit.record.edition {
-            circuit.doubt.refused_since.get_or_insert(context.now.time);
+            circuit.doubt.fence_at.get_or_insert(context.now.time + PATIENCE);
             return;
         }
         circuit.record.edition = edition.min(u64::MAX / 2);
@@ -144,12 +171,21 @@ impl Manager {
                 circuit.assign_everywhere();
             }
         }
-        match circuit.doubt.refused_since {
-            Some(since) if since + PATIENCE <= context.now.time => {
+        circuit.doubt.later_hosts.retain(|host, _| !context.network.is_revoked(host));
+        match circuit.doubt.fence_at {
+            Some(at) if context.now.time < at => self.timers.ring_by(&id, at),
+            Some(_) if circuit.doubt.silent_hosts().next().is_none() => {
                 self.call_off_move(id, context);
                 self.fence_off_earlier_flows(id, context);
             }
-            Some(since) => self.timers.ring_by(&id, since + PATIENCE),
+            Some(_) => {
+                // A host that was wiped has no part to ask after, so it is asked.
+                for host in Vec::from_iter(circuit.doubt.silent_hosts().cloned()) {
+                    circuit.hosts.entry(host.clone()).or_default();
+                    circuit.assign_whole(&host);
+                }
+                self.timers.ring_by(&id, *circuit.doubt.fence_at.insert(context.now.time + ASK_AGAIN));
+            }
             None => {}
         }
     }
@@ -165,7 +201,7 @@ impl Manager {
             circuit.branches.entry(flow).and_modify(|branch| branch.generation = circuit.record.edition + 1);
             circuit.save_branch(flow, context.storage);
         }
-        (circuit.doubt.provisional_until, circuit.doubt.refused_since) = (None, None);
+        circuit.doubt = PlanDoubt { has_gone_back: circuit.doubt.has_gone_back, ..PlanDoubt::default() };
         circuit.publish_edition(context);
         self.stirred.insert(id);
     }

@@ -78,10 +78,12 @@ pub(crate) fn load_of(found: &Found) -> f64 {
     }
 }
 
-/// The providers that may see a producer's items, unless all may.
-pub(crate) fn readers_of(found: &Found) -> Option<BTreeSet<ProviderName>> {
-    Some(found.listing.offer.allow.iter().flatten().chain([&found.provider]).cloned().collect())
-        .filter(|_| found.listing.offer.allow.is_some())
+/// The providers that may see the items which a producer gives to this manager's circuits, unless all may.
+pub(crate) fn readers_of(found: &Found, manager: &ProviderName) -> Option<BTreeSet<ProviderName>> {
+    let gets_older_items = |allowed: &&BTreeSet<ProviderName>| found.provider == *manager || allowed.contains(manager);
+    let allowed =
+        found.listing.offer.allow.as_ref().or(found.listing.former_allow.as_ref().filter(gets_older_items))?;
+    Some(allowed.iter().chain([&found.provider]).cloned().collect())
 }
 
 fn fitness(need: &Need, found: &Found, manager: &ProviderName, taken: &[&Endpoint]) -> Result<(), Unfit> {
@@ -136,26 +138,16 @@ impl Manager {
     /// Whether a lossless circuit would have taken in a producer at `provider`. Unless the provider `had_producers`, that
     /// holds only for a circuit that has no producer at all.
     pub fn may_have_missed(&self, id: CircuitId, provider: &ProviderName, had_producers: bool) -> bool {
-        let Some(circuit) = self.circuits.get(&id) else { return false };
-        let is_open = |(need, search): (&Need, &Search)| {
-            let is_filled = !search.flows.is_empty();
-            need.kind != NeedKind::Operator
-                && need.provider.as_ref().is_none_or(|wanted| wanted == provider)
-                && (!is_filled || (had_producers && !need.wants_one() && need.service.is_none()))
-        };
-        circuit.record.delivery == Delivery::Lossless && circuit.record.needs.iter().zip(&circuit.searches).any(is_open)
+        let mut needs = self.circuits.get(&id).into_iter().flat_map(Managed::open_lossless_needs);
+        needs.any(|(need, search)| {
+            need.provider.as_ref().is_none_or(|wanted| wanted == provider) && (had_producers || search.flows.is_empty())
+        })
     }
 
     /// Whether a running, lossless circuit would take in a producer that it has not heard of.
     pub fn takes_newcomers(&self, id: CircuitId) -> bool {
-        let Some(circuit) = self.circuits.get(&id).filter(|it| it.is_running() && !it.record.closed) else {
-            return false;
-        };
-        let is_open = |(need, search): (&Need, &Search)| {
-            need.kind != NeedKind::Operator
-                && (search.flows.is_empty() || (!need.wants_one() && need.service.is_none()))
-        };
-        circuit.record.delivery == Delivery::Lossless && circuit.record.needs.iter().zip(&circuit.searches).any(is_open)
+        let circuit = self.circuits.get(&id).filter(|it| it.is_running() && !it.record.closed);
+        circuit.is_some_and(|circuit| circuit.open_lossless_needs().next().is_some())
     }
 
     pub fn reads_at(&self, id: CircuitId, provider: &ProviderName) -> bool {
@@ -244,6 +236,15 @@ impl Manager {
 }
 
 impl Managed {
+    /// The needs that one more producer could fill, if the circuit is lossless.
+    fn open_lossless_needs(&self) -> impl Iterator<Item = (&Need, &Search)> {
+        self.record.needs.iter().zip(&self.searches).filter(|(need, search)| {
+            self.record.delivery == Delivery::Lossless
+                && need.kind != NeedKind::Operator
+                && (search.flows.is_empty() || (!need.wants_one() && need.service.is_none()))
+        })
+    }
+
     fn join(&mut self, leg: usize, need: usize, found: &Found, context: &mut Context<'_>) {
         let source = found.endpoint();
         let alike = self.record.plan.legs_like(&self.record.plan.legs[leg]);
@@ -273,13 +274,10 @@ impl Managed {
     /// allow, unless that is the very point, as with an exported view.
     fn restrict_stages(&mut self, leg: usize, found: &Found, context: &mut Context<'_>) {
         let is_export = self.record.owner.name.as_ref().is_some_and(|name| name.starts_with(VIEW_CIRCUITS));
-        let Some(allowed) = readers_of(found).filter(|_| !is_export) else { return };
+        let Some(allowed) = readers_of(found, &self.record.owner.manager).filter(|_| !is_export) else { return };
         let plan = &self.record.plan;
         for stage in plan.stages_after(&plan.legs[leg]).chain([CONSUMER]).collect::<Vec<_>>() {
-            let before = self.record.readers.get(&stage);
-            let readers = before.map_or_else(|| allowed.clone(), |before| before & &allowed);
-            if before != Some(&readers) {
-                self.record.readers.insert(stage, readers);
+            if self.narrow_readers(stage, &allowed) {
                 self.save(context.storage);
                 // Other circuits may read what a store or an application's operator gives.
                 if let Some(stage) = self.record.plan.stages.get(stage).filter(|stage| !stage.is_movable()) {

@@ -8,7 +8,7 @@ use hourglass_hcdl::{
 };
 use hourglass_registry::{CONTROL_TOPIC, Listing};
 use hourglass_services::ServiceRole;
-use hourglass_services::flow::{Begin, Birth, CircuitId, Health, Owner, Refusal, STRAGGLER_LIMIT};
+use hourglass_services::flow::{Begin, Birth, CircuitId, Health, Owner, Refusal, SETUP_LIMIT, STRAGGLER_LIMIT};
 use hourglass_services::layer::{Description, ModuleRecord, Offer};
 use hourglass_services::lease::Lease;
 use hourglass_services::time::Time;
@@ -22,8 +22,6 @@ use crate::query::{Compiled, ancestry, expand};
 use crate::search::Search;
 use crate::{Context, Event, Manager, Order, canonical, lease_of};
 
-/// Long enough for a link that has silently died to be noticed, and for several round trips on a slow one.
-const SETUP_LIMIT: Duration = Duration::from_secs(10);
 /// The most producers and operators that one circuit may name. Each is a watch at three cores.
 pub(crate) const MAX_NEEDS: usize = 1024;
 /// A longer request is listed under the control topic without its text.

@@ -112,7 +112,7 @@ impl Manager {
                 .is_running()
                 .then(|| circuit.ground(&circuit.record.plan, &self.atlas, network).delay())
                 .flatten(),
-            warnings: warnings.cloned().chain(left_out).chain(stranded).collect(),
+            warnings: warnings.cloned().chain(left_out).chain(stranded).chain(circuit.doubt.warnings()).collect(),
         })
     }
 

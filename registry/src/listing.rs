@@ -26,6 +26,9 @@ pub struct Listing {
     /// The topics of still older descriptions, which match whatever the predicates.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub former_topics: BTreeSet<Topic>,
+    /// The `allow` that still covers its older items, though the offer has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub former_allow: Option<BTreeSet<ProviderName>>,
     pub ended: bool,
     /// Its time is up, and it is listed only for circuits that missed it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -42,6 +45,7 @@ impl Listing {
             offer,
             former: Vec::new(),
             former_topics: BTreeSet::new(),
+            former_allow: None,
             ended: false,
             overdue: false,
             parent: None,

@@ -287,7 +287,7 @@ fn warn_of_changes(before: &Listing, now: &Listing, progress: &Progress) {
     let endpoint = &now.endpoint;
     if before.allow.is_some() && now.allow.is_none() {
         progress.say(format!(
-            "warning: {endpoint} had --allow; without it, every member may now read its earlier items too"
+            "warning: {endpoint} had --allow; without it, every member may read what is published from now on"
         ));
     }
     if !before.ended && (&before.topics, &before.predicates) != (&now.topics, &now.predicates) {

@@ -19,6 +19,11 @@ impl Run<'_> {
                 is_open = self.open(index, stage).await;
                 continue;
             }
+            if let Some(away) = circuit.pause.as_ref().filter(|away| away.contains(&stage.now())) {
+                self.board().unfinished[part] = true;
+                stage.sleep_until(away.end).await;
+                continue;
+            }
             let refusal = match stage.read(circuit, &mut reader).await {
                 // It goes on reading, since a restore may undo the completion.
                 Ok(lines) if lines.is_empty() => {

@@ -5,6 +5,7 @@
 mod read;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -168,6 +169,8 @@ pub struct Circuit {
     pub modules: BTreeMap<String, Arc<Program>>,
     /// When it is opened.
     pub at: Duration,
+    /// While its consumer neither reads nor renews the lease.
+    pub pause: Option<Range<Duration>>,
     /// Where the file defines it.
     pub position: Position,
 }

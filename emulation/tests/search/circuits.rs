@@ -103,10 +103,18 @@ impl Draft {
             let (provider, name) = (self.any_provider(), format!("circuit-{number}-{twin}"));
             let at = if twin > 0 && wait.contains("true") && self.chance(30) { self.any_time() } else { at };
             let line = format!("provider = '{provider}'\nname = '{name}'\nat = '{at}ms'\nhcdl = '''{hcdl}'''");
-            self.table("circuit", &[line]);
+            let pause = if hcdl.contains("lease='3s'") { String::new() } else { self.consumer_pause(at) };
+            self.table("circuit", &[line, pause]);
             self.moves(&provider, &name, at);
             self.consumers.push(provider);
         }
+    }
+
+    /// Unread lines are on their provider's disk alone, where a fault can reach them.
+    pub fn consumer_pause(&mut self, opened: u64) -> String {
+        let stops = self.pauses.u64(opened..self.duration);
+        let resumes = self.pauses.u64(stops + 1..=self.duration);
+        if self.pauses.u8(..100) < 25 { format!("pause = ['{stops}ms', '{resumes}ms']") } else { String::new() }
     }
 
     fn wrap(&mut self, input: String, operators: &mut Vec<usize>) -> String {

@@ -25,6 +25,8 @@ const CI_SEEDS: Range<u64> = 0..75;
 /// A scenario's text, as it is being drawn.
 struct Draft {
     random: fastrand::Rng,
+    /// Draws only the consumers' pauses, so that the rest of a seed's scenario does not depend on them.
+    pauses: fastrand::Rng,
     text: String,
     /// In milliseconds, as all times here are.
     duration: u64,
@@ -53,6 +55,7 @@ impl Draft {
         let (movable, move_times, consumers) = Default::default();
         let mut draft = Draft {
             random,
+            pauses: fastrand::Rng::with_seed(!seed).fork(),
             text,
             duration,
             providers,

@@ -47,6 +47,7 @@ impl Draft {
                 self.maybe(70, "lateness", &["0s", "500ms", "2s"]),
                 self.maybe(30, "idle", &["1s", "5s"]),
                 self.maybe(20, "max_wait", &["2s", "10s"]),
+                self.consumer_pause(at),
             ];
             self.table("circuit", &lines);
             self.movable = ["query-1", "query-1", "merge-1"].map(str::to_owned).into();

@@ -111,6 +111,32 @@ fn the_producers_own_provider_enforces_allow_and_a_store_does_not_get_round_it()
 }
 
 #[test]
+fn an_announcement_that_leaves_allow_out_opens_only_later_items() {
+    let mut city = City::with_ambulance(|_| {});
+    city.core("insurer", "hospital");
+    city.announce("amb", "oximeter", only_for("hospital"));
+    city.publish("amb", "oximeter", 0..10);
+    city.announce("amb", "oximeter", offer("vitals"));
+    city.publish("amb", "oximeter", 10..20);
+    city.restart("amb");
+    city.run_for(seconds(2));
+
+    let mut snooper = city.open("insurer", r#"from="start""#, VITALS);
+    let mut doctor = city.open("hospital", r#"from="start""#, &format!(r#"<store topic="history">{VITALS}</store>"#));
+    city.consume(&mut snooper, seconds(5));
+    city.read(&mut doctor);
+    doctor.assert_whole(0..20);
+    assert_eq!((snooper.numbers(), snooper.gaps()), (Vec::from_iter(10..20), vec![(None, "not allowed")]));
+    let replay = hcdl(r#"from="start""#, r#"<producer topic="history"/>"#);
+    assert_eq!(city.try_open("insurer", None, &replay).err().unwrap().kind, ProblemKind::Forbidden);
+
+    city.announce("amb", "oximeter", only_for("insurer"));
+    let mut invited = city.open("insurer", r#"from="start""#, VITALS);
+    city.consume(&mut invited, seconds(5));
+    invited.assert_whole(0..20);
+}
+
+#[test]
 fn of_two_running_copies_one_is_refused_and_keeps_its_items_for_later() {
     let mut city = City::with_ambulance(|_| {});
     city.core("clinic", "hospital");

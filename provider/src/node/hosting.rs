@@ -1,9 +1,9 @@
 //! Doing this provider's part of a circuit as its manager orders, and reporting back. The manager may be this provider.
 
-use hourglass_circuit_manager::{Assignment, Network, Order, Report};
+use hourglass_circuit_manager::{Assignment, LaterHost, Network, Order, Report};
 use hourglass_hcdl::ProviderName;
 use hourglass_registry::Registry;
-use hourglass_services::flow::{CircuitId, FlowId};
+use hourglass_services::flow::{CircuitId, FlowId, FlowSpec};
 use hourglass_services::layer::AttachError;
 
 use super::requests::Deferred;
@@ -78,6 +78,10 @@ impl Node {
             self.layer.repeat_reports(flow.circuit);
             self.report_to(manager, flow.circuit).flows.push(report);
         }
+    }
+
+    pub(super) fn report_later_host(&mut self, FlowSpec { id: flow, generation, sink: host, owner, .. }: FlowSpec) {
+        self.report_to(owner.manager, flow.circuit).later_hosts.push(LaterHost { flow, generation, host });
     }
 
     pub(super) fn report_warnings(&mut self, circuit: CircuitId) {

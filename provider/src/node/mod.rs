@@ -334,6 +334,7 @@ impl Node {
                 LayerEvent::Readable(inbox) => self.wake_readers(&inbox),
                 LayerEvent::CallRoll => self.call_roll(&self.me().clone()),
                 LayerEvent::Inquire { manager, circuits } => self.inquire(&manager, circuits),
+                LayerEvent::Superseded(later) => self.report_later_host(*later),
             }
         }
         carried

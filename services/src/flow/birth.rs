@@ -24,6 +24,9 @@ pub struct Birth {
     pub(crate) slack: Duration,
 }
 
+/// How long a set-up may take to find its services, and again to link them.
+/// Long enough for a link that has silently died to be noticed, and for several round trips on a slow one.
+pub const SETUP_LIMIT: Duration = Duration::from_secs(10);
 /// How long a set-up waits for a producer that it can do without. A flow that is opened later goes by the birth.
 pub const STRAGGLER_LIMIT: Duration = Duration::from_secs(2);
 const UNMEASURED_ROUND_TRIP: Duration = Duration::from_secs(1);

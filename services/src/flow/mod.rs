@@ -12,7 +12,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-pub use birth::{Birth, STRAGGLER_LIMIT};
+pub use birth::{Birth, SETUP_LIMIT, STRAGGLER_LIMIT};
 use bytes::Bytes;
 pub(crate) use cursor::{Cursor, Lineage, Mark, Point};
 use hourglass_hcdl::{

@@ -14,6 +14,13 @@ impl ServiceLayer {
                 && (spec.owner.manager == self.me || !self.is_hidden(service)))
     }
 
+    /// The first position that the flow may read.
+    pub(super) fn first_allowed(&self, spec: &FlowSpec) -> u64 {
+        let former = self.services[&spec.source.service].record.former_allow.as_ref();
+        let manager = &spec.owner.manager;
+        former.filter(|former| *manager != self.me && !former.allowed.contains(manager)).map_or(0, |it| it.until)
+    }
+
     /// Whether it has, or holds items of, a topic that is hidden under an exported view.
     pub fn is_hidden(&self, service: &Service) -> bool {
         let descriptions = service.former_descriptions().chain([&service.offer().description]);

@@ -66,9 +66,10 @@ impl ServiceLayer {
         if offer.role != ServiceRole::Operator && !service.intakes.is_empty() {
             return Err(AnnounceError::OperatorInUse(name.clone()));
         }
-        let log = service.record.log;
+        let held = self.storage.base(service.record.log)..self.storage.head(service.record.log);
+        service.keep_held_items_restricted(offer.allow.as_ref(), held.clone());
         if offer.description != service.record.offer.description {
-            service.close_era(self.storage.base(log)..self.storage.head(log));
+            service.close_era(held);
         }
         if offer.role == ServiceRole::Operator && service.record.input.is_none() {
             let input = self.storage.create_log(0);
@@ -102,6 +103,7 @@ impl ServiceLayer {
             log: self.create_log(0, LogOwner::Service(name.clone())),
             input: None,
             eras: Vec::new(),
+            former_allow: None,
             waypoint: false,
             retain: None,
             claim: None,

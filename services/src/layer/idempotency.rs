@@ -196,6 +196,8 @@ impl Keys {
         let holder = holder_of(service);
         body.extend(holder.map_or(0, NonZeroU32::get).to_le_bytes());
         storage.append(log, 1, stamp, body.into());
+        // A journal that is cut short must not keep a request's items without its key, or a retry would repeat them.
+        storage.write_first(log);
         self.insert(key.digest, Accepted { holder, fingerprint: key.fingerprint, count, at: stamp.accepted });
         self.expire_at.get_or_insert(stamp.accepted + retain);
     }

@@ -94,7 +94,7 @@ use tap::Tap;
 
 use crate::codec::Garbled;
 use crate::compute::Machinery;
-use crate::flow::{Body, CircuitId, FlowId, FlowMessage, Signal};
+use crate::flow::{Body, CircuitId, FlowId, FlowMessage, FlowSpec, Signal};
 use crate::link::Lane;
 use crate::records::Table;
 use crate::storage::{Commit, LogId, Storage};
@@ -153,6 +153,8 @@ pub enum Event {
         manager: ProviderName,
         circuits: Vec<CircuitId>,
     },
+    /// An opening was refused in favour of this later generation of its flow, which the manager may have forgotten.
+    Superseded(Box<FlowSpec>),
 }
 
 /// Each turn: [`set_clock`](Self::set_clock), any inputs, [`run_timers`](Self::run_timers), serve the peers that have

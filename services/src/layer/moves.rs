@@ -98,11 +98,11 @@ impl ServiceLayer {
             return Err(Refusal::NotAllowed);
         }
         // A manager that was restored has used one generation twice.
-        if known().any(is_another) {
-            return Err(Refusal::Moved(spec.generation.saturating_add(1)));
-        }
-        if let Some(later) = known().map(|known| known.generation).max().filter(|known| *known > spec.generation) {
-            return Err(Refusal::Moved(later));
+        let reused = known().find(|known| is_another(known)).map(|known| (known, spec.generation.saturating_add(1)));
+        let latest = known().map(|known| (known, known.generation)).max_by_key(|(_, generation)| *generation);
+        if let Some((later, generation)) = reused.or(latest.filter(|(_, generation)| *generation > spec.generation)) {
+            self.events.push_back(Event::Superseded(Box::new(FlowSpec { generation, ..later.clone() })));
+            return Err(Refusal::Moved(generation));
         }
         let is_outdated = |intake: &Intake| match intake.target() {
             Some(_) => spec.sink != self.me,

@@ -11,7 +11,8 @@ use super::{Service, ServiceLayer};
 use crate::compute::Input;
 use crate::entry::{Gap, GapReason};
 use crate::flow::{
-    Begin, Birth, Change, FlowSpec, Freed, Lineage, Mark, Open, Refusal, STRAGGLER_LIMIT, Signal, Step, Stop,
+    Begin, Birth, Change, FlowSpec, Freed, Lineage, Mark, Open, Refusal, SETUP_LIMIT, STRAGGLER_LIMIT, Signal, Step,
+    Stop,
 };
 use crate::link::Lane;
 use crate::records::Table;
@@ -19,8 +20,6 @@ use crate::storage::{LogId, Stamp};
 
 /// A best-effort flow that comes back still gets what is this fresh, unless its link was down then.
 const BEST_EFFORT_FRESHNESS: Duration = Duration::from_secs(1);
-/// No set-up takes longer to link its flows.
-const SET_UP_LIMIT: Duration = Duration::from_secs(10);
 
 /// Where a flow that is being opened goes on from, and what it must first be told.
 struct Resumption {
@@ -32,7 +31,7 @@ impl ServiceLayer {
     pub(super) fn open_feed(&mut self, peer: &ProviderName, mut open: Open) -> Result<(), Refusal> {
         let flow = open.spec.id;
         // The age of a birth may be overstated by a delayed heartbeat, and a range must rather end late than early.
-        let ends_at_head = open.setting_up && self.now.time.since(open.birth.time) < SET_UP_LIMIT;
+        let ends_at_head = open.setting_up && self.now.time.since(open.birth.time) < SETUP_LIMIT;
         // A set-up goes on without a producer that is slow, but never without a stage.
         open.setting_up &= !open.spec.is_from_producer() || self.now.time.since(open.birth.time) < STRAGGLER_LIMIT;
         self.rouse(&open.spec.source.service, flow);
@@ -80,13 +79,23 @@ impl ServiceLayer {
             None => self.begin(log, born, peer, &open, known),
             Some(mark) => self.resume(log, born, &open, mark, known),
         };
+        let next = steps.last().map_or(position, |(mark, _)| mark.position);
+        let first_allowed = self.first_allowed(&open.spec).min(stop.unwrap_or(u64::MAX));
+        if next < first_allowed {
+            let mark = Lineage::of(&self.storage, log).mark(first_allowed);
+            steps.push((mark, Change::Gap(Gap { lost: None, reason: GapReason::NotAllowed })));
+        }
         // A summary of an outage costs the link next to nothing.
         let skips = !open.spec.is_buffered() && !open.spec.digest.as_ref().is_some_and(|digest| digest.summarises);
         if skips && open.cursor.mark().is_some() && !self.taps.contains_key(&flow) {
-            steps.extend(self.skip_outage(&open.spec.source.service, peer, position..stop.unwrap_or(u64::MAX)));
+            steps.extend(self.skip_outage(
+                &open.spec.source.service,
+                peer,
+                position.max(first_allowed)..stop.unwrap_or(u64::MAX),
+            ));
         }
         let first_gap = match &steps[..] {
-            [(_, Change::Began), (_, Change::Gap(gap))] => Some(gap.reason),
+            [(began, Change::Began), (at, Change::Gap(gap)), ..] if at == began => Some(gap.reason),
             _ => known.and_then(|known| known.first_gap).filter(|_| open.cursor.mark().is_some()),
         };
         let progress =

@@ -11,6 +11,7 @@ use hourglass_hcdl::{Endpoint, ProviderName, ServiceName};
 use serde::{Deserialize, Serialize};
 
 use super::feed::Feed;
+use super::service::VanishedFlow;
 use super::stages::Tenant;
 use super::{Event, FlowReport, Intake, ServiceLayer};
 use crate::flow::{CircuitId, FlowId, Health, Owner, Refusal};
@@ -306,9 +307,9 @@ impl ServiceLayer {
     /// A revoked manager may be invited back, and make its stages anew. They must not pass the same items on again.
     fn remember_delivery(&mut self, flow: FlowId) {
         let Feed { spec, progress, .. } = &self.feeds[&flow];
-        let (name, delivered) = (spec.source.service.clone(), progress.delivered);
-        if let Some(service) = self.services.get_mut(&name).filter(|_| delivered.position > progress.start) {
-            service.progress.note_vanished(flow, delivered.position);
+        let (name, delivered) = (spec.source.service.clone(), progress.delivered.position);
+        if let Some(service) = self.services.get_mut(&name).filter(|_| delivered > progress.start) {
+            service.progress.note_vanished(VanishedFlow { flow, manager: spec.owner.manager.clone(), delivered });
             self.save_service_progress(&name);
         }
     }

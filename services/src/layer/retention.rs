@@ -143,9 +143,9 @@ impl ServiceLayer {
     }
 
     /// A manager that is invited back may open its flows again, so what is accepted meanwhile is not freed for room.
-    pub(super) fn keep_for_returning_flows(&mut self) {
+    pub(super) fn keep_for_returning_flows(&mut self, manager: &ProviderName) {
         let now = self.now.time;
-        for service in self.services.values_mut().filter(|service| service.progress.has_vanished_flows()) {
+        for service in self.services.values_mut().filter(|service| service.progress.has_vanished_flow_of(manager)) {
             let new = Orphaned {
                 from: self.storage.head(service.record.log),
                 until: now + TIME_TO_RETURN,
@@ -181,7 +181,7 @@ impl ServiceLayer {
         };
         let (log, cutoff) = (service.record.log, now - self.retain_of(service) - respite);
         let owed = self.first_owed(service, tier).min(orphaned.unwrap_or(u64::MAX));
-        let delivered = self.first_owed(service, Tier::Delivered);
+        let delivered = if needs_room { self.first_owed(service, Tier::Delivered) } else { owed };
         let expired = self.storage.seek(log, &|stamp| stamp.accepted > cutoff).min(owed);
         if expired > self.storage.base(log) {
             self.catch_up(name);

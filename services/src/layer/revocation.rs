@@ -55,7 +55,7 @@ impl ServiceLayer {
     /// The flows from a revoked provider that has been invited back try again.
     pub fn note_readmitted(&mut self, provider: &ProviderName) {
         self.reinstate_circuits_of(provider);
-        self.keep_for_returning_flows();
+        self.keep_for_returning_flows(provider);
         for flow in self.flows_from(provider) {
             let Some(intake) = self.intakes.get_mut(&flow) else { continue };
             intake.is_source_revoked = false;

@@ -111,6 +111,8 @@ pub(super) struct ServiceRecord {
     pub(super) input: Option<LogId>,
     /// What it was announced as before, oldest first. An item belongs to the topics that it was given under.
     pub(super) eras: Vec<Era>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) former_allow: Option<FormerAllow>,
     /// It is a stage other than a store, or an image: no registry lists it, and only its tenants may read it.
     pub(super) waypoint: bool,
     pub(super) retain: Option<Duration>,
@@ -131,6 +133,13 @@ pub(super) struct ServiceRecord {
     /// What a stage that has moved here is still called in its items, and by how much its clock is ahead of ours.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) moved: Option<(Endpoint, i64)>,
+}
+
+/// An `allow` that a later announcement left out. It still covers the items that were accepted under it.
+#[derive(Serialize, Deserialize)]
+pub(super) struct FormerAllow {
+    pub(super) until: u64,
+    pub(super) allowed: BTreeSet<ProviderName>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -166,24 +175,31 @@ pub(super) struct ServiceProgress {
     pub(super) rollback_notice: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) orphaned: Option<Orphaned>,
-    /// The latest flows whose circuits vanished, each with how far it had been delivered, the oldest first.
+    /// The latest flows whose circuits vanished, the oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    vanished_flows: Vec<(FlowId, u64)>,
+    vanished_flows: Vec<VanishedFlow>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct VanishedFlow {
+    pub(super) flow: FlowId,
+    pub(super) manager: ProviderName,
+    pub(super) delivered: u64,
 }
 
 impl ServiceProgress {
-    pub(super) fn note_vanished(&mut self, flow: FlowId, delivered: u64) {
-        self.vanished_flows.retain(|(known, _)| *known != flow);
+    pub(super) fn note_vanished(&mut self, vanished: VanishedFlow) {
+        self.vanished_flows.retain(|known| known.flow != vanished.flow);
         self.vanished_flows.drain(..self.vanished_flows.len().saturating_sub(MAX_VANISHED_FLOWS - 1));
-        self.vanished_flows.push((flow, delivered));
+        self.vanished_flows.push(vanished);
     }
 
-    pub(super) fn has_vanished_flows(&self) -> bool {
-        !self.vanished_flows.is_empty()
+    pub(super) fn has_vanished_flow_of(&self, manager: &ProviderName) -> bool {
+        self.vanished_flows.iter().any(|known| known.manager == *manager)
     }
 
     pub(super) fn delivered_before_vanishing(&self, flow: FlowId) -> Option<u64> {
-        self.vanished_flows.iter().find(|(known, _)| *known == flow).map(|(_, delivered)| *delivered)
+        self.vanished_flows.iter().find(|known| known.flow == flow).map(|known| known.delivered)
     }
 }
 
@@ -279,6 +295,22 @@ impl Service {
         self.record.eras.iter().rev().map(|era| &era.description)
     }
 
+    /// The providers that may read the items which it still has from before an announcement left out `allow`.
+    pub fn former_allow(&self) -> Option<&BTreeSet<ProviderName>> {
+        self.record.former_allow.as_ref().map(|former| &former.allowed)
+    }
+
+    /// Call before `new` replaces its `allow`. A list covers all that it holds, but leaving the list out opens only later items.
+    pub(super) fn keep_held_items_restricted(&mut self, new: Option<&BTreeSet<ProviderName>>, held: Range<u64>) {
+        match (&self.record.offer.allow, new) {
+            (_, Some(_)) => self.record.former_allow = None,
+            (Some(allowed), None) if !held.is_empty() => {
+                self.record.former_allow = Some(FormerAllow { until: held.end, allowed: allowed.clone() })
+            }
+            (_, None) => {}
+        }
+    }
+
     pub(super) fn orphaned(&self, now: Time) -> Option<Orphaned> {
         self.progress.orphaned.filter(|orphaned| now < orphaned.until)
     }
@@ -317,11 +349,11 @@ impl Service {
         }
     }
 
-    /// Whether any era ended at or before `base`, and so was forgotten.
+    /// Whether any era or former `allow` ended at or before `base`, and so was forgotten.
     pub(super) fn forget_eras(&mut self, base: u64) -> bool {
         let before = self.record.eras.len();
         self.record.eras.retain(|era| era.until > base);
-        self.record.eras.len() < before
+        self.record.former_allow.take_if(|former| former.until <= base).is_some() || self.record.eras.len() < before
     }
 
     pub(super) fn note_taken(&mut self, range: Range<u64>, base: u64) {

@@ -28,6 +28,7 @@ struct OpenLog {
     frames: Vec<Frame>,
     holes: Vec<Extent>,
     trimmed: bool,
+    is_written_first: bool,
 }
 
 pub(super) struct SealedGroup {
@@ -79,6 +80,10 @@ impl OpenGroup {
         self.logs.entry(log).or_default().frames.push(frame);
     }
 
+    pub fn write_first(&mut self, log: LogId) {
+        self.logs.entry(log).or_default().is_written_first = true;
+    }
+
     pub fn trim(&mut self, log: LogId) {
         self.logs.entry(log).or_default().trimmed = true;
     }
@@ -90,7 +95,9 @@ impl OpenGroup {
     pub fn seal(self, clock: Time, values: &BTreeMap<Bytes, Bytes>, logs: &Logs) -> SealedGroup {
         let empty = !self.is_dirty();
         let mut bodies = Bodies::default();
-        let changes = self.logs.into_iter().map(|(log, open)| LogChange {
+        let mut open_logs = Vec::from_iter(self.logs);
+        open_logs.sort_by_key(|(_, open)| !open.is_written_first);
+        let changes = open_logs.into_iter().map(|(log, open)| LogChange {
             log,
             created: open.created,
             epoch: open.epoch,

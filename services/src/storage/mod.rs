@@ -150,6 +150,11 @@ impl Storage {
         });
     }
 
+    /// Puts what the open group appends to this log ahead of the other logs' frames in the journal.
+    pub(crate) fn write_first(&mut self, log: LogId) {
+        self.open.write_first(log);
+    }
+
     /// The position that the next append will take.
     pub(crate) fn head(&self, log: LogId) -> u64 {
         self.logs.get(log).map_or(0, |log| log.head.position)

@@ -25,6 +25,7 @@ const CIRCUIT: Kind = Kind {
     keys: &[
         "name",
         "at",
+        "pause",
         "topic",
         "predicates",
         "where",
@@ -50,6 +51,14 @@ pub(super) fn read(top: &mut Table<'_>, setting: &Setting, services: &Services<'
     for_each_member(top, &CIRCUIT, Some(&setting.roster), |table, member| {
         let provider = member.provider;
         let at = table.get("at", |value| value.time(setting.end)).unwrap_or_default();
+        let pause = table.get("pause", |value| {
+            let [stops, resumes] =
+                value.pair("when it stops reading and when it goes on, such as [\"10s\", \"25s\"]")?;
+            match (stops.time(setting.end)?, resumes.time(setting.end)?) {
+                (stops, resumes) if at <= stops && stops < resumes => Ok(stops..resumes),
+                _ => Err("the two times must be in order, and no earlier than `at`".into()),
+            }
+        });
         let name = table.get("name", |value| Ok(unreserved(value)?.parse::<ServiceName>()?.to_string()));
         if let Some(name) = &name
             && let Some(earlier) = names.insert((provider, name.clone()), table.offset)
@@ -86,7 +95,7 @@ pub(super) fn read(top: &mut Table<'_>, setting: &Setting, services: &Services<'
         let checked = checked.and_then(|hcdl| with_modules(table, hcdl, &mut programs));
         let (hcdl, modules) = checked.map_err(|faults| report(table, key, text.as_deref(), faults)).ok()?;
         let position = table.report.position(table.offset);
-        circuits.push(Circuit { provider, name: name.unwrap_or_default(), hcdl, plan, modules, at, position });
+        circuits.push(Circuit { provider, name: name.unwrap_or_default(), hcdl, plan, modules, at, pause, position });
         places.push((table.offset_of(key), key));
         Some(())
     });

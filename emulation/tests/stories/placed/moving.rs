@@ -1,6 +1,6 @@
 //! Moving operators while they run.
 
-use hourglass_provider::api::ProblemKind;
+use hourglass_provider::api::{ProblemKind, Request};
 
 use super::*;
 
@@ -99,6 +99,43 @@ fn a_manager_that_is_restored_to_before_a_move_finds_the_module_with_its_state()
     city.publish("amb", "oximeter", 20..30);
     city.consume(&mut ward, seconds(5));
     assert_eq!(ward.outputs(), undisturbed(TALLY, "", 0..30));
+}
+
+/// The module has moved from `east` to `west`, which is switched off for ten minutes while the manager is restored.
+fn restore_while_the_new_host_is_off() -> (City, Consumer) {
+    let mut city = City::with_three_cores(|_| {});
+    let mut ward = city.run_module("hospital", TALLY, r#"at="east""#);
+    city.publish("amb", "oximeter", 0..10);
+    city.receive(&mut ward, 10, seconds(5));
+    let backup = city.host("hospital").disk.backup();
+    city.move_to(&ward, "op", "west").unwrap();
+    city.kill("hospital");
+    city.publish("amb", "oximeter", 10..20);
+    city.run_for(seconds(20));
+    city.kill("west");
+    city.host("hospital").disk = backup;
+    city.restart("hospital");
+    city.publish("amb", "oximeter", 20..30);
+    city.consume(&mut ward, seconds(600));
+    let warnings = city.view(&ward).managed.unwrap().warnings;
+    assert!(warnings.iter().any(|it| it.contains("had moved to `west`")), "{warnings:?}");
+    (city, ward)
+}
+
+#[test]
+fn a_restored_manager_waits_for_the_host_of_a_move_that_it_has_forgotten() {
+    let (mut city, mut ward) = restore_while_the_new_host_is_off();
+    city.restart("west");
+    city.consume(&mut ward, seconds(30));
+    assert_eq!(ward.outputs(), undisturbed(TALLY, "", 0..30));
+}
+
+#[test]
+fn a_restored_manager_starts_the_module_afresh_once_that_host_is_revoked() {
+    let (mut city, mut ward) = restore_while_the_new_host_is_off();
+    city.must("hospital", Request::Revoke { name: "west".parse().unwrap() });
+    city.consume(&mut ward, seconds(30));
+    assert!(ward.outputs().len() >= 20 && ward.gaps().contains(&(None, "wiped or restored")), "{:?}", ward.lines);
 }
 
 #[test]

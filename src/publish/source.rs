@@ -15,6 +15,7 @@ const SEPARATORS: [char; 3] = [',', ';', '\t'];
 pub(super) const MAY_BE_HEADER: &str =
     "the first line may be a header, so it waits for the second; --format would tell at once";
 
+#[derive(Clone)]
 pub(super) struct Source {
     /// What messages call it.
     pub name: String,

@@ -82,6 +82,7 @@ fn reading_of(provider: usize, name: &str, body: &str) -> Circuit {
         plan: None,
         modules: Default::default(),
         at: Duration::ZERO,
+        pause: None,
         position: Position::default(),
     }
 }

@@ -36,7 +36,7 @@ fn a_followed_file_is_synced_and_then_the_place_in_it_before_its_lines_are_sent(
     let (node, folder) = (Provider::found("node"), tempfile::tempdir().unwrap());
     fs::write(folder.path().join("a.csv"), "n,v\n1,0\n").unwrap();
     let synced = synced_before("/items", &node, folder.path(), &["publish", "t", "a.csv", "--follow"]);
-    let [places, file, place] = &synced[..] else { panic!("{synced:?}") };
+    let [.., places, file, place] = &synced[..] else { panic!("{synced:?}") };
     assert!(places.ends_with("/follow") && file.ends_with("/a.csv") && place.ends_with(".json"), "{synced:?}");
 }
 

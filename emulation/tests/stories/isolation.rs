@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use hourglass_provider::Role;
 use hourglass_provider::api::{Answer, Claim, Consignment, IdempotencyKey, ProblemKind, ProxyRequest, Request, Terms};
-use hourglass_services::layer::{Description, Offer};
+use hourglass_services::layer::{Account, Description, Offer};
 
 use crate::city::*;
 
@@ -153,7 +153,7 @@ fn publish_over_mqtt(city: &mut City, topic: &str, first: u64) -> bool {
     let consignment = Consignment {
         name: topic.parse().unwrap(),
         terms,
-        sender: "device".into(),
+        sender: Account::named("device").into(),
         batches: readings(first..first + 100),
         notes: Vec::new(),
     };

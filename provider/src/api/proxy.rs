@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use hourglass_hcdl::ServiceName;
 use hourglass_services::items::Items;
+use hourglass_services::layer::Account;
 pub use hourglass_services::layer::{Claim, Terms};
 use serde::Deserialize;
 use utoipa::ToSchema;
@@ -45,7 +46,7 @@ pub struct Consignment {
     pub name: ServiceName,
     pub terms: Arc<Terms>,
     /// Whose share of the claims the service counts against, if it has to be announced.
-    pub sender: Arc<str>,
+    pub sender: Arc<Account>,
     pub batches: Vec<Items>,
     pub notes: Vec<Note>,
 }

@@ -1,9 +1,10 @@
 //! The requests of the proxies inside the node.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use hourglass_hcdl::ServiceName;
-use hourglass_services::layer::{AcceptError, Full, REJECTED_TOPIC};
+use hourglass_services::layer::{AcceptError, Account, Full, REJECTED_TOPIC};
 use hourglass_services::records::Table;
 
 use super::Node;
@@ -97,7 +98,7 @@ impl Node {
         }
         match self.layer.service(&name) {
             Some(service) if service.stands_on(&terms) => {}
-            None if terms.claim.is_some() => self.claim(&name, Terms::clone(&terms), &sender, max_claimed)?,
+            None if terms.claim.is_some() => self.claim(&name, Terms::clone(&terms), sender, max_claimed)?,
             _ => return Err(changed(&name)),
         }
         self.layer.accept(&name, batches, None).map_err(|error| match error {
@@ -108,9 +109,15 @@ impl Node {
         Ok(())
     }
 
-    fn claim(&mut self, name: &ServiceName, mut terms: Terms, sender: &str, max_claimed: usize) -> Result<(), Problem> {
+    fn claim(
+        &mut self,
+        name: &ServiceName,
+        mut terms: Terms,
+        sender: Arc<Account>,
+        max_claimed: usize,
+    ) -> Result<(), Problem> {
         let claim = terms.claim.as_mut().expect("only a service with a claim is announced for a proxy");
-        claim.sender = Some(sender.to_owned());
+        claim.sender = Some(sender);
         if !self.layer.has_room_to_claim(claim, max_claimed) {
             return Err(ProblemKind::Forbidden.because(format!(
                 "its sender has its share of the {max_claimed} MQTT topics that this node makes producers for; raise \

@@ -1,34 +1,42 @@
 //! The services that have a [`Claim`], and how much of the limit on them each sender has used.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use hourglass_hcdl::ServiceName;
 
-use super::Claim;
+use super::{Account, Claim};
 use crate::shares::Shares;
 
 #[derive(Default)]
 pub(super) struct Claimed {
     /// Each with its sender and its weight.
-    services: BTreeMap<ServiceName, (String, usize)>,
-    shares: Shares<String>,
+    services: BTreeMap<ServiceName, (Arc<Account>, usize)>,
+    by_client: Shares<String>,
+    by_origin: Shares<String>,
 }
 
 impl Claimed {
     /// Notes a service's claim, or that it has none.
     pub(super) fn set(&mut self, name: &ServiceName, claim: Option<&Claim>) {
         if let Some((sender, weight)) = self.services.remove(name) {
-            self.shares.remove(&sender, weight);
+            self.by_client.remove(&sender.client, weight);
+            self.by_origin.remove(&sender.origin, weight);
         }
         if let Some(claim) = claim {
             let (sender, weight) = (claim.sender.clone().unwrap_or_default(), Claim::weight_of(&claim.source));
-            self.shares.add(sender.clone(), weight);
+            self.by_client.add(sender.client.clone(), weight);
+            self.by_origin.add(sender.origin.clone(), weight);
             self.services.insert(name.clone(), (sender, weight));
         }
     }
 
+    /// One client gets seven eighths. One origin gets a sixteenth more, so that a client leaves some for its neighbours.
     pub(super) fn has_room_for(&self, claim: &Claim, limit: usize) -> bool {
-        self.shares.has_room(claim.sender.as_deref().unwrap_or_default(), Claim::weight_of(&claim.source), limit)
+        let (sender, weight) = (claim.sender.clone().unwrap_or_default(), Claim::weight_of(&claim.source));
+        let leaves_a_sixteenth = self.by_origin.total() + weight <= limit - limit / 16;
+        self.by_client.has_room(&sender.client, weight, limit)
+            && (leaves_a_sixteenth || self.by_origin.has_room(&sender.origin, weight, limit))
     }
 
     pub(super) fn contains(&self, name: &ServiceName) -> bool {
@@ -49,7 +57,7 @@ mod tests {
         let claim = |sender: &str, bytes| Claim {
             proxy: "mqtt".into(),
             source: "x".repeat(bytes),
-            sender: Some(sender.into()),
+            sender: Some(Account { client: sender.into(), origin: "here".into() }.into()),
         };
         let (mut claimed, name) = (Claimed::default(), "long".parse().unwrap());
         (0..2).for_each(|_| claimed.set(&name, Some(&claim("greedy", 14 << 10))));

@@ -4,6 +4,7 @@
 //! claim, so a proxy never takes an application's service for its own. What a proxy can never accept goes to
 //! the one producer of `$rejected`.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use hourglass_hcdl::{LeaseTerm, ServiceName};
@@ -23,7 +24,21 @@ pub struct Claim {
     pub source: String,
     /// Whose share of the limit on claims it counts against.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub sender: Option<String>,
+    pub sender: Option<Arc<Account>>,
+}
+
+/// A client can change its id at will, so claims are also counted by where it comes from.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Account {
+    pub client: String,
+    pub origin: String,
+}
+
+impl Account {
+    /// For a sender that is its own origin.
+    pub fn named(name: &str) -> Account {
+        Account { client: name.to_owned(), origin: name.to_owned() }
+    }
 }
 
 impl Claim {

@@ -7,6 +7,7 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, BufReader};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use hourglass_daemon::{BOOKMARK_FAILS, Unreported};
 use hourglass_sensor_proxies::{Format, Precedent};
@@ -19,10 +20,11 @@ use crate::failure::Failure;
 use crate::publish::producer::Request;
 use crate::terminal::say;
 
+#[derive(Clone)]
 pub(super) struct Bookmark {
     pub path: PathBuf,
     /// `None` if it cannot be kept.
-    file: Option<File>,
+    file: Option<Rc<File>>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -50,6 +52,12 @@ impl Mark {
         self.format.parse().ok()
     }
 
+    /// A copy of the place alone, with nothing to report or to send again.
+    pub fn place(&self) -> Mark {
+        let (format, precedent) = (self.format.clone(), self.precedent.clone());
+        Mark { format, precedent, unanswered: None, unreported: Unreported::default(), ..*self }
+    }
+
     /// For the start of another file.
     pub fn restart(&mut self) {
         (self.done, self.line, self.starts_in_cut_line, self.unanswered) = (0, 0, false, None);
@@ -67,11 +75,29 @@ impl Bookmark {
         let place = if hourglass_daemon::is_standing() { &[] } else { followed.as_os_str().as_encoded_bytes() };
         let parts = [endpoint.as_bytes(), topic.as_bytes(), place];
         let name: String = Sha256::digest(parts.join(&0))[..12].iter().map(|byte| format!("{byte:02x}")).collect();
-        let folder = state_folder("follow");
-        let path = folder.clone().unwrap_or_default().join(name + ".json");
+        let path = state_folder("follow").unwrap_or_default().join(name + ".json");
+        Self::open_at(path).ok_or_else(|| {
+            let followed = followed.display();
+            Failure::other(format!("another publish is following {followed} as {endpoint}; stop it first"))
+        })
+    }
+
+    /// The second bookmark of a followed file, for the one that was last rotated away.
+    pub fn open_for_rotated_file(&self, followed: &Path) -> Result<(Self, Option<Mark>), Failure> {
+        let path = self.path.with_extension("rotated.json");
+        if self.file.is_none() {
+            return Ok((Self { path, file: None }, None));
+        }
+        let is_locked = || Failure::other(format!("another publish is following {}", followed.display()));
+        Self::open_at(path).ok_or_else(is_locked)
+    }
+
+    /// `None` if another process has it.
+    fn open_at(path: PathBuf) -> Option<(Self, Option<Mark>)> {
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
         let opened =
             folder.ok_or_else(|| io::Error::other("neither XDG_STATE_HOME nor HOME is set")).and_then(|folder| {
-                fs::create_dir_all(&folder)?;
+                fs::create_dir_all(folder)?;
                 let file = File::options().read(true).write(true).create(true).truncate(false).open(&path)?;
                 // Some file systems cannot sync a folder, and the place is still worth keeping there.
                 let _ = File::open(folder).and_then(|folder| folder.sync_all());
@@ -82,14 +108,11 @@ impl Bookmark {
             Ok(file) => file,
             Err(error) => {
                 bookmark.give_up(&error);
-                return Ok((bookmark, None));
+                return Some((bookmark, None));
             }
         };
         if let Err(TryLockError::WouldBlock) = file.try_lock() {
-            let followed = followed.display();
-            return Err(Failure::other(format!(
-                "another publish is following {followed} as {endpoint}; stop it first"
-            )));
+            return None;
         }
         // Each mark is written over the last, whose end may be left behind it.
         let mark = serde_json::Deserializer::from_reader(BufReader::new(&file)).into_iter().next().transpose();
@@ -97,8 +120,8 @@ impl Bookmark {
             say(format!("warning: {} is damaged ({error}), so lines may be sent again", bookmark.path.display()));
             None
         });
-        bookmark.file = Some(file);
-        Ok((bookmark, mark))
+        bookmark.file = Some(Rc::new(file));
+        Some((bookmark, mark))
     }
 
     pub fn write(&mut self, mark: &Mark) {
@@ -115,7 +138,7 @@ impl Bookmark {
     pub fn sync(&mut self, followed: Option<&File>) {
         // It may be on a file system that is read-only, or cannot sync.
         let _ = followed.map(File::sync_data);
-        if let Some(Err(error)) = self.file.as_ref().map(File::sync_data) {
+        if let Some(Err(error)) = self.file.as_deref().map(File::sync_data) {
             self.give_up(&error);
         }
     }

@@ -4,6 +4,7 @@
 //! restores its header and all else that the decoder knew, and what the bookmark has counted is passed over.
 
 use std::collections::VecDeque;
+use std::fs::File;
 use std::time::{Duration, Instant};
 
 use hourglass_daemon::Unreported;
@@ -11,15 +12,13 @@ use hourglass_sensor_proxies::{DecodeError, Decoder, Format, Reading, Skipped};
 
 use super::bookmark::{Bookmark, Mark};
 use super::losses::BAD_LINES;
-use super::tail::{Event, POLL, Tail};
+use super::tail::{Event, Tail};
 use crate::failure::Failure;
 use crate::publish::batch::Batch;
 use crate::publish::producer::{Producer, Step};
 use crate::publish::source::{MAY_BE_HEADER, Source, has_whole_line, now};
 use crate::terminal::say;
 
-/// After a signal, what the file already holds is still sent for this long.
-const LAST_CALL: Duration = Duration::from_secs(3);
 /// Between reports of losses, since each costs the node a sync.
 const REPORT_PAUSE: Duration = Duration::from_secs(1);
 
@@ -38,6 +37,13 @@ pub(super) struct Follower {
     is_in_cut_line: bool,
     told: Vec<String>,
     report_at: Instant,
+}
+
+#[derive(PartialEq, Eq)]
+pub(super) enum Turn {
+    Busy,
+    /// Every whole line that the file has now is sent.
+    Idle,
 }
 
 /// One file.
@@ -94,49 +100,51 @@ impl Follower {
         }
     }
 
-    /// Returns after a signal, with how many lines were skipped.
-    pub fn run(mut self, producer: &mut Producer<'_>) -> Result<u64, Failure> {
-        let outcome = self.follow(producer);
-        self.report(producer);
-        outcome
-    }
-
-    fn follow(&mut self, producer: &mut Producer<'_>) -> Result<u64, Failure> {
-        let mut stopping_since = None;
-        loop {
-            // Asked before the file is read, so that whatever was written before the signal is seen.
-            let is_stopping = producer.stop().is_asked();
-            let has_items = self.decoding.as_ref().is_some_and(|decoding| decoding.found.count > 0);
-            let event = self.tail.next(is_stopping, has_items);
-            self.tail.take_losses().into_iter().for_each(|loss| loss.record(&mut self.mark.unreported));
-            if self.report_at <= Instant::now() {
-                self.report(producer);
+    /// Deals with one chunk, or with the end of a file. `on_rotation` gets a file that is left behind, and the place in it.
+    pub fn take_turn(
+        &mut self,
+        is_stopping: bool,
+        producer: &mut Producer<'_>,
+        on_rotation: &mut dyn FnMut(File, Mark),
+    ) -> Result<Turn, Failure> {
+        let has_items = self.decoding.as_ref().is_some_and(|decoding| decoding.found.count > 0);
+        let event = self.tail.next(is_stopping, has_items);
+        self.tail.take_losses().into_iter().for_each(|loss| loss.record(&mut self.mark.unreported));
+        if self.report_at <= Instant::now() {
+            self.report(producer);
+        }
+        match event.map_err(|error| self.source.unreadable(error))? {
+            Event::Bytes(bytes) => {
+                self.note_place();
+                let bytes = self.after_cut_line(&bytes);
+                self.feed(bytes, producer)?;
             }
-            match event.map_err(|error| self.source.unreadable(error))? {
-                Event::Bytes(bytes) => {
-                    self.note_place();
-                    let bytes = self.after_cut_line(&bytes);
-                    self.feed(bytes, producer)?;
+            Event::Replaced { by_truncation } => {
+                self.end_file(producer)?;
+                if let Some(file) = self.tail.previous().filter(|_| !by_truncation) {
+                    on_rotation(file.try_clone().map_err(|error| self.source.unreadable(error))?, self.mark.place());
                 }
-                Event::Replaced { by_truncation } => self.end_file(by_truncation, producer)?,
-                Event::Idle => {
-                    self.decode(producer, |decoder, emit| decoder.pause(true, emit))?;
-                    if is_stopping {
-                        return self.stop(producer);
-                    }
-                    self.flush(producer)?;
-                    std::thread::sleep(POLL);
-                }
+                self.begin_next_file(by_truncation);
             }
-            producer.keep_alive()?;
-            if is_stopping && stopping_since.get_or_insert_with(Instant::now).elapsed() > LAST_CALL {
-                return Err(Failure::other("stopped by a signal before the end of the file; run it again to carry on"));
+            Event::Idle => {
+                self.decode(producer, |decoder, emit| decoder.pause(true, emit))?;
+                self.flush(producer)?;
+                return Ok(Turn::Idle);
             }
         }
+        Ok(Turn::Busy)
+    }
+
+    pub fn skipped_lines(&self) -> u64 {
+        self.skips.lines
+    }
+
+    pub fn into_unreported(self) -> Unreported {
+        self.mark.unreported
     }
 
     /// What a node that is away cannot be told stays in the bookmark.
-    fn report(&mut self, producer: &Producer<'_>) {
+    pub fn report(&mut self, producer: &Producer<'_>) {
         while let Some(report) = self.mark.unreported.oldest() {
             self.report_at = Instant::now() + REPORT_PAUSE;
             // With its key, so that a restart does not have it counted twice.
@@ -260,7 +268,7 @@ impl Follower {
         Ok(())
     }
 
-    fn end_file(&mut self, by_truncation: bool, producer: &mut Producer<'_>) -> Result<(), Failure> {
+    fn end_file(&mut self, producer: &mut Producer<'_>) -> Result<(), Failure> {
         if !self.head.is_empty() {
             self.start_decoding(producer)?;
         }
@@ -275,18 +283,20 @@ impl Follower {
             self.mark.unanswered.take_if(|request| request.items > found.batch.len());
             self.mark.precedent = decoder.precedent();
         }
-        self.flush(producer)?;
+        self.flush(producer)
+    }
+
+    fn begin_next_file(&mut self, by_truncation: bool) {
         self.decoding = None;
         self.mark.restart();
         self.is_in_cut_line = by_truncation && !self.is_between_lines;
         (self.mark.starts_in_cut_line, self.is_between_lines) = (self.is_in_cut_line, true);
         self.note_place();
         self.bookmark.write(&self.mark);
-        Ok(())
     }
 
-    fn stop(&mut self, producer: &mut Producer<'_>) -> Result<u64, Failure> {
-        self.flush(producer)?;
+    /// Call when it is idle and will take no more turns.
+    pub fn tell_of_unfinished_line(&mut self) {
         let mut has_more = !self.head.trim_ascii().is_empty();
         if let Some(Decoding { decoder, found, .. }) = &mut self.decoding {
             let finished = decoder.finish_past_faults(&mut |_| has_more = true);
@@ -295,7 +305,6 @@ impl Follower {
         if has_more {
             say(format!("the end of {} is not whole yet, and is left for the next run", self.source.name));
         }
-        Ok(self.skips.lines)
     }
 }
 

@@ -15,35 +15,25 @@ pub(super) enum Loss {
     Gone { path: PathBuf, line: u64 },
     /// It looks like a rotated file, but cannot be read as one.
     PassedOver(PathBuf),
-    /// Lines that were added to a rotated file after the next one was begun.
-    Late { path: PathBuf, lines: u64 },
 }
 
 impl Loss {
     pub fn record(self, unreported: &mut Unreported) {
-        let (reason, count, detail) = match self {
+        let (reason, detail) = match self {
             Loss::Truncated(path) => (
                 "the file was truncated",
-                None,
                 format!("{} was truncated, with no copy beside it; whatever had not been read is gone", path.display()),
             ),
             Loss::Gone { path, line } => (
                 "the file is gone",
-                None,
                 format!("what was {} is gone; if it had more after line {line}, that was not sent", path.display()),
             ),
             Loss::PassedOver(path) => (
                 "a rotated file was not read",
-                None,
                 format!("{} may hold lines that were not sent; it is not followed", path.display()),
-            ),
-            Loss::Late { path, lines } => (
-                "written to a rotated file",
-                Some(lines),
-                format!("a writer still adds to the file that was {}; that is not sent", path.display()),
             ),
         };
         say(format!("warning: {detail}"));
-        unreported.add(reason, count, detail);
+        unreported.add(reason, None, detail);
     }
 }

@@ -2,23 +2,29 @@
 
 mod bookmark;
 mod follower;
+mod late;
 mod losses;
 mod reading;
 mod rotated;
 mod tail;
 
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use hourglass_sensor_proxies::Survey;
 
 use self::bookmark::{Bookmark, Mark};
-use self::follower::Follower;
+use self::follower::{Follower, Turn};
+use self::late::LateLines;
 use self::reading::{Chunk, Reading};
-use self::tail::Tail;
+use self::tail::{POLL, Tail};
 use super::producer::Producer;
 use super::source::Source;
 use crate::failure::Failure;
 use crate::terminal::say;
+
+/// After a signal, what the file already holds is still sent for this long.
+const LAST_CALL: Duration = Duration::from_secs(3);
 
 /// Returns after a signal, with how many lines were skipped. The producer must have been announced.
 pub(super) fn send(mut source: Source, path: &Path, topic: &str, producer: &mut Producer<'_>) -> Result<u64, Failure> {
@@ -28,7 +34,7 @@ pub(super) fn send(mut source: Source, path: &Path, topic: &str, producer: &mut 
     let mut mark =
         mark.filter(|mark| mark.format().is_some_and(|was| source.format.is_none_or(|format| format == was)));
     let opened = Tail::open(path, mark.as_ref());
-    let (tail, is_marked) =
+    let (mut tail, is_marked) =
         opened.map_err(|error| Failure::bad_input(format!("cannot open {}: {error}", source.name)))?;
     match &mut mark {
         Some(Mark { line, .. }) if is_marked => {
@@ -38,7 +44,37 @@ pub(super) fn send(mut source: Source, path: &Path, topic: &str, producer: &mut 
         Some(mark) => mark.restart(),
         None => check(&mut source, &tail, producer)?,
     }
-    Follower::new(source, tail, bookmark, Mark { unreported, ..mark.unwrap_or_default() }).run(producer)
+    let mut late = LateLines::open(&source, path, &bookmark, mark.is_none(), &mut tail)?;
+    let mut follower = Follower::new(source, tail, bookmark, Mark { unreported, ..mark.unwrap_or_default() });
+    let outcome = follow_until_signal(&mut follower, &mut late, producer);
+    follower.report(producer);
+    late.report(producer);
+    outcome.map(|()| follower.skipped_lines() + late.skipped_lines())
+}
+
+fn follow_until_signal(
+    follower: &mut Follower,
+    late: &mut LateLines,
+    producer: &mut Producer<'_>,
+) -> Result<(), Failure> {
+    let mut stopping_since = None;
+    loop {
+        // Asked before the files are read, so that whatever was written before the signal is seen.
+        let is_stopping = producer.stop().is_asked();
+        late.catch_up(producer)?;
+        match follower.take_turn(is_stopping, producer, &mut |file, mark| late.replace(file, mark))? {
+            Turn::Busy => {}
+            Turn::Idle if is_stopping => {
+                follower.tell_of_unfinished_line();
+                return Ok(());
+            }
+            Turn::Idle => std::thread::sleep(POLL),
+        }
+        producer.keep_alive()?;
+        if is_stopping && stopping_since.get_or_insert_with(Instant::now).elapsed() > LAST_CALL {
+            return Err(Failure::other("stopped by a signal before the end of the file; run it again to carry on"));
+        }
+    }
 }
 
 /// What a file holds when it is first followed is checked as any file is.

@@ -108,6 +108,12 @@ impl Reading {
 }
 
 impl Fingerprint {
+    pub fn of_whole(file: &File) -> io::Result<Self> {
+        let mut reading = Reading::new(file.try_clone()?)?;
+        while let Chunk::Bytes(_) = reading.next()? {}
+        Ok(reading.fingerprint())
+    }
+
     pub fn is_start_of(self, file: &File) -> io::Result<bool> {
         let (mut checksum, mut chunk) = (crc32fast::Hasher::new(), vec![0; CHUNK_BYTES]);
         if file.metadata()?.len() < self.length {

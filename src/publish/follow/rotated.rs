@@ -3,9 +3,12 @@
 use std::cmp::Reverse;
 use std::ffi::OsStr;
 use std::fs::{self, File};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
+
+use flate2::read::MultiGzDecoder;
 
 use super::reading::Fingerprint;
 
@@ -25,9 +28,25 @@ pub(super) fn find(start: Fingerprint, has_items: bool, path: &Path) -> Option<(
     // Any file starts with nothing.
     likely.retain(|found| found.is_file() && (start.length > 0 || is_same(found)));
     likely.into_iter().find_map(|found| {
-        let file = File::open(&found).ok()?;
+        let file = open(&found).ok()?;
         start.is_start_of(&file).unwrap_or(false).then_some((found, file))
     })
+}
+
+/// Unpacks a compressed file into a temporary one, which gets the same time of modification.
+pub(super) fn open(found: &Path) -> io::Result<File> {
+    let file = File::open(found)?;
+    if !is_compressed(found) {
+        return Ok(file);
+    }
+    let mut unpacked = tempfile::tempfile()?;
+    io::copy(&mut MultiGzDecoder::new(&file), &mut unpacked)?;
+    unpacked.set_modified(file.metadata()?.modified()?)?;
+    Ok(unpacked)
+}
+
+pub(super) fn is_compressed(found: &Path) -> bool {
+    found.extension().is_some_and(|extension| extension == "gz")
 }
 
 /// The files that are named like `path` and were last written after some time, the oldest first.
@@ -37,9 +56,9 @@ pub(super) fn since(time: Option<SystemTime>, path: &Path) -> Vec<PathBuf> {
     found
 }
 
-/// As `ward.log.2` and `ward.log-20261225` are. Any other may be compressed, a backup, or another sensor's log.
+/// As `ward.log.2`, `ward.log.3.gz` and `ward.log-20261225` are. Any other may be a backup, or another sensor's log.
 pub(super) fn is_surely_rotated(found: &Path, path: &Path) -> bool {
-    let name = text(found.file_name());
+    let name = text(if is_compressed(found) { found.file_stem() } else { found.file_name() });
     name.strip_prefix(&text(path.file_name())).is_some_and(|suffix| {
         suffix.starts_with(MARKS) && suffix.chars().all(|c| c.is_ascii_digit() || MARKS.contains(&c))
     })

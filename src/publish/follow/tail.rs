@@ -31,9 +31,10 @@ pub(super) struct Tail {
     grew: Instant,
     /// The files to read next, before those that the watcher has opened.
     next: VecDeque<File>,
-    opened: Receiver<File>,
+    /// `None` if it stays with one file.
+    opened: Option<Receiver<File>>,
     /// The file before the current one.
-    previous: Option<Reading>,
+    previous: Option<File>,
     /// Whether the current file is the copy of one that was truncated.
     is_in_copy: bool,
     losses: Vec<Loss>,
@@ -70,9 +71,33 @@ impl Tail {
             Watcher { path: path.into(), latest: first.as_ref().map(File::try_clone).transpose()?, sender };
         watcher.look();
         thread::spawn(move || watcher.run());
-        let (current, grew) = (first.map(Reading::new).transpose()?, Instant::now());
-        let (path, next) = (path.into(), VecDeque::new());
-        Ok((Self { path, current, grew, next, opened, previous: None, is_in_copy: false, losses }, is_marked))
+        Ok((Self { opened: Some(opened), losses, ..Self::starting_with(path, first)? }, is_marked))
+    }
+
+    /// It never goes on to another file.
+    pub fn of_rotated_file(path: &Path, file: File) -> io::Result<Self> {
+        Self::starting_with(path, Some(file))
+    }
+
+    fn starting_with(path: &Path, first: Option<File>) -> io::Result<Self> {
+        Ok(Self {
+            path: path.into(),
+            current: first.map(Reading::new).transpose()?,
+            grew: Instant::now(),
+            next: VecDeque::new(),
+            opened: None,
+            previous: None,
+            is_in_copy: false,
+            losses: Vec::new(),
+        })
+    }
+
+    pub fn previous(&self) -> Option<&File> {
+        self.previous.as_ref()
+    }
+
+    pub fn set_previous(&mut self, file: Option<File>) {
+        self.previous = file;
     }
 
     pub fn current(&self) -> Option<&Reading> {
@@ -87,7 +112,7 @@ impl Tail {
     fn has_next(&mut self) -> bool {
         // An empty one may be only what a rotation left for a writer that has not moved yet.
         while !self.next.iter().any(|file| length(file) > 0) && self.next.len() < MAX_WAITING {
-            let Ok(file) = self.opened.try_recv() else { return false };
+            let Some(file) = self.opened.as_ref().and_then(|opened| opened.try_recv().ok()) else { return false };
             self.next.push_back(file);
         }
         true
@@ -101,11 +126,9 @@ impl Tail {
                 self.grew = Instant::now();
                 Ok(Event::Bytes(bytes))
             }
+            Chunk::End | Chunk::Truncated if self.opened.is_none() => Ok(Event::Idle),
             Chunk::End if is_hurried || self.grew.elapsed() >= LINGER || is_still(&current.file) => self.replace(),
-            Chunk::End => {
-                self.count_late_lines();
-                Ok(Event::Idle)
-            }
+            Chunk::End => Ok(Event::Idle),
             Chunk::Truncated => match find(current.fingerprint(), has_items, &self.path, &mut self.losses) {
                 Some(copy) => {
                     self.next.push_front(current.move_to(copy)?);
@@ -123,17 +146,24 @@ impl Tail {
 
     fn replace(&mut self) -> io::Result<Event> {
         let mut name = self.path.display().to_string();
-        self.count_late_lines();
         let has_next = self.has_next();
-        let between = self.rotated_before_next();
-        let is_readable = |found: &PathBuf| rotated::is_surely_rotated(found, &self.path) && File::open(found).is_ok();
-        let readable = between.iter().position(is_readable);
+        let mut passed_over = Vec::new();
+        let readable = self.rotated_before_next().into_iter().find_map(|found| {
+            match Some(&found).filter(|found| rotated::is_surely_rotated(found, &self.path)).map(|it| rotated::open(it))
+            {
+                // It is the compressed copy of a file that was open here before it was removed.
+                Some(Ok(file)) if rotated::is_compressed(&found) && self.files().any(|it| is_copy(&file, it)) => {}
+                Some(Ok(file)) => return Some((found, file)),
+                _ => passed_over.push(Loss::PassedOver(found)),
+            }
+            None
+        });
         if readable.is_none() && !has_next {
             return Ok(Event::Idle);
         }
-        self.losses.extend(between.iter().take(readable.unwrap_or(between.len())).cloned().map(Loss::PassedOver));
-        if let Some(found) = readable.map(|at| &between[at]) {
-            self.next.push_front(File::open(found)?);
+        self.losses.append(&mut passed_over);
+        if let Some((found, file)) = readable {
+            self.next.push_front(file);
             name = found.display().to_string();
         }
         let Some(file) = self.next.pop_front() else { return Ok(Event::Idle) };
@@ -142,28 +172,20 @@ impl Tail {
             say(format!("{name} was saved again with more in it; going on where it was"));
             return Ok(Event::Bytes(Vec::new()));
         }
-        self.previous = self.current.replace(Reading::new(file)?);
+        self.previous = self.current.replace(Reading::new(file)?).map(|reading| reading.file);
         say(format!("going on from the start of {name}"));
         Ok(Event::Replaced { by_truncation: std::mem::take(&mut self.is_in_copy) })
     }
 
-    fn count_late_lines(&mut self) {
-        let Some(old) = &mut self.previous else { return };
-        let (end, mut lines) = (length(&old.file), 0);
-        while old.offset() < end
-            && let Ok(Chunk::Bytes(bytes)) = old.next()
-        {
-            let count = |end: u8| bytes.iter().filter(|byte| **byte == end).count() as u64;
-            lines += Some(count(b'\n')).filter(|lines| *lines > 0).unwrap_or_else(|| count(b'\r'));
-        }
-        self.losses.extend((lines > 0).then(|| Loss::Late { path: self.path.clone(), lines }));
+    /// Those that it has open.
+    fn files(&self) -> impl Iterator<Item = &File> {
+        self.current.iter().map(|reading| &reading.file).chain(&self.previous).chain(&self.next)
     }
 
     /// The files that came and went under the name while nobody could open them, or that were copied from it.
     fn rotated_before_next(&self) -> Vec<PathBuf> {
         let (Some(current), Some(next)) = (&self.current, self.next.front()) else { return Vec::new() };
-        let read = [&self.current, &self.previous].into_iter().flatten().map(|reading| &reading.file);
-        let known: Vec<_> = read.chain(&self.next).filter_map(|file| Some(file.metadata().ok()?.ino())).collect();
+        let known: Vec<_> = self.files().filter_map(|file| Some(file.metadata().ok()?.ino())).collect();
         let mut found = rotated::since(written(&current.file), &self.path);
         found.retain(|found| fs::metadata(found).is_ok_and(|metadata| !known.contains(&metadata.ino())));
         found.retain(|found| rotated::modified(found) <= written(next));
@@ -188,6 +210,11 @@ fn is_saved_again(old: &Reading, new: &File) -> bool {
     old.file.metadata().is_ok_and(|metadata| metadata.nlink() == 0)
         && (1..length(new)).contains(&old.offset())
         && old.fingerprint().is_start_of(new).unwrap_or(false)
+}
+
+fn is_copy(copy: &File, original: &File) -> bool {
+    length(copy) == length(original)
+        && Fingerprint::of_whole(copy).and_then(|it| it.is_start_of(original)).unwrap_or(false)
 }
 
 fn written(file: &File) -> Option<SystemTime> {

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
+use flate2::write::GzEncoder;
+
 use super::*;
 
 const FOLLOW: &[&str] = &["--follow"];
@@ -90,7 +92,7 @@ fn it_waits_for_its_node_and_a_restart_carries_on_in_the_files_that_were_rotated
 }
 
 #[test]
-fn skipped_lines_are_counted_once_across_a_kill_and_so_are_lines_added_to_a_rotated_file() {
+fn skipped_lines_are_counted_once_across_a_kill() {
     let mut desk = Desk::new();
     desk.save("a.jsonl", "1\n");
     let publish = desk.start("a.jsonl", FOLLOW);
@@ -106,14 +108,72 @@ fn skipped_lines_are_counted_once_across_a_kill_and_so_are_lines_added_to_a_rota
 
     let mut publish = desk.start("a.jsonl", FOLLOW);
     publish.wait_to_say("carrying on");
-    rename(&desk, "a.jsonl", "a.jsonl.1");
-    desk.save("a.jsonl", "3\n");
-    desk.wait_for_items("a.jsonl", 3);
-    desk.append("a.jsonl.1", "4\n5\n");
-    publish.wait_to_say("a writer still adds");
-    desk.append("a.jsonl.1", "6\n");
     publish.signal(Signal::TERM).exits(0);
-    assert_eq!(desk.discarded(), ["skipped bad lines: 3", "written to a rotated file: 3"]);
+    assert_eq!(desk.discarded(), ["skipped bad lines: 3"]);
+}
+
+#[test]
+fn lines_that_a_writer_still_adds_to_the_rotated_file_are_sent_once_also_across_a_kill() {
+    let desk = Desk::new();
+    desk.save("a.csv", "n,v\n1,0\n");
+    let publish = desk.start("a.csv", FOLLOW);
+    desk.wait_for_items("a.csv", 1);
+    rename(&desk, "a.csv", "a.csv.1");
+    desk.save("a.csv", "n,v\n2,0\n");
+    desk.wait_for_items("a.csv", 2);
+    desk.append("a.csv.1", "3,0\n4,");
+    desk.wait_for_items("a.csv", 3);
+    desk.append("a.csv", "4,0\n");
+    desk.wait_for_items("a.csv", 4);
+    drop(publish);
+
+    desk.append("a.csv.1", "1\n");
+    rename(&desk, "a.csv.1", "a.csv.2");
+    rename(&desk, "a.csv", "a.csv.1");
+    desk.save("a.csv", "n,v\n5,0\n");
+    let mut publish = desk.start("a.csv", FOLLOW);
+    desk.wait_for_items("a.csv", 6);
+    publish.signal(Signal::TERM).exits(0);
+    let expected = [rows(1..=4), vec![r#"{"n":4,"v":1}"#.into()], rows(5..=5)].concat();
+    assert_eq!((desk.payloads("a.csv"), desk.discarded()), (expected, vec![]));
+}
+
+/// As `logrotate` does with `compress`: the copy keeps the original's time, here to the second.
+fn rotate_and_compress(desk: &Desk, name: &str, to: &str, new_content: &str) {
+    let written = fs::metadata(desk.path(name)).unwrap().modified().unwrap();
+    let seconds = written.duration_since(SystemTime::UNIX_EPOCH).unwrap().as_secs();
+    let mut packed = GzEncoder::new(File::create(desk.path(to)).unwrap(), Default::default());
+    packed.write_all(&fs::read(desk.path(name)).unwrap()).unwrap();
+    packed.finish().unwrap().set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds)).unwrap();
+    fs::remove_file(desk.path(name)).unwrap();
+    File::open(desk.save(name, new_content)).unwrap().set_modified(written + Duration::from_secs(5)).unwrap();
+}
+
+#[test]
+fn rotated_files_that_were_compressed_are_sent_once_whether_or_not_publish_was_running() {
+    let mut desk = Desk::new();
+    desk.save("a.csv", "n,v\n1,0\n");
+    let publish = desk.start("a.csv", FOLLOW);
+    desk.wait_for_items("a.csv", 1);
+    drop(publish);
+    desk.append("a.csv", "2,0\n");
+    rotate_and_compress(&desk, "a.csv", "a.csv-01.gz", "n,v\n3,0\n");
+    rotate_and_compress(&desk, "a.csv", "a.csv-02.gz", "n,v\n4,0\n");
+    let mut publish = desk.start("a.csv", FOLLOW);
+    desk.wait_for_items("a.csv", 4);
+
+    desk.solo.node.kill();
+    rotate_and_compress(&desk, "a.csv", "a.csv-03.gz", "n,v\n5,0\n");
+    publish.wait_to_say("waiting for the node");
+    for (to, content) in [("a.csv-04.gz", "n,v\n6,0\n"), ("a.csv-05.gz", "n,v\n7,0\n")] {
+        rotate_and_compress(&desk, "a.csv", to, content);
+        // Time for the new file to be opened, so that it is met both as itself and as its copy.
+        std::thread::sleep(Duration::from_millis(300));
+    }
+    desk.solo.node.restart().unwrap();
+    desk.wait_for_items("a.csv", 7);
+    publish.signal(Signal::TERM).exits(0);
+    assert_eq!((desk.payloads("a.csv"), desk.discarded()), (rows(1..=7), vec![]));
 }
 
 #[test]

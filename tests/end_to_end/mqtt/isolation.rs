@@ -86,6 +86,16 @@ fn one_client_leaves_topics_for_the_others_also_after_a_restart() {
 }
 
 #[test]
+fn a_client_that_takes_a_new_id_for_each_topic_leaves_topics_for_other_tokens() {
+    let node = gateway(&["--max-mqtt-topics=16"]);
+    let [greedy, modest] = ["greedy", "modest"].map(|name| with_token(&node, name));
+    (0..20).for_each(|n| greedy(n.to_string().leak()).to(&node).publish_all(&format!("request/{n}"), &["1"]));
+    assert_eq!(node.holdings("request/#").len(), 15);
+    modest("monitor").to(&node).publish_all("alerts", &["accepted"]);
+    assert_eq!(node.payloads("alerts"), ["accepted"]);
+}
+
+#[test]
 fn a_connection_whose_topic_has_no_room_holds_up_no_other() {
     let node = gateway(&["--buffer-limit=200KB"]);
     let _unread = Reader::open(&node, "unread", &circuit("", r#"<producer topic="video" wait="true"/>"#));

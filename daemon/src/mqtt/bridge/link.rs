@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use hourglass_hcdl::excerpt;
 use hourglass_provider::api::{ProxyRequest, Request};
+use hourglass_services::layer::Account;
 use rmqtt_codec::types::Publish;
 use rmqtt_codec::v5::{Connect, ConnectAck, ConnectAckReason, DisconnectReasonCode, Packet};
 use tokio::net::TcpStream;
@@ -132,7 +133,7 @@ impl Link {
         let sender = Sender {
             label: self.label.clone(),
             name: self.bridge.name.clone(),
-            account: self.label.as_str().into(),
+            account: Account::named(&self.label).into(),
             source: self.source(),
             door,
             patience: Duration::MAX,

@@ -22,6 +22,7 @@ use bytes::Bytes;
 use bytestring::ByteString;
 use hourglass_hcdl::excerpt;
 use hourglass_provider::api::Note;
+use hourglass_services::layer::Account;
 use rmqtt_codec::types::{Publish, QoS};
 use rmqtt_codec::v5::{DisconnectReasonCode, Packet, PublishAck, PublishAck2};
 use tokio::sync::oneshot;
@@ -72,7 +73,7 @@ pub(super) struct Sender {
     /// As `$rejected` names it: a client's id, or a bridge's name.
     pub(super) name: String,
     /// What its new topics count against.
-    pub(super) account: Arc<str>,
+    pub(super) account: Arc<Account>,
     /// As the counts of discarded messages name it.
     pub(super) source: String,
     /// The server's, or a bridge's broker.
@@ -84,7 +85,7 @@ pub(super) struct Sender {
 }
 
 impl Sender {
-    pub(super) fn client(client: &str, account: &str) -> Sender {
+    pub(super) fn client(client: &str, account: Account) -> Sender {
         Sender {
             label: client_label(client),
             name: client.to_owned(),
@@ -334,7 +335,7 @@ pub(super) async fn publish_alone(
 pub(super) async fn reject(shared: &Shared, bridge: &str, publish: Publish, reason: &'static str) -> Verdict {
     let rejection = Some(ByteString::from_static(reason));
     let message = Message { rejection, ..Message::new(publish.topic, publish.payload, Step::Unanswered) };
-    submit_one(shared, Arc::new(Sender::client(bridge, bridge)), message).await
+    submit_one(shared, Arc::new(Sender::client(bridge, Account::named(bridge))), message).await
 }
 
 async fn submit_one(shared: &Shared, sender: Arc<Sender>, message: Message) -> Verdict {

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use hourglass_provider::Scope;
 use hourglass_provider::api::{Answer, Request};
+use hourglass_services::layer::Account;
 use rmqtt_codec::error::DecodeError;
 use rmqtt_codec::v5::{Connect, ConnectAckReason, Packet};
 use tokio::time::{Instant, timeout};
@@ -35,6 +36,7 @@ pub(super) struct Guest {
     /// How long it may be silent.
     pub(super) patience: Option<Duration>,
     pub(super) origin: Origin,
+    pub(super) account: Account,
     pub(super) receive_max: Option<NonZeroU16>,
     pub(super) token: Option<String>,
     pub(super) token_name: Option<String>,
@@ -151,9 +153,13 @@ impl Server {
         let patience = (connect.keep_alive > 0).then(|| Duration::from_secs(connect.keep_alive.into()) * 3 / 2);
         let token_name = token.as_ref().and_then(|token| self.tokens.borrow().name(token).map(str::to_owned));
         let will = connect.last_will.filter(|will| !is_bridge_state(&will.topic));
+        let origin = token_name.as_ref().map_or_else(|| address.to_string(), |name| format!("{address} {name}"));
+        // A client without an id gets a new one for each connection.
+        let account = Account { client: if is_nameless { &origin } else { &client }.clone(), origin: origin.clone() };
         Ok(Guest {
-            will: will.map(|will| Will::new(&client, will, patience)),
-            origin: token_name.as_ref().map_or_else(|| address.to_string(), |name| format!("{address} {name}")).into(),
+            will: will.map(|will| Will::new(&client, account.clone(), will, patience)),
+            origin: origin.into(),
+            account,
             client,
             is_nameless,
             resumes: !connect.clean_start,

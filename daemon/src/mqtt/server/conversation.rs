@@ -32,9 +32,7 @@ impl Server {
         unreleased: Unreleased,
     ) -> (Wire, Session) {
         let (shared, hears_refusals) = (&self.shared, wire.version == Version::Five);
-        // A client without an id gets a new one for each connection.
-        let account = if guest.is_nameless { &*guest.origin } else { &guest.client };
-        let sender = Sender { hears_refusals, ..Sender::client(&guest.client, account) };
+        let sender = Sender { hears_refusals, ..Sender::client(&guest.client, guest.account.clone()) };
         let outlet = Outlet { label: guest.label(), source: SERVER.to_owned(), ..Outlet::default() };
         let mut exchange = Exchange {
             wire,

@@ -15,6 +15,7 @@ use bytes::Bytes;
 use hourglass_hcdl::excerpt;
 use hourglass_provider::api::Note;
 use hourglass_services::codec;
+use hourglass_services::layer::Account;
 use rmqtt_codec::v5::LastWill;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -33,6 +34,7 @@ const DEFAULT_PATIENCE: Duration = Duration::from_secs(60);
 pub(super) struct Will {
     name: String,
     client: String,
+    account: Account,
     topic: String,
     payload: Bytes,
     pub(super) delay: Duration,
@@ -46,10 +48,11 @@ pub(super) struct Will {
 pub(super) struct Returns(HashMap<u64, watch::Sender<bool>>);
 
 impl Will {
-    pub(super) fn new(client: &str, will: LastWill, patience: Option<Duration>) -> Will {
+    pub(super) fn new(client: &str, account: Account, will: LastWill, patience: Option<Duration>) -> Will {
         Will {
             name: random_name(),
             client: client.to_owned(),
+            account,
             topic: will.topic.to_string(),
             payload: will.message,
             delay: Duration::from_secs(will.will_delay_interval_sec.unwrap_or(0).into()),
@@ -93,7 +96,7 @@ impl Will {
 
     /// The note is deleted in the commit that stores the message. If the provider is away, the next start finds it.
     pub(super) async fn publish(self, shared: &Shared) {
-        let (topic, sender) = (self.topic.as_str().into(), Sender::client(&self.client, &self.client));
+        let (topic, sender) = (self.topic.as_str().into(), Sender::client(&self.client, self.account.clone()));
         match publish_alone(shared, sender, topic, self.payload.clone(), self.deletion()).await {
             Err(refusal) if refusal.why == Why::Full => self.give_up(shared, &refusal.detail).await,
             _ => {}

@@ -167,3 +167,27 @@ fn a_marker_that_a_release_without_markers_left_behind_is_no_rollback() {
     let rig = rig.restart();
     assert_eq!((rig.rollback, rig.storage.head(log)), (None, GROUPS + 2));
 }
+
+#[test]
+fn a_cut_journal_never_keeps_a_frame_without_one_that_was_to_be_written_first() {
+    let write_group = || {
+        let mut rig = Rig::open(&MemoryDisk::new(), OPTIONS, 1);
+        let [items, keys] = [0; 2].map(|_| rig.storage.create_log(1));
+        rig.checkpoint();
+        rig.append(items, 1, 41);
+        rig.append(keys, 1, 41);
+        rig.storage.write_first(keys);
+        rig.settle();
+        (rig.disk, items, keys)
+    };
+    let (name, written) = newest_journal(&write_group().0);
+    let outcomes = (0..written).step_by(7).map(|length| {
+        let (mut disk, items, keys) = write_group();
+        disk.truncate(&name, length).unwrap();
+        let mut rig = Rig::open(&disk, OPTIONS, 2);
+        [keys, items].map(|log| rig.storage.head(log) == 2 && rig.lost(log).is_empty())
+    });
+    let mut outcomes = Vec::from_iter(outcomes);
+    outcomes.dedup();
+    assert_eq!(outcomes, [[false, false], [true, false], [true, true]]);
+}

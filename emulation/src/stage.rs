@@ -55,6 +55,10 @@ pub trait Stage: Sized {
 
     /// The error says why the change could not be made, such as a provider that refuses to start.
     async fn change(&self, change: Change) -> Result<(), String>;
+    /// The bytes of each of a provider's files, if the stage can read them all at one moment.
+    fn files(&self, _: ProviderId) -> Option<Vec<Vec<u8>>> {
+        None
+    }
     /// Why providers have ended by themselves since this was last asked.
     fn take_failures(&self) -> Vec<(ProviderId, String)>;
     /// The bytes that have arrived from one provider at another, with their TCP/IP headers.

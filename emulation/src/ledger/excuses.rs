@@ -133,13 +133,20 @@ impl Record<'_> {
 
     /// Once a stage or the consumer's provider has synced a reading, its source owes it no more.
     fn was_on_lost_disk(&self, circuit: &Circuit, route: &Route, reading: &Reading) -> bool {
-        let may_hold_copy = |id: ProviderId| id == circuit.provider || route.via.contains(&id);
-        self.path(circuit, route).any(|id| {
-            self.blows_at(id).filter(|(_, struck)| reading.posted <= *struck).any(|(blow, _)| match blow.kind {
-                FaultKind::Restore { .. } => may_hold_copy(id) || reading.accepted >= Some(blow.backup.start),
-                kind => kind.loses_data(),
-            })
-        })
+        let source = self.scenario.producers[route.producer].offer.provider;
+        // A consumer's provider that goes back has an older cursor, and its source still has all that came after that.
+        let is_sent_again = !route.is_staged && route.via.is_empty() && !self.frees_unwanted(route);
+        let took_it = |id: ProviderId, blow: &Blow| {
+            let may_hold_copy = id == circuit.provider || route.via.contains(&id);
+            let had_it = blow.readings_on_disk.as_ref().is_none_or(|it| it.contains(&(route.producer, reading.index)));
+            match blow.kind {
+                FaultKind::Restore { .. } if id == source && reading.accepted >= Some(blow.backup.start) => true,
+                FaultKind::Restore { .. } => may_hold_copy && had_it && !is_sent_again,
+                kind => kind.loses_data() && (id == source || had_it),
+            }
+        };
+        self.path(circuit, route)
+            .any(|id| self.blows_at(id).any(|(blow, struck)| reading.posted <= struck && took_it(id, blow)))
     }
 
     /// Whether the producer's provider may, within the scenario, free readings that no circuit known to it is owed.

@@ -12,12 +12,13 @@ mod summary;
 mod tests;
 mod tracked;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::Duration;
 
 use hourglass_client::{Line, Notice, NoticeKind};
 use hourglass_hcdl::WhenFull;
+use memchr::memmem;
 use routes::Route;
 use serde::Deserialize;
 
@@ -52,6 +53,8 @@ pub(crate) struct Record<'a> {
 
 struct Reading {
     text: Box<str>,
+    /// Among its producer's.
+    index: usize,
     /// When it was first posted, and when its producer was told yes.
     posted: Duration,
     accepted: Option<Duration>,
@@ -95,6 +98,8 @@ pub(crate) struct Blow {
     pub(crate) rejoined: Option<Duration>,
     /// While its backup was being taken.
     pub(crate) backup: Range<Duration>,
+    /// The stamps that were in the provider's files just before it lost data, if those could be read.
+    pub(crate) readings_on_disk: Option<BTreeSet<(usize, usize)>>,
 }
 
 #[derive(Deserialize)]
@@ -102,6 +107,13 @@ struct Stamp {
     /// The producer's number in the scenario, and the reading's among its own.
     #[serde(rename = "_id")]
     id: (usize, usize),
+}
+
+/// Searches the bytes themselves, so it needs no help from the storage that is under test.
+pub(crate) fn stamps_in(files: &[Vec<u8>]) -> BTreeSet<(usize, usize)> {
+    const KEY: &[u8] = br#""_id":"#;
+    let values = files.iter().flat_map(|file| memmem::find_iter(file, KEY).map(|at| &file[at + KEY.len()..]));
+    values.filter_map(|value| serde_json::Deserializer::from_slice(value).into_iter().next()?.ok()).collect()
 }
 
 impl<'a> Record<'a> {
@@ -141,7 +153,13 @@ impl<'a> Record<'a> {
         let time = time_field.map(|field| format!(r#","{field}":{}"#, queries::event_ms(now))).unwrap_or_default();
         let text = format!(r#"{{"_id":[{producer},{}]{time}{comma}{fields}"#, readings.len());
         let patient = patient.map(|patient| patient as u32);
-        readings.push(Reading { text: text.as_str().into(), posted: now, accepted: None, patient });
+        readings.push(Reading {
+            text: text.as_str().into(),
+            index: readings.len(),
+            posted: now,
+            accepted: None,
+            patient,
+        });
         text
     }
 

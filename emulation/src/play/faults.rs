@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Run, pause};
-use crate::ledger::Blow;
+use crate::ledger::{Blow, stamps_in};
 use crate::network::Way;
 use crate::scenario::{Coverage, Direction, Fault, FaultKind, ProviderId, Scenario};
 use crate::stage::{Change, Stage};
@@ -48,6 +48,7 @@ pub(super) fn plan(scenario: &Scenario, random: &mut fastrand::Rng, blows: &mut 
             from: None,
             until: None,
             rejoined: None,
+            readings_on_disk: None,
             backup: Default::default(),
         });
     }
@@ -97,6 +98,9 @@ impl Run<'_> {
                         .await
                 }
                 _ => {}
+            }
+            if matches!(step, Step::Begin) && kind.loses_data() {
+                self.board().record.blows[index].readings_on_disk = stage.files(provider).as_deref().map(stamps_in);
             }
             for change in self.changes(provider, kind, step, index) {
                 if let Err(reason) = stage.change(change).await {

@@ -9,6 +9,7 @@ use hourglass_hcdl::{LeaseTerm, PayloadKind, ProviderName, json_field};
 use hourglass_provider::api::{
     Announcement, Answer, IdempotencyKey, Inbox, LineStyle, ProblemKind, Request, ServiceRole, SqlRights, StatusView,
 };
+use hourglass_services::disk::Disk;
 use hourglass_services::items::ItemsBuilder;
 
 use super::World;
@@ -220,6 +221,12 @@ impl Stage for Simulation<'_> {
 
     async fn change(&self, change: Change) -> Result<(), String> {
         self.make(change).await
+    }
+
+    fn files(&self, provider: ProviderId) -> Option<Vec<Vec<u8>>> {
+        let mut disk = self.tasks.world.borrow().hosts[provider].disk.clone();
+        let names = disk.list().ok()?;
+        names.into_iter().map(|(name, length)| disk.read_at(&name, 0, length as usize).ok()).collect()
     }
 
     fn take_failures(&self) -> Vec<(ProviderId, String)> {

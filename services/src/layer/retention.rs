@@ -32,7 +32,7 @@ impl ServiceLayer {
         }
     }
 
-    /// Call when a service's flows have had more of its log. Nobody can replay a waypoint, so it keeps nothing after that.
+    /// Call when a service's flows have had more of its log, and their feeds are saved. Nobody can replay a waypoint, so it keeps nothing after that.
     pub(super) fn note_delivery(&mut self, name: &ServiceName) {
         if let Some(service) =
             self.services.get(name).filter(|service| service.record.waypoint && !service.record.is_image)

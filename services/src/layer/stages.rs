@@ -272,10 +272,13 @@ impl ServiceLayer {
         running: bool,
     ) -> Result<(), AttachError> {
         let StageSpec { service: name, kind, allow, image, transit, has_moved, .. } = spec;
-        // What it has of this stage is not all of it: this provider was restored since.
-        if transit.is_none()
-            && self.tenant(circuit, &name).is_some_and(|it| matches!(it.record.tenure, Tenure::Arriving(_)))
-        {
+        // What it has of this stage is not all of it, or cannot be read: this provider was restored or damaged since.
+        let is_incomplete = |tenant: &Tenant| match tenant.record.tenure {
+            Tenure::Arriving(_) => true,
+            Tenure::Arrived(_) => tenant.record.failure.is_some(),
+            _ => false,
+        };
+        if transit.is_none() && self.tenant(circuit, &name).is_some_and(is_incomplete) {
             self.evict(circuit, &name, 0);
         }
         if self.tenant(circuit, &name).is_none() {
@@ -406,6 +409,7 @@ impl ServiceLayer {
         let Some(service) = self.services.get_mut(name) else { return };
         service.tenants.remove(&circuit);
         if !service.tenants.is_empty() {
+            self.save_feeds();
             self.note_delivery(name);
         } else if service.record.waypoint || self.storage.head(service.record.log) == 0 {
             self.remove_service(name);

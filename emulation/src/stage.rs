@@ -76,6 +76,7 @@ pub trait Cast: Sync {
 pub struct Status {
     pub backlog_items: u64,
     pub relayed_items: u64,
+    pub unclaimed_items: u64,
     /// To any peer.
     pub is_connected: bool,
     pub warnings: Vec<String>,

@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
-use super::{Board, Part, Progress, Run};
+use super::{Board, Part, Progress, Run, pause};
+use crate::scenario::{FaultKind, Scenario};
 use crate::stage::{Stage, Status};
 
 /// Where readings may have been erased, this long without an arrival means that the rest will not come.
 const SILENCE: Duration = Duration::from_secs(15);
+const LONGEST_TRANSIT: Duration = Duration::from_secs(5);
 
 /// The last verdict: the count of lines that it was for, whether any is lost, and whether any more may come.
 type Judged = Option<(usize, bool, bool)>;
@@ -38,6 +40,14 @@ impl Run<'_> {
                 continue;
             }
             let mut stuck = self.backlogs(stage).await;
+            if is_late {
+                // A query sends a watermark now and then, which may be on its way at any one moment.
+                while !stuck.is_empty() && stage.now() < time + LONGEST_TRANSIT {
+                    pause(stage).await;
+                    stuck = self.backlogs(stage).await;
+                }
+                stuck.extend(self.blocked_producers(stage).await);
+            }
             if stuck.is_empty() && !self.board().unfinished.contains(&true) || is_late {
                 let mut board = self.board();
                 board.settled = Some(if has_arrived { board.record.last_delivery.max(duration) } else { time });
@@ -62,6 +72,25 @@ impl Run<'_> {
             }
         }
         stuck
+    }
+
+    /// Those that are still refused for room, though no reading at any provider is waiting for a circuit to ask for it.
+    async fn blocked_producers(&self, stage: &impl Stage) -> Vec<String> {
+        let Scenario { providers, producers, faults, .. } = self.scenario;
+        // What such a provider was owed is kept for the grace period.
+        let mut is_room_held = faults.iter().any(|fault| matches!(fault.kind, FaultKind::Death | FaultKind::Wipe));
+        for provider in 0..providers.len() {
+            is_room_held |= !stage.status(provider).await.is_ok_and(|status| status.unclaimed_items == 0);
+        }
+        let board = self.board();
+        let parts = self.parts.iter().zip(&board.unfinished).filter(|(_, unfinished)| **unfinished && !is_room_held);
+        let blocked = parts.filter_map(|(part, _)| match part {
+            Part::Producer(index) => {
+                Some((self.scenario.endpoint(&producers[*index].offer), board.crowded.get(index)?))
+            }
+            _ => None,
+        });
+        blocked.map(|(producer, (_, why))| format!("{producer} is still refused at the end; at first, {why}")).collect()
     }
 
     fn unfinished_business(&self, board: &Board) -> Vec<String> {

@@ -149,9 +149,15 @@ impl Stage for Processes {
     }
 
     async fn status(&self, provider: ProviderId) -> Result<Status, Refusal> {
-        let hourglass_client::Status { backlog_items, relayed_items, peers, warnings, .. } =
+        let hourglass_client::Status { backlog_items, relayed_items, unclaimed_items, peers, warnings, .. } =
             self.call(provider, Client::status).await?;
-        Ok(Status { backlog_items, relayed_items, is_connected: peers.iter().any(|peer| peer.connected), warnings })
+        Ok(Status {
+            backlog_items,
+            relayed_items,
+            unclaimed_items,
+            is_connected: peers.iter().any(|peer| peer.connected),
+            warnings,
+        })
     }
 
     async fn circuit_state(&self, provider: ProviderId) -> Result<(usize, usize), Refusal> {

@@ -207,8 +207,15 @@ impl Stage for Simulation<'_> {
     }
 
     async fn status(&self, provider: ProviderId) -> Result<Status, Refusal> {
-        let StatusView { backlog_items, relayed_items, peers, warnings, .. } = self.full_status(provider).await?;
-        Ok(Status { backlog_items, relayed_items, is_connected: peers.iter().any(|peer| peer.connected), warnings })
+        let StatusView { backlog_items, relayed_items, unclaimed_items, peers, warnings, .. } =
+            self.full_status(provider).await?;
+        Ok(Status {
+            backlog_items,
+            relayed_items,
+            unclaimed_items,
+            is_connected: peers.iter().any(|peer| peer.connected),
+            warnings,
+        })
     }
 
     async fn circuit_state(&self, provider: ProviderId) -> Result<(usize, usize), Refusal> {

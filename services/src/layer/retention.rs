@@ -134,10 +134,11 @@ impl ServiceLayer {
         let Some(service) = self.services.get_mut(&name) else { return };
         let Some(from) = owed_from.filter(|from| *from < self.storage.head(service.record.log)) else { return };
         let earlier = service.orphaned(self.now.time);
+        let until = self.now.time + self.policy.grace;
         service.progress.orphaned = Some(Orphaned {
             from: earlier.map_or(from, |earlier| earlier.from.min(from)),
-            until: self.now.time + self.policy.grace,
-            awaits_successor: is_manager_replaced || earlier.is_some_and(|earlier| earlier.awaits_successor),
+            until,
+            awaited_until: is_manager_replaced.then_some(until).or(earlier.and_then(|earlier| earlier.awaited_until)),
         });
         self.save_service_progress(&name);
     }
@@ -146,13 +147,10 @@ impl ServiceLayer {
     pub(super) fn keep_for_returning_flows(&mut self, manager: &ProviderName) {
         let now = self.now.time;
         for service in self.services.values_mut().filter(|service| service.progress.has_vanished_flow_of(manager)) {
-            let new = Orphaned {
-                from: self.storage.head(service.record.log),
-                until: now + TIME_TO_RETURN,
-                awaits_successor: true,
-            };
-            let earlier = service.orphaned(now).map(|earlier| Orphaned { awaits_successor: true, ..earlier });
-            service.progress.orphaned = earlier.or(Some(new));
+            let (from, until) = (self.storage.head(service.record.log), now + TIME_TO_RETURN);
+            let earlier = service.orphaned(now).unwrap_or(Orphaned { from, until, awaited_until: None });
+            let awaited_until = earlier.awaited_until.max(Some(until));
+            service.progress.orphaned = Some(Orphaned { until: earlier.until.max(until), awaited_until, ..earlier });
         }
     }
 
@@ -160,7 +158,7 @@ impl ServiceLayer {
     pub(super) fn hand_to_successor(&mut self, name: &ServiceName, position: u64) {
         let service = self.services.get_mut(name).expect("a flow is opened only on a service that exists");
         if let Some(orphaned) = service.progress.orphaned.as_mut().filter(|orphaned| position <= orphaned.from) {
-            orphaned.awaits_successor = false;
+            orphaned.awaited_until = None;
             self.save_service_progress(name);
         }
     }

@@ -208,8 +208,9 @@ impl ServiceProgress {
 pub(super) struct Orphaned {
     pub(super) from: u64,
     pub(super) until: Time,
-    /// The circuit's manager was replaced and no new circuit has taken the items over, so they are not freed for room.
-    pub(super) awaits_successor: bool,
+    /// Until then they are not freed for room either, since the circuit's manager was replaced or is coming back. It ends
+    /// when a new circuit takes them over.
+    pub(super) awaited_until: Option<Time>,
 }
 
 /// What a service was announced as at some position of its log.
@@ -317,7 +318,7 @@ impl Service {
 
     /// The first position that is kept for the circuits of a manager that has replaced another.
     pub(super) fn awaited_by_successor(&self, now: Time) -> Option<u64> {
-        self.orphaned(now).filter(|orphaned| orphaned.awaits_successor).map(|orphaned| orphaned.from)
+        self.orphaned(now).filter(|orphaned| Some(now) < orphaned.awaited_until).map(|orphaned| orphaned.from)
     }
 
     /// How many items the positions held, if that is known.

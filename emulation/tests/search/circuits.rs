@@ -103,7 +103,9 @@ impl Draft {
             let (provider, name) = (self.any_provider(), format!("circuit-{number}-{twin}"));
             let at = if twin > 0 && wait.contains("true") && self.chance(30) { self.any_time() } else { at };
             let line = format!("provider = '{provider}'\nname = '{name}'\nat = '{at}ms'\nhcdl = '''{hcdl}'''");
-            let pause = if hcdl.contains("lease='3s'") { String::new() } else { self.consumer_pause(at) };
+            // A short lease would lapse, and a store does not wait for a consumer that has yet to read anything.
+            let must_read = hcdl.contains("lease='3s'") || input.starts_with(r#"<store topic="kept" retain="1s""#);
+            let pause = if must_read { String::new() } else { self.consumer_pause(at) };
             self.table("circuit", &[line, pause]);
             self.moves(&provider, &name, at);
             self.consumers.push(provider);

@@ -5,11 +5,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::DAY;
 use crate::flow::CircuitId;
 use crate::time::Time;
 
 /// How long lines may wait unread before the reader counts as absent, if it has read before and if it never has.
-const READER_PATIENCE: Duration = Duration::from_secs(10);
+const READER_PATIENCE: Duration = DAY;
 const FIRST_READ_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
@@ -68,9 +69,9 @@ mod tests {
         assert!(!readers.on_waiting(circuit, 0, at(0)));
         assert!(!readers.on_read(circuit, 5));
         assert!(!readers.on_waiting(circuit, 0, at(5)));
-        assert!(!readers.on_waiting(circuit, 0, at(14)));
-        assert!(readers.on_waiting(circuit, 0, at(15)));
-        assert!(!readers.on_waiting(circuit, 0, at(16)));
+        assert!(!readers.on_waiting(circuit, 0, at(4) + DAY));
+        assert!(readers.on_waiting(circuit, 0, at(5) + DAY));
+        assert!(!readers.on_waiting(circuit, 0, at(6) + DAY));
         assert!(readers.is_absent(circuit));
         assert!(readers.on_read(circuit, 3));
         assert_eq!((readers.is_absent(circuit), readers.read_through(circuit)), (false, 5));

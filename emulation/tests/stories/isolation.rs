@@ -11,19 +11,23 @@ use crate::city::*;
 const LIMIT: u64 = 512 << 10;
 const ALERTS: &str = r#"<producer topic="alerts" wait="true"/>"#;
 
-/// Publishes in hundreds until that is refused for three seconds running, and returns how many were accepted.
+/// Publishes in hundreds and then singly, each until that is refused for three seconds running, so that no room is left
+/// over by chance. Returns how many were accepted.
 fn fill(city: &mut City, host: &str, service: &str) -> u64 {
-    let (mut accepted, mut refusals) = (0, 0);
-    while refusals < 30 {
-        assert!(accepted < 100_000, "the buffer never filled");
-        match city.try_publish(host, service, accepted..accepted + 100) {
-            Ok(_) => (accepted, refusals) = (accepted + 100, 0),
-            Err(problem) => {
-                assert_eq!(problem.kind, ProblemKind::Full);
-                refusals += 1;
+    let mut accepted = 0;
+    for count in [100, 1] {
+        let mut refusals = 0;
+        while refusals < 30 {
+            assert!(accepted < 100_000, "the buffer never filled");
+            match city.try_publish(host, service, accepted..accepted + count) {
+                Ok(_) => (accepted, refusals) = (accepted + count, 0),
+                Err(problem) => {
+                    assert_eq!(problem.kind, ProblemKind::Full);
+                    refusals += 1;
+                }
             }
+            city.run_for(millis(100));
         }
-        city.run_for(millis(100));
     }
     accepted
 }

@@ -213,3 +213,23 @@ fn a_producer_that_a_restore_erased_before_any_circuit_knew_it_is_a_gap_too() {
         unaffected.assert_whole(0..0);
     }
 }
+
+#[test]
+fn a_new_circuit_waits_up_to_a_minute_for_a_failing_disk_to_record_it_and_a_range_does_not() {
+    for does_disk_recover in [true, false] {
+        let mut city = City::with_ambulance(|_| {});
+        city.publish("amb", "oximeter", 0..10);
+        city.host("amb").disk.fail_syncs(true);
+        assert!(city.try_publish("amb", "oximeter", 10..11).is_err());
+        city.run_for(seconds(5));
+        let mut doctor = city.open("hospital", r#"from="start""#, VITALS);
+        let mut rescue = city.open("hospital", r#"from="start" until="now""#, VITALS);
+        city.consume(&mut doctor, seconds(30));
+        city.read(&mut rescue);
+        rescue.assert_whole(0..10);
+        doctor.assert_whole(0..0);
+        city.host("amb").disk.fail_syncs(!does_disk_recover);
+        city.consume(&mut doctor, seconds(if does_disk_recover { 3 } else { 35 }));
+        doctor.assert_whole(0..10);
+    }
+}

@@ -184,8 +184,11 @@ impl FlowSpec {
 
     /// Whether its source may give up its undelivered items when it needs the room, even under `refuse`.
     pub(crate) fn may_be_dropped(&self) -> bool {
-        let drops_oldest = self.buffer.is_some_and(|buffer| buffer.when_full == Some(WhenFull::DropOldest));
-        drops_oldest || self.is_unread || !self.is_buffered()
+        self.drops_oldest() || self.is_unread || !self.is_buffered()
+    }
+
+    pub(crate) fn drops_oldest(&self) -> bool {
+        self.buffer.is_some_and(|buffer| buffer.when_full == Some(WhenFull::DropOldest))
     }
 }
 

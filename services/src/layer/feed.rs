@@ -12,8 +12,9 @@ use sha2::{Digest, Sha256};
 use super::ServiceLayer;
 use crate::codec::{self, Garbled};
 use crate::entry::GapReason;
-use crate::flow::{Ack, Begin, Change, CircuitId, FlowId, FlowSpec, Lineage, Point, Step};
+use crate::flow::{Ack, Begin, Change, CircuitId, FlowId, FlowSpec, Lineage, Point, Step, is_zero};
 use crate::records::Table;
+use crate::storage::Commit;
 use crate::time::Time;
 
 /// How stale the record of what a feed has delivered may get. Losing it only keeps items a little longer.
@@ -26,6 +27,8 @@ pub(super) struct Feed {
     /// Equal for flows that make the same digests of them, whatever their circuits.
     pub(super) class: Bytes,
     pub(super) progress: FeedProgress,
+    /// The commit that first puts it on disk, and when that was asked for. `None` if it was loaded from there.
+    pub(super) first_written: Option<(Commit, Time)>,
 }
 
 /// Positions in the service's log.
@@ -42,6 +45,9 @@ pub(super) struct FeedProgress {
     pub(super) former: Reached,
     /// What lies before this was given up to the flow's own buffer limit.
     pub(super) floor: u64,
+    /// Items before this may have been given up by a `drop-oldest` buffer that a move has since taken downstream.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub(super) shed_before: u64,
     /// Its service is forgotten, and its sink had all of it. The feed stays only until the sink has heard so.
     pub(super) retired: bool,
     /// The gap that follows its beginning. No cursor shows that loss, so it is kept for a receiver that misses the step.
@@ -104,7 +110,7 @@ impl Feed {
             let terms = (&sieve, &digest.program, &spec.selections, spec.priority, spec.delivery, addressee);
             Sha256::digest(codec::encode(&terms)).to_vec().into()
         });
-        Feed { spec, sieve, class, progress }
+        Feed { spec, sieve, class, progress, first_written: None }
     }
 
     /// The first position that is still owed once all before `reached` is not, unless that is past the flow's end.

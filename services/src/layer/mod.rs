@@ -201,6 +201,8 @@ pub struct ServiceLayer {
     taps: BTreeMap<FlowId, Tap>,
     /// Taps that begin once their feed is on disk.
     gated: VecDeque<(Commit, FlowId, u32)>,
+    /// Taps that have begun while the disk is failing, and send no items yet.
+    begun: Vec<FlowId>,
     retiring: VecDeque<(Commit, FlowId)>,
     peers: BTreeMap<ProviderName, Peer>,
     busy_peers: BTreeSet<ProviderName>,
@@ -274,6 +276,7 @@ impl ServiceLayer {
             save_feeds_at: Time::NEVER,
             taps: BTreeMap::new(),
             gated: VecDeque::new(),
+            begun: Vec::new(),
             retiring: VecDeque::new(),
             busy_peers: BTreeSet::new(),
             other_cores: Vec::new(),

@@ -11,8 +11,8 @@ use super::{Service, ServiceLayer};
 use crate::compute::Input;
 use crate::entry::{Gap, GapReason};
 use crate::flow::{
-    Begin, Birth, Change, FlowSpec, Freed, Lineage, Mark, Open, Refusal, SETUP_LIMIT, STRAGGLER_LIMIT, Signal, Step,
-    Stop,
+    Begin, Birth, Change, FlowId, FlowSpec, Freed, Lineage, Mark, Open, Refusal, SETUP_LIMIT, STRAGGLER_LIMIT, Signal,
+    Step, Stop,
 };
 use crate::link::Lane;
 use crate::records::Table;
@@ -20,6 +20,8 @@ use crate::storage::{LogId, Stamp};
 
 /// A best-effort flow that comes back still gets what is this fresh, unless its link was down then.
 const BEST_EFFORT_FRESHNESS: Duration = Duration::from_secs(1);
+/// A disk that fails for longer may never work again, so its items are sent to whoever asks.
+const FAILING_DISK_PATIENCE: Duration = Duration::from_secs(60);
 
 /// Where a flow that is being opened goes on from, and what it must first be told.
 struct Resumption {
@@ -98,8 +100,11 @@ impl ServiceLayer {
             [(began, Change::Began), (at, Change::Gap(gap)), ..] if at == began => Some(gap.reason),
             _ => known.and_then(|known| known.first_gap).filter(|_| open.cursor.mark().is_some()),
         };
-        let progress =
+        let mut progress =
             FeedProgress { stop, first_gap, ..known.unwrap_or(FeedProgress::starting_at(position)).back_to(position) };
+        if self.feeds.get(&flow).is_some_and(|feed| feed.spec.drops_oldest()) && !open.spec.drops_oldest() {
+            progress.shed_before = self.services[&open.spec.source.service].progress.shed_before;
+        }
 
         if known.is_none() && open.spec.is_buffered() {
             self.hand_to_successor(&open.spec.source.service, position);
@@ -112,7 +117,11 @@ impl ServiceLayer {
         Table::Feed.put(&mut self.storage, flow.to_bytes(), &open.spec);
         Table::FeedProgress.put(&mut self.storage, flow.to_bytes(), &progress);
         self.gated.push_back((self.storage.pending_commit(), flow, open.handle));
-        self.insert_feed(Feed::new(open.spec, progress));
+        let first_written = match self.feeds.get(&flow) {
+            Some(known) => known.first_written,
+            None => Some((self.storage.pending_commit(), self.now.time)),
+        };
+        self.insert_feed(Feed { first_written, ..Feed::new(open.spec, progress) });
         Ok(())
     }
 
@@ -280,14 +289,26 @@ impl ServiceLayer {
         Some((mark, Change::Gap(Gap { lost: service.items_in(skipped), reason: GapReason::BestEffort })))
     }
 
-    /// Starts the taps whose feeds are on disk. A failing disk must not stop a backlog from draining, so it waits for none.
+    /// Whether a lossless flow to another provider waits for its feed to be on disk. A power cut would leave no trace of it,
+    /// and the items after those that its consumer had read could then be freed for room.
+    fn awaits_first_sync(&self, flow: FlowId) -> bool {
+        let Some(Feed { spec, first_written: Some((commit, at)), .. }) = self.feeds.get(&flow) else { return false };
+        *commit > self.storage.synced_commit()
+            && self.now.time.since(*at) < FAILING_DISK_PATIENCE
+            && spec.is_buffered()
+            && spec.stop == Stop::Never
+            && spec.sink != self.me
+    }
+
+    /// Starts the taps whose feeds are on disk. A failing disk must not stop a backlog from draining, so then only a new
+    /// flow waits, and not for long.
     pub(super) fn open_gates(&mut self) {
         self.send_retirements();
         let (synced, failing) = (self.storage.synced_commit(), self.storage.is_failing());
         while let Some((_, flow, handle)) = self.gated.pop_front_if(|(commit, ..)| failing || *commit <= synced) {
             let gated = |tap: &&mut super::Tap| tap.handle == handle && tap.phase == Phase::Gated;
             let Some(tap) = self.taps.get_mut(&flow).filter(gated) else { continue };
-            tap.phase = Phase::Open;
+            tap.phase = Phase::Begun;
             let peer = tap.peer.clone();
             // Set-up waits for this step, so it needs no credit and does not queue behind a backlog.
             if let Some((to, change)) = tap.queued.pop_front_if(|(_, change)| *change == Change::Began) {
@@ -295,7 +316,18 @@ impl ServiceLayer {
             }
             let source_keeps = self.feeds.get(&flow).is_some_and(|feed| self.keeps_items_of(&feed.spec));
             self.signal(&peer, Signal::Reach { handle, reachable: true, source_keeps });
-            self.wake(flow);
+            self.begun.push(flow);
+        }
+        for flow in std::mem::take(&mut self.begun) {
+            let must_wait = self.awaits_first_sync(flow);
+            match self.taps.get_mut(&flow).filter(|tap| tap.phase == Phase::Begun) {
+                Some(_) if must_wait => self.begun.push(flow),
+                Some(tap) => {
+                    tap.phase = Phase::Open;
+                    self.wake(flow);
+                }
+                None => {}
+            }
         }
     }
 }

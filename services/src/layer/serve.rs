@@ -229,7 +229,8 @@ impl ServiceLayer {
                 continue;
             }
             let (feed, service) = (self.feeds.get(&flow)?, self.services.get(name)?);
-            let shed_before = if feed.spec.may_be_dropped() { service.progress.shed_before } else { 0 };
+            let shed_before =
+                if feed.spec.may_be_dropped() { service.progress.shed_before } else { feed.progress.shed_before };
             let dropped_before = service.progress.dropped_before.max(shed_before);
             let (until, reason) = match reason {
                 GapReason::Expired if turn.position < dropped_before => {

@@ -38,6 +38,8 @@ pub(super) struct Tap {
 pub(super) enum Phase {
     /// Its feed is not yet on disk.
     Gated,
+    /// The receiver knows where the flow begins, and may have to wait for its first items.
+    Begun,
     Open,
     Complete,
 }

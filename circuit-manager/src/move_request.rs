@@ -38,6 +38,11 @@ impl Manager {
                     "an operator of this circuit is moving already; try again when it is done".into(),
                 ));
             }
+            _ if !circuit.doubt.allows_moves() => {
+                return Err(MoveError::Unavailable(
+                    "this provider was restored, and has yet to hear where the operators are; try again soon".into(),
+                ));
+            }
             (None, _) if placement.provider == to => {
                 self.events.push_back(Event::Moved { circuit: id, result: Ok(()) });
                 return Ok(());

@@ -49,6 +49,11 @@ impl PlanDoubt {
         self.provisional_until.is_some()
     }
 
+    /// A move from a plan that is not the latest would leave the stage's state and items behind.
+    pub(crate) fn allows_moves(&self) -> bool {
+        !self.is_provisional() && self.fence_at.is_none()
+    }
+
     pub(crate) fn note_answer_from(&mut self, host: &ProviderName) {
         self.later_hosts.entry(host.clone()).and_modify(|has_answered| *has_answered = true);
     }
@@ -152,6 +157,9 @@ impl Manager {
         self.stirred.insert(id);
         if edition <= circuit.record.edition {
             circuit.doubt.fence_at.get_or_insert(context.now.time + PATIENCE);
+            if circuit.record.moving.as_ref().is_some_and(|moving| moving.is_leaving(moving.stage)) {
+                self.call_off_move(id, context);
+            }
             return;
         }
         circuit.record.edition = edition.min(u64::MAX / 2);

@@ -102,8 +102,12 @@ impl Managed {
 
 impl Manager {
     pub(crate) fn review(&mut self, id: CircuitId, context: &mut Context<'_>) {
-        let is_open =
-            |it: &&mut Managed| it.record.moving.is_none() && !it.record.sealed && !it.record.plan.stages.is_empty();
+        let is_open = |it: &&mut Managed| {
+            it.record.moving.is_none()
+                && it.doubt.allows_moves()
+                && !it.record.sealed
+                && !it.record.plan.stages.is_empty()
+        };
         let (now, Some(circuit)) = (context.now.time, self.circuits.get_mut(&id).filter(is_open)) else { return };
         match &circuit.canvass {
             Some(canvass) if !canvass.is_over(now) => return self.timers.ring_by(&id, canvass.until),

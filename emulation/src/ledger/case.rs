@@ -300,10 +300,9 @@ impl<'a> Case<'a> {
         }
         if let Some((index, posted, count)) = first_lost {
             let from = self.endpoint(route.producer);
-            self.problem(
-                verdict,
-                format_args!("never got {count} from {from}; the first was reading {index}, posted at {posted:.3?}"),
-            );
+            let accepted = readings[index].accepted.expect("only an accepted reading is owed");
+            let first = format!("reading {index}, posted at {posted:.3?} and accepted at {accepted:.3?}");
+            self.problem(verdict, format_args!("never got {count} from {from}; the first was {first}"));
         }
     }
 

@@ -124,11 +124,15 @@ impl Record<'_> {
         };
         // A range that has ended does not wait for a revoked provider to be invited back.
         let was_cut_short = reason == "revoked" && circuit.hcdl.until.is_some();
-        self.is_asked_for(circuit, route, reason)
+        // The gap that told of it may itself have been on a lost disk, and the gap for that disk then stands for it.
+        let blows = || self.path(circuit, route).flat_map(|id| self.blows_at(id));
+        let may_have_lost_gap = || blows().any(|(blow, struck)| blow.kind.loses_data() && reading.posted <= struck);
+        let was_given_up = |reason| self.is_asked_for(circuit, route, reason) || (reason == "expired" && was_unknown());
+        was_given_up(reason)
+            || (may_have_lost_gap() && ["buffer full", "expired"].into_iter().any(was_given_up))
             || self.was_on_lost_disk(circuit, route, reading)
             || self.readmitted_at(circuit.provider) >= Some(reading.posted)
             || was_cut_short
-            || (reason == "expired" && was_unknown())
     }
 
     /// Once a stage or the consumer's provider has synced a reading, its source owes it no more.

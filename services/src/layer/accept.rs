@@ -39,6 +39,8 @@ impl ServiceLayer {
         let takes_room = key.is_some() && in_series.is_none();
         match in_series.or(key.map(|key| self.keys.look_up(key))).unwrap_or(Seen::No) {
             Seen::No => {}
+            // The first request may be in a group that a power cut could still undo.
+            Seen::Same { .. } if self.storage.has_unconfirmed_group() => return Err(Full::Disk.into()),
             Seen::Same { count } => return Ok(count),
             Seen::WithAnotherBody => return Err(AcceptError::KeyReused),
             Seen::Overtaken => return Err(AcceptError::KeyOvertaken),

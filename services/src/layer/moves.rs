@@ -151,7 +151,7 @@ impl ServiceLayer {
     }
 
     fn may_have_moved(&self, circuit: CircuitId, name: &ServiceName) -> bool {
-        self.parts.get(&circuit).is_some_and(|part| part.is_unconfirmed)
+        self.tenant(circuit, name).is_some_and(|tenant| tenant.record.is_unconfirmed)
             && self.services.get(name).is_some_and(|service| service.record.waypoint)
     }
 
@@ -238,6 +238,8 @@ impl ServiceLayer {
         let (service, image) = (self.services.get(name)?, tenancy.image.clone());
         let head_of = |name| self.services.get(name).map_or(0, |service| self.storage.head(service.record.log));
         let next = match tenancy.tenure {
+            // The new host may already have a later state than this copy's.
+            Tenure::Leaving { .. } | Tenure::Frozen { .. } if tenancy.is_unconfirmed => return None,
             Tenure::Leaving { number, rounds } => {
                 if !self.has_delivered(circuit, &image, head_of(&image)) || !self.has_delivered(circuit, name, 0) {
                     return None;

@@ -49,8 +49,6 @@ pub(super) struct Part {
     checked_at: Time,
     /// Its manager has a new key, so it may have lost the circuit without deleting it.
     is_manager_replaced: bool,
-    /// This provider has gone back, so its stages may have moved away since. They take nothing in until the manager's order.
-    pub(super) is_unconfirmed: bool,
     /// When its manager was revoked.
     revoked_at: Option<Time>,
     inquiry_interval: Duration,
@@ -81,7 +79,6 @@ impl ServiceLayer {
             unanswered_for: Duration::ZERO,
             checked_at: self.now.time,
             is_manager_replaced: false,
-            is_unconfirmed: false,
             revoked_at: None,
             dormant: false,
             inquiry_interval: FIRST_INQUIRY,

@@ -125,6 +125,10 @@ pub(super) struct Tenancy {
     pub(super) failure: Option<String>,
     /// It was made anew in the place of one that had moved here, whose output may not all have been delivered.
     pub(super) was_lost: bool,
+    /// This provider has gone back, or had lost the stage, so it may have been handed to another host since. It takes
+    /// nothing in until the manager orders it to stay.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) is_unconfirmed: bool,
     /// The circuit has yet to open the flow out of it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) awaits_reader: bool,
@@ -153,9 +157,13 @@ impl Service {
 
 impl ServiceLayer {
     pub(super) fn load_stages(&mut self) -> Result<(), Garbled> {
-        Table::Stage.all(&self.storage)?.into_iter().for_each(|record| self.insert_tenant(record));
-        let has_gone_back = self.storage.rollback().is_some();
-        self.parts.values_mut().for_each(|part| part.is_unconfirmed = has_gone_back);
+        for record in Table::Stage.all::<Tenancy>(&self.storage)? {
+            let (circuit, name) = (record.circuit, record.service.clone());
+            self.insert_tenant(record);
+            if self.storage.rollback().is_some() {
+                self.change_tenancy(circuit, &name, |tenancy| tenancy.is_unconfirmed = true);
+            }
+        }
         self.crowding.is_draining = Table::Draining.get::<bool>(&self.storage, [])?.is_some();
         Ok(())
     }
@@ -200,16 +208,13 @@ impl ServiceLayer {
     pub fn take_share(&mut self, share: Share) -> Result<(), AttachError> {
         let Share { circuit, owner, birth, edition, stages, flows, running, is_complete, is_provisional, placed, plan } =
             share;
-        let tenants = self.parts.get(&circuit).into_iter().flat_map(|part| part.stages.values());
-        if let Some(later) = tenants
-            .filter_map(|it| it.record.plan.as_ref())
-            .find(|plan| placed.is_some_and(|placed| plan.placed > placed))
-        {
+        let tenancies = || self.parts.get(&circuit).into_iter().flat_map(|it| it.stages.values()).map(|it| &it.record);
+        let is_later = |plan: &&PlanBackup| placed.is_some_and(|placed| plan.placed > placed);
+        if let Some(later) = tenancies().filter_map(|it| it.plan.as_ref()).find(is_later) {
             return Err(AttachError::LaterPlan(later.clone()));
         }
         let evicted = self.evictions.iter().filter(|(_, own, _)| *own == circuit).map(|(.., edition)| *edition);
-        let tenants = self.parts.get(&circuit).into_iter().flat_map(|part| part.stages.values());
-        if let Some(known) = tenants.map(|it| it.record.edition).chain(evicted).max().filter(|known| *known > edition) {
+        if let Some(known) = tenancies().map(|it| it.edition).chain(evicted).max().filter(|known| *known > edition) {
             return Err(AttachError::Outdated(known));
         }
         let is_missing = |spec: &StageSpec| spec.transit.is_none() && self.tenant(circuit, &spec.service).is_none();
@@ -225,12 +230,19 @@ impl ServiceLayer {
                 self.evict(circuit, &name, edition);
             }
         }
-        let confirms = stages.is_some() && !(is_provisional && owner.manager == self.me);
-        let (mut outcome, mut inherited) = (Ok(()), BTreeMap::new());
+        let can_confirm = !(is_provisional && owner.manager == self.me);
+        let (mut outcome, mut inherited, mut staying) = (Ok(()), BTreeMap::new(), Vec::new());
         for spec in stages.into_iter().flatten() {
             let (name, transit, allotment) = (spec.service.clone(), spec.transit, spec.allotment);
+            let leaves_by = if let Some(Transit::Leaving(number)) = transit { Some(number) } else { None };
+            // A filter that ran at its sources gets its first stage from the very move that takes it away.
+            let is_lost = leaves_by.is_some() && leaves_by != placed && self.tenant(circuit, &name).is_none();
             outcome = outcome.and(self.install_stage(circuit, &owner, spec, running));
-            self.change_tenancy(circuit, &name, |tenancy| (tenancy.edition, tenancy.plan) = (edition, plan.clone()));
+            self.change_tenancy(circuit, &name, |tenancy| {
+                (tenancy.edition, tenancy.plan) = (edition, plan.clone());
+                tenancy.is_unconfirmed |= is_lost;
+            });
+            staying.extend((can_confirm && leaves_by.is_none()).then(|| name.clone()));
             let cursors = self.follow_transit(circuit, &name, transit);
             allotment.into_iter().for_each(|allotment| self.step_engine(&name, &Input::Allot(allotment)));
             inherited.extend(cursors.into_iter().map(|(flow, progress)| (flow, (name.clone(), progress))));
@@ -244,13 +256,18 @@ impl ServiceLayer {
             }
         }
         inherited.into_iter().for_each(|(flow, (name, _))| self.step_engine(&name, &Input::Gone { flow }));
-        if confirms && self.parts.get_mut(&circuit).is_some_and(|part| std::mem::take(&mut part.is_unconfirmed)) {
-            self.intakes_of(circuit).into_iter().for_each(|flow| self.connect(flow));
-        }
+        staying.iter().for_each(|name| self.confirm_stage(circuit, name));
         if is_complete {
             self.close_unfinished_inputs(circuit);
         }
         outcome
+    }
+
+    fn confirm_stage(&mut self, circuit: CircuitId, name: &ServiceName) {
+        if self.tenant(circuit, name).is_some_and(|tenant| tenant.record.is_unconfirmed) {
+            self.change_tenancy(circuit, name, |tenancy| tenancy.is_unconfirmed = false);
+            self.intakes_into(circuit, name).into_iter().for_each(|flow| self.connect(flow));
+        }
     }
 
     /// A host that went back in time must not take in again what no stage will pass on.
@@ -311,6 +328,7 @@ impl ServiceLayer {
                 tenure,
                 failure: None,
                 was_lost: has_moved && arrival.is_none(),
+                is_unconfirmed: false,
                 awaits_reader: true,
                 arrival,
                 plan: None,

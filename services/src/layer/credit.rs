@@ -73,6 +73,10 @@ impl ServiceLayer {
             if self.machines.contains_key(service) {
                 return self.machine_wants(service, flow);
             }
+            // After a wipe the circuit's output flow is gone too, and outputs that no flow is owed would expire.
+            if self.feeds_out_of(flow.circuit, service).next().is_none() {
+                return false;
+            }
         }
         if let Some(Target::Stage(name) | Target::Image(name)) = target {
             return self.make_room_for(&name, 0).is_ok() || own == 0;

@@ -115,25 +115,28 @@ impl ServiceLayer {
         let after = after.unwrap_or(done).max(self.storage.base(log));
         let (head, name) = (self.storage.synced_head(log), self.log_name(log));
         let mut lines = Lines { entries: Vec::new(), after, through: after, head, log: name };
+        let mut damaged_until = None;
         match self.storage.read(log, after, PAGE_BYTES)? {
             Read::Frames(frames) => {
                 for frame in frames {
                     let end = frame.end();
                     match Entry::from_bytes(&frame.body) {
                         Ok(entry) => lines.entries.push((frame.first + 1, entry)),
-                        Err(_) => lines.entries.push(damage(lines.through, end)),
+                        Err(_) => lines.entries.push(damage(lines.through, *damaged_until.insert(end))),
                     }
                     lines.through = end;
                 }
             }
             Read::Freed { until } | Read::Damaged { until } => {
                 lines.entries.push(damage(after, until));
-                lines.through = until;
+                (lines.through, damaged_until) = (until, Some(until));
             }
             Read::End => {}
         }
-        if let InboxId::Circuit(circuit) = inbox {
-            self.on_read(*circuit, lines.through);
+        match (inbox, damaged_until) {
+            (InboxId::Circuit(circuit), _) => self.on_read(*circuit, lines.through),
+            (InboxId::Operator(name), Some(until)) => self.report_damaged_input(name, until)?,
+            (InboxId::Operator(_), None) => {}
         }
         Ok(lines)
     }

@@ -118,7 +118,7 @@ impl ServiceLayer {
     /// the flow's circuit wants items from before then, and had no chance to find the producer missing.
     pub(super) fn loss_before_announcement(&self, born: Time, peer: &ProviderName, open: &Open) -> Option<GapReason> {
         let RecentRollback { first_at, at, reason } = self.last_rollback?;
-        let would_be_retained = self.now.time.since(at) < self.policy.retain;
+        let would_be_retained = open.birth.time.since(at) < self.policy.retain;
         let wants_earlier =
             open.birth.time <= at || (would_be_retained && open.spec.begin.reaches_back_to(self.now.wall_at(at)));
         let first_chance = open.birth.latest().0.max(self.peers[peer].linked_since + TIME_TO_REOPEN);

@@ -1,6 +1,7 @@
 //! An application's operator commits its input position, its outputs and its state as one change.
 
 use std::collections::BTreeSet;
+use std::io;
 
 use hourglass_hcdl::{Endpoint, ServiceName};
 
@@ -96,6 +97,23 @@ impl ServiceLayer {
             self.pass_notice_on(name, &Entry { audience, ..gap });
         }
         (!is_for_all).then_some(allowed)
+    }
+
+    /// Gives a gap to every circuit that the operator is on, since nothing is left to show whose items were lost. Call it
+    /// before the operator can commit past `until`.
+    pub(super) fn report_damaged_input(&mut self, name: &ServiceName, until: u64) -> io::Result<()> {
+        let service = self.services.get_mut(name).expect("its input was just read");
+        if service.progress.damage_reported_until >= until {
+            return Ok(());
+        }
+        if self.storage.is_failing() {
+            return Err(io::Error::other("the operator's input is damaged, and the disk is failing"));
+        }
+        service.progress.damage_reported_until = until;
+        let operator = Endpoint { provider: self.me.clone(), service: name.clone() };
+        let gap = NoticeEvent::Gap(Gap { lost: None, reason: GapReason::Damaged });
+        self.pass_notice_on(name, &Entry::notice(Some(operator), gap));
+        Ok(())
     }
 
     pub(super) fn note_commit(&mut self, name: &ServiceName, offset: u64) {

@@ -165,6 +165,9 @@ pub(super) struct ServiceProgress {
     pub(super) notices_before: u64,
     /// An operator's input offset, once it has committed.
     pub(super) committed: Option<u64>,
+    /// An operator's circuits have had a gap for the damage in its input before this position.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub(super) damage_reported_until: u64,
     /// The sequence numbers that a module has used, or that an engine used before it moved here.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub(super) numbered: u64,

@@ -86,6 +86,9 @@ pub(crate) struct CircuitRecord {
     pub(crate) placed: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) moving: Option<Move>,
+    /// This provider went back in time, and the hosts have yet to confirm that this is the latest plan.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_provisional: bool,
     /// Who may host each stage whose producers restrict that, or replay it if it is a store. It only ever narrows.
     pub(crate) readers: BTreeMap<usize, BTreeSet<ProviderName>>,
     /// `until` has passed.
@@ -146,8 +149,9 @@ impl Managed {
             lease.resume(context.now.time);
             record.birth.resume(context.now);
             let phase = if record.lapsed { Phase::Lapsed } else { Phase::Running };
-            let doubt = PlanDoubt::at_start(context.storage, context.now.time);
-            circuits.insert(record.id, Managed { doubt, ..Managed::new(record, lease, phase) });
+            let mut circuit = Managed::new(record, lease, phase);
+            circuit.resume_doubt(context);
+            circuits.insert(circuit.id(), circuit);
         }
         for branch in Table::CircuitBranch.all::<Branch>(context.storage)? {
             if let Some(circuit) = circuits.get_mut(&branch.flow.circuit) {

@@ -11,7 +11,6 @@ use hourglass_hcdl::ProviderName;
 use hourglass_services::codec;
 use hourglass_services::flow::CircuitId;
 use hourglass_services::layer::PlanBackup;
-use hourglass_services::storage::Storage;
 use hourglass_services::time::Time;
 use serde::{Deserialize, Serialize};
 
@@ -36,10 +35,6 @@ pub(crate) struct PlanDoubt {
 }
 
 impl PlanDoubt {
-    pub(crate) fn at_start(storage: &Storage, now: Time) -> PlanDoubt {
-        PlanDoubt { provisional_until: storage.rollback().map(|_| now + PATIENCE), ..PlanDoubt::default() }
-    }
-
     /// Returns whether that is news.
     fn note_going_back(&mut self) -> bool {
         !std::mem::replace(&mut self.has_gone_back, true)
@@ -87,11 +82,23 @@ fn claim(circuit: CircuitId, placed: u64, body: &[u8]) -> Vec<u8> {
 }
 
 impl Managed {
+    /// Call on one that was read from disk. A rollback is reported at one start only, so it is noted in the record.
+    pub(crate) fn resume_doubt(&mut self, context: &mut Context<'_>) {
+        if context.storage.rollback().is_some() {
+            self.record.is_provisional = true;
+            self.save(context.storage);
+        }
+        self.doubt.provisional_until = self.record.is_provisional.then_some(context.now.time + PATIENCE);
+    }
+
     /// A query may have a helper on each of thousands of edges, so only those that have moved get a copy.
     pub(crate) fn plan_backup_for(&self, host: &ProviderName, network: &dyn Network) -> Option<PlanBackup> {
         let record = &self.record;
         let mut hosted = record.plan.stages.iter().filter(|stage| stage.endpoint.provider == *host);
-        if record.placed == 0 || !hosted.any(|stage| stage.born > 0 || !matches!(stage.work, Work::Helper(_))) {
+        let has_stage = hosted.any(|stage| stage.born > 0 || !matches!(stage.work, Work::Helper(_)));
+        // The host that a stage is leaving would otherwise run its copy again for a manager that has forgotten the commit.
+        let has_other_copy = record.moving.as_ref().is_some_and(|moving| moving.other.provider == *host);
+        if record.placed == 0 || !(has_stage || has_other_copy) {
             return None;
         }
         let branches = self.branches.values().filter(|branch| !self.is_from_producer(branch)).cloned().collect();
@@ -175,7 +182,8 @@ impl Manager {
             if is_awaited && context.now.time < until {
                 self.timers.ring_by(&id, until);
             } else {
-                circuit.doubt.provisional_until = None;
+                (circuit.doubt.provisional_until, circuit.record.is_provisional) = (None, false);
+                circuit.save(context.storage);
                 circuit.assign_everywhere();
             }
         }
@@ -210,6 +218,7 @@ impl Manager {
             circuit.save_branch(flow, context.storage);
         }
         circuit.doubt = PlanDoubt { has_gone_back: circuit.doubt.has_gone_back, ..PlanDoubt::default() };
+        circuit.record.is_provisional = false;
         circuit.publish_edition(context);
         self.stirred.insert(id);
     }

@@ -112,6 +112,7 @@ impl Manager {
             plan: Plan::default(),
             edition: 0,
             placed: 0,
+            is_provisional: false,
             moving: None,
             readers: BTreeMap::new(),
             sealed: request.until.is_some_and(|until| !matches!(until, Until::At(time) if time > now.wall)),

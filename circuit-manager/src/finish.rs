@@ -61,6 +61,8 @@ impl Manager {
         circuit.drain_stages(context);
         if circuit.is_done_into(None) {
             circuit.record.complete = true;
+            // One that was wiped may have opened its inputs again, with nobody left to read what it makes of them.
+            circuit.assign_everywhere();
             circuit.save(context.storage);
             self.events.push_back(Event::Completed(id));
         }

@@ -200,7 +200,10 @@ impl Manager {
         let id = report.circuit;
         let Some(circuit) = self.circuits.get_mut(&id) else { return };
         let is_needed = !circuit.is_running() && report.fault.is_some() && !circuit.only_helps(from);
-        report.later_hosts.drain(..).for_each(|later| circuit.note_later_host(later));
+        for later in report.later_hosts.drain(..) {
+            circuit.note_later_host(later, context.now.time);
+            self.stirred.insert(id);
+        }
         if !report.serials.is_empty() {
             circuit.doubt.note_answer_from(from);
         }

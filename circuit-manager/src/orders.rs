@@ -56,7 +56,7 @@ pub struct Report {
     pub later_hosts: Vec<LaterHost>,
 }
 
-/// An opening of this flow was refused, because this later generation of it leads to `host`.
+/// Two generations of this flow have met at a provider, and the later one leads to `host`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LaterHost {
     pub flow: FlowId,

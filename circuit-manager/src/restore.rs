@@ -119,10 +119,12 @@ impl Managed {
         is_continued.then_some(saved)
     }
 
-    pub(crate) fn note_later_host(&mut self, LaterHost { flow, generation, host }: LaterHost) {
+    pub(crate) fn note_later_host(&mut self, LaterHost { flow, generation, host }: LaterHost, now: Time) {
         let is_forgotten = |branch: &Branch| generation > branch.generation && *self.host_of(branch) != host;
         if host != self.record.owner.manager && self.branches.get(&flow).is_some_and(is_forgotten) {
             self.doubt.later_hosts.entry(host).or_insert(false);
+            self.doubt.fence_at.get_or_insert(now + PATIENCE);
+            self.record.edition = self.record.edition.max(generation.min(u64::MAX / 2));
         }
     }
 

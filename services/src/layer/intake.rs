@@ -225,9 +225,9 @@ impl ServiceLayer {
             }
             _ => None,
         };
-        match self.take_generation(&spec) {
+        match self.check_generation(&spec) {
             Err(Refusal::Moved(generation)) => return Err(AttachError::Outdated(generation)),
-            Ok(()) if spec.sink == self.me => {}
+            Ok(()) if spec.sink == self.me => self.clear_earlier_generation(&spec),
             _ => return Err(AttachError::NoTarget),
         }
         if self.intakes.get(&flow).is_none_or(|intake| intake.target() != Some(&target)) {

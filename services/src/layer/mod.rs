@@ -153,7 +153,7 @@ pub enum Event {
         manager: ProviderName,
         circuits: Vec<CircuitId>,
     },
-    /// An opening was refused in favour of this later generation of its flow, which the manager may have forgotten.
+    /// Two generations of a flow have met here. This is the later, which the manager may have forgotten.
     Superseded(Box<FlowSpec>),
 }
 

@@ -88,8 +88,8 @@ impl Tenant {
 }
 
 impl ServiceLayer {
-    /// Checks a flow's spec against what is known here of that flow, and clears away what an earlier generation left.
-    pub(super) fn take_generation(&mut self, spec: &FlowSpec) -> Result<(), Refusal> {
+    /// Checks a flow's spec against what is known here of that flow.
+    pub(super) fn check_generation(&mut self, spec: &FlowSpec) -> Result<(), Refusal> {
         let flow = spec.id;
         let (feed, intake) = (self.feeds.get(&flow).map(|feed| &feed.spec), self.intakes.get(&flow));
         let known = || feed.into_iter().chain(intake.map(Intake::spec));
@@ -104,6 +104,13 @@ impl ServiceLayer {
             self.events.push_back(Event::Superseded(Box::new(FlowSpec { generation, ..later.clone() })));
             return Err(Refusal::Moved(generation));
         }
+        Ok(())
+    }
+
+    /// Clears away what an earlier generation of the flow left. Call it only for a spec that then takes its place.
+    pub(super) fn clear_earlier_generation(&mut self, spec: &FlowSpec) {
+        let flow = spec.id;
+        let (feed, intake) = (self.feeds.get(&flow).map(|feed| &feed.spec), self.intakes.get(&flow));
         let is_outdated = |intake: &Intake| match intake.target() {
             Some(_) => spec.sink != self.me,
             // What a relay holds is as good for the new sink as for the old.
@@ -121,7 +128,6 @@ impl ServiceLayer {
             self.remove_intake(flow, false);
             self.events.push_back(Event::FlowChanged(flow));
         }
-        Ok(())
     }
 
     /// For a flow that now passes through here on its way to another sink. A manager that was restored may not know that.

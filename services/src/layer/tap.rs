@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use hourglass_hcdl::{Endpoint, Priority, ProviderName};
 
-use super::ServiceLayer;
 use super::digesting::Digesting;
+use super::{Event, ServiceLayer};
 use crate::flow::{Ack, Body, Change, FlowId, FlowMessage, Mark, Open, Recipient, Refusal, Signal, Step};
 use crate::link::Lane;
 use crate::regroup::Mask;
@@ -61,14 +61,16 @@ impl ServiceLayer {
         if !self.peers.contains_key(peer) {
             return;
         }
-        let outcome = if let Err(refusal) = self.take_generation(&open.spec) {
+        let outcome = if let Err(refusal) = self.check_generation(&open.spec) {
             Err(refusal)
         } else if !open.attended && self.taps.get(&flow).is_some_and(|tap| tap.peer != *peer) {
+            if self.feeds.get(&flow).is_some_and(|feed| feed.spec.generation < open.spec.generation) {
+                self.events.push_back(Event::Superseded(Box::new(open.spec)));
+            }
             Err(Refusal::Rerouted)
-        } else if open.spec.source.provider == self.me {
-            self.open_feed(peer, open)
         } else {
-            self.open_relay(peer, open)
+            self.clear_earlier_generation(&open.spec);
+            if open.spec.source.provider == self.me { self.open_feed(peer, open) } else { self.open_relay(peer, open) }
         };
         if let Err(refusal) = outcome {
             self.signal(peer, Signal::Refused { handle, refusal });

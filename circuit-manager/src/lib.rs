@@ -85,6 +85,8 @@ pub enum Event {
         to: ProviderName,
         order: Order,
     },
+    /// A new circuit is in the open group. Whatever it must be told from the start has to join that group.
+    Recorded(CircuitId),
     /// A circuit is running, or it has been undone.
     SetUp {
         circuit: CircuitId,

@@ -244,6 +244,7 @@ impl Manager {
         circuit.assign_everywhere();
         circuit.list(context);
         tracing::info!(circuit = %id, name = circuit.record.owner.name, "a circuit is running");
+        self.events.push_back(Event::Recorded(id));
         self.stirred.insert(id);
         self.take_bearings(id, context);
     }

@@ -89,10 +89,10 @@ impl Node {
             // The flows into the consumer may be the very ones that the forgotten move replaced, so it belongs to none.
             Event::WentBack(circuit) => self.layer.report_circuit_gap(circuit, None, GapReason::Diverged),
             Event::Moved { circuit, result } => self.on_moved(circuit, result),
+            Event::Recorded(circuit) => {
+                self.rollbacks.on_new_circuit(circuit, &mut self.layer, &self.manager, self.now)
+            }
             Event::SetUp { circuit, result } => {
-                if result.is_ok() {
-                    self.rollbacks.on_new_circuit(circuit, &mut self.layer, &self.manager, self.now);
-                }
                 let view = result.map_err(Problem::from).and_then(|()| self.circuit_view(&circuit.to_string()));
                 for (request, created) in self.openings.remove(&circuit).unwrap_or_default() {
                     match view.clone() {

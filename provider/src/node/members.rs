@@ -87,6 +87,8 @@ impl Node {
             cores_changed |= member.grant.role == Role::Core || before.as_ref().is_some_and(Member::is_live_core);
             if before.as_ref().is_some_and(|before| before.grant.key != member.grant.key) {
                 self.layer.note_new_key(&name);
+                // It has none of the parts that it was given, so it will not ask after them.
+                self.manager.on_reconnected(Some(&name));
             }
             if name != *self.me() {
                 self.act_on(&member, before.is_some_and(|before| before.is_revoked()));

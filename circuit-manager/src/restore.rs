@@ -225,3 +225,20 @@ impl Manager {
         self.stirred.insert(id);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_later_host_is_named_while_it_is_awaited_and_no_move_is_made_until_the_plan_stands() {
+        let [east, west]: [ProviderName; 2] = ["east", "west"].map(|name| name.parse().unwrap());
+        let later_hosts = BTreeMap::from([(west.clone(), false)]);
+        let mut doubt = PlanDoubt { fence_at: Some(Time::ZERO), later_hosts, ..PlanDoubt::default() };
+        doubt.note_answer_from(&east);
+        assert!(matches!(&Vec::from_iter(doubt.warnings())[..], [only] if only.contains("`west`")));
+        doubt.note_answer_from(&west);
+        assert_eq!((doubt.warnings().count(), doubt.allows_moves()), (0, false));
+        assert!(PlanDoubt::default().allows_moves());
+    }
+}

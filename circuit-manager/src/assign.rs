@@ -296,9 +296,13 @@ impl Manager {
             let is_complete = |flow: &FlowId| {
                 circuit.record.complete || circuit.branches.get(flow).is_some_and(|it| it.health() == Health::Complete)
             };
-            // A source that was restored may have the feed of a flow that has since been retired.
+            // A source that was restored may have the feed of a flow that has since been retired. But if it is the manager
+            // that went back, it may have yet to find that producer again.
             let is_retired = |flow: &FlowId| {
-                circuit.is_running() && !circuit.branches.contains_key(flow) && circuit.image_flow() != Some(*flow)
+                circuit.is_running()
+                    && circuit.has_searched()
+                    && !circuit.branches.contains_key(flow)
+                    && circuit.image_flow() != Some(*flow)
             };
             let feeds = feeds.into_iter().map(|number| FlowId { circuit: id, number });
             for flow in feeds.filter(|flow| is_complete(flow) || is_retired(flow)) {

@@ -236,6 +236,12 @@ impl Manager {
 }
 
 impl Managed {
+    /// Whether the registry has answered for every producer that the circuit wants.
+    pub(crate) fn has_searched(&self) -> bool {
+        let mut needs = self.record.needs.iter().zip(&self.searches);
+        needs.all(|(need, search)| need.kind == NeedKind::Operator || search.settled.is_some())
+    }
+
     /// The needs that one more producer could fill, if the circuit is lossless.
     fn open_lossless_needs(&self) -> impl Iterator<Item = (&Need, &Search)> {
         self.record.needs.iter().zip(&self.searches).filter(|(need, search)| {

@@ -15,6 +15,8 @@ use crate::presence::CORE_ABSENCE;
 const TIME_TO_ASK: Duration = Duration::from_secs(3);
 /// A member that seems to be there may have been cut off this long ago.
 const TIME_TO_NOTICE: Duration = Duration::from_secs(6);
+/// On a slow or lossy link it may be this much longer ago, and what was queued for the member is then lost too.
+const SLOW_LINK_MARGIN: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub(crate) struct Attendance {
@@ -50,7 +52,7 @@ impl Core {
             let heard = self.attendances.get(member).and_then(|attendance| attendance.heard_through(self.now));
             let patience = self.max_disconnect_of(member).unwrap_or_default().max(CORE_ABSENCE);
             if self.now.since(heard.unwrap_or(self.started)) < patience {
-                through = through.min(heard?);
+                through = through.min(heard? - SLOW_LINK_MARGIN);
             }
         }
         let was_listed = |stay: &Attendance| stay.here_since.is_some_and(|since| since + TIME_TO_ASK <= through);

@@ -198,6 +198,11 @@ impl Storage {
         }
         if self.is_failing() {
             tracing::debug!(%error, "the disk still fails");
+            // Recording the trims needs the very space that their files take. A crash now makes those positions read as damaged.
+            if matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) {
+                let sealed = self.sealed.iter_mut().flat_map(|group| group.dropped_segments.drain(..));
+                self.files.remove_segments(sealed.chain(self.open.dropped_segments.drain(..)));
+            }
             self.start_failing();
             return Ok(());
         }

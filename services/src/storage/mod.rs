@@ -133,7 +133,7 @@ impl Storage {
         let held = self.bytes(log);
         if self.logs.remove(log, &mut self.open.dropped_segments) {
             self.open.remove(log);
-            self.after_dropping(held);
+            self.checkpoints.count_dropped(held);
         }
     }
 
@@ -200,7 +200,7 @@ impl Storage {
             let held = self.total_bytes();
             self.logs.change(log, |state| state.trim(&mut self.files, before, &mut self.open.dropped_segments));
             self.open.trim(log);
-            self.after_dropping(held - self.total_bytes());
+            self.checkpoints.count_dropped(held - self.total_bytes());
         }
     }
 
@@ -213,7 +213,7 @@ impl Storage {
         } else if let Some(hole) = self.logs.get(log).and_then(|state| state.freeable(range)) {
             self.logs.change(log, |state| state.punch(hole, &mut self.open.dropped_segments));
             self.open.punch(log, hole);
-            self.after_dropping(held - self.total_bytes());
+            self.checkpoints.count_dropped(held - self.total_bytes());
         }
         held - self.total_bytes()
     }
@@ -256,13 +256,5 @@ impl Storage {
     /// The field-wise maximum over the frames trimmed or freed so far, even in part.
     pub(crate) fn discarded(&self, log: LogId) -> Option<Stamp> {
         self.logs.get(log)?.front.discarded
-    }
-
-    fn after_dropping(&mut self, bytes: u64) {
-        self.checkpoints.count_dropped(bytes);
-        // Recording the change may need the very space that these files take.
-        if matches!(self.health, Health::Failing { .. }) && !self.has_space(0) {
-            self.files.remove_segments(self.open.dropped_segments.drain(..));
-        }
     }
 }

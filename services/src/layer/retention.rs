@@ -58,8 +58,9 @@ impl ServiceLayer {
         let is_empty = self.storage.base(log) == self.storage.head(log);
         let next = match service.record.ended {
             Some(ended) if ended + retain + respite <= now && is_empty && self.is_done_with(service) => {
-                if self.storage.head(log) == 0 || self.heard_through >= Some(ended) || ended + retain + DORMANCY <= now
-                {
+                // Until its items expired, a member that was cut off could make a circuit that is owed them.
+                let is_heard_of = self.heard_through >= Some(ended + retain);
+                if self.storage.head(log) == 0 || is_heard_of || ended + retain + DORMANCY <= now {
                     return self.remove_service(name);
                 }
                 if self

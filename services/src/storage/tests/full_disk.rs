@@ -51,9 +51,9 @@ fn a_full_disk_opens_delivers_and_resumes_by_itself() {
     assert_eq!((rig.storage.head(log), rig.lost(log)), (200, vec![]));
     rig.storage.trim(log, 150);
     rig.storage.put(b"cursor".to_vec(), vec![150]);
-    assert_eq!(files(&rig.disk, "segment"), []);
     let commit = rig.storage.pending_commit();
     rig.wait(2);
+    assert_eq!(files(&rig.disk, "segment"), []);
     assert!(rig.storage.is_failing() && rig.storage.synced_commit() < commit);
 
     rig.disk.set_capacity(None);

@@ -1,6 +1,7 @@
 //! Moving operators while they run.
 
 use hourglass_provider::api::{ProblemKind, Request};
+use hourglass_services::memory_disk::MemoryDisk;
 
 use super::*;
 
@@ -82,8 +83,8 @@ fn an_old_host_that_comes_back_from_a_backup_does_not_count() {
     assert_eq!((ward.outputs(), ward.notices()), (undisturbed(TALLY, "", 0..30), vec![]));
 }
 
-#[test]
-fn a_manager_that_is_restored_to_before_a_move_finds_the_module_with_its_state() {
+/// The module moves from `east` to `west` after the backup, and works on while its manager is down.
+fn move_after_a_backup() -> (City, Consumer, MemoryDisk) {
     let mut city = City::with_three_cores(|_| {});
     let mut ward = city.run_module("hospital", TALLY, r#"at="east""#);
     city.publish("amb", "oximeter", 0..10);
@@ -93,6 +94,12 @@ fn a_manager_that_is_restored_to_before_a_move_finds_the_module_with_its_state()
     city.kill("hospital");
     city.publish("amb", "oximeter", 10..20);
     city.run_for(seconds(20));
+    (city, ward, backup)
+}
+
+#[test]
+fn a_manager_that_is_restored_to_before_a_move_finds_the_module_with_its_state() {
+    let (mut city, mut ward, backup) = move_after_a_backup();
     city.host("hospital").disk = backup;
     city.restart("hospital");
     city.run_for(seconds(10));
@@ -101,17 +108,9 @@ fn a_manager_that_is_restored_to_before_a_move_finds_the_module_with_its_state()
     assert_eq!(ward.outputs(), undisturbed(TALLY, "", 0..30));
 }
 
-/// The module has moved from `east` to `west`, which is switched off for ten minutes while the manager is restored.
+/// `west` is switched off for ten minutes while the manager is restored.
 fn restore_while_the_new_host_is_off() -> (City, Consumer) {
-    let mut city = City::with_three_cores(|_| {});
-    let mut ward = city.run_module("hospital", TALLY, r#"at="east""#);
-    city.publish("amb", "oximeter", 0..10);
-    city.receive(&mut ward, 10, seconds(5));
-    let backup = city.host("hospital").disk.backup();
-    city.move_to(&ward, "op", "west").unwrap();
-    city.kill("hospital");
-    city.publish("amb", "oximeter", 10..20);
-    city.run_for(seconds(20));
+    let (mut city, mut ward, backup) = move_after_a_backup();
     city.kill("west");
     city.host("hospital").disk = backup;
     city.restart("hospital");

@@ -314,6 +314,13 @@ impl ServiceLayer {
             if let Some((to, change)) = tap.queued.pop_front_if(|(_, change)| *change == Change::Began) {
                 self.send_step(Lane::Control, Step { to, behind: 0, change }, vec![(flow, None)]);
             }
+            // A crash would take the record of a gap at the beginning, and no cursor shows it, so it does not wait either.
+            if self.awaits_first_sync(flow)
+                && let Some(tap) = self.taps.get_mut(&flow)
+                && let Some((to, change)) = tap.queued.pop_front()
+            {
+                self.send_step(Lane::Control, Step { to, behind: 0, change }, vec![(flow, None)]);
+            }
             let source_keeps = self.feeds.get(&flow).is_some_and(|feed| self.keeps_items_of(&feed.spec));
             self.signal(&peer, Signal::Reach { handle, reachable: true, source_keeps });
             self.begun.push(flow);

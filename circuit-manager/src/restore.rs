@@ -58,7 +58,7 @@ impl PlanDoubt {
     }
 
     pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
-        self.silent_hosts().filter(|_| self.fence_at.is_some()).map(|host| {
+        self.silent_hosts().map(|host| {
             format!(
                 "an operator had moved to `{host}` before this provider was restored, so its input waits until that \
                  answers; if `{host}` is gone for good, revoke it, and the operator starts afresh"

@@ -23,6 +23,7 @@ mod engines;
 pub(crate) mod fair_share;
 mod feed;
 mod flush;
+mod gates;
 mod gauges;
 mod hosting;
 mod idempotency;
@@ -199,10 +200,7 @@ pub struct ServiceLayer {
     unsaved_feeds: BTreeSet<FlowId>,
     save_feeds_at: Time,
     taps: BTreeMap<FlowId, Tap>,
-    /// Taps that begin once their feed is on disk.
-    gated: VecDeque<(Commit, FlowId, u32)>,
-    /// Taps that have begun while the disk is failing, and send no items yet.
-    begun: Vec<FlowId>,
+    gates: gates::Gates,
     retiring: VecDeque<(Commit, FlowId)>,
     peers: BTreeMap<ProviderName, Peer>,
     busy_peers: BTreeSet<ProviderName>,
@@ -275,8 +273,7 @@ impl ServiceLayer {
             unsaved_feeds: BTreeSet::new(),
             save_feeds_at: Time::NEVER,
             taps: BTreeMap::new(),
-            gated: VecDeque::new(),
-            begun: Vec::new(),
+            gates: gates::Gates::default(),
             retiring: VecDeque::new(),
             busy_peers: BTreeSet::new(),
             other_cores: Vec::new(),

@@ -116,7 +116,7 @@ impl ServiceLayer {
         (tap.next, tap.queued) = (position, steps.into());
         Table::Feed.put(&mut self.storage, flow.to_bytes(), &open.spec);
         Table::FeedProgress.put(&mut self.storage, flow.to_bytes(), &progress);
-        self.gated.push_back((self.storage.pending_commit(), flow, open.handle));
+        self.gates.begin_after(self.storage.pending_commit(), flow, open.handle);
         let first_written = match self.feeds.get(&flow) {
             Some(known) => known.first_written,
             None => Some((self.storage.pending_commit(), self.now.time)),
@@ -305,7 +305,7 @@ impl ServiceLayer {
     pub(super) fn open_gates(&mut self) {
         self.send_retirements();
         let (synced, failing) = (self.storage.synced_commit(), self.storage.is_failing());
-        while let Some((_, flow, handle)) = self.gated.pop_front_if(|(commit, ..)| failing || *commit <= synced) {
+        while let Some((flow, handle)) = self.gates.next_to_begin(synced, failing) {
             let gated = |tap: &&mut super::Tap| tap.handle == handle && tap.phase == Phase::Gated;
             let Some(tap) = self.taps.get_mut(&flow).filter(gated) else { continue };
             tap.phase = Phase::Begun;
@@ -323,12 +323,12 @@ impl ServiceLayer {
             }
             let source_keeps = self.feeds.get(&flow).is_some_and(|feed| self.keeps_items_of(&feed.spec));
             self.signal(&peer, Signal::Reach { handle, reachable: true, source_keeps });
-            self.begun.push(flow);
+            self.gates.hold_begun(flow);
         }
-        for flow in std::mem::take(&mut self.begun) {
+        for flow in self.gates.take_begun() {
             let must_wait = self.awaits_first_sync(flow);
             match self.taps.get_mut(&flow).filter(|tap| tap.phase == Phase::Begun) {
-                Some(_) if must_wait => self.begun.push(flow),
+                Some(_) if must_wait => self.gates.hold_begun(flow),
                 Some(tap) => {
                     tap.phase = Phase::Open;
                     self.wake(flow);

@@ -149,8 +149,7 @@ impl Tail {
         let has_next = self.has_next();
         let mut passed_over = Vec::new();
         let readable = self.rotated_before_next().into_iter().find_map(|found| {
-            match Some(&found).filter(|found| rotated::is_surely_rotated(found, &self.path)).map(|it| rotated::open(it))
-            {
+            match rotated::is_surely_rotated(&found, &self.path).then(|| rotated::open(&found)) {
                 // It is the compressed copy of a file that was open here before it was removed.
                 Some(Ok(file)) if rotated::is_compressed(&found) && self.files().any(|it| is_copy(&file, it)) => {}
                 Some(Ok(file)) => return Some((found, file)),

@@ -1,0 +1,34 @@
+//! The taps that may not send items yet, because their feeds are not on disk.
+
+use std::collections::VecDeque;
+
+use crate::flow::FlowId;
+use crate::storage::Commit;
+
+#[derive(Default)]
+pub(super) struct Gates {
+    /// Those that have yet to begin, each with the commit that writes its feed and with its handle, the oldest first.
+    unbegun: VecDeque<(Commit, FlowId, u32)>,
+    /// Those that have begun. While the disk is failing, they may have to wait before their first items.
+    begun: Vec<FlowId>,
+}
+
+impl Gates {
+    pub(super) fn begin_after(&mut self, commit: Commit, flow: FlowId, handle: u32) {
+        self.unbegun.push_back((commit, flow, handle));
+    }
+
+    /// The next tap that may begin, with its handle. On a failing disk none waits for that.
+    pub(super) fn next_to_begin(&mut self, synced: Commit, is_disk_failing: bool) -> Option<(FlowId, u32)> {
+        let (_, flow, handle) = self.unbegun.pop_front_if(|(commit, ..)| is_disk_failing || *commit <= synced)?;
+        Some((flow, handle))
+    }
+
+    pub(super) fn hold_begun(&mut self, flow: FlowId) {
+        self.begun.push(flow);
+    }
+
+    pub(super) fn take_begun(&mut self) -> Vec<FlowId> {
+        std::mem::take(&mut self.begun)
+    }
+}

@@ -308,12 +308,13 @@ impl Manager {
             for flow in feeds.filter(|flow| is_complete(flow) || is_retired(flow)) {
                 self.events.push_back(Event::Order { to: from.clone(), order: Order::Finished(flow) });
             }
+            let has_answer = |it: &Branch| matches!(it.health(), Health::Connected | Health::Refused(Refusal::Missing));
             for (number, generation, source) in relays.into_iter().filter(|_| circuit.is_running()) {
                 let flow = FlowId { circuit: id, number };
                 let ends = match circuit.branches.get(&flow) {
                     Some(_) if is_complete(&flow) => Vec::new(),
-                    // A sink that is in touch with the source some other way needs nothing from this relay.
-                    Some(branch) if branch.generation <= generation && branch.health() != Health::Connected => continue,
+                    // A sink that has an answer from the source some other way will not ask this relay.
+                    Some(branch) if branch.generation <= generation && !has_answer(branch) => continue,
                     Some(branch) if branch.source == source => vec![source.provider, circuit.host_of(branch).clone()],
                     None if circuit.record.edition < generation || circuit.image_flow() == Some(flow) => continue,
                     _ => Vec::new(),

@@ -150,10 +150,14 @@ impl Managed {
     /// Where a producer that joins a leg sends its digests, if that is to a helper. It makes those that are missing.
     pub(crate) fn helper_for(&mut self, leg: usize, found: &Found, context: &mut Context<'_>) -> Option<Sink> {
         let (plan, root) = (&self.record.plan, self.record.plan.legs.get(leg)?.sink);
-        let (top, mut chain) = (plan.host(root, &self.record.owner.manager), ancestry(found, context.network));
+        let (mut top, mut chain) = (plan.host(root, &self.record.owner.manager), ancestry(found, context.network));
         match plan.scan_for(root)?.merge {
             Some(_) if chain.len() > 1 || plan.is_tracked(root) => {}
-            None if plan.query_at(root.stage?)?.plan.is_by_producer => chain.truncate(1),
+            None if plan.query_at(root.stage?)?.plan.is_by_producer => {
+                // A producer that returns must find its windows again, wherever the root has moved since.
+                top = &plan.stages[root.stage?].first.provider;
+                chain.truncate(1)
+            }
             _ => return None,
         }
         chain.truncate(chain.iter().position(|provider| provider == top).unwrap_or(usize::MAX));

@@ -21,6 +21,8 @@ use crate::{Context, Event, LaterHost, Manager, MoveError, Network};
 /// A host that is in reach asks after its part twice in this time.
 const PATIENCE: Duration = Duration::from_secs(60);
 const ASK_AGAIN: Duration = Duration::from_secs(10);
+/// Up to this many, at random, since the same backup may be restored again.
+const SKIPPED_EDITIONS: u64 = 1 << 24;
 
 /// Why a circuit's plan may not be the latest that this manager made.
 #[derive(Default)]
@@ -185,6 +187,8 @@ impl Manager {
                 self.timers.ring_by(&id, until);
             } else {
                 (circuit.doubt.provisional_until, circuit.record.is_provisional) = (None, false);
+                // A host may still hold the state that a forgotten move sent it, so no new move may have that number.
+                circuit.record.edition += 1 + context.storage.run_id() % SKIPPED_EDITIONS;
                 circuit.save(context.storage);
                 circuit.assign_everywhere();
             }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use hourglass_hcdl::{Delivery, Endpoint, ProviderName, Value};
+use hourglass_hcdl::{Endpoint, ProviderName, Value};
 use hourglass_registry::{AskId, Found};
 use hourglass_services::flow::{Begin, CircuitId, FlowId, Health};
 use hourglass_services::time::Time;
@@ -135,19 +135,19 @@ impl Manager {
         }
     }
 
-    /// Whether a lossless circuit would have taken in a producer at `provider`. Unless the provider `had_producers`, that
+    /// Whether a circuit would have taken in a producer at `provider`. Unless the provider `had_producers`, that
     /// holds only for a circuit that has no producer at all.
     pub fn may_have_missed(&self, id: CircuitId, provider: &ProviderName, had_producers: bool) -> bool {
-        let mut needs = self.circuits.get(&id).into_iter().flat_map(Managed::open_lossless_needs);
+        let mut needs = self.circuits.get(&id).into_iter().flat_map(Managed::open_needs);
         needs.any(|(need, search)| {
             need.provider.as_ref().is_none_or(|wanted| wanted == provider) && (had_producers || search.flows.is_empty())
         })
     }
 
-    /// Whether a running, lossless circuit would take in a producer that it has not heard of.
+    /// Whether a running circuit would take in a producer that it has not heard of.
     pub fn takes_newcomers(&self, id: CircuitId) -> bool {
         let circuit = self.circuits.get(&id).filter(|it| it.is_running() && !it.record.closed);
-        circuit.is_some_and(|circuit| circuit.open_lossless_needs().next().is_some())
+        circuit.is_some_and(|circuit| circuit.open_needs().next().is_some())
     }
 
     pub fn reads_at(&self, id: CircuitId, provider: &ProviderName) -> bool {
@@ -242,11 +242,10 @@ impl Managed {
         needs.all(|(need, search)| need.kind == NeedKind::Operator || search.settled.is_some())
     }
 
-    /// The needs that one more producer could fill, if the circuit is lossless.
-    fn open_lossless_needs(&self) -> impl Iterator<Item = (&Need, &Search)> {
+    /// The needs that one more producer could fill.
+    fn open_needs(&self) -> impl Iterator<Item = (&Need, &Search)> {
         self.record.needs.iter().zip(&self.searches).filter(|(need, search)| {
-            self.record.delivery == Delivery::Lossless
-                && need.kind != NeedKind::Operator
+            need.kind != NeedKind::Operator
                 && (search.flows.is_empty() || (!need.wants_one() && need.service.is_none()))
         })
     }

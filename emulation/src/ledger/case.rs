@@ -99,6 +99,9 @@ impl<'a> Case<'a> {
             {
                 None
             }
+            Event::Gap { producer: None, reason, .. } if self.record.explains_gap_of_idle_stage(self.index, reason) => {
+                None
+            }
             Event::Gap { .. } if self.record.explains_gap_without_producers(self.index) => None,
             Event::Gap { reason, .. } if !self.routes.values().any(|route| self.gap_of(route, event).is_some()) => {
                 Some((time, format!("had a gap ({reason})")))

@@ -37,6 +37,16 @@ impl Record<'_> {
             || routes.iter().flat_map(|route| self.path(circuit, route)).any(|id| self.is_dead(id))
     }
 
+    /// Whether a provider's producers are read by a circuit that needs a dead provider, or whose own was wiped. What that
+    /// circuit was owed is kept for the grace period.
+    pub(crate) fn may_hold_room_for_the_lost(&self, provider: ProviderId) -> bool {
+        let reads_there = |route: &Route| self.scenario.producers[route.producer].offer.provider == provider;
+        self.scenario.circuits.iter().enumerate().any(|(index, circuit)| {
+            let is_lost = self.needs_the_dead(index) || self.has_suffered(circuit.provider, |it| it == FaultKind::Wipe);
+            is_lost && self.routes[index].iter().any(reads_there)
+        })
+    }
+
     /// When a provider on the way last came back without some of its data, or the circuit's own from a revocation.
     pub(super) fn last_setback(&self, circuit: &Circuit, route: &Route) -> Option<Duration> {
         let blows =
@@ -93,6 +103,18 @@ impl Record<'_> {
         let mut hosts = named.chain(self.scenario.cores()).chain([circuit.provider]);
         let is_harmed = |id| self.has_suffered(id, |kind| kind.loses_data() || kind == FaultKind::Revocation);
         self.routes[index].is_empty() && (circuit.hcdl.delivery == Delivery::BestEffort || hosts.any(is_harmed))
+    }
+
+    /// Whether a stage that no producer's readings pass through had a reason for this gap. It stands for no reading.
+    pub(super) fn explains_gap_of_idle_stage(&self, index: usize, reason: &str) -> bool {
+        let mut hosts = hosts_of(self.scenario, &self.scenario.circuits[index]);
+        hosts.retain(|host| self.routes[index].iter().all(|route| !route.via.contains(host)));
+        let is_cause = |kind: FaultKind| match reason {
+            "revoked" => kind == FaultKind::Revocation,
+            "wiped or restored" | "damaged" => kind.loses_data(),
+            _ => false,
+        };
+        hosts.into_iter().any(|host| self.has_suffered(host, is_cause))
     }
 
     /// Whether the circuit, or the owner of a provider on its way, chose to lose readings for this reason.

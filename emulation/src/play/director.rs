@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use super::{Board, Part, Progress, Run, pause};
-use crate::scenario::{FaultKind, Scenario};
 use crate::stage::{Stage, Status};
 
 /// Where readings may have been erased, this long without an arrival means that the rest will not come.
@@ -74,23 +73,24 @@ impl Run<'_> {
         stuck
     }
 
-    /// Those that are still refused for room, though no reading at any provider is waiting for a circuit to ask for it.
+    /// Those that are still refused for room, though no reading at their provider is waiting for a circuit to ask for it.
     async fn blocked_producers(&self, stage: &impl Stage) -> Vec<String> {
-        let Scenario { providers, producers, faults, .. } = self.scenario;
-        // What such a provider was owed is kept for the grace period.
-        let mut is_room_held = faults.iter().any(|fault| matches!(fault.kind, FaultKind::Death | FaultKind::Wipe));
-        for provider in 0..providers.len() {
-            is_room_held |= !stage.status(provider).await.is_ok_and(|status| status.unclaimed_items == 0);
-        }
-        let board = self.board();
-        let parts = self.parts.iter().zip(&board.unfinished).filter(|(_, unfinished)| **unfinished && !is_room_held);
-        let blocked = parts.filter_map(|(part, _)| match part {
-            Part::Producer(index) => {
-                Some((self.scenario.endpoint(&producers[*index].offer), board.crowded.get(index)?))
+        let mut blocked = Vec::new();
+        for (part, kind) in self.parts.iter().enumerate() {
+            let Part::Producer(index) = *kind else { continue };
+            let offer = &self.scenario.producers[index].offer;
+            let has_no_unclaimed = stage.status(offer.provider).await.is_ok_and(|status| status.unclaimed_items == 0);
+            let board = self.board();
+            if let Some((_, why)) = board.crowded.get(&index)
+                && board.unfinished[part]
+                && has_no_unclaimed
+                && !board.record.may_hold_room_for_the_lost(offer.provider)
+            {
+                let producer = self.scenario.endpoint(offer);
+                blocked.push(format!("{producer} is still refused at the end; at first, {why}"));
             }
-            _ => None,
-        });
-        blocked.map(|(producer, (_, why))| format!("{producer} is still refused at the end; at first, {why}")).collect()
+        }
+        blocked
     }
 
     fn unfinished_business(&self, board: &Board) -> Vec<String> {

@@ -37,10 +37,10 @@ impl Draft {
         let first_host = if self.has_full_relays { self.cores } else { 0 };
         let provider = self.providers[self.random.usize(first_host..self.providers.len())].clone();
         let topic = self.pick(&["ward/a", "ward/b"]);
-        let every = self.pick(&[100, 250, 250, 1000, 4000]);
+        let every = self.pick(if self.is_dense { &[250, 500, 1000, 1000, 4000] } else { &[100, 250, 250, 1000, 4000] });
         let bytes = BYTES_A_PRODUCER * every / self.duration;
         let size = self.pick(&[60, 60, 300, 20_000]).min(bytes);
-        let batch = self.pick(&[1, 1, 3, 40]).min(bytes / size);
+        let batch = self.pick(&[1, 1, 3, if self.is_dense { 1 } else { 40 }]).min(bytes / size);
         let from = if self.chance(25) { self.any_time() } else { 0 };
         let until = if self.chance(30) { self.random.u64(from + 1..=self.duration) } else { self.duration };
         let mut pause = [0; 2].map(|_| self.random.u64(from + 1..=until));

@@ -10,7 +10,8 @@ impl Draft {
     pub fn kinds_of_fault(&mut self) -> Vec<&'static str> {
         let mut kinds = Vec::from_iter(GENTLE.into_iter().filter(|_| self.chance(65)));
         kinds.push("power-cut");
-        kinds.extend(HARSH.into_iter().filter(|_| self.chance(16)));
+        let (percent, weight) = if self.is_dense { (25, 2) } else { (16, 1) };
+        kinds.extend(Vec::from_iter(HARSH.into_iter().filter(|_| self.chance(percent))).repeat(weight));
         kinds
     }
 
@@ -38,10 +39,18 @@ impl Draft {
         let hasty = self.chance(30).then(|| self.random.usize(..self.providers.len()));
         let mut times = Vec::from_iter((0..self.random.usize(3..=16)).map(|_| self.time_of_fault()));
         times.sort_unstable();
+        if self.is_dense {
+            self.crowd(&mut times);
+        }
 
         // By provider: when it is running again, and when it was last given a new key.
         let mut machines = vec![(0, 0); self.providers.len()];
-        for at in times {
+        let mut last_end = 0;
+        for mut at in times {
+            // A provider that has just come back has the most to find out.
+            if self.is_dense && (at..self.duration - 400).contains(&last_end) && self.chance(25) {
+                at = last_end + self.random.u64(1..400);
+            }
             let kind = self.pick(kinds);
             let victims = if kind == "death" && self.chance(80) { self.cores } else { self.providers.len() };
             let first_victim = if kind == "revocation" { self.cores } else { 0 };
@@ -85,6 +94,17 @@ impl Draft {
                 *back = if kind == "death" { u64::MAX } else { until };
             }
             self.table("fault", &lines);
+            last_end = until;
+        }
+    }
+
+    /// Moves some faults to just after the one before.
+    fn crowd(&mut self, times: &mut [u64]) {
+        for index in 1..times.len() {
+            if self.chance(30) {
+                let span = self.pick(&[50, 400, 2000]);
+                times[index] = times[index].min(times[index - 1] + self.random.u64(1..span));
+            }
         }
     }
 }

@@ -21,6 +21,8 @@ use hourglass_emulation::scenario::Scenario;
 use hourglass_emulation::simulated::Simulation;
 
 const CI_SEEDS: Range<u64> = 0..75;
+/// From here on, a seed has fewer providers and readings, and more harsh faults, which come close together.
+const FIRST_DENSE_SEED: u64 = 10_000_000;
 
 /// A scenario's text, as it is being drawn.
 struct Draft {
@@ -33,6 +35,7 @@ struct Draft {
     /// The cores come first.
     providers: Vec<String>,
     cores: usize,
+    is_dense: bool,
     has_queries: bool,
     has_moves: bool,
     /// The edges have small buffers, and a consumer is away for long.
@@ -47,7 +50,9 @@ struct Draft {
 impl Draft {
     fn of(seed: u64) -> String {
         let mut random = fastrand::Rng::with_seed(seed).fork();
-        let (duration, cores, edges) = (random.u64(10..45) * 1000, random.usize(1..=4), random.usize(1..=4));
+        let is_dense = seed >= FIRST_DENSE_SEED;
+        let (seconds, most) = if is_dense { (10..24, 3) } else { (10..45, 4) };
+        let (duration, cores, edges) = (random.u64(seconds) * 1000, random.usize(1..=most), random.usize(1..=most));
         let names = (0..cores).map(|n| format!("core-{n}")).chain((0..edges).map(|n| format!("edge-{n}")));
         let text = format!("title = 'Seed {seed}'\nseed = {seed}\nduration = '{duration}ms'\nsettle = '5m'\n");
         let (providers, has_queries, has_moves) = (names.collect(), seed % 3 == 2, seed % 2 == 1);
@@ -60,6 +65,7 @@ impl Draft {
             duration,
             providers,
             cores,
+            is_dense,
             has_queries,
             has_moves,
             has_full_relays,

@@ -22,7 +22,8 @@ impl Draft {
         let (id, module) = (self.movable_id(), self.pick(&MODULES));
         // A module's state may take only a quarter of the buffer, and the item in hand is part of it.
         let module = if self.text.contains("buffer_limit = '64KiB'") { "stateless.wat" } else { module };
-        let is_heavy = module == "tally.wat" && !self.text.contains("buffer_limit") && self.chance(20);
+        let is_heavy =
+            module == "tally.wat" && !self.text.contains("buffer_limit") && !self.is_dense && self.chance(20);
         format!(r#"<wasm module="{module}" config="{}"{id}{at}>{input}</wasm>"#, if is_heavy { 64 } else { 0 })
     }
 

@@ -53,8 +53,8 @@ impl Node {
         while let Some(connection) = self.links.get_mut(id) {
             let peer = connection.linked().cloned();
             // Word of members comes first on a new link, but may take a moment.
-            if peer.is_some() && self.now.time.since(connection.opened) > TIME_TO_CATCH_UP {
-                self.layer.note_word_from_peer();
+            if let Some(peer) = peer.as_ref().filter(|_| self.now.time.since(connection.opened) > TIME_TO_CATCH_UP) {
+                self.layer.note_message_from(&peer.name);
             }
             let bytes = connection.link.next_message(self.now.time);
             match bytes.and_then(|bytes| Ok(bytes.map(|bytes| Message::from_bytes(&bytes)).transpose()?)) {
@@ -66,8 +66,8 @@ impl Node {
     }
 
     fn on_message(&mut self, id: ConnectionId, peer: Option<Linked>, mut message: Message) {
-        if let Some(birth) = message.birth_mut() {
-            birth.arrive(self.now);
+        if let Some((birth, connection)) = message.birth_mut().zip(self.links.get_mut(id)) {
+            birth.arrive(&connection.link, self.now);
         }
         match (peer, message) {
             (_, Message::Control(Control::Refuse(rejection))) => self.on_refused(id, *rejection),

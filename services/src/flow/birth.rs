@@ -22,6 +22,9 @@ pub struct Birth {
     /// By how much the conversions may have erred.
     #[serde(default, skip_serializing_if = "Duration::is_zero")]
     pub(crate) slack: Duration,
+    /// Only on a link: the latest that it can have been, in the sender's running time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    latest_at_sender: Option<Time>,
 }
 
 /// How long a set-up may take to find its services, and again to link them.
@@ -39,11 +42,19 @@ const LONG_AGO: Time = Time::from_micros(i64::MIN / 4);
 
 impl Birth {
     pub fn at(now: Now) -> Birth {
-        Birth { time: now.time, wall: now.wall, manager_wall: now.wall, is_reckoned: false, slack: Duration::ZERO }
+        Birth {
+            time: now.time,
+            wall: now.wall,
+            manager_wall: now.wall,
+            is_reckoned: false,
+            slack: Duration::ZERO,
+            latest_at_sender: None,
+        }
     }
 
     /// Call on one that is about to be sent over a link.
     pub fn leave(&mut self, link: &Link) {
+        self.latest_at_sender = Some(self.time + self.slack);
         self.time = link.peer_time(self.time);
         self.slack = self.slack.saturating_add(link.round_trip().unwrap_or(UNMEASURED_ROUND_TRIP));
     }
@@ -65,7 +76,11 @@ impl Birth {
     }
 
     /// Call on one that a peer sent, once `time` is in our running time.
-    pub fn arrive(&mut self, now: Now) {
+    pub fn arrive(&mut self, link: &Link, now: Now) {
+        // The sender's sample of our clock may have been held up for far longer than a round trip.
+        if let Some(latest) = self.latest_at_sender.take().and_then(|latest| link.own_time(latest)) {
+            self.slack = self.slack.max(latest.since(self.time));
+        }
         self.wall = now.wall_at(self.time);
     }
 

@@ -32,3 +32,21 @@ impl Gates {
         std::mem::take(&mut self.begun)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::flow::CircuitId;
+
+    #[test]
+    fn a_tap_begins_once_its_feed_is_synced_or_the_disk_fails() {
+        let flow = FlowId { circuit: CircuitId::from_bytes([1; 16]), number: 1 };
+        let mut gates = Gates::default();
+        gates.begin_after(Commit(2), flow, 7);
+        gates.begin_after(Commit(3), flow, 8);
+        assert_eq!(gates.next_to_begin(Commit(1), false), None);
+        assert_eq!(gates.next_to_begin(Commit(2), false), Some((flow, 7)));
+        assert_eq!(gates.next_to_begin(Commit(2), false), None);
+        assert_eq!(gates.next_to_begin(Commit(2), true), Some((flow, 8)));
+    }
+}

@@ -16,6 +16,7 @@ mod access;
 mod catalog;
 mod claimed;
 mod claims;
+mod contact;
 mod credit;
 mod deliver;
 mod digesting;
@@ -57,6 +58,7 @@ mod service;
 mod stages;
 mod tap;
 mod upstream;
+mod vanished;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
@@ -205,7 +207,7 @@ pub struct ServiceLayer {
     peers: BTreeMap<ProviderName, Peer>,
     busy_peers: BTreeSet<ProviderName>,
     other_cores: Vec<ProviderName>,
-    heard_from_peer_at: Time,
+    contact: contact::Contact,
     last_rollback: Option<RecentRollback>,
 
     intakes: BTreeMap<FlowId, Intake>,
@@ -277,7 +279,7 @@ impl ServiceLayer {
             retiring: VecDeque::new(),
             busy_peers: BTreeSet::new(),
             other_cores: Vec::new(),
-            heard_from_peer_at: Time::ZERO,
+            contact: contact::Contact::default(),
             last_rollback: None,
             intakes: BTreeMap::new(),
             next_handle: 0,

@@ -109,6 +109,10 @@ impl ServiceLayer {
         if known.is_none() && open.spec.is_buffered() {
             self.hand_to_successor(&open.spec.source.service, position);
         }
+        let service = self.services.get_mut(&open.spec.source.service).expect("it was just read");
+        if service.progress.vanished_flows.on_opened(flow) {
+            self.save_service_progress(&open.spec.source.service);
+        }
         if is_first_reader {
             self.change_tenancy(flow.circuit, &open.spec.source.service, |tenancy| tenancy.awaits_reader = false);
         }
@@ -177,7 +181,7 @@ impl ServiceLayer {
             }
             // An earlier opening got this far, and its answer was lost. What the flow did not want since may be freed.
             Some(known) => (known.delivered.past_quiet(known.start.min(position)), loss),
-            None => match self.services[&open.spec.source.service].progress.delivered_before_vanishing(open.spec.id) {
+            None => match self.services[&open.spec.source.service].progress.vanished_flows.delivered(open.spec.id) {
                 Some(delivered) if delivered > position => (delivered, Some(GapReason::Diverged)),
                 _ => (position, loss),
             },

@@ -10,8 +10,8 @@ use std::time::Duration;
 use hourglass_hcdl::{Endpoint, ProviderName, ServiceName};
 use serde::{Deserialize, Serialize};
 
+use super::contact::NEWS_DELAY;
 use super::feed::Feed;
-use super::service::VanishedFlow;
 use super::stages::Tenant;
 use super::{Event, FlowReport, Intake, ServiceLayer};
 use crate::flow::{CircuitId, FlowId, Health, Owner, Refusal};
@@ -20,8 +20,6 @@ use crate::time::Time;
 /// Long enough for a receiver that is merely reconnecting to open its flows again.
 const FIRST_INQUIRY: Duration = Duration::from_millis(500);
 const LAST_INQUIRY: Duration = Duration::from_secs(30);
-/// A provider may hear of a revocation only after the member has been invited back, and of that a moment later.
-const REVOCATION_DELAY: Duration = Duration::from_secs(5);
 /// In one inquiry. The rest have their turn once those are gone.
 const MOST_NAMED_FLOWS: usize = 64;
 pub const DAY: Duration = Duration::from_secs(24 * 60 * 60);
@@ -170,12 +168,12 @@ impl ServiceLayer {
             let Some(part) = self.parts.get_mut(&circuit) else { continue };
             if empty {
                 self.parts.remove(&circuit);
-            } else if let Some(due) = part.revoked_at.map(|at| at + REVOCATION_DELAY) {
+            } else if let Some(revoked_at) = part.revoked_at {
                 // An edge that has been cut off since would not have heard that the member is back.
-                if due <= if self.policy.relays { now } else { self.heard_from_peer_at } {
+                if revoked_at <= if self.policy.relays { now - NEWS_DELAY } else { self.contact.informed_until(now) } {
                     self.drop_vanished_part(circuit);
                 } else {
-                    self.part_timers.ring_by(&circuit, due.max(now + FIRST_INQUIRY));
+                    self.part_timers.ring_by(&circuit, now + FIRST_INQUIRY);
                 }
             } else if !unattended {
                 (part.silent_since, part.inquiry_interval, part.dormant) = (None, FIRST_INQUIRY, false);
@@ -280,7 +278,7 @@ impl ServiceLayer {
         for circuit in Vec::from_iter(theirs) {
             let part = self.parts.get_mut(&circuit).expect("it was just listed");
             (part.revoked_at, part.dormant) = (Some(self.now.time), true);
-            self.part_timers.ring_by(&circuit, self.now.time + REVOCATION_DELAY);
+            self.part_timers.ring_by(&circuit, self.now.time + FIRST_INQUIRY);
             self.intakes_of(circuit).into_iter().for_each(|flow| self.disconnect(flow, Some(false)));
         }
     }
@@ -304,9 +302,13 @@ impl ServiceLayer {
     /// A revoked manager may be invited back, and make its stages anew. They must not pass the same items on again.
     fn remember_delivery(&mut self, flow: FlowId) {
         let Feed { spec, progress, .. } = &self.feeds[&flow];
-        let (name, delivered) = (spec.source.service.clone(), progress.delivered.position);
-        if let Some(service) = self.services.get_mut(&name).filter(|_| delivered > progress.start) {
-            service.progress.note_vanished(VanishedFlow { flow, manager: spec.owner.manager.clone(), delivered });
+        let name = spec.source.service.clone();
+        let delivered = if progress.delivered.position > progress.start { progress.delivered.position } else { 0 };
+        let is_owed_more = spec.is_from_producer() && spec.is_buffered() && progress.stop.is_none();
+        let is_held = is_owed_more && self.parts[&flow.circuit].revoked_at.is_some();
+        if let Some(service) = self.services.get_mut(&name).filter(|_| delivered > 0 || is_held) {
+            let hold_until = is_held.then_some(self.now.time + self.policy.grace);
+            service.progress.vanished_flows.add(flow, spec.owner.manager.clone(), delivered, hold_until);
             self.save_service_progress(&name);
         }
     }

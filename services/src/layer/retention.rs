@@ -16,7 +16,6 @@ use crate::time::Time;
 
 /// For announcements to reach the roots, and for the circuits that watch there to open their flows.
 const TIME_TO_BE_ASKED: Duration = Duration::from_secs(3);
-const TIME_TO_RETURN: Duration = Duration::from_secs(60);
 const ROLL_INTERVALS: Range<Duration> = Duration::from_millis(500)..Duration::from_secs(600);
 
 impl ServiceLayer {
@@ -122,6 +121,7 @@ impl ServiceLayer {
         };
         service.feeds().next().is_none()
             && service.awaited_by_successor(self.now.time).is_none()
+            && !service.progress.vanished_flows.awaits_return()
             && self.now.time.since(listed_since) >= TIME_TO_BE_ASKED
             && is_in_touch()
     }
@@ -144,17 +144,6 @@ impl ServiceLayer {
         self.save_service_progress(&name);
     }
 
-    /// A manager that is invited back may open its flows again, so what is accepted meanwhile is not freed for room.
-    pub(super) fn keep_for_returning_flows(&mut self, manager: &ProviderName) {
-        let now = self.now.time;
-        for service in self.services.values_mut().filter(|service| service.progress.has_vanished_flow_of(manager)) {
-            let (from, until) = (self.storage.head(service.record.log), now + TIME_TO_RETURN);
-            let earlier = service.orphaned(now).unwrap_or(Orphaned { from, until, awaited_until: None });
-            let awaited_until = earlier.awaited_until.max(Some(until));
-            service.progress.orphaned = Some(Orphaned { until: earlier.until.max(until), awaited_until, ..earlier });
-        }
-    }
-
     /// Call when a new lossless flow begins at `position`. If it is owed the orphaned items, it keeps them from now on.
     pub(super) fn hand_to_successor(&mut self, name: &ServiceName, position: u64) {
         let service = self.services.get_mut(name).expect("a flow is opened only on a service that exists");
@@ -172,14 +161,19 @@ impl ServiceLayer {
             true => it.feeds().next().is_none(),
             false => it.tenants.iter().any(awaits_reader),
         };
-        let Some(service) = self.services.get(name).filter(|it| !it.record.is_image && !is_unasked(it)) else { return };
+        if self.services.get(name).is_none_or(|it| it.record.is_image || is_unasked(it)) {
+            return;
+        }
+        self.release_revoked_holds(name);
+        let service = &self.services[name];
         let now = self.now.time;
         let (respite, tier, orphaned) = match needs_room {
             true => (Duration::ZERO, Tier::Expendable, service.awaited_by_successor(now)),
             false => (self.respite(), Tier::Delivered, service.orphaned(now).map(|orphaned| orphaned.from)),
         };
         let (log, cutoff) = (service.record.log, now - self.retain_of(service) - respite);
-        let owed = self.first_owed(service, tier).min(orphaned.unwrap_or(u64::MAX));
+        let held = orphaned.into_iter().chain(service.progress.vanished_flows.first_held());
+        let owed = held.fold(self.first_owed(service, tier), u64::min);
         let delivered = if needs_room { self.first_owed(service, Tier::Delivered) } else { owed };
         let expired = self.storage.seek(log, &|stamp| stamp.accepted > cutoff).min(owed);
         if expired > self.storage.base(log) {

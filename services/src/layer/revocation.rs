@@ -1,6 +1,6 @@
 //! What a revocation does to the flows that come from the revoked provider.
 
-use hourglass_hcdl::ProviderName;
+use hourglass_hcdl::{ProviderName, ServiceName};
 use serde::{Deserialize, Serialize};
 
 use super::{Intake, ServiceLayer};
@@ -52,10 +52,24 @@ impl ServiceLayer {
         self.revoke_circuits_of(provider);
     }
 
+    /// Lets go of the items that came while the managers of a service's vanished flows were surely still revoked.
+    pub(super) fn release_revoked_holds(&mut self, name: &ServiceName) {
+        let service = self.services.get_mut(name).expect("only a service that exists is trimmed");
+        if service.progress.vanished_flows.first_held().is_some() {
+            let informed = self.contact.informed_until(self.now.time);
+            let position = self.storage.seek(service.record.log, &|stamp| stamp.accepted > informed);
+            service.progress.vanished_flows.release(informed, position, self.now.time);
+        }
+    }
+
     /// The flows from a revoked provider that has been invited back try again.
     pub fn note_readmitted(&mut self, provider: &ProviderName) {
         self.reinstate_circuits_of(provider);
-        self.keep_for_returning_flows(provider);
+        let now = self.now.time;
+        let holding = self.services.iter_mut().filter_map(|(name, service)| {
+            service.progress.vanished_flows.on_readmitted(provider, now).then(|| name.clone())
+        });
+        Vec::from_iter(holding).iter().for_each(|name| self.save_service_progress(name));
         for flow in self.flows_from(provider) {
             let Some(intake) = self.intakes.get_mut(&flow) else { continue };
             intake.is_source_revoked = false;

@@ -249,6 +249,7 @@ impl ServiceLayer {
         let names = Vec::from_iter(self.buffered_services().filter(is_large_enough).map(|it| it.record.name.clone()));
         let mut candidates = Vec::new();
         for name in names {
+            self.release_revoked_holds(&name);
             if tier == Tier::Expendable {
                 self.expire_items(&name, true);
             }
@@ -313,8 +314,9 @@ impl ServiceLayer {
     /// a store keeps.
     pub(super) fn spare(&self, service: &Service, tier: Tier) -> Vec<Range<u64>> {
         let base = self.storage.base(service.record.log);
-        let awaited = service.awaited_by_successor(self.now.time).filter(|_| tier != Tier::Oldest);
-        let end = self.first_owed(service, tier).min(awaited.unwrap_or(u64::MAX));
+        let awaited = [service.awaited_by_successor(self.now.time), service.progress.vanished_flows.first_held()];
+        let awaited = awaited.into_iter().flatten().filter(|_| tier != Tier::Oldest);
+        let end = awaited.fold(self.first_owed(service, tier), u64::min);
         let taken = match tier {
             _ if service.record.is_image => Vec::new(),
             Tier::Oldest => std::iter::once(0..u64::MAX).collect(),

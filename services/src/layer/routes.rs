@@ -20,6 +20,9 @@ type NextHop<'a> = &'a dyn Fn(&ProviderName) -> Option<ProviderName>;
 impl ServiceLayer {
     /// The cores that are members, but for this provider.
     pub fn set_other_cores(&mut self, cores: Vec<ProviderName>) {
+        if self.policy.relays {
+            self.contact.set_other_cores(&cores);
+        }
         self.other_cores = cores;
     }
 
@@ -28,8 +31,8 @@ impl ServiceLayer {
         self.peers.insert(peer.clone(), Peer::new(self.now.time));
     }
 
-    pub fn note_word_from_peer(&mut self) {
-        self.heard_from_peer_at = self.now.time;
+    pub fn note_message_from(&mut self, peer: &ProviderName) {
+        self.contact.on_message(peer, self.now.time);
     }
 
     pub fn on_link_down(&mut self, name: &ProviderName) {

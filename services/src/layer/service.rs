@@ -8,6 +8,7 @@ use hourglass_hcdl::{Endpoint, LeaseTerm, Predicates, ProviderName, Topic};
 use serde::{Deserialize, Serialize};
 
 use super::idempotency::Series;
+use super::vanished::VanishedFlows;
 use crate::flow::{CircuitId, FlowId, Selection, is_zero};
 use crate::lease::Lease;
 use crate::storage::{LogId, Stamp};
@@ -17,8 +18,6 @@ use crate::time::Time;
 const MAX_ERAS: usize = 64;
 /// Past this many, the shortest is forgotten, which can only keep its items longer.
 const MAX_TAKEN_RANGES: usize = 64;
-/// Past this many, the oldest is forgotten, which can only repeat its items if its circuit does come back.
-const MAX_VANISHED_FLOWS: usize = 16;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -178,32 +177,8 @@ pub(super) struct ServiceProgress {
     pub(super) rollback_notice: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) orphaned: Option<Orphaned>,
-    /// The latest flows whose circuits vanished, the oldest first.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    vanished_flows: Vec<VanishedFlow>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(super) struct VanishedFlow {
-    pub(super) flow: FlowId,
-    pub(super) manager: ProviderName,
-    pub(super) delivered: u64,
-}
-
-impl ServiceProgress {
-    pub(super) fn note_vanished(&mut self, vanished: VanishedFlow) {
-        self.vanished_flows.retain(|known| known.flow != vanished.flow);
-        self.vanished_flows.drain(..self.vanished_flows.len().saturating_sub(MAX_VANISHED_FLOWS - 1));
-        self.vanished_flows.push(vanished);
-    }
-
-    pub(super) fn has_vanished_flow_of(&self, manager: &ProviderName) -> bool {
-        self.vanished_flows.iter().any(|known| known.manager == *manager)
-    }
-
-    pub(super) fn delivered_before_vanishing(&self, flow: FlowId) -> Option<u64> {
-        self.vanished_flows.iter().find(|known| known.flow == flow).map(|known| known.delivered)
-    }
+    #[serde(default, skip_serializing_if = "VanishedFlows::is_empty")]
+    pub(super) vanished_flows: VanishedFlows,
 }
 
 /// Items that were still owed to a circuit when it vanished, which do not expire until a new circuit could ask for them.
@@ -211,7 +186,7 @@ impl ServiceProgress {
 pub(super) struct Orphaned {
     pub(super) from: u64,
     pub(super) until: Time,
-    /// Until then they are not freed for room either, since the circuit's manager was replaced or is coming back. It ends
+    /// Until then they are not freed for room either, since the circuit's manager was replaced. It ends
     /// when a new circuit takes them over.
     pub(super) awaited_until: Option<Time>,
 }

@@ -268,4 +268,9 @@ impl Link {
         let offset = self.clock_offsets.iter().max();
         Time::from_micros(offset.map_or(i64::MIN, |offset| time.as_micros().saturating_add(*offset)))
     }
+
+    /// Our running time at the peer's `time`: never earlier than the truth, but for drift.
+    pub(crate) fn own_time(&self, time: Time) -> Option<Time> {
+        self.clock_offsets.iter().max().map(|offset| Time::from_micros(time.as_micros().saturating_sub(*offset)))
+    }
 }

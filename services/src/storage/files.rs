@@ -195,7 +195,9 @@ impl Window {
         let mut reach = length;
         loop {
             let bytes = self.get(files, from, reach)?;
-            let mut candidates = bytes.windows(length as usize).zip(from..);
+            // A journal ends in zeros, and nothing that is searched for consists of those.
+            let zeros = bytes.as_chunks::<64>().0.iter().take_while(|chunk| **chunk == [0; 64]).count() * 64;
+            let mut candidates = bytes.windows(length as usize).zip(from..).skip(zeros.saturating_sub(length as usize));
             let found = candidates.find_map(|(bytes, offset)| Some((offset, decode(bytes, offset)?)));
             if found.is_some() || (bytes.len() as u64) < reach {
                 return Ok(found);

@@ -174,6 +174,11 @@ impl Storage {
         self.logs.get(log).map_or(&[], |log| &log.lineage)
     }
 
+    /// Random, and new at each start.
+    pub fn run_id(&self) -> u64 {
+        self.run
+    }
+
     /// The epoch that an append would get now.
     pub(crate) fn next_epoch(&self, log: LogId) -> Epoch {
         Epoch(format::mix(self.run, log.0))

@@ -40,7 +40,7 @@ pub(crate) struct EpochStart {
 
 /// Numbers groups. Commits from before a reopening mean nothing after it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Commit(pub(super) u64);
+pub struct Commit(pub(crate) u64);
 
 /// The times kept with each frame.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

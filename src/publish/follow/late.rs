@@ -1,7 +1,6 @@
 //! The file that was last rotated away. A writer may go on adding lines to it, so it has a bookmark of its own.
 
 use std::fs::File;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::bookmark::{Bookmark, Mark};
@@ -39,11 +38,7 @@ impl LateLines {
         let current_inode = tail.current().map(|current| current.fingerprint().inode);
         // A file that gave no item cannot be told from a later one that has its inode and its header.
         let mark = mark.filter(|mark| mark.done > 0 && Some(mark.file.inode) != current_inode);
-        let unchanged = mark.and_then(|mark| {
-            let (found, file) = rotated::find(mark.file, true, path)?;
-            let is_same = found != path && file.metadata().ok()?.ino() == mark.file.inode;
-            is_same.then_some((file, mark))
-        });
+        let unchanged = mark.and_then(|mark| Some((rotated::find_renamed(mark.file, path)?, mark)));
         tail.set_previous(unchanged.as_ref().and_then(|(file, _)| file.try_clone().ok()));
         let source = Source { name: format!("the rotated {}", source.name), ..source.clone() };
         Ok(Self { source, path: path.into(), bookmark, unchanged, follower: None, skipped_lines: 0 })
@@ -59,8 +54,8 @@ impl LateLines {
         self.unchanged = Some((file, mark));
     }
 
-    /// Sends the whole lines that have been added.
-    pub fn catch_up(&mut self, producer: &mut Producer<'_>) -> Result<(), Failure> {
+    /// Sends some of the whole lines that have been added.
+    pub fn take_turn(&mut self, producer: &mut Producer<'_>) -> Result<Turn, Failure> {
         let has_more = |(file, mark): &mut (File, Mark)| {
             mark.unanswered.is_some() || file.metadata().is_ok_and(|metadata| metadata.len() > mark.file.length)
         };
@@ -68,12 +63,7 @@ impl LateLines {
             let tail = Tail::of_rotated_file(&self.path, file).map_err(|error| self.source.unreadable(error))?;
             self.follower = Some(Follower::new(self.source.clone(), tail, self.bookmark.clone(), mark));
         }
-        if let Some(follower) = &mut self.follower {
-            while follower.take_turn(false, producer, &mut |_, _| {})? == Turn::Busy {
-                producer.keep_alive()?;
-            }
-        }
-        Ok(())
+        self.follower.as_mut().map_or(Ok(Turn::Idle), |follower| follower.take_turn(false, producer, &mut |_, _| {}))
     }
 
     pub fn report(&mut self, producer: &Producer<'_>) {

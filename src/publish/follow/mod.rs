@@ -61,8 +61,11 @@ fn follow_until_signal(
     loop {
         // Asked before the files are read, so that whatever was written before the signal is seen.
         let is_stopping = producer.stop().is_asked();
-        late.catch_up(producer)?;
-        match follower.take_turn(is_stopping, producer, &mut |file, mark| late.replace(file, mark))? {
+        let turn = match late.take_turn(producer)? {
+            Turn::Busy => Turn::Busy,
+            Turn::Idle => follower.take_turn(is_stopping, producer, &mut |file, mark| late.replace(file, mark))?,
+        };
+        match turn {
             Turn::Busy => {}
             Turn::Idle if is_stopping => {
                 follower.tell_of_unfinished_line();

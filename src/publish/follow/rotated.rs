@@ -16,7 +16,7 @@ const MARKS: [char; 3] = ['.', '-', '_'];
 
 /// The file with this start, whatever it is now called in that folder, or else a copy of it with a name like `path`.
 pub(super) fn find(start: Fingerprint, has_items: bool, path: &Path) -> Option<(PathBuf, File)> {
-    let is_same = |found: &Path| fs::metadata(found).is_ok_and(|metadata| metadata.ino() == start.inode);
+    let is_same = |found: &Path| has_inode(found, start.inode);
     // Other sensors' files, and older ones of this sensor, start with the same header.
     let may_be_copy = |found: &Path| match has_items {
         true => is_named_after(found, path),
@@ -31,6 +31,16 @@ pub(super) fn find(start: Fingerprint, has_items: bool, path: &Path) -> Option<(
         let file = open(&found).ok()?;
         start.is_start_of(&file).unwrap_or(false).then_some((found, file))
     })
+}
+
+/// The very file with this start, if it is still in that folder under another name.
+pub(super) fn find_renamed(start: Fingerprint, path: &Path) -> Option<File> {
+    let found = neighbours(path).find(|found| has_inode(found, start.inode))?;
+    File::open(found).ok().filter(|file| start.is_start_of(file).unwrap_or(false))
+}
+
+fn has_inode(found: &Path, inode: u64) -> bool {
+    fs::metadata(found).is_ok_and(|metadata| metadata.ino() == inode)
 }
 
 /// Unpacks a compressed file into a temporary one, which gets the same time of modification.

@@ -1,0 +1,59 @@
+//! When this provider last heard from the cores, and so how old its knowledge of the members may be.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use hourglass_hcdl::ProviderName;
+
+use crate::time::Time;
+
+/// How long news of a member may take to get from one core to a provider that is linked to another.
+pub(super) const NEWS_DELAY: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub(super) struct Contact {
+    last_heard: Time,
+    /// Kept only on a core, which hears of a member from the core that admits it.
+    other_cores: Option<BTreeMap<ProviderName, Time>>,
+}
+
+impl Contact {
+    pub(super) fn set_other_cores(&mut self, cores: &[ProviderName]) {
+        let known = self.other_cores.take().unwrap_or_default();
+        let last_heard = |core| known.get(core).copied().unwrap_or(Time::ZERO);
+        self.other_cores = Some(cores.iter().map(|core| (core.clone(), last_heard(core))).collect());
+    }
+
+    pub(super) fn on_message(&mut self, peer: &ProviderName, now: Time) {
+        self.last_heard = now;
+        if let Some(last_heard) = self.other_cores.as_mut().and_then(|cores| cores.get_mut(peer)) {
+            *last_heard = now;
+        }
+    }
+
+    /// This provider has heard of every revocation and readmission before this time.
+    pub(super) fn informed_until(&self, now: Time) -> Time {
+        let of_cores = |cores: &BTreeMap<_, Time>| cores.values().copied().min().unwrap_or(now);
+        self.other_cores.as_ref().map_or(self.last_heard, of_cores) - NEWS_DELAY
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_edge_needs_one_core_and_a_core_needs_all() {
+        let [one, other, edge] = ["one", "other", "edge"].map(|name| name.parse::<ProviderName>().unwrap());
+        let at = |seconds| Time::ZERO + Duration::from_secs(seconds);
+        let mut contact = Contact::default();
+        contact.on_message(&one, at(20));
+        assert_eq!(contact.informed_until(at(100)), at(15));
+
+        contact.set_other_cores(&[]);
+        assert_eq!(contact.informed_until(at(100)), at(95));
+        contact.set_other_cores(&[one.clone(), other.clone()]);
+        [(&one, 30), (&other, 40), (&edge, 50)].into_iter().for_each(|(peer, time)| contact.on_message(peer, at(time)));
+        assert_eq!(contact.informed_until(at(100)), at(25));
+    }
+}

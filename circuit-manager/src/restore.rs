@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use hourglass_hcdl::ProviderName;
 use hourglass_services::codec;
-use hourglass_services::flow::CircuitId;
+use hourglass_services::flow::{CircuitId, Health, Refusal};
 use hourglass_services::layer::PlanBackup;
 use hourglass_services::time::Time;
 use serde::{Deserialize, Serialize};
@@ -29,6 +29,8 @@ const SKIPPED_EDITIONS: u64 = 1 << 24;
 pub(crate) struct PlanDoubt {
     /// This provider went back in time, and waits until then for its hosts to confirm the plan.
     provisional_until: Option<Time>,
+    /// The hosts have confirmed it, but a source may yet know of a later one. Moves wait for the sources until then.
+    moves_wait_until: Option<Time>,
     /// Orders or flows were refused as out of date. Unless a host gives a later plan by this time, the present one stands.
     fence_at: Option<Time>,
     /// The providers that a forgotten move sent a flow to, each with whether it has answered an order since.
@@ -48,7 +50,7 @@ impl PlanDoubt {
 
     /// A move from a plan that is not the latest would leave the stage's state and items behind.
     pub(crate) fn allows_moves(&self) -> bool {
-        !self.is_provisional() && self.fence_at.is_none()
+        !self.is_provisional() && self.moves_wait_until.is_none() && self.fence_at.is_none()
     }
 
     pub(crate) fn note_answer_from(&mut self, host: &ProviderName) {
@@ -130,6 +132,13 @@ impl Managed {
         }
     }
 
+    fn have_sources_answered(&self) -> bool {
+        let is_silent = |it: &Branch| {
+            matches!(it.health(), Health::Connecting | Health::Disconnected | Health::Refused(Refusal::Moved(_)))
+        };
+        self.has_searched() && !self.branches.values().any(is_silent)
+    }
+
     fn adopt(&mut self, saved: SavedPlan) {
         // The hosts of the restored plan are told too, so that they drop what they have made anew.
         self.assign_everywhere();
@@ -187,10 +196,19 @@ impl Manager {
                 self.timers.ring_by(&id, until);
             } else {
                 (circuit.doubt.provisional_until, circuit.record.is_provisional) = (None, false);
+                circuit.doubt.moves_wait_until = Some(context.now.time + PATIENCE);
+                circuit.save(context.storage);
+                circuit.assign_everywhere();
+            }
+        }
+        if let Some(until) = circuit.doubt.moves_wait_until.filter(|_| circuit.doubt.fence_at.is_none()) {
+            if !circuit.have_sources_answered() && context.now.time < until {
+                self.timers.ring_by(&id, until);
+            } else {
+                circuit.doubt.moves_wait_until = None;
                 // A host may still hold the state that a forgotten move sent it, so no new move may have that number.
                 circuit.record.edition += 1 + context.storage.run_id() % SKIPPED_EDITIONS;
                 circuit.save(context.storage);
-                circuit.assign_everywhere();
             }
         }
         circuit.doubt.later_hosts.retain(|host, _| !context.network.is_revoked(host));

@@ -62,6 +62,9 @@ pub(crate) struct Greeting {
     pub(crate) start: Option<Start>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) your_starts: Option<KnownStarts>,
+    /// With a grant: the receiver's name had a member before it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) you_replace_member: bool,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -309,7 +309,8 @@ impl<'a> Case<'a> {
         }
     }
 
-    /// Of the candidates for a `match="one"`: the one that was heard from or, if any would have had something, the first.
+    /// Of the candidates for a `match="one"`: the one that was heard from or, if any would have had something, the first
+    /// that there was to pick.
     fn answers_for(&self, group: usize, route: &Route) -> bool {
         let owes = |route: &Route| {
             let provider = self.record.scenario.producers[route.producer].offer.provider;
@@ -320,9 +321,11 @@ impl<'a> Case<'a> {
                 && self.record.readings[route.producer].iter().any(|it| self.claim(route, it) == Claim::Owed)
         };
         let mut candidates = self.routes.values().filter(|other| other.one_of == Some(group));
+        let found_at = |it: &&&Route| self.record.scenario.producers[it.producer].from.max(self.circuit.at);
+        let first = candidates.clone().min_by_key(found_at).expect("the route is one of them").producer;
         match self.picked(group) {
             Some(picked) => picked == route.producer && self.warnings(Some(&route), usize::MAX) == 0,
-            None => route.producer == group && candidates.all(|other| owes(other)),
+            None => route.producer == first && candidates.all(|other| owes(other)),
         }
     }
 

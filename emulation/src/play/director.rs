@@ -20,7 +20,8 @@ impl Run<'_> {
             let time = interval * index;
             stage.sleep_until(time).await;
             self.note_failures(stage);
-            if finished.is_some_and(|finished| finished + interval == time) {
+            let is_late = time >= duration + self.scenario.settle;
+            if is_late || finished.is_some_and(|finished| finished + interval == time) {
                 for dead in (0..self.scenario.providers.len()).filter(|id| self.board().record.is_dead(*id)) {
                     self.note_modules_at(dead, stage).await;
                 }
@@ -34,7 +35,6 @@ impl Run<'_> {
                 (Progress { time, accepted, deliveries, providers: board.samples.glance() }, has_arrived)
             };
             self.audience.progress(&progress);
-            let is_late = time >= duration + self.scenario.settle;
             if !has_arrived && !is_late {
                 continue;
             }

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hourglass_provider::api::{Answer, Request, StatusView};
-use hourglass_provider::{Input, Invite, Role, Settings};
+use hourglass_provider::{Input, Invite, Role, Settings, StartError};
 use hourglass_services::disk::Disk;
 use hourglass_services::memory_disk::MemoryDisk;
+use hourglass_services::storage::salvage;
 
 use super::STOP_PATIENCE;
 use super::stage::{Simulation, mismatched};
-use crate::scenario::ProviderId;
+use crate::scenario::{FaultKind, ProviderId};
 use crate::stage::{Change, Stage};
 
 const JOIN_PATIENCE: Duration = Duration::from_secs(300);
@@ -117,7 +118,18 @@ impl Simulation<'_> {
             Change::Throttle(way, limit) => world.network.throttle(way, limit),
             Change::Stop(id) | Change::Kill(id) | Change::Wipe(id, _) => world.end_run(id),
             Change::CutPower(id) => world.cut_power(name(id)),
-            Change::Start(id) => world.start(name(id)).map_err(|error| error.to_string())?,
+            Change::Start(id) => {
+                let flips = self.scenario.faults.iter().filter(|it| it.provider == id && it.kind == FaultKind::BitFlip);
+                let mut started = world.start(name(id));
+                // Two flips may spoil both copies of a record, and the refusal then tells the operator to salvage.
+                if flips.count() > 1 && matches!(started, Err(StartError::Storage(_))) {
+                    let (disk, run) = (world.hosts[id].disk.clone(), world.random.u64(..));
+                    salvage(Box::new(disk.clone()), run, &mut |job| disk.sync(job))
+                        .map_err(|error| error.to_string())?;
+                    started = world.start(name(id));
+                }
+                started.map_err(|error| error.to_string())?
+            }
             Change::Backup(id, number) => {
                 let host = &world.hosts[id];
                 let (disk, share, settings) = (host.disk.backup(), host.share.clone(), host.settings.clone());

@@ -24,6 +24,9 @@ pub(crate) struct Identity {
     pub(crate) issuer: Option<(PublicKey, Vec<String>)>,
     /// The core that an edge last used.
     pub(crate) home: Option<ProviderName>,
+    /// Its name had another member before, whose circuits may still be running.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) replaces_member: bool,
 }
 
 impl Identity {
@@ -77,7 +80,17 @@ impl Identity {
     fn found(name: &ProviderName, signer: &Signer) -> Identity {
         let (name, role, network) = (name.clone(), Role::Core, signer.key());
         let chain = vec![Grant::issue(signer, network, name.clone(), role, network, 1)];
-        Identity { name, role, network, chain, pending: None, used_invites: Vec::new(), issuer: None, home: None }
+        Identity {
+            name,
+            role,
+            network,
+            chain,
+            pending: None,
+            used_invites: Vec::new(),
+            issuer: None,
+            home: None,
+            replaces_member: false,
+        }
     }
 
     fn invited(invite: &Invite) -> Identity {
@@ -91,6 +104,7 @@ impl Identity {
             used_invites: Vec::new(),
             issuer: None,
             home: None,
+            replaces_member: false,
         }
     }
 

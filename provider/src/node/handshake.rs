@@ -104,6 +104,7 @@ impl Node {
             instance: self.instance,
             start: self.starts.present(self.layer.peek_storage()),
             your_starts: Some(Starts::of_peer(peer, self.layer.peek_storage())),
+            you_replace_member: false,
             wall: self.now.wall,
             max_disconnect: self.settings.grace(),
             revocations: Some(self.revocation_digests(peer)),
@@ -210,7 +211,9 @@ impl Node {
                 for other in crossing.map(|(other, _)| other).collect::<Vec<_>>() {
                     self.drop_connection(other, &"it dialed us at the same moment");
                 }
-                self.send(id, Control::Welcome(Box::new(self.greeting(key)), grant));
+                let invite = grant.as_ref().and_then(|grant| self.issued_invite(&grant.name));
+                let you_replace_member = invite.and_then(|it| it.issued_after).is_some_and(|(version, _)| version > 0);
+                self.send(id, Control::Welcome(Box::new(Greeting { you_replace_member, ..self.greeting(key) }), grant));
                 self.link_up(id, peer, greeting);
             }
             Err(reason) => self.refuse(id, &reason, true),
@@ -232,6 +235,10 @@ impl Node {
                 .iter()
                 .for_each(|grant| self.around.directory.merge(Member::new(grant.clone()), self.layer.storage()));
             let was_member = !self.around.identity.chain.is_empty();
+            if greeting.you_replace_member && !was_member {
+                self.around.identity.replaces_member = true;
+                self.layer.note_replacing_member();
+            }
             self.around.identity.admitted(chain);
             self.around.identity.save(self.layer.storage());
             tracing::info!(name = %self.me(), "joined the network");

@@ -16,6 +16,9 @@ impl Node {
         for grant in &identity.chain {
             self.around.directory.merge(Member::new(grant.clone()), self.layer.storage());
         }
+        if identity.replaces_member {
+            self.layer.note_replacing_member();
+        }
         if identity.pending_invite().is_none() {
             self.outputs.push_back(Output::Admitted);
         }

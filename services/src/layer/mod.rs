@@ -209,6 +209,7 @@ pub struct ServiceLayer {
     other_cores: Vec<ProviderName>,
     contact: contact::Contact,
     last_rollback: Option<RecentRollback>,
+    replaces_member: bool,
 
     intakes: BTreeMap<FlowId, Intake>,
     next_handle: u32,
@@ -281,6 +282,7 @@ impl ServiceLayer {
             other_cores: Vec::new(),
             contact: contact::Contact::default(),
             last_rollback: None,
+            replaces_member: false,
             intakes: BTreeMap::new(),
             next_handle: 0,
             flow_timers: Timers::default(),

@@ -252,9 +252,16 @@ impl ServiceLayer {
                     .filter(|dated| *dated < self.storage.seek(log, &|stamp| stamp.wall >= undated));
                 let missed = missed || discarded.is_some_and(|stamp| (born..undated).contains(&stamp.wall));
                 // For the others there is only our own clock.
-                let by_own_clock = open.birth.by_own_clock(self.now).max(self.started);
-                let dated = dated.unwrap_or_else(|| self.storage.seek(log, &|stamp| stamp.accepted >= by_own_clock));
-                (position.min(dated), missed)
+                let (by_own_clock, started) = (open.birth.by_own_clock(self.now), self.started);
+                let is_later =
+                    |it: &Stamp| it.accepted >= by_own_clock && (it.accepted >= started || it.wall >= undated);
+                match dated {
+                    Some(dated) => (position.min(dated), missed),
+                    None => (
+                        position.min(self.storage.seek(log, &is_later)),
+                        missed || discarded.as_ref().is_some_and(is_later),
+                    ),
+                }
             }
             Begin::EventTime(from) => {
                 let wanted = |stamp: &Stamp| stamp.latest_event >= from;

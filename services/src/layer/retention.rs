@@ -90,6 +90,11 @@ impl ServiceLayer {
         }
     }
 
+    /// Call if this provider's name had an earlier grant.
+    pub fn note_replacing_member(&mut self) {
+        self.replaces_member = true;
+    }
+
     /// This long ago, every member had heard of the services that there were.
     pub fn on_roll(&mut self, age: Duration) {
         if self.now.time.since(Time::ZERO) >= age {
@@ -99,11 +104,12 @@ impl ServiceLayer {
 
     /// An edge that is cut off cannot know which circuits have come meanwhile. It keeps everything for the grace period
     /// longer, unless it needs the room, until it has been linked for long enough to be asked. So does a provider that
-    /// has gone back, since it may have forgotten circuits and even members.
+    /// has gone back or taken a member's place, since circuits that it does not know may be owed its items.
     fn respite(&self) -> Duration {
         let is_cut_off = !self.policy.relays && self.linked_peers().next().is_none();
         let has_gone_back = self.last_rollback.is_some_and(|last| self.now.time.since(last.at) < self.policy.grace);
-        if is_cut_off || has_gone_back { self.policy.grace } else { Duration::ZERO }
+        let is_new_replacement = self.replaces_member && self.now.time < Time::ZERO + self.policy.grace;
+        if is_cut_off || has_gone_back || is_new_replacement { self.policy.grace } else { Duration::ZERO }
     }
 
     /// Those that have been linked for long enough to have opened their flows.

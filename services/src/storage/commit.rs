@@ -131,7 +131,7 @@ impl Storage {
 
     pub(super) fn start_failing(&mut self) {
         self.health = Health::Failing { probe_at: self.now + RETRY };
-        self.drop_ballast();
+        self.drop_ballast_if_short();
     }
 
     fn may_keep_house(&self) -> bool {
@@ -198,8 +198,11 @@ impl Storage {
         }
         if self.is_failing() {
             tracing::debug!(%error, "the disk still fails");
-            // Recording the trims needs the very space that their files take. A crash now makes those positions read as damaged.
-            if matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) {
+            let is_full = matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
+            if is_full && self.room.has_ballast() {
+                self.drop_ballast();
+            } else if is_full {
+                // Recording the trims needs the very space that their files take. A crash now makes those positions read as damaged.
                 let sealed = self.sealed.iter_mut().flat_map(|group| group.dropped_segments.drain(..));
                 self.files.remove_segments(sealed.chain(self.open.dropped_segments.drain(..)));
             }

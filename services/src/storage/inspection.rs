@@ -104,11 +104,19 @@ fn load_snapshot(
 ) -> Result<Checkpoints, OpenError> {
     let Some(&length) = listing.get(SNAPSHOT) else { return Ok(Checkpoints::default()) };
     let bytes = files.read(SNAPSHOT, 0, length)?;
-    let (snapshot, intact) = Snapshot::decode(&bytes)?;
-    if !intact {
-        notes.push(format!("One copy in `{SNAPSHOT}` is damaged; the other was used."));
-    }
-    let has_copy = files.read(SNAPSHOT_COPY, 0, length / 2)? == bytes[..bytes.len() / 2];
+    let copy = files.read(SNAPSHOT_COPY, 0, length / 2)?;
+    let (snapshot, intact) = match Snapshot::decode(&bytes) {
+        Ok((snapshot, intact)) => {
+            notes.extend((!intact).then(|| format!("One copy in `{SNAPSHOT}` is damaged; the other was used.")));
+            (snapshot, intact)
+        }
+        Err(OpenError::Damaged(why)) => {
+            notes.push(format!("Both copies in `{SNAPSHOT}` are damaged; `{SNAPSHOT_COPY}` was used."));
+            (Snapshot::decode_copy(&copy, &bytes).ok_or(OpenError::Damaged(why))?, false)
+        }
+        Err(error) => return Err(error),
+    };
+    let has_copy = copy == bytes[..bytes.len() / 2];
     let checkpoints = Checkpoints::after(snapshot.group, length + length / 2, intact && has_copy);
     (files.salt, files.next_segment) = (snapshot.salt, snapshot.next_segment);
     contents.load(snapshot);

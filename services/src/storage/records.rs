@@ -140,6 +140,13 @@ impl Snapshot<'_> {
         Ok((snapshot?, first == second))
     }
 
+    /// Reads the separate copy, if it has the length and the checksum that a half of the damaged `file` states.
+    pub fn decode_copy(copy: &[u8], file: &[u8]) -> Option<Snapshot<'static>> {
+        let start = copy.get(..FILE_HEADER as usize + 12)?;
+        let is_current = file.starts_with(start) || file[file.len() / 2..].starts_with(start);
+        Snapshot::decode_half(copy).filter(|_| is_current)
+    }
+
     fn decode_half(half: &[u8]) -> Option<Snapshot<'static>> {
         let mut rest = half.get(FILE_HEADER as usize..)?;
         let (length, crc) = (rest.try_get_u64_le().ok()?, rest.try_get_u32_le().ok()?);

@@ -25,6 +25,10 @@ impl Room {
         Room { free: None, has_ballast: ballast_length == Some(BALLAST_BYTES), next_ballast_try: None }
     }
 
+    pub fn has_ballast(&self) -> bool {
+        self.has_ballast
+    }
+
     pub fn forget(&mut self) {
         self.free = None;
     }
@@ -79,6 +83,13 @@ impl Storage {
             if !self.room.has_ballast {
                 self.drop_ballast();
             }
+        }
+    }
+
+    /// A disk that fails for another reason may yet fill up.
+    pub(super) fn drop_ballast_if_short(&mut self) {
+        if self.files.disk.free_bytes().is_ok_and(|free| free < RESERVE) {
+            self.drop_ballast();
         }
     }
 

@@ -33,6 +33,10 @@ impl ServiceLayer {
 
     /// Call when a service's flows have had more of its log, and their feeds are saved. Nobody can replay a waypoint, so it keeps nothing after that.
     pub(super) fn note_delivery(&mut self, name: &ServiceName) {
+        // The stage that took the items may be a copy that has since moved, and the real one may yet ask for them.
+        if self.has_lately_gone_back() {
+            return;
+        }
         if let Some(service) =
             self.services.get(name).filter(|service| service.record.waypoint && !service.record.is_image)
         {
@@ -107,9 +111,12 @@ impl ServiceLayer {
     /// has gone back or taken a member's place, since circuits that it does not know may be owed its items.
     fn respite(&self) -> Duration {
         let is_cut_off = !self.policy.relays && self.linked_peers().next().is_none();
-        let has_gone_back = self.last_rollback.is_some_and(|last| self.now.time.since(last.at) < self.policy.grace);
         let is_new_replacement = self.replaces_member && self.now.time < Time::ZERO + self.policy.grace;
-        if is_cut_off || has_gone_back || is_new_replacement { self.policy.grace } else { Duration::ZERO }
+        if is_cut_off || self.has_lately_gone_back() || is_new_replacement { self.policy.grace } else { Duration::ZERO }
+    }
+
+    pub(super) fn has_lately_gone_back(&self) -> bool {
+        self.last_rollback.is_some_and(|last| self.now.time.since(last.at) < self.policy.grace)
     }
 
     /// Those that have been linked for long enough to have opened their flows.

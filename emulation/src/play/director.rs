@@ -8,6 +8,7 @@ use crate::stage::{Stage, Status};
 /// Where readings may have been erased, this long without an arrival means that the rest will not come.
 const SILENCE: Duration = Duration::from_secs(15);
 const LONGEST_TRANSIT: Duration = Duration::from_secs(5);
+const BUSY_SAMPLES_A_VERDICT: u32 = 8;
 
 /// The last verdict: the count of lines that it was for, whether any is lost, and whether any more may come.
 type Judged = Option<(usize, bool, bool)>;
@@ -15,7 +16,7 @@ type Judged = Option<(usize, bool, bool)>;
 impl Run<'_> {
     pub(super) async fn direct(&self, stage: &impl Stage) {
         let (duration, interval) = (self.scenario.duration, self.board().samples.interval);
-        let (mut finished, mut judged) = (None::<Duration>, None);
+        let (mut finished, mut judged, mut lines) = (None::<Duration>, None, 0);
         for index in 0.. {
             let time = interval * index;
             stage.sleep_until(time).await;
@@ -31,7 +32,11 @@ impl Run<'_> {
                 board.samples.note_links(carried);
                 finished = finished.or(Some(time)).filter(|_| time >= duration && !board.unfinished.contains(&true));
                 let (accepted, deliveries) = (board.record.accepted, board.record.deliveries);
-                let has_arrived = finished.is_some_and(|it| it < time && board.has_all_arrived(time, it, &mut judged));
+                // A verdict runs every module and query again, so it is seldom asked for while lines keep coming.
+                let is_quiet = std::mem::replace(&mut lines, board.record.lines()) == lines;
+                let is_due = is_quiet || is_late || index % BUSY_SAMPLES_A_VERDICT == 0;
+                let has_arrived =
+                    finished.is_some_and(|it| it < time && is_due && board.has_all_arrived(time, it, &mut judged));
                 (Progress { time, accepted, deliveries, providers: board.samples.glance() }, has_arrived)
             };
             self.audience.progress(&progress);

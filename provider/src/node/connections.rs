@@ -113,14 +113,15 @@ impl Node {
             (Some(manager), Some(warrant)) => verify(manager.grant.key, &spec.claim(), warrant),
             _ => false,
         };
-        let has_right =
-            peer.role == Role::Core || (spec.sink == peer.name && (*manager == peer.name || is_warranted()));
-        // What this provider knows of the members may be out of date, so the opener is to ask again.
-        let is_unknown = !has_right && directory.get(manager).is_none();
-        if is_unknown || directory.is_revoked(manager) || directory.is_revoked(&spec.sink) {
+        if peer.role == Role::Edge && spec.sink != peer.name {
+            return Err(Refusal::NotAllowed);
+        }
+        let has_right = peer.role == Role::Core || *manager == peer.name || is_warranted();
+        // What this provider knows of the members and their keys may be out of date, so the opener is to ask again.
+        if !has_right || directory.is_revoked(manager) || directory.is_revoked(&spec.sink) {
             return Err(Refusal::Rerouted);
         }
-        if has_right { Ok(()) } else { Err(Refusal::NotAllowed) }
+        Ok(())
     }
 
     pub(super) fn send(&mut self, id: ConnectionId, control: Control) {

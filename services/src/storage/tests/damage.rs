@@ -196,11 +196,30 @@ fn lost_metadata_is_refused_with_nothing_touched() {
     let mut disk = original.image();
     disk.flip_bit(format::SNAPSHOT, 30);
     disk.flip_bit(format::SNAPSHOT, files(&disk, format::SNAPSHOT)[0].1 - 1);
+    disk.flip_bit(format::SNAPSHOT_COPY, 30);
     assert!(refusal(&disk).contains("both copies in `snapshot`"));
     disk.remove(format::SNAPSHOT).unwrap();
     assert!(refusal(&disk).contains("is missing"));
     disk.remove(&journal).unwrap();
     assert!(refusal(&disk).contains("`snapshot` is missing"));
+}
+
+#[test]
+fn a_snapshot_with_both_halves_bad_is_read_from_its_copy_unless_that_may_be_older() {
+    let (original, log) = stocked();
+    let length = files(&original, format::SNAPSHOT)[0].1;
+    let with_flips = |offset: u64| {
+        let disk = original.image();
+        disk.flip_bit(format::SNAPSHOT, offset);
+        disk.flip_bit(format::SNAPSHOT, length / 2 + offset);
+        disk
+    };
+    let mut rig = Rig::open(&with_flips(30), OPTIONS, 2);
+    assert!(rig.notes[0].contains("`copy-of-snapshot` was used"), "{:?}", rig.notes);
+    assert_eq!((rig.rollback, rig.storage.head(log), rig.lost(log)), (None, 16, Vec::new()));
+
+    let checksum = FILE_HEADER + 8;
+    assert!(refusal(&with_flips(checksum)).contains("both copies in `snapshot`"));
 }
 
 #[test]

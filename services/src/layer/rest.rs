@@ -7,8 +7,10 @@ use hourglass_hcdl::ServiceName;
 
 use super::ServiceLayer;
 use super::feed::Feed;
-use crate::entry::Audience;
+use super::room::Tier;
+use crate::entry::{Audience, Entry};
 use crate::flow::FlowId;
+use crate::storage::Read;
 
 /// After a crash, a flow looks again at no more positions than this.
 const POSITIONS_BETWEEN_CATCH_UPS: u64 = 16 << 10;
@@ -72,6 +74,47 @@ impl ServiceLayer {
     pub(super) fn skip_to(&mut self, flow: FlowId, position: u64) {
         self.taps.entry(flow).and_modify(|tap| tap.next = position);
         self.pass_over_quiet(flow);
+    }
+
+    /// Moves a flow that cannot be served just now towards `end`, past the outputs that are addressed to other circuits.
+    /// Returns whether it got there.
+    pub(super) fn pass_over_others_outputs(&mut self, flow: FlowId, end: u64) -> bool {
+        let Feed { spec, progress, .. } = &self.feeds[&flow];
+        let (record, start) = (&self.services[&spec.source.service].record, progress.delivered.position);
+        let is_level = progress.held.position == start && progress.floor <= start && progress.stop.is_none();
+        let is_idle = self
+            .taps
+            .get(&flow)
+            .is_none_or(|tap| tap.queued.is_empty() && tap.sent.is_some_and(|it| it.position <= start));
+        if record.input.is_none() || spec.digest.is_some() || !is_level || !is_idle {
+            return false;
+        }
+        let is_for_others = |entry: Entry| entry.audience.is_some_and(|to| !to.circuits.contains(&flow.circuit));
+        let mut position = start;
+        while position < end
+            && let Ok(Read::Frames(frames)) = self.storage.read(record.log, position, 0)
+            && Entry::from_bytes(&frames[0].body).is_ok_and(is_for_others)
+        {
+            position = frames[0].end();
+        }
+        if position == start {
+            return false;
+        }
+        self.taps.entry(flow).and_modify(|tap| tap.next = tap.next.max(position));
+        let progress = &mut self.feeds.get_mut(&flow).expect("it was just read").progress;
+        (progress.held.position, progress.delivered.position) = (position, position);
+        self.note_feed_progress(flow);
+        position >= end
+    }
+
+    /// Call before `tier` gives up any of an operator's outputs, so that no flow gets a gap for other circuits' alone.
+    pub(super) fn pass_over_before_freeing(&mut self, name: &ServiceName, tier: Tier) {
+        let service = &self.services[name];
+        let head = self.storage.synced_head(service.record.log);
+        let may_lose = |flow: &&FlowId| tier == Tier::Oldest || self.feeds[*flow].spec.may_be_dropped();
+        for flow in Vec::from_iter(service.awake.iter().filter(may_lose).copied()) {
+            self.pass_over_others_outputs(flow, head);
+        }
     }
 
     /// Whether nothing at all is owed to a feed, whatever its progress says.

@@ -73,7 +73,8 @@ impl ServiceLayer {
         for flow in self.flows_from(provider) {
             let Some(intake) = self.intakes.get_mut(&flow) else { continue };
             intake.is_source_revoked = false;
-            if intake.health != Health::Refused(Refusal::Revoked) || intake.ends_with_revocation() {
+            let has_ended = intake.ends_with_revocation() || intake.progress.finished.is_some();
+            if intake.health != Health::Refused(Refusal::Revoked) || has_ended {
                 continue;
             }
             intake.progress.warned.take_if(|reason| *reason == GapReason::Revoked);

@@ -109,6 +109,9 @@ impl ServiceLayer {
 
     pub(super) fn raise_floors(&mut self, floors: Vec<(FlowId, u64)>) {
         for (flow, floor) in floors {
+            if self.pass_over_others_outputs(flow, floor) {
+                continue;
+            }
             self.feeds.entry(flow).and_modify(|feed| feed.progress.floor = floor.max(feed.progress.floor));
             self.note_feed_progress(flow);
         }
@@ -243,6 +246,10 @@ impl ServiceLayer {
     fn free(&mut self, bytes: u64, tier: Tier, least_held: u64) {
         let resting = self.services.iter().filter(|(_, service)| !service.resting.is_empty());
         Vec::from_iter(resting.map(|(name, _)| name.clone())).iter().for_each(|name| self.catch_up(name));
+        let operators = self.services.iter().filter(|(_, service)| service.record.input.is_some());
+        for name in Vec::from_iter(operators.map(|(name, _)| name.clone()).filter(|_| tier != Tier::Delivered)) {
+            self.pass_over_before_freeing(&name, tier);
+        }
         self.save_feeds();
         let goal = self.used_bytes().saturating_sub(bytes);
         let is_large_enough = |service: &&Service| self.storage.bytes(service.record.log) >= least_held.max(1);

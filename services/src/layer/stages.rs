@@ -16,7 +16,7 @@ use super::{
 use crate::codec::Garbled;
 use crate::compute::{Allotment, Input};
 use crate::entry::{Entry, Gap, GapReason, NoticeEvent};
-use crate::flow::{Birth, CircuitId, Owner, Refusal, is_zero};
+use crate::flow::{Birth, CircuitId, Health, Owner, Refusal, is_zero};
 use crate::records::Table;
 
 /// No order is on its way for longer than this.
@@ -270,12 +270,19 @@ impl ServiceLayer {
         }
     }
 
-    /// A host that went back in time must not take in again what no stage will pass on.
+    /// A host that went back in time must not take in again what no stage will pass on. Nor may a source that refused give
+    /// the consumer more, once that has been told that the circuit is complete.
     fn close_unfinished_inputs(&mut self, circuit: CircuitId) {
         for flow in self.intakes_of(circuit) {
-            let intake = &self.intakes[&flow];
-            if intake.service().is_some() && intake.progress.finished.is_none() {
+            let intake = self.intakes.get_mut(&flow).expect("it was just listed");
+            if intake.progress.finished.is_some() {
+                continue;
+            }
+            if intake.service().is_some() {
                 self.remove_intake(flow, true);
+            } else if intake.target().is_some() && matches!(intake.health, Health::Refused(_)) {
+                intake.progress.finished = Some((intake.health, 0));
+                self.receipts.owe(flow);
             }
         }
     }

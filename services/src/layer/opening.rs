@@ -6,6 +6,7 @@ use std::time::Duration;
 use hourglass_hcdl::{ProviderName, ServiceName, Timestamp, WhenFull};
 
 use super::feed::{Feed, FeedProgress};
+use super::moves::Tenure;
 use super::tap::Phase;
 use super::{Service, ServiceLayer};
 use crate::compute::Input;
@@ -56,6 +57,10 @@ impl ServiceLayer {
         let tenancy = self.tenant(flow.circuit, &open.spec.source.service).map(|tenant| &tenant.record);
         if let Some(arrival) = tenancy.and_then(|it| it.arrival).filter(|arrival| open.spec.generation <= *arrival) {
             return Err(Refusal::Moved(arrival + 1));
+        }
+        // Its receiver has had everything and closed the flow for the new copy's, and then lost the record of that in a crash.
+        if tenancy.is_some_and(|it| matches!(it.tenure, Tenure::Sealed(_))) && !self.feeds.contains_key(&flow) {
+            return Err(Refusal::Rerouted);
         }
         let is_first_reader = tenancy.is_some_and(|tenancy| tenancy.awaits_reader);
         let (log, born, rollback) = (service.record.log, service.record.born, service.progress.rollback_notice);

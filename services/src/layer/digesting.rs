@@ -196,6 +196,16 @@ impl ServiceLayer {
         stands
     }
 
+    /// Call when a service is refused room. Its items that wait for a digest to fill up cannot be freed, and no more come.
+    pub(super) fn send_all_held(&mut self, name: &ServiceName) {
+        for flow in self.feeds_of(name) {
+            if self.taps.get(&flow).is_some_and(|tap| tap.can_send() && tap.digesting.from.is_some()) {
+                self.send_held(flow);
+                self.wake(flow);
+            }
+        }
+    }
+
     /// Sends what has been held for long enough, and word that the source is idle.
     pub(super) fn tend_digest(&mut self, flow: FlowId) {
         if self.speak_for_query(flow) {

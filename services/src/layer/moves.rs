@@ -79,6 +79,16 @@ impl Tenant {
         matches!(self.record.tenure, Tenure::Arriving(_) | Tenure::Arrived(_))
     }
 
+    /// Whether some of its state has yet to arrive, or could not be read. If its manager takes it to have arrived, this
+    /// provider was restored or damaged since.
+    pub(super) fn is_incomplete(&self) -> bool {
+        match self.record.tenure {
+            Tenure::Arriving(_) => true,
+            Tenure::Arrived(_) => self.record.failure.is_some(),
+            _ => false,
+        }
+    }
+
     fn leaves_by(&self) -> Option<u64> {
         match self.record.tenure {
             Tenure::Leaving { number, .. } | Tenure::Frozen { number, .. } | Tenure::Sealed(number) => Some(number),

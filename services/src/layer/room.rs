@@ -101,6 +101,7 @@ impl ServiceLayer {
             && !self.drop_unread_topics_for(name, wanted)
         {
             self.buffer_full_at = Some(self.now.time);
+            self.send_all_held(name);
             return Err(Full::Buffer { used: self.used_bytes(), limit, own: self.storage.bytes(log), wanted });
         }
         self.raise_floors(floors);

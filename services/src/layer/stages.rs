@@ -235,6 +235,10 @@ impl ServiceLayer {
         for spec in stages.into_iter().flatten() {
             let (name, transit, allotment) = (spec.service.clone(), spec.transit, spec.allotment);
             let leaves_by = if let Some(Transit::Leaving(number)) = transit { Some(number) } else { None };
+            let is_arriving = matches!(transit, Some(Transit::Arriving(_)));
+            if !is_arriving && self.tenant(circuit, &name).is_some_and(Tenant::is_incomplete) {
+                self.evict(circuit, &name, 0);
+            }
             // A filter that ran at its sources gets its first stage from the very move that takes it away.
             let is_lost = leaves_by.is_some() && leaves_by != placed && self.tenant(circuit, &name).is_none();
             outcome = outcome.and(self.install_stage(circuit, &owner, spec, running));
@@ -296,15 +300,6 @@ impl ServiceLayer {
         running: bool,
     ) -> Result<(), AttachError> {
         let StageSpec { service: name, kind, allow, image, transit, has_moved, .. } = spec;
-        // What it has of this stage is not all of it, or cannot be read: this provider was restored or damaged since.
-        let is_incomplete = |tenant: &Tenant| match tenant.record.tenure {
-            Tenure::Arriving(_) => true,
-            Tenure::Arrived(_) => tenant.record.failure.is_some(),
-            _ => false,
-        };
-        if transit.is_none() && self.tenant(circuit, &name).is_some_and(is_incomplete) {
-            self.evict(circuit, &name, 0);
-        }
         if self.tenant(circuit, &name).is_none() {
             let is_its_own = |name: &ServiceName| name.as_str().contains(&circuit.to_string());
             let is_free = match (self.services.get(&name), &kind) {

@@ -41,7 +41,7 @@ pub(crate) struct Managed {
     pub(crate) canvass: Option<Canvass>,
     pub(crate) review: Review,
     pub(crate) watch: Option<Watch>,
-    /// No host hears of a new edition before that is on disk here.
+    /// No host hears of a new edition or helper before that is on disk here.
     pub(crate) held_for: Option<Commit>,
     pub(crate) doubt: PlanDoubt,
 }

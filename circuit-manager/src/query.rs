@@ -190,6 +190,10 @@ impl Managed {
         self.insert_branch(Branch::new(flow, leg, endpoint, is_edge));
         self.save(context.storage);
         self.save_branch(flow, context.storage);
+        // A manager that lost the helper in a crash would have its host drop it, with all that it had merged.
+        if self.is_running() {
+            self.held_for = Some(context.storage.pending_commit());
+        }
         stage
     }
 

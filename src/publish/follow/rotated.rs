@@ -6,7 +6,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use flate2::read::MultiGzDecoder;
 
@@ -17,10 +17,13 @@ const MARKS: [char; 3] = ['.', '-', '_'];
 /// The file with this start, whatever it is now called in that folder, or else a copy of it with a name like `path`.
 pub(super) fn find(start: Fingerprint, has_items: bool, path: &Path) -> Option<(PathBuf, File)> {
     let is_same = |found: &Path| has_inode(found, start.inode);
+    // A compressed copy may keep the original's time only to the second.
+    let earliest = start.written.and_then(|written| written.checked_sub(Duration::from_secs(1)));
+    let earliest = |found: &Path| if is_compressed(found) { earliest } else { start.written };
     // Other sensors' files, and older ones of this sensor, start with the same header.
     let may_be_copy = |found: &Path| match has_items {
         true => is_named_after(found, path),
-        false => is_surely_rotated(found, path) && modified(found) >= start.written,
+        false => is_surely_rotated(found, path) && modified(found) >= earliest(found),
     };
     let mut likely: Vec<_> = neighbours(path).filter(|found| is_same(found) || may_be_copy(found)).collect();
     likely.push(path.into());
@@ -94,4 +97,28 @@ fn text(part: Option<&OsStr>) -> String {
 
 pub(super) fn modified(path: &Path) -> Option<SystemTime> {
     fs::metadata(path).and_then(|metadata| metadata.modified()).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use flate2::write::GzEncoder;
+
+    use super::*;
+
+    #[test]
+    fn a_compressed_copy_that_is_dated_to_the_second_is_found_before_any_item_was_confirmed() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, copy) = (folder.path().join("a.csv"), folder.path().join("a.csv.1.gz"));
+        let second = SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000);
+        fs::write(&path, "n\n1\n").unwrap();
+        let mut start = Fingerprint::of_whole(&File::open(&path).unwrap()).unwrap();
+        start.written = Some(second + Duration::from_millis(900));
+        let mut packed = GzEncoder::new(File::create(&copy).unwrap(), Default::default());
+        packed.write_all(b"n\n1\n2\n").unwrap();
+        packed.finish().unwrap().set_modified(second).unwrap();
+        fs::remove_file(&path).unwrap();
+        assert_eq!(find(start, false, &path).map(|(found, _)| found), Some(copy));
+    }
 }

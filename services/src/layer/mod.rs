@@ -55,6 +55,7 @@ mod routes;
 mod select;
 mod serve;
 mod service;
+mod setbacks;
 mod stages;
 mod tap;
 mod upstream;
@@ -208,8 +209,7 @@ pub struct ServiceLayer {
     busy_peers: BTreeSet<ProviderName>,
     other_cores: Vec<ProviderName>,
     contact: contact::Contact,
-    last_rollback: Option<RecentRollback>,
-    replaces_member: bool,
+    setbacks: setbacks::Setbacks,
 
     intakes: BTreeMap<FlowId, Intake>,
     next_handle: u32,
@@ -281,8 +281,7 @@ impl ServiceLayer {
             busy_peers: BTreeSet::new(),
             other_cores: Vec::new(),
             contact: contact::Contact::default(),
-            last_rollback: None,
-            replaces_member: false,
+            setbacks: setbacks::Setbacks::default(),
             intakes: BTreeMap::new(),
             next_handle: 0,
             flow_timers: Timers::default(),

@@ -111,13 +111,13 @@ impl ServiceLayer {
     }
 
     pub fn remember_rollback(&mut self, rollback: RecentRollback) {
-        self.last_rollback = Some(rollback);
+        self.setbacks.note_rollback(rollback);
     }
 
     /// A producer that was announced since a rollback may be one that the rollback lost. Gives the reason for a gap, if
     /// the flow's circuit wants items from before then, and had no chance to find the producer missing.
     pub(super) fn loss_before_announcement(&self, born: Time, peer: &ProviderName, open: &Open) -> Option<GapReason> {
-        let RecentRollback { first_at, at, reason } = self.last_rollback?;
+        let RecentRollback { first_at, at, reason } = self.setbacks.last_rollback()?;
         let would_be_retained = open.birth.time.since(at) < self.policy.retain;
         let wants_earlier =
             open.birth.time <= at || (would_be_retained && open.spec.begin.reaches_back_to(self.now.wall_at(at)));

@@ -179,7 +179,7 @@ impl ServiceLayer {
         let loss = loss.or_else(|| self.loss_before_announcement(born.accepted, peer, open));
         // A rollback may have brought back a producer that the circuit had finished with.
         let rollback_notice = self.services[&open.spec.source.service].progress.rollback_notice;
-        let is_older = self.last_rollback.is_some_and(|rollback| open.birth.time <= rollback.at);
+        let is_older = self.setbacks.last_rollback().is_some_and(|rollback| open.birth.time <= rollback.at);
         let loss = loss.or((is_older && rollback_notice > Some(position)).then_some(GapReason::Diverged));
         let (position, reason) = match known {
             // A stage's provider has lost its cursor. What it had passed on must not come round again.

@@ -96,7 +96,7 @@ impl ServiceLayer {
 
     /// Call if this provider's name had an earlier grant.
     pub fn note_replacing_member(&mut self) {
-        self.replaces_member = true;
+        self.setbacks.note_replacing_member();
     }
 
     /// This long ago, every member had heard of the services that there were.
@@ -111,12 +111,12 @@ impl ServiceLayer {
     /// has gone back or taken a member's place, since circuits that it does not know may be owed its items.
     fn respite(&self) -> Duration {
         let is_cut_off = !self.policy.relays && self.linked_peers().next().is_none();
-        let is_new_replacement = self.replaces_member && self.now.time < Time::ZERO + self.policy.grace;
-        if is_cut_off || self.has_lately_gone_back() || is_new_replacement { self.policy.grace } else { Duration::ZERO }
+        let has_had_setback = self.setbacks.has_any_within(self.policy.grace, self.now.time);
+        if is_cut_off || has_had_setback { self.policy.grace } else { Duration::ZERO }
     }
 
     pub(super) fn has_lately_gone_back(&self) -> bool {
-        self.last_rollback.is_some_and(|last| self.now.time.since(last.at) < self.policy.grace)
+        self.setbacks.has_gone_back_within(self.policy.grace, self.now.time)
     }
 
     /// Those that have been linked for long enough to have opened their flows.

@@ -247,9 +247,11 @@ impl ServiceLayer {
     fn free(&mut self, bytes: u64, tier: Tier, least_held: u64) {
         let resting = self.services.iter().filter(|(_, service)| !service.resting.is_empty());
         Vec::from_iter(resting.map(|(name, _)| name.clone())).iter().for_each(|name| self.catch_up(name));
-        let operators = self.services.iter().filter(|(_, service)| service.record.input.is_some());
-        for name in Vec::from_iter(operators.map(|(name, _)| name.clone()).filter(|_| tier != Tier::Delivered)) {
-            self.pass_over_before_freeing(&name, tier);
+        if tier != Tier::Delivered {
+            let operators = self.services.iter().filter(|(_, service)| service.record.input.is_some());
+            for name in Vec::from_iter(operators.map(|(name, _)| name.clone())) {
+                self.pass_over_before_freeing(&name, tier);
+            }
         }
         self.save_feeds();
         let goal = self.used_bytes().saturating_sub(bytes);

@@ -1,0 +1,54 @@
+//! Why circuits that this provider does not know may be owed its items: it went back in time, or took a member's name.
+
+use std::time::Duration;
+
+use super::RecentRollback;
+use crate::time::Time;
+
+#[derive(Default)]
+pub(super) struct Setbacks {
+    last_rollback: Option<RecentRollback>,
+    replaces_member: bool,
+}
+
+impl Setbacks {
+    pub(super) fn note_rollback(&mut self, rollback: RecentRollback) {
+        self.last_rollback = Some(rollback);
+    }
+
+    pub(super) fn note_replacing_member(&mut self) {
+        self.replaces_member = true;
+    }
+
+    pub(super) fn last_rollback(&self) -> Option<RecentRollback> {
+        self.last_rollback
+    }
+
+    pub(super) fn has_gone_back_within(&self, span: Duration, now: Time) -> bool {
+        self.last_rollback.is_some_and(|last| now.since(last.at) < span)
+    }
+
+    /// A replacement's running time begins at zero.
+    pub(super) fn has_any_within(&self, span: Duration, now: Time) -> bool {
+        self.has_gone_back_within(span, now) || (self.replaces_member && now < Time::ZERO + span)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::entry::GapReason;
+
+    #[test]
+    fn a_replacement_counts_from_the_first_start_and_a_rollback_from_when_it_was_found() {
+        let (span, at) = (Duration::from_secs(10), |seconds| Time::ZERO + Duration::from_secs(seconds));
+        let mut setbacks = Setbacks::default();
+        assert!(!setbacks.has_any_within(span, at(9)));
+        setbacks.note_replacing_member();
+        assert!(setbacks.has_any_within(span, at(9)) && !setbacks.has_gone_back_within(span, at(9)));
+        assert!(!setbacks.has_any_within(span, at(10)));
+        setbacks.note_rollback(RecentRollback { first_at: at(20), at: at(20), reason: GapReason::Damaged });
+        assert!(setbacks.has_gone_back_within(span, at(29)) && setbacks.has_any_within(span, at(29)));
+        assert!(!setbacks.has_any_within(span, at(30)));
+    }
+}

@@ -16,11 +16,11 @@ use sha2::{Digest, Sha256};
 
 use crate::Context;
 use crate::assign::HostState;
+use crate::doubt::PlanDoubt;
 use crate::moving::{Move, Watch};
 use crate::need::Need;
 use crate::plan::{Plan, Sink};
 use crate::query::Compiled;
-use crate::restore::PlanDoubt;
 use crate::review::Review;
 use crate::search::Search;
 use crate::survey::Canvass;
@@ -86,7 +86,7 @@ pub(crate) struct CircuitRecord {
     pub(crate) placed: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) moving: Option<Move>,
-    /// This provider went back in time, and the hosts have yet to confirm that this is the latest plan.
+    /// This provider went back in time, and has yet to make sure that this is the latest plan.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) is_provisional: bool,
     /// Who may host each stage whose producers restrict that, or replay it if it is a store. It only ever narrows.

@@ -10,6 +10,7 @@ mod assign;
 mod attachment;
 mod choosing;
 mod circuit;
+mod doubt;
 mod drawing;
 mod finish;
 mod ground;

@@ -5,71 +5,22 @@
 //! for its answer for as long as it is a member. Only if no host has a later plan does the restored plan stand.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
 use hourglass_hcdl::ProviderName;
 use hourglass_services::codec;
 use hourglass_services::flow::{CircuitId, Health, Refusal};
 use hourglass_services::layer::PlanBackup;
+use hourglass_services::storage::Storage;
 use hourglass_services::time::Time;
 use serde::{Deserialize, Serialize};
 
 use crate::circuit::{Branch, Managed};
+use crate::doubt::{PlanDoubt, Resolution};
 use crate::plan::{Plan, Work};
 use crate::{Context, Event, LaterHost, Manager, MoveError, Network};
 
-/// A host that is in reach asks after its part twice in this time.
-const PATIENCE: Duration = Duration::from_secs(60);
-const ASK_AGAIN: Duration = Duration::from_secs(10);
 /// Up to this many, at random, since the same backup may be restored again.
-const SKIPPED_EDITIONS: u64 = 1 << 24;
-
-/// Why a circuit's plan may not be the latest that this manager made.
-#[derive(Default)]
-pub(crate) struct PlanDoubt {
-    /// This provider went back in time, and waits until then for its hosts to confirm the plan.
-    provisional_until: Option<Time>,
-    /// The hosts have confirmed it, but a source may yet know of a later one. Moves wait for the sources until then.
-    moves_wait_until: Option<Time>,
-    /// Orders or flows were refused as out of date. Unless a host gives a later plan by this time, the present one stands.
-    fence_at: Option<Time>,
-    /// The providers that a forgotten move sent a flow to, each with whether it has answered an order since.
-    later_hosts: BTreeMap<ProviderName, bool>,
-    has_gone_back: bool,
-}
-
-impl PlanDoubt {
-    /// Returns whether that is news.
-    fn note_going_back(&mut self) -> bool {
-        !std::mem::replace(&mut self.has_gone_back, true)
-    }
-
-    pub(crate) fn is_provisional(&self) -> bool {
-        self.provisional_until.is_some()
-    }
-
-    /// A move from a plan that is not the latest would leave the stage's state and items behind.
-    pub(crate) fn allows_moves(&self) -> bool {
-        !self.is_provisional() && self.moves_wait_until.is_none() && self.fence_at.is_none()
-    }
-
-    pub(crate) fn note_answer_from(&mut self, host: &ProviderName) {
-        self.later_hosts.entry(host.clone()).and_modify(|has_answered| *has_answered = true);
-    }
-
-    fn silent_hosts(&self) -> impl Iterator<Item = &ProviderName> {
-        self.later_hosts.iter().filter(|(_, has_answered)| !**has_answered).map(|(host, _)| host)
-    }
-
-    pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
-        self.silent_hosts().map(|host| {
-            format!(
-                "an operator had moved to `{host}` before this provider was restored, so its input waits until that \
-                 answers; if `{host}` is gone for good, revoke it, and the operator starts afresh"
-            )
-        })
-    }
-}
+const SKIPPED_EDITIONS: u32 = 1 << 24;
 
 /// The body of a [`PlanBackup`].
 #[derive(Serialize, Deserialize)]
@@ -92,7 +43,15 @@ impl Managed {
             self.record.is_provisional = true;
             self.save(context.storage);
         }
-        self.doubt.provisional_until = self.record.is_provisional.then_some(context.now.time + PATIENCE);
+        if self.record.is_provisional {
+            self.doubt = PlanDoubt::after_rollback(context.now.time);
+        }
+    }
+
+    /// A host may still hold the state that a forgotten move sent it, so no new move may have that number.
+    fn skip_forgotten_editions(&mut self, storage: &Storage) {
+        self.record.edition += 1 + u64::from(storage.run_id() % SKIPPED_EDITIONS);
+        self.record.is_provisional = false;
     }
 
     /// A query may have a helper on each of thousands of edges, so only those that have moved get a copy.
@@ -126,10 +85,13 @@ impl Managed {
     pub(crate) fn note_later_host(&mut self, LaterHost { flow, generation, host }: LaterHost, now: Time) {
         let is_forgotten = |branch: &Branch| generation > branch.generation && *self.host_of(branch) != host;
         if host != self.record.owner.manager && self.branches.get(&flow).is_some_and(is_forgotten) {
-            self.doubt.later_hosts.entry(host).or_insert(false);
-            self.doubt.fence_at.get_or_insert(now + PATIENCE);
+            self.doubt.note_later_host(host, now);
             self.record.edition = self.record.edition.max(generation.min(u64::MAX / 2));
         }
+    }
+
+    fn have_hosts_answered(&self) -> bool {
+        self.hosts.iter().all(|(name, host)| !host.is_awaited() || self.only_helps(name))
     }
 
     fn have_sources_answered(&self) -> bool {
@@ -176,7 +138,7 @@ impl Manager {
         let Some(circuit) = self.circuits.get_mut(&id).filter(|circuit| circuit.is_running()) else { return };
         self.stirred.insert(id);
         if edition <= circuit.record.edition {
-            circuit.doubt.fence_at.get_or_insert(context.now.time + PATIENCE);
+            circuit.doubt.note_refusal(context.now.time);
             if circuit.record.moving.as_ref().is_some_and(|moving| moving.is_leaving(moving.stage)) {
                 self.call_off_move(id, context);
             }
@@ -190,44 +152,32 @@ impl Manager {
 
     pub(crate) fn tend_restore(&mut self, id: CircuitId, context: &mut Context<'_>) {
         let circuit = self.circuits.get_mut(&id).expect("only a running circuit is tended");
-        if let Some(until) = circuit.doubt.provisional_until {
-            let is_awaited = circuit.hosts.iter().any(|(name, host)| host.is_awaited() && !circuit.only_helps(name));
-            if is_awaited && context.now.time < until {
-                self.timers.ring_by(&id, until);
-            } else {
-                (circuit.doubt.provisional_until, circuit.record.is_provisional) = (None, false);
-                circuit.doubt.moves_wait_until = Some(context.now.time + PATIENCE);
-                circuit.save(context.storage);
-                circuit.assign_everywhere();
-            }
+        if circuit.doubt.allows_moves() {
+            return;
         }
-        if let Some(until) = circuit.doubt.moves_wait_until.filter(|_| circuit.doubt.fence_at.is_none()) {
-            if !circuit.have_sources_answered() && context.now.time < until {
-                self.timers.ring_by(&id, until);
-            } else {
-                circuit.doubt.moves_wait_until = None;
-                // A host may still hold the state that a forgotten move sent it, so no new move may have that number.
-                circuit.record.edition += 1 + context.storage.run_id() % SKIPPED_EDITIONS;
-                circuit.save(context.storage);
-            }
-        }
-        circuit.doubt.later_hosts.retain(|host, _| !context.network.is_revoked(host));
-        match circuit.doubt.fence_at {
-            Some(at) if context.now.time < at => self.timers.ring_by(&id, at),
-            Some(_) if circuit.doubt.silent_hosts().next().is_none() => {
-                self.call_off_move(id, context);
-                self.fence_off_earlier_flows(id, context);
-            }
-            Some(_) => {
-                // A host that was wiped has no part to ask after, so it is asked.
-                for host in Vec::from_iter(circuit.doubt.silent_hosts().cloned()) {
-                    circuit.hosts.entry(host.clone()).or_default();
-                    circuit.assign_whole(&host);
+        circuit.doubt.forget_revoked(|host| context.network.is_revoked(host));
+        let (hosts_answered, sources_answered) = (circuit.have_hosts_answered(), circuit.have_sources_answered());
+        while let Some(resolution) = circuit.doubt.poll(context.now.time, hosts_answered, sources_answered) {
+            match resolution {
+                Resolution::ConfirmPlan => circuit.assign_everywhere(),
+                Resolution::AllowMoves => {
+                    circuit.skip_forgotten_editions(context.storage);
+                    circuit.save(context.storage);
                 }
-                self.timers.ring_by(&id, *circuit.doubt.fence_at.insert(context.now.time + ASK_AGAIN));
+                // A host that was wiped has no part to ask after, so it is asked.
+                Resolution::AskHosts(hosts) => {
+                    for host in hosts {
+                        circuit.hosts.entry(host.clone()).or_default();
+                        circuit.assign_whole(&host);
+                    }
+                }
+                Resolution::Fence => {
+                    self.call_off_move(id, context);
+                    return self.fence_off_earlier_flows(id, context);
+                }
             }
-            None => {}
         }
+        self.timers.ring_by(&id, circuit.doubt.deadline());
     }
 
     fn call_off_move(&mut self, id: CircuitId, context: &mut Context<'_>) {
@@ -241,26 +191,8 @@ impl Manager {
             circuit.branches.entry(flow).and_modify(|branch| branch.generation = circuit.record.edition + 1);
             circuit.save_branch(flow, context.storage);
         }
-        circuit.doubt = PlanDoubt { has_gone_back: circuit.doubt.has_gone_back, ..PlanDoubt::default() };
-        circuit.record.is_provisional = false;
+        circuit.doubt.note_fenced(context.now.time);
         circuit.publish_edition(context);
         self.stirred.insert(id);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_later_host_is_named_while_it_is_awaited_and_no_move_is_made_until_the_plan_stands() {
-        let [east, west]: [ProviderName; 2] = ["east", "west"].map(|name| name.parse().unwrap());
-        let later_hosts = BTreeMap::from([(west.clone(), false)]);
-        let mut doubt = PlanDoubt { fence_at: Some(Time::ZERO), later_hosts, ..PlanDoubt::default() };
-        doubt.note_answer_from(&east);
-        assert!(matches!(&Vec::from_iter(doubt.warnings())[..], [only] if only.contains("`west`")));
-        doubt.note_answer_from(&west);
-        assert_eq!((doubt.warnings().count(), doubt.allows_moves()), (0, false));
-        assert!(PlanDoubt::default().allows_moves());
     }
 }

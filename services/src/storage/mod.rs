@@ -174,9 +174,9 @@ impl Storage {
         self.logs.get(log).map_or(&[], |log| &log.lineage)
     }
 
-    /// Random, and new at each start.
-    pub fn run_id(&self) -> u64 {
-        self.run
+    /// Random, and new at each start. It may be shown to peers, since it tells no more of the salts than an epoch does.
+    pub fn run_id(&self) -> u32 {
+        format::mix(self.run, u64::MAX - 1)
     }
 
     /// The epoch that an append would get now.

@@ -24,6 +24,11 @@ impl Contact {
         self.other_cores = Some(cores.iter().map(|core| (core.clone(), last_heard(core))).collect());
     }
 
+    /// On an edge there are none.
+    pub(super) fn other_cores(&self) -> impl Iterator<Item = &ProviderName> + Clone {
+        self.other_cores.iter().flat_map(BTreeMap::keys)
+    }
+
     pub(super) fn on_message(&mut self, peer: &ProviderName, now: Time) {
         self.last_heard = now;
         if let Some(last_heard) = self.other_cores.as_mut().and_then(|cores| cores.get_mut(peer)) {

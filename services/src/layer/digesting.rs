@@ -198,11 +198,11 @@ impl ServiceLayer {
 
     /// Call when a service is refused room. Its items that wait for a digest to fill up cannot be freed, and no more come.
     pub(super) fn send_all_held(&mut self, name: &ServiceName) {
-        for flow in self.feeds_of(name) {
-            if self.taps.get(&flow).is_some_and(|tap| tap.can_send() && tap.digesting.from.is_some()) {
-                self.send_held(flow);
-                self.wake(flow);
-            }
+        let is_holding =
+            |flow: &&FlowId| self.taps.get(flow).is_some_and(|it| it.can_send() && it.digesting.from.is_some());
+        for flow in Vec::from_iter(self.services[name].awake.iter().filter(is_holding).copied()) {
+            self.send_held(flow);
+            self.wake(flow);
         }
     }
 

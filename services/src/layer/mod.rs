@@ -207,7 +207,6 @@ pub struct ServiceLayer {
     retiring: VecDeque<(Commit, FlowId)>,
     peers: BTreeMap<ProviderName, Peer>,
     busy_peers: BTreeSet<ProviderName>,
-    other_cores: Vec<ProviderName>,
     contact: contact::Contact,
     setbacks: setbacks::Setbacks,
 
@@ -279,7 +278,6 @@ impl ServiceLayer {
             gates: gates::Gates::default(),
             retiring: VecDeque::new(),
             busy_peers: BTreeSet::new(),
-            other_cores: Vec::new(),
             contact: contact::Contact::default(),
             setbacks: setbacks::Setbacks::default(),
             intakes: BTreeMap::new(),

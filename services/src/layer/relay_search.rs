@@ -34,13 +34,13 @@ impl RelaySearch {
         self.answered.insert(core);
     }
 
-    pub(super) fn next(
+    pub(super) fn next<'a>(
         &self,
-        other_cores: &[ProviderName],
+        other_cores: impl Iterator<Item = &'a ProviderName> + Clone,
         is_linked: impl Fn(&ProviderName) -> bool,
         now: Time,
     ) -> SearchStep {
-        let unasked = || other_cores.iter().filter(|core| !self.answered.contains(core));
+        let unasked = || other_cores.clone().filter(|core| !self.answered.contains(core));
         match unasked().find(|core| is_linked(core)) {
             Some(core) => SearchStep::Ask(core.clone()),
             None if unasked().next().is_some() && now < self.gives_up_at => SearchStep::Wait,
@@ -60,11 +60,11 @@ mod tests {
         let patience = Duration::from_secs(60);
         let mut search = RelaySearch::new(source, Time::ZERO, patience);
         let is_linked = |core: &ProviderName| *core != far;
-        assert_eq!(search.next(&cores, is_linked, Time::ZERO), SearchStep::Ask(near.clone()));
+        assert_eq!(search.next(cores.iter(), is_linked, Time::ZERO), SearchStep::Ask(near.clone()));
         search.on_refused(near);
-        assert_eq!(search.next(&cores, is_linked, Time::ZERO), SearchStep::Wait);
-        assert_eq!(search.next(&cores, is_linked, Time::ZERO + patience), SearchStep::GiveUp);
+        assert_eq!(search.next(cores.iter(), is_linked, Time::ZERO), SearchStep::Wait);
+        assert_eq!(search.next(cores.iter(), is_linked, Time::ZERO + patience), SearchStep::GiveUp);
         search.on_refused(far.clone());
-        assert_eq!(search.next(&cores, is_linked, Time::ZERO), SearchStep::GiveUp);
+        assert_eq!(search.next(cores.iter(), is_linked, Time::ZERO), SearchStep::GiveUp);
     }
 }

@@ -54,6 +54,9 @@ impl ServiceLayer {
             self.end_service(name);
         }
         let respite = self.respite();
+        if self.services.contains_key(name) {
+            self.release_revoked_holds(name);
+        }
         self.expire_items(name, false);
 
         let Some(service) = self.services.get(name).filter(|service| !service.record.is_image) else { return };
@@ -129,7 +132,7 @@ impl ServiceLayer {
     pub(super) fn is_known_to_be_unread(&self, service: &Service) -> bool {
         let listed_since = service.record.born.accepted.max(self.started);
         let is_in_touch = || match self.policy.relays {
-            true => self.other_cores.iter().all(|core| self.linked_peers().any(|peer| peer == core)),
+            true => self.contact.other_cores().all(|core| self.linked_peers().any(|peer| peer == core)),
             false => self.linked_peers().next().is_some(),
         };
         service.feeds().next().is_none()
@@ -177,7 +180,6 @@ impl ServiceLayer {
         if self.services.get(name).is_none_or(|it| it.record.is_image || is_unasked(it)) {
             return;
         }
-        self.release_revoked_holds(name);
         let service = &self.services[name];
         let now = self.now.time;
         let (respite, tier, orphaned) = match needs_room {

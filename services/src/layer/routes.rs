@@ -23,7 +23,6 @@ impl ServiceLayer {
         if self.policy.relays {
             self.contact.set_other_cores(&cores);
         }
-        self.other_cores = cores;
     }
 
     /// Follow it with [`reroute`](Self::reroute) and [`ask_again_soon`](Self::ask_again_soon).

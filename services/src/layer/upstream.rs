@@ -45,15 +45,16 @@ impl ServiceLayer {
             return self.be_refused(flow, Refusal::Rerouted);
         }
         let is_linked = |core: &ProviderName| self.peers.contains_key(core);
-        let (hop, freed) = match intake.search.as_ref().map(|it| it.next(&self.other_cores, is_linked, self.now.time)) {
-            None if self.policy.relays && hop == *origin && hop != self.me => (hop, Freed::Refuse),
-            None | Some(SearchStep::GiveUp) => (hop, Freed::Gap),
-            Some(SearchStep::Ask(core)) => (core, Freed::Seek),
-            Some(SearchStep::Wait) => {
-                self.flow_timers.ring_by(&flow, self.now.time + RELAY_RETRY);
-                return self.set_health(flow, Health::Disconnected);
-            }
-        };
+        let (hop, freed) =
+            match intake.search.as_ref().map(|it| it.next(self.contact.other_cores(), is_linked, self.now.time)) {
+                None if self.policy.relays && hop == *origin && hop != self.me => (hop, Freed::Refuse),
+                None | Some(SearchStep::GiveUp) => (hop, Freed::Gap),
+                Some(SearchStep::Ask(core)) => (core, Freed::Seek),
+                Some(SearchStep::Wait) => {
+                    self.flow_timers.ring_by(&flow, self.now.time + RELAY_RETRY);
+                    return self.set_health(flow, Health::Disconnected);
+                }
+            };
         let credit = if self.has_room_to_receive(flow) { self.credit_among(0) } else { 0 };
         let (Some(intake), Some(peer)) = (self.intakes.get_mut(&flow), self.peers.get_mut(&hop)) else { return };
         let handle = self.next_handle;

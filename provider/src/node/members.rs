@@ -104,6 +104,8 @@ impl Node {
             }
         }
         if cores_changed {
+            // With its journal lost, a provider that knew only cores that have since gone could reach none.
+            self.layer.storage().checkpoint();
             self.update_cores();
         }
     }

@@ -294,6 +294,8 @@ impl ServiceLayer {
     /// Where a range ends, doubt must count the other way: both clocks have to say that an item came too late.
     fn first_surely_after(&mut self, log: LogId, birth: Birth) -> u64 {
         let ((time, wall), started, present) = (birth.latest(), self.started, self.network_wall().max(self.now.wall));
+        // Items are dated by the network's clock too, which may be ahead of ours and of the manager's.
+        let wall = wall.max(present.saturating_sub(self.now.time.since(time)));
         let this_run = self.storage.seek(log, &|stamp| stamp.accepted > started);
         // Running time stood still between runs, so an earlier run's items can only be judged by dates that make sense.
         let are_dates_sound = self.storage.seek(log, &|stamp| stamp.wall > present) >= this_run;

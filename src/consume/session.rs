@@ -158,6 +158,10 @@ impl Session {
         if self.stop_following.is_stopped() {
             return;
         }
+        // A crash on a failing disk can lose an acknowledgement that was answered.
+        if self.acked.offset().is_some_and(|acked| circuit.acked_offset < acked) {
+            self.acked = Position::default();
+        }
         if circuit.waiting_for != self.waiting_for && !circuit.waiting_for.is_empty() {
             say(format!("waiting for {}", circuit.waiting_for.join(" and ")));
         }

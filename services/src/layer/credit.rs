@@ -86,7 +86,9 @@ impl ServiceLayer {
         }
         // A reader that keeps up is always served, or a full provider could never drain.
         let always_served = if self.used_bytes() < limit { window } else { window.min(IDLE_CREDIT) };
-        if own < always_served {
+        let done = if target == Some(Target::Consumer) { self.readers.may_have_acknowledged(flow.circuit) } else { 0 };
+        if own < always_served || (done > self.storage.base(log) && self.storage.bytes_from(log, done) < always_served)
+        {
             return true;
         }
         // Lines that nobody reads must not crowd out what was promised room, or the newest items.

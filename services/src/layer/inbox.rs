@@ -56,6 +56,7 @@ impl ServiceLayer {
     pub(super) fn load_inboxes(&mut self) -> Result<(), Garbled> {
         for (circuit, log) in Table::Inbox.all::<(CircuitId, LogId)>(&self.storage)? {
             self.inboxes.insert(circuit, log);
+            self.readers.on_recovered(circuit, self.storage.head(log));
             self.owners.insert(log, LogOwner::Inbox(InboxId::Circuit(circuit)));
         }
         Ok(())

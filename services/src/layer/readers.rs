@@ -19,6 +19,8 @@ pub(super) struct Readers(BTreeMap<CircuitId, Reader>);
 #[derive(Default)]
 struct Reader {
     read_through: u64,
+    /// The last offset that the log had when this provider started.
+    recovered_through: u64,
     /// Since when the copying has waited for the next read.
     awaited_since: Option<Time>,
     is_absent: bool,
@@ -27,6 +29,16 @@ struct Reader {
 impl Readers {
     pub(super) fn read_through(&self, circuit: CircuitId) -> u64 {
         self.0.get(&circuit).map_or(0, |reader| reader.read_through)
+    }
+
+    pub(super) fn on_recovered(&mut self, circuit: CircuitId, through: u64) {
+        self.0.entry(circuit).or_default().recovered_through = through;
+    }
+
+    /// A failing disk or a rollback can lose an acknowledgement that was answered. Its reader asks for later lines, and
+    /// acknowledges again only when it gets some. Returns how far that may have happened.
+    pub(super) fn may_have_acknowledged(&self, circuit: CircuitId) -> u64 {
+        self.0.get(&circuit).map_or(0, |reader| reader.read_through.min(reader.recovered_through))
     }
 
     pub(super) fn is_absent(&self, circuit: CircuitId) -> bool {

@@ -89,13 +89,11 @@ impl Run<'_> {
                 (Step::End, FaultKind::Wipe) => {
                     self.insist_at(&self.inviters(provider), |core| Change::Wipe(provider, core), stage).await
                 }
-                // One core does both, since another might invite before it has heard of the revocation.
                 (Step::Begin, FaultKind::Revocation) => {
-                    self.insist_at(&self.inviters(provider)[..1], |core| Change::Revoke(provider, core), stage).await
+                    self.insist_at(&self.inviters(provider), |core| Change::Revoke(provider, core), stage).await
                 }
                 (Step::End, FaultKind::Revocation) => {
-                    self.insist_at(&self.inviters(provider)[..1], |core| Change::InviteBack(provider, core), stage)
-                        .await
+                    self.insist_at(&self.inviters(provider), |core| Change::InviteBack(provider, core), stage).await
                 }
                 _ => {}
             }
@@ -181,6 +179,10 @@ impl Run<'_> {
         let mut cores = Vec::from_iter(providers[id].home.into_iter().chain(cores));
         if !cores.iter().all(|core| is_doomed(*core)) {
             cores.retain(|core| !is_doomed(*core));
+        }
+        // Another core might invite before it has heard of the revocation, which then cancels the invite.
+        if faults.iter().any(|it| it.provider == id && it.kind == FaultKind::Revocation) {
+            cores.truncate(1);
         }
         cores
     }

@@ -122,7 +122,7 @@ impl ServiceLayer {
                     operators.entry((labels, service.clone(), *input)).or_default().push((flow.circuit, mask));
                 }
                 Some(Target::Engine { service, .. }) => engines.push((flow, service.clone(), log, labels.notify)),
-                Some(Target::Image(_)) => entries.iter().for_each(|entry| self.append(log, entry)),
+                Some(Target::Image(_)) => self.receive_image(flow, log, entries),
                 Some(Target::Stage(name)) => logs.entry((labels, mask)).or_default().push((log, Some(name.clone()))),
                 _ => logs.entry((labels, mask)).or_default().push((log, None)),
             }

@@ -9,9 +9,9 @@ use super::serve::READ_RETRY;
 use super::{Event, ServiceLayer};
 use crate::codec;
 use crate::entry::{Content, Entry, Gap, GapReason, Notice, NoticeEvent, Run};
-use crate::flow::CircuitId;
+use crate::flow::{CircuitId, FlowId, Health};
 use crate::records::Table;
-use crate::storage::Read;
+use crate::storage::{LogId, Read};
 use crate::time::Time;
 
 const CHUNK_BYTES: usize = 64 << 10;
@@ -38,6 +38,17 @@ impl ServiceLayer {
         let Some(log) = self.services.get(image).map(|service| service.record.log) else { return };
         for chunk in bytes.chunks(if let Piece::Engine = kind { CHUNK_BYTES } else { usize::MAX }) {
             self.append(log, &Run::opaque(&[&[kind as u8], chunk].concat()).into());
+        }
+    }
+
+    /// The move's handoff finishes the flow, so that nothing which befalls the old host later can spoil the image.
+    pub(super) fn receive_image(&mut self, flow: FlowId, log: LogId, entries: &[Entry]) {
+        entries.iter().for_each(|entry| self.append(log, entry));
+        let intake = self.intakes.get_mut(&flow).expect("a step is delivered only to an intake");
+        let pieces = entries.iter().filter_map(Entry::run).flat_map(Run::items);
+        let mut handoffs = pieces.filter_map(|piece| piece.payload.strip_prefix(&[Piece::Handoff as u8]));
+        if handoffs.any(|bytes| codec::decode(bytes).is_ok_and(|it: Handoff| it.number == intake.spec().generation)) {
+            intake.progress.finished = Some((Health::Complete, 0));
         }
     }
 

@@ -13,7 +13,7 @@ use hourglass_registry::{AskId, Found, Listing, Query, Registry};
 use hourglass_services::codec::Garbled;
 use hourglass_services::entry::GapReason;
 use hourglass_services::flow::{CircuitId, Selection};
-use hourglass_services::layer::{DAY, DORMANCY, Description, Offer, RecentRollback, ServiceLayer};
+use hourglass_services::layer::{DAY, DORMANCY, Description, ManagerSetback, Offer, RecentRollback, ServiceLayer};
 use hourglass_services::records::Table;
 use hourglass_services::storage::Rollback;
 use hourglass_services::time::{Now, Time};
@@ -106,6 +106,7 @@ impl Rollbacks {
         Table::Rollback.put(layer.storage(), found.provider.as_str(), &record);
         // Its own stages wait for their orders, and it may have forgotten that it has stages here.
         manager.on_reconnected(Some(&found.provider));
+        layer.note_setback_of(&found.provider, ManagerSetback::WentBack);
         layer.ask_again_soon(|manager| *manager == found.provider);
         for circuit in manager.circuits().filter(|circuit| manager.standing(*circuit) == Some(Standing::Running)) {
             // One that reads there gets a gap from each of those producers.

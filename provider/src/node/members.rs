@@ -1,6 +1,7 @@
 //! Spreading what is known of the members, and acting on it.
 
 use hourglass_hcdl::ProviderName;
+use hourglass_services::layer::ManagerSetback;
 
 use super::Node;
 use crate::links::Linked;
@@ -89,7 +90,7 @@ impl Node {
             let Some(member) = self.around.directory.get(&name).cloned() else { continue };
             cores_changed |= member.grant.role == Role::Core || before.as_ref().is_some_and(Member::is_live_core);
             if before.as_ref().is_some_and(|before| before.grant.key != member.grant.key) {
-                self.layer.note_new_key(&name);
+                self.layer.note_setback_of(&name, ManagerSetback::Replaced);
                 // It has none of the parts that it was given, so it will not ask after them.
                 self.manager.on_reconnected(Some(&name));
             }

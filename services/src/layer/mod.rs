@@ -83,7 +83,7 @@ pub use moves::{StageReport, StageState};
 pub use notices::RecentRollback;
 pub use operator::{CommitError, Output};
 use parts::Part;
-pub use parts::{DAY, DORMANCY, Holdings};
+pub use parts::{DAY, DORMANCY, Holdings, ManagerSetback};
 use peer::Peer;
 use receipts::Receipts;
 pub use rejected::REJECTED_TOPIC;

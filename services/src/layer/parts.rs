@@ -37,6 +37,15 @@ pub struct Holdings {
     pub feeds: Vec<u64>,
 }
 
+/// How a manager may have lost a circuit without deleting it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum ManagerSetback {
+    /// It was restored, or its disk was damaged.
+    WentBack,
+    /// It has a new key.
+    Replaced,
+}
+
 pub(super) struct Part {
     pub(super) owner: Owner,
     pub(super) stages: BTreeMap<ServiceName, Tenant>,
@@ -45,8 +54,8 @@ pub(super) struct Part {
     /// How much of that silence this provider was linked for, and when that was last added up.
     unanswered_for: Duration,
     checked_at: Time,
-    /// Its manager has a new key, so it may have lost the circuit without deleting it.
-    is_manager_replaced: bool,
+    /// Since its manager last said that the circuit lives.
+    manager_setback: Option<ManagerSetback>,
     /// When its manager was revoked.
     revoked_at: Option<Time>,
     inquiry_interval: Duration,
@@ -76,7 +85,7 @@ impl ServiceLayer {
             silent_since: None,
             unanswered_for: Duration::ZERO,
             checked_at: self.now.time,
-            is_manager_replaced: false,
+            manager_setback: None,
             revoked_at: None,
             dormant: false,
             inquiry_interval: FIRST_INQUIRY,
@@ -105,7 +114,7 @@ impl ServiceLayer {
     pub fn hear_of(&mut self, circuit: CircuitId, manager: &ProviderName) {
         if let Some(part) = self.parts.get_mut(&circuit).filter(|part| part.owner.manager == *manager) {
             part.silent_since = None;
-            part.is_manager_replaced = false;
+            part.manager_setback = None;
             if std::mem::take(&mut part.dormant) {
                 self.intakes_of(circuit).into_iter().for_each(|flow| self.connect(flow));
             }
@@ -266,9 +275,9 @@ impl ServiceLayer {
         self.drop_circuit(circuit, manager);
     }
 
-    pub fn note_new_key(&mut self, manager: &ProviderName) {
+    pub fn note_setback_of(&mut self, manager: &ProviderName, setback: ManagerSetback) {
         for part in self.parts.values_mut().filter(|part| part.owner.manager == *manager) {
-            part.is_manager_replaced = true;
+            part.manager_setback = part.manager_setback.max(Some(setback));
         }
     }
 
@@ -291,9 +300,9 @@ impl ServiceLayer {
 
     /// Sources further up are not told that nothing more is owed. They ask the manager, and then keep their items too.
     fn drop_vanished_part(&mut self, circuit: CircuitId) {
-        let is_manager_replaced = self.parts[&circuit].is_manager_replaced;
+        let setback = self.parts[&circuit].manager_setback;
         for flow in Vec::from_iter(self.feeds.range(circuit.flows()).map(|(flow, _)| *flow)) {
-            self.keep_for_successor(flow, is_manager_replaced);
+            self.keep_for_successor(flow, setback);
             self.remember_delivery(flow);
         }
         self.drop_part(circuit, false);
@@ -344,7 +353,7 @@ impl ServiceLayer {
         let Some(feed) = self.feeds.get(&flow).filter(|_| !self.taps.contains_key(&flow)) else { return };
         if feed.progress.stop.is_none() {
             // It may be the manager that was restored, and that has yet to find this producer again.
-            self.keep_for_successor(flow, false);
+            self.keep_for_successor(flow, None);
         }
         self.finish_feed(flow);
     }

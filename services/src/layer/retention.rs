@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use hourglass_hcdl::{ProviderName, ServiceName};
 
-use super::parts::DORMANCY;
+use super::parts::{DORMANCY, ManagerSetback};
 use super::room::Tier;
 use super::service::Orphaned;
 use super::{Event, Peer, Service, ServiceLayer};
@@ -16,6 +16,8 @@ use crate::time::Time;
 
 /// For announcements to reach the roots, and for the circuits that watch there to open their flows.
 const TIME_TO_BE_ASKED: Duration = Duration::from_secs(3);
+/// For a restored manager to make sure of its plans, and for the circuits in its backup to open their flows.
+const TIME_TO_RECOVER: Duration = Duration::from_secs(120);
 const ROLL_INTERVALS: Range<Duration> = Duration::from_millis(500)..Duration::from_secs(600);
 
 impl ServiceLayer {
@@ -143,19 +145,29 @@ impl ServiceLayer {
     }
 
     /// Keeps what a feed has not had delivered for the grace period, since its circuit has vanished and may be made again.
-    pub(super) fn keep_for_successor(&mut self, flow: FlowId, is_manager_replaced: bool) {
+    pub(super) fn keep_for_successor(&mut self, flow: FlowId, setback: Option<ManagerSetback>) {
         let feed = &self.feeds[&flow];
         let name = feed.spec.source.service.clone();
         let is_lossless = feed.spec.is_from_producer() && feed.spec.is_buffered();
-        let owed_from = feed.owed_from(feed.progress.delivered.position).filter(|_| is_lossless);
-        let Some(service) = self.services.get_mut(&name) else { return };
-        let Some(from) = owed_from.filter(|from| *from < self.storage.head(service.record.log)) else { return };
-        let earlier = service.orphaned(self.now.time);
-        let until = self.now.time + self.policy.grace;
+        let Some(service) = self.services.get_mut(&name).filter(|_| is_lossless) else { return };
+        let (log, now, until) = (service.record.log, self.now.time, self.now.time + self.policy.grace);
+        let undelivered =
+            feed.owed_from(feed.progress.delivered.position).filter(|from| *from < self.storage.head(log));
+        let (from, awaited_until) = match setback {
+            None => (undelivered, None),
+            Some(ManagerSetback::Replaced) => (undelivered, Some(until)),
+            // The latest that were delivered have gone too, with the circuit's stages or its consumer's lines.
+            Some(ManagerSetback::WentBack) => {
+                let latest = self.storage.position_keeping(log, self.policy.buffer_limit / 4);
+                let from = feed.progress.delivered.position.min(latest).max(feed.progress.start);
+                (feed.owed_from(from), Some(now + TIME_TO_RECOVER))
+            }
+        };
+        let (Some(from), earlier) = (from, service.orphaned(now)) else { return };
         service.progress.orphaned = Some(Orphaned {
             from: earlier.map_or(from, |earlier| earlier.from.min(from)),
             until,
-            awaited_until: is_manager_replaced.then_some(until).or(earlier.and_then(|earlier| earlier.awaited_until)),
+            awaited_until: awaited_until.max(earlier.and_then(|earlier| earlier.awaited_until)),
         });
         self.save_service_progress(&name);
     }

@@ -186,7 +186,7 @@ pub(super) struct ServiceProgress {
 pub(super) struct Orphaned {
     pub(super) from: u64,
     pub(super) until: Time,
-    /// Until then they are not freed for room either, since the circuit's manager was replaced. It ends
+    /// Until then they are not freed for room either, since the circuit's manager was replaced or restored. It ends
     /// when a new circuit takes them over.
     pub(super) awaited_until: Option<Time>,
 }
@@ -294,7 +294,7 @@ impl Service {
         self.progress.orphaned.filter(|orphaned| now < orphaned.until)
     }
 
-    /// The first position that is kept for the circuits of a manager that has replaced another.
+    /// The first position that is kept for the circuits of a manager that was replaced or restored.
     pub(super) fn awaited_by_successor(&self, now: Time) -> Option<u64> {
         self.orphaned(now).filter(|orphaned| Some(now) < orphaned.awaited_until).map(|orphaned| orphaned.from)
     }

@@ -22,6 +22,9 @@ pub struct Birth {
     /// By how much the conversions may have erred.
     #[serde(default, skip_serializing_if = "Duration::is_zero")]
     pub(crate) slack: Duration,
+    /// How much earlier restarts have made `time`, on the word of a wall clock that may have jumped forward.
+    #[serde(default, skip_serializing_if = "Duration::is_zero")]
+    downtime: Duration,
     /// Only on a link: the latest that it can have been, in the sender's running time.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     latest_at_sender: Option<Time>,
@@ -48,6 +51,7 @@ impl Birth {
             manager_wall: now.wall,
             is_reckoned: false,
             slack: Duration::ZERO,
+            downtime: Duration::ZERO,
             latest_at_sender: None,
         }
     }
@@ -75,6 +79,11 @@ impl Birth {
         (self.time + self.slack, self.wall.saturating_add(self.slack).max(self.manager_wall))
     }
 
+    /// The latest that it can have been, whatever any wall clock did.
+    pub(crate) fn latest_by_running_time(&self) -> Time {
+        self.time + self.slack.saturating_add(self.downtime)
+    }
+
     /// Call on one that a peer sent, once `time` is in our running time.
     pub fn arrive(&mut self, link: &Link, now: Now) {
         // The sender's sample of our clock may have been held up for far longer than a round trip.
@@ -94,9 +103,8 @@ impl Birth {
             // By a clock that has gone far back there is no telling how long that was.
             _ => LONG_AGO,
         };
-        if clock_went_back {
-            self.slack = self.slack.saturating_add(recorded.since(self.time));
-        }
+        let doubt = if clock_went_back { &mut self.slack } else { &mut self.downtime };
+        *doubt = doubt.saturating_add(recorded.since(self.time));
         (self.wall, self.is_reckoned) = (self.wall.min(now.wall_at(self.time)), true);
     }
 }

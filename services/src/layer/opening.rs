@@ -296,10 +296,13 @@ impl ServiceLayer {
         // Items are dated by the network's clock too, which may be ahead of ours and of the manager's.
         let wall = wall.max(present.saturating_sub(self.now.time.since(time)));
         let this_run = self.storage.seek(log, &|stamp| stamp.accepted > started);
-        // Running time stood still between runs, so an earlier run's items can only be judged by dates that make sense.
-        let are_dates_sound = self.storage.seek(log, &|stamp| stamp.wall > present) >= this_run;
         let first = self.storage.seek(log, &|stamp| stamp.accepted >= time && stamp.wall >= wall);
-        if are_dates_sound { first } else { first.max(this_run) }
+        // An item without a sound date has running time as its only witness.
+        let (undated, latest) = (self.storage.seek(log, &|stamp| stamp.wall > present), birth.latest_by_running_time());
+        let first =
+            if first >= undated { first.max(self.storage.seek(log, &|stamp| stamp.accepted >= latest)) } else { first };
+        // Running time stood still between runs, so an earlier run's items can only be judged by dates that make sense.
+        if undated >= this_run { first } else { first.max(this_run) }
     }
 
     fn skip_outage(&mut self, name: &ServiceName, peer: &ProviderName, wanted: Range<u64>) -> Option<(Mark, Change)> {

@@ -112,6 +112,9 @@ pub(super) struct IntakeProgress {
     /// At a relay: where the flow began, for a sink that was away then.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) began: Option<Mark>,
+    /// At a relay: its last step finishes the flow.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) has_last_step: bool,
     /// At a relay: what the next provider has, and what the sink has.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) held: Option<Point>,

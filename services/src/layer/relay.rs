@@ -144,7 +144,10 @@ impl ServiceLayer {
         let point = open.cursor.point().or(began)?;
         let log = intake.relay_log()?;
         if intake.progress.cursor.point() == Some(point) {
-            return Some(log);
+            // A relay that was restored may have had other steps since, as many and to the same mark. An opener has not
+            // had one that finishes the flow, or it would not be opening it.
+            let is_same = !intake.progress.has_last_step && intake.progress.cursor.ended == open.cursor.ended;
+            return is_same.then_some(log);
         }
         let Ok(Read::Frames(frames)) = self.storage.read(log, point.steps, 0) else { return None };
         (Held::read(&frames.first()?.body).ok()?.from == point.mark).then_some(log)
@@ -167,7 +170,9 @@ impl ServiceLayer {
         };
         let carried: u64 = step.entries().iter().map(|entry| u64::from(entry.span())).sum();
         let passed_over = step.to.position.saturating_sub(from.position + carried);
-        self.intakes.entry(flow).and_modify(|intake| intake.note_passed_over(passed_over));
+        let intake = self.intakes.get_mut(&flow).expect("only a relay holds a step");
+        intake.note_passed_over(passed_over);
+        intake.progress.has_last_step = matches!(step.change, Change::Complete | Change::Retired);
         let body = encoded.entry((from, mask)).or_insert_with_key(|(from, mask)| {
             let mut body = Vec::new();
             from.write(&mut body);

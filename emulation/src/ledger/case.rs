@@ -316,9 +316,9 @@ impl<'a> Case<'a> {
             let provider = self.record.scenario.producers[route.producer].offer.provider;
             let is_harmed = self.record.has_suffered(provider, |kind| kind.loses_data() || kind == FaultKind::Death);
             let may_be_gone = self.retain_of(route.producer) < self.record.scenario.duration;
-            !is_harmed
-                && !may_be_gone
-                && self.record.readings[route.producer].iter().any(|it| self.claim(route, it) == Claim::Owed)
+            // A circuit that was made anew has picked anew.
+            let is_owed = |it: &Reading| self.void_until < Some(it.posted) && self.claim(route, it) == Claim::Owed;
+            !is_harmed && !may_be_gone && self.record.readings[route.producer].iter().any(is_owed)
         };
         let mut candidates = self.routes.values().filter(|other| other.one_of == Some(group));
         let found_at = |it: &&&Route| self.record.scenario.producers[it.producer].from.max(self.circuit.at);

@@ -202,9 +202,9 @@ impl Storage {
             if is_full && self.room.has_ballast() {
                 self.drop_ballast();
             } else if is_full {
-                // Recording the trims needs the very space that their files take. A crash now makes those positions read as damaged.
-                let sealed = self.sealed.iter_mut().flat_map(|group| group.dropped_segments.drain(..));
-                self.files.remove_segments(sealed.chain(self.open.dropped_segments.drain(..)));
+                // Recording the trims needs the very space that their files take.
+                let sealed = self.sealed.iter().flat_map(|group| &group.dropped_segments);
+                sealed.chain(&self.open.dropped_segments).for_each(|id| self.files.leave_tombstone(*id));
             }
             self.start_failing();
             return Ok(());

@@ -35,6 +35,11 @@ pub(super) struct Files {
     pub distrusted: bool,
     /// Where reads had to fill in zeros, by the start of the page.
     pub bad_pages: BTreeSet<u64>,
+    /// The segments that have a tombstone in place of their file.
+    pub tombstones: BTreeSet<u64>,
+    /// The segments of logs that were removed while the disk failed. If a crash brings such a log back, its owner has
+    /// not freed their frames, so they get no tombstone.
+    pub of_removed_logs: BTreeSet<u64>,
 }
 
 #[derive(Clone, Copy)]
@@ -68,7 +73,16 @@ impl SegmentFile {
 
 impl Files {
     pub fn new(disk: Box<dyn Disk>, salt: u64) -> Files {
-        Files { disk, salt, next_segment: 1, unsynced: BTreeMap::new(), distrusted: false, bad_pages: BTreeSet::new() }
+        Files {
+            disk,
+            salt,
+            next_segment: 1,
+            unsynced: BTreeMap::new(),
+            distrusted: false,
+            bad_pages: BTreeSet::new(),
+            tombstones: BTreeSet::new(),
+            of_removed_logs: BTreeSet::new(),
+        }
     }
 
     /// The error of a bad page among these bytes of the file that was read since `bad_pages` was cleared.
@@ -149,7 +163,26 @@ impl Files {
     pub fn remove_segments(&mut self, ids: impl IntoIterator<Item = u64>) {
         for id in ids {
             self.unsynced.remove(&id);
-            self.remove(&format::segment_name(id));
+            self.of_removed_logs.remove(&id);
+            let name_of = if self.tombstones.remove(&id) { format::tombstone_name } else { format::segment_name };
+            self.remove(&name_of(id));
+        }
+    }
+
+    /// Gives back a dropped segment's space before the journal has recorded the drop. An empty file stays in its place,
+    /// so that after a crash its frames count as freed, and not as damaged.
+    pub fn leave_tombstone(&mut self, id: u64) {
+        if self.tombstones.contains(&id) {
+            return;
+        }
+        let tombstone = format::tombstone_name(id);
+        if self.of_removed_logs.contains(&id) || self.disk.rename(&format::segment_name(id), &tombstone).is_err() {
+            return self.remove_segments([id]);
+        }
+        self.unsynced.remove(&id);
+        self.tombstones.insert(id);
+        if let Err(error) = self.disk.truncate(&tombstone, 0) {
+            tracing::warn!(file = tombstone, %error, "cannot empty a file that is no longer needed");
         }
     }
 }

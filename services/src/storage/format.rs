@@ -42,6 +42,14 @@ pub(super) fn segment_id(name: &str) -> Option<u64> {
     number_in(name, segment_name)
 }
 
+pub(super) fn tombstone_name(segment: u64) -> String {
+    format!("freed-{segment:010}")
+}
+
+pub(super) fn tombstone_id(name: &str) -> Option<u64> {
+    number_in(name, tombstone_name)
+}
+
 pub(super) fn origin_name(number: u64) -> String {
     format!("origin-{number}")
 }

@@ -131,6 +131,9 @@ impl Storage {
 
     pub(crate) fn remove_log(&mut self, log: LogId) {
         let held = self.bytes(log);
+        if let Some(state) = self.logs.get(log).filter(|_| self.is_failing()) {
+            self.files.of_removed_logs.extend(state.segments.iter().map(|segment| segment.id));
+        }
         if self.logs.remove(log, &mut self.open.dropped_segments) {
             self.open.remove(log);
             self.checkpoints.count_dropped(held);

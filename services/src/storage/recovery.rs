@@ -87,8 +87,18 @@ impl Storage {
             clock: contents.clock,
             now: contents.clock,
         };
+        storage.free_tombstoned_segments();
         storage.begin();
         Ok((storage, Recovery { notes, rollback: found.marker.rollback }))
+    }
+
+    /// Drops again the segments whose drop a crash kept from the journal.
+    fn free_tombstoned_segments(&mut self) {
+        let segments = self.logs.iter().flat_map(|(id, log)| log.segments.iter().map(move |segment| (id, segment)));
+        let freed = segments.filter(|(_, segment)| self.files.tombstones.contains(&segment.id));
+        for (log, extent) in Vec::from_iter(freed.map(|(log, segment)| (log, segment.extent))) {
+            self.free(log, extent.start.position..extent.end.position);
+        }
     }
 
     fn begin(&mut self) {
@@ -151,7 +161,7 @@ fn tidy(files: &mut Files, found: &mut Inspection) -> io::Result<()> {
     let mut unknown = tidy_segments(files, &found.listing, &found.contents, &mut found.notes);
     let mut kept = Vec::from_iter(found.superseded.iter().map(JournalFile::name));
     if found.has_unjournalled_segments {
-        kept.extend(unknown.drain(..).map(format::segment_name));
+        kept.extend(unknown.extract_if(.., |id| !files.tombstones.contains(id)).map(format::segment_name));
     }
     if !kept.is_empty() {
         let prefix = files.set_aside(&found.listing, &kept)?;
@@ -165,6 +175,12 @@ fn tidy(files: &mut Files, found: &mut Inspection) -> io::Result<()> {
 /// Cuts back the tails that the snapshot does not know, notes what is missing, and returns the unknown segments.
 fn tidy_segments(files: &mut Files, listing: &Listing, contents: &Contents, notes: &mut Vec<String>) -> Vec<u64> {
     let mut found = BTreeMap::from_iter(listing.iter().filter_map(|(name, n)| Some((format::segment_id(name)?, *n))));
+    files.tombstones = listing.keys().filter_map(|name| format::tombstone_id(name)).collect();
+    // A restore may have put the segment back.
+    for id in Vec::from_iter(files.tombstones.extract_if(.., |id| found.contains_key(id))) {
+        files.remove(&format::tombstone_name(id));
+    }
+    found.extend(files.tombstones.iter().map(|id| (*id, 0)));
     files.next_segment = files.next_segment.max(found.last_key_value().map_or(0, |(id, _)| id + 1));
     let mut short = Vec::new();
     for segment in contents.logs.iter().flat_map(|(_, log)| &log.segments) {
@@ -172,7 +188,7 @@ fn tidy_segments(files: &mut Files, listing: &Listing, contents: &Contents, note
         let expected = file.offset(segment.extent.end);
         if length > expected {
             files.cut_back(&file.name(), expected);
-        } else if length < expected {
+        } else if length < expected && !files.tombstones.contains(&segment.id) {
             short.push(file);
         }
     }

@@ -66,6 +66,29 @@ fn a_full_disk_opens_delivers_and_resumes_by_itself() {
 }
 
 #[test]
+fn after_a_crash_on_a_full_disk_trimmed_frames_are_freed_and_those_of_a_removed_log_are_damaged() {
+    let mut rig = Rig::new();
+    let [trimmed, removed] = [0, 0].map(|first| rig.storage.create_log(first));
+    rig.append(trimmed, 100, 1000);
+    rig.append(removed, 100, 1000);
+    rig.checkpoint();
+    rig.disk.set_capacity(Some(0));
+    let mut rig = rig.restart();
+    rig.storage.trim(trimmed, 100);
+    rig.storage.remove_log(removed);
+    rig.wait(2);
+    assert_eq!(files(&rig.disk, "segment"), []);
+
+    let mut rig = rig.restart();
+    assert_eq!(rig.storage.read(trimmed, 0, 0).unwrap(), Read::Freed { until: 100 });
+    assert!(matches!(rig.storage.read(removed, 0, 0).unwrap(), Read::Damaged { .. }));
+    rig.disk.set_capacity(None);
+    rig.wait(2);
+    assert_eq!(files(&rig.disk, "freed"), []);
+    assert_eq!(rig.restart().storage.base(trimmed), 100);
+}
+
+#[test]
 fn the_ballast_makes_room_for_metadata_when_something_else_fills_the_disk() {
     let mut rig = Rig::new();
     rig.settle();

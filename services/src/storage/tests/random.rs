@@ -275,7 +275,7 @@ impl World {
         assert!(self.rig.storage.has_room(1 << 20));
         self.rig.checkpoint();
         let segments: usize = self.rig.storage.logs.iter().map(|(_, log)| log.segments.len()).sum();
-        assert!(files(&self.rig.disk, "segment").len() == segments);
+        assert!(files(&self.rig.disk, "segment").len() == segments && files(&self.rig.disk, "freed").is_empty());
         self.rig.disk.power_cut(&mut self.rng);
         assert!(self.rig.restart().holds(&self.model, &BTreeSet::new()));
     }
@@ -283,6 +283,13 @@ impl World {
 
 impl Rig {
     fn holds(&mut self, model: &Model, forfeited: &BTreeSet<LogId>) -> bool {
+        let mut model = model.clone();
+        for (id, log) in model.logs.iter_mut().filter(|(id, _)| forfeited.contains(id)) {
+            log.trim(self.storage.base(*id));
+            let first = |frame: &Frame| frame.first.max(log.base);
+            log.frames.retain(|frame| !matches!(self.storage.read(*id, first(frame), 0), Ok(Read::Freed { .. })));
+            log.discarded = self.storage.discarded(*id);
+        }
         model.describes(&self.storage)
             && model.logs.iter().all(|(id, log)| {
                 log.frames.iter().all(|frame| match self.storage.read(*id, frame.first.max(log.base), 0).unwrap() {

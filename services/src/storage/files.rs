@@ -169,20 +169,25 @@ impl Files {
         }
     }
 
-    /// Gives back a dropped segment's space before the journal has recorded the drop. An empty file stays in its place,
-    /// so that after a crash its frames count as freed, and not as damaged.
-    pub fn leave_tombstone(&mut self, id: u64) {
+    /// Gives up a dropped segment before the journal has recorded the drop. Its file is renamed, so that after a crash
+    /// its frames count as freed, and not as damaged. Returns the new name, if the file has yet to be emptied.
+    pub fn leave_tombstone(&mut self, id: u64) -> Option<String> {
         if self.tombstones.contains(&id) {
-            return;
+            return None;
         }
         let tombstone = format::tombstone_name(id);
         if self.of_removed_logs.contains(&id) || self.disk.rename(&format::segment_name(id), &tombstone).is_err() {
-            return self.remove_segments([id]);
+            self.remove_segments([id]);
+            return None;
         }
         self.unsynced.remove(&id);
         self.tombstones.insert(id);
-        if let Err(error) = self.disk.truncate(&tombstone, 0) {
-            tracing::warn!(file = tombstone, %error, "cannot empty a file that is no longer needed");
+        Some(tombstone)
+    }
+
+    pub fn empty_tombstone(&mut self, name: &str) {
+        if let Err(error) = self.disk.truncate(name, 0) {
+            tracing::warn!(file = name, %error, "cannot empty a file that is no longer needed");
         }
     }
 }

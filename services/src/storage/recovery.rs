@@ -180,7 +180,10 @@ fn tidy_segments(files: &mut Files, listing: &Listing, contents: &Contents, note
     for id in Vec::from_iter(files.tombstones.extract_if(.., |id| found.contains_key(id))) {
         files.remove(&format::tombstone_name(id));
     }
-    found.extend(files.tombstones.iter().map(|id| (*id, 0)));
+    for id in files.tombstones.clone() {
+        files.empty_tombstone(&format::tombstone_name(id));
+        found.insert(id, 0);
+    }
     files.next_segment = files.next_segment.max(found.last_key_value().map_or(0, |(id, _)| id + 1));
     let mut short = Vec::new();
     for segment in contents.logs.iter().flat_map(|(_, log)| &log.segments) {

@@ -79,6 +79,7 @@ fn after_a_crash_on_a_full_disk_trimmed_frames_are_freed_and_those_of_a_removed_
     rig.wait(2);
     assert_eq!(files(&rig.disk, "segment"), []);
 
+    rig.disk.power_cut(&mut fastrand::Rng::with_seed(1));
     let mut rig = rig.restart();
     assert_eq!(rig.storage.read(trimmed, 0, 0).unwrap(), Read::Freed { until: 100 });
     assert!(matches!(rig.storage.read(removed, 0, 0).unwrap(), Read::Damaged { .. }));

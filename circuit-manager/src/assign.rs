@@ -1,6 +1,6 @@
 //! Keeping each host's part of a circuit as the manager wants it, over links that lose messages whenever they fail.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use hourglass_hcdl::{ProviderName, ServiceName};
@@ -24,6 +24,8 @@ pub(crate) struct HostState {
     flows: BTreeSet<FlowId>,
     serial: u64,
     unanswered: BTreeSet<u64>,
+    /// The flows that have joined, each with the assignment that brings it, until that is answered.
+    joining: BTreeMap<FlowId, u64>,
     retry: Duration,
     /// When to send it all again, unless the host is heard from.
     again_at: Option<Time>,
@@ -92,6 +94,12 @@ impl Managed {
         if let Some(host) = self.branches.get(&flow).map(|branch| self.host_of(branch).clone()) {
             self.hosts.entry(host).or_default().flows.insert(flow);
         }
+    }
+
+    /// Its producer may have been on the circuit before, and the host's reports of that may still be on their way.
+    pub(crate) fn note_joining(&mut self, flow: FlowId) {
+        let host = self.hosts.entry(self.host_of(&self.branches[&flow]).clone()).or_default();
+        host.joining.insert(flow, host.serial + 1);
     }
 
     /// `flows` is `None` for all of the host's part.
@@ -217,6 +225,12 @@ impl Manager {
             return self.on_later_edition(id, edition, context);
         }
         let Some(host) = circuit.hosts.get_mut(from) else { return };
+        if let Some(answered) =
+            report.serials.iter().max().filter(|_| report.fault.is_none() || !report.flows.is_empty())
+        {
+            host.joining.retain(|_, serial| *serial > *answered);
+        }
+        report.flows.retain(|it| !(is_gone(it) && host.joining.contains_key(&it.flow)));
         let mut is_reserved = false;
         match report.fault {
             Some(fault) if is_needed => return self.undo(id, SetupError::Host { host: from.clone(), fault }, context),
@@ -250,8 +264,7 @@ impl Manager {
 
     fn on_flow_report(&mut self, id: CircuitId, host: &ProviderName, report: FlowReport, context: &mut Context<'_>) {
         let Some(circuit) = self.circuits.get_mut(&id) else { return };
-        let is_gone =
-            report.health == Health::Retired || (report.health == Health::Refused(Refusal::Missing) && !report.begun);
+        let is_gone = is_gone(&report);
         let detach = Event::Order { to: host.clone(), order: Order::Detach(report.flow) };
         let Some(branch) = circuit.branches.get(&report.flow).filter(|branch| circuit.host_of(branch) == host) else {
             return self.events.extend((is_gone && circuit.image_flow() != Some(report.flow)).then_some(detach));
@@ -336,4 +349,9 @@ impl Manager {
             }
         }
     }
+}
+
+/// Whether the flow's source has nothing more, and the flow no cursor that is worth keeping.
+fn is_gone(report: &FlowReport) -> bool {
+    report.health == Health::Retired || (report.health == Health::Refused(Refusal::Missing) && !report.begun)
 }

@@ -269,6 +269,7 @@ impl Managed {
                 let generation = self.record.edition;
                 self.insert_branch(Branch { helper, health, generation, ..Branch::new(flow, leg, source, found.edge) });
                 self.save_branch(flow, context.storage);
+                self.note_joining(flow);
                 self.assign_helpers_after(flow);
             }
         }

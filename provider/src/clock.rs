@@ -28,10 +28,7 @@ impl Clock {
 
     pub(crate) fn read(&self, clocks: Clocks) -> Now {
         let time = self.origin + clocks.uptime;
-        let (wall, reference) = (clocks.wall, self.reference.map(|reference| reference.wall_at(time)));
-        let skew = reference.map_or(0, |reference| reference.as_micros().abs_diff(wall.as_micros()));
-        let wall_suspect = wall < EARLIEST_WALL || Duration::from_micros(skew) > TOLERATED_SKEW;
-        Now { time, wall, wall_suspect, network_wall: reference.or((self.is_core && !wall_suspect).then_some(wall)) }
+        judge(time, clocks.wall, self.reference.map(|reference| reference.wall_at(time)), self.is_core)
     }
 
     pub(crate) fn compare_with(&mut self, time: Time, wall: Timestamp) {
@@ -41,4 +38,15 @@ impl Clock {
     pub(crate) fn uptime_at(&self, time: Time) -> Duration {
         time.since(self.origin)
     }
+}
+
+/// What an edge's clocks read at the moment that it hears its home core's.
+pub(crate) fn compared_with(now: Now, core_wall: Timestamp) -> Now {
+    judge(now.time, now.wall, Some(core_wall).filter(|wall| *wall >= EARLIEST_WALL), false)
+}
+
+fn judge(time: Time, wall: Timestamp, reference: Option<Timestamp>, is_core: bool) -> Now {
+    let skew = reference.map_or(0, |reference| reference.as_micros().abs_diff(wall.as_micros()));
+    let wall_suspect = wall < EARLIEST_WALL || Duration::from_micros(skew) > TOLERATED_SKEW;
+    Now { time, wall, wall_suspect, network_wall: reference.or((is_core && !wall_suspect).then_some(wall)) }
 }

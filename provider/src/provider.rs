@@ -115,7 +115,11 @@ impl Provider {
     pub fn handle(&mut self, clocks: Clocks, input: Input) {
         match (&mut self.life, input) {
             (Life::Running(node), input) => {
-                if let Err(failure) = node.handle(self.clock.read(clocks), input) {
+                let outcome = node.handle(self.clock.read(clocks), input);
+                if let Some((time, wall)) = node.take_home_clock() {
+                    self.clock.compare_with(time, wall);
+                }
+                if let Err(failure) = outcome {
                     self.break_down(&failure);
                 }
             }
@@ -177,11 +181,7 @@ impl Provider {
         }
         match &mut self.life {
             Life::Running(node) => {
-                let outcome = node.turn(self.clock.read(clocks));
-                if let Some((time, wall)) = node.take_home_clock() {
-                    self.clock.compare_with(time, wall);
-                }
-                if let Err(failure) = outcome {
+                if let Err(failure) = node.turn(self.clock.read(clocks)) {
                     self.break_down(&failure);
                 }
             }

@@ -9,6 +9,7 @@ use hourglass_services::flow::{FlowMessage, FlowSpec, Refusal};
 use hourglass_services::link::LinkError;
 
 use super::Node;
+use crate::clock;
 use crate::links::{Linked, Stage};
 use crate::membership::verify;
 use crate::seam::{ConnectionId, Output, PublicKey};
@@ -208,6 +209,8 @@ impl Node {
             (None, _) => {
                 self.registry.set_home(Some(peer.name.clone()));
                 self.home_clock = Some((self.now.time, greeting.wall));
+                // The flows that the core opens right behind its greeting need that clock to find their ranges.
+                self.set_clock(clock::compared_with(self.now, greeting.wall));
                 self.around.identity.home = Some(peer.name.clone());
                 self.around.identity.save(self.layer.storage());
             }

@@ -79,6 +79,10 @@ impl ServiceLayer {
         }
         let (circuit, producer) = (flow.circuit, &intake.spec().source);
         tracing::warn!(%circuit, %producer, lost = gap.lost, reason = gap.reason.as_str(), "a circuit has a gap");
+        let shared = intake.service().filter(|name| self.services.get(*name).is_some_and(Service::is_shared)).cloned();
+        if let Some(name) = shared.filter(|name| self.tenant(circuit, name).is_some_and(|it| it.record.awaits_reader)) {
+            self.change_tenancy(circuit, &name, |tenancy| tenancy.early_gap = Some(gap.reason));
+        }
         self.receipts.owe(flow);
         self.write_notice(flow, NoticeEvent::Gap(gap));
     }

@@ -63,6 +63,7 @@ impl ServiceLayer {
             return Err(Refusal::Rerouted);
         }
         let is_first_reader = tenancy.is_some_and(|tenancy| tenancy.awaits_reader);
+        let early_gap = tenancy.and_then(|tenancy| tenancy.early_gap);
         let (log, born, rollback) = (service.record.log, service.record.born, service.progress.rollback_notice);
         let known = self.feeds.get(&flow).map(|feed| feed.progress);
         if open.freed == Freed::Refuse && known.is_some_and(|known| self.is_only_at_relay(service, &open, known)) {
@@ -86,6 +87,10 @@ impl ServiceLayer {
             None => self.begin(log, born, peer, &open, known),
             Some(mark) => self.resume(log, born, &open, mark, known),
         };
+        let is_new_to_log = open.cursor.mark().is_none_or(|mark| !Lineage::of(&self.storage, log).holds(mark));
+        if let Some(((mark, _), reason)) = steps.last().zip(early_gap).filter(|_| is_new_to_log) {
+            steps.push((*mark, Change::Gap(Gap { lost: None, reason })));
+        }
         let next = steps.last().map_or(position, |(mark, _)| mark.position);
         let first_allowed = self.first_allowed(&open.spec).min(stop.unwrap_or(u64::MAX));
         if next < first_allowed {

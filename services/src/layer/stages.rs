@@ -132,6 +132,9 @@ pub(super) struct Tenancy {
     /// The circuit has yet to open the flow out of it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) awaits_reader: bool,
+    /// A gap that reached a shared module before then. The circuit's flow begins at the head of that log, and so after it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) early_gap: Option<GapReason>,
     /// The move that brought it here. A flow of that generation or an earlier one was meant for another copy.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) arrival: Option<u64>,
@@ -321,6 +324,8 @@ impl ServiceLayer {
             }
             self.create_stage(&name, kind);
             let (owner, tenure) = (owner.clone(), arrival.map_or(Tenure::Staying, Tenure::Arriving));
+            // A store outlives its part in the circuit, so its reader may have come back first.
+            let awaits_reader = self.feeds_out_of(circuit, &name).next().is_none();
             self.insert_tenant(Tenancy {
                 circuit,
                 owner,
@@ -331,7 +336,8 @@ impl ServiceLayer {
                 failure: None,
                 was_lost: has_moved && arrival.is_none(),
                 is_unconfirmed: false,
-                awaits_reader: true,
+                awaits_reader,
+                early_gap: None,
                 arrival,
                 plan: None,
             });

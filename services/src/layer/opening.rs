@@ -195,7 +195,7 @@ impl ServiceLayer {
                 (known.start.min(position), Some(GapReason::Diverged))
             }
             // An earlier opening got this far, and its answer was lost. What the flow did not want since may be freed.
-            Some(known) => (known.delivered.past_quiet(known.start.min(position)), loss),
+            Some(known) => (known.delivered.past_quiet(known.start.min(position)), loss.or(known.first_gap)),
             None => match self.services[&open.spec.source.service].progress.vanished_flows.delivered(open.spec.id) {
                 Some(delivered) if delivered > position => (delivered, Some(GapReason::Diverged)),
                 _ => (position, loss),

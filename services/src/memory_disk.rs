@@ -126,6 +126,8 @@ impl MemoryDisk {
     pub fn shorten_newest_journal(&self, keep: impl FnOnce(u64) -> u64) -> bool {
         let directory = &mut *self.0.borrow_mut();
         let Some(name) = directory.newest_journal() else { return false };
+        // A power cut must not bring a removed journal back, or this one would not have been the newest.
+        directory.settle_names(|| true);
         let file = &mut *directory.names[&name].borrow_mut();
         let written = file.data.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1);
         let length = (keep(written as u64) as usize).min(file.data.len());

@@ -12,7 +12,7 @@ const ASK_AGAIN: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(crate) struct PlanDoubt {
-    waiting: Waiting,
+    awaited: Awaited,
     /// Orders or flows were refused as out of date. Unless a host gives a later plan by this time, the present one stands.
     fence_at: Option<Time>,
     /// The providers that a forgotten move sent a flow to, each with whether it has answered an order since.
@@ -22,12 +22,12 @@ pub(crate) struct PlanDoubt {
 
 /// Whose word a restored manager is waiting for, and until when.
 #[derive(Clone, Copy, Default)]
-enum Waiting {
+enum Awaited {
     #[default]
-    ForNobody,
-    ForHosts(Time),
+    Nobody,
+    Hosts(Time),
     /// The hosts have confirmed the plan, but a source may yet know of a later one.
-    ForSources(Time),
+    Sources(Time),
 }
 
 /// What the manager must do next.
@@ -43,7 +43,7 @@ pub(crate) enum Resolution {
 
 impl PlanDoubt {
     pub(crate) fn after_rollback(now: Time) -> PlanDoubt {
-        PlanDoubt { waiting: Waiting::ForHosts(now + PATIENCE), ..PlanDoubt::default() }
+        PlanDoubt { awaited: Awaited::Hosts(now + PATIENCE), ..PlanDoubt::default() }
     }
 
     /// Returns whether that is news.
@@ -52,12 +52,12 @@ impl PlanDoubt {
     }
 
     pub(crate) fn is_provisional(&self) -> bool {
-        matches!(self.waiting, Waiting::ForHosts(_))
+        matches!(self.awaited, Awaited::Hosts(_))
     }
 
     /// A move from a plan that is not the latest would leave the stage's state and items behind.
     pub(crate) fn allows_moves(&self) -> bool {
-        matches!(self.waiting, Waiting::ForNobody) && self.fence_at.is_none()
+        matches!(self.awaited, Awaited::Nobody) && self.fence_at.is_none()
     }
 
     pub(crate) fn note_refusal(&mut self, now: Time) {
@@ -79,20 +79,20 @@ impl PlanDoubt {
 
     /// The plan that now stands may be a host's, and a source may know of a later one still.
     pub(crate) fn note_fenced(&mut self, now: Time) {
-        self.waiting = Waiting::ForSources(now + PATIENCE);
+        self.awaited = Awaited::Sources(now + PATIENCE);
         self.fence_at = None;
         self.later_hosts.clear();
     }
 
     /// Call it until it returns `None`, and again at the [`deadline`](Self::deadline).
     pub(crate) fn poll(&mut self, now: Time, hosts_answered: bool, sources_answered: bool) -> Option<Resolution> {
-        match self.waiting {
-            Waiting::ForHosts(until) if hosts_answered || until <= now => {
-                self.waiting = Waiting::ForSources(now + PATIENCE);
+        match self.awaited {
+            Awaited::Hosts(until) if hosts_answered || until <= now => {
+                self.awaited = Awaited::Sources(now + PATIENCE);
                 return Some(Resolution::ConfirmPlan);
             }
-            Waiting::ForSources(until) if self.fence_at.is_none() && (sources_answered || until <= now) => {
-                self.waiting = Waiting::ForNobody;
+            Awaited::Sources(until) if self.fence_at.is_none() && (sources_answered || until <= now) => {
+                self.awaited = Awaited::Nobody;
                 return Some(Resolution::AllowMoves);
             }
             _ => {}
@@ -109,10 +109,10 @@ impl PlanDoubt {
 
     pub(crate) fn deadline(&self) -> Time {
         let fence_at = self.fence_at.unwrap_or(Time::NEVER);
-        match self.waiting {
-            Waiting::ForHosts(until) => until.min(fence_at),
-            Waiting::ForSources(until) if self.fence_at.is_none() => until,
-            Waiting::ForSources(_) | Waiting::ForNobody => fence_at,
+        match self.awaited {
+            Awaited::Hosts(until) => until.min(fence_at),
+            Awaited::Sources(until) if self.fence_at.is_none() => until,
+            Awaited::Sources(_) | Awaited::Nobody => fence_at,
         }
     }
 

@@ -149,6 +149,8 @@ impl ServiceLayer {
                 let end = head.min(feed.progress.end());
                 tap.queued.is_empty() && (feed.progress.floor..end).contains(&tap.next)
             }
+            // A relay's log begins after the step that begins the flow, which may still be on its way here.
+            None if tap.steps == 0 => false,
             None => tap.steps < self.storage.synced_head(self.intakes.get(&flow)?.relay_log()?),
         };
         more.then_some(tap.next)

@@ -36,7 +36,7 @@ pub(crate) enum Resolution {
     /// Have the hosts make the stages that they lack.
     ConfirmPlan,
     AllowMoves,
-    /// Give every flow a new generation, so that the present plan stands.
+    /// Give every flow a new generation, so that the present plan stands, and then call [`PlanDoubt::note_fenced`].
     Fence,
     AskHosts(Vec<ProviderName>),
 }
@@ -100,7 +100,6 @@ impl PlanDoubt {
         self.fence_at.take_if(|at| *at <= now)?;
         let silent = Vec::from_iter(self.silent_hosts().cloned());
         if silent.is_empty() {
-            self.note_fenced(now);
             return Some(Resolution::Fence);
         }
         self.fence_at = Some(now + ASK_AGAIN);
@@ -158,6 +157,7 @@ mod tests {
         doubt.note_answer_from(&west);
         assert_eq!((doubt.warnings().count(), doubt.allows_moves()), (0, false));
         assert_eq!(doubt.poll(doubt.deadline(), true, true), Some(Resolution::Fence));
+        doubt.note_fenced(Time::ZERO);
         assert_eq!(doubt.poll(doubt.deadline(), true, true), Some(Resolution::AllowMoves));
     }
 }

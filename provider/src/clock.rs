@@ -32,7 +32,7 @@ impl Clock {
     }
 
     pub(crate) fn compare_with(&mut self, time: Time, wall: Timestamp) {
-        self.reference = (wall >= EARLIEST_WALL).then_some(Now { time, wall, ..Now::default() });
+        self.reference = if_ever_set(wall).map(|wall| Now { time, wall, ..Now::default() });
     }
 
     pub(crate) fn uptime_at(&self, time: Time) -> Duration {
@@ -42,7 +42,11 @@ impl Clock {
 
 /// What an edge's clocks read at the moment that it hears its home core's.
 pub(crate) fn compared_with(now: Now, core_wall: Timestamp) -> Now {
-    judge(now.time, now.wall, Some(core_wall).filter(|wall| *wall >= EARLIEST_WALL), false)
+    judge(now.time, now.wall, if_ever_set(core_wall), false)
+}
+
+fn if_ever_set(wall: Timestamp) -> Option<Timestamp> {
+    (wall >= EARLIEST_WALL).then_some(wall)
 }
 
 fn judge(time: Time, wall: Timestamp, reference: Option<Timestamp>, is_core: bool) -> Now {

@@ -87,8 +87,8 @@ impl ServiceLayer {
             None => self.begin(log, born, peer, &open, known),
             Some(mark) => self.resume(log, born, &open, mark, known),
         };
-        let is_new_to_log = open.cursor.mark().is_none_or(|mark| !Lineage::of(&self.storage, log).holds(mark));
-        if let Some(((mark, _), reason)) = steps.last().zip(early_gap).filter(|_| is_new_to_log) {
+        let is_new_to_log = || open.cursor.mark().is_none_or(|mark| !Lineage::of(&self.storage, log).holds(mark));
+        if let Some(((mark, _), reason)) = steps.last().zip(early_gap).filter(|_| is_new_to_log()) {
             steps.push((*mark, Change::Gap(Gap { lost: None, reason })));
         }
         let next = steps.last().map_or(position, |(mark, _)| mark.position);

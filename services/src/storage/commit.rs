@@ -28,8 +28,6 @@ pub(super) struct Lanes {
     busy: BTreeSet<SyncLane>,
     /// Whether the success of recovery's job would prove anything.
     pub confirming: bool,
-    /// The files to empty once the journal's job has made their new names durable.
-    tombstones: Vec<String>,
 }
 
 impl Lanes {
@@ -117,9 +115,7 @@ impl Storage {
                 self.marker.on_background_sync(result)
             }
             (SyncLane::Checkpoint, result) => self.on_checkpoint_synced(result),
-            (SyncLane::Journal, _) if !self.lanes.tombstones.is_empty() => {
-                self.lanes.tombstones.drain(..).for_each(|name| self.files.empty_tombstone(&name))
-            }
+            (SyncLane::Journal, _) if self.files.tombstones.await_sync() => self.files.empty_tombstones(),
             (SyncLane::Journal, result) if self.unconfirmed.is_some() => self.on_recovery_synced(result),
             (SyncLane::Journal, result) if self.marker.is_awaited() => {
                 self.marker.on_awaited_sync(result);
@@ -209,9 +205,8 @@ impl Storage {
             } else if is_full {
                 // Recording the trims needs the very space that their files take.
                 let sealed = self.sealed.iter().flat_map(|group| &group.dropped_segments);
-                let dropped = sealed.chain(&self.open.dropped_segments);
-                self.lanes.tombstones = dropped.filter_map(|id| self.files.leave_tombstone(*id)).collect();
-                if !self.lanes.tombstones.is_empty() {
+                self.files.leave_tombstones(sealed.chain(&self.open.dropped_segments).copied());
+                if self.files.tombstones.await_sync() {
                     self.lanes.submit(SyncJob { lane: SyncLane::Journal, files: Vec::new(), directory: true });
                 }
             }

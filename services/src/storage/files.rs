@@ -10,6 +10,7 @@ use bytes::Bytes;
 use super::LogId;
 use super::format::{self, ASIDE_PREFIX, FILE_HEADER};
 use super::records::Place;
+use super::tombstones::Tombstones;
 use crate::disk::{Disk, FileIdentity};
 
 /// The page cache fails reads in units of this size.
@@ -35,11 +36,7 @@ pub(super) struct Files {
     pub distrusted: bool,
     /// Where reads had to fill in zeros, by the start of the page.
     pub bad_pages: BTreeSet<u64>,
-    /// The segments that have a tombstone in place of their file.
-    pub tombstones: BTreeSet<u64>,
-    /// The segments of logs that were removed while the disk failed. If a crash brings such a log back, its owner has
-    /// not freed their frames, so they get no tombstone.
-    pub of_removed_logs: BTreeSet<u64>,
+    pub tombstones: Tombstones,
 }
 
 #[derive(Clone, Copy)]
@@ -80,8 +77,7 @@ impl Files {
             unsynced: BTreeMap::new(),
             distrusted: false,
             bad_pages: BTreeSet::new(),
-            tombstones: BTreeSet::new(),
-            of_removed_logs: BTreeSet::new(),
+            tombstones: Tombstones::default(),
         }
     }
 
@@ -163,32 +159,21 @@ impl Files {
     pub fn remove_segments(&mut self, ids: impl IntoIterator<Item = u64>) {
         for id in ids {
             self.unsynced.remove(&id);
-            self.of_removed_logs.remove(&id);
-            let name_of = if self.tombstones.remove(&id) { format::tombstone_name } else { format::segment_name };
-            self.remove(&name_of(id));
+            let name = self.tombstones.forget(id);
+            self.remove(&name);
         }
     }
 
-    /// Gives up a dropped segment before the journal has recorded the drop. Its file is renamed, so that after a crash
-    /// its frames count as freed, and not as damaged. Returns the new name, if the file has yet to be emptied.
-    pub fn leave_tombstone(&mut self, id: u64) -> Option<String> {
-        if self.tombstones.contains(&id) {
-            return None;
+    /// Gives up dropped segments before the journal has recorded the drop.
+    pub fn leave_tombstones(&mut self, ids: impl IntoIterator<Item = u64>) {
+        for id in ids {
+            self.unsynced.remove(&id);
+            self.tombstones.leave(&mut *self.disk, id);
         }
-        let tombstone = format::tombstone_name(id);
-        if self.of_removed_logs.contains(&id) || self.disk.rename(&format::segment_name(id), &tombstone).is_err() {
-            self.remove_segments([id]);
-            return None;
-        }
-        self.unsynced.remove(&id);
-        self.tombstones.insert(id);
-        Some(tombstone)
     }
 
-    pub fn empty_tombstone(&mut self, name: &str) {
-        if let Err(error) = self.disk.truncate(name, 0) {
-            tracing::warn!(file = name, %error, "cannot empty a file that is no longer needed");
-        }
+    pub fn empty_tombstones(&mut self) {
+        self.tombstones.empty_renamed(&mut *self.disk);
     }
 }
 

@@ -31,6 +31,7 @@ mod search;
 mod segment;
 #[cfg(test)]
 mod tests;
+mod tombstones;
 mod types;
 
 use std::collections::BTreeMap;
@@ -132,7 +133,7 @@ impl Storage {
     pub(crate) fn remove_log(&mut self, log: LogId) {
         let held = self.bytes(log);
         if let Some(state) = self.logs.get(log).filter(|_| self.is_failing()) {
-            self.files.of_removed_logs.extend(state.segments.iter().map(|segment| segment.id));
+            state.segments.iter().for_each(|segment| self.files.tombstones.deny(segment.id));
         }
         if self.logs.remove(log, &mut self.open.dropped_segments) {
             self.open.remove(log);

@@ -12,6 +12,7 @@ use super::inspection::{self, Inspection};
 use super::journal::{Journal, JournalFile};
 use super::marker::Marker;
 use super::room::Room;
+use super::tombstones::Tombstones;
 use super::{Commit, OpenError, Recovery, Rollback, Storage, StorageOptions};
 use crate::disk::{Disk, SyncJob, SyncLane};
 
@@ -95,7 +96,7 @@ impl Storage {
     /// Drops again the segments whose drop a crash kept from the journal.
     fn free_tombstoned_segments(&mut self) {
         let segments = self.logs.iter().flat_map(|(id, log)| log.segments.iter().map(move |segment| (id, segment)));
-        let freed = segments.filter(|(_, segment)| self.files.tombstones.contains(&segment.id));
+        let freed = segments.filter(|(_, segment)| self.files.tombstones.has(segment.id));
         for (log, extent) in Vec::from_iter(freed.map(|(log, segment)| (log, segment.extent))) {
             self.free(log, extent.start.position..extent.end.position);
         }
@@ -161,7 +162,7 @@ fn tidy(files: &mut Files, found: &mut Inspection) -> io::Result<()> {
     let mut unknown = tidy_segments(files, &found.listing, &found.contents, &mut found.notes);
     let mut kept = Vec::from_iter(found.superseded.iter().map(JournalFile::name));
     if found.has_unjournalled_segments {
-        kept.extend(unknown.extract_if(.., |id| !files.tombstones.contains(id)).map(format::segment_name));
+        kept.extend(unknown.extract_if(.., |id| !files.tombstones.has(*id)).map(format::segment_name));
     }
     if !kept.is_empty() {
         let prefix = files.set_aside(&found.listing, &kept)?;
@@ -175,15 +176,14 @@ fn tidy(files: &mut Files, found: &mut Inspection) -> io::Result<()> {
 /// Cuts back the tails that the snapshot does not know, notes what is missing, and returns the unknown segments.
 fn tidy_segments(files: &mut Files, listing: &Listing, contents: &Contents, notes: &mut Vec<String>) -> Vec<u64> {
     let mut found = BTreeMap::from_iter(listing.iter().filter_map(|(name, n)| Some((format::segment_id(name)?, *n))));
-    files.tombstones = listing.keys().filter_map(|name| format::tombstone_id(name)).collect();
+    let mut tombstones = Vec::from_iter(listing.keys().filter_map(|name| format::tombstone_id(name)));
     // A restore may have put the segment back.
-    for id in Vec::from_iter(files.tombstones.extract_if(.., |id| found.contains_key(id))) {
+    for id in tombstones.extract_if(.., |id| found.contains_key(id)) {
         files.remove(&format::tombstone_name(id));
     }
-    for id in files.tombstones.clone() {
-        files.empty_tombstone(&format::tombstone_name(id));
-        found.insert(id, 0);
-    }
+    found.extend(tombstones.iter().map(|id| (*id, 0)));
+    files.tombstones = Tombstones::found(tombstones);
+    files.empty_tombstones();
     files.next_segment = files.next_segment.max(found.last_key_value().map_or(0, |(id, _)| id + 1));
     let mut short = Vec::new();
     for segment in contents.logs.iter().flat_map(|(_, log)| &log.segments) {
@@ -191,7 +191,7 @@ fn tidy_segments(files: &mut Files, listing: &Listing, contents: &Contents, note
         let expected = file.offset(segment.extent.end);
         if length > expected {
             files.cut_back(&file.name(), expected);
-        } else if length < expected && !files.tombstones.contains(&segment.id) {
+        } else if length < expected && !files.tombstones.has(segment.id) {
             short.push(file);
         }
     }

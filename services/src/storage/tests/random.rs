@@ -26,9 +26,11 @@ struct World {
     commits: BTreeMap<Commit, Model>,
     /// States that a crash may still bring back: a failed group, or those from before a recovery not yet synced.
     undecided: Vec<Model>,
-    /// Logs that dropped frames while failing, when files go before the change is durable.
-    forfeited: BTreeSet<LogId>,
+    forfeited: Forfeited,
 }
+
+/// By log, the first positions of the frames that were dropped while failing, when files go before the change is durable.
+type Forfeited = BTreeMap<LogId, BTreeSet<u64>>;
 
 impl World {
     fn run(seed: u64) {
@@ -45,7 +47,7 @@ impl World {
             model: Model::default(),
             commits: BTreeMap::from([(Commit::default(), Model::default())]),
             undecided: Vec::new(),
-            forfeited: BTreeSet::new(),
+            forfeited: Forfeited::new(),
         };
         let calm = [30, 100, 400][world.rng.usize(..3)];
         for _ in 0..400 {
@@ -138,7 +140,7 @@ impl World {
                 let id = *rng.choice(self.model.logs.keys()).unwrap();
                 match rng.u8(..100) {
                     0..45 => self.append(id),
-                    45..65 => self.drop_frames(id),
+                    45..65 => self.drop_and_note_frames(id),
                     _ => self.query(id),
                 }
             }
@@ -165,11 +167,19 @@ impl World {
         }
     }
 
+    fn drop_and_note_frames(&mut self, id: LogId) {
+        let firsts = |model: &Model| {
+            BTreeSet::from_iter(model.logs.get(&id).into_iter().flat_map(|log| &log.frames).map(|frame| frame.first))
+        };
+        let before = firsts(&self.model);
+        self.drop_frames(id);
+        if self.rig.storage.is_failing() {
+            self.forfeited.entry(id).or_default().extend(&before - &firsts(&self.model));
+        }
+    }
+
     fn drop_frames(&mut self, id: LogId) {
         let (rng, storage, log) = (&mut self.rng, &mut self.rig.storage, self.model.logs.get_mut(&id).unwrap());
-        if storage.is_failing() {
-            self.forfeited.insert(id);
-        }
         let (start, synced_head) = (rng.u64(log.base..log.head + 2), storage.synced_head(id));
         match rng.u8(..20) {
             0 => {
@@ -257,7 +267,7 @@ impl World {
         assert_eq!(self.rig.rollback, None, "{:?}", self.rig.notes);
         self.commits.insert(self.rig.storage.synced_commit(), recovered.clone());
         self.model = recovered;
-        for id in &self.forfeited {
+        for id in self.forfeited.keys() {
             self.rig.storage.remove_log(*id);
             self.model.logs.remove(id);
         }
@@ -277,25 +287,32 @@ impl World {
         let segments: usize = self.rig.storage.logs.iter().map(|(_, log)| log.segments.len()).sum();
         assert!(files(&self.rig.disk, "segment").len() == segments && files(&self.rig.disk, "freed").is_empty());
         self.rig.disk.power_cut(&mut self.rng);
-        assert!(self.rig.restart().holds(&self.model, &BTreeSet::new()));
+        assert!(self.rig.restart().holds(&self.model, &Forfeited::new()));
     }
 }
 
 impl Rig {
-    fn holds(&mut self, model: &Model, forfeited: &BTreeSet<LogId>) -> bool {
+    /// A forfeited frame may be there, freed or damaged. Every other frame of the model must be there.
+    fn holds(&mut self, model: &Model, forfeited: &Forfeited) -> bool {
         let mut model = model.clone();
-        for (id, log) in model.logs.iter_mut().filter(|(id, _)| forfeited.contains(id)) {
-            log.trim(self.storage.base(*id));
-            let first = |frame: &Frame| frame.first.max(log.base);
-            log.frames.retain(|frame| !matches!(self.storage.read(*id, first(frame), 0), Ok(Read::Freed { .. })));
-            log.discarded = self.storage.discarded(*id);
+        for (&id, log) in &mut model.logs {
+            let mut freed = BTreeSet::new();
+            for frame in &log.frames {
+                let is_forfeited = forfeited.get(&id).is_some_and(|firsts| firsts.contains(&frame.first));
+                match self.storage.read(id, frame.first.max(log.base), 0).unwrap() {
+                    Read::Freed { .. } if is_forfeited => _ = freed.insert(frame.first),
+                    Read::Damaged { .. } if is_forfeited => {}
+                    read if read == Read::Frames(vec![frame.clone()]) => {}
+                    _ => return false,
+                }
+            }
+            log.discard(|frame| freed.contains(&frame.first));
+            log.frames.retain(|frame| !freed.contains(&frame.first));
+            if !freed.is_empty() {
+                let first_kept = log.frames.front().map_or(log.head, |frame| frame.first.max(log.base));
+                log.base = self.storage.base(id).clamp(log.base, first_kept);
+            }
         }
         model.describes(&self.storage)
-            && model.logs.iter().all(|(id, log)| {
-                log.frames.iter().all(|frame| match self.storage.read(*id, frame.first.max(log.base), 0).unwrap() {
-                    Read::Damaged { .. } => forfeited.contains(id),
-                    read => read == Read::Frames(vec![frame.clone()]),
-                })
-            })
     }
 }

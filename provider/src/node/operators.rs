@@ -9,7 +9,7 @@ use hourglass_services::layer::{ModuleError, ModuleRecord};
 
 use super::Node;
 use super::requests::{Deferred, Outcome};
-use crate::api::{Answer, DrainView, HostedView, ModuleView, Problem, ProblemKind};
+use crate::api::{Answer, Caller, DrainView, HostedView, ModuleView, Problem, ProblemKind};
 use crate::seam::RequestId;
 use crate::settings::Role;
 use crate::wire::Text;
@@ -145,8 +145,12 @@ impl Node {
         }
     }
 
-    pub(super) fn add_module(&mut self, file: &[u8]) -> Result<Outcome, Problem> {
-        let (record, created) = self.layer.add_module(file, self.manager.modules()).map_err(|error| {
+    pub(super) fn add_module(&mut self, file: &[u8], caller: &Caller) -> Result<Outcome, Problem> {
+        let token = match caller {
+            Caller::Token { name, is_admin: false } => Some(&**name),
+            _ => None,
+        };
+        let (record, created) = self.layer.add_module(file, token, self.manager.modules()).map_err(|error| {
             let kind = if matches!(error, ModuleError::Full) { ProblemKind::Full } else { ProblemKind::Invalid };
             kind.because(error.to_string())
         })?;

@@ -155,7 +155,7 @@ impl Node {
             }
             Request::Move { circuit, operator, to } => self.move_operator(id, &circuit, &operator, to)?,
             Request::Drain { provider, is_draining } => self.drain(id, provider, is_draining)?,
-            Request::AddModule { file } => self.add_module(&file)?,
+            Request::AddModule { file } => self.add_module(&file, caller)?,
             Request::Modules => Outcome::Now(Answer::Modules(self.module_views())),
             Request::Circuits => Outcome::Now(Answer::Circuits(self.circuit_views())),
             Request::Circuit { circuit } => Outcome::Now(Answer::Circuit(self.circuit_view(&circuit)?)),

@@ -34,6 +34,7 @@ mod intake;
 mod level;
 mod losses;
 mod machines;
+mod module_room;
 mod modules;
 mod moves;
 mod notices;

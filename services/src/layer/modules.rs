@@ -9,14 +9,13 @@ use hourglass_hcdl::{ServiceName, format_size};
 use hourglass_wasm::{MAX_MODULE_BYTES, Module, binary_of, hash_of};
 use serde::{Deserialize, Serialize};
 
+use super::module_room::{SHELF_BYTES, room_for};
 use super::{Event, ServiceLayer};
 use crate::flow::CircuitId;
 use crate::records::Table;
 use crate::storage::Storage;
 use crate::time::Time;
 
-/// They are kept in memory, and in every snapshot. Past this, the oldest that no circuit uses go.
-const SHELF_BYTES: u64 = 16 << 20;
 const PIECE_BYTES: usize = 32 << 10;
 const FIRST_WAIT: Duration = Duration::from_secs(1);
 const LAST_WAIT: Duration = Duration::from_secs(30);
@@ -27,7 +26,10 @@ pub struct ModuleRecord {
     pub bytes: u64,
     pub is_stateless: bool,
     pub least_memory: u64,
-    came: Time,
+    pub(super) came: Time,
+    /// The token that first uploaded it, unless that was an admin's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) token: Option<String>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -35,7 +37,8 @@ pub enum ModuleError {
     #[error("{0}")]
     Invalid(String),
     #[error(
-        "the modules that circuits use here fill the {} that there is for them; delete some of those circuits",
+        "modules that circuits use, or that other tokens uploaded, fill the {} that there is for them here; delete some of \
+         those circuits",
         format_size(SHELF_BYTES)
     )]
     Full,
@@ -67,17 +70,30 @@ impl ServiceLayer {
     }
 
     /// Also gives whether it is new. `managed` are the modules of this provider's own circuits, wherever those run.
-    pub fn add_module(&mut self, file: &[u8], managed: BTreeSet<String>) -> Result<(ModuleRecord, bool), ModuleError> {
+    /// `token` names the uploader, unless that is an admin.
+    pub fn add_module(
+        &mut self,
+        file: &[u8],
+        token: Option<&str>,
+        managed: BTreeSet<String>,
+    ) -> Result<(ModuleRecord, bool), ModuleError> {
         let binary = binary_of(file).map_err(ModuleError::Invalid)?;
-        let is_new = ModuleRecord::find(&self.storage, &hash_of(&binary)).is_none();
+        let known = ModuleRecord::find(&self.storage, &hash_of(&binary));
         let module = Module::compile(&binary).map_err(ModuleError::Invalid)?;
-        if is_new && !self.clear_shelf(binary.len() as u64, managed) {
-            return Err(ModuleError::Full);
+        let is_new = known.is_none();
+        if is_new {
+            let modules = self.modules();
+            let room = room_for(binary.len() as u64, token, &modules, &self.modules_in_use(managed));
+            if !room.is_enough {
+                return Err(ModuleError::Full);
+            }
+            self.drop_modules(&room.dropped);
         }
-        Ok((self.shelve(binary.into_owned(), Some(&module)), is_new))
+        let token = known.map_or(token.map(str::to_owned), |known| known.token);
+        Ok((self.shelve(binary.into_owned(), Some(&module), token), is_new))
     }
 
-    fn shelve(&mut self, binary: Vec<u8>, module: Option<&Module>) -> ModuleRecord {
+    fn shelve(&mut self, binary: Vec<u8>, module: Option<&Module>, token: Option<String>) -> ModuleRecord {
         let (is_stateless, least_memory) = module.map(|it| (it.is_stateless(), it.least_memory())).unwrap_or_default();
         let record = ModuleRecord {
             hash: hash_of(&binary),
@@ -85,6 +101,7 @@ impl ServiceLayer {
             is_stateless,
             least_memory,
             came: self.now.time,
+            token,
         };
         Table::Module.put(&mut self.storage, &record.hash, &record);
         Table::ModuleBytes.put_bytes(&mut self.storage, &record.hash, binary);
@@ -94,21 +111,16 @@ impl ServiceLayer {
         record
     }
 
-    /// Gives whether there is then room.
-    fn clear_shelf(&mut self, wanted: u64, mut used: BTreeSet<String>) -> bool {
-        used.extend(self.machines.keys().filter_map(|name| self.hash_at(name)).cloned());
-        let mut modules = self.modules();
-        let mut total = wanted + modules.iter().map(|module| module.bytes.max(4096)).sum::<u64>();
-        modules.sort_by_key(|module| module.came);
-        for module in modules.iter().filter(|module| !used.contains(&module.hash)) {
-            if total > SHELF_BYTES {
-                total -= module.bytes.max(4096);
-                [Table::Module, Table::ModuleBytes]
-                    .into_iter()
-                    .for_each(|table| table.delete(&mut self.storage, &module.hash));
-            }
+    fn modules_in_use(&self, mut managed: BTreeSet<String>) -> BTreeSet<String> {
+        managed.extend(self.machines.keys().filter_map(|name| self.hash_at(name)).cloned());
+        managed
+    }
+
+    fn drop_modules(&mut self, hashes: &[&str]) {
+        for hash in hashes {
+            Table::Module.delete(&mut self.storage, hash);
+            Table::ModuleBytes.delete(&mut self.storage, hash);
         }
-        total <= SHELF_BYTES
     }
 
     fn hash_at(&self, name: &ServiceName) -> Option<&String> {
@@ -188,9 +200,10 @@ impl ServiceLayer {
         let binary = std::mem::take(&mut fetch.bytes);
         if hash_of(&binary) == hash {
             // A module that is to run here is kept though the shelf be full. --max-operators bounds those.
-            self.clear_shelf(total, managed());
+            let modules = self.modules();
+            self.drop_modules(&room_for(total, None, &modules, &self.modules_in_use(managed())).dropped);
             let module = Module::compile(&binary).ok();
-            self.shelve(binary, module.as_ref());
+            self.shelve(binary, module.as_ref(), None);
         }
         None
     }

@@ -1,0 +1,91 @@
+//! Choosing the modules to drop, so that a new one fits.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use super::modules::ModuleRecord;
+
+/// Modules are kept in memory, and in every snapshot.
+pub(super) const SHELF_BYTES: u64 = 16 << 20;
+/// What a module counts as at least, which bounds their number.
+const LEAST_BYTES: u64 = 4096;
+
+pub(super) struct Room<'a> {
+    /// The hashes of the modules to drop.
+    pub dropped: Vec<&'a str>,
+    pub is_enough: bool,
+}
+
+/// Whoever holds the most in unused modules gives up their oldest first. A token that is not an admin's takes nothing from
+/// anyone who holds no more than it would, so its uploads cannot push out the few modules of others.
+pub(super) fn room_for<'a>(
+    wanted: u64,
+    token: Option<&str>,
+    modules: &'a [ModuleRecord],
+    used: &BTreeSet<String>,
+) -> Room<'a> {
+    let size = |module: &ModuleRecord| module.bytes.max(LEAST_BYTES);
+    let mut oldest_first = Vec::from_iter(modules.iter().filter(|module| !used.contains(&module.hash)));
+    oldest_first.sort_by_key(|module| module.came);
+    let mut holders = BTreeMap::from([(token, (wanted, VecDeque::new()))]);
+    for module in oldest_first {
+        let (bytes, unused) = holders.entry(module.token.as_deref()).or_default();
+        *bytes += size(module);
+        unused.push_back(module);
+    }
+    let (mut total, mut dropped) = (wanted + modules.iter().map(size).sum::<u64>(), Vec::new());
+    while total > SHELF_BYTES {
+        let own_bytes = holders[&token].0;
+        let may_take_from = |holder: Option<&str>, bytes| token.is_none() || holder == token || bytes > own_bytes;
+        let candidates = holders
+            .iter_mut()
+            .filter(|(holder, (bytes, unused))| !unused.is_empty() && may_take_from(**holder, *bytes));
+        let Some((_, (bytes, unused))) = candidates.max_by_key(|(_, (bytes, _))| *bytes) else { break };
+        let module = unused.pop_front().expect("a candidate has a module");
+        *bytes -= size(module);
+        total -= size(module);
+        dropped.push(module.hash.as_str());
+    }
+    Room { dropped, is_enough: total <= SHELF_BYTES }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::time::Time;
+
+    const MIB: u64 = 1 << 20;
+
+    /// Oldest first. A module's hash is its index.
+    fn shelf(modules: &[(Option<&str>, u64)]) -> Vec<ModuleRecord> {
+        let record = |(index, (token, mebibytes)): (u64, &(Option<&str>, u64))| ModuleRecord {
+            hash: index.to_string(),
+            bytes: mebibytes * MIB,
+            is_stateless: false,
+            least_memory: 0,
+            came: Time::ZERO + Duration::from_secs(index),
+            token: token.map(str::to_owned),
+        };
+        (0..).zip(modules).map(record).collect()
+    }
+
+    #[test]
+    fn the_largest_holder_gives_up_its_oldest_whoever_uploads() {
+        let (ward, visitor) = (Some("ward"), Some("visitor"));
+        let modules = shelf(&[(ward, 1), (None, 2), (visitor, 4), (visitor, 4), (visitor, 4)]);
+        for token in [ward, visitor, None] {
+            let room = room_for(4 * MIB, token, &modules, &BTreeSet::new());
+            assert_eq!((room.dropped, room.is_enough), (vec!["2"], true));
+        }
+    }
+
+    #[test]
+    fn only_an_admin_takes_from_a_smaller_holder_and_nobody_takes_what_is_used() {
+        let modules = shelf(&[(None, 4), (None, 4), (None, 4), (Some("ward"), 1)]);
+        let used = BTreeSet::from(["0", "1", "2"].map(str::to_owned));
+        assert!(!room_for(4 * MIB, Some("visitor"), &modules, &used).is_enough);
+        let room = room_for(4 * MIB, None, &modules, &used);
+        assert_eq!((room.dropped, room.is_enough), (vec!["3"], true));
+    }
+}

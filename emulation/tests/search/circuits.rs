@@ -46,6 +46,7 @@ impl Draft {
         let mut pause = [0; 2].map(|_| self.random.u64(from + 1..=until));
         pause.sort_unstable();
         let is_paused = pause[0] < pause[1] && self.chance(25);
+        [from, until].into_iter().chain(pause.into_iter().filter(|_| is_paused)).for_each(|time| self.note_event(time));
         let is_restricted = self.chance(12);
         let mut allowed = Vec::from_iter(self.providers.clone().into_iter().filter(|_| self.chance(60)));
         allowed.push(provider.clone());
@@ -67,7 +68,7 @@ impl Draft {
     }
 
     fn circuit(&mut self, number: usize, producers: &[Producer], operators: usize, always_wait: bool) {
-        let at = if self.chance(35) { self.any_time() } else { 0 };
+        let at = if self.chance(if self.is_dense { 60 } else { 35 }) { self.any_time() } else { 0 };
         let index = self.random.usize(..producers.len());
         let Producer { endpoint, topic, is_early, .. } = &producers[index];
         let wait = if *is_early && !always_wait && at == 0 && self.chance(50) { "" } else { r#" wait="true""# };
@@ -106,6 +107,7 @@ impl Draft {
             // A short lease would lapse, and a store does not wait for a consumer that has yet to read anything.
             let must_read = hcdl.contains("lease='3s'") || input.starts_with(r#"<store topic="kept" retain="1s""#);
             let pause = if must_read { String::new() } else { self.consumer_pause(at) };
+            self.note_event(at);
             self.table("circuit", &[line, pause]);
             self.moves(&provider, &name, at);
             self.consumers.push(provider);

@@ -10,7 +10,7 @@ impl Draft {
     pub fn kinds_of_fault(&mut self) -> Vec<&'static str> {
         let mut kinds = Vec::from_iter(GENTLE.into_iter().filter(|_| self.chance(65)));
         kinds.push("power-cut");
-        let (percent, weight) = if self.is_dense { (25, 2) } else { (16, 1) };
+        let (percent, weight) = if self.is_dense && self.chance(40) { (25, 2) } else { (16, 1) };
         kinds.extend(Vec::from_iter(HARSH.into_iter().filter(|_| self.chance(percent))).repeat(weight));
         kinds
     }
@@ -45,7 +45,7 @@ impl Draft {
 
         // By provider: when it is running again, and when it was last given a new key.
         let mut machines = vec![(0, 0); self.providers.len()];
-        let mut last_end = 0;
+        let (mut last_end, mut last_victim) = (0, 0);
         for mut at in times {
             // A provider that has just come back has the most to find out.
             if self.is_dense && (at..self.duration - 400).contains(&last_end) && self.chance(25) {
@@ -54,7 +54,12 @@ impl Draft {
             let kind = self.pick(kinds);
             let victims = if kind == "death" && self.chance(80) { self.cores } else { self.providers.len() };
             let first_victim = if kind == "revocation" { self.cores } else { 0 };
-            let victim = hasty.filter(|_| kind == "clock-step").unwrap_or(self.random.usize(first_victim..victims));
+            let mut victim = self.random.usize(first_victim..victims);
+            // A crash does the most harm to a provider whose disk or link is already failing.
+            if self.is_dense && (first_victim..victims).contains(&last_victim) && self.chance(30) {
+                victim = last_victim;
+            }
+            let victim = hasty.filter(|_| kind == "clock-step").unwrap_or(victim);
             let longest = self.pick(&[10, 1000, 6000, 20_000]);
             let until = self.duration.min(at + self.random.u64(1..longest));
             let (back, keyed) = &mut machines[victim];
@@ -94,8 +99,18 @@ impl Draft {
                 *back = if kind == "death" { u64::MAX } else { until };
             }
             self.table("fault", &lines);
-            last_end = until;
+            (last_end, last_victim) = (until, victim);
         }
+    }
+
+    /// A move or a set-up takes a moment, which faults at any time would mostly miss.
+    fn time_of_fault(&mut self) -> u64 {
+        if self.eventful_times.is_empty() || self.chance(if self.is_dense { 30 } else { 50 }) {
+            return self.any_time();
+        }
+        let (at, span) = (self.pick(&self.eventful_times.clone()), self.pick(&[100, 400, 2000]));
+        let lead = if self.is_dense && self.chance(30) { span } else { 0 };
+        (at + self.random.u64(..span)).saturating_sub(lead).clamp(1, self.duration - 1)
     }
 
     /// Moves some faults to just after the one before.

@@ -21,7 +21,8 @@ use hourglass_emulation::scenario::Scenario;
 use hourglass_emulation::simulated::Simulation;
 
 const CI_SEEDS: Range<u64> = 0..75;
-/// From here on, a seed has fewer providers and readings, and more harsh faults, which come close together.
+/// From here on, a seed has fewer providers and readings, and its faults come close to each other and to what
+/// its applications do.
 const FIRST_DENSE_SEED: u64 = 10_000_000;
 
 /// A scenario's text, as it is being drawn.
@@ -44,20 +45,21 @@ struct Draft {
     consumers: Vec<String>,
     /// Of the circuit in hand, the ids of the operators that can move.
     movable: Vec<String>,
-    move_times: Vec<u64>,
+    /// When operators move. In a dense seed, also when circuits are opened and when producers come and go.
+    eventful_times: Vec<u64>,
 }
 
 impl Draft {
     fn of(seed: u64) -> String {
         let mut random = fastrand::Rng::with_seed(seed).fork();
         let is_dense = seed >= FIRST_DENSE_SEED;
-        let (seconds, most) = if is_dense { (10..24, 3) } else { (10..45, 4) };
+        let (seconds, most) = if is_dense { (10..20, 3) } else { (10..45, 4) };
         let (duration, cores, edges) = (random.u64(seconds) * 1000, random.usize(1..=most), random.usize(1..=most));
         let names = (0..cores).map(|n| format!("core-{n}")).chain((0..edges).map(|n| format!("edge-{n}")));
         let text = format!("title = 'Seed {seed}'\nseed = {seed}\nduration = '{duration}ms'\nsettle = '5m'\n");
         let (providers, has_queries, has_moves) = (names.collect(), seed % 3 == 2, seed % 2 == 1);
         let has_full_relays = seed % 5 == 4;
-        let (movable, move_times, consumers) = Default::default();
+        let (movable, eventful_times, consumers) = Default::default();
         let mut draft = Draft {
             random,
             pauses: fastrand::Rng::with_seed(!seed).fork(),
@@ -71,7 +73,7 @@ impl Draft {
             has_full_relays,
             consumers,
             movable,
-            move_times,
+            eventful_times,
         };
         let kinds = draft.kinds_of_fault();
         draft.network();
@@ -106,6 +108,12 @@ impl Draft {
 
     fn any_provider(&mut self) -> String {
         self.providers[self.random.usize(..self.providers.len())].clone()
+    }
+
+    fn note_event(&mut self, time: u64) {
+        if self.is_dense && (1..self.duration).contains(&time) {
+            self.eventful_times.push(time);
+        }
     }
 
     fn any_time(&mut self) -> u64 {

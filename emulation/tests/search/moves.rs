@@ -32,7 +32,7 @@ impl Draft {
         for _ in 0..if self.has_moves && !self.movable.is_empty() { self.random.usize(..=3) } else { 0 } {
             let (operator, to) = (self.pick(&self.movable.clone()), self.any_provider());
             let at = self.random.u64(from..self.duration);
-            self.move_times.push(at);
+            self.eventful_times.push(at);
             let line = format!("provider = '{provider}'\ncircuit = '{circuit}'\noperator = '{operator}'");
             self.table("move", &[line, format!("to = '{to}'\nat = '{at}ms'")]);
         }
@@ -42,17 +42,8 @@ impl Draft {
         for _ in 0..if self.has_moves { self.pick(&[0, 0, 1, 2]) } else { 0 } {
             let (provider, at) = (self.any_provider(), self.any_time());
             let until = self.duration.min(at + self.pick(&[500, 5000, 20_000]));
-            self.move_times.push(at);
+            self.eventful_times.push(at);
             self.table("drain", &[format!("provider = '{provider}'\nat = '{at}ms'\nuntil = '{until}ms'")]);
         }
-    }
-
-    /// A move takes a moment, which faults at any time would mostly miss.
-    pub fn time_of_fault(&mut self) -> u64 {
-        if self.move_times.is_empty() || self.chance(50) {
-            return self.any_time();
-        }
-        let (at, span) = (self.pick(&self.move_times.clone()), self.pick(&[100, 400, 2000]));
-        (at + self.random.u64(..span)).clamp(1, self.duration - 1)
     }
 }

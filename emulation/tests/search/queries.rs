@@ -49,6 +49,7 @@ impl Draft {
                 self.maybe(20, "max_wait", &["2s", "10s"]),
                 self.consumer_pause(at),
             ];
+            self.note_event(at);
             self.table("circuit", &lines);
             self.movable = ["query-1", "query-1", "merge-1"].map(str::to_owned).into();
             self.moves(&provider, &name, at);

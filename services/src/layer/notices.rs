@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use hourglass_hcdl::{Endpoint, ProviderName};
+use hourglass_hcdl::{Endpoint, ProviderName, ServiceName};
 use serde::{Deserialize, Serialize};
 
 use super::{DAY, Intake, Service, ServiceLayer, ServiceRole};
 use crate::entry::{Audience, Entry, Gap, GapReason, NoticeEvent};
 use crate::flow::{CircuitId, FlowId, Health, Open, Refusal, Target};
+use crate::storage::Read;
 use crate::time::Time;
 
 /// After a link comes up, the flows that wait for it are opened within this time.
@@ -112,6 +113,18 @@ impl ServiceLayer {
             self.note_notice(name);
         }
         !producers.is_empty()
+    }
+
+    /// Whether this position of a producer's log holds the gap of a rollback, which is the only notice that such a log has.
+    pub(super) fn is_rollback_notice(&mut self, name: &ServiceName, position: u64) -> bool {
+        let service = &self.services[name];
+        match service.progress.rollback_notice {
+            Some(last) if position < last => match self.storage.read(service.record.log, position, 0) {
+                Ok(Read::Frames(frames)) => Entry::from_bytes(&frames[0].body).is_ok_and(|entry| entry.run().is_none()),
+                _ => false,
+            },
+            last => last == Some(position),
+        }
     }
 
     pub fn remember_rollback(&mut self, rollback: RecentRollback) {

@@ -64,7 +64,7 @@ impl ServiceLayer {
         }
         let is_first_reader = tenancy.is_some_and(|tenancy| tenancy.awaits_reader);
         let early_gap = tenancy.and_then(|tenancy| tenancy.early_gap);
-        let (log, born, rollback) = (service.record.log, service.record.born, service.progress.rollback_notice);
+        let (log, born) = (service.record.log, service.record.born);
         let known = self.feeds.get(&flow).map(|feed| feed.progress);
         if open.freed == Freed::Refuse && known.is_some_and(|known| self.is_only_at_relay(service, &open, known)) {
             return Err(Refusal::OnlyAtRelay);
@@ -79,7 +79,7 @@ impl ServiceLayer {
             Stop::AtCreation if !ends_at_head => {
                 let stop = self.first_surely_after(log, open.birth);
                 // The items that a rollback lost may have come before the circuit, though its notice came after.
-                Some(stop + u64::from(rollback == Some(stop)))
+                Some(stop + u64::from(self.is_rollback_notice(&open.spec.source.service, stop)))
             }
             Stop::AtCreation | Stop::AtHead => Some(self.storage.head(log)),
         };

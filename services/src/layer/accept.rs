@@ -1,5 +1,6 @@
 //! Taking items from a producer into its log. They are accepted once the storage's pending commit is synced.
 
+use bytes::Bytes;
 use hourglass_hcdl::{ServiceName, Timestamp};
 
 use super::idempotency::Seen;
@@ -90,8 +91,13 @@ impl ServiceLayer {
     }
 
     pub(super) fn append(&mut self, log: LogId, entry: &Entry) {
-        let stamp = self.stamp_for(entry);
-        self.storage.append(log, entry.span(), stamp, entry.to_bytes());
+        self.append_encoded(log, entry, self.stamp_for(entry), entry.to_bytes());
+    }
+
+    /// For an entry that several logs take, and that is stamped and encoded once for them all.
+    pub(super) fn append_encoded(&mut self, log: LogId, entry: &Entry, stamp: Stamp, body: Bytes) {
+        self.note_repeat_warning(log, entry);
+        self.storage.append(log, entry.span(), stamp, body);
         self.count_loss(log, entry);
     }
 

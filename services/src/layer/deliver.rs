@@ -147,11 +147,10 @@ impl ServiceLayer {
         for ((labels, mask), targets) in logs {
             let lines =
                 self.lines(entries, &source, &labels, |at| mask.as_ref().is_none_or(|mask| mask.get(at)).then_some(()));
-            let frames: Vec<(u32, Stamp, Bytes)> =
-                lines.iter().map(|((), entry)| (entry.span(), self.stamp_for(entry), entry.to_bytes())).collect();
+            let frames: Vec<(&Entry, Stamp, Bytes)> =
+                lines.iter().map(|((), entry)| (entry, self.stamp_for(entry), entry.to_bytes())).collect();
             for (log, stage) in targets {
-                frames.iter().for_each(|(span, stamp, body)| self.storage.append(log, *span, *stamp, body.clone()));
-                lines.iter().for_each(|((), entry)| self.count_loss(log, entry));
+                frames.iter().for_each(|(entry, stamp, body)| self.append_encoded(log, entry, *stamp, body.clone()));
                 match stage {
                     Some(stage) if lines.iter().any(|((), entry)| entry.run().is_none()) => self.note_notice(&stage),
                     Some(stage) => self.note_growth(&stage),

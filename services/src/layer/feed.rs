@@ -2,6 +2,7 @@
 //!
 //! A buffer is no more than this: the log, and how much of it a flow has had. An outage runs no code of its own.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -9,12 +10,12 @@ use hourglass_hcdl::ServiceName;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::ServiceLayer;
+use super::{LogOwner, ServiceLayer};
 use crate::codec::{self, Garbled};
-use crate::entry::GapReason;
+use crate::entry::{Content, Entry, Gap, GapReason, Notice, NoticeEvent};
 use crate::flow::{Ack, Begin, Change, CircuitId, FlowId, FlowSpec, Lineage, Point, Step, is_zero};
 use crate::records::Table;
-use crate::storage::Commit;
+use crate::storage::{Commit, LogId};
 use crate::time::Time;
 
 /// How stale the record of what a feed has delivered may get. Losing it only keeps items a little longer.
@@ -53,6 +54,9 @@ pub(super) struct FeedProgress {
     /// The gap that follows its beginning. No cursor shows that loss, so it is kept for a receiver that misses the step.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) first_gap: Option<GapReason>,
+    /// The first and the last position of the notices that warn this flow's circuit that items may come again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) repeat_warnings: Option<(u64, u64)>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -90,6 +94,16 @@ impl FeedProgress {
     /// The position before which the flow stops, which is out of reach if it never does.
     pub(super) fn end(&self) -> u64 {
         self.stop.unwrap_or(u64::MAX)
+    }
+
+    fn note_repeat_warning(&mut self, position: u64) {
+        let undelivered = self.repeat_warnings.filter(|(_, last)| *last >= self.delivered.position);
+        self.repeat_warnings = Some((undelivered.map_or(position, |(first, _)| first), position));
+    }
+
+    /// Whether skipping these positions may skip a warning that items come again.
+    pub(super) fn may_skip_repeat_warning(&self, skipped: Range<u64>) -> bool {
+        self.repeat_warnings.is_some_and(|(first, last)| skipped.start.max(first) < skipped.end.min(last + 1))
     }
 
     /// A receiver's cursor may be ahead of what it has synced, so an opening moves these back, and never forward.
@@ -234,6 +248,23 @@ impl ServiceLayer {
 
     pub(super) fn feeds_of(&self, name: &ServiceName) -> Vec<FlowId> {
         self.services.get(name).map(|service| service.feeds().copied().collect()).unwrap_or_default()
+    }
+
+    /// Call with each entry that is about to be appended to a log. A gap that later takes its place must not hide a warning.
+    pub(super) fn note_repeat_warning(&mut self, log: LogId, entry: &Entry) {
+        let Content::Notice(Notice { event: NoticeEvent::Gap(Gap { reason: GapReason::Diverged, .. }), .. }) =
+            entry.content
+        else {
+            return;
+        };
+        let Some(LogOwner::Service(name)) = self.owners.get(&log) else { return };
+        let is_addressed =
+            |flow: &&FlowId| entry.audience.as_ref().is_none_or(|to| to.circuits.contains(&flow.circuit));
+        for flow in self.services[name].feeds().filter(is_addressed) {
+            let feed = self.feeds.get_mut(flow).expect("a service lists only feeds that exist");
+            feed.progress.note_repeat_warning(self.storage.head(log));
+            Table::FeedProgress.put(&mut self.storage, flow.to_bytes(), &feed.progress);
+        }
     }
 
     /// A circuit's feeds out of one service.

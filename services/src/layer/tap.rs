@@ -6,6 +6,7 @@ use hourglass_hcdl::{Endpoint, Priority, ProviderName};
 
 use super::digesting::Digesting;
 use super::{Event, ServiceLayer};
+use crate::entry::{Gap, GapReason};
 use crate::flow::{Ack, Body, Change, FlowId, FlowMessage, Mark, Open, Recipient, Refusal, Signal, Step};
 use crate::link::Lane;
 use crate::regroup::Mask;
@@ -180,8 +181,14 @@ impl ServiceLayer {
     /// One transmission to flows that all have the same peer.
     pub(super) fn send_step(&mut self, lane: Lane, step: Step, members: Vec<(FlowId, Option<Mask>)>) {
         let (cost, mut peer, mut recipients) = (step.cost(), None, Vec::with_capacity(members.len()));
+        let (to, behind, mut unwarned) = (step.to, step.behind, Vec::new());
         for (flow, mask) in members {
             let Some(tap) = self.taps.get_mut(&flow) else { continue };
+            if matches!(step.change, Change::Gap(gap) if gap.reason != GapReason::Diverged)
+                && self.feeds.get(&flow).is_some_and(|it| it.progress.may_skip_repeat_warning(tap.next..to.position))
+            {
+                unwarned.push((flow, None));
+            }
             tap.spent += cost;
             tap.steps += 1;
             tap.sent = Some(step.to);
@@ -203,6 +210,10 @@ impl ServiceLayer {
         }
         if let Some(peer) = peer {
             self.send(&peer, lane, FlowMessage(Body::Step(step, recipients)));
+        }
+        if !unwarned.is_empty() {
+            let change = Change::Gap(Gap { lost: None, reason: GapReason::Diverged });
+            self.send_step(lane, Step { to, behind, change }, unwarned);
         }
     }
 }

@@ -55,6 +55,9 @@ pub const VIEW_CIRCUITS: &str = "$view/";
 
 const UNNAMED_LEASE: Duration = Duration::from_secs(60);
 const NAMED_LEASE: Duration = Duration::from_secs(7 * 24 * 60 * 60);
+/// A failing disk cannot record a lapse, so a crash would bring the circuit back without its stages. The wait is bounded,
+/// since it may be this circuit's backlog that fills the disk.
+const LAPSE_DELAY: Duration = Duration::from_secs(60);
 
 /// What a manager needs to know of the network, which only its provider can say.
 pub trait Network {
@@ -250,12 +253,14 @@ impl Manager {
         self.stirred.extend(self.held.extract_if(.., is_released));
         while let Some(id) = self.stirred.pop_first() {
             let Some(circuit) = self.circuits.get(&id) else { continue };
+            let lapses_at =
+                circuit.lease.expires() + if context.storage.is_failing() { LAPSE_DELAY } else { Duration::ZERO };
             match circuit.phase {
                 Phase::Resolving { .. } | Phase::Linking { .. } => self.set_up(id, context),
                 Phase::Running if circuit.answer_by.is_some() => self.await_start(id, context),
-                Phase::Running if circuit.lease.expires() <= context.now.time => self.lapse(id, context),
+                Phase::Running if lapses_at <= context.now.time => self.lapse(id, context),
                 Phase::Running => {
-                    self.timers.ring_by(&id, circuit.lease.expires());
+                    self.timers.ring_by(&id, lapses_at);
                     self.search_again_if_due(id, context);
                     self.tend_restore(id, context);
                     self.tend_move(id, context);

@@ -119,10 +119,12 @@ impl Simulation<'_> {
             Change::Stop(id) | Change::Kill(id) | Change::Wipe(id, _) => world.end_run(id),
             Change::CutPower(id) => world.cut_power(name(id)),
             Change::Start(id) => {
-                let flips = self.scenario.faults.iter().filter(|it| it.provider == id && it.kind == FaultKind::BitFlip);
+                let own = Vec::from_iter(self.scenario.faults.iter().filter(|it| it.provider == id).map(|it| it.kind));
+                let flips = own.iter().filter(|kind| **kind == FaultKind::BitFlip).count();
+                let is_shortened = own.iter().any(|kind| matches!(kind, FaultKind::JournalLoss { keep: Some(_) }));
                 let mut started = world.start(name(id));
-                // Two flips may spoil both copies of a record, and the refusal then tells the operator to salvage.
-                if flips.count() > 1 && matches!(started, Err(StartError::Storage(_))) {
+                // Two flips, or a flip and a cut, may spoil both copies of a record. The refusal then says to salvage.
+                if flips + usize::from(is_shortened) > 1 && matches!(started, Err(StartError::Storage(_))) {
                     let (disk, run) = (world.hosts[id].disk.clone(), world.random.u64(..));
                     salvage(Box::new(disk.clone()), run, &mut |job| disk.sync(job))
                         .map_err(|error| error.to_string())?;

@@ -246,13 +246,33 @@ impl<'a> Case<'a> {
         if is_owed { Claim::Owed } else { Claim::Allowed }
     }
 
-    /// Gives each reading of one route its fate.
+    /// Enters the fates of one route's readings in the verdict.
     fn settle(&self, route: &Route, tracks: &BTreeMap<usize, Track>, verdict: &mut Verdict) {
-        let (readings, unseen) = (&self.record.readings[route.producer], Track::default());
-        let track = tracks.get(&route.producer).unwrap_or(&unseen);
         if route.one_of.is_some_and(|group| !self.answers_for(group, route)) {
             return;
         }
+        let (readings, mut first_lost) = (&self.record.readings[route.producer], None);
+        for (index, fate) in self.fates(route, tracks.get(&route.producer).unwrap_or(&Track::default())) {
+            if fate == Fate::Lost {
+                let (circuit, producer, posted) = (self.index, route.producer, readings[index].posted);
+                first_lost.get_or_insert((index, posted, 0)).2 += 1;
+                verdict.missing.push(Delivery { circuit, producer, posted, read: Duration::MAX });
+            }
+            verdict.circuits[self.index].count(fate);
+            let worst = &mut verdict.fates[route.producer][index];
+            *worst = fate.max(*worst);
+        }
+        if let Some((index, posted, count)) = first_lost {
+            let from = self.endpoint(route.producer);
+            let accepted = readings[index].accepted.expect("only an accepted reading is owed");
+            let first = format!("reading {index}, posted at {posted:.3?} and accepted at {accepted:.3?}");
+            self.problem(verdict, format_args!("never got {count} from {from}; the first was {first}"));
+        }
+    }
+
+    /// The fate of each reading that the circuit got or was owed on one route.
+    fn fates(&self, route: &Route, track: &Track) -> Vec<(usize, Fate)> {
+        let readings = &self.record.readings[route.producer];
         let (mut gaps, mut admitted) = (Vec::new(), Some(0));
         for (place, time, event) in &self.marks {
             let Some((lost, reason)) = self.gap_of(route, event) else { continue };
@@ -275,7 +295,7 @@ impl<'a> Case<'a> {
                     && self.record.may_be_missing(self.circuit, route, reading, gap.reason, had_reached)
             })
         };
-        let mut first_lost = None;
+        let mut fates = Vec::new();
         for (index, reading) in readings.iter().enumerate().filter(|(_, reading)| reading.accepted.is_some()) {
             let fate = if track.places.contains_key(&index) {
                 Fate::Delivered
@@ -292,25 +312,15 @@ impl<'a> Case<'a> {
             } else if may_be_erased(reading) {
                 Fate::Erased
             } else {
-                first_lost.get_or_insert((index, reading.posted, 0)).2 += 1;
-                let (circuit, producer, posted) = (self.index, route.producer, reading.posted);
-                verdict.missing.push(Delivery { circuit, producer, posted, read: Duration::MAX });
                 Fate::Lost
             };
-            verdict.circuits[self.index].count(fate);
-            let worst = &mut verdict.fates[route.producer][index];
-            *worst = fate.max(*worst);
+            fates.push((index, fate));
         }
-        if let Some((index, posted, count)) = first_lost {
-            let from = self.endpoint(route.producer);
-            let accepted = readings[index].accepted.expect("only an accepted reading is owed");
-            let first = format!("reading {index}, posted at {posted:.3?} and accepted at {accepted:.3?}");
-            self.problem(verdict, format_args!("never got {count} from {from}; the first was {first}"));
-        }
+        fates
     }
 
     /// Of the candidates for a `match="one"`: the one that was heard from or, if any would have had something, the first
-    /// that there was to pick.
+    /// that there was to pick. Where several were there at once, the circuit is at fault only if it is so for each.
     fn answers_for(&self, group: usize, route: &Route) -> bool {
         let owes = |route: &Route| {
             let provider = self.record.scenario.producers[route.producer].offer.provider;
@@ -321,11 +331,15 @@ impl<'a> Case<'a> {
             !is_harmed && !may_be_gone && self.record.readings[route.producer].iter().any(is_owed)
         };
         let mut candidates = self.routes.values().filter(|other| other.one_of == Some(group));
-        let found_at = |it: &&&Route| self.record.scenario.producers[it.producer].from.max(self.circuit.at);
-        let first = candidates.clone().min_by_key(found_at).expect("the route is one of them").producer;
+        let found_at = |it: &Route| self.record.scenario.producers[it.producer].from.max(self.circuit.at);
+        let has_loss = |it: &Route| self.fates(it, &Track::default()).iter().any(|(_, fate)| *fate == Fate::Lost);
         match self.picked(group) {
             Some(picked) => picked == route.producer && self.warnings(Some(&route), usize::MAX) == 0,
-            None => route.producer == first && candidates.all(|other| owes(other)),
+            None => {
+                let first =
+                    candidates.clone().min_by_key(|it| (found_at(it), has_loss(it))).expect("the route is one of them");
+                route.producer == first.producer && candidates.all(|other| owes(other))
+            }
         }
     }
 

@@ -27,6 +27,8 @@ use crate::time::Time;
 const READ_BYTES: usize = 1 << 20;
 /// For one service. The latest key of a series that is longest unused joins the other keys.
 const MAX_SERIES: usize = 8;
+/// No key expires this soon after a start, since the senders whose answers the restart lost have yet to try again.
+const TIME_TO_RETRY: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct RequestKey {
@@ -117,9 +119,9 @@ pub(super) struct Keys {
 }
 
 impl Keys {
-    pub(super) fn load(storage: &mut Storage) -> Result<Keys, Garbled> {
+    pub(super) fn load(storage: &mut Storage, now: Time) -> Result<Keys, Garbled> {
         let Some(log) = Table::IdempotencyLog.get(storage, [])? else { return Ok(Keys::default()) };
-        let mut keys = Keys { log: Some(log), expire_at: Some(Time::ZERO), ..Keys::default() };
+        let mut keys = Keys { log: Some(log), expire_at: Some(now + TIME_TO_RETRY), ..Keys::default() };
         let mut position = storage.base(log);
         loop {
             match storage.read_insisting(log, position, READ_BYTES) {

@@ -299,7 +299,7 @@ impl ServiceLayer {
         };
         layer.load_services()?;
         layer.load_stages()?;
-        layer.keys = Keys::load(&mut layer.storage)?;
+        layer.keys = Keys::load(&mut layer.storage, now.time)?;
         layer.load_inboxes()?;
         layer.load_feeds()?;
         layer.load_intakes()?;

@@ -68,6 +68,7 @@ impl Managed {
             ends_in_store: leg.sink.stage.is_none() && stage.is_some_and(|stage| stage.kind() == "store"),
             is_unread: false,
             has_short_lease: self.has_short_lease(),
+            had_stale_plan: record.had_stale_plan,
             warrant: None,
         };
         spec.warrant = spec.ends_away_from_manager().then(|| network.sign(&spec.claim()));

@@ -89,6 +89,9 @@ pub(crate) struct CircuitRecord {
     /// This provider went back in time, and has yet to make sure that this is the latest plan.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) is_provisional: bool,
+    /// This provider ran an earlier plan after a rollback, until a host gave it the latest.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) had_stale_plan: bool,
     /// Who may host each stage whose producers restrict that, or replay it if it is a store. It only ever narrows.
     pub(crate) readers: BTreeMap<usize, BTreeSet<ProviderName>>,
     /// `until` has passed.

@@ -92,6 +92,7 @@ impl Managed {
             ends_in_store: false,
             is_unread: false,
             has_short_lease: self.has_short_lease(),
+            had_stale_plan: false,
             warrant: None,
             selections,
             intervals,

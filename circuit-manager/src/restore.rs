@@ -105,6 +105,7 @@ impl Managed {
         // The hosts of the restored plan are told too, so that they drop what they have made anew.
         self.assign_everywhere();
         (self.record.plan, self.record.edition) = (saved.plan, self.record.edition.max(saved.edition));
+        self.record.had_stale_plan = true;
         for (stage, readers) in saved.readers {
             self.narrow_readers(stage, &readers);
         }

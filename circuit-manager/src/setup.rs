@@ -113,6 +113,7 @@ impl Manager {
             edition: 0,
             placed: 0,
             is_provisional: false,
+            had_stale_plan: false,
             moving: None,
             readers: BTreeMap::new(),
             sealed: request.until.is_some_and(|until| !matches!(until, Until::At(time) if time > now.wall)),

@@ -147,6 +147,9 @@ pub struct FlowSpec {
     /// Its circuit's lease is shorter than a day, so a source stops waiting for a silent manager sooner.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_short_lease: bool,
+    /// Its manager once forgot a move, so an earlier sink may have been a stale copy of the stage, which is now gone.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub had_stale_plan: bool,
     /// The manager's signature of [`FlowSpec::claim`], where the sink is another provider.
     pub warrant: Option<Bytes>,
 }

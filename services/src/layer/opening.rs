@@ -158,9 +158,9 @@ impl ServiceLayer {
 
     /// Whether the flow's sink is a stage that may have passed its items on. An image is only ever read where it arrives.
     fn must_not_repeat(&self, spec: &FlowSpec) -> bool {
-        // What went to a stage since a rollback may have gone to a copy that had moved, and never reached the real one.
+        // What went to a stage since a rollback, here or at the manager, may have gone to a copy that had moved.
         let has_moved = self.feeds.get(&spec.id).is_some_and(|feed| feed.spec.sink != spec.sink);
-        if has_moved && self.has_lately_gone_back() {
+        if has_moved && (spec.had_stale_plan || self.has_lately_gone_back()) {
             return false;
         }
         // The stage may have lost its cursor at one host, and then moved.

@@ -276,10 +276,10 @@ impl Manager {
         }
         let (need, before) = (circuit.record.plan.legs.get(branch.leg).and_then(|leg| leg.need()), branch.health());
         let source = branch.source.provider.clone();
-        circuit
-            .branches
-            .entry(report.flow)
-            .and_modify(|branch| (branch.health, branch.backlog) = (Some(report.health), report.backlog));
+        circuit.branches.entry(report.flow).and_modify(|branch| {
+            (branch.health, branch.backlog) = (Some(report.health), report.backlog);
+            branch.is_unbegun &= !report.begun && report.health != Health::Connected;
+        });
         match need {
             _ if !circuit.is_running() => {}
             Some(need) if is_gone => {

@@ -121,6 +121,9 @@ pub(crate) struct Branch {
     pub(crate) health: Option<Health>,
     #[serde(skip)]
     pub(crate) backlog: u64,
+    /// Its producer has joined since this provider started, and the flow has yet to begin.
+    #[serde(skip)]
+    pub(crate) is_unbegun: bool,
 }
 
 impl Branch {
@@ -135,6 +138,7 @@ impl Branch {
             generation: 0,
             health: None,
             backlog: 0,
+            is_unbegun: false,
         }
     }
 

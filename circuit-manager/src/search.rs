@@ -152,7 +152,10 @@ impl Manager {
 
     pub fn reads_at(&self, id: CircuitId, provider: &ProviderName) -> bool {
         let Some(circuit) = self.circuits.get(&id) else { return false };
-        circuit.branches.values().any(|branch| circuit.is_from_producer(branch) && branch.source.provider == *provider)
+        circuit
+            .branches
+            .values()
+            .any(|it| circuit.is_from_producer(it) && it.source.provider == *provider && !it.is_unbegun)
     }
 
     pub fn begin_of(&self, id: CircuitId) -> Option<Begin> {
@@ -267,7 +270,13 @@ impl Managed {
                 let helper = self.helper_for(leg, found, context);
                 // The producer may have been on the circuit before, when its flow led to another host.
                 let generation = self.record.edition;
-                self.insert_branch(Branch { helper, health, generation, ..Branch::new(flow, leg, source, found.edge) });
+                self.insert_branch(Branch {
+                    helper,
+                    health,
+                    generation,
+                    is_unbegun: true,
+                    ..Branch::new(flow, leg, source, found.edge)
+                });
                 self.save_branch(flow, context.storage);
                 self.note_joining(flow);
                 self.assign_helpers_after(flow);

@@ -76,6 +76,8 @@ pub trait Cast: Sync {
 pub struct Status {
     pub backlog_items: u64,
     pub relayed_items: u64,
+    /// In seconds, of the oldest among those two.
+    pub longest_wait: f64,
     pub unclaimed_items: u64,
     /// To any peer.
     pub is_connected: bool,

@@ -43,6 +43,9 @@ pub struct Status {
     pub discarded: Vec<Discarded>,
     /// Synced at a relaying core, and not yet at the consumer's provider.
     pub relayed_items: u64,
+    /// How long the oldest of those has waited, while the node ran.
+    #[serde(default)]
+    pub relayed_age_s: f64,
     /// Retained, and not yet asked for by any circuit.
     pub unclaimed_items: u64,
     /// Lines delivered here that an application has not acknowledged.

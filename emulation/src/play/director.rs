@@ -43,12 +43,15 @@ impl Run<'_> {
             if !has_arrived && !is_late {
                 continue;
             }
-            let mut stuck = self.backlogs(stage).await;
+            let mut stuck = self.backlogs(stage, Duration::ZERO).await;
             if is_late {
                 // A query sends a watermark now and then, which may be on its way at any one moment.
                 while !stuck.is_empty() && stage.now() < time + LONGEST_TRANSIT {
                     pause(stage).await;
-                    stuck = self.backlogs(stage).await;
+                    stuck = self.backlogs(stage, Duration::ZERO).await;
+                }
+                if !stuck.is_empty() {
+                    stuck = self.backlogs(stage, LONGEST_TRANSIT).await;
                 }
                 stuck.extend(self.blocked_producers(stage).await);
             }
@@ -61,16 +64,20 @@ impl Run<'_> {
         }
     }
 
-    async fn backlogs(&self, stage: &impl Stage) -> Vec<String> {
+    /// Those in which an item has waited for at least `least_wait`.
+    async fn backlogs(&self, stage: &impl Stage, least_wait: Duration) -> Vec<String> {
         let mut stuck = Vec::new();
         if (0..self.scenario.circuits.len()).any(|circuit| self.board().record.needs_the_dead(circuit)) {
             return stuck;
         }
         for provider in 0..self.scenario.providers.len() {
-            let Ok(Status { backlog_items, relayed_items, warnings, .. }) = stage.status(provider).await else {
+            let Ok(Status { backlog_items, relayed_items, longest_wait, warnings, .. }) = stage.status(provider).await
+            else {
                 continue;
             };
-            if let count @ 1.. = backlog_items + relayed_items {
+            if let count @ 1.. = backlog_items + relayed_items
+                && longest_wait >= least_wait.as_secs_f64()
+            {
                 let why = warnings.last().map_or("it may need more bandwidth, or a longer `settle`", |it| it);
                 stuck.push(format!("at the end, {count} items still wait at {}; {why}", self.name(provider)));
             }

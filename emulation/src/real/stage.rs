@@ -149,11 +149,20 @@ impl Stage for Processes {
     }
 
     async fn status(&self, provider: ProviderId) -> Result<Status, Refusal> {
-        let hourglass_client::Status { backlog_items, relayed_items, unclaimed_items, peers, warnings, .. } =
-            self.call(provider, Client::status).await?;
+        let hourglass_client::Status {
+            backlog_items,
+            backlog_age_s,
+            relayed_items,
+            relayed_age_s,
+            unclaimed_items,
+            peers,
+            warnings,
+            ..
+        } = self.call(provider, Client::status).await?;
         Ok(Status {
             backlog_items,
             relayed_items,
+            longest_wait: backlog_age_s.max(relayed_age_s),
             unclaimed_items,
             is_connected: peers.iter().any(|peer| peer.connected),
             warnings,

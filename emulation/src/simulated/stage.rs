@@ -207,11 +207,20 @@ impl Stage for Simulation<'_> {
     }
 
     async fn status(&self, provider: ProviderId) -> Result<Status, Refusal> {
-        let StatusView { backlog_items, relayed_items, unclaimed_items, peers, warnings, .. } =
-            self.full_status(provider).await?;
+        let StatusView {
+            backlog_items,
+            backlog_age_s,
+            relayed_items,
+            relayed_age_s,
+            unclaimed_items,
+            peers,
+            warnings,
+            ..
+        } = self.full_status(provider).await?;
         Ok(Status {
             backlog_items,
             relayed_items,
+            longest_wait: backlog_age_s.max(relayed_age_s),
             unclaimed_items,
             is_connected: peers.iter().any(|peer| peer.connected),
             warnings,

@@ -234,6 +234,8 @@ pub struct StatusView {
     pub backlog_age_s: f64,
     /// Synced at a relaying core, and not yet at the consumer's provider.
     pub relayed_items: u64,
+    /// How long the oldest of those has waited, while the provider ran.
+    pub relayed_age_s: f64,
     /// Retained, and not yet asked for by any circuit.
     pub unclaimed_items: u64,
     /// Lines delivered here that an application has not acknowledged.

@@ -21,6 +21,7 @@ impl Node {
         let backlog = self.layer.backlog();
         let buffer = self.buffer_view();
         let idempotency_keys = self.keys_view();
+        let relayed_age = self.layer.relayed_age();
         let (backlog_age, losses) = (self.layer.backlog_age(), self.layer.losses(None));
         let members = self.around.directory.members().filter(|member| self.is_peer(member));
         let peers = Vec::from_iter(members.map(|member| self.peer_view(member)));
@@ -50,6 +51,7 @@ impl Node {
             unclaimed_items: backlog.unclaimed,
             unacked_items: backlog.unacknowledged,
             backlog_age_s: backlog_age.as_millis() as f64 / 1000.0,
+            relayed_age_s: relayed_age.as_millis() as f64 / 1000.0,
             accepted_items: self.layer.accepted_items(),
             dropped_items: self.layer.dropped_items(),
             gaps: losses.gaps,

@@ -132,9 +132,21 @@ impl ServiceLayer {
         let services = self.services.values().filter(|service| !service.record.is_image);
         let own = services.map(|service| (service.record.log, self.reached(service, Tier::Relayed)));
         let relays = self.intakes.values().filter(|it| it.relay_backlog() > 0).filter_map(|it| it.relay_log());
-        let firsts = own.chain(relays.map(|log| (log, self.storage.base(log))));
-        let firsts = firsts.filter(|(log, position)| *position < self.storage.synced_head(*log));
-        let firsts = Vec::from_iter(firsts.take(MAX_DATED_LOGS));
+        self.age_of_oldest(own.chain(relays.map(|log| (log, self.storage.base(log)))).collect())
+    }
+
+    /// How long ago the oldest item was taken in here that a relay has, and its sink has not.
+    pub fn relayed_age(&mut self) -> Duration {
+        let relayed = self.services.values().filter(|service| !service.record.is_image).filter_map(|service| {
+            let delivered = self.reached(service, Tier::Delivered);
+            (delivered < self.reached(service, Tier::Relayed)).then_some((service.record.log, delivered))
+        });
+        self.age_of_oldest(relayed.collect())
+    }
+
+    fn age_of_oldest(&mut self, mut firsts: Vec<(LogId, u64)>) -> Duration {
+        firsts.retain(|(log, position)| *position < self.storage.synced_head(*log));
+        firsts.truncate(MAX_DATED_LOGS);
         let stamps = firsts.into_iter().filter_map(|(log, position)| self.storage.stamp_at(log, position));
         stamps.map(|stamp| self.now.time.since(stamp.accepted)).max().unwrap_or_default()
     }

@@ -132,7 +132,8 @@ impl Node {
 
     /// Only a core that has joined knows who is there, so an edge asks its home.
     pub(super) fn call_roll(&mut self, asker: &ProviderName) {
-        if self.around.identity.pending_invite().is_some() {
+        // This provider counts as having heard everything, but with a failing disk a crash would make it forget.
+        if self.around.identity.pending_invite().is_some() || self.layer.peek_storage().is_failing() {
             return;
         }
         let members = self.around.directory.members().filter(|member| !member.is_revoked());

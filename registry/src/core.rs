@@ -116,7 +116,7 @@ impl Core {
             Body::Keep { owner, services } if self.speaks_for(from, &owner) => self.keep_only(&owner, &services),
             Body::Publish { .. } | Body::Keep { .. } => {}
             Body::Adopt { owner, listings } => self.on_adopt(&owner, listings),
-            Body::Presence(presences) => presences.into_iter().for_each(|presence| self.on_presence(presence)),
+            Body::Presence(presences) => self.on_presences(from, presences),
             Body::Ask { key, query, watch } => self.answer(from, key, query, watch),
             Body::Cancel { key } => {
                 self.watches.remove(&(from.clone(), key));

@@ -92,6 +92,17 @@ impl Core {
         self.tell_core(core, Body::Presence(self.presences.values().cloned().collect()));
     }
 
+    /// A core that claims an edge may have missed a later claim, whose maker may be gone. So it is told of that one.
+    pub(crate) fn on_presences(&mut self, from: &ProviderName, presences: Vec<Presence>) {
+        let claims = presences.iter().filter(|heard| heard.online && heard.home == *from);
+        let later = claims.filter_map(|heard| self.presences.get(&heard.edge).filter(|it| it.rank() > heard.rank()));
+        let later = Vec::from_iter(later.cloned());
+        if !later.is_empty() {
+            self.tell_core(from, Body::Presence(later));
+        }
+        presences.into_iter().for_each(|presence| self.on_presence(presence));
+    }
+
     pub(crate) fn on_presence(&mut self, heard: Presence) {
         let known = self.presences.get(&heard.edge);
         if known.is_some_and(|known| known.rank() >= heard.rank()) {

@@ -181,10 +181,10 @@ impl ServiceLayer {
         let was_lost = tenant.is_some_and(|tenant| tenant.record.was_lost);
         let loss = if was_lost { Some(GapReason::Diverged) } else { missed.then_some(GapReason::Expired) };
         let loss = loss.or_else(|| self.loss_before_announcement(born.accepted, peer, open));
-        // A rollback may have brought back a producer that the circuit had finished with.
+        // A rollback may have brought back a producer that the circuit had finished with, so items may come again.
         let rollback_notice = self.services[&open.spec.source.service].progress.rollback_notice;
         let is_older = self.setbacks.last_rollback().is_some_and(|rollback| open.birth.time <= rollback.at);
-        let loss = loss.or((is_older && rollback_notice > Some(position)).then_some(GapReason::Diverged));
+        let warning = (is_older && rollback_notice > Some(position)).then_some(GapReason::Diverged);
         let (position, reason) = match known {
             // A stage's provider has lost its cursor. What it had passed on must not come round again.
             Some(known) if self.must_not_repeat(&open.spec) && known.delivered.quiet_from > known.start => {
@@ -202,8 +202,9 @@ impl ServiceLayer {
             },
         };
         let mark = Lineage::of(&self.storage, log).mark(position);
-        let gap = reason.map(|reason| (mark, Change::Gap(Gap { lost: None, reason })));
-        Resumption { position, steps: [(mark, Change::Began)].into_iter().chain(gap).collect() }
+        let reasons = warning.into_iter().chain(reason.filter(|reason| Some(*reason) != warning));
+        let gaps = reasons.map(|reason| (mark, Change::Gap(Gap { lost: None, reason })));
+        Resumption { position, steps: [(mark, Change::Began)].into_iter().chain(gaps).collect() }
     }
 
     fn resume(&mut self, log: LogId, born: Stamp, open: &Open, mark: Mark, known: Option<FeedProgress>) -> Resumption {

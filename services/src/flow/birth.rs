@@ -79,6 +79,11 @@ impl Birth {
         (self.time + self.slack, self.wall.saturating_add(self.slack).max(self.manager_wall))
     }
 
+    /// Whether our wall clock and the manager's are further apart than a correction could explain.
+    pub(crate) fn have_clocks_parted(&self) -> bool {
+        Duration::from_micros(self.wall.as_micros().abs_diff(self.manager_wall.as_micros())) > CLOCK_CORRECTION
+    }
+
     /// The latest that it can have been, whatever any wall clock did.
     pub(crate) fn latest_by_running_time(&self) -> Time {
         self.time + self.slack.saturating_add(self.downtime)

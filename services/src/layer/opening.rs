@@ -307,8 +307,9 @@ impl ServiceLayer {
         let (undated, latest) = (self.storage.seek(log, &|stamp| stamp.wall > present), birth.latest_by_running_time());
         let first =
             if first >= undated { first.max(self.storage.seek(log, &|stamp| stamp.accepted >= latest)) } else { first };
-        // Running time stood still between runs, so an earlier run's items can only be judged by dates that make sense.
-        if undated >= this_run { first } else { first.max(this_run) }
+        // Running time stood still between runs, so an earlier run's items can only be judged by dates that make sense,
+        // on clocks that agree.
+        if undated >= this_run && !birth.have_clocks_parted() { first } else { first.max(this_run) }
     }
 
     fn skip_outage(&mut self, name: &ServiceName, peer: &ProviderName, wanted: Range<u64>) -> Option<(Mark, Change)> {

@@ -278,7 +278,7 @@ impl Manager {
         let source = branch.source.provider.clone();
         circuit.branches.entry(report.flow).and_modify(|branch| {
             (branch.health, branch.backlog) = (Some(report.health), report.backlog);
-            branch.is_unbegun &= !report.begun && report.health != Health::Connected;
+            branch.is_unbegun = !report.begun && report.health != Health::Connected;
         });
         match need {
             _ if !circuit.is_running() => {}

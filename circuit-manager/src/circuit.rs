@@ -121,7 +121,7 @@ pub(crate) struct Branch {
     pub(crate) health: Option<Health>,
     #[serde(skip)]
     pub(crate) backlog: u64,
-    /// Its producer has joined since this provider started, and the flow has yet to begin.
+    /// The flow is known to have yet to begin.
     #[serde(skip)]
     pub(crate) is_unbegun: bool,
 }

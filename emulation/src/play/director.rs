@@ -64,7 +64,7 @@ impl Run<'_> {
         }
     }
 
-    /// Those in which an item has waited for at least `least_wait`.
+    /// Those in which an item has waited for at least `least_wait`, or that have a count and no item to date.
     async fn backlogs(&self, stage: &impl Stage, least_wait: Duration) -> Vec<String> {
         let mut stuck = Vec::new();
         if (0..self.scenario.circuits.len()).any(|circuit| self.board().record.needs_the_dead(circuit)) {
@@ -76,7 +76,7 @@ impl Run<'_> {
                 continue;
             };
             if let count @ 1.. = backlog_items + relayed_items
-                && longest_wait >= least_wait.as_secs_f64()
+                && (longest_wait >= least_wait.as_secs_f64() || longest_wait == 0.0)
             {
                 let why = warnings.last().map_or("it may need more bandwidth, or a longer `settle`", |it| it);
                 stuck.push(format!("at the end, {count} items still wait at {}; {why}", self.name(provider)));

@@ -27,7 +27,7 @@ use crate::time::Time;
 const READ_BYTES: usize = 1 << 20;
 /// For one service. The latest key of a series that is longest unused joins the other keys.
 const MAX_SERIES: usize = 8;
-/// No key expires this soon after a start, since the senders whose answers the restart lost have yet to try again.
+/// For this long after a restart, no younger key expires: the senders whose answers were lost have yet to try again.
 const TIME_TO_RETRY: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -116,12 +116,13 @@ pub(super) struct Keys {
     accepted: BTreeMap<[u8; 16], Accepted>,
     counts: BTreeMap<Holder, u64>,
     expire_at: Option<Time>,
+    restarted_at: Option<Time>,
 }
 
 impl Keys {
     pub(super) fn load(storage: &mut Storage, now: Time) -> Result<Keys, Garbled> {
         let Some(log) = Table::IdempotencyLog.get(storage, [])? else { return Ok(Keys::default()) };
-        let mut keys = Keys { log: Some(log), expire_at: Some(now + TIME_TO_RETRY), ..Keys::default() };
+        let mut keys = Keys { log: Some(log), expire_at: Some(Time::ZERO), restarted_at: Some(now), ..Keys::default() };
         let mut position = storage.base(log);
         loop {
             match storage.read_insisting(log, position, READ_BYTES) {
@@ -206,7 +207,8 @@ impl Keys {
 
     pub(super) fn expire(&mut self, storage: &mut Storage, now: Time, retain: Duration) {
         let Some(log) = self.log.filter(|_| self.deadline() <= now) else { return };
-        let cutoff = now - retain;
+        let has_just_restarted = self.restarted_at.is_some_and(|at| now.since(at) < TIME_TO_RETRY);
+        let cutoff = now - if has_just_restarted { retain.max(TIME_TO_RETRY) } else { retain };
         for (_, expired) in self.accepted.extract_if(.., |_, accepted| accepted.at <= cutoff) {
             *self.counts.get_mut(&expired.holder).expect("every key is counted") -= 1;
         }

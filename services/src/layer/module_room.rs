@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use super::DAY;
 use super::modules::ModuleRecord;
+use crate::time::Time;
 
 /// Modules are kept in memory, and in every snapshot.
 pub(super) const SHELF_BYTES: u64 = 16 << 20;
@@ -15,31 +17,35 @@ pub(super) struct Room<'a> {
     pub is_enough: bool,
 }
 
-/// Whoever holds the most in unused modules gives up their oldest first. A token that is not an admin's takes nothing from
-/// anyone who holds no more than it would, so its uploads cannot push out the few modules of others.
+/// Whoever holds the most gives up their oldest unused module first. A token that is not an admin's takes no recent
+/// module from anyone who holds no more than it would, so its uploads cannot push out the few modules of others.
 pub(super) fn room_for<'a>(
     wanted: u64,
     token: Option<&str>,
     modules: &'a [ModuleRecord],
     used: &BTreeSet<String>,
+    now: Time,
 ) -> Room<'a> {
     let size = |module: &ModuleRecord| module.bytes.max(LEAST_BYTES);
-    let mut oldest_first = Vec::from_iter(modules.iter().filter(|module| !used.contains(&module.hash)));
+    let mut oldest_first = Vec::from_iter(modules);
     oldest_first.sort_by_key(|module| module.came);
     let mut holders = BTreeMap::from([(token, (wanted, VecDeque::new()))]);
     for module in oldest_first {
         let (bytes, unused) = holders.entry(module.token.as_deref()).or_default();
         *bytes += size(module);
-        unused.push_back(module);
+        unused.extend(Some(module).filter(|module| !used.contains(&module.hash)));
     }
     let (mut total, mut dropped) = (wanted + modules.iter().map(size).sum::<u64>(), Vec::new());
     while total > SHELF_BYTES {
         let own_bytes = holders[&token].0;
-        let may_take_from = |holder: Option<&str>, bytes| token.is_none() || holder == token || bytes > own_bytes;
+        let may_take = |module: &ModuleRecord, holders_bytes: u64| {
+            let is_abandoned = now.since(module.came) >= DAY;
+            token.is_none() || module.token.as_deref() == token || holders_bytes > own_bytes || is_abandoned
+        };
         let candidates = holders
-            .iter_mut()
-            .filter(|(holder, (bytes, unused))| !unused.is_empty() && may_take_from(**holder, *bytes));
-        let Some((_, (bytes, unused))) = candidates.max_by_key(|(_, (bytes, _))| *bytes) else { break };
+            .values_mut()
+            .filter(|(bytes, unused)| unused.front().is_some_and(|oldest| may_take(oldest, *bytes)));
+        let Some((bytes, unused)) = candidates.max_by_key(|(bytes, _)| *bytes) else { break };
         let module = unused.pop_front().expect("a candidate has a module");
         *bytes -= size(module);
         total -= size(module);
@@ -53,7 +59,6 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::time::Time;
 
     const MIB: u64 = 1 << 20;
 
@@ -75,7 +80,7 @@ mod tests {
         let (ward, visitor) = (Some("ward"), Some("visitor"));
         let modules = shelf(&[(ward, 1), (None, 2), (visitor, 4), (visitor, 4), (visitor, 4)]);
         for token in [ward, visitor, None] {
-            let room = room_for(4 * MIB, token, &modules, &BTreeSet::new());
+            let room = room_for(4 * MIB, token, &modules, &BTreeSet::new(), Time::ZERO);
             assert_eq!((room.dropped, room.is_enough), (vec!["2"], true));
         }
     }
@@ -84,8 +89,17 @@ mod tests {
     fn only_an_admin_takes_from_a_smaller_holder_and_nobody_takes_what_is_used() {
         let modules = shelf(&[(None, 4), (None, 4), (None, 4), (Some("ward"), 1)]);
         let used = BTreeSet::from(["0", "1", "2"].map(str::to_owned));
-        assert!(!room_for(4 * MIB, Some("visitor"), &modules, &used).is_enough);
-        let room = room_for(4 * MIB, None, &modules, &used);
+        assert!(!room_for(4 * MIB, Some("visitor"), &modules, &used, Time::ZERO).is_enough);
+        let room = room_for(4 * MIB, None, &modules, &used, Time::ZERO);
         assert_eq!((room.dropped, room.is_enough), (vec!["3"], true));
+    }
+
+    #[test]
+    fn modules_in_use_count_against_their_uploader_and_abandoned_ones_go_to_anybody() {
+        let (ward, visitor) = (Some("ward"), Some("visitor"));
+        let modules = shelf(&[(ward, 4), (visitor, 4), (visitor, 4), (visitor, 4)]);
+        let used = BTreeSet::from(["1", "2", "3"].map(str::to_owned));
+        assert!(!room_for(MIB, visitor, &modules, &used, Time::ZERO).is_enough);
+        assert_eq!(room_for(MIB, visitor, &modules, &used, Time::ZERO + DAY).dropped, ["0"]);
     }
 }

@@ -37,8 +37,8 @@ pub enum ModuleError {
     #[error("{0}")]
     Invalid(String),
     #[error(
-        "modules that circuits use, or that other tokens uploaded, fill the {} that there is for them here; delete some of \
-         those circuits",
+        "modules that circuits use, or that other tokens uploaded in the last day, fill the {} that there is for them \
+         here; delete some of those circuits, or upload with an admin token",
         format_size(SHELF_BYTES)
     )]
     Full,
@@ -83,7 +83,7 @@ impl ServiceLayer {
         let is_new = known.is_none();
         if is_new {
             let modules = self.modules();
-            let room = room_for(binary.len() as u64, token, &modules, &self.modules_in_use(managed));
+            let room = room_for(binary.len() as u64, token, &modules, &self.modules_in_use(managed), self.now.time);
             if !room.is_enough {
                 return Err(ModuleError::Full);
             }
@@ -201,7 +201,7 @@ impl ServiceLayer {
         if hash_of(&binary) == hash {
             // A module that is to run here is kept though the shelf be full. --max-operators bounds those.
             let modules = self.modules();
-            self.drop_modules(&room_for(total, None, &modules, &self.modules_in_use(managed())).dropped);
+            self.drop_modules(&room_for(total, None, &modules, &self.modules_in_use(managed()), self.now.time).dropped);
             let module = Module::compile(&binary).ok();
             self.shelve(binary, module.as_ref(), None);
         }

@@ -178,17 +178,26 @@ impl ServiceLayer {
         }
     }
 
+    /// Call before a flow skips to `position`. A warning that items may come again must not be skipped with them.
+    fn repeat_skipped_warning(&mut self, lane: Lane, flow: FlowId, position: u64, behind: u64) {
+        let (Some(tap), Some(feed)) = (self.taps.get(&flow), self.feeds.get(&flow)) else { return };
+        if feed.progress.may_skip_repeat_warning(tap.next..position) {
+            let to = self.mark_reached(tap, self.services[&tap.source.service].record.log);
+            let change = Change::Gap(Gap { lost: None, reason: GapReason::Diverged });
+            self.send_step(lane, Step { to, behind, change }, vec![(flow, None)]);
+        }
+    }
+
     /// One transmission to flows that all have the same peer.
     pub(super) fn send_step(&mut self, lane: Lane, step: Step, members: Vec<(FlowId, Option<Mask>)>) {
+        if matches!(step.change, Change::Gap(gap) if gap.reason != GapReason::Diverged) {
+            members
+                .iter()
+                .for_each(|(flow, _)| self.repeat_skipped_warning(lane, *flow, step.to.position, step.behind));
+        }
         let (cost, mut peer, mut recipients) = (step.cost(), None, Vec::with_capacity(members.len()));
-        let (to, behind, mut unwarned) = (step.to, step.behind, Vec::new());
         for (flow, mask) in members {
             let Some(tap) = self.taps.get_mut(&flow) else { continue };
-            if matches!(step.change, Change::Gap(gap) if gap.reason != GapReason::Diverged)
-                && self.feeds.get(&flow).is_some_and(|it| it.progress.may_skip_repeat_warning(tap.next..to.position))
-            {
-                unwarned.push((flow, None));
-            }
             tap.spent += cost;
             tap.steps += 1;
             tap.sent = Some(step.to);
@@ -210,10 +219,6 @@ impl ServiceLayer {
         }
         if let Some(peer) = peer {
             self.send(&peer, lane, FlowMessage(Body::Step(step, recipients)));
-        }
-        if !unwarned.is_empty() {
-            let change = Change::Gap(Gap { lost: None, reason: GapReason::Diverged });
-            self.send_step(lane, Step { to, behind, change }, unwarned);
         }
     }
 }

@@ -21,6 +21,10 @@ impl Run<'_> {
             let time = interval * index;
             stage.sleep_until(time).await;
             self.note_failures(stage);
+            let unanswered = std::mem::take(&mut self.board().unanswered_hosts);
+            for (circuit, host) in unanswered {
+                self.ask_for_module_at(circuit, host, stage).await;
+            }
             let is_late = time >= duration + self.scenario.settle;
             if is_late || finished.is_some_and(|finished| finished + interval == time) {
                 for dead in (0..self.scenario.providers.len()).filter(|id| self.board().record.is_dead(*id)) {

@@ -6,7 +6,7 @@ use super::{Run, pause};
 use crate::ledger::{Blow, stamps_in};
 use crate::network::Way;
 use crate::scenario::{Coverage, Direction, Fault, FaultKind, ProviderId, Scenario};
-use crate::stage::{Change, Stage};
+use crate::stage::{Change, Refusal, RefusalKind, Stage};
 
 /// Steps that follow one another, each for the blow of that index. Starting a real node takes a while, so each
 /// machine has a timeline of its own, and the links share one.
@@ -124,11 +124,19 @@ impl Run<'_> {
 
     pub(super) async fn note_modules_at(&self, host: ProviderId, stage: &impl Stage) {
         let others = self.scenario.circuits.iter().enumerate().filter(|(_, circuit)| circuit.provider != host);
-        for (index, circuit) in others.filter(|(_, circuit)| !circuit.modules.is_empty()) {
-            let placed = stage.placement(circuit).await.unwrap_or_default();
-            if placed.iter().any(|it| it.kind == "wasm" && it.provider == self.name(host)) {
-                self.board().record.note_module_host(index, host);
+        for (index, _) in others.filter(|(_, circuit)| !circuit.modules.is_empty()) {
+            self.ask_for_module_at(index, host, stage).await;
+        }
+    }
+
+    /// A manager that is down moves nothing, so it can still say where a module was once it is back.
+    pub(super) async fn ask_for_module_at(&self, circuit: usize, host: ProviderId, stage: &impl Stage) {
+        match stage.placement(&self.scenario.circuits[circuit]).await {
+            Ok(placed) if placed.iter().any(|it| it.kind == "wasm" && it.provider == self.name(host)) => {
+                self.board().record.note_module_host(circuit, host)
             }
+            Err(Refusal { kind: RefusalKind::Away, .. }) => _ = self.board().unanswered_hosts.insert((circuit, host)),
+            _ => {}
         }
     }
 

@@ -11,7 +11,7 @@ mod producer;
 mod samples;
 mod summary;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -83,6 +83,8 @@ struct Board<'a> {
     moves: Vec<Result<Duration, String>>,
     /// By circuit.
     placements: BTreeMap<usize, Vec<Placed>>,
+    /// Each circuit whose manager has yet to say whether it had a module on a provider that lost data.
+    unanswered_hosts: BTreeSet<(usize, ProviderId)>,
     refused: Vec<Fault>,
     problems: Vec<String>,
     settled: Option<Duration>,
@@ -146,6 +148,7 @@ impl<'a> Run<'a> {
             crowded: BTreeMap::new(),
             moves: vec![Err("no answer came".to_owned()); scenario.moves.len()],
             placements: BTreeMap::new(),
+            unanswered_hosts: BTreeSet::new(),
             refused: Vec::new(),
             problems: Vec::new(),
             settled: None,

@@ -168,6 +168,12 @@ impl ServiceLayer {
         (was_away || spec.ends_away_from_manager()) && !self.services[&spec.source.service].record.is_image
     }
 
+    /// The gap that a flow begins with if its source is a stage that was made anew, or that a rollback may have brought back.
+    fn loss_of_stage(&self, spec: &FlowSpec) -> Option<GapReason> {
+        let tenancy = &self.tenant(spec.id.circuit, &spec.source.service)?.record;
+        (tenancy.was_lost || tenancy.is_unconfirmed).then_some(GapReason::Diverged)
+    }
+
     fn begin(
         &mut self,
         log: LogId,
@@ -177,9 +183,7 @@ impl ServiceLayer {
         known: Option<FeedProgress>,
     ) -> Resumption {
         let (position, missed) = self.first_position(log, born, open);
-        let tenant = self.tenant(open.spec.id.circuit, &open.spec.source.service);
-        let was_lost = tenant.is_some_and(|tenant| tenant.record.was_lost);
-        let loss = if was_lost { Some(GapReason::Diverged) } else { missed.then_some(GapReason::Expired) };
+        let loss = self.loss_of_stage(&open.spec).or(missed.then_some(GapReason::Expired));
         let loss = loss.or_else(|| self.loss_before_announcement(born.accepted, peer, open));
         // A rollback may have brought back a producer that the circuit had finished with, so items may come again.
         let rollback_notice = self.services[&open.spec.source.service].progress.rollback_notice;
@@ -224,7 +228,8 @@ impl ServiceLayer {
                 }
                 None => mark.position,
             };
-            let missed = known.and_then(|known| known.first_gap).filter(|_| open.cursor.steps == 1);
+            let first_gap = known.map_or(self.loss_of_stage(&open.spec), |known| known.first_gap);
+            let missed = first_gap.filter(|_| open.cursor.steps == 1);
             let steps = Vec::from_iter(missed.map(|reason| (mark, Change::Gap(Gap { lost: None, reason }))));
             return Resumption { position, steps };
         }

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::codec::Garbled;
 use crate::compute::{Allotment, Input};
-use crate::entry::{Entry, Gap, GapReason, NoticeEvent};
+use crate::entry::{Audience, Entry, Gap, GapReason, NoticeEvent};
 use crate::flow::{Birth, CircuitId, Health, Owner, Refusal, is_zero};
 use crate::records::Table;
 
@@ -322,7 +322,13 @@ impl ServiceLayer {
             if matches!(&kind, StageKind::Module(module) if !module.is_stateless) || arrival.is_some() {
                 self.create_image(circuit, &image);
             }
+            let (was_lost, is_known) = (has_moved && arrival.is_none(), self.services.contains_key(&name));
             self.create_stage(&name, kind);
+            // A shared module may still hold an earlier copy's outputs for this circuit, which are about to be made again.
+            if was_lost && is_known {
+                let gap = Entry::notice(None, NoticeEvent::Gap(Gap { lost: None, reason: GapReason::Diverged }));
+                self.add_output(&name, Entry { audience: Some(Audience { circuits: vec![circuit], input: 0 }), ..gap });
+            }
             let (owner, tenure) = (owner.clone(), arrival.map_or(Tenure::Staying, Tenure::Arriving));
             // A store outlives its part in the circuit, so its reader may have come back first.
             let awaits_reader = self.feeds_out_of(circuit, &name).next().is_none();
@@ -334,7 +340,7 @@ impl ServiceLayer {
                 edition: 0,
                 tenure,
                 failure: None,
-                was_lost: has_moved && arrival.is_none(),
+                was_lost,
                 is_unconfirmed: false,
                 awaits_reader,
                 early_gap: None,

@@ -171,7 +171,8 @@ impl ServiceLayer {
     /// The gap that a flow begins with if its source is a stage that was made anew, or that a rollback may have brought back.
     fn loss_of_stage(&self, spec: &FlowSpec) -> Option<GapReason> {
         let tenancy = &self.tenant(spec.id.circuit, &spec.source.service)?.record;
-        (tenancy.was_lost || tenancy.is_unconfirmed).then_some(GapReason::Diverged)
+        let may_be_stale = tenancy.is_unconfirmed && self.has_lately_gone_back();
+        (tenancy.was_lost || may_be_stale).then_some(GapReason::Diverged)
     }
 
     fn begin(

@@ -14,6 +14,8 @@ use crate::{Assignment, Context, Event, Manager, Network, Order, Report, SetupEr
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LAST_RETRY: Duration = Duration::from_secs(8);
+/// How often a circuit whose assignments wait for the disk looks whether that is failing.
+const DISK_CHECK: Duration = Duration::from_secs(5);
 /// A host asks after its part every 30 s. One that has not for this long may have lost it.
 const SILENCE: Duration = Duration::from_secs(75);
 
@@ -168,6 +170,8 @@ impl Manager {
         let Some(circuit) = self.circuits.get_mut(&id) else { return };
         if circuit.held_for.is_some_and(|commit| commit > context.storage.synced_commit()) {
             self.held.insert(id);
+            self.events.extend(context.storage.is_failing().then_some(Event::AwaitsDisk));
+            self.timers.ring_by(&id, context.now.time + DISK_CHECK);
             return;
         }
         let (now, waiting) = (context.now.time, circuit.waiting_hosts());

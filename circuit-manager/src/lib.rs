@@ -97,6 +97,8 @@ pub enum Event {
         result: Result<(), SetupError>,
     },
     Completed(CircuitId),
+    /// A circuit cannot open its new flows, since the disk is failing. It is repeated for as long as that lasts.
+    AwaitsDisk,
     /// This provider was restored to before a move.
     WentBack(CircuitId),
     /// How a move that an application asked for has ended.

@@ -38,6 +38,8 @@ pub(crate) enum Control {
     /// An edge asks its home how long ago every member had last heard what it announced. No answer means never.
     RollCall,
     Roll(Duration),
+    /// This member would forget, in a crash, the producers that it has lately found. Only for a peer whose greeting had digests.
+    FailingDisk(ProviderName),
     /// Only for a peer whose greeting had digests.
     Revocations(Vec<Revocation>),
 }
@@ -145,7 +147,7 @@ impl Message {
 impl Control {
     pub(crate) fn lane(&self) -> Lane {
         match self {
-            Control::Registry(_) | Control::RollCall | Control::Roll(_) => Lane::Directory,
+            Control::Registry(_) | Control::RollCall | Control::Roll(_) | Control::FailingDisk(_) => Lane::Directory,
             Control::Letter(letter) if matches!(letter.text, Text::Module(_)) => Lane::Normal,
             // A member's record must not arrive after an opening that its key is needed to check.
             Control::Members(_)

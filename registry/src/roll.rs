@@ -40,6 +40,14 @@ impl Core {
         attendance.here_since = is_here.then(|| attendance.here_since.unwrap_or(now));
     }
 
+    /// Counts a member as having been away for a moment, so that it must again be there for a while to have heard more.
+    pub fn interrupt_attendance(&mut self, member: &ProviderName) {
+        if let Some(attendance) = self.attendances.get_mut(member) {
+            attendance.heard_through = attendance.heard_through(self.now);
+            attendance.here_since = attendance.here_since.map(|_| self.now);
+        }
+    }
+
     /// How long ago all `members` had last heard what `asker` had announced, if they have in its present stay. One that
     /// has been away for longer than it said that it might, and than a day, is not waited for.
     pub fn call_roll<'a>(

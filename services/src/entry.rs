@@ -216,6 +216,15 @@ impl Entry {
         Entry { audience: None, content: Content::Notice(Notice { producer, event }) }
     }
 
+    /// Keeps an output of a stage that serves several circuits from all but this one.
+    pub(crate) fn only_for(self, circuit: CircuitId) -> Entry {
+        Entry { audience: Some(Audience { circuits: vec![circuit], input: 0 }), ..self }
+    }
+
+    pub(crate) fn is_for(&self, circuit: CircuitId) -> bool {
+        self.audience.as_ref().is_none_or(|audience| audience.circuits.contains(&circuit))
+    }
+
     pub fn span(&self) -> u32 {
         self.run().map_or(1, |run| run.items.count())
     }

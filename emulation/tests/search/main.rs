@@ -153,7 +153,7 @@ fn print_logs() {
         .init();
 }
 
-/// Each file in `scenarios` is a seed that once failed, cut down to the part that made it fail.
+/// Each file in `scenarios` once failed. Most are seeds, cut down to the part that made them fail.
 #[test]
 fn the_scenarios_that_once_failed_are_whole() {
     let files = match env::var_os("HOURGLASS_SCENARIO") {

@@ -85,6 +85,7 @@ impl Node {
     pub(super) fn on_manager_event(&mut self, event: Event) {
         match event {
             Event::Order { to, order } => self.post(&to, Text::Order(order)),
+            Event::AwaitsDisk => self.note_failing_disk(&self.me().clone(), true),
             Event::Completed(circuit) => self.wake_readers(&InboxId::Circuit(circuit)),
             // The flows into the consumer may be the very ones that the forgotten move replaced, so it belongs to none.
             Event::WentBack(circuit) => self.layer.report_circuit_gap(circuit, None, GapReason::Diverged),

@@ -84,6 +84,11 @@ impl Node {
             (Some(peer), Message::Control(Control::Revocations(revocations))) => {
                 self.on_revocations(id, &peer, revocations)
             }
+            (Some(peer), Message::Control(Control::FailingDisk(member)))
+                if peer.role == Role::Core || member == peer.name =>
+            {
+                self.note_failing_disk(&member, peer.role == Role::Edge)
+            }
             (Some(peer), Message::Control(Control::RollCall)) => self.call_roll(&peer.name),
             (Some(peer), Message::Control(Control::Roll(age))) if peer.role == Role::Core => self.layer.on_roll(age),
             _ => self.drop_connection(id, &"it sent a message out of turn"),

@@ -145,6 +145,17 @@ impl Node {
         }
     }
 
+    /// The roll call must not count that member as having heard anything. With `tells_cores`, the word is passed on.
+    pub(super) fn note_failing_disk(&mut self, member: &ProviderName, tells_cores: bool) {
+        if let Some(core) = self.registry.core_mut() {
+            core.interrupt_attendance(member);
+        }
+        let cores = self.links.linked().filter(|peer| tells_cores && peer.role == Role::Core && peer.keeps_revocations);
+        for core in Vec::from_iter(cores.map(|peer| peer.name.clone())) {
+            self.tell(&core, Control::FailingDisk(member.clone()));
+        }
+    }
+
     /// Until its invite is taken, a provider dials only the core that issued it.
     fn update_cores(&mut self) {
         let me = &self.around.identity.name;

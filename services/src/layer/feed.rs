@@ -10,6 +10,7 @@ use hourglass_hcdl::ServiceName;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use super::first_gaps::FirstGaps;
 use super::{LogOwner, ServiceLayer};
 use crate::codec::{self, Garbled};
 use crate::entry::{Content, Entry, Gap, GapReason, Notice, NoticeEvent};
@@ -51,9 +52,8 @@ pub(super) struct FeedProgress {
     pub(super) shed_before: u64,
     /// Its service is forgotten, and its sink had all of it. The feed stays only until the sink has heard so.
     pub(super) retired: bool,
-    /// The gap that follows its beginning. No cursor shows that loss, so it is kept for a receiver that misses the step.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(super) first_gap: Option<GapReason>,
+    #[serde(default, skip_serializing_if = "FirstGaps::is_empty")]
+    pub(super) first_gaps: FirstGaps,
     /// The first and the last position of the notices that warn this flow's circuit that items may come again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) repeat_warnings: Option<(u64, u64)>,
@@ -258,9 +258,7 @@ impl ServiceLayer {
             return;
         };
         let Some(LogOwner::Service(name)) = self.owners.get(&log) else { return };
-        let is_addressed =
-            |flow: &&FlowId| entry.audience.as_ref().is_none_or(|to| to.circuits.contains(&flow.circuit));
-        for flow in self.services[name].feeds().filter(is_addressed) {
+        for flow in self.services[name].feeds().filter(|flow| entry.is_for(flow.circuit)) {
             let feed = self.feeds.get_mut(flow).expect("a service lists only feeds that exist");
             feed.progress.note_repeat_warning(self.storage.head(log));
             Table::FeedProgress.put(&mut self.storage, flow.to_bytes(), &feed.progress);

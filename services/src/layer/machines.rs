@@ -309,8 +309,7 @@ impl ServiceLayer {
             self.change_tenancy(circuit, name, |tenancy| tenancy.failure = Some(failure));
             self.events.push_back(Event::StagesChanged(circuit));
             if !is_arriving {
-                let audience = Some(Audience { circuits: vec![circuit], input: 0 });
-                self.add_output(name, Entry { audience, ..Entry::notice(None, NoticeEvent::Failed(reason.clone())) });
+                self.add_output(name, Entry::notice(None, NoticeEvent::Failed(reason.clone())).only_for(circuit));
             }
         }
     }

@@ -23,6 +23,7 @@ mod digesting;
 mod engines;
 pub(crate) mod fair_share;
 mod feed;
+mod first_gaps;
 mod flush;
 mod gates;
 mod gauges;

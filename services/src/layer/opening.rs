@@ -6,6 +6,7 @@ use std::time::Duration;
 use hourglass_hcdl::{ProviderName, ServiceName, Timestamp, WhenFull};
 
 use super::feed::{Feed, FeedProgress};
+use super::first_gaps::FirstGaps;
 use super::moves::Tenure;
 use super::tap::Phase;
 use super::{Service, ServiceLayer};
@@ -28,6 +29,7 @@ const FAILING_DISK_PATIENCE: Duration = Duration::from_secs(60);
 struct Resumption {
     position: u64,
     steps: Vec<(Mark, Change)>,
+    first_gaps: FirstGaps,
 }
 
 impl ServiceLayer {
@@ -63,7 +65,6 @@ impl ServiceLayer {
             return Err(Refusal::Rerouted);
         }
         let is_first_reader = tenancy.is_some_and(|tenancy| tenancy.awaits_reader);
-        let early_gap = tenancy.and_then(|tenancy| tenancy.early_gap);
         let (log, born) = (service.record.log, service.record.born);
         let known = self.feeds.get(&flow).map(|feed| feed.progress);
         if open.freed == Freed::Refuse && known.is_some_and(|known| self.is_only_at_relay(service, &open, known)) {
@@ -83,14 +84,10 @@ impl ServiceLayer {
             }
             Stop::AtCreation | Stop::AtHead => Some(self.storage.head(log)),
         };
-        let Resumption { position, mut steps } = match open.cursor.mark() {
+        let Resumption { position, mut steps, first_gaps } = match open.cursor.mark() {
             None => self.begin(log, born, peer, &open, known),
             Some(mark) => self.resume(log, born, &open, mark, known),
         };
-        let is_new_to_log = || open.cursor.mark().is_none_or(|mark| !Lineage::of(&self.storage, log).holds(mark));
-        if let Some(((mark, _), reason)) = steps.last().zip(early_gap).filter(|_| is_new_to_log()) {
-            steps.push((*mark, Change::Gap(Gap { lost: None, reason })));
-        }
         let next = steps.last().map_or(position, |(mark, _)| mark.position);
         let first_allowed = self.first_allowed(&open.spec).min(stop.unwrap_or(u64::MAX));
         if next < first_allowed {
@@ -106,12 +103,8 @@ impl ServiceLayer {
                 position.max(first_allowed)..stop.unwrap_or(u64::MAX),
             ));
         }
-        let first_gap = match &steps[..] {
-            [(began, Change::Began), (at, Change::Gap(gap)), ..] if at == began => Some(gap.reason),
-            _ => known.and_then(|known| known.first_gap).filter(|_| open.cursor.mark().is_some()),
-        };
         let mut progress =
-            FeedProgress { stop, first_gap, ..known.unwrap_or(FeedProgress::starting_at(position)).back_to(position) };
+            FeedProgress { stop, first_gaps, ..known.unwrap_or(FeedProgress::starting_at(position)).back_to(position) };
         if self.feeds.get(&flow).is_some_and(|feed| feed.spec.drops_oldest()) && !open.spec.drops_oldest() {
             progress.shed_before = self.services[&open.spec.source.service].progress.shed_before;
         }
@@ -175,6 +168,11 @@ impl ServiceLayer {
         (tenancy.was_lost || may_be_stale).then_some(GapReason::Diverged)
     }
 
+    /// A gap that reached a shared module before this circuit's flow out of it began.
+    fn early_gap(&self, spec: &FlowSpec) -> Option<GapReason> {
+        self.tenant(spec.id.circuit, &spec.source.service)?.record.early_gap
+    }
+
     fn begin(
         &mut self,
         log: LogId,
@@ -190,49 +188,48 @@ impl ServiceLayer {
         let rollback_notice = self.services[&open.spec.source.service].progress.rollback_notice;
         let is_older = self.setbacks.last_rollback().is_some_and(|rollback| open.birth.time <= rollback.at);
         let warning = (is_older && rollback_notice > Some(position)).then_some(GapReason::Diverged);
-        let (position, reason) = match known {
+        let diverged = FirstGaps::default().with(Some(GapReason::Diverged));
+        let (position, gaps) = match known {
             // A stage's provider has lost its cursor. What it had passed on must not come round again.
             Some(known) if self.must_not_repeat(&open.spec) && known.delivered.quiet_from > known.start => {
-                (known.delivered.position, Some(GapReason::Diverged))
+                (known.delivered.position, diverged)
             }
             // One of the two has gone back, so what follows may have come before.
-            Some(known) if known.delivered.quiet_from > known.start => {
-                (known.start.min(position), Some(GapReason::Diverged))
-            }
+            Some(known) if known.delivered.quiet_from > known.start => (known.start.min(position), diverged),
             // An earlier opening got this far, and its answer was lost. What the flow did not want since may be freed.
-            Some(known) => (known.delivered.past_quiet(known.start.min(position)), loss.or(known.first_gap)),
+            Some(known) => (known.delivered.past_quiet(known.start.min(position)), known.first_gaps.with(loss)),
             None => match self.services[&open.spec.source.service].progress.vanished_flows.delivered(open.spec.id) {
-                Some(delivered) if delivered > position => (delivered, Some(GapReason::Diverged)),
-                _ => (position, loss),
+                Some(delivered) if delivered > position => (delivered, diverged),
+                _ => (position, FirstGaps::default().with(loss)),
             },
         };
         let mark = Lineage::of(&self.storage, log).mark(position);
-        let reasons = warning.into_iter().chain(reason.filter(|reason| Some(*reason) != warning));
-        let gaps = reasons.map(|reason| (mark, Change::Gap(Gap { lost: None, reason })));
-        Resumption { position, steps: [(mark, Change::Began)].into_iter().chain(gaps).collect() }
+        let first_gaps = gaps.with(warning).with(self.early_gap(&open.spec));
+        Resumption { position, steps: first_gaps.steps_after(0, mark).collect(), first_gaps }
     }
 
     fn resume(&mut self, log: LogId, born: Stamp, open: &Open, mark: Mark, known: Option<FeedProgress>) -> Resumption {
         let lineage = Lineage::of(&self.storage, log);
-        let diverged = |to: Mark| Resumption {
-            position: to.position,
-            steps: vec![(to, Change::Gap(Gap { lost: None, reason: GapReason::Diverged }))],
+        let first_gaps = known.map(|known| known.first_gaps).unwrap_or_default();
+        let diverged = |to: Mark, also: Option<GapReason>| {
+            let reasons = [GapReason::Diverged].into_iter().chain(also);
+            let steps = reasons.map(|reason| (to, Change::Gap(Gap { lost: None, reason }))).collect();
+            Resumption { position: to.position, steps, first_gaps }
         };
         if lineage.holds(mark) {
             let position = match known {
                 // A stage's provider was restored. What it had passed on since its backup must not come round again.
                 Some(known) if self.must_not_repeat(&open.spec) && mark.position < known.delivered.quiet_from => {
-                    return diverged(lineage.mark(known.delivered.position));
+                    return diverged(lineage.mark(known.delivered.position), None);
                 }
                 Some(known) => {
                     [known.former, known.delivered, known.held].iter().fold(mark.position, |at, it| it.past_quiet(at))
                 }
                 None => mark.position,
             };
-            let first_gap = known.map_or(self.loss_of_stage(&open.spec), |known| known.first_gap);
-            let missed = first_gap.filter(|_| open.cursor.steps == 1);
-            let steps = Vec::from_iter(missed.map(|reason| (mark, Change::Gap(Gap { lost: None, reason }))));
-            return Resumption { position, steps };
+            let owed = first_gaps.with(self.loss_of_stage(&open.spec).filter(|_| known.is_none()));
+            let steps = owed.steps_after(open.cursor.steps.max(1), mark).collect();
+            return Resumption { position, steps, first_gaps };
         }
         let fork = lineage.fork(&open.cursor.seen);
         // An earlier opening may have begun the flow in this log, with an answer that never arrived.
@@ -242,7 +239,8 @@ impl ServiceLayer {
         let epoch = Lineage::of(&self.storage, log).epoch_from(position).epoch;
         // This gap stands for the same items as the notice of a rollback at the fork.
         let rollback = self.services[&open.spec.source.service].progress.rollback_notice;
-        diverged(Mark { epoch, position: position + u64::from(rollback == Some(position)) })
+        let to = Mark { epoch, position: position + u64::from(rollback == Some(position)) };
+        diverged(to, self.early_gap(&open.spec))
     }
 
     /// Also gives whether items that the flow wants are gone, in a number that cannot be known.
@@ -354,7 +352,7 @@ impl ServiceLayer {
                 self.send_step(Lane::Control, Step { to, behind: 0, change }, vec![(flow, None)]);
             }
             // A crash would take the record of a gap at the beginning, and no cursor shows it, so it does not wait either.
-            if self.awaits_first_sync(flow)
+            while self.awaits_first_sync(flow)
                 && let Some(tap) = self.taps.get_mut(&flow)
                 && let Some((to, change)) = tap.queued.pop_front()
             {

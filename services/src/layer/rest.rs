@@ -89,11 +89,10 @@ impl ServiceLayer {
         if record.input.is_none() || spec.digest.is_some() || !is_level || !is_idle {
             return false;
         }
-        let is_for_others = |entry: Entry| entry.audience.is_some_and(|to| !to.circuits.contains(&flow.circuit));
         let mut position = start;
         while position < end
             && let Ok(Read::Frames(frames)) = self.storage.read(record.log, position, 0)
-            && Entry::from_bytes(&frames[0].body).is_ok_and(is_for_others)
+            && Entry::from_bytes(&frames[0].body).is_ok_and(|entry| !entry.is_for(flow.circuit))
         {
             position = frames[0].end();
         }

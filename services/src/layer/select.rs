@@ -50,8 +50,7 @@ impl<'a> Wanted<'a> {
             self.by_sieve.insert(feed.sieve.clone(), self.sift(&feed.spec));
         }
         let sifted = self.by_sieve.get(&feed.sieve)?;
-        let is_for_it =
-            |entry: &Entry| entry.audience.as_ref().is_none_or(|to| to.circuits.contains(&feed.spec.id.circuit));
+        let is_for_it = |entry: &Entry| entry.is_for(feed.spec.id.circuit);
         if self.entries.iter().all(is_for_it) {
             return sifted.clone();
         }

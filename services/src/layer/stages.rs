@@ -15,7 +15,7 @@ use super::{
 };
 use crate::codec::Garbled;
 use crate::compute::{Allotment, Input};
-use crate::entry::{Audience, Entry, Gap, GapReason, NoticeEvent};
+use crate::entry::{Entry, Gap, GapReason, NoticeEvent};
 use crate::flow::{Birth, CircuitId, Health, Owner, Refusal, is_zero};
 use crate::records::Table;
 
@@ -327,7 +327,7 @@ impl ServiceLayer {
             // A shared module may still hold an earlier copy's outputs for this circuit, which are about to be made again.
             if was_lost && is_known {
                 let gap = Entry::notice(None, NoticeEvent::Gap(Gap { lost: None, reason: GapReason::Diverged }));
-                self.add_output(&name, Entry { audience: Some(Audience { circuits: vec![circuit], input: 0 }), ..gap });
+                self.add_output(&name, gap.only_for(circuit));
             }
             let (owner, tenure) = (owner.clone(), arrival.map_or(Tenure::Staying, Tenure::Arriving));
             // A store outlives its part in the circuit, so its reader may have come back first.

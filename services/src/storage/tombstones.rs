@@ -34,9 +34,9 @@ impl Tombstones {
         matches!(self.by_segment.get(&segment), Some(State::Renamed | State::Emptied))
     }
 
-    /// Makes [`Tombstones::leave`] remove this segment outright.
+    /// Makes [`Tombstones::leave`] remove this segment outright, unless it has a tombstone already.
     pub fn deny(&mut self, segment: u64) {
-        self.by_segment.insert(segment, State::Denied);
+        self.by_segment.entry(segment).or_insert(State::Denied);
     }
 
     /// Puts a tombstone in place of the segment's file. Doing so again changes nothing.

@@ -302,11 +302,16 @@ impl Manager {
 
     /// Answers a provider that has a part of a circuit, and says what that holds: whether the circuit lives.
     pub fn on_inquiry(&mut self, from: &ProviderName, id: CircuitId, holdings: Holdings, now: Time) -> bool {
-        let Holdings { stages, relays, feeds } = holdings;
+        let Holdings { stages, relays, feeds, inputs } = holdings;
         if let Some(circuit) = self.circuits.get_mut(&id) {
             circuit.hosts.entry(from.clone()).and_modify(|host| host.heard(now));
             // It has a copy that has since moved away.
-            if stages > 0 && circuit.is_running() && stages > circuit.stages_at(from).len() {
+            let has_stray_stage = stages > 0 && stages > circuit.stages_at(from).len();
+            // It was wiped, and has since been given only the flows that were new.
+            let assigned = || circuit.branches.values().filter(|branch| circuit.host_of(branch) == from).count();
+            let is_host = *from != self.me && circuit.hosts.contains_key(from) && !circuit.record.complete;
+            let lacks_flows = is_host && inputs.is_some_and(|inputs| inputs < assigned());
+            if circuit.is_running() && (has_stray_stage || lacks_flows) {
                 circuit.hosts.entry(from.clone()).or_default().whole = true;
                 self.stirred.insert(id);
             }

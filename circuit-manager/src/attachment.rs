@@ -69,6 +69,7 @@ impl Managed {
             is_unread: false,
             has_short_lease: self.has_short_lease(),
             had_stale_plan: record.had_stale_plan,
+            source_born: branch.source_born,
             warrant: None,
         };
         spec.warrant = spec.ends_away_from_manager().then(|| network.sign(&spec.claim()));

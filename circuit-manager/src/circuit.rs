@@ -41,7 +41,7 @@ pub(crate) struct Managed {
     pub(crate) canvass: Option<Canvass>,
     pub(crate) review: Review,
     pub(crate) watch: Option<Watch>,
-    /// No host hears of a new edition or helper before that is on disk here.
+    /// No host hears of a change that a crash must not undo, such as a new edition, before that is on disk here.
     pub(crate) held_for: Option<Commit>,
     pub(crate) doubt: PlanDoubt,
 }
@@ -109,6 +109,9 @@ pub(crate) struct Branch {
     pub(crate) leg: usize,
     pub(crate) source: Endpoint,
     pub(crate) source_is_edge: bool,
+    /// From a producer's listing.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) source_born: Option<Time>,
     /// The helper that it leads to, on its way to its leg's sink.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) helper: Option<Sink>,
@@ -139,6 +142,7 @@ impl Branch {
             health: None,
             backlog: 0,
             is_unbegun: false,
+            source_born: None,
         }
     }
 

@@ -90,6 +90,8 @@ impl Managed {
         for flow in self.branches.values().filter(runs_dry).map(|branch| branch.flow).collect::<Vec<_>>() {
             self.branches.entry(flow).and_modify(|branch| branch.drained = true);
             self.save_branch(flow, context.storage);
+            // A stage here says that it has run dry before its last outputs are on disk.
+            self.held_for = Some(context.storage.pending_commit());
             self.assign_branch(flow);
         }
     }

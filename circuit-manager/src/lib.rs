@@ -99,7 +99,7 @@ pub enum Event {
     Completed(CircuitId),
     /// A circuit cannot open its new flows, since the disk is failing. It is repeated for as long as that lasts.
     AwaitsDisk,
-    /// This provider was restored to before a move.
+    /// This provider was restored to before a move, or to before a producer that it cannot find again.
     WentBack(CircuitId),
     /// How a move that an application asked for has ended.
     Moved {

@@ -93,6 +93,7 @@ impl Managed {
             is_unread: false,
             has_short_lease: self.has_short_lease(),
             had_stale_plan: false,
+            source_born: None,
             warrant: None,
             selections,
             intervals,

@@ -6,6 +6,7 @@ use std::time::Duration;
 use hourglass_hcdl::{Endpoint, ProviderName, Value};
 use hourglass_registry::{AskId, Found};
 use hourglass_services::flow::{Begin, CircuitId, FlowId, Health};
+use hourglass_services::layer::DAY;
 use hourglass_services::time::Time;
 
 use crate::circuit::{Branch, CONSUMER, Managed, Phase};
@@ -245,6 +246,16 @@ impl Managed {
         needs.all(|(need, search)| need.kind == NeedKind::Operator || search.settled.is_some())
     }
 
+    /// Call after a rollback. Whether the circuit may have had a producer since, which will not tell it of the loss.
+    pub(crate) fn may_have_forgotten_producers(&self) -> bool {
+        let has_remote_stage =
+            self.record.plan.stages.iter().any(|it| it.endpoint.provider != self.record.owner.manager);
+        // A provider is taken to retain its items for a day.
+        let may_have_expired = self.record.birth.time_away() >= DAY;
+        let may_pick_another = |need: &Need| has_remote_stage && need.wants_one() && need.service.is_none();
+        !self.record.closed && self.open_needs().any(|(need, _)| may_have_expired || may_pick_another(need))
+    }
+
     /// The needs that one more producer could fill.
     fn open_needs(&self) -> impl Iterator<Item = (&Need, &Search)> {
         self.record.needs.iter().zip(&self.searches).filter(|(need, search)| {
@@ -275,10 +286,16 @@ impl Managed {
                     health,
                     generation,
                     is_unbegun: true,
+                    source_born: found.listing.born,
                     ..Branch::new(flow, leg, source, found.edge)
                 });
                 self.save_branch(flow, context.storage);
                 self.note_joining(flow);
+                // After a crash the manager might pick another, and a host elsewhere would then read both.
+                let is_remote = *self.host_of(&self.branches[&flow]) != self.record.owner.manager;
+                if self.is_running() && is_remote && self.record.needs[need].wants_one() {
+                    self.held_for = Some(context.storage.pending_commit());
+                }
                 self.assign_helpers_after(flow);
             }
         }

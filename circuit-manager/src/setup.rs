@@ -271,6 +271,9 @@ impl Manager {
         circuit.assign_everywhere();
         circuit.list(context);
         circuit.resume_moving(context);
+        if context.storage.rollback().is_some() && circuit.may_have_forgotten_producers() {
+            self.events.push_back(Event::WentBack(id));
+        }
         self.search_for_producers(id, context);
     }
 

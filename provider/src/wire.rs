@@ -40,6 +40,8 @@ pub(crate) enum Control {
     Roll(Duration),
     /// This member would forget, in a crash, the producers that it has lately found. Only for a peer whose greeting had digests.
     FailingDisk(ProviderName),
+    /// Whether an edge's home is linked to every other core, as a new home is taken to be. Only for such a peer too.
+    ReachesEveryCore(bool),
     /// Only for a peer whose greeting had digests.
     Revocations(Vec<Revocation>),
 }
@@ -151,6 +153,7 @@ impl Control {
             Control::Letter(letter) if matches!(letter.text, Text::Module(_)) => Lane::Normal,
             // A member's record must not arrive after an opening that its key is needed to check.
             Control::Members(_)
+            | Control::ReachesEveryCore(_)
             | Control::Revocations(_)
             | Control::Hello(_)
             | Control::Welcome(..)

@@ -73,7 +73,7 @@ impl Core {
         self.core_count = count;
     }
 
-    pub(crate) fn reaches_every_core(&self) -> bool {
+    pub fn reaches_every_core(&self) -> bool {
         self.ring.cores().len() >= self.core_count
     }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use hourglass_hcdl::{Condition, Endpoint, Probe, ProviderName, Rank, ServiceName, Topic, TopicFilter, Value};
 use hourglass_services::flow::Selection;
 use hourglass_services::layer::{Description, Offer};
+use hourglass_services::time::Time;
 use serde::{Deserialize, Serialize};
 
 /// Running circuits are listed here. As in MQTT, no wildcard matches a topic that begins with `$`.
@@ -29,6 +30,9 @@ pub struct Listing {
     /// The `allow` that still covers its older items, though the offer has none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub former_allow: Option<BTreeSet<ProviderName>>,
+    /// When its provider made it. A service that is forgotten and announced again gets a new time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub born: Option<Time>,
     pub ended: bool,
     /// Its time is up, and it is listed only for circuits that missed it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -46,6 +50,7 @@ impl Listing {
             former: Vec::new(),
             former_topics: BTreeSet::new(),
             former_allow: None,
+            born: None,
             ended: false,
             overdue: false,
             parent: None,

@@ -364,7 +364,7 @@ impl<'a> Case<'a> {
     fn may_be_forgotten(&self, producer: usize, time: Duration) -> bool {
         let last = self.record.readings[producer].last().map_or(Duration::ZERO, |reading| reading.posted);
         let paused = self.record.scenario.producers[producer].pause.map(|(ends, _)| ends);
-        time.saturating_sub(paused.unwrap_or(last)) >= self.retain_of(producer)
+        time.saturating_sub(paused.map_or(last, |ends| ends.min(last))) >= self.retain_of(producer)
     }
 
     fn retain_of(&self, producer: usize) -> Duration {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::{Run, pause};
 use crate::ledger::{Blow, stamps_in};
 use crate::network::Way;
+use crate::report::Placed;
 use crate::scenario::{Coverage, Direction, Fault, FaultKind, ProviderId, Scenario};
 use crate::stage::{Change, Refusal, RefusalKind, Stage};
 
@@ -129,12 +130,12 @@ impl Run<'_> {
         }
     }
 
+    /// A store counts too, since it is made beside the module that it feeds.
     /// A manager that is down moves nothing, so it can still say where a module was once it is back.
     pub(super) async fn ask_for_module_at(&self, circuit: usize, host: ProviderId, stage: &impl Stage) {
+        let is_there = |it: &Placed| matches!(it.kind.as_str(), "wasm" | "store") && it.provider == self.name(host);
         match stage.placement(&self.scenario.circuits[circuit]).await {
-            Ok(placed) if placed.iter().any(|it| it.kind == "wasm" && it.provider == self.name(host)) => {
-                self.board().record.note_module_host(circuit, host)
-            }
+            Ok(placed) if placed.iter().any(is_there) => self.board().record.note_module_host(circuit, host),
             Err(Refusal { kind: RefusalKind::Away, .. }) => _ = self.board().unanswered_hosts.insert((circuit, host)),
             _ => {}
         }

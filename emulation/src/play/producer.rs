@@ -39,7 +39,7 @@ impl Run<'_> {
                 stage.sleep_until(ends).await;
                 self.end(offer, stage).await;
                 stage.sleep_until(returns).await;
-                drop(stage.announce(offer, false).await);
+                self.announce_return(offer, stage).await;
             }
             stage.sleep_until(time).await;
             let now = stage.now();
@@ -60,6 +60,15 @@ impl Run<'_> {
             if self.board().record.is_dead(offer.provider) {
                 return;
             }
+            pause(stage).await;
+        }
+    }
+
+    /// A post would revive it too, but only after its next interval.
+    async fn announce_return(&self, offer: &Offer, stage: &impl Stage) {
+        while stage.announce(offer, false).await.is_err_and(|refusal| refusal.kind == RefusalKind::Away)
+            && !self.board().record.is_dead(offer.provider)
+        {
             pause(stage).await;
         }
     }

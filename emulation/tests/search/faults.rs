@@ -62,6 +62,11 @@ impl Draft {
             let victim = hasty.filter(|_| kind == "clock-step").unwrap_or(victim);
             let longest = self.pick(&[10, 1000, 6000, 20_000]);
             let until = self.duration.min(at + self.random.u64(1..longest));
+            // With all three roots of a topic gone, nobody can tell which producers a range must wait for.
+            let dead_cores = machines[..self.cores].iter().filter(|(back, _)| *back == u64::MAX).count();
+            if kind == "death" && victim < self.cores && dead_cores == 2 {
+                continue;
+            }
             let (back, keyed) = &mut machines[victim];
             let is_down = HARSH.contains(&kind) || ["stop", "crash", "power-cut"].contains(&kind);
             // What is owed to the dead is kept for a day, and would fill a small buffer for all that time.

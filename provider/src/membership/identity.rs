@@ -131,6 +131,12 @@ impl Identity {
         (self.chain, self.pending) = (chain, None);
     }
 
+    /// Whether the storage still has the grant from before a revocation.
+    pub(crate) fn is_readmission_unsaved(&self, storage: &Storage) -> bool {
+        let stored: Option<Identity> = Table::Identity.get(storage, []).ok().flatten();
+        stored.is_some_and(|stored| !stored.chain.is_empty() && stored.chain != self.chain)
+    }
+
     /// A new grant goes into the snapshot at once, so that the membership outlasts the loss of a journal.
     pub(crate) fn save(&self, storage: &mut Storage) {
         let stored: Option<Identity> = Table::Identity.get(storage, []).ok().flatten();

@@ -89,6 +89,9 @@ impl Node {
             {
                 self.note_failing_disk(&member, peer.role == Role::Edge)
             }
+            (Some(peer), Message::Control(Control::ReachesEveryCore(reaches))) if peer.role == Role::Core => {
+                self.layer.set_home_informed(reaches)
+            }
             (Some(peer), Message::Control(Control::RollCall)) => self.call_roll(&peer.name),
             (Some(peer), Message::Control(Control::Roll(age))) if peer.role == Role::Core => self.layer.on_roll(age),
             _ => self.drop_connection(id, &"it sent a message out of turn"),
@@ -213,12 +216,18 @@ impl Node {
             (Some(core), Role::Edge) => core.on_edge_up(&peer.name, greeting.instance, greeting.max_disconnect),
             (None, _) => {
                 self.registry.set_home(Some(peer.name.clone()));
+                self.layer.set_home_informed(true);
                 self.home_clock = Some((self.now.time, greeting.wall));
                 // The flows that the core opens right behind its greeting need that clock to find their ranges.
                 self.set_clock(clock::compared_with(self.now, greeting.wall));
                 self.around.identity.home = Some(peer.name.clone());
                 self.around.identity.save(self.layer.storage());
             }
+        }
+        match peer.role {
+            Role::Core => self.tell_edges_of_reach(self.links.linked().cloned().collect()),
+            Role::Edge if self.reaches_every_core() => {}
+            Role::Edge => self.tell_edges_of_reach(vec![peer.clone()]),
         }
         self.manager.on_reconnected(self.is_core().then_some(&peer.name));
     }
@@ -238,6 +247,9 @@ impl Node {
                 self.registry.set_home(None);
                 self.dialer.seek(self.now.time, self.parent_key().or(Some(connection.key)));
             }
+        }
+        if peer.role == Role::Core {
+            self.tell_edges_of_reach(self.links.linked().cloned().collect());
         }
         // What was meant for this link must not be sent on its successor.
         self.carry_layer_events();

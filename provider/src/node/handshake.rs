@@ -5,7 +5,6 @@
 use std::time::Duration;
 
 use hourglass_hcdl::excerpt;
-use hourglass_services::entry::GapReason;
 use hourglass_services::storage::Rollback;
 use hourglass_services::time::Time;
 
@@ -242,13 +241,8 @@ impl Node {
             self.around.identity.admitted(chain);
             self.around.identity.save(self.layer.storage());
             tracing::info!(name = %self.me(), "joined the network");
-            // Any circuits are from before a revocation, at which their hosts dropped the stages and their cursors.
-            self.manager.circuits_with_stages().into_iter().for_each(|circuit| self.layer.report_setback(circuit));
-            // And no provider keeps the name of a producer for one that is revoked.
-            for circuit in
-                self.manager.circuits().filter(|circuit| was_member && self.manager.takes_newcomers(*circuit))
-            {
-                self.layer.report_circuit_gap(circuit, None, GapReason::Revoked);
+            if was_member {
+                self.report_readmission();
             }
             self.outputs.push_back(Output::Admitted);
             self.state_whereabouts();

@@ -1,6 +1,7 @@
 //! Spreading what is known of the members, and acting on it.
 
 use hourglass_hcdl::ProviderName;
+use hourglass_services::entry::GapReason;
 use hourglass_services::layer::ManagerSetback;
 
 use super::Node;
@@ -13,6 +14,10 @@ use crate::wire::Control;
 impl Node {
     pub(super) fn take_up_membership(&mut self) {
         let identity = self.around.identity.clone();
+        // The identity outlasts a failed journal write, and the gaps that were written with it do not.
+        if identity.is_readmission_unsaved(self.layer.peek_storage()) {
+            self.report_readmission();
+        }
         identity.save(self.layer.storage());
         for grant in &identity.chain {
             self.around.directory.merge(Member::new(grant.clone()), self.layer.storage());
@@ -33,6 +38,16 @@ impl Node {
         if !self.is_core() {
             let home = identity.home.and_then(|home| self.around.directory.get(&home)).map(|home| home.grant.key);
             self.dialer.seek(self.now.time, self.parent_key().or(home));
+        }
+    }
+
+    /// Tells this provider's circuits what they may have missed while it was revoked.
+    pub(super) fn report_readmission(&mut self) {
+        // Their hosts dropped the stages and their cursors.
+        self.manager.circuits_with_stages().into_iter().for_each(|circuit| self.layer.report_setback(circuit));
+        // And no provider keeps the name of a producer for one that is revoked.
+        for circuit in self.manager.circuits().filter(|circuit| self.manager.takes_newcomers(*circuit)) {
+            self.layer.report_circuit_gap(circuit, None, GapReason::Revoked);
         }
     }
 
@@ -108,6 +123,7 @@ impl Node {
             // With its journal lost, a provider that knew only cores that have since gone could reach none.
             self.layer.storage().checkpoint();
             self.update_cores();
+            self.tell_edges_of_reach(self.links.linked().cloned().collect());
         }
     }
 
@@ -133,7 +149,10 @@ impl Node {
     /// Only a core that has joined knows who is there, so an edge asks its home.
     pub(super) fn call_roll(&mut self, asker: &ProviderName) {
         // This provider counts as having heard everything, but with a failing disk a crash would make it forget.
-        if self.around.identity.pending_invite().is_some() || self.layer.peek_storage().is_failing() {
+        let may_forget = self.layer.peek_storage().is_failing();
+        // A core that has gone back may have lost its record of a member.
+        let may_lack_members = self.is_core() && self.layer.has_lately_gone_back();
+        if self.around.identity.pending_invite().is_some() || may_forget || may_lack_members {
             return;
         }
         let members = self.around.directory.members().filter(|member| !member.is_revoked());
@@ -142,6 +161,17 @@ impl Node {
             Some(Some(age)) if asker == self.me() => self.layer.on_roll(age),
             Some(Some(age)) => self.tell(asker, Control::Roll(age)),
             Some(None) => {}
+        }
+    }
+
+    pub(super) fn reaches_every_core(&self) -> bool {
+        self.registry.core().is_some_and(|core| core.reaches_every_core())
+    }
+
+    /// A core that is cut off from another may not hear that a revoked member is back, and so neither may its edges.
+    pub(super) fn tell_edges_of_reach(&mut self, peers: Vec<Linked>) {
+        for edge in peers.iter().filter(|peer| peer.role == Role::Edge && peer.keeps_revocations) {
+            self.tell(&edge.name, Control::ReachesEveryCore(self.reaches_every_core()));
         }
     }
 

@@ -210,6 +210,7 @@ impl Node {
         let mut listing = Listing::new(name.clone(), service.offer().clone());
         (listing.ended, listing.overdue) = (service.has_ended(), service.is_overdue());
         listing.parent = self.settings.parent.clone();
+        listing.born = Some(service.born());
         listing.former_allow = service.former_allow().cloned();
         if self.layer.is_hidden(service) {
             listing.offer.allow = Some(BTreeSet::new());

@@ -39,11 +39,16 @@ const UNMEASURED_ROUND_TRIP: Duration = Duration::from_secs(1);
 /// Two readings of a pair of clocks may differ by this much though neither was stepped.
 const CLOCK_JITTER: Duration = Duration::from_millis(100);
 /// A clock that has gone back by less is taken to have been corrected, and by no more than this.
-const CLOCK_CORRECTION: Duration = Duration::from_secs(5 * 60);
+pub(crate) const CLOCK_CORRECTION: Duration = Duration::from_secs(5 * 60);
 /// Before anything, with room left for any conversion.
 const LONG_AGO: Time = Time::from_micros(i64::MIN / 4);
 
 impl Birth {
+    /// The most time that can have passed since, unseen by the provider that holds this.
+    pub fn time_away(&self) -> Duration {
+        self.slack.saturating_add(self.downtime)
+    }
+
     pub fn at(now: Now) -> Birth {
         Birth {
             time: now.time,
@@ -86,7 +91,7 @@ impl Birth {
 
     /// The latest that it can have been, whatever any wall clock did.
     pub(crate) fn latest_by_running_time(&self) -> Time {
-        self.time + self.slack.saturating_add(self.downtime)
+        self.time + self.time_away()
     }
 
     /// Call on one that a peer sent, once `time` is in our running time.

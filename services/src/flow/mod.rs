@@ -12,6 +12,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
+pub(crate) use birth::CLOCK_CORRECTION;
 pub use birth::{Birth, SETUP_LIMIT, STRAGGLER_LIMIT};
 use bytes::Bytes;
 pub(crate) use cursor::{Cursor, Lineage, Mark, Point};
@@ -24,6 +25,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::compute::DigestSpec;
+use crate::time::Time;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct CircuitId(Uuid);
@@ -150,6 +152,9 @@ pub struct FlowSpec {
     /// Its manager once forgot a move, so an earlier sink may have been a stale copy of the stage, which is now gone.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub had_stale_plan: bool,
+    /// When the producer that the manager found was made, in its provider's running time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source_born: Option<Time>,
     /// The manager's signature of [`FlowSpec::claim`], where the sink is another provider.
     pub warrant: Option<Bytes>,
 }

@@ -29,6 +29,23 @@ pub(super) enum Told {
     Disconnected,
 }
 
+impl Intake {
+    /// The gap that a refusal calls for, unless the circuit has had it.
+    pub(super) fn untold_refusal(&self) -> Option<GapReason> {
+        let Health::Refused(refusal) = self.health else { return None };
+        let has_begun = self.progress.cursor.mark().is_some();
+        let reason = match refusal {
+            Refusal::Revoked => GapReason::Revoked,
+            Refusal::Missing if has_begun => GapReason::Diverged,
+            // It was listed, and is gone before it could be asked, with whatever it had for this circuit.
+            Refusal::Missing if self.spec().is_from_producer() => GapReason::Expired,
+            Refusal::NotAllowed if has_begun => GapReason::NotAllowed,
+            _ => return None,
+        };
+        (self.record.running && self.progress.warned != Some(reason)).then_some(reason)
+    }
+}
+
 impl ServiceLayer {
     /// Brings what the circuit has been told of a flow up to date with its health.
     pub(super) fn tell(&mut self, flow: FlowId) {
@@ -39,30 +56,16 @@ impl ServiceLayer {
             return self.receipts.tell_later(flow, self.now.time);
         }
         let is_producer = intake.spec().is_from_producer();
+        if let Some(reason) = intake.untold_refusal() {
+            return self.report_gap(flow, Gap { lost: None, reason });
+        }
         let (told, event) = match (intake.health, intake.progress.told) {
-            // It was listed, and is gone before it could be asked, with whatever it had for this circuit.
-            (Health::Refused(Refusal::Missing), _) if is_producer && !begun => {
-                return self.report_gap(flow, Gap { lost: None, reason: GapReason::Expired });
-            }
-            // Its provider was revoked before it could be asked.
-            (Health::Refused(Refusal::Revoked), _) if !begun => {
-                return self.report_gap(flow, Gap { lost: None, reason: GapReason::Revoked });
-            }
             _ if !begun => return,
             (Health::Connected | Health::Disconnected, None) => {
                 (Told::Present, is_producer.then_some(NoticeEvent::Joined))
             }
             (Health::Connected, Some(Told::Disconnected)) => (Told::Present, Some(NoticeEvent::Reconnected)),
             (Health::Disconnected, Some(Told::Present)) => (Told::Disconnected, Some(NoticeEvent::Disconnected)),
-            (Health::Refused(refusal), _) => {
-                let reason = match refusal {
-                    Refusal::Missing => GapReason::Diverged,
-                    Refusal::NotAllowed => GapReason::NotAllowed,
-                    Refusal::Revoked => GapReason::Revoked,
-                    Refusal::Rerouted | Refusal::Moved(_) | Refusal::OnlyAtRelay => return,
-                };
-                return self.report_gap(flow, Gap { lost: None, reason });
-            }
             _ => return,
         };
         intake.progress.told = Some(told);
@@ -112,7 +115,45 @@ impl ServiceLayer {
             self.append(log, &notice);
             self.note_notice(name);
         }
+        self.report_rollback_of_stages();
         !producers.is_empty()
+    }
+
+    /// A stage may have lost input that its source will not give again, and neither of its neighbours need be able to tell.
+    fn report_rollback_of_stages(&mut self) {
+        let is_open = |intake: &Intake| {
+            let is_image = matches!(intake.target(), Some(Target::Image(_)));
+            intake.spec().ends_away_from_manager() && intake.progress.finished.is_none() && !is_image
+        };
+        let inputs = self.intakes.iter().filter(|(_, intake)| is_open(intake));
+        let gap = Gap { lost: None, reason: GapReason::Diverged };
+        for (flow, name) in Vec::from_iter(inputs.filter_map(|(flow, it)| Some((*flow, it.service()?.clone())))) {
+            if self.machines.contains_key(&name) {
+                // Behind the module's input, the gap could come after the end of a range.
+                self.add_output(&name, Entry::notice(None, NoticeEvent::Gap(gap)).only_for(flow.circuit));
+            } else {
+                self.report_gap(flow, gap);
+            }
+        }
+    }
+
+    /// Call before a flow is ended at the head of its log. The manager may have found a stage's input complete before a
+    /// rollback here took some of it back.
+    pub(super) fn report_rollback_before_end(&mut self, open: &Open) -> Result<(), Refusal> {
+        let has_gone_back = self.setbacks.last_rollback().is_some_and(|rollback| open.birth.time <= rollback.at);
+        if !has_gone_back || open.spec.is_from_producer() || open.spec.owner.manager == self.me {
+            return Ok(());
+        }
+        if self.storage.is_failing() {
+            return Err(Refusal::Rerouted);
+        }
+        let name = &open.spec.source.service;
+        let gap = Entry::notice(None, NoticeEvent::Gap(Gap { lost: None, reason: GapReason::Diverged }));
+        match self.services[name].record.input {
+            Some(_) => self.pass_notice_on(name, &gap.only_for(open.spec.id.circuit)),
+            None => self.add_output(name, gap),
+        }
+        Ok(())
     }
 
     /// Whether this position of a producer's log holds the gap of a rollback, which is the only notice that such a log has.

@@ -13,8 +13,8 @@ use super::{Service, ServiceLayer};
 use crate::compute::Input;
 use crate::entry::{Gap, GapReason};
 use crate::flow::{
-    Begin, Birth, Change, FlowId, FlowSpec, Freed, Lineage, Mark, Open, Refusal, SETUP_LIMIT, STRAGGLER_LIMIT, Signal,
-    Step, Stop,
+    Begin, Birth, CLOCK_CORRECTION, Change, FlowId, FlowSpec, Freed, Lineage, Mark, Open, Refusal, SETUP_LIMIT,
+    STRAGGLER_LIMIT, Signal, Step, Stop,
 };
 use crate::link::Lane;
 use crate::records::Table;
@@ -65,12 +65,19 @@ impl ServiceLayer {
             return Err(Refusal::Rerouted);
         }
         let is_first_reader = tenancy.is_some_and(|tenancy| tenancy.awaits_reader);
+        // A crash would take the feed, and other circuits' outputs would then be freed from where the receiver stands.
+        if is_first_reader && service.is_shared() && self.storage.is_failing() {
+            return Err(Refusal::Rerouted);
+        }
         let (log, born) = (service.record.log, service.record.born);
         let known = self.feeds.get(&flow).map(|feed| feed.progress);
         if open.freed == Freed::Refuse && known.is_some_and(|known| self.is_only_at_relay(service, &open, known)) {
             return Err(Refusal::OnlyAtRelay);
         }
         if open.spec.stop == Stop::AtHead {
+            if known.is_none_or(|known| known.stop.is_none()) {
+                self.report_rollback_before_end(&open)?;
+            }
             self.step_engine(&open.spec.source.service, &Input::Finish);
         }
         let stop = match open.spec.stop {
@@ -188,6 +195,8 @@ impl ServiceLayer {
         let rollback_notice = self.services[&open.spec.source.service].progress.rollback_notice;
         let is_older = self.setbacks.last_rollback().is_some_and(|rollback| open.birth.time <= rollback.at);
         let warning = (is_older && rollback_notice > Some(position)).then_some(GapReason::Diverged);
+        // The producer that the manager found was forgotten before the flow came, and this one has only its name.
+        let forgotten = open.spec.source_born.filter(|found| *found != born.accepted).map(|_| GapReason::Expired);
         let diverged = FirstGaps::default().with(Some(GapReason::Diverged));
         let (position, gaps) = match known {
             // A stage's provider has lost its cursor. What it had passed on must not come round again.
@@ -200,7 +209,7 @@ impl ServiceLayer {
             Some(known) => (known.delivered.past_quiet(known.start.min(position)), known.first_gaps.with(loss)),
             None => match self.services[&open.spec.source.service].progress.vanished_flows.delivered(open.spec.id) {
                 Some(delivered) if delivered > position => (delivered, diverged),
-                _ => (position, FirstGaps::default().with(loss)),
+                _ => (position, FirstGaps::default().with(loss).with(forgotten)),
             },
         };
         let mark = Lineage::of(&self.storage, log).mark(position);
@@ -311,6 +320,9 @@ impl ServiceLayer {
         let (undated, latest) = (self.storage.seek(log, &|stamp| stamp.wall > present), birth.latest_by_running_time());
         let first =
             if first >= undated { first.max(self.storage.seek(log, &|stamp| stamp.accepted >= latest)) } else { first };
+        // Both clocks may have been corrected alike while this provider was down.
+        let beyond_doubt = wall.saturating_add(CLOCK_CORRECTION);
+        let first = first.max(self.storage.seek(log, &|stamp| stamp.wall >= beyond_doubt).min(this_run));
         // Running time stood still between runs, so an earlier run's items can only be judged by dates that make sense,
         // on clocks that agree.
         if undated >= this_run && !birth.have_clocks_parted() { first } else { first.max(this_run) }

@@ -35,6 +35,9 @@ pub struct Holdings {
     /// The numbers of the flows that it is the source of, and that no receiver has open.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub feeds: Vec<u64>,
+    /// How many flows end there. A provider of the previous release gives none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub inputs: Option<usize>,
 }
 
 /// How a manager may have lost a circuit without deleting it.
@@ -156,7 +159,8 @@ impl ServiceLayer {
         // Those with an end are the likeliest to have finished.
         feeds.sort_by_key(|(_, feed)| feed.progress.stop.is_none());
         let feeds = feeds.into_iter().take(MOST_NAMED_FLOWS).map(|(flow, _)| flow.number).collect();
-        Holdings { stages: self.stages_of(circuit).len(), relays, feeds }
+        let inputs = self.intakes.range(circuit.flows()).filter(|(_, intake)| intake.target().is_some()).count();
+        Holdings { stages: self.stages_of(circuit).len(), relays, feeds, inputs: Some(inputs) }
     }
 
     pub(super) fn intakes_of(&self, circuit: CircuitId) -> Vec<FlowId> {
@@ -179,7 +183,7 @@ impl ServiceLayer {
                 self.parts.remove(&circuit);
             } else if let Some(revoked_at) = part.revoked_at {
                 // An edge that has been cut off since would not have heard that the member is back.
-                if revoked_at <= if self.policy.relays { now - NEWS_DELAY } else { self.contact.informed_until(now) } {
+                if revoked_at <= if self.policy.relays { now - NEWS_DELAY } else { self.contact.in_touch_until() } {
                     self.drop_vanished_part(circuit);
                 } else {
                     self.part_timers.ring_by(&circuit, now + FIRST_INQUIRY);
@@ -316,7 +320,7 @@ impl ServiceLayer {
         let is_owed_more = spec.is_from_producer() && spec.is_buffered() && progress.stop.is_none();
         let is_held = is_owed_more && self.parts[&flow.circuit].revoked_at.is_some();
         if let Some(service) = self.services.get_mut(&name).filter(|_| delivered > 0 || is_held) {
-            let hold_until = is_held.then_some(self.now.time + self.policy.grace);
+            let hold_until = is_held.then_some(self.now.time + self.policy.grace.max(DAY));
             service.progress.vanished_flows.add(flow, spec.owner.manager.clone(), delivered, hold_until);
             self.save_service_progress(&name);
         }

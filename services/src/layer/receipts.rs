@@ -118,6 +118,8 @@ impl ServiceLayer {
         if self.receipts.check_at.take_if(|at| *at <= self.now.time).is_some() {
             let starved = std::mem::take(&mut self.receipts.starved);
             for flow in &starved {
+                let is_refused = self.intakes.get(flow).is_some_and(|intake| intake.untold_refusal().is_some());
+                self.events.extend((is_refused && !self.storage.is_failing()).then_some(Event::FlowChanged(*flow)));
                 self.tell(*flow);
                 self.check_reader(*flow);
             }

@@ -315,7 +315,12 @@ impl ServiceLayer {
         };
         Some(FlowReport {
             flow,
-            health: if draining { Health::Connected } else { intake.health },
+            health: match intake.untold_refusal() {
+                // The manager would end the flow before a failing disk has let its gap be written.
+                Some(_) => Health::Disconnected,
+                None if draining => Health::Connected,
+                None => intake.health,
+            },
             begun: intake.progress.cursor.mark().is_some(),
             backlog: self.feed_backlog(flow).unwrap_or(intake.behind),
         })

@@ -120,7 +120,7 @@ impl ServiceLayer {
         if is_cut_off || has_had_setback { self.policy.grace } else { Duration::ZERO }
     }
 
-    pub(super) fn has_lately_gone_back(&self) -> bool {
+    pub fn has_lately_gone_back(&self) -> bool {
         self.setbacks.has_gone_back_within(self.policy.grace, self.now.time)
     }
 

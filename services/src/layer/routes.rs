@@ -30,6 +30,11 @@ impl ServiceLayer {
         self.peers.insert(peer.clone(), Peer::new(self.now.time));
     }
 
+    /// Call on an edge that has a new home, or whose home has found or lost another core.
+    pub fn set_home_informed(&mut self, reaches_every_core: bool) {
+        self.contact.set_home_informed(reaches_every_core, self.now.time);
+    }
+
     pub fn note_message_from(&mut self, peer: &ProviderName) {
         self.contact.on_message(peer, self.now.time);
     }

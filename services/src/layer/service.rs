@@ -248,6 +248,10 @@ impl Service {
         &self.record.offer
     }
 
+    pub fn born(&self) -> Time {
+        self.record.born.accepted
+    }
+
     pub fn has_ended(&self) -> bool {
         self.record.ended.is_some()
     }

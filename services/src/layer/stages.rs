@@ -233,6 +233,9 @@ impl ServiceLayer {
                 self.evict(circuit, &name, edition);
             }
         }
+        if is_provisional && stages.is_some() {
+            self.drop_forgotten_picks(circuit, &flows);
+        }
         let can_confirm = !(is_provisional && owner.manager == self.me);
         let (mut outcome, mut inherited, mut staying) = (Ok(()), BTreeMap::new(), Vec::new());
         for spec in stages.into_iter().flatten() {
@@ -268,6 +271,17 @@ impl ServiceLayer {
             self.close_unfinished_inputs(circuit);
         }
         outcome
+    }
+
+    /// A restored manager that has forgotten which producer a `match="one"` picked will pick again.
+    fn drop_forgotten_picks(&mut self, circuit: CircuitId, known: &[Attachment]) {
+        let known = BTreeSet::from_iter(known.iter().map(|attachment| attachment.spec.id));
+        for flow in self.intakes_of(circuit).into_iter().filter(|flow| !known.contains(flow)) {
+            let intake = &self.intakes[&flow];
+            if intake.target().is_some() && intake.spec().is_sole && intake.spec().is_from_producer() {
+                self.remove_intake(flow, false);
+            }
+        }
     }
 
     fn confirm_stage(&mut self, circuit: CircuitId, name: &ServiceName) {

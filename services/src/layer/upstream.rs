@@ -200,6 +200,8 @@ impl ServiceLayer {
     fn await_commit(&mut self, flow: FlowId, offset: u64) {
         if let Some(Target::Operator { service, .. }) = self.intakes.get(&flow).and_then(Intake::target)
             && let Some(service) = self.services.get_mut(service).filter(|service| service.committed().0 < offset)
+            // Its input is freed, uncommitted, when its last circuit goes.
+            && service.record.input.is_some_and(|input| self.storage.base(input) < offset)
         {
             service.draining.insert(flow, offset);
         }

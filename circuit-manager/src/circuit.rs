@@ -89,7 +89,7 @@ pub(crate) struct CircuitRecord {
     /// This provider went back in time, and has yet to make sure that this is the latest plan.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) is_provisional: bool,
-    /// This provider ran an earlier plan after a rollback, until a host gave it the latest.
+    /// This provider may have run an earlier plan than its latest, after a rollback.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) had_stale_plan: bool,
     /// Who may host each stage whose producers restrict that, or replay it if it is a store. It only ever narrows.

@@ -52,6 +52,8 @@ impl Managed {
     fn skip_forgotten_editions(&mut self, storage: &Storage) {
         self.record.edition += 1 + u64::from(storage.run_id() % SKIPPED_EDITIONS);
         self.record.is_provisional = false;
+        // A host that is away may hold a later plan, which a new move would override.
+        self.record.had_stale_plan = true;
     }
 
     /// A query may have a helper on each of thousands of edges, so only those that have moved get a copy.

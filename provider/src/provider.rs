@@ -153,10 +153,16 @@ impl Provider {
 
     pub fn turn(&mut self, clocks: Clocks) {
         self.has_turned = true;
-        let is_stopping = || self.waiting.iter().any(|input| matches!(input, Input::Stop));
         self.awaits_disk = matches!(&self.life, Life::Recovering(storage) if storage.has_unconfirmed_group())
-            && clocks.uptime < CONFIRM_PATIENCE
-            && !is_stopping();
+            && clocks.uptime < CONFIRM_PATIENCE;
+        if self.awaits_disk
+            && let Some(stop) = self.waiting.iter().position(|input| matches!(input, Input::Stop))
+        {
+            // The stop goes first, so that no request is answered from that group.
+            self.waiting.remove(stop);
+            self.waiting.push_front(Input::Stop);
+            self.awaits_disk = false;
+        }
         self.life = match std::mem::replace(&mut self.life, Life::Over) {
             Life::Broken(storage) if !storage.is_syncing() => match storage.reopen(self.random.number()) {
                 Ok((storage, recovery)) => {

@@ -100,7 +100,15 @@ impl Core {
         if !later.is_empty() {
             self.tell_core(from, Body::Presence(later));
         }
-        presences.into_iter().for_each(|presence| self.on_presence(presence));
+        for heard in presences {
+            // The edge's present home may never meet the sender, and must outbid it.
+            let is_outbid = |known: &&Presence| known.online && !heard.online && known.rank() < heard.rank();
+            let home = self.presences.get(&heard.edge).filter(is_outbid).map(|known| known.home.clone());
+            if let Some(home) = home.filter(|home| home != from && *home != self.me && self.ring.contains(home)) {
+                self.tell_core(&home, Body::Presence(vec![heard.clone()]));
+            }
+            self.on_presence(heard);
+        }
     }
 
     pub(crate) fn on_presence(&mut self, heard: Presence) {

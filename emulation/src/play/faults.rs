@@ -189,8 +189,10 @@ impl Run<'_> {
         if !cores.iter().all(|core| is_doomed(*core)) {
             cores.retain(|core| !is_doomed(*core));
         }
+        let count = |kind| faults.iter().filter(|it| it.provider == id && it.kind == kind).count();
         // Another core might invite before it has heard of the revocation, which then cancels the invite.
-        if faults.iter().any(|it| it.provider == id && it.kind == FaultKind::Revocation) {
+        // Of two invites from cores that have not met, the older may win.
+        if count(FaultKind::Revocation) > 0 || count(FaultKind::Wipe) > 1 {
             cores.truncate(1);
         }
         cores

@@ -105,7 +105,9 @@ impl Draft {
             let at = if twin > 0 && wait.contains("true") && self.chance(30) { self.any_time() } else { at };
             let line = format!("provider = '{provider}'\nname = '{name}'\nat = '{at}ms'\nhcdl = '''{hcdl}'''");
             // A short lease would lapse, and a store does not wait for a consumer that has yet to read anything.
-            let must_read = hcdl.contains("lease='3s'") || input.starts_with(r#"<store topic="kept" retain="1s""#);
+            let above_store = input.split_once(r#"<store topic="kept" retain="1s""#).map(|(above, _)| above);
+            let ends_in_store = above_store.is_some_and(|it| !it.contains("<operator") && !it.contains("<wasm"));
+            let must_read = hcdl.contains("lease='3s'") || ends_in_store;
             let pause = if must_read { String::new() } else { self.consumer_pause(at) };
             self.note_event(at);
             self.table("circuit", &[line, pause]);

@@ -29,6 +29,8 @@ use crate::track::{Coordinator, Feeder, Site};
 
 /// An event time further than this ahead of the network's clock says nothing of how far its producer has come.
 const FAR_AHEAD: i64 = 5 * 60 * 1_000_000;
+/// How many producers that have gone are remembered, in case they return.
+pub(crate) const MAX_DEPARTED: usize = 256;
 
 pub(crate) fn digester(program: &[u8]) -> Box<dyn Digester> {
     match ScanProgram::read(program) {

@@ -14,7 +14,7 @@ use super::digest::{Batch, Digest, Slice};
 use super::lane::{EFFORT, Lane, Standing};
 use super::marks::{Marker, late, report_late};
 use super::roster::{Member, Roster};
-use super::{Notes, failure};
+use super::{MAX_DEPARTED, Notes, failure};
 use crate::program::{FAR, RootProgram, in_range};
 use crate::run::{Library, Work};
 
@@ -52,6 +52,9 @@ struct State {
     sampled: Vec<(i64, i64)>,
     is_finished: bool,
     failure: Option<String>,
+    /// The last producers to go. Their empty lanes stay, so that one which returns finds its windows closed.
+    #[serde(default)]
+    departed: VecDeque<Endpoint>,
 }
 
 fn work<'a>(program: &'a RootProgram, library: &'a Library, moment: Moment) -> Work<'a> {
@@ -182,10 +185,19 @@ impl Root {
             (changed, state.is_busy) = (changed || round.changed, state.is_busy || round.is_unfinished);
             state.stirred.extend(round.is_unfinished.then(|| id.clone()));
             if let Some(name) = id.as_ref().filter(|_| own.is_none() && after == 0) {
-                state.flow_of.remove(name);
-                state.lanes.remove(&id);
+                if state.flow_of.remove(name).is_some() {
+                    state.departed.retain(|earlier| earlier != name);
+                    state.departed.push_back(name.clone());
+                } else if !state.departed.contains(name) {
+                    state.lanes.remove(&id);
+                }
             }
             _ = if is_watched { state.watched.insert(id) } else { state.watched.remove(&id) };
+        }
+        for name in state.departed.drain(..state.departed.len().saturating_sub(MAX_DEPARTED)) {
+            if !state.flow_of.contains_key(&name) {
+                state.lanes.remove(&Some(name));
+            }
         }
         if changed {
             (state.swept, state.misfits) = (sweep, state.misfits + work.misfits);

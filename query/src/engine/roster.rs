@@ -7,8 +7,8 @@ use hourglass_hcdl::Endpoint;
 use hourglass_services::compute::{Input, Moment};
 use serde::{Deserialize, Serialize};
 
-use super::FAR_AHEAD;
 use super::digest::{State, Word};
+use super::{FAR_AHEAD, MAX_DEPARTED};
 use crate::program::in_range;
 
 /// Word of idleness that is older than this when it comes was held up on the way, and items may be right behind it.
@@ -68,7 +68,9 @@ impl Roster {
                     .extend(producers.iter().map(|name| (name.clone(), before.remove(name).unwrap_or_default())));
                 // One that is no longer expected may still have a word on its way.
                 let count = before.len() + flow.members.len();
-                flow.members.extend(before.into_iter().filter(|(_, member)| member.state != State::Ended));
+                // One that has ended may be expected again, and its helper will not say so twice.
+                let has_room = before.len() <= MAX_DEPARTED;
+                flow.members.extend(before.into_iter().filter(|(_, member)| member.state != State::Ended || has_room));
                 (is_new || !changed.is_empty() || flow.members.len() != count).then_some(changed)
             }
             Input::Reach { flow, reachable } => {

@@ -10,6 +10,7 @@ use hourglass_services::compute::Input;
 use serde::{Deserialize, Serialize};
 
 use super::message::{Message, Presence};
+use crate::engine::MAX_DEPARTED;
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Inflows(BTreeMap<u64, Inflow>);
@@ -56,9 +57,10 @@ impl Inflows {
                 if !is_new && flow.expected == expected {
                     return false;
                 }
-                // A word may come before its producer is expected.
-                let has_left = |name: &Endpoint| flow.expected.contains(name) && !expected.contains(name);
-                flow.words.retain(|name, word| *word != Presence::Ended || !has_left(name));
+                // A word may come before its producer is expected, or expected again.
+                if flow.words.len() > expected.len() + MAX_DEPARTED {
+                    flow.words.retain(|name, word| *word != Presence::Ended || expected.contains(name));
+                }
                 flow.expected = expected;
                 true
             }

@@ -175,6 +175,11 @@ impl FlowSpec {
         self.sink != self.owner.manager
     }
 
+    /// It carries a moving stage's state, and no items.
+    pub(crate) fn is_of_image(&self) -> bool {
+        self.source.service.as_str().starts_with("$state/")
+    }
+
     pub(crate) fn is_from_producer(&self) -> bool {
         !self.selections.is_empty()
     }

@@ -8,7 +8,7 @@ use hourglass_hcdl::ProviderName;
 use crate::time::Time;
 
 /// How long news of a member may take to get from one core to a provider that is linked to another.
-pub(super) const NEWS_DELAY: Duration = Duration::from_secs(5);
+const NEWS_DELAY: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(super) struct Contact {

@@ -102,7 +102,7 @@ impl ServiceLayer {
                 tap.digesting = Digesting { holding: Some(holding.clone()), from, said_idle_at: None, ..tap.digesting };
             }
             let knows_epoch = |flow| self.taps.get(flow).is_some_and(|tap| tap.knows_epoch(to.epoch));
-            if is_due || !flows.iter().all(knows_epoch) {
+            if is_due || self.storage.is_failing() || !flows.iter().all(knows_epoch) {
                 self.send_digest(&flows, None);
             } else if holding.borrow().digester.urgency() == Urgency::None {
                 self.begin_holding(&flows, &holding);

@@ -43,7 +43,7 @@ pub(super) struct FeedProgress {
     /// Synced at the sink.
     pub(super) delivered: Reached,
     /// How far it had been delivered before an opening moved it back. A relay that was restored does that, and the
-    /// sink's own cursor may then still stand at the start of this quiet stretch.
+    /// sink's own cursor may then still stand at the start of this quiet stretch. In a retired feed, how far it had come.
     pub(super) former: Reached,
     /// What lies before this was given up to the flow's own buffer limit.
     pub(super) floor: u64,
@@ -282,7 +282,8 @@ impl ServiceLayer {
                 continue;
             }
             self.services.get_mut(name).map(|service| service.awake.remove(&flow));
-            let progress = FeedProgress { stop: Some(0), retired: true, ..FeedProgress::default() };
+            let former = self.feeds[&flow].progress.delivered;
+            let progress = FeedProgress { stop: Some(0), retired: true, former, ..FeedProgress::default() };
             Table::FeedProgress.put(&mut self.storage, flow.to_bytes(), &progress);
             self.feeds.entry(flow).and_modify(|feed| feed.progress = progress);
             self.retiring.push_back((self.storage.pending_commit(), flow));

@@ -171,8 +171,12 @@ impl ServiceLayer {
         for mut record in Table::Intake.all::<IntakeRecord>(&self.storage)? {
             let flow = record.spec.id;
             record.birth.resume(self.now);
-            let progress: IntakeProgress =
+            let mut progress: IntakeProgress =
                 Table::IntakeProgress.get(&self.storage, flow.to_bytes())?.unwrap_or_default();
+            // The flow may since have been retired, and begun anew under the same id.
+            if self.storage.rollback().is_some() && progress.began.take().is_some() {
+                self.receipts.owe(flow);
+            }
             if let Purpose::Relay { log, .. } = record.purpose {
                 self.owners.insert(log, LogOwner::Relay(flow));
             }
@@ -235,6 +239,11 @@ impl ServiceLayer {
         }
         if self.intakes.get(&flow).is_none_or(|intake| intake.target() != Some(&target)) {
             self.check_target(&spec, &target)?;
+        }
+        // A rollback may have brought back an older cursor than the one that a stage has arrived with.
+        let is_stale = |it: &Intake| it.spec().generation < spec.generation && it.target() != Some(&target);
+        if inherited.is_some() && self.intakes.get(&flow).is_some_and(is_stale) {
+            self.remove_intake(flow, false);
         }
         let is_new = !self.intakes.contains_key(&flow);
         if is_new {

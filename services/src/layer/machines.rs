@@ -116,7 +116,7 @@ impl ServiceLayer {
         let (input, committed, is_shared) = (service.record.input?, service.committed().0, service.is_shared());
         let first = *self.live_tenants(name, service.tenants.iter().copied()).first()?;
         if self.awaits_module(name) {
-            return self.find_module(name, first);
+            return self.find_module(name);
         }
         if !is_shared {
             if self.machines.get(name)?.instance.is_none() {
@@ -167,12 +167,12 @@ impl ServiceLayer {
             self.crowding.note_work(now);
             let unsaved = self.storage.bytes(input) - self.storage.bytes_from(input, reached);
             let worth = LEAST_UNSAVED_BYTES.max(self.memory_of(name) / 8).min(self.policy.buffer_limit / 16);
+            let is_due =
+                unreadable.is_some() || unsaved >= worth || self.machines.get(name)?.unsaved_fuel >= MOST_UNSAVED_FUEL;
             if is_shared {
                 self.storage.trim(input, reached);
-            } else if unreadable.is_some()
-                || unsaved >= worth
-                || self.machines.get(name)?.unsaved_fuel >= MOST_UNSAVED_FUEL
-            {
+            } else if is_due && !self.storage.is_failing() {
+                // Saving frees the input, which a full disk gives up at once, before it has the image.
                 self.save_machine(name);
             }
         }

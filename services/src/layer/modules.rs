@@ -5,13 +5,12 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use bytes::Bytes;
-use hourglass_hcdl::{ServiceName, format_size};
+use hourglass_hcdl::{ProviderName, ServiceName, format_size};
 use hourglass_wasm::{MAX_MODULE_BYTES, Module, binary_of, hash_of};
 use serde::{Deserialize, Serialize};
 
 use super::module_room::{SHELF_BYTES, room_for};
 use super::{Event, ServiceLayer};
-use crate::flow::CircuitId;
 use crate::records::Table;
 use crate::storage::Storage;
 use crate::time::Time;
@@ -56,6 +55,8 @@ pub(super) struct Fetch {
     bytes: Vec<u8>,
     ask_at: Time,
     wait: Duration,
+    /// How often a manager has been asked.
+    tries: usize,
 }
 
 impl ModuleRecord {
@@ -127,8 +128,8 @@ impl ServiceLayer {
         Some(&self.services.get(name)?.record.module.as_ref()?.hash)
     }
 
-    /// Gets a stage its module, from the shelf or else from this circuit's manager. Gives when to look again.
-    pub(super) fn find_module(&mut self, name: &ServiceName, circuit: CircuitId) -> Option<Time> {
+    /// Gets a stage its module, from the shelf or else from a manager that uses it. Gives when to look again.
+    pub(super) fn find_module(&mut self, name: &ServiceName) -> Option<Time> {
         let (service, now) = (self.services.get(name)?, self.now.time);
         let (spec, tenants) = (service.record.module.clone()?, Vec::from_iter(service.tenants.iter().copied()));
         let alike = self.machines.iter().filter(|(other, _)| self.hash_at(other) == Some(&spec.hash));
@@ -149,20 +150,26 @@ impl ServiceLayer {
                 &outcome.err().unwrap_or("it is not the module that was asked for".into()),
             ),
             None => {
-                let fresh = Fetch { bytes: Vec::new(), ask_at: now, wait: FIRST_WAIT };
+                let managers = self.managers_using(&spec.hash);
+                let fresh = Fetch { bytes: Vec::new(), ask_at: now, wait: FIRST_WAIT, tries: 0 };
                 let fetch = self.fetches.entry(spec.hash.clone()).or_insert(fresh);
                 if fetch.ask_at <= now {
                     (fetch.ask_at, fetch.wait) = (now + fetch.wait, LAST_WAIT.min(fetch.wait * 2));
-                    // Of a shared module's managers, any may be away.
-                    let asked =
-                        tenants.get(now.as_micros().unsigned_abs() as usize % tenants.len()).unwrap_or(&circuit);
-                    let (from, offset) = (self.parts.get(asked)?.owner.manager.clone(), fetch.bytes.len() as u64);
+                    // Any of them may be away, or dead.
+                    let (from, offset) = (managers[fetch.tries % managers.len()].clone(), fetch.bytes.len() as u64);
+                    fetch.tries += 1;
                     self.events.push_back(Event::Fetch { from, hash: spec.hash, offset });
                 }
                 return Some(fetch.ask_at);
             }
         }
         Some(now)
+    }
+
+    fn managers_using(&self, hash: &String) -> Vec<ProviderName> {
+        let stages = self.machines.keys().filter(|name| self.hash_at(name) == Some(hash));
+        let circuits = stages.flat_map(|name| &self.services[name].tenants);
+        Vec::from_iter(BTreeSet::from_iter(circuits.map(|circuit| self.parts[circuit].owner.manager.clone())))
     }
 
     pub(super) fn fetched_for(&self, name: &ServiceName) -> u64 {

@@ -20,6 +20,7 @@ use super::images::Piece;
 use super::intake::IntakeProgress;
 use super::stages::Tenant;
 use super::{Event, FlowReport, Intake, ServiceLayer, Transit};
+use crate::compute::Input;
 use crate::flow::{CircuitId, FlowId, FlowSpec, Health, Refusal, Target};
 use crate::time::Time;
 
@@ -226,7 +227,15 @@ impl ServiceLayer {
             self.save_service_progress(name);
             cursors = handoff.cursors;
         }
-        self.intakes_into(circuit, name).into_iter().for_each(|flow| self.resume_input(flow));
+        for flow in self.intakes_into(circuit, name) {
+            // The engine did not hear of a producer that joined while it stood still.
+            let intake = &self.intakes[&flow];
+            if let Some(&Target::Engine { input, .. }) = intake.target().filter(|_| intake.spec().is_from_producer()) {
+                let producers = vec![intake.spec().source.clone()];
+                self.tell_engine(flow, Input::Expect { flow: flow.number, input, producers, is_merged: false });
+            }
+            self.resume_input(flow);
+        }
         self.engine_timers.ring_by(name, self.now.time);
         self.machine_timers.ring_by(name, self.now.time);
         cursors

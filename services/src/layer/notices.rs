@@ -121,19 +121,18 @@ impl ServiceLayer {
 
     /// A stage may have lost input that its source will not give again, and neither of its neighbours need be able to tell.
     fn report_rollback_of_stages(&mut self) {
-        let is_open = |intake: &Intake| {
-            let is_image = matches!(intake.target(), Some(Target::Image(_)));
-            intake.spec().ends_away_from_manager() && intake.progress.finished.is_none() && !is_image
-        };
-        let inputs = self.intakes.iter().filter(|(_, intake)| is_open(intake));
         let gap = Gap { lost: None, reason: GapReason::Diverged };
-        for (flow, name) in Vec::from_iter(inputs.filter_map(|(flow, it)| Some((*flow, it.service()?.clone())))) {
-            if self.machines.contains_key(&name) {
-                // Behind the module's input, the gap could come after the end of a range.
-                self.add_output(&name, Entry::notice(None, NoticeEvent::Gap(gap)).only_for(flow.circuit));
-            } else {
-                self.report_gap(flow, gap);
-            }
+        let others = self.parts.iter().filter(|(_, part)| part.owner.manager != self.me);
+        let stages = others.flat_map(|(circuit, part)| part.stages.iter().map(move |(name, it)| (*circuit, name, it)));
+        let stages = stages.filter(|(.., tenant)| !tenant.is_arriving());
+        for (circuit, name) in Vec::from_iter(stages.map(|(circuit, name, _)| (circuit, name.clone()))) {
+            let notice = Entry::notice(None, NoticeEvent::Gap(gap));
+            self.add_output(&name, if self.machines.contains_key(&name) { notice.only_for(circuit) } else { notice });
+        }
+        let is_open = |intake: &Intake| intake.spec().ends_away_from_manager() && intake.progress.finished.is_none();
+        let into_operators = self.intakes.iter().filter(|(_, it)| it.service().is_some_and(|name| !name.is_reserved()));
+        for flow in Vec::from_iter(into_operators.filter(|(_, it)| is_open(it)).map(|(flow, _)| *flow)) {
+            self.report_gap(flow, gap);
         }
     }
 

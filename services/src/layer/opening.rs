@@ -41,8 +41,13 @@ impl ServiceLayer {
         open.setting_up &= !open.spec.is_from_producer() || self.now.time.since(open.birth.time) < STRAGGLER_LIMIT;
         self.rouse(&open.spec.source.service, flow);
         if self.feeds.get(&flow).is_some_and(|feed| feed.progress.retired) {
-            if open.cursor.mark().is_some() {
+            if let Some(to) = open.cursor.mark() {
                 self.attach_tap(peer, &open, Phase::Open);
+                // Its receiver has gone back since it had everything.
+                if to.position < self.feeds[&flow].progress.former.quiet_from {
+                    let change = Change::Gap(Gap { lost: None, reason: GapReason::Diverged });
+                    self.send_step(open.spec.priority.into(), Step { to, behind: 0, change }, vec![(flow, None)]);
+                }
                 self.retiring.push_back((self.storage.pending_commit(), flow));
                 return Ok(());
             }
@@ -110,8 +115,11 @@ impl ServiceLayer {
                 position.max(first_allowed)..stop.unwrap_or(u64::MAX),
             ));
         }
+        // A relay's cursor says nothing of what its sink has.
+        let is_relayed = known.is_none() && open.cursor.mark().is_some() && *peer != open.spec.sink;
+        let start = if is_relayed { self.first_position(log, born, &open).0.min(position) } else { position };
         let mut progress =
-            FeedProgress { stop, first_gaps, ..known.unwrap_or(FeedProgress::starting_at(position)).back_to(position) };
+            FeedProgress { stop, first_gaps, ..known.unwrap_or(FeedProgress::starting_at(start)).back_to(position) };
         if self.feeds.get(&flow).is_some_and(|feed| feed.spec.drops_oldest()) && !open.spec.drops_oldest() {
             progress.shed_before = self.services[&open.spec.source.service].progress.shed_before;
         }

@@ -10,7 +10,6 @@ use std::time::Duration;
 use hourglass_hcdl::{Endpoint, ProviderName, ServiceName};
 use serde::{Deserialize, Serialize};
 
-use super::contact::NEWS_DELAY;
 use super::feed::Feed;
 use super::stages::Tenant;
 use super::{Event, FlowReport, Intake, ServiceLayer};
@@ -182,8 +181,10 @@ impl ServiceLayer {
             if empty {
                 self.parts.remove(&circuit);
             } else if let Some(revoked_at) = part.revoked_at {
-                // An edge that has been cut off since would not have heard that the member is back.
-                if revoked_at <= if self.policy.relays { now - NEWS_DELAY } else { self.contact.in_touch_until() } {
+                // One that is cut off from a core would not have heard that the member is back. A core may be dead, though.
+                let in_touch_until = if self.policy.relays { now } else { self.contact.in_touch_until() };
+                let has_waited = revoked_at + self.policy.grace.max(DAY) <= in_touch_until;
+                if revoked_at <= self.contact.informed_until(now) || has_waited {
                     self.drop_vanished_part(circuit);
                 } else {
                     self.part_timers.ring_by(&circuit, now + FIRST_INQUIRY);
@@ -218,7 +219,8 @@ impl ServiceLayer {
     }
 
     /// Its stages here only sleep: without their cursors, a manager that came back would get items twice, or miss those
-    /// that an operator had yet to read. With `short_lease_has_lapsed`, a circuit with a short lease is owed nothing more.
+    /// that an operator had yet to read. With `short_lease_has_lapsed`, a circuit with a short lease or no
+    /// buffer is owed nothing more.
     fn make_dormant(&mut self, circuit: CircuitId, short_lease_has_lapsed: bool) {
         if let Some(part) = self.parts.get_mut(&circuit).filter(|part| !part.dormant) {
             tracing::warn!(%circuit, manager = %part.owner.manager, "a circuit has been silent for the grace period");
@@ -234,8 +236,8 @@ impl ServiceLayer {
             }
         }
         let is_over = |(flow, feed): &(&FlowId, &Feed)| {
-            let has_lapsed = short_lease_has_lapsed && feed.spec.has_short_lease;
-            !self.taps.contains_key(flow) && (has_lapsed || !feed.spec.is_buffered())
+            let can_lapse = feed.spec.has_short_lease || !feed.spec.is_buffered();
+            short_lease_has_lapsed && can_lapse && !self.taps.contains_key(flow)
         };
         for flow in Vec::from_iter(self.feeds.range(circuit.flows()).filter(is_over).map(|(flow, _)| *flow)) {
             self.remove_feed(flow);

@@ -67,6 +67,9 @@ impl Intake {
 
     /// The items that a relay has, and the next provider has not.
     pub(super) fn relay_backlog(&self) -> u64 {
+        if self.spec().is_of_image() {
+            return 0;
+        }
         let Some(held) = self.progress.held.filter(|held| held.steps < self.progress.cursor.steps) else { return 0 };
         let unwanted: u64 =
             self.passed_over.iter().filter(|(step, _)| *step > held.steps).map(|(_, count)| count).sum();

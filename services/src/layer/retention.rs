@@ -68,7 +68,9 @@ impl ServiceLayer {
             Some(ended) if ended + retain + respite <= now && is_empty && self.is_done_with(service) => {
                 // Until its items expired, a member that was cut off could make a circuit that is owed them.
                 let is_heard_of = self.heard_through >= Some(ended + retain);
-                if self.storage.head(log) == 0 || is_heard_of || ended + retain + DORMANCY <= now {
+                // A crash may have taken the feed of a flow that had begun, which would then find its source missing.
+                let is_unused = self.storage.head(log) == 0 && service.born() >= self.started;
+                if is_unused || is_heard_of || ended + retain + DORMANCY <= now {
                     return self.remove_service(name);
                 }
                 if self

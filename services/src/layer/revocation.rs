@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Intake, ServiceLayer};
 use crate::entry::GapReason;
-use crate::flow::{FlowId, Health, Lineage, Mark, Refusal};
+use crate::flow::{FlowId, Health, Lineage, Mark, Refusal, Stop};
 
 /// A provider that owes more flows than this gives no list, and each circuit that reads it gets a gap.
 const MOST_OWED_FLOWS: usize = 1024;
@@ -19,7 +19,10 @@ impl OwedFlows {
     fn is_whole(&self, intake: &Intake) -> bool {
         let (spec, Some(reached)) = (intake.spec(), intake.progress.cursor.mark()) else { return false };
         let has_reached = |end: &Mark| spec.digest.is_none() && reached.epoch == end.epoch && reached >= *end;
-        spec.is_from_producer() && self.0.iter().all(|(flow, end)| *flow != spec.id || has_reached(end))
+        // A range ends here, so nothing would make good what its source has forgotten.
+        spec.is_from_producer()
+            && spec.stop == Stop::Never
+            && self.0.iter().all(|(flow, end)| *flow != spec.id || has_reached(end))
     }
 }
 
@@ -40,6 +43,8 @@ impl ServiceLayer {
 
     /// Its circuits go, and those that read from it get a gap, unless `owed` shows that they have had everything.
     pub fn note_revoked(&mut self, provider: &ProviderName, owed: Option<&OwedFlows>) {
+        // A provider that has gone back may have lost what the list takes to be delivered.
+        let owed = owed.filter(|_| self.storage.rollback().is_none() && !self.has_lately_gone_back());
         for flow in self.flows_from(provider) {
             let Some(intake) = self.intakes.get_mut(&flow) else { continue };
             intake.is_source_revoked = true;

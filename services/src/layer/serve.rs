@@ -271,10 +271,11 @@ impl ServiceLayer {
         }
         let topics = era.description.topics.clone();
 
-        // A flow that wants none of this is not told, unless its receiver would otherwise not learn of a new epoch.
+        // A flow that wants none of this is not told, unless its receiver would otherwise not learn of a new epoch,
+        // or a failing disk could not record that it was passed over.
         let (quiet, mut masks): (Vec<_>, Vec<_>) = masks.into_iter().partition(|(flow, mask)| {
             let knows_epoch = self.taps.get(flow).is_some_and(|tap| tap.knows_epoch(to.epoch));
-            knows_epoch && mask.as_ref().is_some_and(|mask| mask.is_empty())
+            knows_epoch && !self.storage.is_failing() && mask.as_ref().is_some_and(|mask| mask.is_empty())
         });
         for (flow, _) in quiet {
             self.skip_to(flow, to.position);

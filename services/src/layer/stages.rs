@@ -21,6 +21,8 @@ use crate::records::Table;
 
 /// No order is on its way for longer than this.
 const EVICTION_MEMORY: Duration = Duration::from_secs(10 * 60);
+/// A move that began before a rollback is over or called off within this time after it.
+const TIME_TO_END_MOVES: Duration = Duration::from_secs(60);
 const MAX_EVICTIONS: usize = 10_000;
 const IMAGE_TOPIC: &str = "$state";
 
@@ -233,7 +235,7 @@ impl ServiceLayer {
                 self.evict(circuit, &name, edition);
             }
         }
-        if is_provisional && stages.is_some() {
+        if (is_provisional || self.has_lately_gone_back()) && !is_complete && stages.is_some() {
             self.drop_forgotten_picks(circuit, &flows);
         }
         let can_confirm = !(is_provisional && owner.manager == self.me);
@@ -246,7 +248,8 @@ impl ServiceLayer {
                 self.evict(circuit, &name, 0);
             }
             // A filter that ran at its sources gets its first stage from the very move that takes it away.
-            let is_lost = leaves_by.is_some() && leaves_by != placed && self.tenant(circuit, &name).is_none();
+            let may_have_had_it = leaves_by != placed || self.setbacks.has_any_within(TIME_TO_END_MOVES, self.now.time);
+            let is_lost = leaves_by.is_some() && may_have_had_it && self.tenant(circuit, &name).is_none();
             outcome = outcome.and(self.install_stage(circuit, &owner, spec, running));
             self.change_tenancy(circuit, &name, |tenancy| {
                 (tenancy.edition, tenancy.plan) = (edition, plan.clone());
@@ -273,7 +276,7 @@ impl ServiceLayer {
         outcome
     }
 
-    /// A restored manager that has forgotten which producer a `match="one"` picked will pick again.
+    /// After a rollback, here or at the manager, this provider may be reading a producer that a `match="one"` has replaced.
     fn drop_forgotten_picks(&mut self, circuit: CircuitId, known: &[Attachment]) {
         let known = BTreeSet::from_iter(known.iter().map(|attachment| attachment.spec.id));
         for flow in self.intakes_of(circuit).into_iter().filter(|flow| !known.contains(flow)) {

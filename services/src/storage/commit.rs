@@ -28,6 +28,8 @@ pub(super) struct Lanes {
     busy: BTreeSet<SyncLane>,
     /// Whether the success of recovery's job would prove anything.
     pub confirming: bool,
+    /// The journal's lane is syncing the directory, for the names of tombstones.
+    is_naming_tombstones: bool,
 }
 
 impl Lanes {
@@ -115,7 +117,12 @@ impl Storage {
                 self.marker.on_background_sync(result)
             }
             (SyncLane::Checkpoint, result) => self.on_checkpoint_synced(result),
-            (SyncLane::Journal, _) if self.files.tombstones.await_sync() => self.files.empty_tombstones(),
+            (SyncLane::Journal, result) if self.lanes.is_naming_tombstones => {
+                self.lanes.is_naming_tombstones = false;
+                if result.is_ok() {
+                    self.files.empty_tombstones();
+                }
+            }
             (SyncLane::Journal, result) if self.unconfirmed.is_some() => self.on_recovery_synced(result),
             (SyncLane::Journal, result) if self.marker.is_awaited() => {
                 self.marker.on_awaited_sync(result);
@@ -207,6 +214,7 @@ impl Storage {
                 let sealed = self.sealed.iter().flat_map(|group| &group.dropped_segments);
                 self.files.leave_tombstones(sealed.chain(&self.open.dropped_segments).copied());
                 if self.files.tombstones.await_sync() {
+                    self.lanes.is_naming_tombstones = true;
                     self.lanes.submit(SyncJob { lane: SyncLane::Journal, files: Vec::new(), directory: true });
                 }
             }

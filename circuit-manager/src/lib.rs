@@ -97,9 +97,9 @@ pub enum Event {
         result: Result<(), SetupError>,
     },
     Completed(CircuitId),
-    /// A circuit cannot open its new flows, since the disk is failing. It is repeated for as long as that lasts.
+    /// A circuit's assignments are held back, since the disk is failing. It is repeated for as long as that lasts.
     AwaitsDisk,
-    /// This provider was restored to before a move, or to before a producer that it cannot find again.
+    /// This provider was restored to before a move, or perhaps to before a producer that it cannot find again.
     WentBack(CircuitId),
     /// How a move that an application asked for has ended.
     Moved {

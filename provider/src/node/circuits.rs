@@ -87,7 +87,7 @@ impl Node {
             Event::Order { to, order } => self.post(&to, Text::Order(order)),
             Event::AwaitsDisk => self.note_failing_disk(&self.me().clone(), true),
             Event::Completed(circuit) => self.wake_readers(&InboxId::Circuit(circuit)),
-            // The flows into the consumer may be the very ones that the forgotten move replaced, so it belongs to none.
+            // It belongs to no flow, since the flows that it concerns may be the forgotten ones.
             Event::WentBack(circuit) => self.layer.report_circuit_gap(circuit, None, GapReason::Diverged),
             Event::Moved { circuit, result } => self.on_moved(circuit, result),
             Event::Recorded(circuit) => {

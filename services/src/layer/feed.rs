@@ -282,7 +282,8 @@ impl ServiceLayer {
                 continue;
             }
             self.services.get_mut(name).map(|service| service.awake.remove(&flow));
-            let former = self.feeds[&flow].progress.delivered;
+            let known = self.feeds[&flow].progress;
+            let former = if known.retired { known.former } else { known.delivered };
             let progress = FeedProgress { stop: Some(0), retired: true, former, ..FeedProgress::default() };
             Table::FeedProgress.put(&mut self.storage, flow.to_bytes(), &progress);
             self.feeds.entry(flow).and_modify(|feed| feed.progress = progress);

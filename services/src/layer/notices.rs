@@ -88,6 +88,10 @@ impl ServiceLayer {
             self.change_tenancy(circuit, &name, |tenancy| tenancy.early_gap = Some(gap.reason));
         }
         self.receipts.owe(flow);
+        // This gap may have displaced the record of a refusal's.
+        if self.intakes[&flow].untold_refusal().is_some() {
+            self.receipts.tell_later(flow, self.now.time);
+        }
         self.write_notice(flow, NoticeEvent::Gap(gap));
     }
 
@@ -101,7 +105,7 @@ impl ServiceLayer {
     }
 
     /// This provider may have lost items that it had accepted. Each producer's log gets a gap in their place, which every
-    /// circuit that reads past that place is given. Returns whether there is any producer.
+    /// circuit that reads past that place is given, and so does each stage's. Returns whether there is any producer.
     pub fn report_rollback(&mut self, reason: GapReason) -> bool {
         let is_producer = |it: &&Service| it.offer().role == ServiceRole::Producer && !it.record.name.is_reserved();
         let producers = Vec::from_iter(self.services.values().filter(is_producer).map(|it| it.record.name.clone()));

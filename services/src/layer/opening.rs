@@ -371,7 +371,7 @@ impl ServiceLayer {
             if let Some((to, change)) = tap.queued.pop_front_if(|(_, change)| *change == Change::Began) {
                 self.send_step(Lane::Control, Step { to, behind: 0, change }, vec![(flow, None)]);
             }
-            // A crash would take the record of a gap at the beginning, and no cursor shows it, so it does not wait either.
+            // A crash would take the record of the first gaps, and no cursor shows them, so they do not wait either.
             while self.awaits_first_sync(flow)
                 && let Some(tap) = self.taps.get_mut(&flow)
                 && let Some((to, change)) = tap.queued.pop_front()

@@ -219,16 +219,16 @@ impl ServiceLayer {
     }
 
     /// Its stages here only sleep: without their cursors, a manager that came back would get items twice, or miss those
-    /// that an operator had yet to read. With `short_lease_has_lapsed`, a circuit with a short lease or no
+    /// that an operator had yet to read. With `has_waited_a_day`, a circuit with a short lease or no
     /// buffer is owed nothing more.
-    fn make_dormant(&mut self, circuit: CircuitId, short_lease_has_lapsed: bool) {
+    fn make_dormant(&mut self, circuit: CircuitId, has_waited_a_day: bool) {
         if let Some(part) = self.parts.get_mut(&circuit).filter(|part| !part.dormant) {
             tracing::warn!(%circuit, manager = %part.owner.manager, "a circuit has been silent for the grace period");
             part.dormant = true;
         }
         for flow in self.intakes_of(circuit) {
             let intake = &self.intakes[&flow];
-            let has_lapsed = short_lease_has_lapsed && intake.spec().has_short_lease;
+            let has_lapsed = has_waited_a_day && intake.spec().has_short_lease;
             if intake.target().is_some() {
                 self.disconnect(flow, Some(false));
             } else if !self.taps.contains_key(&flow) && (has_lapsed || !intake.may_hold_only_copy(&self.storage)) {
@@ -237,7 +237,7 @@ impl ServiceLayer {
         }
         let is_over = |(flow, feed): &(&FlowId, &Feed)| {
             let can_lapse = feed.spec.has_short_lease || !feed.spec.is_buffered();
-            short_lease_has_lapsed && can_lapse && !self.taps.contains_key(flow)
+            has_waited_a_day && can_lapse && !self.taps.contains_key(flow)
         };
         for flow in Vec::from_iter(self.feeds.range(circuit.flows()).filter(is_over).map(|(flow, _)| *flow)) {
             self.remove_feed(flow);

@@ -316,7 +316,7 @@ impl ServiceLayer {
         Some(FlowReport {
             flow,
             health: match intake.untold_refusal() {
-                // The manager would end the flow before a failing disk has let its gap be written.
+                // The manager would end the flow before its gap is written, which a failing disk delays.
                 Some(_) => Health::Disconnected,
                 None if draining => Health::Connected,
                 None => intake.health,

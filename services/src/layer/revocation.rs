@@ -41,7 +41,8 @@ impl ServiceLayer {
         (owed.len() <= MOST_OWED_FLOWS).then_some(OwedFlows(owed))
     }
 
-    /// Its circuits go, and those that read from it get a gap, unless `owed` shows that they have had everything.
+    /// Its circuits go, and those that read from it get a gap, unless they have no end and `owed` shows that they
+    /// have had everything.
     pub fn note_revoked(&mut self, provider: &ProviderName, owed: Option<&OwedFlows>) {
         // A provider that has gone back may have lost what the list takes to be delivered.
         let owed = owed.filter(|_| self.storage.rollback().is_none() && !self.has_lately_gone_back());

@@ -200,7 +200,12 @@ impl Manager {
         };
         let wants_one = wanted.wants_one();
         let joining: Vec<Found> = if wants_one {
-            search.pick(wanted, &self.me, &[]).filter(|_| search.flows.is_empty()).cloned().into_iter().collect()
+            // A range looks no further once the registry has answered, so it waits for one that is away.
+            let is_awaited = |found: &&Found| {
+                circuit.record.sealed && fitness(wanted, found, &self.me, &[]) == Err(Unfit::Unreachable)
+            };
+            let picked = search.pick(wanted, &self.me, &[]).or_else(|| search.found.values().find(is_awaited));
+            picked.filter(|_| search.flows.is_empty()).cloned().into_iter().collect()
         } else {
             search.found.values().filter(|found| wanted.judge(found, &self.me).is_ok()).cloned().collect()
         };

@@ -201,9 +201,9 @@ impl<'a> Record<'a> {
         self.scenario.providers.iter().position(|provider| provider.name.as_str() == name)
     }
 
-    /// The provider of the module that a gap names, if its owner chose `drop-oldest`.
-    fn dropping_module_host(&self, gap: &Notice) -> Option<ProviderId> {
-        let (name, _) = gap.producer.as_ref()?.split_once("/$wasm/")?;
+    /// The provider of the stage that a gap names, if its owner chose `drop-oldest`.
+    fn dropping_stage_host(&self, gap: &Notice) -> Option<ProviderId> {
+        let (name, _) = gap.producer.as_ref()?.split_once("/$")?;
         let is_it = |it: &Provider| it.name.as_str() == name && it.when_full == Some(WhenFull::DropOldest);
         self.scenario.providers.iter().position(is_it)
     }
@@ -223,7 +223,7 @@ impl<'a> Record<'a> {
                 Event::UnknownProducerGap { provider }
             }
             Line::Notice(notice) if notice.kind == NoticeKind::Gap => {
-                if let Some(host) = self.dropping_module_host(notice) {
+                if let Some(host) = self.dropping_stage_host(notice) {
                     self.note_module_host(circuit, host);
                 }
                 let producer = notice.producer.as_ref().and_then(|name| self.producers_by_endpoint.get(name)).copied();

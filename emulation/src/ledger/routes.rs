@@ -43,6 +43,17 @@ pub(super) fn of(scenario: &Scenario, index: usize) -> Vec<Route<'_>> {
     if !circuit.modules.is_empty() || (has_stage && !scenario.drains.is_empty()) {
         hosts.extend(scenario.cores());
     }
+    // A drain may take a pinned stage to the edge that has all of its producers, and others may join it there.
+    let pins = Vec::from_iter(hosts_of(scenario, circuit).into_iter().chain(move_targets(scenario, index)));
+    if scenario.drains.iter().any(|drain| pins.contains(&drain.provider)) {
+        hosts.extend(routes.iter().map(|route| scenario.producers[route.producer].offer.provider));
+    }
+    // An `allow` that bars a query's usual host sends its root to any core that it lists.
+    if circuit.plan.is_some() {
+        let offers = || routes.iter().map(|route| &scenario.producers[route.producer].offer);
+        let is_listed = |core: &ProviderId| offers().any(|it| it.allow.is_some() && scenario.may_read(*core, it));
+        hosts.extend(scenario.cores().filter(is_listed));
+    }
     routes.iter_mut().for_each(|route| route.via.extend(&hosts));
 
     routes

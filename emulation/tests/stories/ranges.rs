@@ -100,3 +100,20 @@ fn a_circuit_that_is_told_to_end_still_gets_what_was_accepted_before_however_tha
     city.consume(&mut bridge, seconds(20));
     assert_eq!((bridge.numbers(), bridge.complete), (vec![0], true));
 }
+
+#[test]
+fn a_range_over_one_producer_waits_for_it_while_it_is_out_of_reach() {
+    let mut city = City::with_ambulance(|_| {});
+    city.publish("amb", "oximeter", 0..10);
+    city.cut("amb");
+    city.run_for(seconds(10));
+    let any_one = r#"<producer topic="vitals" match="one" wait="true"/>"#;
+    let mut report = city.open("hospital", r#"from="start" until="now""#, any_one);
+    city.consume(&mut report, seconds(5));
+    assert!(!report.complete);
+
+    city.heal("amb");
+    city.consume(&mut report, seconds(10));
+    assert!(report.complete);
+    report.assert_whole(0..10);
+}

@@ -97,9 +97,9 @@ pub(crate) struct Node {
     lookup_timers: Timers<AskId>,
     /// The requests that wait for each circuit's set-up, and whether each is the one that made it.
     openings: BTreeMap<CircuitId, Vec<(RequestId, bool)>>,
-    /// The requests that wait for a move in each circuit, and for each drained provider's answer until some time.
+    /// The requests that wait for a move in each circuit, and for a provider to drain or to stop, until some time.
     movers: BTreeMap<CircuitId, Vec<RequestId>>,
-    drainers: VecDeque<(Time, ProviderName, RequestId)>,
+    drainers: VecDeque<(Time, ProviderName, bool, RequestId)>,
     pending_revocations: revoking::PendingRevocations,
     /// What this turn has to tell each circuit's manager.
     reports: BTreeMap<(ProviderName, CircuitId), Report>,

@@ -104,7 +104,7 @@ impl Node {
             return Err(ProblemKind::Forbidden.because(detail));
         }
         self.check_is_member(&provider)?;
-        self.drainers.push_back((self.now.time + DRAIN_PATIENCE, provider.clone(), request));
+        self.drainers.push_back((self.now.time + DRAIN_PATIENCE, provider.clone(), is_draining, request));
         self.post(&provider, Text::Drain(is_draining));
         Ok(Outcome::Later)
     }
@@ -131,7 +131,9 @@ impl Node {
 
     /// A provider answers in the order in which it is asked.
     pub(super) fn on_drained(&mut self, from: &ProviderName, view: Option<DrainView>) {
-        let first = self.drainers.iter().position(|(_, provider, _)| provider == from);
+        // A late answer may be to a request that has been given up.
+        let answers = |asked: bool| view.as_ref().is_none_or(|view| view.draining == asked);
+        let first = self.drainers.iter().position(|(_, provider, asked, _)| provider == from && answers(*asked));
         if let Some((.., request)) = first.and_then(|at| self.drainers.remove(at)) {
             let away =
                 || ProblemKind::Unavailable.because(format!("`{from}` is out of reach; try again when it is back"));
@@ -140,7 +142,7 @@ impl Node {
     }
 
     pub(super) fn expire_drainers(&mut self) {
-        while let Some((_, provider, _)) = self.drainers.front().filter(|(until, ..)| *until <= self.now.time) {
+        while let Some((_, provider, ..)) = self.drainers.front().filter(|(until, ..)| *until <= self.now.time) {
             self.on_drained(&provider.clone(), None);
         }
     }

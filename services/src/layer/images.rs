@@ -26,6 +26,8 @@ pub(super) enum Piece {
     /// Part of an engine's snapshot.
     Engine = 1,
     Handoff = 2,
+    /// The pieces before it are of an instance that is gone.
+    Afresh = 3,
 }
 
 impl ServiceLayer {
@@ -102,6 +104,16 @@ impl ServiceLayer {
         tracing::warn!(%circuit, "a module starts afresh, since {DAMAGED}");
         self.storage.trim(log, self.storage.head(log));
         self.storage.trim(input, committed);
+        let tenancy = &self.tenant(circuit, name)?.record;
+        if matches!(tenancy.tenure, Tenure::Leaving { .. } | Tenure::Frozen { .. }) {
+            self.add_to_image(&tenancy.image.clone(), Piece::Afresh, &[0]);
+            // The gap must be delivered before the stage is sealed.
+            self.change_tenancy(circuit, name, |tenancy| {
+                if let Tenure::Frozen { output_end, .. } = &mut tenancy.tenure {
+                    *output_end = None;
+                }
+            });
+        }
         self.tenant_mut(circuit, name)?.read_to = self.storage.head(log);
         self.machines.entry(name.clone()).and_modify(|machine| (machine.instance, machine.next) = (None, committed));
         self.add_output(name, Entry::notice(None, NoticeEvent::Gap(Gap { lost: None, reason })));
@@ -112,6 +124,9 @@ impl ServiceLayer {
         let (kind, bytes) = piece.split_first().ok_or(DAMAGED)?;
         if *kind == Piece::Module as u8 {
             return self.load_into_machine(name, bytes);
+        }
+        if *kind == Piece::Afresh as u8 {
+            return self.start_machine(name, &[circuit]).ok_or_else(|| "it could not start".to_owned());
         }
         let limit = 4 * self.policy.max_query_bytes;
         let tenant = self.tenant_mut(circuit, name).ok_or(DAMAGED)?;

@@ -117,19 +117,21 @@ impl ServiceLayer {
         let (head, name) = (self.storage.synced_head(log), self.log_name(log));
         let mut lines = Lines { entries: Vec::new(), after, through: after, head, log: name };
         let mut damaged_until = None;
+        // The line of a gap may stand for any number of items.
+        let is_countable = matches!(inbox, InboxId::Circuit(circuit) if self.losses(Some(*circuit)).gaps == 0);
         match self.storage.read(log, after, PAGE_BYTES)? {
             Read::Frames(frames) => {
                 for frame in frames {
                     let end = frame.end();
                     match Entry::from_bytes(&frame.body) {
                         Ok(entry) => lines.entries.push((frame.first + 1, entry)),
-                        Err(_) => lines.entries.push(damage(lines.through, *damaged_until.insert(end))),
+                        Err(_) => lines.entries.push(damage(lines.through, *damaged_until.insert(end), is_countable)),
                     }
                     lines.through = end;
                 }
             }
             Read::Freed { until } | Read::Damaged { until } => {
-                lines.entries.push(damage(after, until));
+                lines.entries.push(damage(after, until, is_countable));
                 (lines.through, damaged_until) = (until, Some(until));
             }
             Read::End => {}
@@ -196,7 +198,7 @@ fn parse_start(text: &str) -> Option<EpochStart> {
 }
 
 /// One line, at the last of the offsets that it stands for.
-fn damage(after: u64, through: u64) -> (u64, Entry) {
-    let gap = Gap { lost: Some(through.saturating_sub(after)), reason: GapReason::Damaged };
+fn damage(after: u64, through: u64, is_countable: bool) -> (u64, Entry) {
+    let gap = Gap { lost: is_countable.then(|| through.saturating_sub(after)), reason: GapReason::Damaged };
     (through, Entry::notice(None, NoticeEvent::Gap(gap)))
 }

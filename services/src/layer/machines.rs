@@ -153,8 +153,8 @@ impl ServiceLayer {
         match unreadable {
             Some(_) if reached < committed => return self.start_afresh(first, name, GapReason::Damaged).map(|()| now),
             Some(until) => {
-                // Whose items they were is part of what was lost.
-                let gap = Gap { lost: Some(until - reached).filter(|_| !is_shared), reason: GapReason::Damaged };
+                // Whose items they were is part of what was lost, and so is any gap among them.
+                let gap = Gap { lost: None, reason: GapReason::Damaged };
                 self.add_output(name, Entry::notice(None, NoticeEvent::Gap(gap)));
                 reached = until;
             }
@@ -180,7 +180,7 @@ impl ServiceLayer {
     }
 
     /// If it cannot be started, it fails these circuits.
-    fn start_machine(&mut self, name: &ServiceName, circuits: &[CircuitId]) -> Option<()> {
+    pub(super) fn start_machine(&mut self, name: &ServiceName, circuits: &[CircuitId]) -> Option<()> {
         let (hosting, config) = (&self.policy.hosting, &self.services.get(name)?.record.module.as_ref()?.config);
         let limits = Limits {
             memory_bytes: hosting.wasm_memory,

@@ -175,7 +175,12 @@ impl Manager {
             let is_new = matches!(circuit.phase, Phase::Resolving { .. });
             let is_asked_for = |found: &Found| circuit.record.needs[need].could_be(&found.endpoint());
             let found = found.into_iter().filter(|found| is_asked_for(found) && !(is_new && found.listing.overdue));
-            search.found.extend(found.map(|found| (found.endpoint(), found)));
+            for found in found {
+                // One root may be cut off from an owner that the others reach.
+                if found.reachable || !search.found.get(&found.endpoint()).is_some_and(|known| known.reachable) {
+                    search.found.insert(found.endpoint(), found);
+                }
+            }
         }
         if !matches!(circuit.phase, Phase::Resolving { .. }) {
             self.take_in(id, need, context);
@@ -296,9 +301,12 @@ impl Managed {
                 });
                 self.save_branch(flow, context.storage);
                 self.note_joining(flow);
-                // After a crash the manager might pick another, and a host elsewhere would then read both.
+                // After a crash the manager might pick another, or move the stage without this flow's cursor.
                 let is_remote = *self.host_of(&self.branches[&flow]) != self.record.owner.manager;
-                if self.is_running() && is_remote && self.record.needs[need].wants_one() {
+                // A steady stream of producers must not hold every assignment back.
+                let may_wait =
+                    self.record.needs[need].wants_one() || self.held_for <= Some(context.storage.synced_commit());
+                if self.is_running() && is_remote && may_wait {
                     self.held_for = Some(context.storage.pending_commit());
                 }
                 self.assign_helpers_after(flow);

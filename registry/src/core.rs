@@ -83,6 +83,8 @@ impl Core {
         self.introduce_edges(core);
         self.on_ring_changed(&before);
         self.report_return(core);
+        let edges = self.presences.keys().filter(|edge| self.home_of(edge) == Some(core) && self.reaches(edge));
+        Vec::from_iter(edges.cloned()).iter().for_each(|edge| self.report_return(edge));
     }
 
     pub fn on_core_down(&mut self, core: &ProviderName) {

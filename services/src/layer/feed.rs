@@ -109,7 +109,8 @@ impl FeedProgress {
     /// A receiver's cursor may be ahead of what it has synced, so an opening moves these back, and never forward.
     pub(super) fn back_to(self, position: u64) -> FeedProgress {
         let (held, delivered) = (self.held.back_to(position), self.delivered.back_to(position));
-        let former = if delivered.position < self.delivered.position { self.delivered } else { self.former };
+        let loses_quiet = delivered.position.max(self.delivered.quiet_from) < self.delivered.position;
+        let former = if loses_quiet { self.delivered } else { self.former };
         FeedProgress { start: self.start.min(position), held, delivered, former, ..self }
     }
 }

@@ -117,7 +117,10 @@ impl ServiceLayer {
         }
         // A relay's cursor says nothing of what its sink has.
         let is_relayed = known.is_none() && open.cursor.mark().is_some() && *peer != open.spec.sink;
-        let start = if is_relayed { self.first_position(log, born, &open).0.min(position) } else { position };
+        let start = match is_relayed {
+            true => self.first_position(log, born, &open).0.max(self.storage.base(log)).min(position),
+            false => position,
+        };
         let mut progress =
             FeedProgress { stop, first_gaps, ..known.unwrap_or(FeedProgress::starting_at(start)).back_to(position) };
         if self.feeds.get(&flow).is_some_and(|feed| feed.spec.drops_oldest()) && !open.spec.drops_oldest() {

@@ -235,7 +235,7 @@ impl<'a> Case<'a> {
         let is_in_range = self.circuit.hcdl.until.is_none()
             || (reading.accepted < Some(self.circuit.at) && self.firsts.contains_key(&route.producer));
         // A `match="one"` picks another once its producer has been forgotten, and does not go back.
-        let returned = self.record.scenario.producers[route.producer].pause.map(|(_, returns)| returns);
+        let returned = self.record.returns.get(&route.producer).copied();
         let is_replaced = route.one_of.is_some()
             && returned.is_some_and(|at| reading.posted >= at && self.may_be_forgotten(route.producer, at));
         let is_owed = reading.accepted.is_some()

@@ -35,6 +35,8 @@ pub(crate) struct Record<'a> {
     failed_set_ups: Vec<usize>,
     /// By producer.
     readings: Vec<Vec<Reading>>,
+    /// By producer, when it was announced again after its pause. A slow answer to its ending makes that late.
+    returns: BTreeMap<usize, Duration>,
     /// By circuit, with when each happened.
     events: Vec<Vec<(Duration, Event)>>,
     /// By circuit, for those that are queries.
@@ -130,6 +132,7 @@ impl<'a> Record<'a> {
             harmed_hosts: BTreeMap::new(),
             failed_set_ups: vec![0; scenario.circuits.len()],
             readings: scenario.producers.iter().map(|_| Vec::new()).collect(),
+            returns: BTreeMap::new(),
             events: vec![Vec::new(); scenario.circuits.len()],
             answers: (0..scenario.circuits.len())
                 .filter(|at| scenario.circuits[*at].plan.is_some())
@@ -173,6 +176,10 @@ impl<'a> Record<'a> {
     pub(crate) fn note_module_host(&mut self, circuit: usize, host: ProviderId) {
         self.routes[circuit].iter_mut().for_each(|route| route.via.push(host));
         self.harmed_hosts.entry(circuit).or_default().push(host);
+    }
+
+    pub(crate) fn note_return(&mut self, producer: usize, now: Duration) {
+        self.returns.insert(producer, now);
     }
 
     pub(crate) fn note_failed_set_up(&mut self, circuit: usize) {

@@ -39,6 +39,7 @@ impl Run<'_> {
                 stage.sleep_until(ends).await;
                 self.end(offer, stage).await;
                 stage.sleep_until(returns).await;
+                self.board().record.note_return(index, stage.now());
                 self.announce_return(offer, stage).await;
             }
             stage.sleep_until(time).await;

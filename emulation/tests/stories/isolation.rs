@@ -65,6 +65,40 @@ fn a_topic_that_nobody_reads_gets_seven_eighths_of_the_buffer_and_stops_no_other
 }
 
 #[test]
+fn hundreds_of_producers_that_fill_up_one_after_another_stop_no_alert() {
+    for is_owed_to_an_absent_consumer in [false, true] {
+        let mut city = City::with_ambulance(|settings| settings.buffer_limit = LIMIT);
+        if is_owed_to_an_absent_consumer {
+            city.edge("phone", "hospital");
+            city.open("phone", "", r#"<producer topic="video" wait="true"/>"#);
+        }
+        let cameras = Vec::from_iter((0..200).map(|index| format!("camera-{index}")));
+        cameras.iter().for_each(|camera| city.announce("amb", camera, offer("video")));
+        // No circuit takes this item, so the alerts behind it are freed only by whole segments.
+        city.announce("amb", "door", offer("doors"));
+        city.publish("amb", "door", 0..1);
+        city.run_for(seconds(5));
+        let mut guard = city.open("hospital", "", r#"<producer topic="doors"/>"#);
+        if is_owed_to_an_absent_consumer {
+            city.kill("phone");
+        }
+        for camera in &cameras {
+            for count in [100, 1] {
+                while city.try_publish("amb", camera, 0..count).is_ok() {}
+            }
+        }
+        let most = if is_owed_to_an_absent_consumer { LIMIT + (2 << 20) } else { LIMIT + 1000 };
+        assert!(city.status("amb").buffer.used_bytes <= most);
+        assert_alerts_get_through(&mut city, "amb");
+        for first in (0..5000).step_by(100) {
+            city.publish("amb", "door", first..first + 100);
+            city.consume(&mut guard, millis(500));
+        }
+        guard.assert_whole(0..5000);
+    }
+}
+
+#[test]
 fn the_status_warns_from_half_full_with_the_topic_and_the_time_left() {
     let mut city = City::with_ambulance(|settings| settings.buffer_limit = LIMIT);
     let mut accepted = 0;

@@ -16,6 +16,9 @@ use crate::storage::LogId;
 /// Space comes back only after a sync, so freeing begins this long before the disk is full.
 const DISK_MARGIN: u64 = 1 << 20;
 
+/// A producer counts as small up to this fraction of the overdraft, so the half that is kept for them serves 512.
+const SMALL_PRODUCER_FRACTION: u64 = 1024;
+
 /// How long status goes on warning after a refusal.
 const LATELY: Duration = Duration::from_secs(10);
 
@@ -99,6 +102,7 @@ impl ServiceLayer {
         } else if !self.make_fair_room(log, wanted)
             && !self.may_overdraw(name, wanted)
             && !self.drop_unread_topics_for(name, wanted)
+            && !self.may_pass_through(name, wanted)
         {
             self.buffer_full_at = Some(self.now.time);
             self.send_all_held(name);
@@ -200,6 +204,26 @@ impl ServiceLayer {
         }
         let produced = self.buffered_services().filter(is_producer).map(bytes_of).sum();
         admits(limit, produced, own, wanted)
+    }
+
+    /// Each large holder takes half of what is left, so enough of them use up the reserve. A producer that a circuit reads
+    /// may then go past the limit while it is owed little, since delivery gives that room back.
+    fn may_pass_through(&mut self, name: &ServiceName, wanted: u64) -> bool {
+        let service = &self.services[name];
+        let mut feeds = service.feeds().filter_map(|flow| self.feeds.get(flow));
+        if service.offer().role != ServiceRole::Producer || !feeds.any(|feed| feed.progress.stop.is_none()) {
+            return false;
+        }
+        let (log, limit) = (service.record.log, self.policy.buffer_limit);
+        let overdraft = self.overdraft_limit() - limit;
+        let small = overdraft / SMALL_PRODUCER_FRACTION;
+        let (own, excess) = (self.storage.bytes(log) + wanted, (self.used_bytes() + wanted).saturating_sub(limit));
+        if own <= small {
+            return excess <= overdraft;
+        }
+        // One larger body, or delivered items that cannot be freed until their segment is full, get only the first half.
+        let owed = self.storage.bytes_from(log, self.first_owed(service, Tier::Delivered));
+        owed <= small && own <= 4 * self.policy.segment_bytes() && excess <= overdraft / 2
     }
 
     /// Refusing one MQTT topic disconnects a client that carries many. So the topics that no circuit reads give up their

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hourglass_hcdl::{
-    Circuit, Endpoint, NodeKind, Predicates, ProviderName, ServiceName, Start, Until, Value, excerpt,
+    Circuit, Delivery, Endpoint, NodeKind, Predicates, ProviderName, ServiceName, Start, Until, Value, excerpt,
 };
 use hourglass_registry::{CONTROL_TOPIC, Listing};
 use hourglass_services::ServiceRole;
@@ -128,6 +128,16 @@ impl Manager {
         ));
         (0..count).for_each(|need| self.search(id, need, context));
         Ok(())
+    }
+
+    /// Whether the circuit is as a config file makes it by default: named, lossless, from now on and for ever.
+    pub fn is_standing_from_now(&self, id: CircuitId) -> bool {
+        self.circuits.get(&id).is_some_and(|Managed { record, lease, .. }| {
+            record.owner.name.is_some()
+                && (record.begin, record.delivery) == (Begin::Creation, Delivery::Lossless)
+                && record.until.is_none()
+                && lease.expires() == Time::NEVER
+        })
     }
 
     pub(crate) fn set_up(&mut self, id: CircuitId, context: &mut Context<'_>) {

@@ -124,3 +124,29 @@ fn what_was_owed_to_a_dead_core_is_kept_for_its_replacement() {
     city.consume(&mut doctor, seconds(2));
     doctor.assert_whole(0..accepted + 100);
 }
+
+#[test]
+fn a_standing_circuit_of_a_replaced_core_goes_on_where_the_old_one_was_after_a_gap() {
+    // Before the edge has heard that the old circuit is gone, and after.
+    for pause in [0, 120] {
+        let mut city = City::with_ambulance(|settings| settings.retain = seconds(5));
+        city.core("clinic", "hospital");
+        let open = |city: &mut City, name| {
+            city.try_open("clinic", Some(name), &hcdl("", r#"<producer topic="vitals" wait="true"/>"#)).unwrap()
+        };
+        let mut old = open(&mut city, "pager");
+        city.publish("amb", "oximeter", 0..10);
+        city.consume(&mut old, seconds(5));
+        city.kill("clinic");
+        city.publish("amb", "oximeter", 10..20);
+        city.run_for(seconds(60));
+        city.core("clinic", "hospital");
+        city.run_for(seconds(pause));
+        let (mut pager, mut other) = (open(&mut city, "pager"), open(&mut city, "other"));
+        city.publish("amb", "oximeter", 20..30);
+        city.consume(&mut pager, seconds(5));
+        city.consume(&mut other, seconds(1));
+        assert_eq!((pager.gaps(), pager.numbers()), (vec![(None, "wiped or restored")], Vec::from_iter(10..30)));
+        assert_eq!(other.numbers(), Vec::from_iter(20..30));
+    }
+}

@@ -52,6 +52,27 @@ fn a_revoked_member_gets_nothing_through_any_core_until_it_is_invited_back() {
 }
 
 #[test]
+fn a_circuit_that_came_back_with_its_manager_leaves_no_backlog_to_the_next_of_its_name() {
+    let mut city = City::with_ambulance(|_| {});
+    city.edge("phone", "hospital");
+    let open = |city: &mut City| city.try_open("phone", Some("pager"), &hcdl("", VITALS)).unwrap();
+    let mut first = open(&mut city);
+    city.must("hospital", Request::Revoke { name: "phone".parse().unwrap() });
+    city.run_for(seconds(20));
+    city.host("phone").settings = city.invite("phone", Role::Edge, "hospital");
+    city.restart("phone");
+    city.publish("amb", "oximeter", 0..10);
+    city.receive(&mut first, 10, seconds(10));
+
+    city.must("phone", Request::DeleteCircuit { circuit: "pager".into() });
+    city.run_for(seconds(2));
+    let mut second = open(&mut city);
+    city.publish("amb", "oximeter", 10..20);
+    city.consume(&mut second, seconds(2));
+    second.assert_whole(10..20);
+}
+
+#[test]
 fn revoking_an_edge_gives_a_gap_only_if_it_may_still_owe_something() {
     for (is_cut_off, gaps) in [(false, vec![]), (true, vec![(None, "revoked")])] {
         let mut city = City::with_ambulance(|_| {});

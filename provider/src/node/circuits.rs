@@ -91,7 +91,11 @@ impl Node {
             Event::WentBack(circuit) => self.layer.report_circuit_gap(circuit, None, GapReason::Diverged),
             Event::Moved { circuit, result } => self.on_moved(circuit, result),
             Event::Recorded(circuit) => {
-                self.rollbacks.on_new_circuit(circuit, &mut self.layer, &self.manager, self.now)
+                self.rollbacks.on_new_circuit(circuit, &mut self.layer, &self.manager, self.now);
+                // Its sources send what they kept, but the lost disk held unread lines, and new producers kept nothing.
+                if self.layer.has_lately_replaced_member() && self.manager.is_standing_from_now(circuit) {
+                    self.layer.report_circuit_gap(circuit, None, GapReason::Diverged);
+                }
             }
             Event::SetUp { circuit, result } => {
                 let view = result.map_err(Problem::from).and_then(|()| self.circuit_view(&circuit.to_string()));

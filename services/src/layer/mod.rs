@@ -43,6 +43,7 @@ mod opening;
 mod operator;
 mod parts;
 mod peer;
+mod predecessors;
 mod readers;
 mod receipts;
 mod rejected;

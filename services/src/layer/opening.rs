@@ -39,6 +39,9 @@ impl ServiceLayer {
         let ends_at_head = open.setting_up && self.now.time.since(open.birth.time) < SETUP_LIMIT;
         // A set-up goes on without a producer that is slow, but never without a stage.
         open.setting_up &= !open.spec.is_from_producer() || self.now.time.since(open.birth.time) < STRAGGLER_LIMIT;
+        if !self.feeds.contains_key(&flow) {
+            self.drop_replaced_namesake(flow.circuit, &open.spec.owner);
+        }
         self.rouse(&open.spec.source.service, flow);
         if self.feeds.get(&flow).is_some_and(|feed| feed.progress.retired) {
             if let Some(to) = open.cursor.mark() {
@@ -96,8 +99,9 @@ impl ServiceLayer {
             }
             Stop::AtCreation | Stop::AtHead => Some(self.storage.head(log)),
         };
+        let inherited = self.succeed_predecessor(&open.spec);
         let Resumption { position, mut steps, first_gaps } = match open.cursor.mark() {
-            None => self.begin(log, born, peer, &open, known),
+            None => self.begin(log, born, peer, &open, known, inherited),
             Some(mark) => self.resume(log, born, &open, mark, known),
         };
         let next = steps.last().map_or(position, |(mark, _)| mark.position);
@@ -198,8 +202,10 @@ impl ServiceLayer {
         peer: &ProviderName,
         open: &Open,
         known: Option<FeedProgress>,
+        inherited: Option<u64>,
     ) -> Resumption {
         let (position, missed) = self.first_position(log, born, open);
+        let position = inherited.map_or(position, |from| from.min(position));
         let loss = self.loss_of_stage(&open.spec).or(missed.then_some(GapReason::Expired));
         let loss = loss.or_else(|| self.loss_before_announcement(born.accepted, peer, open));
         // A rollback may have brought back a producer that the circuit had finished with, so items may come again.

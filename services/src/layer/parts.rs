@@ -306,12 +306,25 @@ impl ServiceLayer {
 
     /// Sources further up are not told that nothing more is owed. They ask the manager, and then keep their items too.
     fn drop_vanished_part(&mut self, circuit: CircuitId) {
-        let setback = self.parts[&circuit].manager_setback;
+        let Part { manager_setback: setback, revoked_at, .. } = self.parts[&circuit];
         for flow in Vec::from_iter(self.feeds.range(circuit.flows()).map(|(flow, _)| *flow)) {
             self.keep_for_successor(flow, setback);
             self.remember_delivery(flow);
+            if setback == Some(ManagerSetback::Replaced) || revoked_at.is_some() {
+                self.remember_predecessor(flow);
+            }
         }
         self.drop_part(circuit, false);
+    }
+
+    /// A replaced manager's new circuit may arrive before its answer that the old one of that name is gone.
+    pub(super) fn drop_replaced_namesake(&mut self, circuit: CircuitId, owner: &Owner) {
+        let is_namesake = |(id, part): &(&CircuitId, &Part)| {
+            part.manager_setback == Some(ManagerSetback::Replaced) && part.owner == *owner && **id != circuit
+        };
+        if let Some((&old, _)) = owner.name.as_ref().and_then(|_| self.parts.iter().find(is_namesake)) {
+            self.drop_vanished_part(old);
+        }
     }
 
     /// A revoked manager may be invited back, and make its stages anew. They must not pass the same items on again.

@@ -11,7 +11,7 @@ use super::parts::{DORMANCY, ManagerSetback};
 use super::room::Tier;
 use super::service::Orphaned;
 use super::{Event, Peer, Service, ServiceLayer};
-use crate::flow::{CircuitId, FlowId};
+use crate::flow::{Begin, CircuitId, FlowId, FlowSpec, Stop};
 use crate::time::Time;
 
 /// For announcements to reach the roots, and for the circuits that watch there to open their flows.
@@ -106,6 +106,11 @@ impl ServiceLayer {
         self.setbacks.note_replacing_member();
     }
 
+    /// Whether this provider took an earlier member's name within the grace period.
+    pub fn has_lately_replaced_member(&self) -> bool {
+        self.setbacks.has_replaced_within(self.policy.grace, self.now.time)
+    }
+
     /// This long ago, every member had heard of the services that there were.
     pub fn on_roll(&mut self, age: Duration) {
         if self.now.time.since(Time::ZERO) >= age {
@@ -174,6 +179,28 @@ impl ServiceLayer {
         self.save_service_progress(&name);
     }
 
+    /// Notes how far a named circuit got, whose manager was replaced or revoked.
+    pub(super) fn remember_predecessor(&mut self, flow: FlowId) {
+        let (feed, now) = (&self.feeds[&flow], self.now.time);
+        let (name, from) = (feed.spec.source.service.clone(), feed.owed_from(feed.progress.delivered.position));
+        if let Some((service, from)) = self.services.get_mut(&name).zip(from).filter(|_| is_standing(&feed.spec)) {
+            service.progress.predecessors.add(&feed.spec.owner, from, now + self.policy.grace, now);
+            self.save_service_progress(&name);
+        }
+    }
+
+    /// Call when a flow opens. If it takes the place of an earlier circuit of the same manager and name, gives the first
+    /// position that was still owed to that. A query takes none over, since its windows begin when it is made.
+    pub(super) fn succeed_predecessor(&mut self, spec: &FlowSpec) -> Option<u64> {
+        if !is_standing(spec) {
+            return None;
+        }
+        let predecessors = &mut self.services.get_mut(&spec.source.service)?.progress.predecessors;
+        let from = predecessors.hand_to(spec.id.circuit, &spec.owner, self.now.time)?;
+        self.save_service_progress(&spec.source.service);
+        Some(from).filter(|_| spec.begin == Begin::Creation && spec.digest.is_none())
+    }
+
     /// Call when a new lossless flow begins at `position`. If it is owed the orphaned items, it keeps them from now on.
     pub(super) fn hand_to_successor(&mut self, name: &ServiceName, position: u64) {
         let service = self.services.get_mut(name).expect("a flow is opened only on a service that exists");
@@ -234,4 +261,9 @@ impl ServiceLayer {
         };
         service.intakes.is_empty() && service.feeds().all(has_all)
     }
+}
+
+/// Whether the flow brings a producer's items, without loss or end, to a circuit that has a name.
+fn is_standing(spec: &FlowSpec) -> bool {
+    spec.owner.name.is_some() && spec.is_from_producer() && spec.is_buffered() && spec.stop == Stop::Never
 }

@@ -8,6 +8,7 @@ use hourglass_hcdl::{Endpoint, LeaseTerm, Predicates, ProviderName, Topic};
 use serde::{Deserialize, Serialize};
 
 use super::idempotency::Series;
+use super::predecessors::Predecessors;
 use super::vanished::VanishedFlows;
 use crate::flow::{CircuitId, FlowId, Selection, is_zero};
 use crate::lease::Lease;
@@ -179,6 +180,8 @@ pub(super) struct ServiceProgress {
     pub(super) orphaned: Option<Orphaned>,
     #[serde(default, skip_serializing_if = "VanishedFlows::is_empty")]
     pub(super) vanished_flows: VanishedFlows,
+    #[serde(default, skip_serializing_if = "Predecessors::is_empty")]
+    pub(super) predecessors: Predecessors,
 }
 
 /// Items that were still owed to a circuit when it vanished, which do not expire until a new circuit could ask for them.

@@ -29,8 +29,12 @@ impl Setbacks {
     }
 
     /// A replacement's running time begins at zero.
+    pub(super) fn has_replaced_within(&self, span: Duration, now: Time) -> bool {
+        self.replaces_member && now < Time::ZERO + span
+    }
+
     pub(super) fn has_any_within(&self, span: Duration, now: Time) -> bool {
-        self.has_gone_back_within(span, now) || (self.replaces_member && now < Time::ZERO + span)
+        self.has_gone_back_within(span, now) || self.has_replaced_within(span, now)
     }
 }
 

@@ -7,7 +7,7 @@ use hourglass_hcdl::{Endpoint, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::{InboxId, LogOwner, ServiceLayer};
-use crate::entry::{Content, Entry, Gap, Notice, NoticeEvent};
+use crate::entry::{Content, Entry, Gap, GapReason, Notice, NoticeEvent};
 use crate::flow::CircuitId;
 use crate::records::Table;
 use crate::storage::LogId;
@@ -96,7 +96,10 @@ impl ServiceLayer {
         let Some(LogOwner::Inbox(InboxId::Circuit(circuit))) = self.owners.get(&log) else { return };
         let loss = Loss { circuit: *circuit, reported: self.now.wall, producer: producer.clone(), gap: *gap };
         let is_lossless = self.intakes.range(circuit.flows()).next().is_none_or(|(_, it)| it.spec().is_buffered());
-        for scope in [Some(loss.circuit)].into_iter().chain(is_lossless.then_some(None)) {
+        // What `$rejected` drops past its cap is counted once, as discarded, and not again for each reader.
+        let is_counted = gap.reason == GapReason::BufferFull
+            && producer.as_ref().is_some_and(|producer| producer.service == *self.rejected.name());
+        for scope in [Some(loss.circuit)].into_iter().chain((is_lossless && !is_counted).then_some(None)) {
             let mut losses = self.losses(scope);
             (losses.gaps, losses.items) = (losses.gaps + 1, losses.items.saturating_add(gap.lost.unwrap_or(0)));
             losses.latest.drain(..losses.latest.len().saturating_sub(KEPT - 1));

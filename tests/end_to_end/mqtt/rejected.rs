@@ -156,6 +156,8 @@ fn the_topic_has_a_cap_of_its_own_which_a_full_buffer_does_not_touch() {
     let kept = reader.payloads().into_iter().map(|json| Rejected::read(&json).payload);
     assert!(kept.eq(bad[dropped..].iter().map(String::as_bytes)));
     assert_eq!(reader.notices().filter_map(|notice| notice.lost).sum::<u64>(), dropped as u64);
+    let status = node.status().unwrap();
+    assert_eq!((status.gaps, status.lost_items), (0, 0), "reading it is no new loss");
 }
 
 #[test]

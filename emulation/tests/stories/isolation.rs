@@ -110,6 +110,17 @@ fn the_status_warns_from_half_full_with_the_topic_and_the_time_left() {
     }
     // Half took about five minutes, so three more eighths take under four.
     assert_warns(&mut city, "amb", &["% full", "`vitals`", "about 3m left"]);
+    city.run_for(seconds(40));
+    assert_warns(&mut city, "amb", &["% full", "`vitals`", "has not grown lately"]);
+    assert_eq!(city.status("amb").buffer.full_in_s, None);
+
+    // A logger that uploads every two minutes has not stopped in between.
+    for _ in 0..2 {
+        city.run_for(seconds(120));
+        city.publish("amb", "oximeter", 0..100);
+    }
+    city.run_for(seconds(110));
+    assert_warns(&mut city, "amb", &["% full", "left at the recent rate"]);
 }
 
 #[test]
@@ -180,7 +191,8 @@ fn a_producer_that_uses_up_its_idempotency_keys_stops_no_other() {
     city.restart("amb");
     assert!(!post(&mut city, "oximeter", 100));
     assert!((0..5).all(|n| post(&mut city, "button", n)));
-    assert_warns(&mut city, "amb", &["idempotency keys", "`oximeter`"]);
+    city.run_for(seconds(60));
+    assert_warns(&mut city, "amb", &["idempotency keys", "is refused", "`oximeter`"]);
 }
 
 /// Gives items to the producer of an MQTT topic, as the MQTT proxy does.

@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::fair_share::{admits, unreserved};
+use super::report::is_growing;
 use crate::codec::{Garbled, Reader, put_varint};
 use crate::records::Table;
 use crate::storage::{LogId, Read, Stamp, Storage};
@@ -222,6 +223,9 @@ impl Keys {
     /// In keys a second, over the last `span` or since the oldest key came.
     pub(super) fn recent_rate(&self, storage: &mut Storage, now: Time, span: Duration) -> f64 {
         let Some((log, oldest)) = self.log.and_then(|log| Some((log, storage.oldest(log)?))) else { return 0.0 };
+        if !is_growing(storage, log, now) {
+            return 0.0;
+        }
         let recent = storage.head(log) - storage.seek(log, &|stamp| stamp.accepted >= now - span);
         recent as f64 / now.since(oldest.accepted).clamp(Duration::from_secs(1), span).as_secs_f64()
     }

@@ -11,12 +11,16 @@ use super::fair_share::unreserved;
 use super::room::Tier;
 use super::{LogOwner, Service, ServiceLayer, ServiceRole};
 use crate::flow::{CircuitId, FlowId, Health, Owner, Stop, Target};
-use crate::storage::LogId;
+use crate::storage::{LogId, Storage};
+use crate::time::Time;
 
 /// Dating a backlog may take a read of the disk.
 const MAX_DATED_LOGS: usize = 1000;
 /// Long enough to cover a few posts of a logger that uploads in batches.
 const RATE_SPAN: Duration = Duration::from_secs(10 * 60);
+
+/// Items that come within this long of each other count as one upload.
+const UPLOAD_SPAN: Duration = Duration::from_secs(10);
 
 /// Counts of items.
 #[derive(Clone, Copy, Debug, Default)]
@@ -235,7 +239,7 @@ impl ServiceLayer {
         let room = unreserved(self.policy.buffer_limit).saturating_sub(held_bytes);
         let is_half_full = held_bytes >= self.policy.buffer_limit / 2;
         let rate = if is_half_full { self.filling_rate(held_by_log) } else { 0.0 };
-        BufferReport { held_bytes, unread, full_in: Duration::try_from_secs_f64(room as f64 / rate).ok() }
+        BufferReport { held_bytes, unread, full_in: time_to_fill(room, rate) }
     }
 
     /// In bytes a second: how fast the held items of these logs have lately arrived.
@@ -251,7 +255,9 @@ impl ServiceLayer {
             let first_held = self.storage.position_keeping(log, held);
             let oldest = self.storage.stamp_at(log, first_held).map_or(now, |stamp| stamp.accepted);
             sampled += held;
-            recent += self.storage.bytes_from(log, first_recent).min(held);
+            if is_growing(&mut self.storage, log, now) {
+                recent += self.storage.bytes_from(log, first_recent).min(held);
+            }
             span = span.max(now.since(oldest).min(RATE_SPAN));
         }
         recent as f64 / span.as_secs_f64() * total as f64 / sampled.max(1) as f64
@@ -271,7 +277,7 @@ impl ServiceLayer {
     pub fn keys_full_in(&mut self) -> Option<Duration> {
         let room = unreserved(self.policy.max_idempotency_keys as u64).saturating_sub(self.key_count());
         let rate = self.keys.recent_rate(&mut self.storage, self.now.time, RATE_SPAN);
-        Duration::try_from_secs_f64(room as f64 / rate).ok()
+        time_to_fill(room, rate)
     }
 
     /// The bytes that each circuit keeps from being freed, largest first.
@@ -386,4 +392,20 @@ impl ServiceLayer {
         report.operators.dedup();
         Some(report)
     }
+}
+
+/// A log has stopped growing once it has been silent for twice the pause between its last two uploads.
+pub(super) fn is_growing(storage: &mut Storage, log: LogId, now: Time) -> bool {
+    let Some(last) = storage.head(log).checked_sub(1).and_then(|last| storage.stamp_at(log, last)) else {
+        return false;
+    };
+    let last_upload = storage.seek(log, &|stamp| stamp.accepted + UPLOAD_SPAN >= last.accepted);
+    let before = last_upload.checked_sub(1).and_then(|position| storage.stamp_at(log, position));
+    let pause = before.map_or(UPLOAD_SPAN, |before| last.accepted.since(before.accepted));
+    now.since(last.accepted) <= 2 * pause
+}
+
+/// `rate` is for a second. What is full has no time left, though refusals have stopped its growth.
+pub(super) fn time_to_fill(room: u64, rate: f64) -> Option<Duration> {
+    if room == 0 { Some(Duration::ZERO) } else { Duration::try_from_secs_f64(room as f64 / rate).ok() }
 }

@@ -134,3 +134,29 @@ fn a_token_cannot_take_or_end_the_session_of_another_until_that_is_revoked() {
     node.revoke_token("owner").unwrap();
     assert_eq!(other("chart").persistent().to(&node).take(1), ["1"]);
 }
+
+#[test]
+fn a_token_cannot_take_the_session_of_a_device_that_only_publishes() {
+    let mut node = gateway(&[]);
+    let [owner, other] = ["owner", "other"].map(|name| with_token(&node, name));
+    let knock = |node: &Provider| [other("pump"), other("pump").persistent()].map(|it| it.knock(node).welcome[1]);
+    let mut pump = owner("pump").persistent().to(&node);
+    assert_eq!(knock(&node), [0x87; 2]);
+    pump.publish_all("doses", &["1"]);
+    // An admin who looks in leaves it to its owner.
+    Connect::v5("pump").persistent().to(&node).disconnect();
+    node.node.restart().unwrap();
+    assert_eq!(knock(&node), [0x87; 2]);
+    owner("pump").persistent().to(&node);
+}
+
+#[test]
+fn a_token_cannot_cancel_the_will_of_another_after_a_restart() {
+    let mut node = gateway(&[]);
+    let [owner, other] = ["owner", "other"].map(|name| with_token(&node, name));
+    let will = Some((Vec::new(), "status", "gone"));
+    let _pump = Connect { will: will.clone(), keep_alive: 3, ..owner("pump") }.to(&node);
+    node.node.restart().unwrap();
+    Connect { will, ..other("pump") }.to(&node).disconnect();
+    assert_eq!(wait_for("the will", || node.payloads("status"), |wills| !wills.is_empty()), ["gone"]);
+}

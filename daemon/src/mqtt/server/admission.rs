@@ -103,15 +103,17 @@ impl Server {
         Ok(guest)
     }
 
-    /// Whoever takes a session over can read what it has collected, and can end it.
+    /// Whoever takes a session over disconnects its client, can read what it has collected, and can end it.
     pub(super) async fn check_takeover(&self, guest: &Guest, session: &Protection) -> Result<(), Denial> {
         let others_token = session.token.as_ref().filter(|name| guest.token_name.as_ref() != Some(name));
         let fault = match others_token {
-            _ if guest.is_admin || !session.is_subscribed => return Ok(()),
-            _ if !guest.may_read => "has subscriptions, and this token lacks the scope `read`".to_owned(),
+            _ if guest.is_admin => return Ok(()),
+            _ if session.is_subscribed && !guest.may_read => {
+                "has subscriptions, and this token lacks the scope `read`".to_owned()
+            }
             _ if session.reads_rejected => "reads `$rejected`, and this token lacks the scope `admin`".to_owned(),
             Some(name) if !self.is_revoked(name).await => {
-                format!("has subscriptions under the token `{name}`; use that token or another client id, or revoke it")
+                format!("has a session under the token `{name}`; use that token or another client id, or revoke it")
             }
             _ => return Ok(()),
         };
@@ -157,7 +159,7 @@ impl Server {
         // A client without an id gets a new one for each connection.
         let account = Account { client: if is_nameless { &origin } else { &client }.clone(), origin: origin.clone() };
         Ok(Guest {
-            will: will.map(|will| Will::new(&client, account.clone(), will, patience)),
+            will: will.map(|will| Will::new(&client, token_name.clone(), account.clone(), will, patience)),
             origin: origin.into(),
             account,
             client,

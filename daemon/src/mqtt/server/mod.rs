@@ -118,11 +118,14 @@ impl Server {
         let (mut seat, earlier) = self.seats.take(&guest.client, guest.resumes, origin).await;
         let is_present = earlier.is_some();
         let mut session = earlier.unwrap_or_else(|| Session::new(guest.client.clone(), guest.expiry));
+        if !is_present {
+            session.token = guest.token_name.clone();
+        }
         seat.note(&session);
         let (wire, session, will) = match self.open_session(&mut session, &guest).await {
             Ok(unreleased) => {
                 seat.note(&session);
-                self.returns.on_connect(&guest.client, guest.will.as_ref());
+                self.returns.on_connect(&guest.client, guest.token_name.as_deref(), guest.will.as_ref());
                 wire.send(self.welcome(&guest, is_present).into());
                 let (wire, session) = self.converse(wire, &mut guest, &mut seat, session, unreleased).await;
                 (wire, session, guest.will.take())
@@ -151,7 +154,7 @@ impl Server {
         let (provider, before) = (&self.shared.provider, std::mem::replace(&mut session.expiry, guest.expiry));
         session.origin = guest.origin.to_string();
         // An admin who looks into a session does not take it from its owner.
-        if !guest.is_admin || session.subscriptions.is_empty() {
+        if !guest.is_admin {
             session.token = guest.token_name.clone();
         }
         // A failing disk must not keep a client from draining its subscriptions, so the will may go unsaved.

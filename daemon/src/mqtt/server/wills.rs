@@ -34,6 +34,9 @@ const DEFAULT_PATIENCE: Duration = Duration::from_secs(60);
 pub(super) struct Will {
     name: String,
     client: String,
+    /// The name of its client's token.
+    #[serde(default)]
+    token: Option<String>,
     account: Account,
     topic: String,
     payload: Bytes,
@@ -42,16 +45,23 @@ pub(super) struct Will {
     patience: Duration,
 }
 
-/// Tells the wills that were found at the start when their clients are back. A client is known by its id, or by an
-/// equal will, since many make up a new id for each connection.
+/// Tells the wills that were found at the start when their clients are back. A client is known by its token, and by
+/// its id or an equal will, since many make up a new id for each connection.
 #[derive(Default)]
 pub(super) struct Returns(HashMap<u64, watch::Sender<bool>>);
 
 impl Will {
-    pub(super) fn new(client: &str, account: Account, will: LastWill, patience: Option<Duration>) -> Will {
+    pub(super) fn new(
+        client: &str,
+        token: Option<String>,
+        account: Account,
+        will: LastWill,
+        patience: Option<Duration>,
+    ) -> Will {
         Will {
             name: random_name(),
             client: client.to_owned(),
+            token,
             account,
             topic: will.topic.to_string(),
             payload: will.message,
@@ -104,7 +114,7 @@ impl Will {
     }
 
     fn content_hash(&self) -> u64 {
-        hash((&self.topic, &self.payload))
+        hash((&self.token, &self.topic, &self.payload))
     }
 }
 
@@ -115,8 +125,8 @@ impl Returns {
         shared: S,
         will: Will,
     ) -> impl Future<Output = ()> + use<S> {
-        let [mut same_id, mut same_will] =
-            [hash(&will.client), will.content_hash()].map(|key| self.0.entry(key).or_default().subscribe());
+        let [mut same_id, mut same_will] = [hash((will.token.as_deref(), &will.client)), will.content_hash()]
+            .map(|key| self.0.entry(key).or_default().subscribe());
         async move {
             let shared = shared.as_ref();
             tokio::select! {
@@ -129,8 +139,8 @@ impl Returns {
         }
     }
 
-    pub(super) fn on_connect(&self, client: &str, will: Option<&Will>) {
-        let keys = will.map(Will::content_hash).into_iter().chain([hash(client)]);
+    pub(super) fn on_connect(&self, client: &str, token: Option<&str>, will: Option<&Will>) {
+        let keys = will.map(Will::content_hash).into_iter().chain([hash((token, client))]);
         keys.filter_map(|key| self.0.get(&key)).for_each(|is_back| _ = is_back.send_replace(true));
     }
 }

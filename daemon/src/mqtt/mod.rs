@@ -42,7 +42,7 @@ use self::discards::Discards;
 use self::inbound::{Intake, IntakeHandle};
 use self::outbound::FullTopics;
 pub(crate) use self::rules::{Pattern, Rule, Template};
-use self::server::Server;
+use self::server::{Server, WaitingWills};
 use crate::config::Config;
 use crate::handle::ProviderHandle;
 use crate::shutdown::stopped;
@@ -79,6 +79,7 @@ struct Shared {
     complaints: Complaints,
     discards: Discards,
     full_topics: FullTopics,
+    waiting_wills: WaitingWills,
     max_packet_bytes: usize,
     stopping: watch::Receiver<bool>,
 }
@@ -111,6 +112,7 @@ impl Mqtt {
             complaints: Complaints::default(),
             discards: Discards::default(),
             full_topics: FullTopics::default(),
+            waiting_wills: WaitingWills::default(),
             max_packet_bytes: config.settings.max_item_bytes + PACKET_OVERHEAD,
             stopping,
         });

@@ -116,9 +116,26 @@ fn after_a_stop_or_a_kill_only_the_wills_of_clients_that_stay_away_are_published
 }
 
 #[test]
-fn a_will_that_finds_no_room_is_counted() {
-    let node = gateway(&["--buffer-limit=100KB"]);
+fn a_will_waits_for_room_until_its_client_is_back() {
+    let mut node = gateway(&["--buffer-limit=100KB"]);
     node.fill_buffer();
-    drop(Connect { will: Some((Vec::new(), "status", "x".repeat(2000).leak())), ..Connect::v3("device") }.to(&node));
+    let with_will = |client: &'static str| Connect {
+        will: Some((Vec::new(), "status", client.repeat(500).leak())),
+        ..Connect::v3(client)
+    };
+    for connect in [with_will("clean"), with_will("stored").persistent(), with_will("back")] {
+        drop(connect.to(&node));
+    }
+    // Longer than a message of a connected client waits.
+    std::thread::sleep(std::time::Duration::from_secs(6));
+    Connect::v3("back").to(&node).disconnect();
     node.wait_for_discarded("will not published", 1);
+
+    let fillers = node.holdings("filler");
+    assert!(!fillers.is_empty());
+    let mut wills = wait_for("the wills", || node.payloads("status"), |wills| wills.len() == 2);
+    wills.sort();
+    assert_eq!(wills, ["clean".repeat(500), "stored".repeat(500)]);
+    node.node.restart().unwrap();
+    assert_eq!(node.discarded("will not published"), 1);
 }

@@ -20,6 +20,7 @@ use tokio::time::sleep;
 
 use self::admission::{Denial, Guest};
 use self::seats::{Protection, Seats};
+pub(super) use self::wills::WaitingWills;
 use self::wills::{Returns, Will};
 use super::connections::{Connections, Slot};
 use super::discards::SERVER;

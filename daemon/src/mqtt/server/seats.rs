@@ -139,10 +139,13 @@ impl Seat {
     /// Keeps a session whose connection has ended, until it is resumed, expires, or is begun afresh.
     pub(super) async fn keep(mut self, shared: &Shared, mut session: Session, mut will: Option<Will>) {
         while session.expiry > 0 {
-            if let Some(will) = will.take_if(|will| will.delay.is_zero()) {
-                will.publish(shared).await;
+            let is_retry = will.as_ref().is_some_and(Will::is_waiting);
+            if let Some(due) = will.take_if(|will| will.delay.is_zero()) {
+                will = due.try_publish(shared).await;
             }
-            let _ = session.save(&shared.provider).await;
+            if !is_retry {
+                let _ = session.save(&shared.provider).await;
+            }
             let left = Duration::from_secs(session.expiry.into()).min(COUNTDOWN_STEP);
             let step = will.as_ref().map_or(left, |will| will.delay.min(left));
             tokio::select! {
@@ -151,7 +154,7 @@ impl Seat {
                 () = self.wanted() => match self.claimant.take_if(|claimant| claimant.resumes) {
                     Some(claimant) => {
                         if let Some(will) = will {
-                            will.cancel(shared).await;
+                            will.on_client_back(shared).await;
                         }
                         return drop(claimant.session.send(session));
                     }
@@ -167,8 +170,8 @@ impl Seat {
                 shared.discards.add(SERVER, "a persistent session expired", Some(count), detail);
             }
         }
-        if let Some(will) = will {
-            will.publish(shared).await;
+        if let Some(due) = will.take() {
+            will = due.try_publish(shared).await;
         }
         // A stored session that cannot be deleted would come back, with its packet ids, under the next of its name.
         while session.end(&shared.provider).await.is_err() {
@@ -176,6 +179,10 @@ impl Seat {
                 () = shared.stopped() => return,
                 () = sleep(crate::mqtt::RETRY) => {}
             }
+        }
+        // Only now, since the session's own circuits may be what holds the room.
+        if let Some(will) = will {
+            will.keep_trying(shared, self.wanted()).await;
         }
     }
 }

@@ -6,9 +6,12 @@
 //!
 //! A stop or a crash of the node is not the client's failure. So a will that is found at the start is published only if
 //! its client has not come back within the time that it may be silent.
+//!
+//! A will that finds no room waits for it, until its client is back: published then, it would follow newer messages.
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -16,6 +19,7 @@ use hourglass_hcdl::excerpt;
 use hourglass_provider::api::Note;
 use hourglass_services::codec;
 use hourglass_services::layer::Account;
+use hourglass_services::shares::Shares;
 use rmqtt_codec::v5::LastWill;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -29,6 +33,12 @@ use crate::mqtt::{RETRY, Shared, insist, read_notes, write_notes};
 const WILLS: &[u8] = b"mqtt/w/";
 /// How long a client without a keep-alive has to come back after a restart.
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(60);
+/// How often a waiting will is tried again. Thousands may wait, and each try searches the buffer for room.
+const WAITING_RETRY: Duration = Duration::from_secs(2);
+/// The memory for waiting wills. A client that makes up a new id for each connection leaves one each time.
+const WAITING_BYTES: usize = 64 << 20;
+/// About what a waiting will takes beside its topic and payload.
+const WILL_OVERHEAD: usize = 4 << 10;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Will {
@@ -43,6 +53,20 @@ pub(super) struct Will {
     pub(super) delay: Duration,
     /// How long its client may be silent.
     patience: Duration,
+    /// Set once it was due and found no room.
+    #[serde(skip)]
+    place: Option<Place>,
+}
+
+/// The memory that waiting wills take, by origin.
+#[derive(Clone, Default)]
+pub(in crate::mqtt) struct WaitingWills(Arc<Mutex<Shares<String>>>);
+
+/// One will's part of that memory, until this is dropped.
+struct Place {
+    all: WaitingWills,
+    origin: String,
+    bytes: usize,
 }
 
 /// Tells the wills that were found at the start when their clients are back. A client is known by its token, and by
@@ -67,6 +91,7 @@ impl Will {
             payload: will.message,
             delay: Duration::from_secs(will.will_delay_interval_sec.unwrap_or(0).into()),
             patience: patience.unwrap_or(DEFAULT_PATIENCE),
+            place: None,
         }
     }
 
@@ -104,17 +129,76 @@ impl Will {
         self.cancel(shared).await;
     }
 
-    /// The note is deleted in the commit that stores the message. If the provider is away, the next start finds it.
-    pub(super) async fn publish(self, shared: &Shared) {
-        let (topic, sender) = (self.topic.as_str().into(), Sender::client(&self.client, self.account.clone()));
-        match publish_alone(shared, sender, topic, self.payload.clone(), self.deletion()).await {
-            Err(refusal) if refusal.why == Why::Full => self.give_up(shared, &refusal.detail).await,
-            _ => {}
+    pub(super) fn is_waiting(&self) -> bool {
+        self.place.is_some()
+    }
+
+    /// The note is deleted in the commit that stores the message. A will that has to wait is given back, with the delay
+    /// until its next try. At a stop, the next start finds it.
+    pub(super) async fn try_publish(mut self, shared: &Shared) -> Option<Will> {
+        let (topic, mut sender) = (self.topic.as_str().into(), Sender::client(&self.client, self.account.clone()));
+        if self.is_waiting() {
+            sender.patience = Duration::ZERO;
+        }
+        let refusal = publish_alone(shared, sender, topic, self.payload.clone(), self.deletion()).await.err()?;
+        if !matches!(refusal.why, Why::Full | Why::Away) || *shared.stopping.borrow() {
+            return None;
+        }
+        let bytes = self.topic.len() + self.payload.len() + WILL_OVERHEAD;
+        self.place = self.place.take().or_else(|| shared.waiting_wills.admit(&self.account.origin, bytes));
+        if !self.is_waiting() {
+            self.give_up(shared, "too many wills are waiting for room").await;
+            return None;
+        }
+        Some(Will { delay: WAITING_RETRY, ..self })
+    }
+
+    /// Tries until the will is published, the node stops, or `client_is_back` ends.
+    pub(super) async fn keep_trying(mut self, shared: &Shared, client_is_back: impl Future<Output = ()>) {
+        let mut client_is_back = std::pin::pin!(client_is_back);
+        loop {
+            tokio::select! {
+                biased;
+                () = shared.stopped() => return,
+                () = &mut client_is_back => return self.on_client_back(shared).await,
+                () = sleep(self.delay) => {}
+            }
+            let Some(waiting) = self.try_publish(shared).await else { return };
+            self = waiting;
+        }
+    }
+
+    /// Cancels a will that is not yet due. One that is waiting gets a last try.
+    pub(super) async fn on_client_back(self, shared: &Shared) {
+        if !self.is_waiting() {
+            self.cancel(shared).await;
+        } else if let Some(will) = self.try_publish(shared).await {
+            will.give_up(shared, "its client came back before there was room").await;
         }
     }
 
     fn content_hash(&self) -> u64 {
         hash((&self.token, &self.topic, &self.payload))
+    }
+}
+
+impl WaitingWills {
+    fn admit(&self, origin: &str, bytes: usize) -> Option<Place> {
+        let mut shares = self.shares();
+        shares.has_room(origin, bytes, WAITING_BYTES).then(|| {
+            shares.add(origin.to_owned(), bytes);
+            Place { all: self.clone(), origin: origin.to_owned(), bytes }
+        })
+    }
+
+    fn shares(&self) -> MutexGuard<'_, Shares<String>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.all.shares().remove(&self.origin, self.bytes);
     }
 }
 
@@ -128,14 +212,13 @@ impl Returns {
         let [mut same_id, mut same_will] = [hash((will.token.as_deref(), &will.client)), will.content_hash()]
             .map(|key| self.0.entry(key).or_default().subscribe());
         async move {
-            let shared = shared.as_ref();
-            tokio::select! {
-                biased;
-                _ = same_id.changed() => will.cancel(shared).await,
-                _ = same_will.changed() => will.cancel(shared).await,
-                () = shared.stopped() => {}
-                () = sleep(will.patience.max(will.delay)) => will.publish(shared).await,
-            }
+            let client_is_back = async {
+                tokio::select! {
+                    _ = same_id.changed() => {}
+                    _ = same_will.changed() => {}
+                }
+            };
+            Will { delay: will.patience.max(will.delay), ..will }.keep_trying(shared.as_ref(), client_is_back).await;
         }
     }
 
@@ -149,4 +232,18 @@ fn hash(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     hasher.finish()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_waiting_wills_of_one_origin_leave_memory_for_others_and_give_it_back() {
+        let waiting = WaitingWills::default();
+        let places = Vec::from_iter(std::iter::from_fn(|| waiting.admit("flapping", 1 << 20)));
+        assert!(places.len() == 56 && waiting.admit("other", 1 << 20).is_some());
+        drop(places);
+        assert_eq!(waiting.shares().total(), 0);
+    }
 }

@@ -51,8 +51,24 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Over half of the idempotency keys of {{ $labels.instance }} are in use, most by {{ $labels.holder }}, with {{ $value | humanizeDuration }} left"
+      - alert: HourglassMqttCrowded
+        expr: hourglass_mqtt_largest_held
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Half or more of the MQTT {{ $labels.resource }} of {{ $labels.instance }} are in use, {{ $value }} by {{ $labels.holder }}"
+      - alert: HourglassMqttFilling
+        expr: hourglass_mqtt_full_in_seconds
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Half or more of the MQTT {{ $labels.resource }} of {{ $labels.instance }} are in use, most by {{ $labels.holder }}, with {{ $value | humanizeDuration }} left"
       - alert: HourglassApiCrowded
-        expr: hourglass_api_connections / hourglass_api_connections_limit >= 0.5 or increase(hourglass_api_evicted_connections_total[10m]) > 0
+        expr: >-
+          hourglass_api_connections / hourglass_api_connections_limit >= 0.5
+          or hourglass_api_memory_bytes / hourglass_api_memory_limit_bytes >= 0.5
+          or hourglass_api_body_memory_bytes / hourglass_api_body_memory_limit_bytes >= 0.5
+          or increase(hourglass_api_evicted_connections_total[10m]) > 0
         for: 5m
         labels: { severity: warning }
         annotations:

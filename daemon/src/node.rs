@@ -20,7 +20,7 @@ use crate::error::{NodeError, cannot_start};
 use crate::handle::ProviderHandle;
 use crate::http::{Metrics, Server, Surroundings};
 use crate::mote::Residents;
-use crate::mqtt::Mqtt;
+use crate::mqtt::{Mqtt, MqttLoad};
 use crate::network::Network;
 use crate::random;
 use crate::shutdown::{Signals, stopped};
@@ -135,6 +135,7 @@ impl Node {
         let (done, mqtt_done) = oneshot::channel();
         let mqtt = Mqtt {
             done,
+            load: MqttLoad::default(),
             tls: tls.clone(),
             config: config.clone(),
             me: driver.provider.name().clone(),
@@ -151,7 +152,7 @@ impl Node {
             let (secret, provider) = (secret.clone(), handle.clone());
             Supervisor { door: *door, secret, state: data.standing(), provider }.start(&config.errands, &dismissed)
         });
-        let around = Surroundings { bound: api_address, descriptors, tls, metrics, secret };
+        let around = Surroundings { bound: api_address, descriptors, tls, metrics, secret, mqtt: mqtt.load.clone() };
         let server = Server::new(config, around, handle, driver.tokens.subscribe(), stopping);
         let front = Front { server, mqtt, api, door: door.map(|(it, _)| it), ready, logs_json: config.logs_json() };
         Ok(Node { driver, inputs, front, motes, mqtt_done, errands, dismiss, stop, _data: data })

@@ -24,6 +24,7 @@ mod tokens;
 mod wire;
 
 pub use membership::{Invite, InviteError, public_key};
+pub use pressure::time_left;
 pub use provider::Provider;
 pub use seam::{Clocks, ConnectionId, DIAL_TIMEOUT, Input, Output, PublicKey, RequestId};
 pub use settings::{Addresses, Hosting, ITEM_LIMIT_CEILING, ModuleSenders, Resources, Role, Settings, StartError};

@@ -45,7 +45,8 @@ pub(crate) fn keys_warning(keys: &KeysView) -> Option<String> {
     ))
 }
 
-fn time_left(seconds: Option<u64>) -> String {
+/// A clause for a warning about something that is filling up.
+pub fn time_left(seconds: Option<u64>) -> String {
     let Some(seconds) = seconds else { return "and has not grown lately".to_owned() };
     let unit = [86_400, 3600, 60].into_iter().find(|unit| seconds >= 2 * unit).unwrap_or(1);
     format!("with about {} left at the recent rate", format_duration(Duration::from_secs(seconds / unit * unit)))

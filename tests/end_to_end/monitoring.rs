@@ -67,7 +67,8 @@ fn discarded_readings_are_counted_once_and_survive_a_crash() {
 
 #[test]
 fn promtool_takes_the_metrics_and_the_example_rules_use_only_those() {
-    let core = Provider::found_with("core", &["--buffer-limit=256KiB", "--max-idempotency-keys=16"]);
+    let flags = ["--buffer-limit=256KiB", "--max-idempotency-keys=16", "--mqtt=127.0.0.1:0", "--max-mqtt-topics=4"];
+    let core = Provider::found_with("core", &flags);
     let (_edge, folder) = (core.add_edge("edge"), tempfile::tempdir().unwrap());
     // The times that are left appear from half full.
     core.offer("s", Announcement::new("t"));
@@ -75,6 +76,7 @@ fn promtool_takes_the_metrics_and_the_example_rules_use_only_those() {
     for key in 0..12 {
         core.post_items("s", NDJSON, body.as_bytes(), Some(&format!("key-{key}"))).unwrap();
     }
+    crate::mqtt::publish_on(&core, &["a", "b"]);
     let scrape = || core.http_text("GET /metrics", &[], "").2;
     wait_for("the time left", scrape, |metrics| metrics.contains("hourglass_buffer_full_in_seconds{"));
     let (metrics, rules) = (scrape(), "packaging/alerts.yml");

@@ -15,6 +15,7 @@ use super::access::{Admin, Reader};
 use super::connections::Resource;
 use super::params::Named;
 use super::{Api, Refusal};
+use crate::mqtt::MqttUsage;
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -51,6 +52,8 @@ pub(super) struct Status {
     provider: Box<StatusView>,
     limits: Limits,
     api: Load,
+    /// Empty on a node without MQTT.
+    mqtt: Vec<MqttUsage>,
 }
 
 /// How busy the API is.
@@ -63,6 +66,9 @@ pub(super) struct Load {
     /// For bodies, what they decode into, and unread answers.
     pub(super) memory_bytes: u64,
     pub(super) memory_limit_bytes: u64,
+    /// The part of that for bodies that are still arriving, which has a limit of its own.
+    pub(super) body_memory_bytes: u64,
+    pub(super) body_memory_limit_bytes: u64,
 }
 
 impl Load {
@@ -70,7 +76,10 @@ impl Load {
         let (connections, connections_limit) = api.connections.usage(Resource::Connections);
         let memory =
             [api.connections.usage(Resource::Buffers), api.connections.usage(Resource::Bodies), api.bodies.usage()];
+        let (body_memory_bytes, body_memory_limit_bytes) = api.connections.usage(Resource::Bodies);
         Load {
+            body_memory_bytes,
+            body_memory_limit_bytes,
             connections,
             connections_limit,
             evicted_connections: api.connections.closed_count(),
@@ -94,14 +103,14 @@ struct Limits {
     responses((status = 200, description = "Its status", body = Status)),
 )]
 pub(super) async fn status(access: Reader) -> Result<Json<Status>, Refusal> {
-    let provider = status_of(&access).await?;
+    let (provider, mqtt) = status_of(&access).await?;
     let limits = Limits {
         item_bytes: access.api.item_limits.max_item_bytes,
         body_bytes: access.api.max_body_bytes,
         hcdl_bytes: access.api.hcdl_limits.max_bytes,
         depth: access.api.hcdl_limits.max_depth,
     };
-    Ok(Json(Status { provider, limits, api: Load::of(&access.api) }))
+    Ok(Json(Status { provider, limits, api: Load::of(&access.api), mqtt }))
 }
 
 /// Makes an invite for one provider
@@ -160,11 +169,13 @@ pub(super) async fn revoke_token(access: Admin, Named(name): Named<String>) -> R
     access.ask(Request::RevokeToken { name }).await.map(|_| StatusCode::NO_CONTENT)
 }
 
-pub(super) async fn status_of(access: &Reader) -> Result<Box<StatusView>, Refusal> {
+pub(super) async fn status_of(access: &Reader) -> Result<(Box<StatusView>, Vec<MqttUsage>), Refusal> {
     match access.ask(Request::Status).await? {
         Answer::Status(mut status) => {
             status.warnings.extend(access.api.connections.warnings());
-            Ok(status)
+            let mqtt = access.api.mqtt.usage(&access.api.provider).await;
+            status.warnings.extend(mqtt.iter().filter_map(MqttUsage::warning));
+            Ok((status, mqtt))
         }
         _ => Err(Refusal::mismatched()),
     }

@@ -12,6 +12,7 @@ use prometheus::{CounterVec, GaugeVec, Histogram, HistogramOpts, Opts, Registry,
 use super::access::Reader;
 use super::admin::Load;
 use super::{Kind, Refusal, admin};
+use crate::mqtt::MqttUsage;
 
 /// With more, cores and those that are away come first. The totals are over all.
 const MAX_LABELLED_PEERS: usize = 500;
@@ -28,7 +29,8 @@ pub(crate) struct Metrics {
 #[utoipa::path(get, path = "/metrics", operation_id = "metrics", security(("token" = ["read"])),
     responses((status = 200, description = "In the text format", body = String)))]
 pub(super) async fn scrape(access: Reader) -> Result<Response, Refusal> {
-    let text = access.api.metrics.render(*admin::status_of(&access).await?, &Load::of(&access.api));
+    let (status, mqtt) = admin::status_of(&access).await?;
+    let text = access.api.metrics.render(*status, &Load::of(&access.api), &mqtt);
     let text = text.map_err(|error| Kind::Internal.because(format!("{error}; please report this as a bug")))?;
     Ok(([(CONTENT_TYPE, TEXT_FORMAT)], text).into_response())
 }
@@ -43,7 +45,7 @@ impl Metrics {
         self.sync_times.clone()
     }
 
-    fn render(&self, mut status: StatusView, load: &Load) -> prometheus::Result<String> {
+    fn render(&self, mut status: StatusView, load: &Load, mqtt: &[MqttUsage]) -> prometheus::Result<String> {
         let scrape = Scrape(Registry::new_custom(Some("hourglass".into()), None)?);
         scrape.0.register(Box::new(self.sync_times()))?;
         let role = if status.role == Role::Core { "core" } else { "edge" };
@@ -87,6 +89,8 @@ impl Metrics {
             ("api_evicted_connections_total", "Closed to make room", load.evicted_connections),
             ("api_memory_bytes", "For bodies, what they decode into, and unread answers", load.memory_bytes),
             ("api_memory_limit_bytes", "The most that those may take", load.memory_limit_bytes),
+            ("api_body_memory_bytes", "The part of it for bodies that are still arriving", load.body_memory_bytes),
+            ("api_body_memory_limit_bytes", "The most that those may take", load.body_memory_limit_bytes),
             ("warnings", "How many `hourglass status` would print", status.warnings.len() as u64),
         ];
         let age = ("backlog_age_seconds", "How long the oldest item of the backlog has waited", status.backlog_age_s);
@@ -95,6 +99,7 @@ impl Metrics {
             scrape.add(name, help, &[], [(Vec::new(), value)])?;
         }
         scrape.add_pressure(&status)?;
+        scrape.add_mqtt(mqtt)?;
         status.peers.sort_by_key(|peer| (peer.role != Role::Core, peer.connected));
         let peers = status.peers.iter().take(MAX_LABELLED_PEERS);
         let link = |name, help, of: fn(&PeerView) -> Option<f64>| {
@@ -129,6 +134,22 @@ impl Scrape {
         let time_left = holder.zip(keys.full_in_s.map(|seconds| seconds as f64));
         self.add("idempotency_keys_full_in_seconds", "Until the largest holder is refused", &["holder"], time_left)
     }
+
+    fn add_mqtt(&self, usage: &[MqttUsage]) -> prometheus::Result<()> {
+        let always = |name, help, of: fn(&MqttUsage) -> u64| {
+            self.add(name, help, &["resource"], usage.iter().map(|it| (vec![it.resource], of(it) as f64)))
+        };
+        always("mqtt_used", "MQTT's connections, persistent sessions and topics", |it| it.used)?;
+        always("mqtt_limit", "The most that there may be", |it| it.limit)?;
+        let from_half = |name, help, of: fn(&MqttUsage) -> Option<u64>| {
+            let series =
+                usage.iter().filter_map(|it| Some((vec![it.resource, it.largest_holder.as_deref()?], of(it)? as f64)));
+            self.add(name, help, &["resource", "holder"], series)
+        };
+        from_half("mqtt_largest_held", "From half full, what the largest holder has", |it| it.largest_held)?;
+        from_half("mqtt_full_in_seconds", "Until the largest holder is refused", |it| it.full_in_s)
+    }
+
     /// A counter if its name ends as one does, or else a gauge.
     fn add<'a>(
         &self,

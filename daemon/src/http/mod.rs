@@ -44,6 +44,7 @@ pub(crate) use self::metrics::Metrics;
 use self::refusal::{Kind, Refusal};
 pub(crate) use self::server::{Server, Surroundings};
 use crate::handle::ProviderHandle;
+use crate::mqtt::MqttLoad;
 
 /// What the routes share.
 struct Api {
@@ -52,6 +53,7 @@ struct Api {
     connections: Arc<Connections>,
     bodies: Bodies,
     metrics: Metrics,
+    mqtt: MqttLoad,
     max_body_bytes: usize,
     item_limits: DecodeOptions,
     hcdl_limits: HcdlLimits,

@@ -29,6 +29,7 @@ use super::guard::{Door, Ends, Guard};
 use super::{Api, Metrics, router};
 use crate::config::Config;
 use crate::handle::ProviderHandle;
+use crate::mqtt::MqttLoad;
 use crate::shutdown::stopped;
 use crate::sockets::{ACCEPT_PAUSE, KEEPALIVE};
 use crate::tls::{Stream, Tls};
@@ -48,6 +49,7 @@ pub(crate) struct Surroundings {
     pub(crate) metrics: Metrics,
     /// Of the standing producers and circuits.
     pub(crate) secret: Arc<str>,
+    pub(crate) mqtt: MqttLoad,
 }
 
 pub(crate) struct Server {
@@ -62,7 +64,7 @@ pub(crate) struct Server {
 impl Server {
     pub(crate) fn new(
         config: &Config,
-        Surroundings { bound, descriptors, tls, metrics, secret }: Surroundings,
+        Surroundings { bound, descriptors, tls, metrics, secret, mqtt }: Surroundings,
         provider: ProviderHandle,
         tokens: watch::Receiver<TokenTable>,
         stopping: watch::Receiver<bool>,
@@ -72,6 +74,7 @@ impl Server {
             provider,
             guard: Guard::new(config, bound, secret, tokens),
             metrics,
+            mqtt,
             connections: connections.clone(),
             bodies: Bodies::new(config.max_body_bytes, config.data_dir.clone()),
             max_body_bytes: config.max_body_bytes,

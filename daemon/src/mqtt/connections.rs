@@ -14,7 +14,7 @@ use hourglass_services::shares::Shares;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::RETRY;
+use super::{MqttUsage, RETRY};
 
 /// Connections beyond the limit on clients, so that there is always room to read a CONNECT and answer it.
 const SPARE_CONNECTIONS: usize = 64;
@@ -77,6 +77,11 @@ impl Connections {
             (MEMORY_BYTES.max(max_packet_bytes.saturating_mul(MIN_LARGE_PACKETS)), Instant::now());
         let table = Table { max_clients, max_bytes, entries, last_id: 0, admitted, unadmitted, memory, next_sweep };
         Connections(Arc::new(Mutex::new(table)))
+    }
+
+    pub(super) fn usage(&self, fix: &'static str) -> MqttUsage {
+        let table = lock(&self.0);
+        MqttUsage::of("connections", &table.admitted, table.max_clients, fix)
     }
 
     pub(super) fn open(&self, origin: Origin) -> Slot {

@@ -15,6 +15,7 @@ mod discards;
 mod exchange;
 mod inbound;
 mod leniency;
+mod load;
 mod outbound;
 mod rules;
 mod server;
@@ -24,7 +25,7 @@ mod version3;
 mod wire;
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytestring::ByteString;
@@ -40,6 +41,7 @@ pub(crate) use self::bridge::{Bridge, Direction, Secret};
 use self::complaints::Complaints;
 use self::discards::Discards;
 use self::inbound::{Intake, IntakeHandle};
+pub(crate) use self::load::{MqttLoad, MqttUsage};
 use self::outbound::FullTopics;
 pub(crate) use self::rules::{Pattern, Rule, Template};
 use self::server::{Server, WaitingWills};
@@ -64,6 +66,7 @@ pub(crate) struct Mqtt {
     /// How many the process may have open.
     pub(crate) descriptors: u64,
     pub(crate) provider: ProviderHandle,
+    pub(crate) load: MqttLoad,
     pub(crate) tokens: watch::Receiver<TokenTable>,
     pub(crate) stopping: watch::Receiver<bool>,
     /// Dropped at a stop, once MQTT has nothing more to give to the provider.
@@ -99,7 +102,7 @@ impl Mqtt {
     }
 
     async fn start_tasks(self, tasks: &mut JoinSet<()>) {
-        let Mqtt { config, me, listener, tls, descriptors, provider, tokens, stopping, done } = self;
+        let Mqtt { config, me, listener, tls, descriptors, provider, load, tokens, stopping, done } = self;
         let network = insist(async || match provider.ask(Request::Proxy(ProxyRequest::Network)).await? {
             Answer::Network(key) => Ok(key.0[..8].iter().map(|byte| format!("{byte:02x}")).collect::<String>()),
             _ => Err(mismatched()),
@@ -116,17 +119,20 @@ impl Mqtt {
             max_packet_bytes: config.settings.max_item_bytes + PACKET_OVERHEAD,
             stopping,
         });
-        let mut workers = JoinSet::new();
+        let (mut workers, mut watched) = (JoinSet::new(), Weak::new());
         match listener {
             Some((listener, bound)) => {
                 let server = Server::new(shared.clone(), &config.mqtt, bound, descriptors, tokens, tls);
-                workers.spawn(server.recall_sessions().await.serve(listener));
+                let opening = server.recall_sessions().await;
+                watched = Arc::downgrade(&opening.server);
+                workers.spawn(opening.serve(listener));
             }
             None if config.mqtt.bridges.is_empty() => {
                 tracing::warn!("there are [[mqtt.topic]] rules, but no MQTT comes in; add --mqtt HOST:PORT");
             }
             None => {}
         }
+        load.watch(&config.mqtt, watched);
         bridge::start_all(&shared, &config.mqtt.bridges, &mut workers).await;
         tasks.spawn(async move {
             let workers_done = async { while workers.join_next().await.is_some() {} };

@@ -12,6 +12,7 @@ pub use caller::Caller;
 use hourglass_hcdl::{Circuit, Condition, LeaseTerm, Predicates, ProviderName, ServiceName, Topic, TopicFilter};
 pub use hourglass_services::ServiceRole;
 use hourglass_services::items::Items;
+pub use hourglass_services::layer::ClaimsReport;
 pub use page::{LineStyle, Page};
 pub(crate) use problem::check_chosen_name;
 pub use problem::{Problem, ProblemKind};
@@ -118,6 +119,7 @@ pub enum Answer {
     },
     Modules(Vec<ModuleView>),
     Page(Page),
+    Claims(ClaimsReport),
     Acked {
         offset: u64,
     },

@@ -33,6 +33,8 @@ pub enum ProxyRequest {
     Warn { subject: String, trouble: Option<String> },
     /// [`Answer::Done`](super::Answer::Done), once it is synced. Each is a write, so add up frequent ones first.
     Discard(Discard),
+    /// [`Answer::Claims`](super::Answer::Claims): how many of `max_claimed` services are claimed.
+    Claims { max_claimed: usize },
     /// [`Answer::Network`](super::Answer::Network).
     Network,
 }

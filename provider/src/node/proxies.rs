@@ -64,6 +64,7 @@ impl Node {
                 self.discards.record(&discard, self.now.wall, self.layer.storage());
                 Outcome::Synced(Answer::Done)
             }
+            ProxyRequest::Claims { max_claimed } => Outcome::Now(Answer::Claims(self.layer.claims_report(max_claimed))),
             ProxyRequest::Network => Outcome::Now(Answer::Network(self.around.identity.network)),
         })
     }

@@ -39,6 +39,20 @@ impl Claimed {
             && (leaves_a_sixteenth || self.by_origin.has_room(&sender.origin, weight, limit))
     }
 
+    pub(super) fn total(&self) -> usize {
+        self.by_client.total()
+    }
+
+    /// The client that has the most, or its origin if most of that origin's claims are other clients'.
+    pub(super) fn largest_holder(&self) -> Option<(&String, usize)> {
+        let (client, origin) = self.by_client.largest().zip(self.by_origin.largest())?;
+        Some(if 2 * client.1 > origin.1 { client } else { origin })
+    }
+
+    pub(super) fn weights(&self) -> impl Iterator<Item = (&ServiceName, usize)> {
+        self.services.iter().map(|(name, (_, weight))| (name, *weight))
+    }
+
     pub(super) fn contains(&self, name: &ServiceName) -> bool {
         self.services.contains_key(name)
     }

@@ -11,6 +11,8 @@ use hourglass_hcdl::{LeaseTerm, ServiceName};
 use serde::{Deserialize, Serialize};
 
 use super::accept::stored_size;
+use super::fair_share::unreserved;
+use super::report::{RATE_SPAN, UPLOAD_SPAN, time_to_fill};
 use super::{AnnounceError, Full, LOSS_MEMORY, Offer, Rejected, Service, ServiceLayer};
 use crate::items::Items;
 
@@ -57,6 +59,16 @@ pub struct Terms {
     pub claim: Option<Claim>,
 }
 
+/// How much of the limit on claims is in use.
+#[derive(Clone, Debug, Default)]
+pub struct ClaimsReport {
+    pub used: u64,
+    /// A client or an origin, and how many it has.
+    pub largest_holder: Option<(String, u64)>,
+    /// How soon the largest holder will be refused, if new claims are still coming.
+    pub full_in: Option<Duration>,
+}
+
 impl Service {
     pub fn terms(&self) -> Terms {
         let record = &self.record;
@@ -74,6 +86,27 @@ impl Service {
 impl ServiceLayer {
     pub fn claimed_services(&self) -> impl Iterator<Item = &ServiceName> {
         self.claimed.iter()
+    }
+
+    /// It visits every claim.
+    pub fn claims_report(&self, limit: usize) -> ClaimsReport {
+        let (now, used) = (self.now.time, self.claimed.total() as u64);
+        let age = |name| Some(now.since(self.services.get(name)?.record.born.accepted));
+        let ages = self.claimed.weights().filter_map(|(name, weight)| Some((age(name)?, weight)));
+        let (mut recent, mut newest, mut span) = (0, RATE_SPAN, Duration::from_secs(1));
+        for (age, weight) in ages {
+            recent += if age < RATE_SPAN { weight } else { 0 };
+            (newest, span) = (newest.min(age), span.max(age.min(RATE_SPAN)));
+        }
+        // They have stopped coming after twice their usual pause, which for a burst is next to nothing.
+        let pause = (span.saturating_sub(newest) / u32::try_from(recent.max(1)).unwrap_or(u32::MAX)).max(UPLOAD_SPAN);
+        let rate = if newest <= 2 * pause { recent as f64 / span.as_secs_f64() } else { 0.0 };
+        let room = unreserved(limit as u64).saturating_sub(used);
+        ClaimsReport {
+            used,
+            largest_holder: self.claimed.largest_holder().map(|(holder, held)| (holder.clone(), held as u64)),
+            full_in: time_to_fill(room, rate),
+        }
     }
 
     pub fn has_room_to_claim(&self, claim: &Claim, limit: usize) -> bool {

@@ -70,7 +70,7 @@ use std::time::Duration;
 pub use accept::AcceptError;
 pub use catalog::AnnounceError;
 use claimed::Claimed;
-pub use claims::{Account, Claim, Terms};
+pub use claims::{Account, Claim, ClaimsReport, Terms};
 use feed::Feed;
 pub use gauges::Gauge;
 pub use hosting::{Hosting, ModuleSenders, Vacancy};

@@ -17,10 +17,10 @@ use crate::time::Time;
 /// Dating a backlog may take a read of the disk.
 const MAX_DATED_LOGS: usize = 1000;
 /// Long enough to cover a few posts of a logger that uploads in batches.
-const RATE_SPAN: Duration = Duration::from_secs(10 * 60);
+pub(super) const RATE_SPAN: Duration = Duration::from_secs(10 * 60);
 
 /// Items that come within this long of each other count as one upload.
-const UPLOAD_SPAN: Duration = Duration::from_secs(10);
+pub(super) const UPLOAD_SPAN: Duration = Duration::from_secs(10);
 
 /// Counts of items.
 #[derive(Clone, Copy, Debug, Default)]

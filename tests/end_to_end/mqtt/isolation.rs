@@ -160,3 +160,31 @@ fn a_token_cannot_cancel_the_will_of_another_after_a_restart() {
     Connect { will, ..other("pump") }.to(&node).disconnect();
     assert_eq!(wait_for("the will", || node.payloads("status"), |wills| !wills.is_empty()), ["gone"]);
 }
+
+#[test]
+fn the_status_and_the_metrics_warn_from_half_of_the_clients_and_topics_and_name_the_holder() {
+    let node = gateway(&["--max-mqtt-clients=4", "--max-mqtt-topics=16"]);
+    let fleet = with_token(&node, "fleet");
+    let mut greedy = fleet("greedy").persistent().to(&node);
+    (0..7).for_each(|n| greedy.publish_all(&format!("request/{n}"), &["1"]));
+    assert_eq!(node.status().unwrap().warnings, [""; 0]);
+
+    let _second = fleet("second").persistent().to(&node);
+    greedy.publish_all("request/7", &["1"]);
+    let warnings = node.status().unwrap().warnings;
+    for words in [
+        ["2 of its 4 connections", "`127.0.0.1 fleet` has 2", "--max-mqtt-clients"],
+        ["2 of its 4 sessions", "`127.0.0.1 fleet` has 2", "--max-mqtt-clients"],
+        ["8 of its 16 topics, with about", "`greedy` has 8", "--max-mqtt-topics"],
+    ] {
+        assert!(warnings.iter().any(|it| words.iter().all(|word| it.contains(word))), "{words:?} in {warnings:?}");
+    }
+    let metrics = node.http_text("GET /metrics", &[], "").2;
+    for series in [
+        r#"hourglass_mqtt_limit{resource="sessions"} 4"#,
+        r#"hourglass_mqtt_largest_held{holder="127.0.0.1 fleet",resource="connections"} 2"#,
+        r#"hourglass_mqtt_full_in_seconds{holder="greedy",resource="topics"}"#,
+    ] {
+        assert!(metrics.contains(series), "{series} in {metrics}");
+    }
+}

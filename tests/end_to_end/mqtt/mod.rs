@@ -29,6 +29,12 @@ fn gateway(flags: &[&str]) -> Provider {
     Provider::found_with("gateway", &[&ANY_PORT, flags].concat())
 }
 
+/// Publishes a message on each topic, as one client.
+pub(crate) fn publish_on(node: &Provider, topics: &[&str]) {
+    let mut device = Connect::v3("device").to(node);
+    topics.iter().for_each(|topic| device.publish_all(topic, &["1"]));
+}
+
 /// A config file, which a test may change before a restart.
 struct ConfigFile(TempDir);
 

@@ -26,7 +26,7 @@ use super::connections::{Connections, Slot};
 use super::discards::SERVER;
 use super::session::{Session, Unreleased};
 use super::wire::Wire;
-use super::{Shared, exchange, write_notes};
+use super::{MqttUsage, Shared, exchange, write_notes};
 use crate::config::MqttConfig;
 use crate::sockets::ACCEPT_PAUSE;
 use crate::tls::{Stream, Tls};
@@ -42,13 +42,14 @@ pub(super) struct Server {
     max_clients: usize,
     max_connections: usize,
     max_subscriptions: usize,
+    connections: Connections,
     seats: Arc<Seats>,
     returns: Returns,
 }
 
 /// A server with the sessions of earlier runs, whose clients are away.
 pub(super) struct Opening {
-    server: Arc<Server>,
+    pub(super) server: Arc<Server>,
     tasks: JoinSet<()>,
 }
 
@@ -62,13 +63,15 @@ impl Server {
         tokens: watch::Receiver<TokenTable>,
         tls: Option<Arc<Tls>>,
     ) -> Server {
+        let max_connections = config.max_clients.min(usize::try_from(descriptors / 4).unwrap_or(usize::MAX));
         Server {
+            connections: Connections::new(max_connections, shared.max_packet_bytes),
             tls,
             shared,
             tokens,
             demands_token: !bound.ip().to_canonical().is_loopback(),
             max_clients: config.max_clients,
-            max_connections: config.max_clients.min(usize::try_from(descriptors / 4).unwrap_or(usize::MAX)),
+            max_connections,
             max_subscriptions: config.max_subscriptions,
             seats: Arc::default(),
             returns: Returns::default(),
@@ -88,6 +91,12 @@ impl Server {
             tasks.spawn(async move { seat.keep(&server.shared, session, None).await });
         }
         Opening { server, tasks }
+    }
+
+    pub(super) fn usage(&self) -> [MqttUsage; 2] {
+        let fix =
+            if self.max_connections < self.max_clients { "raise `ulimit -n`" } else { "raise --max-mqtt-clients" };
+        [self.connections.usage(fix), self.seats.usage(self.max_clients)]
     }
 
     /// One connection, and then its session for as long as that waits for the next.
@@ -203,7 +212,6 @@ impl Opening {
     /// Ends once the node is stopping and each client has its last answers.
     pub(super) async fn serve(self, listener: TcpListener) {
         let Opening { server, mut tasks } = self;
-        let connections = Connections::new(server.max_connections, server.shared.max_packet_bytes);
         let mut stopped = pin!(server.shared.stopped());
         loop {
             tokio::select! {
@@ -211,7 +219,8 @@ impl Opening {
                 Some(_) = tasks.join_next() => {}
                 accepted = listener.accept() => match accepted {
                     Ok((stream, peer)) => {
-                        tasks.spawn(server.clone().attend(stream, peer, connections.open(peer.ip().to_string().into())));
+                        let slot = server.connections.open(peer.ip().to_string().into());
+                        tasks.spawn(server.clone().attend(stream, peer, slot));
                         // Lets an evicted connection close, and a CONNECT be read before a burst can evict its sender.
                         yield_now().await;
                     }

@@ -11,11 +11,11 @@ use tokio::sync::oneshot;
 use tokio::time::sleep;
 
 use super::wills::Will;
-use crate::mqtt::Shared;
 use crate::mqtt::connections::Origin;
 use crate::mqtt::discards::SERVER;
 use crate::mqtt::inbound::client_label;
 use crate::mqtt::session::Session;
+use crate::mqtt::{MqttUsage, Shared};
 
 /// What is left of a session's expiry is written down this often, so that restarts do not keep it for ever.
 const COUNTDOWN_STEP: Duration = Duration::from_secs(60 * 60);
@@ -88,6 +88,11 @@ impl Seats {
 
     pub(super) fn protection(&self, client: &str) -> Protection {
         self.table().holders.get(client).map(|holder| holder.protection.clone()).unwrap_or_default()
+    }
+
+    pub(super) fn usage(&self, limit: usize) -> MqttUsage {
+        let fix = "have clients use clean sessions or a shorter expiry, or raise --max-mqtt-clients";
+        MqttUsage::of("sessions", &self.table().persistent, limit, fix)
     }
 
     /// Whether the client may have a persistent session.

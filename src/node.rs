@@ -96,6 +96,9 @@ pub(crate) struct NodeArgs {
     /// The most memory for the windows of one query [default: 64MiB]
     #[arg(long, value_name = "SIZE", help_heading = "Limits")]
     max_query_memory: Option<String>,
+    /// The most that one query keeps on disk, for revisions and for windows that outgrow memory [default: 2GiB]
+    #[arg(long, value_name = "SIZE", help_heading = "Limits")]
+    max_query_disk: Option<String>,
     /// The most queries and modules that run here; with 0, none do [default: 10000]
     #[arg(long, value_name = "N", help_heading = "Operators")]
     max_operators: Option<String>,
@@ -170,6 +173,7 @@ fn configure(args: &NodeArgs) -> Result<Config, ConfigError> {
         ("max-disconnect", args.max_disconnect.as_slice()),
         ("parent", args.parent.as_slice()),
         ("max-query-memory", args.max_query_memory.as_slice()),
+        ("max-query-disk", args.max_query_disk.as_slice()),
         ("retain", args.retain.as_slice()),
         ("buffer-limit", args.buffer_limit.as_slice()),
         ("when-full", args.when_full.as_slice()),

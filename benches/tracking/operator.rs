@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use hourglass_hcdl::{Endpoint, PayloadKind, Predicates, Query, Timestamp};
 use hourglass_query::{DEFAULT_MEMORY, MACHINERY, Scan, compile};
-use hourglass_services::compute::{Allotment, Emission, Engine, Input, Moment, Provenance};
+use hourglass_services::compute::{Allotment, Emission, Engine, Input, MemoryArchive, Moment, Provenance};
 use hourglass_services::entry::Run;
 use hourglass_services::storage::Epoch;
 use hourglass_services::time::Time;
@@ -50,8 +50,8 @@ impl<'a> Site<'a> {
     /// Gives the messages that it sends.
     pub fn take(&mut self, second: u64, inputs: &[Input]) -> Vec<Vec<u8>> {
         let (time, mut out) = (Time::ZERO + Duration::from_secs(second), Vec::new());
-        let moment = Moment { time, wall: Timestamp::default(), memory: DEFAULT_MEMORY, grace: Duration::MAX };
-        inputs.iter().for_each(|input| _ = self.engine.step(moment, input, &mut out));
+        let moment = Moment::new(time, Timestamp::default(), DEFAULT_MEMORY);
+        inputs.iter().for_each(|input| _ = self.engine.step(moment, input, &mut MemoryArchive::default(), &mut out));
         out.into_iter().filter_map(|it| if let Emission::Digest(bytes) = it { Some(bytes) } else { None }).collect()
     }
 }

@@ -153,7 +153,16 @@ impl Managed {
             };
             let (allow, image) = (self.record.readers.get(&index).cloned(), self.image_of(index, born));
             let (service, allotment) = (endpoint.service.clone(), plan.allotment_of(index));
-            Some(StageSpec { service, kind, allow, image, transit, has_moved: born > 0, allotment })
+            Some(StageSpec {
+                service,
+                kind,
+                allow,
+                image,
+                transit,
+                has_moved: born > 0,
+                allotment,
+                scope: self.scope_of(index),
+            })
         });
         specs.collect()
     }

@@ -8,12 +8,12 @@ use std::collections::BTreeSet;
 
 use bytes::Bytes;
 use hourglass_hcdl::{
-    Circuit, Endpoint, Match, Node, NodeKind, ProviderName, Query, ServiceName, TopicFilter, excerpt,
+    Circuit, Endpoint, Match, Node, NodeKind, ProviderName, Query, ServiceName, TopicFilter, Until, excerpt,
 };
 use hourglass_query::{Plan as QueryPlan, Scan};
 use hourglass_registry::Found;
-use hourglass_services::compute::Allotment;
-use hourglass_services::flow::FlowId;
+use hourglass_services::compute::{Allotment, Scope};
+use hourglass_services::flow::{Begin, FlowId};
 use serde::{Deserialize, Serialize};
 
 use crate::circuit::{Branch, Managed};
@@ -147,6 +147,22 @@ impl Plan {
 }
 
 impl Managed {
+    /// `None` unless the stage is a query's root.
+    pub(crate) fn scope_of(&self, stage: usize) -> Option<Scope> {
+        let (record, created) = (&self.record, self.record.birth.manager_wall());
+        record.plan.query_at(stage)?;
+        let from = match record.begin {
+            Begin::Creation | Begin::Earlier(_) => Some(created),
+            Begin::EventTime(from) => Some(from),
+            Begin::Oldest => None,
+        };
+        let until = record.until.map(|until| if let Until::At(time) = until { time } else { created });
+        let ended_at = until.filter(|until| record.sealed || *until <= created).map(|until| until.max(created));
+        let below = record.plan.legs.iter().filter(|leg| record.plan.stages_after(leg).any(|it| it == stage));
+        let left_out = below.filter_map(Leg::need).flat_map(|need| self.searches[need].left_out());
+        Some(Scope { from, until, ended_at, left_out: BTreeSet::from_iter(left_out).into_iter().collect() })
+    }
+
     /// Where a producer that joins a leg sends its digests, if that is to a helper. It makes those that are missing.
     pub(crate) fn helper_for(&mut self, leg: usize, found: &Found, context: &mut Context<'_>) -> Option<Sink> {
         let (plan, root) = (&self.record.plan, self.record.plan.legs.get(leg)?.sink);

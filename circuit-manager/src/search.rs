@@ -38,6 +38,10 @@ impl Search {
         self.passed_over.back().map(|(producer, why)| format!("`{producer}` {why}"))
     }
 
+    pub(crate) fn left_out(&self) -> impl Iterator<Item = String> {
+        self.passed_over.iter().map(|(producer, _)| producer.to_string())
+    }
+
     /// Those that would do, and are within reach.
     pub(crate) fn fit<'a>(&'a self, need: &'a Need, manager: &'a ProviderName) -> impl Iterator<Item = &'a Found> {
         self.found.values().filter(|found| fitness(need, found, manager, &[]).is_ok())
@@ -214,6 +218,7 @@ impl Manager {
         } else {
             search.found.values().filter(|found| wanted.judge(found, &self.me).is_ok()).cloned().collect()
         };
+        let left_out = BTreeSet::from_iter(search.left_out());
         for found in std::mem::take(&mut search.found).into_values() {
             let producer = found.endpoint();
             search.passed_over.retain(|(known, _)| *known != producer);
@@ -223,6 +228,9 @@ impl Manager {
                 }
                 search.passed_over.push_back((producer, unfit.to_string()));
             }
+        }
+        if left_out != search.left_out().collect() && circuit.has_query() {
+            circuit.assign_everywhere();
         }
         joining.iter().for_each(|found| circuit.join(leg, need, found, context));
         if wants_one && !joining.is_empty() {

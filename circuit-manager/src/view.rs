@@ -134,7 +134,7 @@ impl Managed {
         })
     }
 
-    fn has_query(&self) -> bool {
+    pub(crate) fn has_query(&self) -> bool {
         self.record.plan.stages.iter().any(|stage| stage.kind() == "query")
     }
 

@@ -28,7 +28,23 @@ impl Line {
         let Fields { offset, producer, circuits, input, lost, reason, count, .. } = fields;
         let (None, Some(data)) = (&fields.notice, fields.data) else {
             let kind = fields.notice.unwrap_or(NoticeKind::Other(String::new()));
-            return Ok(Self::Notice(Notice { offset, kind, producer, lost, reason, count, circuits, input, raw }));
+            let Fields { window, revision, missing, .. } = fields;
+            let rows = fields.rows.into_iter().map(Payload::Json).collect();
+            return Ok(Self::Notice(Notice {
+                offset,
+                kind,
+                producer,
+                lost,
+                reason,
+                count,
+                window,
+                revision,
+                missing,
+                rows,
+                circuits,
+                input,
+                raw,
+            }));
         };
         let text = || serde_json::from_str::<String>(data.get()).map_err(|error| unexpected(&error));
         let data = match fields.payload_type.as_deref() {
@@ -52,6 +68,8 @@ impl Line {
             is_final,
             missing,
             approximate,
+            partial: fields.partial,
+            attempt: fields.attempt,
             bound,
             error,
             data,
@@ -96,7 +114,7 @@ pub struct Item {
     pub time: String,
     /// Whether it was timed by a clock known to be wrong.
     pub time_suspect: bool,
-    /// The window that a query's row is for.
+    /// The window that a query's row is for. A [revision](NoticeKind::Revised) may replace its rows.
     pub window: Option<Window>,
     /// False only for a query's provisional row, which a final one will follow.
     pub is_final: bool,
@@ -104,6 +122,10 @@ pub struct Item {
     pub missing: Vec<String>,
     /// Whether a best-effort query worked the row out from a sample.
     pub approximate: bool,
+    /// Whether `from` or `until` cuts its window.
+    pub partial: bool,
+    /// On a provisional row of a range that cannot end. The rows of a later attempt replace those of an earlier one.
+    pub attempt: Option<u64>,
     /// The relative error of a tracked query's row, over all that the producers in `missing` have reported and all
     /// that the others have.
     pub bound: Option<f64>,
@@ -116,6 +138,13 @@ pub struct Item {
     /// In an operator's input, which of the operator's children it came from, from 0.
     pub input: usize,
     raw: String,
+}
+
+impl Item {
+    /// The JSON as the node sent it, without the line break.
+    pub fn raw(&self) -> &str {
+        &self.raw
+    }
 }
 
 /// A span of event time.
@@ -144,6 +173,14 @@ pub struct Notice {
     pub reason: Option<String>,
     /// How many items came late.
     pub count: Option<u64>,
+    /// The window that was revised, or that failed.
+    pub window: Option<Window>,
+    /// How often that window has been revised.
+    pub revision: Option<u64>,
+    /// The producers that a revision still lacks.
+    pub missing: Vec<String>,
+    /// All of the window's rows after a revision, or all of `producer`'s if it names one. With none, they are withdrawn.
+    pub rows: Vec<Payload>,
     /// In an operator's input, the circuits that it concerns.
     pub circuits: Vec<String>,
     /// In an operator's input, which of the operator's children it concerns, from 0.
@@ -166,9 +203,11 @@ pub enum NoticeKind {
     Ended,
     /// Items were lost.
     Gap,
-    /// An item came too late for its window.
+    /// Late items have changed the rows of a window that was final.
+    Revised,
+    /// An item came too late even to revise its window.
     Late,
-    /// A query or a module has stopped, and gives no more.
+    /// A query or a module has stopped, and gives no more. With a `window`, only that has failed.
     Failed,
     /// A notice, or a kind of line, that is newer than this library.
     #[serde(untagged)]
@@ -241,6 +280,12 @@ struct Fields {
     missing: Vec<String>,
     #[serde(default)]
     approximate: bool,
+    #[serde(default)]
+    partial: bool,
+    attempt: Option<u64>,
+    revision: Option<u64>,
+    #[serde(default)]
+    rows: Vec<Box<RawValue>>,
     bound: Option<f64>,
     #[serde(default)]
     error: BTreeMap<String, f64>,

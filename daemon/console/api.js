@@ -16,6 +16,11 @@ import { filled } from "./dom.js";
  * @property {boolean} [final]
  * @property {string[]} [missing]
  * @property {number} [bound]
+ * @property {string} [topic]
+ * @property {{start: string, end: string}} [window]
+ * @property {boolean} [partial]
+ * @property {number} [revision]
+ * @property {unknown[]} [rows]
  */
 
 const TOKEN = "hourglass-token";

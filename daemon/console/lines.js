@@ -6,7 +6,8 @@ import { drawPlot } from "./plot.js";
 import { clipped, counted } from "./words.js";
 
 /** @typedef {import("./api.js").Line} Line */
-/** @typedef {{producer: string, series: string, time: string, text: string, tone: string, note: string, numbers: Map<string, number>}} Row */
+/** @typedef {{series: string, numbers: Map<string, number>}} Sample */
+/** @typedef {{producer: string, time: string, windowEnd?: string, text: string, tone: string, note: string, samples: Sample[]}} Row */
 
 const [MOST_KEPT, MOST_SHOWN, MOST_FIELDS, MOST_CHARACTERS] = [1500, 50, 100, 500];
 
@@ -23,45 +24,76 @@ function numbersIn(value, path = "") {
 }
 
 /**
+ * A query's groups are told apart by their first text.
+ * @param {unknown} row
+ * @param {string} producer
+ * @returns {Sample}
+ */
+function sampleOfRow(row, producer) {
+  const isName = (/** @type {unknown} */ value) => typeof value === "string" && !/^\d{4}-\d\d-\d\dT/.test(value);
+  return { series: Object.values(row ?? {}).find(isName) || producer, numbers: new Map(numbersIn(row)) };
+}
+
+/**
+ * The last field of a line. It is cut from the text, since parsing it would round a long number.
+ * @param {string} raw
+ * @param {string} key
+ */
+function lastField(raw, key) {
+  return clipped(raw.slice(raw.indexOf(`,"${key}":`) + key.length + 4, -1), MOST_CHARACTERS);
+}
+
+/**
  * @param {Line} line
  * @returns {Row}
  */
-function rowOf({ raw, producer = "", time = "", data, notice, lost, reason, final, missing = [], bound }) {
-  if (notice) {
+function rowOf(line) {
+  const { raw, producer = "", time = "", data, notice, lost, reason, final, missing = [], bound, rows } = line;
+  if (notice && !rows) {
     const text = [notice, typeof lost === "number" && `${counted(lost, "reading")} lost`, reason]
       .filter(Boolean)
       .join(": ");
-    return {
-      producer,
-      series: producer,
-      time,
-      text,
-      tone: ["gap", "failed", "late"].includes(notice) ? "bad" : "faint",
-      note: "",
-      numbers: new Map(),
-    };
+    const tone = ["gap", "failed", "late"].includes(notice) ? "bad" : "faint";
+    return { producer, time, text, tone, note: "", samples: [] };
   }
   const notes = [
     final === false && "provisional",
+    rows && (rows.length > 0 ? `revision ${line.revision}` : "withdrawn"),
+    line.partial && "partial",
     bound !== undefined && `within ${bound}`,
     missing.length > 0 && `without ${missing.join(", ")}`,
   ];
-  // It is cut from the line, since parsing it would round a long number.
-  const text = clipped(raw.slice(raw.indexOf(',"data":') + 8, -1), MOST_CHARACTERS);
-  const numbers = new Map(final === false ? [] : numbersIn(data));
-  const isRow = producer.includes("/$query/");
-  // A query's groups are told apart by their first text.
-  const group =
-    isRow && Object.values(data ?? {}).find((value) => typeof value === "string" && !/^\d{4}-\d\d-\d\dT/.test(value));
+  const name = producer === "" || producer.includes("/$query/") ? "query" : producer;
+  const samples =
+    rows || line.window || name === "query"
+      ? (rows ?? [data]).map((row) => sampleOfRow(row, name))
+      : [{ series: producer, numbers: new Map(numbersIn(data)) }];
   return {
-    producer: isRow ? "query" : producer,
-    series: isRow ? group || "query" : producer,
-    time,
-    text,
+    producer: name,
+    time: time || (line.window?.end ?? ""),
+    windowEnd: line.window?.end,
+    text: lastField(raw, rows ? "rows" : "data"),
     tone: "",
     note: clipped(notes.filter(Boolean).join(", "), 200),
-    numbers,
+    samples: final === false ? [] : samples,
   };
+}
+
+/**
+ * A revision takes the place of its window's rows: all of them, or those of the producer that it names.
+ * @param {Row[]} rows
+ * @param {Line[]} lines
+ */
+function withLines(rows, lines) {
+  let kept = [...rows];
+  for (const line of lines) {
+    const row = rowOf(line);
+    const isReplaced = (/** @type {Row} */ old) =>
+      old.windowEnd === row.windowEnd && (!line.producer || old.producer === row.producer);
+    if (line.rows) kept = kept.filter((old) => !isReplaced(old));
+    kept.push(row);
+  }
+  return kept.slice(-MOST_KEPT);
 }
 
 /** @type {import("./dom.js").Column<Row>[]} */
@@ -94,10 +126,12 @@ export function showLines(card, id, signal) {
   const known = new Set();
 
   const draw = () => {
-    const samples = rows.flatMap(({ series, time, numbers }) => {
-      const value = numbers.get(fields.value);
-      return value === undefined || Number.isNaN(Date.parse(time)) ? [] : [{ series, time: Date.parse(time), value }];
-    });
+    const samples = rows.flatMap((row) =>
+      row.samples.flatMap(({ series, numbers }) => {
+        const [time, value] = [Date.parse(row.time), numbers.get(fields.value)];
+        return value === undefined || Number.isNaN(time) ? [] : [{ series, time, value }];
+      }),
+    );
     refresh(plot, ...(samples.length > 0 ? drawPlot(fields.value, samples, plot.clientWidth) : []));
     refresh(list, table("The latest lines", COLUMNS, rows.slice(-MOST_SHOWN).reverse(), "Nothing has come yet."));
     isChanged = false;
@@ -106,8 +140,9 @@ export function showLines(card, id, signal) {
     const fresh = lines.filter((line) => line.offset > offset).slice(-MOST_KEPT);
     offset = fresh.at(-1)?.offset ?? offset;
     if (isPaused) return;
-    [rows, isChanged] = [[...rows, ...fresh.map(rowOf)].slice(-MOST_KEPT), true];
-    for (const field of rows.slice(-fresh.length).flatMap(({ numbers }) => [...numbers.keys()])) {
+    [rows, isChanged] = [withLines(rows, fresh), true];
+    const samples = rows.slice(-fresh.length).flatMap((row) => row.samples);
+    for (const field of samples.flatMap(({ numbers }) => [...numbers.keys()])) {
       if (known.size === MOST_FIELDS || known.has(field)) continue;
       fields.append(html("option", { value: field }, clipped(field, 40)));
       known.add(field);

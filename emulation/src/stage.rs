@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hourglass_client::{Line, Service};
-use hourglass_hcdl::ProviderName;
+use hourglass_hcdl::{ProviderName, Timestamp};
 
 use crate::network::{HostId, Way};
 use crate::report::Placed;
@@ -22,8 +22,8 @@ pub trait Stage: Sized {
     /// their calls may fail, but no sleep of theirs returns.
     fn perform(&self, cast: &impl Cast);
 
-    /// Makes this moment the scenario's time zero, and starts the links' traces.
-    fn begin(&self);
+    /// Makes this moment the scenario's time zero, and starts the links' traces. Gives the time by a clock that is right.
+    fn begin(&self) -> Timestamp;
     /// From time zero; before that, from any earlier moment.
     fn now(&self) -> Duration;
     async fn sleep_until(&self, time: Duration);

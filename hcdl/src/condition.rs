@@ -7,7 +7,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::expr::Scalar;
-use crate::{Expr, ItemView, PayloadKind, Predicates, Probe, Rank, Value, XPath, xml};
+use crate::{Expr, ItemView, PayloadKind, Predicates, Probe, Rank, Value, Verdict, XPath, xml};
 
 /// Which items a `filter` lets through.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -22,11 +22,17 @@ impl Filter {
         matches!(self, Self::Where(expr) if expr.reads_predicates())
     }
 
-    /// An XPath never matches an item that is not XML.
     pub fn matches(&self, item: &ItemView<'_>) -> bool {
+        self.judge(item) == Verdict::Match
+    }
+
+    /// An XPath never matches an item that is not XML.
+    pub fn judge(&self, item: &ItemView<'_>) -> Verdict<'_> {
         match self {
-            Self::Where(expr) => expr.matches_item(item),
-            Self::XPath(path) => item.kind == PayloadKind::Xml && path.matches(item.payload),
+            Self::Where(expr) => expr.judge(item),
+            Self::XPath(_) if item.kind != PayloadKind::Xml => Verdict::Unreadable(""),
+            Self::XPath(path) if path.matches(item.payload) => Verdict::Match,
+            Self::XPath(_) => Verdict::NoMatch,
         }
     }
 }
@@ -49,9 +55,11 @@ impl Condition {
             Self::Equals { key, value } => match predicates.get(key) {
                 None => false,
                 Some(Value::Text(text)) => text == value,
-                Some(other) => {
-                    Scalar::from(other).compare(&Scalar::from(&Value::from_text(value))) == Some(Ordering::Equal)
-                }
+                Some(other) => match Value::from_text(value) {
+                    // Such as `007`, which is a name and not the number 7.
+                    Value::Text(_) => false,
+                    typed => Scalar::from(other).compare(&Scalar::from(&typed)) == Some(Ordering::Equal),
+                },
             },
         }
     }
@@ -81,8 +89,12 @@ impl Condition {
                 let field = format!("\"{}\"", key.replace('"', "\"\""));
                 let as_text = format!("{field} = '{}'", value.replace('\'', "''"));
                 match Value::from_text(value) {
-                    Value::Text(_) => ("where", as_text.into()),
-                    typed => ("where", format!("{as_text} OR {field} = {typed}").into()),
+                    Value::Text(_) if Scalar::Text(value.into()).number().is_some() => {
+                        ("where", format!("concat({field}) = '{value}'").into())
+                    }
+                    Value::Bool(truth) => ("where", format!("{as_text} OR {field} = {truth}").into()),
+                    // A quoted number equals that number too.
+                    _ => ("where", as_text.into()),
                 }
             }
         }

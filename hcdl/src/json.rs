@@ -14,6 +14,16 @@ pub fn json_field<'a>(json: &'a str, name: &str) -> Option<&'a str> {
     found[0]
 }
 
+/// Adds those of `fields` that a JSON object lacks to its end, and leaves the rest of its text as it is.
+pub fn with_fields<'a>(object: &str, fields: impl IntoIterator<Item = (&'a str, serde_json::Value)>) -> String {
+    let mut text = object.trim_end().strip_suffix('}').unwrap_or("{").trim_end().to_owned();
+    for (name, value) in fields.into_iter().filter(|(name, _)| json_field(object, name).is_none()) {
+        let comma = if text.ends_with('{') { "" } else { "," };
+        text += &format!("{comma}{}:{value}", serde_json::Value::from(name));
+    }
+    text + "}"
+}
+
 /// What a JSON string, given with its quotes, stands for.
 pub fn json_string(json: &str) -> Option<Cow<'_, str>> {
     let inner = json.strip_prefix('"')?.strip_suffix('"')?;

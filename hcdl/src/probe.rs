@@ -6,6 +6,7 @@ use crate::Value;
 use crate::expr::Scalar;
 
 /// A predicate's value, in the order of an index. Values that compare as equal have one rank, and some others share it.
+/// So text that spells a number has that number's rank.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rank {
     Bool(bool),
@@ -35,6 +36,7 @@ impl Rank {
     pub(crate) fn of_scalar(scalar: &Scalar<'_>) -> Option<Rank> {
         match scalar {
             Scalar::Bool(truth) => Some(Rank::Bool(*truth)),
+            Scalar::Text(_) if let Some(number) = scalar.number() => Rank::of_scalar(&number),
             Scalar::Text(text) => Some(Rank::Text(text.as_ref().into())),
             Scalar::Int(number) => Some(Rank::of_number(*number as f64)),
             Scalar::Float(number) => Some(Rank::of_number(*number)),
@@ -66,6 +68,11 @@ impl Probe {
         let (least, greatest) = rank.ends();
         let low = if accepts(Ordering::Less) { least } else { rank.clone() };
         Probe::Within { key: key.into(), low, high: if accepts(Ordering::Greater) { greatest } else { Some(rank) } }
+    }
+
+    /// For a predicate whose text must lie in a range. Text that spells a number may, whatever its rank.
+    pub(crate) fn or_any_number(self, key: &str) -> Probe {
+        Probe::AnyOf(vec![self, Probe::comparing(key, Rank::Number(0), |_| true)])
     }
 
     /// Each predicate and rank, if a match must have one of a few. Of several such sets, the one that costs least.

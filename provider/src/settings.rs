@@ -28,6 +28,7 @@ pub struct Settings {
     pub max_predicates: usize,
     pub max_idempotency_keys: usize,
     pub max_query_bytes: u64,
+    pub max_query_disk: u64,
     pub hosting: Hosting,
     /// The core that is to merge this provider's partial results with those of its other children.
     pub parent: Option<ProviderName>,
@@ -48,6 +49,7 @@ impl Settings {
             max_predicates: 256,
             max_idempotency_keys: 2_000_000,
             max_query_bytes: hourglass_query::DEFAULT_MEMORY,
+            max_query_disk: hourglass_query::DEFAULT_DISK,
             hosting: Hosting::default(),
             parent: None,
         }
@@ -68,6 +70,7 @@ impl Settings {
             max_item_bytes,
             max_idempotency_keys,
             max_query_bytes: self.max_query_bytes,
+            max_query_disk: self.max_query_disk,
             machinery: hourglass_query::MACHINERY,
             hosting: self.hosting.clone(),
             relays: role == Role::Core,

@@ -8,15 +8,20 @@
 //! at the top:       the root       knows who has passed what, and evaluates each window or event
 //! ```
 //!
+//! The root also keeps its input on disk, in `history`. From there `replay` works out again the windows that late readings
+//! revise, and those that do not fit in memory.
+//!
 //! A query with `WITHIN` has operators of its own, in `track`.
 //!
 //! Nothing here does IO, reads a clock or knows where it runs.
 
 mod engine;
+mod history;
 mod offline;
 mod plan;
 mod planner;
 mod program;
+mod replay;
 mod run;
 mod script;
 mod sql;
@@ -25,6 +30,8 @@ mod track;
 use hourglass_services::compute::Machinery;
 pub use offline::Source;
 pub use plan::{Plan, Scan};
-pub use script::{Change, Compiled, DEFAULT_MEMORY, Definition, changes_views, check_syntax, compile, lists_views};
+pub use script::{
+    Change, Compiled, DEFAULT_DISK, DEFAULT_MEMORY, Definition, changes_views, check_syntax, compile, lists_views,
+};
 
 pub const MACHINERY: Machinery = Machinery { digester: engine::digester, engine: engine::engine };

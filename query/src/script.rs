@@ -44,6 +44,7 @@ pub struct Compiled {
 
 /// What a query's state may take at a provider whose owner has not said.
 pub const DEFAULT_MEMORY: u64 = 64 << 20;
+pub const DEFAULT_DISK: u64 = 2 << 30;
 
 /// `views` are those that there are, or `None` if that is not known, when any may be dropped.
 pub fn compile(query: &Query, views: Option<&BTreeMap<String, Definition>>, memory: u64) -> Result<Compiled, Faults> {

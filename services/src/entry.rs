@@ -17,8 +17,9 @@ use hourglass_hcdl::{Endpoint, PayloadKind, Timestamp, Topic};
 use serde::{Deserialize, Serialize};
 
 use crate::codec::{self, Garbled, Reader, put_bytes, put_signed, put_varint};
-use crate::flow::CircuitId;
+use crate::flow::{CircuitId, is_zero};
 use crate::items::Items;
+use crate::revision::Revision;
 use crate::storage::Epoch;
 
 /// Takes one position in a log for each item, or one for a notice.
@@ -75,6 +76,21 @@ pub struct RowMarks {
     pub is_last: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bound: Option<Bound>,
+    /// `from` or `until` cuts its window.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_partial: bool,
+    /// The one producer that it rests on, in a query that never looks across producers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub producer: Option<Endpoint>,
+    /// A revision may replace it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_revisable: bool,
+    /// Above zero, its run is a whole [`Revision`], as a consumer's log holds one.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub revision: u64,
+    /// Above zero, it is a provisional row of a range that cannot end. It replaces the rows of earlier attempts.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub attempt: u64,
 }
 
 /// How far a tracked query's row may be from the truth.
@@ -85,7 +101,7 @@ pub struct Bound {
     pub absolute: Vec<(String, f64)>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Origin {
     pub producer: Endpoint,
     pub topic: Topic,
@@ -107,7 +123,7 @@ pub struct Notice {
     pub event: NoticeEvent,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum NoticeEvent {
     Joined,
     Disconnected,
@@ -117,12 +133,18 @@ pub enum NoticeEvent {
     Late(Late),
     /// A query has stopped, for this reason.
     Failed(String),
+    /// A query gives no rows for this span of time, and goes on with later ones.
+    WindowFailed {
+        window: (Timestamp, Timestamp),
+        reason: String,
+    },
+    Revised(Box<Revision>),
 }
 
 impl NoticeEvent {
     /// Whether a circuit gets it without having asked for notices.
     pub(crate) fn is_owed(&self) -> bool {
-        matches!(self, NoticeEvent::Gap(_) | NoticeEvent::Late(_) | NoticeEvent::Failed(_))
+        !matches!(self, NoticeEvent::Joined | NoticeEvent::Disconnected | NoticeEvent::Reconnected | NoticeEvent::Ended)
     }
 }
 
@@ -183,6 +205,11 @@ impl Run {
         Run::new(Epoch(0), 0, Timestamp::default(), Items::one(PayloadKind::Bytes, payload))
     }
 
+    /// By its provider's own clock. For a query's rows, it is the time of the first.
+    pub fn accepted(&self) -> Timestamp {
+        self.accepted
+    }
+
     pub fn items(&self) -> impl Iterator<Item = Item<'_>> {
         let mut next = self.first_seq;
         self.items.iter().map(move |item| {
@@ -236,8 +263,16 @@ impl Entry {
         }
     }
 
+    pub(crate) fn revision(&self) -> Option<&Revision> {
+        match &self.content {
+            Content::Notice(Notice { event: NoticeEvent::Revised(revision), .. }) => Some(revision),
+            _ => None,
+        }
+    }
+
     pub fn item_bytes(&self) -> usize {
-        self.run().map_or(0, |run| run.items.packed_bytes())
+        let revised = || self.revision().map_or(0, |revision| revision.rows.iter().map(String::len).sum());
+        self.run().map_or_else(revised, |run| run.items.packed_bytes())
     }
 
     pub(crate) fn to_bytes(&self) -> Bytes {

@@ -15,6 +15,7 @@ pub mod link;
 pub mod memory_disk;
 pub mod records;
 mod regroup;
+pub mod revision;
 pub mod shares;
 pub mod storage;
 pub mod time;

@@ -31,6 +31,7 @@ pub enum Table {
     ProxyNote = b'n',
     EngineState = b'e',
     EngineInput = b'E',
+    EngineArchive = b'A',
     View = b'V',
     Stage = b'g',
     Module = b'u',

@@ -4,8 +4,10 @@ mod output;
 mod post;
 mod reader;
 mod remarks;
+mod revisions;
 mod rows;
 mod session;
+mod stalled;
 mod xml;
 
 use std::io::{self, BufWriter, IsTerminal};

@@ -5,11 +5,14 @@ use std::io::{self, Write};
 
 use clap::ValueEnum;
 use hourglass_client::{Item, Line, NoticeKind, Payload};
+use hourglass_hcdl::with_fields;
+use serde_json::json;
 
 use super::remarks::{Latecomers, caveat, in_words};
 use super::rows::{Layout, Rows};
-use super::xml;
-use crate::terminal::{printable, say};
+use super::stalled::StalledRows;
+use super::{revisions, xml};
+use crate::terminal::{counted, printable, say};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Format {
@@ -30,6 +33,10 @@ pub(crate) struct Output<W> {
     /// What was last said of a final row that is not all that it might be.
     caveat: String,
     late: Latecomers,
+    stalled: StalledRows,
+    /// The rows that were left out since the range ended before they could be decided, and the windows that failed.
+    undecided: u64,
+    failed_windows: u64,
 }
 
 enum Style {
@@ -54,50 +61,98 @@ impl<W: Write> Output<W> {
             Some(Format::Csv) => Style::Rows(Rows::new(Layout::Csv, shows_provisional)),
             Some(Format::Table) => Style::Rows(Rows::new(Layout::Table, shows_provisional)),
         };
-        Self { writer, style, is_terminal, shows_provisional, caveat: String::new(), late: Latecomers::default() }
+        let (caveat, late, stalled) = Default::default();
+        Self { writer, style, is_terminal, shows_provisional, caveat, late, stalled, undecided: 0, failed_windows: 0 }
     }
 
     /// Gives whether it printed an item.
     pub(crate) fn write(&mut self, line: &Line) -> io::Result<bool> {
+        let has_envelope = matches!(self.style, Style::Envelope);
         match line {
-            Line::Item(item) if !item.is_final && !self.shows_provisional => return Ok(false),
-            Line::Item(item) if item.bound.is_some() && item.missing.is_empty() && !self.caveat.is_empty() => {
-                self.flush()?;
-                say("every producer has reported");
-                self.caveat.clear();
+            Line::Item(item) if !item.is_final && !self.shows_provisional => {
+                self.undecided += u64::from(item.missing.is_empty());
+                item.attempt.map_or(Ok(()), |attempt| self.stalled.hold(attempt, line))?;
+                return Ok(false);
             }
-            Line::Item(item)
-                if let Some(caveat) =
-                    caveat(item).filter(|it| *it != self.caveat && !matches!(self.style, Style::Envelope)) =>
-            {
-                self.flush()?;
-                say(&caveat);
-                self.caveat = caveat;
+            Line::Item(item) => {
+                self.stalled.clear();
+                self.write_item(item)?;
+                return Ok(true);
+            }
+            Line::Notice(notice) if notice.kind == NoticeKind::Failed => {
+                self.failed_windows += u64::from(notice.window.is_some())
             }
             _ => {}
         }
-        self.print(line).map(|()| matches!(line, Line::Item(_)))
+        match line {
+            _ if has_envelope => self.write_text(line.raw())?,
+            Line::Notice(notice) if notice.kind == NoticeKind::Revised => {
+                revisions::as_items(notice, line.raw()).iter().try_for_each(|item| self.write_item(item))?;
+            }
+            Line::Notice(notice) if notice.kind == NoticeKind::Failed && notice.window.is_none() => {}
+            Line::Notice(notice) if notice.kind == NoticeKind::Late && !self.late.count(notice) => {}
+            Line::Notice(notice) => self.remark(in_words(notice).as_deref().unwrap_or(line.raw()))?,
+            _ => self.remark(line.raw())?,
+        }
+        Ok(false)
     }
 
-    fn print(&mut self, line: &Line) -> io::Result<()> {
-        let text = match (&mut self.style, line) {
-            (Style::Envelope, _) => line.raw().into(),
-            (Style::Payload | Style::Json, Line::Item(item)) if !item.is_final => marked(item).into(),
-            (Style::Payload, Line::Item(item)) => on_one_line(&item.data),
-            (Style::Json, Line::Item(item)) => as_json(&item.data),
-            (Style::Rows(rows), Line::Item(item)) => return rows.push(item, self.is_terminal),
-            (_, Line::Notice(notice)) if notice.kind == NoticeKind::Failed => return Ok(()),
-            (_, Line::Notice(notice)) if notice.kind == NoticeKind::Late && !self.late.count(notice) => return Ok(()),
-            (_, other) => {
-                // What came before the notice is shown before it.
-                self.flush()?;
-                say(if let Line::Notice(notice) = other { in_words(notice) } else { None }
-                    .as_deref()
-                    .unwrap_or(other.raw()));
-                return Ok(());
+    /// What came before a remark is shown before it.
+    fn remark(&mut self, text: &str) -> io::Result<()> {
+        self.flush()?;
+        say(text);
+        Ok(())
+    }
+
+    fn write_item(&mut self, item: &Item) -> io::Result<()> {
+        if item.bound.is_some() && item.missing.is_empty() && !self.caveat.is_empty() {
+            self.remark("every producer has reported")?;
+            self.caveat.clear();
+        } else if let Some(caveat) =
+            caveat(item).filter(|it| *it != self.caveat && !matches!(self.style, Style::Envelope))
+        {
+            match &self.style {
+                // A flush would fix the header before this row has added its columns.
+                Style::Rows(rows) if rows.awaits_header() => say(&caveat),
+                _ => self.remark(&caveat)?,
             }
+            self.caveat = caveat;
+        }
+        let text = match &mut self.style {
+            Style::Envelope => item.raw().into(),
+            Style::Rows(rows) => return rows.push(item, self.is_terminal),
+            _ if !item.is_final || (!item.missing.is_empty() && item.bound.is_none()) => marked(item).into(),
+            Style::Payload => on_one_line(&item.data),
+            Style::Json => as_json(&item.data),
         };
-        writeln!(self.writer, "{}", if self.is_terminal { printable(&text) } else { Cow::Borrowed(&*text) })
+        self.write_text(&text)
+    }
+
+    fn write_text(&mut self, text: &str) -> io::Result<()> {
+        writeln!(self.writer, "{}", if self.is_terminal { printable(text) } else { Cow::Borrowed(text) })
+    }
+
+    /// Call when a range is given up on, to print what there is of it.
+    pub(crate) fn write_stalled_rows(&mut self) -> io::Result<()> {
+        let mut stalled = std::mem::take(&mut self.stalled);
+        let mut count = 0u64;
+        stalled.take(|item| {
+            count += 1;
+            self.write_item(&item)?;
+            if count.is_multiple_of(4096) { self.flush() } else { Ok(()) }
+        })?;
+        self.flush()
+    }
+
+    /// Call when a range is complete. Gives how many of its windows failed.
+    pub(crate) fn sum_up(&self) -> u64 {
+        if self.undecided > 0 {
+            say(format!(
+                "{} provisional, since the range ended before an absence could be decided; --provisional prints them",
+                counted(self.undecided, "row") + if self.undecided == 1 { " stays" } else { " stay" }
+            ));
+        }
+        self.failed_windows
     }
 
     pub(crate) fn flush(&mut self) -> io::Result<()> {
@@ -108,11 +163,11 @@ impl<W: Write> Output<W> {
     }
 }
 
-/// A provisional row, which could otherwise not be told from a final one.
+/// A row that lacks producers, which could otherwise not be told from a whole one.
 fn marked(row: &Item) -> String {
-    let (object, missing) = (row.data.to_string(), serde_json::json!(row.missing));
-    let fields = object.trim_end().strip_suffix('}').unwrap_or("{").trim_end();
-    format!(r#"{fields}{}"_final":false,"_missing":{missing}}}"#, if fields.ends_with('{') { "" } else { "," })
+    let marks =
+        (!row.is_final).then_some(("_final", json!(false))).into_iter().chain([("_missing", json!(row.missing))]);
+    with_fields(&row.data.to_string(), marks)
 }
 
 fn as_json(payload: &Payload) -> Cow<'_, str> {
@@ -124,6 +179,10 @@ fn as_json(payload: &Payload) -> Cow<'_, str> {
 
 fn on_one_line(payload: &Payload) -> Cow<'_, str> {
     match payload {
+        // The NUL that ends a C string is no part of a line.
+        Payload::Text(text) if text.ends_with('\0') && !text.contains(['\n', '\r']) => {
+            text.trim_end_matches('\0').into()
+        }
         Payload::Xml(text) | Payload::Text(text) if !text.contains(['\n', '\r']) => text.into(),
         Payload::Xml(document) => xml::on_one_line(document).into(),
         Payload::Bytes(_) => payload.to_string().into(),

@@ -35,7 +35,8 @@ pub(super) struct Reader<W> {
 /// Why the reader finished.
 pub(super) enum Ending {
     Counted,
-    Complete,
+    /// With how many of its windows failed.
+    Complete(u64),
     /// It stopped following, and printed what was there.
     Drained,
     /// A query has stopped, for this reason.
@@ -91,14 +92,19 @@ impl<W: Write> Reader<W> {
         }
         let ending = match self.copy(lines) {
             Ok(()) if self.client.circuit(&self.circuit).map_err(Ending::Node)?.state == CircuitState::Complete => {
-                Ending::Complete
+                Ending::Complete(0)
             }
             Err(Ending::Node(Error::Stopped)) => Ending::Drained,
             other => return other,
         };
         // Lines may have been delivered between the end of the read and the question about the state.
         self.copy(self.client.items_so_far(&self.circuit, &self.flushed.get()))?;
-        Err(ending)
+        match ending {
+            Ending::Complete(_) => Err(Ending::Complete(self.output.sum_up())),
+            // A webhook has only lines that have an offset to resume from.
+            _ if self.poster.is_some() || self.stopper.is_stopped() => Err(ending),
+            _ => Err(self.output.write_stalled_rows().map_or_else(Ending::Output, |()| ending)),
+        }
     }
 
     fn copy(&mut self, lines: Result<Lines, Error>) -> Result<(), Ending> {
@@ -114,6 +120,7 @@ impl<W: Write> Reader<W> {
             let is_counted = self.output.write(&line).map_err(Ending::Output)?;
             if let Line::Notice(notice) = &line
                 && notice.kind == NoticeKind::Failed
+                && notice.window.is_none()
             {
                 // It is not acknowledged, so a named circuit says so again next time.
                 self.flush(&before.unwrap_or_else(|| self.flushed.get()))?;

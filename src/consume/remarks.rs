@@ -14,9 +14,13 @@ pub(super) fn in_words(notice: &Notice) -> Option<String> {
         NoticeKind::Late => {
             let count = counted(notice.count.unwrap_or(1), "reading");
             format!(
-                "late: {count} from {producer} came after the rows for that time were final; a window waits \
-                 --lateness for a producer that is running, and not at all for one that has ended"
+                "late: {count} from {producer} came when the rows for that time could no longer be revised; see --revise"
             )
+        }
+        NoticeKind::Failed => {
+            let (window, reason) = (notice.window.as_ref()?, notice.reason.as_deref()?);
+            let whose = notice.producer.as_ref().map(|producer| format!(" of {producer}")).unwrap_or_default();
+            format!("failed: the rows{whose} from {} to {}: {reason}", window.start, window.end)
         }
         NoticeKind::Joined => format!("{producer} joined"),
         NoticeKind::Disconnected => format!("{producer} disconnected"),
@@ -34,6 +38,7 @@ pub(super) fn caveat(row: &Item) -> Option<String> {
         }
         () if !row.missing.is_empty() => format!("final without {}", row.missing.join(", ")),
         () if row.approximate => "estimated from a sample".to_owned(),
+        () if row.partial => "partial: the range covers only some of it".to_owned(),
         () => return None,
     };
     Some(
@@ -65,7 +70,7 @@ impl Latecomers {
     fn sum_up(&self) {
         let count = counted(self.readings, "reading");
         say(format!(
-            "late: {count} in all; for a file that is not in order of time, set --lateness to all that it spans"
+            "late: {count} in all; for readings from the past, ask with --until, which takes them in any order"
         ));
     }
 }

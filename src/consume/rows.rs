@@ -9,6 +9,7 @@ use std::io::{self, Write};
 
 use hourglass_client::{Item, Payload};
 use hourglass_hcdl::excerpt;
+use hourglass_hcdl::intended_json;
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
@@ -54,6 +55,10 @@ impl Rows {
         }
     }
 
+    pub(crate) fn awaits_header(&self) -> bool {
+        self.announced == 0
+    }
+
     pub(crate) fn push(&mut self, item: &Item, is_terminal: bool) -> io::Result<()> {
         let layout = self.layout;
         let text = |text: &str| layout.cell(&if is_terminal { printable(text) } else { text.into() });
@@ -64,7 +69,7 @@ impl Rows {
         };
         let standing = item.bound.map_or(("_final", item.is_final.to_string()), |it| ("_bound", it.to_string()));
         let marks = [standing, ("_missing", item.missing.join(" "))];
-        let marks = marks.into_iter().filter(|_| self.shows_provisional || item.bound.is_some());
+        let marks = marks.into_iter().filter(|_| self.shows_provisional || item.bound.is_some() || !item.is_final);
         let own = Vec::from_iter(own.map(|(key, value)| (key, value.clone())).into_iter().chain(marks));
         // A query that selects `_time` or `_producer` has said what it wants there.
         let is_row = item.topic == ROW_TOPIC;
@@ -73,6 +78,9 @@ impl Rows {
             _ => (key, value),
         });
         let errors = item.error.iter().map(|(key, error)| (format!("_error.{key}"), error.to_string()));
+        let has_marks = own.len() > FIXED.len();
+        let missing = (!item.missing.is_empty() && !has_marks).then(|| ("_missing".to_owned(), item.missing.join(" ")));
+        let errors = errors.chain(missing).chain(item.partial.then(|| ("_partial".to_owned(), true.to_string())));
         let mut row = Vec::new();
         for (key, value) in own.iter().map(|(key, value)| (key.to_string(), value.clone())).chain(data).chain(errors) {
             let column = match self.column_of.get(&key) {
@@ -150,6 +158,9 @@ fn fields(payload: &Payload) -> Vec<(String, String)> {
             Some(fields) => fields.into_iter().map(|(key, value)| (key, cell_text(value))).collect(),
             None => vec![("data".into(), cell_text(json))],
         },
+        Payload::Text(text) if let Some(json) = intended_json(text.as_bytes()).filter(|json| json.starts_with('{')) => {
+            fields(&Payload::Json(RawValue::from_string(json).expect("it is JSON")))
+        }
         other => vec![("data".into(), other.to_string())],
     }
 }

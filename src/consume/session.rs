@@ -41,6 +41,7 @@ pub(crate) struct Session {
     waiting_for: Vec<String>,
     unreachable: Vec<String>,
     incomplete_since: Option<Instant>,
+    last_offset: u64,
     /// The warnings that were last printed, and when.
     warned: (Vec<String>, Instant),
 }
@@ -71,6 +72,7 @@ impl Session {
             waiting_for: Vec::new(),
             unreachable: Vec::new(),
             incomplete_since: None,
+            last_offset: 0,
             warned: (Vec::new(), Instant::now()),
         })
     }
@@ -98,8 +100,7 @@ impl Session {
         let (finish, finished) = mpsc::sync_channel(1);
         thread::spawn(move || finish.send(reader.run()).is_ok());
         let ending = self.attend(&circuit.id, &finished);
-        if circuit.plan.is_some()
-            && !matches!(ending, Ending::Failed(_))
+        if !matches!(ending, Ending::Failed(_))
             && let Ok(circuit) = self.plain.circuit(&circuit.id)
         {
             self.warn(&circuit, Duration::ZERO);
@@ -173,7 +174,9 @@ impl Session {
         self.warn(circuit, WARN_EVERY);
         self.waiting_for.clone_from(&circuit.waiting_for);
         self.unreachable.clone_from(&circuit.unreachable);
-        if circuit.state != CircuitState::Incomplete {
+        // Rows may still be coming from a provider that is working out what there is.
+        let has_new_lines = std::mem::replace(&mut self.last_offset, circuit.last_offset) != circuit.last_offset;
+        if circuit.state != CircuitState::Incomplete || has_new_lines {
             self.incomplete_since = None;
         } else if self.incomplete_since.get_or_insert_with(Instant::now).elapsed() >= INCOMPLETE_FOR {
             self.stop_following.stop();
@@ -210,15 +213,16 @@ impl Session {
 
     fn verdict(&self, ending: Ending, circuit: &Circuit, has_end: bool) -> Result<(), Failure> {
         match ending {
-            Ending::Complete if self.flushed.get().offset().is_none() && !self.waiting_for.is_empty() => {
+            Ending::Complete(1..) => Err(Failure::other("the result is incomplete, since some of its windows failed")),
+            Ending::Complete(_) if self.flushed.get().offset().is_none() && !self.waiting_for.is_empty() => {
                 say("the range ended with no items");
                 Ok(())
             }
-            Ending::Complete if self.unreachable.iter().any(|name| name == "the registry") => {
+            Ending::Complete(_) if self.unreachable.iter().any(|name| name == "the registry") => {
                 say("this node is cut off, so the range holds only the producers that it knows of");
                 Ok(())
             }
-            Ending::Counted | Ending::Complete => Ok(()),
+            Ending::Counted | Ending::Complete(_) => Ok(()),
             Ending::Failed(reason) => {
                 let subject = if circuit.plan.is_some() { "query" } else { "circuit" };
                 Err(Failure::other(format!("the {subject} failed: {reason}")))

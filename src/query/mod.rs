@@ -38,15 +38,18 @@ pub(crate) struct QueryArgs {
     /// Draw what would run at which provider, and stop
     #[arg(long, conflicts_with = "name")]
     explain: bool,
-    /// How far out of order a producer's readings may come [default: 5s]
+    /// How far out of order a producer's readings may come [default: 5s, and its learned delay]
     #[arg(long, value_name = "DUR", value_parser = parse_duration)]
     lateness: Option<Duration>,
     /// After this long without readings, a producer holds no window back [default: 1m]
     #[arg(long, value_name = "DUR", value_parser = parse_duration)]
     idle: Option<Duration>,
-    /// How long a window waits for a producer that is behind [default: that provider's --max-disconnect]
+    /// How long a window waits for a producer that is behind [default: 5m, or with --revise 0 its --max-disconnect]
     #[arg(long, value_name = "DUR", value_parser = parse_duration)]
     max_wait: Option<Duration>,
+    /// How long a late reading can still revise a final window; 0 turns revisions off [default: 24h]
+    #[arg(long, value_name = "DUR", value_parser = parse_duration)]
+    revise: Option<Duration>,
     /// Also print the rows of windows that still wait for somebody
     #[arg(long)]
     provisional: bool,
@@ -131,6 +134,7 @@ fn parameters(args: &QueryArgs) -> Vec<(&'static str, String)> {
         ("lateness", args.lateness.map(format_duration)),
         ("idle", args.idle.map(format_duration)),
         ("max_wait", args.max_wait.map(format_duration)),
+        ("revise", args.revise.map(format_duration)),
     ];
     given.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
 }

@@ -21,7 +21,7 @@ pub(super) enum Setter {
     Many(fn(&mut Config, &[String]) -> Result<(), String>),
 }
 
-pub(super) const KEYS: [(&str, Setter); 33] = [
+pub(super) const KEYS: [(&str, Setter); 34] = [
     ("name", Setter::One(|config, text| set(&mut config.settings.name, parse(text).map(Some)))),
     ("data-dir", Setter::One(|config, text| set(&mut config.data_dir, values::directory(text)))),
     ("listen", Setter::One(|config, text| set(&mut config.listen, parse(text).map(Some)))),
@@ -53,6 +53,7 @@ pub(super) const KEYS: [(&str, Setter); 33] = [
     ("max-predicates", Setter::One(|config, text| set(&mut config.settings.max_predicates, count(text)))),
     ("max-idempotency-keys", Setter::One(|config, text| set(&mut config.settings.max_idempotency_keys, count(text)))),
     ("max-query-memory", Setter::One(|config, text| set(&mut config.settings.max_query_bytes, above_zero(text)))),
+    ("max-query-disk", Setter::One(|config, text| set(&mut config.settings.max_query_disk, above_zero(text)))),
     ("max-operators", Setter::One(|config, text| set(&mut config.settings.hosting.max_operators, count_or_zero(text)))),
     (
         "max-operator-memory",

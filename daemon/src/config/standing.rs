@@ -27,7 +27,7 @@ const PRODUCER_FLAGS: [Flag; 9] = [
     ("decimal", check::<DecimalMark>),
     ("separator", check::<Separator>),
 ];
-const CIRCUIT_FLAGS: [Flag; 7] = [
+const CIRCUIT_FLAGS: [Flag; 8] = [
     ("name", check::<String>),
     ("from", check::<Start>),
     ("priority", check::<Priority>),
@@ -35,6 +35,7 @@ const CIRCUIT_FLAGS: [Flag; 7] = [
     ("lateness", check_duration),
     ("idle", check_duration),
     ("max-wait", check_duration),
+    ("revise", check_duration),
 ];
 const SOURCES: [&str; 4] = ["topic", "hcdl", "sql", "sql-file"];
 
@@ -85,7 +86,7 @@ fn circuit(section: &Section<'_>, directory: &Path) -> Result<Errand, ConfigErro
     let is_sql = source.starts_with("sql");
     let misplaced = |key: &&str| match *key {
         "where" | "predicates" => source != "topic",
-        "lateness" | "idle" | "max-wait" => !is_sql,
+        "lateness" | "idle" | "max-wait" | "revise" => !is_sql,
         _ => false,
     };
     if let Some(key) = section.keys().find(misplaced) {

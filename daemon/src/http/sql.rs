@@ -11,8 +11,8 @@ use super::Refusal;
 use super::access::Reader;
 use super::params::Parameters;
 
-const PARAMETERS: [&str; 10] =
-    ["from", "until", "lease", "wait", "priority", "delivery", "notify", "lateness", "idle", "max_wait"];
+const PARAMETERS: [&str; 11] =
+    ["from", "until", "lease", "wait", "priority", "delivery", "notify", "lateness", "idle", "max_wait", "revise"];
 
 pub(super) struct SqlParameters;
 
@@ -31,7 +31,15 @@ pub(super) fn circuit(uri: &Uri, sql: String) -> Result<Circuit, Refusal> {
     let given = Parameters::of(uri, &PARAMETERS)?;
     let duration = |key| given.read(key, parse_duration);
     let (lateness, idle, max_wait) = (duration("lateness")?, duration("idle")?, duration("max_wait")?);
-    let query = Query { sql, lateness, idle, max_wait, wait: given.flag("wait")?.unwrap_or(false), ..Query::default() };
+    let query = Query {
+        sql,
+        lateness,
+        idle,
+        max_wait,
+        revise: duration("revise")?,
+        wait: given.flag("wait")?.unwrap_or(false),
+        ..Query::default()
+    };
     let circuit = Circuit {
         lease: given.parsed("lease")?,
         delivery: given.parsed("delivery")?.unwrap_or_default(),

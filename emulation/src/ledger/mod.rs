@@ -1,7 +1,9 @@
 //! The observer. It stands outside the nodes, and notes only what producers were told, what consumers read, and what
 //! was done to the machines. From that and the scenario it works out what each circuit was owed.
 
+mod answers;
 mod case;
+mod dates;
 mod excuses;
 mod judge;
 mod modules;
@@ -17,7 +19,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use hourglass_client::{Line, Notice, NoticeKind};
-use hourglass_hcdl::WhenFull;
+use hourglass_hcdl::{Timestamp, WhenFull};
 use memchr::memmem;
 use routes::Route;
 use serde::Deserialize;
@@ -27,6 +29,7 @@ use crate::scenario::{FaultKind, Provider, ProviderId, Scenario};
 pub(crate) struct Record<'a> {
     scenario: &'a Scenario,
     producers_by_endpoint: BTreeMap<String, usize>,
+    origin: dates::Origin,
     /// By circuit.
     routes: Vec<Vec<Route<'a>>>,
     /// By circuit, the providers that had one of its modules when they lost or dropped data, or died.
@@ -40,7 +43,7 @@ pub(crate) struct Record<'a> {
     /// By circuit, with when each happened.
     events: Vec<Vec<(Duration, Event)>>,
     /// By circuit, for those that are queries.
-    answers: BTreeMap<usize, queries::Answers>,
+    answers: BTreeMap<usize, answers::Answers>,
     /// By circuit, for those that have modules.
     outputs: BTreeMap<usize, modules::Outputs>,
     /// How many lines have gone into those two.
@@ -57,6 +60,7 @@ struct Reading {
     text: Box<str>,
     /// Among its producer's.
     index: usize,
+    event_time: Timestamp,
     /// When it was first posted, and when its producer was told yes.
     posted: Duration,
     accepted: Option<Duration>,
@@ -128,6 +132,7 @@ impl<'a> Record<'a> {
         Record {
             scenario,
             producers_by_endpoint: endpoints.zip(0..).collect(),
+            origin: dates::Origin::default(),
             routes: (0..scenario.circuits.len()).map(|circuit| routes::of(scenario, circuit)).collect(),
             harmed_hosts: BTreeMap::new(),
             failed_set_ups: vec![0; scenario.circuits.len()],
@@ -148,17 +153,23 @@ impl<'a> Record<'a> {
         }
     }
 
+    pub(crate) fn note_beginning(&mut self, began: Timestamp) {
+        self.origin = dates::Origin::of(self.scenario, began);
+    }
+
     /// Takes note of a JSON object that is about to be posted, and gives it back with a stamp to know it by.
     pub(crate) fn stamp(&mut self, producer: usize, object: &str, patient: Option<usize>, now: Duration) -> String {
         let (readings, fields) = (&mut self.readings[producer], object.trim_start()[1..].trim_start());
         let comma = if fields.starts_with('}') { "" } else { "," };
         let time_field = self.scenario.producers[producer].offer.time_field;
-        let time = time_field.map(|field| format!(r#","{field}":{}"#, queries::event_ms(now))).unwrap_or_default();
+        let date = self.origin.date(&self.scenario.producers[producer], readings.len(), now);
+        let time = time_field.map(|field| format!(r#","{field}":{date}"#)).unwrap_or_default();
         let text = format!(r#"{{"_id":[{producer},{}]{time}{comma}{fields}"#, readings.len());
         let patient = patient.map(|patient| patient as u32);
         readings.push(Reading {
             text: text.as_str().into(),
             index: readings.len(),
+            event_time: Timestamp::from_micros(date * 1000),
             posted: now,
             accepted: None,
             patient,

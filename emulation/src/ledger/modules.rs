@@ -82,7 +82,7 @@ impl Record<'_> {
                 let items = read.flat_map(|(offer, readings)| {
                     let (producer, predicates) = (scenario.endpoint(offer), &offer.predicates);
                     readings.iter().map(move |it| {
-                        let (posted, time, text) = (it.posted, it.event_time(), it.text.to_string());
+                        let (posted, time, text) = (it.posted, it.event_time, it.text.to_string());
                         Passing { posted, time, producer: producer.clone(), predicates, text }
                     })
                 });
@@ -150,7 +150,8 @@ impl Record<'_> {
             }
         }
         let last_rows = items.iter().rev().take(SHOWN_ROWS).rev().map(|(_, text)| text.clone()).collect();
-        let report = QueryReport { rows: items.len() as u64, provisional_rows: 0, late: 0, is_checked, last_rows };
+        let report =
+            QueryReport { rows: items.len() as u64, provisional_rows: 0, revisions: 0, late: 0, is_checked, last_rows };
         verdict.queries.insert(index, report);
 
         let first_stray = stray.first().map(|(is_repeat, text)| {

@@ -132,7 +132,7 @@ impl Board<'_> {
         let (_, is_lost, may_come) = *judged.insert(judged.filter(|(then, ..)| *then == lines).unwrap_or_else(|| {
             let verdict = self.record.judge(&self.town.destinations());
             let is_unplaced = self.town.destinations().contains(&None);
-            // A query's row that looks wrong may yet be explained by word of late readings.
+            // A query's row that looks wrong may yet be revised.
             (lines, verdict.has(|it| it.lost + it.altered), is_unplaced || verdict.has(|it| it.erased + it.reported))
         }));
         !is_lost && (!may_come || now >= self.record.last_delivery.max(finished) + SILENCE)

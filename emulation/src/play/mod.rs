@@ -112,7 +112,8 @@ pub fn play(
     let run = Run::new(scenario, seed, audience);
     run.do_everywhere(Chore::Announce, stage)?;
     run.do_everywhere(Chore::Open, stage)?;
-    stage.begin();
+    let began = stage.begin();
+    run.board().record.note_beginning(began);
     stage.perform(&run);
     let settled = run.board().settled.ok_or(PlayError::Interrupted)?;
     run.do_everywhere(Chore::CountCopies, stage)?;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hourglass_client::{Announcement, CircuitState, Client, Error, Line, Lines, Position, Runner, Service, SqlAnswer};
-use hourglass_hcdl::{NodeKind, ProviderName, format_duration};
+use hourglass_hcdl::{NodeKind, ProviderName, Timestamp, format_duration};
 use serde_json::json;
 
 use super::lock;
@@ -45,9 +45,10 @@ impl Stage for Processes {
         });
     }
 
-    fn begin(&self) {
+    fn begin(&self) -> Timestamp {
         self.fabric.network(|network, now| network.start_traces(now));
         self.threads.begin();
+        std::time::SystemTime::now().into()
     }
 
     fn now(&self) -> Duration {
@@ -89,7 +90,12 @@ impl Stage for Processes {
 
     async fn open(&self, circuit: &Circuit) -> Result<(), Refusal> {
         if let Some(NodeKind::Query(query)) = circuit.hcdl.nodes().next().map(|node| &node.kind) {
-            let durations = [("lateness", query.lateness), ("idle", query.idle), ("max_wait", query.max_wait)];
+            let durations = [
+                ("lateness", query.lateness),
+                ("idle", query.idle),
+                ("max_wait", query.max_wait),
+                ("revise", query.revise),
+            ];
             let durations = durations.map(|(key, duration)| (key, duration.map(format_duration).unwrap_or_default()));
             let parameters = durations.iter().map(|(key, text)| (*key, text.as_str()));
             let parameters = Vec::from_iter(parameters.chain([("from", "start"), ("wait", "true")]));

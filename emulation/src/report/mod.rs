@@ -157,9 +157,10 @@ pub struct MoveReport {
 
 #[derive(Debug, Serialize)]
 pub struct QueryReport {
-    /// The final ones.
+    /// The final ones, once the revisions are applied.
     pub rows: u64,
     pub provisional_rows: u64,
+    pub revisions: u64,
     /// Readings.
     pub late: u64,
     /// False where a gap or a loss of data leaves open which readings the query had.

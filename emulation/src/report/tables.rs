@@ -107,10 +107,10 @@ impl Report {
             let checked = if query.is_checked { "yes" } else { "no" }.to_owned();
             let mut row =
                 ledger_row(vec![circuit.provider.clone(), circuit.name.clone(), checked, last], &[], &circuit.ledger);
-            row.cells.extend([query.rows, query.provisional_rows, query.late].map(number));
+            row.cells.extend([query.rows, query.provisional_rows, query.revisions, query.late].map(number));
             row
         }));
-        let figures = ["final rows", "provisional rows", "late readings"];
+        let figures = ["final rows", "provisional rows", "revisions", "late readings"];
         if rows.is_empty() {
             String::new()
         } else {

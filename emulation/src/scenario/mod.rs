@@ -118,6 +118,17 @@ pub struct Producer {
     pub until: Duration,
     /// It ends its service at the first time. At the second it returns, and posts what fell due meanwhile.
     pub pause: Option<(Duration, Duration)>,
+    pub clocks: Clocks,
+}
+
+/// How the devices behind a producer date their readings.
+#[derive(Debug, Default)]
+pub struct Clocks {
+    /// How far each device's clock is ahead, in microseconds. They take turns. With none, a reading is dated when it is
+    /// posted.
+    pub errors: Vec<i64>,
+    /// A reading may be up to this much older still.
+    pub disorder: Duration,
 }
 
 /// Readings, each a JSON object on one line. Never empty.
@@ -173,6 +184,14 @@ pub struct Circuit {
     pub pause: Option<Range<Duration>>,
     /// Where the file defines it.
     pub position: Position,
+}
+
+impl Circuit {
+    pub(crate) fn shortens_revisions(&self) -> bool {
+        self.hcdl
+            .nodes()
+            .any(|node| matches!(&node.kind, hourglass_hcdl::NodeKind::Query(query) if query.revise.is_some()))
+    }
 }
 
 /// A WebAssembly module.

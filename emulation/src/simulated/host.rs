@@ -14,7 +14,7 @@ use hourglass_services::memory_disk::MemoryDisk;
 use super::connections::address_of;
 
 /// The first of June 2026, in Unix microseconds.
-const WALL_AT_ZERO: i64 = 1_780_272_000_000_000;
+pub(super) const WALL_AT_ZERO: i64 = 1_780_272_000_000_000;
 
 pub struct Host {
     /// Read at each start.

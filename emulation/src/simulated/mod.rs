@@ -76,6 +76,11 @@ impl World {
         }
     }
 
+    /// The time by a clock that is right.
+    pub fn wall(&self) -> hourglass_hcdl::Timestamp {
+        hourglass_hcdl::Timestamp::from_micros(host::WALL_AT_ZERO + self.now.as_micros() as i64)
+    }
+
     pub fn now(&self) -> Duration {
         self.now
     }

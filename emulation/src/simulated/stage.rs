@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hourglass_client::{Line, Service};
-use hourglass_hcdl::{LeaseTerm, PayloadKind, ProviderName, json_field};
+use hourglass_hcdl::{LeaseTerm, PayloadKind, ProviderName, Timestamp, json_field};
 use hourglass_provider::api::{
     Announcement, Answer, IdempotencyKey, Inbox, LineStyle, ProblemKind, Request, ServiceRole, SqlRights, StatusView,
 };
@@ -104,10 +104,11 @@ impl Stage for Simulation<'_> {
         self.tasks.run((0..cast.parts()).map(|part| cast.play(part, self)));
     }
 
-    fn begin(&self) {
+    fn begin(&self) -> Timestamp {
         let world = &mut *self.tasks.world.borrow_mut();
         world.zero = world.now;
         world.start_traces();
+        world.wall()
     }
 
     fn now(&self) -> Duration {

@@ -53,6 +53,7 @@ impl Draft {
         let lines = [
             if is_paused { format!("pause = ['{}ms', '{}ms']", pause[0], pause[1]) } else { String::new() },
             if is_restricted { format!("allow = {allowed:?}") } else { String::new() },
+            self.device_clocks(),
             format!(
                 "provider = '{provider}'\nname = 'sensor-{index}'\ntopic = '{topic}'\npredicates = {{ bed = {index} }}"
             ),

@@ -30,6 +30,8 @@ struct Draft {
     random: fastrand::Rng,
     /// Draws only the consumers' pauses, so that the rest of a seed's scenario does not depend on them.
     pauses: fastrand::Rng,
+    /// Likewise for the senders' clocks. It is `None` where the readings are dated long ago.
+    clocks: Option<fastrand::Rng>,
     text: String,
     /// In milliseconds, as all times here are.
     duration: u64,
@@ -63,6 +65,8 @@ impl Draft {
         let mut draft = Draft {
             random,
             pauses: fastrand::Rng::with_seed(!seed).fork(),
+            clocks: (has_queries && !seed.is_multiple_of(4))
+                .then(|| fastrand::Rng::with_seed(seed.rotate_left(32)).fork()),
             text,
             duration,
             providers,
@@ -121,8 +125,14 @@ impl Draft {
     }
 }
 
-/// The ledger, how many rows of queries and outputs of modules were checked, and how many moves were made.
-type Outcome = (Ledger, u64, u64);
+/// What a scenario that balanced came to.
+struct Outcome {
+    ledger: Ledger,
+    /// Of queries and modules, where they were checked.
+    rows: u64,
+    revisions: u64,
+    moves: u64,
+}
 
 fn run(text: &str) -> Result<Report, String> {
     let scenario = Scenario::parse(text, &|name| Ok(moves::module(name).into_bytes())).map_err(|it| it.to_string())?;
@@ -138,9 +148,14 @@ fn examine(text: &str) -> Result<Outcome, String> {
         report.problems.extend(stuck.map(|producer| format!("{} was never let go on", producer.endpoint)));
     }
     let queries = report.circuits.iter().filter_map(|circuit| circuit.query.as_ref());
-    let rows = queries.filter(|query| query.is_checked).map(|query| query.rows).sum();
+    let checked = queries.filter(|query| query.is_checked);
+    let (rows, revisions) = checked.fold((0, 0), |sums, query| (sums.0 + query.rows, sums.1 + query.revisions));
     let moves = report.moves.iter().filter(|one| one.done_s.is_some()).count() as u64;
-    if report.problems.is_empty() { Ok((report.ledger, rows, moves)) } else { Err(report.problems.join("\n  ")) }
+    if report.problems.is_empty() {
+        Ok(Outcome { ledger: report.ledger, rows, revisions, moves })
+    } else {
+        Err(report.problems.join("\n  "))
+    }
 }
 
 fn print_logs() {
@@ -185,16 +200,14 @@ fn every_seed_is_whole_once_its_faults_have_healed() {
         print_logs();
     }
     let outcomes = support::on_every_processor(seeds.clone(), |seed| examine(&Draft::of(seed)));
-    let total = |count: fn(&Ledger) -> u64| {
-        outcomes.iter().flat_map(|(_, outcome)| outcome).map(|(it, ..)| count(it)).sum::<u64>()
-    };
-    let rows: u64 = outcomes.iter().flat_map(|(_, outcome)| outcome).map(|(_, rows, _)| rows).sum();
-    let moves: u64 = outcomes.iter().flat_map(|(_, outcome)| outcome).map(|(.., moves)| moves).sum();
-    let (accepted, deliveries) = (total(|it| it.accepted), total(|it| it.deliveries));
-    let (reported, erased, repeated) = (total(|it| it.reported), total(|it| it.erased), total(|it| it.repeated));
+    let total = |count: fn(&Outcome) -> u64| outcomes.iter().flat_map(|(_, outcome)| outcome).map(count).sum::<u64>();
+    let (rows, revisions, moves) = (total(|it| it.rows), total(|it| it.revisions), total(|it| it.moves));
+    let (accepted, deliveries) = (total(|it| it.ledger.accepted), total(|it| it.ledger.deliveries));
+    let (reported, erased, repeated) =
+        (total(|it| it.ledger.reported), total(|it| it.ledger.erased), total(|it| it.ledger.repeated));
     println!(
         "{seeds:?}: {accepted} accepted, {deliveries} read, {reported} reported, {erased} erased, {repeated} repeated, \
-         {rows} rows of queries and modules checked, {moves} moves"
+         {rows} rows of queries and modules checked, {revisions} revisions, {moves} moves"
     );
     let failures = Vec::from_iter(outcomes.iter().filter_map(|(seed, outcome)| Some((seed, outcome.as_ref().err()?))));
     for (seed, problems) in &failures {
@@ -208,5 +221,5 @@ fn every_seed_is_whole_once_its_faults_have_healed() {
         println!("  plots:  cargo run -- emulate {file} --report target/report");
     }
     assert!(failures.is_empty(), "{} of {} seeds failed", failures.len(), outcomes.len());
-    assert!(seeds.count() < 10 || deliveries.min(rows).min(moves) > 0);
+    assert!(seeds.count() < 10 || deliveries.min(rows).min(revisions).min(moves) > 0);
 }

@@ -3,7 +3,7 @@
 use crate::Draft;
 
 /// `A` and `B` are topics, and `W` is a window.
-const QUERIES: [&str; 9] = [
+const QUERIES: [&str; 11] = [
     "SELECT value % 3 AS k, count(*) AS n, sum(value) AS s, max(n) AS last FROM A W WHERE value >= 10 GROUP BY k",
     "SELECT count(DISTINCT value) AS kinds, avg(value) AS mean, stddev(value) AS spread FROM A W",
     "SELECT _producer, count(*) AS n, min(n) AS first FROM A W GROUP BY _producer",
@@ -13,6 +13,8 @@ const QUERIES: [&str; 9] = [
     "SELECT max(n) AS most FROM (SELECT value % 4 AS k, count(*) AS n FROM A W GROUP BY k) [RANGE 6s]",
     "SELECT a.n, b.n FROM A a JOIN B b ON a.value = b.value AND b._time BETWEEN a._time - '1s' AND a._time + '1s' WHERE a.value < 9",
     "SELECT n FROM A a WHERE value < 30 AND NOT EXISTS (SELECT * FROM B b WHERE b.value = a.value + 1 AND abs(b._time - a._time) < '2s')",
+    "SELECT a._producer, a.n FROM A a WHERE value < 30 AND NOT EXISTS (SELECT * FROM B b WHERE b._producer = a._producer AND b.value > 80 AND b._time > a._time AND b._time < a._time + '1s')",
+    "SELECT _producer, max(s) AS most FROM (SELECT _producer, sum(value) AS s FROM A W GROUP BY _producer) [RANGE 6s] GROUP BY _producer",
 ];
 
 const TRACKED: [&str; 6] = [
@@ -31,6 +33,15 @@ impl Draft {
             true => format!("parent = 'core-{}'", self.random.usize(..index.min(self.cores))),
             false => String::new(),
         }
+    }
+
+    /// A producer's `clocks` and `disorder`: one device or a gateway of several, which may run fast or slow.
+    pub fn device_clocks(&mut self) -> String {
+        let Some(random) = &mut self.clocks else { return String::new() };
+        let errors = ["0s", "0s", "0s", "+500ms", "+8s", "+30s", "-2s", "-9s", "-25s", "-11m"];
+        let devices = random.choice([1, 1, 2, 3]).unwrap();
+        let clocks = Vec::from_iter((0..devices).map(|_| random.choice(errors).unwrap()));
+        format!("clocks = {clocks:?}\ndisorder = '{}'", random.choice(["0s", "0s", "1s", "12s"]).unwrap())
     }
 
     pub fn queries(&mut self, topics: &[&str]) {

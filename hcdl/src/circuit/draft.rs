@@ -53,6 +53,7 @@ pub(super) fn node(element: &str, attributes: &mut Attributes<'_, '_>) -> Draft 
             lateness: attributes.read("lateness", parse_duration),
             idle: attributes.read("idle", parse_duration),
             max_wait: attributes.read("max-wait", parse_duration),
+            revise: attributes.read("revise", parse_duration),
             wait: attributes.flag("wait"),
             ..Query::default()
         })),

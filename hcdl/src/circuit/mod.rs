@@ -94,6 +94,8 @@ pub struct Query {
     pub lateness: Option<Duration>,
     pub idle: Option<Duration>,
     pub max_wait: Option<Duration>,
+    #[serde(default)]
+    pub revise: Option<Duration>,
     /// It waits for producers of the topics that it names, rather than fail without any.
     pub wait: bool,
     /// Where the SQL begins.
@@ -250,9 +252,9 @@ impl PartialEq for Consumer {
 
 impl PartialEq for Query {
     fn eq(&self, other: &Self) -> bool {
-        let Self { sql, lateness, idle, max_wait, wait, position: _ } = self;
-        (sql, lateness, idle, max_wait, wait)
-            == (&other.sql, &other.lateness, &other.idle, &other.max_wait, &other.wait)
+        let Self { sql, lateness, idle, max_wait, revise, wait, position: _ } = self;
+        (sql, lateness, idle, max_wait, revise, wait)
+            == (&other.sql, &other.lateness, &other.idle, &other.max_wait, &other.revise, &other.wait)
     }
 }
 

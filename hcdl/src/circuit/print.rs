@@ -92,7 +92,12 @@ fn node_attributes(f: &mut Formatter<'_>, node: &Node) -> fmt::Result {
             attribute(f, "config", Some(config).filter(|config| !config.is_empty()))?;
         }
         NodeKind::Query(query) => {
-            for (name, duration) in [("lateness", query.lateness), ("idle", query.idle), ("max-wait", query.max_wait)] {
+            for (name, duration) in [
+                ("lateness", query.lateness),
+                ("idle", query.idle),
+                ("max-wait", query.max_wait),
+                ("revise", query.revise),
+            ] {
                 attribute(f, name, duration.map(format_duration))?;
             }
             attribute(f, "wait", query.wait.then_some(true))?;

@@ -1,5 +1,6 @@
 //! A condition over an item's fields or a service's predicates.
 
+use std::cell::Cell;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use sqlparser::tokenizer::Location;
 
 use super::{Column, Field, FieldReader, Flaw, Lowering, Names, Place, Scalar, Scope, Term};
 use super::{parse, probe, screen};
-use crate::{PayloadKind, Predicates, Probe, Timestamp};
+use crate::{PayloadKind, Predicates, Probe, Timestamp, intended_json};
 
 /// Most conditions name no more fields than this, and then need no allocation.
 const FIELDS_ON_STACK: usize = 8;
@@ -26,6 +27,30 @@ pub struct ItemView<'a> {
     pub time: Timestamp,
     pub producer: &'a str,
     pub predicates: &'a Predicates,
+}
+
+impl ItemView<'_> {
+    /// The JSON that a text payload stands for, if it does. Filters and queries read that in its place.
+    #[inline]
+    pub fn intended_json(&self) -> Option<String> {
+        (self.kind == PayloadKind::Text).then(|| intended_json(self.payload)).flatten()
+    }
+
+    #[inline]
+    pub fn or_json<'a>(&'a self, json: Option<&'a str>) -> ItemView<'a> {
+        json.map_or(*self, |json| ItemView { kind: PayloadKind::Json, payload: json.as_bytes(), ..*self })
+    }
+}
+
+/// What a condition makes of an item. It lets only a match through.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Verdict<'a> {
+    Match,
+    NoMatch,
+    /// It cannot tell, since this field has the wrong type, or the payload has no fields at all.
+    Unreadable(&'a str),
+    /// It cannot tell, since the item lacks this field.
+    Lacks(&'a str),
 }
 
 /// Why a text is not a condition or an XPath.
@@ -88,16 +113,23 @@ impl Names for ItemNames {
 #[derive(Clone, Copy)]
 enum Subject<'a> {
     Service(&'a [String], &'a Predicates),
-    Item(&'a FieldReader, &'a ItemView<'a>, &'a [Option<&'a str>]),
+    /// The cell gets a column that had the wrong type.
+    Item(&'a FieldReader, &'a ItemView<'a>, &'a [Option<&'a str>], &'a Cell<Option<usize>>),
 }
 
 impl<'a> Scope<'a> for Subject<'a> {
     fn column(self, Column { index, .. }: Column) -> Scalar<'a> {
         match self {
             Self::Service(keys, predicates) => predicates.get(&keys[index]).map(Scalar::from),
-            Self::Item(reader, item, slots) => reader.value(index, item, slots),
+            Self::Item(reader, item, slots, _) => reader.value(index, item, slots),
         }
         .unwrap_or_default()
+    }
+
+    fn note_misfit(self, term: &Term) {
+        if let Self::Item(.., misfit) = self {
+            misfit.set(misfit.get().or_else(|| Some(self.likely_misfit(term)?.index)));
+        }
     }
 }
 
@@ -135,9 +167,14 @@ impl Expr {
         self.0.1.reads_predicates
     }
 
-    /// Whether it holds of an item. In an item that is not a JSON object, every payload field is NULL.
     pub fn matches_item(&self, item: &ItemView<'_>) -> bool {
-        let Program { root, reader, .. } = &self.0.1;
+        self.judge(item) == Verdict::Match
+    }
+
+    pub fn judge(&self, item: &ItemView<'_>) -> Verdict<'_> {
+        let Program { root, reader, keys, .. } = &self.0.1;
+        let (json, misfit) = (item.intended_json(), Cell::new(None));
+        let item = &item.or_json(json.as_deref());
         let (mut few, mut many) = ([None; FIELDS_ON_STACK], Vec::new());
         let slots = if reader.slots() <= FIELDS_ON_STACK {
             &mut few[..]
@@ -146,7 +183,20 @@ impl Expr {
             &mut many[..]
         };
         reader.pick(item, slots);
-        Subject::Item(reader, item, slots).holds(root)
+        let subject = Subject::Item(reader, item, slots, &misfit);
+        match subject.value(root) {
+            Scalar::Bool(true) => return Verdict::Match,
+            Scalar::Bool(false) => return Verdict::NoMatch,
+            Scalar::Null => {}
+            _ => subject.note_misfit(root),
+        }
+        let absent = (0..keys.len()).find(|index| reader.value(*index, item, slots).is_none());
+        match (misfit.get(), absent) {
+            (Some(index), _) => Verdict::Unreadable(&keys[index]),
+            (None, Some(index)) if item.kind != PayloadKind::Json => Verdict::Unreadable(&keys[index]),
+            (None, Some(index)) => Verdict::Lacks(&keys[index]),
+            (None, None) => Verdict::NoMatch,
+        }
     }
 }
 

@@ -16,6 +16,12 @@ pub trait Scope<'a>: Copy {
     /// The term came to NULL because a value was of the wrong type.
     fn note_misfit(self, _term: &Term) {}
 
+    /// Of the columns of a term that was given a wrong type, the likeliest cause is one that holds no number.
+    fn likely_misfit(self, term: &Term) -> Option<Column> {
+        let is_odd = |column| !self.column(column).is_null() && self.column(column).number().is_none();
+        term.find_column(is_odd).or_else(|| term.find_column(|column| !self.column(column).is_null()))
+    }
+
     fn holds(self, term: &'a Term) -> bool {
         truth(self, &self.value(term), term) == Some(true)
     }

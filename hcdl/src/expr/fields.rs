@@ -10,6 +10,8 @@ use crate::{PayloadKind, json, json_field};
 
 /// Up to this many keys are quicker compared one by one than looked up.
 const FEW_KEYS: usize = 8;
+/// The field that a payload is, if it is not an object.
+pub const LONE_VALUE: &str = "value";
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Field {
@@ -69,7 +71,7 @@ impl FieldReader {
         self.keys.len()
     }
 
-    /// Fills the slots with the text of the top-level keys. An item that is not a JSON object has none.
+    /// Fills the slots with the text of the top-level keys. A JSON payload that is no object is one field.
     pub fn pick<'a>(&self, item: &ItemView<'a>, slots: &mut [Option<&'a str>]) {
         slots.fill(None);
         if item.kind == PayloadKind::Json
@@ -80,7 +82,11 @@ impl FieldReader {
                 ..=FEW_KEYS => self.keys.iter().position(|known| known.len() == key.len() && known.iter().eq(key)),
                 _ => self.keys.binary_search_by(|known| (**known).cmp(key)).ok(),
             };
-            json::pick_fields(payload, slot_of, slots);
+            if payload.trim_ascii_start().starts_with('{') {
+                json::pick_fields(payload, slot_of, slots);
+            } else if let Some(slot) = slot_of(LONE_VALUE.as_bytes()) {
+                slots[slot] = Some(payload.trim_ascii());
+            }
         }
     }
 
@@ -88,6 +94,10 @@ impl FieldReader {
     #[inline]
     pub fn value<'a>(&self, index: usize, item: &ItemView<'a>, slots: &[Option<&'a str>]) -> Option<Scalar<'a>> {
         match self.fields.get(index)? {
+            (Field::Payload(path), _) if item.kind != PayloadKind::Json => {
+                let text = str::from_utf8(item.payload).ok().filter(|_| *path == [LONE_VALUE])?;
+                Some(Scalar::Text(text.trim_end_matches('\0').into()))
+            }
             (Field::Payload(path), slot) => path
                 .iter()
                 .skip(1)

@@ -31,6 +31,7 @@ pub enum Function {
     Round,
     Trunc,
     Mod,
+    Div,
     Power,
     Sqrt,
     Exp,
@@ -71,7 +72,7 @@ pub enum Function {
 const MANY: usize = usize::MAX;
 
 /// The names of each function, and the fewest and the most arguments that it takes.
-const FUNCTIONS: [(&[&str], Function, usize, usize); 45] = [
+const FUNCTIONS: [(&[&str], Function, usize, usize); 46] = [
     (&["abs"], Function::Abs, 1, 1),
     (&["acos"], Function::Acos, 1, 1),
     (&["asin"], Function::Asin, 1, 1),
@@ -85,6 +86,7 @@ const FUNCTIONS: [(&[&str], Function, usize, usize); 45] = [
     (&["date_part"], Function::DatePart, 2, 2),
     (&["date_trunc"], Function::DateTrunc, 2, 2),
     (&["degrees"], Function::Degrees, 1, 1),
+    (&["div"], Function::Div, 2, 2),
     (&["exp"], Function::Exp, 1, 1),
     (&["floor"], Function::Floor, 1, 1),
     (&["greatest"], Function::Greatest, 1, MANY),
@@ -173,7 +175,10 @@ impl Function {
             Length | Lower | Upper | Reverse | Trim | TrimStart | TrimEnd | Left | Right | Substring | SplitPart
             | Replace | Find | StartsWith => text::apply(self, &arguments),
             Pi => Some(Scalar::Float(std::f64::consts::PI)),
-            _ => self.calculate(arguments.first()?, arguments.get(1)),
+            _ => {
+                let [first, second] = [0, 1].map(|at| arguments.get(at).map(|it| it.number().unwrap_or(it.borrowed())));
+                self.calculate(&first?, second.as_ref())
+            }
         }
     }
 
@@ -202,6 +207,13 @@ impl Function {
         let places = || second.map_or(Some(0), Scalar::int);
         match (self, first) {
             (Mod, _) => return first.calculate(Arithmetic::Remainder, second?),
+            (Div, Scalar::Int(a)) if let Some(Scalar::Int(b)) = second => {
+                return Some(a.checked_div(*b).map_or(Scalar::Null, Scalar::Int));
+            }
+            (Div, _) => {
+                let quotient = Scalar::finite(cut_to(first.float()? / second?.float()?, 0, false));
+                return Some(quotient.int().map_or(quotient, |whole| Scalar::Int(whole.into())));
+            }
             (Abs, Scalar::Interval(micros)) => return Some(Scalar::Interval(micros.saturating_abs())),
             (Abs, Scalar::Int(number)) => return Some(number.checked_abs().map_or(Scalar::Null, Scalar::Int)),
             (Sign, Scalar::Int(number)) => return Some(Scalar::Int(number.signum())),
@@ -210,11 +222,7 @@ impl Function {
         }
         let (x, y) = (first.float()?, || second?.float());
         Some(Scalar::finite(match self {
-            Round | Trunc => {
-                let (cut, places) = (if self == Round { f64::round } else { f64::trunc }, places()?.clamp(-300, 300));
-                let scale = 10f64.powi(places.abs() as i32);
-                if places >= 0 { cut(x * scale) / scale } else { cut(x / scale) * scale }
-            }
+            Round | Trunc => cut_to(x, places()?.clamp(-300, 300) as i32, self == Round),
             Abs => x.abs(),
             Sign if x == 0.0 => 0.0,
             Sign => x.signum(),
@@ -237,5 +245,23 @@ impl Function {
             Degrees => x.to_degrees(),
             _ => return None,
         }))
+    }
+}
+
+/// Rounds or truncates the decimal number that a float is written as. The float nearest to 1.005 is a little less.
+fn cut_to(number: f64, places: i32, rounds: bool) -> f64 {
+    let shifted = |number: f64, by: i32| {
+        let text = format!("{number:e}");
+        let (digits, exponent) = text.split_once('e')?;
+        format!("{digits}e{}", exponent.parse::<i32>().ok()? + by).parse::<f64>().ok()
+    };
+    let cut = if rounds { f64::round } else { f64::trunc };
+    let scale = 10f64.powi(places);
+    let scaled = number * scale;
+    let is_far_from_edge = cut(scaled * (1.0 - 1e-14)) == cut(scaled * (1.0 + 1e-14));
+    match places {
+        0 => cut(number),
+        1..=22 if is_far_from_edge && scaled.is_finite() => cut(scaled) / scale,
+        _ => shifted(number, places).and_then(|scaled| shifted(cut(scaled), -places)).unwrap_or(number),
     }
 }

@@ -19,9 +19,9 @@ mod screen;
 mod term;
 mod text;
 
-pub use condition::{Expr, ExprError, ItemView};
+pub use condition::{Expr, ExprError, ItemView, Verdict};
 pub use eval::Scope;
-pub use fields::{Field, FieldReader};
+pub use fields::{Field, FieldReader, LONE_VALUE};
 pub use function::Function;
 pub use lower::{Lowering, Names, Place, comparison, undotted};
 pub use parse::{PlainSql, on_deep_stack};

@@ -53,17 +53,16 @@ impl Prober<'_> {
     }
 
     fn compared(&self, left: &Term, right: &Term, wanted: Comparison) -> Option<Probe> {
-        match (left, right) {
-            (Term::Column(key), Term::Literal(value)) => {
-                Some(Probe::comparing(&self.0[key.index], Rank::of_scalar(value)?, |order| wanted.accepts(order)))
-            }
-            (Term::Literal(value), Term::Column(key)) => {
-                Some(Probe::comparing(&self.0[key.index], Rank::of_scalar(value)?, |order| {
-                    wanted.accepts(order.reverse())
-                }))
-            }
-            _ => None,
-        }
+        let (key, value, is_reversed) = match (left, right) {
+            (Term::Column(key), Term::Literal(value)) => (&self.0[key.index], value, false),
+            (Term::Literal(value), Term::Column(key)) => (&self.0[key.index], value, true),
+            _ => return None,
+        };
+        let accepts = |order: Ordering| wanted.accepts(if is_reversed { order.reverse() } else { order });
+        Some(match value.text().filter(|_| wanted != Comparison::Equal) {
+            Some(text) => Probe::comparing(key, Rank::Text(text.into()), accepts).or_any_number(key),
+            None => Probe::comparing(key, Rank::of_scalar(value)?, accepts),
+        })
     }
 
     fn starting_alike(&self, text: &Term, pattern: &Term, escape: Option<char>) -> Option<Probe> {
@@ -71,7 +70,9 @@ impl Prober<'_> {
         let start = pattern.split(|c| matches!(c, '%' | '_') || Some(c) == escape).next()?;
         let (last, stem) = start.char_indices().next_back().map(|(at, last)| (last, &start[..at]))?;
         let high = char::from_u32(u32::from(last) + 1).map(|next| Rank::Text(format!("{stem}{next}").into()));
-        Some(Probe::Within { key: self.0[key.index].clone(), low: Rank::Text(start.into()), high })
+        let (key, low) = (&self.0[key.index], Rank::Text(start.into()));
+        let probe = Probe::Within { key: key.clone(), low, high };
+        Some(if start.starts_with(char::is_alphabetic) { probe } else { probe.or_any_number(key) })
     }
 }
 

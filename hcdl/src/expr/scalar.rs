@@ -94,8 +94,27 @@ impl<'a> Scalar<'a> {
         if let Self::Text(text) = self { Some(text) } else { None }
     }
 
+    /// A whole number, however it is spelled.
     pub(super) fn int(&self) -> Option<i64> {
-        if let Self::Int(number) = self { i64::try_from(*number).ok() } else { None }
+        match self.number()? {
+            Scalar::Int(number) => i64::try_from(number).ok(),
+            other => other.float().filter(|it| it.fract() == 0.0 && it.abs() < 9e18).map(|it| it as i64),
+        }
+    }
+
+    /// The value if it is a number, or the number that its text spells.
+    #[inline]
+    pub fn number(&self) -> Option<Scalar<'static>> {
+        match self {
+            Self::Int(number) => Some(Scalar::Int(*number)),
+            Self::Float(number) => Some(Scalar::Float(*number)),
+            Self::Text(text) => Scalar::from_number(text.trim_ascii()).finite_number(),
+            _ => None,
+        }
+    }
+
+    fn finite_number(&self) -> Option<Scalar<'static>> {
+        self.float().is_some_and(f64::is_finite).then(|| self.owned())
     }
 
     pub fn float(&self) -> Option<f64> {
@@ -152,6 +171,8 @@ impl<'a> Scalar<'a> {
             (Self::Bool(a), Scalar::Bool(b)) => Some(a.cmp(b)),
             (Self::Time(_), _) | (_, Scalar::Time(_)) => Some(self.time()?.cmp(&other.time()?)),
             (Self::Interval(_), _) | (_, Scalar::Interval(_)) => Some(self.interval()?.cmp(&other.interval()?)),
+            (Self::Text(_), Scalar::Int(_) | Scalar::Float(_)) => self.number()?.compare(other),
+            (Self::Int(_) | Self::Float(_), Scalar::Text(_)) => self.compare(&other.number()?),
             _ => None,
         }
     }
@@ -179,9 +200,11 @@ impl<'a> Scalar<'a> {
         }
     }
 
-    /// As in PostgreSQL, dividing two integers drops the remainder. `None` if the types do not go together.
-    pub(super) fn calculate(&self, operator: Arithmetic, other: &Self) -> Option<Scalar<'static>> {
-        if let (Self::Int(a), Self::Int(b)) = (self, other) {
+    /// Division keeps the fraction, so that `7` and `7.0` give the same. `None` if the types do not go together.
+    pub(super) fn calculate(&self, operator: Arithmetic, other: &Scalar<'_>) -> Option<Scalar<'static>> {
+        if let (Self::Int(a), Scalar::Int(b)) = (self, other)
+            && (operator != Arithmetic::Divide || a.checked_rem(*b) == Some(0))
+        {
             let result = match operator {
                 Arithmetic::Add => a.checked_add(*b),
                 Arithmetic::Subtract => a.checked_sub(*b),
@@ -191,7 +214,12 @@ impl<'a> Scalar<'a> {
             };
             return Some(result.map_or(Scalar::Null, Scalar::Int));
         }
-        let (Some(a), Some(b)) = (self.float(), other.float()) else { return self.reckon(operator, other) };
+        let (Some(a), Some(b)) = (self.float(), other.float()) else {
+            return match self.number().zip(other.number()) {
+                Some((a, b)) => a.calculate(operator, &b),
+                None => self.borrowed().reckon(operator, &other.borrowed()),
+            };
+        };
         Some(Scalar::finite(match operator {
             Arithmetic::Add => a + b,
             Arithmetic::Subtract => a - b,
@@ -219,8 +247,10 @@ impl<'a> Scalar<'a> {
             (Self::Time(_), Subtract, _) | (_, Subtract, Self::Time(_)) => {
                 Scalar::Interval(self.time()?.as_micros().saturating_sub(other.time()?.as_micros()))
             }
-            (Self::Interval(a), Multiply, by) | (by, Multiply, Self::Interval(a)) => scaled(*a as f64 * by.float()?),
-            (Self::Interval(a), Divide, by) => scaled(*a as f64 / by.float()?),
+            (Self::Interval(a), Multiply, by) | (by, Multiply, Self::Interval(a)) => {
+                scaled(*a as f64 * by.number()?.float()?)
+            }
+            (Self::Interval(a), Divide, by) => scaled(*a as f64 / by.number()?.float()?),
             _ => return None,
         })
     }

@@ -27,7 +27,7 @@ fn assert_all(truth: Option<bool>, conditions: &[&str]) {
 }
 
 #[test]
-fn operators_and_functions_give_what_postgresql_gives() {
+fn operators_and_functions_give_what_sql_users_expect() {
     assert_all(
         Some(true),
         &[
@@ -41,7 +41,9 @@ fn operators_and_functions_give_what_postgresql_gives() {
             "spo2*-1<+1",
             "1 + 2 * 3 = 7",
             "10 - 3 - 2 = 5",
-            "7 / 2 = 3",
+            "7 / 2 = 3.5",
+            "div(7, 2) = 3",
+            "spo2 = '88'",
             "7 / 2.0 = 3.5",
             "-7 % 3 = -1",
             "-spo2 = -88",
@@ -92,7 +94,7 @@ fn what_is_missing_or_mistyped_is_null() {
             "ward = 3",
             "none = none",
             "name > 1",
-            "spo2 = '88'",
+            "spo2 = 'high'",
             "spo2 / 0 = 1",
             "t / 0 > 1",
             "list = 1",
@@ -121,7 +123,7 @@ fn what_is_missing_or_mistyped_is_null() {
         ],
     );
     assert_all(Some(false), &["gone AND false", "spo2 BETWEEN gone AND 1"]);
-    assert!(matches_as(PayloadKind::Text, "spo2 IS NULL AND _meta.town = 'Boston'"));
+    assert!(matches_as(PayloadKind::Xml, "spo2 IS NULL AND _meta.town = 'Boston'"));
 }
 
 #[test]

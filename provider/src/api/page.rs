@@ -7,7 +7,7 @@ use std::io::Write;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use hourglass_hcdl::{LeaseTerm, PayloadKind, Timestamp};
-use hourglass_services::entry::{Content, Entry, Item, Notice, NoticeEvent, Run};
+use hourglass_services::entry::{Content, Entry, Item, Notice, NoticeEvent, RowMarks, Run};
 use hourglass_services::layer::Lines;
 use serde::Serialize;
 
@@ -92,6 +92,9 @@ impl Page {
             }
             match &entry.content {
                 Content::Notice(notice) => writer.notice(*first, notice, &audience),
+                Content::Run(run) if let Some(marks) = run.marks.as_deref().filter(|marks| marks.revision > 0) => {
+                    writer.revision(first + u64::from(entry.span()) - 1, run, marks);
+                }
                 Content::Run(run) => {
                     let origin = origin(run);
                     let length = entry.item_bytes() + entry.span() as usize * (origin.len() + LINE_BYTES);
@@ -112,7 +115,8 @@ impl Page {
 /// The fields that all of a run's lines have in common.
 fn origin(run: &Run) -> Vec<u8> {
     let mut out = Vec::new();
-    field(&mut out, "producer", &run.origin.as_ref().map(|origin| &origin.producer));
+    let producer = run.marks.as_ref().and_then(|marks| marks.producer.as_ref());
+    field(&mut out, "producer", &producer.or(run.origin.as_ref().map(|origin| &origin.producer)));
     field(&mut out, "topic", &run.origin.as_ref().map(|origin| &origin.topic));
     field(&mut out, "epoch", &run.epoch.to_string());
     if let Some(marks) = &run.marks {
@@ -126,12 +130,22 @@ fn origin(run: &Run) -> Vec<u8> {
             }
             None => field(&mut out, "final", &!marks.is_provisional),
         }
-        field(&mut out, "missing", &marks.missing);
-        if marks.is_approximate {
-            field(&mut out, "approximate", &true);
-        }
+        write_caveats(&mut out, marks);
     }
     out
+}
+
+fn write_caveats(out: &mut Vec<u8>, marks: &RowMarks) {
+    field(out, "missing", &marks.missing);
+    if marks.is_approximate {
+        field(out, "approximate", &true);
+    }
+    if marks.is_partial {
+        field(out, "partial", &true);
+    }
+    if marks.attempt > 0 {
+        field(out, "attempt", &marks.attempt);
+    }
 }
 
 #[derive(Serialize)]
@@ -191,7 +205,8 @@ impl LineWriter<'_> {
             NoticeEvent::Ended => "ended",
             NoticeEvent::Gap(_) => "gap",
             NoticeEvent::Late(_) => "late",
-            NoticeEvent::Failed(_) => "failed",
+            NoticeEvent::Failed(_) | NoticeEvent::WindowFailed { .. } => "failed",
+            NoticeEvent::Revised(_) => unreachable!("a sink turns a revision into a run for any log that is read"),
         };
         self.begin(offset);
         field(self.out, "notice", name);
@@ -209,10 +224,42 @@ impl LineWriter<'_> {
                 field(self.out, "slice", &Span::of(late.start, late.end));
             }
             NoticeEvent::Failed(reason) => field(self.out, "reason", reason),
+            NoticeEvent::WindowFailed { window: (start, end), reason } => {
+                field(self.out, "window", &Span::of(*start, *end));
+                field(self.out, "reason", reason);
+            }
             _ => {}
         }
         self.out.extend_from_slice(audience);
         self.end();
+    }
+
+    /// One line, at the last of its rows' offsets.
+    fn revision(&mut self, offset: u64, run: &Run, marks: &RowMarks) {
+        self.begin(offset);
+        field(self.out, "notice", "revised");
+        marks.producer.iter().for_each(|producer| field(self.out, "producer", producer));
+        field(self.out, "topic", &run.origin.as_ref().map(|origin| &origin.topic));
+        marks.window.iter().for_each(|(start, end)| field(self.out, "window", &Span::of(*start, *end)));
+        field(self.out, "revision", &marks.revision);
+        write_caveats(self.out, marks);
+        self.out.extend_from_slice(b",\"rows\":[");
+        for (index, row) in run.items().enumerate() {
+            self.out.extend((index > 0).then_some(b','));
+            self.on_one_line(row.payload);
+        }
+        self.out.push(b']');
+        self.end();
+    }
+
+    /// JSON that came over MQTT is kept as it was published, line breaks and all.
+    fn on_one_line(&mut self, json: &[u8]) {
+        let mut rest = json.trim_ascii();
+        while let Some(end) = memchr::memchr2(b'\n', b'\r', rest) {
+            self.out.extend_from_slice(&rest[..end]);
+            rest = rest[end + 1..].trim_ascii_start();
+        }
+        self.out.extend_from_slice(rest);
     }
 
     fn item(&mut self, offset: u64, origin: &[u8], item: &Item<'_>, audience: &[u8]) {
@@ -240,13 +287,7 @@ impl LineWriter<'_> {
             // Its own provider checked it. Should that one lie, it can still not break out of its line.
             PayloadKind::Json => {
                 self.out.extend_from_slice(b",\"data\":");
-                // JSON that came over MQTT is kept as it was published, line breaks and all.
-                let mut rest = item.payload.trim_ascii();
-                while let Some(end) = memchr::memchr2(b'\n', b'\r', rest) {
-                    self.out.extend_from_slice(&rest[..end]);
-                    rest = rest[end + 1..].trim_ascii_start();
-                }
-                return self.out.extend_from_slice(rest);
+                return self.on_one_line(item.payload);
             }
             PayloadKind::Text => ("text", String::from_utf8_lossy(item.payload)),
             PayloadKind::Xml => ("xml", String::from_utf8_lossy(item.payload)),

@@ -47,6 +47,7 @@ impl Node {
             state: match report.progress {
                 Progress::Starting => CircuitState::Starting,
                 Progress::Running => CircuitState::Running,
+                Progress::Stalled if self.layer.is_working_on(id) => CircuitState::Running,
                 Progress::Stalled => CircuitState::Incomplete,
                 Progress::Failed => CircuitState::Failed,
                 Progress::Complete => CircuitState::Complete,

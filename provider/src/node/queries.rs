@@ -253,7 +253,7 @@ impl Node {
     fn apply(&mut self, change: Change, options: &Query, from: Start) -> Result<(), Problem> {
         let (Change::Define { name, .. } | Change::Drop { name }) = &change;
         let is_as_asked = |view: &View| {
-            let terms = |query: &Query| (query.lateness, query.idle, query.max_wait);
+            let terms = |query: &Query| (query.lateness, query.idle, query.max_wait, query.revise);
             let runs_so = |export: &Compiled| {
                 terms(&export.element) == terms(options) && (from == Start::Now || from.to_string() == view.from)
             };

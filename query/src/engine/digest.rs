@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use hourglass_hcdl::{Endpoint, Topic};
 use hourglass_services::codec;
+use hourglass_services::entry::{Origin, RowMarks};
 use hourglass_services::storage::Epoch;
 use serde::{Deserialize, Serialize};
 
@@ -31,6 +32,8 @@ pub(super) struct Digest {
     pub(super) slices: BTreeMap<i64, Slice>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) batches: Vec<Batch>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) sections: Vec<Section>,
     #[serde(skip_serializing_if = "is_default")]
     pub(super) notes: Notes,
 }
@@ -48,15 +51,27 @@ pub(super) struct Word {
     /// How long its provider may be away.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) grace: Option<Duration>,
+    /// How much older than their acceptance its readings have lately been, if the scan has seen any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) delay: Option<i64>,
+    /// The merge that speaks for it cannot reach it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(super) is_away: bool,
+    /// If it gives a query's rows: the producers that those lack, each with the time from which they do.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) missing: BTreeMap<String, i64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum State {
     #[default]
     Active,
-    /// It had had nothing more at this wall time.
+    /// Its provider vouches that it had had nothing more at this wall time.
     Idle(i64),
+    /// Only release 0.1.0 says this. The producer may come back, so it has passed nothing by that.
     Ended,
+    /// It has given all of its range, or will give this query no more.
+    Complete,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -97,6 +112,20 @@ pub(super) struct Batch {
     pub(super) rows: Vec<(u64, i64, Row)>,
 }
 
+/// What came of another query's rows for one window. They are kept apart, since a revision may replace them.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Section {
+    pub(super) origin: Origin,
+    /// With a revision's number, it replaces the earlier sections for its window.
+    pub(super) marks: RowMarks,
+    pub(super) time: i64,
+    pub(super) epoch: Epoch,
+    /// The first and the last.
+    pub(super) seqs: (u64, u64),
+    pub(super) cells: Cells,
+    pub(super) rows: Vec<(u64, Row)>,
+}
+
 impl Digest {
     /// One that cannot be read is a failure of the query, since whatever it stood for would be missing.
     pub(super) fn read(bytes: &[u8]) -> Digest {
@@ -111,7 +140,9 @@ impl Digest {
         let mut times = (self.words.iter().flat_map(|word| word.latest.into_iter().chain(idle_at(word))))
             .chain(self.slices.keys().copied())
             .chain(self.batches.iter().flat_map(|batch| &batch.rows).map(|(_, time, _)| *time))
-            .chain(self.notes.sampled.into_iter().flat_map(<[i64; 2]>::from));
+            .chain(self.words.iter().flat_map(|word| word.missing.values().copied().chain(word.delay)))
+            .chain(self.sections.iter().map(|section| section.time))
+            .chain(self.notes.sampled.into_iter().chain(self.notes.partial).flat_map(<[i64; 2]>::from));
         times.all(|time| (-FAR..=FAR).contains(&time))
     }
 }

@@ -3,15 +3,12 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use hourglass_hcdl::expr::Scalar;
+use hourglass_hcdl::expr::{LONE_VALUE, Scalar};
 use serde::Deserializer;
 use serde::de::{MapAccess, Visitor};
 use serde_json::value::RawValue;
 
 use crate::program::Heading;
-
-/// What a payload that is no object is called, where `*` asks for its fields.
-const LONE_VALUE: &str = "value";
 
 pub(crate) fn write_row(headings: &[Heading], row: &[Scalar<'_>]) -> Vec<u8> {
     if let ([Heading::Spread], [Scalar::Json(object)]) = (headings, row)

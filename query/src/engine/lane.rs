@@ -1,150 +1,67 @@
 //! When rows are final, and when they are given provisionally. A *lane* is a pipeline with the producers that it waits
 //! for: all of the query's, or just one.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::time::Duration;
 
-use hourglass_hcdl::Endpoint;
-use hourglass_services::compute::Moment;
 use hourglass_services::time::Time;
 use serde::{Deserialize, Serialize};
 
-use super::FAR_AHEAD;
-use super::digest::State;
-use super::roster::Member;
-use crate::program::{FAR, Rhythm, RootProgram, Trigger, floor, in_range, micros};
-use crate::run::{Output, Pipeline, Work};
+use super::standing::{Pass, Standing};
+use crate::program::{FAR, RootProgram, Times};
+use crate::run::{Arrival, EFFORT, Output, Pipeline, Work};
 
-/// Producers that are merely a little apart give no provisional rows.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// Producers that are merely a little apart give no provisional rows. A pause this long also ends a burst of late input.
+pub(super) const PATIENCE: Duration = Duration::from_secs(1);
+/// Late input that keeps coming is revised for this often.
+const LONGEST_BURST: Duration = Duration::from_secs(10);
 /// Leads are remembered this finely, as a share of the wait, and at most this many.
 const LEADS: u32 = 1024;
-/// About 10 ms of work, or a megabyte of rows.
-pub(super) const EFFORT: u64 = 128 << 10;
+/// Past this many spans of rows to revise, the nearest two are joined.
+const MAX_SPANS: usize = 64;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Lane {
-    pub(super) pipeline: Pipeline,
+    pipeline: Pipeline,
     /// A copy that does not wait for the missing, and how far its rows have been given.
-    pub(super) preview: Option<Pipeline>,
+    preview: Option<Pipeline>,
     previewed: i64,
     /// Since when the preview has been due to go this far.
     awaited: Option<(Time, i64)>,
     /// How far the foremost producer had come at times when the others had not.
     leads: VecDeque<(Time, i64)>,
-    /// Time alone may bring it on.
-    pub(super) is_watched: bool,
+    /// The history has all of its input from this time on. Release 0.1.0 kept none.
+    #[serde(default = "far")]
+    floor: i64,
+    /// The earliest and the latest time in its input, and when it last had any.
+    #[serde(default)]
+    times: Option<Times>,
+    #[serde(default)]
+    touched: Time,
+    /// Its timed nodes are empty, and their input is only in the history.
+    #[serde(default)]
+    is_spilled: bool,
+    #[serde(default)]
+    deferred: Option<Deferred>,
+    /// Its rows reflect the deferred input through this serial number.
+    #[serde(default)]
+    applied: u64,
+    /// Jobs leave the provider at least as much time as they take.
+    #[serde(default)]
+    rests_until: Time,
 }
 
-/// How far one producer counts as having come, or an input that has no producer yet.
-pub(super) struct Pass<'a> {
-    name: Result<&'a Endpoint, &'a str>,
-    pub(super) reached: i64,
-    /// The latest time in its items, if that is what it goes by.
-    latest: Option<i64>,
-    /// Up to here it has passed windows that others may be missing from.
-    lead: i64,
-    wait: Option<Duration>,
+fn far() -> i64 {
+    FAR
 }
 
-/// The passes of a lane at one moment.
-pub(super) struct Standing<'a> {
-    pub(super) passes: Vec<Pass<'a>>,
-    rhythm: Rhythm,
-    latest: i64,
-    horizon: i64,
-    is_by_the_clock: bool,
-}
-
-impl<'a> Standing<'a> {
-    pub(super) fn of(
-        program: &'a RootProgram,
-        rhythm: Rhythm,
-        members: impl Iterator<Item = (u32, &'a Endpoint, &'a Member)> + Clone,
-        begun_inputs: &BTreeSet<u32>,
-        moment: Moment,
-    ) -> Standing<'a> {
-        let own = |member: &Member| member.latest.map_or(-FAR, |latest| latest - rhythm.lateness);
-        let active = members.clone().filter(|(.., member)| member.state == State::Active);
-        let foremost = active.map(|(.., member)| own(member)).max().unwrap_or(-FAR);
-        let (wall, margin, is_strict) =
-            (in_range(moment.wall), rhythm.lateness.min(micros(program.idle)), program.is_strict());
-        let wait = |grace: Option<Duration>| (!is_strict).then(|| program.max_wait.or(grace).unwrap_or(moment.grace));
-        // With no window to close, one that comes back with the next reading need not be late.
-        let once_ended = if rhythm.beat.is_some() { FAR } else { foremost.max(wall - margin) };
-        let pass = |(_, name, member): (u32, &'a Endpoint, &Member)| {
-            let reached = own(member).max(match member.state {
-                State::Active => -FAR,
-                // Its link may have died unnoticed, so where that could raise a false alarm only its own word counts.
-                State::Idle(at) if is_strict || !member.is_fresh => at - margin,
-                State::Idle(_) => foremost.max(wall - margin),
-                State::Ended => once_ended,
-            });
-            let last_row = member.latest.map_or(-FAR, |latest| latest + program.tail);
-            let lead = own(member).max(reached.min(last_row).min(wall - margin));
-            let latest = (member.state == State::Active).then(|| member.latest.unwrap_or(-FAR));
-            Pass { name: Ok(name), reached, latest, lead, wait: wait(member.grace) }
-        };
-        let mut passes = Vec::from_iter(members.clone().map(pass));
-        if program.nodes.iter().any(|node| node.tables.len() > 1) {
-            let present = BTreeSet::from_iter(members.clone().map(|(input, ..)| input));
-            for (number, input) in (0..).zip(&program.inputs).filter(|(number, _)| !present.contains(number)) {
-                let (reached, latest) =
-                    if begun_inputs.contains(&number) { (once_ended, None) } else { (-FAR, Some(-FAR)) };
-                passes.push(Pass { name: Err(&input.topic), reached, latest, lead: -FAR, wait: wait(None) });
-            }
-        }
-        let is_by_the_clock = passes.iter().any(|pass| pass.latest.is_none());
-        Standing {
-            passes,
-            rhythm,
-            latest: members.clone().filter_map(|(.., member)| member.latest).max().unwrap_or(-FAR),
-            horizon: wall + FAR_AHEAD + program.tail,
-            is_by_the_clock,
-        }
-    }
-
-    /// Nothing more will come.
-    pub(super) fn finished(rhythm: Rhythm) -> Standing<'a> {
-        Standing { passes: Vec::new(), rhythm, latest: -FAR, horizon: i64::MAX, is_by_the_clock: false }
-    }
-
-    fn lead(&self) -> i64 {
-        floor(self.passes.iter().map(|pass| pass.lead).max().unwrap_or(-FAR), self.rhythm.beat.unwrap_or(1_000_000))
-    }
-
-    /// A window whose end some have passed and others not is worth reporting before any has passed it by the lateness.
-    fn foreseen(&self) -> i64 {
-        let Some(beat) = self.rhythm.beat else {
-            return self.passes.iter().map(|pass| pass.lead).max().unwrap_or(-FAR);
-        };
-        let (lead, end) = (self.lead(), floor(self.latest, beat));
-        if self.passes.iter().any(|pass| pass.latest.is_some_and(|latest| latest < lead + beat)) {
-            lead.max(end)
-        } else {
-            lead
-        }
-    }
-
-    /// Who had not come as far as a row needs.
-    pub(super) fn missing(&self, needs: i64) -> Vec<String> {
-        // One that has passed the window's end, though not yet by the lateness, is named only if nobody else is.
-        let is_short = |pass: &Pass<'_>| pass.reached < needs && pass.latest.is_none_or(|latest| latest < needs);
-        let is_early = self.passes.iter().all(|pass| pass.lead < needs);
-        let is_absent = |pass: &Pass<'_>| is_short(pass) && (!is_early || pass.latest.is_some());
-        let is_any_absent = self.passes.iter().any(is_absent);
-        let behind = |pass: &&Pass<'_>| if is_any_absent { is_absent(pass) } else { pass.reached < needs };
-        let names =
-            self.passes.iter().filter(behind).map(|pass| pass.name.map_or_else(str::to_owned, Endpoint::to_string));
-        BTreeSet::from_iter(names).into_iter().collect()
-    }
-}
-
-impl RootProgram {
-    /// Some row rests on the absence of an item, so no producer may be given up on.
-    pub(crate) fn is_strict(&self) -> bool {
-        self.nodes.iter().any(|node| matches!(node.trigger, Trigger::Events { is_eager: false, .. }))
-    }
+/// Input that is in the history and not in the pipeline, and that changes rows which may have been given.
+#[derive(Serialize, Deserialize)]
+struct Deferred {
+    since: Time,
+    last: Time,
+    /// The times of those rows: sorted, and apart.
+    spans: Vec<Times>,
 }
 
 /// What one round of a lane came to.
@@ -152,59 +69,243 @@ impl RootProgram {
 pub(super) struct Round {
     pub(super) changed: bool,
     pub(super) is_unfinished: bool,
+    /// Time alone may bring its next rows.
+    pub(super) is_watched: bool,
     pub(super) provisional: Vec<Output>,
+    pub(super) replay: Option<Replays>,
+}
+
+/// What a lane needs worked out from the history before it can go on.
+pub(super) struct Replays {
+    pub(super) revise: Vec<Times>,
+    /// Give the rows that are due through here.
+    pub(super) close: Option<i64>,
+    pub(super) restore: bool,
+}
+
+/// What may close a lane's windows in one round.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Pace {
+    /// Its producers' progress. With true, it gives provisional rows too.
+    Standing(bool),
+    /// Nothing: its range has ended, and the rest of that may come in any order.
+    Held,
+    Finished,
 }
 
 impl Lane {
-    pub(super) fn new(program: &RootProgram) -> Lane {
-        let (pipeline, leads) = (Pipeline::new(&program.nodes), VecDeque::new());
-        Lane { pipeline, preview: None, previewed: -FAR, awaited: None, leads, is_watched: false }
+    pub(super) fn new(program: &RootProgram, keeps_history: bool) -> Lane {
+        Lane {
+            pipeline: Pipeline::new(&program.nodes),
+            preview: None,
+            previewed: -FAR,
+            awaited: None,
+            leads: VecDeque::new(),
+            floor: if keeps_history { -FAR } else { FAR },
+            times: None,
+            touched: Time::ZERO,
+            is_spilled: false,
+            deferred: None,
+            applied: 0,
+            rests_until: Time::ZERO,
+        }
+    }
+
+    pub(super) fn fits(&self, program: &RootProgram) -> bool {
+        self.preview.iter().chain([&self.pipeline]).all(|pipeline| pipeline.fits(&program.nodes))
+    }
+
+    pub(super) fn pipeline(&self) -> &Pipeline {
+        &self.pipeline
+    }
+
+    /// For its windows of rows, and for the rows that pass through no timed node.
+    pub(super) fn untimed(&mut self) -> &mut Pipeline {
+        &mut self.pipeline
+    }
+
+    pub(super) fn closed(&self) -> i64 {
+        self.pipeline.closed()
+    }
+
+    pub(super) fn floor(&self) -> i64 {
+        self.floor
+    }
+
+    pub(super) fn applied(&self) -> u64 {
+        self.applied
+    }
+
+    pub(super) fn times(&self) -> Times {
+        self.times.unwrap_or((FAR, -FAR))
+    }
+
+    pub(super) fn touched(&self) -> Time {
+        self.touched
+    }
+
+    pub(super) fn is_spilled(&self) -> bool {
+        self.is_spilled
+    }
+
+    pub(super) fn has_deferred(&self) -> bool {
+        self.deferred.is_some()
+    }
+
+    /// The history begins now, with input up to `newest` already in the pipeline.
+    pub(super) fn begin_history(&mut self, newest: i64) {
+        if self.floor == FAR {
+            (self.floor, self.times) = (newest + 1, Some((self.closed().min(newest), newest)));
+        }
+    }
+
+    /// The history no longer has what lies before `time`.
+    pub(super) fn raise_floor(&mut self, time: i64) {
+        self.floor = self.floor.max(time);
+    }
+
+    /// Whether the history has all that the rows from `first` on depend on, and all that the open ones do.
+    pub(super) fn can_revise(&self, program: &RootProgram, first: i64) -> bool {
+        program.inputs_of((first, FAR)).0.min(program.first_open_input(self.closed())) >= self.floor
+    }
+
+    pub(super) fn note_input(&mut self, time: i64, now: Time) {
+        super::notes::widen(&mut self.times, (time, time));
+        self.touched = now;
+    }
+
+    /// Takes input that is in time.
+    pub(super) fn take(&mut self, arrival: Arrival, work: &mut Work<'_>) {
+        if let Some(preview) = &mut self.preview {
+            let copy = Arrival { content: arrival.content.clone(), ..arrival };
+            work.aside(|work| preview.take(copy, work));
+        }
+        if !self.is_spilled {
+            self.pipeline.take(arrival, work);
+        }
+    }
+
+    /// Notes that the rows at these times are to be worked out again.
+    pub(super) fn defer(&mut self, (first, last): Times, now: Time) {
+        let deferred = self.deferred.get_or_insert(Deferred { since: now, last: now, spans: Vec::new() });
+        let spans = &mut deferred.spans;
+        let touching = spans.partition_point(|span| span.1 < first)..spans.partition_point(|span| span.0 <= last);
+        let joined = spans[touching.clone()].iter().fold((first, last), |all, it| (all.0.min(it.0), all.1.max(it.1)));
+        spans.splice(touching, [joined]);
+        if spans.len() > MAX_SPANS {
+            let nearest = (1..spans.len()).min_by_key(|at| spans[*at].0 - spans[at - 1].1).expect("there are several");
+            spans[nearest - 1].1 = spans.remove(nearest).1;
+        }
+        deferred.last = now;
+    }
+
+    pub(super) fn spill(&mut self, program: &RootProgram) {
+        self.pipeline.replace_timed(Pipeline::new(&program.nodes), &program.nodes);
+        (self.is_spilled, self.preview, self.awaited) = (true, None, None);
+    }
+
+    /// Takes the timed nodes that the history gives.
+    pub(super) fn restore(&mut self, pipeline: Pipeline, program: &RootProgram) {
+        self.pipeline.replace_timed(pipeline, &program.nodes);
+        self.is_spilled = false;
+    }
+
+    /// Gives up every window that has input so far, and gives the times of their rows.
+    pub(super) fn abandon(&mut self, program: &RootProgram, latest_believed: i64) -> Times {
+        let (first, last) = program.outputs_of((self.times().0, self.times().1.min(latest_believed)));
+        let first = first.max(program.first_open_output(self.closed()));
+        self.spill(program);
+        self.is_spilled = false;
+        self.pipeline.close_through(last + program.longest_wait());
+        (first, last)
+    }
+
+    /// Call when its replays are done. `serial` is that of the latest input.
+    pub(super) fn end_replays(&mut self, serial: u64, began: Time, now: Time) {
+        (self.applied, self.rests_until) = (serial, now + now.since(began));
+    }
+
+    /// How far the query must be to give its next row, or no further than that if it is spilled.
+    pub(super) fn next_due(&self, program: &RootProgram) -> Option<i64> {
+        if !self.is_spilled {
+            return self.pipeline.next_due(&program.nodes);
+        }
+        let is_open = program.outputs_of(self.times()).1 >= program.first_open_output(self.closed());
+        is_open.then(|| program.next_possible_due(self.closed()))
     }
 
     /// Final rows go to `work`. Unless the lane `is_stirred` by an input, a round that gives nothing changes nothing.
     pub(super) fn advance(
         &mut self,
-        standing: &Standing<'_>,
+        program: &RootProgram,
+        (standing, pace): (&Standing<'_>, Pace),
         now: Time,
         is_stirred: bool,
-        previews: bool,
         work: &mut Work<'_>,
     ) -> Round {
+        if pace == Pace::Held {
+            return Round::default();
+        }
         let excused = |pass: &Pass<'_>| {
             let waited = pass.wait.map_or(0, |wait| self.leads.partition_point(|(since, _)| *since + wait <= now));
             pass.reached.max(waited.checked_sub(1).map_or(-FAR, |last| self.leads[last].1))
         };
-        let reached = standing.passes.iter().map(excused).min().unwrap_or(i64::MAX).min(standing.horizon);
+        let reached = standing.passes.iter().map(excused).fold(standing.by_the_clock, i64::min);
+        let is_due = self.next_due(program).is_some_and(|due| due <= reached);
         let mut round = Round::default();
-        if is_stirred || self.is_due_by(reached, work) || self.leads.front().is_some_and(|(_, lead)| *lead <= reached) {
-            let settled = reached.min(standing.latest - standing.rhythm.lateness);
-            round =
-                Round { changed: true, is_unfinished: !self.pipeline.advance(reached, settled, EFFORT, work), ..round };
+        // The pipeline lacks what was deferred, so it must not give a row that depends on that.
+        let is_stale = self.is_spilled || self.defers_open_rows(program);
+        if self.is_ready_for_replays(is_stale && is_due, pace, now) {
+            let replays =
+                self.begin_replays(program, is_stale, Some(reached).filter(|_| is_due && self.is_spilled), pace);
+            return Round { changed: true, replay: Some(replays), ..round };
+        }
+        if !is_stale && (is_stirred || is_due || self.leads.front().is_some_and(|(_, lead)| *lead <= reached)) {
+            let is_done = self.pipeline.advance(reached, reached.min(standing.settled()), EFFORT, work);
+            round = Round { changed: true, is_unfinished: !is_done, ..round };
         }
         if round.is_unfinished {
             return round;
         }
         round.changed |= self.note_lead(standing, now, reached);
-        if previews {
+        if pace == Pace::Standing(true) && !is_stale {
             self.foresee(standing.foreseen(), now, &mut round, work);
         }
-        let is_pending = self.pipeline.next_due(work.nodes).is_some();
-        let is_watched = self.awaited.is_some() || !self.leads.is_empty() || (is_pending && standing.is_by_the_clock);
-        round.changed |= std::mem::replace(&mut self.is_watched, is_watched) != is_watched;
+        let waits_on_clock = self.next_due(program).is_some() && (standing.waits_on_clock || (is_stale && is_due));
+        round.is_watched = self.awaited.is_some() || !self.leads.is_empty() || self.has_deferred() || waits_on_clock;
         round
     }
 
-    fn is_due_by(&self, reached: i64, work: &Work<'_>) -> bool {
-        self.pipeline.next_due(work.nodes).is_some_and(|due| due <= reached)
+    fn defers_open_rows(&self, program: &RootProgram) -> bool {
+        let last = self.deferred.as_ref().and_then(|deferred| deferred.spans.last());
+        last.is_some_and(|(_, last)| *last >= program.first_open_output(self.closed()))
+    }
+
+    fn is_ready_for_replays(&self, is_row_due: bool, pace: Pace, now: Time) -> bool {
+        let is_burst_over = |it: &Deferred| now.since(it.last) >= PATIENCE || now.since(it.since) >= LONGEST_BURST;
+        match pace {
+            Pace::Finished => is_row_due || self.has_deferred(),
+            _ => now >= self.rests_until && (is_row_due || self.deferred.as_ref().is_some_and(is_burst_over)),
+        }
+    }
+
+    fn begin_replays(&mut self, program: &RootProgram, is_stale: bool, close: Option<i64>, pace: Pace) -> Replays {
+        let close = close.map(|reached| reached.min(program.outputs_of(self.times()).1 + program.longest_wait()));
+        if is_stale {
+            self.spill(program);
+        }
+        let revise = self.deferred.take().map(|deferred| deferred.spans).unwrap_or_default();
+        Replays { revise, close, restore: is_stale && pace != Pace::Finished }
     }
 
     /// Gives whether anything changed.
     fn note_lead(&mut self, standing: &Standing<'_>, now: Time, reached: i64) -> bool {
-        let count = self.leads.len();
-        while self.leads.pop_front_if(|(_, lead)| *lead <= reached).is_some() {}
+        let (count, closed) = (self.leads.len(), if self.is_spilled { self.closed().min(reached) } else { reached });
+        while self.leads.pop_front_if(|(_, lead)| *lead <= closed).is_some() {}
         let changed = self.leads.len() != count;
         let (lead, waits) = (standing.lead(), standing.passes.iter().filter_map(|pass| pass.wait));
-        let Some(wait) = waits.min().filter(|_| lead > reached && self.pipeline.bytes() > 0) else { return changed };
+        let has_input = self.is_spilled || self.pipeline.bytes() > 0;
+        let Some(wait) = waits.min().filter(|_| lead > reached && has_input) else { return changed };
         match self.leads.back() {
             Some((since, last)) if *last >= lead || now.since(*since) < wait / LEADS => changed,
             _ if self.leads.len() > 4 * LEADS as usize => changed,
@@ -216,27 +317,24 @@ impl Lane {
     }
 
     fn foresee(&mut self, foreseen: i64, now: Time, round: &mut Round, work: &mut Work<'_>) {
-        let before = (self.awaited, self.preview.is_some());
+        let (before, nodes) = ((self.awaited, self.preview.is_some()), work.nodes);
+        let is_due_by = |pipeline: &Pipeline, time: i64| pipeline.next_due(nodes).is_some_and(|due| due <= time);
         // Whoever was behind may have caught up meanwhile.
         let awaited = self.awaited.map(|(since, until)| (since, until.min(foreseen)));
-        self.awaited = awaited.filter(|(_, until)| *until > self.previewed && self.is_due_by(*until, work));
+        self.awaited = awaited.filter(|(_, until)| *until > self.previewed && is_due_by(&self.pipeline, *until));
         if let Some((_, until)) = self.awaited.filter(|(since, _)| *since + PATIENCE <= now) {
-            let finals = std::mem::take(&mut work.outputs);
-            let (preview, misfits) = (self.preview.get_or_insert_with(|| self.pipeline.clone()), work.misfits);
-            round.is_unfinished = !preview.advance(until, -FAR, EFFORT, work);
-            let given = self.previewed.max(self.pipeline.closed());
-            round.provisional = std::mem::replace(&mut work.outputs, finals);
-            round.provisional.retain(|output| output.needs > given);
-            (round.changed, work.misfits) = (true, misfits);
+            let preview = self.preview.get_or_insert_with(|| self.pipeline.clone());
+            let mut rows = work.aside(|work| round.is_unfinished = !preview.advance(until, -FAR, EFFORT, work));
+            rows.retain(|output| output.needs > self.previewed.max(self.closed()));
+            (round.provisional, round.changed) = (rows, true);
             if !round.is_unfinished {
                 (self.previewed, self.awaited) = (until, None);
             }
         }
-        if self.awaited.is_none() && !self.is_due_by(self.previewed, work) {
+        if self.awaited.is_none() && !is_due_by(&self.pipeline, self.previewed) {
             self.preview = None;
         }
-        let next = self.preview.as_ref().unwrap_or(&self.pipeline).next_due(work.nodes);
-        if foreseen > self.previewed && next.is_some_and(|due| due <= foreseen) {
+        if foreseen > self.previewed && is_due_by(self.preview.as_ref().unwrap_or(&self.pipeline), foreseen) {
             self.awaited.get_or_insert((now, foreseen));
         }
         round.changed |= before != (self.awaited, self.preview.is_some());

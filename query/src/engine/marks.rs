@@ -1,15 +1,17 @@
-//! What the root gives out: rows with their marks, and notices of late items.
+//! What the root gives out: rows with their marks, and notices of revisions, late items and windows that failed.
 
 use std::sync::Arc;
 
 use hourglass_hcdl::{Endpoint, Timestamp};
-use hourglass_services::compute::{Emission, Row};
+use hourglass_services::compute::{Emission, Row, Scope};
 use hourglass_services::entry::{Late, Notice, NoticeEvent, Origin, RowMarks};
+use hourglass_services::revision::Revision;
 use hourglass_services::storage::Epoch;
 
+use super::caveats::Spans;
 use super::json::write_row;
-use super::lane::Standing;
-use crate::program::RootProgram;
+use super::standing::Standing;
+use crate::program::{RootProgram, in_range};
 use crate::run::Output;
 
 fn at(micros: i64) -> Timestamp {
@@ -40,66 +42,115 @@ pub(super) fn report_late(out: &mut Vec<Emission>, whose: Option<&Endpoint>, epo
     }
 }
 
+pub(super) fn revised(origin: Option<Origin>, marks: RowMarks, rows: Vec<String>) -> Emission {
+    let revision = Revision { origin, epoch: Epoch(0), marks, rows };
+    Emission::Notice(Notice { producer: None, event: NoticeEvent::Revised(Box::new(revision)) })
+}
+
+/// Windows that fail one after another for one reason share a notice.
+pub(super) fn report_failure(out: &mut Vec<Emission>, whose: Option<&Endpoint>, (start, end): (i64, i64), why: &str) {
+    match out.last_mut() {
+        Some(Emission::Notice(Notice { producer, event: NoticeEvent::WindowFailed { window, reason } }))
+            if producer.as_ref() == whose && reason == why =>
+        {
+            *window = (window.0.min(at(start)), window.1.max(at(end)));
+        }
+        _ => {
+            let event = NoticeEvent::WindowFailed { window: (at(start), at(end)), reason: why.to_owned() };
+            out.push(Emission::Notice(Notice { producer: whose.cloned(), event }));
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Finality {
+    /// Each window's rows come together, and in the order of the windows.
+    InOrder,
+    Final,
+    Provisional,
+    /// Provisional, in this attempt at a range that cannot end.
+    Stalled(u64),
+}
+
 /// Turns outputs into rows with their marks.
+#[derive(Clone, Copy)]
 pub(super) struct Marker<'a> {
-    program: &'a RootProgram,
-    sampled: &'a [(i64, i64)],
-    standing: Option<&'a Standing<'a>>,
-    is_provisional: bool,
-    last: Option<(i64, Arc<RowMarks>)>,
-    pub(super) bytes: u64,
+    pub(super) program: &'a RootProgram,
+    pub(super) scope: &'a Scope,
+    pub(super) sampled: &'a Spans,
+    pub(super) partial: &'a Spans,
+    pub(super) producer: Option<&'a Endpoint>,
+    /// `None` for rows that an item gave as it came.
+    pub(super) standing: Option<&'a Standing<'a>>,
 }
 
 impl<'a> Marker<'a> {
-    pub(super) fn new(
-        program: &'a RootProgram,
-        sampled: &'a [(i64, i64)],
-        standing: Option<&'a Standing<'a>>,
-        is_provisional: bool,
-    ) -> Self {
-        Marker { program, sampled, standing, is_provisional, last: None, bytes: 0 }
+    pub(super) fn new(program: &'a RootProgram, scope: &'a Scope, [sampled, partial]: [&'a Spans; 2]) -> Marker<'a> {
+        Marker { program, scope, sampled, partial, producer: None, standing: None }
     }
 
+    pub(super) fn of_lane(self, producer: &'a Option<Endpoint>, standing: &'a Standing<'a>) -> Marker<'a> {
+        Marker { producer: producer.as_ref(), standing: Some(standing), ..self }
+    }
+
+    pub(super) fn marks(&self, time: i64, window: Option<(i64, i64)>, needs: i64, finality: Finality) -> RowMarks {
+        let (program, scope) = (self.program, self.scope);
+        let inputs = if program.rhythm.is_some() { program.inputs_of((time, time)) } else { (time, time) };
+        let mut missing = match (self.standing, finality) {
+            (Some(standing), Finality::Stalled(_)) => standing.incomplete().into_iter().collect(),
+            (standing, _) => standing.map(|standing| standing.missing(needs)).unwrap_or_default(),
+        };
+        missing.extend(scope.left_out.iter().filter(|_| self.producer.is_none()).cloned());
+        // A reading that would undo an absence may yet come, after the range has ended.
+        let is_undecided = program.is_strict() && scope.ended_at.is_some_and(|end| needs > in_range(end) + 1);
+        let is_cut = |(start, end): (i64, i64)| {
+            scope.from.is_some_and(|from| (start + 1..end).contains(&in_range(from)))
+                || scope.until.is_some_and(|until| in_range(until) < end)
+        };
+        let is_partial = window.is_some_and(|window| is_undecided || (program.rhythm.is_some() && is_cut(window)));
+        RowMarks {
+            window: window.map(|(start, end)| (at(start), at(end))),
+            is_provisional: matches!(finality, Finality::Provisional | Finality::Stalled(_))
+                || (is_undecided && window.is_none()),
+            missing: missing.into_iter().collect(),
+            is_approximate: self.sampled.overlap(window.map_or(inputs, |it| (it.0.min(inputs.0), inputs.1))),
+            is_partial: is_partial || self.partial.overlap(inputs),
+            producer: self.producer.cloned(),
+            is_revisable: program.revises(),
+            attempt: if let Finality::Stalled(attempt) = finality { attempt } else { 0 },
+            ..RowMarks::default()
+        }
+    }
+
+    /// Gives the bytes of the rows.
     pub(super) fn write(
-        &mut self,
+        &self,
         outputs: &mut Vec<Output>,
+        finality: Finality,
         mut item: Option<(Origin, Epoch, u64)>,
         out: &mut Vec<Emission>,
-    ) {
+    ) -> u64 {
         let program = self.program;
-        let is_in_order = !program.feeds_consumer && !program.is_by_producer && program.has_one_source_of_rows();
-        let mut outputs = outputs.drain(..).peekable();
+        let says_last = finality == Finality::InOrder && !program.feeds_consumer && self.producer.is_none();
+        let says_last = says_last && program.has_one_source_of_rows();
+        let depends_on_time = !self.sampled.is_empty() || !self.partial.is_empty();
+        let (mut outputs, mut bytes) = (outputs.drain(..).peekable(), 0);
+        let mut last: Option<(_, Arc<RowMarks>)> = None;
         while let Some(Output { row, time, window, needs }) = outputs.next() {
-            let (first, last) = match window {
-                Some((start, end)) if program.nodes.len() == 1 => (start, end - 1),
-                _ => (time - program.tail, time + program.tail),
+            let is_last = says_last && outputs.peek().is_none_or(|next| next.window != window);
+            let key = (needs, window, is_last, depends_on_time.then_some(time));
+            let marks = match last.take().filter(|(own, _)| *own == key) {
+                Some((_, marks)) => marks,
+                None => Arc::new(RowMarks { is_last, ..self.marks(time, window, needs, finality) }),
             };
-            let is_approximate = self.sampled.iter().any(|span| span.0 <= last && first <= span.1);
-            let is_last =
-                is_in_order && self.standing.is_some() && outputs.peek().is_none_or(|next| next.window != window);
-            let window = window.map(|(start, end)| (at(start), at(end)));
-            let is_same = |(own, marks): &(i64, Arc<RowMarks>)| {
-                (*own, marks.window, marks.is_approximate, marks.is_last) == (needs, window, is_approximate, is_last)
-            };
-            let (_, marks) = self.last.take().filter(is_same).unwrap_or_else(|| {
-                let missing = self.standing.map(|standing| standing.missing(needs)).unwrap_or_default();
-                (
-                    needs,
-                    Arc::new(RowMarks {
-                        window,
-                        is_provisional: self.is_provisional,
-                        missing,
-                        is_approximate,
-                        is_last,
-                        bound: None,
-                    }),
-                )
-            });
-            self.last = Some((needs, marks.clone()));
-            let json = write_row(&program.headings, &row);
-            self.bytes += json.len() as u64;
-            out.push(Emission::Row(Row { json, time: at(time), marks, item: item.take() }));
+            last = Some((key, marks.clone()));
+            if program.feeds_consumer || !marks.is_provisional {
+                let json = write_row(&program.headings, &row);
+                bytes += json.len() as u64;
+                out.push(Emission::Row(Row { json, time: at(time), marks, item: item.take() }));
+            }
         }
+        bytes
     }
 }
 

@@ -8,11 +8,11 @@ use std::time::Duration;
 
 use hourglass_hcdl::Endpoint;
 use hourglass_services::codec;
-use hourglass_services::compute::{Emission, Engine, Input, Moment};
+use hourglass_services::compute::{Archive, Emission, Engine, Input, Moment};
 use hourglass_services::time::Time;
 use serde::{Deserialize, Serialize};
 
-use super::digest::{Digest, Slice, State, Word};
+use super::digest::{Digest, Section, Slice, State, Word};
 use super::roster::Roster;
 use crate::program::{Fold, Rhythm};
 
@@ -40,7 +40,9 @@ struct Held {
 
 impl Merge {
     pub(super) fn new(folds: Vec<Fold>, rhythm: Rhythm, snapshot: Option<&[u8]>) -> Option<Merge> {
-        Some(Merge { folds, rhythm, held: snapshot.map_or(Ok(Held::default()), codec::decode).ok()? })
+        let mut held: Held = snapshot.map_or(Ok(Held::default()), codec::decode).ok()?;
+        held.roster.build_index();
+        Some(Merge { folds, rhythm, held })
     }
 
     fn absorb(&mut self, flow: u64, digest: Digest, moment: Moment) {
@@ -52,6 +54,9 @@ impl Merge {
                 slice.credit(part.producer.as_ref().or(source.as_ref()), part.epoch, part.seqs, part.count);
             }
         }
+        let weigh = |section: &Section| 512 + 128 * (section.seqs.1.saturating_sub(section.seqs.0)).min(FULL_BYTES);
+        held.bytes += digest.sections.iter().map(weigh).sum::<u64>();
+        held.digest.sections.extend(digest.sections);
         held.digest.notes.absorb(digest.notes);
         let heard = Vec::from_iter(digest.words.into_iter().filter_map(|word| held.roster.hear(flow, word, moment)));
         self.pass_on(flow, heard, moment);
@@ -61,11 +66,10 @@ impl Merge {
     fn pass_on(&mut self, flow: u64, producers: Vec<Endpoint>, moment: Moment) {
         let held = &mut self.held;
         for name in producers {
-            let member = held.roster.flows.get(&flow).and_then(|flow| flow.members.get(&name));
-            let (latest, state, grace) =
-                member.map_or((None, State::Ended, None), |it| (it.latest, it.state, it.grace));
-            let latest = latest.max(held.words.get(&name).and_then(|word| word.latest));
-            held.words.insert(name.clone(), Word { producer: Some(name), latest, state, grace });
+            let gone = || Word { producer: Some(name.clone()), state: State::Complete, ..Word::default() };
+            let mut word = held.roster.member(flow, &name).map_or_else(gone, |member| member.word(name.clone()));
+            word.latest = word.latest.max(held.words.get(&name).and_then(|word| word.latest));
+            held.words.insert(name, word);
         }
         held.send_at.get_or_insert(moment.time + PATIENCE);
         held.is_stirred = true;
@@ -81,13 +85,12 @@ impl Merge {
     }
 
     fn resting_count(&self, flow: u64) -> usize {
-        let members = self.held.roster.flows.get(&flow).into_iter().flat_map(|flow| flow.members.values());
-        members.filter(|member| member.state != State::Active).count()
+        self.held.roster.members_of(flow).filter(|member| member.state != State::Active).count()
     }
 }
 
 impl Engine for Merge {
-    fn step(&mut self, moment: Moment, input: &Input, out: &mut Vec<Emission>) -> bool {
+    fn step(&mut self, moment: Moment, input: &Input, _: &mut dyn Archive, out: &mut Vec<Emission>) -> bool {
         match input {
             Input::Tick if self.deadline(moment) > moment.time => return false,
             Input::Tick => {
@@ -108,11 +111,11 @@ impl Engine for Merge {
                     self.send(out);
                 }
             }
-            Input::Level { .. } | Input::Allot(_) | Input::Resend => return false,
+            Input::Level { .. } | Input::Allot(_) | Input::Resend | Input::Scope(_) => return false,
             // The root has its own list of whom to expect.
-            Input::Expect { .. } => return self.held.roster.update(input).is_some(),
-            Input::Reach { flow, .. } | Input::Ended { flow } | Input::Gone { flow } => {
-                let Some(changed) = self.held.roster.update(input) else { return false };
+            Input::Expect { .. } => return self.held.roster.update(input, moment).is_some(),
+            Input::Reach { flow, .. } | Input::Ended { flow } | Input::Complete { flow } | Input::Gone { flow } => {
+                let Some(changed) = self.held.roster.update(input, moment) else { return false };
                 if !changed.is_empty() {
                     self.pass_on(*flow, changed, moment);
                     self.send(out);

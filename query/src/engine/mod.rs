@@ -1,22 +1,31 @@
 //! The operators that the service layer runs: the scan at a producer, the merge at a parent, and the root.
 
+mod admit;
+mod caveats;
 mod digest;
+mod expiry;
+mod job;
 mod json;
 mod lane;
+mod lanes;
 mod marks;
 mod merge;
 mod notes;
 mod prepared;
+mod progress;
 mod root;
 mod roster;
 mod scan;
+mod standing;
+mod upgrade;
 
 use std::time::Duration;
 
 use hourglass_hcdl::Timestamp;
 use hourglass_services::codec;
-use hourglass_services::compute::{Digester, Emission, Engine, Input, Moment, Provenance, Urgency};
+use hourglass_services::compute::{Archive, Digester, Emission, Engine, Input, Moment, Provenance, Urgency};
 use hourglass_services::entry::{Notice, NoticeEvent, Run};
+use hourglass_services::revision::Revision;
 use hourglass_services::time::Time;
 
 use self::digest::Digest;
@@ -27,7 +36,7 @@ pub(crate) use self::prepared::{Prepared, horizon_of};
 use crate::program::{EngineProgram, Program, ScanProgram};
 use crate::track::{Coordinator, Feeder, Site};
 
-/// An event time further than this ahead of the network's clock says nothing of how far its producer has come.
+/// An event time further than this ahead of the network's clock earns a warning.
 const FAR_AHEAD: i64 = 5 * 60 * 1_000_000;
 /// How many producers that have gone are remembered, in case they return.
 pub(crate) const MAX_DEPARTED: usize = 256;
@@ -71,7 +80,7 @@ struct Unreadable {
 impl Digester for Unreadable {
     fn take(&mut self, _: &Run, _: &Provenance<'_>) {}
 
-    fn pass(&mut self, _: Timestamp) {}
+    fn take_revision(&mut self, _: &Revision, _: &Provenance<'_>) {}
 
     fn urgency(&self) -> Urgency {
         if self.has_told { Urgency::None } else { Urgency::Now }
@@ -91,7 +100,7 @@ impl Digester for Unreadable {
 
 impl Engine for Unreadable {
     /// It reports no change, so that what is on disk stays for a version that can read it.
-    fn step(&mut self, _: Moment, input: &Input, out: &mut Vec<Emission>) -> bool {
+    fn step(&mut self, _: Moment, input: &Input, _: &mut dyn Archive, out: &mut Vec<Emission>) -> bool {
         if matches!(input, Input::Reach { reachable: true, .. } | Input::Digest { .. }) {
             out.push(failure(&self.why));
         }
@@ -106,7 +115,7 @@ impl Engine for Unreadable {
         Time::NEVER
     }
 
-    fn wants(&self, _: u64, _: u64) -> bool {
+    fn takes_input(&self) -> bool {
         false
     }
 

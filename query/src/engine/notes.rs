@@ -29,6 +29,12 @@ pub(crate) struct Notes {
     /// Items that sampling left out, and that no summary stands for.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) skipped: u64,
+    /// The first and the last time of rows whose own windows were partial.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) partial: Option<(i64, i64)>,
+    /// Revisions of its input that the query has no way to follow.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) unapplied: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) failure: Option<String>,
 }
@@ -40,15 +46,13 @@ impl Notes {
         *total = total.saturating_add(count);
     }
 
-    pub(crate) fn note_sampled(&mut self, (first, last): (i64, i64)) {
-        self.sampled = Some(self.sampled.map_or((first, last), |known| (known.0.min(first), known.1.max(last))));
-    }
-
     pub(crate) fn absorb(&mut self, other: Notes) {
         self.seen = seen_by_either(self.seen, other.seen);
         other.misfits.into_iter().for_each(|(field, count)| self.count_misfits(field, count));
         self.far_ahead = self.far_ahead.saturating_add(other.far_ahead);
-        other.sampled.into_iter().for_each(|span| self.note_sampled(span));
+        other.sampled.into_iter().for_each(|times| widen(&mut self.sampled, times));
+        other.partial.into_iter().for_each(|times| widen(&mut self.partial, times));
+        self.unapplied = self.unapplied.saturating_add(other.unapplied);
         self.skipped = self.skipped.saturating_add(other.skipped);
         self.failure = self.failure.take().or(other.failure);
     }
@@ -76,8 +80,19 @@ impl Notes {
             let readings = readings(self.far_ahead);
             warnings.push(format!("{readings} had a time far ahead of the clock, and {far_ahead}"));
         }
+        if self.unapplied > 0 {
+            warnings.push(format!(
+                "`{topic}` has revised its rows {} times, and this query goes by the first ones: WITHIN, a window of \
+                 rows, and a UNION ALL of one table with itself cannot follow a revision",
+                self.unapplied
+            ));
+        }
         warnings
     }
+}
+
+pub(crate) fn widen(known: &mut Option<(i64, i64)>, (first, last): (i64, i64)) {
+    *known = Some(known.map_or((first, last), |known| (known.0.min(first), known.1.max(last))));
 }
 
 /// The fields that either has seen.

@@ -51,27 +51,56 @@ impl Prepared {
             }
             let (kind, payload, predicates) = (item.kind, item.payload, provenance.predicates);
             let view = ItemView { kind, payload, time: item.time, producer: &producer, predicates };
-            self.reader.pick(&view, &mut slots);
-            row.clear();
-            row.extend((0..self.fields.len()).map(|index| {
-                let value = self.reader.value(index, &view, &slots);
-                seen |= u64::from(value.is_some()).unbounded_shl(index as u32);
-                value.unwrap_or(Scalar::Null)
-            }));
-            context.refuel(FUEL_AN_ITEM);
-            visit(&item, &Frame::first(&context, self.sift.slot, &row));
-            if !context.misfits.borrow().is_empty() {
-                // An item counts once for a field, however many terms it spoilt.
-                for column in context.misfits.take().into_keys() {
-                    let field = column.filter(|it| it.row == self.sift.slot).and_then(|it| self.fields.get(it.index));
-                    notes.count_misfits(field.map(Field::to_string).unwrap_or_default(), 1);
+            let Some(json) = view.intended_json() else {
+                self.reader.pick(&view, &mut slots);
+                seen |= self.read_row(&view, &slots, &mut row);
+                if !self.visit_row(&item, &row, &context, notes, &mut visit) {
+                    break;
                 }
-            }
-            if let Some(why) = context.failure() {
-                notes.failure = Some(why.to_owned());
+                continue;
+            };
+            let (view, mut slots, mut row) = (view.or_json(Some(&json)), vec![None; slots.len()], Vec::new());
+            self.reader.pick(&view, &mut slots);
+            seen |= self.read_row(&view, &slots, &mut row);
+            if !self.visit_row(&item, &row, &context, notes, &mut visit) {
                 break;
             }
         }
         seen
+    }
+
+    /// Gives a bit for each field that the item has.
+    #[inline]
+    fn read_row<'a>(&self, view: &ItemView<'a>, slots: &[Option<&'a str>], row: &mut Vec<Scalar<'a>>) -> u64 {
+        let mut seen = 0;
+        row.clear();
+        row.extend((0..self.fields.len()).map(|index| {
+            let value = self.reader.value(index, view, slots);
+            seen |= u64::from(value.is_some()).unbounded_shl(index as u32);
+            value.unwrap_or(Scalar::Null)
+        }));
+        seen
+    }
+
+    /// Gives whether the scan can go on.
+    #[inline]
+    fn visit_row(
+        &self,
+        item: &Item<'_>,
+        row: &[Scalar<'_>],
+        context: &Context<'_>,
+        notes: &mut Notes,
+        visit: &mut impl for<'f> FnMut(&Item<'_>, &'f Frame<'f>),
+    ) -> bool {
+        context.refuel(FUEL_AN_ITEM);
+        visit(item, &Frame::first(context, self.sift.slot, row));
+        if !context.misfits.borrow().is_empty() {
+            // An item counts once for a field, however many terms it spoilt.
+            for column in context.misfits.take().into_keys() {
+                let field = column.filter(|it| it.row == self.sift.slot).and_then(|it| self.fields.get(it.index));
+                notes.count_misfits(field.map(Field::to_string).unwrap_or_default(), 1);
+            }
+        }
+        context.failure().inspect(|why| notes.failure = Some((*why).to_owned())).is_none()
     }
 }

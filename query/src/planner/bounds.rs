@@ -40,7 +40,10 @@ impl Planner<'_> {
         if self.nest.tables.len() < 2 {
             return;
         }
-        let times = Vec::from_iter((0..self.nest.tables.len()).map(|table| self.time_of(table)));
+        // After each row's own time comes that of its reading, which may lie anywhere in the row's window.
+        let count = self.nest.tables.len();
+        let mut times = Vec::from_iter((0..count).map(|table| self.time_of(table)));
+        times.extend((0..count).map(|table| self.reading_time_of(table)));
         let inner = Vec::from_iter(lowered.tables().filter(|(_, join)| !join.is_outer).map(|(table, _)| table));
         let outer = lowered.joins.iter().filter_map(|join| match join.source {
             Source::Table(table) => Some((&join.on, vec![table])),
@@ -52,12 +55,19 @@ impl Planner<'_> {
                     if let ([later], [earlier], true) =
                         (&excess.added[..], &excess.taken[..], excess.length.unsigned_abs() <= LONGEST as u64)
                     {
-                        let (later, earlier, most) = (*later, *earlier, -excess.length);
+                        let span = later.checked_sub(count).and_then(|table| self.nest.tables[table].stream.cadence);
+                        let most = span.map_or(0, |(_, span)| span.longest()) - excess.length;
+                        let (later, earlier) = (later % count, earlier % count);
                         self.nest.constraints.push(Constraint { later, earlier, most, narrows: narrows.clone() });
                     }
                 }
             }
         }
+    }
+
+    fn reading_time_of(&mut self, table: usize) -> Option<Term> {
+        let (shape, cadence) = (self.nest.tables[table].shape, self.nest.tables[table].stream.cadence);
+        self.hidden_time(shape).filter(|_| cadence.is_some())
     }
 
     /// For each table, the least and the most by which its rows can follow the driver's. Or else a table that has no bound.

@@ -5,12 +5,12 @@ use hourglass_hcdl::expr::{Flaw, Lowering, Scalar, Term, undotted};
 use sqlparser::ast::{self, Expr as Sql, Query, SelectItem};
 
 use super::select::MAX_COLUMNS;
-use super::shape::{Output, find};
+use super::shape::{Has, Output, find};
 use super::{Lowered, Planner};
 use crate::program::Sort;
 
 impl Planner<'_> {
-    /// A key may be an output's alias or number.
+    /// A key may be an output's alias or number. A name that is both an alias and a field is the field.
     pub(super) fn keys(&mut self, sql: &ast::Select) -> Result<Vec<Term>, Flaw> {
         let ast::GroupByExpr::Expressions(keys, _) = &sql.group_by else {
             return Err(self.flaw("GROUP BY ALL is not supported; name the columns"));
@@ -22,13 +22,27 @@ impl Planner<'_> {
                 Some(SelectItem::UnnamedExpr(expr) | SelectItem::ExprWithAlias { expr, .. }) => self.term(expr)?,
                 Some(_) => return Err(self.flaw("`*` cannot be grouped by; name the columns")),
                 None => match sql.projection.iter().find(is_named) {
-                    Some(SelectItem::ExprWithAlias { expr, .. }) if let Some(term) = self.try_term(expr) => term,
+                    Some(SelectItem::ExprWithAlias { expr, alias })
+                        if let Some(term) = self.try_term(expr)
+                            && !self.is_field(&alias.value, &term) =>
+                    {
+                        term
+                    }
                     _ => self.term(key)?,
                 },
             };
             terms.extend((!terms.contains(&term)).then_some(term));
         }
         Ok(terms)
+    }
+
+    /// A topic may have any field. It is taken to have this one if the term of the alias reads it: otherwise that term
+    /// would be neither a key nor an aggregate.
+    fn is_field(&self, name: &str, aliased: &Term) -> bool {
+        let tables = self.nest.scopes.last().into_iter().flat_map(|scope| &scope.tables);
+        let is_named = |column| self.mentions.get(&column).is_some_and(|(_, path)| path == name);
+        tables.into_iter().any(|(_, shape)| self.has(*shape, name) == Has::Yes)
+            || aliased.find_column(is_named).is_some()
     }
 
     /// `max(temp) AS temp` is no key, so there `temp` is the field.

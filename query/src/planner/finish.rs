@@ -60,9 +60,11 @@ impl Planner<'_> {
             self.all_of(stream.shape).into_iter().map(|output| (output.heading, output.term)).unzip();
         self.lead(stream, &Sift { outputs, ..Sift::default() }, None);
 
+        let is_by_producer = self.note_producer_columns();
+        self.note_partitionings();
         let triggers = || self.nodes.iter().map(|draft| &draft.node.trigger);
         let beat = triggers()
-            .filter_map(|it| if let Trigger::Windows { slide, .. } = it { Some(*slide) } else { None })
+            .filter_map(|it| if let Trigger::Windows { slide, .. } = it { Some(slide.divisor()) } else { None })
             .reduce(gcd);
         let has_events = triggers().any(|trigger| matches!(trigger, Trigger::Events { .. }));
         let lateness = micros(options.lateness.unwrap_or(DEFAULT_LATENESS));
@@ -82,11 +84,16 @@ impl Planner<'_> {
             inputs: self.scans.iter().map(ScanDraft::input).collect(),
             blocks: gatherer.blocks,
             headings,
-            rhythm: (beat.is_some() || has_events).then_some(Rhythm { beat, lateness }),
+            rhythm: (beat.is_some() || has_events).then_some(Rhythm {
+                beat,
+                lateness,
+                learns_delay: options.lateness.is_none(),
+            }),
             idle: options.idle.unwrap_or(DEFAULT_IDLE),
             max_wait: options.max_wait,
+            revise: options.revise,
             tail: self.nodes.iter().map(|draft| draft.tail).max().unwrap_or(0),
-            is_by_producer: matches!(&self.nodes[..], [only] if only.is_by_producer) && self.scans.len() == 1,
+            is_by_producer: is_by_producer && (beat.is_some() || has_events),
             keeps_identity: nodes.is_empty() && matches!(&self.scans[..], [only] if is_one_to_one(only)),
             feeds_consumer: true,
             nodes,
@@ -157,7 +164,7 @@ fn margins(draft: &ScanDraft, root: &RootProgram) -> (Duration, Duration) {
     let (mut margins, mut reach, mut outlet) = ([0; 2], [0; 2], draft.outlet);
     while let Some((node, table)) = outlet.and_then(|(at, table)| Some((root.nodes.get(at)?, table))) {
         match &node.trigger {
-            Trigger::Windows { span, .. } => reach[0] += span,
+            Trigger::Windows { span, .. } => reach[0] += span.longest(),
             Trigger::Events { drivers, is_eager, behind, ahead } => {
                 reach = [reach[0] + behind, reach[1] + ahead];
                 if !is_eager && drivers.iter().all(|driver| driver.table != table) {

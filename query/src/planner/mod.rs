@@ -11,6 +11,7 @@ mod columns;
 mod finish;
 mod from;
 mod gather;
+mod locality;
 mod names;
 mod node;
 mod select;
@@ -24,7 +25,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use hourglass_hcdl::expr::{Column, Field, Flaw, MAX_DEPTH, Place, Term};
-use hourglass_hcdl::{Query as Options, TopicFilter};
+use hourglass_hcdl::{Period, Query as Options, TopicFilter};
 use sqlparser::ast::Cte;
 use sqlparser::tokenizer::Location;
 
@@ -101,7 +102,7 @@ struct Stream {
     strands: Vec<Strand>,
     shape: ShapeId,
     /// The slide and the span of the windows that its rows are for, if they are.
-    cadence: Option<(i64, i64)>,
+    cadence: Option<(Period, Period)>,
 }
 
 struct Strand {
@@ -128,8 +129,6 @@ struct NodeDraft {
     /// How far its own rows may lie behind the query's progress, and how long after an item the last may come.
     lag: i64,
     tail: i64,
-    /// It groups by the producer of its one table, and does nothing across groups.
-    is_by_producer: bool,
     work: String,
 }
 

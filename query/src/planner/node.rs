@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use hourglass_hcdl::expr::{Field, Flaw, Lowering, Scalar, Term};
-use hourglass_hcdl::{excerpt, format_duration};
+use hourglass_hcdl::expr::{Column, Flaw, Lowering, Scalar, Term};
+use hourglass_hcdl::{Period, excerpt, format_duration};
 
-use super::shape::{Output, PRODUCER, Shape};
+use super::shape::{Output, PRODUCER, Shape, TIME};
 use super::terms::Parts;
-use super::{Lowered, NodeDraft, Origin, Planner, Relation, Strand, Stream, TableDraft, column};
+use super::{Lowered, NodeDraft, Origin, Planner, Relation, Strand, Stream, TableDraft, column, index_in};
 use crate::program::{
     Body, Driver, Heading, MAX_NODES, Node, Outlet, Select, Sift, Slicing, Step, Summary, Table, Trigger, WINDOW,
 };
@@ -93,11 +93,11 @@ impl Planner<'_> {
     }
 
     /// Rows that are already for windows need none of their own: each of those windows is one here.
-    fn windowed(&mut self, lowered: Lowered) -> Result<Relation, Flaw> {
-        let (mut first, mut span, count): (Option<Window>, _, _) = (None, 0, self.nest.tables.len());
+    fn windowed(&mut self, mut lowered: Lowered) -> Result<Relation, Flaw> {
+        let (mut first, mut span, count): (Option<Window>, _, _) = (None, Period::Fixed(0), self.nest.tables.len());
         for table in &mut self.nest.tables {
-            span =
-                span.max(table.window.map(|it| it.range).or(table.stream.cadence.map(|(_, span)| span)).unwrap_or(0));
+            let own = table.window.map(|it| it.range).or(table.stream.cadence.map(|(_, span)| span));
+            span = own.filter(|own| own.longest() > span.longest()).unwrap_or(span);
             let inherited =
                 table.stream.cadence.map(|(slide, _)| Window { unit: Unit::Micros, range: slide, slide, at: table.at });
             let Some(window) = table.window.or(inherited) else {
@@ -115,15 +115,13 @@ impl Planner<'_> {
             }
             let slide = first.get_or_insert(window).slide;
             if slide != window.slide {
-                return Err(Flaw(
-                    window.at,
-                    format!("windows that are joined slide together; add SLIDE BY '{}'", spoken(slide)),
-                ));
+                return Err(Flaw(window.at, format!("windows that are joined slide together; add SLIDE BY '{slide}'")));
             }
         }
         let Some(Window { unit, range, slide, at }) = first else { return Err(self.flaw("this SELECT has no table")) };
         let (headings, mut work) = (headings_of(&lowered), work_of(&lowered, count));
         if unit == Unit::Rows {
+            let (range, slide) = (range.longest(), slide.longest());
             let Some(Term::Column(producer)) = self.resolve(self.nest.tables[0].shape, &[PRODUCER]) else {
                 return Err(Flaw(
                     at,
@@ -132,13 +130,18 @@ impl Planner<'_> {
             };
             let block = self.block_of(lowered, false);
             work.insert(0, format!("windows of {range} rows every {slide}"));
-            return self.add_node(Trigger::Counts { slide, producer: producer.index, block }, headings, work, false);
+            return self.add_node(Trigger::Counts { slide, producer: producer.index, block }, headings, work);
         }
-        let is_by_producer = count == 1 && self.is_by_producer(&lowered);
+        let keeps_readings = count == 1 && lowered.select.grouping.is_none() && !lowered.select.is_distinct;
+        let reading_time = keeps_readings.then(|| self.resolve(self.nest.tables[0].shape, &[TIME])).flatten();
+        let time_column = reading_time.map(|time| index_in(&mut lowered.select.outputs, time));
         let block = self.block_of(lowered, true);
-        let top_of = (count == 1 && self.wants_only_the_top(block)).then(|| gcd(range, slide));
-        work.insert(0, format!("windows of {} every {}", spoken(span), spoken(slide)));
-        let relation = self.add_node(Trigger::Windows { slide, span, block }, headings, work, is_by_producer)?;
+        let top_of = (count == 1 && self.wants_only_the_top(block)).then(|| gcd(range.divisor(), slide.divisor()));
+        work.insert(0, format!("windows of {span} every {slide}"));
+        let relation = self.add_node(Trigger::Windows { slide, span, block }, headings, work)?;
+        if let (Relation::Stream(stream), Some(index)) = (&relation, time_column) {
+            self.show_reading_time(stream.shape, Column { row: stream.strands[0].slot, index });
+        }
         self.nodes.last_mut().into_iter().flat_map(|it| &mut it.node.tables).for_each(|table| table.top_of = top_of);
         Ok(relation)
     }
@@ -154,20 +157,6 @@ impl Planner<'_> {
         let is_own = |term: &Term| self.reads(term).is_within(&[join.slot]);
         let is_fixed = |term: &Term| self.reads(term).is_within(&[WINDOW]);
         select.order.iter().all(|sort| is_own(&sort.term)) && select.outputs.iter().all(|it| is_own(it) || is_fixed(it))
-    }
-
-    fn is_by_producer(&self, lowered: &Lowered) -> bool {
-        let (table, Select { grouping, is_distinct, order, limit, offset, .. }) =
-            (&self.nest.tables[0], &lowered.select);
-        let [Strand { origin: Origin::Scan(scan), slot, .. }] = table.stream.strands[..] else { return false };
-        let producer =
-            self.scans[scan].fields.iter().position(|field| *field == Field::Producer).map(|index| column(slot, index));
-        let asked =
-            self.asked.get(&table.slot).and_then(|asked| asked.iter().position(|term| Some(term) == producer.as_ref()));
-        let is_key =
-            |index| grouping.as_ref().is_some_and(|grouping| grouping.keys.contains(&column(table.slot, index)));
-        let is_driven = lowered.tables().all(|(_, join)| !join.is_outer);
-        asked.is_some_and(is_key) && is_driven && !is_distinct && order.is_empty() && limit.is_none() && *offset == 0
     }
 
     fn events(&mut self, mut lowered: Lowered, first: usize) -> Result<Relation, Flaw> {
@@ -188,16 +177,10 @@ impl Planner<'_> {
             true => format!("join within {}", spoken(ahead.max(behind))),
             false => format!("compare each row with {} before and {} after", spoken(behind), spoken(ahead)),
         };
-        self.add_node(Trigger::Events { drivers, is_eager, behind, ahead }, headings, vec![work], false)
+        self.add_node(Trigger::Events { drivers, is_eager, behind, ahead }, headings, vec![work])
     }
 
-    fn add_node(
-        &mut self,
-        trigger: Trigger,
-        headings: Vec<Heading>,
-        work: Vec<String>,
-        is_by_producer: bool,
-    ) -> Result<Relation, Flaw> {
+    fn add_node(&mut self, trigger: Trigger, headings: Vec<Heading>, work: Vec<String>) -> Result<Relation, Flaw> {
         if self.nodes.len() == MAX_NODES {
             return Err(self.flaw(format!("with its views it has more than {MAX_NODES} windows and joins; split it")));
         }
@@ -212,18 +195,12 @@ impl Planner<'_> {
             tables.push(self.close_table(draft, &used, Some((number, at))));
         }
         let (own_lag, own_tail, cadence) = match trigger {
-            Trigger::Windows { slide, span, .. } => (0, span.max(slide), Some((slide, span))),
+            Trigger::Windows { slide, span, .. } => (0, span.longest().max(slide.longest()), Some((slide, span))),
             Trigger::Events { ahead, .. } => (ahead, ahead + 1, None),
             Trigger::Counts { .. } => (0, 0, None),
         };
-        let node = Node { trigger, tables, lag, sift: Sift::default(), outlet: None };
-        self.nodes.push(NodeDraft {
-            node,
-            lag: lag + own_lag,
-            tail: tail + own_tail,
-            is_by_producer,
-            work: work.join(", "),
-        });
+        let node = Node { trigger, tables, lag, sift: Sift::default(), outlet: None, partitioning: None };
+        self.nodes.push(NodeDraft { node, lag: lag + own_lag, tail: tail + own_tail, work: work.join(", ") });
         let slot = self.new_slot();
         let strands = vec![Strand { origin: Origin::Node(number), slot, steps: Vec::new() }];
         Ok(Relation::Stream(Stream { strands, shape: self.shape_of_rows(slot, headings, true), cadence }))
@@ -249,7 +226,8 @@ impl Planner<'_> {
     /// Has a table's streams give what its node reads of them.
     fn close_table(&mut self, draft: TableDraft, used: &BTreeSet<(usize, usize)>, outlet: Outlet) -> Table {
         let TableDraft { stream, slot, window, mut steps, cells, .. } = draft;
-        let (range, width) = window.map_or((1, 1), |window| (window.range, gcd(window.range, window.slide)));
+        let (range, width) =
+            window.map_or((Period::Fixed(1), 1), |it| (it.range, gcd(it.range.divisor(), it.slide.divisor())));
         let own = |index| if used.contains(&(slot, index)) { column(slot, index) } else { Term::Literal(Scalar::Null) };
         let (mut outputs, mut summary) = match cells {
             Some((keys, folds)) => (keys, Some(Summary { width, folds })),
@@ -260,7 +238,7 @@ impl Planner<'_> {
         let slicing =
             summary.as_ref().map(|it| Slicing { width, folds: it.folds.iter().map(|(fold, _)| *fold).collect() });
         self.lead(stream, &Sift { slot, steps, outputs, summary }, outlet);
-        Table { range, summary: slicing, top_of: None }
+        Table { range, summary: slicing, top_of: None, producer: None }
     }
 
     /// Ends each strand of a stream with `last`, and leads it to an outlet.

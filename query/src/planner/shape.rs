@@ -74,6 +74,16 @@ impl Planner<'_> {
         self.add_shape(Shape::Listed { outputs: headings.into_iter().enumerate().map(output).collect(), hidden })
     }
 
+    /// Makes `_time` the time of the reading that each of a window's rows stands for. The row's own is still the window's.
+    pub(super) fn show_reading_time(&mut self, rows: ShapeId, time: Column) {
+        let Shape::Listed { outputs, hidden } = self.shapes[rows].clone() else {
+            unreachable!("a node lists its rows")
+        };
+        let reading = Shape::Listed { outputs: vec![Output::named(TIME, Term::Column(time))], hidden };
+        self.shapes[rows] = Shape::Listed { outputs, hidden: Some(self.add_shape(reading)) };
+        self.times.insert(time);
+    }
+
     pub(super) fn has(&self, shape: ShapeId, name: &str) -> Has {
         match &self.shapes[shape] {
             Shape::Items { .. } if is_hidden(name) => Has::Yes,
@@ -121,6 +131,15 @@ impl Planner<'_> {
             Shape::Listed { hidden: Some(hidden), .. } => self.own(hidden, name),
             Shape::Table { stream, slot } => self.own(stream, name).map(|term| self.ask(slot, term)),
             _ => self.resolve(shape, &[name]),
+        }
+    }
+
+    /// What `_time` means where no column has that name.
+    pub(super) fn hidden_time(&mut self, shape: ShapeId) -> Option<Term> {
+        match self.shapes[shape] {
+            Shape::Listed { hidden: Some(hidden), .. } => self.resolve(hidden, &[TIME]),
+            Shape::Table { stream, slot } => self.hidden_time(stream).map(|term| self.ask(slot, term)),
+            _ => None,
         }
     }
 

@@ -4,15 +4,17 @@
 //! in microseconds.
 
 mod read;
+mod timing;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hourglass_hcdl::Timestamp;
 use hourglass_hcdl::expr::{Field, Scalar, Term};
+use hourglass_hcdl::{Period, Timestamp};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::read::{Program, is_length};
+pub(crate) use self::timing::Times;
 use crate::track::{CoordinatorProgram, Feeding, SiteProgram};
 
 pub(crate) type Row = Vec<Scalar<'static>>;
@@ -30,6 +32,7 @@ pub(crate) const ROW_TIME: usize = 2;
 pub(crate) const LONGEST: i64 = 100 * 366 * 86_400_000_000;
 pub(crate) const FAR: i64 = 1 << 61;
 pub(crate) const MAX_NODES: usize = 32;
+const DEFAULT_REVISE: Duration = Duration::from_secs(24 * 3600);
 
 /// A SELECT, or a list of rows, over tables that are all at hand.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -158,12 +161,26 @@ pub(crate) struct Node {
     pub(crate) lag: i64,
     pub(crate) sift: Sift,
     pub(crate) outlet: Outlet,
+    /// How its tables can be cut into parts that are evaluated apart, if they hold rows and can be.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) partitioning: Option<Partitioning>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Partitioning {
+    /// Its one table's rows never meet.
+    Any,
+    /// Only rows that are equal in these columns meet. There is one for each table.
+    ByColumns(Vec<usize>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Table {
     /// In time, or for [`Trigger::Counts`] in rows.
-    pub(crate) range: i64,
+    pub(crate) range: Period,
+    /// In a query that never looks across producers, the column that names one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) producer: Option<usize>,
     pub(crate) summary: Option<Slicing>,
     /// The width of its slices, if its node wants only the top rows of each window, and so of each of those.
     pub(crate) top_of: Option<i64>,
@@ -178,7 +195,7 @@ pub(crate) struct Slicing {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Trigger {
     /// `span` is the length of the window that its rows are said to be for.
-    Windows { slide: i64, span: i64, block: usize },
+    Windows { slide: Period, span: Period, block: usize },
     /// `producer` is the column that tells whose a row is.
     Counts { slide: i64, producer: usize, block: usize },
     /// An eager node joins each row as it comes, and has a driver for each table. Any other has one driver, whose rows
@@ -208,6 +225,9 @@ pub(crate) struct Rhythm {
     /// Every window ends on a multiple of this.
     pub(crate) beat: Option<i64>,
     pub(crate) lateness: i64,
+    /// Each producer's learned delay is waited for too.
+    #[serde(default)]
+    pub(crate) learns_delay: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -240,6 +260,8 @@ pub(crate) struct RootProgram {
     pub(crate) rhythm: Option<Rhythm>,
     pub(crate) idle: Duration,
     pub(crate) max_wait: Option<Duration>,
+    #[serde(default)]
+    pub(crate) revise: Option<Duration>,
     /// How long after an item the last row that it counts in may come.
     pub(crate) tail: i64,
     /// Each producer's windows wait for it alone.
@@ -258,9 +280,55 @@ pub(crate) struct RootInput {
 }
 
 impl Node {
+    /// Its rows depend on the times of its input, and not on the order in which that came.
+    pub(crate) fn is_timed(&self) -> bool {
+        !matches!(self.trigger, Trigger::Counts { .. })
+    }
+
+    pub(crate) fn is_eager(&self) -> bool {
+        matches!(self.trigger, Trigger::Events { is_eager: true, .. })
+    }
+
+    pub(crate) fn is_events(&self) -> bool {
+        matches!(self.trigger, Trigger::Events { .. })
+    }
+
     /// How far past one of its rows it must see to give it.
     pub(crate) fn reach_ahead(&self) -> i64 {
         if let Trigger::Events { ahead, .. } = self.trigger { ahead } else { 0 }
+    }
+}
+
+impl RootProgram {
+    /// Some row rests on the absence of an item, so no producer may be given up on.
+    pub(crate) fn is_strict(&self) -> bool {
+        self.nodes.iter().any(|node| matches!(node.trigger, Trigger::Events { is_eager: false, .. }))
+    }
+
+    /// Whether a span of time can be evaluated again by itself. It cannot if a window of rows counts timed rows.
+    pub(crate) fn is_replayable(&self) -> bool {
+        let feeds_counts =
+            |node: &Node| node.outlet.and_then(|(at, _)| self.nodes.get(at)).is_some_and(|it| !it.is_timed());
+        self.rhythm.is_some() && !self.nodes.iter().any(|node| node.is_timed() && feeds_counts(node))
+    }
+
+    /// How long a final window can be revised.
+    pub(crate) fn revision_period(&self) -> Duration {
+        if self.is_replayable() { self.revise.unwrap_or(DEFAULT_REVISE) } else { Duration::ZERO }
+    }
+
+    /// How long the state of a producer that gives nothing is kept.
+    pub(crate) fn longest_silence(&self, retain: Duration) -> Duration {
+        retain.max(self.revise.unwrap_or(DEFAULT_REVISE))
+    }
+
+    pub(crate) fn revises(&self) -> bool {
+        !self.revision_period().is_zero()
+    }
+
+    pub(crate) fn table_at(&self, outlet: Outlet) -> Option<(&Node, &Table)> {
+        let (at, table) = outlet?;
+        self.nodes.get(at).and_then(|node| Some((node, node.tables.get(table)?)))
     }
 }
 

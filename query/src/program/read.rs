@@ -47,10 +47,16 @@ impl Program for EngineProgram {
         };
         let is_sane = |(at, node): (usize, &Node)| {
             let is_table = |table: &Table| {
-                table.summary.iter().map(|it| it.width).chain(table.top_of).chain([table.range]).all(is_length)
+                table
+                    .summary
+                    .iter()
+                    .map(|it| it.width)
+                    .chain(table.top_of)
+                    .chain([table.range.longest()])
+                    .all(is_length)
             };
             let is_trigger = match &node.trigger {
-                Trigger::Windows { slide, span, .. } => is_length(*slide) && is_length(*span),
+                Trigger::Windows { slide, span, .. } => is_length(slide.longest()) && is_length(span.longest()),
                 Trigger::Counts { slide, .. } => is_length(*slide),
                 Trigger::Events { drivers, behind, ahead, .. } => {
                     let mut bounds = drivers.iter().flat_map(|driver| &driver.bounds);

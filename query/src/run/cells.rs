@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 
 use hourglass_hcdl::expr::{Scalar, Scope, Term};
 use serde::{Deserialize, Serialize};
@@ -50,21 +51,35 @@ impl Cells {
 
     /// Gives how many bytes that added.
     pub(crate) fn merge(&mut self, folds: &[Fold], other: Cells) -> u64 {
-        let mut bytes = 0;
-        for (key, state) in other.into_pairs() {
-            match self.0.get_mut(&key) {
-                Some(own) => merge_all(folds, own.get_mut(), &state),
-                None => {
-                    bytes += weight_of(&key.0) + weight_of(&state);
-                    self.0.insert(key, state.into());
-                }
+        other.into_pairs().map(|(key, state)| self.merge_one(folds, key, state)).sum()
+    }
+
+    /// Gives how many bytes that added.
+    #[inline]
+    pub(crate) fn merge_one(&mut self, folds: &[Fold], key: Key<'static>, state: Row) -> u64 {
+        match self.0.entry(key) {
+            Entry::Occupied(mut own) => {
+                merge_all(folds, own.get_mut().get_mut(), &state);
+                0
+            }
+            Entry::Vacant(place) => {
+                let bytes = weight_of(&place.key().0) + weight_of(&state);
+                place.insert(state.into());
+                bytes
             }
         }
-        bytes
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(crate) fn for_each(&self, mut visit: impl FnMut(&Row, &Row)) {
+        self.0.iter().for_each(|(key, state)| visit(&key.0, &state.borrow()));
     }
 
     /// In the order of their keys.
-    pub(super) fn into_pairs(self) -> impl Iterator<Item = (Key<'static>, Row)> {
+    pub(crate) fn into_pairs(self) -> impl Iterator<Item = (Key<'static>, Row)> {
         self.0.into_iter().map(|(key, state)| (key, state.into_inner()))
     }
 }

@@ -25,6 +25,11 @@ impl Fold {
         };
         match self {
             _ if value.is_null() => true,
+            Fold::Sum | Fold::Avg | Fold::Stddev | Fold::StddevPop | Fold::Variance | Fold::VariancePop
+                if matches!(value, Scalar::Text(_)) =>
+            {
+                value.number().is_some_and(|number| self.add(state, number, weight))
+            }
             Fold::Count => self.merge(state, &[count]),
             Fold::Min | Fold::Max => !matches!(value, Scalar::Json(_)) && self.merge(state, &[value]),
             Fold::Sum => weighed(&value).is_some_and(|value| self.merge(state, &[value])),
@@ -41,12 +46,16 @@ impl Fold {
             (Fold::Avg, [count, sum], [also, more]) => add(sum, more) && add(count, also),
             (Fold::Min | Fold::Max, [best], [value]) => {
                 // Numbers win either way, so that a stray "n/a" is not the greatest temperature.
-                let order = if self == Fold::Min { value.order(best) } else { best.order(value) };
-                let (is_first, ranks) = (best.is_null(), value.rank().cmp(&best.rank()));
-                if is_first || ranks.then(order).is_lt() {
-                    *best = value.owned();
+                let (is_first, is_mixed) = (best.is_null(), value.rank() != best.rank());
+                let numbers = is_mixed.then(|| best.number().zip(value.number())).flatten();
+                let (own, other) = numbers.as_ref().map_or((&*best, value), |(own, other)| (own, other));
+                let order = if self == Fold::Min { other.order(own) } else { own.order(other) };
+                match (is_first || other.rank().cmp(&own.rank()).then(order).is_lt(), &numbers) {
+                    (true, _) => *best = other.owned(),
+                    (false, Some((own, _))) => *best = own.clone(),
+                    (false, None) => {}
                 }
-                is_first || ranks.is_eq()
+                is_first || !is_mixed || numbers.is_some()
             }
             // The count, the mean and the sum of squared distances from it, which loses no digits to a large mean.
             (_, [count, mean, squares], [also, other_mean, other_squares]) => {

@@ -234,10 +234,15 @@ impl<'a> Frame<'a> {
     /// As PostgreSQL has it: true if any row compares so, or else unknown if any comparison is.
     fn any(&'a self, value: &Scalar<'_>, comparison: Comparison, rows: &Rows) -> Option<bool> {
         let test = |other: &Scalar<'_>| value.compare(other).map(|order| comparison.accepts(order));
-        let has = |wanted: &Scalar<'_>| rows.matching(0, wanted, EVERYWHERE).is_some_and(|mut it| it.next().is_some());
+        let has = |wanted: &Scalar<'_>| {
+            let is_it = |row: &Row| wanted.is_null() || row.first().and_then(test) == Some(true);
+            rows.matching(0, wanted, EVERYWHERE).is_some_and(|mut found| found.any(is_it))
+        };
         if rows.len() > FEW_ROWS
-            && let Some(ends) = rows.extremes(0)
-            && ends.iter().all(|end| end.rank() == value.rank() && test(end).is_some())
+            && let Some(ends) = rows.extremes((0, value.float().is_some()))
+            && ends[0].rank() == ends[1].rank()
+            && (ends[0].rank() == value.rank() || ends[0].float().is_some())
+            && ends.iter().all(|end| test(end).is_some())
         {
             let found = if comparison == Comparison::Equal {
                 has(value)
@@ -290,10 +295,8 @@ impl<'a> Scope<'a> for &'a Frame<'a> {
         }
     }
 
-    /// Of a term's columns, the likeliest culprit is one that holds no number.
     fn note_misfit(self, term: &Term) {
-        let is_odd = |column| !matches!(self.column(column), Scalar::Null | Scalar::Int(_) | Scalar::Float(_));
-        let column = term.find_column(is_odd).or_else(|| term.find_column(|column| !self.column(column).is_null()));
+        let column = self.likely_misfit(term);
         *self.context.misfits.borrow_mut().entry(column).or_default() += 1;
     }
 }

@@ -62,13 +62,17 @@ pub(super) struct Rows {
     inserted: u64,
     bytes: u64,
     #[serde(skip)]
-    indexes: RefCell<BTreeMap<usize, Index>>,
+    indexes: RefCell<BTreeMap<Indexed, Index>>,
 }
 
 type Index = BTreeSet<(Key<'static>, Place)>;
 
-fn entry(row: &Row, column: usize, place: Place) -> (Key<'static>, Place) {
-    (Key(vec![row.get(column).cloned().unwrap_or_default()]), place)
+/// A column, and whether text that spells a number stands as that number.
+pub(super) type Indexed = (usize, bool);
+
+fn entry(row: &Row, (column, as_number): Indexed, place: Place) -> (Key<'static>, Place) {
+    let value = row.get(column).unwrap_or(&Scalar::Null);
+    (Key(vec![as_number.then(|| value.number()).flatten().unwrap_or_else(|| value.clone())]), place)
 }
 
 impl Rows {
@@ -114,7 +118,7 @@ impl Rows {
         self.rows.keys().next().map(|(time, _)| *time)
     }
 
-    fn index(&self, column: usize) -> Ref<'_, Index> {
+    fn index(&self, column: Indexed) -> Ref<'_, Index> {
         if !self.indexes.borrow().contains_key(&column) {
             let index = self.rows.iter().map(|(place, row)| entry(row, column, *place)).collect();
             self.indexes.borrow_mut().insert(column, index);
@@ -123,7 +127,7 @@ impl Rows {
     }
 
     /// The least and the greatest value of a column that are not NULL.
-    pub(super) fn extremes(&self, column: usize) -> Option<[Scalar<'static>; 2]> {
+    pub(super) fn extremes(&self, column: Indexed) -> Option<[Scalar<'static>; 2]> {
         let index = self.index(column);
         let mut values = index.range((Key(vec![Scalar::Null]), *EVERYWHERE.end())..).map(|(key, _)| &key.0[0]);
         let least = values.next()?;
@@ -131,19 +135,21 @@ impl Rows {
     }
 
     /// Looks at the first value that sorts after every number.
-    fn has_rank_among(&self, column: usize, is_wanted: impl Fn(u8) -> bool) -> bool {
+    fn has_rank_among(&self, column: Indexed, is_wanted: impl Fn(u8) -> bool) -> bool {
         let after_numbers = (Key(vec![Scalar::Time(Timestamp::MIN)]), *EVERYWHERE.start());
         self.index(column).range(after_numbers..).next().is_some_and(|(key, _)| is_wanted(key.0[0].rank()))
     }
 
-    /// The rows whose column is grouped with `value`. `None` where the types are so mixed that `=` might find others.
+    /// The rows whose column may equal `value`. `None` where the types are so mixed that `=` might find others.
     pub(super) fn matching<'a>(
         &'a self,
         column: usize,
         value: &Scalar<'_>,
         places: RangeInclusive<Place>,
     ) -> Option<impl Iterator<Item = &'a Row> + use<'a>> {
-        // Only times and intervals equal values of other types, and their ranks lie between those of numbers and text.
+        let (column, number) = ((column, true), value.number());
+        let value = number.as_ref().unwrap_or(value);
+        // Only times and intervals now equal values of other types, and their ranks lie between those of numbers and text.
         let converts = |rank: u8| rank == Scalar::Time(Timestamp::MIN).rank() || rank == Scalar::Interval(0).rank();
         if let Some([least, greatest]) = self.extremes(column).filter(|_| !value.is_null())
             && (least.rank(), greatest.rank()) != (value.rank(), value.rank())

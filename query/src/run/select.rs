@@ -9,8 +9,8 @@ use hourglass_hcdl::expr::{Scalar, Scope};
 use super::fold::{blank, merge_all};
 use super::interpret::{Frame, View, Visitor};
 use super::rows::{EVERYWHERE, Key, Rows, order_of, weight_of};
-use super::{Cells, Context, Library};
-use crate::program::{Body, CellTerms, Fold, Grouping, Row, Select, Sort, Step, floor};
+use super::{Cells, Context, Library, Ranked};
+use crate::program::{Aggregate, Body, CellTerms, Fold, Grouping, Row, Select, Sort, Step, floor};
 
 impl Grouping {
     pub(crate) fn cell_terms(&self) -> CellTerms {
@@ -19,29 +19,57 @@ impl Grouping {
         (keys.cloned().collect(), plain.into_iter().map(|it| (it.fold, it.argument.clone())).collect())
     }
 
-    /// The keys and aggregates of one group, from its cells.
-    fn row_of(&self, folds: &[Fold], cells: &[(Key<'static>, Row)]) -> Row {
-        let mut row = Row::with_capacity(self.keys.len() + self.aggregates.len());
-        row.extend(cells.first().into_iter().flat_map(|(key, _)| key.0.iter().take(self.keys.len()).cloned()));
-        let mut state = blank(folds.iter().copied());
-        cells.iter().for_each(|(_, part)| merge_all(folds, &mut state, part));
-        let (mut at, mut column) = (0, self.keys.len());
-        for aggregate in &self.aggregates {
-            let fold = aggregate.fold;
-            if aggregate.is_distinct {
+    /// The folds of a group's state: those of its cells, and then the DISTINCT ones.
+    pub(super) fn folds(&self) -> (Vec<Fold>, usize) {
+        let of_kind = |is_distinct| self.aggregates.iter().filter(move |it| it.is_distinct == is_distinct);
+        (of_kind(false).chain(of_kind(true)).map(|it| it.fold).collect(), of_kind(false).count())
+    }
+
+    /// The keys and the state of each group, from cells in the order of their keys.
+    pub(super) fn groups<'c>(&'c self, cells: &'c [(Key<'static>, Row)]) -> impl Iterator<Item = (Row, Row)> {
+        let (width, (folds, plain)) = (self.keys.len(), self.folds());
+        let groups = cells.chunk_by(move |(one, _), (other, _)| {
+            one.0.iter().zip(&other.0).take(width).all(|(one, other)| one.order(other).is_eq())
+        });
+        groups.map(move |cells| {
+            let mut keys = Row::with_capacity(width + folds.len());
+            keys.extend(cells[0].0.0.iter().take(width).cloned());
+            let mut state = blank(folds[..plain].iter().copied());
+            cells.iter().for_each(|(_, part)| merge_all(&folds[..plain], &mut state, part));
+            for (column, fold) in (width..).zip(&folds[plain..]) {
                 let mut values = Vec::from_iter(cells.iter().filter_map(|(key, _)| key.0.get(column)));
                 values.sort_by(|one, other| one.order(other));
                 values.dedup_by(|one, other| one.order(other).is_eq());
-                let mut own = blank([fold].into_iter());
+                let mut own = blank([*fold].into_iter());
                 values.into_iter().for_each(|value| _ = fold.add(&mut own, value.borrowed(), 1));
-                row.push(fold.result(&own));
-                column += 1;
-            } else {
-                row.push(fold.result(&state[at..at + fold.width()]));
-                at += fold.width();
+                state.extend(own);
             }
+            (keys, state)
+        })
+    }
+
+    /// A group's keys, and then its aggregates.
+    fn row_of(&self, mut row: Row, state: &[Scalar<'static>]) -> Row {
+        let plain = self.aggregates.iter().filter(|it| !it.is_distinct);
+        let mut next = [0, plain.map(|it| it.fold.width()).sum()];
+        for Aggregate { fold, is_distinct, .. } in &self.aggregates {
+            let at = &mut next[usize::from(*is_distinct)];
+            row.push(fold.result(&state[*at..*at + fold.width()]));
+            *at += fold.width();
         }
         row
+    }
+}
+
+impl Select {
+    /// How many of its first rows OFFSET and LIMIT look at.
+    pub(super) fn enough(&self, wanted: u64) -> u64 {
+        self.offset.saturating_add(self.limit.unwrap_or(u64::MAX).min(wanted))
+    }
+
+    /// Ties go by the columns, so that the top rows do not depend on the order in which items came.
+    pub(super) fn compare(&self, one: &Ranked, other: &Ranked) -> Ordering {
+        sorted(&self.order, &one.0, &other.0).then_with(|| order_of(&one.1, &other.1))
     }
 }
 
@@ -58,8 +86,26 @@ impl<'a> Frame<'a> {
     }
 
     fn select(&'a self, select: &'a Select, wanted: u64, skips_empty: bool) -> Vec<Row> {
-        let enough = select.offset.saturating_add(select.limit.unwrap_or(u64::MAX).min(wanted));
-        let (mut rows, mut seen): (Vec<(Row, Row)>, _) = (Vec::new(), BTreeSet::new());
+        let enough = select.enough(wanted);
+        let mut rows = self.gather(select, enough, |visit| match &select.grouping {
+            Some(grouping) => self.group(select, grouping, skips_empty, visit),
+            None => self.walk(&select.steps, visit),
+        });
+        if !select.order.is_empty() {
+            rows.sort_by(|one, other| select.compare(one, other));
+        }
+        let size = |count: u64| usize::try_from(count).unwrap_or(usize::MAX);
+        rows.into_iter().take(size(enough)).skip(size(select.offset)).map(|(_, row)| row).collect()
+    }
+
+    /// The rows that `source` visits, not yet in order.
+    pub(super) fn gather(
+        &'a self,
+        select: &'a Select,
+        enough: u64,
+        source: impl FnOnce(&mut Visitor<'_>) -> ControlFlow<()>,
+    ) -> Vec<Ranked> {
+        let (mut rows, mut seen): (Vec<Ranked>, _) = (Vec::new(), BTreeSet::new());
         let visit: &mut Visitor<'_> = &mut |frame| {
             let row = frame.row_of(&select.outputs);
             if select.is_distinct && !seen.insert(Key(row.clone())) {
@@ -73,16 +119,8 @@ impl<'a> Frame<'a> {
                 ControlFlow::Continue(())
             }
         };
-        _ = match &select.grouping {
-            Some(grouping) => self.group(select, grouping, skips_empty, visit),
-            None => self.walk(&select.steps, visit),
-        };
-        if !select.order.is_empty() {
-            // Ties go by the columns, so that the top rows do not depend on the order in which items came.
-            rows.sort_by(|one, other| sorted(&select.order, &one.0, &other.0).then_with(|| order_of(&one.1, &other.1)));
-        }
-        let size = |count: u64| usize::try_from(count).unwrap_or(usize::MAX);
-        rows.into_iter().take(size(enough)).skip(size(select.offset)).map(|(_, row)| row).collect()
+        _ = source(visit);
+        rows
     }
 
     fn group(
@@ -96,21 +134,42 @@ impl<'a> Frame<'a> {
         let cells = match grouping.summary.and_then(|table| self.context.views.get(table)) {
             Some(View::Cells(cells)) => cells,
             _ => {
-                let ((keys, folds), mut cells) = (grouping.cell_terms(), Cells::default());
-                self.walk(&select.steps, &mut |frame| frame.keep(cells.add(frame, &keys, &folds, 1)))?;
+                let mut cells = Cells::default();
+                self.fold_rows(select, grouping, &mut cells, &mut 0)?;
                 own = cells.into_pairs().collect();
                 &own
             }
         };
-        let folds = Vec::from_iter(grouping.aggregates.iter().filter(|it| !it.is_distinct).map(|it| it.fold));
-        let width = grouping.keys.len();
-        let groups = cells.chunk_by(|(one, _), (other, _)| {
-            one.0.iter().zip(&other.0).take(width).all(|(one, other)| one.order(other).is_eq())
-        });
-        let nothing = (cells.is_empty() && width == 0 && !skips_empty).then_some(&[][..]);
-        groups.chain(nothing).try_for_each(|cells| {
+        let is_one_empty_group = cells.is_empty() && grouping.keys.is_empty() && !skips_empty;
+        let nothing = is_one_empty_group.then(|| (Row::new(), blank(grouping.folds().0.into_iter())));
+        self.visit_groups(grouping, grouping.groups(cells).chain(nothing), visit)
+    }
+
+    /// Adds a SELECT's rows to their cells, and what that takes to `bytes`.
+    pub(super) fn fold_rows(
+        &'a self,
+        select: &'a Select,
+        grouping: &Grouping,
+        cells: &mut Cells,
+        bytes: &mut u64,
+    ) -> ControlFlow<()> {
+        let (keys, folds) = grouping.cell_terms();
+        self.walk(&select.steps, &mut |frame| {
+            let added = cells.add(frame, &keys, &folds, 1);
+            *bytes += added;
+            frame.keep(added)
+        })
+    }
+
+    pub(super) fn visit_groups(
+        &'a self,
+        grouping: &'a Grouping,
+        mut groups: impl Iterator<Item = (Row, Row)>,
+        visit: &mut Visitor<'_>,
+    ) -> ControlFlow<()> {
+        groups.try_for_each(|(keys, state)| {
             self.context.burn()?;
-            let row = grouping.row_of(&folds, cells);
+            let row = grouping.row_of(keys, &state);
             let frame = self.with(grouping.slot, &row);
             if grouping.having.iter().all(|having| frame.holds(having)) {
                 visit(&frame)

@@ -66,9 +66,9 @@ fn state_bytes(folds: &[Fold]) -> u64 {
 }
 
 impl Slices {
-    pub(super) fn absorb(&mut self, folds: &[Fold], start: i64, cells: Cells) {
+    pub(super) fn absorb(&mut self, folds: &[Fold], start: i64, cells: impl Iterator<Item = (Key<'static>, Row)>) {
         let (open, bytes) = self.open.entry(start).or_default();
-        let added = open.merge(folds, cells);
+        let added: u64 = cells.map(|(key, state)| open.merge_one(folds, key, state)).sum();
         *bytes += added;
         self.bytes += added;
     }

@@ -1,7 +1,7 @@
 //! Windows, as in `[RANGE BY '5 min', SLIDE BY '1 min']` and `[ROWS 10, SLIDE 5]`.
 
 use hourglass_hcdl::expr::Flaw;
-use hourglass_hcdl::parse_duration;
+use hourglass_hcdl::{Period, parse_duration};
 use sqlparser::tokenizer::{Location, Token};
 
 use super::{Words, is_word};
@@ -17,8 +17,8 @@ const EXAMPLE: &str = "write [RANGE BY '5 min', SLIDE BY '1 min'] or [ROWS 10, S
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Window {
     pub(crate) unit: Unit,
-    pub(crate) range: i64,
-    pub(crate) slide: i64,
+    pub(crate) range: Period,
+    pub(crate) slide: Period,
     pub(crate) at: Location,
 }
 
@@ -50,12 +50,14 @@ pub(super) fn read(words: &mut Words<'_>, at: Location) -> Result<Window, Flaw> 
     let most = if unit == Unit::Rows { MAX_ROW_SLIDES } else { MAX_SLIDES };
     match () {
         () if slide_unit != unit => Err(Flaw(at, "a window's range and its slide are both times, or both rows".into())),
-        () if range / slide > most => Err(Flaw(at, format!("the range is more than {most} slides; slide by more"))),
+        () if range.longest() / slide.longest() > most => {
+            Err(Flaw(at, format!("the range is more than {most} slides; slide by more")))
+        }
         () => Ok(Window { unit, range, slide, at }),
     }
 }
 
-fn length(words: &mut Words<'_>, is_in_rows: bool) -> Result<(Unit, i64), Flaw> {
+fn length(words: &mut Words<'_>, is_in_rows: bool) -> Result<(Unit, Period), Flaw> {
     words.take("by");
     words.take("interval");
     let (mut text, at) = match words.0.first().map(|token| (&token.token, token.span.start)) {
@@ -75,11 +77,14 @@ fn length(words: &mut Words<'_>, is_in_rows: bool) -> Result<(Unit, i64), Flaw> 
     let lower = text.to_lowercase();
     let rows = lower.strip_suffix("rows").or(lower.strip_suffix("row")).or(is_in_rows.then_some(&lower));
     match rows.map(|count| count.trim().parse::<i64>()) {
-        Some(Ok(count @ 1..=1_000_000_000)) => Ok((Unit::Rows, count)),
+        Some(Ok(count @ 1..=1_000_000_000)) => Ok((Unit::Rows, Period::Fixed(count))),
         Some(_) => Err(Flaw(at, "a number of rows is a whole number from 1 to a billion".into())),
-        None => match micros(parse_duration(&text).map_err(|error| Flaw(at, error.to_string()))?) {
-            length @ SHORTEST..LONGEST => Ok((Unit::Micros, length)),
-            _ => Err(Flaw(at, "a window's range and slide are from 1 ms to 100 years".into())),
-        },
+        None => {
+            let fixed = || parse_duration(&text).map(|length| Period::Fixed(micros(length)));
+            match Period::of_calendar(&text).map_or_else(fixed, Ok).map_err(|error| Flaw(at, error.to_string()))? {
+                period if (SHORTEST..LONGEST).contains(&period.longest()) => Ok((Unit::Micros, period)),
+                _ => Err(Flaw(at, "a window's range and slide are from 1 ms to 100 years".into())),
+            }
+        }
     }
 }

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use hourglass_hcdl::expr::{Column, Scalar, Scope, Term};
 use hourglass_hcdl::{Endpoint, Timestamp};
 use hourglass_services::codec;
-use hourglass_services::compute::{Emission, Engine, Input, Moment, Row};
+use hourglass_services::compute::{Archive, Emission, Engine, Input, Moment, Row};
 use hourglass_services::entry::{Bound, RowMarks};
 use hourglass_services::time::Time;
 use serde::{Deserialize, Serialize};
@@ -184,7 +184,7 @@ impl CoordinatorProgram {
 }
 
 impl Engine for Coordinator {
-    fn step(&mut self, moment: Moment, input: &Input, out: &mut Vec<Emission>) -> bool {
+    fn step(&mut self, moment: Moment, input: &Input, _: &mut dyn Archive, out: &mut Vec<Emission>) -> bool {
         match input {
             _ if self.failure().is_some() => return false,
             Input::Tick if self.deadline(moment) > moment.time => return false,

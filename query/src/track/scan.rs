@@ -10,6 +10,7 @@ use hourglass_hcdl::expr::{Scalar, Scope, Term};
 use hourglass_services::codec::{self, put_bytes};
 use hourglass_services::compute::{Digester, Provenance, Urgency};
 use hourglass_services::entry::{Item, Run};
+use hourglass_services::revision::Revision;
 
 use super::message::{CellId, Message};
 use super::updates::{LARGEST, Updates, put_value};
@@ -42,7 +43,7 @@ struct Scratch {
 /// A value of another type is noted, and counts as NULL.
 #[inline]
 fn number<'a>(frame: &'a Frame<'a>, term: &'a Term, value: &Scalar<'_>) -> Option<f64> {
-    let number = value.float().filter(|number| number.abs() <= LARGEST);
+    let number = value.number().and_then(|it| it.float()).filter(|number| number.abs() <= LARGEST);
     if number.is_none() && !value.is_null() {
         frame.note_misfit(term);
     }
@@ -141,7 +142,9 @@ impl Digester for Feeder {
         self.notes = Notes { seen: seen_by_either(notes.seen, Some(seen)), ..notes };
     }
 
-    fn pass(&mut self, _: Timestamp) {}
+    fn take_revision(&mut self, _: &Revision, _: &Provenance<'_>) {
+        self.notes.unapplied += 1;
+    }
 
     fn urgency(&self) -> Urgency {
         match () {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use hourglass_hcdl::Endpoint;
 use hourglass_services::codec;
-use hourglass_services::compute::{Allotment, Emission, Engine, Input, Moment};
+use hourglass_services::compute::{Allotment, Archive, Emission, Engine, Input, Moment};
 use hourglass_services::time::Time;
 use serde::{Deserialize, Serialize};
 
@@ -126,7 +126,7 @@ impl Site {
 }
 
 impl Engine for Site {
-    fn step(&mut self, moment: Moment, input: &Input, out: &mut Vec<Emission>) -> bool {
+    fn step(&mut self, moment: Moment, input: &Input, _: &mut dyn Archive, out: &mut Vec<Emission>) -> bool {
         match input {
             Input::Tick if self.deadline(moment) > moment.time => return false,
             Input::Tick => self.speak(moment.time, out),

@@ -159,7 +159,7 @@ pub const CASES: [Case; 17] = [
             (vec![number(row) - exact], norm(a) * norm(b) * norm(&c))
         },
     ),
-    sketched("SELECT frequency(k / 100, 5) AS r FROM a WITHIN 0.15", |[a, ..], row| {
+    sketched("SELECT frequency(div(k, 100), 5) AS r FROM a WITHIN 0.15", |[a, ..], row| {
         let a = mapped(a, |k| k / 100);
         (vec![number(row) - a.get(&5).unwrap_or(&0.0)], norm(&a))
     }),
@@ -167,5 +167,5 @@ pub const CASES: [Case; 17] = [
         (vec![number(row) - total(a, 501..=600)], norm(a) * 10.0)
     }),
     sketched("SELECT histogram2d(k, 0, 8000, 8, k % 10, 0, 10, 5) AS r FROM a WITHIN 0.15", grid),
-    sketched("SELECT wavelets(k / 32, 0, 255, 6) AS r FROM a WITHIN 0.15", wavelets),
+    sketched("SELECT wavelets(div(k, 32), 0, 255, 6) AS r FROM a WITHIN 0.15", wavelets),
 ];

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use hourglass_hcdl::{Endpoint, PayloadKind, Predicates, Query, Timestamp};
 use hourglass_query::{DEFAULT_MEMORY, MACHINERY, Plan, compile};
-use hourglass_services::compute::{Allotment, Emission, Engine, Input, Moment, Provenance};
+use hourglass_services::compute::{Allotment, Emission, Engine, Input, MemoryArchive, Moment, Provenance};
 use hourglass_services::entry::{RowMarks, Run};
 use hourglass_services::items::ItemsBuilder;
 use hourglass_services::storage::Epoch;
@@ -90,12 +90,12 @@ impl Tree {
 
     fn moment(&self, node: usize) -> Moment {
         let time = self.now + self.nodes[node].lead;
-        Moment { time, wall: Timestamp::from_micros(time.as_micros()), memory: self.memory, grace: Duration::MAX }
+        Moment::new(time, Timestamp::from_micros(time.as_micros()), self.memory)
     }
 
     fn tell(&mut self, node: usize, input: Input) {
         let (moment, mut out) = (self.moment(node), Vec::new());
-        self.nodes[node].engine.step(moment, &input, &mut out);
+        self.nodes[node].engine.step(moment, &input, &mut MemoryArchive::default(), &mut out);
         for emission in out {
             match emission {
                 Emission::Row(row) => {
@@ -177,8 +177,10 @@ impl Tree {
     /// What the first site would say to a receiver that has nothing.
     pub fn whole_message(&mut self) -> Vec<u8> {
         let (moment, mut out) =
-            (Moment { time: self.now + Duration::from_secs(1 << 30), ..self.moment(1) }, Vec::new());
-        [Input::Resend, Input::Tick].iter().for_each(|input| _ = self.nodes[1].engine.step(moment, input, &mut out));
+            (Moment::new(self.now + Duration::from_secs(1 << 30), self.moment(1).wall, self.memory), Vec::new());
+        [Input::Resend, Input::Tick]
+            .iter()
+            .for_each(|input| _ = self.nodes[1].engine.step(moment, input, &mut MemoryArchive::default(), &mut out));
         let Some(Emission::Digest(bytes)) = out.pop() else { panic!("it said nothing") };
         bytes
     }

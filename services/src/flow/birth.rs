@@ -49,6 +49,11 @@ impl Birth {
         self.slack.saturating_add(self.downtime)
     }
 
+    /// By its manager's clock, as that read then.
+    pub fn manager_wall(&self) -> Timestamp {
+        self.manager_wall
+    }
+
     pub fn at(now: Now) -> Birth {
         Birth {
             time: now.time,

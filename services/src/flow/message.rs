@@ -24,6 +24,9 @@ use crate::entry::{Entry, Gap};
 use crate::regroup::Mask;
 use crate::storage::Epoch;
 
+/// Of a digest that only vouches for its producer, and stands for no item.
+pub(crate) const PROGRESS_TOPIC: &str = "$progress";
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct FlowMessage(pub(crate) Body);
 
@@ -62,6 +65,11 @@ pub(crate) enum Signal {
     /// The steps before this one, in its lane, are all that the relays had.
     Flushed {
         handle: u32,
+    },
+    /// All that the flow's filters could not judge since its source last started.
+    Unjudged {
+        handle: u32,
+        tally: super::Tally,
     },
 }
 
@@ -224,7 +232,9 @@ impl Step {
 
     /// Only items show that a producer which had ended is back. An operator's log also gets notices.
     pub(crate) fn has_items(&self) -> bool {
-        self.entries().iter().any(|entry| entry.run().is_some())
+        let is_progress = |topics: &[Topic]| topics.first().is_some_and(|topic| topic.as_str() == PROGRESS_TOPIC);
+        matches!(&self.change, Change::Entries { topics, .. } if !is_progress(topics))
+            && self.entries().iter().any(|entry| entry.run().is_some())
     }
 
     /// What it uses of a credit: about what it takes to store.

@@ -6,6 +6,7 @@
 mod birth;
 mod cursor;
 mod message;
+mod tally;
 
 use std::cmp::Ordering;
 use std::fmt;
@@ -19,9 +20,10 @@ pub(crate) use cursor::{Cursor, Lineage, Mark, Point};
 use hourglass_hcdl::{
     Condition, Delivery, Endpoint, Filter, Priority, ProviderName, ServiceName, Timestamp, Topic, TopicFilter, WhenFull,
 };
-pub(crate) use message::{Ack, Body, Change, Freed, Recipient, Signal, Step, read_mask, write_mask};
+pub(crate) use message::{Ack, Body, Change, Freed, PROGRESS_TOPIC, Recipient, Signal, Step, read_mask, write_mask};
 pub use message::{FlowMessage, Open};
 use serde::{Deserialize, Serialize};
+pub(crate) use tally::Tally;
 use uuid::Uuid;
 
 use crate::compute::DigestSpec;

@@ -63,7 +63,7 @@ impl ServiceLayer {
         }
         if let Some(Target::Engine { service, .. }) = &target {
             return !self.is_engine_busy(service)
-                && self.engine_wants(service, flow, 2)
+                && self.engine_takes_input(service)
                 && self.has_room_for_output(service);
         }
         if let Some(Target::Operator { service, .. }) = &target {
@@ -192,7 +192,7 @@ impl ServiceLayer {
         let own = self.target_log(flow).map_or(0, |log| self.storage.bytes(log));
         let target = self.intakes.get(&flow).and_then(Intake::target);
         self.receipts.unsynced_bytes() < MAX_UNSYNCED_BYTES
-            && !matches!(target, Some(Target::Engine { service, .. }) if !self.engine_wants(service, flow, 3))
+            && !matches!(target, Some(Target::Engine { service, .. }) if !self.engine_takes_input(service))
             && self.has_disk_for(cost)
             && (own < self.credit_window() || self.used_bytes() < self.overdraft_limit())
     }

@@ -11,6 +11,7 @@ use crate::compute::Input;
 use crate::entry::{Audience, Content, Entry, Gap, GapReason, NoticeEvent, Origin};
 use crate::flow::{Change, CircuitId, FlowId, FlowSpec, Health, Recipient, Step, Target};
 use crate::regroup::{Mask, regroup};
+use crate::revision::Revision;
 use crate::storage::Stamp;
 
 /// How soon a flow whose step found no room is opened again.
@@ -25,12 +26,15 @@ struct Labels {
     replay: bool,
     /// Whether notices other than gaps pass through from a stage.
     notify: bool,
+    /// The flow, if the step has a revision, which each flow filters and takes in its own way.
+    revised_for: Option<FlowId>,
 }
 
 impl Labels {
-    fn new(spec: &FlowSpec, topics: &[Topic]) -> Labels {
+    fn new(spec: &FlowSpec, topics: &[Topic], entries: &[Entry]) -> Labels {
+        let revised_for = entries.iter().any(|entry| entry.revision().is_some()).then_some(spec.id);
         let replay = spec.is_from_producer();
-        Labels { topic: spec.topic_among(topics).cloned(), replay, notify: spec.notify && !replay }
+        Labels { topic: spec.topic_among(topics).cloned(), replay, notify: spec.notify && !replay, revised_for }
     }
 }
 
@@ -98,7 +102,7 @@ impl ServiceLayer {
             Change::Began => self.tell(flow),
             Change::Ended => {}
             Change::Complete | Change::Retired => {
-                self.tell_engine(flow, Input::Ended { flow: flow.number });
+                self.complete_engine_input(flow);
                 let health = if *change == Change::Complete { Health::Complete } else { Health::Retired };
                 let offset = self.target_log(flow).map_or(0, |log| self.storage.head(log));
                 self.intakes.entry(flow).and_modify(|intake| intake.progress.finished = Some((health, offset)));
@@ -116,7 +120,7 @@ impl ServiceLayer {
             if *source.get_or_insert_with(|| intake.spec().source.clone()) != intake.spec().source {
                 continue;
             }
-            let labels = Labels::new(intake.spec(), topics);
+            let labels = Labels::new(intake.spec(), topics, entries);
             match intake.target() {
                 Some(Target::Operator { service, input }) => {
                     operators.entry((labels, service.clone(), *input)).or_default().push((flow.circuit, mask));
@@ -188,6 +192,9 @@ impl ServiceLayer {
         let groups =
             regroup(entries, |at, item| Some((class(at)?, item.is_some_and(|item| item.payload.len() > limit))));
         let label = |((class, too_large), mut entry): ((K, bool), Entry)| {
+            if let Some((revision, flow)) = entry.revision().zip(labels.revised_for) {
+                return Some((class, self.revision_for(flow, revision, labels)?));
+            }
             let span = entry.span();
             match &mut entry.content {
                 Content::Notice(notice) if !labels.notify && !notice.event.is_owed() => {
@@ -208,6 +215,26 @@ impl ServiceLayer {
             Some((class, entry))
         };
         groups.into_iter().filter_map(label).collect()
+    }
+
+    /// A revision as a flow's target takes it.
+    fn revision_for(&self, flow: FlowId, revision: &Revision, labels: &Labels) -> Option<Entry> {
+        let intake = &self.intakes[&flow];
+        let mut revision = revision.wanted_by(intake.spec())?;
+        let origin = revision.origin.as_mut()?;
+        if let Some(topic) = labels.topic.as_ref().filter(|_| labels.replay) {
+            origin.topic = topic.clone();
+        }
+        let beside = self.intakes.range(flow.circuit.flows()).filter(|(_, other)| other.target() == intake.target());
+        // Other queries may give rows for the same window.
+        if labels.replay || beside.count() > 1 {
+            revision.marks.producer.get_or_insert_with(|| origin.producer.clone());
+        }
+        Some(match intake.target()? {
+            Target::Consumer => revision.to_run().into(),
+            Target::Operator { .. } => revision.to_plain_run().into(),
+            _ => Entry::notice(None, NoticeEvent::Revised(Box::new(revision))),
+        })
     }
 
     /// A notice also goes on to the consumers, who are the ones that were promised word of it.

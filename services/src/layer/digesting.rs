@@ -11,12 +11,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use hourglass_hcdl::{Delivery, Endpoint, ServiceName, Timestamp};
 
-use super::select::{Wanted, narrow};
+use super::select::{Tallies, Wanted, narrow};
 use super::tap::Tap;
 use super::{Service, ServiceLayer};
-use crate::compute::{Digester, Provenance, Urgency};
+use crate::compute::{Digester, Horizon, Provenance, Urgency};
 use crate::entry::{Entry, NoticeEvent, Run};
-use crate::flow::{Change, FlowId, Health, Mark, Step};
+use crate::flow::{Change, FlowId, Health, Mark, PROGRESS_TOPIC, Step};
 use crate::time::Time;
 
 /// A best-effort flow that is further behind than this many items looks at only a sample of them.
@@ -24,6 +24,7 @@ const OVERLOAD_ITEMS: u64 = 100_000;
 /// What is held keeps its items in the buffer, and must be read again after a crash.
 const MAX_HELD_BYTES: u64 = 4 << 20;
 const HORIZON_CHECK: Duration = Duration::from_millis(500);
+const SOON: Duration = Duration::from_secs(1);
 pub(super) const DIGEST_TOPIC: &str = "$digest";
 
 struct Holding {
@@ -90,7 +91,9 @@ impl ServiceLayer {
                 self.send_digest(&flows, None);
             }
             let Some(holding) = self.holding_of(flows[0]) else { continue };
-            let mut is_due = self.fill(&mut holding.borrow_mut(), name, flows[0], entries, from, to);
+            let mut tallies = Tallies::new();
+            let mut is_due = self.fill(&mut holding.borrow_mut(), name, flows[0], entries, (from, to), &mut tallies);
+            self.count_unjudged(&flows, &tallies, to.position);
             // A receiver that takes the source for idle or ended is not waiting for it.
             let is_written_off =
                 |flow| self.taps.get(flow).is_some_and(|it| it.ended || it.digesting.said_idle_at.is_some());
@@ -124,8 +127,8 @@ impl ServiceLayer {
         name: &ServiceName,
         flow: FlowId,
         entries: &[Entry],
-        from: u64,
-        to: Mark,
+        (from, to): (u64, Mark),
+        tallies: &mut Tallies,
     ) -> bool {
         let (Some(service), Some(feed)) = (self.services.get(name), self.feeds.get(&flow)) else { return false };
         let (era, source) = (service.era_at(from), Endpoint { provider: self.me.clone(), service: name.clone() });
@@ -137,15 +140,24 @@ impl ServiceLayer {
             predicates: &era.description.predicates,
             wall: self.network_wall(),
             is_wall_suspect: self.now.wall_suspect && self.now.network_wall.is_none(),
+            clock_error: self.network_wall().as_micros().saturating_sub(self.now.wall.as_micros()),
+            follows_query: self.horizon_for(flow).is_some(),
             stride: if feed.spec.delivery == Delivery::BestEffort { 1 + behind / OVERLOAD_ITEMS } else { 1 },
             vouches: service.intakes.range(flow.circuit.flows()).nth(1).is_none()
                 || (behind == 0 && !self.waits_for_input(service, flow)),
         };
-        let mask = Wanted::new(entries, &source, &era).by(feed);
-        for entry in narrow(entries.to_vec(), &mut [(flow, mask)]) {
-            match entry.run() {
-                Some(run) => holding.digester.take(run, &provenance),
-                None => holding.notices.push(entry),
+        // Runs are not joined, since each has its own time of acceptance.
+        for entry in entries.chunks(1) {
+            let mask = Wanted::new(entry, &source, &era, tallies).by(feed);
+            for entry in narrow(entry.to_vec(), &mut [(flow, mask)]) {
+                match (entry.run(), entry.revision()) {
+                    (Some(run), _) => holding.digester.take(run, &provenance),
+                    (_, Some(revision)) => {
+                        let wanted = revision.wanted_by(&feed.spec);
+                        wanted.iter().for_each(|revision| holding.digester.take_revision(revision, &provenance));
+                    }
+                    (None, None) => holding.notices.push(entry),
+                }
             }
         }
         if holding.to.replace(to).is_none() {
@@ -178,7 +190,8 @@ impl ServiceLayer {
         let to = held.to.unwrap_or_else(|| self.mark_reached(tap, log));
         let digest = Run::opaque(&held.digester.digest(idle_at, self.policy.grace));
         let entries = held.notices.iter().cloned().chain([digest.into()]).collect();
-        let change = Change::Entries { topics: DIGEST_TOPIC.parse().into_iter().collect(), entries };
+        let topic = if held.to.is_none() && idle_at.is_some() { PROGRESS_TOPIC } else { DIGEST_TOPIC };
+        let change = Change::Entries { topics: topic.parse().into_iter().collect(), entries };
         let behind = self.storage.synced_head(log).saturating_sub(to.position);
         self.begin_holding(flows, &holding);
         self.send_step(lane, Step { to, behind, change }, flows.iter().map(|flow| (*flow, None)).collect());
@@ -206,37 +219,45 @@ impl ServiceLayer {
         }
     }
 
-    /// Sends what has been held for long enough, and word that the source is idle.
+    /// Sends what has been held for long enough, and vouches for a source that is idle or has ended.
     pub(super) fn tend_digest(&mut self, flow: FlowId) {
         if self.speak_for_query(flow) {
             return self.wake(flow);
         }
-        let is_of_query = self.horizon_for(flow).is_some();
+        let (is_of_query, wall) = (self.horizon_for(flow).is_some(), self.network_wall());
+        let knows_the_time = self.now.network_wall.is_some() || !self.now.wall_suspect;
         let is_leaving = self.taps.get(&flow).is_some_and(|tap| self.stands_still(flow.circuit, &tap.source.service));
         let (Some(tap), Some(feed)) = (self.taps.get_mut(&flow), self.feeds.get(&flow)) else { return };
         let (Some(spec), Some(service)) = (&feed.spec.digest, self.services.get(&tap.source.service)) else { return };
         tap.leave_if_overtaken();
         let held = tap.digesting.holding.as_ref().filter(|_| tap.digesting.from.is_some());
-        let hold = if is_leaving { Duration::ZERO } else { spec.hold };
+        let hold = match held.map(|held| held.borrow().digester.urgency()) {
+            _ if is_leaving => Duration::ZERO,
+            Some(Urgency::Soon) => spec.hold.min(SOON),
+            _ => spec.hold,
+        };
         let release_at = held.map_or(Time::NEVER, |held| held.borrow().since + hold);
-        let is_level =
-            !is_leaving && tap.next >= self.storage.head(service.record.log) && !tap.ended && !service.has_ended();
+        let (is_level, now) = (!is_leaving && tap.next >= self.storage.head(service.record.log), self.now.time);
         let idle_at = match (spec.idle.filter(|_| is_level && !is_of_query), tap.digesting.said_idle_at) {
             (None, _) => Time::NEVER,
+            (Some(_), None) if service.has_ended() => now,
             (Some(idle), None) => service.grew_at + idle,
-            (Some(_), Some(said)) => said + spec.idle_repeat.max(Duration::from_millis(100)),
+            (Some(_), Some(said)) => {
+                let holding = tap.digesting.holding.as_ref().filter(|_| knows_the_time).map(|it| it.borrow());
+                let interval = holding.and_then(|it| it.digester.vouch_interval(wall.saturating_sub(now.since(said))));
+                said + interval.unwrap_or(Duration::MAX).min(spec.idle_repeat).max(Duration::from_millis(100))
+            }
         };
-        let now = self.now.time;
         if release_at.min(idle_at) > now {
             return self.flow_timers.ring_by(&flow, release_at.min(idle_at));
         }
         // A stage that is waiting for a source of its own is not idle.
-        let is_idle = idle_at <= now && !self.waits_for_input(service, flow);
+        let is_idle = idle_at <= now && knows_the_time && !self.waits_for_input(service, flow);
         if idle_at <= now {
             self.taps.entry(flow).and_modify(|tap| tap.digesting.said_idle_at = Some(now));
         }
         if is_idle || release_at <= now {
-            self.send_digest(&[flow], is_idle.then(|| self.network_wall()));
+            self.send_digest(&[flow], is_idle.then_some(wall));
         }
         self.wake(flow);
     }
@@ -263,7 +284,7 @@ impl ServiceLayer {
         }
     }
 
-    fn horizon_for(&self, flow: FlowId) -> Option<Timestamp> {
+    fn horizon_for(&self, flow: FlowId) -> Option<Horizon> {
         let (name, _) = self.query_behind(flow)?;
         self.engines.get(name)?.engine.horizon(self.moment(name))
     }
@@ -274,7 +295,7 @@ impl ServiceLayer {
         let Some((name, is_level)) = self.query_behind(flow) else { return false };
         let failure = self.engines.get(name).and_then(|running| running.engine.failure()).map(str::to_owned);
         let (horizon, now) = (self.horizon_for(flow), self.now.time);
-        self.flow_timers.ring_by(&flow, horizon.map_or(Time::NEVER, |_| now + HORIZON_CHECK));
+        self.flow_timers.ring_by(&flow, horizon.as_ref().map_or(Time::NEVER, |_| now + HORIZON_CHECK));
         self.taps.entry(flow).and_modify(Tap::leave_if_overtaken);
         let repeat = self.feeds.get(&flow).and_then(|feed| Some(feed.spec.digest.as_ref()?.idle_repeat));
         let (Some(holding), Some(tap)) = (self.holding_of(flow).filter(|_| is_level), self.taps.get_mut(&flow)) else {
@@ -284,7 +305,7 @@ impl ServiceLayer {
         if let Some(why) = failure.filter(|_| !std::mem::replace(&mut tap.digesting.has_told_failure, true)) {
             held.notices.push(Entry::notice(None, NoticeEvent::Failed(why)));
         }
-        horizon.into_iter().for_each(|time| held.digester.pass(time));
+        horizon.iter().for_each(|horizon| held.digester.pass(horizon));
         let is_stale = tap.digesting.said_idle_at.zip(repeat).is_none_or(|(said, repeat)| said + repeat <= now);
         let least = if is_stale && horizon.is_some() { Urgency::Later } else { Urgency::WhenCaughtUp };
         let is_due = held.digester.urgency() >= least || !held.notices.is_empty();

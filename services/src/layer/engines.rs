@@ -13,11 +13,11 @@ use super::digesting::DIGEST_TOPIC;
 use super::{Event, ServiceLayer};
 use crate::codec::{self, Garbled};
 use crate::compute::{Emission, Engine, Input, Moment, Row};
-use crate::entry::{Content, Entry, Origin, Run};
-use crate::flow::{FlowId, Stop, Target};
+use crate::entry::{Content, Entry, Gap, GapReason, Notice, NoticeEvent, Origin, Run};
+use crate::flow::{CircuitId, FlowId, Stop, Target};
 use crate::items::{PackedItem, Packer};
 use crate::records::Table;
-use crate::storage::Storage;
+use crate::storage::{Epoch, Storage};
 use crate::time::Time;
 
 /// A snapshot is taken once the inputs since the last outweigh it, and this.
@@ -25,11 +25,21 @@ const LEAST_INPUT_BYTES: usize = 32 << 10;
 /// Counts in warnings change with every digest, and a manager needs only the gist.
 const WARNING_INTERVAL: Duration = Duration::from_secs(1);
 const ROW_TOPIC: &str = "$query";
+/// Reading or releasing this many bytes of an archive counts as one byte of input.
+const ARCHIVE_BYTES_AN_INPUT_BYTE: u64 = 4;
+/// With less than this free on the disk, or a quarter of the buffer limit, queries give up what only revisions need.
+const SPARE_DISK: u64 = 64 << 20;
+/// A sort waits while this much has yet to go to the journal.
+const MAX_OPEN_BYTES: u64 = 8 << 20;
 
 pub(super) struct Running {
     pub(super) engine: Box<dyn Engine>,
     /// Its receiver was sent a gap, or may have been just before a crash or a move.
     pub(super) must_resend: bool,
+    /// The records of its archive before this one are in the image of the present move.
+    pub(super) copied_to: u64,
+    /// A replay could not read the archive, and its circuit has yet to get a gap.
+    owes_gap: bool,
     snapshot_bytes: usize,
     inputs: u64,
     input_bytes: usize,
@@ -54,6 +64,8 @@ impl ServiceLayer {
         let mut running = Running {
             engine,
             must_resend: true,
+            copied_to: 0,
+            owes_gap: false,
             snapshot_bytes,
             inputs: 0,
             input_bytes: 0,
@@ -62,8 +74,12 @@ impl ServiceLayer {
         };
         for (_, bytes) in Table::EngineInput.bytes_under(&self.storage, &input_key(name, None)) {
             let (moment, input) = codec::decode(&bytes)?;
-            running.engine.step(moment, &input, &mut Vec::new());
-            (running.inputs, running.input_bytes) = (running.inputs + 1, running.input_bytes + bytes.len());
+            let mut archive = self.archives.open(&mut self.storage, name, moment);
+            running.engine.step(moment, &input, &mut archive, &mut Vec::new());
+            let usage = archive.close();
+            running.owes_gap |= usage.has_lost_record;
+            running.inputs += 1;
+            running.input_bytes += bytes.len() + (usage.bytes / ARCHIVE_BYTES_AN_INPUT_BYTE) as usize;
         }
         self.engines.insert(name.clone(), running);
         self.engine_timers.ring_by(name, self.now.time);
@@ -75,6 +91,7 @@ impl ServiceLayer {
             delete_inputs(&mut self.storage, name, running.inputs);
             Table::EngineState.delete(&mut self.storage, name.as_str());
             self.engine_timers.cancel(name);
+            self.archives.remove(&mut self.storage, name);
         }
     }
 
@@ -85,8 +102,16 @@ impl ServiceLayer {
     }
 
     pub(super) fn moment(&self, name: &ServiceName) -> Moment {
-        let (memory, grace) = (self.policy.max_query_bytes, self.policy.grace);
-        Moment { time: self.time_of(name), wall: self.network_wall(), memory, grace }
+        Moment {
+            time: self.time_of(name),
+            wall: self.network_wall(),
+            memory: self.policy.max_query_bytes,
+            grace: self.policy.grace,
+            disk: self.policy.max_query_disk,
+            is_disk_short: false,
+            retain: self.policy.retain,
+            next_record: self.archives.next_id(&self.storage, name),
+        }
     }
 
     /// Tells the engine that a flow leads into, if it leads into one.
@@ -96,24 +121,41 @@ impl ServiceLayer {
         }
     }
 
+    /// Tells a flow's engine that the flow will give no more.
+    pub(super) fn complete_engine_input(&mut self, flow: FlowId) {
+        self.tell_engine(flow, Input::Ended { flow: flow.number });
+        self.tell_engine(flow, Input::Complete { flow: flow.number });
+    }
+
     pub(super) fn step_engine(&mut self, name: &ServiceName, input: &Input) {
-        let (moment, mut out) = (self.moment(name), Vec::new());
+        let spare = SPARE_DISK.min(self.policy.buffer_limit / 4);
+        let is_disk_short = self.archives.bytes() > 0 && self.storage.lacks_space_for(spare);
+        let (moment, mut out) = (Moment { is_disk_short, ..self.moment(name) }, Vec::new());
         let is_still = self.circuit_of(name).is_some_and(|circuit| self.stands_still(circuit, name));
         let Some(running) = self.engines.get_mut(name).filter(|_| !is_still) else { return };
         if matches!(input, Input::Tick) && std::mem::take(&mut running.must_resend) {
             self.step_engine(name, &Input::Resend);
             return self.step_engine(name, input);
         }
-        if running.engine.step(moment, input, &mut out) {
+        let mut archive = self.archives.open(&mut self.storage, name, moment);
+        let has_changed = running.engine.step(moment, input, &mut archive, &mut out);
+        let usage = archive.close();
+        let is_damaged = std::mem::take(&mut running.owes_gap) || usage.has_lost_record;
+        if is_damaged {
+            let event = NoticeEvent::Gap(Gap { lost: None, reason: GapReason::Damaged });
+            out.insert(0, Emission::Notice(Notice { producer: None, event }));
+        }
+        if has_changed || is_damaged {
             let bytes = codec::encode(&(moment, input));
-            running.input_bytes += bytes.len();
-            if running.input_bytes <= running.snapshot_bytes.max(LEAST_INPUT_BYTES) {
+            running.input_bytes += bytes.len() + (usage.bytes / ARCHIVE_BYTES_AN_INPUT_BYTE) as usize;
+            if running.input_bytes <= running.snapshot_bytes.max(LEAST_INPUT_BYTES) && !is_damaged {
                 Table::EngineInput.put_bytes(&mut self.storage, input_key(name, Some(running.inputs)), bytes);
                 running.inputs += 1;
             } else {
                 let snapshot = Bytes::from(running.engine.snapshot());
                 delete_inputs(&mut self.storage, name, running.inputs);
                 Table::EngineState.put(&mut self.storage, name.as_str(), &snapshot);
+                self.archives.keep_only(&mut self.storage, name, running.engine.archived());
                 (running.snapshot_bytes, running.inputs, running.input_bytes) = (snapshot.len(), 0, 0);
             }
             running.warn_at.get_or_insert(self.now.time + WARNING_INTERVAL);
@@ -128,7 +170,7 @@ impl ServiceLayer {
 
     pub(super) fn run_engines(&mut self) {
         for name in self.engine_timers.take_due(self.now.time) {
-            if self.storage.is_failing() || !self.has_room_for_output(&name) {
+            if self.storage.is_failing() || !self.has_room_for_output(&name) || !self.has_room_to_sort(&name) {
                 self.engine_timers.ring_by(&name, self.now.time + OUTPUT_RETRY);
                 continue;
             }
@@ -144,10 +186,19 @@ impl ServiceLayer {
         }
     }
 
-    /// `share` is how much of the memory limit, in quarters, flows that are ahead may fill.
-    pub(super) fn engine_wants(&self, name: &ServiceName, flow: FlowId, share: u64) -> bool {
-        let memory = self.policy.max_query_bytes / 4 * share;
-        self.engines.get(name).is_none_or(|running| running.engine.wants(flow.number, memory))
+    /// A busy engine may be sorting its archive, which must not outrun the disk or fill it.
+    fn has_room_to_sort(&mut self, name: &ServiceName) -> bool {
+        let may_sort = self.is_engine_busy(name) && self.archives.next_id(&self.storage, name) > 0;
+        !may_sort || (self.storage.open_bytes() < MAX_OPEN_BYTES && !self.storage.lacks_space_for(0))
+    }
+
+    pub(super) fn engine_takes_input(&self, name: &ServiceName) -> bool {
+        self.engines.get(name).is_none_or(|running| running.engine.takes_input())
+    }
+
+    /// Whether one of a circuit's queries here has rows to give, without more input.
+    pub fn is_working_on(&self, circuit: CircuitId) -> bool {
+        self.stages_of(circuit).iter().any(|name| self.is_engine_busy(name))
     }
 
     pub(super) fn is_engine_busy(&self, name: &ServiceName) -> bool {
@@ -176,7 +227,14 @@ impl ServiceLayer {
         while let Some(emission) = emissions.next() {
             let own = |topic: &str| Some(Origin { producer: producer.clone(), topic: topic.parse().ok()? });
             let content = match emission {
-                Emission::Notice(notice) => Some(Content::Notice(notice)),
+                Emission::Notice(mut notice) => {
+                    if let NoticeEvent::Revised(revision) = &mut notice.event {
+                        revision.origin = revision.origin.take().or_else(|| own(ROW_TOPIC));
+                        let position = before + self.storage.head(log) + 1;
+                        revision.epoch = Epoch(self.storage.next_epoch(log).0.wrapping_add(position as u32));
+                    }
+                    Some(Content::Notice(notice))
+                }
                 Emission::Digest(digest) => {
                     Some(Content::Run(Run { origin: own(DIGEST_TOPIC), ..Run::opaque(&digest) }))
                 }

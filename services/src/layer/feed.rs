@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::first_gaps::FirstGaps;
+use super::unjudged::Unjudged;
 use super::{LogOwner, ServiceLayer};
 use crate::codec::{self, Garbled};
 use crate::entry::{Content, Entry, Gap, GapReason, Notice, NoticeEvent};
@@ -31,6 +32,7 @@ pub(super) struct Feed {
     pub(super) progress: FeedProgress,
     /// The commit that first puts it on disk, and when that was asked for. `None` if it was loaded from there.
     pub(super) first_written: Option<(Commit, Time)>,
+    pub(super) unjudged: Unjudged,
 }
 
 /// Positions in the service's log.
@@ -125,7 +127,7 @@ impl Feed {
             let terms = (&sieve, &digest.program, &spec.selections, spec.priority, spec.delivery, addressee);
             Sha256::digest(codec::encode(&terms)).to_vec().into()
         });
-        Feed { spec, sieve, class, progress, first_written: None }
+        Feed { spec, sieve, class, progress, first_written: None, unjudged: Unjudged::default() }
     }
 
     /// The first position that is still owed once all before `reached` is not, unless that is past the flow's end.

@@ -28,6 +28,8 @@ pub(super) enum Piece {
     Handoff = 2,
     /// The pieces before it are of an instance that is gone.
     Afresh = 3,
+    /// A record of an engine's archive, after its id.
+    Record = 4,
 }
 
 impl ServiceLayer {
@@ -41,6 +43,25 @@ impl ServiceLayer {
         for chunk in bytes.chunks(if let Piece::Engine = kind { CHUNK_BYTES } else { usize::MAX }) {
             self.append(log, &Run::opaque(&[&[kind as u8], chunk].concat()).into());
         }
+    }
+
+    /// Adds the next records of an engine's archive to its image, until they come to `bytes`. Gives whether they did.
+    pub(super) fn add_archive_to_image(&mut self, name: &ServiceName, image: &ServiceName, bytes: u64) -> bool {
+        let Some(running) = self.engines.get(name) else { return false };
+        let (mut ids, mut added) = (running.engine.archived(), 0);
+        ids.retain(|id| *id >= running.copied_to);
+        ids.sort_unstable();
+        for id in ids {
+            // One that is lost here is empty there, and so is lost there too.
+            let record = self.archives.get(&mut self.storage, name, id).unwrap_or_default();
+            self.add_to_image(image, Piece::Record, &[&id.to_le_bytes(), &record[..]].concat());
+            self.engines.entry(name.clone()).and_modify(|running| running.copied_to = id + 1);
+            added += record.len() as u64;
+            if added >= bytes {
+                return true;
+            }
+        }
+        false
     }
 
     /// The move's handoff finishes the flow, so that nothing which befalls the old host later can spoil the image.
@@ -82,7 +103,12 @@ impl ServiceLayer {
                     .ok_or(DAMAGED)?
                     .items()
                     .try_for_each(|item| self.take_piece(circuit, name, item.payload))?;
-                self.tenant_mut(circuit, name).ok_or(DAMAGED)?.read_to = frame.end();
+                let tenant = self.tenant_mut(circuit, name).ok_or(DAMAGED)?;
+                tenant.read_to = frame.end();
+                // Records come before the snapshot, and may be many times the size of the buffer.
+                if tenant.snapshot.is_empty() && self.engines.contains_key(name) {
+                    self.storage.trim(log, frame.end());
+                }
                 Ok(())
             }),
         };
@@ -127,6 +153,11 @@ impl ServiceLayer {
         }
         if *kind == Piece::Afresh as u8 {
             return self.start_machine(name, &[circuit]).ok_or_else(|| "it could not start".to_owned());
+        }
+        if *kind == Piece::Record as u8 {
+            let (id, record) = bytes.split_first_chunk().ok_or(DAMAGED)?;
+            self.archives.put(&mut self.storage, name, u64::from_le_bytes(*id), record.to_vec().into());
+            return Ok(());
         }
         let limit = 4 * self.policy.max_query_bytes;
         let tenant = self.tenant_mut(circuit, name).ok_or(DAMAGED)?;

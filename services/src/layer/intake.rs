@@ -13,7 +13,7 @@ use super::{LogOwner, PlanBackup, ServiceLayer, ServiceRole};
 use crate::codec::Garbled;
 use crate::compute::Input;
 use crate::entry::GapReason;
-use crate::flow::{Birth, Cursor, FlowId, FlowSpec, Health, Mark, Point, Refusal, Stop, Target};
+use crate::flow::{Birth, Cursor, FlowId, FlowSpec, Health, Mark, Point, Refusal, Stop, Tally, Target};
 use crate::records::Table;
 use crate::storage::LogId;
 
@@ -70,6 +70,8 @@ pub(super) struct Intake {
     pub(super) is_source_revoked: bool,
     /// Its source has freed the next items, and the other cores are being asked for them.
     pub(super) search: Option<RelaySearch>,
+    /// What the source last said that the flow's filters could not judge.
+    pub(super) unjudged: Option<Box<Tally>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -204,6 +206,7 @@ impl ServiceLayer {
             retry: FIRST_RETRY,
             is_source_revoked: false,
             search: None,
+            unjudged: None,
         };
         if let Some(service) = intake.service().and_then(|name| self.services.get_mut(name)) {
             service.intakes.insert(flow);

@@ -13,6 +13,7 @@
 
 mod accept;
 mod access;
+mod archives;
 mod catalog;
 mod claimed;
 mod claims;
@@ -61,6 +62,7 @@ mod service;
 mod setbacks;
 mod stages;
 mod tap;
+mod unjudged;
 mod upstream;
 mod vanished;
 
@@ -119,6 +121,7 @@ pub struct Policy {
     pub max_idempotency_keys: usize,
     /// The most state that one of a query's engines keeps.
     pub max_query_bytes: u64,
+    pub max_query_disk: u64,
     pub machinery: Machinery,
     pub hosting: Hosting,
     /// Only a core passes flows on for others.
@@ -190,6 +193,7 @@ pub struct ServiceLayer {
     readers: readers::Readers,
     engines: BTreeMap<ServiceName, engines::Running>,
     engine_timers: Timers<ServiceName>,
+    archives: archives::Archives,
     machines: BTreeMap<ServiceName, machines::Machine>,
     machine_timers: Timers<ServiceName>,
     fetches: BTreeMap<String, modules::Fetch>,
@@ -248,6 +252,7 @@ impl ServiceLayer {
         let mut layer = ServiceLayer {
             peers: BTreeMap::from([(me.clone(), Peer::new(now.time))]),
             rejected: Rejected::new(policy.buffer_limit, policy.max_item_bytes),
+            archives: archives::Archives::load(&storage)?,
             me,
             policy,
             now,
@@ -342,6 +347,7 @@ impl ServiceLayer {
                 self.on_reach(peer, handle, reachable, source_keeps)
             }
             Body::Signal(Signal::Level { handle }) => self.on_level(peer, handle),
+            Body::Signal(Signal::Unjudged { handle, tally }) => self.on_unjudged(peer, handle, tally),
             Body::Signal(Signal::Flushed { handle }) => self.on_flushed(peer, handle),
             Body::Signal(Signal::Refused { handle, refusal }) => self.on_refused(peer, handle, refusal),
         }
@@ -446,7 +452,8 @@ impl ServiceLayer {
     /// Salvage can keep a log and lose the record of its owner. Nothing could ever read or free such a log.
     fn remove_ownerless_logs(&mut self) -> Result<(), Garbled> {
         let keys: Option<LogId> = Table::IdempotencyLog.get(&self.storage, [])?;
-        let is_ownerless = |log: &LogId| !self.owners.contains_key(log) && Some(*log) != keys;
+        let is_ownerless =
+            |log: &LogId| !self.owners.contains_key(log) && Some(*log) != keys && !self.archives.owns(*log);
         Vec::from_iter(self.storage.logs().filter(is_ownerless)).into_iter().for_each(|log| self.remove_log(log));
         Ok(())
     }

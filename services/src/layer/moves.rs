@@ -198,6 +198,7 @@ impl ServiceLayer {
         let cursors = if is_over { self.settle_down(circuit, name, &image) } else { Vec::new() };
         if let Some(Transit::Leaving(number)) = transit.filter(|it| Some(*it) != leaves_by.map(Transit::Leaving)) {
             self.create_image(circuit, &image);
+            self.engines.entry(name.clone()).and_modify(|running| running.copied_to = 0);
             self.change_tenancy(circuit, name, |it| it.tenure = Tenure::Leaving { number, rounds: 0 });
             self.moving.insert((circuit, name.clone()));
         }
@@ -271,6 +272,12 @@ impl ServiceLayer {
                 }
                 let input_end = service.record.input.map_or(0, |input| self.storage.head(input));
                 let has_rounds = rounds < MAX_ROUNDS && self.flush_progress(circuit, name).is_none();
+                if self.engines.contains_key(name) {
+                    self.storage.trim(self.services.get(&image)?.record.log, u64::MAX);
+                    if self.add_archive_to_image(name, &image, self.credit_window()) {
+                        return None;
+                    }
+                }
                 if has_rounds && self.save_machine(name)? > LAST_ROUND_BYTES {
                     Tenure::Leaving { number, rounds: rounds + 1 }
                 } else if !self.flush_inputs(circuit, name) {
@@ -329,6 +336,7 @@ impl ServiceLayer {
                 + snapshot.as_ref().map_or(0, |_| self.storage.head(service.record.log)),
             time: self.time_of(name),
         };
+        self.add_archive_to_image(name, image, u64::MAX);
         self.add_to_image(image, Piece::Engine, &snapshot.unwrap_or_default());
         self.add_to_image(image, Piece::Handoff, &crate::codec::encode(&handoff));
         Some(())
@@ -342,7 +350,9 @@ impl ServiceLayer {
                     self.feeds_out_of(circuit, name).map(|feed| feed.progress.delivered.position).sum();
                 service.committed().0.min(input_end) + delivered.min(output_end.unwrap_or(u64::MAX))
             }
-            Tenure::Leaving { .. } => self.flush_progress(circuit, name).unwrap_or(0),
+            Tenure::Leaving { .. } => {
+                self.flush_progress(circuit, name).unwrap_or(0) + self.engines.get(name).map_or(0, |it| it.copied_to)
+            }
             Tenure::Arriving(_) => tenant.read_to + self.fetched_for(name),
             _ => 0,
         }

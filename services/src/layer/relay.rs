@@ -109,6 +109,7 @@ impl ServiceLayer {
                 }
                 self.connect(flow);
                 self.pass_on_reach(flow);
+                self.pass_on_unjudged(flow);
                 self.wake(flow);
             }
             _ => {

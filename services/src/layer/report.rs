@@ -183,7 +183,7 @@ impl ServiceLayer {
             let own = self.engines.get(name).map(|running| running.engine.warnings());
             own.into_iter().flatten().chain(tenant.record.failure.clone())
         });
-        warnings.collect()
+        warnings.chain(self.filter_warnings(circuit)).collect()
     }
 
     /// The circuits that have a query or a module here that has stopped, each with the cause.

@@ -65,7 +65,10 @@ impl Tier {
 
 impl ServiceLayer {
     pub fn used_bytes(&self) -> u64 {
-        self.storage.total_bytes() - self.keys.stored_bytes(&self.storage) - self.rejected.stored_bytes(&self.storage)
+        self.storage.total_bytes()
+            - self.keys.stored_bytes(&self.storage)
+            - self.rejected.stored_bytes(&self.storage)
+            - self.archives.bytes()
     }
 
     /// The services whose logs count towards the buffer limit.

@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use bytes::Bytes;
-use hourglass_hcdl::{Endpoint, ItemView, Timestamp};
+use hourglass_hcdl::{Endpoint, ItemView, Timestamp, Verdict};
 
 use super::feed::Feed;
 use super::service::EraView;
 use crate::entry::{Entry, Item};
-use crate::flow::{Begin, FlowId, FlowSpec};
+use crate::flow::{Begin, FlowId, FlowSpec, Tally};
 use crate::regroup::{Mask, regroup};
 
 /// The positions in `range`, with short runs joined and audiences kept.
@@ -25,6 +25,24 @@ pub(super) fn clip(stored: &[Entry], range: Range<usize>) -> Vec<Entry> {
     clipped
 }
 
+/// The positions in `range`, with every run kept apart.
+pub(super) fn clip_each(stored: &[Entry], range: Range<usize>) -> Vec<Entry> {
+    let (mut first, mut clipped) = (0, Vec::with_capacity(stored.len()));
+    for entry in stored.chunks(1) {
+        let end = first + positions(entry);
+        if range.start <= first && end <= range.end {
+            clipped.extend_from_slice(entry);
+        } else {
+            clipped.extend(clip(entry, range.start.saturating_sub(first)..range.end.saturating_sub(first)));
+        }
+        first = end;
+    }
+    clipped
+}
+
+/// What filters could not judge, by the sieve of the flows that have them.
+pub(super) type Tallies = BTreeMap<Bytes, Tally>;
+
 fn positions(entries: &[Entry]) -> usize {
     entries.iter().map(|entry| entry.span() as usize).sum()
 }
@@ -34,11 +52,17 @@ pub(super) struct Wanted<'a> {
     source: &'a Endpoint,
     era: &'a EraView<'a>,
     by_sieve: BTreeMap<Bytes, Option<Mask>>,
+    tallies: &'a mut Tallies,
 }
 
 impl<'a> Wanted<'a> {
-    pub(super) fn new(entries: &'a [Entry], source: &'a Endpoint, era: &'a EraView<'a>) -> Wanted<'a> {
-        Wanted { entries, source, era, by_sieve: BTreeMap::new() }
+    pub(super) fn new(
+        entries: &'a [Entry],
+        source: &'a Endpoint,
+        era: &'a EraView<'a>,
+        tallies: &'a mut Tallies,
+    ) -> Wanted<'a> {
+        Wanted { entries, source, era, by_sieve: BTreeMap::new(), tallies }
     }
 
     /// `None` if the flow wants them all.
@@ -47,7 +71,11 @@ impl<'a> Wanted<'a> {
             return Some(Mask::default());
         }
         if !self.by_sieve.contains_key(&feed.sieve) {
-            self.by_sieve.insert(feed.sieve.clone(), self.sift(&feed.spec));
+            let mut tally = Tally::default();
+            self.by_sieve.insert(feed.sieve.clone(), self.sift(&feed.spec, &mut tally));
+            if !feed.spec.filters.is_empty() {
+                self.tallies.entry(feed.sieve.clone()).or_default().add(&tally);
+            }
         }
         let sifted = self.by_sieve.get(&feed.sieve)?;
         let is_for_it = |entry: &Entry| entry.is_for(feed.spec.id.circuit);
@@ -59,7 +87,7 @@ impl<'a> Wanted<'a> {
         Some(addressed.enumerate().map(|(at, is)| is && sifted.as_ref().is_none_or(|mask| mask.get(at))).collect())
     }
 
-    fn sift(&self, spec: &FlowSpec) -> Option<Mask> {
+    fn sift(&self, spec: &FlowSpec, tally: &mut Tally) -> Option<Mask> {
         let from = match spec.begin {
             Begin::EventTime(from) => Some(from),
             Begin::Creation | Begin::Earlier(_) | Begin::Oldest => None,
@@ -68,13 +96,14 @@ impl<'a> Wanted<'a> {
             return None;
         }
         let predicates = &self.era.description.predicates;
-        let passes = |producer: &str, accepted: Timestamp, Item { kind, payload, time, .. }: Item<'_>| {
+        let mut passes = |producer: &str, accepted: Timestamp, Item { kind, payload, time, .. }: Item<'_>| {
             from.is_none_or(|from| time >= from)
                 && spec.before.is_none_or(|before| time < before || (spec.or_accepted_before && accepted < before))
-                && spec
-                    .filters
-                    .iter()
-                    .all(|filter| filter.matches(&ItemView { kind, payload, time, producer, predicates }))
+                && spec.filters.iter().all(|filter| {
+                    let verdict = filter.judge(&ItemView { kind, payload, time, producer, predicates });
+                    tally.count(verdict);
+                    verdict == Verdict::Match
+                })
         };
         let mut flags = Vec::with_capacity(positions(self.entries));
         for entry in self.entries {

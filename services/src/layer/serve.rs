@@ -8,7 +8,7 @@ use std::time::Duration;
 use hourglass_hcdl::{Endpoint, Priority, ProviderName, ServiceName};
 
 use super::ServiceLayer;
-use super::select::{Wanted, clip, narrow};
+use super::select::{Tallies, Wanted, clip, clip_each, narrow};
 use super::tap::Tap;
 use crate::entry::{Entry, Gap, GapReason};
 use crate::flow::{Change, FlowId, Lineage, Mark, Step};
@@ -158,6 +158,7 @@ impl ServiceLayer {
 
     /// Sends the steps that carry no entries: gaps, and word that the producer or the flow has ended.
     fn send_news(&mut self, flow: FlowId) {
+        self.send_unjudged(flow);
         loop {
             let (Some(tap), Some(feed)) = (self.taps.get(&flow), self.feeds.get(&flow)) else { return };
             let Some(service) = self.services.get(&tap.source.service).filter(|_| tap.can_send()) else { return };
@@ -250,15 +251,17 @@ impl ServiceLayer {
     }
 
     fn send_entries(&mut self, name: &ServiceName, log: LogId, stored: &[Entry], first: u64, to: Mark, mut turn: Turn) {
-        let entries = clip(stored, (turn.position - first) as usize..(to.position - first) as usize);
+        let range = (turn.position - first) as usize..(to.position - first) as usize;
         let digested = Vec::from_iter(turn.members.extract_if(.., |flow| self.is_digested(*flow)));
-        self.digest_entries(name, &entries, turn.position, to, &digested);
+        if !digested.is_empty() {
+            self.digest_entries(name, &clip_each(stored, range.clone()), turn.position, to, &digested);
+        }
         turn.riders.retain(|flow| !self.is_digested(*flow));
         let Some(service) = self.services.get(name).filter(|_| !turn.members.is_empty()) else { return };
-        let era = service.era_at(turn.position);
+        let (era, entries, mut tallies) = (service.era_at(turn.position), clip(stored, range), Tallies::new());
         let small = entries.iter().map(Entry::item_bytes).sum::<usize>() <= FREE_RIDE_BYTES;
         let source = Endpoint { provider: self.me.clone(), service: name.clone() };
-        let mut wanted = Wanted::new(&entries, &source, &era);
+        let mut wanted = Wanted::new(&entries, &source, &era, &mut tallies);
 
         let mut masks: Vec<_> =
             turn.members.iter().filter_map(|flow| Some((*flow, wanted.by(self.feeds.get(flow)?)))).collect();
@@ -270,6 +273,9 @@ impl ServiceLayer {
             }
         }
         let topics = era.description.topics.clone();
+        if !tallies.is_empty() {
+            self.count_unjudged(&Vec::from_iter(masks.iter().map(|(flow, _)| *flow)), &tallies, to.position);
+        }
 
         // A flow that wants none of this is not told, unless its receiver would otherwise not learn of a new epoch,
         // or a failing disk could not record that it was passed over.

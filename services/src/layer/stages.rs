@@ -14,7 +14,7 @@ use super::{
     AttachError, Attachment, Description, Event, InboxId, LogOwner, Offer, Service, ServiceLayer, ServiceRole,
 };
 use crate::codec::Garbled;
-use crate::compute::{Allotment, Input};
+use crate::compute::{Allotment, Input, Scope};
 use crate::entry::{Entry, Gap, GapReason, NoticeEvent};
 use crate::flow::{Birth, CircuitId, Health, Owner, Refusal, is_zero};
 use crate::records::Table;
@@ -41,6 +41,9 @@ pub struct StageSpec {
     pub has_moved: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub allotment: Option<Allotment>,
+    /// Only for a query's root.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scope: Option<Scope>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -241,7 +244,8 @@ impl ServiceLayer {
         let can_confirm = !(is_provisional && owner.manager == self.me);
         let (mut outcome, mut inherited, mut staying) = (Ok(()), BTreeMap::new(), Vec::new());
         for spec in stages.into_iter().flatten() {
-            let (name, transit, allotment) = (spec.service.clone(), spec.transit, spec.allotment);
+            let (name, transit) = (spec.service.clone(), spec.transit);
+            let inputs = spec.allotment.map(Input::Allot).into_iter().chain(spec.scope.clone().map(Input::Scope));
             let leaves_by = if let Some(Transit::Leaving(number)) = transit { Some(number) } else { None };
             let is_arriving = matches!(transit, Some(Transit::Arriving(_)));
             if !is_arriving && self.tenant(circuit, &name).is_some_and(Tenant::is_incomplete) {
@@ -257,7 +261,7 @@ impl ServiceLayer {
             });
             staying.extend((can_confirm && leaves_by.is_none()).then(|| name.clone()));
             let cursors = self.follow_transit(circuit, &name, transit);
-            allotment.into_iter().for_each(|allotment| self.step_engine(&name, &Input::Allot(allotment)));
+            inputs.for_each(|input| self.step_engine(&name, &input));
             inherited.extend(cursors.into_iter().map(|(flow, progress)| (flow, (name.clone(), progress))));
         }
         for attachment in flows.into_iter().filter(|it| it.spec.id.circuit == circuit && it.spec.owner == owner) {

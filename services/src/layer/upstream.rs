@@ -177,10 +177,13 @@ impl ServiceLayer {
                     Input::Reach { flow: flow.number, reachable: false }
                 }
                 Health::Refused(Refusal::Moved(_)) => Input::Reach { flow: flow.number, reachable: false },
-                Health::Refused(_) => Input::Ended { flow: flow.number },
+                Health::Refused(_) | Health::Complete | Health::Retired => Input::Complete { flow: flow.number },
                 _ => Input::Reach { flow: flow.number, reachable: health == Health::Connected },
             };
-            self.tell_engine(flow, input);
+            match input {
+                Input::Complete { .. } => self.complete_engine_input(flow),
+                input => self.tell_engine(flow, input),
+            }
             if let (Health::Refused(_), Some(log)) = (health, self.target_log(flow)) {
                 self.await_commit(flow, self.storage.head(log));
             }

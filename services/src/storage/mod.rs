@@ -202,6 +202,17 @@ impl Storage {
         (1..search::READ_TRIES).fold(first, |outcome, _| outcome.or_else(|_| self.read(log, from, max_bytes)))
     }
 
+    /// The body of the frame that holds `position`, synced or not. `None` if it is lost.
+    pub(crate) fn read_frame(&mut self, log: LogId, position: u64) -> Option<Bytes> {
+        let state = self.logs.get(log)?;
+        if position >= state.synced_head {
+            let frame = state.waiting.get(state.waiting.partition_point(|it| it.extent.end.position <= position))?;
+            return frame.body.load_checked(&mut self.files).ok()?;
+        }
+        let Ok(Read::Frames(mut frames)) = self.read_insisting(log, position, 0) else { return None };
+        Some(frames.swap_remove(0).body)
+    }
+
     /// Raises the base to `before`, even in mid-frame, but not past the synced head.
     pub(crate) fn trim(&mut self, log: LogId, before: u64) {
         let before = before.min(self.synced_head(log));
@@ -230,6 +241,11 @@ impl Storage {
     /// The size of the frames that are not wholly trimmed or freed, with their headers, synced or not.
     pub(crate) fn bytes(&self, log: LogId) -> u64 {
         self.logs.get(log).map_or(0, |log| log.bytes)
+    }
+
+    /// The size of the frames in the open group.
+    pub(crate) fn open_bytes(&self) -> u64 {
+        self.open.frame_bytes
     }
 
     pub(crate) fn total_bytes(&self) -> u64 {

@@ -106,6 +106,23 @@ fn an_edge_is_cut_and_heals_and_a_query_runs_from_the_editor() {
 }
 
 #[test]
+fn a_revision_takes_the_place_of_its_windows_rows() {
+    let Some(browser) = Browser::or_skip() else { return };
+    let node = Provider::found("ward");
+    node.offer("bed", Announcement::new("vitals").time_field("at"));
+    browser.open(&format!("{}#editor", address(&node)));
+    browser.fill("textarea", &format!("SELECT min(spo2) AS low FROM vitals [RANGE 1m]{CONTROL}{ENTER}"));
+    browser.wait_to_read("main", "Running.");
+    let reading = |second: u64, spo2: u8| json!({"at": 1_577_836_800 + second, "spo2": spo2}).to_string();
+    node.send("bed", &[reading(1, 98), reading(600, 99)]);
+    browser.wait_to_read("tbody", r#"{"low":98}"#);
+    node.send("bed", &[reading(2, 70)]);
+    browser.wait_to_read("tbody", r#"[{"low":70}] revision 1"#);
+    assert!(!browser.text("tbody").contains(r#"{"low":98}"#));
+    browser.assert_no_errors();
+}
+
+#[test]
 fn users_text_stays_text_and_no_page_is_wider_than_a_phone() {
     let Some(browser) = Browser::or_skip() else { return };
     let node = Provider::found("ward");

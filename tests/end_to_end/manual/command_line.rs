@@ -50,7 +50,8 @@ fn publishing(machine: &Machine, [timed, follow]: [&str; 2]) {
 
 fn querying(machine: &Machine, [live, report]: [&str; 2]) {
     let live = machine.listen(live);
-    machine.run(r"printf 'mote,temp\n1,20\n1,23\n' | hourglass publish readings --format csv");
+    machine.write("old.csv", "at,mote,temp\n2020-01-01T00:00:00Z,1,20\n2020-01-01T00:00:01Z,1,23\n");
+    machine.run("hourglass publish readings old.csv --time-field at");
     live.wait_for_output(r#"{"mote":1,"max":23}"#);
     live.stop();
 

@@ -12,7 +12,8 @@ fn publish(machine: &Machine, temperatures: &[u8]) {
 pub fn a_sliding_average_has_a_row_for_each_slide(machine: &Machine, [query]: [Block; 1]) {
     let _node = machine.node("");
     let query = machine.listen(query);
-    publish(machine, &[20, 23]);
+    machine.write("old.csv", "at,mote,temp\n2020-01-01T00:00:00Z,7,20\n2020-01-01T00:00:01Z,7,23\n");
+    machine.run("hourglass publish readings old.csv --time-field at");
     assert_eq!(query.wait_for_lines(5), [r#"{"mote":7,"t":21.5}"#; 5]);
     query.stop();
 }

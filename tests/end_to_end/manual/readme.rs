@@ -50,10 +50,10 @@ pub fn a_file_a_mote_and_a_device_get_readings_in(machine: &Machine, [ways]: [Bl
 pub fn a_window_and_a_median_are_answered(machine: &Machine, [windows, median]: [Block; 2]) {
     let _node = machine.node("--name hospital");
     machine.run(PUBLISH_VITALS);
-    let (windows, median) = (machine.start(windows), machine.start(median));
-    assert_eq!(windows.wait_for_lines(5), [r#"{"_producer":"hospital/oximeter","min":88}"#; 5]);
+    let minima = machine.run(&windows);
+    assert_eq!(Vec::from_iter(minima.lines()), [r#"{"_producer":"hospital/oximeter","min":88}"#; 5]);
+    let median = machine.start(median);
     median.wait_for_output(r#"{"median":92}"#);
-    windows.stop();
     median.stop();
 }
 

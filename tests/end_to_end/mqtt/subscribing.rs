@@ -150,3 +150,20 @@ fn what_is_left_out_is_refused_in_the_protocols_own_way() {
     assert_eq!(future.expect(raw::CONNACK), [0, 1]);
     assert_eq!(Connect::v3("").persistent().knock(&node).welcome, [0, 2]);
 }
+
+#[test]
+fn a_subscriber_to_a_view_gets_its_revisions() {
+    let node = gateway(&[]);
+    node.offer("bed", Announcement::new("vitals").time_field("at"));
+    let view = "CREATE EXPORTED VIEW lows AS SELECT min(spo2) AS low FROM vitals [RANGE 1m] WHERE spo2 < 99";
+    crate::support::stdout_of(node.run(&["query", view, "--from=start"]));
+    let mut chart = Connect::v3("chart").to(&node);
+    chart.subscribe("lows", 1);
+    let reading = |second: u64, spo2: u8| format!(r#"{{"at":{},"spo2":{spo2}}}"#, 1_577_836_800 + second);
+    node.send("bed", &[reading(1, 98), reading(600, 99)]);
+    assert_eq!(chart.take(1), [r#"{"low":98}"#]);
+    node.send("bed", &[reading(2, 70)]);
+    let window = r#""_window_start":"2020-01-01T00:00:00.000Z","_window_end":"2020-01-01T00:01:00.000Z""#;
+    let revision = chart.take(1).remove(0);
+    assert!(revision.starts_with(&format!(r#"{{"low":70,"_revision":1,{window},"_producer":"#)), "{revision}");
+}

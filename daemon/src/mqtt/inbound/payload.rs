@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use hourglass_hcdl::{PayloadKind, Timestamp, excerpt, format_size};
+use hourglass_hcdl::{PayloadKind, Timestamp, excerpt, format_size, intended_json};
 use hourglass_sensor_proxies::{DecodeOptions, Decoder, Format, Reading, check_json};
 use hourglass_services::items::ItemsBuilder;
 
@@ -38,6 +38,10 @@ fn one_item<'a>(
             Err(error) if is_json(json) => return Err(Why::Unacceptable.because(error)),
             Err(_) => {}
         }
+    }
+    if let Some(json) = intended_json(payload).filter(|_| options.time_field.is_some()) {
+        let (_, time) = check_json(&json, options).map_err(|error| Why::Unacceptable.because(error))?;
+        return Ok((PayloadKind::Text, time, payload));
     }
     match &options.time_field {
         Some(field) => Err(Why::Unacceptable.because(format!(

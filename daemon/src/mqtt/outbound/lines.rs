@@ -132,8 +132,9 @@ impl Outlet {
                         None => {}
                     }
                     lines.extend(items.map(|(offset, item)| {
-                        let content =
-                            Content::Item { topic: topic.clone(), payload: Bytes::copy_from_slice(item.payload) };
+                        let marked = run.marks.as_ref().and_then(|marks| marks.add_to(item.payload));
+                        let payload = marked.map_or_else(|| Bytes::copy_from_slice(item.payload), Bytes::from);
+                        let content = Content::Item { topic: topic.clone(), payload };
                         Line { subscription, offset, content }
                     }));
                 }

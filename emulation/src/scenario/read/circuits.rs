@@ -36,11 +36,12 @@ const CIRCUIT: Kind = Kind {
         "lateness",
         "idle",
         "max_wait",
+        "revise",
     ],
     total: Total::Circuits,
 };
 const SOURCES: [&str; 4] = ["hcdl", "sql", "file", "topic"];
-const QUERY_KEYS: [&str; 3] = ["lateness", "idle", "max_wait"];
+const QUERY_KEYS: [&str; 4] = ["lateness", "idle", "max_wait", "revise"];
 
 pub(super) fn read(top: &mut Table<'_>, setting: &Setting, services: &Services<'_>, load: Load<'_>) -> Vec<Circuit> {
     let (mut texts, mut routes) = (Files::new(load, files::text), Routes::new(&setting.roster, services));
@@ -141,8 +142,8 @@ fn with_modules(
 
 /// It reads from the start, so that the ledger knows just which readings its windows hold.
 fn query(table: &Table<'_>, sql: &str) -> Result<(Hcdl, Plan), Faults> {
-    let [lateness, idle, max_wait] = QUERY_KEYS.map(|key| table.get(key, Value::duration));
-    let query = Query { sql: sql.to_owned(), lateness, idle, max_wait, wait: true, ..Query::default() };
+    let [lateness, idle, max_wait, revise] = QUERY_KEYS.map(|key| table.get(key, Value::duration));
+    let query = Query { sql: sql.to_owned(), lateness, idle, max_wait, revise, wait: true, ..Query::default() };
     let compiled = hourglass_query::compile(&query, None, hourglass_query::DEFAULT_MEMORY)?;
     let exports = compiled.changes.iter().any(|change| matches!(change, Change::Define { plan: Some(_), .. }));
     let message = if exports {

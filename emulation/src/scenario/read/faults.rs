@@ -9,7 +9,7 @@ use super::groups::{Kind, Member, for_each_member};
 use super::limits::{self, Total};
 use super::report::Report;
 use super::table::Table;
-use super::value::{Read, Value, within};
+use super::value::{Value, within};
 use crate::scenario::{Direction, Fault, FaultKind};
 
 const FAULT: Kind = Kind {
@@ -73,7 +73,9 @@ fn read_one(table: &Table<'_>, member: &Member<'_>, setting: &Setting) -> Option
             })?;
             FaultKind::Restore { backup }
         }
-        FaultKind::ClockStep { .. } => FaultKind::ClockStep { micros: table.need("by", "\"-1h\"", clock_step)? },
+        FaultKind::ClockStep { .. } => {
+            FaultKind::ClockStep { micros: table.need("by", "\"-1h\"", |by| by.signed_micros(limits::CLOCK_STEP))? }
+        }
         FaultKind::JournalLoss { .. } => {
             FaultKind::JournalLoss { keep: table.get("keep", |value| value.number(0.0..=1.0)) }
         }
@@ -106,14 +108,6 @@ fn until(table: &Table<'_>, kind: FaultKind, at: Duration, end: Duration) -> Opt
         return table.get("until", |value| after_start(value.duration()?));
     }
     table.get_or("for", if kind.stops() { at } else { end }, |value| after_start(at + value.duration()?))
-}
-
-fn clock_step(value: &Value) -> Read<i64> {
-    let Value::Text(text) = value else { return value.is_not("a duration with a sign, such as \"-1h\" or \"+90d\"") };
-    let text = text.trim();
-    let length = Value::Text(text.strip_prefix(['+', '-', '−']).unwrap_or(text).into());
-    let micros = length.duration_in(limits::CLOCK_STEP)?.as_micros() as i64;
-    Ok(if text.starts_with(['-', '−']) { -micros } else { micros })
 }
 
 fn check_overlaps(report: &Report<'_>, setting: &Setting, faults: &[Written]) {

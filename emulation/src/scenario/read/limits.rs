@@ -16,6 +16,7 @@ pub(super) const SYNC_TIME: RangeInclusive<Duration> = Duration::ZERO..=Duration
 /// Shorter spells are packet loss, which `loss` describes.
 pub(super) const COVERAGE: RangeInclusive<Duration> = Duration::from_millis(100)..=YEAR;
 pub(super) const CLOCK_STEP: RangeInclusive<Duration> = Duration::from_micros(1)..=YEAR.saturating_mul(100);
+pub(super) const CLOCK_ERROR: RangeInclusive<Duration> = Duration::ZERO..=YEAR;
 /// Below the first, a handshake alone takes longer than a peer waits.
 pub(super) const BITS_PER_SECOND: RangeInclusive<f64> = 1e3..=1e12;
 pub(super) const PACE: RangeInclusive<f64> = 0.01..=1000.0;

@@ -12,7 +12,7 @@ use super::limits::{self, Total};
 use super::table::Table;
 use super::value::{Read, Value};
 use super::{Setting, line_of};
-use crate::scenario::{Ambulance, Feed, Hospital, Offer, Operator, OperatorKind, Producer, ProviderId};
+use crate::scenario::{Ambulance, Clocks, Feed, Hospital, Offer, Operator, OperatorKind, Producer, ProviderId};
 
 const PRODUCER: Kind = Kind {
     name: "[[producer]]",
@@ -30,6 +30,8 @@ const PRODUCER: Kind = Kind {
         "from",
         "until",
         "pause",
+        "clocks",
+        "disorder",
         "allow",
     ],
     total: Total::Services,
@@ -105,6 +107,10 @@ impl<'a> Services<'a> {
                 _ => Err("the two times must be in order, after `from` and no later than `until`".into()),
             }
         });
+        let clocks = Clocks {
+            errors: table.get("clocks", |all| all.list(|it| it.signed_micros(limits::CLOCK_ERROR))).unwrap_or_default(),
+            disorder: table.get("disorder", |value| value.duration_in(limits::CLOCK_ERROR)).unwrap_or_default(),
+        };
         if table.has("motes") {
             let simulation = motes(table)?;
             let (every, batch) =
@@ -112,7 +118,7 @@ impl<'a> Services<'a> {
             let feed = Feed::Motes(simulation);
             return self.add(
                 table,
-                Producer { offer: offer?, feed, every, batch, from: from?, until: until?, pause },
+                Producer { offer: offer?, feed, every, batch, from: from?, until: until?, pause, clocks },
                 READING_BYTES,
             );
         }
@@ -130,7 +136,7 @@ impl<'a> Services<'a> {
         };
         self.add(
             table,
-            Producer { offer: offer?, feed, every: every?, batch: batch?, from: from?, until: until?, pause },
+            Producer { offer: offer?, feed, every: every?, batch: batch?, from: from?, until: until?, pause, clocks },
             bytes,
         )
     }
@@ -200,7 +206,16 @@ impl<'a> Services<'a> {
     ) -> Producer {
         let (name, topic) = (name.parse().expect("a plain word"), topic.parse().expect("a plain word"));
         let offer = Offer { provider, name, topic, predicates, time_field: None, allow: None };
-        Producer { offer, feed, every, batch: 1, from: Duration::ZERO, until: self.setting.end, pause: None }
+        Producer {
+            offer,
+            feed,
+            every,
+            batch: 1,
+            from: Duration::ZERO,
+            until: self.setting.end,
+            pause: None,
+            clocks: Clocks::default(),
+        }
     }
 
     fn name_of(&self, provider: ProviderId) -> String {

@@ -172,6 +172,14 @@ impl Value {
         })
     }
 
+    pub(super) fn signed_micros(&self, lengths: RangeInclusive<Duration>) -> Read<i64> {
+        let Value::Text(text) = self else { return self.is_not("a duration with a sign, such as \"-1h\" or \"+90d\"") };
+        let text = text.trim();
+        let length = Value::Text(text.strip_prefix(['+', '-', '−']).unwrap_or(text).into());
+        let micros = length.duration_in(lengths)?.as_micros() as i64;
+        Ok(if text.starts_with(['-', '−']) { -micros } else { micros })
+    }
+
     /// A moment of a scenario that lasts until `end`.
     pub(super) fn time(&self, end: Duration) -> Read<Duration> {
         within(self.duration()?, end)

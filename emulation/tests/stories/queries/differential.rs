@@ -1,4 +1,5 @@
-//! Seeded random queries give the same final rows as SQLite: on one node and on many, with and without faults.
+//! Once their revisions are applied, seeded random queries give the rows that SQLite gives over all the readings: on one
+//! node and on many, with and without faults, in ample memory and in little, standing and over a closed range.
 //!
 //! `HOURGLASS_SQL_SEEDS=FIRST..END` chooses other seeds.
 
@@ -6,23 +7,23 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use fastrand::Rng;
-use hourglass_provider::Role;
+use hourglass_provider::{Role, Settings};
 
 use super::drawn::{self, Drawn, KINDS, Theirs};
+use super::senders::{self, EARLIEST, LATEST};
 use super::*;
 use crate::support::{chosen_seeds, on_every_processor};
 
 const CI_SEEDS: Range<u64> = 0..36;
 const QUERIES_A_SEED: u64 = 8;
-const SPAN: i64 = 60_000;
+/// A multiple of every slide.
+const LONGEST_SLIDE: i64 = 40_000;
+const LITTLE_MEMORY: u64 = 24 << 10;
 const READINGS: usize = 60;
 /// Its service, its topic, and its provider when there are several.
 const PRODUCERS: [(&str, &str, &str); 4] =
     [("a1", "a", "door"), ("a2", "a", "door"), ("a3", "a", "van"), ("b1", "b", "depot")];
 const HOSTS: [&str; 5] = ["hospital", "region", "depot", "door", "van"];
-
-/// A producer's readings in the order in which it gives them, each with its time.
-type Readings = Vec<(i64, Value)>;
 
 fn generated(random: &mut Rng) -> Value {
     let tag = ["alpha", "beta", "Gamma", "it's", ""][random.usize(..5)];
@@ -58,18 +59,13 @@ fn real(seed: u64, producer: usize) -> Vec<Value> {
     lines.skip(seed as usize * 37 % 400).take(READINGS).map(reading).collect()
 }
 
-fn readings(seed: u64, producer: usize, random: &mut Rng) -> Readings {
-    let values =
-        if seed.is_multiple_of(2) { real(seed, producer) } else { (0..READINGS).map(|_| generated(random)).collect() };
-    let time = |at: usize, random: &mut Rng| {
-        let behind = if random.u8(..15) == 0 { random.i64(0..20_000) } else { random.i64(0..3) * 500 };
-        (at as i64 * SPAN / READINGS as i64 - behind).max(0)
-    };
-    values.into_iter().enumerate().map(|(at, value)| (time(at, random), value)).collect()
+fn values(seed: u64, producer: usize, random: &mut Rng) -> Vec<Value> {
+    if seed.is_multiple_of(2) { real(seed, producer) } else { (0..READINGS).map(|_| generated(random)).collect() }
 }
 
-fn city(seed: u64, is_spread: bool) -> City {
-    let mut city = City::with_seed(seed);
+fn city(seed: u64, is_spread: bool, memory: Option<u64>) -> City {
+    let limit = |settings: &mut Settings| settings.max_query_bytes = memory.unwrap_or(settings.max_query_bytes);
+    let mut city = City::founded(seed, limit);
     let members = [
         ("region", Role::Core, "hospital"),
         ("depot", Role::Core, "region"),
@@ -77,7 +73,10 @@ fn city(seed: u64, is_spread: bool) -> City {
         ("van", Role::Edge, "hospital"),
     ];
     for (name, role, home) in members.into_iter().filter(|_| is_spread) {
-        city.join(name, role, home, |settings| settings.parent = home.parse().ok().filter(|_| name != "van"));
+        city.join(name, role, home, |settings| {
+            settings.parent = home.parse().ok().filter(|_| name != "van");
+            limit(settings);
+        });
     }
     city
 }
@@ -100,74 +99,77 @@ fn strike(city: &mut City, random: &mut Rng, hosts: &[&str]) {
     }
 }
 
-/// Gives how many rows were compared, and how many readings were late.
+/// Gives how many rows were compared, and how many revisions came.
 fn examine(seed: u64) -> (usize, usize) {
     let (mut random, is_spread, has_faults) = (Rng::with_seed(seed), !(seed / 2).is_multiple_of(3), seed / 6 % 2 == 1);
-    let (mut city, hosts) = (city(seed, is_spread), &HOSTS[..if is_spread { HOSTS.len() } else { 1 }]);
+    let (is_live, memory) = (!seed.is_multiple_of(5), (seed % 7 < 2).then_some(LITTLE_MEMORY));
+    let (mut city, hosts) = (city(seed, is_spread, memory), &HOSTS[..if is_spread { HOSTS.len() } else { 1 }]);
     let producers = PRODUCERS.map(|(service, topic, host)| (service, topic, if is_spread { host } else { "hospital" }));
     producers.iter().for_each(|(service, topic, host)| city.announce(host, service, offer(topic)));
     city.run_sql("hospital", &format!("CREATE TABLE kinds (k, label) AS {KINDS}")).unwrap();
-    let open = |number| {
-        let query = drawn::draw(seed * QUERIES_A_SEED + number);
-        let attributes = if query.rereads { r#"lateness="1m" idle="1h""# } else { r#"lateness="2s" idle="20s""# };
-        let consumer =
-            city.try_open(hosts[random.usize(..hosts.len())], None, &hcdl("", &element(attributes, &query.ours)));
-        (consumer.unwrap_or_else(|problem| panic!("seed {seed}: {}: {problem}", query.ours)), query)
-    };
-    let mut queries = Vec::from_iter((0..QUERIES_A_SEED).map(open));
 
-    let all = Vec::from_iter((0..producers.len()).map(|producer| readings(seed, producer, &mut random)));
-    for start in (0..READINGS).step_by(5) {
-        for ((service, _, host), readings) in producers.iter().zip(&all) {
-            city.give(host, service, readings[start..start + 5].to_vec());
-            city.run_for(millis(random.u64(..200)));
-            if has_faults && random.u8(..4) == 0 {
-                strike(&mut city, &mut random, hosts);
-            }
+    let queries = Vec::from_iter((0..QUERIES_A_SEED).map(|number| drawn::draw(seed * QUERIES_A_SEED + number)));
+    let open = |city: &mut City, random: &mut Rng, range: &str, query: &Drawn| {
+        let attributes = random.choice(["", r#"lateness="2s" idle="20s""#, r#"idle="2s" max-wait="3s""#]).unwrap();
+        let consumer =
+            city.try_open(hosts[random.usize(..hosts.len())], None, &hcdl(range, &element(attributes, &query.ours)));
+        consumer.unwrap_or_else(|problem| panic!("seed {seed}: {}: {problem}", query.ours))
+    };
+    let mut standing = Vec::from_iter(queries.iter().map(|query| open(&mut city, &mut random, r#"lease="1h""#, query)));
+
+    let began = city.wall_ms();
+    let first_date = if is_live { began } else { -EARLIEST };
+    let origin = (first_date + EARLIEST).div_euclid(LONGEST_SLIDE) * LONGEST_SLIDE;
+    let mut script = format!("CREATE TABLE kinds (k, label); INSERT INTO kinds {KINDS};\n");
+    script.extend(["a", "b"].map(|topic| format!("CREATE TABLE {topic} (_time, _producer, seq, k, tag, x, y);\n")));
+    let mut posts = Vec::new();
+    for (index, (service, topic, host)) in producers.into_iter().enumerate() {
+        let own = senders::posts(values(seed, index, &mut random), &mut random);
+        for (seq, (ms, reading)) in (1..).zip(own.iter().flat_map(|post| &post.readings)) {
+            let cells = ["k", "tag", "x", "y"].map(|key| sqlite::literal(&reading[key])).join(", ");
+            let time = first_date + ms - origin;
+            script += &format!("INSERT INTO {topic} VALUES ({time}, '{host}/{service}', {seq}, {cells});\n");
+        }
+        posts.extend(own.into_iter().map(|post| (post, producers[index])));
+    }
+    posts.sort_by_key(|(post, _)| post.at);
+
+    for (post, (service, topic, host)) in posts {
+        let wait = began + post.at / if is_live { 1 } else { 5 } - city.wall_ms();
+        city.run_for(millis(wait.max(0) as u64 + random.u64(..20)));
+        city.announce(host, service, offer(topic));
+        city.give(host, service, post.readings.into_iter().map(|(ms, reading)| (first_date + ms, reading)));
+        if post.ends {
+            city.end(host, service);
+        }
+        if has_faults && random.u8(..8) == 0 {
+            strike(&mut city, &mut random, hosts);
         }
     }
     hosts.iter().for_each(|host| city.heal(host));
-    producers.iter().for_each(|(service, _, host)| city.end(host, service));
-    city.run_for(seconds(if has_faults { 30 } else { 3 }));
-
-    let (mut rows, mut lates) = (0, 0);
-    for (consumer, query) in &mut queries {
-        city.read(consumer);
-        assert!(
-            consumer.notices().iter().all(|notice| *notice == "late"),
-            "seed {seed}: {}: {:?}",
-            query.ours,
-            consumer.notices()
-        );
-        let mut script = format!("CREATE TABLE kinds (k, label); INSERT INTO kinds {KINDS};\n");
-        script.extend(["a", "b"].map(|topic| format!("CREATE TABLE {topic} (_time, _producer, seq, k, tag, x, y);\n")));
-        for ((service, topic, host), readings) in producers.iter().zip(&all) {
-            let producer = format!("{host}/{service}");
-            let late = reported_late(consumer, &producer);
-            for (seq, (ms, reading)) in (1..).zip(readings) {
-                if late.iter().any(|(seqs, slice)| seqs.contains(&seq) && slice.contains(&time_of(*ms))) {
-                    lates += 1;
-                    continue;
-                }
-                let cells = ["k", "tag", "x", "y"].map(|key| sqlite::literal(&reading[key])).join(", ");
-                script += &format!("INSERT INTO {topic} VALUES ({ms}, '{producer}', {seq}, {cells});\n");
-            }
-        }
-        let names = BTreeSet::from_iter(producers.iter().map(|(service, _, host)| format!("{host}/{service}")));
-        rows += compare(seed, query, consumer, sqlite::rows(&(script + &selects(&query.theirs, &names, ""))));
+    for (service, topic, host) in producers {
+        city.announce(host, service, offer(topic));
+        city.end(host, service);
     }
-    (rows, lates)
-}
+    city.run_for(seconds(if is_live { 240 } else { 30 }));
+    let mut ranges =
+        Vec::from_iter(queries.iter().map(|it| open(&mut city, &mut random, r#"from="start" until="now""#, it)));
+    city.run_for(seconds(5));
 
-/// Of each `late` notice about a producer, the numbers that it spans and its slice.
-fn reported_late(consumer: &Consumer, producer: &str) -> Vec<(Range<u64>, Range<Timestamp>)> {
-    let notices = consumer.lines.iter().filter(|line| line["notice"] == "late" && line["producer"] == producer);
-    let spans = notices.map(|late| {
-        let [first, last] = ["first_seq", "last_seq"].map(|key| late[key].as_u64().unwrap());
-        let [start, end] = ["start", "end"].map(|key| late["slice"][key].as_str().unwrap().parse().unwrap());
-        (first..last + 1, start..end)
-    });
-    spans.collect()
+    let names = BTreeSet::from_iter(producers.iter().map(|(service, _, host)| format!("{host}/{service}")));
+    let (mut rows, mut revisions) = (0, 0);
+    for ((query, standing), range) in queries.iter().zip(&mut standing).zip(&mut ranges) {
+        let theirs = sqlite::rows(&(script.clone() + &selects(&query.theirs, &names, "")));
+        for (kind, consumer) in [("standing", standing), ("range", range)] {
+            city.read(consumer);
+            let case = format!("seed {seed}, {kind}: {}", query.ours);
+            assert!(consumer.notices().iter().all(|notice| *notice == "revised"), "{case}: {:?}", consumer.lines);
+            assert_eq!(consumer.complete, kind == "range", "{case}");
+            rows += compare(&case, query, (consumer, origin), theirs.clone());
+            revisions += consumer.notices().len();
+        }
+    }
+    (rows, revisions)
 }
 
 /// Each row gets its window's end as `_end`. Each statement begins with `before`.
@@ -175,7 +177,7 @@ fn selects(theirs: &Theirs, producers: &BTreeSet<String>, before: &str) -> Strin
     let within = |end: i64, range: i64| format!("_time >= {} AND _time < {end}", end - range);
     match theirs {
         Theirs::Whole(sql) => format!("SELECT 0 AS _end, * FROM ({sql});\n"),
-        Theirs::Windows { sql, slide, ranges } => String::from_iter((1..=2 * SPAN / slide).map(|number| number * slide).map(|end| {
+        Theirs::Windows { sql, slide, ranges } => String::from_iter((1..=(LATEST - EARLIEST + 3 * LONGEST_SLIDE) / slide).map(|number| number * slide).map(|end| {
             let [a, b] = ranges.map(|range| within(end, range));
             format!("{before} WITH wa AS (SELECT * FROM a WHERE {a}), wb AS (SELECT * FROM b WHERE {b}) SELECT {end} AS _end, * FROM ({sql});\n")
         })),
@@ -195,23 +197,23 @@ fn selects(theirs: &Theirs, producers: &BTreeSet<String>, before: &str) -> Strin
     }
 }
 
-fn compare(seed: u64, query: &Drawn, consumer: &Consumer, theirs: Vec<Value>) -> usize {
+fn compare(case: &str, query: &Drawn, (consumer, origin): (&Consumer, i64), theirs: Vec<Value>) -> usize {
     let mut expected: BTreeMap<i64, Vec<Value>> = BTreeMap::new();
     for mut row in theirs {
         let end = row.as_object_mut().unwrap().remove("_end").unwrap();
         expected.entry(end.as_i64().unwrap()).or_default().push(row);
     }
     let has_windows = matches!(query.theirs, Theirs::Windows { .. } | Theirs::Stacked { .. });
-    for line in consumer.rows(true) {
-        let rows = expected.entry(if has_windows { ms_of(&line["window"]["end"]) } else { 0 }).or_default();
-        let found = rows.iter().position(|row| sqlite::are_alike(row, &line["data"]));
-        let found = found
-            .unwrap_or_else(|| panic!("seed {seed}: {}\ngave {line}\nand SQLite has left only {rows:?}", query.ours));
-        rows.remove(found);
+    let ours = consumer.revised_rows();
+    for (end, row) in &ours {
+        let rows = expected.entry(if has_windows { end - origin } else { 0 }).or_default();
+        let found = rows.iter().position(|theirs| sqlite::are_alike(theirs, row));
+        let end = time_of(*end);
+        rows.remove(found.unwrap_or_else(|| panic!("{case}\ngave {row} for {end}\nand SQLite has left only {rows:?}")));
     }
     expected.retain(|_, rows| !rows.is_empty());
-    assert!(expected.is_empty(), "seed {seed}: {}\nnever gave {expected:?}", query.ours);
-    consumer.rows(true).count()
+    assert!(expected.is_empty(), "{case}\nnever gave {expected:?}, counting from {}", time_of(origin));
+    ours.len()
 }
 
 #[test]
@@ -221,7 +223,7 @@ fn random_queries_give_the_same_final_rows_as_sqlite() {
     }
     let seeds = chosen_seeds("HOURGLASS_SQL_SEEDS", CI_SEEDS);
     let counts = on_every_processor(seeds.clone(), examine).into_iter();
-    let (rows, late) = counts.fold((0, 0), |total, (_, (rows, late))| (total.0 + rows, total.1 + late));
-    println!("{seeds:?}: {rows} rows compared, {late} readings late");
-    assert!(seeds.count() < 10 || (rows > 1000 && late > 0));
+    let (rows, revisions) = counts.fold((0, 0), |total, (_, own)| (total.0 + own.0, total.1 + own.1));
+    println!("{seeds:?}: {rows} rows compared, {revisions} revisions");
+    assert!(seeds.count() < 10 || (rows > 1000 && revisions > 0));
 }

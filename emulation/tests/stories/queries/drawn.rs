@@ -10,8 +10,6 @@ pub const KINDS: &str = "VALUES (0, 'zero'), (1, 'one'), (1, 'uno'), (3, NULL), 
 pub struct Drawn {
     pub ours: String,
     pub theirs: Theirs,
-    /// It reads a topic twice, and a reading could be late for only one of the two.
-    pub rereads: bool,
 }
 
 pub enum Theirs {
@@ -61,7 +59,8 @@ impl Drawer {
             5 => format!("abs({} - 30)", self.number(of, depth - 1)),
             6 => format!("coalesce({}, -1)", self.number(of, depth - 1)),
             7 => format!("CASE WHEN {} THEN {} ELSE 2 END", self.condition(of, depth - 1), self.number(of, depth - 1)),
-            8 => format!("({of}.y / ({of}.k - 1))"),
+            8 if self.0.bool() => format!("({of}.y {{¦* 1.0}} / ({of}.k - 1))"),
+            8 => format!("{{div({of}.y, {of}.k - 1)¦({of}.y / ({of}.k - 1))}}"),
             9 => format!("length({})", self.text(of)),
             10 => format!("nullif({of}.y % 3, 0)"),
             _ => format!("floor({of}.x / 4.0)"),
@@ -163,6 +162,7 @@ impl Drawer {
         let near = format!(
             "s._time >= r._time - {{INTERVAL '{before} sec'¦{before}000}} AND s._time - r._time < {{'{after}s'¦{after}000}}"
         );
+        let near = if self.0.u8(..4) == 0 { format!("{near} AND s._producer = r._producer") } else { near };
         let kind = self.0.u8(..20);
         let sql = match kind {
             0 => format!("SELECT {} AS n, {} AS t FROM a r WHERE {filter}", self.number("r", 2), self.text("r")),
@@ -176,8 +176,9 @@ impl Drawer {
                 self.pick(&["", "LEFT "])
             ),
             4 => format!(
-                "SELECT r.x FROM a r WHERE {filter} AND {}EXISTS (SELECT * FROM b s WHERE s.k = r.k AND {near} AND {other})",
-                self.pick(&["", "NOT "])
+                "SELECT r.x FROM a r WHERE {filter} AND {}EXISTS (SELECT * FROM {} s WHERE s.k = r.k AND {near} AND {other})",
+                self.pick(&["", "NOT "]),
+                self.pick(&["a", "b"])
             ),
             5 => format!("SELECT r.x, (SELECT sum(s.y) FROM b s WHERE {near}) AS around FROM a r WHERE {filter}"),
             6..=9 => self.grouped(&format!("{a} r WHERE {filter}"), "r"),
@@ -215,7 +216,7 @@ impl Drawer {
                 );
                 let theirs =
                     Theirs::Windows { sql: dialect(&sql, false), slide: slide * 1000, ranges: [ranges[0] * 1000; 2] };
-                return Drawn { ours: dialect(&sql, true), theirs, rereads: false };
+                return Drawn { ours: dialect(&sql, true), theirs };
             }
             17 => {
                 let (slide, range) = (self.0.i64(1..6), self.0.i64(1..9));
@@ -223,7 +224,6 @@ impl Drawer {
                 return Drawn {
                     ours: dialect(&sql, true),
                     theirs: Theirs::Counts { sql: dialect(&sql, false), slide, range },
-                    rereads: false,
                 };
             }
             _ => {
@@ -238,11 +238,10 @@ impl Drawer {
                 return Drawn {
                     ours: dialect(&outer, true),
                     theirs: Theirs::Stacked { inner, outer: dialect(&outer, false), slide },
-                    rereads: false,
                 };
             }
         };
         let theirs = if kind < 6 { Theirs::Whole(dialect(&sql, false)) } else { windows(dialect(&sql, false)) };
-        Drawn { ours: dialect(&sql, true), theirs, rereads: kind == 15 }
+        Drawn { ours: dialect(&sql, true), theirs }
     }
 }

@@ -4,9 +4,15 @@ mod cascades;
 mod differential;
 mod drawn;
 mod events;
+mod finality;
+mod memory;
 mod outages;
+mod ranges;
+mod revisions;
+mod senders;
 mod sqlite;
 mod tracking;
+mod values;
 mod views;
 
 use hourglass_hcdl::{Circuit, HcdlLimits, PayloadKind, Query, Timestamp};
@@ -32,10 +38,19 @@ fn element(attributes: &str, sql: &str) -> String {
     format!(r#"<query wait="true" {attributes}><sql><![CDATA[{sql}]]></sql></query>"#)
 }
 
+/// Edges with one producer each, `s`, on the topic `t`.
+fn city_of(edges: &[&str]) -> City {
+    let mut city = City::with_seed(3);
+    edges.iter().for_each(|edge| city.sensor(edge, "t"));
+    city
+}
+
+const RANGE: &str = r#"from="start" until="now""#;
+
 impl City {
     #[track_caller]
     fn query(&mut self, host: &str, attributes: &str, sql: &str) -> Consumer {
-        self.open(host, "", &element(attributes, sql))
+        self.open(host, r#"lease="24h""#, &element(attributes, sql))
     }
 
     /// A script with no SELECT.
@@ -65,6 +80,29 @@ impl City {
         self.give(host, service, seconds.into_iter().map(|second| (second * 1000, json!({"v": second}))));
     }
 
+    /// A reading at a producer named `s`, by a clock that is so many seconds ahead.
+    #[track_caller]
+    fn measure(&mut self, host: &str, ahead: i64, reading: Value) {
+        self.give(host, "s", [(self.wall_ms() + ahead * 1000, reading)]);
+    }
+
+    /// Runs until a window of so many seconds has just begun, and gives that second.
+    fn begin_window(&mut self, length: i64) -> i64 {
+        let start = (self.wall_ms() / 1000 / length + 1) * length;
+        self.run_until(start);
+        start
+    }
+
+    fn run_until(&mut self, second: i64) {
+        let wait = second * 1000 - self.wall_ms();
+        self.run_for(millis(wait.max(0) as u64));
+    }
+
+    /// The time by a clock that is right.
+    fn wall_ms(&self) -> i64 {
+        self.wall().as_micros() / 1000 - ORIGIN
+    }
+
     /// An edge with one producer, `s`.
     fn sensor(&mut self, edge: &str, topic: &str) {
         self.edge(edge, "hospital");
@@ -87,6 +125,29 @@ impl Consumer {
 
     fn data(&self) -> Vec<Value> {
         self.rows(true).map(|line| line["data"].clone()).collect()
+    }
+
+    /// The final rows once the revisions are applied, each with the first millisecond after its time.
+    fn revised_rows(&self) -> Vec<(i64, Value)> {
+        let mut rows: Vec<(i64, &Value, &Value)> = Vec::new();
+        for line in &self.lines {
+            if line["final"] == true {
+                rows.push((ms_of(&line["time"]) + 1, &line["producer"], &line["data"]));
+            } else if line["notice"] == "revised" {
+                let (end, producer) = (&line["window"]["end"], &line["producer"]);
+                let end =
+                    (end.as_str().unwrap().parse::<Timestamp>().unwrap().as_micros() - 1).div_euclid(1000) - ORIGIN + 1;
+                rows.retain(|(time, own, _)| *time != end || !(producer.is_null() || *own == producer));
+                rows.extend(line["rows"].as_array().unwrap().iter().map(|row| (end, producer, row)));
+            }
+        }
+        rows.sort_by_key(|(end, ..)| *end);
+        rows.into_iter().map(|(end, _, row)| (end, row.clone())).collect()
+    }
+
+    /// Each window's end in seconds and its `n`, once the revisions are applied.
+    fn revised_counts(&self) -> Vec<(i64, u64)> {
+        self.revised_rows().into_iter().map(|(end, row)| (end / 1000, row["n"].as_u64().unwrap())).collect()
     }
 
     /// Each row's window's end in seconds, its `n`, and who is missing.

@@ -6,12 +6,6 @@ use super::*;
 
 const COUNT: &str = "SELECT count(*) AS n FROM t [RANGE 10s]";
 
-fn city_of(edges: &[&str]) -> City {
-    let mut city = City::with_seed(3);
-    edges.iter().for_each(|edge| city.sensor(edge, "t"));
-    city
-}
-
 #[test]
 fn a_silent_producer_stalls_nothing_and_one_that_is_cut_off_is_named() {
     let mut city = city_of(&["busy", "silent", "cut"]);
@@ -32,7 +26,7 @@ fn a_silent_producer_stalls_nothing_and_one_that_is_cut_off_is_named() {
         city.tick("busy", "s", [second]);
         city.consume(&mut consumer, seconds(1));
     }
-    assert_eq!(consumer.counts(false)[1..], without("cut/s", &[(20, 12), (30, 10)]));
+    assert_eq!(consumer.counts(false)[1..], without("cut/s", &[(20, 16), (30, 10)]));
     assert_eq!(consumer.counts(true).len(), 1);
     city.heal("cut");
     city.consume(&mut consumer, seconds(3));
@@ -43,9 +37,9 @@ fn a_silent_producer_stalls_nothing_and_one_that_is_cut_off_is_named() {
 }
 
 #[test]
-fn a_reading_from_next_year_closes_nothing_and_an_old_one_is_reported_late() {
+fn a_reading_from_next_year_closes_nothing_and_an_old_one_is_late_where_revisions_are_off() {
     let mut city = city_of(&["amb"]);
-    let mut consumer = city.query("hospital", r#"lateness="1s""#, COUNT);
+    let mut consumer = city.query("hospital", r#"lateness="1s" revise="0s""#, COUNT);
     city.tick("amb", "s", [1, 2, 50 * 365 * 86_400, 3]);
     city.consume(&mut consumer, seconds(1));
     city.tick("amb", "s", [4, 11, 12]);
@@ -65,7 +59,9 @@ fn a_reading_from_next_year_closes_nothing_and_an_old_one_is_reported_late() {
 
 #[test]
 fn after_max_wait_a_row_is_final_and_keeps_who_was_missing() {
-    for (attributes, grace) in [(r#"lateness="0s" max-wait="20s""#, None), (r#"lateness="0s""#, Some(seconds(20)))] {
+    for (attributes, grace) in
+        [(r#"lateness="0s" max-wait="20s""#, None), (r#"lateness="0s" revise="0s""#, Some(seconds(20)))]
+    {
         let mut city = city_of(&["busy"]);
         city.join("cut", hourglass_provider::Role::Edge, "hospital", |settings| settings.max_disconnect = grace);
         city.announce("cut", "s", offer("t"));
@@ -82,7 +78,8 @@ fn after_max_wait_a_row_is_final_and_keeps_who_was_missing() {
         city.heal("cut");
         city.tick("cut", "s", [10]);
         city.consume(&mut consumer, seconds(5));
-        assert_eq!((consumer.notices(), consumer.counts(true).len()), (vec!["late"], 1));
+        let (notice, count) = if grace.is_some() { ("late", 2) } else { ("revised", 3) };
+        assert_eq!((consumer.notices(), consumer.revised_counts()), (vec![notice], vec![(10, count)]));
     }
 }
 
@@ -123,8 +120,8 @@ fn windows_survive_a_power_cut_at_either_end_at_any_moment_and_no_row_comes_twic
 }
 
 #[test]
-fn producers_that_are_far_ahead_wait_at_their_source_and_a_window_that_cannot_fit_fails_by_name() {
-    let mut city = City::founded(3, |settings| settings.max_query_bytes = 4 << 20);
+fn windows_that_wait_for_a_producer_spill_and_hold_nobody_back() {
+    let mut city = City::founded(3, |settings| settings.max_query_bytes = 1 << 20);
     ["busy", "cut"].into_iter().for_each(|edge| city.sensor(edge, "t"));
     let sql = |range| format!("SELECT count(DISTINCT v) AS n FROM t [RANGE {range}]");
     let [mut narrow, mut wide] =
@@ -132,13 +129,13 @@ fn producers_that_are_far_ahead_wait_at_their_source_and_a_window_that_cannot_fi
     city.cut("cut");
     (0..40).for_each(|part| city.tick("busy", "s", part * 1000..part * 1000 + 1000));
     city.consume(&mut narrow, seconds(10));
-    assert!(narrow.notices().is_empty() && city.status("busy").backlog_items > 10_000);
+    assert!(narrow.notices().is_empty() && city.status("busy").backlog_items < 10_000);
     city.heal("cut");
     ["busy", "cut"].into_iter().for_each(|edge| city.end(edge, "s"));
     city.consume(&mut narrow, seconds(15));
     assert_eq!(narrow.counts(true), whole(&Vec::from_iter((1..=400).map(|window| (window * 100, 100)))));
     city.read(&mut wide);
-    assert!(wide.notices() == ["failed"] && wide.lines[0]["reason"].as_str().unwrap().contains("--max-query-memory"));
+    assert_eq!((wide.notices(), wide.data()), (vec![], vec![json!({"n": 40_000})]));
 }
 
 #[test]
@@ -161,7 +158,7 @@ fn a_best_effort_query_that_is_far_behind_gives_estimates_and_marks_them() {
 fn a_summary_overtakes_the_detail_that_waited_with_it() {
     let mut city = city_of(&["amb"]);
     let mut detail = city.open("hospital", "", r#"<producer topic="t"/>"#);
-    let mut summary = city.query("hospital", "", "SELECT count(*) AS n FROM t [RANGE 1d]");
+    let mut summary = city.query("hospital", "", "SELECT count(*) AS n FROM t [RANGE 2s]");
     city.shape("amb", Shape { capacity: Capacity::BitsPerSecond(64_000), ..nearby() });
     city.cut("amb");
     city.publish("amb", "s", 0..20_000);

@@ -94,8 +94,8 @@ fn a_view_whose_window_is_open_is_not_idle_and_one_that_gives_no_rows_holds_noth
 }
 
 #[test]
-fn a_view_that_is_replaced_leaves_no_rows_and_one_that_has_failed_says_so() {
-    let mut city = City::founded(11, |settings| settings.max_query_bytes = 64 << 10);
+fn a_view_that_is_replaced_leaves_no_rows_and_one_whose_window_has_failed_says_so() {
+    let mut city = City::founded(11, |settings| (settings.max_query_bytes, settings.max_query_disk) = (64 << 10, 1));
     city.announce("hospital", "s", offer("t"));
     let export = |city: &mut City, count: &str| {
         let sql = format!("CREATE OR REPLACE EXPORTED VIEW totals AS SELECT count({count}) AS n FROM t [RANGE 1h]");
@@ -103,11 +103,14 @@ fn a_view_that_is_replaced_leaves_no_rows_and_one_that_has_failed_says_so() {
         city.run_for(seconds(1));
     };
     export(&mut city, "DISTINCT v");
-    city.tick("hospital", "s", 0..3700);
-    city.run_for(seconds(2));
     let mut reader = city.query("hospital", "", "SELECT * FROM totals");
-    city.consume(&mut reader, seconds(1));
-    assert!(reader.notices() == ["failed"] && city.status("hospital").warnings[0].contains("`totals` has stopped"));
+    city.give("hospital", "s", (0..37_000).map(|v| (v * 100, json!({"v": v}))));
+    city.consume(&mut reader, seconds(3));
+    assert!(
+        reader.notices() == ["failed"] && ms_of(&reader.lines[0]["window"]["end"]) == 3_600_000,
+        "{:?}",
+        reader.lines
+    );
     export(&mut city, "*");
     city.tick("hospital", "s", [7200, 11_000]);
     let mut reader = city.open("hospital", r#"from="start""#, &element("", "SELECT * FROM totals"));

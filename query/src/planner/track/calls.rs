@@ -15,7 +15,7 @@ const FORMS: [(&str, &str); 10] = [
     ("histogram", "histogram(x, buckets), or histogram(x, low, high, buckets) for equal widths"),
     ("heavy_hitters", "heavy_hitters(x, 0.05), with a share above 0 and up to 1"),
     ("frequency", "frequency(x, value)"),
-    ("range_count", "range_count(x, first, last), over whole numbers"),
+    ("range_count", "range_count(x, first, last), between two whole numbers"),
     ("histogram2d", "histogram2d(x, low, high, buckets, y, low, high, buckets)"),
     ("wavelets", "wavelets(x, first, last, how_many), over whole numbers"),
     ("count", "count(*), count(x) or count(DISTINCT x)"),
@@ -39,6 +39,10 @@ pub(super) fn one() -> Term {
 
 fn when(condition: Term, value: Term) -> Term {
     Term::Case { subject: None, arms: vec![(condition, value)], otherwise: Term::Literal(Scalar::Null).into() }
+}
+
+fn whole_part(value: &Term) -> Term {
+    Term::Call(Builtin::Floor, vec![value.clone()])
 }
 
 fn number(term: &Term) -> Option<f64> {
@@ -101,11 +105,14 @@ fn understand(name: &str, is_distinct: bool, arguments: &[Term]) -> Option<(Ask,
         }
         ("frequency", [_, Term::Literal(value)]) if !value.is_null() => (Ask::Frequency(0, value.clone()), sketch),
         ("range_count", [_, first, last]) => {
-            whole_numbers(first, last).map(|(first, length)| (Ask::RangeCount(0, first, length), sketch))?
+            let is_inside = Term::Between(Box::new([arguments[0].clone(), first.clone(), last.clone()]));
+            let (first, length) = whole_numbers(first, last)?;
+            return Some((Ask::RangeCount(0, first, length), sketch, vec![when(is_inside, whole_part(&arguments[0]))]));
         }
         ("wavelets", [_, first, last, top]) => {
             let (first, length) = whole_numbers(first, last)?;
-            (Ask::Wavelets(0, first, length.next_power_of_two(), count_up_to(top, MAX_BUCKETS)?), sketch)
+            let ask = Ask::Wavelets(0, first, length.next_power_of_two(), count_up_to(top, MAX_BUCKETS)?);
+            return Some((ask, sketch, vec![whole_part(&arguments[0])]));
         }
         ("histogram2d", _) => {
             let ([across, down], []) = arguments.as_chunks() else { return None };

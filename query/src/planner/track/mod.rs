@@ -18,6 +18,7 @@ use crate::Plan;
 use crate::program::Heading;
 use crate::sql::{Tree, Unit, Window, Within};
 use crate::track::{Family, Measure, Model, Span};
+use hourglass_hcdl::Period;
 
 /// A site keeps about so many copies of a summary, and the coordinator up to three for each site.
 const COPIES: u64 = 16;
@@ -145,10 +146,16 @@ fn check_summaries(calls: &[Call], is_set: bool, within: &Within) -> Result<(), 
 
 fn span_of(windows: &[Option<Window>]) -> Result<Option<Span>, Flaw> {
     let Some(Window { unit, range, slide, at }) = windows.iter().flatten().next().copied() else { return Ok(None) };
+    let (Period::Fixed(range), Period::Fixed(slide)) = (range, slide) else {
+        return Err(Flaw(at, "a tracked window cannot follow the calendar; give it in days, as in '7d'".into()));
+    };
     let width = gcd(range, slide);
     let why = match () {
         () if unit == Unit::Rows => "a window of rows cannot be tracked; use one of time".to_owned(),
-        () if windows.iter().any(|it| it.is_none_or(|it| (it.unit, it.range, it.slide) != (unit, range, slide))) => {
+        () if windows.iter().any(|it| {
+            it.is_none_or(|it| (it.unit, it.range, it.slide) != (unit, Period::Fixed(range), Period::Fixed(slide)))
+        }) =>
+        {
             "all tables of a tracked query have the same window, or none".to_owned()
         }
         () if range / width > MAX_SLICES => {

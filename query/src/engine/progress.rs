@@ -1,0 +1,123 @@
+//! How far a producer has come, judged by the times of its readings and of their acceptance.
+
+/// A reading that is older than this when it is accepted is a replay or an oddity, and teaches no delay.
+const MAX_DELAY: i64 = 10 * 60 * 1_000_000;
+/// A delay is remembered for one to two of these. It exceeds any delay, so a logger's next upload renews it.
+const MEMORY: i64 = MAX_DELAY + 60 * 1_000_000;
+/// A producer that gave such an old reading this recently is taken to be replaying.
+const REPLAY: i64 = 60 * 1_000_000;
+/// A reading may be dated this long after its acceptance by two clocks that both count as right.
+const JITTER: i64 = 1_000_000;
+
+/// All times are by the network's clock.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Progress {
+    reached: Option<i64>,
+    /// The span of acceptance times that has the latest sample, and the greatest in that span and in the one before.
+    delays: Option<(i64, [i64; 2])>,
+    replayed_at: Option<i64>,
+}
+
+/// The times of readings that were accepted together.
+pub(super) struct Accepted {
+    at: i64,
+    newest: Option<i64>,
+    delay: Option<i64>,
+    has_old: bool,
+    has_misdated: bool,
+}
+
+impl Accepted {
+    pub(super) fn at(at: i64) -> Accepted {
+        Accepted { at, newest: None, delay: None, has_old: false, has_misdated: false }
+    }
+
+    #[inline]
+    pub(super) fn add(&mut self, time: i64, is_suspect: bool) {
+        let age = self.at - time;
+        if is_suspect || age < -JITTER {
+            self.has_misdated = true;
+            return;
+        }
+        self.newest = self.newest.max(Some(time));
+        if age > MAX_DELAY { self.has_old = true } else { self.delay = self.delay.max(Some(age.max(0))) }
+    }
+}
+
+impl Progress {
+    /// No reading from before this time is expected, but for the query's lateness.
+    pub(super) fn reached(&self) -> Option<i64> {
+        self.reached
+    }
+
+    pub(super) fn delay(&self) -> Option<i64> {
+        self.delays.map(|(_, [present, earlier])| present.max(earlier))
+    }
+
+    /// The delay to vouch by at `wall`. One that no reading has renewed for an hour no longer counts.
+    pub(super) fn delay_at(&self, wall: i64) -> Option<i64> {
+        let (span, _) = self.delays?;
+        if wall.div_euclid(MEMORY) - span > 6 { Some(0) } else { self.delay() }
+    }
+
+    /// Takes readings from the producer's own log.
+    pub(super) fn take(&mut self, readings: &Accepted, learns_delay: bool) {
+        if let Some(sample) = readings.delay {
+            let span = readings.at.div_euclid(MEMORY);
+            self.delays = Some(match self.delays {
+                Some((own, [present, earlier])) if own >= span => (own, [present.max(sample), earlier]),
+                Some((own, [present, _])) if own + 1 == span => (span, [sample, present]),
+                _ => (span, [sample, 0]),
+            });
+        }
+        self.replayed_at = readings.has_old.then_some(readings.at).or(self.replayed_at);
+        let by_acceptance = readings.at - self.delay().unwrap_or(0);
+        let by_times = readings.newest.map(|newest| newest.min(if learns_delay { by_acceptance } else { readings.at }));
+        // A wrong time says nothing, but that it was accepted shows that a live producer has come so far.
+        let is_live = self.replayed_at.is_none_or(|at| readings.at - at > REPLAY);
+        self.pass(by_times.max((readings.has_misdated && is_live).then_some(by_acceptance)));
+    }
+
+    /// Takes items that a stage has passed on, which no longer show when they were accepted.
+    pub(super) fn take_forwarded(&mut self, items: &Accepted) {
+        self.pass(items.newest);
+    }
+
+    pub(super) fn pass(&mut self, time: Option<i64>) {
+        self.reached = self.reached.max(time);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const NOW: i64 = 1_000_000;
+
+    /// In seconds: each batch's acceptance, and the times in it.
+    fn reached(batches: &[(i64, &[i64])], learns_delay: bool) -> Option<i64> {
+        let mut progress = Progress::default();
+        for (at, times) in batches {
+            let mut readings = Accepted::at(at * 1_000_000);
+            times.iter().for_each(|time| readings.add(time * 1_000_000, false));
+            progress.take(&readings, learns_delay);
+        }
+        progress.reached().map(|time| time / 1_000_000)
+    }
+
+    #[test]
+    fn a_reading_from_ahead_counts_no_further_than_its_acceptance_and_not_at_all_in_a_replay() {
+        assert_eq!(reached(&[(NOW, &[NOW + 240])], true), Some(NOW));
+        assert_eq!(reached(&[(NOW, &[5]), (NOW + 1, &[NOW + 240])], true), Some(5));
+        assert_eq!(reached(&[(NOW, &[NOW - 30]), (NOW + 1, &[NOW + 240])], false), Some(NOW - 29));
+    }
+
+    #[test]
+    fn the_slowest_device_of_a_gateway_sets_the_delay_until_it_is_forgotten() {
+        let mixed: (i64, &[i64]) = (NOW, &[NOW - 90, NOW]);
+        assert_eq!(reached(&[mixed, (NOW + 10, &[NOW + 10])], true), Some(NOW - 80));
+        assert_eq!(reached(&[mixed, (NOW + 10, &[NOW + 10])], false), Some(NOW + 10));
+        assert_eq!(reached(&[mixed, (NOW + 1400, &[NOW + 1400])], true), Some(NOW + 1400));
+        assert_eq!(reached(&[(NOW, &[NOW - 601, NOW])], true), Some(NOW));
+    }
+}

@@ -1,0 +1,164 @@
+//! One window of a node, or one stretch of its events, that may not fit in memory. Its records are split by hash until
+//! each part does.
+
+use serde::{Deserialize, Serialize};
+
+use super::Source;
+use super::ranked::SortedRuns;
+use super::split::{Part, Split};
+use crate::history::{Chunk, Header, Selection, decode_record};
+use crate::program::{FAR, Node, Times, Trigger};
+use crate::run::{AT_ONCE, Carry, Failure, PartTables, Pipeline, Ranking, TOO_MUCH_STATE, Work, hash_in};
+
+/// Events are taken at least this many microseconds at a time.
+const LEAST_STRETCH: i64 = 1_000_000;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct LargeWindow {
+    node: usize,
+    /// The window, or the times of the driving rows.
+    span: (i64, i64),
+    selection: Selection,
+    /// The next window's records begin at the first of these times. The second is the earliest such record seen.
+    later: (i64, i64),
+    /// The next is last.
+    parts: Vec<Part>,
+    /// The next part's first chunks, and how many those are.
+    loaded: Option<(PartTables, usize)>,
+    split: Option<Split>,
+    carry: Carry,
+    runs: SortedRuns,
+}
+
+/// The times of a node's records that a window with this end, or the driving rows in this span, depend on.
+fn inputs_of(node: &Node, (start, end): (i64, i64)) -> Times {
+    match node.trigger {
+        Trigger::Events { behind, ahead, .. } => (start - behind, end - 1 + ahead),
+        _ => (node.tables.iter().map(|table| table.range.before(end)).min().unwrap_or(end), end - 1),
+    }
+}
+
+impl LargeWindow {
+    /// The first that ends after `from`, or the events that begin there.
+    pub(super) fn new(at: usize, node: &Node, from: i64, chunks: &[Chunk], selection: &Selection) -> LargeWindow {
+        let (span, next_input) = match node.trigger {
+            Trigger::Windows { slide, span, .. } => {
+                let end = slide.next_boundary(from);
+                ((span.before(end), end), inputs_of(node, (end, slide.next_boundary(end))).0)
+            }
+            Trigger::Events { behind, ahead, .. } => {
+                let end = from + (behind + ahead).max(LEAST_STRETCH);
+                ((from, end), end)
+            }
+            Trigger::Counts { .. } => unreachable!("only a timed node has a history"),
+        };
+        let inputs = inputs_of(node, span);
+        let (begun, later) = chunks.split_at(chunks.partition_point(|chunk| chunk.times.0 <= inputs.1));
+        // A chunk that begins inside a gap between windows is read only to find the next time.
+        let own = Chunk::within(begun.iter(), selection.lane.as_ref(), (inputs.0, FAR));
+        LargeWindow {
+            node: at,
+            span,
+            selection: Selection { times: (inputs.0.max(selection.times.0), selection.times.1), ..selection.clone() },
+            later: (next_input, later.first().map_or(FAR, |chunk| chunk.times.0)),
+            parts: vec![Part { chunks: own, keys: (0, u64::MAX) }],
+            loaded: None,
+            split: None,
+            carry: Carry::default(),
+            runs: SortedRuns::default(),
+        }
+    }
+
+    /// How far the query must be for its rows.
+    pub(super) fn due(&self, nodes: &[Node]) -> i64 {
+        self.span.1 + nodes[self.node].reach_ahead()
+    }
+
+    /// Where the next one begins, once this one is done. Those between have no records.
+    pub(super) fn next_from(&self) -> i64 {
+        self.span.1.max(self.later.1)
+    }
+
+    /// Its rows go through `pipeline`. Gives whether it is done.
+    pub(super) fn step(
+        &mut self,
+        budget: u64,
+        source: &mut Source<'_>,
+        pipeline: &mut Pipeline,
+        work: &mut Work<'_>,
+    ) -> bool {
+        let (node, library, end, later) = (&work.nodes[self.node], work.library, self.span.1, &mut self.later);
+        let last = inputs_of(node, self.span).1;
+        let mut record_of = |header: &Header, time: i64, record: &[u8]| {
+            later.1 = if time >= later.0 { later.1.min(time) } else { later.1 };
+            let table = node.tables.get(header.outlet.1)?;
+            let is_inside = !matches!(node.trigger, Trigger::Windows { .. }) || time >= table.range.before(end);
+            (time <= last && is_inside).then(|| decode_record(record))?
+        };
+        if let Some(split) = &mut self.split {
+            let hash = |header: &Header, time, record: &[u8]| {
+                Some(hash_in(node, library, header.outlet.1, &record_of(header, time, record)?.0))
+            };
+            if let Some(parts) = split.step(&self.selection, source, hash) {
+                self.parts.extend(parts);
+                self.split = None;
+            }
+            return false;
+        }
+        let Some(part) = self.parts.last() else { return self.merge(source, pipeline, work) };
+        let (tables, count) = self.loaded.get_or_insert_with(|| (PartTables::new(node), 0));
+        let Some(chunk) = part.chunks.get(*count) else {
+            self.evaluate(source, pipeline, work);
+            return false;
+        };
+        source.read(chunk, &self.selection, |header, time, record| {
+            record_of(header, time, record).into_iter().for_each(|it| tables.insert(node, header.outlet.1, time, it));
+        });
+        *count += 1;
+        if tables.bytes() > budget && part.keys.0 < part.keys.1 {
+            (self.loaded, self.split) = (None, self.parts.pop().map(Split::new));
+        } else if tables.bytes() > work.memory {
+            work.failures.push(Failure { window: self.span, reason: TOO_MUCH_STATE });
+            // The records that would have shown where the next one begins have not all been read.
+            self.later.1 = self.span.1;
+            return true;
+        }
+        false
+    }
+
+    fn evaluate(&mut self, source: &mut Source<'_>, pipeline: &mut Pipeline, work: &mut Work<'_>) {
+        let ((tables, _), node) = (self.loaded.take().expect("the part was loaded"), &work.nodes[self.node]);
+        let (start, end) = self.span;
+        self.parts.pop();
+        work.effort += tables.bytes() / 64;
+        if let Trigger::Events { is_eager, ahead, .. } = node.trigger {
+            let mut rows = tables.events(node, (start, end - 1), work).into_iter().peekable();
+            while let Some(time) = rows.peek().map(|(time, _)| *time) {
+                let own = std::iter::from_fn(|| rows.next_if(|(next, _)| *next == time));
+                pipeline.pass_on(self.node, own, None, if is_eager { AT_ONCE } else { time + ahead + 1 }, work);
+            }
+            return;
+        }
+        let rows = tables.window(node, self.span, &mut self.carry, self.parts.last().map(|part| part.keys.0), work);
+        match Ranking::of(node, work.library) {
+            Some(_) => self.runs.add(rows, source.archive),
+            None => {
+                pipeline.pass_on(self.node, rows.into_iter().map(|(_, row)| (end - 1, row)), Some(self.span), end, work)
+            }
+        }
+    }
+
+    /// Gives whether it is done.
+    fn merge(&mut self, source: &mut Source<'_>, pipeline: &mut Pipeline, work: &mut Work<'_>) -> bool {
+        let Some(ranking) = Ranking::of(&work.nodes[self.node], work.library) else { return true };
+        let ((rows, is_done), end) = (self.runs.step(&ranking, source.archive), self.span.1);
+        work.effort += if is_done { 0 } else { crate::run::EFFORT };
+        pipeline.pass_on(self.node, rows.into_iter().map(|row| (end - 1, row)), Some(self.span), end, work);
+        is_done
+    }
+
+    pub(super) fn archived(&self) -> impl Iterator<Item = u64> {
+        let chunks = self.parts.iter().flat_map(|part| &part.chunks).chain(self.split.iter().flat_map(Split::chunks));
+        chunks.filter_map(Chunk::id).chain(self.runs.archived())
+    }
+}

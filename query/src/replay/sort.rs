@@ -1,0 +1,68 @@
+//! Putting chunks so nearly in order of time that reading them one by one holds little in memory.
+
+use serde::{Deserialize, Serialize};
+
+use super::Source;
+use super::split::{Part, Split};
+use crate::history::{Chunk, Selection};
+use crate::program::FAR;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Sort {
+    sorted: Vec<Chunk>,
+    /// Sets of chunks whose times lie apart, with the earliest last.
+    unsorted: Vec<Vec<Chunk>>,
+    split: Option<Split>,
+}
+
+fn key_of(time: i64) -> u64 {
+    (time + FAR).unsigned_abs()
+}
+
+/// The most bytes of chunks that any one time lies inside. A chunk of a single time gains nothing by being sorted.
+fn overlap(chunks: &[Chunk]) -> u64 {
+    let spread = chunks.iter().filter(|chunk| chunk.times.0 < chunk.times.1);
+    let mut ends =
+        Vec::from_iter(spread.flat_map(|it| [(it.times.0, it.bytes as i64), (it.times.1, -(it.bytes as i64))]));
+    ends.sort_unstable();
+    let open = ends.into_iter().scan(0, |open, (_, change)| {
+        *open += change;
+        Some(*open)
+    });
+    open.max().unwrap_or(0).unsigned_abs()
+}
+
+impl Sort {
+    pub(super) fn new(chunks: Vec<Chunk>) -> Sort {
+        Sort { sorted: Vec::new(), unsorted: vec![chunks], split: None }
+    }
+
+    /// Once it is done, gives the chunks in the order of their first times, with no more `overlap` than that.
+    pub(super) fn step(
+        &mut self,
+        most_overlap: u64,
+        selection: &Selection,
+        source: &mut Source<'_>,
+    ) -> Option<Vec<Chunk>> {
+        if let Some(split) = &mut self.split {
+            let parts = split.step(selection, source, |_, time, _| Some(key_of(time)))?;
+            self.unsorted.extend(parts.into_iter().map(|part| part.chunks));
+            self.split = None;
+        }
+        while let Some(mut chunks) = self.unsorted.pop() {
+            if overlap(&chunks) > most_overlap {
+                let ends = chunks.iter().map(|chunk| (key_of(chunk.times.0), key_of(chunk.times.1)));
+                let keys = ends.fold((u64::MAX, 0), |all, own| (all.0.min(own.0), all.1.max(own.1)));
+                self.split = Some(Split::new(Part { chunks, keys }));
+                return None;
+            }
+            chunks.sort_by_key(|chunk| chunk.times.0);
+            self.sorted.extend(chunks);
+        }
+        Some(std::mem::take(&mut self.sorted))
+    }
+
+    pub(super) fn chunks(&self) -> impl Iterator<Item = &Chunk> {
+        self.sorted.iter().chain(self.unsorted.iter().flatten()).chain(self.split.iter().flat_map(Split::chunks))
+    }
+}

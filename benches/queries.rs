@@ -1,6 +1,8 @@
-//! What queries cost: `cargo bench --bench queries`, or with `-- rate`, `bytes` or `cascade` just that trial.
+//! What queries cost: `cargo bench --bench queries`, or with `-- rate`, `range`, `bytes` or `cascade` just that
+//! trial.
 //! `docs/performance.md` has the method and the figures.
 
+use std::collections::HashSet;
 use std::error::Error;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -12,7 +14,7 @@ use hourglass_emulation::report::Mode;
 use hourglass_emulation::scenario::Scenario;
 use hourglass_emulation::simulated::Simulation;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
-use serde_json::json;
+use serde_json::{Value, json};
 
 type Outcome<T> = Result<T, Box<dyn Error + Send + Sync>>;
 
@@ -22,7 +24,9 @@ const ORIGIN: u64 = 1_577_836_800_000;
 
 fn main() -> Outcome<()> {
     let chosen = Vec::from_iter(std::env::args().skip(1).filter(|argument| !argument.starts_with('-')));
-    for (name, trial) in [("rate", rate as fn() -> Outcome<()>), ("bytes", bytes), ("cascade", cascade)] {
+    for (name, trial) in
+        [("rate", rate as fn() -> Outcome<()>), ("range", range), ("bytes", bytes), ("cascade", cascade)]
+    {
         if chosen.is_empty() || chosen.iter().any(|it| it == name) {
             trial()?;
         }
@@ -87,6 +91,39 @@ fn rate() -> Outcome<()> {
     println!("readings a second on one core: {fast:.0} with a range of one slide, {slow:.0} with 100 (aim: 1,000,000)");
     println!("a range of 100 slides costs {:.2} times a range of one (aim: under 2)", long / short);
     Ok(sched_setaffinity(None, &all)?)
+}
+
+/// A closed range over readings in no order, with far more groups than fit in a query's memory.
+fn range() -> Outcome<()> {
+    const READINGS: u64 = 20_000_000;
+    const GROUPS: u64 = 1_000_000;
+    /// It shares no factor with `READINGS`, so its multiples visit every reading once.
+    const STRIDE: u64 = 7_368_787;
+    let node = Node::core(binary(), &["--name=gateway", "--buffer-limit=4GiB"])?;
+    let client = node.client();
+    client.announce("motes", &timed_producer())?;
+    for first in (0..READINGS).step_by(10_000) {
+        let numbers = (first..first + 10_000).map(|n| n * STRIDE % READINGS);
+        let lines = numbers.map(|n| format!("{{\"at\":{},\"tag\":{},\"n\":{n}}}\n", ORIGIN + n, n % GROUPS));
+        client.post_items("motes", "application/x-ndjson", String::from_iter(lines).as_bytes(), None)?;
+    }
+    let sql = "SELECT tag, count(*) AS count, sum(n) AS sum FROM readings [RANGE 1d] GROUP BY tag";
+    let (start, mut tags) = (Instant::now(), HashSet::new());
+    for line in open(&client, sql, &[("from", "start"), ("until", "now")])? {
+        let line: Value = line?.raw().parse()?;
+        let tag = line["data"]["tag"].as_u64().ok_or_else(|| format!("not a row: {line}"))?;
+        let count = READINGS / GROUPS;
+        let sum = count * tag + GROUPS * count * (count - 1) / 2;
+        if line["data"] != json!({"tag": tag, "count": count, "sum": sum}) || !tags.insert(tag) {
+            return Err(format!("a wrong or repeated row: {line}").into());
+        }
+    }
+    if tags.len() as u64 != GROUPS {
+        return Err(format!("{} rows came, and {GROUPS} were due", tags.len()).into());
+    }
+    let megabytes = node.peak_memory().ok_or("the node has stopped")? / 1_000_000;
+    println!("{READINGS} readings in {GROUPS} groups: exact in {:.0?}, with a peak of {megabytes} MB", start.elapsed());
+    Ok(())
 }
 
 /// The bytes both ways on an edge's link in a virtual hour. Its producer posts `batch` readings at a time, at 100 Hz.

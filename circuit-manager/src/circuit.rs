@@ -16,6 +16,7 @@ use sha2::{Digest, Sha256};
 
 use crate::Context;
 use crate::assign::HostState;
+use crate::coverage::Coverage;
 use crate::doubt::PlanDoubt;
 use crate::moving::{Move, Watch};
 use crate::need::Need;
@@ -94,6 +95,8 @@ pub(crate) struct CircuitRecord {
     pub(crate) had_stale_plan: bool,
     /// Who may host each stage whose producers restrict that, or replay it if it is a store. It only ever narrows.
     pub(crate) readers: BTreeMap<usize, BTreeSet<ProviderName>>,
+    #[serde(default, skip_serializing_if = "Coverage::is_whole")]
+    pub(crate) coverage: Coverage,
     /// `until` has passed.
     pub(crate) sealed: bool,
     /// No more producers will join.

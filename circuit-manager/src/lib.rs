@@ -10,6 +10,7 @@ mod assign;
 mod attachment;
 mod choosing;
 mod circuit;
+mod coverage;
 mod doubt;
 mod drawing;
 mod finish;
@@ -254,7 +255,8 @@ impl Manager {
         let is_released = |id: &CircuitId| circuits.get(id).is_none_or(|circuit| circuit.held_for <= Some(synced));
         self.stirred.extend(self.held.extract_if(.., is_released));
         while let Some(id) = self.stirred.pop_first() {
-            let Some(circuit) = self.circuits.get(&id) else { continue };
+            let Some(circuit) = self.circuits.get_mut(&id) else { continue };
+            circuit.update_coverage(context.storage);
             let lapses_at =
                 circuit.lease.expires() + if context.storage.is_failing() { LAPSE_DELAY } else { Duration::ZERO };
             match circuit.phase {

@@ -159,8 +159,10 @@ impl Managed {
         let until = record.until.map(|until| if let Until::At(time) = until { time } else { created });
         let ended_at = until.filter(|until| record.sealed || *until <= created).map(|until| until.max(created));
         let below = record.plan.legs.iter().filter(|leg| record.plan.stages_after(leg).any(|it| it == stage));
-        let left_out = below.filter_map(Leg::need).flat_map(|need| self.searches[need].left_out());
-        Some(Scope { from, until, ended_at, left_out: BTreeSet::from_iter(left_out).into_iter().collect() })
+        let needs = Vec::from_iter(below.filter_map(Leg::need));
+        let left_out = BTreeSet::from_iter(needs.iter().flat_map(|need| record.coverage.left_out(*need)).cloned());
+        let is_cut_off = needs.iter().any(|need| record.coverage.is_unanswered(*need));
+        Some(Scope { from, until, ended_at, left_out: left_out.into_iter().collect(), is_cut_off })
     }
 
     /// Where a producer that joins a leg sends its digests, if that is to a helper. It makes those that are missing.

@@ -218,7 +218,6 @@ impl Manager {
         } else {
             search.found.values().filter(|found| wanted.judge(found, &self.me).is_ok()).cloned().collect()
         };
-        let left_out = BTreeSet::from_iter(search.left_out());
         for found in std::mem::take(&mut search.found).into_values() {
             let producer = found.endpoint();
             search.passed_over.retain(|(known, _)| *known != producer);
@@ -228,9 +227,6 @@ impl Manager {
                 }
                 search.passed_over.push_back((producer, unfit.to_string()));
             }
-        }
-        if left_out != search.left_out().collect() && circuit.has_query() {
-            circuit.assign_everywhere();
         }
         joining.iter().for_each(|found| circuit.join(leg, need, found, context));
         if wants_one && !joining.is_empty() {

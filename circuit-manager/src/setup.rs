@@ -15,6 +15,7 @@ use hourglass_services::time::Time;
 
 use crate::assign::HostState;
 use crate::circuit::{Branch, CircuitRecord, Managed, Phase};
+use crate::coverage::Coverage;
 use crate::need::{Need, NeedKind, resolve};
 use crate::plan::{Plan, Source, Work};
 use crate::planner::Findings;
@@ -116,6 +117,7 @@ impl Manager {
             had_stale_plan: false,
             moving: None,
             readers: BTreeMap::new(),
+            coverage: Coverage::default(),
             sealed: request.until.is_some_and(|until| !matches!(until, Until::At(time) if time > now.wall)),
             closed: false,
             complete: false,
@@ -224,6 +226,7 @@ impl Manager {
         }
         circuit.record.plan = plan;
         circuit.keep_findings();
+        circuit.begin_coverage();
         circuit.phase = Phase::Linking { since: context.now.time };
 
         for leg in 0..circuit.record.plan.legs.len() {
@@ -242,6 +245,7 @@ impl Manager {
                 self.take_in(id, need, context);
             }
         }
+        self.circuits.get_mut(&id).expect("taking producers in ends no circuit").update_coverage(context.storage);
         Ok(())
     }
 

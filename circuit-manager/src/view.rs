@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use hourglass_hcdl::{Endpoint, LeaseTerm, ProviderName};
+use hourglass_hcdl::{Endpoint, LeaseTerm, ProviderName, REGISTRY};
 use hourglass_services::flow::{CircuitId, FlowId, Health, Owner};
 
 use crate::circuit::{Branch, Managed, Phase};
@@ -105,7 +105,9 @@ impl Manager {
             hcdl,
             operators,
             waiting_for: waiting_for.collect(),
-            unreachable: away.chain(cut_off.then(|| "the registry".to_owned())).collect(),
+            unreachable: away
+                .chain((cut_off || circuit.record.coverage.has_unanswered()).then(|| REGISTRY.to_owned()))
+                .collect(),
             links,
             plan: draw(circuit),
             delay: circuit

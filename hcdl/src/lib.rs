@@ -89,7 +89,7 @@ pub use endpoint::{Endpoint, EndpointRef, Host};
 pub use expr::{Expr, ExprError, ItemView, Verdict};
 pub use fault::{Fault, Faults, Position, nearest, suggest};
 pub use json::{json_field, json_string, with_fields};
-pub use names::{NameError, ProviderName, ServiceName, Topic, TopicFilter};
+pub use names::{NameError, ProviderName, REGISTRY, ServiceName, Topic, TopicFilter};
 pub use payload::intended_json;
 pub use period::Period;
 pub use probe::{Probe, Rank};

@@ -6,6 +6,9 @@ use std::sync::Arc;
 
 use crate::excerpt;
 
+/// Stands in `missing` and `unreachable` for the producers that a circuit cannot find out about.
+pub const REGISTRY: &str = "the registry";
+
 /// The longest DNS label, plus one: a host name always fits.
 const MAX_PROVIDER_BYTES: usize = 64;
 /// The length of a name fits in one byte.

@@ -190,6 +190,9 @@ pub struct Scope {
     pub ended_at: Option<Timestamp>,
     /// The producers of its topics that it may not read.
     pub left_out: Vec<String>,
+    /// The registry has never answered in full, so there may be producers that it has not heard of.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_cut_off: bool,
 }
 
 /// A flow is named by its number.

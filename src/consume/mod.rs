@@ -101,14 +101,23 @@ impl ConsumeArgs {
         has_end: bool,
         shows_provisional: bool,
     ) -> Result<(), Failure> {
+        let is_standing = !has_end;
         let has_end = self.count.is_some() || has_end;
         if let Some(url) = &self.post {
             let poster = Poster::new(post::parse_url(url)?, circuit);
-            let output = Output::new(poster.tray.clone(), Some(Format::Jsonl), self.envelope, false, shows_provisional);
+            let output = Output::new(
+                poster.tray.clone(),
+                Some(Format::Jsonl),
+                self.envelope,
+                false,
+                shows_provisional,
+                is_standing,
+            );
             return session.run(circuit, output, Some(poster), self.count, has_end);
         }
         let stdout = BufWriter::with_capacity(OUTPUT_BUFFER_BYTES, io::stdout());
-        let output = Output::new(stdout, self.output, self.envelope, io::stdout().is_terminal(), shows_provisional);
+        let output =
+            Output::new(stdout, self.output, self.envelope, io::stdout().is_terminal(), shows_provisional, is_standing);
         session.run(circuit, output, None, self.count, has_end)
     }
 }

@@ -14,6 +14,9 @@ use super::stalled::StalledRows;
 use super::{revisions, xml};
 use crate::terminal::{counted, printable, say};
 
+/// Every window of an old file is partial to a query that reads from now on.
+const NAMED_PARTIAL_WINDOWS: u64 = 4;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Format {
     /// One JSON value a line; XML and text become strings
@@ -32,6 +35,7 @@ pub(crate) struct Output<W> {
     shows_provisional: bool,
     /// What was last said of a final row that is not all that it might be.
     caveat: String,
+    partial_windows: u64,
     late: Latecomers,
     stalled: StalledRows,
     /// The rows that were left out since the range ended before they could be decided, and the windows that failed.
@@ -53,16 +57,28 @@ impl<W: Write> Output<W> {
         envelope: bool,
         is_terminal: bool,
         shows_provisional: bool,
+        is_standing: bool,
     ) -> Self {
         let style = match format {
             _ if envelope => Style::Envelope,
             None => Style::Payload,
             Some(Format::Jsonl) => Style::Json,
-            Some(Format::Csv) => Style::Rows(Rows::new(Layout::Csv, shows_provisional)),
-            Some(Format::Table) => Style::Rows(Rows::new(Layout::Table, shows_provisional)),
+            Some(Format::Csv) => Style::Rows(Rows::new(Layout::Csv, shows_provisional, is_standing)),
+            Some(Format::Table) => Style::Rows(Rows::new(Layout::Table, shows_provisional, is_standing)),
         };
         let (caveat, late, stalled) = Default::default();
-        Self { writer, style, is_terminal, shows_provisional, caveat, late, stalled, undecided: 0, failed_windows: 0 }
+        Self {
+            writer,
+            style,
+            is_terminal,
+            shows_provisional,
+            caveat,
+            partial_windows: 0,
+            late,
+            stalled,
+            undecided: 0,
+            failed_windows: 0,
+        }
     }
 
     /// Gives whether it printed an item.
@@ -111,10 +127,18 @@ impl<W: Write> Output<W> {
         } else if let Some(caveat) =
             caveat(item).filter(|it| *it != self.caveat && !matches!(self.style, Style::Envelope))
         {
-            match &self.style {
+            let is_only_partial = item.partial && item.missing.is_empty() && !item.approximate;
+            self.partial_windows += u64::from(is_only_partial);
+            let text = match self.partial_windows {
+                count if !is_only_partial || count <= NAMED_PARTIAL_WINDOWS => Some(caveat.as_str()),
+                count if count == NAMED_PARTIAL_WINDOWS + 1 => Some("more windows are partial; --envelope marks each"),
+                _ => None,
+            };
+            match (text, &self.style) {
+                (None, _) => {}
                 // A flush would fix the header before this row has added its columns.
-                Style::Rows(rows) if rows.awaits_header() => say(&caveat),
-                _ => self.remark(&caveat)?,
+                (Some(text), Style::Rows(rows)) if rows.awaits_header() => say(text),
+                (Some(text), _) => self.remark(text)?,
             }
             self.caveat = caveat;
         }
@@ -196,7 +220,7 @@ mod tests {
 
     /// Prints each batch of payload fields, flushing between batches.
     fn printed(format: Option<Format>, batches: &[&[&str]]) -> String {
-        let mut output = Output::new(Vec::new(), format, false, false, false);
+        let mut output = Output::new(Vec::new(), format, false, false, false, true);
         for batch in batches {
             for fields in *batch {
                 let line = format!(r#"{{"offset":1,"producer":"p/s","time":"T",{fields}}}"#);

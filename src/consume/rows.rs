@@ -20,6 +20,8 @@ const MAX_COLUMNS: usize = 4096;
 /// The columns that come from the envelope.
 const FIXED: [&str; 2] = ["_time", "_producer"];
 const WINDOW: [&str; 2] = ["_window_start", "_window_end"];
+/// What a later row of a standing query may have. CSV has one header, so it names them from the start.
+const LATER_MARKS: [&str; 4] = ["_missing", "_partial", "_revision", "_withdrawn"];
 /// The topic of rows that stand for no one item.
 const ROW_TOPIC: &str = "$query";
 
@@ -33,6 +35,7 @@ pub(crate) struct Rows {
     layout: Layout,
     /// Each row says whether it is final.
     shows_provisional: bool,
+    is_standing: bool,
     header: Vec<String>,
     column_of: BTreeMap<String, usize>,
     /// How much of the header the reader has been told of.
@@ -43,10 +46,11 @@ pub(crate) struct Rows {
 }
 
 impl Rows {
-    pub(crate) fn new(layout: Layout, shows_provisional: bool) -> Self {
+    pub(crate) fn new(layout: Layout, shows_provisional: bool, is_standing: bool) -> Self {
         Self {
             layout,
             shows_provisional,
+            is_standing,
             header: Vec::new(),
             column_of: BTreeMap::new(),
             announced: 0,
@@ -81,8 +85,20 @@ impl Rows {
         let has_marks = own.len() > FIXED.len();
         let missing = (!item.missing.is_empty() && !has_marks).then(|| ("_missing".to_owned(), item.missing.join(" ")));
         let errors = errors.chain(missing).chain(item.partial.then(|| ("_partial".to_owned(), true.to_string())));
+        let is_csv_window = layout == Layout::Csv && item.window.is_some();
+        // A revision's `_time` tells its window, as that of the first rows does.
+        let data = data.filter(|(key, _)| {
+            !(is_csv_window && self.announced > 0 && WINDOW.contains(&key.as_str())) || self.column_of.contains_key(key)
+        });
+        let cells = own.iter().map(|(key, value)| (key.to_string(), value.clone())).chain(data).chain(errors);
+        let mut cells = Vec::from_iter(cells);
+        if is_csv_window && self.is_standing && self.announced == 0 {
+            let absent =
+                Vec::from_iter(LATER_MARKS.into_iter().filter(|mark| cells.iter().all(|(key, _)| key != mark)));
+            cells.extend(absent.into_iter().map(|mark| (mark.to_owned(), String::new())));
+        }
         let mut row = Vec::new();
-        for (key, value) in own.iter().map(|(key, value)| (key.to_string(), value.clone())).chain(data).chain(errors) {
+        for (key, value) in cells {
             let column = match self.column_of.get(&key) {
                 Some(column) => *column,
                 None if self.header.len() == MAX_COLUMNS => {

@@ -9,6 +9,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use hourglass_client::{Circuit, CircuitState, Client, Error, Position, Stopper};
+use hourglass_hcdl::REGISTRY;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
@@ -212,13 +213,17 @@ impl Session {
     }
 
     fn verdict(&self, ending: Ending, circuit: &Circuit, has_end: bool) -> Result<(), Failure> {
+        let is_cut_off = self.unreachable.iter().any(|name| name == REGISTRY);
         match ending {
             Ending::Complete(1..) => Err(Failure::other("the result is incomplete, since some of its windows failed")),
+            Ending::Complete(_) if is_cut_off && circuit.plan.is_some() => {
+                Err(Failure::other("this node is cut off, so the result covers only the producers that it knows of"))
+            }
             Ending::Complete(_) if self.flushed.get().offset().is_none() && !self.waiting_for.is_empty() => {
                 say("the range ended with no items");
                 Ok(())
             }
-            Ending::Complete(_) if self.unreachable.iter().any(|name| name == "the registry") => {
+            Ending::Complete(_) if is_cut_off => {
                 say("this node is cut off, so the range holds only the producers that it knows of");
                 Ok(())
             }

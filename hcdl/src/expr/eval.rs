@@ -1,9 +1,7 @@
 //! Evaluates a term.
 
-use std::cmp::Ordering;
-
 use super::text::{MAX_TEXT_BYTES, like};
-use super::{Column, Operator, Question, Scalar, Term};
+use super::{Column, Comparison, Operator, Question, Scalar, Term};
 
 /// What a term is evaluated against.
 pub trait Scope<'a>: Copy {
@@ -52,9 +50,9 @@ fn compute<'a>(scope: impl Scope<'a>, term: &'a Term) -> Scalar<'a> {
         Term::In(needle, list) => {
             let (value, mut without_a_match) = (scope.value(needle), Some(false));
             for member in list {
-                match compare(scope, term, &value, &scope.value(member)) {
-                    Some(Ordering::Equal) => return Scalar::Bool(true),
-                    Some(_) => {}
+                match compare(scope, term, &value, Comparison::Equal, &scope.value(member)) {
+                    Some(true) => return Scalar::Bool(true),
+                    Some(false) => {}
                     None => without_a_match = None,
                 }
             }
@@ -62,8 +60,8 @@ fn compute<'a>(scope: impl Scope<'a>, term: &'a Term) -> Scalar<'a> {
         }
         Term::Between(terms) => {
             let value = scope.value(&terms[0]);
-            let against = |bound| compare(scope, term, &value, &scope.value(bound));
-            Scalar::from_truth(and(against(&terms[1]).map(Ordering::is_ge), against(&terms[2]).map(Ordering::is_le)))
+            let against = |comparison, bound| compare(scope, term, &value, comparison, &scope.value(bound));
+            Scalar::from_truth(and(against(Comparison::AtLeast, &terms[1]), against(Comparison::AtMost, &terms[2])))
         }
         Term::Like { text, pattern, escape, ignore_case } => {
             let (text, pattern) = (scope.value(text), scope.value(pattern));
@@ -73,7 +71,8 @@ fn compute<'a>(scope: impl Scope<'a>, term: &'a Term) -> Scalar<'a> {
         Term::Case { subject, arms, otherwise } => {
             let value = subject.as_ref().map_or(Scalar::Bool(true), |subject| scope.value(subject));
             let arm = arms.iter().find(|(when, _)| {
-                compare(scope, subject.as_deref().unwrap_or(when), &value, &scope.value(when)) == Some(Ordering::Equal)
+                compare(scope, subject.as_deref().unwrap_or(when), &value, Comparison::Equal, &scope.value(when))
+                    == Some(true)
             });
             scope.value(arm.map_or(otherwise, |(_, then)| then))
         }
@@ -94,12 +93,18 @@ fn or_null<'a>(scope: impl Scope<'a>, term: &Term, result: Option<Scalar<'a>>, h
     result.unwrap_or(Scalar::Null)
 }
 
-fn compare<'a>(scope: impl Scope<'a>, term: &Term, left: &Scalar<'_>, right: &Scalar<'_>) -> Option<Ordering> {
-    let order = left.compare(right);
-    if order.is_none() && !left.is_null() && !right.is_null() {
+fn compare<'a>(
+    scope: impl Scope<'a>,
+    term: &Term,
+    left: &Scalar<'_>,
+    comparison: Comparison,
+    right: &Scalar<'_>,
+) -> Option<bool> {
+    let outcome = comparison.test(left, right);
+    if outcome.is_none() && !left.is_null() && !right.is_null() {
         scope.note_misfit(term);
     }
-    order
+    outcome
 }
 
 fn truth<'a>(scope: impl Scope<'a>, value: &Scalar<'_>, term: &Term) -> Option<bool> {
@@ -128,11 +133,9 @@ fn combine<'a>(
     match operator {
         Operator::And => Scalar::from_truth(and(truth(scope, &left, term), truth(scope, &right, term))),
         Operator::Or => Scalar::from_truth(or(truth(scope, &left, term), truth(scope, &right, term))),
-        Operator::Compare(wanted) => {
-            Scalar::from_truth(compare(scope, term, &left, &right).map(|order| wanted.accepts(order)))
-        }
+        Operator::Compare(wanted) => Scalar::from_truth(compare(scope, term, &left, wanted, &right)),
         Operator::Is => {
-            Scalar::Bool((left.is_null() && right.is_null()) || left.compare(&right) == Some(Ordering::Equal))
+            Scalar::Bool((left.is_null() && right.is_null()) || Comparison::Equal.test(&left, &right) == Some(true))
         }
         Operator::Arithmetic(operator) => or_null(scope, term, left.calculate(operator, &right), had_null),
         Operator::Concat => match (left.into_text(), right.into_text()) {

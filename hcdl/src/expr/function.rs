@@ -157,7 +157,9 @@ impl Function {
                 let better = if self == Greatest { Ordering::Greater } else { Ordering::Less };
                 let mut values = arguments.into_iter().filter(|value| !value.is_null());
                 let first = values.next()?;
-                values.try_fold(first, |best, value| Some(if value.compare(&best)? == better { value } else { best }))
+                values.try_fold(first, |best, value| {
+                    Some(if value.compare_size(&best)? == better { value } else { best })
+                })
             }
             NullIf if arguments.first()?.compare(arguments.get(1)?) == Some(Ordering::Equal) => Some(Scalar::Null),
             NullIf => arguments.into_iter().next(),

@@ -143,7 +143,7 @@ impl<'a> Scalar<'a> {
     }
 
     /// The value read as a time field would be.
-    pub(super) fn time(&self) -> Option<Timestamp> {
+    pub fn time(&self) -> Option<Timestamp> {
         match self {
             Self::Time(time) => Some(*time),
             other => other.borrowed().into_text()?.parse().ok(),
@@ -175,6 +175,24 @@ impl<'a> Scalar<'a> {
             (Self::Int(_) | Self::Float(_), Scalar::Text(_)) => self.compare(&other.number()?),
             _ => None,
         }
+    }
+
+    /// As [`compare`](Self::compare), for `<` and its like. Two texts that both spell numbers compare as those numbers.
+    #[inline]
+    pub fn compare_size(&self, other: &Scalar<'_>) -> Option<Ordering> {
+        if let (Self::Text(_), Scalar::Text(_)) = (self, other)
+            && let Some(own) = self.number()
+            && let Some(other) = other.number()
+        {
+            return own.compare(&other);
+        }
+        self.compare(other)
+    }
+
+    /// What ORDER BY, `min` and `max` go by: the number that it spells, or else itself.
+    #[inline]
+    pub fn sort_key(&self) -> Scalar<'_> {
+        self.number().unwrap_or_else(|| self.borrowed())
     }
 
     /// Which types sort before which. Values of one rank compare with each other.

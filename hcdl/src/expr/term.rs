@@ -80,6 +80,17 @@ pub enum Arithmetic {
 }
 
 impl Comparison {
+    pub fn is_equality(self) -> bool {
+        matches!(self, Self::Equal | Self::NotEqual)
+    }
+
+    /// `None` if either is NULL, or their types do not go together.
+    #[inline]
+    pub fn test(self, left: &Scalar<'_>, right: &Scalar<'_>) -> Option<bool> {
+        let order = if self.is_equality() { left.compare(right) } else { left.compare_size(right) };
+        order.map(|order| self.accepts(order))
+    }
+
     pub fn accepts(self, order: Ordering) -> bool {
         match self {
             Self::Equal => order.is_eq(),

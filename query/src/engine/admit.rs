@@ -13,16 +13,17 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::digest::{Batch, Section, Slice};
 use super::lane::Lane;
-use super::lanes::{LaneId, Lanes};
+use super::lanes::{ForgottenLanes, LaneId, Lanes};
 use super::marks::{Finality, Marker, late, report_failure, report_late, revised};
 use super::roster::is_stage;
 use super::{FAR_AHEAD, write_row};
 use crate::history::{Header, History, encode_record};
-use crate::program::{Node, Outlet, RootProgram, Row, floor, in_range};
+use crate::program::{Node, Outlet, RESULT, RootProgram, Row, floor, in_range};
 use crate::run::{AT_ONCE, Arrival, Cells, Content, EFFORT, Work};
 
 pub(super) struct Admission<'a> {
     pub(super) lanes: &'a mut Lanes,
+    pub(super) forgotten: &'a ForgottenLanes,
     pub(super) recorder: Recorder<'a>,
     pub(super) marker: Marker<'a>,
     /// The digest's input, and the source of its flow.
@@ -62,13 +63,17 @@ impl<'a> Recorder<'a> {
         Recorder { program, history, archive, moment, work, header, record: Vec::new(), section: None }
     }
 
-    fn keeps_history(&self) -> bool {
-        self.program.is_replayable() && !self.moment.is_of_first_release()
+    fn keeps_history(&self, lane: &Lane) -> bool {
+        lane.is_replayable(self.program) && !self.moment.is_of_first_release()
     }
 
     /// Gives whether it counts. It does not if it is too late even for a revision.
     fn take(&mut self, lane: &mut Lane, arrival: Arrival) -> bool {
         let program = self.program;
+        if arrival.outlet.is_none() && program.records_direct_rows() && self.keeps_history(lane) {
+            lane.note_input(arrival.time, self.moment.time);
+            self.keep(&arrival, false);
+        }
         let Some((node, _)) = program.table_at(arrival.outlet).filter(|(node, _)| node.is_timed()) else {
             return self.take_untimed(lane, arrival);
         };
@@ -80,7 +85,7 @@ impl<'a> Recorder<'a> {
             return false;
         }
         lane.note_input(time, self.moment.time);
-        if self.keeps_history() {
+        if self.keeps_history(lane) {
             self.keep(&arrival, is_deferred);
         }
         if !is_deferred {
@@ -92,7 +97,7 @@ impl<'a> Recorder<'a> {
     /// Gives whether the rows that depend on this time can still be worked out again.
     fn defer(&mut self, lane: &mut Lane, outlet: Outlet, time: i64, is_late: bool) -> bool {
         let outputs = self.program.outputs_via(outlet, (time, time));
-        let is_possible = self.keeps_history() && (self.program.revises() || !is_late);
+        let is_possible = self.keeps_history(lane) && (self.program.revises() || !is_late);
         let is_possible = is_possible && (lane.can_revise(self.program, outputs.0) || (lane.is_spilled() && !is_late));
         if is_possible {
             lane.defer(outputs, self.moment.time);
@@ -102,7 +107,7 @@ impl<'a> Recorder<'a> {
 
     fn keep(&mut self, Arrival { outlet, time, content }: &Arrival, is_deferred: bool) {
         let Recorder { history, archive, header, record, .. } = self;
-        (header.outlet, header.serial) = (outlet.expect("it leads to a node"), history.serial());
+        (header.outlet, header.serial) = (outlet.unwrap_or(RESULT), history.serial());
         (header.is_deferred, header.section) = (is_deferred, self.section.map(|(section, _)| section));
         let is_far_ahead = *time > in_range(self.moment.wall) + FAR_AHEAD;
         let mut keep = |values: &Row, state: &Row| {
@@ -146,9 +151,16 @@ impl Admission<'_> {
 
     fn in_lane<T>(&mut self, id: LaneId, change: impl FnOnce(&mut Recorder<'_>, &mut Lane) -> T) -> T {
         let (keeps_history, recorder) = (!self.recorder.moment.is_of_first_release(), &mut self.recorder);
-        let program = recorder.program;
+        let (program, is_range) = (recorder.program, self.marker.scope.ended_at.is_some());
         recorder.header.lane.clone_from(&id);
-        let outcome = self.lanes.change(&id, || Lane::new(program, keeps_history), |lane| change(recorder, lane));
+        let new = || {
+            let mut lane = Lane::new(program, keeps_history, is_range);
+            if let Some(last_input) = id.as_ref().and_then(|producer| self.forgotten.last_input_of(producer)) {
+                lane.resume_after(last_input, program);
+            }
+            lane
+        };
+        let outcome = self.lanes.change(&id, new, |lane| change(recorder, lane));
         self.stirred.extend(program.rhythm.map(|_| id));
         outcome
     }

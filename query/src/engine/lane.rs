@@ -49,6 +49,9 @@ pub(super) struct Lane {
     /// Jobs leave the provider at least as much time as they take.
     #[serde(default)]
     rests_until: Time,
+    /// Its range had ended before its first input, so it gives no row until it has all.
+    #[serde(default)]
+    is_range: bool,
 }
 
 fn far() -> i64 {
@@ -94,7 +97,7 @@ pub(super) enum Pace {
 }
 
 impl Lane {
-    pub(super) fn new(program: &RootProgram, keeps_history: bool) -> Lane {
+    pub(super) fn new(program: &RootProgram, keeps_history: bool, is_range: bool) -> Lane {
         Lane {
             pipeline: Pipeline::new(&program.nodes),
             preview: None,
@@ -108,7 +111,19 @@ impl Lane {
             deferred: None,
             applied: 0,
             rests_until: Time::ZERO,
+            is_range,
         }
+    }
+
+    /// Goes on from a lane that was forgotten. The rows that depend on its input have been given.
+    pub(super) fn resume_after(&mut self, last_input: i64, program: &RootProgram) {
+        self.pipeline.close_through(program.outputs_of((last_input, last_input)).1 + program.longest_wait());
+        self.raise_floor(last_input + 1);
+    }
+
+    /// Whether its rows can be worked out from the history.
+    pub(super) fn is_replayable(&self, program: &RootProgram) -> bool {
+        program.is_replayable() || (self.is_range && program.is_replayable_whole())
     }
 
     pub(super) fn fits(&self, program: &RootProgram) -> bool {

@@ -75,3 +75,29 @@ impl Lanes {
         self.lanes.values().all(|lane| lane.fits(program))
     }
 }
+
+/// Past this many, the oldest half are merged into one time that holds for every producer.
+const MAX_FORGOTTEN: usize = 16 << 10;
+
+/// The latest time in the input of each lane that was dropped, so that its producer's return repeats no final row.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct ForgottenLanes {
+    last_inputs: BTreeMap<Endpoint, i64>,
+    merged: Option<i64>,
+}
+
+impl ForgottenLanes {
+    pub(super) fn add(&mut self, producer: Endpoint, last_input: i64) {
+        self.last_inputs.entry(producer).and_modify(|known| *known = last_input.max(*known)).or_insert(last_input);
+        if self.last_inputs.len() > MAX_FORGOTTEN {
+            let mut times = Vec::from_iter(self.last_inputs.values().copied());
+            let middle = *times.select_nth_unstable(MAX_FORGOTTEN / 2).1;
+            self.last_inputs.retain(|_, time| *time > middle);
+            self.merged = self.merged.max(Some(middle));
+        }
+    }
+
+    pub(super) fn last_input_of(&self, producer: &Endpoint) -> Option<i64> {
+        self.last_inputs.get(producer).copied().max(self.merged)
+    }
+}

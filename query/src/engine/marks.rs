@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hourglass_hcdl::{Endpoint, Timestamp};
+use hourglass_hcdl::{Endpoint, REGISTRY, Timestamp};
 use hourglass_services::compute::{Emission, Row, Scope};
 use hourglass_services::entry::{Late, Notice, NoticeEvent, Origin, RowMarks};
 use hourglass_services::revision::Revision;
@@ -101,10 +101,12 @@ impl<'a> Marker<'a> {
             (standing, _) => standing.map(|standing| standing.missing(needs)).unwrap_or_default(),
         };
         missing.extend(scope.left_out.iter().filter(|_| self.producer.is_none()).cloned());
+        missing.extend((scope.is_cut_off && self.producer.is_none()).then(|| REGISTRY.to_owned()));
         // A reading that would undo an absence may yet come, after the range has ended.
-        let is_undecided = program.is_strict() && scope.ended_at.is_some_and(|end| needs > in_range(end) + 1);
+        let may_be_undone = |end: Timestamp| scope.is_cut_off || needs > in_range(end) + 1;
+        let is_undecided = program.is_strict() && scope.ended_at.is_some_and(may_be_undone);
         let is_cut = |(start, end): (i64, i64)| {
-            scope.from.is_some_and(|from| (start + 1..end).contains(&in_range(from)))
+            scope.from.is_some_and(|from| start < in_range(from))
                 || scope.until.is_some_and(|until| in_range(until) < end)
         };
         let is_partial = window.is_some_and(|window| is_undecided || (program.rhythm.is_some() && is_cut(window)));

@@ -8,13 +8,43 @@ const MEMORY: i64 = MAX_DELAY + 60 * 1_000_000;
 const REPLAY: i64 = 60 * 1_000_000;
 /// A reading may be dated this long after its acceptance by two clocks that both count as right.
 const JITTER: i64 = 1_000_000;
+/// A longer delay than this is believed only if a second reading bears it out, or no other speaks against it.
+const ODD_DELAY: i64 = 60 * 1_000_000;
+
+/// The two greatest ages that some readings had when they were accepted.
+#[derive(Clone, Copy, Default)]
+struct Ages {
+    greatest: Option<i64>,
+    second: Option<i64>,
+}
+
+impl Ages {
+    #[inline]
+    fn add(&mut self, age: Option<i64>) {
+        self.second = self.second.max(age.min(self.greatest));
+        self.greatest = self.greatest.max(age);
+    }
+
+    fn with(mut self, other: Ages) -> Ages {
+        self.add(other.greatest);
+        self.add(other.second);
+        self
+    }
+
+    fn delay(self) -> Option<i64> {
+        match (self.greatest, self.second) {
+            (Some(greatest), Some(second)) if greatest > ODD_DELAY && second < greatest / 2 => Some(second),
+            _ => self.greatest,
+        }
+    }
+}
 
 /// All times are by the network's clock.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Progress {
     reached: Option<i64>,
-    /// The span of acceptance times that has the latest sample, and the greatest in that span and in the one before.
-    delays: Option<(i64, [i64; 2])>,
+    /// The span of acceptance times that has the latest sample, and the ages in that span and in the one before.
+    delays: Option<(i64, [Ages; 2])>,
     replayed_at: Option<i64>,
 }
 
@@ -22,14 +52,14 @@ pub(super) struct Progress {
 pub(super) struct Accepted {
     at: i64,
     newest: Option<i64>,
-    delay: Option<i64>,
+    ages: Ages,
     has_old: bool,
     has_misdated: bool,
 }
 
 impl Accepted {
     pub(super) fn at(at: i64) -> Accepted {
-        Accepted { at, newest: None, delay: None, has_old: false, has_misdated: false }
+        Accepted { at, newest: None, ages: Ages::default(), has_old: false, has_misdated: false }
     }
 
     #[inline]
@@ -40,7 +70,7 @@ impl Accepted {
             return;
         }
         self.newest = self.newest.max(Some(time));
-        if age > MAX_DELAY { self.has_old = true } else { self.delay = self.delay.max(Some(age.max(0))) }
+        if age > MAX_DELAY { self.has_old = true } else { self.ages.add(Some(age.max(0))) }
     }
 }
 
@@ -51,7 +81,7 @@ impl Progress {
     }
 
     pub(super) fn delay(&self) -> Option<i64> {
-        self.delays.map(|(_, [present, earlier])| present.max(earlier))
+        self.delays.and_then(|(_, [present, earlier])| present.with(earlier).delay())
     }
 
     /// The delay to vouch by at `wall`. One that no reading has renewed for an hour no longer counts.
@@ -62,19 +92,20 @@ impl Progress {
 
     /// Takes readings from the producer's own log.
     pub(super) fn take(&mut self, readings: &Accepted, learns_delay: bool) {
-        if let Some(sample) = readings.delay {
+        self.replayed_at = readings.has_old.then_some(readings.at).or(self.replayed_at);
+        let is_live = self.replayed_at.is_none_or(|at| readings.at - at > REPLAY);
+        // A file that is replayed up to the present passes through every age.
+        if is_live && readings.ages.greatest.is_some() {
             let span = readings.at.div_euclid(MEMORY);
             self.delays = Some(match self.delays {
-                Some((own, [present, earlier])) if own >= span => (own, [present.max(sample), earlier]),
-                Some((own, [present, _])) if own + 1 == span => (span, [sample, present]),
-                _ => (span, [sample, 0]),
+                Some((own, [present, earlier])) if own >= span => (own, [present.with(readings.ages), earlier]),
+                Some((own, [present, _])) if own + 1 == span => (span, [readings.ages, present]),
+                _ => (span, [readings.ages, Ages::default()]),
             });
         }
-        self.replayed_at = readings.has_old.then_some(readings.at).or(self.replayed_at);
         let by_acceptance = readings.at - self.delay().unwrap_or(0);
         let by_times = readings.newest.map(|newest| newest.min(if learns_delay { by_acceptance } else { readings.at }));
         // A wrong time says nothing, but that it was accepted shows that a live producer has come so far.
-        let is_live = self.replayed_at.is_none_or(|at| readings.at - at > REPLAY);
         self.pass(by_times.max((readings.has_misdated && is_live).then_some(by_acceptance)));
     }
 
@@ -114,10 +145,16 @@ mod tests {
 
     #[test]
     fn the_slowest_device_of_a_gateway_sets_the_delay_until_it_is_forgotten() {
-        let mixed: (i64, &[i64]) = (NOW, &[NOW - 90, NOW]);
+        let mixed: (i64, &[i64]) = (NOW, &[NOW - 90, NOW - 85, NOW]);
         assert_eq!(reached(&[mixed, (NOW + 10, &[NOW + 10])], true), Some(NOW - 80));
         assert_eq!(reached(&[mixed, (NOW + 10, &[NOW + 10])], false), Some(NOW + 10));
         assert_eq!(reached(&[mixed, (NOW + 1400, &[NOW + 1400])], true), Some(NOW + 1400));
-        assert_eq!(reached(&[(NOW, &[NOW - 601, NOW])], true), Some(NOW));
+    }
+
+    #[test]
+    fn neither_one_odd_reading_nor_a_file_that_reaches_the_present_teaches_a_delay() {
+        assert_eq!(reached(&[(NOW, &[NOW]), (NOW + 1, &[NOW - 400]), (NOW + 2, &[NOW + 2])], true), Some(NOW + 2));
+        assert_eq!(reached(&[(NOW, &[NOW - 900, NOW - 590]), (NOW, &[NOW - 500, NOW - 400, NOW])], true), Some(NOW));
+        assert_eq!(reached(&[(NOW, &[NOW - 40, NOW])], true), Some(NOW - 40));
     }
 }

@@ -21,6 +21,9 @@ pub(super) struct Roster {
     /// The inputs that have had a producer. One that has none left is not waited for as one that has had none yet is.
     #[serde(default)]
     begun_inputs: BTreeSet<u32>,
+    /// There may be producers that the circuit has not heard of.
+    #[serde(default)]
+    may_be_incomplete: bool,
     /// The flows that each producer is a member of. Those of stages are under `None`.
     #[serde(skip)]
     index: BTreeSet<(Option<Endpoint>, u64)>,
@@ -39,6 +42,8 @@ struct Flow {
 #[serde(default)]
 pub(super) struct Member {
     pub(super) latest: Option<i64>,
+    /// The furthest that its provider has vouched for. A reading that comes afterwards does not take that back.
+    vouched: Option<i64>,
     pub(super) state: State,
     /// See [`upgrade`].
     #[serde(skip_serializing_if = "super::is_default")]
@@ -70,7 +75,7 @@ impl Member {
 
     /// How far it has come, by its readings or its provider's word, before any lateness is allowed for.
     pub(super) fn progress(&self) -> i64 {
-        self.latest.unwrap_or(-FAR).max(match self.state {
+        self.latest.max(self.vouched).unwrap_or(-FAR).max(match self.state {
             State::Active | State::Ended => -FAR,
             State::Idle(at) => at - self.delay(),
             State::Complete => FAR,
@@ -142,6 +147,14 @@ impl Roster {
 
     pub(super) fn has_begun(&self, input: u32) -> bool {
         self.begun_inputs.contains(&input)
+    }
+
+    pub(super) fn may_be_incomplete(&self) -> bool {
+        self.may_be_incomplete
+    }
+
+    pub(super) fn set_incomplete(&mut self, may_be_incomplete: bool) {
+        self.may_be_incomplete = may_be_incomplete;
     }
 
     /// The producer that a digest on this flow means where it names none.
@@ -238,6 +251,8 @@ impl Roster {
         member.note_reach(flow.is_reachable, flow.is_merged, now);
         if moment.is_of_first_release() {
             upgrade::doubt_idleness(member, flow.is_reachable, moment);
+        } else if let State::Idle(_) = member.state {
+            member.vouched = Some(member.progress());
         }
         Some(name)
     }

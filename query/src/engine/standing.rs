@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use hourglass_hcdl::Endpoint;
+use hourglass_hcdl::{Endpoint, REGISTRY};
 use hourglass_services::compute::Moment;
 
 use super::digest::State;
@@ -14,7 +14,7 @@ use crate::program::{FAR, Rhythm, RootProgram, floor, in_range};
 /// While revisions are on, a window need not wait long, since a producer that returns revises it.
 const DEFAULT_MAX_WAIT: Duration = Duration::from_secs(5 * 60);
 
-/// How far one producer counts as having come, or an input that has no producer yet.
+/// How far one producer counts as having come, or an input that has no producer yet, or those that are unheard of.
 pub(super) struct Pass<'a> {
     pub(super) name: Result<&'a Endpoint, &'a str>,
     pub(super) reached: i64,
@@ -45,18 +45,20 @@ fn passes<'a>(
     program: &RootProgram,
     rhythm: Rhythm,
     members: &[Listed<'a>],
+    lacks_registry: bool,
     newest: i64,
     moment: Moment,
 ) -> Vec<Pass<'a>> {
     let by_the_clock = in_range(moment.wall) - rhythm.lateness;
     let in_reach = members.iter().filter(|(.., member)| !member.is_away());
     let passed_in_reach = in_reach.map(|(.., member)| member.progress() - rhythm.lateness).fold(by_the_clock, i64::min);
+    let lead_of_absent = passed_in_reach.min(newest + program.tail);
     let pass = |(_, name, member): &Listed<'a>| {
         let (progress, own) = (member.progress(), member.latest.unwrap_or(-FAR));
         let reached = progress - rhythm.lateness;
         let mut lead = (own - rhythm.lateness).max(reached.min(own + member.delay() + program.tail));
         if member.is_away() {
-            lead = lead.max(passed_in_reach.min(newest + program.tail));
+            lead = lead.max(lead_of_absent);
         }
         Pass {
             name: Ok(name),
@@ -66,7 +68,14 @@ fn passes<'a>(
             wait: wait_for(program, member.grace, moment),
         }
     };
-    members.iter().map(pass).collect()
+    let unheard_of = lacks_registry.then(|| Pass {
+        name: Err(REGISTRY),
+        reached: -FAR,
+        latest: Some(-FAR),
+        lead: lead_of_absent,
+        wait: wait_for(program, None, moment),
+    });
+    members.iter().map(pass).chain(unheard_of).collect()
 }
 
 impl<'a> Standing<'a> {
@@ -79,10 +88,11 @@ impl<'a> Standing<'a> {
         moment: Moment,
     ) -> Standing<'a> {
         let members = producer.map_or_else(|| roster.members().collect(), |producer| roster.members_for(producer));
+        let lacks_registry = producer.is_none() && roster.may_be_incomplete();
         let wall = in_range(moment.wall);
         let ((mut passes, once_ended), by_the_clock) = match moment.is_of_first_release() {
             true => (upgrade::passes(program, rhythm, &members, moment), wall + FAR_AHEAD + program.tail),
-            false => ((passes(program, rhythm, &members, newest, moment), FAR), wall - rhythm.lateness),
+            false => ((passes(program, rhythm, &members, lacks_registry, newest, moment), FAR), wall - rhythm.lateness),
         };
         if producer.is_none() && program.nodes.iter().any(|node| node.tables.len() > 1) {
             let present = BTreeSet::from_iter(members.iter().map(|(input, ..)| *input));
@@ -92,7 +102,8 @@ impl<'a> Standing<'a> {
                 passes.push(Pass { name: Err(&input.topic), reached, latest, lead: -FAR, wait });
             }
         }
-        let waits_on_clock = members.iter().any(|(.., member)| member.is_away())
+        let waits_on_clock = lacks_registry
+            || members.iter().any(|(.., member)| member.is_away())
             || passes.iter().all(|pass| pass.reached > by_the_clock);
         Standing { passes, members, rhythm, by_the_clock, waits_on_clock }
     }

@@ -116,6 +116,20 @@ impl History {
         archive.note_released(released);
     }
 
+    /// Gives up the latest chunks that reach past `time`, until the rest of those take no more than `bytes`. Gives the
+    /// times that they held.
+    pub(crate) fn drop_after(&mut self, time: i64, bytes: u64, archive: &mut dyn Archive) -> Option<Times> {
+        let later = self.chunks.iter().filter(|chunk| chunk.times.1 > time);
+        let mut ends = Vec::from_iter(later.map(|chunk| (chunk.times.1, chunk.bytes)));
+        ends.sort_unstable();
+        let first_dropped = first_beyond(bytes, ends.into_iter())?;
+        let dropped = Vec::from_iter(self.chunks.extract_if(.., |chunk| chunk.times.1 >= first_dropped));
+        let released: u64 = dropped.iter().map(|chunk| chunk.bytes).sum();
+        self.bytes -= released;
+        archive.note_released(released);
+        dropped.iter().map(|chunk| chunk.times).reduce(|all, own| (all.0.min(own.0), all.1.max(own.1)))
+    }
+
     /// Call once no lane can read what lies before `time`.
     pub(crate) fn forget_replacements_before(&mut self, time: i64) {
         self.replaced.retain(|_, replacement| replacement.time >= time);
@@ -125,16 +139,21 @@ impl History {
     pub(crate) fn time_keeping(&self, bytes: u64) -> Option<i64> {
         let mut ends = Vec::from_iter(self.chunks.iter().map(|chunk| (chunk.times.1, chunk.bytes)));
         ends.sort_unstable();
-        let mut kept = 0;
-        ends.into_iter().rev().find_map(|(last, size)| {
-            kept += size;
-            (kept > bytes).then_some(last + 1)
-        })
+        first_beyond(bytes, ends.into_iter().rev()).map(|last| last + 1)
     }
 
     pub(crate) fn archived(&self) -> impl Iterator<Item = u64> {
         self.chunks.iter().filter_map(Chunk::id)
     }
+}
+
+/// Takes the last time and the size of each chunk. Gives the time of the first that does not fit in `bytes`.
+fn first_beyond(bytes: u64, mut chunks: impl Iterator<Item = (i64, u64)>) -> Option<i64> {
+    let mut kept = 0;
+    chunks.find_map(|(last, size)| {
+        kept += size;
+        (kept > bytes).then_some(last)
+    })
 }
 
 #[cfg(test)]

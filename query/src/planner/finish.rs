@@ -21,6 +21,8 @@ use crate::{Plan, Scan};
 
 const DEFAULT_LATENESS: Duration = Duration::from_secs(5);
 const DEFAULT_IDLE: Duration = Duration::from_secs(60);
+/// A shorter `max-wait` shortens the default, so that it also bounds the wait for a lone producer.
+const LEAST_IDLE: Duration = Duration::from_secs(1);
 /// Between the ends of windows nobody waits for a digest, and it is sent only to free the producer's buffer.
 const WINDOW_HOLD: Duration = Duration::from_secs(60);
 /// How stale a producer's progress may be where events wait for it.
@@ -89,7 +91,7 @@ impl Planner<'_> {
                 lateness,
                 learns_delay: options.lateness.is_none(),
             }),
-            idle: options.idle.unwrap_or(DEFAULT_IDLE),
+            idle: options.idle.unwrap_or(options.max_wait.unwrap_or(DEFAULT_IDLE).clamp(LEAST_IDLE, DEFAULT_IDLE)),
             max_wait: options.max_wait,
             revise: options.revise,
             tail: self.nodes.iter().map(|draft| draft.tail).max().unwrap_or(0),

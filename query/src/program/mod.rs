@@ -151,6 +151,8 @@ pub(crate) struct Summary {
 
 /// Where a stream leads: a node and its table, or else the query's result.
 pub(crate) type Outlet = Option<(usize, usize)>;
+/// Stands in the history for the outlet of a row that goes straight to the result.
+pub(crate) const RESULT: (usize, usize) = (usize::MAX, 0);
 
 /// Keeps rows of some streams, and gives a stream of its own.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -310,6 +312,19 @@ impl RootProgram {
         let feeds_counts =
             |node: &Node| node.outlet.and_then(|(at, _)| self.nodes.get(at)).is_some_and(|it| !it.is_timed());
         self.rhythm.is_some() && !self.nodes.iter().any(|node| node.is_timed() && feeds_counts(node))
+    }
+
+    /// Whether a range can be evaluated again as a whole, though a span of it cannot.
+    pub(crate) fn is_replayable_whole(&self) -> bool {
+        let is_timed = |input: &RootInput| self.table_at(input.outlet).is_none_or(|(node, _)| node.is_timed());
+        self.rhythm.is_some() && self.inputs.iter().all(is_timed) && !self.nodes.iter().any(Node::is_eager)
+    }
+
+    /// A revision of an event replaces all rows of its time, so it must repeat those that went through no node.
+    pub(crate) fn records_direct_rows(&self) -> bool {
+        self.inputs.iter().any(|input| input.outlet.is_none())
+            && self.nodes.iter().any(|node| node.is_events() && node.outlet.is_none())
+            && self.revises()
     }
 
     /// How long a final window can be revised.

@@ -28,6 +28,8 @@ pub(super) struct LargeWindow {
     split: Option<Split>,
     carry: Carry,
     runs: SortedRuns,
+    /// It has been split, or has failed.
+    was_large: bool,
 }
 
 /// The times of a node's records that a window with this end, or the driving rows in this span, depend on.
@@ -38,20 +40,37 @@ fn inputs_of(node: &Node, (start, end): (i64, i64)) -> Times {
     }
 }
 
+/// As for [`LargeWindow::new`]: the window or the stretch of events, and the first time of the next one's records.
+fn span_from(node: &Node, from: i64) -> ((i64, i64), i64) {
+    match node.trigger {
+        Trigger::Windows { slide, span, .. } => {
+            let end = slide.next_boundary(from);
+            ((span.before(end), end), inputs_of(node, (end, slide.next_boundary(end))).0)
+        }
+        Trigger::Events { behind, ahead, .. } => {
+            let end = from + (behind + ahead).max(LEAST_STRETCH);
+            ((from, end), end)
+        }
+        Trigger::Counts { .. } => unreachable!("only a timed node has a history"),
+    }
+}
+
+/// How far the query must be for the rows of the window that comes after `from`.
+pub(super) fn due_after(node: &Node, from: i64) -> i64 {
+    let ((_, end), _) = span_from(node, from);
+    end + node.reach_ahead()
+}
+
+/// The first time of the records that the windows after `from` depend on.
+pub(super) fn first_input_after(node: &Node, from: i64) -> i64 {
+    let (span, _) = span_from(node, from);
+    inputs_of(node, span).0
+}
+
 impl LargeWindow {
     /// The first that ends after `from`, or the events that begin there.
     pub(super) fn new(at: usize, node: &Node, from: i64, chunks: &[Chunk], selection: &Selection) -> LargeWindow {
-        let (span, next_input) = match node.trigger {
-            Trigger::Windows { slide, span, .. } => {
-                let end = slide.next_boundary(from);
-                ((span.before(end), end), inputs_of(node, (end, slide.next_boundary(end))).0)
-            }
-            Trigger::Events { behind, ahead, .. } => {
-                let end = from + (behind + ahead).max(LEAST_STRETCH);
-                ((from, end), end)
-            }
-            Trigger::Counts { .. } => unreachable!("only a timed node has a history"),
-        };
+        let (span, next_input) = span_from(node, from);
         let inputs = inputs_of(node, span);
         let (begun, later) = chunks.split_at(chunks.partition_point(|chunk| chunk.times.0 <= inputs.1));
         // A chunk that begins inside a gap between windows is read only to find the next time.
@@ -66,12 +85,16 @@ impl LargeWindow {
             split: None,
             carry: Carry::default(),
             runs: SortedRuns::default(),
+            was_large: false,
         }
     }
 
-    /// How far the query must be for its rows.
-    pub(super) fn due(&self, nodes: &[Node]) -> i64 {
-        self.span.1 + nodes[self.node].reach_ahead()
+    pub(super) fn node(&self) -> usize {
+        self.node
+    }
+
+    pub(super) fn was_large(&self) -> bool {
+        self.was_large
     }
 
     /// Where the next one begins, once this one is done. Those between have no records.
@@ -88,8 +111,11 @@ impl LargeWindow {
         work: &mut Work<'_>,
     ) -> bool {
         let (node, library, end, later) = (&work.nodes[self.node], work.library, self.span.1, &mut self.later);
-        let last = inputs_of(node, self.span).1;
+        let (at, last) = (self.node, inputs_of(node, self.span).1);
         let mut record_of = |header: &Header, time: i64, record: &[u8]| {
+            if header.outlet.0 != at {
+                return None;
+            }
             later.1 = if time >= later.0 { later.1.min(time) } else { later.1 };
             let table = node.tables.get(header.outlet.1)?;
             let is_inside = !matches!(node.trigger, Trigger::Windows { .. }) || time >= table.range.before(end);
@@ -97,7 +123,7 @@ impl LargeWindow {
         };
         if let Some(split) = &mut self.split {
             let hash = |header: &Header, time, record: &[u8]| {
-                Some(hash_in(node, library, header.outlet.1, &record_of(header, time, record)?.0))
+                Some(hash_in(node, library, header.outlet.1, time, &record_of(header, time, record)?.0))
             };
             if let Some(parts) = split.step(&self.selection, source, hash) {
                 self.parts.extend(parts);
@@ -115,6 +141,7 @@ impl LargeWindow {
             record_of(header, time, record).into_iter().for_each(|it| tables.insert(node, header.outlet.1, time, it));
         });
         *count += 1;
+        self.was_large |= tables.bytes() > budget;
         if tables.bytes() > budget && part.keys.0 < part.keys.1 {
             (self.loaded, self.split) = (None, self.parts.pop().map(Split::new));
         } else if tables.bytes() > work.memory {

@@ -1,18 +1,20 @@
 //! Works a span of a query's rows out again from its history, in bounded memory and a short step at a time.
 //!
-//! The chunks are sorted by time and streamed through a new pipeline. If that outgrows memory, the node that they go
-//! into is emptied, and each of its windows is then evaluated in parts.
+//! The chunks are sorted by time and streamed through a new pipeline. If that outgrows memory, the nodes that they go
+//! into are emptied, and each of their windows is then evaluated in parts.
 
 mod large;
 mod ranked;
 mod sort;
 mod split;
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use hourglass_hcdl::Endpoint;
 use hourglass_services::compute::Archive;
 use serde::{Deserialize, Serialize};
 
-use self::large::LargeWindow;
+use self::large::{LargeWindow, due_after, first_input_after};
 use self::sort::Sort;
 use crate::history::{Chunk, Header, History, Selection, decode_record};
 use crate::program::{FAR, Node, RootProgram, Times};
@@ -57,6 +59,8 @@ pub(crate) struct Replay {
     /// In the order of their first times, once they are sorted.
     chunks: Vec<Chunk>,
     phase: Phase,
+    /// While windows are evaluated in parts: for each node that records go into, where its next window begins.
+    next_windows: BTreeMap<usize, i64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -64,8 +68,8 @@ enum Phase {
     Sorting(Sort),
     /// With the index of the next chunk.
     Streaming(usize),
-    /// Before the next window of the node that the records go into, which begins there.
-    Between(i64),
+    /// Before the next window that is evaluated in parts.
+    Between,
     Large(Box<LargeWindow>),
     Done,
     /// It was to restore a pipeline, and that does not fit.
@@ -80,13 +84,18 @@ fn is_batch(program: &RootProgram) -> bool {
     timed_nodes(program).count() == 1
 }
 
-/// The node that all of the history goes into, if there is just one and it can be evaluated apart from a pipeline.
-fn entry_node(program: &RootProgram) -> Option<usize> {
-    let untimed = program.nodes.iter().filter(|node| !node.is_timed()).map(|node| node.outlet);
-    let outlets = program.inputs.iter().map(|input| input.outlet).chain(untimed).flatten();
-    let mut entries = outlets.map(|(at, _)| at).filter(|at| program.nodes.get(*at).is_some_and(Node::is_timed));
-    let first = entries.next()?;
-    (entries.all(|at| at == first) && (is_batch(program) || !program.nodes[first].is_eager())).then_some(first)
+/// The nodes that the history goes into. There are none unless each can be evaluated apart from a pipeline.
+fn entry_nodes(program: &RootProgram) -> BTreeSet<usize> {
+    let untimed = program.nodes.iter().filter(|node| !node.is_timed() && program.is_replayable());
+    let outlets = program.inputs.iter().map(|input| input.outlet).chain(untimed.map(|node| node.outlet)).flatten();
+    let entries = outlets.map(|(at, _)| at).filter(|at| program.nodes.get(*at).is_some_and(Node::is_timed));
+    let is_fed_by_node = |at: usize| timed_nodes(program).any(|(_, it)| it.outlet.is_some_and(|(next, _)| next == at));
+    let stands_alone = |at: usize| !is_fed_by_node(at) && (is_batch(program) || !program.nodes[at].is_eager());
+    if !program.records_direct_rows() && entries.clone().all(stands_alone) {
+        entries.collect()
+    } else {
+        BTreeSet::new()
+    }
 }
 
 impl Replay {
@@ -110,6 +119,7 @@ impl Replay {
             restores: false,
             pipeline: Pipeline::starting_at(&program.nodes, outputs.0),
             chunks: Vec::new(),
+            next_windows: BTreeMap::new(),
         }
     }
 
@@ -129,6 +139,7 @@ impl Replay {
             pipeline,
             chunks,
             phase,
+            next_windows: BTreeMap::new(),
         }
     }
 
@@ -175,10 +186,16 @@ impl Replay {
                 }
             }
             &mut Phase::Streaming(next) => self.stream(next, program, budget, source, work),
-            &mut Phase::Between(from) => self.begin_large(from, program, work),
+            Phase::Between => self.begin_large(program, work),
             Phase::Large(window) => {
                 if window.step(budget / 2, source, &mut self.pipeline, work) {
-                    self.phase = Phase::Between(window.next_from());
+                    let (at, from) = (window.node(), window.next_from());
+                    self.next_windows.insert(at, from);
+                    if window.was_large() || self.next_windows.len() > 1 || from == FAR {
+                        self.phase = Phase::Between;
+                    } else {
+                        self.resume_streaming(at, from, program);
+                    }
                 }
                 if self.pipeline.bytes() > work.memory {
                     self.give_up(program, work);
@@ -205,31 +222,54 @@ impl Replay {
             decode_record(record).into_iter().for_each(|it| self.pipeline.take_record(header.outlet, time, it, work));
         });
         self.phase = Phase::Streaming(next + 1);
-        match entry_node(program) {
-            _ if self.pipeline.bytes() <= budget => {}
-            _ if self.restores => self.phase = Phase::TooLarge,
-            Some(at) => self.phase = Phase::Between(self.pipeline.clear_node(at, &program.nodes[at])),
-            None if self.pipeline.bytes() > work.memory => self.give_up(program, work),
-            None => {}
+        if self.pipeline.bytes() <= budget {
+            return;
+        }
+        let entries = entry_nodes(program);
+        if self.restores {
+            self.phase = Phase::TooLarge;
+        } else if !entries.is_empty() {
+            let first = self.chunks[0].times.0;
+            let cleared =
+                entries.into_iter().map(|at| (at, self.pipeline.clear_node(at, &program.nodes[at]).max(first)));
+            (self.next_windows, self.phase) = (cleared.collect(), Phase::Between);
+        } else if self.pipeline.bytes() > work.memory {
+            self.give_up(program, work);
         }
     }
 
-    fn begin_large(&mut self, from: i64, program: &RootProgram, work: &mut Work<'_>) {
-        let at = entry_node(program).expect("only an entry node is evaluated in parts");
-        let (node, from) = (&program.nodes[at], from.max(self.chunks.first().map_or(FAR, |chunk| chunk.times.0)));
-        let reached = (from + node.reach_ahead()).min(self.limit);
+    fn begin_large(&mut self, program: &RootProgram, work: &mut Work<'_>) {
+        let next = self.next_windows.iter().map(|(at, from)| (*at, &program.nodes[*at], *from));
+        let reached = next.clone().map(|(_, node, from)| from + node.reach_ahead()).fold(self.limit, i64::min);
+        // Some of a stretch's events may be due though its last are not.
+        let due = next.filter(|&(_, node, from)| {
+            let has_events_due = node.is_events() && from + node.reach_ahead() < self.limit;
+            from < FAR && (due_after(node, from) <= self.limit || has_events_due)
+        });
+        let first = due.min_by_key(|&(_, node, from)| due_after(node, from));
         if !self.pipeline.advance(reached, reached, EFFORT, work) {
             return;
         }
-        let window = (from < FAR).then(|| LargeWindow::new(at, node, from, &self.chunks, &self.selection));
-        // Some of a stretch's events may be due though its last are not.
-        let is_due =
-            |it: &LargeWindow| it.due(&program.nodes) <= self.limit || (node.is_events() && reached < self.limit);
-        self.phase = window.filter(is_due).map_or(Phase::Done, |window| Phase::Large(Box::new(window)));
-        // A window may end before the limit with no later one due.
-        if self.is_done() && reached < self.limit {
-            self.phase = Phase::Streaming(self.chunks.len());
-        }
+        self.phase = match first {
+            Some((at, node, from)) => {
+                Phase::Large(Box::new(LargeWindow::new(at, node, from, &self.chunks, &self.selection)))
+            }
+            // A window may end before the limit with no later one due.
+            None if reached < self.limit => Phase::Streaming(self.chunks.len()),
+            None => Phase::Done,
+        };
+    }
+
+    /// Small windows are far quicker streamed, since many of them share a chunk.
+    fn resume_streaming(&mut self, at: usize, from: i64, program: &RootProgram) {
+        self.pipeline.skip_to(at, &program.nodes[at], from);
+        self.stream_from(first_input_after(&program.nodes[at], from));
+    }
+
+    fn stream_from(&mut self, first_input: i64) {
+        self.selection.times.0 = self.selection.times.0.max(first_input);
+        self.chunks = Chunk::within(self.chunks.iter(), self.selection.lane.as_ref(), self.selection.times);
+        self.phase = Phase::Streaming(0);
     }
 
     /// Fails the first rows that are still to come, and goes on after them.
@@ -243,10 +283,9 @@ impl Replay {
         let window = (program.inputs_of((first, first)).0, last + 1);
         work.outputs.retain(|output| output.time < first);
         work.failures.push(Failure { window, reason: TOO_MUCH_STATE });
-        self.selection.times.0 = program.inputs_of((last + 1, FAR)).0;
-        self.chunks = Chunk::within(self.chunks.iter(), self.selection.lane.as_ref(), self.selection.times);
+        self.stream_from(program.inputs_of((last + 1, FAR)).0);
         self.pipeline = Pipeline::starting_at(&program.nodes, last + 1);
-        (self.phase, self.skipped_to) = (Phase::Streaming(0), last + 1);
+        self.skipped_to = last + 1;
     }
 
     pub(crate) fn archived(&self) -> Vec<u64> {

@@ -44,19 +44,7 @@ impl Fold {
             (_, _, [Scalar::Null, ..]) => true,
             (Fold::Count | Fold::Sum, [sum], [more]) => add(sum, more),
             (Fold::Avg, [count, sum], [also, more]) => add(sum, more) && add(count, also),
-            (Fold::Min | Fold::Max, [best], [value]) => {
-                // Numbers win either way, so that a stray "n/a" is not the greatest temperature.
-                let (is_first, is_mixed) = (best.is_null(), value.rank() != best.rank());
-                let numbers = is_mixed.then(|| best.number().zip(value.number())).flatten();
-                let (own, other) = numbers.as_ref().map_or((&*best, value), |(own, other)| (own, other));
-                let order = if self == Fold::Min { other.order(own) } else { own.order(other) };
-                match (is_first || other.rank().cmp(&own.rank()).then(order).is_lt(), &numbers) {
-                    (true, _) => *best = other.owned(),
-                    (false, Some((own, _))) => *best = own.clone(),
-                    (false, None) => {}
-                }
-                is_first || !is_mixed || numbers.is_some()
-            }
+            (Fold::Min | Fold::Max, [best], [value]) => self.keep_the_better(best, value),
             // The count, the mean and the sum of squared distances from it, which loses no digits to a large mean.
             (_, [count, mean, squares], [also, other_mean, other_squares]) => {
                 let [n, m, own, theirs] = [&*count, also, mean, other_mean].map(|it| it.float().unwrap_or(0.0));
@@ -68,6 +56,28 @@ impl Fold {
             }
             _ => true,
         }
+    }
+
+    /// For `min` and `max`. Gives whether the two are of one type.
+    #[inline]
+    fn keep_the_better(self, best: &mut Scalar<'static>, value: &Scalar<'_>) -> bool {
+        if best.is_null() {
+            *best = value.owned();
+            return true;
+        }
+        let (own, other) = (best.sort_key(), value.sort_key());
+        let order = other.order(&own).then_with(|| value.order(best));
+        let order = if self == Fold::Min { order } else { order.reverse() };
+        // Numbers win either way, so that a stray "n/a" is not the greatest temperature.
+        let is_better = other.rank().cmp(&own.rank()).then(order).is_lt();
+        let is_one_type = own.rank() == other.rank();
+        // The result stays text only while every number is quoted.
+        if is_one_type && best.rank() != value.rank() {
+            *best = if is_better { other.owned() } else { own.owned() };
+        } else if is_better {
+            *best = value.owned();
+        }
+        is_one_type
     }
 
     pub(super) fn result(self, state: &[Scalar<'static>]) -> Scalar<'static> {

@@ -233,13 +233,14 @@ impl<'a> Frame<'a> {
 
     /// As PostgreSQL has it: true if any row compares so, or else unknown if any comparison is.
     fn any(&'a self, value: &Scalar<'_>, comparison: Comparison, rows: &Rows) -> Option<bool> {
-        let test = |other: &Scalar<'_>| value.compare(other).map(|order| comparison.accepts(order));
+        let test = |other: &Scalar<'_>| comparison.test(value, other);
+        let as_number = if comparison.is_equality() { value.float().is_some() } else { value.number().is_some() };
         let has = |wanted: &Scalar<'_>| {
             let is_it = |row: &Row| wanted.is_null() || row.first().and_then(test) == Some(true);
             rows.matching(0, wanted, EVERYWHERE).is_some_and(|mut found| found.any(is_it))
         };
         if rows.len() > FEW_ROWS
-            && let Some(ends) = rows.extremes((0, value.float().is_some()))
+            && let Some(ends) = rows.extremes((0, as_number))
             && ends[0].rank() == ends[1].rank()
             && (ends[0].rank() == value.rank() || ends[0].float().is_some())
             && ends.iter().all(|end| test(end).is_some())

@@ -5,6 +5,7 @@
 use std::cmp::Ordering;
 use std::ops::ControlFlow;
 
+use hourglass_hcdl::Timestamp;
 use hourglass_hcdl::expr::Scalar;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -25,7 +26,7 @@ fn select_of<'a>(node: &Node, library: &'a Library) -> Option<&'a Select> {
     if let Body::Select(select) = &library.blocks.get(&block)?.body { Some(select) } else { None }
 }
 
-/// Values that `=` or GROUP BY take to be the same have the same hash.
+/// Values that GROUP BY takes to be the same have the same hash.
 fn hash_of(values: &[Scalar<'_>]) -> u64 {
     values.iter().fold(0, |seed, value| match value.number().and_then(|number| number.float()) {
         Some(number) => xxh3_64_with_seed(&(number + 0.0).to_le_bytes(), seed),
@@ -33,15 +34,22 @@ fn hash_of(values: &[Scalar<'_>]) -> u64 {
     })
 }
 
+/// Values that `=` takes to be the same have the same hash. A time equals a number or a text that spells it.
+fn join_hash(value: &Scalar<'_>) -> u64 {
+    let key = value.sort_key();
+    let micros = key.time().map(Timestamp::as_micros).or_else(|| key.interval());
+    hash_of(&[micros.map_or(key, |micros| Scalar::Int(micros.into()))])
+}
+
 /// The hash of a row of one of a node's tables, or of a cell's key. It is 0 if the node cannot be parted.
 ///
 /// A cell's upper half is its group's. With one DISTINCT aggregate, the lower half spreads a group by that argument.
-pub(crate) fn hash_in(node: &Node, library: &Library, table: usize, values: &[Scalar<'_>]) -> u64 {
+pub(crate) fn hash_in(node: &Node, library: &Library, table: usize, time: i64, values: &[Scalar<'_>]) -> u64 {
     let grouping = select_of(node, library).and_then(|select| select.grouping.as_ref());
     match (&node.partitioning, grouping.filter(|it| it.summary.is_some() && node.tables.len() == 1)) {
-        (Some(Partitioning::Any), _) => hash_of(values),
+        (Some(Partitioning::Any), _) => xxh3_64_with_seed(&time.to_le_bytes(), hash_of(values)),
         (Some(Partitioning::ByColumns(columns)), _) => {
-            hash_of(columns.get(table).and_then(|column| values.get(*column..=*column)).unwrap_or_default())
+            columns.get(table).and_then(|column| values.get(*column)).map_or(0, join_hash)
         }
         (None, Some(grouping)) => {
             let (group, distinct) = values.split_at(grouping.keys.len().min(values.len()));

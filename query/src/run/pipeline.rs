@@ -14,7 +14,7 @@ use super::rows::{EVERYWHERE, Key, Place, Rows, weight_of};
 use super::select::keep_the_top;
 use super::slices::Slices;
 use super::{Cells, Context, Frame, Library, Sifted};
-use crate::program::{Driver, FAR, Node, Outlet, Row, Trigger, WINDOW};
+use crate::program::{Driver, FAR, Node, Outlet, RESULT, Row, Trigger, WINDOW};
 
 /// How many rows one trigger may look at, beside some for each that its node holds: about a second's work.
 const FUEL: u64 = 10_000_000;
@@ -118,13 +118,18 @@ impl Pipeline {
     /// One that spends no work on the rows of the result before `first`.
     pub(crate) fn starting_at(nodes: &[Node], first: i64) -> Pipeline {
         let mut pipeline = Pipeline::new(nodes);
-        for (node, state) in nodes.iter().zip(&mut pipeline.states).filter(|(node, _)| node.outlet.is_none()) {
-            state.fired = match node.trigger {
-                Trigger::Windows { slide, .. } => Some((slide.floor(first), 0)),
-                _ => Some((first - 1, u64::MAX - 1)),
-            };
+        for (at, node) in nodes.iter().enumerate().filter(|(_, node)| node.outlet.is_none()) {
+            pipeline.skip_to(at, node, first);
         }
         pipeline
+    }
+
+    /// A node is to give no row before `first`.
+    pub(crate) fn skip_to(&mut self, at: usize, node: &Node, first: i64) {
+        self.states[at].fired = match node.trigger {
+            Trigger::Windows { slide, .. } => Some((slide.floor(first), 0)),
+            _ => Some((first - 1, u64::MAX - 1)),
+        };
     }
 
     pub(crate) fn fits(&self, nodes: &[Node]) -> bool {
@@ -187,7 +192,7 @@ impl Pipeline {
         record: (Row, Row),
         work: &mut Work<'_>,
     ) {
-        let (outlet, (values, state)) = (Some((at, table)), record);
+        let (outlet, (values, state)) = (Some((at, table)).filter(|outlet| *outlet != RESULT), record);
         match work.nodes.get(at).and_then(|node| node.tables.get(table)?.summary.as_ref()) {
             Some(_) => self.put_cells(outlet, time, [(Key(values), state)].into_iter(), work),
             None => self.take(Arrival { outlet, time, content: Content::Row(values) }, work),

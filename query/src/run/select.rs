@@ -67,6 +67,10 @@ impl Select {
         self.offset.saturating_add(self.limit.unwrap_or(u64::MAX).min(wanted))
     }
 
+    fn sort_keys<'a>(&'a self, frame: &'a Frame<'a>) -> Row {
+        self.order.iter().map(|sort| frame.value(&sort.term).sort_key().owned()).collect()
+    }
+
     /// Ties go by the columns, so that the top rows do not depend on the order in which items came.
     pub(super) fn compare(&self, one: &Ranked, other: &Ranked) -> Ordering {
         sorted(&self.order, &one.0, &other.0).then_with(|| order_of(&one.1, &other.1))
@@ -112,7 +116,7 @@ impl<'a> Frame<'a> {
                 return ControlFlow::Continue(());
             }
             frame.keep(weight_of(&row))?;
-            rows.push((select.order.iter().map(|sort| frame.value(&sort.term).owned()).collect(), row));
+            rows.push((select.sort_keys(frame), row));
             if select.order.is_empty() && rows.len() as u64 >= enough {
                 ControlFlow::Break(())
             } else {
@@ -187,7 +191,7 @@ pub(super) fn keep_the_top(rows: &mut Rows, width: i64, block: usize, library: &
     let context = Context::new(library, u64::MAX, u64::MAX);
     let mut ranked = Vec::from_iter(rows.within(EVERYWHERE).map(|(place, row)| {
         let frame = Frame::first(&context, join.slot, row);
-        let keys = Row::from_iter(select.order.iter().map(|sort| frame.value(&sort.term).owned()));
+        let keys = select.sort_keys(&frame);
         (*place, keys, if select.order.is_empty() { Row::new() } else { frame.row_of(&select.outputs) })
     }));
     let enough = usize::try_from(limit.saturating_add(select.offset)).unwrap_or(usize::MAX);

@@ -72,7 +72,7 @@ impl Drawer {
             "T.tag",
             "upper(T.tag)",
             "substr(T.tag, 2, 2)",
-            "(T.tag || '-' || T.k)",
+            "(T.tag || ':' || T.k)",
             "replace(T.tag, 'a', 'oo')",
             "T._producer",
         ])

@@ -58,3 +58,22 @@ fn producers_that_come_and_go_keep_their_windows_of_rows_on_disk() {
     city.consume(&mut consumer, seconds(5));
     assert_eq!((consumer.data(), consumer.notices()), (vec![json!({"n": 100, "first": 0}); 350], vec![]));
 }
+
+#[test]
+fn readings_from_far_ahead_that_fill_the_disk_fail_no_present_window() {
+    let mut city =
+        City::founded(3, |settings| (settings.max_query_bytes, settings.max_query_disk) = (256 << 10, 256 << 10));
+    city.sensor("amb", "t");
+    let mut consumer = city.query("hospital", "", GROUPS);
+    let start = city.begin_window(10);
+    give_groups(&mut city, start + 1_000_000, 0..30_000);
+    city.run_for(seconds(2));
+    give_groups(&mut city, start + 2, 0..2);
+    city.end("amb", "s");
+    city.consume(&mut consumer, seconds(30));
+    assert_eq!(consumer.counts(true), whole(&[(start + 10, 1), (start + 10, 1)]));
+    let failed = Vec::from_iter(consumer.lines.iter().filter(|line| line["notice"] == "failed"));
+    assert!(
+        !failed.is_empty() && failed.iter().all(|line| ms_of(&line["window"]["start"]) / 1000 == start + 1_000_000)
+    );
+}

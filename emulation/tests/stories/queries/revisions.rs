@@ -114,3 +114,46 @@ fn a_reading_is_late_only_past_the_period_and_that_pauses_while_a_missing_provid
     city.consume(&mut consumer, seconds(3));
     assert_eq!((consumer.revised_counts(), consumer.notices()), (vec![(start + 10, 2)], vec!["revised", "late"]));
 }
+
+#[test]
+fn withdrawing_an_alarm_keeps_the_other_rows_of_its_time() {
+    let mut city = city_of(&["amb"]);
+    let sql = "SELECT 'seen' AS what FROM t WHERE id > 0 UNION ALL SELECT 'alarm' FROM t a WHERE id > 0 AND NOT EXISTS \
+               (SELECT * FROM t b WHERE b.answers = a.id AND b._time BETWEEN a._time AND a._time + '5s')";
+    let mut consumer = city.query("hospital", "", sql);
+    for reading in [(1000, json!({"id": 1})), (60_000, json!({})), (2000, json!({"answers": 1}))] {
+        city.give("amb", "s", [reading]);
+        city.consume(&mut consumer, seconds(3));
+    }
+    assert_eq!((consumer.data().len(), revisions(&consumer)), (2, vec![(1, 1, json!([{"what": "seen"}]))]));
+}
+
+#[test]
+fn a_producer_that_returns_after_it_was_forgotten_gives_no_window_twice() {
+    let mut city = City::founded(3, |settings| settings.retain = seconds(20));
+    city.sensor("amb", "t");
+    city.announce("amb", "other", offer("t"));
+    let sql = "SELECT _producer, count(*) AS n FROM t [RANGE 10s] GROUP BY _producer";
+    let mut consumer = city.query("hospital", r#"revise="10s""#, sql);
+    city.tick("amb", "s", [1, 2]);
+    city.end("amb", "s");
+    city.consume(&mut consumer, seconds(300));
+    city.announce("amb", "s", offer("t"));
+    city.tick("amb", "s", [3, 21]);
+    city.end("amb", "s");
+    city.consume(&mut consumer, seconds(10));
+    assert_eq!((consumer.counts(true), consumer.notices()), (whole(&[(10, 2), (30, 1)]), vec!["late"]));
+}
+
+#[test]
+fn a_lone_quiet_producer_is_waited_for_no_longer_than_asked_and_is_not_missing_from_its_own_revision() {
+    let mut city = city_of(&["amb"]);
+    let mut consumer = city.query("hospital", r#"max-wait="5s""#, COUNT);
+    let start = city.begin_window(10);
+    city.tick("amb", "s", [start]);
+    city.consume(&mut consumer, seconds(22));
+    assert_eq!(consumer.counts(true), whole(&[(start + 10, 1)]));
+    city.tick("amb", "s", [start + 1]);
+    city.consume(&mut consumer, seconds(3));
+    assert_eq!((revisions(&consumer).len(), &consumer.lines.last().unwrap()["missing"]), (1, &json!([])));
+}

@@ -27,6 +27,20 @@ fn the_spelling_of_a_number_changes_no_result() {
 }
 
 #[test]
+fn quoted_numbers_are_ordered_as_numbers() {
+    let quoted = || ["98", "100", "9"].map(|x| json!({"x": x, "limit": "95"}));
+    assert_eq!(column("SELECT max(x) || ' ' || min(x) AS v FROM t [RANGE 1m]", quoted()), json!(["100 9"]));
+    assert_eq!(column("SELECT x AS v FROM t [RANGE 1m] ORDER BY x DESC LIMIT 2", quoted()), json!(["100", "98"]));
+    assert_eq!(column("SELECT x AS v FROM t WHERE x > \"limit\"", quoted()), json!(["98", "100"]));
+    assert_eq!(column("SELECT greatest(x, \"limit\") AS v FROM t", quoted()), json!(["98", "100", "95"]));
+    let many = (1..=12).map(|x| json!({"x": x.to_string()}));
+    let greatest = "SELECT x AS v FROM t [RANGE 1m] WHERE x >= ALL (SELECT x FROM t [RANGE 1m])";
+    assert_eq!(column(greatest, many), json!(["12"]));
+    let mixed = [json!("9"), json!("n/a"), json!("10"), json!(2)].map(|x| json!({"x": x}));
+    assert_eq!(column("SELECT max(x) AS v FROM t [RANGE 1m]", mixed), json!([10]));
+}
+
+#[test]
 fn a_number_joins_text_that_spells_it_and_two_texts_stay_apart() {
     let ids = [json!({"side": "a", "id": 7}), json!({"side": "b", "id": "7"}), json!({"side": "b", "id": "8"})];
     let on = "a.id = b.id AND a.side = 'a' AND b.side = 'b'";

@@ -121,3 +121,21 @@ fn a_view_that_is_replaced_leaves_no_rows_and_one_whose_window_has_failed_says_s
     let circle = city.run_sql("hospital", "CREATE OR REPLACE VIEW a AS SELECT * FROM b").unwrap_err();
     assert!(circle.detail.contains("which is built on it"), "{circle}");
 }
+
+#[test]
+fn a_producer_that_a_query_may_not_read_stays_missing_across_a_restart() {
+    let mut city = city_of(&["open", "clinic"]);
+    city.run_sql("clinic", "CREATE EXPORTED VIEW totals AS SELECT count(*) AS n FROM t [RANGE 10s]").unwrap();
+    city.edge("ward", "hospital");
+    city.announce("ward", "s", offer("t"));
+    city.run_for(seconds(2));
+    let mut consumer = city.query("ward", "", "SELECT count(*) AS n FROM t [RANGE 10s]");
+    city.tick("open", "s", [1, 40]);
+    city.run_for(seconds(2));
+    city.cut("ward");
+    city.cut_power("ward");
+    city.restart("ward");
+    city.tick("ward", "s", [2, 40]);
+    city.consume(&mut consumer, seconds(3));
+    assert_eq!(consumer.counts(true), without("clinic/s", &[(10, 2)]));
+}

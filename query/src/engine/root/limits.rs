@@ -9,6 +9,9 @@ use crate::engine::marks::report_failure;
 use crate::program::{FAR, in_range};
 use crate::run::TOO_MUCH_STATE;
 
+const FAR_AHEAD_GIVEN_UP: &str =
+    "readings that are dated far ahead have outgrown --max-query-disk, and some are left out; set the sender's clock";
+
 /// What the lanes may hold. The rest is for provisional rows, for a job, and for working out a window.
 pub(super) fn memory_budget(moment: Moment) -> u64 {
     moment.memory / 2
@@ -22,6 +25,7 @@ impl Root {
             self.free_memory(moment, archive, out);
         }
         if self.state.jobs.is_empty() {
+            self.drop_far_ahead(moment, archive, out);
             self.free_disk(moment, archive);
         }
     }
@@ -34,16 +38,29 @@ impl Root {
                 break;
             }
             state.lanes.change_known(&id, |lane| {
-                let has_history = program.is_replayable() && program.first_open_input(lane.closed()) >= lane.floor();
+                let has_history =
+                    lane.is_replayable(program) && program.first_open_input(lane.closed()) >= lane.floor();
                 if lane.pipeline().timed_bytes() < lane.pipeline().bytes() / 2 {
                     lane.untimed().store_row_windows(&program.nodes, moment, archive);
-                } else if has_history || (must_free && program.is_replayable()) {
+                } else if has_history || (must_free && lane.is_replayable(program)) {
                     lane.spill(program);
                 } else if must_free {
                     let (first, last) = lane.abandon(program, in_range(moment.wall) + FAR_AHEAD);
                     report_failure(out, id.as_ref(), (program.inputs_of((first, first)).0, last + 1), TOO_MUCH_STATE);
                 }
             });
+        }
+    }
+
+    /// Input that is dated far ahead may take half of the disk, so that a wrong clock cannot crowd the present out.
+    fn drop_far_ahead(&mut self, moment: Moment, archive: &mut dyn Archive, out: &mut Vec<Emission>) {
+        let Root { program, state, .. } = self;
+        if state.history.bytes() > moment.disk
+            && let Some(lost) = state.history.drop_after(in_range(moment.wall) + FAR_AHEAD, moment.disk / 2, archive)
+        {
+            let (start, last) = program.inputs_of(program.outputs_of(lost));
+            report_failure(out, None, (start, last + 1), FAR_AHEAD_GIVEN_UP);
+            state.partial.add(Some(lost));
         }
     }
 
@@ -100,8 +117,12 @@ impl Root {
                 lane.raise_floor(if is_spent { lane.times().1 + 1 } else { -FAR });
             }
             needed = if lane.floor() <= lane.times().1 { needed.min(lane.floor()) } else { needed };
-            let has_gone = id.as_ref().is_some_and(|producer| state.roster.members_for(producer).is_empty());
-            !has_gone || is_open || lane.has_deferred() || now.since(lane.touched()) <= longest_silence
+            let is_in_use = is_open || lane.has_deferred() || now.since(lane.touched()) <= longest_silence;
+            let gone = id.as_ref().filter(|producer| !is_in_use && state.roster.members_for(producer).is_empty());
+            if let Some(producer) = gone.filter(|_| lane.times().1 > -FAR) {
+                state.forgotten.add(producer.clone(), lane.times().1);
+            }
+            gone.is_none()
         });
         state.history.drop_before(needed, archive);
         state.history.forget_replacements_before(needed);

@@ -20,7 +20,7 @@ use super::digest::Digest;
 use super::expiry::Expiry;
 use super::job::RevisionNumbers;
 use super::lane::{PATIENCE, Pace};
-use super::lanes::{LaneId, Lanes};
+use super::lanes::{ForgottenLanes, LaneId, Lanes};
 use super::marks::{Finality, Marker, report_failure};
 use super::roster::{Roster, is_stage};
 use super::standing::Standing;
@@ -43,6 +43,7 @@ pub(super) struct Root {
 struct State {
     roster: Roster,
     lanes: Lanes,
+    forgotten: ForgottenLanes,
     history: History,
     expiry: Expiry,
     numbers: RevisionNumbers,
@@ -110,6 +111,7 @@ impl Root {
         let work = Work::new(&program.nodes, library, moment.memory);
         let mut admission = Admission {
             lanes: &mut state.lanes,
+            forgotten: &state.forgotten,
             recorder: Recorder::new(program, &mut state.history, archive, moment, work),
             marker: Marker::new(program, &state.scope, [&state.sampled, &state.partial]),
             input,
@@ -203,7 +205,10 @@ impl Root {
             Input::Finish if self.state.is_finished => false,
             Input::Scope(_) | Input::Finish => {
                 match input {
-                    Input::Scope(scope) => self.state.scope = scope.clone(),
+                    Input::Scope(scope) => {
+                        self.state.roster.set_incomplete(scope.is_cut_off);
+                        self.state.scope = scope.clone();
+                    }
                     _ => self.state.is_finished = true,
                 }
                 self.stir_all();

@@ -9,7 +9,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use hourglass_emulation::real::{Node, peak_memory};
-use hourglass_hcdl::{Timestamp, parse_size};
+use hourglass_model::{Timestamp, parse_size};
 
 type Outcome<T> = Result<T, Box<dyn Error>>;
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use hourglass_client::{Client, DEFAULT_API};
-use hourglass_hcdl::{decode_text, excerpt, format_size};
+use hourglass_model::{decode_text, excerpt, format_size};
 
 use crate::failure::Failure;
 

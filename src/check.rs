@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use hourglass_daemon::CircuitText;
 use hourglass_emulation::scenario::{MAX_SCENARIO_BYTES, Scenario};
-use hourglass_hcdl::{Circuit, HcdlLimits, NodeKind, Query, format_size};
+use hourglass_hcdl::{Circuit, HcdlLimits, NodeKind, Query};
+use hourglass_model::format_size;
 
 use crate::arguments::Input;
 use crate::documents::{ScenarioFile, WIDEST_LIMITS, parse_hcdl, refusal};

@@ -4,7 +4,8 @@ use std::io;
 use std::path::Path;
 
 use hourglass_emulation::scenario::{MAX_FILE_BYTES, MAX_SCENARIO_BYTES, Scenario};
-use hourglass_hcdl::{Circuit, Faults, HcdlLimits, check_slashes};
+use hourglass_hcdl::{Circuit, HcdlLimits};
+use hourglass_model::{Faults, check_slashes};
 
 use crate::arguments::{Input, read_named};
 use crate::failure::Failure;

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use clap::Args;
 use hourglass_client::{Circuit, Client, Listing, Status};
-use hourglass_hcdl::{Expr, TopicFilter, format_duration, format_size};
+use hourglass_expr::Expr;
+use hourglass_model::{TopicFilter, format_duration, format_size};
 
 use crate::failure::Failure;
 use crate::terminal::{counted, print, printable, printable_lines, say, table};

@@ -2,7 +2,7 @@
 
 use clap::{Args, Subcommand};
 use hourglass_client::Client;
-use hourglass_hcdl::ProviderName;
+use hourglass_model::ProviderName;
 
 use crate::arguments::Connection;
 use crate::failure::Failure;

@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use hourglass_hcdl::{Circuit, Fault, Faults, check_slashes, excerpt};
+use hourglass_hcdl::Circuit;
+use hourglass_model::{Fault, Faults, check_slashes, excerpt};
 use hourglass_wasm::{MAX_MODULE_BYTES, Module, binary_of, hash_of, is_hash};
 
 use crate::arguments::read_named;

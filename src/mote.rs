@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::Args;
 use hourglass_client::Client;
 use hourglass_daemon::{MoteSettings, SimulatedPort};
-use hourglass_hcdl::{ProviderName, ServiceName, Topic, Value, parse_interval};
+use hourglass_model::{ProviderName, ServiceName, Topic, Value, parse_interval};
 use hourglass_sensor_proxies::mote::{Platform, Sensor, Simulation, Source};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use clap::Args;
 use hourglass_client::{Client, Error, Hosted};
-use hourglass_hcdl::{ProviderName, format_duration, parse_duration};
+use hourglass_model::{ProviderName, format_duration, parse_duration};
 
 use crate::failure::Failure;
 use crate::terminal::{counted, say, table};

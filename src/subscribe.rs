@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use clap::Args;
 use hourglass_client::Client;
-use hourglass_hcdl::{
-    Circuit, Condition, Expr, NodeKind, Query, Selector, TopicFilter, XmlEvent, XmlReader, parse_interval,
-};
+use hourglass_expr::{Condition, Expr};
+use hourglass_formats::xml::{XmlEvent, XmlReader};
+use hourglass_hcdl::{Circuit, NodeKind, Query, Selector};
+use hourglass_model::{TopicFilter, parse_interval};
 
 use crate::arguments::{Input, key_value, predicates};
 use crate::consume::{ConsumeArgs, Session};

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use hourglass_emulation::network::Shape;
 use hourglass_emulation::simulated::World;
-use hourglass_hcdl::{Circuit, HcdlLimits, LeaseTerm, PayloadKind};
+use hourglass_hcdl::{Circuit, HcdlLimits};
+use hourglass_model::items::Items;
+use hourglass_model::{LeaseTerm, PayloadKind};
 use hourglass_provider::api::{Announcement, Answer, CircuitState, Request};
 use hourglass_provider::{Role, Settings};
-use hourglass_services::items::Items;
 
 use crate::Outcome;
 use crate::readings::{SITES, of_site, packed};

@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use hourglass_hcdl::{Endpoint, PayloadKind, Predicates, Query, Timestamp};
+use hourglass_hcdl::Query;
+use hourglass_model::entry::Run;
+use hourglass_model::operator::{Allotment, Emission, Engine, Input, MemoryArchive, Moment, Provenance};
+use hourglass_model::time::Time;
+use hourglass_model::{Endpoint, Epoch, PayloadKind, Predicates, Timestamp};
 use hourglass_query::{DEFAULT_MEMORY, MACHINERY, Scan, compile};
-use hourglass_services::compute::{Allotment, Emission, Engine, Input, MemoryArchive, Moment, Provenance};
-use hourglass_services::entry::Run;
-use hourglass_services::storage::Epoch;
-use hourglass_services::time::Time;
 
 use crate::readings::{SITES, of_site, packed};
 use crate::{Outcome, QUERIES};

@@ -3,9 +3,9 @@
 //! No period keeps a relative bound from the first reading. This one keeps it once a tenth of the stream has passed: it
 //! is the mean time between a static site's reports in the second tenth.
 
-use hourglass_hcdl::PayloadKind;
+use hourglass_model::PayloadKind;
+use hourglass_model::operator::Input;
 use hourglass_query::Scan;
-use hourglass_services::compute::Input;
 
 use crate::links::{Pace, link_bytes};
 use crate::operator::{Site, scans};

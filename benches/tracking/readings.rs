@@ -1,8 +1,8 @@
 //! Real TelosB readings, played in a loop, each with a seeded tag from a Zipf distribution over a million.
 
 use fastrand::Rng;
-use hourglass_hcdl::PayloadKind;
-use hourglass_services::items::{Items, ItemsBuilder};
+use hourglass_model::PayloadKind;
+use hourglass_model::items::{Items, ItemsBuilder};
 
 const TELOSB: &str = include_str!("../peers/telosb.csv");
 pub const SITES: usize = 4;

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use hourglass_hcdl::{ProviderName, ServiceName};
-use hourglass_services::flow::{CircuitId, FlowId, Health, Refusal};
+use hourglass_model::time::Time;
+use hourglass_model::{CircuitId, FlowId, ProviderName, ServiceName};
+use hourglass_services::flow::{Health, Refusal};
 use hourglass_services::layer::{FlowReport, Holdings, Share, StageKind, StageReport, StageSpec, Transit};
-use hourglass_services::time::Time;
 
 use crate::circuit::{Branch, Managed, Phase};
 use crate::plan::{Source, Work};

@@ -1,6 +1,6 @@
 //! A branch as its sink is told of it: the flow to open, and what to give that to.
 
-use hourglass_hcdl::{Delivery, LeaseTerm, Priority, Timestamp, Until};
+use hourglass_model::{Delivery, LeaseTerm, Priority, Timestamp, Until};
 use hourglass_services::flow::{Begin, FlowSpec, Stop, Target};
 use hourglass_services::layer::{Attachment, DAY};
 

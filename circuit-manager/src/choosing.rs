@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use hourglass_hcdl::{Endpoint, ProviderName, format_size};
+use hourglass_model::{Endpoint, ProviderName, format_size};
 use hourglass_registry::Found;
 use hourglass_services::layer::StageState;
 

@@ -3,14 +3,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use hourglass_hcdl::{Circuit, Delivery, Endpoint, Priority, ProviderName, Until};
-use hourglass_services::codec::Garbled;
-use hourglass_services::flow::{Begin, Birth, CircuitId, FlowId, Health, Owner, is_zero};
+use hourglass_hcdl::Circuit;
+use hourglass_model::codec::{Garbled, is_zero};
+use hourglass_model::lease::Lease;
+use hourglass_model::time::Time;
+use hourglass_model::{CircuitId, Delivery, Endpoint, FlowId, Priority, ProviderName, Until};
+use hourglass_services::flow::{Begin, Birth, Health, Owner};
 use hourglass_services::layer::ModuleRecord;
-use hourglass_services::lease::Lease;
-use hourglass_services::records::Table;
-use hourglass_services::storage::{Commit, Storage};
-use hourglass_services::time::Time;
+use hourglass_storage::{Commit, Storage, Table};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 

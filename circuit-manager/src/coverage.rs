@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use hourglass_services::storage::Storage;
+use hourglass_storage::Storage;
 use serde::{Deserialize, Serialize};
 
 use crate::circuit::Managed;

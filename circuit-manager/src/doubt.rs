@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hourglass_hcdl::ProviderName;
-use hourglass_services::time::Time;
+use hourglass_model::ProviderName;
+use hourglass_model::time::Time;
 
 /// A host that is in reach asks after its part twice in this time.
 const PATIENCE: Duration = Duration::from_secs(60);

@@ -3,8 +3,8 @@
 
 use std::time::Duration;
 
-use hourglass_hcdl::Until;
-use hourglass_services::flow::{CircuitId, Health, Refusal};
+use hourglass_model::{CircuitId, Until};
+use hourglass_services::flow::{Health, Refusal};
 
 use crate::assign::HostState;
 use crate::circuit::{Branch, Managed};

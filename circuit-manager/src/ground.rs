@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use hourglass_hcdl::{Endpoint, ProviderName};
+use hourglass_model::{Endpoint, ProviderName};
 use hourglass_registry::Found;
 use hourglass_services::layer::Gauge;
 

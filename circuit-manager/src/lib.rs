@@ -35,14 +35,16 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use bytes::Bytes;
-use circuit::{Managed, Phase};
-use hourglass_hcdl::{Circuit, LeaseTerm, ProviderName, TopicFilter};
+use hourglass_hcdl::Circuit;
+use hourglass_model::codec::Garbled;
+use hourglass_model::time::{Now, Time};
+use hourglass_model::timers::Timers;
+use hourglass_model::{CircuitId, LeaseTerm, ProviderName, TopicFilter};
 use hourglass_registry::{AskId, Registry};
-use hourglass_services::codec::Garbled;
-use hourglass_services::flow::{CircuitId, Owner};
-use hourglass_services::storage::Storage;
-use hourglass_services::time::{Now, Time};
-use hourglass_services::timers::Timers;
+use hourglass_services::flow::Owner;
+use hourglass_storage::Storage;
+
+use circuit::{Managed, Phase};
 pub use moving::MoveError;
 pub use orders::{Assignment, LaterHost, Order, Report};
 pub use query::Compiled;

@@ -1,7 +1,6 @@
 //! An application's request to move an operator: whether it can be made, and of which stage.
 
-use hourglass_hcdl::{Endpoint, ProviderName, excerpt, suggest};
-use hourglass_services::flow::CircuitId;
+use hourglass_model::{CircuitId, Endpoint, ProviderName, excerpt, suggest};
 use hourglass_services::layer::StageKind;
 
 use crate::circuit::{Branch, CONSUMER, Managed};

@@ -6,10 +6,10 @@
 
 use std::time::Duration;
 
-use hourglass_hcdl::{Delivery, Endpoint, Priority, ProviderName};
-use hourglass_services::flow::{Begin, CircuitId, FlowId, FlowSpec, Stop, Target};
+use hourglass_model::time::Time;
+use hourglass_model::{CircuitId, Delivery, Endpoint, FlowId, Priority, ProviderName};
+use hourglass_services::flow::{Begin, FlowSpec, Stop, Target};
 use hourglass_services::layer::{Attachment, StageState, Transit};
-use hourglass_services::time::Time;
 use serde::{Deserialize, Serialize};
 
 use crate::circuit::{Branch, Managed};

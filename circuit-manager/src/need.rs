@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
-use hourglass_hcdl::{Circuit, Endpoint, Host, Match, Node, NodeKind, ProviderName, ServiceName, Topic};
+use hourglass_hcdl::{Circuit, Node, NodeKind};
+use hourglass_model::{Endpoint, Host, Match, ProviderName, ServiceName, Topic};
 use hourglass_registry::{Found, Query};
 use hourglass_services::ServiceRole;
 use hourglass_services::flow::Selection;

@@ -1,7 +1,6 @@
 //! What a manager and the providers that host its circuits' operators say to each other.
 
-use hourglass_hcdl::ProviderName;
-use hourglass_services::flow::{CircuitId, FlowId};
+use hourglass_model::{CircuitId, FlowId, ProviderName};
 use hourglass_services::layer::{FlowReport, PlanBackup, Share, StageReport};
 use serde::{Deserialize, Serialize};
 

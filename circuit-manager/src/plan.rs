@@ -7,8 +7,9 @@
 
 use std::collections::BTreeMap;
 
-use hourglass_hcdl::{Endpoint, Filter, ProviderName, ServiceName};
-use hourglass_services::flow::{Buffer, CircuitId, Target};
+use hourglass_expr::Filter;
+use hourglass_model::{CircuitId, Endpoint, ProviderName, ServiceName};
+use hourglass_services::flow::{Buffer, Target};
 use hourglass_services::layer::{ModuleSpec, StageKind};
 use serde::{Deserialize, Serialize};
 

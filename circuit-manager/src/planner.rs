@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use hourglass_hcdl::{Circuit, Consumer, Endpoint, Node, NodeKind, ProviderName};
-use hourglass_services::flow::{Buffer, CircuitId};
+use hourglass_hcdl::{Circuit, Consumer, Node, NodeKind};
+use hourglass_model::{CircuitId, Endpoint, ProviderName};
+use hourglass_services::flow::Buffer;
 use hourglass_services::layer::{ModuleRecord, ModuleSpec, StageKind};
 use sha2::{Digest, Sha256};
 

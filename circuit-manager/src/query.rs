@@ -7,13 +7,12 @@
 use std::collections::BTreeSet;
 
 use bytes::Bytes;
-use hourglass_hcdl::{
-    Circuit, Endpoint, Match, Node, NodeKind, ProviderName, Query, ServiceName, TopicFilter, Until, excerpt,
-};
+use hourglass_hcdl::{Circuit, Node, NodeKind, Query};
+use hourglass_model::operator::{Allotment, Scope};
+use hourglass_model::{Endpoint, FlowId, Match, ProviderName, ServiceName, TopicFilter, Until, excerpt};
 use hourglass_query::{Plan as QueryPlan, Scan};
 use hourglass_registry::Found;
-use hourglass_services::compute::{Allotment, Scope};
-use hourglass_services::flow::{Begin, FlowId};
+use hourglass_services::flow::Begin;
 use serde::{Deserialize, Serialize};
 
 use crate::circuit::{Branch, Managed};

@@ -3,10 +3,8 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
-use hourglass_hcdl::{
-    Circuit, Consumer, Delivery, Endpoint, EndpointRef, Host, Match, Node, NodeKind, Position, ProviderName, Selector,
-    Start,
-};
+use hourglass_hcdl::{Circuit, Consumer, Node, NodeKind, Selector};
+use hourglass_model::{Delivery, Endpoint, EndpointRef, Host, Match, Position, ProviderName, Start};
 use hourglass_services::flow::Begin;
 use hourglass_services::layer::{ModuleSpec, StageKind};
 

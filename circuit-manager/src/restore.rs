@@ -6,12 +6,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use hourglass_hcdl::ProviderName;
-use hourglass_services::codec;
-use hourglass_services::flow::{CircuitId, Health, Refusal};
+use hourglass_model::time::Time;
+use hourglass_model::{CircuitId, ProviderName, codec};
+use hourglass_services::flow::{Health, Refusal};
 use hourglass_services::layer::PlanBackup;
-use hourglass_services::storage::Storage;
-use hourglass_services::time::Time;
+use hourglass_storage::Storage;
 use serde::{Deserialize, Serialize};
 
 use crate::circuit::{Branch, Managed};

@@ -4,10 +4,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hourglass_hcdl::ProviderName;
-use hourglass_services::flow::CircuitId;
+use hourglass_model::time::Time;
+use hourglass_model::{CircuitId, ProviderName};
 use hourglass_services::layer::StageState;
-use hourglass_services::time::Time;
 
 use crate::choosing::Choice;
 use crate::circuit::Managed;

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use hourglass_hcdl::{Endpoint, ProviderName, Value};
+use hourglass_model::time::Time;
+use hourglass_model::{CircuitId, Endpoint, FlowId, ProviderName, Value};
 use hourglass_registry::{AskId, Found};
-use hourglass_services::flow::{Begin, CircuitId, FlowId, Health};
+use hourglass_services::flow::{Begin, Health};
 use hourglass_services::layer::DAY;
-use hourglass_services::time::Time;
 
 use crate::circuit::{Branch, CONSUMER, Managed, Phase};
 use crate::need::{Need, NeedKind, Unfit};

@@ -3,15 +3,16 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hourglass_hcdl::{
-    Circuit, Delivery, Endpoint, NodeKind, Predicates, ProviderName, ServiceName, Start, Until, Value, excerpt,
+use hourglass_hcdl::{Circuit, NodeKind};
+use hourglass_model::lease::Lease;
+use hourglass_model::time::Time;
+use hourglass_model::{
+    CircuitId, Delivery, Endpoint, Predicates, ProviderName, ServiceName, Start, Until, Value, excerpt,
 };
 use hourglass_registry::{CONTROL_TOPIC, Listing};
 use hourglass_services::ServiceRole;
-use hourglass_services::flow::{Begin, Birth, CircuitId, Health, Owner, Refusal, SETUP_LIMIT, STRAGGLER_LIMIT};
+use hourglass_services::flow::{Begin, Birth, Health, Owner, Refusal, SETUP_LIMIT, STRAGGLER_LIMIT};
 use hourglass_services::layer::{Description, ModuleRecord, Offer};
-use hourglass_services::lease::Lease;
-use hourglass_services::time::Time;
 
 use crate::assign::HostState;
 use crate::circuit::{Branch, CircuitRecord, Managed, Phase};

@@ -4,10 +4,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use hourglass_hcdl::{Endpoint, ProviderName, ServiceName};
-use hourglass_services::flow::CircuitId;
+use hourglass_model::time::Time;
+use hourglass_model::{CircuitId, Endpoint, ProviderName, ServiceName};
 use hourglass_services::layer::{Gauge, Vacancy};
-use hourglass_services::time::Time;
 use serde::{Deserialize, Serialize};
 
 use crate::circuit::{Managed, Phase};

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use hourglass_hcdl::{Endpoint, LeaseTerm, ProviderName, REGISTRY};
-use hourglass_services::flow::{CircuitId, FlowId, Health, Owner};
+use hourglass_model::{CircuitId, Endpoint, FlowId, LeaseTerm, ProviderName, REGISTRY};
+use hourglass_services::flow::{Health, Owner};
 
 use crate::circuit::{Branch, Managed, Phase};
 use crate::drawing::draw;

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hourglass_client::{Line, Service};
-use hourglass_hcdl::{ProviderName, Timestamp};
+use hourglass_model::{ProviderName, Timestamp};
 
 use crate::network::{HostId, Way};
 use crate::report::Placed;

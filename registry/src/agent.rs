@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use hourglass_hcdl::{Endpoint, ProviderName, ServiceName};
+use hourglass_model::{Endpoint, ProviderName, ServiceName};
 
 use crate::core::Core;
 use crate::listing::{Found, Listing, Query};

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use hourglass_hcdl::ProviderName;
-use hourglass_services::time::Time;
-use hourglass_services::timers::Timers;
+use hourglass_model::ProviderName;
+use hourglass_model::time::Time;
+use hourglass_model::timers::Timers;
 
 use crate::Event;
 use crate::agent::{Ask, Ward};

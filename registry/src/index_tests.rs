@@ -1,7 +1,8 @@
 //! The indexes find just what a scan would, and look at little else.
 
 use fastrand::Rng;
-use hourglass_hcdl::{Condition, Value};
+use hourglass_expr::Condition;
+use hourglass_model::Value;
 use hourglass_services::flow::Selection;
 use hourglass_services::layer::{Description, Offer};
 

@@ -27,17 +27,17 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use crate::core::Core;
-use hourglass_hcdl::{ProviderName, ServiceName, TopicFilter};
+use hourglass_model::time::Time;
+use hourglass_model::{ProviderName, ServiceName, TopicFilter};
 use hourglass_services::flow::Selection;
 use hourglass_services::layer::REJECTED_TOPIC;
-use hourglass_services::time::Time;
+
+pub use crate::core::Core;
+use crate::shelf::Shelf;
+use crate::watches::Watches;
 pub use listing::{CONTROL_TOPIC, Found, HEALTH_TOPIC, Listing, OWNER_PREDICATE, Query, VIEW_TOPIC};
 pub use message::Message;
 use message::{AskKey, Body};
-
-use crate::shelf::Shelf;
-use crate::watches::Watches;
 
 /// A provider that has just started holds its answers this long for its links to come up, rather than say too little.
 const WARM_UP: Duration = Duration::from_millis(1500);

@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use hourglass_hcdl::{Condition, Endpoint, Probe, ProviderName, Rank, ServiceName, Topic, TopicFilter, Value};
+use hourglass_expr::{Condition, Probe, Rank};
+use hourglass_model::time::Time;
+use hourglass_model::{Endpoint, ProviderName, ServiceName, Topic, TopicFilter, Value};
 use hourglass_services::flow::Selection;
 use hourglass_services::layer::{Description, Offer};
-use hourglass_services::time::Time;
 use serde::{Deserialize, Serialize};
 
 /// Running circuits are listed here. As in MQTT, no wildcard matches a topic that begins with `$`.

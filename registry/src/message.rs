@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use hourglass_hcdl::{ProviderName, ServiceName};
+use hourglass_model::{ProviderName, ServiceName};
 use serde::{Deserialize, Serialize};
 
 use crate::listing::{Found, Listing, Query};

@@ -6,8 +6,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use hourglass_hcdl::ProviderName;
-use hourglass_services::codec;
+use hourglass_model::{ProviderName, codec};
 use serde::{Deserialize, Serialize};
 
 use crate::Event;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use hourglass_hcdl::ProviderName;
+use hourglass_model::ProviderName;
 use sha2::{Digest, Sha256};
 
 use crate::listing::{Listing, Query};

@@ -5,8 +5,8 @@
 
 use std::time::Duration;
 
-use hourglass_hcdl::ProviderName;
-use hourglass_services::time::Time;
+use hourglass_model::ProviderName;
+use hourglass_model::time::Time;
 
 use crate::core::Core;
 use crate::presence::CORE_ABSENCE;

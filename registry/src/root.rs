@@ -3,8 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use hourglass_hcdl::{ProviderName, ServiceName};
-use hourglass_services::codec;
+use hourglass_model::{ProviderName, ServiceName, codec};
 use serde::{Deserialize, Serialize};
 
 use crate::Event;

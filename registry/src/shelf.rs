@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 use std::sync::Arc;
 
-use hourglass_hcdl::{Probe, ProviderName, Rank, ServiceName};
+use hourglass_expr::{Probe, Rank};
+use hourglass_model::{ProviderName, ServiceName};
 
 use crate::listing::{Listing, Query};
 

@@ -1,6 +1,7 @@
 //! Registries joined by links that deliver at once.
 
-use hourglass_hcdl::{Condition, Value};
+use hourglass_expr::Condition;
+use hourglass_model::Value;
 use hourglass_services::flow::Selection;
 use hourglass_services::layer::{Description, Offer};
 
@@ -176,7 +177,7 @@ fn wildcards_and_conditions_choose_among_listings() {
     assert_eq!(found(on_topic("ward/#")), "abc");
     assert_eq!(found(on_topic("+/1/pulse")), "ad");
     let mut crewed = on_topic("#");
-    crewed.selection.conditions.push(Condition::Where(hourglass_hcdl::Expr::parse("crew >= 2").unwrap()));
+    crewed.selection.conditions.push(Condition::Where(hourglass_expr::Expr::parse("crew >= 2").unwrap()));
     assert_eq!(found(crewed), "bcd");
 }
 

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use hourglass_hcdl::{Endpoint, ProviderName};
+use hourglass_model::{Endpoint, ProviderName};
 
 use crate::agent::Ask;
 use crate::core::Core;

@@ -3,7 +3,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use hourglass_hcdl::{ProviderName, Rank, ServiceName};
+use hourglass_expr::Rank;
+use hourglass_model::{ProviderName, ServiceName};
 
 use crate::listing::{Listing, Query};
 

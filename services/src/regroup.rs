@@ -1,7 +1,7 @@
 //! Choosing among entries' items, and packing the chosen ones again.
 
-use crate::entry::{Content, Entry, Item, Run};
-use crate::items::{PackedItem, Packer};
+use hourglass_model::entry::{Content, Entry, Item, Run};
+use hourglass_model::items::{PackedItem, Packer};
 
 /// A run at least this long is worth passing on as it is. Shorter ones are joined, so that a backlog that was accepted
 /// one item at a time still travels, and is stored downstream, in batches.
@@ -128,12 +128,12 @@ impl<'a, K: PartialEq> Groups<'a, K> {
 
 #[cfg(test)]
 mod tests {
-    use hourglass_hcdl::{PayloadKind, Timestamp};
+    use hourglass_model::{PayloadKind, Timestamp};
 
     use super::*;
-    use crate::entry::NoticeEvent;
-    use crate::items::ItemsBuilder;
-    use crate::storage::Epoch;
+    use hourglass_model::Epoch;
+    use hourglass_model::entry::NoticeEvent;
+    use hourglass_model::items::ItemsBuilder;
 
     fn random_entries(random: &mut fastrand::Rng) -> Vec<Entry> {
         let mut seq = 1;

@@ -14,7 +14,7 @@ use std::io::{self, BufWriter, IsTerminal};
 
 use clap::Args;
 use hourglass_client::{Circuit, Error};
-use hourglass_hcdl::{LeaseTerm, Priority, Start, Until};
+use hourglass_model::{LeaseTerm, Priority, Start, Until};
 
 pub(crate) use self::output::Format;
 use self::output::Output;

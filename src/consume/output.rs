@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use clap::ValueEnum;
 use hourglass_client::{Item, Line, NoticeKind, Payload};
-use hourglass_hcdl::with_fields;
+use hourglass_model::with_fields;
 use serde_json::json;
 
 use super::remarks::{Latecomers, caveat, in_words};

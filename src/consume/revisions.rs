@@ -1,7 +1,7 @@
 //! A `revised` notice as the rows that an output without an envelope prints.
 
 use hourglass_client::{Item, Line, Notice};
-use hourglass_hcdl::{Timestamp, json_field, with_fields};
+use hourglass_model::{Timestamp, json_field, with_fields};
 use serde_json::json;
 
 /// Each new row with the revision's number and window among its fields, or one that says that the rows are withdrawn.

@@ -8,8 +8,7 @@ use std::fmt;
 use std::io::{self, Write};
 
 use hourglass_client::{Item, Payload};
-use hourglass_hcdl::excerpt;
-use hourglass_hcdl::intended_json;
+use hourglass_model::{excerpt, intended_json};
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 

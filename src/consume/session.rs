@@ -9,7 +9,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use hourglass_client::{Circuit, CircuitState, Client, Error, Position, Stopper};
-use hourglass_hcdl::REGISTRY;
+use hourglass_model::REGISTRY;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 

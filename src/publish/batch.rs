@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use hourglass_hcdl::Timestamp;
-use hourglass_sensor_proxies::{Format, Reading, Spelling};
+use hourglass_formats::{Format, Reading, Spelling};
+use hourglass_model::Timestamp;
 
 /// Enough that the cost of a request and its sync vanishes.
 const FULL_BYTES: usize = 1 << 20;
@@ -83,8 +83,8 @@ impl Batch {
 
 #[cfg(test)]
 mod tests {
-    use hourglass_hcdl::PayloadKind;
-    use hourglass_sensor_proxies::{DecodeOptions, Decoder};
+    use hourglass_formats::{DecodeOptions, Decoder};
+    use hourglass_model::PayloadKind;
 
     use super::*;
 

@@ -7,8 +7,8 @@ use std::sync::mpsc::{self, SyncSender};
 use std::thread;
 
 use hourglass_client::Buffer;
-use hourglass_hcdl::format_size;
-use hourglass_sensor_proxies::{Format, Reading, Survey, Tally};
+use hourglass_formats::{Format, Reading, Survey, Tally};
+use hourglass_model::format_size;
 
 use super::batch::Batch;
 use super::pace::Pacer;

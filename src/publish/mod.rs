@@ -14,8 +14,8 @@ use std::path::PathBuf;
 
 use clap::Args;
 use hourglass_client::{Announcement, Client, Status};
-use hourglass_hcdl::{ProviderName, ServiceName, Topic, Value};
-use hourglass_sensor_proxies::{Dates, DecimalMark, DecodeOptions, Format, Separator, Spelling, UtcOffset};
+use hourglass_formats::{Dates, DecimalMark, DecodeOptions, Format, Separator, Spelling, UtcOffset};
+use hourglass_model::{ProviderName, ServiceName, Topic, Value};
 
 use self::pace::Pace;
 use self::producer::Producer;

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 use std::time::{Duration, Instant};
 
-use hourglass_hcdl::{Timestamp, format_duration, parse_duration};
+use hourglass_model::{Timestamp, format_duration, parse_duration};
 
 use super::batch::Batch;
 use super::producer::Producer;

@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use hourglass_daemon::Unreported;
-use hourglass_sensor_proxies::{DecodeError, Decoder, Format};
+use hourglass_formats::{DecodeError, Decoder, Format};
 
 use super::batch::Batch;
 use super::pace::Pacer;

@@ -2,8 +2,8 @@
 
 use std::time::SystemTime;
 
-use hourglass_hcdl::Timestamp;
-use hourglass_sensor_proxies::{DecodeError, DecodeOptions, Decoder, Format};
+use hourglass_formats::{DecodeError, DecodeOptions, Decoder, Format};
+use hourglass_model::Timestamp;
 
 use super::pace::Pace;
 use crate::failure::Failure;

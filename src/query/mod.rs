@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use clap::Args;
 use hourglass_client::{Client, Error, SqlAnswer, View};
-use hourglass_hcdl::{Delivery, Fault, Faults, Position, Query, format_duration, parse_duration};
+use hourglass_hcdl::Query;
+use hourglass_model::{Delivery, Fault, Faults, Position, format_duration, parse_duration};
 
 use crate::arguments::{Input, key_value};
 use crate::consume::{ConsumeArgs, Format, Session};
@@ -158,7 +159,7 @@ fn print_views(views: Vec<View>, format: Option<Format>) -> Result<(), Failure> 
         Some(Format::Table) => {
             let row = |view: View| {
                 let sql = Vec::from_iter(view.sql.split_whitespace()).join(" ");
-                [view.name, view.providers.join(", "), hourglass_hcdl::excerpt(&sql)]
+                [view.name, view.providers.join(", "), hourglass_model::excerpt(&sql)]
             };
             print(&table(["VIEW", "PROVIDERS", "DEFINITION"], views.into_iter().map(row)))
         }

@@ -3,8 +3,8 @@
 use std::io::Read;
 use std::path::Path;
 
-use hourglass_hcdl::{PayloadKind, format_size};
-use hourglass_sensor_proxies::{DecodeOptions, Decoder, Format, Reading};
+use hourglass_formats::{DecodeOptions, Decoder, Format, Reading};
+use hourglass_model::{PayloadKind, format_size};
 use serde_json::value::RawValue;
 
 use crate::arguments::Input;

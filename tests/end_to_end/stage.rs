@@ -11,7 +11,8 @@ use hourglass_emulation::network::{Capacity, Shape, Way};
 use hourglass_emulation::real::Processes;
 use hourglass_emulation::scenario::{Circuit, Fault, FaultKind, Link, Offer, Provider, Scenario, Town};
 use hourglass_emulation::stage::{Cast, Change, RefusalKind, Stage};
-use hourglass_hcdl::{HcdlLimits, Position};
+use hourglass_hcdl::HcdlLimits;
+use hourglass_model::Position;
 use hourglass_provider::Role;
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -62,7 +63,7 @@ fn start(scenario: &Scenario) -> Processes {
 }
 
 fn offer(provider: usize, name: &str) -> Offer {
-    let predicates = [("crew".to_owned(), hourglass_hcdl::Value::Int(2))].into();
+    let predicates = [("crew".to_owned(), hourglass_model::Value::Int(2))].into();
     Offer {
         provider,
         name: name.parse().unwrap(),

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use hourglass_emulation::network::Shape;
 use hourglass_emulation::simulated::World;
-use hourglass_hcdl::{Condition, LeaseTerm, Value};
+use hourglass_expr::Condition;
+use hourglass_model::{LeaseTerm, Value};
 use hourglass_provider::api::{Announcement, Answer, Request};
 use hourglass_provider::{Role, Settings};
 

@@ -1,6 +1,7 @@
 //! A tracked median beside a circuit of the readings, from four real edges that publish as fast as they can.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::thread::{self, sleep};
 use std::time::Duration;
 
@@ -37,7 +38,7 @@ pub fn run(table: &mut Table) -> Outcome<()> {
 fn rank_of(temperature: f64, count: u64) -> Outcome<(f64, f64)> {
     let (mut readings, mut below, mut up_to) = (Readings::default(), 0.0, 0.0);
     for number in 0..count {
-        let own = hourglass_hcdl::json_field(str::from_utf8(readings.get(number))?, "temperature");
+        let own = hourglass_model::json_field(str::from_utf8(readings.get(number))?, "temperature");
         let own: f64 = own.ok_or("a reading has no temperature")?.parse()?;
         (below, up_to) = (below + f64::from(own < temperature), up_to + f64::from(own <= temperature));
     }

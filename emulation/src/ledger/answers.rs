@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hourglass_client::{Item, Line, Notice, NoticeKind};
-use hourglass_hcdl::Timestamp;
+use hourglass_model::Timestamp;
 
 #[derive(Default)]
 pub(super) struct Answers {

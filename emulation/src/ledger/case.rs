@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hourglass_hcdl::Start;
+use hourglass_model::Start;
 
 use super::excuses::DAY;
 use super::judge::{Delivery, Fate, Verdict};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hourglass_hcdl::Timestamp;
+use hourglass_model::Timestamp;
 
 use crate::scenario::{Producer, Scenario};
 

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use hourglass_hcdl::{Delivery, WhenFull};
+use hourglass_model::{Delivery, WhenFull};
 
 use super::routes::{Route, hosts_of, move_targets};
 use super::{Blow, Event, Reading, Record};

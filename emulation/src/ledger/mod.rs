@@ -19,12 +19,12 @@ use std::ops::Range;
 use std::time::Duration;
 
 use hourglass_client::{Line, Notice, NoticeKind};
-use hourglass_hcdl::{Timestamp, WhenFull};
+use hourglass_model::{Timestamp, WhenFull};
 use memchr::memmem;
-use routes::Route;
 use serde::Deserialize;
 
 use crate::scenario::{FaultKind, Provider, ProviderId, Scenario};
+use routes::Route;
 
 pub(crate) struct Record<'a> {
     scenario: &'a Scenario,

@@ -7,9 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use hourglass_client::{Line, NoticeKind, Payload};
-use hourglass_hcdl::{
-    Delivery as Promise, Filter, ItemView, Node, NodeKind, PayloadKind, Predicates, Start, Timestamp, excerpt,
-};
+use hourglass_expr::{Filter, ItemView};
+use hourglass_hcdl::{Node, NodeKind};
+use hourglass_model::{Delivery as Promise, PayloadKind, Predicates, Start, Timestamp, excerpt};
 use hourglass_provider::Settings;
 use hourglass_wasm::{Instance, Item, Limits};
 

@@ -5,12 +5,11 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hourglass_client::Line;
-use hourglass_hcdl::{Endpoint, PayloadKind, Timestamp, excerpt};
+use hourglass_model::entry::Run;
+use hourglass_model::items::ItemsBuilder;
+use hourglass_model::operator::{Emission, Row};
+use hourglass_model::{Endpoint, Epoch, PayloadKind, Timestamp, excerpt};
 use hourglass_query::{Plan, Source};
-use hourglass_services::compute::{Emission, Row};
-use hourglass_services::entry::Run;
-use hourglass_services::items::ItemsBuilder;
-use hourglass_services::storage::Epoch;
 use serde_json::Value;
 
 use super::judge::{Delivery, Fate, Verdict};

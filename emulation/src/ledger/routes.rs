@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use hourglass_hcdl::{Filter, Host, ItemView, Match, Node, NodeKind, PayloadKind, Selector, Timestamp, WhenFull};
+use hourglass_expr::{Filter, ItemView};
+use hourglass_hcdl::{Node, NodeKind, Selector};
+use hourglass_model::{Host, Match, PayloadKind, Timestamp, WhenFull};
 
 use crate::scenario::{Circuit, Feed, Offer, OperatorKind, ProviderId, Scenario};
 

@@ -4,8 +4,8 @@
 use std::collections::BTreeMap;
 
 use hourglass_client::Item;
-use hourglass_hcdl::excerpt;
-use hourglass_services::compute::Row;
+use hourglass_model::excerpt;
+use hourglass_model::operator::Row;
 use serde_json::Value;
 
 /// Entries of a histogram, heavy hitters or wavelets are compared where both sides have them.

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use hourglass_hcdl::{Fault, Faults, LeaseTerm, Position};
+use hourglass_model::{Fault, Faults, LeaseTerm, Position};
 
 use super::{PlayError, Run, pause};
 use crate::ledger::Event;

@@ -15,16 +15,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use chores::Chore;
-use faults::Timeline;
-use hourglass_hcdl::{Fault, Faults};
-use samples::Samples;
+use hourglass_model::{Fault, Faults};
 
 use crate::ledger::Record;
 use crate::report::{Mode, Placed, Report};
 use crate::scenario::{ProviderId, Scenario};
 use crate::stage::{Cast, Stage};
 use crate::town::Town;
+use chores::Chore;
+use faults::Timeline;
+use samples::Samples;
 
 /// Between an application's tries at a provider that is away or full.
 const PAUSE: Duration = Duration::from_millis(250);

@@ -1,7 +1,8 @@
 //! An application that runs an operator: the town's dispatch service, or one that passes readings on.
 
 use hourglass_client::{Item, Outputs, Service, ServiceError};
-use hourglass_hcdl::{Expr, ItemView, PayloadKind, Timestamp};
+use hourglass_expr::{Expr, ItemView};
+use hourglass_model::{PayloadKind, Timestamp};
 
 use super::Run;
 use crate::scenario::OperatorKind;

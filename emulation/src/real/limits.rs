@@ -1,6 +1,6 @@
 //! What real processes on one machine cannot play.
 
-use hourglass_hcdl::{Fault, Faults, Position};
+use hourglass_model::{Fault, Faults, Position};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::scenario::{FaultKind, Scenario};

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 
-use hourglass_hcdl::format_duration;
+use hourglass_model::format_duration;
 
 use super::node::{Node, NodeError};
 use crate::scenario::Provider;

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use hourglass_client::{Client, Error, Status};
-use hourglass_hcdl::Faults;
+use hourglass_model::Faults;
 use hourglass_provider::Role;
 
 use super::connection::Route;

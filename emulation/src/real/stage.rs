@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hourglass_client::{Announcement, CircuitState, Client, Error, Line, Lines, Position, Runner, Service, SqlAnswer};
-use hourglass_hcdl::{NodeKind, ProviderName, Timestamp, format_duration};
+use hourglass_hcdl::NodeKind;
+use hourglass_model::{ProviderName, Timestamp, format_duration};
 use serde_json::json;
 
 use super::lock;

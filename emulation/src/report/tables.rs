@@ -103,7 +103,7 @@ impl Report {
     fn query_table(&self) -> String {
         let queries = self.circuits.iter().filter_map(|circuit| Some((circuit, circuit.query.as_ref()?)));
         let rows = Vec::from_iter(queries.take(MOST_ROWS).map(|(circuit, query)| {
-            let last = query.last_rows.last().map(|row| hourglass_hcdl::excerpt(row)).unwrap_or_default();
+            let last = query.last_rows.last().map(|row| hourglass_model::excerpt(row)).unwrap_or_default();
             let checked = if query.is_checked { "yes" } else { "no" }.to_owned();
             let mut row =
                 ledger_row(vec![circuit.provider.clone(), circuit.name.clone(), checked, last], &[], &circuit.ledger);

@@ -9,7 +9,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hourglass_hcdl::{Expr, Position, Predicates, ProviderName, ServiceName, Topic, WhenFull};
+use hourglass_expr::Expr;
+use hourglass_model::{Position, Predicates, ProviderName, ServiceName, Topic, WhenFull};
 use hourglass_provider::Role;
 use hourglass_query::Plan;
 use hourglass_sensor_proxies::mote::Simulation;

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use hourglass_provider::api::{Answer, Request, StatusView};
 use hourglass_provider::{Input, Invite, Role, Settings, StartError};
-use hourglass_services::disk::Disk;
-use hourglass_services::memory_disk::MemoryDisk;
-use hourglass_services::storage::salvage;
+use hourglass_storage::disk::Disk;
+use hourglass_storage::memory_disk::MemoryDisk;
+use hourglass_storage::salvage;
 
 use super::STOP_PATIENCE;
 use super::stage::{Simulation, mismatched};

@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use hourglass_hcdl::Timestamp;
+use hourglass_model::Timestamp;
 use hourglass_provider::{
     Addresses, Clocks, Input, Provider, PublicKey, RequestId, Resources, Role, Settings, StartError, public_key,
 };
-use hourglass_services::memory_disk::MemoryDisk;
+use hourglass_storage::memory_disk::MemoryDisk;
 
 use super::connections::address_of;
 

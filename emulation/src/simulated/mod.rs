@@ -11,14 +11,14 @@ mod tasks;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use connections::{End, Parcel};
-pub use host::Host;
 use hourglass_provider::api::{Answer, Problem, ProblemKind, Request};
 use hourglass_provider::{ConnectionId, Input, Output, RequestId, Settings, StartError};
-use hourglass_services::disk::SyncJob;
-pub use stage::Simulation;
+use hourglass_storage::disk::SyncJob;
 
 use crate::network::{HostId, Network, Shape, StreamId, Way};
+use connections::{End, Parcel};
+pub use host::Host;
+pub use stage::Simulation;
 
 /// A provider that asks for this many turns in a row without time passing is spinning, which is a fault of its own.
 const MAX_TURNS_AT_ONCE: u32 = 100_000;
@@ -77,8 +77,8 @@ impl World {
     }
 
     /// The time by a clock that is right.
-    pub fn wall(&self) -> hourglass_hcdl::Timestamp {
-        hourglass_hcdl::Timestamp::from_micros(host::WALL_AT_ZERO + self.now.as_micros() as i64)
+    pub fn wall(&self) -> hourglass_model::Timestamp {
+        hourglass_model::Timestamp::from_micros(host::WALL_AT_ZERO + self.now.as_micros() as i64)
     }
 
     pub fn now(&self) -> Duration {

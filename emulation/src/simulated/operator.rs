@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use hourglass_client::{Line, Outputs, Payload, Service};
-use hourglass_hcdl::PayloadKind;
+use hourglass_model::PayloadKind;
+use hourglass_model::items::ItemsBuilder;
 use hourglass_provider::api::{self, Answer, Commit, Inbox, Request};
-use hourglass_services::items::ItemsBuilder;
 
 use super::stage::{Reader, Simulation, mismatched};
 use crate::scenario::Offer;

@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hourglass_client::{Line, Service};
-use hourglass_hcdl::{LeaseTerm, PayloadKind, ProviderName, Timestamp, json_field};
+use hourglass_model::items::ItemsBuilder;
+use hourglass_model::{LeaseTerm, PayloadKind, ProviderName, Timestamp, json_field};
 use hourglass_provider::api::{
     Announcement, Answer, IdempotencyKey, Inbox, LineStyle, ProblemKind, Request, ServiceRole, SqlRights, StatusView,
 };
-use hourglass_services::disk::Disk;
-use hourglass_services::items::ItemsBuilder;
+use hourglass_storage::disk::Disk;
 
 use super::World;
 use super::changes::Backup;

@@ -1,9 +1,9 @@
 //! What happens at the buffer limit.
 
-use hourglass_hcdl::{PayloadKind, WhenFull};
+use hourglass_model::items::ItemsBuilder;
+use hourglass_model::{PayloadKind, WhenFull};
 use hourglass_provider::Role;
 use hourglass_provider::api::ProblemKind;
-use hourglass_services::items::ItemsBuilder;
 
 use crate::city::*;
 use crate::triage::{THROUGH_TRIAGE, pass_on, triage};

@@ -1,7 +1,8 @@
 //! Setting circuits up, what they select, and how they end.
 
 use hourglass_emulation::network::{Capacity, Shape};
-use hourglass_hcdl::{Circuit, HcdlLimits, Realization, Value};
+use hourglass_hcdl::{Circuit, HcdlLimits, Realization};
+use hourglass_model::Value;
 use hourglass_provider::api::{Announcement, CircuitState, ProblemKind, Request};
 
 use crate::city::*;

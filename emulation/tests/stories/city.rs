@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use hourglass_emulation::network::{Shape, Way};
 use hourglass_emulation::simulated::World;
-use hourglass_hcdl::{Circuit, HcdlLimits, LeaseTerm, PayloadKind};
+use hourglass_hcdl::{Circuit, HcdlLimits};
+use hourglass_model::items::{Items, ItemsBuilder};
+use hourglass_model::{LeaseTerm, PayloadKind};
 use hourglass_provider::api::{Announcement, Answer, CircuitView, Inbox, LineStyle, Problem, Request, StatusView};
 use hourglass_provider::{Role, Settings};
-use hourglass_services::items::{Items, ItemsBuilder};
 use serde_json::Value;
 
 pub fn seconds(count: u64) -> Duration {

@@ -1,7 +1,7 @@
 //! A source keeps every item until it is delivered, whatever becomes of the relays and however long that takes.
 
 use hourglass_emulation::network::Way;
-use hourglass_hcdl::WhenFull;
+use hourglass_model::WhenFull;
 use hourglass_provider::{Role, Settings};
 
 use crate::city::*;

@@ -1,8 +1,8 @@
 //! Disks that fill, fail, are damaged, wiped or restored.
 
 use hourglass_provider::api::{Answer, IdempotencyKey, Inbox, ProblemKind, Request};
-use hourglass_services::disk::Disk;
-use hourglass_services::memory_disk::MemoryDisk;
+use hourglass_storage::disk::Disk;
+use hourglass_storage::memory_disk::MemoryDisk;
 
 use crate::city::*;
 

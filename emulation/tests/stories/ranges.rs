@@ -1,8 +1,8 @@
 //! Where a circuit's range begins and ends, whatever the clocks and links do.
 
-use hourglass_hcdl::PayloadKind;
+use hourglass_model::PayloadKind;
+use hourglass_model::items::ItemsBuilder;
 use hourglass_provider::api::{ProxyRequest, Request};
-use hourglass_services::items::ItemsBuilder;
 
 use crate::city::*;
 use crate::triage::{THROUGH_TRIAGE, pass_on, triage};

@@ -1,6 +1,6 @@
 //! What a core keeps for others.
 
-use hourglass_hcdl::WhenFull;
+use hourglass_model::WhenFull;
 use hourglass_provider::Settings;
 
 use crate::city::*;

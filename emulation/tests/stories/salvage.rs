@@ -1,7 +1,7 @@
 //! A provider whose journal has lost groups from its middle is salvaged, and goes on working.
 
-use hourglass_services::disk::Disk;
-use hourglass_services::storage::{Salvage, salvage};
+use hourglass_storage::disk::Disk;
+use hourglass_storage::{Salvage, salvage};
 
 use crate::city::*;
 

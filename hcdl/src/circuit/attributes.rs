@@ -3,9 +3,12 @@
 use std::fmt::Display;
 use std::str::FromStr;
 
+use hourglass_expr::ExprError;
+use hourglass_formats::xml::{XmlAttribute, XmlTag};
+use hourglass_model::excerpt;
+use hourglass_model::fault::suggest;
+
 use super::report::Report;
-use crate::fault::suggest;
-use crate::{ExprError, XmlAttribute, XmlTag, excerpt};
 
 pub(super) struct Attributes<'a, 'r> {
     tag: &'a XmlTag<'a>,

@@ -1,8 +1,10 @@
 //! What the start tag of each HCDL element says.
 
+use hourglass_expr::Filter;
+use hourglass_model::{EndpointRef, Start, Topic, Until, parse_duration, parse_interval, parse_size};
+
 use super::attributes::Attributes;
 use super::{Circuit, Node, NodeKind, Query, Selector};
-use crate::{EndpointRef, Filter, Start, Topic, Until, parse_duration, parse_interval, parse_size};
 
 /// An element whose start tag has been read, and whose children are still to come.
 pub(super) enum Draft {

@@ -13,12 +13,12 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-use crate::{
-    Condition, Delivery, EndpointRef, Expr, Faults, Filter, Host, LeaseTerm, Match, Position, Predicates, Priority,
-    ProviderName, ServiceName, Start, Topic, TopicFilter, Until, WhenFull,
+use hourglass_expr::{Condition, Expr, Filter};
+use hourglass_model::{
+    Delivery, EndpointRef, Faults, Host, LeaseTerm, Match, Position, Predicates, Priority, ProviderName, ServiceName,
+    Start, Topic, TopicFilter, Until, WhenFull,
 };
+use serde::{Deserialize, Serialize};
 
 /// One HCDL document. `Display` prints it as HCDL.
 #[derive(Debug, Clone, Default, PartialEq)]

@@ -4,13 +4,16 @@
 
 use std::collections::BTreeMap;
 
+use hourglass_expr::Condition;
+use hourglass_formats::xml::{XmlError, XmlEvent, XmlReader, XmlTag};
+use hourglass_model::fault::{Locator, suggest};
+use hourglass_model::{Faults, Position, excerpt, format_size};
+
 use super::attributes::{self, Attributes};
 use super::draft::{self, Draft};
 use super::report::Report;
 use super::schemas::{Offered, Port, Schemas};
 use super::{Circuit, Consumer, HcdlLimits, Node, NodeKind};
-use crate::fault::{Locator, suggest};
-use crate::{Condition, Faults, Position, XmlError, XmlEvent, XmlReader, XmlTag, excerpt, format_size};
 
 const NODES: [&str; 7] = ["producer", "operator", "filter", "buffer", "store", "query", "wasm"];
 const OTHER_ELEMENTS: [&str; 6] = ["circuit", "consumer", "predicate", "sql", "outschema", "inschema0"];

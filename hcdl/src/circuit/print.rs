@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter, Write};
 
+use hourglass_expr::Filter;
+use hourglass_model::format_duration;
+use hourglass_model::units::whole_units;
+
 use super::{Circuit, Node, NodeKind};
-use crate::units::whole_units;
-use crate::{Filter, format_duration};
 
 impl Display for Circuit {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {

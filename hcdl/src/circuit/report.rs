@@ -1,7 +1,7 @@
 //! Gathers faults by byte offset as they are found, and gives them positions at the end.
 
-use crate::fault::Locator;
-use crate::{Fault, Faults};
+use hourglass_model::fault::Locator;
+use hourglass_model::{Fault, Faults};
 
 /// Nobody reads further, and an answer should not be larger than the request.
 const MAX_FAULTS: usize = 100;

@@ -4,8 +4,9 @@
 
 use std::collections::BTreeMap;
 
+use hourglass_model::excerpt;
+
 use super::report::Report;
-use crate::excerpt;
 
 /// The schemas that items on a link are stated to have, each with a line that states it.
 pub(super) type Offered = BTreeMap<String, u32>;

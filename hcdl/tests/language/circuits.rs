@@ -1,6 +1,8 @@
 //! Reading HCDL: what is valid, and the place and message of each fault.
 
+use hourglass_expr::Condition;
 use hourglass_hcdl::*;
+use hourglass_model::*;
 
 use crate::{assert_refused, on_small_stack};
 
@@ -179,4 +181,35 @@ fn a_long_line_is_clipped_around_its_caret() {
     let [.., source, caret] = rendered.lines().collect::<Vec<_>>()[..] else { panic!("{rendered}") };
     assert!(source.len() < 130, "{source}");
     assert_eq!(source.chars().nth(caret.len() - 1), Some('x'));
+}
+
+#[test]
+fn typed_text_equals_each_value_that_it_could_mean() {
+    let cases = [
+        ("2", Value::Int(2), true),
+        ("2", Value::Float(2.0), true),
+        ("2", Value::Text("2".into()), true),
+        ("true", Value::Bool(true), true),
+        ("1", Value::Bool(true), false),
+        ("02115", Value::Int(2115), false),
+        ("2.0", Value::Text("2".into()), false),
+        ("9007199254740993", Value::Int(9007199254740992), false),
+        ("it's", Value::Text("it's".into()), true),
+    ];
+    for key in ["crew", "where", "odd \"key\"", "xmlns", "a:b"] {
+        for (typed, value, wanted) in cases.clone() {
+            let condition = Condition::Equals { key: key.into(), value: typed.into() };
+            let selector = Selector { topic: "t".parse().ok(), conditions: vec![condition.clone()], endpoint: None };
+            let mut circuit = Circuit::default();
+            circuit
+                .consumer
+                .inputs
+                .push(Node::new(NodeKind::Producer { selector, matching: Match::All, wait: false }, vec![]));
+            let reread = Circuit::parse(&circuit.to_string(), &HcdlLimits::default()).unwrap();
+            assert_eq!(reread, circuit);
+            let reread = &reread.consumer.inputs[0].kind.selector().unwrap().conditions[0];
+            let predicates = Predicates::from([(key.into(), value)]);
+            assert_eq!([condition.holds(&predicates), reread.holds(&predicates)], [wanted; 2], "{condition}");
+        }
+    }
 }

@@ -1,10 +1,7 @@
 //! Text in, text out, for each thing that the crate reads.
 
-mod basics;
 mod circuits;
-mod conditions;
 mod random;
-mod xpath;
 
 /// Runs `test` on the stack that a tokio worker has, whatever the environment asks for.
 fn on_small_stack(test: impl FnOnce() + Send + 'static) {

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use fastrand::Rng;
+use hourglass_expr::*;
 use hourglass_hcdl::*;
+use hourglass_model::*;
 
 use crate::circuits::{ALERTS, DISPATCH};
 

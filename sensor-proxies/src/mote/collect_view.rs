@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use hourglass_hcdl::Timestamp;
+use hourglass_model::Timestamp;
 
 use super::item::{MoteItem, Object, Taken, rounded};
 use super::units::{FAILED, sht11_celsius};

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use hourglass_hcdl::format_duration;
+use hourglass_model::format_duration;
 
 use super::apps::{OSCILLOSCOPE, Oscilloscope};
 use super::dialogue::Event;

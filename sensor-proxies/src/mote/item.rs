@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::time::Duration;
 
-use hourglass_hcdl::Timestamp;
+use hourglass_model::Timestamp;
 use serde::Serialize;
 
 #[derive(Clone, Debug, PartialEq, Eq)]

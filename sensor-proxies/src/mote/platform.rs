@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use hourglass_hcdl::excerpt;
+use hourglass_model::excerpt;
 
 use super::item::rounded;
 use super::units::{FAILED, Sensor, sht11_celsius, sht11_humidity};

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use hourglass_hcdl::excerpt;
+use hourglass_model::excerpt;
 
 use super::dialogue::Protocol;
 use super::platform::Platform;

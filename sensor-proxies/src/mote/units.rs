@@ -3,7 +3,7 @@
 use std::str::FromStr;
 use std::time::Duration;
 
-use hourglass_hcdl::excerpt;
+use hourglass_model::excerpt;
 
 /// A TinyOS "millisecond" is 1/1024 s.
 const TICKS_A_SECOND: u32 = 1024;

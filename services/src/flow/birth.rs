@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use hourglass_hcdl::Timestamp;
+use hourglass_link::Link;
+use hourglass_model::Timestamp;
+use hourglass_model::time::{Now, Time};
 use serde::{Deserialize, Serialize};
-
-use crate::link::Link;
-use crate::time::{Now, Time};
 
 /// When a circuit was created, by the clocks of the provider that holds this.
 ///

@@ -1,10 +1,11 @@
 //! How far a receiver has a source's log, in terms that survive a wipe or a restore at either end.
 
+use hourglass_model::Epoch;
+use hourglass_model::codec::COUNT_LIMIT;
+use hourglass_storage::{EpochStart, LogId, Storage};
 use serde::{Deserialize, Serialize};
 
 use super::{Change, Step};
-use crate::codec::COUNT_LIMIT;
-use crate::storage::{Epoch, EpochStart, LogId, Storage};
 
 /// How many epochs a receiver remembers. A backup older than that many starts shares none with it.
 const REMEMBERED_EPOCHS: usize = 64;

@@ -15,14 +15,13 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use hourglass_hcdl::Topic;
+use hourglass_model::codec::{COUNT_LIMIT, Garbled, Reader, put_bytes, put_signed, put_varint};
+use hourglass_model::entry::{Entry, Gap};
+use hourglass_model::{Epoch, Topic, codec};
 use serde::{Deserialize, Serialize};
 
 use super::{Birth, Cursor, FlowSpec, Mark, Point, Refusal};
-use crate::codec::{self, COUNT_LIMIT, Garbled, Reader, put_bytes, put_signed, put_varint};
-use crate::entry::{Entry, Gap};
 use crate::regroup::Mask;
-use crate::storage::Epoch;
 
 /// Of a digest that only vouches for its producer, and stands for no item.
 pub(crate) const PROGRESS_TOPIC: &str = "$progress";
@@ -369,11 +368,11 @@ impl Mark {
 
 #[cfg(test)]
 mod tests {
-    use hourglass_hcdl::{PayloadKind, Timestamp};
+    use hourglass_model::{PayloadKind, Timestamp};
 
     use super::*;
-    use crate::entry::{Content, Run};
-    use crate::items::ItemsBuilder;
+    use hourglass_model::entry::{Content, Run};
+    use hourglass_model::items::ItemsBuilder;
 
     fn one_reading() -> FlowMessage {
         let mut builder = ItemsBuilder::default();

@@ -8,89 +8,26 @@ mod cursor;
 mod message;
 mod tally;
 
-use std::cmp::Ordering;
-use std::fmt;
-use std::str::FromStr;
 use std::time::Duration;
+
+use bytes::Bytes;
+use hourglass_expr::{Condition, Filter, ItemView};
+use hourglass_model::codec::is_zero;
+use hourglass_model::operator::DigestSpec;
+use hourglass_model::revision::Revision;
+use hourglass_model::time::Time;
+use hourglass_model::{
+    Delivery, Endpoint, FlowId, PayloadKind, Predicates, Priority, ProviderName, ServiceName, Timestamp, Topic,
+    TopicFilter, WhenFull,
+};
+use serde::{Deserialize, Serialize};
 
 pub(crate) use birth::CLOCK_CORRECTION;
 pub use birth::{Birth, SETUP_LIMIT, STRAGGLER_LIMIT};
-use bytes::Bytes;
 pub(crate) use cursor::{Cursor, Lineage, Mark, Point};
-use hourglass_hcdl::{
-    Condition, Delivery, Endpoint, Filter, Priority, ProviderName, ServiceName, Timestamp, Topic, TopicFilter, WhenFull,
-};
 pub(crate) use message::{Ack, Body, Change, Freed, PROGRESS_TOPIC, Recipient, Signal, Step, read_mask, write_mask};
 pub use message::{FlowMessage, Open};
-use serde::{Deserialize, Serialize};
 pub(crate) use tally::Tally;
-use uuid::Uuid;
-
-use crate::compute::DigestSpec;
-use crate::time::Time;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct CircuitId(Uuid);
-
-/// In the order of its bytes, without the call that comparing those takes. Every flow is found by this.
-impl Ord for CircuitId {
-    #[inline]
-    fn cmp(&self, other: &CircuitId) -> Ordering {
-        self.0.as_u128().cmp(&other.0.as_u128())
-    }
-}
-
-impl PartialOrd for CircuitId {
-    #[inline]
-    fn partial_cmp(&self, other: &CircuitId) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl CircuitId {
-    pub fn from_random(bytes: [u8; 16]) -> CircuitId {
-        CircuitId(uuid::Builder::from_random_bytes(bytes).into_uuid())
-    }
-
-    pub fn from_bytes(bytes: [u8; 16]) -> CircuitId {
-        CircuitId(Uuid::from_bytes(bytes))
-    }
-
-    pub fn to_bytes(self) -> [u8; 16] {
-        self.0.into_bytes()
-    }
-
-    /// Every id that a flow of this circuit can have.
-    pub fn flows(self) -> std::ops::RangeInclusive<FlowId> {
-        FlowId { circuit: self, number: 0 }..=FlowId { circuit: self, number: u64::MAX }
-    }
-}
-
-impl fmt::Display for CircuitId {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(formatter)
-    }
-}
-
-impl FromStr for CircuitId {
-    type Err = uuid::Error;
-
-    fn from_str(text: &str) -> Result<CircuitId, uuid::Error> {
-        text.parse().map(CircuitId)
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct FlowId {
-    pub circuit: CircuitId,
-    pub number: u64,
-}
-
-impl FlowId {
-    pub fn to_bytes(self) -> Vec<u8> {
-        [&self.circuit.to_bytes()[..], &self.number.to_be_bytes()].concat()
-    }
-}
 
 /// Whose a circuit is.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -161,10 +98,6 @@ pub struct FlowSpec {
     pub warrant: Option<Bytes>,
 }
 
-pub fn is_zero(number: &u64) -> bool {
-    *number == 0
-}
-
 impl FlowSpec {
     /// What `allow` rests on: that this manager sends this source's items to this sink.
     pub fn claim(&self) -> Vec<u8> {
@@ -190,6 +123,23 @@ impl FlowSpec {
     pub(crate) fn topic_among<'a>(&self, topics: &'a [Topic]) -> Option<&'a Topic> {
         let filters = || self.selections.iter().filter_map(|selection| selection.topic.as_ref());
         topics.iter().find(|topic| filters().any(|filter| filter.matches(topic))).or(topics.first())
+    }
+
+    /// The revision with only the rows that pass this flow's filters, or `None` if it lies outside the flow's range.
+    pub(crate) fn filter_revision(&self, revision: &Revision) -> Option<Revision> {
+        let time = revision.time();
+        let is_too_early = matches!(self.begin, Begin::EventTime(from) if time < from);
+        if is_too_early || self.before.is_some_and(|before| time >= before) {
+            return None;
+        }
+        let producer = &revision.origin.as_ref()?.producer.to_string();
+        let predicates = &Predicates::new();
+        let passes = |row: &&String| {
+            let item = ItemView { kind: PayloadKind::Json, payload: row.as_bytes(), time, producer, predicates };
+            self.filters.iter().all(|filter| filter.matches(&item))
+        };
+        let rows = revision.rows.iter().filter(passes).cloned().collect();
+        Some(Revision { origin: revision.origin.clone(), epoch: revision.epoch, marks: revision.marks.clone(), rows })
     }
 
     /// Whether items wait for it through an outage.

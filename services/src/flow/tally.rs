@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use hourglass_hcdl::{Verdict, excerpt};
+use hourglass_expr::Verdict;
+use hourglass_model::excerpt;
 use serde::{Deserialize, Serialize};
 
 /// The counts are by field. They name no more fields than the filters do.

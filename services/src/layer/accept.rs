@@ -1,13 +1,13 @@
 //! Taking items from a producer into its log. They are accepted once the storage's pending commit is synced.
 
 use bytes::Bytes;
-use hourglass_hcdl::{ServiceName, Timestamp};
+use hourglass_model::entry::{Audience, Content, Entry, Run};
+use hourglass_model::items::Items;
+use hourglass_model::{ServiceName, Timestamp};
+use hourglass_storage::{LogId, Stamp};
 
 use super::idempotency::Seen;
 use super::{Full, RequestKey, ServiceLayer};
-use crate::entry::{Audience, Content, Entry, Run};
-use crate::items::Items;
-use crate::storage::{LogId, Stamp};
 
 /// About what the storage adds to each batch.
 const BATCH_OVERHEAD: u64 = 96;

@@ -1,6 +1,6 @@
 //! Which circuits may read a service: those that its `allow` lists, unless an exported view hides its topic.
 
-use hourglass_hcdl::{ServiceName, TopicFilter};
+use hourglass_model::{ServiceName, TopicFilter};
 
 use super::{Event, Service, ServiceLayer, ServiceRole};
 use crate::flow::{FlowSpec, Refusal};

@@ -5,12 +5,10 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use hourglass_hcdl::ServiceName;
-
-use crate::codec::Garbled;
-use crate::compute::{Archive, Moment};
-use crate::records::Table;
-use crate::storage::{LogId, Stamp, Storage};
+use hourglass_model::ServiceName;
+use hourglass_model::codec::Garbled;
+use hourglass_model::operator::{Archive, Moment};
+use hourglass_storage::{LogId, Stamp, Storage, Table};
 
 #[derive(Default)]
 pub(super) struct Archives {

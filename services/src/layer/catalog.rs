@@ -2,14 +2,13 @@
 
 use std::time::Duration;
 
-use hourglass_hcdl::{LeaseTerm, ServiceName};
+use hourglass_model::codec::Garbled;
+use hourglass_model::lease::Lease;
+use hourglass_model::{CircuitId, LeaseTerm, ServiceName};
+use hourglass_storage::Table;
 
 use super::service::{ServiceProgress, ServiceRecord};
 use super::{Event, InboxId, LogOwner, Offer, Service, ServiceLayer, ServiceRole};
-use crate::codec::Garbled;
-use crate::flow::CircuitId;
-use crate::lease::Lease;
-use crate::records::Table;
 
 #[derive(Debug, thiserror::Error)]
 pub enum AnnounceError {

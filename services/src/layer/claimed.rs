@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use hourglass_hcdl::ServiceName;
+use hourglass_model::ServiceName;
+use hourglass_model::shares::Shares;
 
 use super::{Account, Claim};
-use crate::shares::Shares;
 
 #[derive(Default)]
 pub(super) struct Claimed {

@@ -7,14 +7,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hourglass_hcdl::{LeaseTerm, ServiceName};
+use hourglass_model::fair_share::unreserved;
+use hourglass_model::items::Items;
+use hourglass_model::{LeaseTerm, ServiceName};
 use serde::{Deserialize, Serialize};
 
 use super::accept::stored_size;
-use super::fair_share::unreserved;
 use super::report::{RATE_SPAN, UPLOAD_SPAN, time_to_fill};
 use super::{AnnounceError, Full, LOSS_MEMORY, Offer, Rejected, Service, ServiceLayer};
-use crate::items::Items;
 
 /// Only its cap ever frees an item of `$rejected`.
 const REJECTED_RETAIN: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);

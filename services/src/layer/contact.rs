@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hourglass_hcdl::ProviderName;
-
-use crate::time::Time;
+use hourglass_model::ProviderName;
+use hourglass_model::time::Time;
 
 /// How long news of a member may take to get from one core to a provider that is linked to another.
 const NEWS_DELAY: Duration = Duration::from_secs(5);

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use hourglass_hcdl::{ServiceName, WhenFull};
+use hourglass_model::{CircuitId, FlowId, ServiceName, WhenFull};
 
 use super::room::Tier;
 use super::{Intake, ServiceLayer};
-use crate::flow::{Buffer, CircuitId, FlowId, Refusal, Target};
+use crate::flow::{Buffer, Refusal, Target};
 
 /// What waits in memory for the disk. Past this, peers' steps are dropped and asked for again.
 const MAX_UNSYNCED_BYTES: u64 = 64 << 20;

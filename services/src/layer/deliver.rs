@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
-use hourglass_hcdl::{Endpoint, ProviderName, ServiceName, Topic};
+use hourglass_model::entry::{Audience, Content, Entry, Gap, GapReason, NoticeEvent, Origin};
+use hourglass_model::operator::Input;
+use hourglass_model::revision::Revision;
+use hourglass_model::{CircuitId, Endpoint, FlowId, ProviderName, ServiceName, Topic};
+use hourglass_storage::Stamp;
 
 use super::ServiceLayer;
-use crate::compute::Input;
-use crate::entry::{Audience, Content, Entry, Gap, GapReason, NoticeEvent, Origin};
-use crate::flow::{Change, CircuitId, FlowId, FlowSpec, Health, Recipient, Step, Target};
+use crate::flow::{Change, FlowSpec, Health, Recipient, Step, Target};
 use crate::regroup::{Mask, regroup};
-use crate::revision::Revision;
-use crate::storage::Stamp;
 
 /// How soon a flow whose step found no room is opened again.
 const NO_ROOM_RETRY: Duration = Duration::from_millis(500);
@@ -220,7 +220,7 @@ impl ServiceLayer {
     /// A revision as a flow's target takes it.
     fn revision_for(&self, flow: FlowId, revision: &Revision, labels: &Labels) -> Option<Entry> {
         let intake = &self.intakes[&flow];
-        let mut revision = revision.wanted_by(intake.spec())?;
+        let mut revision = intake.spec().filter_revision(revision)?;
         let origin = revision.origin.as_mut()?;
         if let Some(topic) = labels.topic.as_ref().filter(|_| labels.replay) {
             origin.topic = topic.clone();

@@ -9,15 +9,15 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use hourglass_hcdl::{Delivery, Endpoint, ServiceName, Timestamp};
+use hourglass_model::entry::{Entry, NoticeEvent, Run};
+use hourglass_model::operator::{Digester, Horizon, Provenance, Urgency};
+use hourglass_model::time::Time;
+use hourglass_model::{Delivery, Endpoint, FlowId, ServiceName, Timestamp};
 
 use super::select::{Tallies, Wanted, narrow};
 use super::tap::Tap;
 use super::{Service, ServiceLayer};
-use crate::compute::{Digester, Horizon, Provenance, Urgency};
-use crate::entry::{Entry, NoticeEvent, Run};
-use crate::flow::{Change, FlowId, Health, Mark, PROGRESS_TOPIC, Step};
-use crate::time::Time;
+use crate::flow::{Change, Health, Mark, PROGRESS_TOPIC, Step};
 
 /// A best-effort flow that is further behind than this many items looks at only a sample of them.
 const OVERLOAD_ITEMS: u64 = 100_000;
@@ -153,7 +153,7 @@ impl ServiceLayer {
                 match (entry.run(), entry.revision()) {
                     (Some(run), _) => holding.digester.take(run, &provenance),
                     (_, Some(revision)) => {
-                        let wanted = revision.wanted_by(&feed.spec);
+                        let wanted = feed.spec.filter_revision(revision);
                         wanted.iter().for_each(|revision| holding.digester.take_revision(revision, &provenance));
                     }
                     (None, None) => holding.notices.push(entry),

@@ -6,19 +6,18 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use hourglass_hcdl::{PayloadKind, ServiceName};
+use hourglass_model::codec::Garbled;
+use hourglass_model::entry::{Content, Entry, Gap, GapReason, Notice, NoticeEvent, Origin, Run};
+use hourglass_model::items::{PackedItem, Packer};
+use hourglass_model::operator::{Emission, Engine, Input, Moment, Row};
+use hourglass_model::time::Time;
+use hourglass_model::{CircuitId, Epoch, FlowId, PayloadKind, ServiceName, codec};
+use hourglass_storage::{Storage, Table};
 
 use super::credit::OUTPUT_RETRY;
 use super::digesting::DIGEST_TOPIC;
 use super::{Event, ServiceLayer};
-use crate::codec::{self, Garbled};
-use crate::compute::{Emission, Engine, Input, Moment, Row};
-use crate::entry::{Content, Entry, Gap, GapReason, Notice, NoticeEvent, Origin, Run};
-use crate::flow::{CircuitId, FlowId, Stop, Target};
-use crate::items::{PackedItem, Packer};
-use crate::records::Table;
-use crate::storage::{Epoch, Storage};
-use crate::time::Time;
+use crate::flow::{Stop, Target};
 
 /// A snapshot is taken once the inputs since the last outweigh it, and this.
 const LEAST_INPUT_BYTES: usize = 32 << 10;

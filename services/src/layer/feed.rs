@@ -6,19 +6,18 @@ use std::ops::Range;
 use std::time::Duration;
 
 use bytes::Bytes;
-use hourglass_hcdl::ServiceName;
+use hourglass_model::codec::{Garbled, is_zero};
+use hourglass_model::entry::{Content, Entry, Gap, GapReason, Notice, NoticeEvent};
+use hourglass_model::time::Time;
+use hourglass_model::{CircuitId, FlowId, ServiceName, codec};
+use hourglass_storage::{Commit, LogId, Table};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::first_gaps::FirstGaps;
 use super::unjudged::Unjudged;
 use super::{LogOwner, ServiceLayer};
-use crate::codec::{self, Garbled};
-use crate::entry::{Content, Entry, Gap, GapReason, Notice, NoticeEvent};
-use crate::flow::{Ack, Begin, Change, CircuitId, FlowId, FlowSpec, Lineage, Point, Step, is_zero};
-use crate::records::Table;
-use crate::storage::{Commit, LogId};
-use crate::time::Time;
+use crate::flow::{Ack, Begin, Change, FlowSpec, Lineage, Point, Step};
 
 /// How stale the record of what a feed has delivered may get. Losing it only keeps items a little longer.
 const LAZY_WRITE: Duration = Duration::from_secs(1);

@@ -1,8 +1,8 @@
 //! The gaps that a flow begins with. No cursor shows those losses, so a feed keeps them for a receiver that misses the steps.
 
+use hourglass_model::entry::{Gap, GapReason};
 use serde::{Deserialize, Serialize};
 
-use crate::entry::{Gap, GapReason};
 use crate::flow::{Change, Mark};
 
 /// The order in which the gaps are sent. A reason's index is its bit on disk.
@@ -43,7 +43,7 @@ impl FirstGaps {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::storage::Epoch;
+    use hourglass_model::Epoch;
 
     #[test]
     fn a_receiver_gets_each_gap_that_it_lacks_once() {

@@ -4,10 +4,10 @@
 //! The old host opens each relayed input again as *flushing*. A relay then takes no more from the source, passes on what
 //! only it may have, and says when that is all. Any later opening ends this.
 
-use hourglass_hcdl::{ProviderName, ServiceName};
+use hourglass_model::{CircuitId, FlowId, ProviderName, ServiceName};
 
 use super::{Intake, ServiceLayer};
-use crate::flow::{CircuitId, FlowId, Health, Signal};
+use crate::flow::{Health, Signal};
 
 impl ServiceLayer {
     /// Whether a relay upstream may hold what has yet to come here. One that has been out of reach since before the

@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 
-use crate::flow::FlowId;
-use crate::storage::Commit;
+use hourglass_model::FlowId;
+use hourglass_storage::Commit;
 
 #[derive(Default)]
 pub(super) struct Gates {
@@ -36,7 +36,7 @@ impl Gates {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::flow::CircuitId;
+    use hourglass_model::CircuitId;
 
     #[test]
     fn a_tap_begins_once_its_feed_is_synced_or_the_disk_fails() {

@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
-use hourglass_hcdl::ServiceName;
+use hourglass_model::{CircuitId, ServiceName};
 use serde::{Deserialize, Serialize};
 
 use super::ServiceLayer;
 use super::feed::Feed;
-use crate::flow::CircuitId;
 
 /// A producer's rate is that of this long.
 const RATE_SPAN: Duration = Duration::from_secs(60);

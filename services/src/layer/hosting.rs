@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use hourglass_hcdl::{ProviderName, ServiceName};
+use hourglass_model::time::Time;
+use hourglass_model::{CircuitId, ProviderName, ServiceName};
+use hourglass_storage::Table;
 use serde::{Deserialize, Serialize};
 
 use super::{Event, ServiceLayer, StageKind};
-use crate::flow::{CircuitId, Owner};
-use crate::records::Table;
-use crate::time::Time;
+use crate::flow::Owner;
 
 const WEIGH_INTERVAL: Duration = Duration::from_secs(2);
 

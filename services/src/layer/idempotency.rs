@@ -14,16 +14,15 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use hourglass_hcdl::ServiceName;
+use hourglass_model::ServiceName;
+use hourglass_model::codec::{Garbled, Reader, put_varint};
+use hourglass_model::fair_share::{admits, unreserved};
+use hourglass_model::time::Time;
+use hourglass_storage::{LogId, Read, Stamp, Storage, Table};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::fair_share::{admits, unreserved};
 use super::report::is_growing;
-use crate::codec::{Garbled, Reader, put_varint};
-use crate::records::Table;
-use crate::storage::{LogId, Read, Stamp, Storage};
-use crate::time::Time;
 
 const READ_BYTES: usize = 1 << 20;
 /// For one service. The latest key of a series that is longest unused joins the other keys.

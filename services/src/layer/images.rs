@@ -2,17 +2,15 @@
 //!
 //! Each item is one piece, whose first byte gives its kind. A module's pieces are changes to its memory and globals.
 
-use hourglass_hcdl::{ServiceName, format_size};
+use hourglass_model::entry::{Content, Entry, Gap, GapReason, Notice, NoticeEvent, Run};
+use hourglass_model::time::Time;
+use hourglass_model::{CircuitId, FlowId, ServiceName, codec, format_size};
+use hourglass_storage::{LogId, Read, Table};
 
 use super::moves::{Handoff, Tenure};
 use super::serve::READ_RETRY;
 use super::{Event, ServiceLayer};
-use crate::codec;
-use crate::entry::{Content, Entry, Gap, GapReason, Notice, NoticeEvent, Run};
-use crate::flow::{CircuitId, FlowId, Health};
-use crate::records::Table;
-use crate::storage::{LogId, Read};
-use crate::time::Time;
+use crate::flow::Health;
 
 const CHUNK_BYTES: usize = 64 << 10;
 const BYTES_A_TURN: usize = 2 << 20;

@@ -1,14 +1,13 @@
 //! The logs that applications read: a consumer's lines, and an operator's input. A line's offset is its position plus
 //! one, and everything before a consumer's log's base has been acknowledged.
 
-use hourglass_hcdl::ServiceName;
+use hourglass_model::codec::Garbled;
+use hourglass_model::entry::{Entry, Gap, GapReason, NoticeEvent};
+use hourglass_model::{CircuitId, Epoch, ServiceName};
+use hourglass_storage::{EpochStart, LogId, Read, Table};
 
 use super::{Event, LogOwner, ServiceLayer};
-use crate::codec::Garbled;
-use crate::entry::{Entry, Gap, GapReason, NoticeEvent};
-use crate::flow::{CircuitId, Lineage, Mark};
-use crate::records::Table;
-use crate::storage::{Epoch, EpochStart, LogId, Read};
+use crate::flow::{Lineage, Mark};
 
 const PAGE_BYTES: usize = 256 << 10;
 /// How many epochs a log's name lists. A reader is rarely more than one restart behind.

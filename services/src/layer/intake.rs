@@ -3,19 +3,18 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
-use hourglass_hcdl::{Endpoint, ProviderName, ServiceName};
+use hourglass_model::codec::Garbled;
+use hourglass_model::entry::GapReason;
+use hourglass_model::operator::Input;
+use hourglass_model::{Endpoint, FlowId, ProviderName, ServiceName};
+use hourglass_storage::{LogId, Table};
 use serde::{Deserialize, Serialize};
 
 use super::notices::Told;
 use super::relay_search::RelaySearch;
 use super::upstream::FIRST_RETRY;
 use super::{LogOwner, PlanBackup, ServiceLayer, ServiceRole};
-use crate::codec::Garbled;
-use crate::compute::Input;
-use crate::entry::GapReason;
-use crate::flow::{Birth, Cursor, FlowId, FlowSpec, Health, Mark, Point, Refusal, Stop, Tally, Target};
-use crate::records::Table;
-use crate::storage::LogId;
+use crate::flow::{Birth, Cursor, FlowSpec, Health, Mark, Point, Refusal, Stop, Tally, Target};
 
 /// A manager's order to receive a flow here.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

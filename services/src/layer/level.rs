@@ -1,10 +1,10 @@
 //! Telling a sink that it has caught up. A link that is back says nothing of what is still queued behind it.
 
-use hourglass_hcdl::ProviderName;
+use hourglass_model::operator::Input;
+use hourglass_model::{FlowId, ProviderName};
 
 use super::ServiceLayer;
-use crate::compute::Input;
-use crate::flow::{FlowId, Health, Signal};
+use crate::flow::{Health, Signal};
 
 impl ServiceLayer {
     /// Says so if the flow's receiver is owed that word, and has been sent everything.

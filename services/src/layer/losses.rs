@@ -3,15 +3,13 @@
 
 use std::time::Duration;
 
-use hourglass_hcdl::{Endpoint, Timestamp};
+use hourglass_model::entry::{Content, Entry, Gap, GapReason, Notice, NoticeEvent};
+use hourglass_model::time::Time;
+use hourglass_model::{CircuitId, Endpoint, Timestamp};
+use hourglass_storage::{LogId, Table};
 use serde::{Deserialize, Serialize};
 
 use super::{InboxId, LogOwner, ServiceLayer};
-use crate::entry::{Content, Entry, Gap, GapReason, Notice, NoticeEvent};
-use crate::flow::CircuitId;
-use crate::records::Table;
-use crate::storage::LogId;
-use crate::time::Time;
 
 /// How long a loss is warned of.
 pub const LOSS_MEMORY: Duration = Duration::from_secs(60 * 60);

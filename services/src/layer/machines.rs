@@ -6,17 +6,16 @@
 
 use std::collections::BTreeSet;
 
-use hourglass_hcdl::{PayloadKind, ServiceName};
+use hourglass_model::entry::{Audience, Content, Entry, Gap, GapReason, Item, NoticeEvent, Origin, Run};
+use hourglass_model::items::{PackedItem, Packer};
+use hourglass_model::time::Time;
+use hourglass_model::{CircuitId, FlowId, PayloadKind, ServiceName};
+use hourglass_storage::Read;
 use hourglass_wasm::{Instance, Limits, Module};
 
 use super::credit::OUTPUT_RETRY;
 use super::serve::READ_RETRY;
 use super::{Event, ServiceLayer};
-use crate::entry::{Audience, Content, Entry, Gap, GapReason, Item, NoticeEvent, Origin, Run};
-use crate::flow::{CircuitId, FlowId};
-use crate::items::{PackedItem, Packer};
-use crate::storage::Read;
-use crate::time::Time;
 
 /// Keeps a turn to a few milliseconds, unless one item takes longer.
 const FUEL_A_TURN: u64 = 2_000_000;

@@ -22,7 +22,6 @@ mod credit;
 mod deliver;
 mod digesting;
 mod engines;
-pub(crate) mod fair_share;
 mod feed;
 mod first_gaps;
 mod flush;
@@ -69,6 +68,15 @@ mod vanished;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
+use hourglass_link::Lane;
+use hourglass_model::codec::Garbled;
+use hourglass_model::operator::Machinery;
+use hourglass_model::time::{Now, Time};
+use hourglass_model::timers::Timers;
+use hourglass_model::{CircuitId, FlowId, ProviderName, ServiceName, Timestamp, TopicFilter, WhenFull};
+use hourglass_storage::{Commit, LogId, Storage, Table};
+
+use crate::flow::{Body, FlowMessage, FlowSpec, Signal};
 pub use accept::AcceptError;
 pub use catalog::AnnounceError;
 use claimed::Claimed;
@@ -76,7 +84,6 @@ pub use claims::{Account, Claim, ClaimsReport, Terms};
 use feed::Feed;
 pub use gauges::Gauge;
 pub use hosting::{Hosting, ModuleSenders, Vacancy};
-use hourglass_hcdl::{ProviderName, ServiceName, Timestamp, TopicFilter, WhenFull};
 use idempotency::Keys;
 pub use idempotency::RequestKey;
 pub use inbox::{InboxId, Lines, OffsetError};
@@ -100,15 +107,6 @@ use routes::Route;
 pub use service::{Description, Offer, Service, ServiceRole};
 pub use stages::{ModuleSpec, PlanBackup, Share, StageKind, StageSpec, Transit};
 use tap::Tap;
-
-use crate::codec::Garbled;
-use crate::compute::Machinery;
-use crate::flow::{Body, CircuitId, FlowId, FlowMessage, FlowSpec, Signal};
-use crate::link::Lane;
-use crate::records::Table;
-use crate::storage::{Commit, LogId, Storage};
-use crate::time::{Now, Time};
-use crate::timers::Timers;
 
 #[derive(Clone, Debug)]
 pub struct Policy {

@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use hourglass_model::time::Time;
+
 use super::DAY;
 use super::modules::ModuleRecord;
-use crate::time::Time;
 
 /// Modules are kept in memory, and in every snapshot.
 pub(super) const SHELF_BYTES: u64 = 16 << 20;

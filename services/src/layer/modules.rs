@@ -5,15 +5,14 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use bytes::Bytes;
-use hourglass_hcdl::{ProviderName, ServiceName, format_size};
+use hourglass_model::time::Time;
+use hourglass_model::{ProviderName, ServiceName, format_size};
+use hourglass_storage::{Storage, Table};
 use hourglass_wasm::{MAX_MODULE_BYTES, Module, binary_of, hash_of};
 use serde::{Deserialize, Serialize};
 
 use super::module_room::{SHELF_BYTES, room_for};
 use super::{Event, ServiceLayer};
-use crate::records::Table;
-use crate::storage::Storage;
-use crate::time::Time;
 
 const PIECE_BYTES: usize = 32 << 10;
 const FIRST_WAIT: Duration = Duration::from_secs(1);

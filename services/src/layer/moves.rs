@@ -13,16 +13,16 @@
 
 use std::time::Duration;
 
-use hourglass_hcdl::{Endpoint, ServiceName};
+use hourglass_model::operator::Input;
+use hourglass_model::time::Time;
+use hourglass_model::{CircuitId, Endpoint, FlowId, ServiceName};
 use serde::{Deserialize, Serialize};
 
 use super::images::Piece;
 use super::intake::IntakeProgress;
 use super::stages::Tenant;
 use super::{Event, FlowReport, Intake, ServiceLayer, Transit};
-use crate::compute::Input;
-use crate::flow::{CircuitId, FlowId, FlowSpec, Health, Refusal, Target};
-use crate::time::Time;
+use crate::flow::{FlowSpec, Health, Refusal, Target};
 
 /// A stage goes on running while more than this of its state has changed since it was last sent, for so many rounds.
 const LAST_ROUND_BYTES: u64 = 256 << 10;
@@ -338,7 +338,7 @@ impl ServiceLayer {
         };
         self.add_archive_to_image(name, image, u64::MAX);
         self.add_to_image(image, Piece::Engine, &snapshot.unwrap_or_default());
-        self.add_to_image(image, Piece::Handoff, &crate::codec::encode(&handoff));
+        self.add_to_image(image, Piece::Handoff, &hourglass_model::codec::encode(&handoff));
         Some(())
     }
 

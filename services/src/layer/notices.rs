@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use hourglass_hcdl::{Endpoint, ProviderName, ServiceName};
+use hourglass_model::entry::{Audience, Entry, Gap, GapReason, NoticeEvent};
+use hourglass_model::time::Time;
+use hourglass_model::{CircuitId, Endpoint, FlowId, ProviderName, ServiceName};
+use hourglass_storage::Read;
 use serde::{Deserialize, Serialize};
 
 use super::{DAY, Intake, Service, ServiceLayer, ServiceRole};
-use crate::entry::{Audience, Entry, Gap, GapReason, NoticeEvent};
-use crate::flow::{CircuitId, FlowId, Health, Open, Refusal, Target};
-use crate::storage::Read;
-use crate::time::Time;
+use crate::flow::{Health, Open, Refusal, Target};
 
 /// After a link comes up, the flows that wait for it are opened within this time.
 const TIME_TO_REOPEN: Duration = Duration::from_secs(60);

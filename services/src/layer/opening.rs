@@ -3,22 +3,21 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use hourglass_hcdl::{ProviderName, ServiceName, Timestamp, WhenFull};
+use hourglass_link::Lane;
+use hourglass_model::entry::{Gap, GapReason};
+use hourglass_model::operator::Input;
+use hourglass_model::{FlowId, ProviderName, ServiceName, Timestamp, WhenFull};
+use hourglass_storage::{LogId, Stamp, Table};
 
 use super::feed::{Feed, FeedProgress};
 use super::first_gaps::FirstGaps;
 use super::moves::Tenure;
 use super::tap::Phase;
 use super::{Service, ServiceLayer};
-use crate::compute::Input;
-use crate::entry::{Gap, GapReason};
 use crate::flow::{
-    Begin, Birth, CLOCK_CORRECTION, Change, FlowId, FlowSpec, Freed, Lineage, Mark, Open, Refusal, SETUP_LIMIT,
+    Begin, Birth, CLOCK_CORRECTION, Change, FlowSpec, Freed, Lineage, Mark, Open, Refusal, SETUP_LIMIT,
     STRAGGLER_LIMIT, Signal, Step, Stop,
 };
-use crate::link::Lane;
-use crate::records::Table;
-use crate::storage::{LogId, Stamp};
 
 /// A best-effort flow that comes back still gets what is this fresh, unless its link was down then.
 const BEST_EFFORT_FRESHNESS: Duration = Duration::from_secs(1);

@@ -3,14 +3,13 @@
 use std::collections::BTreeSet;
 use std::io;
 
-use hourglass_hcdl::{Endpoint, ServiceName};
+use hourglass_model::entry::{Audience, Entry, Gap, GapReason, NoticeEvent};
+use hourglass_model::items::Items;
+use hourglass_model::{CircuitId, Endpoint, ServiceName};
+use hourglass_storage::Table;
 
 use super::accept::stored_size;
 use super::{Event, Full, InboxId, Intake, OffsetError, Service, ServiceLayer};
-use crate::entry::{Audience, Entry, Gap, GapReason, NoticeEvent};
-use crate::flow::CircuitId;
-use crate::items::Items;
-use crate::records::Table;
 
 pub struct Output {
     pub batches: Vec<Items>,

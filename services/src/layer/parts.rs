@@ -7,14 +7,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hourglass_hcdl::{Endpoint, ProviderName, ServiceName};
+use hourglass_model::time::Time;
+use hourglass_model::{CircuitId, Endpoint, FlowId, ProviderName, ServiceName};
 use serde::{Deserialize, Serialize};
 
 use super::feed::Feed;
 use super::stages::Tenant;
 use super::{Event, FlowReport, Intake, ServiceLayer};
-use crate::flow::{CircuitId, FlowId, Health, Owner, Refusal};
-use crate::time::Time;
+use crate::flow::{Health, Owner, Refusal};
 
 /// Long enough for a receiver that is merely reconnecting to open its flows again.
 const FIRST_INQUIRY: Duration = Duration::from_millis(500);

@@ -2,10 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use hourglass_hcdl::{Endpoint, Priority};
-
-use crate::flow::FlowId;
-use crate::time::Time;
+use hourglass_model::time::Time;
+use hourglass_model::{Endpoint, FlowId, Priority};
 
 /// A provider that is linked to this one, or this one itself.
 pub(super) struct Peer {

@@ -1,9 +1,10 @@
 //! Where the named circuits of a lost manager had got to, so that a circuit that is made again goes on from there.
 
+use hourglass_model::CircuitId;
+use hourglass_model::time::Time;
 use serde::{Deserialize, Serialize};
 
-use crate::flow::{CircuitId, Owner};
-use crate::time::Time;
+use crate::flow::Owner;
 
 /// Past this many, the oldest is forgotten, and its successor begins where it asks to.
 const MAX_CIRCUITS: usize = 256;

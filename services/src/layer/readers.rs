@@ -5,9 +5,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use hourglass_model::CircuitId;
+use hourglass_model::time::Time;
+
 use super::DAY;
-use crate::flow::CircuitId;
-use crate::time::Time;
 
 /// How long lines may wait unread before the reader counts as absent, if it has read before and if it never has.
 const READER_PATIENCE: Duration = DAY;

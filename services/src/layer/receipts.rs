@@ -3,14 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use hourglass_hcdl::ProviderName;
+use hourglass_link::Lane;
+use hourglass_model::time::Time;
+use hourglass_model::{FlowId, ProviderName};
+use hourglass_storage::{Commit, Table};
 
 use super::{Event, ServiceLayer};
-use crate::flow::{Ack, FlowId, FlowMessage, Point};
-use crate::link::Lane;
-use crate::records::Table;
-use crate::storage::Commit;
-use crate::time::Time;
+use crate::flow::{Ack, FlowMessage, Point};
 
 /// Room can also appear from outside, when somebody frees the disk.
 const ROOM_CHECK: Duration = Duration::from_millis(500);

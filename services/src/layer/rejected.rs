@@ -5,11 +5,11 @@
 
 use std::collections::BTreeSet;
 
-use hourglass_hcdl::ServiceName;
+use hourglass_model::ServiceName;
+use hourglass_model::time::Time;
+use hourglass_storage::{LogId, Storage};
 
 use super::{Description, Offer};
-use crate::storage::{LogId, Storage};
-use crate::time::Time;
 
 /// The name of the topic, and of its one producer.
 pub const REJECTED_TOPIC: &str = "$rejected";

@@ -11,20 +11,18 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use hourglass_hcdl::ProviderName;
+use hourglass_link::Lane;
+use hourglass_model::codec::{Garbled, Reader};
+use hourglass_model::{FlowId, ProviderName};
+use hourglass_storage::{LogId, Read, Storage};
 
 use super::intake::{IntakeProgress, IntakeRecord, Purpose};
 use super::select::narrow;
 use super::serve::{READ_RETRY, Turn};
 use super::tap::Phase;
 use super::{Intake, LogOwner, ServiceLayer};
-use crate::codec::{Garbled, Reader};
-use crate::flow::{
-    Ack, Change, FlowId, Freed, Health, Mark, Open, Point, Refusal, Signal, Step, read_mask, write_mask,
-};
-use crate::link::Lane;
+use crate::flow::{Ack, Change, Freed, Health, Mark, Open, Point, Refusal, Signal, Step, read_mask, write_mask};
 use crate::regroup::Mask;
-use crate::storage::{LogId, Read, Storage};
 
 /// The bytes of one step, for the flows that hold it alike.
 pub(super) type Encoded = BTreeMap<(Mark, Option<Mask>), Bytes>;

@@ -7,9 +7,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use hourglass_hcdl::ProviderName;
-
-use crate::time::Time;
+use hourglass_model::ProviderName;
+use hourglass_model::time::Time;
 
 pub(super) struct RelaySearch {
     /// The cores that do not have the items.

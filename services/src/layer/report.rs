@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
-use hourglass_hcdl::{Endpoint, ProviderName, ServiceName, Topic};
+use hourglass_model::fair_share::unreserved;
+use hourglass_model::time::Time;
+use hourglass_model::{CircuitId, Endpoint, FlowId, ProviderName, ServiceName, Topic};
+use hourglass_storage::{LogId, Storage};
 use serde::{Deserialize, Serialize};
 
-use super::fair_share::unreserved;
 use super::room::Tier;
 use super::{LogOwner, Service, ServiceLayer, ServiceRole};
-use crate::flow::{CircuitId, FlowId, Health, Owner, Stop, Target};
-use crate::storage::{LogId, Storage};
-use crate::time::Time;
+use crate::flow::{Health, Owner, Stop, Target};
 
 /// Dating a backlog may take a read of the disk.
 const MAX_DATED_LOGS: usize = 1000;

@@ -3,14 +3,13 @@
 //!
 //! A resting flow is owed nothing up to the head of the log. Its feed is told so only now and then.
 
-use hourglass_hcdl::ServiceName;
+use hourglass_model::entry::{Audience, Entry};
+use hourglass_model::{FlowId, ServiceName};
+use hourglass_storage::Read;
 
 use super::ServiceLayer;
 use super::feed::Feed;
 use super::room::Tier;
-use crate::entry::{Audience, Entry};
-use crate::flow::FlowId;
-use crate::storage::Read;
 
 /// After a crash, a flow looks again at no more positions than this.
 const POSITIONS_BETWEEN_CATCH_UPS: u64 = 16 << 10;

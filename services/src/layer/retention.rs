@@ -5,14 +5,14 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use hourglass_hcdl::{ProviderName, ServiceName};
+use hourglass_model::time::Time;
+use hourglass_model::{CircuitId, FlowId, ProviderName, ServiceName};
 
 use super::parts::{DORMANCY, ManagerSetback};
 use super::room::Tier;
 use super::service::Orphaned;
 use super::{Event, Peer, Service, ServiceLayer};
-use crate::flow::{Begin, CircuitId, FlowId, FlowSpec, Stop};
-use crate::time::Time;
+use crate::flow::{Begin, FlowSpec, Stop};
 
 /// For announcements to reach the roots, and for the circuits that watch there to open their flows.
 const TIME_TO_BE_ASKED: Duration = Duration::from_secs(3);

@@ -1,11 +1,11 @@
 //! What a revocation does to the flows that come from the revoked provider.
 
-use hourglass_hcdl::{ProviderName, ServiceName};
+use hourglass_model::entry::GapReason;
+use hourglass_model::{FlowId, ProviderName, ServiceName};
 use serde::{Deserialize, Serialize};
 
 use super::{Intake, ServiceLayer};
-use crate::entry::GapReason;
-use crate::flow::{FlowId, Health, Lineage, Mark, Refusal, Stop};
+use crate::flow::{Health, Lineage, Mark, Refusal, Stop};
 
 /// A provider that owes more flows than this gives no list, and each circuit that reads it gets a gap.
 const MOST_OWED_FLOWS: usize = 1024;

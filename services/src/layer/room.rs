@@ -3,15 +3,14 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use hourglass_hcdl::{ServiceName, WhenFull, format_size};
+use hourglass_model::fair_share::{admits, unreserved};
+use hourglass_model::{CircuitId, FlowId, ServiceName, WhenFull, format_size};
+use hourglass_storage::LogId;
 
-use super::fair_share::{admits, unreserved};
 use super::feed::Feed;
 use super::losses::DropCause;
 use super::service::union;
 use super::{Service, ServiceLayer, ServiceRole};
-use crate::flow::{CircuitId, FlowId};
-use crate::storage::LogId;
 
 /// Space comes back only after a sync, so freeing begins this long before the disk is full.
 const DISK_MARGIN: u64 = 1 << 20;

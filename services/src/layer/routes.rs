@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use hourglass_hcdl::ProviderName;
+use hourglass_model::{FlowId, ProviderName};
 
 use super::{Peer, ServiceLayer};
-use crate::flow::{FlowId, Health};
+use crate::flow::Health;
 
 /// The flows whose source is on one provider.
 #[derive(Default)]

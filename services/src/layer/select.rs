@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use bytes::Bytes;
-use hourglass_hcdl::{Endpoint, ItemView, Timestamp, Verdict};
+use hourglass_expr::{ItemView, Verdict};
+use hourglass_model::entry::{Entry, Item};
+use hourglass_model::{Endpoint, FlowId, Timestamp};
 
 use super::feed::Feed;
 use super::service::EraView;
-use crate::entry::{Entry, Item};
-use crate::flow::{Begin, FlowId, FlowSpec, Tally};
+use crate::flow::{Begin, FlowSpec, Tally};
 use crate::regroup::{Mask, regroup};
 
 /// The positions in `range`, with short runs joined and audiences kept.

@@ -5,15 +5,15 @@
 
 use std::time::Duration;
 
-use hourglass_hcdl::{Endpoint, Priority, ProviderName, ServiceName};
+use hourglass_link::{Lane, Link};
+use hourglass_model::entry::{Entry, Gap, GapReason};
+use hourglass_model::{Endpoint, FlowId, Priority, ProviderName, ServiceName};
+use hourglass_storage::{Frame, LogId, Read};
 
 use super::ServiceLayer;
 use super::select::{Tallies, Wanted, clip, clip_each, narrow};
 use super::tap::Tap;
-use crate::entry::{Entry, Gap, GapReason};
-use crate::flow::{Change, FlowId, Lineage, Mark, Step};
-use crate::link::{Lane, Link};
-use crate::storage::{Frame, LogId, Read};
+use crate::flow::{Change, Lineage, Mark, Step};
 
 /// A flow waits for one that is fewer positions than this behind it: a batch or two.
 const CATCH_UP_POSITIONS: u64 = 2048;

@@ -4,16 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::Duration;
 
-use hourglass_hcdl::{Endpoint, LeaseTerm, Predicates, ProviderName, Topic};
+use hourglass_model::codec::is_zero;
+use hourglass_model::lease::Lease;
+use hourglass_model::time::Time;
+use hourglass_model::{CircuitId, Endpoint, FlowId, LeaseTerm, Predicates, ProviderName, Topic};
+use hourglass_storage::{LogId, Stamp};
 use serde::{Deserialize, Serialize};
 
 use super::idempotency::Series;
 use super::predecessors::Predecessors;
 use super::vanished::VanishedFlows;
-use crate::flow::{CircuitId, FlowId, Selection, is_zero};
-use crate::lease::Lease;
-use crate::storage::{LogId, Stamp};
-use crate::time::Time;
+use crate::flow::Selection;
 
 /// Past this many, the oldest two are joined, which can only give a circuit an item too many.
 const MAX_ERAS: usize = 64;
@@ -98,7 +99,7 @@ pub struct Service {
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct ServiceRecord {
-    pub(super) name: hourglass_hcdl::ServiceName,
+    pub(super) name: hourglass_model::ServiceName,
     pub(super) offer: Offer,
     pub(super) time_field: Option<String>,
     pub(super) lease: Lease,

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use hourglass_model::time::Time;
+
 use super::RecentRollback;
-use crate::time::Time;
 
 #[derive(Default)]
 pub(super) struct Setbacks {
@@ -41,7 +42,7 @@ impl Setbacks {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::entry::GapReason;
+    use hourglass_model::entry::GapReason;
 
     #[test]
     fn a_replacement_counts_from_the_first_start_and_a_rollback_from_when_it_was_found() {

@@ -6,18 +6,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bytes::Bytes;
-use hourglass_hcdl::{ProviderName, ServiceName, Topic};
+use hourglass_model::codec::{Garbled, is_zero};
+use hourglass_model::entry::{Entry, Gap, GapReason, NoticeEvent};
+use hourglass_model::operator::{Allotment, Input, Scope};
+use hourglass_model::{CircuitId, ProviderName, ServiceName, Topic};
+use hourglass_storage::Table;
 use serde::{Deserialize, Serialize};
 
 use super::moves::Tenure;
 use super::{
     AttachError, Attachment, Description, Event, InboxId, LogOwner, Offer, Service, ServiceLayer, ServiceRole,
 };
-use crate::codec::Garbled;
-use crate::compute::{Allotment, Input, Scope};
-use crate::entry::{Entry, Gap, GapReason, NoticeEvent};
-use crate::flow::{Birth, CircuitId, Health, Owner, Refusal, is_zero};
-use crate::records::Table;
+use crate::flow::{Birth, Health, Owner, Refusal};
 
 /// No order is on its way for longer than this.
 const EVICTION_MEMORY: Duration = Duration::from_secs(10 * 60);

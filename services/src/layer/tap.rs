@@ -2,15 +2,14 @@
 
 use std::collections::VecDeque;
 
-use hourglass_hcdl::{Endpoint, Priority, ProviderName};
+use hourglass_link::Lane;
+use hourglass_model::entry::{Gap, GapReason};
+use hourglass_model::{Endpoint, Epoch, FlowId, Priority, ProviderName};
 
 use super::digesting::Digesting;
 use super::{Event, ServiceLayer};
-use crate::entry::{Gap, GapReason};
-use crate::flow::{Ack, Body, Change, FlowId, FlowMessage, Mark, Open, Recipient, Refusal, Signal, Step};
-use crate::link::Lane;
+use crate::flow::{Ack, Body, Change, FlowMessage, Mark, Open, Recipient, Refusal, Signal, Step};
 use crate::regroup::Mask;
-use crate::storage::Epoch;
 
 pub(super) struct Tap {
     pub(super) peer: ProviderName,

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use hourglass_hcdl::ProviderName;
+use hourglass_model::time::Time;
+use hourglass_model::{CircuitId, FlowId, ProviderName};
 
 use super::select::Tallies;
 use super::{Event, ServiceLayer};
-use crate::flow::{CircuitId, FlowId, Signal, Tally};
-use crate::time::Time;
+use crate::flow::{Signal, Tally};
 
 /// A count that keeps rising is sent no more often than this.
 const INTERVAL: Duration = Duration::from_secs(10);

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use hourglass_hcdl::ProviderName;
+use hourglass_model::operator::Input;
+use hourglass_model::{FlowId, ProviderName};
 
 use super::intake::{IntakeRecord, Purpose, Upstream};
 use super::relay_search::{RelaySearch, SearchStep};
 use super::{DAY, Event, Intake, ServiceLayer};
-use crate::compute::Input;
-use crate::flow::{FlowId, FlowSpec, Freed, Health, Open, Refusal, Signal, Target};
+use crate::flow::{FlowSpec, Freed, Health, Open, Refusal, Signal, Target};
 
 /// After a restart, links get this long to come back before a consumer is told of a disconnection.
 const RESTART_PATIENCE: Duration = Duration::from_secs(5);

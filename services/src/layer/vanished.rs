@@ -5,11 +5,9 @@
 
 use std::time::Duration;
 
-use hourglass_hcdl::ProviderName;
+use hourglass_model::time::Time;
+use hourglass_model::{FlowId, ProviderName};
 use serde::{Deserialize, Serialize};
-
-use crate::flow::FlowId;
-use crate::time::Time;
 
 /// Past this many, the oldest is forgotten, which can only repeat its items or give a gap if its circuit does come back.
 const MAX_FLOWS: usize = 64;
@@ -98,7 +96,7 @@ impl VanishedFlows {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::flow::CircuitId;
+    use hourglass_model::CircuitId;
 
     fn at(seconds: u64) -> Time {
         Time::ZERO + Duration::from_secs(seconds)

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use hourglass_hcdl::format_size;
+use hourglass_model::format_size;
 
 /// A receiver that refuses this much is broken, and further lines wait in the circuit.
 const MAX_BYTES: u64 = 64 << 20;

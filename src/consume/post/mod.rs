@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use hourglass_client::{Circuit, Client, Discard, Error, Position, Stopper};
 use hourglass_daemon::{POST_FAILS, POST_WORKS, webhook_url};
-use hourglass_hcdl::format_size;
+use hourglass_model::format_size;
 use ureq::http::Uri;
 
 use self::dead_letters::DeadLetters;

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use hourglass_daemon::{BOOKMARK_FAILS, Unreported};
-use hourglass_sensor_proxies::{Format, Precedent};
+use hourglass_formats::{Format, Precedent};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::time::{Duration, Instant};
 
 use hourglass_daemon::Unreported;
-use hourglass_sensor_proxies::{DecodeError, Decoder, Format, Reading, Skipped};
+use hourglass_formats::{DecodeError, Decoder, Format, Reading, Skipped};
 
 use super::bookmark::{Bookmark, Mark};
 use super::losses::BAD_LINES;

@@ -11,7 +11,7 @@ mod tail;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use hourglass_sensor_proxies::Survey;
+use hourglass_formats::Survey;
 
 use self::bookmark::{Bookmark, Mark};
 use self::follower::{Follower, Turn};

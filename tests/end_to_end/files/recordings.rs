@@ -35,7 +35,7 @@ fn rows_of(table: &str) -> Vec<Value> {
 fn assert_timed_rows(items: Vec<(String, Value)>, table: &str, time_field: &str) {
     for (time, row) in &items {
         let micros = (row[time_field].as_f64().unwrap() * 1e6).round() as i64;
-        assert_eq!(time.parse(), Ok(hourglass_hcdl::Timestamp::from_micros(micros)));
+        assert_eq!(time.parse(), Ok(hourglass_model::Timestamp::from_micros(micros)));
     }
     assert!(items.into_iter().map(|(_, row)| row).eq(rows_of(table)));
 }

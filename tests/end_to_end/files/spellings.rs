@@ -88,7 +88,7 @@ fn over_http_a_body_or_a_parameter_settles_what_is_ambiguous() {
 fn a_senml_record_is_an_item_with_its_own_time_from_a_file_and_over_http() {
     let desk = Desk::new();
     let pack = r#"[{"bn":"bed:","bt":1.7e9,"n":"hr","t":0.5,"v":80},{"n":"spo2","v":97},{"bt":0,"n":"on","vb":true}]"#;
-    let before = hourglass_hcdl::Timestamp::from(std::time::SystemTime::now()).to_string();
+    let before = hourglass_model::Timestamp::from(std::time::SystemTime::now()).to_string();
     stdout_of(desk.publish("pack.json", pack, &[]));
     desk.solo.offer("posted", Announcement::new("t"));
     assert_eq!(desk.solo.post_items("posted", "application/senml+json", pack.as_bytes(), None).unwrap(), 3);

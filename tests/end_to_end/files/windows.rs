@@ -30,7 +30,7 @@ fn a_circuit_and_its_condition_mean_the_same_however_they_were_saved() {
         assert_eq!(stdout_of(desk.solo.run(&["subscribe", "--hcdl", &path])), "{\"site\":\"Café €\"}\n");
     }
     for saved in as_windows_saves("site = 'Café €' /* the café */\nAND true\n") {
-        let condition = hourglass_hcdl::decode_text(&saved).unwrap();
+        let condition = hourglass_model::decode_text(&saved).unwrap();
         let chosen = ["subscribe", "t", "--from", "start", "--until", "now", "--where", &condition];
         assert_eq!(stdout_of(desk.solo.run(&chosen)), "{\"site\":\"Café €\"}\n");
     }

@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use std::time::Duration;
 
 use hourglass_client::NoticeKind;
-use hourglass_hcdl::Timestamp;
+use hourglass_model::Timestamp;
 use rustix::process::Signal;
 
 use super::{

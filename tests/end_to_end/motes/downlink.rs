@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
-use hourglass_hcdl::Timestamp;
+use hourglass_model::Timestamp;
 use rustix::process::Signal;
 
 use super::{start_proxy, wait_for_qos};

@@ -92,8 +92,9 @@ fn a_sender_with_no_wall_clock_dates_its_items_by_its_uptime() {
         assert!(problem.line == Some(line) && problem.detail.contains(cause), "{problem:?}");
     }
     assert_eq!(reader.finish(&node, "taken"), [r#"{"b": 1.50}"#, "2", "3"]);
-    let seconds =
-        |item: &hourglass_client::Item| item.time.parse::<hourglass_hcdl::Timestamp>().unwrap().as_micros() / 1_000_000;
+    let seconds = |item: &hourglass_client::Item| {
+        item.time.parse::<hourglass_model::Timestamp>().unwrap().as_micros() / 1_000_000
+    };
     let [first, second, third] = reader.items().map(seconds).collect::<Vec<_>>()[..] else { unreachable!() };
     assert_eq!((second - first, third), (3600, 1_000_000_000));
     assert!(std::time::UNIX_EPOCH.elapsed().unwrap().as_secs().abs_diff(second as u64) < 600);

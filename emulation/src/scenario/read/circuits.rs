@@ -5,9 +5,9 @@ use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use hourglass_hcdl::{
-    Circuit as Hcdl, Condition, Faults, HcdlLimits, Position, Query, Selector, ServiceName, Start, excerpt,
-};
+use hourglass_expr::Condition;
+use hourglass_hcdl::{Circuit as Hcdl, HcdlLimits, Query, Selector};
+use hourglass_model::{Faults, Position, ServiceName, Start, excerpt};
 use hourglass_query::{Change, Plan};
 
 use super::files::{self, Files, Load};
@@ -133,7 +133,7 @@ fn with_modules(
     for (module, position) in hcdl.modules_mut() {
         let path = Value::Text(folder.unwrap_or(Path::new("")).join(&*module).to_string_lossy().into());
         let (hash, program) =
-            programs.get(table, &path).map_err(|message| Faults(vec![hourglass_hcdl::Fault { position, message }]))?;
+            programs.get(table, &path).map_err(|message| Faults(vec![hourglass_model::Fault { position, message }]))?;
         module.clone_from(&hash);
         modules.insert(hash, program);
     }
@@ -151,7 +151,7 @@ fn query(table: &Table<'_>, sql: &str) -> Result<(Hcdl, Plan), Faults> {
     } else {
         "it has no SELECT; add one at its end"
     };
-    let fault = hourglass_hcdl::Fault { position: Position { line: 1, column: 1 }, message: message.to_owned() };
+    let fault = hourglass_model::Fault { position: Position { line: 1, column: 1 }, message: message.to_owned() };
     let plan = compiled.plan.filter(|_| !exports).ok_or(Faults(vec![fault]))?;
     Ok((Hcdl { from: Start::Beginning, ..Hcdl::of_query(query) }, plan))
 }
@@ -168,7 +168,7 @@ fn shorthand(table: &Table<'_>) -> Option<Hcdl> {
 /// Reports the faults of a circuit at their own places in the scenario, or else at its key.
 fn report(table: &Table<'_>, key: &str, hcdl: Option<&str>, faults: Faults) {
     let Some(entry) = table.entry(key) else { return };
-    for hourglass_hcdl::Fault { position, message } in faults.0 {
+    for hourglass_model::Fault { position, message } in faults.0 {
         let written = table.report.text.get(entry.span.clone()).unwrap_or_default();
         match hcdl {
             None => table.fault(key, message),

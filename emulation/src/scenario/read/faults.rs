@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hourglass_hcdl::format_duration;
+use hourglass_model::format_duration;
 
 use super::Setting;
 use super::groups::{Kind, Member, for_each_member};

@@ -6,8 +6,8 @@ use std::path::{Component, Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use hourglass_hcdl::{PayloadKind, decode_text, excerpt, format_size, json_field};
-use hourglass_sensor_proxies::{DecodeOptions, Decoder, Format, Reading};
+use hourglass_formats::{DecodeOptions, Decoder, Format, Reading};
+use hourglass_model::{PayloadKind, decode_text, excerpt, format_size, json_field};
 
 use super::limits::{MAX_FILE_BYTES, Total};
 use super::table::Table;

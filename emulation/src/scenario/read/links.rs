@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hourglass_hcdl::format_duration;
+use hourglass_model::format_duration;
 
 use super::faults::Written;
 use super::files::{self, Files, Load};

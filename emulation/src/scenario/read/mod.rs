@@ -23,7 +23,7 @@ use std::borrow::Cow;
 use std::io;
 use std::time::Duration;
 
-use hourglass_hcdl::{Faults, excerpt, format_size};
+use hourglass_model::{Faults, excerpt, format_size};
 use toml::de::DeTable;
 
 pub use self::limits::{MAX_FILE_BYTES, MAX_SCENARIO_BYTES};

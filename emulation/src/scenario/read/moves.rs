@@ -1,6 +1,6 @@
 //! Reads the moves and the drains.
 
-use hourglass_hcdl::{excerpt, format_duration};
+use hourglass_model::{excerpt, format_duration};
 
 use super::Setting;
 use super::groups::{Kind, for_each_member};

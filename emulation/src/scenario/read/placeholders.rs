@@ -1,6 +1,6 @@
 //! Puts variables in the place of `{NAME}`.
 
-use hourglass_hcdl::excerpt;
+use hourglass_model::excerpt;
 
 use super::limits::Total;
 use super::report::{Report, nearest};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hourglass_hcdl::{ProviderName, excerpt};
+use hourglass_model::{ProviderName, excerpt};
 use hourglass_provider::{ITEM_LIMIT_CEILING, Role};
 
 use super::groups::{Kind, Member, for_each_member};

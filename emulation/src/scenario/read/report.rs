@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 
-use hourglass_hcdl::{Fault, Faults, Position};
+use hourglass_model::{Fault, Faults, Position};
 
 use super::limits::Total;
 

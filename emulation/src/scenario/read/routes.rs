@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use hourglass_hcdl::{
-    Circuit as Hcdl, Fault, Faults, Filter, Host, Node, NodeKind, Position, Selector, Start, Topic, Until,
-};
+use hourglass_expr::Filter;
+use hourglass_hcdl::{Circuit as Hcdl, Node, NodeKind, Selector};
+use hourglass_model::{Fault, Faults, Host, Position, Start, Topic, Until};
 use hourglass_query::Plan;
 
 use super::limits::Total;

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use hourglass_hcdl::{Filter, Predicates, ServiceName, Topic, Value as Predicate, format_size};
+use hourglass_expr::Filter;
+use hourglass_model::{Predicates, ServiceName, Topic, Value as Predicate, format_size};
 use hourglass_sensor_proxies::mote::Simulation;
 
 use super::files::{self, Files, Load, Recorded};

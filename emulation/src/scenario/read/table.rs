@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use hourglass_hcdl::excerpt;
+use hourglass_model::excerpt;
 
 use super::PLAIN_KEYS;
 use super::limits::Total;

@@ -5,7 +5,8 @@ use std::ops::{Range, RangeInclusive};
 use std::str::FromStr;
 use std::time::Duration;
 
-use hourglass_hcdl::{Expr, Predicates, excerpt, format_duration, parse_duration, parse_size};
+use hourglass_expr::Expr;
+use hourglass_model::{Predicates, excerpt, format_duration, parse_duration, parse_size};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
@@ -193,7 +194,7 @@ impl Value {
         };
         match bytes {
             0 => self.is_not("a size above zero"),
-            _ if bytes > most => self.is_not(format_args!("at most {}", hourglass_hcdl::format_size(most))),
+            _ if bytes > most => self.is_not(format_args!("at most {}", hourglass_model::format_size(most))),
             _ => Ok(bytes),
         }
     }
@@ -229,7 +230,7 @@ impl Value {
     }
 
     pub(super) fn predicates(&self) -> Read<Predicates> {
-        use hourglass_hcdl::Value as Predicate;
+        use hourglass_model::Value as Predicate;
         let Self::Table(entries, _) = self else { return self.is_not("a table, such as { town = \"Boston\" }") };
         let read = |Entry { key, value, .. }: &Entry| {
             let typed = match *value {

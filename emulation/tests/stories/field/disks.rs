@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use hourglass_provider::api::ProblemKind;
-use hourglass_services::disk::Disk;
+use hourglass_storage::disk::Disk;
 
 use super::*;
 

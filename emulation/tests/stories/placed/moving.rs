@@ -1,7 +1,7 @@
 //! Moving operators while they run.
 
 use hourglass_provider::api::{ProblemKind, Request};
-use hourglass_services::memory_disk::MemoryDisk;
+use hourglass_storage::memory_disk::MemoryDisk;
 
 use super::*;
 

@@ -1,8 +1,7 @@
 //! Moving an operator while a core holds its input.
 
 use hourglass_emulation::network::Capacity;
-
-use hourglass_hcdl::WhenFull;
+use hourglass_model::WhenFull;
 
 use super::*;
 

@@ -15,9 +15,10 @@ mod tracking;
 mod values;
 mod views;
 
-use hourglass_hcdl::{Circuit, HcdlLimits, PayloadKind, Query, Timestamp};
+use hourglass_hcdl::{Circuit, HcdlLimits, Query};
+use hourglass_model::items::ItemsBuilder;
+use hourglass_model::{PayloadKind, Timestamp};
 use hourglass_provider::api::{Answer, Problem, Request, SqlRights};
-use hourglass_services::items::ItemsBuilder;
 use serde_json::{Value, json};
 
 use crate::city::*;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::str::FromStr;
 
-use hourglass_hcdl::{excerpt, parse_duration};
+use hourglass_model::{excerpt, parse_duration};
 use serde::Deserialize;
 use toml::Spanned;
 

@@ -7,7 +7,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hourglass_hcdl::{Faults, Value};
+use hourglass_model::{Faults, Value};
 
 use crate::network::Capacity;
 use crate::scenario::*;

@@ -1,0 +1,317 @@
+//! Reads the time field, in any usual spelling.
+//!
+//! A time that can be read in two ways is never guessed. The user says which is meant, or another time in the same
+//! input shows it.
+
+mod lookalike;
+mod written;
+
+use std::ops::{Range, RangeInclusive};
+
+use hourglass_model::{TimeError, Timestamp, excerpt};
+use jiff::civil::{Date, date};
+
+use self::lookalike::lookalike;
+pub(crate) use self::written::read_offset;
+use self::written::{Clock, Part, Written, Zone};
+use crate::{Dates, Spelling};
+
+const SECOND: i64 = 1_000_000;
+/// The years 0000 to 9999, which RFC 3339 can write.
+const WRITABLE: Range<i64> = -62_167_219_200 * SECOND..253_402_300_800 * SECOND;
+/// The Unix epoch among a spreadsheet's days, in each of its two systems.
+const SERIAL_EPOCH: f64 = 25_569.0;
+const SERIAL_1904_EPOCH: f64 = 24_107.0;
+/// A number is taken to look like a date only if that falls in these years.
+const LIKELY_YEARS: RangeInclusive<i16> = 1970..=2099;
+const LIKELY_SERIALS: Range<f64> = SERIAL_EPOCH..73_051.0;
+/// As in POSIX, the two-digit years from this one on are 19xx, and the others 20xx.
+const FIRST_SHORT_YEAR: i16 = 69;
+
+/// Reads the times of one input, and remembers what they have shown.
+pub(crate) struct TimeReader {
+    given: Option<Dates>,
+    offset_minutes: Option<i16>,
+    /// The first date that could be read in only one order, and its line.
+    witness: Option<(Dates, String, u64)>,
+    has_unix_time: bool,
+    /// Whether a date of unknown order is let through, since a later one may tell.
+    pub(crate) is_patient: bool,
+    /// The first that was, and its line.
+    doubt: Option<(String, u64)>,
+}
+
+/// Where a time stood, which tells what a bare number may be.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Setting {
+    /// A program's own number.
+    JsonNumber,
+    Text,
+    /// A spreadsheet may have written it.
+    Cell,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Time {
+    pub(crate) at: Timestamp,
+    /// Whether the text as it stands gives this time to any reader of RFC 3339 and Unix time.
+    pub(crate) is_standard: bool,
+    has_clock: bool,
+}
+
+/// Why a text is not a time.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Fault {
+    #[error(
+        "`{0}` is not a time; write a whole date, such as 2026-12-25T08:00:00Z, 25.12.2026 08:00 or Dec 25, 2026, or \
+         Unix seconds, milliseconds, microseconds or nanoseconds"
+    )]
+    Unreadable(String),
+    #[error("`{0}` is not a time: its {1} is out of range")]
+    OutOfRange(String, &'static str),
+    #[error("`{0}` does not say which {1} it is in; write the whole date")]
+    Partial(String, &'static str),
+    #[error("`{0}` may have the day or the month first; say which with --dates dmy or --dates mdy")]
+    Order(String),
+    #[error(
+        "`{0}` has no year of four digits, so its order and century are in doubt; give the order with --dates dmy, \
+         --dates mdy or --dates ymd, and 69 to 99 are then 19xx"
+    )]
+    ShortYear(String),
+    #[error("`{0}` may be a spreadsheet's count of days, or seconds; say which with --dates serial or --dates unix")]
+    Serial(String),
+    #[error("`{0}` may be a date without its dashes, or Unix time; say which with --dates ymd or --dates unix")]
+    Compact(String),
+    #[error("`{0}` may be {1}, or Unix time; write the whole date, as in 2026-12-25 08:00:00, or give --dates unix")]
+    Lookalike(String, &'static str),
+    #[error("`{0}` names a zone that is unknown or has several meanings; give its offset, as in --utc-offset +05:30")]
+    Zone(String),
+    #[error("`{text}` has the day and the month the other way round from `{earlier}` on line {line}; write them alike")]
+    Contradiction { text: String, earlier: String, line: u64 },
+    #[error("`{0}` is no date in the order {1}, in which this input is read; write all the dates in one order")]
+    OtherOrder(String, Dates),
+}
+
+impl Fault {
+    /// Whether the text is sound, and only lacks the user's word.
+    pub(crate) fn is_ambiguity(&self) -> bool {
+        matches!(
+            self,
+            Self::Order(_)
+                | Self::ShortYear(_)
+                | Self::Serial(_)
+                | Self::Compact(_)
+                | Self::Zone(_)
+                | Self::Lookalike(..)
+        )
+    }
+}
+
+impl TimeReader {
+    pub(crate) fn new(spelling: Spelling) -> Self {
+        let (given, offset_minutes) = (spelling.dates, spelling.utc_offset.map(|offset| offset.minutes));
+        Self { given, offset_minutes, witness: None, has_unix_time: false, is_patient: false, doubt: None }
+    }
+
+    /// What another reader must be told to read any part of this input alike.
+    pub(crate) fn dates(&self) -> Option<Dates> {
+        let order = self.witness.as_ref().map(|(order, ..)| *order);
+        self.given.or(order).or(self.has_unix_time.then_some(Dates::Unix))
+    }
+
+    /// The first date that was let through, and its line, if nothing has shown its order since.
+    pub(crate) fn doubt(&self) -> Option<(Fault, u64)> {
+        self.doubt.clone().filter(|_| self.witness.is_none()).map(|(text, line)| (Fault::Order(text), line))
+    }
+
+    pub(crate) fn read(&mut self, text: &str, setting: Setting, line: u64) -> Result<Time, Fault> {
+        let text = text.trim();
+        if is_number(text) {
+            return self.number(text, setting, line);
+        }
+        let standard = (text.as_bytes().get(4) == Some(&b'-')).then(|| text.parse().ok()).flatten();
+        match standard {
+            Some(at) if self.offset_minutes.is_none() => Ok(Time { at, is_standard: true, has_clock: true }),
+            _ => self.written(text, line).map(|time| Time { is_standard: standard == Some(time.at), ..time }),
+        }
+    }
+
+    /// Only the first number can raise a doubt: a count of seconds passes through all values in time.
+    fn number(&mut self, text: &str, setting: Setting, line: u64) -> Result<Time, Fault> {
+        match self.given {
+            Some(Dates::Serial) => return self.serial(text, SERIAL_EPOCH),
+            Some(Dates::Serial1904) => return self.serial(text, SERIAL_1904_EPOCH),
+            _ => {}
+        }
+        let is_open = !self.has_unix_time && self.given != Some(Dates::Unix);
+        let digits = text.find('.').unwrap_or(text.len());
+        let is_likely = || text.get(..4).and_then(|year| year.parse().ok()).is_some_and(|y| LIKELY_YEARS.contains(&y));
+        match digits {
+            // As Unix time these would be six centuries away.
+            14 | 17 if is_likely() => {
+                if let Ok(time) = self.written(text, line) {
+                    return Ok(time);
+                }
+            }
+            8 | 12 if self.given == Some(Dates::YearFirst) => return self.written(text, line),
+            8 | 12 if is_open && setting != Setting::JsonNumber && is_likely() && self.written(text, line).is_ok() => {
+                return Err(Fault::Compact(excerpt(text)));
+            }
+            _ if is_open && setting == Setting::Cell && text.parse().is_ok_and(|n| LIKELY_SERIALS.contains(&n)) => {
+                return Err(Fault::Serial(excerpt(text)));
+            }
+            _ if is_open
+                && setting != Setting::JsonNumber
+                && let Some(other) = lookalike(text) =>
+            {
+                return Err(Fault::Lookalike(excerpt(text), other));
+            }
+            _ => {}
+        }
+        let at = text.parse().map_err(|error| match error {
+            TimeError::OutOfRange { text, part } => Fault::OutOfRange(text, part),
+            TimeError::Unreadable(text) => Fault::Unreadable(text),
+        })?;
+        self.has_unix_time = true;
+        Ok(Time { at, is_standard: true, has_clock: true })
+    }
+
+    fn serial(&self, text: &str, epoch: f64) -> Result<Time, Fault> {
+        let days: f64 = text.parse().map_err(|_| Fault::Unreadable(excerpt(text)))?;
+        let seconds = (days - epoch) * 86_400.0;
+        // A third of a day has no exact decimals, so a whole second is meant if the digits allow it.
+        let places = text.split_once('.').map_or(0, |(_, fraction)| fraction.len().min(20));
+        let is_whole = (seconds - seconds.round()).abs() <= 43_200.0 / 10f64.powi(places as i32);
+        let millis = if is_whole { seconds.round() * 1000.0 } else { (seconds * 1000.0).round() };
+        self.in_zone(text, (millis * 1000.0) as i64, None, places > 0)
+    }
+
+    fn written(&mut self, text: &str, line: u64) -> Result<Time, Fault> {
+        let written = Written::parse(text).ok_or_else(|| Fault::Unreadable(excerpt(text)))?;
+        let out_of_range = |part| Fault::OutOfRange(excerpt(text), part);
+        let clock = written.clock.map_or(Ok(0), micros_into_day).map_err(out_of_range)?;
+        let (year, month, day) = self.order(&written, text, line)?;
+        let day = Date::new(year, month as i8, day as i8)
+            .map_err(|_| out_of_range(if (1..=12).contains(&month) { "day" } else { "month" }))?;
+        let micros = day.duration_since(date(1970, 1, 1)).as_secs() * SECOND + clock;
+        self.in_zone(text, micros, written.zone, written.clock.is_some())
+    }
+
+    fn in_zone(&self, text: &str, local: i64, zone: Option<Zone>, has_clock: bool) -> Result<Time, Fault> {
+        let minutes = match zone {
+            Some(Zone::Minutes(minutes)) => minutes,
+            Some(Zone::Unknown) => self.offset_minutes.ok_or_else(|| Fault::Zone(excerpt(text)))?,
+            None => self.offset_minutes.unwrap_or(0),
+        };
+        match local.saturating_sub(i64::from(minutes) * 60 * SECOND) {
+            micros if WRITABLE.contains(&micros) => Ok(Time {
+                at: Timestamp::from_micros(micros),
+                is_standard: false,
+                has_clock: has_clock || minutes != 0,
+            }),
+            _ => Err(Fault::OutOfRange(excerpt(text), "year")),
+        }
+    }
+
+    /// The year, the month and the day.
+    fn order(&mut self, written: &Written, text: &str, line: u64) -> Result<(i16, i16, i16), Fault> {
+        use Dates::{DayFirst, MonthFirst, YearFirst};
+        use Part::{MonthName, Short, Year};
+        let full = |year| year + if year < FIRST_SHORT_YEAR { 2000 } else { 1900 };
+        match (written.parts(), self.given) {
+            (&[Year(year), Short(month) | MonthName(month), Short(day)], _)
+            | (&[Short(day), MonthName(month), Year(year)] | &[MonthName(month), Short(day), Year(year)], _) => {
+                Ok((year, month, day))
+            }
+            (&[Short(first), Short(second), Year(year)], _) => {
+                Ok(match self.is_day_first(first, second, text, line)? {
+                    true => (year, second, first),
+                    false => (year, first, second),
+                })
+            }
+            (&[Short(year), Short(month) | MonthName(month), Short(day)], Some(YearFirst))
+            | (&[Short(day), Short(month), Short(year)], Some(DayFirst))
+            | (&[Short(month), Short(day), Short(year)], Some(MonthFirst))
+            | (&[Short(day), MonthName(month), Short(year)], Some(DayFirst | MonthFirst))
+            | (&[MonthName(month), Short(day), Short(year)], Some(DayFirst | MonthFirst | YearFirst)) => {
+                Ok((full(year), month, day))
+            }
+            ([Short(_), Short(_) | MonthName(_), Short(_)] | [MonthName(_), Short(_), Short(_)], _) => {
+                Err(Fault::ShortYear(excerpt(text)))
+            }
+            ([], _) if written.clock.is_some() => Err(Fault::Partial(excerpt(text), "day")),
+            ([Short(_), Short(_) | MonthName(_)] | [MonthName(_), Short(_)], _) => {
+                Err(Fault::Partial(excerpt(text), "year"))
+            }
+            _ => Err(Fault::Unreadable(excerpt(text))),
+        }
+    }
+
+    fn is_day_first(&mut self, first: i16, second: i16, text: &str, line: u64) -> Result<bool, Fault> {
+        let shown = match (first, second) {
+            (13..=31, 1..=12) => Some(Dates::DayFirst),
+            (1..=12, 13..=31) => Some(Dates::MonthFirst),
+            (1..=12, 1..=12) if first != second => None,
+            // It is the same day, or no day, in either order.
+            _ => return Ok(true),
+        };
+        let given = self.given.filter(|given| matches!(given, Dates::DayFirst | Dates::MonthFirst));
+        let order = match (given, &self.witness, shown) {
+            (Some(given), _, Some(shown)) if given != shown => return Err(Fault::OtherOrder(excerpt(text), given)),
+            (_, Some((order, earlier, line)), Some(shown)) if *order != shown => {
+                return Err(Fault::Contradiction { text: excerpt(text), earlier: earlier.clone(), line: *line });
+            }
+            (Some(order), ..) | (_, &Some((order, ..)), _) => order,
+            (None, None, Some(shown)) => self.witness.insert((shown, excerpt(text), line)).0,
+            (None, None, None) if self.is_patient && self.given.is_none() => {
+                self.doubt.get_or_insert_with(|| (excerpt(text), line));
+                Dates::DayFirst
+            }
+            (None, None, None) => return Err(Fault::Order(excerpt(text))),
+        };
+        Ok(order == Dates::DayFirst)
+    }
+}
+
+impl Time {
+    /// As a JSON string in RFC 3339, with no more than the time needs: a date alone stays a date.
+    pub(crate) fn to_json(self) -> String {
+        let mut json = format!("\"{}", self.at);
+        match json.strip_suffix(".000Z").map(str::len) {
+            _ if !self.has_clock => json.truncate("\"YYYY-MM-DD".len()),
+            Some(whole_seconds) => json.replace_range(whole_seconds.., "Z"),
+            None => {}
+        }
+        json + "\""
+    }
+}
+
+/// Whether the text has the shape of a whole date, which nobody would give a column as its name.
+pub(crate) fn is_date(text: &str) -> bool {
+    Written::parse(text).is_some_and(|written| written.parts().len() == 3)
+}
+
+fn is_number(text: &str) -> bool {
+    let unsigned = text.strip_prefix('-').unwrap_or(text);
+    let rest = unsigned.trim_start_matches(|c: char| c.is_ascii_digit());
+    let after_fraction = rest.strip_prefix('.').unwrap_or(rest).trim_start_matches(|c: char| c.is_ascii_digit());
+    rest.len() < unsigned.len() && (after_fraction.is_empty() || after_fraction.starts_with(['e', 'E']))
+}
+
+/// The error names the part that is out of range.
+fn micros_into_day(clock: Clock) -> Result<i64, &'static str> {
+    let Clock { hour, minute, second, micros, is_afternoon } = clock;
+    let hour = match (hour, is_afternoon) {
+        (1..=12, Some(is_afternoon)) => hour % 12 + if is_afternoon { 12 } else { 0 },
+        (0, Some(false)) | (13..=23, Some(true)) | (0..=23, None) => hour,
+        // Some loggers end a day with 24:00.
+        (24, None) if (minute, second, micros) == (0, 0, 0) => hour,
+        _ => return Err("hour"),
+    };
+    match (minute, second) {
+        (60.., _) => Err("minute"),
+        (_, 61..) => Err("second"),
+        // Unix time has no leap second, so the second before it is told twice.
+        _ => Ok((i64::from(hour * 60 + minute) * 60 + i64::from(second.min(59))) * SECOND + micros),
+    }
+}

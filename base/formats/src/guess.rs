@@ -1,0 +1,120 @@
+//! Tells the format of a file from its name and from how it starts.
+
+use std::path::Path;
+
+use hourglass_model::utf16_of;
+
+use crate::error::Flaw;
+use crate::split::{Table, is_unmistakable_senml};
+use crate::{DecodeOptions, Decoder, Format, Reading, json_syntax};
+
+/// More than this much of a file would not change a guess.
+const SAMPLE_BYTES: usize = 64 << 10;
+
+impl Format {
+    /// The format of a file by its extension and by how it starts. Never [`Format::Bytes`].
+    pub fn guess(file_name: Option<&str>, first_bytes: &[u8]) -> Self {
+        let extension = file_name.and_then(|name| Path::new(name).extension()?.to_str()).unwrap_or_default();
+        let sample = sample(first_bytes);
+        let text = sample.trim_start_matches('\u{feff}').trim_start();
+        let is_loggers = ["txt", "log", "dat"].iter().any(|known| extension.eq_ignore_ascii_case(known));
+        match extension.parse() {
+            Ok(Self::Json | Self::JsonLines | Self::Lines) | Err(_) if is_senml(text) => Self::Senml,
+            Ok(Self::Json) if is_json_lines(text) => Self::JsonLines,
+            Ok(Self::JsonLines) if is_one_array(text) => Self::Json,
+            // With no sound header it will be refused, which is better than numbers published as text.
+            _ if is_loggers && !text.starts_with(['{', '[', '<']) && Table::is_mostly_numbers(whole_lines(text)) => {
+                Self::Csv
+            }
+            Ok(Self::Lines) if is_loggers => in_text_file(text),
+            Ok(named) => named,
+            Err(_) => by_content(text),
+        }
+    }
+}
+
+/// The start of some input as text. It may be cut in the middle of a character.
+fn sample(bytes: &[u8]) -> String {
+    let bytes = &bytes[..bytes.len().min(SAMPLE_BYTES)];
+    utf16_of(bytes).unwrap_or(encoding_rs::UTF_8).decode_without_bom_handling(bytes).0.into_owned()
+}
+
+/// What looks like broken JSON or XML is taken as such, so that it gets an error and is not published as text.
+fn by_content(text: &str) -> Format {
+    let first = lines(text).next().unwrap_or_default();
+    let after_first = text.get(1..).unwrap_or_default();
+    match text.chars().next() {
+        Some('{') if is_json(first) => Format::JsonLines,
+        Some('{') => Format::Json,
+        Some('[') if is_json(first) && first.len() < text.trim_end().len() => Format::JsonLines,
+        Some('[') if after_first.trim_start().starts_with(['{', '[', '"']) => Format::Json,
+        // Lines of a log often start with a bracket too.
+        Some('[') if check_syntax(first).err().is_none_or(|flaw| flaw.offset == Some(first.len())) => Format::Json,
+        Some('<') if after_first.starts_with(|c: char| c.is_alphabetic() || "?!_".contains(c)) => Format::Xml,
+        _ if !is_mostly_objects(text) && Table::is_start_of_one(text) => Format::Csv,
+        _ if lines(whole_lines(text)).all(is_json) || is_mostly_objects(text) => Format::JsonLines,
+        _ => Format::Lines,
+    }
+}
+
+/// Prose may start with a bracket of any kind, so here JSON and XML have to give an item to count.
+fn in_text_file(text: &str) -> Format {
+    match by_content(text) {
+        Format::Csv => Format::Csv,
+        _ if text.is_empty() => Format::Lines,
+        Format::Json if is_mostly_objects(text) && !is_one_array(text) => Format::JsonLines,
+        Format::JsonLines if is_mostly_objects(text) || lines(whole_lines(text)).all(is_json) => Format::JsonLines,
+        format if items(format, text).is_some_and(|items| !items.is_empty()) => format,
+        _ => Format::Lines,
+    }
+}
+
+/// The items that the text completes, unless it has a fault.
+fn items(format: Format, text: &str) -> Option<Vec<String>> {
+    let mut items = Vec::new();
+    let mut keep = |reading: Reading<'_>| items.push(String::from_utf8_lossy(reading.payload).into_owned());
+    Decoder::new(format, DecodeOptions::default()).feed(text.as_bytes(), &mut keep).ok().map(|()| items)
+}
+
+fn is_senml(text: &str) -> bool {
+    text.starts_with('[') && items(Format::Json, text).is_some_and(|records| is_unmistakable_senml(&records))
+}
+
+/// Arrays of objects, one on each line, are batches, whose members are the items.
+fn is_json_lines(text: &str) -> bool {
+    let whole = || lines(if text.len() < SAMPLE_BYTES / 2 { text } else { whole_lines(text) });
+    let is_one_object = || whole().count() == 1 && text.starts_with('{');
+    (whole().count() > 1 || is_one_object()) && whole().all(|line| is_json(line) && !starts_array_of_objects(line))
+}
+
+fn is_one_array(text: &str) -> bool {
+    let mut lines = lines(text);
+    starts_array_of_objects(text) && (lines.next().is_some_and(|first| !first.ends_with(']')) || lines.next().is_none())
+}
+
+/// As JSON Lines are when a comment, a banner or the end of a cut line comes first.
+fn is_mostly_objects(text: &str) -> bool {
+    2 * lines(text).filter(|line| line.starts_with("{\"") && line.ends_with('}')).count() >= lines(text).count()
+}
+
+fn starts_array_of_objects(text: &str) -> bool {
+    text.strip_prefix('[').is_some_and(|members| members.trim_start().starts_with('{'))
+}
+
+fn is_json(text: &str) -> bool {
+    check_syntax(text).is_ok()
+}
+
+fn check_syntax(json: &str) -> Result<(), Flaw> {
+    json_syntax::check(json.as_bytes(), DecodeOptions::default().max_depth)
+}
+
+/// Without a last line that the sample may have cut.
+fn whole_lines(text: &str) -> &str {
+    text.rsplit_once(['\n', '\r']).map_or(text, |(whole, _)| whole)
+}
+
+/// Trimmed, and without the blank ones.
+fn lines(text: &str) -> impl Iterator<Item = &str> {
+    text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty())
+}

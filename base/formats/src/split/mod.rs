@@ -1,0 +1,156 @@
+//! Finds where each item of a format starts and ends: a splitter for each format, and what they share.
+
+mod json;
+mod lines;
+mod senml;
+mod table;
+mod whole;
+mod xml;
+
+use hourglass_model::PayloadKind;
+
+use crate::dates::TimeReader;
+use crate::error::{Cause, Flaw, Place};
+use crate::{DecodeError, DecodeOptions, Reading, Skipped, Spelling, check};
+pub(crate) use json::JsonValues;
+pub(crate) use lines::Lines;
+pub(crate) use senml::{Fault as SenmlFault, is_unmistakable as is_unmistakable_senml};
+pub use table::Separator;
+pub(crate) use table::{Fault as TableFault, Heading, Marks, Table};
+pub(crate) use whole::Whole;
+pub(crate) use xml::XmlElements;
+
+/// A table's rows and SenML's records repeat names that the input has once, so a little could make any amount of JSON.
+pub(crate) const MAX_GROWTH: u64 = 32;
+const FREE_BYTES: u64 = 64 << 20;
+
+pub(crate) type Emit<'a> = dyn FnMut(Result<Reading<'_>, Skipped>) + 'a;
+
+pub(crate) trait Split: Send + Sync {
+    fn feed(&mut self, bytes: &[u8], sink: &mut Sink<'_>) -> Result<(), DecodeError>;
+
+    fn finish(&mut self, sink: &mut Sink<'_>) -> Result<(), DecodeError>;
+
+    /// Emits what it holds only for want of more input, if it safely can.
+    fn pause(&mut self, _: &mut Sink<'_>) -> Result<(), DecodeError> {
+        Ok(())
+    }
+
+    fn remarks(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// The line that the next byte would be on.
+    fn line(&self) -> u64;
+
+    /// Forgets a line or a row whose end has not come, and says where it starts.
+    fn drop_unfinished(&mut self) -> Option<u64> {
+        None
+    }
+
+    fn heading(&self) -> Option<&Heading> {
+        None
+    }
+
+    fn inherit(&mut self, _: Option<Heading>) {}
+}
+
+/// Checks the items that a splitter finds, and emits them.
+pub(crate) struct Sink<'a> {
+    pub(crate) options: &'a DecodeOptions,
+    pub(crate) habits: &'a mut Habits,
+    pub(crate) skips_faults: bool,
+    pub(crate) emit: &'a mut Emit<'a>,
+}
+
+/// What the input has shown of how it writes dates and numbers.
+pub(crate) struct Habits {
+    pub(crate) times: TimeReader,
+    pub(crate) marks: Marks,
+}
+
+impl Habits {
+    pub(crate) fn new(spelling: Spelling) -> Self {
+        Self { times: TimeReader::new(spelling), marks: Marks::new(spelling.decimal) }
+    }
+}
+
+impl Sink<'_> {
+    fn item(&mut self, kind: PayloadKind, payload: &[u8], line: u64) -> Result<(), Flaw> {
+        check::size(payload.len(), self.options)?;
+        let times = &mut self.habits.times;
+        let time = match kind {
+            PayloadKind::Json => check::json_item(check::utf8(payload)?, self.options, times, line)?,
+            PayloadKind::Xml => check::xml_item(check::utf8(payload)?, self.options, times, line)?.1,
+            PayloadKind::Text => check::utf8(payload).map(|_| None)?,
+            PayloadKind::Bytes => None,
+        };
+        self.emit(Reading { kind, payload, time, line });
+        Ok(())
+    }
+
+    fn emit(&mut self, reading: Reading<'_>) {
+        (self.emit)(Ok(reading));
+    }
+
+    /// For a fault after which the splitter can go on.
+    fn skip(&mut self, error: DecodeError, last_line: u64) -> Result<(), DecodeError> {
+        if !self.skips_faults || error.is_ambiguity() || error.changes_later_rows() {
+            return Err(error);
+        }
+        (self.emit)(Err(Skipped { error, last_line }));
+        Ok(())
+    }
+
+    fn too_large(&self) -> Cause {
+        Cause::TooLarge(self.options.max_item_bytes)
+    }
+}
+
+/// How much more JSON the input so far may make.
+struct Allowance(u64);
+
+impl Default for Allowance {
+    fn default() -> Self {
+        Self(FREE_BYTES)
+    }
+}
+
+impl Allowance {
+    fn spend(&mut self, input_bytes: usize, json_bytes: usize) -> Result<(), Cause> {
+        let earned = self.0.saturating_add(MAX_GROWTH * (input_bytes as u64 + 1));
+        self.0 = earned.checked_sub(json_bytes as u64).ok_or(Cause::Growth)?;
+        Ok(())
+    }
+}
+
+/// Follows the place in the input, a byte at a time.
+struct Tracker {
+    next: Place,
+    after_cr: bool,
+}
+
+impl Default for Tracker {
+    fn default() -> Self {
+        Self { next: Place::START, after_cr: false }
+    }
+}
+
+impl Tracker {
+    /// The byte and its place. Any line end comes out as one LF.
+    fn step(&mut self, byte: u8) -> Option<(u8, Place)> {
+        let place = self.next;
+        let after_cr = std::mem::replace(&mut self.after_cr, byte == b'\r');
+        match byte {
+            b'\n' if after_cr => return None,
+            b'\n' | b'\r' => {
+                self.next = Place { line: place.line + 1, column: 1 };
+                return Some((b'\n', place));
+            }
+            // The rest of a character.
+            0x80..=0xBF => {}
+            _ => self.next.column += 1,
+        }
+        Some((byte, place))
+    }
+}

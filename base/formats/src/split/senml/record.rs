@@ -1,0 +1,207 @@
+//! Resolves one SenML record against the base fields before it (RFC 8428, section 4).
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::io::Write;
+
+use hourglass_model::{Timestamp, excerpt, json_string};
+use serde_json::value::RawValue;
+
+const BASE_LABELS: [&str; 6] = ["bn", "bt", "bu", "bv", "bs", "bver"];
+const OWN_LABELS: [&str; 9] = ["n", "u", "t", "v", "vs", "vb", "vd", "s", "ut"];
+/// The RFC's own version, which is also the default.
+const VERSION: u8 = 10;
+/// A time below this many seconds is counted from now.
+const FIRST_ABSOLUTE_TIME: f64 = (1 << 28) as f64;
+/// The year 5138 in seconds. Such a time was surely written in milliseconds.
+const MAX_SECONDS: f64 = 1e11;
+/// Some 1,900 years. Counted from now, a time much earlier would be before the year 0.
+const MIN_SECONDS: f64 = -6e10;
+
+#[derive(Default)]
+pub(super) struct Bases {
+    name: String,
+    time: f64,
+    /// As JSON.
+    unit: Option<String>,
+    value: Option<f64>,
+    sum: Option<f64>,
+    /// Fixed by the first record.
+    version: Option<u8>,
+}
+
+/// What is wrong with a pack.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Fault {
+    #[error("a pack is an array of records; put `[` and `]` around them")]
+    NoPack,
+    #[error("a record is a JSON object, such as {{\"n\":\"temp\",\"v\":21.5}}")]
+    NoRecord,
+    #[error("`{label}` is `{found}`; it must be {wanted}")]
+    Type { label: &'static str, found: String, wanted: &'static str },
+    #[error("the label `{0}` ends in `_`, so it must be understood, and it is not; remove it")]
+    MustUnderstand(String),
+    #[error("the record has no name; give it `n`, or give the pack `bn`")]
+    Nameless,
+    #[error("the name `{0}` must start with a letter or digit, and go on with only those and `-`, `:`, `.`, `/`, `_`")]
+    Name(String),
+    #[error("the record must have one of `v`, `vs`, `vb` and `vd`, or none of them and a sum; it has {0}")]
+    Values(usize),
+    #[error("`bver` is {0}, and only versions up to {VERSION} are known; send an earlier one")]
+    Version(u8),
+    #[error("`bver` changes from {0} to {1}; a pack has one version")]
+    VersionChange(u8, u8),
+    #[error("the time `bt` + `t` is out of range; give it in seconds")]
+    Time,
+    #[error("`{0}` and its base add up to more than a number can hold")]
+    Overflow(&'static str),
+    #[error("the time is counted from now, which is not known here; give the pack a `bt` in Unix seconds")]
+    NoClock,
+}
+
+struct Fields<'a>(BTreeMap<String, &'a RawValue>);
+
+/// A number, and how it was written.
+type Number<'a> = (f64, &'a str);
+
+impl Bases {
+    /// Appends the resolved record and gives its time, unless it has only base fields.
+    pub(super) fn resolve(
+        &mut self,
+        record: &str,
+        now: Option<Timestamp>,
+        json: &mut Vec<u8>,
+    ) -> Result<Option<Timestamp>, Fault> {
+        let fields = Fields(serde_json::from_str(record).map_err(|_| Fault::NoRecord)?);
+        if let Some(label) = fields.0.keys().find(|label| label.ends_with('_')) {
+            return Err(Fault::MustUnderstand(excerpt(label)));
+        }
+        let version = self.update(&fields)?;
+        if fields.has_any(&BASE_LABELS) && !fields.has_any(&OWN_LABELS) {
+            return Ok(None);
+        }
+        let name = self.name(&fields)?;
+        let micros = self.micros(&fields, now)?;
+        let is_base64 = |text: &str| text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+        let is_data = |json: &str| json_string(json).is_some_and(|text| text.len() % 4 != 1 && is_base64(&text));
+        let values = [
+            ("v", fields.number("v")?.map(|own| add("v", self.value, own)).transpose()?),
+            ("vs", fields.string("vs")?.map(Cow::from)),
+            ("vb", fields.get("vb", "true or false", |json| matches!(json, "true" | "false"))?.map(Cow::from)),
+            ("vd", fields.get("vd", "URL-safe base64 without padding", is_data)?.map(Cow::from)),
+        ];
+        let sum =
+            fields.number("s")?.or(self.sum.map(|_| (0.0, "0"))).map(|own| add("s", self.sum, own)).transpose()?;
+        match values.iter().filter(|(_, value)| value.is_some()).count() {
+            1 => {}
+            0 if sum.is_some() => {}
+            count => return Err(Fault::Values(count)),
+        }
+        let unit = fields.string("u")?.or(self.unit.as_deref());
+        let before = [("u", unit.map(Cow::from)), ("t", Some(seconds(micros).into()))];
+        let after = [
+            ("s", sum),
+            ("ut", fields.number("ut")?.map(|(_, json)| json.into())),
+            ("bver", (version != VERSION).then(|| version.to_string().into())),
+        ];
+        // Writing to a `Vec` cannot fail, and a sound name needs no escapes.
+        let _ = write!(json, "{{\"n\":\"{name}\"");
+        for (label, value) in before.into_iter().chain(values).chain(after) {
+            let _ = value.map(|value| write!(json, ",\"{label}\":{value}"));
+        }
+        json.push(b'}');
+        Ok(Some(Timestamp::from_micros(micros)))
+    }
+
+    /// Gives the pack's version.
+    fn update(&mut self, fields: &Fields<'_>) -> Result<u8, Fault> {
+        if let Some(name) = fields.string("bn")?.and_then(json_string) {
+            self.name = name.into_owned();
+        }
+        if let Some(unit) = fields.string("bu")? {
+            self.unit = Some(unit.into());
+        }
+        let base = |label| Ok::<_, Fault>(fields.number(label)?.map(|(number, _)| number));
+        self.time = base("bt")?.unwrap_or(self.time);
+        self.value = base("bv")?.or(self.value);
+        self.sum = base("bs")?.or(self.sum);
+        let version = |json: &str| json.parse().ok().filter(|version| *version > 0);
+        let given = fields.get("bver", "a version such as 10", |json| version(json).is_some())?.and_then(version);
+        match (*self.version.get_or_insert(given.unwrap_or(VERSION)), given) {
+            (version, _) if version > VERSION => Err(Fault::Version(version)),
+            (version, Some(other)) if other != version => Err(Fault::VersionChange(version, other)),
+            (version, _) => Ok(version),
+        }
+    }
+
+    fn name(&self, fields: &Fields<'_>) -> Result<String, Fault> {
+        let name = [&self.name, &*fields.string("n")?.and_then(json_string).unwrap_or_default()].concat();
+        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-:./_".contains(&byte);
+        match name.bytes().next() {
+            None => Err(Fault::Nameless),
+            Some(first) if first.is_ascii_alphanumeric() && name.bytes().all(is_allowed) => Ok(name),
+            Some(_) => Err(Fault::Name(excerpt(&name))),
+        }
+    }
+
+    fn micros(&self, fields: &Fields<'_>, now: Option<Timestamp>) -> Result<i64, Fault> {
+        let seconds = self.time + fields.number("t")?.map_or(0.0, |(seconds, _)| seconds);
+        if !(MIN_SECONDS..MAX_SECONDS).contains(&seconds) {
+            return Err(Fault::Time);
+        }
+        let origin = if seconds < FIRST_ABSOLUTE_TIME { now.ok_or(Fault::NoClock)?.as_micros() } else { 0 };
+        Ok(origin.saturating_add((seconds * 1e6).round() as i64))
+    }
+}
+
+impl<'a> Fields<'a> {
+    fn has_any(&self, labels: &[&str]) -> bool {
+        self.0.keys().any(|label| labels.contains(&label.as_str()))
+    }
+
+    /// The field's JSON, if it is there.
+    fn get(
+        &self,
+        label: &'static str,
+        wanted: &'static str,
+        is_sound: impl Fn(&str) -> bool,
+    ) -> Result<Option<&'a str>, Fault> {
+        match self.0.get(label).map(|value| value.get()) {
+            Some(json) if !is_sound(json) => Err(Fault::Type { label, found: excerpt(json), wanted }),
+            json => Ok(json),
+        }
+    }
+
+    fn string(&self, label: &'static str) -> Result<Option<&'a str>, Fault> {
+        self.get(label, "a string", |json| json_string(json).is_some())
+    }
+
+    fn number(&self, label: &'static str) -> Result<Option<Number<'a>>, Fault> {
+        let json = self.get(label, "a number", |json| json.parse().is_ok_and(f64::is_finite))?;
+        Ok(json.and_then(|json| Some((json.parse().ok()?, json))))
+    }
+}
+
+/// A number with no base keeps its spelling.
+fn add<'a>(label: &'static str, base: Option<f64>, (own, json): Number<'a>) -> Result<Cow<'a, str>, Fault> {
+    let Some(base) = base else { return Ok(json.into()) };
+    let total = serde_json::Number::from_f64(base + own).ok_or(Fault::Overflow(label))?.to_string();
+    Ok(total.strip_suffix(".0").unwrap_or(&total).to_owned().into())
+}
+
+fn seconds(micros: i64) -> String {
+    let (sign, micros) = (if micros < 0 { "-" } else { "" }, micros.unsigned_abs());
+    let text = format!("{sign}{}.{:06}", micros / 1_000_000, micros % 1_000_000);
+    text.trim_end_matches('0').trim_end_matches('.').into()
+}
+
+/// Whether some JSON values can hardly be anything but SenML records: `n`, `t` and `v` alone are anybody's keys.
+pub(crate) fn is_unmistakable(records: &[String]) -> bool {
+    let all: Result<Vec<_>, _> = records.iter().map(|record| serde_json::from_str(record).map(Fields)).collect();
+    let is_label = |label: &String| BASE_LABELS.iter().chain(&OWN_LABELS).any(|known| known == label);
+    let is_telling = |fields: &Fields<'_>| {
+        let name = |label| fields.string(label).ok().flatten();
+        name("bn").is_some() || name("n").is_some_and(|name| name.starts_with("\"urn:") || fields.has_any(&BASE_LABELS))
+    };
+    all.is_ok_and(|all| all.iter().all(|fields| fields.0.keys().all(is_label)) && all.iter().any(is_telling))
+}

@@ -1,0 +1,218 @@
+//! Turns the records below the header into JSON objects, in buffers that are used again.
+
+use std::io::Write;
+use std::ops::Range;
+
+use hourglass_model::{PayloadKind, Timestamp, excerpt};
+
+use super::cells::{Cell, SEMICOLON, Separator, width};
+use super::names::{Names, distinct};
+use super::numbers::{Marks, Number, is_null, respelled};
+use super::shape::{is_comment, is_value, uncommented};
+use super::{Fault, Heading};
+use crate::dates::Setting;
+use crate::error::Cause;
+use crate::split::{Allowance, Sink};
+use crate::{DecodeError, Reading, check};
+
+/// What a spreadsheet's last row says where the others have a number or a time.
+const SUMMARIES: [&str; 7] = ["total", "totals", "grand total", "subtotal", "sum", "average", "mean"];
+
+pub(super) struct Rows {
+    separator: Separator,
+    columns: Vec<Column>,
+    /// Joined files repeat them.
+    names: Names,
+    /// Whether the first row starts with a number or a time.
+    is_keyed: Option<bool>,
+    cells: Vec<Cell>,
+    json: Vec<u8>,
+    allowance: Allowance,
+}
+
+struct Column {
+    name: String,
+    /// `"name":`
+    key: Vec<u8>,
+    is_named: bool,
+    is_time: bool,
+    has_numbers: bool,
+}
+
+impl Rows {
+    pub(super) fn new(Heading { separator, names, .. }: &Heading, sink: &Sink<'_>) -> Self {
+        let column = |(name, given): (String, &String)| {
+            let mut key = Vec::new();
+            write_string(&name, false, &mut key);
+            key.push(b':');
+            let is_time = sink.options.time_field.as_ref() == Some(&name);
+            Column { name, key, is_named: !given.is_empty(), is_time, has_numbers: false }
+        };
+        Self {
+            separator: *separator,
+            columns: distinct(names).into_iter().zip(names).map(column).collect(),
+            names: Names::new(names),
+            is_keyed: None,
+            cells: Vec::new(),
+            json: Vec::new(),
+            allowance: Allowance::default(),
+        }
+    }
+
+    pub(super) fn take(&mut self, record: &str, line: u64, sink: &mut Sink<'_>) -> Result<(), DecodeError> {
+        // Where the first column holds words, `# 12` may be one of them.
+        if record.starts_with('#') && is_comment(record) && self.is_keyed == Some(true) {
+            self.cut(uncommented(record)).or_else(|fault| match fault {
+                Fault::NewHeader => Err(fault.on_line(line)),
+                _ => Ok(false),
+            })?;
+            return Ok(());
+        }
+        if !self.cut(record).map_err(|fault| fault.on_line(line))? {
+            return Ok(());
+        }
+        self.refuse_summary(record).map_err(|fault| fault.on_line(line))?;
+        let time = self.write(record, line, &mut sink.habits.marks).map_err(|fault| fault.on_line(line))?;
+        let time = self.time(time, line, sink).map_err(|cause| cause.on_line(line))?;
+        check::size(self.json.len(), sink.options).map_err(|cause| cause.on_line(line))?;
+        self.allowance.spend(record.len(), self.json.len()).map_err(|cause| cause.on_line(line))?;
+        sink.emit(Reading { kind: PayloadKind::Json, payload: &self.json, time, line });
+        Ok(())
+    }
+
+    /// Reads the time at this place in the JSON, and respells it there unless it is standard.
+    fn time(&mut self, cell: Option<Range<usize>>, line: u64, sink: &mut Sink<'_>) -> Result<Option<Timestamp>, Cause> {
+        let Some(field) = &sink.options.time_field else { return Ok(None) };
+        let cell = cell.ok_or_else(|| {
+            let names: Vec<_> = self.columns.iter().map(|column| &*column.name).collect();
+            let near = names.iter().find(|name| name.to_lowercase().starts_with(&field.to_lowercase()));
+            let mend = match near {
+                Some(near) => format!("did you mean `{}`?", excerpt(near)),
+                None => format!("the columns are `{}`", excerpt(&names.join("`, `"))),
+            };
+            Fault::NoTime { field: excerpt(field), mend }
+        })?;
+        let text = str::from_utf8(&self.json[cell.clone()]).unwrap_or_default().trim_matches('"');
+        let time = sink.habits.times.read(text, Setting::Cell, line);
+        let time = time.map_err(|fault| Cause::BadTime(excerpt(field), fault))?;
+        if !time.is_standard {
+            self.json.splice(cell, time.to_json().into_bytes());
+        }
+        Ok(Some(time.at))
+    }
+
+    fn refuse_summary(&mut self, record: &str) -> Result<(), Fault> {
+        let first = self.cells.first().map_or("", |cell| cell.text(record));
+        let is_keyed = *self.is_keyed.get_or_insert_with(|| is_value(first));
+        let is_summary = || SUMMARIES.iter().any(|word| word.eq_ignore_ascii_case(first.trim_end_matches(':')));
+        match is_keyed && first.starts_with(char::is_alphabetic) && is_summary() {
+            true => Err(Fault::Summary(first.into())),
+            false => Ok(()),
+        }
+    }
+
+    /// Whether the record is a row, with a cell for each column.
+    fn cut(&mut self, record: &str) -> Result<bool, Fault> {
+        let wanted = self.columns.len();
+        // With one column there is no separator, so the comma of `21,5` is part of the number.
+        let is_lone_number = wanted == 1 && Number::parse(record.trim_ascii()).is_some();
+        let separator = if is_lone_number { Separator::Spaces } else { self.separator };
+        separator.cut(record, &mut self.cells)?;
+        if wanted > 1 && self.is_header(record)? {
+            return Ok(false);
+        }
+        match (width(&self.cells), self.cells.len()) {
+            // So pandas writes a missing value that is alone in its row.
+            (0, 1) if wanted == 1 && self.cells[0].is_quoted => Ok(true),
+            (0, _) => Ok(false),
+            (1, 1) if record == "```" => Ok(false),
+            (found, _) if found > wanted => Err(Fault::Width { found, wanted }),
+            (_, found) if found < wanted => Err(Fault::Width { found, wanted }),
+            _ => Ok(true),
+        }
+    }
+
+    /// Whether the record that was cut repeats the header. One that names other columns is refused.
+    fn is_header(&self, record: &str) -> Result<bool, Fault> {
+        // This runs for every row, and most are told by their first few bytes.
+        let has_no_letters = |text: &str| !text.is_empty() && text.bytes().all(|byte| matches!(byte, b'+'..=b':'));
+        if self.cells.iter().any(|cell| has_no_letters(cell.text(record))) {
+            return Ok(false);
+        }
+        // A header is often typed with spaces above rows that have tabs, or as a comment.
+        let (text, mut cells) = (uncommented(record), Vec::new());
+        let separator = if self.cells.len() == 1 { Separator::Spaces } else { self.separator };
+        if separator.cut(text, &mut cells).is_ok() && self.names.are(&cells, text) {
+            return Ok(true);
+        }
+        let has_numbers = || self.columns.iter().any(|column| column.has_numbers);
+        match self.names.count_in(&self.cells, record) {
+            1 if self.cells.len() > 1 && self.names.has(&self.cells[0].name(record)) && has_numbers() => {
+                Err(Fault::NewHeader)
+            }
+            count if count > 1 && 2 * count >= width(&self.cells) => Err(Fault::NewHeader),
+            _ => Ok(false),
+        }
+    }
+
+    /// Returns where the time is in the JSON.
+    fn write(&mut self, record: &str, line: u64, marks: &mut Marks) -> Result<Option<Range<usize>>, Fault> {
+        let Self { columns, cells, json, .. } = self;
+        let has_semicolons = self.separator == SEMICOLON;
+        let mut time = None;
+        json.clear();
+        json.push(b'{');
+        for (column, cell) in
+            columns.iter_mut().zip(&*cells).filter(|(column, cell)| column.is_named || !cell.is_empty())
+        {
+            json.extend((json.len() > 1).then_some(b','));
+            json.extend_from_slice(&column.key);
+            let (start, text) = (json.len(), cell.text(record));
+            let mut plain = None;
+            if marks.is_plain_number(text) {
+                column.has_numbers = true;
+                json.extend_from_slice(text.as_bytes());
+            } else if let Some(number) = Number::parse(text.trim_ascii())
+                .or_else(|| Number::parse(plain.insert(respelled(text.trim_ascii(), column.has_numbers)?)))
+            {
+                column.has_numbers = true;
+                let groups = marks.groups(&number, has_semicolons, line).or_else(|fault| {
+                    // The rest of the row may tell.
+                    let mut numbers = cells.iter().filter_map(|cell| Number::parse(cell.text(record).trim_ascii()));
+                    match fault {
+                        Fault::Thousands(_) => numbers.try_for_each(|number| marks.learn(&number))?,
+                        _ => return Err(fault),
+                    }
+                    marks.groups(&number, has_semicolons, line)
+                })?;
+                number.write(groups, json);
+            } else if is_null(text.trim_ascii()) {
+                json.extend_from_slice(b"null");
+            } else {
+                write_string(text, cell.is_quoted, json);
+            }
+            if column.is_time {
+                time = Some(start..json.len());
+            }
+        }
+        json.push(b'}');
+        Ok(time)
+    }
+}
+
+fn write_string(text: &str, has_doubled_quotes: bool, json: &mut Vec<u8>) {
+    json.push(b'"');
+    let mut rest = text.as_bytes();
+    while let Some(at) = rest.iter().position(|byte| matches!(byte, b'"' | b'\\' | ..b' ')) {
+        json.extend_from_slice(&rest[..at]);
+        match rest[at] {
+            b'\n' => json.extend_from_slice(b"\\n"),
+            b'\t' => json.extend_from_slice(b"\\t"),
+            byte @ (b'"' | b'\\') => json.extend([b'\\', byte]),
+            byte => _ = write!(json, "\\u{byte:04x}"),
+        }
+        rest = &rest[at + 1 + usize::from(has_doubled_quotes && rest[at] == b'"')..];
+    }
+    json.extend_from_slice(rest);
+    json.push(b'"');
+}

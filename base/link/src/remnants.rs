@@ -1,0 +1,116 @@
+//! Taking up a long message where a dead link left it. Otherwise an item that takes longer to send than the link ever
+//! stays up would hold its flow back for ever.
+//!
+//! The receiver keeps what had arrived, and offers its digest on the next link. A sender that finds those very bytes in
+//! a message leaves them out. Only the contents are compared, so the sender may have restarted meanwhile.
+//!
+//! ```text
+//! offer = length, the first 16 bytes, SHA-256
+//! ```
+
+use std::time::Duration;
+
+use hourglass_model::codec::{Garbled, Reader, put_varint};
+use sha2::{Digest, Sha256};
+
+/// A step that is sent again differs in its first few numbers, so a remnant begins after them.
+const HEAD_BYTES: usize = 64;
+/// Where it may begin in the new message, likeliest first: those numbers may have become longer or shorter.
+const SHIFTS: [isize; 9] = [0, 1, -1, 2, -2, 3, -3, 4, -4];
+const WORTH_KEEPING_BYTES: usize = 1024;
+const MAX_OFFERS: usize = 4;
+/// Messages that only look like what was offered cost a link no more digests than this.
+const MAX_MISSES: usize = 32;
+/// A receiver keeps a remnant for twice as long, so that it outlasts whatever is on its way.
+const OFFER_LIFE: Duration = Duration::from_secs(5 * 60);
+
+/// What had arrived of a message when its link died.
+pub struct Remnant {
+    bytes: Vec<u8>,
+    digest: [u8; 32],
+}
+
+impl Remnant {
+    fn of(partial: &[u8]) -> Option<Remnant> {
+        let bytes = partial.get(HEAD_BYTES..).filter(|bytes| bytes.len() >= WORTH_KEEPING_BYTES)?;
+        Some(Remnant { bytes: bytes.to_vec(), digest: Sha256::digest(bytes).into() })
+    }
+
+    pub fn size(&self) -> usize {
+        self.bytes.len()
+    }
+}
+
+struct Offer {
+    length: usize,
+    opening: [u8; 16],
+    digest: [u8; 32],
+}
+
+/// Both ends number the offers in the order in which they were made. Each is used once.
+#[derive(Default)]
+pub(super) struct Remnants {
+    ours: Vec<Option<Remnant>>,
+    theirs: Vec<Option<Offer>>,
+    misses: usize,
+}
+
+impl Remnants {
+    /// Keeps the newest, which come last, and gives the offer of each.
+    pub(super) fn offer(&mut self, remnants: Vec<Remnant>) -> impl Iterator<Item = Vec<u8>> {
+        let surplus = remnants.len().saturating_sub(MAX_OFFERS);
+        self.ours = remnants.into_iter().skip(surplus).map(Some).collect();
+        self.ours.iter().flatten().map(|remnant| {
+            let mut offer = Vec::new();
+            put_varint(&mut offer, remnant.size() as u64);
+            [&offer, &remnant.bytes[..16], &remnant.digest].concat()
+        })
+    }
+
+    pub(super) fn on_offer(&mut self, offer: &[u8]) -> Result<(), Garbled> {
+        let mut reader = Reader::new(offer);
+        let offer = Offer { length: reader.small()? as usize, opening: reader.array()?, digest: reader.array()? };
+        if self.theirs.len() < MAX_OFFERS {
+            self.theirs.push(Some(offer));
+        }
+        Ok(())
+    }
+
+    /// The number of an offer that `message` can use, and which of its bytes the peer has. They are never its last.
+    pub(super) fn find(&mut self, message: &[u8]) -> Option<(u8, std::ops::Range<usize>)> {
+        for (number, slot) in (0..).zip(&mut self.theirs) {
+            let Some(offer) = slot else { continue };
+            for start in SHIFTS.map(|shift| HEAD_BYTES.saturating_add_signed(shift)) {
+                let range = start..start.saturating_add(offer.length);
+                if range.end >= message.len() || !message[range.clone()].starts_with(&offer.opening) {
+                    continue;
+                }
+                if self.misses < MAX_MISSES && Sha256::digest(&message[range.clone()])[..] == offer.digest {
+                    *slot = None;
+                    return Some((number, range));
+                }
+                self.misses += 1;
+            }
+        }
+        None
+    }
+
+    pub(super) fn take(&mut self, number: &[u8]) -> Result<Vec<u8>, Garbled> {
+        let remnant = number.first().and_then(|number| self.ours.get_mut(usize::from(*number))?.take());
+        remnant.map(|remnant| remnant.bytes).ok_or_else(|| Garbled::new("it takes up a message that was not offered"))
+    }
+
+    pub(super) fn expire(&mut self, link_age: Duration) {
+        if link_age > OFFER_LIFE {
+            self.theirs.clear();
+        }
+        if link_age > OFFER_LIFE * 2 {
+            self.ours.clear();
+        }
+    }
+
+    /// Those that this link had no time to use, and then its own.
+    pub(super) fn leave(&mut self, partials: &[Vec<u8>]) -> Vec<Remnant> {
+        self.ours.drain(..).flatten().chain(partials.iter().filter_map(|partial| Remnant::of(partial))).collect()
+    }
+}

@@ -1,0 +1,346 @@
+//! What a log holds and a link carries: runs of items, and notices between them.
+//!
+//! ```text
+//! entry    = flags, [audience], run | notice
+//! flags    : bit 0 is a notice, bit 1 has an audience, bit 2 has an origin, bit 3 the time of acceptance is suspect,
+//!            bit 4 has the marks of a query's rows
+//! audience = input, count, circuit ids of 16 bytes
+//! run      = [producer, topic], [length, marks in MessagePack], epoch (4 bytes), first sequence number,
+//!            time of acceptance, length, items
+//! notice   = length, MessagePack
+//! ```
+
+use std::sync::Arc;
+
+use crate::{Endpoint, PayloadKind, Timestamp, Topic};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::codec::{self, Garbled, Reader, is_zero, put_bytes, put_signed, put_varint};
+use crate::items::Items;
+use crate::revision::Revision;
+use crate::{CircuitId, Epoch};
+
+/// Takes one position in a log for each item, or one for a notice.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Entry {
+    /// Only in the logs of an operator or a module.
+    pub audience: Option<Audience>,
+    pub content: Content,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Content {
+    Run(Run),
+    Notice(Notice),
+}
+
+/// The circuits that an operator's input came on, or that its output is for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Audience {
+    pub circuits: Vec<CircuitId>,
+    /// Which of the operator's children an input came from.
+    pub input: u32,
+}
+
+/// Items of one producer and epoch, in rising order of sequence number.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Run {
+    /// Absent in the producer's own log, where it goes without saying.
+    pub origin: Option<Origin>,
+    /// Only on a query's rows.
+    pub marks: Option<Arc<RowMarks>>,
+    pub epoch: Epoch,
+    pub first_seq: u64,
+    pub accepted: Timestamp,
+    pub suspect: bool,
+    pub items: Items,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RowMarks {
+    /// Its start, and its end, which is not in it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub window: Option<(Timestamp, Timestamp)>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_provisional: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub missing: Vec<String>,
+    /// It rests on a sample of the items.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_approximate: bool,
+    /// No later row is for a window that ends with this one, or before it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_last: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bound: Option<Bound>,
+    /// `from` or `until` cuts its window.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_partial: bool,
+    /// The one producer that it rests on, in a query that never looks across producers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub producer: Option<Endpoint>,
+    /// A revision may replace it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_revisable: bool,
+    /// Above zero, its run is a whole [`Revision`], as a consumer's log holds one.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub revision: u64,
+    /// Above zero, it is a provisional row of a range that cannot end. It replaces the rows of earlier attempts.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub attempt: u64,
+}
+
+/// How far a tracked query's row may be from the truth.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Bound {
+    pub relative: f64,
+    /// By column, in its own units.
+    pub absolute: Vec<(String, f64)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    pub producer: Endpoint,
+    pub topic: Topic,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Item<'a> {
+    pub seq: u64,
+    pub time: Timestamp,
+    pub time_suspect: bool,
+    pub kind: PayloadKind,
+    pub payload: &'a [u8],
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Notice {
+    /// Unknown only where the lines that would have said so are themselves what was lost.
+    pub producer: Option<Endpoint>,
+    pub event: NoticeEvent,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum NoticeEvent {
+    Joined,
+    Disconnected,
+    Reconnected,
+    Ended,
+    Gap(Gap),
+    Late(Late),
+    /// A query has stopped, for this reason.
+    Failed(String),
+    /// A query gives no rows for this span of time, and goes on with later ones.
+    WindowFailed {
+        window: (Timestamp, Timestamp),
+        reason: String,
+    },
+    Revised(Box<Revision>),
+}
+
+impl NoticeEvent {
+    /// Whether a circuit gets it without having asked for notices.
+    pub fn is_owed(&self) -> bool {
+        !matches!(self, NoticeEvent::Joined | NoticeEvent::Disconnected | NoticeEvent::Reconnected | NoticeEvent::Ended)
+    }
+}
+
+/// Items that came too late for a query: those of this epoch with a number and an event time within these bounds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Late {
+    pub count: u64,
+    pub epoch: Epoch,
+    pub first_seq: u64,
+    pub last_seq: u64,
+    pub start: Timestamp,
+    pub end: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gap {
+    /// Counted before any filter, since what is gone cannot be filtered. `None` where it cannot be known.
+    pub lost: Option<u64>,
+    pub reason: GapReason,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum GapReason {
+    BufferFull,
+    Expired,
+    Damaged,
+    /// The producer's log is not the one that was being read, so a tail that was never sent may be gone.
+    Diverged,
+    BestEffort,
+    TooLarge,
+    NotAllowed,
+    Revoked,
+}
+
+impl GapReason {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            GapReason::BufferFull => "buffer full",
+            GapReason::Expired => "expired",
+            GapReason::Damaged => "damaged",
+            GapReason::Diverged => "wiped or restored",
+            GapReason::BestEffort => "best-effort",
+            GapReason::TooLarge => "item too large",
+            GapReason::NotAllowed => "not allowed",
+            GapReason::Revoked => "revoked",
+        }
+    }
+}
+
+impl Run {
+    /// As a producer's own log holds it.
+    pub fn new(epoch: Epoch, first_seq: u64, accepted: Timestamp, items: Items) -> Run {
+        Run { origin: None, marks: None, epoch, first_seq, accepted, suspect: false, items }
+    }
+
+    /// One item that is nobody's reading, and so has no number or time: a digest, or a piece of an image.
+    pub fn opaque(payload: &[u8]) -> Run {
+        Run::new(Epoch(0), 0, Timestamp::default(), Items::one(PayloadKind::Bytes, payload))
+    }
+
+    /// By its provider's own clock. For a query's rows, it is the time of the first.
+    pub fn accepted(&self) -> Timestamp {
+        self.accepted
+    }
+
+    pub fn items(&self) -> impl Iterator<Item = Item<'_>> {
+        let mut next = self.first_seq;
+        self.items.iter().map(move |item| {
+            let seq = next.saturating_add(item.skipped);
+            next = seq.saturating_add(1);
+            let (time, time_suspect) = item.time.map_or((self.accepted, self.suspect), |time| (time, item.suspect));
+            Item { seq, time, time_suspect, kind: item.kind, payload: item.payload }
+        })
+    }
+
+    /// No item's event time is later.
+    pub fn latest_event(&self) -> Timestamp {
+        self.items.latest(self.accepted)
+    }
+}
+
+const NOTICE: u8 = 1;
+const AUDIENCE: u8 = 1 << 1;
+const ORIGIN: u8 = 1 << 2;
+const SUSPECT: u8 = 1 << 3;
+const MARKS: u8 = 1 << 4;
+
+impl From<Run> for Entry {
+    fn from(run: Run) -> Entry {
+        Entry { audience: None, content: Content::Run(run) }
+    }
+}
+
+impl Entry {
+    pub fn notice(producer: Option<Endpoint>, event: NoticeEvent) -> Entry {
+        Entry { audience: None, content: Content::Notice(Notice { producer, event }) }
+    }
+
+    /// Keeps an output of a stage that serves several circuits from all but this one.
+    pub fn only_for(self, circuit: CircuitId) -> Entry {
+        Entry { audience: Some(Audience { circuits: vec![circuit], input: 0 }), ..self }
+    }
+
+    pub fn is_for(&self, circuit: CircuitId) -> bool {
+        self.audience.as_ref().is_none_or(|audience| audience.circuits.contains(&circuit))
+    }
+
+    pub fn span(&self) -> u32 {
+        self.run().map_or(1, |run| run.items.count())
+    }
+
+    pub fn run(&self) -> Option<&Run> {
+        match &self.content {
+            Content::Run(run) => Some(run),
+            Content::Notice(_) => None,
+        }
+    }
+
+    pub fn revision(&self) -> Option<&Revision> {
+        match &self.content {
+            Content::Notice(Notice { event: NoticeEvent::Revised(revision), .. }) => Some(revision),
+            _ => None,
+        }
+    }
+
+    pub fn item_bytes(&self) -> usize {
+        let revised = || self.revision().map_or(0, |revision| revision.rows.iter().map(String::len).sum());
+        self.run().map_or_else(revised, |run| run.items.packed_bytes())
+    }
+
+    pub fn to_bytes(&self) -> Bytes {
+        let mut out = Vec::with_capacity(self.item_bytes() + 96);
+        self.write(&mut out);
+        out.into()
+    }
+
+    pub fn from_bytes(bytes: &Bytes) -> Result<Entry, Garbled> {
+        Entry::read(&mut Reader::new(bytes), bytes)
+    }
+
+    pub fn write(&self, out: &mut Vec<u8>) {
+        let content_flags = self.run().map_or(NOTICE, |run| {
+            (u8::from(run.origin.is_some()) * ORIGIN)
+                | (u8::from(run.suspect) * SUSPECT)
+                | (u8::from(run.marks.is_some()) * MARKS)
+        });
+        out.push(content_flags | (u8::from(self.audience.is_some()) * AUDIENCE));
+        if let Some(audience) = &self.audience {
+            put_varint(out, audience.input.into());
+            put_varint(out, audience.circuits.len() as u64);
+            out.extend(audience.circuits.iter().flat_map(|circuit| circuit.to_bytes()));
+        }
+        match &self.content {
+            Content::Notice(notice) => put_bytes(out, &codec::encode(notice)),
+            Content::Run(run) => {
+                if let Some(origin) = &run.origin {
+                    put_bytes(out, origin.producer.to_string().as_bytes());
+                    put_bytes(out, origin.topic.as_str().as_bytes());
+                }
+                if let Some(marks) = &run.marks {
+                    put_bytes(out, &codec::encode(marks));
+                }
+                out.extend(run.epoch.0.to_le_bytes());
+                put_varint(out, run.first_seq);
+                put_signed(out, run.accepted.as_micros());
+                put_bytes(out, run.items.packed());
+            }
+        }
+    }
+
+    pub fn read(reader: &mut Reader<'_>, whole: &Bytes) -> Result<Entry, Garbled> {
+        let flags = reader.byte()?;
+        if flags >= MARKS << 1 {
+            return Err(Garbled::new("an entry has unknown flags"));
+        }
+        let mut audience = None;
+        if flags & AUDIENCE != 0 {
+            let input = reader.small()?;
+            let circuits = reader.list(|reader| reader.array().map(CircuitId::from_bytes))?;
+            audience = Some(Audience { circuits, input });
+        }
+        if flags & NOTICE != 0 {
+            return Ok(Entry { audience, content: Content::Notice(codec::decode(reader.bytes()?)?) });
+        }
+        let origin = match flags & ORIGIN {
+            0 => None,
+            _ => Some(Origin { producer: reader.parsed()?, topic: reader.parsed()? }),
+        };
+        let run = Run {
+            origin,
+            marks: if flags & MARKS == 0 { None } else { Some(codec::decode(reader.bytes()?)?) },
+            epoch: Epoch(u32::from_le_bytes(reader.array()?)),
+            first_seq: reader.count()?,
+            accepted: Timestamp::from_micros(reader.signed()?),
+            suspect: flags & SUSPECT != 0,
+            items: Items::parse(reader.shared(whole)?)?,
+        };
+        Ok(Entry { audience, content: Content::Run(run) })
+    }
+}

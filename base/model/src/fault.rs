@@ -1,0 +1,141 @@
+//! Faults in a text that a user wrote, with where they are and how to show them.
+
+use std::fmt::{self, Write};
+
+/// Characters of a source line shown on each side of the caret, so that a line fits a terminal.
+const CONTEXT_CHARS: usize = 56;
+
+/// A place in a text. Lines and columns count from 1, and columns count characters.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Position {
+    pub line: u32,
+    pub column: u32,
+}
+
+/// One thing that is wrong, and its mend.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Fault {
+    pub position: Position,
+    pub message: String,
+}
+
+/// All that is wrong with a text, in the order of the text.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Faults(pub Vec<Fault>);
+
+impl Position {
+    /// The place of the byte at `offset`. A line ends with LF, CRLF or a lone CR.
+    pub fn of(text: &str, offset: usize) -> Self {
+        Locator::new(text).locate(offset)
+    }
+
+    /// Where this place of a text lies in another, which holds that text from `start` on.
+    pub fn within(self, start: Position) -> Self {
+        let column = if self.line == 1 { self.column + start.column.saturating_sub(1) } else { self.column };
+        Self { line: self.line + start.line.saturating_sub(1), column }
+    }
+}
+
+impl Faults {
+    /// Each fault as `FILE:LINE:COLUMN: message`, over its line of the source and a caret.
+    pub fn render(&self, file_name: &str, source: &str) -> String {
+        let source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let lines: Vec<&str> = source.split(['\n', '\r']).collect();
+        let mut out = String::new();
+        for Fault { position: Position { line, column }, message } in &self.0 {
+            out += &format!("{file_name}:{line}:{column}: {message}\n");
+            if let Some(text) = (*line as usize).checked_sub(1).and_then(|index| lines.get(index)) {
+                out += &point_at(text, (*column as usize).saturating_sub(1));
+            }
+        }
+        out.truncate(out.trim_end().len());
+        out
+    }
+}
+
+fn point_at(line: &str, column: usize) -> String {
+    let skipped = column.saturating_sub(CONTEXT_CHARS);
+    let mut rest = line.chars().skip(skipped).map(|c| if c.is_control() { ' ' } else { c });
+    let shown: String = rest.by_ref().take(2 * CONTEXT_CHARS).collect();
+    let (before, after) = (if skipped > 0 { "…" } else { "" }, if rest.next().is_some() { "…" } else { "" });
+    let indent = " ".repeat(column - skipped + before.chars().count());
+    format!("  {before}{shown}{after}\n  {indent}^\n")
+}
+
+impl fmt::Display for Position {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "line {}, column {}", self.line, self.column)
+    }
+}
+
+impl fmt::Display for Faults {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (index, fault) in self.0.iter().enumerate() {
+            if index > 0 {
+                f.write_char('\n')?;
+            }
+            write!(f, "{}: {}", fault.position, fault.message)?;
+        }
+        Ok(())
+    }
+}
+
+impl std::error::Error for Faults {}
+
+/// Turns rising byte offsets into positions, in one pass over the text.
+pub struct Locator<'a> {
+    text: &'a [u8],
+    offset: usize,
+    position: Position,
+}
+
+impl<'a> Locator<'a> {
+    pub fn new(text: &'a str) -> Self {
+        Self { text: text.as_bytes(), offset: 0, position: Position { line: 1, column: 1 } }
+    }
+
+    pub fn locate(&mut self, offset: usize) -> Position {
+        while self.offset < offset.min(self.text.len()) {
+            match self.text[self.offset..] {
+                // The rest of a character, and the first half of a line end.
+                [0x80..=0xBF, ..] | [b'\r', b'\n', ..] => {}
+                [b'\r' | b'\n', ..] => {
+                    self.position = Position { line: self.position.line.saturating_add(1), column: 1 }
+                }
+                _ => self.position.column = self.position.column.saturating_add(1),
+            }
+            self.offset += 1;
+        }
+        self.position
+    }
+}
+
+/// The mend for an unknown word: the known one that it most resembles, or else all of them.
+pub fn suggest(word: &str, known: &[&str]) -> String {
+    match nearest(word, known) {
+        Some(candidate) => format!("did you mean `{candidate}`?"),
+        None if known.is_empty() => "remove it".into(),
+        None => format!("the choices are `{}`", known.join("`, `")),
+    }
+}
+
+/// The known word of which this one is likely a slip.
+pub fn nearest<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
+    // No known word is nearly this long, and the comparison is quadratic.
+    let word: Vec<u8> = word.bytes().take(32).map(|byte| byte.to_ascii_lowercase()).collect();
+    let (distance, candidate) = known.iter().map(|it| (edit_distance(&word, it.as_bytes()), *it)).min()?;
+    (distance <= 2 && distance < candidate.len()).then_some(candidate)
+}
+
+fn edit_distance(left: &[u8], right: &[u8]) -> usize {
+    let mut row: Vec<usize> = (0..=right.len()).collect();
+    for a in left {
+        let mut diagonal = row[0];
+        row[0] += 1;
+        for (index, b) in right.iter().enumerate() {
+            let cost = (diagonal + usize::from(a != b)).min(row[index] + 1).min(row[index + 1] + 1);
+            diagonal = std::mem::replace(&mut row[index + 1], cost);
+        }
+    }
+    row[right.len()]
+}

@@ -1,0 +1,195 @@
+//! What applications ask of a provider. The daemon maps HTTP onto this; an emulator calls it directly.
+
+mod caller;
+mod page;
+mod problem;
+mod proxy;
+mod views;
+
+use std::collections::BTreeSet;
+
+use hourglass_expr::Condition;
+use hourglass_hcdl::Circuit;
+use hourglass_model::items::Items;
+use hourglass_model::{LeaseTerm, Predicates, ProviderName, ServiceName, Topic, TopicFilter};
+pub use hourglass_services::ServiceRole;
+pub use hourglass_services::layer::ClaimsReport;
+
+use crate::seam::PublicKey;
+use crate::settings::Role;
+use crate::tokens::Scope;
+pub use caller::Caller;
+pub use page::{LineStyle, Page};
+pub(crate) use problem::check_chosen_name;
+pub use problem::{Problem, ProblemKind};
+pub use proxy::{Claim, Consignment, Discard, Note, ProxyRequest, Terms};
+pub use views::*;
+
+/// Wherever a circuit is named by a `String`, it is its UUID or the name that it was put under.
+#[derive(Debug)]
+pub enum Request {
+    /// [`Answer::Announced`].
+    Announce { name: ServiceName, announcement: Announcement },
+    /// [`Answer::Service`].
+    Service { name: ServiceName },
+    /// [`Answer::Done`]. Renews a lease that has not ended, as an open read of an operator's input does.
+    RenewService { name: ServiceName },
+    /// [`Answer::Done`].
+    EndService { name: ServiceName },
+    /// [`Answer::Services`].
+    Services { topic: Option<TopicFilter>, conditions: Vec<Condition> },
+    /// [`Answer::Accepted`], once all of it is synced. With no batches it only renews the lease.
+    Accept { name: ServiceName, batches: Vec<Items>, key: Option<IdempotencyKey> },
+    /// [`Answer::Committed`].
+    Commit { name: ServiceName, commit: Commit },
+    /// [`Answer::Opened`].
+    OpenCircuit { name: Option<String>, circuit: Box<Circuit> },
+    /// [`Answer::Opened`], or [`Answer::Views`] if there is no SELECT. The circuit is one query, whose SQL is a script.
+    RunSql { name: Option<String>, circuit: Box<Circuit>, rights: SqlRights },
+    /// [`Answer::Circuits`].
+    Circuits,
+    /// [`Answer::Circuit`].
+    Circuit { circuit: String },
+    /// [`Answer::Circuit`].
+    RenewCircuit { circuit: String },
+    /// [`Answer::Done`].
+    DeleteCircuit { circuit: String },
+    /// [`Answer::Circuit`], once the operator runs there.
+    Move { circuit: String, operator: String, to: ProviderName },
+    /// [`Answer::Drain`], with what is still there. Asking again does no harm.
+    Drain { provider: ProviderName, is_draining: bool },
+    /// [`Answer::Module`]. The file is binary or text.
+    AddModule { file: Vec<u8> },
+    /// [`Answer::Modules`].
+    Modules,
+    /// [`Answer::Page`]. With `wait`, the answer comes only once it has a line or is the last. Without, it revives
+    /// an operator that has ended.
+    Read { inbox: Inbox, after: Option<u64>, log: Option<String>, wait: bool },
+    /// [`Answer::Acked`].
+    Ack { circuit: String, offset: u64, log: Option<String> },
+    /// [`Answer::Status`].
+    Status,
+    /// [`Answer::Done`] if items would now be accepted. It takes constant time.
+    Readiness,
+    /// [`Answer::Secret`].
+    Invite { name: ProviderName, role: Role },
+    /// [`Answer::Done`].
+    Revoke { name: ProviderName },
+    /// [`Answer::Secret`].
+    CreateToken { name: String, scopes: BTreeSet<Scope> },
+    /// [`Answer::Tokens`].
+    Tokens,
+    /// [`Answer::Done`].
+    RevokeToken { name: String },
+    /// Each names its answer.
+    Proxy(ProxyRequest),
+    /// Answered as the request inside is, if the caller may make it. Any other request comes from [`Caller::Node`].
+    By { caller: Caller, request: Box<Request> },
+}
+
+#[derive(Debug)]
+pub enum Answer {
+    Done,
+    Announced {
+        created: bool,
+        service: Box<ServiceView>,
+    },
+    Service(Box<ServiceView>),
+    Services(Vec<ListingView>),
+    Accepted {
+        count: u64,
+    },
+    /// `committed` is false for a repeat, and `offset` is then the one that stands.
+    Committed {
+        offset: u64,
+        committed: bool,
+    },
+    Opened {
+        created: bool,
+        circuit: Box<CircuitView>,
+    },
+    Views {
+        is_changed: bool,
+        views: Vec<ViewListing>,
+    },
+    Circuits(Vec<CircuitView>),
+    Circuit(Box<CircuitView>),
+    Drain(DrainView),
+    Module {
+        created: bool,
+        module: ModuleView,
+    },
+    Modules(Vec<ModuleView>),
+    Page(Page),
+    Claims(ClaimsReport),
+    Acked {
+        offset: u64,
+    },
+    Status(Box<StatusView>),
+    /// An invite or a token, which is never shown again.
+    Secret(String),
+    Tokens(Vec<TokenView>),
+    /// One for each consignment, in order.
+    Consigned(Vec<Result<(), Problem>>),
+    Terms(Vec<(ServiceName, Terms)>),
+    /// Keys and values.
+    Notes(Vec<(Vec<u8>, Vec<u8>)>),
+    /// The founder's key, which names the network.
+    Network(PublicKey),
+}
+
+/// What some SQL may do beside its SELECT.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SqlRights {
+    /// Nothing: it is in a `query` element.
+    InCircuit,
+    Read,
+    ChangeViews,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Announcement {
+    pub topics: Vec<Topic>,
+    pub predicates: Predicates,
+    pub lease: Option<LeaseTerm>,
+    pub role: ServiceRole,
+    pub schema: Option<String>,
+    pub qos: Predicates,
+    pub time_field: Option<String>,
+    pub allow: Option<BTreeSet<ProviderName>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct IdempotencyKey {
+    pub key: Vec<u8>,
+    /// A checksum of the request's body. The same key with another body is refused, not quietly dropped.
+    pub fingerprint: u32,
+    /// It ends in a number that rises from body to body, and only the latest is ever sent again.
+    pub is_numbered: bool,
+}
+
+#[derive(Debug)]
+pub struct Commit {
+    /// The offset that the operator went on from. If another stands, some other run has committed meanwhile.
+    pub after: Option<u64>,
+    pub offset: u64,
+    pub outputs: Vec<Outputs>,
+    /// JSON text. `None` keeps the last state.
+    pub state: Option<String>,
+    /// The `Hourglass-Log` that came with the input.
+    pub log: Option<String>,
+}
+
+/// Consecutive outputs that go to the same circuits.
+#[derive(Debug)]
+pub struct Outputs {
+    pub batches: Vec<Items>,
+    /// `None` is every circuit that the operator is on.
+    pub circuits: Option<Vec<String>>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Inbox {
+    Circuit(String),
+    Operator(ServiceName),
+}

@@ -1,0 +1,84 @@
+//! What a proxy inside the node, such as MQTT's, asks for beyond what applications can.
+
+use std::sync::Arc;
+
+use hourglass_model::ServiceName;
+use hourglass_model::items::Items;
+use hourglass_services::layer::Account;
+pub use hourglass_services::layer::{Claim, Terms};
+use serde::Deserialize;
+use utoipa::ToSchema;
+
+#[derive(Debug)]
+pub enum ProxyRequest {
+    /// [`Answer::Consigned`](super::Answer::Consigned), once all that was taken is synced.
+    Consign {
+        consignments: Vec<Consignment>,
+        /// The most services that may be claimed. No one sender gets all of them.
+        max_claimed: usize,
+    },
+    /// [`Answer::Done`](super::Answer::Done), once the items are synced on `$rejected`, in one commit with the notes.
+    Reject { batches: Vec<Items>, notes: Vec<Note> },
+    /// [`Answer::Done`](super::Answer::Done). From now on the circuit takes only what came before this moment.
+    EndCircuit { circuit: String },
+    /// [`Answer::Terms`](super::Answer::Terms) of this service if it exists, or with no name of each that is claimed.
+    Terms { name: Option<ServiceName> },
+    /// [`Answer::Done`](super::Answer::Done). Changes a service that is claimed, and no other.
+    Restate { name: ServiceName, terms: Terms },
+    /// [`Answer::Notes`](super::Answer::Notes) whose keys begin so.
+    Notes { prefix: Vec<u8> },
+    /// [`Answer::Done`](super::Answer::Done), once they are synced.
+    Write { notes: Vec<Note> },
+    /// [`Answer::Done`](super::Answer::Done). Sets or clears a warning of the status. A disk's failure clears them all.
+    Warn { subject: String, trouble: Option<String> },
+    /// [`Answer::Done`](super::Answer::Done), once it is synced. Each is a write, so add up frequent ones first.
+    Discard(Discard),
+    /// [`Answer::Claims`](super::Answer::Claims): how many of `max_claimed` services are claimed.
+    Claims { max_claimed: usize },
+    /// [`Answer::Network`](super::Answer::Network).
+    Network,
+}
+
+/// Items and notes that are taken together or not at all, whenever the node may crash.
+///
+/// It is refused as `Conflict` if the service does not stand on these terms. One that is missing is announced, if they
+/// hold a claim. After one is refused as `Full`, so are those behind it for the same service, which keeps their order.
+#[derive(Debug)]
+pub struct Consignment {
+    pub name: ServiceName,
+    pub terms: Arc<Terms>,
+    /// Whose share of the claims the service counts against, if it has to be announced.
+    pub sender: Arc<Account>,
+    pub batches: Vec<Items>,
+    pub notes: Vec<Note>,
+}
+
+/// Readings that were dropped, skipped or given up outside the buffer. One count is kept for each source and reason.
+#[derive(Clone, Debug, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Discard {
+    /// What gave them up, such as a producer or a bridge.
+    pub source: String,
+    /// A few words that are the same for every report of this kind.
+    pub reason: String,
+    /// Null if it is not known how many there were.
+    pub count: Option<u64>,
+    /// What is particular to this report, such as a line number or what to do. The latest is shown.
+    pub detail: Option<String>,
+    /// A report with the same key as the last for its source and reason is not counted again.
+    pub key: Option<String>,
+}
+
+impl Discard {
+    pub fn new(source: impl Into<String>, reason: impl Into<String>, count: Option<u64>) -> Discard {
+        Discard { source: source.into(), reason: reason.into(), count, detail: None, key: None }
+    }
+}
+
+/// Something that a proxy must remember across restarts. The provider does not read it, and never expires it.
+#[derive(Clone, Debug)]
+pub struct Note {
+    pub key: Vec<u8>,
+    /// `None` deletes it.
+    pub value: Option<Vec<u8>>,
+}

@@ -1,0 +1,211 @@
+//! Signed revocations, which providers keep for each other so that a restore from a backup cannot undo them.
+//!
+//! Each provider signs what it has revoked: its tokens and unused invites and, on a core, every member that it knows
+//! to be revoked or to have a new key. Its peers keep a copy. When a link comes up, the greetings carry digests, and
+//! records travel only if those differ. A signature shows who said it, so a peer can return a record but not invent one.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use hourglass_model::codec::Garbled;
+use hourglass_model::{ProviderName, codec};
+use hourglass_storage::{Storage, Table};
+use serde::{Deserialize, Serialize};
+
+use super::{Grant, Signer, verify};
+use crate::random::digest;
+use crate::seam::PublicKey;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Revocation {
+    pub(crate) issuer: PublicKey,
+    pub(crate) subject: Subject,
+    signature: Bytes,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Subject {
+    /// The member's latest grant, which replaces its earlier keys, and how far its grants are revoked.
+    Member { grant: Grant, revoked_through: u64 },
+    /// A token or an invite of the issuer's, by a hash of its digest.
+    Secret(Bytes),
+}
+
+/// What a provider holds, as it tells a peer in its greeting.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Digests {
+    /// Of the revocations that it signed, and of those that the peer signed.
+    pub(crate) own: u64,
+    pub(crate) peers: u64,
+    /// Of the members that it knows to have been revoked.
+    pub(crate) members: u64,
+}
+
+/// An issuer has one record of each of these.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+enum Slot {
+    Member(ProviderName),
+    Secret(Bytes),
+}
+
+pub(crate) struct Revocations {
+    network: PublicKey,
+    by_issuer: BTreeMap<PublicKey, Signed>,
+}
+
+#[derive(Default)]
+struct Signed {
+    records: BTreeMap<Slot, Revocation>,
+    /// The exclusive or of a hash of each record.
+    digest: u64,
+}
+
+const SECRET_BYTES: usize = 16;
+
+impl Subject {
+    pub(crate) fn secret(secrets_digest: &[u8; 32]) -> Subject {
+        Subject::Secret(Bytes::copy_from_slice(&digest(secrets_digest)[..SECRET_BYTES]))
+    }
+
+    fn slot(&self) -> Slot {
+        match self {
+            Subject::Member { grant, .. } => Slot::Member(grant.name.clone()),
+            Subject::Secret(hash) => Slot::Secret(hash.clone()),
+        }
+    }
+
+    /// Of two records in one slot, the higher is kept.
+    fn rank(&self) -> Option<(u64, u64, PublicKey)> {
+        match self {
+            Subject::Member { grant, revoked_through } => Some((*revoked_through, grant.version, grant.key)),
+            Subject::Secret(_) => None,
+        }
+    }
+
+    fn claim(&self, network: PublicKey) -> Vec<u8> {
+        let subject = match self {
+            Subject::Member { grant, revoked_through } => {
+                [b"m", &revoked_through.to_le_bytes()[..], &grant.claim(network)].concat()
+            }
+            Subject::Secret(hash) => [b"s", &hash[..]].concat(),
+        };
+        [b"hourglass revocation\0", &network.0[..], &subject].concat()
+    }
+}
+
+impl Revocations {
+    pub(crate) fn load(network: PublicKey, storage: &Storage) -> Result<Revocations, Garbled> {
+        let mut revocations = Revocations { network, by_issuer: BTreeMap::new() };
+        Table::Revocation.all(storage)?.into_iter().for_each(|revocation| revocations.insert(revocation));
+        Ok(revocations)
+    }
+
+    pub(crate) fn digest_of(&self, issuer: PublicKey) -> u64 {
+        self.by_issuer.get(&issuer).map_or(0, |signed| signed.digest)
+    }
+
+    pub(crate) fn count_of(&self, issuer: PublicKey) -> usize {
+        self.by_issuer.get(&issuer).map_or(0, |signed| signed.records.len())
+    }
+
+    pub(crate) fn signed_by(&self, issuer: PublicKey) -> impl Iterator<Item = &Revocation> {
+        self.by_issuer.get(&issuer).into_iter().flat_map(|signed| signed.records.values())
+    }
+
+    /// Whether the issuer is known to have said this, or something later.
+    pub(crate) fn covers(&self, issuer: PublicKey, subject: &Subject) -> bool {
+        let known = self.by_issuer.get(&issuer).and_then(|signed| signed.records.get(&subject.slot()));
+        known.is_some_and(|known| known.subject.rank() >= subject.rank())
+    }
+
+    /// Gives nothing if it has been said already.
+    pub(crate) fn sign(&mut self, signer: &Signer, subject: Subject, storage: &mut Storage) -> Option<Revocation> {
+        (!self.covers(signer.key(), &subject)).then(|| {
+            let revocation =
+                Revocation { issuer: signer.key(), signature: signer.sign(&subject.claim(self.network)), subject };
+            self.keep(revocation.clone(), storage);
+            revocation
+        })
+    }
+
+    pub(crate) fn is_genuine(&self, Revocation { issuer, subject, signature }: &Revocation) -> bool {
+        let is_well_formed = match subject {
+            Subject::Member { grant, .. } => grant.is_well_formed(),
+            Subject::Secret(hash) => hash.len() == SECRET_BYTES,
+        };
+        is_well_formed && verify(*issuer, &subject.claim(self.network), signature)
+    }
+
+    /// It must be genuine, and not yet [covered](Self::covers).
+    pub(crate) fn keep(&mut self, revocation: Revocation, storage: &mut Storage) {
+        assert!(!self.covers(revocation.issuer, &revocation.subject), "a record is replaced only by a later one");
+        let name = [&revocation.issuer.0[..], &codec::encode(&revocation.subject.slot())].concat();
+        Table::Revocation.put(storage, name, &revocation);
+        self.insert(revocation);
+    }
+
+    fn insert(&mut self, revocation: Revocation) {
+        let (network, signed) = (self.network, self.by_issuer.entry(revocation.issuer).or_default());
+        signed.digest ^= short_hash(&revocation.subject.claim(network));
+        if let Some(replaced) = signed.records.insert(revocation.subject.slot(), revocation) {
+            signed.digest ^= short_hash(&replaced.subject.claim(network));
+        }
+    }
+}
+
+pub(super) fn short_hash(bytes: &[u8]) -> u64 {
+    u64::from_le_bytes(*digest(bytes).first_chunk().expect("a digest has 32 bytes"))
+}
+
+#[cfg(test)]
+mod tests {
+    use hourglass_storage::StorageOptions;
+    use hourglass_storage::memory_disk::MemoryDisk;
+
+    use super::*;
+    use crate::settings::Role;
+
+    fn storage() -> Storage {
+        let options = StorageOptions { segment_bytes: 1 << 16, checkpoint_bytes: 1 << 20, block_bytes: 4096 };
+        Storage::open(Box::new(MemoryDisk::new()), options, 1).unwrap().0
+    }
+
+    fn member(core: &Signer, name: &str, revoked_through: u64) -> Subject {
+        let grant = Grant::issue(core, core.key(), name.parse().unwrap(), Role::Edge, PublicKey([9; 32]), 1);
+        Subject::Member { grant, revoked_through }
+    }
+
+    #[test]
+    fn a_revocation_cannot_be_altered_or_put_in_anothers_name() {
+        let ([core, edge], mut storage) = ([1, 2].map(|byte| Signer::new(&[byte; 32])), storage());
+        let mut revocations = Revocations::load(core.key(), &storage).unwrap();
+        let genuine = revocations.sign(&core, member(&core, "a", 1), &mut storage).unwrap();
+        let by_edge = revocations.sign(&edge, member(&core, "b", 1), &mut storage).unwrap();
+        assert!(revocations.is_genuine(&genuine));
+        for forged in [
+            Revocation { issuer: core.key(), ..by_edge },
+            Revocation { subject: member(&core, "b", 1), ..genuine.clone() },
+            Revocation { subject: member(&core, "a", 2), ..genuine.clone() },
+        ] {
+            assert!(!revocations.is_genuine(&forged), "{forged:?}");
+        }
+        assert!(!Revocations::load(edge.key(), &storage).unwrap().is_genuine(&genuine), "in another network");
+    }
+
+    #[test]
+    fn the_digest_depends_only_on_the_latest_records_and_survives_a_restart() {
+        let core = Signer::new(&[1; 32]);
+        let digest_after = |subjects: &[Subject]| {
+            let mut storage = storage();
+            let mut revocations = Revocations::load(core.key(), &storage).unwrap();
+            subjects.iter().for_each(|subject| _ = revocations.sign(&core, subject.clone(), &mut storage));
+            let reloaded = Revocations::load(core.key(), &storage).unwrap().digest_of(core.key());
+            assert_eq!(reloaded, revocations.digest_of(core.key()));
+            reloaded
+        };
+        let [first, again, token] = [member(&core, "a", 1), member(&core, "a", 2), Subject::secret(&[3; 32])];
+        let whole = digest_after(&[first.clone(), again.clone(), token.clone()]);
+        assert_eq!(whole, digest_after(&[token.clone(), again, first.clone()]));
+        assert_ne!(whole, digest_after(&[first, token]));
+    }
+}

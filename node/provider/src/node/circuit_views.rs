@@ -1,0 +1,115 @@
+//! Showing a circuit: all of one that is managed here, or the part of another provider's that runs here.
+
+use std::collections::BTreeSet;
+
+use hourglass_circuit_manager::{LinkReport, Progress};
+use hourglass_model::{CircuitId, Endpoint, ProviderName};
+use hourglass_services::flow::Health;
+use hourglass_services::layer::Loss;
+
+use super::Node;
+use crate::api::{CircuitState, CircuitView, GapView, LinkView, ManagedView, OperatorView, Problem, ProblemKind};
+
+impl Node {
+    pub(super) fn circuit_views(&mut self) -> Vec<CircuitView> {
+        self.locate();
+        let ids: BTreeSet<CircuitId> = self.manager.circuits().chain(self.layer.circuits()).collect();
+        ids.into_iter().filter_map(|id| self.managed_view(id).or_else(|| self.part_view(id))).collect()
+    }
+
+    pub(super) fn circuit_view(&mut self, circuit: &str) -> Result<Box<CircuitView>, Problem> {
+        self.locate();
+        let view = match self.live_circuit(circuit) {
+            Ok(id) => self.managed_view(id),
+            Err(problem) => Some(circuit.parse().ok().and_then(|id| self.part_view(id)).ok_or(problem)?),
+        };
+        view.map(Box::new).ok_or_else(|| ProblemKind::NotFound.because("the circuit is gone"))
+    }
+
+    fn managed_view(&self, id: CircuitId) -> Option<CircuitView> {
+        let report = self.manager.report(id, &self.around)?;
+        let (acked_offset, last_offset, _) = self.layer.offsets(id);
+        let link = |link: LinkReport| {
+            let seen_here =
+                self.layer.feed_backlog(link.flow).or_else(|| Some(self.layer.flow_report(link.flow)?.backlog));
+            let view = link_view(link.source, link.sink, link.health, seen_here.unwrap_or(link.backlog));
+            LinkView { passed: self.layer.position_of(link.flow), ..view }
+        };
+        let losses = self.layer.losses(Some(id));
+        let (hcdl, lease, waiting_for, unreachable) =
+            (report.hcdl, report.lease, report.waiting_for, report.unreachable);
+        let (plan, warnings) =
+            (report.plan, BTreeSet::from_iter(self.layer.warnings_of(id).into_iter().chain(report.warnings)));
+        Some(CircuitView {
+            id: id.to_string(),
+            name: report.owner.name,
+            manager: report.owner.manager,
+            state: match report.progress {
+                Progress::Starting => CircuitState::Starting,
+                Progress::Running => CircuitState::Running,
+                Progress::Stalled if self.layer.is_working_on(id) => CircuitState::Running,
+                Progress::Stalled => CircuitState::Incomplete,
+                Progress::Failed => CircuitState::Failed,
+                Progress::Complete => CircuitState::Complete,
+                Progress::Lapsed => CircuitState::Lapsed,
+            },
+            operators: report
+                .operators
+                .into_iter()
+                .map(|it| OperatorView { id: it.id, kind: it.kind, provider: it.provider, reason: Some(it.reason) })
+                .collect(),
+            links: report.links.into_iter().map(link).collect(),
+            managed: Some(ManagedView {
+                hcdl,
+                lease,
+                waiting_for,
+                unreachable,
+                acked_offset,
+                last_offset,
+                predicted_delay_ms: report.delay.map(|delay| delay.as_micros() as f64 / 1000.0),
+                plan,
+                warnings,
+                gaps: losses.gaps,
+                lost_items: losses.items,
+                last_gaps: losses.latest.into_iter().map(gap_view).collect(),
+            }),
+        })
+    }
+
+    /// What runs here of another provider's circuit.
+    fn part_view(&self, id: CircuitId) -> Option<CircuitView> {
+        let part = self.layer.part_report(id).filter(|part| part.owner.manager != *self.me())?;
+        Some(CircuitView {
+            id: id.to_string(),
+            name: part.owner.name,
+            manager: part.owner.manager,
+            state: CircuitState::Running,
+            operators: part
+                .operators
+                .into_iter()
+                .map(|(id, kind)| OperatorView { id, kind, provider: self.me().clone(), reason: None })
+                .collect(),
+            links: part
+                .flows
+                .into_iter()
+                .map(|(from, to, health, backlog)| link_view(from, to, health, backlog))
+                .collect(),
+            managed: None,
+        })
+    }
+}
+
+fn link_view(from: Endpoint, to: ProviderName, health: Health, backlog: u64) -> LinkView {
+    let (state, detail) = match health {
+        Health::Connecting => ("connecting", None),
+        Health::Connected => ("connected", None),
+        Health::Disconnected => ("disconnected", None),
+        Health::Complete | Health::Retired => ("complete", None),
+        Health::Refused(refusal) => ("refused", Some(refusal.to_string())),
+    };
+    LinkView { from, to, state, backlog, passed: None, detail }
+}
+
+fn gap_view(Loss { reported, producer, gap, .. }: Loss) -> GapView {
+    GapView { time: reported, producer, reason: gap.reason.as_str(), lost: gap.lost }
+}

@@ -1,0 +1,82 @@
+//! Noticing a disk image or a file system that was rolled back in place, which nothing on the disk can show.
+//!
+//! A provider records each of its starts and names the latest to its peers. A peer names it back at their next link. If
+//! that is a start which the provider does not know, its disk has gone back.
+
+use hourglass_model::Timestamp;
+use hourglass_model::codec::Garbled;
+use hourglass_storage::{Commit, Storage, Table};
+use serde::{Deserialize, Serialize};
+
+use crate::seam::PublicKey;
+
+const REMEMBERED: usize = 64;
+/// More starts than any rollback can have lost.
+const PAST_LOST_STARTS: u64 = 1 << 32;
+/// The key of this provider's own record. Its peers' are under their public keys.
+const OWN: [u8; 0] = [];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Start {
+    number: u64,
+    instance: u64,
+}
+
+/// A peer's last starts, the latest first. There are several, since a link may fail before the peer has checked them.
+pub(crate) type KnownStarts = [Option<Start>; 4];
+
+pub(crate) struct Starts {
+    /// The oldest first, and the present one last.
+    own: Vec<Start>,
+    saved_in: Commit,
+    has_reported_rollback: bool,
+}
+
+impl Starts {
+    /// Records the present start. `instance` is drawn at random.
+    pub(crate) fn load(storage: &mut Storage, instance: u64) -> Result<Starts, Garbled> {
+        let mut own: Vec<Start> = Table::Start.get(storage, OWN)?.unwrap_or_default();
+        if own.last().is_none_or(|last| last.instance != instance) {
+            own.push(Start { number: own.last().map_or(0, |last| last.number.saturating_add(1)), instance });
+            own.drain(..own.len().saturating_sub(REMEMBERED));
+        }
+        Ok(Starts::save(own, storage))
+    }
+
+    fn save(own: Vec<Start>, storage: &mut Storage) -> Starts {
+        Table::Start.put(storage, OWN, &own);
+        Starts { own, saved_in: storage.pending_commit(), has_reported_rollback: false }
+    }
+
+    /// The present start, once no power cut can undo its record.
+    pub(crate) fn present(&self, storage: &Storage) -> Option<Start> {
+        self.own.last().copied().filter(|_| self.saved_in <= storage.synced_commit())
+    }
+
+    /// Whether a start that a peer remembers is one that this disk should know, and does not.
+    pub(crate) fn has_lost(&self, start: Start) -> bool {
+        !self.has_reported_rollback && start.number >= self.own[0].number && !self.own.contains(&start)
+    }
+
+    /// Call when a rollback is reported, so that no peer's memory of the lost starts has it reported again.
+    pub(crate) fn pass_over_lost(&mut self, wall: Timestamp, storage: &mut Storage) {
+        let present = *self.own.last().expect("the present start is always there");
+        // One backup may be restored twice, and only the clock tells those apart.
+        let number = present.number.saturating_add(PAST_LOST_STARTS).max(wall.as_micros().try_into().unwrap_or(0));
+        *self = Starts::save(vec![Start { number, ..present }], storage);
+        self.has_reported_rollback = true;
+    }
+
+    pub(crate) fn of_peer(peer: PublicKey, storage: &Storage) -> KnownStarts {
+        Table::Start.get(storage, peer.0).ok().flatten().unwrap_or_default()
+    }
+
+    pub(crate) fn note_peer(peer: PublicKey, start: Start, storage: &mut Storage) {
+        let mut known = Starts::of_peer(peer, storage);
+        if known[0] != Some(start) {
+            known.rotate_right(1);
+            known[0] = Some(start);
+            Table::Start.put(storage, peer.0, &known);
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! What the root works out from its history: revisions, the rows of a lane that has spilled, and such a lane's state.
+//!
+//! A revision compares two replays, one without the deferred input and one with it, so only a window whose rows differ is
+//! revised. The root takes no input while it has a job.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use hourglass_model::Timestamp;
+use hourglass_model::entry::RowMarks;
+use hourglass_model::operator::{Emission, Row};
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::lanes::LaneId;
+use super::marks::{Finality, Marker, report_failure, revised};
+use super::write_row;
+use crate::history::History;
+use crate::program::{RootProgram, Times};
+use crate::replay::{Replay, Source};
+use crate::run::{AT_ONCE, Output, Pipeline, Work};
+
+/// A revision is one line and one message.
+const MAX_REVISION_BYTES: usize = 16 << 20;
+const TOO_LARGE: &str = "late readings have changed its rows, and a revision holds at most 16 MiB; ask for it again";
+/// Past this many revised windows, all go on from the highest number.
+const MAX_NUMBERED: usize = 16 << 10;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) enum Task {
+    /// Revise the rows at these times, whose input was deferred after this serial number.
+    Revise(Times, u64),
+    /// Give the rows that are due through here.
+    Close(i64),
+    /// Give all rows provisionally, in this attempt.
+    Preview(u64),
+    Restore,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Job {
+    task: Task,
+    /// The rows that needed no more progress than this have been given.
+    closed: i64,
+    new: Replay,
+    old: Option<Replay>,
+    /// By the time of their rows, and their window.
+    compared: BTreeMap<(i64, Option<(i64, i64)>), Comparison>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Comparison {
+    /// The hashes of the rows.
+    old: Vec<u64>,
+    new: Vec<u64>,
+    /// The new rows, as far as they fit in a revision.
+    rows: Vec<String>,
+    bytes: usize,
+    needs: i64,
+}
+
+/// How often each window has been revised.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct RevisionNumbers {
+    /// By the time of its rows, and its lane.
+    windows: BTreeMap<(i64, LaneId), u64>,
+    base: u64,
+}
+
+impl RevisionNumbers {
+    fn next(&mut self, time: i64, lane: LaneId) -> u64 {
+        if self.windows.len() >= MAX_NUMBERED {
+            self.base = std::mem::take(&mut self.windows).into_values().fold(self.base, u64::max);
+        }
+        *self.windows.entry((time, lane)).and_modify(|number| *number += 1).or_insert(self.base + 1)
+    }
+
+    pub(super) fn forget_before(&mut self, time: i64) {
+        self.windows = self.windows.split_off(&(time, None));
+    }
+}
+
+impl Job {
+    /// `outputs` are the times of the rows that it is to give.
+    pub(super) fn new(
+        task: Task,
+        program: &RootProgram,
+        history: &History,
+        lane: &LaneId,
+        closed: i64,
+        outputs: Times,
+    ) -> Job {
+        let replay = |as_of, limit| Replay::of_rows(program, history, (lane.clone(), as_of), outputs, limit);
+        let (new, old) = match task {
+            Task::Revise(_, applied) => (replay(None, closed), Some(replay(Some(applied), closed))),
+            // A join's rows do not show whether they had to wait for a window below it.
+            Task::Close(limit) if program.nodes.iter().any(|node| node.is_eager() && node.lag > 0) => {
+                (replay(None, limit), Some(replay(None, closed)))
+            }
+            Task::Close(limit) => (replay(None, limit), None),
+            Task::Preview(_) => (replay(None, i64::MAX), None),
+            Task::Restore => (Replay::of_state(program, history, lane.clone(), closed), None),
+        };
+        Job { task, closed, new, old, compared: BTreeMap::new() }
+    }
+
+    pub(super) fn task(&self) -> Task {
+        self.task
+    }
+
+    pub(super) fn is_done(&self) -> bool {
+        self.new.is_done() && self.old.iter().all(Replay::is_done)
+    }
+
+    pub(super) fn into_pipeline(self) -> Option<Pipeline> {
+        self.new.into_pipeline()
+    }
+
+    pub(super) fn archived(&self) -> impl Iterator<Item = u64> {
+        self.old.iter().chain([&self.new]).flat_map(Replay::archived)
+    }
+
+    /// Failures are left in `work`.
+    pub(super) fn step(
+        &mut self,
+        budget: u64,
+        (source, work): (&mut Source<'_>, &mut Work<'_>),
+        (marker, numbers): (Marker<'_>, &mut RevisionNumbers),
+        out: &mut Vec<Emission>,
+    ) {
+        let program = marker.program;
+        let budget = if self.old.is_some() { budget / 2 } else { budget };
+        let new_before = self.new.complete_before(program);
+        if let Some(old) = self.old.as_mut().filter(|old| !old.is_done() && old.complete_before(program) <= new_before)
+        {
+            for output in work.aside(|work| old.step(program, budget, source, work)) {
+                let hash = xxh3_64(&write_row(&program.headings, &output.row));
+                self.comparison_of(&output).old.push(hash);
+            }
+        } else {
+            self.new.step(program, budget, source, work);
+            let given = Vec::from_iter(work.outputs.extract_if(.., |output| output.needs <= self.closed));
+            for output in given.iter().filter(|_| self.old.is_some()).collect::<Vec<_>>() {
+                self.comparison_of(output).add_new(write_row(&program.headings, &output.row));
+            }
+            let finality =
+                if let Task::Preview(attempt) = self.task { Finality::Stalled(attempt) } else { Finality::Final };
+            marker.write(&mut work.outputs, finality, None, out);
+        }
+        let complete = self.old.iter().chain([&self.new]).map(|replay| replay.complete_before(program)).min();
+        while let Some(first) = self.compared.first_entry().filter(|first| Some(first.key().0) < complete) {
+            let ((time, window), comparison) = first.remove_entry();
+            comparison.report(time, window, marker, numbers, out);
+        }
+    }
+
+    fn comparison_of(&mut self, output: &Output) -> &mut Comparison {
+        let comparison = self.compared.entry((output.time, output.window));
+        let comparison = comparison.or_insert_with(|| Comparison { needs: AT_ONCE, ..Comparison::default() });
+        comparison.needs = comparison.needs.max(output.needs);
+        comparison
+    }
+}
+
+impl Comparison {
+    fn add_new(&mut self, json: Vec<u8>) {
+        self.new.push(xxh3_64(&json));
+        self.bytes += json.len() + 1;
+        if self.bytes <= MAX_REVISION_BYTES {
+            self.rows.push(String::from_utf8(json).expect("a row is written as text"));
+        }
+    }
+
+    fn report(
+        self,
+        time: i64,
+        window: Option<(i64, i64)>,
+        marker: Marker<'_>,
+        numbers: &mut RevisionNumbers,
+        out: &mut Vec<Emission>,
+    ) {
+        let mut unmatched: BTreeMap<u64, usize> = BTreeMap::new();
+        self.old.iter().for_each(|hash| *unmatched.entry(*hash).or_default() += 1);
+        let mut is_added =
+            |hash: &u64| unmatched.get_mut(hash).filter(|count| **count > 0).map(|count| *count -= 1).is_none();
+        let added = Vec::from_iter((0..self.new.len()).filter(|at| is_added(&self.new[*at])));
+        let has_lost_rows = self.new.len() - added.len() < self.old.len();
+        if added.is_empty() && !has_lost_rows {
+            return;
+        }
+        let (marks, span) =
+            (marker.marks(time, window, self.needs, Finality::Final), window.unwrap_or((time, time + 1)));
+        if self.bytes > MAX_REVISION_BYTES {
+            report_failure(out, marker.producer, span, TOO_LARGE);
+        } else if window.is_none() && !has_lost_rows {
+            // An event that a late reading adds takes nothing back.
+            let (marks, time) = (Arc::new(marks), Timestamp::from_micros(time));
+            let row =
+                |at: usize| Row { json: self.rows[at].clone().into_bytes(), time, marks: marks.clone(), item: None };
+            out.extend(added.into_iter().map(|at| Emission::Row(row(at))));
+        } else {
+            let window = Some((Timestamp::from_micros(span.0), Timestamp::from_micros(span.1)));
+            let revision = numbers.next(time, marker.producer.cloned());
+            out.push(revised(None, RowMarks { window, revision, is_provisional: false, ..marks }, self.rows));
+        }
+    }
+}

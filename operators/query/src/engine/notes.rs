@@ -1,0 +1,106 @@
+//! What was amiss in a query's readings. It travels up with the digests, tracked or not, and ends as warnings.
+
+use std::collections::BTreeMap;
+
+use hourglass_expr::Field;
+use hourglass_model::excerpt;
+use serde::{Deserialize, Serialize};
+
+use super::is_default;
+use crate::program::RootInput;
+
+/// Beyond this many names, wrong types are counted without one.
+const MAX_MISFIT_NAMES: usize = 32;
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Notes {
+    /// A bit for each of the scan's first 64 fields that some item had, once there has been an item.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) seen: Option<u64>,
+    /// How many items had a value of the wrong type, by its field. The empty name is any other.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) misfits: BTreeMap<String, u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) far_ahead: u64,
+    /// The first and the last time of items that were only sampled.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) sampled: Option<(i64, i64)>,
+    /// Items that sampling left out, and that no summary stands for.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) skipped: u64,
+    /// The first and the last time of rows whose own windows were partial.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) partial: Option<(i64, i64)>,
+    /// Revisions of its input that the query has no way to follow.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) unapplied: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) failure: Option<String>,
+}
+
+impl Notes {
+    pub(crate) fn count_misfits(&mut self, field: String, count: u64) {
+        let has_room = self.misfits.len() < MAX_MISFIT_NAMES || self.misfits.contains_key(&field);
+        let total = self.misfits.entry(if has_room { field } else { String::new() }).or_default();
+        *total = total.saturating_add(count);
+    }
+
+    pub(crate) fn absorb(&mut self, other: Notes) {
+        self.seen = seen_by_either(self.seen, other.seen);
+        other.misfits.into_iter().for_each(|(field, count)| self.count_misfits(field, count));
+        self.far_ahead = self.far_ahead.saturating_add(other.far_ahead);
+        other.sampled.into_iter().for_each(|times| widen(&mut self.sampled, times));
+        other.partial.into_iter().for_each(|times| widen(&mut self.partial, times));
+        self.unapplied = self.unapplied.saturating_add(other.unapplied);
+        self.skipped = self.skipped.saturating_add(other.skipped);
+        self.failure = self.failure.take().or(other.failure);
+    }
+
+    /// `misfit` says what such a value is, and `far_ahead` what became of such readings.
+    pub(crate) fn warnings(&self, input: &RootInput, misfit: &str, far_ahead: &str) -> Vec<String> {
+        let topic = excerpt(&input.topic);
+        let readings = |count: u64| format!("{count} reading{} of `{topic}`", if count == 1 { "" } else { "s" });
+        let mut warnings = Vec::new();
+        for (field, bit) in input.fields.iter().zip(0..u64::BITS) {
+            if matches!(field, Field::Payload(_) | Field::Predicate(_))
+                && self.seen.is_some_and(|it| it >> bit & 1 == 0)
+            {
+                let field = excerpt(&field.to_string());
+                warnings.push(format!(
+                    "no reading of `{topic}` has had a field `{field}` so far, so it is NULL; check its spelling"
+                ));
+            }
+        }
+        for (field, count) in &self.misfits {
+            let place = if field.is_empty() { String::new() } else { format!(" in `{}`", excerpt(field)) };
+            warnings.push(format!("{} had {misfit}{place}, which counted as NULL", readings(*count)));
+        }
+        if self.far_ahead > 0 {
+            let readings = readings(self.far_ahead);
+            warnings.push(format!("{readings} had a time far ahead of the clock, and {far_ahead}"));
+        }
+        if self.unapplied > 0 {
+            warnings.push(format!(
+                "`{topic}` has revised its rows {} times, and this query goes by the first ones: WITHIN, a window of \
+                 rows, and a UNION ALL of one table with itself cannot follow a revision",
+                self.unapplied
+            ));
+        }
+        warnings
+    }
+}
+
+pub(crate) fn widen(known: &mut Option<(i64, i64)>, (first, last): (i64, i64)) {
+    *known = Some(known.map_or((first, last), |known| (known.0.min(first), known.1.max(last))));
+}
+
+/// The fields that either has seen.
+pub(crate) fn seen_by_either(one: Option<u64>, other: Option<u64>) -> Option<u64> {
+    one.into_iter().chain(other).reduce(|one, other| one | other)
+}
+
+/// Whether a receiver that was `told` of some fields would learn anything from `seen`.
+pub(crate) fn has_seen_more(seen: Option<u64>, told: Option<u64>) -> bool {
+    seen_by_either(seen, told) != told
+}

@@ -1,0 +1,132 @@
+//! The root's queue of jobs, and running the first of them.
+
+use std::collections::VecDeque;
+
+use hourglass_model::operator::{Archive, Emission, Moment};
+use hourglass_model::time::Time;
+use serde::{Deserialize, Serialize};
+
+use super::limits::memory_budget;
+use super::{Marker, Root, pace_of, report_failures};
+use crate::engine::job::{Job, Task};
+use crate::engine::lane::Replays;
+use crate::engine::lanes::{LaneId, Lanes};
+use crate::engine::marks::report_failure;
+use crate::engine::standing::Standing;
+use crate::program::FAR;
+use crate::replay::Source;
+use crate::run::Work;
+
+const HISTORY_GIVEN_UP: &str = "its input has outgrown --max-query-disk; shorten the range, or raise the limit";
+
+/// The serial number of a range's latest input, and the producers that it lacks.
+type Attempt = (u64, Vec<String>);
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Jobs {
+    /// A lane's tasks lie together.
+    queue: VecDeque<(LaneId, Task)>,
+    /// The first task's job, once it has begun, and when its lane's first job did.
+    running: Option<Job>,
+    began: Option<Time>,
+    attempts: u64,
+    previewed: Option<Attempt>,
+}
+
+impl Jobs {
+    pub(super) fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    pub(super) fn add_replays(&mut self, id: &LaneId, Replays { revise, close, restore }: Replays, lanes: &Lanes) {
+        let applied = lanes.get(id).expect("it has just had a round").applied();
+        let revisions = revise.into_iter().map(|times| Task::Revise(times, applied));
+        let tasks = revisions.chain(close.map(Task::Close)).chain(restore.then_some(Task::Restore));
+        self.queue.extend(tasks.map(|task| (id.clone(), task)));
+    }
+
+    pub(super) fn has_previewed(&self, attempt: &Attempt) -> bool {
+        self.previewed.as_ref() == Some(attempt)
+    }
+
+    pub(super) fn add_preview(&mut self, attempt: Attempt) {
+        (self.attempts, self.previewed) = (self.attempts + 1, Some(attempt));
+        self.queue.push_back((None, Task::Preview(self.attempts)));
+    }
+
+    pub(super) fn archived(&self) -> impl Iterator<Item = u64> {
+        self.running.iter().flat_map(Job::archived)
+    }
+}
+
+impl Root {
+    pub(super) fn run_job(&mut self, moment: Moment, archive: &mut dyn Archive, out: &mut Vec<Emission>) {
+        let (id, task) = self.state.jobs.queue.front().cloned().expect("it has a job");
+        self.state.jobs.began.get_or_insert(moment.time);
+        let Some(mut job) = self.state.jobs.running.take().or_else(|| self.begin_job(&id, task, out)) else {
+            return self.end_job(&id, None, moment);
+        };
+        let Root { program, library, state } = self;
+        let (rhythm, lane) = program.rhythm.zip(state.lanes.get(&id)).expect("only a timed lane has jobs");
+        let mut standing = Standing::of(program, rhythm, &state.roster, (id.as_ref(), lane.times().1), moment);
+        pace_of(program, &state.scope, state.is_finished, &id, &mut standing);
+        let budget = match task {
+            Task::Restore => memory_budget(moment).saturating_sub(state.lanes.bytes()),
+            _ => memory_budget(moment),
+        };
+        let (mut source, mut work) =
+            (Source::new(&state.history, archive), Work::new(&program.nodes, library, moment.memory));
+        let marker = Marker::new(program, &state.scope, [&state.sampled, &state.partial]).of_lane(&id, &standing);
+        job.step(budget, (&mut source, &mut work), (marker, &mut state.numbers), out);
+        report_failures(&mut work, program, &id, &mut state.partial, out);
+        state.misfits += if let Task::Close(_) = task { work.misfits } else { 0 };
+        match job.is_done() {
+            true => self.end_job(&id, Some(job), moment),
+            false => state.jobs.running = Some(job),
+        }
+    }
+
+    /// `None` if the lane's state cannot be restored. Rows whose input is no longer in the history fail.
+    fn begin_job(&self, id: &LaneId, task: Task, out: &mut Vec<Emission>) -> Option<Job> {
+        let (program, lane) = (&self.program, self.state.lanes.get(id).expect("a lane stays while it has jobs"));
+        let (first_open, of_input) = (program.first_open_output(lane.closed()), program.outputs_of(lane.times()));
+        let (mut first, last) = match task {
+            Task::Revise(times, _) => times,
+            Task::Close(limit) => (first_open.max(of_input.0), limit.min(of_input.1)),
+            Task::Preview(_) => (first_open.max(of_input.0), of_input.1),
+            Task::Restore => (first_open, FAR),
+        };
+        if program.inputs_of((first, FAR)).0 < lane.floor() {
+            let last_lost = program.outputs_of((lane.floor() - 1, lane.floor() - 1)).1;
+            match task {
+                Task::Restore => return None,
+                Task::Preview(_) => {}
+                _ if first > last => {}
+                _ => {
+                    let (start, last_input) = program.inputs_of((first, last_lost.min(last)));
+                    report_failure(out, id.as_ref(), (start, last_input + 1), HISTORY_GIVEN_UP);
+                }
+            }
+            first = last_lost + 1;
+        }
+        Some(Job::new(task, program, &self.state.history, id, lane.closed(), (first, last)))
+    }
+
+    fn end_job(&mut self, id: &LaneId, job: Option<Job>, moment: Moment) {
+        let Root { program, state, .. } = self;
+        let (_, task) = state.jobs.queue.pop_front().expect("it has a job");
+        let is_last = state.jobs.queue.front().is_none_or(|(next, _)| next != id);
+        let began = state.jobs.began.take_if(|_| is_last).filter(|_| !matches!(task, Task::Preview(_)));
+        state.lanes.change_known(id, |lane| {
+            match job.map(|job| (job.task(), job)) {
+                Some((Task::Close(limit), _)) => lane.untimed().close_through(limit),
+                Some((Task::Restore, job)) => job.into_pipeline().into_iter().for_each(|it| lane.restore(it, program)),
+                _ => {}
+            }
+            began.into_iter().for_each(|began| lane.end_replays(state.history.serial(), began, moment.time));
+        });
+        state.stirred.insert(id.clone());
+        state.expiry.note_change(moment.time);
+        state.is_busy = true;
+    }
+}

@@ -1,0 +1,53 @@
+//! Gathering the blocks that a program needs, and numbering them and its slots afresh. Scans that do the same then have
+//! the same bytes, whichever query they are of, and so share their work.
+
+use std::collections::BTreeMap;
+
+use hourglass_expr::Term;
+
+use super::Planner;
+use super::terms::Parts;
+use crate::program::{Blocks, WINDOW};
+
+pub(super) struct Gatherer<'a> {
+    planner: &'a Planner<'a>,
+    slots: BTreeMap<usize, usize>,
+    numbers: BTreeMap<usize, usize>,
+    pub(super) blocks: Blocks,
+}
+
+impl<'a> Gatherer<'a> {
+    pub(super) fn new(planner: &'a Planner<'a>) -> Gatherer<'a> {
+        Gatherer { planner, slots: BTreeMap::from([(WINDOW, WINDOW)]), numbers: BTreeMap::new(), blocks: Blocks::new() }
+    }
+
+    pub(super) fn parts(&mut self, parts: Parts<'_>) {
+        parts.slots.into_iter().for_each(|slot| self.slot(slot));
+        parts.blocks.into_iter().for_each(|block| self.block(block));
+        parts.terms.into_iter().for_each(|term| self.term(term));
+    }
+
+    fn slot(&mut self, slot: &mut usize) {
+        let next = self.slots.len();
+        *slot = *self.slots.entry(*slot).or_insert(next);
+    }
+
+    pub(super) fn block(&mut self, number: &mut usize) {
+        let (old, next) = (*number, self.numbers.len());
+        *number = *self.numbers.entry(old).or_insert(next);
+        if *number == next {
+            let mut block = self.planner.blocks[old].0.clone();
+            self.parts(Parts::of(&mut block.body));
+            self.blocks.insert(next, block);
+        }
+    }
+
+    fn term(&mut self, term: &mut Term) {
+        match term {
+            Term::Column(column) => self.slot(&mut column.row),
+            Term::Subquery(block, _) => self.block(block),
+            _ => {}
+        }
+        term.parts_mut().into_iter().for_each(|part| self.term(part));
+    }
+}

@@ -1,0 +1,163 @@
+//! Looking into terms and blocks, and rewriting them, down through their subqueries.
+
+use std::collections::BTreeSet;
+
+use hourglass_expr::{Operator, Term};
+
+use super::Planner;
+use crate::program::{Block, Body, Select, Source, Step, Varies, WINDOW};
+
+/// What a term or a block depends on.
+#[derive(Clone, Default)]
+pub(super) struct Reads {
+    pub(super) slots: BTreeSet<usize>,
+    /// It has a subquery over a stream.
+    pub(super) streams: bool,
+}
+
+impl Reads {
+    fn add(&mut self, other: &Reads) {
+        self.slots.extend(&other.slots);
+        self.streams |= other.streams;
+    }
+
+    pub(super) fn is_within(&self, slots: &[usize]) -> bool {
+        !self.streams && self.slots.iter().all(|slot| slots.contains(slot))
+    }
+}
+
+/// The places in a block where it names terms, slots that it fills, and other blocks or tables.
+#[derive(Default)]
+pub(super) struct Parts<'a> {
+    pub(super) terms: Vec<&'a mut Term>,
+    pub(super) slots: Vec<&'a mut usize>,
+    pub(super) blocks: Vec<&'a mut usize>,
+    pub(super) has_table: bool,
+}
+
+impl<'a> Parts<'a> {
+    pub(super) fn of_steps(steps: &'a mut [Step]) -> Parts<'a> {
+        let mut parts = Parts::default();
+        for step in steps {
+            match step {
+                Step::Keep(term) => parts.terms.push(term),
+                Step::Let(slot, terms) => {
+                    parts.slots.push(slot);
+                    parts.terms.extend(terms);
+                }
+                Step::Join(join) => {
+                    parts.slots.push(&mut join.slot);
+                    parts.terms.extend(join.on.iter_mut().chain(join.probe.iter_mut().map(|(_, term)| term)));
+                    match &mut join.source {
+                        Source::Block(block) => parts.blocks.push(block),
+                        Source::Table(_) => parts.has_table = true,
+                    }
+                }
+            }
+        }
+        parts
+    }
+
+    pub(super) fn of(body: &'a mut Body) -> Parts<'a> {
+        let Select { steps, grouping, outputs, order, .. } = match body {
+            Body::Select(select) => &mut **select,
+            Body::Union(arms) => return Parts { blocks: arms.iter_mut().collect(), ..Parts::default() },
+            Body::Values(rows) => return Parts { terms: rows.iter_mut().flatten().collect(), ..Parts::default() },
+        };
+        let mut parts = Parts::of_steps(steps);
+        parts.terms.extend(outputs.iter_mut().chain(order.iter_mut().map(|sort| &mut sort.term)));
+        if let Some(grouping) = grouping {
+            parts.slots.push(&mut grouping.slot);
+            parts.terms.extend(grouping.keys.iter_mut().chain(&mut grouping.having));
+            parts.terms.extend(grouping.aggregates.iter_mut().map(|aggregate| &mut aggregate.argument));
+            parts.has_table |= grouping.summary.is_some();
+        }
+        parts
+    }
+}
+
+/// The terms that must all hold for this one to.
+pub(super) fn conjuncts(term: Term, into: &mut Vec<Term>) {
+    match term {
+        Term::Chain(first, mut rest) if matches!(rest.last(), Some((Operator::And, _))) => {
+            let last = rest
+                .split_off(rest.iter().rposition(|(operator, _)| *operator != Operator::And).map_or(0, |at| at + 1));
+            conjuncts(if rest.is_empty() { *first } else { Term::Chain(first, rest) }, into);
+            last.into_iter().for_each(|(_, term)| conjuncts(term, into));
+        }
+        other => into.push(other),
+    }
+}
+
+/// The two sides of a term's last operator.
+pub(super) fn sides(term: &Term) -> Option<(Term, Operator, &Term)> {
+    let Term::Chain(first, rest) = term else { return None };
+    let ((operator, right), before) = rest.split_last()?;
+    Some((
+        if before.is_empty() { (**first).clone() } else { Term::Chain(first.clone(), before.to_vec()) },
+        *operator,
+        right,
+    ))
+}
+
+impl Planner<'_> {
+    pub(super) fn reads(&self, term: &Term) -> Reads {
+        let mut reads = Reads::default();
+        term.visit(&mut |term| match term {
+            Term::Column(column) => _ = reads.slots.insert(column.row),
+            Term::Subquery(block, _) => reads.add(&self.blocks[*block].1),
+            _ => {}
+        });
+        reads
+    }
+
+    pub(super) fn add_block(&mut self, mut body: Body) -> usize {
+        let parts = Parts::of(&mut body);
+        let mut reads = Reads { streams: parts.has_table, ..Reads::default() };
+        parts.terms.iter().for_each(|term| reads.add(&self.reads(term)));
+        parts.blocks.iter().for_each(|block| reads.add(&self.blocks[**block].1));
+        parts.slots.iter().for_each(|slot| _ = reads.slots.remove(slot));
+        let varies = match () {
+            () if reads.is_within(&[]) => Varies::Never,
+            () if reads.slots.iter().all(|slot| *slot == WINDOW) => Varies::ByTrigger,
+            () => Varies::ByRow,
+        };
+        self.blocks.push((Block { body, varies }, reads));
+        self.blocks.len() - 1
+    }
+
+    /// Offers every part of a term to `change`, outermost first. What it says that it has dealt with is left at that.
+    pub(super) fn rewrite(&mut self, term: &mut Term, change: &mut dyn FnMut(&mut Term) -> bool) {
+        if change(term) {
+            return;
+        }
+        if let Term::Subquery(block, _) = term {
+            self.rewrite_block(*block, change);
+        }
+        term.parts_mut().into_iter().for_each(|part| self.rewrite(part, change));
+    }
+
+    pub(super) fn rewrite_block(&mut self, block: usize, change: &mut dyn FnMut(&mut Term) -> bool) {
+        if self.blocks[block].0.varies == Varies::Never {
+            return;
+        }
+        let mut body = std::mem::replace(&mut self.blocks[block].0.body, Body::Union(Vec::new()));
+        let Parts { terms, blocks, .. } = Parts::of(&mut body);
+        terms.into_iter().for_each(|term| self.rewrite(term, change));
+        blocks.into_iter().for_each(|block| self.rewrite_block(*block, change));
+        self.blocks[block].0.body = body;
+    }
+
+    /// Has terms that read a table's slot read its streams themselves.
+    pub(super) fn see_through<'t>(&mut self, slot: usize, terms: impl IntoIterator<Item = &'t mut Term>) {
+        let asked = self.asked.get(&slot).cloned().unwrap_or_default();
+        let change = &mut |term: &mut Term| match *term {
+            Term::Column(column) if column.row == slot => {
+                *term = asked[column.index].clone();
+                true
+            }
+            _ => false,
+        };
+        terms.into_iter().for_each(|term| self.rewrite(term, change));
+    }
+}

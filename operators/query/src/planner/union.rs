@@ -1,0 +1,72 @@
+//! UNION ALL. Its streams stay apart, each filling the same slot, so what follows still runs at every producer.
+
+use hourglass_expr::{Column, Flaw, Lowering};
+
+use super::shape::{Output, PRODUCER, Shape, TIME};
+use super::{Planner, Relation, Stream, column};
+use crate::program::{Body, Heading, Step};
+
+impl Planner<'_> {
+    pub(super) fn union(&mut self, arms: Vec<Relation>) -> Result<Relation, Flaw> {
+        let (mut streams, mut blocks, mut headings) = (Vec::new(), Vec::new(), Vec::<Vec<Heading>>::new());
+        for arm in arms {
+            match arm {
+                Relation::Static { block, names } => {
+                    blocks.push(block);
+                    headings.push(names.into_iter().map(Heading::Named).collect());
+                }
+                Relation::Stream(stream) => {
+                    let outputs = self.all_of(stream.shape);
+                    headings.push(outputs.iter().map(|output| output.heading.clone()).collect());
+                    streams.push((stream, Vec::from_iter(outputs.into_iter().map(|output| output.term))));
+                }
+            }
+        }
+        let form = |headings: &[Heading]| Vec::from_iter(headings.iter().map(|heading| *heading == Heading::Spread));
+        if headings.iter().any(|own| form(own) != form(&headings[0])) {
+            return Err(self.flaw(
+                "the SELECTs of a UNION ALL must have the same number of columns, and any `*` in the same place",
+            ));
+        }
+        let headings = headings.swap_remove(0);
+        if streams.is_empty() {
+            let names = headings
+                .into_iter()
+                .filter_map(|it| if let Heading::Named(name) = it { Some(name) } else { None })
+                .collect();
+            return Ok(Relation::Static { block: self.add_block(Body::Union(blocks)), names });
+        }
+        if !blocks.is_empty() {
+            return Err(self.flaw("UNION ALL of a stream and a static table is not supported"));
+        }
+
+        let (slot, mut outputs, mut hidden) = (self.new_slot(), Vec::new(), Vec::new());
+        for name in [TIME, PRODUCER] {
+            let Some(own) = streams.iter().map(|(stream, _)| self.own(stream.shape, name)).collect::<Option<Vec<_>>>()
+            else {
+                continue;
+            };
+            let is_selected = |index: &usize| streams.iter().zip(&own).all(|((_, terms), own)| terms[*index] == *own);
+            let index = (0..headings.len()).find(is_selected).unwrap_or_else(|| {
+                streams.iter_mut().zip(own).for_each(|((_, terms), own)| terms.push(own));
+                streams[0].1.len() - 1
+            });
+            self.times.extend((name == TIME).then_some(Column { row: slot, index }));
+            hidden.push(Output::named(name, column(slot, index)));
+        }
+        outputs.extend(headings.into_iter().enumerate().map(|(index, heading)| Output {
+            heading,
+            term: column(slot, index),
+            fields: None,
+        }));
+        let cadence =
+            streams[0].0.cadence.filter(|first| streams.iter().all(|(stream, _)| stream.cadence == Some(*first)));
+        let mut strands = Vec::new();
+        for (mut stream, terms) in streams {
+            stream.strands.iter_mut().for_each(|strand| strand.steps.push(Step::Let(slot, terms.clone())));
+            strands.extend(stream.strands);
+        }
+        let hidden = Some(self.add_shape(Shape::Listed { outputs: hidden, hidden: None }));
+        Ok(Relation::Stream(Stream { strands, shape: self.add_shape(Shape::Listed { outputs, hidden }), cadence }))
+    }
+}

@@ -1,0 +1,96 @@
+//! The rows of a window that was evaluated in parts, merged into one order on disk.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+use hourglass_model::codec::{Reader, put_bytes};
+use hourglass_model::operator::Archive;
+use serde::{Deserialize, Serialize};
+
+use crate::history::{decode_record, encode_record};
+use crate::program::Row;
+use crate::run::{Ranked, Ranking};
+
+/// A merge holds one block of each run in memory.
+const BLOCK_BYTES: usize = 16 << 10;
+const ROWS_A_STEP: u64 = 16 << 10;
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct SortedRuns {
+    runs: Vec<SortedRun>,
+    /// How many distinct rows have been merged, and the last of them.
+    merged: u64,
+    previous: Option<Ranked>,
+}
+
+/// The ids of its blocks, and where its next row begins in the first.
+#[derive(Serialize, Deserialize)]
+struct SortedRun {
+    blocks: VecDeque<u64>,
+    offset: usize,
+}
+
+/// A run's next row, and where that ends in its block.
+struct Head {
+    run: usize,
+    block: Bytes,
+    row: Ranked,
+    end: usize,
+}
+
+impl SortedRuns {
+    pub(super) fn add(&mut self, rows: Vec<Ranked>, archive: &mut dyn Archive) {
+        let (mut blocks, mut block, mut record) = (VecDeque::new(), Vec::new(), Vec::new());
+        for (at, (order, row)) in rows.iter().enumerate() {
+            encode_record(&mut record, order, row);
+            put_bytes(&mut block, &record);
+            if block.len() >= BLOCK_BYTES || at + 1 == rows.len() {
+                blocks.push_back(archive.append(std::mem::take(&mut block)));
+            }
+        }
+        self.runs.push(SortedRun { blocks, offset: 0 });
+    }
+
+    /// `block` is the run's first, if that is at hand.
+    fn head(&mut self, at: usize, mut block: Option<Bytes>, archive: &mut dyn Archive) -> Option<Head> {
+        let run = &mut self.runs[at];
+        loop {
+            let block = block.take().or_else(|| archive.read(*run.blocks.front()?)).unwrap_or_default();
+            let rest = block.get(run.offset..).unwrap_or_default();
+            if let Ok(record) = Reader::new(rest).bytes()
+                && let Some(row) = decode_record(record)
+            {
+                let end = record.as_ptr_range().end.addr() - block.as_ptr().addr();
+                return Some(Head { run: at, block, row, end });
+            }
+            run.blocks.pop_front()?;
+            run.offset = 0;
+        }
+    }
+
+    /// Gives the next rows, and whether they are the last.
+    pub(super) fn step(&mut self, ranking: &Ranking<'_>, archive: &mut dyn Archive) -> (Vec<Row>, bool) {
+        // The least row is last.
+        let mut heads = Vec::from_iter((0..self.runs.len()).filter_map(|run| self.head(run, None, archive)));
+        heads.sort_by(|one, other| ranking.compare(&other.row, &one.row));
+        let (mut rows, given) = (Vec::new(), ranking.given());
+        for _ in 0..ROWS_A_STEP {
+            let Some(Head { run, block, row, end }) = heads.pop().filter(|_| self.merged < given.end) else {
+                return (rows, true);
+            };
+            self.runs[run].offset = end;
+            if let Some(next) = self.head(run, Some(block), archive) {
+                heads.insert(heads.partition_point(|head| ranking.compare(&head.row, &next.row).is_gt()), next);
+            }
+            if !ranking.is_repeat(&row, self.previous.as_ref()) {
+                rows.extend(given.contains(&self.merged).then(|| row.1.clone()));
+                (self.merged, self.previous) = (self.merged + 1, Some(row));
+            }
+        }
+        (rows, false)
+    }
+
+    pub(super) fn archived(&self) -> impl Iterator<Item = u64> {
+        self.runs.iter().flat_map(|run| &run.blocks).copied()
+    }
+}

@@ -1,0 +1,303 @@
+//! Nested loops over a block's tables, and the scope that terms are evaluated in.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::ops::{ControlFlow, RangeInclusive};
+use std::rc::Rc;
+
+use hourglass_expr::{Column, Comparison, Question, Scalar, Scope, Term};
+
+use super::Cells;
+use super::rows::{EVERYWHERE, Key, Place, Rows, weight_of};
+use crate::program::{Blocks, Join, Row, Sift, Source, Step, Varies, floor};
+
+/// More than the planner lets through, and little enough for any thread's stack.
+const MAX_DEPTH: usize = 200;
+
+/// How often a value had the wrong type, by the column that it came from if that is known.
+pub(crate) type Misfits = BTreeMap<Option<Column>, u64>;
+type Results = RefCell<BTreeMap<usize, Rc<Rows>>>;
+
+/// A program's blocks, with the rows of those that never change.
+pub(crate) struct Library {
+    pub(super) blocks: Blocks,
+    constants: Results,
+}
+
+impl Library {
+    pub(crate) fn new(blocks: Blocks) -> Library {
+        Library { blocks, constants: Results::default() }
+    }
+}
+
+/// What a trigger sees of one of its node's tables.
+pub(super) enum View<'a> {
+    Rows(&'a Rows, RangeInclusive<Place>),
+    Cells(Vec<(Key<'static>, Row)>),
+}
+
+/// One trigger's evaluation.
+pub(crate) struct Context<'a> {
+    pub(super) library: &'a Library,
+    pub(super) views: &'a [View<'a>],
+    results: Results,
+    /// How many more rows may be looked at, and how many bytes kept. A provider must not stall on one query.
+    fuel: Cell<u64>,
+    room: Cell<u64>,
+    depth: Cell<usize>,
+    pub(crate) misfits: RefCell<Misfits>,
+    failure: Cell<Option<&'static str>>,
+}
+
+/// The row in one slot, and through its parent those in the others.
+pub(crate) struct Frame<'a> {
+    pub(super) context: &'a Context<'a>,
+    parent: Option<&'a Frame<'a>>,
+    slot: usize,
+    row: &'a [Scalar<'a>],
+}
+
+/// What a [`Sift`] made of some rows.
+#[derive(Default)]
+pub(crate) struct Sifted {
+    pub(crate) rows: Vec<Row>,
+    pub(crate) slices: BTreeMap<i64, Cells>,
+    pub(crate) bytes: u64,
+}
+
+pub(crate) type Visitor<'v> = dyn for<'f> FnMut(&'f Frame<'f>) -> ControlFlow<()> + 'v;
+
+const TOO_SLOW: &str = "one window or event compares too many rows; join on `=`, or narrow the range";
+const TOO_LARGE: &str =
+    "the rows of one window or event outgrow --max-query-memory; narrow the query, or raise the limit";
+
+impl<'a> Context<'a> {
+    pub(crate) fn new(library: &'a Library, fuel: u64, room: u64) -> Context<'a> {
+        let (results, misfits, depth, failure) = Default::default();
+        Context { library, views: &[], results, fuel: fuel.into(), room: room.into(), depth, misfits, failure }
+    }
+
+    pub(crate) fn refuel(&self, fuel: u64) {
+        self.fuel.set(fuel);
+    }
+
+    pub(super) fn fuel_left(&self) -> u64 {
+        self.fuel.get()
+    }
+
+    pub(crate) fn failure(&self) -> Option<&'static str> {
+        self.failure.get()
+    }
+
+    pub(super) fn fail(&self, why: &'static str) -> ControlFlow<()> {
+        self.failure.set(self.failure.get().or(Some(why)));
+        self.fuel.set(0);
+        ControlFlow::Break(())
+    }
+
+    pub(super) fn burn(&self) -> ControlFlow<()> {
+        self.spend(&self.fuel, 1, TOO_SLOW)
+    }
+
+    #[inline]
+    fn spend(&self, allowance: &Cell<u64>, amount: u64, why: &'static str) -> ControlFlow<()> {
+        let Some(left) = allowance.get().checked_sub(amount) else { return self.fail(why) };
+        allowance.set(left);
+        ControlFlow::Continue(())
+    }
+
+    pub(super) fn deeper<T: Default>(&self, work: impl FnOnce() -> T) -> T {
+        if self.depth.get() >= MAX_DEPTH {
+            _ = self.fail("the query nests too deeply");
+            return T::default();
+        }
+        let depth = self.depth.replace(self.depth.get() + 1);
+        let outcome = work();
+        self.depth.set(depth);
+        outcome
+    }
+}
+
+impl<'a> Frame<'a> {
+    pub(crate) fn first(context: &'a Context<'a>, slot: usize, row: &'a [Scalar<'a>]) -> Frame<'a> {
+        Frame { context, parent: None, slot, row }
+    }
+
+    pub(crate) fn with(&'a self, slot: usize, row: &'a [Scalar<'a>]) -> Frame<'a> {
+        Frame { context: self.context, parent: Some(self), slot, row }
+    }
+
+    pub(super) fn row_of(&'a self, terms: &'a [Term]) -> Row {
+        terms.iter().map(|term| self.value(term).owned()).collect()
+    }
+
+    /// Counts bytes that the row at hand has led to against the limit.
+    pub(crate) fn keep(&self, bytes: u64) -> ControlFlow<()> {
+        self.context.spend(&self.context.room, bytes, TOO_LARGE)
+    }
+
+    /// Sifts the row at hand, which is from `time`. Gives whether anything passed.
+    #[inline]
+    pub(crate) fn sift(&'a self, sift: &'a Sift, time: i64, weight: u64, into: &mut Sifted) -> bool {
+        let mut passed = false;
+        _ = self.walk(&sift.steps, &mut |frame| {
+            passed = true;
+            let bytes = match &sift.summary {
+                Some(summary) => {
+                    let slice = into.slices.entry(floor(time, summary.width)).or_default();
+                    slice.add(frame, &sift.outputs, &summary.folds, weight)
+                }
+                None => weight_of(into.rows.push_mut(frame.row_of(&sift.outputs))),
+            };
+            into.bytes += bytes;
+            frame.keep(bytes)
+        });
+        passed
+    }
+
+    /// Calls `visit` with each combination of rows that the steps let through.
+    pub(crate) fn walk(&'a self, mut steps: &'a [Step], visit: &mut Visitor<'_>) -> ControlFlow<()> {
+        while let [Step::Keep(condition), rest @ ..] = steps {
+            if !self.holds(condition) {
+                return ControlFlow::Continue(());
+            }
+            steps = rest;
+        }
+        let Some((step, rest)) = steps.split_first() else { return visit(self) };
+        let mut go_on = || match step {
+            Step::Join(join) => self.join(join, rest, visit),
+            Step::Let(slot, terms) => {
+                let row = Vec::from_iter(terms.iter().map(|term| self.value(term)));
+                self.with(*slot, &row).walk(rest, visit)
+            }
+            Step::Keep(_) => ControlFlow::Continue(()),
+        };
+        self.context.deeper(|| Some(go_on())).unwrap_or(ControlFlow::Break(()))
+    }
+
+    fn join(&'a self, join: &'a Join, rest: &'a [Step], visit: &mut Visitor<'_>) -> ControlFlow<()> {
+        let result;
+        let (rows, places) = match join.source {
+            Source::Table(table) => match self.context.views.get(table) {
+                Some(View::Rows(rows, places)) => (*rows, places.clone()),
+                _ => return ControlFlow::Continue(()),
+            },
+            Source::Block(block) => {
+                result = self.result(block, u64::MAX);
+                (&*result, EVERYWHERE)
+            }
+        };
+        let mut matched = false;
+        let mut consider = |row: &Row| {
+            self.context.burn()?;
+            let frame = self.with(join.slot, row);
+            if !join.on.iter().all(|condition| frame.holds(condition)) {
+                return ControlFlow::Continue(());
+            }
+            matched = true;
+            frame.walk(rest, visit)
+        };
+        let probe = join.probe.as_ref().filter(|_| places.start() != places.end());
+        match probe.map(|(column, term)| (*column, self.value(term))) {
+            Some((_, Scalar::Null)) => {}
+            Some((column, value)) if let Some(mut found) = rows.matching(column, &value, places.clone()) => {
+                found.try_for_each(&mut consider)?;
+            }
+            _ => rows.within(places).try_for_each(|(_, row)| consider(row))?,
+        }
+        if join.is_outer && !matched { self.with(join.slot, &[]).walk(rest, visit) } else { ControlFlow::Continue(()) }
+    }
+
+    /// A block's rows, of which `wanted` may be enough.
+    fn result(&'a self, number: usize, wanted: u64) -> Rc<Rows> {
+        let cache = match self.context.library.blocks.get(&number).map(|block| block.varies) {
+            Some(Varies::Never) => &self.context.library.constants,
+            Some(Varies::ByTrigger) => &self.context.results,
+            _ => {
+                let room = self.context.room.get();
+                let rows = self.evaluate(number, wanted, false);
+                self.context.room.set(room);
+                return Rc::new(rows.into_iter().collect());
+            }
+        };
+        let known = cache.borrow().get(&number).cloned();
+        known.unwrap_or_else(|| {
+            // A static table is bounded by the query's own text, whatever one item is allowed.
+            let fuel = self.context.fuel.replace(self.context.fuel.get().max(CONSTANT_FUEL));
+            let rows: Rc<Rows> = Rc::new(self.evaluate(number, u64::MAX, false).into_iter().collect());
+            self.context.fuel.set(fuel.min(self.context.fuel.get()));
+            cache.borrow_mut().insert(number, rows.clone());
+            rows
+        })
+    }
+
+    /// As PostgreSQL has it: true if any row compares so, or else unknown if any comparison is.
+    fn any(&'a self, value: &Scalar<'_>, comparison: Comparison, rows: &Rows) -> Option<bool> {
+        let test = |other: &Scalar<'_>| comparison.test(value, other);
+        let as_number = if comparison.is_equality() { value.float().is_some() } else { value.number().is_some() };
+        let has = |wanted: &Scalar<'_>| {
+            let is_it = |row: &Row| wanted.is_null() || row.first().and_then(test) == Some(true);
+            rows.matching(0, wanted, EVERYWHERE).is_some_and(|mut found| found.any(is_it))
+        };
+        if rows.len() > FEW_ROWS
+            && let Some(ends) = rows.extremes((0, as_number))
+            && ends[0].rank() == ends[1].rank()
+            && (ends[0].rank() == value.rank() || ends[0].float().is_some())
+            && ends.iter().all(|end| test(end).is_some())
+        {
+            let found = if comparison == Comparison::Equal {
+                has(value)
+            } else {
+                ends.iter().any(|end| test(end) == Some(true))
+            };
+            return (found || !has(&Scalar::Null)).then_some(found);
+        }
+        if value.is_null() {
+            return (rows.len() == 0).then_some(false);
+        }
+        let mut outcome = Some(false);
+        for (_, row) in rows.within(EVERYWHERE).take_while(|_| self.context.burn().is_continue()) {
+            match row.first().and_then(test) {
+                Some(true) => return Some(true),
+                Some(false) => {}
+                None => outcome = None,
+            }
+        }
+        outcome
+    }
+}
+
+/// Up to this many rows are quicker compared one by one than indexed.
+const FEW_ROWS: usize = 8;
+const CONSTANT_FUEL: u64 = 5_000_000;
+
+impl<'a> Scope<'a> for &'a Frame<'a> {
+    #[inline]
+    fn column(self, column: Column) -> Scalar<'a> {
+        let frame = std::iter::successors(Some(self), |frame| frame.parent).find(|frame| frame.slot == column.row);
+        frame.and_then(|frame| frame.row.get(column.index)).map_or(Scalar::Null, Scalar::borrowed)
+    }
+
+    fn ask(self, block: usize, question: &'a Question) -> Scalar<'a> {
+        match question {
+            Question::Exists => Scalar::Bool(self.result(block, 1).len() > 0),
+            Question::Any(term, comparison) => {
+                Scalar::from_truth(self.any(&self.value(term), *comparison, &self.result(block, u64::MAX)))
+            }
+            Question::Value => {
+                let rows = self.result(block, 2);
+                if rows.len() > 1 {
+                    _ = self
+                        .context
+                        .fail("a subquery that stands for one value gave several rows; aggregate it, or add LIMIT 1");
+                }
+                rows.within(EVERYWHERE).next().and_then(|(_, row)| row.first()).cloned().unwrap_or_default()
+            }
+        }
+    }
+
+    fn note_misfit(self, term: &Term) {
+        let column = self.likely_misfit(term);
+        *self.context.misfits.borrow_mut().entry(column).or_default() += 1;
+    }
+}

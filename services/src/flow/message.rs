@@ -16,14 +16,14 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use hourglass_model::codec::{COUNT_LIMIT, Garbled, Reader, put_bytes, put_signed, put_varint};
-use hourglass_model::entry::{Entry, Gap};
+use hourglass_model::entry::{Entry, Gap, GapReason};
 use hourglass_model::{Epoch, Topic, codec};
 use serde::{Deserialize, Serialize};
 
 use super::{Birth, Cursor, FlowSpec, Mark, Point, Refusal};
 use crate::regroup::Mask;
 
-/// Of a digest that only vouches for its producer, and stands for no item.
+/// The topic of a partial result that has only a watermark, and stands for no item.
 pub(crate) const PROGRESS_TOPIC: &str = "$progress";
 
 #[derive(Clone, Debug, PartialEq)]
@@ -58,7 +58,8 @@ pub(crate) enum Signal {
         refusal: Refusal,
     },
     /// The steps before this one, in its lane, are all that the source had.
-    Level {
+    #[serde(rename = "Level")]
+    CaughtUp {
         handle: u32,
     },
     /// The steps before this one, in its lane, are all that the relays had.
@@ -124,6 +125,13 @@ pub(crate) enum Change {
     Ended,
     Complete,
     Retired,
+}
+
+impl Change {
+    /// A gap of unknown size.
+    pub(crate) fn gap(reason: GapReason) -> Change {
+        Change::Gap(Gap { lost: None, reason })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

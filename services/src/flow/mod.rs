@@ -6,6 +6,7 @@
 mod birth;
 mod cursor;
 mod message;
+mod owed;
 mod tally;
 
 use std::time::Duration;
@@ -13,6 +14,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use hourglass_expr::{Condition, Filter, ItemView};
 use hourglass_model::codec::is_zero;
+use hourglass_model::entry::{Entry, Gap, GapReason, NoticeEvent};
 use hourglass_model::operator::DigestSpec;
 use hourglass_model::revision::Revision;
 use hourglass_model::time::Time;
@@ -27,6 +29,7 @@ pub use birth::{Birth, SETUP_LIMIT, STRAGGLER_LIMIT};
 pub(crate) use cursor::{Cursor, Lineage, Mark, Point};
 pub(crate) use message::{Ack, Body, Change, Freed, PROGRESS_TOPIC, Recipient, Signal, Step, read_mask, write_mask};
 pub use message::{FlowMessage, Open};
+pub use owed::OwedFlows;
 pub(crate) use tally::Tally;
 
 /// Whose a circuit is.
@@ -50,7 +53,7 @@ pub struct FlowSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub intervals: Vec<(Selection, Duration)>,
     pub filters: Vec<Filter>,
-    /// What passes the filters is digested for a query, and not sent itself.
+    /// The items that pass the filters are scanned for a query, and only partial results are sent.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub digest: Option<DigestSpec>,
     pub begin: Begin,
@@ -67,10 +70,10 @@ pub struct FlowSpec {
     /// It is for a `match="one"`, whose circuit looks for another producer once this flow is retired.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_sole: bool,
-    /// It rises when either end moves, and fences off whoever still opens the flow as it was.
+    /// The fencing token. It rises when either end moves, so that the old end can no longer open the flow.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub generation: u64,
-    /// A move waits for its acknowledgements, so those wait for nothing.
+    /// A move waits for its acknowledgements, so those are not delayed or batched.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub hurries: bool,
     /// Its sink is told when it has caught up, each time that its source comes within reach.
@@ -99,7 +102,7 @@ pub struct FlowSpec {
 }
 
 impl FlowSpec {
-    /// What `allow` rests on: that this manager sends this source's items to this sink.
+    /// The statement that the manager signs, and that `allow` rests on: that this manager sends this source's items to this sink.
     pub fn claim(&self) -> Vec<u8> {
         let FlowSpec { id: FlowId { circuit, number }, owner, source, sink, generation, .. } = self;
         format!("hourglass flow\0{circuit}\0{number}\0{}\0{source}\0{sink}\0{generation}", owner.manager).into_bytes()
@@ -111,12 +114,17 @@ impl FlowSpec {
     }
 
     /// It carries a moving stage's state, and no items.
-    pub(crate) fn is_of_image(&self) -> bool {
+    pub(crate) fn carries_snapshot(&self) -> bool {
         self.source.service.as_str().starts_with("$state/")
     }
 
     pub(crate) fn is_from_producer(&self) -> bool {
         !self.selections.is_empty()
+    }
+
+    /// Whether it takes a producer's items to a named circuit, with no end and through outages.
+    pub(crate) fn is_standing(&self) -> bool {
+        self.owner.name.is_some() && self.is_from_producer() && self.is_buffered() && self.stop == Stop::Never
     }
 
     /// The one of a source's topics that the circuit found it by.
@@ -210,14 +218,14 @@ pub enum Target {
         service: ServiceName,
         input: u32,
     },
-    /// The log of a store, or of a waypoint: a filter or buffer that is pinned away from its source.
+    /// The log of a store, or of a filter or buffer that is pinned away from its source.
     Stage(ServiceName),
-    /// One input of a query's engine, which takes digests.
+    /// One input of a query's engine, which takes partial results.
     Engine {
         service: ServiceName,
         input: u32,
     },
-    /// The image of a stage that is moving here.
+    /// The snapshot of a stage that is moving here.
     Image(ServiceName),
 }
 
@@ -245,10 +253,24 @@ pub enum Refusal {
     /// The network is changing; asking again soon will do.
     #[error("the way to it is changing")]
     Rerouted,
-    /// The flow has this later generation.
+    /// The flow has this higher fencing token.
     #[error("one of its ends has moved")]
     Moved(u64),
     /// Said only to a core that has offered to look for that relay.
     #[error("its next items are held only by a relay")]
     OnlyAtRelay,
+}
+
+/// One flow, as its sink sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FlowReport {
+    pub flow: FlowId,
+    pub health: Health,
+    pub begun: bool,
+    pub backlog: u64,
+}
+
+/// The notice of a gap of unknown size.
+pub(crate) fn gap_notice(producer: Option<Endpoint>, reason: GapReason) -> Entry {
+    Entry::notice(producer, NoticeEvent::Gap(Gap { lost: None, reason }))
 }

@@ -66,10 +66,11 @@ impl Record<'_> {
             && routes.iter().flat_map(|route| &self.readings[route.producer]).all(|reading| reading.accepted.is_some())
     }
 
-    fn expected_rows(&self, circuit: usize, plan: &Plan) -> Vec<Row> {
+    /// Over the readings that are dated before `end`.
+    fn expected_rows(&self, circuit: usize, plan: &Plan, end: Timestamp) -> Vec<Row> {
         let sources = Vec::from_iter(self.routes[circuit].iter().map(|route| {
             let mut items = ItemsBuilder::default();
-            for reading in &self.readings[route.producer] {
+            for reading in self.readings[route.producer].iter().filter(|reading| reading.event_time < end) {
                 items.push(PayloadKind::Json, Some(reading.event_time), reading.text.as_bytes());
             }
             let runs =
@@ -98,11 +99,20 @@ impl Record<'_> {
         let answers = &self.answers[&circuit];
         // Only a scenario that shortens `revise` can make a reading late.
         let may_be_late = self.scenario.circuits[circuit].shortens_revisions();
-        let is_checked = self.has_known_input(circuit) && !(may_be_late && answers.late_readings() > 0);
-        let (mut owed, mut stray): (BTreeMap<String, Vec<_>>, _) = (BTreeMap::new(), Vec::new());
-        let due =
-            if is_checked && !self.routes[circuit].is_empty() { self.expected_rows(circuit, plan) } else { Vec::new() };
+        // By a clock that was set back, the last windows lie in the future.
+        let is_waiting = (0..self.scenario.providers.len()).any(|id| {
+            self.has_suffered(id, |kind| matches!(kind, FaultKind::ClockStep { micros } if micros < -60_000_000))
+        });
         let given = Vec::from_iter(answers.first_rows().iter().map(|(_, row)| row));
+        // A tracked query's last row must then be right for the window that it names, or say that it is partial.
+        let stalled_row = given.last().filter(|_| is_waiting && plan.tracked_keys.is_some());
+        let end = stalled_row.and_then(|row| row.window.as_ref()?.end.parse().ok()).unwrap_or(Timestamp::MAX);
+        let is_checked = self.has_known_input(circuit)
+            && !(may_be_late && answers.late_readings() > 0)
+            && !stalled_row.is_some_and(|row| row.partial);
+        let (mut owed, mut stray): (BTreeMap<String, Vec<_>>, _) = (BTreeMap::new(), Vec::new());
+        let has_input = is_checked && !self.routes[circuit].is_empty();
+        let due = if has_input { self.expected_rows(circuit, plan, end) } else { Vec::new() };
         let unmet = plan.tracked_keys.as_ref().and_then(|keys| first_unmet(&given, &due, keys));
         let is_exact = is_checked && plan.tracked_keys.is_none();
         for row in due.iter().filter(|_| is_exact) {
@@ -123,10 +133,6 @@ impl Record<'_> {
             let producer = self.routes[circuit].first()?.producer;
             verdict.deliveries.push(Delivery { circuit, producer, posted, read: *read });
         }
-        // By a clock that was set back, the last windows lie in the future.
-        let is_waiting = (0..self.scenario.providers.len()).any(|id| {
-            self.has_suffered(id, |kind| matches!(kind, FaultKind::ClockStep { micros } if micros < -60_000_000))
-        });
         let unseen = Vec::from_iter(owed.into_values().flatten().filter(|_| !is_waiting));
 
         let ledger = &mut verdict.circuits[circuit];

@@ -31,7 +31,7 @@ use hourglass_services::time::Time;
 use self::digest::Digest;
 pub(crate) use self::digest::{UNREADABLE, is_default};
 pub(crate) use self::json::{fresh_name, write_row};
-pub(crate) use self::notes::{Notes, has_seen_more, seen_by_either};
+pub(crate) use self::notes::{Notes, has_seen_more, seen_by_either, widen};
 pub(crate) use self::prepared::{Prepared, horizon_of};
 use crate::program::{EngineProgram, Program, ScanProgram};
 use crate::track::{Coordinator, Feeder, Site};

@@ -53,6 +53,9 @@ struct State {
     due: BTreeSet<Group>,
     missing: Vec<Endpoint>,
     window: Option<Range<i64>>,
+    /// Readings in the window were left out, since they were dated far ahead when they came.
+    #[serde(default)]
+    is_partial: bool,
     /// Since the last round began.
     effort: u64,
     quiet_until: Time,
@@ -79,13 +82,23 @@ impl Coordinator {
 
     fn begin_round(&mut self, now: Time) {
         let (window, heard, state) = (self.holdings.window(), &mut self.holdings.heard, &mut self.state);
+        let before = (state.window.clone(), state.is_partial);
         let mut changes_all = std::mem::replace(&mut state.window, window.clone()) != window;
         (state.effort, state.quiet_until) = (0, now + SPACING);
+        let mut is_partial = false;
+        for (notes, window) in heard.notes.values_mut().zip(window.iter().cycle()) {
+            notes.partial.take_if(|(_, last)| *last < window.start);
+            is_partial |= notes.partial.is_some_and(|(first, _)| first < window.end);
+        }
+        changes_all |= state.is_partial != is_partial;
+        state.is_partial = is_partial;
         if std::mem::take(&mut heard.has_news_of_producers) || state.is_welcoming {
             let missing = heard.inflows.presences().into_iter().filter(|(_, word)| *word == Presence::Missing);
             let missing = Vec::from_iter(missing.map(|(name, _)| name));
             state.is_welcoming = now < state.welcome_until && missing != state.missing && !missing.is_empty();
             if state.is_welcoming && !heard.is_finished {
+                // The next round would no longer see that anything has changed for every group.
+                (state.window, state.is_partial) = before;
                 return;
             }
             (changes_all, state.is_welcoming) = (changes_all || missing != state.missing, false);
@@ -155,7 +168,8 @@ impl Coordinator {
         let frame = outer.with(program.slot, &values);
         let json = write_row(&program.headings, &Vec::from_iter(program.outputs.iter().map(|term| frame.value(term))));
         let missing = state.missing.iter().map(Endpoint::to_string).collect();
-        let marks = RowMarks { window, missing, bound: Some(program.claim(&answers)), ..RowMarks::default() };
+        let bound = Some(program.claim(&answers));
+        let marks = RowMarks { window, missing, bound, is_partial: state.is_partial, ..RowMarks::default() };
 
         let hash = xxh3_64(&codec::encode(&(Bytes::from(json.clone()), &marks)));
         let is_lone = program.keys.is_empty() && (state.has_given_all || state.given.contains_key(&group));

@@ -129,6 +129,7 @@ impl Holdings {
         let (has_changed, input) = self.heard.inflows.hear(flow, &mut message);
         self.heard.has_news_of_producers |= has_changed;
         let Some(input) = input else { return Ok(()) };
+        self.heard.has_news_of_producers |= message.notes.partial.is_some();
         self.heard.notes.entry(input).or_default().absorb(message.notes);
         for (measure, bank) in self.banks.iter_mut().enumerate().filter(|_| message.is_afresh) {
             let changed = bank.forget(flow);

@@ -15,13 +15,15 @@ use hourglass_services::revision::Revision;
 use super::message::{CellId, Message};
 use super::updates::{LARGEST, Updates, put_value};
 use super::{Feed, Feeding};
-use crate::engine::{Notes, Prepared, horizon_of, seen_by_either};
+use crate::engine::{Notes, Prepared, horizon_of, seen_by_either, widen};
 use crate::program::{ScanProgram, floor, in_range};
 use crate::run::Frame;
 
 /// A digest that has grown to this is sent at once.
 const FULL_BYTES: u64 = 256 << 10;
 const CELL_BYTES: u64 = 128;
+/// The times of the items that are left out are rounded up to this, so that a wrong clock costs few messages.
+const LEFT_OUT_STEP: i64 = 60 * 1_000_000;
 
 pub(crate) struct Feeder {
     program: Rc<(Prepared, Feeding)>,
@@ -124,7 +126,11 @@ impl Digester for Feeder {
         // never set, every item is from far ahead.
         let is_wanted = |item: &Item<'_>, notes: &mut Notes| {
             let is_wanted = span.is_none() || provenance.is_wall_suspect || in_range(item.time) <= horizon;
-            notes.far_ahead += u64::from(!is_wanted);
+            if !is_wanted {
+                let time = in_range(item.time);
+                notes.far_ahead += 1;
+                widen(&mut notes.partial, (time, floor(time, LEFT_OUT_STEP) + LEFT_OUT_STEP - 1));
+            }
             is_wanted
         };
         let seen = program.0.scan((run, provenance), self.bytes, &mut notes, is_wanted, |item, frame| {

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::SiteProgram;
 use super::holdings::Holdings;
 use super::message::{CellId, Message, Presence};
-use crate::engine::{Notes, has_seen_more, seen_by_either};
+use crate::engine::{Notes, has_seen_more, seen_by_either, widen};
 
 /// A message waits until this long after the one before, so that a burst costs one.
 const SPACING: Duration = Duration::from_millis(50);
@@ -34,6 +34,9 @@ struct Voice {
     /// The fields that it has said were seen, and those that it has said were misfits.
     told_seen: Option<u64>,
     told_misfits: BTreeSet<String>,
+    /// The times of the readings that it has said were left out.
+    #[serde(default)]
+    told_partial: Option<(i64, i64)>,
     has_said_all: bool,
     round: Option<Round>,
     quiet_until: Time,
@@ -58,7 +61,10 @@ impl Site {
     /// Counts in warnings go with whatever is sent next, but a new kind of warning is worth a message.
     fn has_notes(&self) -> bool {
         let is_news = |notes: &Notes| {
+            let is_told =
+                |(first, last): (i64, i64)| self.voice.told_partial.is_some_and(|it| it.0 <= first && last <= it.1);
             has_seen_more(notes.seen, self.voice.told_seen)
+                || !notes.partial.is_none_or(is_told)
                 || notes.misfits.keys().any(|field| !self.voice.told_misfits.contains(field))
         };
         self.holdings.heard.notes.values().any(is_news)
@@ -119,6 +125,12 @@ impl Site {
         message.notes.seen = message.notes.seen.filter(|seen| has_seen_more(Some(*seen), voice.told_seen));
         voice.told_seen = seen_by_either(voice.told_seen, message.notes.seen);
         voice.told_misfits.extend(message.notes.misfits.keys().cloned());
+        if let Some(times) = message.notes.partial {
+            widen(&mut voice.told_partial, times);
+        }
+        if message.is_afresh {
+            message.notes.partial = voice.told_partial;
+        }
         message.notes.failure.clone_from(&self.holdings.heard.failure);
         (message.serial, voice.serial) = (Some(voice.serial), voice.serial.wrapping_add(1));
         out.push(Emission::Digest(codec::encode(&message)));

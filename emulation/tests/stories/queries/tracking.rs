@@ -197,3 +197,18 @@ fn a_window_leaves_out_a_reading_from_far_ahead_but_none_by_a_clock_that_was_nev
     city.consume(&mut consumer, seconds(2));
     consumer.assert_near(100, &[]);
 }
+
+#[test]
+fn a_window_that_reaches_a_reading_which_was_left_out_is_partial() {
+    let mut city = city_of(&["amb"]);
+    let mut consumer = city.query("hospital", "", "SELECT count(*) AS n FROM t [RANGE 1m] WITHIN 0.05");
+    let start = city.begin_window(60);
+    city.measure("amb", 600, json!({}));
+    let mut is_partial_at = |second| {
+        city.run_until(start + second);
+        city.measure("amb", 0, json!({}));
+        city.consume(&mut consumer, seconds(2));
+        consumer.lines.last().unwrap()["partial"] == true
+    };
+    assert_eq!([10, 610, 670].map(&mut is_partial_at), [false, true, false]);
+}

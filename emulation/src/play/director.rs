@@ -1,5 +1,6 @@
 //! Watches the run, and ends it once everything has arrived or there is no more time.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::{Board, Part, Progress, Run, pause};
@@ -47,16 +48,22 @@ impl Run<'_> {
             if !has_arrived && !is_late {
                 continue;
             }
-            let mut stuck = self.backlogs(stage, Duration::ZERO).await;
+            let mut backlogs = self.backlogs(stage, Duration::ZERO).await;
             if is_late {
-                // A query sends a watermark now and then, which may be on its way at any one moment.
-                while !stuck.is_empty() && stage.now() < time + LONGEST_TRANSIT {
+                // A query's watermarks keep coming, so at any one moment some provider may have one in flight. But a
+                // provider that has an item which is stuck is never seen without a backlog.
+                while !backlogs.is_empty() && stage.now() < time + LONGEST_TRANSIT {
                     pause(stage).await;
-                    stuck = self.backlogs(stage, Duration::ZERO).await;
+                    let present = self.backlogs(stage, Duration::ZERO).await;
+                    backlogs.retain(|provider, _| present.contains_key(provider));
                 }
-                if !stuck.is_empty() {
-                    stuck = self.backlogs(stage, LONGEST_TRANSIT).await;
+                if !backlogs.is_empty() {
+                    let old = self.backlogs(stage, LONGEST_TRANSIT).await;
+                    backlogs = old.into_iter().filter(|(provider, _)| backlogs.contains_key(provider)).collect();
                 }
+            }
+            let mut stuck = Vec::from_iter(backlogs.into_values());
+            if is_late {
                 stuck.extend(self.blocked_producers(stage).await);
             }
             if stuck.is_empty() && !self.board().unfinished.contains(&true) || is_late {
@@ -69,8 +76,8 @@ impl Run<'_> {
     }
 
     /// Those in which an item has waited for at least `least_wait`, or that have a count and no item to date.
-    async fn backlogs(&self, stage: &impl Stage, least_wait: Duration) -> Vec<String> {
-        let mut stuck = Vec::new();
+    async fn backlogs(&self, stage: &impl Stage, least_wait: Duration) -> BTreeMap<usize, String> {
+        let mut stuck = BTreeMap::new();
         if (0..self.scenario.circuits.len()).any(|circuit| self.board().record.needs_the_dead(circuit)) {
             return stuck;
         }
@@ -83,7 +90,10 @@ impl Run<'_> {
                 && (longest_wait >= least_wait.as_secs_f64() || longest_wait == 0.0)
             {
                 let why = warnings.last().map_or("it may need more bandwidth, or a longer `settle`", |it| it);
-                stuck.push(format!("at the end, {count} items still wait at {}; {why}", self.name(provider)));
+                stuck.insert(
+                    provider,
+                    format!("at the end, {count} items still wait at {}; {why}", self.name(provider)),
+                );
             }
         }
         stuck

@@ -13,18 +13,21 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Network, SetupError};
 
+/// The most producers and operators that one circuit may name. Each costs a watch at three cores.
+pub(crate) const MAX_NEEDS: usize = 1024;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Need {
     pub(crate) kind: NeedKind,
     pub(crate) selection: Selection,
     pub(crate) provider: Option<ProviderName>,
     pub(crate) service: Option<ServiceName>,
-    /// The schema that the link above it carries.
+    /// The schema that the element's output link must carry.
     schema: Option<String>,
     /// How often its producers are asked to sample.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) interval: Option<Duration>,
-    /// The topics of the stores above it.
+    /// The topics of the stores between the element and the consumer.
     stored_as: Vec<Topic>,
 }
 
@@ -34,7 +37,7 @@ pub(crate) enum NeedKind {
     Operator,
 }
 
-/// Why a service that the registry found will not do.
+/// Why a service that the registry found cannot fill a need. A later variant is a nearer miss.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
 pub(crate) enum Unfit {
     #[error("is not announced in that role")]
@@ -54,7 +57,7 @@ pub(crate) enum Unfit {
 }
 
 impl Need {
-    /// In the order in which a walk of the circuit, parents first, meets them.
+    /// The circuit's needs, in the order of a depth-first walk that visits parents first.
     pub(crate) fn all_of(circuit: &Circuit, network: &dyn Network) -> Result<Vec<Need>, SetupError> {
         let mut needs = Vec::new();
         collect(&circuit.consumer.inputs, &circuit.consumer.inschemas, None, &[], network, &mut needs)?;
@@ -66,7 +69,7 @@ impl Need {
             selection: self.selection.clone(),
             provider: self.provider.clone(),
             service: self.service.clone(),
-            former: self.kind != NeedKind::Operator,
+            former: !self.is_operator(),
             returns: self.wants_one(),
         }
     }
@@ -74,6 +77,10 @@ impl Need {
     pub(crate) fn could_be(&self, source: &Endpoint) -> bool {
         self.provider.as_ref().is_none_or(|provider| *provider == source.provider)
             && self.service.as_ref().is_none_or(|service| *service == source.service)
+    }
+
+    pub(crate) fn is_operator(&self) -> bool {
+        self.kind == NeedKind::Operator
     }
 
     pub(crate) fn wants_one(&self) -> bool {
@@ -84,8 +91,8 @@ impl Need {
         matches!(self.kind, NeedKind::Producers { wait: true, .. })
     }
 
-    /// Reach is left out of this, since a circuit that wants every match takes in those that are away.
-    pub(crate) fn judge(&self, found: &Found, manager: &ProviderName) -> Result<(), Unfit> {
+    /// Reachability is not checked, because a circuit that wants every match also takes in producers that are offline.
+    pub(crate) fn check_fit(&self, found: &Found, manager: &ProviderName) -> Result<(), Unfit> {
         let offer = &found.listing.offer;
         match (self.kind, offer.role) {
             (NeedKind::Operator, ServiceRole::Operator) if found.listing.ended => return Err(Unfit::Ended),
@@ -103,17 +110,20 @@ impl Need {
         }
     }
 
-    /// A circuit that stores takes in another store only by asking for that store's very topic or endpoint.
+    /// A circuit that has a store may read another store only by asking for that store's exact topic or endpoint.
     fn would_loop(&self, store: &Found) -> bool {
         let topics = &store.listing.offer.description.topics;
-        let asked_for =
-            self.selection.topic.as_ref().is_some_and(|asked| topics.iter().any(|it| it.as_str() == asked.as_str()));
+        let asked_for = self
+            .selection
+            .topic
+            .as_ref()
+            .is_some_and(|asked| topics.iter().any(|topic| topic.as_str() == asked.as_str()));
         let stores_there = topics.iter().any(|topic| self.stored_as.contains(topic));
         !self.stored_as.is_empty() && self.service.is_none() && (!asked_for || stores_there)
     }
 }
 
-/// `schema` is what the link above a filter, buffer or store carries, which is also what goes into it.
+/// `schema` is the output schema of the filter, buffer or store that the inputs feed, and so is expected of them too.
 fn collect(
     inputs: &[Node],
     inschemas: &BTreeMap<usize, String>,
@@ -173,7 +183,7 @@ pub(crate) fn resolve(host: &Host, network: &dyn Network) -> Result<ProviderName
 
 impl fmt::Display for Need {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(if self.kind == NeedKind::Operator { "operator" } else { "producer" })?;
+        out.write_str(if self.is_operator() { "operator" } else { "producer" })?;
         match (&self.provider, &self.service) {
             (Some(provider), Some(service)) => write!(out, " `{provider}/{service}`")?,
             (Some(provider), None) => write!(out, " at `{provider}`")?,

@@ -1,19 +1,19 @@
-//! What a manager and the providers that host its circuits' operators say to each other.
+//! The messages between a manager and the providers that host its circuits' stages.
 
-use hourglass_model::{CircuitId, FlowId, ProviderName};
-use hourglass_services::layer::{FlowReport, PlanBackup, Share, StageReport};
+use std::collections::BTreeMap;
+
+use hourglass_model::{CircuitId, FlowId, ProviderName, ServiceName};
+use hourglass_services::layer::{FlowReport, Gauge, PlanBackup, Share, StageReport, Vacancy};
 use serde::{Deserialize, Serialize};
-
-use crate::Survey;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Order {
     Assign(Box<Assignment>),
     /// This flow's source is gone for good.
     Detach(FlowId),
-    /// What is relayed of this flow in this generation is wanted no more, unless the core is home to one of these.
+    /// Drop the relay of this flow with this fencing token, unless the receiving core is home to one of these providers.
     DropRelay(FlowId, u64, Vec<ProviderName>),
-    /// This flow's sink has had all that it will get.
+    /// This flow's sink has received everything that it will get.
     Finished(FlowId),
     Remove(CircuitId),
     Survey(Survey),
@@ -22,40 +22,71 @@ pub enum Order {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Assignment {
     pub serial: u64,
-    /// One that lists the stages is all of the host's part, and wants a report on all of it.
+    /// If this lists the stages, it is the host's whole fragment, and the host reports on every flow.
     pub share: Share,
 }
 
-/// A host's word on its part, given once what it reports is on disk.
+/// A host's report on its fragment of a circuit. It is sent once what it reports is on disk.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Report {
     pub circuit: CircuitId,
     /// The assignments that this answers.
     pub serials: Vec<u64>,
     pub flows: Vec<FlowReport>,
-    /// Why the assignment could not be carried out, as said of the host.
-    pub fault: Option<String>,
-    /// All that its queries have to warn of.
+    /// Why the assignment could not be carried out.
+    pub fault: Option<HostError>,
+    /// All current warnings of the circuit's queries at the host.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub stages: Vec<StageReport>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_draining: bool,
-    /// A module or a query of the circuit's has stopped there.
+    /// One of the circuit's modules or queries has stopped at the host.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_failed: bool,
-    /// It has had this edition of the circuit, which is later than the assignment's.
+    /// The host has seen this plan version, which is later than the assignment's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub has_edition: Option<u64>,
-    /// It has had this plan of the circuit, which is later than the assignment's.
+    /// The host holds this plan, which is later than the assignment's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub later_plan: Option<PlanBackup>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub later_hosts: Vec<LaterHost>,
 }
 
-/// Two generations of this flow have met at a provider, and the later one leads to `host`.
+impl Report {
+    pub fn new(circuit: CircuitId) -> Report {
+        Report {
+            circuit,
+            serials: Vec::new(),
+            flows: Vec::new(),
+            fault: None,
+            warnings: Vec::new(),
+            stages: Vec::new(),
+            is_draining: false,
+            has_failed: false,
+            has_edition: None,
+            later_plan: None,
+            later_hosts: Vec::new(),
+        }
+    }
+}
+
+/// Why a host did not carry out an assignment. It is displayed after the host's name.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum HostError {
+    /// Sent on the host's behalf by a provider that has no route to it. The serialized name is part of the protocol.
+    #[error("it is out of reach")]
+    #[serde(rename = "it is out of reach")]
+    Unreachable,
+    /// Trying again soon would not help, for this reason.
+    #[error("{0}")]
+    #[serde(untagged)]
+    Refused(String),
+}
+
+/// A provider has seen this flow opened with two fencing tokens. The later token, `generation`, leads to `host`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LaterHost {
     pub flow: FlowId,
@@ -63,25 +94,44 @@ pub struct LaterHost {
     pub host: ProviderName,
 }
 
-impl Report {
-    /// The fault with which a provider on the way answers for a host that it cannot reach.
-    pub const OUT_OF_REACH: &str = "it is out of reach";
+/// Asks a provider for its round trips, its spare capacity, and its measurements of some services.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Survey {
+    pub circuit: CircuitId,
+    /// The services to measure, each with the fingerprint of the work that the circuit would share there.
+    pub services: BTreeMap<ServiceName, Option<u64>>,
+}
 
-    pub fn new(circuit: CircuitId) -> Report {
-        let (serials, flows, fault, warnings, stages, is_draining, has_failed, has_edition, later_plan, later_hosts) =
-            Default::default();
-        Report {
-            circuit,
-            serials,
-            flows,
-            fault,
-            warnings,
-            stages,
-            is_draining,
-            has_failed,
-            has_edition,
-            later_plan,
-            later_hosts,
+/// The reply to a [`Survey`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sounding {
+    pub circuit: CircuitId,
+    /// `None` if the provider is unreachable, and another has replied on its behalf.
+    pub place: Option<(Bearings, Vacancy)>,
+    pub gauges: BTreeMap<ServiceName, Gauge>,
+}
+
+/// How far a provider is from its peers.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Bearings {
+    /// The provider's home core, if the provider is an edge.
+    pub home: Option<ProviderName>,
+    /// In microseconds.
+    pub round_trips: BTreeMap<ProviderName, u32>,
+}
+
+#[cfg(test)]
+mod tests {
+    use hourglass_model::codec::{decode, encode};
+
+    use super::*;
+
+    #[test]
+    fn a_host_error_is_a_plain_string_on_the_wire() {
+        let refused = HostError::Refused("its disk is full".to_owned());
+        for (error, text) in [(HostError::Unreachable, "it is out of reach"), (refused, "its disk is full")] {
+            assert_eq!(encode(&error), encode(text));
+            assert_eq!(decode(&encode(text)), Ok(error));
         }
     }
 }

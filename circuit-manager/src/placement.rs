@@ -1,27 +1,28 @@
-//! Choosing a place for each operator of a tree, so that the slowest way from a sensor to the consumer costs least.
+//! Chooses a place for each operator of a tree, so that the slowest path from a sensor to the consumer costs least.
 //!
-//! Dynamic programming gives the best placement where places have room for all. Where it overfills one, the search
-//! branches on which of the operators there must go elsewhere, cheapest branch first, so that is still the best.
+//! Dynamic programming gives the best placement if every place has room. If that placement overfills a place, the search
+//! branches on which of the operators there must go elsewhere. It takes the cheapest branch first, so the result is
+//! still optimal.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 
 /// How many pairs of places the search may look at before it settles for a placement that merely fits.
-const MOST_STEPS: usize = 12_000_000;
-const MOST_BRANCHES: usize = 20_000;
-/// Elsewhere bytes are cheap but not free: carrying them for this many microseconds costs one toll. So of two places on
-/// one way, that where they shrink sooner wins.
+const MAX_STEPS: usize = 12_000_000;
+const MAX_BRANCHES: usize = 20_000;
+/// Off an edge's link, bytes are cheap but not free: carrying them for this many microseconds costs one toll. So of two
+/// places on one path, the place that shrinks the data sooner wins.
 const TOLL_DISTANCE: u64 = 1 << 21;
 
 /// Costs are in microseconds.
 #[derive(Clone, Debug, Default)]
 pub struct Problem {
-    /// The way from each place to each, row by row.
+    /// The delay from each place to each other place, row by row.
     pub delays: Vec<u32>,
-    /// One for each place: it is behind a link of its own, which takes a toll.
+    /// For each place, whether it is behind a link of its own. Crossing that link costs a toll.
     pub is_edge: Vec<bool>,
     pub consumer: usize,
-    /// A task comes after the one that it feeds. A sensor is a task with one site.
+    /// A task comes after the task that it feeds. A sensor is a task with one site.
     pub tasks: Vec<Task>,
     /// How many tasks each pool has room for.
     pub pools: Vec<usize>,
@@ -31,11 +32,11 @@ pub struct Problem {
 pub struct Task {
     /// `None` is the consumer.
     pub feeds: Option<usize>,
-    /// What its output costs on an edge's link.
+    /// The cost of sending the task's output over an edge's link.
     pub toll: u32,
-    /// The same for all that go where it goes, since those arrive over one link.
+    /// The sum of the tolls of all tasks that feed the same task, since their outputs arrive over one link.
     pub joint_toll: u32,
-    /// Of those that cost the same, the first is taken.
+    /// Where the task may run. Of sites that cost the same, the first is taken.
     pub sites: Vec<Site>,
 }
 
@@ -49,25 +50,28 @@ pub struct Site {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Solution {
     pub cost: u64,
-    /// For each task, which of its sites.
+    /// For each task, the index of the site that was chosen.
     pub sites: Vec<usize>,
 }
 
 /// Tasks, each with a pool that it is kept out of.
 type Bans = BTreeSet<(usize, usize)>;
 
+/// The cost of a banned site.
 const NEVER: u64 = u64::MAX / 2;
 
 impl Problem {
     #[inline]
     pub fn transit(&self, from: usize, to: usize, task: &Task) -> u64 {
-        let (delay, joint_toll) = (u64::from(self.delays[from * self.is_edge.len() + to]), u64::from(task.joint_toll));
+        let delay = u64::from(self.delays[from * self.is_edge.len() + to]);
+        let joint_toll = u64::from(task.joint_toll);
         let tolls = u64::from(self.is_edge[from]) * u64::from(task.toll) + u64::from(self.is_edge[to]) * joint_toll;
         if from == to { 0 } else { delay + tolls + delay * joint_toll / TOLL_DISTANCE }
     }
 
     pub fn cost_of(&self, sites: &[usize]) -> u64 {
-        let (mut slowest, mut total) = (vec![0; self.tasks.len()], 0);
+        let mut slowest = vec![0; self.tasks.len()];
+        let mut total = 0;
         for (at, task) in self.tasks.iter().enumerate().rev() {
             let site = task.sites[sites[at]];
             let to = task.feeds.map_or(self.consumer, |next| self.tasks[next].sites[sites[next]].place);
@@ -78,7 +82,7 @@ impl Problem {
         total
     }
 
-    /// A pool that has too many, with one task more than it has room for.
+    /// The first pool that is overfilled, with one more of its tasks than it has room for.
     fn overfilled(&self, sites: &[usize]) -> Option<(usize, Vec<usize>)> {
         let mut users: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
         self.tasks.iter().zip(sites).enumerate().find_map(|(at, (task, site))| {
@@ -92,14 +96,15 @@ impl Problem {
     pub fn solve(&self) -> Option<Solution> {
         let sites = |task: Option<usize>| task.map_or(1, |task| self.tasks[task].sites.len());
         let steps: usize = self.tasks.iter().map(|task| task.sites.len() * sites(task.feeds)).sum();
-        let (mut left, mut tried) = ((MOST_STEPS / steps.max(1)).min(MOST_BRANCHES), BTreeSet::new());
+        let mut left = (MAX_STEPS / steps.max(1)).min(MAX_BRANCHES);
+        let mut tried = BTreeSet::new();
         let first = self.best_despite(&Bans::new())?;
         // Of branches that cost the same, the deepest is the nearest to fitting.
         let mut branches = BinaryHeap::from([(Reverse(first.cost), 0, Bans::new(), first.sites)]);
         while let Some((Reverse(cost), _, bans, sites)) = branches.pop() {
             let Some((pool, users)) = self.overfilled(&sites) else { return Some(Solution { cost, sites }) };
             if left < users.len() {
-                return self.mend(sites);
+                return self.fit_greedily(sites);
             }
             left -= users.len();
             for bans in users.into_iter().map(|task| &bans | &Bans::from([(task, pool)])) {
@@ -112,7 +117,7 @@ impl Problem {
 
     fn best_despite(&self, bans: &Bans) -> Option<Solution> {
         let is_banned = |task: usize, site: &Site| site.pool.is_some_and(|pool| bans.contains(&(task, pool)));
-        // For each task and site, when its slowest input would be there, and then when its output would leave.
+        // For each task and site, first when its slowest input would arrive, and then when its output would leave.
         let mut ready = Vec::from_iter(self.tasks.iter().map(|task| vec![0; task.sites.len()]));
         let best_for = |task: &Task, ready: &[u64], to: usize| {
             let arrivals = task.sites.iter().zip(ready).map(|(site, ready)| ready + self.transit(site.place, to, task));
@@ -123,7 +128,7 @@ impl Problem {
             for (site, ready) in task.sites.iter().zip(&mut own[0]) {
                 *ready = if is_banned(at, site) { NEVER } else { *ready + u64::from(site.work) };
             }
-            for next in task.feeds.into_iter() {
+            if let Some(next) = task.feeds {
                 for (site, waits) in self.tasks[next].sites.iter().zip(&mut earlier[next]) {
                     *waits = best_for(task, &own[0], site.place).0.max(*waits);
                 }
@@ -139,8 +144,8 @@ impl Problem {
         Some(solution)
     }
 
-    /// Takes tasks out of overfilled pools one at a time, each time the one that costs least to move.
-    fn mend(&self, mut sites: Vec<usize>) -> Option<Solution> {
+    /// Takes tasks out of overfilled pools one at a time, each time the task that costs least to move.
+    fn fit_greedily(&self, mut sites: Vec<usize>) -> Option<Solution> {
         while let Some((_, users)) = self.overfilled(&sites) {
             let mut room = self.pools.clone();
             for pool in self.tasks.iter().zip(&sites).filter_map(|(task, site)| task.sites[*site].pool) {
@@ -168,7 +173,7 @@ mod tests {
     use super::*;
 
     /// Delays need not be the same both ways, nor any shorter than a detour.
-    fn drawn(random: &mut Rng, tasks: usize, places: usize) -> Problem {
+    fn random_problem(random: &mut Rng, tasks: usize, places: usize) -> Problem {
         let task = |at: usize, random: &mut Rng| {
             let sites = (0..random.usize(1..=places.min(4))).map(|_| {
                 let place = random.usize(..places);
@@ -191,10 +196,10 @@ mod tests {
         }
     }
 
-    /// Written from the definition, without the solver's help: the cost of the dearest way from any task.
-    fn judged(problem: &Problem, sites: &[usize]) -> Option<u64> {
+    /// Written from the definition, without the solver's help: the cost of the most expensive path from any task.
+    fn cost_by_definition(problem: &Problem, sites: &[usize]) -> Option<u64> {
         let site = |task: usize| problem.tasks[task].sites[sites[task]];
-        let way = |first: usize| {
+        let path = |first: usize| {
             let costs = std::iter::successors(Some(first), |task| problem.tasks[*task].feeds).map(|task| {
                 let (from, to) =
                     (site(task).place, problem.tasks[task].feeds.map_or(problem.consumer, |it| site(it).place));
@@ -207,15 +212,15 @@ mod tests {
         };
         let fits =
             |(pool, room): (usize, &usize)| (0..sites.len()).filter(|it| site(*it).pool == Some(pool)).count() <= *room;
-        (0..sites.len()).map(way).max().filter(|_| problem.pools.iter().enumerate().all(fits))
+        (0..sites.len()).map(path).max().filter(|_| problem.pools.iter().enumerate().all(fits))
     }
 
     #[test]
-    fn it_equals_brute_force() {
+    fn the_solver_equals_brute_force() {
         let (mut solved, mut constrained) = (0, 0);
         for seed in 0..4000 {
             let mut random = Rng::with_seed(seed);
-            let problem = drawn(&mut random, 1 + seed as usize % 7, 2 + seed as usize % 5);
+            let problem = random_problem(&mut random, 1 + seed as usize % 7, 2 + seed as usize % 5);
             let every = (0..problem.tasks.iter().map(|task| task.sites.len()).product()).map(|mut number: usize| {
                 let digit = |task: &Task| {
                     let site = number % task.sites.len();
@@ -224,9 +229,9 @@ mod tests {
                 };
                 Vec::from_iter(problem.tasks.iter().map(digit))
             });
-            let (best, found) = (every.filter_map(|sites| judged(&problem, &sites)).min(), problem.solve());
+            let (best, found) = (every.filter_map(|sites| cost_by_definition(&problem, &sites)).min(), problem.solve());
             assert_eq!(
-                found.as_ref().map(|it| (Some(it.cost), judged(&problem, &it.sites))),
+                found.as_ref().map(|it| (Some(it.cost), cost_by_definition(&problem, &it.sites))),
                 best.map(|_| (best, best)),
                 "seed {seed}"
             );
@@ -238,13 +243,13 @@ mod tests {
 
     #[test]
     fn a_case_too_large_to_search_is_still_given_a_placement_that_fits() {
-        let mut problem = drawn(&mut Rng::with_seed(1), 12, 200);
+        let mut problem = random_problem(&mut Rng::with_seed(1), 12, 200);
         problem.pools = vec![1; 200];
         for (at, task) in problem.tasks.iter_mut().enumerate() {
             let sites = (0..200).map(|place| Site { place, work: 1, pool: Some(place) });
             (task.feeds, task.sites) = (at.checked_sub(1), sites.collect());
         }
         let found = problem.solve().unwrap();
-        assert_eq!(judged(&problem, &found.sites), Some(found.cost));
+        assert_eq!(cost_by_definition(&problem, &found.sites), Some(found.cost));
     }
 }

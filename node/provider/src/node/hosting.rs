@@ -1,6 +1,6 @@
 //! Doing this provider's part of a circuit as its manager orders, and reporting back. The manager may be this provider.
 
-use hourglass_circuit_manager::{Assignment, LaterHost, Network, Order, Report};
+use hourglass_circuit_manager::{Assignment, HostError, LaterHost, Network, Order, Report};
 use hourglass_model::{CircuitId, FlowId, ProviderName};
 use hourglass_registry::Registry;
 use hourglass_services::flow::FlowSpec;
@@ -65,7 +65,7 @@ impl Node {
             Some(AttachError::LaterPlan(plan)) => report.later_plan = Some(plan.clone()),
             _ => {}
         }
-        report.fault = fault.map(|fault| fault.to_string()).or(report.fault.take());
+        report.fault = fault.map(|fault| HostError::Refused(fault.to_string())).or(report.fault.take());
     }
 
     fn report_to(&mut self, manager: ProviderName, circuit: CircuitId) -> &mut Report {

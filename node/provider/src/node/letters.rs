@@ -2,7 +2,7 @@
 //!
 //! An edge has only its home. Cores are all linked, and reach an edge through its home.
 
-use hourglass_circuit_manager::{Order, Report, Sounding};
+use hourglass_circuit_manager::{HostError, Order, Report, Sounding};
 use hourglass_model::ProviderName;
 use hourglass_registry::Registry;
 
@@ -70,8 +70,8 @@ impl Node {
     fn return_to_sender(&mut self, letter: Letter) {
         let is_member =
             !self.is_core() || self.around.directory.get(&letter.to).is_some_and(|member| !member.is_revoked());
-        let fault =
-            Some(if is_member { Report::OUT_OF_REACH } else { "it is not a member of this network" }.to_owned());
+        let not_a_member = HostError::Refused("it is not a member of this network".to_owned());
+        let fault = Some(if is_member { HostError::Unreachable } else { not_a_member });
         let text = match letter.text {
             Text::Order(Order::Assign(it)) => Text::Report(Report { fault, ..Report::new(it.share.circuit) }),
             Text::Order(Order::Survey(it)) => {

@@ -1,6 +1,6 @@
 //! Internal to Hourglass: scenarios, played on a virtual network or by real processes behind relays, and their reports.
 
-// No future of a stage's ever crosses a thread, so nobody needs to ask that it be `Send`.
+// A stage's futures never cross a thread, so no caller needs a `Send` bound on them.
 #![allow(async_fn_in_trait)]
 
 mod ledger;

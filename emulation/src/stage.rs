@@ -1,7 +1,7 @@
-//! What a scenario is played on: virtual providers, or real processes.
+//! The environment that a scenario runs in: virtual providers, or real processes.
 //!
-//! The applications and the faults are written once, as futures over a [`Stage`]. The virtual stage polls them all on
-//! one thread, in an order that the seed fixes. The real one gives each a thread, on which every call simply blocks.
+//! The applications and the faults are written once, as async tasks over a [`Stage`]. The virtual stage polls all tasks
+//! on one thread, in an order that the seed fixes. The real stage gives each task a thread, on which every call blocks.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -13,44 +13,45 @@ use crate::network::{HostId, Way};
 use crate::report::Placed;
 use crate::scenario::{Circuit, Offer, ProviderId};
 
-/// It comes with every provider running and a member, and every link shaped. A provider's [`HostId`] is its id.
+/// A new stage has every provider running and joined, and every link shaped. A provider's [`HostId`] is its id.
 pub trait Stage: Sized {
-    /// A consumer's place in a circuit. The default is just after its last acknowledgement.
+    /// A consumer's read position in a circuit. The default is just after the last acknowledgement.
     type Reader: Default;
 
-    /// Plays all of a cast's parts at once, until part 0 has ended. The others are then stopped wherever they are:
-    /// their calls may fail, but no sleep of theirs returns.
+    /// Runs all of a cast's tasks at once, until task 0 has ended. The other tasks are then stopped wherever they are:
+    /// their calls may fail, and their sleeps never return.
     fn perform(&self, cast: &impl Cast);
 
-    /// Makes this moment the scenario's time zero, and starts the links' traces. Gives the time by a clock that is right.
+    /// Makes this moment the scenario's time zero, and starts the links' traces. Returns the true wall time.
     fn begin(&self) -> Timestamp;
-    /// From time zero; before that, from any earlier moment.
+    /// The time since time zero. Before [`begin`](Self::begin), the time since some earlier moment.
     fn now(&self) -> Duration;
     async fn sleep_until(&self, time: Duration);
 
-    /// It lasts until it is ended.
+    /// Announces a service whose lease never lapses.
     async fn announce(&self, offer: &Offer, is_operator: bool) -> Result<(), Refusal>;
-    /// Each reading is a JSON object. All are accepted or none, and under one key only once.
+    /// Each reading is a JSON object. All are accepted or none. `key` is an idempotency key.
     async fn post(&self, offer: &Offer, readings: &[String], key: u64) -> Result<(), Refusal>;
     async fn end(&self, offer: &Offer) -> Result<(), Refusal>;
-    /// Announces an operator and feeds it, through any fault. It returns only if the service itself fails, with why.
+    /// Announces an operator and runs it, through any fault. Returns only if the service itself fails, with the reason.
     async fn operate(&self, offer: &Offer, service: impl Service + Clone) -> String;
 
-    /// Uploads its modules, and puts it under its name.
+    /// Uploads the circuit's modules, and opens the circuit under its name.
     async fn open(&self, circuit: &Circuit) -> Result<(), Refusal>;
-    /// Waits until there are lines after the reader's place, keeping the lease meanwhile, and moves it past them.
-    /// Returns none once the circuit is complete.
+    /// Waits for lines after the reader's position, renewing the lease meanwhile, and advances the reader past them.
+    /// Returns no lines once the circuit is complete.
     async fn read(&self, circuit: &Circuit, reader: &mut Self::Reader) -> Result<Vec<Line>, Refusal>;
     async fn acknowledge(&self, circuit: &Circuit, reader: &Self::Reader) -> Result<(), Refusal>;
     async fn delete(&self, circuit: &Circuit) -> Result<(), Refusal>;
-    /// Where its manager says that its operators run.
+    /// Where the circuit's operators run, according to its manager.
     async fn placement(&self, circuit: &Circuit) -> Result<Vec<Placed>, Refusal>;
     async fn move_operator(&self, circuit: &Circuit, operator: &str, to: &ProviderName) -> Result<(), Refusal>;
-    /// Asked at `core`. Gives the manager and the name of the circuit of each module that `provider` still has.
+    /// Drains `provider`, or undoes that, by a request to `core`. Returns the modules that `provider` still runs.
     async fn drain(&self, core: ProviderId, provider: &ProviderName, is_draining: bool) -> Result<Copies, Refusal>;
 
     async fn status(&self, provider: ProviderId) -> Result<Status, Refusal>;
-    /// How many of the scenario's circuits it manages or has a part in, and how many the registry lists when asked there.
+    /// Returns how many of the scenario's circuits the provider manages or has a fragment of, and how many the registry
+    /// lists when it is asked at that provider.
     async fn circuit_state(&self, provider: ProviderId) -> Result<(usize, usize), Refusal>;
 
     /// The error says why the change could not be made, such as a provider that refuses to start.
@@ -59,27 +60,30 @@ pub trait Stage: Sized {
     fn files(&self, _: ProviderId) -> Option<Vec<Vec<u8>>> {
         None
     }
-    /// Why providers have ended by themselves since this was last asked.
+    /// The providers that have exited by themselves since the last call, each with the reason.
     fn take_failures(&self) -> Vec<(ProviderId, String)>;
     /// The bytes that have arrived from one provider at another, with their TCP/IP headers.
     fn carried(&self) -> BTreeMap<(HostId, HostId), u64>;
 }
 
+/// The modules that run on a provider, each given by its circuit's manager and name.
 pub type Copies = Vec<(String, Option<String>)>;
 
+/// A set of numbered tasks that run at once.
 pub trait Cast: Sync {
+    /// How many tasks there are.
     fn parts(&self) -> usize;
-    async fn play(&self, part: usize, stage: &impl Stage);
+    async fn play(&self, task: usize, stage: &impl Stage);
 }
 
 #[derive(Debug)]
 pub struct Status {
     pub backlog_items: u64,
     pub relayed_items: u64,
-    /// In seconds, of the oldest among those two.
+    /// The age in seconds of the oldest item in the backlog or a relay.
     pub longest_wait: f64,
     pub unclaimed_items: u64,
-    /// To any peer.
+    /// Whether the provider has a link to any peer.
     pub is_connected: bool,
     pub warnings: Vec<String>,
 }
@@ -107,7 +111,7 @@ pub enum RefusalKind {
     Other,
 }
 
-/// One step of a fault. No two that stop, start or touch the files of one provider are under way at once.
+/// One step of a fault. For one provider, only one step that stops it, starts it or touches its files runs at a time.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Change {
     Cut(Way),
@@ -117,21 +121,21 @@ pub enum Change {
     Stop(ProviderId),
     Kill(ProviderId),
     CutPower(ProviderId),
-    /// It is not running.
+    /// The provider must not be running.
     Start(ProviderId),
-    /// Copies its files as they are at one moment, whether it runs or not, under a number of the caller's.
+    /// Takes a snapshot of the provider's files, whether it runs or not. The caller chooses the backup's number.
     Backup(ProviderId, usize),
-    /// It is not running. Its files and its key become those of that backup.
+    /// Replaces a stopped provider's files and key with those of the numbered backup.
     Restore(ProviderId, usize),
-    /// It is not running. It loses its files and its key, and is invited anew by the second provider.
+    /// Deletes a stopped provider's files and key. The second provider invites it anew.
     Wipe(ProviderId, ProviderId),
-    /// The number picks the byte, among all of its journals, snapshots and segments.
+    /// The number picks the byte, among all of the provider's journals, snapshots and segments.
     FlipBit(ProviderId, u64),
-    /// It is not running. Its newest journal is cut to this fraction, or deleted.
+    /// Truncates a stopped provider's newest journal to this fraction of its length, or with `None` deletes it.
     LoseJournal(ProviderId, Option<f64>),
-    /// At the second provider.
+    /// Revokes the first provider, by a request to the second.
     Revoke(ProviderId, ProviderId),
-    /// It keeps its files and its key, and starts next with a new invite from the second provider.
+    /// The provider keeps its files and its key, and next starts with a new invite from the second provider.
     InviteBack(ProviderId, ProviderId),
     FillDisk(ProviderId, bool),
     FailSyncs(ProviderId, bool),

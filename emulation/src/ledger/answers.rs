@@ -10,8 +10,8 @@ use hourglass_model::Timestamp;
 pub(super) struct Answers {
     /// The final rows as they first came, each with when it was read.
     first_rows: Vec<(Duration, Item)>,
-    /// The producer and the JSON of each row that stands, by its time and the start of its window.
-    standing: BTreeMap<(Timestamp, Timestamp), Vec<(String, String)>>,
+    /// The producer and the JSON of each row that has not been replaced, by its time and the start of its window.
+    current: BTreeMap<(Timestamp, Timestamp), Vec<(String, String)>>,
     provisional_rows: u64,
     revisions: u64,
     late_readings: u64,
@@ -23,12 +23,12 @@ fn time_of(text: &str) -> Timestamp {
 }
 
 impl Answers {
-    /// Gives whether the line is an answer, and not news of a producer.
+    /// Returns whether the line is a query's result, and not a notice about a producer.
     pub(super) fn read(&mut self, line: &Line, now: Duration) -> bool {
         match line {
             Line::Item(row) if row.is_final => {
                 let start = row.window.as_ref().map_or(&row.time, |window| &window.start);
-                let rows = self.standing.entry((time_of(&row.time), time_of(start))).or_default();
+                let rows = self.current.entry((time_of(&row.time), time_of(start))).or_default();
                 rows.push((row.producer.clone(), row.data.to_string()));
                 self.first_rows.push((now, row.clone()));
             }
@@ -47,9 +47,9 @@ impl Answers {
     fn revise(&mut self, Notice { window, producer, rows, .. }: &Notice) {
         let Some(window) = window else { return self.failure = Some("a revision names no window".to_owned()) };
         let time = Timestamp::from_micros(time_of(&window.end).as_micros() - 1);
-        let standing = self.standing.entry((time, time_of(&window.start))).or_default();
-        standing.retain(|(own, _)| producer.as_ref().is_some_and(|producer| producer != own));
-        standing.extend(rows.iter().map(|row| (producer.clone().unwrap_or_default(), row.to_string())));
+        let current = self.current.entry((time, time_of(&window.start))).or_default();
+        current.retain(|(own, _)| producer.as_ref().is_some_and(|producer| producer != own));
+        current.extend(rows.iter().map(|row| (producer.clone().unwrap_or_default(), row.to_string())));
         self.revisions += 1;
     }
 
@@ -58,8 +58,8 @@ impl Answers {
     }
 
     /// The time and the JSON of each final row that no revision has replaced, and of those that revisions brought.
-    pub(super) fn standing_rows(&self) -> impl DoubleEndedIterator<Item = (Timestamp, &str)> {
-        self.standing.iter().flat_map(|((time, _), rows)| rows.iter().map(|(_, json)| (*time, json.as_str())))
+    pub(super) fn current_rows(&self) -> impl DoubleEndedIterator<Item = (Timestamp, &str)> {
+        self.current.iter().flat_map(|((time, _), rows)| rows.iter().map(|(_, json)| (*time, json.as_str())))
     }
 
     pub(super) fn provisional_rows(&self) -> u64 {
@@ -93,12 +93,12 @@ mod tests {
         };
         let revision = |more: &str| format!(r#"{{"offset":2,"notice":"revised",{window},"revision":1,{more}}}"#);
         let mut answers = Answers::default();
-        let mut standing_after = |line: String| {
+        let mut current_after = |line: String| {
             assert!(answers.read(&Line::parse(line).unwrap(), Duration::ZERO));
-            String::from_iter(answers.standing_rows().map(|(_, json)| json))
+            String::from_iter(answers.current_rows().map(|(_, json)| json))
         };
-        assert_eq!([standing_after(row("a/s", 1)), standing_after(row("b/s", 2))], ["1", "12"]);
-        assert_eq!(standing_after(revision(r#""producer":"a/s","rows":[3,4]"#)), "234");
-        assert_eq!(standing_after(revision(r#""rows":[]"#)), "");
+        assert_eq!([current_after(row("a/s", 1)), current_after(row("b/s", 2))], ["1", "12"]);
+        assert_eq!(current_after(revision(r#""producer":"a/s","rows":[3,4]"#)), "234");
+        assert_eq!(current_after(revision(r#""rows":[]"#)), "");
     }
 }

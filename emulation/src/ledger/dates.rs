@@ -26,7 +26,7 @@ impl Origin {
         if is_live { Origin(began.as_micros() / 1000) } else { Origin::default() }
     }
 
-    /// In milliseconds, of a producer's reading with this index. A device's batch covers the time since its last.
+    /// The event time in milliseconds of a producer's reading with this index. A batch covers the time since the last.
     pub(super) fn date(self, producer: &Producer, index: usize, posted: Duration) -> i64 {
         let Producer { clocks, every, batch, .. } = producer;
         let disorder = fastrand::Rng::with_seed(index as u64).fork().i64(0..=clocks.disorder.as_millis() as i64);

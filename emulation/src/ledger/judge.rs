@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::case::Case;
+use super::audit::Audit;
 use super::{Event, Record};
 use crate::report::{Ledger, QueryReport};
 
@@ -20,12 +20,12 @@ pub(super) enum Fate {
 #[derive(Default)]
 pub(crate) struct Verdict {
     pub(super) circuits: Vec<Ledger>,
-    /// Only the counts of lines.
+    /// By producer. Only the figures that count lines are filled in.
     pub(super) producers: Vec<Ledger>,
-    /// By producer and reading, the worst over all circuits.
+    /// By producer and reading, its worst fate on any circuit.
     pub(super) fates: Vec<Vec<Fate>>,
     pub(super) deliveries: Vec<Delivery>,
-    /// Those that are lost, as if read at the end of time.
+    /// The lost readings, as if they were read at the end of time.
     pub(super) missing: Vec<Delivery>,
     pub(super) problems: Vec<String>,
     pub(super) queries: BTreeMap<usize, QueryReport>,
@@ -56,12 +56,12 @@ impl Record<'_> {
         };
         let destinations = self.complete(destinations);
         for index in 0..self.events.len() {
-            Case::new(self, index, &destinations).examine(&mut verdict);
+            Audit::new(self, index, &destinations).run(&mut verdict);
         }
         verdict
     }
 
-    /// Where a crew has not heard, the first hospital to get a patient's readings stands in for the order.
+    /// If a crew has no order, the first hospital to get the patient's readings counts as the destination.
     fn complete(&self, destinations: &[Option<usize>]) -> Vec<Option<usize>> {
         let mut destinations = destinations.to_vec();
         for (routes, events) in self.routes.iter().zip(&self.events) {

@@ -1,10 +1,10 @@
-//! The observer. It stands outside the nodes, and notes only what producers were told, what consumers read, and what
-//! was done to the machines. From that and the scenario it works out what each circuit was owed.
+//! The ledger checks a run from outside the nodes. It records only what producers were told, what consumers read, and
+//! which faults were injected. From that and the scenario, it works out which readings each circuit was owed.
 
 mod answers;
-mod case;
+mod audit;
+mod causes;
 mod dates;
-mod excuses;
 mod judge;
 mod modules;
 mod queries;
@@ -33,12 +33,12 @@ pub(crate) struct Record<'a> {
     /// By circuit.
     routes: Vec<Vec<Route<'a>>>,
     /// By circuit, the providers that had one of its modules when they lost or dropped data, or died.
-    harmed_hosts: BTreeMap<usize, Vec<ProviderId>>,
-    /// By circuit, how often its provider began to set it up and did not say that it had.
+    failed_module_hosts: BTreeMap<usize, Vec<ProviderId>>,
+    /// By circuit, how often its provider began a set-up and did not report success.
     failed_set_ups: Vec<usize>,
     /// By producer.
     readings: Vec<Vec<Reading>>,
-    /// By producer, when it was announced again after its pause. A slow answer to its ending makes that late.
+    /// By producer, when it was announced again after its pause. That is late if ending the service was slow.
     returns: BTreeMap<usize, Duration>,
     /// By circuit, with when each happened.
     events: Vec<Vec<(Duration, Event)>>,
@@ -46,11 +46,11 @@ pub(crate) struct Record<'a> {
     answers: BTreeMap<usize, answers::Answers>,
     /// By circuit, for those that have modules.
     outputs: BTreeMap<usize, modules::Outputs>,
-    /// How many lines have gone into those two.
+    /// How many lines have gone into `answers` and `outputs`.
     answer_lines: usize,
-    pub(crate) blows: Vec<Blow>,
-    /// By provider, which of those befall the machine itself. Its link may have thousands more.
-    machine_blows: Vec<Vec<usize>>,
+    pub(crate) incidents: Vec<Incident>,
+    /// By provider, the indexes of the incidents that hit the machine itself. Its link may have thousands more.
+    machine_incidents: Vec<Vec<usize>>,
     pub(crate) accepted: u64,
     pub(crate) deliveries: u64,
     pub(crate) last_delivery: Duration,
@@ -58,10 +58,10 @@ pub(crate) struct Record<'a> {
 
 struct Reading {
     text: Box<str>,
-    /// Among its producer's.
+    /// The reading's index among its producer's readings.
     index: usize,
     event_time: Timestamp,
-    /// When it was first posted, and when its producer was told yes.
+    /// When the reading was first posted, and when it was accepted.
     posted: Duration,
     accepted: Option<Duration>,
     /// Which of the town's patients it is about.
@@ -72,29 +72,29 @@ struct Reading {
 #[derive(Clone, Debug)]
 pub(crate) enum Event {
     Opened,
-    /// Its provider no longer knew the circuit.
+    /// The consumer's provider did not know the circuit any more.
     Vanished,
-    /// Its provider had never written the place that it had reached.
+    /// The consumer's position was beyond what its provider had written, so the provider was rolled back.
     Rewound,
     Reading {
         producer: usize,
         index: usize,
         is_intact: bool,
     },
-    /// Without a producer it may concern any.
+    /// A gap without a producer may concern any producer.
     Gap {
         producer: Option<usize>,
         lost: Option<u64>,
         reason: String,
     },
-    /// A provider went back in time, and may have had a producer that the circuit never heard of.
+    /// A provider was rolled back, and may have had a producer that the circuit never heard of.
     UnknownProducerGap {
         provider: ProviderId,
     },
 }
 
-/// A fault, with the times at which it really struck.
-pub(crate) struct Blow {
+/// A fault, with the times at which it was really injected and healed.
+pub(crate) struct Incident {
     pub(crate) provider: ProviderId,
     pub(crate) kind: FaultKind,
     pub(crate) is_coverage: bool,
@@ -102,7 +102,7 @@ pub(crate) struct Blow {
     pub(crate) until: Option<Duration>,
     /// When a revoked provider was first seen to have used its new invite.
     pub(crate) rejoined: Option<Duration>,
-    /// While its backup was being taken.
+    /// For a restore, the span in which its backup was being taken.
     pub(crate) backup: Range<Duration>,
     /// The stamps that were in the provider's files just before it lost data, if those could be read.
     pub(crate) readings_on_disk: Option<BTreeSet<(usize, usize)>>,
@@ -110,12 +110,12 @@ pub(crate) struct Blow {
 
 #[derive(Deserialize)]
 struct Stamp {
-    /// The producer's number in the scenario, and the reading's among its own.
+    /// The producer's index in the scenario, and the reading's index among that producer's readings.
     #[serde(rename = "_id")]
     id: (usize, usize),
 }
 
-/// Searches the bytes themselves, so it needs no help from the storage that is under test.
+/// Searches the raw bytes, so that the result does not depend on the storage code that is under test.
 pub(crate) fn stamps_in(files: &[Vec<u8>]) -> BTreeSet<(usize, usize)> {
     const KEY: &[u8] = br#""_id":"#;
     let values = files.iter().flat_map(|file| memmem::find_iter(file, KEY).map(|at| &file[at + KEY.len()..]));
@@ -123,10 +123,10 @@ pub(crate) fn stamps_in(files: &[Vec<u8>]) -> BTreeSet<(usize, usize)> {
 }
 
 impl<'a> Record<'a> {
-    pub(crate) fn new(scenario: &'a Scenario, blows: Vec<Blow>) -> Record<'a> {
-        let mut machine_blows = vec![Vec::new(); scenario.providers.len()];
-        for (index, blow) in blows.iter().enumerate().filter(|(_, blow)| !blow.kind.is_of_a_link()) {
-            machine_blows[blow.provider].push(index);
+    pub(crate) fn new(scenario: &'a Scenario, incidents: Vec<Incident>) -> Record<'a> {
+        let mut machine_incidents = vec![Vec::new(); scenario.providers.len()];
+        for (index, incident) in incidents.iter().enumerate().filter(|(_, incident)| !incident.kind.is_link_fault()) {
+            machine_incidents[incident.provider].push(index);
         }
         let endpoints = scenario.producers.iter().map(|producer| scenario.endpoint(&producer.offer));
         Record {
@@ -134,7 +134,7 @@ impl<'a> Record<'a> {
             producers_by_endpoint: endpoints.zip(0..).collect(),
             origin: dates::Origin::default(),
             routes: (0..scenario.circuits.len()).map(|circuit| routes::of(scenario, circuit)).collect(),
-            harmed_hosts: BTreeMap::new(),
+            failed_module_hosts: BTreeMap::new(),
             failed_set_ups: vec![0; scenario.circuits.len()],
             readings: scenario.producers.iter().map(|_| Vec::new()).collect(),
             returns: BTreeMap::new(),
@@ -145,8 +145,8 @@ impl<'a> Record<'a> {
                 .collect(),
             answer_lines: 0,
             outputs: BTreeMap::new(),
-            blows,
-            machine_blows,
+            incidents,
+            machine_incidents,
             accepted: 0,
             deliveries: 0,
             last_delivery: Duration::ZERO,
@@ -157,9 +157,10 @@ impl<'a> Record<'a> {
         self.origin = dates::Origin::of(self.scenario, began);
     }
 
-    /// Takes note of a JSON object that is about to be posted, and gives it back with a stamp to know it by.
+    /// Records a JSON object that is about to be posted, and returns it with a stamp that identifies it.
     pub(crate) fn stamp(&mut self, producer: usize, object: &str, patient: Option<usize>, now: Duration) -> String {
-        let (readings, fields) = (&mut self.readings[producer], object.trim_start()[1..].trim_start());
+        let readings = &mut self.readings[producer];
+        let fields = object.trim_start()[1..].trim_start();
         let comma = if fields.starts_with('}') { "" } else { "," };
         let time_field = self.scenario.producers[producer].offer.time_field;
         let date = self.origin.date(&self.scenario.producers[producer], readings.len(), now);
@@ -177,16 +178,21 @@ impl<'a> Record<'a> {
         text
     }
 
-    /// The producer's last `count` readings.
+    /// Marks the producer's last `count` readings as accepted.
     pub(crate) fn accept(&mut self, producer: usize, count: usize, now: Duration) {
-        self.readings[producer].iter_mut().rev().take(count).for_each(|reading| reading.accepted = Some(now));
+        for reading in self.readings[producer].iter_mut().rev().take(count) {
+            reading.accepted = Some(now);
+        }
         self.accepted += count as u64;
     }
 
-    /// A manager may place a module on any provider. Call when one that has a module loses or drops data, or is dead.
+    /// Call when the host of one of the circuit's modules loses or drops data, or is dead. The scenario does not say
+    /// which provider that is, since the manager places modules.
     pub(crate) fn note_module_host(&mut self, circuit: usize, host: ProviderId) {
-        self.routes[circuit].iter_mut().for_each(|route| route.via.push(host));
-        self.harmed_hosts.entry(circuit).or_default().push(host);
+        for route in self.routes[circuit].iter_mut() {
+            route.via.push(host);
+        }
+        self.failed_module_hosts.entry(circuit).or_default().push(host);
     }
 
     pub(crate) fn note_return(&mut self, producer: usize, now: Duration) {
@@ -198,10 +204,10 @@ impl<'a> Record<'a> {
     }
 
     pub(crate) fn note_connected(&mut self, provider: ProviderId, now: Duration) {
-        for index in &self.machine_blows[provider] {
-            let blow = &mut self.blows[*index];
-            if blow.kind == FaultKind::Revocation && blow.until.is_some() {
-                blow.rejoined.get_or_insert(now);
+        for index in &self.machine_incidents[provider] {
+            let incident = &mut self.incidents[*index];
+            if incident.kind == FaultKind::Revocation && incident.until.is_some() {
+                incident.rejoined.get_or_insert(now);
             }
         }
     }
@@ -226,7 +232,7 @@ impl<'a> Record<'a> {
         self.scenario.providers.iter().position(is_it)
     }
 
-    /// Whether the line was one of the ledger's business.
+    /// Records a line that a consumer has read. Returns false for an item that no producer of the scenario posted.
     pub(crate) fn read(&mut self, circuit: usize, line: &Line, now: Duration) -> bool {
         let is_output = self.read_output(circuit, line, now);
         let event = match line {
@@ -234,7 +240,8 @@ impl<'a> Record<'a> {
             Line::Item(item) => {
                 let Ok(Stamp { id: (producer, index) }) = item.data.parse() else { return is_output };
                 let Some(posted) = self.readings.get(producer).and_then(|all| all.get(index)) else { return is_output };
-                (self.deliveries, self.last_delivery) = (self.deliveries + u64::from(!is_output), now);
+                self.deliveries += u64::from(!is_output);
+                self.last_delivery = now;
                 Event::Reading { producer, index, is_intact: is_output || item.data.to_string() == *posted.text }
             }
             Line::Notice(notice) if let Some(provider) = self.provider_of_unknown(notice) => {

@@ -1,7 +1,7 @@
-//! Compares what a circuit's modules gave with what they give over the accepted readings in one place, never moved.
+//! Compares a circuit's module outputs with a reference run: the same modules over the accepted readings, in one place.
 //!
-//! That run takes several producers' readings in the order in which they were posted, and a network need not. So a
-//! module with several producers below it must not depend on how they interleave.
+//! The reference run takes several producers' readings in the order of posting, and a network need not. So a module
+//! with several producers below it must not depend on how their readings interleave.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -9,7 +9,7 @@ use std::time::Duration;
 use hourglass_client::{Line, NoticeKind, Payload};
 use hourglass_expr::{Filter, ItemView};
 use hourglass_hcdl::{Node, NodeKind};
-use hourglass_model::{Delivery as Promise, PayloadKind, Predicates, Start, Timestamp, excerpt};
+use hourglass_model::{Delivery as DeliveryMode, PayloadKind, Predicates, Start, Timestamp, excerpt};
 use hourglass_provider::Settings;
 use hourglass_wasm::{Instance, Item, Limits};
 
@@ -20,16 +20,16 @@ use super::{Record, Stamp};
 use crate::report::QueryReport;
 use crate::scenario::{Circuit, OperatorKind};
 
-/// What a consumer read, each with when.
+/// The items that a consumer read, each with the time at which it did.
 #[derive(Default)]
 pub(super) struct Outputs {
     items: Vec<(Duration, String)>,
     failure: Option<String>,
 }
 
-/// An item on its way through the run that is compared with.
+/// An item on its way through the reference run.
 #[derive(Clone)]
-struct Passing<'a> {
+struct ReferenceItem<'a> {
     posted: Duration,
     time: Timestamp,
     producer: String,
@@ -37,15 +37,15 @@ struct Passing<'a> {
     text: String,
 }
 
-impl Passing<'_> {
+impl ReferenceItem<'_> {
     fn meets(&self, filter: &Filter) -> bool {
-        let Passing { time, ref producer, predicates, ref text, .. } = *self;
+        let ReferenceItem { time, ref producer, predicates, ref text, .. } = *self;
         filter.matches(&ItemView { kind: PayloadKind::Json, payload: text.as_bytes(), time, producer, predicates })
     }
 }
 
 impl Record<'_> {
-    /// Gives whether the line is an item of a circuit that has modules.
+    /// Returns whether the line is an output of a circuit that has modules.
     pub(super) fn read_output(&mut self, circuit: usize, line: &Line, now: Duration) -> bool {
         if self.scenario.circuits[circuit].modules.is_empty() {
             return false;
@@ -55,7 +55,8 @@ impl Record<'_> {
             Line::Item(item) => {
                 let text = if let Payload::Bytes(bytes) = &item.data { as_read(bytes) } else { item.data.to_string() };
                 outputs.items.push((now, text));
-                (self.deliveries, self.last_delivery) = (self.deliveries + 1, now);
+                self.deliveries += 1;
+                self.last_delivery = now;
             }
             Line::Notice(notice) if notice.kind == NoticeKind::Failed => outputs.failure.clone_from(&notice.reason),
             _ => return false,
@@ -64,26 +65,30 @@ impl Record<'_> {
         true
     }
 
-    /// What the nodes give, each with its place among them.
-    fn merged(&self, circuit: &Circuit, nodes: &[Node]) -> Vec<(u32, Passing<'_>)> {
+    /// The outputs of the nodes in the reference run, each with the index of its node.
+    fn merged(&self, circuit: &Circuit, nodes: &[Node]) -> Vec<(u32, ReferenceItem<'_>)> {
         let each = (0..).zip(nodes).flat_map(|(at, node)| self.run(circuit, node).into_iter().map(move |it| (at, it)));
         let mut items = Vec::from_iter(each);
         items.sort_by_key(|(_, item)| item.posted);
         items
     }
 
-    fn run(&self, circuit: &Circuit, node: &Node) -> Vec<Passing<'_>> {
-        let (scenario, inputs) = (self.scenario, self.merged(circuit, &node.inputs).into_iter());
+    fn run(&self, circuit: &Circuit, node: &Node) -> Vec<ReferenceItem<'_>> {
+        let scenario = self.scenario;
+        let inputs = self.merged(circuit, &node.inputs).into_iter();
         let filter = match &node.kind {
             NodeKind::Producer { selector, .. } => {
                 let offers = scenario.producers.iter().map(|producer| &producer.offer).zip(&self.readings);
                 let read = offers
                     .filter(|(offer, _)| fits(scenario, selector, offer) && scenario.may_read(circuit.provider, offer));
                 let items = read.flat_map(|(offer, readings)| {
-                    let (producer, predicates) = (scenario.endpoint(offer), &offer.predicates);
+                    let producer = scenario.endpoint(offer);
+                    let predicates = &offer.predicates;
                     readings.iter().map(move |it| {
-                        let (posted, time, text) = (it.posted, it.event_time, it.text.to_string());
-                        Passing { posted, time, producer: producer.clone(), predicates, text }
+                        let posted = it.posted;
+                        let time = it.event_time;
+                        let text = it.text.to_string();
+                        ReferenceItem { posted, time, producer: producer.clone(), predicates, text }
                     })
                 });
                 return items.collect();
@@ -102,21 +107,27 @@ impl Record<'_> {
         inputs.map(|(_, item)| item).filter(|item| filter.as_ref().is_none_or(|filter| item.meets(filter))).collect()
     }
 
-    /// Gives whether the modules pass each reading on with its stamp, so that it can be followed as on any circuit; and
-    /// what is wrong, if anything is.
+    /// Returns whether the modules pass each reading on with its stamp, so that readings can be followed as on any
+    /// circuit. Also returns the first problem, if there is one.
     pub(super) fn judge_outputs(&self, index: usize, verdict: &mut Verdict) -> (bool, Option<String>) {
-        let (circuit, routes, none) = (&self.scenario.circuits[index], &self.routes[index], Outputs::default());
+        let circuit = &self.scenario.circuits[index];
+        let routes = &self.routes[index];
+        let none = Outputs::default();
         let Outputs { items, failure } = self.outputs.get(&index).unwrap_or(&none);
         let expected = Vec::from_iter(self.merged(circuit, &circuit.hcdl.consumer.inputs).into_iter().map(|it| it.1));
         let is_plain = |route: &Route| route.one_of.is_none() && route.hospitals.is_none() && !route.is_uncertain;
         let is_checked = self.has_known_input(index)
             && routes.iter().all(is_plain)
-            && circuit.hcdl.delivery == Promise::Lossless
+            && circuit.hcdl.delivery == DeliveryMode::Lossless
             && circuit.hcdl.until.is_none()
             && (circuit.at.is_zero() || circuit.hcdl.from == Start::Beginning);
 
-        let (mut owed, mut stray, mut matched) = (BTreeMap::<_, Vec<_>>::new(), Vec::new(), Vec::new());
-        expected.iter().enumerate().rev().for_each(|(at, item)| owed.entry(&item.text).or_default().push(at));
+        let mut owed = BTreeMap::<_, Vec<_>>::new();
+        let mut stray = Vec::new();
+        let mut matched = Vec::new();
+        for (at, item) in expected.iter().enumerate().rev() {
+            owed.entry(&item.text).or_default().push(at);
+        }
         for (read, text) in items {
             match owed.get_mut(text).map(Vec::pop) {
                 Some(Some(at)) => matched.push((*read, at)),
@@ -132,8 +143,8 @@ impl Record<'_> {
             for ledger in [&mut verdict.circuits[index], &mut verdict.producers[first.producer]] {
                 ledger.altered += stray.len() as u64 - repeats;
                 if !keeps_readings {
-                    (ledger.deliveries, ledger.duplicated) =
-                        (ledger.deliveries + items.len() as u64, ledger.duplicated + repeats);
+                    ledger.deliveries += items.len() as u64;
+                    ledger.duplicated += repeats;
                     ledger.reordered += u64::from(swap.is_some());
                 }
             }
@@ -173,8 +184,8 @@ impl Record<'_> {
         (keeps_readings, failure.or(first_stray).or(first_unseen).or(first_swap))
     }
 
-    /// Whether these are, by their stamps, just the readings that would come with no modules.
-    fn are_readings(&self, routes: &[Route<'_>], items: &[Passing<'_>]) -> bool {
+    /// Whether the items' stamps are exactly those of the readings that would arrive with no modules.
+    fn are_readings(&self, routes: &[Route<'_>], items: &[ReferenceItem<'_>]) -> bool {
         let stamps = items.iter().map(|item| serde_json::from_str(&item.text).ok().map(|Stamp { id }| id));
         let passing = routes.iter().flat_map(|route| {
             let readings = self.readings[route.producer].iter().enumerate();
@@ -185,28 +196,28 @@ impl Record<'_> {
     }
 }
 
-/// It ends where the module fails.
+/// The outputs end where the module fails.
 fn run_module<'a>(
     circuit: &Circuit,
     hash: &str,
     config: &str,
-    inputs: impl Iterator<Item = (u32, Passing<'a>)>,
-) -> Vec<Passing<'a>> {
+    inputs: impl Iterator<Item = (u32, ReferenceItem<'a>)>,
+) -> Vec<ReferenceItem<'a>> {
     let (Some(program), Ok(name)) = (circuit.modules.get(hash), "ledger".parse()) else { return Vec::new() };
     let Settings { hosting, max_item_bytes: item_bytes, .. } = Settings::new(name);
     let limits = Limits { memory_bytes: hosting.wasm_memory, fuel: hosting.wasm_fuel, item_bytes };
     let Ok(mut instance) = Instance::start(&program.compiled, config, limits) else { return Vec::new() };
-    let consume = |(input, item): (u32, Passing<'a>)| {
+    let consume = |(input, item): (u32, ReferenceItem<'a>)| {
         let given =
             Item { input, producer: &item.producer, time: item.time.as_micros(), payload: item.text.as_bytes() };
         let (outputs, _) = instance.consume(given).ok()?;
-        let output = move |bytes: Vec<u8>| Passing { text: as_read(&bytes), ..item.clone() };
+        let output = move |bytes: Vec<u8>| ReferenceItem { text: as_read(&bytes), ..item.clone() };
         Some(outputs.into_iter().map(output))
     };
     inputs.map_while(consume).flatten().collect()
 }
 
-/// A node puts JSON on one line.
+/// An output as the consumer reads it: a node puts JSON on one line.
 fn as_read(output: &[u8]) -> String {
     let text = String::from_utf8_lossy(output);
     match serde_json::from_str::<serde::de::IgnoredAny>(&text) {

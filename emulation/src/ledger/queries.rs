@@ -14,15 +14,15 @@ use serde_json::Value;
 
 use super::judge::{Delivery, Fate, Verdict};
 use super::routes::Route;
-use super::tracked::first_unmet;
+use super::tracked::first_mismatch;
 use super::{Event, Record};
 use crate::report::QueryReport;
 use crate::scenario::{FaultKind, Offer};
 
 pub(super) const SHOWN_ROWS: usize = 20;
 
-/// A row as it is compared. Sums of floats differ in their last digits with the order of the terms.
-fn identity(time: Timestamp, json: &str) -> String {
+/// The key by which rows are compared. Floats are rounded, since a sum's last digits depend on the order of its terms.
+fn comparison_key(time: Timestamp, json: &str) -> String {
     fn rounded(value: Value) -> Value {
         match value {
             Value::Number(number) if let Some(float) = number.as_f64().filter(|it| it.abs() < 1e15) => {
@@ -36,22 +36,24 @@ fn identity(time: Timestamp, json: &str) -> String {
 }
 
 impl Record<'_> {
-    /// Gives whether the line needs no more attention.
+    /// Returns whether the line was a query's result, and so has been dealt with.
     pub(super) fn read_answer(&mut self, circuit: usize, line: &Line, now: Duration) -> bool {
         if !self.answers.get_mut(&circuit).is_some_and(|answers| answers.read(line, now)) {
             return false;
         }
         if matches!(line, Line::Item(row) if row.is_final) {
-            (self.deliveries, self.last_delivery) = (self.deliveries + 1, now);
+            self.deliveries += 1;
+            self.last_delivery = now;
         }
         self.answer_lines += 1;
         true
     }
 
-    /// Whether it is known just which readings the circuit had. A gap or a setback leaves that open.
+    /// Whether it is known exactly which readings the circuit had. A gap or a loss of data leaves that open.
     pub(super) fn has_known_input(&self, circuit: usize) -> bool {
-        let (definition, routes) = (&self.scenario.circuits[circuit], &self.routes[circuit]);
-        let went_back = |route| self.last_setback(definition, route).is_some();
+        let definition = &self.scenario.circuits[circuit];
+        let routes = &self.routes[circuit];
+        let went_back = |route| self.last_data_loss(definition, route).is_some();
         let may_be_forgotten = |route: &Route| {
             let provider = &self.scenario.providers[self.scenario.producers[route.producer].offer.provider];
             let span = self.scenario.duration + self.scenario.settle;
@@ -60,7 +62,7 @@ impl Record<'_> {
         self.events[circuit]
             .iter()
             .all(|(_, event)| matches!(event, Event::Opened | Event::Reading { .. } | Event::UnknownProducerGap { .. }))
-            && !self.needs_the_dead(circuit)
+            && !self.needs_dead_provider(circuit)
             && !routes.iter().any(|route| went_back(route) || may_be_forgotten(route))
             && routes.iter().flat_map(|route| &self.readings[route.producer]).all(|reading| reading.accepted.is_some())
     }
@@ -81,35 +83,38 @@ impl Record<'_> {
         emissions.filter_map(|emission| if let Emission::Row(row) = emission { Some(row) } else { None }).collect()
     }
 
-    /// For a circuit whose lines are not its readings. `fate_of` is given the producer and the reading.
+    /// Enters fates for a circuit whose lines are not its readings. `fate_of` takes the producer's and the reading's
+    /// index.
     pub(super) fn give_fates(&self, circuit: usize, verdict: &mut Verdict, fate_of: impl Fn(usize, usize) -> Fate) {
         for route in &self.routes[circuit] {
             for (index, _) in self.readings[route.producer].iter().enumerate().filter(|(_, it)| it.accepted.is_some()) {
-                let (fate, worst) = (fate_of(route.producer, index), &mut verdict.fates[route.producer][index]);
+                let fate = fate_of(route.producer, index);
+                let worst = &mut verdict.fates[route.producer][index];
                 verdict.circuits[circuit].count(fate);
                 *worst = fate.max(*worst);
             }
         }
     }
 
-    /// Gives what is wrong, if anything is.
+    /// Returns the first problem, if there is one.
     pub(super) fn judge_query(&self, circuit: usize, plan: &Plan, verdict: &mut Verdict) -> Option<String> {
         let answers = &self.answers[&circuit];
         // Only a scenario that shortens `revise` can make a reading late.
         let may_be_late = self.scenario.circuits[circuit].shortens_revisions();
         let is_checked = self.has_known_input(circuit) && !(may_be_late && answers.late_readings() > 0);
-        let (mut owed, mut stray): (BTreeMap<String, Vec<_>>, _) = (BTreeMap::new(), Vec::new());
+        let mut owed: BTreeMap<String, Vec<_>> = BTreeMap::new();
+        let mut stray = Vec::new();
         let due =
             if is_checked && !self.routes[circuit].is_empty() { self.expected_rows(circuit, plan) } else { Vec::new() };
         let given = Vec::from_iter(answers.first_rows().iter().map(|(_, row)| row));
-        let unmet = plan.tracked_keys.as_ref().and_then(|keys| first_unmet(&given, &due, keys));
+        let mismatch = plan.tracked_keys.as_ref().and_then(|keys| first_mismatch(&given, &due, keys));
         let is_exact = is_checked && plan.tracked_keys.is_none();
         for row in due.iter().filter(|_| is_exact) {
             let json = String::from_utf8_lossy(&row.json).into_owned();
-            owed.entry(identity(row.time, &json)).or_default().push((row.time, json));
+            owed.entry(comparison_key(row.time, &json)).or_default().push((row.time, json));
         }
-        for (time, json) in answers.standing_rows() {
-            match owed.get_mut(&identity(time, json)).map(Vec::pop) {
+        for (time, json) in answers.current_rows() {
+            match owed.get_mut(&comparison_key(time, json)).map(Vec::pop) {
                 Some(Some(_)) => {}
                 known if is_exact => stray.push((known.is_some(), time, json)),
                 _ => {}
@@ -122,29 +127,33 @@ impl Record<'_> {
             let producer = self.routes[circuit].first()?.producer;
             verdict.deliveries.push(Delivery { circuit, producer, posted, read: *read });
         }
-        // By a clock that was set back, the last windows lie in the future.
+        // On a clock that was set back, the last windows lie in the future, and have yet to close.
         let is_waiting = (0..self.scenario.providers.len()).any(|id| {
-            self.has_suffered(id, |kind| matches!(kind, FaultKind::ClockStep { micros } if micros < -60_000_000))
+            self.has_had_fault(id, |kind| matches!(kind, FaultKind::ClockStep { micros } if micros < -60_000_000))
         });
         let unseen = Vec::from_iter(owed.into_values().flatten().filter(|_| !is_waiting));
 
         let ledger = &mut verdict.circuits[circuit];
-        ledger.deliveries = answers.standing_rows().count() as u64;
+        ledger.deliveries = answers.current_rows().count() as u64;
         ledger.duplicated = stray.iter().filter(|(is_repeat, ..)| *is_repeat).count() as u64;
         ledger.altered = stray.len() as u64 - ledger.duplicated;
         let ledger = *ledger;
-        self.give_fates(circuit, verdict, |_, _| match () {
-            () if !is_checked => Fate::Reported,
-            () if unseen.is_empty() && unmet.is_none() => Fate::Delivered,
-            () => Fate::Lost,
-        });
+        let fate = if !is_checked {
+            Fate::Reported
+        } else if unseen.is_empty() && mismatch.is_none() {
+            Fate::Delivered
+        } else {
+            Fate::Lost
+        };
+        self.give_fates(circuit, verdict, |_, _| fate);
         if let Some(route) = self.routes[circuit].first() {
             let total = &mut verdict.producers[route.producer];
-            (total.deliveries, total.altered) = (total.deliveries + ledger.deliveries, total.altered + ledger.altered);
+            total.deliveries += ledger.deliveries;
+            total.altered += ledger.altered;
             total.duplicated += ledger.duplicated;
         }
         let mut last_rows =
-            Vec::from_iter(answers.standing_rows().rev().take(SHOWN_ROWS).map(|(_, json)| json.to_owned()));
+            Vec::from_iter(answers.current_rows().rev().take(SHOWN_ROWS).map(|(_, json)| json.to_owned()));
         last_rows.reverse();
         let report = QueryReport {
             rows: ledger.deliveries,
@@ -166,6 +175,6 @@ impl Record<'_> {
             .map(|(time, json)| format!("never got {} rows; the first was {} for {time}", unseen.len(), excerpt(json)));
         let late = (answers.late_readings() > 0 && !may_be_late)
             .then(|| format!("left out {} readings as late", answers.late_readings()));
-        answers.failure().map(|why| format!("failed: {why}")).or(late).or(first_stray).or(first_unseen).or(unmet)
+        answers.failure().map(|why| format!("failed: {why}")).or(late).or(first_stray).or(first_unseen).or(mismatch)
     }
 }

@@ -8,20 +8,21 @@ use hourglass_model::{Host, Match, PayloadKind, Timestamp, WhenFull};
 
 use crate::scenario::{Circuit, Feed, Offer, OperatorKind, ProviderId, Scenario};
 
-/// The way from one producer to one circuit's consumer.
+/// The path from one producer to one circuit's consumer.
 #[derive(Clone, Default)]
 pub(super) struct Route<'a> {
     pub(super) producer: usize,
-    /// The providers of the operators, stores and pinned elements on the way. Of several that could be picked, all.
+    /// The providers of the operators, stores and pinned elements on the path, including all that could have been
+    /// picked.
     pub(super) via: Vec<ProviderId>,
-    /// It has an operator or a store, so a gap may not stand where its readings would have.
+    /// The path has an operator or a store, so a gap may not be in the position of the readings that it covers.
     pub(super) is_staged: bool,
     pub(super) drops_oldest: bool,
-    /// The first producer of a `match="one"` that it is a candidate for.
+    /// If the producer is a candidate for a `match="one"`, the first of those candidates, which names the group.
     pub(super) one_of: Option<usize>,
-    /// The dispatch service decides, and the circuit is for these hospitals.
+    /// Set if the dispatch service decides where readings go. The circuit belongs to these hospitals.
     pub(super) hospitals: Option<Vec<usize>>,
-    /// It depends on which operator was picked.
+    /// Which readings arrive depends on which operator was picked.
     pub(super) is_uncertain: bool,
     /// The service whose items the next element sees.
     source: Option<&'a Offer>,
@@ -31,7 +32,9 @@ pub(super) struct Route<'a> {
 impl Route<'_> {
     pub(super) fn passes(&self, reading: &str) -> bool {
         self.filters.iter().all(|(filter, producer, offer)| {
-            let (kind, payload, time) = (PayloadKind::Json, reading.as_bytes(), Timestamp::from_micros(0));
+            let kind = PayloadKind::Json;
+            let payload = reading.as_bytes();
+            let time = Timestamp::from_micros(0);
             filter.matches(&ItemView { kind, payload, time, producer, predicates: &offer.predicates })
         })
     }
@@ -56,7 +59,9 @@ pub(super) fn of(scenario: &Scenario, index: usize) -> Vec<Route<'_>> {
         let is_listed = |core: &ProviderId| offers().any(|it| it.allow.is_some() && scenario.may_read(*core, it));
         hosts.extend(scenario.cores().filter(is_listed));
     }
-    routes.iter_mut().for_each(|route| route.via.extend(&hosts));
+    for route in &mut routes {
+        route.via.extend(&hosts);
+    }
 
     routes
 }
@@ -95,7 +100,9 @@ fn as_opened<'a>(scenario: &'a Scenario, circuit: &Circuit) -> Vec<Route<'a>> {
 fn through<'a>(scenario: &'a Scenario, manager: ProviderId, node: &Node) -> Vec<Route<'a>> {
     let mut routes = Vec::from_iter(node.inputs.iter().flat_map(|input| through(scenario, manager, input)));
     let pinned = pinned_at(scenario, node);
-    routes.iter_mut().for_each(|route| route.via.extend(pinned));
+    for route in &mut routes {
+        route.via.extend(pinned);
+    }
     match &node.kind {
         NodeKind::Producer { selector, matching, .. } => {
             let offers = scenario.producers.iter().map(|producer| &producer.offer).enumerate();
@@ -106,12 +113,20 @@ fn through<'a>(scenario: &'a Scenario, manager: ProviderId, node: &Node) -> Vec<
             }
         }
         NodeKind::Operator(selector) => operate(scenario, selector, pinned, &mut routes),
-        NodeKind::Filter(filter) => routes.iter_mut().for_each(|route| sift(scenario, route, filter.clone())),
+        NodeKind::Filter(filter) => {
+            for route in &mut routes {
+                add_filter(scenario, route, filter.clone());
+            }
+        }
         NodeKind::Buffer { when_full, .. } => {
-            routes.iter_mut().for_each(|route| route.drops_oldest |= *when_full == Some(WhenFull::DropOldest));
+            for route in &mut routes {
+                route.drops_oldest |= *when_full == Some(WhenFull::DropOldest);
+            }
         }
         NodeKind::Store { .. } | NodeKind::Query(_) | NodeKind::Wasm { .. } => {
-            routes.iter_mut().for_each(|route| route.is_staged = true);
+            for route in &mut routes {
+                route.is_staged = true;
+            }
         }
     }
     routes
@@ -130,14 +145,14 @@ fn operate<'a>(scenario: &'a Scenario, selector: &Selector, at: Option<ProviderI
         route.is_uncertain |= candidates.iter().any(|operator| operator.kind != first.kind);
         match &first.kind {
             OperatorKind::Forward(None) => {}
-            OperatorKind::Forward(Some(condition)) => sift(scenario, route, Filter::Where(condition.clone())),
+            OperatorKind::Forward(Some(condition)) => add_filter(scenario, route, Filter::Where(condition.clone())),
             OperatorKind::Dispatch => route.hospitals = Some(hospitals.clone()),
         }
         route.source = Some(&first.offer);
     }
 }
 
-fn sift(scenario: &Scenario, route: &mut Route<'_>, filter: Filter) {
+fn add_filter(scenario: &Scenario, route: &mut Route<'_>, filter: Filter) {
     route.filters.extend(route.source.map(|source| (filter, scenario.endpoint(source), source)));
 }
 

@@ -3,28 +3,35 @@
 use std::time::Duration;
 
 use super::judge::{Delivery, Verdict};
-use super::{Blow, Event, Record};
+use super::{Event, Incident, Record};
 use crate::report::{CircuitReport, Delay, FaultReport, Ledger, ProducerReport, Report, seconds};
 use crate::scenario::{Direction, FaultKind, ProviderId};
 
 impl Record<'_> {
-    /// Fills in all that the ledger knows. `report.series.time_s` is already there.
+    /// Fills in everything that the ledger knows. The caller has set `report.series.time_s`.
     pub(crate) fn summarize(&self, mut verdict: Verdict, unposted: &[u64], report: &mut Report) {
         let scenario = self.scenario;
         verdict.deliveries.sort_by_key(|delivery| delivery.read);
         let mut by_circuit = vec![Vec::new(); scenario.circuits.len()];
         let mut by_provider = vec![Vec::new(); scenario.providers.len()];
-        verdict.deliveries.iter().for_each(|delivery| by_circuit[delivery.circuit].push(delivery));
+        for delivery in &verdict.deliveries {
+            by_circuit[delivery.circuit].push(delivery);
+        }
         for delivery in verdict.deliveries.iter().chain(&verdict.missing) {
             let from = scenario.producers[delivery.producer].offer.provider;
             let to = Some(scenario.circuits[delivery.circuit].provider).filter(|to| *to != from);
-            to.into_iter().chain([from]).for_each(|provider| by_provider[provider].push(delivery));
+            for provider in to.into_iter().chain([from]) {
+                by_provider[provider].push(delivery);
+            }
         }
 
         for (index, producer) in scenario.producers.iter().enumerate() {
-            let (mut ledger, readings) = (verdict.producers[index], &self.readings[index]);
+            let mut ledger = verdict.producers[index];
+            let readings = &self.readings[index];
             let accepted = readings.iter().zip(&verdict.fates[index]).filter(|(reading, _)| reading.accepted.is_some());
-            accepted.for_each(|(_, fate)| ledger.count(*fate));
+            for (_, fate) in accepted {
+                ledger.count(*fate);
+            }
             report.ledger.add(&ledger);
             let unaccepted = readings.len() as u64 - ledger.accepted + unposted[index];
             report.producers.push(ProducerReport { endpoint: scenario.endpoint(&producer.offer), ledger, unaccepted });
@@ -51,8 +58,8 @@ impl Record<'_> {
         report.delay = delay_of(&verdict.deliveries);
         let mut rest = &verdict.deliveries[..];
         for end in &report.series.time_s {
-            let within;
-            (within, rest) = rest.split_at(rest.partition_point(|delivery| delivery.read.as_secs_f64() <= *end));
+            let (within, later) = rest.split_at(rest.partition_point(|delivery| delivery.read.as_secs_f64() <= *end));
+            rest = later;
             let delay = delay_of(within);
             report.series.delay_median_ms.push(delay.map(|delay| delay.median_ms));
             report.series.delay_max_ms.push(delay.map(|delay| delay.max_ms));
@@ -62,21 +69,27 @@ impl Record<'_> {
 
     /// `deliveries` are those from or to the provider, in the order in which they were read.
     fn faults_at(&self, provider: ProviderId, deliveries: &[&Delivery]) -> Vec<FaultReport> {
-        // From each delivery on, the earliest that any was posted.
+        // For each delivery, the earliest posting time of it and of all later deliveries.
         let mut earliest = Vec::from_iter(deliveries.iter().map(|delivery| delivery.posted));
-        (1..earliest.len()).rev().for_each(|at| earliest[at - 1] = earliest[at - 1].min(earliest[at]));
-        let blows = Vec::from_iter(self.blows.iter().filter(|blow| blow.provider == provider && blow.from.is_some()));
-        // Up to each blow, when the last outage ended.
+        for at in (1..earliest.len()).rev() {
+            earliest[at - 1] = earliest[at - 1].min(earliest[at]);
+        }
+        let incidents = Vec::from_iter(
+            self.incidents.iter().filter(|incident| incident.provider == provider && incident.from.is_some()),
+        );
+        // For each incident, when the last outage up to and including it ended.
         let mut back = Duration::ZERO;
-        let backs = Vec::from_iter(blows.iter().map(|blow| {
-            back = if is_outage(blow.kind) { back.max(blow.until.unwrap_or(Duration::MAX)) } else { back };
+        let outage_ends = Vec::from_iter(incidents.iter().map(|incident| {
+            back = if is_outage(incident.kind) { back.max(incident.until.unwrap_or(Duration::MAX)) } else { back };
             back
         }));
-        let report = |blow: &&Blow| {
-            // Nothing recovers from a step of the clock, or in the midst of another outage.
-            let is_clear =
-                |end: &Duration| backs[..blows.partition_point(|it| it.from <= Some(*end))].last() <= Some(end);
-            let end = blow.until.filter(|end| is_clear(end) && !matches!(blow.kind, FaultKind::ClockStep { .. }));
+        let report = |incident: &&Incident| {
+            // There is no recovery time for a clock step, or for a fault that ends during another outage.
+            let is_clear = |end: &Duration| {
+                outage_ends[..incidents.partition_point(|it| it.from <= Some(*end))].last() <= Some(end)
+            };
+            let end =
+                incident.until.filter(|end| is_clear(end) && !matches!(incident.kind, FaultKind::ClockStep { .. }));
             let waits = end.map_or(Vec::new(), |end| {
                 let later = deliveries.partition_point(|it| it.read <= end)..earliest.partition_point(|it| *it < end);
                 let waiting = deliveries.get(later).into_iter().flatten().filter(|delivery| delivery.posted < end);
@@ -84,16 +97,16 @@ impl Record<'_> {
             });
             FaultReport {
                 provider: self.scenario.providers[provider].name.to_string(),
-                kind: if blow.is_coverage { "coverage" } else { blow.kind.name() },
-                detail: self.detail(blow.kind),
-                from_s: seconds(blow.from.unwrap_or_default()),
-                until_s: blow.until.map(seconds),
+                kind: if incident.is_coverage { "coverage" } else { incident.kind.name() },
+                detail: self.detail(incident.kind),
+                from_s: seconds(incident.from.unwrap_or_default()),
+                until_s: incident.until.map(seconds),
                 waiting: waits.len() as u64,
                 resumed_s: waits.first().copied().flatten(),
                 recovered_s: waits.last().copied().flatten(),
             }
         };
-        blows.iter().map(report).collect()
+        incidents.iter().map(report).collect()
     }
 
     fn detail(&self, kind: FaultKind) -> String {

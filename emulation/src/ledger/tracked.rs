@@ -1,5 +1,5 @@
 //! Compares a tracked query's last rows with those that it gives over all the accepted readings in one place. Each
-//! number that has an absolute error must agree with its like to within the two errors.
+//! number that has an absolute error must match the reference to within the sum of the two errors.
 
 use std::collections::BTreeMap;
 
@@ -25,8 +25,9 @@ fn agree(given: &Value, due: &Value, error: f64) -> bool {
     }
 }
 
-/// Gives the first row that is due and never came. `keys` are the columns that tell groups apart.
-pub(super) fn first_unmet(given: &[&Item], due: &[Row], keys: &[String]) -> Option<String> {
+/// Describes the first expected row that never came, or is out of bounds. `keys` are the columns that tell groups
+/// apart.
+pub(super) fn first_mismatch(given: &[&Item], due: &[Row], keys: &[String]) -> Option<String> {
     let group = |row: &Value| Vec::from_iter(keys.iter().map(|key| row[key].to_string()));
     let parsed = |json: &[u8]| serde_json::from_slice::<Value>(json).unwrap_or_default();
     let given = given.iter().map(|item| (parsed(item.data.to_string().as_bytes()), *item));
@@ -36,7 +37,8 @@ pub(super) fn first_unmet(given: &[&Item], due: &[Row], keys: &[String]) -> Opti
         let Some((own, item)) = last.get(&group(&row)) else { return Some(format!("never got a row like {row}")) };
         let mut errors = due.marks.bound.iter().flat_map(|bound| &bound.absolute);
         let holds = errors.all(|(name, it)| agree(&own[name], &row[name], it + item.error.get(name).unwrap_or(&0.0)));
-        let (own, row) = (excerpt(&own.to_string()), excerpt(&row.to_string()));
+        let own = excerpt(&own.to_string());
+        let row = excerpt(&row.to_string());
         match item.missing.first() {
             Some(producer) => Some(format!("never heard the last of {producer}")),
             None => {

@@ -1,8 +1,8 @@
-//! Ordered byte streams over links that delay, limit, lose and cut. It is told the time and carries any parcel, so the
-//! virtual network and the real relays are shaped by the same code.
+//! Ordered byte streams over links that delay, limit, lose and cut. The network is told the time and is generic over
+//! its parcels, so the virtual network and the real relays are shaped by the same code.
 //!
-//! A packet crosses its sender's access link, the way between the two hosts, and its receiver's access link. What is
-//! lost is sent again as TCP would, ever less often, and holds up what was sent after it. Nobody is told of a cut.
+//! A packet crosses its sender's access link, the path between the two hosts, and its receiver's access link. A lost
+//! packet is retransmitted with backoff, as in TCP, and holds up what was sent after it. Neither end is told of a cut.
 
 mod pipe;
 #[cfg(test)]
@@ -14,11 +14,11 @@ use std::time::Duration;
 use pipe::Pipe;
 pub use pipe::{Capacity, Shape, Trace};
 
-/// What fits a packet of 1500 bytes, beside [`HEADER_BYTES`].
+/// The payload that fits a packet of 1500 bytes, beside [`HEADER_BYTES`].
 const SEGMENT_BYTES: u64 = 1448;
 /// IPv4, and TCP with timestamps.
 const HEADER_BYTES: u64 = 52;
-/// Linux's least and greatest wait before it sends again.
+/// Linux's minimum and maximum retransmission timeouts.
 const MIN_TIMEOUT: Duration = Duration::from_millis(200);
 const MAX_TIMEOUT: Duration = Duration::from_secs(120);
 /// With this many packets behind a lost one, TCP learns of the loss within a round trip.
@@ -41,7 +41,7 @@ pub enum Way {
 }
 
 impl Way {
-    /// Away from a host and towards it: on its access link, or only between it and another.
+    /// The directions away from a host and towards it: on its access link, or only between it and `other`.
     pub fn of(host: HostId, other: Option<HostId>) -> (Way, Way) {
         other.map_or((Way::From(host), Way::To(host)), |other| (Way::Between(host, other), Way::Between(other, host)))
     }
@@ -63,7 +63,7 @@ pub(crate) struct Network<P> {
 struct Stream<P> {
     from: HostId,
     to: HostId,
-    /// What has been sent and not handed over, and whether each has arrived.
+    /// The parcels that have been sent and not yet handed to the receiver, each with whether it has arrived.
     parcels: VecDeque<(P, bool)>,
     handed_over: u64,
 }
@@ -72,9 +72,9 @@ struct Stream<P> {
 struct Flight {
     stream: StreamId,
     parcel: u64,
-    /// With headers. After a loss, only what was lost.
+    /// Including headers. For a retransmission, only the bytes that were lost.
     bytes: u64,
-    /// How many of the three ways it has crossed.
+    /// How many of its three links the parcel has crossed.
     crossed: usize,
     losses: u32,
 }
@@ -97,7 +97,7 @@ impl<P> Network<P> {
         self.pipes.entry(way).or_default().shape = shape;
     }
 
-    /// Cuts nest: a way is open again once each has been healed.
+    /// Cuts nest: a way is open again once every cut of it has been healed.
     pub(crate) fn cut(&mut self, way: Way) {
         self.pipes.entry(way).or_default().cuts += 1;
     }
@@ -117,7 +117,7 @@ impl<P> Network<P> {
         self.trace_origin = Some(now);
     }
 
-    /// One direction of a connection.
+    /// Opens one direction of a connection.
     pub(crate) fn open(&mut self, from: HostId, to: HostId) -> StreamId {
         let id = StreamId(self.number());
         self.streams.insert(id, Stream { from, to, parcels: VecDeque::new(), handed_over: 0 });
@@ -129,7 +129,7 @@ impl<P> Network<P> {
         self.streams.remove(&stream);
     }
 
-    /// `length` is what the parcel puts into TCP.
+    /// `length` is the parcel's size as TCP payload.
     pub(crate) fn send(&mut self, now: Duration, id: StreamId, length: usize, parcel: P) {
         let Some(stream) = self.streams.get_mut(&id) else { return };
         let number = stream.handed_over + stream.parcels.len() as u64;
@@ -156,7 +156,8 @@ impl<P> Network<P> {
         &self.carried
     }
 
-    /// Takes a flight as far as it can be known to get: to the next queue, which others may reach first, or to its end.
+    /// Advances a flight as far as its timing is certain: to the next queue, which others may reach first, or to its
+    /// end.
     fn advance(&mut self, now: Duration, mut flight: Flight) {
         let Some(&Stream { from, to, .. }) = self.streams.get(&flight.stream) else { return };
         let ways = [Way::From(from), Way::Between(from, to), Way::To(to)];

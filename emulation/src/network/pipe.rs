@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-/// What a recorded trace counts in.
+/// The size of the packets that a recorded trace counts.
 const TRACE_PACKET_BYTES: u64 = 1500;
 
 /// The default takes no time and loses nothing.
@@ -21,7 +21,7 @@ pub enum Capacity {
     Unlimited,
     /// Never zero.
     BitsPerSecond(u64),
-    /// It is played in a loop, from `skip` into it.
+    /// The trace is played in a loop, starting `skip` into it.
     Trace { trace: Trace, skip: Duration },
 }
 
@@ -40,12 +40,13 @@ pub(super) struct Pipe {
 }
 
 impl Pipe {
-    /// Whether one packet can hold up another, so that they must enter in the order of time.
+    /// Whether one packet can hold up another, so that packets must enter in time order.
     pub(super) fn has_queue(&self) -> bool {
         self.throttle.is_some() || !matches!(self.shape.capacity, Capacity::Unlimited)
     }
 
-    /// When bytes that enter now come out at the far end. A trace is played from `origin`, and is no limit before it.
+    /// Returns when bytes that enter now leave the far end. A trace is played from `origin`, and limits nothing before
+    /// it.
     pub(super) fn pass(&mut self, now: Duration, bytes: u64, origin: Option<Duration>) -> Duration {
         if !self.has_queue() {
             return now + self.shape.latency;
@@ -78,12 +79,14 @@ fn period(trace: &[u32]) -> u64 {
 
 fn chances_before(trace: &[u32], time: Duration) -> u64 {
     let Some(last_gone) = (time.as_nanos().div_ceil(1_000_000) as u64).checked_sub(1) else { return 0 };
-    let (loops, rest) = (last_gone / period(trace), last_gone % period(trace));
+    let loops = last_gone / period(trace);
+    let rest = last_gone % period(trace);
     loops * trace.len() as u64 + trace.partition_point(|at| u64::from(*at) <= rest) as u64
 }
 
 fn time_of_chance(trace: &[u32], chance: u64) -> Duration {
-    let (loops, index) = (chance / trace.len() as u64, chance % trace.len() as u64);
+    let loops = chance / trace.len() as u64;
+    let index = chance % trace.len() as u64;
     Duration::from_millis(loops * period(trace) + u64::from(trace[index as usize]))
 }
 

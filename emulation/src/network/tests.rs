@@ -25,7 +25,8 @@ fn senders_share_a_receivers_link_in_the_order_in_which_they_reach_it() {
     network.shape(Way::From(0), delay(500));
     network.shape(Way::Between(1, 2), delay(10));
     network.shape(Way::To(2), Shape { capacity: Capacity::BitsPerSecond(120_000), ..delay(1) });
-    let (far, near) = (network.open(0, 2), network.open(1, 2));
+    let far = network.open(0, 2);
+    let near = network.open(1, 2);
     network.send(Duration::ZERO, far, 1448, 1);
     network.send(Duration::ZERO, near, 1448, 2);
     network.send(Duration::ZERO, near, 2 * 1448, 3);
@@ -37,7 +38,8 @@ fn senders_share_a_receivers_link_in_the_order_in_which_they_reach_it() {
 fn a_cut_swallows_what_is_on_its_way_and_tcp_backs_off() {
     let mut network = Network::with_seed(1);
     network.shape(Way::From(0), delay(50));
-    let (there, back) = (network.open(0, 1), network.open(1, 0));
+    let there = network.open(0, 1);
+    let back = network.open(1, 0);
     network.send(Duration::ZERO, there, 10, 1);
     network.cut(Way::From(0));
     network.cut(Way::From(0));
@@ -53,13 +55,16 @@ fn a_cut_swallows_what_is_on_its_way_and_tcp_backs_off() {
 fn loss_delays_about_its_share_of_packets_and_reorders_none() {
     let mut network = Network::with_seed(1);
     network.shape(Way::To(1), Shape { loss: 0.2, ..delay(10) });
-    let (stream, mut arrived) = (network.open(0, 1), Vec::new());
+    let stream = network.open(0, 1);
+    let mut arrived = Vec::new();
     for parcel in 0..1000 {
         network.send(millis(u64::from(parcel) * 100_000), stream, 100, parcel);
         arrived.extend(arrivals(&mut network, millis(u64::from(parcel + 1) * 100_000)));
     }
     assert!((150..250).contains(&arrived.iter().filter(|(_, time)| time % 100_000 > 10).count()));
-    (1000..2000).for_each(|parcel| network.send(millis(100_000_000), stream, 5000, parcel));
+    for parcel in 1000..2000 {
+        network.send(millis(100_000_000), stream, 5000, parcel);
+    }
     arrived.extend(arrivals(&mut network, Duration::MAX));
     assert!(arrived.iter().map(|(parcel, _)| *parcel).eq(0..2000));
 }

@@ -1,16 +1,16 @@
-//! A scenario's faults and lapses of coverage, as steps in time.
+//! Injects a scenario's faults and its lapses of coverage, step by step.
 
 use std::time::Duration;
 
 use super::{Run, pause};
-use crate::ledger::{Blow, stamps_in};
+use crate::ledger::{Incident, stamps_in};
 use crate::network::Way;
 use crate::report::Placed;
 use crate::scenario::{Coverage, Direction, Fault, FaultKind, ProviderId, Scenario};
 use crate::stage::{Change, Refusal, RefusalKind, Stage};
 
-/// Steps that follow one another, each for the blow of that index. Starting a real node takes a while, so each
-/// machine has a timeline of its own, and the links share one.
+/// Steps in time order, each with the index of its incident. Starting a real node takes a while, so each machine has a
+/// timeline of its own. The links share one.
 pub(super) type Timeline = Vec<(Duration, Step, usize)>;
 
 #[derive(Clone, Copy)]
@@ -20,7 +20,7 @@ pub(super) enum Step {
     End,
 }
 
-pub(super) fn plan(scenario: &Scenario, random: &mut fastrand::Rng, blows: &mut Vec<Blow>) -> Vec<Timeline> {
+pub(super) fn plan(scenario: &Scenario, random: &mut fastrand::Rng, incidents: &mut Vec<Incident>) -> Vec<Timeline> {
     let mut faults = Vec::from_iter(scenario.faults.iter().map(|fault| (fault.clone(), false)));
     for link in &scenario.links {
         let kind = FaultKind::Cut { to: link.to, direction: Direction::Both };
@@ -32,7 +32,7 @@ pub(super) fn plan(scenario: &Scenario, random: &mut fastrand::Rng, blows: &mut 
 
     let mut timelines = vec![Timeline::new(); scenario.providers.len() + 1];
     for (index, (Fault { provider, kind, at, until, .. }, is_coverage)) in faults.into_iter().enumerate() {
-        let timeline = &mut timelines[if kind.is_of_a_link() { 0 } else { provider + 1 }];
+        let timeline = &mut timelines[if kind.is_link_fault() { 0 } else { provider + 1 }];
         if let FaultKind::Restore { backup } = kind {
             timeline.push((backup, Step::Backup, index));
         }
@@ -42,7 +42,7 @@ pub(super) fn plan(scenario: &Scenario, random: &mut fastrand::Rng, blows: &mut 
             FaultKind::ClockStep { .. } => timeline.push((at, Step::End, index)),
             _ => timeline.push((until, Step::End, index)),
         }
-        blows.push(Blow {
+        incidents.push(Incident {
             provider,
             kind,
             is_coverage,
@@ -54,15 +54,18 @@ pub(super) fn plan(scenario: &Scenario, random: &mut fastrand::Rng, blows: &mut 
         });
     }
     timelines.retain(|timeline| !timeline.is_empty());
-    timelines.iter_mut().for_each(|timeline| timeline.sort_by_key(|(time, ..)| *time));
+    for timeline in &mut timelines {
+        timeline.sort_by_key(|(time, ..)| *time);
+    }
     timelines
 }
 
-/// The times in and out of coverage are exponential.
+/// The times in and out of coverage are exponentially distributed.
 fn lapses(coverage: Coverage, end: Duration, random: &mut fastrand::Rng) -> Vec<(Duration, Duration)> {
     let mut draw =
         |mean: Duration| Duration::from_millis(1 + (mean.as_millis() as f64 * -(1.0 - random.f64()).ln()) as u64);
-    let (mut lapses, mut time) = (Vec::new(), draw(coverage.on));
+    let mut lapses = Vec::new();
+    let mut time = draw(coverage.on);
     while time < end {
         let until = end.min(time + draw(coverage.off));
         lapses.push((time, until));
@@ -72,34 +75,36 @@ fn lapses(coverage: Coverage, end: Duration, random: &mut fastrand::Rng) -> Vec<
 }
 
 impl Run<'_> {
-    pub(super) async fn strike(&self, timeline: &Timeline, stage: &impl Stage) {
+    pub(super) async fn inject_faults(&self, timeline: &Timeline, stage: &impl Stage) {
         for &(time, step, index) in timeline {
             stage.sleep_until(time).await;
             let (provider, kind, began) = {
-                let blow = &mut self.board().record.blows[index];
+                let incident = &mut self.shared().record.incidents[index];
                 match step {
                     Step::Backup => {}
-                    // Noted first, so that whatever comes of it has its explanation.
-                    Step::Begin => blow.from = Some(stage.now()),
-                    Step::End if blow.kind == FaultKind::Revocation => {}
-                    Step::End => blow.until = Some(stage.now()),
+                    // Recorded before it is injected, so that the ledger can explain whatever it causes.
+                    Step::Begin => incident.from = Some(stage.now()),
+                    Step::End if incident.kind == FaultKind::Revocation => {}
+                    Step::End => incident.until = Some(stage.now()),
                 }
-                (blow.provider, blow.kind, stage.now())
+                (incident.provider, incident.kind, stage.now())
             };
             match (step, kind) {
                 (Step::End, FaultKind::Wipe) => {
-                    self.insist_at(&self.inviters(provider), |core| Change::Wipe(provider, core), stage).await
+                    self.retry_at_cores(&self.inviters(provider), |core| Change::Wipe(provider, core), stage).await
                 }
                 (Step::Begin, FaultKind::Revocation) => {
-                    self.insist_at(&self.inviters(provider), |core| Change::Revoke(provider, core), stage).await
+                    self.retry_at_cores(&self.inviters(provider), |core| Change::Revoke(provider, core), stage).await
                 }
                 (Step::End, FaultKind::Revocation) => {
-                    self.insist_at(&self.inviters(provider), |core| Change::InviteBack(provider, core), stage).await
+                    self.retry_at_cores(&self.inviters(provider), |core| Change::InviteBack(provider, core), stage)
+                        .await
                 }
                 _ => {}
             }
             if matches!(step, Step::Begin) && kind.loses_data() {
-                self.board().record.blows[index].readings_on_disk = stage.files(provider).as_deref().map(stamps_in);
+                self.shared().record.incidents[index].readings_on_disk =
+                    stage.files(provider).as_deref().map(stamps_in);
             }
             for change in self.changes(provider, kind, step, index) {
                 if let Err(reason) = stage.change(change).await {
@@ -107,10 +112,10 @@ impl Run<'_> {
                 }
             }
             match step {
-                Step::Backup => self.board().record.blows[index].backup = began..stage.now(),
-                Step::Begin => self.board().record.blows[index].from = Some(stage.now()),
+                Step::Backup => self.shared().record.incidents[index].backup = began..stage.now(),
+                Step::Begin => self.shared().record.incidents[index].from = Some(stage.now()),
                 Step::End if kind == FaultKind::Revocation => {
-                    self.board().record.blows[index].until = Some(stage.now())
+                    self.shared().record.incidents[index].until = Some(stage.now())
                 }
                 Step::End => {}
             }
@@ -130,22 +135,23 @@ impl Run<'_> {
         }
     }
 
-    /// A store counts too, since it is made beside the module that it feeds.
-    /// A manager that is down moves nothing, so it can still say where a module was once it is back.
+    /// Records whether the circuit has a module on `host`. A store counts too, since it is placed beside the module
+    /// that it feeds. A manager that is down moves nothing, so it can be asked again once it is back.
     pub(super) async fn ask_for_module_at(&self, circuit: usize, host: ProviderId, stage: &impl Stage) {
         let is_there = |it: &Placed| matches!(it.kind.as_str(), "wasm" | "store") && it.provider == self.name(host);
         match stage.placement(&self.scenario.circuits[circuit]).await {
-            Ok(placed) if placed.iter().any(is_there) => self.board().record.note_module_host(circuit, host),
-            Err(Refusal { kind: RefusalKind::Away, .. }) => _ = self.board().unanswered_hosts.insert((circuit, host)),
+            Ok(placed) if placed.iter().any(is_there) => self.shared().record.note_module_host(circuit, host),
+            Err(Refusal { kind: RefusalKind::Away, .. }) => _ = self.shared().unanswered_hosts.insert((circuit, host)),
             _ => {}
         }
     }
 
     fn changes(&self, id: ProviderId, kind: FaultKind, step: Step, index: usize) -> Vec<Change> {
-        let (board, (up, down)) = (self.board(), Way::of(id, None));
+        let shared = self.shared();
+        let (up, down) = Way::of(id, None);
         // Faults of one kind may overlap.
-        let blows =
-            || board.record.blows.iter().filter(|it| it.provider == id && it.from.is_some() && it.until.is_none());
+        let incidents =
+            || shared.record.incidents.iter().filter(|it| it.provider == id && it.from.is_some() && it.until.is_none());
         match (kind, step) {
             (_, Step::Backup) => vec![Change::Backup(id, index)],
             (FaultKind::Cut { to, direction }, _) => {
@@ -155,13 +161,15 @@ impl Run<'_> {
                 ways.map(|(way, _)| if let Step::Begin = step { Change::Cut(way) } else { Change::Heal(way) }).collect()
             }
             (FaultKind::Slow { .. }, _) => {
-                let rate = |it: &Blow| {
+                let rate = |it: &Incident| {
                     if let FaultKind::Slow { bits_per_second } = it.kind { Some(bits_per_second) } else { None }
                 };
-                [up, down].map(|way| Change::Throttle(way, blows().filter_map(rate).min())).into()
+                [up, down].map(|way| Change::Throttle(way, incidents().filter_map(rate).min())).into()
             }
-            (FaultKind::DiskFull, _) => vec![Change::FillDisk(id, blows().any(|blow| blow.kind == kind))],
-            (FaultKind::SyncFailure, _) => vec![Change::FailSyncs(id, blows().any(|blow| blow.kind == kind))],
+            (FaultKind::DiskFull, _) => vec![Change::FillDisk(id, incidents().any(|incident| incident.kind == kind))],
+            (FaultKind::SyncFailure, _) => {
+                vec![Change::FailSyncs(id, incidents().any(|incident| incident.kind == kind))]
+            }
             (FaultKind::ClockStep { micros }, Step::Begin) => vec![Change::StepClock(id, micros)],
             (FaultKind::ClockStep { .. }, Step::End) => Vec::new(),
             (FaultKind::Death, _) => vec![Change::Cut(up), Change::Cut(down), Change::Kill(id)],
@@ -179,15 +187,16 @@ impl Run<'_> {
         }
     }
 
-    /// An invite is good only at the core that gave it, so a core that will keep its data is asked if there is one.
+    /// The cores to ask for an invite. An invite is valid only at the core that issued it, so cores that will keep
+    /// their data are preferred.
     fn inviters(&self, id: ProviderId) -> Vec<ProviderId> {
         let Scenario { providers, faults, .. } = self.scenario;
-        let is_doomed =
+        let will_lose_data =
             |core| faults.iter().any(|it| it.provider == core && (it.kind.loses_data() || it.kind == FaultKind::Death));
         let cores = self.scenario.cores().filter(|core| *core != id);
         let mut cores = Vec::from_iter(providers[id].home.into_iter().chain(cores));
-        if !cores.iter().all(|core| is_doomed(*core)) {
-            cores.retain(|core| !is_doomed(*core));
+        if !cores.iter().all(|core| will_lose_data(*core)) {
+            cores.retain(|core| !will_lose_data(*core));
         }
         let count = |kind| faults.iter().filter(|it| it.provider == id && it.kind == kind).count();
         // Another core might invite before it has heard of the revocation, which then cancels the invite.
@@ -199,7 +208,7 @@ impl Run<'_> {
     }
 
     /// Tries the cores in turn, until one makes the change.
-    async fn insist_at(&self, cores: &[ProviderId], change: impl Fn(ProviderId) -> Change, stage: &impl Stage) {
+    async fn retry_at_cores(&self, cores: &[ProviderId], change: impl Fn(ProviderId) -> Change, stage: &impl Stage) {
         for core in cores.iter().cycle() {
             if stage.change(change(*core)).await.is_ok() {
                 return;

@@ -1,15 +1,15 @@
-//! Plays a scenario on a stage: its applications, its faults, and the observer that keeps the ledger.
+//! Runs a scenario on a stage. Each application, each timeline of faults and each sampler is a task.
 
-mod chores;
 mod consumer;
-mod director;
 mod faults;
 mod motes;
 mod moves;
 mod operator;
 mod producer;
+mod rounds;
 mod samples;
 mod summary;
+mod supervisor;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -22,22 +22,22 @@ use crate::report::{Mode, Placed, Report};
 use crate::scenario::{ProviderId, Scenario};
 use crate::stage::{Cast, Stage};
 use crate::town::Town;
-use chores::Chore;
 use faults::Timeline;
+use rounds::RoundKind;
 use samples::Samples;
 
-/// Between an application's tries at a provider that is away or full.
+/// The delay before an application retries a provider that is unavailable or full.
 const PAUSE: Duration = Duration::from_millis(250);
 
-/// Somebody who watches a run.
+/// Receives the progress of a run.
 pub trait Audience: Sync {
-    /// At each sample.
+    /// Called at each sample.
     fn progress(&self, _: &Progress) {}
-    /// A fault has begun or ended, or a crew has its orders.
+    /// Called when a fault begins or ends, or a crew gets its order.
     fn news(&self, _time: Duration, _text: &str) {}
 }
 
-/// Nobody.
+/// Ignores everything.
 impl Audience for () {}
 
 pub struct Progress {
@@ -62,26 +62,26 @@ struct Run<'a> {
     seed: u64,
     audience: &'a dyn Audience,
     timelines: Vec<Timeline>,
-    parts: Vec<Part>,
-    board: Mutex<Board<'a>>,
+    tasks: Vec<Task>,
+    shared: Mutex<Shared<'a>>,
 }
 
-/// All that the parts share.
-struct Board<'a> {
+/// The state that the tasks share.
+struct Shared<'a> {
     record: Record<'a>,
     town: Town<'a>,
     samples: Samples,
-    /// The parts that have something left to do before the run can end.
+    /// By task, whether it has something left to do before the run can end.
     unfinished: Vec<bool>,
     /// By producer, the readings that are yet to be posted.
     unposted: Vec<u64>,
-    /// By circuit, why it was last not opened.
+    /// By circuit, why the last attempt to open it failed.
     last_refusals: BTreeMap<usize, String>,
-    /// By producer, when it was first told that there was no room, and in what words.
-    crowded: BTreeMap<usize, (Duration, String)>,
-    /// By move, when it was done, or else why it last was not.
+    /// By producer, when it was first refused for lack of room, and the refusal's message.
+    first_full_refusals: BTreeMap<usize, (Duration, String)>,
+    /// By move, when it finished, or else why the last attempt failed.
     moves: Vec<Result<Duration, String>>,
-    /// By circuit.
+    /// By circuit, where its operators ran at the end.
     placements: BTreeMap<usize, Vec<Placed>>,
     /// Each circuit whose manager has yet to say whether it had a module on a provider that lost data.
     unanswered_hosts: BTreeSet<(usize, ProviderId)>,
@@ -91,8 +91,8 @@ struct Board<'a> {
 }
 
 #[derive(Clone, Copy)]
-enum Part {
-    Director,
+enum Task {
+    Supervisor,
     Timeline(usize),
     Sampler(ProviderId),
     Producer(usize),
@@ -110,43 +110,44 @@ pub fn play(
     audience: &dyn Audience,
 ) -> Result<Report, PlayError> {
     let run = Run::new(scenario, seed, audience);
-    run.do_everywhere(Chore::Announce, stage)?;
-    run.do_everywhere(Chore::Open, stage)?;
+    run.run_round(RoundKind::Announce, stage)?;
+    run.run_round(RoundKind::Open, stage)?;
     let began = stage.begin();
-    run.board().record.note_beginning(began);
+    run.shared().record.note_beginning(began);
     stage.perform(&run);
-    let settled = run.board().settled.ok_or(PlayError::Interrupted)?;
-    run.do_everywhere(Chore::CountCopies, stage)?;
-    run.do_everywhere(Chore::Delete, stage)?;
-    run.do_everywhere(Chore::Inspect, stage)?;
+    let settled = run.shared().settled.ok_or(PlayError::Interrupted)?;
+    run.run_round(RoundKind::CountCopies, stage)?;
+    run.run_round(RoundKind::Delete, stage)?;
+    run.run_round(RoundKind::Inspect, stage)?;
     run.note_failures(stage);
     Ok(run.report(mode, settled))
 }
 
 impl<'a> Run<'a> {
     fn new(scenario: &'a Scenario, seed: u64, audience: &'a dyn Audience) -> Run<'a> {
-        let (mut random, mut blows) = (fastrand::Rng::with_seed(!seed), Vec::new());
+        let mut random = fastrand::Rng::with_seed(!seed);
+        let mut incidents = Vec::new();
         let town = Town::new(scenario, &mut random);
-        let timelines = faults::plan(scenario, &mut random, &mut blows);
-        let mut parts = vec![Part::Director];
-        parts.extend((0..timelines.len()).map(Part::Timeline));
-        parts.extend((0..scenario.providers.len()).map(Part::Sampler));
-        parts.extend((0..scenario.producers.len()).map(Part::Producer));
-        parts.extend((0..scenario.operators.len()).map(Part::Operator));
-        parts.extend((0..scenario.circuits.len()).map(Part::Consumer));
-        parts.extend((0..scenario.moves.len()).map(Part::Move));
-        parts.extend((0..scenario.drains.len()).map(Part::Drain));
-        let board = Board {
-            record: Record::new(scenario, blows),
+        let timelines = faults::plan(scenario, &mut random, &mut incidents);
+        let mut tasks = vec![Task::Supervisor];
+        tasks.extend((0..timelines.len()).map(Task::Timeline));
+        tasks.extend((0..scenario.providers.len()).map(Task::Sampler));
+        tasks.extend((0..scenario.producers.len()).map(Task::Producer));
+        tasks.extend((0..scenario.operators.len()).map(Task::Operator));
+        tasks.extend((0..scenario.circuits.len()).map(Task::Consumer));
+        tasks.extend((0..scenario.moves.len()).map(Task::Move));
+        tasks.extend((0..scenario.drains.len()).map(Task::Drain));
+        let shared = Shared {
+            record: Record::new(scenario, incidents),
             town,
             samples: Samples::new(scenario),
-            unfinished: parts
+            unfinished: tasks
                 .iter()
-                .map(|it| !matches!(it, Part::Director | Part::Sampler(_) | Part::Operator(_)))
+                .map(|it| !matches!(it, Task::Supervisor | Task::Sampler(_) | Task::Operator(_)))
                 .collect(),
             unposted: vec![0; scenario.producers.len()],
             last_refusals: BTreeMap::new(),
-            crowded: BTreeMap::new(),
+            first_full_refusals: BTreeMap::new(),
             moves: vec![Err("no answer came".to_owned()); scenario.moves.len()],
             placements: BTreeMap::new(),
             unanswered_hosts: BTreeSet::new(),
@@ -154,11 +155,11 @@ impl<'a> Run<'a> {
             problems: Vec::new(),
             settled: None,
         };
-        Run { scenario, seed, audience, timelines, parts, board: Mutex::new(board) }
+        Run { scenario, seed, audience, timelines, tasks, shared: Mutex::new(shared) }
     }
 
-    fn board(&self) -> MutexGuard<'_, Board<'a>> {
-        self.board.lock().unwrap_or_else(PoisonError::into_inner)
+    fn shared(&self) -> MutexGuard<'_, Shared<'a>> {
+        self.shared.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn name(&self, provider: ProviderId) -> &str {
@@ -166,7 +167,7 @@ impl<'a> Run<'a> {
     }
 
     fn problem(&self, text: String) {
-        self.board().problems.push(text);
+        self.shared().problems.push(text);
     }
 
     fn note_failures(&self, stage: &impl Stage) {
@@ -178,21 +179,21 @@ impl<'a> Run<'a> {
 
 impl Cast for Run<'_> {
     fn parts(&self) -> usize {
-        self.parts.len()
+        self.tasks.len()
     }
 
-    async fn play(&self, part: usize, stage: &impl Stage) {
-        match self.parts[part] {
-            Part::Director => self.direct(stage).await,
-            Part::Timeline(index) => self.strike(&self.timelines[index], stage).await,
-            Part::Sampler(provider) => self.sample(provider, stage).await,
-            Part::Producer(index) => self.produce(index, stage).await,
-            Part::Operator(index) => self.operate(index, stage).await,
-            Part::Consumer(index) => self.consume(index, part, stage).await,
-            Part::Move(index) => self.make_move(index, stage).await,
-            Part::Drain(index) => self.drain(index, stage).await,
+    async fn play(&self, task: usize, stage: &impl Stage) {
+        match self.tasks[task] {
+            Task::Supervisor => self.supervise(stage).await,
+            Task::Timeline(index) => self.inject_faults(&self.timelines[index], stage).await,
+            Task::Sampler(provider) => self.sample(provider, stage).await,
+            Task::Producer(index) => self.produce(index, stage).await,
+            Task::Operator(index) => self.operate(index, stage).await,
+            Task::Consumer(index) => self.consume(index, task, stage).await,
+            Task::Move(index) => self.make_move(index, stage).await,
+            Task::Drain(index) => self.drain(index, stage).await,
         }
-        self.board().unfinished[part] = false;
+        self.shared().unfinished[task] = false;
     }
 }
 

@@ -1,11 +1,11 @@
-//! Somebody who moves operators and drains providers, and tries again when that fails.
+//! The tasks that move operators and drain providers. They retry when that fails.
 
 use std::time::Duration;
 
 use hourglass_hcdl::NodeKind;
 use hourglass_provider::Role;
 
-use super::chores::CLEAN_UP_PATIENCE;
+use super::rounds::CLEAN_UP_PATIENCE;
 use super::{Run, pause};
 use crate::scenario::{Drain, Move, ProviderId};
 use crate::stage::{Copies, RefusalKind, Stage};
@@ -15,14 +15,15 @@ const RETRY: Duration = Duration::from_secs(1);
 impl Run<'_> {
     pub(super) async fn make_move(&self, index: usize, stage: &impl Stage) {
         let Move { circuit, ref operator, to, at } = self.scenario.moves[index];
-        let (circuit, to) = (&self.scenario.circuits[circuit], &self.scenario.providers[to].name);
+        let circuit = &self.scenario.circuits[circuit];
+        let to = &self.scenario.providers[to].name;
         stage.sleep_until(at).await;
         loop {
             let Err(refusal) = stage.move_operator(circuit, operator, to).await else {
-                self.board().moves[index] = Ok(stage.now());
+                self.shared().moves[index] = Ok(stage.now());
                 return self.audience.news(stage.now(), &format!("{operator} of {} now runs at {to}", circuit.name));
             };
-            self.board().moves[index] = Err(refusal.detail);
+            self.shared().moves[index] = Err(refusal.detail);
             if matches!(refusal.kind, RefusalKind::Conflict | RefusalKind::Other)
                 || stage.now() > self.scenario.duration
             {
@@ -36,27 +37,27 @@ impl Run<'_> {
         let Drain { provider, at, until } = self.scenario.drains[index];
         stage.sleep_until(at).await;
         self.audience.news(at, &format!("{}: drained", self.name(provider)));
-        while stage.now() < until && self.tell(provider, true, stage).await.is_none() {
+        while stage.now() < until && self.request_drain(provider, true, stage).await.is_none() {
             pause(stage).await;
         }
         stage.sleep_until(until).await;
         self.undo_drain(provider, stage).await;
-        // A provider that goes back in time may be drained again.
-        let setbacks = self.scenario.faults.iter().filter(|it| it.provider == provider && it.kind.loses_data());
-        for setback in setbacks.filter(|setback| setback.until >= until) {
-            stage.sleep_until(setback.until + RETRY).await;
+        // A restore or a lost journal may bring back the state in which the provider was drained.
+        let data_losses = self.scenario.faults.iter().filter(|it| it.provider == provider && it.kind.loses_data());
+        for data_loss in data_losses.filter(|data_loss| data_loss.until >= until) {
+            stage.sleep_until(data_loss.until + RETRY).await;
             self.undo_drain(provider, stage).await;
         }
     }
 
     async fn undo_drain(&self, provider: ProviderId, stage: &impl Stage) {
-        while !self.board().record.is_dead(provider) && self.tell(provider, false, stage).await.is_none() {
+        while !self.shared().record.is_dead(provider) && self.request_drain(provider, false, stage).await.is_none() {
             pause(stage).await;
         }
     }
 
-    /// Through the provider itself if it is a core, and else through the first core that reaches it.
-    async fn tell(&self, provider: ProviderId, is_draining: bool, stage: &impl Stage) -> Option<Copies> {
+    /// Sends the request to the provider itself if it is a core, and otherwise to the first core that can reach it.
+    async fn request_drain(&self, provider: ProviderId, is_draining: bool, stage: &impl Stage) -> Option<Copies> {
         let providers = &self.scenario.providers;
         for core in self.scenario.cores().filter(|core| *core == provider || providers[provider].role == Role::Edge) {
             if let Ok(copies) = stage.drain(core, &providers[provider].name, is_draining).await {
@@ -66,7 +67,7 @@ impl Run<'_> {
         None
     }
 
-    /// Once all has healed, no move may have left a second copy of a module, or none.
+    /// Checks that, once every fault has healed, each module runs exactly once.
     pub(super) async fn count_copies(&self, stage: &impl Stage) {
         let end = stage.now() + CLEAN_UP_PATIENCE;
         loop {
@@ -76,31 +77,38 @@ impl Run<'_> {
                 None => None,
             };
             if stage.now() > end || (copies.is_some() && problem.is_none()) {
-                return problem.into_iter().for_each(|problem| self.problem(problem));
+                if let Some(problem) = problem {
+                    self.problem(problem);
+                }
+                return;
             }
             stage.sleep_until(stage.now() + RETRY).await;
         }
     }
 
-    /// `None` while some provider cannot say.
+    /// The modules that run anywhere. `None` if some provider does not answer, or its list is truncated.
     async fn all_copies(&self, stage: &impl Stage) -> Option<Copies> {
-        // A provider lists only so many of its operators.
+        // A provider lists at most this many of its operators.
         const LISTED: usize = 100;
-        let living = Vec::from_iter((0..self.scenario.providers.len()).filter(|id| !self.board().record.is_dead(*id)));
+        let living = Vec::from_iter((0..self.scenario.providers.len()).filter(|id| !self.shared().record.is_dead(*id)));
         let mut copies = Vec::new();
         for provider in living {
-            copies.extend(self.tell(provider, false, stage).await.filter(|own| own.len() < LISTED)?);
+            copies.extend(self.request_drain(provider, false, stage).await.filter(|own| own.len() < LISTED)?);
         }
         Some(copies)
     }
 
     async fn miscount(&self, copies: &Copies, stage: &impl Stage) -> Option<String> {
         for (index, circuit) in self.scenario.circuits.iter().enumerate() {
-            let (manager, name) = (self.name(circuit.provider), &circuit.name);
+            let manager = self.name(circuit.provider);
+            let name = &circuit.name;
             let found = copies.iter().filter(|(by, of)| by == manager && of.as_ref() == Some(name)).count();
             let wanted = circuit.hcdl.nodes().filter(|node| matches!(node.kind, NodeKind::Wasm { .. })).count();
-            // Nobody reads any more, so a short lease lapses.
-            if found != wanted && !self.board().record.needs_the_dead(index) && stage.placement(circuit).await.is_ok() {
+            // Nobody reads any more, so a circuit with a short lease may have lapsed.
+            if found != wanted
+                && !self.shared().record.needs_dead_provider(index)
+                && stage.placement(circuit).await.is_ok()
+            {
                 return Some(format!("circuit {name} at {manager} has {wanted} modules, but {found} are running"));
             }
         }

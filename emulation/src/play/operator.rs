@@ -28,8 +28,11 @@ impl Service for Forward {
 
     fn consume(&self, (): &mut (), item: &Item, outputs: &mut Outputs) -> Result<(), ServiceError> {
         let passes = |condition: &Expr| {
-            let (payload, time) = (item.data.to_string(), item.time.parse().unwrap_or(Timestamp::from_micros(0)));
-            let (kind, producer, predicates) = (PayloadKind::Json, &item.producer, &Default::default());
+            let payload = item.data.to_string();
+            let time = item.time.parse().unwrap_or(Timestamp::from_micros(0));
+            let kind = PayloadKind::Json;
+            let producer = &item.producer;
+            let predicates = &Default::default();
             condition.matches_item(&ItemView { kind, payload: payload.as_bytes(), time, producer, predicates })
         };
         if self.0.as_ref().is_none_or(passes) {

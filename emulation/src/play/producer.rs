@@ -1,13 +1,14 @@
-//! An application that publishes on time. While its provider is away or full it keeps its readings, and tries again.
+//! An application that publishes on schedule. While its provider is unavailable or full, it keeps its readings and
+//! retries.
 
 use std::time::Duration;
 
 use super::motes::Motes;
-use super::{Board, Run, pause};
+use super::{Run, Shared, pause};
 use crate::scenario::{Feed, Offer, Producer};
 use crate::stage::{RefusalKind, Stage};
 
-/// What the observer's stamp and a generated reading's numbers take.
+/// The bytes that the ledger's stamp and a generated reading's numbers take.
 const GENERATED_BYTES: usize = 48;
 
 impl Run<'_> {
@@ -20,17 +21,18 @@ impl Run<'_> {
             Feed::Generated { .. } | Feed::Replay { .. } | Feed::Motes(_) => producer.readings(),
             Feed::Beds(_) | Feed::Position(_) | Feed::Vitals(_) => 0,
         };
-        self.board().unposted[index] = due;
-        // Real producers do not start in step. A hospital does speak at once, since dispatch waits for it.
+        self.shared().unposted[index] = due;
+        // Real producers do not start in step. But a hospital posts at once, since dispatch waits for its beds.
         let phase = if matches!(feed, Feed::Beds(_)) { Duration::ZERO } else { every.mul_f64(random.f64()) };
-        // A crew's last word has its patient placed, whatever room there is.
-        let last_word = matches!(feed, Feed::Position(_)).then_some(*until);
-        let times =
-            (0..producer.posts()).map(|post| (*from + phase + every.mul_f64(post as f64)).min(*until)).chain(last_word);
+        // A crew's final report has its patient placed, whether or not there is room.
+        let final_report = matches!(feed, Feed::Position(_)).then_some(*until);
+        let times = (0..producer.posts())
+            .map(|post| (*from + phase + every.mul_f64(post as f64)).min(*until))
+            .chain(final_report);
 
         if !from.is_zero() {
             stage.sleep_until(*from).await;
-            // Should this fail, so does the first post, which then mends it.
+            // If this fails, the first post fails too, and announces the service again.
             drop(stage.announce(offer, false).await);
         }
         let mut pause = producer.pause;
@@ -39,16 +41,16 @@ impl Run<'_> {
                 stage.sleep_until(ends).await;
                 self.end(offer, stage).await;
                 stage.sleep_until(returns).await;
-                self.board().record.note_return(index, stage.now());
+                self.shared().record.note_return(index, stage.now());
                 self.announce_return(offer, stage).await;
             }
             stage.sleep_until(time).await;
             let now = stage.now();
-            // The town is seen only as it is now, so what fell due while a post was stuck is not made up for.
-            if due == 0 && now > time + *every && Some(time) != last_word {
+            // The town has only its present state, so posts that fell due while an earlier post was stuck are skipped.
+            if due == 0 && now > time + *every && Some(time) != final_report {
                 continue;
             }
-            let readings = self.board().take_readings(index, producer, due, now, &mut random, &mut motes);
+            let readings = self.shared().take_readings(index, producer, due, now, &mut random, &mut motes);
             if !readings.is_empty() && !self.post(index, &readings, key, stage).await {
                 return;
             }
@@ -58,31 +60,31 @@ impl Run<'_> {
 
     async fn end(&self, offer: &Offer, stage: &impl Stage) {
         while stage.end(offer).await.is_err_and(|refusal| refusal.kind == RefusalKind::Away) {
-            if self.board().record.is_dead(offer.provider) {
+            if self.shared().record.is_dead(offer.provider) {
                 return;
             }
             pause(stage).await;
         }
     }
 
-    /// A post would revive it too, but only after its next interval.
+    /// Announces a producer again after its pause. A post would do that too, but only after the next interval.
     async fn announce_return(&self, offer: &Offer, stage: &impl Stage) {
         while stage.announce(offer, false).await.is_err_and(|refusal| refusal.kind == RefusalKind::Away)
-            && !self.board().record.is_dead(offer.provider)
+            && !self.shared().record.is_dead(offer.provider)
         {
             pause(stage).await;
         }
     }
 
-    /// Whether it can go on.
+    /// Posts until the readings are accepted. Returns false if the producer must give up.
     async fn post(&self, index: usize, readings: &[String], key: u64, stage: &impl Stage) -> bool {
         let offer = &self.scenario.producers[index].offer;
         while let Err(refusal) = stage.post(offer, readings, key).await {
             if refusal.kind == RefusalKind::Full {
-                self.board().crowded.entry(index).or_insert((stage.now(), refusal.detail.clone()));
+                self.shared().first_full_refusals.entry(index).or_insert((stage.now(), refusal.detail.clone()));
             }
             match refusal.kind {
-                _ if self.board().record.is_dead(offer.provider) => return false,
+                _ if self.shared().record.is_dead(offer.provider) => return false,
                 RefusalKind::NotFound if stage.announce(offer, false).await.is_ok() => {}
                 RefusalKind::NotFound | RefusalKind::Away | RefusalKind::Full => pause(stage).await,
                 _ => {
@@ -91,12 +93,12 @@ impl Run<'_> {
                 }
             }
         }
-        self.board().record.accept(index, readings.len(), stage.now());
+        self.shared().record.accept(index, readings.len(), stage.now());
         true
     }
 }
 
-impl Board<'_> {
+impl Shared<'_> {
     fn take_readings(
         &mut self,
         index: usize,
@@ -128,7 +130,7 @@ impl Board<'_> {
     }
 }
 
-/// Its filling is random digits, which compress to about half, as measurements do.
+/// The reading is padded with random digits, which compress to about half, as measurements do.
 fn generate(n: usize, bytes: usize, random: &mut fastrand::Rng) -> String {
     let filling = String::from_iter((GENERATED_BYTES..bytes).map(|_| random.digit(10)));
     format!(r#"{{"n":{n},"value":{},"filling":"{filling}"}}"#, random.u8(..100))

@@ -11,7 +11,7 @@ use crate::report::{LinkReport, ProviderSeries, Report};
 use crate::scenario::{ProviderId, Scenario};
 use crate::stage::Stage;
 
-/// About one for every third pixel of a plot, and no more than six times that if the run is slow to settle.
+/// About one sample for every third pixel of a plot. A run that is slow to settle has up to six times as many.
 const SAMPLES: u32 = 300;
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -19,7 +19,7 @@ pub(super) struct Samples {
     pub(super) interval: Duration,
     /// By provider: its backlog and whether it was connected, if it answered.
     statuses: Vec<Vec<Option<(u64, bool)>>>,
-    /// The totals at each sample.
+    /// The links' cumulative bytes at each sample.
     carried: Vec<BTreeMap<(HostId, HostId), u64>>,
 }
 
@@ -35,7 +35,7 @@ impl Samples {
         self.carried.push(carried);
     }
 
-    pub(super) fn glance(&self) -> Vec<Option<(u64, bool)>> {
+    pub(super) fn latest(&self) -> Vec<Option<(u64, bool)>> {
         self.statuses.iter().map(|samples| samples.last().copied().flatten()).collect()
     }
 
@@ -52,7 +52,7 @@ impl Samples {
             });
         }
 
-        // What it took to set the network up came before the first sample, and is left out.
+        // The bytes that set the network up came before the first sample, and are left out.
         let (Some(first), Some(last)) = (self.carried.first(), self.carried.last()) else { return };
         let bytes =
             |totals: &BTreeMap<_, u64>, way| totals.get(&way).map_or(0, |total| total - first.get(&way).unwrap_or(&0));
@@ -63,14 +63,14 @@ impl Samples {
         pairs.sort_unstable();
         pairs.dedup();
         for (from, to) in pairs {
-            let mut before = 0;
             let both = self.carried.iter().map(|totals| bytes(totals, (from, to)) + bytes(totals, (to, from)));
+            let previous = std::iter::once(0).chain(both.clone());
             report.links.push(LinkReport {
                 from: scenario.providers[from].name.to_string(),
                 to: scenario.providers[to].name.to_string(),
                 sent_bytes: bytes(last, (from, to)),
                 received_bytes: bytes(last, (to, from)),
-                bytes: both.map(|total| total - std::mem::replace(&mut before, total)).collect(),
+                bytes: both.zip(previous).map(|(total, previous)| total - previous).collect(),
             });
         }
         report.links.retain(|link| link.sent_bytes + link.received_bytes > 0);
@@ -79,16 +79,16 @@ impl Samples {
 
 impl Run<'_> {
     pub(super) async fn sample(&self, provider: ProviderId, stage: &impl Stage) {
-        let interval = self.board().samples.interval;
+        let interval = self.shared().samples.interval;
         for index in 0.. {
             stage.sleep_until(interval * index).await;
-            // A provider that was slow to answer did not answer in the intervals that went by meanwhile.
+            // If the provider was slow to answer, the samples that fell due meanwhile count as unanswered.
             let asked = stage.now();
             let status = if asked < interval * (index + 1) { stage.status(provider).await.ok() } else { None };
             if status.as_ref().is_some_and(|status| status.is_connected) {
-                self.board().record.note_connected(provider, stage.now());
+                self.shared().record.note_connected(provider, stage.now());
             }
-            self.board().samples.statuses[provider].push(status.map(|it| (it.backlog_items, it.is_connected)));
+            self.shared().samples.statuses[provider].push(status.map(|it| (it.backlog_items, it.is_connected)));
         }
     }
 }

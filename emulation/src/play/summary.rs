@@ -1,4 +1,4 @@
-//! Gathers what the parts have noted into the run's report.
+//! Gathers what the tasks have recorded into the run's report.
 
 use std::sync::PoisonError;
 use std::time::Duration;
@@ -7,15 +7,16 @@ use super::Run;
 use crate::report::{Mode, MoveReport, Reference, Report, Size, seconds};
 use crate::scenario::{Move, Scenario};
 
-/// The first problems say what is wrong, and the ledger how much.
+/// A report lists no more than this. The first problems say what is wrong, and the ledger says how much.
 const MAX_PROBLEMS: usize = 50;
 
 impl Run<'_> {
     pub(super) fn report(self, mode: Mode, settled: Duration) -> Report {
-        let (scenario, board) = (self.scenario, self.board.into_inner().unwrap_or_else(PoisonError::into_inner));
+        let scenario = self.scenario;
+        let shared = self.shared.into_inner().unwrap_or_else(PoisonError::into_inner);
         let cores = scenario.cores().count();
         let mut report = Report {
-            problems: board.problems,
+            problems: shared.problems,
             title: scenario.title.clone(),
             description: scenario.description.clone(),
             mode,
@@ -32,12 +33,14 @@ impl Run<'_> {
                 .map(|it| Reference { source: it.source, recovery_s: it.recovery.as_secs_f64() }),
             ..Report::default()
         };
-        board.samples.summarize(scenario, &mut report);
-        board.record.summarize(board.record.judge(&board.town.destinations()), &board.unposted, &mut report);
-        board.placements.into_iter().for_each(|(circuit, placed)| report.circuits[circuit].operators = placed);
-        summarize_moves(scenario, board.moves, &mut report);
-        report.patients = board.town.into_reports();
-        report.warnings.extend(board.crowded.iter().take(MAX_PROBLEMS).map(|(producer, (time, why))| {
+        shared.samples.summarize(scenario, &mut report);
+        shared.record.summarize(shared.record.judge(&shared.town.destinations()), &shared.unposted, &mut report);
+        for (circuit, placed) in shared.placements {
+            report.circuits[circuit].operators = placed;
+        }
+        summarize_moves(scenario, shared.moves, &mut report);
+        report.patients = shared.town.into_reports();
+        report.warnings.extend(shared.first_full_refusals.iter().take(MAX_PROBLEMS).map(|(producer, (time, why))| {
             format!(
                 "{} was refused at {time:.1?}, and had to wait: {why}",
                 scenario.endpoint(&scenario.producers[*producer].offer)
@@ -48,7 +51,7 @@ impl Run<'_> {
                 "no order came for {count} of the patients; does each crew and hospital have its circuit?"
             ));
         }
-        // Whatever puts the ledger out is also named as a problem.
+        // Whatever unbalances the ledger is also listed as a problem.
         report.balanced = report.problems.is_empty();
         if let Some(more @ 1..) = report.problems.len().checked_sub(MAX_PROBLEMS) {
             report.problems.splice(MAX_PROBLEMS.., [format!("and {more} more")]);
@@ -59,7 +62,8 @@ impl Run<'_> {
 
 fn summarize_moves(scenario: &Scenario, outcomes: Vec<Result<Duration, String>>, report: &mut Report) {
     for (Move { circuit, operator, to, at }, outcome) in scenario.moves.iter().zip(outcomes) {
-        let (circuit, to) = (scenario.circuits[*circuit].name.clone(), scenario.providers[*to].name.to_string());
+        let circuit = scenario.circuits[*circuit].name.clone();
+        let to = scenario.providers[*to].name.to_string();
         let warning = |why| format!("{operator} of {circuit} was not moved to {to}: {why}");
         report.warnings.extend(outcome.as_ref().err().map(warning));
         let done_s = outcome.ok().map(seconds);

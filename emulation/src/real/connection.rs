@@ -1,6 +1,6 @@
 //! One relayed connection: two sockets on loopback, and the packets that pass between them through a [`Network`].
 //!
-//! A close is taken as a whole one, since nodes never close only one direction.
+//! A close is treated as a close of both directions, since nodes never half-close.
 
 use std::collections::VecDeque;
 use std::io::ErrorKind::{Interrupted, WouldBlock};
@@ -13,9 +13,9 @@ use mio::{Interest, Registry, Token};
 
 use crate::network::{HostId, Network, StreamId};
 
-/// What one packet holds. A slow link then hands a long write over bit by bit, as TCP does.
+/// The payload of one packet. A slow link then delivers a long write piece by piece, as TCP does.
 const PACKET_BYTES: usize = 1448;
-/// Linux's largest send buffer. With this much on its way, an end is not read from, and so has to wait.
+/// Linux's largest send buffer. With this much in flight, the sender's socket is not read, which applies backpressure.
 const WINDOW_BYTES: usize = 4 << 20;
 const DIALER: usize = 0;
 const TARGET: usize = 1;
@@ -45,7 +45,7 @@ enum Content {
 pub(super) struct Connection {
     token: Token,
     route: Route,
-    /// Whether the dialer has had its answer. Until then, what it has written waits in its socket.
+    /// Whether the dialer has had its SYN-ACK. Until then, what it has written waits in its socket.
     is_answered: bool,
     ends: [End; 2],
 }
@@ -53,12 +53,12 @@ pub(super) struct Connection {
 struct End {
     /// The target has none until the handshake is over, nor if it refuses.
     socket: Option<TcpStream>,
-    /// What it sends on.
+    /// The stream that carries this end's packets.
     stream: StreamId,
-    /// The bytes that were read from it, and have not yet arrived.
+    /// The bytes that were read from this end's socket, and have not yet arrived.
     in_flight: usize,
     has_closed: bool,
-    /// What has arrived for it, and does not yet fit its socket.
+    /// The bytes that have arrived for this end, and do not yet fit its socket.
     inbox: VecDeque<u8>,
     is_owed_close: bool,
 }
@@ -86,32 +86,35 @@ impl Connection {
         self.is_answered
     }
 
-    /// Whether nobody is left to tell anything.
+    /// Whether both ends have closed.
     pub(super) fn is_over(&self) -> bool {
         self.ends.iter().all(|end| end.has_closed)
     }
 
     pub(super) fn end(self, network: &mut Network<Packet>) {
-        self.ends.iter().for_each(|end| network.close(end.stream));
+        for end in &self.ends {
+            network.close(end.stream);
+        }
     }
 
-    /// Gives the last byte of any data to `garble`, with the host that sent it. Call [`pump`](Self::pump) afterwards.
-    pub(super) fn receive(&mut self, packet: Packet, wire: &mut Wire, garble: impl FnOnce(HostId, &mut u8)) {
-        let (sender, receiver) = (packet.sender, 1 - packet.sender);
+    /// Passes the last byte of any data to `corrupt`, with the host that sent it. Call [`pump`](Self::pump) afterwards.
+    pub(super) fn receive(&mut self, packet: Packet, wire: &mut Wire, corrupt: impl FnOnce(HostId, &mut u8)) {
+        let sender = packet.sender;
+        let receiver = 1 - packet.sender;
         match packet.content {
             Content::Syn => self.send(TARGET, Content::SynAck, wire),
             Content::SynAck => {
                 self.is_answered = true;
                 self.send(DIALER, Content::Ack, wire);
             }
-            // Only now would a listener hear of it.
+            // A real listener would hear of the connection only at this point.
             Content::Ack => match TcpStream::connect(self.route.target).and_then(|to| watch(to, self.token, wire)) {
                 Ok(socket) => self.ends[TARGET].socket = Some(socket),
                 Err(_) => self.send(TARGET, Content::Close, wire),
             },
             Content::Data(mut bytes) => {
                 if let Some(last) = bytes.last_mut() {
-                    garble([self.route.from, self.route.to][sender], last);
+                    corrupt([self.route.from, self.route.to][sender], last);
                 }
                 self.ends[sender].in_flight -= bytes.len();
                 self.ends[receiver].inbox.extend(bytes);
@@ -120,11 +123,15 @@ impl Connection {
         }
     }
 
-    /// Writes and reads all that can be, for now.
+    /// Writes and reads as much as is possible without blocking.
     pub(super) fn pump(&mut self, buffer: &mut [u8], wire: &mut Wire) {
         if self.is_answered {
-            self.ends.iter_mut().for_each(End::flush);
-            [DIALER, TARGET].into_iter().for_each(|sender| self.read(sender, buffer, wire));
+            for end in &mut self.ends {
+                end.flush();
+            }
+            for sender in [DIALER, TARGET] {
+                self.read(sender, buffer, wire);
+            }
         }
     }
 
@@ -160,7 +167,7 @@ impl End {
             match socket.write(self.inbox.as_slices().0) {
                 Err(error) if error.kind() == WouldBlock => return,
                 Err(error) if error.kind() == Interrupted => {}
-                // It is gone, which reading from it will show.
+                // The peer is gone, which the next read will show.
                 Ok(0) | Err(_) => self.inbox.clear(),
                 Ok(length) => drop(self.inbox.drain(..length)),
             }

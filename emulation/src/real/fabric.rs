@@ -36,24 +36,31 @@ struct State {
     connections: BTreeMap<Token, Connection>,
     next_token: usize,
     /// The hosts whose next data is to be damaged.
-    garbled: BTreeSet<HostId>,
+    to_corrupt: BTreeSet<HostId>,
 }
 
 impl Fabric {
     pub(super) fn start(network: Network<Packet>, routes: impl IntoIterator<Item = Route>) -> io::Result<Fabric> {
         let poll = Poll::new()?;
-        let (mut listeners, mut relays) = (Vec::new(), Vec::new());
+        let mut listeners = Vec::new();
+        let mut relays = Vec::new();
         for route in routes {
             let mut listener = TcpListener::bind(ANY_PORT)?;
             poll.registry().register(&mut listener, Token(relays.len()), Interest::READABLE)?;
             relays.push((route, listener.local_addr()?));
             listeners.push((route, listener));
         }
-        let (connections, garbled) = Default::default();
-        let (origin, next_token) = (Instant::now(), relays.len());
-        let state = State { origin, network, relays: listeners, connections, next_token, garbled };
+        let state = State {
+            origin: Instant::now(),
+            network,
+            relays: listeners,
+            connections: BTreeMap::new(),
+            next_token: relays.len(),
+            to_corrupt: BTreeSet::new(),
+        };
         let state = Arc::new(Mutex::new(state));
-        let (stop, shared) = (Waker::new(poll.registry(), STOP)?, state.clone());
+        let stop = Waker::new(poll.registry(), STOP)?;
+        let shared = state.clone();
         let thread = thread::Builder::new().name("relays".into()).spawn(move || run(poll, &shared))?;
         Ok(Fabric { state, relays, stop, thread: Some(thread) })
     }
@@ -64,19 +71,19 @@ impl Fabric {
         own.map(|(route, relay)| format!("--dial-via={}={relay}", route.target))
     }
 
-    /// Lends the network, with its time. Nothing may be sent on it, since the thread would sleep through that.
+    /// Lends the network, with its time. The caller must not send on it, since the relay thread would not be woken.
     pub(super) fn network<T>(&self, with: impl FnOnce(&mut Network<Packet>, Duration) -> T) -> T {
         let state = &mut *lock(&self.state);
         with(&mut state.network, state.origin.elapsed())
     }
 
     /// Inverts the last byte of the next packet with data to arrive from a host.
-    pub(super) fn garble(&self, sender: HostId) {
-        lock(&self.state).garbled.insert(sender);
+    pub(super) fn corrupt(&self, sender: HostId) {
+        lock(&self.state).to_corrupt.insert(sender);
     }
 
-    pub(super) fn is_garbling(&self) -> bool {
-        !lock(&self.state).garbled.is_empty()
+    pub(super) fn has_pending_corruption(&self) -> bool {
+        !lock(&self.state).to_corrupt.is_empty()
     }
 }
 
@@ -89,7 +96,9 @@ impl Drop for Fabric {
 }
 
 fn run(mut poll: Poll, state: &Mutex<State>) {
-    let (mut events, mut buffer, mut wait) = (Events::with_capacity(EVENTS_AT_ONCE), vec![0; BUFFER_BYTES], None);
+    let mut events = Events::with_capacity(EVENTS_AT_ONCE);
+    let mut buffer = vec![0; BUFFER_BYTES];
+    let mut wait = None;
     loop {
         match poll.poll(&mut events, wait) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => events.clear(),
@@ -103,16 +112,16 @@ fn run(mut poll: Poll, state: &Mutex<State>) {
 }
 
 impl State {
-    /// Gives how long there is nothing more to do, unless a socket stirs.
+    /// Returns how long the thread can sleep if no socket becomes ready.
     fn turn(&mut self, events: &Events, registry: &Registry, buffer: &mut [u8]) -> Option<Duration> {
         let wire = &mut Wire { network: &mut self.network, registry, now: self.origin.elapsed() };
-        let mut stirred = BTreeSet::new();
+        let mut ready = BTreeSet::new();
         // What was due earlier takes its place in each queue before anything new.
         while let Some((_, packet)) = wire.network.poll(wire.now) {
             let Some(connection) = self.connections.get_mut(&packet.connection) else { continue };
-            stirred.insert(packet.connection);
+            ready.insert(packet.connection);
             connection.receive(packet, wire, |sender, byte| {
-                if self.garbled.remove(&sender) {
+                if self.to_corrupt.remove(&sender) {
                     *byte ^= 0xff;
                 }
             });
@@ -128,16 +137,18 @@ impl State {
                 }
             } else if event.is_read_closed() && self.connections.get(&token).is_some_and(|it| !it.is_answered()) {
                 // A dial that is given up is not tried again, and nobody hears of it.
-                self.connections.remove(&token).into_iter().for_each(|dial| dial.end(wire.network));
+                if let Some(dial) = self.connections.remove(&token) {
+                    dial.end(wire.network);
+                }
             } else {
-                stirred.insert(token);
+                ready.insert(token);
             }
         }
-        for token in stirred {
+        for token in ready {
             let Some(connection) = self.connections.get_mut(&token) else { continue };
             connection.pump(buffer, wire);
             if connection.is_over() {
-                self.connections.remove(&token).into_iter().for_each(|over| over.end(wire.network));
+                self.connections.remove(&token).expect("the connection was just pumped").end(wire.network);
             }
         }
         self.network.deadline().map(|deadline| deadline.saturating_sub(self.origin.elapsed()))

@@ -1,17 +1,17 @@
-//! What real processes on one machine cannot play.
+//! The scenarios that real processes on one machine cannot run.
 
 use hourglass_model::{Fault, Faults, Position};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::scenario::{FaultKind, Scenario};
 
-/// Each is a process, and has a relay's port for each core.
+/// Each provider is a process, and needs a relay port for each core.
 const MAX_PROVIDERS: usize = 64;
-/// Every pair is linked. Twice as many can keep two processors too busy to finish their handshakes.
+/// Every pair of cores is linked. Twice as many can keep two processors too busy to finish the handshakes.
 const MAX_CORES: usize = 16;
-/// Each has a thread, and a connection or two.
+/// Each application has a thread, and a connection or two.
 const MAX_APPLICATIONS: usize = 2000;
-const MEND: &str = "or run without --real";
+const FIX: &str = "or run without --real";
 
 pub(super) fn check(scenario: &Scenario) -> Result<(), Faults> {
     let whole_file = Position { line: 1, column: 1 };
@@ -24,7 +24,7 @@ pub(super) fn check(scenario: &Scenario) -> Result<(), Faults> {
             FaultKind::ClockStep { .. } => "they all share this machine's clock",
             _ => continue,
         };
-        let message = format!("real nodes cannot have a `{}`, since {reason}; remove it, {MEND}", fault.kind.name());
+        let message = format!("real nodes cannot have a `{}`, since {reason}; remove it, {FIX}", fault.kind.name());
         faults.push(Fault { position: fault.position, message });
     }
     // One entry of the file may stand for a fault at each provider of a group.
@@ -44,17 +44,17 @@ fn excess(scenario: &Scenario) -> Option<String> {
         (applications, MAX_APPLICATIONS, "producers, operators and circuits"),
     ] {
         if count > limit {
-            return Some(format!("there are {count} {what}, and real nodes allow {limit}; use fewer, {MEND}"));
+            return Some(format!("there are {count} {what}, and real nodes allow {limit}; use fewer, {FIX}"));
         }
     }
-    // A relay has a port, and two sockets for a connection. A client keeps a second descriptor of each of its own.
+    // A relay has a port, and two sockets for each connection. A client keeps two descriptors for each connection.
     let needed = (providers * (3 * cores + 12) + 4 * applications + 64) as u64;
     let allowed = getrlimit(Resource::Nofile).maximum.filter(|allowed| *allowed < needed)?;
-    Some(format!("real nodes need {needed} open files for this, and `ulimit -Hn` allows {allowed}; raise that, {MEND}"))
+    Some(format!("real nodes need {needed} open files for this, and `ulimit -Hn` allows {allowed}; raise that, {FIX}"))
 }
 
 pub(super) fn raise_descriptor_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;
-    // Where this is refused, the limit that stands may still do.
+    // If this is refused, the present limit may still be enough.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }

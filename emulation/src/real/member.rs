@@ -15,7 +15,8 @@ use crate::scenario::Provider;
 pub(super) struct Member {
     node: Node,
     settings: Vec<String>,
-    /// The flag that goes with its files: the founder's name, or the invite that they were begun with.
+    /// The flag that belongs with the node's files: the founder's `--name`, or the `--join` that they were created
+    /// with.
     identity: String,
     /// The identity that goes with each backup.
     backups: BTreeMap<usize, String>,
@@ -23,7 +24,7 @@ pub(super) struct Member {
 }
 
 impl Member {
-    /// It would found a network, until it is [wiped](Self::wipe) and given an invite.
+    /// The member would found a network if started, until it is [wiped](Self::wipe) and given an invite.
     pub(super) fn new(node: Node, provider: &Provider, routes: impl Iterator<Item = String>) -> Member {
         let settings = [
             ("max-disconnect", provider.max_disconnect.map(format_duration)),
@@ -35,7 +36,8 @@ impl Member {
             ("max-operators", provider.max_operators.map(|count| count.to_string())),
         ];
         let settings = settings.into_iter().filter_map(|(flag, value)| Some(format!("--{flag}={}", value?)));
-        let (settings, identity) = (settings.chain(routes).collect(), format!("--name={}", provider.name));
+        let settings = settings.chain(routes).collect();
+        let identity = format!("--name={}", provider.name);
         Member { node, settings, identity, backups: BTreeMap::new(), failures: Vec::new() }
     }
 
@@ -77,7 +79,8 @@ impl Member {
     }
 
     pub(super) fn back_up(&mut self, number: usize) -> io::Result<()> {
-        let (data, backup) = (self.node.data_dir(), self.backup_dir(number));
+        let data = self.node.data_dir();
+        let backup = self.backup_dir(number);
         self.node.frozen(|| replace(&backup, &data))?;
         self.backups.insert(number, self.identity.clone());
         Ok(())
@@ -138,17 +141,18 @@ fn replace(directory: &Path, source: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// The number counts bytes round the files in the order of their names, and its laps pick the bit.
+/// The number modulo the total size picks a byte, with the files in name order. The quotient picks the bit.
 fn flip_bit(directory: &Path, number: u64) -> io::Result<()> {
     let sized = fs::read_dir(directory)?.map(|entry| entry.and_then(|file| Ok((file.path(), file.metadata()?.len()))));
     let mut files: BTreeMap<PathBuf, u64> = sized.collect::<io::Result<_>>()?;
-    // It only reserves space, and is never read.
+    // The ballast only reserves space, and is never read.
     files.remove(&directory.join("ballast"));
     let total: u64 = files.values().sum();
     let Some(mut place) = number.checked_rem(total) else { return Ok(()) };
     for (path, size) in files {
         if place < size {
-            let (file, mut byte) = (File::options().read(true).write(true).open(path)?, [0]);
+            let file = File::options().read(true).write(true).open(path)?;
+            let mut byte = [0];
             file.read_exact_at(&mut byte, place)?;
             return file.write_all_at(&[byte[0] ^ (1 << (number / total % 8))], place);
         }
@@ -167,8 +171,12 @@ mod tests {
         flip_bit(directory.path(), 9).unwrap();
         let files =
             [("a", 2), ("b", 0), ("ballast", 1), ("c", 3)].map(|(name, size)| (directory.path().join(name), size));
-        files.iter().for_each(|(path, size)| fs::write(path, vec![0; *size]).unwrap());
-        [1, 2, 3 * 5 + 4].into_iter().for_each(|number| flip_bit(directory.path(), number).unwrap());
+        for (path, size) in files.iter() {
+            fs::write(path, vec![0; *size]).unwrap();
+        }
+        for number in [1, 2, 3 * 5 + 4] {
+            flip_bit(directory.path(), number).unwrap();
+        }
         assert_eq!(files.map(|(path, _)| fs::read(path).unwrap()).concat(), [0, 1, 0, 1, 0, 8]);
     }
 }

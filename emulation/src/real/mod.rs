@@ -1,7 +1,7 @@
 //! Providers as real processes, and relays that stand in for the links between them.
 //!
-//! Everything is on loopback and needs no privileges. A node is told with `--dial-via` of a relay of its own for each
-//! core, so that whose connection it is can be told, and one provider can be cut off while the others carry on.
+//! Everything is on loopback and needs no privileges. `--dial-via` gives each node a relay of its own for each core. So
+//! a relay knows whose connection it carries, and one provider can be cut off while the others carry on.
 
 mod connection;
 mod fabric;
@@ -23,7 +23,7 @@ pub use processes::Processes;
 pub use relay::{Direction, Relay};
 
 const ANY_PORT: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
-/// Between looks at what cannot be waited on, such as a log or a signal handler's flag.
+/// The polling interval for what cannot be waited on, such as a log or a signal handler's flag.
 const POLL: Duration = Duration::from_millis(10);
 
 /// A panic is reported by its own thread, and must not keep the others from cleaning up.

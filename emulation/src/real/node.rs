@@ -32,13 +32,13 @@ pub struct Node {
     binary: PathBuf,
     pub(super) flags: Vec<String>,
     /// While this is set, nothing is waited for.
-    pub(super) is_called_off: Arc<AtomicBool>,
+    pub(super) is_cancelled: Arc<AtomicBool>,
     api: Port,
     listen: Option<Port>,
 }
 
-/// Bound and not listening. Nothing else is given it, a node may still listen on it, and while none does a dial is
-/// refused.
+/// A port that is bound but not listening. The system gives it to nobody else, a node may still listen on it, and a
+/// dial is refused while no node does.
 pub(super) struct Port {
     pub(super) address: SocketAddr,
     _socket: Socket,
@@ -69,14 +69,14 @@ impl Node {
         Node::new(binary, false)?.start_with(flags)
     }
 
-    /// It has its addresses, and does not run yet.
+    /// A node that has its addresses, and does not run yet.
     pub(super) fn new(binary: &Path, is_core: bool) -> io::Result<Node> {
         Ok(Node {
             process: None,
             directory: tempfile::Builder::new().prefix("hourglass-").tempdir()?,
             binary: binary.into(),
             flags: Vec::new(),
-            is_called_off: Arc::default(),
+            is_cancelled: Arc::default(),
             api: Port::reserve()?,
             listen: is_core.then(Port::reserve).transpose()?,
         })
@@ -88,7 +88,7 @@ impl Node {
         Ok(self)
     }
 
-    /// The same before and after a restart.
+    /// The API address, which stays the same across restarts.
     pub fn api(&self) -> SocketAddr {
         self.api.address
     }
@@ -106,17 +106,17 @@ impl Node {
         self.path("data")
     }
 
-    /// A place beside its data, which is removed with it.
+    /// A path beside the data directory, which is removed with it.
     pub(super) fn path(&self, name: &str) -> PathBuf {
         self.directory.path().join(name)
     }
 
-    /// The most memory that it has had resident in this run, in bytes.
+    /// The node's peak resident memory in this run, in bytes.
     pub fn peak_memory(&self) -> Option<u64> {
         peak_memory(self.process.as_ref()?.id())
     }
 
-    /// All that it has written to stderr, in every run.
+    /// Everything that the node has written to stderr, in every run.
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(self.log_path()).unwrap_or_default()).into_owned()
     }
@@ -131,7 +131,7 @@ impl Node {
         lines[lines.len().saturating_sub(LAST_LINES)..].join("\n")
     }
 
-    /// Does something while its files stand still, whether it runs or not.
+    /// Runs `action` while the node's files cannot change, whether the node runs or not.
     pub(super) fn frozen<T>(&mut self, action: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
         match &mut self.process {
             Some(process) => process.frozen(action),
@@ -156,7 +156,7 @@ impl Node {
         Ok(status)
     }
 
-    /// Starts it on the same data and addresses, after a `kill -9` if it is running, and waits until it serves.
+    /// Starts the node on the same data and addresses, after a `kill -9` if it is running, and waits until it serves.
     pub fn restart(&mut self) -> Result<(), NodeError> {
         self.kill();
         let earlier_runs = self.log().matches(READY).count();
@@ -185,7 +185,7 @@ impl Node {
         loop {
             match look(self)? {
                 Some(found) => return Ok(found),
-                None if self.is_called_off.load(SeqCst) => return Err(NodeError::CalledOff),
+                None if self.is_cancelled.load(SeqCst) => return Err(NodeError::CalledOff),
                 None if Instant::now() > deadline => return Err(NodeError::Stuck { awaited, log: self.end_of_log() }),
                 None => sleep(POLL),
             }
@@ -203,7 +203,7 @@ impl Port {
     }
 }
 
-/// The most memory that a process has had resident, in bytes. Only Linux tells.
+/// A process's peak resident memory, in bytes. Available only on Linux.
 pub fn peak_memory(process: u32) -> Option<u64> {
     let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
     let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.trim().strip_suffix(" kB")?;

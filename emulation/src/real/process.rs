@@ -1,8 +1,8 @@
 //! A child process that cannot outlive us, even if we are killed.
 //!
-//! It shares a process group with a keeper: a shell that waits on a pipe whose other end only we hold, and kills the
-//! group when that closes. Being in a group of its own also keeps a terminal's Ctrl-C from it, so that we decide the
-//! order in which things stop.
+//! The child shares a process group with a keeper: a shell that waits on a pipe whose other end only we hold, and kills
+//! the group when that pipe closes. A separate group also shields the child from a terminal's Ctrl-C, so that we decide
+//! the order in which things stop.
 
 use std::io;
 use std::os::unix::process::CommandExt;
@@ -43,14 +43,14 @@ impl Process {
     }
 
     pub(super) fn terminate(&mut self) -> io::Result<()> {
-        // Once it has been waited for, its id may be another process's.
+        // Once the child has been reaped, its id may belong to another process.
         if self.exit_status()?.is_none() {
             kill_process(Pid::from_child(&self.child), Signal::TERM)?;
         }
         Ok(())
     }
 
-    /// Does something while every thread of it stands still.
+    /// Runs `action` while the process is stopped with SIGSTOP.
     pub(super) fn frozen<T>(&mut self, action: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
         if self.exit_status()?.is_some() {
             return action();
@@ -72,7 +72,7 @@ impl Drop for Process {
     }
 }
 
-/// These fail only for a process that is already gone.
+/// Killing and waiting fail only for a process that is already gone.
 fn end(child: &mut Child) {
     let _ = child.kill();
     let _ = child.wait();

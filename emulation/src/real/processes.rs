@@ -23,7 +23,7 @@ use crate::stage::{Change, Refusal, RefusalKind};
 
 /// How long a provider may take to join over a poor link on a machine that is very busy.
 const PATIENCE: Duration = Duration::from_secs(60);
-/// Between tries of a node.
+/// The delay before a request to a node is retried.
 pub(super) const PAUSE: Duration = Duration::from_millis(50);
 
 /// Dropping it ends every process and removes every file.
@@ -32,7 +32,7 @@ pub struct Processes {
     pub(super) fabric: Fabric,
     pub(super) providers: Vec<Provider>,
     pub(super) threads: Threads,
-    /// The ids of the scenario's circuits. Somebody who watches in the console has others.
+    /// The ids of the scenario's circuits. A user who watches in the console opens others.
     pub(super) opened: Mutex<BTreeSet<String>>,
 }
 
@@ -40,12 +40,12 @@ pub(super) struct Provider {
     name: String,
     role: Role,
     api: SocketAddr,
-    /// It is locked for as long as a change takes.
+    /// Locked for as long as a change takes.
     pub(super) member: Mutex<Member>,
 }
 
 impl Processes {
-    /// Refuses faults that need root, and more than one machine can run.
+    /// Refuses a scenario whose faults need root, or that is too large for one machine.
     pub fn check(scenario: &Scenario) -> Result<(), Faults> {
         limits::check(scenario)
     }
@@ -72,7 +72,7 @@ impl Processes {
         failure.into_inner().map_or(Ok(processes), Err)
     }
 
-    /// The same through restarts, wipes and restores.
+    /// The provider's API address, which stays the same through restarts, wipes and restores.
     pub fn api(&self, provider: ProviderId) -> SocketAddr {
         self.providers[provider].api
     }
@@ -84,8 +84,10 @@ impl Processes {
         let routes = cores.flat_map(|(to, target)| (0..nodes.len()).map(move |from| Route { from, to, target }));
         let fabric = Fabric::start(scenario.network(seed), routes.filter(|route| route.from != route.to))?;
         let providers = nodes.into_iter().zip(&scenario.providers).enumerate().map(|(id, (mut node, provider))| {
-            node.is_called_off = threads.is_over.clone();
-            let (name, role, api) = (provider.name.to_string(), provider.role, node.api());
+            node.is_cancelled = threads.is_over.clone();
+            let name = provider.name.to_string();
+            let role = provider.role;
+            let api = node.api();
             Provider { name, role, api, member: Mutex::new(Member::new(node, provider, fabric.flags(id))) }
         });
         Ok(Processes { providers: providers.collect(), fabric, threads, opened: Mutex::default() })
@@ -126,18 +128,18 @@ impl Processes {
         Ok(())
     }
 
-    /// Once it is over, only a success that was under way returns.
+    /// Once the run is over, this never returns, unless a request that was under way succeeds.
     pub(super) async fn call<T>(
         &self,
         id: ProviderId,
         request: impl FnOnce(&Client) -> Result<T, Error>,
     ) -> Result<T, Refusal> {
-        self.threads.go_on().await;
+        self.threads.halt_if_over().await;
         let error = match request(&self.threads.client(self.api(id))) {
             Ok(answer) => return Ok(answer),
             Err(error) => error,
         };
-        self.threads.go_on().await;
+        self.threads.halt_if_over().await;
         let kind = match error.status() {
             Some(404) => RefusalKind::NotFound,
             Some(409) => RefusalKind::Conflict,
@@ -154,7 +156,7 @@ impl Processes {
     }
 
     pub(super) async fn apply(&self, change: Change) -> Result<(), String> {
-        self.threads.go_on().await;
+        self.threads.halt_if_over().await;
         match change {
             Change::Cut(way) => self.fabric.network(|network, _| network.cut(way)),
             Change::Heal(way) => self.fabric.network(|network, _| network.heal(way)),
@@ -201,7 +203,7 @@ impl Processes {
     ) -> Result<(), String> {
         let Provider { name, member, .. } = &self.providers[id];
         let outcome = action(&mut lock(member));
-        self.threads.go_on().await;
+        self.threads.halt_if_over().await;
         outcome.map_err(|error| format!("cannot {verb} {name}: {error}"))
     }
 }

@@ -17,7 +17,7 @@ const BOTH: [Direction; 2] = [Direction::Up, Direction::Down];
 /// Dropping it closes every connection.
 pub struct Relay {
     fabric: Fabric,
-    /// One heal ends them all.
+    /// The cuts that are in force. One heal ends them all.
     cuts: Mutex<Vec<Way>>,
 }
 
@@ -56,7 +56,9 @@ impl Relay {
     }
 
     pub fn cut(&self) {
-        BOTH.into_iter().for_each(|direction| self.cut_one_way(direction));
+        for direction in BOTH {
+            self.cut_one_way(direction);
+        }
     }
 
     /// Open connections go on carrying bytes the other way. No new one forms, since a handshake needs both.
@@ -68,17 +70,21 @@ impl Relay {
     }
 
     pub fn heal(&self) {
-        self.fabric.network(|network, _| lock(&self.cuts).drain(..).for_each(|way| network.heal(way)));
+        self.fabric.network(|network, _| {
+            for way in lock(&self.cuts).drain(..) {
+                network.heal(way);
+            }
+        });
     }
 
     /// Inverts one of the next bytes to pass this way.
     pub fn garble(&self, direction: Direction) {
-        self.fabric.garble(direction.hosts().0);
+        self.fabric.corrupt(direction.hosts().0);
     }
 
     /// Whether a [`garble`](Self::garble) still waits for bytes to pass.
     pub fn is_garbling(&self) -> bool {
-        self.fabric.is_garbling()
+        self.fabric.has_pending_corruption()
     }
 
     /// The bytes that have got through this way, with their TCP/IP headers.
@@ -124,7 +130,7 @@ mod tests {
     }
 
     #[test]
-    fn bytes_are_counted_and_garbled_once_and_a_close_is_passed_on() {
+    fn bytes_are_counted_and_corrupted_once_and_a_close_is_passed_on() {
         let (relay, target) = relay();
         let (dialer, mut listener) = connect(&relay, &target);
         relay.garble(Direction::Up);

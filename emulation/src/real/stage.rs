@@ -22,7 +22,7 @@ pub struct Reader {
 }
 
 impl Reader {
-    /// Gives no lines if the stream has ended.
+    /// Returns no lines if the stream has ended.
     fn read(&mut self, client: &Client, circuit: &str) -> Result<Vec<Line>, Error> {
         let mut stream = self.stream.take().map_or_else(|| client.items(circuit, &self.position), Ok)?;
         let mut lines = Vec::new();
@@ -40,9 +40,9 @@ impl Stage for Processes {
     type Reader = Reader;
 
     fn perform(&self, cast: &impl Cast) {
-        self.threads.run(cast.parts(), async |part| {
-            cast.play(part, self).await;
-            part == 0
+        self.threads.run(cast.parts(), async |task| {
+            cast.play(task, self).await;
+            task == 0
         });
     }
 
@@ -66,7 +66,9 @@ impl Stage for Processes {
     }
 
     async fn post(&self, offer: &Offer, readings: &[String], key: u64) -> Result<(), Refusal> {
-        let (name, body, key) = (offer.name.as_str(), readings.join("\n"), key.to_string());
+        let name = offer.name.as_str();
+        let body = readings.join("\n");
+        let key = key.to_string();
         let post = |client: &Client| client.post_items(name, "application/x-ndjson", body.as_bytes(), Some(&key));
         self.call(offer.provider, post).await.map(drop)
     }
@@ -83,7 +85,7 @@ impl Stage for Processes {
             match runner.run() {
                 Err(Error::Service(cause)) => return cause.to_string(),
                 Err(Error::Json(cause)) => return format!("its state cannot be saved: {cause}"),
-                // A runner gives up on a node that keeps going back in time.
+                // A runner gives up on a node that is rolled back repeatedly.
                 _ => self.threads.sleep(PAUSE).await,
             }
         }
@@ -124,7 +126,7 @@ impl Stage for Processes {
             if self.call(circuit.provider, |client| client.circuit(&circuit.name)).await?.state
                 == CircuitState::Complete
             {
-                // It may have completed, with more lines, since the stream ended.
+                // The circuit may have completed, with more lines, since the stream ended.
                 return self.call(circuit.provider, |client| reader.read(client, &circuit.name)).await;
             }
             // A stream ends without saying why. Asking again gets the refusal, if there is one.
@@ -178,10 +180,13 @@ impl Stage for Processes {
 
     async fn circuit_state(&self, provider: ProviderId) -> Result<(usize, usize), Refusal> {
         let ask = |client: &Client| Ok((client.circuits()?, client.services(Some("$circuits"), None)?));
-        let (parts, listed) = self.call(provider, ask).await?;
+        let (fragments, listed) = self.call(provider, ask).await?;
         let own = lock(&self.opened);
         let listed = listed.iter().filter_map(|listing| listing.endpoint.rsplit('/').next());
-        Ok((parts.iter().filter(|part| own.contains(&part.id)).count(), listed.filter(|id| own.contains(*id)).count()))
+        Ok((
+            fragments.iter().filter(|fragment| own.contains(&fragment.id)).count(),
+            listed.filter(|id| own.contains(*id)).count(),
+        ))
     }
 
     async fn change(&self, change: Change) -> Result<(), String> {
@@ -189,7 +194,7 @@ impl Stage for Processes {
     }
 
     fn take_failures(&self) -> Vec<(ProviderId, String)> {
-        // One that is being changed keeps its news for the next time.
+        // A member that is being changed is locked, and keeps its failures for the next call.
         let members = self.providers.iter().enumerate().filter_map(|(id, it)| Some((id, it.member.try_lock().ok()?)));
         members.flat_map(|(id, mut member)| member.take_failures().into_iter().map(move |why| (id, why))).collect()
     }

@@ -1,6 +1,7 @@
 //! Futures whose calls block, each on a thread of its own, and the means to stop them all wherever they are.
 //!
-//! Once it is over, clients are stopped and sleeps woken. Each future then stays pending, and its thread drops it.
+//! Once the run is over, clients are stopped and sleepers are woken. Each future then stays pending, and its thread
+//! drops it.
 
 use std::collections::HashMap;
 use std::future::pending;
@@ -23,7 +24,7 @@ pub(super) struct Threads {
     pub(super) is_over: Arc<AtomicBool>,
     /// Time zero.
     origin: Mutex<Instant>,
-    /// Told when time zero moves, and when it is over.
+    /// Notified when time zero moves, and when the run is over.
     changed: Condvar,
     /// A client keeps only a few connections, so threads that shared one would keep making new ones.
     clients: Mutex<HashMap<(ThreadId, SocketAddr), (Client, Stopper)>>,
@@ -32,24 +33,30 @@ pub(super) struct Threads {
 
 impl Threads {
     pub(super) fn new(interrupted: Arc<AtomicBool>) -> Threads {
-        let (is_over, changed, clients, runners) = Default::default();
-        Threads { interrupted, is_over, origin: Mutex::new(Instant::now()), changed, clients, runners }
+        Threads {
+            interrupted,
+            is_over: Arc::default(),
+            origin: Mutex::new(Instant::now()),
+            changed: Condvar::new(),
+            clients: Mutex::default(),
+            runners: Mutex::default(),
+        }
     }
 
-    /// Runs each part until all have ended, one ends with `true`, one panics, or the user interrupts.
-    pub(super) fn run(&self, parts: usize, play: impl AsyncFn(usize) -> bool + Sync) {
-        let run_part = |part| {
-            let outcome = catch_unwind(AssertUnwindSafe(|| self.block_on(play(part))));
+    /// Runs the tasks until all have ended, one returns `true`, one panics, or the user interrupts.
+    pub(super) fn run(&self, tasks: usize, play: impl AsyncFn(usize) -> bool + Sync) {
+        let run_task = |task| {
+            let outcome = catch_unwind(AssertUnwindSafe(|| self.block_on(play(task))));
             if !matches!(outcome, Ok(false)) {
                 self.stop();
             }
             outcome
         };
         let panic = thread::scope(|scope| {
-            let spawn = |part| thread::Builder::new().spawn_scoped(scope, move || run_part(part));
-            let threads: Result<Vec<_>, _> = (0..parts).map(spawn).collect();
-            let threads = threads.inspect_err(|_| self.stop()).expect("a thread for each part; see `ulimit -u`");
-            // Stopping goes on, since a part may have been about to make a new client.
+            let spawn = |task| thread::Builder::new().spawn_scoped(scope, move || run_task(task));
+            let threads: Result<Vec<_>, _> = (0..tasks).map(spawn).collect();
+            let threads = threads.inspect_err(|_| self.stop()).expect("a thread for each task; see `ulimit -u`");
+            // Keep stopping, since a task may have been about to make a new client.
             while !threads.iter().all(|thread| thread.is_finished()) {
                 if self.is_over() {
                     self.stop();
@@ -66,10 +73,10 @@ impl Threads {
         }
     }
 
-    fn block_on(&self, part: impl Future<Output = bool>) -> bool {
-        let mut part = pin!(part);
+    fn block_on(&self, task: impl Future<Output = bool>) -> bool {
+        let mut task = pin!(task);
         while !self.is_over() {
-            match part.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            match task.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
                 std::task::Poll::Ready(ends_all) => return ends_all,
                 std::task::Poll::Pending => thread::sleep(POLL),
             }
@@ -79,9 +86,13 @@ impl Threads {
 
     fn stop(&self) {
         self.is_over.store(true, SeqCst);
-        lock(&self.clients).values().for_each(|(_, stopper)| stopper.stop());
-        lock(&self.runners).values().for_each(Stopper::stop);
-        // With the lock, no sleeper is between its look and its wait.
+        for (_, stopper) in lock(&self.clients).values() {
+            stopper.stop();
+        }
+        for runner in lock(&self.runners).values() {
+            runner.stop();
+        }
+        // Holding the lock ensures that no sleeper is between its check and its wait.
         let _origin = lock(&self.origin);
         self.changed.notify_all();
     }
@@ -90,20 +101,20 @@ impl Threads {
         self.is_over.load(SeqCst) || self.interrupted.load(SeqCst)
     }
 
-    /// Never returns once it is over.
-    pub(super) async fn go_on(&self) {
+    /// Returns at once, unless the run is over, in which case it never returns.
+    pub(super) async fn halt_if_over(&self) {
         if self.is_over() {
             pending().await
         }
     }
 
-    /// This thread's own.
+    /// This thread's own client for an API address.
     pub(super) fn client(&self, api: SocketAddr) -> Client {
         let new = || Client::new(&api.to_string()).expect("a socket address is HOST:PORT").stoppable();
         lock(&self.clients).entry((thread::current().id(), api)).or_insert_with(new).0.clone()
     }
 
-    /// Has the runner that this thread is about to run stopped with the rest.
+    /// Registers the runner that this thread is about to run, so that it is stopped with everything else.
     pub(super) fn watch(&self, runner: Stopper) {
         lock(&self.runners).insert(thread::current().id(), runner);
     }
@@ -121,7 +132,7 @@ impl Threads {
         self.wait(|origin| time.saturating_sub(origin.elapsed())).await;
     }
 
-    /// For this long, even if time zero moves.
+    /// Sleeps for this long, even if time zero moves.
     pub(super) async fn sleep(&self, length: Duration) {
         let start = Instant::now();
         self.wait(|_| length.saturating_sub(start.elapsed())).await;
@@ -129,7 +140,7 @@ impl Threads {
 
     async fn wait(&self, left: impl Fn(Instant) -> Duration) {
         loop {
-            self.go_on().await;
+            self.halt_if_over().await;
             let origin = lock(&self.origin);
             match left(*origin) {
                 _ if self.is_over() => {}

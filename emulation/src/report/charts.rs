@@ -8,7 +8,7 @@ use super::{LinkReport, ProviderSeries, Report};
 
 /// A plot has no more lines than there are colours that are easy to tell apart.
 const COLOURS: [&str; 5] = ["c0", "c1", "c2", "c3", "c4"];
-const MOST_STRIPS: usize = 20;
+const MAX_STRIPS: usize = 20;
 const TALL: usize = 220;
 const SHORT: usize = 130;
 
@@ -16,7 +16,8 @@ impl Report {
     /// A standalone SVG file: the total backlog and the number of edges connected, as the paper's figures plot them.
     pub fn figure(&self) -> String {
         let timeline = Timeline::new(self);
-        let (backlog, edges) = (self.total_backlog(), self.connected_edges());
+        let backlog = self.total_backlog();
+        let edges = self.connected_edges();
         let plot = timeline.plot(&backlog_label(&backlog), 240, &backlog, edges.as_ref());
         let title = escaped(self.heading(), 70);
         let comparison = escaped(&self.comparison().unwrap_or_default(), SENTENCE);
@@ -24,7 +25,9 @@ impl Report {
         let legend = lines.zip([0, 170]).map(|(Line { name, class, .. }, x)| {
             format!(r#"<path class="line {class}" d="M{x} 281h22"/><text x="{}" y="285">{name}</text>"#, x + 28)
         });
-        let (legend, key, width) = (legend.collect::<String>(), timeline.key(), WIDTH + 110);
+        let legend = legend.collect::<String>();
+        let key = timeline.key();
+        let width = WIDTH + 110;
         format!(
             r##"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="410" viewBox="0 0 {width} 410" role="img">
 <title>{title}</title>
@@ -75,7 +78,7 @@ impl Report {
             return html;
         }
         let lapses = |provider: &ProviderSeries| provider.connected.iter().filter(|is| !**is).count() as f64;
-        let strips = worst(providers, MOST_STRIPS, lapses).into_iter().map(|provider| {
+        let strips = worst(providers, MAX_STRIPS, lapses).into_iter().map(|provider| {
             let state = |(is_connected, backlog): (&bool, &Option<u64>)| match (is_connected, backlog) {
                 (true, _) => "up",
                 (false, Some(_)) => "cut",
@@ -93,7 +96,7 @@ impl Report {
             timeline.strips("When each provider was connected", &strips.collect::<Vec<_>>()),
             legend([("up", "connected (% of the time)"), ("cut", "cut off"), ("off", "not running")].into_iter(), "")
         );
-        html + &left_out(MOST_STRIPS, providers.len(), "providers that were connected least")
+        html + &left_out(MAX_STRIPS, providers.len(), "providers that were connected least")
     }
 
     pub(super) fn delay_plot(&self, timeline: &Timeline) -> String {

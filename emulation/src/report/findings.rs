@@ -8,9 +8,9 @@ pub(super) struct Column {
     pub name: &'static str,
     pub meaning: &'static str,
     pub of: fn(&Ledger) -> u64,
-    /// Any at all puts the ledger out of balance.
+    /// Any count above zero unbalances the ledger.
     pub is_wrong: bool,
-    /// Left out where it is zero.
+    /// The column is left out if it is zero.
     pub is_rare: bool,
 }
 
@@ -48,7 +48,7 @@ pub(super) fn columns(ledgers: &[Ledger]) -> Vec<&'static Column> {
 }
 
 /// How far a ledger is out of balance.
-pub(super) fn wrongs(ledger: &Ledger) -> u64 {
+pub(super) fn imbalance_of(ledger: &Ledger) -> u64 {
     COLUMNS.iter().filter(|column| column.is_wrong).map(|column| (column.of)(ledger)).fold(0, u64::saturating_add)
 }
 
@@ -59,12 +59,12 @@ pub(super) fn delays(delay: Delay) -> [(&'static str, String); 4] {
 }
 
 impl FaultReport {
-    /// When it ended, if it took any time and did end.
+    /// When the fault ended, if it took any time and did end.
     pub(super) fn lasted_until(&self) -> Option<f64> {
         self.until_s.filter(|until| *until > self.from_s)
     }
 
-    /// Under the other faults, a provider stays in reach.
+    /// Whether the fault makes its provider unreachable.
     fn is_outage(&self) -> bool {
         self.lasted_until().is_some() && !matches!(self.kind, "slow" | "disk-full" | "sync-failure" | "clock-step")
     }
@@ -105,7 +105,7 @@ impl Report {
         if self.title.trim().is_empty() { "Emulation" } else { &self.title }
     }
 
-    /// A word or two, and a sentence to back them.
+    /// A verdict of a word or two, and a sentence that supports it.
     pub(super) fn verdict(&self) -> (&'static str, String) {
         let Ledger { accepted, reported, erased, deliveries, .. } = self.ledger;
         if !self.balanced {
@@ -158,7 +158,7 @@ impl Report {
             .join(", ")
     }
 
-    /// Of several that ended together, it is the slowest to recover.
+    /// The outage that ended last. Of several that ended together, the slowest to recover.
     pub(super) fn last_outage(&self) -> Option<&FaultReport> {
         let outages = self.faults.iter().filter(|fault| fault.is_outage());
         let end = |fault: &FaultReport| fault.until_s.unwrap_or(0.0);

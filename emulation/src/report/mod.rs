@@ -1,6 +1,6 @@
 //! What a run showed. As JSON, a [`Report`] is what `--json` prints and what `report.json` holds.
 //!
-//! It has nothing in it that differs between two virtual runs of one seed. Times are seconds from the scenario's start.
+//! Two virtual runs with one seed give identical reports. Times are in seconds from the scenario's start.
 
 mod charts;
 mod findings;
@@ -23,7 +23,7 @@ pub struct Report {
     pub ledger: Ledger,
     /// Nothing is lost, duplicated, reordered, altered or misdirected, and there is no problem.
     pub balanced: bool,
-    /// What went wrong, each in a sentence: where the ledger is out, a node that gave up, circuit state left behind.
+    /// What went wrong, one sentence each: an unbalanced ledger, a node that gave up, circuit state left behind.
     pub problems: Vec<String>,
     /// What a planner should know, though no promise was broken: a buffer that filled, a patient with nowhere to go.
     pub warnings: Vec<String>,
@@ -45,22 +45,22 @@ pub struct Report {
     pub links: Vec<LinkReport>,
     /// In the order of their starts, lapses of coverage included.
     pub faults: Vec<FaultReport>,
-    /// Those that the scenario asked for, in the order in which they were due.
+    /// The moves that the scenario asked for, in the order in which they were due.
     pub moves: Vec<MoveReport>,
     /// In the order in which they were picked up. Empty without ambulances.
     pub patients: Vec<PatientReport>,
     pub series: Series,
 }
 
-/// `accepted` is the sum of `delivered`, `unwanted`, `reported`, `erased` and `lost`. A reading counts once, under the
-/// worst that befell it on any circuit. The other figures count lines.
+/// `accepted` is the sum of `delivered`, `unwanted`, `reported`, `erased` and `lost`. A reading counts once, under its
+/// worst fate on any circuit. The other figures count lines.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Ledger {
-    /// Readings for which a producer was told yes.
+    /// Readings that a provider acknowledged to their producer.
     pub accepted: u64,
     /// Reached every circuit that they were owed to.
     pub delivered: u64,
-    /// Missing, with no word to the consumer, or with a gap that nothing in the scenario explains.
+    /// Missing, with no gap to tell the consumer, or with a gap that nothing in the scenario explains.
     pub lost: u64,
     pub duplicated: u64,
     pub reordered: u64,
@@ -74,7 +74,7 @@ pub struct Ledger {
     pub reported: u64,
     /// An unsent tail that a wipe, a restore, a death or damage removed without trace.
     pub erased: u64,
-    /// Given again after the consumer was told that a provider had gone back in time.
+    /// Delivered again after the consumer was told that a provider had been wiped or restored.
     pub repeated: u64,
     /// All the readings that consumers read. One that two circuits got counts twice.
     pub deliveries: u64,
@@ -104,7 +104,7 @@ pub struct Delay {
     pub max_ms: f64,
 }
 
-/// Somebody else's time to recover, to be shown beside that of the outage which ended last.
+/// A published recovery time, to be shown beside that of the outage which ended last.
 #[derive(Debug, Serialize)]
 pub struct Reference {
     /// Such as "the Hourglass paper".
@@ -125,16 +125,16 @@ pub struct ProducerReport {
 pub struct CircuitReport {
     pub provider: String,
     pub name: String,
-    /// Of this circuit alone: `accepted` is what it was owed, and none is `unwanted`.
+    /// For this circuit alone: `accepted` is what it was owed, and nothing is `unwanted`.
     #[serde(flatten)]
     pub ledger: Ledger,
     pub gaps: u64,
-    /// For a query's rows, from the end of the window.
+    /// For a query's rows, the delay is measured from the end of the window.
     pub delay: Option<Delay>,
-    /// Of a circuit with modules too, whose outputs are then its rows.
+    /// Also set for a circuit with modules, whose outputs then count as rows.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub query: Option<QueryReport>,
-    /// Where they ran at the end.
+    /// Where the operators ran at the end.
     pub operators: Vec<Placed>,
 }
 
@@ -157,11 +157,11 @@ pub struct MoveReport {
 
 #[derive(Debug, Serialize)]
 pub struct QueryReport {
-    /// The final ones, once the revisions are applied.
+    /// The final rows, once the revisions are applied.
     pub rows: u64,
     pub provisional_rows: u64,
     pub revisions: u64,
-    /// Readings.
+    /// The readings that came too late to be counted.
     pub late: u64,
     /// False where a gap or a loss of data leaves open which readings the query had.
     #[serde(rename = "checked")]
@@ -172,7 +172,7 @@ pub struct QueryReport {
 /// Bytes that arrived, with encryption and TCP/IP headers, but not TCP's own acknowledgements.
 #[derive(Debug, Serialize)]
 pub struct LinkReport {
-    /// The edge, where one of the two is.
+    /// The edge, if one of the two providers is an edge.
     pub from: String,
     pub to: String,
     pub sent_bytes: u64,
@@ -189,11 +189,12 @@ pub struct FaultReport {
     /// What else there is to say, such as "up only" or "from the backup at 10s". Mostly empty.
     pub detail: String,
     pub from_s: f64,
-    /// The same as `from_s` for what takes no time, and `None` for a death.
+    /// Equal to `from_s` for a fault that takes no time, and `None` for a death.
     pub until_s: Option<f64>,
     /// Deliveries from or to this provider that were outstanding at its end.
     pub waiting: u64,
-    /// From its end to the first of those, and to the last. `None` if there were none, or it never came.
+    /// From the fault's end to the first of those deliveries, and to the last. `None` if there were none, or it never
+    /// came.
     pub resumed_s: Option<f64>,
     pub recovered_s: Option<f64>,
 }
@@ -225,7 +226,7 @@ pub struct Series {
     pub delay_max_ms: Vec<Option<f64>>,
 }
 
-/// As its own `status` said.
+/// One provider's samples, from its own `status`.
 #[derive(Debug, Serialize)]
 pub struct ProviderSeries {
     pub name: String,
@@ -236,7 +237,7 @@ pub struct ProviderSeries {
     pub connected: Vec<bool>,
 }
 
-/// To a millisecond.
+/// Rounded down to a millisecond.
 pub(crate) fn seconds(time: Duration) -> f64 {
     time.as_millis() as f64 / 1e3
 }

@@ -6,13 +6,14 @@ use super::plot::{STYLE, Timeline};
 use super::tables::{left_out, note};
 use super::words::{NAME, SENTENCE, escaped, number, time};
 
-const MOST_PROBLEMS: usize = 10;
+const MAX_PROBLEMS: usize = 10;
 const LONGEST_DESCRIPTION: usize = 4000;
 
 impl Report {
     /// One page that needs no script and no other file. Equal reports give equal bytes.
     pub fn html(&self) -> String {
-        let (mut links, mut sections) = (String::new(), String::new());
+        let mut links = String::new();
+        let mut sections = String::new();
         for (id, heading, body) in self.sections() {
             links += &format!("<a href=\"#{id}\">{heading}</a>");
             sections += &format!("<section id=\"{id}\"><h2>{heading}</h2>\n{body}</section>\n");
@@ -53,14 +54,12 @@ impl Report {
         let refusals = self.refusals().unwrap_or_default();
         let mut html = format!("<div class=\"{class}\"><p><strong>{sign} {verdict}</strong> {reason} {refusals}</p>\n");
         if !self.problems.is_empty() {
-            let problems = self.problems.iter().take(MOST_PROBLEMS);
+            let problems = self.problems.iter().take(MAX_PROBLEMS);
             let items: String = problems.map(|problem| format!("<li>{}</li>\n", escaped(problem, SENTENCE))).collect();
-            html += &format!(
-                "<ul>{items}</ul>{}",
-                left_out(MOST_PROBLEMS, self.problems.len(), "problems that come first")
-            );
+            html +=
+                &format!("<ul>{items}</ul>{}", left_out(MAX_PROBLEMS, self.problems.len(), "problems that come first"));
         }
-        let warnings = self.warnings.iter().take(MOST_PROBLEMS);
+        let warnings = self.warnings.iter().take(MAX_PROBLEMS);
         html.extend(warnings.map(|warning| format!("<p>Warning: {}</p>\n", escaped(warning, SENTENCE))));
         html + "</div>\n"
     }
@@ -136,7 +135,8 @@ impl Report {
 
 fn tile(name: &str, value: &str, remark: &str, is_wrong: bool) -> String {
     let class = if is_wrong { r#" class="wrong""# } else { "" };
-    let (name, remark) = (escaped(name, NAME), escaped(remark, SENTENCE));
+    let name = escaped(name, NAME);
+    let remark = escaped(remark, SENTENCE);
     format!("<div{class}><dt>{name}</dt><dd><b>{value}</b><small>{remark}</small></dd></div>\n")
 }
 

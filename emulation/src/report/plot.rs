@@ -19,7 +19,7 @@ const STRIP_HEIGHT: usize = 26;
 
 pub(super) struct Line {
     pub name: String,
-    /// Of `plot.css` or `page.css`.
+    /// A class in `plot.css` or `page.css`.
     pub class: &'static str,
     /// One for each sample. The line breaks where there is none.
     pub values: Vec<Option<f64>>,
@@ -53,18 +53,23 @@ impl<'a> Timeline<'a> {
         let end = peak(times.iter().copied().chain([report.duration_s, report.settled_s]));
         let scale = Scale::time(end);
         let column = |time: f64| (scale.share(time) * COLUMNS as f64).round() as usize;
-        let (mut depths, mut instants) = (vec![0; COLUMNS], BTreeSet::new());
+        let mut depths = vec![0; COLUMNS];
+        let mut instants = BTreeSet::new();
         for fault in report.faults.iter().filter(|fault| fault.from_s <= end) {
             let first = column(fault.from_s).min(COLUMNS - 1);
             match fault.lasted_until() {
-                Some(until) => depths[first..column(until).max(first + 1)].iter_mut().for_each(|depth| *depth += 1),
+                Some(until) => {
+                    for depth in &mut depths[first..column(until).max(first + 1)] {
+                        *depth += 1;
+                    }
+                }
                 None => drop(instants.insert(first)),
             }
         }
         Timeline { times, scale, depths, instants }
     }
 
-    /// What the marks of faults mean, if there are any.
+    /// The legend for the marks of faults, if there are any.
     pub(super) fn key(&self) -> String {
         let shading = match self.depths.iter().max() {
             None | Some(0) => "",
@@ -75,9 +80,10 @@ impl<'a> Timeline<'a> {
         format!("{shading}{ticks}").trim_end().into()
     }
 
-    /// `label` is for those who cannot see it.
+    /// `label` is for screen readers.
     pub(super) fn plot(&self, label: &str, height: usize, left: &Axis, right: Option<&Axis>) -> String {
-        let (mut labels, mut drawing) = (String::new(), self.faults(height));
+        let mut labels = String::new();
+        let mut drawing = self.faults(height);
         let y = |scale: &Scale, value: f64| (1.0 - scale.share(value)) * height as f64;
         let grid: String =
             left.scale.ticks.iter().map(|(at, _)| format!("M0 {:.0}h{WIDTH}", y(&left.scale, *at))).collect();
@@ -93,14 +99,15 @@ impl<'a> Timeline<'a> {
             for (at, name) in &scale.ticks {
                 labels += &format!(r#"<text {tick_place} y="{:.0}">{name}</text>"#, y(scale, *at) + 4.0);
             }
-            // The first matters most, so it goes on top.
+            // The first line matters most, so it is drawn on top.
             drawing.extend(lines.iter().rev().map(|line| self.line(line, |value| y(scale, value))));
         }
         self.frame(label, height, &drawing, &labels)
     }
 
     pub(super) fn strips(&self, label: &str, strips: &[Strip]) -> String {
-        let (mut labels, mut drawing) = (String::new(), String::new());
+        let mut labels = String::new();
+        let mut drawing = String::new();
         let last = self.times.len().saturating_sub(1);
         let stride = self.times.len().div_ceil(COLUMNS).max(1);
         let x = |column: usize| self.times.get((column * stride).min(last)).map_or(0.0, |time| self.x(*time));
@@ -124,10 +131,12 @@ impl<'a> Timeline<'a> {
     }
 
     fn frame(&self, label: &str, height: usize, drawing: &str, labels: &str) -> String {
-        let (mut marks, mut times) = (format!("M0 {height}h{WIDTH}"), String::new());
+        let mut marks = format!("M0 {height}h{WIDTH}");
+        let mut times = String::new();
         for (index, (at, name)) in self.scale.ticks.iter().enumerate() {
             marks += &format!("M{} {height}v4", self.x(*at));
-            let (x, y) = (self.scale.share(*at) * 100.0, height + 18);
+            let x = self.scale.share(*at) * 100.0;
+            let y = height + 18;
             // A phone has no room for these.
             let class = if index % 2 == 1 && self.scale.ticks.len() > 4 { r#" class="spare""# } else { "" };
             times += &format!(r#"<text{class} x="{x:.2}%" y="{y}" text-anchor="middle">{name}</text>"#);
@@ -147,8 +156,9 @@ impl<'a> Timeline<'a> {
         let runs = runs(self.depths.iter().map(|depth| (depth * SHADES).div_ceil(deepest)));
         let mut drawing = String::new();
         for shade in (1..=SHADES).filter(|shade| runs.iter().any(|run| run.0 == *shade)) {
-            // A band is a level stroke as thick as the plot is high, which takes half the bytes of a rectangle.
-            let (mut bands, mut pen) = (format!("M0 {}", height / 2), 0);
+            // A band is a horizontal stroke as thick as the plot is high, which takes half the bytes of a rectangle.
+            let mut bands = format!("M0 {}", height / 2);
+            let mut pen = 0;
             for &(_, from, to) in runs.iter().filter(|run| run.0 == shade) {
                 bands += &format!("m{} 0h{}", (from - pen) * unit, (to - from) * unit);
                 pen = to;
@@ -168,7 +178,8 @@ impl<'a> Timeline<'a> {
         let point = |time: f64, value: f64| (round(self.scale.share(time) * WIDTH as f64), round(y(value)));
         let samples = self.times.iter().zip(&line.values);
         let points = samples.map(|(time, value)| value.filter(|v| v.is_finite()).map(|v| point(*time, v)));
-        let (mut strokes, mut dots) = (String::new(), String::new());
+        let mut strokes = String::new();
+        let mut dots = String::new();
         for stretch in thinned(points.collect()).split(Option::is_none) {
             let mut points = stretch.iter().flatten().peekable();
             let Some(&(x, mut level)) = points.next() else { continue };
@@ -213,8 +224,8 @@ fn thinned(points: Vec<Option<(f64, f64)>>) -> Vec<Option<(f64, f64)>> {
     }
     let extremes = |chunk: &[Option<(f64, f64)>]| {
         let present = || chunk.iter().flatten().copied();
-        let (top, bottom) =
-            (present().min_by(|a, b| a.1.total_cmp(&b.1)), present().max_by(|a, b| a.1.total_cmp(&b.1)));
+        let top = present().min_by(|a, b| a.1.total_cmp(&b.1));
+        let bottom = present().max_by(|a, b| a.1.total_cmp(&b.1));
         if top <= bottom { [top, bottom] } else { [bottom, top] }
     };
     points.chunks(points.len().div_ceil(COLUMNS / 2)).flat_map(extremes).collect()

@@ -1,6 +1,6 @@
 //! Axes: their ranges, and round values to mark on them.
 
-use super::words::{MOST_SECONDS, bytes, decimal, millis, number};
+use super::words::{MAX_SECONDS, bytes, decimal, millis, number};
 
 pub(super) struct Scale {
     low: f64,
@@ -27,7 +27,7 @@ impl Scale {
         })
     }
 
-    /// How many of `all`, with the last tick at exactly that, and some room above it.
+    /// An axis for a count out of `all`, with the last tick at exactly `all` and some room above it.
     pub(super) fn out_of(all: usize) -> Scale {
         let all = all.max(1) as f64;
         let mut scale = Scale::count(all);
@@ -40,12 +40,12 @@ impl Scale {
         Scale::linear(most, 1.0, bytes)
     }
 
-    /// In milliseconds. It is logarithmic where a linear one would flatten the least against the floor.
+    /// An axis in milliseconds. It is logarithmic if a linear axis would flatten `least` against the floor.
     pub(super) fn delay(least: f64, most: f64) -> Scale {
         let least = least.max(0.1);
         if most <= least * 30.0 {
             return match most {
-                ..=MOST_MILLIS => Scale::linear(most, if most > 0.0 { 0.01 } else { 1.0 }, millis),
+                ..=MAX_MILLIS => Scale::linear(most, if most > 0.0 { 0.01 } else { 1.0 }, millis),
                 _ => Scale::linear(most, 1.0, |value| format!("{} s", number((value / 1000.0) as u64))),
             };
         }
@@ -61,7 +61,7 @@ impl Scale {
     pub(super) fn time(end: f64) -> Scale {
         let end = if end > 0.0 { end.max(0.1) } else { 1.0 };
         let (unit, name) = match end {
-            ..=MOST_SECONDS => (1.0, "s"),
+            ..=MAX_SECONDS => (1.0, "s"),
             ..=14_400.0 => (60.0, "min"),
             _ => (3600.0, "h"),
         };
@@ -82,7 +82,7 @@ impl Scale {
     }
 }
 
-const MOST_MILLIS: f64 = MOST_SECONDS * 1000.0;
+const MAX_MILLIS: f64 = MAX_SECONDS * 1000.0;
 
 /// The least of 1, 2 or 5 times a power of ten that is at least `rough`.
 fn round_step(rough: f64) -> f64 {

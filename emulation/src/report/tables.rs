@@ -1,10 +1,10 @@
 //! The page's tables, which stay short whatever the size of the run.
 
-use super::findings::{Column, columns, wrongs};
+use super::findings::{Column, columns, imbalance_of};
 use super::words::{ABSENT, NAME, SENTENCE, bytes, escaped, millis, number, or_absent, time};
 use super::{CircuitReport, FaultReport, Ledger, LinkReport, PatientReport, ProducerReport, Report};
 
-const MOST_ROWS: usize = 25;
+const MAX_ROWS: usize = 25;
 
 struct Row {
     is_wrong: bool,
@@ -14,21 +14,21 @@ struct Row {
 impl Report {
     pub(super) fn link_table(&self) -> String {
         let seconds = self.settled_s.max(self.duration_s);
-        let rows = worst(&self.links, MOST_ROWS, LinkReport::both_ways).into_iter().map(|link| {
+        let rows = worst(&self.links, MAX_ROWS, LinkReport::both_ways).into_iter().map(|link| {
             let mut cells = vec![link.from.clone(), link.to.clone()];
             cells.extend([link.sent_bytes as f64, link.received_bytes as f64, link.both_ways()].map(bytes));
             cells.push(or_absent((seconds > 0.0).then(|| link.both_ways() / seconds), |rate| bytes(rate) + "/s"));
             Row { is_wrong: false, cells }
         });
         table("Links", &["from", "to"], &["sent", "received", "both ways", "mean rate"], rows)
-            + &left_out(MOST_ROWS, self.links.len(), "links that carried most")
+            + &left_out(MAX_ROWS, self.links.len(), "links that carried most")
     }
 
     pub(super) fn fault_table(&self) -> String {
-        // Where all fit, they keep the order of time.
-        let is_cut_short = self.faults.len() > MOST_ROWS;
+        // If all the faults fit, they stay in time order.
+        let is_cut_short = self.faults.len() > MAX_ROWS;
         let trouble = |fault: &FaultReport| (fault.never_recovered(), is_cut_short.then(|| fault.slowness()));
-        let rows = worst(&self.faults, MOST_ROWS, trouble).into_iter().map(|fault| {
+        let rows = worst(&self.faults, MAX_ROWS, trouble).into_iter().map(|fault| {
             let detail = if fault.detail.is_empty() { String::new() } else { format!(" ({})", fault.detail) };
             let cells = vec![
                 fault.provider.clone(),
@@ -42,14 +42,14 @@ impl Report {
             Row { is_wrong: fault.never_recovered(), cells }
         });
         table("Faults", &["provider", "fault"], &["from", "until", "waiting", "resumed in", "recovered in"], rows)
-            + &left_out(MOST_ROWS, self.faults.len(), "faults with the slowest recovery")
+            + &left_out(MAX_ROWS, self.faults.len(), "faults with the slowest recovery")
     }
 
     pub(super) fn patient_table(&self) -> String {
-        let is_cut_short = self.patients.len() > MOST_ROWS;
+        let is_cut_short = self.patients.len() > MAX_ROWS;
         let wait = |patient: &PatientReport| patient.wait_for_order().unwrap_or(self.settled_s - patient.picked_up_s);
         let trouble = |patient: &PatientReport| (patient.over_capacity, is_cut_short.then(|| wait(patient)));
-        let rows = worst(&self.patients, MOST_ROWS, trouble).into_iter().map(|patient| {
+        let rows = worst(&self.patients, MAX_ROWS, trouble).into_iter().map(|patient| {
             let cells = vec![
                 format!("{} #{}", patient.ambulance, patient.patient),
                 patient.need.clone(),
@@ -62,14 +62,14 @@ impl Report {
             Row { is_wrong: patient.over_capacity, cells }
         });
         table("Patients", &["patient", "need", "sent to"], &["picked up", "order took", "arrived", "readings"], rows)
-            + &left_out(MOST_ROWS, self.patients.len(), "patients over capacity, or longest without an order")
+            + &left_out(MAX_ROWS, self.patients.len(), "patients over capacity, or longest without an order")
     }
 
     pub(super) fn circuit_table(&self) -> String {
         let ledgers: Vec<_> = self.circuits.iter().map(|circuit| circuit.ledger).collect();
         let columns = columns(&ledgers);
-        let trouble = |c: &CircuitReport| (wrongs(&c.ledger), c.gaps, c.delay.map(|delay| delay.max_ms));
-        let rows = worst(&self.circuits, MOST_ROWS, trouble).into_iter().map(|circuit| {
+        let trouble = |c: &CircuitReport| (imbalance_of(&c.ledger), c.gaps, c.delay.map(|delay| delay.max_ms));
+        let rows = worst(&self.circuits, MAX_ROWS, trouble).into_iter().map(|circuit| {
             let delays = [circuit.delay.map(|delay| delay.median_ms), circuit.delay.map(|delay| delay.max_ms)];
             let mut row = ledger_row(vec![circuit.provider.clone(), circuit.name.clone()], &columns, &circuit.ledger);
             row.cells.push(number(circuit.gaps));
@@ -80,14 +80,14 @@ impl Report {
         let figures: Vec<_> = figures.chain(["gaps", "median delay", "max delay"]).collect();
         imbalance(&ledgers)
             + &table("Circuits", &["provider", "circuit"], &figures, rows)
-            + &left_out(MOST_ROWS, ledgers.len(), "worst circuits, by balance, then gaps, then delay")
+            + &left_out(MAX_ROWS, ledgers.len(), "worst circuits, by balance, then gaps, then delay")
             + &self.query_table()
             + &self.placement_table()
     }
 
     fn placement_table(&self) -> String {
         let placed = self.circuits.iter().flat_map(|circuit| circuit.operators.iter().map(move |it| (circuit, it)));
-        let chosen = placed.filter(|(_, it)| matches!(it.kind.as_str(), "wasm" | "query")).take(MOST_ROWS);
+        let chosen = placed.filter(|(_, it)| matches!(it.kind.as_str(), "wasm" | "query")).take(MAX_ROWS);
         let rows = Vec::from_iter(chosen.map(|(circuit, it)| {
             let names = [&circuit.provider, &circuit.name, &it.id, &it.provider].map(String::clone);
             ledger_row(names.into(), &[], &circuit.ledger)
@@ -102,7 +102,7 @@ impl Report {
 
     fn query_table(&self) -> String {
         let queries = self.circuits.iter().filter_map(|circuit| Some((circuit, circuit.query.as_ref()?)));
-        let rows = Vec::from_iter(queries.take(MOST_ROWS).map(|(circuit, query)| {
+        let rows = Vec::from_iter(queries.take(MAX_ROWS).map(|(circuit, query)| {
             let last = query.last_rows.last().map(|row| hourglass_model::excerpt(row)).unwrap_or_default();
             let checked = if query.is_checked { "yes" } else { "no" }.to_owned();
             let mut row =
@@ -123,9 +123,9 @@ impl Report {
         let columns = columns(&ledgers);
         let has_refusals = self.refusals().is_some();
         let trouble = |ProducerReport { ledger, unaccepted, .. }: &ProducerReport| {
-            (wrongs(ledger), ledger.reported.saturating_add(ledger.erased), *unaccepted, ledger.accepted)
+            (imbalance_of(ledger), ledger.reported.saturating_add(ledger.erased), *unaccepted, ledger.accepted)
         };
-        let rows = worst(&self.producers, MOST_ROWS, trouble).into_iter().map(|producer| {
+        let rows = worst(&self.producers, MAX_ROWS, trouble).into_iter().map(|producer| {
             let mut row = ledger_row(vec![producer.endpoint.clone()], &columns, &producer.ledger);
             row.cells.extend(has_refusals.then(|| number(producer.unaccepted)));
             row
@@ -133,19 +133,19 @@ impl Report {
         let figures: Vec<_> = columns.iter().map(|c| c.name).chain(has_refusals.then_some("not accepted")).collect();
         imbalance(&ledgers)
             + &table("Producers", &["producer"], &figures, rows)
-            + &left_out(MOST_ROWS, ledgers.len(), "worst producers, by balance, then missing readings, then size")
+            + &left_out(MAX_ROWS, ledgers.len(), "worst producers, by balance, then missing readings, then size")
     }
 }
 
 fn ledger_row(mut cells: Vec<String>, columns: &[&Column], ledger: &Ledger) -> Row {
-    let is_wrong = wrongs(ledger) > 0;
+    let is_wrong = imbalance_of(ledger) > 0;
     cells.extend(columns.iter().map(|column| number((column.of)(ledger))));
     Row { is_wrong, cells }
 }
 
 fn imbalance(ledgers: &[Ledger]) -> String {
     let all = number(ledgers.len() as u64);
-    match ledgers.iter().filter(|ledger| wrongs(ledger) > 0).count() {
+    match ledgers.iter().filter(|ledger| imbalance_of(ledger) > 0).count() {
         0 => note(&format!("In balance: {all} of {all}.")),
         wrong => note(&format!("Out of balance, and listed first: {} of {all}.", number(wrong as u64))),
     }

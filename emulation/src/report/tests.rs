@@ -2,7 +2,8 @@
 
 use super::*;
 
-/// Ambulances that queue ten readings a second while they are cut off. Edge `n` is, from 50 s + `n` to 150 s + `n`.
+/// Ambulances that queue ten readings a second while they are cut off. Edge `n` is cut off from 50 s + `n` to 150 s +
+/// `n`.
 fn run(edges: usize, samples: usize) -> Report {
     let time_s: Vec<_> = (0..samples).map(|at| at as f64 * 300.0 / (samples - 1).max(1) as f64).collect();
     let ledger = Ledger { accepted: 3000, delivered: 3000, deliveries: 3000, ..Ledger::default() };
@@ -19,15 +20,18 @@ fn run(edges: usize, samples: usize) -> Report {
         reference: Some(Reference { source: "the paper".into(), recovery_s: 25.0 }),
         ..Report::default()
     };
-    let (backlog, connected) = (vec![Some(0); samples], vec![true; samples]);
+    let backlog = vec![Some(0); samples];
+    let connected = vec![true; samples];
     report.series.providers.push(ProviderSeries { name: "core".into(), is_core: true, backlog, connected });
     for edge in 0..edges {
-        let (name, from_s) = (format!("amb-{edge}"), 50.0 + (edge % 100) as f64);
+        let name = format!("amb-{edge}");
+        let from_s = 50.0 + (edge % 100) as f64;
         let connected: Vec<_> = time_s.iter().map(|time| !(from_s..=from_s + 100.0).contains(time)).collect();
         let queued = |(time, is_up): (&f64, &bool)| Some(if *is_up { 0 } else { ((time - from_s) * 10.0) as u64 });
         let backlog = time_s.iter().zip(&connected).map(queued).collect();
         let bytes = connected.iter().map(|is_up| if *is_up { 2000 } else { 0 }).collect();
-        let (from, to) = (name.clone(), "core".into());
+        let from = name.clone();
+        let to = "core".into();
         report.links.push(LinkReport { from, to, sent_bytes: 390_000, received_bytes: 10_000, bytes });
         report.faults.push(fault(&name, "cut", from_s, from_s + 100.0, 0.5));
         report.producers.push(ProducerReport { endpoint: format!("{name}/pulse"), ledger, unaccepted: 0 });
@@ -61,21 +65,29 @@ fn run(edges: usize, samples: usize) -> Report {
 }
 
 fn fault(provider: &str, kind: &'static str, from_s: f64, until_s: f64, recovered_s: f64) -> FaultReport {
-    let (provider, detail, until_s) = (provider.into(), String::new(), Some(until_s));
-    let (resumed_s, recovered_s) = (Some(0.1), Some(recovered_s));
+    let provider = provider.into();
+    let detail = String::new();
+    let until_s = Some(until_s);
+    let resumed_s = Some(0.1);
+    let recovered_s = Some(recovered_s);
     FaultReport { provider, kind, detail, from_s, until_s, waiting: 1000, resumed_s, recovered_s }
 }
 
 /// The largest run that the page is meant for, with noise in every series.
 fn city(samples: usize) -> Report {
     let mut random = fastrand::Rng::with_seed(1);
-    let (mut report, many) = (run(200, samples), run(2500, 1));
-    (report.links, report.circuits, report.patients) = (run(500, samples).links, many.circuits, many.patients);
+    let mut report = run(200, samples);
+    let many = run(2500, 1);
+    report.links = run(500, samples).links;
+    report.circuits = many.circuits;
+    report.patients = many.patients;
     for provider in &mut report.series.providers {
         provider.connected.fill_with(|| random.u8(..10) > 0);
         provider.backlog.fill_with(|| Some(random.u64(..9000)));
     }
-    report.links.iter_mut().for_each(|link| link.bytes.fill_with(|| random.u64(..90_000)));
+    for link in &mut report.links {
+        link.bytes.fill_with(|| random.u64(..90_000));
+    }
     report.series.delay_max_ms.fill_with(|| random.bool().then(|| random.f64() * 1e5));
     report.faults.extend((0..5000).map(|n| {
         let from_s = random.f64() * 299.0;
@@ -102,7 +114,7 @@ fn path<'a>(svg: &'a str, class: &str) -> &'a str {
 
 #[test]
 fn the_figure_draws_the_backlog_the_edges_and_the_outage_where_they_were() {
-    // It is 800 wide for 300 s, and 240 high for 1,000 items.
+    // The plot is 800 wide for 300 s, and 240 high for 1,000 items.
     let figure = run(1, 7).figure();
     assert_eq!(path(&figure, "line total"), "M0 240H133.3L266.7 120L400 0L533.3 240H800");
     assert_eq!(path(&figure, "line edges"), "M0 18H133V240H533V18H800");
@@ -145,22 +157,28 @@ fn the_reference_is_set_beside_the_slowest_of_the_outages_that_ended_last() {
         fault("c", "coverage", 3.0, 242.0, 0.5),
         fault("d", "slow", 4.0, 250.0, 7.0),
     ];
-    renderings(&report).iter().for_each(|shown| assert!(shown.contains("1.75 s, against 25 s in the paper")));
+    for shown in renderings(&report).iter() {
+        assert!(shown.contains("1.75 s, against 25 s in the paper"));
+    }
     report.faults[2].recovered_s = None;
-    renderings(&report).iter().for_each(|shown| assert!(shown.contains("never, against 25 s")));
+    for shown in renderings(&report).iter() {
+        assert!(shown.contains("never, against 25 s"));
+    }
 }
 
 #[test]
 fn the_verdict_owns_up_to_what_did_not_arrive() {
     let mut report = run(1, 7);
     assert!(!report.html().contains("erased"));
-    (report.ledger.erased, report.producers[0].unaccepted) = (12, 3);
+    report.ledger.erased = 12;
+    report.producers[0].unaccepted = 3;
     for shown in [report.html(), report.text()] {
         assert!(
             ["erased", "But 12 of 3,000 readings did not", "3 readings fell due"].iter().all(|s| shown.contains(s))
         );
     }
-    (report.ledger.lost, report.balanced) = (2, false);
+    report.ledger.lost = 2;
+    report.balanced = false;
     assert!(report.text().ends_with("\nNot balanced. 2 lost."));
     assert!(report.html().contains("Not balanced</strong> 2 lost."));
 }
@@ -169,14 +187,22 @@ fn the_verdict_owns_up_to_what_did_not_arrive() {
 fn users_text_stays_text() {
     let odd = || "<i a=\"b\">&\u{1b}[2J\u{202e}\u{ffff}\u{85}\n.".to_string();
     let mut report = run(1, 7);
-    (report.title, report.description, report.problems) = (odd(), odd(), vec![odd()]);
+    report.title = odd();
+    report.description = odd();
+    report.problems = vec![odd()];
     report.reference.as_mut().unwrap().source = odd();
-    (report.series.providers[1].name, report.producers[0].endpoint) = (odd(), odd());
-    (report.links[0].from, report.links[0].to) = (odd(), odd());
-    (report.faults[0].provider, report.faults[0].detail) = (odd(), odd());
-    (report.circuits[0].provider, report.circuits[0].name) = (odd(), odd());
+    report.series.providers[1].name = odd();
+    report.producers[0].endpoint = odd();
+    report.links[0].from = odd();
+    report.links[0].to = odd();
+    report.faults[0].provider = odd();
+    report.faults[0].detail = odd();
+    report.circuits[0].provider = odd();
+    report.circuits[0].name = odd();
     let patient = &mut report.patients[0];
-    (patient.ambulance, patient.need, patient.hospital) = (odd(), odd(), Some(odd()));
+    patient.ambulance = odd();
+    patient.need = odd();
+    patient.hospital = Some(odd());
     let [html, figure, text] = renderings(&report);
     for markup in [&html, &figure] {
         assert!(markup.contains("&lt;i a=&quot;b&quot;&gt;&amp;\\u{1b}"));
@@ -193,7 +219,9 @@ fn degenerate_reports_show_no_nonsense() {
     let mut reports = vec![Report::default(), run(0, 5), run(2, 0), run(2, 1)];
     for value in [0.0, -1.0, 1e-9, 1e300, f64::NAN, f64::INFINITY] {
         let mut report = run(30, 3);
-        (report.duration_s, report.settled_s, report.delay) = (value, value, None);
+        report.duration_s = value;
+        report.settled_s = value;
+        report.delay = None;
         report.series.time_s.fill(value);
         report.series.delay_max_ms.fill(Some(value));
         report.series.delay_median_ms.clear();

@@ -5,8 +5,8 @@ use super::words::{NAME, SENTENCE, counted, number, plain, time};
 use super::{PatientReport, Report};
 
 /// With these, the summary fits 25 lines.
-const MOST_PATIENTS: usize = 6;
-const MOST_PROBLEMS: usize = 4;
+const MAX_PATIENTS: usize = 6;
+const MAX_PROBLEMS: usize = 4;
 
 impl Report {
     /// A short summary for a terminal, with the verdict last and no final line break.
@@ -18,7 +18,7 @@ impl Report {
         };
         section("Size", vec![self.extent()]);
         if !self.patients.is_empty() {
-            let each = self.patients.iter().filter(|_| self.patients.len() <= MOST_PATIENTS).map(journey);
+            let each = self.patients.iter().filter(|_| self.patients.len() <= MAX_PATIENTS).map(journey);
             section("Patients", [self.patient_summary()].into_iter().chain(each).collect());
         }
         let faults = (!self.faults.is_empty()).then(|| self.fault_summary());
@@ -36,8 +36,8 @@ impl Report {
         };
         section("Ledger", [figures(false), figures(true)].into_iter().chain(self.refusals()).collect());
         section("Warnings", self.warnings.iter().take(2).map(|warning| plain(warning, SENTENCE)).collect());
-        let problems = self.problems.iter().take(MOST_PROBLEMS).map(|problem| plain(problem, SENTENCE));
-        let more = self.problems.len().saturating_sub(MOST_PROBLEMS);
+        let problems = self.problems.iter().take(MAX_PROBLEMS).map(|problem| plain(problem, SENTENCE));
+        let more = self.problems.len().saturating_sub(MAX_PROBLEMS);
         let more = (more > 0).then(|| format!("and {}; --json prints them all", counted(more, "other")));
         section("Problems", problems.chain(more).collect());
         let (verdict, reason) = self.verdict();

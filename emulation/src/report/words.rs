@@ -1,6 +1,6 @@
 //! Numbers with their units, and users' text made safe to show.
 
-/// Stands for a figure that there is not.
+/// Shown in place of a missing figure.
 pub(super) const ABSENT: &str = "–";
 /// The most characters that are shown of a name, and of a sentence.
 pub(super) const NAME: usize = 100;
@@ -47,7 +47,7 @@ pub(super) fn counted(count: usize, noun: &str) -> String {
     format!("{} {noun}{}", number(count as u64), if count == 1 { "" } else { "s" })
 }
 
-/// Three figures or so, without trailing zeros.
+/// About three significant figures, without trailing zeros.
 pub(super) fn decimal(value: f64) -> String {
     let decimals = match value.abs() {
         ..10.0 => 2,
@@ -66,7 +66,7 @@ pub(super) fn bytes(count: f64) -> String {
 }
 
 /// Times up to this are given in seconds, as the paper's figures give them.
-pub(super) const MOST_SECONDS: f64 = 600.0;
+pub(super) const MAX_SECONDS: f64 = 600.0;
 
 /// `850 ms`, `242 s`, `1 h 5 min`.
 pub(super) fn time(seconds: f64) -> String {
@@ -74,7 +74,7 @@ pub(super) fn time(seconds: f64) -> String {
         _ if !seconds.is_finite() => ABSENT.into(),
         ..=0.0 => "0 s".into(),
         ..0.9995 => format!("{} ms", decimal(seconds * 1000.0)),
-        ..=MOST_SECONDS => format!("{} s", decimal(seconds)),
+        ..=MAX_SECONDS => format!("{} s", decimal(seconds)),
         _ => {
             let whole = seconds.round() as u64;
             let parts = [(whole / 3600, "h"), (whole / 60 % 60, "min"), (whole % 60, "s")];

@@ -1,4 +1,4 @@
-//! A deployment and what befalls it, with every group of the file expanded and every name resolved.
+//! A deployment and its faults, with every group of the file expanded and every name resolved.
 //!
 //! Times count from the moment at which all providers have joined, and the first circuits are open.
 
@@ -18,7 +18,7 @@ use hourglass_sensor_proxies::mote::Simulation;
 pub use self::read::{MAX_FILE_BYTES, MAX_SCENARIO_BYTES};
 use crate::network::{Network, Shape, Way};
 
-/// The field that the observer adds to each reading for its event time, in Unix milliseconds.
+/// The field that the ledger adds to each reading for its event time, in Unix milliseconds.
 const TIME_FIELD: &str = "_at";
 
 /// An index into [`Scenario::providers`].
@@ -29,7 +29,7 @@ pub struct Scenario {
     pub title: String,
     pub description: String,
     pub seed: u64,
-    /// How long producers publish. At its end every outage and fault ends too, but for a death.
+    /// How long producers publish. Every outage and fault ends by then too, except a death.
     pub duration: Duration,
     /// How long after that the last readings may take to arrive.
     pub settle: Duration,
@@ -49,7 +49,7 @@ pub struct Scenario {
     pub town: Town,
 }
 
-/// Somebody else's time to recover, to be shown beside ours.
+/// A published recovery time, to be shown beside ours.
 #[derive(Clone, Debug)]
 pub struct Reference {
     pub source: String,
@@ -75,7 +75,7 @@ pub struct Provider {
     pub sync_time: Duration,
 }
 
-/// A provider's access link, which all its packets cross, or with `to` the way between two providers.
+/// A provider's access link, which all its packets cross, or with `to` the path between two providers.
 #[derive(Debug)]
 pub struct Link {
     pub provider: ProviderId,
@@ -100,7 +100,7 @@ pub struct Offer {
     pub name: ServiceName,
     pub topic: Topic,
     pub predicates: Predicates,
-    /// Where its readings have their event time. They have one only in a scenario with queries or modules.
+    /// The field that holds a reading's event time. Readings have one only in a scenario with queries or modules.
     pub time_field: Option<&'static str>,
     /// The providers whose circuits may read it, besides its own. `None` is all.
     pub allow: Option<BTreeSet<ProviderName>>,
@@ -117,7 +117,7 @@ pub struct Producer {
     pub from: Duration,
     /// No later than the scenario's duration.
     pub until: Duration,
-    /// It ends its service at the first time. At the second it returns, and posts what fell due meanwhile.
+    /// The producer ends its service at the first time. At the second it returns, and posts what fell due meanwhile.
     pub pause: Option<(Duration, Duration)>,
     pub clocks: Clocks,
 }
@@ -125,8 +125,8 @@ pub struct Producer {
 /// How the devices behind a producer date their readings.
 #[derive(Debug, Default)]
 pub struct Clocks {
-    /// How far each device's clock is ahead, in microseconds. They take turns. With none, a reading is dated when it is
-    /// posted.
+    /// How far each device's clock is ahead, in microseconds. The devices take turns. If there are none, a reading is
+    /// dated when it is posted.
     pub errors: Vec<i64>,
     /// A reading may be up to this much older still.
     pub disorder: Duration,
@@ -147,11 +147,11 @@ pub enum Feed {
     },
     /// What a proxy reads from a simulated mote network, one packet in each post.
     Motes(Simulation),
-    /// Of one of the town's hospitals.
+    /// The beds of the hospital with this index.
     Beds(usize),
-    /// Of one of the town's ambulances.
+    /// The position of the ambulance with this index.
     Position(usize),
-    /// Of the patient in one of the town's ambulances.
+    /// The vital signs of the patient in the ambulance with this index.
     Vitals(usize),
 }
 
@@ -172,16 +172,16 @@ pub enum OperatorKind {
 pub struct Circuit {
     /// Where its consumer is.
     pub provider: ProviderId,
-    /// No two of one provider have the same.
+    /// Unique among the circuits of one provider.
     pub name: String,
     pub hcdl: hourglass_hcdl::Circuit,
-    /// If it was given as SQL, what that compiles to. Its HCDL is then just that query.
+    /// The compiled query, if the circuit was given as SQL. The HCDL is then just that query.
     pub plan: Option<Plan>,
     /// By hash, which is how its HCDL names them.
     pub modules: BTreeMap<String, Arc<Program>>,
     /// When it is opened.
     pub at: Duration,
-    /// While its consumer neither reads nor renews the lease.
+    /// The span in which the consumer neither reads nor renews the lease.
     pub pause: Option<Range<Duration>>,
     /// Where the file defines it.
     pub position: Position,
@@ -311,7 +311,7 @@ pub struct Ambulance {
 }
 
 impl FaultKind {
-    /// As a file spells it.
+    /// The kind as a scenario file spells it.
     pub fn name(self) -> &'static str {
         match self {
             FaultKind::Cut { .. } => "cut",
@@ -331,7 +331,7 @@ impl FaultKind {
         }
     }
 
-    pub(crate) fn is_of_a_link(self) -> bool {
+    pub(crate) fn is_link_fault(self) -> bool {
         matches!(self, FaultKind::Cut { .. } | FaultKind::Slow { .. })
     }
 
@@ -355,7 +355,7 @@ impl Producer {
         self.until.saturating_sub(self.from).as_nanos().div_ceil(self.every.as_nanos()) as u64
     }
 
-    /// How many its posts hold in all. One of the town's may give fewer.
+    /// How many readings the producer posts in all. A producer in the town may post fewer.
     pub(crate) fn readings(&self) -> u64 {
         let room = self.posts().saturating_mul(self.batch as u64);
         match &self.feed {
@@ -381,7 +381,7 @@ impl Scenario {
         (0..self.providers.len()).filter(|id| self.providers[*id].role == Role::Core)
     }
 
-    /// With every link shaped.
+    /// A network with every link shaped.
     pub(crate) fn network<P>(&self, seed: u64) -> Network<P> {
         let mut network = Network::with_seed(seed);
         for link in &self.links {

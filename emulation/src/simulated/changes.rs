@@ -1,4 +1,4 @@
-//! Bringing a scenario's virtual machines up, and doing its faults to them.
+//! Starts a scenario's virtual machines, and applies its faults to them.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -25,7 +25,7 @@ pub(super) struct Backup {
 }
 
 impl Simulation<'_> {
-    pub(super) async fn gather(&self) -> Result<(), String> {
+    pub(super) async fn start_providers(&self) -> Result<(), String> {
         let providers = &self.scenario.providers;
         for (id, provider) in providers.iter().enumerate() {
             if let Some(home) = provider.home {
@@ -45,7 +45,8 @@ impl Simulation<'_> {
     }
 
     async fn wait_for(&self, id: ProviderId, is_ready: impl Fn(&StatusView) -> bool) -> Result<(), String> {
-        let (name, end) = (&self.scenario.providers[id].name, self.now() + JOIN_PATIENCE);
+        let name = &self.scenario.providers[id].name;
+        let end = self.now() + JOIN_PATIENCE;
         while !self.full_status(id).await.is_ok_and(|status| is_ready(&status)) {
             if self.now() > end {
                 return Err(format!(
@@ -77,7 +78,8 @@ impl Simulation<'_> {
         let world = &mut *self.tasks.world.borrow_mut();
         let wall_error = world.hosts.get(id).map_or(0, |host| host.wall_error);
         let host = world.add(provider.name.as_str(), settings);
-        (host.sync_time, host.wall_error) = (provider.sync_time, wall_error);
+        host.sync_time = provider.sync_time;
+        host.wall_error = wall_error;
         Ok(())
     }
 
@@ -110,7 +112,8 @@ impl Simulation<'_> {
             }
             _ => {}
         }
-        let (world, mut backups) = (&mut *self.tasks.world.borrow_mut(), self.backups.borrow_mut());
+        let world = &mut *self.tasks.world.borrow_mut();
+        let mut backups = self.backups.borrow_mut();
         let name = |id: ProviderId| self.scenario.providers[id].name.as_str();
         match change {
             Change::Cut(way) => world.network.cut(way),
@@ -123,9 +126,11 @@ impl Simulation<'_> {
                 let flips = own.iter().filter(|kind| **kind == FaultKind::BitFlip).count();
                 let is_shortened = own.iter().any(|kind| matches!(kind, FaultKind::JournalLoss { keep: Some(_) }));
                 let mut started = world.start(name(id));
-                // Two flips, or a flip and a cut, may spoil both copies of a record. The refusal then says to salvage.
+                // Two flips, or a flip and a truncation, may corrupt both copies of a record. The node then asks to be
+                // salvaged.
                 if flips + usize::from(is_shortened) > 1 && matches!(started, Err(StartError::Storage(_))) {
-                    let (disk, run) = (world.hosts[id].disk.clone(), world.random.u64(..));
+                    let disk = world.hosts[id].disk.clone();
+                    let run = world.random.u64(..);
                     salvage(Box::new(disk.clone()), run, &mut |job| disk.sync(job))
                         .map_err(|error| error.to_string())?;
                     started = world.start(name(id));
@@ -134,13 +139,18 @@ impl Simulation<'_> {
             }
             Change::Backup(id, number) => {
                 let host = &world.hosts[id];
-                let (disk, share, settings) = (host.disk.backup(), host.share.clone(), host.settings.clone());
+                let disk = host.disk.backup();
+                let share = host.share.clone();
+                let settings = host.settings.clone();
                 backups.insert(number, Backup { disk, share, secret_key: host.secret_key, settings });
             }
             Change::Restore(id, number) => {
                 let Backup { disk, share, secret_key, settings } = backups.remove(&number).ok_or("it has no backup")?;
                 let host = &mut world.hosts[id];
-                (host.disk, host.share, host.secret_key, host.settings) = (disk, share, secret_key, settings);
+                host.disk = disk;
+                host.share = share;
+                host.secret_key = secret_key;
+                host.settings = settings;
             }
             Change::FlipBit(id, pick) => {
                 flip_bit(&mut world.hosts[id].disk, pick).map_err(|error| error.to_string())?
@@ -163,9 +173,10 @@ impl Simulation<'_> {
     }
 }
 
-/// Only among the bytes that are not zero, since most of a journal is padding.
+/// Picks among the bytes that are not zero, since most of a journal is padding.
 fn flip_bit(disk: &mut MemoryDisk, pick: u64) -> std::io::Result<()> {
-    let (mut random, mut files) = (fastrand::Rng::with_seed(pick), disk.list()?);
+    let mut random = fastrand::Rng::with_seed(pick);
+    let mut files = disk.list()?;
     random.shuffle(&mut files);
     for (name, length) in files {
         let bytes = disk.read_at(&name, 0, length as usize)?;

@@ -5,18 +5,18 @@ use std::time::Duration;
 use bytes::Bytes;
 use hourglass_provider::{ConnectionId, DIAL_TIMEOUT, Input, PublicKey, Role};
 
-use super::{Happening, World};
+use super::{Scheduled, World};
 use crate::network::{HostId, StreamId};
 
-/// The bytes of each crossing before the first message: TCP's, the protocol negotiation's and Noise's.
+/// The size of each handshake message: TCP's, then the protocol negotiation's, then Noise's.
 const HANDSHAKE: [usize; 6] = [8, 8, 70, 230, 230, 50];
-/// The first that carries bytes from the listener.
+/// The index of the first handshake message that carries data from the listener.
 const FIRST_ANSWER: usize = 3;
 /// Noise's length and tag, and a yamux header.
 const FRAMING_BYTES: usize = 30;
 /// How long a kernel goes on trying to deliver for a socket that was closed.
 const LINGER: Duration = Duration::from_secs(30);
-/// What had left a machine before its power failed still arrives, but is not sent again for long.
+/// How long packets that left a machine before its power failed may still arrive.
 const IN_FLIGHT: Duration = Duration::from_secs(1);
 
 /// One host's end of a connection.
@@ -25,13 +25,13 @@ pub(super) struct End {
     peer: HostId,
     other: ConnectionId,
     outward: StreamId,
-    /// Whom it dialed, and where.
+    /// The key and the address that this end dialed. `None` at the listener.
     dialed: Option<(PublicKey, String)>,
-    /// Its provider has been told of it.
+    /// The host's provider has been told of the connection.
     is_open: bool,
-    has_spoken: bool,
-    /// When the last crossing of its handshake arrived.
-    last_crossing: Duration,
+    has_sent: bool,
+    /// When the last handshake message arrived.
+    last_step_at: Duration,
 }
 
 pub(super) struct Parcel {
@@ -40,8 +40,8 @@ pub(super) struct Parcel {
 }
 
 enum Content {
-    /// The dialer's first crossing.
-    Knock(ConnectionId),
+    /// The dialer's first message.
+    Syn(ConnectionId),
     Handshake(usize),
     Bytes(Bytes),
     Close,
@@ -56,9 +56,10 @@ impl World {
         let Some(&peer) = self.ids.get(address.split(':').next().unwrap_or_default()) else {
             return self.give(host, Input::DialFailed { key, reason: "no such host".to_owned() });
         };
-        let (near, far) = (ConnectionId(self.number()), ConnectionId(self.number()));
+        let near = ConnectionId(self.number());
+        let far = ConnectionId(self.number());
         self.add_end(near, far, host, peer, Some((key, address)));
-        self.send(near, HANDSHAKE[0], Content::Knock(near));
+        self.send(near, HANDSHAKE[0], Content::Syn(near));
     }
 
     fn add_end(
@@ -72,9 +73,9 @@ impl World {
         let outward = self.network.open(host, peer);
         self.ends.insert(
             id,
-            End { host, peer, other, outward, dialed, is_open: false, has_spoken: false, last_crossing: self.now },
+            End { host, peer, other, outward, dialed, is_open: false, has_sent: false, last_step_at: self.now },
         );
-        self.schedule(DIAL_TIMEOUT, Happening::HandshakeDue(id));
+        self.schedule(DIAL_TIMEOUT, Scheduled::HandshakeDue(id));
     }
 
     fn send(&mut self, from: ConnectionId, length: usize, content: Content) {
@@ -84,10 +85,12 @@ impl World {
     }
 
     pub(super) fn carry(&mut self, from: ConnectionId, mut bytes: Bytes) {
-        if let Some(end) = self.ends.get_mut(&from).filter(|end| !end.has_spoken) {
-            end.has_spoken = true;
-            // Each end is shown the pose, so that the one that poses refuses whom a real release would.
-            let (own, peers) = (&self.hosts[end.host].poses_as, &self.hosts[end.peer].poses_as);
+        if let Some(end) = self.ends.get_mut(&from).filter(|end| !end.has_sent) {
+            end.has_sent = true;
+            // Rewrite the hello in both directions, so that a host which pretends to run another release refuses the
+            // same peers as that release would.
+            let own = &self.hosts[end.host].poses_as;
+            let peers = &self.hosts[end.peer].poses_as;
             if let Some(formats) = own.as_ref().or(peers.as_ref()).filter(|_| own != peers) {
                 bytes = [&[*formats.end(), *formats.start()], &bytes[2..]].concat().into();
             }
@@ -100,24 +103,24 @@ impl World {
         if let Some(end) = self.ends.remove(&id) {
             // A dial that was given up is not tried again.
             let is_dial = end.dialed.is_some() && !end.is_open;
-            self.schedule(if is_dial { Duration::ZERO } else { LINGER }, Happening::Forget(end.outward));
+            self.schedule(if is_dial { Duration::ZERO } else { LINGER }, Scheduled::Forget(end.outward));
         }
     }
 
     pub(super) fn land(&mut self, stream: StreamId, Parcel { to, content }: Parcel) {
         match (content, self.ends.get(&to)) {
-            (Content::Knock(dialer), _) => self.answer_knock(to, dialer),
-            (Content::Handshake(crossing), Some(_)) => self.shake_hands(to, crossing),
+            (Content::Syn(dialer), _) => self.on_syn(to, dialer),
+            (Content::Handshake(step), Some(_)) => self.shake_hands(to, step),
             (Content::Bytes(bytes), Some(end)) => self.give(end.host, Input::Received { connection: to, bytes }),
             (Content::Close, _) => {
                 self.network.close(stream);
-                self.break_off(to, "connection refused");
+                self.abort(to, "connection refused");
             }
             (_, None) => {}
         }
     }
 
-    fn answer_knock(&mut self, id: ConnectionId, dialer: ConnectionId) {
+    fn on_syn(&mut self, id: ConnectionId, dialer: ConnectionId) {
         let Some(&End { host: peer, peer: host, dialed: Some((key, _)), .. }) = self.ends.get(&dialer) else { return };
         let listener = &self.hosts[host];
         if !listener.has_power {
@@ -129,17 +132,20 @@ impl World {
         if is_welcome { self.shake_hands(id, 0) } else { self.close(id) }
     }
 
-    fn shake_hands(&mut self, id: ConnectionId, crossing: usize) {
-        if let Some(length) = HANDSHAKE.get(crossing + 1) {
-            self.send(id, *length, Content::Handshake(crossing + 1));
+    fn shake_hands(&mut self, id: ConnectionId, step: usize) {
+        if let Some(length) = HANDSHAKE.get(step + 1) {
+            self.send(id, *length, Content::Handshake(step + 1));
         }
-        if let Some(End { host, dialed: Some((key, _)), last_crossing, .. }) = self.ends.get_mut(&id) {
-            let (host, key, took) = (*host, *key, self.now - std::mem::replace(last_crossing, self.now));
-            if crossing == FIRST_ANSWER {
+        if let Some(End { host, dialed: Some((key, _)), last_step_at, .. }) = self.ends.get_mut(&id) {
+            let host = *host;
+            let key = *key;
+            let took = self.now - *last_step_at;
+            *last_step_at = self.now;
+            if step == FIRST_ANSWER {
                 self.give(host, Input::DialAnswered { key, took });
             }
         }
-        if let Some(end) = self.ends.get_mut(&id).filter(|_| crossing + 2 >= HANDSHAKE.len()) {
+        if let Some(end) = self.ends.get_mut(&id).filter(|_| step + 2 >= HANDSHAKE.len()) {
             end.is_open = true;
             let (key, dialed) = match end.dialed.clone() {
                 Some((key, address)) => (key, Some(address)),
@@ -152,11 +158,11 @@ impl World {
 
     pub(super) fn time_out(&mut self, id: ConnectionId) {
         if self.ends.get(&id).is_some_and(|end| !end.is_open) {
-            self.break_off(id, "timed out");
+            self.abort(id, "timed out");
         }
     }
 
-    fn break_off(&mut self, id: ConnectionId, reason: &str) {
+    fn abort(&mut self, id: ConnectionId, reason: &str) {
         let Some(end) = self.ends.remove(&id) else { return };
         self.network.close(end.outward);
         match end.dialed {
@@ -166,13 +172,13 @@ impl World {
         }
     }
 
-    /// A kernel that still has power tells the peers.
+    /// Closes a host's connections. The peers are told only if the host still has power.
     pub(super) fn close_ends_of(&mut self, host: HostId) {
         for id in Vec::from_iter(self.ends.iter().filter(|(_, end)| end.host == host).map(|(id, _)| *id)) {
             if self.hosts[host].has_power {
                 self.close(id);
             } else if let Some(end) = self.ends.remove(&id) {
-                self.schedule(IN_FLIGHT, Happening::Forget(end.outward));
+                self.schedule(IN_FLIGHT, Scheduled::Forget(end.outward));
             }
         }
     }

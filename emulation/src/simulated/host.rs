@@ -23,10 +23,10 @@ pub struct Host {
     pub secret_key: [u8; 32],
     /// How far its wall clock is ahead, in microseconds.
     pub wall_error: i64,
-    /// Each sync takes from half of this to half as much again.
+    /// Each sync takes between half of this and one and a half times this.
     pub(super) sync_time: Duration,
-    /// The wire formats of another release that it stands in for. It still writes ours, so a link can work only if ours
-    /// is among them, or the peer stands in for the same release.
+    /// The wire formats of another release that this host pretends to run. It still writes our format, so a link works
+    /// only if ours is among them, or the peer pretends to run the same release.
     pub poses_as: Option<RangeInclusive<u8>>,
     /// Why its provider gave up, if it did.
     pub fatal: Option<String>,
@@ -35,14 +35,14 @@ pub struct Host {
     pub(super) provider: Option<Provider>,
     pub(super) share: BTreeMap<Vec<u8>, Vec<u8>>,
     pub(super) run: u64,
-    /// What its next turn begins with.
+    /// The inputs for the provider's next turn.
     pub(super) inputs: Vec<Input>,
     pub(super) next_turn: Option<Duration>,
-    /// When it last took a turn, and how many it has taken at that very moment.
+    /// When the provider last took a turn, and how many turns it has taken at that same instant.
     pub(super) turns: (Duration, u32),
     pub(super) unanswered: BTreeSet<RequestId>,
     started: Duration,
-    /// Deriving a key costs as much as a dozen turns.
+    /// The cached public key. Deriving it costs as much as a dozen turns.
     derived: Cell<Option<([u8; 32], PublicKey)>>,
 }
 
@@ -87,10 +87,15 @@ impl Host {
     }
 
     pub(super) fn start(&mut self, now: Duration, run: u64, seed: [u8; 32]) -> Result<(), StartError> {
-        (self.started, self.run, self.fatal, self.has_power) = (now, run, None, true);
+        self.started = now;
+        self.run = run;
+        self.fatal = None;
+        self.has_power = true;
         let resources = Resources { disk: Box::new(self.disk.clone()), secret_key: self.secret_key, seed };
         let mut provider = Provider::open(self.settings.clone(), resources, self.clocks(now))?;
-        self.share.values().for_each(|value| provider.restore_share(value));
+        for value in self.share.values() {
+            provider.restore_share(value);
+        }
         let advertised = Vec::from_iter((provider.role() == Role::Core).then(|| address_of(&self.name)));
         provider.start(Addresses { advertised, aliases: Vec::new() });
         self.provider = Some(provider);

@@ -20,9 +20,9 @@ use connections::{End, Parcel};
 pub use host::Host;
 pub use stage::Simulation;
 
-/// A provider that asks for this many turns in a row without time passing is spinning, which is a fault of its own.
+/// A provider that asks for this many turns in a row without time passing is spinning, which is a bug.
 const MAX_TURNS_AT_ONCE: u32 = 100_000;
-/// From an input to the turn that takes it, and whatever else has come by then. A turn itself takes no time.
+/// The delay from an input to the turn that handles it, with any other inputs by then. A turn itself takes no time.
 const REACTION: Duration = Duration::from_micros(50);
 /// As long as a real node is given to stop before it gives up on its disk.
 const STOP_PATIENCE: Duration = Duration::from_secs(10);
@@ -30,7 +30,7 @@ const STOP_PATIENCE: Duration = Duration::from_secs(10);
 /// Machines and their links. Time passes only while it is run.
 pub struct World {
     now: Duration,
-    /// When a scenario began.
+    /// The scenario's time zero.
     zero: Duration,
     random: fastrand::Rng,
     hosts: Vec<Host>,
@@ -38,14 +38,14 @@ pub struct World {
     network: Network<Parcel>,
     ends: BTreeMap<ConnectionId, End>,
     /// By time, and then by the order in which they were scheduled.
-    agenda: BTreeMap<(Duration, u64), Happening>,
+    agenda: BTreeMap<(Duration, u64), Scheduled>,
     turns: BTreeSet<(Duration, HostId)>,
     next_number: u64,
     replies: BTreeMap<RequestId, Result<Answer, Problem>>,
 }
 
-enum Happening {
-    /// It is for one run of the host's provider, and no later one.
+enum Scheduled {
+    /// The sync belongs to one run of the host's provider, and is dropped if that run has ended.
     Sync {
         host: HostId,
         run: u64,
@@ -76,7 +76,7 @@ impl World {
         }
     }
 
-    /// The time by a clock that is right.
+    /// The true wall time.
     pub fn wall(&self) -> hourglass_model::Timestamp {
         hourglass_model::Timestamp::from_micros(host::WALL_AT_ZERO + self.now.as_micros() as i64)
     }
@@ -85,7 +85,7 @@ impl World {
         self.now
     }
 
-    /// On all links, with their TCP/IP headers.
+    /// The bytes that all links have carried, with their TCP/IP headers.
     pub fn carried_bytes(&self) -> u64 {
         self.network.carried().values().sum()
     }
@@ -127,7 +127,7 @@ impl World {
         self.network.start_traces(self.now);
     }
 
-    /// Silently, until it has been healed as often.
+    /// Drops packets silently, until the way has been healed as often as it was cut.
     pub fn cut_way(&mut self, way: Way) {
         self.network.cut(way);
     }
@@ -139,9 +139,10 @@ impl World {
     pub fn start(&mut self, name: &str) -> Result<(), StartError> {
         let id = self.id(name);
         self.end_run(id);
-        let (run, seed) = (self.number(), std::array::from_fn(|_| self.random.u8(..)));
+        let run = self.number();
+        let seed = std::array::from_fn(|_| self.random.u8(..));
         self.hosts[id].start(self.now, run, seed)?;
-        self.turn_by(id, self.now);
+        self.schedule_turn(id, self.now);
         Ok(())
     }
 
@@ -159,7 +160,7 @@ impl World {
         self.hosts[id].share.clear();
     }
 
-    /// As SIGTERM does.
+    /// Stops a provider as SIGTERM does.
     pub fn stop(&mut self, name: &str) {
         let id = self.id(name);
         self.give(id, Input::Stop);
@@ -171,7 +172,8 @@ impl World {
         if host.run == 0 {
             return;
         }
-        (host.provider, host.inputs) = (None, Vec::new());
+        host.provider = None;
+        host.inputs = Vec::new();
         if let Some(time) = host.next_turn.take() {
             self.turns.remove(&(time, id));
         }
@@ -221,7 +223,8 @@ impl World {
         let end = self.now.saturating_add(limit);
         while !is_done(self) {
             let scheduled = self.agenda.first_key_value().map(|((time, _), _)| *time);
-            let (arrival, turn) = (self.network.deadline(), self.turns.first().map(|(time, _)| *time));
+            let arrival = self.network.deadline();
+            let turn = self.turns.first().map(|(time, _)| *time);
             let Some(time) = [arrival, scheduled, turn].into_iter().flatten().min().filter(|time| *time <= end) else {
                 self.now = end;
                 return;
@@ -232,35 +235,38 @@ impl World {
                     self.land(stream, parcel);
                 }
             } else if scheduled == Some(time) {
-                self.agenda.pop_first().into_iter().for_each(|(_, happening)| self.happen(happening));
+                let (_, event) = self.agenda.pop_first().expect("an event is scheduled");
+                self.on_scheduled(event);
             } else if let Some((_, host)) = self.turns.pop_first() {
                 self.take_turn(host);
             }
         }
     }
 
-    fn happen(&mut self, happening: Happening) {
-        match happening {
-            Happening::Sync { host, run, job } if self.hosts[host].run == run && self.hosts[host].is_running() => {
+    fn on_scheduled(&mut self, event: Scheduled) {
+        match event {
+            Scheduled::Sync { host, run, job } if self.hosts[host].run == run && self.hosts[host].is_running() => {
                 self.give(host, Input::Synced { lane: job.lane, result: self.hosts[host].disk.sync(&job) });
             }
-            Happening::Sync { .. } => {}
-            Happening::HandshakeDue(connection) => self.time_out(connection),
-            Happening::Forget(stream) => self.network.close(stream),
+            Scheduled::Sync { .. } => {}
+            Scheduled::HandshakeDue(connection) => self.time_out(connection),
+            Scheduled::Forget(stream) => self.network.close(stream),
         }
     }
 
     fn give(&mut self, host: HostId, input: Input) {
         if self.hosts[host].is_running() {
             self.hosts[host].inputs.push(input);
-            self.turn_by(host, self.now + REACTION);
+            self.schedule_turn(host, self.now + REACTION);
         }
     }
 
-    fn turn_by(&mut self, id: HostId, time: Duration) {
+    fn schedule_turn(&mut self, id: HostId, time: Duration) {
         let next_turn = &mut self.hosts[id].next_turn;
         if next_turn.is_none_or(|planned| time < planned) {
-            next_turn.replace(time).map(|planned| self.turns.remove(&(planned, id)));
+            if let Some(planned) = next_turn.replace(time) {
+                self.turns.remove(&(planned, id));
+            }
             self.turns.insert((time, id));
         }
     }
@@ -275,13 +281,15 @@ impl World {
         let _span = tracing::info_span!("turn", at = ?self.now.saturating_sub(self.zero), of = %host.name).entered();
         let clocks = host.clocks(self.now);
         let Some(provider) = &mut host.provider else { return };
-        host.inputs.drain(..).for_each(|input| provider.handle(clocks, input));
+        for input in host.inputs.drain(..) {
+            provider.handle(clocks, input);
+        }
         provider.turn(clocks);
         while let Some(output) = self.hosts[id].provider.as_mut().and_then(|provider| provider.poll()) {
             self.act(id, output);
         }
         if let Some(deadline) = self.hosts[id].deadline() {
-            self.turn_by(id, deadline.max(self.now));
+            self.schedule_turn(id, deadline.max(self.now));
         }
     }
 
@@ -292,8 +300,9 @@ impl World {
             Output::Send { connection, bytes } => self.carry(connection, bytes),
             Output::Close { connection } => self.close(connection),
             Output::Sync(job) => {
-                let (delay, run) = (host.sync_time.mul_f64(0.5 + self.random.f64()), host.run);
-                self.schedule(delay, Happening::Sync { host: id, run, job });
+                let delay = host.sync_time.mul_f64(0.5 + self.random.f64());
+                let run = host.run;
+                self.schedule(delay, Scheduled::Sync { host: id, run, job });
             }
             Output::Reply { id, result } if host.unanswered.remove(&id) => self.replies.extend([(id, result)]),
             Output::Share { key, value: Some(value) } => host.share.extend([(key, value)]),
@@ -307,9 +316,9 @@ impl World {
         }
     }
 
-    fn schedule(&mut self, delay: Duration, happening: Happening) {
+    fn schedule(&mut self, delay: Duration, event: Scheduled) {
         let key = (self.now + delay, self.number());
-        self.agenda.insert(key, happening);
+        self.agenda.insert(key, event);
     }
 
     fn number(&mut self) -> u64 {

@@ -1,4 +1,4 @@
-//! Feeds an application's [`Service`] from a virtual provider, with the requests that the client's runner makes by HTTP.
+//! Runs an application's [`Service`] on a virtual provider, with the requests that the client's runner makes over HTTP.
 
 use std::time::Duration;
 
@@ -23,19 +23,22 @@ impl Simulation<'_> {
         }
     }
 
-    /// Loads the state, and consumes until it is in doubt.
+    /// Loads the committed state, and consumes until a request fails or a commit is not accepted.
     async fn serve<S: Service>(&self, offer: &Offer, service: &S) -> Result<(), Refusal> {
-        let (host, name) = (offer.provider, || offer.name.clone());
+        let host = offer.provider;
+        let name = || offer.name.clone();
         self.announce(offer, true).await?;
         let Answer::Service(saved) = self.ask(host, Request::Service { name: name() }).await? else {
             return Err(mismatched());
         };
         let mut committed = saved.state.map(|state| state.get().to_owned());
         let state = committed.as_deref().map(serde_json::from_str::<S::State>).transpose().map_err(failed)?;
-        let (mut state, mut reader) = (state.unwrap_or_default(), Reader::default());
+        let mut state = state.unwrap_or_default();
+        let mut reader = Reader::default();
         reader.after = Some(saved.offset);
         loop {
-            let (after, mut outputs) = (reader.after, Outputs::default());
+            let after = reader.after;
+            let mut outputs = Outputs::default();
             for line in self.lines(host, Inbox::Operator(name()), &mut reader).await? {
                 match line {
                     Line::Item(item) => service.consume(&mut state, &item, &mut outputs).map_err(failed)?,
@@ -46,7 +49,8 @@ impl Simulation<'_> {
             let changed =
                 Some(serde_json::to_string(&state).map_err(failed)?).filter(|it| Some(it) != committed.as_ref());
             loop {
-                let (offset, log) = (reader.after.unwrap_or_default(), reader.log.clone());
+                let offset = reader.after.unwrap_or_default();
+                let log = reader.log.clone();
                 let commit = Commit { after, offset, outputs: pack(&outputs), state: changed.clone(), log };
                 match self.ask(host, Request::Commit { name: name(), commit }).await {
                     Ok(Answer::Committed { committed: true, .. }) => break,

@@ -38,12 +38,12 @@ pub struct Reader {
 }
 
 impl<'a> Simulation<'a> {
-    /// The error says who could not join.
+    /// The error names the provider that could not join.
     pub fn start(scenario: &'a Scenario, seed: u64) -> Result<Simulation<'a>, String> {
         let tasks = Tasks::new(World::on(scenario.network(seed), seed));
         let simulation = Simulation { scenario, tasks, backups: RefCell::default() };
         let outcome = Cell::new(Ok(()));
-        simulation.tasks.run([async { outcome.set(simulation.gather().await) }].into_iter());
+        simulation.tasks.run([async { outcome.set(simulation.start_providers().await) }].into_iter());
         outcome.into_inner().map(|()| simulation)
     }
 
@@ -71,14 +71,16 @@ impl<'a> Simulation<'a> {
         Ok(*status)
     }
 
-    /// Each request renews the lease, so one that has waited for a third of it is made again.
+    /// Each request renews the lease, so a read that has waited for a third of the lease is sent again.
     pub(super) async fn lines(&self, host: HostId, inbox: Inbox, reader: &mut Reader) -> Result<Vec<Line>, Refusal> {
         loop {
             let limit = match reader.lease {
                 Some(LeaseTerm::For(term)) => (term / 3).max(Duration::from_millis(10)),
                 _ => Duration::MAX,
             };
-            let (after, log, wait) = (reader.after, reader.log.clone(), reader.lease.is_some());
+            let after = reader.after;
+            let log = reader.log.clone();
+            let wait = reader.lease.is_some();
             let read = Request::Read { inbox: inbox.clone(), after, log, wait };
             let Some(answer) = self.ask_within(host, read, limit).await else { continue };
             let Answer::Page(page) = answer? else { return Err(mismatched()) };
@@ -101,7 +103,7 @@ impl Stage for Simulation<'_> {
     type Reader = Reader;
 
     fn perform(&self, cast: &impl Cast) {
-        self.tasks.run((0..cast.parts()).map(|part| cast.play(part, self)));
+        self.tasks.run((0..cast.parts()).map(|task| cast.play(task, self)));
     }
 
     fn begin(&self) -> Timestamp {
@@ -144,7 +146,7 @@ impl Stage for Simulation<'_> {
             let time = offer.time_field.and_then(|field| json_field(reading, field)?.parse().ok());
             items.push(PayloadKind::Json, time, reading.as_bytes());
         }
-        // So that the search meets both kinds.
+        // Alternate, so that the fault search covers both kinds of idempotency key.
         let is_numbered = offer.provider.is_multiple_of(2);
         let key = Some(IdempotencyKey { key: key.to_string().into(), fingerprint: 0, is_numbered });
         let request = Request::Accept { name: offer.name.clone(), batches: items.finish(), key };
@@ -163,7 +165,8 @@ impl Stage for Simulation<'_> {
         for program in circuit.modules.values() {
             self.ask(circuit.provider, Request::AddModule { file: program.binary.clone() }).await?;
         }
-        let (name, hcdl) = (Some(circuit.name.clone()), circuit.hcdl.clone().into());
+        let name = Some(circuit.name.clone());
+        let hcdl = circuit.hcdl.clone().into();
         let request = match circuit.plan {
             Some(_) => Request::RunSql { name, circuit: hcdl, rights: SqlRights::ChangeViews },
             None => Request::OpenCircuit { name, circuit: hcdl },
@@ -176,7 +179,8 @@ impl Stage for Simulation<'_> {
     }
 
     async fn acknowledge(&self, circuit: &Circuit, reader: &Reader) -> Result<(), Refusal> {
-        let (offset, log) = (reader.after.unwrap_or_default(), reader.log.clone());
+        let offset = reader.after.unwrap_or_default();
+        let log = reader.log.clone();
         self.ask(circuit.provider, Request::Ack { circuit: circuit.name.clone(), offset, log }).await.map(drop)
     }
 
@@ -231,7 +235,7 @@ impl Stage for Simulation<'_> {
     async fn circuit_state(&self, provider: ProviderId) -> Result<(usize, usize), Refusal> {
         let listings = Request::Services { topic: "$circuits".parse().ok(), conditions: Vec::new() };
         match (self.ask(provider, Request::Circuits).await?, self.ask(provider, listings).await?) {
-            (Answer::Circuits(parts), Answer::Services(listed)) => Ok((parts.len(), listed.len())),
+            (Answer::Circuits(fragments), Answer::Services(listed)) => Ok((fragments.len(), listed.len())),
             _ => Err(mismatched()),
         }
     }

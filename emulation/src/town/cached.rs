@@ -1,4 +1,5 @@
-//! A part of an operator's state that keeps its own JSON. A state is saved after every batch, and most of it seldom changes.
+//! A piece of an operator's state that caches its JSON. The state is saved after every batch, and most of it seldom
+//! changes.
 
 use std::cell::OnceCell;
 use std::ops::{Deref, DerefMut};

@@ -1,7 +1,8 @@
 //! The dispatch service: an ordinary operator, which knows only what its circuits bring it.
 //!
-//! A doctor's circuit brings it ambulances' `vitals` and the `beds` of the doctor's own hospital, which is how it learns
-//! whose circuit that is. A crew's circuit brings it their `position`, and takes their orders back.
+//! A doctor's circuit brings the service the ambulances' `vitals`, and also the `beds` of the doctor's own hospital,
+//! from which it learns whose circuit that is. A crew's circuit brings the crew's `position`, and takes their orders
+//! back.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -15,7 +16,8 @@ use super::messages::{Beds, Call, Order, Place, Position, Vitals};
 /// How many patients an ambulance's vital signs may lag behind its position.
 const REMEMBERED_PATIENTS: usize = 64;
 const MAX_HELD_READINGS: usize = 100_000;
-/// Nothing says when a circuit has ended, so beyond this many a hospital's are learned afresh.
+/// An operator is not told when a circuit ends. Beyond this many, a hospital's circuits are forgotten and learned
+/// afresh.
 const MAX_CIRCUITS: usize = 4096;
 
 #[derive(Clone)]
@@ -33,7 +35,7 @@ pub(crate) struct Desk {
 #[derive(Default, Serialize, Deserialize)]
 struct Hospital {
     beds: Beds,
-    /// Every patient that was ever sent to it. Those that it has not admitted are on their way.
+    /// How many patients were ever sent here. Those that have not been admitted are on their way.
     sent: u64,
     is_out_of_reach: bool,
     circuits: BTreeSet<String>,
@@ -43,7 +45,7 @@ struct Hospital {
 struct Case {
     ambulance: String,
     patient: u32,
-    /// What the crew asked for, where they are, and their circuits. Vital signs may come before it.
+    /// What the crew asked for, where they are, and their circuits. `None` if vital signs came before the request.
     request: Option<(Call, Place, Vec<String>)>,
     held: Vec<Held>,
 }
@@ -64,7 +66,7 @@ impl Service for Dispatch {
             ("beds", data) if let Ok(beds) = data.parse() => desk.note_beds(provider, beds, &item.circuits),
             ("position", data) if let Ok(Position { place, call: Some(call) }) = data.parse() => {
                 match desk.order(provider, call.patient) {
-                    // The crew has not heard yet, or has lost it.
+                    // The crew has not received its order yet, or has lost it.
                     Some(order) => _ = outputs.produce(Payload::json(order)?).to(&item.circuits),
                     None => {
                         let patient = call.patient;
@@ -105,7 +107,8 @@ impl Desk {
             hospital.circuits.clear();
         }
         hospital.circuits.extend(circuits.iter().cloned());
-        (hospital.beds, hospital.is_out_of_reach) = (beds, false);
+        hospital.beds = beds;
+        hospital.is_out_of_reach = false;
     }
 
     fn order(&self, ambulance: &str, patient: u32) -> Option<&Order> {
@@ -129,7 +132,7 @@ impl Desk {
         Ok(())
     }
 
-    /// The nearest that treats the need and has room. A crew that cannot wait for one gets the next best.
+    /// The nearest hospital that treats the need and has room. A crew that cannot wait gets the next best.
     fn choose(&self, call: &Call, place: Place) -> Option<String> {
         let fitting = self.hospitals.iter().filter(|(_, hospital)| hospital.beds.treats.contains(&call.need));
         let rank = |it: &Hospital| (it.is_out_of_reach, !it.has_room(), it.beds.place.metres_to(place) as u64);
@@ -149,7 +152,9 @@ impl Desk {
             let order = Order { patient: call.patient, hospital: name, over_capacity: !hospital.has_room() };
             hospital.sent += 1;
             outputs.produce(Payload::json(&order)?).to(crew);
-            case.held.into_iter().for_each(|held| hospital.forward(held, outputs));
+            for held in case.held {
+                hospital.forward(held, outputs);
+            }
             let orders = self.orders.entry(case.ambulance).or_default();
             orders.push_back(order);
             if orders.len() > REMEMBERED_PATIENTS {
@@ -185,7 +190,7 @@ mod tests {
         let Line::Item(item) = Line::parse(line.to_string()).unwrap() else { panic!() };
         let mut outputs = Outputs::default();
         Dispatch.consume(desk, &item, &mut outputs).unwrap();
-        // It must work from what a commit keeps.
+        // The service must work from nothing but its committed state.
         *desk = serde_json::from_str(&serde_json::to_string(desk).unwrap()).unwrap();
         outputs.as_slice().iter().map(|it| json!([it.data.parse::<Value>().unwrap(), it.circuits])).collect()
     }

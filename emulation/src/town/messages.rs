@@ -15,9 +15,9 @@ pub(super) struct Beds {
     #[serde(flatten)]
     pub(super) place: Place,
     pub(super) treats: Vec<String>,
-    /// Below zero when it is over capacity.
+    /// Negative when the hospital is over capacity.
     pub(super) free: i64,
-    /// Every patient that has ever arrived.
+    /// How many patients have ever arrived.
     pub(super) admitted: u64,
 }
 
@@ -37,7 +37,7 @@ pub(super) struct Call {
     pub(super) cannot_wait: bool,
 }
 
-/// Beside it is `signs`, a row of a recording.
+/// The reading also has a field `signs`, which is a row of a recording.
 #[derive(Deserialize)]
 pub(super) struct Vitals {
     pub(super) patient: u32,
@@ -50,7 +50,7 @@ pub(crate) struct Order {
     pub(super) over_capacity: bool,
 }
 
-/// The earth is taken to be flat, which across a city is out by metres.
+/// The earth is treated as flat, which across a city is wrong by a few metres.
 impl Place {
     pub(super) fn metres_to(self, other: Place) -> f64 {
         (other.lat - self.lat).hypot((other.lon - self.lon) * self.lat.to_radians().cos()) * METRES_A_DEGREE
@@ -62,7 +62,7 @@ impl Place {
         Place { lat: self.lat + degrees * bearing.cos(), lon: self.lon + east }
     }
 
-    /// To about a metre, as a receiver would give it.
+    /// The point this share of the way to `other`, rounded to about a metre as a GPS receiver would give it.
     pub(super) fn towards(self, other: Place, share: f64) -> Place {
         let between = |from: f64, to: f64| ((from + (to - from) * share) * 1e5).round() / 1e5;
         Place { lat: between(self.lat, other.lat), lon: between(self.lon, other.lon) }

@@ -1,7 +1,7 @@
 //! The world outside the network, in which ambulances drive and hospitals fill. A crew learns where to go only from an
 //! order that reaches it on a circuit.
 //!
-//! Times are the scenario's. The constants are the town's, whose clock runs faster by its `pace`.
+//! Times are on the scenario's clock. The constants are on the town's clock, which runs faster by the town's `pace`.
 
 mod cached;
 mod dispatch;
@@ -38,12 +38,12 @@ pub(crate) struct Town<'a> {
 struct Ambulance {
     random: fastrand::Rng,
     trip: Trip,
-    /// Indexes of its patients so far.
+    /// Indexes into the town's patients, of those that this ambulance has carried.
     patients: Vec<usize>,
     is_carrying: bool,
 }
 
-/// It stands at `from` before it leaves, and at `to` after it arrives.
+/// The ambulance stands at `from` before it leaves, and at `to` after it arrives.
 #[derive(Clone, Copy)]
 struct Trip {
     from: Place,
@@ -75,7 +75,8 @@ impl<'a> Town<'a> {
     }
 
     pub(crate) fn beds(&self, hospital: usize, now: Duration) -> String {
-        let (plan, discharges) = (&self.scenario.town.hospitals[hospital], &self.discharges[hospital]);
+        let plan = &self.scenario.town.hospitals[hospital];
+        let discharges = &self.discharges[hospital];
         let free = i64::from(plan.beds) - discharges.iter().filter(|leaves| **leaves > now).count() as i64;
         json(&Beds {
             place: self.place_of(hospital),
@@ -86,7 +87,8 @@ impl<'a> Town<'a> {
     }
 
     pub(crate) fn position(&mut self, ambulance: usize, now: Duration) -> String {
-        let (patience, end) = (self.seconds(SECONDS_OF_PATIENCE), self.scenario.duration);
+        let patience = self.seconds(SECONDS_OF_PATIENCE);
+        let end = self.scenario.duration;
         let call = self.aboard(ambulance, now).filter(|patient| patient.hospital.is_none()).map(|patient| Call {
             patient: patient.report.patient,
             need: patient.report.need.clone(),
@@ -97,7 +99,7 @@ impl<'a> Town<'a> {
         json(&Position { place: from.towards(to, share), call })
     }
 
-    /// The next reading of the patient aboard, and which of the town's patients that is.
+    /// The next reading of the patient aboard, and that patient's index in the town.
     pub(crate) fn vitals(&mut self, ambulance: usize, now: Duration) -> Option<(String, usize)> {
         let recordings = &self.scenario.town.ambulances[ambulance].recordings;
         let Patient { report, recording, first_row, .. } = self.aboard(ambulance, now)?;
@@ -108,19 +110,23 @@ impl<'a> Town<'a> {
         Some((reading, *self.ambulances[ambulance].patients.last()?))
     }
 
-    /// An order has been read at this provider. Gives the news, if it is any.
+    /// Call when an order has been read at this provider. Returns a line of news if the crew acts on the order.
     pub(crate) fn hear(&mut self, provider: ProviderId, order: &Order, now: Duration) -> Option<String> {
         let Scenario { town, providers, .. } = self.scenario;
         let ambulance = town.ambulances.iter().position(|ambulance| ambulance.provider == provider)?;
         let hospital = town.hospitals.iter().position(|it| providers[it.provider].name.as_str() == order.hospital)?;
-        let (from, to) = (self.ambulances[ambulance].trip.to, self.place_of(hospital));
+        let from = self.ambulances[ambulance].trip.to;
+        let to = self.place_of(hospital);
         let on_scene = self.seconds(SECONDS_ON_SCENE);
         let patient = self.aboard(ambulance, now);
         let patient = patient.filter(|it| it.report.patient == order.patient && it.hospital.is_none())?;
 
-        let (report, kilometres) = (&mut patient.report, (from.metres_to(to) / 100.0).round() / 10.0);
-        (report.ordered_s, report.hospital) = (Some(now.as_secs_f64()), Some(order.hospital.clone()));
-        (report.distance_km, report.over_capacity) = (Some(kilometres), order.over_capacity);
+        let report = &mut patient.report;
+        let kilometres = (from.metres_to(to) / 100.0).round() / 10.0;
+        report.ordered_s = Some(now.as_secs_f64());
+        report.hospital = Some(order.hospital.clone());
+        report.distance_km = Some(kilometres);
+        report.over_capacity = order.over_capacity;
         let news =
             format!("{}: takes its {} patient to {}, {kilometres} km", report.ambulance, report.need, order.hospital);
         patient.hospital = Some(hospital);
@@ -139,7 +145,7 @@ impl<'a> Town<'a> {
         self.patients.into_iter().map(|patient| patient.report).collect()
     }
 
-    /// Brings an ambulance up to date. The town stands still once the scenario is over.
+    /// Advances an ambulance to `now`, and returns the patient aboard. The town stands still once the scenario is over.
     fn aboard(&mut self, index: usize, now: Duration) -> Option<&mut Patient> {
         while self.ambulances[index].trip.arrives <= now.min(self.scenario.duration) {
             let Ambulance { patients, is_carrying, .. } = &self.ambulances[index];
@@ -155,8 +161,8 @@ impl<'a> Town<'a> {
 
     fn pick_up(&mut self, index: usize) {
         let Scenario { town, providers, .. } = self.scenario;
-        let (Ambulance { random, trip, patients, is_carrying }, plan) =
-            (&mut self.ambulances[index], &town.ambulances[index]);
+        let Ambulance { random, trip, patients, is_carrying } = &mut self.ambulances[index];
+        let plan = &town.ambulances[index];
         patients.push(self.patients.len());
         *is_carrying = true;
         let treats = &town.hospitals[random.usize(..town.hospitals.len())].treats;
@@ -175,8 +181,11 @@ impl<'a> Town<'a> {
     fn hand_over(&mut self, index: usize, patient: usize, hospital: usize) {
         let Ambulance { random, trip, is_carrying, .. } = &mut self.ambulances[index];
         *is_carrying = false;
-        let (stay, pause) = (draw(SECONDS_IN_A_BED, random), draw(SECONDS_BETWEEN_CALLS, random));
-        let (here, scene, now) = (trip.to, scene_near(trip.to, random), trip.arrives);
+        let stay = draw(SECONDS_IN_A_BED, random);
+        let pause = draw(SECONDS_BETWEEN_CALLS, random);
+        let here = trip.to;
+        let scene = scene_near(trip.to, random);
+        let now = trip.arrives;
         self.patients[patient].report.arrived_s = Some(now.as_secs_f64());
         let discharge = now + self.seconds(stay);
         self.discharges[hospital].push(discharge);

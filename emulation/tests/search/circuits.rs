@@ -2,13 +2,13 @@
 
 use crate::Draft;
 
-/// So that the slowest link can drain everything in the time that there is.
+/// Low enough for the slowest link to drain everything in the time that there is.
 const BYTES_A_PRODUCER: u64 = 150_000;
 
 struct Producer {
     endpoint: String,
     topic: &'static str,
-    /// It is there from the start and open to all, so that a circuit which is opened then need not wait for it.
+    /// The producer exists from the start and allows everyone, so a circuit that is opened then need not wait for it.
     is_early: bool,
     is_restricted: bool,
 }
@@ -100,7 +100,7 @@ impl Draft {
         ];
         let attributes = String::from_iter(attributes.iter().filter(|it| !it.is_empty()).map(|it| format!(" {it}")));
         let hcdl = format!("<circuit{}><consumer>{input}</consumer></circuit>", attributes.replace(" = ", "="));
-        // Like circuits share what they can.
+        // Identical circuits share what they can.
         for twin in 0..if self.has_moves { self.pick(&[1, 1, 2, 3]) } else { 1 } {
             let (provider, name) = (self.any_provider(), format!("circuit-{number}-{twin}"));
             let at = if twin > 0 && wait.contains("true") && self.chance(30) { self.any_time() } else { at };
@@ -133,7 +133,7 @@ impl Draft {
             0..3 if let Some(index) = operators.pop() => {
                 format!(r#"<operator topic="operator-{index}">{input}</operator>"#)
             }
-            // All that a store keeps counts as owed, so on a small buffer it has to let go.
+            // Everything that a store keeps counts as owed, so with a small buffer its retention must be short.
             0 | 3 if self.text.contains("buffer_limit") => {
                 format!(r#"<store topic="kept" retain="1s"{at}>{input}</store>"#)
             }

@@ -29,7 +29,7 @@ impl Draft {
     }
 
     pub fn faults(&mut self, kinds: &[&str]) {
-        // Somebody has to be left to invite the wiped, and to be home to the edges of the dead.
+        // Some core must survive, to invite the wiped providers and to be home to the edges of dead cores.
         let steady = ["wipe", "death", "revocation"]
             .iter()
             .any(|kind| kinds.contains(kind))
@@ -69,7 +69,7 @@ impl Draft {
             }
             let (back, keyed) = &mut machines[victim];
             let is_down = HARSH.contains(&kind) || ["stop", "crash", "power-cut"].contains(&kind);
-            // What is owed to the dead is kept for a day, and would fill a small buffer for all that time.
+            // What is owed to a dead provider is kept for a day, and would fill a small buffer for all that time.
             if kind == "death" && self.text.contains("buffer_limit") {
                 continue;
             }

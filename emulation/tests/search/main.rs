@@ -45,7 +45,7 @@ struct Draft {
     has_full_relays: bool,
     /// The providers of the circuits.
     consumers: Vec<String>,
-    /// Of the circuit in hand, the ids of the operators that can move.
+    /// The ids of the movable operators of the circuit that is being drawn.
     movable: Vec<String>,
     /// When operators move. In a dense seed, also when circuits are opened and when producers come and go.
     eventful_times: Vec<u64>,
@@ -125,10 +125,10 @@ impl Draft {
     }
 }
 
-/// What a scenario that balanced came to.
+/// The totals of a scenario that balanced.
 struct Outcome {
     ledger: Ledger,
-    /// Of queries and modules, where they were checked.
+    /// The rows of queries and modules that were checked.
     rows: u64,
     revisions: u64,
     moves: u64,

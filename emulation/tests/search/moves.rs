@@ -20,14 +20,14 @@ impl Draft {
     pub fn wrap_in_module(&mut self, input: String) -> String {
         let at = if self.chance(30) { format!(r#" at="{}""#, self.any_provider()) } else { String::new() };
         let (id, module) = (self.movable_id(), self.pick(&MODULES));
-        // A module's state may take only a quarter of the buffer, and the item in hand is part of it.
+        // A module's state may take only a quarter of the buffer, and includes the item that is being processed.
         let module = if self.text.contains("buffer_limit = '64KiB'") { "stateless.wat" } else { module };
         let is_heavy =
             module == "tally.wat" && !self.text.contains("buffer_limit") && !self.is_dense && self.chance(20);
         format!(r#"<wasm module="{module}" config="{}"{id}{at}>{input}</wasm>"#, if is_heavy { 64 } else { 0 })
     }
 
-    /// Of the circuit in hand, which is opened at `from`.
+    /// Draws moves for the current circuit, which is opened at `from`.
     pub fn moves(&mut self, provider: &str, circuit: &str, from: u64) {
         for _ in 0..if self.has_moves && !self.movable.is_empty() { self.random.usize(..=3) } else { 0 } {
             let (operator, to) = (self.pick(&self.movable.clone()), self.any_provider());

@@ -1,4 +1,4 @@
-//! A few words for telling a story: providers, producers, and consumers that keep what they read.
+//! The vocabulary of the stories: providers, producers, and consumers that keep what they read.
 
 use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut, Range};

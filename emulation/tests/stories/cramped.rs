@@ -1,5 +1,5 @@
-//! Seeded storms with small buffers, short retention, stages, `until` and best-effort. Nothing is wiped, so nothing may
-//! be repeated, and nothing may go missing unsaid.
+//! Random faults with small buffers, short retention, stages, `until` and best-effort. Nothing is wiped, so nothing may
+//! be repeated, and nothing may go missing without a gap.
 
 use hourglass_provider::{Role, Settings};
 

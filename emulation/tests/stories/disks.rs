@@ -127,14 +127,14 @@ fn a_restored_stage_host_repeats_nothing() {
 
 #[test]
 fn readings_that_never_left_a_restored_or_damaged_edge_are_a_gap_in_their_place() {
-    type Setback = fn(&mut City, MemoryDisk);
-    let setbacks: [(Setback, &str); 4] = [
+    type DataLoss = fn(&mut City, MemoryDisk);
+    let data_losses: [(DataLoss, &str); 4] = [
         (|city, backup| city.host("amb").disk = backup, "wiped or restored"),
         (|city, _| assert!(city.host("amb").disk.delete_newest_journal()), "damaged"),
         (|city, _| assert!(city.host("amb").disk.shorten_newest_journal(|_| 0)), "damaged"),
         (|city, _| assert!(city.host("amb").disk.shorten_newest_journal(|length| length / 2)), "damaged"),
     ];
-    for (setback, reason) in setbacks {
+    for (data_loss, reason) in data_losses {
         let mut city = City::with_ambulance(|_| {});
         let mut doctor = city.open("hospital", "", VITALS);
         city.publish("amb", "oximeter", 0..10);
@@ -145,7 +145,7 @@ fn readings_that_never_left_a_restored_or_damaged_edge_are_a_gap_in_their_place(
         city.restart("amb");
         (10..510).step_by(50).for_each(|first| city.publish("amb", "oximeter", first..first + 50));
         city.kill("amb");
-        setback(&mut city, backup);
+        data_loss(&mut city, backup);
         city.restart("amb");
         city.publish("amb", "oximeter", 1000..1010);
         city.heal("amb");

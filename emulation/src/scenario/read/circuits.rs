@@ -44,9 +44,12 @@ const SOURCES: [&str; 4] = ["hcdl", "sql", "file", "topic"];
 const QUERY_KEYS: [&str; 4] = ["lateness", "idle", "max_wait", "revise"];
 
 pub(super) fn read(top: &mut Table<'_>, setting: &Setting, services: &Services<'_>, load: Load<'_>) -> Vec<Circuit> {
-    let (mut texts, mut routes) = (Files::new(load, files::text), Routes::new(&setting.roster, services));
+    let mut texts = Files::new(load, files::text);
+    let mut routes = Routes::new(&setting.roster, services);
     let mut programs = Files::new(load, files::module);
-    let (mut circuits, mut places, mut names) = (Vec::new(), Vec::new(), BTreeMap::new());
+    let mut circuits = Vec::new();
+    let mut places = Vec::new();
+    let mut names = BTreeMap::new();
     // The members of a group often have the same HCDL.
     let mut latest: Option<(Rc<str>, Result<Hcdl, Faults>)> = None;
     for_each_member(top, &CIRCUIT, Some(&setting.roster), |table, member| {
@@ -64,9 +67,10 @@ pub(super) fn read(top: &mut Table<'_>, setting: &Setting, services: &Services<'
         if let Some(name) = &name
             && let Some(earlier) = names.insert((provider, name.clone()), table.offset)
         {
-            let (owner, line) = (&setting.roster.providers[provider].name, line_of(table, earlier));
+            let owner = &setting.roster.providers[provider].name;
+            let line = line_of(table, earlier);
             let cause = format!("the table on line {line} already gives `{owner}` a circuit `{name}`; rename one");
-            table.fault("name", cause);
+            table.error("name", cause);
         }
         let key = source(table)?;
         let text = match key {
@@ -94,7 +98,7 @@ pub(super) fn read(top: &mut Table<'_>, setting: &Setting, services: &Services<'
         };
         let checked = hcdl.and_then(|hcdl| routes.check(table, provider, &hcdl, plan.as_ref()).map(|()| hcdl));
         let checked = checked.and_then(|hcdl| with_modules(table, hcdl, &mut programs));
-        let (hcdl, modules) = checked.map_err(|faults| report(table, key, text.as_deref(), faults)).ok()?;
+        let (hcdl, modules) = checked.map_err(|errors| report(table, key, text.as_deref(), errors)).ok()?;
         let position = table.report.position(table.offset);
         circuits.push(Circuit { provider, name: name.unwrap_or_default(), hcdl, plan, modules, at, pause, position });
         places.push((table.offset_of(key), key));
@@ -108,7 +112,7 @@ pub(super) fn read(top: &mut Table<'_>, setting: &Setting, services: &Services<'
 /// The key that says what the circuit is.
 fn source(table: &Table<'_>) -> Option<&'static str> {
     let Some(index) = SOURCES.iter().position(|key| table.has(key)) else {
-        table.fault(
+        table.error(
             "topic",
             "[[circuit]] needs a `topic` to read, its `hcdl` or `sql`, or the `file` that holds that; add one",
         );
@@ -129,7 +133,8 @@ fn with_modules(
     programs: &mut Files<'_, (String, Arc<Program>)>,
 ) -> Result<(Hcdl, BTreeMap<String, Arc<Program>>), Faults> {
     let file = table.entry("file").and_then(|entry| entry.value.as_str().ok());
-    let (folder, mut modules) = (file.and_then(|file| Path::new(file).parent()), BTreeMap::new());
+    let folder = file.and_then(|file| Path::new(file).parent());
+    let mut modules = BTreeMap::new();
     for (module, position) in hcdl.modules_mut() {
         let path = Value::Text(folder.unwrap_or(Path::new("")).join(&*module).to_string_lossy().into());
         let (hash, program) =
@@ -140,7 +145,7 @@ fn with_modules(
     Ok((hcdl, modules))
 }
 
-/// It reads from the start, so that the ledger knows just which readings its windows hold.
+/// The query reads from the start, so that the ledger knows exactly which readings its windows hold.
 fn query(table: &Table<'_>, sql: &str) -> Result<(Hcdl, Plan), Faults> {
     let [lateness, idle, max_wait, revise] = QUERY_KEYS.map(|key| table.get(key, Value::duration));
     let query = Query { sql: sql.to_owned(), lateness, idle, max_wait, revise, wait: true, ..Query::default() };
@@ -151,13 +156,14 @@ fn query(table: &Table<'_>, sql: &str) -> Result<(Hcdl, Plan), Faults> {
     } else {
         "it has no SELECT; add one at its end"
     };
-    let fault = hourglass_model::Fault { position: Position { line: 1, column: 1 }, message: message.to_owned() };
-    let plan = compiled.plan.filter(|_| !exports).ok_or(Faults(vec![fault]))?;
+    let error = hourglass_model::Fault { position: Position { line: 1, column: 1 }, message: message.to_owned() };
+    let plan = compiled.plan.filter(|_| !exports).ok_or(Faults(vec![error]))?;
     Ok((Hcdl { from: Start::Beginning, ..Hcdl::of_query(query) }, plan))
 }
 
 fn shorthand(table: &Table<'_>) -> Option<Hcdl> {
-    let (topic, filter) = (table.get("topic", Value::parse), table.get("where", Value::condition));
+    let topic = table.get("topic", Value::parse);
+    let filter = table.get("where", Value::condition);
     let priority = table.get("priority", Value::parse).unwrap_or_default();
     let predicates = table.get("predicates", Value::predicates).unwrap_or_default();
     let conditions = predicates.into_iter().map(|(key, value)| Condition::Equals { key, value: value.to_string() });
@@ -165,20 +171,20 @@ fn shorthand(table: &Table<'_>) -> Option<Hcdl> {
     Some(Hcdl { priority, ..Hcdl::of_producers(selector, None, filter) })
 }
 
-/// Reports the faults of a circuit at their own places in the scenario, or else at its key.
-fn report(table: &Table<'_>, key: &str, hcdl: Option<&str>, faults: Faults) {
+/// Reports a circuit's errors at their own positions in the scenario, or else at the circuit's key.
+fn report(table: &Table<'_>, key: &str, hcdl: Option<&str>, errors: Faults) {
     let Some(entry) = table.entry(key) else { return };
-    for hourglass_model::Fault { position, message } in faults.0 {
+    for hourglass_model::Fault { position, message } in errors.0 {
         let written = table.report.text.get(entry.span.clone()).unwrap_or_default();
         match hcdl {
-            None => table.fault(key, message),
+            None => table.error(key, message),
             Some(_) if key == "file" => {
                 let path = excerpt(entry.value.as_str().unwrap_or_default());
-                table.fault(key, format_args!("{path}: {position}: {message}"))
+                table.error(key, format_args!("{path}: {position}: {message}"))
             }
             Some(hcdl) => match offset_in(written, hcdl, position) {
-                Some(offset) => table.fault_at(entry.span.start + offset, key, message),
-                None => table.fault(key, format_args!("{position} of it: {message}")),
+                Some(offset) => table.error_at(entry.span.start + offset, key, message),
+                None => table.error(key, format_args!("{position} of it: {message}")),
             },
         }
     }

@@ -1,4 +1,4 @@
-//! Reads what befalls the providers, and checks that it can all happen.
+//! Reads the faults, and checks that they can all happen.
 
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ const FAULT: Kind = Kind {
     keys: &["kind", "at", "until", "for", "to", "direction", "bandwidth", "backup", "by", "keep"],
     total: Total::Faults,
 };
-/// Each kind, with the keys that only it takes.
+/// Each kind of fault, with the keys that only that kind takes.
 const KINDS: [(FaultKind, &[&str]); 14] = [
     (FaultKind::Cut { to: None, direction: Direction::Both }, &["to", "direction"]),
     (FaultKind::Slow { bits_per_second: 0 }, &["bandwidth"]),
@@ -38,7 +38,7 @@ const KINDS: [(FaultKind, &[&str]); 14] = [
 /// A fault, and the offset at which the file defines it.
 pub(super) type Written = (usize, Fault);
 
-/// Adds the file's faults to the links' outages. They come back in the order of time.
+/// Returns the file's faults together with the links' outages, in time order.
 pub(super) fn read(top: &mut Table<'_>, setting: &Setting, mut faults: Vec<Written>) -> Vec<Fault> {
     for_each_member(top, &FAULT, Some(&setting.roster), |table, member| {
         faults.push((table.offset, read_one(table, member, setting)?));
@@ -80,7 +80,7 @@ fn read_one(table: &Table<'_>, member: &Member<'_>, setting: &Setting) -> Option
             FaultKind::JournalLoss { keep: table.get("keep", |value| value.number(0.0..=1.0)) }
         }
         FaultKind::Revocation if setting.roster.is_core(member.provider) => {
-            table.fault("kind", "a scenario can revoke only an edge; give a core a `death` or a `wipe`");
+            table.error("kind", "a scenario can revoke only an edge; give a core a `death` or a `wipe`");
             return None;
         }
         plain => plain,
@@ -128,10 +128,12 @@ fn check_overlaps(report: &Report<'_>, setting: &Setting, faults: &[Written]) {
             continue;
         };
         report.add_once(*offset, || {
-            let (name, line) = (&setting.roster.providers[fault.provider].name, earlier.position.line);
-            let (at, cause) = (format_duration(fault.at), earlier.kind.name());
-            let mend = if earlier.kind == FaultKind::Death { "before" } else { "after" };
-            format!("`at`: at {at}, `{name}` is already down from the `{cause}` on line {line}; move this {mend} that")
+            let name = &setting.roster.providers[fault.provider].name;
+            let line = earlier.position.line;
+            let at = format_duration(fault.at);
+            let cause = earlier.kind.name();
+            let fix = if earlier.kind == FaultKind::Death { "before" } else { "after" };
+            format!("`at`: at {at}, `{name}` is already down from the `{cause}` on line {line}; move this {fix} that")
         });
     }
 }
@@ -151,7 +153,8 @@ fn check_cores(report: &Report<'_>, Setting { roster, .. }: &Setting, faults: &[
             _ => continue,
         };
         if cores + back.partition_point(|at| *at < time) <= gone.partition_point(|at| *at <= time) {
-            let (name, kind) = (&roster.providers[fault.provider].name, fault.kind.name());
+            let name = &roster.providers[fault.provider].name;
+            let kind = fault.kind.name();
             let message = || format!("`kind`: after the `{kind}` of `{name}`, {consequence}; add a core that stays");
             report.add_once(*offset, message);
         }

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 pub const MAX_SCENARIO_BYTES: usize = 8 << 20;
-/// Of one trace, recording or circuit that a scenario names.
+/// The largest trace, recording or circuit that a scenario may name.
 pub const MAX_FILE_BYTES: usize = 64 << 20;
 
 const MILLISECOND: Duration = Duration::from_millis(1);
@@ -17,7 +17,7 @@ pub(super) const SYNC_TIME: RangeInclusive<Duration> = Duration::ZERO..=Duration
 pub(super) const COVERAGE: RangeInclusive<Duration> = Duration::from_millis(100)..=YEAR;
 pub(super) const CLOCK_STEP: RangeInclusive<Duration> = Duration::from_micros(1)..=YEAR.saturating_mul(100);
 pub(super) const CLOCK_ERROR: RangeInclusive<Duration> = Duration::ZERO..=YEAR;
-/// Below the first, a handshake alone takes longer than a peer waits.
+/// Below the minimum, a handshake alone takes longer than a peer waits.
 pub(super) const BITS_PER_SECOND: RangeInclusive<f64> = 1e3..=1e12;
 pub(super) const PACE: RangeInclusive<f64> = 0.01..=1000.0;
 pub(super) const BATCH: RangeInclusive<u64> = 1..=100_000;

@@ -1,6 +1,6 @@
-//! Reads a scenario's TOML. It does no IO of its own, and reports all the faults that it can tell apart.
+//! Reads a scenario's TOML. This does no IO of its own, and reports every error that it can tell apart.
 //!
-//! A faulty value reads as absent, so a scenario is built in any case, and is given out only if there was no fault.
+//! An invalid value reads as absent, so a scenario is always built. It is returned only if there was no error.
 
 mod circuits;
 mod faults;
@@ -54,20 +54,20 @@ const TOP_KEYS: [&str; 17] = [
     "hospital",
     "ambulance",
 ];
-/// Those before `reference`.
+/// The keys before `reference`.
 const PLAIN_KEYS: &[&str] = TOP_KEYS.split_at(5).0;
-/// Those from `provider` on, each of which heads any number of tables.
+/// The keys from `provider` on, each of which heads any number of tables.
 const REPEATED_KEYS: &[&str] = TOP_KEYS.split_at(7).1;
 
 /// What every table is read against.
 struct Setting {
     roster: Roster,
-    /// The duration, or `Duration::MAX` if that is faulty.
+    /// The scenario's duration, or `Duration::MAX` if that is invalid.
     end: Duration,
 }
 
 impl Scenario {
-    /// Reads a scenario, or reports the first hundred faults in it. `files` is given each path as it is written.
+    /// Reads a scenario, or reports the first hundred errors in it. `files` is given each path as it is written.
     pub fn parse(text: &str, files: &dyn Fn(&str) -> io::Result<Vec<u8>>) -> Result<Scenario, Faults> {
         let mut text = Cow::Borrowed(text.trim_start_matches('\u{feff}'));
         if text.contains('\r') {
@@ -75,10 +75,10 @@ impl Scenario {
         }
         let report = Report::new(&text);
         let scenario = top_table(&report).map(|top| read(top, files));
-        scenario.filter(|_| report.count() == 0).ok_or_else(|| report.faults())
+        scenario.filter(|_| report.count() == 0).ok_or_else(|| report.errors())
     }
 
-    /// Whether some TOML, however faulty, has a key or a heading that starts only a scenario's lines.
+    /// Whether some TOML, valid or not, has a key or a heading that only a scenario would have.
     pub fn is_meant_by(text: &str) -> bool {
         text.split(['\n', '\r']).any(|line| {
             let key = line.split(['=', ']', '#']).next().unwrap_or_default().trim_matches([' ', '\t', '[', '"']);
@@ -105,7 +105,7 @@ fn explain(report: &Report<'_>, error: &toml::de::Error) {
     let line = report.text.lines().nth(report.position(offset).line as usize - 1).unwrap_or_default().trim_ascii();
     let heading = line.strip_prefix('[').and_then(|line| line.trim_start_matches('[').split(']').next());
     let is_repeated = error.message().contains("duplicate");
-    let mend = match heading.map(str::trim) {
+    let fix = match heading.map(str::trim) {
         Some(key) if REPEATED_KEYS.contains(&key) => format!("head each such table `[[{key}]]`, with two brackets"),
         _ if is_repeated => "keep one".into(),
         _ if line.starts_with("```") => "remove this line, which is Markdown".into(),
@@ -115,7 +115,7 @@ fn explain(report: &Report<'_>, error: &toml::de::Error) {
         _ => "write `key = value`, with quotes around a text or a number with a unit".into(),
     };
     let key = line.split_once('=').map(|(key, _)| format!("`{}`: ", excerpt(key.trim()))).unwrap_or_default();
-    report.add(offset, format!("{key}this is not TOML ({}); {mend}", excerpt(error.message())));
+    report.add(offset, format!("{key}this is not TOML ({}); {fix}", excerpt(error.message())));
 }
 
 fn read(mut top: Table<'_>, load: files::Load<'_>) -> Scenario {
@@ -133,10 +133,13 @@ fn read(mut top: Table<'_>, load: files::Load<'_>) -> Scenario {
     let services = Services::read(&mut top, &setting, load);
     let circuits = circuits::read(&mut top, &setting, &services, load);
     let faults = faults::read(&mut top, &setting, outages);
-    let (moves, drains) = (moves::read(&mut top, &setting, &circuits), moves::read_drains(&mut top, &setting));
+    let moves = moves::read(&mut top, &setting, &circuits);
+    let drains = moves::read_drains(&mut top, &setting);
     let Services { mut producers, operators, hospitals, ambulances, .. } = { services };
     if circuits.iter().any(|circuit| circuit.plan.is_some() || !circuit.modules.is_empty()) {
-        producers.iter_mut().for_each(|producer| producer.offer.time_field = Some(super::TIME_FIELD));
+        for producer in &mut producers {
+            producer.offer.time_field = Some(super::TIME_FIELD);
+        }
     }
     Scenario {
         title: top.get("title", Value::text).unwrap_or_default(),

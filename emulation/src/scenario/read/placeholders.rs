@@ -1,4 +1,4 @@
-//! Puts variables in the place of `{NAME}`.
+//! Replaces each `{NAME}` with the value of that variable.
 
 use hourglass_model::excerpt;
 
@@ -6,16 +6,16 @@ use super::limits::Total;
 use super::report::{Report, nearest};
 use super::value::{Entry, Read, Value};
 
-/// What a value costs beside its text, roughly as in memory.
+/// Roughly the memory that a value takes beside its text.
 const VALUE_BYTES: usize = 32;
 
 pub(super) type Variables = Vec<(String, Value)>;
 
-/// The variables of one member of a group. Where two have one name, the earlier here counts.
+/// The variables of one member of a group. If two have the same name, the earlier field wins.
 #[derive(Clone, Copy)]
 pub(super) struct Scope<'a> {
     pub(super) report: &'a Report<'a>,
-    /// Of the table.
+    /// The table's offset in the file.
     pub(super) offset: usize,
     /// An entry of `each`, sorted by name. Its values may hold placeholders for the other variables.
     pub(super) row: &'a [Entry],
@@ -24,7 +24,7 @@ pub(super) struct Scope<'a> {
     pub(super) inherited: &'a [(String, Value)],
 }
 
-/// What a text is read as afterwards.
+/// The language that a text is parsed as once it is filled in.
 #[derive(Clone, Copy, PartialEq)]
 enum Language {
     Plain,
@@ -44,7 +44,8 @@ impl Scope<'_> {
         Ok(Entry { is_filled, ..entry.with(value) })
     }
 
-    /// All but the inherited, sorted by name. One that cannot be filled is reported where it is written.
+    /// All variables but the inherited ones, sorted by name. One that cannot be filled in is reported where it is
+    /// written.
     pub(super) fn variables(&self) -> Variables {
         let mut variables = self.own.to_vec();
         for Entry { key, offset, .. } in self.row {
@@ -57,7 +58,7 @@ impl Scope<'_> {
         variables
     }
 
-    /// With no language, it is copied as it is.
+    /// With no language, the value is copied without filling in its placeholders.
     fn fill(&self, value: &Value, language: Option<Language>, is_filled: &mut bool) -> Read<Value> {
         self.spend(VALUE_BYTES + if let Value::Text(text) = value { text.len() } else { 0 })?;
         let mut inner = |value| self.fill(value, language.and(Some(Language::Plain)), is_filled);
@@ -76,7 +77,8 @@ impl Scope<'_> {
     }
 
     fn fill_text(&self, text: &str, language: Language, is_filled: &mut bool) -> Read<Value> {
-        let (mut filled, mut rest) = (String::new(), text);
+        let mut filled = String::new();
+        let mut rest = text;
         while let Some(brace) = rest.find(['{', '}']) {
             filled += &rest[..brace];
             rest = &rest[brace..];
@@ -109,16 +111,16 @@ impl Scope<'_> {
         }
         let others = self.own.iter().chain(self.inherited).map(|(key, _)| key);
         let known = self.row.iter().map(|entry| &entry.key).chain(others).take(100).map(String::as_str);
-        let mend = match nearest(&excerpt(name), known) {
+        let fix = match nearest(&excerpt(name), known) {
             _ if name == "n" => "give the table a `count`".into(),
             Some(near) if name.len() > 1 => format!("did you mean `{{{}}}`?", excerpt(near)),
             _ => "define it in `each`, or write `{{` and `}}` for the braces themselves".into(),
         };
-        Err(format!("there is no variable for `{{{}}}`; {mend}", excerpt(name)))
+        Err(format!("there is no variable for `{{{}}}`; {fix}", excerpt(name)))
     }
 
     fn spend(&self, bytes: usize) -> Read<()> {
-        // The report takes no more faults once it has that of the limit.
+        // Once the report has the error for this limit, it ignores later errors, so the message is empty.
         self.report.spend(self.offset, Total::ExpandedBytes, bytes as u64).ok_or_else(String::new)
     }
 }

@@ -1,4 +1,4 @@
-//! Gathers a file's faults, and keeps the totals that have limits.
+//! Collects a file's errors, and keeps the totals that have limits.
 
 use std::cell::{Cell, RefCell};
 
@@ -6,14 +6,14 @@ use hourglass_model::{Fault, Faults, Position};
 
 use super::limits::Total;
 
-/// Nobody reads further.
-const MAX_FAULTS: usize = 100;
+/// Nobody would read more errors than this.
+const MAX_ERRORS: usize = 100;
 const START: (usize, Position) = (0, Position { line: 1, column: 1 });
 
 pub(super) struct Report<'a> {
-    /// Its lines end with LF.
+    /// The file, with LF line endings.
     pub(super) text: &'a str,
-    faults: RefCell<Vec<(usize, String)>>,
+    errors: RefCell<Vec<(usize, String)>>,
     totals: [Cell<u64>; Total::KINDS],
     is_over_a_limit: Cell<bool>,
     /// The offset that was last located, so that rising offsets take one pass over the text.
@@ -22,35 +22,41 @@ pub(super) struct Report<'a> {
 
 impl<'a> Report<'a> {
     pub(super) fn new(text: &'a str) -> Self {
-        let (faults, totals, is_over_a_limit) = Default::default();
-        Self { text, faults, totals, is_over_a_limit, cursor: Cell::new(START) }
+        Self {
+            text,
+            errors: RefCell::default(),
+            totals: Default::default(),
+            is_over_a_limit: Cell::new(false),
+            cursor: Cell::new(START),
+        }
     }
 
     pub(super) fn add(&self, offset: usize, message: String) {
         if !self.is_closed() {
-            self.faults.borrow_mut().push((offset, message));
+            self.errors.borrow_mut().push((offset, message));
         }
     }
 
-    /// For a fault that every member of a group may have.
+    /// Adds an error unless its offset has one already. For an error that every member of a group may have.
     pub(super) fn add_once(&self, offset: usize, message: impl FnOnce() -> String) {
-        if !self.is_closed() && self.faults.borrow().iter().all(|(earlier, _)| *earlier != offset) {
+        if !self.is_closed() && self.errors.borrow().iter().all(|(earlier, _)| *earlier != offset) {
             self.add(offset, message());
         }
     }
 
     pub(super) fn count(&self) -> usize {
-        self.faults.borrow().len()
+        self.errors.borrow().len()
     }
 
     /// Whether there is no point in reading on.
     pub(super) fn is_closed(&self) -> bool {
-        self.is_over_a_limit.get() || self.count() >= MAX_FAULTS
+        self.is_over_a_limit.get() || self.count() >= MAX_ERRORS
     }
 
-    /// Adds to a total. Past its limit that is a fault at `offset`, which ends the reading.
+    /// Adds to a total. Passing the total's limit is an error at `offset`, and stops the reading.
     pub(super) fn spend(&self, offset: usize, total: Total, amount: u64) -> Option<()> {
-        let (sum, (limit, what)) = (&self.totals[total as usize], total.limit());
+        let sum = &self.totals[total as usize];
+        let (limit, what) = total.limit();
         sum.set(sum.get().saturating_add(amount));
         if sum.get() > limit {
             self.add(offset, format!("this takes the scenario over the limit of {limit} {what}"));
@@ -70,14 +76,14 @@ impl<'a> Report<'a> {
         position
     }
 
-    pub(super) fn faults(&self) -> Faults {
-        let mut faults = self.faults.take();
-        faults.sort_by_key(|(offset, _)| *offset);
-        Faults(faults.into_iter().map(|(at, message)| Fault { position: self.position(at), message }).collect())
+    pub(super) fn errors(&self) -> Faults {
+        let mut errors = self.errors.take();
+        errors.sort_by_key(|(offset, _)| *offset);
+        Faults(errors.into_iter().map(|(at, message)| Fault { position: self.position(at), message }).collect())
     }
 }
 
-/// The known word that this one is most likely a slip for.
+/// The known word that `word` is most likely a typo for.
 pub(super) fn nearest<'k>(word: &str, known: impl IntoIterator<Item = &'k str>) -> Option<&'k str> {
     let word = word.to_ascii_lowercase();
     let alike = known.into_iter().filter(|other| other.len().abs_diff(word.len()) <= 2);
@@ -86,7 +92,7 @@ pub(super) fn nearest<'k>(word: &str, known: impl IntoIterator<Item = &'k str>) 
     near.min_by_key(|(distance, _)| *distance).map(|(_, other)| other)
 }
 
-/// The mend for an unknown word, where the known ones are few.
+/// Suggests a fix for an unknown word, where the known words are few.
 pub(super) fn suggest(word: &str, known: &[&str]) -> String {
     match nearest(word, known.iter().copied()) {
         Some(near) => format!("did you mean `{near}`?"),

@@ -20,8 +20,8 @@ pub(super) struct Routes<'a> {
     producers: ByTopic<&'a Offer>,
     operators: ByTopic<&'a Offer>,
     has_all_services: bool,
-    /// Of the circuit in hand.
-    faults: Vec<Fault>,
+    /// The errors of the circuit that is being checked.
+    errors: Vec<Fault>,
 }
 
 struct ByTopic<T>(BTreeMap<Topic, Vec<T>>);
@@ -30,7 +30,7 @@ impl<'a> Routes<'a> {
     pub(super) fn new(roster: &'a Roster, services: &'a Services<'_>) -> Self {
         let producers = ByTopic::new(services.producers.iter().map(|one| (&one.offer.topic, &one.offer)));
         let operators = ByTopic::new(services.operators.iter().map(|one| (&one.offer.topic, &one.offer)));
-        Self { roster, producers, operators, has_all_services: services.is_whole, faults: Vec::new() }
+        Self { roster, producers, operators, has_all_services: services.is_complete, errors: Vec::new() }
     }
 
     /// The positions are those of the HCDL.
@@ -53,7 +53,7 @@ impl<'a> Routes<'a> {
             if let Some(topic) = scan.selector.topic.as_ref().filter(|_| has_none && self.has_all_services) {
                 self.refuse(
                     start,
-                    format!("no producer of the scenario has the topic `{topic}`; add one, or mend the name"),
+                    format!("no producer of the scenario has the topic `{topic}`; add one, or fix the name"),
                 );
             }
         }
@@ -72,11 +72,11 @@ impl<'a> Routes<'a> {
         let forks = nodes.iter().filter(|node| node.inputs.is_empty()).count() > 1;
         let mut reached = BTreeSet::new();
         for node in nodes {
-            if self.faults.len() < 10 {
+            if self.errors.len() < 10 {
                 self.check_node(table, node, forks.then_some(&mut reached));
             }
         }
-        if self.faults.is_empty() { Ok(()) } else { Err(Faults(std::mem::take(&mut self.faults))) }
+        if self.errors.is_empty() { Ok(()) } else { Err(Faults(std::mem::take(&mut self.errors))) }
     }
 
     /// `reached` holds the producers of the nodes before, if the circuit has several routes.
@@ -113,11 +113,11 @@ impl<'a> Routes<'a> {
         let mut matches = lists.iter().copied().flatten().copied().filter(fits).peekable();
         let what = node.kind.name();
         let message = if selector.topic.is_some() && lists.is_empty() {
-            // Whether that is a slip or a store's topic is known once all circuits are read.
+            // Whether the topic is a typo or a store's topic is known only once all circuits are read.
             return None;
         } else if !waits && matches.peek().is_none() {
-            let mend = "correct its `endpoint` or its predicates";
-            self.has_all_services.then(|| format!("no {what} of the scenario matches this `{what}`; {mend}"))?
+            let fix = "correct its `endpoint` or its predicates";
+            self.has_all_services.then(|| format!("no {what} of the scenario matches this `{what}`; {fix}"))?
         } else {
             let reached = reached.filter(|_| is_producer)?;
             let twice = matches.find(|offer| !reached.insert((offer.provider, offer.name.as_str())))?;
@@ -142,7 +142,7 @@ impl<'a> Routes<'a> {
     }
 
     fn refuse(&mut self, position: Position, message: impl Into<String>) {
-        self.faults.push(Fault { position, message: message.into() });
+        self.errors.push(Fault { position, message: message.into() });
     }
 
     /// Refuses a topic that a store keeps, or that no service has. `places` has the offset and key of each circuit.
@@ -162,16 +162,17 @@ impl<'a> Routes<'a> {
         }));
         for ((_, nodes), &(offset, key)) in trees.iter().zip(places) {
             for node in nodes {
-                // One that names only a provider would take in a store that is placed there.
+                // A selector that names only a provider would match a store that is placed there.
                 let is_open = |one: &&Selector| one.endpoint.as_ref().is_none_or(|at| at.service.is_none());
                 let selector = node.kind.selector().filter(|selector| selector.topic.is_some() || is_open(selector));
                 let Some(selector) = selector else { continue };
-                let (what, is_producer) = (node.kind.name(), node.inputs.is_empty());
+                let what = node.kind.name();
+                let is_producer = node.inputs.is_empty();
                 let offers = if is_producer { &self.producers } else { &self.operators };
                 if is_producer && let Some([(kept, line), ..]) = stores.matching(report, offset, selector)?.first() {
-                    let mend = "the ledger cannot follow stored readings, so read only other topics";
+                    let fix = "the ledger cannot follow stored readings, so read only other topics";
                     let message =
-                        || format!("`{key}`: it reads `{kept}`, which the circuit on line {line} stores; {mend}");
+                        || format!("`{key}`: it reads `{kept}`, which the circuit on line {line} stores; {fix}");
                     report.add_once(offset, message);
                 } else if let Some(topic) = &selector.topic
                     && self.has_all_services
@@ -179,8 +180,8 @@ impl<'a> Routes<'a> {
                 {
                     report.add_once(offset, || {
                         let near = nearest(topic.as_str(), offers.0.keys().map(Topic::as_str));
-                        let mend = near.map_or(format!("add a `[[{what}]]`"), |near| format!("did you mean `{near}`?"));
-                        format!("`{key}`: no {what} of the scenario has the topic `{topic}`; {mend}")
+                        let fix = near.map_or(format!("add a `[[{what}]]`"), |near| format!("did you mean `{near}`?"));
+                        format!("`{key}`: no {what} of the scenario has the topic `{topic}`; {fix}")
                     });
                 }
             }
@@ -192,7 +193,9 @@ impl<'a> Routes<'a> {
 impl<T> ByTopic<T> {
     fn new<'t>(all: impl Iterator<Item = (&'t Topic, T)>) -> Self {
         let mut lists = BTreeMap::<_, Vec<_>>::new();
-        all.for_each(|(topic, one)| lists.entry(topic.clone()).or_default().push(one));
+        for (topic, one) in all {
+            lists.entry(topic.clone()).or_default().push(one);
+        }
         Self(lists)
     }
 

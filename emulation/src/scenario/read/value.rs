@@ -1,4 +1,4 @@
-//! A TOML value, and the readers that turn one into a setting. An error gives the cause and the mend.
+//! A TOML value, and the readers that turn one into a setting. An error gives the cause and the fix.
 
 use std::fmt::Display;
 use std::ops::{Range, RangeInclusive};
@@ -21,27 +21,27 @@ pub(super) enum Value {
     Bool(bool),
     Date,
     List(Vec<Value>),
-    /// With the offset at which it starts.
+    /// With the offset at which the table starts.
     Table(Vec<Entry>, usize),
-    /// Its fault has been reported.
-    Faulty,
+    /// The error in this value has been reported already.
+    Invalid,
 }
 
 #[derive(Clone)]
 pub(super) struct Entry {
     pub(super) key: String,
-    /// Of the key.
+    /// The offset of the key.
     pub(super) offset: usize,
     pub(super) value: Value,
-    /// Of the value.
+    /// The span of the value.
     pub(super) span: Range<usize>,
-    /// Whether a placeholder had a part in the value.
+    /// Whether the value contained a placeholder.
     pub(super) is_filled: bool,
 }
 
 pub(super) type Read<T> = Result<T, String>;
 
-/// In the order of the file.
+/// The table's entries, in the order of the file.
 pub(super) fn entries(table: DeTable<'_>) -> Vec<Entry> {
     let entries = table.into_iter().map(|(key, value)| Entry {
         offset: key.span().start,
@@ -71,7 +71,7 @@ impl Value {
         }
     }
 
-    /// As it reads inside a text, if it can stand there.
+    /// The value as it is written into a text, unless it is of a kind that cannot be.
     pub(super) fn spelled(&self) -> Option<String> {
         match self {
             Self::Text(text) => Some(text.clone()),
@@ -181,7 +181,7 @@ impl Value {
         Ok(if text.starts_with(['-', '−']) { -micros } else { micros })
     }
 
-    /// A moment of a scenario that lasts until `end`.
+    /// A time within a scenario that lasts until `end`.
     pub(super) fn time(&self, end: Duration) -> Read<Duration> {
         within(self.duration()?, end)
     }

@@ -62,7 +62,7 @@ impl Staging {
         city.run_for(millis(100));
         let consumer = city.open(self.sink, attributes, VITALS);
         city.shape("amb", self.link.clone());
-        // Timers then stand differently with each seed, and the link has been measured as it now is.
+        // This gives the timers a different phase for each seed, and lets the link's new shape be measured.
         city.run_for(millis(fastrand::Rng::with_seed(self.seed).u64(5000..10_000)));
         (city, consumer)
     }

@@ -94,7 +94,7 @@ impl City {
         view
     }
 
-    /// Those of `with_three_cores` that have a copy of an operator, by their own word.
+    /// The providers of `with_three_cores` that report having a copy of an operator.
     fn copies(&mut self) -> Vec<&'static str> {
         let each =
             ["amb", "hospital", "east", "west"].map(|host| vec![host; self.drain(host, false).remaining as usize]);

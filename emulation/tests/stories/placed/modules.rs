@@ -45,9 +45,9 @@ fn a_module_that_traps_or_spins_fails_its_own_circuit_and_its_input_stays() {
             assert!(city.view(&broken).managed.unwrap().warnings.contains(failure));
 
             let element = city.element("hospital", &sound, "", VITALS);
-            let mut mended = city.open("hospital", r#"from="start""#, &element);
-            city.receive(&mut mended, 30, seconds(5));
-            assert_eq!(mended.outputs(), undisturbed(&sound, "", 0..30));
+            let mut fixed = city.open("hospital", r#"from="start""#, &element);
+            city.receive(&mut fixed, 30, seconds(5));
+            assert_eq!(fixed.outputs(), undisturbed(&sound, "", 0..30));
             assert_eq!([&broken, &other].map(|it| city.view(it).state), [CircuitState::Failed, CircuitState::Running]);
             city.time_until(|city| city.drain("amb", true).remaining == 0);
         }

@@ -1,4 +1,4 @@
-//! Like circuits, from any managers.
+//! Sharing between identical circuits, whichever providers manage them.
 
 use hourglass_provider::api::Announcement;
 

@@ -146,7 +146,7 @@ fn a_new_query_passes_over_a_parent_that_was_revoked() {
 }
 
 #[test]
-fn a_query_names_each_producer_that_it_may_not_read_until_that_is_mended() {
+fn a_query_names_each_producer_that_it_may_not_read_until_that_is_fixed() {
     let mut city = hierarchy(["t"; 3]);
     let closed = || hourglass_provider::api::Announcement { allow: Some(["a".parse().unwrap()].into()), ..offer("t") };
     city.announce("a1", "s", closed());

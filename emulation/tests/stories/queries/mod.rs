@@ -99,7 +99,7 @@ impl City {
         self.run_for(millis(wait.max(0) as u64));
     }
 
-    /// The time by a clock that is right.
+    /// The true wall time.
     fn wall_ms(&self) -> i64 {
         self.wall().as_micros() / 1000 - ORIGIN
     }

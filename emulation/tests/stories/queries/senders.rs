@@ -16,7 +16,7 @@ pub struct Post {
 pub const EARLIEST: i64 = -80_000;
 pub const LATEST: i64 = 180_000;
 
-/// It takes a reading every second, but while it sleeps.
+/// The sender takes a reading every second, except while it sleeps.
 pub fn posts(values: Vec<Value>, random: &mut Rng) -> Vec<Post> {
     let devices = random.choice([1, 1, 2, 3]).unwrap();
     let errors = Vec::from_iter((0..devices).map(|_| random.choice([0, 0, 0, 500, 30_000, -3000, -25_000]).unwrap()));

@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 
 use serde_json::Value;
 
-/// Says that the test is skipped if it is not.
+/// Whether `sqlite3` is installed. If not, prints that the test is skipped.
 pub fn is_installed() -> bool {
     let is_installed = Command::new("sqlite3").arg("-version").output().is_ok();
     if !is_installed {

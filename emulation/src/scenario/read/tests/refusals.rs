@@ -1,13 +1,13 @@
-//! What faulty files are told.
+//! The errors that invalid files give.
 
 use super::{file, parse};
 use crate::scenario::Scenario;
 
-/// Each line is what follows `start`, with `; ` for a line break, then `=>` and a part of the only fault.
+/// Each line is what follows `start`, with `; ` for a line break, then `=>` and a part of the only error.
 fn assert_refused(start: &str, cases: &str) {
     let wrong = cases.trim().lines().filter_map(|case| {
         let (rest, expected) = case.trim().split_once(" => ").unwrap();
-        let said = parse(&format!("{start}{rest}").replace("; ", "\n")).err().map(|faults| faults.to_string());
+        let said = parse(&format!("{start}{rest}").replace("; ", "\n")).err().map(|errors| errors.to_string());
         let said = said.unwrap_or_default();
         (said.lines().count() != 1 || !said.contains(expected)).then(|| format!("{case}\n{said}\n"))
     });
@@ -16,7 +16,7 @@ fn assert_refused(start: &str, cases: &str) {
 }
 
 #[test]
-fn slips_in_keys_tables_and_groups() {
+fn typos_in_keys_tables_and_groups() {
     let cases = r#"
         retian = '1h' => line 9, column 1: [[provider]] has no key `retian`; did you mean `retain`?
         seed = 1 => move it above the first table
@@ -147,16 +147,16 @@ fn cores_may_be_wiped_in_turn_but_not_together() {
 }
 
 #[test]
-fn separate_faults_are_reported_together_in_the_order_of_the_file() {
+fn separate_errors_are_reported_together_in_the_order_of_the_file() {
     let text = "seed = -1\n[[fault]]\nprovider = 'a'\nkind = 'cut'\nat = 3\n[[provider]]\nname = 'a'\nrole = 'boss'";
-    let faults = Scenario::parse(text, &file).unwrap_err().0;
-    let places: Vec<_> = faults.iter().map(|one| (one.position.line, one.message.split(':').next().unwrap())).collect();
+    let errors = Scenario::parse(text, &file).unwrap_err().0;
+    let places: Vec<_> = errors.iter().map(|one| (one.position.line, one.message.split(':').next().unwrap())).collect();
     assert_eq!(places, [(1, "`duration`"), (1, "`seed`"), (5, "`at`"), (8, "`role`")]);
 }
 
 #[test]
 fn a_small_file_cannot_expand_without_bound() {
     let rest = format!("[[link]]\nprovider = 'hub'\neach = [{{ a = '{}' }}]\n", "x".repeat(100_000));
-    let faults = parse(&format!("{rest}trace = '{}'", "{a}".repeat(10_000))).unwrap_err();
-    assert!(faults.to_string().ends_with("once its groups are written out; use smaller groups"), "{faults}");
+    let errors = parse(&format!("{rest}trace = '{}'", "{a}".repeat(10_000))).unwrap_err();
+    assert!(errors.to_string().ends_with("once its groups are written out; use smaller groups"), "{errors}");
 }

@@ -5,16 +5,16 @@ use std::time::Duration;
 
 use hourglass_model::Start;
 
-use super::excuses::DAY;
+use super::causes::DAY;
 use super::judge::{Delivery, Fate, Verdict};
 use super::routes::Route;
 use super::{Event, Reading, Record};
 use crate::scenario::{Circuit, FaultKind};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Claim {
+enum Expectation {
     None,
-    /// It may come or not, such as one that was posted while the circuit was being opened.
+    /// The reading may or may not arrive, for example because it was posted while the circuit was being opened.
     Allowed,
     Owed,
 }
@@ -22,62 +22,69 @@ enum Claim {
 /// What a circuit saw of one producer.
 #[derive(Default)]
 struct Track {
-    /// By reading, its first and its last place among the circuit's events.
-    places: BTreeMap<usize, (usize, usize)>,
+    /// By reading, its first and its last position among the circuit's events.
+    positions: BTreeMap<usize, (usize, usize)>,
     last: Option<usize>,
-    /// How often it has gone back to an earlier reading.
+    /// How often the circuit has gone back to an earlier reading.
     returns: usize,
 }
 
-/// One circuit under examination.
-pub(super) struct Case<'a> {
+/// The check of one circuit.
+pub(super) struct Audit<'a> {
     record: &'a Record<'a>,
     index: usize,
     circuit: &'a Circuit,
     routes: BTreeMap<usize, &'a Route<'a>>,
-    /// Every event but the readings, with its place and its time.
-    marks: Vec<(usize, Duration, &'a Event)>,
-    /// By producer, the place of the first of its readings.
-    firsts: BTreeMap<usize, usize>,
+    /// Every event but the readings, with its position and its time.
+    non_readings: Vec<(usize, Duration, &'a Event)>,
+    /// By producer, the position of its first reading among the events.
+    first_positions: BTreeMap<usize, usize>,
     /// If the circuit was ever lost, when it was last opened again.
-    void_until: Option<Duration>,
+    reopened_at: Option<Duration>,
     destinations: &'a [Option<usize>],
 }
 
-impl<'a> Case<'a> {
-    pub(super) fn new(record: &'a Record<'a>, index: usize, destinations: &'a [Option<usize>]) -> Case<'a> {
-        let (circuit, events) = (&record.scenario.circuits[index], &record.events[index]);
+impl<'a> Audit<'a> {
+    pub(super) fn new(record: &'a Record<'a>, index: usize, destinations: &'a [Option<usize>]) -> Audit<'a> {
+        let circuit = &record.scenario.circuits[index];
+        let events = &record.events[index];
         let routes = record.routes[index].iter().map(|route| (route.producer, route)).collect();
-        let marks = events.iter().enumerate().filter(|(_, (_, event))| !matches!(event, Event::Reading { .. }));
-        let marks = Vec::from_iter(marks.map(|(place, (time, event))| (place, *time, event)));
-        let void_until = marks.iter().rposition(|(.., event)| matches!(event, Event::Vanished)).map(|last| {
-            let reopened = marks[last..].iter().find(|(.., event)| matches!(event, Event::Opened));
+        let non_readings = events.iter().enumerate().filter(|(_, (_, event))| !matches!(event, Event::Reading { .. }));
+        let non_readings = Vec::from_iter(non_readings.map(|(position, (time, event))| (position, *time, event)));
+        let reopened_at = non_readings.iter().rposition(|(.., event)| matches!(event, Event::Vanished)).map(|last| {
+            let reopened = non_readings[last..].iter().find(|(.., event)| matches!(event, Event::Opened));
             reopened.map_or(Duration::MAX, |(_, time, _)| *time)
         });
-        let mut firsts = BTreeMap::new();
-        for (place, (_, event)) in events.iter().enumerate() {
+        let mut first_positions = BTreeMap::new();
+        for (position, (_, event)) in events.iter().enumerate() {
             if let Event::Reading { producer, .. } = event {
-                firsts.entry(*producer).or_insert(place);
+                first_positions.entry(*producer).or_insert(position);
             }
         }
-        Case { record, index, circuit, routes, marks, firsts, void_until, destinations }
+        Audit { record, index, circuit, routes, non_readings, first_positions, reopened_at, destinations }
     }
 
-    pub(super) fn examine(&self, verdict: &mut Verdict) {
-        self.question_notices(verdict);
+    pub(super) fn run(&self, verdict: &mut Verdict) {
+        self.check_notices(verdict);
         if let Some(plan) = &self.circuit.plan {
-            let problem = self.record.judge_query(self.index, plan, verdict);
-            return problem.into_iter().for_each(|problem| self.problem(verdict, format_args!("{problem}")));
+            if let Some(problem) = self.record.judge_query(self.index, plan, verdict) {
+                self.problem(verdict, format_args!("{problem}"));
+            }
+            return;
         }
         if !self.circuit.modules.is_empty() {
             let (keeps_readings, problem) = self.record.judge_outputs(self.index, verdict);
-            problem.into_iter().for_each(|problem| self.problem(verdict, format_args!("{problem}")));
+            if let Some(problem) = problem {
+                self.problem(verdict, format_args!("{problem}"));
+            }
             if !keeps_readings {
                 return;
             }
         }
-        let tracks = self.follow(verdict);
-        self.routes.values().for_each(|route| self.settle(route, &tracks, verdict));
+        let tracks = self.check_readings(verdict);
+        for route in self.routes.values() {
+            self.settle(route, &tracks, verdict);
+        }
     }
 
     fn problem(&self, verdict: &mut Verdict, text: std::fmt::Arguments) {
@@ -85,15 +92,16 @@ impl<'a> Case<'a> {
         verdict.problems.push(format!("circuit {} at {provider} {text}", self.circuit.name));
     }
 
-    fn question_notices(&self, verdict: &mut Verdict) {
-        let went_back = self.record.has_suffered(self.circuit.provider, FaultKind::loses_data);
-        let unexplained = self.marks.iter().find_map(|(_, time, event)| match event {
+    fn check_notices(&self, verdict: &mut Verdict) {
+        let went_back = self.record.has_had_fault(self.circuit.provider, FaultKind::loses_data);
+        let unexplained = self.non_readings.iter().find_map(|(_, time, event)| match event {
             Event::Vanished if !went_back => Some((time, "vanished".to_owned())),
             Event::Rewound if !went_back => Some((time, "lost lines that had been read".to_owned())),
-            Event::UnknownProducerGap { provider } if !self.record.has_suffered(*provider, FaultKind::loses_data) => {
+            Event::UnknownProducerGap { provider } if !self.record.has_had_fault(*provider, FaultKind::loses_data) => {
                 Some((time, "had a gap of an unknown producer".to_owned()))
             }
-            // A stale listing may name a producer again that the circuit has finished with. That excuses no reading.
+            // A stale listing may name a producer again that the circuit has finished with. Such a gap covers no
+            // reading.
             Event::Gap { producer: Some(it), lost: None, reason }
                 if reason == "expired" && self.may_be_forgotten(*it, *time) =>
             {
@@ -128,27 +136,30 @@ impl<'a> Case<'a> {
         }
     }
 
-    /// Goes through the lines in order, for those that should not have come, or not then.
-    fn follow(&self, verdict: &mut Verdict) -> BTreeMap<usize, Track> {
+    /// Goes through the lines in order, and counts those that are altered, misdirected, repeated or out of order.
+    fn check_readings(&self, verdict: &mut Verdict) -> BTreeMap<usize, Track> {
         let mut tracks: BTreeMap<usize, Track> = BTreeMap::new();
-        let mut first_fault = None;
-        for (place, (read, event)) in self.record.events[self.index].iter().enumerate() {
+        let mut first_error = None;
+        for (position, (read, event)) in self.record.events[self.index].iter().enumerate() {
             let &Event::Reading { producer, index, is_intact } = event else { continue };
-            let (reading, route) = (&self.record.readings[producer][index], self.routes.get(&producer));
+            let reading = &self.record.readings[producer][index];
+            let route = self.routes.get(&producer);
             let rival = route.and_then(|route| route.one_of).and_then(|group| self.picked(group));
-            // Another is picked once the first has ended and been forgotten.
+            // A `match="one"` picks another producer once its first has ended and been forgotten.
             let has_rival = rival.is_some_and(|it| it != producer && !self.may_be_forgotten(it, *read))
-                && self.warnings(route, place) == 0;
+                && self.rollback_notices(route, position) == 0;
             let track = tracks.entry(producer).or_default();
-            let is_repeat = track.places.contains_key(&index);
+            let is_repeat = track.positions.contains_key(&index);
             let mut is_in_order = track.last < Some(index);
-            if !is_in_order && track.returns < self.warnings(route, place) {
-                (track.returns, is_in_order) = (track.returns + 1, true);
+            if !is_in_order && track.returns < self.rollback_notices(route, position) {
+                track.returns += 1;
+                is_in_order = true;
             }
             track.last = if is_in_order { Some(index) } else { track.last };
-            track.places.entry(index).or_insert((place, place)).1 = place;
+            track.positions.entry(index).or_insert((position, position)).1 = position;
 
-            let is_misdirected = has_rival || route.is_none_or(|route| self.claim(route, reading) == Claim::None);
+            let is_misdirected =
+                has_rival || route.is_none_or(|route| self.expectation(route, reading) == Expectation::None);
             for ledger in [&mut verdict.circuits[self.index], &mut verdict.producers[producer]] {
                 ledger.deliveries += 1;
                 ledger.altered += u64::from(!is_intact);
@@ -165,46 +176,47 @@ impl<'a> Case<'a> {
                     read: *read,
                 });
             }
-            let faults = [(!is_intact, "altered"), (is_misdirected, "though it had not asked for it")];
-            let faults = faults.into_iter().chain([(!is_in_order, if is_repeat { "again" } else { "out of order" })]);
-            let fault = faults.filter(|(holds, _)| *holds).map(|(_, how)| (producer, index, how, read)).next();
-            first_fault = first_fault.or(fault);
+            let errors = [(!is_intact, "altered"), (is_misdirected, "though it had not asked for it")];
+            let errors = errors.into_iter().chain([(!is_in_order, if is_repeat { "again" } else { "out of order" })]);
+            let error = errors.filter(|(holds, _)| *holds).map(|(_, how)| (producer, index, how, read)).next();
+            first_error = first_error.or(error);
         }
-        if let Some((producer, index, how, read)) = first_fault {
+        if let Some((producer, index, how, read)) = first_error {
             let from = self.endpoint(producer);
             self.problem(verdict, format_args!("got reading {index} of {from} {how}, at {read:.1?}"));
         }
         tracks
     }
 
-    /// How often the consumer had been told, before this place, that something went back in time.
-    fn warnings(&self, route: Option<&&Route>, place: usize) -> usize {
+    /// How often the consumer had been told of a wipe or a restore before this position.
+    fn rollback_notices(&self, route: Option<&&Route>, position: usize) -> usize {
         let warns = |event: &Event| match event {
             Event::Vanished | Event::Rewound => true,
             gap => route.and_then(|route| self.gap_of(route, gap)).is_some_and(|(_, why)| why == "wiped or restored"),
         };
-        self.marks.iter().filter(|(at, _, event)| *at < place && warns(event)).count()
+        self.non_readings.iter().filter(|(at, _, event)| *at < position && warns(event)).count()
     }
 
     /// The candidate of a `match="one"` that was heard from first.
     fn picked(&self, group: usize) -> Option<usize> {
-        let skipped = self.marks.iter().filter_map(|(place, _, event)| match event {
-            Event::Gap { producer: Some(producer), lost: Some(_), .. } => Some((producer, place)),
+        let skipped = self.non_readings.iter().filter_map(|(position, _, event)| match event {
+            Event::Gap { producer: Some(producer), lost: Some(_), .. } => Some((producer, position)),
             _ => None,
         });
         let is_candidate = |producer: &usize| self.routes.get(producer).is_some_and(|it| it.one_of == Some(group));
-        let heard = self.firsts.iter().chain(skipped).filter(|(producer, _)| is_candidate(producer));
-        // A gap of unknown size may be from one that was gone before it could be read, so it counts only if nothing else came.
+        let heard = self.first_positions.iter().chain(skipped).filter(|(producer, _)| is_candidate(producer));
+        // A gap of unknown size may be from a producer that was gone before it could be read, so it counts only if
+        // nothing else came.
         let named = || {
-            self.marks.iter().rev().find_map(|(.., event)| match event {
+            self.non_readings.iter().rev().find_map(|(.., event)| match event {
                 Event::Gap { producer, .. } => producer.filter(is_candidate),
                 _ => None,
             })
         };
-        heard.min_by_key(|(_, place)| **place).map(|(producer, _)| *producer).or_else(named)
+        heard.min_by_key(|(_, position)| **position).map(|(producer, _)| *producer).or_else(named)
     }
 
-    fn claim(&self, route: &Route, reading: &Reading) -> Claim {
+    fn expectation(&self, route: &Route, reading: &Reading) -> Expectation {
         let destination = reading.patient.map(|patient| self.destinations[patient as usize]);
         let is_sent_here = route.hospitals.as_ref().is_none_or(|hospitals| match destination {
             Some(Some(hospital)) => hospitals.contains(&hospital),
@@ -212,15 +224,16 @@ impl<'a> Case<'a> {
             None => false,
         });
         if route.is_uncertain {
-            return Claim::Allowed;
+            return Expectation::Allowed;
         }
         if !is_sent_here || !route.passes(&reading.text) {
-            return Claim::None;
+            return Expectation::None;
         }
-        let opened = self.marks.iter().find(|(.., event)| matches!(event, Event::Opened)).map(|(_, time, _)| *time);
+        let opened =
+            self.non_readings.iter().find(|(.., event)| matches!(event, Event::Opened)).map(|(_, time, _)| *time);
         let since = opened.map(|opened| match self.circuit.hcdl.from {
             Start::Beginning => opened.saturating_sub(self.retain_of(route.producer)),
-            // That goes by the producer's wall clock, which may have been stepped.
+            // The start is measured on the producer's wall clock, which may have been stepped.
             Start::Ago(span) if !self.record.has_clock_steps() => {
                 opened.saturating_sub(span.min(self.retain_of(route.producer)))
             }
@@ -230,10 +243,10 @@ impl<'a> Case<'a> {
         // The dispatch service learns whose a new circuit is only from the hospital's next count of beds.
         // It holds the readings of a patient whom it cannot place.
         let is_known = route.hospitals.is_none()
-            || self.circuit.at.is_zero() && self.void_until.is_none() && destination != Some(None);
+            || self.circuit.at.is_zero() && self.reopened_at.is_none() && destination != Some(None);
         // A range that ends now waits only for the producers that the circuit has found.
         let is_in_range = self.circuit.hcdl.until.is_none()
-            || (reading.accepted < Some(self.circuit.at) && self.firsts.contains_key(&route.producer));
+            || (reading.accepted < Some(self.circuit.at) && self.first_positions.contains_key(&route.producer));
         // A `match="one"` picks another once its producer has been forgotten, and does not go back.
         let returned = self.record.returns.get(&route.producer).copied();
         let is_replaced = route.one_of.is_some()
@@ -243,18 +256,21 @@ impl<'a> Case<'a> {
             && is_in_range
             && !is_replaced
             && since.is_some_and(|since| reading.posted >= since);
-        if is_owed { Claim::Owed } else { Claim::Allowed }
+        if is_owed { Expectation::Owed } else { Expectation::Allowed }
     }
 
     /// Enters the fates of one route's readings in the verdict.
     fn settle(&self, route: &Route, tracks: &BTreeMap<usize, Track>, verdict: &mut Verdict) {
-        if route.one_of.is_some_and(|group| !self.answers_for(group, route)) {
+        if route.one_of.is_some_and(|group| !self.is_checked_candidate(group, route)) {
             return;
         }
-        let (readings, mut first_lost) = (&self.record.readings[route.producer], None);
+        let readings = &self.record.readings[route.producer];
+        let mut first_lost = None;
         for (index, fate) in self.fates(route, tracks.get(&route.producer).unwrap_or(&Track::default())) {
             if fate == Fate::Lost {
-                let (circuit, producer, posted) = (self.index, route.producer, readings[index].posted);
+                let circuit = self.index;
+                let producer = route.producer;
+                let posted = readings[index].posted;
                 first_lost.get_or_insert((index, posted, 0)).2 += 1;
                 verdict.missing.push(Delivery { circuit, producer, posted, read: Duration::MAX });
             }
@@ -273,16 +289,17 @@ impl<'a> Case<'a> {
     /// The fate of each reading that the circuit got or was owed on one route.
     fn fates(&self, route: &Route, track: &Track) -> Vec<(usize, Fate)> {
         let readings = &self.record.readings[route.producer];
-        let (mut gaps, mut admitted) = (Vec::new(), Some(0));
-        for (place, time, event) in &self.marks {
+        let mut gaps = Vec::new();
+        let mut admitted = Some(0);
+        for (position, time, event) in &self.non_readings {
             let Some((lost, reason)) = self.gap_of(route, event) else { continue };
-            // A gap is about the past. One of unknown size is not repeated until an item has come.
+            // A gap covers only earlier readings. But a gap of unknown size is not repeated until an item has come.
             let horizon = match (lost, reason) {
-                (None, "wiped or restored") => self.record.last_setback(self.circuit, route).unwrap_or_default(),
+                (None, "wiped or restored") => self.record.last_data_loss(self.circuit, route).unwrap_or_default(),
                 (None, _) => Duration::MAX,
                 (Some(_), _) => *time,
             };
-            gaps.push(Gap { place: *place, covers_until: horizon.max(*time), reason });
+            gaps.push(Gap { position: *position, covers_until: horizon.max(*time), reason });
             admitted = admitted.zip(lost).map(|(sum, lost)| sum + lost);
         }
         let holds_any = |from, to| self.holds_any(readings, track, from, to);
@@ -290,21 +307,21 @@ impl<'a> Case<'a> {
         let is_covered = |index, reading: &Reading| {
             let had_reached =
                 |since| self.first_read_since(readings, track, since).is_some_and(|read| read <= reading.posted);
-            gaps_about(&gaps, index, route, track).any(|gap| {
+            gaps_around(&gaps, index, route, track).any(|gap| {
                 reading.posted <= gap.covers_until
                     && self.record.may_be_missing(self.circuit, route, reading, gap.reason, had_reached)
             })
         };
         let mut fates = Vec::new();
         for (index, reading) in readings.iter().enumerate().filter(|(_, reading)| reading.accepted.is_some()) {
-            let fate = if track.places.contains_key(&index) {
+            let fate = if track.positions.contains_key(&index) {
                 Fate::Delivered
-            } else if self.claim(route, reading) != Claim::Owed {
+            } else if self.expectation(route, reading) != Expectation::Owed {
                 continue;
-            } else if self.void_until >= Some(reading.posted) {
+            } else if self.reopened_at >= Some(reading.posted) {
                 Fate::Reported
             } else if admitted.is_some() && may_be_erased(reading) {
-                // A gap with a count cannot have counted it.
+                // No provider knew of this reading, so a gap's count does not include it.
                 Fate::Erased
             } else if admitted != Some(0) && is_covered(index, reading) {
                 admitted = admitted.map(|count| count - 1);
@@ -319,22 +336,24 @@ impl<'a> Case<'a> {
         fates
     }
 
-    /// Of the candidates for a `match="one"`: the one that was heard from or, if any would have had something, the first
-    /// that there was to pick. Where several were there at once, the circuit is at fault only if it is so for each.
-    fn answers_for(&self, group: usize, route: &Route) -> bool {
+    /// Whether this route is the one to check among the candidates for a `match="one"`. That is the candidate that was
+    /// heard from. If none was, and each was owed something, it is the first that could have been picked. Of several
+    /// that were there at once, the circuit has lost readings only if it has for each.
+    fn is_checked_candidate(&self, group: usize, route: &Route) -> bool {
         let owes = |route: &Route| {
             let provider = self.record.scenario.producers[route.producer].offer.provider;
-            let is_harmed = self.record.has_suffered(provider, |kind| kind.loses_data() || kind == FaultKind::Death);
+            let is_harmed = self.record.has_had_fault(provider, |kind| kind.loses_data() || kind == FaultKind::Death);
             let may_be_gone = self.retain_of(route.producer) < self.record.scenario.duration;
             // A circuit that was made anew has picked anew.
-            let is_owed = |it: &Reading| self.void_until < Some(it.posted) && self.claim(route, it) == Claim::Owed;
+            let is_owed =
+                |it: &Reading| self.reopened_at < Some(it.posted) && self.expectation(route, it) == Expectation::Owed;
             !is_harmed && !may_be_gone && self.record.readings[route.producer].iter().any(is_owed)
         };
         let mut candidates = self.routes.values().filter(|other| other.one_of == Some(group));
         let found_at = |it: &Route| self.record.scenario.producers[it.producer].from.max(self.circuit.at);
         let has_loss = |it: &Route| self.fates(it, &Track::default()).iter().any(|(_, fate)| *fate == Fate::Lost);
         match self.picked(group) {
-            Some(picked) => picked == route.producer && self.warnings(Some(&route), usize::MAX) == 0,
+            Some(picked) => picked == route.producer && self.rollback_notices(Some(&route), usize::MAX) == 0,
             None => {
                 let first =
                     candidates.clone().min_by_key(|it| (found_at(it), has_loss(it))).expect("the route is one of them");
@@ -343,22 +362,23 @@ impl<'a> Case<'a> {
         }
     }
 
-    /// Whether the consumer's provider has had a reading that was posted in this span, and has not gone back since.
+    /// Whether the consumer's provider has had a reading that was posted in this span, and has not been rolled back
+    /// since.
     fn holds_any(&self, readings: &[Reading], track: &Track, from: Duration, to: Duration) -> bool {
-        let went_back = self.marks.iter().rfind(|(.., event)| matches!(event, Event::Vanished | Event::Rewound));
+        let went_back = self.non_readings.iter().rfind(|(.., event)| matches!(event, Event::Vanished | Event::Rewound));
         let first = readings.partition_point(|reading| reading.posted < from);
         let within = track
-            .places
+            .positions
             .range(first..)
             .take_while(|(index, _)| readings[**index].accepted.unwrap_or(Duration::MAX) <= to);
-        within.into_iter().any(|(_, (_, last))| went_back.is_none_or(|(place, ..)| last > place))
+        within.into_iter().any(|(_, (_, last))| went_back.is_none_or(|(position, ..)| last > position))
     }
 
     /// When the circuit first read one of the readings that were posted since some time.
     fn first_read_since(&self, readings: &[Reading], track: &Track, since: Duration) -> Option<Duration> {
         let first = readings.partition_point(|reading| reading.posted < since);
-        let (_, (place, _)) = track.places.range(first..).next()?;
-        Some(self.record.events[self.index][*place].0)
+        let (_, (position, _)) = track.positions.range(first..).next()?;
+        Some(self.record.events[self.index][*position].0)
     }
 
     fn may_be_forgotten(&self, producer: usize, time: Duration) -> bool {
@@ -379,15 +399,15 @@ impl<'a> Case<'a> {
 
 /// A gap that concerns one route, and that the scenario explains.
 struct Gap<'a> {
-    /// Among the circuit's events.
-    place: usize,
-    /// The latest posting that it can be about.
+    /// The gap's position among the circuit's events.
+    position: usize,
+    /// The gap covers no reading that was posted after this.
     covers_until: Duration,
     reason: &'a str,
 }
 
-/// The gaps between the neighbours of a missing reading.
-fn gaps_about<'a>(
+/// The gaps that were read between the two delivered readings on either side of a missing one.
+fn gaps_around<'a>(
     gaps: &'a [Gap<'a>],
     missing: usize,
     route: &Route,
@@ -395,9 +415,9 @@ fn gaps_about<'a>(
 ) -> impl Iterator<Item = &'a Gap<'a>> {
     let is_orderly = !route.is_staged && track.returns == 0;
     let beyond = |neighbour: Option<(_, &(usize, usize))>| {
-        neighbour.filter(|_| is_orderly).map(|(_, (place, _))| gaps.partition_point(|gap| gap.place < *place))
+        neighbour.filter(|_| is_orderly).map(|(_, (position, _))| gaps.partition_point(|gap| gap.position < *position))
     };
-    let (first, end) =
-        (beyond(track.places.range(..missing).next_back()), beyond(track.places.range(missing..).next()));
+    let first = beyond(track.positions.range(..missing).next_back());
+    let end = beyond(track.positions.range(missing..).next());
     gaps.get(first.unwrap_or(0)..end.unwrap_or(gaps.len())).into_iter().flatten().rev()
 }

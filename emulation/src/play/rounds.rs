@@ -1,4 +1,4 @@
-//! What is done at every provider before time zero, and after the last reading has arrived.
+//! The rounds of work that are done at every provider before time zero, and after the last reading has arrived.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -10,27 +10,27 @@ use crate::ledger::Event;
 use crate::scenario::ProviderId;
 use crate::stage::{Cast, Refusal, RefusalKind, Stage};
 
-/// For an announcement to reach the registry over a poor link.
+/// Long enough for an announcement to reach the registry over a poor link.
 const SET_UP_PATIENCE: Duration = Duration::from_secs(15);
-/// A part that missed its closing asks the manager within half a minute.
+/// A host that missed a circuit's deletion asks the manager within half a minute.
 pub(super) const CLEAN_UP_PATIENCE: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy)]
-pub(super) enum Chore {
+pub(super) enum RoundKind {
     Announce,
     Open,
-    /// That each module runs once. One part does it for the whole network.
+    /// Check that each module runs once. One task does this for the whole network.
     CountCopies,
     Delete,
-    /// That nothing is left of any circuit.
+    /// Check that nothing is left of any circuit.
     Inspect,
 }
 
-/// Each part but the first is one provider's, or for opening one circuit's.
+/// Task 0 waits for the others. Each other task handles one provider, or when opening, one circuit.
 struct Round<'r, 'a> {
     run: &'r Run<'a>,
-    chore: Chore,
+    kind: RoundKind,
     count: usize,
     left: AtomicUsize,
 }
@@ -40,25 +40,25 @@ impl Cast for Round<'_, '_> {
         self.count + 1
     }
 
-    async fn play(&self, part: usize, stage: &impl Stage) {
-        let Some(index) = part.checked_sub(1) else {
+    async fn play(&self, task: usize, stage: &impl Stage) {
+        let Some(index) = task.checked_sub(1) else {
             while self.left.load(Ordering::SeqCst) > 0 {
                 stage.sleep_until(stage.now() + POLL).await;
             }
             return;
         };
-        match self.chore {
-            Chore::Announce => self.run.announce_all(index, stage).await,
-            Chore::Open => self.run.open_early(index, stage).await,
-            Chore::CountCopies => self.run.count_copies(stage).await,
-            // One that is not running has been reported, unless it was meant to die.
+        match self.kind {
+            RoundKind::Announce => self.run.announce_all(index, stage).await,
+            RoundKind::Open => self.run.open_early(index, stage).await,
+            RoundKind::CountCopies => self.run.count_copies(stage).await,
+            // A provider that is not running has been reported already, unless the scenario kills it.
             _ if stage.status(index).await.is_err() => {}
-            Chore::Delete => self.run.delete_all(index, stage).await,
-            Chore::Inspect => self.run.inspect(index, stage).await,
+            RoundKind::Delete => self.run.delete_all(index, stage).await,
+            RoundKind::Inspect => self.run.inspect(index, stage).await,
         }
         self.left.fetch_sub(1, Ordering::SeqCst);
-        // Nobody reads it yet, so it is kept alive while the others are opened.
-        while let (Chore::Open, Some(circuit)) = (self.chore, self.run.scenario.circuits.get(index))
+        // Nobody reads the circuit yet, so renew its lease while the others are opened.
+        while let (RoundKind::Open, Some(circuit)) = (self.kind, self.run.scenario.circuits.get(index))
             && let (Duration::ZERO, Some(LeaseTerm::For(term))) = (circuit.at, circuit.hcdl.lease)
         {
             stage.sleep_until(stage.now() + (term / 4).max(POLL)).await;
@@ -68,15 +68,15 @@ impl Cast for Round<'_, '_> {
 }
 
 impl Run<'_> {
-    pub(super) fn do_everywhere(&self, chore: Chore, stage: &impl Stage) -> Result<(), PlayError> {
-        let count = match chore {
-            Chore::Open => self.scenario.circuits.len(),
-            Chore::CountCopies => self.scenario.circuits.iter().any(|circuit| !circuit.modules.is_empty()).into(),
+    pub(super) fn run_round(&self, kind: RoundKind, stage: &impl Stage) -> Result<(), PlayError> {
+        let count = match kind {
+            RoundKind::Open => self.scenario.circuits.len(),
+            RoundKind::CountCopies => self.scenario.circuits.iter().any(|circuit| !circuit.modules.is_empty()).into(),
             _ => self.scenario.providers.len(),
         };
-        let round = Round { run: self, chore, count, left: count.into() };
+        let round = Round { run: self, kind, count, left: count.into() };
         stage.perform(&round);
-        let mut refused = std::mem::take(&mut self.board().refused);
+        let mut refused = std::mem::take(&mut self.shared().refused);
         refused.sort_by_key(|fault| fault.position);
         refused.dedup_by_key(|fault| fault.position);
         match round.left.into_inner() {
@@ -90,20 +90,20 @@ impl Run<'_> {
         let producers = self.scenario.producers.iter().filter(|it| it.from.is_zero()).map(|it| (&it.offer, false));
         let offers = self.scenario.operators.iter().map(|operator| (&operator.offer, true)).chain(producers);
         for (offer, is_operator) in offers.filter(|(offer, _)| offer.provider == provider) {
-            if let Err(refusal) = insist(stage, async || stage.announce(offer, is_operator).await).await {
+            if let Err(refusal) = with_retries(stage, async || stage.announce(offer, is_operator).await).await {
                 let message = format!("{} cannot be announced: {refusal}", self.scenario.endpoint(offer));
-                return self.board().refused.push(Fault { position: Position { line: 1, column: 1 }, message });
+                return self.shared().refused.push(Fault { position: Position { line: 1, column: 1 }, message });
             }
         }
     }
 
     async fn open_early(&self, index: usize, stage: &impl Stage) {
         let Some(circuit) = self.scenario.circuits.get(index).filter(|circuit| circuit.at.is_zero()) else { return };
-        match insist(stage, async || stage.open(circuit).await).await {
-            Ok(()) => self.board().record.note(index, Event::Opened, Duration::ZERO),
+        match with_retries(stage, async || stage.open(circuit).await).await {
+            Ok(()) => self.shared().record.note(index, Event::Opened, Duration::ZERO),
             Err(refusal) => {
                 let message = format!("`circuit`: {} refused {}: {refusal}", self.name(circuit.provider), circuit.name);
-                self.board().refused.push(Fault { position: circuit.position, message });
+                self.shared().refused.push(Fault { position: circuit.position, message });
             }
         }
     }
@@ -111,7 +111,7 @@ impl Run<'_> {
     async fn delete_all(&self, provider: ProviderId, stage: &impl Stage) {
         for (index, circuit) in self.scenario.circuits.iter().enumerate().filter(|(_, it)| it.provider == provider) {
             let placed = stage.placement(circuit).await.unwrap_or_default();
-            self.board().placements.insert(index, placed);
+            self.shared().placements.insert(index, placed);
             match stage.delete(circuit).await {
                 Ok(()) | Err(Refusal { kind: RefusalKind::NotFound, .. }) => {}
                 Err(refusal) => self.problem(format!("circuit {} could not be deleted: {refusal}", circuit.name)),
@@ -120,13 +120,15 @@ impl Run<'_> {
     }
 
     async fn inspect(&self, provider: ProviderId, stage: &impl Stage) {
-        // Nobody can tell a dead manager from one that is away, so its circuits stay for the grace period.
-        let orphans = self.board().record.orphaned_circuits();
+        // A host cannot tell a dead manager from an offline one, so it keeps those circuits for the grace period.
+        let orphans = self.shared().record.orphaned_circuits();
         let end = stage.now() + CLEAN_UP_PATIENCE;
         let left = loop {
             match stage.circuit_state(provider).await {
-                Ok((parts, listed)) if parts.max(listed) <= orphans => return,
-                Ok((parts, listed)) if stage.now() > end => break format!("has parts of {parts}, and lists {listed}"),
+                Ok((fragments, listed)) if fragments.max(listed) <= orphans => return,
+                Ok((fragments, listed)) if stage.now() > end => {
+                    break format!("has parts of {fragments}, and lists {listed}");
+                }
                 Err(refusal) if stage.now() > end => break format!("cannot say what is left: {refusal}"),
                 _ => pause(stage).await,
             }
@@ -135,7 +137,7 @@ impl Run<'_> {
     }
 }
 
-async fn insist(stage: &impl Stage, request: impl AsyncFn() -> Result<(), Refusal>) -> Result<(), Refusal> {
+async fn with_retries(stage: &impl Stage, request: impl AsyncFn() -> Result<(), Refusal>) -> Result<(), Refusal> {
     let end = stage.now() + SET_UP_PATIENCE;
     loop {
         match request().await {

@@ -1,4 +1,4 @@
-//! What a scenario can explain. A gap is no way out of the promise: one that nothing explains counts as a loss.
+//! Which gaps and losses a scenario's faults can explain. A gap that nothing explains counts as a loss.
 //!
 //! Under `refuse`, a reading that a lossless circuit was owed may be missing only if it was on a disk that was destroyed,
 //! damaged or restored, or if the circuit had yet to reach its producer and it was freed as unwanted.
@@ -8,61 +8,71 @@ use std::time::Duration;
 use hourglass_model::{Delivery, WhenFull};
 
 use super::routes::{Route, hosts_of, move_targets};
-use super::{Blow, Event, Reading, Record};
+use super::{Event, Incident, Reading, Record};
 use crate::scenario::{Circuit, FaultKind, Provider, ProviderId};
 
 /// A node's default `--retain` and `--max-disconnect`.
 pub(super) const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
 impl Record<'_> {
-    fn blows_at(&self, provider: ProviderId) -> impl Iterator<Item = (&Blow, Duration)> {
-        self.machine_blows[provider].iter().map(|index| &self.blows[*index]).filter_map(|blow| Some((blow, blow.from?)))
+    fn incidents_at(&self, provider: ProviderId) -> impl Iterator<Item = (&Incident, Duration)> {
+        self.machine_incidents[provider]
+            .iter()
+            .map(|index| &self.incidents[*index])
+            .filter_map(|incident| Some((incident, incident.from?)))
     }
 
-    pub(super) fn has_suffered(&self, provider: ProviderId, is_kind: impl Fn(FaultKind) -> bool) -> bool {
-        self.blows_at(provider).any(|(blow, _)| is_kind(blow.kind))
+    pub(super) fn has_had_fault(&self, provider: ProviderId, is_kind: impl Fn(FaultKind) -> bool) -> bool {
+        self.incidents_at(provider).any(|(incident, _)| is_kind(incident.kind))
     }
 
     pub(crate) fn is_dead(&self, provider: ProviderId) -> bool {
-        self.has_suffered(provider, |kind| kind == FaultKind::Death)
+        self.has_had_fault(provider, |kind| kind == FaultKind::Death)
     }
 
-    /// What is for a dead provider, from one or through one, waits for it as for one that is away.
-    pub(crate) fn needs_the_dead(&self, circuit: usize) -> bool {
-        let has_dead_host = self.harmed_hosts.get(&circuit).into_iter().flatten().any(|id| self.is_dead(*id));
-        let (routes, circuit) = (&self.routes[circuit], &self.scenario.circuits[circuit]);
+    /// Whether the circuit's consumer, a source or a stage is on a dead provider. Its items then wait as in an outage.
+    pub(crate) fn needs_dead_provider(&self, circuit: usize) -> bool {
+        let has_dead_host = self.failed_module_hosts.get(&circuit).into_iter().flatten().any(|id| self.is_dead(*id));
+        let routes = &self.routes[circuit];
+        let circuit = &self.scenario.circuits[circuit];
         self.is_dead(circuit.provider)
             || has_dead_host
             || hosts_of(self.scenario, circuit).into_iter().any(|id| self.is_dead(id))
             || routes.iter().flat_map(|route| self.path(circuit, route)).any(|id| self.is_dead(id))
     }
 
-    /// Whether a provider's producers are read by a circuit that needs a dead provider, or whose own was wiped. What that
-    /// circuit was owed is kept for the grace period.
-    pub(crate) fn may_hold_room_for_the_lost(&self, provider: ProviderId) -> bool {
+    /// Whether a provider's producers are read by a circuit that needs a dead provider, or whose consumer's provider
+    /// was wiped. The readings that such a circuit is owed are kept for the grace period.
+    pub(crate) fn may_hold_items_for_lost_circuit(&self, provider: ProviderId) -> bool {
         let reads_there = |route: &Route| self.scenario.producers[route.producer].offer.provider == provider;
         self.scenario.circuits.iter().enumerate().any(|(index, circuit)| {
-            let is_lost = self.needs_the_dead(index) || self.has_suffered(circuit.provider, |it| it == FaultKind::Wipe);
+            let is_lost =
+                self.needs_dead_provider(index) || self.has_had_fault(circuit.provider, |it| it == FaultKind::Wipe);
             is_lost && self.routes[index].iter().any(reads_there)
         })
     }
 
-    /// When a provider on the way last came back without some of its data, or the circuit's own from a revocation.
-    pub(super) fn last_setback(&self, circuit: &Circuit, route: &Route) -> Option<Duration> {
-        let blows =
-            self.path(circuit, route).flat_map(|id| self.blows_at(id)).filter(|(blow, _)| blow.kind.loses_data());
-        blows.map(|(blow, _)| blow.until.unwrap_or(Duration::MAX)).chain(self.readmitted_at(circuit.provider)).max()
+    /// When a provider on the route last came back without some of its data, or the consumer's provider was readmitted.
+    pub(super) fn last_data_loss(&self, circuit: &Circuit, route: &Route) -> Option<Duration> {
+        let incidents = self
+            .path(circuit, route)
+            .flat_map(|id| self.incidents_at(id))
+            .filter(|(incident, _)| incident.kind.loses_data());
+        incidents
+            .map(|(incident, _)| incident.until.unwrap_or(Duration::MAX))
+            .chain(self.readmitted_at(circuit.provider))
+            .max()
     }
 
     /// When a provider last became a member again after a revocation. Its circuits were not live before that.
     fn readmitted_at(&self, provider: ProviderId) -> Option<Duration> {
-        let revocations = self.blows_at(provider).filter(|(blow, _)| blow.kind == FaultKind::Revocation);
-        revocations.map(|(blow, _)| blow.rejoined.or(blow.until).unwrap_or(Duration::MAX)).max()
+        let revocations = self.incidents_at(provider).filter(|(incident, _)| incident.kind == FaultKind::Revocation);
+        revocations.map(|(incident, _)| incident.rejoined.or(incident.until).unwrap_or(Duration::MAX)).max()
     }
 
     pub(super) fn has_clock_steps(&self) -> bool {
-        (0..self.machine_blows.len())
-            .any(|id| self.has_suffered(id, |kind| matches!(kind, FaultKind::ClockStep { .. })))
+        (0..self.machine_incidents.len())
+            .any(|id| self.has_had_fault(id, |kind| matches!(kind, FaultKind::ClockStep { .. })))
     }
 
     /// How many circuits may have been made, or tried, by providers that are now dead.
@@ -81,8 +91,8 @@ impl Record<'_> {
         let any = |holds: &dyn Fn(ProviderId, &Provider) -> bool| {
             self.path(circuit, route).any(|id| holds(id, &self.scenario.providers[id]))
         };
-        let any_suffered = |is_kind: fn(FaultKind) -> bool| any(&|id, _| self.has_suffered(id, is_kind));
-        let went_back = self.last_setback(circuit, route).is_some();
+        let any_suffered = |is_kind: fn(FaultKind) -> bool| any(&|id, _| self.has_had_fault(id, is_kind));
+        let went_back = self.last_data_loss(circuit, route).is_some();
         let is_asked_for = self.is_asked_for(circuit, route, reason);
         match reason {
             _ if is_asked_for => true,
@@ -101,11 +111,11 @@ impl Record<'_> {
         let circuit = &self.scenario.circuits[index];
         let named = hosts_of(self.scenario, circuit).into_iter().chain(move_targets(self.scenario, index));
         let mut hosts = named.chain(self.scenario.cores()).chain([circuit.provider]);
-        let is_harmed = |id| self.has_suffered(id, |kind| kind.loses_data() || kind == FaultKind::Revocation);
+        let is_harmed = |id| self.has_had_fault(id, |kind| kind.loses_data() || kind == FaultKind::Revocation);
         self.routes[index].is_empty() && (circuit.hcdl.delivery == Delivery::BestEffort || hosts.any(is_harmed))
     }
 
-    /// Whether a stage that no producer's readings pass through had a reason for this gap. It stands for no reading.
+    /// Whether a stage that no producer's readings pass through had a cause for this gap. Such a gap covers no reading.
     pub(super) fn explains_gap_of_idle_stage(&self, index: usize, reason: &str) -> bool {
         let mut hosts = hosts_of(self.scenario, &self.scenario.circuits[index]);
         hosts.retain(|host| self.routes[index].iter().all(|route| !route.via.contains(host)));
@@ -114,7 +124,7 @@ impl Record<'_> {
             "wiped or restored" | "damaged" => kind.loses_data(),
             _ => false,
         };
-        hosts.into_iter().any(|host| self.has_suffered(host, is_cause))
+        hosts.into_iter().any(|host| self.has_had_fault(host, is_cause))
     }
 
     /// Whether the circuit, or the owner of a provider on its way, chose to lose readings for this reason.
@@ -129,8 +139,8 @@ impl Record<'_> {
         }
     }
 
-    /// Whether a gap with this reason may stand for this reading. `had_reached` tells whether the circuit had read, by the
-    /// time that the reading was posted, any that its producer posted since some time.
+    /// Whether a gap with this reason may cover this reading. `had_reached(since)` says whether, when this reading was
+    /// posted, the circuit had read any reading that the same producer posted after `since`.
     pub(super) fn may_be_missing(
         &self,
         circuit: &Circuit,
@@ -146,9 +156,10 @@ impl Record<'_> {
         };
         // A range that has ended does not wait for a revoked provider to be invited back.
         let was_cut_short = reason == "revoked" && circuit.hcdl.until.is_some();
-        // The gap that told of it may itself have been on a lost disk, and the gap for that disk then stands for it.
-        let blows = || self.path(circuit, route).flat_map(|id| self.blows_at(id));
-        let may_have_lost_gap = || blows().any(|(blow, struck)| blow.kind.loses_data() && reading.posted <= struck);
+        // The gap that reported the reading may itself have been on a lost disk. The gap for that disk then covers it.
+        let incidents = || self.path(circuit, route).flat_map(|id| self.incidents_at(id));
+        let may_have_lost_gap =
+            || incidents().any(|(incident, began)| incident.kind.loses_data() && reading.posted <= began);
         let was_given_up = |reason| self.is_asked_for(circuit, route, reason) || (reason == "expired" && was_unknown());
         was_given_up(reason)
             || (may_have_lost_gap() && ["buffer full", "expired"].into_iter().any(was_given_up))
@@ -157,22 +168,24 @@ impl Record<'_> {
             || was_cut_short
     }
 
-    /// Once a stage or the consumer's provider has synced a reading, its source owes it no more.
+    /// Whether a lost disk may have held the only copy. A source frees a reading once the next stage or the consumer's
+    /// provider has synced it.
     fn was_on_lost_disk(&self, circuit: &Circuit, route: &Route, reading: &Reading) -> bool {
         let source = self.scenario.producers[route.producer].offer.provider;
-        // A consumer's provider that goes back has an older cursor, and its source still has all that came after that.
+        // A restored consumer's provider has an older cursor, and its source still has everything after that cursor.
         let is_sent_again = !route.is_staged && route.via.is_empty() && !self.frees_unwanted(route);
-        let took_it = |id: ProviderId, blow: &Blow| {
+        let took_it = |id: ProviderId, incident: &Incident| {
             let may_hold_copy = id == circuit.provider || route.via.contains(&id);
-            let had_it = blow.readings_on_disk.as_ref().is_none_or(|it| it.contains(&(route.producer, reading.index)));
-            match blow.kind {
-                FaultKind::Restore { .. } if id == source && reading.accepted >= Some(blow.backup.start) => true,
+            let had_it =
+                incident.readings_on_disk.as_ref().is_none_or(|it| it.contains(&(route.producer, reading.index)));
+            match incident.kind {
+                FaultKind::Restore { .. } if id == source && reading.accepted >= Some(incident.backup.start) => true,
                 FaultKind::Restore { .. } => may_hold_copy && had_it && !is_sent_again,
                 kind => kind.loses_data() && (id == source || had_it),
             }
         };
         self.path(circuit, route)
-            .any(|id| self.blows_at(id).any(|(blow, struck)| reading.posted <= struck && took_it(id, blow)))
+            .any(|id| self.incidents_at(id).any(|(incident, began)| reading.posted <= began && took_it(id, incident)))
     }
 
     /// Whether the producer's provider may, within the scenario, free readings that no circuit known to it is owed.
@@ -181,7 +194,7 @@ impl Record<'_> {
         let provider = &self.scenario.providers[id];
         provider.buffer_limit.is_some()
             || provider.retain.unwrap_or(DAY) < self.scenario.duration + self.scenario.settle
-            || self.has_suffered(id, |kind| kind == FaultKind::DiskFull)
+            || self.has_had_fault(id, |kind| kind == FaultKind::DiskFull)
     }
 
     /// Whether the circuit and the producer, as it was announced at `time`, were not linked before time zero.
@@ -198,17 +211,17 @@ impl Record<'_> {
         vanished.map_or(Duration::ZERO, |(time, _)| *time)
     }
 
-    /// When the producer last came new to its provider before `time`: at its start, on its return, or after a setback.
+    /// When the producer was last announced before `time`: at its start, after its pause, or after a loss of data.
     fn announced_before(&self, route: &Route, time: Duration) -> Duration {
         let producer = &self.scenario.producers[route.producer];
-        let setbacks = self.blows_at(producer.offer.provider).filter(|(blow, _)| blow.kind.loses_data());
-        let returns = producer.pause.map(|(_, returns)| returns).into_iter().chain(setbacks.map(|(_, struck)| struck));
+        let data_losses = self.incidents_at(producer.offer.provider).filter(|(incident, _)| incident.kind.loses_data());
+        let returns = producer.pause.map(|(_, returns)| returns).into_iter().chain(data_losses.map(|(_, began)| began));
         returns.filter(|returns| *returns <= time).fold(producer.from, Duration::max)
     }
 
-    /// Whether a reading can have gone without trace: it waits for a dead provider, or its producer was on a disk that is
-    /// gone before the circuit had heard of that producer. `arrived_within` tells whether the consumer's provider has any
-    /// of this producer's readings that were posted in a span of time.
+    /// Whether a reading can have gone without trace: it waits for a dead provider, or its producer's disk was lost
+    /// before the circuit had heard of the producer. `arrived_within(from, to)` says whether the consumer's provider
+    /// has any reading that this producer posted in that span.
     pub(super) fn may_have_erased(
         &self,
         circuit: &Circuit,
@@ -218,17 +231,17 @@ impl Record<'_> {
     ) -> bool {
         let is_cut_off = self.path(circuit, route).any(|id| self.is_dead(id));
         let announced = self.announced_before(route, reading.posted);
-        let blows = self.blows_at(self.scenario.producers[route.producer].offer.provider);
+        let incidents = self.incidents_at(self.scenario.producers[route.producer].offer.provider);
         is_cut_off && !arrived_within(reading.posted + Duration::from_nanos(1), Duration::MAX)
-            || blows.filter(|(_, struck)| reading.posted <= *struck).any(|(blow, struck)| match blow.kind {
-                FaultKind::Wipe => !arrived_within(announced, struck),
+            || incidents.filter(|(_, began)| reading.posted <= *began).any(|(incident, began)| match incident.kind {
+                FaultKind::Wipe => !arrived_within(announced, began),
                 FaultKind::Restore { .. } => {
                     !announced.is_zero()
-                        && reading.accepted >= Some(blow.backup.start)
-                        && !arrived_within(announced, struck)
+                        && reading.accepted >= Some(incident.backup.start)
+                        && !arrived_within(announced, began)
                 }
                 FaultKind::BitFlip | FaultKind::JournalLoss { .. } => {
-                    !announced.is_zero() && !arrived_within(announced, struck)
+                    !announced.is_zero() && !arrived_within(announced, began)
                 }
                 _ => false,
             })

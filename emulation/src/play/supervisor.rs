@@ -2,46 +2,52 @@
 
 use std::time::Duration;
 
-use super::{Board, Part, Progress, Run, pause};
+use super::{Progress, Run, Shared, Task, pause};
 use crate::stage::{Stage, Status};
 
 /// Where readings may have been erased, this long without an arrival means that the rest will not come.
 const SILENCE: Duration = Duration::from_secs(15);
 const LONGEST_TRANSIT: Duration = Duration::from_secs(5);
-const BUSY_SAMPLES_A_VERDICT: u32 = 8;
+const BUSY_SAMPLES_PER_VERDICT: u32 = 8;
 
-/// The last verdict: the count of lines that it was for, whether any is lost, and whether any more may come.
+/// The last verdict: the number of lines that it covered, whether any reading is lost, and whether any more may come.
 type Judged = Option<(usize, bool, bool)>;
 
 impl Run<'_> {
-    pub(super) async fn direct(&self, stage: &impl Stage) {
-        let (duration, interval) = (self.scenario.duration, self.board().samples.interval);
-        let (mut finished, mut judged, mut lines) = (None::<Duration>, None, 0);
+    pub(super) async fn supervise(&self, stage: &impl Stage) {
+        let duration = self.scenario.duration;
+        let interval = self.shared().samples.interval;
+        let mut finished = None::<Duration>;
+        let mut judged = None;
+        let mut lines = 0;
         for index in 0.. {
             let time = interval * index;
             stage.sleep_until(time).await;
             self.note_failures(stage);
-            let unanswered = std::mem::take(&mut self.board().unanswered_hosts);
+            let unanswered = std::mem::take(&mut self.shared().unanswered_hosts);
             for (circuit, host) in unanswered {
                 self.ask_for_module_at(circuit, host, stage).await;
             }
             let is_late = time >= duration + self.scenario.settle;
             if is_late || finished.is_some_and(|finished| finished + interval == time) {
-                for dead in (0..self.scenario.providers.len()).filter(|id| self.board().record.is_dead(*id)) {
+                for dead in (0..self.scenario.providers.len()).filter(|id| self.shared().record.is_dead(*id)) {
                     self.note_modules_at(dead, stage).await;
                 }
             }
             let (progress, has_arrived) = {
-                let (carried, mut board) = (stage.carried(), self.board());
-                board.samples.note_links(carried);
-                finished = finished.or(Some(time)).filter(|_| time >= duration && !board.unfinished.contains(&true));
-                let (accepted, deliveries) = (board.record.accepted, board.record.deliveries);
-                // A verdict runs every module and query again, so it is seldom asked for while lines keep coming.
-                let is_quiet = std::mem::replace(&mut lines, board.record.lines()) == lines;
-                let is_due = is_quiet || is_late || index % BUSY_SAMPLES_A_VERDICT == 0;
+                let carried = stage.carried();
+                let mut shared = self.shared();
+                shared.samples.note_links(carried);
+                finished = finished.or(Some(time)).filter(|_| time >= duration && !shared.unfinished.contains(&true));
+                let accepted = shared.record.accepted;
+                let deliveries = shared.record.deliveries;
+                // A verdict reruns every module and query, so it is seldom computed while lines keep coming.
+                let is_quiet = shared.record.lines() == lines;
+                lines = shared.record.lines();
+                let is_due = is_quiet || is_late || index % BUSY_SAMPLES_PER_VERDICT == 0;
                 let has_arrived =
-                    finished.is_some_and(|it| it < time && is_due && board.has_all_arrived(time, it, &mut judged));
-                (Progress { time, accepted, deliveries, providers: board.samples.glance() }, has_arrived)
+                    finished.is_some_and(|it| it < time && is_due && shared.has_all_arrived(time, it, &mut judged));
+                (Progress { time, accepted, deliveries, providers: shared.samples.latest() }, has_arrived)
             };
             self.audience.progress(&progress);
             if !has_arrived && !is_late {
@@ -59,19 +65,19 @@ impl Run<'_> {
                 }
                 stuck.extend(self.blocked_producers(stage).await);
             }
-            if stuck.is_empty() && !self.board().unfinished.contains(&true) || is_late {
-                let mut board = self.board();
-                board.settled = Some(if has_arrived { board.record.last_delivery.max(duration) } else { time });
-                stuck.extend(self.unfinished_business(&board));
-                return board.problems.append(&mut stuck);
+            if stuck.is_empty() && !self.shared().unfinished.contains(&true) || is_late {
+                let mut shared = self.shared();
+                shared.settled = Some(if has_arrived { shared.record.last_delivery.max(duration) } else { time });
+                stuck.extend(self.unfinished_problems(&shared));
+                return shared.problems.append(&mut stuck);
             }
         }
     }
 
-    /// Those in which an item has waited for at least `least_wait`, or that have a count and no item to date.
+    /// Describes each backlog in which an item has waited for at least `least_wait`, or that has a count but no age.
     async fn backlogs(&self, stage: &impl Stage, least_wait: Duration) -> Vec<String> {
         let mut stuck = Vec::new();
-        if (0..self.scenario.circuits.len()).any(|circuit| self.board().record.needs_the_dead(circuit)) {
+        if (0..self.scenario.circuits.len()).any(|circuit| self.shared().record.needs_dead_provider(circuit)) {
             return stuck;
         }
         for provider in 0..self.scenario.providers.len() {
@@ -89,18 +95,18 @@ impl Run<'_> {
         stuck
     }
 
-    /// Those that are still refused for room, though no reading at their provider is waiting for a circuit to ask for it.
+    /// Describes each producer that is still refused for lack of room, though its provider holds no unclaimed readings.
     async fn blocked_producers(&self, stage: &impl Stage) -> Vec<String> {
         let mut blocked = Vec::new();
-        for (part, kind) in self.parts.iter().enumerate() {
-            let Part::Producer(index) = *kind else { continue };
+        for (task, kind) in self.tasks.iter().enumerate() {
+            let Task::Producer(index) = *kind else { continue };
             let offer = &self.scenario.producers[index].offer;
             let has_no_unclaimed = stage.status(offer.provider).await.is_ok_and(|status| status.unclaimed_items == 0);
-            let board = self.board();
-            if let Some((_, why)) = board.crowded.get(&index)
-                && board.unfinished[part]
+            let shared = self.shared();
+            if let Some((_, why)) = shared.first_full_refusals.get(&index)
+                && shared.unfinished[task]
                 && has_no_unclaimed
-                && !board.record.may_hold_room_for_the_lost(offer.provider)
+                && !shared.record.may_hold_items_for_lost_circuit(offer.provider)
             {
                 let producer = self.scenario.endpoint(offer);
                 blocked.push(format!("{producer} is still refused at the end; at first, {why}"));
@@ -109,24 +115,24 @@ impl Run<'_> {
         blocked
     }
 
-    fn unfinished_business(&self, board: &Board) -> Vec<String> {
-        let parts = self.parts.iter().zip(&board.unfinished).filter(|(_, unfinished)| **unfinished);
-        let problems = parts.filter_map(|(part, _)| match *part {
-            Part::Consumer(index) if !board.record.needs_the_dead(index) => {
+    fn unfinished_problems(&self, shared: &Shared) -> Vec<String> {
+        let tasks = self.tasks.iter().zip(&shared.unfinished).filter(|(_, unfinished)| **unfinished);
+        let problems = tasks.filter_map(|(task, _)| match *task {
+            Task::Consumer(index) if !shared.record.needs_dead_provider(index) => {
                 let name = &self.scenario.circuits[index].name;
-                Some(match board.last_refusals.get(&index) {
+                Some(match shared.last_refusals.get(&index) {
                     Some(why) => format!("circuit {name} could not be opened: {why}"),
                     None => format!("circuit {name} was never opened, or never completed"),
                 })
             }
-            Part::Timeline(_) => Some("a provider was never started again".to_owned()),
+            Task::Timeline(_) => Some("a provider was never started again".to_owned()),
             _ => None,
         });
         problems.collect()
     }
 }
 
-impl Board<'_> {
+impl Shared<'_> {
     fn has_all_arrived(&self, now: Duration, finished: Duration, judged: &mut Judged) -> bool {
         let lines = self.record.lines();
         let (_, is_lost, may_come) = *judged.insert(judged.filter(|(then, ..)| *then == lines).unwrap_or_else(|| {

@@ -33,7 +33,9 @@ fn query(topic: &str, conditions: Vec<Condition>) -> Query {
 }
 
 fn any_expression(random: &mut Rng, depth: u32) -> String {
-    let (key, value, other) = (pick(random, &["x", "y"]), pick(random, &VALUES), pick(random, &VALUES));
+    let key = pick(random, &["x", "y"]);
+    let value = pick(random, &VALUES);
+    let other = pick(random, &VALUES);
     let operator = pick(random, &["=", "<", "<=", ">", ">=", "<>"]);
     match random.u32(..if depth == 0 { 6 } else { 11 }) {
         0 => format!("{key} {operator} {value}"),
@@ -54,20 +56,22 @@ fn any_expression(random: &mut Rng, depth: u32) -> String {
 
 #[test]
 fn a_lookup_and_a_watch_find_what_a_scan_finds() {
-    let (owner, mut matches): (ProviderName, _) = ("edge".parse().unwrap(), 0);
+    let owner: ProviderName = "edge".parse().unwrap();
+    let mut matches = 0;
     for seed in 0..60 {
         let random = &mut Rng::with_seed(seed);
         let any_description = |random: &mut Rng| {
             let predicates = [("x", pick(random, &VALUES)), (pick(random, &["y", "z"]), pick(random, &VALUES))];
             description(pick(random, &["a", "a/b", "a/b/c", "ab", "/a"]), &predicates)
         };
-        let (mut shelf, mut watches) = (Shelf::default(), Watches::default());
+        let mut index = Index::default();
+        let mut watches = Watches::default();
         for _ in 0..120 {
             let mut new = listing(random.usize(..80), any_description(random));
             new.former.extend((random.u8(..4) == 0).then(|| any_description(random)));
             new.former_topics.extend((random.u8(..40) == 0).then(|| "a".parse().unwrap()));
-            shelf.remove(&owner, &listing(random.usize(..400), Description::default()).service);
-            shelf.put(&owner, Arc::new(new));
+            index.remove(&owner, &listing(random.usize(..400), Description::default()).service);
+            index.put(&owner, Arc::new(new));
         }
         for key in 0..60 {
             let condition = match random.u8(..4) {
@@ -76,12 +80,12 @@ fn a_lookup_and_a_watch_find_what_a_scan_finds() {
             };
             let topic = pick(random, &["", "#", "a", "a/#", "a/+", "+/b/#", "/+", "a/b"]);
             let query = Query { former: random.bool(), ..query(topic, vec![condition]) };
-            let scanned = Vec::from_iter(shelf.services_of(&owner).filter(|listing| query.matches(&owner, listing)));
-            assert_eq!(Vec::from_iter(shelf.find(&query).map(|(_, it)| it)), scanned, "seed {seed}: {query:?}");
+            let scanned = Vec::from_iter(index.services_of(&owner).filter(|listing| query.matches(&owner, listing)));
+            assert_eq!(Vec::from_iter(index.find(&query).map(|(_, it)| it)), scanned, "seed {seed}: {query:?}");
             matches += scanned.len();
             watches.insert(key % 50, query);
         }
-        for listing in shelf.services_of(&owner) {
+        for listing in index.services_of(&owner) {
             let scanned =
                 watches.iter().filter(|(_, query)| query.matches(&owner, listing)).map(|(key, it)| (*key, it));
             assert_eq!(watches.matching(&owner, listing), Vec::from_iter(scanned), "seed {seed}: {listing:?}");
@@ -92,7 +96,9 @@ fn a_lookup_and_a_watch_find_what_a_scan_finds() {
 
 #[test]
 fn among_thousands_on_one_topic_a_predicate_leads_straight_to_its_few() {
-    let (owner, mut shelf, mut watches) = ("edge".parse().unwrap(), Shelf::default(), Watches::default());
+    let owner = "edge".parse().unwrap();
+    let mut index = Index::default();
+    let mut watches = Watches::default();
     let bed = |number: usize| {
         listing(
             number,
@@ -101,12 +107,12 @@ fn among_thousands_on_one_topic_a_predicate_leads_straight_to_its_few() {
     };
     let wanting = |text: &str| query("vitals", vec![Condition::Where(text.parse().unwrap())]);
     for number in 0..3000 {
-        shelf.put(&owner, Arc::new(bed(number)));
+        index.put(&owner, Arc::new(bed(number)));
         watches.insert(number, wanting(&format!("ward = 3 AND bed = {number}")));
     }
     for text in ["ward = 3 AND bed = 77", "bed IN (1, 2) OR id = 'p9'", "bed >= 1500 AND bed < 1505", "id LIKE 'p123%'"]
     {
-        let looked_at = shelf.candidates(&wanting(text)).len();
+        let looked_at = index.candidates(&wanting(text)).len();
         assert!((1..=16).contains(&looked_at), "{text}: {looked_at}");
     }
     assert!(watches.candidates(&bed(77)).len() <= 3);

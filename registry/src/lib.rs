@@ -1,27 +1,32 @@
 //! Internal to Hourglass: the registry. Nothing here is promised to other programs; use `hourglass-client`.
 //!
-//! Every provider owns its own listings and always knows them. It hands them, and its queries, to its *agent*: an
-//! edge's home core, or a core itself. The agent passes each on to the *roots* of its topic, the three live cores
+//! Every provider owns its own listings and always knows them. It sends them, and its queries, to its *agent*: an
+//! edge's home core, or a core itself. The provider is that agent's *client*. The agent passes each on
+//! to the *roots* of its topic, the three live cores
 //! nearest to the topic's first level in Kademlia's metric, and does so again whenever those change.
 //!
-//! So while an owner is in reach its listings need no versions: one agent sends them, in order. While it is away they
+//! So listings need no versions. While their owner is reachable, one agent sends them in order. While it is away they
 //! cannot change, and the roots hand them over among themselves.
 
-mod agent;
+mod asks;
 mod core;
+mod index;
 #[cfg(test)]
 mod index_tests;
 mod listing;
 mod message;
+mod offline_watch;
+mod outbox;
 mod presence;
+mod publisher;
 mod ring;
-mod roll;
 mod root;
-mod shelf;
+#[cfg(test)]
+mod testing;
 #[cfg(test)]
 mod tests;
-mod vigil;
 mod watches;
+mod watermark;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -33,14 +38,16 @@ use hourglass_services::flow::Selection;
 use hourglass_services::layer::REJECTED_TOPIC;
 
 pub use crate::core::Core;
-use crate::shelf::Shelf;
+use crate::index::Index;
 use crate::watches::Watches;
 pub use listing::{CONTROL_TOPIC, Found, HEALTH_TOPIC, Listing, OWNER_PREDICATE, Query, VIEW_TOPIC};
 pub use message::Message;
 use message::{AskKey, Body};
 
-/// A provider that has just started holds its answers this long for its links to come up, rather than say too little.
+/// After a start, lookups wait this long for the provider's links to come up, rather than settle with too few matches.
 const WARM_UP: Duration = Duration::from_millis(1500);
+/// `check_invariants` looks at no more entries of a table than this, so that a turn of a large emulation stays cheap.
+const CHECKED_ENTRIES: usize = 32;
 
 /// Names one of this provider's own lookups or watches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -52,35 +59,36 @@ pub enum Event {
         to: ProviderName,
         message: Message,
     },
-    /// A listing may be given more than once.
+    /// The same listing may be reported more than once.
     Found {
         ask: AskId,
         found: Vec<Found>,
     },
-    /// All present matches have been given; without `whole`, only those within reach. A watch settles again after an outage.
+    /// All current matches have been reported or, if `whole` is false, only those at reachable roots. A watch settles
+    /// again after an outage.
     Settled {
         ask: AskId,
         whole: bool,
     },
-    /// A record of this core's share, to be kept where losing it does no harm.
+    /// A change to a record of this core's share. The share can be rebuilt, so the driver need not sync it.
     Share {
         key: Vec<u8>,
         value: Option<Vec<u8>>,
     },
-    /// This edge has changed its home, or come or gone.
+    /// This edge has changed its home, connected or disconnected.
     HomeChanged(ProviderName),
-    /// This edge is at home on another core now, so its link here is stale.
+    /// This edge has connected to another core, so its link to this core should be closed.
     Evict(ProviderName),
 }
 
 /// After any call, [`flush`](Registry::flush) and then [`poll`](Registry::poll) until `None`.
 pub struct Registry {
     me: ProviderName,
-    local: Shelf,
+    local: Index,
     unpublished: BTreeSet<ServiceName>,
     next_ask: u64,
     watches: Watches<AskId>,
-    /// Those that have yet to settle, with whether each is a watch.
+    /// The asks that have yet to settle, each with whether it is a watch.
     unsettled: BTreeMap<AskId, (Query, bool)>,
     agent: Option<ProviderName>,
     warming_until: Option<Time>,
@@ -94,9 +102,9 @@ impl Registry {
         Registry {
             core: key.map(|key| Core::new(me.clone(), key, now)),
             me,
-            local: Shelf::default(),
+            local: Index::default(),
             unpublished: BTreeSet::new(),
-            // A root may still answer a watch from before a restart, and that must not pass for a new one's answer.
+            // A root may still answer a watch from before a restart, and that answer must not be taken for a new ask's.
             next_ask: now.as_micros().unsigned_abs(),
             watches: Watches::default(),
             unsettled: BTreeMap::new(),
@@ -141,7 +149,7 @@ impl Registry {
         AskId(self.next_ask)
     }
 
-    /// A lookup, or with `watch` one that goes on finding matches as they are announced.
+    /// Starts a lookup. With `watch`, it goes on reporting matches as they are announced.
     pub fn ask(&mut self, query: Query, watch: bool) -> AskId {
         let ask = self.new_ask();
         let found: Vec<Found> = self.local.find(&query).map(|(_, listing)| self.found_here(listing.clone())).collect();
@@ -160,7 +168,7 @@ impl Registry {
     /// Finds nothing, and settles once the topic's roots have all that this provider has announced so far.
     pub fn confirm(&mut self, topic: Option<TopicFilter>) -> AskId {
         let ask = self.new_ask();
-        // A question follows the announcements before it, and no root tells a provider of its own services.
+        // A query reaches the roots after the announcements before it, and no root returns a provider's own listings.
         let selection = Selection { topic, conditions: Vec::new() };
         let query = Query { selection, provider: Some(self.me.clone()), service: "$".parse().ok(), ..Query::default() };
         self.ask_agent(ask, query, false);
@@ -172,13 +180,15 @@ impl Registry {
             return self.events.push_back(Event::Settled { ask, whole: false });
         }
         self.publish();
-        self.tell_agent(Body::Ask { key: self.key_of(ask), query: query.clone(), watch });
+        self.send_to_agent(Body::Ask { key: self.key_of(ask), query: query.clone(), watch });
         self.unsettled.insert(ask, (query, watch));
     }
 
     pub fn cancel(&mut self, ask: AskId) {
-        if self.watches.remove(&ask) | self.unsettled.remove(&ask).is_some() {
-            self.tell_agent(Body::Cancel { key: self.key_of(ask) });
+        let was_watch = self.watches.remove(&ask);
+        let was_unsettled = self.unsettled.remove(&ask).is_some();
+        if was_watch || was_unsettled {
+            self.send_to_agent(Body::Cancel { key: self.key_of(ask) });
         }
     }
 
@@ -186,12 +196,12 @@ impl Registry {
         AskKey { asker: self.me.clone(), number: ask.0 }
     }
 
-    /// Whether there is a way to the rest of the registry.
+    /// Whether this provider has an agent, and so can reach the rest of the registry.
     pub fn is_connected(&self) -> bool {
         self.agent.is_some()
     }
 
-    /// An edge has a new home, or none. On rejoining it says again all that it has and all that it wants.
+    /// Sets or clears an edge's home. A new home is sent all of the edge's listings and open asks.
     pub fn set_home(&mut self, home: Option<ProviderName>) {
         self.agent = home;
         self.warming_until = None;
@@ -208,14 +218,15 @@ impl Registry {
         let remote = self.watches.iter().filter(|(_, query)| !is_local(query, &self.me));
         self.unsettled.extend(remote.map(|(ask, query)| (*ask, (query.clone(), true))));
         for (ask, (query, watch)) in self.unsettled.clone() {
-            self.tell_agent(Body::Ask { key: self.key_of(ask), query, watch });
+            self.send_to_agent(Body::Ask { key: self.key_of(ask), query, watch });
         }
-        // This comes last, since it also says that there are no more old watches to take up again.
-        self.tell_agent(Body::Keep { owner: self.me.clone(), services });
+        // This comes last, since it also tells the agent that no more watches will be resumed.
+        self.send_to_agent(Body::Keep { owner: self.me.clone(), services });
     }
 
     fn publish(&mut self) {
-        let (mut put, mut remove) = (Vec::new(), Vec::new());
+        let mut put = Vec::new();
+        let mut remove = Vec::new();
         for service in std::mem::take(&mut self.unpublished) {
             match self.local.get(&self.me, &service) {
                 // Only this provider's own circuits find it.
@@ -224,13 +235,15 @@ impl Registry {
                 None => remove.push(service),
             }
         }
-        Body::publications(&self.me, put, remove).into_iter().for_each(|body| self.tell_agent(body));
+        for body in Body::publications(&self.me, put, remove) {
+            self.send_to_agent(body);
+        }
     }
 
-    fn tell_agent(&mut self, body: Body) {
+    fn send_to_agent(&mut self, body: Body) {
         match (&self.agent, &mut self.core) {
             (None, _) => {}
-            (Some(_), Some(core)) => core.on_ward_message(&self.me, body),
+            (Some(_), Some(core)) => core.on_client_message(&self.me, body),
             (Some(home), None) => self.events.push_back(Event::Send { to: home.clone(), message: Message(body) }),
         }
     }
@@ -245,13 +258,16 @@ impl Registry {
     fn on_answer(&mut self, body: Body) {
         let Body::Answer { key, mut found, whole } = body else { return };
         let ask = AskId(key.number);
-        // What is said here of our own services is always at least as new.
+        // Our own listings are always at least as new here as at the roots.
         found.retain(|found| found.provider != self.me);
         if !found.is_empty() && (self.unsettled.contains_key(&ask) || self.watches.contains(&ask)) {
             self.events.push_back(Event::Found { ask, found });
         }
-        if let Some(whole) = whole.filter(|_| self.unsettled.remove(&ask).is_some() || self.watches.contains(&ask)) {
-            self.events.push_back(Event::Settled { ask, whole });
+        if let Some(whole) = whole {
+            let was_unsettled = self.unsettled.remove(&ask).is_some();
+            if was_unsettled || self.watches.contains(&ask) {
+                self.events.push_back(Event::Settled { ask, whole });
+            }
         }
     }
 
@@ -277,6 +293,31 @@ impl Registry {
         let core = self.core.as_ref().map_or(Time::NEVER, Core::deadline);
         let unflushed = (!self.unpublished.is_empty() || !self.events.is_empty()).then_some(Time::ZERO);
         unflushed.or(self.warming_until).unwrap_or(Time::NEVER).min(core)
+    }
+
+    pub fn has_own_listing(&self, service: &ServiceName) -> bool {
+        self.local.get(&self.me, service).is_some()
+    }
+
+    /// Whether the registry has been told of a link to another provider, and not of its loss.
+    pub fn is_linked_to(&self, provider: &ProviderName) -> bool {
+        match &self.core {
+            Some(core) => core.is_linked_to(provider),
+            None => self.agent.as_ref() == Some(provider),
+        }
+    }
+
+    pub fn link_count(&self) -> usize {
+        self.core.as_ref().map_or(usize::from(self.agent.is_some()), Core::link_count)
+    }
+
+    /// Panics if the registry's tables disagree with each other.
+    pub fn check_invariants(&self) {
+        let can_settle = self.agent.is_some() || self.warming_until.is_some();
+        assert!(can_settle || self.unsettled.is_empty(), "an ask waits for an agent that is gone");
+        if let Some(core) = &self.core {
+            core.check_invariants();
+        }
     }
 }
 

@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 /// Running circuits are listed here. As in MQTT, no wildcard matches a topic that begins with `$`.
 pub const CONTROL_TOPIC: &str = "$circuits";
 pub const VIEW_TOPIC: &str = "$views";
-/// Every provider has a producer of this topic. So that three cores do not hold them all, each is kept at the roots of
-/// its provider's name, which it gives as a predicate.
+/// Every provider has a producer of this topic. So that three cores do not hold all of those listings, each is kept at
+/// the roots of its provider's name, which it gives in [`OWNER_PREDICATE`].
 pub const HEALTH_TOPIC: &str = "$health";
 pub const OWNER_PREDICATE: &str = "provider";
 
@@ -22,23 +22,23 @@ pub const OWNER_PREDICATE: &str = "provider";
 pub struct Listing {
     pub service: ServiceName,
     pub offer: Offer,
-    /// What it was announced as when it gave items that it still has. A circuit may want those.
+    /// Earlier descriptions under which the service produced items that it still holds. A circuit may want those items.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub former: Vec<Description>,
-    /// The topics of still older descriptions, which match whatever the predicates.
+    /// The topics of still older descriptions. Their predicates are not kept, so they match any condition.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub former_topics: BTreeSet<Topic>,
-    /// The `allow` that still covers its older items, though the offer has none.
+    /// The `allow` that still covers the service's older items, although the offer has none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub former_allow: Option<BTreeSet<ProviderName>>,
-    /// When its provider made it. A service that is forgotten and announced again gets a new time.
+    /// When the provider created the service. A service that is deleted and announced again gets a new time.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub born: Option<Time>,
     pub ended: bool,
-    /// Its time is up, and it is listed only for circuits that missed it.
+    /// The service is due to be deleted, and stays listed only for the circuits that missed it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub overdue: bool,
-    /// The core that its provider would have merge its queries' partial results.
+    /// The core that should merge the partial results of queries at the service's provider.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub parent: Option<ProviderName>,
 }
@@ -71,17 +71,17 @@ impl Listing {
         self.descriptions().flat_map(|description| &description.topics).chain(&self.former_topics)
     }
 
-    /// Its predicates, the former ones too.
+    /// The listing's predicates, including the former ones.
     pub(crate) fn ranks(&self) -> impl Iterator<Item = (&str, Rank)> {
         self.descriptions().flat_map(|it| &it.predicates).map(|(key, value)| (key.as_str(), Rank::of(value)))
     }
 
-    /// Whether it can match a query whatever its conditions.
-    pub(crate) fn is_blurred(&self) -> bool {
+    /// Whether the listing can match a query regardless of the query's conditions.
+    pub(crate) fn has_unknown_predicates(&self) -> bool {
         !self.former_topics.is_empty()
     }
 
-    /// The first levels of its topics, which decide its roots.
+    /// The first levels of the listing's topics, which decide its roots.
     pub(crate) fn shards(&self) -> BTreeSet<&str> {
         self.topics().map(|topic| self.shard_of(topic)).collect()
     }
@@ -115,7 +115,7 @@ pub struct Query {
     pub service: Option<ServiceName>,
     /// Also match by what a service was formerly announced as.
     pub former: bool,
-    /// A watch also gives a match again whenever its provider comes back within reach.
+    /// For a watch: report a match again whenever its provider becomes reachable again.
     pub returns: bool,
 }
 

@@ -1,4 +1,4 @@
-//! What registries say to each other. An owner says to its agent what an agent then says to the roots.
+//! The messages between registries. An owner sends its agent the same messages that the agent then sends to the roots.
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::listing::{Found, Listing, Query};
 use crate::presence::Presence;
 
-/// Listings in one message. At the largest that a listing can be, that is still far below a link's limit.
+/// The most listings in one message. Even with the largest listings, a message stays far below a link's limit.
 pub(crate) const PAGE: usize = 32;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -24,12 +24,12 @@ pub(crate) enum Body {
         put: Vec<Arc<Listing>>,
         remove: Vec<ServiceName>,
     },
-    /// Whatever else the receiver has of this owner is stale.
+    /// The receiver should drop this owner's listings of any other service.
     Keep {
         owner: ProviderName,
         services: BTreeSet<ServiceName>,
     },
-    /// From root to root: listings whose owner is not there to send them.
+    /// From root to root: the listings of an owner that is unreachable.
     Adopt {
         owner: ProviderName,
         listings: Vec<Arc<Listing>>,
@@ -43,7 +43,7 @@ pub(crate) enum Body {
     Cancel {
         key: AskKey,
     },
-    /// `whole` is given with the last of the present matches.
+    /// `whole` is set in the message that ends the current matches. It is false if some roots were unreachable.
     Answer {
         key: AskKey,
         found: Vec<Found>,

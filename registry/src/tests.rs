@@ -1,11 +1,13 @@
 //! Registries joined by links that deliver at once.
 
 use hourglass_expr::Condition;
-use hourglass_model::Value;
+use hourglass_model::{Value, codec};
 use hourglass_services::flow::Selection;
 use hourglass_services::layer::{Description, Offer};
 
 use super::*;
+use crate::root::Record;
+use crate::testing::{key, name};
 
 #[derive(Default)]
 struct Network {
@@ -13,14 +15,6 @@ struct Network {
     links: BTreeSet<(ProviderName, ProviderName)>,
     found: BTreeMap<(ProviderName, AskId), BTreeMap<String, bool>>,
     now: Time,
-}
-
-fn name(text: &str) -> ProviderName {
-    text.parse().unwrap()
-}
-
-fn key(name: &ProviderName) -> [u8; 32] {
-    std::array::from_fn(|at| name.as_str().as_bytes()[at % name.as_str().len()])
 }
 
 fn on_topic(topic: &str) -> Query {
@@ -41,7 +35,8 @@ impl Network {
     }
 
     fn link_edge(&mut self, edge: &str, home: &str) {
-        let (edge, home) = (name(edge), name(home));
+        let edge = name(edge);
+        let home = name(home);
         let core = self.registries.get_mut(&home).unwrap().core_mut().unwrap();
         core.on_edge_up(&edge, 1, Duration::from_secs(60));
         let registry =
@@ -72,6 +67,7 @@ impl Network {
     fn settle(&mut self) {
         while let Some((from, event)) = self.registries.iter_mut().find_map(|(name, registry)| {
             registry.flush(self.now);
+            registry.check_invariants();
             Some((name.clone(), registry.poll()?))
         }) {
             match event {
@@ -110,14 +106,17 @@ impl Network {
     }
 
     fn holders_of(&self, owner: &str, service: &str) -> usize {
-        let holds = |core: &&Core| core.share.get(&name(owner), &service.parse().unwrap()).is_some();
+        let is_wanted = |record: &Vec<u8>| matches!(codec::decode(record), Ok(Record::Listing(of, it)) if of == name(owner) && it.service.as_str() == service);
+        let holds = |core: &&Core| core.records().iter().any(is_wanted);
         self.registries.values().filter_map(Registry::core).filter(holds).count()
     }
 }
 
 fn cores(count: usize) -> Network {
     let mut network = Network::default();
-    (0..count).for_each(|number| network.add_core(&format!("core-{number}")));
+    for number in 0..count {
+        network.add_core(&format!("core-{number}"));
+    }
     network
 }
 
@@ -125,11 +124,19 @@ fn cores(count: usize) -> Network {
 fn each_topic_has_three_roots_as_cores_come_and_go() {
     let mut network = cores(2);
     network.link_edge("amb", "core-0");
-    (0..20).for_each(|n| network.announce("amb", &format!("s{n}"), &format!("topic-{n}/x"), n));
-    (2..7).for_each(|number| network.add_core(&format!("core-{number}")));
+    for n in 0..20 {
+        network.announce("amb", &format!("s{n}"), &format!("topic-{n}/x"), n);
+    }
+    for number in 2..7 {
+        network.add_core(&format!("core-{number}"));
+    }
     for gone in [None, Some("core-1"), Some("core-4"), Some("core-6")] {
-        gone.inspect(|core| network.cut(core));
-        (0..20).for_each(|n| assert_eq!(network.holders_of("amb", &format!("s{n}")), 3, "s{n} without {gone:?}"));
+        if let Some(core) = gone {
+            network.cut(core);
+        }
+        for n in 0..20 {
+            assert_eq!(network.holders_of("amb", &format!("s{n}")), 3, "s{n} without {gone:?}");
+        }
     }
 }
 

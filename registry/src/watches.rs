@@ -1,5 +1,5 @@
-//! Standing queries, each filed under something that its matches must have, so that a new listing meets only those that
-//! it might match.
+//! Standing queries. Each is indexed by a tag that all of its matches must have, so that a new listing is tested only
+//! against the queries that it might match.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -37,20 +37,20 @@ impl<K: Ord + Clone> Watches<K> {
         self.queries.insert(key, (query, tags));
     }
 
-    /// Of the tags that would do, those that the fewest other watches have.
+    /// Chooses, among the sets of tags that could index a query, the set that the fewest other watches use.
     fn tags_for(&self, query: &Query) -> Vec<Tag> {
-        let crowd = |tag: &Tag| self.by_tag.get(tag).map_or(0, BTreeSet::len);
+        let users = |tag: &Tag| self.by_tag.get(tag).map_or(0, BTreeSet::len);
         let tag = |(key, rank): (&str, &Rank)| Tag::Predicate(key.into(), rank.clone());
         let probe = query.probe();
-        let points = probe.points(&|key, rank| crowd(&tag((key, rank)))).map(|set| set.into_iter().map(tag).collect());
+        let points = probe.points(&|key, rank| users(&tag((key, rank)))).map(|set| set.into_iter().map(tag).collect());
         let filter = query.selection.topic.as_ref().map_or("#", |filter| filter.as_str());
         let levels = Vec::from_iter(filter.split('/').take_while(|level| !matches!(*level, "+" | "#"))).join("/");
         let service = query.service.clone().map(|service| vec![Tag::Service(service)]);
         let choices = service.into_iter().chain(points).chain([vec![Tag::Levels(levels)]]);
-        choices.min_by_key(|tags: &Vec<Tag>| tags.iter().map(crowd).sum::<usize>()).unwrap_or_default()
+        choices.min_by_key(|tags: &Vec<Tag>| tags.iter().map(users).sum::<usize>()).expect("the levels are a choice")
     }
 
-    /// Whether it was there.
+    /// Returns whether the watch was there.
     pub(crate) fn remove(&mut self, key: &K) -> bool {
         let Some((_, tags)) = self.queries.remove(key) else { return false };
         for tag in tags {
@@ -70,12 +70,12 @@ impl<K: Ord + Clone> Watches<K> {
     }
 
     pub(crate) fn matching(&self, owner: &ProviderName, listing: &Listing) -> Vec<(K, &Query)> {
-        let candidates = self.candidates(listing).into_iter().filter_map(|key| Some((key, &self.queries.get(key)?.0)));
+        let candidates = self.candidates(listing).into_iter().map(|key| (key, &self.queries[key].0));
         candidates.filter(|(_, query)| query.matches(owner, listing)).map(|(key, query)| (key.clone(), query)).collect()
     }
 
     pub(crate) fn candidates(&self, listing: &Listing) -> BTreeSet<&K> {
-        if listing.is_blurred() || self.queries.is_empty() {
+        if listing.has_unknown_predicates() || self.queries.is_empty() {
             return self.queries.keys().collect();
         }
         let starts = listing

@@ -277,6 +277,7 @@ impl World {
         let Some(provider) = &mut host.provider else { return };
         host.inputs.drain(..).for_each(|input| provider.handle(clocks, input));
         provider.turn(clocks);
+        provider.check_invariants();
         while let Some(output) = self.hosts[id].provider.as_mut().and_then(|provider| provider.poll()) {
             self.act(id, output);
         }

@@ -1,15 +1,15 @@
-//! From a driver's clocks to a provider's: its running time, and whether its wall clock can be believed.
+//! Derives the provider's running time from the driver's clocks, and judges whether the wall clock can be trusted.
 
 use std::time::Duration;
 
 use hourglass_model::Timestamp;
 use hourglass_model::time::{Now, Time};
 
-use crate::seam::Clocks;
+use crate::driver::Clocks;
 
 /// The start of 2025. No Hourglass ran before, so an earlier reading is a clock that was never set.
 const EARLIEST_WALL: Timestamp = Timestamp::from_micros(1_735_689_600_000_000);
-/// An edge that differs from its core by more than this is taken to be the one that is wrong.
+/// If an edge's clock differs from its core's by more than this, the edge's is assumed to be wrong.
 const TOLERATED_SKEW: Duration = Duration::from_secs(5 * 60);
 
 pub(crate) struct Clock {
@@ -21,7 +21,7 @@ pub(crate) struct Clock {
 }
 
 impl Clock {
-    /// Running time goes on from just after the last moment that was written down.
+    /// Running time continues from just after the last time that was saved.
     pub(crate) fn resume(recorded: Time, clocks: Clocks, is_core: bool) -> Clock {
         Clock { origin: recorded + Duration::from_micros(1) - clocks.uptime, reference: None, is_core }
     }
@@ -40,7 +40,7 @@ impl Clock {
     }
 }
 
-/// What an edge's clocks read at the moment that it hears its home core's.
+/// An edge's `now`, judged against the wall clock that its home core has just sent.
 pub(crate) fn compared_with(now: Now, core_wall: Timestamp) -> Now {
     judge(now.time, now.wall, if_ever_set(core_wall), false)
 }

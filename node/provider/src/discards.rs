@@ -32,7 +32,7 @@ struct Slot {
     items: u64,
     /// The reports that had no count.
     uncounted: u64,
-    /// These three are from the latest report.
+    /// `time`, `detail` and `key` are from the latest report.
     time: Timestamp,
     detail: Option<String>,
     key: Option<String>,
@@ -58,7 +58,8 @@ impl Discards {
             return None;
         }
         let index = self.slot_for(clip(&discard.source), clip(&discard.reason));
-        let (slot, key) = (&mut self.slots[index], discard.key.as_deref().map(clip));
+        let slot = &mut self.slots[index];
+        let key = discard.key.as_deref().map(clip);
         if key.is_some() && key == slot.key {
             return None;
         }
@@ -67,7 +68,9 @@ impl Discards {
             Some(count) => slot.items = slot.items.saturating_add(count),
             None => slot.uncounted = slot.uncounted.saturating_add(1),
         }
-        (slot.time, slot.detail, slot.key) = (now, discard.detail.as_deref().map(clip), key);
+        slot.time = now;
+        slot.detail = discard.detail.as_deref().map(clip);
+        slot.key = key;
         if !was_warned_of {
             tracing::warn!("{}", slot.warning());
         }
@@ -146,7 +149,7 @@ impl Slot {
     }
 }
 
-/// Bounds a text from a client, and keeps it to one line.
+/// Shortens a client's text, and puts it on one line.
 fn clip(text: &str) -> String {
     let mut characters = text.trim().chars().map(|it| if it.is_control() { ' ' } else { it });
     let mut clipped = String::from_iter(characters.by_ref().take(MAX_TEXT_CHARS));

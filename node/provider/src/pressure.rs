@@ -6,7 +6,7 @@ use hourglass_model::{format_duration, format_size};
 
 use crate::api::{BufferView, HolderView, KeysView, UnreadView};
 
-/// `is_refusing` is whether a producer has lately been refused.
+/// `is_refusing` is whether a producer has recently been refused.
 pub(crate) fn buffer_warning(buffer: &BufferView, is_refusing: bool) -> Option<String> {
     if !is_refusing && buffer.held_bytes < buffer.limit_bytes / 2 {
         return None;
@@ -21,7 +21,7 @@ pub(crate) fn buffer_warning(buffer: &BufferView, is_refusing: bool) -> Option<S
     let unread = buffer.unread.first();
     let circuit = buffer.held_by.first().filter(|circuit| unread.is_none_or(|unread| circuit.bytes >= unread.bytes));
     let cause = circuit.map(circuit_cause).or_else(|| unread.map(unread_cause));
-    // With no cause and little held, it has drained since the last refusal.
+    // If no circuit or producer holds anything and the buffer is under half full, it has drained since the refusal.
     let operators = || {
         (buffer.held_bytes >= buffer.limit_bytes / 2)
             .then(|| "operators' state holds it; raise --buffer-limit".to_owned())
@@ -83,7 +83,8 @@ mod tests {
             manager: "hospital".parse().unwrap(),
             bytes: circuit_bytes,
         };
-        let (service, topic) = ("cam".parse().unwrap(), "video".parse().unwrap());
+        let service = "cam".parse().unwrap();
+        let topic = "video".parse().unwrap();
         BufferView {
             used_bytes: 1000,
             limit_bytes: 1000,

@@ -2,7 +2,7 @@
 
 use sha2::{Digest, Sha256};
 
-/// SHA-256 of the seed and a counter: as hard to guess as the seed is, whatever has been drawn before.
+/// Each value is the SHA-256 of the seed and a counter, so earlier values do not help to guess later ones.
 pub(crate) struct Random {
     seed: [u8; 32],
     drawn: u64,
@@ -25,7 +25,7 @@ impl Random {
     }
 }
 
-/// What is kept in place of a secret.
+/// The hash that is stored in place of a secret.
 pub(crate) fn digest(secret: &[u8]) -> [u8; 32] {
     Sha256::digest(secret).into()
 }

@@ -19,7 +19,8 @@ pub struct Settings {
     /// The name of a founder that was given none.
     pub default_name: ProviderName,
     pub join: Option<Invite>,
-    /// How long this provider keeps its part of a silent circuit and, on an edge, how long others remember it.
+    /// How long this provider keeps its fragment of a circuit whose manager is silent. On an edge, it is also how long
+    /// others remember the edge while it is away.
     pub max_disconnect: Option<Duration>,
     pub retain: Duration,
     pub buffer_limit: u64,
@@ -55,7 +56,8 @@ impl Settings {
         }
     }
 
-    /// Zero means "always there" on a core, which then waits for others as long as an edge does by default.
+    /// The effective `max_disconnect`. A core may set zero, for "always connected"; it then waits for other providers
+    /// as long as an edge does by default.
     pub(crate) fn grace(&self) -> Duration {
         self.max_disconnect.filter(|interval| !interval.is_zero()).unwrap_or(DAY)
     }

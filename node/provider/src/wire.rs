@@ -1,4 +1,4 @@
-//! The messages on a link. The first byte says whether the rest is a flow's message, or one of these in MessagePack.
+//! The messages on a link. The first byte says whether a flow message follows, or a [`Control`] in MessagePack.
 
 use std::time::Duration;
 
@@ -12,8 +12,8 @@ use hourglass_services::layer::{Holdings, ModulePiece, OwedFlows};
 use serde::{Deserialize, Serialize};
 
 use crate::api::DrainView;
+use crate::driver::PublicKey;
 use crate::membership::{Digests, Grant, Member, Revocation, Secret};
-use crate::seam::PublicKey;
 use crate::starts::{KnownStarts, Start};
 
 const FLOW: u8 = 0;
@@ -28,21 +28,27 @@ pub(crate) enum Message {
 pub(crate) enum Control {
     /// The dialer's first message.
     Hello(Box<Greeting>),
-    /// The answer, with the new grant if an invite was taken.
+    /// The reply to `Hello`, with the new grant if an invite was redeemed.
     Welcome(Box<Greeting>, Option<Grant>),
-    /// The link ends after this.
+    /// The sender closes the connection after this.
     Refuse(Box<Rejection>),
     Members(Vec<Member>),
     Registry(hourglass_registry::Message),
-    Letter(Box<Letter>),
-    /// An edge asks its home how long ago every member had last heard what it announced. No answer means never.
-    RollCall,
-    Roll(Duration),
-    /// This member would forget, in a crash, the producers that it has lately found. Only for a peer whose greeting had digests.
+    #[serde(rename = "Letter")]
+    Routed(Box<Routed>),
+    /// An edge asks its home for the seen-by-all watermark: the moment up to which every member has seen what the edge
+    /// announced. The home does not reply if there is no such moment.
+    #[serde(rename = "RollCall")]
+    AskWatermark,
+    /// The age of the seen-by-all watermark.
+    #[serde(rename = "Roll")]
+    Watermark(Duration),
+    /// This member's disk is failing, so a crash would make it forget the producers that it found recently.
+    ///
+    /// This message and the next two are sent only to a peer whose greeting had `revocations`.
     FailingDisk(ProviderName),
-    /// Whether an edge's home is linked to every other core, as a new home is taken to be. Only for such a peer too.
+    /// Whether an edge's home is linked to every other core. The edge assumes so until it is told otherwise.
     ReachesEveryCore(bool),
-    /// Only for a peer whose greeting had digests.
     Revocations(Vec<Revocation>),
 }
 
@@ -51,22 +57,23 @@ pub(crate) struct Greeting {
     pub(crate) network: PublicKey,
     pub(crate) chain: Vec<Grant>,
     pub(crate) invite: Option<(ProviderName, Secret)>,
-    /// Fresh at each start, which tells a second running copy from a new connection of the same one.
+    /// Random for each start, which tells a second running copy from a new connection of the same copy.
     pub(crate) instance: u64,
     pub(crate) wall: Timestamp,
     pub(crate) max_disconnect: Duration,
-    /// Absent from a release that keeps no signed revocations.
+    /// Absent if the sender's release keeps no signed revocations.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) revocations: Option<Digests>,
-    /// The sender has been told that it is revoked. A restored core may no longer know.
+    /// The sender has been told that it is revoked. A core that was restored from a backup may not know that.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) is_revoked: bool,
-    /// The sender's present start, and the last of the receiver's that it knows of.
+    /// The sender's current start.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) start: Option<Start>,
+    /// The latest starts of the receiver that the sender knows of.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) your_starts: Option<KnownStarts>,
-    /// With a grant: the receiver's name had a member before it.
+    /// Sent with a grant, if an earlier member had the receiver's name.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) you_replace_member: bool,
 }
@@ -74,42 +81,51 @@ pub(crate) struct Greeting {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Rejection {
     pub(crate) reason: String,
-    /// Otherwise, asking again soon may do.
-    pub(crate) lasting: bool,
+    /// If false, trying again soon may succeed.
+    #[serde(rename = "lasting")]
+    pub(crate) is_permanent: bool,
     /// The refused member's record, if it is revoked. A revoked core passes that on, so that its edges leave it.
     pub(crate) revocation: Option<Member>,
 }
 
-/// Between a manager and a provider on one of its circuits, by way of their cores. An edge's core vouches for `from`.
+/// A message between any two providers, which their cores forward. An edge's home core checks `from`.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Letter {
+pub(crate) struct Routed {
     pub(crate) from: ProviderName,
     pub(crate) to: ProviderName,
-    pub(crate) text: Text,
+    #[serde(rename = "text")]
+    pub(crate) body: Body,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Text {
+pub(crate) enum Body {
+    /// From a circuit's manager to a host of one of its fragments.
     Order(Order),
+    /// From a host to the manager.
     Report(Report),
-    Inquiry(Vec<(CircuitId, Holdings)>),
-    Verdict {
+    /// A host asks a manager which of these circuits still exist.
+    #[serde(rename = "Inquiry")]
+    LivenessCheck(Vec<(CircuitId, Holdings)>),
+    #[serde(rename = "Verdict")]
+    LivenessReply {
         alive: Vec<CircuitId>,
         gone: Vec<CircuitId>,
     },
-    Sounding(Sounding),
+    #[serde(rename = "Sounding")]
+    SurveyReply(Sounding),
+    /// Asks for the piece of a Wasm module that begins at `offset`.
     Fetch {
         hash: String,
         offset: u64,
     },
     Module(ModulePiece),
-    /// From a core: begin to drain, or stop.
+    /// From a core: start draining if true, and stop if false.
     Drain(bool),
-    /// `None` is said for a provider that is out of reach.
+    /// A provider on the route sends `None` on behalf of one that it cannot reach.
     Drained(Option<DrainView>),
-    /// From a core that is about to revoke this member.
+    /// From a core that is about to revoke the receiver: which flows has the receiver yet to finish?
     AskOwed,
-    /// `None` is said for a member that is out of reach, and by one that owes too many flows to list.
+    /// `None` if the member cannot be reached, or owes too many flows to list.
     Owed(Option<OwedFlows>),
 }
 
@@ -133,12 +149,12 @@ impl Message {
         }
     }
 
-    /// The moment in it that each hop must restate in the next one's clock.
+    /// The time in this message that each hop must convert to the next hop's clock.
     pub(crate) fn birth_mut(&mut self) -> Option<&mut Birth> {
         match self {
             Message::Flow(message) => message.as_open().map(|open| &mut open.birth),
-            Message::Control(Control::Letter(letter)) => match &mut letter.text {
-                Text::Order(Order::Assign(assignment)) => Some(&mut assignment.share.birth),
+            Message::Control(Control::Routed(routed)) => match &mut routed.body {
+                Body::Order(Order::Assign(assignment)) => Some(&mut assignment.share.birth),
                 _ => None,
             },
             Message::Control(_) => None,
@@ -149,16 +165,18 @@ impl Message {
 impl Control {
     pub(crate) fn lane(&self) -> Lane {
         match self {
-            Control::Registry(_) | Control::RollCall | Control::Roll(_) | Control::FailingDisk(_) => Lane::Directory,
-            Control::Letter(letter) if matches!(letter.text, Text::Module(_)) => Lane::Normal,
-            // A member's record must not arrive after an opening that its key is needed to check.
+            Control::Registry(_) | Control::AskWatermark | Control::Watermark(_) | Control::FailingDisk(_) => {
+                Lane::Directory
+            }
+            Control::Routed(routed) if matches!(routed.body, Body::Module(_)) => Lane::Normal,
+            // A member's record must arrive before any flow opening whose signature is checked with that member's key.
             Control::Members(_)
             | Control::ReachesEveryCore(_)
             | Control::Revocations(_)
             | Control::Hello(_)
             | Control::Welcome(..)
             | Control::Refuse(_)
-            | Control::Letter(_) => Lane::Control,
+            | Control::Routed(_) => Lane::Control,
         }
     }
 }
@@ -167,12 +185,13 @@ impl Control {
 mod tests {
     use super::*;
 
-    /// Captured from running providers, one of each shape that they sent. Each follows its length, in four bytes.
+    /// One message of each shape, captured from running providers. Each has a four-byte length prefix.
     const FORMAT_1: &[u8] = include_bytes!("../fixtures/messages-1.bin");
 
     #[test]
     fn messages_of_the_first_format_are_read_and_written_back_the_same() {
-        let (mut rest, mut count) = (Bytes::from_static(FORMAT_1), 0);
+        let mut rest = Bytes::from_static(FORMAT_1);
+        let mut count = 0;
         while !rest.is_empty() {
             let length = bytes::Buf::get_u32_le(&mut rest);
             let sent = rest.split_to(length as usize);

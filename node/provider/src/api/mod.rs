@@ -15,7 +15,7 @@ use hourglass_model::{LeaseTerm, Predicates, ProviderName, ServiceName, Topic, T
 pub use hourglass_services::ServiceRole;
 pub use hourglass_services::layer::ClaimsReport;
 
-use crate::seam::PublicKey;
+use crate::driver::PublicKey;
 use crate::settings::Role;
 use crate::tokens::Scope;
 pub use caller::Caller;

@@ -1,20 +1,72 @@
 //! Why a request was refused.
 
+use hourglass_circuit_manager::{MoveError, SetupError};
 use hourglass_model::Faults;
+use hourglass_services::layer::{Full, OffsetError};
 
-/// `detail` names the cause and the mend.
+/// `detail` gives the cause and the fix.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{detail}")]
 pub struct Problem {
     pub kind: ProblemKind,
     pub detail: String,
-    /// Where in a text the cause lies, if it is in one.
+    /// The positions of the errors, if the request held HCDL or SQL.
     pub faults: Option<Faults>,
 }
 
 impl From<Faults> for Problem {
     fn from(faults: Faults) -> Problem {
         Problem { kind: ProblemKind::Invalid, detail: faults.to_string(), faults: Some(faults) }
+    }
+}
+
+impl From<Full> for Problem {
+    fn from(full: Full) -> Problem {
+        ProblemKind::Full.because(full.to_string())
+    }
+}
+
+impl From<OffsetError> for Problem {
+    fn from(error: OffsetError) -> Problem {
+        let kind = match error {
+            OffsetError::NoInbox => ProblemKind::NotFound,
+            OffsetError::Freed(_) => ProblemKind::Gone,
+            OffsetError::PastEnd { .. } | OffsetError::BadLogName => ProblemKind::Invalid,
+            OffsetError::OtherLog(_) => ProblemKind::Conflict,
+            OffsetError::Disk(_) => ProblemKind::Unavailable,
+        };
+        kind.because(error.to_string())
+    }
+}
+
+impl From<SetupError> for Problem {
+    fn from(error: SetupError) -> Problem {
+        let kind = match error {
+            SetupError::UnknownAddress(_)
+            | SetupError::NoMatch { .. }
+            | SetupError::Host { .. }
+            | SetupError::NoModule(_)
+            | SetupError::NoPlace(_) => ProblemKind::NoMatch,
+            SetupError::ConsumerElsewhere { .. } | SetupError::Contradiction(_) | SetupError::TooManyNeeds(_) => {
+                ProblemKind::Invalid
+            }
+            SetupError::NotAllowed { .. } => ProblemKind::Forbidden,
+            SetupError::Unreachable(_) => ProblemKind::Unavailable,
+            SetupError::Deleted => ProblemKind::Conflict,
+        };
+        kind.because(error.to_string())
+    }
+}
+
+impl From<MoveError> for Problem {
+    fn from(error: MoveError) -> Problem {
+        let kind = match error {
+            MoveError::NoOperator(_) => ProblemKind::NotFound,
+            MoveError::NotAllowed(_) => ProblemKind::Forbidden,
+            MoveError::Refused(_) => ProblemKind::Conflict,
+            MoveError::Unavailable(_) => ProblemKind::Unavailable,
+        };
+        kind.because(error.to_string())
     }
 }
 
@@ -32,7 +84,7 @@ pub enum ProblemKind {
     KeyReused,
     /// Worth trying again: something that is needed is out of reach, or the provider is stopping.
     Unavailable,
-    /// The buffer or the disk.
+    /// The buffer or the disk is full.
     Full,
 }
 

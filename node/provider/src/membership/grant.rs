@@ -1,11 +1,11 @@
-//! A core's signed word that a key is the member of some name.
+//! A grant is a certificate, signed by a core, that binds a member's name and role to a key.
 
 use bytes::Bytes;
 use ed25519_dalek::{Signature, Signer as _, SigningKey, VerifyingKey};
 use hourglass_model::ProviderName;
 use serde::{Deserialize, Serialize};
 
-use crate::seam::PublicKey;
+use crate::driver::PublicKey;
 use crate::settings::Role;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,19 +28,19 @@ impl Grant {
         version: u64,
     ) -> Grant {
         let unsigned = Grant { name, role, key, version, signature: Bytes::new() };
-        Grant { signature: signer.sign(&unsigned.claim(network)), ..unsigned }
+        Grant { signature: signer.sign(&unsigned.signed_bytes(network)), ..unsigned }
     }
 
     pub(crate) fn is_signed_by(&self, issuer: PublicKey, network: PublicKey) -> bool {
-        verify(issuer, &self.claim(network), &self.signature)
+        verify(issuer, &self.signed_bytes(network), &self.signature)
     }
 
-    /// Whether its signature has a signature's length, whoever made it.
+    /// Checks only the length of the signature, not who made it.
     pub(super) fn is_well_formed(&self) -> bool {
         self.signature.len() == Signature::BYTE_SIZE
     }
 
-    pub(super) fn claim(&self, network: PublicKey) -> Vec<u8> {
+    pub(super) fn signed_bytes(&self, network: PublicKey) -> Vec<u8> {
         let role = [u8::from(self.role == Role::Core)];
         [
             b"hourglass grant\0",
@@ -66,19 +66,19 @@ impl Signer {
         PublicKey(self.0.verifying_key().to_bytes())
     }
 
-    pub(crate) fn sign(&self, claim: &[u8]) -> Bytes {
-        Bytes::copy_from_slice(&self.0.sign(claim).to_bytes())
+    pub(crate) fn sign(&self, bytes: &[u8]) -> Bytes {
+        Bytes::copy_from_slice(&self.0.sign(bytes).to_bytes())
     }
 }
 
-/// The key that peers will know the holder of this secret by.
+/// The public key that belongs to a secret key. Peers identify a provider by it.
 pub fn public_key(secret_key: &[u8; 32]) -> PublicKey {
     Signer::new(secret_key).key()
 }
 
-pub(crate) fn verify(key: PublicKey, claim: &[u8], signature: &[u8]) -> bool {
+pub(crate) fn verify(key: PublicKey, bytes: &[u8], signature: &[u8]) -> bool {
     let (Ok(key), Ok(signature)) = (VerifyingKey::from_bytes(&key.0), Signature::from_slice(signature)) else {
         return false;
     };
-    key.verify_strict(claim, &signature).is_ok()
+    key.verify_strict(bytes, &signature).is_ok()
 }

@@ -1,35 +1,36 @@
-//! Who this provider is, and how that follows from its data directory and its settings.
+//! This provider's name, role and grants, as derived from its data directory and its settings.
 
 use hourglass_model::ProviderName;
 use hourglass_storage::{Rollback, Storage, Table};
 use serde::{Deserialize, Serialize};
 
 use super::{Grant, Invite, Signer};
+use crate::driver::PublicKey;
 use crate::random::digest;
-use crate::seam::PublicKey;
 use crate::settings::{Role, Settings, StartError};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Identity {
-    pub(crate) name: ProviderName,
-    pub(crate) role: Role,
-    pub(crate) network: PublicKey,
+    pub(super) name: ProviderName,
+    pub(super) role: Role,
+    pub(super) network: PublicKey,
     /// From the founder's grant to our own. Empty until we are first admitted.
-    pub(crate) chain: Vec<Grant>,
-    /// An invite that has yet to be taken.
+    pub(super) chain: Vec<Grant>,
+    /// An invite that no core has accepted yet.
     pending: Option<String>,
     used_invites: Vec<[u8; 32]>,
-    /// The core that admitted us, and where our invite said that it is. A crash may come before it has told us more.
-    pub(crate) issuer: Option<(PublicKey, Vec<String>)>,
+    /// The core that admitted us, with the addresses from our invite. They are kept because we may crash before that
+    /// core has sent its current addresses.
+    pub(super) issuer: Option<(PublicKey, Vec<String>)>,
     /// The core that an edge last used.
-    pub(crate) home: Option<ProviderName>,
-    /// Its name had another member before, whose circuits may still be running.
+    pub(super) home: Option<ProviderName>,
+    /// An earlier member had this name, and its circuits may still be running.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub(crate) replaces_member: bool,
+    pub(super) replaces_member: bool,
 }
 
 impl Identity {
-    /// Changes nothing on disk.
+    /// Works out the identity to run under, without changing anything on disk.
     pub(crate) fn establish(storage: &Storage, settings: &Settings, signer: &Signer) -> Result<Identity, StartError> {
         let stored: Option<Identity> =
             Table::Identity.get(storage, []).map_err(|error| StartError::Storage(error.to_string()))?;
@@ -43,7 +44,7 @@ impl Identity {
             stored.as_ref().is_none_or(|stored| !stored.used_invites.contains(&digest(&invite.secret)))
         };
         let identity = match (settings.join.as_ref().filter(is_unused), stored) {
-            // Founding a network would cut a former member off from its own for good.
+            // Founding a new network would cut a former member off from its old network for good.
             (None, None) if storage.rollback() == Some(Rollback::Damaged) && settings.name.is_none() => {
                 return Err(StartError::Storage(
                     "damage has destroyed this node's membership, and `hourglass salvage` cannot bring it back; \
@@ -51,8 +52,8 @@ impl Identity {
                         .into(),
                 ));
             }
-            (None, None) => Identity::found(settings.name.as_ref().unwrap_or(&settings.default_name), signer),
-            // A member that was offered a fresh invite, and is now started without it, stays what it was.
+            (None, None) => Identity::founder(settings.name.as_ref().unwrap_or(&settings.default_name), signer),
+            // A member that once got a fresh invite, and is started without it, keeps its old grant.
             (None, Some(stored)) => {
                 Identity { pending: stored.pending.clone().filter(|_| stored.chain.is_empty()), ..stored }
             }
@@ -76,12 +77,12 @@ impl Identity {
         Ok(identity)
     }
 
-    fn found(name: &ProviderName, signer: &Signer) -> Identity {
-        let (name, role, network) = (name.clone(), Role::Core, signer.key());
-        let chain = vec![Grant::issue(signer, network, name.clone(), role, network, 1)];
+    fn founder(name: &ProviderName, signer: &Signer) -> Identity {
+        let network = signer.key();
+        let chain = vec![Grant::issue(signer, network, name.clone(), Role::Core, network, 1)];
         Identity {
-            name,
-            role,
+            name: name.clone(),
+            role: Role::Core,
             network,
             chain,
             pending: None,
@@ -108,11 +109,14 @@ impl Identity {
     }
 
     fn invited_again(self, invite: &Invite) -> Result<Identity, StartError> {
-        let clash = match () {
-            () if invite.network != self.network => "is for another network".to_owned(),
-            () if invite.name != self.name => format!("is for `{}`", invite.name),
-            () if invite.role != self.role => "is for another role".to_owned(),
-            () => return Ok(Identity { pending: Some(invite.to_string()), ..self }),
+        let clash = if invite.network != self.network {
+            "is for another network".to_owned()
+        } else if invite.name != self.name {
+            format!("is for `{}`", invite.name)
+        } else if invite.role != self.role {
+            "is for another role".to_owned()
+        } else {
+            return Ok(Identity { pending: Some(invite.to_string()), ..self });
         };
         Err(StartError::Settings(format!(
             "this data directory belongs to the member `{}`, and the invite {clash}; leave --join out, or give a new --data-dir",
@@ -120,24 +124,41 @@ impl Identity {
         )))
     }
 
+    pub(crate) fn name(&self) -> &ProviderName {
+        &self.name
+    }
+
+    pub(crate) fn role(&self) -> Role {
+        self.role
+    }
+
+    pub(crate) fn chain(&self) -> &[Grant] {
+        &self.chain
+    }
+
+    pub(crate) fn replaces_member(&self) -> bool {
+        self.replaces_member
+    }
+
     pub(crate) fn pending_invite(&self) -> Option<Invite> {
         self.pending.as_ref()?.parse().ok()
     }
 
-    pub(crate) fn admitted(&mut self, chain: Vec<Grant>) {
+    pub(super) fn admitted(&mut self, chain: Vec<Grant>) {
         self.used_invites.extend(self.pending_invite().map(|invite| digest(&invite.secret)));
         self.issuer = self.pending_invite().map(|invite| (invite.issuer, invite.addresses));
-        (self.chain, self.pending) = (chain, None);
+        self.chain = chain;
+        self.pending = None;
     }
 
-    /// Whether the storage still has the grant from before a revocation.
+    /// Whether this provider was readmitted, while the storage still has its grant from before the revocation.
     pub(crate) fn is_readmission_unsaved(&self, storage: &Storage) -> bool {
         let stored: Option<Identity> = Table::Identity.get(storage, []).ok().flatten();
         stored.is_some_and(|stored| !stored.chain.is_empty() && stored.chain != self.chain)
     }
 
-    /// A new grant goes into the snapshot at once, so that the membership outlasts the loss of a journal.
-    pub(crate) fn save(&self, storage: &mut Storage) {
+    /// A new grant is checkpointed at once, so that the membership survives the loss of the journal.
+    pub(super) fn save(&self, storage: &mut Storage) {
         let stored: Option<Identity> = Table::Identity.get(storage, []).ok().flatten();
         Table::Identity.put(storage, [], self);
         if stored.is_none_or(|stored| stored.chain != self.chain) {

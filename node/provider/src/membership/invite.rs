@@ -10,9 +10,10 @@ use std::str::FromStr;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use hourglass_model::ProviderName;
+use hourglass_storage::{Storage, Table};
 use serde::{Deserialize, Serialize};
 
-use crate::seam::PublicKey;
+use crate::driver::PublicKey;
 use crate::settings::Role;
 
 const PREFIX: &str = "hg1";
@@ -39,25 +40,31 @@ pub enum InviteError {
     Damaged,
 }
 
-/// The latest invite for one name. Only the core that issued it can take it.
+/// The latest invite for one name. Only the core that issued it can redeem it.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct IssuedInvite {
-    pub(crate) digest: [u8; 32],
-    pub(crate) role: Role,
+pub(super) struct IssuedInvite {
+    pub(super) digest: [u8; 32],
+    pub(super) role: Role,
     /// A revocation of the name that is later than this also cancels the invite.
-    pub(crate) revoked_through: u64,
-    /// The key that it admitted may show it again, since its first welcome may have been lost.
-    pub(crate) used_by: Option<PublicKey>,
-    /// The version of the name's grant at the time, and the run of the core. If a later run finds a later grant of its
-    /// own making, the invite was used or replaced in a history that a restore has undone.
+    pub(super) revoked_through: u64,
+    /// The key that redeemed the invite. That key may redeem it again, since its first welcome may have been lost.
+    pub(super) used_by: Option<PublicKey>,
+    /// The version of the name's grant when the invite was issued, and the instance of the issuing core. If another
+    /// instance finds a later grant signed by this core, the invite was used or replaced before a restore.
     #[serde(default)]
-    pub(crate) issued_after: Option<(u64, u64)>,
+    pub(super) issued_after: Option<(u64, u64)>,
+}
+
+impl IssuedInvite {
+    pub(super) fn load(name: &ProviderName, storage: &Storage) -> Option<IssuedInvite> {
+        Table::Invite.get(storage, name.as_str()).ok().flatten()
+    }
 }
 
 impl fmt::Display for Invite {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (role, words) =
-            ([u8::from(self.role == Role::Core)], format!("{} {}", self.name, self.addresses.join(" ")));
+        let role = [u8::from(self.role == Role::Core)];
+        let words = format!("{} {}", self.name, self.addresses.join(" "));
         let mut bytes = [&self.network.0[..], &self.issuer.0, &self.secret, &role, words.as_bytes()].concat();
         bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
         write!(out, "{PREFIX}{}", URL_SAFE_NO_PAD.encode(bytes))
@@ -74,7 +81,7 @@ impl fmt::Debug for Invite {
 impl FromStr for Invite {
     type Err = InviteError;
 
-    /// A long line gets wrapped and quoted on its way through mail and chat, so white space and quotes are passed over.
+    /// A long line gets wrapped and quoted on its way through mail and chat, so white space and quotes are ignored.
     fn from_str(text: &str) -> Result<Invite, InviteError> {
         let text: String = text.chars().filter(|c| !c.is_whitespace() && !"\"'`\u{feff}".contains(*c)).collect();
         let encoded = text.strip_prefix(PREFIX).ok_or(InviteError::NotOne)?;
@@ -105,10 +112,14 @@ mod tests {
 
     #[test]
     fn an_invite_survives_wrapping_and_shows_when_it_is_cut_short() {
-        let (network, issuer, addresses) =
-            (PublicKey([1; 32]), PublicKey([2; 32]), vec!["core.example:16800".to_owned()]);
-        let invite =
-            Invite { network, issuer, secret: [3; 16], role: Role::Edge, name: "amb-7".parse().unwrap(), addresses };
+        let invite = Invite {
+            network: PublicKey([1; 32]),
+            issuer: PublicKey([2; 32]),
+            secret: [3; 16],
+            role: Role::Edge,
+            name: "amb-7".parse().unwrap(),
+            addresses: vec!["core.example:16800".to_owned()],
+        };
         let line = invite.to_string();
         assert_eq!(format!("\"{}\r\n {}\"\n", &line[..70], &line[70..]).parse(), Ok(invite));
         for length in PREFIX.len()..line.len() {

@@ -2,7 +2,7 @@
 //!
 //! Each provider signs what it has revoked: its tokens and unused invites and, on a core, every member that it knows
 //! to be revoked or to have a new key. Its peers keep a copy. When a link comes up, the greetings carry digests, and
-//! records travel only if those differ. A signature shows who said it, so a peer can return a record but not invent one.
+//! records travel only if those differ. Records are signed, so a peer can return one but cannot invent one.
 
 use std::collections::BTreeMap;
 
@@ -13,8 +13,8 @@ use hourglass_storage::{Storage, Table};
 use serde::{Deserialize, Serialize};
 
 use super::{Grant, Signer, verify};
+use crate::driver::PublicKey;
 use crate::random::digest;
-use crate::seam::PublicKey;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Revocation {
@@ -27,21 +27,22 @@ pub(crate) struct Revocation {
 pub(crate) enum Subject {
     /// The member's latest grant, which replaces its earlier keys, and how far its grants are revoked.
     Member { grant: Grant, revoked_through: u64 },
-    /// A token or an invite of the issuer's, by a hash of its digest.
+    /// One of the issuer's tokens or invites, identified by a hash of its digest.
     Secret(Bytes),
 }
 
-/// What a provider holds, as it tells a peer in its greeting.
+/// Hashes of the revocations that a provider holds, which it sends in its greeting.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Digests {
-    /// Of the revocations that it signed, and of those that the peer signed.
-    pub(crate) own: u64,
-    pub(crate) peers: u64,
-    /// Of the members that it knows to have been revoked.
-    pub(crate) members: u64,
+    /// The revocations that the sender signed.
+    pub(super) own: u64,
+    /// The revocations that the receiver signed.
+    pub(super) peers: u64,
+    /// The members that the sender knows to have been revoked.
+    pub(super) members: u64,
 }
 
-/// An issuer has one record of each of these.
+/// The key of a record. An issuer has at most one record in each slot.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 enum Slot {
     Member(ProviderName),
@@ -82,10 +83,10 @@ impl Subject {
         }
     }
 
-    fn claim(&self, network: PublicKey) -> Vec<u8> {
+    fn signed_bytes(&self, network: PublicKey) -> Vec<u8> {
         let subject = match self {
             Subject::Member { grant, revoked_through } => {
-                [b"m", &revoked_through.to_le_bytes()[..], &grant.claim(network)].concat()
+                [b"m", &revoked_through.to_le_bytes()[..], &grant.signed_bytes(network)].concat()
             }
             Subject::Secret(hash) => [b"s", &hash[..]].concat(),
         };
@@ -96,7 +97,9 @@ impl Subject {
 impl Revocations {
     pub(crate) fn load(network: PublicKey, storage: &Storage) -> Result<Revocations, Garbled> {
         let mut revocations = Revocations { network, by_issuer: BTreeMap::new() };
-        Table::Revocation.all(storage)?.into_iter().for_each(|revocation| revocations.insert(revocation));
+        for revocation in Table::Revocation.all(storage)? {
+            revocations.insert(revocation);
+        }
         Ok(revocations)
     }
 
@@ -112,20 +115,21 @@ impl Revocations {
         self.by_issuer.get(&issuer).into_iter().flat_map(|signed| signed.records.values())
     }
 
-    /// Whether the issuer is known to have said this, or something later.
+    /// Whether we hold the issuer's record of this subject, or a later record in the same slot.
     pub(crate) fn covers(&self, issuer: PublicKey, subject: &Subject) -> bool {
         let known = self.by_issuer.get(&issuer).and_then(|signed| signed.records.get(&subject.slot()));
         known.is_some_and(|known| known.subject.rank() >= subject.rank())
     }
 
-    /// Gives nothing if it has been said already.
+    /// Returns `None` if the signer's records already cover the subject.
     pub(crate) fn sign(&mut self, signer: &Signer, subject: Subject, storage: &mut Storage) -> Option<Revocation> {
-        (!self.covers(signer.key(), &subject)).then(|| {
-            let revocation =
-                Revocation { issuer: signer.key(), signature: signer.sign(&subject.claim(self.network)), subject };
-            self.keep(revocation.clone(), storage);
-            revocation
-        })
+        if self.covers(signer.key(), &subject) {
+            return None;
+        }
+        let signature = signer.sign(&subject.signed_bytes(self.network));
+        let revocation = Revocation { issuer: signer.key(), subject, signature };
+        self.keep(revocation.clone(), storage);
+        Some(revocation)
     }
 
     pub(crate) fn is_genuine(&self, Revocation { issuer, subject, signature }: &Revocation) -> bool {
@@ -133,10 +137,10 @@ impl Revocations {
             Subject::Member { grant, .. } => grant.is_well_formed(),
             Subject::Secret(hash) => hash.len() == SECRET_BYTES,
         };
-        is_well_formed && verify(*issuer, &subject.claim(self.network), signature)
+        is_well_formed && verify(*issuer, &subject.signed_bytes(self.network), signature)
     }
 
-    /// It must be genuine, and not yet [covered](Self::covers).
+    /// Stores a revocation, which must be genuine, and not yet [covered](Self::covers).
     pub(crate) fn keep(&mut self, revocation: Revocation, storage: &mut Storage) {
         assert!(!self.covers(revocation.issuer, &revocation.subject), "a record is replaced only by a later one");
         let name = [&revocation.issuer.0[..], &codec::encode(&revocation.subject.slot())].concat();
@@ -145,10 +149,11 @@ impl Revocations {
     }
 
     fn insert(&mut self, revocation: Revocation) {
-        let (network, signed) = (self.network, self.by_issuer.entry(revocation.issuer).or_default());
-        signed.digest ^= short_hash(&revocation.subject.claim(network));
+        let network = self.network;
+        let signed = self.by_issuer.entry(revocation.issuer).or_default();
+        signed.digest ^= short_hash(&revocation.subject.signed_bytes(network));
         if let Some(replaced) = signed.records.insert(revocation.subject.slot(), revocation) {
-            signed.digest ^= short_hash(&replaced.subject.claim(network));
+            signed.digest ^= short_hash(&replaced.subject.signed_bytes(network));
         }
     }
 }
@@ -159,16 +164,9 @@ pub(super) fn short_hash(bytes: &[u8]) -> u64 {
 
 #[cfg(test)]
 mod tests {
-    use hourglass_storage::StorageOptions;
-    use hourglass_storage::memory_disk::MemoryDisk;
-
     use super::*;
     use crate::settings::Role;
-
-    fn storage() -> Storage {
-        let options = StorageOptions { segment_bytes: 1 << 16, checkpoint_bytes: 1 << 20, block_bytes: 4096 };
-        Storage::open(Box::new(MemoryDisk::new()), options, 1).unwrap().0
-    }
+    use crate::testing::storage;
 
     fn member(core: &Signer, name: &str, revoked_through: u64) -> Subject {
         let grant = Grant::issue(core, core.key(), name.parse().unwrap(), Role::Edge, PublicKey([9; 32]), 1);
@@ -177,7 +175,8 @@ mod tests {
 
     #[test]
     fn a_revocation_cannot_be_altered_or_put_in_anothers_name() {
-        let ([core, edge], mut storage) = ([1, 2].map(|byte| Signer::new(&[byte; 32])), storage());
+        let [core, edge] = [1, 2].map(|byte| Signer::new(&[byte; 32]));
+        let mut storage = storage();
         let mut revocations = Revocations::load(core.key(), &storage).unwrap();
         let genuine = revocations.sign(&core, member(&core, "a", 1), &mut storage).unwrap();
         let by_edge = revocations.sign(&edge, member(&core, "b", 1), &mut storage).unwrap();
@@ -198,7 +197,9 @@ mod tests {
         let digest_after = |subjects: &[Subject]| {
             let mut storage = storage();
             let mut revocations = Revocations::load(core.key(), &storage).unwrap();
-            subjects.iter().for_each(|subject| _ = revocations.sign(&core, subject.clone(), &mut storage));
+            for subject in subjects {
+                revocations.sign(&core, subject.clone(), &mut storage);
+            }
             let reloaded = Revocations::load(core.key(), &storage).unwrap().digest_of(core.key());
             assert_eq!(reloaded, revocations.digest_of(core.key()));
             reloaded

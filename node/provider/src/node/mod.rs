@@ -1,242 +1,183 @@
-//! A running provider: its parts, and the turn that carries what each has to say to the others.
+//! A running provider: its parts, and the turn that routes events between them.
+//!
+//! The parts own the state and the rules. [`Node`] lends them to each other and decides the order of effects. Its
+//! methods are in five files, and each file calls only those below it:
+//!
+//! | File | Handles |
+//! |---|---|
+//! | this one | Loading, inputs, the turn, and stopping |
+//! | [`requests`] | Requests of the API |
+//! | [`connections`] | Messages from other providers, and links and members that come and go |
+//! | [`lookups`] | Events of the registry, and the requests that need its answers, such as opening a circuit |
+//! | [`events`] | Events of the service layer and the manager, and replies |
 
-mod admin;
-mod circuit_views;
-mod circuits;
 mod connections;
-mod handshake;
-mod health;
-mod hosting;
-mod letters;
+mod events;
 mod lookups;
-mod members;
-mod operators;
-mod proxies;
-mod queries;
-mod reads;
 mod requests;
-mod revoking;
-mod services;
-mod status;
-mod stopping;
-mod surroundings;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::time::Duration;
 
-use hourglass_circuit_manager::{Manager, Report};
+use hourglass_circuit_manager::{Context, Manager};
 use hourglass_model::codec::Garbled;
 use hourglass_model::time::{Now, Time};
-use hourglass_model::timers::Timers;
-use hourglass_model::{CircuitId, ProviderName, ServiceName, Timestamp};
-use hourglass_registry::{AskId, Found, Registry};
-use hourglass_services::layer::{Event as LayerEvent, ServiceLayer};
-use hourglass_storage::{Commit, Failure, Rollback, Storage, Table};
+use hourglass_registry::Registry;
+use hourglass_services::layer::{Full, ServiceLayer};
+use hourglass_storage::{Failure, Rollback, Storage, Table};
 
-use self::lookups::Lookup;
-use self::reads::WaitingReads;
-use self::requests::Deferred;
-use self::stopping::Stopping;
-use self::surroundings::Surroundings;
-use crate::dialer::Dialer;
-use crate::discards::Discards;
-use crate::links::Links;
-use crate::membership::{Directory, Identity, Signer};
+use crate::clock::Clock;
+use crate::deferred::{AfterSync, Deferred};
+use crate::driver::{Input, Output, Outputs};
+use crate::health::Health;
+use crate::membership::{Membership, Profile};
+use crate::outbox::Outbox;
+use crate::peers::Peers;
+use crate::proxy_health::ProxyHealth;
 use crate::random::Random;
+use crate::requests::{Outcome, out_of_reach, stopping};
 use crate::rollbacks::Rollbacks;
-use crate::seam::{Input, Output, PublicKey, RequestId};
-use crate::settings::{Addresses, Role, Settings};
-use crate::starts::Starts;
+use crate::settings::Settings;
 use crate::tokens::TokenTable;
-use crate::wire::{Control, Message, Text};
+use crate::views::Views;
+use crate::waiting::Waiting;
+use crate::{CHECKED_ENTRIES, members};
 
-/// An idle provider writes its running time down this often, so that restarts do not keep leases alive for ever.
-const CLOCK_RECORD: Duration = Duration::from_secs(10 * 60);
+/// An idle provider saves its running time this often, so that restarts do not keep leases alive for ever.
+const SAVE_CLOCK_INTERVAL: Duration = Duration::from_secs(10 * 60);
 
-/// What a node is made from, the first time and after each failure of its disk.
-pub(crate) struct Outset {
+/// What a node is made from, at the start and after each failure of its journal.
+pub(crate) struct Startup {
     pub(crate) settings: Settings,
-    pub(crate) signer: Signer,
-    pub(crate) identity: Identity,
-    pub(crate) instance: u64,
-    pub(crate) addresses: Addresses,
+    pub(crate) profile: Profile,
+    /// The records of a core's share of the registry.
     pub(crate) share: Vec<Vec<u8>>,
-    /// What recovery found amiss.
-    pub(crate) notes: Vec<String>,
+    /// What was found wrong while recovering the disk.
+    pub(crate) recovery_warnings: Vec<String>,
     pub(crate) rollback: Option<Rollback>,
 }
 
 pub(crate) struct Node {
     settings: Settings,
-    around: Surroundings,
-    instance: u64,
     now: Now,
     random: Random,
 
     layer: ServiceLayer,
     registry: Registry,
     manager: Manager,
-    rollbacks: Rollbacks,
-    starts: Starts,
+
+    membership: Membership,
+    peers: Peers,
+    outbox: Outbox,
+
+    deferred: Deferred,
+    waiting: Waiting,
+    views: Views,
     tokens: TokenTable,
-    links: Links,
-    dialer: Dialer,
-    /// The way to every provider may have changed, or only that to these edges.
-    routes_changed: bool,
-    moved_edges: BTreeSet<ProviderName>,
 
-    /// What this turn's changes must be synced for, and what earlier turns' must.
-    deferred: Vec<Deferred>,
-    unsynced: VecDeque<(Commit, Deferred)>,
-    reads: WaitingReads,
-    /// New services that are not yet on disk. A listing that a power cut left without its service would look like a loss.
-    unlisted: BTreeSet<ServiceName>,
-    lookups: BTreeMap<AskId, Lookup>,
-    lookup_timers: Timers<AskId>,
-    /// The requests that wait for each circuit's set-up, and whether each is the one that made it.
-    openings: BTreeMap<CircuitId, Vec<(RequestId, bool)>>,
-    /// The requests that wait for a move in each circuit, and for a provider to drain or to stop, until some time.
-    movers: BTreeMap<CircuitId, Vec<RequestId>>,
-    drainers: VecDeque<(Time, ProviderName, bool, RequestId)>,
-    pending_revocations: revoking::PendingRevocations,
-    /// What this turn has to tell each circuit's manager.
-    reports: BTreeMap<(ProviderName, CircuitId), Report>,
-    /// The views that were made here, and the others as the registry last gave them.
-    views: BTreeMap<String, queries::View>,
-    others_views: Vec<Found>,
-    health: health::Health,
-    /// Letters to ourselves.
-    mail: VecDeque<Text>,
+    rollbacks: Rollbacks,
+    proxy_health: ProxyHealth,
+    health: Health,
 
-    notes: Vec<String>,
-    /// What is wrong with the node's own producers and circuits, by their titles.
-    proxy_troubles: BTreeMap<String, String>,
-    discards: Discards,
-    /// Why a core last turned us away, until one takes us.
-    refusal: Option<String>,
-    /// The members of which a second running copy was turned away, and when.
-    twins: BTreeMap<ProviderName, Time>,
-    /// Members that share no wire format with us: when that was last seen, and what to tell the owner.
-    mismatched: BTreeMap<PublicKey, (Time, String)>,
-    home_clock: Option<(Time, Timestamp)>,
-    /// When the manager was last given this provider's round trips.
-    located_at: Option<Time>,
-    record_clock_at: Time,
+    save_clock_at: Time,
     stopping: Option<Stopping>,
-    outputs: VecDeque<Output>,
+    outputs: Outputs,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stopping {
+    /// The replies that wait for a sync are still to be sent.
+    Replying,
+    /// The links are closed, and the last checkpoint is being written.
+    Checkpointing,
+    Done,
 }
 
 impl Node {
-    pub(crate) fn load(outset: &mut Outset, storage: Storage, mut random: Random, now: Now) -> Result<Node, Garbled> {
-        let share = std::mem::take(&mut outset.share);
-        let Outset { settings, signer, identity, addresses, .. } = &*outset;
-        let (me, role) = (identity.name.clone(), identity.role);
-        let (directory, tokens) = (Directory::load(identity.network, &storage)?, TokenTable::load(&storage)?);
-        let discards = Discards::load(&storage)?;
-        let around = Surroundings {
-            identity: identity.clone(),
-            signer: signer.clone(),
-            addresses: addresses.clone(),
-            directory,
-        };
-        let mut layer = ServiceLayer::load(me.clone(), settings.policy(role), storage, now)?;
-        let mut registry = Registry::new(me.clone(), (role == Role::Core).then(|| signer.key().0), now.time);
+    pub(crate) fn load(startup: &mut Startup, storage: Storage, mut random: Random, now: Now) -> Result<Node, Garbled> {
+        let settings = startup.settings.clone();
+        let membership = Membership::load(startup.profile.clone(), &storage)?;
+        let me = membership.name().clone();
+        let tokens = TokenTable::load(&storage)?;
+        let proxy_health = ProxyHealth::load(&storage)?;
+        let mut layer = ServiceLayer::load(me.clone(), settings.policy(membership.role()), storage, now)?;
+        let mut registry = Registry::new(me.clone(), membership.is_core().then(|| membership.key().0), now.time);
         if let Some(core) = registry.core_mut() {
-            share.iter().for_each(|record| core.restore(record));
+            for record in std::mem::take(&mut startup.share) {
+                core.restore(&record);
+            }
         }
-        let manager = Manager::load(me, &mut around.context(now, &mut layer, &mut registry))?;
-        let rollbacks = Rollbacks::load(identity.name.clone(), &mut layer, &mut registry, now.time)?;
-        let starts = Starts::load(layer.storage(), outset.instance)?;
+        let mut context = Context { now, storage: layer.storage(), registry: &mut registry, network: &membership };
+        let manager = Manager::load(me.clone(), &mut context)?;
+        let warnings = startup.recovery_warnings.clone();
+        let rollbacks = Rollbacks::load(&membership, warnings, &mut layer, &mut registry, now.time)?;
         let mut node = Node {
-            settings: settings.clone(),
-            around,
-            instance: outset.instance,
+            peers: Peers::new(membership.role(), settings.grace(), random.number()),
+            settings,
             now,
-            dialer: Dialer::new(role == Role::Edge, random.number()),
             random,
             layer,
             registry,
             manager,
-            rollbacks,
-            starts,
-            outputs: VecDeque::from([Output::Tokens(tokens.clone())]),
+            membership,
+            outbox: Outbox::new(me.clone()),
+            deferred: Deferred::default(),
+            waiting: Waiting::default(),
+            views: Views::new(me),
             tokens,
-            links: Links::default(),
-            routes_changed: true,
-            moved_edges: BTreeSet::new(),
-            deferred: Vec::new(),
-            unsynced: VecDeque::new(),
-            reads: WaitingReads::default(),
-            unlisted: BTreeSet::new(),
-            lookups: BTreeMap::new(),
-            lookup_timers: Timers::default(),
-            openings: BTreeMap::new(),
-            movers: BTreeMap::new(),
-            drainers: VecDeque::new(),
-            pending_revocations: Default::default(),
-            reports: BTreeMap::new(),
-            views: BTreeMap::new(),
-            others_views: Vec::new(),
-            health: health::Health::default(),
-            mail: VecDeque::new(),
-            notes: outset.notes.clone(),
-            proxy_troubles: BTreeMap::new(),
-            discards,
-            refusal: None,
-            twins: BTreeMap::new(),
-            mismatched: BTreeMap::new(),
-            home_clock: None,
-            located_at: None,
-            record_clock_at: now.time + CLOCK_RECORD,
+            rollbacks,
+            proxy_health,
+            health: Health::default(),
+            save_clock_at: now.time + SAVE_CLOCK_INTERVAL,
             stopping: None,
+            outputs: Outputs::default(),
         };
-        node.take_up_membership();
-        node.drop_unmanaged_inboxes();
-        if let Some(rollback) = outset.rollback {
-            node.report_rollback(rollback);
-        }
-        // The registry must know the local services before anything is asked of it.
-        node.announce_health();
-        node.carry_layer_events();
-        node.load_views()?;
-        node.carry_events();
+        node.start(startup.rollback)?;
         Ok(node)
     }
 
-    fn report_rollback(&mut self, rollback: Rollback) {
-        let (id, is_core) = (self.random.number(), self.is_core());
-        self.rollbacks.report(rollback, id, is_core, &mut self.layer, &mut self.registry, self.now.time);
-        self.starts.pass_over_lost(self.now.wall, self.layer.storage());
-    }
-
-    fn me(&self) -> &ProviderName {
-        &self.around.identity.name
-    }
-
-    fn is_core(&self) -> bool {
-        self.around.identity.role == Role::Core
-    }
-
-    fn set_clock(&mut self, now: Now) {
-        self.now = now;
-        self.layer.set_clock(now);
-        if let Some(core) = self.registry.core_mut() {
-            core.set_clock(now.time);
+    fn start(&mut self, rollback: Option<Rollback>) -> Result<(), Garbled> {
+        self.outputs.push(Output::Tokens(self.tokens.clone()));
+        members::resume(&mut self.membership, &mut self.layer, &self.manager);
+        if self.membership.has_joined() {
+            self.outputs.push(Output::Admitted);
         }
+        self.update_cores();
+        if !self.membership.is_core() {
+            let last_home = self.membership.home_member().map(|home| home.grant.key);
+            self.peers.seek_home(self.now.time, self.membership.parent_key().or(last_home));
+        }
+        self.circuits().reconcile_inboxes();
+        if let Some(rollback) = rollback {
+            self.rollbacks.report(rollback, self.random.number(), &mut self.layer, &mut self.registry, self.now);
+        }
+        self.health.announce(self.membership.name(), self.membership.role(), &mut self.layer);
+        // The registry must know the local services before anything is asked of it.
+        self.route_layer_events();
+        self.load_views()?;
+        self.route_events();
+        Ok(())
     }
 
-    pub(crate) fn handle(&mut self, now: Now, input: Input) -> Result<(), Failure> {
+    /// When an edge links to a core, `clock` is given that core's wall clock.
+    pub(crate) fn handle(&mut self, now: Now, input: Input, clock: &mut Clock) -> Result<(), Failure> {
         self.set_clock(now);
         match input {
-            Input::Connected { connection, key, dialed } => self.on_connected(connection, key, dialed),
-            Input::DialAnswered { key, took } => self.dialer.on_answer(self.now.time, key, took),
-            Input::DialFailed { key, reason } => self.on_dial_failed(key, reason),
-            Input::Received { connection, bytes } => self.on_received(connection, &bytes),
-            Input::Closed { connection } => self.drop_connection(connection, &"it closed the connection"),
-            Input::FoundCore { key, address } => self.on_found_core(key, address),
+            Input::Connected { connection, .. } if self.stopping.is_some() => {
+                self.outputs.push(Output::Close { connection })
+            }
+            Input::Connected { connection, key, dialed } => self.handshake().on_connected(connection, key, dialed),
+            Input::DialAnswered { key, took } => self.peers.on_dial_answered(now.time, key, took),
+            Input::DialFailed { key, reason } => self.peers.on_dial_failed(key, reason, self.membership.directory()),
+            Input::Received { connection, bytes } => self.on_received(connection, &bytes, clock),
+            Input::Closed { connection } => self.disconnect(connection, &"it closed the connection"),
+            Input::FoundCore { key, address } => self.peers.on_found_core(now.time, key, address, &self.membership),
             Input::Request { id, request } => self.on_request(id, request),
-            Input::Abandon { id } => self.reads.abandon(id),
-            Input::Stop => self.begin_stopping(),
+            Input::Abandon { id } => self.waiting.abandon(id),
+            Input::Stop => {
+                self.stopping.get_or_insert(Stopping::Replying);
+                self.refuse_waiting();
+            }
             Input::Synced { lane, result } => {
                 let was_failing = self.layer.storage().is_failing();
                 let grown = self.layer.storage().on_synced(lane, result)?;
@@ -244,7 +185,7 @@ impl Node {
                     tracing::info!("the disk works again");
                 }
                 self.layer.on_synced(grown);
-                self.release_deferred();
+                self.run_synced_actions();
             }
         }
         Ok(())
@@ -253,154 +194,212 @@ impl Node {
     pub(crate) fn turn(&mut self, now: Now) -> Result<(), Failure> {
         self.set_clock(now);
         if self.stopping.is_none() {
-            self.layer.run_timers();
-            self.take_health_reading();
-            self.expire_lookups();
-            self.expire_drainers();
-            self.revoke_silent_members();
-            self.tend_strangers();
-            self.dial();
-            self.carry_events();
+            self.run_timers();
+            self.route_events();
             self.layer.serve_locally();
             self.serve_peers();
-            self.trim_rejected();
+            // This comes after serving, so that the readers of `$rejected` get its items before any are dropped.
+            self.proxy_health.trim_rejected(&mut self.layer, now.wall);
         }
-        self.carry_events();
-        if self.record_clock_at <= now.time {
-            self.record_clock();
+        self.route_events();
+        if self.save_clock_at <= now.time {
+            self.save_clock();
         }
+        // After `settle`, all of this turn's changes are in the storage's open group.
         self.layer.settle();
-        self.commit_deferred();
-        self.carry_events();
-        self.transmit();
-        self.go_on_stopping();
+        self.deferred.seal(self.layer.storage().pending_commit());
+        self.run_synced_actions();
+        self.route_events();
+        for connection in self.peers.take_dirty(now.time) {
+            self.transmit(connection);
+        }
+        self.continue_stopping();
 
         self.layer.storage().flush(now.time)?;
         while let Some(job) = self.layer.storage().poll_sync() {
-            self.outputs.push_back(Output::Sync(job));
+            self.outputs.push(Output::Sync(job));
         }
         Ok(())
     }
 
-    /// Passes on what each part has to say, until none has more.
-    fn carry_events(&mut self) {
+    fn run_timers(&mut self) {
+        let now = self.now.time;
+        self.layer.run_timers();
+        if self.health.deadline(&self.layer) <= now {
+            let status = self.status();
+            self.health.take_reading(&status, now, &mut self.layer);
+        }
+        for ask in self.waiting.overdue_lookups(now) {
+            self.registry.cancel(ask);
+            self.finish_lookup(ask, false);
+        }
+        while let Some((request, provider)) = self.waiting.take_overdue_drain(now) {
+            self.outputs.reply(request, Err(out_of_reach(&provider)));
+        }
+        while let Some((request, member)) = self.waiting.take_overdue_revocation(now) {
+            self.finish_revocation(request, &member, None);
+        }
+        for connection in self.peers.handshaking() {
+            if let Some(authenticated) = self.handshake().on_timer(connection) {
+                self.link_up(authenticated);
+            }
+        }
+        self.peers.dial(now, &mut self.outputs);
+    }
+
+    /// Passes on the events of every part, until no part has any more.
+    fn route_events(&mut self) {
         loop {
-            self.spread_member_changes();
+            self.apply_member_changes();
             self.update_routes();
-            let mut carried = self.carry_layer_events();
-            self.registry.flush(self.now.time);
-            while let Some(event) = self.registry.poll() {
-                self.on_registry_event(event);
-                carried = true;
+            let mut has_routed = self.route_layer_events();
+            has_routed |= self.route_registry_events();
+            has_routed |= self.route_manager_events();
+            for report in self.host().send_reports() {
+                self.deferred.push(report);
             }
-            self.with_manager(|manager, context| manager.run(context));
-            while let Some(event) = self.manager.poll() {
-                self.on_manager_event(event);
-                carried = true;
+            while let Some(body) = self.outbox.pop_to_self() {
+                self.on_routed(&self.membership.name().clone(), body);
+                has_routed = true;
             }
-            self.send_reports();
-            while let Some(text) = self.mail.pop_front() {
-                self.read_letter(&self.me().clone(), text);
-                carried = true;
-            }
-            if !carried {
+            if !has_routed {
                 return;
             }
         }
     }
 
-    fn carry_layer_events(&mut self) -> bool {
-        let mut carried = false;
-        while let Some(event) = self.layer.poll() {
-            carried = true;
-            match event {
-                LayerEvent::Send { peer, lane, message } => {
-                    if let Some(connection) = self.links.id_of(&peer) {
-                        self.links.send(connection, lane, Message::Flow(message));
+    fn run_synced_actions(&mut self) {
+        let synced = self.layer.storage().synced_commit();
+        while let Some(action) = self.deferred.pop_synced(synced) {
+            match action {
+                AfterSync::Reply { id, answer } => self.outputs.reply(id, Ok(answer)),
+                AfterSync::List { name, reply: None } => self.update_listing(&name),
+                AfterSync::List { name, reply: Some((id, answer)) } => {
+                    if let Outcome::AfterSync(answer) = self.confirm_listing(id, &name, None, answer) {
+                        self.outputs.reply(id, Ok(answer));
                     }
                 }
-                LayerEvent::Receipt { peer, message } => {
-                    if let Some(connection) = self.links.id_of(&peer) {
-                        self.links.send_receipt(connection, message);
+                AfterSync::Send { to, body } => self.send(&to, body),
+                AfterSync::Welcome { connection, greeting, grant } => {
+                    if let Some(authenticated) = self.handshake().welcome(connection, greeting, Some(grant)) {
+                        self.link_up(authenticated);
                     }
-                }
-                LayerEvent::ServiceChanged(name) => self.relist(&name),
-                LayerEvent::FlowChanged(flow) => self.report_flow(flow),
-                LayerEvent::WarningsChanged(circuit) => self.report_warnings(circuit),
-                LayerEvent::StagesChanged(circuit) => self.report_stages(circuit),
-                LayerEvent::Fetch { from, hash, offset } => self.post(&from, Text::Fetch { hash, offset }),
-                LayerEvent::Readable(inbox) => self.wake_readers(&inbox),
-                LayerEvent::CallRoll => self.call_roll(&self.me().clone()),
-                LayerEvent::Inquire { manager, circuits } => self.inquire(&manager, circuits),
-                LayerEvent::Superseded(later) => self.report_later_host(*later),
-            }
-        }
-        carried
-    }
-
-    fn on_registry_event(&mut self, event: hourglass_registry::Event) {
-        use hourglass_registry::Event;
-        match event {
-            Event::Send { to, message } => self.tell(&to, Control::Registry(message)),
-            Event::Found { ask, found } if self.manager.is_asking(ask) => {
-                self.with_manager(|manager, context| manager.on_found(ask, found, context));
-            }
-            Event::Found { ask, found } if self.rollbacks.is_watch(ask) => {
-                found.iter().for_each(|found| {
-                    self.rollbacks.on_found(found, &mut self.layer, &mut self.manager, self.now.time)
-                });
-            }
-            Event::Found { ask, found } => self.on_lookup_found(ask, found),
-            Event::Settled { ask, whole } if self.manager.is_asking(ask) => self.manager.on_settled(ask, whole),
-            Event::Settled { ask, whole } => self.finish_lookup(ask, whole),
-            Event::Share { key, value } => self.outputs.push_back(Output::Share { key, value }),
-            Event::HomeChanged(edge) => _ = self.moved_edges.insert(edge),
-            Event::Evict(edge) => {
-                if let Some(connection) = self.links.id_of(&edge) {
-                    self.drop_connection(connection, &"it is at home on another core now");
                 }
             }
         }
     }
 
-    fn record_clock(&mut self) {
-        self.record_clock_at = self.now.time + CLOCK_RECORD;
+    fn save_clock(&mut self) {
+        self.save_clock_at = self.now.time + SAVE_CLOCK_INTERVAL;
         Table::Clock.put(self.layer.storage(), [], &self.now.time);
     }
 
     pub(crate) fn poll(&mut self) -> Option<Output> {
-        self.outputs.pop_front()
-    }
-
-    pub(crate) fn take_home_clock(&mut self) -> Option<(Time, Timestamp)> {
-        self.home_clock.take()
+        self.outputs.pop()
     }
 
     pub(crate) fn deadline(&self) -> Time {
         let storage = self.layer.peek_storage();
+        let storage_deadline = storage.deadline().unwrap_or(Time::NEVER);
         match self.stopping {
-            Some(Stopping::Writing) if storage.is_settled() || storage.is_failing() => return Time::ZERO,
-            Some(Stopping::Done) => return Time::NEVER,
-            Some(_) => return storage.deadline().unwrap_or(Time::NEVER),
-            None if self.routes_changed
-                || !self.moved_edges.is_empty()
-                || !self.deferred.is_empty()
-                || self.has_peers_to_serve() =>
-            {
-                return Time::ZERO;
+            Some(Stopping::Checkpointing) if storage.is_settled() || storage.is_failing() => Time::ZERO,
+            Some(Stopping::Done) => Time::NEVER,
+            Some(_) => storage_deadline,
+            None if self.peers.has_stale_routes() || self.deferred.has_open() || self.has_peers_to_serve() => {
+                Time::ZERO
             }
-            None => {}
+            None => storage_deadline
+                .min(self.layer.deadline())
+                .min(self.registry.deadline())
+                .min(self.manager.deadline())
+                .min(self.peers.deadline(self.rollbacks.starts().is_ready(storage)))
+                .min(self.waiting.deadline())
+                .min(self.health.deadline(&self.layer))
+                .min(self.save_clock_at),
         }
-        let parts = [self.layer.deadline(), self.registry.deadline(), self.manager.deadline(), self.links.deadline()];
-        let own = [
-            self.dialer.deadline(),
-            self.lookup_timers.deadline(),
-            self.strangers_deadline(),
-            self.record_clock_at,
-            self.health_deadline(),
-            self.pending_revocations.deadline(),
-            self.drainers.front().map_or(Time::NEVER, |(until, ..)| *until),
-        ];
-        parts.into_iter().chain(own).chain(storage.deadline()).min().unwrap_or(Time::NEVER)
+    }
+
+    /// Replies with an error to every request that waits for something other than the disk.
+    fn refuse_waiting(&mut self) {
+        for request in std::mem::take(&mut self.waiting).requests() {
+            self.outputs.reply(request, Err(stopping()));
+        }
+    }
+
+    fn continue_stopping(&mut self) {
+        let is_failing = self.layer.storage().is_failing();
+        match self.stopping {
+            Some(Stopping::Replying) if !self.deferred.awaits_sync() || is_failing => {
+                self.stopping = Some(Stopping::Checkpointing);
+                self.peers.close_all(self.now.time, &mut self.outputs);
+                self.layer.save_feeds();
+                self.save_clock();
+                self.layer.storage().checkpoint();
+            }
+            Some(Stopping::Checkpointing) if self.layer.storage().is_settled() || is_failing => {
+                self.stopping = Some(Stopping::Done);
+                self.outputs.push(Output::Stopped);
+            }
+            _ => {}
+        }
+    }
+
+    /// Drops all state that is not on disk, because the journal has failed. Open reads and a pending stop are added to
+    /// `retries`, for the node that is loaded next.
+    pub(crate) fn dismantle(
+        mut self,
+        startup: &mut Startup,
+        outputs: &mut Outputs,
+        retries: &mut VecDeque<Input>,
+    ) -> Storage {
+        retries.extend(self.waiting.take_reads().map(|(id, read)| Input::Request { id, request: read.into() }));
+        retries.extend(self.stopping.map(|_| Input::Stop));
+        for request in std::mem::take(&mut self.deferred).into_requests() {
+            self.outputs.reply(request, Err(Full::Disk.into()));
+        }
+        self.refuse_waiting();
+        self.peers.close_all(self.now.time, &mut self.outputs);
+        startup.profile.identity = self.membership.identity().clone();
+        startup.share = self.registry.core().map(|core| core.records()).unwrap_or_default();
+        outputs.extend(std::iter::from_fn(|| self.outputs.pop()));
+        self.layer.into_storage()
+    }
+
+    /// Panics if the parts disagree with each other. It holds only at the end of a turn.
+    pub(crate) fn check_invariants(&self) {
+        self.registry.check_invariants();
+        self.peers.check_invariants();
+        self.deferred.check_invariants();
+        self.waiting.check_invariants();
+        if self.stopping.is_some() {
+            // A stopping node closes its links without telling the other parts, so they need not agree about those.
+            return assert_eq!(self.waiting.requests().next(), None, "a request waits at a node that is stopping");
+        }
+
+        let directory = self.membership.directory();
+        assert_eq!(self.registry.link_count(), self.peers.all().len(), "the registry has missed a change of links");
+        for peer in self.peers.all().take(CHECKED_ENTRIES) {
+            let name = &peer.name;
+            let is_current = directory.get(name).is_some_and(|it| !it.is_revoked() && it.grant.key == peer.key);
+            assert!(is_current, "`{name}` is linked, but is revoked or has another key");
+            assert!(self.registry.is_linked_to(name), "the registry does not know of the link to `{name}`");
+            let is_home = self.membership.home_name() == Some(name);
+            assert!(self.membership.is_core() || is_home, "this edge is linked to `{name}`, which is not its home");
+        }
+        for provider in self.waiting.providers().take(CHECKED_ENTRIES) {
+            assert!(directory.get(provider).is_some(), "a request waits for `{provider}`, which was never a member");
+        }
+        for view in self.views.listed_names().take(CHECKED_ENTRIES) {
+            assert!(self.registry.has_own_listing(&view), "the view `{view}` is not in the registry");
+        }
+        // A link that fails at the end of a turn can leave events for the next turn, which is then due at once.
+        if !self.peers.has_stale_routes() {
+            for circuit in self.waiting.circuits().take(CHECKED_ENTRIES) {
+                assert!(self.manager.standing(circuit).is_some(), "a request waits for {circuit}, which is gone");
+            }
+            for service in self.deferred.unlisted().take(CHECKED_ENTRIES) {
+                assert!(!self.registry.has_own_listing(service), "`{service}` was listed before it was synced");
+            }
+        }
     }
 }

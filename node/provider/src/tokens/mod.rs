@@ -1,4 +1,4 @@
-//! The tokens that open this provider's API. Only their digests are kept.
+//! The bearer tokens for this provider's API. Only their hashes are stored.
 
 mod audit;
 mod makers;
@@ -11,8 +11,8 @@ use hourglass_model::codec::Garbled;
 use hourglass_storage::{Storage, Table};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::audit::Act;
-pub(crate) use self::makers::{Ownership, Thing, Use};
+pub(crate) use self::audit::AuditEvent;
+pub(crate) use self::makers::{Action, Ownership, Resource};
 use crate::api::{Problem, ProblemKind, TokenView, check_chosen_name};
 use crate::random::{Random, digest};
 
@@ -82,7 +82,7 @@ impl TokenTable {
         Ok(secret)
     }
 
-    /// Gives the digest of the token.
+    /// Returns the digest of the token.
     pub(crate) fn revoke(&mut self, name: &str, storage: &mut Storage) -> Result<[u8; 32], Problem> {
         let revoked = self.0.extract_if(.., |_, token| token.name == name).last().ok_or_else(|| {
             ProblemKind::NotFound
@@ -92,10 +92,33 @@ impl TokenTable {
         Ok(revoked.0)
     }
 
-    /// Revokes each token whose digest fits, and gives their names.
+    /// Revokes each token whose digest `fits`, and returns their names.
     pub(crate) fn revoke_matching(&mut self, fits: impl Fn(&[u8; 32]) -> bool, storage: &mut Storage) -> Vec<String> {
         let names = Vec::from_iter(self.0.extract_if(.., |digest, _| fits(digest)).map(|(_, token)| token.name));
-        names.iter().for_each(|name| Table::Token.delete(storage, name));
+        for name in &names {
+            Table::Token.delete(storage, name);
+        }
         names
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::storage;
+
+    #[test]
+    fn a_token_works_across_restarts_until_it_is_revoked() {
+        let mut storage = storage();
+        let mut random = Random::new([1; 32]);
+        let mut tokens = TokenTable::default();
+        let mut create = || tokens.create("ci".into(), [Scope::Read].into(), &mut random, &mut storage);
+        let secret = create().unwrap();
+        assert_eq!(create().unwrap_err().kind, ProblemKind::Conflict);
+        assert_eq!(TokenTable::load(&storage).unwrap().scopes(&secret), Some(&[Scope::Read].into()));
+
+        tokens.revoke("ci", &mut storage).unwrap();
+        assert_eq!(tokens.name(&secret), None);
+        assert_eq!(TokenTable::load(&storage).unwrap().name(&secret), None);
     }
 }

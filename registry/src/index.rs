@@ -1,4 +1,5 @@
-//! Listings, by owner, by topic and by predicate. A lookup costs about as much as its narrowest demand has matches.
+//! Listings, indexed by owner, by topic and by predicate. The cost of a lookup is proportional to the matches of its most
+//! selective condition.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
@@ -9,27 +10,29 @@ use hourglass_model::{ProviderName, ServiceName};
 
 use crate::listing::{Listing, Query};
 
-/// A listing's place on the shelf, which is cheaper to index than its two names.
+/// A listing's position in `slots`, which is cheaper to store in each map than its two names.
 type Slot = usize;
 
 #[derive(Default)]
-pub(crate) struct Shelf {
+pub(crate) struct Index {
     slots: Vec<Option<(ProviderName, Arc<Listing>)>>,
     free: Vec<Slot>,
     by_owner: BTreeMap<ProviderName, BTreeMap<ServiceName, Slot>>,
     by_topic: BTreeSet<(Box<str>, Slot)>,
     by_predicate: BTreeMap<String, BTreeSet<(Rank, Slot)>>,
-    /// Those that have forgotten some of their former predicates, and so may match any.
-    blurred: BTreeSet<Slot>,
+    /// The listings that have dropped some of their former predicates, and so may match any condition.
+    unknown_predicates: BTreeSet<Slot>,
 }
 
-impl Shelf {
+impl Index {
     pub(crate) fn get(&self, owner: &ProviderName, service: &ServiceName) -> Option<&Arc<Listing>> {
-        self.at(*self.by_owner.get(owner)?.get(service)?).map(|(_, listing)| listing)
+        let (_, listing) = self.at(*self.by_owner.get(owner)?.get(service)?);
+        Some(listing)
     }
 
-    fn at(&self, slot: Slot) -> Option<(&ProviderName, &Arc<Listing>)> {
-        self.slots[slot].as_ref().map(|(owner, listing)| (owner, listing))
+    fn at(&self, slot: Slot) -> (&ProviderName, &Arc<Listing>) {
+        let (owner, listing) = self.slots[slot].as_ref().expect("an indexed slot is in use");
+        (owner, listing)
     }
 
     pub(crate) fn owners(&self) -> impl Iterator<Item = &ProviderName> {
@@ -41,10 +44,10 @@ impl Shelf {
     }
 
     pub(crate) fn services_of(&self, owner: &ProviderName) -> impl Iterator<Item = &Arc<Listing>> + use<'_> {
-        self.slots_of(owner).filter_map(|slot| self.at(slot)).map(|(_, listing)| listing)
+        self.slots_of(owner).map(|slot| self.at(slot)).map(|(_, listing)| listing)
     }
 
-    /// Whether that changed anything.
+    /// Returns whether that changed anything.
     pub(crate) fn put(&mut self, owner: &ProviderName, listing: Arc<Listing>) -> bool {
         if self.get(owner, &listing.service) == Some(&listing) {
             return false;
@@ -58,20 +61,22 @@ impl Shelf {
         for (key, rank) in listing.ranks() {
             self.by_predicate.entry(key.into()).or_default().insert((rank, slot));
         }
-        self.blurred.extend(listing.is_blurred().then_some(slot));
+        if listing.has_unknown_predicates() {
+            self.unknown_predicates.insert(slot);
+        }
         self.by_owner.entry(owner.clone()).or_default().insert(listing.service.clone(), slot);
         self.slots[slot] = Some((owner.clone(), listing));
         true
     }
 
-    /// Whether it was there.
+    /// Returns whether the listing was there.
     pub(crate) fn remove(&mut self, owner: &ProviderName, service: &ServiceName) -> bool {
         let Some(services) = self.by_owner.get_mut(owner) else { return false };
         let Some(slot) = services.remove(service) else { return false };
         if services.is_empty() {
             self.by_owner.remove(owner);
         }
-        let Some((_, listing)) = self.slots[slot].take() else { return false };
+        let (_, listing) = self.slots[slot].take().expect("an indexed slot is in use");
         for topic in listing.topics() {
             self.by_topic.remove(&(topic.as_str().into(), slot));
         }
@@ -80,14 +85,14 @@ impl Shelf {
                 self.by_predicate.remove(key);
             }
         }
-        self.blurred.remove(&slot);
+        self.unknown_predicates.remove(&slot);
         self.free.push(slot);
         true
     }
 
-    /// In the order of their names.
+    /// The matching listings, in the order of their owners' and their own names.
     pub(crate) fn find<'a>(&'a self, query: &'a Query) -> impl Iterator<Item = (&'a ProviderName, &'a Arc<Listing>)> {
-        let listed = self.candidates(query).into_iter().filter_map(|slot| self.at(slot));
+        let listed = self.candidates(query).into_iter().map(|slot| self.at(slot));
         let mut found = Vec::from_iter(listed.filter(|(owner, listing)| query.matches(owner, listing)));
         found.sort_unstable_by_key(|(owner, listing)| (*owner, &listing.service));
         found.into_iter()
@@ -98,10 +103,12 @@ impl Shelf {
         if let (Some(owner), Some(service)) = (&query.provider, &query.service) {
             return self.by_owner.get(owner).and_then(|services| services.get(service)).into_iter().copied().collect();
         }
-        let (probe, mut limit) = (query.probe(), 4);
-        let blurred = || self.blurred.iter().copied().take_while(|_| query.former);
+        let probe = query.probe();
+        let mut limit = 4;
+        let unknown_predicates = || self.unknown_predicates.iter().copied().take_while(|_| query.former);
         loop {
-            let found = self.probe(&probe, limit).and_then(|slots| up_to(limit, slots.into_iter().chain(blurred())));
+            let found =
+                self.probe(&probe, limit).and_then(|slots| up_to(limit, slots.into_iter().chain(unknown_predicates())));
             let found = found.or_else(|| up_to(limit, self.slots_of(query.provider.as_ref()?)));
             if let Some(slots) = found.or_else(|| up_to(limit, self.under_topic(query))) {
                 return slots.into_iter().collect();
@@ -125,7 +132,7 @@ impl Shelf {
         }
     }
 
-    /// Those under the query's topic, or under any that begins as it does before its first wildcard.
+    /// The listings on the query's topic or, if that has a wildcard, on any topic that starts with the part before it.
     fn under_topic<'a>(&'a self, query: &'a Query) -> impl Iterator<Item = Slot> {
         let filter = query.selection.topic.as_ref().map_or("#", |filter| filter.as_str());
         let wildcard = filter.find(['+', '#']);

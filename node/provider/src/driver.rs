@@ -1,6 +1,7 @@
 //! What a driver tells a provider, and what the provider asks of it. With [`Disk`](hourglass_storage::disk::Disk),
 //! this is all that a provider knows of the world.
 
+use std::collections::VecDeque;
 use std::io;
 use std::time::Duration;
 
@@ -71,24 +72,24 @@ pub enum Input {
         id: RequestId,
         request: Request,
     },
-    /// Nobody waits for this reply any more. It need not come.
+    /// Nobody waits for the reply to this request any more, so the provider may leave it out.
     Abandon {
         id: RequestId,
     },
-    /// Answer what is in hand, write everything down, and then give [`Output::Stopped`].
+    /// Reply to the pending requests, write everything to disk, and then output [`Output::Stopped`].
     Stop,
 }
 
 #[derive(Debug)]
 pub enum Output {
     /// Start one more attempt to reach `HOST:PORT`, beside any that are under way, and give it up after
-    /// [`DIAL_TIMEOUT`]. The provider paces these, so that a link that returns is found without waiting for TCP.
+    /// [`DIAL_TIMEOUT`]. The provider paces these, so that it notices the end of an outage without waiting for TCP.
     Dial {
         key: PublicKey,
         address: String,
     },
-    /// The provider keeps what is unacknowledged on a connection below a few MiB. The peer must be able to read each of
-    /// these as soon as it has arrived, without waiting for the next.
+    /// The provider keeps what is unacknowledged on a connection below a few MiB. The peer must be able to read
+    /// these bytes as soon as they arrive, without waiting for the next `Send`.
     Send {
         connection: ConnectionId,
         bytes: Bytes,
@@ -111,11 +112,33 @@ pub enum Output {
     Cores(Vec<(PublicKey, Vec<String>)>),
     /// The API's tokens: at the start, and before the reply to each change.
     Tokens(TokenTable),
-    /// This provider is a member of a network: at the start, or once its invite is taken.
+    /// This provider is a member of a network: at the start, or once its invite is redeemed.
     Admitted,
     /// The provider cannot go on, for this reason.
     Fatal(String),
     Stopped,
+}
+
+/// The outputs that the driver has yet to poll, oldest first.
+#[derive(Default)]
+pub(crate) struct Outputs(VecDeque<Output>);
+
+impl Outputs {
+    pub(crate) fn push(&mut self, output: Output) {
+        self.0.push_back(output);
+    }
+
+    pub(crate) fn extend(&mut self, outputs: impl IntoIterator<Item = Output>) {
+        self.0.extend(outputs);
+    }
+
+    pub(crate) fn reply(&mut self, id: RequestId, result: Result<Answer, Problem>) {
+        self.push(Output::Reply { id, result });
+    }
+
+    pub(crate) fn pop(&mut self) -> Option<Output> {
+        self.0.pop_front()
+    }
 }
 
 /// Long enough for the five round trips of a handshake on a satellite or a congested cellular link.

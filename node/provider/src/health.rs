@@ -4,21 +4,21 @@ use std::time::Duration;
 
 use hourglass_model::items::ItemsBuilder;
 use hourglass_model::time::Time;
-use hourglass_model::{LeaseTerm, PayloadKind, ServiceName, Value};
+use hourglass_model::{LeaseTerm, PayloadKind, ProviderName, ServiceName, Value};
 use hourglass_registry::{HEALTH_TOPIC, OWNER_PREDICATE};
-use hourglass_services::layer::{Description, Offer};
+use hourglass_services::layer::{Description, Offer, ServiceLayer};
 use serde::Serialize;
 
-use super::Node;
+use crate::api::StatusView;
 use crate::settings::Role;
 
 const INTERVAL: Duration = Duration::from_secs(5);
-/// A reading visits every service.
+/// A reading is costly, because it visits every service.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(500);
 
-pub(super) struct Health {
+pub(crate) struct Health {
     service: ServiceName,
-    last: Option<Time>,
+    last_reading: Option<Time>,
 }
 
 #[derive(Serialize)]
@@ -39,51 +39,41 @@ struct Reading<'a> {
     buffer_limit_bytes: u64,
     peers: usize,
     connected_peers: usize,
-    /// The longest to a connected peer.
+    /// The longest round trip to a connected peer.
     rtt_ms: Option<f64>,
     sent_bytes: u64,
     received_bytes: u64,
     warnings: usize,
-    /// The first of them.
+    /// The first warning.
     warning: Option<&'a str>,
 }
 
 impl Default for Health {
     fn default() -> Health {
-        Health { service: HEALTH_TOPIC.parse().expect("it is a valid name"), last: None }
+        Health { service: HEALTH_TOPIC.parse().expect("it is a valid name"), last_reading: None }
     }
 }
 
-impl Node {
-    pub(super) fn announce_health(&mut self) {
-        let facts = [(OWNER_PREDICATE, self.me().as_str()), ("role", if self.is_core() { "core" } else { "edge" })];
-        let predicates = facts.into_iter().map(|(key, text)| (key.to_owned(), Value::Text(text.to_owned()))).collect();
+impl Health {
+    pub(crate) fn announce(&self, me: &ProviderName, role: Role, layer: &mut ServiceLayer) {
+        let fields = [(OWNER_PREDICATE, me.as_str()), ("role", if role == Role::Core { "core" } else { "edge" })];
+        let predicates = fields.into_iter().map(|(key, text)| (key.to_owned(), Value::Text(text.to_owned()))).collect();
         let description = Description { topics: HEALTH_TOPIC.parse().into_iter().collect(), predicates };
-        // Only an operator can be refused.
-        _ = self.layer.announce(
-            &self.health.service,
-            Offer { description, ..Offer::default() },
-            LeaseTerm::Forever,
-            None,
-        );
+        // Only the announcement of an operator can be refused.
+        _ = layer.announce(&self.service, Offer { description, ..Offer::default() }, LeaseTerm::Forever, None);
     }
 
-    pub(super) fn health_deadline(&self) -> Time {
-        let Some(service) =
-            self.layer.service(&self.health.service).filter(|service| self.layer.is_being_read(service))
-        else {
+    /// When the next reading is due.
+    pub(crate) fn deadline(&self, layer: &ServiceLayer) -> Time {
+        let Some(service) = layer.service(&self.service).filter(|service| layer.is_being_read(service)) else {
             return Time::NEVER;
         };
-        let interval = self.layer.interval_asked_of(service).unwrap_or(INTERVAL).max(SHORTEST_INTERVAL);
-        self.health.last.map_or(Time::ZERO, |last| last + interval)
+        let interval = layer.interval_asked_of(service).unwrap_or(INTERVAL).max(SHORTEST_INTERVAL);
+        self.last_reading.map_or(Time::ZERO, |last| last + interval)
     }
 
-    pub(super) fn take_health_reading(&mut self) {
-        if self.health_deadline() > self.now.time {
-            return;
-        }
-        self.health.last = Some(self.now.time);
-        let status = self.status();
+    pub(crate) fn take_reading(&mut self, status: &StatusView, now: Time, layer: &mut ServiceLayer) {
+        self.last_reading = Some(now);
         let connected = || status.peers.iter().filter(|peer| peer.connected);
         let reading = Reading {
             provider: status.name.as_str(),
@@ -109,9 +99,30 @@ impl Node {
             warning: status.warnings.first().map(String::as_str),
         };
         let mut items = ItemsBuilder::default();
-        items.push(PayloadKind::Json, None, &serde_json::to_vec(&reading).unwrap_or_default());
-        if let Err(error) = self.layer.accept(&self.health.service, items.finish(), None) {
+        items.push(
+            PayloadKind::Json,
+            None,
+            &serde_json::to_vec(&reading).expect("text and numbers can always be written"),
+        );
+        if let Err(error) = layer.accept(&self.service, items.finish(), None) {
             tracing::debug!(%error, "no room for a reading of this provider's health");
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{layer, name};
+
+    #[test]
+    fn the_producer_is_announced_but_takes_no_readings_while_no_circuit_reads_it() {
+        let mut layer = layer("edge");
+        let health = Health::default();
+        health.announce(&name("edge"), Role::Edge, &mut layer);
+
+        let predicates = &layer.service(&health.service).unwrap().offer().description.predicates;
+        assert_eq!(predicates.get(OWNER_PREDICATE), Some(&Value::Text("edge".into())));
+        assert_eq!(health.deadline(&layer), Time::NEVER);
     }
 }

@@ -1,4 +1,4 @@
-//! Showing a circuit: all of one that is managed here, or the part of another provider's that runs here.
+//! Describes circuits for the API: in full if they are managed here, and otherwise the fragment that runs here.
 
 use std::collections::BTreeSet;
 
@@ -7,27 +7,32 @@ use hourglass_model::{CircuitId, Endpoint, ProviderName};
 use hourglass_services::flow::Health;
 use hourglass_services::layer::Loss;
 
-use super::Node;
+use super::Circuits;
 use crate::api::{CircuitState, CircuitView, GapView, LinkView, ManagedView, OperatorView, Problem, ProblemKind};
 
-impl Node {
-    pub(super) fn circuit_views(&mut self) -> Vec<CircuitView> {
-        self.locate();
+impl Circuits<'_> {
+    pub(crate) fn views(&mut self) -> Vec<CircuitView> {
+        self.update_round_trips();
         let ids: BTreeSet<CircuitId> = self.manager.circuits().chain(self.layer.circuits()).collect();
-        ids.into_iter().filter_map(|id| self.managed_view(id).or_else(|| self.part_view(id))).collect()
+        ids.into_iter().filter_map(|id| self.managed_view(id).or_else(|| self.fragment_view(id))).collect()
     }
 
-    pub(super) fn circuit_view(&mut self, circuit: &str) -> Result<Box<CircuitView>, Problem> {
-        self.locate();
-        let view = match self.live_circuit(circuit) {
+    pub(crate) fn renew_and_view(&mut self, circuit: &str) -> Result<Box<CircuitView>, Problem> {
+        self.renew(circuit)?;
+        self.view(circuit)
+    }
+
+    pub(crate) fn view(&mut self, circuit: &str) -> Result<Box<CircuitView>, Problem> {
+        self.update_round_trips();
+        let view = match self.find_live(circuit) {
             Ok(id) => self.managed_view(id),
-            Err(problem) => Some(circuit.parse().ok().and_then(|id| self.part_view(id)).ok_or(problem)?),
+            Err(problem) => Some(circuit.parse().ok().and_then(|id| self.fragment_view(id)).ok_or(problem)?),
         };
         view.map(Box::new).ok_or_else(|| ProblemKind::NotFound.because("the circuit is gone"))
     }
 
     fn managed_view(&self, id: CircuitId) -> Option<CircuitView> {
-        let report = self.manager.report(id, &self.around)?;
+        let report = self.manager.report(id, self.membership)?;
         let (acked_offset, last_offset, _) = self.layer.offsets(id);
         let link = |link: LinkReport| {
             let seen_here =
@@ -36,10 +41,7 @@ impl Node {
             LinkView { passed: self.layer.position_of(link.flow), ..view }
         };
         let losses = self.layer.losses(Some(id));
-        let (hcdl, lease, waiting_for, unreachable) =
-            (report.hcdl, report.lease, report.waiting_for, report.unreachable);
-        let (plan, warnings) =
-            (report.plan, BTreeSet::from_iter(self.layer.warnings_of(id).into_iter().chain(report.warnings)));
+        let warnings = BTreeSet::from_iter(self.layer.warnings_of(id).into_iter().chain(report.warnings));
         Some(CircuitView {
             id: id.to_string(),
             name: report.owner.name,
@@ -60,14 +62,14 @@ impl Node {
                 .collect(),
             links: report.links.into_iter().map(link).collect(),
             managed: Some(ManagedView {
-                hcdl,
-                lease,
-                waiting_for,
-                unreachable,
+                hcdl: report.hcdl,
+                lease: report.lease,
+                waiting_for: report.waiting_for,
+                unreachable: report.unreachable,
                 acked_offset,
                 last_offset,
                 predicted_delay_ms: report.delay.map(|delay| delay.as_micros() as f64 / 1000.0),
-                plan,
+                plan: report.plan,
                 warnings,
                 gaps: losses.gaps,
                 lost_items: losses.items,
@@ -76,20 +78,21 @@ impl Node {
         })
     }
 
-    /// What runs here of another provider's circuit.
-    fn part_view(&self, id: CircuitId) -> Option<CircuitView> {
-        let part = self.layer.part_report(id).filter(|part| part.owner.manager != *self.me())?;
+    /// The fragment of another provider's circuit that runs here.
+    fn fragment_view(&self, id: CircuitId) -> Option<CircuitView> {
+        let fragment =
+            self.layer.part_report(id).filter(|fragment| fragment.owner.manager != *self.membership.name())?;
         Some(CircuitView {
             id: id.to_string(),
-            name: part.owner.name,
-            manager: part.owner.manager,
+            name: fragment.owner.name,
+            manager: fragment.owner.manager,
             state: CircuitState::Running,
-            operators: part
+            operators: fragment
                 .operators
                 .into_iter()
-                .map(|(id, kind)| OperatorView { id, kind, provider: self.me().clone(), reason: None })
+                .map(|(id, kind)| OperatorView { id, kind, provider: self.membership.name().clone(), reason: None })
                 .collect(),
-            links: part
+            links: fragment
                 .flows
                 .into_iter()
                 .map(|(from, to, health, backlog)| link_view(from, to, health, backlog))

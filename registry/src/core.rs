@@ -1,4 +1,5 @@
-//! What a core does for the whole registry. [`Core`] routes messages and changes of links to the parts that own the state.
+//! What a core does for the whole registry. [`Core`] routes messages and changes of links to the parts that own the
+//! state.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
@@ -78,8 +79,9 @@ impl Core {
         self.presences.reaches(owner, &self.ring)
     }
 
-    /// The age of the seen-by-all watermark for `asker`'s listings, or `None` if not all `members` have seen those since
-    /// `asker` last connected. A member is waited for as long as it said that it might be away, and for at least a day.
+    /// The age of the seen-by-all watermark for `asker`'s listings, or `None` if not all `members` have seen those
+    /// since `asker` last connected. A member is waited for as long as it said that it might be away, and for at least
+    /// a day.
     pub fn watermark_age<'a>(
         &self,
         asker: &ProviderName,

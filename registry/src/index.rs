@@ -1,5 +1,5 @@
-//! Listings, indexed by owner, by topic and by predicate. The cost of a lookup is proportional to the matches of its most
-//! selective condition.
+//! Listings, indexed by owner, by topic and by predicate. The cost of a lookup is proportional to the matches of its
+//! most selective condition.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;

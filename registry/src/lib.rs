@@ -1,9 +1,9 @@
 //! Internal to Hourglass: the registry. Nothing here is promised to other programs; use `hourglass-client`.
 //!
 //! Every provider owns its own listings and always knows them. It sends them, and its queries, to its *agent*: an
-//! edge's home core, or a core itself. The provider is that agent's *client*. The agent passes each on
-//! to the *roots* of its topic, the three live cores
-//! nearest to the topic's first level in Kademlia's metric, and does so again whenever those change.
+//! edge's home core, or a core itself. The provider is that agent's *client*. The agent passes each on to the *roots*
+//! of its topic, the three live cores nearest to the topic's first level in Kademlia's metric, and does so again
+//! whenever those change.
 //!
 //! So listings need no versions. While their owner is reachable, one agent sends them in order. While it is away they
 //! cannot change, and the roots hand them over among themselves.

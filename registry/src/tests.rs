@@ -106,7 +106,10 @@ impl Network {
     }
 
     fn holders_of(&self, owner: &str, service: &str) -> usize {
-        let is_wanted = |record: &Vec<u8>| matches!(codec::decode(record), Ok(Record::Listing(of, it)) if of == name(owner) && it.service.as_str() == service);
+        let is_wanted = |record: &Vec<u8>| match codec::decode(record).unwrap() {
+            Record::Listing(of, listing) => of == name(owner) && listing.service.as_str() == service,
+            Record::Presence(_) => false,
+        };
         let holds = |core: &&Core| core.records().iter().any(is_wanted);
         self.registries.values().filter_map(Registry::core).filter(holds).count()
     }

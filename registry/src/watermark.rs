@@ -1,4 +1,5 @@
-//! The seen-by-all watermark: the latest moment up to which every member has been online to see the registry's listings.
+//! The seen-by-all watermark: the latest moment up to which every member has been online to see the registry's
+//! listings.
 //!
 //! A provider checks it before it deletes a producer that has ended. Otherwise a producer could come and go while some
 //! member was away, and that member's circuits would never know that they had missed it.

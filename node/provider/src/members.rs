@@ -39,7 +39,8 @@ pub(crate) fn report_readmission(layer: &mut ServiceLayer, manager: &Manager) {
     for circuit in manager.circuits_with_stages() {
         layer.report_setback(circuit);
     }
-    // No provider keeps an ended producer listed for a revoked member, so these circuits may have missed whole producers.
+    // No provider keeps an ended producer listed for a revoked member, so these circuits may have missed whole
+    // producers.
     for circuit in manager.circuits().filter(|circuit| manager.takes_newcomers(*circuit)) {
         layer.report_circuit_gap(circuit, None, GapReason::Revoked);
     }
@@ -216,8 +217,8 @@ pub(crate) fn request_watermark(
     }
 }
 
-/// Holds back the seen-by-all watermark for a member whose disk is failing. With `tells_cores`, the linked cores are told
-/// to do the same.
+/// Holds back the seen-by-all watermark for a member whose disk is failing. With `tells_cores`, the linked cores are
+/// told to do the same.
 pub(crate) fn on_failing_disk(member: &ProviderName, tells_cores: bool, peers: &mut Peers, registry: &mut Registry) {
     if let Some(core) = registry.core_mut() {
         core.hold_watermark(member);

@@ -1,4 +1,5 @@
-//! The warnings about a buffer, or a store of idempotency keys, that is filling up: what fills it, and how long is left.
+//! The warnings about a buffer, or a store of idempotency keys, that is filling up: what fills it, and how long is
+//! left.
 
 use std::time::Duration;
 

@@ -24,8 +24,8 @@ const MAX_QUEUED_INPUTS: usize = 4096;
 /// succeeds or has kept failing for this long. After that, letting the backlog drain matters more.
 const CONFIRM_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// [`open`](Provider::open) it, [`start`](Provider::start) it, and then for ever: [`handle`](Provider::handle) any inputs,
-/// [`turn`](Provider::turn), [`poll`](Provider::poll) until `None`, and wait for an input or the
+/// [`open`](Provider::open) it, [`start`](Provider::start) it, and then for ever: [`handle`](Provider::handle) any
+/// inputs, [`turn`](Provider::turn), [`poll`](Provider::poll) until `None`, and wait for an input or the
 /// [`deadline`](Provider::deadline).
 pub struct Provider {
     startup: Startup,

@@ -1,5 +1,5 @@
-//! Which circuits may read `$rejected`. It holds what any client sent to any topic, whatever the `allow` of that topic's
-//! rule, so it is for this node's admins alone.
+//! Which circuits may read `$rejected`. It holds what any client sent to any topic, whatever the `allow` of that
+//! topic's rule, so it is for this node's admins alone.
 
 use hourglass_circuit_manager::Compiled;
 use hourglass_hcdl::{Circuit, NodeKind};

@@ -1,4 +1,4 @@
-//! Who is behind a request.
+//! Who made a request.
 
 use std::fmt;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ pub enum Caller {
 }
 
 impl Caller {
-    /// Only a token can be less than that.
+    /// Every caller is an admin, except a token without that scope.
     pub fn is_admin(&self) -> bool {
         !matches!(self, Caller::Token { is_admin: false, .. })
     }

@@ -4,6 +4,7 @@ mod caller;
 mod page;
 mod problem;
 mod proxy;
+pub mod request;
 mod views;
 
 use std::collections::BTreeSet;
@@ -23,9 +24,12 @@ pub use page::{LineStyle, Page};
 pub(crate) use problem::check_chosen_name;
 pub use problem::{Problem, ProblemKind};
 pub use proxy::{Claim, Consignment, Discard, Note, ProxyRequest, Terms};
+pub use request::TypedRequest;
 pub use views::*;
 
-/// Wherever a circuit is named by a `String`, it is its UUID or the name that it was put under.
+/// Each variant names the [`Answer`] that it gets. The structs in [`request`] have the compiler check that.
+///
+/// A `circuit` that is a `String` is the circuit's UUID, or the name that it was created under.
 #[derive(Debug)]
 pub enum Request {
     /// [`Answer::Announced`].
@@ -38,7 +42,7 @@ pub enum Request {
     EndService { name: ServiceName },
     /// [`Answer::Services`].
     Services { topic: Option<TopicFilter>, conditions: Vec<Condition> },
-    /// [`Answer::Accepted`], once all of it is synced. With no batches it only renews the lease.
+    /// [`Answer::Accepted`], once all of the items are synced. With no batches it only renews the lease.
     Accept { name: ServiceName, batches: Vec<Items>, key: Option<IdempotencyKey> },
     /// [`Answer::Committed`].
     Commit { name: ServiceName, commit: Commit },
@@ -54,16 +58,16 @@ pub enum Request {
     RenewCircuit { circuit: String },
     /// [`Answer::Done`].
     DeleteCircuit { circuit: String },
-    /// [`Answer::Circuit`], once the operator runs there.
+    /// [`Answer::Circuit`], once the operator runs at `to`.
     Move { circuit: String, operator: String, to: ProviderName },
-    /// [`Answer::Drain`], with what is still there. Asking again does no harm.
+    /// [`Answer::Drain`], with the operators that are still there. It is idempotent.
     Drain { provider: ProviderName, is_draining: bool },
-    /// [`Answer::Module`]. The file is binary or text.
+    /// [`Answer::Module`]. The file is Wasm, in the binary or the text format.
     AddModule { file: Vec<u8> },
     /// [`Answer::Modules`].
     Modules,
-    /// [`Answer::Page`]. With `wait`, the answer comes only once it has a line or is the last. Without, it revives
-    /// an operator that has ended.
+    /// [`Answer::Page`]. With `wait`, the answer comes only once there is a line or the circuit is complete. A read
+    /// without `wait` revives an operator that has ended.
     Read { inbox: Inbox, after: Option<u64>, log: Option<String>, wait: bool },
     /// [`Answer::Acked`].
     Ack { circuit: String, offset: u64, log: Option<String> },
@@ -81,9 +85,10 @@ pub enum Request {
     Tokens,
     /// [`Answer::Done`].
     RevokeToken { name: String },
-    /// Each names its answer.
+    /// Each [`ProxyRequest`] names its own answer.
     Proxy(ProxyRequest),
-    /// Answered as the request inside is, if the caller may make it. Any other request comes from [`Caller::Node`].
+    /// Answered as the request inside is, if the caller may make it. A request without this wrapper comes from
+    /// [`Caller::Node`].
     By { caller: Caller, request: Box<Request> },
 }
 
@@ -99,7 +104,7 @@ pub enum Answer {
     Accepted {
         count: u64,
     },
-    /// `committed` is false for a repeat, and `offset` is then the one that stands.
+    /// `committed` is false for a repeat, and `offset` is then the one that was committed before.
     Committed {
         offset: u64,
         committed: bool,
@@ -129,19 +134,19 @@ pub enum Answer {
     /// An invite or a token, which is never shown again.
     Secret(String),
     Tokens(Vec<TokenView>),
-    /// One for each consignment, in order.
+    /// The result of each [`Consignment`], in order.
     Consigned(Vec<Result<(), Problem>>),
     Terms(Vec<(ServiceName, Terms)>),
-    /// Keys and values.
+    /// The key and the value of each [`Note`].
     Notes(Vec<(Vec<u8>, Vec<u8>)>),
     /// The founder's key, which names the network.
     Network(PublicKey),
 }
 
-/// What some SQL may do beside its SELECT.
+/// What a SQL script may do besides its SELECT.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SqlRights {
-    /// Nothing: it is in a `query` element.
+    /// Nothing, because the script is in a `query` element.
     InCircuit,
     Read,
     ChangeViews,
@@ -164,13 +169,14 @@ pub struct IdempotencyKey {
     pub key: Vec<u8>,
     /// A checksum of the request's body. The same key with another body is refused, not quietly dropped.
     pub fingerprint: u32,
-    /// It ends in a number that rises from body to body, and only the latest is ever sent again.
+    /// The key ends in a number that rises from body to body, and only the latest body is ever sent again.
     pub is_numbered: bool,
 }
 
 #[derive(Debug)]
 pub struct Commit {
-    /// The offset that the operator went on from. If another stands, some other run has committed meanwhile.
+    /// The committed offset from which the operator resumed. If the stored one differs, another run has committed
+    /// since.
     pub after: Option<u64>,
     pub offset: u64,
     pub outputs: Vec<Outputs>,

@@ -1,5 +1,5 @@
-//! The lines of the items and input routes. A page is cheap to make and is written out by whoever asked for it, so a
-//! reader's formatting never holds the provider up.
+//! The lines of the items and input routes. A page is cheap to make and is written out by whoever asked for it, so
+//! formatting never blocks the provider.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -11,20 +11,20 @@ use hourglass_model::{LeaseTerm, PayloadKind, Timestamp};
 use hourglass_services::layer::Lines;
 use serde::Serialize;
 
-/// About what a line has beside its origin and its payload.
+/// The approximate size of a line, without its origin and its payload.
 const LINE_BYTES: usize = 80;
 
 #[derive(Debug)]
 pub struct Page {
     /// The value of `Hourglass-Log`.
     pub log: String,
-    /// What to read after next.
+    /// The offset that the next read should start after.
     pub through: u64,
-    /// The last offset that there was.
+    /// The last offset in the inbox when the page was read.
     pub head: u64,
     /// The circuit is complete, and this page ends it.
     pub last: bool,
-    /// What an open read must keep renewing.
+    /// The lease that an open read must keep renewing.
     pub lease: LeaseTerm,
     after: u64,
     entries: Vec<(u64, Entry)>,
@@ -48,17 +48,17 @@ impl Page {
         (self.after, self.entries)
     }
 
-    /// Whether it has no lines.
+    /// Whether the page has no lines.
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }
 
-    /// The event id of an offset: the offset, `@`, and the part of `Hourglass-Log` that vouches for it.
+    /// The event id of an offset: the offset, `@`, and the epoch in `Hourglass-Log` that covers the offset.
     pub fn event_id(&self, offset: u64) -> String {
         format!("{offset}@{}", self.epoch_of(offset))
     }
 
-    /// The log's name lists its latest epochs as `EPOCH-FIRST`, newest first. The oldest also vouches for what is older.
+    /// The log's name lists its latest epochs as `EPOCH-FIRST`, newest first. The oldest also covers earlier offsets.
     fn epoch_of(&self, offset: u64) -> &str {
         let first = |epoch: &str| epoch.split_once('-').and_then(|(_, first)| first.parse::<u64>().ok());
         let own = self.log.split('_').find(|epoch| first(epoch).is_some_and(|first| first < offset));
@@ -80,18 +80,18 @@ impl Page {
         }
     }
 
-    /// If it stops early, it gives how many entries it finished, and the last offset that it wrote.
+    /// If it stops early, it returns how many entries it finished, and the last offset that it wrote.
     fn write_lines(&self, style: LineStyle, out: &mut Vec<u8>, bytes: usize) -> Option<(usize, u64)> {
         let mut writer = LineWriter { style, out, epoch: "", time: None };
         for (index, (first, entry)) in self.entries.iter().enumerate() {
             writer.epoch = self.epoch_of(*first);
-            let mut audience = Vec::new();
+            let mut recipients = Vec::new();
             if let Some(to) = &entry.audience {
-                field(&mut audience, "circuits", &to.circuits);
-                field(&mut audience, "input", &to.input);
+                field(&mut recipients, "circuits", &to.circuits);
+                field(&mut recipients, "input", &to.input);
             }
             match &entry.content {
-                Content::Notice(notice) => writer.notice(*first, notice, &audience),
+                Content::Notice(notice) => writer.notice(*first, notice, &recipients),
                 Content::Run(run) if let Some(marks) = run.marks.as_deref().filter(|marks| marks.revision > 0) => {
                     writer.revision(first + u64::from(entry.span()) - 1, run, marks);
                 }
@@ -100,7 +100,7 @@ impl Page {
                     let length = entry.item_bytes() + entry.span() as usize * (origin.len() + LINE_BYTES);
                     writer.out.reserve(length.min(bytes));
                     for (offset, item) in (*first..).zip(run.items()).filter(|(offset, _)| *offset > self.after) {
-                        writer.item(offset, &origin, &item, &audience);
+                        writer.item(offset, &origin, &item, &recipients);
                         if writer.out.len() >= bytes {
                             return Some((index, offset));
                         }
@@ -120,7 +120,9 @@ fn origin(run: &Run) -> Vec<u8> {
     field(&mut out, "topic", &run.origin.as_ref().map(|origin| &origin.topic));
     field(&mut out, "epoch", &run.epoch.to_string());
     if let Some(marks) = &run.marks {
-        marks.window.inspect(|(start, end)| field(&mut out, "window", &Span::of(*start, *end)));
+        if let Some((start, end)) = marks.window {
+            field(&mut out, "window", &Span::of(start, end));
+        }
         match &marks.bound {
             Some(bound) => {
                 field(&mut out, "bound", &bound.relative);
@@ -130,12 +132,12 @@ fn origin(run: &Run) -> Vec<u8> {
             }
             None => field(&mut out, "final", &!marks.is_provisional),
         }
-        write_caveats(&mut out, marks);
+        write_quality_flags(&mut out, marks);
     }
     out
 }
 
-fn write_caveats(out: &mut Vec<u8>, marks: &RowMarks) {
+fn write_quality_flags(out: &mut Vec<u8>, marks: &RowMarks) {
     field(out, "missing", &marks.missing);
     if marks.is_approximate {
         field(out, "approximate", &true);
@@ -174,9 +176,9 @@ fn json<T: Serialize + ?Sized>(out: &mut Vec<u8>, value: &T) {
 struct LineWriter<'a> {
     style: LineStyle,
     out: &'a mut Vec<u8>,
-    /// Of the entry that is being written, for its event ids.
+    /// The epoch of the entry that is being written, for its event ids.
     epoch: &'a str,
-    /// The items of one batch mostly share their time.
+    /// The last time that was formatted, since the items of one batch mostly share their time.
     time: Option<(Timestamp, Vec<u8>)>,
 }
 
@@ -197,7 +199,7 @@ impl LineWriter<'_> {
         self.out.extend_from_slice(if self.style == LineStyle::Ndjson { b"}\n" } else { b"}\n\n" });
     }
 
-    fn notice(&mut self, offset: u64, notice: &Notice, audience: &[u8]) {
+    fn notice(&mut self, offset: u64, notice: &Notice, recipients: &[u8]) {
         let name = match notice.event {
             NoticeEvent::Joined => "joined",
             NoticeEvent::Disconnected => "disconnected",
@@ -230,22 +232,28 @@ impl LineWriter<'_> {
             }
             _ => {}
         }
-        self.out.extend_from_slice(audience);
+        self.out.extend_from_slice(recipients);
         self.end();
     }
 
-    /// One line, at the last of its rows' offsets.
+    /// Writes a revision as one line, at the offset of its last row.
     fn revision(&mut self, offset: u64, run: &Run, marks: &RowMarks) {
         self.begin(offset);
         field(self.out, "notice", "revised");
-        marks.producer.iter().for_each(|producer| field(self.out, "producer", producer));
+        if let Some(producer) = &marks.producer {
+            field(self.out, "producer", producer);
+        }
         field(self.out, "topic", &run.origin.as_ref().map(|origin| &origin.topic));
-        marks.window.iter().for_each(|(start, end)| field(self.out, "window", &Span::of(*start, *end)));
+        if let Some((start, end)) = marks.window {
+            field(self.out, "window", &Span::of(start, end));
+        }
         field(self.out, "revision", &marks.revision);
-        write_caveats(self.out, marks);
+        write_quality_flags(self.out, marks);
         self.out.extend_from_slice(b",\"rows\":[");
         for (index, row) in run.items().enumerate() {
-            self.out.extend((index > 0).then_some(b','));
+            if index > 0 {
+                self.out.push(b',');
+            }
             self.on_one_line(row.payload);
         }
         self.out.push(b']');
@@ -262,7 +270,7 @@ impl LineWriter<'_> {
         self.out.extend_from_slice(rest);
     }
 
-    fn item(&mut self, offset: u64, origin: &[u8], item: &Item<'_>, audience: &[u8]) {
+    fn item(&mut self, offset: u64, origin: &[u8], item: &Item<'_>, recipients: &[u8]) {
         self.begin(offset);
         self.out.extend_from_slice(origin);
         self.out.extend_from_slice(b",\"seq\":");
@@ -277,14 +285,14 @@ impl LineWriter<'_> {
         if item.time_suspect {
             field(self.out, "time_suspect", &true);
         }
-        self.out.extend_from_slice(audience);
+        self.out.extend_from_slice(recipients);
         self.payload(item);
         self.end();
     }
 
     fn payload(&mut self, item: &Item<'_>) {
         let (kind, text) = match item.kind {
-            // Its own provider checked it. Should that one lie, it can still not break out of its line.
+            // The producer's provider validated the JSON. Even if it did not, the payload cannot break out of its line.
             PayloadKind::Json => {
                 self.out.extend_from_slice(b",\"data\":");
                 return self.on_one_line(item.payload);

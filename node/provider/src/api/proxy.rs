@@ -11,43 +11,47 @@ use utoipa::ToSchema;
 
 #[derive(Debug)]
 pub enum ProxyRequest {
-    /// [`Answer::Consigned`](super::Answer::Consigned), once all that was taken is synced.
+    /// [`Answer::Consigned`](super::Answer::Consigned), once everything that was accepted is synced.
     Consign {
         consignments: Vec<Consignment>,
-        /// The most services that may be claimed. No one sender gets all of them.
+        /// The most services that proxies may own. No single sender gets all of them.
         max_claimed: usize,
     },
     /// [`Answer::Done`](super::Answer::Done), once the items are synced on `$rejected`, in one commit with the notes.
     Reject { batches: Vec<Items>, notes: Vec<Note> },
-    /// [`Answer::Done`](super::Answer::Done). From now on the circuit takes only what came before this moment.
+    /// [`Answer::Done`](super::Answer::Done). From now on the circuit takes only items from before this moment.
     EndCircuit { circuit: String },
-    /// [`Answer::Terms`](super::Answer::Terms) of this service if it exists, or with no name of each that is claimed.
+    /// [`Answer::Terms`](super::Answer::Terms) of this service if it exists or, without a name, of every service that
+    /// a proxy owns.
     Terms { name: Option<ServiceName> },
-    /// [`Answer::Done`](super::Answer::Done). Changes a service that is claimed, and no other.
+    /// [`Answer::Done`](super::Answer::Done). Changes the terms of a service, which a proxy must own.
     Restate { name: ServiceName, terms: Terms },
-    /// [`Answer::Notes`](super::Answer::Notes) whose keys begin so.
+    /// [`Answer::Notes`](super::Answer::Notes) whose keys start with `prefix`.
     Notes { prefix: Vec<u8> },
-    /// [`Answer::Done`](super::Answer::Done), once they are synced.
+    /// [`Answer::Done`](super::Answer::Done), once the notes are synced.
     Write { notes: Vec<Note> },
-    /// [`Answer::Done`](super::Answer::Done). Sets or clears a warning of the status. A disk's failure clears them all.
+    /// [`Answer::Done`](super::Answer::Done). Sets or clears a warning in the status. A failure of the journal clears
+    /// them all.
     Warn { subject: String, trouble: Option<String> },
-    /// [`Answer::Done`](super::Answer::Done), once it is synced. Each is a write, so add up frequent ones first.
+    /// [`Answer::Done`](super::Answer::Done), once it is synced. Each report is a write, so add up frequent ones
+    /// first.
     Discard(Discard),
-    /// [`Answer::Claims`](super::Answer::Claims): how many of `max_claimed` services are claimed.
+    /// [`Answer::Claims`](super::Answer::Claims): how many of `max_claimed` services proxies own.
     Claims { max_claimed: usize },
     /// [`Answer::Network`](super::Answer::Network).
     Network,
 }
 
-/// Items and notes that are taken together or not at all, whenever the node may crash.
+/// An append of items with the proxy's checkpoints. They are committed together or not at all, even in a crash.
 ///
-/// It is refused as `Conflict` if the service does not stand on these terms. One that is missing is announced, if they
-/// hold a claim. After one is refused as `Full`, so are those behind it for the same service, which keeps their order.
+/// It is refused as `Conflict` if the service has other terms. A service that does not exist is announced, if the terms
+/// have an owner tag. Once an append is refused as `Full`, so are the later ones in the same request for the same
+/// service, which keeps its items in order.
 #[derive(Debug)]
 pub struct Consignment {
     pub name: ServiceName,
     pub terms: Arc<Terms>,
-    /// Whose share of the claims the service counts against, if it has to be announced.
+    /// The sender whose share of `max_claimed` the service counts against, if it has to be announced.
     pub sender: Arc<Account>,
     pub batches: Vec<Items>,
     pub notes: Vec<Note>,
@@ -57,7 +61,7 @@ pub struct Consignment {
 #[derive(Clone, Debug, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Discard {
-    /// What gave them up, such as a producer or a bridge.
+    /// What discarded the readings, such as a producer or a bridge.
     pub source: String,
     /// A few words that are the same for every report of this kind.
     pub reason: String,
@@ -75,7 +79,8 @@ impl Discard {
     }
 }
 
-/// Something that a proxy must remember across restarts. The provider does not read it, and never expires it.
+/// A checkpoint: something that a proxy must remember across restarts. The provider does not read it, and never expires
+/// it.
 #[derive(Clone, Debug)]
 pub struct Note {
     pub key: Vec<u8>,

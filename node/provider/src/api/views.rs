@@ -49,14 +49,14 @@ pub struct ServiceView {
     #[schema(value_type = String)]
     pub lease: LeaseTerm,
     pub time_field: Option<String>,
-    /// The sequence number of its last item.
+    /// The sequence number of the service's last item.
     pub seq: u64,
     pub backlog_items: u64,
     /// The shortest sampling interval that a circuit asks for.
     #[serde(rename = "interval_ms", serialize_with = "as_milliseconds")]
     #[schema(value_type = Option<u64>)]
     pub interval: Option<Duration>,
-    /// The provider's wall clock, for dating what a producer gives.
+    /// The provider's wall clock, which a producer can use to date its items.
     #[serde(serialize_with = "as_text")]
     #[schema(value_type = String)]
     pub now: Timestamp,
@@ -68,7 +68,7 @@ pub struct ServiceView {
     pub state: Option<Box<RawValue>>,
 }
 
-/// A circuit as its manager knows it, or the part of one that runs on another provider.
+/// A circuit as its manager knows it, or the fragment of one as the provider that hosts it knows it.
 #[derive(Clone, Debug, Serialize, ToSchema)]
 #[schema(as = Circuit)]
 pub struct CircuitView {
@@ -88,7 +88,7 @@ pub struct CircuitView {
 #[derive(Clone, Debug, Serialize, ToSchema)]
 #[schema(as = ManagedCircuit)]
 pub struct ManagedView {
-    /// Realized as far as it now can be.
+    /// The circuit, with the endpoints and placements that are known so far.
     pub hcdl: String,
     #[serde(serialize_with = "as_text")]
     #[schema(value_type = String)]
@@ -99,15 +99,17 @@ pub struct ManagedView {
     pub unreachable: Vec<String>,
     pub acked_offset: u64,
     pub last_offset: u64,
-    /// From the farthest producer, by the measured links and operators on the way. Null while one is not measured.
+    /// The delay from the farthest producer, from the measured links and operators on the way. Null until all of
+    /// those are measured.
     pub predicted_delay_ms: Option<f64>,
     /// Where a query's operators run, drawn as a tree.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub plan: Option<String>,
-    /// What is amiss in its readings, its operators or a move.
+    /// What is wrong with the circuit's readings, its operators or a move.
     pub warnings: BTreeSet<String>,
-    /// How many gaps it has reported, and the items in those whose size is known.
+    /// How many gaps the circuit has reported.
     pub gaps: u64,
+    /// The items in those gaps whose size is known.
     pub lost_items: u64,
     /// Up to ten, the oldest first.
     pub last_gaps: Vec<GapView>,
@@ -116,7 +118,7 @@ pub struct ManagedView {
 #[derive(Clone, Debug, Serialize, ToSchema)]
 #[schema(as = Gap)]
 pub struct GapView {
-    /// When it was reported.
+    /// When the gap was reported.
     #[serde(serialize_with = "as_text")]
     #[schema(value_type = String)]
     pub time: Timestamp,
@@ -131,7 +133,7 @@ pub struct GapView {
 #[schema(as = SqlView)]
 pub struct ViewListing {
     pub name: String,
-    /// Where it was made.
+    /// The providers at which the view was defined.
     #[schema(value_type = Vec<String>)]
     pub providers: BTreeSet<ProviderName>,
     pub exported: bool,
@@ -147,7 +149,7 @@ pub enum CircuitState {
     Incomplete,
     /// `until` has passed, and everything before it is delivered.
     Complete,
-    /// A module or a query of it has stopped.
+    /// One of the circuit's modules or queries has stopped.
     Failed,
     Lapsed,
 }
@@ -159,7 +161,7 @@ pub struct OperatorView {
     pub kind: &'static str,
     #[schema(value_type = String)]
     pub provider: ProviderName,
-    /// Why it runs there. Only the manager knows.
+    /// Why the operator runs at this provider. Only the manager knows.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
 }
@@ -181,7 +183,7 @@ pub struct DrainView {
     pub draining: bool,
     /// How many of its operators are yet to move.
     pub remaining: u64,
-    /// The first hundred, those that can move first.
+    /// Up to a hundred operators, the movable ones first.
     pub operators: Vec<HostedView>,
 }
 
@@ -205,9 +207,9 @@ pub struct LinkView {
     pub to: ProviderName,
     /// `connecting`, `connected`, `disconnected`, `complete` or `refused`.
     pub state: &'static str,
-    /// Items waiting to cross: exact where they wait, and elsewhere as last heard.
+    /// The items that wait to cross the link. It is exact at the sender, and elsewhere as last reported.
     pub backlog: u64,
-    /// How many of its source's lines it has come past, before any filter. Known only at its two ends.
+    /// How many of the source's lines the link has processed, before any filter. Known only at the link's two ends.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub passed: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -221,43 +223,43 @@ pub struct StatusView {
     pub name: ProviderName,
     pub role: Role,
     pub version: &'static str,
-    /// False until its invite has been taken.
+    /// False until a core has accepted the provider's invite.
     pub member: bool,
-    /// Where a core is dialed.
+    /// The addresses at which a core can be dialed.
     pub addresses: Vec<String>,
     /// The core that an edge uses, or last used.
     #[schema(value_type = Option<String>)]
     pub home: Option<ProviderName>,
-    /// Owed to a circuit, and not yet synced at the next provider on the way.
+    /// Items that a circuit needs, and that are not yet synced at the next provider on the way.
     pub backlog_items: u64,
     /// How long the oldest of those has waited, while the provider ran.
     pub backlog_age_s: f64,
-    /// Synced at a relaying core, and not yet at the consumer's provider.
+    /// Items that are synced at a relaying core, and not yet at the consumer's provider.
     pub relayed_items: u64,
     /// How long the oldest of those has waited, while the provider ran.
     pub relayed_age_s: f64,
-    /// Retained, and not yet asked for by any circuit.
+    /// Items that are retained, and not yet asked for by any circuit.
     pub unclaimed_items: u64,
     /// Lines delivered here that an application has not acknowledged.
     pub unacked_items: u64,
-    /// From its own producers and operators, since it started.
+    /// Items accepted from the provider's own producers and operators, since it started.
     pub accepted_items: u64,
-    /// Given up by `drop-oldest` while they were still owed, since it started.
+    /// Items that `drop-oldest` dropped while a circuit still needed them, since the provider started.
     pub dropped_items: u64,
-    /// Ever reported to its lossless circuits.
+    /// The gaps that were ever reported to the provider's lossless circuits.
     pub gaps: u64,
     /// The items in those gaps whose size is known. An item counts once for each circuit that missed it.
     pub lost_items: u64,
     /// The MQTT messages that were ever stored on `$rejected`.
     pub rejected_items: u64,
-    /// Ever dropped, skipped or given up by its proxies. A report without a count adds one.
+    /// The readings that its proxies have ever dropped, skipped or given up. A report without a count adds one.
     pub discarded_items: u64,
-    /// By source and reason: the latest hundred, the latest first.
+    /// The discarded readings by source and reason: the latest hundred entries, the latest first.
     pub discarded: Vec<DiscardedView>,
     pub buffer: BufferView,
     pub idempotency_keys: KeysView,
     pub peers: Vec<PeerView>,
-    /// What is wrong, and how to mend it.
+    /// What is wrong, and how to fix it.
     pub warnings: Vec<String>,
 }
 
@@ -266,11 +268,11 @@ pub struct StatusView {
 pub struct DiscardedView {
     pub source: String,
     pub reason: String,
-    /// Over the reports that had a count.
+    /// The sum of the reports that had a count.
     pub items: u64,
-    /// How many reports had none.
+    /// How many reports had no count.
     pub uncounted: u64,
-    /// Of the latest report, as is `detail`.
+    /// The time of the latest report. `detail` is from that report too.
     #[serde(serialize_with = "as_text")]
     #[schema(value_type = String)]
     pub time: Timestamp,
@@ -282,9 +284,10 @@ pub struct DiscardedView {
 pub struct BufferView {
     pub used_bytes: u64,
     pub limit_bytes: u64,
-    /// What cannot be freed for room: all but the items that have been delivered.
+    /// The bytes that cannot be freed to make room, which is all but the items that have been delivered.
     pub held_bytes: u64,
-    /// From half full, the seconds until the largest holder is refused, if items go on arriving and none drain.
+    /// Once the buffer is half full, the seconds until the largest holder is refused, if items go on arriving and
+    /// none drain.
     pub full_in_s: Option<u64>,
     pub when_full: String,
     /// The circuits that hold the most, largest first.
@@ -309,9 +312,10 @@ pub struct UnreadView {
 pub struct KeysView {
     pub count: u64,
     pub limit: u64,
-    /// From half full, the producer that has the most, and the seconds until it is refused if none expire.
+    /// Once half of the keys are in use, the producer that has the most.
     #[schema(value_type = Option<String>)]
     pub largest_holder: Option<ServiceName>,
+    /// The seconds until that producer is refused, if no keys expire.
     pub full_in_s: Option<u64>,
 }
 
@@ -332,11 +336,11 @@ pub struct PeerView {
     pub name: ProviderName,
     pub role: Role,
     pub connected: bool,
-    /// Since its link ended. Null while it is connected, or if it has had none since this provider started.
+    /// The seconds since the link ended. Null while connected, or if there was no link since this provider started.
     pub away_s: Option<u64>,
     /// Null until it has been measured.
     pub rtt_ms: Option<f64>,
-    /// Since this provider started: after compression, before encryption.
+    /// The bytes since this provider started, counted after compression, before encryption.
     pub sent_bytes: u64,
     pub received_bytes: u64,
 }

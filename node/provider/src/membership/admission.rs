@@ -62,7 +62,8 @@ impl Membership {
         issued_after.is_some_and(|(version, _)| version > 0)
     }
 
-    /// Exchanges an invite for a grant to `key`. The same key may redeem it again, since its welcome may have been lost.
+    /// Exchanges an invite for a grant to `key`. The same key may redeem it again, since its welcome may have been
+    /// lost.
     pub(crate) fn redeem(
         &mut self,
         name: &ProviderName,

@@ -158,9 +158,9 @@ impl Directory {
         }
     }
 
-    /// Merges a record without marking a new edge as changed, so that it is not gossiped further. The sender tells every
-    /// core, and a core that the sender cannot reach learns of the edge from the edge's own chain. If every core passed
-    /// the record on, the messages for each join would grow with the square of the number of cores.
+    /// Merges a record without marking a new edge as changed, so that it is not gossiped further. The sender tells
+    /// every core, and a core that the sender cannot reach learns of the edge from the edge's own chain. If every core
+    /// passed the record on, the messages for each join would grow with the square of the number of cores.
     pub(super) fn merge_from_core(&mut self, received: Member, storage: &mut Storage) {
         let name = received.grant.name.clone();
         let is_new_edge = !received.concerns_edges() && self.get(&name).is_none();

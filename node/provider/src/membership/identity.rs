@@ -72,7 +72,11 @@ impl Identity {
             )));
         }
         if identity.role == Role::Edge && settings.max_disconnect.is_some_and(|interval| interval.is_zero()) {
-            return Err(StartError::Settings("--max-disconnect is 0, which only a core can promise; give a duration, or invite this provider with --core".into()));
+            return Err(StartError::Settings(
+                "--max-disconnect is 0, which only a core can promise; give a duration, or invite this provider with \
+                 --core"
+                    .into(),
+            ));
         }
         Ok(identity)
     }

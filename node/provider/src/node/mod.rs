@@ -15,6 +15,8 @@ mod connections;
 mod events;
 mod lookups;
 mod requests;
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 use std::time::Duration;

@@ -68,7 +68,8 @@ impl Circuits<'_> {
         Ok(offset)
     }
 
-    /// Frees the lines of a circuit that runs an exported view. Nobody reads them, and its notices are in its store too.
+    /// Frees the lines of a circuit that runs an exported view. Nobody reads them, and its notices are in its store
+    /// too.
     pub(crate) fn discard_lines_if_export(&mut self, circuit: CircuitId) {
         let name = self.manager.owner(circuit).and_then(|owner| owner.name.as_ref());
         if name.is_some_and(|name| name.starts_with(VIEW_CIRCUITS)) {

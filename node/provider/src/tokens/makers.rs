@@ -78,8 +78,9 @@ impl Ownership {
         Table::Maker.put(storage, self.resource.key(), self);
     }
 
-    /// The other resources in this one's bucket. Resources also end by themselves, as leases lapse, so whoever adds a record
-    /// [forgets](Resource::forget) those of its neighbours that are gone. That keeps about one stale record to a bucket.
+    /// The other resources in this one's bucket. Resources also end by themselves, as leases lapse, so whoever adds a
+    /// record [forgets](Resource::forget) those of its neighbours that are gone. That keeps about one stale record to a
+    /// bucket.
     pub(crate) fn neighbours(&self, storage: &Storage) -> Vec<Resource> {
         let records = Table::Maker.bytes_under(storage, &self.resource.key()[..BUCKET_BYTES]);
         let resources =

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use hourglass_provider::RequestId;
-use hourglass_provider::api::{Answer, Problem, ProblemKind, Request};
+use hourglass_provider::api::{Answer, Problem, ProblemKind, Request, TypedRequest};
 use tokio::sync::{mpsc, oneshot};
 
 /// Enough for many requests to share a sync. Past it, callers wait their turn.
@@ -30,14 +30,14 @@ impl ProviderHandle {
     }
 
     /// If the future is dropped before the answer comes, the provider is told that nobody waits for it.
-    pub(crate) async fn ask(&self, request: Request) -> Result<Answer, Problem> {
+    pub(crate) async fn ask<R: TypedRequest>(&self, request: R) -> Result<R::Reply, Problem> {
         let id = RequestId(self.next_id.fetch_add(1, Ordering::Relaxed));
         let (reply, answer) = oneshot::channel();
-        self.calls.send(Call::Ask { id, request: Box::new(request), reply }).await.map_err(|_| stopping())?;
+        self.calls.send(Call::Ask { id, request: Box::new(request.into()), reply }).await.map_err(|_| stopping())?;
         let mut waiting = Waiting { calls: &self.calls, unanswered: Some(id) };
         let answer = answer.await;
         waiting.unanswered = None;
-        answer.unwrap_or_else(|_| Err(stopping()))
+        answer.unwrap_or_else(|_| Err(stopping())).map(R::reply)
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use axum::http::{Method, Uri};
-use hourglass_provider::api::{self, Answer, Request};
+use hourglass_provider::api::{self, Request, TypedRequest};
 use hourglass_provider::{Scope, TokenTable};
 
 use super::body::Charge;
@@ -46,13 +46,13 @@ pub(super) struct Access {
 }
 
 impl Access {
-    pub(super) async fn ask(&self, request: Request) -> Result<Answer, Refusal> {
-        let request = match request {
+    pub(super) async fn ask<R: TypedRequest>(&self, request: R) -> Result<R::Reply, Refusal> {
+        let request = match request.into() {
             // Any publisher may post to any service, so the busiest requests need no caller.
-            Request::Accept { .. } | Request::Service { .. } => request,
+            request @ (Request::Accept { .. } | Request::Service { .. }) => request,
             request => Request::By { caller: self.identity(), request: Box::new(request) },
         };
-        Ok(self.api.provider.ask(request).await?)
+        Ok(R::reply(self.api.provider.ask(request).await?))
     }
 
     fn identity(&self) -> api::Caller {
@@ -73,13 +73,13 @@ impl Access {
 
     /// For a request that holds a decoded body. The provider keeps that until it is synced, even if the client has
     /// left, so the charge is kept as long.
-    pub(super) async fn hand_over(&self, request: Request, charge: Charge) -> Result<Answer, Refusal> {
+    pub(super) async fn hand_over<R: TypedRequest>(&self, request: R, charge: Charge) -> Result<R::Reply, Refusal> {
         if charge.bytes() <= UNWATCHED_BYTES {
             return self.ask(request).await;
         }
         let access = self.clone();
         let asking = tokio::spawn(async move { (access.ask(request).await, charge).0 });
-        asking.await.map_err(|_| Refusal::mismatched())?
+        asking.await.map_err(|_| Refusal::bug())?
     }
 
     /// Waits until the caller's token is revoked, which may be never.
@@ -102,7 +102,7 @@ impl Access {
     }
 
     fn grant(parts: &Parts, api: &Arc<Api>, scope: Scope, word: &str) -> Result<Access, Refusal> {
-        let caller = parts.extensions.get::<Caller>().ok_or_else(Refusal::mismatched)?.clone();
+        let caller = parts.extensions.get::<Caller>().ok_or_else(Refusal::bug)?.clone();
         let access = Access { api: api.clone(), caller, scope };
         if !access.holds(&api.guard.tokens.borrow()) {
             let mend = format!("make one that has it with `hourglass token create NAME --scope {word}`");

@@ -6,7 +6,7 @@ use axum::Json;
 use axum::extract::Request as HttpRequest;
 use axum::http::StatusCode;
 use hourglass_model::ProviderName;
-use hourglass_provider::api::{Answer, Request, StatusView, TokenView};
+use hourglass_provider::api::{StatusView, TokenView, request};
 use hourglass_provider::{Role, Scope};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -121,7 +121,7 @@ pub(super) async fn status(access: Reader) -> Result<Json<Status>, Refusal> {
 )]
 pub(super) async fn invite(access: Admin, request: HttpRequest) -> Result<(StatusCode, Json<Invited>), Refusal> {
     let InviteBody { name, core } = access.api.json(request, r#"{"name":"amb-7","core":false}"#).await?;
-    let invite = secret(access.ask(Request::Invite { name, role: if core { Role::Core } else { Role::Edge } }).await?)?;
+    let invite = access.ask(request::Invite { name, role: if core { Role::Core } else { Role::Edge } }).await?;
     Ok((StatusCode::CREATED, Json(Invited { invite })))
 }
 
@@ -132,7 +132,7 @@ pub(super) async fn invite(access: Admin, request: HttpRequest) -> Result<(Statu
     responses((status = 204, description = "It is out")),
 )]
 pub(super) async fn revoke_member(access: Admin, Named(name): Named<ProviderName>) -> Result<StatusCode, Refusal> {
-    access.ask(Request::Revoke { name }).await.map(|_| StatusCode::NO_CONTENT)
+    access.ask(request::Revoke { name }).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 /// Makes a token
@@ -143,7 +143,7 @@ pub(super) async fn revoke_member(access: Admin, Named(name): Named<ProviderName
 )]
 pub(super) async fn create_token(access: Admin, request: HttpRequest) -> Result<(StatusCode, Json<NewToken>), Refusal> {
     let TokenBody { name, scopes } = access.api.json(request, r#"{"name":"ward","scopes":["publish"]}"#).await?;
-    let token = secret(access.ask(Request::CreateToken { name: name.clone(), scopes: scopes.clone() }).await?)?;
+    let token = access.ask(request::CreateToken { name: name.clone(), scopes: scopes.clone() }).await?;
     Ok((StatusCode::CREATED, Json(NewToken { name, scopes, token })))
 }
 
@@ -153,10 +153,7 @@ pub(super) async fn create_token(access: Admin, request: HttpRequest) -> Result<
     responses((status = 200, description = "Without their secrets", body = Vec<TokenView>)),
 )]
 pub(super) async fn tokens(access: Admin) -> Result<Json<Vec<TokenView>>, Refusal> {
-    match access.ask(Request::Tokens).await? {
-        Answer::Tokens(tokens) => Ok(Json(tokens)),
-        _ => Err(Refusal::mismatched()),
-    }
+    Ok(Json(access.ask(request::Tokens).await?))
 }
 
 /// Revokes a token
@@ -166,24 +163,13 @@ pub(super) async fn tokens(access: Admin) -> Result<Json<Vec<TokenView>>, Refusa
     responses((status = 204, description = "It is revoked")),
 )]
 pub(super) async fn revoke_token(access: Admin, Named(name): Named<String>) -> Result<StatusCode, Refusal> {
-    access.ask(Request::RevokeToken { name }).await.map(|_| StatusCode::NO_CONTENT)
+    access.ask(request::RevokeToken { name }).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 pub(super) async fn status_of(access: &Reader) -> Result<(Box<StatusView>, Vec<MqttUsage>), Refusal> {
-    match access.ask(Request::Status).await? {
-        Answer::Status(mut status) => {
-            status.warnings.extend(access.api.connections.warnings());
-            let mqtt = access.api.mqtt.usage(&access.api.provider).await;
-            status.warnings.extend(mqtt.iter().filter_map(MqttUsage::warning));
-            Ok((status, mqtt))
-        }
-        _ => Err(Refusal::mismatched()),
-    }
-}
-
-fn secret(answer: Answer) -> Result<String, Refusal> {
-    match answer {
-        Answer::Secret(secret) => Ok(secret),
-        _ => Err(Refusal::mismatched()),
-    }
+    let mut status = access.ask(request::Status).await?;
+    status.warnings.extend(access.api.connections.warnings());
+    let mqtt = access.api.mqtt.usage(&access.api.provider).await;
+    status.warnings.extend(mqtt.iter().filter_map(MqttUsage::warning));
+    Ok((status, mqtt))
 }

@@ -7,7 +7,8 @@ use axum::http::header::LOCATION;
 use axum::response::{IntoResponse, Response};
 use hourglass_hcdl::Circuit;
 use hourglass_model::{Fault, Faults, Position, decode_text, excerpt};
-use hourglass_provider::api::{Answer, CircuitView, Request, SqlRights, ViewListing};
+use hourglass_provider::api::request::{self, Opened, SqlReply};
+use hourglass_provider::api::{CircuitView, SqlRights, ViewListing};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -72,20 +73,23 @@ async fn realize(access: Reader, name: Option<String>, request: HttpRequest) -> 
     let upload = access.api.bodies.read(request, limits.max_bytes, Some("--max-hcdl-size")).await?;
     let decode = move |bytes: &[u8]| {
         Ok(match text_of(bytes)? {
-            sql if is_sql => Request::RunSql { name, circuit: Box::new(sql::circuit(&uri, sql.into_owned())?), rights },
-            hcdl => Request::OpenCircuit { name, circuit: Box::new(Circuit::parse(&hcdl, &limits)?) },
+            sql if is_sql => Box::new(sql::circuit(&uri, sql.into_owned())?),
+            hcdl => Box::new(Circuit::parse(&hcdl, &limits)?),
         })
     };
     // Setting a circuit up may take many seconds, which is too long to hold a share of the budget.
-    let (request, _) = upload.decode(TREE_GROWTH, decode).await?;
+    let (circuit, _) = upload.decode(TREE_GROWTH, decode).await?;
+    let reply = match is_sql {
+        true => access.ask(request::RunSql { name, circuit, rights }).await?,
+        false => SqlReply::Opened(access.ask(request::OpenCircuit { name, circuit }).await?),
+    };
     let status = |created| if created { StatusCode::CREATED } else { StatusCode::OK };
-    Ok(match access.ask(request).await? {
-        Answer::Opened { created, circuit } => {
+    Ok(match reply {
+        SqlReply::Opened(Opened { created, circuit }) => {
             (status(created), [(LOCATION, format!("/v1/circuits/{}", circuit.id))], Json(Opening::Circuit(circuit)))
                 .into_response()
         }
-        Answer::Views { is_changed, views } => (status(is_changed), Json(Opening::Views { views })).into_response(),
-        _ => return Err(Refusal::mismatched()),
+        SqlReply::Views { is_changed, views } => (status(is_changed), Json(Opening::Views { views })).into_response(),
     })
 }
 
@@ -122,10 +126,7 @@ fn text_of(bytes: &[u8]) -> Result<std::borrow::Cow<'_, str>, Faults> {
     responses((status = 200, description = "The circuits", body = Vec<CircuitView>)),
 )]
 pub(super) async fn list(access: Reader) -> Result<Json<Vec<CircuitView>>, Refusal> {
-    match access.ask(Request::Circuits).await? {
-        Answer::Circuits(circuits) => Ok(Json(circuits)),
-        _ => Err(Refusal::mismatched()),
-    }
+    Ok(Json(access.ask(request::Circuits).await?))
 }
 
 /// Shows a circuit
@@ -135,7 +136,7 @@ pub(super) async fn list(access: Reader) -> Result<Json<Vec<CircuitView>>, Refus
     responses((status = 200, description = "The circuit", body = CircuitView)),
 )]
 pub(super) async fn show(access: Reader, Named(circuit): Named<String>) -> Result<Json<Box<CircuitView>>, Refusal> {
-    view(access.ask(Request::Circuit { circuit }).await?)
+    Ok(Json(access.ask(request::Circuit { circuit }).await?))
 }
 
 /// Renews a circuit's lease
@@ -145,14 +146,7 @@ pub(super) async fn show(access: Reader, Named(circuit): Named<String>) -> Resul
     responses((status = 200, description = "The circuit", body = CircuitView)),
 )]
 pub(super) async fn renew(access: Reader, Named(circuit): Named<String>) -> Result<Json<Box<CircuitView>>, Refusal> {
-    view(access.ask(Request::RenewCircuit { circuit }).await?)
-}
-
-pub(super) fn view(answer: Answer) -> Result<Json<Box<CircuitView>>, Refusal> {
-    match answer {
-        Answer::Circuit(circuit) => Ok(Json(circuit)),
-        _ => Err(Refusal::mismatched()),
-    }
+    Ok(Json(access.ask(request::RenewCircuit { circuit }).await?))
 }
 
 /// Deletes a circuit
@@ -162,7 +156,7 @@ pub(super) fn view(answer: Answer) -> Result<Json<Box<CircuitView>>, Refusal> {
     responses((status = 204, description = "It is gone")),
 )]
 pub(super) async fn delete(access: Reader, Named(circuit): Named<String>) -> Result<StatusCode, Refusal> {
-    access.ask(Request::DeleteCircuit { circuit }).await.map(|_| StatusCode::NO_CONTENT)
+    access.ask(request::DeleteCircuit { circuit }).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 /// Frees the lines through an offset
@@ -182,8 +176,5 @@ pub(super) async fn ack(
 ) -> Result<Json<Offset>, Refusal> {
     let log = header(request.headers(), LOG_HEADER);
     let Offset { offset } = access.api.json(request, r#"{"offset":17}"#).await?;
-    match access.ask(Request::Ack { circuit, offset, log }).await? {
-        Answer::Acked { offset } => Ok(Json(Offset { offset })),
-        _ => Err(Refusal::mismatched()),
-    }
+    Ok(Json(Offset { offset: access.ask(request::Ack { circuit, offset, log }).await? }))
 }

@@ -10,7 +10,7 @@ use base64::engine::general_purpose::STANDARD_PAD_INDIFFERENT;
 use hourglass_formats::{DecodeOptions, check_json, check_xml};
 use hourglass_model::items::ItemsBuilder;
 use hourglass_model::{PayloadKind, ServiceName, Timestamp, excerpt, format_size, json_string};
-use hourglass_provider::api::{Answer, Commit, Outputs, Request};
+use hourglass_provider::api::{Commit, Outputs, request};
 use serde::de::{self, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
@@ -90,10 +90,8 @@ pub(super) async fn commit(
     let ((commit, bytes), mut charge) =
         upload.decode(TREE_GROWTH, move |body| decode(body, &options, log, limit)).await?;
     charge.shrink_to(bytes);
-    match access.hand_over(Request::Commit { name, commit }, charge).await? {
-        Answer::Committed { offset, committed } => Ok(Json(Committed { offset, committed })),
-        _ => Err(Refusal::mismatched()),
-    }
+    let request::Committed { offset, committed } = access.hand_over(request::Commit { name, commit }, charge).await?;
+    Ok(Json(Committed { offset, committed }))
 }
 
 /// Also gives about the memory that the commit takes. With the body's own, that may come to `limit`.

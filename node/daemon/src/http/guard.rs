@@ -117,7 +117,7 @@ impl Guard {
 
     /// `allowed_origin` is set even if the token is then refused, so that the page can read why.
     fn screen(&self, request: &Request, allowed_origin: &mut Option<HeaderValue>) -> Result<Admission, Refusal> {
-        let (headers, ends) = (request.headers(), *request.extensions().get::<Ends>().ok_or_else(Refusal::mismatched)?);
+        let (headers, ends) = (request.headers(), *request.extensions().get::<Ends>().ok_or_else(Refusal::bug)?);
         match ends.door {
             Door::Unsecured => return Err(Refusal::invalid("this node speaks TLS; use its address with https://")),
             Door::Inner => return self.identify_child(headers).map(Admission::Of),

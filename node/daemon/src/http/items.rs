@@ -6,7 +6,7 @@ use axum::http::HeaderMap;
 use axum::http::header::CONTENT_TYPE;
 use hourglass_formats::{DecodeError, DecodeOptions, Format, Spelling};
 use hourglass_model::ServiceName;
-use hourglass_provider::api::{Answer, IdempotencyKey, Request};
+use hourglass_provider::api::{IdempotencyKey, request};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -71,7 +71,7 @@ pub(super) async fn accept(
     let (batches, charge) = pack(&access.api, &upload, &Layout { format, columns, options }).await?;
     let key = fingerprinted(key, upload.checksum());
     drop(upload);
-    hand_over(&access, Request::Accept { name, batches, key }, charge).await
+    hand_over(&access, request::Accept { name, batches, key }, charge).await
 }
 
 /// For a body of [`timed`] items.
@@ -93,14 +93,11 @@ async fn accept_timed(
     let upload = access.api.upload(request).await?;
     let key = fingerprinted(key, upload.checksum());
     let (batches, charge) = upload.decode(TIMED_GROWTH, decode).await?;
-    hand_over(access, Request::Accept { name, batches, key }, charge).await
+    hand_over(access, request::Accept { name, batches, key }, charge).await
 }
 
-async fn hand_over(access: &Publisher, request: Request, charge: Charge) -> Result<Json<Accepted>, Refusal> {
-    match access.hand_over(request, charge).await? {
-        Answer::Accepted { count } => Ok(Json(Accepted { accepted: count })),
-        _ => Err(Refusal::mismatched()),
-    }
+async fn hand_over(access: &Publisher, request: request::Accept, charge: Charge) -> Result<Json<Accepted>, Refusal> {
+    Ok(Json(Accepted { accepted: access.hand_over(request, charge).await? }))
 }
 
 fn fingerprinted(key: Option<IdempotencyKey>, fingerprint: u32) -> Option<IdempotencyKey> {

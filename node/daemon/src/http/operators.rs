@@ -5,15 +5,15 @@ use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Request as HttpRequest};
 use axum::http::StatusCode;
 use hourglass_model::ProviderName;
-use hourglass_provider::api::{Answer, CircuitView, DrainView, ModuleView, Request};
+use hourglass_provider::api::{CircuitView, DrainView, ModuleView, request};
 use hourglass_wasm::{MAX_MODULE_BYTES, binary_of};
 use serde::Deserialize;
 use utoipa::ToSchema;
 
+use super::Refusal;
 use super::access::{Admin, Reader};
 use super::body::TREE_GROWTH;
 use super::params::{NOT_UTF8, Named};
-use super::{Refusal, circuits};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -41,7 +41,7 @@ pub(super) async fn move_operator(
 ) -> Result<Json<Box<CircuitView>>, Refusal> {
     let Path((circuit, operator)) = path.map_err(|_| Refusal::invalid(NOT_UTF8))?;
     let MoveBody { to } = access.api.json(request, r#"{"to":"core-2"}"#).await?;
-    circuits::view(access.ask(Request::Move { circuit, operator, to }).await?)
+    Ok(Json(access.ask(request::Move { circuit, operator, to }).await?))
 }
 
 /// Moves the operators off a provider
@@ -51,7 +51,7 @@ pub(super) async fn move_operator(
     responses((status = 200, description = "What it still runs", body = DrainView)),
 )]
 pub(super) async fn drain(access: Admin, Named(provider): Named<ProviderName>) -> Result<Json<DrainView>, Refusal> {
-    drain_view(access.ask(Request::Drain { provider, is_draining: true }).await?)
+    Ok(Json(access.ask(request::Drain { provider, is_draining: true }).await?))
 }
 
 /// Lets a provider take operators again
@@ -61,14 +61,7 @@ pub(super) async fn drain(access: Admin, Named(provider): Named<ProviderName>) -
     responses((status = 200, description = "What it runs", body = DrainView)),
 )]
 pub(super) async fn undrain(access: Admin, Named(provider): Named<ProviderName>) -> Result<Json<DrainView>, Refusal> {
-    drain_view(access.ask(Request::Drain { provider, is_draining: false }).await?)
-}
-
-fn drain_view(answer: Answer) -> Result<Json<DrainView>, Refusal> {
-    match answer {
-        Answer::Drain(view) => Ok(Json(view)),
-        _ => Err(Refusal::mismatched()),
-    }
+    Ok(Json(access.ask(request::Drain { provider, is_draining: false }).await?))
 }
 
 /// Uploads a WebAssembly module, binary or text
@@ -87,12 +80,8 @@ pub(super) async fn add_module(
     let upload = access.api.bodies.read(request, MAX_MODULE_BYTES, None).await?;
     let assemble = |file: &[u8]| Ok(binary_of(file).map_err(Refusal::invalid)?.into_owned());
     let (file, charge) = upload.decode(TREE_GROWTH, assemble).await?;
-    match access.hand_over(Request::AddModule { file }, charge).await? {
-        Answer::Module { created, module } => {
-            Ok((if created { StatusCode::CREATED } else { StatusCode::OK }, Json(module)))
-        }
-        _ => Err(Refusal::mismatched()),
-    }
+    let request::AddedModule { created, module } = access.hand_over(request::AddModule { file }, charge).await?;
+    Ok((if created { StatusCode::CREATED } else { StatusCode::OK }, Json(module)))
 }
 
 /// Lists the modules
@@ -101,8 +90,5 @@ pub(super) async fn add_module(
     responses((status = 200, description = "The modules", body = Vec<ModuleView>)),
 )]
 pub(super) async fn modules(access: Reader) -> Result<Json<Vec<ModuleView>>, Refusal> {
-    match access.ask(Request::Modules).await? {
-        Answer::Modules(modules) => Ok(Json(modules)),
-        _ => Err(Refusal::mismatched()),
-    }
+    Ok(Json(access.ask(request::Modules).await?))
 }

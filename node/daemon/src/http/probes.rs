@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::State;
-use hourglass_provider::api::{Answer, Problem, Request};
+use hourglass_provider::api::{Problem, request};
 use tokio::time::timeout;
 
 use super::{Api, Kind, Refusal};
@@ -24,7 +24,7 @@ pub(super) async fn readiness(State(api): State<Arc<Api>>) -> Result<&'static st
     Ok("ready\n")
 }
 
-async fn ask(api: &Api) -> Result<Result<Answer, Problem>, Refusal> {
-    let answer = timeout(PATIENCE, api.provider.ask(Request::Readiness)).await;
+async fn ask(api: &Api) -> Result<Result<(), Problem>, Refusal> {
+    let answer = timeout(PATIENCE, api.provider.ask(request::Readiness)).await;
     answer.map_err(|_| Kind::Unavailable.because("the provider has not answered for 5 s; look at its log and its disk"))
 }

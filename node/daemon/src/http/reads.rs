@@ -13,7 +13,7 @@ use axum::http::{HeaderMap, HeaderName, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use futures::StreamExt;
 use hourglass_model::{LeaseTerm, ServiceName, excerpt};
-use hourglass_provider::api::{Answer, Inbox, LineStyle, Page, Request};
+use hourglass_provider::api::{Inbox, LineStyle, Page, Request, request};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use utoipa::IntoParams;
@@ -113,9 +113,7 @@ async fn open(
 
     wait_for_buffers(&connection).await;
     // This read does not wait, so that a refusal gets its status and the headers leave at once.
-    let Answer::Page(page) = access.ask(Request::Read { inbox: inbox.clone(), after, log, wait: false }).await? else {
-        return Err(Refusal::mismatched());
-    };
+    let page = access.ask(request::Read { inbox: inbox.clone(), after, log, wait: false }).await?;
     // An EventSource reconnects whenever a stream ends, until it is told this.
     if wants_events && page.last && page.is_empty() {
         return Ok(StatusCode::NO_CONTENT.into_response());
@@ -192,13 +190,13 @@ impl OpenRead {
                 Next::Fetch { after, log } => {
                     wait_for_buffers(&self.connection).await;
                     let (inbox, wait) = (self.inbox.clone(), self.end.is_none());
-                    let read = Request::Read { inbox, after: Some(after), log: Some(log.clone()), wait };
+                    let read = request::Read { inbox, after: Some(after), log: Some(log.clone()), wait };
                     tokio::select! {
                         biased;
                         () = stopped(self.access.api.stopping.clone()) => {}
                         () = self.access.revoked() => {}
                         answer = self.access.ask(read) => match answer {
-                            Ok(Answer::Page(page)) if wait || page.through > after => self.next = Next::Write(page),
+                            Ok(page) if wait || page.through > after => self.next = Next::Write(page),
                             _ => {}
                         },
                         () = sleep(EVENT_STREAM_SILENCE), if self.wants_events => {

@@ -64,9 +64,9 @@ impl Refusal {
         Kind::Invalid.because(cause.to_string())
     }
 
-    /// The provider gave an answer of another kind than its contract names.
-    pub(super) fn mismatched() -> Refusal {
-        Kind::Internal.because("the provider's answer does not fit the request; please report this as a bug")
+    /// For a failure that only a bug in the node can cause.
+    pub(super) fn bug() -> Refusal {
+        Kind::Internal.because("the request failed inside the node; please report this as a bug")
     }
 
     pub(super) fn detail(&self) -> &str {

@@ -7,7 +7,7 @@ use axum::extract::Request as HttpRequest;
 use axum::http::{StatusCode, Uri};
 use hourglass_expr::Condition;
 use hourglass_model::{LeaseTerm, Predicates, ProviderName, ServiceName, Topic, TopicFilter};
-use hourglass_provider::api::{Announcement, Answer, ListingView, Request, ServiceRole, ServiceView};
+use hourglass_provider::api::{Announcement, ListingView, ServiceRole, ServiceView, request};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use utoipa::ToSchema;
@@ -74,9 +74,7 @@ pub(super) async fn announce(
         time_field: body.time_field,
         allow: body.allow,
     };
-    let Answer::Announced { created, service } = access.ask(Request::Announce { name, announcement }).await? else {
-        return Err(Refusal::mismatched());
-    };
+    let request::Announced { created, service } = access.ask(request::Announce { name, announcement }).await?;
     Ok((if created { StatusCode::CREATED } else { StatusCode::OK }, Json(service)))
 }
 
@@ -101,10 +99,7 @@ pub(super) async fn show(
 }
 
 pub(super) async fn describe(access: &Publisher, name: ServiceName) -> Result<Box<ServiceView>, Refusal> {
-    match access.ask(Request::Service { name }).await? {
-        Answer::Service(service) => Ok(service),
-        _ => Err(Refusal::mismatched()),
-    }
+    access.ask(request::Service { name }).await
 }
 
 /// Ends a service; what it accepted is still delivered
@@ -114,7 +109,7 @@ pub(super) async fn describe(access: &Publisher, name: ServiceName) -> Result<Bo
     responses((status = 204, description = "It has ended")),
 )]
 pub(super) async fn end(access: Publisher, Named(name): Named<ServiceName>) -> Result<StatusCode, Refusal> {
-    access.ask(Request::EndService { name }).await.map(|_| StatusCode::NO_CONTENT)
+    access.ask(request::EndService { name }).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 /// Finds services on any provider
@@ -132,10 +127,7 @@ pub(super) async fn list(access: Reader, uri: Uri) -> Result<Json<Vec<ListingVie
     let conditions = parameters.all("where").map(|text| text.parse().map(Condition::Where));
     let conditions =
         conditions.collect::<Result<_, _>>().map_err(|error| Refusal::invalid(format!("`where`: {error}")))?;
-    match access.ask(Request::Services { topic, conditions }).await? {
-        Answer::Services(listings) => Ok(Json(listings)),
-        _ => Err(Refusal::mismatched()),
-    }
+    Ok(Json(access.ask(request::Services { topic, conditions }).await?))
 }
 
 /// A `+` typed into a URL arrives as a space, and a level that is one space can only have been that wildcard.

@@ -4,7 +4,7 @@ use axum::Json;
 use axum::http::Uri;
 use hourglass_hcdl::{Circuit, Query};
 use hourglass_model::{Start, Until, parse_duration};
-use hourglass_provider::api::{Answer, Request, SqlRights, ViewListing};
+use hourglass_provider::api::{SqlRights, ViewListing, request};
 use utoipa::openapi::path::{Parameter, ParameterBuilder, ParameterIn};
 use utoipa::{IntoParams, PartialSchema};
 
@@ -65,8 +65,8 @@ pub(super) fn circuit(uri: &Uri, sql: String) -> Result<Circuit, Refusal> {
 )]
 pub(super) async fn views(access: Reader) -> Result<Json<Vec<ViewListing>>, Refusal> {
     let circuit = Box::new(Circuit::of_query(Query { sql: "SHOW VIEWS".into(), ..Query::default() }));
-    match access.ask(Request::RunSql { name: None, circuit, rights: SqlRights::Read }).await? {
-        Answer::Views { views, .. } => Ok(Json(views)),
-        _ => Err(Refusal::mismatched()),
+    match access.ask(request::RunSql { name: None, circuit, rights: SqlRights::Read }).await? {
+        request::SqlReply::Views { views, .. } => Ok(Json(views)),
+        request::SqlReply::Opened(_) => unreachable!("SHOW VIEWS opens no circuit"),
     }
 }

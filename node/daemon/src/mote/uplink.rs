@@ -4,7 +4,7 @@ use hourglass_client::Client;
 use hourglass_formats::DecodeOptions;
 use hourglass_model::{Predicates, ProviderName, ServiceName, Timestamp};
 use hourglass_provider::api::{
-    Announcement, Answer, IdempotencyKey, Problem, ProblemKind, ProxyRequest, Request, ServiceView,
+    Announcement, IdempotencyKey, Problem, ProblemKind, ProxyRequest, Request, ServiceView, request,
 };
 use serde::{Deserialize, Deserializer};
 use tokio::task::spawn_blocking;
@@ -147,10 +147,7 @@ fn from_text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Timestamp, D:
 }
 
 async fn describe(provider: &ProviderHandle, name: &ServiceName) -> Result<Box<ServiceView>, Trouble> {
-    match provider.ask(Request::Service { name: name.clone() }).await? {
-        Answer::Service(service) => Ok(service),
-        _ => Err(Trouble::Unannounced),
-    }
+    Ok(provider.ask(request::Service { name: name.clone() }).await?)
 }
 
 async fn call<T: Send + 'static>(

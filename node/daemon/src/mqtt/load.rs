@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use hourglass_model::excerpt;
 use hourglass_model::shares::Shares;
-use hourglass_provider::api::{Answer, ProxyRequest, Request};
+use hourglass_provider::api::request;
 use hourglass_provider::time_left;
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -48,8 +48,8 @@ impl MqttLoad {
     pub(crate) async fn usage(&self, provider: &ProviderHandle) -> Vec<MqttUsage> {
         let Some(Watched { max_topics, server }) = self.0.get() else { return Vec::new() };
         let mut usage = Vec::from_iter(server.upgrade().into_iter().flat_map(|server| server.usage()));
-        let request = Request::Proxy(ProxyRequest::Claims { max_claimed: *max_topics });
-        if let Ok(Answer::Claims(claims)) = provider.ask(request).await {
+        let request = request::Claims { max_claimed: *max_topics };
+        if let Ok(claims) = provider.ask(request).await {
             let fix = "give many topics one `topic` and `service` with an [[mqtt.topic]] rule, shorten --retain or raise \
                        --max-mqtt-topics";
             let topics = MqttUsage::new("topics", claims.used, *max_topics, claims.largest_holder, fix);

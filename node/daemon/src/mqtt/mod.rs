@@ -31,7 +31,7 @@ use std::time::Duration;
 use bytestring::ByteString;
 use hourglass_model::ProviderName;
 use hourglass_provider::TokenTable;
-use hourglass_provider::api::{Answer, Note, Problem, ProblemKind, ProxyRequest, Request};
+use hourglass_provider::api::{Note, Problem, request};
 use tokio::net::TcpListener;
 use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
@@ -103,9 +103,9 @@ impl Mqtt {
 
     async fn start_tasks(self, tasks: &mut JoinSet<()>) {
         let Mqtt { config, me, listener, tls, descriptors, provider, load, tokens, stopping, done } = self;
-        let network = insist(async || match provider.ask(Request::Proxy(ProxyRequest::Network)).await? {
-            Answer::Network(key) => Ok(key.0[..8].iter().map(|byte| format!("{byte:02x}")).collect::<String>()),
-            _ => Err(mismatched()),
+        let network = insist(async || {
+            let key = provider.ask(request::Network).await?;
+            Ok(key.0[..8].iter().map(|byte| format!("{byte:02x}")).collect::<String>())
         });
         let shared = Arc::new(Shared {
             me,
@@ -155,17 +155,14 @@ impl Shared {
 }
 
 async fn read_notes(provider: &ProviderHandle, prefix: Vec<u8>) -> Result<Vec<(Vec<u8>, Vec<u8>)>, Problem> {
-    match provider.ask(Request::Proxy(ProxyRequest::Notes { prefix })).await? {
-        Answer::Notes(notes) => Ok(notes),
-        _ => Err(mismatched()),
-    }
+    provider.ask(request::Notes { prefix }).await
 }
 
 async fn write_notes(provider: &ProviderHandle, notes: Vec<Note>) -> Result<(), Problem> {
     if notes.is_empty() {
         return Ok(());
     }
-    provider.ask(Request::Proxy(ProxyRequest::Write { notes })).await.map(drop)
+    provider.ask(request::Write { notes }).await
 }
 
 /// For what the provider refuses only while it starts over.
@@ -176,8 +173,4 @@ async fn insist<T, F: Future<Output = Result<T, Problem>>>(ask: impl Fn() -> F) 
             Err(_) => sleep(RETRY).await,
         }
     }
-}
-
-fn mismatched() -> Problem {
-    ProblemKind::Unavailable.because("an answer does not fit its request; please report this")
 }

@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::num::{NonZeroU16, NonZeroU32};
 
 use hourglass_model::codec;
-use hourglass_provider::api::{Answer, Note, Problem, Request};
+use hourglass_provider::api::{Note, Problem, request};
 use serde::{Deserialize, Serialize};
 
 use super::discards::SERVER;
@@ -109,7 +109,7 @@ impl Session {
     pub(super) async fn undelivered(&self, provider: &ProviderHandle) -> u64 {
         let mut count = 0;
         for circuit in self.subscriptions.values().filter_map(|subscription| subscription.circuit.clone()) {
-            if let Ok(Answer::Circuit(view)) = provider.ask(Request::Circuit { circuit }).await {
+            if let Ok(view) = provider.ask(request::Circuit { circuit }).await {
                 count += view.managed.map_or(0, |it| it.last_offset.saturating_sub(it.acked_offset));
                 count += view.links.iter().map(|link| link.backlog).sum::<u64>();
             }
@@ -145,7 +145,7 @@ impl Session {
     /// The circuits go first, so that a crash leaves none that no session knows of.
     pub(super) async fn end(&self, provider: &ProviderHandle) -> Result<(), Problem> {
         let circuits = self.subscriptions.values().filter_map(|subscription| subscription.circuit.clone());
-        futures::future::join_all(circuits.map(|circuit| provider.ask(Request::DeleteCircuit { circuit }))).await;
+        futures::future::join_all(circuits.map(|circuit| provider.ask(request::DeleteCircuit { circuit }))).await;
         let unreleased = self.unreleased(provider).await?;
         let ids = unreleased.ids.keys().filter_map(|id| unreleased.note(*id, None)).map(|note| *note);
         write_notes(provider, ids.chain(self.is_stored.then(|| Note { key: self.key(), value: None })).collect()).await

@@ -89,7 +89,7 @@ impl Bodies {
                 .because("the body came too slowly, and none of it was taken; send it again, in smaller parts")
         };
         let (parts, body) = request.into_parts();
-        let connection = parts.extensions.get::<Connection>().ok_or_else(Refusal::mismatched)?.clone();
+        let connection = parts.extensions.get::<Connection>().ok_or_else(Refusal::bug)?.clone();
         if let Some(encoding) = header(&parts.headers, CONTENT_ENCODING).filter(|encoding| encoding != "identity") {
             let cause = format!("Content-Encoding `{}` is not supported; send the body as it is", excerpt(&encoding));
             return Err(Kind::UnsupportedType.because(cause));

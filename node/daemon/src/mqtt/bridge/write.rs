@@ -10,14 +10,13 @@ use std::time::Duration;
 
 use hourglass_hcdl::Circuit;
 use hourglass_model::LeaseTerm;
-use hourglass_provider::api::{Answer, Problem, ProblemKind, ProxyRequest, Request};
+use hourglass_provider::api::{Problem, ProblemKind, request};
 use rmqtt_codec::types::{Publish, QoS};
 use rmqtt_codec::v5::DisconnectReasonCode;
 
 use super::link::Link;
 use crate::mqtt::exchange::{Ending, Event, Exchange};
 use crate::mqtt::inbound::Why;
-use crate::mqtt::mismatched;
 use crate::mqtt::outbound::{Outbound, Outlet};
 use crate::mqtt::rules::Pattern;
 use crate::mqtt::session::{Session, Subscription};
@@ -54,14 +53,14 @@ impl Writer {
     /// Opens or renews the circuit, and renews the old ones.
     pub(super) async fn open_circuit(&mut self) -> Result<(), Problem> {
         let provider = self.link.shared.provider.clone();
-        let open = || Request::OpenCircuit { name: Some(self.name.clone()), circuit: Box::new(self.circuit.clone()) };
+        let open = || request::OpenCircuit { name: Some(self.name.clone()), circuit: Box::new(self.circuit.clone()) };
         let mut answer = provider.ask(open()).await;
         let had_lapsed = answer.as_ref().is_err_and(|problem| problem.kind == ProblemKind::Gone);
         if had_lapsed {
-            provider.ask(Request::DeleteCircuit { circuit: self.name.clone() }).await?;
+            provider.ask(request::DeleteCircuit { circuit: self.name.clone() }).await?;
             answer = provider.ask(open()).await;
         }
-        if matches!(answer?, Answer::Opened { created: true, .. }) && (self.has_been_open || had_lapsed) {
+        if answer?.created && (self.has_been_open || had_lapsed) {
             self.count_lost_circuit();
             self.session = Session::default();
         }
@@ -70,7 +69,7 @@ impl Writer {
         }
         self.has_been_open = true;
         for circuit in self.old.keys().cloned() {
-            let _ = provider.ask(Request::RenewCircuit { circuit }).await;
+            let _ = provider.ask(request::RenewCircuit { circuit }).await;
         }
         Ok(())
     }
@@ -81,15 +80,13 @@ impl Writer {
     }
 
     async fn find_old_circuits(&mut self) -> Result<(), Problem> {
-        let Answer::Circuits(circuits) = self.link.shared.provider.ask(Request::Circuits).await? else {
-            return Err(mismatched());
-        };
+        let circuits = self.link.shared.provider.ask(request::Circuits).await?;
         let stem = self.name.rsplit_once('/').map(|(stem, _)| stem);
         let is_old = |name: &String| *name != self.name && name.rsplit_once('/').map(|(stem, _)| stem) == stem;
         for view in circuits {
             if let (Some(name), Some(managed)) = (view.name.filter(is_old), view.managed) {
                 // One that has lapsed cannot be ended, and is found to be lost when it is read.
-                let end = Request::Proxy(ProxyRequest::EndCircuit { circuit: name.clone() });
+                let end = request::EndCircuit { circuit: name.clone() };
                 let _ = self.link.shared.provider.ask(end).await;
                 self.old.insert(name, Some(managed.last_offset));
             }
@@ -144,7 +141,7 @@ impl Writer {
                     }
                     self.old.remove(&circuit);
                     exchange.outbound.remove(key, &mut exchange.wire);
-                    let _ = self.link.shared.provider.ask(Request::DeleteCircuit { circuit }).await;
+                    let _ = self.link.shared.provider.ask(request::DeleteCircuit { circuit }).await;
                     tracing::info!("MQTT: {} is done with the circuit of its earlier config", self.link.label);
                 }
             }

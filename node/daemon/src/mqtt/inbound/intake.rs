@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use hourglass_model::ServiceName;
 use hourglass_model::items::ItemsBuilder;
-use hourglass_provider::api::{Answer, Consignment, Note, Problem, ProblemKind, ProxyRequest, Request};
+use hourglass_provider::api::{Consignment, Note, Problem, ProblemKind, request};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{MissedTickBehavior, interval};
 
@@ -16,7 +16,7 @@ use super::producers::{Producer, Producers, Route};
 use super::{Sender, payload, rejection};
 use crate::config::Config;
 use crate::handle::ProviderHandle;
-use crate::mqtt::{mismatched, write_notes};
+use crate::mqtt::write_notes;
 
 /// A round takes no more batches once it has this much, so that decoding holds the provider up only briefly.
 const ROUND_BYTES: usize = 2 << 20;
@@ -204,19 +204,16 @@ impl Intake {
             let reason = rejection.as_deref().expect("only a message with a reason is rejected");
             rejection::pack(topic, client, reason, &payload[..payload.len().min(self.max_item_bytes)], &mut items);
         }
-        let request = ProxyRequest::Reject { batches: items.finish(), notes: notes(round, places) };
-        self.provider.ask(Request::Proxy(request)).await.map(drop)
+        let request = request::Reject { batches: items.finish(), notes: notes(round, places) };
+        self.provider.ask(request).await
     }
 
     async fn ask(&self, consignments: Vec<Consignment>) -> Result<Vec<Result<(), Problem>>, Problem> {
         if consignments.is_empty() {
             return Ok(Vec::new());
         }
-        let request = ProxyRequest::Consign { consignments, max_claimed: self.max_topics };
-        match self.provider.ask(Request::Proxy(request)).await? {
-            Answer::Consigned(outcomes) => Ok(outcomes),
-            _ => Err(mismatched()),
-        }
+        let request = request::Consign { consignments, max_claimed: self.max_topics };
+        self.provider.ask(request).await
     }
 }
 

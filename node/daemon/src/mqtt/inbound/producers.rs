@@ -11,15 +11,15 @@ use std::time::Duration;
 
 use hourglass_formats::{DecodeOptions, Format};
 use hourglass_model::{ServiceName, excerpt};
-use hourglass_provider::api::{Answer, Claim, Problem, ProxyRequest, Request, ServiceRole, Terms};
+use hourglass_provider::api::{Claim, Problem, ServiceRole, Terms, request};
 use tokio::time::Instant;
 
 use super::Sender;
 use super::message::{Refusal, Why};
 use crate::config::Config;
 use crate::handle::ProviderHandle;
+use crate::mqtt::insist;
 use crate::mqtt::rules::{Rule, Wish};
-use crate::mqtt::{insist, mismatched};
 
 /// The door of the node's own clients. A bridge's door is its broker's address.
 pub(in crate::mqtt) const SERVER_DOOR: &str = "mqtt";
@@ -98,7 +98,7 @@ impl Producers {
     }
 
     async fn restate(&self, name: &ServiceName, terms: Terms) -> Result<(), Problem> {
-        self.provider.ask(Request::Proxy(ProxyRequest::Restate { name: name.clone(), terms })).await?;
+        self.provider.ask(request::Restate { name: name.clone(), terms }).await?;
         tracing::info!("MQTT: the service `{name}` is announced anew, since the [[mqtt.topic]] rules have changed");
         Ok(())
     }
@@ -229,7 +229,7 @@ impl Producers {
         let (provider, names) = (self.provider.clone(), Vec::from_iter(self.in_use.keys().cloned()));
         tokio::spawn(async move {
             for names in names.chunks(RENEWED_AT_ONCE) {
-                let renew = |name: &ServiceName| provider.ask(Request::RenewService { name: name.clone() });
+                let renew = |name: &ServiceName| provider.ask(request::RenewService { name: name.clone() });
                 futures::future::join_all(names.iter().map(renew)).await;
             }
         });
@@ -250,8 +250,5 @@ pub(in crate::mqtt) async fn terms_of(
     provider: &ProviderHandle,
     name: Option<&ServiceName>,
 ) -> Result<Vec<(ServiceName, Terms)>, Problem> {
-    match provider.ask(Request::Proxy(ProxyRequest::Terms { name: name.cloned() })).await? {
-        Answer::Terms(terms) => Ok(terms),
-        _ => Err(mismatched()),
-    }
+    provider.ask(request::Terms { name: name.cloned() }).await
 }

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use hourglass_provider::api::{Answer, Inbox, ProblemKind, Request};
+use hourglass_provider::api::{Inbox, ProblemKind, request};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::sleep;
 
@@ -137,9 +137,9 @@ async fn fetch(
 ) -> Fetched {
     let Source { circuit, filter, end } = &*source;
     loop {
-        let read = Request::Read { inbox: Inbox::Circuit(circuit.clone()), after, log: None, wait: end.is_none() };
+        let read = request::Read { inbox: Inbox::Circuit(circuit.clone()), after, log: None, wait: end.is_none() };
         match shared.provider.ask(read).await {
-            Ok(Answer::Page(page)) => {
+            Ok(page) => {
                 let is_last = page.last || end.is_some_and(|end| page.through >= end);
                 return Fetched { key, page: Some((outlet.lines(&shared, key, filter.as_ref(), page).await, is_last)) };
             }

@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use hourglass_model::entry::Origin;
 use hourglass_model::{Endpoint, Topic, Value};
-use hourglass_provider::api::{Answer, Request};
+use hourglass_provider::api::request;
 
 use crate::handle::ProviderHandle;
 use crate::mqtt::spelling::{self, FULL_TOPIC};
@@ -33,8 +33,8 @@ impl FullTopics {
         if let Some(known) = self.remembered().get(&key) {
             return known.clone();
         }
-        let lookup = Request::Services { topic: Some(origin.topic.clone().into()), conditions: Vec::new() };
-        let Ok(Answer::Services(listings)) = provider.ask(lookup).await else { return None };
+        let lookup = request::Services { topic: Some(origin.topic.clone().into()), conditions: Vec::new() };
+        let listings = provider.ask(lookup).await.ok()?;
         let listing = listings.into_iter().find(|listing| listing.endpoint == origin.producer)?;
         // Any application may announce this predicate, so it counts only if it fits the topic.
         let topic = match listing.predicates.get(FULL_TOPIC) {

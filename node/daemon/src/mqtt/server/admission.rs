@@ -8,7 +8,7 @@ use std::num::NonZeroU16;
 use std::time::Duration;
 
 use hourglass_provider::Scope;
-use hourglass_provider::api::{Answer, Request};
+use hourglass_provider::api::request;
 use hourglass_services::layer::Account;
 use rmqtt_codec::error::DecodeError;
 use rmqtt_codec::v5::{Connect, ConnectAckReason, Packet};
@@ -121,8 +121,8 @@ impl Server {
     }
 
     async fn is_revoked(&self, token_name: &str) -> bool {
-        let answer = self.shared.provider.ask(Request::Tokens).await;
-        matches!(answer, Ok(Answer::Tokens(tokens)) if tokens.iter().all(|token| token.name != token_name))
+        let answer = self.shared.provider.ask(request::Tokens).await;
+        matches!(answer, Ok(tokens) if tokens.iter().all(|token| token.name != token_name))
     }
 
     fn identify(&self, connect: Connect, address: IpAddr) -> Result<Guest, Denial> {

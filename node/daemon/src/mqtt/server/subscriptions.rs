@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use hourglass_hcdl::{Circuit, Selector};
 use hourglass_model::{LeaseTerm, excerpt};
-use hourglass_provider::api::{Answer, Problem, Request};
+use hourglass_provider::api::{Problem, ProblemKind, request};
 use hourglass_services::layer::REJECTED_TOPIC;
 use rmqtt_codec::v5::{
     DisconnectReasonCode, Subscribe, SubscribeAck, SubscribeAckReason, SubscriptionOptions, Unsubscribe,
@@ -20,7 +20,7 @@ use crate::mqtt::inbound::client_label;
 use crate::mqtt::outbound::{GAP_TOPIC, Gap};
 use crate::mqtt::session::{Key, Session, Subscription};
 use crate::mqtt::spelling::spell_filter;
-use crate::mqtt::{Pattern, mismatched, version3};
+use crate::mqtt::{Pattern, version3};
 
 /// A stored session's circuits outlast it, so that they lapse only if the node is run without MQTT.
 const STORED_LEASE: Duration = LONGEST_EXPIRY.saturating_add(Duration::from_secs(24 * 60 * 60));
@@ -139,13 +139,12 @@ impl Server {
         let lease = name.is_some().then_some(LeaseTerm::For(STORED_LEASE));
         let mut circuit = Box::new(Circuit { lease, ..Circuit::default() });
         for filter in spell_filter(&subscription.filter) {
-            let selector = Selector { topic: Some(filter.parse().map_err(|_| mismatched())?), ..Selector::default() };
+            let unusable = |error| ProblemKind::Unavailable.because(format!("{error}; please report this as a bug"));
+            let selector = Selector { topic: Some(filter.parse().map_err(unusable)?), ..Selector::default() };
             circuit.consumer.inputs.extend(Circuit::of_producers(selector, None, None).consumer.inputs);
         }
-        match self.shared.provider.ask(Request::OpenCircuit { name, circuit }).await? {
-            Answer::Opened { circuit, .. } => Ok(circuit.name.unwrap_or(circuit.id)),
-            _ => Err(mismatched()),
-        }
+        let circuit = self.shared.provider.ask(request::OpenCircuit { name, circuit }).await?.circuit;
+        Ok(circuit.name.unwrap_or(circuit.id))
     }
 
     /// A subscription whose circuit is gone goes on from now, and the client is told.
@@ -189,7 +188,7 @@ impl Server {
     /// A circuit that cannot be deleted is gone already, or lapses by itself.
     async fn delete(&self, circuit: Option<String>) {
         if let Some(circuit) = circuit {
-            let _ = self.shared.provider.ask(Request::DeleteCircuit { circuit }).await;
+            let _ = self.shared.provider.ask(request::DeleteCircuit { circuit }).await;
         }
     }
 }

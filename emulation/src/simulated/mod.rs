@@ -285,6 +285,7 @@ impl World {
             provider.handle(clocks, input);
         }
         provider.turn(clocks);
+        provider.check_invariants();
         while let Some(output) = self.hosts[id].provider.as_mut().and_then(|provider| provider.poll()) {
             self.act(id, output);
         }

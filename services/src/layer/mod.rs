@@ -62,6 +62,10 @@ use crate::senders::Senders;
 pub use crate::stages::{ModuleError, ModulePiece, ModuleRecord, StageReport, StageState, Vacancy};
 use crate::stages::{Stage, Stages};
 
+/// The invariants are not checked on a provider with more services and flows than this. The check visits them all, and
+/// runs after every emulated turn.
+const MAX_CHECKED_ENTRIES: usize = 256;
+
 /// Each turn: [`set_clock`](Self::set_clock), any inputs, [`run_timers`](Self::run_timers), serve the peers that have
 /// work, and then [`settle`](Self::settle) before flushing the storage.
 pub struct ServiceLayer {
@@ -205,8 +209,11 @@ impl ServiceLayer {
         of_flows.min(self.catalog.deadline()).min(self.stages.deadline())
     }
 
-    /// Panics if the owners disagree. It visits every service and every flow, and is called between turns.
+    /// Panics if the owners disagree. Call it between turns.
     pub fn check_invariants(&self) {
+        if self.catalog.len() + self.senders.cursors().len() + self.receivers.len() > MAX_CHECKED_ENTRIES {
+            return;
+        }
         self.catalog.check_invariants(&self.cx);
         self.inboxes.check_invariants(&self.cx);
         self.senders.check_invariants(&self.cx, &self.catalog);
@@ -216,11 +223,6 @@ impl ServiceLayer {
         for circuit in specs.map(|spec| spec.id.circuit).chain(self.stages.tenants().circuits()) {
             assert!(self.fragments.get(circuit).is_some(), "nothing would ever remove what {circuit} has here");
         }
-    }
-
-    /// How many things [`check_invariants`](Self::check_invariants) visits.
-    pub fn size(&self) -> usize {
-        self.catalog.len() + self.senders.cursors().len() + self.receivers.len()
     }
 
     fn pass_on_effects(&mut self) {

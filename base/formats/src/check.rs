@@ -46,6 +46,15 @@ pub(crate) fn utf8(bytes: &[u8]) -> Result<&str, Flaw> {
     str::from_utf8(bytes).map_err(|error| Cause::Encoding("UTF-8").at_offset(error.valid_up_to()))
 }
 
+/// Checks all but the size of a text item. A C string's closing NUL is allowed. Any other NUL is refused, because UTF-16
+/// without a byte order mark would otherwise pass for UTF-8.
+pub(crate) fn text_item(bytes: &[u8]) -> Result<(), Flaw> {
+    match utf8(bytes)?.trim_end_matches('\0').find('\0') {
+        Some(offset) => Err(Cause::Nul.at_offset(offset)),
+        None => Ok(()),
+    }
+}
+
 /// Checks all but the size of a JSON item, and returns its time.
 pub(crate) fn json_item(
     text: &str,

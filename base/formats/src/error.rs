@@ -25,6 +25,8 @@ pub(crate) enum Cause {
     TooDeep(usize),
     #[error("the text is not valid {0}; save it as UTF-8")]
     Encoding(&'static str),
+    #[error("the text holds a zero byte, so it may be UTF-16 without a byte order mark; save it as UTF-8")]
+    Nul,
     #[error("invalid JSON: {0}")]
     Json(String),
     #[error("invalid XML: {0}")]

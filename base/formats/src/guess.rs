@@ -2,8 +2,6 @@
 
 use std::path::Path;
 
-use hourglass_model::utf16_of;
-
 use crate::error::Flaw;
 use crate::split::{Table, is_unmistakable_senml};
 use crate::{DecodeOptions, Decoder, Format, Reading, json_syntax};
@@ -36,7 +34,7 @@ impl Format {
 /// The start of some input as text. It may be cut in the middle of a character.
 fn sample(bytes: &[u8]) -> String {
     let bytes = &bytes[..bytes.len().min(SAMPLE_BYTES)];
-    utf16_of(bytes).unwrap_or(encoding_rs::UTF_8).decode_without_bom_handling(bytes).0.into_owned()
+    encoding_rs::UTF_8.decode(bytes).0.into_owned()
 }
 
 /// What looks like broken JSON or XML is taken as such, so that it gets an error and is not published as text.

@@ -1,9 +1,9 @@
-//! Checks that bytes are one JSON value (RFC 8259), without building it.
+//! Checks that bytes are one JSON value (RFC 8259) within a nesting limit, without building it.
 //!
-//! serde_json can skip a value too, but not to a depth of our choosing, and it allocates to do so. This runs for
-//! every item that is published, so it neither recurses nor, up to 64 levels, allocates.
+//! `serde_json` checks the syntax. This module adds the limit, and the fixes for mistakes that people often make.
 
 use hourglass_model::excerpt;
+use serde::de::IgnoredAny;
 
 use crate::error::{Cause, Flaw};
 
@@ -16,217 +16,111 @@ pub(crate) fn is_word_part(byte: u8) -> bool {
     !is_space(byte) && !matches!(byte, b'{' | b'}' | b'[' | b']' | b',' | b':' | b'"')
 }
 
-/// A value that is only cut short has its fault at the end of the bytes, or in their last word.
-pub(crate) fn check(bytes: &[u8], max_depth: usize) -> Result<(), Flaw> {
-    let mut scanner = Scanner { bytes, at: 0 };
-    let mut open = Nesting::default();
-    loop {
-        match scanner.peek_token() {
-            Some(b'{' | b'[') if open.depth >= max_depth => return Err(Cause::TooDeep(max_depth).at_offset(scanner.at)),
-            Some(bracket @ (b'{' | b'[')) => {
-                scanner.at += 1;
-                if !scanner.take_token(if bracket == b'{' { b'}' } else { b']' }) {
-                    open.push(bracket == b'{');
-                    scanner.key_if(bracket == b'{')?;
-                    continue;
-                }
-            }
-            Some(b'"') => scanner.string()?,
-            _ => scanner.word()?,
-        }
-        // A value has ended: close what ends with it, then move on to the next.
-        loop {
-            let Some(in_object) = open.innermost() else {
-                return scanner.peek_token().map_or(Ok(()), |_| Err(scanner.expected("nothing more after the value")));
-            };
-            if scanner.take_token(b',') {
-                scanner.key_if(in_object)?;
-                break;
-            }
-            if !scanner.take_token(if in_object { b'}' } else { b']' }) {
-                return Err(scanner.expected(if in_object { "`,` or `}`" } else { "`,` or `]`" }));
-            }
-            open.pop();
-        }
-    }
-}
-
-/// A stack with a bit for each open bracket, set for an object.
+/// Counts the open brackets of JSON text, a byte at a time. Brackets inside strings do not count.
 #[derive(Default)]
-struct Nesting {
+pub(crate) struct Nesting {
     depth: usize,
-    inner: u64,
-    outer: Vec<bool>,
+    in_string: bool,
+    after_backslash: bool,
 }
 
 impl Nesting {
-    fn push(&mut self, is_object: bool) {
-        if self.depth >= u64::BITS as usize {
-            self.outer.push(self.inner.leading_ones() > 0);
+    #[inline]
+    pub(crate) fn push(&mut self, byte: u8) {
+        match byte {
+            _ if self.after_backslash => self.after_backslash = false,
+            b'"' => self.in_string = !self.in_string,
+            _ if self.in_string => self.after_backslash = byte == b'\\',
+            b'{' | b'[' => self.depth += 1,
+            b'}' | b']' => self.depth = self.depth.saturating_sub(1),
+            _ => {}
         }
-        self.inner = self.inner << 1 | u64::from(is_object);
-        self.depth += 1;
     }
 
-    fn pop(&mut self) {
-        self.inner = self.inner >> 1 | u64::from(self.outer.pop() == Some(true)) << (u64::BITS - 1);
-        self.depth -= 1;
+    pub(crate) fn is_in_string(&self) -> bool {
+        self.in_string
     }
 
-    fn innermost(&self) -> Option<bool> {
-        (self.depth > 0).then_some(self.inner & 1 == 1)
+    /// Whether no bracket or string is open.
+    pub(crate) fn is_at_top(&self) -> bool {
+        self.depth == 0 && !self.in_string
     }
 }
 
-/// How many of these eight bytes come before the first quote, backslash or control character.
-fn plain_bytes(word: u64) -> usize {
-    const EACH: u64 = u64::MAX / 0xff;
-    // A borrow can mark a byte falsely, but only above one that is marked rightly.
-    let below = |word: u64, limit: u8| word.wrapping_sub(EACH * u64::from(limit)) & !word & (EACH << 7);
-    let equal = |byte: u8| below(word ^ (EACH * u64::from(byte)), 1);
-    (below(word, b' ') | equal(b'"') | equal(b'\\')).trailing_zeros() as usize / 8
+/// If the value is only cut short, the error is placed at the end of the bytes.
+pub(crate) fn check(bytes: &[u8], max_depth: usize) -> Result<(), Flaw> {
+    let Err(error) = serde_json::from_slice::<IgnoredAny>(bytes) else { return check_depth(bytes, max_depth) };
+    let offset = offset_of(&error, bytes);
+    check_depth(&bytes[..offset], max_depth)?;
+    Err(explain(&error, bytes, offset))
 }
 
-struct Scanner<'a> {
-    bytes: &'a [u8],
-    at: usize,
+fn check_depth(bytes: &[u8], max_depth: usize) -> Result<(), Flaw> {
+    // This runs for every item that is published, and nearly all have too few brackets to need a closer look.
+    if bytes.len() <= max_depth || memchr::memchr2_iter(b'{', b'[', bytes).nth(max_depth).is_none() {
+        return Ok(());
+    }
+    let mut nesting = Nesting::default();
+    for (offset, byte) in bytes.iter().enumerate() {
+        nesting.push(*byte);
+        if nesting.depth > max_depth {
+            return Err(Cause::TooDeep(max_depth).at_offset(offset));
+        }
+    }
+    Ok(())
 }
 
-impl Scanner<'_> {
-    fn peek(&self) -> Option<u8> {
-        self.bytes.get(self.at).copied()
+/// `serde_json` places an error by its line, and by a column that counts bytes from 1.
+fn offset_of(error: &serde_json::Error, bytes: &[u8]) -> usize {
+    if error.is_eof() {
+        return bytes.len();
     }
+    let earlier_lines = bytes.split_inclusive(|byte| *byte == b'\n').take(error.line().saturating_sub(1));
+    (earlier_lines.map(<[u8]>::len).sum::<usize>() + error.column()).saturating_sub(1).min(bytes.len())
+}
 
-    /// Says whether it skipped anything.
-    fn skip_while(&mut self, wanted: impl Fn(u8) -> bool) -> bool {
-        let (start, mut at) = (self.at, self.at);
-        while self.bytes.get(at).is_some_and(|byte| wanted(*byte)) {
-            at += 1;
-        }
-        self.at = at;
-        at > start
+#[cold]
+fn explain(error: &serde_json::Error, bytes: &[u8], offset: usize) -> Flaw {
+    let message = error.to_string();
+    let position = format!(" at line {} column {}", error.line(), error.column());
+    let cause = message.strip_suffix(&position).unwrap_or(&message);
+    let mut nesting = Nesting::default();
+    for byte in &bytes[..offset] {
+        nesting.push(*byte);
     }
-
-    fn take(&mut self, byte: u8) -> bool {
-        let found = self.peek() == Some(byte);
-        self.at += usize::from(found);
-        found
-    }
-
-    fn peek_token(&mut self) -> Option<u8> {
-        self.skip_while(is_space);
-        self.peek()
-    }
-
-    fn take_token(&mut self, byte: u8) -> bool {
-        self.skip_while(is_space);
-        self.take(byte)
-    }
-
-    #[inline(always)]
-    fn key_if(&mut self, in_object: bool) -> Result<(), Flaw> {
-        if !in_object {
-            return Ok(());
-        }
-        if self.peek_token() != Some(b'"') {
-            return Err(self.expected("a key in double quotes"));
-        }
-        self.string()?;
-        if self.take_token(b':') { Ok(()) } else { Err(self.expected("`:`")) }
-    }
-
-    /// Most strings are short and have no escapes, and are passed eight bytes at a time.
-    #[inline(always)]
-    fn string(&mut self) -> Result<(), Flaw> {
-        self.at += 1;
-        while let Some(word) = self.bytes[self.at..].first_chunk().copied().map(u64::from_le_bytes) {
-            let plain = plain_bytes(word);
-            self.at += plain;
-            if plain < 8 {
-                break;
+    if nesting.in_string {
+        let message = match &bytes[offset..] {
+            [] | [b'\n' | b'\r', ..] | [_, b'\n' | b'\r', ..] => {
+                "a string lacks its closing quote; write a line break as `\\n`".into()
             }
-        }
-        if self.take(b'"') { Ok(()) } else { self.rest_of_string() }
-    }
-
-    fn rest_of_string(&mut self) -> Result<(), Flaw> {
-        loop {
-            self.skip_while(|byte| byte >= b' ' && byte != b'"' && byte != b'\\');
-            self.at += match &self.bytes[self.at..] {
-                [b'"', ..] => break,
-                [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => 2,
-                [b'\\', b'u', rest @ ..] if rest.get(..4).is_some_and(|hex| hex.iter().all(u8::is_ascii_hexdigit)) => 6,
-                [b'\\', ..] => {
-                    return Err(self.flaw("this is not an escape that JSON has; write a backslash as `\\\\`"));
-                }
-                [] | [b'\n' | b'\r', ..] => {
-                    return Err(self.flaw("a string lacks its closing quote; write a line break as `\\n`"));
-                }
-                [control, ..] => {
-                    return Err(self.flaw(format!("a string holds a control character; write `\\u{control:04x}`")));
-                }
-            };
-        }
-        self.at += 1;
-        Ok(())
-    }
-
-    /// A number, `true`, `false` or `null`.
-    fn word(&mut self) -> Result<(), Flaw> {
-        let start = self.at;
-        let literal = match self.bytes[start..] {
-            [b't', b'r', b'u', b'e', ..] | [b'n', b'u', b'l', b'l', ..] => 4,
-            [b'f', b'a', b'l', b's', b'e', ..] => 5,
-            _ => 0,
+            _ if nesting.after_backslash => "this is not an escape that JSON has; write a backslash as `\\\\`".into(),
+            _ => format!("{cause}; write an escape such as `\\u0009`"),
         };
-        self.at += literal;
-        if (literal > 0 || self.number()) && !self.peek().is_some_and(is_word_part) {
-            return Ok(());
-        }
-        self.at = start;
-        Err(self.expected("a value"))
+        return Cause::Json(message).at_offset(offset);
+    }
+    if error.is_eof() {
+        return Cause::Json("the text ends before the value is complete".into()).at_offset(offset);
     }
 
-    fn number(&mut self) -> bool {
-        let digit = |byte: u8| byte.is_ascii_digit();
-        self.take(b'-');
-        if !(self.take(b'0') || self.skip_while(digit)) || (self.take(b'.') && !self.skip_while(digit)) {
-            return false;
+    // A bad word such as `tru` is noticed only at the byte after it, but the error belongs at its start.
+    let word_start = offset - bytes[..offset].iter().rev().take_while(|byte| is_word_part(**byte)).count();
+    let is_word_complete = serde_json::from_slice::<IgnoredAny>(&bytes[word_start..offset]).is_ok()
+        && !bytes.get(offset).copied().is_some_and(is_word_part);
+    let start = if is_word_complete { offset } else { word_start };
+    let length = bytes[start..].iter().take_while(|byte| is_word_part(**byte)).count().max(1);
+    let found = excerpt(&String::from_utf8_lossy(&bytes[start..bytes.len().min(start + length)]));
+    let message = match found.trim_start_matches(['-', '+']).to_ascii_lowercase().as_str() {
+        "nan" | "inf" | "infinity" => format!("`{found}` is not a number that JSON can hold; write null instead"),
+        "}" | "]" if bytes[..start].trim_ascii_end().ends_with(b",") => {
+            format!("expected more, but found `{found}`; remove the comma before it")
         }
-        if !(self.take(b'e') || self.take(b'E')) {
-            return true;
+        _ if ["//", "/*", "#"].iter().any(|comment| found.starts_with(comment)) => {
+            format!("found `{found}`; JSON has no comments, so remove it")
         }
-        if !self.take(b'+') {
-            self.take(b'-');
-        }
-        self.skip_while(digit)
-    }
-
-    #[cold]
-    fn flaw(&self, message: impl Into<String>) -> Flaw {
-        Cause::Json(message.into()).at_offset(self.at)
-    }
-
-    #[cold]
-    fn expected(&self, what: &str) -> Flaw {
-        let rest = &self.bytes[self.at..];
-        let length = rest.iter().take_while(|byte| is_word_part(**byte)).count().max(1);
-        let Some(found) = rest.get(..length).map(|word| excerpt(&String::from_utf8_lossy(word))) else {
-            return self.flaw(format!("it ends where {what} should be"));
-        };
-        self.flaw(match found.trim_start_matches(['-', '+']).to_ascii_lowercase().as_str() {
-            "nan" | "inf" | "infinity" => format!("`{found}` is not a number that JSON can hold; write null instead"),
-            "}" | "]" if self.bytes[..self.at].trim_ascii_end().ends_with(b",") => {
-                format!("expected {what}, but found `{found}`; remove the comma before it")
-            }
-            _ if ["//", "/*", "#"].iter().any(|start| found.starts_with(start)) => {
-                format!("expected {what}, but found `{found}`; JSON has no comments, so remove it")
-            }
-            _ if found.starts_with("```") => "this line is Markdown; remove it".into(),
-            _ if found.starts_with('\u{feff}') => {
-                "a byte order mark stands in the middle of the input; remove it".into()
-            }
-            _ => format!("expected {what}, but found `{found}`"),
-        })
-    }
+        _ if found.starts_with('\'') => format!("found `{found}`; JSON has keys and text in double quotes"),
+        _ if found.starts_with("```") => "this line is Markdown; remove it".into(),
+        _ if found.starts_with('\u{feff}') => "a byte order mark stands in the middle of the input; remove it".into(),
+        _ => format!("{cause} at `{found}`"),
+    };
+    Cause::Json(message).at_offset(start)
 }

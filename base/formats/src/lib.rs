@@ -3,7 +3,7 @@
 //! They do no IO and read no clock, so that the HTTP route and the command line take and refuse exactly the same input.
 //!
 //! ```
-//! use hourglass_sensor_proxies::{DecodeOptions, Decoder, Format, Reading};
+//! use hourglass_formats::{DecodeOptions, Decoder, Format, Reading};
 //!
 //! let mut payloads = Vec::new();
 //! let mut keep = |reading: Reading<'_>| payloads.push(reading.payload.to_vec());

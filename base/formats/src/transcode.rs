@@ -2,14 +2,14 @@
 //!
 //! UTF-8 passes through uncopied and unchecked: it is checked item by item, where a fault has a line.
 
-use encoding_rs::DecoderResult;
-use hourglass_model::utf16_of;
+use encoding_rs::{DecoderResult, Encoding, UTF_8};
 
 use crate::DecodeError;
 use crate::error::Cause;
 use crate::split::{Sink, Split};
 
-const UTF8_MARK: &[u8] = "\u{feff}".as_bytes();
+/// The longest byte order mark.
+const MARK_BYTES: usize = 3;
 /// UTF-16 is converted into this much at a time, so that a large chunk is not held twice.
 const CONVERTED_BYTES: usize = 16 << 10;
 
@@ -56,19 +56,31 @@ impl Transcoder {
                         DecoderResult::Malformed(..) => return Err(Cause::Encoding("UTF-16").on_line(split.line())),
                     }
                 }
-                (Self::Unknown(first), []) => return if is_last { split.feed(first, sink) } else { Ok(()) },
+                (Self::Unknown(_), []) if !is_last => return Ok(()),
+                (Self::Unknown(first), []) => {
+                    let first = std::mem::take(first);
+                    self.start(&first, split, sink)?;
+                }
                 (Self::Unknown(first), [byte, rest @ ..]) => {
                     first.push(*byte);
                     chunk = rest;
-                    if first.len() >= 2 && *first != UTF8_MARK[..2] {
+                    // No byte order mark holds ASCII, so a short first line is not held up.
+                    if first.len() == MARK_BYTES || byte.is_ascii() {
                         let first = std::mem::take(first);
-                        *self = utf16_of(&first).map_or(Self::Utf8, |utf16| {
-                            Self::Utf16(utf16.new_decoder_with_bom_removal(), vec![0; CONVERTED_BYTES])
-                        });
-                        self.feed(first.strip_prefix(UTF8_MARK).unwrap_or(&first), split, sink)?;
+                        self.start(&first, split, sink)?;
                     }
                 }
             }
         }
+    }
+
+    /// Chooses the encoding by the byte order mark in the `first` bytes, and converts the rest of them.
+    fn start(&mut self, first: &[u8], split: &mut dyn Split, sink: &mut Sink<'_>) -> Result<(), DecodeError> {
+        let (encoding, mark_bytes) = Encoding::for_bom(first).unwrap_or((UTF_8, 0));
+        *self = match encoding == UTF_8 {
+            true => Self::Utf8,
+            false => Self::Utf16(encoding.new_decoder_without_bom_handling(), vec![0; CONVERTED_BYTES]),
+        };
+        self.feed(&first[mark_bytes..], split, sink)
     }
 }

@@ -2,8 +2,10 @@
 
 use std::fmt::{self, Write};
 
-/// Characters of a source line shown on each side of the caret, so that a line fits a terminal.
-const CONTEXT_CHARS: usize = 56;
+use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
+
+/// A longer source line is clipped around its caret.
+const TERMINAL_WIDTH: usize = 120;
 
 /// A place in a text. Lines and columns count from 1, and columns count characters.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -45,7 +47,7 @@ impl Faults {
         for Fault { position: Position { line, column }, message } in &self.0 {
             out += &format!("{file_name}:{line}:{column}: {message}\n");
             if let Some(text) = (*line as usize).checked_sub(1).and_then(|index| lines.get(index)) {
-                out += &point_at(text, (*column as usize).saturating_sub(1));
+                out += &snippet(text, *line, *column);
             }
         }
         out.truncate(out.trim_end().len());
@@ -53,13 +55,12 @@ impl Faults {
     }
 }
 
-fn point_at(line: &str, column: usize) -> String {
-    let skipped = column.saturating_sub(CONTEXT_CHARS);
-    let mut rest = line.chars().skip(skipped).map(|c| if c.is_control() { ' ' } else { c });
-    let shown: String = rest.by_ref().take(2 * CONTEXT_CHARS).collect();
-    let (before, after) = (if skipped > 0 { "…" } else { "" }, if rest.next().is_some() { "…" } else { "" });
-    let indent = " ".repeat(column - skipped + before.chars().count());
-    format!("  {before}{shown}{after}\n  {indent}^\n")
+/// One source line, with its number and a caret under `column`.
+fn snippet(text: &str, line: u32, column: u32) -> String {
+    let offset = text.char_indices().nth(column.saturating_sub(1) as usize).map_or(text.len(), |(offset, _)| offset);
+    let snippet =
+        Snippet::source(text).line_start(line as usize).annotation(AnnotationKind::Primary.span(offset..offset));
+    Renderer::plain().term_width(TERMINAL_WIDTH).render(&[Group::with_level(Level::ERROR).element(snippet)]) + "\n"
 }
 
 impl fmt::Display for Position {
@@ -122,20 +123,7 @@ pub fn suggest(word: &str, known: &[&str]) -> String {
 /// The known word of which this one is likely a slip.
 pub fn nearest<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
     // No known word is nearly this long, and the comparison is quadratic.
-    let word: Vec<u8> = word.bytes().take(32).map(|byte| byte.to_ascii_lowercase()).collect();
-    let (distance, candidate) = known.iter().map(|it| (edit_distance(&word, it.as_bytes()), *it)).min()?;
+    let word = word[..word.floor_char_boundary(32)].to_ascii_lowercase();
+    let (distance, candidate) = known.iter().map(|it| (strsim::levenshtein(&word, it), *it)).min()?;
     (distance <= 2 && distance < candidate.len()).then_some(candidate)
-}
-
-fn edit_distance(left: &[u8], right: &[u8]) -> usize {
-    let mut row: Vec<usize> = (0..=right.len()).collect();
-    for a in left {
-        let mut diagonal = row[0];
-        row[0] += 1;
-        for (index, b) in right.iter().enumerate() {
-            let cost = (diagonal + usize::from(a != b)).min(row[index] + 1).min(row[index + 1] + 1);
-            diagonal = std::mem::replace(&mut row[index + 1], cost);
-        }
-    }
-    row[right.len()]
 }

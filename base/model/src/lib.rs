@@ -51,7 +51,7 @@ pub use json::{json_field, json_string, with_fields};
 pub use names::{NameError, ProviderName, REGISTRY, ServiceName, Topic, TopicFilter};
 pub use payload::intended_json;
 pub use period::Period;
-pub use text::{TextError, check_slashes, decode_text, decode_unicode, excerpt, utf16_of};
+pub use text::{TextError, check_slashes, decode_text, decode_unicode, decode_windows_1252, excerpt};
 pub use timestamp::{TimeError, Timestamp};
 pub use units::{UnitError, format_duration, format_size, parse_duration, parse_interval, parse_size};
 pub use value::{Predicates, Value};

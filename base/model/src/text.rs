@@ -2,7 +2,8 @@
 
 use std::borrow::Cow;
 
-use encoding_rs::{DecoderResult, Encoding, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
+use encoding_rs::{UTF_8, WINDOWS_1252};
 
 use crate::Position;
 
@@ -25,39 +26,30 @@ impl TextError {
     }
 }
 
-/// Tells UTF-16 from its first two bytes: a byte order mark, or an ASCII character beside a zero byte.
-pub fn utf16_of(first_bytes: &[u8]) -> Option<&'static Encoding> {
-    match first_bytes {
-        [0xFF, 0xFE, ..] | [b'\t'..=b'~', 0, ..] => Some(UTF_16LE),
-        [0xFE, 0xFF, ..] | [0, b'\t'..=b'~', ..] => Some(UTF_16BE),
-        _ => None,
-    }
-}
-
-/// Reads a file as an editor may have saved it: as [`decode_unicode`] does, or else as Windows-1252.
+/// Decodes a file as an editor may have saved it: in Unicode (see [`decode_unicode`]) or in Windows-1252.
 pub fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>, TextError> {
-    decode_unicode(bytes).or_else(|error| {
-        // Beside sound UTF-8, a stray byte is damage. And no editor writes a zero byte.
-        let is_ansi = bytes.utf8_chunks().all(|chunk| chunk.valid().is_ascii()) && !bytes.contains(&0);
-        let is_ansi = is_ansi && utf16_of(bytes).is_none();
-        if is_ansi { Ok(WINDOWS_1252.decode_without_bom_handling(bytes).0) } else { Err(error) }
-    })
+    decode_unicode(bytes).or_else(|error| decode_windows_1252(bytes).ok_or(error))
 }
 
-/// Reads UTF-8 or UTF-16 of either byte order, and drops a byte order mark.
+/// Decodes UTF-8, or UTF-16 that starts with a byte order mark, and drops the mark.
 pub fn decode_unicode(bytes: &[u8]) -> Result<Cow<'_, str>, TextError> {
-    let Some(utf16) = utf16_of(bytes) else {
-        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-        return str::from_utf8(bytes)
-            .map(Cow::Borrowed)
-            .map_err(|error| TextError::after(&String::from_utf8_lossy(&bytes[..error.valid_up_to()]), "UTF-8"));
-    };
-    let mut decoder = utf16.new_decoder_with_bom_removal();
-    let mut text = String::with_capacity(decoder.max_utf8_buffer_length_without_replacement(bytes.len()).unwrap_or(0));
-    match decoder.decode_to_string_without_replacement(bytes, &mut text, true) {
-        (DecoderResult::InputEmpty, _) => Ok(Cow::Owned(text)),
-        _ => Err(TextError::after(&text, "UTF-16")),
+    let (text, encoding, is_malformed) = UTF_8.decode(bytes);
+    // NUL is refused because UTF-16 without its mark would otherwise pass for UTF-8.
+    match text.find(|character| character == '\0' || (is_malformed && character == char::REPLACEMENT_CHARACTER)) {
+        Some(offset) => Err(TextError::after(&text[..offset], if encoding == UTF_8 { "UTF-8" } else { "UTF-16" })),
+        None => Ok(text),
     }
+}
+
+/// Decodes bytes that are not UTF-8. Returns `None` if they are in another code page, or are damaged Unicode.
+pub fn decode_windows_1252(bytes: &[u8]) -> Option<Cow<'_, str>> {
+    /// Tells the detector to expect a western language. Without a hint it takes `µg/m³` for ISO 8859-2.
+    const WESTERN_DOMAIN: &[u8] = b"fr";
+    let is_damaged_unicode = bytes.contains(&0) || bytes.utf8_chunks().any(|chunk| !chunk.valid().is_ascii());
+    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+    detector.feed(bytes, true);
+    let is_western = detector.guess(Some(WESTERN_DOMAIN), Utf8Detection::Deny) == WINDOWS_1252;
+    (is_western && !is_damaged_unicode).then(|| WINDOWS_1252.decode_without_bom_handling(bytes).0)
 }
 
 /// Refuses a path from a TOML file that was written for Windows. In double quotes, the `\n` of `data\new` has already

@@ -1,9 +1,13 @@
 //! Event time: a count of microseconds, and the ways in which people and devices write one.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::str::FromStr;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use jiff::SignedDuration;
+use jiff::civil::{Date, DateTime, date};
+use jiff::fmt::temporal::Pieces;
 use serde::{Deserialize, Serialize};
 
 use crate::excerpt;
@@ -13,10 +17,11 @@ pub const DAY: i64 = 86_400 * SECOND;
 /// 0000-01-01T00:00:00Z and the last microsecond of 9999: what RFC 3339 can write.
 const EARLIEST: i64 = -62_167_219_200 * SECOND;
 const LATEST: i64 = 253_402_300_800 * SECOND - 1;
-/// The Gregorian calendar repeats after 400 years, which are this many days.
-const DAYS_IN_ERA: i64 = 146_097;
-/// Counting years from March puts the leap day last. This is the Unix epoch in days since 0000-03-01.
-const EPOCH_DAY: i64 = 719_468;
+const EPOCH: DateTime = date(1970, 1, 1).at(0, 0, 0, 0);
+/// The Gregorian calendar repeats after 400 years. `jiff` stops at the year 9999 and a timestamp does not, so
+/// [`date_of`] and [`days_of`] ask it only about the first cycle.
+const YEARS_IN_CYCLE: i64 = 400;
+const DAYS_IN_CYCLE: i64 = 146_097;
 
 /// An instant, in microseconds since the Unix epoch.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -72,19 +77,12 @@ impl From<SystemTime> for Timestamp {
 impl fmt::Display for Timestamp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let micros = self.0.clamp(EARLIEST, LATEST);
-        let (year, month, day) = date_of(micros.div_euclid(DAY));
-        let (second, fraction) = (micros.rem_euclid(DAY) / SECOND, micros.rem_euclid(SECOND));
-        let mut text = *b"0000-00-00T00:00:00.000000Z";
-        let clock = [(11..13, second / 3600), (14..16, second / 60 % 60), (17..19, second % 60), (20..26, fraction)];
-        for (places, mut number) in [(0..4, year), (5..7, month), (8..10, day)].into_iter().chain(clock) {
-            for digit in text[places].iter_mut().rev() {
-                *digit = b'0' + (number % 10) as u8;
-                number /= 10;
-            }
+        let civil = EPOCH + SignedDuration::from_micros(micros);
+        let digits = if micros % 1000 == 0 { 3 } else { 6 };
+        match f.width() {
+            None => write!(f, "{civil:.digits$}Z"),
+            Some(_) => f.pad(&format!("{civil:.digits$}Z")),
         }
-        let last = if fraction % 1000 == 0 { 23 } else { 26 };
-        text[last] = b'Z';
-        f.pad(str::from_utf8(&text[..=last]).map_err(|_| fmt::Error)?)
     }
 }
 
@@ -94,7 +92,7 @@ impl FromStr for Timestamp {
     fn from_str(text: &str) -> Result<Self, TimeError> {
         let trimmed = text.trim();
         let is_date = trimmed.as_bytes().get(..5).is_some_and(|head| head[4] == b'-' && head[3].is_ascii_digit());
-        let micros = if is_date { read_calendar(Cursor(trimmed.as_bytes())) } else { read_unix(trimmed) };
+        let micros = if is_date { read_calendar(trimmed) } else { read_unix(trimmed) };
         match micros.and_then(|micros| within(micros, EARLIEST, LATEST, "year")) {
             Ok(micros) => Ok(Self(micros)),
             Err(Flaw::Shape) => Err(TimeError::Unreadable(excerpt(text))),
@@ -107,69 +105,37 @@ fn within(number: i64, least: i64, most: i64, part: &'static str) -> Result<i64,
     if (least..=most).contains(&number) { Ok(number) } else { Err(Flaw::Range(part)) }
 }
 
-struct Cursor<'a>(&'a [u8]);
+/// Reads `YYYY-MM-DD`, with an optional time of day and offset. Without an offset the time is in UTC.
+fn read_calendar(text: &str) -> Result<i64, Flaw> {
+    const DATE_BYTES: usize = "YYYY-MM-DD".len();
+    const MAX_LOCAL_BYTES: usize = "YYYY-MM-DDTHH:MM:SS.ffffff".len();
+    // `jiff` would take `08-05` for an hour and an offset, and leave a zone's name in brackets unapplied.
+    let has_minutes = text.as_bytes().get("YYYY-MM-DDTHH".len()) == Some(&b':');
+    if !text.is_ascii() || text.contains('[') || (text.len() > DATE_BYTES && !has_minutes) {
+        return Err(Flaw::Shape);
+    }
+    // Loggers also write a space before the offset, `UTC` in place of `Z`, and any number of fraction digits.
+    let clock_bytes = text.bytes().skip(DATE_BYTES + 1).take_while(|byte| matches!(byte, b'0'..=b':' | b'.' | b','));
+    let (local, zone) = text.split_at(text.len().min(DATE_BYTES + 1 + clock_bytes.count()));
+    let has_long_fraction =
+        local.len() > MAX_LOCAL_BYTES && local[MAX_LOCAL_BYTES..].bytes().all(|it| it.is_ascii_digit());
+    let local = if has_long_fraction { &local[..MAX_LOCAL_BYTES] } else { local };
+    let zone = zone.strip_prefix(' ').unwrap_or(zone);
+    let is_utc = ["", "Z", "UTC", "GMT"].iter().any(|utc| zone.eq_ignore_ascii_case(utc));
+    let standard: Cow<'_, str> = match is_utc {
+        true => local.into(),
+        false if local.len() + zone.len() == text.len() => text.into(),
+        false => [local, zone].concat().into(),
+    };
 
-impl Cursor<'_> {
-    fn take(&mut self, any_of: &[u8]) -> Option<u8> {
-        let (first, rest) = self.0.split_first().filter(|(first, _)| any_of.contains(first))?;
-        self.0 = rest;
-        Some(*first)
-    }
-
-    fn expect(&mut self, any_of: &[u8]) -> Result<&mut Self, Flaw> {
-        self.take(any_of).map(|_| self).ok_or(Flaw::Shape)
-    }
-
-    fn digit(&mut self) -> Option<i64> {
-        self.take(b"0123456789").map(|digit| i64::from(digit - b'0'))
-    }
-
-    fn number(&mut self, digits: usize) -> Result<i64, Flaw> {
-        (0..digits).try_fold(0, |number, _| Ok(number * 10 + self.digit().ok_or(Flaw::Shape)?))
-    }
-}
-
-fn read_calendar(mut text: Cursor<'_>) -> Result<i64, Flaw> {
-    let year = text.number(4)?;
-    let month = within(text.expect(b"-")?.number(2)?, 1, 12, "month")?;
-    let day = text.expect(b"-")?.number(2)?;
-    let days = days_of(year, month, day);
-    if date_of(days) != (year, month, day) {
-        return Err(Flaw::Range("day"));
-    }
-    if text.0.is_empty() {
-        return Ok(days * DAY);
-    }
-    let hour = within(text.expect(b"Tt ")?.number(2)?, 0, 23, "hour")?;
-    let minute = within(text.expect(b":")?.number(2)?, 0, 59, "minute")?;
-    let mut micros = days * DAY + (hour * 60 + minute) * 60 * SECOND;
-    if text.take(b":").is_some() {
-        // Unix time has no leap second, so the second before it is told twice.
-        micros += within(text.number(2)?, 0, 60, "second")?.min(59) * SECOND;
-        if text.take(b".,").is_some() {
-            let mut place = SECOND / 10;
-            micros += text.number(1)? * place;
-            while let Some(digit) = text.digit() {
-                place /= 10;
-                micros += digit * place;
-            }
-        }
-    }
-    Ok(micros - read_offset(text)?)
-}
-
-fn read_offset(mut text: Cursor<'_>) -> Result<i64, Flaw> {
-    text.take(b" ");
-    if [&b""[..], b"Z", b"UTC", b"GMT"].iter().any(|utc| text.0.eq_ignore_ascii_case(utc)) {
-        return Ok(0);
-    }
-    let sign = if text.take(b"+-").ok_or(Flaw::Shape)? == b'+' { 1 } else { -1 };
-    let mut minutes = within(text.number(2)?, 0, 23, "offset")? * 60;
-    if !text.0.is_empty() {
-        text.take(b":");
-        minutes += within(text.number(2)?, 0, 59, "offset")?;
-    }
-    if text.0.is_empty() { Ok(sign * minutes * 60 * SECOND) } else { Err(Flaw::Shape) }
+    let pieces = Pieces::parse(standard.as_ref()).map_err(|error| match error.is_range() {
+        false => Flaw::Shape,
+        true if local[..local.len().min(DATE_BYTES)].parse::<Date>().is_err() => Flaw::Range("month or day"),
+        true => Flaw::Range("time of day or offset"),
+    })?;
+    let offset = pieces.to_numeric_offset().map_or(0, |offset| i64::from(offset.seconds()) * SECOND);
+    let civil = pieces.date().to_datetime(pieces.time().unwrap_or_default());
+    Ok(civil.duration_since(EPOCH).as_micros() as i64 - within(offset, 1 - DAY, DAY - 1, "offset")?)
 }
 
 /// Works on the digits, since a float cannot hold a time in nanoseconds.
@@ -196,21 +162,16 @@ fn read_unix(text: &str) -> Result<i64, Flaw> {
     Ok(sign * kept.fold(0, |number, digit| number * 10 + i64::from(digit - b'0')))
 }
 
-fn days_before(year_of_era: i64) -> i64 {
-    year_of_era * 365 + year_of_era / 4 - year_of_era / 100
-}
-
+/// The days from the Unix epoch to a date, which must exist.
 pub fn days_of(year: i64, month: i64, day: i64) -> i64 {
-    let year = year - i64::from(month <= 2);
-    let day_of_year = (153 * ((month + 9) % 12) + 2) / 5 + day - 1;
-    year.div_euclid(400) * DAYS_IN_ERA + days_before(year.rem_euclid(400)) + day_of_year - EPOCH_DAY
+    let cycles = (year - 1970).div_euclid(YEARS_IN_CYCLE);
+    let in_first_cycle = date((year - cycles * YEARS_IN_CYCLE) as i16, month as i8, day as i8);
+    cycles * DAYS_IN_CYCLE + in_first_cycle.duration_since(EPOCH.date()).as_hours() / 24
 }
 
+/// The year, month and day that lie `days` after the Unix epoch.
 pub fn date_of(days: i64) -> (i64, i64, i64) {
-    let (era, day) = ((days + EPOCH_DAY).div_euclid(DAYS_IN_ERA), (days + EPOCH_DAY).rem_euclid(DAYS_IN_ERA));
-    let year_of_era = (day - day / 1460 + day / 36_524 - day / (DAYS_IN_ERA - 1)) / 365;
-    let day_of_year = day - days_before(year_of_era);
-    let from_march = (5 * day_of_year + 2) / 153;
-    let month = (from_march + 2) % 12 + 1;
-    (era * 400 + year_of_era + i64::from(month <= 2), month, day_of_year - (153 * from_march + 2) / 5 + 1)
+    let date = EPOCH.date() + SignedDuration::from_hours(24 * days.rem_euclid(DAYS_IN_CYCLE));
+    let year = i64::from(date.year()) + days.div_euclid(DAYS_IN_CYCLE) * YEARS_IN_CYCLE;
+    (year, date.month().into(), date.day().into())
 }

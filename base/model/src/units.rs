@@ -2,6 +2,10 @@
 
 use std::time::Duration;
 
+use bytesize::ByteSize;
+use jiff::SpanRelativeTo;
+use jiff::fmt::friendly::SpanParser;
+
 use crate::excerpt;
 
 const SECOND: u128 = 1_000_000_000;
@@ -9,21 +13,12 @@ const DAY: u128 = 86_400 * SECOND;
 /// Added to a present-day time, this still fits in 64 bits of nanoseconds.
 const MAX_YEARS: u128 = 500;
 
-/// Nanoseconds in each unit, with its spellings. The first spelling is the one that is printed.
-const TIME_UNITS: [(u128, &[&str]); 9] = [
-    (365 * DAY, &["y", "yr", "yrs", "year", "years"]),
-    (7 * DAY, &["w", "wk", "wks", "week", "weeks"]),
-    (DAY, &["d", "day", "days"]),
-    (3600 * SECOND, &["h", "hr", "hrs", "hour", "hours"]),
-    (60 * SECOND, &["m", "min", "mins", "minute", "minutes"]),
-    (SECOND, &["s", "sec", "secs", "second", "seconds"]),
-    (1_000_000, &["ms", "msec", "msecs", "millis", "millisecond", "milliseconds"]),
-    (1_000, &["us", "µs", "μs", "usec", "micros", "microsecond", "microseconds"]),
-    (1, &["ns", "nsec", "nanos", "nanosecond", "nanoseconds"]),
-];
+/// The units that durations are printed in, with their nanoseconds. Printed durations are stored and compared, as in
+/// the HCDL of a named circuit, so their form must not change with a library's.
+const TIME_UNITS: [(u128, &str); 7] =
+    [(DAY, "d"), (3600 * SECOND, "h"), (60 * SECOND, "m"), (SECOND, "s"), (1_000_000, "ms"), (1_000, "us"), (1, "ns")];
 
-const SIZE_PREFIXES: [(&str, &str); 6] =
-    [("K", "kilo"), ("M", "mega"), ("G", "giga"), ("T", "tera"), ("P", "peta"), ("E", "exa")];
+const SIZE_PREFIXES: [&str; 6] = ["K", "M", "G", "T", "P", "E"];
 
 /// Why a text is not a duration or a size.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -43,26 +38,29 @@ pub enum UnitError {
 /// Reads `500ms`, `5 sec`, `1h30m` or `1.5h`. The only number that needs no unit is 0.
 pub fn parse_duration(text: &str) -> Result<Duration, UnitError> {
     let unreadable = || UnitError::NotADuration(excerpt(text));
+    let too_long = || UnitError::TooLong(excerpt(text));
     let lower = text.trim().to_lowercase();
-    let mut rest = lower.as_str();
-    let mut nanos = 0u128;
-    loop {
-        let (number, unit, after) = split_term(rest);
-        if unit.is_empty() && number == lower {
-            return match scale(number, SECOND).ok_or_else(unreadable)? {
-                0 => Ok(Duration::ZERO),
-                _ => Err(UnitError::NoUnit(excerpt(number))),
-            };
-        }
-        let (size, _) = TIME_UNITS.iter().find(|(_, names)| names.contains(&unit)).ok_or_else(unreadable)?;
-        nanos = nanos.saturating_add(scale(number, *size).ok_or_else(unreadable)?);
-        rest = after;
-        if rest.is_empty() {
-            break;
-        }
+    // `jiff` would also take a sign, a time of day, and the comma of `1,000s` as a decimal mark.
+    if lower.contains(['+', '-', ':', ',']) {
+        return Err(unreadable());
     }
+    if let Some(number) = lower.parse::<f64>().ok().filter(|_| !lower.contains(char::is_alphabetic)) {
+        return if number == 0.0 { Ok(Duration::ZERO) } else { Err(UnitError::NoUnit(excerpt(&lower))) };
+    }
+    let span = SpanParser::new().parse_span(&lower).map_err(|error| {
+        let overflows = |digits: &str| !digits.is_empty() && digits.parse::<i64>().is_err();
+        if error.is_range() || lower.split(|c: char| !c.is_ascii_digit()).any(overflows) {
+            too_long()
+        } else {
+            unreadable()
+        }
+    })?;
+    // A year counts as 365 days. A month has no fixed length, so `jiff` refuses it here.
+    let rest = span.years(0).to_duration(SpanRelativeTo::days_are_24_hours());
+    let rest = rest.ok().filter(|_| !span.is_negative()).ok_or_else(unreadable)?;
+    let nanos = u128::from(span.get_years().unsigned_abs()) * 365 * DAY + rest.unsigned_abs().as_nanos();
     if nanos > MAX_YEARS * 365 * DAY {
-        return Err(UnitError::TooLong(excerpt(text)));
+        return Err(too_long());
     }
     Ok(Duration::from_nanos(nanos as u64))
 }
@@ -71,9 +69,9 @@ pub fn parse_duration(text: &str) -> Result<Duration, UnitError> {
 pub fn format_duration(duration: Duration) -> String {
     let mut left = duration.as_nanos();
     let mut text = String::new();
-    for (size, names) in TIME_UNITS.iter().filter(|(size, _)| *size <= DAY) {
-        if left >= *size {
-            text += &format!("{}{}", left / size, names[0]);
+    for (size, unit) in TIME_UNITS {
+        if left >= size {
+            text += &format!("{}{unit}", left / size);
             left %= size;
         }
     }
@@ -90,10 +88,12 @@ pub fn parse_interval(text: &str) -> Result<Duration, String> {
 
 /// Reads `64MB` (powers of 1000), `1GiB` (powers of 1024) or a bare number of bytes, in any case.
 pub fn parse_size(text: &str) -> Result<u64, UnitError> {
-    let (number, unit, rest) = split_term(text.trim());
-    let bytes = size_unit(unit).filter(|_| rest.is_empty()).and_then(|size| scale(number, size));
-    let bytes = bytes.ok_or_else(|| UnitError::NotASize(excerpt(text)))?;
-    u64::try_from(bytes).map_err(|_| UnitError::TooLarge(excerpt(text)))
+    match text.trim().parse() {
+        // `bytesize` saturates.
+        Ok(ByteSize(u64::MAX)) => Err(UnitError::TooLarge(excerpt(text))),
+        Ok(ByteSize(bytes)) => Ok(bytes),
+        Err(_) => Err(UnitError::NotASize(excerpt(text))),
+    }
 }
 
 /// Writes a size for people to read, such as `512 B`, `1 MiB`, `64 MB` or `1.5 GiB`. It may round.
@@ -102,7 +102,7 @@ pub fn format_size(bytes: u64) -> String {
         return format!("{count} {unit}");
     }
     match (bytes.max(1).ilog(1024) as usize).checked_sub(1) {
-        Some(index) => format!("{:.1} {}iB", bytes as f64 / 1024f64.powi(index as i32 + 1), SIZE_PREFIXES[index].0),
+        Some(index) => format!("{:.1} {}iB", bytes as f64 / 1024f64.powi(index as i32 + 1), SIZE_PREFIXES[index]),
         None => format!("{bytes} B"),
     }
 }
@@ -112,37 +112,7 @@ pub fn whole_units(bytes: u64) -> Option<(u64, String)> {
     let units = SIZE_PREFIXES
         .iter()
         .zip(1..)
-        .flat_map(|((prefix, _), power)| [(1000u64.pow(power), prefix, "B"), (1024u64.pow(power), prefix, "iB")]);
+        .flat_map(|(prefix, power)| [(1000u64.pow(power), prefix, "B"), (1024u64.pow(power), prefix, "iB")]);
     let (size, prefix, suffix) = units.filter(|(size, ..)| bytes >= *size && bytes.is_multiple_of(*size)).last()?;
     Some((bytes / size, format!("{prefix}{suffix}")))
-}
-
-fn size_unit(unit: &str) -> Option<u128> {
-    let unit = unit.to_lowercase();
-    let prefix = ["bytes", "byte", "b"].iter().find_map(|word| unit.strip_suffix(word)).unwrap_or(&unit);
-    if prefix.is_empty() {
-        return Some(1);
-    }
-    let (base, prefix) = prefix.strip_suffix('i').map_or((1000u128, prefix), |prefix| (1024, prefix));
-    let index = SIZE_PREFIXES.iter().position(|(short, long)| short.eq_ignore_ascii_case(prefix) || *long == prefix)?;
-    Some(base.pow(index as u32 + 1))
-}
-
-/// Splits off a leading number and the word after it.
-fn split_term(text: &str) -> (&str, &str, &str) {
-    let (number, rest) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
-    let rest = rest.trim_start();
-    let (unit, rest) = rest.split_at(rest.find(|c: char| !c.is_alphabetic()).unwrap_or(rest.len()));
-    (number, unit, rest.trim_start())
-}
-
-/// A decimal number times `size`, rounded down and saturating.
-fn scale(number: &str, size: u128) -> Option<u128> {
-    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    if (whole.is_empty() && fraction.is_empty()) || fraction.contains('.') {
-        return None;
-    }
-    let times_size = |digit: u8| u128::from(digit - b'0') * size;
-    let whole = whole.bytes().fold(0u128, |sum, digit| sum.saturating_mul(10).saturating_add(times_size(digit)));
-    Some(whole.saturating_add(fraction.bytes().rev().fold(0, |sum, digit| (sum + times_size(digit)) / 10)))
 }

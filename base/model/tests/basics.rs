@@ -52,6 +52,8 @@ fn every_spelling_of_a_time_gives_the_same_instant() {
         "2026-12-25t09:30:01.250000999+01:30",
         "2026-12-25 03:00:01.25-0500",
         " 2026-12-25 08:00:01.25 ",
+        "2026-12-25 08:00:01,25 UTC",
+        "2026-12-25 09:00:01.2500000000001 +01",
         "1798185601.25",
         "1.79818560125e9",
         "1798185601250",
@@ -63,7 +65,10 @@ fn every_spelling_of_a_time_gives_the_same_instant() {
     assert_eq!("2000-02-29".parse(), Ok(Timestamp::from_micros(951_782_400_000_000)));
     assert_refused("2100-02-29".parse::<Timestamp>(), "day is out of range");
     assert_refused("1e400".parse::<Timestamp>(), "out of range");
-    assert_refused("25/12/2026".parse::<Timestamp>(), "RFC 3339");
+    assert_refused("2026-12-25T08:00+24:00".parse::<Timestamp>(), "out of range");
+    for text in ["25/12/2026", "2026-12-25 08-05", "2026-12-25T08:00[Europe/Paris]", "2026-12-25é"] {
+        assert_refused(text.parse::<Timestamp>(), "RFC 3339");
+    }
 }
 
 #[test]
@@ -81,8 +86,9 @@ fn durations_and_sizes_read_as_people_write_them() {
         assert_eq!(parse_duration(text), Ok(Duration::from_millis(millis)), "{text}");
     }
     assert_eq!(format_duration(Duration::from_millis(5_400_250)), "1h30m250ms");
+    assert_eq!(parse_duration("1y 2w 1d"), Ok(Duration::from_secs(380 * 86_400)));
     assert_refused(parse_duration("30"), "write `30s`");
-    for text in ["", "-5s", "1h30", "s", "1.2.3s", "5 parsecs"] {
+    for text in ["", "-5s", "1h30", "s", "1.2.3s", "5 parsecs", "1,000s", "08:00:00", "5s ago", "1 month"] {
         assert_refused(parse_duration(text), "not a duration");
     }
     assert_refused(parse_duration(&format!("{}d", "9".repeat(60))), "too long");
@@ -119,12 +125,28 @@ fn predicate_values_keep_their_types_in_json_and_messagepack() {
 
 #[test]
 fn text_reads_the_same_in_each_encoding() {
-    for text in ["<é😀>", "\u{feff}<é😀>"] {
-        let little: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
-        let big: Vec<u8> = text.encode_utf16().flat_map(u16::to_be_bytes).collect();
-        for bytes in [text.as_bytes(), &little, &big] {
-            assert_eq!(decode_text(bytes).unwrap(), "<é😀>");
-        }
+    let marked = "\u{feff}<é😀>";
+    let little: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let big: Vec<u8> = marked.encode_utf16().flat_map(u16::to_be_bytes).collect();
+    for bytes in ["<é😀>".as_bytes(), marked.as_bytes(), &little, &big] {
+        assert_eq!(decode_text(bytes).unwrap(), "<é😀>");
     }
+    assert_eq!(decode_text(b"1,5 \xb5g/m\xb3").unwrap(), "1,5 µg/m³");
+}
+
+#[test]
+fn text_that_would_be_misread_is_refused() {
     assert_refused(decode_text(b"a\r\n\xc3\xa9b\xff"), "line 2, column 3");
+    assert_refused(decode_text(b"<\0a\0>\0"), "line 1, column 2");
+    assert_refused(decode_text(b"ward = \xcf\xe0\xeb\xe0\xf2\xe0"), "line 1, column 8");
+}
+
+#[test]
+fn the_calendar_covers_every_timestamp() {
+    use timestamp::{DAY, date_of, days_of};
+    assert_eq!([-1, 11_016, -719_528].map(date_of), [(1969, 12, 31), (2000, 2, 29), (0, 1, 1)]);
+    for days in [i64::MIN / DAY, -146_098, 0, 146_097, i64::MAX / DAY] {
+        let (year, month, day) = date_of(days);
+        assert_eq!(days_of(year, month, day), days);
+    }
 }

@@ -44,7 +44,7 @@ fn consuming(inputs: &str) -> Result<Circuit, Faults> {
 fn a_producer_closed_twice_is_one_fault_that_names_both_lines() {
     assert_eq!(
         parse(DISPATCH).unwrap_err().render("dispatch.xml", DISPATCH),
-        "dispatch.xml:9:1: `</producer>` closes an element that `/>` already closed on line 7; remove that `/`\n  </producer>\n  ^"
+        "dispatch.xml:9:1: `</producer>` closes an element that `/>` already closed on line 7; remove that `/`\n  |\n9 | </producer>\n  | ^"
     );
 }
 

@@ -8,7 +8,7 @@ use super::senml::{self, Pack};
 use super::{Sink, Split, Tracker};
 use crate::DecodeError;
 use crate::error::{Cause, Flaw, Place};
-use crate::json_syntax::{self, is_space, is_word_part};
+use crate::json_syntax::{self, Nesting, is_space, is_word_part};
 
 #[derive(Default)]
 pub(crate) struct JsonValues {
@@ -19,9 +19,7 @@ pub(crate) struct JsonValues {
     /// The offset in `item` and the place in the input of each of its lines, for placing a fault.
     lines: Vec<(usize, Place)>,
     after_break: bool,
-    depth: usize,
-    in_string: bool,
-    after_backslash: bool,
+    nesting: Nesting,
     /// If the arrays are SenML packs.
     pack: Option<Pack>,
 }
@@ -68,7 +66,7 @@ impl JsonValues {
     }
 
     fn in_item(&mut self, byte: u8, place: Place, sink: &mut Sink<'_>) -> Result<(), DecodeError> {
-        if byte == b'\n' && self.in_string {
+        if byte == b'\n' && self.nesting.is_in_string() {
             // A string may not span lines, and the sink will say so.
             return self.end_item(sink);
         }
@@ -87,15 +85,8 @@ impl JsonValues {
             return Err(self.place(self.why_so_long(sink)));
         }
         self.item.push(byte);
-        match byte {
-            _ if self.after_backslash => self.after_backslash = false,
-            b'"' => self.in_string = !self.in_string,
-            _ if self.in_string => self.after_backslash = byte == b'\\',
-            b'{' | b'[' => self.depth += 1,
-            b'}' | b']' => self.depth = self.depth.saturating_sub(1),
-            _ => {}
-        }
-        if self.depth == 0 && !self.in_string && !is_word_part(byte) { self.end_item(sink) } else { Ok(()) }
+        self.nesting.push(byte);
+        if self.nesting.is_at_top() && !is_word_part(byte) { self.end_item(sink) } else { Ok(()) }
     }
 
     /// A missing bracket makes an item swallow those after it, and is then the better thing to report.
@@ -132,7 +123,7 @@ impl Split for JsonValues {
         for &byte in bytes {
             let Some((byte, place)) = self.tracker.step(byte) else { continue };
             // Only the byte after it shows that a bare number or word has ended.
-            if self.depth == 0 && !self.in_string && !is_word_part(byte) {
+            if self.nesting.is_at_top() && !is_word_part(byte) {
                 self.end_item(sink)?;
             }
             if self.item.is_empty() {

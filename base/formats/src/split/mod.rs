@@ -82,7 +82,7 @@ impl Sink<'_> {
         let time = match kind {
             PayloadKind::Json => check::json_item(check::utf8(payload)?, self.options, times, line)?,
             PayloadKind::Xml => check::xml_item(check::utf8(payload)?, self.options, times, line)?.1,
-            PayloadKind::Text => check::utf8(payload).map(|_| None)?,
+            PayloadKind::Text => check::text_item(payload).map(|()| None)?,
             PayloadKind::Bytes => None,
         };
         self.emit(Reading { kind, payload, time, line });

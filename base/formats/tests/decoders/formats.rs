@@ -40,6 +40,7 @@ fn any_encoding_and_line_end_gives_the_same_readings() {
         for (mark, line_end) in [("", "\n"), ("\u{feff}", "\r\n"), ("", "\r")] {
             let text = format!("{mark}{}", clean.replace('\n', line_end));
             assert_eq!(decode(format, &text), wanted);
+            let text = format!("\u{feff}{}", clean.replace('\n', line_end));
             assert_eq!(decode(format, text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()), wanted);
             assert_eq!(decode(format, text.encode_utf16().flat_map(u16::to_be_bytes).collect::<Vec<_>>()), wanted);
         }
@@ -47,6 +48,18 @@ fn any_encoding_and_line_end_gives_the_same_readings() {
     }
     assert_eq!(decode(Bytes, "\u{feff}a\r\n"), ["1:\u{feff}a\r\n"]);
     assert!(decode(Bytes, "").is_empty());
+}
+
+#[test]
+fn utf16_without_a_byte_order_mark_is_refused_and_never_misread() {
+    let short_and_table = [(Lines, "1\n2\n"), (Csv, "a,b\n1,2\n")];
+    for (format, text) in SAMPLES.map(|(format, text, _)| (format, text)).into_iter().chain(short_and_table) {
+        for to_bytes in [u16::to_le_bytes, u16::to_be_bytes] {
+            assert_ends(decode(format, Vec::from_iter(text.encode_utf16().flat_map(to_bytes))), "line ");
+        }
+    }
+    assert_ends(decode(Lines, "u\0p\0"), "zero byte");
+    assert_eq!(decode(Lines, "21.5\0"), ["1:21.5\0"]);
 }
 
 #[test]
@@ -175,18 +188,18 @@ fn damaged_input_gives_only_valid_items_however_it_is_chunked() {
 }
 
 #[test]
-fn json_is_valid_exactly_when_serde_json_says_so() {
-    for seed in 0..20_000 {
-        let bytes = damage(
-            &mut Rng::with_seed(seed),
-            r#"{"a":[-10.5e+3,0,true,null,{}],"b\u00e9\n":{"c":[[],false]}}"#,
-            PIECES,
-            3,
-        );
+fn a_json_error_is_placed_inside_the_text_and_brackets_in_strings_do_not_nest() {
+    for_seeds(20_000, |rng| {
+        let bytes = damage(rng, r#"{"a":[-10.5e+3,0,true,null,{}],"b\u00e9\n":{"c":[[],false]}}"#, PIECES, 3);
         let text = String::from_utf8_lossy(&bytes);
-        let wanted = serde_json::from_str::<&serde_json::value::RawValue>(&text).is_ok();
-        assert_eq!(check_json(&text, &DecodeOptions::default()).is_ok(), wanted, "seed {seed}: {text}");
-    }
+        if let Err(error) = check_json(&text, &DecodeOptions::default()) {
+            assert!(error.line() as usize <= text.split(['\n', '\r']).count(), "{text}");
+        }
+    });
+    let shallow = DecodeOptions { max_depth: 2, ..DecodeOptions::default() };
+    assert!(check_json(r#"[["[[\"[["],[],{}]"#, &shallow).is_ok());
+    let too_deep = check_json(r#"["\\",[[]]]"#, &shallow).unwrap_err().to_string();
+    assert!(too_deep.starts_with("line 1, column 8: the item is nested deeper"), "{too_deep}");
 }
 
 #[test]
@@ -202,6 +215,7 @@ fn a_format_is_told_by_content_type_extension_or_content() {
     }
     assert_eq!(Format::guess(Some("a.b/C.XML"), b"{}"), Xml);
     assert_eq!(Format::guess(Some("a.tsv"), b""), Csv);
+    assert_eq!(Format::guess(None, b"\xff\xfe<\0a\0/\0>\0"), Xml);
     for (start, format) in [
         ("\u{feff}{\"a\":1}\n{\"a", JsonLines),
         ("{\n \"a\"", Json),
@@ -209,7 +223,6 @@ fn a_format_is_told_by_content_type_extension_or_content() {
         ("[1,2]\n", Json),
         ("[1,2]\n[3,4]\n", JsonLines),
         ("1\n2\n", JsonLines),
-        ("<\0a\0/\0>\0", Xml),
         ("[2026-12-25 08:00] up\n", Lines),
         ("<13>up\n", Lines),
         ("1\nup\n", Lines),

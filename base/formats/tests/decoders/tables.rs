@@ -52,9 +52,11 @@ const SAVED: [&str; 19] = [
 fn a_table_gives_the_same_items_however_it_was_saved() {
     for saved in SAVED {
         assert_eq!(decode(saved), ITEMS, "{saved}");
-        assert_eq!(decode(saved.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()), ITEMS, "{saved}");
+        let marked = format!("\u{feff}{}", saved.trim_start_matches('\u{feff}'));
+        assert_eq!(decode(marked.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()), ITEMS, "{saved}");
     }
     assert_eq!(decode(b"id,temp,site\n1,21.5,Caf\xe9\n2,,\x80\n"), ITEMS);
+    assert_eq!(decode(b"\xb5g/m\xb3,b\n1,\xb15\n"), [r#"{"µg/m³":1,"b":"±5"}"#]);
     for empty in ["", "\n\n", "id,temp\n"] {
         assert_eq!(decode(empty), [""; 0]);
     }

@@ -1,19 +1,61 @@
 //! Seeded operations, kills, power cuts, full disks and failed syncs, against the model.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::panic;
 
 use fastrand::Rng;
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 
 use super::model::{Model, ModelLog, end, size};
 use super::*;
 use crate::disk::SyncJob;
 
-#[test]
-fn everything_synced_survives_and_each_group_is_all_or_nothing() {
-    let seeds = std::env::var("HOURGLASS_STORAGE_SEEDS").map_or(300, |count| count.parse().unwrap());
-    for seed in 0..seeds {
-        assert!(panic::catch_unwind(|| World::run(seed)).is_ok(), "seed {seed}");
+/// One event of a run. The details of each come from its own seed, so removing an event leaves the others as they are,
+/// and a failing run shrinks to the few events that matter.
+#[derive(Clone, Copy, Debug)]
+enum Event {
+    Step,
+    ChangeTheDisk,
+    Crash,
+}
+
+fn options() -> impl Strategy<Value = StorageOptions> {
+    (8..20, 10..21, 0..13).prop_map(|(segment, checkpoint, block)| StorageOptions {
+        segment_bytes: 1u64 << segment,
+        checkpoint_bytes: 1u64 << checkpoint,
+        block_bytes: 1u64 << block,
+    })
+}
+
+/// Some 400 events, of which one in 30, 100 or 400 is a crash, and as many change the disk.
+fn events() -> impl Strategy<Value = Vec<(Event, u64)>> {
+    let with_calm = |steps: u32| {
+        let event = prop_oneof![steps => Just(Event::Step), 1 => Just(Event::ChangeTheDisk), 1 => Just(Event::Crash)];
+        vec((event, any::<u64>().no_shrink()), 0..800)
+    };
+    prop_oneof![with_calm(28), with_calm(98), with_calm(398)]
+}
+
+fn config() -> ProptestConfig {
+    ProptestConfig {
+        cases: std::env::var("HOURGLASS_STORAGE_SEEDS").map_or(300, |count| count.parse().unwrap()),
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    }
+}
+
+proptest! {
+    #![proptest_config(config())]
+
+    #[test]
+    fn everything_synced_survives_and_each_group_is_all_or_nothing(
+        options in options(),
+        run in any::<u64>().no_shrink(),
+        events in events(),
+    ) {
+        World::run(options, run, &events);
     }
 }
 
@@ -33,28 +75,22 @@ struct World {
 type Forfeited = BTreeMap<LogId, BTreeSet<u64>>;
 
 impl World {
-    fn run(seed: u64) {
-        let mut rng = Rng::with_seed(seed);
-        let options = StorageOptions {
-            segment_bytes: 1 << rng.u32(8..20),
-            checkpoint_bytes: 1 << rng.u32(10..21),
-            block_bytes: 1 << rng.u32(..13),
-        };
+    fn run(options: StorageOptions, run: u64, events: &[(Event, u64)]) {
         let mut world = World {
-            rig: Rig::open(&MemoryDisk::new(), options, rng.u64(..)),
-            rng,
+            rig: Rig::open(&MemoryDisk::new(), options, run),
+            rng: Rng::with_seed(run),
             jobs: Vec::new(),
             model: Model::default(),
             commits: BTreeMap::from([(Commit::default(), Model::default())]),
             undecided: Vec::new(),
             forfeited: Forfeited::new(),
         };
-        let calm = [30, 100, 400][world.rng.usize(..3)];
-        for _ in 0..400 {
-            world = match world.rng.u32(..calm) {
-                0 => world.crash(),
-                1 => world.change_the_disk(),
-                _ => world.step(),
+        for &(event, seed) in events {
+            world.rng = Rng::with_seed(seed);
+            world = match event {
+                Event::Crash => world.crash(),
+                Event::ChangeTheDisk => world.change_the_disk(),
+                Event::Step => world.step(),
             };
         }
         world.heal_and_demand_progress();
@@ -267,9 +303,14 @@ impl World {
         assert_eq!(self.rig.rollback, None, "{:?}", self.rig.notes);
         self.commits.insert(self.rig.storage.synced_commit(), recovered.clone());
         self.model = recovered;
-        for id in self.forfeited.keys() {
+        for (id, forfeited) in &mut self.forfeited {
             self.rig.storage.remove_log(*id);
-            self.model.logs.remove(id);
+            // As with any other drop, a failing disk may lose the frames before the removal is durable.
+            if let Some(log) = self.model.logs.remove(id)
+                && self.rig.storage.is_failing()
+            {
+                forfeited.extend(log.frames.iter().map(|frame| frame.first));
+            }
         }
         self
     }

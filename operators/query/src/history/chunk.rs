@@ -31,6 +31,18 @@ pub(crate) struct Header {
     pub(crate) section: Option<u64>,
 }
 
+/// In a chunk, a header is an array of its fields, without their names.
+impl Header {
+    fn pack(&self) -> Vec<u8> {
+        codec::encode(&(&self.lane, self.outlet, self.serial, self.is_deferred, self.section))
+    }
+
+    fn unpack(bytes: &[u8]) -> Result<Header, Garbled> {
+        let (lane, outlet, serial, is_deferred, section) = codec::decode(bytes)?;
+        Ok(Header { lane, outlet, serial, is_deferred, section })
+    }
+}
+
 /// Where a chunk is, and what it holds.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(into = "PackedChunk", from = "PackedChunk")]
@@ -120,7 +132,7 @@ impl ChunkWriter {
     pub(crate) fn push(&mut self, header: &Header, time: i64, record: &[u8]) {
         if self.header.as_ref() != Some(header) {
             put_varint(&mut self.bytes, 0);
-            put_bytes(&mut self.bytes, &rmp_serde::to_vec(header).expect("a header can always be written to memory"));
+            put_bytes(&mut self.bytes, &header.pack());
             let lane = hash_of(header.lane.as_ref());
             if self.lanes.len() <= LISTED_LANES && !self.lanes.contains(&lane) {
                 self.lanes.push(lane);
@@ -159,7 +171,7 @@ pub(super) fn read(
     let (mut reader, mut header, mut time) = (Reader::new(bytes), None, 0i64);
     while !reader.is_empty() {
         if reader.varint()? == 0 {
-            header = Some(codec::decode(reader.bytes()?)?).filter(&is_wanted);
+            header = Some(Header::unpack(reader.bytes()?)?).filter(&is_wanted);
         } else {
             time = time.saturating_add(reader.signed()?).clamp(-FAR, FAR);
             let record = reader.bytes()?;

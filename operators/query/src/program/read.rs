@@ -1,5 +1,6 @@
 //! Reading a program from a peer or a disk. Indexes in it are checked as they are used, and numbers here.
 
+use hourglass_model::codec;
 use serde::de::DeserializeOwned;
 
 use super::{EngineProgram, FAR, LONGEST, MAX_NODES, Node, Rhythm, ScanProgram, Sift, Table, Trigger};
@@ -11,9 +12,7 @@ pub(crate) trait Program: DeserializeOwned {
     fn read(bytes: &[u8]) -> Result<Self, String> {
         // A level of a term takes up to four of these.
         const MAX_DEPTH: usize = 400;
-        let mut deserializer = rmp_serde::Deserializer::from_read_ref(bytes);
-        deserializer.set_max_depth(MAX_DEPTH);
-        let program = Self::deserialize(&mut deserializer).ok().filter(Self::is_sane);
+        let program = codec::decode_to_depth(bytes, MAX_DEPTH).ok().filter(Self::is_sane);
         program.ok_or_else(|| "a provider cannot read its part of the query; run the same version on all".to_owned())
     }
 }

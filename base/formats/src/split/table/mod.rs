@@ -65,7 +65,7 @@ pub(crate) enum Fault {
         "a cell goes on after its closing quote; add the quote that is missing, and write one inside a cell as `\"\"`"
     )]
     AfterQuote,
-    #[error("this is not text; save the table as CSV")]
+    #[error("this is not text; save the table as CSV in UTF-8")]
     Binary,
     #[error(
         "the table seems to have no header, as this row holds a number or a time; add one, or name the columns, \

@@ -1,5 +1,7 @@
 //! Cuts a table into records of UTF-8: lines, but for the line ends inside quotes, which become LF.
 
+use hourglass_model::decode_windows_1252;
+
 use super::cells::{DELIMITERS, Separator};
 use super::shape::Shape;
 use super::{Fault, Heading};
@@ -7,8 +9,6 @@ use crate::DecodeError;
 use crate::error::Cause;
 use crate::split::Sink;
 
-/// Western words have fewer accented letters in a row. Russian, Greek or Chinese in its own code page has more.
-const FOREIGN_RUN: usize = 4;
 /// A quote is taken for a stray one when this many lines after it look like rows.
 const ROWS_AFTER_STRAY_QUOTE: u8 = 2;
 
@@ -160,12 +160,9 @@ impl Records {
                 Ok((text.trim_start_matches('\u{feff}'), line))
             }
             Err(_) if self.has_utf8 => Err(Cause::Encoding("UTF-8").on_line(line)),
-            Err(_) if self.held.split(u8::is_ascii).any(|run| run.len() >= FOREIGN_RUN) => {
-                Err(Fault::CodePage.on_line(line))
-            }
             Err(_) => {
+                self.converted = decode_windows_1252(&self.held).ok_or_else(|| Fault::CodePage.on_line(line))?.into();
                 self.first_converted.get_or_insert(line);
-                self.converted = encoding_rs::WINDOWS_1252.decode_without_bom_handling(&self.held).0.into_owned();
                 Ok((&self.converted, line))
             }
         }

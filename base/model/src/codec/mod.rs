@@ -3,6 +3,8 @@
 //! What travels with every batch is packed by hand, in varints. Everything else is MessagePack with named fields, so
 //! that a later version can add a field without breaking an earlier one.
 
+mod msgpack;
+
 use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -31,9 +33,12 @@ pub fn encode<T: Serialize + ?Sized>(value: &T) -> Vec<u8> {
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Garbled> {
     // None of our records nests half this deep; the bound keeps a peer from exhausting the stack.
     const MAX_DEPTH: usize = 32;
-    let mut deserializer = rmp_serde::Deserializer::from_read_ref(bytes);
-    deserializer.set_max_depth(MAX_DEPTH);
-    T::deserialize(&mut deserializer).map_err(|error| Garbled(error.to_string()))
+    decode_to_depth(bytes, MAX_DEPTH)
+}
+
+/// Like [`decode`], for a record whose arrays and maps may nest `max_depth` deep.
+pub fn decode_to_depth<T: DeserializeOwned>(bytes: &[u8], max_depth: usize) -> Result<T, Garbled> {
+    T::deserialize(&mut msgpack::Decoder::new(bytes, max_depth))
 }
 
 #[inline]

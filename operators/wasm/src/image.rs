@@ -67,7 +67,9 @@ impl Instance {
             Some((&SHAPE, numbers)) if numbers.len() == 8 * (1 + self.globals.len()) => {
                 let mut numbers = numbers.as_chunks().0.iter().map(|bytes| u64::from_le_bytes(*bytes));
                 let more = numbers.next().unwrap_or(0).checked_sub(self.memory_bytes()).ok_or_else(garbled)?;
-                self.memory.grow(&mut self.store, more / WASM_PAGE).map_err(|it| self.store.data_mut().explain(&it))?;
+                self.memory
+                    .grow(&mut self.store, more / WASM_PAGE)
+                    .map_err(|error| self.store.data_mut().explain(&error.into()))?;
                 self.pages.cover(self.memory.data(&self.store));
                 self.globals.iter().zip(numbers).try_for_each(|(global, bits)| {
                     let value = match global.get(&self.store) {

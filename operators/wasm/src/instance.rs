@@ -159,13 +159,13 @@ impl Host {
         Error::new("refused")
     }
 
-    pub(crate) fn explain(&mut self, error: &dyn std::fmt::Display) -> String {
-        match (self.refusal.take(), error.to_string()) {
+    pub(crate) fn explain(&mut self, error: &Error) -> String {
+        match (self.refusal.take(), error.as_trap_code()) {
             (Some(refusal), _) => refusal,
-            (None, cause) if cause.contains("fuel") => {
+            (None, Some(TrapCode::OutOfFuel)) => {
                 format!("it burnt all of its fuel, --wasm-fuel of {}; does it loop for ever?", self.limits.fuel)
             }
-            (None, cause) => format!("it trapped: {}", excerpt(&cause)),
+            (None, _) => format!("it trapped: {}", excerpt(&error.to_string())),
         }
     }
 }

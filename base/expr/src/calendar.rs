@@ -1,4 +1,4 @@
-//! The functions on times. The calendar is UTC's.
+//! The SQL functions on times. All dates are in UTC.
 
 use hourglass_model::Timestamp;
 use hourglass_model::timestamp::{DAY, SECOND, date_of, days_of};
@@ -15,7 +15,8 @@ pub(super) const PARTS: [&str; 11] =
 pub(super) const UNITS: [&str; 8] = ["year", "quarter", "month", "week", "day", "hour", "minute", "second"];
 
 pub(super) fn apply(function: Function, arguments: &[Scalar<'_>]) -> Option<Scalar<'static>> {
-    let (unit, value) = (arguments.first()?, arguments.get(1)?);
+    let unit = arguments.first()?;
+    let value = arguments.get(1)?;
     let name = || unit.text().map(str::to_ascii_lowercase);
     if let (Function::DatePart, Scalar::Interval(micros)) = (function, value) {
         return (name()? == "epoch").then(|| seconds(*micros));
@@ -37,7 +38,8 @@ fn seconds(micros: i64) -> Scalar<'static> {
 }
 
 fn part(name: &str, time: i64) -> Option<Scalar<'static>> {
-    let (days, clock) = (time.div_euclid(DAY), time.rem_euclid(DAY));
+    let days = time.div_euclid(DAY);
+    let clock = time.rem_euclid(DAY);
     let (year, month, day) = date_of(days);
     let number = match name {
         "epoch" => return Some(seconds(time)),

@@ -9,7 +9,7 @@ use hourglass_model::{PayloadKind, Predicates, Timestamp, intended_json};
 use sqlparser::ast::{Expr as Sql, Ident};
 use sqlparser::tokenizer::Location;
 
-use super::{Column, Field, FieldReader, Flaw, Lowering, Names, Place, Scalar, Scope, Term, parse, probe, screen};
+use super::{Column, Field, FieldReader, Lowering, Names, Place, Scalar, Scope, SqlError, Term, parse, probe, screen};
 use crate::Probe;
 
 /// Most conditions name no more fields than this, and then need no allocation.
@@ -30,7 +30,7 @@ pub struct ItemView<'a> {
 }
 
 impl ItemView<'_> {
-    /// The JSON that a text payload stands for, if it does. Filters and queries read that in its place.
+    /// The JSON that a text payload was meant to be, if any. Filters and queries read that JSON in place of the text.
     #[inline]
     pub fn intended_json(&self) -> Option<String> {
         (self.kind == PayloadKind::Text).then(|| intended_json(self.payload)).flatten()
@@ -42,14 +42,14 @@ impl ItemView<'_> {
     }
 }
 
-/// What a condition makes of an item. It lets only a match through.
+/// The outcome of testing an item against a condition. Only `Match` lets the item through.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Verdict<'a> {
     Match,
     NoMatch,
-    /// It cannot tell, since this field has the wrong type, or the payload has no fields at all.
+    /// The result is unknown, because this field has the wrong type or the payload has no fields at all.
     Unreadable(&'a str),
-    /// It cannot tell, since the item lacks this field.
+    /// The result is unknown, because the item lacks this field.
     Lacks(&'a str),
 }
 
@@ -65,17 +65,17 @@ pub struct ExprError {
 pub(super) struct Program {
     root: Term,
     reader: FieldReader,
-    /// For each column, the predicate that it names when the condition is asked of a service.
+    /// For each column, the predicate key that the column names when the condition is tested against a service.
     keys: Vec<String>,
     reads_predicates: bool,
 }
 
 impl Program {
-    pub(super) fn of(tree: &Sql, start: Location) -> Result<Program, Flaw> {
+    pub(super) fn of(tree: &Sql, start: Location) -> Result<Program, SqlError> {
         let mut names = ItemNames { fields: Vec::new(), place: Place::new(start, parse::MAX_LEVELS) };
         let root = names.term(tree)?;
         if !root.may_be_true() {
-            return Err(Flaw::never_true(start));
+            return Err(SqlError::never_true(start));
         }
         let key = |field: &Field| if let Field::Predicate(key) = field { key.clone() } else { field.to_string() };
         Ok(Program {
@@ -97,11 +97,13 @@ impl Names for ItemNames {
         &mut self.place
     }
 
-    fn name(&mut self, path: &[Ident]) -> Result<Term, Flaw> {
+    fn name(&mut self, path: &[Ident]) -> Result<Term, SqlError> {
         let path = Vec::from_iter(path.iter().map(|name| name.value.as_str()));
-        let field = Field::at(&path).ok_or_else(|| self.flaw("name one predicate, as in `_meta.town`"))?;
+        let field = Field::at(&path).ok_or_else(|| self.error("name one predicate, as in `_meta.town`"))?;
         let index = self.fields.iter().position(|known| *known == field).unwrap_or(self.fields.len());
-        self.fields.extend((index == self.fields.len()).then_some(field));
+        if index == self.fields.len() {
+            self.fields.push(field);
+        }
         Ok(Term::Column(Column { row: 0, index }))
     }
 
@@ -113,7 +115,7 @@ impl Names for ItemNames {
 #[derive(Clone, Copy)]
 enum Subject<'a> {
     Service(&'a [String], &'a Predicates),
-    /// The cell gets a column that had the wrong type.
+    /// The `Cell` receives the index of the first column that had the wrong type.
     Item(&'a FieldReader, &'a ItemView<'a>, &'a [Option<&'a str>], &'a Cell<Option<usize>>),
 }
 
@@ -126,9 +128,9 @@ impl<'a> Scope<'a> for Subject<'a> {
         .unwrap_or_default()
     }
 
-    fn note_misfit(self, term: &Term) {
-        if let Self::Item(.., misfit) = self {
-            misfit.set(misfit.get().or_else(|| Some(self.likely_misfit(term)?.index)));
+    fn note_type_mismatch(self, term: &Term) {
+        if let Self::Item(.., type_mismatch) = self {
+            type_mismatch.set(type_mismatch.get().or_else(|| Some(self.likely_mismatched_column(term)?.index)));
         }
     }
 }
@@ -138,10 +140,10 @@ impl Expr {
         match screen::tokens(text).and_then(parse::program) {
             Ok(program) => Ok(Self(Arc::new((text.into(), program)))),
             // Line 0 is sqlparser's mark for the end of the text.
-            Err(Flaw(Location { line: 0, .. }, message)) => {
+            Err(SqlError(Location { line: 0, .. }, message)) => {
                 Err(ExprError { position: text.chars().count() + 1, message })
             }
-            Err(Flaw(Location { line, column }, message)) => {
+            Err(SqlError(Location { line, column }, message)) => {
                 let before: usize =
                     text.split_inclusive('\n').take(line as usize - 1).map(|line| line.chars().count()).sum();
                 Err(ExprError { position: before + column as usize, message })
@@ -154,7 +156,7 @@ impl Expr {
         &self.0.0
     }
 
-    /// Whether it holds of a service. Both `KEY` and `_meta.KEY` name a predicate.
+    /// Whether a service with these predicates meets the condition. Both `KEY` and `_meta.KEY` name a predicate.
     pub fn matches_predicates(&self, predicates: &Predicates) -> bool {
         Subject::Service(&self.0.1.keys, predicates).holds(&self.0.1.root)
     }
@@ -173,9 +175,11 @@ impl Expr {
 
     pub fn judge(&self, item: &ItemView<'_>) -> Verdict<'_> {
         let Program { root, reader, keys, .. } = &self.0.1;
-        let (json, misfit) = (item.intended_json(), Cell::new(None));
+        let json = item.intended_json();
+        let type_mismatch = Cell::new(None);
         let item = &item.or_json(json.as_deref());
-        let (mut few, mut many) = ([None; FIELDS_ON_STACK], Vec::new());
+        let mut few = [None; FIELDS_ON_STACK];
+        let mut many = Vec::new();
         let slots = if reader.slots() <= FIELDS_ON_STACK {
             &mut few[..]
         } else {
@@ -183,15 +187,15 @@ impl Expr {
             &mut many[..]
         };
         reader.pick(item, slots);
-        let subject = Subject::Item(reader, item, slots, &misfit);
+        let subject = Subject::Item(reader, item, slots, &type_mismatch);
         match subject.value(root) {
             Scalar::Bool(true) => return Verdict::Match,
             Scalar::Bool(false) => return Verdict::NoMatch,
             Scalar::Null => {}
-            _ => subject.note_misfit(root),
+            _ => subject.note_type_mismatch(root),
         }
         let absent = (0..keys.len()).find(|index| reader.value(*index, item, slots).is_none());
-        match (misfit.get(), absent) {
+        match (type_mismatch.get(), absent) {
             (Some(index), _) => Verdict::Unreadable(&keys[index]),
             (None, Some(index)) if item.kind != PayloadKind::Json => Verdict::Unreadable(&keys[index]),
             (None, Some(index)) => Verdict::Lacks(&keys[index]),

@@ -11,11 +11,11 @@ pub trait Scope<'a>: Copy {
         Scalar::Null
     }
 
-    /// The term came to NULL because a value was of the wrong type.
-    fn note_misfit(self, _term: &Term) {}
+    /// Called when `term` evaluates to NULL because a value has the wrong type.
+    fn note_type_mismatch(self, _term: &Term) {}
 
-    /// Of the columns of a term that was given a wrong type, the likeliest cause is one that holds no number.
-    fn likely_misfit(self, term: &Term) -> Option<Column> {
+    /// Guesses which column caused a type mismatch in `term`. A column that holds no number is the likeliest.
+    fn likely_mismatched_column(self, term: &Term) -> Option<Column> {
         let is_odd = |column| !self.column(column).is_null() && self.column(column).number().is_none();
         term.find_column(is_odd).or_else(|| term.find_column(|column| !self.column(column).is_null()))
     }
@@ -48,7 +48,8 @@ fn compute<'a>(scope: impl Scope<'a>, term: &'a Term) -> Scalar<'a> {
         }
         Term::Not(inner) => Scalar::from_truth(truth(scope, &scope.value(inner), inner).map(|truth| !truth)),
         Term::In(needle, list) => {
-            let (value, mut without_a_match) = (scope.value(needle), Some(false));
+            let value = scope.value(needle);
+            let mut without_a_match = Some(false);
             for member in list {
                 match compare(scope, term, &value, Comparison::Equal, &scope.value(member)) {
                     Some(true) => return Scalar::Bool(true),
@@ -64,7 +65,8 @@ fn compute<'a>(scope: impl Scope<'a>, term: &'a Term) -> Scalar<'a> {
             Scalar::from_truth(and(against(Comparison::AtLeast, &terms[1]), against(Comparison::AtMost, &terms[2])))
         }
         Term::Like { text, pattern, escape, ignore_case } => {
-            let (text, pattern) = (scope.value(text), scope.value(pattern));
+            let text = scope.value(text);
+            let pattern = scope.value(pattern);
             let matched = like(&text, &pattern, *escape, *ignore_case).map(Scalar::Bool);
             or_null(scope, term, matched, text.is_null() || pattern.is_null())
         }
@@ -85,10 +87,10 @@ fn compute<'a>(scope: impl Scope<'a>, term: &'a Term) -> Scalar<'a> {
     }
 }
 
-/// An operation that gives nothing, though it was given no NULL, was given a wrong type.
+/// An operation that has no result although no operand was NULL was given a wrong type, which is noted.
 fn or_null<'a>(scope: impl Scope<'a>, term: &Term, result: Option<Scalar<'a>>, had_null: bool) -> Scalar<'a> {
     if result.is_none() && !had_null {
-        scope.note_misfit(term);
+        scope.note_type_mismatch(term);
     }
     result.unwrap_or(Scalar::Null)
 }
@@ -102,14 +104,14 @@ fn compare<'a>(
 ) -> Option<bool> {
     let outcome = comparison.test(left, right);
     if outcome.is_none() && !left.is_null() && !right.is_null() {
-        scope.note_misfit(term);
+        scope.note_type_mismatch(term);
     }
     outcome
 }
 
 fn truth<'a>(scope: impl Scope<'a>, value: &Scalar<'_>, term: &Term) -> Option<bool> {
     if !matches!(value, Scalar::Bool(_) | Scalar::Null) {
-        scope.note_misfit(term);
+        scope.note_type_mismatch(term);
     }
     value.truth()
 }

@@ -1,4 +1,4 @@
-//! The parts of an item that an expression names, and reading just those.
+//! The fields of an item that an expression names, and a reader that extracts only those.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -10,12 +10,12 @@ use super::{ItemView, Scalar};
 
 /// Up to this many keys are quicker compared one by one than looked up.
 const FEW_KEYS: usize = 8;
-/// The field that a payload is, if it is not an object.
+/// The name under which a payload that is not a JSON object appears as a single field.
 pub const LONE_VALUE: &str = "value";
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Field {
-    /// A key of the payload, and those below it.
+    /// A path of keys into the payload.
     Payload(Vec<String>),
     /// All of the payload.
     Whole,
@@ -51,9 +51,9 @@ impl fmt::Display for Field {
 
 /// Reads some fields of items, in one pass over each payload.
 pub struct FieldReader {
-    /// Each with the slot of its top-level key.
+    /// Each field, with the slot of its top-level key.
     fields: Vec<(Field, usize)>,
-    /// Sorted, so that a key's place is its slot.
+    /// The top-level keys, sorted. A key's index is its slot.
     keys: Vec<Box<[u8]>>,
 }
 
@@ -61,7 +61,9 @@ impl FieldReader {
     pub fn new(fields: Vec<Field>) -> FieldReader {
         let top = |field: &Field| if let Field::Payload(path) = field { path.first().cloned() } else { None };
         let mut slots = BTreeMap::from_iter(fields.iter().filter_map(top).map(|key| (key, 0)));
-        slots.values_mut().enumerate().for_each(|(at, slot)| *slot = at);
+        for (at, slot) in slots.values_mut().enumerate() {
+            *slot = at;
+        }
         let slot_of = |field: &Field| top(field).and_then(|key| slots.get(&key).copied()).unwrap_or(usize::MAX);
         let fields = fields.into_iter().map(|field| (field.clone(), slot_of(&field))).collect();
         FieldReader { fields, keys: slots.into_keys().map(|key| key.into_bytes().into()).collect() }
@@ -71,7 +73,8 @@ impl FieldReader {
         self.keys.len()
     }
 
-    /// Fills the slots with the text of the top-level keys. A JSON payload that is no object is one field.
+    /// Fills `slots` with the text of the top-level keys. A JSON payload that is not an object is the field
+    /// [`LONE_VALUE`].
     pub fn pick<'a>(&self, item: &ItemView<'a>, slots: &mut [Option<&'a str>]) {
         slots.fill(None);
         if item.kind == PayloadKind::Json

@@ -18,7 +18,7 @@ pub enum Filter {
 }
 
 impl Filter {
-    /// Whether it names `_meta.KEY`, which only the producer's own provider can look up.
+    /// Whether the filter names `_meta.KEY`, which only the producer's own provider can look up.
     pub fn reads_predicates(&self) -> bool {
         matches!(self, Self::Where(expr) if expr.reads_predicates())
     }
@@ -57,7 +57,7 @@ impl Condition {
                 None => false,
                 Some(Value::Text(text)) => text == value,
                 Some(other) => match Value::from_text(value) {
-                    // Such as `007`, which is a name and not the number 7.
+                    // A value such as `007` is a name, and does not equal the number 7.
                     Value::Text(_) => false,
                     typed => Scalar::from(other).compare(&Scalar::from(&typed)) == Some(Ordering::Equal),
                 },
@@ -76,7 +76,7 @@ impl Condition {
         }
     }
 
-    /// The name and value of the attribute that says this in a `predicate` element.
+    /// The name and value of the attribute that expresses this condition in a `predicate` element.
     pub fn as_attribute(&self) -> (&str, Cow<'_, str>) {
         match self {
             Self::Where(expr) => ("where", expr.as_str().into()),

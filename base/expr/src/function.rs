@@ -122,16 +122,18 @@ const FUNCTIONS: [(&[&str], Function, usize, usize); 46] = [
 ];
 
 impl Function {
-    /// With the fewest and the most arguments that it takes. The error says what to write, perhaps one of `others`.
+    /// Looks a function up, with the fewest and the most arguments that it takes. The error suggests a known name,
+    /// which may be one of `others`.
     pub(super) fn named(name: &str, others: &[&str]) -> Result<(Self, usize, usize), String> {
         let found = FUNCTIONS.iter().find(|(names, ..)| names.iter().any(|known| known.eq_ignore_ascii_case(name)));
         found.map(|(_, function, fewest, most)| (*function, *fewest, *most)).ok_or_else(|| {
             let known = Vec::from_iter(others.iter().chain(FUNCTIONS.iter().flat_map(|(names, ..)| *names)).copied());
-            let mend = match name.eq_ignore_ascii_case("now") {
-                true => "a reading's own time is `_time`".to_owned(),
-                false => suggest(name, &known),
+            let fix = if name.eq_ignore_ascii_case("now") {
+                "a reading's own time is `_time`".to_owned()
+            } else {
+                suggest(name, &known)
             };
-            format!("the function `{}` is not supported; {mend}", hourglass_model::excerpt(name))
+            format!("the function `{}` is not supported; {fix}", hourglass_model::excerpt(name))
         })
     }
 
@@ -148,7 +150,7 @@ impl Function {
         })
     }
 
-    /// `None` if an argument is NULL, or of a type that it does not take.
+    /// Returns `None` if an argument is NULL or has a type that the function does not take.
     pub(super) fn apply(self, arguments: Vec<Scalar<'_>>) -> Option<Scalar<'_>> {
         use Function::*;
         match self {
@@ -222,7 +224,8 @@ impl Function {
             (Ceil | Floor | Round | Trunc, Scalar::Int(number)) if places()? >= 0 => return Some(Scalar::Int(*number)),
             _ => {}
         }
-        let (x, y) = (first.float()?, || second?.float());
+        let x = first.float()?;
+        let y = || second?.float();
         Some(Scalar::finite(match self {
             Round | Trunc => cut_to(x, places()?.clamp(-300, 300) as i32, self == Round),
             Abs => x.abs(),
@@ -250,7 +253,8 @@ impl Function {
     }
 }
 
-/// Rounds or truncates the decimal number that a float is written as. The float nearest to 1.005 is a little less.
+/// Rounds or truncates a float by its decimal spelling. Otherwise 1.005 would round down, since the nearest float is a
+/// little less.
 fn cut_to(number: f64, places: i32, rounds: bool) -> f64 {
     let shifted = |number: f64, by: i32| {
         let text = format!("{number:e}");

@@ -1,4 +1,5 @@
-//! What a condition tells an index of predicates: where its matches must lie. The condition itself has the last word.
+//! The ranges of a predicate index in which a condition's matches must lie. A probe only narrows the search: each
+//! candidate is still tested against the condition.
 
 use std::cmp::Ordering;
 
@@ -6,8 +7,8 @@ use hourglass_model::Value;
 
 use crate::Scalar;
 
-/// A predicate's value, in the order of an index. Values that compare as equal have one rank, and some others share it.
-/// So text that spells a number has that number's rank.
+/// The sort key of a predicate's value in an index. Values that compare as equal always have the same rank, so text
+/// that spells a number has that number's rank. Unequal values may share a rank too.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rank {
     Bool(bool),
@@ -15,16 +16,16 @@ pub enum Rank {
     Text(Box<str>),
 }
 
-/// Every service that meets the condition also meets this.
+/// A necessary test: every service that meets the condition also meets its probe.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Probe {
-    /// It has this predicate, with a rank between these two or equal to one. `None` is past every rank.
+    /// The service has the predicate `key`, with a rank from `low` to `high` inclusive. `None` is no upper limit.
     Within {
         key: String,
         low: Rank,
         high: Option<Rank>,
     },
-    /// With none, any service may.
+    /// An empty list matches every service.
     AllOf(Vec<Probe>),
     AnyOf(Vec<Probe>),
 }
@@ -46,12 +47,12 @@ impl Rank {
     }
 
     fn of_number(number: f64) -> Rank {
-        // The sum turns -0 into 0.
+        // Adding zero turns -0 into 0.
         let bits = (number + 0.0).to_bits();
         Rank::Number(if bits >> 63 == 0 { bits | 1 << 63 } else { !bits })
     }
 
-    /// The least and the greatest that it can be compared with.
+    /// The least and the greatest rank of the same type.
     fn ends(&self) -> (Rank, Option<Rank>) {
         match self {
             Rank::Bool(_) => (Rank::Bool(false), Some(Rank::Bool(true))),
@@ -64,19 +65,20 @@ impl Rank {
 impl Probe {
     pub(crate) const ANY: Probe = Probe::AllOf(Vec::new());
 
-    /// For a predicate that must compare with `rank` in a way that `accepts` takes.
+    /// A probe for a predicate whose ordering against `rank` must be one that `accepts` allows.
     pub(crate) fn comparing(key: &str, rank: Rank, accepts: impl Fn(Ordering) -> bool) -> Probe {
         let (least, greatest) = rank.ends();
         let low = if accepts(Ordering::Less) { least } else { rank.clone() };
         Probe::Within { key: key.into(), low, high: if accepts(Ordering::Greater) { greatest } else { Some(rank) } }
     }
 
-    /// For a predicate whose text must lie in a range. Text that spells a number may, whatever its rank.
+    /// Widens a probe on a range of text to all numbers, because text that spells a number is ranked as a number.
     pub(crate) fn or_any_number(self, key: &str) -> Probe {
         Probe::AnyOf(vec![self, Probe::comparing(key, Rank::Number(0), |_| true)])
     }
 
-    /// Each predicate and rank, if a match must have one of a few. Of several such sets, the one that costs least.
+    /// If every match must have one of a few exact values, returns each predicate key and rank. Where several such sets
+    /// exist, returns the one with the lowest `cost`.
     pub fn points(&self, cost: &impl Fn(&str, &Rank) -> usize) -> Option<Vec<(&str, &Rank)>> {
         match self {
             Probe::Within { key, low, high } => (high.as_ref() == Some(low)).then(|| vec![(&**key, low)]),

@@ -4,7 +4,7 @@
 //! Evaluation follows PostgreSQL's rules for NULL and cannot fail: a missing field, a wrong type, an overflow and
 //! a division by zero are all NULL, and only TRUE matches.
 
-/// Gives a type that keeps its source, and has `parse` and `as_str`, the traits of that text.
+/// Implements parsing, comparing, printing and serializing by source text, for a type that has `parse` and `as_str`.
 macro_rules! source_text_traits {
     ($name:ident) => {
         impl FromStr for $name {
@@ -66,7 +66,7 @@ pub use index_probe::{Probe, Rank};
 pub use lower::{Lowering, Names, Place, comparison, undotted};
 pub use parse::{PlainSql, on_deep_stack};
 pub use scalar::Scalar;
-pub use screen::mend_for;
+pub use screen::fix_for;
 use sqlparser::tokenizer::Location;
 pub use term::{Arithmetic, Column, Comparison, Operator, Question, Term};
 pub use xpath::XPath;
@@ -74,11 +74,11 @@ pub use xpath::XPath;
 /// How deep parentheses may nest: the same as the default for HCDL and for items.
 pub const MAX_DEPTH: usize = 64;
 
-/// An error that is still placed as sqlparser places things.
+/// An error in SQL text: its location as sqlparser counts it, and its message.
 #[derive(Debug)]
-pub struct Flaw(pub Location, pub String);
+pub struct SqlError(pub Location, pub String);
 
-impl Flaw {
+impl SqlError {
     pub fn too_deep(location: Location) -> Self {
         Self(location, format!("this is nested deeper than the limit of {MAX_DEPTH}; flatten it"))
     }

@@ -7,26 +7,27 @@ use sqlparser::ast::{
 use sqlparser::tokenizer::Location;
 
 use super::text::MAX_PATTERN_BYTES;
-use super::{Arithmetic, Comparison, Flaw, Operator, Scalar, Term, lower_call};
+use super::{Arithmetic, Comparison, Operator, Scalar, SqlError, Term, lower_call};
 
 /// What the names in an expression stand for.
 pub trait Names: Sized {
-    /// Functions that [`special`](Self::special) knows, for suggesting.
+    /// The functions that [`special`](Self::special) knows, so that errors can suggest them.
     const OWN_FUNCTIONS: &[&str] = &[];
 
     fn place(&mut self) -> &mut Place;
-    fn name(&mut self, path: &[Ident]) -> Result<Term, Flaw>;
+    fn name(&mut self, path: &[Ident]) -> Result<Term, SqlError>;
     fn is_time(&self, term: &Term) -> bool;
 
     /// Lowers what only a query has: aggregates and subqueries. A leading NOT is left to the caller.
-    fn special(&mut self, _: &Sql) -> Result<Option<Term>, Flaw> {
+    fn special(&mut self, _: &Sql) -> Result<Option<Term>, SqlError> {
         Ok(None)
     }
 }
 
-/// How far lowering has got.
+/// The position and nesting depth that lowering has reached.
 pub struct Place {
-    /// Where the latest name or constant is. Asking sqlparser for the span of a tree would recurse through it.
+    /// The location of the latest name or constant. Asking sqlparser for the span of a tree would recurse through the
+    /// tree.
     pub location: Location,
     levels_left: usize,
 }
@@ -38,7 +39,7 @@ impl Place {
 }
 
 pub trait Lowering: Names {
-    fn term(&mut self, mut sql: &Sql) -> Result<Term, Flaw> {
+    fn term(&mut self, mut sql: &Sql) -> Result<Term, SqlError> {
         while let Sql::Nested(inner) = sql {
             sql = inner;
         }
@@ -47,24 +48,24 @@ pub trait Lowering: Names {
         Ok(if is_negated(sql) { Term::Not(Box::new(term)) } else { term })
     }
 
-    /// Does something one level down, unless that is too deep.
-    fn deeper<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T, Flaw>) -> Result<T, Flaw> {
+    /// Runs `work` one nesting level down, or fails if that is too deep.
+    fn deeper<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T, SqlError>) -> Result<T, SqlError> {
         let place = self.place();
-        place.levels_left = place.levels_left.checked_sub(1).ok_or_else(|| Flaw::too_deep(place.location))?;
+        place.levels_left = place.levels_left.checked_sub(1).ok_or_else(|| SqlError::too_deep(place.location))?;
         let outcome = work(self);
         self.place().levels_left += 1;
         outcome
     }
 
-    fn flaw(&mut self, message: impl Into<String>) -> Flaw {
-        Flaw(self.place().location, message.into())
+    fn error(&mut self, message: impl Into<String>) -> SqlError {
+        SqlError(self.place().location, message.into())
     }
 }
 
 impl<N: Names> Lowering for N {}
 
 /// Lowers all but the NOT that [`is_negated`] finds.
-fn lower(names: &mut impl Names, sql: &Sql) -> Result<Term, Flaw> {
+fn lower(names: &mut impl Names, sql: &Sql) -> Result<Term, SqlError> {
     match sql {
         Sql::Identifier(name) => field(names, std::slice::from_ref(name)),
         Sql::CompoundIdentifier(path) => field(names, path),
@@ -90,7 +91,8 @@ fn lower(names: &mut impl Names, sql: &Sql) -> Result<Term, Flaw> {
         }
         Sql::Between { expr, low, high, .. } => {
             let value = names.term(expr)?;
-            let (low, high) = (compared_with(names, &value, low)?, compared_with(names, &value, high)?);
+            let low = compared_with(names, &value, low)?;
+            let high = compared_with(names, &value, high)?;
             Ok(Term::Between(Box::new([value, low, high])))
         }
         Sql::Like { expr, pattern, escape_char, any: false, .. } => {
@@ -102,28 +104,28 @@ fn lower(names: &mut impl Names, sql: &Sql) -> Result<Term, Flaw> {
         Sql::Case { operand, conditions, else_result, .. } => {
             case(names, operand.as_deref(), conditions, else_result.as_deref())
         }
-        Sql::Tuple(_) => Err(names.flaw("a row such as (a, b) is not supported; a list may only follow IN")),
+        Sql::Tuple(_) => Err(names.error("a row such as (a, b) is not supported; a list may only follow IN")),
         _ => lower_call::lower(names, sql),
     }
 }
 
-fn field(names: &mut impl Names, path: &[Ident]) -> Result<Term, Flaw> {
+fn field(names: &mut impl Names, path: &[Ident]) -> Result<Term, SqlError> {
     path.first().inspect(|first| names.place().location = first.span.start);
     names.name(path)
 }
 
-pub(super) fn literal(names: &mut impl Names, literal: &ValueWithSpan) -> Result<Term, Flaw> {
+pub(super) fn literal(names: &mut impl Names, literal: &ValueWithSpan) -> Result<Term, SqlError> {
     names.place().location = literal.span.start;
     Ok(Term::Literal(match &literal.value {
         Value::Number(digits, _) => Scalar::from_number(digits),
         Value::SingleQuotedString(text) => Scalar::Text(text.clone().into()),
         Value::Boolean(truth) => Scalar::Bool(*truth),
         Value::Null => Scalar::Null,
-        other => return Err(names.flaw(format!("`{}` is not supported", excerpt(&other.to_string())))),
+        other => return Err(names.error(format!("`{}` is not supported", excerpt(&other.to_string())))),
     }))
 }
 
-fn signed(names: &mut impl Names, sign: Arithmetic, operand: &Sql) -> Result<Term, Flaw> {
+fn signed(names: &mut impl Names, sign: Arithmetic, operand: &Sql) -> Result<Term, SqlError> {
     Ok(match names.term(operand)? {
         Term::Literal(literal) => Term::Literal(Scalar::Int(0).calculate(sign, &literal).unwrap_or(Scalar::Null)),
         term => Term::pair(Term::Literal(Scalar::Int(0)), Operator::Arithmetic(sign), term),
@@ -131,7 +133,7 @@ fn signed(names: &mut impl Names, sign: Arithmetic, operand: &Sql) -> Result<Ter
 }
 
 /// Walks down the left side in a loop, since that is where a long run of operators makes the tree deep.
-fn chain(names: &mut impl Names, mut sql: &Sql) -> Result<Term, Flaw> {
+fn chain(names: &mut impl Names, mut sql: &Sql) -> Result<Term, SqlError> {
     let mut steps = Vec::new();
     while let Sql::BinaryOp { left, op, right } = sql {
         steps.push((op, right));
@@ -140,15 +142,15 @@ fn chain(names: &mut impl Names, mut sql: &Sql) -> Result<Term, Flaw> {
     let first = names.term(sql)?;
     let mut rest = Vec::with_capacity(steps.len());
     for (op, right) in steps.into_iter().rev() {
-        let operator = operator(op).ok_or_else(|| names.flaw(format!("the operator `{op}` is not supported")))?;
+        let operator = operator(op).ok_or_else(|| names.error(format!("the operator `{op}` is not supported")))?;
         let right = match (rest.last(), operator) {
             (Some((Operator::Compare(_), _)), Operator::Compare(_)) => {
-                return Err(names.flaw("comparisons do not chain; join them with AND, or use BETWEEN"));
+                return Err(names.error("comparisons do not chain; join them with AND, or use BETWEEN"));
             }
             (None, Operator::Compare(_)) => compared_with(names, &first, right)?,
             (None, Operator::Arithmetic(_)) if names.is_time(&first) => match names.term(right)? {
                 Term::Literal(Scalar::Int(_) | Scalar::Float(_)) => {
-                    return Err(names.flaw("arithmetic on `_time` needs a unit, as in `_time + '10 sec'`"));
+                    return Err(names.error("arithmetic on `_time` needs a unit, as in `_time + '10 sec'`"));
                 }
                 term => term,
             },
@@ -159,12 +161,13 @@ fn chain(names: &mut impl Names, mut sql: &Sql) -> Result<Term, Flaw> {
     Ok(Term::Chain(Box::new(first), rest))
 }
 
-/// Reads text that is compared with `_time` now, so that a mistake in it is an error and not an empty stream.
-fn compared_with(names: &mut impl Names, other: &Term, sql: &Sql) -> Result<Term, Flaw> {
+/// Parses text that is compared with `_time` at compile time, so that a mistake in it is an error and not an empty
+/// stream.
+fn compared_with(names: &mut impl Names, other: &Term, sql: &Sql) -> Result<Term, SqlError> {
     match names.term(sql)? {
         Term::Literal(Scalar::Text(text)) if names.is_time(other) => match text.parse::<Timestamp>() {
             Ok(time) => Ok(Term::Literal(Scalar::Time(time))),
-            Err(error) => Err(names.flaw(error.to_string())),
+            Err(error) => Err(names.error(error.to_string())),
         },
         term => Ok(term),
     }
@@ -176,15 +179,16 @@ fn like(
     pattern: &Sql,
     escape: Option<&Sql>,
     ignore_case: bool,
-) -> Result<Term, Flaw> {
-    let (text, pattern) = (Box::new(names.term(text)?), Box::new(names.term(pattern)?));
+) -> Result<Term, SqlError> {
+    let text = Box::new(names.term(text)?);
+    let pattern = Box::new(names.term(pattern)?);
     if matches!(&*pattern, Term::Literal(Scalar::Text(pattern)) if pattern.len() > MAX_PATTERN_BYTES) {
-        return Err(names.flaw(format!("the pattern is longer than the limit of {MAX_PATTERN_BYTES} bytes")));
+        return Err(names.error(format!("the pattern is longer than the limit of {MAX_PATTERN_BYTES} bytes")));
     }
     let escape = match escape.map(|escape| names.term(escape)).transpose()? {
         None => Some('\\'),
         Some(Term::Literal(Scalar::Text(escape))) if escape.chars().count() <= 1 => escape.chars().next(),
-        Some(_) => return Err(names.flaw("ESCAPE takes one character in quotes")),
+        Some(_) => return Err(names.error("ESCAPE takes one character in quotes")),
     };
     Ok(Term::Like { text, pattern, escape, ignore_case })
 }
@@ -194,10 +198,10 @@ fn case(
     subject: Option<&Sql>,
     arms: &[CaseWhen],
     otherwise: Option<&Sql>,
-) -> Result<Term, Flaw> {
+) -> Result<Term, SqlError> {
     let subject = subject.map(|subject| names.term(subject)).transpose()?.map(Box::new);
     let arms = arms.iter().map(|arm| Ok((names.term(&arm.condition)?, names.term(&arm.result)?)));
-    let arms = arms.collect::<Result<_, Flaw>>()?;
+    let arms = arms.collect::<Result<_, SqlError>>()?;
     let otherwise = otherwise.map_or(Ok(Term::Literal(Scalar::Null)), |otherwise| names.term(otherwise))?;
     Ok(Term::Case { subject, arms, otherwise: Box::new(otherwise) })
 }

@@ -1,13 +1,13 @@
-//! Lowers calls, and the forms such as CAST and EXTRACT that are calls in other words.
+//! Lowers function calls, and syntax such as CAST and EXTRACT that is evaluated as a call.
 
 use hourglass_model::fault::suggest;
 use hourglass_model::{Timestamp, excerpt, parse_duration};
 use sqlparser::ast::{Expr as Sql, Function as Call, FunctionArg, FunctionArgExpr, FunctionArguments, TrimWhereField};
 
 use super::lower::literal;
-use super::{Flaw, Function, Lowering, Names, Scalar, Term, calendar, undotted};
+use super::{Function, Lowering, Names, Scalar, SqlError, Term, calendar, undotted};
 
-pub(super) fn lower(names: &mut impl Names, sql: &Sql) -> Result<Term, Flaw> {
+pub(super) fn lower(names: &mut impl Names, sql: &Sql) -> Result<Term, SqlError> {
     let (function, arguments): (Function, Vec<&Sql>) = match sql {
         Sql::Function(call) => return named(names, call),
         Sql::Cast { expr, data_type, format: None, .. } => {
@@ -37,20 +37,23 @@ pub(super) fn lower(names: &mut impl Names, sql: &Sql) -> Result<Term, Flaw> {
                 [&**expr].into_iter().chain(trim_what.as_deref()).chain(trim_characters.iter().flatten()).collect(),
             )
         }
-        _ => return Err(names.flaw(format!("`{}` is not supported", excerpt(&sql.to_string())))),
+        _ => return Err(names.error(format!("`{}` is not supported", excerpt(&sql.to_string())))),
     };
     Ok(Term::Call(function, arguments.into_iter().map(|argument| names.term(argument)).collect::<Result<_, _>>()?))
 }
 
-fn named<N: Names>(names: &mut N, call: &Call) -> Result<Term, Flaw> {
+fn named<N: Names>(names: &mut N, call: &Call) -> Result<Term, SqlError> {
     let name =
-        undotted(&call.name).ok_or_else(|| names.flaw("a function's name has no dot; write it as in abs(a.b)"))?;
+        undotted(&call.name).ok_or_else(|| names.error("a function's name has no dot; write it as in abs(a.b)"))?;
     names.place().location = name.span.start;
-    let (function, fewest, most) = Function::named(&name.value, N::OWN_FUNCTIONS).map_err(|why| names.flaw(why))?;
+    let (function, fewest, most) = Function::named(&name.value, N::OWN_FUNCTIONS).map_err(|why| names.error(why))?;
     let misused = || {
         let word = |count: usize| ["no", "one", "two", "three"].get(count).copied().unwrap_or("more");
         let count = if fewest == most { word(most).to_owned() } else { format!("{} or {}", word(fewest), word(most)) };
-        Flaw(name.span.start, format!("`{}` takes {count} argument{}", name.value, if most == 1 { "" } else { "s" }))
+        SqlError(
+            name.span.start,
+            format!("`{}` takes {count} argument{}", name.value, if most == 1 { "" } else { "s" }),
+        )
     };
     let list = match &call.args {
         FunctionArguments::List(list) if list.clauses.is_empty() && list.duplicate_treatment.is_none() => &list.args,
@@ -68,8 +71,8 @@ fn named<N: Names>(names: &mut N, call: &Call) -> Result<Term, Flaw> {
     checked(names, function, arguments)
 }
 
-/// A misspelt part of a time would otherwise give NULL for every reading.
-fn checked(names: &mut impl Names, function: Function, arguments: Vec<Term>) -> Result<Term, Flaw> {
+/// Checks the name of a time part, because a misspelt one would give NULL for every reading.
+fn checked(names: &mut impl Names, function: Function, arguments: Vec<Term>) -> Result<Term, SqlError> {
     let known: &[&str] = match function {
         Function::DatePart => &calendar::PARTS,
         Function::DateTrunc => &calendar::UNITS,
@@ -77,21 +80,21 @@ fn checked(names: &mut impl Names, function: Function, arguments: Vec<Term>) -> 
     };
     match arguments.first() {
         Some(Term::Literal(Scalar::Text(part))) if !known.contains(&&*part.to_ascii_lowercase()) => Err(
-            names.flaw(format!("`{}` is not supported as a part of a time; {}", excerpt(part), suggest(part, known)))
+            names.error(format!("`{}` is not supported as a part of a time; {}", excerpt(part), suggest(part, known)))
         ),
         _ => Ok(Term::Call(function, arguments)),
     }
 }
 
-/// A constant is converted now, so that a mistake in it is an error.
-fn cast(names: &mut impl Names, value: Term, type_name: &str) -> Result<Term, Flaw> {
+/// Lowers a cast. A constant is converted at compile time, so that a mistake in it is an error.
+fn cast(names: &mut impl Names, value: Term, type_name: &str) -> Result<Term, SqlError> {
     if type_name.eq_ignore_ascii_case("date") {
         let time = cast(names, value, "timestamp")?;
         return Ok(Term::Call(Function::DateTrunc, vec![Term::Literal(Scalar::Text("day".into())), time]));
     }
     let function = Function::casting_to(type_name).ok_or_else(|| {
         let known = "integer, float, numeric, text, boolean, timestamp, date and interval";
-        names.flaw(format!("the type `{}` is not supported; there are {known}", excerpt(type_name)))
+        names.error(format!("the type `{}` is not supported; there are {known}", excerpt(type_name)))
     })?;
     let term = match value {
         Term::Literal(constant) if !constant.is_null() => {
@@ -102,12 +105,12 @@ fn cast(names: &mut impl Names, value: Term, type_name: &str) -> Result<Term, Fl
                     Function::ToInterval => parse_duration(&text).err().map(|error| error.to_string()),
                     _ => None,
                 };
-                names.flaw(cause.unwrap_or_else(|| format!("`{}` cannot be cast to {type_name}", excerpt(&text))))
+                names.error(cause.unwrap_or_else(|| format!("`{}` cannot be cast to {type_name}", excerpt(&text))))
             })?)
         }
         value => Term::Call(function, vec![value]),
     };
-    // As in NUMERIC(5, 2).
+    // The decimal places of a type such as NUMERIC(5, 2).
     let places = type_name.strip_suffix(')').and_then(|rest| rest.split_once(',')?.1.trim().parse().ok());
     Ok(match places.filter(|_| function == Function::ToFloat) {
         Some(places) => Term::Call(Function::Round, vec![term, Term::Literal(Scalar::Int(places))]),

@@ -76,6 +76,6 @@ impl<'de> Visitor<'de> for Unpacker {
             Some(JSON) => pair.next_element::<String>()?.map(|text| Scalar::Json(text.into())),
             _ => None,
         };
-        value.ok_or_else(|| A::Error::custom("a value is of no known type"))
+        value.ok_or_else(|| A::Error::custom("a value has an unknown type tag"))
     }
 }

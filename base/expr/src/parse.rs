@@ -7,7 +7,7 @@ use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::{Location, Token, TokenWithSpan};
 
 use super::condition::Program;
-use super::{Flaw, MAX_DEPTH};
+use super::{MAX_DEPTH, SqlError};
 
 /// One level of sqlparser's recursion was measured at about 100 KB in a build that is not optimised.
 const BYTES_PER_LEVEL: usize = 128 << 10;
@@ -59,28 +59,28 @@ impl Dialect for PlainSql {
     }
 }
 
-/// Parses on the caller's stack, or if the condition is too deep for that, on one of its own.
-pub(super) fn program(tokens: Vec<TokenWithSpan>) -> Result<Program, Flaw> {
+/// Parses on the caller's stack, or on a new thread's stack if the condition is too deep.
+pub(super) fn program(tokens: Vec<TokenWithSpan>) -> Result<Program, SqlError> {
     let start = tokens.first().map_or(Location::empty(), |token| token.span.start);
     if let Some(outcome) = within(LEVELS_IN_PLACE, tokens.clone(), start) {
         return outcome;
     }
-    on_deep_stack(|levels| within(levels, tokens, start).unwrap_or_else(|| Err(Flaw::too_deep(start))))
+    on_deep_stack(|levels| within(levels, tokens, start).unwrap_or_else(|| Err(SqlError::too_deep(start))))
 }
 
 /// Runs `work` on a stack of its own, and tells it how many levels of sqlparser's recursion fit there.
-pub fn on_deep_stack<T: Send>(work: impl FnOnce(usize) -> Result<T, Flaw> + Send) -> Result<T, Flaw> {
+pub fn on_deep_stack<T: Send>(work: impl FnOnce(usize) -> Result<T, SqlError> + Send) -> Result<T, SqlError> {
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new()
             .stack_size(MAX_LEVELS * BYTES_PER_LEVEL)
             .spawn_scoped(scope, || work(MAX_LEVELS))
-            .map_err(|error| Flaw(Location::new(1, 1), format!("there is no room to parse this ({error})")))?;
+            .map_err(|error| SqlError(Location::new(1, 1), format!("there is no room to parse this ({error})")))?;
         thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
 }
 
-/// `None` if it takes more than `levels` of recursion.
-fn within(levels: usize, tokens: Vec<TokenWithSpan>, start: Location) -> Option<Result<Program, Flaw>> {
+/// Returns `None` if parsing takes more than `levels` of recursion.
+fn within(levels: usize, tokens: Vec<TokenWithSpan>, start: Location) -> Option<Result<Program, SqlError>> {
     let mut parser = Parser::new(&PlainSql).with_recursion_limit(levels).with_tokens_with_locations(tokens);
     Some(match (parser.parse_expr(), parser.peek_token()) {
         (Err(ParserError::RecursionLimitExceeded), _) => return None,
@@ -88,22 +88,22 @@ fn within(levels: usize, tokens: Vec<TokenWithSpan>, start: Location) -> Option<
         (Ok(tree), rest) if rest.token == Token::EOF => Program::of(&tree, start),
         (Ok(_), rest) => {
             let found = excerpt(&rest.to_string());
-            Err(Flaw(rest.span.start, format!("`{found}` follows a whole condition; remove it, or add AND or OR")))
+            Err(SqlError(rest.span.start, format!("`{found}` follows a whole condition; remove it, or add AND or OR")))
         }
     })
 }
 
-impl From<ParserError> for Flaw {
-    fn from(error: ParserError) -> Flaw {
+impl From<ParserError> for SqlError {
+    fn from(error: ParserError) -> SqlError {
         match error {
             ParserError::ParserError(message) | ParserError::TokenizerError(message) => explain(&message),
-            ParserError::RecursionLimitExceeded => Flaw::too_deep(Location::new(1, 1)),
+            ParserError::RecursionLimitExceeded => SqlError::too_deep(Location::new(1, 1)),
         }
     }
 }
 
 /// sqlparser gives the place of an error only as the end of its message.
-fn explain(message: &str) -> Flaw {
+fn explain(message: &str) -> SqlError {
     let placed = message.rsplit_once(" at Line: ").and_then(|(cause, place)| {
         let (line, column) = place.split_once(", Column: ")?;
         Some((cause, Location::new(line.parse().ok()?, column.parse().ok()?)))
@@ -114,5 +114,5 @@ fn explain(message: &str) -> Flaw {
         Some((expected, found)) => format!("expected {expected} but found `{}`", excerpt(found)),
         None => excerpt(cause),
     };
-    Flaw(location, message)
+    SqlError(location, message)
 }

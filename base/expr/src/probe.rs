@@ -1,11 +1,11 @@
-//! Finds the comparisons of a predicate with a constant that a condition cannot hold without.
+//! Builds an index [`Probe`] from the comparisons between a predicate and a constant that a condition requires.
 
 use std::cmp::Ordering;
 
 use super::{Comparison, Operator, Scalar, Term};
 use crate::{Probe, Rank};
 
-/// Has the key of the predicate that each column names.
+/// Holds the predicate key that each column names.
 pub(super) struct Prober<'a>(pub(super) &'a [String]);
 
 impl Prober<'_> {
@@ -32,7 +32,8 @@ impl Prober<'_> {
         found.unwrap_or(Probe::ANY)
     }
 
-    /// A chain is read from left to right, and may be any length, so only its last two runs of AND or OR are looked into.
+    /// A chain is evaluated from left to right and may be any length, so only its last two runs of AND or OR are
+    /// examined.
     fn of_chain(&self, first: &Term, rest: &[(Operator, Term)]) -> Probe {
         let run = |rest: &[(Operator, Term)], is_in: fn(&Operator) -> bool| {
             rest.iter().rposition(|(operator, _)| !is_in(operator)).map_or(0, |last| last + 1)
@@ -70,7 +71,8 @@ impl Prober<'_> {
         let start = pattern.split(|c| matches!(c, '%' | '_') || Some(c) == escape).next()?;
         let (last, stem) = start.char_indices().next_back().map(|(at, last)| (last, &start[..at]))?;
         let high = char::from_u32(u32::from(last) + 1).map(|next| Rank::Text(format!("{stem}{next}").into()));
-        let (key, low) = (&self.0[key.index], Rank::Text(start.into()));
+        let key = &self.0[key.index];
+        let low = Rank::Text(start.into());
         let probe = Probe::Within { key: key.clone(), low, high };
         Some(if start.starts_with(char::is_alphabetic) { probe } else { probe.or_any_number(key) })
     }

@@ -39,7 +39,7 @@ impl<'a> Scalar<'a> {
     }
 
     pub(super) fn from_number(digits: &str) -> Self {
-        // Parsing 128 bits is slow, and nearly always in vain once 64 have failed.
+        // Parsing as `i128` is slow, and rarely succeeds after `i64` has failed.
         match digits.parse::<i64>() {
             Ok(number) => Self::Int(number.into()),
             Err(_)
@@ -120,7 +120,7 @@ impl<'a> Scalar<'a> {
 
     pub fn float(&self) -> Option<f64> {
         match self {
-            // Converting 128 bits takes a call, and 64 an instruction.
+            // Converting an `i128` takes a function call, whereas an `i64` takes one instruction.
             Self::Int(number) => Some(i64::try_from(*number).map_or_else(|_| *number as f64, |small| small as f64)),
             Self::Float(number) => Some(*number),
             _ => None,
@@ -160,7 +160,7 @@ impl<'a> Scalar<'a> {
         Some(sign * i64::try_from(parse_duration(length).ok()?.as_micros()).ok()?)
     }
 
-    /// `None` if either is NULL, or their types do not go together.
+    /// Returns `None` if either value is NULL, or if the types are incompatible.
     #[inline]
     pub fn compare(&self, other: &Scalar<'_>) -> Option<Ordering> {
         match (self, other) {
@@ -178,7 +178,8 @@ impl<'a> Scalar<'a> {
         }
     }
 
-    /// As [`compare`](Self::compare), for `<` and its like. Two texts that both spell numbers compare as those numbers.
+    /// Like [`compare`](Self::compare), for `<`, `<=`, `>` and `>=`. Two texts that both spell numbers compare as those
+    /// numbers.
     #[inline]
     pub fn compare_size(&self, other: &Scalar<'_>) -> Option<Ordering> {
         if let (Self::Text(_), Scalar::Text(_)) = (self, other)
@@ -190,13 +191,13 @@ impl<'a> Scalar<'a> {
         self.compare(other)
     }
 
-    /// What ORDER BY, `min` and `max` go by: the number that it spells, or else itself.
+    /// The key for ORDER BY, `min` and `max`: the number that the value spells, or else the value itself.
     #[inline]
     pub fn sort_key(&self) -> Scalar<'_> {
         self.number().unwrap_or_else(|| self.borrowed())
     }
 
-    /// Which types sort before which. Values of one rank compare with each other.
+    /// The sort order of types. Values of one rank can be compared with each other.
     pub fn rank(&self) -> u8 {
         match self {
             Self::Null => 0,
@@ -209,7 +210,7 @@ impl<'a> Scalar<'a> {
         }
     }
 
-    /// An order of all values, for grouping and sorting.
+    /// A total order over all values, for grouping and sorting.
     #[inline]
     pub fn order(&self, other: &Scalar<'_>) -> Ordering {
         match (self, other) {
@@ -219,7 +220,8 @@ impl<'a> Scalar<'a> {
         }
     }
 
-    /// Division keeps the fraction, so that `7` and `7.0` give the same. `None` if the types do not go together.
+    /// Division keeps the fraction, so that `7` and `7.0` give the same result. Returns `None` if the types are
+    /// incompatible.
     pub(super) fn calculate(&self, operator: Arithmetic, other: &Scalar<'_>) -> Option<Scalar<'static>> {
         if let (Self::Int(a), Scalar::Int(b)) = (self, other)
             && (operator != Arithmetic::Divide || a.checked_rem(*b) == Some(0))
@@ -236,7 +238,7 @@ impl<'a> Scalar<'a> {
         let (Some(a), Some(b)) = (self.float(), other.float()) else {
             return match self.number().zip(other.number()) {
                 Some((a, b)) => a.calculate(operator, &b),
-                None => self.borrowed().reckon(operator, &other.borrowed()),
+                None => self.borrowed().calculate_with_times(operator, &other.borrowed()),
             };
         };
         Some(Scalar::finite(match operator {
@@ -249,7 +251,7 @@ impl<'a> Scalar<'a> {
     }
 
     /// Arithmetic with times and intervals.
-    fn reckon(&self, operator: Arithmetic, other: &Self) -> Option<Scalar<'static>> {
+    fn calculate_with_times(&self, operator: Arithmetic, other: &Self) -> Option<Scalar<'static>> {
         use Arithmetic::{Add, Divide, Multiply, Subtract};
         let signed = |micros: i64| if operator == Subtract { micros.saturating_neg() } else { micros };
         let shifted =
@@ -275,7 +277,8 @@ impl<'a> Scalar<'a> {
     }
 }
 
-/// Rounding to a float keeps order but may make a tie, and the float in a tie is a whole number.
+/// Rounding the integer to a float keeps the order but may create a tie. In a tie the float is whole, so the two are
+/// compared as integers.
 fn compare_exactly(integer: i128, float: f64) -> Option<Ordering> {
     Some(Scalar::Int(integer).float()?.partial_cmp(&float)?.then_with(|| integer.cmp(&(float as i128))))
 }

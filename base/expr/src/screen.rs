@@ -8,7 +8,7 @@ use hourglass_model::excerpt;
 use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer, Whitespace, Word};
 
-use super::{Flaw, Function, MAX_DEPTH, PlainSql};
+use super::{Function, MAX_DEPTH, PlainSql, SqlError};
 
 /// More than anyone writes, and few enough that the tree drops in a small part of a 2 MB stack.
 const MAX_OPERATORS: usize = 2000;
@@ -22,20 +22,22 @@ enum Expect {
     Operator,
 }
 
-pub(super) fn tokens(text: &str) -> Result<Vec<TokenWithSpan>, Flaw> {
+pub(super) fn tokens(text: &str) -> Result<Vec<TokenWithSpan>, SqlError> {
     let mut tokens = Tokenizer::new(&PlainSql, text)
         .tokenize_with_location()
-        .map_err(|error| Flaw(error.location, excerpt(&error.message)))?;
+        .map_err(|error| SqlError(error.location, excerpt(&error.message)))?;
     // XML turns the line breaks of an attribute into spaces, so such a comment would swallow the lines after it.
     let is_comment =
         |token: &&TokenWithSpan| matches!(token.token, Token::Whitespace(Whitespace::SingleLineComment { .. }));
     if let Some(comment) = tokens.iter().find(is_comment) {
-        return Err(Flaw(comment.span.start, "`--` comments are not supported; write /* .. */".into()));
+        return Err(SqlError(comment.span.start, "`--` comments are not supported; write /* .. */".into()));
     }
     tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
 
     let mut screened: Vec<TokenWithSpan> = Vec::with_capacity(tokens.len());
-    let (mut expect, mut operators, mut depth) = (Expect::Value, 0, 0);
+    let mut expect = Expect::Value;
+    let mut operators = 0;
+    let mut depth = 0;
     let mut tokens = tokens.into_iter().peekable();
     while let Some(TokenWithSpan { mut token, span }) = tokens.next() {
         let next = tokens.peek().map_or(&Token::EOF, |next| &next.token);
@@ -44,9 +46,9 @@ pub(super) fn tokens(text: &str) -> Result<Vec<TokenWithSpan>, Flaw> {
         }
         depth = (depth + usize::from(token == Token::LParen)).saturating_sub(usize::from(token == Token::RParen));
         if depth > MAX_DEPTH {
-            return Err(Flaw::too_deep(span.start));
+            return Err(SqlError::too_deep(span.start));
         }
-        // Constants are free, so that a list after IN may be long.
+        // Constants do not count towards the limit, so that a list after IN may be long.
         let is_free = match token {
             Token::Number(..) | Token::SingleQuotedString(_) | Token::Comma | Token::LParen | Token::RParen => true,
             Token::Minus => expect == Expect::Value && matches!(next, Token::Number(..)),
@@ -55,26 +57,26 @@ pub(super) fn tokens(text: &str) -> Result<Vec<TokenWithSpan>, Flaw> {
         operators += usize::from(!is_free);
         if operators > MAX_OPERATORS {
             let message = format!("it has more than {MAX_OPERATORS} names and operators; for many values use IN (..)");
-            return Err(Flaw(span.start, message));
+            return Err(SqlError(span.start, message));
         }
         if token == Token::RParen && screened.last().is_some_and(|last| last.token == Token::LParen) {
             // As in `pi()`. The parser refuses any other empty parentheses.
             expect = Expect::Operator;
         }
         let step = if expect == Expect::Operator { operator(&mut token) } else { value(&mut token, next, expect) };
-        expect = step.map_err(|message| Flaw(span.start, message))?;
+        expect = step.map_err(|message| SqlError(span.start, message))?;
         screened.push(TokenWithSpan { token, span });
     }
     match screened.last() {
-        None => Err(Flaw(Location::new(1, 1), "the condition is empty; write one such as `spo2 < 90`".into())),
+        None => Err(SqlError(Location::new(1, 1), "the condition is empty; write one such as `spo2 < 90`".into())),
         Some(last) if expect != Expect::Operator => {
-            Err(Flaw(Location::empty(), format!("a value is missing after `{}`", last.token)))
+            Err(SqlError(Location::empty(), format!("a value is missing after `{}`", last.token)))
         }
         Some(_) => Ok(screened),
     }
 }
 
-/// `TIMESTAMP '..'` says no more than the quoted time does.
+/// In `TIMESTAMP '..'` the keyword can be dropped, since the quoted time alone means the same.
 fn is_time_prefix(token: &Token, next: &Token) -> bool {
     matches!(token, Token::Word(Word { keyword: Keyword::TIMESTAMP | Keyword::TIMESTAMPTZ | Keyword::DATE, .. }))
         && matches!(next, Token::SingleQuotedString(_))
@@ -135,18 +137,18 @@ fn operator(token: &mut Token) -> Result<Expect, String> {
 
 fn unexpected(token: &Token, wanted: &str) -> String {
     let found = excerpt(&token.to_string());
-    let mend = match found.as_str() {
+    let fix = match found.as_str() {
         "::" => "casts are not supported in a condition",
         "[" => "arrays are not supported, and a list after IN goes in parentheses",
         other => {
-            mend_for(other).unwrap_or("text goes in 'single quotes', and a field with an odd name in \"double quotes\"")
+            fix_for(other).unwrap_or("text goes in 'single quotes', and a field with an odd name in \"double quotes\"")
         }
     };
-    format!("expected {wanted}, but `{found}` is not supported here; {mend}")
+    format!("expected {wanted}, but `{found}` is not supported here; {fix}")
 }
 
-/// What to write in place of a sign from another language, or from a word processor.
-pub fn mend_for(sign: &str) -> Option<&'static str> {
+/// Suggests a replacement for a symbol from another language, or from a word processor.
+pub fn fix_for(sign: &str) -> Option<&'static str> {
     Some(match sign {
         "‘" | "’" | "“" | "”" | "`" => "use straight quotes: 'text' or \"field name\"",
         "&&" | "&" => "write AND",

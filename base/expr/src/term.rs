@@ -30,7 +30,7 @@ pub enum Term {
         otherwise: Box<Term>,
     },
     Call(Function, Vec<Term>),
-    /// A question about the rows of a subquery, by its number.
+    /// A subquery, by its block number, and what is asked about its rows.
     Subquery(usize, Question),
 }
 
@@ -45,7 +45,7 @@ pub struct Column {
 pub enum Question {
     Value,
     Exists,
-    /// Whether the term compares so with any of the rows. `IN` and `ALL` are both put this way.
+    /// Whether the comparison holds between the term and any of the rows. `IN` and `ALL` are both lowered to this.
     Any(Box<Term>, Comparison),
 }
 
@@ -84,7 +84,7 @@ impl Comparison {
         matches!(self, Self::Equal | Self::NotEqual)
     }
 
-    /// `None` if either is NULL, or their types do not go together.
+    /// Returns `None` if either value is NULL, or if the types are incompatible.
     #[inline]
     pub fn test(self, left: &Scalar<'_>, right: &Scalar<'_>) -> Option<bool> {
         let order = if self.is_equality() { left.compare(right) } else { left.compare_size(right) };
@@ -148,7 +148,7 @@ impl Term {
         }
     }
 
-    /// The first term in this one, itself included, of which `pick` makes something.
+    /// The first result that `pick` returns for this term or for a term inside it.
     fn find<T>(&self, pick: &impl Fn(&Term) -> Option<T>) -> Option<T> {
         pick(self).or_else(|| parts!(self, iter, &).into_iter().find_map(|part| part.find(pick)))
     }
@@ -160,7 +160,9 @@ impl Term {
     /// Calls `visit` with this term and every term in it.
     pub fn visit(&self, visit: &mut impl FnMut(&Term)) {
         visit(self);
-        parts!(self, iter, &).into_iter().for_each(|part| part.visit(visit));
+        for part in parts!(self, iter, &) {
+            part.visit(visit);
+        }
     }
 
     pub fn parts_mut(&mut self) -> Vec<&mut Term> {

@@ -1,4 +1,4 @@
-//! The functions on text, and `LIKE`. Places count characters, from 1.
+//! The functions on text, and `LIKE`. Positions count characters, from 1.
 
 use super::{Function, Scalar};
 
@@ -8,7 +8,8 @@ pub(super) const MAX_PATTERN_BYTES: usize = 1024;
 pub(super) const MAX_TEXT_BYTES: usize = 4 << 20;
 
 pub(super) fn apply(function: Function, arguments: &[Scalar<'_>]) -> Option<Scalar<'static>> {
-    let (text, number) = (|at: usize| arguments.get(at)?.text(), |at: usize| arguments.get(at)?.int());
+    let text = |at: usize| arguments.get(at)?.text();
+    let number = |at: usize| arguments.get(at)?.int();
     let first = text(0)?;
     let length = || first.chars().count() as i64;
     let between =
@@ -36,7 +37,8 @@ pub(super) fn apply(function: Function, arguments: &[Scalar<'_>]) -> Option<Scal
             between(from, if arguments.len() > 2 { from.saturating_add(number(2)?) } else { i64::MAX })
         }
         Function::SplitPart => {
-            let (separator, place) = (text(1).filter(|it| !it.is_empty())?, number(2)?);
+            let separator = text(1).filter(|it| !it.is_empty())?;
+            let place = number(2)?;
             let skipped = usize::try_from(place.unsigned_abs().checked_sub(1)?).ok()?;
             let part =
                 if place > 0 { first.split(separator).nth(skipped) } else { first.rsplit(separator).nth(skipped) };
@@ -59,7 +61,7 @@ pub(super) fn like(text: &Scalar<'_>, pattern: &Scalar<'_>, escape: Option<char>
     let mut pattern = pattern.text().filter(|pattern| pattern.len() <= MAX_PATTERN_BYTES)?.chars();
     let mut text = text.text()?.chars();
     let same = |a: char, b: char| a == b || (ignore_case && a.to_lowercase().eq(b.to_lowercase()));
-    // Only the latest `%` is ever retried: whatever an earlier one could swallow, it can too.
+    // Only the latest `%` is ever retried, since it can match anything that an earlier `%` could.
     let mut retry = None;
     loop {
         let agrees = match pattern.next() {
@@ -81,7 +83,8 @@ pub(super) fn like(text: &Scalar<'_>, pattern: &Scalar<'_>, escape: Option<char>
             if unswallowed.next().is_none() {
                 return Some(false);
             }
-            (pattern, text) = (after_wildcard.clone(), unswallowed.clone());
+            pattern = after_wildcard.clone();
+            text = unswallowed.clone();
         }
     }
 }

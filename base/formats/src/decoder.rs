@@ -1,31 +1,32 @@
 //! Turns a stream of bytes into readings.
 //!
-//! The readings and the error are the same however the stream is cut into chunks, and no more than one item is held,
-//! but for the first rows of a table and the records of a SenML pack.
+//! The readings and the error are the same however the stream is cut into chunks. At most one item is held in memory,
+//! except for the first rows of a table and the records of a SenML pack.
 
 use hourglass_model::{PayloadKind, Timestamp, excerpt};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Cause;
-use crate::split::{Emit, Habits, Heading, JsonValues, Lines, Sink, Split, Table, Whole, XmlElements};
+use crate::split::{Conventions, Emit, Heading, JsonValues, Lines, Sink, Split, Table, Whole, XmlElements};
 use crate::transcode::Transcoder;
 use crate::{DecodeError, Format, Spelling};
 
-/// Decodes one file or body. Call `feed` with each chunk, then `finish`. An error is final, and is given again.
+/// Decodes one file or body. Call `feed` with each chunk, then `finish`. After an error, every later call returns that
+/// error.
 pub struct Decoder {
     options: DecodeOptions,
     /// `None` for bytes, which are not text.
     transcoder: Option<Transcoder>,
     split: Box<dyn Split>,
-    pub(crate) habits: Habits,
+    pub(crate) conventions: Conventions,
     state: Result<(), DecodeError>,
 }
 
-/// Where an item's time is, and how much of an item is taken.
+/// Where an item's time is, and the limits on an item.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct DecodeOptions {
-    /// In JSON a key, or else a path such as `a.b`; in a table a column; in XML an attribute or child of the item's element.
-    /// SenML has no use for it.
+    /// In JSON a key, or else a path such as `a.b`; in a table a column; in XML an attribute or child of the item's
+    /// element. SenML has no use for it.
     pub time_field: Option<String>,
     pub max_item_bytes: usize,
     /// How many objects, arrays or elements may be inside one another, the outermost included.
@@ -47,15 +48,16 @@ pub struct Reading<'a> {
     pub line: u64,
 }
 
-/// Lines that gave no item, because of a fault.
+/// Lines that gave no item because of an error.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Skipped {
-    /// It names the first of them.
+    /// The error names the first of the lines.
     pub error: DecodeError,
     pub last_line: u64,
 }
 
-/// What a file has shown of how it is written. That holds for the file that takes its place, unless it says otherwise.
+/// The date order, decimal mark and header that a file turned out to have. After a rotation they apply to the next
+/// file, unless that file shows otherwise.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Precedent {
     spelling: Spelling,
@@ -79,7 +81,7 @@ impl Decoder {
             _ => Ok(()),
         };
         let transcoder = (format != Format::Bytes).then(Transcoder::default);
-        Self { habits: Habits::new(options.spelling), options, transcoder, split, state }
+        Self { conventions: Conventions::new(options.spelling), options, transcoder, split, state }
     }
 
     /// For a table with no header. A first row that repeats the names is skipped.
@@ -90,10 +92,11 @@ impl Decoder {
         }
     }
 
-    /// For a file that takes the place of another. A table with no header then has the columns of the last.
+    /// For a file that replaces another, as after a rotation. A table with no header then gets the earlier file's
+    /// columns.
     pub fn after(mut self, precedent: &Precedent) -> Self {
         self.options.spelling = self.options.spelling.or(precedent.spelling);
-        self.habits = Habits::new(self.options.spelling);
+        self.conventions = Conventions::new(self.options.spelling);
         self.split.inherit(precedent.heading.clone());
         self
     }
@@ -102,9 +105,13 @@ impl Decoder {
         Precedent { spelling: self.spelling(), heading: self.split.heading().cloned() }
     }
 
-    /// As it was given, and as the input has shown it so far.
+    /// The spelling that the user gave, completed by what the input has revealed so far.
     pub fn spelling(&self) -> Spelling {
-        Spelling { dates: self.habits.times.dates(), decimal: self.habits.marks.decimal(), ..self.options.spelling }
+        Spelling {
+            dates: self.conventions.times.dates(),
+            decimal: self.conventions.marks.decimal(),
+            ..self.options.spelling
+        }
     }
 
     /// What has been assumed or passed over so far, which the user may want to check.
@@ -112,21 +119,21 @@ impl Decoder {
         self.split.remarks()
     }
 
-    /// For input that has fallen silent. Emits the first rows of a table of words, which otherwise wait for more.
-    /// With `skips_faults` it goes with [`feed_past_faults`](Self::feed_past_faults).
-    pub fn pause(&mut self, skips_faults: bool, emit: &mut Emit<'_>) -> Result<(), DecodeError> {
+    /// Call this when the input pauses. It emits the first rows of a table of words, which otherwise wait for more
+    /// input. Set `skips_errors` if the input is fed with [`feed_past_faults`](Self::feed_past_faults).
+    pub fn pause(&mut self, skips_errors: bool, emit: &mut Emit<'_>) -> Result<(), DecodeError> {
         self.state.clone()?;
-        let sink = &mut Sink { options: &self.options, habits: &mut self.habits, skips_faults, emit };
+        let sink = &mut Sink { options: &self.options, conventions: &mut self.conventions, skips_errors, emit };
         self.state = self.split.pause(sink);
         self.state.clone()
     }
 
-    /// For input that arrives over time.
+    /// Sets the time from which SenML's relative times are counted, for input that arrives over time.
     pub fn set_now(&mut self, now: Timestamp) {
         self.options.now = Some(now);
     }
 
-    /// Emits each item that this chunk completes, up to the first fault.
+    /// Emits each item that this chunk completes, up to the first error.
     pub fn feed(&mut self, chunk: &[u8], emit: &mut dyn FnMut(Reading<'_>)) -> Result<(), DecodeError> {
         self.take(chunk, false, &mut |found| found.into_iter().for_each(&mut *emit))
     }
@@ -136,15 +143,16 @@ impl Decoder {
         self.end(false, &mut |found| found.into_iter().for_each(&mut *emit))
     }
 
-    /// Like `feed`, but a bad line or row costs only itself. An ambiguity is still an error, and so is a fault in a
-    /// table's header, or in a format that does not start afresh with each line.
+    /// Like `feed`, but a bad line or row is skipped. An ambiguity still stops decoding, and so does an error in a
+    /// table's header, or in a format whose lines are not independent.
     pub fn feed_past_faults(&mut self, chunk: &[u8], emit: &mut Emit<'_>) -> Result<(), DecodeError> {
         self.take(chunk, true, emit)
     }
 
     /// Like `finish`, for a file that may have been cut anywhere: a last line that has no end is skipped.
     pub fn finish_past_faults(&mut self, emit: &mut Emit<'_>) -> Result<(), DecodeError> {
-        let (last_line, unfinished) = (self.split.line(), self.split.drop_unfinished());
+        let last_line = self.split.line();
+        let unfinished = self.split.drop_unfinished();
         self.end(true, emit)?;
         if let Some(line) = unfinished {
             emit(Err(Skipped { error: Cause::Unfinished.on_line(line), last_line }));
@@ -152,9 +160,9 @@ impl Decoder {
         Ok(())
     }
 
-    fn take(&mut self, chunk: &[u8], skips_faults: bool, emit: &mut Emit<'_>) -> Result<(), DecodeError> {
+    fn take(&mut self, chunk: &[u8], skips_errors: bool, emit: &mut Emit<'_>) -> Result<(), DecodeError> {
         self.state.clone()?;
-        let sink = &mut Sink { options: &self.options, habits: &mut self.habits, skips_faults, emit };
+        let sink = &mut Sink { options: &self.options, conventions: &mut self.conventions, skips_errors, emit };
         self.state = match &mut self.transcoder {
             Some(transcoder) => transcoder.feed(chunk, &mut *self.split, sink),
             None => self.split.feed(chunk, sink),
@@ -162,20 +170,21 @@ impl Decoder {
         self.state.clone()
     }
 
-    pub(crate) fn end(&mut self, skips_faults: bool, emit: &mut Emit<'_>) -> Result<(), DecodeError> {
+    pub(crate) fn end(&mut self, skips_errors: bool, emit: &mut Emit<'_>) -> Result<(), DecodeError> {
         self.state.clone()?;
-        let sink = &mut Sink { options: &self.options, habits: &mut self.habits, skips_faults, emit };
-        if let Some(transcoder) = self.transcoder.as_mut().filter(|_| !skips_faults) {
+        let sink = &mut Sink { options: &self.options, conventions: &mut self.conventions, skips_errors, emit };
+        if let Some(transcoder) = self.transcoder.as_mut().filter(|_| !skips_errors) {
             transcoder.finish(&mut *self.split, sink)?;
         }
         self.split.finish(sink)
     }
 
-    /// The first thing that a survey let through and nothing has settled.
-    pub(crate) fn doubt(&self) -> Option<DecodeError> {
+    /// The first ambiguity that a survey accepted and that later input has not resolved.
+    pub(crate) fn unresolved(&self) -> Option<DecodeError> {
         let field = || excerpt(self.options.time_field.as_deref().unwrap_or_default());
-        let date = self.habits.times.doubt().map(|(fault, line)| Cause::BadTime(field(), fault).on_line(line));
-        date.into_iter().chain(self.habits.marks.doubt()).min_by_key(DecodeError::line)
+        let date =
+            self.conventions.times.unresolved().map(|(error, line)| Cause::BadTime(field(), error).on_line(line));
+        date.into_iter().chain(self.conventions.marks.unresolved()).min_by_key(DecodeError::line)
     }
 }
 

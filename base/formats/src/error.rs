@@ -6,7 +6,7 @@ use crate::xml::XmlError;
 use hourglass_model::{Position, format_size};
 
 use crate::dates;
-use crate::split::{MAX_GROWTH, SenmlFault, TableFault};
+use crate::split::{MAX_GROWTH, SenmlError, TableError};
 
 /// Input that is not what its format says, or is over a limit.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -32,9 +32,9 @@ pub(crate) enum Cause {
     #[error("invalid XML: {0}")]
     Xml(String),
     #[error(transparent)]
-    Table(#[from] TableFault),
+    Table(#[from] TableError),
     #[error("invalid SenML: {0}")]
-    Senml(#[from] SenmlFault),
+    Senml(#[from] SenmlError),
     #[error(
         "the items come to over {MAX_GROWTH} times the input, as each repeats its names; shorten those, or split it"
     )]
@@ -44,16 +44,16 @@ pub(crate) enum Cause {
     #[error("the item has no time field `{0}`; add it, or name another field")]
     NoTime(String),
     #[error("the time field `{}` is {}: {}", .0, if .1.is_ambiguity() { "ambiguous" } else { "unreadable" }, .1)]
-    BadTime(String, dates::Fault),
+    BadTime(String, dates::DateError),
     #[error(
         "the time field `{0}` cannot be read, since plain text and bytes have no fields; send JSON, CSV or XML, or name no time field"
     )]
     NoFields(String),
 }
 
-/// A fault inside one item, before it is known where the item stands in the input.
+/// An error inside one item, before the item's position in the input is known.
 #[derive(Debug)]
-pub(crate) struct Flaw {
+pub(crate) struct ItemError {
     /// In bytes from the start of the item. `None` if it is the item as a whole that is wrong.
     pub(crate) offset: Option<usize>,
     pub(crate) cause: Box<Cause>,
@@ -77,21 +77,22 @@ impl DecodeError {
         matches!(*self.cause, Cause::TooLarge(_))
     }
 
-    /// Whether the input may be sound, and can be read in more than one way. A [`Survey`](crate::Survey) may tell which.
+    /// Whether the input may be valid, but can be read in more than one way. A [`Survey`](crate::Survey) may find out
+    /// which.
     pub fn is_ambiguity(&self) -> bool {
         match &*self.cause {
-            Cause::BadTime(_, fault) => fault.is_ambiguity(),
-            cause => matches!(cause, Cause::Table(TableFault::Thousands(_) | TableFault::MixedMarks { .. })),
+            Cause::BadTime(_, error) => error.is_ambiguity(),
+            cause => matches!(cause, Cause::Table(TableError::Thousands(_) | TableError::MixedMarks { .. })),
         }
     }
 
-    pub(crate) fn is_of_quotes(&self) -> bool {
-        matches!(*self.cause, Cause::Table(TableFault::Unclosed | TableFault::AfterQuote))
+    pub(crate) fn is_about_quotes(&self) -> bool {
+        matches!(*self.cause, Cause::Table(TableError::Unclosed | TableError::AfterQuote))
     }
 
-    /// If so, skipping the line would put the values below it under the wrong names.
+    /// Whether skipping the line would put the values below it under the wrong names.
     pub(crate) fn changes_later_rows(&self) -> bool {
-        matches!(*self.cause, Cause::Table(TableFault::NewHeader))
+        matches!(*self.cause, Cause::Table(TableError::NewHeader))
     }
 }
 
@@ -115,25 +116,25 @@ impl Cause {
         DecodeError { line: place.line, column: Some(place.column), cause: Box::new(self) }
     }
 
-    pub(crate) fn at_offset(self, offset: usize) -> Flaw {
-        Flaw { offset: Some(offset), cause: Box::new(self) }
+    pub(crate) fn at_offset(self, offset: usize) -> ItemError {
+        ItemError { offset: Some(offset), cause: Box::new(self) }
     }
 }
 
-impl From<Cause> for Flaw {
+impl From<Cause> for ItemError {
     fn from(cause: Cause) -> Self {
         Self { offset: None, cause: Box::new(cause) }
     }
 }
 
-impl From<XmlError> for Flaw {
+impl From<XmlError> for ItemError {
     fn from(error: XmlError) -> Self {
         Cause::Xml(error.to_string()).at_offset(error.offset)
     }
 }
 
-impl Flaw {
-    /// Places the fault, given the item and where in the input it starts.
+impl ItemError {
+    /// Converts the offset into a line and column, given the item and where it starts in the input.
     pub(crate) fn within(self, item: &[u8], start: Place) -> DecodeError {
         let Some(offset) = self.offset else { return self.cause.on_line(start.line) };
         let inner = Position::of(&String::from_utf8_lossy(item), offset);

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::error::Flaw;
+use crate::error::ItemError;
 use crate::split::{Table, is_unmistakable_senml};
 use crate::{DecodeOptions, Decoder, Format, Reading, json_syntax};
 
@@ -15,16 +15,16 @@ impl Format {
         let extension = file_name.and_then(|name| Path::new(name).extension()?.to_str()).unwrap_or_default();
         let sample = sample(first_bytes);
         let text = sample.trim_start_matches('\u{feff}').trim_start();
-        let is_loggers = ["txt", "log", "dat"].iter().any(|known| extension.eq_ignore_ascii_case(known));
+        let is_log_file = ["txt", "log", "dat"].iter().any(|known| extension.eq_ignore_ascii_case(known));
         match extension.parse() {
             Ok(Self::Json | Self::JsonLines | Self::Lines) | Err(_) if is_senml(text) => Self::Senml,
             Ok(Self::Json) if is_json_lines(text) => Self::JsonLines,
             Ok(Self::JsonLines) if is_one_array(text) => Self::Json,
-            // With no sound header it will be refused, which is better than numbers published as text.
-            _ if is_loggers && !text.starts_with(['{', '[', '<']) && Table::is_mostly_numbers(whole_lines(text)) => {
+            // A table with no valid header will be refused, which is better than publishing its numbers as text.
+            _ if is_log_file && !text.starts_with(['{', '[', '<']) && Table::is_mostly_numbers(whole_lines(text)) => {
                 Self::Csv
             }
-            Ok(Self::Lines) if is_loggers => in_text_file(text),
+            Ok(Self::Lines) if is_log_file => in_text_file(text),
             Ok(named) => named,
             Err(_) => by_content(text),
         }
@@ -47,7 +47,7 @@ fn by_content(text: &str) -> Format {
         Some('[') if is_json(first) && first.len() < text.trim_end().len() => Format::JsonLines,
         Some('[') if after_first.trim_start().starts_with(['{', '[', '"']) => Format::Json,
         // Lines of a log often start with a bracket too.
-        Some('[') if check_syntax(first).err().is_none_or(|flaw| flaw.offset == Some(first.len())) => Format::Json,
+        Some('[') if check_syntax(first).err().is_none_or(|error| error.offset == Some(first.len())) => Format::Json,
         Some('<') if after_first.starts_with(|c: char| c.is_alphabetic() || "?!_".contains(c)) => Format::Xml,
         _ if !is_mostly_objects(text) && Table::is_start_of_one(text) => Format::Csv,
         _ if lines(whole_lines(text)).all(is_json) || is_mostly_objects(text) => Format::JsonLines,
@@ -67,7 +67,7 @@ fn in_text_file(text: &str) -> Format {
     }
 }
 
-/// The items that the text completes, unless it has a fault.
+/// The items that the text completes, or `None` if it has an error.
 fn items(format: Format, text: &str) -> Option<Vec<String>> {
     let mut items = Vec::new();
     let mut keep = |reading: Reading<'_>| items.push(String::from_utf8_lossy(reading.payload).into_owned());
@@ -78,7 +78,8 @@ fn is_senml(text: &str) -> bool {
     text.starts_with('[') && items(Format::Json, text).is_some_and(|records| is_unmistakable_senml(&records))
 }
 
-/// Arrays of objects, one on each line, are batches, whose members are the items.
+/// Whether the text is JSON Lines. Arrays of objects, one on each line, are not: they are batches, whose members are
+/// the items.
 fn is_json_lines(text: &str) -> bool {
     let whole = || lines(if text.len() < SAMPLE_BYTES / 2 { text } else { whole_lines(text) });
     let is_one_object = || whole().count() == 1 && text.starts_with('{');
@@ -90,7 +91,7 @@ fn is_one_array(text: &str) -> bool {
     starts_array_of_objects(text) && (lines.next().is_some_and(|first| !first.ends_with(']')) || lines.next().is_none())
 }
 
-/// As JSON Lines are when a comment, a banner or the end of a cut line comes first.
+/// Recognises JSON Lines even if a comment, a banner or the end of a cut line comes first.
 fn is_mostly_objects(text: &str) -> bool {
     2 * lines(text).filter(|line| line.starts_with("{\"") && line.ends_with('}')).count() >= lines(text).count()
 }
@@ -103,16 +104,16 @@ fn is_json(text: &str) -> bool {
     check_syntax(text).is_ok()
 }
 
-fn check_syntax(json: &str) -> Result<(), Flaw> {
+fn check_syntax(json: &str) -> Result<(), ItemError> {
     json_syntax::check(json.as_bytes(), DecodeOptions::default().max_depth)
 }
 
-/// Without a last line that the sample may have cut.
+/// The text without its last line, which the sample may have cut.
 fn whole_lines(text: &str) -> &str {
     text.rsplit_once(['\n', '\r']).map_or(text, |(whole, _)| whole)
 }
 
-/// Trimmed, and without the blank ones.
+/// The lines that are not blank, trimmed.
 fn lines(text: &str) -> impl Iterator<Item = &str> {
     text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty())
 }

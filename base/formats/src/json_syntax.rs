@@ -5,7 +5,7 @@
 use hourglass_model::excerpt;
 use serde::de::IgnoredAny;
 
-use crate::error::{Cause, Flaw};
+use crate::error::{Cause, ItemError};
 
 pub(crate) fn is_space(byte: u8) -> bool {
     matches!(byte, b' ' | b'\t' | b'\n' | b'\r')
@@ -48,14 +48,14 @@ impl Nesting {
 }
 
 /// If the value is only cut short, the error is placed at the end of the bytes.
-pub(crate) fn check(bytes: &[u8], max_depth: usize) -> Result<(), Flaw> {
+pub(crate) fn check(bytes: &[u8], max_depth: usize) -> Result<(), ItemError> {
     let Err(error) = serde_json::from_slice::<IgnoredAny>(bytes) else { return check_depth(bytes, max_depth) };
     let offset = offset_of(&error, bytes);
     check_depth(&bytes[..offset], max_depth)?;
     Err(explain(&error, bytes, offset))
 }
 
-fn check_depth(bytes: &[u8], max_depth: usize) -> Result<(), Flaw> {
+fn check_depth(bytes: &[u8], max_depth: usize) -> Result<(), ItemError> {
     // This runs for every item that is published, and nearly all have too few brackets to need a closer look.
     if bytes.len() <= max_depth || memchr::memchr2_iter(b'{', b'[', bytes).nth(max_depth).is_none() {
         return Ok(());
@@ -80,7 +80,7 @@ fn offset_of(error: &serde_json::Error, bytes: &[u8]) -> usize {
 }
 
 #[cold]
-fn explain(error: &serde_json::Error, bytes: &[u8], offset: usize) -> Flaw {
+fn explain(error: &serde_json::Error, bytes: &[u8], offset: usize) -> ItemError {
     let message = error.to_string();
     let position = format!(" at line {} column {}", error.line(), error.column());
     let cause = message.strip_suffix(&position).unwrap_or(&message);

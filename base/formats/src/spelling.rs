@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::Separator;
 use crate::dates::read_offset;
 
-/// Whatever is left out is found from the input, and refused if that does not tell.
+/// A setting that is `None` is inferred from the input. If the input does not reveal it, the input is refused.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Spelling {
     pub dates: Option<Dates>,
@@ -32,7 +32,7 @@ pub enum Dates {
     Unix,
 }
 
-/// How far ahead of UTC the times are that do not say so themselves.
+/// The offset from UTC of times that do not state their own.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct UtcOffset {
     pub(crate) minutes: i16,
@@ -64,7 +64,7 @@ const DATES: [(&str, Dates); 6] = [
 ];
 
 impl Spelling {
-    /// Fills in what is left out.
+    /// Takes each setting that is `None` from `other`.
     pub(crate) fn or(self, other: Self) -> Self {
         Self {
             dates: self.dates.or(other.dates),
@@ -108,7 +108,8 @@ impl FromStr for UtcOffset {
 
 impl fmt::Display for UtcOffset {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (sign, minutes) = (if self.minutes < 0 { '-' } else { '+' }, self.minutes.unsigned_abs());
+        let sign = if self.minutes < 0 { '-' } else { '+' };
+        let minutes = self.minutes.unsigned_abs();
         write!(f, "{sign}{:02}:{:02}", minutes / 60, minutes % 60)
     }
 }

@@ -1,5 +1,5 @@
-//! A first pass over input that can be read twice. It finds every fault, and lets the end settle what the start leaves
-//! open: `03/04/2026` is the 3rd of April in a file that goes on to `13/04/2026`.
+//! A first pass over input that can be read twice. It finds every error, and lets later rows resolve what earlier rows
+//! leave ambiguous: `03/04/2026` is the 3rd of April in a file that goes on to `13/04/2026`.
 
 use crate::{DecodeError, Decoder, Reading, Spelling};
 
@@ -19,7 +19,8 @@ pub struct Tally {
 impl Survey {
     /// The decoder must not have been fed yet.
     pub fn new(mut decoder: Decoder) -> Self {
-        (decoder.habits.times.is_patient, decoder.habits.marks.is_patient) = (true, true);
+        decoder.conventions.times.defers_ambiguity = true;
+        decoder.conventions.marks.defers_ambiguity = true;
         Self { decoder, tally: Tally::default() }
     }
 
@@ -41,9 +42,9 @@ impl Survey {
         self.so_far()
     }
 
-    /// For input that has no end yet.
+    /// Like `finish`, for input that has not ended yet.
     pub fn so_far(&self) -> Result<Spelling, DecodeError> {
-        self.decoder.doubt().map_or_else(|| Ok(self.decoder.spelling()), Err)
+        self.decoder.unresolved().map_or_else(|| Ok(self.decoder.spelling()), Err)
     }
 }
 

@@ -1,6 +1,7 @@
-//! Turns a stream of UTF-8 or UTF-16 into UTF-8 without a byte order mark, however it is cut into chunks.
+//! Turns a stream of UTF-8, or of UTF-16 with a byte order mark, into UTF-8 without the mark, however it is cut into
+//! chunks.
 //!
-//! UTF-8 passes through uncopied and unchecked: it is checked item by item, where a fault has a line.
+//! UTF-8 passes through uncopied and unchecked. It is checked item by item, so that an error has a line number.
 
 use encoding_rs::{DecoderResult, Encoding, UTF_8};
 
@@ -14,7 +15,7 @@ const MARK_BYTES: usize = 3;
 const CONVERTED_BYTES: usize = 16 << 10;
 
 pub(crate) enum Transcoder {
-    /// With the first bytes.
+    /// Holds the first bytes, until they show whether there is a byte order mark.
     Unknown(Vec<u8>),
     Utf8,
     Utf16(encoding_rs::Decoder, Vec<u8>),
@@ -77,9 +78,10 @@ impl Transcoder {
     /// Chooses the encoding by the byte order mark in the `first` bytes, and converts the rest of them.
     fn start(&mut self, first: &[u8], split: &mut dyn Split, sink: &mut Sink<'_>) -> Result<(), DecodeError> {
         let (encoding, mark_bytes) = Encoding::for_bom(first).unwrap_or((UTF_8, 0));
-        *self = match encoding == UTF_8 {
-            true => Self::Utf8,
-            false => Self::Utf16(encoding.new_decoder_without_bom_handling(), vec![0; CONVERTED_BYTES]),
+        *self = if encoding == UTF_8 {
+            Self::Utf8
+        } else {
+            Self::Utf16(encoding.new_decoder_without_bom_handling(), vec![0; CONVERTED_BYTES])
         };
         self.feed(&first[mark_bytes..], split, sink)
     }

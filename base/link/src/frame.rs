@@ -2,12 +2,12 @@
 //!
 //! ```text
 //! stream = newest version spoken, oldest version spoken, 'H', 'G', frame*
-//! frame  = length, kind + 8 * haste, frames newly acknowledged, delay of that acknowledgement in 100 us, payload
+//! frame  = length, kind + 8 * urgency, frames newly acknowledged, delay of that acknowledgement in 100 us, payload
 //! kind 0 : no payload; the only kind that is not itself acknowledged
 //! kind 1 : a heartbeat; the sender's running time in microseconds
 //! kind 2 : fragments
 //! kind 3 : fragments, as the next flushed piece of the link's one zstd stream
-//! haste  : acknowledge 0 promptly, 1 within 550 ms, 2 with whatever is sent next
+//! urgency: acknowledge 0 promptly, 1 within 550 ms, 2 with whatever is sent next
 //! ```
 //!
 //! Numbers are varints. One compression context spans the link, so a small batch gains from the ones before it.
@@ -23,7 +23,7 @@ use super::LinkError;
 const VERSION: u8 = 1;
 const PREAMBLE: [u8; 4] = [VERSION, VERSION, b'H', b'G'];
 
-/// Before compression. Larger pieces would compress no better, and no faster.
+/// The most that one frame carries, before compression. Larger pieces would compress no better, and no faster.
 pub(super) const MAX_FRAGMENTS_BYTES: usize = 64 << 10;
 /// Room for headers, and for what compression adds to noise.
 const MAX_FRAME_BYTES: usize = MAX_FRAGMENTS_BYTES + 1024;
@@ -36,29 +36,29 @@ const DELAY_UNIT_MICROS: u64 = 100;
 pub(super) struct Frame<'a> {
     pub(super) acknowledges: u64,
     pub(super) ack_delay: Duration,
-    pub(super) haste: Haste,
+    pub(super) urgency: AckUrgency,
     pub(super) payload: Payload<'a>,
 }
 
-/// How soon the sender of a frame wants it acknowledged. On a quiet link a packet costs far more than what is in it.
+/// How soon the sender of a frame wants it acknowledged. On a quiet link, a packet costs far more than its contents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Haste {
+pub(super) enum AckUrgency {
     Prompt,
-    /// One of a trickle, which can share an acknowledgement with the next few.
-    Leisurely,
-    /// It only answers the peer, and is not worth an answer of its own.
+    /// The frame is part of a slow stream, and can share an acknowledgement with the next few frames.
+    Delayed,
+    /// The frame only answers the peer, and needs no packet for its own acknowledgement.
     None,
 }
 
-impl Haste {
-    /// How long its acknowledgement may be held.
-    pub(super) fn allowance(self) -> Option<Duration> {
+impl AckUrgency {
+    /// How long the receiver may delay the acknowledgement.
+    pub(super) fn max_delay(self) -> Option<Duration> {
         match self {
             // Long enough for a sync to end and its acknowledgement to share the frame; short beside any timeout.
-            Haste::Prompt => Some(Duration::from_millis(20)),
-            // What this leaves of the patience still outlasts three retransmissions.
-            Haste::Leisurely => Some(Duration::from_millis(550)),
-            Haste::None => None,
+            AckUrgency::Prompt => Some(Duration::from_millis(20)),
+            // The rest of the link's timeout still outlasts three TCP retransmissions.
+            AckUrgency::Delayed => Some(Duration::from_millis(550)),
+            AckUrgency::None => None,
         }
     }
 }
@@ -73,13 +73,14 @@ pub(super) enum Payload<'a> {
 pub(super) struct FrameWriter {
     begun: bool,
     encoder: Option<Encoder<'static>>,
-    /// How many times smaller the last fragments became.
-    pub(super) shrinkage: usize,
+    /// The compression ratio of the last compressed frame.
+    pub(super) compression_ratio: usize,
 }
 
 impl FrameWriter {
     pub(super) fn write(&mut self, frame: &Frame<'_>, out: &mut Vec<u8>) -> Result<(), LinkError> {
-        if !std::mem::replace(&mut self.begun, true) {
+        if !self.begun {
+            self.begun = true;
             out.extend(PREAMBLE);
         }
         let mut body = vec![0];
@@ -97,11 +98,11 @@ impl FrameWriter {
             }
             Payload::Fragments(fragments) => {
                 self.compress(fragments, &mut body).map_err(|error| LinkError::Compression(error.to_string()))?;
-                self.shrinkage = fragments.len() / body.len();
+                self.compression_ratio = fragments.len() / body.len();
                 3
             }
         };
-        body[0] = kind + 8 * frame.haste as u8;
+        body[0] = kind + 8 * frame.urgency as u8;
         put_varint(out, body.len() as u64);
         out.extend_from_slice(&body);
         Ok(())
@@ -118,7 +119,8 @@ impl FrameWriter {
         };
         body.reserve(plain.len() + 512);
         let position = body.len();
-        let (mut input, mut output) = (InBuffer::around(plain), OutBuffer::around_pos(body, position));
+        let mut input = InBuffer::around(plain);
+        let mut output = OutBuffer::around_pos(body, position);
         while input.pos() < plain.len() {
             encoder.run(&mut input, &mut output)?;
         }
@@ -154,7 +156,8 @@ impl FrameReader {
             if !(oldest..=newest).contains(&VERSION) {
                 return Err(LinkError::Version { oldest, newest, ours: VERSION });
             }
-            (self.begun, self.consumed) = (true, PREAMBLE.len());
+            self.begun = true;
+            self.consumed = PREAMBLE.len();
         }
         let waiting = &self.received[self.consumed..];
         if waiting.len() < 3 && waiting.iter().all(|byte| *byte >= 0x80) {
@@ -168,10 +171,11 @@ impl FrameReader {
         self.consumed += wire_bytes;
 
         let mut reader = Reader::new(body);
-        let (kind, acknowledges) = (reader.byte()?, reader.count()?);
+        let kind = reader.byte()?;
+        let acknowledges = reader.count()?;
         let ack_delay = Duration::from_micros(reader.varint()?.saturating_mul(DELAY_UNIT_MICROS));
-        let haste = [Haste::Prompt, Haste::Leisurely, Haste::None].get(usize::from(kind / 8)).copied();
-        let haste = haste.ok_or_else(|| Garbled(format!("{kind} is no kind of frame")))?;
+        let urgency = [AckUrgency::Prompt, AckUrgency::Delayed, AckUrgency::None].get(usize::from(kind / 8)).copied();
+        let urgency = urgency.ok_or_else(|| Garbled(format!("{kind} is not a known kind of frame")))?;
         let payload = match kind % 8 {
             0 => Payload::None,
             1 => Payload::Heartbeat(Time::from_micros(reader.signed()?)),
@@ -181,9 +185,9 @@ impl FrameReader {
                     .map_err(|error| Garbled(format!("it does not decompress: {error}")))?;
                 Payload::Fragments(&self.plain)
             }
-            _ => return Err(Garbled(format!("{kind} is no kind of frame")).into()),
+            _ => return Err(Garbled(format!("{kind} is not a known kind of frame")).into()),
         };
-        Ok(Some((Frame { acknowledges, ack_delay, haste, payload }, wire_bytes)))
+        Ok(Some((Frame { acknowledges, ack_delay, urgency, payload }, wire_bytes)))
     }
 }
 
@@ -198,7 +202,8 @@ fn decompress(decoder: &mut Option<Decoder<'static>>, packed: &[u8], plain: &mut
     };
     plain.clear();
     let mut input = InBuffer::around(packed);
-    // A full buffer may have left some in the decoder. A quiet link keeps a small one.
+    // Go on while the buffer is full, since the decoder may hold more. Grow it in small steps, so that a quiet link
+    // keeps a small buffer.
     while input.pos() < packed.len() || plain.len() == plain.capacity() {
         plain.reserve(1 << 10);
         let position = plain.len();

@@ -47,7 +47,7 @@ pub(super) struct Outbound {
     queues: [VecDeque<Bytes>; LANES],
     bytes: [usize; LANES],
     in_mid_message: [bool; LANES],
-    /// They go ahead of the next fragments, and so before any flow is opened.
+    /// Offers of remnants. They are sent ahead of the next fragments, and so before any flow is opened.
     offers: Vec<u8>,
 }
 
@@ -62,9 +62,10 @@ impl Outbound {
         self.queues[lane as usize].push_back(message);
     }
 
-    /// Takes back a lane's last message, unless some of it has gone.
+    /// Removes a lane's last message, unless part of it has been sent. Returns whether it was removed.
     pub(super) fn withdraw(&mut self, lane: Lane) -> bool {
-        let (queue, is_begun) = (&mut self.queues[lane as usize], self.in_mid_message[lane as usize]);
+        let queue = &mut self.queues[lane as usize];
+        let is_begun = self.in_mid_message[lane as usize];
         let last = if is_begun && queue.len() == 1 { None } else { queue.pop_back() };
         last.map(|message| self.bytes[lane as usize] -= message.len()).is_some()
     }
@@ -77,7 +78,7 @@ impl Outbound {
         self.queues.iter().all(VecDeque::is_empty)
     }
 
-    /// What would go before a message that joined `lane` now.
+    /// The queued bytes that would be sent before a message that joined `lane` now.
     pub(super) fn bytes_through(&self, lane: Lane) -> usize {
         self.bytes[..=lane as usize].iter().sum()
     }
@@ -86,7 +87,7 @@ impl Outbound {
         self.bytes_through(Lane::Bulk) > MAX_QUEUED_BYTES
     }
 
-    /// The most urgent `size` bytes, or all that there is.
+    /// Takes the most urgent `size` queued bytes, or all of them if there are fewer, as encoded fragments.
     pub(super) fn fragments(&mut self, size: usize, remnants: &mut Remnants) -> Vec<u8> {
         let mut out = std::mem::take(&mut self.offers);
         for (lane, queue) in self.queues.iter_mut().enumerate() {
@@ -130,13 +131,14 @@ impl Inbound {
     pub(super) fn push(&mut self, fragments: &[u8], remnants: &mut Remnants) -> Result<(), Garbled> {
         let mut reader = Reader::new(fragments);
         while !reader.is_empty() {
-            let (header, bytes) = (reader.byte()?, reader.bytes()?);
+            let header = reader.byte()?;
+            let bytes = reader.bytes()?;
             if header == OFFER {
                 remnants.on_offer(bytes)?;
                 continue;
             }
             let partial = self.partial.get_mut(usize::from(header & !(LAST | REMNANT)));
-            let partial = partial.ok_or_else(|| Garbled::new("a fragment is in no lane"))?;
+            let partial = partial.ok_or_else(|| Garbled::new("a fragment names an unknown lane"))?;
             match header & REMNANT {
                 0 => partial.extend_from_slice(bytes),
                 _ => partial.extend(remnants.take(bytes)?),

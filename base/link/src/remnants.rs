@@ -1,8 +1,9 @@
-//! Taking up a long message where a dead link left it. Otherwise an item that takes longer to send than the link ever
-//! stays up would hold its flow back for ever.
+//! Resumes a long message where a dead link left off. Otherwise an item that takes longer to send than the link ever
+//! stays up would block its flow for ever.
 //!
-//! The receiver keeps what had arrived, and offers its digest on the next link. A sender that finds those very bytes in
-//! a message leaves them out. Only the contents are compared, so the sender may have restarted meanwhile.
+//! The receiver keeps the part that had arrived (a *remnant*), and offers its hash on the next link. A sender that
+//! finds those same bytes in a message leaves them out. Only the contents are compared, so the sender may have
+//! restarted meanwhile.
 //!
 //! ```text
 //! offer = length, the first 16 bytes, SHA-256
@@ -13,15 +14,17 @@ use std::time::Duration;
 use hourglass_model::codec::{Garbled, Reader, put_varint};
 use sha2::{Digest, Sha256};
 
-/// A step that is sent again differs in its first few numbers, so a remnant begins after them.
+/// A flow message that is sent again differs in its first few numbers, so a remnant begins after them.
 const HEAD_BYTES: usize = 64;
-/// Where it may begin in the new message, likeliest first: those numbers may have become longer or shorter.
+/// The offsets at which to look for a remnant in the new message, likeliest first, since those numbers may have become
+/// longer or shorter.
 const SHIFTS: [isize; 9] = [0, 1, -1, 2, -2, 3, -3, 4, -4];
 const WORTH_KEEPING_BYTES: usize = 1024;
 const MAX_OFFERS: usize = 4;
-/// Messages that only look like what was offered cost a link no more digests than this.
+/// The most hashes that a link computes for messages that only resemble an offer.
 const MAX_MISSES: usize = 32;
-/// A receiver keeps a remnant for twice as long, so that it outlasts whatever is on its way.
+/// How long a sender may use an offer. The receiver keeps the remnant twice as long, so that it outlasts any message in
+/// flight.
 const OFFER_LIFE: Duration = Duration::from_secs(5 * 60);
 
 /// What had arrived of a message when its link died.
@@ -56,7 +59,7 @@ pub(super) struct Remnants {
 }
 
 impl Remnants {
-    /// Keeps the newest, which come last, and gives the offer of each.
+    /// Keeps the newest remnants, which come last, and returns the encoded offer of each.
     pub(super) fn offer(&mut self, remnants: Vec<Remnant>) -> impl Iterator<Item = Vec<u8>> {
         let surplus = remnants.len().saturating_sub(MAX_OFFERS);
         self.ours = remnants.into_iter().skip(surplus).map(Some).collect();
@@ -76,7 +79,8 @@ impl Remnants {
         Ok(())
     }
 
-    /// The number of an offer that `message` can use, and which of its bytes the peer has. They are never its last.
+    /// Finds an offer that matches `message`. Returns its number, and the range of bytes that the peer has, which never
+    /// includes the last byte.
     pub(super) fn find(&mut self, message: &[u8]) -> Option<(u8, std::ops::Range<usize>)> {
         for (number, slot) in (0..).zip(&mut self.theirs) {
             let Some(offer) = slot else { continue };
@@ -97,7 +101,9 @@ impl Remnants {
 
     pub(super) fn take(&mut self, number: &[u8]) -> Result<Vec<u8>, Garbled> {
         let remnant = number.first().and_then(|number| self.ours.get_mut(usize::from(*number))?.take());
-        remnant.map(|remnant| remnant.bytes).ok_or_else(|| Garbled::new("it takes up a message that was not offered"))
+        remnant
+            .map(|remnant| remnant.bytes)
+            .ok_or_else(|| Garbled::new("a fragment resumes a message that was not offered"))
     }
 
     pub(super) fn expire(&mut self, link_age: Duration) {
@@ -109,7 +115,7 @@ impl Remnants {
         }
     }
 
-    /// Those that this link had no time to use, and then its own.
+    /// Takes the remnants that this link did not use, followed by this link's own partial messages.
     pub(super) fn leave(&mut self, partials: &[Vec<u8>]) -> Vec<Remnant> {
         self.ours.drain(..).flatten().chain(partials.iter().filter_map(|partial| Remnant::of(partial))).collect()
     }

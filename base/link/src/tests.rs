@@ -42,7 +42,9 @@ impl Wire {
     fn run(&mut self, milliseconds: u64) {
         for _ in 0..milliseconds {
             self.now = self.now + Duration::from_millis(1);
-            (0..2).for_each(|end| self.step(end));
+            for end in 0..2 {
+                self.step(end);
+            }
         }
     }
 
@@ -70,7 +72,8 @@ impl Wire {
                 self.arrived[end].push((self.now, message));
             }
         }
-        let (outcome, other) = (self.ends[end].transmit(self.now), 1 - end);
+        let outcome = self.ends[end].transmit(self.now);
+        let other = 1 - end;
         self.failed[end] = outcome.is_err().then_some(self.now);
         // As with an encrypted record, none of a piece can be read until all of it has arrived.
         let pieces = outcome.unwrap_or_default();
@@ -105,8 +108,11 @@ fn a_cut_in_one_direction_shows_at_both_ends_within_five_seconds() {
 #[test]
 fn a_cut_shows_as_soon_whatever_trickles_whichever_way() {
     for seed in 0..150 {
-        let (mut random, mut wire) = (fastrand::Rng::with_seed(seed), Wire::new(1, 100_000_000));
-        let (from, towards, gap) = (random.usize(..2), random.usize(..2), random.u64(20..4000));
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut wire = Wire::new(1, 100_000_000);
+        let from = random.usize(..2);
+        let towards = random.usize(..2);
+        let gap = random.u64(20..4000);
         wire.trickle(from, gap, random.u64(4000..9000));
         assert_eq!(wire.failed, [None; 2], "seed {seed}");
         wire.dead_towards[towards] = true;
@@ -155,7 +161,9 @@ fn a_link_stays_up_under_a_backlog_when_it_is_very_slow_or_suddenly_slows() {
         wire.ends[0].send(Lane::Control, noise(400, 1));
         wire.ends[1].send(Lane::Control, noise(400, 2));
         wire.run(2000);
-        (0..100).for_each(|seed| wire.ends[0].send(Lane::Normal, noise(60_000, seed)));
+        for seed in 0..100 {
+            wire.ends[0].send(Lane::Normal, noise(60_000, seed));
+        }
         wire.run(1000);
         wire.bytes_a_second = then;
         wire.run(60_000);
@@ -167,7 +175,9 @@ fn a_link_stays_up_under_a_backlog_when_it_is_very_slow_or_suddenly_slows() {
 #[test]
 fn a_cut_towards_the_sender_of_a_backlog_still_shows_at_both_ends_within_five_seconds() {
     let mut wire = Wire::new(1, 2_000_000);
-    (0..200).for_each(|seed| wire.ends[0].send(Lane::Normal, noise(60_000, seed)));
+    for seed in 0..200 {
+        wire.ends[0].send(Lane::Normal, noise(60_000, seed));
+    }
     wire.run(2000);
     wire.dead_towards[0] = true;
     wire.run(5000);
@@ -182,7 +192,9 @@ fn a_link_that_keeps_stalling_is_given_longer_and_one_that_was_only_cut_briefly_
         for milliseconds in std::iter::repeat_n(1000, stalls).chain([4000]) {
             wire.run(1000);
             let stall = Duration::from_millis(milliseconds);
-            wire.travelling[1].iter_mut().for_each(|(arrival, _)| *arrival = *arrival + stall);
+            for (arrival, _) in wire.travelling[1].iter_mut() {
+                *arrival = *arrival + stall;
+            }
             wire.free_at[1] = wire.free_at[1] + stall;
             wire.run(milliseconds);
         }
@@ -192,7 +204,7 @@ fn a_link_that_keeps_stalling_is_given_longer_and_one_that_was_only_cut_briefly_
 }
 
 #[test]
-fn a_message_is_taken_up_where_the_last_link_left_it_only_if_its_bytes_are_the_same() {
+fn a_message_resumes_where_the_last_link_left_it_only_if_its_bytes_are_the_same() {
     let first = noise(100_000, 1);
     let renumbered = Bytes::from([b"a longer head", &first[11..], b"and a tail"].concat());
     let mut altered = first.to_vec();
@@ -225,9 +237,9 @@ fn small_messages_share_a_compression_context() {
 
 #[test]
 fn heartbeats_are_closer_after_a_failure_and_relax_while_the_link_holds() {
-    let Link { pulse, pace, .. } = Link::new(Time::ZERO, Outset { is_dialer: true, is_watchful: true });
-    assert_eq!(pulse.interval(Time::ZERO, &pace), pulse::WATCHFUL_INTERVAL);
-    assert_eq!(pulse.interval(Time::ZERO + Duration::from_secs(60), &pace), pulse::STEADY_INTERVAL);
+    let Link { heartbeats, pacer, .. } = Link::new(Time::ZERO, Outset { is_dialer: true, is_watchful: true });
+    assert_eq!(heartbeats.interval(Time::ZERO, &pacer), heartbeats::INTERVAL_AFTER_FAILURE);
+    assert_eq!(heartbeats.interval(Time::ZERO + Duration::from_secs(60), &pacer), heartbeats::STEADY_INTERVAL);
 }
 
 #[test]
@@ -242,7 +254,7 @@ fn the_first_bytes_are_as_documented_and_another_version_is_named() {
 }
 
 #[test]
-fn garbled_bytes_give_an_error_or_a_wait_and_never_a_panic() {
+fn corrupt_bytes_give_an_error_or_a_wait_and_never_a_panic() {
     let mut sender = Link::new(Time::ZERO, Outset::default());
     sender.send(Lane::Normal, "pulse 72 ".repeat(300).into());
     sender.send(Lane::Bulk, noise(300, 2));
@@ -265,8 +277,9 @@ fn garbled_bytes_give_an_error_or_a_wait_and_never_a_panic() {
 /// One direction of a real link, before encryption.
 #[test]
 fn frames_of_the_first_format_give_the_messages_that_were_sent() {
-    let (mut reader, mut inbound, mut remnants) =
-        (FrameReader::default(), Inbound::new(MEMBER_MESSAGE_BYTES), Remnants::default());
+    let mut reader = FrameReader::default();
+    let mut inbound = Inbound::new(MEMBER_MESSAGE_BYTES);
+    let mut remnants = Remnants::default();
     reader.push(include_bytes!("../fixtures/link-1.bin"));
     while let Some((frame, _)) = reader.next().unwrap() {
         if let Payload::Fragments(fragments) = frame.payload {

@@ -84,7 +84,7 @@ choice! {
     Match, "a way to match", #[default] All = "all", One = "one"
 }
 
-/// How long something lives without being renewed.
+/// How long a circuit or a service lives without being renewed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum LeaseTerm {
     For(Duration),

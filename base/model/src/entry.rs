@@ -21,10 +21,10 @@ use crate::items::Items;
 use crate::revision::Revision;
 use crate::{CircuitId, Epoch};
 
-/// Takes one position in a log for each item, or one for a notice.
+/// One record of a log. A run takes one position for each item, and a notice takes one position.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
-    /// Only in the logs of an operator or a module.
+    /// Set only in the logs of an operator or a module.
     pub audience: Option<Audience>,
     pub content: Content,
 }
@@ -46,9 +46,9 @@ pub struct Audience {
 /// Items of one producer and epoch, in rising order of sequence number.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Run {
-    /// Absent in the producer's own log, where it goes without saying.
+    /// `None` in the producer's own log, where the origin is implied.
     pub origin: Option<Origin>,
-    /// Only on a query's rows.
+    /// Set only on a query's rows.
     pub marks: Option<Arc<RowMarks>>,
     pub epoch: Epoch,
     pub first_seq: u64,
@@ -60,34 +60,36 @@ pub struct Run {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct RowMarks {
-    /// Its start, and its end, which is not in it.
+    /// The window's start (inclusive) and end (exclusive).
     #[serde(skip_serializing_if = "Option::is_none")]
     pub window: Option<(Timestamp, Timestamp)>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_provisional: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub missing: Vec<String>,
-    /// It rests on a sample of the items.
+    /// The row was computed from a sample of the items.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_approximate: bool,
-    /// No later row is for a window that ends with this one, or before it.
+    /// No later row belongs to a window that ends at or before the end of this row's window.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_last: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bound: Option<Bound>,
-    /// `from` or `until` cuts its window.
+    /// The circuit's `from` or `until` cuts the row's window short.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_partial: bool,
-    /// The one producer that it rests on, in a query that never looks across producers.
+    /// The only producer that the row was computed from, in a query that never combines producers.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub producer: Option<Endpoint>,
-    /// A revision may replace it.
+    /// A revision may replace the row.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_revisable: bool,
-    /// Above zero, its run is a whole [`Revision`], as a consumer's log holds one.
+    /// The revision number. If it is above zero, the run is a whole [`Revision`] in the form that a consumer's log
+    /// holds.
     #[serde(skip_serializing_if = "is_zero")]
     pub revision: u64,
-    /// Above zero, it is a provisional row of a range that cannot end. It replaces the rows of earlier attempts.
+    /// If above zero, this is a provisional row of a range that cannot finish, and it replaces the rows of earlier
+    /// attempts.
     #[serde(skip_serializing_if = "is_zero")]
     pub attempt: u64,
 }
@@ -96,7 +98,7 @@ pub struct RowMarks {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Bound {
     pub relative: f64,
-    /// By column, in its own units.
+    /// The absolute error of each column, in that column's units.
     pub absolute: Vec<(String, f64)>,
 }
 
@@ -117,7 +119,7 @@ pub struct Item<'a> {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Notice {
-    /// Unknown only where the lines that would have said so are themselves what was lost.
+    /// `None` only if the entries that named the producer are themselves what was lost.
     pub producer: Option<Endpoint>,
     pub event: NoticeEvent,
 }
@@ -141,13 +143,14 @@ pub enum NoticeEvent {
 }
 
 impl NoticeEvent {
-    /// Whether a circuit gets it without having asked for notices.
+    /// Whether a circuit gets this notice even if it did not ask for notices.
     pub fn is_owed(&self) -> bool {
         !matches!(self, NoticeEvent::Joined | NoticeEvent::Disconnected | NoticeEvent::Reconnected | NoticeEvent::Ended)
     }
 }
 
-/// Items that came too late for a query: those of this epoch with a number and an event time within these bounds.
+/// Items that came too late for a query: those of this epoch whose sequence number and event time lie within these
+/// bounds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Late {
     pub count: u64,
@@ -160,7 +163,8 @@ pub struct Late {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gap {
-    /// Counted before any filter, since what is gone cannot be filtered. `None` where it cannot be known.
+    /// The number of lost items, or `None` if it cannot be known. It is counted before any filter, since lost items
+    /// cannot be filtered.
     pub lost: Option<u64>,
     pub reason: GapReason,
 }
@@ -170,7 +174,7 @@ pub enum GapReason {
     BufferFull,
     Expired,
     Damaged,
-    /// The producer's log is not the one that was being read, so a tail that was never sent may be gone.
+    /// The producer's log was wiped or restored, so items that were never sent may be gone.
     Diverged,
     BestEffort,
     TooLarge,
@@ -194,17 +198,18 @@ impl GapReason {
 }
 
 impl Run {
-    /// As a producer's own log holds it.
+    /// A run as the producer's own log holds it.
     pub fn new(epoch: Epoch, first_seq: u64, accepted: Timestamp, items: Items) -> Run {
         Run { origin: None, marks: None, epoch, first_seq, accepted, suspect: false, items }
     }
 
-    /// One item that is nobody's reading, and so has no number or time: a digest, or a piece of an image.
+    /// A run of one item that is not a reading, and so has no sequence number or time: a query's partial result, or a
+    /// piece of a snapshot.
     pub fn opaque(payload: &[u8]) -> Run {
         Run::new(Epoch(0), 0, Timestamp::default(), Items::one(PayloadKind::Bytes, payload))
     }
 
-    /// By its provider's own clock. For a query's rows, it is the time of the first.
+    /// When the run was accepted, by its provider's own clock. For a query's rows, this is the time of the first row.
     pub fn accepted(&self) -> Timestamp {
         self.accepted
     }
@@ -219,7 +224,7 @@ impl Run {
         })
     }
 
-    /// No item's event time is later.
+    /// An upper bound on the event times of the run's items.
     pub fn latest_event(&self) -> Timestamp {
         self.items.latest(self.accepted)
     }
@@ -242,7 +247,7 @@ impl Entry {
         Entry { audience: None, content: Content::Notice(Notice { producer, event }) }
     }
 
-    /// Keeps an output of a stage that serves several circuits from all but this one.
+    /// Addresses the entry to one circuit, for the output of a stage that serves several.
     pub fn only_for(self, circuit: CircuitId) -> Entry {
         Entry { audience: Some(Audience { circuits: vec![circuit], input: 0 }), ..self }
     }

@@ -1,14 +1,14 @@
-//! How a limited pool, such as the buffer, is shared so that no one holder can use up what all need.
+//! Shares a limited pool, such as the buffer, so that no single holder can use it up.
 //!
-//! Anybody may use the first seven eighths. The last eighth is a reserve with a dynamic threshold, as in a switch's
-//! shared buffer: a holder gets more only while it holds no more than would be left.
+//! Any holder may use the first seven eighths. The last eighth is a reserve with a dynamic threshold, as in a network
+//! switch's shared buffer: a holder gets more only while it holds no more than would be left.
 
 /// The part of a pool that is open to every holder.
 pub fn unreserved(limit: u64) -> u64 {
     limit - limit / 8
 }
 
-/// Whether a holder that has `own` of the `used` may take `wanted` more.
+/// Whether a holder that has `own` may take `wanted` more, when all holders together have `used`.
 pub fn admits(limit: u64, used: u64, own: u64, wanted: u64) -> bool {
     let Some(left) = limit.checked_sub(used.saturating_add(wanted)) else { return false };
     // The request that reaches the reserve may take up to half of it, so that all seven eighths can be used.

@@ -1,4 +1,4 @@
-//! Faults in a text that a user wrote, with where they are and how to show them.
+//! Errors in a text that a user wrote: their positions, and how to show them.
 
 use std::fmt::{self, Write};
 
@@ -14,14 +14,14 @@ pub struct Position {
     pub column: u32,
 }
 
-/// One thing that is wrong, and its mend.
+/// One error. Its message says what is wrong and how to fix it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Fault {
     pub position: Position,
     pub message: String,
 }
 
-/// All that is wrong with a text, in the order of the text.
+/// All the errors in a text, in the order of their positions.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Faults(pub Vec<Fault>);
 
@@ -31,7 +31,7 @@ impl Position {
         Locator::new(text).locate(offset)
     }
 
-    /// Where this place of a text lies in another, which holds that text from `start` on.
+    /// Converts this position into a position in an enclosing text, in which the inner text begins at `start`.
     pub fn within(self, start: Position) -> Self {
         let column = if self.line == 1 { self.column + start.column.saturating_sub(1) } else { self.column };
         Self { line: self.line + start.line.saturating_sub(1), column }
@@ -39,7 +39,7 @@ impl Position {
 }
 
 impl Faults {
-    /// Each fault as `FILE:LINE:COLUMN: message`, over its line of the source and a caret.
+    /// Shows each error as `FILE:LINE:COLUMN: message`, above its source line and a caret.
     pub fn render(&self, file_name: &str, source: &str) -> String {
         let source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n");
         let lines: Vec<&str> = source.split(['\n', '\r']).collect();
@@ -71,11 +71,11 @@ impl fmt::Display for Position {
 
 impl fmt::Display for Faults {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (index, fault) in self.0.iter().enumerate() {
+        for (index, error) in self.0.iter().enumerate() {
             if index > 0 {
                 f.write_char('\n')?;
             }
-            write!(f, "{}: {}", fault.position, fault.message)?;
+            write!(f, "{}: {}", error.position, error.message)?;
         }
         Ok(())
     }
@@ -98,7 +98,7 @@ impl<'a> Locator<'a> {
     pub fn locate(&mut self, offset: usize) -> Position {
         while self.offset < offset.min(self.text.len()) {
             match self.text[self.offset..] {
-                // The rest of a character, and the first half of a line end.
+                // A UTF-8 continuation byte, or the CR of a CRLF.
                 [0x80..=0xBF, ..] | [b'\r', b'\n', ..] => {}
                 [b'\r' | b'\n', ..] => {
                     self.position = Position { line: self.position.line.saturating_add(1), column: 1 }
@@ -111,7 +111,7 @@ impl<'a> Locator<'a> {
     }
 }
 
-/// The mend for an unknown word: the known one that it most resembles, or else all of them.
+/// Suggests a fix for an unknown word: the known word that it most resembles, or else the list of all of them.
 pub fn suggest(word: &str, known: &[&str]) -> String {
     match nearest(word, known) {
         Some(candidate) => format!("did you mean `{candidate}`?"),
@@ -120,7 +120,7 @@ pub fn suggest(word: &str, known: &[&str]) -> String {
     }
 }
 
-/// The known word of which this one is likely a slip.
+/// The known word of which `word` is likely a misspelling.
 pub fn nearest<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
     // No known word is nearly this long, and the comparison is quadratic.
     let word = word[..word.floor_char_boundary(32)].to_ascii_lowercase();

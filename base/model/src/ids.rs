@@ -10,7 +10,7 @@ use uuid::Uuid;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct CircuitId(Uuid);
 
-/// In the order of its bytes, without the call that comparing those takes. Every flow is found by this.
+/// Orders ids by their bytes, but as one integer, which avoids a call to `memcmp`. Every lookup of a flow compares ids.
 impl Ord for CircuitId {
     #[inline]
     fn cmp(&self, other: &CircuitId) -> Ordering {
@@ -70,7 +70,8 @@ impl FlowId {
     }
 }
 
-/// Names what one run appended to one log, so that a position reused after a wipe or a restore is told apart.
+/// Identifies the items that one run of a provider appended to one log, so that a position that is reused after a wipe
+/// or a restore can be told apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Epoch(pub u32);
 

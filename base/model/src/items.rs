@@ -10,8 +10,8 @@ use bytes::Bytes;
 
 use crate::codec::{Garbled, Reader, put_bytes, put_signed, put_varint};
 
-/// A batch is closed at this size. It is what one damaged spot on a disk can cost, and large enough that headers and
-/// checksums come to a thousandth of it.
+/// A batch is closed at this size. That bounds what one damaged spot on a disk can cost, while headers and checksums
+/// come to only a thousandth of it.
 const BATCH_BYTES: usize = 64 * 1024;
 const ITEM_HEADER_BYTES: usize = 32;
 
@@ -36,7 +36,7 @@ struct Summary {
 
 impl Summary {
     fn add(&mut self, item: &PackedItem<'_>) {
-        // A batch is far shorter than 8 GiB, and an item takes two bytes at least.
+        // This cannot overflow: a batch is far shorter than 8 GiB, and an item takes at least two bytes.
         self.count += 1;
         self.latest = self.latest.max(item.time);
         self.untimed |= item.time.is_none();
@@ -112,7 +112,8 @@ impl<'a> Unpacker<'a> {
             self.time = self.time.wrapping_add(self.reader.signed()?);
             time = Some(Timestamp::from_micros(self.time));
         }
-        let (kind, suspect) = (KINDS[usize::from(flags & 3)], flags & SUSPECT != 0);
+        let kind = KINDS[usize::from(flags & 3)];
+        let suspect = flags & SUSPECT != 0;
         Ok(PackedItem { skipped, kind, time, suspect, payload: self.reader.bytes()? })
     }
 }
@@ -152,7 +153,7 @@ impl Packer {
     }
 }
 
-/// Packs what a producer hands in, however much, into batches.
+/// Packs any number of a producer's items into batches.
 #[derive(Default)]
 pub struct ItemsBuilder {
     full: Vec<Items>,

@@ -1,4 +1,7 @@
 //! Picks named fields out of a JSON object, as slices of its text, without building the rest.
+//!
+//! Filters and queries do this for every item. Flat objects therefore have a scanner of their own, which takes about
+//! half the time of `serde_json` or `jiter`. All other JSON goes through `serde_json`.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -7,7 +10,7 @@ use serde::Deserializer;
 use serde::de::{DeserializeSeed, IgnoredAny, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-/// The text of the field `name` in a JSON object. Of a key that is repeated, the last counts.
+/// The text of the field `name` in a JSON object. If the key is repeated, the last one counts.
 pub fn json_field<'a>(json: &'a str, name: &str) -> Option<&'a str> {
     let mut found = [None];
     pick_fields(json, |key| (key == name.as_bytes()).then_some(0), &mut found);
@@ -24,7 +27,7 @@ pub fn with_fields<'a>(object: &str, fields: impl IntoIterator<Item = (&'a str, 
     text + "}"
 }
 
-/// What a JSON string, given with its quotes, stands for.
+/// The value of a JSON string, which is given with its quotes.
 pub fn json_string(json: &str) -> Option<Cow<'_, str>> {
     let inner = json.strip_prefix('"')?.strip_suffix('"')?;
     if inner.contains('\\') { serde_json::from_str(json).ok().map(Cow::Owned) } else { Some(Cow::Borrowed(inner)) }
@@ -45,9 +48,9 @@ fn pick_any<'a>(json: &'a str, slot_of: impl Fn(&[u8]) -> Option<usize>, found: 
     }
 }
 
-/// Most readings have no nesting and no escapes, and are read several times faster so. `None` for any other.
+/// The fast path, for an object with no nesting and no escapes. Returns `None` for any other text.
 ///
-/// It does not check the spelling of numbers, which their producer's provider has done.
+/// It does not check the spelling of numbers, since the producer's provider has done so.
 #[inline]
 fn pick_flat<'a>(
     json: &'a str,
@@ -85,7 +88,8 @@ fn pick_flat<'a>(
 
 const ONES: u64 = u64::MAX / 0xff;
 
-/// The lowest bit that is set lies in the word's first byte that is below `limit`. Higher bits mean nothing.
+/// Marks the first of the eight bytes in `word` that is below `limit`: the result's lowest set bit lies in that byte.
+/// Higher bits mean nothing.
 #[inline]
 fn below(word: u64, limit: u8) -> u64 {
     word.wrapping_sub(ONES * u64::from(limit)) & !word & (ONES << 7)
@@ -96,7 +100,8 @@ fn equal(word: u64, byte: u8) -> u64 {
     below(word ^ (ONES * u64::from(byte)), 1)
 }
 
-/// Looks at eight bytes at a time, since keys and numbers are too short for `memchr` to pay. Finds nothing in fewer.
+/// Finds the first byte from `at` on that `hits` marks, eight bytes at a time. Keys and numbers are too short for
+/// `memchr` to pay off. It finds nothing in a text of fewer than eight bytes.
 #[inline]
 fn find(bytes: &[u8], mut at: usize, hits: impl Fn(u64) -> u64) -> Option<usize> {
     while let Some(word) = bytes.get(at..)?.first_chunk() {
@@ -160,19 +165,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_quick_way_finds_what_the_general_one_does() {
+    fn the_fast_path_finds_what_serde_json_does() {
         let keys = [r#""a""#, r#""b""#, r#""\u0061""#, r#""é""#, r#""""#, r#""a\"b""#];
         let values = ["1", "-2.5e+3", "true", "null", r#""x,}""#, r#""\"""#, r#""ü""#, r#"{"a":9}"#, "[1,2]", r#""""#];
-        let (mut random, mut quick) = (fastrand::Rng::with_seed(1), 0);
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut quick = 0;
         for _ in 0..20_000 {
             let mut pick = |choices: &[&'static str]| choices[random.usize(..choices.len())];
             let spaces = ["", "", "", "", "", "", "", "", " ", "\n"];
-            let (count, mut field) = (pick(&["", "1", "22", "333"]).len(), |_| {
-                [&spaces[..], &keys, &spaces, &[":"], &spaces, &values, &spaces].map(&mut pick).concat()
-            });
+            let count = pick(&["", "1", "22", "333"]).len();
+            let mut field =
+                |_| [&spaces[..], &keys, &spaces, &[":"], &spaces, &values, &spaces].map(&mut pick).concat();
             let json = format!("{{{}}}", Vec::from_iter((0..count).map(&mut field)).join(","));
             let slot_of = |key: &[u8]| ["a", "é", ""].iter().position(|own| own.as_bytes() == key);
-            let (mut flat, mut any) = ([None; 3], [None; 3]);
+            let mut flat = [None; 3];
+            let mut any = [None; 3];
             pick_any(&json, slot_of, &mut any);
             if pick_flat(&json, &slot_of, &mut flat).is_some() {
                 assert_eq!(flat, any, "{json}");

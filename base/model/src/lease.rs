@@ -1,4 +1,4 @@
-//! A lease that is renewed often and written down seldom.
+//! A lease that is renewed often but seldom written to disk.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ const RESTART_GRACE: Duration = Duration::from_secs(60);
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Lease {
     term: LeaseTerm,
-    /// What is on disk: a quarter of a term later than need be, so that most renewals write nothing.
+    /// The expiry on disk. It is a quarter of a term later than needed, so that most renewals write nothing.
     recorded: Time,
     #[serde(skip)]
     expires: Time,
@@ -34,7 +34,7 @@ impl Lease {
         self.expires
     }
 
-    /// Whether the lease must now be written down again.
+    /// Renews the lease, and returns whether it must be written to disk again.
     pub fn renew(&mut self, now: Time) -> bool {
         let length = self.length();
         self.expires = now + length;

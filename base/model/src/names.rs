@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::excerpt;
 
-/// Stands in `missing` and `unreachable` for the producers that a circuit cannot find out about.
+/// Listed in `missing` and `unreachable` in place of producers that a circuit cannot discover.
 pub const REGISTRY: &str = "the registry";
 
 /// The longest DNS label, plus one: a host name always fits.

@@ -1,11 +1,13 @@
-//! What the service layer asks of a query's operators. It carries their programs and their digests as bytes.
+//! The interface between the service layer and a query's operators. The service layer sees their programs and their
+//! partial results only as bytes.
 //!
 //! ```text
-//! producer's log -> digester ==digests==> [engine that merges ==digests==>] engine -> rows
+//! producer's log -> scan ==partial results==> [engine that merges ==partial results==>] engine -> rows
 //! ```
 //!
-//! A [`Digester`] keeps nothing durable: the log still holds what it has not sent, so after a crash it reads that again.
-//! An [`Engine`] is a state machine whose inputs are written down together with the cursors that cover them.
+//! A scan ([`Digester`]) keeps nothing durable: the log still holds the items that it has not sent, so after a crash it
+//! reads them again. An [`Engine`] is a state machine whose inputs are stored together with the cursors that cover
+//! them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,50 +22,51 @@ use crate::entry::{Notice, Origin, RowMarks, Run};
 use crate::revision::Revision;
 use crate::time::Time;
 
-/// Makes operators from programs. One that cannot be read gives an operator that reports so.
+/// Constructs operators from programs. An unreadable program gives an operator that reports the failure.
 #[derive(Clone, Copy, Debug)]
 pub struct Machinery {
     pub digester: fn(&[u8]) -> Box<dyn Digester>,
     pub engine: MakeEngine,
 }
 
-/// From a program, and the snapshot to go on from.
+/// Takes a program, and the snapshot to resume from.
 type MakeEngine = fn(&[u8], Option<&[u8]>) -> Box<dyn Engine>;
 
-/// What a flow's source does in place of sending items.
+/// Tells a flow's source to send partial results in place of items.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DigestSpec {
     pub program: Bytes,
-    /// After this long without items the source vouches that it has no more, as it does once its producer has
-    /// ended. It does so again at least every `idle_repeat`.
+    /// After this long without items, the source reports that it is idle, as it does once its producer has ended. It
+    /// repeats the report at least every `idle_repeat`.
     pub idle: Option<Duration>,
     pub idle_repeat: Duration,
-    /// The longest that anything worth saying waits.
+    /// The longest that a partial result is held before it is sent.
     pub hold: Duration,
-    /// A digest is small however many items it stands for.
+    /// Whether a partial result stays small however many items it covers.
     pub summarises: bool,
 }
 
-/// Where some runs were read.
+/// Where and when some runs were read.
 pub struct Provenance<'a> {
     pub source: &'a Endpoint,
     pub topic: Option<&'a Topic>,
     pub predicates: &'a Predicates,
     pub wall: Timestamp,
-    /// The clock is known to be wrong, and there is no better one.
+    /// The wall clock is known to be wrong, and there is no better clock.
     pub is_wall_suspect: bool,
     /// How far `wall` is ahead of the clock that dated the runs' acceptance, in microseconds.
     pub clock_error: i64,
-    /// Above one under overload: only one item in this many is to be looked at.
+    /// Above 1 under overload, when only one item in this many is to be sampled.
     pub stride: u64,
-    /// False while the source is a stage that may yet give earlier items, from a producer that is behind the others.
+    /// Whether the items may advance the watermark. False while the source is a stage that may still give earlier
+    /// items, from a producer that is behind the others.
     pub vouches: bool,
-    /// The runs are the rows of a query here, which says itself how far it has come.
+    /// The runs are the rows of a query on this provider, which reports its own watermark.
     pub follows_query: bool,
 }
 
 impl<'a> Provenance<'a> {
-    /// Of a producer on no topic, with a sound clock and no overload.
+    /// For a producer with no topic, a correct clock and no overload.
     pub fn new(source: &'a Endpoint, predicates: &'a Predicates, wall: Timestamp) -> Self {
         Provenance {
             source,
@@ -81,7 +84,7 @@ impl<'a> Provenance<'a> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Urgency {
-    /// The items may be passed over without a word.
+    /// Nothing needs to be sent for these items.
     None,
     Later,
     /// Within a second.
@@ -94,42 +97,43 @@ pub trait Digester {
     fn take(&mut self, run: &Run, provenance: &Provenance<'_>);
     fn take_revision(&mut self, revision: &Revision, provenance: &Provenance<'_>);
 
-    /// The query that fills the source has come this far.
+    /// Reports the watermark of the query whose rows fill the source.
     fn pass(&mut self, _: &Horizon) {}
 
-    /// How long after vouching at `wall` it is worth vouching again, if windows wait for that.
+    /// How long after an idle report at `wall` the next is worth sending, if windows wait for such reports.
     fn vouch_interval(&self, _wall: Timestamp) -> Option<Duration> {
         None
     }
     fn urgency(&self) -> Urgency;
-    /// `idle_at` is the wall time up to which the source has had nothing more. `grace` is how long it may be away.
+    /// Encodes the partial result. `idle_at` is the wall time up to which the source has had no more items, and `grace`
+    /// is how long its provider may be unreachable.
     fn digest(&self, idle_at: Option<Timestamp>, grace: Duration) -> Vec<u8>;
-    /// An empty one, to go on with once this one's digest is sent.
+    /// An empty operator that continues from this one, for use once this one's partial result is sent.
     fn successor(&self) -> Box<dyn Digester>;
 }
 
-/// How far a query has come.
+/// A query's output watermark.
 #[derive(Clone, Debug)]
 pub struct Horizon {
-    /// No row is to come from before this time, but for revisions.
+    /// No more rows will come from before this time, except in revisions.
     pub time: Timestamp,
-    /// The producers that its rows lack, each with the time from which they do.
+    /// The producers that the query's rows lack, each with the time from which it is missing.
     pub missing: BTreeMap<String, Timestamp>,
 }
 
-/// An engine's records on disk. They are committed together with its inputs, and move with it.
+/// An engine's records on disk. They are committed together with the engine's inputs, and migrate with the engine.
 pub trait Archive {
-    /// Gives the record's id, which is higher than any before.
+    /// Returns the record's id, which is higher than any before.
     fn append(&mut self, record: Vec<u8>) -> u64;
 
     /// `None` if the disk has lost the record. The engine's circuit is then given a gap.
     fn read(&mut self, id: u64) -> Option<Bytes>;
 
-    /// Records of this size have left [`Engine::archived`].
+    /// Reports that records of this total size are no longer in [`Engine::archived`].
     fn note_released(&mut self, bytes: u64);
 }
 
-/// For an engine that runs on no provider.
+/// An archive for an engine that runs outside any provider.
 #[derive(Default)]
 pub struct MemoryArchive(Vec<Bytes>);
 
@@ -146,33 +150,35 @@ impl Archive for MemoryArchive {
     fn note_released(&mut self, _: u64) {}
 }
 
-/// All that an engine knows of the world beside its input.
+/// The clocks and limits at one step: all that an engine knows of the world besides its input.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Moment {
     pub time: Time,
     pub wall: Timestamp,
-    /// The most bytes of state that it may keep.
+    /// The most bytes of state that the engine may keep.
     pub memory: u64,
     /// How long to wait for a producer that has not said how long it may be away.
     pub grace: Duration,
-    /// The most bytes that it may keep in its archive. Inputs that release 0.1.0 wrote have none of these fields.
+    /// The most bytes that the engine may keep in its archive. Inputs that release 0.1.0 wrote lack this field and
+    /// those after it.
     #[serde(default)]
     pub disk: u64,
-    /// Readings may soon need the space that revisions take.
+    /// The disk is short of space, so readings may soon need the space that is kept for revisions.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_disk_short: bool,
     /// How long a silent producer's state is kept.
     #[serde(default)]
     pub retain: Duration,
-    /// The id of the next record in its archive.
+    /// The id of the next record in the engine's archive.
     #[serde(default)]
     pub next_record: u64,
 }
 
 impl Moment {
-    /// With no limit but that on memory.
+    /// A moment with no limit except on memory.
     pub fn new(time: Time, wall: Timestamp, memory: u64) -> Moment {
-        let (grace, retain) = (Duration::MAX, Duration::MAX);
+        let grace = Duration::MAX;
+        let retain = Duration::MAX;
         Moment { time, wall, memory, grace, disk: u64::MAX, is_disk_short: false, retain, next_record: 0 }
     }
 
@@ -186,25 +192,25 @@ impl Moment {
 pub struct Scope {
     pub from: Option<Timestamp>,
     pub until: Option<Timestamp>,
-    /// When the range ended, if it has. Nothing that was accepted later is read.
+    /// When the range ended, if it has. Readings that were accepted later are not read.
     pub ended_at: Option<Timestamp>,
-    /// The producers of its topics that it may not read.
+    /// The producers of the query's topics that the circuit is not allowed to read.
     pub left_out: Vec<String>,
-    /// The registry has never answered in full, so there may be producers that it has not heard of.
+    /// The registry has never answered in full, so there may be producers that the circuit does not know.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_cut_off: bool,
 }
 
-/// A flow is named by its number.
+/// One input to an engine. A flow is identified by its number.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Input {
     Tick,
-    /// This flow speaks for these producers, of one of the query's inputs.
+    /// The flow carries the items of these producers, for one of the query's inputs.
     Expect {
         flow: u64,
         input: u32,
         producers: Vec<Endpoint>,
-        /// Its source is another engine, and not a digester.
+        /// The flow's source is another engine, and not a scan.
         is_merged: bool,
     },
     Digest {
@@ -215,15 +221,16 @@ pub enum Input {
         flow: u64,
         reachable: bool,
     },
-    /// It has brought all that was waiting when it came within reach. Only a flow whose spec asks for it says so.
+    /// The flow has caught up: it has delivered all that was waiting when it became reachable. It is sent only if the
+    /// flow's spec asks for it.
     Level {
         flow: u64,
     },
-    /// It has nothing more to give, unless it is heard from again.
+    /// The flow's producer has ended, though it may come back.
     Ended {
         flow: u64,
     },
-    /// It has all of its range, or was refused. Unlike a producer that has ended, it is not waited for.
+    /// The flow has delivered all of its range, or was refused. Unlike a producer that has ended, it is not waited for.
     Complete {
         flow: u64,
     },
@@ -234,17 +241,17 @@ pub enum Input {
     /// No flow will give any more.
     Finish,
     Allot(Allotment),
-    /// Some of the digests that it gave may never arrive.
+    /// Some of the partial results that this engine emitted may never arrive.
     Resend,
 }
 
-/// Where a site of a tracked query stands in its tree, which decides its part of the bound.
+/// The position of a tracked query's site in its tree, which decides the site's share of the error bound.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Allotment {
-    /// One for a site that reports to the coordinator. `levels` is the greatest of any.
+    /// 1 for a site that reports to the coordinator. `levels` is the greatest depth of any site.
     pub depth: u8,
     pub levels: u8,
-    /// No fewer than there are.
+    /// An upper bound on the number of sites.
     pub sites: u32,
 }
 
@@ -260,36 +267,37 @@ pub struct Row {
     pub json: Vec<u8>,
     pub time: Timestamp,
     pub marks: Arc<RowMarks>,
-    /// The item that it stands for, if there is just one, with its sequence number.
+    /// The item that the row was made from, if there is just one, with its sequence number.
     pub item: Option<(Origin, Epoch, u64)>,
 }
 
-/// The same moments and inputs must always lead to the same state.
+/// A query operator with state. It must be deterministic: the same moments and inputs always lead to the same state.
 pub trait Engine {
-    /// Gives whether the state changed. It stops after a bounded amount of output, and is then busy.
+    /// Applies one input, and returns whether the state changed. After a bounded amount of output the engine stops, and
+    /// is then busy.
     fn step(&mut self, moment: Moment, input: &Input, archive: &mut dyn Archive, out: &mut Vec<Emission>) -> bool;
-    /// Whether ticks would give more output, however little time passed.
+    /// Whether a tick would give more output even if no time passed.
     fn is_busy(&self) -> bool;
     /// When the next tick is due.
     fn deadline(&self, moment: Moment) -> Time;
-    /// False if its saved state cannot be read. The digests then wait for a version that can.
+    /// False if the engine's saved state cannot be read. Partial results then wait for a version that can read it.
     fn takes_input(&self) -> bool {
         true
     }
 
-    /// `None` if its rows do not wait for time to pass.
+    /// The output watermark, or `None` if the engine's rows do not wait for time to pass.
     fn horizon(&self, _: Moment) -> Option<Horizon> {
         None
     }
 
-    /// The records of its archive that it still needs, in any order.
+    /// The ids of the archive records that the engine still needs, in any order.
     fn archived(&self) -> Vec<u64> {
         Vec::new()
     }
 
-    /// Why it gives no more rows.
+    /// Why the engine has stopped giving rows, if it has.
     fn failure(&self) -> Option<&str>;
-    /// About how much memory its state takes.
+    /// About how much memory the engine's state takes.
     fn bytes(&self) -> u64;
     fn snapshot(&self) -> Vec<u8>;
     fn warnings(&self) -> Vec<String> {

@@ -1,4 +1,5 @@
-//! Payloads that small devices mean as JSON, though they are not: C's closing NUL, and the `nan` that `printf` writes.
+//! Repairs payloads that small devices mean as JSON but that are invalid: those with C's closing NUL, or with the `nan`
+//! that `printf` writes.
 
 use serde::de::IgnoredAny;
 
@@ -8,7 +9,8 @@ const NOT_FINITE: [&str; 4] = ["nan", "inf", "infinity", "ovf"];
 /// The JSON that such a payload stands for, with null for each number that is not finite.
 pub fn intended_json(payload: &[u8]) -> Option<String> {
     let text = str::from_utf8(payload).ok()?.trim_start().trim_end_matches(|c: char| c == '\0' || c.is_whitespace());
-    let (mut json, mut rest) = (String::with_capacity(text.len()), text);
+    let mut json = String::with_capacity(text.len());
+    let mut rest = text;
     while let Some(first) = rest.chars().next() {
         let length = match first {
             '"' => string_length(rest)?,
@@ -28,7 +30,7 @@ fn is_in_word(character: char) -> bool {
     character.is_ascii_alphanumeric() || matches!(character, '-' | '+' | '.')
 }
 
-/// Of the string that `text` begins with, including both quotes.
+/// The length of the string that `text` begins with, including both quotes.
 fn string_length(text: &str) -> Option<usize> {
     let mut is_escaped = true;
     let is_closing_quote = |byte: u8| {

@@ -38,7 +38,7 @@ impl Period {
         Some(Period::Months { months: count.saturating_mul(months) })
     }
 
-    /// The most that it can last.
+    /// The longest that the period can last, in microseconds.
     pub fn longest(self) -> i64 {
         match self {
             Period::Fixed(length) => length,
@@ -47,7 +47,7 @@ impl Period {
         }
     }
 
-    /// A fixed length of which it, and each of its boundaries, is a multiple.
+    /// A fixed length that divides both the period and each of its boundaries.
     pub fn divisor(self) -> i64 {
         if let Period::Fixed(length) = self { length } else { DAY }
     }
@@ -74,15 +74,17 @@ impl Period {
         time - (time - origin).rem_euclid(length) + later * length
     }
 
-    /// The time this long before `end`. A month before 31 March is 1 March, so the result never falls as `end` rises.
+    /// The time one period before `end`. A month before 31 March is 1 March, so that the result never falls as `end`
+    /// rises.
     pub fn before(self, end: i64) -> i64 {
         let Period::Months { months } = self else { return end - self.longest() };
-        let (own, earlier) = (month_of(end), month_of(end) - i64::from(months));
+        let own = month_of(end);
+        let earlier = month_of(end) - i64::from(months);
         (first_of(earlier) + end - first_of(own)).min(first_of(earlier + 1))
     }
 }
 
-/// Counted from January 1970.
+/// The month of `time`, counted from January 1970.
 fn month_of(time: i64) -> i64 {
     let (year, month, _) = date_of(time.div_euclid(DAY));
     (year - 1970) * 12 + month - 1
@@ -124,7 +126,8 @@ mod tests {
             ("1y", "2024-01-01", "2025-01-01"),
         ];
         for (text, start, end) in cases {
-            let (period, leap_day) = (Period::of_calendar(text).unwrap(), day("2024-02-29") + 1);
+            let period = Period::of_calendar(text).unwrap();
+            let leap_day = day("2024-02-29") + 1;
             assert_eq!((period.floor(leap_day), period.next_boundary(leap_day)), (day(start), day(end)), "{text}");
             assert_eq!(period.before(day(end)), day(start), "{text}");
         }

@@ -15,13 +15,13 @@ use crate::items::{PackedItem, Packer};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Revision {
-    /// That of the rows which it replaces. An engine leaves it out if they were its own.
+    /// The origin of the rows that the revision replaces. An engine leaves it out if those rows were its own.
     pub origin: Option<Origin>,
-    /// Differs from that of any other run, so that its rows have identities of their own.
+    /// Differs from the epoch of any other run, so that the new rows have identities of their own.
     pub epoch: Epoch,
-    /// They have its window and its number.
+    /// The marks hold the window and the revision number.
     pub marks: RowMarks,
-    /// As JSON objects.
+    /// The new rows, as JSON objects.
     pub rows: Vec<String>,
 }
 
@@ -31,12 +31,12 @@ impl Revision {
         Timestamp::from_micros(self.marks.window.unwrap_or_default().1.as_micros().saturating_sub(1))
     }
 
-    /// Its rows as items. If it has none, the run has one empty item.
+    /// The rows as a run of items. If there are no rows, the run has one empty item.
     pub fn to_run(&self) -> Run {
         Run { marks: Some(Arc::new(self.marks.clone())), ..self.pack(|row| row.to_vec()) }
     }
 
-    /// For an operator or a module, which takes each row as an item with its marks among its fields.
+    /// The rows as a run for an operator or a module, which gets each row's marks as extra fields.
     pub fn to_plain_run(&self) -> Run {
         self.pack(|row| self.marks.add_to(row).unwrap_or_else(|| row.to_vec()))
     }
@@ -47,20 +47,23 @@ impl Revision {
             let payload = &payload_of(row.as_bytes());
             packer.push(PackedItem { skipped: 0, kind: PayloadKind::Json, time: None, suspect: false, payload });
         }
-        let items = packer.finish().expect("it was given at least one item");
+        let items = packer.finish().expect("the packer was given at least one item");
         Run { origin: self.origin.clone(), ..Run::new(self.epoch, 1, self.time(), items) }
     }
 }
 
 impl RowMarks {
-    /// A row for an output that has no envelope, unless it needs nothing added. An empty `row` is a withdrawal.
+    /// Adds the marks to a row as fields, for an output that has no envelope. Returns `None` if there is nothing to
+    /// add. An empty `row` is a withdrawal.
     pub fn add_to(&self, row: &[u8]) -> Option<Vec<u8>> {
         let mut fields = Vec::new();
         if let Some((start, end)) = self.window.filter(|_| self.revision > 0) {
             fields.push(("_revision", json!(self.revision)));
             fields.extend([("_window_start", json!(start.to_string())), ("_window_end", json!(end.to_string()))]);
             fields.extend(self.producer.as_ref().map(|producer| ("_producer", json!(producer))));
-            fields.extend(row.is_empty().then_some(("_withdrawn", json!(true))));
+            if row.is_empty() {
+                fields.push(("_withdrawn", json!(true)));
+            }
         }
         if !self.missing.is_empty() && !self.is_provisional && self.bound.is_none() {
             fields.push(("_missing", json!(self.missing)));
@@ -84,7 +87,8 @@ mod tests {
 
     #[test]
     fn without_an_envelope_each_row_names_its_revision_and_a_withdrawal_is_one_item() {
-        let (start, end) = (Timestamp::from_micros(0), Timestamp::from_micros(1_000_000));
+        let start = Timestamp::from_micros(0);
+        let end = Timestamp::from_micros(1_000_000);
         let marks = format!(r#""_revision":2,"_window_start":"{start}","_window_end":"{end}""#);
         assert_eq!(plain(&[r#"{"n":1}"#, "{}"]), [format!(r#"{{"n":1,{marks}}}"#), format!("{{{marks}}}")]);
         assert_eq!(plain(&[]), [format!(r#"{{{marks},"_withdrawn":true}}"#)]);

@@ -28,7 +28,7 @@ impl<K: Ord> Shares<K> {
         self.held.get(user).copied().unwrap_or(0)
     }
 
-    /// Whether `user` may take `amount` more, if all users together may hold `limit`. Alone, it gets seven eighths.
+    /// Whether `user` may take `amount` more, if all users together may hold `limit`. A lone user gets seven eighths.
     pub fn has_room<Q: Ord + ?Sized>(&self, user: &Q, amount: usize, limit: usize) -> bool
     where
         K: Borrow<Q>,

@@ -55,9 +55,10 @@ pub fn decode_windows_1252(bytes: &[u8]) -> Option<Cow<'_, str>> {
 /// Refuses a path from a TOML file that was written for Windows. In double quotes, the `\n` of `data\new` has already
 /// become a line break.
 pub fn check_slashes(path: &str) -> Result<(), &'static str> {
-    match path.contains(|character: char| character == '\\' || character.is_control()) {
-        true => Err("the path has a `\\`, as on Windows; write it with `/`"),
-        false => Ok(()),
+    if path.contains(|character: char| character == '\\' || character.is_control()) {
+        Err("the path has a `\\`, as on Windows; write it with `/`")
+    } else {
+        Ok(())
     }
 }
 

@@ -1,7 +1,7 @@
-//! The clock seam. Nothing here reads a clock: a driver says what time it is.
+//! The monotonic clock and the wall clock. Nothing here reads a clock: a driver says what time it is.
 //!
-//! Leases, timers and retention use [`Time`], which no step of the wall clock can disturb. Wall time and event time
-//! are [`Timestamp`]s, and never decide when something expires.
+//! Leases, timers and retention use [`Time`], which no step of the wall clock can disturb. Wall time and event time are
+//! [`Timestamp`]s, and never decide when something expires.
 
 use std::ops::{Add, Sub};
 use std::time::Duration;
@@ -9,7 +9,8 @@ use std::time::Duration;
 use crate::Timestamp;
 use serde::{Deserialize, Serialize};
 
-/// A provider's running time in microseconds: monotonic, carried across restarts, and still while it is down.
+/// A provider's running time in microseconds. It is monotonic, carries on across restarts, and does not advance while
+/// the provider is down.
 ///
 /// It is signed because a moment that a peer names may lie before this provider first ran.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -60,7 +61,7 @@ pub struct Now {
     pub wall: Timestamp,
     /// The wall clock is known to be wrong.
     pub wall_suspect: bool,
-    /// The wall time by a core's clock, unless this provider has had no word of it since it started.
+    /// The wall time by a core's clock, or `None` if no core has reported it since this provider started.
     pub network_wall: Option<Timestamp>,
 }
 

@@ -1,4 +1,4 @@
-//! At most one pending alarm for each key, so that idle things cost no time.
+//! At most one pending timer for each key, so that idle keys cost no processor time.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,7 +16,7 @@ impl<K> Default for Timers<K> {
 }
 
 impl<K: Ord + Clone> Timers<K> {
-    /// Rings at `time`, unless it is already set to ring sooner.
+    /// Schedules the key's timer for `time`, unless it is already scheduled to fire sooner.
     pub fn ring_by(&mut self, key: &K, time: Time) {
         if time < self.by_key.get(key).copied().unwrap_or(Time::NEVER) {
             self.cancel(key);
@@ -31,11 +31,14 @@ impl<K: Ord + Clone> Timers<K> {
         }
     }
 
-    /// Takes every alarm that is due. One that is set again meanwhile waits for the next call.
+    /// Removes and returns every key whose timer is due. A timer that is scheduled again meanwhile fires at the next
+    /// call.
     pub fn take_due(&mut self, now: Time) -> Vec<K> {
         let due: Vec<K> =
             self.by_time.iter().take_while(|(time, _)| *time <= now).map(|(_, key)| key.clone()).collect();
-        due.iter().for_each(|key| self.cancel(key));
+        for key in due.iter() {
+            self.cancel(key);
+        }
         due
     }
 

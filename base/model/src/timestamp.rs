@@ -40,7 +40,7 @@ pub enum TimeError {
     OutOfRange { text: String, part: &'static str },
 }
 
-enum Flaw {
+enum ParseFailure {
     Shape,
     Range(&'static str),
 }
@@ -95,24 +95,24 @@ impl FromStr for Timestamp {
         let micros = if is_date { read_calendar(trimmed) } else { read_unix(trimmed) };
         match micros.and_then(|micros| within(micros, EARLIEST, LATEST, "year")) {
             Ok(micros) => Ok(Self(micros)),
-            Err(Flaw::Shape) => Err(TimeError::Unreadable(excerpt(text))),
-            Err(Flaw::Range(part)) => Err(TimeError::OutOfRange { text: excerpt(text), part }),
+            Err(ParseFailure::Shape) => Err(TimeError::Unreadable(excerpt(text))),
+            Err(ParseFailure::Range(part)) => Err(TimeError::OutOfRange { text: excerpt(text), part }),
         }
     }
 }
 
-fn within(number: i64, least: i64, most: i64, part: &'static str) -> Result<i64, Flaw> {
-    if (least..=most).contains(&number) { Ok(number) } else { Err(Flaw::Range(part)) }
+fn within(number: i64, least: i64, most: i64, part: &'static str) -> Result<i64, ParseFailure> {
+    if (least..=most).contains(&number) { Ok(number) } else { Err(ParseFailure::Range(part)) }
 }
 
 /// Reads `YYYY-MM-DD`, with an optional time of day and offset. Without an offset the time is in UTC.
-fn read_calendar(text: &str) -> Result<i64, Flaw> {
+fn read_calendar(text: &str) -> Result<i64, ParseFailure> {
     const DATE_BYTES: usize = "YYYY-MM-DD".len();
     const MAX_LOCAL_BYTES: usize = "YYYY-MM-DDTHH:MM:SS.ffffff".len();
     // `jiff` would take `08-05` for an hour and an offset, and leave a zone's name in brackets unapplied.
     let has_minutes = text.as_bytes().get("YYYY-MM-DDTHH".len()) == Some(&b':');
     if !text.is_ascii() || text.contains('[') || (text.len() > DATE_BYTES && !has_minutes) {
-        return Err(Flaw::Shape);
+        return Err(ParseFailure::Shape);
     }
     // Loggers also write a space before the offset, `UTC` in place of `Z`, and any number of fraction digits.
     let clock_bytes = text.bytes().skip(DATE_BYTES + 1).take_while(|byte| matches!(byte, b'0'..=b':' | b'.' | b','));
@@ -129,9 +129,9 @@ fn read_calendar(text: &str) -> Result<i64, Flaw> {
     };
 
     let pieces = Pieces::parse(standard.as_ref()).map_err(|error| match error.is_range() {
-        false => Flaw::Shape,
-        true if local[..local.len().min(DATE_BYTES)].parse::<Date>().is_err() => Flaw::Range("month or day"),
-        true => Flaw::Range("time of day or offset"),
+        false => ParseFailure::Shape,
+        true if local[..local.len().min(DATE_BYTES)].parse::<Date>().is_err() => ParseFailure::Range("month or day"),
+        true => ParseFailure::Range("time of day or offset"),
     })?;
     let offset = pieces.to_numeric_offset().map_or(0, |offset| i64::from(offset.seconds()) * SECOND);
     let civil = pieces.date().to_datetime(pieces.time().unwrap_or_default());
@@ -139,24 +139,25 @@ fn read_calendar(text: &str) -> Result<i64, Flaw> {
 }
 
 /// Works on the digits, since a float cannot hold a time in nanoseconds.
-fn read_unix(text: &str) -> Result<i64, Flaw> {
+fn read_unix(text: &str) -> Result<i64, ParseFailure> {
     let (sign, text) = text.strip_prefix('-').map_or((1, text), |rest| (-1, rest));
     let (mantissa, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
-    let exponent: i16 = exponent.parse().map_err(|_| Flaw::Shape)?;
+    let exponent: i16 = exponent.parse().map_err(|_| ParseFailure::Shape)?;
     let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, ""));
     let digits = whole.bytes().chain(fraction.bytes());
     if whole.is_empty() || !digits.clone().all(|byte| byte.is_ascii_digit()) {
-        return Err(Flaw::Shape);
+        return Err(ParseFailure::Shape);
     }
     let zeros = digits.clone().take_while(|digit| *digit == b'0').count();
     let whole_digits = whole.len() as i64 - zeros as i64 + i64::from(exponent);
-    // Eleven digits of seconds reach the year 5138, and as milliseconds would lie before April 1973.
+    // The number of digits gives the unit. Eleven digits of seconds reach the year 5138, and as milliseconds would lie
+    // before April 1973.
     let micros_digits = match whole_digits {
         ..=11 => whole_digits + 6,
         12..=14 => whole_digits + 3,
         15..=17 => whole_digits,
         18..=20 => whole_digits - 3,
-        _ => return Err(Flaw::Range("year")),
+        _ => return Err(ParseFailure::Range("year")),
     };
     let kept = digits.skip(zeros).chain(std::iter::repeat(b'0')).take(micros_digits.max(0) as usize);
     Ok(sign * kept.fold(0, |number, digit| number * 10 + i64::from(digit - b'0')))

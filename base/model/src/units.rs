@@ -1,4 +1,4 @@
-//! Durations and sizes as people write them. The arithmetic is in integers, so `0.1s` is exact.
+//! Durations and sizes as people write them. `jiff` and `bytesize` parse them in integers, so `0.1s` is exact.
 
 use std::time::Duration;
 

@@ -22,7 +22,8 @@ pub enum Value {
 }
 
 impl Value {
-    /// Types what a user typed: `true`, `false` and numbers as JSON writes them. `02115` stays text.
+    /// Infers the type of a value that a user wrote: `true`, `false`, or a number as JSON writes it. `02115` stays
+    /// text.
     pub fn from_text(text: &str) -> Self {
         let is_bare = text.trim() == text && !text.starts_with('"');
         match serde_json::from_str(text) {

@@ -1,4 +1,4 @@
-//! Taking groups to the journal, and what happens when the disk refuses them.
+//! Writes groups to the journal, and handles a disk that refuses them.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
@@ -15,25 +15,25 @@ pub(super) const RETRY: Duration = Duration::from_millis(500);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Health {
     Healthy,
-    /// Changes stay in memory, and a group is tried now and then. No checkpoint runs.
+    /// Changes stay in memory, and the group is retried at `probe_at`. No checkpoint runs.
     Failing {
         probe_at: Time,
     },
-    /// A [`Failure`] was returned. Memory is ahead of the disk for good, so nothing more is written.
+    /// A [`Failure`] was returned. Memory holds changes that will never reach the disk, so nothing more is written.
     Broken,
 }
 
 #[derive(Default)]
-pub(super) struct Lanes {
+pub(super) struct SyncLanes {
     unpolled: VecDeque<SyncJob>,
     busy: BTreeSet<SyncLane>,
-    /// Whether the success of recovery's job would prove anything.
+    /// Whether recovery rewrote the unconfirmed data, so that a successful sync makes it durable.
     pub confirming: bool,
-    /// The journal's lane is syncing the directory, for the names of tombstones.
-    is_naming_tombstones: bool,
+    /// The journal's lane is syncing the directory, to make the names of tombstones durable.
+    is_syncing_tombstones: bool,
 }
 
-impl Lanes {
+impl SyncLanes {
     pub fn submit(&mut self, job: SyncJob) {
         self.busy.insert(job.lane);
         self.unpolled.push_back(job);
@@ -83,24 +83,25 @@ impl Storage {
         if due && let Err(error) = if self.unconfirmed.is_some() { self.confirm_again() } else { self.write_group() } {
             return self.on_journal_error(error);
         }
-        if self.may_keep_house() {
+        if self.may_run_maintenance() {
             self.keep_ballast();
-            self.keep_house();
+            self.run_maintenance();
         }
         if self.marker_sync_due().is_some_and(|due| due <= now) {
             self.lanes.submit(self.marker.start_background_sync());
         }
-        if due && let Some(at) = &mut self.checkpoints.ripe_at {
+        if due && let Some(at) = &mut self.checkpoints.write_ready_at {
             *at = now;
         }
         Ok(())
     }
 
-    /// When [`flush`](Storage::flush) wants calling though nothing else happens.
+    /// When [`flush`](Storage::flush) must be called even if nothing else happens.
     pub fn deadline(&self) -> Option<Time> {
-        let housekeeping = self.may_keep_house().then(|| self.checkpoint_due()).flatten();
-        let writing = self.checkpoints.ripe_at.filter(|_| self.may_keep_house() && !self.checkpoints.is_retrying());
-        self.group_due().into_iter().chain(housekeeping).chain(writing).chain(self.marker_sync_due()).min()
+        let maintenance = self.may_run_maintenance().then(|| self.checkpoint_due()).flatten();
+        let writing =
+            self.checkpoints.write_ready_at.filter(|_| self.may_run_maintenance() && !self.checkpoints.is_retrying());
+        self.group_due().into_iter().chain(maintenance).chain(writing).chain(self.marker_sync_due()).min()
     }
 
     pub fn poll_sync(&mut self) -> Option<SyncJob> {
@@ -118,8 +119,8 @@ impl Storage {
                 self.marker.on_background_sync(result)
             }
             (SyncLane::Checkpoint, result) => self.on_checkpoint_synced(result),
-            (SyncLane::Journal, result) if self.lanes.is_naming_tombstones => {
-                self.lanes.is_naming_tombstones = false;
+            (SyncLane::Journal, result) if self.lanes.is_syncing_tombstones => {
+                self.lanes.is_syncing_tombstones = false;
                 if result.is_ok() {
                     self.files.empty_tombstones();
                 }
@@ -143,13 +144,13 @@ impl Storage {
         self.drop_ballast_if_short();
     }
 
-    fn may_keep_house(&self) -> bool {
+    fn may_run_maintenance(&self) -> bool {
         self.health == Health::Healthy && self.unconfirmed.is_none()
     }
 
-    /// The marker borrows the checkpoint's lane.
+    /// When the marker's background sync is due. It uses the checkpoint's lane, so it waits while a checkpoint runs.
     fn marker_sync_due(&self) -> Option<Time> {
-        self.marker.background_sync_at().filter(|_| self.may_keep_house() && !self.checkpoints.is_running())
+        self.marker.background_sync_at().filter(|_| self.may_run_maintenance() && !self.checkpoints.is_running())
     }
 
     fn group_due(&self) -> Option<Time> {
@@ -171,7 +172,7 @@ impl Storage {
         Ok(())
     }
 
-    /// Notes outside the journal that the sealed group is synced. Returns a job that the group must still wait for.
+    /// Records in the marker that the sealed group is synced. Returns a job that the group must still wait for, if any.
     fn record_group(&mut self) -> Option<SyncJob> {
         self.origin.on_group_synced(&mut self.files, self.now);
         self.marker.record_group(&mut self.files, self.now, self.synced.0 + 1, self.journal.file_to_record())
@@ -183,7 +184,8 @@ impl Storage {
         if !self.open.is_dirty() {
             self.journal.mark_synced(&mut self.files, self.synced.0);
         }
-        // What piled up behind a retried group may not fit, and a `Failure` over that would throw it away.
+        // After a retried group, stay in the failing state: the changes that piled up may not fit, and a `Failure`
+        // would discard them.
         let backlog = group.retried && self.open.is_dirty();
         self.health = if backlog { Health::Failing { probe_at: self.now } } else { Health::Healthy };
         self.files.remove_segments(group.dropped_segments);
@@ -211,11 +213,11 @@ impl Storage {
             if is_full && self.room.has_ballast() {
                 self.drop_ballast();
             } else if is_full {
-                // Recording the trims needs the very space that their files take.
+                // Recording the trims needs space, which only removing the trimmed files can give back.
                 let sealed = self.sealed.iter().flat_map(|group| &group.dropped_segments);
                 self.files.leave_tombstones(sealed.chain(&self.open.dropped_segments).copied());
                 if self.files.tombstones.await_sync() {
-                    self.lanes.is_naming_tombstones = true;
+                    self.lanes.is_syncing_tombstones = true;
                     self.lanes.submit(SyncJob { lane: SyncLane::Journal, files: Vec::new(), directory: true });
                 }
             }

@@ -21,12 +21,12 @@ pub(super) struct Contents {
     pub unconfirmed: Unconfirmed,
 }
 
-/// What a killed process may have left in the page cache alone. No group is written on top of it until it is synced.
+/// Data that a killed process may have left only in the page cache. No group is written after it until it is synced.
 #[derive(Default)]
 pub(super) struct Unconfirmed {
     /// The last group, if nothing shows that it was synced.
     pub group: Option<(Rc<str>, Range<u64>)>,
-    /// The files that it dropped, which are needed again if it is lost.
+    /// The segments that this group dropped, which are needed again if the group is lost.
     pub dropped_segments: Vec<u64>,
 }
 
@@ -40,7 +40,7 @@ impl Contents {
         }
     }
 
-    /// Applies all of a group but its changes to logs.
+    /// Applies everything in a group except its changes to logs.
     pub fn apply_values(&mut self, record: &GroupRecord) {
         self.clock = record.clock;
         self.logs.next_id = record.next_log;
@@ -54,7 +54,8 @@ impl Contents {
 
     pub fn apply(&mut self, group: &Replayed) -> Result<(), OpenError> {
         self.apply_values(&group.record);
-        let (record, dropped) = (&group.record, &mut self.unconfirmed.dropped_segments);
+        let record = &group.record;
+        let dropped = &mut self.unconfirmed.dropped_segments;
         self.unconfirmed.group = (!group.confirmed).then(|| (group.file.clone(), group.range.clone()));
         for change in &record.logs {
             if let Some(start) = change.epoch.filter(|_| change.created) {
@@ -72,8 +73,12 @@ impl Contents {
                     log.push(append.span, append.stamp, group.body(append.body));
                 }
                 log.synced_head = log.head.position;
-                change.holes.iter().for_each(|hole| log.punch(*hole, dropped));
-                change.front.into_iter().for_each(|front| log.set_front(front, dropped));
+                for hole in &change.holes {
+                    log.punch(*hole, dropped);
+                }
+                if let Some(front) = change.front {
+                    log.set_front(front, dropped);
+                }
             });
         }
         for log in &record.removed_logs {

@@ -1,7 +1,7 @@
-//! The disk seam: one flat directory of files.
+//! The interface to the disk: one flat directory of files.
 //!
-//! Reads and writes are plain calls, since they only touch the page cache. A sync can take long, so it is a
-//! [`SyncJob`] that the driver runs elsewhere and reports back as an input.
+//! Reads and writes are plain calls, since they only touch the page cache. A sync can take long, so it is a [`SyncJob`]
+//! that the driver runs elsewhere and reports back as an input.
 
 use std::io;
 
@@ -24,8 +24,8 @@ pub trait Disk {
     fn identity(&mut self, name: &str) -> io::Result<FileIdentity>;
 }
 
-/// What a file keeps through writes, renames and reboots, and a copy of it does not. A field is zero where the file
-/// system cannot give it.
+/// Attributes that a file keeps through writes, renames and reboots, but that a copy of the file does not share. A
+/// field is zero if the file system cannot give it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct FileIdentity {
     pub inode: u64,
@@ -35,7 +35,7 @@ pub struct FileIdentity {
 }
 
 impl FileIdentity {
-    /// Compares the fields that both have.
+    /// Compares the fields that are known in both identities.
     pub fn differs_from(self, other: FileIdentity) -> bool {
         [(self.inode, other.inode), (self.birth_time, other.birth_time), (self.installed_time, other.installed_time)]
             .into_iter()
@@ -46,7 +46,7 @@ impl FileIdentity {
 /// Each lane has at most one job at a time, and a job in one lane never waits for the other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SyncLane {
-    /// What producers and peers are waiting for.
+    /// The syncs that producers and peers are waiting for.
     Journal,
     /// Housekeeping, which may touch many files.
     Checkpoint,

@@ -9,7 +9,7 @@ use bytes::Bytes;
 
 use super::LogId;
 use super::format::{self, ASIDE_PREFIX, FILE_HEADER};
-use super::records::Place;
+use super::records::Boundary;
 use super::tombstones::Tombstones;
 use crate::disk::{Disk, FileIdentity};
 
@@ -33,8 +33,8 @@ pub(super) struct Files {
     /// By segment, what was written since the last checkpoint that succeeded.
     pub unsynced: BTreeMap<u64, Unsynced>,
     /// A sync failed, so everything in `unsynced` must be written again.
-    pub distrusted: bool,
-    /// Where reads had to fill in zeros, by the start of the page.
+    pub needs_rewrite: bool,
+    /// The offsets of the pages that could not be read, and were filled with zeros.
     pub bad_pages: BTreeSet<u64>,
     pub tombstones: Tombstones,
 }
@@ -43,8 +43,8 @@ pub(super) struct Files {
 pub(super) struct Unsynced {
     pub log: LogId,
     pub file: SegmentFile,
-    pub from: Place,
-    pub to: Place,
+    pub from: Boundary,
+    pub to: Boundary,
 }
 
 /// Enough to find and check any frame of a segment.
@@ -59,7 +59,7 @@ impl SegmentFile {
         format::segment_name(self.id)
     }
 
-    pub fn offset(self, place: Place) -> u64 {
+    pub fn offset(self, place: Boundary) -> u64 {
         FILE_HEADER + place.byte - self.first_byte
     }
 
@@ -75,13 +75,13 @@ impl Files {
             salt,
             next_segment: 1,
             unsynced: BTreeMap::new(),
-            distrusted: false,
+            needs_rewrite: false,
             bad_pages: BTreeSet::new(),
             tombstones: Tombstones::default(),
         }
     }
 
-    /// The error of a bad page among these bytes of the file that was read since `bad_pages` was cleared.
+    /// An I/O error if any page in this range was unreadable, in the file that was read since `bad_pages` was cleared.
     pub fn medium_error(&self, bytes: Range<u64>) -> Option<io::Error> {
         let page = self.bad_pages.range(bytes.start - bytes.start % PAGE..bytes.end).next();
         page.map(|_| io::Error::from_raw_os_error(MEDIUM_ERROR))
@@ -122,7 +122,7 @@ impl Files {
     }
 
     /// Replaces any file of that name with these parts, one after another.
-    pub fn write_anew(&mut self, name: &str, parts: &[&[u8]]) -> io::Result<()> {
+    pub fn replace_file(&mut self, name: &str, parts: &[&[u8]]) -> io::Result<()> {
         self.disk.remove(name)?;
         let mut offset = 0;
         for part in parts {
@@ -140,15 +140,15 @@ impl Files {
         Ok(prefix)
     }
 
-    /// For files that nothing depends on. One that stays is found again at the next start.
+    /// Removes a file that nothing depends on, so an error is only logged. The next start finds the file again.
     pub fn remove(&mut self, name: &str) {
         if let Err(error) = self.disk.remove(name) {
             tracing::warn!(file = name, %error, "cannot remove a file that is no longer needed");
         }
     }
 
-    /// For tails that nothing depends on.
-    pub fn cut_back(&mut self, name: &str, length: u64) {
+    /// Truncates a tail that nothing depends on, so an error is only logged.
+    pub fn truncate_tail(&mut self, name: &str, length: u64) {
         if length == 0 {
             self.remove(name);
         } else if let Err(error) = self.disk.truncate(name, length) {
@@ -164,7 +164,7 @@ impl Files {
         }
     }
 
-    /// Gives up dropped segments before the journal has recorded the drop.
+    /// Frees the space of dropped segments before the journal has recorded the drop.
     pub fn leave_tombstones(&mut self, ids: impl IntoIterator<Item = u64>) {
         for id in ids {
             self.unsynced.remove(&id);
@@ -178,7 +178,7 @@ impl Files {
 }
 
 /// Reads ahead in one file.
-pub(super) struct Window {
+pub(super) struct ReadAhead {
     name: String,
     file_length: u64,
     read_ahead: u64,
@@ -186,9 +186,9 @@ pub(super) struct Window {
     bytes: Bytes,
 }
 
-impl Window {
-    pub fn new(name: String, file_length: u64, read_ahead: u64) -> Window {
-        Window { name, file_length, read_ahead, offset: 0, bytes: Bytes::new() }
+impl ReadAhead {
+    pub fn new(name: String, file_length: u64, read_ahead: u64) -> ReadAhead {
+        ReadAhead { name, file_length, read_ahead, offset: 0, bytes: Bytes::new() }
     }
 
     /// Fewer than `length` bytes only where the file ends.
@@ -214,11 +214,11 @@ impl Window {
         length: u64,
         decode: impl Fn(&[u8], u64) -> Option<T>,
     ) -> io::Result<Option<(u64, T)>> {
-        // Nearly always it is right here, and then no more is read.
+        // The match is nearly always at `from` itself, so read no more than that at first.
         let mut reach = length;
         loop {
             let bytes = self.get(files, from, reach)?;
-            // A journal ends in zeros, and nothing that is searched for consists of those.
+            // Skip the zeros at the end of a journal, since no header is all zeros.
             let zeros = bytes.as_chunks::<64>().0.iter().take_while(|chunk| **chunk == [0; 64]).count() * 64;
             let mut candidates = bytes.windows(length as usize).zip(from..).skip(zeros.saturating_sub(length as usize));
             let found = candidates.find_map(|(bytes, offset)| Some((offset, decode(bytes, offset)?)));
@@ -239,7 +239,7 @@ pub(super) struct Appender {
 }
 
 impl Appender {
-    /// At offset zero, it begins with the file's header.
+    /// If `offset` is zero, the file's header is written first.
     pub fn new(name: String, offset: u64, magic: &[u8; 8]) -> Appender {
         Appender { name, offset, buffer: if offset == 0 { format::file_header(magic) } else { Vec::new() } }
     }

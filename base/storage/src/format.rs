@@ -59,7 +59,7 @@ pub(super) fn origin_number(name: &str) -> Option<u64> {
 }
 
 fn number_in(name: &str, name_of: fn(u64) -> String) -> Option<u64> {
-    // Half of the range is left for counting on from any name that is found.
+    // Parse as `i64`, so that half of the range is left for counting on from any name that is found.
     let number = name.split_once('-')?.1.parse::<i64>().ok()?.unsigned_abs();
     (name_of(number) == name).then_some(number)
 }
@@ -71,12 +71,13 @@ pub(super) fn file_header(magic: &[u8; 8]) -> Vec<u8> {
     header
 }
 
-/// Whether the header is intact. Only an intact one is believed about its version.
+/// Returns whether the header is intact. Only an intact header's version is trusted.
 pub(super) fn check_file_header(file: &str, magic: &[u8; 8], bytes: &[u8]) -> Result<bool, OpenError> {
     let Some(mut fields) = bytes.get(..FILE_HEADER as usize).and_then(|header| header.strip_prefix(magic)) else {
         return Ok(false);
     };
-    let (found, intact) = (fields.get_u32_le(), fields.get_u32_le() == crc32fast::hash(&bytes[..12]));
+    let found = fields.get_u32_le();
+    let intact = fields.get_u32_le() == crc32fast::hash(&bytes[..12]);
     if intact && found != VERSION {
         return Err(OpenError::OtherFormat { file: file.to_owned(), found, supported: VERSION });
     }
@@ -87,7 +88,7 @@ pub(super) fn check_file_header(file: &str, magic: &[u8; 8], bytes: &[u8]) -> Re
 pub(super) enum RecordKind {
     /// A group's metadata, before its bodies.
     Opening,
-    /// The same again, after them.
+    /// A second copy of the metadata, after the bodies.
     Closing,
     /// Says that the group was synced, and has no metadata.
     Synced,
@@ -139,7 +140,7 @@ impl RecordHeader {
         })
     }
 
-    /// Of the header and its metadata.
+    /// The length of the header and its metadata.
     pub fn length(&self) -> u64 {
         RECORD_HEADER + u64::from(self.metadata_length)
     }
@@ -161,12 +162,15 @@ impl FrameHeader {
         fields.put_u64_le(self.first);
         fields.put_u32_le(self.span);
         fields.put_u32_le(self.body_length);
-        <[i64; 3]>::from(self.stamp).into_iter().for_each(|time| fields.put_i64_le(time));
+        for time in <[i64; 3]>::from(self.stamp) {
+            fields.put_i64_le(time);
+        }
         fields.put_u32_le(self.body_crc);
         seal(header, salt, offset)
     }
 
-    /// A test far cheaper than decoding, for a search that tries every offset.
+    /// The first position that an unchecked header claims. It is far cheaper than decoding, for a search that tries
+    /// every offset.
     pub fn claimed_first(bytes: &[u8]) -> Option<u64> {
         bytes.first_chunk().copied().map(u64::from_le_bytes)
     }

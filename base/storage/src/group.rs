@@ -36,9 +36,9 @@ pub(super) struct SealedGroup {
     pub bodies: Vec<Bytes>,
     pub dropped_segments: Vec<u64>,
     pub frame_bytes: u64,
-    /// It holds no change, and only tests the disk.
+    /// The group holds no change, and only tests the disk.
     pub empty: bool,
-    /// It failed before, so changes may have piled up behind it.
+    /// Writing the group has failed before, so changes may have piled up behind it.
     pub retried: bool,
 }
 
@@ -52,7 +52,8 @@ impl OpenGroup {
     }
 
     pub fn delete(&mut self, key: Bytes) {
-        // A key that came and went is forgotten, unless that would leave a promised commit with no group to reach it.
+        // Forget a key that was created and deleted in this group, unless the group would become empty: a caller may be
+        // waiting for its commit.
         if self.keys.get(&key) == Some(&false) && self.keys.len() > 1 {
             self.keys.remove(&key);
         } else {
@@ -112,7 +113,8 @@ impl OpenGroup {
             logs: changes.collect(),
             removed_logs: self.removed_logs,
         };
-        let (dropped_segments, frame_bytes) = (self.dropped_segments, self.frame_bytes);
+        let dropped_segments = self.dropped_segments;
+        let frame_bytes = self.frame_bytes;
         SealedGroup { record, bodies: bodies.distinct, dropped_segments, frame_bytes, empty, retried: false }
     }
 }
@@ -121,7 +123,7 @@ impl OpenGroup {
 #[derive(Default)]
 struct Bodies {
     distinct: Vec<Bytes>,
-    /// `distinct` keeps each address from being reused.
+    /// Keyed by address and length. `distinct` keeps each body alive, so no address is reused.
     by_address: BTreeMap<(*const u8, usize), BodyRecord>,
     length: u64,
 }

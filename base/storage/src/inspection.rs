@@ -38,8 +38,10 @@ pub(super) fn inspect(files: &mut Files, synced: Option<u64>) -> Result<Inspecti
     if listing.contains_key(SALVAGED_SNAPSHOT) {
         return Err(OpenError::Damaged("a salvage was interrupted".into()));
     }
-    let (found, (origin, source)) = (MarkerRecord::read(files, MARKER)?, Origin::read(files, &listing)?);
-    let (marker, mut notes) = (found.unwrap_or_default(), Vec::new());
+    let found = MarkerRecord::read(files, MARKER)?;
+    let (origin, source) = Origin::read(files, &listing)?;
+    let marker = found.unwrap_or_default();
+    let mut notes = Vec::new();
     let is_superseded =
         |file: &JournalFile| source == Source::CopiedOver && found.is_some_and(|it| file.first_group > it.group);
     let (superseded, all) = list_journals(files, &listing)?.into_iter().partition(is_superseded);
@@ -107,7 +109,9 @@ fn load_snapshot(
     let copy = files.read(SNAPSHOT_COPY, 0, length / 2)?;
     let (snapshot, intact) = match Snapshot::decode(&bytes) {
         Ok((snapshot, intact)) => {
-            notes.extend((!intact).then(|| format!("One copy in `{SNAPSHOT}` is damaged; the other was used.")));
+            if !intact {
+                notes.push(format!("One copy in `{SNAPSHOT}` is damaged; the other was used."));
+            }
             (snapshot, intact)
         }
         Err(OpenError::Damaged(why)) => {
@@ -118,12 +122,13 @@ fn load_snapshot(
     };
     let has_copy = copy == bytes[..bytes.len() / 2];
     let checkpoints = Checkpoints::after(snapshot.group, length + length / 2, intact && has_copy);
-    (files.salt, files.next_segment) = (snapshot.salt, snapshot.next_segment);
+    files.salt = snapshot.salt;
+    files.next_segment = snapshot.next_segment;
     contents.load(snapshot);
     Ok(checkpoints)
 }
 
-/// Says what shows that synced groups are missing from the end of the journal, if anything does.
+/// Describes the evidence that synced groups are missing from the end of the journal, if there is any.
 fn find_loss(Bounds { after, marker, .. }: Bounds, journals: &[JournalFile], end: &End) -> Option<String> {
     if let Some(marked) = marker.journal.filter(|marked| marked.first_group > after) {
         let Some(file) = journals.iter().find(|file| file.is(&marked)) else {
@@ -151,7 +156,7 @@ pub(super) fn list_journals(files: &mut Files, listing: &Listing) -> Result<Vec<
     Ok(found)
 }
 
-/// The journals that count, and apart from them those that hold only groups which failed.
+/// Splits the journals into those that count, and those that hold only failed groups.
 pub(super) fn split_off_void(found: Vec<JournalFile>, synced: Option<u64>) -> (Vec<JournalFile>, Vec<JournalFile>) {
     let mut end = synced.map_or(u64::MAX, |last| last + 1);
     let (mut journals, void): (Vec<_>, Vec<_>) = found.into_iter().rev().partition(|file| {

@@ -4,15 +4,16 @@
 //! | file header | opening record | bodies, padding | closing record | synced record, if idle | opening record | ...
 //! ```
 //!
-//! A sync that changes neither a file's length nor its blocks leaves the file system nothing of its own to commit, and
-//! takes a third of the time. So zeros are written ahead of small groups, and a file that filled quickly is used again
-//! under a new salt. In such a file, a record's length of zeros marks the end.
+//! A sync that changes neither a file's length nor its blocks needs no file system commit, and takes a third of the
+//! time. So zeros are written ahead of small groups, and a file that filled quickly is reused under a new salt. In a
+//! reused file, a record header of zeros marks the end.
 //!
 //! The file is also extended ahead of its groups, so that the marker can record a length that many groups fit in. The
-//! file is never cut below that length, so a shorter one has been damaged.
+//! file is never truncated below that length, so a shorter file has been damaged.
 //!
-//! A file is added to only by the run that made it, and never after it failed. Its name gives its first group, which
-//! says two things: every earlier group was synced, and whatever older files hold from that group on is void.
+//! A file is appended to only by the run that created it, and never after a write to it has failed. Its name gives its
+//! first group, which says two things: every earlier group was synced, and whatever older files hold from that group on
+//! is void.
 
 use std::io;
 
@@ -22,9 +23,10 @@ use super::format::{self, JOURNAL_MAGIC, JOURNAL_PREFIX, RECORD_HEADER, RecordHe
 use super::group::SealedGroup;
 use crate::disk::{SyncJob, SyncLane};
 
-/// For a larger group, writing its place twice would cost more than it saves.
+/// Zeros are written ahead only of groups up to this size. For a larger group, writing its blocks twice costs more than
+/// it saves.
 const SMALL_GROUP_BLOCKS: u64 = 4;
-/// A journal that has had less is as good as idle.
+/// A journal that is shorter than this counts as idle, and gets no zeros written ahead.
 const BUSY_BLOCKS: u64 = 16;
 /// The least that a file is extended by: a quarter of the ballast.
 const EXTENSION_BLOCKS: u64 = 8;
@@ -37,15 +39,15 @@ pub(super) struct Journal {
     growing: bool,
     /// The last file's length before the latest group.
     synced_length: u64,
-    /// How far the last file goes on, if that is past its length.
+    /// The offset up to which the last file's blocks are already written, if that is past its groups.
     prepared: u64,
-    /// A length that the last file has on disk, at least.
+    /// A lower bound on the last file's length on disk.
     extended: u64,
     /// The length that the marker was given for the last file, or zero.
     recorded: u64,
-    /// The length of a file that waits to be used again.
+    /// The length of a file that is kept for reuse.
     spare: Option<u64>,
-    /// Whether the last file was one.
+    /// Whether the last file is a reused one.
     is_reused: bool,
     pub next_number: u64,
     secret: u64,
@@ -55,7 +57,7 @@ pub(super) struct Journal {
 pub(super) struct JournalFile {
     pub number: u64,
     pub first_group: u64,
-    /// In the name, where damage to the contents cannot reach it.
+    /// The salt is stored in the name, where damage to the contents cannot reach it.
     pub salt: u32,
     pub length: u64,
 }
@@ -73,7 +75,8 @@ impl JournalFile {
     pub fn parse(name: &str, length: u64) -> Option<JournalFile> {
         let mut parts = name.strip_prefix(JOURNAL_PREFIX)?.split('-');
         let mut counter = || parts.next()?.parse::<i64>().ok().map(i64::unsigned_abs);
-        let (number, first_group) = (counter()?, counter()?);
+        let number = counter()?;
+        let first_group = counter()?;
         let file = JournalFile { number, first_group, salt: u32::from_str_radix(parts.next()?, 16).ok()?, length };
         (file.name() == name).then_some(file)
     }
@@ -113,11 +116,13 @@ impl Journal {
             let salt = format::mix(self.secret, !self.next_number);
             JournalFile { number: self.next_number - 1, first_group: number, salt, length: 0 }
         });
-        (self.growing, self.synced_length) = (true, file.length);
+        self.growing = true;
+        self.synced_length = file.length;
         if fresh {
             self.prepared = self.spare.take_if(|_| files.disk.rename(SPARE, &file.name()).is_ok()).unwrap_or(0);
             self.is_reused = self.prepared > 0;
-            (self.extended, self.recorded) = (self.prepared, 0);
+            self.extended = self.prepared;
+            self.recorded = 0;
         }
         let outcome = write_group(files, &mut file, number, group, options.block_bytes, self.is_reused);
         if outcome.is_ok() {
@@ -128,9 +133,10 @@ impl Journal {
         outcome.map(|()| SyncJob { lane: SyncLane::Journal, files: vec![file.name()], directory: fresh })
     }
 
-    /// It only saves time, so it may fail, and it takes no space that is scarce.
+    /// Writes zeros ahead of the groups. This only saves time, so it may fail, and it is skipped when space is short.
     fn prepare(&mut self, files: &mut Files, file: &JournalFile, options: &StorageOptions) {
-        let (block, written) = (options.block_bytes, file.length - self.synced_length);
+        let block = options.block_bytes;
+        let written = file.length - self.synced_length;
         let is_small = written <= SMALL_GROUP_BLOCKS * block;
         if !is_small || file.length + written <= self.prepared || file.length < BUSY_BLOCKS * block {
             return;
@@ -143,12 +149,13 @@ impl Journal {
             if (start..self.prepared).step_by(CHUNK as usize).try_for_each(fill).is_ok() {
                 self.extended = self.extended.max(self.prepared);
             } else {
-                self.cut_back(files, file);
+                self.truncate_tail(files, file);
             }
         }
     }
 
-    /// Most file systems take no space for this. If it fails, the next group waits for the marker's sync again.
+    /// Extends the file ahead of its groups, which takes no space on most file systems. If it fails, the next group
+    /// waits for the marker's sync again.
     fn extend(&mut self, files: &mut Files, file: &JournalFile, options: &StorageOptions) {
         if file.length <= self.recorded {
             return;
@@ -161,9 +168,9 @@ impl Journal {
     }
 
     /// Cuts off what follows the file's groups, as far as the recorded length allows.
-    fn cut_back(&mut self, files: &mut Files, file: &JournalFile) {
+    fn truncate_tail(&mut self, files: &mut Files, file: &JournalFile) {
         self.extended = file.length.max(self.recorded);
-        files.cut_back(&file.name(), self.extended);
+        files.truncate_tail(&file.name(), self.extended);
     }
 
     /// The last file, with the length for the marker to record. Call it when the latest group has been synced.
@@ -175,22 +182,25 @@ impl Journal {
         JournalFile { length: self.recorded, ..*file }
     }
 
-    /// Takes back the latest group, and leaves its file for good.
+    /// Erases the latest group, and stops appending to its file for good.
     pub fn abandon(&mut self, files: &mut Files) {
         self.growing = false;
         let Some(failed) = self.files.pop() else { return };
         let file = JournalFile { length: self.synced_length, ..failed };
-        self.cut_back(files, &file);
+        self.truncate_tail(files, &file);
         let end = failed.length.min(self.recorded);
         let erase = |at: u64| files.disk.write_at(&file.name(), at, &vec![0; CHUNK.min(end - at) as usize]);
         if let Err(error) = (file.length..end).step_by(CHUNK as usize).try_for_each(erase) {
             // On a full disk this stops where the group's own write did.
             tracing::debug!(%error, "cannot erase all of a failed write");
         }
-        self.files.extend((file.length > 0).then_some(file));
+        if file.length > 0 {
+            self.files.push(file);
+        }
     }
 
-    /// Lets recovery tell damage in the latest group from a torn write. Nothing else depends on it, so it may fail.
+    /// Appends a `Synced` record, so that recovery can tell damage in the latest group from a torn write. Nothing else
+    /// depends on the record, so the write may fail.
     pub fn mark_synced(&mut self, files: &mut Files, group: u64) {
         let Some(file) = self.files.last_mut() else { return };
         let kind = RecordKind::Synced;
@@ -200,7 +210,7 @@ impl Journal {
             Ok(()) => file.length += RECORD_HEADER,
             Err(_) => {
                 let file = *file;
-                self.cut_back(files, &file);
+                self.truncate_tail(files, &file);
             }
         }
     }
@@ -216,7 +226,7 @@ impl Journal {
         }
     }
 
-    /// Removes the files before this one, but for one that is at least `worth_keeping` long.
+    /// Removes the files numbered below `next_number`, but keeps one for reuse if it is at least `worth_keeping` long.
     pub fn retire(&mut self, files: &mut Files, next_number: u64, worth_keeping: u64) {
         if self.spare.take().is_some() {
             files.remove(SPARE);
@@ -231,7 +241,7 @@ impl Journal {
         self.remove(files, |file| file.number < next_number);
     }
 
-    /// Whether a checkpoint would give back space that only a busy journal has a use for.
+    /// Whether a checkpoint would free a spare or reused file, which only a busy journal needs.
     pub fn holds_used_file(&self) -> bool {
         self.spare.is_some() || (self.is_reused && self.growing)
     }

@@ -1,4 +1,5 @@
-//! Internal to Hourglass: many append-only logs and a small key-value map, changed atomically together. `docs/storage.md` has the format.
+//! Internal to Hourglass: many append-only logs and a small key-value map, changed atomically together.
+//! `docs/storage.md` has the format.
 //!
 //! Every change joins the open *group*. A group goes to the journal with one sync, and is all or nothing after a power
 //! cut. Frames then wait in memory and move to their log's segment files lazily; a checkpoint syncs those, writes a
@@ -46,7 +47,7 @@ use hourglass_model::Epoch;
 use hourglass_model::time::Time;
 
 use self::checkpoint::Checkpoints;
-use self::commit::{Health, Lanes};
+use self::commit::{Health, SyncLanes};
 use self::contents::Unconfirmed;
 use self::files::Files;
 use self::group::{OpenGroup, SealedGroup};
@@ -76,14 +77,14 @@ pub struct Storage {
     values: BTreeMap<Bytes, Bytes>,
     logs: Logs,
     open: OpenGroup,
-    /// The group after `synced`: in flight, or waiting for the next probe.
+    /// The group after `synced`. It is being synced, or is waiting to be retried.
     sealed: Option<SealedGroup>,
     synced: Commit,
-    /// What recovery found, until a sync has made it certain.
+    /// What recovery found, until a sync has made it durable.
     unconfirmed: Option<Unconfirmed>,
     recovering: bool,
     health: Health,
-    lanes: Lanes,
+    lanes: SyncLanes,
     checkpoints: Checkpoints,
     room: Room,
     /// The time of the last group.
@@ -138,7 +139,9 @@ impl Storage {
     pub fn remove_log(&mut self, log: LogId) {
         let held = self.bytes(log);
         if let Some(state) = self.logs.get(log).filter(|_| self.is_failing()) {
-            state.segments.iter().for_each(|segment| self.files.tombstones.deny(segment.id));
+            for segment in &state.segments {
+                self.files.tombstones.deny(segment.id);
+            }
         }
         if self.logs.remove(log, &mut self.open.dropped_segments) {
             self.open.remove(log);
@@ -148,7 +151,8 @@ impl Storage {
 
     /// Adds a frame that covers the next `span` positions, or one if `span` is zero.
     pub fn append(&mut self, log: LogId, span: u32, stamp: Stamp, body: Bytes) {
-        let (epoch, span) = (self.next_epoch(log), span.max(1));
+        let epoch = self.next_epoch(log);
+        let span = span.max(1);
         self.logs.change(log, |state| {
             let start = EpochStart { epoch, first: state.head.position };
             if state.enter_epoch(start) {
@@ -178,12 +182,13 @@ impl Storage {
         self.logs.get(log).map_or(0, |log| log.front.base)
     }
 
-    /// Oldest first; each ends where the next begins.
+    /// The log's epochs, oldest first. Each ends where the next begins.
     pub fn lineage(&self, log: LogId) -> &[EpochStart] {
         self.logs.get(log).map_or(&[], |log| &log.lineage)
     }
 
-    /// Random, and new at each start. It may be shown to peers, since it tells no more of the salts than an epoch does.
+    /// A random id that is new at each start. It may be shown to peers, since it reveals no more about the salts than
+    /// an epoch does.
     pub fn run_id(&self) -> u32 {
         format::mix(self.run, u64::MAX - 1)
     }
@@ -193,15 +198,16 @@ impl Storage {
         Epoch(format::mix(self.run, log.0))
     }
 
-    /// Synced frames only, contiguous, beginning with the frame that holds `from`: at least one, then up to
+    /// Reads contiguous synced frames, beginning with the frame that holds `from`: at least one, then up to
     /// `max_bytes`, counted as [`bytes`](Storage::bytes) counts.
     ///
-    /// An error may pass. A frame that the disk keeps failing to read becomes [`Read::Damaged`] at the third try.
+    /// An error may be transient. A frame that the disk keeps failing to read becomes [`Read::Damaged`] at the third
+    /// try.
     pub fn read(&mut self, log: LogId, from: u64, max_bytes: usize) -> io::Result<Read> {
         self.logs.get_mut(log).map_or(Ok(Read::End), |log| log.read(&mut self.files, from, max_bytes as u64))
     }
 
-    /// Makes all the tries of a [`read`](Storage::read) at once, for a reader that will not come back.
+    /// Like [`read`](Storage::read), but retries at once, for a caller that will not try again later.
     pub fn read_insisting(&mut self, log: LogId, from: u64, max_bytes: usize) -> io::Result<Read> {
         let first = self.read(log, from, max_bytes);
         (1..search::READ_TRIES).fold(first, |outcome, _| outcome.or_else(|_| self.read(log, from, max_bytes)))
@@ -277,13 +283,13 @@ impl Storage {
         self.logs.get_mut(log)?.stamp_at(&mut self.files, position)
     }
 
-    /// The first held position in a frame whose stamp passes, synced or not, or else the head. `passes` must be
-    /// monotone in each field. A damaged frame passes if what follows it does.
+    /// The first held position in a frame, synced or not, whose stamp satisfies `passes`, or else the head. `passes`
+    /// must be monotone in each field. A damaged frame is judged by the stamp of what follows it.
     pub fn seek(&mut self, log: LogId, passes: &dyn Fn(&Stamp) -> bool) -> u64 {
         self.logs.get_mut(log).map_or(0, |log| log.seek(&mut self.files, passes))
     }
 
-    /// The field-wise maximum over the frames trimmed or freed so far, even in part.
+    /// The field-wise maximum stamp of the frames that were trimmed or freed so far, even in part.
     pub fn discarded(&self, log: LogId) -> Option<Stamp> {
         self.logs.get(log)?.front.discarded
     }

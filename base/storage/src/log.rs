@@ -1,7 +1,7 @@
-//! One log's table, and the changes to it.
+//! The in-memory index of one log, and the changes to it.
 //!
-//! Its frames lie in `segments` and then in `waiting`, in order. Positions between the base and the head that neither
-//! covers were freed.
+//! The log's frames lie in `segments` and then in `waiting`, in order. Positions between the base and the head that
+//! neither covers were freed.
 
 use std::collections::VecDeque;
 use std::io;
@@ -12,7 +12,7 @@ use bytes::Bytes;
 
 use super::files::{Files, SegmentFile, Unsynced};
 use super::format::FRAME_HEADER;
-use super::records::{Extent, Front, LogRecord, Place};
+use super::records::{Boundary, Extent, Front, LogRecord};
 use super::search::{HEADER_READ_AHEAD, Hints};
 use super::segment::{self, Segment};
 use super::{EpochStart, LogId, Stamp};
@@ -22,12 +22,12 @@ const OLD_EPOCHS: usize = 256;
 
 pub(super) struct Log {
     pub front: Front,
-    pub head: Place,
+    pub head: Boundary,
     pub synced_head: u64,
     pub lineage: Vec<EpochStart>,
     pub segments: VecDeque<Segment>,
     pub waiting: VecDeque<Waiting>,
-    /// The freed byte ranges after the front, in order and apart.
+    /// The freed byte ranges after the front, sorted and disjoint.
     pub holes: Vec<Range<u64>>,
     pub bytes: u64,
     pub waiting_bytes: u64,
@@ -59,7 +59,7 @@ impl Body {
         }
     }
 
-    /// Always of the full length, but unchecked.
+    /// Returns the body at its full length, without verifying its checksum.
     pub fn load(&self, files: &mut Files) -> io::Result<Bytes> {
         match self {
             Body::Memory(bytes) => Ok(bytes.clone()),
@@ -71,7 +71,7 @@ impl Body {
         }
     }
 
-    /// `None` if it is damaged.
+    /// Returns `None` if the body is damaged.
     pub fn load_checked(&self, files: &mut Files) -> io::Result<Option<Bytes>> {
         let bytes = self.load(files)?;
         let damaged = matches!(self, Body::Journal { crc, .. } if *crc != crc32fast::hash(&bytes));
@@ -80,16 +80,16 @@ impl Body {
 }
 
 impl Waiting {
-    pub fn new(start: Place, span: u32, stamp: Stamp, body: Body) -> Waiting {
+    pub fn new(start: Boundary, span: u32, stamp: Stamp, body: Body) -> Waiting {
         let position = start.position.saturating_add(span.into());
-        let end = Place { position, byte: start.byte + FRAME_HEADER + body.length() };
+        let end = Boundary { position, byte: start.byte + FRAME_HEADER + body.length() };
         Waiting { extent: Extent { start, end, latest: stamp }, body }
     }
 }
 
 impl Log {
     pub fn new(start: EpochStart) -> Log {
-        let head = Place { position: start.first, byte: 0 };
+        let head = Boundary { position: start.first, byte: 0 };
         let front = Front { base: start.first, held: head, discarded: None };
         Log::from_record(LogRecord { front, head, lineage: vec![start], segments: Vec::new(), holes: Vec::new() })
     }
@@ -112,7 +112,7 @@ impl Log {
         log
     }
 
-    /// Complete only when nothing is waiting.
+    /// The record is complete only if no frame is waiting.
     pub fn to_record(&self) -> LogRecord {
         LogRecord {
             front: self.front,
@@ -123,7 +123,7 @@ impl Log {
         }
     }
 
-    /// Whether the epoch is new.
+    /// Returns whether the epoch is new.
     pub fn enter_epoch(&mut self, start: EpochStart) -> bool {
         let new = self.lineage.last().is_none_or(|last| last.epoch != start.epoch);
         if new {
@@ -171,7 +171,7 @@ impl Log {
         self.forget_old_epochs();
     }
 
-    /// From the first to the last of the segments and synced waiting frames that lie wholly in `range`.
+    /// The extent from the first to the last of the segments and synced waiting frames that lie wholly in `range`.
     pub fn freeable(&self, range: Range<u64>) -> Option<Extent> {
         let (segments, waiting) = self.within(range.start..range.end.min(self.synced_head));
         let segments = self.segments.range(segments).map(|segment| segment.extent);
@@ -179,7 +179,8 @@ impl Log {
     }
 
     pub fn punch(&mut self, hole: Extent, dropped: &mut Vec<u64>) {
-        let (start, end) = (hole.start.byte, hole.end.byte);
+        let start = hole.start.byte;
+        let end = hole.end.byte;
         let touching =
             self.holes.partition_point(|old| old.end < start)..self.holes.partition_point(|old| old.start <= end);
         let merge = |merged: Range<u64>, old: &Range<u64>| merged.start.min(old.start)..merged.end.max(old.end);
@@ -192,7 +193,7 @@ impl Log {
     /// Moves the waiting frames before position `until` into segments. After an error the rest still wait.
     pub fn write_out(&mut self, files: &mut Files, log: LogId, until: u64, segment_bytes: u64) -> io::Result<()> {
         while let Some(first) = self.waiting.front().map(|frame| frame.extent).filter(|it| it.end.position <= until) {
-            let fits = |start: Place, frame: &Extent| frame.end.byte - start.byte <= segment_bytes;
+            let fits = |start: Boundary, frame: &Extent| frame.end.byte - start.byte <= segment_bytes;
             let last = self.segments.back_mut();
             let last = last.filter(|it| it.growing && it.extent.end == first.start && fits(it.extent.start, &first));
             let start = last.as_ref().map_or(first.start, |segment| segment.extent.start);
@@ -201,17 +202,21 @@ impl Log {
                 SegmentFile { id: files.next_segment - 1, first_byte: start.byte }
             });
 
-            let (mut run, mut count) = (first, 1);
+            let mut run = first;
+            let mut count = 1;
             for Waiting { extent, .. } in self.waiting.range(1..) {
                 if extent.start != run.end || extent.end.position > until || !fits(start, extent) {
                     break;
                 }
-                (run, count) = (run.through(*extent), count + 1);
+                run = run.through(*extent);
+                count += 1;
             }
 
             if let Err(error) = segment::write(files, file, run.start, self.waiting.range(..count)) {
-                files.cut_back(&file.name(), segment::length_before(file, run.start));
-                last.into_iter().for_each(|segment| segment.growing = false);
+                files.truncate_tail(&file.name(), segment::length_before(file, run.start));
+                if let Some(segment) = last {
+                    segment.growing = false;
+                }
                 return Err(error);
             }
             match last {
@@ -250,7 +255,7 @@ impl Log {
     }
 
     /// The start of the first segment or waiting frame that ends after `position`, or else the head.
-    pub fn next_piece(&self, position: u64) -> Place {
+    pub fn next_piece(&self, position: u64) -> Boundary {
         let segment = self.segments.get(self.segments.partition_point(|it| it.extent.end.position <= position));
         let frame = || self.waiting.get(self.waiting.partition_point(|it| it.extent.end.position <= position));
         segment.map(|it| it.extent.start).or_else(|| frame().map(|it| it.extent.start)).unwrap_or(self.head)
@@ -262,7 +267,7 @@ impl Log {
     }
 }
 
-/// Walks `front` up to its base, which lies inside `segment`.
+/// Advances `front.held` to `front.base`, which lies inside `segment`.
 fn trim_within(segment: &mut Segment, files: &mut Files, front: &mut Front) -> io::Result<()> {
     front.held = front.held.max(segment.extent.start);
     let mut walk = segment.walk(files, front.held, HEADER_READ_AHEAD);

@@ -26,7 +26,7 @@ impl Logs {
         self.table.insert(id, log);
     }
 
-    /// Whether there was such a log. Its segments' ids join `dropped`.
+    /// Returns whether there was such a log, and adds the ids of its segments to `dropped`.
     pub fn remove(&mut self, id: LogId, dropped: &mut Vec<u64>) -> bool {
         let Some(log) = self.table.remove(&id) else { return false };
         self.bytes -= log.bytes;
@@ -40,14 +40,15 @@ impl Logs {
         self.table.get(&id)
     }
 
-    /// For whatever leaves the log's frames as they are; the rest goes through [`Logs::change`].
+    /// Only for changes that leave the log's frames as they are. Use [`Logs::change`] for the rest.
     pub fn get_mut(&mut self, id: LogId) -> Option<&mut Log> {
         self.table.get_mut(&id)
     }
 
     pub fn change<T>(&mut self, id: LogId, change: impl FnOnce(&mut Log) -> T) -> Option<T> {
         let log = self.table.get_mut(&id)?;
-        let (bytes, waiting_bytes) = (log.bytes, log.waiting_bytes);
+        let bytes = log.bytes;
+        let waiting_bytes = log.waiting_bytes;
         let outcome = change(log);
         self.bytes = self.bytes - bytes + log.bytes;
         self.waiting_bytes = self.waiting_bytes - waiting_bytes + log.waiting_bytes;

@@ -21,7 +21,7 @@ use super::journal::JournalFile;
 use crate::disk::{FileIdentity, SyncJob, SyncLane};
 
 const RECORD_BYTES: usize = 81;
-/// All lie in one sector. A torn write spoils only the copy in which it stops.
+/// All copies lie in one sector. A torn write spoils only the copy in which it stops.
 const COPIES: usize = 4;
 /// How long the recorded group may stay unsynced. A shorter time would double the writes of a once-a-second sensor.
 const SYNC_DELAY: Duration = Duration::from_secs(2);
@@ -32,7 +32,7 @@ pub(super) struct MarkerRecord {
     pub group: u64,
     /// The journal that holds the group, with a length that the file never falls below.
     pub journal: Option<JournalFile>,
-    /// A rollback that was found, until a group has been synced after it.
+    /// A rollback that was detected. It is kept until a group has been synced after it.
     pub rollback: Option<Rollback>,
     /// The identity of the file that this record was written to.
     pub identity: FileIdentity,
@@ -63,7 +63,9 @@ impl MarkerRecord {
             Some(Rollback::Damaged) => 2,
         });
         let FileIdentity { inode, birth_time, installed_time } = self.identity;
-        [inode, birth_time, installed_time].into_iter().for_each(|field| bytes.put_u64_le(field));
+        for field in [inode, birth_time, installed_time] {
+            bytes.put_u64_le(field);
+        }
         bytes.put_u32_le(crc32fast::hash(&bytes));
         assert_eq!(bytes.len(), RECORD_BYTES);
         bytes
@@ -134,9 +136,11 @@ impl Marker {
         self.record.write(files, MARKER)
     }
 
-    /// Records a group that has just been synced. If it returns a job, the group must not be reported before that job.
+    /// Records a group that has just been synced. If a job is returned, the group must not be reported as synced before
+    /// that job ends.
     ///
-    /// The group is durable whatever becomes of the marker, so an error here only leaves the work to the next group.
+    /// The group is durable whatever happens to the marker, so after an error the next group simply writes the marker
+    /// again.
     pub fn record_group(&mut self, files: &mut Files, now: Time, group: u64, journal: JournalFile) -> Option<SyncJob> {
         self.record = MarkerRecord { group, journal: Some(journal), rollback: None, ..self.record };
         if let Err(error) = self.record.write(files, MARKER) {
@@ -162,7 +166,8 @@ impl Marker {
     }
 
     pub fn start_background_sync(&mut self) -> SyncJob {
-        (self.background_sync_at, self.is_syncing_in_background) = (None, true);
+        self.background_sync_at = None;
+        self.is_syncing_in_background = true;
         sync_job(SyncLane::Checkpoint)
     }
 

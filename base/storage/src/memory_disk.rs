@@ -1,7 +1,7 @@
-//! A [`Disk`] in memory, for tests and the emulator, that keeps no more promises than a real one.
+//! A [`Disk`] in memory, for tests and the emulator, that guarantees no more than a real disk.
 //!
-//! A power cut may undo whatever was not synced. A failed sync gives up on the sectors that it covered, as Linux
-//! does: they still read back, but no later sync saves them unless they are written again.
+//! A power cut may undo whatever was not synced. A failed sync abandons the sectors that it covered, as Linux does:
+//! they still read back, but no later sync saves them unless they are written again.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -49,7 +49,7 @@ struct File {
 }
 
 struct Sector {
-    /// What the medium holds; zeros follow.
+    /// The sector's contents on the medium, without trailing zeros.
     synced: Vec<u8>,
     abandoned: bool,
 }
@@ -63,7 +63,11 @@ impl MemoryDisk {
         let directory = &mut *self.0.borrow_mut();
         let files = job.files.iter().filter_map(|name| directory.names.get(name));
         if directory.fail_syncs {
-            files.for_each(|file| file.borrow_mut().unsynced.values_mut().for_each(|sector| sector.abandoned = true));
+            for file in files {
+                for sector in file.borrow_mut().unsynced.values_mut() {
+                    sector.abandoned = true;
+                }
+            }
             return Err(io::Error::other("the disk failed to sync"));
         }
         for file in files {
@@ -166,14 +170,16 @@ impl Disk for MemoryDisk {
         let directory = &mut *self.0.borrow_mut();
         let file = directory.file(name).unwrap_or_else(|_| {
             directory.last_inode += 1;
-            let (inode, birth_time) = (directory.last_inode, directory.generation + 1);
+            let inode = directory.last_inode;
+            let birth_time = directory.generation + 1;
             let identity = FileIdentity { inode, birth_time, installed_time: 0 };
             let file = Rc::new(RefCell::new(File { identity, ..File::default() }));
             directory.change(NameChange { removed: None, added: Some((name.to_owned(), file.clone())) });
             file
         });
         let file = &mut *file.borrow_mut();
-        let (start, length) = (offset as usize, file.data.len());
+        let start = offset as usize;
+        let length = file.data.len();
         let room = (length as u64).saturating_add(directory.free()).saturating_sub(offset);
         let fitting = part(bytes, 0, usize::try_from(room).unwrap_or(usize::MAX));
         if !fitting.is_empty() {
@@ -191,7 +197,8 @@ impl Disk for MemoryDisk {
         let directory = &mut *self.0.borrow_mut();
         let file = directory.file(name)?;
         let file = &mut *file.borrow_mut();
-        let (old, new) = (file.data.len(), length as usize);
+        let old = file.data.len();
+        let new = length as usize;
         if new.saturating_sub(old) as u64 > directory.free() {
             return Err(io::ErrorKind::StorageFull.into());
         }
@@ -301,7 +308,8 @@ impl File {
     }
 
     fn after_cut(&self, rng: &mut fastrand::Rng) -> Vec<u8> {
-        let (old, new) = (self.synced_length, self.data.len());
+        let old = self.synced_length;
+        let new = self.data.len();
         let length = [old, new, new, rng.usize(old.min(new)..=old.max(new))][rng.usize(..4)];
         let percent_kept = [0, 50, 90, 100][rng.usize(..4)];
         let mut data = self.data.clone();

@@ -26,10 +26,10 @@ pub(super) enum Source {
 }
 
 pub(super) struct Origin {
-    /// The files of earlier runs, until this run's marker is durable.
+    /// The numbers of the origin files of earlier runs, which are kept until this run's marker is durable.
     earlier: Vec<u64>,
     number: u64,
-    /// Whether the file with that number is this run's.
+    /// Whether this run has created the file with `number`.
     exists: bool,
     renamed_at: Option<Time>,
 }
@@ -38,7 +38,8 @@ impl Origin {
     /// Changes no file.
     pub fn read(files: &mut Files, listing: &Listing) -> io::Result<(Origin, Source)> {
         let earlier = Vec::from_iter(listing.keys().filter_map(|name| format::origin_number(name)));
-        let (mut has_copy, mut has_original) = (is_copy(files, MARKER)? == Some(true), false);
+        let mut has_copy = is_copy(files, MARKER)? == Some(true);
+        let mut has_original = false;
         for number in &earlier {
             let is_copy = is_copy(files, &format::origin_name(*number))?;
             has_copy |= is_copy == Some(true);
@@ -61,7 +62,9 @@ impl Origin {
     /// Call this once the marker is durable, and with it any rollback that the earlier files showed.
     pub fn replace_earlier(&mut self, files: &mut Files) {
         self.take_next_name(files);
-        self.earlier.drain(..).for_each(|number| files.remove(&format::origin_name(number)));
+        for number in self.earlier.drain(..) {
+            files.remove(&format::origin_name(number));
+        }
     }
 
     pub fn on_group_synced(&mut self, files: &mut Files, now: Time) {
@@ -73,7 +76,8 @@ impl Origin {
 
     /// The file is never synced. Recovery ignores one that a power cut has lost or torn.
     fn take_next_name(&mut self, files: &mut Files) {
-        let (old, new) = (format::origin_name(self.number), format::origin_name(self.number + 1));
+        let old = format::origin_name(self.number);
+        let new = format::origin_name(self.number + 1);
         self.number += 1;
         if self.exists && files.disk.rename(&old, &new).is_ok() {
             return;
@@ -87,7 +91,7 @@ impl Origin {
     }
 }
 
-/// `None` if the file does not say.
+/// Whether the file is a copy, or `None` if it holds no readable record.
 fn is_copy(files: &mut Files, name: &str) -> io::Result<Option<bool>> {
     let Some(record) = MarkerRecord::read(files, name)? else { return Ok(None) };
     Ok(Some(record.identity.differs_from(files.disk.identity(name)?)))

@@ -12,9 +12,10 @@ use serde::{Deserialize, Serialize};
 use super::format::{self, FILE_HEADER, SNAPSHOT, SNAPSHOT_MAGIC};
 use super::{EpochStart, LogId, OpenError, Stamp};
 
-/// A frame boundary. `byte` counts every frame since the log began, so it is the same wherever the frames are kept.
+/// A frame boundary. `byte` counts the bytes of every frame since the log began, so it does not depend on which file
+/// holds the frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) struct Place {
+pub(super) struct Boundary {
     pub position: u64,
     pub byte: u64,
 }
@@ -22,9 +23,9 @@ pub(super) struct Place {
 /// One frame, or a run of them.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct Extent {
-    pub start: Place,
-    pub end: Place,
-    /// The field-wise maximum of their stamps.
+    pub start: Boundary,
+    pub end: Boundary,
+    /// The field-wise maximum of the frames' stamps.
     pub latest: Stamp,
 }
 
@@ -48,7 +49,7 @@ impl Extent {
 pub(super) struct Front {
     pub base: u64,
     /// Where the first held frame starts, or else the head.
-    pub held: Place,
+    pub held: Boundary,
     pub discarded: Option<Stamp>,
 }
 
@@ -62,17 +63,17 @@ impl Front {
 pub(super) struct GroupRecord {
     pub clock: Time,
     pub next_log: u64,
-    /// `None` deletes.
+    /// A value of `None` deletes the key.
     pub values: Vec<(Bytes, Option<Bytes>)>,
     pub logs: Vec<LogChange>,
     pub removed_logs: Vec<LogId>,
 }
 
-/// Applied in the order of its fields.
+/// The changes are applied in the order of these fields.
 #[derive(Serialize, Deserialize)]
 pub(super) struct LogChange {
     pub log: LogId,
-    /// If so, the log starts with `epoch`.
+    /// Whether the group created the log, which then starts with `epoch`.
     pub created: bool,
     pub epoch: Option<EpochStart>,
     pub appends: Vec<Append>,
@@ -90,7 +91,7 @@ pub(super) struct Append {
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct BodyRecord {
-    /// Among the group's bodies.
+    /// The offset among the group's bodies.
     pub offset: u64,
     pub length: u32,
     pub crc: u32,
@@ -98,7 +99,7 @@ pub(super) struct BodyRecord {
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Snapshot<'a> {
-    /// The last group that it includes.
+    /// The last group that the snapshot includes.
     pub group: u64,
     pub clock: Time,
     pub salt: u64,
@@ -111,7 +112,7 @@ pub(super) struct Snapshot<'a> {
 #[derive(Serialize, Deserialize)]
 pub(super) struct LogRecord {
     pub front: Front,
-    pub head: Place,
+    pub head: Boundary,
     pub lineage: Vec<EpochStart>,
     pub segments: Vec<(u64, Extent)>,
     pub holes: Vec<Range<u64>>,
@@ -134,7 +135,7 @@ impl Snapshot<'_> {
         let (first, second) = file.split_at(file.len() / 2);
         format::check_file_header(SNAPSHOT, SNAPSHOT_MAGIC, file)?;
         format::check_file_header(SNAPSHOT, SNAPSHOT_MAGIC, second)?;
-        // The first half is given the whole file, in case that was cut short.
+        // The first half is decoded from the whole file, because in a truncated file it reaches past the middle.
         let snapshot = Snapshot::decode_half(file).or_else(|| Snapshot::decode_half(second));
         let snapshot = snapshot.ok_or_else(|| OpenError::Damaged(format!("both copies in `{SNAPSHOT}` are bad")));
         Ok((snapshot?, first == second))
@@ -149,7 +150,8 @@ impl Snapshot<'_> {
 
     fn decode_half(half: &[u8]) -> Option<Snapshot<'static>> {
         let mut rest = half.get(FILE_HEADER as usize..)?;
-        let (length, crc) = (rest.try_get_u64_le().ok()?, rest.try_get_u32_le().ok()?);
+        let length = rest.try_get_u64_le().ok()?;
+        let crc = rest.try_get_u32_le().ok()?;
         let metadata = rest.get(..usize::try_from(length).ok()?).filter(|bytes| crc32fast::hash(bytes) == crc)?;
         rmp_serde::from_slice(metadata).ok()
     }

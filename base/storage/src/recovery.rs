@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use super::commit::{Health, Lanes};
+use super::commit::{Health, SyncLanes};
 use super::contents::Contents;
 use super::files::{CHUNK, Files, Listing};
 use super::format::{self, BALLAST, MARKER, NEXT_SNAPSHOT, NEXT_SNAPSHOT_COPY, SPARE};
@@ -30,8 +30,9 @@ impl Storage {
         drop((self.logs, self.values, self.open, self.sealed));
         let (mut storage, recovery) =
             Storage::recover(self.files.disk, self.options, run, synced, self.marker.rollback())?;
-        // Nobody saw the positions that were rolled back, so the epochs go on, and readers' marks in them stay good.
-        (storage.now, storage.run) = (self.now, self.run);
+        // No reader saw the positions that were rolled back, so the epochs continue and readers' cursors stay valid.
+        storage.now = self.now;
+        storage.run = self.run;
         storage.start_failing();
         Ok((storage, recovery))
     }
@@ -41,7 +42,7 @@ impl Storage {
         self.marker.rollback()
     }
 
-    /// Whether the last group that was recovered may be in the page cache alone, since no sync has worked yet.
+    /// Whether the last recovered group may exist only in the page cache, because no sync has succeeded yet.
     pub fn has_unconfirmed_group(&self) -> bool {
         self.unconfirmed.as_ref().is_some_and(|unconfirmed| unconfirmed.group.is_some())
     }
@@ -59,12 +60,12 @@ impl Storage {
         synced: Option<u64>,
         unrecorded: Option<Rollback>,
     ) -> Result<(Storage, Recovery), OpenError> {
-        // Epochs show a mix of the run to anyone, so the salts come from a different one.
+        // Anyone can see epochs, which are derived from `run`, so derive the salts from a different value.
         let secret = run.rotate_left(32) ^ u64::from(format::mix(run, u64::MAX));
         let mut files = Files::new(disk, secret);
         let mut found = inspection::inspect(&mut files, synced)?;
         found.marker.rollback = unrecorded.or(found.marker.rollback);
-        tidy(&mut files, &mut found)?;
+        clean_up(&mut files, &mut found)?;
         let Inspection { listing, contents, checkpoints, journals, void, origin, notes, .. } = found;
         let next_journal = journals.iter().chain(&void).map(|file| file.number + 1).max().unwrap_or(1);
         let mut storage = Storage {
@@ -82,7 +83,7 @@ impl Storage {
             unconfirmed: Some(contents.unconfirmed),
             recovering: true,
             health: Health::Healthy,
-            lanes: Lanes::default(),
+            lanes: SyncLanes::default(),
             checkpoints,
             room: Room::new(listing.get(BALLAST).copied()),
             clock: contents.clock,
@@ -93,7 +94,7 @@ impl Storage {
         Ok((storage, Recovery { notes, rollback: found.marker.rollback }))
     }
 
-    /// Drops again the segments whose drop a crash kept from the journal.
+    /// Drops the segments that have tombstones, because a crash kept their drop from reaching the journal.
     fn free_tombstoned_segments(&mut self) {
         let segments = self.logs.iter().flat_map(|(id, log)| log.segments.iter().map(move |segment| (id, segment)));
         let freed = segments.filter(|(_, segment)| self.files.tombstones.has(segment.id));
@@ -115,7 +116,7 @@ impl Storage {
             tracing::warn!(%error, "cannot write to the data directory");
             self.start_failing();
         }
-        // The last journal is synced in any case, so that a failed group which was cut off stays off.
+        // Always sync the last journal, so that a failed group that was truncated away cannot come back.
         let files = self.journal.files.last().map(JournalFile::name).into_iter().chain([MARKER.to_owned()]).collect();
         self.lanes.submit(SyncJob { lane: SyncLane::Journal, files, directory: true });
         self.checkpoint();
@@ -145,7 +146,7 @@ impl Storage {
         }
     }
 
-    /// An earlier sync of these pages may have failed, and then no later one would write them.
+    /// Rewrites the unconfirmed pages. If an earlier sync of them failed, no later sync would write them otherwise.
     fn rewrite_unconfirmed(&mut self) -> io::Result<()> {
         for (name, range) in self.unconfirmed.iter().flat_map(|unconfirmed| &unconfirmed.group) {
             for offset in range.clone().step_by(CHUNK as usize) {
@@ -157,9 +158,10 @@ impl Storage {
     }
 }
 
-/// Clears away the files that are no part of what was recovered. Any that may hold the only copy of a frame is kept.
-fn tidy(files: &mut Files, found: &mut Inspection) -> io::Result<()> {
-    let mut unknown = tidy_segments(files, &found.listing, &found.contents, &mut found.notes);
+/// Removes the files that are not part of the recovered state. A file that may hold the only copy of a frame is set
+/// aside instead.
+fn clean_up(files: &mut Files, found: &mut Inspection) -> io::Result<()> {
+    let mut unknown = clean_up_segments(files, &found.listing, &found.contents, &mut found.notes);
     let mut kept = Vec::from_iter(found.superseded.iter().map(JournalFile::name));
     if found.has_unjournalled_segments {
         kept.extend(unknown.extract_if(.., |id| !files.tombstones.has(*id)).map(format::segment_name));
@@ -169,12 +171,14 @@ fn tidy(files: &mut Files, found: &mut Inspection) -> io::Result<()> {
         found.notes.push(format!("Files that could not be used were kept as `{prefix}*`; they may be deleted."));
     }
     files.remove_segments(unknown);
-    found.void.iter().for_each(|file| files.remove(&file.name()));
+    for file in &found.void {
+        files.remove(&file.name());
+    }
     Ok(())
 }
 
 /// Cuts back the tails that the snapshot does not know, notes what is missing, and returns the unknown segments.
-fn tidy_segments(files: &mut Files, listing: &Listing, contents: &Contents, notes: &mut Vec<String>) -> Vec<u64> {
+fn clean_up_segments(files: &mut Files, listing: &Listing, contents: &Contents, notes: &mut Vec<String>) -> Vec<u64> {
     let mut found = BTreeMap::from_iter(listing.iter().filter_map(|(name, n)| Some((format::segment_id(name)?, *n))));
     let mut tombstones = Vec::from_iter(listing.keys().filter_map(|name| format::tombstone_id(name)));
     // A restore may have put the segment back.
@@ -187,16 +191,18 @@ fn tidy_segments(files: &mut Files, listing: &Listing, contents: &Contents, note
     files.next_segment = files.next_segment.max(found.last_key_value().map_or(0, |(id, _)| id + 1));
     let mut short = Vec::new();
     for segment in contents.logs.iter().flat_map(|(_, log)| &log.segments) {
-        let (file, length) = (segment.file(), found.remove(&segment.id).unwrap_or(0));
+        let file = segment.file();
+        let length = found.remove(&segment.id).unwrap_or(0);
         let expected = file.offset(segment.extent.end);
         if length > expected {
-            files.cut_back(&file.name(), expected);
+            files.truncate_tail(&file.name(), expected);
         } else if length < expected && !files.tombstones.has(segment.id) {
             short.push(file);
         }
     }
     if let Some(first) = short.first() {
-        let (count, name) = (short.len(), first.name());
+        let count = short.len();
+        let name = first.name();
         notes.push(format!("Segment files are missing or cut short ({count}, starting with `{name}`)."));
     }
     for id in &contents.unconfirmed.dropped_segments {

@@ -1,14 +1,14 @@
-//! Reading the journal back, one group at a time.
+//! Reads the journal back, one group at a time.
 //!
-//! A group is *confirmed* if anything shows that it was synced: a later record, a later file, or the marker. A flaw in
-//! a confirmed group is damage. A flaw in any other is a torn write, and the group is dropped whole.
+//! A group is *confirmed* if anything shows that it was synced: a later record, a later file, or the marker. Bad bytes
+//! in a confirmed group are damage. Bad bytes in any other group are a torn write, and the whole group is dropped.
 
 use std::io;
 use std::ops::Range;
 use std::rc::Rc;
 
 use super::OpenError;
-use super::files::{CHUNK, Files, Window};
+use super::files::{CHUNK, Files, ReadAhead};
 use super::format::{FILE_HEADER, RECORD_HEADER, RecordHeader, RecordKind};
 use super::journal::JournalFile;
 use super::log::Body;
@@ -30,7 +30,7 @@ pub(super) struct Bounds {
 /// How the last journal ends.
 pub(super) struct End {
     pub last_group: u64,
-    /// Zeros follow its last record, so no later group can have been cut off.
+    /// Zeros follow the journal's last record, so no later group can have been cut off.
     pub is_followed_by_zeros: bool,
     /// A record says that one more group was synced.
     pub lacks_synced_group: bool,
@@ -40,7 +40,7 @@ pub(super) struct Replayed {
     pub number: u64,
     pub record: GroupRecord,
     pub file: Rc<str>,
-    /// Where in the file it lies.
+    /// The group's byte range in the file.
     pub range: Range<u64>,
     pub confirmed: bool,
     bodies_offset: u64,
@@ -70,7 +70,7 @@ pub(super) fn replay<E: From<OpenError>>(
         let mut reader = Reader {
             name: file.name().into(),
             file: *file,
-            window: Window::new(file.name(), file.length, CHUNK),
+            window: ReadAhead::new(file.name(), file.length, CHUNK),
             offset: FILE_HEADER,
             end: journals.get(index + 1).map(|later| later.first_group).or(bounds.last.map(|last| last + 1)),
             marked_group: if is_marked { bounds.marker.group } else { 0 },
@@ -84,7 +84,8 @@ pub(super) fn replay<E: From<OpenError>>(
             end.last_group = group.number;
             visit(files, group)?;
         }
-        (end.is_followed_by_zeros, end.lacks_synced_group) = (reader.is_followed_by_zeros, reader.lacks_synced_group);
+        end.is_followed_by_zeros = reader.is_followed_by_zeros;
+        end.lacks_synced_group = reader.lacks_synced_group;
     }
     if bounds.last.is_some_and(|last| last > end.last_group) {
         return Err(missing(format!("the journal that holds group {}", end.last_group + 1)).into());
@@ -99,10 +100,10 @@ fn missing(what: String) -> OpenError {
 struct Reader<'a> {
     name: Rc<str>,
     file: JournalFile,
-    window: Window,
+    window: ReadAhead,
     /// The end of the last record that was understood.
     offset: u64,
-    /// If known: the groups before this one were synced, and the rest are void.
+    /// If it is known, the first void group of this file. The groups before it were synced.
     end: Option<u64>,
     /// The marker says that the groups up to this one were synced.
     marked_group: u64,
@@ -119,7 +120,8 @@ impl Reader<'_> {
         if is_void(self.end, number) {
             return Ok(None);
         }
-        let (mut from, mut reach) = (self.offset, 0);
+        let mut from = self.offset;
+        let mut reach = 0;
         while let Some((offset, header)) = self.header(files, from)? {
             from = offset + RECORD_HEADER;
             if header.group < number {
@@ -166,7 +168,8 @@ impl Reader<'_> {
             _ => offset.saturating_sub(header.bodies_length),
         };
         let end = bodies_offset + header.bodies_length + header.length();
-        let (mut damaged, mut checked) = (0, 0);
+        let mut damaged = 0;
+        let mut checked = 0;
         for body in record.logs.iter().flat_map(|change| &change.appends).map(|append| append.body) {
             // A body that frames share comes up again with an earlier offset.
             if body.offset >= checked {
@@ -179,7 +182,8 @@ impl Reader<'_> {
         if damaged > 0 && !confirmed && !self.skips_lost {
             return self.torn_tail(files, header.group, end);
         }
-        let (name, number) = (&self.name, header.group);
+        let name = &self.name;
+        let number = header.group;
         if damaged > 0 {
             self.notes.push(format!("Group {number} in `{name}` is damaged: {damaged} of its frames cannot be read."));
         }
@@ -199,7 +203,7 @@ impl Reader<'_> {
         let has_more = following.iter().any(|byte| *byte != 0);
         self.is_followed_by_zeros = !has_more && following.len() as u64 == RECORD_HEADER;
         let name = &self.name;
-        // What could not be read there may well have been synced. A bad page anywhere else hides no group.
+        // An unreadable page here may hide a synced group. An unreadable page anywhere else cannot.
         let suspect = self.offset..reach.max(self.offset) + RECORD_HEADER;
         if let Some(error) = files.medium_error(suspect).filter(|_| self.offset < self.file.length) {
             return Err(io::Error::new(error.kind(), format!("the end of `{name}`: {error}")).into());

@@ -1,4 +1,5 @@
-//! Free space: refusing frames before the disk does, and keeping a little back for when it does anyway.
+//! Free space: refuses frames before the disk is full, and keeps a *ballast* file that can be deleted if the disk fills
+//! anyway.
 
 use std::io;
 
@@ -11,11 +12,11 @@ use super::format::BALLAST;
 /// Room for a hundred groups of trims and cursor moves after appends have stopped, yet a disk of 4 MiB still takes the
 /// largest item.
 const RESERVE: u64 = 512 << 10;
-/// Given up when something else has taken the reserve, so that dozens of groups of metadata still fit.
+/// The ballast is deleted when another program has taken the reserve, so that dozens of groups of metadata still fit.
 const BALLAST_BYTES: u64 = 128 << 10;
 
 pub(super) struct Room {
-    /// As of some moment since the last flush.
+    /// The disk's free bytes, as measured at some moment since the last flush.
     free: Option<u64>,
     has_ballast: bool,
     next_ballast_try: Option<Time>,
@@ -36,12 +37,14 @@ impl Room {
 }
 
 impl Storage {
-    /// Whether frames of this size can be appended. If space is short, a checkpoint gives back the journal's.
+    /// Whether frames of this size can be appended. If space is short, this also requests a checkpoint to free the
+    /// journal.
     pub fn has_room(&mut self, bytes: u64) -> bool {
         !self.is_failing() && !self.is_backed_up() && !self.lacks_space_for(bytes)
     }
 
-    /// Whether freeing logs could help, which it cannot where a disk fails for another reason.
+    /// Whether the disk lacks space for these frames, so that freeing logs would help. It would not help a disk that
+    /// fails for another reason.
     pub fn lacks_space_for(&mut self, bytes: u64) -> bool {
         // Each frame is written twice: to the journal, and to its segment.
         !self.has_space(bytes.saturating_mul(2))
@@ -50,7 +53,7 @@ impl Storage {
     pub(super) fn has_space(&mut self, bytes: u64) -> bool {
         let unwritten = self.open.frame_bytes + self.logs.waiting_bytes() + self.checkpoints.snapshot_bytes;
         let needed = bytes.saturating_add(unwritten + RESERVE);
-        // A refusal never rests on an old figure. Where there is no figure, the write itself will tell.
+        // Measure again before refusing. If the disk cannot report its free space, let the write find out.
         let known = self.room.free.filter(|free| *free >= needed);
         let free = known.unwrap_or_else(|| self.files.disk.free_bytes().unwrap_or(u64::MAX));
         self.room.free = Some(free);
@@ -87,7 +90,7 @@ impl Storage {
         }
     }
 
-    /// A disk that fails for another reason may yet fill up.
+    /// Keeps the ballast if the disk fails for a reason other than space, since the disk may yet fill up.
     pub(super) fn drop_ballast_if_short(&mut self) {
         if self.files.disk.free_bytes().is_ok_and(|free| free < RESERVE) {
             self.drop_ballast();

@@ -31,9 +31,9 @@ const LOST_BODY: BodyRecord = BodyRecord { offset: 0, length: 0, crc: 1 };
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Salvage {
-    /// The directory opens as it is, and no file was changed. The sentences are those that opening it will give.
+    /// The directory opens as it is, and no file was changed. `notes` are the messages that opening it will give.
     NotNeeded { notes: Vec<String> },
-    /// The sentences say what was kept and what was lost.
+    /// `report` says what was kept and what was lost.
     Done { report: Vec<String> },
 }
 
@@ -106,7 +106,9 @@ fn gather(
     match snapshots.into_iter().max_by_key(|(is_finished, _, snapshot)| (*is_finished, snapshot.group)) {
         Some((_, name, snapshot)) => {
             report.push(format!("Kept: `{name}`, which holds the groups up to {}.", snapshot.group));
-            (files.salt, files.next_segment, merge.last_group) = (snapshot.salt, snapshot.next_segment, snapshot.group);
+            files.salt = snapshot.salt;
+            files.next_segment = snapshot.next_segment;
+            merge.last_group = snapshot.group;
             merge.contents.load(snapshot);
         }
         None => report.push(
@@ -118,7 +120,8 @@ fn gather(
 
     let (journals, _) = inspection::split_off_void(inspection::list_journals(files, listing)?, None);
     let marker = MarkerRecord::read(files, MARKER)?.unwrap_or_default();
-    let (bounds, mut kept) = (Bounds { after: merge.last_group, last: None, marker, skips_lost: true }, 0);
+    let bounds = Bounds { after: merge.last_group, last: None, marker, skips_lost: true };
+    let mut kept = 0;
     replay::replay(files, &journals, bounds, report, |files, group| {
         merge.apply(files, &group);
         kept += 1;
@@ -134,8 +137,8 @@ fn gather(
     Ok((merge.contents, last_group))
 }
 
-/// Applies groups of which some are missing. Byte counts in later groups include the lost frames, so only positions
-/// are believed.
+/// Applies a sequence of groups of which some are missing. Byte counts in later groups include the lost frames, so only
+/// positions are trusted.
 struct Merge {
     contents: Contents,
     last_group: u64,
@@ -147,7 +150,8 @@ struct Merge {
 impl Merge {
     fn apply(&mut self, files: &mut Files, group: &Replayed) {
         let lost = group.number - self.last_group - 1;
-        (self.last_group, self.lost_groups) = (group.number, self.lost_groups + lost);
+        self.last_group = group.number;
+        self.lost_groups += lost;
         // A later record may name a log that a lost group created, and appends to an unknown log would be ignored.
         for id in (self.contents.logs.next_id..group.record.next_log).filter(|_| lost > 0) {
             let start = EpochStart { epoch: Epoch(format::mix(self.run, id)), first: 0 };
@@ -187,14 +191,20 @@ fn apply_to_log(files: &mut Files, log: &mut Log, change: &LogChange, group: &Re
         }
     }
     let front = change.front.filter(|front| front.base > log.front.base);
-    front.into_iter().for_each(|front| _ = fill(log, front.base, front.discarded.unwrap_or_default()));
+    if let Some(front) = front {
+        fill(log, front.base, front.discarded.unwrap_or_default());
+    }
     log.synced_head = log.head.position;
     // Segments that are dropped here are set aside with the other files that the new snapshot does not know.
     let dropped = &mut Vec::new();
     for hole in &change.holes {
-        log.freeable(hole.start.position..hole.end.position).into_iter().for_each(|hole| log.punch(hole, dropped));
+        if let Some(hole) = log.freeable(hole.start.position..hole.end.position) {
+            log.punch(hole, dropped);
+        }
     }
-    front.into_iter().for_each(|front| log.trim(files, front.base, dropped));
+    if let Some(front) = front {
+        log.trim(files, front.base, dropped);
+    }
     lost
 }
 

@@ -1,7 +1,8 @@
-//! Finding and reading frames in one log.
+//! Finds and reads frames in one log.
 //!
-//! A search skips whole segments by their extents, then runs of frames by marks or hints, and walks headers only for
-//! the rest. Where a search has no way to report an error, it gives the answer that discards nothing.
+//! A search skips whole segments by their extents, then runs of frames by the segment's sparse index (`marks`) or by
+//! hints, and reads headers only for the rest. Where a search has no way to report an error, it gives the answer that
+//! discards nothing.
 
 use std::collections::VecDeque;
 use std::io;
@@ -11,7 +12,7 @@ use bytes::Bytes;
 use super::files::Files;
 use super::format::FRAME_HEADER;
 use super::log::Log;
-use super::records::{Extent, Place};
+use super::records::{Boundary, Extent};
 use super::{Frame, Read, Stamp};
 
 /// Two pages: many small frames in one read, and little waste when frames are large.
@@ -21,12 +22,12 @@ const READERS: usize = 16;
 /// A cable or a controller may fail a read once; a sector that fails this often is gone.
 pub(super) const READ_TRIES: u8 = 3;
 
-/// What recent searches and reads learned. None of it is needed for a right answer.
+/// A cache of what recent searches and reads found. Correctness does not depend on it.
 #[derive(Default)]
 pub(super) struct Hints {
     /// The last frame that each reader got.
     readers: VecDeque<Extent>,
-    last_found: Option<Place>,
+    last_found: Option<Boundary>,
     oldest: Option<Extent>,
     /// Where reads are failing, and how often they have.
     failed_reads: VecDeque<(u64, u8)>,
@@ -40,7 +41,7 @@ enum Target<'a> {
 }
 
 impl Target<'_> {
-    fn is_past(self, place: Place) -> bool {
+    fn is_past(self, place: Boundary) -> bool {
         match self {
             Target::Position(position) => place.position <= position,
             Target::Byte(byte) => place.byte <= byte,
@@ -70,7 +71,7 @@ impl Batch {
             && self.last.is_none_or(|last| last.end == frame.start && frame.bytes() <= self.budget)
     }
 
-    /// Whether the frame was sound.
+    /// Returns whether the frame was intact.
     fn add(&mut self, frame: Extent, body: Option<Bytes>) -> bool {
         let Some(body) = body else {
             self.damaged_until = Some(frame.end.position);
@@ -84,7 +85,7 @@ impl Batch {
 }
 
 impl Hints {
-    fn boundaries(&self) -> impl Iterator<Item = Place> {
+    fn boundaries(&self) -> impl Iterator<Item = Boundary> {
         self.readers.iter().flat_map(|frame| [frame.start, frame.end]).chain(self.last_found)
     }
 
@@ -122,7 +123,7 @@ impl Log {
         let outcome = self.gather(files, first.start, &mut batch);
         if let Some(last) = batch.last {
             self.hints.move_reader(from, last);
-            // Only a disk that changed its answer between the two looks can leave the batch short of `from`.
+            // The batch can begin before `from` only if the disk gave different bytes to the search and to the read.
             let stale = batch.frames.partition_point(|frame| frame.end() <= from);
             batch.frames.drain(..stale);
         }
@@ -130,7 +131,7 @@ impl Log {
             return Ok(Read::Frames(batch.frames));
         }
         outcome?;
-        if files.distrusted && files.unsynced.values().any(|it| (it.from.position..it.to.position).contains(&from)) {
+        if files.needs_rewrite && files.unsynced.values().any(|it| (it.from.position..it.to.position).contains(&from)) {
             return Err(io::Error::other("a sync failed, and these frames are yet to be restored from the journal"));
         }
         match files.medium_error(0..u64::MAX) {
@@ -142,7 +143,7 @@ impl Log {
         }
     }
 
-    fn gather(&mut self, files: &mut Files, from: Place, batch: &mut Batch) -> io::Result<()> {
+    fn gather(&mut self, files: &mut Files, from: Boundary, batch: &mut Batch) -> io::Result<()> {
         let skipped = self.segments.partition_point(|segment| segment.extent.end <= from);
         for segment in self.segments.range_mut(skipped..) {
             let read_ahead = batch.budget.saturating_add(FRAME_HEADER);
@@ -217,7 +218,7 @@ impl Log {
         for segment in self.segments.range_mut(skipped..).filter(|segment| target.may_be_in(&segment.extent)) {
             let marked = segment.marks.iter().take_while(|mark| mark.end <= held || !target.may_be_in(mark));
             let hinted = self.hints.boundaries().filter(|place| target.is_past(*place));
-            let from = marked.map(|mark| mark.end).chain(hinted).fold(held.max(segment.extent.start), Place::max);
+            let from = marked.map(|mark| mark.end).chain(hinted).fold(held.max(segment.extent.start), Boundary::max);
             let mut walk = segment.walk(files, from, HEADER_READ_AHEAD);
             while let Some(step) = walk.step(files)? {
                 segment.mark(step.extent, held);

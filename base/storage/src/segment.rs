@@ -4,10 +4,10 @@ use std::io;
 
 use bytes::Bytes;
 
-use super::files::{Appender, Files, SegmentFile, Window};
+use super::files::{Appender, Files, ReadAhead, SegmentFile};
 use super::format::{FRAME_HEADER, FrameHeader, SEGMENT_MAGIC};
 use super::log::{Body, Waiting};
-use super::records::{Extent, Place};
+use super::records::{Boundary, Extent};
 
 /// A search walks at most this far from a mark, and the marks of a gibibyte take 224 KiB.
 const MARK_BYTES: u64 = 256 << 10;
@@ -15,9 +15,9 @@ const MARK_BYTES: u64 = 256 << 10;
 pub(super) struct Segment {
     pub id: u64,
     pub extent: Extent,
-    /// Contiguous runs of frames from the first that is held, as far as anyone has walked.
+    /// A sparse index: contiguous runs of frames from the first held frame, as far as any search has walked.
     pub marks: Vec<Extent>,
-    /// Only a file that this run made, and never failed to write, is added to.
+    /// Whether frames may be appended, which is true only for a file that this run created and never failed to write.
     pub growing: bool,
 }
 
@@ -26,14 +26,14 @@ impl Segment {
         SegmentFile { id: self.id, first_byte: self.extent.start.byte }
     }
 
-    pub fn walk(&self, files: &Files, from: Place, read_ahead: u64) -> Walk {
+    pub fn walk(&self, files: &Files, from: Boundary, read_ahead: u64) -> Walk {
         let file = self.file();
-        let window = Window::new(file.name(), file.offset(self.extent.end), read_ahead);
+        let window = ReadAhead::new(file.name(), file.offset(self.extent.end), read_ahead);
         Walk { file, salt: file.salt(files), window, segment: self.extent, next: from }
     }
 
     /// Notes a frame that a walk has passed. `held` is where the log's first held frame starts.
-    pub fn mark(&mut self, frame: Extent, held: Place) {
+    pub fn mark(&mut self, frame: Extent, held: Boundary) {
         match self.marks.last_mut() {
             Some(last) if last.end == frame.start && last.bytes() < MARK_BYTES => *last = last.through(frame),
             Some(last) if last.end == frame.start => self.marks.push(frame),
@@ -48,7 +48,7 @@ impl Segment {
 pub(super) fn write<'a>(
     files: &mut Files,
     file: SegmentFile,
-    from: Place,
+    from: Boundary,
     frames: impl IntoIterator<Item = &'a Waiting>,
 ) -> io::Result<()> {
     let salt = file.salt(files);
@@ -60,7 +60,8 @@ pub(super) fn write<'a>(
             Body::Memory(_) => crc32fast::hash(&bytes),
             Body::Journal { crc, .. } => *crc,
         };
-        let (first, span) = (extent.start.position, extent.span());
+        let first = extent.start.position;
+        let span = extent.span();
         let header = FrameHeader { first, span, body_length: bytes.len() as u32, stamp: extent.latest, body_crc };
         appender.push(files, &header.encode(salt, appender.offset()))?;
         appender.push(files, &bytes)?;
@@ -69,7 +70,7 @@ pub(super) fn write<'a>(
 }
 
 /// How long the file is before the frame at `place` is written.
-pub(super) fn length_before(file: SegmentFile, place: Place) -> u64 {
+pub(super) fn length_before(file: SegmentFile, place: Boundary) -> u64 {
     if place.byte == file.first_byte { 0 } else { file.offset(place) }
 }
 
@@ -77,38 +78,40 @@ pub(super) fn length_before(file: SegmentFile, place: Place) -> u64 {
 pub(super) struct Walk {
     file: SegmentFile,
     salt: u32,
-    window: Window,
+    window: ReadAhead,
     segment: Extent,
-    next: Place,
+    next: Boundary,
 }
 
-/// A frame, or the stretch from a bad header to the next good one, which borrows the stamp of what follows.
-pub(super) struct Step {
+/// A frame, or the damaged stretch from a bad header to the next good one, which takes the stamp of what follows it.
+pub(super) struct WalkStep {
     pub extent: Extent,
     body_crc: Option<u32>,
 }
 
 impl Walk {
-    pub fn step(&mut self, files: &mut Files) -> io::Result<Option<Step>> {
-        let (start, end) = (self.next, self.segment.end);
+    pub fn step(&mut self, files: &mut Files) -> io::Result<Option<WalkStep>> {
+        let start = self.next;
+        let end = self.segment.end;
         if start.byte >= end.byte {
             return Ok(None);
         }
-        let (expected, salt) = (self.file.offset(start), self.salt);
+        let expected = self.file.offset(start);
+        let salt = self.salt;
         let found = self.window.search(files, expected, FRAME_HEADER, |bytes, offset| {
             FrameHeader::claimed_first(bytes).filter(|first| (start.position..end.position).contains(first))?;
             let header = FrameHeader::decode(bytes, salt, offset)?;
-            let from = Place { position: header.first, byte: start.byte + (offset - expected) };
-            let to = Place {
+            let from = Boundary { position: header.first, byte: start.byte + (offset - expected) };
+            let to = Boundary {
                 position: from.position.checked_add(header.span.into())?,
                 byte: from.byte + FRAME_HEADER + u64::from(header.body_length),
             };
             let fits = to.position <= end.position && to.byte <= end.byte;
             let follows = (offset == expected) == (from.position == start.position);
             let extent = Extent { start: from, end: to, latest: header.stamp };
-            (fits && follows).then_some(Step { extent, body_crc: Some(header.body_crc) })
+            (fits && follows).then_some(WalkStep { extent, body_crc: Some(header.body_crc) })
         })?;
-        let lost = |end, latest| Step { extent: Extent { start, end, latest }, body_crc: None };
+        let lost = |end, latest| WalkStep { extent: Extent { start, end, latest }, body_crc: None };
         let step = match found {
             Some((offset, step)) if offset == expected => step,
             Some((_, later)) => lost(later.extent.start, later.extent.latest),
@@ -118,8 +121,8 @@ impl Walk {
         Ok(Some(step))
     }
 
-    /// `None` if it is damaged.
-    pub fn body(&mut self, files: &mut Files, step: &Step) -> io::Result<Option<Bytes>> {
+    /// Returns `None` if the body is damaged.
+    pub fn body(&mut self, files: &mut Files, step: &WalkStep) -> io::Result<Option<Bytes>> {
         let Some(crc) = step.body_crc else { return Ok(None) };
         let length = step.extent.bytes() - FRAME_HEADER;
         let body = self.window.get(files, self.file.offset(step.extent.start) + FRAME_HEADER, length)?;

@@ -1,5 +1,5 @@
-//! Every kind of durable record in a provider's key-value map. A key is its table's byte and then the record's name;
-//! a value is MessagePack, but for a proxy's note and a module's bytes, which are as they were given.
+//! Every kind of durable record in a provider's key-value map. A key is its table's byte followed by the record's name.
+//! A value is MessagePack, except for a proxy's checkpoint and a module's bytes, which are stored as given.
 
 use hourglass_model::codec;
 use hourglass_model::codec::Garbled;

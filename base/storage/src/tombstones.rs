@@ -1,4 +1,5 @@
-//! Giving up dropped segments before the journal has recorded the drop, which a full disk may leave no room for.
+//! Frees dropped segments before the journal has recorded the drop, because a full disk may have no room for the
+//! record.
 //!
 //! Such a segment's file is renamed to a tombstone, so that after a crash its frames count as freed and not as damaged.
 //! The file is emptied only once its new name is durable.
@@ -15,7 +16,8 @@ pub(super) struct Tombstones {
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
-    /// The segment's whole log was removed. If a crash brings that log back, its owner has not freed the frames.
+    /// The segment's whole log was removed, so it gets no tombstone: if a crash brings the log back, its owner never
+    /// freed these frames.
     Denied,
     /// The segment's file was removed, and left no tombstone.
     Absent,
@@ -85,7 +87,8 @@ mod tests {
 
     #[test]
     fn a_tombstone_keeps_its_bytes_until_it_is_emptied_and_is_left_once() {
-        let (mut disk, mut tombstones) = (disk_with_segment(7), Tombstones::default());
+        let mut disk = disk_with_segment(7);
+        let mut tombstones = Tombstones::default();
         tombstones.leave(&mut disk, 7);
         assert!(tombstones.await_sync());
         assert_eq!(disk.list().unwrap(), [(format::tombstone_name(7), 6)]);
@@ -100,7 +103,8 @@ mod tests {
 
     #[test]
     fn a_segment_of_a_removed_log_leaves_no_tombstone() {
-        let (mut disk, mut tombstones) = (disk_with_segment(7), Tombstones::default());
+        let mut disk = disk_with_segment(7);
+        let mut tombstones = Tombstones::default();
         tombstones.deny(7);
         tombstones.leave(&mut disk, 7);
         assert!(disk.list().unwrap().is_empty() && !tombstones.has(7) && !tombstones.await_sync());

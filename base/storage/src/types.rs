@@ -27,7 +27,7 @@ pub struct EpochStart {
     pub first: u64,
 }
 
-/// Numbers groups. Commits from before a reopening mean nothing after it.
+/// The number of a group. Numbers from before a reopening mean nothing after it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Commit(pub u64);
 
@@ -116,7 +116,7 @@ pub enum Rollback {
     Damaged,
 }
 
-/// No file has been changed.
+/// Why a directory cannot be opened. No file has been changed.
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
     #[error("cannot read the data directory: {0}; if the disk has bad sectors, run `hourglass salvage` on it")]

@@ -29,14 +29,14 @@ impl<'a, 'r> Attributes<'a, 'r> {
         self.find(name).is_some()
     }
 
-    /// Makes a name known, and gives its attribute.
+    /// Marks the attribute's name as known, and returns the attribute if it is present.
     pub(super) fn take(&mut self, name: &'static str) -> Option<&'a XmlAttribute<'a>> {
         self.asked_for.push(name);
         self.find(name)
     }
 
-    /// Reports a fault of the element as a whole.
-    pub(super) fn fault(&mut self, message: impl Into<String>) {
+    /// Reports an error in the element as a whole.
+    pub(super) fn report_error(&mut self, message: impl Into<String>) {
         self.report.add(self.tag.offset, message);
     }
 
@@ -44,7 +44,7 @@ impl<'a, 'r> Attributes<'a, 'r> {
         self.read(name, str::parse)
     }
 
-    /// `None` if the attribute is absent, or was reported as faulty.
+    /// Returns `None` if the attribute is absent, or if it is invalid, which is reported.
     pub(super) fn read<T, E: Display>(
         &mut self,
         name: &'static str,
@@ -73,21 +73,21 @@ impl<'a, 'r> Attributes<'a, 'r> {
             let name = attribute.name;
             let is_for_other_readers = attribute.is_namespace() || name.starts_with("xsi:") || name.starts_with("xml:");
             if !(self.asked_for.contains(&name) || is_known(name) || is_for_other_readers || self.report.is_full()) {
-                let mend = suggest(name, &self.asked_for);
+                let fix = suggest(name, &self.asked_for);
                 self.report
-                    .add(attribute.offset, format!("`{}` has no attribute `{}`; {mend}", self.tag.name, excerpt(name)));
+                    .add(attribute.offset, format!("`{}` has no attribute `{}`; {fix}", self.tag.name, excerpt(name)));
             }
         }
     }
 }
 
-/// Parses a condition or an XPath, and reports a fault at its own place inside the value.
+/// Parses a condition or an XPath, and reports an error at its exact position inside the value.
 pub(super) fn expression<T: FromStr<Err = ExprError>>(attribute: &XmlAttribute<'_>, report: &mut Report) -> Option<T> {
-    let fault = |error: ExprError| {
+    let report_in_value = |error: ExprError| {
         report.add(
             attribute.offset_of(error.position.saturating_sub(1)),
             format!("`{}`: {}", attribute.name, error.message),
         );
     };
-    attribute.value.parse().map_err(fault).ok()
+    attribute.value.parse().map_err(report_in_value).ok()
 }

@@ -11,8 +11,8 @@ pub(super) enum Draft {
     Circuit(Circuit),
     Consumer(Option<EndpointRef>),
     Node(Node),
-    /// An element in the place of a node that a fault keeps from being one. Its children are still checked.
-    Faulty,
+    /// An element that should have been a node, but has an error. Its children are still checked.
+    Invalid,
     /// A predicate, a schema or a query's SQL, which has no children.
     Leaf,
     /// An element that is refused with all that is in it.
@@ -32,12 +32,12 @@ pub(super) fn circuit(attributes: &mut Attributes<'_, '_>) -> Draft {
     if let (Start::At(from), Some(Until::At(until))) = (circuit.from, circuit.until)
         && until < from
     {
-        attributes.fault(format!("`until` ({until}) is before `from` ({from}); swap them"));
+        attributes.report_error(format!("`until` ({until}) is before `from` ({from}); swap them"));
     }
     Draft::Circuit(circuit)
 }
 
-/// Reads a `producer`, `operator`, `filter`, `buffer`, `query`, `wasm` or `store`, all but its id and schemas.
+/// Reads a `producer`, `operator`, `filter`, `buffer`, `query`, `wasm` or `store`, except for its id and schemas.
 pub(super) fn node(element: &str, attributes: &mut Attributes<'_, '_>) -> Draft {
     let kind = match element {
         "producer" => Some(NodeKind::Producer {
@@ -64,20 +64,20 @@ pub(super) fn node(element: &str, attributes: &mut Attributes<'_, '_>) -> Draft 
     };
     let at = if element == "producer" { None } else { attributes.get("at") };
     let interval = if element == "producer" { attributes.read("interval", parse_interval) } else { None };
-    kind.map_or(Draft::Faulty, |kind| Draft::Node(Node { at, interval, ..Node::new(kind, Vec::new()) }))
+    kind.map_or(Draft::Invalid, |kind| Draft::Node(Node { at, interval, ..Node::new(kind, Vec::new()) }))
 }
 
 fn selector(element: &str, attributes: &mut Attributes<'_, '_>) -> Selector {
     if !attributes.has("endpoint") && !attributes.has("topic") {
-        attributes.fault(format!("`{element}` needs a `topic` or an `endpoint`"));
+        attributes.report_error(format!("`{element}` needs a `topic` or an `endpoint`"));
     }
     Selector { endpoint: attributes.get("endpoint"), topic: attributes.get("topic"), conditions: Vec::new() }
 }
 
 fn filter(attributes: &mut Attributes<'_, '_>) -> Option<Filter> {
     match (attributes.has("where"), attributes.has("xpath")) {
-        (false, false) => attributes.fault("`filter` needs `where` (for JSON items) or `xpath` (for XML items)"),
-        (true, true) => attributes.fault("`filter` takes `where` or `xpath`, not both; nest two filters"),
+        (false, false) => attributes.report_error("`filter` needs `where` (for JSON items) or `xpath` (for XML items)"),
+        (true, true) => attributes.report_error("`filter` takes `where` or `xpath`, not both; nest two filters"),
         _ => {}
     }
     attributes.expression("where").map(Filter::Where).or(attributes.expression("xpath").map(Filter::XPath))
@@ -94,15 +94,16 @@ fn wasm(attributes: &mut Attributes<'_, '_>) -> Option<NodeKind> {
     let [module, config] = ["module", "config"].map(|name| attributes.take(name).map(|it| it.value.to_string()));
     let module = module.map(|module| module.trim().to_owned()).filter(|module| !module.is_empty());
     if module.is_none() {
-        attributes
-            .fault("`wasm` needs a `module`: a file on the command line, or over HTTP the hash of an uploaded one");
+        attributes.report_error(
+            "`wasm` needs a `module`: a file on the command line, or over HTTP the hash of an uploaded one",
+        );
     }
     Some(NodeKind::Wasm { module: module?, config: config.unwrap_or_default() })
 }
 
 fn store(attributes: &mut Attributes<'_, '_>) -> Option<NodeKind> {
     if !attributes.has("topic") {
-        attributes.fault("`store` needs a `topic`, under which it announces what it keeps");
+        attributes.report_error("`store` needs a `topic`, under which it announces what it keeps");
     }
     let topic = attributes.read("topic", |text| match text.parse::<Topic>() {
         Ok(topic) if topic.is_reserved() => Err("topics that start with `$` are reserved; choose another".into()),

@@ -48,9 +48,9 @@ pub struct Consumer {
 pub struct Node {
     pub kind: NodeKind,
     pub id: Option<String>,
-    /// The provider that an operator is pinned to. A producer has none.
+    /// The provider that an operator is pinned to. Always `None` for a producer.
     pub at: Option<Host>,
-    /// How often a producer is asked to sample. An operator has none.
+    /// How often a producer is asked to sample. Always `None` for an operator.
     pub interval: Option<Duration>,
     pub outschema: Option<String>,
     /// The schema expected of each input, by its index.
@@ -96,14 +96,14 @@ pub struct Query {
     pub max_wait: Option<Duration>,
     #[serde(default)]
     pub revise: Option<Duration>,
-    /// It waits for producers of the topics that it names, rather than fail without any.
+    /// Whether the query waits for producers of its topics, and does not fail if there are none.
     pub wait: bool,
     /// Where the SQL begins.
     #[serde(skip)]
     pub position: Position,
 }
 
-/// Which services may stand at a node: those that meet all that is stated.
+/// Selects the services that may fill a node: those that meet every field that is set.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Selector {
     pub endpoint: Option<EndpointRef>,
@@ -111,7 +111,7 @@ pub struct Selector {
     pub conditions: Vec<Condition>,
 }
 
-/// How much HCDL is taken.
+/// The limits on an HCDL document.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct HcdlLimits {
     pub max_bytes: usize,
@@ -128,18 +128,18 @@ pub enum Realization {
 }
 
 impl Circuit {
-    /// Reads HCDL, or reports the first hundred faults in it.
+    /// Reads HCDL, or reports the first hundred errors in it.
     pub fn parse(text: &str, limits: &HcdlLimits) -> Result<Self, Faults> {
         parse::circuit(text, limits)
     }
 
-    /// The circuit that is no more than one query.
+    /// A circuit that consists of one query.
     pub fn of_query(query: Query) -> Self {
         let inputs = vec![Node::new(NodeKind::Query(query), Vec::new())];
         Self { consumer: Consumer { inputs, ..Consumer::default() }, ..Self::default() }
     }
 
-    /// The circuit from every producer that fits, those to come included, through `filter` if there is one.
+    /// A circuit from every matching producer, including future ones, through `filter` if there is one.
     pub fn of_producers(selector: Selector, interval: Option<Duration>, filter: Option<Expr>) -> Self {
         let producers = NodeKind::Producer { selector, matching: Match::All, wait: true };
         let mut input = Node { interval, ..Node::new(producers, Vec::new()) };
@@ -149,14 +149,15 @@ impl Circuit {
         Self { consumer: Consumer { inputs: vec![input], ..Consumer::default() }, ..Self::default() }
     }
 
-    /// Parents first.
+    /// All nodes, parents first.
     pub fn nodes(&self) -> impl Iterator<Item = &Node> {
         self.consumer.inputs.iter().flat_map(Node::with_all_below)
     }
 
-    /// The `module` of each `wasm` element, with where that is.
+    /// The `module` of each `wasm` element, with the element's position.
     pub fn modules_mut(&mut self) -> Vec<(&mut String, Position)> {
-        let (mut unvisited, mut modules) = (Vec::from_iter(&mut self.consumer.inputs), Vec::new());
+        let mut unvisited = Vec::from_iter(&mut self.consumer.inputs);
+        let mut modules = Vec::new();
         while let Some(Node { kind, inputs, position, .. }) = unvisited.pop() {
             if let NodeKind::Wasm { module, .. } = kind {
                 modules.push((module, *position));
@@ -170,8 +171,8 @@ impl Circuit {
         self.nodes().any(|node| matches!(node.kind, NodeKind::Query(_)))
     }
 
-    /// Full once the consumer and each producer and `operator` has an endpoint. Any provider can run a filter,
-    /// a buffer or a store, so those need no place for that.
+    /// A circuit is fully realized once the consumer and each `producer` and `operator` has an endpoint. Filters,
+    /// buffers and stores need none, since any provider can run them.
     pub fn realization(&self) -> Realization {
         let mut all = self.consumer.endpoint.is_some();
         let mut any = all;
@@ -189,7 +190,8 @@ impl Circuit {
 }
 
 impl Selector {
-    /// Whether a service with one topic will do. A host that is named by its address matches none.
+    /// Whether the selector matches a service on one of its topics. A host that is named by its address matches no
+    /// service.
     pub fn takes(
         &self,
         provider: &ProviderName,
@@ -209,11 +211,19 @@ impl Selector {
 impl Node {
     /// A node with no id, place or schemas.
     pub fn new(kind: NodeKind, inputs: Vec<Node>) -> Self {
-        let (inschemas, position) = Default::default();
-        Self { kind, id: None, at: None, interval: None, outschema: None, inschemas, inputs, position }
+        Self {
+            kind,
+            id: None,
+            at: None,
+            interval: None,
+            outschema: None,
+            inschemas: BTreeMap::new(),
+            inputs,
+            position: Position::default(),
+        }
     }
 
-    /// Parents first.
+    /// This node and all its descendants, parents first.
     pub fn with_all_below(&self) -> impl Iterator<Item = &Node> {
         let mut unvisited = vec![self];
         std::iter::from_fn(move || unvisited.pop().inspect(|node| unvisited.extend(node.inputs.iter().rev())))

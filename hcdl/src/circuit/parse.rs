@@ -1,6 +1,6 @@
 //! Reads HCDL in one pass, with a stack of the open elements in place of recursion.
 //!
-//! Only a fault in the XML itself, or a limit, ends the pass early.
+//! Only an error in the XML itself, or a limit, ends the pass early.
 
 use std::collections::BTreeMap;
 
@@ -20,8 +20,14 @@ const OTHER_ELEMENTS: [&str; 6] = ["circuit", "consumer", "predicate", "sql", "o
 
 pub(super) fn circuit(text: &str, limits: &HcdlLimits) -> Result<Circuit, Faults> {
     let text = text.trim_start_matches('\u{feff}');
-    let (report, open, ids) = Default::default();
-    let mut parser = Parser { text, locator: Locator::new(text), report, open, ids, circuit: None };
+    let mut parser = Parser {
+        text,
+        locator: Locator::new(text),
+        report: Report::default(),
+        open: Vec::new(),
+        ids: BTreeMap::new(),
+        circuit: None,
+    };
     if text.len() > limits.max_bytes {
         let limit = format_size(limits.max_bytes as u64);
         parser.report.add(0, format!("the HCDL is {} bytes long, over the limit of {limit}", text.len()));
@@ -30,7 +36,7 @@ pub(super) fn circuit(text: &str, limits: &HcdlLimits) -> Result<Circuit, Faults
     } else if let Err(error) = parser.read(limits.max_depth) {
         parser.explain(&error);
     }
-    parser.circuit.filter(|_| parser.report.is_empty()).ok_or_else(|| parser.report.into_faults(text))
+    parser.circuit.filter(|_| parser.report.is_empty()).ok_or_else(|| parser.report.into_errors(text))
 }
 
 struct Parser<'a> {
@@ -51,7 +57,7 @@ struct Frame<'a> {
     draft: Draft,
     schemas: Schemas,
     inputs: Vec<Node>,
-    /// One entry for each input, faulty ones included.
+    /// The schemas of each input, including inputs that have errors.
     offered: Vec<Offered>,
     /// For each name, the `/` of the latest child that closed itself.
     slashes: BTreeMap<&'a str, usize>,
@@ -87,9 +93,11 @@ impl<'a> Parser<'a> {
         let Some((name, &slash)) = closed_twice else {
             return self.report.add(error.offset, error.to_string());
         };
-        // What stands between the two ends was taken to belong to the parent, so its faults would mislead.
+        // The elements between the `/>` and the end tag were read as children of the parent, so their errors would
+        // mislead.
         self.report.retract_after(slash);
-        let (name, line) = (excerpt(name), Position::of(self.text, slash).line);
+        let name = excerpt(name);
+        let line = Position::of(self.text, slash).line;
         let message = format!("`</{name}>` closes an element that `/>` already closed on line {line}; remove that `/`");
         self.report.add(error.offset, message);
     }
@@ -107,9 +115,11 @@ impl<'a> Parser<'a> {
             return query.sql.push_str(wanted);
         }
         let Some(frame) = self.open.last_mut().filter(|_| !text.trim().is_empty()) else { return };
-        if !std::mem::replace(&mut frame.has_text, true) && !matches!(frame.draft, Draft::Skipped) {
+        if !frame.has_text && !matches!(frame.draft, Draft::Skipped) {
+            frame.has_text = true;
             let indent = self.text.get(offset..).map_or(0, |rest| rest.len() - rest.trim_start().len());
-            let (name, text) = (excerpt(frame.name), excerpt(text.trim()));
+            let name = excerpt(frame.name);
+            let text = excerpt(text.trim());
             self.report.add(offset + indent, format!("`{name}` holds the text `{text}`; values go in attributes"));
         }
     }
@@ -117,33 +127,33 @@ impl<'a> Parser<'a> {
     fn open(&mut self, tag: &XmlTag<'a>) {
         let position = self.locator.locate(tag.offset);
         let mut schemas = Schemas::default();
-        let draft = match self.refusal(tag) {
+        let draft = match self.check_placement(tag) {
             Some(draft) => draft,
             None if is_leaf(tag.name) => self.leaf(tag, position.line),
             None => self.element(tag, position.line, &mut schemas),
         };
         if let Some(parent) = self.open.last_mut() {
             parent.slashes.extend(tag.slash.map(|slash| (tag.name, slash)));
-            parent.has_consumer |= tag.name == "consumer" || matches!(draft, Draft::Faulty);
+            parent.has_consumer |= tag.name == "consumer" || matches!(draft, Draft::Invalid);
         }
-        let (name, offset) = (tag.name, tag.offset);
-        let (inputs, offered, slashes, has_consumer, has_text) = Default::default();
+        let name = tag.name;
+        let offset = tag.offset;
         self.open.push(Frame {
             name,
             offset,
             position,
             draft,
             schemas,
-            inputs,
-            offered,
-            slashes,
-            has_consumer,
-            has_text,
+            inputs: Vec::new(),
+            offered: Vec::new(),
+            slashes: BTreeMap::new(),
+            has_consumer: false,
+            has_text: false,
         });
     }
 
-    /// Reports an element that is unknown or out of place, and says how to carry on.
-    fn refusal(&mut self, tag: &XmlTag<'_>) -> Option<Draft> {
+    /// Reports an element that is unknown or misplaced, and returns the draft that stands in for it.
+    fn check_placement(&mut self, tag: &XmlTag<'_>) -> Option<Draft> {
         let name = excerpt(tag.name);
         let is_known = NODES.contains(&tag.name) || OTHER_ELEMENTS.contains(&tag.name) || is_leaf(tag.name);
         let (draft, message) = match self.open.last() {
@@ -151,12 +161,13 @@ impl<'a> Parser<'a> {
             None => (Draft::Skipped, format!("HCDL starts with `<circuit>`, not `<{name}>`")),
             Some(Frame { draft: Draft::Skipped, .. }) => return Some(Draft::Skipped),
             Some(_) if !is_known => {
-                let mend = suggest(tag.name, &[&NODES[..], &OTHER_ELEMENTS].concat());
-                (Draft::Faulty, format!("HCDL has no element `{name}`; {mend}"))
+                let fix = suggest(tag.name, &[&NODES[..], &OTHER_ELEMENTS].concat());
+                (Draft::Invalid, format!("HCDL has no element `{name}`; {fix}"))
             }
-            Some(parent) => {
-                (Draft::Skipped, format!("`{name}` cannot stand in `{}`; {}", parent.name, parent.objection(tag.name)?))
-            }
+            Some(parent) => (
+                Draft::Skipped,
+                format!("`{name}` cannot stand in `{}`; {}", parent.name, parent.placement_error(tag.name)?),
+            ),
         };
         self.report.add(tag.offset, message);
         Some(draft)
@@ -262,7 +273,7 @@ impl<'a> Parser<'a> {
                 parent.inputs.push(Node { outschema, inschemas, inputs, position, ..node });
                 parent.offered.push(offers);
             }
-            (Draft::Faulty | Draft::Skipped, Some(parent)) if !is_leaf(name) => parent.offered.push(offers),
+            (Draft::Invalid | Draft::Skipped, Some(parent)) if !is_leaf(name) => parent.offered.push(offers),
             _ => {}
         }
     }
@@ -270,7 +281,7 @@ impl<'a> Parser<'a> {
 
 impl Frame<'_> {
     /// Why a known element may not be a child of this one, if it may not.
-    fn objection(&self, child: &str) -> Option<&'static str> {
+    fn placement_error(&self, child: &str) -> Option<&'static str> {
         Some(match (self.name, child) {
             ("circuit", "consumer") if self.has_consumer => "a circuit has only one consumer",
             ("circuit", "consumer") | ("producer" | "operator", "predicate") => return None,

@@ -34,7 +34,8 @@ fn inputs(f: &mut Formatter<'_>, depth: usize, schemas: &BTreeMap<usize, String>
 }
 
 fn node(f: &mut Formatter<'_>, depth: usize, node: &Node) -> fmt::Result {
-    let (indent, name) = ("  ".repeat(depth), node.kind.name());
+    let indent = "  ".repeat(depth);
+    let name = node.kind.name();
     write!(f, "{indent}<{name}")?;
     node_attributes(f, node)?;
     let conditions = node.kind.selector().map_or(&[][..], |selector| &selector.conditions);

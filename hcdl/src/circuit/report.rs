@@ -1,10 +1,10 @@
-//! Gathers faults by byte offset as they are found, and gives them positions at the end.
+//! Collects errors by byte offset as they are found, and gives them lines and columns at the end.
 
 use hourglass_model::fault::Locator;
 use hourglass_model::{Fault, Faults};
 
-/// Nobody reads further, and an answer should not be larger than the request.
-const MAX_FAULTS: usize = 100;
+/// Nobody reads more errors than this, and a response should not be larger than its request.
+const MAX_ERRORS: usize = 100;
 
 #[derive(Default)]
 pub(super) struct Report(Vec<(usize, String)>);
@@ -21,15 +21,15 @@ impl Report {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.0.len() >= MAX_FAULTS
+        self.0.len() >= MAX_ERRORS
     }
 
-    /// Takes back the faults that lie after `offset`.
+    /// Removes the errors that lie after `offset`.
     pub(super) fn retract_after(&mut self, offset: usize) {
         self.0.retain(|(at, _)| *at <= offset);
     }
 
-    pub(super) fn into_faults(mut self, text: &str) -> Faults {
+    pub(super) fn into_errors(mut self, text: &str) -> Faults {
         self.0.sort_by_key(|(offset, _)| *offset);
         let mut locator = Locator::new(text);
         Faults(

@@ -66,7 +66,8 @@ impl Schemas {
 
     /// The outschema, and the inschemas by input.
     pub(super) fn into_parts(self) -> (Option<String>, BTreeMap<usize, String>) {
-        let (mut outschema, mut inschemas) = (None, BTreeMap::new());
+        let mut outschema = None;
+        let mut inschemas = BTreeMap::new();
         for (port, stated) in self.0 {
             match port {
                 Port::Out => outschema = Some(stated.schema),
@@ -78,10 +79,12 @@ impl Schemas {
 }
 
 impl Stated {
-    /// From here on only this schema counts, so that one disagreement is reported once.
+    /// Reports each offered schema that differs from this one. Then only this schema is passed on, so that a
+    /// disagreement is reported once.
     fn impose(&self, offered: &mut Offered, report: &mut Report) {
         for (other, line) in offered.iter().filter(|(other, _)| **other != self.schema) {
-            let (here, there) = (excerpt(&self.schema), excerpt(other));
+            let here = excerpt(&self.schema);
+            let there = excerpt(other);
             report.add(
                 self.offset,
                 format!("the schema `{here}` disagrees with `{there}`, which its input has on line {line}; make them the same"),

@@ -1,4 +1,4 @@
-//! Reading HCDL: what is valid, and the place and message of each fault.
+//! Reading HCDL: what is valid, and the position and message of each error.
 
 use hourglass_expr::Condition;
 use hourglass_hcdl::*;
@@ -41,7 +41,7 @@ fn consuming(inputs: &str) -> Result<Circuit, Faults> {
 }
 
 #[test]
-fn a_producer_closed_twice_is_one_fault_that_names_both_lines() {
+fn a_producer_closed_twice_is_one_error_that_names_both_lines() {
     assert_eq!(
         parse(DISPATCH).unwrap_err().render("dispatch.xml", DISPATCH),
         "dispatch.xml:9:1: `</producer>` closes an element that `/>` already closed on line 7; remove that `/`\n  |\n9 | </producer>\n  | ^"
@@ -80,7 +80,7 @@ fn a_file_as_people_save_it_gives_the_same_circuit() {
 }
 
 #[test]
-fn every_fault_is_reported_in_one_pass() {
+fn every_error_is_reported_in_one_pass() {
     let text = "<circuit leese='1m' priority='high'>\r\n<consumer>\r\n<filtre>\r\n<producer topic='é' wait='yes'/></filtre>\r\n\
                 <filter where='a &lt; 1 AND avg(b)'/>\r\n</consumer></circuit>";
     let faults = parse(text).unwrap_err().to_string();

@@ -3,12 +3,14 @@
 //! [`compile`] turns a script into a [`Plan`], whose programs [`MACHINERY`] turns into operators:
 //!
 //! ```text
-//! at each producer: a scan         filters, joins with static tables, and sums up slices of time
-//! at each parent:   a merge        adds up the slices of those below it
-//! at the top:       the root       knows who has passed what, and evaluates each window or event
+//! at each producer: a scan         filters, joins with static tables, and aggregates each slice of time
+//! at each parent:   a merge        adds up the partial aggregates from below
+//! at the top:       the root       tracks each producer's watermark, and evaluates each window or event
 //! ```
 //!
-//! The root also keeps its input on disk, in `history`. From there `replay` works out again the windows that late readings
+//! Scans and merges send *partial results*: rows or partial aggregates, with each producer's watermark.
+//!
+//! The root also keeps its input on disk, in `history`. From there, `replay` recomputes the windows that late readings
 //! revise, and those that do not fit in memory.
 //!
 //! A query with `WITHIN` has operators of its own, in `track`.

@@ -1,4 +1,5 @@
-//! A query over readings that are all at hand, with no network and no waiting: what its rows should be, come what may.
+//! Evaluates a query over readings that are all in memory, with no network and no waiting. A distributed run must give
+//! the same rows, whatever faults occur.
 
 use hourglass_model::entry::Run;
 use hourglass_model::operator::{Emission, Input, MemoryArchive, Moment, Provenance, Scope};
@@ -7,7 +8,7 @@ use hourglass_model::{Endpoint, Predicates, Timestamp, Topic};
 
 use crate::{MACHINERY, Plan};
 
-/// A producer, and all that it gave.
+/// A producer, and all its items.
 pub struct Source {
     pub endpoint: Endpoint,
     pub topic: Topic,
@@ -16,11 +17,12 @@ pub struct Source {
 }
 
 impl Plan {
-    /// Its rows and notices.
+    /// Returns the query's rows and notices.
     pub fn evaluate(&self, sources: &[Source]) -> Vec<Emission> {
         let moment = Moment::new(Time::ZERO, Timestamp::MAX, u64::MAX / 4);
         let archive = &mut MemoryArchive::default();
-        let (mut engine, mut out) = ((MACHINERY.engine)(&self.root_for_consumer, None), Vec::new());
+        let mut engine = (MACHINERY.engine)(&self.root_for_consumer, None);
+        let mut out = Vec::new();
         let scope = Scope { ended_at: Some(Timestamp::MAX), ..Scope::default() };
         engine.step(moment, &Input::Scope(scope), archive, &mut out);
         let inputs =

@@ -12,30 +12,31 @@ use serde::{Deserialize, Serialize};
 pub struct Plan {
     /// One for each of the root's inputs.
     pub scans: Vec<Scan>,
-    /// The root's program, as it is where a consumer gets its rows, and where anything else does.
+    /// The root's program for when a consumer reads its rows. `root_for_stage` is for when an operator or a store does.
     pub root_for_consumer: Bytes,
     pub root_for_stage: Bytes,
     /// What the root does, in words.
     pub work: String,
-    /// A copy of the root beside each producer would give the same rows, from less than the scans send.
+    /// A copy of the root beside each producer would give the same rows, and would send less than the scans do.
     pub is_by_producer: bool,
-    /// The root keeps rows and not summaries, so the nearer to its producers the better.
+    /// The root keeps rows and not partial aggregates, so it should run close to its producers.
     pub keeps_rows: bool,
-    /// Only if it is tracked: the columns that tell its groups apart. Each scan's `merge` is then a site, which must
-    /// also run beside the scan.
+    /// For a tracked query, the columns that identify its groups. Each scan's `merge` is then a site, which must also
+    /// run beside the scan.
     pub tracked_keys: Option<Vec<String>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Scan {
-    /// Its topic, and what of the query's conditions already tells producers apart.
+    /// The scan's topic, and those of the query's conditions that select producers.
     pub selector: Selector,
     pub digest: DigestSpec,
-    /// The program that merges its digests, if they can be.
+    /// The program that merges the scan's partial results, if they can be merged.
     pub merge: Option<Bytes>,
-    /// How far before and after the circuit's range it must read, or a row near an end would miss what it rests on.
+    /// How far before and after the circuit's range the scan must read, so that rows near the ends have all their
+    /// input.
     pub margins: (Duration, Duration),
-    /// What it does, in words.
+    /// What the scan does, in words.
     pub work: String,
 }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use hourglass_expr::{Flaw, on_deep_stack};
+use hourglass_expr::{SqlError, on_deep_stack};
 use hourglass_hcdl::Query;
 use hourglass_model::{Fault, Faults, Position};
 use serde::{Deserialize, Serialize};
@@ -16,11 +16,11 @@ use crate::sql::{self, Create, Statement, ViewKind};
 /// A view, as the registry keeps it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Definition {
-    /// Its CREATE statement.
+    /// The view's CREATE statement.
     pub sql: String,
-    /// Its provider runs it, and others read its rows as a topic.
+    /// The view's provider runs it, and others read its rows as a topic.
     pub is_exported: bool,
-    /// The views that it is built on.
+    /// The views that this view is built on.
     pub uses: BTreeSet<String>,
 }
 
@@ -43,26 +43,26 @@ pub struct Compiled {
     pub plan: Option<Plan>,
 }
 
-/// What a query's state may take at a provider whose owner has not said.
+/// The default for `--max-query-memory`.
 pub const DEFAULT_MEMORY: u64 = 64 << 20;
 pub const DEFAULT_DISK: u64 = 2 << 30;
 
-/// `views` are those that there are, or `None` if that is not known, when any may be dropped.
+/// Compiles a script. `views` are the existing views. If they are unknown (`None`), dropping any view is allowed.
 pub fn compile(query: &Query, views: Option<&BTreeMap<String, Definition>>, memory: u64) -> Result<Compiled, Faults> {
-    on_deep_stack(|levels| run(query, views, memory, levels)).map_err(|flaw| placed(flaw, query))
+    on_deep_stack(|levels| run(query, views, memory, levels)).map_err(|error| placed(error, query))
 }
 
-/// Finds only the faults that no view could mend.
+/// Finds only the errors that do not depend on which views exist.
 pub fn check_syntax(query: &Query) -> Result<(), Faults> {
-    on_deep_stack(|levels| statements_of(query, levels).map(drop)).map_err(|flaw| placed(flaw, query))
+    on_deep_stack(|levels| statements_of(query, levels).map(drop)).map_err(|error| placed(error, query))
 }
 
-fn placed(Flaw(at, message): Flaw, query: &Query) -> Faults {
+fn placed(SqlError(at, message): SqlError, query: &Query) -> Faults {
     let [line, column] = [at.line, at.column].map(|number| u32::try_from(number.max(1)).unwrap_or(u32::MAX));
     Faults(vec![Fault { position: Position { line, column }.within(query.position), message }])
 }
 
-/// Whether it would make or drop a view that outlasts it. One with a mistake would not.
+/// Whether the script would create or drop a permanent view. A script with a syntax error would not.
 pub fn changes_views(query: &Query) -> bool {
     has(query, |statement| match statement {
         Statement::Create(create) => create.kind != ViewKind::Temporary,
@@ -78,12 +78,12 @@ fn has(query: &Query, is_wanted: fn(&Statement) -> bool) -> bool {
     on_deep_stack(|levels| Ok(statements_of(query, levels)?.iter().any(is_wanted))).unwrap_or(false)
 }
 
-/// The same whichever system saved it.
-fn statements_of(query: &Query, levels: usize) -> Result<Vec<Statement>, Flaw> {
+/// Parses a script, ignoring a byte order mark and the kind of line ends.
+fn statements_of(query: &Query, levels: usize) -> Result<Vec<Statement>, SqlError> {
     let text = query.sql.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
     let statements = sql::parse(&text, levels)?;
     if statements.is_empty() {
-        return Err(Flaw((1, 1).into(), "there is no SQL; write a query such as SELECT * FROM readings".into()));
+        return Err(SqlError((1, 1).into(), "there is no SQL; write a query such as SELECT * FROM readings".into()));
     }
     Ok(statements)
 }
@@ -93,7 +93,7 @@ fn run(
     views: Option<&BTreeMap<String, Definition>>,
     memory: u64,
     levels: usize,
-) -> Result<Compiled, Flaw> {
+) -> Result<Compiled, SqlError> {
     let mut catalog =
         Catalog { stored: views.cloned().unwrap_or_default(), temporary: BTreeMap::new(), levels, memory };
     // A temporary view holds for the whole script, so that tables from files can be added without moving any line.
@@ -112,14 +112,14 @@ fn run(
     for statement in rest {
         match statement {
             Statement::Select(tree) if compiled.plan.is_some() => {
-                return Err(Flaw(
+                return Err(SqlError(
                     tree.start,
                     "a script has one SELECT; join them with UNION ALL, or run each by itself".into(),
                 ));
             }
             Statement::Select(tree) => compiled.plan = Some(Planner::new(&catalog).plan(&tree, query)?),
             Statement::Create(Create { name, .. }) | Statement::Drop { name, .. } if compiled.plan.is_some() => {
-                return Err(Flaw(name.span.start, "the SELECT comes last in a script; move this before it".into()));
+                return Err(SqlError(name.span.start, "the SELECT comes last in a script; move this before it".into()));
             }
             Statement::Create(create) => compiled.changes.extend(define(&create, query, &mut catalog)?),
             Statement::Drop { name, if_exists } => {
@@ -138,12 +138,13 @@ fn run(
     Ok(compiled)
 }
 
-fn about(view: &Ident, what: &str) -> Flaw {
-    Flaw(view.span.start, format!("the view `{}` {what}", view.value))
+fn about(view: &Ident, what: &str) -> SqlError {
+    SqlError(view.span.start, format!("the view `{}` {what}", view.value))
 }
 
-fn define(create: &Create, query: &Query, catalog: &mut Catalog) -> Result<Option<Change>, Flaw> {
-    let (name, is_exported) = (create.name.value.clone(), create.kind == ViewKind::Exported);
+fn define(create: &Create, query: &Query, catalog: &mut Catalog) -> Result<Option<Change>, SqlError> {
+    let name = create.name.value.clone();
+    let is_exported = create.kind == ViewKind::Exported;
     let (uses, plan) = Planner::new(catalog).check_view(create, is_exported.then_some(query))?;
     if let Some(temporary) = uses.iter().find(|used| catalog.temporary.contains_key(*used)) {
         return Err(about(&create.name, &format!("uses `{temporary}`, which is only temporary; make that a view too")));
@@ -153,7 +154,7 @@ fn define(create: &Create, query: &Query, catalog: &mut Catalog) -> Result<Optio
     }
     let reads_itself = |plan: &Plan| name.parse().is_ok_and(|own| plan.topics().any(|topic| topic.matches(&own)));
     if plan.as_ref().is_some_and(reads_itself) {
-        return Err(about(&create.name, "would read its own rows; name it otherwise than its topics"));
+        return Err(about(&create.name, "would read its own rows; give it a name that differs from its topics"));
     }
     let definition = Definition { sql: create.text.clone(), is_exported, uses };
     match catalog.stored.insert(name.clone(), definition.clone()) {

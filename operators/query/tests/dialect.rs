@@ -95,7 +95,8 @@ fn a_mistake_has_its_place_and_its_cause_and_what_is_not_supported_is_named() {
         ("SELECT v FROM t; ^SELECT k FROM t", "one SELECT"),
         ("DROP VIEW ^none", "does not exist"),
     ] {
-        let (message, column) = (plan(&marked.replace('^', "")).unwrap_err(), marked.find('^').unwrap() + 1);
+        let message = plan(&marked.replace('^', "")).unwrap_err();
+        let column = marked.find('^').unwrap() + 1;
         assert!(
             message.contains(&format!("line 1, column {column}:")) && message.contains(cause),
             "{marked}: {message}"

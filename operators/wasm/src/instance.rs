@@ -8,21 +8,22 @@ use wasmi::{Caller, Error, Global, Linker, Memory, ResourceLimiter, Store, TrapC
 use wasmi_core::LimiterError;
 
 use crate::Module;
-use crate::image::Pages;
 use crate::module::HOST;
+use crate::snapshot::Pages;
 
-/// What one item may give in all, unless one item may be larger. Each output counts as at least [`LEAST_OUTPUT_BYTES`].
+/// The most output for one input item, unless the item size limit is larger. Each output counts as at least
+/// [`LEAST_OUTPUT_BYTES`].
 const MAX_OUTPUT_BYTES: usize = 4 << 20;
 const LEAST_OUTPUT_BYTES: usize = 64;
 const MAX_TABLE_ELEMENTS: usize = 100_000;
-/// As wasmi charges for `memory.copy`.
-const BYTES_A_FUEL: usize = 64;
+/// The rate that wasmi charges for `memory.copy`.
+const BYTES_PER_FUEL: usize = 64;
 const HOST_CALL_FUEL: u64 = 50;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub memory_bytes: u64,
-    /// For each item, and for starting. One unit is about one instruction.
+    /// The fuel for each item, and for starting. One unit is about one instruction.
     pub fuel: u64,
     pub item_bytes: usize,
 }
@@ -36,7 +37,7 @@ pub struct Item<'a> {
     pub payload: &'a [u8],
 }
 
-/// After an error it may be half way through anything, and must be dropped.
+/// A running module. After an error its state is undefined, and it must be dropped.
 pub struct Instance {
     pub(crate) store: Store<Host>,
     pub(crate) memory: Memory,
@@ -51,18 +52,26 @@ pub(crate) struct Host {
     payload: Vec<u8>,
     producer: Vec<u8>,
     outputs: Vec<Vec<u8>>,
-    /// How many more outputs and bytes the call may give.
+    /// How many more outputs and bytes the current call may emit.
     allowance: (usize, usize),
     most_outputs: usize,
-    /// Why the host stopped it.
-    refusal: Option<String>,
+    /// Why the host stopped the module.
+    stop_reason: Option<String>,
 }
 
 impl Instance {
     pub fn start(module: &Module, config: &str, limits: Limits) -> Result<Instance, String> {
         let most_outputs = if module.is_stateless() { 1 } else { usize::MAX };
-        let (memory, producer, outputs, allowance, refusal) = Default::default();
-        let host = Host { limits, memory, payload: config.into(), producer, outputs, allowance, most_outputs, refusal };
+        let host = Host {
+            limits,
+            memory: None,
+            payload: config.into(),
+            producer: Vec::new(),
+            outputs: Vec::new(),
+            allowance: (0, 0),
+            most_outputs,
+            stop_reason: None,
+        };
         let mut store = Store::new(&module.engine, host);
         store.limiter(|host| host);
         let mut link = || -> Result<_, Error> {
@@ -81,13 +90,14 @@ impl Instance {
         Ok(Instance { store, memory, globals, pages, on_item })
     }
 
-    /// Gives what the module emitted, and the fuel that it burnt.
+    /// Runs the module on one item. Returns what it emitted, and the fuel that it used.
     pub fn consume(&mut self, item: Item<'_>) -> Result<(Vec<Vec<u8>>, u64), String> {
         let host = self.store.data_mut();
         item.payload.clone_into(&mut host.payload);
         item.producer.as_bytes().clone_into(&mut host.producer);
         host.allowance = (host.most_outputs, MAX_OUTPUT_BYTES.max(host.limits.item_bytes));
-        let (fuel, arguments) = (host.limits.fuel, (item.input as i32, item.payload.len() as i32, item.time));
+        let fuel = host.limits.fuel;
+        let arguments = (item.input as i32, item.payload.len() as i32, item.time);
         let outcome = self.store.set_fuel(fuel).and_then(|()| self.on_item.call(&mut self.store, arguments));
         let left =
             outcome.and_then(|()| self.store.get_fuel()).map_err(|error| self.store.data_mut().explain(&error))?;
@@ -101,33 +111,37 @@ impl Instance {
 
 fn linker(module: &Module) -> Result<Linker<Host>, Error> {
     let mut linker = Linker::new(&module.engine);
-    linker
-        .func_wrap(HOST, "read", |caller: Caller<'_, Host>, at, room| give(caller, at, room, |host| &host.payload))?;
+    linker.func_wrap(HOST, "read", |caller: Caller<'_, Host>, at, room| {
+        copy_to_guest(caller, at, room, |host| &host.payload)
+    })?;
     linker.func_wrap(HOST, "producer", |caller: Caller<'_, Host>, at, room| {
-        give(caller, at, room, |host| &host.producer)
+        copy_to_guest(caller, at, room, |host| &host.producer)
     })?;
     linker.func_wrap(HOST, "emit", |mut caller: Caller<'_, Host>, at: u32, length: u32| {
-        let (bytes, host) = reach(&mut caller, at as usize..at as usize + length as usize)?;
+        let (bytes, host) = guest_memory(&mut caller, at as usize..at as usize + length as usize)?;
         host.take_output(bytes)
     })?;
     linker.func_wrap(HOST, "fail", |mut caller: Caller<'_, Host>, at: u32, length: u32| -> Result<(), Error> {
-        let (bytes, host) = reach(&mut caller, at as usize..at as usize + length.min(1000) as usize)?;
-        Err(host.refuse(format!("it gave up: {}", excerpt(&String::from_utf8_lossy(bytes)))))
+        let (bytes, host) = guest_memory(&mut caller, at as usize..at as usize + length.min(1000) as usize)?;
+        Err(host.stop(format!("it gave up: {}", excerpt(&String::from_utf8_lossy(bytes)))))
     })?;
     Ok(linker)
 }
 
-/// Copies as much as there is room for, and gives the whole length.
-fn give(mut caller: Caller<'_, Host>, at: u32, room: u32, text: fn(&Host) -> &Vec<u8>) -> Result<u32, Error> {
+/// Copies as much of the text as fits in `room`, and returns the text's whole length.
+fn copy_to_guest(mut caller: Caller<'_, Host>, at: u32, room: u32, text: fn(&Host) -> &Vec<u8>) -> Result<u32, Error> {
     let length = text(caller.data()).len();
-    let (place, host) = reach(&mut caller, at as usize..at as usize + length.min(room as usize))?;
+    let (place, host) = guest_memory(&mut caller, at as usize..at as usize + length.min(room as usize))?;
     place.copy_from_slice(&text(host)[..place.len()]);
     Ok(length as u32)
 }
 
-/// Part of the module's memory, at the price in fuel of copying it.
-fn reach<'a>(caller: &'a mut Caller<'_, Host>, range: Range<usize>) -> Result<(&'a mut [u8], &'a mut Host), Error> {
-    let left = caller.get_fuel()?.checked_sub(HOST_CALL_FUEL + (range.len() / BYTES_A_FUEL) as u64);
+/// Borrows a range of the module's memory, and charges the fuel for copying it.
+fn guest_memory<'a>(
+    caller: &'a mut Caller<'_, Host>,
+    range: Range<usize>,
+) -> Result<(&'a mut [u8], &'a mut Host), Error> {
+    let left = caller.get_fuel()?.checked_sub(HOST_CALL_FUEL + (range.len() / BYTES_PER_FUEL) as u64);
     caller.set_fuel(left.ok_or(TrapCode::OutOfFuel)?)?;
     let memory =
         caller.data().memory.ok_or_else(|| Error::new("its start function calls the host; do that in `init`"))?;
@@ -142,7 +156,7 @@ impl Host {
             _ if bytes.len() > self.limits.item_bytes => {
                 format!("it emitted more than --max-item-size of {}", format_size(self.limits.item_bytes as u64))
             }
-            _ if self.producer.is_empty() => "it emitted in `init`, where there is no item to date that by".into(),
+            _ if self.producer.is_empty() => "it emitted in `init`, but only `on_item` may emit".into(),
             _ if outputs == 0 => "it is `stateless`, and so may emit only once for an item".into(),
             None => format!("it emitted more than {} for one item", format_size(MAX_OUTPUT_BYTES as u64)),
             Some(room) => {
@@ -151,17 +165,17 @@ impl Host {
                 return Ok(());
             }
         };
-        Err(self.refuse(why))
+        Err(self.stop(why))
     }
 
-    fn refuse(&mut self, why: String) -> Error {
-        self.refusal = Some(why);
+    fn stop(&mut self, why: String) -> Error {
+        self.stop_reason = Some(why);
         Error::new("refused")
     }
 
     pub(crate) fn explain(&mut self, error: &Error) -> String {
-        match (self.refusal.take(), error.as_trap_code()) {
-            (Some(refusal), _) => refusal,
+        match (self.stop_reason.take(), error.as_trap_code()) {
+            (Some(stop_reason), _) => stop_reason,
             (None, Some(TrapCode::OutOfFuel)) => {
                 format!("it burnt all of its fuel, --wasm-fuel of {}; does it loop for ever?", self.limits.fuel)
             }
@@ -170,14 +184,15 @@ impl Host {
     }
 }
 
-/// Growth past a limit is a trap and not a mere refusal, or what a module gives would depend on where it runs.
+/// Growth past a limit is a trap, and not a failed `memory.grow`, so that a module's output does not depend on the
+/// limits of the provider that runs it.
 impl ResourceLimiter for Host {
     fn memory_growing(&mut self, _: usize, desired: usize, own_limit: Option<usize>) -> Result<bool, LimiterError> {
         if own_limit.is_some_and(|limit| desired > limit) {
             return Ok(false);
         }
         if desired as u64 > self.limits.memory_bytes {
-            self.refuse(format!(
+            self.stop(format!(
                 "it wants more memory than --max-wasm-memory of {}",
                 format_size(self.limits.memory_bytes)
             ));
@@ -188,7 +203,7 @@ impl ResourceLimiter for Host {
 
     fn memory_grow_failed(&mut self, error: &MemoryError) -> Result<(), LimiterError> {
         if matches!(error, MemoryError::OutOfSystemMemory) {
-            self.refuse("its provider has no more memory".into());
+            self.stop("its provider has no more memory".into());
             return Err(LimiterError::ResourceLimiterDeniedAllocation);
         }
         Ok(())
@@ -196,7 +211,7 @@ impl ResourceLimiter for Host {
 
     fn table_growing(&mut self, _: usize, desired: usize, _: Option<usize>) -> Result<bool, LimiterError> {
         if desired > MAX_TABLE_ELEMENTS {
-            self.refuse(format!("it has a table of more than {MAX_TABLE_ELEMENTS} elements"));
+            self.stop(format!("it has a table of more than {MAX_TABLE_ELEMENTS} elements"));
         }
         Ok(desired <= MAX_TABLE_ELEMENTS)
     }

@@ -1,4 +1,4 @@
-//! Reading a module, checking it against the ABI, and laying its globals open.
+//! Reads a module, checks it against the ABI, and exports its mutable globals so that they can be saved.
 
 use std::borrow::Cow;
 
@@ -15,7 +15,7 @@ pub(crate) const HOST: &str = "hourglass";
 /// The name and the number of results of each function that a module may import. Each takes an address and a length.
 const IMPORTS: [(&str, usize); 4] = [("read", 1), ("producer", 1), ("emit", 0), ("fail", 0)];
 
-/// Compiled, and known to fit the ABI.
+/// A module that is compiled, and known to fit the ABI.
 #[derive(Clone)]
 pub struct Module {
     pub(crate) engine: Engine,
@@ -24,7 +24,7 @@ pub struct Module {
     pub(crate) globals: Vec<String>,
 }
 
-/// A module in the binary format, from that or from the text format.
+/// Returns a module in the binary format, given a file in the binary or the text format.
 pub fn binary_of(file: &[u8]) -> Result<Cow<'_, [u8]>, String> {
     if file.len() > MAX_MODULE_BYTES {
         return Err(format!("a module is at most {}; strip it", format_size(MAX_MODULE_BYTES as u64)));
@@ -37,10 +37,12 @@ pub fn binary_of(file: &[u8]) -> Result<Cow<'_, [u8]>, String> {
         return Err("this is no WebAssembly module; give a .wasm file, or .wat text".into());
     }
     wat::parse_str(text).map(Cow::Owned).map_err(|error| {
-        // The first line has the cause, and the second the place. The rest draws the source, at any length.
+        // The first line has the cause, and the second the position. The rest quotes the source, which may be of any
+        // length.
         let message = error.to_string();
         let mut lines = message.lines();
-        let (cause, place) = (excerpt(lines.next().unwrap_or_default()), lines.next().unwrap_or_default());
+        let cause = excerpt(lines.next().unwrap_or_default());
+        let place = lines.next().unwrap_or_default();
         match place.trim().strip_prefix("--> <anon>:").and_then(|place| place.split_once(':')) {
             Some((line, column)) => format!("line {line}, column {column}: {cause}"),
             None => cause,
@@ -66,18 +68,18 @@ impl Module {
         let engine = Engine::new(&config);
         let invalid = |error: wasmi::Error| format!("the module is not valid: {}", excerpt(&error.to_string()));
         wasmi::Module::validate(&engine, binary).map_err(invalid)?;
-        let (opened, globals) = lay_open(binary)?;
+        let (opened, globals) = export_globals(binary)?;
         let module = Module { compiled: wasmi::Module::new(&engine, opened).map_err(invalid)?, engine, globals };
         module.check_abi().map(|()| module)
     }
 
-    /// The bytes of memory that it starts with.
+    /// The bytes of memory that the module starts with.
     pub fn least_memory(&self) -> u64 {
         let pages = self.compiled.exports().filter_map(|export| Some(export.ty().memory()?.minimum())).max();
         pages.unwrap_or(0).saturating_mul(WASM_PAGE)
     }
 
-    /// It has promised that what it gives for an item depends on nothing but that item and its `config`.
+    /// Whether the module declares that its output for an item depends only on that item and its `config`.
     pub fn is_stateless(&self) -> bool {
         self.compiled.get_export("stateless").is_some()
     }
@@ -103,32 +105,33 @@ impl Module {
             }
         }
         let [memory, on_item, init] = ["memory", "on_item", "init"].map(|name| self.compiled.get_export(name));
-        Err(match () {
-            () if memory.is_none_or(|it| it.memory().is_none()) => "the module must export its memory as `memory`",
-            () if on_item.is_none_or(|it| !is_function(&it, &[ValType::I32, ValType::I32, ValType::I64], 0)) => {
-                "the module must export a function `on_item` (input: i32, length: i32, time: i64)"
-            }
-            () if init.is_some_and(|it| !is_function(&it, &[ValType::I32], 0)) => {
-                "the module's `init` must be a function (length: i32)"
-            }
-            () => return Ok(()),
+        if memory.is_none_or(|it| it.memory().is_none()) {
+            return Err("the module must export its memory as `memory`".into());
         }
-        .to_owned())
+        if on_item.is_none_or(|it| !is_function(&it, &[ValType::I32, ValType::I32, ValType::I64], 0)) {
+            return Err("the module must export a function `on_item` (input: i32, length: i32, time: i64)".into());
+        }
+        if init.is_some_and(|it| !is_function(&it, &[ValType::I32], 0)) {
+            return Err("the module's `init` must be a function (length: i32)".into());
+        }
+        Ok(())
     }
 }
 
-/// The same module with every mutable global exported. One that could keep state anywhere else is refused.
-fn lay_open(binary: &[u8]) -> Result<(Vec<u8>, Vec<String>), String> {
-    let garbled = |error: wasmparser::BinaryReaderError| format!("the module is not valid: {}", error.message());
+/// Rewrites the module to export every mutable global, and returns their names. A module that could keep state anywhere
+/// but in memory and globals is refused.
+fn export_globals(binary: &[u8]) -> Result<(Vec<u8>, Vec<String>), String> {
+    let corrupt = |error: wasmparser::BinaryReaderError| format!("the module is not valid: {}", error.message());
     let unsaved = |what: &str| format!("the module {what}, which could not be saved; keep all state in memory");
-    let (mut opened, mut globals) = (wasm_encoder::Module::new(), Vec::new());
+    let mut opened = wasm_encoder::Module::new();
+    let mut globals = Vec::new();
     for payload in Parser::new(0).parse_all(binary) {
-        let payload = payload.map_err(garbled)?;
+        let payload = payload.map_err(corrupt)?;
         match &payload {
             Payload::GlobalSection(section) => {
-                // One that imports a global is refused anyway, so these are all.
+                // A module that imports a global is refused anyway, so this section lists all its globals.
                 for (index, global) in (0u32..).zip(section.clone()) {
-                    match global.map_err(garbled)?.ty {
+                    match global.map_err(corrupt)?.ty {
                         kind if kind.mutable && kind.content_type.is_reference_type() => {
                             return Err(unsaved("has a mutable reference"));
                         }
@@ -150,9 +153,9 @@ fn lay_open(binary: &[u8]) -> Result<(Vec<u8>, Vec<String>), String> {
                 continue;
             }
             Payload::CodeSectionEntry(body) => {
-                for operator in body.get_operators_reader().map_err(garbled)? {
+                for operator in body.get_operators_reader().map_err(corrupt)? {
                     use Operator::*;
-                    match operator.map_err(garbled)? {
+                    match operator.map_err(corrupt)? {
                         TableSet { .. } | TableGrow { .. } | TableFill { .. } | TableCopy { .. } | TableInit { .. } => {
                             return Err(unsaved("changes a table"));
                         }

@@ -73,7 +73,9 @@ fn a_copy_that_is_made_from_the_pieces_goes_on_just_as_the_original() {
         "(global $sum (mut i64) (i64.const 1)) (global i32 (i32.const 5)) (global $mean (mut f64) (f64.const 0))";
     let module = module(globals, SCRIBBLE).unwrap();
     let start = || Instance::start(&module, "", LIMITS).unwrap();
-    let (mut original, mut copy, mut pieces) = (start(), start(), Vec::new());
+    let mut original = start();
+    let mut copy = start();
+    let mut pieces = Vec::new();
     for round in 0..60 {
         for length in 0..round % 17 {
             let payload = vec![0; length % 5];
@@ -84,7 +86,9 @@ fn a_copy_that_is_made_from_the_pieces_goes_on_just_as_the_original() {
         }
         pieces.extend(copy.save(pieces.is_empty()));
         copy = start();
-        pieces.iter().for_each(|piece| copy.load(piece).unwrap());
+        for piece in pieces.iter() {
+            copy.load(piece).unwrap();
+        }
     }
     assert_eq!((copy.save(false).len(), copy.memory_bytes()), (1, 9 << 16));
     for piece in [&[][..], &[0, 1], &[1, 255, 255, 255, 255], &[2]] {

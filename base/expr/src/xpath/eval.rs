@@ -1,6 +1,6 @@
 //! Evaluates an XPath with the conversions and comparisons of the standard.
 //!
-//! Every loop spends from one budget. Once that is gone each function returns `None`.
+//! Every loop spends steps from one budget. Once the budget is spent, each function returns `None`.
 
 use std::borrow::Cow;
 
@@ -144,7 +144,9 @@ impl<'a> Evaluator<'a> {
                     Value::Atom(Atom::Number(wanted)) => wanted == position as f64,
                     other => other.truth(),
                 };
-                nodes.extend(keep.then_some(node));
+                if keep {
+                    nodes.push(node);
+                }
             }
         }
         Some(nodes)
@@ -169,7 +171,8 @@ impl<'a> Evaluator<'a> {
         })
     }
 
-    /// A comparison holds of a set of nodes if it holds of any of them, except against a boolean.
+    /// A comparison holds for a set of nodes if it holds for any of them. Against a boolean, the set counts as true
+    /// unless it is empty.
     fn any_pair(&mut self, left: Value<'a>, right: Value<'a>, holds: impl Fn(&Atom, &Atom) -> bool) -> Option<bool> {
         let as_boolean = [&left, &right].iter().any(|value| matches!(value, Value::Atom(Atom::Bool(_))));
         let mut atoms = |value: Value<'a>| match value {
@@ -177,7 +180,8 @@ impl<'a> Evaluator<'a> {
             Value::Nodes(nodes) if as_boolean => Some(vec![Atom::Bool(!nodes.is_empty())]),
             Value::Nodes(nodes) => nodes.into_iter().map(|node| self.text_of(node)).collect(),
         };
-        let (left, right) = (atoms(left)?, atoms(right)?);
+        let left = atoms(left)?;
+        let right = atoms(right)?;
         for a in &left {
             for b in &right {
                 self.spend(1 + (a.bytes() + b.bytes()) / BYTES_PER_STEP)?;

@@ -35,8 +35,9 @@ impl XPath {
         &self.0.0
     }
 
-    /// Whether the result is true as a boolean. An item that is not well-formed does not match. One that takes more
-    /// than ten million steps to test does, since a reading too many is a lesser fault than one silently lost.
+    /// Whether the result is true as a boolean. An item that is not well-formed does not match. An item that takes more
+    /// than ten million steps to test does match, because an extra reading does less harm than one that is silently
+    /// lost.
     pub fn matches(&self, xml: &[u8]) -> bool {
         let document = str::from_utf8(xml).ok().and_then(Document::parse);
         document.is_some_and(|document| eval::holds(&self.0.1, &document))

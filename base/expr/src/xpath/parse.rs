@@ -169,7 +169,8 @@ impl<'a> Parser<'a> {
     }
 
     fn test(&mut self) -> Result<Test, ExprError> {
-        let (start, (name, is_call)) = (self.rest, self.peek_name());
+        let start = self.rest;
+        let (name, is_call) = self.peek_name();
         if let Some((axis, _)) = name.split_once("::") {
             let message = format!("the axis `{}::` is not supported; use `/`, `//`, `.`, `..` and `@`", excerpt(axis));
             return Err(self.error_at(start, message));
@@ -225,8 +226,8 @@ impl<'a> Parser<'a> {
     fn call(&mut self, name: &str) -> Result<Term, ExprError> {
         let start = self.rest;
         let Some((_, function, counts)) = FUNCTIONS.iter().find(|(known, ..)| *known == name) else {
-            let mend = suggest(name, &FUNCTIONS.map(|(known, ..)| known));
-            return Err(self.error_at(start, format!("the function `{}` is not supported; {mend}", excerpt(name))));
+            let fix = suggest(name, &FUNCTIONS.map(|(known, ..)| known));
+            return Err(self.error_at(start, format!("the function `{}` is not supported; {fix}", excerpt(name))));
         };
         self.advance(name.len());
         self.expect("(")?;

@@ -41,7 +41,7 @@ pub(super) enum Axis {
 pub(super) enum Test {
     Node,
     Text,
-    /// An element or attribute whose name starts so: `*` and `prefix:*`.
+    /// An element or attribute whose name has this prefix: `*` and `prefix:*`.
     Prefix(String),
     Name(String),
 }

@@ -93,7 +93,8 @@ fn what_is_outside_the_subset_is_refused_by_name() {
 fn only_well_formed_xml_items_match() {
     let filter = Filter::XPath(XPath::parse("true()").unwrap());
     let passes = |kind, payload: &str| {
-        let (payload, predicates) = (payload.as_bytes(), &Predicates::new());
+        let payload = payload.as_bytes();
+        let predicates = &Predicates::new();
         filter.matches(&ItemView { kind, payload, time: Timestamp::default(), producer: "", predicates })
     };
     assert!(passes(PayloadKind::Xml, "<a/>"));
@@ -109,7 +110,7 @@ fn long_deep_and_explosive_paths_are_answered_on_a_small_stack() {
         assert!(matches(&format!("{}1", "-".repeat(20_000))));
         assert!(matches(&format!("{}1{}", "/v[".repeat(64), "]".repeat(64))));
         assert_refused(XPath::parse(&"(".repeat(100_000)), "nested");
-        // It is given up on, and the item then passes.
+        // Evaluation runs out of steps, and the item then passes.
         assert!(matches(&format!("{}0{}", "//*[".repeat(30), "]".repeat(30))));
         let deep = format!("{}x{}", "<a>".repeat(20_000), "</a>".repeat(20_000));
         assert!(XPath::parse("//a/text() = 'x'").unwrap().matches(deep.as_bytes()));

@@ -7,7 +7,7 @@ use super::LIKELY_YEARS;
 /// A spreadsheet shows, and saves, no more digits of a large number.
 const ROUNDED_DIGITS: usize = 6;
 
-/// What else the number may be.
+/// Describes what the number may be other than Unix time, if anything.
 pub(super) fn lookalike(text: &str) -> Option<&'static str> {
     let has = |at: usize, digits: usize, range: RangeInclusive<i16>| {
         text.get(at..at + digits).and_then(|part| part.parse().ok()).is_some_and(|part| range.contains(&part))
@@ -26,7 +26,7 @@ pub(super) fn lookalike(text: &str) -> Option<&'static str> {
     }
 }
 
-/// Given what follows the point of a number such as `1.79819E+12`.
+/// `rest` is what follows the point of a number such as `1.79819E+12`.
 fn is_rounded(rest: &[u8]) -> bool {
     matches!(rest, [fraction @ .., b'E', b'+', b'0', b'9'] | [fraction @ .., b'E', b'+', b'1', _]
         if fraction.len() < ROUNDED_DIGITS)

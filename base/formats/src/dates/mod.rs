@@ -13,7 +13,7 @@ use jiff::civil::{Date, date};
 
 use self::lookalike::lookalike;
 pub(crate) use self::written::read_offset;
-use self::written::{Clock, Part, Written, Zone};
+use self::written::{Clock, DateParts, Part, Zone};
 use crate::{Dates, Spelling};
 
 const SECOND: i64 = 1_000_000;
@@ -28,26 +28,26 @@ const LIKELY_SERIALS: Range<f64> = SERIAL_EPOCH..73_051.0;
 /// As in POSIX, the two-digit years from this one on are 19xx, and the others 20xx.
 const FIRST_SHORT_YEAR: i16 = 69;
 
-/// Reads the times of one input, and remembers what they have shown.
+/// Reads the times of one input, and remembers what they reveal about the order of day and month.
 pub(crate) struct TimeReader {
     given: Option<Dates>,
     offset_minutes: Option<i16>,
     /// The first date that could be read in only one order, and its line.
-    witness: Option<(Dates, String, u64)>,
+    order_evidence: Option<(Dates, String, u64)>,
     has_unix_time: bool,
-    /// Whether a date of unknown order is let through, since a later one may tell.
-    pub(crate) is_patient: bool,
-    /// The first that was, and its line.
-    doubt: Option<(String, u64)>,
+    /// Whether a date of unknown order is accepted for now, because a later date may reveal the order.
+    pub(crate) defers_ambiguity: bool,
+    /// The first date that was accepted in that way, and its line.
+    unresolved: Option<(String, u64)>,
 }
 
-/// Where a time stood, which tells what a bare number may be.
+/// Where a time was found, which decides what a bare number may mean.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Setting {
-    /// A program's own number.
+pub(crate) enum TimeSource {
+    /// A JSON number, which a program wrote.
     JsonNumber,
     Text,
-    /// A spreadsheet may have written it.
+    /// A table cell, which a spreadsheet may have written.
     Cell,
 }
 
@@ -61,7 +61,7 @@ pub(crate) struct Time {
 
 /// Why a text is not a time.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Fault {
+pub(crate) enum DateError {
     #[error(
         "`{0}` is not a time; write a whole date, such as 2026-12-25T08:00:00Z, 25.12.2026 08:00 or Dec 25, 2026, or \
          Unix seconds, milliseconds, microseconds or nanoseconds"
@@ -88,12 +88,12 @@ pub(crate) enum Fault {
     Zone(String),
     #[error("`{text}` has the day and the month the other way round from `{earlier}` on line {line}; write them alike")]
     Contradiction { text: String, earlier: String, line: u64 },
-    #[error("`{0}` is no date in the order {1}, in which this input is read; write all the dates in one order")]
+    #[error("`{0}` is not a date in the order {1}, in which this input is read; write all the dates in one order")]
     OtherOrder(String, Dates),
 }
 
-impl Fault {
-    /// Whether the text is sound, and only lacks the user's word.
+impl DateError {
+    /// Whether the text is valid but ambiguous, so that an option from the user would settle it.
     pub(crate) fn is_ambiguity(&self) -> bool {
         matches!(
             self,
@@ -109,25 +109,36 @@ impl Fault {
 
 impl TimeReader {
     pub(crate) fn new(spelling: Spelling) -> Self {
-        let (given, offset_minutes) = (spelling.dates, spelling.utc_offset.map(|offset| offset.minutes));
-        Self { given, offset_minutes, witness: None, has_unix_time: false, is_patient: false, doubt: None }
+        let given = spelling.dates;
+        let offset_minutes = spelling.utc_offset.map(|offset| offset.minutes);
+        Self {
+            given,
+            offset_minutes,
+            order_evidence: None,
+            has_unix_time: false,
+            defers_ambiguity: false,
+            unresolved: None,
+        }
     }
 
-    /// What another reader must be told to read any part of this input alike.
+    /// The `--dates` setting with which another reader would read any part of this input in the same way.
     pub(crate) fn dates(&self) -> Option<Dates> {
-        let order = self.witness.as_ref().map(|(order, ..)| *order);
+        let order = self.order_evidence.as_ref().map(|(order, ..)| *order);
         self.given.or(order).or(self.has_unix_time.then_some(Dates::Unix))
     }
 
-    /// The first date that was let through, and its line, if nothing has shown its order since.
-    pub(crate) fn doubt(&self) -> Option<(Fault, u64)> {
-        self.doubt.clone().filter(|_| self.witness.is_none()).map(|(text, line)| (Fault::Order(text), line))
+    /// The first ambiguous date and its line, unless a later date has revealed the order.
+    pub(crate) fn unresolved(&self) -> Option<(DateError, u64)> {
+        self.unresolved
+            .clone()
+            .filter(|_| self.order_evidence.is_none())
+            .map(|(text, line)| (DateError::Order(text), line))
     }
 
-    pub(crate) fn read(&mut self, text: &str, setting: Setting, line: u64) -> Result<Time, Fault> {
+    pub(crate) fn read(&mut self, text: &str, source: TimeSource, line: u64) -> Result<Time, DateError> {
         let text = text.trim();
         if is_number(text) {
-            return self.number(text, setting, line);
+            return self.number(text, source, line);
         }
         let standard = (text.as_bytes().get(4) == Some(&b'-')).then(|| text.parse().ok()).flatten();
         match standard {
@@ -136,8 +147,8 @@ impl TimeReader {
         }
     }
 
-    /// Only the first number can raise a doubt: a count of seconds passes through all values in time.
-    fn number(&mut self, text: &str, setting: Setting, line: u64) -> Result<Time, Fault> {
+    /// Only the first number can be ambiguous, because a count of seconds eventually passes through every value.
+    fn number(&mut self, text: &str, source: TimeSource, line: u64) -> Result<Time, DateError> {
         match self.given {
             Some(Dates::Serial) => return self.serial(text, SERIAL_EPOCH),
             Some(Dates::Serial1904) => return self.serial(text, SERIAL_1904_EPOCH),
@@ -154,41 +165,43 @@ impl TimeReader {
                 }
             }
             8 | 12 if self.given == Some(Dates::YearFirst) => return self.written(text, line),
-            8 | 12 if is_open && setting != Setting::JsonNumber && is_likely() && self.written(text, line).is_ok() => {
-                return Err(Fault::Compact(excerpt(text)));
+            8 | 12
+                if is_open && source != TimeSource::JsonNumber && is_likely() && self.written(text, line).is_ok() =>
+            {
+                return Err(DateError::Compact(excerpt(text)));
             }
-            _ if is_open && setting == Setting::Cell && text.parse().is_ok_and(|n| LIKELY_SERIALS.contains(&n)) => {
-                return Err(Fault::Serial(excerpt(text)));
+            _ if is_open && source == TimeSource::Cell && text.parse().is_ok_and(|n| LIKELY_SERIALS.contains(&n)) => {
+                return Err(DateError::Serial(excerpt(text)));
             }
             _ if is_open
-                && setting != Setting::JsonNumber
+                && source != TimeSource::JsonNumber
                 && let Some(other) = lookalike(text) =>
             {
-                return Err(Fault::Lookalike(excerpt(text), other));
+                return Err(DateError::Lookalike(excerpt(text), other));
             }
             _ => {}
         }
         let at = text.parse().map_err(|error| match error {
-            TimeError::OutOfRange { text, part } => Fault::OutOfRange(text, part),
-            TimeError::Unreadable(text) => Fault::Unreadable(text),
+            TimeError::OutOfRange { text, part } => DateError::OutOfRange(text, part),
+            TimeError::Unreadable(text) => DateError::Unreadable(text),
         })?;
         self.has_unix_time = true;
         Ok(Time { at, is_standard: true, has_clock: true })
     }
 
-    fn serial(&self, text: &str, epoch: f64) -> Result<Time, Fault> {
-        let days: f64 = text.parse().map_err(|_| Fault::Unreadable(excerpt(text)))?;
+    fn serial(&self, text: &str, epoch: f64) -> Result<Time, DateError> {
+        let days: f64 = text.parse().map_err(|_| DateError::Unreadable(excerpt(text)))?;
         let seconds = (days - epoch) * 86_400.0;
-        // A third of a day has no exact decimals, so a whole second is meant if the digits allow it.
+        // A fraction of a day rarely has exact decimals, so round to a whole second if the digits allow it.
         let places = text.split_once('.').map_or(0, |(_, fraction)| fraction.len().min(20));
         let is_whole = (seconds - seconds.round()).abs() <= 43_200.0 / 10f64.powi(places as i32);
         let millis = if is_whole { seconds.round() * 1000.0 } else { (seconds * 1000.0).round() };
         self.in_zone(text, (millis * 1000.0) as i64, None, places > 0)
     }
 
-    fn written(&mut self, text: &str, line: u64) -> Result<Time, Fault> {
-        let written = Written::parse(text).ok_or_else(|| Fault::Unreadable(excerpt(text)))?;
-        let out_of_range = |part| Fault::OutOfRange(excerpt(text), part);
+    fn written(&mut self, text: &str, line: u64) -> Result<Time, DateError> {
+        let written = DateParts::parse(text).ok_or_else(|| DateError::Unreadable(excerpt(text)))?;
+        let out_of_range = |part| DateError::OutOfRange(excerpt(text), part);
         let clock = written.clock.map_or(Ok(0), micros_into_day).map_err(out_of_range)?;
         let (year, month, day) = self.order(&written, text, line)?;
         let day = Date::new(year, month as i8, day as i8)
@@ -197,10 +210,10 @@ impl TimeReader {
         self.in_zone(text, micros, written.zone, written.clock.is_some())
     }
 
-    fn in_zone(&self, text: &str, local: i64, zone: Option<Zone>, has_clock: bool) -> Result<Time, Fault> {
+    fn in_zone(&self, text: &str, local: i64, zone: Option<Zone>, has_clock: bool) -> Result<Time, DateError> {
         let minutes = match zone {
             Some(Zone::Minutes(minutes)) => minutes,
-            Some(Zone::Unknown) => self.offset_minutes.ok_or_else(|| Fault::Zone(excerpt(text)))?,
+            Some(Zone::Unknown) => self.offset_minutes.ok_or_else(|| DateError::Zone(excerpt(text)))?,
             None => self.offset_minutes.unwrap_or(0),
         };
         match local.saturating_sub(i64::from(minutes) * 60 * SECOND) {
@@ -209,12 +222,12 @@ impl TimeReader {
                 is_standard: false,
                 has_clock: has_clock || minutes != 0,
             }),
-            _ => Err(Fault::OutOfRange(excerpt(text), "year")),
+            _ => Err(DateError::OutOfRange(excerpt(text), "year")),
         }
     }
 
     /// The year, the month and the day.
-    fn order(&mut self, written: &Written, text: &str, line: u64) -> Result<(i16, i16, i16), Fault> {
+    fn order(&mut self, written: &DateParts, text: &str, line: u64) -> Result<(i16, i16, i16), DateError> {
         use Dates::{DayFirst, MonthFirst, YearFirst};
         use Part::{MonthName, Short, Year};
         let full = |year| year + if year < FIRST_SHORT_YEAR { 2000 } else { 1900 };
@@ -223,12 +236,11 @@ impl TimeReader {
             | (&[Short(day), MonthName(month), Year(year)] | &[MonthName(month), Short(day), Year(year)], _) => {
                 Ok((year, month, day))
             }
-            (&[Short(first), Short(second), Year(year)], _) => {
-                Ok(match self.is_day_first(first, second, text, line)? {
-                    true => (year, second, first),
-                    false => (year, first, second),
-                })
-            }
+            (&[Short(first), Short(second), Year(year)], _) => Ok(if self.is_day_first(first, second, text, line)? {
+                (year, second, first)
+            } else {
+                (year, first, second)
+            }),
             (&[Short(year), Short(month) | MonthName(month), Short(day)], Some(YearFirst))
             | (&[Short(day), Short(month), Short(year)], Some(DayFirst))
             | (&[Short(month), Short(day), Short(year)], Some(MonthFirst))
@@ -237,37 +249,37 @@ impl TimeReader {
                 Ok((full(year), month, day))
             }
             ([Short(_), Short(_) | MonthName(_), Short(_)] | [MonthName(_), Short(_), Short(_)], _) => {
-                Err(Fault::ShortYear(excerpt(text)))
+                Err(DateError::ShortYear(excerpt(text)))
             }
-            ([], _) if written.clock.is_some() => Err(Fault::Partial(excerpt(text), "day")),
+            ([], _) if written.clock.is_some() => Err(DateError::Partial(excerpt(text), "day")),
             ([Short(_), Short(_) | MonthName(_)] | [MonthName(_), Short(_)], _) => {
-                Err(Fault::Partial(excerpt(text), "year"))
+                Err(DateError::Partial(excerpt(text), "year"))
             }
-            _ => Err(Fault::Unreadable(excerpt(text))),
+            _ => Err(DateError::Unreadable(excerpt(text))),
         }
     }
 
-    fn is_day_first(&mut self, first: i16, second: i16, text: &str, line: u64) -> Result<bool, Fault> {
+    fn is_day_first(&mut self, first: i16, second: i16, text: &str, line: u64) -> Result<bool, DateError> {
         let shown = match (first, second) {
             (13..=31, 1..=12) => Some(Dates::DayFirst),
             (1..=12, 13..=31) => Some(Dates::MonthFirst),
             (1..=12, 1..=12) if first != second => None,
-            // It is the same day, or no day, in either order.
+            // Both orders give the same day, or both are invalid.
             _ => return Ok(true),
         };
         let given = self.given.filter(|given| matches!(given, Dates::DayFirst | Dates::MonthFirst));
-        let order = match (given, &self.witness, shown) {
-            (Some(given), _, Some(shown)) if given != shown => return Err(Fault::OtherOrder(excerpt(text), given)),
+        let order = match (given, &self.order_evidence, shown) {
+            (Some(given), _, Some(shown)) if given != shown => return Err(DateError::OtherOrder(excerpt(text), given)),
             (_, Some((order, earlier, line)), Some(shown)) if *order != shown => {
-                return Err(Fault::Contradiction { text: excerpt(text), earlier: earlier.clone(), line: *line });
+                return Err(DateError::Contradiction { text: excerpt(text), earlier: earlier.clone(), line: *line });
             }
             (Some(order), ..) | (_, &Some((order, ..)), _) => order,
-            (None, None, Some(shown)) => self.witness.insert((shown, excerpt(text), line)).0,
-            (None, None, None) if self.is_patient && self.given.is_none() => {
-                self.doubt.get_or_insert_with(|| (excerpt(text), line));
+            (None, None, Some(shown)) => self.order_evidence.insert((shown, excerpt(text), line)).0,
+            (None, None, None) if self.defers_ambiguity && self.given.is_none() => {
+                self.unresolved.get_or_insert_with(|| (excerpt(text), line));
                 Dates::DayFirst
             }
-            (None, None, None) => return Err(Fault::Order(excerpt(text))),
+            (None, None, None) => return Err(DateError::Order(excerpt(text))),
         };
         Ok(order == Dates::DayFirst)
     }
@@ -288,7 +300,7 @@ impl Time {
 
 /// Whether the text has the shape of a whole date, which nobody would give a column as its name.
 pub(crate) fn is_date(text: &str) -> bool {
-    Written::parse(text).is_some_and(|written| written.parts().len() == 3)
+    DateParts::parse(text).is_some_and(|written| written.parts().len() == 3)
 }
 
 fn is_number(text: &str) -> bool {
@@ -311,7 +323,7 @@ fn micros_into_day(clock: Clock) -> Result<i64, &'static str> {
     match (minute, second) {
         (60.., _) => Err("minute"),
         (_, 61..) => Err("second"),
-        // Unix time has no leap second, so the second before it is told twice.
+        // Unix time has no leap second, so second 60 is read as second 59.
         _ => Ok((i64::from(hour * 60 + minute) * 60 + i64::from(second.min(59))) * SECOND + micros),
     }
 }

@@ -31,7 +31,7 @@ const ZONES: [(&str, i16); 30] = [
 const MAIL_CST: i16 = -360;
 
 #[derive(Default)]
-pub(super) struct Written {
+pub(super) struct DateParts {
     parts: [Part; 3],
     count: usize,
     clock_follows_day: bool,
@@ -69,11 +69,12 @@ impl Default for Part {
     }
 }
 
-impl Written {
+impl DateParts {
     /// `None` if anything in the text is no part of a date.
     pub(super) fn parse(text: &str) -> Option<Self> {
         let bracketed = text.strip_prefix('[').and_then(|text| text.strip_suffix(']'));
-        let (mut written, mut rest) = (Self::default(), Cursor(bracketed.unwrap_or(text)));
+        let mut written = Self::default();
+        let mut rest = Cursor(bracketed.unwrap_or(text));
         let mut after_space = false;
         while let Some(next) = rest.0.chars().next() {
             let is_offset = matches!(next, '+' | '-') && rest.0[1..].starts_with(|c: char| c.is_ascii_digit());
@@ -102,7 +103,8 @@ impl Written {
         Some(())
     }
 
-    /// A minus sign also stands between the parts of a date, and before its clock.
+    /// Whether a sign here starts a UTC offset. A minus sign also separates the parts of a date, and a date from its
+    /// clock.
     fn awaits_offset(&self, sign: char) -> bool {
         let is_placed = if self.clock.is_some() { self.clock_follows_day } else { self.count == 3 && sign == '+' };
         self.zone.is_none() && (is_placed || (self.count == 3 && self.clock.is_some()))
@@ -117,7 +119,8 @@ impl Written {
         // The clock may come first, or before the year as `date` prints it.
         let may_be_early = self.count == 0 || (self.count == 2 && after_space && self.has_month_name());
         if self.clock.is_none() && (self.count == 3 || (may_be_early && digits.len() <= 2 && rest.0.starts_with(':'))) {
-            (self.clock, self.clock_follows_day) = (Some(rest.clock(digits)?), self.count > 0);
+            self.clock = Some(rest.clock(digits)?);
+            self.clock_follows_day = self.count > 0;
             return Some(());
         }
         match digits.len() {
@@ -165,7 +168,7 @@ impl Written {
     }
 }
 
-/// An offset by itself, in minutes. Its plus sign may be missing, as it is once a URL has been decoded.
+/// Parses an offset alone, into minutes. The plus sign may be missing, because decoding a URL turns it into a space.
 pub(crate) fn read_offset(text: &str) -> Option<i16> {
     let mut rest = Cursor(text);
     rest.offset().filter(|_| rest.0.is_empty())
@@ -185,7 +188,7 @@ impl<'a> Cursor<'a> {
         self.take_while(|byte| byte.is_ascii_digit())
     }
 
-    /// Takes nothing unless one of the marks comes next, and then a fitting number of digits.
+    /// Takes one of `marks` and the digits after it, if `count` accepts their number. Otherwise takes nothing.
     fn digits_after(&mut self, marks: &[char], count: impl Fn(usize) -> bool) -> Option<&'a str> {
         let mut ahead = Self(self.0.strip_prefix(marks)?);
         let digits = Some(ahead.digits()).filter(|digits| count(digits.len()))?;
@@ -253,7 +256,7 @@ impl<'a> Cursor<'a> {
     }
 }
 
-/// Of at most four digits.
+/// `digits` has at most four digits.
 fn value(digits: &str) -> i16 {
     digits.bytes().fold(0, |value, digit| value * 10 + i16::from(digit - b'0'))
 }

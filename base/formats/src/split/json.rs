@@ -7,7 +7,7 @@ use hourglass_model::PayloadKind;
 use super::senml::{self, Pack};
 use super::{Sink, Split, Tracker};
 use crate::DecodeError;
-use crate::error::{Cause, Flaw, Place};
+use crate::error::{Cause, ItemError, Place};
 use crate::json_syntax::{self, Nesting, is_space, is_word_part};
 
 #[derive(Default)]
@@ -16,15 +16,15 @@ pub(crate) struct JsonValues {
     outer: Outer,
     /// The item so far, without its line breaks and their indentation. Empty between items.
     item: Vec<u8>,
-    /// The offset in `item` and the place in the input of each of its lines, for placing a fault.
+    /// For each line of the item, its offset in `item` and its position in the input, for reporting errors.
     lines: Vec<(usize, Place)>,
     after_break: bool,
     nesting: Nesting,
-    /// If the arrays are SenML packs.
+    /// Set if the arrays are SenML packs.
     pack: Option<Pack>,
 }
 
-/// What is due between items.
+/// What is expected next between items.
 #[derive(Default, Clone, Copy, PartialEq)]
 enum Outer {
     /// Outside any array.
@@ -46,7 +46,9 @@ impl JsonValues {
             _ if is_space(byte) => self.outer,
             (Outer::Value, b'[') => Outer::FirstMember,
             (Outer::FirstMember | Outer::Comma, b']') => {
-                self.pack.iter_mut().for_each(|pack| pack.end(sink));
+                if let Some(pack) = &mut self.pack {
+                    pack.end(sink);
+                }
                 Outer::Value
             }
             (Outer::Comma, b',') => Outer::Member,
@@ -55,7 +57,7 @@ impl JsonValues {
             (Outer::Value, b',') => {
                 return fail("a comma stands between values; remove it, or put them all in `[` and `]`");
             }
-            (Outer::Value, _) if self.pack.is_some() => return Err(Cause::from(senml::Fault::NoPack).at(place)),
+            (Outer::Value, _) if self.pack.is_some() => return Err(Cause::from(senml::SenmlError::NoPack).at(place)),
             (outer, _) => {
                 self.lines.push((0, place));
                 self.in_item(byte, place, sink)?;
@@ -75,25 +77,26 @@ impl JsonValues {
             return Ok(());
         }
         if std::mem::take(&mut self.after_break) {
-            // Two words must stay two, and so an error, when the break between them goes.
+            // Removing the line break must not join two words, which would hide a syntax error.
             if is_word_part(byte) && self.item.last().copied().is_some_and(is_word_part) {
                 self.item.push(b' ');
             }
             self.lines.push((self.item.len(), place));
         }
         if self.item.len() >= sink.options.max_item_bytes {
-            return Err(self.place(self.why_so_long(sink)));
+            return Err(self.place(self.oversize_error(sink)));
         }
         self.item.push(byte);
         self.nesting.push(byte);
         if self.nesting.is_at_top() && !is_word_part(byte) { self.end_item(sink) } else { Ok(()) }
     }
 
-    /// A missing bracket makes an item swallow those after it, and is then the better thing to report.
-    fn why_so_long(&self, sink: &Sink<'_>) -> Flaw {
+    /// The error for an item over the size limit. A missing bracket makes an item swallow those after it, and the
+    /// syntax error is then the more useful one.
+    fn oversize_error(&self, sink: &Sink<'_>) -> ItemError {
         let last_word = self.item.iter().rposition(|byte| !is_word_part(*byte)).unwrap_or(0);
         match json_syntax::check(&self.item, sink.options.max_depth) {
-            Err(flaw) if flaw.offset < Some(last_word) => flaw,
+            Err(error) if error.offset < Some(last_word) => error,
             _ => sink.too_large().into(),
         }
     }
@@ -104,17 +107,17 @@ impl JsonValues {
                 Some(pack) => pack.take(&self.item, start.line, sink),
                 None => sink.item(PayloadKind::Json, &self.item, start.line),
             };
-            taken.map_err(|flaw| self.place(flaw))?;
+            taken.map_err(|error| self.place(error))?;
         }
         self.item.clear();
         self.lines.clear();
         Ok(())
     }
 
-    fn place(&self, flaw: Flaw) -> DecodeError {
-        let line = self.lines.iter().rfind(|(start, _)| *start <= flaw.offset.unwrap_or(0));
+    fn place(&self, error: ItemError) -> DecodeError {
+        let line = self.lines.iter().rfind(|(start, _)| *start <= error.offset.unwrap_or(0));
         let (start, place) = line.copied().unwrap_or((0, self.tracker.next));
-        Flaw { offset: flaw.offset.map(|offset| offset - start), ..flaw }.within(&self.item[start..], place)
+        ItemError { offset: error.offset.map(|offset| offset - start), ..error }.within(&self.item[start..], place)
     }
 }
 

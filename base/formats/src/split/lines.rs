@@ -58,7 +58,7 @@ impl Lines {
         }
         if let Some(last) = line.iter().rposition(|byte| !self.is_padding(*byte)) {
             let item = sink.item(self.kind, &line[..=last], self.start.line);
-            item.or_else(|flaw| sink.skip(flaw.within(line, self.start), self.start.line))?;
+            item.or_else(|error| sink.skip(error.within(line, self.start), self.start.line))?;
         }
         self.is_skipped = false;
         self.partial.clear();

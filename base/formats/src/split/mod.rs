@@ -10,17 +10,18 @@ mod xml;
 use hourglass_model::PayloadKind;
 
 use crate::dates::TimeReader;
-use crate::error::{Cause, Flaw, Place};
+use crate::error::{Cause, ItemError, Place};
 use crate::{DecodeError, DecodeOptions, Reading, Skipped, Spelling, check};
 pub(crate) use json::JsonValues;
 pub(crate) use lines::Lines;
-pub(crate) use senml::{Fault as SenmlFault, is_unmistakable as is_unmistakable_senml};
+pub(crate) use senml::{SenmlError, is_unmistakable as is_unmistakable_senml};
 pub use table::Separator;
-pub(crate) use table::{Fault as TableFault, Heading, Marks, Table};
+pub(crate) use table::{Heading, Marks, Table, TableError};
 pub(crate) use whole::Whole;
 pub(crate) use xml::XmlElements;
 
-/// A table's rows and SenML's records repeat names that the input has once, so a little could make any amount of JSON.
+/// The most JSON that one byte of input may produce. Table rows and SenML records repeat names that the input has only
+/// once, so without a limit a small input could produce any amount.
 pub(crate) const MAX_GROWTH: u64 = 32;
 const FREE_BYTES: u64 = 64 << 20;
 
@@ -31,7 +32,7 @@ pub(crate) trait Split: Send + Sync {
 
     fn finish(&mut self, sink: &mut Sink<'_>) -> Result<(), DecodeError>;
 
-    /// Emits what it holds only for want of more input, if it safely can.
+    /// Emits the items that are held only because more input might come, if that is safe.
     fn pause(&mut self, _: &mut Sink<'_>) -> Result<(), DecodeError> {
         Ok(())
     }
@@ -43,7 +44,7 @@ pub(crate) trait Split: Send + Sync {
     /// The line that the next byte would be on.
     fn line(&self) -> u64;
 
-    /// Forgets a line or a row whose end has not come, and says where it starts.
+    /// Drops an unterminated line or row, and returns the line on which it starts.
     fn drop_unfinished(&mut self) -> Option<u64> {
         None
     }
@@ -58,27 +59,27 @@ pub(crate) trait Split: Send + Sync {
 /// Checks the items that a splitter finds, and emits them.
 pub(crate) struct Sink<'a> {
     pub(crate) options: &'a DecodeOptions,
-    pub(crate) habits: &'a mut Habits,
-    pub(crate) skips_faults: bool,
+    pub(crate) conventions: &'a mut Conventions,
+    pub(crate) skips_errors: bool,
     pub(crate) emit: &'a mut Emit<'a>,
 }
 
-/// What the input has shown of how it writes dates and numbers.
-pub(crate) struct Habits {
+/// What the input has revealed about how it writes dates and numbers.
+pub(crate) struct Conventions {
     pub(crate) times: TimeReader,
     pub(crate) marks: Marks,
 }
 
-impl Habits {
+impl Conventions {
     pub(crate) fn new(spelling: Spelling) -> Self {
         Self { times: TimeReader::new(spelling), marks: Marks::new(spelling.decimal) }
     }
 }
 
 impl Sink<'_> {
-    fn item(&mut self, kind: PayloadKind, payload: &[u8], line: u64) -> Result<(), Flaw> {
+    fn item(&mut self, kind: PayloadKind, payload: &[u8], line: u64) -> Result<(), ItemError> {
         check::size(payload.len(), self.options)?;
-        let times = &mut self.habits.times;
+        let times = &mut self.conventions.times;
         let time = match kind {
             PayloadKind::Json => check::json_item(check::utf8(payload)?, self.options, times, line)?,
             PayloadKind::Xml => check::xml_item(check::utf8(payload)?, self.options, times, line)?.1,
@@ -93,9 +94,9 @@ impl Sink<'_> {
         (self.emit)(Ok(reading));
     }
 
-    /// For a fault after which the splitter can go on.
+    /// Reports an error after which the splitter can go on. Returns the error if it may not be skipped.
     fn skip(&mut self, error: DecodeError, last_line: u64) -> Result<(), DecodeError> {
-        if !self.skips_faults || error.is_ambiguity() || error.changes_later_rows() {
+        if !self.skips_errors || error.is_ambiguity() || error.changes_later_rows() {
             return Err(error);
         }
         (self.emit)(Err(Skipped { error, last_line }));
@@ -107,16 +108,16 @@ impl Sink<'_> {
     }
 }
 
-/// How much more JSON the input so far may make.
-struct Allowance(u64);
+/// How many more bytes of JSON the input so far may produce.
+struct GrowthBudget(u64);
 
-impl Default for Allowance {
+impl Default for GrowthBudget {
     fn default() -> Self {
         Self(FREE_BYTES)
     }
 }
 
-impl Allowance {
+impl GrowthBudget {
     fn spend(&mut self, input_bytes: usize, json_bytes: usize) -> Result<(), Cause> {
         let earned = self.0.saturating_add(MAX_GROWTH * (input_bytes as u64 + 1));
         self.0 = earned.checked_sub(json_bytes as u64).ok_or(Cause::Growth)?;
@@ -124,7 +125,7 @@ impl Allowance {
     }
 }
 
-/// Follows the place in the input, a byte at a time.
+/// Tracks the line and column in the input, a byte at a time.
 struct Tracker {
     next: Place,
     after_cr: bool,
@@ -137,7 +138,7 @@ impl Default for Tracker {
 }
 
 impl Tracker {
-    /// The byte and its place. Any line end comes out as one LF.
+    /// Returns the byte and its position. Any line end comes out as one LF.
     fn step(&mut self, byte: u8) -> Option<(u8, Place)> {
         let place = self.next;
         let after_cr = std::mem::replace(&mut self.after_cr, byte == b'\r');
@@ -147,7 +148,7 @@ impl Tracker {
                 self.next = Place { line: place.line + 1, column: 1 };
                 return Some((b'\n', place));
             }
-            // The rest of a character.
+            // A UTF-8 continuation byte.
             0x80..=0xBF => {}
             _ => self.next.column += 1,
         }

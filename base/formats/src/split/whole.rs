@@ -20,7 +20,7 @@ impl Split for Whole {
         if self.0.is_empty() {
             return Ok(());
         }
-        sink.item(PayloadKind::Bytes, &self.0, 1).map_err(|flaw| flaw.within(&self.0, Place::START))
+        sink.item(PayloadKind::Bytes, &self.0, 1).map_err(|error| error.within(&self.0, Place::START))
     }
 
     fn line(&self) -> u64 {

@@ -45,8 +45,14 @@ enum State {
 
 impl Default for XmlElements {
     fn default() -> Self {
-        let (tracker, item, depth, recent) = Default::default();
-        Self { tracker, state: State::Content, item, start: Place::START, depth, recent }
+        Self {
+            tracker: Tracker::default(),
+            state: State::Content,
+            item: Vec::new(),
+            start: Place::START,
+            depth: 0,
+            recent: [0; 3],
+        }
     }
 }
 
@@ -60,9 +66,10 @@ impl XmlElements {
         }
         if !self.item.is_empty() {
             if self.item.len() >= sink.options.max_item_bytes {
-                // A missing end tag makes an item swallow those after it, and is then the better thing to report.
-                let flaw = check::stray_end_tag(&self.item).unwrap_or_else(|| sink.too_large().into());
-                return Err(flaw.within(&self.item, self.start));
+                // A missing end tag makes an item swallow those after it, and the syntax error is then the more useful
+                // one.
+                let error = check::stray_end_tag(&self.item).unwrap_or_else(|| sink.too_large().into());
+                return Err(error.within(&self.item, self.start));
             }
             self.item.push(byte);
         }
@@ -116,7 +123,8 @@ impl XmlElements {
     }
 
     fn end_item(&mut self, sink: &mut Sink<'_>) -> Result<(), DecodeError> {
-        sink.item(PayloadKind::Xml, &self.item, self.start.line).map_err(|flaw| flaw.within(&self.item, self.start))?;
+        sink.item(PayloadKind::Xml, &self.item, self.start.line)
+            .map_err(|error| error.within(&self.item, self.start))?;
         self.item.clear();
         Ok(())
     }

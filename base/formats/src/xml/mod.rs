@@ -19,7 +19,7 @@ pub struct XmlReader<'a> {
     inner: quick_xml::Reader<&'a [u8]>,
     /// The length of the byte order mark, which `inner` does not see.
     skipped: usize,
-    /// Whether a person typed it, so that a bare `<` or `&` in an attribute stands for itself.
+    /// Whether a person typed the document, so that a bare `<` or `&` in an attribute stands for itself.
     lenient: bool,
     /// The names and offsets of the open elements.
     open: Vec<(&'a str, usize)>,
@@ -69,7 +69,7 @@ pub struct XmlError {
 }
 
 impl XmlError {
-    /// Whether an end tag is at fault, which no further text could mend.
+    /// Whether the error is a mismatched end tag, which no further text could fix.
     pub fn is_stray_end(&self) -> bool {
         self.stray_end.is_some()
     }
@@ -91,7 +91,7 @@ impl<'a> XmlReader<'a> {
         Self { text, inner, skipped, lenient: false, open: Vec::new(), close_is_due: false, has_root: false }
     }
 
-    /// A reader for HCDL, which forgives what has only one meaning and refuses any DOCTYPE.
+    /// A reader for HCDL. It accepts mistakes that have only one meaning, and refuses any DOCTYPE.
     pub fn lenient(text: &'a str) -> Self {
         let mut reader = Self { lenient: true, ..Self::new(text) };
         reader.inner.config_mut().check_comments = false;

@@ -1,4 +1,4 @@
-//! The small print of XML 1.0: names, the inside of a tag, and references.
+//! The lexical rules of XML 1.0: names, the inside of a tag, and references.
 
 use std::borrow::Cow;
 
@@ -114,7 +114,8 @@ fn read_attribute(text: &str, offset: usize, lenient: bool) -> Result<(XmlAttrib
     let value_offset = quote_offset + 1;
     let mut value = Cow::Borrowed(raw_value);
     if raw_value.contains(['&', '<', '\t', '\r', '\n']) {
-        let (mut decoded, mut at) = (String::new(), 0);
+        let mut decoded = String::new();
+        let mut at = 0;
         while let Some((character, length)) = next_in_value(&raw_value[at..], value_offset + at, lenient)? {
             decoded.push(character);
             at += length;
@@ -154,8 +155,8 @@ pub(super) fn resolve(raw: &str, offset: usize, lenient: bool) -> Result<(char, 
         _ => name.strip_prefix('#').and_then(|digits| numbered(digits, 10)),
     };
     character.map(|character| (character, name.len() + 2)).ok_or_else(|| {
-        let mend = "write the character itself, or `&amp;` for a plain `&`";
-        XmlError::new(offset, format!("`&{};` is not a reference that XML defines; {mend}", excerpt(name)))
+        let fix = "write the character itself, or `&amp;` for a plain `&`";
+        XmlError::new(offset, format!("`&{};` is not a reference that XML defines; {fix}", excerpt(name)))
     })
 }
 

@@ -141,7 +141,7 @@ fn a_day_over_twelve_anywhere_settles_the_order_and_two_orders_are_refused() {
     assert_ends(times("", &mixed), "the other way round from `13/04/2026` on line 3");
     assert_ends(
         times("mdy", &mixed),
-        "line 3: the time field `t` is unreadable: `13/04/2026` is no date in the order mdy",
+        "line 3: the time field `t` is unreadable: `13/04/2026` is not a date in the order mdy",
     );
 
     let piped =
@@ -185,7 +185,8 @@ fn any_instant_is_read_back_from_each_way_of_writing_it() {
     for_seeds(500, |rng| {
         let wanted = Timestamp::from_micros(rng.i64(0..3_100_000_000) * 1_000_000).to_string();
         let [y, m, d, h, rest] = [0..4, 5..7, 8..10, 11..13, 13..19].map(|part| &wanted[part]);
-        let (hour, month) = (h.parse::<u8>().unwrap(), &MONTHS[m.parse::<usize>().unwrap() * 3 - 3..][..3]);
+        let hour = h.parse::<u8>().unwrap();
+        let month = &MONTHS[m.parse::<usize>().unwrap() * 3 - 3..][..3];
         let twelve = format!("{}{rest} {}", (hour + 11) % 12 + 1, if hour < 12 { "AM" } else { "PM" });
         for (given, text) in [
             ("dmy", format!("{d}.{m}.{} {h}{rest}", &y[2..])),

@@ -14,7 +14,8 @@ use hourglass_formats::{DecodeOptions, Decoder, Reading, Spelling, Survey};
 #[track_caller]
 fn decode_by(decoder: impl Fn() -> Decoder, input: &[u8], show: impl Fn(Reading<'_>) -> String) -> Vec<String> {
     let in_chunks = |size| {
-        let (mut seen, mut decoder) = (Vec::new(), decoder());
+        let mut seen = Vec::new();
+        let mut decoder = decoder();
         let mut emit = |reading: Reading<'_>| seen.push(show(reading));
         let fed = input.chunks(size).try_for_each(|chunk| decoder.feed(chunk, &mut emit));
         let outcome = decoder.finish(&mut emit);

@@ -53,7 +53,9 @@ fn the_examples_of_the_rfc_resolve_as_given() {
     };
     let with_doubles = |mut record: Value| {
         let numbers = record.as_object_mut().unwrap().values_mut().filter(|value| value.is_number());
-        numbers.for_each(|number| *number = number.as_f64().into());
+        for number in numbers {
+            *number = number.as_f64().into();
+        }
         record
     };
     let paths = folder.map(|entry| entry.unwrap().path().display().to_string());
@@ -99,7 +101,8 @@ fn a_pack_that_breaks_a_rule_is_refused_with_its_line() {
 
 #[test]
 fn a_huge_pack_flows_before_it_ends_and_cannot_swell_without_bound() {
-    let (mut decoder, mut count) = (decoder(Senml), 0);
+    let mut decoder = decoder(Senml);
+    let mut count = 0;
     let start = format!(r#"[{{"bn":"{}"}}"#, "n".repeat(100_000));
     decoder.feed((start + &r#",{"v":1}"#.repeat(100)).as_bytes(), &mut |_| count += 1).unwrap();
     assert!(count > 0);

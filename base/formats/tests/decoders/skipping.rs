@@ -1,4 +1,4 @@
-//! A file that is followed: a bad line costs only itself, and the next file inherits what this one showed.
+//! A file that is followed: a bad line is skipped, and the next file inherits this file's header and spelling.
 
 use hourglass_formats::Format::{Csv, JsonLines, Lines};
 use hourglass_formats::{Format, Precedent, Skipped};
@@ -9,7 +9,8 @@ use super::*;
 #[track_caller]
 fn follow(decoder: impl Fn() -> Decoder, input: &[u8]) -> (Vec<String>, Precedent) {
     let in_chunks = |size| {
-        let (mut seen, mut decoder) = (Vec::new(), decoder());
+        let mut seen = Vec::new();
+        let mut decoder = decoder();
         let mut emit = |found: Result<Reading<'_>, Skipped>| {
             seen.push(found.map_or_else(|it| format!("{}-{}", it.error.line(), it.last_line), payload_and_time));
         };

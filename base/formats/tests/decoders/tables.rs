@@ -98,7 +98,7 @@ fn a_cell_is_a_number_only_if_nothing_is_lost() {
 }
 
 #[test]
-fn a_doubtful_mark_is_settled_by_the_rest_of_the_file_or_by_the_user() {
+fn an_ambiguous_mark_is_settled_by_the_rest_of_the_file_or_by_the_user() {
     let read = |given: Option<&str>, table: &str| {
         let options = |spelling| DecodeOptions { spelling, ..DecodeOptions::default() };
         let given = Spelling { decimal: given.map(|mark| mark.parse().unwrap()), ..Spelling::default() };
@@ -162,7 +162,7 @@ fn an_empty_cell_in_a_lone_column_with_no_name_is_an_empty_object() {
 }
 
 #[test]
-fn a_faulty_or_ambiguous_table_is_refused_with_its_line() {
+fn an_invalid_or_ambiguous_table_is_refused_with_its_line() {
     for (input, wanted) in [
         (&b"a,b\n1,\"x\ny\"\n2\n"[..], "line 4: the row has 1 cell, but the table has 2 columns"),
         (b"a,b,\n1,5,2\n3,5,4", "line 2: the row has 3 cells"),
@@ -215,7 +215,8 @@ fn a_live_table_flows_from_its_first_row() {
 #[test]
 fn a_short_table_of_words_flows_when_the_input_pauses_unless_it_may_be_a_title_and_a_header() {
     for (start, wanted) in [("door,state\nfront,open\n", 1), ("Ward 3, north\ntag,rssi\n", 0), ("a,b\n", 0)] {
-        let (mut count, mut decoder) = (0, Decoder::new(Format::Csv, DecodeOptions::default()));
+        let mut count = 0;
+        let mut decoder = Decoder::new(Format::Csv, DecodeOptions::default());
         decoder.feed(start.as_bytes(), &mut |_| count += 1).unwrap();
         decoder.pause(false, &mut |_| count += 1).unwrap();
         assert_eq!(count, wanted, "{start}");

@@ -1,7 +1,7 @@
 //! The two encodings used on disk and on the wire.
 //!
-//! What travels with every batch is packed by hand, in varints. Everything else is MessagePack with named fields, so
-//! that a later version can add a field without breaking an earlier one.
+//! Fields that travel with every batch are packed by hand, in varints. Everything else is MessagePack with named
+//! fields, so that a later version can add a field without breaking an earlier one.
 
 mod msgpack;
 
@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 /// Positions and counts from a peer stay below this, which leaves room to add them without overflow.
 pub const COUNT_LIMIT: u64 = 1 << 60;
 
-/// Bytes from a peer or a disk that do not mean anything.
+/// Bytes from a peer or a disk are corrupt. The text says how.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Garbled(pub String);
@@ -134,7 +134,7 @@ impl<'a> Reader<'a> {
         Ok(whole.slice_ref(self.bytes()?))
     }
 
-    /// A count, then that many values. Nothing is reserved on the count's word alone.
+    /// Reads a count, then that many values. No memory is reserved by the count, which may be false.
     pub fn list<T>(&mut self, mut read: impl FnMut(&mut Self) -> Result<T, Garbled>) -> Result<Vec<T>, Garbled> {
         let mut values = Vec::new();
         for _ in 0..self.small()? {

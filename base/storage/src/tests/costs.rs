@@ -9,8 +9,11 @@ fn ten_thousand_logs_share_one_sync_and_one_copy_of_a_body() {
     let mut rig = Rig::open(&MemoryDisk::new(), LARGE, 1);
     let logs = Vec::from_iter((0..10_000).map(|_| rig.storage.create_log(0)));
     rig.settle();
-    let (before, shared) = (newest_journal(&rig.disk).1, body(0, 64 << 10));
-    logs.iter().for_each(|log| rig.storage.append(*log, 1, stamp(0), shared.clone()));
+    let before = newest_journal(&rig.disk).1;
+    let shared = body(0, 64 << 10);
+    for log in logs.iter() {
+        rig.storage.append(*log, 1, stamp(0), shared.clone());
+    }
     rig.storage.flush(rig.now).unwrap();
     let job = rig.storage.poll_sync().unwrap();
     assert_eq!((job.files.len(), rig.storage.poll_sync()), (1, None));
@@ -25,7 +28,8 @@ fn ten_thousand_logs_share_one_sync_and_one_copy_of_a_body() {
 fn nearly_every_group_waits_for_one_sync_only() {
     for size in [100, 60_000] {
         let mut rig = Rig::open(&MemoryDisk::new(), StorageOptions { block_bytes: 4096, ..LARGE }, 1);
-        let (log, mut syncs) = (rig.storage.create_log(0), 0);
+        let log = rig.storage.create_log(0);
+        let mut syncs = 0;
         rig.settle();
         for _ in 0..1000 {
             rig.append(log, 1, size);
@@ -61,7 +65,8 @@ fn a_busy_journal_is_written_in_place_and_gives_its_space_back_when_it_falls_idl
     let options = StorageOptions { checkpoint_bytes: 1 << 20, block_bytes: 4096, ..LARGE };
     for size in [100, 50_000] {
         let mut rig = Rig::open(&MemoryDisk::new(), options, 1);
-        let (log, mut growths) = (rig.storage.create_log(0), 0);
+        let log = rig.storage.create_log(0);
+        let mut growths = 0;
         for _ in 0..600 {
             let before = Vec::from_iter(files(&rig.disk, "journal").into_iter().chain(files(&rig.disk, "spare")));
             rig.append(log, 1, size);
@@ -97,7 +102,9 @@ fn memory_stays_flat_under_a_backlog_and_files_go_with_the_trim() {
                 assert!(retained <= if log_count == 1 { 1 << 20 } else { 2 << 20 });
             }
         }
-        logs.iter().for_each(|log| rig.storage.trim(*log, u64::MAX));
+        for log in logs.iter() {
+            rig.storage.trim(*log, u64::MAX);
+        }
         assert_eq!(rig.storage.total_bytes(), 0);
         assert!(bodies.iter().all(Bytes::is_unique));
         assert!(!files(&rig.disk, "segment").is_empty(), "files must stay until the trim is synced");
@@ -127,7 +134,9 @@ fn opening_reads_no_segment_and_readers_do_not_rescan() {
     };
     read_on(&mut rig);
     rig.faults.borrow_mut().segment_bytes_read = 0;
-    (0..20).for_each(|_| read_on(&mut rig));
+    for _ in 0..20 {
+        read_on(&mut rig);
+    }
     assert!(rig.faults.borrow().segment_bytes_read < 100 * (48 << 10));
 
     rig.faults.borrow_mut().segment_bytes_read = 0;

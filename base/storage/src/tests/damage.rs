@@ -171,7 +171,8 @@ fn a_torn_last_group_is_dropped_whole_and_stray_files_are_harmless() {
     rig.storage.put(b"new".to_vec(), vec![2]);
     rig.append(log, 2, BODY as usize);
     rig.storage.flush(rig.now).unwrap();
-    let (mut disk, (journal, _)) = (rig.disk.clone(), newest_journal(&rig.disk));
+    let mut disk = rig.disk.clone();
+    let (journal, _) = newest_journal(&rig.disk);
     let torn = frames_in(&disk, &journal)[5].1.start + 3;
     disk.write_at(&journal, torn, &[0; 4096]).unwrap();
     for stray in [format::NEXT_SNAPSHOT, "segment-0000000077", "journal-", "node.key"] {

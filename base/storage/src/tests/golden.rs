@@ -7,7 +7,8 @@ const GOLDEN: &str = include_str!("format-1.txt");
 #[test]
 fn the_format_is_written_byte_for_byte() {
     let mut rig = Rig::open(&MemoryDisk::new(), StorageOptions { segment_bytes: 1, ..OPTIONS }, 1);
-    let (log, doomed) = (rig.storage.create_log(10), rig.storage.create_log(0));
+    let log = rig.storage.create_log(10);
+    let doomed = rig.storage.create_log(0);
     rig.storage.put(b"a".to_vec(), b"old".to_vec());
     rig.append(log, 4, 3);
     rig.wait(1);

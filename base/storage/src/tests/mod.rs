@@ -163,7 +163,8 @@ impl Rig {
 
     /// Reads the whole log, and returns the positions that are reported damaged.
     fn lost(&mut self, log: LogId) -> Vec<u64> {
-        let (mut from, mut lost) = (self.storage.base(log), Vec::new());
+        let mut from = self.storage.base(log);
+        let mut lost = Vec::new();
         loop {
             match self.storage.read(log, from, 5000).unwrap() {
                 Read::Frames(frames) => {

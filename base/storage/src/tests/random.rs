@@ -15,7 +15,7 @@ use crate::disk::SyncJob;
 /// and a failing run shrinks to the few events that matter.
 #[derive(Clone, Copy, Debug)]
 enum Event {
-    Step,
+    WalkStep,
     ChangeTheDisk,
     Crash,
 }
@@ -31,7 +31,8 @@ fn options() -> impl Strategy<Value = StorageOptions> {
 /// Some 400 events, of which one in 30, 100 or 400 is a crash, and as many change the disk.
 fn events() -> impl Strategy<Value = Vec<(Event, u64)>> {
     let with_calm = |steps: u32| {
-        let event = prop_oneof![steps => Just(Event::Step), 1 => Just(Event::ChangeTheDisk), 1 => Just(Event::Crash)];
+        let event =
+            prop_oneof![steps => Just(Event::WalkStep), 1 => Just(Event::ChangeTheDisk), 1 => Just(Event::Crash)];
         vec((event, any::<u64>().no_shrink()), 0..800)
     };
     prop_oneof![with_calm(28), with_calm(98), with_calm(398)]
@@ -71,7 +72,8 @@ struct World {
     forfeited: Forfeited,
 }
 
-/// By log, the first positions of the frames that were dropped while failing, when files go before the change is durable.
+/// By log, the first positions of the frames that were dropped while failing, when files go before the change is
+/// durable.
 type Forfeited = BTreeMap<LogId, BTreeSet<u64>>;
 
 impl World {
@@ -90,7 +92,7 @@ impl World {
             world = match event {
                 Event::Crash => world.crash(),
                 Event::ChangeTheDisk => world.change_the_disk(),
-                Event::Step => world.step(),
+                Event::WalkStep => world.step(),
             };
         }
         world.heal_and_demand_progress();
@@ -133,7 +135,9 @@ impl World {
         }
         let job = self.jobs.swap_remove(self.rng.usize(..self.jobs.len()));
         let heads = |storage: &Storage| Vec::from_iter(self.model.logs.keys().map(|&id| (id, storage.synced_head(id))));
-        let (commit, recovering, before) = (storage.synced_commit(), storage.is_recovering(), heads(storage));
+        let commit = storage.synced_commit();
+        let recovering = storage.is_recovering();
+        let before = heads(storage);
         let grown = storage.on_synced(job.lane, self.rig.disk.sync(&job))?;
         let changed = heads(storage).into_iter().filter(|head| !before.contains(head));
         assert_eq!(grown, Vec::from_iter(changed.map(|(id, _)| id)));
@@ -152,7 +156,8 @@ impl World {
     }
 
     fn operate(&mut self) {
-        let (rng, storage) = (&mut self.rng, &mut self.rig.storage);
+        let rng = &mut self.rng;
+        let storage = &mut self.rig.storage;
         let key = vec![rng.u8(..6)];
         match rng.u8(..30) {
             0..3 => {
@@ -185,9 +190,11 @@ impl World {
     }
 
     fn append(&mut self, id: LogId) {
-        let (rng, storage) = (&mut self.rng, &mut self.rig.storage);
+        let rng = &mut self.rng;
+        let storage = &mut self.rig.storage;
         let length = if rng.u8(..25) == 0 { rng.usize(..200_000) } else { rng.usize(..700) };
-        let (body, shared) = (body(rng.u64(..), length), rng.u8(..4) == 0);
+        let body = body(rng.u64(..), length);
+        let shared = rng.u8(..4) == 0;
         for (&id, log) in self.model.logs.iter_mut().filter(|(other, _)| shared || **other == id) {
             if storage.has_room(length as u64) {
                 let epoch = storage.next_epoch(id);
@@ -215,8 +222,11 @@ impl World {
     }
 
     fn drop_frames(&mut self, id: LogId) {
-        let (rng, storage, log) = (&mut self.rng, &mut self.rig.storage, self.model.logs.get_mut(&id).unwrap());
-        let (start, synced_head) = (rng.u64(log.base..log.head + 2), storage.synced_head(id));
+        let rng = &mut self.rng;
+        let storage = &mut self.rig.storage;
+        let log = self.model.logs.get_mut(&id).unwrap();
+        let start = rng.u64(log.base..log.head + 2);
+        let synced_head = storage.synced_head(id);
         match rng.u8(..20) {
             0 => {
                 storage.remove_log(id);
@@ -228,7 +238,8 @@ impl World {
                 log.trim(before.min(synced_head));
             }
             _ => {
-                let (range, held) = (start..start + rng.u64(..15), size(&log.frames));
+                let range = start..start + rng.u64(..15);
+                let held = size(&log.frames);
                 let freed = storage.free(id, range.clone());
                 if start == log.base {
                     log.trim(range.end.min(synced_head));
@@ -246,7 +257,9 @@ impl World {
     }
 
     fn query(&mut self, id: LogId) {
-        let (rng, storage, log) = (&mut self.rng, &mut self.rig.storage, &self.model.logs[&id]);
+        let rng = &mut self.rng;
+        let storage = &mut self.rig.storage;
+        let log = &self.model.logs[&id];
         let position = rng.u64(log.base.saturating_sub(2)..log.head + 2);
         let bytes = [rng.u64(..size(&log.frames) + 50), log.bytes_from(position)][rng.usize(..2)];
         let expected = log.read(position, bytes, storage.synced_head(id));

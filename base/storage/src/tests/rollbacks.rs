@@ -95,7 +95,8 @@ fn a_lost_marker_is_reported_since_it_may_hide_a_loss() {
 #[test]
 fn a_rollback_is_reported_at_every_start_until_a_group_is_synced() {
     for seed in 0..400 {
-        let (rng, (rig, log)) = (&mut Rng::with_seed(seed), stocked(OPTIONS));
+        let rng = &mut Rng::with_seed(seed);
+        let (rig, log) = stocked(OPTIONS);
         let expected = [Rollback::Restored, Rollback::Damaged][seed as usize % 2];
         let disk = if expected == Rollback::Restored { rig.disk.backup() } else { rig.disk };
         if expected == Rollback::Damaged {
@@ -163,7 +164,9 @@ fn a_marker_that_a_release_without_markers_left_behind_is_no_rollback() {
     rig.checkpoint();
     rig.append(log, 1, 40);
     rig.settle();
-    stale.iter().for_each(|(name, bytes)| rig.disk.write_at(name, 0, bytes).unwrap());
+    for (name, bytes) in stale.iter() {
+        rig.disk.write_at(name, 0, bytes).unwrap();
+    }
     let rig = rig.restart();
     assert_eq!((rig.rollback, rig.storage.head(log)), (None, GROUPS + 2));
 }

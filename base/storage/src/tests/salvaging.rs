@@ -31,7 +31,7 @@ fn stocked() -> (Rig, LogId) {
 }
 
 #[test]
-fn a_sound_directory_is_left_as_it_is() {
+fn an_intact_directory_is_left_as_it_is() {
     let (rig, _) = stocked();
     let before = everything(&rig.disk);
     assert_eq!(run_salvage(&rig.disk, Faults::default()).unwrap(), Salvage::NotNeeded { notes: vec![] });
@@ -124,7 +124,8 @@ fn damage_and_salvage(seed: u64) -> bool {
     }
     disk.remove(format::BALLAST).unwrap();
 
-    let (mut rig, mut twin) = (Rig::open(&disk, options, seed + 1000), Rig::open(&uninterrupted, options, seed + 1000));
+    let mut rig = Rig::open(&disk, options, seed + 1000);
+    let mut twin = Rig::open(&uninterrupted, options, seed + 1000);
     assert!(!is_needed || rig.rollback == Some(Rollback::Damaged));
     for (log, head) in logs.into_iter().zip(heads) {
         assert!(rig.storage.head(log) == head || rig.rollback.is_some(), "a loss was not reported");

@@ -1,5 +1,5 @@
-//! Takes one digest into the root. Input for a timed node goes to the history, and then to its lane's pipeline if it is
-//! in time, to a revision if it is late, or else into a `late` notice.
+//! Takes one partial result into the root. Input for a timed node is written to the history. It then goes to its lane's
+//! pipeline if it is on time, to a revision if it is late, or into a `late` notice if it is too late to revise.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -10,29 +10,29 @@ use hourglass_model::operator::{Archive, Emission, Moment, Row as Given};
 use hourglass_model::{Endpoint, Timestamp, codec};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::digest::{Batch, Section, Slice};
 use super::lane::Lane;
 use super::lanes::{ForgottenLanes, LaneId, Lanes};
-use super::marks::{Finality, Marker, late, report_failure, report_late, revised};
+use super::marks::{Finality, RowWriter, late, report_failure, report_late, revised};
+use super::partial_result::{Batch, Section, Slice};
 use super::roster::is_stage;
 use super::{FAR_AHEAD, write_row};
 use crate::history::{Header, History, encode_record};
-use crate::program::{Node, Outlet, RESULT, RootProgram, Row, floor, in_range};
-use crate::run::{AT_ONCE, Arrival, Cells, Content, EFFORT, Work};
+use crate::program::{Node, Outlet, RESULT, RootProgram, Row, clamp_time, floor};
+use crate::run::{Arrival, Cells, Content, EFFORT, IMMEDIATE, Work};
 
 pub(super) struct Admission<'a> {
     pub(super) lanes: &'a mut Lanes,
     pub(super) forgotten: &'a ForgottenLanes,
     pub(super) recorder: Recorder<'a>,
-    pub(super) marker: Marker<'a>,
-    /// The digest's input, and the source of its flow.
+    pub(super) row_writer: RowWriter<'a>,
+    /// The query input that the partial result belongs to. `source` is the producer at the other end of its flow.
     pub(super) input: u32,
     pub(super) source: Option<Endpoint>,
     pub(super) out: &'a mut Vec<Emission>,
-    /// The lanes that have had input.
-    pub(super) stirred: &'a mut BTreeSet<LaneId>,
-    /// The bytes of the rows that it has given.
-    pub(super) given_bytes: u64,
+    /// The lanes that have had input, and need a tick.
+    pub(super) dirty: &'a mut BTreeSet<LaneId>,
+    /// The bytes of the rows emitted so far.
+    pub(super) emitted_bytes: u64,
 }
 
 /// Puts input into one lane and into the history.
@@ -42,10 +42,10 @@ pub(super) struct Recorder<'a> {
     archive: &'a mut dyn Archive,
     moment: Moment,
     pub(super) work: Work<'a>,
-    /// Kept between records, since most have the same.
+    /// Reused between records, since most have the same header.
     header: Header,
     record: Vec<u8>,
-    /// The section in hand, and whether it replaces earlier ones.
+    /// The key of the section being recorded, and whether it replaces earlier sections.
     section: Option<(u64, bool)>,
 }
 
@@ -66,7 +66,7 @@ impl<'a> Recorder<'a> {
         lane.is_replayable(self.program) && !self.moment.is_of_first_release()
     }
 
-    /// Gives whether it counts. It does not if it is too late even for a revision.
+    /// Returns whether the input was accepted. It is not if it is too late even for a revision.
     fn take(&mut self, lane: &mut Lane, arrival: Arrival) -> bool {
         let program = self.program;
         if arrival.outlet.is_none() && program.records_direct_rows() && self.keeps_history(lane) {
@@ -76,7 +76,8 @@ impl<'a> Recorder<'a> {
         let Some((node, _)) = program.table_at(arrival.outlet).filter(|(node, _)| node.is_timed()) else {
             return self.take_untimed(lane, arrival);
         };
-        let (time, is_late) = (arrival.time, lane.pipeline().is_late(node, arrival.time));
+        let time = arrival.time;
+        let is_late = lane.pipeline().is_late(node, arrival.time);
         let gives_at_once = || program.nodes.iter().any(|node| node.is_eager() && node.outlet.is_none());
         let is_replacement = self.section.is_some_and(|(_, replaces)| replaces);
         let is_deferred = is_late || is_replacement || (lane.is_spilled() && gives_at_once());
@@ -93,7 +94,7 @@ impl<'a> Recorder<'a> {
         true
     }
 
-    /// Gives whether the rows that depend on this time can still be worked out again.
+    /// Schedules the rows that depend on `time` to be recomputed. Returns false if the history can no longer give them.
     fn defer(&mut self, lane: &mut Lane, outlet: Outlet, time: i64, is_late: bool) -> bool {
         let outputs = self.program.outputs_via(outlet, (time, time));
         let is_possible = self.keeps_history(lane) && (self.program.revises() || !is_late);
@@ -106,9 +107,11 @@ impl<'a> Recorder<'a> {
 
     fn keep(&mut self, Arrival { outlet, time, content }: &Arrival, is_deferred: bool) {
         let Recorder { history, archive, header, record, .. } = self;
-        (header.outlet, header.serial) = (outlet.unwrap_or(RESULT), history.serial());
-        (header.is_deferred, header.section) = (is_deferred, self.section.map(|(section, _)| section));
-        let is_far_ahead = *time > in_range(self.moment.wall) + FAR_AHEAD;
+        header.outlet = outlet.unwrap_or(RESULT);
+        header.serial = history.serial();
+        header.is_deferred = is_deferred;
+        header.section = self.section.map(|(section, _)| section);
+        let is_far_ahead = *time > clamp_time(self.moment.wall) + FAR_AHEAD;
         let mut keep = |values: &Row, state: &Row| {
             encode_record(record, values, state);
             history.add(header, *time, is_far_ahead, record, *archive);
@@ -123,7 +126,7 @@ impl<'a> Recorder<'a> {
         if let (Some((at, _)), Some((node, _)), Content::Row(row)) =
             (arrival.outlet, self.program.table_at(arrival.outlet), &arrival.content)
         {
-            lane.untimed().wake_row_window(at, node, row, self.moment, self.archive);
+            lane.untimed().load_row_window(at, node, row, self.moment, self.archive);
         }
         lane.untimed().take(arrival, &mut self.work);
         let counted = std::mem::take(&mut self.work.arrivals).into_iter().map(|arrival| self.take(lane, arrival));
@@ -133,24 +136,26 @@ impl<'a> Recorder<'a> {
 
 impl Admission<'_> {
     fn outlet(&self) -> Outlet {
-        self.marker.program.inputs[self.input as usize].outlet
+        self.row_writer.program.inputs[self.input as usize].outlet
     }
 
-    /// The column that names each record's lane, unless all of the digest is for one.
+    /// The column that names each record's lane, or `None` if the whole partial result is for one lane.
     fn lane_column(&self) -> Option<usize> {
-        let program = self.marker.program;
+        let program = self.row_writer.program;
         let (_, table) = program.table_at(self.outlet())?;
         table.producer.filter(|_| program.is_by_producer && self.source.as_ref().is_some_and(is_stage))
     }
 
     fn lane_of(&self, values: &[Scalar<'_>]) -> LaneId {
         let named = self.lane_column().and_then(|column| values.get(column)?.borrowed().into_text()?.parse().ok());
-        named.or_else(|| self.source.clone()).filter(|_| self.marker.program.is_by_producer)
+        named.or_else(|| self.source.clone()).filter(|_| self.row_writer.program.is_by_producer)
     }
 
     fn in_lane<T>(&mut self, id: LaneId, change: impl FnOnce(&mut Recorder<'_>, &mut Lane) -> T) -> T {
-        let (keeps_history, recorder) = (!self.recorder.moment.is_of_first_release(), &mut self.recorder);
-        let (program, is_range) = (recorder.program, self.marker.scope.ended_at.is_some());
+        let keeps_history = !self.recorder.moment.is_of_first_release();
+        let recorder = &mut self.recorder;
+        let program = recorder.program;
+        let is_range = self.row_writer.scope.ended_at.is_some();
         recorder.header.lane.clone_from(&id);
         let new = || {
             let mut lane = Lane::new(program, keeps_history, is_range);
@@ -160,19 +165,22 @@ impl Admission<'_> {
             lane
         };
         let outcome = self.lanes.change(&id, new, |lane| change(recorder, lane));
-        self.stirred.extend(program.rhythm.map(|_| id));
+        self.dirty.extend(program.timing.map(|_| id));
         outcome
     }
 
     fn take_cells(&mut self, start: i64, cells: Cells) -> bool {
         let mut by_lane: BTreeMap<LaneId, Cells> = BTreeMap::new();
         match self.lane_column() {
-            Some(_) => cells.into_pairs().for_each(|(key, state)| {
-                by_lane.entry(self.lane_of(&key.0)).or_default().merge_one(&[], key, state);
-            }),
+            Some(_) => {
+                for (key, state) in cells.into_pairs() {
+                    by_lane.entry(self.lane_of(&key.0)).or_default().merge_one(&[], key, state);
+                }
+            }
             None => _ = by_lane.insert(self.lane_of(&[]), cells),
         }
-        let (outlet, mut counts) = (self.outlet(), true);
+        let outlet = self.outlet();
+        let mut counts = true;
         for (id, cells) in by_lane {
             let arrival = Arrival { outlet, time: start, content: Content::Cells(cells) };
             counts &= self.in_lane(id, |recorder, lane| recorder.take(lane, arrival));
@@ -181,7 +189,7 @@ impl Admission<'_> {
     }
 
     fn slice_width(&self) -> i64 {
-        let table = self.marker.program.table_at(self.outlet());
+        let table = self.row_writer.program.table_at(self.outlet());
         table.and_then(|(_, table)| table.summary.as_ref()).map_or(1, |slicing| slicing.width)
     }
 
@@ -195,18 +203,23 @@ impl Admission<'_> {
         }
     }
 
-    /// Gives the rows that were too much work for one step, if any were.
+    /// Returns the rest of the batch, if all of it was too much work for one step.
     pub(super) fn take_batch(&mut self, batch: Batch) -> Option<Batch> {
         let Batch { producer, topic, epoch, rows } = batch;
-        let (producer, mut rows, outlet) = (producer.or(self.source.clone()), rows.into_iter(), self.outlet());
+        let producer = producer.or(self.source.clone());
+        let mut rows = rows.into_iter();
+        let outlet = self.outlet();
         let origin = producer.clone().zip(topic.clone()).map(|(producer, topic)| Origin { producer, topic });
-        let origin = origin.filter(|_| self.marker.program.keeps_identity);
-        let (has_one_lane, marker, memory) = (self.lane_column().is_none(), self.marker, self.recorder.moment.memory);
-        let (mut out, mut given_bytes) = (std::mem::take(self.out), self.given_bytes);
+        let origin = origin.filter(|_| self.row_writer.program.keeps_identity);
+        let has_one_lane = self.lane_column().is_none();
+        let row_writer = self.row_writer;
+        let memory = self.recorder.moment.memory;
+        let mut out = std::mem::take(self.out);
+        let mut emitted_bytes = self.emitted_bytes;
         let has_time = |recorder: &Recorder<'_>, bytes: u64| recorder.work.effort < 2 * EFFORT && bytes <= memory;
-        while let Some((.., first)) = rows.as_slice().first().filter(|_| has_time(&self.recorder, given_bytes)) {
+        while let Some((.., first)) = rows.as_slice().first().filter(|_| has_time(&self.recorder, emitted_bytes)) {
             let id = self.lane_of(first);
-            let marker = Marker { producer: id.as_ref(), ..marker };
+            let row_writer = RowWriter { producer: id.as_ref(), ..row_writer };
             self.in_lane(id.clone(), |recorder, lane| {
                 for (seq, time, row) in rows.by_ref() {
                     if !recorder.take(lane, Arrival { outlet, time, content: Content::Row(row) }) {
@@ -214,35 +227,42 @@ impl Admission<'_> {
                     }
                     if let Some(origin) = &origin {
                         let item = Some((origin.clone(), epoch, seq));
-                        given_bytes += marker.write(&mut recorder.work.outputs, Finality::Final, item, &mut out);
+                        emitted_bytes += row_writer.write(&mut recorder.work.outputs, Finality::Final, item, &mut out);
                     }
-                    if !has_one_lane || !has_time(recorder, given_bytes) {
+                    if !has_one_lane || !has_time(recorder, emitted_bytes) {
                         break;
                     }
                 }
-                given_bytes += give(recorder, marker, &mut out);
+                emitted_bytes += emit_immediate(recorder, row_writer, &mut out);
             });
         }
-        (*self.out, self.given_bytes) = (out, given_bytes);
+        *self.out = out;
+        self.emitted_bytes = emitted_bytes;
         (rows.len() > 0).then(|| Batch { producer, topic, epoch, rows: rows.collect() })
     }
 
-    /// Gives false for a revision that this query cannot follow.
+    /// Returns false for a revision that this query cannot apply.
     pub(super) fn take_section(&mut self, section: Section) -> bool {
-        let (program, outlet, replaces) = (self.marker.program, self.outlet(), section.marks.revision > 0);
+        let program = self.row_writer.program;
+        let outlet = self.outlet();
+        let replaces = section.marks.revision > 0;
         match program.table_at(outlet) {
-            None => return self.pass_section_on(section),
+            None => return self.forward_section(section),
             Some((node, _)) if replaces && !(Node::is_timed(node) && program.is_replayable()) => return false,
             Some(_) => {}
         }
         let Section { origin, marks, time, epoch, seqs, cells, rows } = section;
-        let window = marks.window.filter(|(start, _)| in_range(*start) < time);
+        let window = marks.window.filter(|(start, _)| clamp_time(*start) < time);
         let key = (self.input, &origin.producer, marks.producer.as_ref().unwrap_or(&origin.producer), window, time);
-        let (key, width) = (xxh3_64(&codec::encode(&key)), self.slice_width());
-        let (id, start) = (Some(origin.producer.clone()).filter(|_| program.is_by_producer), floor(time, width));
+        let key = xxh3_64(&codec::encode(&key));
+        let width = self.slice_width();
+        let id = Some(origin.producer.clone()).filter(|_| program.is_by_producer);
+        let start = floor(time, width);
         self.recorder.section = Some((key, replaces));
         let mut contents = Vec::from_iter(rows.into_iter().map(|(_, row)| Content::Row(row)));
-        contents.extend((!cells.is_empty()).then_some(Content::Cells(cells)));
+        if !cells.is_empty() {
+            contents.push(Content::Cells(cells));
+        }
         let counts = self.in_lane(id.clone(), |recorder, lane| {
             if replaces {
                 let is_late = program.table_at(outlet).is_some_and(|(node, _)| lane.pipeline().is_late(node, start));
@@ -256,7 +276,7 @@ impl Admission<'_> {
             counted.filter(|counts| !counts).count() == 0
         });
         self.recorder.section = None;
-        give(&mut self.recorder, Marker { producer: id.as_ref(), ..self.marker }, self.out);
+        emit_immediate(&mut self.recorder, RowWriter { producer: id.as_ref(), ..self.row_writer }, self.out);
         if !counts {
             self.out.push(late(
                 Some(origin.producer),
@@ -269,9 +289,11 @@ impl Admission<'_> {
         true
     }
 
-    /// Rows that go through no node keep their window, so a revision of them is one of ours.
-    fn pass_section_on(&mut self, Section { origin, marks: theirs, time, epoch, rows, .. }: Section) -> bool {
-        let (program, own) = (self.marker.program, self.marker.marks(time, None, AT_ONCE, Finality::Final));
+    /// Forwards rows that go through no node. They keep their window, so a revision of the input is a revision of the
+    /// output.
+    fn forward_section(&mut self, Section { origin, marks: theirs, time, epoch, rows, .. }: Section) -> bool {
+        let program = self.row_writer.program;
+        let own = self.row_writer.marks(time, None, IMMEDIATE, Finality::Final);
         let topic = &program.inputs[self.input as usize].topic;
         let is_alone =
             program.inputs.iter().filter(|input| input.outlet.is_none() && input.topic == *topic).count() == 1;
@@ -286,10 +308,13 @@ impl Admission<'_> {
         let rows = rows.into_iter().map(|(seq, row)| (seq, write_row(&program.headings, &row)));
         if marks.revision > 0 {
             let rows = rows.map(|(_, json)| String::from_utf8(json).expect("a row is written as text"));
-            self.out.extend(is_alone.then(|| revised(origin, marks, rows.collect())));
+            if is_alone {
+                self.out.push(revised(origin, marks, rows.collect()));
+            }
             return is_alone;
         }
-        let (marks, time) = (Arc::new(marks), Timestamp::from_micros(time));
+        let marks = Arc::new(marks);
+        let time = Timestamp::from_micros(time);
         let given =
             |(seq, json)| Given { json, time, marks: marks.clone(), item: origin.clone().map(|it| (it, epoch, seq)) };
         self.out.extend(rows.map(given).map(Emission::Row));
@@ -297,9 +322,11 @@ impl Admission<'_> {
     }
 }
 
-/// Gives out the rows and the failures that input has led to at once, and returns the bytes of the rows.
-fn give(recorder: &mut Recorder<'_>, marker: Marker<'_>, out: &mut Vec<Emission>) -> u64 {
-    let bytes = marker.write(&mut recorder.work.outputs, Finality::Final, None, out);
-    recorder.work.failures.drain(..).for_each(|it| report_failure(out, marker.producer, it.window, it.reason));
+/// Emits the rows and failures that input produced immediately, and returns the bytes of the rows.
+fn emit_immediate(recorder: &mut Recorder<'_>, row_writer: RowWriter<'_>, out: &mut Vec<Emission>) -> u64 {
+    let bytes = row_writer.write(&mut recorder.work.outputs, Finality::Final, None, out);
+    for it in recorder.work.failures.drain(..) {
+        report_failure(out, row_writer.producer, it.window, it.reason);
+    }
     bytes
 }

@@ -1,4 +1,5 @@
-//! When final windows stop being revised: `revise` after they became final, or after a missing producer returned.
+//! Decides when final windows can no longer be revised: `revise` after they became final, or after a missing producer
+//! returned.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -6,15 +7,16 @@ use std::time::Duration;
 use hourglass_model::time::Time;
 use serde::{Deserialize, Serialize};
 
-/// A window may stay open to revisions longer than asked by this share of the period, or by the least interval.
+/// The watermark is sampled this many times a period, but at most every `LEAST_INTERVAL`. A window may stay revisable
+/// for up to one interval longer than asked.
 const SAMPLES: u32 = 64;
 const LEAST_INTERVAL: Duration = Duration::from_millis(250);
-/// A producer that has been out of reach for longer than this no longer pauses the period.
+/// A producer that has been unreachable for longer than this stops pausing the revision period.
 pub(super) const LONGEST_PAUSE: Duration = Duration::from_secs(30 * 24 * 3600);
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Expiry {
-    /// How far the rows were final, and lacked no producer that was out of reach, from each of these moments on.
+    /// For each sampled moment, the time up to which rows were final and lacked no unreachable producer.
     samples: VecDeque<(Time, i64)>,
     sampled_at: Option<Time>,
     changed_at: Time,
@@ -33,11 +35,13 @@ impl Expiry {
         self.sampled_at.is_none_or(|at| now.since(at) >= (period / SAMPLES).max(LEAST_INTERVAL))
     }
 
-    /// Takes how far the rows have been settled since the last change. Gives how far they were `period` ago, if that
-    /// is news.
+    /// Records that rows have been final up to `settled` since the last change. Returns how far they were final
+    /// `period` ago, if a sample has just reached that age.
     pub(super) fn sample(&mut self, settled: i64, period: Duration, now: Time) -> Option<i64> {
         self.sampled_at = Some(now);
-        self.samples.iter_mut().for_each(|(_, earlier)| *earlier = settled.min(*earlier));
+        for (_, earlier) in &mut self.samples {
+            *earlier = settled.min(*earlier);
+        }
         self.samples.push_back((self.changed_at, settled));
         let expired = self.samples.partition_point(|(at, _)| now.since(*at) >= period);
         self.samples.drain(..expired).next_back().map(|(_, settled)| settled)
@@ -50,7 +54,8 @@ mod tests {
 
     #[test]
     fn the_period_counts_from_the_change_and_pauses_while_progress_is_held_back() {
-        let (mut expiry, period) = (Expiry::default(), Duration::from_secs(10));
+        let mut expiry = Expiry::default();
+        let period = Duration::from_secs(10);
         let mut sample = |changed: i64, now: i64, settled| {
             expiry.note_change(Time::from_micros(changed * 1_000_000));
             expiry.sample(settled, period, Time::from_micros(now * 1_000_000))

@@ -1,7 +1,8 @@
-//! What the root works out from its history: revisions, the rows of a lane that has spilled, and such a lane's state.
+//! Work that the root does by replaying its history: revisions, the rows of a spilled lane, and restoring such a lane's
+//! state.
 //!
-//! A revision compares two replays, one without the deferred input and one with it, so only a window whose rows differ is
-//! revised. The root takes no input while it has a job.
+//! A revision compares two replays, one without the deferred input and one with it, so only a window whose rows differ
+//! is revised. The root takes no input while it has a job.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,26 +14,27 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::lanes::LaneId;
-use super::marks::{Finality, Marker, report_failure, revised};
+use super::marks::{Finality, RowWriter, report_failure, revised};
 use super::write_row;
 use crate::history::History;
 use crate::program::{RootProgram, Times};
 use crate::replay::{Replay, Source};
-use crate::run::{AT_ONCE, Output, Pipeline, Work};
+use crate::run::{IMMEDIATE, Output, Pipeline, Work};
 
-/// A revision is one line and one message.
+/// A revision must fit in one line of output and in one message.
 const MAX_REVISION_BYTES: usize = 16 << 20;
 const TOO_LARGE: &str = "late readings have changed its rows, and a revision holds at most 16 MiB; ask for it again";
-/// Past this many revised windows, all go on from the highest number.
+/// Past this many revised windows, their counters are dropped, and all windows continue from the highest revision
+/// number.
 const MAX_NUMBERED: usize = 16 << 10;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) enum Task {
     /// Revise the rows at these times, whose input was deferred after this serial number.
     Revise(Times, u64),
-    /// Give the rows that are due through here.
+    /// Emit the rows that are due up to this watermark.
     Close(i64),
-    /// Give all rows provisionally, in this attempt.
+    /// Emit all rows as provisional, with this attempt number.
     Preview(u64),
     Restore,
 }
@@ -40,29 +42,30 @@ pub(super) enum Task {
 #[derive(Serialize, Deserialize)]
 pub(super) struct Job {
     task: Task,
-    /// The rows that needed no more progress than this have been given.
+    /// The rows that were due up to this watermark have already been emitted.
     closed: i64,
     new: Replay,
     old: Option<Replay>,
-    /// By the time of their rows, and their window.
+    /// Keyed by the time of the rows, and their window.
     compared: BTreeMap<(i64, Option<(i64, i64)>), Comparison>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
 struct Comparison {
-    /// The hashes of the rows.
+    /// The hashes of the old rows. `new` has those of the new rows.
     old: Vec<u64>,
     new: Vec<u64>,
     /// The new rows, as far as they fit in a revision.
     rows: Vec<String>,
     bytes: usize,
-    needs: i64,
+    #[serde(rename = "needs")]
+    needed_watermark: i64,
 }
 
 /// How often each window has been revised.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct RevisionNumbers {
-    /// By the time of its rows, and its lane.
+    /// Keyed by the time of the window's rows, and its lane.
     windows: BTreeMap<(i64, LaneId), u64>,
     base: u64,
 }
@@ -81,7 +84,7 @@ impl RevisionNumbers {
 }
 
 impl Job {
-    /// `outputs` are the times of the rows that it is to give.
+    /// `outputs` is the range of times of the rows to compute.
     pub(super) fn new(
         task: Task,
         program: &RootProgram,
@@ -93,7 +96,8 @@ impl Job {
         let replay = |as_of, limit| Replay::of_rows(program, history, (lane.clone(), as_of), outputs, limit);
         let (new, old) = match task {
             Task::Revise(_, applied) => (replay(None, closed), Some(replay(Some(applied), closed))),
-            // A join's rows do not show whether they had to wait for a window below it.
+            // A join's rows do not show whether they waited for a window below the join, so a second replay finds those
+            // already emitted.
             Task::Close(limit) if program.nodes.iter().any(|node| node.is_eager() && node.lag > 0) => {
                 (replay(None, limit), Some(replay(None, closed)))
             }
@@ -120,44 +124,45 @@ impl Job {
         self.old.iter().chain([&self.new]).flat_map(Replay::archived)
     }
 
-    /// Failures are left in `work`.
+    /// Does a bounded amount of the job. Failures are left in `work`.
     pub(super) fn step(
         &mut self,
         budget: u64,
         (source, work): (&mut Source<'_>, &mut Work<'_>),
-        (marker, numbers): (Marker<'_>, &mut RevisionNumbers),
+        (row_writer, numbers): (RowWriter<'_>, &mut RevisionNumbers),
         out: &mut Vec<Emission>,
     ) {
-        let program = marker.program;
+        let program = row_writer.program;
         let budget = if self.old.is_some() { budget / 2 } else { budget };
         let new_before = self.new.complete_before(program);
         if let Some(old) = self.old.as_mut().filter(|old| !old.is_done() && old.complete_before(program) <= new_before)
         {
-            for output in work.aside(|work| old.step(program, budget, source, work)) {
+            for output in work.run_isolated(|work| old.step(program, budget, source, work)) {
                 let hash = xxh3_64(&write_row(&program.headings, &output.row));
                 self.comparison_of(&output).old.push(hash);
             }
         } else {
             self.new.step(program, budget, source, work);
-            let given = Vec::from_iter(work.outputs.extract_if(.., |output| output.needs <= self.closed));
+            let given = Vec::from_iter(work.outputs.extract_if(.., |output| output.needed_watermark <= self.closed));
             for output in given.iter().filter(|_| self.old.is_some()).collect::<Vec<_>>() {
                 self.comparison_of(output).add_new(write_row(&program.headings, &output.row));
             }
             let finality =
                 if let Task::Preview(attempt) = self.task { Finality::Stalled(attempt) } else { Finality::Final };
-            marker.write(&mut work.outputs, finality, None, out);
+            row_writer.write(&mut work.outputs, finality, None, out);
         }
         let complete = self.old.iter().chain([&self.new]).map(|replay| replay.complete_before(program)).min();
         while let Some(first) = self.compared.first_entry().filter(|first| Some(first.key().0) < complete) {
             let ((time, window), comparison) = first.remove_entry();
-            comparison.report(time, window, marker, numbers, out);
+            comparison.report(time, window, row_writer, numbers, out);
         }
     }
 
     fn comparison_of(&mut self, output: &Output) -> &mut Comparison {
         let comparison = self.compared.entry((output.time, output.window));
-        let comparison = comparison.or_insert_with(|| Comparison { needs: AT_ONCE, ..Comparison::default() });
-        comparison.needs = comparison.needs.max(output.needs);
+        let comparison =
+            comparison.or_insert_with(|| Comparison { needed_watermark: IMMEDIATE, ..Comparison::default() });
+        comparison.needed_watermark = comparison.needed_watermark.max(output.needed_watermark);
         comparison
     }
 }
@@ -175,12 +180,14 @@ impl Comparison {
         self,
         time: i64,
         window: Option<(i64, i64)>,
-        marker: Marker<'_>,
+        row_writer: RowWriter<'_>,
         numbers: &mut RevisionNumbers,
         out: &mut Vec<Emission>,
     ) {
         let mut unmatched: BTreeMap<u64, usize> = BTreeMap::new();
-        self.old.iter().for_each(|hash| *unmatched.entry(*hash).or_default() += 1);
+        for hash in &self.old {
+            *unmatched.entry(*hash).or_default() += 1;
+        }
         let mut is_added =
             |hash: &u64| unmatched.get_mut(hash).filter(|count| **count > 0).map(|count| *count -= 1).is_none();
         let added = Vec::from_iter((0..self.new.len()).filter(|at| is_added(&self.new[*at])));
@@ -188,19 +195,20 @@ impl Comparison {
         if added.is_empty() && !has_lost_rows {
             return;
         }
-        let (marks, span) =
-            (marker.marks(time, window, self.needs, Finality::Final), window.unwrap_or((time, time + 1)));
+        let marks = row_writer.marks(time, window, self.needed_watermark, Finality::Final);
+        let span = window.unwrap_or((time, time + 1));
         if self.bytes > MAX_REVISION_BYTES {
-            report_failure(out, marker.producer, span, TOO_LARGE);
+            report_failure(out, row_writer.producer, span, TOO_LARGE);
         } else if window.is_none() && !has_lost_rows {
-            // An event that a late reading adds takes nothing back.
-            let (marks, time) = (Arc::new(marks), Timestamp::from_micros(time));
+            // A late reading that only adds events withdraws nothing, so the new rows are emitted as they are.
+            let marks = Arc::new(marks);
+            let time = Timestamp::from_micros(time);
             let row =
                 |at: usize| Row { json: self.rows[at].clone().into_bytes(), time, marks: marks.clone(), item: None };
             out.extend(added.into_iter().map(|at| Emission::Row(row(at))));
         } else {
             let window = Some((Timestamp::from_micros(span.0), Timestamp::from_micros(span.1)));
-            let revision = numbers.next(time, marker.producer.cloned());
+            let revision = numbers.next(time, row_writer.producer.cloned());
             out.push(revised(None, RowMarks { window, revision, is_provisional: false, ..marks }, self.rows));
         }
     }

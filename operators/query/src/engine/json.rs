@@ -23,7 +23,8 @@ pub(crate) fn write_row(headings: &[Heading], row: &[Scalar<'_>]) -> Vec<u8> {
             (Heading::Named(name), value) => object.field(name, value),
             (Heading::Spread, Scalar::Null) => {}
             (Heading::Spread, Scalar::Json(text)) if text.starts_with('{') => {
-                // Its own provider checked it, and what was written before any fault is whole.
+                // The producer's provider has validated this JSON. If it is invalid anyway, the fields written so far
+                // are still complete.
                 _ = serde_json::Deserializer::from_str(text).deserialize_map(&mut object);
             }
             (Heading::Spread, value) => object.field(LONE_VALUE, value),
@@ -35,7 +36,7 @@ pub(crate) fn write_row(headings: &[Heading], row: &[Scalar<'_>]) -> Vec<u8> {
 
 struct Object {
     out: Vec<u8>,
-    /// Those written so far, where the planner could not know them all.
+    /// The names written so far. They are tracked only if a `*` keeps the planner from knowing them all.
     names: Option<BTreeSet<String>>,
 }
 
@@ -73,7 +74,7 @@ impl<'a> Visitor<'a> for &mut Object {
     }
 }
 
-/// `name`, or else `name_2` and so on.
+/// Returns the first of `name`, `name_2`, `name_3` and so on that is not in `taken`, and adds it.
 pub(crate) fn fresh_name(name: &str, taken: &mut BTreeSet<String>) -> String {
     let names = std::iter::once(name.to_owned()).chain((2..).map(|number| format!("{name}_{number}")));
     names.into_iter().find(|name| taken.insert(name.clone())).unwrap_or_default()

@@ -1,5 +1,7 @@
-//! When rows are final, and when they are given provisionally. A *lane* is a pipeline with the producers that it waits
-//! for: all of the query's, or just one.
+//! Decides when rows are final, and when they are emitted provisionally.
+//!
+//! A *lane* is a pipeline together with the producers that it waits for. A query has one lane for all its producers, or
+//! one for each producer if it never combines them.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -7,91 +9,96 @@ use std::time::Duration;
 use hourglass_model::time::Time;
 use serde::{Deserialize, Serialize};
 
-use super::standing::{Pass, Standing};
-use crate::program::{FAR, RootProgram, Times};
+use super::watermarks::{ProducerWatermark, Watermarks};
+use crate::program::{MAX_TIME, RootProgram, Times};
 use crate::run::{Arrival, EFFORT, Output, Pipeline, Work};
 
-/// Producers that are merely a little apart give no provisional rows. A pause this long also ends a burst of late input.
-pub(super) const PATIENCE: Duration = Duration::from_secs(1);
-/// Late input that keeps coming is revised for this often.
+/// Provisional rows wait this long, so that producers that are only slightly apart cause none. A pause this long also
+/// ends a burst of late input.
+pub(super) const QUIET_PERIOD: Duration = Duration::from_secs(1);
+/// If late input keeps coming, it is revised at this interval.
 const LONGEST_BURST: Duration = Duration::from_secs(10);
-/// Leads are remembered this finely, as a share of the wait, and at most this many.
-const LEADS: u32 = 1024;
-/// Past this many spans of rows to revise, the nearest two are joined.
+/// The high watermark is sampled at most this many times in one maximum wait. At most four times as many samples are
+/// kept.
+const HIGH_WATERMARK_SAMPLES: u32 = 1024;
+/// Past this many spans of rows to revise, the nearest two are merged.
 const MAX_SPANS: usize = 64;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Lane {
     pipeline: Pipeline,
-    /// A copy that does not wait for the missing, and how far its rows have been given.
+    /// A copy of the pipeline that does not wait for missing producers, and gives provisional rows. It has emitted them
+    /// up to `previewed`.
     preview: Option<Pipeline>,
     previewed: i64,
-    /// Since when the preview has been due to go this far.
+    /// The watermark that the preview is due to reach, and since when it has been due.
     awaited: Option<(Time, i64)>,
-    /// How far the foremost producer had come at times when the others had not.
-    leads: VecDeque<(Time, i64)>,
-    /// The history has all of its input from this time on. Release 0.1.0 kept none.
-    #[serde(default = "far")]
+    /// Samples of the fastest producer's watermark, taken while others were behind. After the maximum wait, a slow
+    /// producer counts as having reached a sample.
+    #[serde(rename = "leads")]
+    high_watermarks: VecDeque<(Time, i64)>,
+    /// The history has all of the lane's input from this time on. Release 0.1.0 kept no history.
+    #[serde(default = "no_history")]
     floor: i64,
-    /// The earliest and the latest time in its input, and when it last had any.
+    /// The earliest and the latest event time in the lane's input. `touched` is when input last came.
     #[serde(default)]
     times: Option<Times>,
     #[serde(default)]
     touched: Time,
-    /// Its timed nodes are empty, and their input is only in the history.
+    /// The lane's timed nodes were emptied to save memory, so their input is only in the history.
     #[serde(default)]
     is_spilled: bool,
     #[serde(default)]
     deferred: Option<Deferred>,
-    /// Its rows reflect the deferred input through this serial number.
+    /// The emitted rows reflect the deferred input up to this serial number.
     #[serde(default)]
     applied: u64,
-    /// Jobs leave the provider at least as much time as they take.
-    #[serde(default)]
-    rests_until: Time,
-    /// Its range had ended before its first input, so it gives no row until it has all.
+    /// No replay starts before this time, so that jobs take at most half of the provider's time.
+    #[serde(rename = "rests_until", default)]
+    next_replay_at: Time,
+    /// The query's range had ended before the lane's first input, so the lane emits no row until it has all its input.
     #[serde(default)]
     is_range: bool,
 }
 
-fn far() -> i64 {
-    FAR
+fn no_history() -> i64 {
+    MAX_TIME
 }
 
-/// Input that is in the history and not in the pipeline, and that changes rows which may have been given.
+/// Input that is in the history but not in the pipeline, and that changes rows which may have been emitted.
 #[derive(Serialize, Deserialize)]
 struct Deferred {
     since: Time,
     last: Time,
-    /// The times of those rows: sorted, and apart.
+    /// The times of those rows, as sorted and disjoint spans.
     spans: Vec<Times>,
 }
 
-/// What one round of a lane came to.
+/// The outcome of advancing a lane once.
 #[derive(Default)]
 pub(super) struct Round {
     pub(super) changed: bool,
     pub(super) is_unfinished: bool,
-    /// Time alone may bring its next rows.
+    /// A timer can make this lane emit rows without new input.
     pub(super) is_watched: bool,
     pub(super) provisional: Vec<Output>,
     pub(super) replay: Option<Replays>,
 }
 
-/// What a lane needs worked out from the history before it can go on.
+/// The replays of the history that a lane needs before it can go on.
 pub(super) struct Replays {
     pub(super) revise: Vec<Times>,
-    /// Give the rows that are due through here.
+    /// Emit the rows that are due up to this watermark.
     pub(super) close: Option<i64>,
     pub(super) restore: bool,
 }
 
-/// What may close a lane's windows in one round.
+/// What closes a lane's windows in one round.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Pace {
-    /// Its producers' progress. With true, it gives provisional rows too.
-    Standing(bool),
-    /// Nothing: its range has ended, and the rest of that may come in any order.
+pub(super) enum ClosePolicy {
+    /// The producers' watermarks. With `true`, the lane emits provisional rows too.
+    ByWatermark(bool),
+    /// Nothing closes them, because the range has ended and its remaining input may come in any order.
     Held,
     Finished,
 }
@@ -101,27 +108,27 @@ impl Lane {
         Lane {
             pipeline: Pipeline::new(&program.nodes),
             preview: None,
-            previewed: -FAR,
+            previewed: -MAX_TIME,
             awaited: None,
-            leads: VecDeque::new(),
-            floor: if keeps_history { -FAR } else { FAR },
+            high_watermarks: VecDeque::new(),
+            floor: if keeps_history { -MAX_TIME } else { MAX_TIME },
             times: None,
             touched: Time::ZERO,
             is_spilled: false,
             deferred: None,
             applied: 0,
-            rests_until: Time::ZERO,
+            next_replay_at: Time::ZERO,
             is_range,
         }
     }
 
-    /// Goes on from a lane that was forgotten. The rows that depend on its input have been given.
+    /// Continues from a lane that was dropped. The rows that depend on that lane's input have already been emitted.
     pub(super) fn resume_after(&mut self, last_input: i64, program: &RootProgram) {
         self.pipeline.close_through(program.outputs_of((last_input, last_input)).1 + program.longest_wait());
         self.raise_floor(last_input + 1);
     }
 
-    /// Whether its rows can be worked out from the history.
+    /// Whether the lane's rows can be recomputed from the history.
     pub(super) fn is_replayable(&self, program: &RootProgram) -> bool {
         program.is_replayable() || (self.is_range && program.is_replayable_whole())
     }
@@ -134,7 +141,7 @@ impl Lane {
         &self.pipeline
     }
 
-    /// For its windows of rows, and for the rows that pass through no timed node.
+    /// The pipeline, for input to windows of rows and for rows that pass through no timed node.
     pub(super) fn untimed(&mut self) -> &mut Pipeline {
         &mut self.pipeline
     }
@@ -152,7 +159,7 @@ impl Lane {
     }
 
     pub(super) fn times(&self) -> Times {
-        self.times.unwrap_or((FAR, -FAR))
+        self.times.unwrap_or((MAX_TIME, -MAX_TIME))
     }
 
     pub(super) fn touched(&self) -> Time {
@@ -167,40 +174,41 @@ impl Lane {
         self.deferred.is_some()
     }
 
-    /// The history begins now, with input up to `newest` already in the pipeline.
+    /// Starts the history of a lane that had none. Input up to `newest` may already be in the pipeline.
     pub(super) fn begin_history(&mut self, newest: i64) {
-        if self.floor == FAR {
-            (self.floor, self.times) = (newest + 1, Some((self.closed().min(newest), newest)));
+        if self.floor == MAX_TIME {
+            self.floor = newest + 1;
+            self.times = Some((self.closed().min(newest), newest));
         }
     }
 
-    /// The history no longer has what lies before `time`.
+    /// Records that the history no longer has the input before `time`.
     pub(super) fn raise_floor(&mut self, time: i64) {
         self.floor = self.floor.max(time);
     }
 
-    /// Whether the history has all that the rows from `first` on depend on, and all that the open ones do.
+    /// Whether the history has all the input for the rows from `first` on, and for the rows that are still open.
     pub(super) fn can_revise(&self, program: &RootProgram, first: i64) -> bool {
-        program.inputs_of((first, FAR)).0.min(program.first_open_input(self.closed())) >= self.floor
+        program.inputs_of((first, MAX_TIME)).0.min(program.first_open_input(self.closed())) >= self.floor
     }
 
     pub(super) fn note_input(&mut self, time: i64, now: Time) {
-        super::notes::widen(&mut self.times, (time, time));
+        super::diagnostics::widen(&mut self.times, (time, time));
         self.touched = now;
     }
 
-    /// Takes input that is in time.
+    /// Takes input that is not late.
     pub(super) fn take(&mut self, arrival: Arrival, work: &mut Work<'_>) {
         if let Some(preview) = &mut self.preview {
             let copy = Arrival { content: arrival.content.clone(), ..arrival };
-            work.aside(|work| preview.take(copy, work));
+            work.run_isolated(|work| preview.take(copy, work));
         }
         if !self.is_spilled {
             self.pipeline.take(arrival, work);
         }
     }
 
-    /// Notes that the rows at these times are to be worked out again.
+    /// Schedules the rows at these times to be recomputed.
     pub(super) fn defer(&mut self, (first, last): Times, now: Time) {
         let deferred = self.deferred.get_or_insert(Deferred { since: now, last: now, spans: Vec::new() });
         let spans = &mut deferred.spans;
@@ -208,7 +216,8 @@ impl Lane {
         let joined = spans[touching.clone()].iter().fold((first, last), |all, it| (all.0.min(it.0), all.1.max(it.1)));
         spans.splice(touching, [joined]);
         if spans.len() > MAX_SPANS {
-            let nearest = (1..spans.len()).min_by_key(|at| spans[*at].0 - spans[at - 1].1).expect("there are several");
+            let nearest =
+                (1..spans.len()).min_by_key(|at| spans[*at].0 - spans[at - 1].1).expect("there are several spans");
             spans[nearest - 1].1 = spans.remove(nearest).1;
         }
         deferred.last = now;
@@ -216,18 +225,20 @@ impl Lane {
 
     pub(super) fn spill(&mut self, program: &RootProgram) {
         self.pipeline.replace_timed(Pipeline::new(&program.nodes), &program.nodes);
-        (self.is_spilled, self.preview, self.awaited) = (true, None, None);
+        self.is_spilled = true;
+        self.preview = None;
+        self.awaited = None;
     }
 
-    /// Takes the timed nodes that the history gives.
+    /// Takes over the timed nodes of a pipeline that was rebuilt from the history.
     pub(super) fn restore(&mut self, pipeline: Pipeline, program: &RootProgram) {
         self.pipeline.replace_timed(pipeline, &program.nodes);
         self.is_spilled = false;
     }
 
-    /// Gives up every window that has input so far, and gives the times of their rows.
-    pub(super) fn abandon(&mut self, program: &RootProgram, latest_believed: i64) -> Times {
-        let (first, last) = program.outputs_of((self.times().0, self.times().1.min(latest_believed)));
+    /// Discards every window that has input so far, and returns the range of times of their rows.
+    pub(super) fn abandon(&mut self, program: &RootProgram, latest_plausible: i64) -> Times {
+        let (first, last) = program.outputs_of((self.times().0, self.times().1.min(latest_plausible)));
         let first = first.max(program.first_open_output(self.closed()));
         self.spill(program);
         self.is_spilled = false;
@@ -235,12 +246,13 @@ impl Lane {
         (first, last)
     }
 
-    /// Call when its replays are done. `serial` is that of the latest input.
+    /// Call this when the lane's replays are done. `serial` is the serial number of the latest input.
     pub(super) fn end_replays(&mut self, serial: u64, began: Time, now: Time) {
-        (self.applied, self.rests_until) = (serial, now + now.since(began));
+        self.applied = serial;
+        self.next_replay_at = now + now.since(began);
     }
 
-    /// How far the query must be to give its next row, or no further than that if it is spilled.
+    /// The watermark at which the lane's next row is due. For a spilled lane this is only a lower bound.
     pub(super) fn next_due(&self, program: &RootProgram) -> Option<i64> {
         if !self.is_spilled {
             return self.pipeline.next_due(&program.nodes);
@@ -249,45 +261,53 @@ impl Lane {
         is_open.then(|| program.next_possible_due(self.closed()))
     }
 
-    /// Final rows go to `work`. Unless the lane `is_stirred` by an input, a round that gives nothing changes nothing.
+    /// Closes the windows that are due, and leaves their final rows in `work`. Unless an input has made the lane dirty,
+    /// a round that emits nothing changes nothing.
     pub(super) fn advance(
         &mut self,
         program: &RootProgram,
-        (standing, pace): (&Standing<'_>, Pace),
+        (watermarks, policy): (&Watermarks<'_>, ClosePolicy),
         now: Time,
-        is_stirred: bool,
+        is_dirty: bool,
         work: &mut Work<'_>,
     ) -> Round {
-        if pace == Pace::Held {
+        if policy == ClosePolicy::Held {
             return Round::default();
         }
-        let excused = |pass: &Pass<'_>| {
-            let waited = pass.wait.map_or(0, |wait| self.leads.partition_point(|(since, _)| *since + wait <= now));
-            pass.reached.max(waited.checked_sub(1).map_or(-FAR, |last| self.leads[last].1))
+        let after_max_wait = |watermark: &ProducerWatermark<'_>| {
+            let waited = watermark
+                .wait
+                .map_or(0, |wait| self.high_watermarks.partition_point(|(since, _)| *since + wait <= now));
+            watermark.reached.max(waited.checked_sub(1).map_or(-MAX_TIME, |last| self.high_watermarks[last].1))
         };
-        let reached = standing.passes.iter().map(excused).fold(standing.by_the_clock, i64::min);
+        let reached = watermarks.per_producer.iter().map(after_max_wait).fold(watermarks.clock_limit, i64::min);
         let is_due = self.next_due(program).is_some_and(|due| due <= reached);
         let mut round = Round::default();
-        // The pipeline lacks what was deferred, so it must not give a row that depends on that.
+        // The pipeline lacks the deferred input, so it must not emit a row that depends on that input.
         let is_stale = self.is_spilled || self.defers_open_rows(program);
-        if self.is_ready_for_replays(is_stale && is_due, pace, now) {
+        if self.is_ready_for_replays(is_stale && is_due, policy, now) {
             let replays =
-                self.begin_replays(program, is_stale, Some(reached).filter(|_| is_due && self.is_spilled), pace);
+                self.begin_replays(program, is_stale, Some(reached).filter(|_| is_due && self.is_spilled), policy);
             return Round { changed: true, replay: Some(replays), ..round };
         }
-        if !is_stale && (is_stirred || is_due || self.leads.front().is_some_and(|(_, lead)| *lead <= reached)) {
-            let is_done = self.pipeline.advance(reached, reached.min(standing.settled()), EFFORT, work);
+        if !is_stale
+            && (is_dirty
+                || is_due
+                || self.high_watermarks.front().is_some_and(|(_, high_watermark)| *high_watermark <= reached))
+        {
+            let is_done = self.pipeline.advance(reached, reached.min(watermarks.settled()), EFFORT, work);
             round = Round { changed: true, is_unfinished: !is_done, ..round };
         }
         if round.is_unfinished {
             return round;
         }
-        round.changed |= self.note_lead(standing, now, reached);
-        if pace == Pace::Standing(true) && !is_stale {
-            self.foresee(standing.foreseen(), now, &mut round, work);
+        round.changed |= self.sample_high_watermark(watermarks, now, reached);
+        if policy == ClosePolicy::ByWatermark(true) && !is_stale {
+            self.advance_preview(watermarks.preview_limit(), now, &mut round, work);
         }
-        let waits_on_clock = self.next_due(program).is_some() && (standing.waits_on_clock || (is_stale && is_due));
-        round.is_watched = self.awaited.is_some() || !self.leads.is_empty() || self.has_deferred() || waits_on_clock;
+        let waits_on_clock = self.next_due(program).is_some() && (watermarks.waits_on_clock || (is_stale && is_due));
+        round.is_watched =
+            self.awaited.is_some() || !self.high_watermarks.is_empty() || self.has_deferred() || waits_on_clock;
         round
     }
 
@@ -296,61 +316,75 @@ impl Lane {
         last.is_some_and(|(_, last)| *last >= program.first_open_output(self.closed()))
     }
 
-    fn is_ready_for_replays(&self, is_row_due: bool, pace: Pace, now: Time) -> bool {
-        let is_burst_over = |it: &Deferred| now.since(it.last) >= PATIENCE || now.since(it.since) >= LONGEST_BURST;
-        match pace {
-            Pace::Finished => is_row_due || self.has_deferred(),
-            _ => now >= self.rests_until && (is_row_due || self.deferred.as_ref().is_some_and(is_burst_over)),
+    fn is_ready_for_replays(&self, is_row_due: bool, policy: ClosePolicy, now: Time) -> bool {
+        let is_burst_over = |it: &Deferred| now.since(it.last) >= QUIET_PERIOD || now.since(it.since) >= LONGEST_BURST;
+        match policy {
+            ClosePolicy::Finished => is_row_due || self.has_deferred(),
+            _ => now >= self.next_replay_at && (is_row_due || self.deferred.as_ref().is_some_and(is_burst_over)),
         }
     }
 
-    fn begin_replays(&mut self, program: &RootProgram, is_stale: bool, close: Option<i64>, pace: Pace) -> Replays {
+    fn begin_replays(
+        &mut self,
+        program: &RootProgram,
+        is_stale: bool,
+        close: Option<i64>,
+        policy: ClosePolicy,
+    ) -> Replays {
         let close = close.map(|reached| reached.min(program.outputs_of(self.times()).1 + program.longest_wait()));
         if is_stale {
             self.spill(program);
         }
         let revise = self.deferred.take().map(|deferred| deferred.spans).unwrap_or_default();
-        Replays { revise, close, restore: is_stale && pace != Pace::Finished }
+        Replays { revise, close, restore: is_stale && policy != ClosePolicy::Finished }
     }
 
-    /// Gives whether anything changed.
-    fn note_lead(&mut self, standing: &Standing<'_>, now: Time, reached: i64) -> bool {
-        let (count, closed) = (self.leads.len(), if self.is_spilled { self.closed().min(reached) } else { reached });
-        while self.leads.pop_front_if(|(_, lead)| *lead <= closed).is_some() {}
-        let changed = self.leads.len() != count;
-        let (lead, waits) = (standing.lead(), standing.passes.iter().filter_map(|pass| pass.wait));
+    /// Samples the high watermark, and drops the samples that the lane has passed. Returns whether anything changed.
+    fn sample_high_watermark(&mut self, watermarks: &Watermarks<'_>, now: Time, reached: i64) -> bool {
+        let count = self.high_watermarks.len();
+        let closed = if self.is_spilled { self.closed().min(reached) } else { reached };
+        while self.high_watermarks.pop_front_if(|(_, high_watermark)| *high_watermark <= closed).is_some() {}
+        let changed = self.high_watermarks.len() != count;
+        let high_watermark = watermarks.high_watermark();
+        let waits = watermarks.per_producer.iter().filter_map(|watermark| watermark.wait);
         let has_input = self.is_spilled || self.pipeline.bytes() > 0;
-        let Some(wait) = waits.min().filter(|_| lead > reached && has_input) else { return changed };
-        match self.leads.back() {
-            Some((since, last)) if *last >= lead || now.since(*since) < wait / LEADS => changed,
-            _ if self.leads.len() > 4 * LEADS as usize => changed,
+        let Some(wait) = waits.min().filter(|_| high_watermark > reached && has_input) else { return changed };
+        match self.high_watermarks.back() {
+            Some((since, last)) if *last >= high_watermark || now.since(*since) < wait / HIGH_WATERMARK_SAMPLES => {
+                changed
+            }
+            _ if self.high_watermarks.len() > 4 * HIGH_WATERMARK_SAMPLES as usize => changed,
             _ => {
-                self.leads.push_back((now, lead));
+                self.high_watermarks.push_back((now, high_watermark));
                 true
             }
         }
     }
 
-    fn foresee(&mut self, foreseen: i64, now: Time, round: &mut Round, work: &mut Work<'_>) {
-        let (before, nodes) = ((self.awaited, self.preview.is_some()), work.nodes);
+    fn advance_preview(&mut self, preview_limit: i64, now: Time, round: &mut Round, work: &mut Work<'_>) {
+        let before = (self.awaited, self.preview.is_some());
+        let nodes = work.nodes;
         let is_due_by = |pipeline: &Pipeline, time: i64| pipeline.next_due(nodes).is_some_and(|due| due <= time);
-        // Whoever was behind may have caught up meanwhile.
-        let awaited = self.awaited.map(|(since, until)| (since, until.min(foreseen)));
+        // A slow producer may have caught up meanwhile.
+        let awaited = self.awaited.map(|(since, until)| (since, until.min(preview_limit)));
         self.awaited = awaited.filter(|(_, until)| *until > self.previewed && is_due_by(&self.pipeline, *until));
-        if let Some((_, until)) = self.awaited.filter(|(since, _)| *since + PATIENCE <= now) {
+        if let Some((_, until)) = self.awaited.filter(|(since, _)| *since + QUIET_PERIOD <= now) {
             let preview = self.preview.get_or_insert_with(|| self.pipeline.clone());
-            let mut rows = work.aside(|work| round.is_unfinished = !preview.advance(until, -FAR, EFFORT, work));
-            rows.retain(|output| output.needs > self.previewed.max(self.closed()));
-            (round.provisional, round.changed) = (rows, true);
+            let mut rows =
+                work.run_isolated(|work| round.is_unfinished = !preview.advance(until, -MAX_TIME, EFFORT, work));
+            rows.retain(|output| output.needed_watermark > self.previewed.max(self.closed()));
+            round.provisional = rows;
+            round.changed = true;
             if !round.is_unfinished {
-                (self.previewed, self.awaited) = (until, None);
+                self.previewed = until;
+                self.awaited = None;
             }
         }
         if self.awaited.is_none() && !is_due_by(&self.pipeline, self.previewed) {
             self.preview = None;
         }
-        if foreseen > self.previewed && is_due_by(self.preview.as_ref().unwrap_or(&self.pipeline), foreseen) {
-            self.awaited.get_or_insert((now, foreseen));
+        if preview_limit > self.previewed && is_due_by(self.preview.as_ref().unwrap_or(&self.pipeline), preview_limit) {
+            self.awaited.get_or_insert((now, preview_limit));
         }
         round.changed |= before != (self.awaited, self.preview.is_some());
     }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::lane::Lane;
 use crate::program::RootProgram;
 
-/// The producer that a lane is for, if it is for just one.
+/// The producer that a lane is for, or `None` for the lane that all producers share.
 pub(crate) type LaneId = Option<Endpoint>;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -20,7 +20,7 @@ pub(super) struct Lanes {
 }
 
 impl Lanes {
-    /// Call on those that were read from a snapshot.
+    /// Call this after reading the lanes from a snapshot.
     pub(super) fn count_bytes(&mut self) {
         self.bytes = self.lanes.values().map(|lane| lane.pipeline().bytes()).sum();
     }
@@ -37,7 +37,7 @@ impl Lanes {
         self.lanes.iter()
     }
 
-    /// Changes a lane, which it makes if need be.
+    /// Changes a lane, and creates it with `new` first if it does not exist.
     pub(super) fn change<T>(
         &mut self,
         id: &LaneId,
@@ -47,7 +47,7 @@ impl Lanes {
         if !self.lanes.contains_key(id) {
             self.lanes.insert(id.clone(), new());
         }
-        let lane = self.lanes.get_mut(id).expect("it was just made");
+        let lane = self.lanes.get_mut(id).expect("the lane was just inserted");
         self.bytes -= lane.pipeline().bytes();
         let outcome = change(lane);
         self.bytes += lane.pipeline().bytes();
@@ -55,16 +55,16 @@ impl Lanes {
     }
 
     pub(super) fn change_known<T>(&mut self, id: &LaneId, change: impl FnOnce(&mut Lane) -> T) -> T {
-        self.change(id, || unreachable!("a lane stays while it is stirred, watched or replayed"), change)
+        self.change(id, || unreachable!("a lane stays while it is dirty, watched or replayed"), change)
     }
 
-    /// Changes each lane, and keeps those for which that gives true.
+    /// Changes each lane, and keeps those for which `keep` returns true.
     pub(super) fn retain(&mut self, keep: impl FnMut(&LaneId, &mut Lane) -> bool) {
         self.lanes.retain(keep);
         self.count_bytes();
     }
 
-    /// Largest first.
+    /// The ids of the lanes, largest first.
     pub(super) fn by_size(&self) -> Vec<LaneId> {
         let mut sizes = Vec::from_iter(self.lanes.iter().map(|(id, lane)| (lane.pipeline().bytes(), id)));
         sizes.sort_unstable_by(|one, other| other.cmp(one));
@@ -76,10 +76,10 @@ impl Lanes {
     }
 }
 
-/// Past this many, the oldest half are merged into one time that holds for every producer.
+/// Past this many entries, the older half are merged into one time that applies to every producer.
 const MAX_FORGOTTEN: usize = 16 << 10;
 
-/// The latest time in the input of each lane that was dropped, so that its producer's return repeats no final row.
+/// The latest input time of each lane that was dropped, so that no final row is repeated if its producer returns.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct ForgottenLanes {
     last_inputs: BTreeMap<Endpoint, i64>,

@@ -1,15 +1,17 @@
-//! How far a producer has come, judged by the times of its readings and of their acceptance.
+//! Computes a producer's watermark from the event times of its readings and the times at which they were accepted.
 
-/// A reading that is older than this when it is accepted is a replay or an oddity, and teaches no delay.
+/// A reading that is older than this when it is accepted is a replay or an outlier, and does not count towards the
+/// learned delay.
 const MAX_DELAY: i64 = 10 * 60 * 1_000_000;
-/// A delay is remembered for one to two of these. It exceeds any delay, so a logger's next upload renews it.
-const MEMORY: i64 = MAX_DELAY + 60 * 1_000_000;
-/// A producer that gave such an old reading this recently is taken to be replaying.
+/// A delay is remembered for one to two of these periods. The period exceeds any delay, so a logger's next upload
+/// renews it.
+const DELAY_PERIOD: i64 = MAX_DELAY + 60 * 1_000_000;
+/// A producer counts as replaying for this long after it gave a reading older than `MAX_DELAY`.
 const REPLAY: i64 = 60 * 1_000_000;
-/// A reading may be dated this long after its acceptance by two clocks that both count as right.
+/// A reading may be dated this long after its acceptance, because two correct clocks can differ.
 const JITTER: i64 = 1_000_000;
-/// A longer delay than this is believed only if a second reading bears it out, or no other speaks against it.
-const ODD_DELAY: i64 = 60 * 1_000_000;
+/// A delay above this is ignored as an outlier if the second greatest age is less than half of it.
+const OUTLIER_DELAY: i64 = 60 * 1_000_000;
 
 /// The two greatest ages that some readings had when they were accepted.
 #[derive(Clone, Copy, Default)]
@@ -33,17 +35,18 @@ impl Ages {
 
     fn delay(self) -> Option<i64> {
         match (self.greatest, self.second) {
-            (Some(greatest), Some(second)) if greatest > ODD_DELAY && second < greatest / 2 => Some(second),
+            (Some(greatest), Some(second)) if greatest > OUTLIER_DELAY && second < greatest / 2 => Some(second),
             _ => self.greatest,
         }
     }
 }
 
-/// All times are by the network's clock.
+/// A producer's watermark and learned delay. All times are by the network's clock.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Progress {
     reached: Option<i64>,
-    /// The span of acceptance times that has the latest sample, and the ages in that span and in the one before.
+    /// The number of the `DELAY_PERIOD` period with the latest sample, and the ages in that period and in the one
+    /// before.
     delays: Option<(i64, [Ages; 2])>,
     replayed_at: Option<i64>,
 }
@@ -75,7 +78,7 @@ impl Accepted {
 }
 
 impl Progress {
-    /// No reading from before this time is expected, but for the query's lateness.
+    /// The watermark: no reading from before this time is expected, apart from the query's allowed lateness.
     pub(super) fn reached(&self) -> Option<i64> {
         self.reached
     }
@@ -84,19 +87,19 @@ impl Progress {
         self.delays.and_then(|(_, [present, earlier])| present.with(earlier).delay())
     }
 
-    /// The delay to vouch by at `wall`. One that no reading has renewed for an hour no longer counts.
+    /// The delay to use in an idle report at `wall`. A delay that no reading has renewed for an hour counts as zero.
     pub(super) fn delay_at(&self, wall: i64) -> Option<i64> {
         let (span, _) = self.delays?;
-        if wall.div_euclid(MEMORY) - span > 6 { Some(0) } else { self.delay() }
+        if wall.div_euclid(DELAY_PERIOD) - span > 6 { Some(0) } else { self.delay() }
     }
 
     /// Takes readings from the producer's own log.
     pub(super) fn take(&mut self, readings: &Accepted, learns_delay: bool) {
         self.replayed_at = readings.has_old.then_some(readings.at).or(self.replayed_at);
         let is_live = self.replayed_at.is_none_or(|at| readings.at - at > REPLAY);
-        // A file that is replayed up to the present passes through every age.
+        // Learn no delay during a replay, because a file that is replayed up to the present passes through every age.
         if is_live && readings.ages.greatest.is_some() {
-            let span = readings.at.div_euclid(MEMORY);
+            let span = readings.at.div_euclid(DELAY_PERIOD);
             self.delays = Some(match self.delays {
                 Some((own, [present, earlier])) if own >= span => (own, [present.with(readings.ages), earlier]),
                 Some((own, [present, _])) if own + 1 == span => (span, [readings.ages, present]),
@@ -105,16 +108,16 @@ impl Progress {
         }
         let by_acceptance = readings.at - self.delay().unwrap_or(0);
         let by_times = readings.newest.map(|newest| newest.min(if learns_delay { by_acceptance } else { readings.at }));
-        // A wrong time says nothing, but that it was accepted shows that a live producer has come so far.
-        self.pass(by_times.max((readings.has_misdated && is_live).then_some(by_acceptance)));
+        // A misdated reading's own time means nothing, but its acceptance shows that a live producer has come this far.
+        self.advance_to(by_times.max((readings.has_misdated && is_live).then_some(by_acceptance)));
     }
 
-    /// Takes items that a stage has passed on, which no longer show when they were accepted.
+    /// Takes items that a stage forwarded, whose original acceptance time is unknown.
     pub(super) fn take_forwarded(&mut self, items: &Accepted) {
-        self.pass(items.newest);
+        self.advance_to(items.newest);
     }
 
-    pub(super) fn pass(&mut self, time: Option<i64>) {
+    pub(super) fn advance_to(&mut self, time: Option<i64>) {
         self.reached = self.reached.max(time);
     }
 }
@@ -130,7 +133,9 @@ mod tests {
         let mut progress = Progress::default();
         for (at, times) in batches {
             let mut readings = Accepted::at(at * 1_000_000);
-            times.iter().for_each(|time| readings.add(time * 1_000_000, false));
+            for time in times.iter() {
+                readings.add(time * 1_000_000, false);
+            }
             progress.take(&readings, learns_delay);
         }
         progress.reached().map(|time| time / 1_000_000)
@@ -152,7 +157,7 @@ mod tests {
     }
 
     #[test]
-    fn neither_one_odd_reading_nor_a_file_that_reaches_the_present_teaches_a_delay() {
+    fn neither_one_odd_reading_nor_a_file_that_reaches_the_present_sets_a_delay() {
         assert_eq!(reached(&[(NOW, &[NOW]), (NOW + 1, &[NOW - 400]), (NOW + 2, &[NOW + 2])], true), Some(NOW + 2));
         assert_eq!(reached(&[(NOW, &[NOW - 900, NOW - 590]), (NOW, &[NOW - 500, NOW - 400, NOW])], true), Some(NOW));
         assert_eq!(reached(&[(NOW, &[NOW - 40, NOW])], true), Some(NOW - 40));

@@ -1,4 +1,4 @@
-//! The producers that an engine hears from, how far each has come, and which are out of reach.
+//! The producers that an engine receives from, their watermarks, and which of them are unreachable.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -8,23 +8,24 @@ use hourglass_model::operator::{Input, Moment};
 use hourglass_model::time::Time;
 use serde::{Deserialize, Serialize};
 
-use super::digest::{State, Word};
+use super::partial_result::{ProgressReport, State};
 use super::{FAR_AHEAD, MAX_DEPARTED, upgrade};
-use crate::program::{FAR, in_range};
+use crate::program::{MAX_TIME, clamp_time};
 
-/// A scan forgets a producer's delay when its link drops. For this long, the last that it told stands in.
+/// A scan forgets a producer's delay when its link drops. The last reported delay is used for this long.
 const DELAY_MEMORY: Duration = Duration::from_secs(3600);
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Roster {
     flows: BTreeMap<u64, Flow>,
-    /// The inputs that have had a producer. One that has none left is not waited for as one that has had none yet is.
+    /// The query inputs that have ever had a producer. An input whose producers have all gone is not waited for, unlike
+    /// one that has had none yet.
     #[serde(default)]
     begun_inputs: BTreeSet<u32>,
     /// There may be producers that the circuit has not heard of.
     #[serde(default)]
     may_be_incomplete: bool,
-    /// The flows that each producer is a member of. Those of stages are under `None`.
+    /// The flows that each producer is a member of. Flows from stages are under `None`.
     #[serde(skip)]
     index: BTreeSet<(Option<Endpoint>, u64)>,
 }
@@ -42,17 +43,18 @@ struct Flow {
 #[serde(default)]
 pub(super) struct Member {
     pub(super) latest: Option<i64>,
-    /// The furthest that its provider has vouched for. A reading that comes afterwards does not take that back.
-    vouched: Option<i64>,
+    /// The highest watermark from an idle report. A later reading does not lower it.
+    #[serde(rename = "vouched")]
+    idle_watermark: Option<i64>,
     pub(super) state: State,
     /// See [`upgrade`].
     #[serde(skip_serializing_if = "super::is_default")]
     pub(super) is_fresh: bool,
     pub(super) grace: Option<Duration>,
     pub(super) away_since: Option<Time>,
-    /// The merge that speaks for it has said that it reaches it.
+    /// The merge that reports for this producer can reach it.
     is_present: bool,
-    /// With when it was told.
+    /// The learned delay, and when it was reported.
     delay: Option<(i64, Time)>,
     pub(super) missing: BTreeMap<String, i64>,
 }
@@ -73,12 +75,12 @@ impl Member {
         self.delay.map_or(0, |(delay, _)| delay)
     }
 
-    /// How far it has come, by its readings or its provider's word, before any lateness is allowed for.
+    /// The producer's watermark, from its readings or its idle reports, before the allowed lateness is subtracted.
     pub(super) fn progress(&self) -> i64 {
-        self.latest.max(self.vouched).unwrap_or(-FAR).max(match self.state {
-            State::Active | State::Ended => -FAR,
+        self.latest.max(self.idle_watermark).unwrap_or(-MAX_TIME).max(match self.state {
+            State::Active | State::Ended => -MAX_TIME,
             State::Idle(at) => at - self.delay(),
-            State::Complete => FAR,
+            State::Complete => MAX_TIME,
         })
     }
 
@@ -90,8 +92,8 @@ impl Member {
         self.away_since.is_some() && !self.is_complete()
     }
 
-    pub(super) fn word(&self, producer: Endpoint) -> Word {
-        Word {
+    pub(super) fn report(&self, producer: Endpoint) -> ProgressReport {
+        ProgressReport {
             producer: Some(producer),
             latest: self.latest,
             state: self.state,
@@ -102,20 +104,22 @@ impl Member {
         }
     }
 
-    fn note_reach(&mut self, flow_is_reachable: bool, is_merged: bool, now: Time) {
+    fn update_reachability(&mut self, flow_is_reachable: bool, is_merged: bool, now: Time) {
         let is_away = !flow_is_reachable || (is_merged && !self.is_present);
         self.away_since = is_away.then(|| self.away_since.unwrap_or(now));
     }
 }
 
 impl Flow {
-    fn note_reach(&mut self, now: Time) {
-        self.members.values_mut().for_each(|member| member.note_reach(self.is_reachable, self.is_merged, now));
+    fn update_reachability(&mut self, now: Time) {
+        for member in self.members.values_mut() {
+            member.update_reachability(self.is_reachable, self.is_merged, now);
+        }
     }
 }
 
 impl Roster {
-    /// Call on one that was read from a snapshot.
+    /// Call this after reading the roster from a snapshot.
     pub(super) fn build_index(&mut self) {
         let keys =
             self.flows.iter().flat_map(|(number, flow)| flow.members.keys().map(|name| index_key(name, *number)));
@@ -126,7 +130,7 @@ impl Roster {
         self.flows.values().flat_map(|flow| flow.members.iter().map(|(name, member)| (flow.input, name, member)))
     }
 
-    /// The members that may bring a producer's items.
+    /// The members whose flows may carry this producer's items.
     pub(super) fn members_for<'a>(&'a self, producer: &Endpoint) -> Vec<Listed<'a>> {
         let under = |key: Option<&Endpoint>| self.index.range((key.cloned(), 0)..=(key.cloned(), u64::MAX));
         let flows = under(Some(producer)).chain(under(None)).filter_map(|(_, number)| self.flows.get(number));
@@ -157,12 +161,12 @@ impl Roster {
         self.may_be_incomplete = may_be_incomplete;
     }
 
-    /// The producer that a digest on this flow means where it names none.
+    /// The producer that a partial result on this flow refers to when it names none.
     pub(super) fn source_of(&self, flow: u64) -> Option<&Endpoint> {
         self.flows.get(&flow)?.members.keys().next()
     }
 
-    /// Takes news of a flow. Gives `None` if nothing changed, and else the producers for which something did.
+    /// Applies a change in a flow's membership or state. Returns the affected producers, or `None` if nothing changed.
     pub(super) fn update(&mut self, input: &Input, moment: Moment) -> Option<Vec<Endpoint>> {
         match *input {
             Input::Expect { flow, input, ref producers, is_merged } => {
@@ -171,18 +175,18 @@ impl Roster {
             Input::Reach { flow, reachable } => {
                 let flow = self.flows.get_mut(&flow).filter(|flow| flow.is_reachable != reachable)?;
                 flow.is_reachable = reachable;
-                flow.note_reach(moment.time);
+                flow.update_reachability(moment.time);
                 if moment.is_of_first_release() {
-                    return Some(upgrade::restate(&mut flow.members, input));
+                    return Some(upgrade::update_states(&mut flow.members, input));
                 }
-                // A source that refused may give items after all.
+                // A source that refused the flow earlier may give items after it reconnects.
                 for member in flow.members.values_mut().filter(|it| it.is_complete() && reachable && !flow.is_merged) {
                     member.state = State::Active;
                 }
                 Some(flow.members.keys().cloned().collect())
             }
             Input::Ended { flow } if moment.is_of_first_release() => {
-                Some(upgrade::restate(&mut self.flows.get_mut(&flow)?.members, input)).filter(|it| !it.is_empty())
+                Some(upgrade::update_states(&mut self.flows.get_mut(&flow)?.members, input)).filter(|it| !it.is_empty())
             }
             Input::Complete { flow } => {
                 let members = self.flows.get_mut(&flow)?.members.iter_mut().filter(|(_, it)| !it.is_complete());
@@ -194,7 +198,9 @@ impl Roster {
             }
             Input::Gone { flow } => {
                 let gone = Vec::from_iter(self.flows.remove(&flow)?.members.into_keys());
-                gone.iter().for_each(|name| _ = self.index.remove(&index_key(name, flow)));
+                for name in gone.iter() {
+                    self.index.remove(&index_key(name, flow));
+                }
                 Some(gone)
             }
             _ => None,
@@ -215,9 +221,10 @@ impl Roster {
         let mut before = std::mem::take(&mut flow.members);
         let changed = Vec::from_iter(producers.iter().filter(|name| !before.contains_key(name)).cloned());
         flow.members.extend(producers.iter().map(|name| (name.clone(), before.remove(name).unwrap_or_default())));
-        // One that is no longer expected may still have a word on its way.
+        // Producers that are no longer expected are kept, because a report from them may still be in flight.
         let count = before.len() + flow.members.len();
-        // One that has gone may be expected again, and its helper will not say so twice.
+        // Keep ended producers too, up to a limit: one may be expected again, and the merge below will not repeat that
+        // it ended.
         let has_room = before.len() <= MAX_DEPARTED;
         for (name, mut member) in before {
             if member.state == State::Ended && !moment.is_of_first_release() {
@@ -233,26 +240,30 @@ impl Roster {
         let has_changed = is_new || !changed.is_empty() || flow.members.len() != count;
         if has_changed {
             flow.is_merged = is_merged;
-            flow.note_reach(moment.time);
+            flow.update_reachability(moment.time);
         }
         has_changed.then_some(changed)
     }
 
-    /// Gives the producer that the word was of.
-    pub(super) fn hear(&mut self, flow: u64, word: Word, moment: Moment) -> Option<Endpoint> {
-        let name = word.producer.or_else(|| self.source_of(flow).cloned())?;
-        let (flow, now) = (self.flows.get_mut(&flow)?, moment.time);
+    /// Applies a progress report, and returns the producer that it was about.
+    pub(super) fn apply_report(&mut self, flow: u64, report: ProgressReport, moment: Moment) -> Option<Endpoint> {
+        let name = report.producer.or_else(|| self.source_of(flow).cloned())?;
+        let flow = self.flows.get_mut(&flow)?;
+        let now = moment.time;
         let member = flow.members.entry(name.clone()).or_default();
-        member.latest = member.latest.max(word.latest.filter(|latest| *latest <= in_range(moment.wall) + FAR_AHEAD));
-        member.grace = word.grace.or(member.grace);
-        let remembered = member.delay.filter(|(_, told)| now.since(*told) < DELAY_MEMORY);
-        member.delay = word.delay.map(|delay| (delay, now)).or(remembered);
-        (member.state, member.is_present, member.missing) = (word.state, !word.is_away, word.missing);
-        member.note_reach(flow.is_reachable, flow.is_merged, now);
+        member.latest =
+            member.latest.max(report.latest.filter(|latest| *latest <= clamp_time(moment.wall) + FAR_AHEAD));
+        member.grace = report.grace.or(member.grace);
+        let remembered = member.delay.filter(|(_, reported)| now.since(*reported) < DELAY_MEMORY);
+        member.delay = report.delay.map(|delay| (delay, now)).or(remembered);
+        member.state = report.state;
+        member.is_present = !report.is_away;
+        member.missing = report.missing;
+        member.update_reachability(flow.is_reachable, flow.is_merged, now);
         if moment.is_of_first_release() {
-            upgrade::doubt_idleness(member, flow.is_reachable, moment);
+            upgrade::limit_idle_report(member, flow.is_reachable, moment);
         } else if let State::Idle(_) = member.state {
-            member.vouched = Some(member.progress());
+            member.idle_watermark = Some(member.progress());
         }
         Some(name)
     }

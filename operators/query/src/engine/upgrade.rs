@@ -1,23 +1,24 @@
-//! Reads the state that release 0.1.0 left: a snapshot, and inputs that it had already acted on.
+//! Reads the state that release 0.1.0 left: a snapshot, and inputs that it had already applied.
 //!
-//! Those inputs must close just the windows that they closed then, or a row would be lost or come twice. So they, and
-//! only they, are replayed by that release's rules, under which a producer that had ended had passed every window.
+//! Those inputs must close exactly the windows that they closed then, or a row would be lost or repeated. So those
+//! inputs, and no others, are replayed by that release's rules, under which a producer that had ended had passed every
+//! window.
 
 use std::collections::BTreeMap;
 
 use hourglass_model::Endpoint;
 use hourglass_model::operator::{Input, Moment};
 
-use super::digest::State;
+use super::partial_result::State;
 use super::roster::{Listed, Member};
-use super::standing::Pass;
-use crate::program::{FAR, Rhythm, RootProgram, in_range, micros};
+use super::watermarks::ProducerWatermark;
+use crate::program::{MAX_TIME, RootProgram, WindowTiming, clamp_time, micros};
 
-/// Word of idleness that was younger than this when it came was taken to hold until the link failed.
+/// An idle report that was younger than this on arrival was taken to hold until the link failed.
 const FRESH: i64 = 10_000_000;
 
-/// Gives the members that a flow's end, or a change in its reach, has changed.
-pub(super) fn restate(members: &mut BTreeMap<Endpoint, Member>, input: &Input) -> Vec<Endpoint> {
+/// Applies the end of a flow, or a change in its reachability, and returns the members whose state changed.
+pub(super) fn update_states(members: &mut BTreeMap<Endpoint, Member>, input: &Input) -> Vec<Endpoint> {
     let restated = members.iter_mut().filter_map(|(name, member)| {
         member.state = match (input, member.state) {
             (Input::Reach { .. }, State::Idle(_)) => State::Active,
@@ -29,42 +30,43 @@ pub(super) fn restate(members: &mut BTreeMap<Endpoint, Member>, input: &Input) -
     restated.collect()
 }
 
-pub(super) fn doubt_idleness(member: &mut Member, is_reachable: bool, moment: Moment) {
-    let wall = in_range(moment.wall);
+pub(super) fn limit_idle_report(member: &mut Member, is_reachable: bool, moment: Moment) {
+    let wall = clamp_time(moment.wall);
     if let State::Idle(at) = member.state {
         member.state = if is_reachable { State::Idle(at.min(wall)) } else { State::Active };
     }
     member.is_fresh = matches!(member.state, State::Idle(at) if wall - at < FRESH);
 }
 
-/// The members' passes, and how far one that had ended had come.
-pub(super) fn passes<'a>(
+/// The members' watermarks, and the watermark of a producer that had ended.
+pub(super) fn per_producer<'a>(
     program: &RootProgram,
-    rhythm: Rhythm,
+    timing: WindowTiming,
     members: &[Listed<'a>],
     moment: Moment,
-) -> (Vec<Pass<'a>>, i64) {
-    let own = |member: &Member| member.latest.map_or(-FAR, |latest| latest - rhythm.lateness);
+) -> (Vec<ProducerWatermark<'a>>, i64) {
+    let own = |member: &Member| member.latest.map_or(-MAX_TIME, |latest| latest - timing.lateness);
     let active = members.iter().filter(|(.., member)| member.state == State::Active);
-    let foremost = active.map(|(.., member)| own(member)).max().unwrap_or(-FAR);
-    let (margin, is_strict) = (rhythm.lateness.min(micros(program.idle)), program.is_strict());
-    let present = in_range(moment.wall) - margin;
-    let once_ended = if rhythm.beat.is_some() { FAR } else { foremost.max(present) };
-    let pass = |(_, name, member): &Listed<'a>| {
+    let foremost = active.map(|(.., member)| own(member)).max().unwrap_or(-MAX_TIME);
+    let margin = timing.lateness.min(micros(program.idle));
+    let is_strict = program.is_strict();
+    let present = clamp_time(moment.wall) - margin;
+    let once_ended = if timing.boundary_step.is_some() { MAX_TIME } else { foremost.max(present) };
+    let watermark = |(_, name, member): &Listed<'a>| {
         let reached = own(member).max(match member.state {
-            State::Active => -FAR,
+            State::Active => -MAX_TIME,
             State::Idle(at) if is_strict || !member.is_fresh => at - margin,
             State::Idle(_) => foremost.max(present),
             State::Ended | State::Complete => once_ended,
         });
-        let last_row = member.latest.map_or(-FAR, |latest| latest + program.tail);
-        Pass {
+        let last_row = member.latest.map_or(-MAX_TIME, |latest| latest + program.tail);
+        ProducerWatermark {
             name: Ok(name),
             reached,
-            latest: (member.state == State::Active).then(|| member.latest.unwrap_or(-FAR)),
-            lead: own(member).max(reached.min(last_row).min(present)),
+            latest: (member.state == State::Active).then(|| member.latest.unwrap_or(-MAX_TIME)),
+            high_watermark: own(member).max(reached.min(last_row).min(present)),
             wait: (!is_strict).then(|| program.max_wait.or(member.grace).unwrap_or(moment.grace)),
         }
     };
-    (members.iter().map(pass).collect(), once_ended)
+    (members.iter().map(watermark).collect(), once_ended)
 }

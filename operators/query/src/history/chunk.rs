@@ -13,9 +13,9 @@ use hourglass_model::{Endpoint, codec};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::program::{FAR, Row, Times};
+use crate::program::{MAX_TIME, Row, Times};
 
-/// A chunk of more lanes than this does not list them.
+/// A chunk with more lanes than this does not list them.
 const LISTED_LANES: usize = 16;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -23,11 +23,11 @@ pub(crate) struct Header {
     pub(crate) lane: Option<Endpoint>,
     /// The node and the table that the records go into.
     pub(crate) outlet: (usize, usize),
-    /// It rises with each digest, and with each revision in one.
+    /// Increases with each partial result, and with each revision inside one.
     pub(crate) serial: u64,
-    /// The records did not go into the pipeline when they came.
+    /// The records did not go into the pipeline on arrival.
     pub(crate) is_deferred: bool,
-    /// Names the window of another query that they came from, if a revision may replace them.
+    /// Identifies the window of another query that the records came from, if a revision may replace them.
     pub(crate) section: Option<u64>,
 }
 
@@ -50,7 +50,7 @@ pub(crate) struct Chunk {
     pub(crate) place: Place,
     pub(crate) times: Times,
     pub(crate) bytes: u64,
-    /// The hashes of its lanes. There are none if it has many.
+    /// The hashes of the chunk's lanes. Empty if there are more than `LISTED_LANES`.
     lanes: Vec<u16>,
 }
 
@@ -86,7 +86,7 @@ impl Chunk {
         if let Place::At(id) = self.place { Some(id) } else { None }
     }
 
-    /// Those that may have records of a lane at these times, each with only those of its times.
+    /// The chunks that may have records of `lane` within `times`, each with its own times narrowed to that range.
     pub(crate) fn within<'a>(
         chunks: impl Iterator<Item = &'a Chunk>,
         lane: Option<&Endpoint>,
@@ -117,7 +117,7 @@ fn from_bytes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u8>, D::
     Bytes::deserialize(deserializer).map(Vec::from)
 }
 
-/// A row has no state.
+/// Encodes a cell's key and state, or a row with an empty `state`.
 pub(crate) fn encode_record(out: &mut Vec<u8>, values: &Row, state: &Row) {
     out.clear();
     rmp_serde::encode::write(out, &(values, state)).expect("values can always be written to memory");
@@ -140,7 +140,8 @@ impl ChunkWriter {
             self.header = Some(header.clone());
         }
         put_varint(&mut self.bytes, 1);
-        put_signed(&mut self.bytes, time - std::mem::replace(&mut self.last_time, time));
+        put_signed(&mut self.bytes, time - self.last_time);
+        self.last_time = time;
         put_bytes(&mut self.bytes, record);
         self.times = Some(self.times.map_or((time, time), |(first, last)| (first.min(time), last.max(time))));
     }
@@ -149,33 +150,37 @@ impl ChunkWriter {
         &self.bytes
     }
 
-    /// `None` if it is empty.
+    /// Returns `None` if the chunk is empty.
     pub(crate) fn describe(&self, place: Place) -> Option<Chunk> {
         let lanes = if self.lanes.len() > LISTED_LANES { Vec::new() } else { self.lanes.clone() };
         Some(Chunk { place, times: self.times?, bytes: self.bytes.len() as u64, lanes })
     }
 
-    /// Writes out what it has, if anything, and begins again.
+    /// Appends the chunk to the archive, unless it is empty, and starts a new one.
     pub(crate) fn flush(&mut self, archive: &mut dyn Archive) -> Option<Chunk> {
         let chunk = self.describe(Place::Open(0))?;
         Some(Chunk { place: Place::At(archive.append(std::mem::take(self).bytes)), ..chunk })
     }
 }
 
-/// Visits the records under each header that `is_wanted`.
+/// Visits the records under each header that `is_wanted` accepts.
 pub(super) fn read(
     bytes: &[u8],
     is_wanted: impl Fn(&Header) -> bool,
     mut visit: impl FnMut(&Header, i64, &[u8]),
 ) -> Result<(), Garbled> {
-    let (mut reader, mut header, mut time) = (Reader::new(bytes), None, 0i64);
+    let mut reader = Reader::new(bytes);
+    let mut header = None;
+    let mut time = 0i64;
     while !reader.is_empty() {
         if reader.varint()? == 0 {
             header = Some(Header::unpack(reader.bytes()?)?).filter(&is_wanted);
         } else {
-            time = time.saturating_add(reader.signed()?).clamp(-FAR, FAR);
+            time = time.saturating_add(reader.signed()?).clamp(-MAX_TIME, MAX_TIME);
             let record = reader.bytes()?;
-            header.iter().for_each(|header| visit(header, time, record));
+            for header in header.iter() {
+                visit(header, time, record);
+            }
         }
     }
     Ok(())

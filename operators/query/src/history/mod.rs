@@ -1,5 +1,5 @@
-//! All the input of a query's timed nodes, kept on disk for as long as a window that depends on it is open or can be
-//! revised. It lies in chunks, in the order in which it came, and only their list is in memory.
+//! All the input of a query's timed nodes, kept on disk while any window that depends on it is open or can be revised.
+//! The input is stored in chunks in the order of arrival, and only the list of chunks is in memory.
 
 mod chunk;
 
@@ -19,13 +19,15 @@ const CHUNK_BYTES: usize = 64 << 10;
 pub(crate) struct History {
     chunks: Vec<Chunk>,
     bytes: u64,
-    /// The second is for input that is dated far ahead, which would keep whatever lay with it for as long.
+    /// The chunks being filled. The second is for input that is dated far ahead, which would otherwise keep current
+    /// input on disk just as long.
     open: [ChunkWriter; 2],
     serial: u64,
     replaced: BTreeMap<u64, Replacement>,
 }
 
-/// The serial numbers of the latest revision of a section, and of the latest that the lane's rows reflect.
+/// For one section, the serial numbers of its latest revision, and of the latest revision that the emitted rows
+/// reflect.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct Replacement {
     time: i64,
@@ -38,7 +40,8 @@ struct Replacement {
 pub(crate) struct Selection {
     pub(crate) lane: Option<Endpoint>,
     pub(crate) times: Times,
-    /// Leaves out what was deferred after this serial number, and so gives the input of the rows that were given.
+    /// Leaves out input that was deferred after this serial number, so that a replay gives the rows as they were
+    /// emitted.
     pub(crate) as_of: Option<u64>,
 }
 
@@ -72,7 +75,8 @@ impl History {
         }
     }
 
-    /// From now on, a section's earlier records do not count. Its lane's rows reflect what came through `applied`.
+    /// Marks a section's earlier records as replaced. The lane's emitted rows reflect the input up to the serial number
+    /// `applied`.
     pub(crate) fn replace(&mut self, section: u64, time: i64, applied: u64) {
         self.next_serial();
         let known = self.replaced.entry(section).or_insert(Replacement { time, latest: 0, earlier: 0 });
@@ -101,7 +105,8 @@ impl History {
         };
         let stored = chunk.id().and_then(|id| archive.read(id)).unwrap_or_default();
         let bytes = if let Place::Open(at) = chunk.place { self.open[at].bytes() } else { &stored };
-        // Storage checks each record, so one is garbled only if another was lost first, and that has been reported.
+        // Storage verifies each record, so a chunk is corrupt only after another was lost, and that loss has been
+        // reported.
         _ = chunk::read(bytes, is_wanted, |header, time, record| {
             if (selection.times.0..=selection.times.1).contains(&time) {
                 visit(header, time, record);
@@ -109,15 +114,15 @@ impl History {
         });
     }
 
-    /// Gives up the chunks that lie wholly before `time`.
+    /// Drops the chunks that lie wholly before `time`.
     pub(crate) fn drop_before(&mut self, time: i64, archive: &mut dyn Archive) {
         let released: u64 = self.chunks.extract_if(.., |chunk| chunk.times.1 < time).map(|chunk| chunk.bytes).sum();
         self.bytes -= released;
         archive.note_released(released);
     }
 
-    /// Gives up the latest chunks that reach past `time`, until the rest of those take no more than `bytes`. Gives the
-    /// times that they held.
+    /// Of the chunks that reach past `time`, drops the latest until the rest take at most `bytes`. Returns the range of
+    /// times that was dropped.
     pub(crate) fn drop_after(&mut self, time: i64, bytes: u64, archive: &mut dyn Archive) -> Option<Times> {
         let later = self.chunks.iter().filter(|chunk| chunk.times.1 > time);
         let mut ends = Vec::from_iter(later.map(|chunk| (chunk.times.1, chunk.bytes)));
@@ -135,7 +140,8 @@ impl History {
         self.replaced.retain(|_, replacement| replacement.time >= time);
     }
 
-    /// The earliest time before which chunks must go, if the rest are to take no more than `bytes`.
+    /// The earliest time to pass to `drop_before` so that the remaining chunks take at most `bytes`. `None` if they
+    /// already fit.
     pub(crate) fn time_keeping(&self, bytes: u64) -> Option<i64> {
         let mut ends = Vec::from_iter(self.chunks.iter().map(|chunk| (chunk.times.1, chunk.bytes)));
         ends.sort_unstable();
@@ -147,7 +153,7 @@ impl History {
     }
 }
 
-/// Takes the last time and the size of each chunk. Gives the time of the first that does not fit in `bytes`.
+/// Takes the last time and the size of each chunk. Returns the time of the first chunk that does not fit in `bytes`.
 fn first_beyond(bytes: u64, mut chunks: impl Iterator<Item = (i64, u64)>) -> Option<i64> {
     let mut kept = 0;
     chunks.find_map(|(last, size)| {
@@ -168,7 +174,8 @@ mod tests {
     }
 
     fn times(history: &History, archive: &mut MemoryArchive, as_of: Option<u64>) -> Vec<i64> {
-        let (selection, mut times) = (Selection { lane: None, times: (1, 8), as_of }, Vec::new());
+        let selection = Selection { lane: None, times: (1, 8), as_of };
+        let mut times = Vec::new();
         for chunk in history.chunks_of(&selection) {
             history.read(&chunk, &selection, archive, |_, time, _| times.push(time));
         }
@@ -178,7 +185,9 @@ mod tests {
     #[test]
     fn it_gives_the_input_both_as_it_is_and_as_it_was_before_what_is_deferred() {
         let (mut history, mut archive) = Default::default();
-        [0, 1, 9].into_iter().for_each(|time| add(&mut history, &mut archive, time, false, None));
+        for time in [0, 1, 9] {
+            add(&mut history, &mut archive, time, false, None);
+        }
         add(&mut history, &mut archive, 2, false, Some(7));
         for time in [3, 4] {
             history.replace(7, time, 0);

@@ -1,6 +1,6 @@
 //! Aggregates, and the terms around them.
 
-use hourglass_expr::{Flaw, Lowering, Scalar, Term, undotted};
+use hourglass_expr::{Lowering, Scalar, SqlError, Term, undotted};
 use hourglass_model::excerpt;
 use sqlparser::ast::{DuplicateTreatment, Function, FunctionArg, FunctionArgExpr, FunctionArguments};
 
@@ -16,8 +16,8 @@ const FOLDS: [Fold; NAMES.len()] = {
 };
 
 impl Planner<'_> {
-    /// `None` if the call is of no aggregate.
-    pub(super) fn aggregate(&mut self, call: &Function) -> Result<Option<Term>, Flaw> {
+    /// Lowers a call of an aggregate. Returns `None` if the function is not an aggregate.
+    pub(super) fn aggregate(&mut self, call: &Function) -> Result<Option<Term>, SqlError> {
         let name = undotted(&call.name);
         if let Some(term) = name.map(|name| self.tracked_call(name, call)).transpose()?.flatten() {
             return Ok(Some(term));
@@ -27,7 +27,8 @@ impl Planner<'_> {
         else {
             return Ok(None);
         };
-        let (fold, misused) = (FOLDS[at], |why: &str| Flaw(name.span.start, format!("`{}` {why}", name.value)));
+        let fold = FOLDS[at];
+        let misused = |why: &str| SqlError(name.span.start, format!("`{}` {why}", name.value));
         self.place.location = name.span.start;
         let Some(mut grouping) = self.scope().grouping.take() else {
             return Err(misused("is an aggregate, which goes in SELECT, HAVING or ORDER BY, and not inside another"));
@@ -44,24 +45,27 @@ impl Planner<'_> {
             _ => return Err(misused("takes one argument")),
         };
         if let Some(filter) = &call.filter {
-            let (arms, otherwise) = (vec![(self.term(filter)?, argument)], Term::Literal(Scalar::Null).into());
+            let arms = vec![(self.term(filter)?, argument)];
+            let otherwise = Term::Literal(Scalar::Null).into();
             argument = Term::Case { subject: None, arms, otherwise };
         }
         let aggregate =
             Aggregate { fold, argument, is_distinct: is_distinct && !matches!(fold, Fold::Min | Fold::Max) };
         let index = index_in(&mut grouping.aggregates, aggregate);
         let term = column(grouping.slot, grouping.keys.len() + index);
-        (self.scope().grouping, self.scope().aliases) = (Some(grouping), aliases);
+        self.scope().grouping = Some(grouping);
+        self.scope().aliases = aliases;
         Ok(Some(term))
     }
 
-    /// Has a term that comes after grouping read the group's keys, and refuses it if it reads any other of `slots`.
+    /// Rewrites a term that is evaluated after grouping to read the group's keys. Fails if it reads any other column of
+    /// `slots`.
     pub(super) fn read_from_group(
         &mut self,
         term: &mut Term,
         grouping: &Grouping,
         slots: &[usize],
-    ) -> Result<(), Flaw> {
+    ) -> Result<(), SqlError> {
         let mut stray = None;
         self.rewrite(term, &mut |term| {
             if let Some(index) = grouping.keys.iter().position(|key| key == term) {
@@ -89,8 +93,8 @@ impl Planner<'_> {
         });
         let Some(stray) = stray else { return Ok(()) };
         let (at, name) = self.mentions.get(&stray).cloned().unwrap_or((self.place.location, "*".to_owned()));
-        let mend =
+        let fix =
             if name.ends_with(TIME) { "; the window's own times are `_window_start` and `_window_end`" } else { "" };
-        Err(Flaw(at, format!("`{}` must be in GROUP BY, or inside an aggregate{mend}", excerpt(&name))))
+        Err(SqlError(at, format!("`{}` must be in GROUP BY, or inside an aggregate{fix}", excerpt(&name))))
     }
 }

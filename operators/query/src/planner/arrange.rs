@@ -1,4 +1,4 @@
-//! Putting a SELECT's tables and conditions in order, and moving to the streams what they can do themselves.
+//! Orders a SELECT's tables and conditions, and pushes conditions and aggregates down to the streams.
 
 use hourglass_expr::{Comparison, Operator, Term};
 
@@ -14,7 +14,7 @@ impl Lowered {
             .filter_map(|join| if let Source::Table(table) = join.source { Some((table, join)) } else { None })
     }
 
-    /// Whether its rows for some of its input depend on the rest.
+    /// Whether the SELECT needs all its input at once: it groups, sorts, limits or removes duplicates.
     pub(super) fn needs_all_rows(&self) -> bool {
         let Select { grouping, is_distinct, order, offset, limit, .. } = &self.select;
         grouping.is_some() || *is_distinct || !order.is_empty() || *offset > 0 || limit.is_some()
@@ -22,7 +22,8 @@ impl Lowered {
 }
 
 impl Planner<'_> {
-    /// `may_summarise` is false where the rows themselves are needed, whatever the block does with them.
+    /// Makes a block of the SELECT. `may_summarise` is false if the rows themselves are needed, so that aggregates must
+    /// not be pushed down.
     pub(super) fn block_of(&mut self, mut lowered: Lowered, may_summarise: bool) -> usize {
         if !(may_summarise && self.summarise(&mut lowered)) {
             self.push_conditions(&mut lowered);
@@ -31,33 +32,36 @@ impl Planner<'_> {
         self.add_block(Body::Select(Box::new(lowered.select)))
     }
 
-    /// Moves the conditions on one table alone to its streams. A window of rows counts them before any condition.
+    /// Pushes the conditions that concern one table down to its streams. A window of rows is exempt, since it counts
+    /// rows before any condition.
     pub(super) fn push_conditions(&mut self, lowered: &mut Lowered) {
         for join in &mut lowered.joins {
             let Source::Table(table) = join.source else { continue };
-            if self.nest.tables[table].window.is_none_or(|window| window.unit != Unit::Rows) {
+            if self.context.tables[table].window.is_none_or(|window| window.unit != Unit::Rows) {
                 let conditions = if join.is_outer { &mut join.on } else { &mut lowered.conditions };
                 let own = Vec::from_iter(conditions.extract_if(.., |term| self.reads(term).is_within(&[join.slot])));
-                self.nest.tables[table].steps.extend(own.into_iter().map(Step::Keep));
+                self.context.tables[table].steps.extend(own.into_iter().map(Step::Keep));
             }
         }
     }
 
-    /// The steps after its one stream, if that is all that the SELECT has beside static tables, and drives it.
+    /// If the SELECT is driven by one stream and otherwise has only static tables, returns that stream's table and the
+    /// steps after it.
     pub(super) fn steps_after_stream(&self, lowered: &Lowered) -> Option<(usize, Vec<Step>)> {
         let [(table, _)] = Vec::from_iter(lowered.tables().filter(|(_, join)| !join.is_outer))[..] else { return None };
         let steps = self.arrange(lowered, Some(table)).split_off(1);
         (lowered.tables().count() == 1).then_some((table, steps))
     }
 
-    /// Has the streams do the joins and the partial aggregates, if nothing else comes into those.
+    /// Pushes the joins and partial aggregates down to the streams, if they depend on nothing else. Returns whether it
+    /// did.
     fn summarise(&mut self, lowered: &mut Lowered) -> bool {
         let Some((table, mut steps)) = self.steps_after_stream(lowered) else { return false };
-        let (Some(grouping), Some(window)) = (&lowered.select.grouping, self.nest.tables[table].window) else {
+        let (Some(grouping), Some(window)) = (&lowered.select.grouping, self.context.tables[table].window) else {
             return false;
         };
-        let (slots, (keys, folds)) =
-            (Vec::from_iter(lowered.joins.iter().map(|join| join.slot)), grouping.cell_terms());
+        let slots = Vec::from_iter(lowered.joins.iter().map(|join| join.slot));
+        let (keys, folds) = grouping.cell_terms();
         let is_own = |term: &Term| self.reads(term).is_within(&slots);
         let terms = keys.iter().chain(folds.iter().map(|(_, argument)| argument));
         if window.unit != Unit::Micros
@@ -65,18 +69,22 @@ impl Planner<'_> {
         {
             return false;
         }
-        let draft = &mut self.nest.tables[table];
-        (draft.steps, draft.cells) = (steps, Some((keys, folds)));
+        let draft = &mut self.context.tables[table];
+        draft.steps = steps;
+        draft.cells = Some((keys, folds));
         if let Some(grouping) = &mut lowered.select.grouping {
-            // The node needs only to know how many there are.
+            // The node needs only the number of keys and aggregates, and not their terms.
             let terms = grouping.keys.iter_mut().chain(grouping.aggregates.iter_mut().map(|it| &mut it.argument));
-            terms.for_each(|term| *term = Term::Literal(Default::default()));
+            for term in terms {
+                *term = Term::Literal(Default::default());
+            }
             grouping.summary = Some(table);
         }
         true
     }
 
-    /// The tables as they were written, but `first` first, and each condition as early as it can be.
+    /// The steps of the SELECT: its tables in the written order, except that `first` comes first, and each condition as
+    /// early as possible.
     pub(super) fn arrange(&self, lowered: &Lowered, first: Option<usize>) -> Vec<Step> {
         let mut joins = lowered.joins.clone();
         if let Some(at) = joins.iter().position(|join| Some(join.source) == first.map(Source::Table)) {
@@ -88,9 +96,9 @@ impl Planner<'_> {
         for mut join in joins {
             unbound.remove(0);
             let ready = conditions.extract_if(.., |(reads, _)| unbound.iter().all(|slot| !reads.slots.contains(slot)));
-            // A subquery is dear, so the other conditions go first.
-            let (dear, cheap): (Vec<_>, Vec<_>) = ready.partition(|(reads, _)| reads.streams);
-            let ready = Vec::from_iter(cheap.into_iter().chain(dear).map(|(_, term)| term.clone()));
+            // A subquery is expensive, so the other conditions go first.
+            let (expensive, cheap): (Vec<_>, Vec<_>) = ready.partition(|(reads, _)| reads.streams);
+            let ready = Vec::from_iter(cheap.into_iter().chain(expensive).map(|(_, term)| term.clone()));
             join.probe =
                 if join.is_outer { &join.on } else { &ready }.iter().find_map(|term| self.probe(term, join.slot));
             steps.push(Step::Join(join));

@@ -1,21 +1,21 @@
-//! How far apart in time the rows of a join can be, as its conditions have it.
+//! Derives from a join's conditions how far apart in time its rows can be.
 
 use hourglass_expr::{Arithmetic, Comparison, Function, Operator, Term};
 
 use super::terms::sides;
 use super::{Lowered, Planner};
-use crate::program::{LONGEST, Source};
+use crate::program::{MAX_LENGTH, Source};
 
 /// The time of `later`'s row is at most `most` after that of `earlier`'s.
 pub(super) struct Constraint {
     later: usize,
     earlier: usize,
     most: i64,
-    /// The tables whose rows it rules out. A subquery's condition says nothing of which outer rows matter.
+    /// The tables whose rows the constraint excludes. A subquery's condition excludes no rows of the outer query.
     narrows: Vec<usize>,
 }
 
-/// Times of tables' rows, each added or taken away, and a length of time.
+/// A sum of row times, each added or subtracted, plus a constant length of time.
 #[derive(Clone, Default)]
 struct Sum {
     added: Vec<usize>,
@@ -37,11 +37,12 @@ impl Sum {
 
 impl Planner<'_> {
     pub(super) fn note_time_bounds(&mut self, lowered: &Lowered) {
-        if self.nest.tables.len() < 2 {
+        if self.context.tables.len() < 2 {
             return;
         }
-        // After each row's own time comes that of its reading, which may lie anywhere in the row's window.
-        let count = self.nest.tables.len();
+        // `times` lists each table's row time, and then each table's reading time, which may lie anywhere in the row's
+        // window.
+        let count = self.context.tables.len();
         let mut times = Vec::from_iter((0..count).map(|table| self.time_of(table)));
         times.extend((0..count).map(|table| self.reading_time_of(table)));
         let inner = Vec::from_iter(lowered.tables().filter(|(_, join)| !join.is_outer).map(|(table, _)| table));
@@ -53,12 +54,14 @@ impl Planner<'_> {
             for (lesser, greater) in conditions.iter().flat_map(inequalities) {
                 for excess in excesses(&lesser, &greater, &times) {
                     if let ([later], [earlier], true) =
-                        (&excess.added[..], &excess.taken[..], excess.length.unsigned_abs() <= LONGEST as u64)
+                        (&excess.added[..], &excess.taken[..], excess.length.unsigned_abs() <= MAX_LENGTH as u64)
                     {
-                        let span = later.checked_sub(count).and_then(|table| self.nest.tables[table].stream.cadence);
+                        let span =
+                            later.checked_sub(count).and_then(|table| self.context.tables[table].stream.source_window);
                         let most = span.map_or(0, |(_, span)| span.longest()) - excess.length;
-                        let (later, earlier) = (later % count, earlier % count);
-                        self.nest.constraints.push(Constraint { later, earlier, most, narrows: narrows.clone() });
+                        let later = later % count;
+                        let earlier = earlier % count;
+                        self.context.constraints.push(Constraint { later, earlier, most, narrows: narrows.clone() });
                     }
                 }
             }
@@ -66,17 +69,19 @@ impl Planner<'_> {
     }
 
     fn reading_time_of(&mut self, table: usize) -> Option<Term> {
-        let (shape, cadence) = (self.nest.tables[table].shape, self.nest.tables[table].stream.cadence);
-        self.hidden_time(shape).filter(|_| cadence.is_some())
+        let shape = self.context.tables[table].shape;
+        let source_window = self.context.tables[table].stream.source_window;
+        self.hidden_time(shape).filter(|_| source_window.is_some())
     }
 
-    /// For each table, the least and the most by which its rows can follow the driver's. Or else a table that has no bound.
+    /// For each table, the least and the most by which its rows' times can exceed the driver's. The error is a table
+    /// that has no bound.
     pub(super) fn bounds_from(&self, driver: usize) -> Result<Vec<(i64, i64)>, usize> {
-        let mut bounds: Vec<(Option<i64>, Option<i64>)> = vec![(None, None); self.nest.tables.len()];
+        let mut bounds: Vec<(Option<i64>, Option<i64>)> = vec![(None, None); self.context.tables.len()];
         bounds[driver] = (Some(0), Some(0));
-        for Constraint { later, earlier, most, narrows } in (0..bounds.len()).flat_map(|_| &self.nest.constraints) {
+        for Constraint { later, earlier, most, narrows } in (0..bounds.len()).flat_map(|_| &self.context.constraints) {
             let may_narrow = |table: &usize| *table != driver && narrows.contains(table);
-            let clamped = |bound: i64| bound.clamp(-2 * LONGEST, 2 * LONGEST);
+            let clamped = |bound: i64| bound.clamp(-2 * MAX_LENGTH, 2 * MAX_LENGTH);
             if let Some(high) = bounds[*earlier].1.filter(|_| may_narrow(later)).map(|high| clamped(high + most)) {
                 bounds[*later].1 = Some(bounds[*later].1.map_or(high, |known| known.min(high)));
             }
@@ -88,7 +93,7 @@ impl Planner<'_> {
     }
 }
 
-/// Pairs of terms of which the first is at most the second, where the condition holds.
+/// The pairs `(a, b)` for which the condition implies `a <= b`.
 fn inequalities(condition: &Term) -> Vec<(Term, Term)> {
     match (condition, sides(condition)) {
         (Term::Between(terms), _) => vec![(terms[1].clone(), terms[0].clone()), (terms[0].clone(), terms[2].clone())],

@@ -1,6 +1,6 @@
 //! The clauses that name columns: the list after SELECT, GROUP BY and ORDER BY.
 
-use hourglass_expr::{Flaw, Lowering, Scalar, Term, undotted};
+use hourglass_expr::{Lowering, Scalar, SqlError, Term, undotted};
 use hourglass_model::excerpt;
 use sqlparser::ast::{self, Expr as Sql, Query, SelectItem};
 
@@ -11,16 +11,16 @@ use crate::program::Sort;
 
 impl Planner<'_> {
     /// A key may be an output's alias or number. A name that is both an alias and a field is the field.
-    pub(super) fn keys(&mut self, sql: &ast::Select) -> Result<Vec<Term>, Flaw> {
+    pub(super) fn keys(&mut self, sql: &ast::Select) -> Result<Vec<Term>, SqlError> {
         let ast::GroupByExpr::Expressions(keys, _) = &sql.group_by else {
-            return Err(self.flaw("GROUP BY ALL is not supported; name the columns"));
+            return Err(self.error("GROUP BY ALL is not supported; name the columns"));
         };
         let mut terms = Vec::new();
         for key in keys {
             let is_named = |item: &&SelectItem| matches!((item, key), (SelectItem::ExprWithAlias { alias, .. }, Sql::Identifier(name)) if alias.value == name.value);
             let term = match self.ordinal(key, sql.projection.len())?.map(|at| &sql.projection[at]) {
                 Some(SelectItem::UnnamedExpr(expr) | SelectItem::ExprWithAlias { expr, .. }) => self.term(expr)?,
-                Some(_) => return Err(self.flaw("`*` cannot be grouped by; name the columns")),
+                Some(_) => return Err(self.error("`*` cannot be grouped by; name the columns")),
                 None => match sql.projection.iter().find(is_named) {
                     Some(SelectItem::ExprWithAlias { expr, alias })
                         if let Some(term) = self.try_term(expr)
@@ -31,40 +31,45 @@ impl Planner<'_> {
                     _ => self.term(key)?,
                 },
             };
-            terms.extend((!terms.contains(&term)).then_some(term));
+            if !terms.contains(&term) {
+                terms.push(term);
+            }
         }
         Ok(terms)
     }
 
-    /// A topic may have any field. It is taken to have this one if the term of the alias reads it: otherwise that term
-    /// would be neither a key nor an aggregate.
+    /// Whether `name` is a field as well as an alias. A topic may have any field, so it is assumed to have this one if
+    /// the aliased term reads it. Otherwise that term would be neither a key nor an aggregate.
     fn is_field(&self, name: &str, aliased: &Term) -> bool {
-        let tables = self.nest.scopes.last().into_iter().flat_map(|scope| &scope.tables);
+        let tables = self.context.scopes.last().into_iter().flat_map(|scope| &scope.tables);
         let is_named = |column| self.mentions.get(&column).is_some_and(|(_, path)| path == name);
         tables.into_iter().any(|(_, shape)| self.has(*shape, name) == Has::Yes)
             || aliased.find_column(is_named).is_some()
     }
 
-    /// `max(temp) AS temp` is no key, so there `temp` is the field.
+    /// Lowers an aliased term, or returns `None` if it cannot be a key. With `max(temp) AS temp`, GROUP BY's `temp` is
+    /// thus the field.
     fn try_term(&mut self, sql: &Sql) -> Option<Term> {
-        let depth = self.nest.scopes.len();
+        let depth = self.context.scopes.len();
         let term = self.count_part().and_then(|()| self.term(sql)).ok();
-        self.nest.scopes.truncate(depth);
+        self.context.scopes.truncate(depth);
         term
     }
 
-    fn ordinal(&mut self, sql: &Sql, count: usize) -> Result<Option<usize>, Flaw> {
+    fn ordinal(&mut self, sql: &Sql, count: usize) -> Result<Option<usize>, SqlError> {
         let Sql::Value(_) = sql else { return Ok(None) };
         match self.term(sql)? {
             Term::Literal(Scalar::Int(number)) if (1..=count as i128).contains(&number) => {
                 self.count_part().map(|()| Some(number as usize - 1))
             }
-            Term::Literal(Scalar::Text(_)) => Err(self.flaw("this is text, not a column; leave the single quotes out")),
-            _ => Err(self.flaw(format!("a column's number here is from 1 to {count}"))),
+            Term::Literal(Scalar::Text(_)) => {
+                Err(self.error("this is text, not a column; leave the single quotes out"))
+            }
+            _ => Err(self.error(format!("a column's number here is from 1 to {count}"))),
         }
     }
 
-    pub(super) fn outputs(&mut self, item: &SelectItem) -> Result<Vec<Output>, Flaw> {
+    pub(super) fn outputs(&mut self, item: &SelectItem) -> Result<Vec<Output>, SqlError> {
         let (tables, at) = match item {
             SelectItem::UnnamedExpr(expr) => return Ok(vec![Output::named(&name_for(expr), self.term(expr)?)]),
             SelectItem::ExprWithAlias { expr, alias } => {
@@ -78,12 +83,12 @@ impl Planner<'_> {
                 Vec::from_iter(undotted(name).and_then(|name| self.scope().table(&name.value))),
                 options.wildcard_token.0.span.start,
             ),
-            other => return Err(self.flaw(format!("`{}` is not supported", excerpt(&other.to_string())))),
+            other => return Err(self.error(format!("`{}` is not supported", excerpt(&other.to_string())))),
         };
         self.place.location = at;
         self.count_part()?;
         if tables.is_empty() {
-            return Err(self.flaw("this `*` is of no table in FROM"));
+            return Err(self.error("this `*` refers to no table in FROM"));
         }
         let mut outputs: Vec<Output> = Vec::new();
         for output in Vec::from_iter(tables.into_iter().flat_map(|shape| self.all_of(shape))) {
@@ -93,7 +98,7 @@ impl Planner<'_> {
             }
         }
         if outputs.len() > MAX_COLUMNS {
-            Err(self.flaw(format!("this `*` is more than {MAX_COLUMNS} columns")))
+            Err(self.error(format!("this `*` is more than {MAX_COLUMNS} columns")))
         } else {
             Ok(outputs)
         }
@@ -104,10 +109,10 @@ impl Planner<'_> {
         sql: &ast::Select,
         query: Option<&Query>,
         lowered: &mut Lowered,
-    ) -> Result<(), Flaw> {
+    ) -> Result<(), SqlError> {
         match query.and_then(|query| query.order_by.as_ref()).map(|order| &order.kind) {
             None => {}
-            Some(ast::OrderByKind::All(_)) => return Err(self.flaw("ORDER BY ALL is not supported; name the columns")),
+            Some(ast::OrderByKind::All(_)) => return Err(self.error("ORDER BY ALL is not supported; name the columns")),
             Some(ast::OrderByKind::Expressions(sorts)) => {
                 for ast::OrderByExpr { expr, options, .. } in sorts {
                     let term = match self.ordinal(expr, lowered.outputs.len())? {
@@ -131,7 +136,7 @@ impl Planner<'_> {
         {
             let mut count = |sql: &Sql| match self.term(sql)? {
                 Term::Literal(Scalar::Int(count)) if let Ok(count) = u64::try_from(count) => Ok(count),
-                _ => Err(self.flaw("LIMIT and OFFSET take a whole number, zero or more")),
+                _ => Err(self.error("LIMIT and OFFSET take a whole number, zero or more")),
             };
             lowered.select.limit = limit.as_ref().map(&mut count).transpose()?.or(lowered.select.limit);
             lowered.select.offset = offset.as_ref().map_or(Ok(0), |offset| count(&offset.value))?;
@@ -140,7 +145,7 @@ impl Planner<'_> {
     }
 }
 
-/// The name that PostgreSQL would give a column, but its text where that has none.
+/// The name that PostgreSQL would give a column or, where PostgreSQL has none, the column's SQL text.
 fn name_for(sql: &Sql) -> String {
     const MAX_CHARS: usize = 60;
     match sql {

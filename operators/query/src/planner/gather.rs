@@ -1,5 +1,5 @@
-//! Gathering the blocks that a program needs, and numbering them and its slots afresh. Scans that do the same then have
-//! the same bytes, whichever query they are of, and so share their work.
+//! Collects the blocks that a program needs, and renumbers them and the program's slots. Scans that do the same work
+//! then have the same bytes, even in different queries, and so can be shared.
 
 use std::collections::BTreeMap;
 
@@ -22,9 +22,15 @@ impl<'a> Gatherer<'a> {
     }
 
     pub(super) fn parts(&mut self, parts: Parts<'_>) {
-        parts.slots.into_iter().for_each(|slot| self.slot(slot));
-        parts.blocks.into_iter().for_each(|block| self.block(block));
-        parts.terms.into_iter().for_each(|term| self.term(term));
+        for slot in parts.slots {
+            self.slot(slot);
+        }
+        for block in parts.blocks {
+            self.block(block);
+        }
+        for term in parts.terms {
+            self.term(term);
+        }
     }
 
     fn slot(&mut self, slot: &mut usize) {
@@ -33,7 +39,8 @@ impl<'a> Gatherer<'a> {
     }
 
     pub(super) fn block(&mut self, number: &mut usize) {
-        let (old, next) = (*number, self.numbers.len());
+        let old = *number;
+        let next = self.numbers.len();
         *number = *self.numbers.entry(old).or_insert(next);
         if *number == next {
             let mut block = self.planner.blocks[old].0.clone();
@@ -48,6 +55,8 @@ impl<'a> Gatherer<'a> {
             Term::Subquery(block, _) => self.block(block),
             _ => {}
         }
-        term.parts_mut().into_iter().for_each(|part| self.term(part));
+        for part in term.parts_mut() {
+            self.term(part);
+        }
     }
 }

@@ -1,5 +1,6 @@
-//! Finds a key such that only rows which are equal in it ever meet. With the producer as that key, each producer is
-//! waited for alone. With any other, a window that outgrows memory is evaluated in parts.
+//! Finds a partition key: one such that only rows with equal keys are ever combined. If the key is the producer, each
+//! producer's windows wait for that producer alone. With any other key, a window that outgrows memory is evaluated in
+//! parts.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,7 +8,7 @@ use hourglass_expr::{Column, Comparison, Field, Operator, Term};
 
 use super::Planner;
 use super::terms::{Parts, sides};
-use crate::program::{Body, Node, Partitioning, Select, Sift, Source, Step, Trigger};
+use crate::program::{Body, FilterProject, Node, Partitioning, Select, Source, Step, Trigger};
 
 /// The columns of one row that hold the key.
 type KeyColumns = BTreeSet<usize>;
@@ -30,14 +31,14 @@ fn equated(condition: &Term) -> Option<(Column, Column)> {
     }
 }
 
-fn through(sift: &Sift, columns: &KeyColumns) -> KeyColumns {
-    let mut keys = Keys::from_iter(in_slot(sift.slot, columns));
-    for step in &sift.steps {
+fn through(filter_project: &FilterProject, columns: &KeyColumns) -> KeyColumns {
+    let mut keys = Keys::from_iter(in_slot(filter_project.slot, columns));
+    for step in &filter_project.steps {
         if let Step::Let(slot, terms) = step {
             keys.extend(Vec::from_iter(in_slot(*slot, &keys_among(terms, &keys))));
         }
     }
-    keys_among(&sift.outputs, &keys)
+    keys_among(&filter_project.outputs, &keys)
 }
 
 fn blocks_of(node: &Node) -> Vec<usize> {
@@ -48,7 +49,7 @@ fn blocks_of(node: &Node) -> Vec<usize> {
 }
 
 impl Planner<'_> {
-    /// If no node looks across producers, gives each table the column that names them, and returns true.
+    /// If no node combines different producers, records each table's producer column and returns true.
     pub(super) fn note_producer_columns(&mut self) -> bool {
         let Some(tables) = self.producer_columns() else { return false };
         for ((node, table), columns) in tables {
@@ -59,12 +60,14 @@ impl Planner<'_> {
 
     fn producer_columns(&self) -> Option<BTreeMap<(usize, usize), KeyColumns>> {
         let mut tables: BTreeMap<(usize, usize), KeyColumns> = BTreeMap::new();
-        let lead = |tables: &mut BTreeMap<_, KeyColumns>, outlet, columns: KeyColumns| {
+        let connect = |tables: &mut BTreeMap<_, KeyColumns>, outlet, columns: KeyColumns| {
             tables.entry(outlet).and_modify(|known| *known = &*known & &columns).or_insert(columns);
         };
         for scan in &self.scans {
             let columns = scan.fields.iter().position(|field| *field == Field::Producer).into_iter().collect();
-            scan.outlet.into_iter().for_each(|outlet| lead(&mut tables, outlet, through(&scan.sift, &columns)));
+            if let Some(outlet) = scan.outlet {
+                connect(&mut tables, outlet, through(&scan.filter_project, &columns));
+            }
         }
         for (at, node) in self.nodes.iter().map(|draft| &draft.node).enumerate() {
             let own =
@@ -82,9 +85,13 @@ impl Planner<'_> {
                             && (select.order.is_empty() && select.limit.is_none() && select.offset == 0)
                     }
                 };
-                stays_apart.then_some(())?;
+                if !stays_apart {
+                    return None;
+                }
             }
-            node.outlet.into_iter().for_each(|outlet| lead(&mut tables, outlet, through(&node.sift, &outputs)));
+            if let Some(outlet) = node.outlet {
+                connect(&mut tables, outlet, through(&node.filter_project, &outputs));
+            }
         }
         Some(tables)
     }
@@ -107,7 +114,8 @@ impl Planner<'_> {
         if node.tables.len() == 1 {
             return holds(&[usize::MAX]).then_some(Partitioning::Any);
         }
-        let (mut tables, mut pairs) = (BTreeMap::new(), Vec::new());
+        let mut tables = BTreeMap::new();
+        let mut pairs = Vec::new();
         self.find_equalities(block, &mut tables, &mut pairs);
         let place = |column: Column| Some((*tables.get(&column.row)?, column.index));
         let pairs = Vec::from_iter(pairs.into_iter().filter_map(|(one, other)| place(one).zip(place(other))));
@@ -123,7 +131,7 @@ impl Planner<'_> {
         })
     }
 
-    /// Notes the table in each slot, and the columns that are compared with `=`.
+    /// Collects the table in each slot, and the pairs of columns that are compared with `=`.
     fn find_equalities(&self, block: usize, tables: &mut BTreeMap<usize, usize>, pairs: &mut Vec<(Column, Column)>) {
         let mut body = self.blocks[block].0.body.clone();
         if let Body::Select(select) = &body {
@@ -133,7 +141,9 @@ impl Planner<'_> {
             }));
         }
         pairs.extend(Parts::of(&mut body).terms.into_iter().filter_map(|term| equated(term)));
-        self.streaming_blocks_in(&body).into_iter().for_each(|inner| self.find_equalities(inner, tables, pairs));
+        for inner in self.streaming_blocks_in(&body) {
+            self.find_equalities(inner, tables, pairs);
+        }
     }
 
     /// The subqueries directly inside a block that read a stream.
@@ -148,7 +158,8 @@ impl Planner<'_> {
         inner
     }
 
-    /// The columns that hold the key, unless a SELECT joins rows that differ in it. A subquery has `keys` from outside.
+    /// The columns that hold the key, or `None` if the SELECT joins rows with different keys. For a subquery, `keys`
+    /// are those of the outer query.
     fn keys_in(&self, select: &Select, mut keys: Keys, tables: &[KeyColumns]) -> Option<Keys> {
         let is_outermost = keys.is_empty();
         for (at, step) in select.steps.iter().enumerate() {
@@ -161,7 +172,10 @@ impl Planner<'_> {
             let links = join.on.iter().chain(later.filter(|_| !join.is_outer)).filter_map(equated);
             let is_linked =
                 links.flat_map(|(a, b)| [(a, b), (b, a)]).any(|(a, b)| own.contains(&a) && keys.contains(&b));
-            (is_linked || (keys.is_empty() && !join.is_outer && !own.is_empty())).then_some(())?;
+            let starts_the_key = keys.is_empty() && !join.is_outer && !own.is_empty();
+            if !is_linked && !starts_the_key {
+                return None;
+            }
             keys.extend(own.into_iter().filter(|_| !join.is_outer));
         }
         if let Some(grouping) = &select.grouping {

@@ -1,8 +1,9 @@
-//! From a SELECT's tree to its programs.
+//! Turns a SELECT's syntax tree into programs.
 //!
-//! A SELECT is first lowered as if all of its tables were at hand. Each stream in it, subqueries included, is a table
-//! of one *draft*, read through a slot of its own. The draft then becomes a node, or, if it needs to keep nothing, more
-//! steps on its one stream. Whatever concerns one table alone is moved into that table's streams, and so to the producers.
+//! A SELECT is first lowered as if all of its tables were in memory. Each stream in it, including those in subqueries,
+//! becomes a table of one *draft*, and is read through a slot of its own. The draft then becomes a node or, if it needs
+//! no state, more steps on its one stream. Whatever concerns only one table is pushed down into that table's streams,
+//! and so to the producers.
 
 mod aggregates;
 mod arrange;
@@ -24,7 +25,7 @@ mod union;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use hourglass_expr::{Column, Field, Flaw, MAX_DEPTH, Place, Term};
+use hourglass_expr::{Column, Field, MAX_DEPTH, Place, SqlError, Term};
 use hourglass_hcdl::Query as Options;
 use hourglass_model::{Period, TopicFilter};
 use sqlparser::ast::Cte;
@@ -35,11 +36,11 @@ use self::names::Scope;
 use self::shape::{Output, Shape, ShapeId};
 use self::terms::Reads;
 use self::track::Tracked;
-use crate::program::{Block, CellTerms, Join, Node, Outlet, Select, Sift, Step, WINDOW};
+use crate::program::{Block, CellTerms, FilterProject, Join, Node, Outlet, Select, Step, WINDOW};
 use crate::sql::{Create, Tree, Window};
 use crate::{Definition, Plan};
 
-/// Tables, subqueries and uses of views and aliases, each of which copies or nests something.
+/// The limit on tables, subqueries and uses of views and aliases, each of which copies or nests a part of the query.
 const MAX_PARTS: usize = 500;
 
 pub(crate) struct Catalog {
@@ -47,7 +48,7 @@ pub(crate) struct Catalog {
     pub(crate) temporary: BTreeMap<String, Rc<Create>>,
     /// How deep sqlparser may recurse.
     pub(crate) levels: usize,
-    /// What the summaries of a tracked query may take.
+    /// The memory that the summaries of a tracked query may take.
     pub(crate) memory: u64,
 }
 
@@ -55,25 +56,25 @@ pub(crate) struct Planner<'a> {
     catalog: &'a Catalog,
     place: Place,
     parts: usize,
-    /// The views that are being expanded, and all that have been.
+    /// The views that are being expanded. `used` has every view that has been expanded so far.
     expanding: Vec<String>,
     used: BTreeSet<String>,
     statement: Statement,
-    nest: Nest,
+    context: SelectContext,
 
     last_slot: usize,
     shapes: Vec<Shape>,
-    /// The columns that hold a time, and where and as what each column was last named.
+    /// The columns that hold a time. `mentions` has where, and by which name, each column was last mentioned.
     times: BTreeSet<Column>,
     mentions: BTreeMap<Column, (Location, String)>,
-    /// For each table's slot, the terms over its streams that have been asked for.
-    asked: BTreeMap<usize, Vec<Term>>,
+    /// For each table's slot, the terms over its streams that the SELECT reads. Each becomes a column of the table.
+    table_columns: BTreeMap<usize, Vec<Term>>,
     blocks: Vec<(Block, Reads)>,
     scans: Vec<ScanDraft>,
     nodes: Vec<NodeDraft>,
 }
 
-/// What belongs to the text that is being planned: the query's own, or a view's.
+/// The state for the statement that is being planned: the query itself, or a view.
 #[derive(Default)]
 struct Statement {
     windows: BTreeMap<Location, Window>,
@@ -82,9 +83,9 @@ struct Statement {
     has_ctes: bool,
 }
 
-/// What belongs to a SELECT and the subqueries in its terms.
+/// The state for one SELECT and the subqueries in its terms.
 #[derive(Default)]
-struct Nest {
+struct SelectContext {
     scopes: Vec<Scope>,
     tables: Vec<TableDraft>,
     constraints: Vec<Constraint>,
@@ -99,14 +100,14 @@ enum Relation {
 }
 
 struct Stream {
-    /// Several after UNION ALL.
-    strands: Vec<Strand>,
+    /// There are several after UNION ALL.
+    branches: Vec<Branch>,
     shape: ShapeId,
-    /// The slide and the span of the windows that its rows are for, if they are.
-    cadence: Option<(Period, Period)>,
+    /// The slide and the span of the windows that produced the stream's rows, if any did.
+    source_window: Option<(Period, Period)>,
 }
 
-struct Strand {
+struct Branch {
     origin: Origin,
     slot: usize,
     steps: Vec<Step>,
@@ -121,13 +122,14 @@ enum Origin {
 struct ScanDraft {
     topic: TopicFilter,
     fields: Vec<Field>,
-    sift: Sift,
+    filter_project: FilterProject,
     outlet: Outlet,
 }
 
 struct NodeDraft {
     node: Node,
-    /// How far its own rows may lie behind the query's progress, and how long after an item the last may come.
+    /// How far the node's rows may lag behind the query's watermark. `tail` is how long after an item its last row may
+    /// come.
     lag: i64,
     tail: i64,
     work: String,
@@ -140,16 +142,16 @@ struct TableDraft {
     slot: usize,
     window: Option<Window>,
     shape: ShapeId,
-    /// What its streams do before the node sees a row.
+    /// The steps that the table's streams apply before the node sees a row.
     steps: Vec<Step>,
-    /// The keys and aggregates of its cells, if it keeps those and not rows.
+    /// The keys and aggregates of the table's cells, if it keeps partial aggregates and not rows.
     cells: Option<CellTerms>,
 }
 
 /// A SELECT whose tables are yet to be put in order.
 struct Lowered {
     joins: Vec<Join>,
-    /// Of WHERE, and of the inner joins.
+    /// The conditions of WHERE and of the inner joins.
     conditions: Vec<Term>,
     select: Select,
     outputs: Vec<Output>,
@@ -165,19 +167,19 @@ impl<'a> Planner<'a> {
             expanding: Vec::new(),
             used: BTreeSet::new(),
             statement: Statement::default(),
-            nest: Nest::default(),
+            context: SelectContext::default(),
             last_slot: WINDOW,
             shapes: Vec::new(),
             times: (0..3).map(|index| Column { row: WINDOW, index }).collect(),
             mentions: BTreeMap::new(),
-            asked: BTreeMap::new(),
+            table_columns: BTreeMap::new(),
             blocks: Vec::new(),
             scans: Vec::new(),
             nodes: Vec::new(),
         }
     }
 
-    pub(crate) fn plan(mut self, tree: &Tree, options: &Options) -> Result<Plan, Flaw> {
+    pub(crate) fn plan(mut self, tree: &Tree, options: &Options) -> Result<Plan, SqlError> {
         if let Some(within) = &tree.within {
             return self.track(tree, within);
         }
@@ -185,12 +187,12 @@ impl<'a> Planner<'a> {
         self.finish(relation, tree.start, options)
     }
 
-    /// Gives the views that it uses and, if it is to run with these `options`, its plan.
+    /// Returns the views that this view uses and, if `options` are given, its plan.
     pub(crate) fn check_view(
         mut self,
         view: &Create,
         options: Option<&Options>,
-    ) -> Result<(BTreeSet<String>, Option<Plan>), Flaw> {
+    ) -> Result<(BTreeSet<String>, Option<Plan>), SqlError> {
         if let Some(within) = view.tree.within.as_ref().filter(|_| options.is_some() && view.columns.is_empty()) {
             self.expanding.push(view.name.value.clone());
             let plan = self.track(&view.tree, within)?;
@@ -201,7 +203,11 @@ impl<'a> Planner<'a> {
         Ok((used, options.map(|options| self.finish(relation, view.tree.start, options)).transpose()?))
     }
 
-    fn in_statement<T>(&mut self, tree: &Tree, work: impl FnOnce(&mut Self) -> Result<T, Flaw>) -> Result<T, Flaw> {
+    fn in_statement<T>(
+        &mut self,
+        tree: &Tree,
+        work: impl FnOnce(&mut Self) -> Result<T, SqlError>,
+    ) -> Result<T, SqlError> {
         let outer =
             std::mem::replace(&mut self.statement, Statement { windows: tree.windows.clone(), ..Statement::default() });
         self.place.location = tree.start;
@@ -209,15 +215,15 @@ impl<'a> Planner<'a> {
         let own = std::mem::replace(&mut self.statement, outer);
         let outcome = outcome?;
         match own.windows.iter().find(|(owner, _)| !own.has_ctes && !own.used_windows.contains(owner)) {
-            Some((_, window)) => Err(Flaw(window.at, "a window goes after a table in FROM".into())),
+            Some((_, window)) => Err(SqlError(window.at, "a window goes after a table in FROM".into())),
             None => Ok(outcome),
         }
     }
 
-    fn view(&mut self, view: &Create) -> Result<Relation, Flaw> {
+    fn view(&mut self, view: &Create) -> Result<Relation, SqlError> {
         if let Some(within) = &view.tree.within {
             let why = "a view with WITHIN must run by itself; write CREATE EXPORTED VIEW, and name its columns with AS";
-            return Err(Flaw(within.at, why.into()));
+            return Err(SqlError(within.at, why.into()));
         }
         self.expanding.push(view.name.value.clone());
         let relation = self.in_statement(&view.tree, |planner| planner.relation(&view.tree.query))?;
@@ -225,10 +231,10 @@ impl<'a> Planner<'a> {
         self.renamed(relation, &Vec::from_iter(&view.columns))
     }
 
-    fn count_part(&mut self) -> Result<(), Flaw> {
+    fn count_part(&mut self) -> Result<(), SqlError> {
         self.parts += 1;
         if self.parts > MAX_PARTS {
-            return Err(Flaw(
+            return Err(SqlError(
                 self.place.location,
                 format!("with its views it has more than {MAX_PARTS} tables and subqueries; split it"),
             ));
@@ -246,7 +252,7 @@ fn column(row: usize, index: usize) -> Term {
     Term::Column(Column { row, index })
 }
 
-/// Its place among those that are known, which it joins if it is new.
+/// The index of `wanted` in `known`, to which it is added if it is new.
 fn index_in<T: PartialEq>(known: &mut Vec<T>, wanted: T) -> usize {
     known.iter().position(|it| *it == wanted).unwrap_or_else(|| {
         known.push(wanted);

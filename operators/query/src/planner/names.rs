@@ -1,6 +1,6 @@
 //! What a name in a term stands for, and the subqueries that a term may hold.
 
-use hourglass_expr::{Comparison, Flaw, Lowering, MAX_DEPTH, Names, Place, Question, Term, comparison};
+use hourglass_expr::{Comparison, Lowering, MAX_DEPTH, Names, Place, Question, SqlError, Term, comparison};
 use hourglass_model::{excerpt, suggest};
 use sqlparser::ast::{BinaryOperator, Expr as Sql, Ident, InTarget, Query};
 
@@ -12,11 +12,11 @@ use crate::program::{Grouping, WINDOW, WINDOW_END, WINDOW_START};
 #[derive(Default)]
 pub(super) struct Scope {
     pub(super) tables: Vec<(String, ShapeId)>,
-    /// The names that USING has made one, each with the table that then has it.
+    /// The column names that USING has merged, each with the table that it then refers to.
     pub(super) shared: Vec<(String, ShapeId)>,
-    /// The outputs, in the clauses that may name them.
+    /// The SELECT's outputs. Set only while lowering the clauses that may refer to them.
     pub(super) aliases: Vec<Output>,
-    /// Its keys and aggregates, in the clauses that may have aggregates.
+    /// The SELECT's keys and aggregates. Set only while lowering the clauses that may have aggregates.
     pub(super) grouping: Option<Grouping>,
 }
 
@@ -29,12 +29,13 @@ impl Scope {
 
 impl Planner<'_> {
     pub(super) fn scope(&mut self) -> &mut Scope {
-        self.nest.scopes.last_mut().expect("terms are lowered only inside a SELECT")
+        self.context.scopes.last_mut().expect("terms are lowered only inside a SELECT")
     }
 
-    /// The table that has a name, and the name without any qualifier. As in PostgreSQL, inner SELECTs come first.
+    /// Finds the table that has a column, and returns it with the unqualified path. As in PostgreSQL, inner SELECTs
+    /// come first.
     fn owner<'p>(&self, path: &'p [&'p str]) -> Result<Option<(ShapeId, &'p [&'p str])>, String> {
-        let scopes = || self.nest.scopes.iter().rev();
+        let scopes = || self.context.scopes.iter().rev();
         if let [qualifier, rest @ ..] = path
             && let Some(shape) = scopes().find_map(|scope| scope.table(qualifier)).filter(|_| !rest.is_empty())
         {
@@ -60,7 +61,7 @@ impl Planner<'_> {
     }
 
     fn unknown(&self, name: &str, table: Option<ShapeId>) -> String {
-        let tables = self.nest.scopes.iter().flat_map(|scope| &scope.tables).map(|(_, shape)| *shape);
+        let tables = self.context.scopes.iter().flat_map(|scope| &scope.tables).map(|(_, shape)| *shape);
         let known =
             Vec::from_iter(tables.filter(|it| table.is_none_or(|table| table == *it)).flat_map(|it| self.names_in(it)));
         match name {
@@ -73,21 +74,27 @@ impl Planner<'_> {
         }
     }
 
-    fn one_column(&mut self, query: &Query) -> Result<usize, Flaw> {
+    fn one_column(&mut self, query: &Query) -> Result<usize, SqlError> {
         match self.subquery(query)? {
             (block, Some(1)) => Ok(block),
-            _ => Err(self.flaw("this subquery must select exactly one column")),
+            _ => Err(self.error("this subquery must select exactly one column")),
         }
     }
 
-    fn any(&mut self, left: &Sql, comparison: Comparison, query: &Query) -> Result<Term, Flaw> {
+    fn any(&mut self, left: &Sql, comparison: Comparison, query: &Query) -> Result<Term, SqlError> {
         let value = Box::new(self.term(left)?);
         Ok(Term::Subquery(self.one_column(query)?, Question::Any(value, comparison)))
     }
 
-    fn quantified(&mut self, left: &Sql, operator: &BinaryOperator, right: &Sql, is_all: bool) -> Result<Term, Flaw> {
+    fn quantified(
+        &mut self,
+        left: &Sql,
+        operator: &BinaryOperator,
+        right: &Sql,
+        is_all: bool,
+    ) -> Result<Term, SqlError> {
         let (Some(comparison), Sql::Subquery(query)) = (comparison(operator), right) else {
-            return Err(self.flaw("ANY and ALL go between a comparison and a subquery, as in n >= ALL (SELECT ..)"));
+            return Err(self.error("ANY and ALL go between a comparison and a subquery, as in n >= ALL (SELECT ..)"));
         };
         if is_all {
             Ok(Term::Not(self.any(left, comparison.opposite(), query)?.into()))
@@ -104,10 +111,10 @@ impl Names for Planner<'_> {
         &mut self.place
     }
 
-    fn name(&mut self, path: &[Ident]) -> Result<Term, Flaw> {
+    fn name(&mut self, path: &[Ident]) -> Result<Term, SqlError> {
         let names = Vec::from_iter(path.iter().map(|name| name.value.as_str()));
         if names.len() > MAX_DEPTH / 4 {
-            return Err(Flaw::too_deep(self.place.location));
+            return Err(SqlError::too_deep(self.place.location));
         }
         if let [name] = names[..] {
             if let Some(alias) = find(&self.scope().aliases, name).map(|alias| alias.term.clone()) {
@@ -116,16 +123,16 @@ impl Names for Planner<'_> {
             let index =
                 [("_window_start", WINDOW_START), ("_window_end", WINDOW_END)].into_iter().find(|it| it.0 == name);
             let is_column = |scope: &Scope| scope.tables.iter().any(|(_, shape)| self.has(*shape, name) == Has::Yes);
-            if let Some((_, index)) = index.filter(|_| !self.nest.scopes.iter().any(is_column)) {
-                self.nest.names_window = Some(self.place.location);
+            if let Some((_, index)) = index.filter(|_| !self.context.scopes.iter().any(is_column)) {
+                self.context.names_window = Some(self.place.location);
                 return Ok(column(WINDOW, index));
             }
         }
-        let owner = self.owner(&names).map_err(|why| self.flaw(why))?;
+        let owner = self.owner(&names).map_err(|why| self.error(why))?;
         let Some(term) = owner.and_then(|(shape, path)| self.resolve(shape, path)) else {
             let (table, path) = owner.unzip();
             let why = self.unknown(path.unwrap_or(&names)[0], table);
-            return Err(self.flaw(why));
+            return Err(self.error(why));
         };
         self.mentions.extend(term.find_column(|_| true).map(|column| (column, (self.place.location, names.join(".")))));
         Ok(term)
@@ -135,7 +142,7 @@ impl Names for Planner<'_> {
         matches!(term, Term::Column(column) if self.times.contains(column))
     }
 
-    fn special(&mut self, sql: &Sql) -> Result<Option<Term>, Flaw> {
+    fn special(&mut self, sql: &Sql) -> Result<Option<Term>, SqlError> {
         Ok(Some(match sql {
             Sql::Function(call) => return self.aggregate(call),
             Sql::Subquery(query) => Term::Subquery(self.one_column(query)?, Question::Value),

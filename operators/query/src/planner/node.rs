@@ -3,14 +3,15 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use hourglass_expr::{Column, Flaw, Lowering, Scalar, Term};
+use hourglass_expr::{Column, Lowering, Scalar, SqlError, Term};
 use hourglass_model::{Period, excerpt, format_duration};
 
 use super::shape::{Output, PRODUCER, Shape, TIME};
 use super::terms::Parts;
-use super::{Lowered, NodeDraft, Origin, Planner, Relation, Strand, Stream, TableDraft, column, index_in};
+use super::{Branch, Lowered, NodeDraft, Origin, Planner, Relation, Stream, TableDraft, column, index_in};
 use crate::program::{
-    Body, Driver, Heading, MAX_NODES, Node, Outlet, Select, Sift, Slicing, Step, Summary, Table, Trigger, WINDOW,
+    Body, Driver, FilterProject, Heading, MAX_NODES, Node, Outlet, Select, Slicing, Step, Summary, Table, Trigger,
+    WINDOW,
 };
 use crate::sql::{Unit, Window};
 
@@ -20,18 +21,20 @@ pub(super) fn gcd(one: i64, other: i64) -> i64 {
     if other == 0 { one } else { gcd(other, one % other) }
 }
 
-pub(super) fn spoken(micros: i64) -> String {
+pub(super) fn format_micros(micros: i64) -> String {
     format_duration(Duration::from_micros(micros.unsigned_abs()))
 }
 
 impl Planner<'_> {
-    pub(super) fn settle(&mut self, lowered: Lowered) -> Result<Relation, Flaw> {
+    pub(super) fn plan_select(&mut self, lowered: Lowered) -> Result<Relation, SqlError> {
         self.place.location = lowered.at;
-        let tables = &self.nest.tables;
-        let (has_window, have_cadence) =
-            (tables.iter().any(|it| it.window.is_some()), tables.iter().all(|it| it.stream.cadence.is_some()));
-        if let Some(at) = self.nest.names_window.filter(|_| !has_window && (!have_cadence || tables.is_empty())) {
-            return Err(Flaw(at, format!("these rows are of no window; give the table one, as in {A_WINDOW}")));
+        let tables = &self.context.tables;
+        let has_window = tables.iter().any(|it| it.window.is_some());
+        let all_come_from_windows = tables.iter().all(|it| it.stream.source_window.is_some());
+        if let Some(at) =
+            self.context.names_window.filter(|_| !has_window && (!all_come_from_windows || tables.is_empty()))
+        {
+            return Err(SqlError(at, format!("these rows belong to no window; give the table one, as in {A_WINDOW}")));
         }
         if tables.is_empty() {
             let names = lowered.outputs.iter().filter_map(Output::name).map(str::to_owned).collect();
@@ -46,10 +49,11 @@ impl Planner<'_> {
                 Ok(self.stateless(lowered, steps))
             }
             (_, Some((driver, Ok(_)))) if !lowered.needs_all_rows() => self.events(lowered, driver),
-            _ if have_cadence => self.windowed(lowered),
+            _ if all_come_from_windows => self.windowed(lowered),
             (_, Some((driver, Err(table)))) if !lowered.needs_all_rows() => {
-                let (name, other) = (excerpt(&tables[table].name), excerpt(&tables[driver].name));
-                Err(Flaw(
+                let name = excerpt(&tables[table].name);
+                let other = excerpt(&tables[driver].name);
+                Err(SqlError(
                     tables[table].at,
                     format!(
                         "`{name}` would have to be kept for ever; give it and `{other}` a window each, as in {A_WINDOW}, or bound \
@@ -58,17 +62,19 @@ impl Planner<'_> {
                 ))
             }
             _ => {
-                let table = tables.iter().find(|table| table.stream.cadence.is_none()).unwrap_or(&tables[0]);
+                let table = tables.iter().find(|table| table.stream.source_window.is_none()).unwrap_or(&tables[0]);
                 let only_limits = lowered.select.grouping.is_none()
                     && lowered.select.limit.is_some()
                     && lowered.select.order.is_empty();
-                let (what, hint) = match () {
-                    () if only_limits => ("LIMIT", "; to stop after some rows, use --count"),
-                    () if lowered.needs_all_rows() => ("an aggregate, DISTINCT or ORDER BY", ""),
-                    () => ("this SELECT", ""),
+                let (what, hint) = if only_limits {
+                    ("LIMIT", "; to stop after some rows, use --count")
+                } else if lowered.needs_all_rows() {
+                    ("an aggregate, DISTINCT or ORDER BY", "")
+                } else {
+                    ("this SELECT", "")
                 };
                 let name = excerpt(&table.name);
-                Err(Flaw(
+                Err(SqlError(
                     table.at,
                     format!("`{name}` never ends, so {what} needs a window, as in FROM {name} {A_WINDOW}{hint}"),
                 ))
@@ -77,53 +83,70 @@ impl Planner<'_> {
     }
 
     fn stateless(&mut self, mut lowered: Lowered, mut steps: Vec<Step>) -> Relation {
-        let TableDraft { mut stream, slot, .. } = self.nest.tables.remove(0);
-        self.see_through(
+        let TableDraft { mut stream, slot, .. } = self.context.tables.remove(0);
+        self.inline_columns(
             slot,
             Parts::of_steps(&mut steps).terms.into_iter().chain(lowered.outputs.iter_mut().map(|it| &mut it.term)),
         );
-        let (slot, mut computed) = (self.new_slot(), Vec::new());
+        let slot = self.new_slot();
+        let mut computed = Vec::new();
         for output in lowered.outputs.iter_mut().filter(|output| !matches!(output.term, Term::Column(_))) {
             computed.push(std::mem::replace(&mut output.term, column(slot, computed.len())));
         }
-        steps.extend((!computed.is_empty()).then_some(Step::Let(slot, computed)));
-        stream.strands.iter_mut().for_each(|strand| strand.steps.extend(steps.clone()));
+        if !computed.is_empty() {
+            steps.push(Step::Let(slot, computed));
+        }
+        for branch in &mut stream.branches {
+            branch.steps.extend(steps.clone());
+        }
         let shape = self.add_shape(Shape::Listed { outputs: lowered.outputs, hidden: Some(stream.shape) });
         Relation::Stream(Stream { shape, ..stream })
     }
 
-    /// Rows that are already for windows need none of their own: each of those windows is one here.
-    fn windowed(&mut self, mut lowered: Lowered) -> Result<Relation, Flaw> {
-        let (mut first, mut span, count): (Option<Window>, _, _) = (None, Period::Fixed(0), self.nest.tables.len());
-        for table in &mut self.nest.tables {
-            let own = table.window.map(|it| it.range).or(table.stream.cadence.map(|(_, span)| span));
+    /// Plans a SELECT with windows. A table whose rows already come from windows needs none of its own, and inherits
+    /// those.
+    fn windowed(&mut self, mut lowered: Lowered) -> Result<Relation, SqlError> {
+        let mut first: Option<Window> = None;
+        let mut span = Period::Fixed(0);
+        let count = self.context.tables.len();
+        for table in &mut self.context.tables {
+            let own = table.window.map(|it| it.range).or(table.stream.source_window.map(|(_, span)| span));
             span = own.filter(|own| own.longest() > span.longest()).unwrap_or(span);
-            let inherited =
-                table.stream.cadence.map(|(slide, _)| Window { unit: Unit::Micros, range: slide, slide, at: table.at });
+            let inherited = table.stream.source_window.map(|(slide, _)| Window {
+                unit: Unit::Micros,
+                range: slide,
+                slide,
+                at: table.at,
+            });
             let Some(window) = table.window.or(inherited) else {
-                return Err(Flaw(
+                return Err(SqlError(
                     table.at,
                     format!("`{}` needs a window too, as the other tables have one", excerpt(&table.name)),
                 ));
             };
             table.window = Some(window);
             if window.unit == Unit::Rows && count > 1 {
-                return Err(Flaw(
+                return Err(SqlError(
                     window.at,
                     "a window of rows cannot be joined with another stream; put it in a subquery in FROM".into(),
                 ));
             }
             let slide = first.get_or_insert(window).slide;
             if slide != window.slide {
-                return Err(Flaw(window.at, format!("windows that are joined slide together; add SLIDE BY '{slide}'")));
+                return Err(SqlError(
+                    window.at,
+                    format!("windows that are joined slide together; add SLIDE BY '{slide}'"),
+                ));
             }
         }
-        let Some(Window { unit, range, slide, at }) = first else { return Err(self.flaw("this SELECT has no table")) };
-        let (headings, mut work) = (headings_of(&lowered), work_of(&lowered, count));
+        let Some(Window { unit, range, slide, at }) = first else { return Err(self.error("this SELECT has no table")) };
+        let headings = headings_of(&lowered);
+        let mut work = work_of(&lowered, count);
         if unit == Unit::Rows {
-            let (range, slide) = (range.longest(), slide.longest());
-            let Some(Term::Column(producer)) = self.resolve(self.nest.tables[0].shape, &[PRODUCER]) else {
-                return Err(Flaw(
+            let range = range.longest();
+            let slide = slide.longest();
+            let Some(Term::Column(producer)) = self.resolve(self.context.tables[0].shape, &[PRODUCER]) else {
+                return Err(SqlError(
                     at,
                     "a window of rows is for each producer, and these rows have no `_producer`; select it".into(),
                 ));
@@ -133,20 +156,22 @@ impl Planner<'_> {
             return self.add_node(Trigger::Counts { slide, producer: producer.index, block }, headings, work);
         }
         let keeps_readings = count == 1 && lowered.select.grouping.is_none() && !lowered.select.is_distinct;
-        let reading_time = keeps_readings.then(|| self.resolve(self.nest.tables[0].shape, &[TIME])).flatten();
+        let reading_time = keeps_readings.then(|| self.resolve(self.context.tables[0].shape, &[TIME])).flatten();
         let time_column = reading_time.map(|time| index_in(&mut lowered.select.outputs, time));
         let block = self.block_of(lowered, true);
         let top_of = (count == 1 && self.wants_only_the_top(block)).then(|| gcd(range.divisor(), slide.divisor()));
         work.insert(0, format!("windows of {span} every {slide}"));
         let relation = self.add_node(Trigger::Windows { slide, span, block }, headings, work)?;
         if let (Relation::Stream(stream), Some(index)) = (&relation, time_column) {
-            self.show_reading_time(stream.shape, Column { row: stream.strands[0].slot, index });
+            self.show_reading_time(stream.shape, Column { row: stream.branches[0].slot, index });
         }
-        self.nodes.last_mut().into_iter().flat_map(|it| &mut it.node.tables).for_each(|table| table.top_of = top_of);
+        for table in self.nodes.last_mut().into_iter().flat_map(|it| &mut it.node.tables) {
+            table.top_of = top_of;
+        }
         Ok(relation)
     }
 
-    /// Whether a block ranks its one table's rows, each by itself.
+    /// Whether a block is a top-N over its one table, in which each row's rank depends on that row alone.
     fn wants_only_the_top(&self, block: usize) -> bool {
         let Body::Select(select) = &self.blocks[block].0.body else { return false };
         let ([Step::Join(join)], None, false, Some(_)) =
@@ -159,8 +184,9 @@ impl Planner<'_> {
         select.order.iter().all(|sort| is_own(&sort.term)) && select.outputs.iter().all(|it| is_own(it) || is_fixed(it))
     }
 
-    fn events(&mut self, mut lowered: Lowered, first: usize) -> Result<Relation, Flaw> {
-        let (headings, count) = (headings_of(&lowered), self.nest.tables.len());
+    fn events(&mut self, mut lowered: Lowered, first: usize) -> Result<Relation, SqlError> {
+        let headings = headings_of(&lowered);
+        let count = self.context.tables.len();
         let eager = (0..count).map(|table| Some((table, self.bounds_from(table).ok()?))).collect::<Option<Vec<_>>>();
         let eager = eager.filter(|_| lowered.tables().filter(|(_, join)| !join.is_outer).count() == count);
         let is_eager = eager.is_some();
@@ -172,45 +198,52 @@ impl Planner<'_> {
             drivers.push(Driver { table, block: self.add_block(Body::Select(Box::new(select))), bounds });
         }
         let bounds = || drivers.iter().flat_map(|driver| &driver.bounds);
-        let (behind, ahead) = (bounds().map(|it| -it.0).fold(0, i64::max), bounds().map(|it| it.1).fold(0, i64::max));
-        let work = match is_eager {
-            true => format!("join within {}", spoken(ahead.max(behind))),
-            false => format!("compare each row with {} before and {} after", spoken(behind), spoken(ahead)),
+        let behind = bounds().map(|it| -it.0).fold(0, i64::max);
+        let ahead = bounds().map(|it| it.1).fold(0, i64::max);
+        let work = if is_eager {
+            format!("join within {}", format_micros(ahead.max(behind)))
+        } else {
+            format!("compare each row with {} before and {} after", format_micros(behind), format_micros(ahead))
         };
         self.add_node(Trigger::Events { drivers, is_eager, behind, ahead }, headings, vec![work])
     }
 
-    fn add_node(&mut self, trigger: Trigger, headings: Vec<Heading>, work: Vec<String>) -> Result<Relation, Flaw> {
+    fn add_node(&mut self, trigger: Trigger, headings: Vec<Heading>, work: Vec<String>) -> Result<Relation, SqlError> {
         if self.nodes.len() == MAX_NODES {
-            return Err(self.flaw(format!("with its views it has more than {MAX_NODES} windows and joins; split it")));
+            return Err(self.error(format!("with its views it has more than {MAX_NODES} windows and joins; split it")));
         }
-        let (number, used) = (self.nodes.len(), self.columns_read_by(&trigger));
-        let (mut tables, mut lag, mut tail) = (Vec::new(), 0, 0);
-        for (at, draft) in std::mem::take(&mut self.nest.tables).into_iter().enumerate() {
-            for strand in &draft.stream.strands {
-                if let Origin::Node(input) = strand.origin {
-                    (lag, tail) = (lag.max(self.nodes[input].lag), tail.max(self.nodes[input].tail));
+        let number = self.nodes.len();
+        let used = self.columns_read_by(&trigger);
+        let mut tables = Vec::new();
+        let mut lag = 0;
+        let mut tail = 0;
+        for (at, draft) in std::mem::take(&mut self.context.tables).into_iter().enumerate() {
+            for branch in &draft.stream.branches {
+                if let Origin::Node(input) = branch.origin {
+                    lag = lag.max(self.nodes[input].lag);
+                    tail = tail.max(self.nodes[input].tail);
                 }
             }
             tables.push(self.close_table(draft, &used, Some((number, at))));
         }
-        let (own_lag, own_tail, cadence) = match trigger {
+        let (own_lag, own_tail, source_window) = match trigger {
             Trigger::Windows { slide, span, .. } => (0, span.longest().max(slide.longest()), Some((slide, span))),
             Trigger::Events { ahead, .. } => (ahead, ahead + 1, None),
             Trigger::Counts { .. } => (0, 0, None),
         };
-        let node = Node { trigger, tables, lag, sift: Sift::default(), outlet: None, partitioning: None };
+        let node =
+            Node { trigger, tables, lag, filter_project: FilterProject::default(), outlet: None, partitioning: None };
         self.nodes.push(NodeDraft { node, lag: lag + own_lag, tail: tail + own_tail, work: work.join(", ") });
         let slot = self.new_slot();
-        let strands = vec![Strand { origin: Origin::Node(number), slot, steps: Vec::new() }];
-        Ok(Relation::Stream(Stream { strands, shape: self.shape_of_rows(slot, headings, true), cadence }))
+        let branches = vec![Branch { origin: Origin::Node(number), slot, steps: Vec::new() }];
+        Ok(Relation::Stream(Stream { branches, shape: self.shape_of_rows(slot, headings, true), source_window }))
     }
 
     fn columns_read_by(&mut self, trigger: &Trigger) -> BTreeSet<(usize, usize)> {
         let (blocks, mut used) = match trigger {
             Trigger::Windows { block, .. } => (vec![*block], BTreeSet::new()),
             Trigger::Counts { block, producer, .. } => {
-                (vec![*block], BTreeSet::from([(self.nest.tables[0].slot, *producer)]))
+                (vec![*block], BTreeSet::from([(self.context.tables[0].slot, *producer)]))
             }
             Trigger::Events { drivers, .. } => (drivers.iter().map(|driver| driver.block).collect(), BTreeSet::new()),
         };
@@ -223,7 +256,7 @@ impl Planner<'_> {
         used
     }
 
-    /// Has a table's streams give what its node reads of them.
+    /// Makes a table's streams output the columns that its node reads.
     fn close_table(&mut self, draft: TableDraft, used: &BTreeSet<(usize, usize)>, outlet: Outlet) -> Table {
         let TableDraft { stream, slot, window, mut steps, cells, .. } = draft;
         let (range, width) =
@@ -231,24 +264,30 @@ impl Planner<'_> {
         let own = |index| if used.contains(&(slot, index)) { column(slot, index) } else { Term::Literal(Scalar::Null) };
         let (mut outputs, mut summary) = match cells {
             Some((keys, folds)) => (keys, Some(Summary { width, folds })),
-            None => ((0..self.asked.get(&slot).map_or(0, Vec::len)).map(own).collect(), None),
+            None => ((0..self.table_columns.get(&slot).map_or(0, Vec::len)).map(own).collect(), None),
         };
         let arguments = summary.iter_mut().flat_map(|summary| &mut summary.folds).map(|(_, argument)| argument);
-        self.see_through(slot, Parts::of_steps(&mut steps).terms.into_iter().chain(&mut outputs).chain(arguments));
+        self.inline_columns(slot, Parts::of_steps(&mut steps).terms.into_iter().chain(&mut outputs).chain(arguments));
         let slicing =
             summary.as_ref().map(|it| Slicing { width, folds: it.folds.iter().map(|(fold, _)| *fold).collect() });
-        self.lead(stream, &Sift { slot, steps, outputs, summary }, outlet);
+        self.connect(stream, &FilterProject { slot, steps, outputs, summary }, outlet);
         Table { range, summary: slicing, top_of: None, producer: None }
     }
 
-    /// Ends each strand of a stream with `last`, and leads it to an outlet.
-    pub(super) fn lead(&mut self, stream: Stream, last: &Sift, outlet: Outlet) {
-        for Strand { origin, slot, mut steps } in stream.strands {
+    /// Appends `last` to each branch of a stream, and connects the branch to `outlet`.
+    pub(super) fn connect(&mut self, stream: Stream, last: &FilterProject, outlet: Outlet) {
+        for Branch { origin, slot, mut steps } in stream.branches {
             steps.extend(last.steps.iter().cloned());
-            let sift = Sift { slot, steps, ..last.clone() };
+            let filter_project = FilterProject { slot, steps, ..last.clone() };
             match origin {
-                Origin::Scan(scan) => (self.scans[scan].sift, self.scans[scan].outlet) = (sift, outlet),
-                Origin::Node(node) => (self.nodes[node].node.sift, self.nodes[node].node.outlet) = (sift, outlet),
+                Origin::Scan(scan) => {
+                    self.scans[scan].filter_project = filter_project;
+                    self.scans[scan].outlet = outlet;
+                }
+                Origin::Node(node) => {
+                    self.nodes[node].node.filter_project = filter_project;
+                    self.nodes[node].node.outlet = outlet;
+                }
             }
         }
     }

@@ -1,5 +1,5 @@
-//! Which producers a scan reads. One that a condition rules out by its name or predicates is not asked, and so is never
-//! waited for.
+//! Which producers a scan reads. A producer that a condition excludes by its name or predicates is never asked, and so
+//! never waited for.
 
 use hourglass_expr::{Column, Comparison, Condition, Expr, Field, Operator, Scalar, Term};
 use hourglass_hcdl::Selector;
@@ -12,10 +12,10 @@ use crate::program::Step;
 pub(super) fn selector(draft: &ScanDraft) -> Selector {
     let mut selector = Selector { topic: Some(draft.topic.clone()), ..Selector::default() };
     let field = |term: &Term| match *term {
-        Term::Column(Column { row, index }) if row == draft.sift.slot => draft.fields.get(index),
+        Term::Column(Column { row, index }) if row == draft.filter_project.slot => draft.fields.get(index),
         _ => None,
     };
-    for step in &draft.sift.steps {
+    for step in &draft.filter_project.steps {
         let Step::Keep(condition) = step else { continue };
         let (subject, test) = match (condition, sides(condition)) {
             (Term::In(subject, list), _) => (

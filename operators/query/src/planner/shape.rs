@@ -1,4 +1,5 @@
-//! What names a table has. A topic has any: its columns are made as they are asked for, so only those are ever read.
+//! Which column names a table has. A topic may have any name: its columns are created as the query mentions them, so
+//! only those are ever read.
 
 use hourglass_expr::{Column, Field, Function, Scalar, Term};
 
@@ -21,7 +22,7 @@ pub(super) enum Shape {
 pub(super) struct Output {
     pub(super) heading: Heading,
     pub(super) term: Term,
-    /// Where a spread's fields can be had without taking its object apart.
+    /// For a `*`, the shape from which its fields can be read without parsing the whole object.
     pub(super) fields: Option<ShapeId>,
 }
 
@@ -49,7 +50,8 @@ impl Output {
     }
 }
 
-/// A payload's fields are told apart by case, so a name that fits exactly wins.
+/// Finds an output by name. An exact match wins over one that ignores case, because a payload's fields are
+/// case-sensitive.
 pub(super) fn find<'a>(outputs: &'a [Output], name: &str) -> Option<&'a Output> {
     let loosely = || outputs.iter().find(|output| output.name().is_some_and(|own| own.eq_ignore_ascii_case(name)));
     outputs.iter().find(|output| output.name() == Some(name)).or_else(loosely)
@@ -66,7 +68,7 @@ impl Planner<'_> {
         self.shapes.len() - 1
     }
 
-    /// The rows in a slot, under these headings. Those that a node gives have a time.
+    /// The shape of the rows in a slot, under these headings. Rows that a node produces have a time.
     pub(super) fn shape_of_rows(&mut self, slot: usize, headings: Vec<Heading>, is_timed: bool) -> ShapeId {
         let output = |(index, heading)| Output { heading, term: column(slot, index), fields: None };
         let time = Shape::Listed { outputs: vec![Output::named(TIME, column(WINDOW, ROW_TIME))], hidden: None };
@@ -74,7 +76,8 @@ impl Planner<'_> {
         self.add_shape(Shape::Listed { outputs: headings.into_iter().enumerate().map(output).collect(), hidden })
     }
 
-    /// Makes `_time` the time of the reading that each of a window's rows stands for. The row's own is still the window's.
+    /// Makes `_time` mean the time of the reading behind each of a window's rows. The row's own time is still the
+    /// window's.
     pub(super) fn show_reading_time(&mut self, rows: ShapeId, time: Column) {
         let Shape::Listed { outputs, hidden } = self.shapes[rows].clone() else {
             unreachable!("a node lists its rows")
@@ -96,7 +99,7 @@ impl Planner<'_> {
         }
     }
 
-    /// The names that it is known to have.
+    /// The column names that the shape is known to have.
     pub(super) fn names_in(&self, shape: ShapeId) -> Vec<&str> {
         match &self.shapes[shape] {
             Shape::Items { .. } => Vec::new(),
@@ -109,7 +112,7 @@ impl Planner<'_> {
         let (name, rest) = path.split_first()?;
         match &self.shapes[shape] {
             &Shape::Items { scan, slot } => Some(self.field(scan, slot, Field::at(path)?)),
-            &Shape::Table { stream, slot } => self.resolve(stream, path).map(|term| self.ask(slot, term)),
+            &Shape::Table { stream, slot } => self.resolve(stream, path).map(|term| self.column_for(slot, term)),
             Shape::Listed { outputs, .. } if let Some(output) = find(outputs, name) => {
                 Some(member(output.term.clone(), rest))
             }
@@ -125,11 +128,11 @@ impl Planner<'_> {
         }
     }
 
-    /// A row's own time or producer, whatever a column of that name holds.
+    /// A row's own time or producer, even if an output column has the same name.
     pub(super) fn own(&mut self, shape: ShapeId, name: &str) -> Option<Term> {
         match self.shapes[shape] {
             Shape::Listed { hidden: Some(hidden), .. } => self.own(hidden, name),
-            Shape::Table { stream, slot } => self.own(stream, name).map(|term| self.ask(slot, term)),
+            Shape::Table { stream, slot } => self.own(stream, name).map(|term| self.column_for(slot, term)),
             _ => self.resolve(shape, &[name]),
         }
     }
@@ -138,7 +141,7 @@ impl Planner<'_> {
     pub(super) fn hidden_time(&mut self, shape: ShapeId) -> Option<Term> {
         match self.shapes[shape] {
             Shape::Listed { hidden: Some(hidden), .. } => self.resolve(hidden, &[TIME]),
-            Shape::Table { stream, slot } => self.hidden_time(stream).map(|term| self.ask(slot, term)),
+            Shape::Table { stream, slot } => self.hidden_time(stream).map(|term| self.column_for(slot, term)),
             _ => None,
         }
     }
@@ -156,7 +159,7 @@ impl Planner<'_> {
             Shape::Listed { outputs, .. } => outputs,
             Shape::Table { stream, slot } => {
                 let outputs = self.all_of(stream).into_iter();
-                outputs.map(|output| Output { term: self.ask(slot, output.term), ..output }).collect()
+                outputs.map(|output| Output { term: self.column_for(slot, output.term), ..output }).collect()
             }
         }
     }
@@ -164,15 +167,19 @@ impl Planner<'_> {
     fn field(&mut self, scan: usize, slot: usize, field: Field) -> Term {
         let is_time = field == Field::Time;
         let column = Column { row: slot, index: index_in(&mut self.scans[scan].fields, field) };
-        self.times.extend(is_time.then_some(column));
+        if is_time {
+            self.times.insert(column);
+        }
         Term::Column(column)
     }
 
-    /// The column of a table that holds a term over its streams.
-    fn ask(&mut self, slot: usize, term: Term) -> Term {
+    /// Returns the column of a table that holds a term over its streams, and adds the column if it is new.
+    fn column_for(&mut self, slot: usize, term: Term) -> Term {
         let is_time = matches!(term, Term::Column(column) if self.times.contains(&column));
-        let column = Column { row: slot, index: index_in(self.asked.entry(slot).or_default(), term) };
-        self.times.extend(is_time.then_some(column));
+        let column = Column { row: slot, index: index_in(self.table_columns.entry(slot).or_default(), term) };
+        if is_time {
+            self.times.insert(column);
+        }
         Term::Column(column)
     }
 }

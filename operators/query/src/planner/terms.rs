@@ -1,4 +1,4 @@
-//! Looking into terms and blocks, and rewriting them, down through their subqueries.
+//! Inspects and rewrites terms and blocks, including their subqueries.
 
 use std::collections::BTreeSet;
 
@@ -11,7 +11,7 @@ use crate::program::{Block, Body, Select, Source, Step, Varies, WINDOW};
 #[derive(Clone, Default)]
 pub(super) struct Reads {
     pub(super) slots: BTreeSet<usize>,
-    /// It has a subquery over a stream.
+    /// Whether there is a subquery over a stream.
     pub(super) streams: bool,
 }
 
@@ -26,7 +26,7 @@ impl Reads {
     }
 }
 
-/// The places in a block where it names terms, slots that it fills, and other blocks or tables.
+/// Mutable references to a block's terms, to the slots that it fills, and to the other blocks that it uses.
 #[derive(Default)]
 pub(super) struct Parts<'a> {
     pub(super) terms: Vec<&'a mut Term>,
@@ -76,14 +76,16 @@ impl<'a> Parts<'a> {
     }
 }
 
-/// The terms that must all hold for this one to.
+/// Splits a condition at its top-level ANDs.
 pub(super) fn conjuncts(term: Term, into: &mut Vec<Term>) {
     match term {
         Term::Chain(first, mut rest) if matches!(rest.last(), Some((Operator::And, _))) => {
             let last = rest
                 .split_off(rest.iter().rposition(|(operator, _)| *operator != Operator::And).map_or(0, |at| at + 1));
             conjuncts(if rest.is_empty() { *first } else { Term::Chain(first, rest) }, into);
-            last.into_iter().for_each(|(_, term)| conjuncts(term, into));
+            for (_, term) in last {
+                conjuncts(term, into);
+            }
         }
         other => into.push(other),
     }
@@ -114,19 +116,28 @@ impl Planner<'_> {
     pub(super) fn add_block(&mut self, mut body: Body) -> usize {
         let parts = Parts::of(&mut body);
         let mut reads = Reads { streams: parts.has_table, ..Reads::default() };
-        parts.terms.iter().for_each(|term| reads.add(&self.reads(term)));
-        parts.blocks.iter().for_each(|block| reads.add(&self.blocks[**block].1));
-        parts.slots.iter().for_each(|slot| _ = reads.slots.remove(slot));
-        let varies = match () {
-            () if reads.is_within(&[]) => Varies::Never,
-            () if reads.slots.iter().all(|slot| *slot == WINDOW) => Varies::ByTrigger,
-            () => Varies::ByRow,
+        for term in &parts.terms {
+            reads.add(&self.reads(term));
+        }
+        for block in &parts.blocks {
+            reads.add(&self.blocks[**block].1);
+        }
+        for slot in &parts.slots {
+            reads.slots.remove(slot);
+        }
+        let varies = if reads.is_within(&[]) {
+            Varies::Never
+        } else if reads.slots.iter().all(|slot| *slot == WINDOW) {
+            Varies::ByTrigger
+        } else {
+            Varies::ByRow
         };
         self.blocks.push((Block { body, varies }, reads));
         self.blocks.len() - 1
     }
 
-    /// Offers every part of a term to `change`, outermost first. What it says that it has dealt with is left at that.
+    /// Calls `change` on every part of a term, outermost first. If `change` returns true, that part's children are
+    /// skipped.
     pub(super) fn rewrite(&mut self, term: &mut Term, change: &mut dyn FnMut(&mut Term) -> bool) {
         if change(term) {
             return;
@@ -134,7 +145,9 @@ impl Planner<'_> {
         if let Term::Subquery(block, _) = term {
             self.rewrite_block(*block, change);
         }
-        term.parts_mut().into_iter().for_each(|part| self.rewrite(part, change));
+        for part in term.parts_mut() {
+            self.rewrite(part, change);
+        }
     }
 
     pub(super) fn rewrite_block(&mut self, block: usize, change: &mut dyn FnMut(&mut Term) -> bool) {
@@ -143,21 +156,27 @@ impl Planner<'_> {
         }
         let mut body = std::mem::replace(&mut self.blocks[block].0.body, Body::Union(Vec::new()));
         let Parts { terms, blocks, .. } = Parts::of(&mut body);
-        terms.into_iter().for_each(|term| self.rewrite(term, change));
-        blocks.into_iter().for_each(|block| self.rewrite_block(*block, change));
+        for term in terms {
+            self.rewrite(term, change);
+        }
+        for block in blocks {
+            self.rewrite_block(*block, change);
+        }
         self.blocks[block].0.body = body;
     }
 
-    /// Has terms that read a table's slot read its streams themselves.
-    pub(super) fn see_through<'t>(&mut self, slot: usize, terms: impl IntoIterator<Item = &'t mut Term>) {
-        let asked = self.asked.get(&slot).cloned().unwrap_or_default();
+    /// Replaces each column of a table's slot by the term over the table's streams that defines it.
+    pub(super) fn inline_columns<'t>(&mut self, slot: usize, terms: impl IntoIterator<Item = &'t mut Term>) {
+        let table_columns = self.table_columns.get(&slot).cloned().unwrap_or_default();
         let change = &mut |term: &mut Term| match *term {
             Term::Column(column) if column.row == slot => {
-                *term = asked[column.index].clone();
+                *term = table_columns[column.index].clone();
                 true
             }
             _ => false,
         };
-        terms.into_iter().for_each(|term| self.rewrite(term, change));
+        for term in terms {
+            self.rewrite(term, change);
+        }
     }
 }

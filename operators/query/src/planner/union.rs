@@ -1,14 +1,17 @@
-//! UNION ALL. Its streams stay apart, each filling the same slot, so what follows still runs at every producer.
+//! UNION ALL. Its streams stay separate and each fills the same slot, so the steps that follow still run at every
+//! producer.
 
-use hourglass_expr::{Column, Flaw, Lowering};
+use hourglass_expr::{Column, Lowering, SqlError};
 
 use super::shape::{Output, PRODUCER, Shape, TIME};
 use super::{Planner, Relation, Stream, column};
 use crate::program::{Body, Heading, Step};
 
 impl Planner<'_> {
-    pub(super) fn union(&mut self, arms: Vec<Relation>) -> Result<Relation, Flaw> {
-        let (mut streams, mut blocks, mut headings) = (Vec::new(), Vec::new(), Vec::<Vec<Heading>>::new());
+    pub(super) fn union(&mut self, arms: Vec<Relation>) -> Result<Relation, SqlError> {
+        let mut streams = Vec::new();
+        let mut blocks = Vec::new();
+        let mut headings = Vec::<Vec<Heading>>::new();
         for arm in arms {
             match arm {
                 Relation::Static { block, names } => {
@@ -24,7 +27,7 @@ impl Planner<'_> {
         }
         let form = |headings: &[Heading]| Vec::from_iter(headings.iter().map(|heading| *heading == Heading::Spread));
         if headings.iter().any(|own| form(own) != form(&headings[0])) {
-            return Err(self.flaw(
+            return Err(self.error(
                 "the SELECTs of a UNION ALL must have the same number of columns, and any `*` in the same place",
             ));
         }
@@ -37,10 +40,12 @@ impl Planner<'_> {
             return Ok(Relation::Static { block: self.add_block(Body::Union(blocks)), names });
         }
         if !blocks.is_empty() {
-            return Err(self.flaw("UNION ALL of a stream and a static table is not supported"));
+            return Err(self.error("UNION ALL of a stream and a static table is not supported"));
         }
 
-        let (slot, mut outputs, mut hidden) = (self.new_slot(), Vec::new(), Vec::new());
+        let slot = self.new_slot();
+        let mut outputs = Vec::new();
+        let mut hidden = Vec::new();
         for name in [TIME, PRODUCER] {
             let Some(own) = streams.iter().map(|(stream, _)| self.own(stream.shape, name)).collect::<Option<Vec<_>>>()
             else {
@@ -48,10 +53,14 @@ impl Planner<'_> {
             };
             let is_selected = |index: &usize| streams.iter().zip(&own).all(|((_, terms), own)| terms[*index] == *own);
             let index = (0..headings.len()).find(is_selected).unwrap_or_else(|| {
-                streams.iter_mut().zip(own).for_each(|((_, terms), own)| terms.push(own));
+                for ((_, terms), own) in streams.iter_mut().zip(own) {
+                    terms.push(own);
+                }
                 streams[0].1.len() - 1
             });
-            self.times.extend((name == TIME).then_some(Column { row: slot, index }));
+            if name == TIME {
+                self.times.insert(Column { row: slot, index });
+            }
             hidden.push(Output::named(name, column(slot, index)));
         }
         outputs.extend(headings.into_iter().enumerate().map(|(index, heading)| Output {
@@ -59,14 +68,22 @@ impl Planner<'_> {
             term: column(slot, index),
             fields: None,
         }));
-        let cadence =
-            streams[0].0.cadence.filter(|first| streams.iter().all(|(stream, _)| stream.cadence == Some(*first)));
-        let mut strands = Vec::new();
+        let source_window = streams[0]
+            .0
+            .source_window
+            .filter(|first| streams.iter().all(|(stream, _)| stream.source_window == Some(*first)));
+        let mut branches = Vec::new();
         for (mut stream, terms) in streams {
-            stream.strands.iter_mut().for_each(|strand| strand.steps.push(Step::Let(slot, terms.clone())));
-            strands.extend(stream.strands);
+            for branch in &mut stream.branches {
+                branch.steps.push(Step::Let(slot, terms.clone()));
+            }
+            branches.extend(stream.branches);
         }
         let hidden = Some(self.add_shape(Shape::Listed { outputs: hidden, hidden: None }));
-        Ok(Relation::Stream(Stream { strands, shape: self.add_shape(Shape::Listed { outputs, hidden }), cadence }))
+        Ok(Relation::Stream(Stream {
+            branches,
+            shape: self.add_shape(Shape::Listed { outputs, hidden }),
+            source_window,
+        }))
     }
 }

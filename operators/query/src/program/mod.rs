@@ -1,7 +1,9 @@
-//! What a query is compiled to. Programs cross links and are kept on disk, so the names here are part of those formats.
+//! What a query is compiled to. Programs cross links and are kept on disk, so the serialized names here are part of
+//! those formats.
 //!
-//! Each table of a query has a *slot*, and a term names a column by its slot and index. Times and lengths of time are
-//! in microseconds.
+//! Each table of a query has a *slot*, and a term names a column by its slot and index. A *slice* is a stretch of time
+//! that divides every window, and a *cell* is the partial aggregate of one group in one slice. Times and lengths of
+//! time are in microseconds.
 
 mod read;
 mod timing;
@@ -15,26 +17,26 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::read::{Program, is_length};
 pub(crate) use self::timing::Times;
-use crate::track::{CoordinatorProgram, Feeding, SiteProgram};
+use crate::track::{CoordinatorProgram, SiteProgram, UpdateSpec};
 
 pub(crate) type Row = Vec<Scalar<'static>>;
 pub(crate) type Blocks = BTreeMap<usize, Block>;
-/// The keys of some cells, and the aggregates that their states are of.
+/// The terms for the keys of some cells, and the aggregates that the cells hold.
 pub(crate) type CellTerms = (Vec<Term>, Vec<(Fold, Term)>);
 
-/// The slot of the window at hand, and its columns.
+/// The slot of the current window. The constants below are its columns.
 pub(crate) const WINDOW: usize = 0;
 pub(crate) const WINDOW_START: usize = 0;
 pub(crate) const WINDOW_END: usize = 1;
 pub(crate) const ROW_TIME: usize = 2;
 
-/// A century. With every length below this and every time within [`FAR`], no sum of them overflows.
-pub(crate) const LONGEST: i64 = 100 * 366 * 86_400_000_000;
-pub(crate) const FAR: i64 = 1 << 61;
+/// A century. With every length below this and every time within [`MAX_TIME`], no sum of them overflows.
+pub(crate) const MAX_LENGTH: i64 = 100 * 366 * 86_400_000_000;
+pub(crate) const MAX_TIME: i64 = 1 << 61;
 pub(crate) const MAX_NODES: usize = 32;
 const DEFAULT_REVISE: Duration = Duration::from_secs(24 * 3600);
 
-/// A SELECT, or a list of rows, over tables that are all at hand.
+/// A SELECT, a UNION ALL or a list of rows, over tables that are all in memory.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Block {
     pub(crate) body: Body,
@@ -48,7 +50,7 @@ pub(crate) enum Body {
     Values(Vec<Vec<Term>>),
 }
 
-/// How often a block's rows must be worked out.
+/// How often a block's rows must be recomputed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Varies {
     Never,
@@ -80,7 +82,7 @@ pub(crate) enum Step {
 pub(crate) struct Join {
     pub(crate) slot: usize,
     pub(crate) source: Source,
-    /// A column, and the term that it must equal: the way into an index.
+    /// A column and the term that it must equal, for an index lookup.
     pub(crate) probe: Option<(usize, Term)>,
     pub(crate) on: Vec<Term>,
     pub(crate) is_outer: bool,
@@ -88,19 +90,19 @@ pub(crate) struct Join {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Source {
-    /// One of the node's.
+    /// One of the node's tables.
     Table(usize),
     Block(usize),
 }
 
-/// Its slot gets the keys, and then the aggregates.
+/// GROUP BY. Each group's keys, followed by its aggregates, are put in `slot`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Grouping {
     pub(crate) slot: usize,
     pub(crate) keys: Vec<Term>,
     pub(crate) aggregates: Vec<Aggregate>,
     pub(crate) having: Option<Term>,
-    /// The node's table that has the cells already, in place of any steps.
+    /// If set, this table of the node already holds the cells, and the SELECT's steps are not run.
     pub(crate) summary: Option<usize>,
 }
 
@@ -131,10 +133,11 @@ pub(crate) struct Sort {
     pub(crate) nulls_first: bool,
 }
 
-/// What is done to each row of a stream, by itself.
+/// The stateless work on each row of a stream: filters and joins with static tables, then a projection or a partial
+/// aggregate.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Sift {
-    /// Where the row goes.
+pub(crate) struct FilterProject {
+    /// The slot that the input row is put in.
     pub(crate) slot: usize,
     pub(crate) steps: Vec<Step>,
     /// The columns to pass on or, with a summary, the keys of its cells.
@@ -144,47 +147,50 @@ pub(crate) struct Sift {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Summary {
-    /// Of a slice.
+    /// The width of a slice.
     pub(crate) width: i64,
     pub(crate) folds: Vec<(Fold, Term)>,
 }
 
-/// Where a stream leads: a node and its table, or else the query's result.
+/// Where a stream's rows go: a node and one of its tables, or the query's result if `None`.
 pub(crate) type Outlet = Option<(usize, usize)>;
 /// Stands in the history for the outlet of a row that goes straight to the result.
 pub(crate) const RESULT: (usize, usize) = (usize::MAX, 0);
 
-/// Keeps rows of some streams, and gives a stream of its own.
+/// A stateful operator: it keeps rows of some streams, and produces a stream of its own.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Node {
     pub(crate) trigger: Trigger,
     pub(crate) tables: Vec<Table>,
-    /// How far its inputs' rows may lie behind the query's own progress.
+    /// How far the rows of its inputs may lag behind the query's watermark.
     pub(crate) lag: i64,
-    pub(crate) sift: Sift,
+    #[serde(rename = "sift")]
+    pub(crate) filter_project: FilterProject,
     pub(crate) outlet: Outlet,
-    /// How its tables can be cut into parts that are evaluated apart, if they hold rows and can be.
+    /// How its tables can be split into parts that are evaluated separately. `None` if they hold cells, or cannot be
+    /// split.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) partitioning: Option<Partitioning>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Partitioning {
-    /// Its one table's rows never meet.
+    /// The node has one table, whose rows are never combined.
     Any,
-    /// Only rows that are equal in these columns meet. There is one for each table.
+    /// Only rows that are equal in these columns are combined. There is one column for each table.
     ByColumns(Vec<usize>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Table {
-    /// In time, or for [`Trigger::Counts`] in rows.
+    /// The window's length in time or, for [`Trigger::Counts`], in rows.
     pub(crate) range: Period,
-    /// In a query that never looks across producers, the column that names one.
+    /// In a query that never combines producers, the column that names the producer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) producer: Option<usize>,
     pub(crate) summary: Option<Slicing>,
-    /// The width of its slices, if its node wants only the top rows of each window, and so of each of those.
+    /// Set if the node needs only the top rows of each window, and so only those of each slice. It is the width of a
+    /// slice.
     pub(crate) top_of: Option<i64>,
 }
 
@@ -196,21 +202,22 @@ pub(crate) struct Slicing {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Trigger {
-    /// `span` is the length of the window that its rows are said to be for.
+    /// Windows of time. `span` is the window length that the output rows are labelled with.
     Windows { slide: Period, span: Period, block: usize },
-    /// `producer` is the column that tells whose a row is.
+    /// Windows of rows, one for each value of the column `producer`.
     Counts { slide: i64, producer: usize, block: usize },
-    /// An eager node joins each row as it comes, and has a driver for each table. Any other has one driver, whose rows
-    /// wait until all that they are compared with has come. No driver looks further than `behind` and `ahead`.
+    /// A join on time bounds. An eager node joins each row as it arrives, and has a driver for each table. Any other
+    /// node has one driver, whose rows wait until all the rows that they are compared with have arrived. No driver
+    /// looks further than `behind` and `ahead`.
     Events { drivers: Vec<Driver>, is_eager: bool, behind: i64, ahead: i64 },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Driver {
     pub(crate) table: usize,
-    /// Its last output is the time of the row.
+    /// The block's last output is the time of the row.
     pub(crate) block: usize,
-    /// For each table, the least and the most by which the time of a row that matters exceeds the driving row's.
+    /// For each table, the least and the most by which a relevant row's time exceeds the driving row's.
     pub(crate) bounds: Vec<(i64, i64)>,
 }
 
@@ -221,13 +228,14 @@ pub(crate) enum Heading {
     Spread,
 }
 
-/// When windows end and may be final, which is when a producer's progress is worth telling.
+/// When windows end and can be final, which is when a producer's watermark is worth reporting.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Rhythm {
+pub(crate) struct WindowTiming {
     /// Every window ends on a multiple of this.
-    pub(crate) beat: Option<i64>,
+    #[serde(rename = "beat")]
+    pub(crate) boundary_step: Option<i64>,
     pub(crate) lateness: i64,
-    /// Each producer's learned delay is waited for too.
+    /// Whether windows also wait for each producer's learned delay.
     #[serde(default)]
     pub(crate) learns_delay: bool,
 }
@@ -235,19 +243,25 @@ pub(crate) struct Rhythm {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct ScanProgram {
     pub(crate) fields: Vec<Field>,
-    pub(crate) sift: Sift,
+    #[serde(rename = "sift")]
+    pub(crate) filter_project: FilterProject,
     pub(crate) blocks: Blocks,
     /// `None` if nothing waits for time to pass.
-    pub(crate) rhythm: Option<Rhythm>,
-    /// Only in a tracked query.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) feeding: Option<Feeding>,
+    #[serde(rename = "rhythm")]
+    pub(crate) timing: Option<WindowTiming>,
+    /// Set only in a tracked query.
+    #[serde(rename = "feeding", default, skip_serializing_if = "Option::is_none")]
+    pub(crate) update_spec: Option<UpdateSpec>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum EngineProgram {
     Root(Box<RootProgram>),
-    Merge { folds: Vec<Fold>, rhythm: Rhythm },
+    Merge {
+        folds: Vec<Fold>,
+        #[serde(rename = "rhythm")]
+        timing: WindowTiming,
+    },
     Site(SiteProgram),
     Coordinator(Box<CoordinatorProgram>),
 }
@@ -255,20 +269,21 @@ pub(crate) enum EngineProgram {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct RootProgram {
     pub(crate) inputs: Vec<RootInput>,
-    /// A node comes before the one that it leads to.
+    /// A node comes before the node that it feeds.
     pub(crate) nodes: Vec<Node>,
     pub(crate) blocks: Blocks,
     pub(crate) headings: Vec<Heading>,
-    pub(crate) rhythm: Option<Rhythm>,
+    #[serde(rename = "rhythm")]
+    pub(crate) timing: Option<WindowTiming>,
     pub(crate) idle: Duration,
     pub(crate) max_wait: Option<Duration>,
     #[serde(default)]
     pub(crate) revise: Option<Duration>,
-    /// How long after an item the last row that it counts in may come.
+    /// How long after an item the last row that includes it may come.
     pub(crate) tail: i64,
-    /// Each producer's windows wait for it alone.
+    /// Whether each producer's windows wait for that producer alone.
     pub(crate) is_by_producer: bool,
-    /// Each row stands for one item.
+    /// Whether each row comes from exactly one item, and keeps that item's identity.
     pub(crate) keeps_identity: bool,
     /// Only a consumer is given provisional rows: an operator or a store could not tell them from the final ones.
     pub(crate) feeds_consumer: bool,
@@ -282,7 +297,7 @@ pub(crate) struct RootInput {
 }
 
 impl Node {
-    /// Its rows depend on the times of its input, and not on the order in which that came.
+    /// Whether the node's rows depend on the times of its input, and not on the order of arrival.
     pub(crate) fn is_timed(&self) -> bool {
         !matches!(self.trigger, Trigger::Counts { .. })
     }
@@ -295,32 +310,34 @@ impl Node {
         matches!(self.trigger, Trigger::Events { .. })
     }
 
-    /// How far past one of its rows it must see to give it.
+    /// How far past a row's time the node needs input before it can emit that row.
     pub(crate) fn reach_ahead(&self) -> i64 {
         if let Trigger::Events { ahead, .. } = self.trigger { ahead } else { 0 }
     }
 }
 
 impl RootProgram {
-    /// Some row rests on the absence of an item, so no producer may be given up on.
+    /// Whether some row depends on the absence of an item, so that the query must wait for every producer.
     pub(crate) fn is_strict(&self) -> bool {
         self.nodes.iter().any(|node| matches!(node.trigger, Trigger::Events { is_eager: false, .. }))
     }
 
-    /// Whether a span of time can be evaluated again by itself. It cannot if a window of rows counts timed rows.
+    /// Whether any span of time can be recomputed by itself. It cannot if a window of rows counts the output of a timed
+    /// node.
     pub(crate) fn is_replayable(&self) -> bool {
         let feeds_counts =
             |node: &Node| node.outlet.and_then(|(at, _)| self.nodes.get(at)).is_some_and(|it| !it.is_timed());
-        self.rhythm.is_some() && !self.nodes.iter().any(|node| node.is_timed() && feeds_counts(node))
+        self.timing.is_some() && !self.nodes.iter().any(|node| node.is_timed() && feeds_counts(node))
     }
 
-    /// Whether a range can be evaluated again as a whole, though a span of it cannot.
+    /// Whether a range can be recomputed as a whole, even if a part of it cannot.
     pub(crate) fn is_replayable_whole(&self) -> bool {
         let is_timed = |input: &RootInput| self.table_at(input.outlet).is_none_or(|(node, _)| node.is_timed());
-        self.rhythm.is_some() && self.inputs.iter().all(is_timed) && !self.nodes.iter().any(Node::is_eager)
+        self.timing.is_some() && self.inputs.iter().all(is_timed) && !self.nodes.iter().any(Node::is_eager)
     }
 
-    /// A revision of an event replaces all rows of its time, so it must repeat those that went through no node.
+    /// Whether rows that go through no node are kept in the history. A revision of an event replaces all rows of its
+    /// time, so it must repeat those too.
     pub(crate) fn records_direct_rows(&self) -> bool {
         self.inputs.iter().any(|input| input.outlet.is_none())
             && self.nodes.iter().any(|node| node.is_events() && node.outlet.is_none())
@@ -332,7 +349,7 @@ impl RootProgram {
         if self.is_replayable() { self.revise.unwrap_or(DEFAULT_REVISE) } else { Duration::ZERO }
     }
 
-    /// How long the state of a producer that gives nothing is kept.
+    /// How long the state of a silent producer is kept.
     pub(crate) fn longest_silence(&self, retain: Duration) -> Duration {
         retain.max(self.revise.unwrap_or(DEFAULT_REVISE))
     }
@@ -347,17 +364,19 @@ impl RootProgram {
     }
 }
 
-impl Rhythm {
-    /// Changes when a producer passes a window's end, and again when it has passed that by the lateness.
+impl WindowTiming {
+    /// A value that changes when the watermark passes a window's end, and again when it passes that end by the
+    /// lateness.
     pub(crate) fn phase(self, latest: i64) -> Option<(i64, i64)> {
-        self.beat.map(|beat| (latest.div_euclid(beat), (latest - self.lateness).div_euclid(beat)))
+        self.boundary_step
+            .map(|boundary_step| (latest.div_euclid(boundary_step), (latest - self.lateness).div_euclid(boundary_step)))
     }
 }
 
-/// A time from outside, brought so far within [`FAR`] that lengths can be added to it.
+/// Clamps an external time to half of [`MAX_TIME`], so that lengths can be added to it.
 #[inline]
-pub(crate) fn in_range(time: Timestamp) -> i64 {
-    time.as_micros().clamp(-FAR / 2, FAR / 2)
+pub(crate) fn clamp_time(time: Timestamp) -> i64 {
+    time.as_micros().clamp(-MAX_TIME / 2, MAX_TIME / 2)
 }
 
 pub(crate) fn floor(time: i64, step: i64) -> i64 {
@@ -365,5 +384,5 @@ pub(crate) fn floor(time: i64, step: i64) -> i64 {
 }
 
 pub(crate) fn micros(duration: Duration) -> i64 {
-    i64::try_from(duration.as_micros()).unwrap_or(LONGEST).min(LONGEST)
+    i64::try_from(duration.as_micros()).unwrap_or(MAX_LENGTH).min(MAX_LENGTH)
 }

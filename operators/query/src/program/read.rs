@@ -1,50 +1,54 @@
-//! Reading a program from a peer or a disk. Indexes in it are checked as they are used, and numbers here.
+//! Reads a program from a peer or a disk. Its numbers are validated here, and its indexes when they are used.
 
 use hourglass_model::codec;
 use serde::de::DeserializeOwned;
 
-use super::{EngineProgram, FAR, LONGEST, MAX_NODES, Node, Rhythm, ScanProgram, Sift, Table, Trigger};
+use super::{
+    EngineProgram, FilterProject, MAX_LENGTH, MAX_NODES, MAX_TIME, Node, ScanProgram, Table, Trigger, WindowTiming,
+};
 use crate::track::Span;
 
 pub(crate) trait Program: DeserializeOwned {
-    fn is_sane(&self) -> bool;
+    fn is_valid(&self) -> bool;
 
     fn read(bytes: &[u8]) -> Result<Self, String> {
-        // A level of a term takes up to four of these.
+        // Each level of a term takes up to four levels of MessagePack.
         const MAX_DEPTH: usize = 400;
-        let program = codec::decode_to_depth(bytes, MAX_DEPTH).ok().filter(Self::is_sane);
+        let program = codec::decode_to_depth(bytes, MAX_DEPTH).ok().filter(Self::is_valid);
         program.ok_or_else(|| "a provider cannot read its part of the query; run the same version on all".to_owned())
     }
 }
 
-impl Rhythm {
-    fn is_sane(self) -> bool {
-        self.beat.is_none_or(is_length) && (0..=LONGEST).contains(&self.lateness)
+impl WindowTiming {
+    fn is_valid(self) -> bool {
+        self.boundary_step.is_none_or(is_length) && (0..=MAX_LENGTH).contains(&self.lateness)
     }
 }
 
-impl Sift {
-    fn is_sane(&self) -> bool {
+impl FilterProject {
+    fn is_valid(&self) -> bool {
         self.summary.as_ref().is_none_or(|summary| is_length(summary.width))
     }
 }
 
 impl Program for ScanProgram {
-    fn is_sane(&self) -> bool {
-        let span = self.feeding.as_ref().and_then(|feeding| feeding.span);
-        self.sift.is_sane() && self.rhythm.is_none_or(Rhythm::is_sane) && span.is_none_or(Span::is_sane)
+    fn is_valid(&self) -> bool {
+        let span = self.update_spec.as_ref().and_then(|update_spec| update_spec.span);
+        self.filter_project.is_valid()
+            && self.timing.is_none_or(WindowTiming::is_valid)
+            && span.is_none_or(Span::is_valid)
     }
 }
 
 impl Program for EngineProgram {
-    fn is_sane(&self) -> bool {
+    fn is_valid(&self) -> bool {
         let root = match self {
-            EngineProgram::Merge { rhythm, .. } => return rhythm.is_sane(),
-            EngineProgram::Site(site) => return site.is_sane(),
-            EngineProgram::Coordinator(coordinator) => return coordinator.is_sane(),
+            EngineProgram::Merge { timing, .. } => return timing.is_valid(),
+            EngineProgram::Site(site) => return site.is_valid(),
+            EngineProgram::Coordinator(coordinator) => return coordinator.is_valid(),
             EngineProgram::Root(root) => root,
         };
-        let is_sane = |(at, node): (usize, &Node)| {
+        let is_valid = |(at, node): (usize, &Node)| {
             let is_table = |table: &Table| {
                 table
                     .summary
@@ -63,20 +67,24 @@ impl Program for EngineProgram {
                 }
             };
             let leads_on = node.outlet.is_none_or(|(next, _)| next > at);
-            is_trigger && leads_on && is_reach(node.lag) && node.sift.is_sane() && node.tables.iter().all(is_table)
+            is_trigger
+                && leads_on
+                && is_reach(node.lag)
+                && node.filter_project.is_valid()
+                && node.tables.iter().all(is_table)
         };
         root.nodes.len() <= MAX_NODES
-            && root.nodes.iter().enumerate().all(is_sane)
-            && root.rhythm.is_none_or(Rhythm::is_sane)
+            && root.nodes.iter().enumerate().all(is_valid)
+            && root.timing.is_none_or(WindowTiming::is_valid)
             && is_reach(root.tail)
     }
 }
 
 pub(crate) fn is_length(micros: i64) -> bool {
-    (1..=LONGEST).contains(&micros)
+    (1..=MAX_LENGTH).contains(&micros)
 }
 
-/// Sums of lengths, as stacked nodes have them.
+/// Whether this is a plausible sum of lengths, as stacked nodes have them.
 fn is_reach(micros: i64) -> bool {
-    (-FAR / 8..=FAR / 8).contains(&micros)
+    (-MAX_TIME / 8..=MAX_TIME / 8).contains(&micros)
 }

@@ -1,12 +1,13 @@
-//! Which rows of a query's result depend on which times of its input. Each answer may err only by including too much.
+//! Which rows of a query's result depend on which times of its input. Each answer may be too wide, but is never too
+//! narrow.
 
-use super::{FAR, Node, Outlet, RootProgram, Trigger};
+use super::{MAX_TIME, Node, Outlet, RootProgram, Trigger};
 
 /// The first time and the last.
 pub(crate) type Times = (i64, i64);
 
 fn clamped((first, last): Times) -> Times {
-    (first.clamp(-FAR, FAR), last.clamp(-FAR, FAR))
+    (first.clamp(-MAX_TIME, MAX_TIME), last.clamp(-MAX_TIME, MAX_TIME))
 }
 
 impl RootProgram {
@@ -19,7 +20,8 @@ impl RootProgram {
         let Some((node, table)) = self.table_at(outlet) else { return (first, last) };
         let times = match node.trigger {
             Trigger::Windows { slide, .. } => {
-                let (first_end, mut last_end) = (slide.next_boundary(first), slide.floor(last + table.range.longest()));
+                let first_end = slide.next_boundary(first);
+                let mut last_end = slide.floor(last + table.range.longest());
                 while last_end > first_end && table.range.before(last_end) > last {
                     last_end = slide.floor(last_end - 1);
                 }
@@ -45,7 +47,7 @@ impl RootProgram {
 
     fn over_inputs(&self, times_via: impl Fn(Outlet) -> Times) -> Times {
         let each = self.inputs.iter().filter(|input| input.outlet.is_some()).map(|input| times_via(input.outlet));
-        each.fold((FAR, -FAR), |all, times| (all.0.min(times.0), all.1.max(times.1)))
+        each.fold((MAX_TIME, -MAX_TIME), |all, times| (all.0.min(times.0), all.1.max(times.1)))
     }
 
     /// The times of the rows that depend on any input at these times.
@@ -58,27 +60,27 @@ impl RootProgram {
         self.over_inputs(|outlet| self.inputs_via(outlet, clamped(outputs)))
     }
 
-    /// By how much a row's time may lie before the progress that it waits for.
+    /// The most by which a row's time can precede the watermark that it waits for.
     pub(crate) fn longest_wait(&self) -> i64 {
         self.timed_nodes().map(|node| node.lag + node.reach_ahead()).max().unwrap_or(0) + 1
     }
 
-    /// No earlier row is still to come once the query has come this far.
+    /// The earliest time of any row that is still to come once the watermark is `closed`.
     pub(crate) fn first_open_output(&self, closed: i64) -> i64 {
-        (closed + 1 - self.longest_wait()).max(-FAR)
+        (closed + 1 - self.longest_wait()).max(-MAX_TIME)
     }
 
     /// The earliest input that the rows which are still to come depend on.
     pub(crate) fn first_open_input(&self, closed: i64) -> i64 {
-        self.inputs_of((self.first_open_output(closed), FAR)).0
+        self.inputs_of((self.first_open_output(closed), MAX_TIME)).0
     }
 
-    /// The least progress past `closed` that could give a row.
+    /// The lowest watermark past `closed` at which a row could be due.
     pub(crate) fn next_possible_due(&self, closed: i64) -> i64 {
         let due = |node: &Node| match node.trigger {
             Trigger::Windows { slide, .. } => slide.next_boundary(closed - node.lag) + node.lag,
             _ => closed + 1,
         };
-        self.timed_nodes().filter(|node| node.outlet.is_none()).map(due).min().unwrap_or(FAR)
+        self.timed_nodes().filter(|node| node.outlet.is_none()).map(due).min().unwrap_or(MAX_TIME)
     }
 }

@@ -1,5 +1,5 @@
-//! One window of a node, or one stretch of its events, that may not fit in memory. Its records are split by hash until
-//! each part does.
+//! Evaluates one window of a node, or one stretch of its events, that may not fit in memory. Its records are split by
+//! hash until each part fits.
 
 use serde::{Deserialize, Serialize};
 
@@ -7,8 +7,8 @@ use super::Source;
 use super::ranked::SortedRuns;
 use super::split::{Part, Split};
 use crate::history::{Chunk, Header, Selection, decode_record};
-use crate::program::{FAR, Node, Times, Trigger};
-use crate::run::{AT_ONCE, Carry, Failure, PartTables, Pipeline, Ranking, TOO_MUCH_STATE, Work, hash_in};
+use crate::program::{MAX_TIME, Node, Times, Trigger};
+use crate::run::{Carry, Failure, IMMEDIATE, PartTables, Pipeline, Ranking, TOO_MUCH_STATE, Work, hash_in};
 
 /// Events are taken at least this many microseconds at a time.
 const LEAST_STRETCH: i64 = 1_000_000;
@@ -19,16 +19,16 @@ pub(super) struct LargeWindow {
     /// The window, or the times of the driving rows.
     span: (i64, i64),
     selection: Selection,
-    /// The next window's records begin at the first of these times. The second is the earliest such record seen.
+    /// The time from which records belong to the next window, and the earliest such record seen so far.
     later: (i64, i64),
-    /// The next is last.
+    /// The parts still to evaluate. The next part is the last in the list.
     parts: Vec<Part>,
-    /// The next part's first chunks, and how many those are.
+    /// The tables loaded so far for the next part, and the number of chunks that were read into them.
     loaded: Option<(PartTables, usize)>,
     split: Option<Split>,
     carry: Carry,
     runs: SortedRuns,
-    /// It has been split, or has failed.
+    /// The window had to be split, or failed.
     was_large: bool,
 }
 
@@ -40,7 +40,7 @@ fn inputs_of(node: &Node, (start, end): (i64, i64)) -> Times {
     }
 }
 
-/// As for [`LargeWindow::new`]: the window or the stretch of events, and the first time of the next one's records.
+/// The first window or stretch of events after `from`, and the earliest time of the records of the one after it.
 fn span_from(node: &Node, from: i64) -> ((i64, i64), i64) {
     match node.trigger {
         Trigger::Windows { slide, span, .. } => {
@@ -55,7 +55,7 @@ fn span_from(node: &Node, from: i64) -> ((i64, i64), i64) {
     }
 }
 
-/// How far the query must be for the rows of the window that comes after `from`.
+/// The watermark at which the first window after `from` is due.
 pub(super) fn due_after(node: &Node, from: i64) -> i64 {
     let ((_, end), _) = span_from(node, from);
     end + node.reach_ahead()
@@ -68,18 +68,18 @@ pub(super) fn first_input_after(node: &Node, from: i64) -> i64 {
 }
 
 impl LargeWindow {
-    /// The first that ends after `from`, or the events that begin there.
+    /// Starts on the first window that ends after `from`, or on the events that begin there.
     pub(super) fn new(at: usize, node: &Node, from: i64, chunks: &[Chunk], selection: &Selection) -> LargeWindow {
         let (span, next_input) = span_from(node, from);
         let inputs = inputs_of(node, span);
         let (begun, later) = chunks.split_at(chunks.partition_point(|chunk| chunk.times.0 <= inputs.1));
         // A chunk that begins inside a gap between windows is read only to find the next time.
-        let own = Chunk::within(begun.iter(), selection.lane.as_ref(), (inputs.0, FAR));
+        let own = Chunk::within(begun.iter(), selection.lane.as_ref(), (inputs.0, MAX_TIME));
         LargeWindow {
             node: at,
             span,
             selection: Selection { times: (inputs.0.max(selection.times.0), selection.times.1), ..selection.clone() },
-            later: (next_input, later.first().map_or(FAR, |chunk| chunk.times.0)),
+            later: (next_input, later.first().map_or(MAX_TIME, |chunk| chunk.times.0)),
             parts: vec![Part { chunks: own, keys: (0, u64::MAX) }],
             loaded: None,
             split: None,
@@ -97,12 +97,12 @@ impl LargeWindow {
         self.was_large
     }
 
-    /// Where the next one begins, once this one is done. Those between have no records.
+    /// Where the next window with records begins, once this window is done.
     pub(super) fn next_from(&self) -> i64 {
         self.span.1.max(self.later.1)
     }
 
-    /// Its rows go through `pipeline`. Gives whether it is done.
+    /// Does one step, and passes any rows through `pipeline`. Returns whether the window is done.
     pub(super) fn step(
         &mut self,
         budget: u64,
@@ -110,8 +110,12 @@ impl LargeWindow {
         pipeline: &mut Pipeline,
         work: &mut Work<'_>,
     ) -> bool {
-        let (node, library, end, later) = (&work.nodes[self.node], work.library, self.span.1, &mut self.later);
-        let (at, last) = (self.node, inputs_of(node, self.span).1);
+        let node = &work.nodes[self.node];
+        let library = work.library;
+        let end = self.span.1;
+        let later = &mut self.later;
+        let at = self.node;
+        let last = inputs_of(node, self.span).1;
         let mut record_of = |header: &Header, time: i64, record: &[u8]| {
             if header.outlet.0 != at {
                 return None;
@@ -138,15 +142,18 @@ impl LargeWindow {
             return false;
         };
         source.read(chunk, &self.selection, |header, time, record| {
-            record_of(header, time, record).into_iter().for_each(|it| tables.insert(node, header.outlet.1, time, it));
+            if let Some(it) = record_of(header, time, record) {
+                tables.insert(node, header.outlet.1, time, it);
+            }
         });
         *count += 1;
         self.was_large |= tables.bytes() > budget;
         if tables.bytes() > budget && part.keys.0 < part.keys.1 {
-            (self.loaded, self.split) = (None, self.parts.pop().map(Split::new));
+            self.loaded = None;
+            self.split = self.parts.pop().map(Split::new);
         } else if tables.bytes() > work.memory {
             work.failures.push(Failure { window: self.span, reason: TOO_MUCH_STATE });
-            // The records that would have shown where the next one begins have not all been read.
+            // Not all records were read, so assume that the next window follows at once.
             self.later.1 = self.span.1;
             return true;
         }
@@ -154,7 +161,8 @@ impl LargeWindow {
     }
 
     fn evaluate(&mut self, source: &mut Source<'_>, pipeline: &mut Pipeline, work: &mut Work<'_>) {
-        let ((tables, _), node) = (self.loaded.take().expect("the part was loaded"), &work.nodes[self.node]);
+        let (tables, _) = self.loaded.take().expect("the part was loaded");
+        let node = &work.nodes[self.node];
         let (start, end) = self.span;
         self.parts.pop();
         work.effort += tables.bytes() / 64;
@@ -162,7 +170,7 @@ impl LargeWindow {
             let mut rows = tables.events(node, (start, end - 1), work).into_iter().peekable();
             while let Some(time) = rows.peek().map(|(time, _)| *time) {
                 let own = std::iter::from_fn(|| rows.next_if(|(next, _)| *next == time));
-                pipeline.pass_on(self.node, own, None, if is_eager { AT_ONCE } else { time + ahead + 1 }, work);
+                pipeline.pass_on(self.node, own, None, if is_eager { IMMEDIATE } else { time + ahead + 1 }, work);
             }
             return;
         }
@@ -175,10 +183,11 @@ impl LargeWindow {
         }
     }
 
-    /// Gives whether it is done.
+    /// Merges the sorted runs of the parts. Returns whether the merge is done.
     fn merge(&mut self, source: &mut Source<'_>, pipeline: &mut Pipeline, work: &mut Work<'_>) -> bool {
         let Some(ranking) = Ranking::of(&work.nodes[self.node], work.library) else { return true };
-        let ((rows, is_done), end) = (self.runs.step(&ranking, source.archive), self.span.1);
+        let (rows, is_done) = self.runs.step(&ranking, source.archive);
+        let end = self.span.1;
         work.effort += if is_done { 0 } else { crate::run::EFFORT };
         pipeline.pass_on(self.node, rows.into_iter().map(|row| (end - 1, row)), Some(self.span), end, work);
         is_done

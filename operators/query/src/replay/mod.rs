@@ -1,7 +1,7 @@
-//! Works a span of a query's rows out again from its history, in bounded memory and a short step at a time.
+//! Recomputes a span of a query's rows from its history, in bounded memory and in short steps.
 //!
-//! The chunks are sorted by time and streamed through a new pipeline. If that outgrows memory, the nodes that they go
-//! into are emptied, and each of their windows is then evaluated in parts.
+//! The chunks are sorted by time and streamed through a new pipeline. If the pipeline outgrows memory, the nodes that
+//! take the history are emptied, and each of their windows is then evaluated in parts.
 
 mod large;
 mod ranked;
@@ -17,11 +17,11 @@ use serde::{Deserialize, Serialize};
 use self::large::{LargeWindow, due_after, first_input_after};
 use self::sort::Sort;
 use crate::history::{Chunk, Header, History, Selection, decode_record};
-use crate::program::{FAR, Node, RootProgram, Times};
+use crate::program::{MAX_TIME, Node, RootProgram, Times};
 use crate::run::{EFFORT, Failure, Pipeline, TOO_MUCH_STATE, Work};
 
 /// About 30 ms of work.
-const BYTES_A_STEP: u64 = 512 << 10;
+const BYTES_PER_STEP: u64 = 512 << 10;
 /// Records take about this many times more in memory than on disk.
 const GROWTH: u64 = 16;
 const LEAST_OVERLAP: u64 = 256 << 10;
@@ -47,13 +47,14 @@ impl<'a> Source<'a> {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Replay {
     selection: Selection,
-    /// The times of the rows that it gives.
+    /// The range of times of the rows to emit.
     outputs: Times,
-    /// The rows before this time have been given, or given up.
+    /// The rows before this time have been emitted, or reported as failed.
     skipped_to: i64,
-    /// It gives no row that needs more progress than this.
+    /// Rows that need a higher watermark than this are not emitted.
     limit: i64,
-    /// It is to end with the state that a live pipeline would have, or else as soon as that outgrows memory.
+    /// Whether the goal is to rebuild the state of a live pipeline. If so, the replay stops as soon as that state
+    /// outgrows memory.
     restores: bool,
     pipeline: Pipeline,
     /// In the order of their first times, once they are sorted.
@@ -72,7 +73,7 @@ enum Phase {
     Between,
     Large(Box<LargeWindow>),
     Done,
-    /// It was to restore a pipeline, and that does not fit.
+    /// The pipeline that was to be restored does not fit in memory.
     TooLarge,
 }
 
@@ -84,7 +85,7 @@ fn is_batch(program: &RootProgram) -> bool {
     timed_nodes(program).count() == 1
 }
 
-/// The nodes that the history goes into. There are none unless each can be evaluated apart from a pipeline.
+/// The nodes that the history feeds. The set is empty unless each of them can be evaluated outside a pipeline.
 fn entry_nodes(program: &RootProgram) -> BTreeSet<usize> {
     let untimed = program.nodes.iter().filter(|node| !node.is_timed() && program.is_replayable());
     let outlets = program.inputs.iter().map(|input| input.outlet).chain(untimed.map(|node| node.outlet)).flatten();
@@ -99,7 +100,7 @@ fn entry_nodes(program: &RootProgram) -> BTreeSet<usize> {
 }
 
 impl Replay {
-    /// Of a lane's rows at these times. `as_of` is as in a [`Selection`].
+    /// A replay of a lane's rows at the times `outputs`. `as_of` is as in a [`Selection`].
     pub(crate) fn of_rows(
         program: &RootProgram,
         history: &History,
@@ -115,7 +116,7 @@ impl Replay {
             selection,
             outputs,
             skipped_to: outputs.0,
-            limit: (outputs.1 + program.longest_wait()).min(if waits { limit } else { FAR }),
+            limit: (outputs.1 + program.longest_wait()).min(if waits { limit } else { MAX_TIME }),
             restores: false,
             pipeline: Pipeline::starting_at(&program.nodes, outputs.0),
             chunks: Vec::new(),
@@ -123,16 +124,17 @@ impl Replay {
         }
     }
 
-    /// Of the state of a lane that has given all that was due by `closed`.
+    /// A replay that rebuilds the state of a lane that has emitted every row due by `closed`.
     pub(crate) fn of_state(program: &RootProgram, history: &History, lane: Option<Endpoint>, closed: i64) -> Replay {
         let first = program.first_open_output(closed);
-        let selection = Selection { lane, times: (program.inputs_of((first, FAR)).0, FAR), as_of: None };
+        let selection = Selection { lane, times: (program.inputs_of((first, MAX_TIME)).0, MAX_TIME), as_of: None };
         let mut chunks = history.chunks_of(&selection);
         chunks.sort_by_key(|chunk| chunk.times.0);
-        let (pipeline, phase) = (Pipeline::starting_at(&program.nodes, first), Phase::Streaming(0));
+        let pipeline = Pipeline::starting_at(&program.nodes, first);
+        let phase = Phase::Streaming(0);
         Replay {
             selection,
-            outputs: (FAR, -FAR),
+            outputs: (MAX_TIME, -MAX_TIME),
             skipped_to: first,
             limit: closed,
             restores: true,
@@ -147,12 +149,12 @@ impl Replay {
         matches!(self.phase, Phase::Done | Phase::TooLarge)
     }
 
-    /// Takes the state that it was to restore, unless that does not fit.
+    /// The restored pipeline, or `None` if it did not fit in memory.
     pub(crate) fn into_pipeline(self) -> Option<Pipeline> {
         matches!(self.phase, Phase::Done).then_some(self.pipeline)
     }
 
-    /// It has given every row before this time.
+    /// The replay has emitted every row before this time.
     pub(crate) fn complete_before(&self, program: &RootProgram) -> i64 {
         let closed = self.pipeline.closed();
         if self.is_done() {
@@ -162,16 +164,16 @@ impl Replay {
         }
     }
 
-    /// Its rows go to `work`. Its own state is to stay within `budget`.
+    /// Does one step, and leaves the rows in `work`. The replay's own state should stay within `budget`.
     pub(crate) fn step(&mut self, program: &RootProgram, budget: u64, source: &mut Source<'_>, work: &mut Work<'_>) {
         work.is_batch = !self.restores && is_batch(program);
-        while !self.is_done() && source.bytes_read < BYTES_A_STEP && work.effort < EFFORT {
+        while !self.is_done() && source.bytes_read < BYTES_PER_STEP && work.effort < EFFORT {
             work.effort += 16;
             self.advance(program, budget, source, work);
         }
         let (first, last) = self.outputs;
         let limit = self.limit;
-        work.outputs.retain(|output| (first..=last).contains(&output.time) && output.needs <= limit);
+        work.outputs.retain(|output| (first..=last).contains(&output.time) && output.needed_watermark <= limit);
         work.failures.retain(|failure| {
             let (start, end) = failure.window;
             end > first && start <= last
@@ -182,16 +184,18 @@ impl Replay {
         match &mut self.phase {
             Phase::Sorting(sort) => {
                 if let Some(chunks) = sort.step((budget / GROWTH).max(LEAST_OVERLAP), &self.selection, source) {
-                    (self.chunks, self.phase) = (chunks, Phase::Streaming(0));
+                    self.chunks = chunks;
+                    self.phase = Phase::Streaming(0);
                 }
             }
             &mut Phase::Streaming(next) => self.stream(next, program, budget, source, work),
             Phase::Between => self.begin_large(program, work),
             Phase::Large(window) => {
                 if window.step(budget / 2, source, &mut self.pipeline, work) {
-                    let (at, from) = (window.node(), window.next_from());
+                    let at = window.node();
+                    let from = window.next_from();
                     self.next_windows.insert(at, from);
-                    if window.was_large() || self.next_windows.len() > 1 || from == FAR {
+                    if window.was_large() || self.next_windows.len() > 1 || from == MAX_TIME {
                         self.phase = Phase::Between;
                     } else {
                         self.resume_streaming(at, from, program);
@@ -201,7 +205,7 @@ impl Replay {
                     self.give_up(program, work);
                 }
             }
-            Phase::Done | Phase::TooLarge => unreachable!("it is stepped only until it is done"),
+            Phase::Done | Phase::TooLarge => unreachable!("a finished replay is not stepped"),
         }
     }
 
@@ -213,13 +217,15 @@ impl Replay {
         source: &mut Source<'_>,
         work: &mut Work<'_>,
     ) {
-        let reached = self.chunks.get(next).map_or(FAR, |chunk| chunk.times.0).min(self.limit);
+        let reached = self.chunks.get(next).map_or(MAX_TIME, |chunk| chunk.times.0).min(self.limit);
         if !self.pipeline.advance(reached, reached, EFFORT, work) {
             return;
         }
         let Some(chunk) = self.chunks.get(next) else { return self.phase = Phase::Done };
         source.read(chunk, &self.selection, |header, time, record| {
-            decode_record(record).into_iter().for_each(|it| self.pipeline.take_record(header.outlet, time, it, work));
+            if let Some(it) = decode_record(record) {
+                self.pipeline.take_record(header.outlet, time, it, work);
+            }
         });
         self.phase = Phase::Streaming(next + 1);
         if self.pipeline.bytes() <= budget {
@@ -232,7 +238,8 @@ impl Replay {
             let first = self.chunks[0].times.0;
             let cleared =
                 entries.into_iter().map(|at| (at, self.pipeline.clear_node(at, &program.nodes[at]).max(first)));
-            (self.next_windows, self.phase) = (cleared.collect(), Phase::Between);
+            self.next_windows = cleared.collect();
+            self.phase = Phase::Between;
         } else if self.pipeline.bytes() > work.memory {
             self.give_up(program, work);
         }
@@ -244,7 +251,7 @@ impl Replay {
         // Some of a stretch's events may be due though its last are not.
         let due = next.filter(|&(_, node, from)| {
             let has_events_due = node.is_events() && from + node.reach_ahead() < self.limit;
-            from < FAR && (due_after(node, from) <= self.limit || has_events_due)
+            from < MAX_TIME && (due_after(node, from) <= self.limit || has_events_due)
         });
         let first = due.min_by_key(|&(_, node, from)| due_after(node, from));
         if !self.pipeline.advance(reached, reached, EFFORT, work) {
@@ -260,7 +267,7 @@ impl Replay {
         };
     }
 
-    /// Small windows are far quicker streamed, since many of them share a chunk.
+    /// Goes back to streaming, which is far quicker for small windows because many of them share a chunk.
     fn resume_streaming(&mut self, at: usize, from: i64, program: &RootProgram) {
         self.pipeline.skip_to(at, &program.nodes[at], from);
         self.stream_from(first_input_after(&program.nodes[at], from));
@@ -272,18 +279,16 @@ impl Replay {
         self.phase = Phase::Streaming(0);
     }
 
-    /// Fails the first rows that are still to come, and goes on after them.
+    /// Reports the next rows as failed, and continues after them.
     fn give_up(&mut self, program: &RootProgram, work: &mut Work<'_>) {
-        let reached = self.pipeline.closed().max(self.chunks.first().map_or(-FAR, |chunk| chunk.times.0));
+        let reached = self.pipeline.closed().max(self.chunks.first().map_or(-MAX_TIME, |chunk| chunk.times.0));
         let (first, last) = program.outputs_of((reached, reached));
-        let (first, last) = (
-            first.max(self.skipped_to),
-            last.max(program.outputs_of((self.skipped_to, self.skipped_to)).0).max(self.skipped_to),
-        );
+        let first = first.max(self.skipped_to);
+        let last = last.max(program.outputs_of((self.skipped_to, self.skipped_to)).0).max(self.skipped_to);
         let window = (program.inputs_of((first, first)).0, last + 1);
         work.outputs.retain(|output| output.time < first);
         work.failures.push(Failure { window, reason: TOO_MUCH_STATE });
-        self.stream_from(program.inputs_of((last + 1, FAR)).0);
+        self.stream_from(program.inputs_of((last + 1, MAX_TIME)).0);
         self.pipeline = Pipeline::starting_at(&program.nodes, last + 1);
         self.skipped_to = last + 1;
     }

@@ -1,4 +1,4 @@
-//! The rows of a window that was evaluated in parts, merged into one order on disk.
+//! An external merge sort of the rows of a window that was evaluated in parts.
 
 use std::collections::VecDeque;
 
@@ -13,7 +13,7 @@ use crate::run::{Ranked, Ranking};
 
 /// A merge holds one block of each run in memory.
 const BLOCK_BYTES: usize = 16 << 10;
-const ROWS_A_STEP: u64 = 16 << 10;
+const ROWS_PER_STEP: u64 = 16 << 10;
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct SortedRuns {
@@ -23,7 +23,7 @@ pub(super) struct SortedRuns {
     previous: Option<Ranked>,
 }
 
-/// The ids of its blocks, and where its next row begins in the first.
+/// The ids of a run's blocks, and the offset of its next row in the first block.
 #[derive(Serialize, Deserialize)]
 struct SortedRun {
     blocks: VecDeque<u64>,
@@ -40,7 +40,9 @@ struct Head {
 
 impl SortedRuns {
     pub(super) fn add(&mut self, rows: Vec<Ranked>, archive: &mut dyn Archive) {
-        let (mut blocks, mut block, mut record) = (VecDeque::new(), Vec::new(), Vec::new());
+        let mut blocks = VecDeque::new();
+        let mut block = Vec::new();
+        let mut record = Vec::new();
         for (at, (order, row)) in rows.iter().enumerate() {
             encode_record(&mut record, order, row);
             put_bytes(&mut block, &record);
@@ -51,7 +53,7 @@ impl SortedRuns {
         self.runs.push(SortedRun { blocks, offset: 0 });
     }
 
-    /// `block` is the run's first, if that is at hand.
+    /// Reads a run's next row. `block` is the run's first block, if the caller already has it.
     fn head(&mut self, at: usize, mut block: Option<Bytes>, archive: &mut dyn Archive) -> Option<Head> {
         let run = &mut self.runs[at];
         loop {
@@ -68,14 +70,15 @@ impl SortedRuns {
         }
     }
 
-    /// Gives the next rows, and whether they are the last.
+    /// Returns the next rows, and whether they are the last.
     pub(super) fn step(&mut self, ranking: &Ranking<'_>, archive: &mut dyn Archive) -> (Vec<Row>, bool) {
         // The least row is last.
         let mut heads = Vec::from_iter((0..self.runs.len()).filter_map(|run| self.head(run, None, archive)));
         heads.sort_by(|one, other| ranking.compare(&other.row, &one.row));
-        let (mut rows, given) = (Vec::new(), ranking.given());
-        for _ in 0..ROWS_A_STEP {
-            let Some(Head { run, block, row, end }) = heads.pop().filter(|_| self.merged < given.end) else {
+        let mut rows = Vec::new();
+        let emitted_ranks = ranking.emitted_ranks();
+        for _ in 0..ROWS_PER_STEP {
+            let Some(Head { run, block, row, end }) = heads.pop().filter(|_| self.merged < emitted_ranks.end) else {
                 return (rows, true);
             };
             self.runs[run].offset = end;
@@ -83,8 +86,11 @@ impl SortedRuns {
                 heads.insert(heads.partition_point(|head| ranking.compare(&head.row, &next.row).is_gt()), next);
             }
             if !ranking.is_repeat(&row, self.previous.as_ref()) {
-                rows.extend(given.contains(&self.merged).then(|| row.1.clone()));
-                (self.merged, self.previous) = (self.merged + 1, Some(row));
+                if emitted_ranks.contains(&self.merged) {
+                    rows.push(row.1.clone());
+                }
+                self.merged += 1;
+                self.previous = Some(row);
             }
         }
         (rows, false)

@@ -1,25 +1,26 @@
-//! Putting chunks so nearly in order of time that reading them one by one holds little in memory.
+//! Sorts chunks roughly by time, so that reading them one by one keeps little in memory.
 
 use serde::{Deserialize, Serialize};
 
 use super::Source;
 use super::split::{Part, Split};
 use crate::history::{Chunk, Selection};
-use crate::program::FAR;
+use crate::program::MAX_TIME;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Sort {
     sorted: Vec<Chunk>,
-    /// Sets of chunks whose times lie apart, with the earliest last.
+    /// Sets of chunks whose times do not overlap, with the earliest set last.
     unsorted: Vec<Vec<Chunk>>,
     split: Option<Split>,
 }
 
 fn key_of(time: i64) -> u64 {
-    (time + FAR).unsigned_abs()
+    (time + MAX_TIME).unsigned_abs()
 }
 
-/// The most bytes of chunks that any one time lies inside. A chunk of a single time gains nothing by being sorted.
+/// The most bytes of chunks that span any one time. Chunks that hold a single time are ignored, since sorting cannot
+/// help them.
 fn overlap(chunks: &[Chunk]) -> u64 {
     let spread = chunks.iter().filter(|chunk| chunk.times.0 < chunk.times.1);
     let mut ends =
@@ -37,7 +38,8 @@ impl Sort {
         Sort { sorted: Vec::new(), unsorted: vec![chunks], split: None }
     }
 
-    /// Once it is done, gives the chunks in the order of their first times, with no more `overlap` than that.
+    /// Does one step. When done, returns the chunks in the order of their first times, overlapping by at most
+    /// `most_overlap`.
     pub(super) fn step(
         &mut self,
         most_overlap: u64,

@@ -1,4 +1,4 @@
-//! Dealing records out into ranges of a key, on disk, a few chunks at a step.
+//! Partitions records on disk by ranges of a key, a few chunks at each step.
 
 use serde::{Deserialize, Serialize};
 
@@ -7,9 +7,9 @@ use crate::history::{Chunk, ChunkWriter, Header, Selection};
 
 const WAYS: u64 = 64;
 /// So that a step writes chunks of about 32 KiB.
-const BYTES_A_STEP: u64 = 2 << 20;
+const BYTES_PER_STEP: u64 = 2 << 20;
 
-/// Records whose keys lie from the first of `keys` to the second.
+/// Records whose keys lie in the inclusive range `keys`.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Part {
     pub(super) chunks: Vec<Chunk>,
@@ -28,8 +28,8 @@ impl Split {
         Split { whole, parts: vec![Part { chunks: Vec::new(), keys: (u64::MAX, 0) }; WAYS as usize] }
     }
 
-    /// Once all is dealt out, gives the parts that have anything, with the highest keys first. A record with no key
-    /// is left out.
+    /// Does one step. When done, returns the parts that are not empty, with the highest keys first. A record with no
+    /// key is dropped.
     pub(super) fn step(
         &mut self,
         selection: &Selection,
@@ -39,7 +39,7 @@ impl Split {
         let (least, greatest) = self.whole.keys;
         let width = (greatest - least) / WAYS + 1;
         let mut writers = Vec::from_iter(self.parts.iter().map(|_| ChunkWriter::default()));
-        while source.bytes_read < BYTES_A_STEP
+        while source.bytes_read < BYTES_PER_STEP
             && let Some(chunk) = self.whole.chunks.pop()
         {
             source.read(&chunk, selection, |header, time, record| {

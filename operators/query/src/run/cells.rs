@@ -9,16 +9,17 @@ use serde::{Deserialize, Serialize};
 
 use super::fold::{blank, merge_all};
 use super::interpret::Frame;
-use super::rows::{Key, weight_of};
+use super::rows::{Key, memory_of};
 use crate::program::{Fold, Row};
 
-/// A state is in a cell so that it can be found by a key that only borrows its text, which `get_mut` would not allow.
+/// Each state is in a `RefCell` so that it can be updated through a key that only borrows its text, which `get_mut`
+/// would not allow.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(transparent)]
 pub(crate) struct Cells(BTreeMap<Key<'static>, RefCell<Row>>);
 
 impl Cells {
-    /// Counts the row at hand `weight` times. Gives how many bytes that added.
+    /// Aggregates the current row `weight` times. Returns the bytes of memory that this added.
     #[inline]
     pub(super) fn add<'a>(
         &mut self,
@@ -33,7 +34,7 @@ impl Cells {
                 let Some((own, rest)) = std::mem::take(&mut state).split_at_mut_checked(fold.width()) else { return };
                 state = rest;
                 if !fold.add(own, frame.value(argument), weight) {
-                    frame.note_misfit(argument);
+                    frame.note_type_mismatch(argument);
                 }
             }
         };
@@ -44,17 +45,17 @@ impl Cells {
         }
         let mut state = blank(folds.iter().map(|(fold, _)| *fold));
         fold_into(&mut state);
-        let bytes = weight_of(&key.0) + weight_of(&state);
+        let bytes = memory_of(&key.0) + memory_of(&state);
         self.0.insert(Key(key.0.iter().map(Scalar::owned).collect()), state.into());
         bytes
     }
 
-    /// Gives how many bytes that added.
+    /// Returns the bytes of memory that this added.
     pub(crate) fn merge(&mut self, folds: &[Fold], other: Cells) -> u64 {
         other.into_pairs().map(|(key, state)| self.merge_one(folds, key, state)).sum()
     }
 
-    /// Gives how many bytes that added.
+    /// Returns the bytes of memory that this added.
     #[inline]
     pub(crate) fn merge_one(&mut self, folds: &[Fold], key: Key<'static>, state: Row) -> u64 {
         match self.0.entry(key) {
@@ -63,7 +64,7 @@ impl Cells {
                 0
             }
             Entry::Vacant(place) => {
-                let bytes = weight_of(&place.key().0) + weight_of(&state);
+                let bytes = memory_of(&place.key().0) + memory_of(&state);
                 place.insert(state.into());
                 bytes
             }
@@ -75,10 +76,12 @@ impl Cells {
     }
 
     pub(crate) fn for_each(&self, mut visit: impl FnMut(&Row, &Row)) {
-        self.0.iter().for_each(|(key, state)| visit(&key.0, &state.borrow()));
+        for (key, state) in &self.0 {
+            visit(&key.0, &state.borrow());
+        }
     }
 
-    /// In the order of their keys.
+    /// The keys and states, in the order of the keys.
     pub(crate) fn into_pairs(self) -> impl Iterator<Item = (Key<'static>, Row)> {
         self.0.into_iter().map(|(key, state)| (key, state.into_inner()))
     }

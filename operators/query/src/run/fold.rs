@@ -1,4 +1,5 @@
-//! Aggregates. The state of each is a few values, and two states merge into that of their rows together.
+//! Aggregate functions. Each keeps a state of a few values, and two states can be merged into the state of all their
+//! rows.
 
 use hourglass_expr::Scalar;
 
@@ -13,7 +14,7 @@ impl Fold {
         }
     }
 
-    /// Counts a value `weight` times. Gives whether it was of a type that goes with the others.
+    /// Adds a value `weight` times. Returns false if its type is incompatible.
     #[inline]
     pub(super) fn add(self, state: &mut [Scalar<'static>], value: Scalar<'_>, weight: u64) -> bool {
         let count = Scalar::Int(weight.into());
@@ -44,11 +45,13 @@ impl Fold {
             (_, _, [Scalar::Null, ..]) => true,
             (Fold::Count | Fold::Sum, [sum], [more]) => add(sum, more),
             (Fold::Avg, [count, sum], [also, more]) => add(sum, more) && add(count, also),
-            (Fold::Min | Fold::Max, [best], [value]) => self.keep_the_better(best, value),
-            // The count, the mean and the sum of squared distances from it, which loses no digits to a large mean.
+            (Fold::Min | Fold::Max, [best], [value]) => self.keep_extreme(best, value),
+            // The state is the count, the mean, and the sum of squared distances from the mean. Unlike a sum of
+            // squares, this loses no digits when the mean is large.
             (_, [count, mean, squares], [also, other_mean, other_squares]) => {
                 let [n, m, own, theirs] = [&*count, also, mean, other_mean].map(|it| it.float().unwrap_or(0.0));
-                let (distance, share) = (theirs - own, m / (n + m));
+                let distance = theirs - own;
+                let share = m / (n + m);
                 add(squares, other_squares);
                 add(squares, &Scalar::Float(distance * (n * share) * distance));
                 *mean = Scalar::Float(own + distance * share);
@@ -58,14 +61,15 @@ impl Fold {
         }
     }
 
-    /// For `min` and `max`. Gives whether the two are of one type.
+    /// The merge for `min` and `max`. Returns whether the two values have the same type.
     #[inline]
-    fn keep_the_better(self, best: &mut Scalar<'static>, value: &Scalar<'_>) -> bool {
+    fn keep_extreme(self, best: &mut Scalar<'static>, value: &Scalar<'_>) -> bool {
         if best.is_null() {
             *best = value.owned();
             return true;
         }
-        let (own, other) = (best.sort_key(), value.sort_key());
+        let own = best.sort_key();
+        let other = value.sort_key();
         let order = other.order(&own).then_with(|| value.order(best));
         let order = if self == Fold::Min { order } else { order.reverse() };
         // Numbers win either way, so that a stray "n/a" is not the greatest temperature.
@@ -116,7 +120,7 @@ fn add(sum: &mut Scalar<'static>, more: &Scalar<'_>) -> bool {
     true
 }
 
-/// The states of several aggregates lie side by side in one row.
+/// An empty state for several aggregates, whose values lie side by side in one row.
 pub(super) fn blank(folds: impl Iterator<Item = Fold>) -> Row {
     vec![Scalar::Null; folds.map(Fold::width).sum()]
 }

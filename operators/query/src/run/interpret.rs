@@ -8,14 +8,14 @@ use std::rc::Rc;
 use hourglass_expr::{Column, Comparison, Question, Scalar, Scope, Term};
 
 use super::Cells;
-use super::rows::{EVERYWHERE, Key, Place, Rows, weight_of};
-use crate::program::{Blocks, Join, Row, Sift, Source, Step, Varies, floor};
+use super::rows::{EVERYWHERE, Key, RowId, Rows, memory_of};
+use crate::program::{Blocks, FilterProject, Join, Row, Source, Step, Varies, floor};
 
 /// More than the planner lets through, and little enough for any thread's stack.
 const MAX_DEPTH: usize = 200;
 
-/// How often a value had the wrong type, by the column that it came from if that is known.
-pub(crate) type Misfits = BTreeMap<Option<Column>, u64>;
+/// The number of type mismatches, by the column that caused them if that is known.
+pub(crate) type TypeMismatches = BTreeMap<Option<Column>, u64>;
 type Results = RefCell<BTreeMap<usize, Rc<Rows>>>;
 
 /// A program's blocks, with the rows of those that never change.
@@ -30,26 +30,27 @@ impl Library {
     }
 }
 
-/// What a trigger sees of one of its node's tables.
+/// The part of a node's table that one trigger sees.
 pub(super) enum View<'a> {
-    Rows(&'a Rows, RangeInclusive<Place>),
+    Rows(&'a Rows, RangeInclusive<RowId>),
     Cells(Vec<(Key<'static>, Row)>),
 }
 
-/// One trigger's evaluation.
+/// The state of one trigger's evaluation.
 pub(crate) struct Context<'a> {
     pub(super) library: &'a Library,
     pub(super) views: &'a [View<'a>],
     results: Results,
-    /// How many more rows may be looked at, and how many bytes kept. A provider must not stall on one query.
+    /// How many more rows may be examined. `room` is how many more bytes may be kept. Both keep one query from stalling
+    /// a provider.
     fuel: Cell<u64>,
     room: Cell<u64>,
     depth: Cell<usize>,
-    pub(crate) misfits: RefCell<Misfits>,
+    pub(crate) type_mismatches: RefCell<TypeMismatches>,
     failure: Cell<Option<&'static str>>,
 }
 
-/// The row in one slot, and through its parent those in the others.
+/// Binds a row to one slot. The parent frames bind the other slots.
 pub(crate) struct Frame<'a> {
     pub(super) context: &'a Context<'a>,
     parent: Option<&'a Frame<'a>>,
@@ -57,9 +58,9 @@ pub(crate) struct Frame<'a> {
     row: &'a [Scalar<'a>],
 }
 
-/// What a [`Sift`] made of some rows.
+/// The output of a [`FilterProject`] for some rows.
 #[derive(Default)]
-pub(crate) struct Sifted {
+pub(crate) struct Projected {
     pub(crate) rows: Vec<Row>,
     pub(crate) slices: BTreeMap<i64, Cells>,
     pub(crate) bytes: u64,
@@ -73,8 +74,16 @@ const TOO_LARGE: &str =
 
 impl<'a> Context<'a> {
     pub(crate) fn new(library: &'a Library, fuel: u64, room: u64) -> Context<'a> {
-        let (results, misfits, depth, failure) = Default::default();
-        Context { library, views: &[], results, fuel: fuel.into(), room: room.into(), depth, misfits, failure }
+        Context {
+            library,
+            views: &[],
+            results: Results::default(),
+            fuel: fuel.into(),
+            room: room.into(),
+            depth: Cell::new(0),
+            type_mismatches: RefCell::default(),
+            failure: Cell::new(None),
+        }
     }
 
     pub(crate) fn refuel(&self, fuel: u64) {
@@ -95,7 +104,7 @@ impl<'a> Context<'a> {
         ControlFlow::Break(())
     }
 
-    pub(super) fn burn(&self) -> ControlFlow<()> {
+    pub(super) fn spend_fuel(&self) -> ControlFlow<()> {
         self.spend(&self.fuel, 1, TOO_SLOW)
     }
 
@@ -131,23 +140,29 @@ impl<'a> Frame<'a> {
         terms.iter().map(|term| self.value(term).owned()).collect()
     }
 
-    /// Counts bytes that the row at hand has led to against the limit.
+    /// Charges bytes that the current row has produced against the memory limit.
     pub(crate) fn keep(&self, bytes: u64) -> ControlFlow<()> {
         self.context.spend(&self.context.room, bytes, TOO_LARGE)
     }
 
-    /// Sifts the row at hand, which is from `time`. Gives whether anything passed.
+    /// Filters and projects the current row, whose time is `time`. Returns whether any row passed.
     #[inline]
-    pub(crate) fn sift(&'a self, sift: &'a Sift, time: i64, weight: u64, into: &mut Sifted) -> bool {
+    pub(crate) fn filter_project(
+        &'a self,
+        filter_project: &'a FilterProject,
+        time: i64,
+        weight: u64,
+        into: &mut Projected,
+    ) -> bool {
         let mut passed = false;
-        _ = self.walk(&sift.steps, &mut |frame| {
+        _ = self.walk(&filter_project.steps, &mut |frame| {
             passed = true;
-            let bytes = match &sift.summary {
+            let bytes = match &filter_project.summary {
                 Some(summary) => {
                     let slice = into.slices.entry(floor(time, summary.width)).or_default();
-                    slice.add(frame, &sift.outputs, &summary.folds, weight)
+                    slice.add(frame, &filter_project.outputs, &summary.folds, weight)
                 }
-                None => weight_of(into.rows.push_mut(frame.row_of(&sift.outputs))),
+                None => memory_of(into.rows.push_mut(frame.row_of(&filter_project.outputs))),
             };
             into.bytes += bytes;
             frame.keep(bytes)
@@ -189,7 +204,7 @@ impl<'a> Frame<'a> {
         };
         let mut matched = false;
         let mut consider = |row: &Row| {
-            self.context.burn()?;
+            self.context.spend_fuel()?;
             let frame = self.with(join.slot, row);
             if !join.on.iter().all(|condition| frame.holds(condition)) {
                 return ControlFlow::Continue(());
@@ -208,7 +223,7 @@ impl<'a> Frame<'a> {
         if join.is_outer && !matched { self.with(join.slot, &[]).walk(rest, visit) } else { ControlFlow::Continue(()) }
     }
 
-    /// A block's rows, of which `wanted` may be enough.
+    /// A block's rows. Evaluation may stop after `wanted` rows.
     fn result(&'a self, number: usize, wanted: u64) -> Rc<Rows> {
         let cache = match self.context.library.blocks.get(&number).map(|block| block.varies) {
             Some(Varies::Never) => &self.context.library.constants,
@@ -222,7 +237,8 @@ impl<'a> Frame<'a> {
         };
         let known = cache.borrow().get(&number).cloned();
         known.unwrap_or_else(|| {
-            // A static table is bounded by the query's own text, whatever one item is allowed.
+            // A static table's size is bounded by the query's text, so it gets its own fuel whatever one item is
+            // allowed.
             let fuel = self.context.fuel.replace(self.context.fuel.get().max(CONSTANT_FUEL));
             let rows: Rc<Rows> = Rc::new(self.evaluate(number, u64::MAX, false).into_iter().collect());
             self.context.fuel.set(fuel.min(self.context.fuel.get()));
@@ -231,7 +247,7 @@ impl<'a> Frame<'a> {
         })
     }
 
-    /// As PostgreSQL has it: true if any row compares so, or else unknown if any comparison is.
+    /// `ANY`, as in PostgreSQL: true if the comparison holds for any row, or else unknown if any comparison is unknown.
     fn any(&'a self, value: &Scalar<'_>, comparison: Comparison, rows: &Rows) -> Option<bool> {
         let test = |other: &Scalar<'_>| comparison.test(value, other);
         let as_number = if comparison.is_equality() { value.float().is_some() } else { value.number().is_some() };
@@ -256,7 +272,7 @@ impl<'a> Frame<'a> {
             return (rows.len() == 0).then_some(false);
         }
         let mut outcome = Some(false);
-        for (_, row) in rows.within(EVERYWHERE).take_while(|_| self.context.burn().is_continue()) {
+        for (_, row) in rows.within(EVERYWHERE).take_while(|_| self.context.spend_fuel().is_continue()) {
             match row.first().and_then(test) {
                 Some(true) => return Some(true),
                 Some(false) => {}
@@ -296,8 +312,8 @@ impl<'a> Scope<'a> for &'a Frame<'a> {
         }
     }
 
-    fn note_misfit(self, term: &Term) {
-        let column = self.likely_misfit(term);
-        *self.context.misfits.borrow_mut().entry(column).or_default() += 1;
+    fn note_type_mismatch(self, term: &Term) {
+        let column = self.likely_mismatched_column(term);
+        *self.context.type_mismatches.borrow_mut().entry(column).or_default() += 1;
     }
 }

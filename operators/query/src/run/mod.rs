@@ -1,4 +1,4 @@
-//! Evaluating a program over rows that are at hand. Nothing here knows of producers, or of who is missing.
+//! Evaluates a program over rows in memory. Nothing here knows about producers, or which of them are missing.
 
 mod cells;
 mod fold;
@@ -11,6 +11,6 @@ mod select;
 mod slices;
 
 pub(crate) use cells::Cells;
-pub(crate) use interpret::{Context, Frame, Library, Sifted};
+pub(crate) use interpret::{Context, Frame, Library, Projected};
 pub(crate) use parts::{Carry, PartTables, Ranked, Ranking, hash_in};
-pub(crate) use pipeline::{AT_ONCE, Arrival, Content, EFFORT, Failure, Output, Pipeline, TOO_MUCH_STATE, Work};
+pub(crate) use pipeline::{Arrival, Content, EFFORT, Failure, IMMEDIATE, Output, Pipeline, TOO_MUCH_STATE, Work};

@@ -1,6 +1,7 @@
-//! Evaluating one window, or one stretch of events, in parts that each fit in memory.
+//! Evaluates one window, or one stretch of events, in parts that each fit in memory.
 //!
-//! Records are parted by a hash, so that those which meet are in the same part. Parts come in the order of that hash.
+//! Records are partitioned by a hash, so that those which are combined are in the same part. Parts are evaluated in the
+//! order of that hash.
 
 use std::cmp::Ordering;
 use std::ops::ControlFlow;
@@ -41,9 +42,11 @@ fn join_hash(value: &Scalar<'_>) -> u64 {
     hash_of(&[micros.map_or(key, |micros| Scalar::Int(micros.into()))])
 }
 
-/// The hash of a row of one of a node's tables, or of a cell's key. It is 0 if the node cannot be parted.
+/// The partitioning hash of a row of one of a node's tables, or of a cell's key. It is 0 if the node cannot be
+/// partitioned.
 ///
-/// A cell's upper half is its group's. With one DISTINCT aggregate, the lower half spreads a group by that argument.
+/// For a cell, the upper 32 bits are the hash of its group. With one DISTINCT aggregate, the lower bits spread a group
+/// by that aggregate's argument.
 pub(crate) fn hash_in(node: &Node, library: &Library, table: usize, time: i64, values: &[Scalar<'_>]) -> u64 {
     let grouping = select_of(node, library).and_then(|select| select.grouping.as_ref());
     match (&node.partitioning, grouping.filter(|it| it.summary.is_some() && node.tables.len() == 1)) {
@@ -91,7 +94,7 @@ impl PartTables {
         self.cell_bytes + self.tables.iter().map(|(rows, _)| rows.bytes()).sum::<u64>()
     }
 
-    /// The rows that its driving rows at these times give, each with its time.
+    /// The output of the driving rows at these times, each with its time.
     pub(crate) fn events(&self, node: &Node, (first, last): Times, work: &mut Work<'_>) -> Vec<(i64, Row)> {
         let Trigger::Events { drivers, .. } = &node.trigger else { return Vec::new() };
         let Some((driver, (driving, _))) = drivers.first().and_then(|it| Some((it, self.tables.get(it.table)?))) else {
@@ -101,7 +104,8 @@ impl PartTables {
         places.flat_map(|place| driven_rows(self.tables.iter().map(|(rows, _)| rows), driver, place, work)).collect()
     }
 
-    /// Its share of a window's rows, in order if they have a [`Ranking`]. `next` is the least hash of any later part.
+    /// This part's share of a window's rows, sorted if they have a [`Ranking`]. `next` is the least hash of any later
+    /// part.
     pub(crate) fn window(
         mut self,
         node: &Node,
@@ -110,7 +114,8 @@ impl PartTables {
         next: Option<u64>,
         work: &mut Work<'_>,
     ) -> Vec<Ranked> {
-        let (library, memory) = (work.library, work.memory);
+        let library = work.library;
+        let memory = work.memory;
         let Some(select) = select_of(node, library) else { return Vec::new() };
         let views = node.tables.iter().zip(&mut self.tables).map(|(table, (rows, cells))| match table.summary {
             Some(_) => View::Cells(std::mem::take(cells).into_pairs().collect()),
@@ -121,15 +126,19 @@ impl PartTables {
             frame.gather(select, select.enough(u64::MAX), |visit| {
                 let Some(grouping) = &select.grouping else { return frame.walk(&select.steps, visit) };
                 if let Some(View::Cells(cells)) = grouping.summary.and_then(|table| views.get(table)) {
-                    let (folds, mut groups) = (grouping.folds().0, std::mem::take(&mut carry.cells));
-                    grouping.groups(cells).for_each(|(keys, state)| _ = groups.merge_one(&folds, Key(keys), state));
+                    let folds = grouping.folds().0;
+                    let mut groups = std::mem::take(&mut carry.cells);
+                    for (keys, state) in grouping.groups(cells) {
+                        groups.merge_one(&folds, Key(keys), state);
+                    }
                     let goes_on = |keys: &Key<'_>| next.is_some_and(|next| (next ^ hash_of(&keys.0)) & GROUP_BITS == 0);
-                    let whole = groups.into_pairs().filter_map(|(keys, state)| match goes_on(&keys) {
-                        true => {
+                    let whole = groups.into_pairs().filter_map(|(keys, state)| {
+                        if goes_on(&keys) {
                             carry.cells.merge_one(&folds, keys, state);
                             None
+                        } else {
+                            Some((keys.0, state))
                         }
-                        false => Some((keys.0, state)),
                     });
                     return frame.visit_groups(grouping, Vec::from_iter(whole).into_iter(), visit);
                 }
@@ -169,8 +178,8 @@ impl<'a> Ranking<'a> {
         self.0.is_distinct && previous.is_some_and(|previous| self.compare(row, previous).is_eq())
     }
 
-    /// The ranks of the rows that are given, counted from 0.
-    pub(crate) fn given(&self) -> std::ops::Range<u64> {
+    /// The ranks of the rows that are emitted, counted from 0.
+    pub(crate) fn emitted_ranks(&self) -> std::ops::Range<u64> {
         self.0.offset..self.0.enough(u64::MAX)
     }
 }

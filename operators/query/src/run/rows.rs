@@ -11,11 +11,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::program::Row;
 
-/// A row's time, and how many came before it.
-pub(super) type Place = (i64, u64);
-pub(super) const EVERYWHERE: RangeInclusive<Place> = (i64::MIN, 0)..=(i64::MAX, u64::MAX);
+/// A row's time, and how many rows were inserted before it.
+pub(super) type RowId = (i64, u64);
+pub(super) const EVERYWHERE: RangeInclusive<RowId> = (i64::MIN, 0)..=(i64::MAX, u64::MAX);
 
-/// About what a row takes of a tree, and of the allocator.
+/// The approximate overhead of a row in a B-tree and in the allocator.
 const ROW_OVERHEAD: u64 = 96;
 
 /// Values as a key: equal where SQL would group them.
@@ -50,7 +50,7 @@ pub(super) fn order_of(one: &[Scalar<'_>], other: &[Scalar<'_>]) -> Ordering {
 }
 
 /// About how many bytes a row takes in memory.
-pub(super) fn weight_of(row: &[Scalar<'_>]) -> u64 {
+pub(super) fn memory_of(row: &[Scalar<'_>]) -> u64 {
     let text =
         |value: &Scalar<'_>| if let Scalar::Text(text) | Scalar::Json(text) = value { text.len() + 16 } else { 0 };
     ROW_OVERHEAD + (size_of_val(row) + row.iter().map(text).sum::<usize>()) as u64
@@ -58,28 +58,28 @@ pub(super) fn weight_of(row: &[Scalar<'_>]) -> u64 {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Rows {
-    rows: BTreeMap<Place, Row>,
+    rows: BTreeMap<RowId, Row>,
     inserted: u64,
     bytes: u64,
     #[serde(skip)]
     indexes: RefCell<BTreeMap<Indexed, Index>>,
 }
 
-type Index = BTreeSet<(Key<'static>, Place)>;
+type Index = BTreeSet<(Key<'static>, RowId)>;
 
-/// A column, and whether text that spells a number stands as that number.
+/// An indexed column, and whether text that spells a number is indexed as that number.
 pub(super) type Indexed = (usize, bool);
 
-fn entry(row: &Row, (column, as_number): Indexed, place: Place) -> (Key<'static>, Place) {
+fn entry(row: &Row, (column, as_number): Indexed, place: RowId) -> (Key<'static>, RowId) {
     let value = row.get(column).unwrap_or(&Scalar::Null);
     (Key(vec![as_number.then(|| value.number()).flatten().unwrap_or_else(|| value.clone())]), place)
 }
 
 impl Rows {
-    pub(super) fn insert(&mut self, time: i64, row: Row) -> Place {
+    pub(super) fn insert(&mut self, time: i64, row: Row) -> RowId {
         let place = (time, self.inserted);
         self.inserted += 1;
-        self.bytes += weight_of(&row);
+        self.bytes += memory_of(&row);
         for (column, index) in self.indexes.get_mut() {
             index.insert(entry(&row, *column, place));
         }
@@ -93,9 +93,9 @@ impl Rows {
         }
     }
 
-    pub(super) fn remove(&mut self, place: Place) {
+    pub(super) fn remove(&mut self, place: RowId) {
         if let Some(row) = self.rows.remove(&place) {
-            self.bytes = self.bytes.saturating_sub(weight_of(&row));
+            self.bytes = self.bytes.saturating_sub(memory_of(&row));
             for (column, index) in self.indexes.get_mut() {
                 index.remove(&entry(&row, *column, place));
             }
@@ -110,7 +110,7 @@ impl Rows {
         self.bytes
     }
 
-    pub(super) fn within(&self, places: RangeInclusive<Place>) -> impl Iterator<Item = (&Place, &Row)> {
+    pub(super) fn within(&self, places: RangeInclusive<RowId>) -> impl Iterator<Item = (&RowId, &Row)> {
         (!places.is_empty()).then(|| self.rows.range(places)).into_iter().flatten()
     }
 
@@ -134,22 +134,25 @@ impl Rows {
         Some([least.clone(), values.next_back().unwrap_or(least).clone()])
     }
 
-    /// Looks at the first value that sorts after every number.
+    /// Whether `is_wanted` accepts the type rank of the first value that sorts after every number.
     fn has_rank_among(&self, column: Indexed, is_wanted: impl Fn(u8) -> bool) -> bool {
         let after_numbers = (Key(vec![Scalar::Time(Timestamp::MIN)]), *EVERYWHERE.start());
         self.index(column).range(after_numbers..).next().is_some_and(|(key, _)| is_wanted(key.0[0].rank()))
     }
 
-    /// The rows whose column may equal `value`. `None` where the types are so mixed that `=` might find others.
+    /// The rows whose column may equal `value`. Returns `None` if the types are so mixed that the index could miss a
+    /// match.
     pub(super) fn matching<'a>(
         &'a self,
         column: usize,
         value: &Scalar<'_>,
-        places: RangeInclusive<Place>,
+        places: RangeInclusive<RowId>,
     ) -> Option<impl Iterator<Item = &'a Row> + use<'a>> {
-        let (column, number) = ((column, true), value.number());
+        let column = (column, true);
+        let number = value.number();
         let value = number.as_ref().unwrap_or(value);
-        // Only times and intervals now equal values of other types, and their ranks lie between those of numbers and text.
+        // In this index only times and intervals can equal values of other types. Their ranks lie between those of
+        // numbers and text.
         let converts = |rank: u8| rank == Scalar::Time(Timestamp::MIN).rank() || rank == Scalar::Interval(0).rank();
         if let Some([least, greatest]) = self.extremes(column).filter(|_| !value.is_null())
             && (least.rank(), greatest.rank()) != (value.rank(), value.rank())
@@ -158,8 +161,9 @@ impl Rows {
             return None;
         }
         let key = Key(vec![value.owned()]);
-        let (mut from, to) = ((key.clone(), *places.start()), (key, *places.end()));
-        // No borrow outlasts a step, since whoever reads these may ask for another index.
+        let mut from = (key.clone(), *places.start());
+        let to = (key, *places.end());
+        // Borrow the index only within each step, because the caller may build another index meanwhile.
         Some(std::iter::from_fn(move || {
             let place = self.index(column).range(&from..).next().filter(|found| **found <= to)?.1;
             from.1 = (place.0, place.1 + 1);
@@ -171,7 +175,9 @@ impl Rows {
 impl FromIterator<Row> for Rows {
     fn from_iter<I: IntoIterator<Item = Row>>(rows: I) -> Rows {
         let mut all = Rows::default();
-        rows.into_iter().for_each(|row| _ = all.insert(0, row));
+        for row in rows {
+            all.insert(0, row);
+        }
         all
     }
 }

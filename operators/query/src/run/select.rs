@@ -8,7 +8,7 @@ use hourglass_expr::{Scalar, Scope};
 
 use super::fold::{blank, merge_all};
 use super::interpret::{Frame, View, Visitor};
-use super::rows::{EVERYWHERE, Key, Rows, order_of, weight_of};
+use super::rows::{EVERYWHERE, Key, Rows, memory_of, order_of};
 use super::{Cells, Context, Library, Ranked};
 use crate::program::{Aggregate, Body, CellTerms, Fold, Grouping, Row, Select, Sort, Step, floor};
 
@@ -19,7 +19,7 @@ impl Grouping {
         (keys.cloned().collect(), plain.into_iter().map(|it| (it.fold, it.argument.clone())).collect())
     }
 
-    /// The folds of a group's state: those of its cells, and then the DISTINCT ones.
+    /// The aggregates in a group's state, with the DISTINCT ones last, and the number of those that are not DISTINCT.
     pub(super) fn folds(&self) -> (Vec<Fold>, usize) {
         let of_kind = |is_distinct| self.aggregates.iter().filter(move |it| it.is_distinct == is_distinct);
         (of_kind(false).chain(of_kind(true)).map(|it| it.fold).collect(), of_kind(false).count())
@@ -27,7 +27,8 @@ impl Grouping {
 
     /// The keys and the state of each group, from cells in the order of their keys.
     pub(super) fn groups<'c>(&'c self, cells: &'c [(Key<'static>, Row)]) -> impl Iterator<Item = (Row, Row)> {
-        let (width, (folds, plain)) = (self.keys.len(), self.folds());
+        let width = self.keys.len();
+        let (folds, plain) = self.folds();
         let groups = cells.chunk_by(move |(one, _), (other, _)| {
             one.0.iter().zip(&other.0).take(width).all(|(one, other)| one.order(other).is_eq())
         });
@@ -35,13 +36,17 @@ impl Grouping {
             let mut keys = Row::with_capacity(width + folds.len());
             keys.extend(cells[0].0.0.iter().take(width).cloned());
             let mut state = blank(folds[..plain].iter().copied());
-            cells.iter().for_each(|(_, part)| merge_all(&folds[..plain], &mut state, part));
+            for (_, part) in cells.iter() {
+                merge_all(&folds[..plain], &mut state, part);
+            }
             for (column, fold) in (width..).zip(&folds[plain..]) {
                 let mut values = Vec::from_iter(cells.iter().filter_map(|(key, _)| key.0.get(column)));
                 values.sort_by(|one, other| one.order(other));
                 values.dedup_by(|one, other| one.order(other).is_eq());
                 let mut own = blank([*fold].into_iter());
-                values.into_iter().for_each(|value| _ = fold.add(&mut own, value.borrowed(), 1));
+                for value in values {
+                    fold.add(&mut own, value.borrowed(), 1);
+                }
                 state.extend(own);
             }
             (keys, state)
@@ -62,7 +67,7 @@ impl Grouping {
 }
 
 impl Select {
-    /// How many of its first rows OFFSET and LIMIT look at.
+    /// How many of the first rows OFFSET and LIMIT need, if the caller wants at most `wanted`.
     pub(super) fn enough(&self, wanted: u64) -> u64 {
         self.offset.saturating_add(self.limit.unwrap_or(u64::MAX).min(wanted))
     }
@@ -71,17 +76,17 @@ impl Select {
         self.order.iter().map(|sort| frame.value(&sort.term).sort_key().owned()).collect()
     }
 
-    /// Ties go by the columns, so that the top rows do not depend on the order in which items came.
+    /// Ties are broken by the output columns, so that the top rows do not depend on the order in which items came.
     pub(super) fn compare(&self, one: &Ranked, other: &Ranked) -> Ordering {
         sorted(&self.order, &one.0, &other.0).then_with(|| order_of(&one.1, &other.1))
     }
 }
 
 impl<'a> Frame<'a> {
-    /// `wanted` rows may be enough. With `skips_empty`, aggregates of no rows at all give no row.
+    /// Evaluates a block, and may stop after `wanted` rows. With `skips_empty`, an aggregate over no rows gives no row.
     pub(super) fn evaluate(&'a self, block: usize, wanted: u64, skips_empty: bool) -> Vec<Row> {
         self.context.deeper(|| match self.context.library.blocks.get(&block).map(|block| &block.body) {
-            _ if self.context.burn().is_break() => Vec::new(),
+            _ if self.context.spend_fuel().is_break() => Vec::new(),
             Some(Body::Select(select)) => self.select(select, wanted, skips_empty),
             Some(Body::Union(arms)) => arms.iter().flat_map(|arm| self.evaluate(*arm, wanted, false)).collect(),
             Some(Body::Values(rows)) => rows.iter().map(|terms| self.row_of(terms)).collect(),
@@ -102,20 +107,21 @@ impl<'a> Frame<'a> {
         rows.into_iter().take(size(enough)).skip(size(select.offset)).map(|(_, row)| row).collect()
     }
 
-    /// The rows that `source` visits, not yet in order.
+    /// Collects the rows that `source` visits, unsorted.
     pub(super) fn gather(
         &'a self,
         select: &'a Select,
         enough: u64,
         source: impl FnOnce(&mut Visitor<'_>) -> ControlFlow<()>,
     ) -> Vec<Ranked> {
-        let (mut rows, mut seen): (Vec<Ranked>, _) = (Vec::new(), BTreeSet::new());
+        let mut rows: Vec<Ranked> = Vec::new();
+        let mut seen = BTreeSet::new();
         let visit: &mut Visitor<'_> = &mut |frame| {
             let row = frame.row_of(&select.outputs);
             if select.is_distinct && !seen.insert(Key(row.clone())) {
                 return ControlFlow::Continue(());
             }
-            frame.keep(weight_of(&row))?;
+            frame.keep(memory_of(&row))?;
             rows.push((select.sort_keys(frame), row));
             if select.order.is_empty() && rows.len() as u64 >= enough {
                 ControlFlow::Break(())
@@ -149,7 +155,7 @@ impl<'a> Frame<'a> {
         self.visit_groups(grouping, grouping.groups(cells).chain(nothing), visit)
     }
 
-    /// Adds a SELECT's rows to their cells, and what that takes to `bytes`.
+    /// Aggregates a SELECT's rows into `cells`, and adds the memory that this takes to `bytes`.
     pub(super) fn fold_rows(
         &'a self,
         select: &'a Select,
@@ -172,7 +178,7 @@ impl<'a> Frame<'a> {
         visit: &mut Visitor<'_>,
     ) -> ControlFlow<()> {
         groups.try_for_each(|(keys, state)| {
-            self.context.burn()?;
+            self.context.spend_fuel()?;
             let row = grouping.row_of(keys, &state);
             let frame = self.with(grouping.slot, &row);
             if grouping.having.iter().all(|having| frame.holds(having)) {
@@ -185,7 +191,7 @@ impl<'a> Frame<'a> {
 }
 
 /// Drops the rows that a block's LIMIT would leave out of their own slice, and so out of every window.
-pub(super) fn keep_the_top(rows: &mut Rows, width: i64, block: usize, library: &Library) {
+pub(super) fn prune_to_top(rows: &mut Rows, width: i64, block: usize, library: &Library) {
     let Some(Body::Select(select)) = library.blocks.get(&block).map(|block| &block.body) else { return };
     let ([Step::Join(join)], Some(limit)) = (&select.steps[..], select.limit) else { return };
     let context = Context::new(library, u64::MAX, u64::MAX);
@@ -197,7 +203,9 @@ pub(super) fn keep_the_top(rows: &mut Rows, width: i64, block: usize, library: &
     let enough = usize::try_from(limit.saturating_add(select.offset)).unwrap_or(usize::MAX);
     for slice in ranked.chunk_by_mut(|one, other| floor(one.0.0, width) == floor(other.0.0, width)) {
         slice.sort_by(|one, other| sorted(&select.order, &one.1, &other.1).then_with(|| order_of(&one.2, &other.2)));
-        slice.iter().skip(enough).for_each(|(place, ..)| rows.remove(*place));
+        for (place, ..) in slice.iter().skip(enough) {
+            rows.remove(*place);
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! A sliding window over summarised slices, at a cost for each slide that does not grow with the range.
+//! A sliding window over slices of partial aggregates. The cost of a slide does not grow with the window's range.
 
 use std::collections::BTreeMap;
 
@@ -6,23 +6,24 @@ use serde::{Deserialize, Serialize};
 
 use super::Cells;
 use super::fold::merge_all;
-use super::rows::{Key, weight_of};
-use crate::program::{FAR, Fold, Row};
+use super::rows::{Key, memory_of};
+use crate::program::{Fold, MAX_TIME, Row};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Slices {
-    /// Those that no window has covered yet, by their start, each with its bytes.
+    /// The slices that no window has covered yet, by their start, each with its bytes.
     open: BTreeMap<i64, (Cells, u64)>,
     groups: BTreeMap<Key<'static>, Queue>,
     bytes: u64,
 }
 
-/// One group's slices, as two stacks. Nothing is ever subtracted, which `min` could not do and floats would do badly.
+/// One group's slices, as a two-stack queue. Nothing is ever subtracted, which `min` could not do and floats would do
+/// badly.
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Queue {
-    /// Oldest on top. Each has the total of itself and all below it.
+    /// Oldest on top. Each entry is the total of itself and all entries below it.
     leaving: Vec<(i64, Row)>,
-    /// Newest on top, and their total.
+    /// Newest on top. `total` is the total of these.
     arrived: Vec<(i64, Row)>,
     total: Option<Row>,
 }
@@ -36,7 +37,7 @@ impl Queue {
         self.arrived.push((start, state));
     }
 
-    /// Gives how many slices went.
+    /// Returns how many slices were dropped.
     fn drop_before(&mut self, folds: &[Fold], time: i64) -> u64 {
         let held = self.leaving.len() + self.arrived.len();
         while self.leaving.pop_if(|(start, _)| *start < time).is_some() {}
@@ -55,12 +56,14 @@ impl Queue {
     fn total(&self, folds: &[Fold]) -> Option<Row> {
         let Some((_, older)) = self.leaving.last() else { return self.total.clone() };
         let mut total = older.clone();
-        self.total.iter().for_each(|newer| merge_all(folds, &mut total, newer));
+        if let Some(newer) = &self.total {
+            merge_all(folds, &mut total, newer);
+        }
         Some(total)
     }
 }
 
-/// What one slice of a group takes. The text in a `min` or `max` is left out, as it changes with each merge.
+/// The memory of one slice of one group. The text in a `min` or `max` is not counted, since it changes with each merge.
 fn state_bytes(folds: &[Fold]) -> u64 {
     48 + 32 * folds.iter().map(|fold| fold.width() as u64).sum::<u64>()
 }
@@ -80,7 +83,7 @@ impl Slices {
             self.bytes = self.bytes.saturating_sub(bytes);
             for (key, state) in cells.into_pairs().filter(|_| slice >= start) {
                 let queue = self.groups.entry(key).or_insert_with_key(|key| {
-                    self.bytes += 2 * weight_of(&key.0);
+                    self.bytes += 2 * memory_of(&key.0);
                     Queue::default()
                 });
                 queue.push(folds, slice, state);
@@ -94,15 +97,15 @@ impl Slices {
         self.groups.retain(|key, queue| {
             let dropped = queue.drop_before(folds, time);
             let is_empty = queue.leaving.is_empty() && queue.arrived.is_empty();
-            let freed = dropped * state_bytes(folds) + if is_empty { 2 * weight_of(&key.0) } else { 0 };
+            let freed = dropped * state_bytes(folds) + if is_empty { 2 * memory_of(&key.0) } else { 0 };
             self.bytes = self.bytes.saturating_sub(freed);
             !is_empty
         });
     }
 
-    /// No slice starts earlier.
+    /// A lower bound on the start of any slice.
     pub(super) fn first_time(&self) -> Option<i64> {
-        if self.groups.is_empty() { self.open.keys().next().copied() } else { Some(-FAR) }
+        if self.groups.is_empty() { self.open.keys().next().copied() } else { Some(-MAX_TIME) }
     }
 
     pub(super) fn bytes(&self) -> u64 {

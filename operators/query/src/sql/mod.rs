@@ -1,4 +1,5 @@
-//! From text to sqlparser's trees. The statements around a SELECT, and windows, are read here: sqlparser has neither.
+//! Parses text into sqlparser's trees. Windows and the statements around a SELECT are parsed here, since sqlparser has
+//! neither.
 
 mod screen;
 mod window;
@@ -6,7 +7,7 @@ mod within;
 
 use std::collections::BTreeMap;
 
-use hourglass_expr::{Flaw, PlainSql};
+use hourglass_expr::{PlainSql, SqlError};
 use hourglass_model::{Topic, excerpt};
 use sqlparser::ast::{Ident, Query};
 use sqlparser::keywords::Keyword;
@@ -16,7 +17,7 @@ use sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer};
 pub(crate) use window::{Unit, Window};
 pub(crate) use within::Within;
 
-/// A SELECT with its windows, each by the place of the name or alias that it goes with.
+/// A SELECT with its windows, each keyed by the location of the table name or alias that it follows.
 pub(crate) struct Tree {
     pub(crate) query: Box<Query>,
     pub(crate) windows: BTreeMap<Location, Window>,
@@ -49,24 +50,25 @@ pub(crate) enum ViewKind {
 }
 
 /// `levels` is how deep sqlparser may recurse. Every line of `text` ends with LF.
-pub(crate) fn parse(text: &str, levels: usize) -> Result<Vec<Statement>, Flaw> {
+pub(crate) fn parse(text: &str, levels: usize) -> Result<Vec<Statement>, SqlError> {
     let mut tokens = Tokenizer::new(&PlainSql, text)
         .tokenize_with_location()
-        .map_err(|error| Flaw(error.location, excerpt(&error.message.to_lowercase())))?;
+        .map_err(|error| SqlError(error.location, excerpt(&error.message.to_lowercase())))?;
     tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
     let mut slicer = Slicer { rest: text, at: Location::new(1, 1) };
     let mut statements = Vec::new();
     for tokens in tokens.split(|token| token.token == Token::SemiColon) {
         let (Some(first), Some(last)) = (tokens.first(), tokens.last()) else { continue };
         slicer.up_to(first.span.start);
-        let statement = statement(Words(tokens), slicer.up_to(last.span.end), levels);
+        let statement = statement(TokenCursor(tokens), slicer.up_to(last.span.end), levels);
         // Line 0 is sqlparser's mark for the end.
-        statements.push(statement.map_err(|Flaw(at, why)| Flaw(if at.line == 0 { last.span.end } else { at }, why))?);
+        statements
+            .push(statement.map_err(|SqlError(at, why)| SqlError(if at.line == 0 { last.span.end } else { at }, why))?);
     }
     Ok(statements)
 }
 
-/// Cuts a text at rising places.
+/// Cuts a text at increasing locations.
 struct Slicer<'a> {
     rest: &'a str,
     at: Location,
@@ -98,9 +100,9 @@ fn is_word(token: &Token, wanted: &str) -> bool {
 
 /// Tokens that have yet to be read.
 #[derive(Clone, Copy)]
-struct Words<'a>(&'a [TokenWithSpan]);
+struct TokenCursor<'a>(&'a [TokenWithSpan]);
 
-impl<'a> Words<'a> {
+impl<'a> TokenCursor<'a> {
     fn next(&mut self) -> Option<&'a TokenWithSpan> {
         self.0.split_off_first()
     }
@@ -117,16 +119,16 @@ impl<'a> Words<'a> {
         self.peek() == sign && self.next().is_some()
     }
 
-    fn expected(self, what: &str) -> Flaw {
+    fn expected(self, what: &str) -> SqlError {
         match self.0.first() {
             Some(found) => {
-                Flaw(found.span.start, format!("expected {what} but found `{}`", excerpt(&found.to_string())))
+                SqlError(found.span.start, format!("expected {what} but found `{}`", excerpt(&found.to_string())))
             }
-            None => Flaw(Location::empty(), format!("expected {what} but found the end")),
+            None => SqlError(Location::empty(), format!("expected {what} but found the end")),
         }
     }
 
-    fn name(&mut self, what: &str) -> Result<Ident, Flaw> {
+    fn name(&mut self, what: &str) -> Result<Ident, SqlError> {
         match self.0.first() {
             Some(TokenWithSpan { token: Token::Word(word), span }) => {
                 self.next();
@@ -136,12 +138,12 @@ impl<'a> Words<'a> {
         }
     }
 
-    fn end(self, statement: Statement) -> Result<Statement, Flaw> {
+    fn end(self, statement: Statement) -> Result<Statement, SqlError> {
         if self.0.is_empty() { Ok(statement) } else { Err(self.expected("`;` or the end")) }
     }
 }
 
-fn statement(mut words: Words<'_>, text: &str, levels: usize) -> Result<Statement, Flaw> {
+fn statement(mut words: TokenCursor<'_>, text: &str, levels: usize) -> Result<Statement, SqlError> {
     if words.take("create") {
         create(words, text, levels).map(Statement::Create)
     } else if words.take("drop") {
@@ -162,19 +164,21 @@ fn statement(mut words: Words<'_>, text: &str, levels: usize) -> Result<Statemen
     }
 }
 
-fn create(mut words: Words<'_>, text: &str, levels: usize) -> Result<Create, Flaw> {
+fn create(mut words: TokenCursor<'_>, text: &str, levels: usize) -> Result<Create, SqlError> {
     let replaces = words.take("or") && words.take("replace");
-    let kind = match () {
-        () if words.take("temp") || words.take("temporary") => ViewKind::Temporary,
-        () if words.take("exported") => ViewKind::Exported,
-        () => ViewKind::Shared,
+    let kind = if words.take("temp") || words.take("temporary") {
+        ViewKind::Temporary
+    } else if words.take("exported") {
+        ViewKind::Exported
+    } else {
+        ViewKind::Shared
     };
     if !words.take("view") && !words.take("table") {
         return Err(words.expected("VIEW, EXPORTED VIEW, TEMP VIEW or TABLE"));
     }
     let name = words.name("the view's name")?;
     if let Err(why) = name.value.parse::<Topic>().map_err(|error| error.to_string()).and_then(check_view_name) {
-        return Err(Flaw(name.span.start, format!("a view is named as a topic is: {why}")));
+        return Err(SqlError(name.span.start, format!("a view is named as a topic is: {why}")));
     }
     let mut columns = Vec::new();
     if words.take_sign(&Token::LParen) {
@@ -200,28 +204,30 @@ fn check_view_name(name: Topic) -> Result<(), String> {
     }
 }
 
-fn tree(words: Words<'_>, levels: usize) -> Result<Tree, Flaw> {
+fn tree(words: TokenCursor<'_>, levels: usize) -> Result<Tree, SqlError> {
     let start = words.0.first().map_or(Location::empty(), |token| token.span.start);
     if *words.peek() != Token::LParen && !["select", "with", "values"].iter().any(|it| is_word(words.peek(), it)) {
         let refused =
             ["insert", "update", "delete", "alter", "explain"].into_iter().find(|it| is_word(words.peek(), it));
         return Err(match refused {
-            Some("explain") => Flaw(start, "EXPLAIN is not supported; use `hourglass query --explain`".to_owned()),
-            Some(word) => Flaw(start, format!("{} is not supported; readings are only published", word.to_uppercase())),
+            Some("explain") => SqlError(start, "EXPLAIN is not supported; use `hourglass query --explain`".to_owned()),
+            Some(word) => {
+                SqlError(start, format!("{} is not supported; readings are only published", word.to_uppercase()))
+            }
             None => words.expected("SELECT, CREATE VIEW, DROP VIEW or SHOW VIEWS"),
         });
     }
     let (tokens, within) = within::cut(words.0)?;
-    let (tokens, windows) = screen::screen(Words(&tokens))?;
-    let query = query(&tokens, levels).map_err(|flaw| innermost_flaw(&tokens, levels).unwrap_or(flaw))?;
+    let (tokens, windows) = screen::screen(TokenCursor(&tokens))?;
+    let query = query(&tokens, levels).map_err(|error| innermost_error(&tokens, levels).unwrap_or(error))?;
     Ok(Tree { query, windows, within, start })
 }
 
-fn query(tokens: &[TokenWithSpan], levels: usize) -> Result<Box<Query>, Flaw> {
+fn query(tokens: &[TokenWithSpan], levels: usize) -> Result<Box<Query>, SqlError> {
     let mut parser = Parser::new(&PlainSql).with_recursion_limit(levels).with_tokens_with_locations(tokens.to_vec());
     let query = parser.parse_query()?;
     let rest = parser.peek_token();
-    let mend = match rest.token {
+    let fix = match rest.token {
         Token::EOF => return Ok(query),
         Token::Div | Token::Minus | Token::Plus | Token::Sharp => "quote an odd topic, as in FROM \"ward/3\"",
         Token::Word(ref word) if word.keyword == Keyword::SELECT => "end each statement with `;`",
@@ -230,17 +236,20 @@ fn query(tokens: &[TokenWithSpan], levels: usize) -> Result<Box<Query>, Flaw> {
         }
         _ => "is a word before it misspelt, or a comma missing?",
     };
-    Err(Flaw(rest.span.start, format!("`{}` is not expected here; {mend}", excerpt(&rest.to_string()))))
+    Err(SqlError(rest.span.start, format!("`{}` is not expected here; {fix}", excerpt(&rest.to_string()))))
 }
 
-/// sqlparser takes a subquery with a mistake for something else, and reports why that is wrong.
-fn innermost_flaw(tokens: &[TokenWithSpan], levels: usize) -> Option<Flaw> {
+/// Finds the error in the innermost subquery. sqlparser parses a subquery with a mistake as something else, and so
+/// reports a misleading error.
+fn innermost_error(tokens: &[TokenWithSpan], levels: usize) -> Option<SqlError> {
     let mut opened = Vec::new();
     tokens.iter().enumerate().find_map(|(at, token)| {
-        opened.extend((token.token == Token::LParen).then_some(at + 1));
+        if token.token == Token::LParen {
+            opened.push(at + 1);
+        }
         let from = (token.token == Token::RParen).then(|| opened.pop())??;
-        let Flaw(place, why) =
+        let SqlError(place, why) =
             is_word(&tokens[from].token, "select").then(|| query(&tokens[from..at], levels).err())??;
-        Some(Flaw(if place.line == 0 { token.span.start } else { place }, why))
+        Some(SqlError(if place.line == 0 { token.span.start } else { place }, why))
     })
 }

@@ -1,16 +1,16 @@
 //! Prepares a SELECT's tokens for sqlparser.
 //!
-//! Windows are taken out. A word stays a keyword only where it can be one of ours, so that `time`, `value` and `end` are
-//! fields, and so that sqlparser never reads syntax which would then have to be refused by hand.
+//! Windows are taken out. A word stays a keyword only where it can be one of ours, so that `time`, `value` and `end`
+//! are fields, and so that sqlparser never reads syntax which would then have to be refused by hand.
 
 use std::collections::BTreeMap;
 
-use hourglass_expr::{Flaw, MAX_DEPTH, mend_for};
+use hourglass_expr::{MAX_DEPTH, SqlError, fix_for};
 use hourglass_model::excerpt;
 use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::{Location, Span, Token, TokenWithSpan, Word};
 
-use super::{Window, Words, is_word, window};
+use super::{TokenCursor, Window, is_word, window};
 
 /// sqlparser makes a run of operators into a tree as deep as the run is long, and drops that recursively.
 const MAX_WORDS: usize = 10_000;
@@ -26,7 +26,7 @@ struct Screen {
     words: usize,
 }
 
-pub(super) fn screen(mut words: Words<'_>) -> Result<(Vec<TokenWithSpan>, BTreeMap<Location, Window>), Flaw> {
+pub(super) fn screen(mut words: TokenCursor<'_>) -> Result<(Vec<TokenWithSpan>, BTreeMap<Location, Window>), SqlError> {
     let mut screen = Screen { tokens: Vec::new(), windows: BTreeMap::new(), open: Vec::new(), open_cases: 0, words: 0 };
     while let Some(token) = words.next() {
         screen.take(token.clone(), &mut words)?;
@@ -47,10 +47,14 @@ impl Screen {
         self.tokens.last().map_or(&Token::EOF, |last| &last.token)
     }
 
-    fn take(&mut self, TokenWithSpan { mut token, span }: TokenWithSpan, rest: &mut Words<'_>) -> Result<(), Flaw> {
+    fn take(
+        &mut self,
+        TokenWithSpan { mut token, span }: TokenWithSpan,
+        rest: &mut TokenCursor<'_>,
+    ) -> Result<(), SqlError> {
         use Token::*;
-        let refuse = |why: &str| Err(Flaw(span.start, why.to_owned()));
-        // Constants are free, so that a static table or a list after IN may be long.
+        let refuse = |why: &str| Err(SqlError(span.start, why.to_owned()));
+        // Constants do not count towards the limit, so that a static table or a list after IN may be long.
         let is_sign = token == Minus && matches!(self.last(), Comma | LParen);
         self.words += usize::from(!is_sign && !is_constant(&token) && !matches!(token, Comma | LParen | RParen));
         if self.words > MAX_WORDS {
@@ -61,7 +65,7 @@ impl Screen {
         }
         match &mut token {
             LBracket => return self.take_window(span.start, rest),
-            LParen if self.open.len() >= MAX_DEPTH => return Err(Flaw::too_deep(span.start)),
+            LParen if self.open.len() >= MAX_DEPTH => return Err(SqlError::too_deep(span.start)),
             LParen => self.open.push(*self.last() == LParen),
             RParen => _ = self.open.pop(),
             DoubleEq => token = Eq,
@@ -86,17 +90,17 @@ impl Screen {
             Eq | Neq | Lt | LtEq | Gt | GtEq | Plus | Minus | Mul | Div | Mod => {}
             other => {
                 let found = excerpt(&other.to_string());
-                let mend =
-                    mend_for(&found).unwrap_or("text goes in 'single quotes', and an odd name in \"double quotes\"");
-                return refuse(&format!("`{found}` is not supported here; {mend}"));
+                let fix =
+                    fix_for(&found).unwrap_or("text goes in 'single quotes', and an odd name in \"double quotes\"");
+                return refuse(&format!("`{found}` is not supported here; {fix}"));
             }
         }
         self.tokens.push(TokenWithSpan { token, span });
         Ok(())
     }
 
-    /// A window goes with the name or alias before it. A subquery has none, and is given one.
-    fn take_window(&mut self, at: Location, rest: &mut Words<'_>) -> Result<(), Flaw> {
+    /// Reads a window, and attaches it to the table's name or alias. A subquery without an alias is given an empty one.
+    fn take_window(&mut self, at: Location, rest: &mut TokenCursor<'_>) -> Result<(), SqlError> {
         let window = window::read(rest, at)?;
         let owner = match self.tokens.last() {
             Some(last) if matches!(&last.token, Token::Word(word) if word.keyword == Keyword::NoKeyword) => {
@@ -106,7 +110,7 @@ impl Screen {
                 let mut after = *rest;
                 after.take("as");
                 let is_alias = |alias: &&TokenWithSpan| match &alias.token {
-                    Token::Word(word) => !self.is_keyword(word.keyword, Words(&after.0[1..])),
+                    Token::Word(word) => !self.is_keyword(word.keyword, TokenCursor(&after.0[1..])),
                     _ => false,
                 };
                 after.0.first().filter(is_alias).map(|alias| alias.span.start).unwrap_or_else(|| {
@@ -114,16 +118,16 @@ impl Screen {
                     at
                 })
             }
-            _ => return Err(Flaw(at, "a window goes after a table in FROM".to_owned())),
+            _ => return Err(SqlError(at, "a window goes after a table in FROM".to_owned())),
         };
         match self.windows.insert(owner, window) {
-            Some(_) => Err(Flaw(at, "a table has one window; to stack them, use a subquery or a view".to_owned())),
+            Some(_) => Err(SqlError(at, "a table has one window; to stack them, use a subquery or a view".to_owned())),
             None => Ok(()),
         }
     }
 
     /// Every way of writing an interval becomes a cast of its text.
-    fn take_interval(&mut self, token: &Token, span: Span, rest: &mut Words<'_>) -> bool {
+    fn take_interval(&mut self, token: &Token, span: Span, rest: &mut TokenCursor<'_>) -> bool {
         let (Token::SingleQuotedString(length) | Token::Number(length, _)) = rest.peek() else { return false };
         if !is_word(token, "interval") {
             return false;
@@ -169,10 +173,12 @@ impl Screen {
         })
     }
 
-    fn is_keyword(&self, keyword: Keyword, rest: Words<'_>) -> bool {
+    fn is_keyword(&self, keyword: Keyword, rest: TokenCursor<'_>) -> bool {
         use Keyword::*;
-        let (last, next) = (self.last(), rest.peek());
-        let (before, after) = (keyword_of(last), keyword_of(next));
+        let last = self.last();
+        let next = rest.peek();
+        let before = keyword_of(last);
+        let after = keyword_of(next);
         match keyword {
             _ if matches!(last, Token::Period | Token::DoubleColon) || *next == Token::Period => false,
             SELECT | FROM | WHERE | HAVING | AS | ON | JOIN | UNION | INTERSECT | EXCEPT | ALL | DISTINCT => true,

@@ -1,7 +1,9 @@
-//! What a site's reports come to. The site and its receiver each keep one, and put the same reports into it.
+//! The state that a site's reports add up to. The site and its receiver each keep a mirror, and apply the same reports
+//! to it.
 //!
-//! A prediction is for a *clock*: how many updates the site had taken when it last reported. Neither end's time of day
-//! comes into it, and only arithmetic that rounds alike on every machine, so both always hold the same one.
+//! A prediction is for a logical *clock*: the number of updates that the site had taken when it last reported. It uses
+//! neither end's time of day, and only arithmetic that rounds alike on every machine, so both ends always hold the same
+//! prediction.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,29 +11,30 @@ use super::Model;
 use super::methods::Method;
 use super::updates::Updates;
 
-/// Velocity is measured over at least this part of the clock. Over less, the summaries' own errors would drown it.
+/// Velocity is measured over at least the clock divided by this. Over less, the summaries' own errors would drown it.
 const LEAST_LAG: u64 = 6;
 const MILESTONE_SPACING: u64 = 3;
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum News<C> {
-    /// The model accounts for all that has come.
+pub(super) enum ReportBody<C> {
+    /// The model accounts for all the updates so far.
     None,
-    /// Every update since the last news.
+    /// Every update since the state was last sent.
     Raw(Updates),
     Summary(C),
 }
 
-/// The clock, the model, the slack and the news.
+/// In order: the clock, the model, the slack and the body.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Report<C>(pub(super) u64, pub(super) Model, pub(super) f64, pub(super) News<C>);
+pub(super) struct Report<C>(pub(super) u64, pub(super) Model, pub(super) f64, pub(super) ReportBody<C>);
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Mirror<S> {
     /// A summary with its clock, and the raw updates since.
     base: (u64, S),
-    loose: Updates,
-    /// The clock of the last news.
+    #[serde(rename = "loose")]
+    raw_updates: Updates,
+    /// The clock of the last report that carried updates or a summary.
     pub(super) known_at: u64,
     /// Up to two earlier bases, the later first.
     milestones: Vec<(u64, S)>,
@@ -41,10 +44,10 @@ pub(super) struct Mirror<S> {
 }
 
 impl<S: Clone + Default> Mirror<S> {
-    /// The summary as of the last news.
+    /// The summary as of `known_at`.
     pub(super) fn known<M: Method<Summary = S>>(&self, method: &M) -> S {
         let mut known = self.base.1.clone();
-        method.add(&mut known, &self.loose);
+        method.add(&mut known, &self.raw_updates);
         known
     }
 
@@ -52,16 +55,20 @@ impl<S: Clone + Default> Mirror<S> {
         self.predict(method, self.model, self.clock)
     }
 
-    /// A polynomial through what is known: flat, or a line from nothing at the start, or a parabola.
+    /// Extrapolates by a polynomial through the known summaries: a constant, a line from the empty summary at clock 0,
+    /// or a parabola.
     pub(super) fn predict<M: Method<Summary = S>>(&self, method: &M, model: Model, clock: u64) -> S {
-        let (known, nothing) = (self.known(method), S::default());
+        let known = self.known(method);
+        let nothing = S::default();
         if model == Model::Static || self.known_at == 0 {
             return known;
         }
         let mut nodes = vec![(self.known_at, &known)];
         for (at, summary) in self.milestones.iter().filter(|_| model == Model::Acceleration) {
             let later = nodes.last().map_or(0, |(later, _)| *later);
-            nodes.extend((*at > 0 && later.saturating_sub(*at) > later / LEAST_LAG).then_some((*at, summary)));
+            if *at > 0 && later.saturating_sub(*at) > later / LEAST_LAG {
+                nodes.push((*at, summary));
+            }
         }
         nodes.push((0, &nothing));
         nodes.truncate(3);
@@ -74,23 +81,23 @@ impl<S: Clone + Default> Mirror<S> {
         prediction
     }
 
-    /// `None` if the report makes no sense. `models` are those that the query may use.
+    /// Applies a report, or returns `None` if it is invalid. `models` are those that the query may use.
     pub(super) fn apply<M>(&mut self, method: &M, report: Report<M::Change>, models: &[Model]) -> Option<()>
     where
         M: Method<Summary = S>,
     {
-        let Report(clock, model, slack, news) = report;
+        let Report(clock, model, slack, body) = report;
         if !(0.0..f64::INFINITY).contains(&slack) {
             return None;
         }
-        self.known_at = if matches!(news, News::None) { self.known_at } else { clock };
-        let base = match news {
-            News::None => None,
-            News::Raw(updates) => {
-                self.loose.append(&updates);
-                (self.loose.count() >= method.size()).then(|| self.known(method))
+        self.known_at = if matches!(body, ReportBody::None) { self.known_at } else { clock };
+        let base = match body {
+            ReportBody::None => None,
+            ReportBody::Raw(updates) => {
+                self.raw_updates.append(&updates);
+                (self.raw_updates.count() >= method.size()).then(|| self.known(method))
             }
-            News::Summary(change) => Some(method.changed(self.known(method), change)?),
+            ReportBody::Summary(change) => Some(method.changed(self.known(method), change)?),
         };
         if let Some(base) = base {
             let (at, former) = std::mem::replace(&mut self.base, (clock, base));
@@ -99,9 +106,11 @@ impl<S: Clone + Default> Mirror<S> {
                 self.milestones.insert(0, (at, former));
                 self.milestones.truncate(2);
             }
-            self.loose = Updates::default();
+            self.raw_updates = Updates::default();
         }
-        (self.clock, self.model, self.slack) = (clock, model, slack);
+        self.clock = clock;
+        self.model = model;
+        self.slack = slack;
         Some(())
     }
 
@@ -109,13 +118,13 @@ impl<S: Clone + Default> Mirror<S> {
         self.clock
     }
 
-    /// Raw updates add entries to some summaries, which only a new summary takes away.
+    /// Whether raw updates have made the summary too large. Only sending a new summary shrinks it.
     pub(super) fn is_bloated<M: Method<Summary = S>>(&self, method: &M) -> bool {
         method.extent(&self.base.1).0 / 4 > method.size()
     }
 
     pub(super) fn bytes<M: Method<Summary = S>>(&self, method: &M) -> u64 {
         let summaries = self.milestones.iter().chain([&self.base]).map(|(_, summary)| method.extent(summary).1);
-        (size_of::<Self>() + self.loose.bytes().len()) as u64 + summaries.sum::<u64>()
+        (size_of::<Self>() + self.raw_updates.bytes().len()) as u64 + summaries.sum::<u64>()
     }
 }

@@ -4,17 +4,16 @@
 //! scan --updates--> site ==reports==> [site at a parent ==reports==>] coordinator -> rows
 //! ```
 //!
-//! A scan runs beside its site, so updates cross no link. A site keeps a summary of all that lies below it, and a
-//! *mirror* of what its receiver makes of its reports. Each report promises that, until the next, the truth stays within
-//! a *slack* of the mirror's prediction. The coordinator adds up predictions and slacks, so the bound on a row rests on
-//! what was promised and not on how the budget was meant to be divided.
+//! A scan runs beside its site, so updates cross no link. A site keeps a summary of everything below it, and a *mirror*
+//! of the prediction that its receiver derives from its reports. Each report promises that, until the next report, the
+//! truth stays within a *slack* of that prediction. The coordinator adds up predictions and slacks, so a row's bound
+//! follows from what was actually promised, and not from how the error budget was meant to be divided.
 
 mod answers;
-mod bank;
 mod budget;
 mod cell;
+mod cell_map;
 mod coordinator;
-mod holdings;
 mod inflows;
 mod message;
 mod methods;
@@ -22,9 +21,12 @@ mod mirror;
 mod program;
 mod scan;
 mod site;
+mod store;
 mod updates;
 
 pub(crate) use coordinator::Coordinator;
-pub(crate) use program::{Ask, CoordinatorProgram, Family, Feed, Feeding, Measure, Model, Set, SiteProgram, Span};
-pub(crate) use scan::Feeder;
+pub(crate) use program::{
+    CoordinatorProgram, Measure, MeasureSpec, Model, Set, SiteProgram, Span, Statistic, SummaryKind, UpdateSpec,
+};
+pub(crate) use scan::TrackingScanner;
 pub(crate) use site::Site;

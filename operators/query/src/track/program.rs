@@ -1,4 +1,4 @@
-//! What a tracked query is compiled to. The names here are part of the formats of links and disks.
+//! What a tracked query is compiled to. The serialized names here are part of the wire and disk formats.
 
 use std::ops::Range;
 
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::program::{Blocks, Heading, RootInput, is_length};
 
-/// How a summary is expected to go on from the last that was sent.
+/// How a summary is predicted to evolve after the last one that was sent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Model {
     #[default]
@@ -17,21 +17,21 @@ pub(crate) enum Model {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Family {
+pub(crate) enum SummaryKind {
     /// A sum. With `is_whole` it counts readings.
     Totals {
         is_whole: bool,
     },
     Ranks,
-    /// Of the values that have at least this share.
+    /// The counts of the values that have at least this share.
     Counts {
         share: f64,
     },
-    /// Of one of so many sets in an expression.
+    /// A sample for one of the `sets` sets in an expression.
     Sample {
         sets: usize,
     },
-    /// Of one of so many joined tables, with a key for each of its `edges` in the join's tree.
+    /// A sketch for one of `tables` joined tables, with a key for each of its `edges` in the join's tree.
     Sketch {
         edges: Vec<u64>,
         tables: usize,
@@ -41,10 +41,11 @@ pub(crate) enum Family {
 /// One summary, which is kept for each group and slice.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Measure {
-    pub(crate) family: Family,
-    /// How many entries it has: a sample's values, or the counters in one row of a sketch.
+    #[serde(rename = "family")]
+    pub(crate) kind: SummaryKind,
+    /// The number of entries: a sample's values, or the counters in one row of a sketch.
     pub(crate) size: usize,
-    /// The part of the bound that is left for all sites together to drift by.
+    /// The part of the error bound by which all sites together may drift.
     pub(crate) drift: f64,
 }
 
@@ -58,16 +59,17 @@ pub(crate) struct Span {
 
 /// How a scan's outputs become updates.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Feeding {
+pub(crate) struct UpdateSpec {
     /// How many of the outputs, from the first, are the group's keys.
     pub(crate) keys: usize,
     /// One for each of the site's measures.
-    pub(crate) feeds: Vec<Feed>,
+    #[serde(rename = "feeds")]
+    pub(crate) measure_specs: Vec<MeasureSpec>,
     pub(crate) span: Option<Span>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Feed {
+pub(crate) struct MeasureSpec {
     /// The outputs in each part of the key.
     pub(crate) parts: Vec<Range<usize>>,
     /// The outputs whose product is the weight.
@@ -90,13 +92,14 @@ pub(crate) struct SiteProgram {
 pub(crate) struct CoordinatorProgram {
     /// The measures of all inputs.
     pub(crate) site: SiteProgram,
-    /// Each with the number here of its first measure.
+    /// Each input, with the index of its first measure in `site`.
     pub(crate) inputs: Vec<(RootInput, usize)>,
     /// The measures of each table. A row is for one group of each.
     pub(crate) tables: Vec<Range<usize>>,
-    /// For each key, its table, and its place among that table's keys.
+    /// For each key, its table and its index among that table's keys.
     pub(crate) keys: Vec<(usize, usize)>,
-    pub(crate) asks: Vec<Ask>,
+    #[serde(rename = "asks")]
+    pub(crate) statistics: Vec<Statistic>,
     /// The outputs read the keys, and then the answers, in this slot.
     pub(crate) slot: usize,
     pub(crate) outputs: Vec<Term>,
@@ -105,22 +108,22 @@ pub(crate) struct CoordinatorProgram {
     pub(crate) bound: f64,
 }
 
-/// An aggregate. The first number in each is its measure.
+/// An aggregate to answer. The first number in each variant is the index of its measure.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Ask {
+pub(crate) enum Statistic {
     Total(usize),
     Quantile(usize, f64),
-    /// So many buckets, of equal width between two ends, or else of equal depth.
+    /// The number of buckets. They have equal widths between two ends if those are given, and otherwise equal depths.
     Histogram(usize, usize, Option<(f64, f64)>),
     HeavyHitters(usize, f64),
     Distinct(Set),
     /// A measure of each table.
     Join(Vec<usize>),
     Frequency(usize, Scalar<'static>),
-    /// So many whole numbers from the first.
+    /// The first whole number of the range, and the range's length.
     RangeCount(usize, i64, usize),
     Grid(usize, usize, usize),
-    /// The same, and how many coefficients.
+    /// The range as in `RangeCount`, and the number of coefficients.
     Wavelets(usize, i64, usize, usize),
 }
 
@@ -152,44 +155,44 @@ impl Set {
     }
 }
 
-impl Ask {
-    /// The most values, buckets or cells that one answer is worked out over.
+impl Statistic {
+    /// The most values, buckets or cells that one answer is computed over.
     pub(crate) const MAX_CELLS: usize = 1 << 16;
 
-    fn is_sane(&self) -> bool {
+    fn is_valid(&self) -> bool {
         let cells = match *self {
-            Ask::Histogram(_, cells, _) | Ask::RangeCount(_, _, cells) => cells,
-            Ask::Wavelets(_, _, cells, _) if cells.is_power_of_two() => cells,
-            Ask::Wavelets(..) => 0,
-            Ask::Grid(_, columns, rows) => columns.saturating_mul(rows),
+            Statistic::Histogram(_, cells, _) | Statistic::RangeCount(_, _, cells) => cells,
+            Statistic::Wavelets(_, _, cells, _) if cells.is_power_of_two() => cells,
+            Statistic::Wavelets(..) => 0,
+            Statistic::Grid(_, columns, rows) => columns.saturating_mul(rows),
             _ => 1,
         };
-        (1..=Ask::MAX_CELLS).contains(&cells)
+        (1..=Statistic::MAX_CELLS).contains(&cells)
     }
 }
 
 impl Span {
-    pub(crate) fn is_sane(self) -> bool {
+    pub(crate) fn is_valid(self) -> bool {
         [self.range, self.slide, self.width].into_iter().all(is_length)
     }
 }
 
 impl SiteProgram {
-    pub(crate) fn is_sane(&self) -> bool {
-        let is_sane = |Measure { family, size, drift }: &Measure| {
-            let fits = match family {
-                Family::Sketch { tables, .. } => size.is_power_of_two() && *tables <= 16,
+    pub(crate) fn is_valid(&self) -> bool {
+        let is_valid = |Measure { kind, size, drift }: &Measure| {
+            let fits = match kind {
+                SummaryKind::Sketch { tables, .. } => size.is_power_of_two() && *tables <= 16,
                 _ => true,
             };
             fits && (2..=Measure::MAX_SIZE).contains(size) && (0.0..1.0).contains(drift)
         };
-        self.measures.iter().all(is_sane) && self.span.is_none_or(Span::is_sane) && self.addends > 0
+        self.measures.iter().all(is_valid) && self.span.is_none_or(Span::is_valid) && self.addends > 0
     }
 }
 
 impl CoordinatorProgram {
-    pub(crate) fn is_sane(&self) -> bool {
+    pub(crate) fn is_valid(&self) -> bool {
         let is_table = |measures: &Range<usize>| measures.end <= self.site.measures.len();
-        self.site.is_sane() && self.asks.iter().all(Ask::is_sane) && self.tables.iter().all(is_table)
+        self.site.is_valid() && self.statistics.iter().all(Statistic::is_valid) && self.tables.iter().all(is_table)
     }
 }

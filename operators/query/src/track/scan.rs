@@ -14,25 +14,25 @@ use hourglass_model::{Timestamp, codec};
 
 use super::message::{CellId, Message};
 use super::updates::{LARGEST, Updates, put_value};
-use super::{Feed, Feeding};
-use crate::engine::{Notes, Prepared, horizon_of, seen_by_either};
-use crate::program::{ScanProgram, floor, in_range};
+use super::{MeasureSpec, UpdateSpec};
+use crate::engine::{Diagnostics, Prepared, latest_plausible_time, seen_by_either};
+use crate::program::{ScanProgram, clamp_time, floor};
 use crate::run::Frame;
 
-/// A digest that has grown to this is sent at once.
+/// A partial result that has grown to this size is sent at once.
 const FULL_BYTES: u64 = 256 << 10;
 const CELL_BYTES: u64 = 128;
 
-pub(crate) struct Feeder {
-    program: Rc<(Prepared, Feeding)>,
-    /// By a group's keys and then a slice's start, the updates for each measure.
+pub(crate) struct TrackingScanner {
+    program: Rc<(Prepared, UpdateSpec)>,
+    /// The updates for each measure, keyed by a group's keys followed by a slice's start.
     cells: BTreeMap<Vec<u8>, Vec<Updates>>,
     bytes: u64,
-    notes: Notes,
+    diagnostics: Diagnostics,
     has_failed: bool,
 }
 
-/// Room to build in, which is used again for each item.
+/// Buffers that are reused for each item.
 #[derive(Default)]
 struct Scratch {
     cell: Vec<u8>,
@@ -40,18 +40,18 @@ struct Scratch {
     part: Vec<u8>,
 }
 
-/// A value of another type is noted, and counts as NULL.
+/// The value as a number. Any other type is noted as a mismatch, and counts as NULL.
 #[inline]
 fn number<'a>(frame: &'a Frame<'a>, term: &'a Term, value: &Scalar<'_>) -> Option<f64> {
     let number = value.number().and_then(|it| it.float()).filter(|number| number.abs() <= LARGEST);
     if number.is_none() && !value.is_null() {
-        frame.note_misfit(term);
+        frame.note_type_mismatch(term);
     }
     number
 }
 
-impl Feed {
-    /// Leaves the key in `scratch`, and gives the weight. `None` if the row does not count.
+impl MeasureSpec {
+    /// Writes the update's key to `scratch`, and returns its weight. Returns `None` if the row does not count.
     #[inline]
     fn update<'a>(&self, frame: &'a Frame<'a>, outputs: &'a [Term], scratch: &mut Scratch) -> Option<f64> {
         scratch.key.clear();
@@ -72,37 +72,43 @@ impl Feed {
     }
 }
 
-impl Feeder {
-    pub(crate) fn new(program: ScanProgram, feeding: Feeding) -> Feeder {
-        Feeder::after(Rc::new((Prepared::new(program), feeding)), false)
+impl TrackingScanner {
+    pub(crate) fn new(program: ScanProgram, update_spec: UpdateSpec) -> TrackingScanner {
+        TrackingScanner::after(Rc::new((Prepared::new(program), update_spec)), false)
     }
 
-    fn after(program: Rc<(Prepared, Feeding)>, has_failed: bool) -> Feeder {
-        Feeder { program, cells: BTreeMap::new(), bytes: 0, notes: Notes::default(), has_failed }
+    fn after(program: Rc<(Prepared, UpdateSpec)>, has_failed: bool) -> TrackingScanner {
+        TrackingScanner { program, cells: BTreeMap::new(), bytes: 0, diagnostics: Diagnostics::default(), has_failed }
     }
 
-    /// Gives how many bytes that added.
+    /// Adds the current row's updates, and returns the bytes that this added.
     #[inline]
-    fn feed<'a>(
+    fn add_updates<'a>(
         &mut self,
-        program: &'a (Prepared, Feeding),
+        program: &'a (Prepared, UpdateSpec),
         frame: &'a Frame<'a>,
         slice: i64,
         scratch: &mut Scratch,
     ) -> u64 {
-        let (outputs, feeding, mut bytes) = (&program.0.sift.outputs, &program.1, 0);
+        let outputs = &program.0.filter_project.outputs;
+        let update_spec = &program.1;
+        let mut bytes = 0;
         scratch.cell.clear();
-        outputs.iter().take(feeding.keys).for_each(|term| put_value(&mut scratch.cell, &frame.value(term)));
+        for term in outputs.iter().take(update_spec.keys) {
+            put_value(&mut scratch.cell, &frame.value(term));
+        }
         scratch.cell.extend(slice.to_le_bytes());
         let updates = match self.cells.get_mut(&scratch.cell) {
             Some(updates) => updates,
             None => {
                 bytes += CELL_BYTES + scratch.cell.len() as u64;
-                self.cells.entry(scratch.cell.clone()).or_insert(vec![Updates::default(); feeding.feeds.len()])
+                self.cells
+                    .entry(scratch.cell.clone())
+                    .or_insert(vec![Updates::default(); update_spec.measure_specs.len()])
             }
         };
-        for (feed, updates) in feeding.feeds.iter().zip(updates) {
-            if let Some(weight) = feed.update(frame, outputs, scratch) {
+        for (spec, updates) in update_spec.measure_specs.iter().zip(updates) {
+            if let Some(weight) = spec.update(frame, outputs, scratch) {
                 updates.push(&scratch.key, weight);
                 bytes += 1 + scratch.key.len() as u64;
             }
@@ -111,51 +117,56 @@ impl Feeder {
     }
 }
 
-impl Digester for Feeder {
-    /// It looks at every item even under overload, since no bound would hold for a sample.
+impl Digester for TrackingScanner {
+    /// Takes every item even under overload, since no bound would hold for a sample.
     fn take(&mut self, run: &Run, provenance: &Provenance<'_>) {
-        if self.has_failed || self.notes.failure.is_some() {
+        if self.has_failed || self.diagnostics.failure.is_some() {
             return;
         }
-        let (program, mut notes, mut scratch) =
-            (self.program.clone(), std::mem::take(&mut self.notes), Scratch::default());
-        let (span, horizon) = (program.1.span, horizon_of(provenance));
-        // An item from far ahead would take the window with it, and leave every other behind. But by a clock that was
-        // never set, every item is from far ahead.
-        let is_wanted = |item: &Item<'_>, notes: &mut Notes| {
-            let is_wanted = span.is_none() || provenance.is_wall_suspect || in_range(item.time) <= horizon;
-            notes.far_ahead += u64::from(!is_wanted);
+        let program = self.program.clone();
+        let mut diagnostics = std::mem::take(&mut self.diagnostics);
+        let mut scratch = Scratch::default();
+        let span = program.1.span;
+        let horizon = latest_plausible_time(provenance);
+        // Skip an item that is dated far ahead, since it would move the window past all other items. If the clock was
+        // never set, though, every item looks far ahead, so none is skipped.
+        let is_wanted = |item: &Item<'_>, diagnostics: &mut Diagnostics| {
+            let is_wanted = span.is_none() || provenance.is_wall_suspect || clamp_time(item.time) <= horizon;
+            diagnostics.far_ahead += u64::from(!is_wanted);
             is_wanted
         };
-        let seen = program.0.scan((run, provenance), self.bytes, &mut notes, is_wanted, |item, frame| {
-            let slice = span.map_or(0, |span| floor(in_range(item.time), span.width));
-            _ = frame.walk(&program.0.sift.steps, &mut |frame| {
-                let bytes = self.feed(&program, frame, slice, &mut scratch);
+        let seen = program.0.scan((run, provenance), self.bytes, &mut diagnostics, is_wanted, |item, frame| {
+            let slice = span.map_or(0, |span| floor(clamp_time(item.time), span.width));
+            _ = frame.walk(&program.0.filter_project.steps, &mut |frame| {
+                let bytes = self.add_updates(&program, frame, slice, &mut scratch);
                 self.bytes += bytes;
                 frame.keep(bytes)
             });
             // Without GROUP BY there is a row even if nothing passes WHERE.
             if self.cells.is_empty() && program.1.keys == 0 {
-                self.cells.insert(slice.to_le_bytes().to_vec(), vec![Updates::default(); program.1.feeds.len()]);
+                self.cells
+                    .insert(slice.to_le_bytes().to_vec(), vec![Updates::default(); program.1.measure_specs.len()]);
             }
         });
-        self.notes = Notes { seen: seen_by_either(notes.seen, Some(seen)), ..notes };
+        self.diagnostics = Diagnostics { seen: seen_by_either(diagnostics.seen, Some(seen)), ..diagnostics };
     }
 
     fn take_revision(&mut self, _: &Revision, _: &Provenance<'_>) {
-        self.notes.unapplied += 1;
+        self.diagnostics.unapplied += 1;
     }
 
     fn urgency(&self) -> Urgency {
-        match () {
-            () if self.notes.failure.is_some() || self.bytes >= FULL_BYTES => Urgency::Now,
-            () if self.notes != Notes::default() => Urgency::WhenCaughtUp,
-            () => Urgency::None,
+        if self.diagnostics.failure.is_some() || self.bytes >= FULL_BYTES {
+            Urgency::Now
+        } else if self.diagnostics != Diagnostics::default() {
+            Urgency::WhenCaughtUp
+        } else {
+            Urgency::None
         }
     }
 
     fn digest(&self, _: Option<Timestamp>, _: Duration) -> Vec<u8> {
-        let mut message = Message { notes: self.notes.clone(), ..Message::default() };
+        let mut message = Message { diagnostics: self.diagnostics.clone(), ..Message::default() };
         for ((group, slice), updates) in self.cells.iter().filter_map(|(id, it)| Some((id.split_last_chunk()?, it))) {
             let id = CellId(Bytes::copy_from_slice(group), i64::from_le_bytes(*slice));
             // A group in which nothing counted still gets its row.
@@ -169,6 +180,6 @@ impl Digester for Feeder {
     }
 
     fn successor(&self) -> Box<dyn Digester> {
-        Box::new(Feeder::after(self.program.clone(), self.has_failed || self.notes.failure.is_some()))
+        Box::new(TrackingScanner::after(self.program.clone(), self.has_failed || self.diagnostics.failure.is_some()))
     }
 }

@@ -1,4 +1,4 @@
-//! The part of a tracked query that runs at each producers' provider, and at each parent.
+//! The part of a tracked query that runs at each provider with producers, and at each parent.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -9,117 +9,146 @@ use hourglass_model::{Endpoint, codec};
 use serde::{Deserialize, Serialize};
 
 use super::SiteProgram;
-use super::holdings::Holdings;
 use super::message::{CellId, Message, Presence};
-use crate::engine::{Notes, has_seen_more, seen_by_either};
+use super::store::SummaryStore;
+use crate::engine::{Diagnostics, has_seen_more, seen_by_either};
 
-/// A message waits until this long after the one before, so that a burst costs one.
+/// The least time between two messages, so that a burst costs only one.
 const SPACING: Duration = Duration::from_millis(50);
-/// What one step may send, and about how many entries it may go through.
+/// The most bytes that one step may send. `EFFORT` is about how many entries it may process.
 const FULL_BYTES: usize = 512 << 10;
 pub(super) const EFFORT: u64 = 2_000_000;
 
 pub(crate) struct Site {
-    holdings: Holdings,
-    voice: Voice,
+    store: SummaryStore,
+    reporter: Reporter,
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct Voice {
+struct Reporter {
     serial: u64,
-    /// Its receiver has, or will have, every message since the last that started afresh.
-    is_in_step: bool,
-    told: BTreeMap<Endpoint, Presence>,
-    /// The fields that it has said were seen, and those that it has said were misfits.
-    told_seen: Option<u64>,
-    told_misfits: BTreeSet<String>,
-    has_said_all: bool,
+    /// The receiver has, or will have, every message since the last reset.
+    #[serde(rename = "is_in_step")]
+    is_in_sync: bool,
+    #[serde(rename = "told")]
+    reported: BTreeMap<Endpoint, Presence>,
+    /// The fields that were reported as seen. The next field has those reported with type mismatches.
+    #[serde(rename = "told_seen")]
+    reported_seen: Option<u64>,
+    #[serde(rename = "told_misfits")]
+    reported_mismatches: BTreeSet<String>,
+    #[serde(rename = "has_said_all")]
+    has_flushed: bool,
     round: Option<Round>,
     quiet_until: Time,
 }
 
-/// The cells that are still to be looked at, and what then holds of the producers.
+/// One pass of reporting: the cells still to check, and the changes of presence to send after them.
 #[derive(Serialize, Deserialize)]
 struct Round {
     cells: BTreeSet<(usize, CellId)>,
-    words: Vec<(Endpoint, Presence)>,
-    is_afresh: bool,
+    #[serde(rename = "words")]
+    presences: Vec<(Endpoint, Presence)>,
+    #[serde(rename = "is_afresh")]
+    is_reset: bool,
     is_last: bool,
 }
 
 impl Site {
     pub(crate) fn new(program: SiteProgram, snapshot: Option<&[u8]>) -> Option<Site> {
-        let (mut holdings, voice) = Holdings::open(program, Vec::new(), snapshot)?;
-        holdings.heard.allotment.get_or_insert(Allotment { depth: 1, levels: 1, sites: 1 });
-        Some(Site { holdings, voice })
+        let (mut store, reporter) = SummaryStore::open(program, Vec::new(), snapshot)?;
+        store.received.allotment.get_or_insert(Allotment { depth: 1, levels: 1, sites: 1 });
+        Some(Site { store, reporter })
     }
 
-    /// Counts in warnings go with whatever is sent next, but a new kind of warning is worth a message.
-    fn has_notes(&self) -> bool {
-        let is_news = |notes: &Notes| {
-            has_seen_more(notes.seen, self.voice.told_seen)
-                || notes.misfits.keys().any(|field| !self.voice.told_misfits.contains(field))
+    /// Whether there is a new kind of warning, which is worth a message. Mere counts go with whatever is sent next.
+    fn has_new_diagnostics(&self) -> bool {
+        let is_new_kind = |diagnostics: &Diagnostics| {
+            has_seen_more(diagnostics.seen, self.reporter.reported_seen)
+                || diagnostics.type_mismatches.keys().any(|field| !self.reporter.reported_mismatches.contains(field))
         };
-        self.holdings.heard.notes.values().any(is_news)
+        self.store.received.diagnostics.values().any(is_new_kind)
     }
 
-    fn has_news(&self) -> bool {
-        let (heard, voice) = (&self.holdings.heard, &self.voice);
-        let is_stirred = !heard.stirred.is_empty() || heard.has_news_of_producers || self.has_notes();
-        !voice.is_in_step || (heard.failure.is_none() && (is_stirred || (heard.is_finished && !voice.has_said_all)))
+    fn has_changes(&self) -> bool {
+        let received = &self.store.received;
+        let reporter = &self.reporter;
+        let is_dirty = !received.dirty.is_empty() || received.has_presence_changes || self.has_new_diagnostics();
+        !reporter.is_in_sync
+            || (received.failure.is_none() && (is_dirty || (received.is_finished && !reporter.has_flushed)))
     }
 
     fn begin_round(&mut self) -> Round {
-        let (holdings, voice) = (&mut self.holdings, &mut self.voice);
-        let is_afresh = !std::mem::replace(&mut voice.is_in_step, true);
-        if is_afresh {
-            holdings.banks.iter_mut().for_each(|bank| bank.untell());
-            (voice.told, voice.has_said_all) = Default::default();
+        let store = &mut self.store;
+        let reporter = &mut self.reporter;
+        let is_reset = !reporter.is_in_sync;
+        reporter.is_in_sync = true;
+        if is_reset {
+            for cell_map in &mut store.cell_maps {
+                cell_map.reset_reported();
+            }
+            reporter.reported = Default::default();
+            reporter.has_flushed = Default::default();
         }
-        let (mut words, mut has_grown) = (Vec::new(), false);
-        if std::mem::take(&mut holdings.heard.has_news_of_producers) || is_afresh {
-            let (now, sites) = (holdings.heard.inflows.presences(), holdings.heard.inflows.sites());
-            has_grown = std::mem::replace(&mut holdings.heard.sites, sites) != sites;
-            words.extend(voice.told.keys().filter(|it| !now.contains_key(it)).map(|it| (it.clone(), Presence::Ended)));
-            words.extend(now.clone().into_iter().filter(|(name, word)| voice.told.get(name) != Some(word)));
-            voice.told = now;
+        let mut presences = Vec::new();
+        let mut has_grown = false;
+        if std::mem::take(&mut store.received.has_presence_changes) || is_reset {
+            let now = store.received.inflows.presences();
+            let sites = store.received.inflows.sites();
+            has_grown = store.received.sites != sites;
+            store.received.sites = sites;
+            presences.extend(
+                reporter.reported.keys().filter(|it| !now.contains_key(it)).map(|it| (it.clone(), Presence::Ended)),
+            );
+            presences.extend(
+                now.clone().into_iter().filter(|(name, presence)| reporter.reported.get(name) != Some(presence)),
+            );
+            reporter.reported = now;
         }
-        let is_over = holdings.heard.is_finished || voice.told.values().all(|word| *word == Presence::Ended);
-        if (is_over && !voice.has_said_all) || is_afresh || (has_grown && !is_over) {
-            holdings.stir_all();
+        let is_over =
+            store.received.is_finished || reporter.reported.values().all(|presence| *presence == Presence::Ended);
+        if (is_over && !reporter.has_flushed) || is_reset || (has_grown && !is_over) {
+            store.mark_all_dirty();
         }
-        voice.has_said_all = is_over;
-        Round { cells: std::mem::take(&mut holdings.heard.stirred), words, is_afresh, is_last: is_over }
+        reporter.has_flushed = is_over;
+        Round { cells: std::mem::take(&mut store.received.dirty), presences, is_reset, is_last: is_over }
     }
 
-    fn speak(&mut self, now: Time, out: &mut Vec<Emission>) {
-        let mut round = self.voice.round.take().unwrap_or_else(|| self.begin_round());
-        let mut message = Message { is_afresh: std::mem::take(&mut round.is_afresh), ..Message::default() };
-        let (mut bytes, mut effort) = (0, 0);
+    fn send_message(&mut self, now: Time, out: &mut Vec<Emission>) {
+        let mut round = self.reporter.round.take().unwrap_or_else(|| self.begin_round());
+        let mut message = Message { is_reset: std::mem::take(&mut round.is_reset), ..Message::default() };
+        let mut bytes = 0;
+        let mut effort = 0;
         while bytes < FULL_BYTES
             && effort < EFFORT
             && let Some((measure, id)) = round.cells.pop_first()
         {
-            let (report, own_effort) = self.holdings.report(measure, &id, round.is_last);
-            (bytes, effort) = (bytes + report.as_ref().map_or(0, |it| it.len() + id.0.len()), effort + own_effort);
+            let (report, own_effort) = self.store.report(measure, &id, round.is_last);
+            bytes += report.as_ref().map_or(0, |it| it.len() + id.0.len());
+            effort += own_effort;
             message.items.extend(report.map(|report| (measure, id, report.into())));
         }
         if round.cells.is_empty() {
-            message.words = round.words
+            message.presences = round.presences
         } else {
-            self.voice.round = Some(round)
+            self.reporter.round = Some(round)
         }
-        self.voice.quiet_until = now + SPACING;
-        if message.items.is_empty() && message.words.is_empty() && !message.is_afresh && !self.has_notes() {
+        self.reporter.quiet_until = now + SPACING;
+        if message.items.is_empty() && message.presences.is_empty() && !message.is_reset && !self.has_new_diagnostics()
+        {
             return;
         }
-        let voice = &mut self.voice;
-        std::mem::take(&mut self.holdings.heard.notes).into_values().for_each(|notes| message.notes.absorb(notes));
-        message.notes.seen = message.notes.seen.filter(|seen| has_seen_more(Some(*seen), voice.told_seen));
-        voice.told_seen = seen_by_either(voice.told_seen, message.notes.seen);
-        voice.told_misfits.extend(message.notes.misfits.keys().cloned());
-        message.notes.failure.clone_from(&self.holdings.heard.failure);
-        (message.serial, voice.serial) = (Some(voice.serial), voice.serial.wrapping_add(1));
+        let reporter = &mut self.reporter;
+        for diagnostics in std::mem::take(&mut self.store.received.diagnostics).into_values() {
+            message.diagnostics.absorb(diagnostics);
+        }
+        message.diagnostics.seen =
+            message.diagnostics.seen.filter(|seen| has_seen_more(Some(*seen), reporter.reported_seen));
+        reporter.reported_seen = seen_by_either(reporter.reported_seen, message.diagnostics.seen);
+        reporter.reported_mismatches.extend(message.diagnostics.type_mismatches.keys().cloned());
+        message.diagnostics.failure.clone_from(&self.store.received.failure);
+        message.serial = Some(reporter.serial);
+        reporter.serial = reporter.serial.wrapping_add(1);
         out.push(Emission::Digest(codec::encode(&message)));
     }
 }
@@ -128,16 +157,21 @@ impl Engine for Site {
     fn step(&mut self, moment: Moment, input: &Input, _: &mut dyn Archive, out: &mut Vec<Emission>) -> bool {
         match input {
             Input::Tick if self.deadline(moment) > moment.time => return false,
-            Input::Tick => self.speak(moment.time, out),
-            Input::Resend => (self.voice.is_in_step, self.voice.round) = (false, None),
-            _ if self.failure().is_some() => return false,
-            Input::Allot(allotment) if self.holdings.heard.allotment.replace(*allotment) == Some(*allotment) => {
-                return false;
+            Input::Tick => self.send_message(moment.time, out),
+            Input::Resend => {
+                self.reporter.is_in_sync = false;
+                self.reporter.round = None;
             }
-            Input::Allot(_) => self.holdings.stir_all(),
-            _ if !self.holdings.take(input, moment.memory) => return false,
-            _ if std::mem::take(&mut self.holdings.heard.has_forgotten) || self.failure().is_some() => {
-                (self.voice.is_in_step, self.voice.round) = (false, None);
+            _ if self.failure().is_some() => return false,
+            Input::Allot(allotment) if self.store.received.allotment == Some(*allotment) => return false,
+            Input::Allot(allotment) => {
+                self.store.received.allotment = Some(*allotment);
+                self.store.mark_all_dirty();
+            }
+            _ if !self.store.take(input, moment.memory) => return false,
+            _ if std::mem::take(&mut self.store.received.has_child_reset) || self.failure().is_some() => {
+                self.reporter.is_in_sync = false;
+                self.reporter.round = None;
             }
             _ => {}
         }
@@ -145,26 +179,28 @@ impl Engine for Site {
     }
 
     fn is_busy(&self) -> bool {
-        self.voice.round.is_some() || (self.holdings.heard.is_finished && self.has_news())
+        self.reporter.round.is_some() || (self.store.received.is_finished && self.has_changes())
     }
 
     fn deadline(&self, moment: Moment) -> Time {
-        match () {
-            () if self.is_busy() => moment.time,
-            () if self.has_news() => self.voice.quiet_until,
-            () => Time::NEVER,
+        if self.is_busy() {
+            moment.time
+        } else if self.has_changes() {
+            self.reporter.quiet_until
+        } else {
+            Time::NEVER
         }
     }
 
     fn failure(&self) -> Option<&str> {
-        self.holdings.heard.failure.as_deref()
+        self.store.received.failure.as_deref()
     }
 
     fn bytes(&self) -> u64 {
-        self.holdings.bytes()
+        self.store.bytes()
     }
 
     fn snapshot(&self) -> Vec<u8> {
-        self.holdings.snapshot(&self.voice)
+        self.store.snapshot(&self.reporter)
     }
 }

@@ -15,9 +15,9 @@ use serde::{Deserialize, Serialize};
 
 /// Products of a few numbers up to this, and their sums, stay finite.
 pub(super) const LARGEST: f64 = 1e30;
-/// Every whole number up to this is a float.
+/// Every whole number up to this is exact as a float.
 const EXACT: f64 = (1u64 << 53) as f64;
-/// MessagePack's. Floats are most of what is tracked, so they go past serde.
+/// MessagePack's marker for a float. Most tracked values are floats, so they bypass serde.
 const FLOAT_MARKER: u8 = 0xcb;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -59,11 +59,16 @@ impl Updates {
         (0..self.count).map_while(move |_| read_update(&mut reader).ok())
     }
 
-    /// With one update for each key.
+    /// The updates with their weights summed by key.
     pub(super) fn condensed(&self) -> Updates {
-        let (mut weights, mut condensed) = (BTreeMap::<&[u8], f64>::new(), Updates::default());
-        self.iter().for_each(|(key, weight)| *weights.entry(key).or_default() += weight);
-        weights.into_iter().filter(|(_, weight)| *weight != 0.0).for_each(|(key, weight)| condensed.push(key, weight));
+        let mut weights = BTreeMap::<&[u8], f64>::new();
+        let mut condensed = Updates::default();
+        for (key, weight) in self.iter() {
+            *weights.entry(key).or_default() += weight;
+        }
+        for (key, weight) in weights.into_iter().filter(|(_, weight)| *weight != 0.0) {
+            condensed.push(key, weight);
+        }
         condensed
     }
 }
@@ -77,14 +82,15 @@ fn read_update<'a>(reader: &mut Reader<'a>) -> Result<(&'a [u8], f64), Garbled> 
         1 => reader.signed()? as f64,
         _ => f64::from_le_bytes(reader.array()?),
     };
-    if weight.is_finite() { Ok((key, weight)) } else { Err(Garbled("a weight is no number".to_owned())) }
+    if weight.is_finite() { Ok((key, weight)) } else { Err(Garbled("a weight is not a finite number".to_owned())) }
 }
 
 impl TryFrom<Bytes> for Updates {
     type Error = Garbled;
 
     fn try_from(bytes: Bytes) -> Result<Updates, Garbled> {
-        let (mut reader, mut count) = (Reader::new(&bytes), 0);
+        let mut reader = Reader::new(&bytes);
+        let mut count = 0;
         while !reader.is_empty() {
             read_update(&mut reader)?;
             count += 1;
@@ -104,12 +110,12 @@ pub(super) fn is_whole(number: f64) -> bool {
     number.abs() <= EXACT && number as i64 as f64 == number
 }
 
-/// A number as a row has it: `3`, and not `3.0`.
+/// A number as a row shows it: `3`, and not `3.0`.
 pub(super) fn plain(number: f64) -> Scalar<'static> {
     if is_whole(number) { Scalar::Int((number as i64).into()) } else { Scalar::finite(number) }
 }
 
-/// Values that are equal give the same bytes.
+/// Appends a value to a key. Equal values give the same bytes.
 #[inline]
 pub(super) fn put_value(key: &mut Vec<u8>, value: &Scalar<'_>) {
     let written = match value {

@@ -21,32 +21,39 @@ struct Tally {
 fn play(case: &Case, values: &[i64], seed: u64, tally: &mut Tally) {
     let mut random = Rng::with_seed(seed).fork();
     let (sites, levels) = SHAPES[seed as usize % SHAPES.len()];
-    let (deletes, is_by_value) = (case.takes_deletions && random.bool(), random.bool());
+    let deletes = case.takes_deletions && random.bool();
+    let is_by_value = random.bool();
     let model = if case.is_certain || case.takes_deletions { MODELS[random.usize(..4)] } else { "" };
     let sql = format!("{}{model}{}", case.sql, if deletes { " WEIGHT BY w" } else { "" });
     let topics =
         1 + usize::from(sql.contains(" b")) + usize::from(sql.contains(" c ")) + usize::from(sql.contains(" c)"));
     let asked: f64 = case.sql.rsplit(' ').next().unwrap().parse().unwrap();
-    let (mut tree, mut truth, mut done) = (Tree::new(&sql, sites, levels), Truth::default(), 0);
+    let mut tree = Tree::new(&sql, sites, levels);
+    let mut truth = Truth::default();
+    let mut done = 0;
     let mut given: Vec<(usize, usize, &[i64])> = Vec::new();
     while done < values.len() {
         // Steps stay well under what a site may hold back, so that every state of that is seen.
         let fresh = &values[done..values.len().min(done + random.usize(1..=2 + done / 40))];
         let site = if is_by_value { fresh[0] as usize % sites } else { random.usize(..sites) };
         let is_deletion = deletes && given.len() > 5 && random.u8(..4) == 0;
-        let (site, topic, batch) = match is_deletion {
-            true => given.swap_remove(random.usize(..given.len())),
-            false => *given.push_mut((site, random.usize(..topics), fresh)),
+        let (site, topic, batch) = if is_deletion {
+            given.swap_remove(random.usize(..given.len()))
+        } else {
+            *given.push_mut((site, random.usize(..topics), fresh))
         };
         let weight = if is_deletion { -1 } else { 1 };
         done += if is_deletion { 0 } else { batch.len() };
-        batch.iter().for_each(|k| *truth[topic].entry(*k).or_default() += f64::from(weight));
+        for k in batch.iter() {
+            *truth[topic].entry(*k).or_default() += f64::from(weight);
+        }
         tree.give_values(site, ["a", "b", "c"][topic], batch, weight);
         if random.u8(..100) == 0 {
             tree.reload();
         }
         let Some((row, marks)) = tree.rows.last() else { continue };
-        let (bound, (errors, scale)) = (marks.bound.as_ref().unwrap(), (case.errors)(&truth, &row["r"]));
+        let bound = marks.bound.as_ref().unwrap();
+        let (errors, scale) = (case.errors)(&truth, &row["r"]);
         let place =
             || format!("{sql}, seed {seed}, after {done}: {row} with {bound:?} is off by {errors:?} of {scale}");
         assert!(bound.relative == asked && marks.missing.is_empty() && tree.notices.is_empty(), "{}", place());
@@ -55,7 +62,8 @@ fn play(case: &Case, values: &[i64], seed: u64, tally: &mut Tally) {
         for error in errors.iter().map(|error| error.abs()) {
             let is_broken = error > absolute.min(asked * scale) + 1e-6;
             assert!(!is_broken || !case.is_certain, "{}", place());
-            (tally.numbers, tally.broken) = (tally.numbers + 1, tally.broken + u64::from(is_broken));
+            tally.numbers += 1;
+            tally.broken += u64::from(is_broken);
             tally.worst = tally.worst.max(if scale > 0.0 { error / (asked * scale) } else { 0.0 });
         }
     }
@@ -67,7 +75,9 @@ fn check(streams: impl Fn(u64) -> Vec<Vec<i64>> + Sync, is_chosen: fn(&Case) -> 
     let check_case = |case: &Case, number: u64| {
         let mut tally = Tally::default();
         let streams = (0..seeds).flat_map(|seed| streams(100 * seed + number)).filter(|values| !values.is_empty());
-        streams.zip(number * 1001..).for_each(|(values, seed)| play(case, &values, seed, &mut tally));
+        for (values, seed) in streams.zip(number * 1001..) {
+            play(case, &values, seed, &mut tally);
+        }
         println!("{}: {tally:?}", case.sql);
         assert!(tally.broken * 20 <= tally.numbers, "{}: {tally:?}", case.sql);
     };

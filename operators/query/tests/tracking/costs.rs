@@ -6,19 +6,25 @@ use crate::tree::Tree;
 /// In batches, to each of four sites in turn. Gives the bytes.
 fn cost(sql: &str, values: &[i64], batch: usize) -> usize {
     let mut tree = Tree::new(sql, 4, 1);
-    values.chunks(batch).zip((0..4).cycle()).for_each(|(values, site)| tree.give_values(site, "a", values, 1));
+    for (values, site) in values.chunks(batch).zip((0..4).cycle()) {
+        tree.give_values(site, "a", values, 1);
+    }
     tree.bytes
 }
 
 #[test]
 fn a_stream_that_follows_its_prediction_costs_ever_fewer_messages_and_no_summary() {
-    let (mut tree, values) = (Tree::new("SELECT median(k) FROM a WITHIN 0.05", 1, 1), seeded("uniform", 1, 200_000));
+    let mut tree = Tree::new("SELECT median(k) FROM a WITHIN 0.05", 1, 1);
+    let values = seeded("uniform", 1, 200_000);
     let mut spent = |values: &[i64]| {
         let before = (tree.messages, tree.bytes);
-        values.chunks(100).for_each(|values| tree.give_values(0, "a", values, 1));
+        for values in values.chunks(100) {
+            tree.give_values(0, "a", values, 1);
+        }
         (tree.messages - before.0, tree.bytes - before.1)
     };
-    let ((early, _), (late, bytes)) = (spent(&values[..100_000]), spent(&values[100_000..]));
+    let (early, _) = spent(&values[..100_000]);
+    let (late, bytes) = spent(&values[100_000..]);
     assert!(late * 4 < early && late < 40 && bytes < 60 * late, "{early} messages, then {late} of {bytes} bytes");
 }
 
@@ -30,7 +36,8 @@ fn each_model_saves_on_the_stream_that_it_describes_and_the_choice_costs_little_
     };
     let steady = seeded("uniform", 2, 160_000);
     let shifted = Vec::from_iter(steady.iter().zip(0..).map(|(k, at)| k + if at < 8000 { 0 } else { 5000 }));
-    let (steady, shifted) = (costs(&steady), costs(&shifted));
+    let steady = costs(&steady);
+    let shifted = costs(&shifted);
     println!("{steady:?} {shifted:?}");
     assert!(steady[1] * 3 < steady[0] * 2 && shifted[2] < shifted[1].min(shifted[0]));
     assert!([steady, shifted].iter().all(|it| it[3] * 4 < it[..3].iter().min().unwrap() * 5));

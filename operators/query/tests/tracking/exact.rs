@@ -14,7 +14,7 @@ pub struct Case {
     pub sql: &'static str,
     pub is_certain: bool,
     pub takes_deletions: bool,
-    /// For each number in the column `r`, how wrong it is; and what the bound is relative to.
+    /// The error of each number in the column `r`, and the mass that the bound is relative to.
     pub errors: fn(&Truth, &Value) -> (Vec<f64>, f64),
 }
 
@@ -40,13 +40,17 @@ fn all(counts: &Counts) -> f64 {
 
 fn mapped(counts: &Counts, key: impl Fn(i64) -> i64) -> Counts {
     let mut mapped = Counts::new();
-    counts.iter().for_each(|(k, count)| *mapped.entry(key(*k)).or_default() += count);
+    for (k, count) in counts.iter() {
+        *mapped.entry(key(*k)).or_default() += count;
+    }
     mapped
 }
 
 fn weighed(counts: &Counts, weight: impl Fn(i64) -> f64) -> Counts {
     let mut weighed = counts.clone();
-    weighed.iter_mut().for_each(|(k, count)| *count *= weight(*k));
+    for (k, count) in weighed.iter_mut() {
+        *count *= weight(*k);
+    }
     weighed
 }
 
@@ -63,8 +67,10 @@ fn norm(counts: &Counts) -> f64 {
 }
 
 fn rank_error(counts: &Counts, share: f64, value: &Value) -> (Vec<f64>, f64) {
-    let (all, value) = (all(counts), whole(value));
-    let (wanted, below) = (share * all, total(counts, ..value));
+    let all = all(counts);
+    let value = whole(value);
+    let wanted = share * all;
+    let below = total(counts, ..value);
     (vec![(below - wanted).max(wanted - below - total(counts, value..=value)).max(0.0)], all)
 }
 
@@ -72,7 +78,9 @@ fn set_error(truth: &Truth, sets: usize, value: &Value, is_in: fn([bool; 3]) -> 
     let greatest = truth.iter().filter_map(|counts| counts.keys().next_back()).max().unwrap_or(&0);
     let mut union = vec![[false; 3]; *greatest as usize + 1];
     for (set, counts) in truth[..sets].iter().enumerate() {
-        counts.keys().for_each(|k| union[*k as usize][set] = true);
+        for k in counts.keys() {
+            union[*k as usize][set] = true;
+        }
     }
     union.retain(|[a, b, c]| *a || *b || *c);
     (vec![number(value) - union.iter().filter(|sets| is_in(**sets)).count() as f64], union.len() as f64)
@@ -95,7 +103,8 @@ fn grid([a, ..]: &Truth, row: &Value) -> (Vec<f64>, f64) {
 fn wavelets([a, ..]: &Truth, row: &Value) -> (Vec<f64>, f64) {
     let a = mapped(a, |k| k / 32);
     let error = |it: &Value| {
-        let (from, end) = (whole(&it["from"]), whole(&it["to"]) + 1);
+        let from = whole(&it["from"]);
+        let end = whole(&it["to"]) + 1;
         let [low, high] = [from..from.midpoint(end), from.midpoint(end)..end].map(|half| total(&a, half));
         number(&it["value"]) - if it["level"] == 0 { low + high } else { low - high } / ((end - from) as f64).sqrt()
     };

@@ -173,7 +173,8 @@ fn what_cannot_be_tracked_is_refused_at_its_place() {
         ("SELECT * FROM (SELECT count(*) FROM a ^WITHIN 0.1)", "outside any parentheses"),
         ("CREATE VIEW v AS SELECT count(*) FROM a WITHIN ^0.1", "EXPORTED"),
     ] {
-        let (message, column) = (plan(&marked.replace('^', "")).unwrap_err(), marked.find('^').unwrap() + 1);
+        let message = plan(&marked.replace('^', "")).unwrap_err();
+        let column = marked.find('^').unwrap() + 1;
         assert!(message.contains(&format!("column {column}:")) && message.contains(cause), "{marked}: {message}");
     }
 }
@@ -199,10 +200,15 @@ fn no_damaged_report_makes_the_coordinator_panic() {
     let fresh = || Tree::of(plan.clone(), 1, 1);
     let mut tree = fresh();
     tree.give(0, "a", &Vec::from_iter((0..60).map(|k| json!({"k": k % 9}))));
-    let (message, mut failed) = (tree.whole_message(), 0);
+    let message = tree.whole_message();
+    let mut failed = 0;
     for seed in 0..3000 {
-        let (mut random, mut bytes, mut tree) = (fastrand::Rng::with_seed(seed), message.clone(), fresh());
-        (0..random.usize(1..3)).for_each(|_| bytes[random.usize(..message.len())] = random.u8(..));
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut bytes = message.clone();
+        let mut tree = fresh();
+        for _ in 0..random.usize(1..3) {
+            bytes[random.usize(..message.len())] = random.u8(..);
+        }
         tree.forge(bytes);
         failed += tree.notices.len();
     }

@@ -6,10 +6,11 @@ use fastrand::Rng;
 
 pub const SEEDED: [&str; 5] = ["uniform", "zipf", "sorted", "drifting", "shifting"];
 
-/// Each seed has its own values, so that the fixed hashes are tried as fresh ones would be.
+/// Each seed has its own values, which tests the fixed hash functions as fresh ones would be tested.
 pub fn seeded(kind: &str, seed: u64, length: usize) -> Vec<i64> {
     let mut random = Rng::with_seed(seed);
-    let (origin, zipf) = (random.i64(0..500), |random: &mut Rng| 5000f64.powf(random.f64()) as i64);
+    let origin = random.i64(0..500);
+    let zipf = |random: &mut Rng| 5000f64.powf(random.f64()) as i64;
     let value = |at: usize| match kind {
         "uniform" => random.i64(0..5000),
         "zipf" => zipf(&mut random),

@@ -55,12 +55,14 @@ impl Tree {
             Tree { plan, nodes, leaves, now: Time::ZERO, rows, notices, bytes: 0, messages: 0, memory: DEFAULT_MEMORY };
         tree.add(&tree.plan.root_for_consumer.clone(), 0);
         for input in 0..tree.plan.scans.len() {
-            let (program, mut above) = (tree.plan.scans[input].merge.clone().unwrap(), vec![0]);
+            let program = tree.plan.scans[input].merge.clone().unwrap();
+            let mut above = vec![0];
             for depth in 1..=levels {
                 let width = 4usize.pow((levels - depth).into());
                 let level = (0..sites.div_ceil(width)).map(|at| {
                     let parent = above[if depth == 1 { 0 } else { at / 4 }];
-                    let (node, below) = (tree.add(&program, parent), at * width..sites.min((at + 1) * width));
+                    let node = tree.add(&program, parent);
+                    let below = at * width..sites.min((at + 1) * width);
                     tree.connect(parent, node, if depth == 1 { input } else { 0 }, below);
                     tree.tell(node, Input::Allot(Allotment { depth, levels, sites: sites as u32 }));
                     node
@@ -83,7 +85,8 @@ impl Tree {
     }
 
     fn connect(&mut self, node: usize, from: usize, input: usize, sites: std::ops::Range<usize>) {
-        let (flow, producers) = (from as u64, sites.map(producer).collect());
+        let flow = from as u64;
+        let producers = sites.map(producer).collect();
         self.tell(node, Input::Expect { flow, input: input as u32, producers, is_merged: from != 0 });
         self.tell(node, Input::Level { flow });
     }
@@ -94,7 +97,8 @@ impl Tree {
     }
 
     fn tell(&mut self, node: usize, input: Input) {
-        let (moment, mut out) = (self.moment(node), Vec::new());
+        let moment = self.moment(node);
+        let mut out = Vec::new();
         self.nodes[node].engine.step(moment, &input, &mut MemoryArchive::default(), &mut out);
         for emission in out {
             match emission {
@@ -103,7 +107,8 @@ impl Tree {
                 }
                 Emission::Notice(notice) => self.notices.push(format!("{:?}", notice.event)),
                 Emission::Digest(bytes) => {
-                    (self.bytes, self.messages) = (self.bytes + bytes.len(), self.messages + 1);
+                    self.bytes += bytes.len();
+                    self.messages += 1;
                     self.tell(self.nodes[node].parent, Input::Digest { flow: node as u64, bytes: bytes.into() });
                 }
             }
@@ -135,13 +140,17 @@ impl Tree {
             items.push(PayloadKind::Json, Some(Timestamp::from_micros(second * 1_000_000)), json.as_bytes());
         }
         let runs = Vec::from_iter(items.finish().into_iter().map(|it| Run::new(Epoch(0), 1, Timestamp::default(), it)));
-        let (source, predicates, topic) = (&producer(site), &Predicates::default(), topic.parse().unwrap());
+        let source = &producer(site);
+        let predicates = &Predicates::default();
+        let topic = topic.parse().unwrap();
         let provenance = Provenance::new(source, predicates, Timestamp::MAX);
         for input in 0..self.plan.scans.len() {
             let scan = &self.plan.scans[input];
             if scan.selector.takes(&source.provider, &source.service, &topic, predicates) {
                 let mut digester = (MACHINERY.digester)(&scan.digest.program);
-                runs.iter().for_each(|run| digester.take(run, &provenance));
+                for run in runs.iter() {
+                    digester.take(run, &provenance);
+                }
                 let bytes = digester.digest(None, Duration::MAX).into();
                 self.tell(self.leaves[&(input, site)], Input::Digest { flow: 0, bytes });
             }
@@ -150,7 +159,9 @@ impl Tree {
     }
 
     pub fn end(&mut self) {
-        self.leaves.clone().into_values().for_each(|node| self.tell(node, Input::Ended { flow: 0 }));
+        for node in self.leaves.clone().into_values() {
+            self.tell(node, Input::Ended { flow: 0 });
+        }
         self.settle();
     }
 
@@ -165,7 +176,9 @@ impl Tree {
 
     /// Every operator goes on from its snapshot.
     pub fn reload(&mut self) {
-        self.nodes.iter_mut().for_each(|it| it.engine = (MACHINERY.engine)(&it.program, Some(&it.engine.snapshot())));
+        for it in &mut self.nodes {
+            it.engine = (MACHINERY.engine)(&it.program, Some(&it.engine.snapshot()));
+        }
     }
 
     /// As if from the first site.
@@ -176,11 +189,11 @@ impl Tree {
 
     /// What the first site would say to a receiver that has nothing.
     pub fn whole_message(&mut self) -> Vec<u8> {
-        let (moment, mut out) =
-            (Moment::new(self.now + Duration::from_secs(1 << 30), self.moment(1).wall, self.memory), Vec::new());
-        [Input::Resend, Input::Tick]
-            .iter()
-            .for_each(|input| _ = self.nodes[1].engine.step(moment, input, &mut MemoryArchive::default(), &mut out));
+        let moment = Moment::new(self.now + Duration::from_secs(1 << 30), self.moment(1).wall, self.memory);
+        let mut out = Vec::new();
+        for input in [Input::Resend, Input::Tick].iter() {
+            self.nodes[1].engine.step(moment, input, &mut MemoryArchive::default(), &mut out);
+        }
         let Some(Emission::Digest(bytes)) = out.pop() else { panic!("it said nothing") };
         bytes
     }

@@ -9,24 +9,24 @@ use std::ops::Range;
 use hourglass_model::{PayloadKind, Timestamp};
 
 use self::record::Bases;
-pub(crate) use self::record::{Fault, is_unmistakable};
-use super::{Allowance, Sink};
-use crate::error::{Cause, Flaw};
+pub(crate) use self::record::{SenmlError, is_unmistakable};
+use super::{GrowthBudget, Sink};
+use crate::error::{Cause, ItemError};
 use crate::{Reading, check, json_syntax};
 
-/// A pack with more than this of resolved records, some 100,000 of them, is put in order one such stretch at a time.
+/// A pack whose resolved records exceed this size (some 100,000 records) is sorted one such stretch at a time.
 const SORTED_BYTES: usize = 8 << 20;
 
 #[derive(Default)]
 pub(super) struct Pack {
-    /// Its records are passed on as they come, and it may never be closed.
+    /// A stream's records are emitted as they come, and its array may never be closed.
     pub(super) is_stream: bool,
     bases: Bases,
     /// When the pack began.
     now: Option<Timestamp>,
     json: Vec<u8>,
     held: Vec<Held>,
-    allowance: Allowance,
+    growth_budget: GrowthBudget,
 }
 
 struct Held {
@@ -40,7 +40,7 @@ impl Pack {
         Self { is_stream, ..Self::default() }
     }
 
-    pub(super) fn take(&mut self, record: &[u8], line: u64, sink: &mut Sink<'_>) -> Result<(), Flaw> {
+    pub(super) fn take(&mut self, record: &[u8], line: u64, sink: &mut Sink<'_>) -> Result<(), ItemError> {
         let text = check::utf8(record)?;
         json_syntax::check(record, sink.options.max_depth)?;
         if self.is_stream || self.now.is_none() {
@@ -52,7 +52,7 @@ impl Pack {
         };
         let json = start..self.json.len();
         check::size(json.len(), sink.options)?;
-        self.allowance.spend(record.len(), json.len())?;
+        self.growth_budget.spend(record.len(), json.len())?;
         self.held.push(Held { json, time, line });
         if self.is_stream || self.json.len() >= SORTED_BYTES {
             self.emit_held(sink);
@@ -60,10 +60,11 @@ impl Pack {
         Ok(())
     }
 
-    /// Nothing of a pack holds for the next.
+    /// Ends a pack. Its base fields do not apply to the next pack.
     pub(super) fn end(&mut self, sink: &mut Sink<'_>) {
         self.emit_held(sink);
-        (self.bases, self.now) = Default::default();
+        self.bases = Default::default();
+        self.now = Default::default();
     }
 
     fn emit_held(&mut self, sink: &mut Sink<'_>) {

@@ -22,7 +22,7 @@ const MIN_SECONDS: f64 = -6e10;
 pub(super) struct Bases {
     name: String,
     time: f64,
-    /// As JSON.
+    /// The base unit, as JSON text.
     unit: Option<String>,
     value: Option<f64>,
     sum: Option<f64>,
@@ -32,7 +32,7 @@ pub(super) struct Bases {
 
 /// What is wrong with a pack.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Fault {
+pub(crate) enum SenmlError {
     #[error("a pack is an array of records; put `[` and `]` around them")]
     NoPack,
     #[error("a record is a JSON object, such as {{\"n\":\"temp\",\"v\":21.5}}")]
@@ -71,10 +71,10 @@ impl Bases {
         record: &str,
         now: Option<Timestamp>,
         json: &mut Vec<u8>,
-    ) -> Result<Option<Timestamp>, Fault> {
-        let fields = Fields(serde_json::from_str(record).map_err(|_| Fault::NoRecord)?);
+    ) -> Result<Option<Timestamp>, SenmlError> {
+        let fields = Fields(serde_json::from_str(record).map_err(|_| SenmlError::NoRecord)?);
         if let Some(label) = fields.0.keys().find(|label| label.ends_with('_')) {
-            return Err(Fault::MustUnderstand(excerpt(label)));
+            return Err(SenmlError::MustUnderstand(excerpt(label)));
         }
         let version = self.update(&fields)?;
         if fields.has_any(&BASE_LABELS) && !fields.has_any(&OWN_LABELS) {
@@ -95,7 +95,7 @@ impl Bases {
         match values.iter().filter(|(_, value)| value.is_some()).count() {
             1 => {}
             0 if sum.is_some() => {}
-            count => return Err(Fault::Values(count)),
+            count => return Err(SenmlError::Values(count)),
         }
         let unit = fields.string("u")?.or(self.unit.as_deref());
         let before = [("u", unit.map(Cow::from)), ("t", Some(seconds(micros).into()))];
@@ -104,7 +104,7 @@ impl Bases {
             ("ut", fields.number("ut")?.map(|(_, json)| json.into())),
             ("bver", (version != VERSION).then(|| version.to_string().into())),
         ];
-        // Writing to a `Vec` cannot fail, and a sound name needs no escapes.
+        // Writing to a `Vec` cannot fail, and a valid name needs no escapes.
         let _ = write!(json, "{{\"n\":\"{name}\"");
         for (label, value) in before.into_iter().chain(values).chain(after) {
             let _ = value.map(|value| write!(json, ",\"{label}\":{value}"));
@@ -113,43 +113,43 @@ impl Bases {
         Ok(Some(Timestamp::from_micros(micros)))
     }
 
-    /// Gives the pack's version.
-    fn update(&mut self, fields: &Fields<'_>) -> Result<u8, Fault> {
+    /// Applies the record's base fields, and returns the pack's version.
+    fn update(&mut self, fields: &Fields<'_>) -> Result<u8, SenmlError> {
         if let Some(name) = fields.string("bn")?.and_then(json_string) {
             self.name = name.into_owned();
         }
         if let Some(unit) = fields.string("bu")? {
             self.unit = Some(unit.into());
         }
-        let base = |label| Ok::<_, Fault>(fields.number(label)?.map(|(number, _)| number));
+        let base = |label| Ok::<_, SenmlError>(fields.number(label)?.map(|(number, _)| number));
         self.time = base("bt")?.unwrap_or(self.time);
         self.value = base("bv")?.or(self.value);
         self.sum = base("bs")?.or(self.sum);
         let version = |json: &str| json.parse().ok().filter(|version| *version > 0);
         let given = fields.get("bver", "a version such as 10", |json| version(json).is_some())?.and_then(version);
         match (*self.version.get_or_insert(given.unwrap_or(VERSION)), given) {
-            (version, _) if version > VERSION => Err(Fault::Version(version)),
-            (version, Some(other)) if other != version => Err(Fault::VersionChange(version, other)),
+            (version, _) if version > VERSION => Err(SenmlError::Version(version)),
+            (version, Some(other)) if other != version => Err(SenmlError::VersionChange(version, other)),
             (version, _) => Ok(version),
         }
     }
 
-    fn name(&self, fields: &Fields<'_>) -> Result<String, Fault> {
+    fn name(&self, fields: &Fields<'_>) -> Result<String, SenmlError> {
         let name = [&self.name, &*fields.string("n")?.and_then(json_string).unwrap_or_default()].concat();
         let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-:./_".contains(&byte);
         match name.bytes().next() {
-            None => Err(Fault::Nameless),
+            None => Err(SenmlError::Nameless),
             Some(first) if first.is_ascii_alphanumeric() && name.bytes().all(is_allowed) => Ok(name),
-            Some(_) => Err(Fault::Name(excerpt(&name))),
+            Some(_) => Err(SenmlError::Name(excerpt(&name))),
         }
     }
 
-    fn micros(&self, fields: &Fields<'_>, now: Option<Timestamp>) -> Result<i64, Fault> {
+    fn micros(&self, fields: &Fields<'_>, now: Option<Timestamp>) -> Result<i64, SenmlError> {
         let seconds = self.time + fields.number("t")?.map_or(0.0, |(seconds, _)| seconds);
         if !(MIN_SECONDS..MAX_SECONDS).contains(&seconds) {
-            return Err(Fault::Time);
+            return Err(SenmlError::Time);
         }
-        let origin = if seconds < FIRST_ABSOLUTE_TIME { now.ok_or(Fault::NoClock)?.as_micros() } else { 0 };
+        let origin = if seconds < FIRST_ABSOLUTE_TIME { now.ok_or(SenmlError::NoClock)?.as_micros() } else { 0 };
         Ok(origin.saturating_add((seconds * 1e6).round() as i64))
     }
 }
@@ -164,38 +164,39 @@ impl<'a> Fields<'a> {
         &self,
         label: &'static str,
         wanted: &'static str,
-        is_sound: impl Fn(&str) -> bool,
-    ) -> Result<Option<&'a str>, Fault> {
+        is_valid: impl Fn(&str) -> bool,
+    ) -> Result<Option<&'a str>, SenmlError> {
         match self.0.get(label).map(|value| value.get()) {
-            Some(json) if !is_sound(json) => Err(Fault::Type { label, found: excerpt(json), wanted }),
+            Some(json) if !is_valid(json) => Err(SenmlError::Type { label, found: excerpt(json), wanted }),
             json => Ok(json),
         }
     }
 
-    fn string(&self, label: &'static str) -> Result<Option<&'a str>, Fault> {
+    fn string(&self, label: &'static str) -> Result<Option<&'a str>, SenmlError> {
         self.get(label, "a string", |json| json_string(json).is_some())
     }
 
-    fn number(&self, label: &'static str) -> Result<Option<Number<'a>>, Fault> {
+    fn number(&self, label: &'static str) -> Result<Option<Number<'a>>, SenmlError> {
         let json = self.get(label, "a number", |json| json.parse().is_ok_and(f64::is_finite))?;
         Ok(json.and_then(|json| Some((json.parse().ok()?, json))))
     }
 }
 
 /// A number with no base keeps its spelling.
-fn add<'a>(label: &'static str, base: Option<f64>, (own, json): Number<'a>) -> Result<Cow<'a, str>, Fault> {
+fn add<'a>(label: &'static str, base: Option<f64>, (own, json): Number<'a>) -> Result<Cow<'a, str>, SenmlError> {
     let Some(base) = base else { return Ok(json.into()) };
-    let total = serde_json::Number::from_f64(base + own).ok_or(Fault::Overflow(label))?.to_string();
+    let total = serde_json::Number::from_f64(base + own).ok_or(SenmlError::Overflow(label))?.to_string();
     Ok(total.strip_suffix(".0").unwrap_or(&total).to_owned().into())
 }
 
 fn seconds(micros: i64) -> String {
-    let (sign, micros) = (if micros < 0 { "-" } else { "" }, micros.unsigned_abs());
+    let sign = if micros < 0 { "-" } else { "" };
+    let micros = micros.unsigned_abs();
     let text = format!("{sign}{}.{:06}", micros / 1_000_000, micros % 1_000_000);
     text.trim_end_matches('0').trim_end_matches('.').into()
 }
 
-/// Whether some JSON values can hardly be anything but SenML records: `n`, `t` and `v` alone are anybody's keys.
+/// Whether some JSON values are almost certainly SenML records. The keys `n`, `t` and `v` alone are too common to tell.
 pub(crate) fn is_unmistakable(records: &[String]) -> bool {
     let all: Result<Vec<_>, _> = records.iter().map(|record| serde_json::from_str(record).map(Fields)).collect();
     let is_label = |label: &String| BASE_LABELS.iter().chain(&OWN_LABELS).any(|known| known == label);

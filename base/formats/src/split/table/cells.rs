@@ -1,13 +1,13 @@
 //! Cuts a record into cells.
 //!
-//! `csv-core` would not do: it cannot separate at runs of spaces or open a quote after a space, and it reports no stray
-//! quote, so that a missing one silently joins two rows.
+//! `csv-core` cannot do this job. It cannot separate at runs of spaces, it splits `"1", "21,5"` into three cells
+//! because a space precedes the quote, and it reports no stray quote, so that a missing quote silently joins two rows.
 
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::Fault;
+use super::TableError;
 
 pub(super) const TAB: Separator = Separator::Byte(b'\t');
 pub(super) const SEMICOLON: Separator = Separator::Byte(b';');
@@ -31,7 +31,7 @@ pub(super) struct Cell {
 }
 
 impl Cell {
-    /// If it is quoted, the quotes in it are still doubled.
+    /// The cell's text. In a quoted cell, inner quotes are still doubled.
     pub(super) fn text<'a>(&self, record: &'a str) -> &'a str {
         &record[self.range.clone()]
     }
@@ -59,8 +59,8 @@ impl Separator {
         self.cut(record, &mut cells).ok().and(cells.first()).map(|cell| cell.name(record))
     }
 
-    /// Gives at least one cell.
-    pub(super) fn cut(self, record: &str, cells: &mut Vec<Cell>) -> Result<(), Fault> {
+    /// Replaces the contents of `cells` with the record's cells, of which there is at least one.
+    pub(super) fn cut(self, record: &str, cells: &mut Vec<Cell>) -> Result<(), TableError> {
         let bytes = record.as_bytes();
         let is_padding = |byte: u8| is_blank(byte) && self != Self::Byte(byte);
         let skip = |from: usize| from + bytes[from..].iter().take_while(|byte| is_padding(**byte)).count();
@@ -70,11 +70,11 @@ impl Separator {
             at = skip(at);
             let end;
             if bytes.get(at) == Some(&b'"') {
-                let close = closing_quote(bytes, at + 1).ok_or(Fault::Unclosed)?;
+                let close = closing_quote(bytes, at + 1).ok_or(TableError::Unclosed)?;
                 cells.push(Cell { range: at + 1..close, is_quoted: true });
                 end = if self == Self::Spaces { close + 1 } else { skip(close + 1) };
                 if bytes.get(end).is_some_and(|byte| !self.is(*byte)) {
-                    return Err(Fault::AfterQuote);
+                    return Err(TableError::AfterQuote);
                 }
             } else {
                 end = at + bytes[at..].iter().take_while(|byte| !self.is(**byte)).count();
@@ -89,7 +89,7 @@ impl Separator {
     }
 }
 
-/// Those that are tried when none is declared, in order of preference.
+/// The separators that are tried when none is declared, in order of preference.
 pub(super) fn usual_separators() -> impl Iterator<Item = Separator> {
     DELIMITERS.into_iter().chain([Separator::Spaces])
 }

@@ -9,13 +9,15 @@ impl Table {
     /// Whether some text is plainly a table, and not lines of a log: a header, below it a row with a value, and then
     /// mostly lines of the same width.
     pub(crate) fn is_start_of_one(sample: &str) -> bool {
-        let (mut table, mut bytes) = (Self::default(), sample.as_bytes());
+        let mut table = Self::default();
+        let mut bytes = sample.as_bytes();
         let limit = DecodeOptions::default().max_item_bytes;
         while let Ok(Some((record, line))) = table.records.next(&mut bytes, limit) {
             match table.head.take(record, line, limit) {
                 Ok(None) => {}
                 Ok(Some(layout)) => {
-                    let (separator, mut below) = (layout.heading.separator, Vec::new());
+                    let separator = layout.heading.separator;
+                    let mut below = Vec::new();
                     table.records.separator = Some(separator);
                     while let Ok(Some((record, _))) = table.records.next(&mut bytes, limit) {
                         below.extend(Some(Shape::of(record, separator)).filter(|shape| shape.filled > 0));
@@ -28,7 +30,7 @@ impl Table {
         table.head.declared.is_some()
     }
 
-    /// Whether some lines are rows of mostly numbers, all but a few at the top, whatever is wrong with those.
+    /// Whether all but a few lines at the top are rows of mostly numbers. The lines at the top are not examined.
     pub(crate) fn is_mostly_numbers(lines: &str) -> bool {
         let rows: Vec<_> = lines.split(['\n', '\r']).filter(|line| !line.trim().is_empty()).collect();
         let is_cut_by = |separator| {

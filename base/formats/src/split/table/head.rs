@@ -9,7 +9,7 @@ use super::cells::{COMMA, DELIMITERS, Separator, TAB, usual_separators, width};
 use super::names::Names;
 use super::numbers::Number;
 use super::shape::{Shape, has_word_above_value, is_comment, uncommented};
-use super::{Fault, Heading};
+use super::{Heading, TableError};
 use crate::DecodeError;
 
 /// Room for the details that a logger writes above its table.
@@ -21,7 +21,7 @@ const STEADY_RECORDS: usize = 8;
 pub(super) struct Head {
     /// The names that the user gave.
     pub(super) columns: Option<Vec<String>>,
-    /// By the user, or by Excel's `sep=` line.
+    /// The separator that the user or Excel's `sep=` line declared.
     pub(super) declared: Option<Separator>,
     pub(super) records: Vec<Record>,
     bytes: usize,
@@ -30,14 +30,14 @@ pub(super) struct Head {
 pub(super) struct Record {
     pub(super) text: String,
     pub(super) line: u64,
-    /// By each separator that may be the table's.
+    /// The record's shape under each separator that may be the table's.
     shapes: Vec<(Separator, Shape)>,
 }
 
 /// How to read the table.
 pub(super) struct Layout {
     pub(super) heading: Heading,
-    /// Among the records.
+    /// An index into [`Head::records`].
     pub(super) first_row: usize,
 }
 
@@ -45,7 +45,7 @@ pub(super) struct Layout {
 type Start = (Separator, usize);
 
 impl Head {
-    /// Gives the layout once it is known.
+    /// Adds a record, and returns the layout once it is known.
     pub(super) fn take(&mut self, text: &str, line: u64, max_bytes: usize) -> Result<Option<Layout>, DecodeError> {
         if let (1, [b's' | b'S', b'e' | b'E', b'p' | b'P', b'=', byte @ ..=b'~', rest @ ..]) =
             (line, text.trim_matches('"').as_bytes())
@@ -73,7 +73,7 @@ impl Head {
         }
     }
 
-    /// Makes do with the records that there are.
+    /// Chooses the best layout for the records so far, without waiting for more.
     pub(super) fn settle(&self) -> Result<Option<Layout>, DecodeError> {
         let Some(last) = self.records.len().checked_sub(1) else { return Ok(None) };
         let first = self.records.iter().position(|record| !record.is_comment()).unwrap_or(0);
@@ -130,7 +130,7 @@ impl Head {
         let row = self.records.get(*first_row).map(|row| row.shape(*separator)).unwrap_or_default();
         let is_row = |shape: &Shape| shape.fits(names.len()) && shape.values > 0;
         let alike = below.iter().filter(|shape| is_row(shape)).count();
-        // Rows that go on and on excuse a long title, and a word among the values between spaces.
+        // Many consistent rows make up for a long title, or for a word among values that are separated by spaces.
         let is_steady = alike >= STEADY_RECORDS && alike >= below.len() - below.len() / 10;
         let has_values = *separator != Separator::Spaces || row.values == row.all || (is_steady && row.is_data());
         let title = self.records.iter().take(first_row - 1).filter(|record| !record.is_comment());
@@ -143,7 +143,8 @@ impl Head {
         let (last, above) = self.records.split_last().filter(|(last, _)| !last.is_comment())?;
         let of_many = self.separators().find_map(|separator| {
             let shape = last.shape(separator);
-            // Any two sentences may have as many words, and a spreadsheet pads a title to the width of its table.
+            // Spaces need more evidence, since any two sentences may have as many words. A padded record is ruled out
+            // as the header, since a spreadsheet pads a title to the width of its table.
             let is_plain = if separator == Separator::Spaces { shape.is_data() } else { shape.values > 0 };
             let is_padded = |(_, start): &Start| self.records[*start].shape(separator).is_padded();
             self.start_of(above.len(), separator)
@@ -189,8 +190,9 @@ impl Head {
         }?;
         // A separator that needs no title is the likelier one.
         let has_title = self.records[..start].iter().any(|record| !record.is_comment());
-        let is_outdone = || !self.is_steady(separator) && self.separators().any(|other| self.is_steady(other));
-        (!has_title || !is_outdone()).then_some((separator, start))
+        let has_better_separator =
+            || !self.is_steady(separator) && self.separators().any(|other| self.is_steady(other));
+        (!has_title || !has_better_separator()).then_some((separator, start))
     }
 
     fn has_seen_enough(&self) -> bool {
@@ -212,15 +214,16 @@ impl Head {
     fn layout(&self, (separator, start): Start) -> Result<Layout, DecodeError> {
         let first = &self.records[start];
         let cut_by = if self.columns.is_some() { separator } else { first.header_separator(separator) };
-        let (text, mut cells) = (uncommented(&first.text), Vec::new());
-        cut_by.cut(text, &mut cells).map_err(|fault| fault.on_line(first.line))?;
+        let text = uncommented(&first.text);
+        let mut cells = Vec::new();
+        cut_by.cut(text, &mut cells).map_err(|error| error.on_line(first.line))?;
         let found: Vec<_> = cells[..width(&cells)].iter().map(|cell| cell.name(text)).collect();
         let is_header = self.columns.as_ref().is_none_or(|columns| {
             columns.len() == found.len() && columns.iter().zip(&found).all(|(a, b)| a.eq_ignore_ascii_case(b))
         });
         let shape = first.shape(cut_by);
         if self.columns.is_none() && (shape.values > 0 || shape.nulls == shape.filled) {
-            return Err(Fault::NoHeader.on_line(first.line));
+            return Err(TableError::NoHeader.on_line(first.line));
         }
         let names = self.columns.clone().unwrap_or(found);
         let first_row = start + usize::from(is_header);
@@ -232,7 +235,7 @@ impl Head {
         Ok(Layout { heading, first_row })
     }
 
-    /// What is above the table is dropped, so it must not look like a part of it.
+    /// Records above the table are dropped, so refuse any that looks like a part of the table.
     fn check_title(&self, separator: Separator, start: usize, names: &[String]) -> Result<(), DecodeError> {
         let least_cells = if self.columns.is_some() { 2 } else { names.len().max(2) };
         let is_row = |shape: Shape| match separator {
@@ -248,22 +251,24 @@ impl Head {
         };
         let is_part = |record: &&Record| is_row(record.shape(separator)) || is_header(&record.text);
         match self.records[..start].iter().filter(|record| !record.is_comment()).find(is_part) {
-            Some(record) => Err(Fault::Title(self.records[start].line).on_line(record.line)),
+            Some(record) => Err(TableError::Title(self.records[start].line).on_line(record.line)),
             None => Ok(()),
         }
     }
 
-    /// Words above values are units or names, or else a reading that failed. A header that the user confirms is the last.
+    /// Refuses a first row of words above values, which may be units, names or a failed reading. If the user confirmed
+    /// the header with `--columns`, the row is a reading.
     fn check_first_row(&self, separator: Separator, row: usize, has_header: bool) -> Result<(), DecodeError> {
         let [first, next, ..] = &self.records[row..] else { return Ok(()) };
-        let (words, below) = (first.shape(separator), next.shape(separator));
+        let words = first.shape(separator);
+        let below = next.shape(separator);
         let is_doubtful = words.values + words.nulls == 0
             && words.all == below.all
             && has_word_above_value(&first.text, &next.text, separator);
         if !is_doubtful || (has_header && self.columns.is_some()) {
             return Ok(());
         }
-        Err(if has_header { Fault::SecondHeader } else { Fault::OtherHeader }.on_line(first.line))
+        Err(if has_header { TableError::SecondHeader } else { TableError::OtherHeader }.on_line(first.line))
     }
 }
 

@@ -30,7 +30,7 @@ use crate::error::Cause;
 pub(crate) struct Table {
     records: Records,
     head: Head,
-    /// Until this table's own is known, that of the table before it.
+    /// This table's heading or, until that is known, the previous file's.
     heading: Option<Heading>,
     rows: Option<Rows>,
     /// The lines that were skipped as a title.
@@ -43,7 +43,7 @@ pub(crate) struct Heading {
     separator: Separator,
     names: Vec<String>,
     has_header: bool,
-    /// The first cell of the file, if that is in a title or the header.
+    /// The first cell of the file, if that cell is in a title or the header.
     opening: Option<String>,
     /// Whether the first row holds a number or a time.
     has_values: bool,
@@ -51,7 +51,7 @@ pub(crate) struct Heading {
 
 /// What is wrong with a table.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Fault {
+pub(crate) enum TableError {
     #[error(
         "the row has {found} {}, but the table has {wanted} {}; give each column a cell, if only an empty one, and put \
          quotes around a cell that holds the separator. If that was mistaken, name it, as in --separator semicolon",
@@ -72,7 +72,7 @@ pub(crate) enum Fault {
          as in --columns time,temp"
     )]
     NoHeader,
-    #[error("this may be a title, or a row that does not fit the table on line {0}; mend it, or start it with `# `")]
+    #[error("this may be a title, or a row that does not fit the table on line {0}; fix it, or start it with `# `")]
     Title(u64),
     #[error(
         "this row has only words above numbers, so it may be units, or the header below a title; remove what is not \
@@ -85,10 +85,10 @@ pub(crate) enum Fault {
     NewHeader,
     #[error("the text is neither UTF-8 nor a western language in Windows-1252; save the table as UTF-8")]
     CodePage,
-    #[error("this row starts with `{0}`, so it sums up the others and is no reading; remove it")]
+    #[error("this row starts with `{0}`, so it sums up the others and is not a reading; remove it")]
     Summary(String),
-    #[error("the item has no time field `{field}`; {mend}")]
-    NoTime { field: String, mend: String },
+    #[error("the item has no time field `{field}`; {fix}")]
+    NoTime { field: String, fix: String },
     #[error("`{0}` may be a fraction or thousands; give the decimal mark with --decimal point or --decimal comma")]
     Thousands(String),
     #[error(
@@ -98,7 +98,7 @@ pub(crate) enum Fault {
     MixedMarks { text: String, earlier: String, line: u64 },
 }
 
-impl Fault {
+impl TableError {
     fn on_line(self, line: u64) -> DecodeError {
         Cause::from(self).on_line(line)
     }
@@ -119,7 +119,8 @@ impl Table {
     pub(crate) fn new(columns: Option<&[String]>, separator: Option<Separator>) -> Self {
         let mut table = Self::default();
         table.head.columns = columns.map(|names| names.iter().map(|name| name.trim().into()).collect());
-        (table.head.declared, table.records.separator) = (separator, separator);
+        table.head.declared = separator;
+        table.records.separator = separator;
         table
     }
 
@@ -137,7 +138,7 @@ impl Table {
 
 fn take_row(rows: &mut Rows, record: &str, line: u64, sink: &mut Sink<'_>) -> Result<(), DecodeError> {
     let Err(error) = rows.take(record, line, sink) else { return Ok(()) };
-    match record.split_once('\n').filter(|_| error.is_of_quotes()) {
+    match record.split_once('\n').filter(|_| error.is_about_quotes()) {
         // The lines that a stray quote swallowed are rows of their own.
         Some((_, swallowed)) => {
             sink.skip(error, line)?;

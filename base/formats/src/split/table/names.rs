@@ -1,10 +1,10 @@
-//! The names of a table's columns, and how to know them again in a later record.
+//! The names of a table's columns, and how to recognise a repeated header.
 
 use std::collections::{HashMap, HashSet};
 
 use super::cells::{Cell, width};
 
-/// Compared without regard to case, quotes or the spaces around them.
+/// Names are compared without regard to case, quotes or the spaces around them.
 pub(super) struct Names {
     in_order: Vec<String>,
     all: HashSet<String>,
@@ -32,7 +32,8 @@ impl Names {
 /// An empty name becomes `column_N`, and a repeated one `NAME_2`, `NAME_3` and so on, passing over names in use.
 pub(super) fn distinct(names: &[String]) -> Vec<String> {
     let given: HashSet<_> = names.iter().collect();
-    let (mut used, mut counts) = (HashSet::new(), HashMap::new());
+    let mut used = HashSet::new();
+    let mut counts = HashMap::new();
     let name = |(number, name): (usize, &String)| {
         let stem = if name.is_empty() { format!("column_{number}") } else { name.clone() };
         let mut free = stem.clone();

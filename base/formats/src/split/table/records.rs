@@ -1,10 +1,11 @@
-//! Cuts a table into records of UTF-8: lines, but for the line ends inside quotes, which become LF.
+//! Cuts a table into records of UTF-8. A record is a line, except that a line end inside quotes becomes LF and does not
+//! end it.
 
 use hourglass_model::decode_windows_1252;
 
 use super::cells::{DELIMITERS, Separator};
 use super::shape::Shape;
-use super::{Fault, Heading};
+use super::{Heading, TableError};
 use crate::DecodeError;
 use crate::error::Cause;
 use crate::split::Sink;
@@ -14,16 +15,17 @@ const ROWS_AFTER_STRAY_QUOTE: u8 = 2;
 
 #[derive(Default)]
 pub(super) struct Records {
-    /// Until it is known, a quote may open after any separator.
+    /// Until the separator is known, a quote may open after any separator.
     pub(super) separator: Option<Separator>,
-    /// The table's width, where a stray quote must not hold up the rows below it.
+    /// The table's width. It is set only when bad lines are skipped, so that a stray quote does not hold up the rows
+    /// below it.
     columns: Option<usize>,
     /// The first line that was read as Windows-1252.
     pub(super) first_converted: Option<u64>,
     held: Vec<u8>,
     /// How many of the last lines that are held look like rows.
     rows_held: u8,
-    /// Whether what is held was already returned.
+    /// Whether the record in `held` has already been returned.
     is_complete: bool,
     converted: String,
     quoting: Quoting,
@@ -42,13 +44,14 @@ enum Quoting {
     CellStart,
     Bare,
     Open,
-    /// Or half-way through a doubled quote.
+    /// After a closing quote, or after the first half of a doubled quote.
     Closed,
 }
 
 impl Records {
     pub(super) fn expect(&mut self, heading: &Heading, sink: &Sink<'_>) {
-        (self.separator, self.columns) = (Some(heading.separator), sink.skips_faults.then_some(heading.names.len()));
+        self.separator = Some(heading.separator);
+        self.columns = sink.skips_errors.then_some(heading.names.len());
     }
 
     /// Takes bytes up to the end of the next record, and returns that with its first line.
@@ -66,7 +69,9 @@ impl Records {
             let piece = &bytes[..end.unwrap_or(bytes.len())];
             if self.is_skipping {
                 let Some(end) = end else { break };
-                (self.is_skipping, self.after_cr, *bytes) = (false, bytes[end] == b'\r', &bytes[end + 1..]);
+                self.is_skipping = false;
+                self.after_cr = bytes[end] == b'\r';
+                *bytes = &bytes[end + 1..];
                 self.lines_before += 1;
                 continue;
             }
@@ -75,7 +80,7 @@ impl Records {
             let is_open = self.quoting == Quoting::Open;
             if piece.len() + usize::from(is_open && end.is_some()) > room {
                 let cause =
-                    if is_open && self.lines_held > 0 { Fault::Unclosed.into() } else { Cause::TooLarge(limit) };
+                    if is_open && self.lines_held > 0 { TableError::Unclosed.into() } else { Cause::TooLarge(limit) };
                 let error = cause.on_line(self.lines_before + 1);
                 self.drop_unfinished();
                 self.is_skipping = true;
@@ -93,16 +98,16 @@ impl Records {
         Ok(None)
     }
 
-    /// For the end of the input.
+    /// Call this at the end of the input.
     pub(super) fn check_closed(&self) -> Result<(), DecodeError> {
-        if self.quoting == Quoting::Open { Err(Fault::Unclosed.on_line(self.lines_before + 1)) } else { Ok(()) }
+        if self.quoting == Quoting::Open { Err(TableError::Unclosed.on_line(self.lines_before + 1)) } else { Ok(()) }
     }
 
     pub(super) fn line(&self) -> u64 {
         self.lines_before + self.lines_held + 1
     }
 
-    /// Of the record that was last returned or refused.
+    /// The last line of the record that was most recently returned or refused.
     pub(super) fn last_line(&self) -> u64 {
         self.lines_before + u64::from(self.is_skipping)
     }
@@ -115,7 +120,7 @@ impl Records {
         first_line
     }
 
-    /// To be asked at each line end between quotes.
+    /// Whether the open quote is a stray one. Call this at each line end inside quotes.
     fn has_stray_quote(&mut self) -> bool {
         let (Some(columns), Some(separator)) = (self.columns, self.separator) else { return false };
         let is_row = memchr::memrchr(b'\n', &self.held).is_some_and(|end| {
@@ -148,10 +153,12 @@ impl Records {
 
     fn complete(&mut self) -> Result<(&str, u64), DecodeError> {
         let line = self.lines_before + 1;
-        (self.lines_before, self.lines_held) = (line + self.lines_held, 0);
-        (self.quoting, self.is_complete) = (Quoting::CellStart, true);
+        self.lines_before = line + self.lines_held;
+        self.lines_held = 0;
+        self.quoting = Quoting::CellStart;
+        self.is_complete = true;
         if memchr::memchr(0, &self.held).is_some() {
-            return Err(Fault::Binary.on_line(line));
+            return Err(TableError::Binary.on_line(line));
         }
         match str::from_utf8(&self.held) {
             Ok(text) => {
@@ -161,7 +168,8 @@ impl Records {
             }
             Err(_) if self.has_utf8 => Err(Cause::Encoding("UTF-8").on_line(line)),
             Err(_) => {
-                self.converted = decode_windows_1252(&self.held).ok_or_else(|| Fault::CodePage.on_line(line))?.into();
+                self.converted =
+                    decode_windows_1252(&self.held).ok_or_else(|| TableError::CodePage.on_line(line))?.into();
                 self.first_converted.get_or_insert(line);
                 Ok((&self.converted, line))
             }

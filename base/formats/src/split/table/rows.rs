@@ -9,10 +9,10 @@ use super::cells::{Cell, SEMICOLON, Separator, width};
 use super::names::{Names, distinct};
 use super::numbers::{Marks, Number, is_null, respelled};
 use super::shape::{is_comment, is_value, uncommented};
-use super::{Fault, Heading};
-use crate::dates::Setting;
+use super::{Heading, TableError};
+use crate::dates::TimeSource;
 use crate::error::Cause;
-use crate::split::{Allowance, Sink};
+use crate::split::{GrowthBudget, Sink};
 use crate::{DecodeError, Reading, check};
 
 /// What a spreadsheet's last row says where the others have a number or a time.
@@ -21,13 +21,13 @@ const SUMMARIES: [&str; 7] = ["total", "totals", "grand total", "subtotal", "sum
 pub(super) struct Rows {
     separator: Separator,
     columns: Vec<Column>,
-    /// Joined files repeat them.
+    /// For recognising the header again, which concatenated files repeat.
     names: Names,
     /// Whether the first row starts with a number or a time.
     is_keyed: Option<bool>,
     cells: Vec<Cell>,
     json: Vec<u8>,
-    allowance: Allowance,
+    growth_budget: GrowthBudget,
 }
 
 struct Column {
@@ -55,27 +55,27 @@ impl Rows {
             is_keyed: None,
             cells: Vec::new(),
             json: Vec::new(),
-            allowance: Allowance::default(),
+            growth_budget: GrowthBudget::default(),
         }
     }
 
     pub(super) fn take(&mut self, record: &str, line: u64, sink: &mut Sink<'_>) -> Result<(), DecodeError> {
-        // Where the first column holds words, `# 12` may be one of them.
+        // Skip comments only if rows start with a number or a time. In a first column of words, `# 12` may be data.
         if record.starts_with('#') && is_comment(record) && self.is_keyed == Some(true) {
-            self.cut(uncommented(record)).or_else(|fault| match fault {
-                Fault::NewHeader => Err(fault.on_line(line)),
+            self.cut(uncommented(record)).or_else(|error| match error {
+                TableError::NewHeader => Err(error.on_line(line)),
                 _ => Ok(false),
             })?;
             return Ok(());
         }
-        if !self.cut(record).map_err(|fault| fault.on_line(line))? {
+        if !self.cut(record).map_err(|error| error.on_line(line))? {
             return Ok(());
         }
-        self.refuse_summary(record).map_err(|fault| fault.on_line(line))?;
-        let time = self.write(record, line, &mut sink.habits.marks).map_err(|fault| fault.on_line(line))?;
+        self.refuse_summary(record).map_err(|error| error.on_line(line))?;
+        let time = self.write(record, line, &mut sink.conventions.marks).map_err(|error| error.on_line(line))?;
         let time = self.time(time, line, sink).map_err(|cause| cause.on_line(line))?;
         check::size(self.json.len(), sink.options).map_err(|cause| cause.on_line(line))?;
-        self.allowance.spend(record.len(), self.json.len()).map_err(|cause| cause.on_line(line))?;
+        self.growth_budget.spend(record.len(), self.json.len()).map_err(|cause| cause.on_line(line))?;
         sink.emit(Reading { kind: PayloadKind::Json, payload: &self.json, time, line });
         Ok(())
     }
@@ -86,33 +86,34 @@ impl Rows {
         let cell = cell.ok_or_else(|| {
             let names: Vec<_> = self.columns.iter().map(|column| &*column.name).collect();
             let near = names.iter().find(|name| name.to_lowercase().starts_with(&field.to_lowercase()));
-            let mend = match near {
+            let fix = match near {
                 Some(near) => format!("did you mean `{}`?", excerpt(near)),
                 None => format!("the columns are `{}`", excerpt(&names.join("`, `"))),
             };
-            Fault::NoTime { field: excerpt(field), mend }
+            TableError::NoTime { field: excerpt(field), fix }
         })?;
         let text = str::from_utf8(&self.json[cell.clone()]).unwrap_or_default().trim_matches('"');
-        let time = sink.habits.times.read(text, Setting::Cell, line);
-        let time = time.map_err(|fault| Cause::BadTime(excerpt(field), fault))?;
+        let time = sink.conventions.times.read(text, TimeSource::Cell, line);
+        let time = time.map_err(|error| Cause::BadTime(excerpt(field), error))?;
         if !time.is_standard {
             self.json.splice(cell, time.to_json().into_bytes());
         }
         Ok(Some(time.at))
     }
 
-    fn refuse_summary(&mut self, record: &str) -> Result<(), Fault> {
+    fn refuse_summary(&mut self, record: &str) -> Result<(), TableError> {
         let first = self.cells.first().map_or("", |cell| cell.text(record));
         let is_keyed = *self.is_keyed.get_or_insert_with(|| is_value(first));
         let is_summary = || SUMMARIES.iter().any(|word| word.eq_ignore_ascii_case(first.trim_end_matches(':')));
-        match is_keyed && first.starts_with(char::is_alphabetic) && is_summary() {
-            true => Err(Fault::Summary(first.into())),
-            false => Ok(()),
+        if is_keyed && first.starts_with(char::is_alphabetic) && is_summary() {
+            Err(TableError::Summary(first.into()))
+        } else {
+            Ok(())
         }
     }
 
     /// Whether the record is a row, with a cell for each column.
-    fn cut(&mut self, record: &str) -> Result<bool, Fault> {
+    fn cut(&mut self, record: &str) -> Result<bool, TableError> {
         let wanted = self.columns.len();
         // With one column there is no separator, so the comma of `21,5` is part of the number.
         let is_lone_number = wanted == 1 && Number::parse(record.trim_ascii()).is_some();
@@ -122,25 +123,26 @@ impl Rows {
             return Ok(false);
         }
         match (width(&self.cells), self.cells.len()) {
-            // So pandas writes a missing value that is alone in its row.
+            // This is how pandas writes a missing value that is alone in its row.
             (0, 1) if wanted == 1 && self.cells[0].is_quoted => Ok(true),
             (0, _) => Ok(false),
             (1, 1) if record == "```" => Ok(false),
-            (found, _) if found > wanted => Err(Fault::Width { found, wanted }),
-            (_, found) if found < wanted => Err(Fault::Width { found, wanted }),
+            (found, _) if found > wanted => Err(TableError::Width { found, wanted }),
+            (_, found) if found < wanted => Err(TableError::Width { found, wanted }),
             _ => Ok(true),
         }
     }
 
-    /// Whether the record that was cut repeats the header. One that names other columns is refused.
-    fn is_header(&self, record: &str) -> Result<bool, Fault> {
+    /// Whether the record in `self.cells` repeats the header. A header that names other columns is an error.
+    fn is_header(&self, record: &str) -> Result<bool, TableError> {
         // This runs for every row, and most are told by their first few bytes.
         let has_no_letters = |text: &str| !text.is_empty() && text.bytes().all(|byte| matches!(byte, b'+'..=b':'));
         if self.cells.iter().any(|cell| has_no_letters(cell.text(record))) {
             return Ok(false);
         }
         // A header is often typed with spaces above rows that have tabs, or as a comment.
-        let (text, mut cells) = (uncommented(record), Vec::new());
+        let text = uncommented(record);
+        let mut cells = Vec::new();
         let separator = if self.cells.len() == 1 { Separator::Spaces } else { self.separator };
         if separator.cut(text, &mut cells).is_ok() && self.names.are(&cells, text) {
             return Ok(true);
@@ -148,15 +150,15 @@ impl Rows {
         let has_numbers = || self.columns.iter().any(|column| column.has_numbers);
         match self.names.count_in(&self.cells, record) {
             1 if self.cells.len() > 1 && self.names.has(&self.cells[0].name(record)) && has_numbers() => {
-                Err(Fault::NewHeader)
+                Err(TableError::NewHeader)
             }
-            count if count > 1 && 2 * count >= width(&self.cells) => Err(Fault::NewHeader),
+            count if count > 1 && 2 * count >= width(&self.cells) => Err(TableError::NewHeader),
             _ => Ok(false),
         }
     }
 
     /// Returns where the time is in the JSON.
-    fn write(&mut self, record: &str, line: u64, marks: &mut Marks) -> Result<Option<Range<usize>>, Fault> {
+    fn write(&mut self, record: &str, line: u64, marks: &mut Marks) -> Result<Option<Range<usize>>, TableError> {
         let Self { columns, cells, json, .. } = self;
         let has_semicolons = self.separator == SEMICOLON;
         let mut time = None;
@@ -165,9 +167,12 @@ impl Rows {
         for (column, cell) in
             columns.iter_mut().zip(&*cells).filter(|(column, cell)| column.is_named || !cell.is_empty())
         {
-            json.extend((json.len() > 1).then_some(b','));
+            if json.len() > 1 {
+                json.push(b',');
+            }
             json.extend_from_slice(&column.key);
-            let (start, text) = (json.len(), cell.text(record));
+            let start = json.len();
+            let text = cell.text(record);
             let mut plain = None;
             if marks.is_plain_number(text) {
                 column.has_numbers = true;
@@ -176,12 +181,12 @@ impl Rows {
                 .or_else(|| Number::parse(plain.insert(respelled(text.trim_ascii(), column.has_numbers)?)))
             {
                 column.has_numbers = true;
-                let groups = marks.groups(&number, has_semicolons, line).or_else(|fault| {
-                    // The rest of the row may tell.
+                let groups = marks.groups(&number, has_semicolons, line).or_else(|error| {
+                    // Other numbers in the row may reveal the decimal mark.
                     let mut numbers = cells.iter().filter_map(|cell| Number::parse(cell.text(record).trim_ascii()));
-                    match fault {
-                        Fault::Thousands(_) => numbers.try_for_each(|number| marks.learn(&number))?,
-                        _ => return Err(fault),
+                    match error {
+                        TableError::Thousands(_) => numbers.try_for_each(|number| marks.learn(&number))?,
+                        _ => return Err(error),
                     }
                     marks.groups(&number, has_semicolons, line)
                 })?;

@@ -10,7 +10,7 @@ use crate::dates::is_date;
 #[derive(Default, Clone, Copy)]
 pub(super) struct Shape {
     pub(super) all: usize,
-    /// Without the empty ones at the end.
+    /// The number of cells, not counting empty ones at the end.
     pub(super) width: usize,
     pub(super) filled: usize,
     pub(super) values: usize,
@@ -18,9 +18,10 @@ pub(super) struct Shape {
 }
 
 impl Shape {
-    /// Has no cells if the quotes rule this separator out.
+    /// The shape has no cells if the record's quotes are invalid under this separator.
     pub(super) fn of(text: &str, separator: Separator) -> Self {
-        let (text, mut cells) = (uncommented(text), Vec::new());
+        let text = uncommented(text);
+        let mut cells = Vec::new();
         if separator.cut(text, &mut cells).is_err() {
             return Self::default();
         }
@@ -46,7 +47,7 @@ impl Shape {
         self.all > self.width + 1
     }
 
-    /// As a title is, or the names of groups of columns.
+    /// Whether the record has few cells filled, as a title or a row of group names has.
     pub(super) fn is_sparse(self) -> bool {
         self.values == 0 && (self.width < 2 || 2 * self.filled < self.width)
     }
@@ -64,7 +65,8 @@ pub(super) fn is_comment(text: &str) -> bool {
 
 /// Whether some column has a word in the upper record and has a value in the lower.
 pub(super) fn has_word_above_value(upper: &str, lower: &str, separator: Separator) -> bool {
-    let (mut above, mut below) = (Vec::new(), Vec::new());
+    let mut above = Vec::new();
+    let mut below = Vec::new();
     let is_cut = separator.cut(upper, &mut above).and(separator.cut(lower, &mut below)).is_ok();
     let is_number = |text| respelled(text, true).is_some_and(|plain| Number::parse(&plain).is_some());
     let is_word = |cell: &Cell| !cell.is_empty() && !is_number(cell.text(upper));

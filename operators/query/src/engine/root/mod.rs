@@ -1,4 +1,4 @@
-//! The top of a query: it takes digests into its lanes, and gives rows and notices.
+//! The top of a query. It takes partial results into its lanes, and emits rows and notices.
 
 mod jobs;
 mod limits;
@@ -14,21 +14,21 @@ use serde::{Deserialize, Serialize};
 
 use self::jobs::Jobs;
 use super::admit::{Admission, Recorder};
-use super::caveats::Spans;
-use super::digest::Digest;
 use super::expiry::Expiry;
 use super::job::RevisionNumbers;
-use super::lane::{PATIENCE, Pace};
+use super::lane::{ClosePolicy, QUIET_PERIOD};
 use super::lanes::{ForgottenLanes, LaneId, Lanes};
-use super::marks::{Finality, Marker, report_failure};
+use super::marked_spans::Spans;
+use super::marks::{Finality, RowWriter, report_failure};
+use super::partial_result::PartialResult;
 use super::roster::{Roster, is_stage};
-use super::standing::Standing;
-use super::{FAR_AHEAD, Notes, failure};
+use super::watermarks::Watermarks;
+use super::{Diagnostics, FAR_AHEAD, failure};
 use crate::history::History;
-use crate::program::{FAR, RootProgram, in_range};
+use crate::program::{MAX_TIME, RootProgram, clamp_time};
 use crate::run::{Library, Work};
 
-/// How often lanes that wait on the clock are looked at.
+/// How often the lanes that wait on the clock are checked.
 const SWEEP: Duration = Duration::from_millis(250);
 
 pub(super) struct Root {
@@ -48,25 +48,29 @@ struct State {
     numbers: RevisionNumbers,
     jobs: Jobs,
     scope: Scope,
-    /// The lanes that have had news, and those that wait on the clock.
-    stirred: BTreeSet<LaneId>,
+    /// The lanes that need a tick because of new input. `watched` has those that wait on the clock.
+    #[serde(rename = "stirred")]
+    dirty: BTreeSet<LaneId>,
     watched: BTreeSet<LaneId>,
-    /// The last sweep that changed anything.
+    /// The number of the last sweep that changed anything.
     swept: i64,
-    /// Some lane has rows left to give.
+    /// Some lane has rows left to emit.
     is_busy: bool,
-    /// The rest of a digest that was too much work for one step, and whatever has come during that or a job.
+    /// Input that is waiting: the rest of a partial result that was too much for one step, and whatever came during
+    /// that or during a job.
     backlog: VecDeque<Input>,
-    /// By input.
-    notes: BTreeMap<u32, Notes>,
-    misfits: u64,
+    /// Keyed by the number of the query's input.
+    #[serde(rename = "notes")]
+    diagnostics: BTreeMap<u32, Diagnostics>,
+    #[serde(rename = "misfits")]
+    type_mismatches: u64,
     sampled: Spans,
     partial: Spans,
-    /// It has given up some of its history before its time.
+    /// Some history was dropped early for lack of disk space.
     is_short_of_disk: bool,
     is_finished: bool,
     failure: Option<String>,
-    /// It has had an input since release 0.1.0.
+    /// False until the first input that is not from release 0.1.0, which kept no history.
     keeps_history: bool,
 }
 
@@ -79,31 +83,37 @@ impl Root {
         state.lanes.fit(&program).then_some(Root { program, library, state })
     }
 
-    fn stir(&mut self, producers: Vec<Endpoint>) {
-        match self.program.is_by_producer && !producers.iter().any(is_stage) {
-            true => {
-                let known = producers.into_iter().map(Some).filter(|id| self.state.lanes.get(id).is_some());
-                self.state.stirred.extend(known);
-            }
-            false => self.stir_all(),
+    fn mark_dirty(&mut self, producers: Vec<Endpoint>) {
+        if self.program.is_by_producer && !producers.iter().any(is_stage) {
+            let known = producers.into_iter().map(Some).filter(|id| self.state.lanes.get(id).is_some());
+            self.state.dirty.extend(known);
+        } else {
+            self.mark_all_dirty()
         }
     }
 
-    fn stir_all(&mut self) {
-        let lanes = self.state.lanes.iter().filter(|_| self.program.rhythm.is_some());
-        self.state.stirred.extend(lanes.map(|(id, _)| id.clone()));
+    fn mark_all_dirty(&mut self) {
+        let lanes = self.state.lanes.iter().filter(|_| self.program.timing.is_some());
+        self.state.dirty.extend(lanes.map(|(id, _)| id.clone()));
     }
 
-    fn take(&mut self, flow: u64, digest: Digest, moment: Moment, archive: &mut dyn Archive, out: &mut Vec<Emission>) {
+    fn take(
+        &mut self,
+        flow: u64,
+        partial_result: PartialResult,
+        moment: Moment,
+        archive: &mut dyn Archive,
+        out: &mut Vec<Emission>,
+    ) {
         let Root { program, library, state } = self;
         let Some(input) = state.roster.input_of(flow).filter(|input| (*input as usize) < program.inputs.len()) else {
             return;
         };
         let source = state.roster.source_of(flow).cloned();
-        let Digest { mut words, slices, batches, sections, mut notes } = digest;
-        state.sampled.add(notes.sampled.take());
-        state.partial.add(notes.partial.take());
-        if let lost @ 1.. = std::mem::take(&mut notes.skipped) {
+        let PartialResult { mut reports, slices, batches, sections, mut diagnostics } = partial_result;
+        state.sampled.add(diagnostics.sampled.take());
+        state.partial.add(diagnostics.partial.take());
+        if let lost @ 1.. = std::mem::take(&mut diagnostics.skipped) {
             let event = NoticeEvent::Gap(Gap { lost: Some(lost), reason: GapReason::BestEffort });
             out.push(Emission::Notice(Notice { producer: source.clone(), event }));
         }
@@ -112,84 +122,100 @@ impl Root {
             lanes: &mut state.lanes,
             forgotten: &state.forgotten,
             recorder: Recorder::new(program, &mut state.history, archive, moment, work),
-            marker: Marker::new(program, &state.scope, [&state.sampled, &state.partial]),
+            row_writer: RowWriter::new(program, &state.scope, [&state.sampled, &state.partial]),
             input,
             source,
             out,
-            stirred: &mut state.stirred,
-            given_bytes: 0,
+            dirty: &mut state.dirty,
+            emitted_bytes: 0,
         };
-        slices.into_iter().for_each(|(start, slice)| admission.take_slice(start, slice));
-        sections.into_iter().for_each(|section| notes.unapplied += u64::from(!admission.take_section(section)));
+        for (start, slice) in slices {
+            admission.take_slice(start, slice);
+        }
+        for section in sections {
+            diagnostics.unapplied += u64::from(!admission.take_section(section));
+        }
         let postponed = Vec::from_iter(batches.into_iter().filter_map(|batch| admission.take_batch(batch)));
-        state.misfits += admission.recorder.work.misfits;
+        state.type_mismatches += admission.recorder.work.type_mismatches;
         if !postponed.is_empty() {
-            let rest = Digest { words: std::mem::take(&mut words), batches: postponed, ..Digest::default() };
+            let rest =
+                PartialResult { reports: std::mem::take(&mut reports), batches: postponed, ..PartialResult::default() };
             state.backlog.push_front(Input::Digest { flow, bytes: codec::encode(&rest).into() });
         }
-        let why = notes.failure.take();
-        state.notes.entry(input).or_default().absorb(notes);
-        let heard = words.into_iter().filter_map(|word| state.roster.hear(flow, word, moment)).collect();
-        self.stir(heard);
+        let why = diagnostics.failure.take();
+        state.diagnostics.entry(input).or_default().absorb(diagnostics);
+        let updated =
+            reports.into_iter().filter_map(|report| state.roster.apply_report(flow, report, moment)).collect();
+        self.mark_dirty(updated);
         if let Some(why) = why {
             out.push(failure(&why));
             archive.note_released(self.state.history.bytes());
-            self.state = State { notes: std::mem::take(&mut self.state.notes), failure: Some(why), ..State::default() };
+            self.state = State {
+                diagnostics: std::mem::take(&mut self.state.diagnostics),
+                failure: Some(why),
+                ..State::default()
+            };
         }
     }
 
-    /// Gives whether anything changed.
+    /// Advances the lanes that are dirty or due for a sweep. Returns whether anything changed.
     fn tick(&mut self, moment: Moment, out: &mut Vec<Emission>) -> bool {
         let Root { program, library, state } = self;
         let sweep = moment.time.as_micros() / SWEEP.as_micros() as i64;
-        let stirred = std::mem::take(&mut state.stirred);
-        let watched = state.watched.iter().filter(|id| sweep != state.swept && !stirred.contains(id)).cloned();
-        let due = Vec::from_iter(watched.map(|id| (id, false)).chain(stirred.iter().map(|id| (id.clone(), true))));
-        let (mut work, mut changed) = (Work::new(&program.nodes, library, moment.memory), !stirred.is_empty());
+        let dirty = std::mem::take(&mut state.dirty);
+        let watched = state.watched.iter().filter(|id| sweep != state.swept && !dirty.contains(id)).cloned();
+        let due = Vec::from_iter(watched.map(|id| (id, false)).chain(dirty.iter().map(|id| (id.clone(), true))));
+        let mut work = Work::new(&program.nodes, library, moment.memory);
+        let mut changed = !dirty.is_empty();
         state.is_busy = false;
-        for (id, is_stirred) in due {
-            let Some((rhythm, lane)) = program.rhythm.zip(state.lanes.get(&id)) else {
+        for (id, is_dirty) in due {
+            let Some((timing, lane)) = program.timing.zip(state.lanes.get(&id)) else {
                 changed |= state.watched.remove(&id);
                 continue;
             };
-            let mut standing = Standing::of(program, rhythm, &state.roster, (id.as_ref(), lane.times().1), moment);
-            let pace = pace_of(program, &state.scope, state.is_finished, &id, &mut standing);
-            let mut round = state
-                .lanes
-                .change_known(&id, |lane| lane.advance(program, (&standing, pace), moment.time, is_stirred, &mut work));
-            let marker = Marker::new(program, &state.scope, [&state.sampled, &state.partial]).of_lane(&id, &standing);
-            marker.write(&mut work.outputs, Finality::InOrder, None, out);
-            marker.write(&mut round.provisional, Finality::Provisional, None, out);
+            let mut watermarks = Watermarks::of(program, timing, &state.roster, (id.as_ref(), lane.times().1), moment);
+            let policy = close_policy(program, &state.scope, state.is_finished, &id, &mut watermarks);
+            let mut round = state.lanes.change_known(&id, |lane| {
+                lane.advance(program, (&watermarks, policy), moment.time, is_dirty, &mut work)
+            });
+            let row_writer =
+                RowWriter::new(program, &state.scope, [&state.sampled, &state.partial]).of_lane(&id, &watermarks);
+            row_writer.write(&mut work.outputs, Finality::InOrder, None, out);
+            row_writer.write(&mut round.provisional, Finality::Provisional, None, out);
             report_failures(&mut work, program, &id, &mut state.partial, out);
             if let Some(replays) = round.replay {
                 state.jobs.add_replays(&id, replays, &state.lanes);
-            } else if pace == Pace::Held && id.is_none() && program.feeds_consumer && program.is_replayable() {
-                let has_paused = moment.time.since(state.expiry.changed_at()) >= PATIENCE;
-                let attempt = (state.history.serial(), standing.incomplete());
-                round.is_watched = standing.is_stalled() && !state.jobs.has_previewed(&attempt);
+            } else if policy == ClosePolicy::Held && id.is_none() && program.feeds_consumer && program.is_replayable() {
+                let has_paused = moment.time.since(state.expiry.changed_at()) >= QUIET_PERIOD;
+                let attempt = (state.history.serial(), watermarks.incomplete());
+                round.is_watched = watermarks.is_stalled() && !state.jobs.has_previewed(&attempt);
                 if round.is_watched && has_paused {
                     state.jobs.add_preview(attempt);
                     round.changed = true;
                 }
             }
             state.is_busy |= round.is_unfinished;
-            state.stirred.extend(round.is_unfinished.then(|| id.clone()));
+            if round.is_unfinished {
+                state.dirty.insert(id.clone());
+            }
             changed |= round.changed;
             changed |= if round.is_watched { state.watched.insert(id) } else { state.watched.remove(&id) };
         }
         if changed {
-            (state.swept, state.misfits) = (sweep, state.misfits + work.misfits);
+            state.swept = sweep;
+            state.type_mismatches += work.type_mismatches;
         }
         changed
     }
 
-    /// Gives whether anything changed.
+    /// Returns whether anything changed.
     fn apply(&mut self, moment: Moment, input: &Input, archive: &mut dyn Archive, out: &mut Vec<Emission>) -> bool {
         let is_current = !moment.is_of_first_release();
-        let mut changed = is_current && !std::mem::replace(&mut self.state.keeps_history, true);
+        let mut changed = is_current && !self.state.keeps_history;
         if changed {
+            self.state.keeps_history = true;
             self.state.lanes.retain(|_, lane| {
-                lane.begin_history(in_range(moment.wall) + FAR_AHEAD);
+                lane.begin_history(clamp_time(moment.wall) + FAR_AHEAD);
                 true
             });
         }
@@ -197,7 +223,7 @@ impl Root {
         let has_effect = match input {
             Input::Tick => self.tick(moment, out),
             Input::Digest { flow, bytes } => {
-                self.take(*flow, Digest::read(bytes), moment, archive, out);
+                self.take(*flow, PartialResult::read(bytes), moment, archive, out);
                 true
             }
             Input::Scope(scope) if *scope == self.state.scope => false,
@@ -210,11 +236,11 @@ impl Root {
                     }
                     _ => self.state.is_finished = true,
                 }
-                self.stir_all();
-                self.state.is_busy |= !self.state.stirred.is_empty();
+                self.mark_all_dirty();
+                self.state.is_busy |= !self.state.dirty.is_empty();
                 true
             }
-            _ => self.state.roster.update(input, moment).map(|producers| self.stir(producers)).is_some(),
+            _ => self.state.roster.update(input, moment).map(|producers| self.mark_dirty(producers)).is_some(),
         };
         if has_effect && is_current {
             self.state.expiry.note_change(moment.time);
@@ -224,23 +250,24 @@ impl Root {
     }
 }
 
-/// Also finishes the standing of a lane that waits for nothing more.
-fn pace_of(
+/// Chooses what closes a lane's windows. If the lane waits for nothing more, this also advances `watermarks` to the end
+/// of time.
+fn close_policy(
     program: &RootProgram,
     scope: &Scope,
     is_finished: bool,
     lane: &LaneId,
-    standing: &mut Standing<'_>,
-) -> Pace {
+    watermarks: &mut Watermarks<'_>,
+) -> ClosePolicy {
     let has_ended = scope.ended_at.is_some();
-    if is_finished || (has_ended && lane.is_some() && standing.is_complete()) {
-        standing.finish();
-        return Pace::Finished;
+    if is_finished || (has_ended && lane.is_some() && watermarks.is_complete()) {
+        watermarks.finish();
+        return ClosePolicy::Finished;
     }
-    if has_ended { Pace::Held } else { Pace::Standing(program.feeds_consumer && lane.is_none()) }
+    if has_ended { ClosePolicy::Held } else { ClosePolicy::ByWatermark(program.feeds_consumer && lane.is_none()) }
 }
 
-/// The rows that rest on a window which failed are partial.
+/// Reports the failed windows, and marks the rows that depend on them as partial.
 fn report_failures(
     work: &mut Work<'_>,
     program: &RootProgram,
@@ -264,7 +291,7 @@ impl Engine for Root {
                 return self.apply(moment, input, archive, out);
             }
             Input::Tick => {
-                let next = self.state.backlog.pop_front().expect("it has a job or a backlog");
+                let next = self.state.backlog.pop_front().expect("with no job, the backlog has input");
                 self.apply(moment, &next, archive, out);
             }
             _ => self.state.backlog.push_back(input.clone()),
@@ -277,16 +304,22 @@ impl Engine for Root {
     }
 
     fn horizon(&self, moment: Moment) -> Option<Horizon> {
-        let (program, state, rhythm) = (&self.program, &self.state, self.program.rhythm?);
-        let standing = Standing::of(program, rhythm, &state.roster, (None, -FAR), moment);
-        let closed = state.lanes.get(&None).map_or(-FAR, |lane| lane.closed());
-        let reached = standing.horizon(moment).max(closed.min(standing.by_the_clock));
+        let program = &self.program;
+        let state = &self.state;
+        let timing = self.program.timing?;
+        let watermarks = Watermarks::of(program, timing, &state.roster, (None, -MAX_TIME), moment);
+        let closed = state.lanes.get(&None).map_or(-MAX_TIME, |lane| lane.closed());
+        let reached = watermarks.horizon(moment).max(closed.min(watermarks.clock_limit));
         let due = state.lanes.iter().filter_map(|(_, lane)| lane.next_due(program)).min();
         let has_rows_waiting = !state.backlog.is_empty() || !state.jobs.is_empty();
-        let time = if has_rows_waiting { -FAR } else { (reached + 1).min(due.unwrap_or(FAR)) - program.longest_wait() };
-        let left_out = state.scope.left_out.iter().map(|name| (name.clone(), -FAR));
-        let at = |time: i64| Timestamp::from_micros(time.max(-FAR / 2));
-        let missing = standing.short_of(reached).into_iter().chain(left_out).map(|(name, since)| (name, at(since)));
+        let time = if has_rows_waiting {
+            -MAX_TIME
+        } else {
+            (reached + 1).min(due.unwrap_or(MAX_TIME)) - program.longest_wait()
+        };
+        let left_out = state.scope.left_out.iter().map(|name| (name.clone(), -MAX_TIME));
+        let at = |time: i64| Timestamp::from_micros(time.max(-MAX_TIME / 2));
+        let missing = watermarks.short_of(reached).into_iter().chain(left_out).map(|(name, since)| (name, at(since)));
         Some(Horizon { time: at(time), missing: missing.collect() })
     }
 
@@ -295,7 +328,7 @@ impl Engine for Root {
     }
 
     fn deadline(&self, moment: Moment) -> Time {
-        match (self.state.stirred.is_empty() && !self.is_busy(), self.state.watched.is_empty()) {
+        match (self.state.dirty.is_empty() && !self.is_busy(), self.state.watched.is_empty()) {
             (false, _) => moment.time,
             (_, false) => moment.time + SWEEP,
             _ => Time::NEVER,
@@ -317,17 +350,23 @@ impl Engine for Root {
     }
 
     fn warnings(&self) -> Vec<String> {
-        let inputs =
-            self.state.notes.iter().filter_map(|(at, notes)| Some((self.program.inputs.get(*at as usize)?, notes)));
-        let (misfit, far_ahead) = ("a value of the wrong type", "closed no window");
-        let warnings = BTreeSet::from_iter(inputs.flat_map(|(input, notes)| notes.warnings(input, misfit, far_ahead)));
-        let misfits = (self.state.misfits > 0)
-            .then(|| format!("a value had the wrong type {} times, and counted as NULL", self.state.misfits));
+        let inputs = self
+            .state
+            .diagnostics
+            .iter()
+            .filter_map(|(at, diagnostics)| Some((self.program.inputs.get(*at as usize)?, diagnostics)));
+        let type_mismatch = "a value of the wrong type";
+        let far_ahead = "closed no window";
+        let warnings = BTreeSet::from_iter(
+            inputs.flat_map(|(input, diagnostics)| diagnostics.warnings(input, type_mismatch, far_ahead)),
+        );
+        let type_mismatches = (self.state.type_mismatches > 0)
+            .then(|| format!("a value had the wrong type {} times, and counted as NULL", self.state.type_mismatches));
         let disk = (self.state.is_short_of_disk && self.program.revises()).then(|| {
             "its input has outgrown --max-query-disk or the disk, so its older windows can no longer be revised"
                 .to_owned()
         });
         let failure = self.state.failure.as_ref().map(|why| format!("the query has stopped: {why}"));
-        failure.into_iter().chain(warnings).chain(misfits).chain(disk).collect()
+        failure.into_iter().chain(warnings).chain(type_mismatches).chain(disk).collect()
     }
 }

@@ -1,7 +1,7 @@
 //! Set expressions in the FROM of a tracked query. Their arms are read as a UNION ALL is, so that the outer WHERE and
 //! GROUP BY reach each of them, and only the coordinator tells them apart.
 
-use hourglass_expr::{Flaw, Lowering};
+use hourglass_expr::{Lowering, SqlError};
 use sqlparser::ast::{self, Distinct, Query, SetExpr, SetOperator, SetQuantifier};
 
 use crate::planner::shape::Shape;
@@ -10,14 +10,14 @@ use crate::sql::Window;
 use crate::track::Set;
 
 pub(in crate::planner) struct SetDraft {
-    /// Over the numbers of the arms.
+    /// The expression, over the numbers of the arms.
     pub(super) set: Set,
-    /// For each strand of the stream, its arm.
+    /// The arm of each branch of the stream.
     pub(super) arms: Vec<usize>,
     pub(super) windows: Vec<Option<Window>>,
 }
 
-/// Whether each row counts once, however often it comes.
+/// Whether the query removes duplicate rows.
 fn is_set(body: &SetExpr) -> bool {
     match body {
         SetExpr::SetOperation { op: SetOperator::Union, set_quantifier: SetQuantifier::All, .. } => false,
@@ -29,40 +29,40 @@ fn is_set(body: &SetExpr) -> bool {
 }
 
 impl Planner<'_> {
-    /// `None` unless it is a set, in a tracked query's own FROM.
-    pub(in crate::planner) fn set_relation(&mut self, query: &Query) -> Result<Option<Relation>, Flaw> {
-        if self.nest.tracked.is_none() || self.nest.scopes.len() > 1 || !is_set(&query.body) {
+    /// Plans a set expression. Returns `None` unless the query is one, in the outermost FROM of a tracked query.
+    pub(in crate::planner) fn set_relation(&mut self, query: &Query) -> Result<Option<Relation>, SqlError> {
+        if self.context.tracked.is_none() || self.context.scopes.len() > 1 || !is_set(&query.body) {
             return Ok(None);
         }
         let mut arms = Vec::new();
         let set = self.set_of_query(query, &mut arms)?;
         let (arms, windows): (Vec<_>, _) = arms.into_iter().unzip();
-        let strands = |arm: &Relation| if let Relation::Stream(stream) = arm { stream.strands.len() } else { 0 };
-        let numbers = arms.iter().enumerate().flat_map(|(number, arm)| vec![number; strands(arm)]).collect();
-        let Relation::Stream(stream) = self.union(arms)? else { return Err(self.flaw("this set reads no topic")) };
-        // A value of a set has no one time or producer.
+        let branches = |arm: &Relation| if let Relation::Stream(stream) = arm { stream.branches.len() } else { 0 };
+        let numbers = arms.iter().enumerate().flat_map(|(number, arm)| vec![number; branches(arm)]).collect();
+        let Relation::Stream(stream) = self.union(arms)? else { return Err(self.error("this set reads no topic")) };
+        // A member of a set has no single time or producer.
         if let Shape::Listed { hidden, .. } = &mut self.shapes[stream.shape] {
             *hidden = None;
         }
-        self.nest.tracked.get_or_insert_default().set = Some(SetDraft { set, arms: numbers, windows });
+        self.context.tracked.get_or_insert_default().set = Some(SetDraft { set, arms: numbers, windows });
         Ok(Some(Relation::Stream(stream)))
     }
 
-    fn set_of_query(&mut self, query: &Query, arms: &mut Vec<(Relation, Option<Window>)>) -> Result<Set, Flaw> {
+    fn set_of_query(&mut self, query: &Query, arms: &mut Vec<(Relation, Option<Window>)>) -> Result<Set, SqlError> {
         if query.with.is_some() || query.order_by.is_some() || query.limit_clause.is_some() {
-            return Err(self.flaw("a set expression takes no WITH, ORDER BY or LIMIT of its own"));
+            return Err(self.error("a set expression takes no WITH, ORDER BY or LIMIT of its own"));
         }
         self.set_of(&query.body, arms)
     }
 
-    fn set_of(&mut self, body: &SetExpr, arms: &mut Vec<(Relation, Option<Window>)>) -> Result<Set, Flaw> {
+    fn set_of(&mut self, body: &SetExpr, arms: &mut Vec<(Relation, Option<Window>)>) -> Result<Set, SqlError> {
         self.count_part()?;
         self.deeper(|planner| match body {
             SetExpr::SetOperation { left, op, set_quantifier, right } => {
                 let sides = Box::new([planner.set_of(left, arms)?, planner.set_of(right, arms)?]);
                 match (op, set_quantifier) {
                     (SetOperator::Union, _) => Ok(Set::Union(sides)),
-                    (_, SetQuantifier::All) => Err(planner.flaw(format!("{op} ALL cannot be tracked; leave ALL out"))),
+                    (_, SetQuantifier::All) => Err(planner.error(format!("{op} ALL cannot be tracked; leave ALL out"))),
                     (SetOperator::Intersect, _) => Ok(Set::Intersect(sides)),
                     _ => Ok(Set::Except(sides)),
                 }
@@ -72,19 +72,19 @@ impl Planner<'_> {
                 arms.push(planner.arm(select)?);
                 Ok(Set::Of(arms.len() - 1))
             }
-            _ => Err(planner.flaw("each side of a set expression is a SELECT from a topic")),
+            _ => Err(planner.error("each side of a set expression is a SELECT from a topic")),
         })
     }
 
-    /// Its table's window is the whole query's, so it is taken off here.
-    fn arm(&mut self, sql: &ast::Select) -> Result<(Relation, Option<Window>), Flaw> {
-        let outer = std::mem::take(&mut self.nest);
+    /// Plans one arm. Its table's window applies to the whole query, so it is removed here and returned.
+    fn arm(&mut self, sql: &ast::Select) -> Result<(Relation, Option<Window>), SqlError> {
+        let outer = std::mem::take(&mut self.context);
         let arm = self.select(sql, None, false).and_then(|mut lowered| {
-            let window = self.nest.tables.first_mut().and_then(|table| table.window.take());
+            let window = self.context.tables.first_mut().and_then(|table| table.window.take());
             lowered.select.is_distinct = false;
-            Ok((self.settle(lowered)?, window))
+            Ok((self.plan_select(lowered)?, window))
         });
-        self.nest = outer;
+        self.context = outer;
         arm
     }
 }

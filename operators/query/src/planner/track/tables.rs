@@ -2,20 +2,20 @@
 
 use std::collections::BTreeMap;
 
-use hourglass_expr::{Arithmetic, Comparison, Flaw, Lowering, Operator, Term};
+use hourglass_expr::{Arithmetic, Comparison, Lowering, Operator, SqlError, Term};
 
 use super::calls::{Call, one};
 use super::sets::SetDraft;
 use crate::planner::terms::sides;
 use crate::planner::{Lowered, Planner, index_in};
-use crate::track::{Ask, Family, Set};
+use crate::track::{Set, Statistic, SummaryKind};
 
 const MAX_TABLES: usize = 6;
 
 /// A measure, with the terms that feed it.
 #[derive(Clone, PartialEq)]
 pub(super) struct Need {
-    pub(super) family: Family,
+    pub(super) kind: SummaryKind,
     pub(super) parts: Vec<Vec<Term>>,
     pub(super) factors: Vec<Term>,
 }
@@ -29,49 +29,52 @@ pub(super) struct Table {
 
 pub(super) struct Layout {
     pub(super) tables: Vec<Table>,
-    /// For each key, its table and its place there.
+    /// For each key, its table and its index among that table's keys.
     pub(super) keys: Vec<(usize, usize)>,
-    /// Each names a measure by its place in its own table.
-    pub(super) asks: Vec<Ask>,
+    /// Each names a measure by its index in its own table.
+    pub(super) statistics: Vec<Statistic>,
 }
 
 fn is_count_of_all(call: &Call) -> bool {
-    call.family == (Family::Totals { is_whole: true }) && call.key == [one()]
+    call.kind == (SummaryKind::Totals { is_whole: true }) && call.key == [one()]
 }
 
 impl Planner<'_> {
-    /// One stream, with any static tables.
+    /// The layout for one stream, with any static tables.
     pub(super) fn lay_out_one(&mut self, keys: Vec<Term>, calls: Vec<Call>) -> Layout {
         let places = (0..keys.len()).map(|at| (0, at)).collect();
         let mut table = Table { keys, needs: Vec::new() };
-        let ask = |Call { mut ask, family, key, .. }| {
-            let place = index_in(&mut table.needs, Need { family, parts: vec![key], factors: Vec::new() });
-            match &mut ask {
-                Ask::Total(at) | Ask::Quantile(at, _) | Ask::Histogram(at, ..) | Ask::HeavyHitters(at, _) => {
-                    *at = place
-                }
-                Ask::Frequency(at, _) | Ask::RangeCount(at, ..) | Ask::Grid(at, ..) | Ask::Wavelets(at, ..) => {
-                    *at = place
-                }
-                Ask::Distinct(set) => *set = Set::Of(place),
-                Ask::Join(_) => {}
+        let statistic = |Call { mut statistic, kind, key, .. }| {
+            let place = index_in(&mut table.needs, Need { kind, parts: vec![key], factors: Vec::new() });
+            match &mut statistic {
+                Statistic::Total(at)
+                | Statistic::Quantile(at, _)
+                | Statistic::Histogram(at, ..)
+                | Statistic::HeavyHitters(at, _) => *at = place,
+                Statistic::Frequency(at, _)
+                | Statistic::RangeCount(at, ..)
+                | Statistic::Grid(at, ..)
+                | Statistic::Wavelets(at, ..) => *at = place,
+                Statistic::Distinct(set) => *set = Set::Of(place),
+                Statistic::Join(_) => {}
             }
-            ask
+            statistic
         };
-        let asks = calls.into_iter().map(ask).collect();
-        Layout { tables: vec![table], keys: places, asks }
+        let statistics = calls.into_iter().map(statistic).collect();
+        Layout { tables: vec![table], keys: places, statistics }
     }
 
-    /// The table has one need, and each arm a measure of its own for it.
-    pub(super) fn lay_out_set(&mut self, keys: Vec<Term>, calls: &[Call], set: &SetDraft) -> Result<Layout, Flaw> {
+    /// The layout for a set expression. The table has one [`Need`], and each arm gets a measure of its own for it.
+    pub(super) fn lay_out_set(&mut self, keys: Vec<Term>, calls: &[Call], set: &SetDraft) -> Result<Layout, SqlError> {
         if let Some(call) = calls.iter().find(|call| !is_count_of_all(call)) {
-            return Err(Flaw(call.at, "of a set, only count(*) can be tracked".into()));
+            return Err(SqlError(call.at, "of a set, only count(*) can be tracked".into()));
         }
-        let row = self.all_of(self.nest.tables[0].shape).into_iter().map(|output| output.term).collect();
-        let need = Need { family: Family::Sample { sets: set.windows.len() }, parts: vec![row], factors: Vec::new() };
-        let (places, asks) =
-            ((0..keys.len()).map(|at| (0, at)).collect(), vec![Ask::Distinct(set.set.clone()); calls.len()]);
-        Ok(Layout { tables: vec![Table { keys, needs: vec![need] }], keys: places, asks })
+        let row = self.all_of(self.context.tables[0].shape).into_iter().map(|output| output.term).collect();
+        let need =
+            Need { kind: SummaryKind::Sample { sets: set.windows.len() }, parts: vec![row], factors: Vec::new() };
+        let places = (0..keys.len()).map(|at| (0, at)).collect();
+        let statistics = vec![Statistic::Distinct(set.set.clone()); calls.len()];
+        Ok(Layout { tables: vec![Table { keys, needs: vec![need] }], keys: places, statistics })
     }
 
     pub(super) fn lay_out_join(
@@ -79,30 +82,28 @@ impl Planner<'_> {
         lowered: &mut Lowered,
         keys: Vec<Term>,
         calls: Vec<Call>,
-    ) -> Result<Layout, Flaw> {
-        let count = self.nest.tables.len();
-        match () {
-            () if lowered.joins.iter().any(|join| join.is_outer) => {
-                Err("a LEFT JOIN of streams cannot be tracked".to_owned())
-            }
-            () if lowered.joins.len() > count => {
-                Err("join a static table in a subquery, and that to the other streams".to_owned())
-            }
-            () if count > MAX_TABLES => Err(format!("a join of at most {MAX_TABLES} streams can be tracked")),
-            () => Ok(()),
+    ) -> Result<Layout, SqlError> {
+        let count = self.context.tables.len();
+        if lowered.joins.iter().any(|join| join.is_outer) {
+            return Err(self.error("a LEFT JOIN of streams cannot be tracked"));
         }
-        .map_err(|why| self.flaw(why))?;
+        if lowered.joins.len() > count {
+            return Err(self.error("join a static table in a subquery, and that to the other streams"));
+        }
+        if count > MAX_TABLES {
+            return Err(self.error(format!("a join of at most {MAX_TABLES} streams can be tracked")));
+        }
         self.push_conditions(lowered);
         let edges = self.edges(&lowered.conditions)?;
-        let mut layout = Layout { tables: vec![Table::default(); count], keys: Vec::new(), asks: Vec::new() };
+        let mut layout = Layout { tables: vec![Table::default(); count], keys: Vec::new(), statistics: Vec::new() };
         for key in keys {
-            let table = self.table_of(&key).ok_or_else(|| self.flaw("each key of GROUP BY must be of one table"))?;
+            let table = self.table_of(&key).ok_or_else(|| self.error("each key of GROUP BY must be of one table"))?;
             layout.keys.push((table, layout.tables[table].keys.len()));
             layout.tables[table].keys.push(key);
         }
         for call in calls {
             let factors = self.factors(&call).ok_or_else(|| {
-                Flaw(
+                SqlError(
                     call.at,
                     "of a join, only count(*) and a sum such as sum(a.x) or sum(a.x * b.y) can be tracked".into(),
                 )
@@ -111,53 +112,58 @@ impl Planner<'_> {
                 let own = edges.iter().zip(0..).filter_map(|(sides, edge)| Some((edge, sides.get(&number)?.clone())));
                 let (edges, parts) = own.unzip();
                 let factors = factors.iter().filter(|(of, _)| *of == number).map(|(_, term)| term.clone()).collect();
-                index_in(&mut table.needs, Need { family: Family::Sketch { edges, tables: count }, parts, factors })
+                index_in(&mut table.needs, Need { kind: SummaryKind::Sketch { edges, tables: count }, parts, factors })
             };
-            layout.asks.push(Ask::Join(layout.tables.iter_mut().enumerate().map(place).collect()));
+            layout.statistics.push(Statistic::Join(layout.tables.iter_mut().enumerate().map(place).collect()));
         }
         Ok(layout)
     }
 
     fn table_of(&self, term: &Term) -> Option<usize> {
-        self.nest.tables.iter().position(|table| self.reads(term).is_within(&[table.slot]))
+        self.context.tables.iter().position(|table| self.reads(term).is_within(&[table.slot]))
     }
 
-    /// For each pair of tables that are joined, the key of each. They must make a tree, or no bound would hold.
-    fn edges(&mut self, conditions: &[Term]) -> Result<Vec<BTreeMap<usize, Vec<Term>>>, Flaw> {
+    /// For each pair of joined tables, the join key of each. The joins must form a tree, or no error bound would hold.
+    fn edges(&mut self, conditions: &[Term]) -> Result<Vec<BTreeMap<usize, Vec<Term>>>, SqlError> {
         let mut edges = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
-        let mut islands = Vec::from_iter(0..self.nest.tables.len());
+        let mut islands = Vec::from_iter(0..self.context.tables.len());
         for condition in conditions {
             let equality =
                 sides(condition).filter(|(_, operator, _)| *operator == Operator::Compare(Comparison::Equal));
             let Some([(one, left), (other, right)]) = equality.and_then(|(left, _, right)| {
                 Some([(self.table_of(&left)?, left), (self.table_of(right)?, right.clone())])
             }) else {
-                return Err(self.flaw("streams can be tracked only where they are joined by `=`, as in ON a.k = b.k"));
+                return Err(self.error("streams can be tracked only where they are joined by `=`, as in ON a.k = b.k"));
             };
-            let (edge, (from, to)) =
-                (edges.entry((one.min(other), one.max(other))).or_default(), (islands[one], islands[other]));
+            let edge = edges.entry((one.min(other), one.max(other))).or_default();
+            let from = islands[one];
+            let to = islands[other];
             if edge.is_empty() && from == to {
                 return Err(
-                    self.flaw("these conditions join the tables in a ring, which cannot be tracked; leave one out")
+                    self.error("these conditions join the tables in a ring, which cannot be tracked; leave one out")
                 );
             }
-            islands.iter_mut().filter(|island| **island == from).for_each(|island| *island = to);
+            for island in islands.iter_mut().filter(|island| **island == from) {
+                *island = to;
+            }
             edge.entry(one).or_default().push(left);
             edge.entry(other).or_default().push(right);
         }
         if islands.iter().any(|island| *island != islands[0]) {
-            return Err(self.flaw("each stream must be joined to another by `=`, as in ON a.k = b.k"));
+            return Err(self.error("each stream must be joined to another by `=`, as in ON a.k = b.k"));
         }
         Ok(edges.into_values().collect())
     }
 
-    /// What a joined row counts for, as a product of terms that are each of one table.
+    /// The weight of a joined row, as a product of terms that each read one table.
     fn factors(&self, call: &Call) -> Option<Vec<(usize, Term)>> {
-        let (mut rest, mut factors) =
-            (call.key.first().filter(|_| matches!(call.ask, Ask::Total(_)))?.clone(), Vec::new());
+        let mut rest = call.key.first().filter(|_| matches!(call.statistic, Statistic::Total(_)))?.clone();
+        let mut factors = Vec::new();
         loop {
             if let Some(table) = self.table_of(&rest) {
-                factors.extend((rest != one()).then_some((table, rest)));
+                if rest != one() {
+                    factors.push((table, rest));
+                }
                 return Some(factors);
             }
             let (left, Operator::Arithmetic(Arithmetic::Multiply), right) = sides(&rest)? else { return None };

@@ -1,6 +1,6 @@
 //! Heavy hitters. The distance between two summaries is the most by which they differ on any value, or on the total.
 //!
-//! A site's own readings are kept as Misra and Gries keep them: when there are too many values, every count is lowered.
+//! A site keeps its own readings in a Misra-Gries summary: when there are too many values, every count is lowered.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -27,7 +27,7 @@ pub(in crate::track) struct Counted {
 
 #[derive(Default, Serialize, Deserialize)]
 pub(in crate::track) struct Frequent {
-    /// The hash is fixed, so that the same readings give the same snapshot.
+    /// The hasher has a fixed seed, so that the same readings give the same snapshot.
     counts: HashMap<Bytes, f64, FixedState>,
     total: f64,
     key_bytes: u64,
@@ -49,7 +49,8 @@ impl Counted {
 }
 
 impl Frequent {
-    /// More than `kept` counts each give up the same amount, so all such amounts come to under the total over `kept`.
+    /// Lowers all counts so that at most `kept` remain. More than `kept` counts lose the same amount, so the amounts
+    /// sum to less than the total divided by `kept`.
     fn lower(&mut self, kept: usize) {
         let mut counts = Vec::from_iter(self.counts.values().copied());
         let by = *counts.select_nth_unstable_by(kept, |one, other| other.total_cmp(one)).1;
@@ -120,7 +121,9 @@ impl Method for Counts {
     }
 
     fn combine(&self, counted: &mut Counted, other: &Counted, factor: f64) {
-        other.counts.iter().for_each(|(key, count)| counted.count(key, factor * count));
+        for (key, count) in &other.counts {
+            counted.count(key, factor * count);
+        }
         counted.total += factor * other.total;
     }
 
@@ -147,7 +150,9 @@ impl Method for Counts {
 
     fn changed(&self, _: Counted, (total, counts): Self::Change) -> Option<Counted> {
         let mut counted = Counted { total: total as f64, ..Counted::default() };
-        counts.into_iter().for_each(|(key, count)| counted.count(&key, count as f64));
+        for (key, count) in counts {
+            counted.count(&key, count as f64);
+        }
         Some(counted)
     }
 

@@ -28,25 +28,26 @@ pub(super) trait Method {
     /// What a site keeps of the readings that it takes itself.
     type Own: Default + Serialize + DeserializeOwned;
     type Summary: Clone + Default + Serialize + DeserializeOwned;
-    /// A summary on a link, given the last.
+    /// How a summary is sent on a link, relative to the last one sent.
     type Change: Serialize + DeserializeOwned;
 
     /// About how many entries a summary has.
     fn size(&self) -> usize;
-    /// Whether the truth is in whole numbers, so that a whole slack still holds once an answer is rounded.
+    /// Whether the true values are whole numbers, so that a whole slack still holds after an answer is rounded.
     fn is_whole(&self) -> bool;
 
-    /// Takes an update in constant or logarithmic time, and gives whether it made any difference. What it forgets to
-    /// save memory stays below `precision` of all that it has taken.
+    /// Applies an update in constant or logarithmic time, and returns whether it made any difference. The error from
+    /// saving memory stays below `precision` times the total so far.
     fn take(&self, own: &mut Self::Own, key: &[u8], weight: f64, precision: f64) -> bool;
-    /// At most how far the updates since the last `settle` have moved it. This takes constant time.
+    /// An upper bound on how far the updates since the last `settle` have moved the summary. This takes constant time.
     fn moved(&self, own: &Self::Own) -> f64;
-    /// `only` are those updates, if they are few, so that this need not take a pass.
+    /// Resets [`moved`](Self::moved) to zero. If there were few updates, `only` lists them, which saves a pass over the
+    /// summary.
     fn settle(&self, own: &mut Self::Own, only: Option<&Updates>);
     /// The same as the `mass` of its summary, in constant time.
     fn own_mass(&self, own: &Self::Own) -> f64;
     fn own_bytes(&self, own: &Self::Own) -> u64;
-    /// Also gives how far that may be from the truth.
+    /// Returns the summary, and how far it may be from the truth.
     fn summarise(&self, own: &Self::Own) -> (Self::Summary, f64);
 
     fn add(&self, summary: &mut Self::Summary, updates: &Updates);
@@ -54,12 +55,12 @@ pub(super) trait Method {
     /// What errors are relative to.
     fn mass(&self, summary: &Self::Summary) -> f64;
     fn distance(&self, truth: &Self::Summary, prediction: &Self::Summary) -> f64;
-    /// How many entries it has, and about how many bytes they take.
+    /// The number of entries in a summary, and about how many bytes they take.
     fn extent(&self, summary: &Self::Summary) -> (usize, u64);
 
-    /// The fewest bytes that lead from one summary to within about `tolerance` of another.
+    /// The shortest encoding that turns `from` into a summary within about `tolerance` of `to`.
     fn change(&self, from: &Self::Summary, to: &Self::Summary, tolerance: f64) -> Self::Change;
-    /// `None` if the change makes no sense.
+    /// Applies a change. Returns `None` if the change is invalid.
     fn changed(&self, from: Self::Summary, change: Self::Change) -> Option<Self::Summary>;
     fn wrap(summary: Self::Summary) -> Summary;
 }

@@ -1,6 +1,6 @@
 //! Quantiles and histograms. The distance between two summaries is the most by which they differ on any interval.
 //!
-//! A site's own readings are kept as Greenwald and Khanna keep them, with the least and the most that each rank can be.
+//! A site keeps its own readings in a Greenwald-Khanna summary, with a lower and an upper bound on each rank.
 
 use serde::{Deserialize, Serialize};
 
@@ -14,11 +14,12 @@ pub(in crate::track) struct Ranks {
     pub(in crate::track) size: usize,
 }
 
-/// Rising values, each with how many readings it stands for. In a prediction that may be less than none.
+/// Values in rising order, each with the number of readings that it stands for. In a prediction that number may be
+/// negative.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(in crate::track) struct Points(pub(in crate::track) Vec<(f64, f64)>);
 
-/// From this value up to the next step's, the count of readings that are no greater lies between these two.
+/// A value, and the lower and upper bound on its rank. The bounds hold for all values up to the next step's.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct Step(f64, u64, u64);
 
@@ -31,18 +32,22 @@ pub(in crate::track) struct Staircase {
 }
 
 impl Staircase {
-    /// With the unsorted readings in it, which widens no step.
+    /// The steps with the unsorted readings merged in, which widens no step.
     fn merged(&self) -> Vec<Step> {
         let mut fresh = self.unsorted.clone();
         fresh.sort_unstable_by(f64::total_cmp);
         let mut merged = Vec::with_capacity(self.steps.len() + fresh.len());
-        let (mut old, mut fresh) = (self.steps.iter().peekable(), fresh.into_iter().peekable());
-        let (mut least, mut most, mut added) = (0, 0, 0);
+        let mut old = self.steps.iter().peekable();
+        let mut fresh = fresh.into_iter().peekable();
+        let mut least = 0;
+        let mut most = 0;
+        let mut added = 0;
         while let Some(value) =
             old.peek().map(|it| it.0).into_iter().chain(fresh.peek().copied()).min_by(f64::total_cmp)
         {
             if let Some(step) = old.next_if(|step| step.0.total_cmp(&value).is_eq()) {
-                (least, most) = (step.1, step.2);
+                least = step.1;
+                most = step.2;
             }
             while fresh.next_if(|next| next.total_cmp(&value).is_eq()).is_some() {
                 added += 1;
@@ -52,7 +57,7 @@ impl Staircase {
         merged
     }
 
-    /// Joins steps up to this width. The last stays by itself, so that the total is exact.
+    /// Merges steps up to this width. The last step stays separate, so that the total is exact.
     fn compress(&mut self, width: u64) {
         let mut merged = self.merged();
         let last = merged.pop();
@@ -97,7 +102,7 @@ impl Points {
 impl Method for Ranks {
     type Own = Staircase;
     type Summary = Points;
-    /// Values and weights apart, where they compress better.
+    /// Values and weights are listed separately, because they compress better that way.
     type Change = (Vec<f64>, Vec<i64>);
 
     fn size(&self) -> usize {
@@ -165,11 +170,13 @@ impl Method for Ranks {
 
     /// Each run of values whose ranks lie within the tolerance becomes its first, with the middle rank.
     fn change(&self, _: &Points, to: &Points, tolerance: f64) -> Self::Change {
-        let (mut runs, mut ranks) = (Vec::<(f64, f64, f64)>::new(), to.ranks().peekable());
+        let mut runs = Vec::<(f64, f64, f64)>::new();
+        let mut ranks = to.ranks().peekable();
         while let Some((value, rank)) = ranks.next() {
             match runs.last_mut().filter(|_| ranks.peek().is_some()) {
                 Some((_, low, high)) if high.max(rank) - low.min(rank) <= tolerance => {
-                    (*low, *high) = (low.min(rank), high.max(rank));
+                    *low = low.min(rank);
+                    *high = high.max(rank);
                 }
                 _ => runs.push((value, rank, rank)),
             }
@@ -179,8 +186,8 @@ impl Method for Ranks {
     }
 
     fn changed(&self, _: Points, (values, weights): Self::Change) -> Option<Points> {
-        let is_sound = values.is_sorted() && values.iter().all(|value| value.is_finite());
-        is_sound.then(|| Points(values.into_iter().zip(weights.into_iter().map(|weight| weight as f64)).collect()))
+        let is_valid = values.is_sorted() && values.iter().all(|value| value.is_finite());
+        is_valid.then(|| Points(values.into_iter().zip(weights.into_iter().map(|weight| weight as f64)).collect()))
     }
 
     fn wrap(points: Points) -> Summary {

@@ -1,5 +1,6 @@
-//! Distinct counts and set expressions, from the values with the least hashes. Every site and every set draws the same
-//! values, so samples can be compared. The distance between two is about how many values one has that the other lacks.
+//! Distinct counts and set expressions, from a k-minimum-values sample. Every site and every set samples by the same
+//! hash, so samples can be compared. The distance between two samples estimates how many values one has that the other
+//! lacks.
 
 use std::collections::BTreeSet;
 
@@ -20,17 +21,17 @@ pub(in crate::track) struct Hashes(pub(in crate::track) Vec<u64>);
 #[derive(Default, Serialize, Deserialize)]
 pub(in crate::track) struct Least {
     hashes: BTreeSet<u64>,
-    /// How many values the hashes that came in since it was settled stand for.
+    /// The number of values that the hashes added since the last `settle` stand for.
     moved: f64,
 }
 
 impl Sample {
-    /// The share of all values that a sample has seen, which is all of them until it is full.
+    /// The fraction of all values that a sample covers, which is 1 until the sample is full.
     fn coverage(&self, count: usize, last: Option<&u64>) -> f64 {
         last.filter(|_| count >= self.size).map_or(1.0, |last| (*last as f64 + 1.0) / u64::MAX as f64)
     }
 
-    /// The last hash of a full sample only marks its end.
+    /// Estimates the distinct count. The last hash of a full sample only marks its end, and is not counted.
     fn estimate(&self, count: usize, last: Option<&u64>) -> f64 {
         count.min(self.size - 1) as f64 / self.coverage(count, last)
     }
@@ -52,7 +53,7 @@ impl Sample {
 impl Method for Sample {
     type Own = Least;
     type Summary = Hashes;
-    /// Those that are new.
+    /// The hashes that are new.
     type Change = Vec<u64>;
 
     fn size(&self) -> usize {
@@ -64,7 +65,8 @@ impl Method for Sample {
     }
 
     fn take(&self, own: &mut Least, key: &[u8], _: f64, _: f64) -> bool {
-        let (hash, is_full) = (xxh3_64(key), own.hashes.len() >= self.size);
+        let hash = xxh3_64(key);
+        let is_full = own.hashes.len() >= self.size;
         if (is_full && own.hashes.last().is_some_and(|last| hash >= *last)) || !own.hashes.insert(hash) {
             return false;
         }

@@ -18,19 +18,19 @@ pub(in crate::track) struct Sketch {
     pub(in crate::track) edges: Vec<u64>,
 }
 
-/// Row after row, or none while all are zero.
+/// The counters, row after row. Empty while all are zero.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(in crate::track) struct Counters(Vec<f64>);
 
 /// A sketch that knows the sum of squares in each of its rows.
 #[derive(Default, Serialize, Deserialize)]
-pub(in crate::track) struct Gauged {
+pub(in crate::track) struct NormedCounters {
     counters: Counters,
     squares: [f64; DEPTH],
 }
 
-/// In each row, a counter's place and a sign.
-type Spots = [(usize, f64); DEPTH];
+/// For each row of the sketch, a counter's index and a sign.
+type Buckets = [(usize, f64); DEPTH];
 
 pub(in crate::track) fn median(mut rows: [f64; DEPTH]) -> f64 {
     rows.sort_unstable_by(f64::total_cmp);
@@ -41,7 +41,7 @@ fn root_of_greatest(squares: [f64; DEPTH]) -> f64 {
     squares.into_iter().fold(0.0, f64::max).sqrt()
 }
 
-/// SplitMix64's, which makes the rows' hashes from one.
+/// SplitMix64's mixing function, which derives each row's hash from one hash.
 fn mix(mut bits: u64) -> u64 {
     bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
@@ -52,15 +52,18 @@ fn walsh_hadamard(row: &mut [f64]) {
     for half in (0..row.len().trailing_zeros()).map(|level| 1 << level) {
         for block in row.chunks_exact_mut(2 * half) {
             let (low, high) = block.split_at_mut(half);
-            low.iter_mut().zip(high).for_each(|(low, high)| (*low, *high) = (*low + *high, *low - *high));
+            for (low, high) in low.iter_mut().zip(high) {
+                (*low, *high) = (*low + *high, *low - *high);
+            }
         }
     }
 }
 
 impl Sketch {
     #[inline]
-    fn spots(&self, key: &[u8]) -> Spots {
-        let (mut parts, mut bits) = (Reader::new(key), [0; DEPTH]);
+    fn buckets(&self, key: &[u8]) -> Buckets {
+        let mut parts = Reader::new(key);
+        let mut bits = [0; DEPTH];
         for edge in &self.edges {
             let part = if self.edges.len() == 1 { key } else { parts.bytes().unwrap_or_default() };
             let hash = xxh3_64_with_seed(part, *edge);
@@ -87,17 +90,17 @@ impl Sketch {
     }
 
     #[inline]
-    fn raise(&self, gauged: &mut Gauged, spots: &Spots, weight: f64) {
-        let counters = self.filled(&mut gauged.counters);
-        for ((at, sign), squares) in spots.iter().zip(&mut gauged.squares) {
+    fn raise(&self, normed: &mut NormedCounters, buckets: &Buckets, weight: f64) {
+        let counters = self.filled(&mut normed.counters);
+        for ((at, sign), squares) in buckets.iter().zip(&mut normed.squares) {
             *squares += weight * (2.0 * sign * counters[*at] + weight);
             counters[*at] += sign * weight;
         }
     }
 
-    /// What each row makes of how often a key has come.
+    /// Each row's estimate of how often a key has occurred.
     pub(in crate::track) fn frequencies(&self, counters: &Counters, key: &[u8]) -> [f64; DEPTH] {
-        self.spots(key).map(|(at, sign)| sign * counters.0.get(at).unwrap_or(&0.0))
+        self.buckets(key).map(|(at, sign)| sign * counters.0.get(at).unwrap_or(&0.0))
     }
 
     pub(in crate::track) fn join_size(&self, tables: &[&Counters]) -> f64 {
@@ -110,7 +113,9 @@ impl Sketch {
                 let mut spectrum = self.row(table, row).to_vec();
                 spectrum.resize(self.width, 0.0);
                 walsh_hadamard(&mut spectrum);
-                product.iter_mut().zip(spectrum).for_each(|(product, factor)| *product *= factor);
+                for (product, factor) in product.iter_mut().zip(spectrum) {
+                    *product *= factor;
+                }
             }
             product.iter().sum::<f64>() / self.width as f64
         }))
@@ -118,10 +123,10 @@ impl Sketch {
 }
 
 impl Method for Sketch {
-    /// Of all its updates, and of those since it was settled.
-    type Own = (Gauged, Gauged);
+    /// A sketch of all the site's updates, and one of those since the last `settle`.
+    type Own = (NormedCounters, NormedCounters);
     type Summary = Counters;
-    /// A unit and, for each counter that moves, how many places after the last it is and by how many units it moves.
+    /// A unit and, for each counter that changes, its distance from the previous such counter and its change in units.
     type Change = (f64, Vec<usize>, Vec<i64>);
 
     fn size(&self) -> usize {
@@ -133,9 +138,9 @@ impl Method for Sketch {
     }
 
     fn take(&self, (all, recent): &mut Self::Own, key: &[u8], weight: f64, _: f64) -> bool {
-        let spots = self.spots(key);
-        self.raise(all, &spots, weight);
-        self.raise(recent, &spots, weight);
+        let buckets = self.buckets(key);
+        self.raise(all, &buckets, weight);
+        self.raise(recent, &buckets, weight);
         true
     }
 
@@ -147,12 +152,14 @@ impl Method for Sketch {
         recent.squares = [0.0; DEPTH];
         let Some(updates) = only else {
             recent.counters.0.fill(0.0);
-            // Rounding would otherwise add up for ever.
+            // Recompute the sums, or rounding errors would accumulate for ever.
             all.squares = self.squares(&all.counters);
             return;
         };
         let counters = self.filled(&mut recent.counters);
-        updates.iter().flat_map(|(key, _)| self.spots(key)).for_each(|(at, _)| counters[at] = 0.0);
+        for (at, _) in updates.iter().flat_map(|(key, _)| self.buckets(key)) {
+            counters[at] = 0.0;
+        }
     }
 
     fn own_mass(&self, (all, _): &Self::Own) -> f64 {
@@ -170,12 +177,16 @@ impl Method for Sketch {
     fn add(&self, counters: &mut Counters, updates: &Updates) {
         for (key, weight) in updates.iter() {
             let counters = self.filled(counters);
-            self.spots(key).into_iter().for_each(|(at, sign)| counters[at] += sign * weight);
+            for (at, sign) in self.buckets(key) {
+                counters[at] += sign * weight;
+            }
         }
     }
 
     fn combine(&self, counters: &mut Counters, other: &Counters, factor: f64) {
-        self.filled(counters).iter_mut().zip(&other.0).for_each(|(counter, other)| *counter += factor * other);
+        for (counter, other) in self.filled(counters).iter_mut().zip(&other.0) {
+            *counter += factor * other;
+        }
     }
 
     fn mass(&self, counters: &Counters) -> f64 {
@@ -206,7 +217,8 @@ impl Method for Sketch {
     }
 
     fn changed(&self, mut counters: Counters, (unit, gaps, moves): Self::Change) -> Option<Counters> {
-        let (filled, mut at) = (self.filled(&mut counters), 0usize);
+        let filled = self.filled(&mut counters);
+        let mut at = 0usize;
         for (gap, by) in gaps.into_iter().zip(moves) {
             at = at.checked_add(gap)?;
             *filled.get_mut(at)? += unit * by as f64;

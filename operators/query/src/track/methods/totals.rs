@@ -1,4 +1,4 @@
-//! Counts and sums. An error is relative to the sum of the values' sizes, since the sum itself may be zero.
+//! Counts and sums. An error is relative to the sum of the absolute values, since the sum itself may be zero.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +9,7 @@ pub(in crate::track) struct Totals {
     pub(in crate::track) is_whole: bool,
 }
 
-/// Of the values, and of their sizes.
+/// The sum of the values, and the sum of their absolute values.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(in crate::track) struct Sums(pub(in crate::track) f64, f64);
 
@@ -21,7 +21,7 @@ impl Sums {
 }
 
 impl Method for Totals {
-    /// Now, and when it was last settled.
+    /// The sums now, and at the last `settle`.
     type Own = (Sums, Sums);
     type Summary = Sums;
     type Change = Sums;
@@ -60,7 +60,9 @@ impl Method for Totals {
     }
 
     fn add(&self, sums: &mut Sums, updates: &Updates) {
-        updates.iter().for_each(|(key, weight)| sums.add(key, weight));
+        for (key, weight) in updates.iter() {
+            sums.add(key, weight);
+        }
     }
 
     fn combine(&self, sums: &mut Sums, other: &Sums, factor: f64) {

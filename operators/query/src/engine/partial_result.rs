@@ -1,6 +1,6 @@
-//! What a scan or a merge sends up. It is MessagePack, with whatever is empty left out.
+//! The partial result that a scan or a merge sends towards the root. It is MessagePack, with empty fields left out.
 //!
-//! A producer that is not named is the source of the flow.
+//! Wherever `producer` is `None`, the producer is the source of the flow.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,11 +9,11 @@ use hourglass_model::entry::{Origin, RowMarks};
 use hourglass_model::{Endpoint, Epoch, Topic, codec};
 use serde::{Deserialize, Serialize};
 
-use super::Notes;
-use crate::program::{FAR, Row};
+use super::Diagnostics;
+use crate::program::{MAX_TIME, Row};
 use crate::run::Cells;
 
-pub(crate) const UNREADABLE: &str = "a provider sent a digest that cannot be read; run the same version on all";
+pub(crate) const UNREADABLE: &str = "a provider sent a partial result that cannot be read; run the same version on all";
 
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
@@ -21,41 +21,42 @@ pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct Digest {
-    /// They hold once the slices and rows are taken.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub(super) words: Vec<Word>,
-    /// By their start.
+pub(super) struct PartialResult {
+    /// The progress reports take effect after the slices and rows have been applied.
+    #[serde(rename = "words", skip_serializing_if = "Vec::is_empty")]
+    pub(super) reports: Vec<ProgressReport>,
+    /// Partial aggregates, by the start of their slice of time.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub(super) slices: BTreeMap<i64, Slice>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) batches: Vec<Batch>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) sections: Vec<Section>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub(super) notes: Notes,
+    #[serde(rename = "notes", skip_serializing_if = "is_default")]
+    pub(super) diagnostics: Diagnostics,
 }
 
-/// How far a producer has come.
+/// One producer's watermark and state.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct Word {
+pub(super) struct ProgressReport {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) producer: Option<Endpoint>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) latest: Option<i64>,
     #[serde(skip_serializing_if = "is_default")]
     pub(super) state: State,
-    /// How long its provider may be away.
+    /// How long the producer's provider may be unreachable before windows stop waiting for it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) grace: Option<Duration>,
-    /// How much older than their acceptance its readings have lately been, if the scan has seen any.
+    /// The learned delay: how much older than their acceptance the producer's recent readings were. `None` if the scan
+    /// has seen none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) delay: Option<i64>,
-    /// The merge that speaks for it cannot reach it.
+    /// The merge that forwards this report cannot reach the producer.
     #[serde(skip_serializing_if = "is_default")]
     pub(super) is_away: bool,
-    /// If it gives a query's rows: the producers that those lack, each with the time from which they do.
+    /// If the producer is another query: the producers that its rows lack, each with the time from which it is missing.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub(super) missing: BTreeMap<String, i64>,
 }
@@ -64,31 +65,31 @@ pub(super) struct Word {
 pub(super) enum State {
     #[default]
     Active,
-    /// Its provider vouches that it had had nothing more at this wall time.
+    /// The producer's provider had no more items for it as of this wall time.
     Idle(i64),
-    /// Only release 0.1.0 says this. The producer may come back, so it has passed nothing by that.
+    /// Only release 0.1.0 sends this. The producer may come back, so its watermark does not advance.
     Ended,
-    /// It has given all of its range, or will give this query no more.
+    /// The producer has given all of its range, or will give this query no more.
     Complete,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Slice(pub(super) Cells, pub(super) Vec<Part>);
 
-/// The items in a slice that one producer gave in one epoch, for saying which were late.
+/// The items that one producer contributed to a slice in one epoch, so that a `late` notice can name them.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Part {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) producer: Option<Endpoint>,
     pub(super) epoch: Epoch,
-    /// The first and the last.
+    /// The first and the last sequence number.
     pub(super) seqs: (u64, u64),
     pub(super) count: u64,
 }
 
 impl Slice {
-    pub(super) fn credit(&mut self, producer: Option<&Endpoint>, epoch: Epoch, seqs: (u64, u64), count: u64) {
-        // Parts come mostly in runs, and one too many only costs a notice.
+    pub(super) fn add_part(&mut self, producer: Option<&Endpoint>, epoch: Epoch, seqs: (u64, u64), count: u64) {
+        // Search only the recent parts. Items mostly come in runs, and a duplicate part only costs an extra notice.
         let mut recent = self.1.iter_mut().rev().take(8);
         match recent.find(|part| part.epoch == epoch && part.producer.as_ref() == producer) {
             Some(part) => {
@@ -110,37 +111,38 @@ pub(super) struct Batch {
     pub(super) rows: Vec<(u64, i64, Row)>,
 }
 
-/// What came of another query's rows for one window. They are kept apart, since a revision may replace them.
+/// The results for one window of another query's rows. They are kept apart, because a revision may replace them.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Section {
     pub(super) origin: Origin,
-    /// With a revision's number, it replaces the earlier sections for its window.
+    /// If the marks have a revision number, this section replaces the earlier sections for its window.
     pub(super) marks: RowMarks,
     pub(super) time: i64,
     pub(super) epoch: Epoch,
-    /// The first and the last.
+    /// The first and the last sequence number.
     pub(super) seqs: (u64, u64),
     pub(super) cells: Cells,
     pub(super) rows: Vec<(u64, Row)>,
 }
 
-impl Digest {
-    /// One that cannot be read is a failure of the query, since whatever it stood for would be missing.
-    pub(super) fn read(bytes: &[u8]) -> Digest {
-        codec::decode(bytes).ok().filter(Digest::is_sane).unwrap_or_else(|| {
+impl PartialResult {
+    /// Unreadable bytes give a partial result that fails the query, because the items that they covered would be
+    /// missing.
+    pub(super) fn read(bytes: &[u8]) -> PartialResult {
+        codec::decode(bytes).ok().filter(PartialResult::is_valid).unwrap_or_else(|| {
             let failure = Some(UNREADABLE.to_owned());
-            Digest { notes: Notes { failure, ..Notes::default() }, ..Digest::default() }
+            PartialResult { diagnostics: Diagnostics { failure, ..Diagnostics::default() }, ..PartialResult::default() }
         })
     }
 
-    fn is_sane(&self) -> bool {
-        let idle_at = |word: &Word| if let State::Idle(at) = word.state { Some(at) } else { None };
-        let mut times = (self.words.iter().flat_map(|word| word.latest.into_iter().chain(idle_at(word))))
+    fn is_valid(&self) -> bool {
+        let idle_at = |report: &ProgressReport| if let State::Idle(at) = report.state { Some(at) } else { None };
+        let mut times = (self.reports.iter().flat_map(|report| report.latest.into_iter().chain(idle_at(report))))
             .chain(self.slices.keys().copied())
             .chain(self.batches.iter().flat_map(|batch| &batch.rows).map(|(_, time, _)| *time))
-            .chain(self.words.iter().flat_map(|word| word.missing.values().copied().chain(word.delay)))
+            .chain(self.reports.iter().flat_map(|report| report.missing.values().copied().chain(report.delay)))
             .chain(self.sections.iter().map(|section| section.time))
-            .chain(self.notes.sampled.into_iter().chain(self.notes.partial).flat_map(<[i64; 2]>::from));
-        times.all(|time| (-FAR..=FAR).contains(&time))
+            .chain(self.diagnostics.sampled.into_iter().chain(self.diagnostics.partial).flat_map(<[i64; 2]>::from));
+        times.all(|time| (-MAX_TIME..=MAX_TIME).contains(&time))
     }
 }

@@ -1,10 +1,10 @@
-//! The spans of time whose rows are less than they seem: estimated from a sample, or resting on part of a window.
+//! Spans of time whose rows must be marked, because they are estimated from a sample or computed from part of a window.
 
 use serde::{Deserialize, Serialize};
 
 use crate::program::Times;
 
-/// Past this many spans, the oldest two are joined, which can only mark a row too many.
+/// Past this many spans, the oldest two are merged. That can mark too many rows, but never too few.
 const MAX_SPANS: usize = 64;
 
 #[derive(Default, Serialize, Deserialize)]

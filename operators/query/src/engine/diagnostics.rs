@@ -1,4 +1,5 @@
-//! What was amiss in a query's readings. It travels up with the digests, tracked or not, and ends as warnings.
+//! Problems found in a query's readings. They travel up with the partial results, in tracked queries too, and become
+//! warnings.
 
 use std::collections::BTreeMap;
 
@@ -9,56 +10,63 @@ use serde::{Deserialize, Serialize};
 use super::is_default;
 use crate::program::RootInput;
 
-/// Beyond this many names, wrong types are counted without one.
-const MAX_MISFIT_NAMES: usize = 32;
+/// Beyond this many field names, type mismatches are counted without a name.
+const MAX_MISMATCH_NAMES: usize = 32;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct Notes {
-    /// A bit for each of the scan's first 64 fields that some item had, once there has been an item.
+pub(crate) struct Diagnostics {
+    /// A bit for each of the scan's first 64 fields that some item had. `None` until there has been an item.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) seen: Option<u64>,
-    /// How many items had a value of the wrong type, by its field. The empty name is any other.
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub(crate) misfits: BTreeMap<String, u64>,
+    /// How many items had a value of the wrong type, by field. The empty name stands for any other field.
+    #[serde(rename = "misfits", skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) type_mismatches: BTreeMap<String, u64>,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) far_ahead: u64,
     /// The first and the last time of items that were only sampled.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) sampled: Option<(i64, i64)>,
-    /// Items that sampling left out, and that no summary stands for.
+    /// The number of items that sampling dropped, and that no weighted aggregate accounts for.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) skipped: u64,
     /// The first and the last time of rows whose own windows were partial.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) partial: Option<(i64, i64)>,
-    /// Revisions of its input that the query has no way to follow.
+    /// The number of revisions of the input that the query could not apply.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) unapplied: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) failure: Option<String>,
 }
 
-impl Notes {
-    pub(crate) fn count_misfits(&mut self, field: String, count: u64) {
-        let has_room = self.misfits.len() < MAX_MISFIT_NAMES || self.misfits.contains_key(&field);
-        let total = self.misfits.entry(if has_room { field } else { String::new() }).or_default();
+impl Diagnostics {
+    pub(crate) fn count_type_mismatches(&mut self, field: String, count: u64) {
+        let has_room = self.type_mismatches.len() < MAX_MISMATCH_NAMES || self.type_mismatches.contains_key(&field);
+        let total = self.type_mismatches.entry(if has_room { field } else { String::new() }).or_default();
         *total = total.saturating_add(count);
     }
 
-    pub(crate) fn absorb(&mut self, other: Notes) {
+    pub(crate) fn absorb(&mut self, other: Diagnostics) {
         self.seen = seen_by_either(self.seen, other.seen);
-        other.misfits.into_iter().for_each(|(field, count)| self.count_misfits(field, count));
+        for (field, count) in other.type_mismatches {
+            self.count_type_mismatches(field, count);
+        }
         self.far_ahead = self.far_ahead.saturating_add(other.far_ahead);
-        other.sampled.into_iter().for_each(|times| widen(&mut self.sampled, times));
-        other.partial.into_iter().for_each(|times| widen(&mut self.partial, times));
+        if let Some(times) = other.sampled {
+            widen(&mut self.sampled, times);
+        }
+        if let Some(times) = other.partial {
+            widen(&mut self.partial, times);
+        }
         self.unapplied = self.unapplied.saturating_add(other.unapplied);
         self.skipped = self.skipped.saturating_add(other.skipped);
         self.failure = self.failure.take().or(other.failure);
     }
 
-    /// `misfit` says what such a value is, and `far_ahead` what became of such readings.
-    pub(crate) fn warnings(&self, input: &RootInput, misfit: &str, far_ahead: &str) -> Vec<String> {
+    /// The warning texts. `type_mismatch` describes a mismatched value, and `far_ahead` says what happened to readings
+    /// from the future.
+    pub(crate) fn warnings(&self, input: &RootInput, type_mismatch: &str, far_ahead: &str) -> Vec<String> {
         let topic = excerpt(&input.topic);
         let readings = |count: u64| format!("{count} reading{} of `{topic}`", if count == 1 { "" } else { "s" });
         let mut warnings = Vec::new();
@@ -72,9 +80,9 @@ impl Notes {
                 ));
             }
         }
-        for (field, count) in &self.misfits {
+        for (field, count) in &self.type_mismatches {
             let place = if field.is_empty() { String::new() } else { format!(" in `{}`", excerpt(field)) };
-            warnings.push(format!("{} had {misfit}{place}, which counted as NULL", readings(*count)));
+            warnings.push(format!("{} had {type_mismatch}{place}, which counted as NULL", readings(*count)));
         }
         if self.far_ahead > 0 {
             let readings = readings(self.far_ahead);
@@ -95,12 +103,12 @@ pub(crate) fn widen(known: &mut Option<(i64, i64)>, (first, last): (i64, i64)) {
     *known = Some(known.map_or((first, last), |known| (known.0.min(first), known.1.max(last))));
 }
 
-/// The fields that either has seen.
+/// The union of two sets of seen fields.
 pub(crate) fn seen_by_either(one: Option<u64>, other: Option<u64>) -> Option<u64> {
     one.into_iter().chain(other).reduce(|one, other| one | other)
 }
 
-/// Whether a receiver that was `told` of some fields would learn anything from `seen`.
-pub(crate) fn has_seen_more(seen: Option<u64>, told: Option<u64>) -> bool {
-    seen_by_either(seen, told) != told
+/// Whether `seen` has any field that is not in `reported`.
+pub(crate) fn has_seen_more(seen: Option<u64>, reported: Option<u64>) -> bool {
+    seen_by_either(seen, reported) != reported
 }

@@ -1,9 +1,11 @@
-//! Faults in a text that a user wrote, with where they are and how to show them.
+//! Errors in a text that a user wrote: their positions, and how to show them.
 
 use std::fmt::{self, Write};
 
-/// Characters of a source line shown on each side of the caret, so that a line fits a terminal.
-const CONTEXT_CHARS: usize = 56;
+use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
+
+/// A longer source line is clipped around its caret.
+const TERMINAL_WIDTH: usize = 120;
 
 /// A place in a text. Lines and columns count from 1, and columns count characters.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -12,14 +14,14 @@ pub struct Position {
     pub column: u32,
 }
 
-/// One thing that is wrong, and its mend.
+/// One error. Its message says what is wrong and how to fix it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Fault {
     pub position: Position,
     pub message: String,
 }
 
-/// All that is wrong with a text, in the order of the text.
+/// All the errors in a text, in the order of their positions.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Faults(pub Vec<Fault>);
 
@@ -29,7 +31,7 @@ impl Position {
         Locator::new(text).locate(offset)
     }
 
-    /// Where this place of a text lies in another, which holds that text from `start` on.
+    /// Converts this position into a position in an enclosing text, in which the inner text begins at `start`.
     pub fn within(self, start: Position) -> Self {
         let column = if self.line == 1 { self.column + start.column.saturating_sub(1) } else { self.column };
         Self { line: self.line + start.line.saturating_sub(1), column }
@@ -37,7 +39,7 @@ impl Position {
 }
 
 impl Faults {
-    /// Each fault as `FILE:LINE:COLUMN: message`, over its line of the source and a caret.
+    /// Shows each error as `FILE:LINE:COLUMN: message`, above its source line and a caret.
     pub fn render(&self, file_name: &str, source: &str) -> String {
         let source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n");
         let lines: Vec<&str> = source.split(['\n', '\r']).collect();
@@ -45,7 +47,7 @@ impl Faults {
         for Fault { position: Position { line, column }, message } in &self.0 {
             out += &format!("{file_name}:{line}:{column}: {message}\n");
             if let Some(text) = (*line as usize).checked_sub(1).and_then(|index| lines.get(index)) {
-                out += &point_at(text, (*column as usize).saturating_sub(1));
+                out += &snippet(text, *line, *column);
             }
         }
         out.truncate(out.trim_end().len());
@@ -53,13 +55,12 @@ impl Faults {
     }
 }
 
-fn point_at(line: &str, column: usize) -> String {
-    let skipped = column.saturating_sub(CONTEXT_CHARS);
-    let mut rest = line.chars().skip(skipped).map(|c| if c.is_control() { ' ' } else { c });
-    let shown: String = rest.by_ref().take(2 * CONTEXT_CHARS).collect();
-    let (before, after) = (if skipped > 0 { "…" } else { "" }, if rest.next().is_some() { "…" } else { "" });
-    let indent = " ".repeat(column - skipped + before.chars().count());
-    format!("  {before}{shown}{after}\n  {indent}^\n")
+/// One source line, with its number and a caret under `column`.
+fn snippet(text: &str, line: u32, column: u32) -> String {
+    let offset = text.char_indices().nth(column.saturating_sub(1) as usize).map_or(text.len(), |(offset, _)| offset);
+    let snippet =
+        Snippet::source(text).line_start(line as usize).annotation(AnnotationKind::Primary.span(offset..offset));
+    Renderer::plain().term_width(TERMINAL_WIDTH).render(&[Group::with_level(Level::ERROR).element(snippet)]) + "\n"
 }
 
 impl fmt::Display for Position {
@@ -70,11 +71,11 @@ impl fmt::Display for Position {
 
 impl fmt::Display for Faults {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (index, fault) in self.0.iter().enumerate() {
+        for (index, error) in self.0.iter().enumerate() {
             if index > 0 {
                 f.write_char('\n')?;
             }
-            write!(f, "{}: {}", fault.position, fault.message)?;
+            write!(f, "{}: {}", error.position, error.message)?;
         }
         Ok(())
     }
@@ -97,7 +98,7 @@ impl<'a> Locator<'a> {
     pub fn locate(&mut self, offset: usize) -> Position {
         while self.offset < offset.min(self.text.len()) {
             match self.text[self.offset..] {
-                // The rest of a character, and the first half of a line end.
+                // A UTF-8 continuation byte, or the CR of a CRLF.
                 [0x80..=0xBF, ..] | [b'\r', b'\n', ..] => {}
                 [b'\r' | b'\n', ..] => {
                     self.position = Position { line: self.position.line.saturating_add(1), column: 1 }
@@ -110,7 +111,7 @@ impl<'a> Locator<'a> {
     }
 }
 
-/// The mend for an unknown word: the known one that it most resembles, or else all of them.
+/// Suggests a fix for an unknown word: the known word that it most resembles, or else the list of all of them.
 pub fn suggest(word: &str, known: &[&str]) -> String {
     match nearest(word, known) {
         Some(candidate) => format!("did you mean `{candidate}`?"),
@@ -119,23 +120,10 @@ pub fn suggest(word: &str, known: &[&str]) -> String {
     }
 }
 
-/// The known word of which this one is likely a slip.
+/// The known word of which `word` is likely a misspelling.
 pub fn nearest<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
     // No known word is nearly this long, and the comparison is quadratic.
-    let word: Vec<u8> = word.bytes().take(32).map(|byte| byte.to_ascii_lowercase()).collect();
-    let (distance, candidate) = known.iter().map(|it| (edit_distance(&word, it.as_bytes()), *it)).min()?;
+    let word = word[..word.floor_char_boundary(32)].to_ascii_lowercase();
+    let (distance, candidate) = known.iter().map(|it| (strsim::levenshtein(&word, it), *it)).min()?;
     (distance <= 2 && distance < candidate.len()).then_some(candidate)
-}
-
-fn edit_distance(left: &[u8], right: &[u8]) -> usize {
-    let mut row: Vec<usize> = (0..=right.len()).collect();
-    for a in left {
-        let mut diagonal = row[0];
-        row[0] += 1;
-        for (index, b) in right.iter().enumerate() {
-            let cost = (diagonal + usize::from(a != b)).min(row[index] + 1).min(row[index + 1] + 1);
-            diagonal = std::mem::replace(&mut row[index + 1], cost);
-        }
-    }
-    row[right.len()]
 }

@@ -1,19 +1,62 @@
 //! Seeded operations, kills, power cuts, full disks and failed syncs, against the model.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::panic;
 
 use fastrand::Rng;
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 
 use super::model::{Model, ModelLog, end, size};
 use super::*;
 use crate::disk::SyncJob;
 
-#[test]
-fn everything_synced_survives_and_each_group_is_all_or_nothing() {
-    let seeds = std::env::var("HOURGLASS_STORAGE_SEEDS").map_or(300, |count| count.parse().unwrap());
-    for seed in 0..seeds {
-        assert!(panic::catch_unwind(|| World::run(seed)).is_ok(), "seed {seed}");
+/// One event of a run. The details of each come from its own seed, so removing an event leaves the others as they are,
+/// and a failing run shrinks to the few events that matter.
+#[derive(Clone, Copy, Debug)]
+enum Event {
+    WalkStep,
+    ChangeTheDisk,
+    Crash,
+}
+
+fn options() -> impl Strategy<Value = StorageOptions> {
+    (8..20, 10..21, 0..13).prop_map(|(segment, checkpoint, block)| StorageOptions {
+        segment_bytes: 1u64 << segment,
+        checkpoint_bytes: 1u64 << checkpoint,
+        block_bytes: 1u64 << block,
+    })
+}
+
+/// Some 400 events, of which one in 30, 100 or 400 is a crash, and as many change the disk.
+fn events() -> impl Strategy<Value = Vec<(Event, u64)>> {
+    let with_calm = |steps: u32| {
+        let event =
+            prop_oneof![steps => Just(Event::WalkStep), 1 => Just(Event::ChangeTheDisk), 1 => Just(Event::Crash)];
+        vec((event, any::<u64>().no_shrink()), 0..800)
+    };
+    prop_oneof![with_calm(28), with_calm(98), with_calm(398)]
+}
+
+fn config() -> ProptestConfig {
+    ProptestConfig {
+        cases: std::env::var("HOURGLASS_STORAGE_SEEDS").map_or(300, |count| count.parse().unwrap()),
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    }
+}
+
+proptest! {
+    #![proptest_config(config())]
+
+    #[test]
+    fn everything_synced_survives_and_each_group_is_all_or_nothing(
+        options in options(),
+        run in any::<u64>().no_shrink(),
+        events in events(),
+    ) {
+        World::run(options, run, &events);
     }
 }
 
@@ -29,32 +72,27 @@ struct World {
     forfeited: Forfeited,
 }
 
-/// By log, the first positions of the frames that were dropped while failing, when files go before the change is durable.
+/// By log, the first positions of the frames that were dropped while failing, when files go before the change is
+/// durable.
 type Forfeited = BTreeMap<LogId, BTreeSet<u64>>;
 
 impl World {
-    fn run(seed: u64) {
-        let mut rng = Rng::with_seed(seed);
-        let options = StorageOptions {
-            segment_bytes: 1 << rng.u32(8..20),
-            checkpoint_bytes: 1 << rng.u32(10..21),
-            block_bytes: 1 << rng.u32(..13),
-        };
+    fn run(options: StorageOptions, run: u64, events: &[(Event, u64)]) {
         let mut world = World {
-            rig: Rig::open(&MemoryDisk::new(), options, rng.u64(..)),
-            rng,
+            rig: Rig::open(&MemoryDisk::new(), options, run),
+            rng: Rng::with_seed(run),
             jobs: Vec::new(),
             model: Model::default(),
             commits: BTreeMap::from([(Commit::default(), Model::default())]),
             undecided: Vec::new(),
             forfeited: Forfeited::new(),
         };
-        let calm = [30, 100, 400][world.rng.usize(..3)];
-        for _ in 0..400 {
-            world = match world.rng.u32(..calm) {
-                0 => world.crash(),
-                1 => world.change_the_disk(),
-                _ => world.step(),
+        for &(event, seed) in events {
+            world.rng = Rng::with_seed(seed);
+            world = match event {
+                Event::Crash => world.crash(),
+                Event::ChangeTheDisk => world.change_the_disk(),
+                Event::WalkStep => world.step(),
             };
         }
         world.heal_and_demand_progress();
@@ -97,7 +135,9 @@ impl World {
         }
         let job = self.jobs.swap_remove(self.rng.usize(..self.jobs.len()));
         let heads = |storage: &Storage| Vec::from_iter(self.model.logs.keys().map(|&id| (id, storage.synced_head(id))));
-        let (commit, recovering, before) = (storage.synced_commit(), storage.is_recovering(), heads(storage));
+        let commit = storage.synced_commit();
+        let recovering = storage.is_recovering();
+        let before = heads(storage);
         let grown = storage.on_synced(job.lane, self.rig.disk.sync(&job))?;
         let changed = heads(storage).into_iter().filter(|head| !before.contains(head));
         assert_eq!(grown, Vec::from_iter(changed.map(|(id, _)| id)));
@@ -116,7 +156,8 @@ impl World {
     }
 
     fn operate(&mut self) {
-        let (rng, storage) = (&mut self.rng, &mut self.rig.storage);
+        let rng = &mut self.rng;
+        let storage = &mut self.rig.storage;
         let key = vec![rng.u8(..6)];
         match rng.u8(..30) {
             0..3 => {
@@ -149,9 +190,11 @@ impl World {
     }
 
     fn append(&mut self, id: LogId) {
-        let (rng, storage) = (&mut self.rng, &mut self.rig.storage);
+        let rng = &mut self.rng;
+        let storage = &mut self.rig.storage;
         let length = if rng.u8(..25) == 0 { rng.usize(..200_000) } else { rng.usize(..700) };
-        let (body, shared) = (body(rng.u64(..), length), rng.u8(..4) == 0);
+        let body = body(rng.u64(..), length);
+        let shared = rng.u8(..4) == 0;
         for (&id, log) in self.model.logs.iter_mut().filter(|(other, _)| shared || **other == id) {
             if storage.has_room(length as u64) {
                 let epoch = storage.next_epoch(id);
@@ -179,8 +222,11 @@ impl World {
     }
 
     fn drop_frames(&mut self, id: LogId) {
-        let (rng, storage, log) = (&mut self.rng, &mut self.rig.storage, self.model.logs.get_mut(&id).unwrap());
-        let (start, synced_head) = (rng.u64(log.base..log.head + 2), storage.synced_head(id));
+        let rng = &mut self.rng;
+        let storage = &mut self.rig.storage;
+        let log = self.model.logs.get_mut(&id).unwrap();
+        let start = rng.u64(log.base..log.head + 2);
+        let synced_head = storage.synced_head(id);
         match rng.u8(..20) {
             0 => {
                 storage.remove_log(id);
@@ -192,7 +238,8 @@ impl World {
                 log.trim(before.min(synced_head));
             }
             _ => {
-                let (range, held) = (start..start + rng.u64(..15), size(&log.frames));
+                let range = start..start + rng.u64(..15);
+                let held = size(&log.frames);
                 let freed = storage.free(id, range.clone());
                 if start == log.base {
                     log.trim(range.end.min(synced_head));
@@ -210,7 +257,9 @@ impl World {
     }
 
     fn query(&mut self, id: LogId) {
-        let (rng, storage, log) = (&mut self.rng, &mut self.rig.storage, &self.model.logs[&id]);
+        let rng = &mut self.rng;
+        let storage = &mut self.rig.storage;
+        let log = &self.model.logs[&id];
         let position = rng.u64(log.base.saturating_sub(2)..log.head + 2);
         let bytes = [rng.u64(..size(&log.frames) + 50), log.bytes_from(position)][rng.usize(..2)];
         let expected = log.read(position, bytes, storage.synced_head(id));
@@ -267,9 +316,14 @@ impl World {
         assert_eq!(self.rig.rollback, None, "{:?}", self.rig.notes);
         self.commits.insert(self.rig.storage.synced_commit(), recovered.clone());
         self.model = recovered;
-        for id in self.forfeited.keys() {
+        for (id, forfeited) in &mut self.forfeited {
             self.rig.storage.remove_log(*id);
-            self.model.logs.remove(id);
+            // As with any other drop, a failing disk may lose the frames before the removal is durable.
+            if let Some(log) = self.model.logs.remove(id)
+                && self.rig.storage.is_failing()
+            {
+                forfeited.extend(log.frames.iter().map(|frame| frame.first));
+            }
         }
         self
     }

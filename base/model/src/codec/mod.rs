@@ -1,7 +1,9 @@
 //! The two encodings used on disk and on the wire.
 //!
-//! What travels with every batch is packed by hand, in varints. Everything else is MessagePack with named fields, so
-//! that a later version can add a field without breaking an earlier one.
+//! Fields that travel with every batch are packed by hand, in varints. Everything else is MessagePack with named
+//! fields, so that a later version can add a field without breaking an earlier one.
+
+mod msgpack;
 
 use bytes::Bytes;
 use serde::Serialize;
@@ -10,7 +12,7 @@ use serde::de::DeserializeOwned;
 /// Positions and counts from a peer stay below this, which leaves room to add them without overflow.
 pub const COUNT_LIMIT: u64 = 1 << 60;
 
-/// Bytes from a peer or a disk that do not mean anything.
+/// Bytes from a peer or a disk are corrupt. The text says how.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Garbled(pub String);
@@ -31,9 +33,12 @@ pub fn encode<T: Serialize + ?Sized>(value: &T) -> Vec<u8> {
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Garbled> {
     // None of our records nests half this deep; the bound keeps a peer from exhausting the stack.
     const MAX_DEPTH: usize = 32;
-    let mut deserializer = rmp_serde::Deserializer::from_read_ref(bytes);
-    deserializer.set_max_depth(MAX_DEPTH);
-    T::deserialize(&mut deserializer).map_err(|error| Garbled(error.to_string()))
+    decode_to_depth(bytes, MAX_DEPTH)
+}
+
+/// Like [`decode`], for a record whose arrays and maps may nest `max_depth` deep.
+pub fn decode_to_depth<T: DeserializeOwned>(bytes: &[u8], max_depth: usize) -> Result<T, Garbled> {
+    T::deserialize(&mut msgpack::Decoder::new(bytes, max_depth))
 }
 
 #[inline]
@@ -129,7 +134,7 @@ impl<'a> Reader<'a> {
         Ok(whole.slice_ref(self.bytes()?))
     }
 
-    /// A count, then that many values. Nothing is reserved on the count's word alone.
+    /// Reads a count, then that many values. No memory is reserved by the count, which may be false.
     pub fn list<T>(&mut self, mut read: impl FnMut(&mut Self) -> Result<T, Garbled>) -> Result<Vec<T>, Garbled> {
         let mut values = Vec::new();
         for _ in 0..self.small()? {

@@ -20,7 +20,8 @@ struct Alarm {
 }
 
 impl Service for Alarm {
-    /// Who is low now, on which circuit. It is committed with the outputs, so a crash neither repeats nor skips an alarm.
+    /// The (patient, circuit) pairs whose oxygen is low. The state is committed with the outputs, so a crash neither
+    /// repeats nor skips an alarm.
     type State = BTreeSet<(String, String)>;
 
     fn consume(&self, low: &mut Self::State, item: &Item, outputs: &mut Outputs) -> Result<(), ServiceError> {
@@ -39,7 +40,7 @@ impl Service for Alarm {
         Ok(())
     }
 
-    /// A gap may have hidden a low reading, so somebody should hear of it.
+    /// A gap may have hidden a low reading, so report it.
     fn notice(&self, _: &mut Self::State, notice: &Notice, _: &mut Outputs) -> Result<(), ServiceError> {
         eprintln!("{notice:?}");
         Ok(())

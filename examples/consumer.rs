@@ -1,4 +1,4 @@
-//! Prints the readings on the topic `vitals`, and notices to stderr. Run again, it goes on where it left off.
+//! Prints the readings on the topic `vitals`, and notices to stderr. A new run resumes where the last one stopped.
 //!
 //! ```sh
 //! cargo run --example consumer
@@ -16,7 +16,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let client = Client::from_env()?;
     until_answered(|| client.put_circuit("ward", HCDL))?;
 
-    // At first this is the last acknowledgement. After a break it is the last line used, so that none comes twice.
+    // The default starts after the last acknowledged line. A reconnection starts after the last printed line, so that
+    // no line is printed twice.
     let mut position = Position::default();
     loop {
         let mut lines = until_answered(|| client.items("ward", &position))?;
@@ -29,7 +30,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             }
             position = lines.reached().clone();
             if !lines.has_buffered() {
-                // Only now may the node forget them. A crash just before this repeats lines, and never loses one.
+                // Acknowledge after printing, so that a crash can repeat lines but cannot lose any.
                 io::stdout().flush()?;
                 until_answered(|| client.ack("ward", &position))?;
             }
@@ -37,7 +38,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     }
 }
 
-/// Repeats a request for as long as the node is away or full.
+/// Repeats a request for as long as the node is down or full.
 fn until_answered<T>(request: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
     loop {
         match request() {

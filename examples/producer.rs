@@ -13,7 +13,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let client = Client::from_env()?;
     until_answered(|| client.announce("oximeter", &Announcement::new("vitals")))?;
 
-    // A key names one reading of one run. Every try has the same key, so the node accepts only one of them.
+    // Each reading of each run has its own key. Retries reuse the key, so the node accepts the reading once.
     let run = format!("{}.{}", UNIX_EPOCH.elapsed()?.as_nanos(), process::id());
     for (number, reading) in (1_u64..).zip(io::stdin().lines()) {
         let (key, reading) = (format!("{run}-{number}"), reading?);
@@ -25,7 +25,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     Ok(())
 }
 
-/// Repeats a request for as long as the node is away or full.
+/// Repeats a request for as long as the node is down or full.
 fn until_answered<T>(request: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
     loop {
         match request() {

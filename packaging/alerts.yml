@@ -21,7 +21,7 @@ groups:
         expr: increase(hourglass_discarded_items_total[15m]) > 0
         labels: { severity: warning }
         annotations:
-          summary: "A proxy of {{ $labels.instance }} gave readings up; `hourglass status` there says which, and why"
+          summary: "A proxy of {{ $labels.instance }} discarded readings; `hourglass status` there says which, and why"
       - alert: HourglassLinkDown
         expr: hourglass_link_up == 0
         for: 30m

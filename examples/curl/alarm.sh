@@ -4,7 +4,7 @@ set -euo pipefail
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname "$0")/api.sh"
 
-# Makes a commit of a line. The state is who is low now, on which circuit.
+# Turns an input line into a commit. The state is the [patient, circuit] pairs whose oxygen is low.
 # shellcheck disable=SC2016 # The variables are jq's.
 step='
     . as $line
@@ -22,7 +22,7 @@ consume() {
     local line=$1 log=$2 commit
     pick "$line" 'select(has("notice"))' >&2
     commit=$(pick "$line" --argjson low "$low" "$step")
-    # Position, outputs and state go together, so a crash neither repeats nor skips an alarm.
+    # Position, outputs and state are committed together, so a crash neither repeats nor skips an alarm.
     request POST services/alarm/commit "$commit" --header "Hourglass-Log: $log"
     low=$(jq --compact-output .state <<<"$commit")
 }

@@ -3,21 +3,21 @@
 
 api=${HOURGLASS_API:-127.0.0.1:16801}
 
-# call PATH [CURL ARGUMENTS]: becomes curl, so run it in a subshell.
+# call PATH [CURL ARGUMENTS]: replaces the shell with curl, so run it in a subshell.
 call() {
     # The token goes through a pipe, since other users can see a command line.
     exec curl --disable --silent --show-error --noproxy '*' "${api%/}/v1/$1" "${@:2}" \
         --header @<(printf %s "${HOURGLASS_TOKEN:+Authorization: Bearer $HOURGLASS_TOKEN}")
 }
 
-# pause_or_exit STATUS BODY: a node that is away (000), not ready or full is worth another try. A refusal is not.
+# pause_or_exit STATUS BODY: pauses if the node is down (000), not ready or full, and exits on any other error.
 pause_or_exit() {
     [[ $1 == @(000|502|503|504|507) ]] || { echo "refused: $2" >&2; exit 1; }
     echo "trying again: ${2:-no answer}" >&2
     sleep 0.25
 }
 
-# request METHOD PATH BODY [CURL ARGUMENTS]: sets $answer. It may arrive twice, so it must be safe to repeat.
+# request METHOD PATH BODY [CURL ARGUMENTS]: sets $answer. The request is retried, so it must be idempotent.
 request() {
     local status
     while true; do
@@ -49,7 +49,7 @@ follow() {
     trap - EXIT
 }
 
-# pick LINE [JQ ARGUMENTS]: jq refuses a whole line for half a surrogate pair in its payload, so those are masked.
+# pick LINE [JQ ARGUMENTS]: runs jq. Surrogates are masked, because jq refuses a line that has an unpaired one.
 pick() {
     jq --compact-output "${@:2}" <<<"${1//\\u[dD][89abAB]/\\u00}"
 }

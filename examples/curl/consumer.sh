@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Prints the readings on the topic `vitals`, and notices to stderr. Run again, it goes on where it left off.
+# Prints the readings on the topic `vitals`, and notices to stderr. A new run resumes where the last one stopped.
 set -euo pipefail
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname "$0")/api.sh"
@@ -13,7 +13,7 @@ use() {
     else
         printf '%s\n' "$line"
     fi
-    # Only now may the node forget it. A crash just before this repeats the line, and never loses it.
+    # Acknowledge after printing, so that a crash can repeat the line but cannot lose it.
     request POST circuits/ward/ack "$(pick "$line" '{offset}')" --header "Hourglass-Log: $log"
 }
 

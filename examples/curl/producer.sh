@@ -6,7 +6,7 @@ source "$(dirname "$0")/api.sh"
 
 request PUT services/oximeter '{"topics":["vitals"]}'
 
-# A key names one reading of one run. Every try has the same key, so the node accepts only one of them.
+# Each reading of each run has its own key. Retries reuse the key, so the node accepts the reading once.
 run=$SRANDOM$SRANDOM number=0
 while read -r reading || [[ $reading ]]; do
     [[ $reading ]] || continue

@@ -10,7 +10,7 @@ from api import follow, request
 
 
 def consume(low: set[tuple[str, str]], item: dict[str, Any]) -> list[dict[str, Any]]:
-    """Gives the alarms that an item raises, and updates who is low now, on which circuit."""
+    """Returns the alarms that an item raises, and updates the (patient, circuit) pairs whose oxygen is low."""
     spo2: Any = item["data"].get("spo2") if isinstance(item["data"], dict) else None
     if type(spo2) not in (int, float) or abs(spo2) == math.inf:
         return []
@@ -35,7 +35,7 @@ def main() -> None:
                 if "notice" in line.fields:
                     print(line.text, file=sys.stderr)
                 outputs = consume(low, line.fields) if "data" in line.fields else []
-                # Position, outputs and state go together, so a crash neither repeats nor skips an alarm.
+                # Position, outputs and state are committed together, so a crash neither repeats nor skips an alarm.
                 commit = {"offset": line.fields["offset"], "outputs": outputs, "state": sorted(low)}
                 request("POST", "services/alarm/commit", json.dumps(commit), {"Hourglass-Log": line.log})
 

@@ -11,7 +11,7 @@ from typing import Any
 
 SCHEME, _, ADDRESS = (os.environ.get("HOURGLASS_API") or "127.0.0.1:16801").rstrip("/").rpartition("://")
 TOKEN = os.environ.get("HOURGLASS_TOKEN")
-# The node is away, not ready or full. Any other refusal would only come again.
+# The node is down, not ready or full. Retrying any other error would not help.
 WORTH_ANOTHER_TRY = {502, 503, 504, 507}
 PAUSE_SECONDS = 0.25
 
@@ -30,7 +30,7 @@ class Line:
 
 
 def request(method: str, path: str, body: str = "", headers: dict[str, str] | None = None) -> dict[str, Any]:
-    """Gives the answer. The request may arrive twice, so it must be safe to repeat."""
+    """Returns the answer. The request is retried, so it must be idempotent."""
     while True:
         try:
             with _send(method, path, body, headers, timeout=60) as response:

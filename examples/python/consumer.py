@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Prints the readings on the topic `vitals`, and notices to stderr. Run again, it goes on where it left off."""
+"""Prints the readings on the topic `vitals`, and notices to stderr. A new run resumes where the last one stopped."""
 
 import json
 import sys
@@ -15,7 +15,7 @@ def main() -> None:
         for lines in follow("circuits/ward/items"):
             for line in lines:
                 print(line.text, file=sys.stderr if "notice" in line.fields else sys.stdout, flush=True)
-            # Only now may the node forget them. A crash just before this repeats lines, and never loses one.
+            # Acknowledge after printing, so that a crash can repeat lines but cannot lose any.
             ack = json.dumps({"offset": lines[-1].fields["offset"]})
             request("POST", "circuits/ward/ack", ack, {"Hourglass-Log": lines[-1].log})
 

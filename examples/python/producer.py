@@ -11,7 +11,7 @@ from api import request
 def main() -> None:
     request("PUT", "services/oximeter", json.dumps({"topics": ["vitals"]}))
 
-    # A key names one reading of one run. Every try has the same key, so the node accepts only one of them.
+    # Each reading of each run has its own key. Retries reuse the key, so the node accepts the reading once.
     run = uuid.uuid4().hex
     for number, reading in enumerate(sys.stdin, start=1):
         if reading.strip():

@@ -59,11 +59,11 @@ def store(database: psycopg.Connection[TupleRow], circuit: str, lines: list[Line
 
 
 def copy(database: psycopg.Connection[TupleRow], name: str) -> None:
-    """Returns once the circuit is complete, which one without `until` never is."""
-    # By id, since a circuit that is made anew under the same name counts its offsets from 1 again.
+    """Returns once the circuit is complete. A circuit without `until` never completes."""
+    # Use the id, because a new circuit with the same name counts its offsets from 1 again.
     circuit = request("GET", f"circuits/{quote(name, safe='')}")["id"]
     route = f"circuits/{circuit}"
-    # Waits for any other run to be gone, such as a killed one whose last commit is still under way.
+    # Waits for any other run to end, such as a killed run whose last commit is still in progress.
     database.execute("SELECT pg_advisory_lock(hashtextextended(%s, 0))", [circuit])
     database.execute(SETUP)
     while True:

@@ -7,14 +7,14 @@ CREATE VIEW cleaned_rfid_stream AS
  FROM rfid_stream rs
  WHERE read_strength >= 5);
 
--- Smooth: a tag is there if it was read often enough of late. Doors count, and their parents add the counts up.
+-- Smooth: a tag is present if it has enough recent reads. Each door counts its reads, and its parents add the counts.
 CREATE VIEW smoothed_rfid_stream AS
 (SELECT receptor_id, tag_id
  FROM cleaned_rfid_stream [range by '5 sec', slide by '1 sec']
  GROUP BY receptor_id, tag_id
  HAVING count(*) >= 3);
 
--- Arbitrate: a tag that several readers report is where it is seen most. In a tie it counts at each of them.
+-- Arbitrate: a tag that several readers report belongs to the reader that sees it most, or to each of them in a tie.
 CREATE VIEW arbitrated_rfid_stream AS
 (SELECT receptor_id, tag_id
  FROM smoothed_rfid_stream rs [range by '10 sec', slide by '10 sec']
@@ -25,14 +25,14 @@ CREATE VIEW arbitrated_rfid_stream AS
     WHERE tag_id = rs.tag_id
     GROUP BY receptor_id));
 
--- The paper counts in the same SELECT that arbitrates. That one groups by tag as well, so each of its counts is 1. Its
--- text asks for the products at each reader, which takes this second step.
+-- The paper counts in the same SELECT that arbitrates. That SELECT also groups by tag, so each of its counts is 1.
+-- The paper's text asks for the products at each reader, which takes this second step.
 CREATE VIEW product_counts AS
 (SELECT receptor_id, count(distinct tag_id) AS products
  FROM arbitrated_rfid_stream
  GROUP BY receptor_id);
 
--- Validate, against what the books say. A reader that sees nothing has no row, hence the outer join.
+-- Validate, against the expected stock. A reader that sees nothing has no row, hence the outer join.
 CREATE TABLE expected_stock (receptor_id, warehouse, products) AS
 VALUES ('door-1', 'springfield', 3), ('door-2', 'springfield', 2), ('door-3', 'shelbyville', 3);
 

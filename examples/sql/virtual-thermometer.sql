@@ -3,7 +3,7 @@
 --
 --   hourglass query --file virtual-thermometer.sql
 
--- What a mote that is left out reads is taken as it is.
+-- Readings from a mote that is not listed here are not corrected.
 CREATE OR REPLACE TABLE thermometer_calibration (mote_id, gain, bias, calibrated_on) AS
 VALUES (1, 1.0, 0.0, '2010-07-10'), (2, 1.0, 0.05, '2010-07-10');
 

@@ -1,6 +1,6 @@
 // A moving average. With config="temperature 8", each item gives the mean of the last eight temperatures.
 //
-// Nothing here is about saving or moving: the host does that with the module's whole memory.
+// The module needs no code to save or move its state, because the host copies its whole memory.
 
 #include "hourglass.h"
 

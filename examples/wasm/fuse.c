@@ -1,7 +1,7 @@
 // Pairs the nth reading of its first input with the nth of its second, whichever comes first.
 //
-// With config="temperature min", it gives the lesser of each pair. With "temperature below", it gives the second
-// where that is below the first.
+// With config="temperature min", it emits the lesser of each pair. With "temperature below", it emits the second
+// value if that is below the first.
 
 #include "hourglass.h"
 

@@ -8,7 +8,7 @@
 #define IMPORT(name) __attribute__((import_module("hourglass"), import_name(#name)))
 #define EXPORT(name) __attribute__((export_name(#name)))
 
-// Each copies up to `room` bytes, and gives the whole length.
+// Each copies up to `room` bytes, and returns the whole length.
 IMPORT(read) uint32_t hourglass_read(char *to, uint32_t room);
 IMPORT(producer) uint32_t hourglass_producer(char *to, uint32_t room);
 IMPORT(emit) void hourglass_emit(const char *item, uint32_t length);
@@ -16,10 +16,10 @@ IMPORT(fail) _Noreturn void hourglass_fail(const char *why, uint32_t length);
 
 #define FAIL(why) hourglass_fail(why, sizeof(why) - 1)
 
-// Thousandths, so that a running sum never drifts.
+// Numbers are held in thousandths, so that a running sum never drifts.
 typedef int64_t Milli;
 
-// Reads the config into `to`, which has room for `size` bytes, and cuts it at its first space. Gives what follows that.
+// Reads the config into `to`, which has room for `size` bytes, and cuts it at its first space. Returns the rest.
 static inline const char *read_config(char *to, uint32_t size) {
     if (hourglass_read(to, size - 1) >= size) FAIL("the config is too long");
     while (*to && *to != ' ') to++;
@@ -43,7 +43,7 @@ static inline bool parse_number(const char **text, Milli *number) {
     return *at != 'e' && *at != 'E';
 }
 
-// The number under the first key `field` of the item in hand, within its first 4 KiB.
+// The number under the first key `field` of the current item, within its first 4 KiB.
 static inline bool read_field(const char *field, Milli *number) {
     static char item[4096];
     const uint32_t length = hourglass_read(item, sizeof(item) - 1);

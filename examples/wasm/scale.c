@@ -5,7 +5,7 @@
 static char field[64];
 static Milli factor, offset;
 
-// What it gives depends only on the item in hand, so like circuits can share one copy.
+// The output depends only on the current item, so circuits can share one copy of the module.
 EXPORT(stateless) void stateless(void) {}
 
 EXPORT(init) void init(uint32_t length) {

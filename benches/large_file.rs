@@ -1,5 +1,5 @@
 //! Publishes a large file to a real node: `cargo bench --bench large_file`. After `--`, a size such as `200MB` takes the
-//! place of 1 GB, and `all` adds the other formats. `docs/performance.md` has the method and the figures.
+//! place of 1 GB, and `all` adds the other formats. `docs/reference/performance.md` has the method and the figures.
 
 use std::error::Error;
 use std::fs::File;

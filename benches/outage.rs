@@ -1,5 +1,5 @@
 //! What an outage costs, on real nodes: `cargo bench --bench outage`. With `-- --long` it also sits out an outage of over
-//! five minutes. `docs/performance.md` has the method and the figures.
+//! five minutes. `docs/reference/performance.md` has the method and the figures.
 
 use std::error::Error;
 use std::path::Path;

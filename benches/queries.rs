@@ -1,6 +1,6 @@
 //! What queries cost: `cargo bench --bench queries`, or with `-- rate`, `range`, `bytes` or `cascade` just that
 //! trial.
-//! `docs/performance.md` has the method and the figures.
+//! `docs/reference/performance.md` has the method and the figures.
 
 use std::collections::HashSet;
 use std::error::Error;

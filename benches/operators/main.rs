@@ -1,4 +1,4 @@
-//! Placing and moving operators. `docs/performance.md` has the method and the figures.
+//! Placing and moving operators. `docs/reference/performance.md` has the method and the figures.
 //!
 //! `cargo bench --bench operators -- [placement MATRIX.tsv...] [moves]`
 

@@ -1,5 +1,5 @@
 //! Hourglass beside NATS and Mosquitto, each as an edge and a core: `cargo bench --bench peers`. After `--`, names of
-//! trials choose among them. `docs/performance.md` has the method and the figures.
+//! trials choose among them. `docs/reference/performance.md` has the method and the figures.
 
 mod network;
 mod packets;

@@ -1,5 +1,5 @@
 //! What tracked queries cost: `cargo bench --bench tracking`, or with `-- curves`, `rates`, `operator` or `site` just that
-//! trial. `docs/performance.md` has the method and the figures.
+//! trial. `docs/reference/performance.md` has the method and the figures.
 
 mod links;
 mod operator;

@@ -1,4 +1,4 @@
-// What a module sees of its host, as docs/wasm.md describes it, and a little JSON for the examples.
+// What a module sees of its host, as docs/reference/wasm.md describes it, and a little JSON for the examples.
 
 #pragma once
 

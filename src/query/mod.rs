@@ -27,7 +27,7 @@ Examples:
 
 #[derive(Args, Debug)]
 pub(crate) struct QueryArgs {
-    /// A SELECT, or statements that make, drop and list views; docs/sql.md has the dialect
+    /// A SELECT, or statements that make, drop and list views; docs/reference/sql.md has the dialect
     #[arg(required_unless_present = "file", allow_hyphen_values = true)]
     sql: Option<String>,
     /// Read the SQL from this file (`-` is stdin)

@@ -1,4 +1,5 @@
-//! The procedures of `docs/operations.md`, step by step, while readings flow. SIGTERM stands for `systemctl stop`.
+//! The procedures of `docs/guide/running-a-fleet.md`, step by step, while readings flow.
+//! SIGTERM stands for `systemctl stop`.
 
 use std::fs;
 use std::path::Path;

@@ -1,4 +1,5 @@
-//! Internal to Hourglass: many append-only logs and a small key-value map, changed atomically together. `docs/storage.md` has the format.
+//! Internal to Hourglass: many append-only logs and a small key-value map, changed atomically together.
+//! `docs/internals/storage.md` has the format.
 //!
 //! Every change joins the open *group*. A group goes to the journal with one sync, and is all or nothing after a power
 //! cut. Frames then wait in memory and move to their log's segment files lazily; a checkpoint syncs those, writes a

@@ -35,7 +35,7 @@ impl Draft {
             .any(|kind| kinds.contains(kind))
             .then(|| self.random.usize(..self.cores));
         // A producer's clock that jumps forward to meet a circuit's that is ahead looks just like a long time switched off,
-        // which docs/promises.md names as a limit. So either one clock goes forward, or any go back.
+        // which docs/reference/guarantees.md names as a limit. So either one clock goes forward, or any go back.
         let hasty = self.chance(30).then(|| self.random.usize(..self.providers.len()));
         let mut times = Vec::from_iter((0..self.random.usize(3..=16)).map(|_| self.time_of_fault()));
         times.sort_unstable();

@@ -8,12 +8,15 @@ const EXCEPTIONS: &[(&str, &str, &str)] = &[
     ("README.md", "cargo run --release -- demo", "takes 35 s, and the tests in `demo` run it"),
     ("README.md", "cargo test", "is what runs this test"),
     ("README.md", "cargo install", "is the build itself, which `packaging/check` tries"),
-    ("README.md", "hourglass emulate examples/boston.toml", "takes 50 s and 690 MB even in a release build"),
-    ("docs/clients.md", "/usr/bin/python3", "needs a database, with which `clients::postgres` runs it"),
-    ("docs/emulation.md", "hourglass emulate examples/dispatch.toml --real", "takes 33 s, and is what the demo plays"),
-    ("docs/emulation.md", "HOURGLASS_SEEDS=", "is the test `search` of `hourglass-emulation`, with more seeds"),
-    ("docs/performance.md", "sudo apt install", "needs root and the internet"),
-    ("docs/performance.md", "cargo bench", "is a benchmark, and takes minutes"),
+    ("docs/reference/clients.md", "/usr/bin/python3", "needs a database, with which `clients::postgres` runs it"),
+    (
+        "docs/reference/emulation.md",
+        "hourglass emulate examples/dispatch.toml --real",
+        "takes 33 s, and is what the demo plays",
+    ),
+    ("docs/internals/testing.md", "HOURGLASS_SEEDS=", "is the test `search` of `hourglass-emulation`, with more seeds"),
+    ("docs/reference/performance.md", "sudo apt install", "needs root and the internet"),
+    ("docs/reference/performance.md", "cargo bench", "is a benchmark, and takes minutes"),
 ];
 
 fn excepts(&(place, start, _): &(&str, &str, &str), block: &Block, line: &str) -> bool {

@@ -10,6 +10,6 @@ pub fn a_scenario_balances_and_is_reported(machine: &Machine, [emulate]: [Block;
     assert_eq!(machine.run("ls out"), "figure.svg\nreport.html\nreport.json\n");
     let report = json(machine.read("out/report.json"));
     assert!(report["accepted"].as_u64() > Some(0) && report["delivered"] == report["accepted"], "{report}");
-    // The README's scenario is too large to play here.
+    // The page's largest example takes too long to play here.
     machine.run("hourglass check examples/boston.toml");
 }

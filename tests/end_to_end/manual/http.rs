@@ -22,7 +22,7 @@ pub fn the_routes_answer_in_order(machine: &Machine, blocks: [Block; 11]) {
     let answer = ask(&read);
     let (head, body) = answer.split_once("\r\n\r\n").unwrap();
     assert!(head.to_lowercase().contains("hourglass-log: "), "{head}");
-    let (mut line, shown) = (json(body), json(shown_in("docs/http.md#reading", "json")));
+    let (mut line, shown) = (json(body), json(shown_in("docs/reference/http.md#reading", "json")));
     for differs in ["epoch", "time"] {
         assert!(line[differs].is_string());
         line[differs] = shown[differs].clone();

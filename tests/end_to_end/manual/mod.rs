@@ -7,6 +7,7 @@ mod clients;
 mod command_line;
 mod coverage;
 mod emulation;
+mod guide;
 mod http;
 mod links;
 pub mod machine;
@@ -16,7 +17,6 @@ mod operators;
 mod pages;
 mod parsing;
 mod queries;
-mod readme;
 mod sensors;
 mod terminal;
 
@@ -42,26 +42,29 @@ macro_rules! stories {
 }
 
 stories! {
-    readme::two_machines_deliver_through_an_outage: "README.md#two-machines",
-    readme::a_file_a_mote_and_a_device_get_readings_in: "README.md#get-readings-in" needs ["mosquitto_pub"],
-    readme::a_window_and_a_median_are_answered: "README.md#ask-in-sql",
-    readme::a_module_keeps_its_memory_through_a_move: "README.md#send-your-own-code-to-the-edge",
-    sensors::each_way_in_reaches_one_subscriber: "docs/sensors.md" needs ["mosquitto_pub"],
-    sensors::files_are_resolved_followed_and_replayed: "docs/files.md",
-    sensors::motes_are_read_and_told_their_interval: "docs/motes.md",
-    sensors::mosquittos_clients_publish_and_subscribe: "docs/mqtt.md" needs ["mosquitto_pub", "mosquitto_sub"],
-    command_line::the_commands_publish_subscribe_query_and_check: "docs/command-line.md",
-    http::the_routes_answer_in_order: "docs/http.md",
-    clients::the_examples_work_in_each_language: "docs/clients.md" needs ["jq", "python3", &clients::built("alarm")],
-    queries::a_sliding_average_has_a_row_for_each_slide: "docs/sql.md",
-    queries::a_tracked_median_follows_the_readings: "docs/tracking.md",
-    operators::a_module_is_built_and_run: "docs/wasm.md" needs ["clang", "wasm-ld"],
-    operators::a_module_is_moved_and_its_host_drained: "docs/placement.md",
-    nodes::an_edge_joins_by_the_advertised_name: "docs/node.md#running-a-node",
-    nodes::tokens_are_made_listed_and_revoked: "docs/node.md#tokens",
-    nodes::the_api_speaks_tls: "docs/node.md#tls" needs ["openssl"],
-    emulation::a_scenario_balances_and_is_reported: "docs/emulation.md",
-    operations::a_fleet_is_set_up_kept_and_taken_down: "docs/operations.md" needs ["jq", "tar"],
+    guide::one_node_publishes_and_filters: "docs/guide/first-steps.md",
+    guide::two_machines_deliver_through_an_outage: "docs/guide/two-machines.md",
+    guide::a_window_and_a_median_are_answered: "docs/guide/asking-questions.md#ask-in-sql",
+    guide::a_module_keeps_its_memory_through_a_move: "docs/guide/asking-questions.md#run-your-own-code",
+    guide::a_named_circuit_resumes_an_archive: "docs/guide/getting-readings-out.md" needs ["cmp"],
+    sensors::each_way_in_reaches_one_subscriber: "docs/guide/getting-readings-in.md" needs ["mosquitto_pub"],
+    sensors::files_are_resolved_followed_and_replayed: "docs/reference/files.md",
+    sensors::motes_are_read_and_told_their_interval: "docs/reference/motes.md",
+    sensors::mosquittos_clients_publish_and_subscribe:
+        "docs/reference/mqtt.md" needs ["mosquitto_pub", "mosquitto_sub"],
+    command_line::the_commands_publish_subscribe_query_and_check: "docs/reference/command-line.md",
+    http::the_routes_answer_in_order: "docs/reference/http.md",
+    clients::the_examples_work_in_each_language:
+        "docs/reference/clients.md" needs ["jq", "python3", &clients::built("alarm")],
+    queries::a_sliding_average_has_a_row_for_each_slide: "docs/reference/sql.md",
+    queries::a_tracked_median_follows_the_readings: "docs/reference/tracking.md",
+    operators::a_module_is_built_and_run: "docs/reference/wasm.md" needs ["clang", "wasm-ld"],
+    operators::a_module_is_moved_and_its_host_drained: "docs/reference/placement.md",
+    nodes::an_edge_joins_by_the_advertised_name: "docs/reference/node.md#running-a-node",
+    nodes::tokens_are_made_listed_and_revoked: "docs/reference/security.md#tokens",
+    nodes::the_api_speaks_tls: "docs/reference/security.md#tls" needs ["openssl"],
+    emulation::a_scenario_balances_and_is_reported: "docs/reference/emulation.md",
+    operations::a_fleet_is_set_up_kept_and_taken_down: "docs/guide/running-a-fleet.md" needs ["jq", "tar"],
 }
 
 fn play<const N: usize>(place: &str, story: fn(&Machine, [Block; N])) {

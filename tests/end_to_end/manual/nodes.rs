@@ -7,7 +7,7 @@ pub fn an_edge_joins_by_the_advertised_name(hospital: &Machine, [block]: [Block;
     let [found, invite, join] = block.commands();
     let ambulance = hospital.neighbour();
     let core = hospital.start(found);
-    core.wait_for_remark(&shown_in("docs/node.md#running-a-node", "text"));
+    core.wait_for_remark(&shown_in("docs/reference/node.md#running-a-node", "text"));
     let invite = hospital.run(invite);
     assert_eq!(invite.lines().count(), 1);
 

@@ -28,8 +28,10 @@ pub fn root() -> &'static Path {
 }
 
 pub fn pages() -> Vec<Page> {
-    let docs = fs::read_dir(root().join("docs")).unwrap();
-    let paths = docs.map(|entry| format!("docs/{}", entry.unwrap().file_name().display()));
+    let paths = ["docs/guide", "docs/reference", "docs/internals"].into_iter().flat_map(|folder| {
+        let entries = fs::read_dir(root().join(folder)).unwrap();
+        entries.map(move |entry| format!("{folder}/{}", entry.unwrap().file_name().display()))
+    });
     paths.filter(|path| path.ends_with(".md")).chain(["README.md".into()]).map(|path| Page::read(&path)).collect()
 }
 

@@ -27,7 +27,7 @@ fn documents(Block { language, text, .. }: &Block) -> Vec<String> {
         "xml" if !text.contains("<circuit") => vec![format!("<circuit><consumer>{text}</consumer></circuit>")],
         // A list of queries, one a line.
         "sql" if text.lines().all(|line| line.starts_with("SELECT")) => text.lines().map(String::from).collect(),
-        // Only a mote proxy reads these, as it does in the story of `docs/motes.md`.
+        // Only a mote proxy reads these, as it does in the story of `docs/reference/motes.md`.
         "toml" if text.starts_with("[[packet]]") => Vec::new(),
         "xml" | "sql" | "toml" => vec![text.clone()],
         _ => Vec::new(),

@@ -6,7 +6,7 @@ use super::pages::{Block, shown_in};
 use super::terminal::Terminal;
 
 /// Puts simulated motes where the pages have `/dev/ttyUSB0`.
-pub fn plug_in_motes(machine: &Machine) -> Terminal<'_> {
+fn plug_in_motes(machine: &Machine) -> Terminal<'_> {
     let motes = machine.start("hourglass simulate-motes --interval 20ms --link ttyUSB0");
     motes.wait_for_lines(1);
     machine.substitute("/dev/ttyUSB0", "./ttyUSB0");
@@ -15,7 +15,7 @@ pub fn plug_in_motes(machine: &Machine) -> Terminal<'_> {
 
 pub fn each_way_in_reaches_one_subscriber(machine: &Machine, [watch, logger, motes, device, program]: [Block; 5]) {
     let watch = machine.start(watch);
-    watch.wait_for_remark("is ready");
+    watch.wait_for_remark("mqtt 127.0.0.1:1883");
     let (logger, motes) = (machine.start(logger), machine.start(motes));
     machine.run(device);
     for _ in 0..2 {
@@ -59,7 +59,7 @@ pub fn motes_are_read_and_told_their_interval(machine: &Machine, [proxies, subsc
     let simulator = machine.start(&simulate);
     let source = simulator.wait_for_lines(1).concat();
     assert_eq!(source.replace(machine.run("pwd").trim(), "/tmp"), simulate.shown.trim());
-    machine.write("packets.toml", &shown_in("docs/motes.md#your-own-packets", "toml"));
+    machine.write("packets.toml", &shown_in("docs/reference/motes.md#your-own-packets", "toml"));
     let with_packets = machine.start(format!("hourglass mote {source} --topic roof --packets packets.toml"));
 
     assert!(json(&machine.readings("greenhouse", 1)[0])["temperature"].is_number());
@@ -69,7 +69,7 @@ pub fn motes_are_read_and_told_their_interval(machine: &Machine, [proxies, subsc
     assert_eq!(machine.json("hourglass services greenhouse --json")[0]["predicates"]["site"], "roof");
 
     let keys = |item: &str| Vec::from_iter(json(item).as_object().unwrap().keys().cloned());
-    assert_eq!(keys(&machine.readings("demo", 1)[0]), keys(&shown_in("docs/motes.md#items", "json")));
+    assert_eq!(keys(&machine.readings("demo", 1)[0]), keys(&shown_in("docs/reference/motes.md#items", "json")));
     machine.readings("roof", 1);
     for terminal in [subscribe, real, simulated, with_packets, simulator] {
         terminal.stop();
@@ -82,5 +82,5 @@ pub fn mosquittos_clients_publish_and_subscribe(machine: &Machine, [listen, publ
     machine.wait_until("hourglass circuits", |listing| listing.contains("running"));
     assert_eq!(machine.run(publish), "{\"bpm\":72}\n");
     assert_eq!(subscriber.wait_for_lines(1), [r#"ward/3/pulse {"bpm":72}"#]);
-    assert!(include_str!("../../../docs/mqtt.md").contains(&format!("```json\n{}```", machine.run(reject))));
+    assert!(include_str!("../../../docs/reference/mqtt.md").contains(&format!("```json\n{}```", machine.run(reject))));
 }

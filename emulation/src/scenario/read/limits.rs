@@ -1,4 +1,4 @@
-//! What a scenario may ask for. Each limit is far above a city's needs, and is listed in `docs/scenarios.md`.
+//! What a scenario may ask for. Each limit is far above a city's needs, and is listed in `docs/reference/limits.md`.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! MQTT 3.1, 3.1.1 and 5: a server for devices, and bridges to other brokers. `docs/mqtt.md` is the manual.
+//! MQTT 3.1, 3.1.1 and 5: a server for devices, and bridges to other brokers. `docs/reference/mqtt.md` is the manual.
 //!
 //! ```text
 //! socket -> wire -> inbound (one a connection) -> intake (one a node) -> provider: synced, then acknowledged

@@ -207,7 +207,7 @@ fn a_city_of_thousands_of_circuits_is_within_the_limits() {
 
 #[test]
 fn the_example_in_the_manual_is_valid_and_damage_to_it_gives_placed_faults() {
-    let manual = include_str!("../../../../../docs/scenarios.md");
+    let manual = include_str!("../../../../../docs/reference/scenarios.md");
     let example = manual.split("```").nth(1).unwrap().trim_start_matches("toml");
     let read = |text: &str| Scenario::parse(text, &file).map(|scenario| format!("{scenario:?}"));
     assert_eq!(read(&format!("\u{feff}{}", example.replace('\n', "\r\n"))).unwrap(), read(example).unwrap());

@@ -1,8 +1,15 @@
-//! The README's walk-through, and the short sections after it.
+//! The guide's pages on first steps, two machines, asking questions and getting readings out.
 
 use super::machine::Machine;
 use super::pages::Block;
-use super::{PUBLISH_VITALS, json, low_vitals};
+use super::{PUBLISH_VITALS, low_vitals, vitals};
+
+pub fn one_node_publishes_and_filters(machine: &Machine, [start, publish, subscribe]: [Block; 3]) {
+    let _node = machine.start(start).finish();
+    assert_eq!(publish.text.trim(), PUBLISH_VITALS, "later pages of the guide build on this command");
+    machine.run(publish);
+    assert_eq!(machine.run(&subscribe), subscribe.shown);
+}
 
 pub fn two_machines_deliver_through_an_outage(hospital: &Machine, [found, join, read, publish_again]: [Block; 4]) {
     let ambulance = hospital.neighbour();
@@ -27,24 +34,6 @@ pub fn two_machines_deliver_through_an_outage(hospital: &Machine, [found, join, 
     doctor.stop();
     ambulance.run(r#"echo '{"spo2":70}' | hourglass publish vitals --name oximeter -p company=HMSAmbulance"#);
     assert_eq!(hospital.start(subscribe).wait_for_lines(1), [r#"{"spo2":70}"#]);
-}
-
-pub fn a_file_a_mote_and_a_device_get_readings_in(machine: &Machine, [ways]: [Block; 1]) {
-    let [node, follow, mote] = ways.commands();
-    let node = machine.start(node);
-    node.wait_for_remark("mqtt 127.0.0.1:1883");
-    machine.write("logger.csv", "room;temp\nhall;21,5\n");
-    let follow = machine.start(follow);
-    assert_eq!(machine.readings("climate", 1), [r#"{"room":"hall","temp":21.5}"#]);
-    follow.stop();
-
-    let _motes = super::sensors::plug_in_motes(machine);
-    let mote = machine.start(mote);
-    assert!(machine.readings("climate", 2).iter().any(|reading| json(reading)["app"] == "oscilloscope"));
-    mote.stop();
-    machine.run("mosquitto_pub -t door -q 1 -m open");
-    assert_eq!(machine.readings("door", 1), ["open"]);
-    node.stop();
 }
 
 pub fn a_window_and_a_median_are_answered(machine: &Machine, [windows, median]: [Block; 2]) {
@@ -75,4 +64,15 @@ pub fn a_module_keeps_its_memory_through_a_move(hospital: &Machine, [block]: [Bl
     ambulance.run(r#"echo '{"spo2":90}' | hourglass publish vitals"#);
     assert_eq!(smooth.wait_for_lines(2), [r#"{"spo2":80.000}"#, r#"{"spo2":85.000}"#]);
     smooth.stop();
+}
+
+pub fn a_named_circuit_resumes_an_archive(machine: &Machine, [first_five, the_rest, delete]: [Block; 3]) {
+    let _node = machine.node("--name hospital");
+    machine.run(PUBLISH_VITALS);
+    machine.run(first_five);
+    assert_eq!(Vec::from_iter(machine.read("archive.jsonl").lines()), vitals()[..5]);
+    machine.run(the_rest);
+    assert_eq!(Vec::from_iter(machine.read("archive.jsonl").lines()), vitals());
+    machine.run(delete);
+    assert!(!machine.run("hourglass circuits").contains("archive"));
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::process::ExitCode;
 
-use hourglass_daemon::NodeError;
+use hourglass_runtime::error::NodeError;
 
 use crate::terminal::say;
 

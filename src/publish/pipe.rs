@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use hourglass_daemon::Unreported;
+use hourglass_connector::unreported::Unreported;
 use hourglass_formats::{DecodeError, Decoder, Format};
 
 use super::batch::Batch;

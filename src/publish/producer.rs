@@ -5,7 +5,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use hourglass_client::{Announcement, Client, Error, Listing};
-use hourglass_daemon::Report;
+use hourglass_connector::unreported::Report;
 use serde::{Deserialize, Serialize};
 
 use super::batch::Batch;

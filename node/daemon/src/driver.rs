@@ -6,12 +6,12 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use hourglass_model::Timestamp;
 use hourglass_provider::api::Request;
 use hourglass_provider::{Clocks, Input, Output, Provider, RequestId, Role, TokenTable};
+use hourglass_runtime::handle::{Call, ReplyTo};
+use hourglass_transport::Network;
 use tokio::sync::{mpsc, watch};
 use tokio::task::yield_now;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use crate::handle::{Call, ReplyTo};
-use crate::network::Network;
 use crate::storage::{ShareStore, Syncer};
 
 /// With inputs of at most 64 KiB, the queue holds at most 8 MiB.

@@ -7,7 +7,15 @@ use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
+use hourglass_http::{Metrics, Server, Surroundings};
+use hourglass_mqtt::{Mqtt, MqttLoad};
 use hourglass_provider::{Input, Provider, Resources, Role, StartError, TokenTable};
+use hourglass_runtime::error::{NodeError, cannot_start};
+use hourglass_runtime::handle::ProviderHandle;
+use hourglass_runtime::random;
+use hourglass_runtime::shutdown::{Signals, stopped};
+use hourglass_runtime::sockets::{self, bind, resolve};
+use hourglass_transport::Network;
 use rustix::fs::Mode;
 use tokio::net::TcpListener;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -16,18 +24,9 @@ use tokio::time::{sleep, timeout};
 
 use crate::config::Config;
 use crate::driver::{Clock, Driver, QUEUED_INPUTS};
-use crate::error::{NodeError, cannot_start};
-use crate::handle::ProviderHandle;
-use crate::http::{Metrics, Server, Surroundings};
 use crate::mote::Residents;
-use crate::mqtt::{Mqtt, MqttLoad};
-use crate::network::Network;
-use crate::random;
-use crate::shutdown::{Signals, stopped};
-use crate::sockets::{self, bind, resolve};
 use crate::standing::Supervisor;
 use crate::storage::{DataDir, FileDisk, OpenFiles, ShareStore, Syncer};
-use crate::tls::Tls;
 
 /// A node whose invite is still pending answers after this long all the same, so that it can accept offline.
 const ADMISSION_WAIT: Duration = Duration::from_secs(3);
@@ -84,7 +83,7 @@ impl Node {
         let api_address = resolve("api", &config.api)?;
         let listen_address = resolve("listen", &config.listen_address())?;
         let mqtt_address = config.mqtt.listen.as_ref().map(|address| resolve("mqtt", address)).transpose()?;
-        let (motes, tls) = (Residents::open(config)?, Tls::open(config).map_err(NodeError::Settings)?);
+        let (motes, tls) = (Residents::open(config)?, config.tls().map_err(NodeError::Settings)?);
         let metrics = Metrics::new(config.data_dir.clone()).map_err(cannot_start)?;
         let data = DataDir::open(&config.data_dir).map_err(|error| NodeError::Failed(error.to_string()))?;
         let (api, api_address) = bind("api", api_address)?;
@@ -137,7 +136,8 @@ impl Node {
             done,
             load: MqttLoad::default(),
             tls: tls.clone(),
-            config: config.clone(),
+            config: config.mqtt.clone(),
+            item_limits: config.item_limits(),
             me: driver.provider.name().clone(),
             listener: mqtt_listener,
             descriptors,
@@ -153,7 +153,7 @@ impl Node {
             Supervisor { door: *door, secret, state: data.standing(), provider }.start(&config.errands, &dismissed)
         });
         let around = Surroundings { bound: api_address, descriptors, tls, metrics, secret, mqtt: mqtt.load.clone() };
-        let server = Server::new(config, around, handle, driver.tokens.subscribe(), stopping);
+        let server = Server::new(&config.http(), around, handle, driver.tokens.subscribe(), stopping);
         let front = Front { server, mqtt, api, door: door.map(|(it, _)| it), ready, logs_json: config.logs_json() };
         Ok(Node { driver, inputs, front, motes, mqtt_done, errands, dismiss, stop, _data: data })
     }

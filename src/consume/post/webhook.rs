@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use hourglass_daemon::resolve_blocking;
+use hourglass_runtime::resolver::resolve_blocking;
 use percent_encoding::percent_decode_str;
 use ureq::Agent;
 use ureq::config::Config;

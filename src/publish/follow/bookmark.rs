@@ -9,7 +9,8 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use hourglass_daemon::{BOOKMARK_FAILS, Unreported};
+use hourglass_connector::unreported::Unreported;
+use hourglass_daemon::BOOKMARK_FAILS;
 use hourglass_formats::{Format, Precedent};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::time::{Duration, Instant};
 
-use hourglass_daemon::Unreported;
+use hourglass_connector::unreported::Unreported;
 use hourglass_formats::{DecodeError, Decoder, Format, Reading, Skipped};
 
 use super::bookmark::{Bookmark, Mark};

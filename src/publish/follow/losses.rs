@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use hourglass_daemon::Unreported;
+use hourglass_connector::unreported::Unreported;
 
 use crate::terminal::say;
 

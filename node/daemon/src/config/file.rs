@@ -1,29 +1,16 @@
 //! The config file: TOML whose keys are the flags. No error quotes a whole line, since one may hold an invite.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
-use hourglass_model::{decode_text, excerpt};
+use hourglass_model::excerpt;
 use toml::de::DeTable;
 
 use super::keys::{KEYS, Setter, setter};
 use super::section::{Section, line_at};
 use super::{Config, ConfigError, mqtt};
 
-/// A thousand times a usual file. Anything larger is another file, named by mistake.
-const MAX_FILE_BYTES: u64 = 1 << 20;
 /// The headings that no flag stands for.
 const SECTIONS: [&str; 3] = ["mote", "producer", "circuit"];
-
-pub(crate) fn read(path: &Path) -> Result<String, String> {
-    let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
-    if read.map_err(|error| format!("cannot read it: {error}"))? as u64 > MAX_FILE_BYTES {
-        return Err("it is over 1 MiB, which is too large for a config file".into());
-    }
-    Ok(decode_text(&bytes).map_err(|error| error.to_string())?.into_owned())
-}
 
 /// A relative path in the text is taken from `directory`.
 pub(super) fn apply(config: &mut Config, text: &str, directory: &Path) -> Result<(), ConfigError> {

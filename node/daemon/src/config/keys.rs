@@ -5,8 +5,9 @@ use std::fmt::Display;
 
 use hourglass_model::{parse_duration, parse_size};
 use hourglass_provider::{ITEM_LIMIT_CEILING, ModuleSenders};
+use hourglass_transport::Detours;
 
-use super::values::{self, Detours, each, parse};
+use super::values::{self, each, parse};
 use super::{Config, mqtt};
 
 /// Parsers recurse, and this many levels fit on any thread's stack.

@@ -14,16 +14,17 @@ use std::path::{Path, PathBuf};
 
 use hourglass_formats::DecodeOptions;
 use hourglass_hcdl::HcdlLimits;
+use hourglass_http::{HttpConfig, Origin};
+use hourglass_mqtt::MqttConfig;
 use hourglass_provider::Settings;
+use hourglass_runtime::address::HostPort;
+use hourglass_runtime::tls::Tls;
+use hourglass_runtime::{sockets, text_file};
+use hourglass_transport::Detours;
 
-pub(crate) use self::file::read as read_file;
 use self::keys::setter;
-pub(crate) use self::mqtt::MqttConfig;
-pub(crate) use self::values::{Detours, HostPort, Origin, split_host};
 use crate::mote::MoteSettings;
-use crate::sockets;
 use crate::standing::{CircuitText, Errand};
-use crate::tls::Tls;
 
 /// The flags and keys of `hourglass node`, checked. Nothing is touched until it is [`run`](crate::run).
 #[derive(Clone, Debug)]
@@ -66,7 +67,7 @@ pub enum ConfigError {
 pub fn check_config(text: &str, directory: &Path) -> Result<Vec<CircuitText>, ConfigError> {
     let mut config = Config::default();
     file::apply(&mut config, text, directory)?;
-    Tls::open(&config).map_err(ConfigError::Tls)?;
+    config.tls().map_err(ConfigError::Tls)?;
     Ok(config.errands.into_iter().filter_map(|errand| errand.text).collect())
 }
 
@@ -99,7 +100,7 @@ impl Config {
     pub fn from_file(path: &Path) -> Result<Config, ConfigError> {
         let failed = |cause| ConfigError::File { path: path.into(), cause };
         let mut config = Config::default();
-        let text = file::read(path).map_err(failed)?;
+        let text = text_file::read(path).map_err(failed)?;
         file::apply(&mut config, &text, path.parent().unwrap_or(path)).map_err(|error| failed(error.to_string()))?;
         Ok(config)
     }
@@ -126,6 +127,27 @@ impl Config {
 
     pub(crate) fn hcdl_limits(&self) -> HcdlLimits {
         HcdlLimits { max_bytes: self.max_hcdl_bytes, max_depth: self.max_depth }
+    }
+
+    pub(crate) fn tls(&self) -> Result<Option<std::sync::Arc<Tls>>, String> {
+        Tls::open(self.tls_cert.as_deref(), self.tls_key.as_deref())
+    }
+
+    pub(crate) fn http(&self) -> HttpConfig {
+        let own_hosts = [&self.api].into_iter().chain(&self.advertise).map(|address| address.host.clone());
+        let unposted = self.errands.iter().filter(|errand| errand.post.is_none() && errand.file.is_none());
+        let name = |errand: &Errand| {
+            errand.arguments.iter().find_map(|it| Some(it.to_str()?.strip_prefix("--name=")?.to_owned()))
+        };
+        HttpConfig {
+            hosts: own_hosts.chain(self.allow_hosts.iter().cloned()).collect(),
+            origins: self.allow_origins.clone(),
+            circuits_for_applications: unposted.filter_map(name).collect(),
+            spool_directory: self.data_dir.clone(),
+            max_body_bytes: self.max_body_bytes,
+            item_limits: self.item_limits(),
+            hcdl_limits: self.hcdl_limits(),
+        }
     }
 
     /// Where a core listens.

@@ -4,12 +4,13 @@ use hourglass_expr::Condition;
 use hourglass_formats::Format;
 use hourglass_hcdl::{Circuit, HcdlLimits, Selector};
 use hourglass_model::{Predicates, ProviderName, Topic, TopicFilter, Value, excerpt};
+use hourglass_mqtt::{Bridge, Direction, MqttConfig, Pattern, Rule, Secret, Template};
+use hourglass_runtime::address::HostPort;
 use hourglass_services::layer::REJECTED_TOPIC;
 
 use super::section::Section;
 use super::values::{self, each, parse};
-use super::{Config, ConfigError, HostPort};
-use crate::mqtt::{Bridge, Direction, Pattern, Rule, Secret, Template};
+use super::{Config, ConfigError};
 
 /// With 128 messages in flight for each, the packet ids of one session still go round.
 pub(super) const SUBSCRIPTIONS_CEILING: usize = 500;
@@ -20,23 +21,6 @@ const KEYS: [&str; 3] = ["listen", "topic", "bridge"];
 const RULE_KEYS: [&str; 8] = ["match", "topic", "service", "predicates", "allow", "time_field", "format", "columns"];
 const BRIDGE_KEYS: [&str; 11] =
     ["broker", "name", "username", "password", "client_id", "read", "write", "predicates", "where", "hcdl", "prefix"];
-
-#[derive(Clone, Debug)]
-pub(crate) struct MqttConfig {
-    pub(crate) listen: Option<HostPort>,
-    pub(crate) rules: Vec<Rule>,
-    pub(crate) bridges: Vec<Bridge>,
-    pub(crate) max_clients: usize,
-    pub(crate) max_topics: usize,
-    pub(crate) max_subscriptions: usize,
-}
-
-impl Default for MqttConfig {
-    fn default() -> MqttConfig {
-        let (listen, rules, bridges) = Default::default();
-        MqttConfig { listen, rules, bridges, max_clients: 10_000, max_topics: 10_000, max_subscriptions: 256 }
-    }
-}
 
 pub(super) fn apply(config: &mut Config, top: &Section<'_>) -> Result<(), ConfigError> {
     let limits = config.hcdl_limits();

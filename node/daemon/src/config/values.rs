@@ -1,100 +1,12 @@
 //! Addresses, hosts, origins and counts, as people type them.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::PathBuf;
 use std::str::FromStr;
 
 use hourglass_model::{ProviderName, excerpt};
-
-/// The longest DNS name.
-const MAX_HOST_BYTES: usize = 253;
-
-/// `HOST:PORT`, not yet resolved.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct HostPort {
-    /// As [`split_host`] gives it.
-    pub(crate) host: String,
-    pub(crate) port: u16,
-}
-
-/// Addresses that cores advertise, each with the one to dial in its place.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Detours(pub(super) Vec<(HostPort, HostPort)>);
-
-impl Detours {
-    pub(crate) fn route(&self, address: String) -> String {
-        let wanted = address.parse::<HostPort>().ok();
-        let detour = self.0.iter().find(|(advertised, _)| Some(advertised) == wanted.as_ref());
-        detour.map_or(address, |(_, other)| other.to_string())
-    }
-}
-
-/// The scheme, host and port of a web page. Two spellings of one origin are equal.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Origin {
-    scheme: String,
-    host: String,
-    port: Option<u16>,
-}
-
-/// Reads `HOST` or `HOST:PORT`. The host comes back in lower case, with no brackets and no final dot.
-pub(crate) fn split_host(text: &str) -> Option<(String, Option<u16>)> {
-    let (host, rest) = match text.strip_prefix('[') {
-        Some(bracketed) => {
-            let (address, rest) = bracketed.split_once(']')?;
-            (address.parse::<Ipv6Addr>().ok()?.to_string(), rest)
-        }
-        None => {
-            let (name, rest) = text.split_at(text.find(':').unwrap_or(text.len()));
-            let name = name.strip_suffix('.').unwrap_or(name);
-            let is_name = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
-            (is_name && (1..=MAX_HOST_BYTES).contains(&name.len())).then(|| (name.to_ascii_lowercase(), rest))?
-        }
-    };
-    let port = if rest.is_empty() { None } else { Some(rest.strip_prefix(':')?.parse().ok()?) };
-    Some((host, port))
-}
-
-impl FromStr for HostPort {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<HostPort, String> {
-        match split_host(text) {
-            Some((host, Some(port))) => Ok(HostPort { host, port }),
-            _ => Err(format!(
-                "`{}` is not HOST:PORT; write it as `127.0.0.1:16800`, `core.example.org:16800` or `[::1]:16800`, \
-                 with a port of at most 65535",
-                excerpt(text)
-            )),
-        }
-    }
-}
-
-impl Display for HostPort {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let HostPort { host, port } = self;
-        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
-    }
-}
-
-impl FromStr for Origin {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Origin, String> {
-        let read = || {
-            let (scheme, rest) = text.split_once("://")?;
-            let scheme = scheme.to_ascii_lowercase();
-            let (host, port) = split_host(rest.strip_suffix('/').unwrap_or(rest))?;
-            let port = port.filter(|port| !matches!((scheme.as_str(), port), ("http", 80) | ("https", 443)));
-            scheme.starts_with(|first: char| first.is_ascii_alphabetic()).then_some(Origin { scheme, host, port })
-        };
-        read().ok_or_else(|| {
-            let text = excerpt(text);
-            format!("`{text}` is not an origin; name one, with no path or wildcard, such as `http://localhost:3000`")
-        })
-    }
-}
+use hourglass_runtime::address::{HostPort, split_host};
 
 pub(super) fn parse<T: FromStr<Err: Display>>(text: &str) -> Result<T, String> {
     text.trim().parse().map_err(|error: T::Err| error.to_string())

@@ -9,6 +9,8 @@ use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
+use hourglass_connector::timed::{self, When};
+use hourglass_connector::unreported::Unreported;
 use hourglass_model::{Timestamp, format_size};
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
@@ -16,8 +18,6 @@ use tokio::time::sleep;
 
 use super::body::Body;
 use super::spool::Spool;
-use crate::timed::{self, When};
-use crate::unreported::Unreported;
 
 /// About 600,000 readings, or four hours of ten stock motes. It is reached only if there is no spool.
 const MAX_MEMORY_BYTES: usize = 64 << 20;

@@ -11,7 +11,7 @@ pub(super) struct Body {
     /// How many readings that run took before these.
     pub(super) first: u64,
     pub(super) readings: u64,
-    /// In the format of [`crate::timed`], by the uptime of that run.
+    /// In the format of [`hourglass_connector::timed`], by the uptime of that run.
     pub(super) lines: String,
     /// When that uptime was zero. Only a later run needs it.
     pub(super) started: Timestamp,

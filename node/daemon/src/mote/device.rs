@@ -5,6 +5,8 @@ use std::path::Path;
 use std::pin::Pin;
 use std::time::{Duration, SystemTime};
 
+use hourglass_runtime::error::NodeError;
+use hourglass_runtime::resolver::resolve;
 use hourglass_sensor_proxies::mote::{Dialogue, Event, ForwarderError, Protocol, Simulation, Source};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -15,8 +17,6 @@ use tokio_serial::SerialStream;
 
 use super::forwarder::Forwarder;
 use super::{MoteSettings, Shared, SimulatedPort};
-use crate::error::NodeError;
-use crate::resolver::resolve;
 
 /// Shorter than a mote takes to start and fill its first packet.
 const REOPEN_PAUSE: Duration = Duration::from_millis(200);

@@ -4,16 +4,15 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use hourglass_runtime::address::HostPort;
+use hourglass_runtime::error::NodeError;
+use hourglass_runtime::sockets::{ACCEPT_PAUSE, bind, resolve};
 use hourglass_sensor_proxies::mote::{ForwarderStream, GREETING, forwarded};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{broadcast, mpsc};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
-
-use crate::config::HostPort;
-use crate::error::NodeError;
-use crate::sockets::{ACCEPT_PAUSE, bind, resolve};
 
 const MAX_CLIENTS: usize = 64;
 /// A client that falls this far behind, with its socket full as well, is closed rather than left with a silent hole.

@@ -20,6 +20,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hourglass_client::Client;
+use hourglass_connector::timed::When;
+use hourglass_runtime::error::{NodeError, cannot_start};
+use hourglass_runtime::random;
+use hourglass_runtime::shutdown::Signals;
 use hourglass_sensor_proxies::mote::{Counts, Dialogue, Event, Protocol, Taken};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
@@ -32,10 +36,6 @@ pub(crate) use self::resident::Residents;
 use self::service::Service;
 pub use self::settings::MoteSettings;
 use self::uplink::Uplink;
-use crate::error::{NodeError, cannot_start};
-use crate::random;
-use crate::shutdown::Signals;
-use crate::timed::When;
 
 /// How long a proxy that is told to stop goes on trying to hand its last readings over.
 const LAST_READINGS_WAIT: Duration = Duration::from_secs(5);

@@ -5,11 +5,11 @@ use std::io::{ErrorKind, Read};
 use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
 
+use hourglass_runtime::error::NodeError;
 use hourglass_sensor_proxies::mote::{Dialogue, Protocol, Source};
 use tokio::task::spawn_blocking;
 
 use super::Shared;
-use crate::error::NodeError;
 
 const CHUNK_BYTES: usize = 16 << 10;
 /// No device has these, so a missing one is a slip and is not waited for.

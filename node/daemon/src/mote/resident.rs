@@ -4,6 +4,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use hourglass_formats::DecodeOptions;
+use hourglass_runtime::error::NodeError;
+use hourglass_runtime::handle::ProviderHandle;
+use hourglass_runtime::shutdown::stopped;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tracing::Instrument;
@@ -11,9 +14,6 @@ use tracing::Instrument;
 use super::Proxy;
 use super::uplink::Uplink;
 use crate::config::Config;
-use crate::error::NodeError;
-use crate::handle::ProviderHandle;
-use crate::shutdown::stopped;
 
 /// The provider is at hand, so a proxy that needs longer for its last readings is being refused them.
 const LAST_READINGS_WAIT: Duration = Duration::from_secs(1);

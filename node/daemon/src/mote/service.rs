@@ -3,15 +3,15 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use hourglass_connector::unreported::Unreported;
 use hourglass_model::{Predicates, ServiceName, Timestamp, Value};
+use hourglass_runtime::error::NodeError;
 use hourglass_sensor_proxies::mote::Counts;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::body::Body;
 use super::uplink::{Standing, Trouble, Uplink};
 use super::{MoteSettings, Shared};
-use crate::error::NodeError;
-use crate::unreported::Unreported;
 
 /// A quarter of a service's default lease.
 const RENEW_EVERY: Duration = Duration::from_secs(15);

@@ -5,10 +5,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use hourglass_model::{Predicates, ProviderName, ServiceName, Topic, format_duration};
+use hourglass_runtime::address::HostPort;
+use hourglass_runtime::sockets::host_name;
+use hourglass_runtime::text_file;
 use hourglass_sensor_proxies::mote::{Layouts, Platform, Protocol, Sensor, Source};
-
-use crate::config::{HostPort, read_file};
-use crate::sockets::host_name;
 
 #[derive(Clone, Debug)]
 pub struct MoteSettings {
@@ -50,7 +50,7 @@ impl MoteSettings {
 
     /// Reads the owner's packet types.
     pub fn read_packets(&mut self, path: &Path) -> Result<(), String> {
-        let layouts = read_file(path).and_then(|text| text.parse().map_err(|error| format!("{error}")));
+        let layouts = text_file::read(path).and_then(|text| text.parse().map_err(|error| format!("{error}")));
         self.layouts = layouts.map_err(|cause| format!("{}: {cause}", path.display()))?;
         Ok(())
     }

@@ -13,8 +13,9 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use hourglass_connector::unreported::Unreported;
+
 use super::body::Body;
-use crate::unreported::Unreported;
 
 /// One segment at a time is held in memory.
 const SEGMENT_BYTES: u64 = 1 << 20;

@@ -1,19 +1,19 @@
 //! A proxy's way to its provider: within the process, or through the API.
 
 use hourglass_client::Client;
+use hourglass_connector::timed::{self, Moment};
+use hourglass_connector::unreported::Report;
 use hourglass_formats::DecodeOptions;
 use hourglass_model::{Predicates, ProviderName, ServiceName, Timestamp};
 use hourglass_provider::api::{
     Announcement, Answer, IdempotencyKey, Problem, ProblemKind, ProxyRequest, Request, ServiceView,
 };
+use hourglass_runtime::error::NodeError;
+use hourglass_runtime::handle::ProviderHandle;
 use serde::{Deserialize, Deserializer};
 use tokio::task::spawn_blocking;
 
 use super::MoteSettings;
-use crate::error::NodeError;
-use crate::handle::ProviderHandle;
-use crate::timed::{self, Moment};
-use crate::unreported::Report;
 
 pub(super) enum Uplink {
     Local { provider: ProviderHandle, limits: DecodeOptions },

@@ -12,6 +12,8 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
+use hourglass_runtime::handle::ProviderHandle;
+use hourglass_runtime::shutdown::stopped;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
@@ -24,8 +26,6 @@ pub use self::child::{
 };
 use self::child::{LASTING_TROUBLES, PARENT_VARIABLE};
 use self::trouble::Trouble;
-use crate::handle::ProviderHandle;
-use crate::shutdown::stopped;
 
 /// The pause before a child is started again doubles from the first of these to the second.
 const PAUSES: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(15));

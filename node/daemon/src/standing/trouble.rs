@@ -1,8 +1,7 @@
 //! What is wrong with one standing producer or circuit, for the status and the log.
 
 use hourglass_provider::api::{ProxyRequest, Request};
-
-use crate::handle::ProviderHandle;
+use hourglass_runtime::handle::ProviderHandle;
 
 pub(super) struct Trouble {
     provider: ProviderHandle,

@@ -9,8 +9,9 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use hourglass_runtime::sockets::is_out_of_descriptors;
+
 use super::data_dir::private_file;
-use crate::sockets::is_out_of_descriptors;
 
 /// An eighth of the 256 descriptors that a small device may allow. No more than this many are kept for reading.
 const MIN_OPEN_FILES: usize = 32;

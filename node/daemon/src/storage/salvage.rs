@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
+use hourglass_runtime::error::NodeError;
+use hourglass_runtime::{random, sockets};
 use hourglass_storage::Salvage;
 
 use super::data_dir::DataDirError;
 use super::{DataDir, FileDisk, OpenFiles, syncer};
-use crate::error::NodeError;
-use crate::{random, sockets};
 
 /// Makes a data directory that a node refuses start again with whatever is intact. Returns a report, one sentence a line.
 pub fn salvage(path: &Path) -> Result<Vec<String>, NodeError> {

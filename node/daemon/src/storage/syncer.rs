@@ -8,12 +8,12 @@ use std::time::Duration;
 use std::{io, thread};
 
 use hourglass_provider::Input;
+use hourglass_runtime::sockets::is_out_of_descriptors;
 use hourglass_storage::disk::{SyncJob, SyncLane};
 use prometheus::Histogram;
 use tokio::sync::mpsc;
 
 use super::OpenFiles;
-use crate::sockets::is_out_of_descriptors;
 
 /// A failed sync is grave, so a shortage of descriptors is waited out for as long as a handshake may hold one.
 const OPEN_ATTEMPTS: u32 = 1000;

@@ -1,0 +1,204 @@
+//! The API's connections: how they are accepted, how dead ones are noticed, and how they end.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::Body;
+use axum::http::header::CONNECTION;
+use axum::http::{HeaderValue, Request};
+use futures::TryFutureExt;
+use futures::future::OptionFuture;
+use hourglass_formats::DecodeOptions;
+use hourglass_hcdl::HcdlLimits;
+use hourglass_mqtt::MqttLoad;
+use hourglass_provider::TokenTable;
+use hourglass_runtime::handle::ProviderHandle;
+use hourglass_runtime::shutdown::stopped;
+use hourglass_runtime::sockets::{ACCEPT_PAUSE, KEEPALIVE};
+use hourglass_runtime::tls::{Stream, Tls};
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use socket2::SockRef;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use super::body::Bodies;
+use super::connections::{Activity, Connection, Connections, MAX_BUFFER_BYTES, MeteredBody, MeteredStream, Resource};
+use super::guard::{Door, Ends, Guard};
+use super::{Api, Metrics, Origin, router};
+
+/// How long a connection may sit between requests. Longer than clients keep one in their pools.
+const IDLE: Duration = Duration::from_secs(120);
+/// How long a refused upload is read and thrown away: in all, and with nothing coming.
+const DISCARD_LIMIT: Duration = Duration::from_secs(30);
+const DISCARD_SILENCE: Duration = Duration::from_secs(2);
+
+/// The settings of the API.
+pub struct HttpConfig {
+    /// The names that the API answers to, beside this machine's own.
+    pub hosts: Vec<String>,
+    /// The web pages that may use the API, beside the console.
+    pub origins: Vec<Origin>,
+    pub circuits_for_applications: BTreeSet<String>,
+    /// Where large request bodies are kept while they arrive.
+    pub spool_directory: PathBuf,
+    pub max_body_bytes: usize,
+    pub item_limits: DecodeOptions,
+    pub hcdl_limits: HcdlLimits,
+}
+
+/// What the API needs of its node, beside the provider.
+pub struct Surroundings {
+    pub bound: SocketAddr,
+    /// How many the process may have open.
+    pub descriptors: u64,
+    pub tls: Option<Arc<Tls>>,
+    pub metrics: Metrics,
+    /// Of the standing producers and circuits.
+    pub secret: Arc<str>,
+    pub mqtt: MqttLoad,
+}
+
+pub struct Server {
+    router: Router,
+    tls: Option<Arc<Tls>>,
+    connections: Arc<Connections>,
+    /// Kept apart, so that no client can crowd the standing producers and circuits out.
+    inner_connections: Arc<Connections>,
+    stopping: watch::Receiver<bool>,
+}
+
+impl Server {
+    pub fn new(
+        config: &HttpConfig,
+        Surroundings { bound, descriptors, tls, metrics, secret, mqtt }: Surroundings,
+        provider: ProviderHandle,
+        tokens: watch::Receiver<TokenTable>,
+        stopping: watch::Receiver<bool>,
+    ) -> Server {
+        let connections = Connections::new(descriptors);
+        let api = Api {
+            provider,
+            guard: Guard::new(config, bound, secret, tokens),
+            metrics,
+            mqtt,
+            connections: connections.clone(),
+            bodies: Bodies::new(config.max_body_bytes, config.spool_directory.clone()),
+            max_body_bytes: config.max_body_bytes,
+            item_limits: config.item_limits.clone(),
+            hcdl_limits: config.hcdl_limits,
+            stopping: stopping.clone(),
+        };
+        let inner_connections = Connections::new(descriptors);
+        Server { router: router(Arc::new(api)), tls, connections, inner_connections, stopping }
+    }
+
+    /// Ends once the node is stopping and each request in hand has its answer.
+    pub async fn serve(self, listener: TcpListener, inner: Option<TcpListener>) {
+        let inner = OptionFuture::from(inner.map(|inner| self.serve_at(inner, Door::Inner, None)));
+        tokio::join!(self.serve_at(listener, Door::Plain, self.tls.clone()), inner);
+    }
+
+    async fn serve_at(&self, listener: TcpListener, door: Door, tls: Option<Arc<Tls>>) {
+        let connections = if door == Door::Inner { &self.inner_connections } else { &self.connections };
+        let mut tasks = JoinSet::new();
+        let accept_all = async {
+            loop {
+                while tasks.try_join_next().is_some() {}
+                let (stream, peer) = match listener.accept().await {
+                    Ok(accepted) => accepted,
+                    Err(error) => {
+                        tracing::debug!("could not accept a client: {error}");
+                        sleep(ACCEPT_PAUSE).await;
+                        continue;
+                    }
+                };
+                let (connection, place) = connections.admit(peer.ip().to_canonical()).await;
+                let (entrance, router, stopping) = ((door, tls.clone()), self.router.clone(), self.stopping.clone());
+                tasks.spawn(async move {
+                    let _place = place;
+                    // The client's bytes come first, since they may show that it has not stalled after all.
+                    tokio::select! {
+                        biased;
+                        _ = converse(stream, connection.clone(), entrance, router, stopping) => {}
+                        () = connection.evicted() => {}
+                    }
+                });
+            }
+        };
+        tokio::select! {
+            () = stopped(self.stopping.clone()) => {}
+            () = accept_all => {}
+        }
+        drop(listener);
+        while tasks.join_next().await.is_some() {}
+    }
+}
+
+async fn converse(
+    stream: TcpStream,
+    connection: Connection,
+    (door, tls): (Door, Option<Arc<Tls>>),
+    router: Router,
+    stopping: watch::Receiver<bool>,
+) -> std::io::Result<()> {
+    stream.set_nodelay(true)?;
+    SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE)?;
+    let (local, peer) = (stream.local_addr()?.ip().to_canonical(), stream.peer_addr()?.ip().to_canonical());
+    let (door, stream) = match tls {
+        None => (door, Stream::Left(stream)),
+        Some(tls) => match tls.accept(stream).await? {
+            plain @ Stream::Left(_) => (Door::Unsecured, plain),
+            secured => (Door::Secured, secured),
+        },
+    };
+    let (ends, mut stream) = (Ends { local, peer, door }, MeteredStream::new(stream, connection.clone()));
+    let (router, unwritten) = (TowerToHyperService::new(router), stream.unwritten());
+    let service = service_fn(|request: Request<hyper::body::Incoming>| {
+        let mut request = request.map(Body::new);
+        request.extensions_mut().insert(ends);
+        request.extensions_mut().insert(connection.clone());
+        connection.start_working();
+        let (response, connection, unwritten) = (router.call(request), connection.clone(), unwritten.clone());
+        response.map_ok(|mut response| {
+            // Busy clients take turns with those that are waiting to be accepted.
+            let (used, limit) = connection.all().usage(Resource::Connections);
+            if used >= limit {
+                response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            response.map(|body| MeteredBody::new(body, connection, unwritten))
+        })
+    });
+    {
+        let mut builder = http1::Builder::new();
+        builder.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(MAX_BUFFER_BYTES);
+        let mut exchanges = pin!(builder.serve_connection(TokioIo::new(&mut stream), service));
+        tokio::select! {
+            _ = &mut exchanges => {}
+            () = stopped(stopping) => {
+                exchanges.as_mut().graceful_shutdown();
+                return exchanges.await.map_err(std::io::Error::other);
+            }
+        }
+    }
+    connection.enter(Activity::Idle);
+    timeout(DISCARD_LIMIT, discard_the_rest(stream.into_inner())).await?
+}
+
+/// Closing a socket with unread bytes resets it, and a client that is still sending would never see its refusal.
+async fn discard_the_rest(mut stream: Stream) -> std::io::Result<()> {
+    stream.shutdown().await?;
+    let mut unwanted = vec![0; 16 << 10];
+    while timeout(DISCARD_SILENCE, stream.read(&mut unwanted)).await?? > 0 {}
+    Ok(())
+}

@@ -1,0 +1,227 @@
+//! A bridge's connection: making it, keeping it alive, and saying how it stands.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hourglass_model::excerpt;
+use hourglass_provider::api::{ProxyRequest, Request};
+use hourglass_runtime::resolver::resolve;
+use hourglass_services::layer::Account;
+use rmqtt_codec::types::Publish;
+use rmqtt_codec::v5::{Connect, ConnectAck, ConnectAckReason, DisconnectReasonCode, Packet};
+use tokio::net::TcpStream;
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::{Bridge, Direction};
+use crate::Shared;
+use crate::exchange::{self, Ending, Event, Exchange};
+use crate::inbound::{Inbound, Sender, Verdict};
+use crate::outbound::{Outbound, Outlet};
+use crate::session::{Session, Unreleased};
+use crate::wire::{Fault, Frame, Version, Wire};
+
+const CONNECT_WAIT: Duration = Duration::from_secs(10);
+const KEEP_ALIVE_SECONDS: u16 = 60;
+const PING: Duration = Duration::from_secs(20);
+/// Time for two pings to go unanswered.
+const SILENCE: Duration = Duration::from_secs(60);
+/// The pause before the next try doubles from the first of these to the second.
+const PAUSES: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(10)];
+/// Enough to share syncs well. It is also the most that a crash can repeat.
+const RECEIVE_MAX: u16 = 1000;
+
+pub(super) struct Link {
+    pub(super) shared: Arc<Shared>,
+    pub(super) bridge: Bridge,
+    pub(super) label: String,
+    pause: Duration,
+    ping: Duration,
+    ping_at: Instant,
+    /// The last failure that was logged, until a connection has lasted.
+    failure: Option<String>,
+    /// Whether the last line in the log says that it is up.
+    is_said_up: bool,
+    /// Connections keep ending soon, in the same way, so one is logged only when it has lasted.
+    is_flapping: bool,
+    up_line: Option<String>,
+}
+
+impl Link {
+    pub(super) fn new(shared: Arc<Shared>, bridge: Bridge) -> Link {
+        let way = if matches!(bridge.direction, Direction::Read(_)) { "from" } else { "to" };
+        let name = if bridge.name == bridge.broker.to_string() { String::new() } else { format!(" `{}`", bridge.name) };
+        Link {
+            shared,
+            label: format!("the bridge{name} {way} {}", bridge.broker),
+            bridge,
+            pause: PAUSES[0],
+            ping: PING,
+            ping_at: Instant::now(),
+            failure: None,
+            is_said_up: false,
+            is_flapping: false,
+            up_line: None,
+        }
+    }
+
+    /// As the status names it.
+    pub(super) fn source(&self) -> String {
+        self.label.replacen("the bridge", "mqtt bridge", 1)
+    }
+
+    /// Sets or clears its warning in the status.
+    fn warn(&self, trouble: Option<String>) {
+        let (provider, request) =
+            (self.shared.provider.clone(), ProxyRequest::Warn { subject: self.source(), trouble });
+        tokio::spawn(async move { provider.ask(Request::Proxy(request)).await.is_ok() });
+    }
+
+    /// MQTT 5 if the broker takes it. An older one refuses it in its own version, or just hangs up.
+    pub(super) async fn connect(&self) -> Result<(Wire, ConnectAck), String> {
+        let attempts = async {
+            let (wire, ack) = match self.greet(Version::Five).await? {
+                Ok((wire, ack)) if ack.reason_code != ConnectAckReason::UnsupportedProtocolVersion => (wire, ack),
+                _ => self.greet(Version::Three).await?.map_err(|fault| fault.to_string())?,
+            };
+            match ack.reason_code {
+                ConnectAckReason::Success => Ok((wire, ack)),
+                ConnectAckReason::BadUserNameOrPassword | ConnectAckReason::NotAuthorized => {
+                    Err("it refused the connection as not authorized; check `username` and `password`".into())
+                }
+                other => Err(format!("it refused the connection ({other:?})")),
+            }
+        };
+        tokio::select! {
+            outcome = timeout(CONNECT_WAIT, attempts) => {
+                outcome.unwrap_or_else(|_| Err(format!("no answer came within {CONNECT_WAIT:?}")))
+            }
+            () = self.shared.stopped() => Err(String::new()),
+        }
+    }
+
+    async fn greet(&self, version: Version) -> Result<Result<(Wire, ConnectAck), Fault>, String> {
+        let Bridge { name, broker, client_id, username, password, direction } = &self.bridge;
+        let connect = async { TcpStream::connect(&*resolve(&broker.host, broker.port).await?).await };
+        let stream = connect.await.map_err(|error| format!("cannot connect: {error}"))?;
+        let mut wire = Wire::to_broker(stream, version, self.shared.max_packet_bytes);
+        let reads = matches!(direction, Direction::Read(_));
+        // Two networks may each have a node of this name.
+        let own_id = || {
+            format!("hourglass-{}-{}-{name}-{}", self.shared.network, self.shared.me, if reads { "in" } else { "out" })
+        };
+        let connect = Connect {
+            clean_start: !reads,
+            session_expiry_interval_secs: if reads { u32::MAX } else { 0 },
+            keep_alive: KEEP_ALIVE_SECONDS,
+            receive_max: RECEIVE_MAX.try_into().ok(),
+            client_id: client_id.clone().unwrap_or_else(own_id).into(),
+            username: username.as_deref().map(Into::into),
+            password: password.as_ref().map(|password| password.0.clone().into()),
+            ..Connect::default()
+        };
+        wire.send(connect.into());
+        Ok(match wire.receive().await {
+            Ok(Frame::Packet(Packet::ConnectAck(ack))) => Ok((wire, *ack)),
+            Ok(_) => Err(Fault::NotMqtt),
+            Err(fault) => Err(fault),
+        })
+    }
+
+    pub(super) fn exchange(&mut self, mut wire: Wire, ack: &ConnectAck, outlet: Outlet, session: Session) -> Exchange {
+        wire.peer_max_bytes = ack.max_packet_size.map_or(usize::MAX, |size| size as usize);
+        let door = self.bridge.broker.to_string().into();
+        let sender = Sender {
+            label: self.label.clone(),
+            name: self.bridge.name.clone(),
+            account: Account::named(&self.label).into(),
+            source: self.source(),
+            door,
+            patience: Duration::MAX,
+            hears_refusals: true,
+        };
+        let asked =
+            ack.server_keepalive_sec.filter(|seconds| *seconds > 0).map(|it| Duration::from_secs(it.into()) / 2);
+        self.ping = asked.map_or(PING, |asked| asked.min(PING));
+        self.ping_at = Instant::now() + self.ping;
+        let outlet = Outlet { source: self.source(), keeps_properties: wire.version == Version::Five, ..outlet };
+        Exchange {
+            wire,
+            inbound: Inbound::new(self.shared.clone(), sender, Unreleased::default()),
+            outbound: Outbound::new(self.shared.clone(), outlet, session, Some(ack.receive_max)),
+            patience: SILENCE,
+            heard_at: Instant::now(),
+        }
+    }
+
+    pub(super) async fn next_event(
+        &mut self,
+        exchange: &mut Exchange,
+        screen: &impl Fn(&Publish) -> Option<Verdict>,
+    ) -> Result<Event, Ending> {
+        loop {
+            let event = tokio::select! {
+                biased;
+                () = self.shared.stopped() => return Err(Ending::new(DisconnectReasonCode::NormalDisconnection, "")),
+                () = sleep_until(self.ping_at) => None,
+                event = exchange.run(screen) => Some(event?),
+            };
+            match event {
+                None => {
+                    exchange.wire.send(Packet::PingRequest);
+                    self.ping_at = Instant::now() + self.ping;
+                    (self.failure, self.is_flapping, self.pause) = (None, false, PAUSES[0]);
+                    self.say_up();
+                }
+                Some(Event::Packet(Packet::PingResponse)) => {}
+                Some(Event::Packet(Packet::Disconnect(disconnect))) => {
+                    let reason =
+                        disconnect.reason_string.map(|text| format!(": {}", excerpt(&text))).unwrap_or_default();
+                    return Err(Ending::by_peer(format!("it disconnected ({:?}{reason})", disconnect.reason_code)));
+                }
+                Some(event) => return Ok(event),
+            }
+        }
+    }
+
+    /// Some of the codes are a server's alone, so a broker is always told the plainest.
+    pub(super) async fn hang_up(&self, exchange: Exchange, ending: &Ending) -> Session {
+        let plain =
+            Ending { code: ending.code.map(|_| DisconnectReasonCode::NormalDisconnection), detail: String::new() };
+        let (wire, session) = exchange.finish(&plain).await;
+        exchange::close(wire, &self.shared, &self.source(), "the broker").await;
+        session
+    }
+
+    pub(super) fn came_up(&mut self, version: Version) {
+        let version = if version == Version::Five { "5" } else { "3.1.1" };
+        self.up_line = Some(format!("MQTT: {} is up, with MQTT {version}", self.label));
+        if !self.is_flapping {
+            self.say_up();
+        }
+    }
+
+    fn say_up(&mut self) {
+        if let Some(line) = self.up_line.take() {
+            tracing::info!("{line}");
+            self.is_said_up = true;
+            self.warn(None);
+        }
+    }
+
+    /// Logs a change of state, and waits. Gives whether to try again.
+    pub(super) async fn went_down(&mut self, cause: String) -> bool {
+        if *self.shared.stopping.borrow() {
+            return false;
+        }
+        let is_same = self.failure.as_ref() == Some(&cause);
+        self.is_flapping = is_same && (self.is_said_up || self.up_line.is_some());
+        if self.is_said_up || !is_same {
+            tracing::warn!("MQTT: {} is down, and keeps trying: {cause}", self.label);
+        }
+        self.warn(Some(format!("it is down, and keeps trying: {cause}")));
+        (self.failure, self.is_said_up, self.up_line) = (Some(cause), false, None);
+        let pause = self.pause;
+        self.pause = (pause * 2).min(PAUSES[1]);
+        timeout(pause, self.shared.stopped()).await.is_err()
+    }
+}

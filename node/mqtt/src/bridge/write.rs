@@ -1,0 +1,166 @@
+//! A bridge that writes: a named circuit, whose lines are acknowledged once the broker has them.
+//!
+//! The circuit's name holds a checksum of what it asks for. When the config changes, the new circuit is opened first,
+//! and the old one is ended. What the old one has brought to this node is written first. The rest, which may wait at an
+//! edge that is away, is written as it arrives, and only then is the old circuit deleted.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::time::Duration;
+
+use hourglass_hcdl::Circuit;
+use hourglass_model::LeaseTerm;
+use hourglass_provider::api::{Answer, Problem, ProblemKind, ProxyRequest, Request};
+use rmqtt_codec::types::{Publish, QoS};
+use rmqtt_codec::v5::DisconnectReasonCode;
+
+use super::link::Link;
+use crate::exchange::{Ending, Event, Exchange};
+use crate::inbound::Why;
+use crate::mismatched;
+use crate::outbound::{Outbound, Outlet};
+use crate::rules::Pattern;
+use crate::session::{Session, Subscription};
+
+/// It is renewed for as long as the bridge is in the config, whether or not the broker is there.
+const LEASE: Duration = Duration::from_secs(7 * 24 * 60 * 60);
+
+pub(super) struct Writer {
+    link: Link,
+    circuit: Circuit,
+    name: String,
+    outlet: Outlet,
+    /// The circuits of earlier configs, each with its last offset until that much of it has been written.
+    old: BTreeMap<String, Option<u64>>,
+    /// It has a subscription to each circuit that is being written.
+    session: Session,
+    has_been_open: bool,
+}
+
+impl Writer {
+    pub(super) fn new(link: Link, circuit: &Circuit, prefix: &str, read_back: Vec<Pattern>) -> Writer {
+        let circuit = Circuit { lease: Some(LeaseTerm::For(LEASE)), ..circuit.clone() };
+        let name = format!("mqtt-bridge/{}/{:08x}", link.bridge.name, crc32fast::hash(circuit.to_string().as_bytes()));
+        let outlet = Outlet {
+            label: link.label.clone(),
+            bridge: Some(link.bridge.name.clone()),
+            prefix: prefix.to_owned(),
+            read_back: Some((link.bridge.broker.to_string(), read_back)),
+            ..Outlet::default()
+        };
+        Writer { link, circuit, name, outlet, old: BTreeMap::new(), session: Session::default(), has_been_open: false }
+    }
+
+    /// Opens or renews the circuit, and renews the old ones.
+    pub(super) async fn open_circuit(&mut self) -> Result<(), Problem> {
+        let provider = self.link.shared.provider.clone();
+        let open = || Request::OpenCircuit { name: Some(self.name.clone()), circuit: Box::new(self.circuit.clone()) };
+        let mut answer = provider.ask(open()).await;
+        let had_lapsed = answer.as_ref().is_err_and(|problem| problem.kind == ProblemKind::Gone);
+        if had_lapsed {
+            provider.ask(Request::DeleteCircuit { circuit: self.name.clone() }).await?;
+            answer = provider.ask(open()).await;
+        }
+        if matches!(answer?, Answer::Opened { created: true, .. }) && (self.has_been_open || had_lapsed) {
+            self.count_lost_circuit();
+            self.session = Session::default();
+        }
+        if !self.has_been_open {
+            self.find_old_circuits().await?;
+        }
+        self.has_been_open = true;
+        for circuit in self.old.keys().cloned() {
+            let _ = provider.ask(Request::RenewCircuit { circuit }).await;
+        }
+        Ok(())
+    }
+
+    fn count_lost_circuit(&self) {
+        let detail = "it was deleted or its lease lapsed, so items are missing; the bridge goes on from now";
+        self.link.shared.discards.add(&self.link.source(), "its circuit was lost", None, detail);
+    }
+
+    async fn find_old_circuits(&mut self) -> Result<(), Problem> {
+        let Answer::Circuits(circuits) = self.link.shared.provider.ask(Request::Circuits).await? else {
+            return Err(mismatched());
+        };
+        let stem = self.name.rsplit_once('/').map(|(stem, _)| stem);
+        let is_old = |name: &String| *name != self.name && name.rsplit_once('/').map(|(stem, _)| stem) == stem;
+        for view in circuits {
+            if let (Some(name), Some(managed)) = (view.name.filter(is_old), view.managed) {
+                // One that has lapsed cannot be ended, and is found to be lost when it is read.
+                let end = Request::Proxy(ProxyRequest::EndCircuit { circuit: name.clone() });
+                let _ = self.link.shared.provider.ask(end).await;
+                self.old.insert(name, Some(managed.last_offset));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn run(mut self) {
+        loop {
+            let Err(cause) = self.connect_and_write().await;
+            if !self.link.went_down(cause).await {
+                return;
+            }
+        }
+    }
+
+    async fn connect_and_write(&mut self) -> Result<Infallible, String> {
+        self.open_circuit().await.map_err(|problem| format!("its circuit cannot be set up: {problem}"))?;
+        let (wire, ack) = self.link.connect().await?;
+        if ack.max_qos == QoS::AtMostOnce {
+            return Err("it takes only QoS 0, and so would not say which messages it has".into());
+        }
+        self.link.came_up(wire.version);
+        let mut exchange = self.link.exchange(wire, &ack, self.outlet.clone(), std::mem::take(&mut self.session));
+        let Err(ending) = self.write(&mut exchange).await;
+        self.session = self.link.hang_up(exchange, &ending).await;
+        Err(ending.detail)
+    }
+
+    async fn write(&mut self, exchange: &mut Exchange) -> Result<Infallible, Ending> {
+        let screen = |_: &Publish| Some(Err(Why::Forbidden.because("this bridge has subscribed to nothing")));
+        exchange.outbound.resume(&mut exchange.wire);
+        loop {
+            self.follow_circuits(&mut exchange.outbound);
+            let event = self.link.next_event(exchange, &screen).await?;
+            let (Event::Drained(key) | Event::Lost(key)) = event else { return Err(Ending::out_of_place()) };
+            let Some(subscription) = exchange.outbound.session.subscriptions.get_mut(&key) else { continue };
+            let circuit = subscription.circuit.clone().expect("each of a bridge's subscriptions has a circuit");
+            let is_lost = matches!(event, Event::Lost(_));
+            match self.old.get_mut(&circuit) {
+                None if is_lost => {
+                    return Err(Ending::new(DisconnectReasonCode::NormalDisconnection, "its circuit was deleted"));
+                }
+                None => tracing::info!("MQTT: {} has written all of its circuit", self.link.label),
+                Some(end @ Some(_)) if !is_lost => {
+                    (*end, subscription.end) = (None, None);
+                    exchange.outbound.follow(key);
+                }
+                Some(_) => {
+                    if is_lost {
+                        self.count_lost_circuit();
+                    }
+                    self.old.remove(&circuit);
+                    exchange.outbound.remove(key, &mut exchange.wire);
+                    let _ = self.link.shared.provider.ask(Request::DeleteCircuit { circuit }).await;
+                    tracing::info!("MQTT: {} is done with the circuit of its earlier config", self.link.label);
+                }
+            }
+        }
+    }
+
+    /// Follows each old circuit, and the present one once what those had brought to this node is written.
+    fn follow_circuits(&self, outbound: &mut Outbound) {
+        let present = self.old.values().all(Option::is_none).then_some((&self.name, &None));
+        for (circuit, end) in self.old.iter().chain(present) {
+            if outbound.session.subscriptions.values().all(|it| it.circuit.as_ref() != Some(circuit)) {
+                let subscription =
+                    Subscription { circuit: Some(circuit.clone()), qos: 1, end: *end, ..Default::default() };
+                let key = outbound.session.add(subscription);
+                outbound.follow(key);
+            }
+        }
+    }
+}

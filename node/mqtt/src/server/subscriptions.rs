@@ -1,0 +1,199 @@
+//! SUBSCRIBE and UNSUBSCRIBE: a circuit for each filter.
+
+use std::time::Duration;
+
+use futures::future::join_all;
+use hourglass_hcdl::{Circuit, Selector};
+use hourglass_model::{LeaseTerm, excerpt};
+use hourglass_provider::api::{Answer, Problem, Request};
+use hourglass_services::layer::REJECTED_TOPIC;
+use rmqtt_codec::v5::{
+    DisconnectReasonCode, Subscribe, SubscribeAck, SubscribeAckReason, SubscriptionOptions, Unsubscribe,
+    UnsubscribeAck, UnsubscribeAckReason,
+};
+
+use super::admission::Guest;
+use super::{LONGEST_EXPIRY, Server, random_name};
+use crate::discards::SERVER;
+use crate::exchange::{Ending, Exchange};
+use crate::inbound::client_label;
+use crate::outbound::{GAP_TOPIC, Gap};
+use crate::session::{Key, Session, Subscription};
+use crate::spelling::spell_filter;
+use crate::{Pattern, mismatched, version3};
+
+/// A stored session's circuits outlast it, so that they lapse only if the node is run without MQTT.
+const STORED_LEASE: Duration = LONGEST_EXPIRY.saturating_add(Duration::from_secs(24 * 60 * 60));
+/// How much of a client id goes into a circuit's name.
+const NAMED_BYTES: usize = 128;
+
+type Refusal = (SubscribeAckReason, String);
+
+impl Server {
+    /// It is answered once the circuits run, so whatever is published after the SUBACK is delivered.
+    pub(super) async fn subscribe(
+        &self,
+        exchange: &mut Exchange,
+        request: Subscribe,
+        guest: &Guest,
+    ) -> Result<(), Ending> {
+        let Exchange { wire, outbound, .. } = exchange;
+        let (mut outcomes, mut new) = (Vec::new(), Vec::new());
+        for (filter, options) in &request.topic_filters {
+            let session = &mut outbound.session;
+            outcomes.push(self.check(session, filter, *options, guest).map(|is_for_items| {
+                let key = session.find(filter).unwrap_or_else(|| {
+                    let circuit = (is_for_items && session.is_stored).then(|| circuit_name(&session.client));
+                    let key = session.add(Subscription { filter: filter.to_string(), circuit, ..Default::default() });
+                    new.extend(is_for_items.then_some(key));
+                    key
+                });
+                session
+                    .subscriptions
+                    .entry(key)
+                    .and_modify(|it| (it.qos, it.identifier) = (options.qos.value(), request.id));
+                (key, version3::granted(options.qos))
+            }));
+        }
+        // The session is saved first, so that a crash leaves no circuit that it does not know of.
+        outbound.save(wire).await?;
+        let opened = join_all(new.iter().map(|key| self.open(&outbound.session.subscriptions[key]))).await;
+        for (key, opened) in new.into_iter().zip(opened) {
+            match opened {
+                Ok(circuit) => {
+                    outbound.session.subscriptions.entry(key).and_modify(|it| it.circuit = Some(circuit));
+                    outbound.follow(key);
+                }
+                Err(problem) => {
+                    outbound.remove(key, wire);
+                    let its_own =
+                        outcomes.iter_mut().filter(|outcome| outcome.as_ref().is_ok_and(|(own, _)| *own == key));
+                    its_own.for_each(|it| *it = Err((SubscribeAckReason::UnspecifiedError, problem.to_string())));
+                }
+            }
+        }
+        outbound.save(wire).await?;
+
+        let mut ack = SubscribeAck {
+            packet_id: request.packet_id,
+            properties: Vec::new(),
+            reason_string: None,
+            status: Vec::new(),
+        };
+        for (outcome, (filter, _)) in outcomes.into_iter().zip(&request.topic_filters) {
+            ack.status.push(outcome.map(|(_, granted)| granted).unwrap_or_else(|(reason, detail)| {
+                let place = format!("{} to `{}`", client_label(&outbound.session.client), excerpt(filter));
+                self.shared.complaints.add("refused a subscription", reason.into(), format_args!("{place}: {detail}"));
+                ack.reason_string.get_or_insert(detail.into());
+                reason
+            }));
+        }
+        wire.send(ack.into());
+        Ok(())
+    }
+
+    /// Gives whether the filter needs a circuit. Notices come unasked, but a library may want a subscription for them.
+    fn check(
+        &self,
+        session: &Session,
+        filter: &str,
+        options: SubscriptionOptions,
+        guest: &Guest,
+    ) -> Result<bool, Refusal> {
+        use SubscribeAckReason as Reason;
+        let refuse = |reason, detail: &str| Err((reason, detail.to_owned()));
+        if !guest.may_read {
+            return refuse(Reason::NotAuthorized, "its token lacks the scope `read`");
+        }
+        if filter.starts_with("$share/") {
+            return refuse(Reason::SharedSubscriptionNotSupported, "shared subscriptions are not supported");
+        }
+        if options.no_local {
+            return refuse(Reason::ImplementationSpecificError, "the option No Local is not supported");
+        }
+        let parsed = filter.parse::<Pattern>().map_err(|error| (Reason::TopicFilterInvalid, error))?;
+        let is_for_rejected = parsed.wildcards_in(REJECTED_TOPIC).is_some();
+        if is_for_rejected && !guest.is_admin {
+            return refuse(Reason::NotAuthorized, "its token lacks the scope `admin`");
+        }
+        let is_for_items = is_for_rejected || !filter.starts_with('$');
+        if !is_for_items && parsed.wildcards_in(GAP_TOPIC).is_none() {
+            return refuse(
+                Reason::TopicFilterInvalid,
+                &format!("the only topics that begin with `$` are `{GAP_TOPIC}` and `{REJECTED_TOPIC}`"),
+            );
+        }
+        if session.subscriptions.len() >= self.max_subscriptions && session.find(filter).is_none() {
+            let detail = format!(
+                "it has {} subscriptions, which is the limit; use wildcards, or raise --max-mqtt-subscriptions",
+                self.max_subscriptions
+            );
+            return Err((Reason::QuotaExceeded, detail));
+        }
+        Ok(is_for_items)
+    }
+
+    /// Gives the circuit's name, or its id if it has none.
+    async fn open(&self, subscription: &Subscription) -> Result<String, Problem> {
+        let name = subscription.circuit.clone();
+        let lease = name.is_some().then_some(LeaseTerm::For(STORED_LEASE));
+        let mut circuit = Box::new(Circuit { lease, ..Circuit::default() });
+        for filter in spell_filter(&subscription.filter) {
+            let selector = Selector { topic: Some(filter.parse().map_err(|_| mismatched())?), ..Selector::default() };
+            circuit.consumer.inputs.extend(Circuit::of_producers(selector, None, None).consumer.inputs);
+        }
+        match self.shared.provider.ask(Request::OpenCircuit { name, circuit }).await? {
+            Answer::Opened { circuit, .. } => Ok(circuit.name.unwrap_or(circuit.id)),
+            _ => Err(mismatched()),
+        }
+    }
+
+    /// A subscription whose circuit is gone goes on from now, and the client is told.
+    pub(super) async fn subscribe_anew(&self, exchange: &mut Exchange, key: Key, guest: &Guest) -> Result<(), Ending> {
+        let Exchange { wire, outbound, .. } = exchange;
+        let Some(old) = outbound.remove(key, wire) else { return Ok(()) };
+        outbound.send_gap(&Gap::circuit_gone(&old.filter), wire);
+        let detail = format!("of {} to `{}`", guest.label(), excerpt(&old.filter));
+        self.shared.discards.add(SERVER, "a subscription's circuit was deleted", None, detail);
+        self.delete(old.circuit.clone()).await;
+        let circuit = old.circuit.clone().filter(|_| outbound.session.is_stored);
+        let key = outbound.session.add(Subscription { circuit, sent: 0, acknowledged: 0, ..old });
+        outbound.save(wire).await?;
+        let circuit = self.open(&outbound.session.subscriptions[&key]).await.map_err(|problem| {
+            Ending::new(DisconnectReasonCode::ServerBusy, format!("a subscription cannot be made anew: {problem}"))
+        })?;
+        outbound.session.subscriptions.entry(key).and_modify(|it| it.circuit = Some(circuit));
+        outbound.follow(key);
+        Ok(())
+    }
+
+    pub(super) async fn unsubscribe(&self, exchange: &mut Exchange, request: Unsubscribe) -> Result<(), Ending> {
+        let Exchange { wire, outbound, .. } = exchange;
+        let (mut status, mut circuits) = (Vec::new(), Vec::new());
+        for filter in &request.topic_filters {
+            let removed = outbound.session.find(filter).and_then(|key| outbound.remove(key, wire));
+            status.push(match removed {
+                Some(_) => UnsubscribeAckReason::Success,
+                None => UnsubscribeAckReason::NoSubscriptionExisted,
+            });
+            circuits.extend(removed.map(|subscription| subscription.circuit));
+        }
+        join_all(circuits.into_iter().map(|circuit| self.delete(circuit))).await;
+        outbound.save(wire).await?;
+        wire.send(
+            UnsubscribeAck { packet_id: request.packet_id, properties: Vec::new(), reason_string: None, status }.into(),
+        );
+        Ok(())
+    }
+
+    /// A circuit that cannot be deleted is gone already, or lapses by itself.
+    async fn delete(&self, circuit: Option<String>) {
+        if let Some(circuit) = circuit {
+            let _ = self.shared.provider.ask(Request::DeleteCircuit { circuit }).await;
+        }
+    }
+}
+
+fn circuit_name(client: &str) -> String {
+    format!("mqtt/{}/{}", &client[..client.floor_char_boundary(NAMED_BYTES)], random_name())
+}

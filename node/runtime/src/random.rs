@@ -1,0 +1,14 @@
+//! The system's random bytes, for what must differ from run to run.
+
+use crate::error::{NodeError, cannot_start};
+
+pub fn bytes<const N: usize>() -> Result<[u8; N], NodeError> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(cannot_start)?;
+    Ok(bytes)
+}
+
+/// 128 bits, in hexadecimal.
+pub fn word() -> Result<String, NodeError> {
+    Ok(format!("{:032x}", u128::from_le_bytes(bytes()?)))
+}

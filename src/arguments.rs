@@ -1,16 +1,12 @@
 //! Arguments that several commands share.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::{self, Read};
-use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::Args;
 use hourglass_client::{Client, DEFAULT_API};
-use hourglass_model::{decode_text, excerpt, format_size};
-
-use crate::failure::Failure;
+use hourglass_connector::Failure;
+use hourglass_model::{Predicates, Value, excerpt};
 
 /// Which node a client command talks to.
 ///
@@ -66,63 +62,16 @@ pub(crate) fn predicates(pairs: &[(String, String)]) -> Result<BTreeMap<&str, &s
     Ok(predicates)
 }
 
+/// Every `-p` of a producer, each with the type that its text spells.
+pub(crate) fn typed_predicates(pairs: &[(String, String)]) -> Result<Predicates, Failure> {
+    Ok(predicates(pairs)?.into_iter().map(|(key, text)| (key.to_owned(), Value::from_text(text))).collect())
+}
+
 /// Where a command keeps what it needs to carry on after a restart.
 pub(crate) fn state_folder(purpose: &str) -> Option<PathBuf> {
     let variable = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     let state = variable("XDG_STATE_HOME").or_else(|| Some(variable("HOME")?.join(".local/state")))?;
     Some(state.join("hourglass").join(purpose))
-}
-
-/// A file named on the command line, where `-` is stdin.
-pub(crate) struct Input {
-    /// What messages call it.
-    pub name: String,
-    pub file: File,
-}
-
-impl Input {
-    pub(crate) fn open(path: &Path) -> Result<Self, Failure> {
-        let (name, file) = match path.to_str() {
-            Some("-") => ("stdin".into(), io::stdin().as_fd().try_clone_to_owned().map(File::from)),
-            _ => (path.display().to_string(), File::open(path)),
-        };
-        match file {
-            Ok(file) if file.metadata().is_ok_and(|metadata| metadata.is_dir()) => {
-                Err(Failure::bad_input(format!("{name} is a directory; name a file")))
-            }
-            Ok(file) => Ok(Self { name, file }),
-            Err(error) => Err(Failure::bad_input(format!("cannot open {name}: {error}"))),
-        }
-    }
-
-    /// All of it, from UTF-8 or UTF-16.
-    pub(crate) fn text(&self, max_bytes: usize) -> Result<String, Failure> {
-        let mut bytes = Vec::new();
-        (&self.file).take(max_bytes as u64 + 1).read_to_end(&mut bytes).map_err(|error| self.unreadable(error))?;
-        if bytes.len() > max_bytes {
-            return Err(self.refusal(format!("it is larger than the limit of {}", format_size(max_bytes as u64))));
-        }
-        Ok(decode_text(&bytes).map_err(|error| self.refusal(error))?.into_owned())
-    }
-
-    pub(crate) fn refusal(&self, cause: impl std::fmt::Display) -> Failure {
-        Failure::bad_input(format!("{}: {cause}", self.name))
-    }
-
-    pub(crate) fn unreadable(&self, error: io::Error) -> Failure {
-        Failure::other(format!("cannot read {}: {error}", self.name))
-    }
-}
-
-/// Of a file over the limit, just enough for the reader to refuse it.
-pub(crate) fn read_named(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
-    // Opening a pipe would wait for ever.
-    if !fs::metadata(path)?.is_file() {
-        return Err(io::Error::other("it is a folder, a pipe or a device; name a regular file"));
-    }
-    let mut bytes = Vec::new();
-    File::open(path)?.take(limit as u64 + 1).read_to_end(&mut bytes)?;
-    Ok(bytes)
 }
 
 #[cfg(test)]

@@ -3,15 +3,17 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use hourglass_daemon::CircuitText;
+use hourglass_connector::input::Input;
+use hourglass_connector::{Failure, counted};
+use hourglass_daemon::{CircuitSettings, CircuitSource};
 use hourglass_emulation::scenario::{MAX_SCENARIO_BYTES, Scenario};
 use hourglass_hcdl::{Circuit, HcdlLimits, NodeKind, Query};
 use hourglass_model::format_size;
+use hourglass_sinks::definition::{Script, WIDEST_LIMITS, parse_hcdl, refusal};
+use hourglass_sinks::terminal::printable;
 
-use crate::arguments::Input;
-use crate::documents::{ScenarioFile, WIDEST_LIMITS, parse_hcdl, refusal};
-use crate::failure::Failure;
-use crate::terminal::{counted, print, printable, say};
+use crate::scenario_file::ScenarioFile;
+use crate::terminal::{print, say};
 
 /// As `hourglass node --config` takes.
 const MAX_CONFIG_BYTES: usize = 1 << 20;
@@ -44,24 +46,27 @@ pub(crate) fn run(args: CheckArgs) -> Result<(), Failure> {
                 let limit = format_size(MAX_CONFIG_BYTES as u64);
                 return Err(input.refusal(format!("it is larger than the limit of {limit} for a config")));
             }
-            Ok(circuits) => circuits.iter().try_for_each(check_standing).map(|()| "a valid node config".to_owned())?,
+            Ok(circuits) => {
+                circuits.iter().try_for_each(check_config_circuit).map(|()| "a valid node config".to_owned())?
+            }
         },
     };
     print(&format!("{}: {verdict}", printable(&input.name)))
 }
 
-/// The config may raise the limits, so only the widest apply.
-fn check_standing(circuit: &CircuitText) -> Result<(), Failure> {
-    let read = |path| Input::open(path).and_then(|input| Ok((input.text(WIDEST_LIMITS.max_bytes)?, input)));
-    match circuit {
-        CircuitText::Sql { title, sql } => check_standing_query(title, sql, &script(sql)),
-        CircuitText::SqlFile(path) => {
-            let (text, input) = read(path)?;
-            check_standing_query(&input.name, &text, &script(&text))
+/// Checks the HCDL or SQL of a `[[circuit]]`. The config may raise the limits, so only the widest apply.
+fn check_config_circuit(circuit: &CircuitSettings) -> Result<(), Failure> {
+    match &circuit.source {
+        CircuitSource::Topic(_) => Ok(()),
+        CircuitSource::Sql(query) => check_config_query(&circuit.title(), &query.sql, &script(&query.sql)),
+        CircuitSource::SqlFile(path, _) => {
+            let Script { name, text } = Script::read(path)?;
+            check_config_query(&name, &text, &script(&text))
         }
-        CircuitText::HcdlFile(path) => {
-            let (text, input) = read(path)?;
-            check_hcdl(path, &input, &text, &WIDEST_LIMITS, check_standing_query).map(drop)
+        CircuitSource::HcdlFile(path) => {
+            let input = Input::open(path)?;
+            let text = input.text(WIDEST_LIMITS.max_bytes)?;
+            check_hcdl(path, &input, &text, &WIDEST_LIMITS, check_config_query).map(drop)
         }
     }
 }
@@ -87,7 +92,7 @@ fn script(sql: &str) -> Query {
 }
 
 /// A config that a node would run must pass, and the network's views or a raised limit may mend all but the syntax.
-fn check_standing_query(name: &str, text: &str, query: &Query) -> Result<(), Failure> {
+fn check_config_query(name: &str, text: &str, query: &Query) -> Result<(), Failure> {
     hourglass_query::check_syntax(query).map_err(|faults| refusal(name, text, "SQL", &faults))?;
     if let Err(faults) = hourglass_query::compile(query, None, hourglass_query::DEFAULT_MEMORY) {
         say(format!("warning: this fails, unless the network's views mend it\n{}", faults.render(name, text)));

@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use clap::Args;
 use hourglass_client::{Circuit, Client, Listing, Status};
+use hourglass_connector::{Failure, counted};
 use hourglass_expr::Expr;
 use hourglass_model::{TopicFilter, format_duration, format_size};
+use hourglass_sinks::terminal::{printable, printable_lines, table};
 
-use crate::failure::Failure;
-use crate::terminal::{counted, print, printable, printable_lines, say, table};
+use crate::terminal::{print, say};
 
 #[derive(Args, Debug)]
 pub(crate) struct ServicesArgs {

@@ -2,19 +2,20 @@
 
 mod arguments;
 mod check;
+mod connectors;
 mod consume;
-mod documents;
 mod emulate;
-mod failure;
+
 mod listings;
 mod members;
-mod modules;
+
 mod mote;
 mod moving;
 mod node;
 mod publish;
 mod query;
 mod salvage;
+mod scenario_file;
 mod subscribe;
 mod terminal;
 
@@ -22,9 +23,9 @@ use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{Arg, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use hourglass_connector::Failure;
 
 use crate::arguments::Connection;
-use crate::failure::Failure;
 
 const GETTING_STARTED: &str = "\
 To start, in three terminals:
@@ -115,10 +116,15 @@ impl<A: Args> Remote<A> {
 }
 
 fn main() -> ExitCode {
-    hourglass_daemon::follow_parent();
     match run(parse(&Vec::from_iter(std::env::args_os())).unwrap_or_else(|error| error.exit())) {
         Ok(()) => ExitCode::SUCCESS,
-        Err(failure) => failure.report(),
+        Err(failure) => {
+            let message = failure.to_string();
+            if !message.is_empty() {
+                terminal::say(message);
+            }
+            ExitCode::from(if failure.is_bad_input() { 2 } else { 1 })
+        }
     }
 }
 

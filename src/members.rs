@@ -2,11 +2,12 @@
 
 use clap::{Args, Subcommand};
 use hourglass_client::Client;
+use hourglass_connector::Failure;
 use hourglass_model::ProviderName;
+use hourglass_sinks::terminal::table;
 
 use crate::arguments::Connection;
-use crate::failure::Failure;
-use crate::terminal::{print, say, table};
+use crate::terminal::{print, say};
 
 #[derive(Args, Debug)]
 pub(crate) struct InviteArgs {

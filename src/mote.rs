@@ -2,18 +2,18 @@
 
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Args;
 use hourglass_client::Client;
-use hourglass_daemon::{MoteSettings, SimulatedPort};
-use hourglass_model::{ProviderName, ServiceName, Topic, Value, parse_interval};
-use hourglass_sensor_proxies::mote::{Platform, Sensor, Simulation, Source};
+use hourglass_connector::{Failure, RemoteNode};
+use hourglass_model::{ProviderName, ServiceName, Topic, parse_interval};
+use hourglass_sensor_proxies::mote::{MoteProxy, MoteSettings, Platform, Sensor, SimulatedPort, Simulation, Source};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use crate::arguments::{key_value, predicates, state_folder};
-use crate::failure::Failure;
+use crate::arguments::{key_value, state_folder, typed_predicates};
 use crate::node::start_log;
 use crate::terminal::print;
 
@@ -92,11 +92,13 @@ pub(crate) struct SimulateArgs {
 
 pub(crate) fn run(client: &Client, args: MoteArgs) -> Result<(), Failure> {
     let mut settings = MoteSettings::new(args.source.map_or_else(motecom, Ok)?, args.topic);
-    let typed = |(key, text): (&str, &str)| (key.to_owned(), Value::from_text(text));
-    settings.predicates = predicates(&args.predicates)?.into_iter().map(typed).collect();
+    settings.predicates = typed_predicates(&args.predicates)?;
     settings.allow = (!args.allow.is_empty()).then(|| args.allow.into_iter().collect());
-    (settings.name, settings.platform, settings.sensor) = (args.name, args.platform, args.sensor);
-    (settings.interval, settings.min_interval) = (args.interval, args.min_interval);
+    settings.name = args.name;
+    settings.platform = args.platform;
+    settings.sensor = args.sensor;
+    settings.interval = args.interval;
+    settings.min_interval = args.min_interval;
     if let Some(path) = &args.packets {
         settings.read_packets(path).map_err(Failure::bad_input)?;
     }
@@ -104,7 +106,8 @@ pub(crate) fn run(client: &Client, args: MoteArgs) -> Result<(), Failure> {
         settings.forward_at(address).map_err(|cause| Failure::bad_input(format!("--forward: {cause}")))?;
     }
     start_log(false)?;
-    Ok(hourglass_daemon::run_mote_proxy(settings, client.clone(), state_folder("mote"))?)
+    let node = Arc::new(RemoteNode(client.clone()));
+    Ok(MoteProxy::open(settings)?.run_beside_node(node, client.address(), state_folder("mote").as_deref())?)
 }
 
 pub(crate) fn simulate(args: SimulateArgs) -> Result<(), Failure> {

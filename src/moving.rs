@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 
 use clap::Args;
 use hourglass_client::{Client, Error, Hosted};
+use hourglass_connector::{Failure, counted};
 use hourglass_model::{ProviderName, format_duration, parse_duration};
+use hourglass_sinks::terminal::table;
 
-use crate::failure::Failure;
-use crate::terminal::{counted, say, table};
+use crate::terminal::say;
 
 const ASK_EVERY: Duration = Duration::from_millis(200);
 

@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use crate::failure::Failure;
+use hourglass_connector::Failure;
+
 use crate::terminal;
 
 #[derive(clap::Args)]
@@ -13,5 +14,5 @@ pub(crate) struct SalvageArgs {
 }
 
 pub(crate) fn run(args: SalvageArgs) -> Result<(), Failure> {
-    terminal::print(&terminal::printable_lines(&hourglass_daemon::salvage(&args.data_dir)?.join("\n")))
+    terminal::print(&hourglass_sinks::terminal::printable_lines(&hourglass_daemon::salvage(&args.data_dir)?.join("\n")))
 }

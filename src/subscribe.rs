@@ -1,19 +1,19 @@
 //! `hourglass subscribe`: opens a circuit, and prints what it delivers.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
 use hourglass_client::Client;
-use hourglass_expr::{Condition, Expr};
-use hourglass_formats::xml::{XmlEvent, XmlReader};
-use hourglass_hcdl::{Circuit, NodeKind, Query, Selector};
+use hourglass_connector::Failure;
+use hourglass_expr::Expr;
+use hourglass_hcdl::Circuit;
 use hourglass_model::{TopicFilter, parse_interval};
+use hourglass_sinks::definition::{self, WIDEST_LIMITS, explain_name_clash};
 
-use crate::arguments::{Input, key_value, predicates};
-use crate::consume::{ConsumeArgs, Session};
-use crate::documents::{WIDEST_LIMITS, parse_hcdl};
-use crate::failure::Failure;
+use crate::arguments::{key_value, predicates};
+use crate::connectors;
+use crate::consume::ConsumeArgs;
 
 pub(crate) const EXAMPLES: &str = "\
 Examples:
@@ -49,7 +49,8 @@ pub(crate) fn run(client: &Client, args: SubscribeArgs) -> Result<(), Failure> {
         return resume(client, name, &args);
     }
     let (circuit, modules) = circuit(&args)?;
-    let session = Session::new(client)?;
+    let context = connectors::context(client);
+    connectors::stop_on_signal(&context.stop)?;
     for module in modules {
         client.add_module(&module)?;
     }
@@ -57,8 +58,9 @@ pub(crate) fn run(client: &Client, args: SubscribeArgs) -> Result<(), Failure> {
         Some(name) => client.put_circuit(name, &circuit.to_string()),
         None => client.open_circuit(&circuit.to_string()),
     };
-    let opened = opened.map_err(|error| args.consume.refusal(error))?;
-    args.consume.follow(session, &opened, circuit.until.is_some(), args.consume.envelope)
+    let opened =
+        opened.map_err(|error| explain_name_clash(&*context.node, args.consume.name.as_deref(), error.into()))?;
+    args.consume.follow(&context, &opened, circuit.until.is_some(), args.consume.envelope)
 }
 
 /// Reads a named circuit as it stands, whoever opened it.
@@ -70,18 +72,19 @@ fn resume(client: &Client, name: &str, args: &SubscribeArgs) -> Result<(), Failu
             "without a topic, --name reads a circuit as it was opened; give the topic, or only flags for the output",
         ));
     }
-    let session = Session::new(client)?;
+    let context = connectors::context(client);
+    connectors::stop_on_signal(&context.stop)?;
     let circuit = client.renew_circuit(name).map_err(|error| match error.status() {
         Some(404) => Failure::from(error).with_note("To open it, give a topic or --hcdl."),
-        _ => args.consume.refusal(error),
+        _ => explain_name_clash(&*context.node, Some(name), error.into()),
     })?;
-    let has_end = Circuit::parse(&circuit.hcdl, &WIDEST_LIMITS).is_ok_and(|realized| realized.until.is_some());
-    args.consume.follow(session, &circuit, has_end, envelope)
+    let has_until = Circuit::parse(&circuit.hcdl, &WIDEST_LIMITS).is_ok_and(|realized| realized.until.is_some());
+    args.consume.follow(&context, &circuit, has_until, envelope)
 }
 
 fn circuit(args: &SubscribeArgs) -> Result<(Circuit, Vec<Vec<u8>>), Failure> {
     let (base, modules) = match &args.hcdl {
-        Some(path) => from_file(path)?,
+        Some(path) => definition::of_file(path)?,
         None => (from_topic(args)?, Vec::new()),
     };
     let flags = &args.consume;
@@ -96,36 +99,8 @@ fn circuit(args: &SubscribeArgs) -> Result<(Circuit, Vec<Vec<u8>>), Failure> {
 }
 
 fn from_topic(args: &SubscribeArgs) -> Result<Circuit, Failure> {
-    let equals = |(key, value): (&str, &str)| Condition::Equals { key: key.into(), value: value.into() };
-    let conditions = predicates(&args.predicates)?.into_iter().map(equals).collect();
-    let selector = Selector { endpoint: None, topic: args.topic.clone(), conditions };
-    Ok(Circuit::of_producers(selector, args.interval, args.condition.clone()))
-}
-
-fn from_file(path: &Path) -> Result<(Circuit, Vec<Vec<u8>>), Failure> {
-    let input = Input::open(path)?;
-    let text = input.text(WIDEST_LIMITS.max_bytes)?;
-    let (mut circuit, modules) = parse_hcdl(path, &input, &text, &WIDEST_LIMITS)?;
-    wait_unless_stated(&mut circuit, &text);
-    Ok((circuit, modules))
-}
-
-/// The model does not tell `wait="false"` from silence, so this walks it and its source side by side.
-fn wait_unless_stated(circuit: &mut Circuit, source: &str) {
-    let mut reader = XmlReader::lenient(source);
-    let mut is_stated = std::iter::from_fn(|| reader.read().ok().flatten()).filter_map(|event| match event {
-        XmlEvent::Open(tag) if matches!(tag.name, "producer" | "query") => {
-            Some(tag.attributes.iter().any(|one| one.name == "wait"))
-        }
-        _ => None,
-    });
-    let mut unvisited: Vec<_> = circuit.consumer.inputs.iter_mut().rev().collect();
-    while let Some(node) = unvisited.pop() {
-        if let NodeKind::Producer { wait, .. } | NodeKind::Query(Query { wait, .. }) = &mut node.kind {
-            *wait |= is_stated.next() != Some(true);
-        }
-        unvisited.extend(node.inputs.iter_mut().rev());
-    }
+    let predicates = predicates(&args.predicates)?.into_iter().map(|(key, value)| (key.into(), value.into()));
+    Ok(definition::of_topic(args.topic.clone(), predicates, args.condition.clone(), args.interval))
 }
 
 #[cfg(test)]
@@ -149,18 +124,5 @@ mod tests {
         let expected = r#"<circuit from="5m"><consumer><filter where="n &lt; 1">
             <producer topic="a&lt;b" wait="true"><predicate k='"/>&lt;x'/></producer></filter></consumer></circuit>"#;
         assert_eq!(parsed(&circuit(&Command::parse_from(words).args).unwrap().0.to_string()), parsed(expected));
-    }
-
-    #[test]
-    fn a_files_producers_wait_unless_it_says_otherwise() {
-        let hcdl = |wait| {
-            format!(
-                r#"<circuit><consumer><buffer><producer topic="a" wait="false"/><producer topic="b" {wait}/></buffer>
-                <producer topic="c" {wait}/></consumer></circuit>"#
-            )
-        };
-        let mut circuit = parsed(&hcdl(""));
-        wait_unless_stated(&mut circuit, &hcdl(""));
-        assert_eq!(circuit, parsed(&hcdl(r#"wait="true""#)));
     }
 }

@@ -115,8 +115,7 @@ impl Client {
 
     fn failed(&self, error: ureq::Error) -> Error {
         match error {
-            // ureq hides some of these in an IO error, so only the words tell.
-            error if error.to_string().contains("invalid peer certificate") => Error::Invalid(format!(
+            error if is_certificate_error(&error) => Error::Invalid(format!(
                 "the certificate of {} is not trusted ({error}); it must be for that name and have CA:FALSE, and it or \
                  its issuer must be the system's or in the file that SSL_CERT_FILE names",
                 self.base
@@ -194,6 +193,16 @@ impl<'a> Call<'a> {
     pub fn json(self, body: &'a str) -> Self {
         self.body("application/json", body.as_bytes())
     }
+}
+
+fn is_certificate_error(error: &ureq::Error) -> bool {
+    let tls_error = match error {
+        ureq::Error::Rustls(error) => Some(error),
+        // rustls reports a failed handshake as an IO error that wraps its own.
+        ureq::Error::Io(error) => error.get_ref().and_then(|inner| inner.downcast_ref()),
+        _ => None,
+    };
+    matches!(tls_error, Some(rustls::Error::InvalidCertificate(_)))
 }
 
 fn base_url(api: &str) -> Result<String, Error> {

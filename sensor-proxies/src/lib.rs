@@ -1,3 +1,4 @@
-//! Internal to Hourglass: the sources that turn what devices say into readings.
+//! Internal to Hourglass: the sources that turn files and motes into readings.
 
+pub mod file;
 pub mod mote;

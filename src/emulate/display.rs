@@ -89,7 +89,9 @@ impl<'a> Display<'a> {
         lines.push(self.totals(progress));
         // Up to the last table; then, with wrapping off so that each line stays one, write over it and clear the rest.
         let mut frame = format!("\r{}", "\x1b[A".repeat(screen.lines_drawn));
-        frame.extend(screen.news.drain(..).map(|line| format!("{}\x1b[K\n", terminal::printable(&line))));
+        frame.extend(
+            screen.news.drain(..).map(|line| format!("{}\x1b[K\n", hourglass_sinks::terminal::printable(&line))),
+        );
         frame.push_str("\x1b[?7l");
         frame.extend(lines.iter().map(|line| format!("{line}\x1b[K\n")));
         screen.lines_drawn = lines.len();

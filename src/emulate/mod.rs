@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fs, io};
 
+use hourglass_connector::Failure;
 use hourglass_emulation::play::{PlayError, play};
 use hourglass_emulation::real::Processes;
 use hourglass_emulation::report::{Mode, Report};
@@ -15,8 +16,7 @@ use hourglass_emulation::simulated::Simulation;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
 use self::display::Display;
-use crate::documents::ScenarioFile;
-use crate::failure::Failure;
+use crate::scenario_file::ScenarioFile;
 use crate::terminal;
 
 const DISPATCH: &str = include_str!("../../examples/dispatch.toml");
@@ -108,7 +108,10 @@ fn start_nodes(scenario: &Scenario, seed: u64) -> Result<Processes, Failure> {
     for signal in [SIGINT, SIGTERM, SIGHUP, SIGQUIT] {
         signal_hook::flag::register(signal, Arc::clone(&interrupted)).map_err(Failure::other)?;
     }
-    terminal::say(format!("starting {} on loopback", terminal::counted(scenario.providers.len() as u64, "real node")));
+    terminal::say(format!(
+        "starting {} on loopback",
+        hourglass_connector::counted(scenario.providers.len() as u64, "real node")
+    ));
     let binary = std::env::current_exe().map_err(Failure::other)?;
     let processes = Processes::start(scenario, seed, &binary, Arc::clone(&interrupted)).map_err(|reason| {
         if interrupted.load(Ordering::SeqCst) { Failure::other(PlayError::Interrupted) } else { Failure::other(reason) }

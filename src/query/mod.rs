@@ -7,15 +7,18 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use hourglass_client::{Client, Error, SqlAnswer, View};
+use hourglass_client::{Client, SqlAnswer, View};
+use hourglass_connector::Failure;
 use hourglass_hcdl::Query;
-use hourglass_model::{Delivery, Fault, Faults, Position, format_duration, parse_duration};
+use hourglass_model::{Delivery, format_duration, parse_duration};
+use hourglass_sinks::definition::Script;
+use hourglass_sinks::terminal::{printable_lines, table};
+use hourglass_sinks::text::Format;
 
-use crate::arguments::{Input, key_value};
-use crate::consume::{ConsumeArgs, Format, Session};
-use crate::documents::{WIDEST_LIMITS, refusal};
-use crate::failure::Failure;
-use crate::terminal::{print, printable_lines, say, table};
+use crate::arguments::key_value;
+use crate::connectors;
+use crate::consume::ConsumeArgs;
+use crate::terminal::{print, say};
 
 pub(crate) const EXAMPLES: &str = "\
 Examples:
@@ -61,12 +64,6 @@ pub(crate) struct QueryArgs {
     consume: ConsumeArgs,
 }
 
-/// A script, with what messages call it.
-struct Script {
-    name: String,
-    text: String,
-}
-
 pub(crate) fn run(client: &Client, mut args: QueryArgs) -> Result<(), Failure> {
     args.consume.check()?;
     let script = script(&args)?;
@@ -78,7 +75,8 @@ pub(crate) fn run(client: &Client, mut args: QueryArgs) -> Result<(), Failure> {
     }
     let parameters = parameters(&args);
     let parameters = Vec::from_iter(parameters.iter().map(|(key, value)| (*key, value.as_str())));
-    let session = Session::new(client)?;
+    let context = connectors::context(client);
+    connectors::stop_on_signal(&context.stop)?;
     let answer = client.run_sql(args.consume.name.as_deref(), &script.text, &parameters);
     if args.consume.output.is_none()
         && args.consume.post.is_none()
@@ -87,13 +85,13 @@ pub(crate) fn run(client: &Client, mut args: QueryArgs) -> Result<(), Failure> {
     {
         args.consume.output = Some(Format::Table);
     }
-    match answer.map_err(|error| script.refusal(&error).unwrap_or_else(|| args.consume.refusal(error)))? {
+    match answer.map_err(|error| script.explain_refusal(&*context.node, args.consume.name.as_deref(), error.into()))? {
         SqlAnswer::Circuit(circuit) if args.explain => {
             client.delete_circuit(&circuit.id)?;
             print(&printable_lines(circuit.plan.as_deref().unwrap_or_default()))
         }
         SqlAnswer::Circuit(circuit) => {
-            args.consume.follow(session, &circuit, args.consume.until.is_some(), args.provisional)
+            args.consume.follow(&context, &circuit, args.consume.until.is_some(), args.provisional)
         }
         SqlAnswer::Views(views) if hourglass_query::lists_views(&query) => print_views(views, args.consume.output),
         _ => {
@@ -105,8 +103,7 @@ pub(crate) fn run(client: &Client, mut args: QueryArgs) -> Result<(), Failure> {
 
 fn script(args: &QueryArgs) -> Result<Script, Failure> {
     let mut script = match (&args.file, &args.sql) {
-        (Some(path), _) => Input::open(path)
-            .and_then(|input| Ok(Script { text: input.text(WIDEST_LIMITS.max_bytes)?, name: input.name }))?,
+        (Some(path), _) => Script::read(path)?,
         (None, Some(flag)) if flag.starts_with("--") && !flag.contains(char::is_whitespace) => {
             return Err(Failure::bad_input(format!("there is no flag {flag}; `hourglass query --help` lists them")));
         }
@@ -138,20 +135,6 @@ fn parameters(args: &QueryArgs) -> Vec<(&'static str, String)> {
         ("revise", args.revise.map(format_duration)),
     ];
     given.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
-}
-
-impl Script {
-    /// The node's faults, shown in place.
-    fn refusal(&self, error: &Error) -> Option<Failure> {
-        let Error::Problem(problem) = error else { return None };
-        let fault = |fault: &hourglass_client::Fault| {
-            let position = Position { line: fault.line.try_into().ok()?, column: fault.column.try_into().ok()? };
-            Some(Fault { position, message: fault.message.clone() })
-        };
-        let faults =
-            problem.faults.iter().map(fault).collect::<Option<Vec<_>>>().filter(|faults| !faults.is_empty())?;
-        Some(refusal(&self.name, &self.text, "SQL", &Faults(faults)))
-    }
 }
 
 fn print_views(views: Vec<View>, format: Option<Format>) -> Result<(), Failure> {

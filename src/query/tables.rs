@@ -3,13 +3,12 @@
 use std::io::Read;
 use std::path::Path;
 
+use hourglass_connector::Failure;
+use hourglass_connector::input::Input;
 use hourglass_formats::{DecodeOptions, Decoder, Format, Reading};
 use hourglass_model::{PayloadKind, format_size};
+use hourglass_sinks::text::fields_in_order;
 use serde_json::value::RawValue;
-
-use crate::arguments::Input;
-use crate::consume::fields_in_order;
-use crate::failure::Failure;
 
 /// A table travels in the query's text, and on to every producer.
 const MAX_BYTES: u64 = 4 << 20;

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::Write;
+use std::net::TcpListener;
 use std::path::Path;
 use std::process::Stdio;
 use std::sync::atomic::Ordering;
@@ -106,12 +107,16 @@ fn a_query_posts_its_rows_and_a_bad_url_is_refused_unrepeated() {
     assert!(!stderr_of(query("example.org/secret"), 2).contains("secret"));
 }
 
-/// The child that a node runs to follow this file.
-fn follower_of(file: &Path) -> Pid {
-    let follower = fs::read_dir("/proc").unwrap().flatten().find(|process| {
-        fs::read_to_string(process.path().join("cmdline")).is_ok_and(|it| it.contains(file.to_str().unwrap()))
-    });
-    Pid::from_raw(follower.unwrap().file_name().to_str().unwrap().parse().unwrap()).unwrap()
+/// The process of the node that was started with this config. A node runs its connectors itself, so there is only one
+/// process that names anything in the config's folder.
+fn process_of(config: &Path) -> Pid {
+    let folder = config.parent().unwrap().to_str().unwrap();
+    let names_folder = |process: &fs::DirEntry| {
+        fs::read_to_string(process.path().join("cmdline")).is_ok_and(|line| line.contains(folder))
+    };
+    let processes = Vec::from_iter(fs::read_dir("/proc").unwrap().flatten().filter(names_folder));
+    assert_eq!(processes.len(), 1);
+    Pid::from_raw(processes[0].file_name().to_str().unwrap().parse().unwrap()).unwrap()
 }
 
 #[test]
@@ -165,9 +170,8 @@ fn a_config_follows_a_file_and_pages_through_restarts_and_status_names_what_fail
         || node.status().unwrap().warnings,
         |it| !has(it, "pager") && has(it, "`vitals`: skipped"),
     );
-    // A producer that is killed comes back, and what it had skipped is still told.
-    kill_process(follower_of(&log), Signal::KILL).unwrap();
-    wait_for("the cause", || node.node.log(), |it| it.contains("`vitals`: it ended with signal: 9"));
+    // After a kill, what the producer had skipped is still reported, and is not counted again.
+    node.node.restart().unwrap();
     wait_for("the skipped line", || node.status().unwrap().warnings, |it| has(it, "`vitals`: skipped"));
     assert_eq!(node.status().unwrap().discarded_items, 1);
 
@@ -189,14 +193,49 @@ fn status_warns_when_a_standing_producers_file_is_truncated_with_unread_lines() 
     fs::write(&log, "1\n").unwrap();
     let node = Provider::found_with("node", &["--config", config.to_str().unwrap()]);
     wait_for("the first line", || node.service("pump").map_or(0, |it| it.seq), |seq| *seq == 1);
-    let follower = follower_of(&log);
-    kill_process(follower, Signal::STOP).unwrap();
+    let process = process_of(&config);
+    kill_process(process, Signal::STOP).unwrap();
     fs::File::options().append(true).open(&log).unwrap().write_all(b"2\n3\n").unwrap();
     fs::write(&log, "").unwrap();
-    kill_process(follower, Signal::CONT).unwrap();
+    kill_process(process, Signal::CONT).unwrap();
     let is_told = |it: &String| it.contains("`pump`: the file was truncated") && it.contains("pump.jsonl");
     wait_for("the warning", || node.status().unwrap().warnings, |warnings| warnings.iter().any(is_told));
     assert_eq!(node.status().unwrap().discarded_items, 1);
+}
+
+#[test]
+fn a_producer_that_fails_is_shown_in_the_status_and_started_again() {
+    let folder = tempfile::tempdir().unwrap();
+    let (config, log) = (folder.path().join("node.toml"), folder.path().join("pump.jsonl"));
+    fs::write(&config, "[[producer]]\ntopic = 'pump'\nfile = 'pump.jsonl'\nformat = 'jsonl'").unwrap();
+    fs::write(&log, "{oops\n").unwrap();
+    let node = Provider::found_with("node", &["--config", config.to_str().unwrap()]);
+    let has_failed =
+        |warnings: &Vec<String>| warnings.iter().any(|it| it.contains("[[producer]] `pump`") && it.contains("line 1"));
+    wait_for("the warning", || node.status().unwrap().warnings, has_failed);
+
+    fs::write(&log, "1\n2\n").unwrap();
+    wait_for("the lines", || node.service("pump").unwrap().seq, |seq| *seq == 2);
+    wait_for("the warning to go", || node.status().unwrap().warnings, |warnings| !has_failed(warnings));
+}
+
+#[test]
+fn a_webhook_that_never_answers_does_not_hold_up_a_stop() {
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let config = folder.path().join("node.toml");
+    let url = format!("http://{}/", silent.local_addr().unwrap());
+    fs::write(&config, format!("[[circuit]]\nname = 'pager'\ntopic = 't'\nfrom = 'start'\npost = '{url}'")).unwrap();
+    let mut node = Provider::found_with("node", &["--config", config.to_str().unwrap()]);
+    node.offer("s", Announcement::new("t"));
+    node.send("s", &["1".into()]);
+    silent.set_nonblocking(true).unwrap();
+    let _request = wait_for("the post", || silent.accept(), Result::is_ok);
+
+    let asked = Instant::now();
+    assert!(node.node.terminate().unwrap().success());
+    // The post itself would time out after 30 s.
+    assert!(asked.elapsed() < Duration::from_secs(15));
 }
 
 #[test]

@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use crate::xml::XmlError;
 use hourglass_model::{Position, format_size};
 
 use crate::dates;
 use crate::split::{MAX_GROWTH, SenmlFault, TableFault};
+use crate::xml::XmlError;
 
 /// Input that is not what its format says, or is over a limit.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -80,6 +80,18 @@ impl DecodeError {
         match &*self.cause {
             Cause::BadTime(_, fault) => fault.is_ambiguity(),
             cause => matches!(cause, Cause::Table(TableFault::Thousands(_) | TableFault::MixedMarks { .. })),
+        }
+    }
+
+    /// The flag, without its dashes, that the message tells the user to give.
+    pub fn suggested_flag(&self) -> Option<&'static str> {
+        match &*self.cause {
+            Cause::BadTime(_, dates::Fault::Zone(_)) => Some("utc-offset"),
+            Cause::BadTime(_, fault) if fault.is_ambiguity() => Some("dates"),
+            Cause::Table(TableFault::Width { .. }) => Some("separator"),
+            Cause::Table(TableFault::NoHeader | TableFault::SecondHeader) => Some("columns"),
+            Cause::Table(TableFault::Thousands(_) | TableFault::MixedMarks { .. }) => Some("decimal"),
+            _ => None,
         }
     }
 

@@ -20,6 +20,7 @@ macro_rules! serde_as_text {
     )+};
 }
 
+pub mod backoff;
 mod choices;
 pub mod codec;
 mod endpoint;

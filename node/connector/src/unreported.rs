@@ -2,15 +2,16 @@
 
 use std::collections::VecDeque;
 
-use hourglass_client::Discard;
 use hourglass_runtime::random;
 use serde::{Deserialize, Serialize};
 
-/// Past this many, events of unknown size are merged too.
+use crate::Discard;
+
+/// Once there are this many reports, those without a count are merged too.
 const MAX_REPORTS: usize = 64;
 
-/// Counts with one reason add up until they are first sent. From then on that report stays as it is, under its key, so
-/// the node counts it once however often it is sent.
+/// Counts with the same reason are added up until their report is first sent. After that the report and its idempotency
+/// key never change, so the node counts it once however often it is sent.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Unreported {
     reports: VecDeque<Report>,
@@ -41,7 +42,8 @@ impl Unreported {
     /// The report to send next. It is given again until [`remove_oldest`](Self::remove_oldest) is called.
     pub fn oldest(&mut self) -> Option<Report> {
         let report = self.reports.front_mut()?;
-        if !std::mem::replace(&mut report.is_sent, true) {
+        if !report.is_sent {
+            report.is_sent = true;
             report.key = random::word().ok();
         }
         Some(report.clone())
@@ -57,14 +59,9 @@ impl Unreported {
 }
 
 impl Report {
-    pub fn for_client(&self, source: &str) -> Discard {
-        let discard = Discard::new(source, &self.reason, self.count).detail(&self.detail);
-        self.key.iter().fold(discard, |discard, key| discard.key(key))
-    }
-
-    pub fn for_provider(self, source: &str) -> hourglass_provider::api::Discard {
+    pub fn into_discard(self, source: &str) -> Discard {
         let Report { reason, count, detail, key, .. } = self;
-        hourglass_provider::api::Discard { source: source.into(), reason, count, detail: Some(detail), key }
+        Discard { source: source.into(), reason, count, detail: Some(detail), key }
     }
 }
 
@@ -75,7 +72,9 @@ mod tests {
     #[test]
     fn counts_add_up_but_never_change_a_report_that_was_sent() {
         let mut unreported = Unreported::default();
-        [1, 2].into_iter().for_each(|count| unreported.add("bad line", Some(count), String::new()));
+        for count in [1, 2] {
+            unreported.add("bad line", Some(count), String::new());
+        }
         let first = unreported.oldest().unwrap();
         unreported.add("bad line", Some(4), String::new());
         let again = unreported.oldest().unwrap();
@@ -84,7 +83,9 @@ mod tests {
         unreported.remove_oldest();
         let second = unreported.oldest().unwrap();
         assert!(second.count == Some(4) && second.key != first.key);
-        (0..1000).for_each(|_| unreported.add("truncated", None, String::new()));
+        for _ in 0..1000 {
+            unreported.add("truncated", None, String::new());
+        }
         assert_eq!(unreported.reports.len(), MAX_REPORTS);
     }
 }

@@ -8,8 +8,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
-use crate::Config;
 use crate::node::Node;
+use crate::{Config, NodeOptions};
 
 /// Only a failing test waits this long.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -26,9 +26,11 @@ struct Reply {
 
 async fn with_node(flags: &[(&str, &str)], story: impl AsyncFnOnce(Client)) {
     let root = tempfile::tempdir().unwrap();
-    let mut config = Config::default();
+
     let usual = [("data-dir", root.path().to_str().unwrap()), ("api", "127.0.0.1:0"), ("listen", "127.0.0.1:0")];
-    usual.iter().chain(flags).for_each(|(flag, value)| config.set_flag(flag, &[value.to_string()]).unwrap());
+    let flags = Vec::from_iter(usual.iter().chain(flags).map(|(flag, value)| format!("--{flag}={value}")));
+    let options = NodeOptions::from_flags(&Vec::from_iter(flags.iter().map(String::as_str)));
+    let config = Config::load(None, &options).unwrap();
     let node = Node::start(&config).unwrap();
     let client = Client(SocketAddr::from(([127, 0, 0, 1], node.front.api.local_addr().unwrap().port())));
     node.run_until(async { timeout(PATIENCE, story(client)).await.unwrap() }).await.unwrap();

@@ -4,9 +4,9 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
-use std::sync::Arc;
 use std::time::Duration;
 
+use hourglass_connector::Stop;
 use hourglass_http::{Metrics, Server, Surroundings};
 use hourglass_mqtt::{Mqtt, MqttLoad};
 use hourglass_provider::{Input, Provider, Resources, Role, StartError, TokenTable};
@@ -23,9 +23,8 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use crate::config::Config;
+use crate::connectors::{self, Connector, supervise};
 use crate::driver::{Clock, Driver, QUEUED_INPUTS};
-use crate::mote::Residents;
-use crate::standing::Supervisor;
 use crate::storage::{DataDir, FileDisk, OpenFiles, ShareStore, Syncer};
 
 /// A node whose invite is still pending answers after this long all the same, so that it can accept offline.
@@ -56,11 +55,12 @@ pub(crate) struct Node {
     driver: Driver,
     inputs: mpsc::Sender<Input>,
     pub(crate) front: Front,
-    motes: JoinSet<()>,
+    provider: ProviderHandle,
+    /// These start at once, since a mote does not wait.
+    motes: Vec<Connector>,
+    /// These start together with the API.
+    files_and_circuits: Vec<Connector>,
     mqtt_done: oneshot::Receiver<()>,
-    errands: JoinSet<()>,
-    /// Errands are stopped first, since they need the API.
-    dismiss: watch::Sender<bool>,
     stop: watch::Sender<bool>,
     _data: DataDir,
 }
@@ -70,8 +70,7 @@ pub(crate) struct Front {
     server: Server,
     mqtt: Mqtt,
     pub(crate) api: TcpListener,
-    /// For the standing producers and circuits, if there are any.
-    door: Option<TcpListener>,
+
     /// The line that says that it is ready, and where.
     ready: String,
     logs_json: bool,
@@ -83,7 +82,8 @@ impl Node {
         let api_address = resolve("api", &config.api)?;
         let listen_address = resolve("listen", &config.listen_address())?;
         let mqtt_address = config.mqtt.listen.as_ref().map(|address| resolve("mqtt", address)).transpose()?;
-        let (motes, tls) = (Residents::open(config)?, config.tls().map_err(NodeError::Settings)?);
+        let mote_proxies = connectors::open_motes(config)?;
+        let tls = config.tls().map_err(NodeError::Settings)?;
         let metrics = Metrics::new(config.data_dir.clone()).map_err(cannot_start)?;
         let data = DataDir::open(&config.data_dir).map_err(|error| NodeError::Failed(error.to_string()))?;
         let (api, api_address) = bind("api", api_address)?;
@@ -123,7 +123,8 @@ impl Node {
             admitted: watch::Sender::new(false),
         };
         let (stop, stopping) = watch::channel(false);
-        let motes = motes.start(&data.standing().join("hourglass/mote"), &handle, &stopping);
+        let motes = connectors::motes(config, mote_proxies, &data.connector_state(), &handle);
+        let files_and_circuits = connectors::files_and_circuits(config, &data.connector_state(), &handle);
         let ready = format!(
             "{} is ready: api {}://{api_address}{}{}",
             driver.provider.name(),
@@ -145,34 +146,44 @@ impl Node {
             tokens: driver.tokens.subscribe(),
             stopping: stopping.clone(),
         };
-        let secret: Arc<str> = random::word()?.into();
-        let (dismiss, dismissed) = watch::channel(false);
-        let door = (!config.errands.is_empty()).then(|| bind("api", ([127, 0, 0, 1], 0).into())).transpose()?;
-        let errands = door.as_ref().map_or_else(JoinSet::new, |(_, door)| {
-            let (secret, provider) = (secret.clone(), handle.clone());
-            Supervisor { door: *door, secret, state: data.standing(), provider }.start(&config.errands, &dismissed)
-        });
-        let around = Surroundings { bound: api_address, descriptors, tls, metrics, secret, mqtt: mqtt.load.clone() };
-        let server = Server::new(&config.http(), around, handle, driver.tokens.subscribe(), stopping);
-        let front = Front { server, mqtt, api, door: door.map(|(it, _)| it), ready, logs_json: config.logs_json() };
-        Ok(Node { driver, inputs, front, motes, mqtt_done, errands, dismiss, stop, _data: data })
+
+        let around = Surroundings { bound: api_address, descriptors, tls, metrics, mqtt: mqtt.load.clone() };
+        let server = Server::new(&config.http(), around, handle.clone(), driver.tokens.subscribe(), stopping);
+        let front = Front { server, mqtt, api, ready, logs_json: config.logs_json() };
+        Ok(Node { driver, inputs, front, provider: handle, motes, files_and_circuits, mqtt_done, stop, _data: data })
     }
 
     /// Serves until `stop_signal` ends, or the provider cannot go on.
     pub(crate) async fn run_until(self, stop_signal: impl Future<Output = ()>) -> Result<(), NodeError> {
-        let Node { mut driver, inputs, front, motes, mqtt_done, errands, dismiss, stop, _data } = self;
-        let may_serve = may_serve(driver.tokens.subscribe(), driver.admitted.subscribe(), stop.subscribe());
+        let Node { mut driver, inputs, front, provider, motes, files_and_circuits, mqtt_done, stop, _data } = self;
+        let readiness = || may_serve(driver.tokens.subscribe(), driver.admitted.subscribe(), stop.subscribe());
+        let is_ready = readiness();
         let serving = tokio::spawn(async move {
-            if may_serve.await {
+            if is_ready.await {
                 front.serve().await;
             }
         });
+
+        let stop_connectors = Stop::default();
+        let mut supervisors = JoinSet::new();
+        for connector in motes {
+            supervisors.spawn(supervise(connector, provider.clone(), stop_connectors.clone()));
+        }
+        for connector in files_and_circuits {
+            let is_ready = readiness();
+            let supervisor = supervise(connector, provider.clone(), stop_connectors.clone());
+            supervisors.spawn(async move {
+                if is_ready.await {
+                    supervisor.await;
+                }
+            });
+        }
+
         let stopping = async {
             stop_signal.await;
-            dismiss.send_replace(true);
-            errands.join_all().await;
+            stop_connectors.request();
             stop.send_replace(true);
-            let _ = tokio::join!(motes.join_all(), timeout(MQTT_STOP_WAIT, mqtt_done));
+            let _ = tokio::join!(supervisors.join_all(), timeout(MQTT_STOP_WAIT, mqtt_done));
             let _ = inputs.send(Input::Stop).await;
             sleep(STOP_WAIT).await;
             Err(format!("gave up waiting for the disk after {STOP_WAIT:?}; everything that was accepted is safe"))
@@ -182,6 +193,7 @@ impl Node {
             outcome = driver.run() => outcome,
             outcome = stopping => outcome,
         };
+        stop_connectors.request();
         stop.send_replace(true);
         let _ = tokio::join!(driver.finish(), timeout(LAST_ANSWERS_WAIT, serving));
         outcome.inspect(|()| tracing::info!("stopped")).map_err(NodeError::Failed)
@@ -190,14 +202,14 @@ impl Node {
 
 impl Front {
     async fn serve(self) {
-        let Front { server, mqtt, api, door, ready, logs_json } = self;
+        let Front { server, mqtt, api, ready, logs_json } = self;
         let mqtt = mqtt.start().await;
         // In text it stays out of the log, so that scripts can wait for it at any level.
         match logs_json {
             true => tracing::info!("{ready}"),
             false => _ = io::stderr().write_all(format!("hourglass: {ready}\n").as_bytes()),
         }
-        tokio::join!(server.serve(api, door), mqtt.join_all());
+        tokio::join!(server.serve(api), mqtt.join_all());
     }
 }
 

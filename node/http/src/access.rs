@@ -21,10 +21,7 @@ const UNWATCHED_BYTES: usize = 16 << 10;
 pub(super) enum Caller {
     /// Needs no token for this request.
     Local,
-    /// One of the node's standing producers and circuits.
-    Standing {
-        is_for_application: bool,
-    },
+
     Bearer {
         secret: Arc<str>,
         name: Arc<str>,
@@ -58,17 +55,9 @@ impl Access {
     fn identity(&self) -> api::Caller {
         match &self.caller {
             Caller::Local => api::Caller::Local,
-            &Caller::Standing { is_for_application } => api::Caller::Standing { is_for_application },
+
             Caller::Bearer { name, .. } => api::Caller::Token { name: name.clone(), is_admin: self.is_admin() },
         }
-    }
-
-    /// A standing circuit that posts nowhere is opened for an application to read.
-    pub(super) fn opening(mut self, name: Option<&str>) -> Access {
-        if let Caller::Standing { is_for_application } = &mut self.caller {
-            *is_for_application = name.is_some_and(|name| self.api.guard.circuits_for_applications.contains(name));
-        }
-        self
     }
 
     /// For a request that holds a decoded body. The provider keeps that until it is synced, even if the client has
@@ -94,7 +83,7 @@ impl Access {
 
     fn holds(&self, tokens: &TokenTable) -> bool {
         match &self.caller {
-            Caller::Local | Caller::Standing { .. } => true,
+            Caller::Local => true,
             Caller::Bearer { secret, .. } => tokens
                 .scopes(secret)
                 .is_some_and(|scopes| scopes.contains(&self.scope) || scopes.contains(&Scope::Admin)),

@@ -66,7 +66,6 @@ pub(super) async fn open_named(
 }
 
 async fn realize(access: Reader, name: Option<String>, request: HttpRequest) -> Result<Response, Refusal> {
-    let access = access.0.opening(name.as_deref());
     let (is_sql, uri, limits) = (is_sql(&request)?, request.uri().clone(), access.api.hcdl_limits);
     let rights = if access.is_admin() { SqlRights::ChangeViews } else { SqlRights::Read };
     let upload = access.api.bodies.read(request, limits.max_bytes, Some("--max-hcdl-size")).await?;

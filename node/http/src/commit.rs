@@ -110,17 +110,14 @@ fn decode(
     let state = state.transpose()?.map(|(state, _)| state.into_owned());
 
     let room = limit.saturating_sub(bytes.len() + if let Cow::Owned(copy) = &text { copy.len() } else { 0 });
-    let mut packer = OutputPacker { options, untimed, runs: Vec::new(), bytes: 0, room, refusal: None };
+    let mut packer = OutputPacker { options, untimed, runs: Vec::new(), bytes: 0, room, index: None, refusal: None };
     if let Some(outputs) = outputs.map(RawValue::get) {
         serde_json::Deserializer::from_str(outputs).deserialize_seq(&mut packer).map_err(|error| {
             let before = &text[..outputs.as_ptr().addr() - text.as_ptr().addr()];
             let line = before.matches('\n').count() + error.line();
             packer.refusal.take().unwrap_or_else(|| {
-                body::malformed(
-                    &format!("outputs{}{error}", if error.to_string().starts_with('[') { "" } else { ": " }),
-                    line,
-                    EXAMPLE,
-                )
+                let index = packer.index.map(|index| format!("[{index}]")).unwrap_or_default();
+                body::malformed(&format!("outputs{index}: {error}"), line, EXAMPLE)
             })
         })?;
     }
@@ -136,6 +133,8 @@ struct OutputPacker<'a> {
     runs: Vec<Run<'a>>,
     bytes: usize,
     room: usize,
+    /// The output that is being parsed, once the array has been entered.
+    index: Option<usize>,
     refusal: Option<Refusal>,
 }
 
@@ -178,8 +177,8 @@ impl<'a> Visitor<'a> for &mut OutputPacker<'a> {
 
     fn visit_seq<A: SeqAccess<'a>>(self, mut outputs: A) -> Result<(), A::Error> {
         for index in 0.. {
-            let next = outputs.next_element().map_err(|error| de::Error::custom(format!("[{index}]: {error}")))?;
-            let Some(output) = next else { break };
+            self.index = Some(index);
+            let Some(output) = outputs.next_element()? else { break };
             if let Err(refusal) = self.push(index, &output) {
                 self.refusal = Some(refusal);
                 return Err(de::Error::custom("refused"));

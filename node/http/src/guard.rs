@@ -4,7 +4,6 @@
 //! A browser on this machine can reach loopback. `Origin` and `Sec-Fetch-Site` give away a foreign page, and `Host`
 //! gives away one that has pointed its own name at this machine.
 
-use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
@@ -30,29 +29,25 @@ pub(super) struct Guard {
     /// Beside loopback and the address that a connection came in on.
     hosts: Vec<String>,
     origins: Vec<Origin>,
-    /// What the node's own children show at their door.
-    secret: Arc<str>,
-    /// The names of the standing circuits that post nowhere.
-    pub(super) circuits_for_applications: BTreeSet<String>,
+
     pub(super) tokens: watch::Receiver<TokenTable>,
 }
 
 /// The addresses of a request's connection.
 #[derive(Clone, Copy)]
-pub(super) struct Ends {
+pub(super) struct ConnectionInfo {
     pub(super) local: IpAddr,
     pub(super) peer: IpAddr,
-    pub(super) door: Door,
+    pub(super) security: Security,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Door {
-    Plain,
-    Secured,
+pub(super) enum Security {
+    /// The port has no TLS.
+    NoTls,
+    Tls,
     /// A client spoke plainly to a port that has TLS.
-    Unsecured,
-    /// For standing producers and circuits.
-    Inner,
+    TlsSkipped,
 }
 
 enum Admission {
@@ -67,7 +62,8 @@ pub(super) async fn admit(State(api): State<Arc<Api>>, mut request: Request, nex
     let mut allowed_origin = None;
     let mut response = match api.guard.screen(&request, &mut allowed_origin) {
         Err(refusal) => {
-            let peer = request.extensions().get::<Ends>().map(|ends| ends.peer.to_string()).unwrap_or_default();
+            let peer =
+                request.extensions().get::<ConnectionInfo>().map(|info| info.peer.to_string()).unwrap_or_default();
             log_refusal(request.method(), request.uri(), &format!("an unidentified client at {peer}"), &refusal);
             refusal.into_response()
         }
@@ -96,26 +92,20 @@ pub(super) async fn admit(State(api): State<Arc<Api>>, mut request: Request, nex
 }
 
 impl Guard {
-    pub(super) fn new(
-        config: &HttpConfig,
-        bound: SocketAddr,
-        secret: Arc<str>,
-        tokens: watch::Receiver<TokenTable>,
-    ) -> Guard {
+    pub(super) fn new(config: &HttpConfig, bound: SocketAddr, tokens: watch::Receiver<TokenTable>) -> Guard {
         let mut hosts = vec!["localhost".into(), sockets::host_name()];
         hosts.extend(config.hosts.iter().cloned());
         let demands_token = !bound.ip().to_canonical().is_loopback();
-        let circuits_for_applications = config.circuits_for_applications.clone();
-        Guard { demands_token, circuits_for_applications, hosts, origins: config.origins.clone(), secret, tokens }
+
+        Guard { demands_token, hosts, origins: config.origins.clone(), tokens }
     }
 
     /// `allowed_origin` is set even if the token is then refused, so that the page can read why.
     fn screen(&self, request: &Request, allowed_origin: &mut Option<HeaderValue>) -> Result<Admission, Refusal> {
-        let (headers, ends) = (request.headers(), *request.extensions().get::<Ends>().ok_or_else(Refusal::mismatched)?);
-        match ends.door {
-            Door::Unsecured => return Err(Refusal::invalid("this node speaks TLS; use its address with https://")),
-            Door::Inner => return self.identify_child(headers).map(Admission::Of),
-            Door::Plain | Door::Secured => {}
+        let (headers, info) =
+            (request.headers(), *request.extensions().get::<ConnectionInfo>().ok_or_else(Refusal::mismatched)?);
+        if info.security == Security::TlsSkipped {
+            return Err(Refusal::invalid("this node speaks TLS; use its address with https://"));
         }
         let path = request.uri().path();
         // A probe may come through NAT, under any name.
@@ -124,30 +114,18 @@ impl Guard {
         }
         let hosts = headers.get_all(HOST).iter().map(text);
         for host in hosts.chain(request.uri().authority().map(ToString::to_string)) {
-            self.check_host(&host, ends.local)?;
+            self.check_host(&host, info.local)?;
         }
         // A link to the console may stand on any page.
         if request.method() != Method::OPTIONS && (path == "/" || path.starts_with("/console/")) {
             return Ok(Admission::Public);
         }
-        *allowed_origin = self.check_origin(headers, if ends.door == Door::Secured { "https" } else { "http" })?;
+        *allowed_origin = self.check_origin(headers, if info.security == Security::Tls { "https" } else { "http" })?;
         if allowed_origin.is_some() && request.method() == Method::OPTIONS {
             return Ok(Admission::Preflight);
         }
         let creates_token = request.method() == Method::POST && path == "/v1/tokens";
-        self.identify(headers, creates_token && ends.peer.is_loopback()).map(Admission::Of)
-    }
-
-    fn identify_child(&self, headers: &HeaderMap) -> Result<Caller, Refusal> {
-        let (shown, wanted) =
-            (headers.get(AUTHORIZATION).map_or(&[][..], HeaderValue::as_bytes), format!("Bearer {}", self.secret));
-        // It takes as long wherever they differ.
-        let difference = shown
-            .iter()
-            .zip(wanted.bytes())
-            .fold(shown.len() ^ wanted.len(), |sum, (one, other)| sum | usize::from(one ^ other));
-        let refusal = || Kind::Unauthorized.because("this port is for the node's own standing producers and circuits");
-        (difference == 0).then_some(Caller::Standing { is_for_application: false }).ok_or_else(refusal)
+        self.identify(headers, creates_token && info.peer.is_loopback()).map(Admission::Of)
     }
 
     fn check_host(&self, named: &str, local: IpAddr) -> Result<(), Refusal> {

@@ -121,10 +121,12 @@ fn spelling(parameters: &Parameters) -> Result<Spelling, Refusal> {
     })
 }
 
-/// `place` goes before the error's own words.
+/// `place` says where in the body the item is, and goes before the error's message.
 pub(super) fn refusal(error: &DecodeError, place: &str) -> Refusal {
-    let as_parameter = |cause: String, name: &&str| cause.replace(&format!(" --{name} "), &format!(" ?{name}="));
-    let cause = PARAMETERS.iter().fold(error.to_string(), as_parameter);
+    let cause = match error.suggested_flag() {
+        Some(flag) => format!("{error} (over HTTP, `--{flag} VALUE` is the parameter `?{flag}=VALUE`)"),
+        None => error.to_string(),
+    };
     match error.is_too_large() {
         true => Kind::TooLarge.because(format!("{place}{cause} (--max-item-size)")),
         false => Kind::Invalid.because(format!("{place}{cause}")),

@@ -155,7 +155,7 @@ struct OpenRead {
     _stream: Option<Share>,
     inbox: Inbox,
     wants_events: bool,
-    /// The offset at which a read that does not follow ends.
+    /// The offset at which a read that does not follow info.
     end: Option<u64>,
     /// Dropping it ends the renewals.
     lease: watch::Sender<LeaseTerm>,

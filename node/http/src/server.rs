@@ -1,6 +1,5 @@
 //! The API's connections: how they are accepted, how dead ones are noticed, and how they end.
 
-use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::pin::pin;
@@ -12,7 +11,6 @@ use axum::body::Body;
 use axum::http::header::CONNECTION;
 use axum::http::{HeaderValue, Request};
 use futures::TryFutureExt;
-use futures::future::OptionFuture;
 use hourglass_formats::DecodeOptions;
 use hourglass_hcdl::HcdlLimits;
 use hourglass_mqtt::MqttLoad;
@@ -34,7 +32,7 @@ use tokio::time::{sleep, timeout};
 
 use super::body::Bodies;
 use super::connections::{Activity, Connection, Connections, MAX_BUFFER_BYTES, MeteredBody, MeteredStream, Resource};
-use super::guard::{Door, Ends, Guard};
+use super::guard::{ConnectionInfo, Guard, Security};
 use super::{Api, Metrics, Origin, router};
 
 /// How long a connection may sit between requests. Longer than clients keep one in their pools.
@@ -49,7 +47,7 @@ pub struct HttpConfig {
     pub hosts: Vec<String>,
     /// The web pages that may use the API, beside the console.
     pub origins: Vec<Origin>,
-    pub circuits_for_applications: BTreeSet<String>,
+
     /// Where large request bodies are kept while they arrive.
     pub spool_directory: PathBuf,
     pub max_body_bytes: usize,
@@ -64,8 +62,7 @@ pub struct Surroundings {
     pub descriptors: u64,
     pub tls: Option<Arc<Tls>>,
     pub metrics: Metrics,
-    /// Of the standing producers and circuits.
-    pub secret: Arc<str>,
+
     pub mqtt: MqttLoad,
 }
 
@@ -73,15 +70,14 @@ pub struct Server {
     router: Router,
     tls: Option<Arc<Tls>>,
     connections: Arc<Connections>,
-    /// Kept apart, so that no client can crowd the standing producers and circuits out.
-    inner_connections: Arc<Connections>,
+
     stopping: watch::Receiver<bool>,
 }
 
 impl Server {
     pub fn new(
         config: &HttpConfig,
-        Surroundings { bound, descriptors, tls, metrics, secret, mqtt }: Surroundings,
+        Surroundings { bound, descriptors, tls, metrics, mqtt }: Surroundings,
         provider: ProviderHandle,
         tokens: watch::Receiver<TokenTable>,
         stopping: watch::Receiver<bool>,
@@ -89,7 +85,7 @@ impl Server {
         let connections = Connections::new(descriptors);
         let api = Api {
             provider,
-            guard: Guard::new(config, bound, secret, tokens),
+            guard: Guard::new(config, bound, tokens),
             metrics,
             mqtt,
             connections: connections.clone(),
@@ -99,18 +95,12 @@ impl Server {
             hcdl_limits: config.hcdl_limits,
             stopping: stopping.clone(),
         };
-        let inner_connections = Connections::new(descriptors);
-        Server { router: router(Arc::new(api)), tls, connections, inner_connections, stopping }
+
+        Server { router: router(Arc::new(api)), tls, connections, stopping }
     }
 
     /// Ends once the node is stopping and each request in hand has its answer.
-    pub async fn serve(self, listener: TcpListener, inner: Option<TcpListener>) {
-        let inner = OptionFuture::from(inner.map(|inner| self.serve_at(inner, Door::Inner, None)));
-        tokio::join!(self.serve_at(listener, Door::Plain, self.tls.clone()), inner);
-    }
-
-    async fn serve_at(&self, listener: TcpListener, door: Door, tls: Option<Arc<Tls>>) {
-        let connections = if door == Door::Inner { &self.inner_connections } else { &self.connections };
+    pub async fn serve(self, listener: TcpListener) {
         let mut tasks = JoinSet::new();
         let accept_all = async {
             loop {
@@ -123,14 +113,16 @@ impl Server {
                         continue;
                     }
                 };
-                let (connection, place) = connections.admit(peer.ip().to_canonical()).await;
-                let (entrance, router, stopping) = ((door, tls.clone()), self.router.clone(), self.stopping.clone());
+                let (connection, place) = self.connections.admit(peer.ip().to_canonical()).await;
+                let tls = self.tls.clone();
+                let router = self.router.clone();
+                let stopping = self.stopping.clone();
                 tasks.spawn(async move {
                     let _place = place;
                     // The client's bytes come first, since they may show that it has not stalled after all.
                     tokio::select! {
                         biased;
-                        _ = converse(stream, connection.clone(), entrance, router, stopping) => {}
+                        _ = converse(stream, connection.clone(), tls, router, stopping) => {}
                         () = connection.evicted() => {}
                     }
                 });
@@ -148,25 +140,25 @@ impl Server {
 async fn converse(
     stream: TcpStream,
     connection: Connection,
-    (door, tls): (Door, Option<Arc<Tls>>),
+    tls: Option<Arc<Tls>>,
     router: Router,
     stopping: watch::Receiver<bool>,
 ) -> std::io::Result<()> {
     stream.set_nodelay(true)?;
     SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE)?;
     let (local, peer) = (stream.local_addr()?.ip().to_canonical(), stream.peer_addr()?.ip().to_canonical());
-    let (door, stream) = match tls {
-        None => (door, Stream::Left(stream)),
+    let (security, stream) = match tls {
+        None => (Security::NoTls, Stream::Left(stream)),
         Some(tls) => match tls.accept(stream).await? {
-            plain @ Stream::Left(_) => (Door::Unsecured, plain),
-            secured => (Door::Secured, secured),
+            plain @ Stream::Left(_) => (Security::TlsSkipped, plain),
+            secured => (Security::Tls, secured),
         },
     };
-    let (ends, mut stream) = (Ends { local, peer, door }, MeteredStream::new(stream, connection.clone()));
+    let (info, mut stream) = (ConnectionInfo { local, peer, security }, MeteredStream::new(stream, connection.clone()));
     let (router, unwritten) = (TowerToHyperService::new(router), stream.unwritten());
     let service = service_fn(|request: Request<hyper::body::Incoming>| {
         let mut request = request.map(Body::new);
-        request.extensions_mut().insert(ends);
+        request.extensions_mut().insert(info);
         request.extensions_mut().insert(connection.clone());
         connection.start_working();
         let (response, connection, unwritten) = (router.call(request), connection.clone(), unwritten.clone());

@@ -107,7 +107,7 @@ pub(super) async fn describe(access: &Publisher, name: ServiceName) -> Result<Bo
     }
 }
 
-/// Ends a service; what it accepted is still delivered
+/// ConnectionInfo a service; what it accepted is still delivered
 #[utoipa::path(
     delete, path = "/v1/services/{name}", operation_id = "endService", security(("token" = ["publish"])),
     params(("name" = String, Path, description = "The service's name")),

@@ -7,11 +7,11 @@ use std::time::Duration;
 use hourglass_provider::Addresses;
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use socket2::TcpKeepalive;
-use tokio::net::{TcpListener, TcpSocket};
+use socket2::{Domain, Socket, TcpKeepalive, Type};
+use tokio::net::TcpListener;
 
 use crate::address::HostPort;
-use crate::error::NodeError;
+use crate::error::{NodeError, cannot_start};
 
 /// A failed accept, as when descriptors run out, would fail again at once.
 pub const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -19,7 +19,7 @@ pub const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 pub const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10)).with_retries(3);
 /// Room for every edge of a restarted core to knock at once.
-const BACKLOG: u32 = 1024;
+const BACKLOG: i32 = 1024;
 /// The most descriptors that macOS grants, although it calls its hard limit infinite.
 const FALLBACK_DESCRIPTORS: u64 = 10_240;
 
@@ -40,8 +40,14 @@ pub fn resolve(flag: &str, address: &HostPort) -> Result<SocketAddr, NodeError> 
     })
 }
 
-/// Also gives the address, with the port that the system picked if it was 0.
+/// Also returns the bound address, which has the port that the system picked if 0 was asked for.
 pub fn bind(flag: &str, address: SocketAddr) -> Result<(TcpListener, SocketAddr), NodeError> {
+    let (listener, bound) = bind_std(flag, address)?;
+    Ok((TcpListener::from_std(listener).map_err(cannot_start)?, bound))
+}
+
+/// Like [`bind`], for a listener that a runtime on another thread will use. It is in non-blocking mode.
+pub fn bind_std(flag: &str, address: SocketAddr) -> Result<(std::net::TcpListener, SocketAddr), NodeError> {
     let bound = listen(address).and_then(|listener| listener.local_addr().map(|bound| (listener, bound)));
     bound.map_err(|error| {
         NodeError::Failed(match error.kind() {
@@ -54,11 +60,13 @@ pub fn bind(flag: &str, address: SocketAddr) -> Result<(TcpListener, SocketAddr)
 }
 
 /// Fails if the port is taken, but not because connections of an earlier run are still winding down.
-fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    socket.listen(BACKLOG)
+fn listen(address: SocketAddr) -> io::Result<std::net::TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_nonblocking(true)?;
+    socket.set_reuse_address(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    Ok(socket.into())
 }
 
 /// `listening` is `None` on an edge.
@@ -130,8 +138,8 @@ pub fn is_out_of_descriptors(error: &io::Error) -> bool {
 mod tests {
     use super::*;
 
-    #[tokio::test]
-    async fn two_nodes_cannot_share_a_port() {
+    #[test]
+    fn two_nodes_cannot_share_a_port() {
         let first = listen("127.0.0.1:0".parse().unwrap()).unwrap();
         assert_eq!(listen(first.local_addr().unwrap()).unwrap_err().kind(), io::ErrorKind::AddrInUse);
     }

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use either::Either;
 use futures::FutureExt;
+use hourglass_model::backoff::Backoff;
 use hourglass_provider::PublicKey;
 use libp2p::core::transport::PortUse;
 use libp2p::core::{ConnectedPoint, Endpoint};
@@ -50,7 +51,7 @@ pub(super) struct Dht {
     /// What has been reported since the last walk began.
     findings: BTreeSet<(PeerId, String)>,
     next_walk: Pin<Box<Sleep>>,
-    interval: Duration,
+    walk_interval: Backoff,
     actions: VecDeque<ToSwarm<Found, GateCommand>>,
 }
 
@@ -63,6 +64,8 @@ pub(super) struct Found {
 
 impl Dht {
     pub(super) fn new(local: PeerId) -> Dht {
+        let mut walk_interval = Backoff::new(FIRST_INTERVAL, LAST_INTERVAL);
+        walk_interval.saturate();
         let mut config = kad::Config::new(PROTOCOL);
         config
             .set_kbucket_inserts(kad::BucketInserts::Manual)
@@ -81,7 +84,7 @@ impl Dht {
             missing: BTreeSet::new(),
             findings: BTreeSet::new(),
             next_walk: Box::pin(sleep(LAST_INTERVAL)),
-            interval: LAST_INTERVAL,
+            walk_interval,
             actions: VecDeque::new(),
         }
     }
@@ -105,7 +108,7 @@ impl Dht {
             }
         }
         self.fill_table();
-        self.interval = FIRST_INTERVAL;
+        self.walk_interval.reset();
         self.walk_within(SETTLE);
     }
 
@@ -132,8 +135,7 @@ impl Dht {
     }
 
     fn walk(&mut self) {
-        self.next_walk.as_mut().reset(Instant::now() + self.interval);
-        self.interval = (self.interval * 2).min(LAST_INTERVAL);
+        self.next_walk.as_mut().reset(self.walk_interval.schedule(Instant::now()));
         self.findings.clear();
         self.fill_table();
         // A walk that still waits for a dead core has nothing to add to this one.

@@ -6,6 +6,7 @@
 
 use std::time::Duration;
 
+use hourglass_model::backoff::Backoff;
 use hourglass_model::format_duration;
 
 use super::apps::{OSCILLOSCOPE, Oscilloscope};
@@ -25,7 +26,6 @@ const OVERRULINGS: u32 = 3;
 /// wants any more. After that the motes have restarted, or have all been told.
 const MEMORY: Duration = Duration::from_secs(10);
 
-#[derive(Default)]
 pub(super) struct Steering {
     /// In ticks, as are the others.
     wanted: Option<u16>,
@@ -38,11 +38,29 @@ pub(super) struct Steering {
     other_packets: u32,
     overrulings: u32,
     /// It grows while others keep overruling us, so that two proxies do not race through the versions.
-    pause: Duration,
+    backoff: Backoff,
     last_sent: Option<Duration>,
     is_stuck: bool,
     /// Notes and warnings for the owner.
     pub(super) remarks: Vec<Event>,
+}
+
+impl Default for Steering {
+    fn default() -> Steering {
+        Steering {
+            wanted: None,
+            original: None,
+            newest: None,
+            newest_at: Duration::ZERO,
+            order: None,
+            other_packets: 0,
+            overrulings: 0,
+            backoff: Backoff::new(FIRST_PAUSE, LONGEST_PAUSE),
+            last_sent: None,
+            is_stuck: false,
+            remarks: Vec::new(),
+        }
+    }
 }
 
 struct Order {
@@ -59,7 +77,8 @@ struct Order {
 impl Steering {
     pub(super) fn want(&mut self, interval: Option<u16>) {
         if std::mem::replace(&mut self.wanted, interval) != interval {
-            (self.pause, self.overrulings) = (Duration::ZERO, 0);
+            self.backoff.reset();
+            self.overrulings = 0;
             self.order.iter_mut().for_each(|order| order.unwanted_since = None);
             self.decide();
         }
@@ -121,7 +140,10 @@ impl Steering {
         let (order, newest) = self.order.as_mut().zip(self.newest.as_ref())?;
         order.stragglers = 0;
         let is_calm = self.last_sent.is_none_or(|sent| now > sent + 2 * LONGEST_PAUSE);
-        self.pause = if is_calm { FIRST_PAUSE } else { (self.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE) };
+        if is_calm {
+            self.backoff.reset();
+        }
+        self.backoff.next_delay();
         self.last_sent = Some(now);
         // With a count above zero, the motes would jump to it.
         let readings = vec![0; newest.readings.len()];
@@ -132,7 +154,7 @@ impl Steering {
 
     pub(super) fn deadline(&self) -> Option<Duration> {
         self.order.as_ref().filter(|order| !order.is_obeyed || order.stragglers > 0)?;
-        Some(self.last_sent.map_or(Duration::ZERO, |sent| sent + self.pause))
+        Some(self.last_sent.map_or(Duration::ZERO, |sent| sent + self.backoff.current()))
     }
 
     /// What the newest packets show.

@@ -61,9 +61,9 @@ fn over_http_a_body_or_a_parameter_settles_what_is_ambiguous() {
         format!("{status} {}", answer[0]["detail"])
     };
     for (query, body, wanted) in [
-        ("", "t,n\n03/04/2026,1", "?dates=mdy"),
-        ("?dates=mdy", "t\tn\n03/04/2026\t1,234", "?decimal=comma"),
-        ("", "2026-03-04,1", "?columns=time,temp"),
+        ("", "t,n\n03/04/2026,1", "--dates mdy (over HTTP, `--dates VALUE` is the parameter `?dates=VALUE`)"),
+        ("?dates=mdy", "t\tn\n03/04/2026\t1,234", "--decimal comma (over HTTP, `--decimal VALUE` is"),
+        ("", "2026-03-04,1", "--columns time,temp (over HTTP, `--columns VALUE` is"),
         ("", "t,n2026-03-04", "--data-binary"),
         ("?dates=soon", "", "`dmy`, `mdy`"),
         ("?date=dmy", "", "no parameter `date`"),

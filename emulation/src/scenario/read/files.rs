@@ -6,7 +6,7 @@ use std::path::{Component, Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use hourglass_formats::{DecodeOptions, Decoder, Format, Reading};
+use hourglass_formats::{DecodeError, DecodeOptions, Decoder, Format, Reading};
 use hourglass_model::{PayloadKind, decode_text, excerpt, format_size, json_field};
 
 use super::limits::{MAX_FILE_BYTES, Total};
@@ -103,11 +103,11 @@ pub(super) fn recording(path: &str, bytes: &[u8]) -> Read<Recorded> {
     };
     let mut decoder = Decoder::new(format, DecodeOptions::default());
     let decoded = decoder.feed(bytes, &mut keep).and_then(|()| decoder.finish(&mut keep));
-    let explain = |cause: String| match cause.contains("--columns") {
-        true => format!("{cause}. A scenario has no such flag, so give the file a header line"),
-        false => cause,
+    let explain = |error: DecodeError| match error.suggested_flag() {
+        Some("columns") => format!("{error}. A scenario has no such flag, so give the file a header line"),
+        _ => error.to_string(),
     };
-    unfit.map_or(decoded.map_err(|error| explain(error.to_string())), Err)?;
+    unfit.map_or(decoded.map_err(explain), Err)?;
     let longest = readings.iter().map(String::len).max().ok_or("it holds no readings; add at least one")?;
     Ok(Recorded { readings: readings.into(), longest })
 }

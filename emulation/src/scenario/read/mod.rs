@@ -104,15 +104,15 @@ fn explain(report: &Report<'_>, error: &toml::de::Error) {
     let offset = error.span().map_or(0, |span| span.start);
     let line = report.text.lines().nth(report.position(offset).line as usize - 1).unwrap_or_default().trim_ascii();
     let heading = line.strip_prefix('[').and_then(|line| line.trim_start_matches('[').split(']').next());
-    let is_repeated = error.message().contains("duplicate");
+
     let mend = match heading.map(str::trim) {
         Some(key) if REPEATED_KEYS.contains(&key) => format!("head each such table `[[{key}]]`, with two brackets"),
-        _ if is_repeated => "keep one".into(),
+
         _ if line.starts_with("```") => "remove this line, which is Markdown".into(),
         _ if line.contains(|c: char| c.is_whitespace() && !c.is_ascii()) => "retype its no-break spaces".into(),
         _ if line.contains(['“', '”', '‘', '’']) => "use straight quotes".into(),
         _ if line.contains('\\') => "write a path with `/`, and a text that holds `\\` in 'single quotes'".into(),
-        _ => "write `key = value`, with quotes around a text or a number with a unit".into(),
+        _ => "write `key = value`, each key once, with quotes around a text or a number with a unit".into(),
     };
     let key = line.split_once('=').map(|(key, _)| format!("`{}`: ", excerpt(key.trim()))).unwrap_or_default();
     report.add(offset, format!("{key}this is not TOML ({}); {mend}", excerpt(error.message())));

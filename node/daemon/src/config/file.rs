@@ -1,43 +1,81 @@
 //! The config file: TOML whose keys are the flags. No error quotes a whole line, since one may hold an invite.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use hourglass_model::excerpt;
-use toml::de::DeTable;
+use serde::Deserialize;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
 
-use super::keys::{KEYS, Setter, setter};
-use super::section::{Section, line_at};
-use super::{Config, ConfigError, mqtt};
-
-/// The headings that no flag stands for.
-const SECTIONS: [&str; 3] = ["mote", "producer", "circuit"];
+use super::table::{KeyError, TablesOrValue, normalized};
+use super::{Config, ConfigError, NodeOptions, connectors, mote, mqtt};
 
 /// A relative path in the text is taken from `directory`.
 pub(super) fn apply(config: &mut Config, text: &str, directory: &Path) -> Result<(), ConfigError> {
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
-    let table = DeTable::parse(&text).map_err(|error| not_toml(&text, &error))?;
-    let keys: Vec<_> = KEYS.iter().map(|(key, _)| *key).chain(SECTIONS).collect();
-    let top = Section::top(&text, table.get_ref(), &keys)?;
-    for key in top.keys() {
-        match setter(key) {
-            _ if key == "mqtt" && top.has_table(key) => {}
-            Some(Setter::One(set)) => _ = top.optional(key, |value| set(config, value))?,
-            Some(Setter::Many(set)) => _ = top.list(key, |values| set(config, values))?,
-            None => {}
+    let document = DeTable::parse(&text).map_err(|error| not_toml(&text, &error))?;
+    apply_document(config, &document, directory)
+        .map_err(|KeyError { offset, message }| ConfigError::Line { line: line_at(&text, offset), cause: message })
+}
+
+fn apply_document(config: &mut Config, document: &Spanned<DeTable<'_>>, directory: &Path) -> Result<(), KeyError> {
+    check_no_key_repeats(document.get_ref())?;
+    let top =
+        TablesOrValue::<NodeOptions>::deserialize(toml::Deserializer::from(document.clone())).map_err(|error| {
+            let offset = error.span().map_or(0, |span| span.start);
+            match key_at(document.get_ref(), offset) {
+                Some(key) => KeyError::new(offset, key, error.message()),
+                None => KeyError { offset, message: error.message().into() },
+            }
+        })?;
+    let TablesOrValue::One(top) = top else { unreachable!("a TOML document is a table") };
+
+    top.apply(config, directory).map_err(|error| top.error(&error.key, error.cause))?;
+    config.motes = mote::read(&top.mote, directory)?;
+    config.producers = connectors::producers(&top.producer, directory)?;
+    config.circuits = connectors::circuits(&top.circuit, directory)?;
+    match &top.mqtt {
+        Some(mqtt::MqttKey::Table(table)) => mqtt::apply(config, table),
+        _ => Ok(()),
+    }
+}
+
+/// TOML itself does not know that `max-depth` and `Max_Depth` are the same key.
+fn check_no_key_repeats(table: &DeTable<'_>) -> Result<(), KeyError> {
+    let mut entries = Vec::from_iter(table);
+    entries.sort_by_key(|(key, _)| key.span().start);
+    let mut seen = BTreeSet::new();
+    for (key, value) in entries {
+        let name = normalized(key.get_ref());
+        // The names of predicates are the user's own, and are taken as they are written.
+        if name != "predicates" {
+            tables_in(value.get_ref()).into_iter().try_for_each(check_no_key_repeats)?;
+        }
+        if !seen.insert(name) {
+            return Err(KeyError::new(key.span().start, key.get_ref(), "it is set twice; keep one"));
         }
     }
-    config.motes = super::mote::read(&top, directory)?;
-    config.errands = super::standing::read(&top, directory)?;
-    for path in [&mut config.tls_cert, &mut config.tls_key].into_iter().flatten() {
-        *path = directory.join(&path);
-    }
-    if top.has_table("mqtt") {
-        mqtt::apply(config, &top)?;
-    }
-    if top.has("data-dir") {
-        config.data_dir = directory.join(&config.data_dir);
-    }
     Ok(())
+}
+
+/// The innermost key that starts at `offset`, or whose value does.
+fn key_at<'a>(table: &'a DeTable<'_>, offset: usize) -> Option<&'a str> {
+    table.iter().find_map(|(key, value)| {
+        let inner = tables_in(value.get_ref()).into_iter().find_map(|table| key_at(table, offset));
+        inner.or([key.span().start, value.span().start].contains(&offset).then_some(&**key.get_ref()))
+    })
+}
+
+fn tables_in<'a, 'i>(value: &'a DeValue<'i>) -> Vec<&'a DeTable<'i>> {
+    match value {
+        DeValue::Array(values) => values.iter().filter_map(|value| value.get_ref().as_table()).collect(),
+        value => value.as_table().into_iter().collect(),
+    }
+}
+
+fn line_at(text: &str, offset: usize) -> usize {
+    1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count()
 }
 
 fn not_toml(text: &str, error: &toml::de::Error) -> ConfigError {

@@ -1,17 +1,19 @@
 //! What a node's owner chooses. A flag and the config file's key of the same name are read by the same code.
 
+mod connectors;
+mod fields;
 mod file;
-mod keys;
 mod mote;
 mod mqtt;
-mod section;
-mod standing;
+mod options;
+mod table;
 #[cfg(test)]
 mod tests;
 mod values;
 
 use std::path::{Path, PathBuf};
 
+use hourglass_connector::Limits;
 use hourglass_formats::DecodeOptions;
 use hourglass_hcdl::HcdlLimits;
 use hourglass_http::{HttpConfig, Origin};
@@ -20,11 +22,12 @@ use hourglass_provider::Settings;
 use hourglass_runtime::address::HostPort;
 use hourglass_runtime::tls::Tls;
 use hourglass_runtime::{sockets, text_file};
+use hourglass_sensor_proxies::file::FileSettings;
+use hourglass_sensor_proxies::mote::MoteSettings;
 use hourglass_transport::Detours;
 
-use self::keys::setter;
-use crate::mote::MoteSettings;
-use crate::standing::{CircuitText, Errand};
+pub use self::options::NodeOptions;
+use crate::connectors::CircuitSettings;
 
 /// The flags and keys of `hourglass node`, checked. Nothing is touched until it is [`run`](crate::run).
 #[derive(Clone, Debug)]
@@ -39,7 +42,8 @@ pub struct Config {
     pub(crate) tls_key: Option<PathBuf>,
     logs_json: bool,
     pub(crate) motes: Vec<MoteSettings>,
-    pub(crate) errands: Vec<Errand>,
+    pub(crate) producers: Vec<FileSettings>,
+    pub(crate) circuits: Vec<CircuitSettings>,
     pub(crate) allow_hosts: Vec<String>,
     pub(crate) allow_origins: Vec<Origin>,
     pub(crate) max_body_bytes: usize,
@@ -57,18 +61,18 @@ pub enum ConfigError {
     Line { line: usize, cause: String },
     #[error("{}: {cause}", .path.display())]
     File { path: PathBuf, cause: String },
-    /// In the certificate or its key.
+    /// An error in the certificate or its key.
     #[error("{0}")]
     Tls(String),
 }
 
-/// Checks the text of a config file, whose paths start at `directory`. Gives the HCDL and SQL of its standing circuits,
-/// which are not looked into: a node starts in spite of their faults, and shows those in its status.
-pub fn check_config(text: &str, directory: &Path) -> Result<Vec<CircuitText>, ConfigError> {
+/// Checks the text of a config file, whose paths start at `directory`. Returns its `[[circuit]]` tables, whose HCDL and
+/// SQL are not checked here: a node starts in spite of errors in those, and shows them in its status.
+pub fn check_config(text: &str, directory: &Path) -> Result<Vec<CircuitSettings>, ConfigError> {
     let mut config = Config::default();
     file::apply(&mut config, text, directory)?;
     config.tls().map_err(ConfigError::Tls)?;
-    Ok(config.errands.into_iter().filter_map(|errand| errand.text).collect())
+    Ok(config.circuits)
 }
 
 impl Default for Config {
@@ -84,7 +88,8 @@ impl Default for Config {
             tls_key: None,
             logs_json: false,
             motes: Vec::new(),
-            errands: Vec::new(),
+            producers: Vec::new(),
+            circuits: Vec::new(),
             allow_hosts: Vec::new(),
             allow_origins: Vec::new(),
             max_body_bytes: 64 << 20,
@@ -96,24 +101,19 @@ impl Default for Config {
 }
 
 impl Config {
-    /// The defaults, changed by a TOML file.
-    pub fn from_file(path: &Path) -> Result<Config, ConfigError> {
-        let failed = |cause| ConfigError::File { path: path.into(), cause };
+    /// The defaults, overridden by a TOML file if there is one, and then by the flags.
+    pub fn load(file: Option<&Path>, flags: &NodeOptions) -> Result<Config, ConfigError> {
         let mut config = Config::default();
-        let text = text_file::read(path).map_err(failed)?;
-        file::apply(&mut config, &text, path.parent().unwrap_or(path)).map_err(|error| failed(error.to_string()))?;
-        Ok(config)
-    }
-
-    /// Replaces whatever the flag's key was. `flag` has no leading dashes; with no `values` it was not given.
-    pub fn set_flag(&mut self, flag: &str, values: &[String]) -> Result<(), ConfigError> {
-        if values.is_empty() {
-            return Ok(());
+        if let Some(path) = file {
+            let failed = |cause| ConfigError::File { path: path.into(), cause };
+            let text = text_file::read(path).map_err(failed)?;
+            file::apply(&mut config, &text, path.parent().unwrap_or(path))
+                .map_err(|error| failed(error.to_string()))?;
         }
-        let outcome = setter(flag).ok_or_else(|| "there is no such flag".to_owned());
-        outcome
-            .and_then(|setter| setter.apply(self, values))
-            .map_err(|cause| ConfigError::Flag { flag: flag.into(), cause })
+        flags
+            .apply(&mut config, Path::new(""))
+            .map_err(|error| ConfigError::Flag { flag: error.key, cause: error.cause })?;
+        Ok(config)
     }
 
     /// Whether the log is to be JSON, one object a line.
@@ -123,6 +123,14 @@ impl Config {
 
     pub(crate) fn item_limits(&self) -> DecodeOptions {
         DecodeOptions { max_item_bytes: self.settings.max_item_bytes, max_depth: self.max_depth, ..Default::default() }
+    }
+
+    pub(crate) fn connector_limits(&self) -> Limits {
+        Limits {
+            max_item_bytes: self.settings.max_item_bytes,
+            max_depth: self.max_depth,
+            buffer_bytes: self.settings.buffer_limit,
+        }
     }
 
     pub(crate) fn hcdl_limits(&self) -> HcdlLimits {
@@ -135,14 +143,11 @@ impl Config {
 
     pub(crate) fn http(&self) -> HttpConfig {
         let own_hosts = [&self.api].into_iter().chain(&self.advertise).map(|address| address.host.clone());
-        let unposted = self.errands.iter().filter(|errand| errand.post.is_none() && errand.file.is_none());
-        let name = |errand: &Errand| {
-            errand.arguments.iter().find_map(|it| Some(it.to_str()?.strip_prefix("--name=")?.to_owned()))
-        };
+
         HttpConfig {
             hosts: own_hosts.chain(self.allow_hosts.iter().cloned()).collect(),
             origins: self.allow_origins.clone(),
-            circuits_for_applications: unposted.filter_map(name).collect(),
+
             spool_directory: self.data_dir.clone(),
             max_body_bytes: self.max_body_bytes,
             item_limits: self.item_limits(),

@@ -1,80 +1,182 @@
-//! The `[mqtt]` section: where to listen, `[[mqtt.topic]]` rules, and `[[mqtt.bridge]]`s.
+//! The `[mqtt]` table: where to listen, `[[mqtt.topic]]` rules, and `[[mqtt.bridge]]`s.
 
-use hourglass_expr::Condition;
+use hourglass_expr::Expr;
 use hourglass_formats::Format;
-use hourglass_hcdl::{Circuit, HcdlLimits, Selector};
+use hourglass_hcdl::{Circuit, HcdlLimits};
 use hourglass_model::{Predicates, ProviderName, Topic, TopicFilter, Value, excerpt};
 use hourglass_mqtt::{Bridge, Direction, MqttConfig, Pattern, Rule, Secret, Template};
 use hourglass_runtime::address::HostPort;
 use hourglass_services::layer::REJECTED_TOPIC;
+use hourglass_sinks::definition;
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
 
-use super::section::Section;
-use super::values::{self, each, parse};
-use super::{Config, ConfigError};
+use super::Config;
+use super::fields::{Text, exact, list, predicates, read_with, texts, trimmed};
+use super::table::{Heading, KeyError, Table, Tables, TablesOrValue};
+use super::values::{self, each};
 
 /// With 128 messages in flight for each, the packet ids of one session still go round.
 pub(super) const SUBSCRIPTIONS_CEILING: usize = 500;
 /// A bridge's name goes into those of its circuit and its client.
 const MAX_NAME_BYTES: usize = 128;
 
-const KEYS: [&str; 3] = ["listen", "topic", "bridge"];
-const RULE_KEYS: [&str; 8] = ["match", "topic", "service", "predicates", "allow", "time_field", "format", "columns"];
-const BRIDGE_KEYS: [&str; 11] =
-    ["broker", "name", "username", "password", "client_id", "read", "write", "predicates", "where", "hcdl", "prefix"];
+/// The value of `mqtt`: an address to listen on, as after the flag, or in a file the `[mqtt]` table.
+#[derive(Clone)]
+pub(super) enum MqttKey {
+    Address(Text),
+    Table(Box<Table<MqttTable>>),
+}
 
-pub(super) fn apply(config: &mut Config, top: &Section<'_>) -> Result<(), ConfigError> {
+impl MqttKey {
+    pub fn address(&self) -> Option<&str> {
+        match self {
+            MqttKey::Address(address) => Some(address),
+            MqttKey::Table(_) => None,
+        }
+    }
+}
+
+impl From<String> for MqttKey {
+    fn from(address: String) -> MqttKey {
+        MqttKey::Address(address.into())
+    }
+}
+
+impl<'de> Deserialize<'de> for MqttKey {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<MqttKey, D::Error> {
+        match TablesOrValue::deserialize(deserializer)? {
+            TablesOrValue::One(table) => Ok(MqttKey::Table(Box::new(table))),
+            TablesOrValue::Many(_) => {
+                Err(D::Error::custom("it cannot be a TOML array; write `[mqtt]`, with one bracket"))
+            }
+            TablesOrValue::Value(value) => Text::try_from(value).map(MqttKey::Address).map_err(D::Error::custom),
+        }
+    }
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub(super) struct MqttTable {
+    #[serde(deserialize_with = "trimmed")]
+    listen: Option<HostPort>,
+    topic: Tables<RuleTable>,
+    bridge: Tables<BridgeTable>,
+}
+
+impl Heading for MqttTable {
+    const HEADING: &str = "[mqtt]";
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct RuleTable {
+    #[serde(deserialize_with = "exact")]
+    r#match: Option<Pattern>,
+    topic: Option<Text>,
+    service: Option<Text>,
+    #[serde(deserialize_with = "predicates")]
+    predicates: Predicates,
+    #[serde(deserialize_with = "list")]
+    allow: Option<Vec<ProviderName>>,
+    #[serde(deserialize_with = "mqtt_string")]
+    time_field: Option<String>,
+    #[serde(deserialize_with = "trimmed")]
+    format: Option<Format>,
+    #[serde(deserialize_with = "texts")]
+    columns: Option<Vec<Text>>,
+}
+
+impl Heading for RuleTable {
+    const HEADING: &str = "[[mqtt.topic]]";
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct BridgeTable {
+    #[serde(deserialize_with = "broker")]
+    broker: Option<HostPort>,
+    #[serde(deserialize_with = "name")]
+    name: Option<String>,
+    #[serde(deserialize_with = "mqtt_string")]
+    username: Option<String>,
+    #[serde(deserialize_with = "mqtt_string")]
+    password: Option<String>,
+    #[serde(deserialize_with = "mqtt_string")]
+    client_id: Option<String>,
+    #[serde(deserialize_with = "texts")]
+    read: Option<Vec<Text>>,
+    #[serde(deserialize_with = "trimmed")]
+    write: Option<TopicFilter>,
+    #[serde(deserialize_with = "predicates")]
+    predicates: Predicates,
+    #[serde(deserialize_with = "trimmed")]
+    r#where: Option<Expr>,
+    hcdl: Option<Text>,
+    #[serde(deserialize_with = "trimmed")]
+    prefix: Option<Topic>,
+}
+
+impl Heading for BridgeTable {
+    const HEADING: &str = "[[mqtt.bridge]]";
+}
+
+pub(super) fn apply(config: &mut Config, mqtt: &MqttTable) -> Result<(), KeyError> {
     let limits = config.hcdl_limits();
     let MqttConfig { listen, rules, bridges, .. } = &mut config.mqtt;
-    for mqtt in top.sections("mqtt", "[mqtt]", &KEYS)? {
-        *listen = mqtt.optional("listen", parse)?;
-        for section in mqtt.sections("topic", "[[mqtt.topic]]", &RULE_KEYS)? {
-            let rule = rule(&section, config.settings.max_predicates)?;
-            if let Some(earlier) = rules.iter().find(|earlier| earlier.pattern.covers(&rule.pattern)) {
-                let earlier = excerpt(earlier.pattern.as_str());
-                let cause =
-                    format!("the rule for `{earlier}` comes first and takes all of its topics; put this one before it");
-                return Err(section.fault("match", cause));
-            }
-            rules.push(rule);
+    listen.clone_from(&mqtt.listen);
+    for table in &mqtt.topic.0 {
+        let rule = rule(table, config.settings.max_predicates)?;
+        if let Some(earlier) = rules.iter().find(|earlier| earlier.pattern.covers(&rule.pattern)) {
+            let earlier = excerpt(earlier.pattern.as_str());
+            let cause =
+                format!("the rule for `{earlier}` comes first and takes all of its topics; put this one before it");
+            return Err(table.error("match", cause));
         }
-        for section in mqtt.sections("bridge", "[[mqtt.bridge]]", &BRIDGE_KEYS)? {
-            for bridge in directions(&section, &limits)? {
-                check_apart(&bridge, bridges).map_err(|(key, cause)| section.fault(key, cause))?;
-                check_reserved(&bridge, rules).map_err(|cause| section.fault("read", cause))?;
-                bridges.push(bridge);
-            }
+        rules.push(rule);
+    }
+    for table in &mqtt.bridge.0 {
+        for bridge in directions(table, &limits)? {
+            check_apart(&bridge, bridges).map_err(|(key, cause)| table.error(key, cause))?;
+            check_reserved(&bridge, rules).map_err(|cause| table.error("read", cause))?;
+            bridges.push(bridge);
         }
     }
     Ok(())
 }
 
-fn rule(section: &Section<'_>, max_predicates: usize) -> Result<Rule, ConfigError> {
-    let pattern: Pattern = section.required("match", str::parse)?;
-    let predicates = section.predicates("predicates")?;
+fn rule(table: &Table<RuleTable>, max_predicates: usize) -> Result<Rule, KeyError> {
+    let pattern = table.required("match", &table.r#match)?;
+    let predicates = table.predicates.clone();
     if predicates.len() > max_predicates {
         let cause = format!("there are more than the limit of {max_predicates}; raise max-predicates, or give fewer");
-        return Err(section.fault("predicates", cause));
+        return Err(table.error("predicates", cause));
     }
-    let (mut plain_predicates, mut text_predicates) = (Predicates::new(), Vec::new());
+    let mut plain_predicates = Predicates::new();
+    let mut text_predicates = Vec::new();
     for (key, value) in predicates {
         match value {
             Value::Text(text) => {
-                let template = Template::parse(&text, &pattern).map_err(|cause| section.fault("predicates", cause))?;
+                let template = Template::parse(&text, &pattern).map_err(|cause| table.error("predicates", cause))?;
                 text_predicates.push((key, template));
             }
             plain => _ = plain_predicates.insert(key, plain),
         }
     }
-    let columns = section.list("columns", |names| each(names, filled))?.unwrap_or_default();
-    let format = section.optional("format", parse)?.or((!columns.is_empty()).then_some(Format::Csv));
+    let columns = each(table.columns.as_deref().unwrap_or_default(), check_string)
+        .map_err(|cause| table.error("columns", cause))?;
+    let format = table.format.or((!columns.is_empty()).then_some(Format::Csv));
     if !columns.is_empty() && format != Some(Format::Csv) {
-        return Err(section.fault("columns", "they are for a table; remove them, or the `format`"));
+        return Err(table.error("columns", "they are for a table; remove them, or the `format`"));
     }
+    let template = |key, text: &Option<Text>, parse: fn(&str, &Pattern) -> Result<Template, String>| {
+        text.as_ref().map(|text| parse(text.trim(), &pattern)).transpose().map_err(|cause| table.error(key, cause))
+    };
     let rule = Rule {
-        topic: section.optional("topic", |text| Template::of_topic(text.trim(), &pattern))?,
-        service: section.optional("service", |text| Template::of_service(text.trim(), &pattern))?,
-        allow: section.list("allow", |names| each(names, parse::<ProviderName>))?.map(FromIterator::from_iter),
-        time_field: section.optional("time_field", filled)?,
+        topic: template("topic", &table.topic, Template::of_topic)?,
+        service: template("service", &table.service, Template::of_service)?,
+        allow: table.allow.clone().map(FromIterator::from_iter),
+        time_field: table.time_field.clone(),
         format,
         columns,
         pattern,
@@ -82,12 +184,10 @@ fn rule(section: &Section<'_>, max_predicates: usize) -> Result<Rule, ConfigErro
         text_predicates,
     };
     if rule.time_field.is_some() && rule.format == Some(Format::Lines) {
-        return Err(section.fault("time_field", "lines of text have no fields; remove it, or choose another `format`"));
+        return Err(table.error("time_field", "lines of text have no fields; remove it, or choose another `format`"));
     }
     if rule.topic.is_none() && rule.pattern.as_str().starts_with('$') {
-        return Err(
-            section.fault("topic", "a topic that begins with `$` is kept for Hourglass itself; give it another")
-        );
+        return Err(table.error("topic", "a topic that begins with `$` is kept for Hourglass itself; give it another"));
     }
     Ok(rule)
 }
@@ -107,68 +207,64 @@ fn check_reserved(bridge: &Bridge, rules: &[Rule]) -> Result<(), String> {
     }
 }
 
-/// One section may both read and write.
-fn directions(section: &Section<'_>, limits: &HcdlLimits) -> Result<Vec<Bridge>, ConfigError> {
-    let broker = section.required("broker", broker)?;
-    let read = section.list("read", filters)?.map(Direction::Read);
-    let directions = Vec::from_iter(read.into_iter().chain(written(section, limits)?));
+/// One table may both read and write.
+fn directions(table: &Table<BridgeTable>, limits: &HcdlLimits) -> Result<Vec<Bridge>, KeyError> {
+    let broker = table.required("broker", &table.broker)?;
+    let read = table
+        .read
+        .as_deref()
+        .map(filters)
+        .transpose()
+        .map_err(|cause| table.error("read", cause))?
+        .map(Direction::Read);
+    let directions = Vec::from_iter(read.into_iter().chain(written(table, limits)?));
     if directions.is_empty() {
         let cause = r#"this bridge does nothing; add `read = "FILTER"`, `write = "TOPIC"` or `hcdl`"#;
-        return Err(section.fault("read", cause));
+        return Err(table.error("read", cause));
     }
-    if directions.len() > 1 && section.has("client_id") {
+    if directions.len() > 1 && table.has("client_id") {
         let cause = "reading and writing are two clients of the broker; give each an [[mqtt.bridge]] of its own";
-        return Err(section.fault("client_id", cause));
+        return Err(table.error("client_id", cause));
     }
-    if section.has("password") && !section.has("username") {
-        return Err(section.fault("password", "a broker takes one only with a `username`; add that"));
+    if table.has("password") && !table.has("username") {
+        return Err(table.error("password", "a broker takes one only with a `username`; add that"));
     }
-    let name = section.optional("name", name)?.unwrap_or_else(|| excerpt(&broker.to_string()));
-    let [client_id, username, password] =
-        ["client_id", "username", "password"].map(|key| section.optional(key, filled));
-    let (client_id, username, password) = (client_id?, username?, password?.map(Secret));
+    let name = table.name.clone().unwrap_or_else(|| excerpt(&broker.to_string()));
+
     let bridge = |direction| Bridge {
         name: name.clone(),
         broker: broker.clone(),
-        client_id: client_id.clone(),
-        username: username.clone(),
-        password: password.clone(),
+        client_id: table.client_id.clone(),
+        username: table.username.clone(),
+        password: table.password.clone().map(Secret),
         direction,
     };
     Ok(directions.into_iter().map(bridge).collect())
 }
 
-fn written(section: &Section<'_>, limits: &HcdlLimits) -> Result<Option<Direction>, ConfigError> {
-    let needs = |keys: &[&str], cause: &str| match keys.iter().find(|key| section.has(key)) {
-        Some(key) => Err(section.fault(key, cause)),
-        None => Ok(()),
-    };
-    let circuit = match section.optional("write", parse::<TopicFilter>)? {
+fn written(table: &Table<BridgeTable>, limits: &HcdlLimits) -> Result<Option<Direction>, KeyError> {
+    let circuit = match &table.write {
         Some(topic) => {
-            needs(&["hcdl"], "`write` already says what is written; keep one of the two")?;
-            let predicates = section.predicates("predicates")?.into_iter();
-            let conditions =
-                predicates.map(|(key, value)| Condition::Equals { key, value: value.to_string() }).collect();
-            let filter = section.optional("where", parse)?;
-            Circuit::of_producers(Selector { topic: Some(topic), conditions, endpoint: None }, None, filter)
+            table.forbid(&["hcdl"], "`write` already says what is written; keep one of the two")?;
+            let predicates = table.predicates.iter().map(|(key, value)| (key.clone(), value.to_string()));
+            definition::of_topic(Some(topic.clone()), predicates, table.r#where.clone(), None)
         }
         None => {
             let cause = "it narrows `write`, which is not set; for what is read, use an [[mqtt.topic]] rule";
-            needs(&["predicates", "where"], cause)?;
-            match section.optional("hcdl", |text| hcdl(text, limits))? {
-                Some(circuit) => circuit,
-                None => {
-                    return needs(&["prefix"], "it goes before what is written; add `write` or `hcdl`").map(|()| None);
-                }
-            }
+            table.forbid(&["predicates", "where"], cause)?;
+            let Some(text) = &table.hcdl else {
+                table.forbid(&["prefix"], "it goes before what is written; add `write` or `hcdl`")?;
+                return Ok(None);
+            };
+            hcdl(text, limits).map_err(|cause| table.error("hcdl", cause))?
         }
     };
     if circuit.to_string().contains(REJECTED_TOPIC) {
         let cause =
             format!("`{REJECTED_TOPIC}` never leaves this node; read it here, with a token of the scope `admin`");
-        return Err(section.fault(if section.has("write") { "write" } else { "hcdl" }, cause));
+        return Err(table.error(if table.has("write") { "write" } else { "hcdl" }, cause));
     }
-    let prefix = section.optional("prefix", prefix)?.unwrap_or_default();
+    let prefix = table.prefix.as_ref().map(Topic::to_string).unwrap_or_default();
     Ok(Some(Direction::Write { circuit: Box::new(circuit), prefix }))
 }
 
@@ -185,8 +281,12 @@ fn check_apart(bridge: &Bridge, earlier: &[Bridge]) -> Result<(), (&'static str,
     Ok(())
 }
 
-/// No fault quotes an address that may hold a password.
-fn broker(text: &str) -> Result<HostPort, String> {
+fn broker<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<HostPort>, D::Error> {
+    read_with(deserializer, broker_address)
+}
+
+/// No error quotes an address that may hold a password.
+fn broker_address(text: &str) -> Result<HostPort, String> {
     if text.contains('@') {
         return Err("write only HOST:PORT here, and the rest as `username` and `password`".into());
     }
@@ -201,7 +301,7 @@ fn broker(text: &str) -> Result<HostPort, String> {
 }
 
 /// A filter may hold a comma, so these are never split.
-fn filters(texts: &[String]) -> Result<Vec<Pattern>, String> {
+fn filters(texts: &[Text]) -> Result<Vec<Pattern>, String> {
     if texts.is_empty() {
         return Err(r##"it is empty; name a topic filter, such as "sensors/#""##.into());
     }
@@ -218,17 +318,21 @@ fn hcdl(text: &str, limits: &HcdlLimits) -> Result<Circuit, String> {
     })
 }
 
-fn prefix(text: &str) -> Result<String, String> {
-    text.trim().parse::<Topic>().map(|_| text.trim().to_owned()).map_err(|error| error.to_string())
+fn name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    read_with(deserializer, |text| {
+        let is_valid = (1..=MAX_NAME_BYTES).contains(&text.len()) && !text.contains(char::is_control);
+        is_valid
+            .then(|| text.to_owned())
+            .ok_or_else(|| format!("it must be 1 to {MAX_NAME_BYTES} bytes of printable text"))
+    })
 }
 
-fn name(text: &str) -> Result<String, String> {
-    let is_fit = (1..=MAX_NAME_BYTES).contains(&text.len()) && !text.contains(char::is_control);
-    is_fit.then(|| text.to_owned()).ok_or_else(|| format!("it must be 1 to {MAX_NAME_BYTES} bytes of printable text"))
+fn mqtt_string<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    read_with(deserializer, check_string)
 }
 
-/// It may be a password, so no fault quotes it.
-fn filled(text: &str) -> Result<String, String> {
-    let is_fit = (1..=usize::from(u16::MAX)).contains(&text.len());
-    is_fit.then(|| text.to_owned()).ok_or_else(|| "it is empty, or is over 64 KiB long".into())
+/// The text may be a password, so the error does not quote it.
+fn check_string(text: &str) -> Result<String, String> {
+    let is_valid = (1..=usize::from(u16::MAX)).contains(&text.len());
+    is_valid.then(|| text.to_owned()).ok_or_else(|| "it is empty, or is over 64 KiB long".into())
 }

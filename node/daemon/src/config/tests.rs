@@ -20,9 +20,13 @@ max-depth = 0x10
 "#;
 
 fn load(bytes: &[u8]) -> (tempfile::TempDir, Result<Config, ConfigError>) {
+    load_with(bytes, &[])
+}
+
+fn load_with(bytes: &[u8], flags: &[&str]) -> (tempfile::TempDir, Result<Config, ConfigError>) {
     let root = tempfile::tempdir().unwrap();
     std::fs::write(root.path().join("node.toml"), bytes).unwrap();
-    let config = Config::from_file(&root.path().join("node.toml"));
+    let config = Config::load(Some(&root.path().join("node.toml")), &NodeOptions::from_flags(flags));
     (root, config)
 }
 
@@ -49,14 +53,11 @@ fn a_file_means_the_same_however_it_was_saved() {
 
 #[test]
 fn a_flag_that_is_given_replaces_the_files_value() {
-    let mut config = load(FILE.as_bytes()).1.unwrap();
-    config.set_flag("allow-host", &["a,b".into(), "c".into()]).unwrap();
-    config.set_flag("data-dir", &["here".into()]).unwrap();
-    config.set_flag("max-depth", &[]).unwrap();
+    let config = load_with(FILE.as_bytes(), &["--allow-host", "a,b", "c", "--data-dir=here"]).1.unwrap();
     assert_eq!(config.allow_hosts, ["a", "b", "c"]);
     assert_eq!(config.data_dir, Path::new("here"));
     assert_eq!(config.max_depth, 16);
-    let refusal = config.set_flag("max-depth", &["257".into()]).unwrap_err();
+    let refusal = load_with(FILE.as_bytes(), &["--max-depth=257"]).1.unwrap_err();
     assert_eq!(refusal.to_string(), "--max-depth: `257` is not a whole number from 1 to 256");
 }
 
@@ -115,8 +116,7 @@ fn mqtt_listens_by_a_key_a_section_or_a_flag_and_a_clash_is_explained() {
     let listens = |config: &Config| (config.mqtt.listen.as_ref().unwrap().port, config.mqtt.rules.len());
     assert_eq!(listens(&load(b"mqtt = 'localhost:1'").1.unwrap()), (1, 0));
     assert_eq!(listens(&load(format!("[mqtt]\nlisten = 'localhost:2'\n{rule}").as_bytes()).1.unwrap()), (2, 1));
-    let mut config = load(rule.as_bytes()).1.unwrap();
-    config.set_flag("mqtt", &["localhost:3".into()]).unwrap();
+    let config = load_with(rule.as_bytes(), &["--mqtt=localhost:3"]).1.unwrap();
     assert_eq!(listens(&config), (3, 1));
     assert_eq!(serde_json::to_string(&config.mqtt.rules[0].plain_predicates).unwrap(), r#"{"load":0.5,"ward":-3}"#);
 

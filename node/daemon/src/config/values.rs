@@ -1,19 +1,24 @@
-//! Addresses, hosts, origins and counts, as people type them.
+//! Parsers for the values of settings, as people type them.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::net::{IpAddr, Ipv6Addr};
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use hourglass_model::{ProviderName, excerpt};
+use hourglass_model::{ProviderName, excerpt, format_size, parse_size};
+use hourglass_provider::ModuleSenders;
 use hourglass_runtime::address::{HostPort, split_host};
+
+use super::fields::Text;
 
 pub(super) fn parse<T: FromStr<Err: Display>>(text: &str) -> Result<T, String> {
     text.trim().parse().map_err(|error: T::Err| error.to_string())
 }
 
 /// Each text may itself be a list, with commas.
-pub(super) fn each<T>(texts: &[String], read: fn(&str) -> Result<T, String>) -> Result<Vec<T>, String> {
+pub(super) fn each<T>(texts: &[Text], read: fn(&str) -> Result<T, String>) -> Result<Vec<T>, String> {
     texts.iter().flat_map(|text| text.split(',')).map(|text| read(text.trim())).collect()
 }
 
@@ -54,9 +59,41 @@ pub(super) fn directory(text: &str) -> Result<PathBuf, String> {
     }
 }
 
-pub(super) fn count(text: &str, ceiling: usize) -> Result<usize, String> {
-    let count = text.trim().replace('_', "").parse().ok().filter(|count| (1..=ceiling).contains(count));
-    count.ok_or_else(|| format!("`{}` is not a whole number from 1 to {ceiling}", excerpt(text)))
+pub(super) fn count(text: &str, range: RangeInclusive<usize>) -> Result<usize, String> {
+    let count = text.trim().replace('_', "").parse().ok().filter(|count| range.contains(count));
+    count.ok_or_else(|| format!("`{}` is not a whole number from {} to {}", excerpt(text), range.start(), range.end()))
+}
+
+pub(super) fn positive_size(text: &str) -> Result<u64, String> {
+    match parse_size(text).map_err(|error| error.to_string())? {
+        0 => Err("nothing would fit; give a size above zero, such as `64MiB`".into()),
+        bytes => Ok(bytes),
+    }
+}
+
+pub(super) fn size_up_to(text: &str, ceiling: usize) -> Result<usize, String> {
+    let bytes = usize::try_from(positive_size(text)?).ok().filter(|bytes| *bytes <= ceiling);
+    bytes.ok_or_else(|| format!("it can be at most {}", format_size(ceiling as u64)))
+}
+
+pub(super) fn is_json(format: &str) -> Result<bool, String> {
+    match format.trim().to_ascii_lowercase().as_str() {
+        "json" => Ok(true),
+        "text" => Ok(false),
+        _ => Err("write `text` or `json`".into()),
+    }
+}
+
+pub(super) fn module_senders(texts: &[Text]) -> Result<ModuleSenders, String> {
+    let words = each(texts, |word| Ok(word.to_owned()))?;
+    match Vec::from_iter(words.iter().map(String::as_str))[..] {
+        ["any"] => Ok(ModuleSenders::Any),
+        ["none"] => Ok(ModuleSenders::Only(BTreeSet::new())),
+        ref names if names.contains(&"any") || names.contains(&"none") => {
+            Err("give `any`, or `none`, or the names of providers".into())
+        }
+        ref names => names.iter().map(|name| parse(name)).collect::<Result<_, _>>().map(ModuleSenders::Only),
+    }
 }
 
 pub(super) fn name_of_host(host_name: &str) -> ProviderName {

@@ -23,7 +23,7 @@ const KEY_COPY: &str = "copy-of-identity.key";
 const MISSING: &str = "missing";
 const LOG: &str = "log";
 const REGISTRY: &str = "registry";
-const STANDING: &str = "standing";
+const CONNECTORS: &str = "standing";
 /// A key file is this, then in base 64 the secret and its CRC-32. Any 32 bytes are a key, so only that shows damage.
 const KEY_PREFIX: &str = "hourglass-identity-1:";
 /// Several times a key file's length, even in UTF-16.
@@ -87,7 +87,7 @@ impl DataDir {
 
     fn open_locked(path: &Path, lock: File) -> Result<DataDir, DataDirError> {
         // A directory that holds other things too, such as a home directory, is not ours to close.
-        let is_ours = |name: &str| [LOCK, KEY, KEY_COPY, UNFINISHED_KEY, LOG, REGISTRY, STANDING].contains(&name);
+        let is_ours = |name: &str| [LOCK, KEY, KEY_COPY, UNFINISHED_KEY, LOG, REGISTRY, CONNECTORS].contains(&name);
         let mut entries = fs::read_dir(path).map_err(failed_at(path))?.flatten();
         if entries.all(|entry| entry.file_name().to_str().is_some_and(is_ours)) {
             tighten(path);
@@ -129,8 +129,9 @@ impl DataDir {
         self.path.join(LOG)
     }
 
-    pub(crate) fn standing(&self) -> PathBuf {
-        self.path.join(STANDING)
+    /// Where connectors keep their bookmarks, batches and spools. Its layout is that of `$XDG_STATE_HOME/hourglass`.
+    pub(crate) fn connector_state(&self) -> PathBuf {
+        self.path.join(CONNECTORS).join("hourglass")
     }
 
     pub(crate) fn registry(&self) -> PathBuf {
@@ -251,7 +252,7 @@ mod tests {
         assert_eq!([mode(&path), mode(&first.log()), mode(&path.join(KEY))], [0o700, 0o700, 0o600]);
         assert!(refusal(&path).contains("in use"));
         let key = first.secret_key();
-        fs::create_dir(first.standing()).unwrap();
+        fs::create_dir_all(first.connector_state()).unwrap();
         drop(first);
 
         fs::set_permissions(&path, Permissions::from_mode(0o755)).unwrap();

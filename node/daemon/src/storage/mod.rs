@@ -6,7 +6,7 @@
 //! DATA_DIR/copy-of-identity.key   the same again, for `salvage`
 //! DATA_DIR/log/           the provider's files: the disk seam
 //! DATA_DIR/registry/      a core's share of the registry, in sled; it can be rebuilt
-//! DATA_DIR/standing/      where standing producers and circuits keep their places
+//! DATA_DIR/standing/      the bookmarks, batches and spools of the config's connectors
 //! ```
 
 mod data_dir;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use hourglass_model::backoff::Backoff;
 use hourglass_model::excerpt;
 use hourglass_provider::api::{ProxyRequest, Request};
 use hourglass_runtime::resolver::resolve;
@@ -25,8 +26,8 @@ const KEEP_ALIVE_SECONDS: u16 = 60;
 const PING: Duration = Duration::from_secs(20);
 /// Time for two pings to go unanswered.
 const SILENCE: Duration = Duration::from_secs(60);
-/// The pause before the next try doubles from the first of these to the second.
-const PAUSES: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(10)];
+const FIRST_RETRY: Duration = Duration::from_millis(250);
+const LONGEST_RETRY: Duration = Duration::from_secs(10);
 /// Enough to share syncs well. It is also the most that a crash can repeat.
 const RECEIVE_MAX: u16 = 1000;
 
@@ -34,7 +35,8 @@ pub(super) struct Link {
     pub(super) shared: Arc<Shared>,
     pub(super) bridge: Bridge,
     pub(super) label: String,
-    pause: Duration,
+    source: String,
+    backoff: Backoff,
     ping: Duration,
     ping_at: Instant,
     /// The last failure that was logged, until a connection has lasted.
@@ -53,8 +55,9 @@ impl Link {
         Link {
             shared,
             label: format!("the bridge{name} {way} {}", bridge.broker),
+            source: format!("mqtt bridge{name} {way} {}", bridge.broker),
             bridge,
-            pause: PAUSES[0],
+            backoff: Backoff::new(FIRST_RETRY, LONGEST_RETRY),
             ping: PING,
             ping_at: Instant::now(),
             failure: None,
@@ -66,7 +69,7 @@ impl Link {
 
     /// As the status names it.
     pub(super) fn source(&self) -> String {
-        self.label.replacen("the bridge", "mqtt bridge", 1)
+        self.source.clone()
     }
 
     /// Sets or clears its warning in the status.
@@ -169,7 +172,9 @@ impl Link {
                 None => {
                     exchange.wire.send(Packet::PingRequest);
                     self.ping_at = Instant::now() + self.ping;
-                    (self.failure, self.is_flapping, self.pause) = (None, false, PAUSES[0]);
+                    self.failure = None;
+                    self.is_flapping = false;
+                    self.backoff.reset();
                     self.say_up();
                 }
                 Some(Event::Packet(Packet::PingResponse)) => {}
@@ -220,8 +225,6 @@ impl Link {
         }
         self.warn(Some(format!("it is down, and keeps trying: {cause}")));
         (self.failure, self.is_said_up, self.up_line) = (Some(cause), false, None);
-        let pause = self.pause;
-        self.pause = (pause * 2).min(PAUSES[1]);
-        timeout(pause, self.shared.stopped()).await.is_err()
+        timeout(self.backoff.next_delay(), self.shared.stopped()).await.is_err()
     }
 }

@@ -23,7 +23,7 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    /// Fills in from what was given further to the left.
+    /// Takes whatever is not set here from the flags that came before the subcommand.
     pub(crate) fn or(self, outer: Self) -> Self {
         Self { api: self.api.or(outer.api), token: self.token.or(outer.token) }
     }
@@ -51,7 +51,7 @@ pub(crate) fn key_value(text: &str) -> Result<(String, String), String> {
     }
 }
 
-/// Every `-p`, unless two of them disagree.
+/// Collects every `-p`, and fails if two give one key different values.
 pub(crate) fn predicates(pairs: &[(String, String)]) -> Result<BTreeMap<&str, &str>, Failure> {
     let mut predicates = BTreeMap::new();
     for (key, value) in pairs {

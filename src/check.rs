@@ -1,4 +1,4 @@
-//! `hourglass check`: finds the faults in a file without a node.
+//! `hourglass check`: finds the errors in a file without a node.
 
 use std::path::{Path, PathBuf};
 
@@ -15,7 +15,7 @@ use hourglass_sinks::terminal::printable;
 use crate::scenario_file::ScenarioFile;
 use crate::terminal::{print, say};
 
-/// As `hourglass node --config` takes.
+/// The largest config that `hourglass node --config` accepts.
 const MAX_CONFIG_BYTES: usize = 1 << 20;
 
 #[derive(Args, Debug)]
@@ -91,11 +91,12 @@ fn script(sql: &str) -> Query {
     Query { sql: sql.into(), ..Query::default() }
 }
 
-/// A config that a node would run must pass, and the network's views or a raised limit may mend all but the syntax.
+/// Only a syntax error fails the check, since the network's views or a raised limit may fix any other. Those give a
+/// warning.
 fn check_config_query(name: &str, text: &str, query: &Query) -> Result<(), Failure> {
     hourglass_query::check_syntax(query).map_err(|faults| refusal(name, text, "SQL", &faults))?;
     if let Err(faults) = hourglass_query::compile(query, None, hourglass_query::DEFAULT_MEMORY) {
-        say(format!("warning: this fails, unless the network's views mend it\n{}", faults.render(name, text)));
+        say(format!("warning: this fails, unless the network's views fix it\n{}", faults.render(name, text)));
     }
     Ok(())
 }

@@ -139,7 +139,8 @@ pub(crate) fn status(client: &Client, args: StatusArgs) -> Result<(), Failure> {
 
 fn describe_status(status: Status) -> String {
     let buffer = status.buffer;
-    let (used, limit) = (format_size(buffer.used_bytes), format_size(buffer.limit_bytes));
+    let used = format_size(buffer.used_bytes);
+    let limit = format_size(buffer.limit_bytes);
     let held = format_size(buffer.held_bytes);
     let mut sections = vec![facts([
         ("name", status.name),

@@ -86,7 +86,7 @@ enum Command {
         #[command(flatten)]
         connection: Connection,
     },
-    /// Play a scenario of providers, links and faults, and check that no reading is lost
+    /// Play a scenario of providers, links and errors, and check that no reading is lost
     Emulate(emulate::EmulateArgs),
     /// Check a file of HCDL or SQL, a scenario or a node's config, without touching the network
     Check(check::CheckArgs),

@@ -122,7 +122,7 @@ pub(crate) fn simulate(args: SimulateArgs) -> Result<(), Failure> {
     Ok(())
 }
 
-/// It is removed when it is dropped.
+/// A symbolic link, which is removed on drop.
 struct Link(PathBuf);
 
 impl Link {

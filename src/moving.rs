@@ -54,12 +54,14 @@ pub(crate) fn drain(client: &Client, DrainArgs { provider, undo, patience }: Dra
         say(format!("{provider} takes operators again"));
         return Ok(());
     }
-    let (mut fewest, mut since) = (u64::MAX, Instant::now());
+    let mut fewest = u64::MAX;
+    let mut since = Instant::now();
     let drain = loop {
         let drain = client.drain(provider.as_str())?;
         if drain.remaining > 0 && drain.remaining < fewest {
             say(format!("{} left to move", counted(drain.remaining, "operator")));
-            (fewest, since) = (drain.remaining, Instant::now());
+            fewest = drain.remaining;
+            since = Instant::now();
         }
         if drain.remaining == 0 || since.elapsed() >= patience {
             break drain;
@@ -68,16 +70,19 @@ pub(crate) fn drain(client: &Client, DrainArgs { provider, undo, patience }: Dra
     };
     let (stuck, bound): (Vec<_>, Vec<_>) = drain.operators.into_iter().partition(|operator| operator.movable);
     if drain.remaining > 0 {
-        let (count, waited) = (counted(drain.remaining, "operator"), format_duration(patience));
+        let count = counted(drain.remaining, "operator");
+        let waited = format_duration(patience);
         let managers = Vec::from_iter(BTreeSet::from_iter(stuck.iter().map(|operator| operator.manager.clone())));
-        let mend = format!("`hourglass circuits CIRCUIT` at {} says why. The drain goes on.", managers.join(" or "));
+        let fix = format!("`hourglass circuits CIRCUIT` at {} says why. The drain goes on.", managers.join(" or "));
         let failure = Failure::other(format!("{provider} still has {count}, and none has left for {waited}"));
-        return Err(failure.with_note(format!("{}{mend}", listed(stuck))));
+        return Err(failure.with_note(format!("{}{fix}", listed(stuck))));
     }
     say(format!("{provider} is drained; afterwards, run `hourglass drain {provider} --undo`"));
     if !bound.is_empty() {
         say("these are bound to it, and their input is buffered while it is down:");
-        listed(bound).lines().for_each(say);
+        for line in listed(bound).lines() {
+            say(line);
+        }
     }
     Ok(())
 }

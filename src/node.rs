@@ -48,12 +48,12 @@ fn restart_with_one_heap() {
         && std::env::var_os(HEAPS).is_none()
         && let Ok(program) = std::env::current_exe()
     {
-        // If this fails, the node may well manage as it is.
+        // If the exec fails, the node runs as it is, which may well work.
         let _ = Command::new(program).args(std::env::args_os().skip(1)).env(HEAPS, "1").exec();
     }
 }
 
-/// Only our own crates are heard: libp2p warns of every stranger that knocks.
+/// Only Hourglass's own crates are logged, since libp2p warns of every unknown peer that connects.
 pub(crate) fn start_log(is_json: bool) -> Result<(), Failure> {
     let level = match std::env::var(LOG_VARIABLE).unwrap_or_default().trim() {
         "" => LevelFilter::INFO,

@@ -14,6 +14,6 @@ pub(crate) fn print(text: &str) -> Result<(), Failure> {
 /// Writes progress or an error to stderr.
 pub(crate) fn say(message: impl Display) {
     let message = format!("hourglass: {}\n", printable_lines(&message.to_string()));
-    // With stderr closed there is nobody left to tell.
+    // If stderr is closed, the error has nowhere to go.
     let _ = io::stderr().write_all(message.as_bytes());
 }

@@ -1,4 +1,4 @@
-//! What a service says of itself to the registry.
+//! A service's announcement to the registry.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -15,7 +15,7 @@ pub const DEFAULT_API: &str = "127.0.0.1:16801";
 
 /// All but RFC 3986's unreserved characters.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
-/// Far above any line or listing that a node sends; it bounds memory when something else answers.
+/// This is far above any line or listing that a node sends. It bounds memory if another server answers.
 pub(crate) const MAX_ANSWER_BYTES: u64 = 1 << 30;
 
 /// A blocking client of one node. Clones are cheap, and share their connections.
@@ -177,7 +177,7 @@ pub(crate) struct Call<'a> {
     pub header: Option<(&'static str, &'a str)>,
     /// The media type, and the bytes.
     pub body: Option<(&'a str, &'a [u8])>,
-    /// The answer may rightly be silent for any length of time.
+    /// The response may be silent for any length of time, so it has no read timeout.
     pub held_open: bool,
 }
 
@@ -209,7 +209,8 @@ fn base_url(api: &str) -> Result<String, Error> {
     let api = api.trim();
     let refuse = |why: &str| Error::Invalid(format!("`{api}` is not a node's address: {why}"));
     let malformed = || refuse("write HOST:PORT or http://HOST:PORT, such as 127.0.0.1:16801");
-    let (is_url, (scheme, rest)) = (api.contains("://"), api.split_once("://").unwrap_or(("http", api)));
+    let is_url = api.contains("://");
+    let (scheme, rest) = api.split_once("://").unwrap_or(("http", api));
     let scheme = scheme.to_ascii_lowercase();
     if !matches!(&*scheme, "http" | "https") {
         return Err(refuse("only http:// and https:// are spoken"));

@@ -1,4 +1,4 @@
-//! A report of readings that a proxy gave up.
+//! A report of readings that a proxy discarded.
 
 use serde::Serialize;
 

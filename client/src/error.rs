@@ -1,4 +1,4 @@
-//! What can go wrong, told apart by what the caller can do about it.
+//! Errors, grouped by what the caller can do about them.
 
 use serde::Deserialize;
 
@@ -68,15 +68,15 @@ pub struct Problem {
     pub kind: String,
     /// The kind, in words.
     pub title: String,
-    /// The cause and the mend.
+    /// The cause and the fix.
     pub detail: String,
     /// The bad line of a body of items, from 1.
     pub line: Option<u64>,
-    /// Every fault in a text of HCDL or SQL.
+    /// Every error in a text of HCDL or SQL.
     pub faults: Vec<Fault>,
 }
 
-/// One fault in a text of HCDL or SQL.
+/// One error in a text of HCDL or SQL.
 #[derive(Clone, Debug, Deserialize)]
 #[non_exhaustive]
 pub struct Fault {
@@ -84,6 +84,6 @@ pub struct Fault {
     pub line: u64,
     /// From 1.
     pub column: u64,
-    /// The cause and the mend.
+    /// The cause and the fix.
     pub message: String,
 }

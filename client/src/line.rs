@@ -15,7 +15,7 @@ use crate::Error;
 pub enum Line {
     /// A reading.
     Item(Item),
-    /// News of a producer, or of readings that were lost.
+    /// A change in a producer's state, or a report of lost readings.
     Notice(Notice),
 }
 
@@ -157,7 +157,7 @@ pub struct Window {
     pub end: String,
 }
 
-/// News of a producer, or of readings that were lost.
+/// A change in a producer's state, or a report of lost readings.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Notice {
@@ -165,7 +165,7 @@ pub struct Notice {
     pub offset: u64,
     /// What happened.
     pub kind: NoticeKind,
-    /// To whom. A gap from damage at the consumer's provider names nobody.
+    /// The producer that it concerns. A gap from corruption at the consumer's provider has none.
     pub producer: Option<String>,
     /// How many items a gap cost, where that can be known.
     pub lost: Option<u64>,

@@ -183,7 +183,8 @@ impl Client {
 impl Client {
     /// Moves a running operator to a provider, and pins it there. Returns once it runs there.
     pub fn move_operator(&self, circuit: &str, operator: &str, to: &str) -> Result<Circuit, Error> {
-        let (path, body) = (["circuits", circuit, "operators", operator, "move"], json!({"to": to}).to_string());
+        let path = ["circuits", circuit, "operators", operator, "move"];
+        let body = json!({"to": to}).to_string();
         self.json(Call { held_open: true, ..Call::new("POST", &path).json(&body) })
     }
 

@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use crate::{Announcement, Client, Error, Line, Outputs, Payload, Position, Service, Stopper};
 
-/// Enough that a commit's sync is shared widely, and little enough to consume again after a crash.
+/// The most lines in one commit. They share one sync, and are few enough to consume again after a crash.
 const BATCH_LINES: usize = 4096;
 /// Outputs at which a batch is committed early: far below a node's default limit on a body.
 const BATCH_BYTES: usize = 1 << 20;
-/// Between tries: a restarted node is found again well within a second, at no cost worth counting.
+/// The pause between tries. A restarted node is found again well within a second, at negligible cost.
 const PAUSE: Duration = Duration::from_millis(250);
-/// Refusals in a row that loading the state again may mend. One is enough unless something else is wrong.
+/// How many refusals in a row are answered by loading the state again. One is enough unless something else is wrong.
 const MAX_RELOADS: u32 = 3;
 
 /// Announces a [`Service`] as an operator and feeds it, so that each input takes effect exactly once.
@@ -30,7 +30,7 @@ pub struct Runner<S> {
     batch_lines: usize,
     reloads: u32,
     committed_offset: u64,
-    /// As JSON, if it is known. One that has not changed is not sent again.
+    /// The committed state as JSON, if it is known. A state that has not changed is not sent again.
     committed_state: String,
 }
 
@@ -52,7 +52,7 @@ impl<S: Service> Runner<S> {
         }
     }
 
-    /// Is told of each failure that the runner is about to try again after, such as a node that is away or full.
+    /// Sets a callback for each failure after which the runner retries, such as a node that is away or full.
     #[must_use]
     pub fn on_retry(self, report: impl FnMut(&Error) + Send + 'static) -> Self {
         Self { on_retry: Box::new(report), ..self }
@@ -108,7 +108,7 @@ impl<S: Service> Runner<S> {
         Ok(())
     }
 
-    /// Whether the state here is still known to be the node's.
+    /// Commits a batch. Returns whether the local state is still known to match the node's.
     fn commit(&mut self, through: &Position, batch: &Batch, state: &S::State) -> Result<bool, Error> {
         let state = serde_json::value::to_raw_value(state)?;
         let changed = Some(&*state).filter(|state| state.get() != self.committed_state);
@@ -116,7 +116,8 @@ impl<S: Service> Runner<S> {
             match self.client.commit(&self.name, self.committed_offset, through, &batch.outputs, changed) {
                 Ok(answer) => {
                     state.get().clone_into(&mut self.committed_state);
-                    (self.committed_offset, self.reloads) = (answer.offset, 0);
+                    self.committed_offset = answer.offset;
+                    self.reloads = 0;
                     self.batch_lines = (self.batch_lines * 2).min(BATCH_LINES);
                     return Ok(answer.committed);
                 }

@@ -13,7 +13,7 @@ use hourglass_emulation::scenario::Scenario;
 
 use crate::terminal;
 
-/// Between the lines of progress where there is no table.
+/// The time between progress lines, when there is no live table.
 const PLAIN_INTERVAL: Duration = Duration::from_secs(2);
 /// With the other columns, the chart fills a terminal of 80.
 const CHART_COLUMNS: usize = 40;
@@ -21,7 +21,7 @@ const NAME_COLUMNS: usize = 18;
 /// With its heading and some news, the table fits a terminal of 24.
 const MAX_ROWS: usize = 16;
 const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
-/// What is on its way over a healthy link, and is drawn as no backlog.
+/// This many items are in flight on a healthy link, and are not drawn as a backlog.
 const IN_FLIGHT: u64 = 4;
 
 pub(super) struct Display<'a> {
@@ -59,7 +59,8 @@ impl<'a> Display<'a> {
     }
 
     fn totals(&self, Progress { time, accepted, deliveries, providers }: &Progress) -> String {
-        let (time, duration) = (time.as_secs_f64(), self.scenario.duration.as_secs_f64());
+        let time = time.as_secs_f64();
+        let duration = self.scenario.duration.as_secs_f64();
         let waiting: u64 = providers.iter().flatten().map(|(backlog, _)| backlog).sum();
         format!("{time:4.1} s of {duration}: {accepted} accepted, {deliveries} read by consumers, {waiting} waiting")
     }
@@ -82,7 +83,8 @@ impl<'a> Display<'a> {
                 Some((backlog, true)) => ("32", "up", backlog.to_string()),
             };
             let bar = |it: &u64| if *it <= IN_FLIGHT { '·' } else { BARS[(it * BARS.len() as u64 / top) as usize] };
-            let (link, chart) = (self.paint(colour, &format!("{link:7}")), String::from_iter(chart.iter().map(bar)));
+            let link = self.paint(colour, &format!("{link:7}"));
+            let chart = String::from_iter(chart.iter().map(bar));
             lines
                 .push(format!("{:NAME_COLUMNS$.NAME_COLUMNS$}  {link}  {backlog:>7}  {chart}", provider.name.as_str()));
         }
@@ -107,7 +109,7 @@ impl Audience for Display<'_> {
     fn progress(&self, progress: &Progress) {
         let mut screen = self.screen();
         if self.is_live {
-            // With stderr closed there is nobody to show.
+            // If stderr is closed, the error has nowhere to go.
             drop(io::stderr().write_all(self.frame(&mut screen, progress).as_bytes()));
         } else if Instant::now() >= screen.next_line {
             screen.next_line = Instant::now() + PLAIN_INTERVAL;

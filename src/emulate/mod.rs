@@ -74,11 +74,12 @@ pub(crate) fn demo(args: DemoArgs) -> Result<(), Failure> {
 }
 
 fn emulate(file: &ScenarioFile, mode: Mode, is_headless: bool, options: &Options) -> Result<(), Failure> {
-    let (scenario, seed) = (&file.scenario, options.seed.unwrap_or(file.scenario.seed));
+    let scenario = &file.scenario;
+    let seed = options.seed.unwrap_or(file.scenario.seed);
     if mode == Mode::Real {
         Processes::check(scenario).map_err(|faults| file.refusal(&faults))?;
     }
-    // A long run is not to be wasted on a directory that cannot be written.
+    // Check the directory first, so that a long run is not wasted.
     if let Some(directory) = &options.report {
         check_writable(directory).map_err(|error| Failure::bad_input(unwritable(directory, &error)))?;
     }

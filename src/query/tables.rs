@@ -15,12 +15,13 @@ const MAX_BYTES: u64 = 4 << 20;
 const MAX_COLUMNS: usize = 1000;
 
 pub(super) fn definition(name: &str, path: &Path) -> Result<String, Failure> {
-    let (input, mut bytes) = (Input::open(path)?, Vec::new());
+    let input = Input::open(path)?;
+    let mut bytes = Vec::new();
     (&input.file).take(MAX_BYTES + 1).read_to_end(&mut bytes).map_err(|error| input.unreadable(error))?;
     if bytes.len() as u64 > MAX_BYTES {
         return Err(input.refusal(format!("a static table is at most {}", format_size(MAX_BYTES))));
     }
-    // A single column of words is no table to the guess, and here it can be nothing else.
+    // The guess takes a single column of words for text, but here it must be a table.
     let format = match Format::guess(Some(&input.name), &bytes) {
         Format::Lines => Format::Csv,
         format => format,
@@ -35,7 +36,8 @@ pub(super) fn definition(name: &str, path: &Path) -> Result<String, Failure> {
     let mut decoder = Decoder::new(format, DecodeOptions::default());
     decoder.feed(&bytes, &mut keep).and_then(|()| decoder.finish(&mut keep)).map_err(|error| input.refusal(error))?;
 
-    let (mut columns, mut rows) = (Vec::new(), Vec::new());
+    let mut columns = Vec::new();
+    let mut rows = Vec::new();
     for (line, object) in &objects {
         let fields = object.as_deref().and_then(fields_in_order);
         let mut row = Vec::new();
@@ -55,7 +57,9 @@ pub(super) fn definition(name: &str, path: &Path) -> Result<String, Failure> {
     if columns.is_empty() {
         return Err(input.refusal("it has no rows; a table needs a header and at least one"));
     }
-    rows.iter_mut().for_each(|row| row.resize(columns.len(), "NULL".to_owned()));
+    for row in rows.iter_mut() {
+        row.resize(columns.len(), "NULL".to_owned());
+    }
     let rows = rows.iter().map(|row| format!("({})", row.join(",")));
     let names = Vec::from_iter(columns.iter().map(|column| quoted(column, '"')));
     Ok(format!(

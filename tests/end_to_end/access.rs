@@ -17,7 +17,8 @@ fn a_token_allows_only_its_scopes_and_nothing_once_it_is_revoked() {
         hospital.node.client().with_token(&token)
     });
     hospital.node.restart().unwrap();
-    let (announcement, hcdl) = (Announcement::new("vitals"), circuit("", r#"<producer topic="vitals"/>"#));
+    let announcement = Announcement::new("vitals");
+    let hcdl = circuit("", r#"<producer topic="vitals"/>"#);
 
     publisher.announce("monitor", &announcement).unwrap();
     publisher.publish("monitor", &[1]).unwrap();

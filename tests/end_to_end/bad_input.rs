@@ -43,7 +43,8 @@ fn a_body_with_one_bad_item_is_refused_whole_and_those_around_it_arrive() {
     let good = [r#"{"id":18446744073709551615,"a":1.50}"#.to_owned(), text_of(MEBIBYTE), "null".to_owned()];
     ambulance.send("monitor", &good[..2]);
 
-    let (too_large, too_deep) = (text_of(MEBIBYTE + 1), "[".repeat(100_000) + &"]".repeat(100_000));
+    let too_large = text_of(MEBIBYTE + 1);
+    let too_deep = "[".repeat(100_000) + &"]".repeat(100_000);
     for (bad, status, cause) in [
         (&br#"{"spo2":}"#[..], 400, "line 2"),
         (b"\"\xff\xfe\"", 400, "UTF-8"),
@@ -76,7 +77,8 @@ fn garbage_on_the_peer_port_and_on_a_live_link_costs_no_reading() {
         assert!(!ending.is_err_and(|error| error.kind() == ErrorKind::WouldBlock), "the node should hang up");
     }
 
-    let (link, mut sent) = (&ambulance.links[0], 0);
+    let link = &ambulance.links[0];
+    let mut sent = 0;
     for (request, direction) in readings.chunks(121).zip([Direction::Up, Direction::Down].repeat(2)) {
         link.garble(direction);
         ambulance.send("monitor", request);

@@ -1,4 +1,4 @@
-//! Whom a circuit takes in, where its operators run, and what it costs a link.
+//! Which producers a circuit includes, where its operators run, and what it costs a link.
 
 use hourglass_client::Announcement;
 use hourglass_emulation::real::Direction;
@@ -8,7 +8,8 @@ use crate::support::{Provider, Reader, circuit, example, noise, refusal, stdout_
 
 #[test]
 fn a_producer_that_comes_later_joins_and_one_that_was_there_gives_only_what_is_new() {
-    let (early, late) = (vitals(25), vitals(41));
+    let early = vitals(25);
+    let late = vitals(41);
     let hospital = Provider::found("hospital");
     hospital.offer("bed-1", Announcement::new("vitals"));
     hospital.send("bed-1", &early[..100]);
@@ -48,7 +49,9 @@ fn wildcards_and_predicates_choose_the_producers() {
     };
     refusal(hospital.open_circuit(&producers("crew &gt; 10")), 422);
     let mut reader = Reader::open(&hospital, "crewed", &producers("crew &gt;= 2"));
-    services.iter().rev().for_each(|(name, ..)| fleet.send(name, &readings));
+    for (name, ..) in services.iter().rev() {
+        fleet.send(name, &readings);
+    }
     reader.assert_whole(&fleet, "a", &readings);
     reader.assert_whole(&fleet, "b", &readings);
     assert_eq!(reader.items().count(), 2 * readings.len());
@@ -129,7 +132,9 @@ fn ten_circuits_cost_the_link_about_as_much_as_one() {
         let mut readers = Vec::from_iter((0..circuits).map(|n| Reader::open(&hospital, &format!("{name}-{n}"), &hcdl)));
 
         let before = ambulance.links[0].carried(Direction::Up);
-        readings.chunks(100).for_each(|request| ambulance.send("monitor", request));
+        for request in readings.chunks(100) {
+            ambulance.send("monitor", request);
+        }
         for reader in &mut readers {
             reader.wait_for_items(readings.len());
             assert_eq!(reader.payloads(), readings);

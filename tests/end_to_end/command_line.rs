@@ -140,7 +140,7 @@ fn a_range_with_a_producer_out_of_reach_prints_the_rest_names_it_and_exits_1() {
 }
 
 #[test]
-fn check_places_each_fault_and_exits_2() {
+fn check_places_each_error_and_exits_2() {
     let file = tempfile::NamedTempFile::with_suffix(".xml").unwrap();
     let path = file.path().to_str().unwrap();
     std::fs::write(path, "<circuit leese=\"1m\">\n<consumer><producer/></consumer></circuit>").unwrap();

@@ -42,7 +42,8 @@ fn no_announcement_is_lost_as_cores_come_and_go_the_founder_among_them() {
         }
     };
     let founder = Provider::found("founder");
-    let (absent, present) = (founder.add_edge("absent"), founder.add_edge("present"));
+    let absent = founder.add_edge("absent");
+    let present = founder.add_edge("present");
     for name in &names {
         absent.offer(name, Announcement::new(name));
         present.offer(name, Announcement::new(name));

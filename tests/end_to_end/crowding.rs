@@ -29,7 +29,8 @@ impl Limited {
     fn start(shell: &str) -> Limited {
         let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
         setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
-        let (core, scratch) = (Provider::found("hospital"), tempfile::tempdir().unwrap());
+        let core = Provider::found("hospital");
+        let scratch = tempfile::tempdir().unwrap();
         let setup = scratch.path().join("setup");
         fs::write(&setup, format!("hourglass='{}'\n{shell}\n", crate::support::binary().display())).unwrap();
         let launcher = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/end_to_end/field/launch.sh");
@@ -48,13 +49,14 @@ impl Limited {
 
     #[track_caller]
     fn assert_prompt_post(&self, lines: usize) {
-        let (started, body) = (Instant::now(), "reading\n".repeat(lines));
+        let started = Instant::now();
+        let body = "reading\n".repeat(lines);
         let answer = self.node.http("POST /v1/services/meter/items", &[("Content-Type", "text/plain")], &body);
         assert_eq!((answer.0, answer.1[0]["accepted"].as_u64()), (200, Some(lines as u64)), "{answer:?}");
         assert!(started.elapsed() < PROMPTLY, "it took {:?}", started.elapsed());
     }
 
-    /// Over what it took when idle.
+    /// The memory beyond what the node used when it was idle.
     fn peak_mib(&self) -> u64 {
         (self.node.node.peak_memory().unwrap() - self.idle_bytes) >> 20
     }
@@ -77,7 +79,8 @@ fn table(bytes: usize, growth: usize) -> (String, usize) {
 fn tables_that_grow_as_items_are_taken_or_refused_within_one_budget() {
     let limited = Limited::start(r#"set -- "$@" --max-body-size=40MiB"#);
     let post = |body: &str| limited.node.http("POST /v1/services/meter/items", &[("Content-Type", "text/csv")], body);
-    let ((too_wide, _), (ordinary, rows)) = (table(40_000_000, 7), table(30_000_000, 3));
+    let (too_wide, _) = table(40_000_000, 7);
+    let (ordinary, rows) = table(30_000_000, 3);
     let answers = thread::scope(|scope| {
         [&too_wide, &ordinary, &too_wide, &ordinary].map(|body| scope.spawn(|| post(body))).map(|it| it.join().unwrap())
     });
@@ -139,7 +142,9 @@ fn readers_that_do_not_read_take_little_memory() {
     wait_for("the lines", || limited.node.circuit("all").unwrap().last_offset, |last| *last >= 100_000);
     let read = "GET /v1/circuits/all/items HTTP/1.1\r\nHost: localhost\r\n\r\n";
     let mut sockets = Vec::from_iter((0..40).map(|_| limited.connect(read)));
-    sockets.iter_mut().for_each(|socket| assert_eq!(status_of(socket), 200));
+    for socket in sockets.iter_mut() {
+        assert_eq!(status_of(socket), 200);
+    }
     limited.assert_prompt_post(1);
     assert!(limited.peak_mib() < 80, "{} MiB", limited.peak_mib());
 }

@@ -36,7 +36,7 @@ fn the_demos_ledger_balances_after_real_outages_while_somebody_watches() {
     assert_eq!(fs::read_dir(&files).unwrap().count(), 0);
 }
 
-/// Signals a demo at its first cut, and waits for its eight nodes to go. Gives it, and where it kept its files.
+/// Signals a demo at its first cut, and waits for its eight nodes to go. Returns the demo, and the folder of its files.
 fn signal_a_running_demo(signal: Signal) -> (Background, TempDir) {
     let files = tempfile::tempdir().unwrap();
     let mut demo = command(&["demo", "--headless"]);

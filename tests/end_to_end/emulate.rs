@@ -62,7 +62,7 @@ fn a_link_that_cannot_keep_up_unbalances_the_ledger() {
 }
 
 #[test]
-fn a_faulty_file_gets_its_line_key_and_cause() {
+fn an_invalid_file_gets_its_line_key_and_cause() {
     let power_cut = format!("{WARD}[[fault]]\nprovider = 'bed'\nkind = 'power-cut'\nat = '1s'");
     let cases = [
         (WARD.replace("latency", "latenzy"), &[][..], "ward.toml:10:1", "`latency`"),

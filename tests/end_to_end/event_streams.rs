@@ -4,7 +4,7 @@ use hourglass_client::Announcement;
 
 use crate::support::{Provider, vitals, wait_for};
 
-/// Gives the status, and the id of each event.
+/// Returns the status, and the id of each event.
 fn read(node: &Provider, query: &str, last_id: Option<&str>) -> (u16, Vec<String>) {
     let mut headers = vec![("Accept", "text/event-stream")];
     headers.extend(last_id.map(|id| ("Last-Event-ID", id)));

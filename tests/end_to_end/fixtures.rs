@@ -29,7 +29,8 @@ fn minute(range: Range<u64>) -> String {
     format!(r#"{{"n":{},"total":{}}}"#, range.end - range.start, range.map(spo2).sum::<u64>())
 }
 
-/// A node on free ports, whose own data has given way to the directory of its name. That also decides its role.
+/// A node on free ports, whose data directory is replaced by the fixture of the same name. The fixture also decides its
+/// role.
 fn revive(unpacked: &Path, name: &str, flags: &[&str]) -> Provider {
     let mut provider = Provider::found_with(name, flags);
     provider.node.kill();

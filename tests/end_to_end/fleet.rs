@@ -31,7 +31,8 @@ impl Monitor {
     fn take(&mut self, count: usize) {
         for _ in 0..count {
             let n = self.accepted.len();
-            let (reading, key) = (format!(r#"{{"n":{n}}}"#), format!("reading-{n}"));
+            let reading = format!(r#"{{"n":{n}}}"#);
+            let key = format!("reading-{n}");
             let post = || self.client.post_items("monitor", NDJSON, reading.as_bytes(), Some(&key));
             wait_for("a reading to be accepted", post, |answer| !answer.as_ref().is_err_and(Error::is_transient))
                 .unwrap();
@@ -189,7 +190,8 @@ fn a_dead_founder_is_replaced_under_its_name_and_its_circuit_is_read_again_from_
 fn a_retired_edge_has_passed_on_all_that_it_accepted() {
     let hospital = Provider::found("hospital");
     let [mut old, new, mut tablet] = ["old", "new", "tablet"].map(|name| hospital.add_edge(name));
-    let (mut retiring, mut staying) = (Monitor::on(&old), Monitor::on(&new));
+    let mut retiring = Monitor::on(&old);
+    let mut staying = Monitor::on(&new);
     let mut reader = Reader::open(&tablet, "archive", &circuit(r#"from="start""#, VITALS));
     let unclaimed = [r#"{"rpm":900}"#.to_owned()];
     old.offer("engine", Announcement::new("engine"));

@@ -25,7 +25,9 @@ impl Hook {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let url = format!("http://{}/hook?key=secret", listener.local_addr().unwrap());
         let [max_bytes, max_posts] = [usize::MAX; 2].map(|most| Arc::new(most.into()));
-        let (status, headers, posts) = (Arc::new(status.into()), Arc::default(), Arc::default());
+        let status = Arc::new(status.into());
+        let headers = Arc::default();
+        let posts = Arc::default();
         let hook = Hook { url, status, max_bytes, max_posts, headers, posts };
         let serving = hook.clone();
         std::thread::spawn(move || {
@@ -37,8 +39,8 @@ impl Hook {
     fn serve(&self, mut socket: BufReader<std::net::TcpStream>) -> Option<()> {
         let head = Vec::from_iter(socket.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()));
         let header = |name: &str| head.iter().find_map(|line| Some(line.to_lowercase().strip_prefix(name)?.to_owned()));
-        let (mut body, status) =
-            (vec![0; header("content-length: ")?.parse().ok()?], self.status.load(Ordering::SeqCst));
+        let mut body = vec![0; header("content-length: ")?.parse().ok()?];
+        let status = self.status.load(Ordering::SeqCst);
         if body.len() > self.max_bytes.load(Ordering::SeqCst) {
             // As many servers do, it hangs up without reading the body.
             return socket
@@ -61,7 +63,7 @@ impl Hook {
         self.posts.lock().unwrap().len()
     }
 
-    /// What a receiver has that takes each key once.
+    /// The lines that a receiver would have if it accepted each key once.
     pub fn lines(&self) -> Vec<String> {
         let mut posts = self.posts.lock().unwrap().clone();
         posts.dedup();

@@ -9,7 +9,8 @@ use crate::support::{Provider, circuit, refusal, vitals, wait_for};
 /// A producer and a consumer on two edges, and the core between them.
 fn three_providers() -> [Provider; 3] {
     let relay = Provider::found("relay");
-    let (ambulance, tablet) = (relay.add_edge("amb"), relay.add_edge("tablet"));
+    let ambulance = relay.add_edge("amb");
+    let tablet = relay.add_edge("tablet");
     ambulance.offer("monitor", Announcement::new("vitals"));
     tablet.wait_to_find("vitals", &["amb/monitor"]);
     [ambulance, relay, tablet]

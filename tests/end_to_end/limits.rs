@@ -7,7 +7,8 @@ use crate::support::{NDJSON, Provider, Reader, noise, refusal, vitals, wait_for}
 #[test]
 fn a_request_sent_again_under_its_key_is_accepted_once_across_a_kill() {
     let readings = vitals(25);
-    let (first, second) = (readings[..200].join("\n"), readings[200..].join("\n"));
+    let first = readings[..200].join("\n");
+    let second = readings[200..].join("\n");
     let mut hospital = Provider::found("hospital");
     hospital.offer("monitor", Announcement::new("vitals"));
     let mut reader = Reader::on_topic(&hospital, "vitals");
@@ -61,7 +62,9 @@ fn a_full_buffer_refuses_with_507_keeps_what_it_accepted_and_accepts_again_once_
 fn dropping_the_oldest_keeps_the_newest_and_counts_the_rest_in_a_gap() {
     let readings = noise(3000, 1000);
     let (_hospital, ambulance, mut reader) = cut_off_with_little_room("drop-oldest", &readings[..50]);
-    readings[50..].chunks(50).for_each(|request| ambulance.send("monitor", request));
+    for request in readings[50..].chunks(50) {
+        ambulance.send("monitor", request);
+    }
     let buffer = ambulance.status().unwrap().buffer;
     assert!(buffer.used_bytes <= buffer.limit_bytes, "{buffer:?}");
 

@@ -58,7 +58,8 @@ fn another_token_may_post_to_a_service_but_not_end_it_open_it_up_or_commit_for_i
     let mut hospital = Provider::found("hospital");
     let owner = client_of(&hospital, "owner", &["publish"]);
     let secret = hospital.create_token("other", &["publish"]).unwrap();
-    let (other, bearer) = (hospital.node.client().with_token(&secret), format!("Bearer {secret}"));
+    let other = hospital.node.client().with_token(&secret);
+    let bearer = format!("Bearer {secret}");
     let private = Announcement::new("vitals").allow(["hospital"]);
     owner.announce("monitor", &private).unwrap();
     let operator = r#"{"topics":["alarms"],"role":"operator"}"#;
@@ -100,8 +101,10 @@ fn the_first_token_to_acknowledge_a_circuit_that_no_token_made_is_its_reader() {
 #[test]
 fn a_read_token_can_neither_open_nor_read_a_circuit_on_rejected_messages() {
     let hospital = Provider::found("hospital");
-    let (admin, visitor) = (client_of(&hospital, "root", &["admin"]), client_of(&hospital, "visitor", &["read"]));
-    let (hcdl, sql) = (circuit("", r#"<producer topic="$rejected"/>"#), r#"SELECT * FROM "$rejected""#);
+    let admin = client_of(&hospital, "root", &["admin"]);
+    let visitor = client_of(&hospital, "visitor", &["read"]);
+    let hcdl = circuit("", r#"<producer topic="$rejected"/>"#);
+    let sql = r#"SELECT * FROM "$rejected""#;
     refusal(visitor.open_circuit(&hcdl), 403);
     refusal(visitor.run_sql(None, sql, &[]), 403);
     admin.put_circuit("plain", &hcdl).unwrap();
@@ -115,7 +118,8 @@ fn a_read_token_can_neither_open_nor_read_a_circuit_on_rejected_messages() {
 #[test]
 fn administrative_acts_and_refusals_are_logged_with_who_made_them() {
     let hospital = Provider::found("hospital");
-    let (admin, visitor) = (client_of(&hospital, "root", &["admin"]), client_of(&hospital, "visitor", &["read"]));
+    let admin = client_of(&hospital, "root", &["admin"]);
+    let visitor = client_of(&hospital, "visitor", &["read"]);
     let view = "CREATE VIEW low AS SELECT spo2 FROM vitals WHERE spo2 < 90";
     admin.invite_edge("amb").unwrap();
     admin.revoke_member("amb").unwrap();

@@ -9,7 +9,8 @@ use crate::support::{Provider, Reader, binary, circuit, refusal, stdout_of, vita
 fn a_provider_outside_allow_gets_nothing() {
     let readings = vitals(25);
     let hospital = Provider::found("hospital");
-    let (ambulance, insurer) = (hospital.add_edge("amb"), hospital.add_edge("insurer"));
+    let ambulance = hospital.add_edge("amb");
+    let insurer = hospital.add_edge("insurer");
     let mut waiting = Reader::on_topic(&insurer, "vitals");
     ambulance.offer("monitor", Announcement::new("vitals").allow(["hospital"]));
     let mut allowed = Reader::on_topic(&hospital, "vitals");
@@ -60,7 +61,8 @@ fn a_revoked_member_gets_nothing_more_through_any_core() {
     let office = hospital.add_core("office");
     let mut stolen = hospital.add_edge("stolen");
     hospital.offer("monitor", Announcement::new("vitals"));
-    let (mut thief, mut ward) = (Reader::on_topic(&stolen, "vitals"), Reader::on_topic(&office, "vitals"));
+    let mut thief = Reader::on_topic(&stolen, "vitals");
+    let mut ward = Reader::on_topic(&office, "vitals");
     hospital.send("monitor", &readings[..100]);
     thief.wait_for_items(100);
     refusal(stolen.invite_edge("accomplice"), 403);

@@ -13,7 +13,7 @@ fn readings(values: impl IntoIterator<Item = u64>) -> Vec<String> {
     values.into_iter().map(|value| format!(r#"{{"note":"spo2","spo2":{value}}}"#)).collect()
 }
 
-/// Worked out apart from the module: of each value, the mean with the seven before it.
+/// Computed without the module: the mean of each value and the seven before it.
 pub fn means(values: &[u64]) -> Vec<String> {
     let mean = |end: usize| {
         let window = &values[end.saturating_sub(8)..end];

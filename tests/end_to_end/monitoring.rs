@@ -17,14 +17,17 @@ fn metrics_and_status_follow_an_outage_and_count_its_gap_across_a_restart() {
     let mut core = Provider::found("core");
     let edge = core.add_edge_with("edge", &[], &["--buffer-limit=256KiB", "--when-full=drop-oldest"]);
     edge.offer("s", Announcement::new("t"));
-    let (mut reader, readings) = (Reader::on_topic(&core, "t"), noise(600, 1000));
+    let mut reader = Reader::on_topic(&core, "t");
+    let readings = noise(600, 1000);
     edge.send("s", &readings[..1]);
     reader.wait_for_items(1);
     assert_eq!((metric(&core, r#"link_up{peer="edge"}"#), metric(&core, "gaps_total")), (Some(1.0), Some(0.0)));
     assert!(metric(&edge, "sync_duration_seconds_count") >= Some(1.0));
 
     edge.cut();
-    readings[1..].chunks(20).for_each(|batch| edge.send("s", batch));
+    for batch in readings[1..].chunks(20) {
+        edge.send("s", batch);
+    }
     wait_for("the link to be down", || metric(&core, r#"link_up{peer="edge"}"#), |up| *up == Some(0.0));
     wait_for("an aged backlog", || metric(&edge, "backlog_age_seconds"), |age| *age > Some(1.0));
     assert_eq!(metric(&edge, "accepted_items_total"), Some(600.0));
@@ -69,8 +72,9 @@ fn discarded_readings_are_counted_once_and_survive_a_crash() {
 fn promtool_takes_the_metrics_and_the_example_rules_use_only_those() {
     let flags = ["--buffer-limit=256KiB", "--max-idempotency-keys=16", "--mqtt=127.0.0.1:0", "--max-mqtt-topics=4"];
     let core = Provider::found_with("core", &flags);
-    let (_edge, folder) = (core.add_edge("edge"), tempfile::tempdir().unwrap());
-    // The times that are left appear from half full.
+    let _edge = core.add_edge("edge");
+    let folder = tempfile::tempdir().unwrap();
+    // The estimates of the time left appear once a limit is half used.
     core.offer("s", Announcement::new("t"));
     let body = noise(15, 1000).join("\n");
     for key in 0..12 {
@@ -79,7 +83,8 @@ fn promtool_takes_the_metrics_and_the_example_rules_use_only_those() {
     crate::mqtt::publish_on(&core, &["a", "b"]);
     let scrape = || core.http_text("GET /metrics", &[], "").2;
     wait_for("the time left", scrape, |metrics| metrics.contains("hourglass_buffer_full_in_seconds{"));
-    let (metrics, rules) = (scrape(), "packaging/alerts.yml");
+    let metrics = scrape();
+    let rules = "packaging/alerts.yml";
     let text = std::fs::read_to_string(rules).unwrap();
     for name in text.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| word.starts_with("hourglass_")) {
         assert!(metrics.lines().any(|line| line.split([' ', '{']).next() == Some(name)), "{name}");
@@ -108,7 +113,8 @@ fn a_full_node_is_healthy_but_not_ready() {
 #[test]
 fn a_json_log_has_one_object_a_line_and_no_secret() {
     let mut core = Provider::found_with("core", &["--log-format=json"]);
-    let (edge, invite) = (core.add_edge("edge"), core.invite_edge("other").unwrap());
+    let edge = core.add_edge("edge");
+    let invite = core.invite_edge("other").unwrap();
     let token = stdout_of(core.run(&["token", "create", "me", "--scope=read"]));
     drop(edge);
     core.node.terminate().unwrap();

@@ -28,7 +28,8 @@ impl Checker {
         let escape = |part: &&str| part.replace('/', "~1").replace('{', "%7B").replace('}', "%7D").replace('+', "%2B");
         let location =
             format!("http://node/api.json#/paths/{}/schema", Vec::from_iter(place.iter().map(escape)).join("/"));
-        let (mut compiler, mut schemas) = (boon::Compiler::new(), boon::Schemas::new());
+        let mut compiler = boon::Compiler::new();
+        let mut schemas = boon::Schemas::new();
         compiler.add_resource("http://node/api.json", self.document.clone()).unwrap();
         let schema = compiler.compile(&location, &mut schemas).unwrap_or_else(|error| panic!("{error:#}"));
         let is_json = place.last().is_some_and(|media_type| media_type.ends_with("json") && *media_type != NDJSON);
@@ -46,7 +47,8 @@ impl Checker {
                 part.split_once('=').map_or((part.into(), part), |(key, it)| (format!("{key}}}"), &it[..it.len() - 1]))
             })
             .unzip();
-        let (template, key) = (templates.join("/"), method.to_lowercase());
+        let template = templates.join("/");
+        let key = method.to_lowercase();
         let request = format!("{method} {}?{query}", values.join("/"));
         let (status, head, text) = node.http_text(&request, &[("Content-Type", media_type)], body);
         assert_eq!(status, expected, "{route}: {text}");
@@ -71,7 +73,8 @@ impl Checker {
 #[test]
 fn every_described_operation_answers_as_described() {
     let node = Provider::found("core");
-    let (edge, mut checker) = (node.add_edge("edge"), Checker::of(&node));
+    let edge = node.add_edge("edge");
+    let mut checker = Checker::of(&node);
     let none = (JSON, "");
     let announcement = (JSON, r#"{"topics":["t"],"predicates":{"crew":2},"lease":"1h","allow":["core"]}"#);
     checker.call(&edge, "PUT /v1/services/{name=s}", announcement, 201);
@@ -107,7 +110,9 @@ fn every_described_operation_answers_as_described() {
         checker.call(&node, route, body, status);
     }
     for path in ["circuits", "modules", "views", "status", "tokens", "openapi.json"] {
-        [&node, &edge].into_iter().for_each(|node| _ = checker.call(node, &format!("GET /v1/{path}"), none, 200));
+        for node in [&node, &edge] {
+            let _ = checker.call(node, &format!("GET /v1/{path}"), none, 200);
+        }
     }
     for path in ["metrics", "healthz", "readyz"] {
         checker.call(&node, &format!("GET /{path}"), none, 200);

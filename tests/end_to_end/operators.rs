@@ -35,7 +35,8 @@ fn figure_2_is_realized_through_an_applications_own_operator() {
     let dispatch = |company| Announcement::new("dispatch").predicate("company", company).schema("dispatch-decision-1");
     centre.offer("rival", dispatch("Rival").operator());
     let runner = Runner::new(&company, "dispatch", dispatch("CityAmbulance"), Dispatch);
-    let (stopper, running) = (runner.stopper(), thread::spawn(|| runner.run()));
+    let stopper = runner.stopper();
+    let running = thread::spawn(|| runner.run());
     centre.wait_to_find("dispatch", &["centre/rival", "company/dispatch"]);
     centre.wait_to_find("beds", &["centre/beds", "hospital/beds"]);
 

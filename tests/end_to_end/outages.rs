@@ -78,9 +78,13 @@ fn stream_through(ambulance: &Provider, reader: &mut Reader, mut restart: impl F
         reader.wait_for_items(round * 241 + 20);
         std::thread::scope(|scope| {
             let mut requests = half[20..].chunks(5);
-            requests.by_ref().take(5).for_each(|request| ambulance.send("monitor", request));
+            for request in requests.by_ref().take(5) {
+                ambulance.send("monitor", request);
+            }
             scope.spawn(|| restart(round == 0));
-            requests.for_each(|request| ambulance.send("monitor", request));
+            for request in requests {
+                ambulance.send("monitor", request);
+            }
         });
     }
     reader.assert_whole(ambulance, "monitor", &readings);
@@ -103,7 +107,8 @@ fn a_circuit_survives_its_manager_being_killed_and_being_stopped() {
 #[test]
 fn a_circuit_survives_its_relay_being_killed_and_being_stopped() {
     let mut relay = Provider::found("relay");
-    let (ambulance, tablet) = (relay.add_edge("amb"), relay.add_edge("tablet"));
+    let ambulance = relay.add_edge("amb");
+    let tablet = relay.add_edge("tablet");
     ambulance.offer("monitor", Announcement::new("vitals"));
     let mut reader = Reader::on_topic(&tablet, "vitals");
     stream_through(&ambulance, &mut reader, kill_or_stop(&mut relay.node));

@@ -25,7 +25,8 @@ fn rows_in(text: &str) -> Vec<Value> {
 
 #[test]
 fn a_revision_and_a_withdrawal_reach_stdout_and_a_webhook_through_a_kill_of_the_node() {
-    let (mut node, hook) = (Provider::found("ward"), Hook::answering(200));
+    let mut node = Provider::found("ward");
+    let hook = Hook::answering(200);
     node.offer("bed", Announcement::new("vitals").time_field("at"));
     node.send("bed", &[reading(1, 98), reading(600, 99)]);
     let [printed, enveloped, _posting] = [&[LOWEST][..], &[LOWEST, "--envelope"], &[LOWEST, "--post", &hook.url]]
@@ -46,7 +47,8 @@ fn a_revision_and_a_withdrawal_reach_stdout_and_a_webhook_through_a_kill_of_the_
     enveloped.wait_to_say(r#""revision":1,"#);
     node.send("bed", &[reading(3, 80)]);
 
-    let (start, end) = ("2020-01-01T00:00:00.000Z", "2020-01-01T00:01:00.000Z");
+    let start = "2020-01-01T00:00:00.000Z";
+    let end = "2020-01-01T00:01:00.000Z";
     assert_eq!(
         wait_for_all(3),
         [

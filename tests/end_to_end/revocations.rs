@@ -59,7 +59,9 @@ fn a_restored_only_core_learns_its_revocations_back_from_an_edge() {
     let [leaked, kept] = ["leaked", "kept"].map(|name| hospital.create_token(name, &["admin"]).unwrap());
     let [leaked, kept] = [leaked, kept].map(|token| hospital.node.client().with_token(&token));
     let [cancelled, used] = ["cancelled", "used"].map(|name| hospital.invite_edge(name).unwrap());
-    [&stolen, &wiped].iter().for_each(|edge| edge.cut());
+    for edge in [&stolen, &wiped].iter() {
+        edge.cut();
+    }
     let backup = Backup::take(&mut hospital);
 
     hospital.revoke_member("stolen").unwrap();

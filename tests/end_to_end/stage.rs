@@ -1,4 +1,4 @@
-//! The stage of real processes, on which scenarios are played.
+//! The emulator's backend that runs scenarios on real processes.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -143,13 +143,16 @@ impl Cast for Links {
         if part == 1 {
             return watchdog(stage).await;
         }
-        let (monitor, ward, readings) = (offer(AMBULANCE, "vitals"), reading_of(WEST, "ward", VITALS), noise(54, 1000));
+        let monitor = offer(AMBULANCE, "vitals");
+        let ward = reading_of(WEST, "ward", VITALS);
+        let readings = noise(54, 1000);
         let reader = &mut Default::default();
         stage.announce(&monitor, false).await.unwrap();
         stage.open(&ward).await.unwrap();
         stage.begin();
         let mut pass = async |range: std::ops::Range<usize>| {
-            let (start, readings) = (stage.now(), &readings[range.clone()]);
+            let start = stage.now();
+            let readings = &readings[range.clone()];
             stage.post(&monitor, readings, range.start as u64).await.unwrap();
             assert_eq!(take(stage, &ward, reader, readings.len()).await, readings);
             stage.now() - start
@@ -193,7 +196,7 @@ fn links_delay_limit_and_are_cut_and_healed() {
     assert_eq!(stage.take_failures(), []);
 }
 
-/// Gives the number of items that it has had.
+/// Returns the number of items that it has had.
 #[derive(Clone)]
 struct Count;
 
@@ -217,7 +220,8 @@ impl Cast for Disks {
 
     async fn play(&self, part: usize, stage: &impl Stage) {
         const EDGE: usize = 1;
-        let (monitor, counter) = (offer(EAST, "vitals"), offer(EDGE, "count"));
+        let monitor = offer(EAST, "vitals");
+        let counter = offer(EDGE, "count");
         match part {
             1 => return watchdog(stage).await,
             2 => panic!("{}", stage.operate(&counter, Count).await),
@@ -234,7 +238,8 @@ impl Cast for Disks {
         }
         stage.announce(&monitor, false).await.unwrap();
         let counted = |name| reading_of(EAST, name, &format!(r#"<operator topic="count">{VITALS}</operator>"#));
-        let (first, reader) = (counted("first"), &mut Default::default());
+        let first = counted("first");
+        let reader = &mut Default::default();
         until(stage, "the operator", async || stage.open(&first).await.is_ok()).await;
         let post = async |key| stage.post(&monitor, &noise(1, 1), key).await.unwrap();
         post(1).await;
@@ -305,7 +310,8 @@ impl<F: Fn() + Sync> Cast for Upset<F> {
 
 #[test]
 fn a_panic_or_an_interruption_ends_every_part() {
-    let (scenario, interrupted) = (scenario(1, 1), Arc::new(AtomicBool::new(false)));
+    let scenario = scenario(1, 1);
+    let interrupted = Arc::new(AtomicBool::new(false));
     let stage = Processes::start(&scenario, 1, binary(), interrupted.clone()).unwrap();
     let panic = std::thread::scope(|scope| scope.spawn(|| stage.perform(&Upset(|| panic!("on purpose")))).join());
     assert_eq!(panic.unwrap_err().downcast_ref(), Some(&"on purpose"));

@@ -33,7 +33,8 @@ fn a_followed_file_is_synced_and_then_the_place_in_it_before_its_lines_are_sent(
     if !can_trace() {
         return;
     }
-    let (node, folder) = (Provider::found("node"), tempfile::tempdir().unwrap());
+    let node = Provider::found("node");
+    let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("a.csv"), "n,v\n1,0\n").unwrap();
     let synced = synced_before("/items", &node, folder.path(), &["publish", "t", "a.csv", "--follow"]);
     let [.., places, file, place] = &synced[..] else { panic!("{synced:?}") };
@@ -45,7 +46,8 @@ fn a_batch_is_synced_and_then_its_name_before_it_is_posted() {
     if !can_trace() {
         return;
     }
-    let (node, folder) = (Provider::found("node"), tempfile::tempdir().unwrap());
+    let node = Provider::found("node");
+    let folder = tempfile::tempdir().unwrap();
     node.offer("s", Announcement::new("t"));
     node.send("s", &["1".into()]);
     let hook = TcpListener::bind("127.0.0.1:0").unwrap();

@@ -41,7 +41,8 @@ fn readings_come_in_by_mqtt_and_go_out_by_http_and_nothing_plain_is_taken() {
     }
     let folder = tempfile::tempdir().unwrap();
     make_certificate(folder.path(), "node");
-    let (node, certificate) = (start(folder.path(), "node.pem", "node.key").unwrap(), folder.path().join("node.pem"));
+    let node = start(folder.path(), "node.pem", "node.key").unwrap();
+    let certificate = folder.path().join("node.pem");
     let port = node.log().lines().find_map(|line| Some(line.split_once("mqtt 127.0.0.1:")?.1.to_owned())).unwrap();
     let mosquitto = |program: &str, flags: &[&str], is_secured: bool| {
         let mut command = Command::new(program);
@@ -51,7 +52,8 @@ fn readings_come_in_by_mqtt_and_go_out_by_http_and_nothing_plain_is_taken() {
             .env("XDG_CONFIG_HOME", folder.path());
         output_of(command.args(is_secured.then_some([Path::new("--cafile"), &certificate]).into_iter().flatten()))
     };
-    let (reading, session) = (noise(1, 50_000).remove(0), ["-c", "-i", "reader"]);
+    let reading = noise(1, 50_000).remove(0);
+    let session = ["-c", "-i", "reader"];
     stdout_of(mosquitto("mosquitto_sub", &[&session[..], &["-E"]].concat(), true));
     assert!(!mosquitto("mosquitto_pub", &["-m", "plain"], false).status.success());
     stdout_of(mosquitto("mosquitto_pub", &["-m", &reading], true));
@@ -59,7 +61,8 @@ fn readings_come_in_by_mqtt_and_go_out_by_http_and_nothing_plain_is_taken() {
     let read = trusting(&certificate, &node, &["subscribe", "t", "--from=start", "--until=now"]);
     assert_eq!(stdout_of(read).trim(), reading);
 
-    let (origin, mut curl) = (format!("https://{}", node.api()), Command::new("curl"));
+    let origin = format!("https://{}", node.api());
+    let mut curl = Command::new("curl");
     curl.args([
         "-qfsS",
         "--noproxy",
@@ -80,7 +83,9 @@ fn a_renewed_certificate_is_taken_up_and_a_wrong_one_is_named() {
     }
     let folder = tempfile::tempdir().unwrap();
     let file = |name: &str| folder.path().join(name);
-    ["node", "next"].iter().for_each(|name| make_certificate(folder.path(), name));
+    for name in ["node", "next"].iter() {
+        make_certificate(folder.path(), name);
+    }
     for (certificate, key, words) in [
         ("node.pem", "next.key", "is not the key of"),
         ("node.key", "node.key", "holds no certificate"),

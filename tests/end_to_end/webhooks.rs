@@ -16,8 +16,10 @@ use crate::support::{Background, Provider, command, noise, output_of, stderr_of,
 
 #[test]
 fn a_batch_is_sent_until_it_gets_a_2xx_and_keeps_its_key_through_a_kill() {
-    let (node, hook, state, readings) =
-        (Provider::found("node"), Hook::answering(500), tempfile::tempdir().unwrap(), vitals(19));
+    let node = Provider::found("node");
+    let hook = Hook::answering(500);
+    let state = tempfile::tempdir().unwrap();
+    let readings = vitals(19);
     node.offer("s", Announcement::new("t"));
     node.send("s", &readings[..10]);
     let subscribe = || {
@@ -41,7 +43,9 @@ fn a_batch_is_sent_until_it_gets_a_2xx_and_keeps_its_key_through_a_kill() {
 
 #[test]
 fn a_backlog_is_split_to_fit_the_receiver_and_each_part_keeps_its_key_through_a_kill() {
-    let (node, hook, state) = (Provider::found("node"), Hook::answering(200), tempfile::tempdir().unwrap());
+    let node = Provider::found("node");
+    let hook = Hook::answering(200);
+    let state = tempfile::tempdir().unwrap();
     let readings = noise(600, 1000);
     node.offer("s", Announcement::new("t"));
     node.send("s", &readings);
@@ -65,8 +69,11 @@ fn a_backlog_is_split_to_fit_the_receiver_and_each_part_keeps_its_key_through_a_
 
 #[test]
 fn a_line_that_is_too_large_alone_is_set_aside_and_counted_and_the_rest_go_on() {
-    let (node, hook, state) = (Provider::found("node"), Hook::answering(200), tempfile::tempdir().unwrap());
-    let (small, large) = (noise(6, 100), noise(1, 900_000));
+    let node = Provider::found("node");
+    let hook = Hook::answering(200);
+    let state = tempfile::tempdir().unwrap();
+    let small = noise(6, 100);
+    let large = noise(1, 900_000);
     node.offer("s", Announcement::new("t"));
     node.send("s", &[&small[..3], &large, &small[3..]].concat());
     hook.max_bytes.store(100_000, Ordering::SeqCst);
@@ -83,13 +90,15 @@ fn a_line_that_is_too_large_alone_is_set_aside_and_counted_and_the_rest_go_on() 
 
 #[test]
 fn retry_after_may_be_a_date() {
-    let (node, hook) = (Provider::found("node"), Hook::answering(503));
+    let node = Provider::found("node");
+    let hook = Hook::answering(503);
     node.offer("s", Announcement::new("t"));
     node.send("s", &["1".into()]);
     let now = SystemTime::now();
     let [now, later] = [now, now + Duration::from_secs(3)].map(httpdate::fmt_http_date);
     *hook.headers.lock().unwrap() = format!("Date: {now}\r\nRetry-After: {later}\r\n");
-    let (started, api) = (Instant::now(), format!("--api={}", node.node.api()));
+    let started = Instant::now();
+    let api = format!("--api={}", node.node.api());
     let mut subscribe = command(&["subscribe", "t", "--from=start", "--post", &hook.url, &api]);
     let _subscribe = Background::start(subscribe.stderr(Stdio::null()));
     wait_for("a second try", || hook.count(), |count| *count >= 2);
@@ -98,7 +107,8 @@ fn retry_after_may_be_a_date() {
 
 #[test]
 fn a_query_posts_its_rows_and_a_bad_url_is_refused_unrepeated() {
-    let (node, hook) = (Provider::found("node"), Hook::answering(200));
+    let node = Provider::found("node");
+    let hook = Hook::answering(200);
     node.offer("s", Announcement::new("t"));
     node.send("s", &[r#"{"x":1}"#.into(), r#"{"x":2}"#.into()]);
     let query = |url| node.run(&["query", "SELECT x * 2 AS y FROM t", "--from=start", "--until=now", "--post", url]);
@@ -121,8 +131,10 @@ fn process_of(config: &Path) -> Pid {
 
 #[test]
 fn a_config_follows_a_file_and_pages_through_restarts_and_status_names_what_fails() {
-    let (hook, folder) = (Hook::answering(503), tempfile::tempdir().unwrap());
-    let (config, log) = (folder.path().join("node.toml"), folder.path().join("oximeter.csv"));
+    let hook = Hook::answering(503);
+    let folder = tempfile::tempdir().unwrap();
+    let config = folder.path().join("node.toml");
+    let log = folder.path().join("oximeter.csv");
     let text = format!(
         r#"
         [[producer]]
@@ -188,7 +200,8 @@ fn a_config_follows_a_file_and_pages_through_restarts_and_status_names_what_fail
 #[test]
 fn status_warns_when_a_standing_producers_file_is_truncated_with_unread_lines() {
     let folder = tempfile::tempdir().unwrap();
-    let (config, log) = (folder.path().join("node.toml"), folder.path().join("pump.jsonl"));
+    let config = folder.path().join("node.toml");
+    let log = folder.path().join("pump.jsonl");
     fs::write(&config, "[[producer]]\ntopic = 'pump'\nfile = 'pump.jsonl'").unwrap();
     fs::write(&log, "1\n").unwrap();
     let node = Provider::found_with("node", &["--config", config.to_str().unwrap()]);
@@ -206,7 +219,8 @@ fn status_warns_when_a_standing_producers_file_is_truncated_with_unread_lines() 
 #[test]
 fn a_producer_that_fails_is_shown_in_the_status_and_started_again() {
     let folder = tempfile::tempdir().unwrap();
-    let (config, log) = (folder.path().join("node.toml"), folder.path().join("pump.jsonl"));
+    let config = folder.path().join("node.toml");
+    let log = folder.path().join("pump.jsonl");
     fs::write(&config, "[[producer]]\ntopic = 'pump'\nfile = 'pump.jsonl'\nformat = 'jsonl'").unwrap();
     fs::write(&log, "{oops\n").unwrap();
     let node = Provider::found_with("node", &["--config", config.to_str().unwrap()]);
@@ -239,7 +253,7 @@ fn a_webhook_that_never_answers_does_not_hold_up_a_stop() {
 }
 
 #[test]
-fn a_fault_in_a_standing_circuit_is_named_with_its_line() {
+fn an_error_in_a_standing_circuit_is_named_with_its_line() {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("bad.sql"), "SELECT x\nFROM t WHERE").unwrap();
     fs::write(folder.path().join("bad.hcdl"), "<circuit>\n<consumr/></circuit>").unwrap();
@@ -266,5 +280,5 @@ fn a_standing_query_that_may_read_a_table_of_the_network_passes_the_check_with_a
     let config = "[[circuit]]\nname = 'c'\nsql = 'SELECT w.name FROM vitals v JOIN wards w ON v.ward = w.id'";
     fs::write(folder.path().join("node.toml"), config).unwrap();
     let said = stderr_of(output_of(command(&["check"]).arg(folder.path().join("node.toml"))), 0);
-    assert!(said.contains("unless the network's views mend it") && said.contains("[[circuit]] `c`:1:"), "{said}");
+    assert!(said.contains("unless the network's views fix it") && said.contains("[[circuit]] `c`:1:"), "{said}");
 }

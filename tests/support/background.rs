@@ -66,7 +66,7 @@ impl Logged {
         fs::read_to_string(&self.output).unwrap()
     }
 
-    /// Gives the rest of the line.
+    /// Returns the rest of the line.
     #[track_caller]
     pub fn wait_to_say(&self, words: &str) -> String {
         let said = wait_for(words, || self.said(), |said| said.contains(words) && said.ends_with('\n'));
@@ -78,7 +78,7 @@ impl Logged {
         self
     }
 
-    /// Gives all that it said.
+    /// Returns all that it said.
     #[track_caller]
     pub fn exits(&mut self, code: i32) -> String {
         assert_eq!(self.process.wait_for_exit().code(), Some(code));

@@ -8,13 +8,13 @@ use serde_json::Value;
 use super::{PATIENCE, Provider};
 
 impl Provider {
-    /// Gives the status, and the JSON values in the body.
+    /// Returns the status, and the JSON values in the body.
     pub fn http(&self, request: &str, headers: &[(&str, &str)], body: &str) -> (u16, Vec<Value>) {
         let (status, _, body) = self.http_text(request, headers, body);
         (status, serde_json::Deserializer::from_str(&body).into_iter().map(Result::unwrap).collect())
     }
 
-    /// Sends `METHOD PATH`, with a `Host` unless one is given. Gives the status, the head and the body.
+    /// Sends `METHOD PATH`, with a `Host` unless one is given. Returns the status, the head and the body.
     pub fn http_text(&self, request: &str, headers: &[(&str, &str)], body: &str) -> (u16, String, String) {
         // Version 1.0, so that the answer is never chunked.
         let mut head = format!("{request} HTTP/1.0\r\nContent-Length: {}\r\n", body.len());
@@ -23,7 +23,8 @@ impl Provider {
         }
         head.extend(headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")));
 
-        let (mut socket, mut answer) = (TcpStream::connect(self.node.api()).unwrap(), String::new());
+        let mut socket = TcpStream::connect(self.node.api()).unwrap();
+        let mut answer = String::new();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         socket.write_all(format!("{head}\r\n{body}").as_bytes()).unwrap();
         socket.read_to_string(&mut answer).unwrap();

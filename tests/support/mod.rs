@@ -59,7 +59,7 @@ pub fn stderr_of(output: Output, code: i32) -> String {
     stderr
 }
 
-/// Looks until what it sees will do, and gives that. Failing, it shows the last thing that it saw.
+/// Polls until the value passes the check, and returns it. On a timeout, it panics with the last value.
 #[track_caller]
 pub fn wait_for<T: Debug>(what: &str, mut look: impl FnMut() -> T, will_do: impl Fn(&T) -> bool) -> T {
     let deadline = Instant::now() + PATIENCE;

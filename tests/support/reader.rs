@@ -9,7 +9,7 @@ pub fn circuit(attributes: &str, inputs: &str) -> String {
     format!(r#"<circuit notify="true" {attributes}><consumer>{inputs}</consumer></circuit>"#)
 }
 
-/// Of a circuit's lines as they were printed, which must all be items.
+/// The payloads of a circuit's printed lines, which must all be items.
 pub fn payloads_in(lines: &str) -> Vec<String> {
     let payload = |line| match Line::parse(line).unwrap() {
         Line::Item(item) => item.data.to_string(),
@@ -75,7 +75,7 @@ impl Reader {
         });
     }
 
-    /// Ends a producer, so that no repeat can still be on its way, and gives all that came from it.
+    /// Ends a producer, so that no repeat can still be on its way, and returns everything that came from it.
     #[track_caller]
     pub fn finish(&mut self, provider: &Provider, service: &str) -> Vec<String> {
         let endpoint = format!("{}/{service}", provider.name);
@@ -84,7 +84,7 @@ impl Reader {
         self.items().filter(|item| item.producer == endpoint).map(|item| item.data.to_string()).collect()
     }
 
-    /// The readings arrive with nothing to nudge them: once each, in order, and with no gap.
+    /// Asserts that the readings arrive without any further input: once each, in order, and with no gap.
     #[track_caller]
     pub fn assert_whole(&mut self, provider: &Provider, service: &str, readings: &[String]) {
         let endpoint = format!("{}/{service}", provider.name);
@@ -112,7 +112,7 @@ impl Reader {
     }
 
     /// One producer's readings are each delivered, in order, or else counted by a gap in their very place.
-    /// Gives how many were lost.
+    /// Returns how many were lost.
     #[track_caller]
     pub fn assert_accounts_for(&self, readings: &[String]) -> usize {
         let mut next = 0;

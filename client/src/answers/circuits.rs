@@ -20,7 +20,7 @@ pub struct Circuit {
     pub operators: Vec<Operator>,
     /// How its items travel.
     pub links: Vec<Link>,
-    /// Realized as far as it now can be.
+    /// The circuit's HCDL, with every endpoint that is known so far filled in.
     #[serde(default)]
     pub hcdl: String,
     /// A duration, or `forever`.
@@ -50,12 +50,12 @@ pub struct Circuit {
     /// Where a query's operators run, drawn as a tree for people to read.
     #[serde(default)]
     pub plan: Option<String>,
-    /// What its queries have found amiss in their input, in words.
+    /// The problems that its queries have found in their input, as messages.
     #[serde(default)]
     pub warnings: Vec<String>,
 }
 
-/// What a script of SQL came to.
+/// The result of a script of SQL.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum SqlAnswer {

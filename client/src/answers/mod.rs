@@ -1,4 +1,4 @@
-//! What a node answers. Unknown fields are skipped, and sets of words that may grow are kept as text, so that this
+//! What a node answers. Unknown fields are skipped, and enumerations that may grow are kept as text, so that this
 //! library goes on working with a newer node.
 
 mod circuits;

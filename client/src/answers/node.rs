@@ -54,7 +54,7 @@ pub struct Status {
     pub buffer: Buffer,
     /// The providers that it has links to.
     pub peers: Vec<Peer>,
-    /// What is wrong, and how to mend it.
+    /// What is wrong, and how to fix it.
     pub warnings: Vec<String>,
     /// How much its API takes.
     pub limits: Option<Limits>,

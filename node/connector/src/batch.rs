@@ -1,4 +1,4 @@
-//! Decoded items on their way to the node, in a form that can be cut between any two of them.
+//! A batch of decoded items for the node, which can be split between any two items.
 
 use std::ops::Range;
 

@@ -52,7 +52,7 @@ impl Input {
 
 /// Reads at most `limit + 1` bytes, which is enough for the caller to see that a file is over the limit.
 pub fn read_named(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
-    // Opening a pipe would wait for ever.
+    // Check the type first, since opening a pipe would block for ever.
     if !fs::metadata(path)?.is_file() {
         return Err(io::Error::other("it is a folder, a pipe or a device; name a regular file"));
     }

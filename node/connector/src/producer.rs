@@ -60,7 +60,7 @@ impl Producer {
             has_format_time_field: false,
             endpoint: None,
             renew_at: Instant::now(),
-            key_prefix: random::word()?,
+            key_prefix: random::hex_id()?,
             appends: 0,
             window: usize::MAX,
             accepted: 0,

@@ -19,7 +19,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 pub const MEDIA_TYPE: &str = "application/vnd.hourglass.timed+ndjson";
-/// A century. No reading waits longer.
+/// The oldest that a reading may be: a century.
 const MAX_AGE_SECONDS: f64 = 3.2e9;
 
 #[derive(Clone, Copy)]
@@ -66,7 +66,7 @@ pub fn content_type(uptime: f64, wall: Timestamp) -> String {
 }
 
 impl Moment {
-    /// By the parameters of a `Content-Type`, or else by the provider's clock, which is given.
+    /// Reads the moment from the parameters of a `Content-Type`. Without a `time` there, the provider's clock is used.
     pub fn named_in(content_type: &str, (now, is_wall_suspect): (Timestamp, bool)) -> Result<Moment, String> {
         let parameter = |wanted: &str| {
             let mut parameters = content_type.split(';').filter_map(|part| part.split_once('='));

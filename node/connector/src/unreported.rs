@@ -44,7 +44,7 @@ impl Unreported {
         let report = self.reports.front_mut()?;
         if !report.is_sent {
             report.is_sent = true;
-            report.key = random::word().ok();
+            report.key = random::hex_id().ok();
         }
         Some(report.clone())
     }

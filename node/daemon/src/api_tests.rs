@@ -32,7 +32,7 @@ async fn with_node(flags: &[(&str, &str)], story: impl AsyncFnOnce(Client)) {
     let options = NodeOptions::from_flags(&Vec::from_iter(flags.iter().map(String::as_str)));
     let config = Config::load(None, &options).unwrap();
     let node = Node::start(&config).unwrap();
-    let client = Client(SocketAddr::from(([127, 0, 0, 1], node.front.api.local_addr().unwrap().port())));
+    let client = Client(SocketAddr::from(([127, 0, 0, 1], node.servers.api.local_addr().unwrap().port())));
     node.run_until(async { timeout(PATIENCE, story(client)).await.unwrap() }).await.unwrap();
 }
 
@@ -63,7 +63,7 @@ impl Client {
         assert_eq!(self.send("PUT /v1/services/s", &[], r#"{"topics":["t"]}"#).await.status, 201);
     }
 
-    /// Gives the header that presents the new token.
+    /// Returns the header that presents the new token.
     async fn token(self, scope: &str, headers: &[&str]) -> String {
         let reply = self.send("POST /v1/tokens", headers, &json!({"name": scope, "scopes": [scope]}).to_string()).await;
         format!("Authorization: Bearer {}", reply.body["token"].as_str().expect("a token"))
@@ -144,7 +144,8 @@ async fn off_loopback_every_request_needs_a_token_once_there_is_an_admin() {
 async fn a_request_through_a_proxy_needs_a_token_even_on_loopback_and_cannot_make_the_first() {
     for api in ["127.0.0.1:0", "0.0.0.0:0"] {
         with_node(&[("api", api)], async |client| {
-            let (proxied, first) = ("X-Forwarded-For: 192.0.2.7", r#"{"name":"y","scopes":["admin"]}"#);
+            let proxied = "X-Forwarded-For: 192.0.2.7";
+            let first = r#"{"name":"y","scopes":["admin"]}"#;
             client.send("GET /v1/status", &[proxied], "").await.assert_refusal(401, "proxy");
             client.send("POST /v1/tokens", &[proxied], first).await.assert_refusal(401, "proxy");
             assert_eq!(client.status(&[proxied, &client.token("read", &[]).await]).await, 200);

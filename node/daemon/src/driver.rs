@@ -1,4 +1,5 @@
-//! The loop around the provider: take what is ready, turn once, carry out what it asks, and let the other tasks run.
+//! The loop around the provider: feed it the inputs that are ready, run one turn, carry out its outputs, and yield to
+//! the other tasks.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -14,13 +15,14 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 
 use crate::storage::{ShareStore, Syncer};
 
-/// With inputs of at most 64 KiB, the queue holds at most 8 MiB.
+/// The capacity of the input queue. With inputs of at most 64 KiB, it holds at most 8 MiB.
 pub(crate) const QUEUED_INPUTS: usize = 128;
-/// What one turn takes from each queue, so that a flood on one delays neither the other nor the timers.
+/// The most entries that one turn takes from each queue, so that a flood on one delays neither the other nor the
+/// timers.
 const TAKEN_PER_TURN: usize = 256;
 /// A turn that is this late means that the process was stalled, not that its peers were silent.
 const STALL: Duration = Duration::from_millis(250);
-/// How long what arrived during a stall is given to make its way in from the sockets.
+/// After a stall, how long to keep reading inputs from the sockets before the timers fire.
 const CATCH_UP: Duration = Duration::from_millis(20);
 /// Compressing this much takes longer than answering a producer.
 const LARGE_BODY_BYTES: usize = 16 << 10;
@@ -33,17 +35,17 @@ pub(crate) struct Driver {
     pub(crate) network: Network,
     pub(crate) syncer: Syncer,
     pub(crate) share: Option<ShareStore>,
-    /// From the network, the syncer and the signal handler.
+    /// Inputs from the network, the syncer and the signal handler.
     pub(crate) inputs: mpsc::Receiver<Input>,
     pub(crate) calls: mpsc::Receiver<Call>,
     pub(crate) waiting: BTreeMap<RequestId, ReplyTo>,
-    /// Whether one has come that is worth answering before it is sent on.
+    /// Whether a large body has arrived. Its producer is answered before the next turn compresses the body.
     pub(crate) has_large_body: bool,
     pub(crate) tokens: watch::Sender<TokenTable>,
     pub(crate) admitted: watch::Sender<bool>,
 }
 
-/// The clock seam.
+/// The real clocks, in the form that the provider is given them.
 #[derive(Clone, Copy)]
 pub(crate) struct Clock {
     started: Instant,
@@ -59,12 +61,14 @@ impl Driver {
                 self.catch_up().await;
                 clocks = self.take_ready();
             }
-            // A producer that hears now can make its next body while the turn compresses and sends its last.
+            // If a producer gets its answer first, it can prepare its next body while this turn compresses and sends
+            // the last.
             let waiting = self.waiting.len();
             if let Some(end) = self.carry_out_all() {
                 return end;
             }
-            if self.waiting.len() < waiting && std::mem::take(&mut self.has_large_body) {
+            if self.waiting.len() < waiting && self.has_large_body {
+                self.has_large_body = false;
                 yield_now().await;
                 clocks = self.take_ready();
             }
@@ -77,7 +81,7 @@ impl Driver {
         }
     }
 
-    /// Refuses the requests in hand, and gives the network and the registry's store a moment for their last writes.
+    /// Fails the pending requests, and gives the network and the registry's store a moment for their last writes.
     pub(crate) async fn finish(self) {
         drop((self.waiting, self.calls));
         self.network.finish().await;
@@ -86,7 +90,7 @@ impl Driver {
         }
     }
 
-    /// The other tasks always get to run.
+    /// Waits for an input, a call or the deadline. It always yields to the other tasks, even if one of those is ready.
     async fn wait(&mut self, due: Duration) {
         // A timer that is already due would still cost a tick of a millisecond.
         if due <= self.clock.read().uptime || !self.inputs.is_empty() || !self.calls.is_empty() {
@@ -147,7 +151,7 @@ impl Driver {
         }
     }
 
-    /// Gives how the node ends, if this output ends it.
+    /// Returns how the node ends, if this output ends it.
     fn carry_out(&mut self, output: Output) -> Option<Result<(), String>> {
         let mut refusal = None;
         match output {

@@ -1,13 +1,14 @@
-//! A node's life: take the data directory and the ports, serve, and stop on a signal.
+//! Starts and stops a node: takes the data directory and the ports, serves, and stops on a signal.
 //!
-//! Whatever can be refused is refused before the provider starts, and whatever needs no directory before one is made.
+//! Every check that can fail runs before the provider starts, and those that need no data directory run before one is
+//! created.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::time::Duration;
 
 use hourglass_connector::Stop;
-use hourglass_http::{Metrics, Server, Surroundings};
+use hourglass_http::{Metrics, Server, ServerResources};
 use hourglass_mqtt::{Mqtt, MqttLoad};
 use hourglass_provider::{Input, Provider, Resources, Role, StartError, TokenTable};
 use hourglass_runtime::error::{NodeError, cannot_start};
@@ -27,9 +28,10 @@ use crate::connectors::{self, Connector, supervise};
 use crate::driver::{Clock, Driver, QUEUED_INPUTS};
 use crate::storage::{DataDir, FileDisk, OpenFiles, ShareStore, Syncer};
 
-/// A node whose invite is still pending answers after this long all the same, so that it can accept offline.
+/// How long the API waits for the node's invite to be accepted. After that it serves anyway, so that an offline node
+/// can take readings.
 const ADMISSION_WAIT: Duration = Duration::from_secs(3);
-/// How long the provider has to write everything down. What it has accepted is on disk already.
+/// How long the provider has to save its state at a stop. The readings that it has accepted are on disk already.
 const STOP_WAIT: Duration = Duration::from_secs(5);
 /// How long MQTT has to hand over what its clients have sent, before the provider stops taking it.
 const MQTT_STOP_WAIT: Duration = Duration::from_secs(4);
@@ -54,7 +56,7 @@ pub fn run(config: Config) -> Result<(), NodeError> {
 pub(crate) struct Node {
     driver: Driver,
     inputs: mpsc::Sender<Input>,
-    pub(crate) front: Front,
+    pub(crate) servers: Servers,
     provider: ProviderHandle,
     /// These start at once, since a mote does not wait.
     motes: Vec<Connector>,
@@ -65,13 +67,13 @@ pub(crate) struct Node {
     _data: DataDir,
 }
 
-/// What faces the node's clients.
-pub(crate) struct Front {
+/// The servers that the node's clients connect to.
+pub(crate) struct Servers {
     server: Server,
     mqtt: Mqtt,
     pub(crate) api: TcpListener,
 
-    /// The line that says that it is ready, and where.
+    /// The message that says that the node is ready, with its addresses.
     ready: String,
     logs_json: bool,
 }
@@ -147,20 +149,20 @@ impl Node {
             stopping: stopping.clone(),
         };
 
-        let around = Surroundings { bound: api_address, descriptors, tls, metrics, mqtt: mqtt.load.clone() };
-        let server = Server::new(&config.http(), around, handle.clone(), driver.tokens.subscribe(), stopping);
-        let front = Front { server, mqtt, api, ready, logs_json: config.logs_json() };
-        Ok(Node { driver, inputs, front, provider: handle, motes, files_and_circuits, mqtt_done, stop, _data: data })
+        let resources = ServerResources { bound: api_address, descriptors, tls, metrics, mqtt: mqtt.load.clone() };
+        let server = Server::new(&config.http(), resources, handle.clone(), driver.tokens.subscribe(), stopping);
+        let servers = Servers { server, mqtt, api, ready, logs_json: config.logs_json() };
+        Ok(Node { driver, inputs, servers, provider: handle, motes, files_and_circuits, mqtt_done, stop, _data: data })
     }
 
     /// Serves until `stop_signal` ends, or the provider cannot go on.
     pub(crate) async fn run_until(self, stop_signal: impl Future<Output = ()>) -> Result<(), NodeError> {
-        let Node { mut driver, inputs, front, provider, motes, files_and_circuits, mqtt_done, stop, _data } = self;
+        let Node { mut driver, inputs, servers, provider, motes, files_and_circuits, mqtt_done, stop, _data } = self;
         let readiness = || may_serve(driver.tokens.subscribe(), driver.admitted.subscribe(), stop.subscribe());
         let is_ready = readiness();
         let serving = tokio::spawn(async move {
             if is_ready.await {
-                front.serve().await;
+                servers.serve().await;
             }
         });
 
@@ -200,11 +202,11 @@ impl Node {
     }
 }
 
-impl Front {
+impl Servers {
     async fn serve(self) {
-        let Front { server, mqtt, api, ready, logs_json } = self;
+        let Servers { server, mqtt, api, ready, logs_json } = self;
         let mqtt = mqtt.start().await;
-        // In text it stays out of the log, so that scripts can wait for it at any level.
+        // With text logs the message bypasses the log, so that scripts can wait for it at any log level.
         match logs_json {
             true => tracing::info!("{ready}"),
             false => _ = io::stderr().write_all(format!("hourglass: {ready}\n").as_bytes()),
@@ -225,14 +227,16 @@ fn open_provider(config: &Config, data: &DataDir, files: &OpenFiles, clock: Cloc
     })
 }
 
-/// Until this is true, clients wait in the API socket's backlog. It is false if the node stops first.
+/// Waits until the node may serve, while clients wait in the API socket's backlog. Returns false if the node stops
+/// first.
 async fn may_serve(
     mut tokens: watch::Receiver<TokenTable>,
     mut admission: watch::Receiver<bool>,
     stopping: watch::Receiver<bool>,
 ) -> bool {
     let is_ready = async {
-        // However long recovery takes: with no tokens yet, the guard would refuse good ones and offer a first one.
+        // Wait for the tokens however long recovery takes. Without them, the guard would refuse valid tokens and let
+        // anyone local create a first admin token.
         let has_tokens = tokens.changed().await.is_ok();
         let _ = timeout(ADMISSION_WAIT, admission.wait_for(|admitted| *admitted)).await;
         has_tokens

@@ -111,7 +111,7 @@ export function watching(circuit, producer, where) {
 }
 
 /**
- * Opens a circuit, which is deleted when `signal` fires. Gives the views in its place if the SQL has no SELECT.
+ * Opens a circuit, which is deleted when `signal` fires. Returns the views instead if the SQL has no SELECT.
  * @param {string} text
  * @param {AbortSignal} signal
  * @param {Record<string, string>} [sqlParameters]

@@ -1,4 +1,4 @@
-// Writing a circuit in SQL or HCDL, seeing its faults in place, and running it.
+// Writing a circuit in SQL or HCDL, seeing its errors in place, and running it.
 
 import { Refusal, open, reasonOf } from "./api.js";
 import { html, link, refresh, table } from "./dom.js";
@@ -10,7 +10,7 @@ const DRAFT = "hourglass-draft";
 const EXAMPLE = "SELECT provider, max(backlog_items) AS backlog\nFROM $health [RANGE BY '5 sec']\nGROUP BY provider";
 
 /**
- * The word that a fault points at. The node counts columns in characters, and a string counts in halves of some.
+ * The word that an error points at. The node counts columns in code points, and a string in UTF-16 code units.
  * @param {string} text
  * @param {Fault} fault
  */

@@ -131,7 +131,7 @@ class Fleet {
       : peer?.connected
         ? this.status?.name
         : (health?.home ?? (peer && this.status?.name));
-    // A link of our own is the quicker witness, unless the edge has another home.
+    // This node's own link shows a change sooner than the registry, unless the edge has another home.
     const isOurs = peer && (isCore || home === this.status?.name);
     const isReachable = isSelf || (isOurs ? peer.connected : this.#isCutOff() ? undefined : listed?.reachable);
     const silence = heard && now() - heard.at;
@@ -165,5 +165,5 @@ class Fleet {
   }
 }
 
-/** It outlasts the page, so that what was last heard of an absent provider is not forgotten. */
+/** Kept across page changes, so that the last report of an absent provider is not lost. */
 export const fleet = new Fleet();

@@ -89,7 +89,7 @@ const COLUMNS = [
     "number",
   ],
   ["Home", ({ isCore, home }) => (isCore ? toned("faint", "core") : home)],
-  ["To mend", ({ health }) => quoted(health?.warning ?? ""), "prose"],
+  ["To fix", ({ health }) => quoted(health?.warning ?? ""), "prose"],
 ];
 
 /** @type {import("./main.js").Page} */
@@ -126,7 +126,7 @@ export function showNetwork(page, _, signal) {
     warnings.hidden = own.length === 0;
     refresh(
       warnings,
-      html("h2", {}, "To mend here"),
+      html("h2", {}, "To fix here"),
       ...own.map((it) => html("p", { class: "notice warn" }, quoted(it))),
     );
     refresh(map, drawMap(providers, map.clientWidth));

@@ -31,7 +31,7 @@ export function showTail(page, parameters, signal) {
   if (!topic && !endpoint) return;
   open(watching({ from, notify: "true" }, endpoint ? { endpoint } : { topic }, where), signal).then(
     ({ id = "" }) => showLines(lines, id, signal),
-    // The places of the faults are in HCDL that the user never saw.
+    // The positions of the errors are in HCDL that the user never saw.
     (error) => refresh(trouble, error.faults?.[0]?.message ?? reasonOf(error)),
   );
 }

@@ -13,10 +13,10 @@ use super::body::Charge;
 use super::{Api, Kind, Refusal};
 
 const MAX_LOGGED_CHARS: usize = 300;
-/// A request this small is not worth a task of its own.
+/// A request of up to this size is not worth a task of its own to hold its memory reservation.
 const UNWATCHED_BYTES: usize = 16 << 10;
 
-/// Whom the guard let in.
+/// The client that the guard let in.
 #[derive(Clone)]
 pub(super) enum Caller {
     /// Needs no token for this request.
@@ -60,8 +60,8 @@ impl Access {
         }
     }
 
-    /// For a request that holds a decoded body. The provider keeps that until it is synced, even if the client has
-    /// left, so the charge is kept as long.
+    /// Sends a request that holds a decoded body. The provider keeps the body until it is synced, even if the client
+    /// has left, so its memory stays reserved until then.
     pub(super) async fn hand_over(&self, request: Request, charge: Charge) -> Result<Answer, Refusal> {
         if charge.bytes() <= UNWATCHED_BYTES {
             return self.ask(request).await;
@@ -90,12 +90,12 @@ impl Access {
         }
     }
 
-    fn grant(parts: &Parts, api: &Arc<Api>, scope: Scope, word: &str) -> Result<Access, Refusal> {
+    fn grant(parts: &Parts, api: &Arc<Api>, scope: Scope, scope_name: &str) -> Result<Access, Refusal> {
         let caller = parts.extensions.get::<Caller>().ok_or_else(Refusal::mismatched)?.clone();
         let access = Access { api: api.clone(), caller, scope };
         if !access.holds(&api.guard.tokens.borrow()) {
-            let mend = format!("make one that has it with `hourglass token create NAME --scope {word}`");
-            let refusal = Kind::Forbidden.because(format!("this token lacks the scope `{word}`; {mend}"));
+            let fix = format!("make one that has it with `hourglass token create NAME --scope {scope_name}`");
+            let refusal = Kind::Forbidden.because(format!("this token lacks the scope `{scope_name}`; {fix}"));
             log_refusal(&parts.method, &parts.uri, &access.identity().to_string(), &refusal);
             return Err(refusal);
         }
@@ -116,14 +116,14 @@ pub(super) fn log_refusal(method: &Method, uri: &Uri, caller: &str, refusal: &Re
 }
 
 macro_rules! extractor {
-    ($name:ident, $scope:ident, $word:literal) => {
+    ($name:ident, $scope:ident, $scope_name:literal) => {
         pub(super) struct $name(pub(super) Access);
 
         impl FromRequestParts<Arc<Api>> for $name {
             type Rejection = Refusal;
 
             async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<$name, Refusal> {
-                Access::grant(parts, api, Scope::$scope, $word).map($name)
+                Access::grant(parts, api, Scope::$scope, $scope_name).map($name)
             }
         }
 

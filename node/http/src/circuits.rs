@@ -66,7 +66,9 @@ pub(super) async fn open_named(
 }
 
 async fn realize(access: Reader, name: Option<String>, request: HttpRequest) -> Result<Response, Refusal> {
-    let (is_sql, uri, limits) = (is_sql(&request)?, request.uri().clone(), access.api.hcdl_limits);
+    let is_sql = is_sql(&request)?;
+    let uri = request.uri().clone();
+    let limits = access.api.hcdl_limits;
     let rights = if access.is_admin() { SqlRights::ChangeViews } else { SqlRights::Read };
     let upload = access.api.bodies.read(request, limits.max_bytes, Some("--max-hcdl-size")).await?;
     let decode = move |bytes: &[u8]| {
@@ -94,8 +96,8 @@ fn is_sql(request: &HttpRequest) -> Result<bool, Refusal> {
         Some(other) if other.ends_with("+xml") => {}
         Some("application/sql") => return Ok(true),
         Some(other) => {
-            let mend = "send HCDL as application/xml, or SQL as application/sql";
-            return Err(Kind::UnsupportedType.because(format!("a circuit cannot be `{}`; {mend}", excerpt(other))));
+            let fix = "send HCDL as application/xml, or SQL as application/sql";
+            return Err(Kind::UnsupportedType.because(format!("a circuit cannot be `{}`; {fix}", excerpt(other))));
         }
     }
     match request.uri().query().filter(|query| !query.is_empty()) {

@@ -96,7 +96,7 @@ pub(super) async fn commit(
     }
 }
 
-/// Also gives about the memory that the commit takes. With the body's own, that may come to `limit`.
+/// Also returns the approximate memory that the commit takes. Together with the body, that is at most `limit`.
 fn decode(
     bytes: &[u8],
     options: &DecodeOptions,

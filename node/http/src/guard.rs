@@ -26,7 +26,7 @@ const PROXY_HEADERS: [&str; 5] = ["forwarded", "via", "x-forwarded-for", "x-forw
 
 pub(super) struct Guard {
     demands_token: bool,
-    /// Beside loopback and the address that a connection came in on.
+    /// The accepted values of `Host`, beside loopback and the address that the connection came in on.
     hosts: Vec<String>,
     origins: Vec<Origin>,
 
@@ -46,12 +46,12 @@ pub(super) enum Security {
     /// The port has no TLS.
     NoTls,
     Tls,
-    /// A client spoke plainly to a port that has TLS.
+    /// A client sent plain HTTP to a port that has TLS.
     TlsSkipped,
 }
 
 enum Admission {
-    /// To what holds no data.
+    /// A request for something that holds no data, and so needs no token.
     Public,
     Preflight,
     Of(Caller),
@@ -60,7 +60,7 @@ enum Admission {
 pub(super) async fn admit(State(api): State<Arc<Api>>, mut request: Request, next: Next) -> Response {
     let upload = body::Progress::follow(&mut request);
     let mut allowed_origin = None;
-    let mut response = match api.guard.screen(&request, &mut allowed_origin) {
+    let mut response = match api.guard.check(&request, &mut allowed_origin) {
         Err(refusal) => {
             let peer =
                 request.extensions().get::<ConnectionInfo>().map(|info| info.peer.to_string()).unwrap_or_default();
@@ -101,7 +101,7 @@ impl Guard {
     }
 
     /// `allowed_origin` is set even if the token is then refused, so that the page can read why.
-    fn screen(&self, request: &Request, allowed_origin: &mut Option<HeaderValue>) -> Result<Admission, Refusal> {
+    fn check(&self, request: &Request, allowed_origin: &mut Option<HeaderValue>) -> Result<Admission, Refusal> {
         let (headers, info) =
             (request.headers(), *request.extensions().get::<ConnectionInfo>().ok_or_else(Refusal::mismatched)?);
         if info.security == Security::TlsSkipped {
@@ -116,7 +116,7 @@ impl Guard {
         for host in hosts.chain(request.uri().authority().map(ToString::to_string)) {
             self.check_host(&host, info.local)?;
         }
-        // A link to the console may stand on any page.
+        // Any web page may link to the console, so its files skip the origin check.
         if request.method() != Method::OPTIONS && (path == "/" || path.starts_with("/console/")) {
             return Ok(Admission::Public);
         }
@@ -139,7 +139,7 @@ impl Guard {
         }
     }
 
-    /// Gives the `Origin` header if it names an allowed page, which then needs CORS headers.
+    /// Returns the `Origin` header if it names an allowed page, which then needs CORS headers.
     fn check_origin(&self, headers: &HeaderMap, scheme: &str) -> Result<Option<HeaderValue>, Refusal> {
         let foreign = |page: String| {
             Kind::Forbidden
@@ -168,14 +168,14 @@ impl Guard {
             if !is_proxied && (!self.demands_token || (may_create_first_token && !tokens.has_admin())) {
                 return Ok(Caller::Local);
             }
-            let mend = match tokens.has_admin() {
+            let fix = match tokens.has_admin() {
                 true => "an admin token can make one with `hourglass token create`",
                 false => "make the first on the node's machine, with `hourglass token create NAME --scope admin`",
             };
             let cause =
                 if is_proxied { "this request came through a proxy" } else { "this API is open to the network" };
             let cause = format!("{cause}, so it needs `Authorization: Bearer TOKEN`");
-            return Err(Kind::Unauthorized.because(format!("{cause}; {mend}")));
+            return Err(Kind::Unauthorized.because(format!("{cause}; {fix}")));
         };
         let Some((_, token)) = presented.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
         else {

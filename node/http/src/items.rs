@@ -133,7 +133,8 @@ pub(super) fn refusal(error: &DecodeError, place: &str) -> Refusal {
     }
 }
 
-/// The type is never guessed: the same bytes are one item or many, and JSON or text, by what it says.
+/// The format is never guessed. Only the `Content-Type` says whether the same bytes are one item or many, and JSON or
+/// text.
 fn format_of(headers: &HeaderMap) -> Result<Format, Refusal> {
     match header(headers, CONTENT_TYPE).filter(|_| media_type(headers).as_deref() != Some(FORM_TYPE)) {
         Some(named) => {
@@ -146,12 +147,12 @@ fn format_of(headers: &HeaderMap) -> Result<Format, Refusal> {
     }
 }
 
-/// The parameter of RFC 4180.
+/// Whether the `Content-Type` has RFC 4180's parameter `header=absent`.
 fn says_header_is_absent(headers: &HeaderMap) -> bool {
     header(headers, CONTENT_TYPE).is_some_and(|it| it.to_ascii_lowercase().replace('"', "").contains("header=absent"))
 }
 
-/// Its fingerprint waits for the body.
+/// The key's fingerprint is filled in once the body has arrived.
 fn idempotency_key(headers: &HeaderMap, is_numbered: bool) -> Result<Option<IdempotencyKey>, Refusal> {
     let mut keys = headers.get_all("idempotency-key").iter().map(|key| key.as_bytes().trim_ascii());
     match (keys.next(), keys.next()) {

@@ -1,4 +1,5 @@
-//! The HTTP API: routes that turn a request into one for the provider, and its answer into JSON.
+//! Internal to Hourglass: the HTTP API. It is made of routes that turn a request into one for the provider, and its
+//! answer into JSON.
 //!
 //! Every request passes the [`guard`] first, and a route reaches the provider only through an [`access`] extractor,
 //! which checks the scope. Every error is a [`Refusal`].
@@ -45,7 +46,7 @@ use self::guard::Guard;
 pub use self::metrics::Metrics;
 pub use self::origin::Origin;
 use self::refusal::{Kind, Refusal};
-pub use self::server::{HttpConfig, Server, Surroundings};
+pub use self::server::{HttpConfig, Server, ServerResources};
 
 /// What the routes share.
 struct Api {
@@ -90,6 +91,7 @@ async fn no_route(uri: Uri) -> Refusal {
 }
 
 async fn wrong_method(method: Method, uri: Uri) -> Refusal {
-    let (method, path) = (excerpt(method.as_str()), excerpt(uri.path()));
+    let method = excerpt(method.as_str());
+    let path = excerpt(uri.path());
     Kind::MethodNotAllowed.because(format!("`{path}` does not take {method}; the Allow header lists what it takes"))
 }

@@ -14,12 +14,12 @@ use super::access::Reader;
 use super::admin::Load;
 use super::{Kind, Refusal, admin};
 
-/// With more, cores and those that are away come first. The totals are over all.
+/// The most peers that get series of their own. Cores and disconnected peers come first. The totals cover all peers.
 const MAX_LABELLED_PEERS: usize = 500;
 /// From a fast SSD to an SD card that is collecting garbage.
 const SYNC_BUCKETS: [f64; 9] = [0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0];
 
-/// What the status does not have.
+/// The sources of the metrics that do not come from the status.
 pub struct Metrics {
     data_dir: PathBuf,
     sync_times: Histogram,
@@ -118,7 +118,8 @@ struct Scrape(Registry);
 impl Scrape {
     /// What fills the buffer and the idempotency keys, and how long is left. The times are there from half full.
     fn add_pressure(&self, status: &StatusView) -> prometheus::Result<()> {
-        let (buffer, keys) = (&status.buffer, &status.idempotency_keys);
+        let buffer = &status.buffer;
+        let keys = &status.idempotency_keys;
         let circuits = buffer.held_by.iter().map(|it| ("circuit", it.name.as_deref().unwrap_or(&it.circuit), it.bytes));
         let unread =
             buffer.unread.iter().map(|it| (if it.store { "store" } else { "topic" }, it.topic.as_str(), it.bytes));
@@ -150,7 +151,7 @@ impl Scrape {
         from_half("mqtt_full_in_seconds", "Until the largest holder is refused", |it| it.full_in_s)
     }
 
-    /// A counter if its name ends as one does, or else a gauge.
+    /// Registers a counter if the name ends in `_total`, and otherwise a gauge.
     fn add<'a>(
         &self,
         name: &str,
@@ -160,11 +161,15 @@ impl Scrape {
     ) -> prometheus::Result<()> {
         if name.ends_with("_total") {
             let counters = CounterVec::new(Opts::new(name, help), labels)?;
-            series.into_iter().for_each(|(values, count)| counters.with_label_values(&values).inc_by(count));
+            for (values, count) in series {
+                counters.with_label_values(&values).inc_by(count);
+            }
             return self.0.register(Box::new(counters));
         }
         let gauges = GaugeVec::new(Opts::new(name, help), labels)?;
-        series.into_iter().for_each(|(values, value)| gauges.with_label_values(&values).set(value));
+        for (values, value) in series {
+            gauges.with_label_values(&values).set(value);
+        }
         self.0.register(Box::new(gauges))
     }
 }

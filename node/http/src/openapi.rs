@@ -59,11 +59,11 @@ async fn description() -> Response {
     ([(CONTENT_TYPE, "application/json")], Json(&*DOCUMENT)).into_response()
 }
 
-/// With what all operations have in common.
+/// The generated description, with the error response and the security scheme that all operations share.
 fn document() -> Value {
     let mut document = json!(described().into_openapi());
     let problem = json!({"application/problem+json": {"schema": {"$ref": "#/components/schemas/Problem"}}});
-    let refusal = json!({"description": "A refusal, whose `detail` names the cause and the mend", "content": problem});
+    let refusal = json!({"description": "A refusal, whose `detail` names the cause and the fix", "content": problem});
     let paths = document["paths"].as_object_mut().into_iter().flat_map(|paths| paths.values_mut());
     for operation in paths.filter_map(Value::as_object_mut).flat_map(|path| path.values_mut()) {
         operation["responses"]["default"] = refusal.clone();

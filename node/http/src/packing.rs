@@ -42,7 +42,9 @@ pub(super) async fn pack(api: &Api, upload: &Upload<'_>, layout: &Layout) -> Res
     let limits = Size { payloads: api.max_body_bytes.saturating_mul(MAX_GROWTH), packed: api.bodies.decoded_limit() };
     let repeats_names = matches!(layout.format, Format::Csv | Format::Senml | Format::SenmlStream);
     let mut wanted = upload.len().saturating_mul(if repeats_names { MAX_GROWTH } else { PLAIN_GROWTH });
-    let (mut spelling, mut is_surveyed, mut is_measured) = (layout.options.spelling, false, false);
+    let mut spelling = layout.options.spelling;
+    let mut is_surveyed = false;
+    let mut is_measured = false;
     loop {
         let mut charge = upload.reserve(wanted).await;
         let packer = Packer {
@@ -61,7 +63,8 @@ pub(super) async fn pack(api: &Api, upload: &Upload<'_>, layout: &Layout) -> Res
                 // The rest of the body may settle it.
                 let surveyor = Surveyor { survey: Survey::new(layout.decoder(spelling)), outcome: Ok(()) };
                 let Surveyor { mut survey, outcome } = upload.scan(surveyor, &charge).await?;
-                (spelling, is_surveyed) = (outcome.and_then(|()| survey.finish()).map_err(refuse)?, true);
+                spelling = outcome.and_then(|()| survey.finish()).map_err(refuse)?;
+                is_surveyed = true;
             }
             Err(error) => return Err(refuse(error)),
             Ok(Batches { size, .. }) if size.exceeds(limits) => {
@@ -88,7 +91,7 @@ pub(super) async fn pack(api: &Api, upload: &Upload<'_>, layout: &Layout) -> Res
 #[derive(Clone, Copy, Default)]
 struct Size {
     payloads: usize,
-    /// With about what a batch adds to each item.
+    /// The payloads, plus the approximate overhead of each item in a batch.
     packed: usize,
 }
 

@@ -33,7 +33,7 @@ impl<S: Sync + Send, T: FromStr<Err: Display>> FromRequestParts<S> for Named<T> 
 pub(super) struct Parameters(Vec<(String, String)>);
 
 impl Parameters {
-    /// A misspelt parameter would otherwise change the answer in silence.
+    /// Refuses an unknown parameter, since a misspelt one would otherwise change the answer silently.
     pub(super) fn of(uri: &Uri, known: &[&str]) -> Result<Parameters, Refusal> {
         let Query(pairs) = Query::<Vec<(String, String)>>::try_from_uri(uri).map_err(Refusal::invalid)?;
         let Some((unknown, _)) = pairs.iter().find(|(key, _)| !known.contains(&key.as_str())) else {

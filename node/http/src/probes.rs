@@ -1,4 +1,4 @@
-//! For a supervisor or a load balancer. These need no token, so they tell little and cost little.
+//! Health probes for a supervisor or a load balancer. They need no token, so they reveal little and cost little.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use tokio::time::timeout;
 
 use super::{Api, Kind, Refusal};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Whether the provider answers
 #[utoipa::path(get, path = "/healthz", responses((status = 200, description = "It does", body = String)))]
@@ -25,6 +25,6 @@ pub(super) async fn readiness(State(api): State<Arc<Api>>) -> Result<&'static st
 }
 
 async fn ask(api: &Api) -> Result<Result<Answer, Problem>, Refusal> {
-    let answer = timeout(PATIENCE, api.provider.ask(Request::Readiness)).await;
+    let answer = timeout(TIMEOUT, api.provider.ask(Request::Readiness)).await;
     answer.map_err(|_| Kind::Unavailable.because("the provider has not answered for 5 s; look at its log and its disk"))
 }

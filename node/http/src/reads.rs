@@ -97,7 +97,7 @@ async fn open(
     headers: &HeaderMap,
 ) -> Result<Response, Refusal> {
     let parameters = Parameters::of(uri, &["after", "follow"])?;
-    // A browser that reconnects repeats its URL, so the header is the newer word.
+    // A browser that reconnects repeats its URL, so the header is more recent than `after`.
     let (after, log_of_event) = match header(headers, LAST_EVENT_ID) {
         Some(id) => {
             let (after, log) = id.split_once('@').map_or((id.as_str(), None), |(after, log)| (after, Some(log)));
@@ -144,7 +144,7 @@ async fn open(
     Ok((headers, Body::from_stream(futures::stream::iter(first_id).chain(chunks))).into_response())
 }
 
-/// While unread answers fill the memory for them, no more are made.
+/// Applies backpressure: while unread answers fill the memory for them, no more are produced.
 async fn wait_for_buffers(connection: &Connection) {
     connection.wait_for(Resource::Buffers, 0).await;
 }
@@ -157,7 +157,7 @@ struct OpenRead {
     wants_events: bool,
     /// The offset at which a read that does not follow info.
     end: Option<u64>,
-    /// Dropping it ends the renewals.
+    /// Dropping this sender ends the lease renewals.
     lease: watch::Sender<LeaseTerm>,
     next: Next,
 }
@@ -173,7 +173,7 @@ enum Next {
 }
 
 impl OpenRead {
-    /// After the headers there is no way to refuse, so whatever goes wrong just ends the stream between two lines.
+    /// Once the headers are sent, an error cannot be reported, so any error ends the stream between two lines.
     async fn next_chunk(&mut self) -> Option<Vec<u8>> {
         let mut chunk = Vec::new();
         while chunk.is_empty() {
@@ -182,7 +182,9 @@ impl OpenRead {
                 Next::Write(mut page) => {
                     let style = if self.wants_events { LineStyle::ServerSentEvents } else { LineStyle::Ndjson };
                     page.drain(style, &mut chunk, CHUNK_BYTES);
-                    self.lease.send_if_modified(|lease| std::mem::replace(lease, page.lease) != page.lease);
+                    if *self.lease.borrow() != page.lease {
+                        self.lease.send_replace(page.lease);
+                    }
                     if !page.is_empty() {
                         self.next = Next::Write(page);
                     } else if !page.last && self.end.is_none_or(|end| page.through < end) {
@@ -191,7 +193,8 @@ impl OpenRead {
                 }
                 Next::Fetch { after, log } => {
                     wait_for_buffers(&self.connection).await;
-                    let (inbox, wait) = (self.inbox.clone(), self.end.is_none());
+                    let inbox = self.inbox.clone();
+                    let wait = self.end.is_none();
                     let read = Request::Read { inbox, after: Some(after), log: Some(log.clone()), wait };
                     tokio::select! {
                         biased;

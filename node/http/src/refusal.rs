@@ -11,7 +11,7 @@ use hourglass_provider::api::{Problem, ProblemKind};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-/// Why a request was refused. `detail` names the cause and the mend.
+/// Why a request was refused. `detail` names the cause and the fix.
 #[derive(Debug)]
 pub(super) struct Refusal {
     kind: Kind,

@@ -56,9 +56,9 @@ pub struct HttpConfig {
 }
 
 /// What the API needs of its node, beside the provider.
-pub struct Surroundings {
+pub struct ServerResources {
     pub bound: SocketAddr,
-    /// How many the process may have open.
+    /// The number of file descriptors that the process may have open.
     pub descriptors: u64,
     pub tls: Option<Arc<Tls>>,
     pub metrics: Metrics,
@@ -77,7 +77,7 @@ pub struct Server {
 impl Server {
     pub fn new(
         config: &HttpConfig,
-        Surroundings { bound, descriptors, tls, metrics, mqtt }: Surroundings,
+        ServerResources { bound, descriptors, tls, metrics, mqtt }: ServerResources,
         provider: ProviderHandle,
         tokens: watch::Receiver<TokenTable>,
         stopping: watch::Receiver<bool>,
@@ -99,7 +99,7 @@ impl Server {
         Server { router: router(Arc::new(api)), tls, connections, stopping }
     }
 
-    /// Ends once the node is stopping and each request in hand has its answer.
+    /// Ends once the node is stopping and each pending request has its answer.
     pub async fn serve(self, listener: TcpListener) {
         let mut tasks = JoinSet::new();
         let accept_all = async {
@@ -122,7 +122,7 @@ impl Server {
                     // The client's bytes come first, since they may show that it has not stalled after all.
                     tokio::select! {
                         biased;
-                        _ = converse(stream, connection.clone(), tls, router, stopping) => {}
+                        _ = serve_connection(stream, connection.clone(), tls, router, stopping) => {}
                         () = connection.evicted() => {}
                     }
                 });
@@ -137,7 +137,7 @@ impl Server {
     }
 }
 
-async fn converse(
+async fn serve_connection(
     stream: TcpStream,
     connection: Connection,
     tls: Option<Arc<Tls>>,
@@ -146,7 +146,8 @@ async fn converse(
 ) -> std::io::Result<()> {
     stream.set_nodelay(true)?;
     SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE)?;
-    let (local, peer) = (stream.local_addr()?.ip().to_canonical(), stream.peer_addr()?.ip().to_canonical());
+    let local = stream.local_addr()?.ip().to_canonical();
+    let peer = stream.peer_addr()?.ip().to_canonical();
     let (security, stream) = match tls {
         None => (Security::NoTls, Stream::Left(stream)),
         Some(tls) => match tls.accept(stream).await? {
@@ -154,14 +155,18 @@ async fn converse(
             secured => (Security::Tls, secured),
         },
     };
-    let (info, mut stream) = (ConnectionInfo { local, peer, security }, MeteredStream::new(stream, connection.clone()));
-    let (router, unwritten) = (TowerToHyperService::new(router), stream.unwritten());
+    let info = ConnectionInfo { local, peer, security };
+    let mut stream = MeteredStream::new(stream, connection.clone());
+    let router = TowerToHyperService::new(router);
+    let unwritten = stream.unwritten();
     let service = service_fn(|request: Request<hyper::body::Incoming>| {
         let mut request = request.map(Body::new);
         request.extensions_mut().insert(info);
         request.extensions_mut().insert(connection.clone());
         connection.start_working();
-        let (response, connection, unwritten) = (router.call(request), connection.clone(), unwritten.clone());
+        let response = router.call(request);
+        let connection = connection.clone();
+        let unwritten = unwritten.clone();
         response.map_ok(|mut response| {
             // Busy clients take turns with those that are waiting to be accepted.
             let (used, limit) = connection.all().usage(Resource::Connections);

@@ -31,7 +31,9 @@ impl IntoParams for SqlParameters {
 pub(super) fn circuit(uri: &Uri, sql: String) -> Result<Circuit, Refusal> {
     let given = Parameters::of(uri, &PARAMETERS)?;
     let duration = |key| given.read(key, parse_duration);
-    let (lateness, idle, max_wait) = (duration("lateness")?, duration("idle")?, duration("max_wait")?);
+    let lateness = duration("lateness")?;
+    let idle = duration("idle")?;
+    let max_wait = duration("max_wait")?;
     let query = Query {
         sql,
         lateness,

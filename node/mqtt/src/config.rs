@@ -16,7 +16,13 @@ pub struct MqttConfig {
 
 impl Default for MqttConfig {
     fn default() -> MqttConfig {
-        let (listen, rules, bridges) = Default::default();
-        MqttConfig { listen, rules, bridges, max_clients: 10_000, max_topics: 10_000, max_subscriptions: 256 }
+        MqttConfig {
+            listen: None,
+            rules: Vec::new(),
+            bridges: Vec::new(),
+            max_clients: 10_000,
+            max_topics: 10_000,
+            max_subscriptions: 256,
+        }
     }
 }

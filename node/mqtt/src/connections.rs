@@ -21,7 +21,7 @@ const SPARE_CONNECTIONS: usize = 64;
 /// A packet up to this size needs no share of the memory.
 const SMALL_PACKET_BYTES: usize = 16 << 10;
 const MEMORY_BYTES: usize = 64 << 20;
-/// The memory is raised if it would hold fewer of the largest packets.
+/// The memory limit is raised if it would hold fewer than this many packets of the largest size.
 const MIN_LARGE_PACKETS: usize = 16;
 /// A connection is stalled if a packet that it has begun has not grown by this much in this long.
 const PROGRESS_BYTES: usize = 1 << 10;
@@ -36,9 +36,10 @@ pub(super) struct Connections(Arc<Mutex<Table>>);
 pub(super) struct Slot {
     table: Arc<Mutex<Table>>,
     id: u64,
-    /// `None` once it has been evicted.
+    /// `None` once the connection has been evicted.
     eviction: Option<oneshot::Receiver<()>>,
-    /// While a packet is incomplete: whether it may be read on, and the bytes read since progress was last noted.
+    /// Set while a packet is incomplete: whether more of it may be read, and the bytes read since progress was last
+    /// recorded.
     partial: Option<(bool, usize)>,
 }
 
@@ -56,7 +57,7 @@ struct Table {
 
 struct Entry {
     origin: Origin,
-    /// `None` before it is admitted, and while it is being closed.
+    /// The client id. `None` before the connection is admitted, and while it is being closed.
     client: Option<String>,
     partial: Option<Partial>,
     /// Dropping this tells the connection to close.
@@ -64,7 +65,7 @@ struct Entry {
 }
 
 struct Partial {
-    /// The memory that the packet needs, and how much it has: nothing, or all of that.
+    /// The memory that the packet needs. `reserved` is either zero or all of it.
     needed: usize,
     reserved: usize,
     progress_at: Instant,
@@ -72,10 +73,17 @@ struct Partial {
 
 impl Connections {
     pub(super) fn new(max_clients: usize, max_packet_bytes: usize) -> Connections {
-        let (entries, admitted, unadmitted, memory) = Default::default();
-        let (max_bytes, next_sweep) =
-            (MEMORY_BYTES.max(max_packet_bytes.saturating_mul(MIN_LARGE_PACKETS)), Instant::now());
-        let table = Table { max_clients, max_bytes, entries, last_id: 0, admitted, unadmitted, memory, next_sweep };
+        let max_bytes = MEMORY_BYTES.max(max_packet_bytes.saturating_mul(MIN_LARGE_PACKETS));
+        let table = Table {
+            max_clients,
+            max_bytes,
+            entries: BTreeMap::new(),
+            last_id: 0,
+            admitted: Shares::default(),
+            unadmitted: Shares::default(),
+            memory: Shares::default(),
+            next_sweep: Instant::now(),
+        };
         Connections(Arc::new(Mutex::new(table)))
     }
 
@@ -94,30 +102,37 @@ impl Connections {
             table.remove(oldest);
         }
         table.last_id += 1;
-        let (id, (keep_open, eviction)) = (table.last_id, oneshot::channel());
+        let id = table.last_id;
+        let (keep_open, eviction) = oneshot::channel();
         table.insert(id, Entry { origin, client: None, partial: None, _keep_open: keep_open });
         Slot { table: self.0.clone(), id, eviction: Some(eviction), partial: None }
     }
 }
 
 impl Slot {
-    /// Gives the connection a client's place, if there is one or one can be freed.
+    /// Counts the connection as a client, and returns whether there was room, if need be by evicting another.
     pub(super) fn admit(&self, client: &str, origin: Origin, now: Instant) -> bool {
         let mut table = lock(&self.table);
         let has_room = table.entries.contains_key(&self.id) && table.make_room_for(client, &origin, now);
         if has_room {
-            table.change(self.id, |entry| (entry.client, entry.origin) = (Some(client.to_owned()), origin));
+            table.change(self.id, |entry| {
+                entry.client = Some(client.to_owned());
+                entry.origin = origin;
+            });
         }
         has_room
     }
 
-    /// Gives up the client's place, though the socket is still open.
+    /// Stops counting the connection as a client, though its socket is still open.
     pub(super) fn leave(&mut self) {
-        lock(&self.table).change(self.id, |entry| (entry.client, entry.partial) = (None, None));
+        lock(&self.table).change(self.id, |entry| {
+            entry.client = None;
+            entry.partial = None;
+        });
         self.partial = None;
     }
 
-    /// Waits until the connection has to close for the sake of others. It may be cancelled.
+    /// Waits until the connection is evicted to make room for others. It is cancel safe.
     pub(super) async fn evicted(&mut self) {
         if let Some(eviction) = &mut self.eviction {
             let _ = eviction.await;
@@ -125,7 +140,7 @@ impl Slot {
         }
     }
 
-    /// Notes that a packet which takes `size` bytes of memory is incomplete. Call again while it [is
+    /// Records that a packet which takes `size` bytes of memory is incomplete. Call again while it [is
     /// waiting](Self::is_waiting_for_memory).
     pub(super) fn begin_packet(&mut self, size: usize, now: Instant) {
         let needed = if size > SMALL_PACKET_BYTES { size } else { 0 };
@@ -204,7 +219,7 @@ impl Table {
         victim.and_then(|id| self.remove(id)).is_some()
     }
 
-    /// Gives whether the connection has the memory.
+    /// Tries to reserve memory for a packet, and returns whether the connection has it.
     fn reserve(&mut self, id: u64, needed: usize, now: Instant) -> bool {
         let Some(entry) = self.entries.get_mut(&id) else { return false };
         // A packet's size is known only once its header has come.
@@ -225,7 +240,8 @@ impl Table {
             && self.memory.has_room(origin, partial.needed, self.max_bytes)
         {
             self.memory.add(origin.clone(), partial.needed);
-            (partial.reserved, partial.progress_at) = (partial.needed, now);
+            partial.reserved = partial.needed;
+            partial.progress_at = now;
         }
     }
 
@@ -241,7 +257,9 @@ impl Table {
         let waiting = partials.filter(|(_, partial)| partial.needed > partial.reserved);
         let mut waiting = Vec::from_iter(waiting.map(|(id, partial)| Reverse((partial.progress_at, id))));
         waiting.sort();
-        waiting.into_iter().for_each(|Reverse((_, id))| self.grant(id, now));
+        for Reverse((_, id)) in waiting {
+            self.grant(id, now);
+        }
     }
 }
 
@@ -282,7 +300,8 @@ mod tests {
 
     #[test]
     fn a_client_takes_the_place_of_itself_or_of_a_stalled_one_or_of_the_origin_with_the_most() {
-        let (connections, start) = (Connections::new(3, MEGABYTE), Instant::now());
+        let connections = Connections::new(3, MEGABYTE);
+        let start = Instant::now();
         let mut slots = Vec::from_iter((0..8).map(|_| connections.open("address".into())));
         let admit = |slot: &Slot, client, origin: &str, after| slot.admit(client, origin.into(), start + after);
         assert!(["0", "1", "2"].iter().zip(&slots).all(|(client, slot)| admit(slot, *client, "a", Duration::ZERO)));
@@ -298,11 +317,15 @@ mod tests {
 
     #[test]
     fn memory_goes_from_stalled_packets_to_the_newest_and_one_origin_never_has_all_of_it() {
-        let (connections, start) = (Connections::new(1000, MEGABYTE), Instant::now());
+        let connections = Connections::new(1000, MEGABYTE);
+        let start = Instant::now();
         let mut slots = Vec::from_iter((0..200).map(|_| connections.open("a".into())));
-        slots.iter_mut().for_each(|slot| slot.begin_packet(MEGABYTE, start));
+        for slot in slots.iter_mut() {
+            slot.begin_packet(MEGABYTE, start);
+        }
         assert_eq!(slots.iter().position(Slot::is_waiting_for_memory), Some(56));
-        let (mut small, mut other) = (connections.open("a".into()), connections.open("b".into()));
+        let mut small = connections.open("a".into());
+        let mut other = connections.open("b".into());
         small.begin_packet(SMALL_PACKET_BYTES, start);
         other.begin_packet(MEGABYTE, start);
         assert!(!small.is_waiting_for_memory() && !other.is_waiting_for_memory());

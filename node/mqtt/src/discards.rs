@@ -1,4 +1,4 @@
-//! Adds up the messages that MQTT gives up, and reports them to the provider for the status and the metrics.
+//! Counts the messages that MQTT discards, and reports them to the provider for the status and the metrics.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -12,7 +12,7 @@ use tokio::time::sleep;
 
 use super::RETRY;
 
-/// The source of all that the server gives up. A bridge is a source of its own.
+/// The source under which the server's discards are counted. Each bridge is a source of its own.
 pub(super) const SERVER: &str = "mqtt";
 
 #[derive(Default)]
@@ -21,7 +21,7 @@ pub(super) struct Discards {
     added: Notify,
 }
 
-/// By source, by reason, and by whether their number is known.
+/// Keyed by source, by reason, and by whether the count is known.
 type Unreported = BTreeMap<(String, String, bool), Discard>;
 
 impl Discards {
@@ -41,9 +41,11 @@ impl Discards {
         self.added.notify_one();
     }
 
-    /// Each report is a write to the disk, so there is a pause after it. The last is made once `end` has come.
+    /// Sends reports until `end` completes, and then the last ones. Reports are spaced out, since each is a write to
+    /// the disk.
     pub(super) async fn report_until(&self, provider: &ProviderHandle, end: impl Future<Output = ()>) {
-        let (mut end, mut is_over) = (pin!(end), false);
+        let mut end = pin!(end);
+        let mut is_over = false;
         while !is_over {
             tokio::select! {
                 () = &mut end => is_over = true,

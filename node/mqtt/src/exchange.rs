@@ -1,4 +1,4 @@
-//! The messages of one connection, both ways, whichever end of it this node is.
+//! Carries one connection's messages in both directions, whether this node is the server or a bridge.
 
 use std::fmt::Display;
 use std::time::Duration;
@@ -8,33 +8,33 @@ use rmqtt_codec::v5::{Disconnect, DisconnectReasonCode, Packet};
 use tokio::time::{Instant, sleep};
 
 use super::Shared;
-use super::inbound::{Inbound, Verdict, Why};
+use super::inbound::{Inbound, RefusalKind, Verdict};
 use super::outbound::Outbound;
 use super::session::{Key, Session};
-use super::wire::{Fault, Frame, Wire};
+use super::wire::{Frame, Wire, WireError};
 
 pub(super) struct Exchange {
     pub(super) wire: Wire,
     pub(super) inbound: Inbound,
     pub(super) outbound: Outbound,
     /// How long the peer may be silent.
-    pub(super) patience: Duration,
+    pub(super) max_silence: Duration,
     pub(super) heard_at: Instant,
 }
 
-/// What an exchange leaves to its owner.
+/// What an exchange cannot handle itself, and returns to its owner.
 pub(super) enum Event {
     Packet(Packet),
     /// A subscription's circuit has lapsed, or was deleted.
     Lost(Key),
-    /// A subscription has had all that it was to have.
+    /// A subscription has delivered its last line.
     Drained(Key),
 }
 
 /// Why a connection is over.
 #[derive(Debug)]
 pub(super) struct Ending {
-    /// What to tell the peer. `None` if it is the peer that left.
+    /// The reason code to send to the peer. `None` if the peer ended the connection.
     pub(super) code: Option<DisconnectReasonCode>,
     pub(super) detail: String,
 }
@@ -53,42 +53,43 @@ impl Ending {
     }
 }
 
-impl From<Fault> for Ending {
-    fn from(fault: Fault) -> Ending {
-        match fault {
-            Fault::TooLarge { .. } => Ending::new(DisconnectReasonCode::PacketTooLarge, fault),
-            Fault::NotMqtt | Fault::Malformed(_) => Ending::new(DisconnectReasonCode::MalformedPacket, fault),
-            Fault::Evicted => Ending::new(DisconnectReasonCode::QuotaExceeded, fault),
-            Fault::Io(_) | Fault::Closed => Ending::by_peer(fault),
+impl From<WireError> for Ending {
+    fn from(error: WireError) -> Ending {
+        match error {
+            WireError::TooLarge { .. } => Ending::new(DisconnectReasonCode::PacketTooLarge, error),
+            WireError::NotMqtt | WireError::Malformed(_) => Ending::new(DisconnectReasonCode::MalformedPacket, error),
+            WireError::Evicted => Ending::new(DisconnectReasonCode::QuotaExceeded, error),
+            WireError::Io(_) | WireError::Closed => Ending::by_peer(error),
         }
     }
 }
 
 impl Exchange {
-    /// Carries messages until something else comes up. It may be cancelled, and called again.
+    /// Carries messages until there is an event for the owner. It is cancel safe, and may be called again.
     ///
-    /// `screen` gives the verdict on a message that is not to be taken.
-    pub(super) async fn run(&mut self, screen: &impl Fn(&Publish) -> Option<Verdict>) -> Result<Event, Ending> {
-        let mut silence = std::pin::pin!(sleep(self.patience.saturating_sub(self.heard_at.elapsed())));
+    /// `precheck` returns a verdict for a message that must not be stored, and `None` for any other.
+    pub(super) async fn run(&mut self, precheck: &impl Fn(&Publish) -> Option<Verdict>) -> Result<Event, Ending> {
+        let mut silence = std::pin::pin!(sleep(self.max_silence.saturating_sub(self.heard_at.elapsed())));
         loop {
             while self.may_read()
                 && let Some(frame) = self.wire.take()?
             {
-                if let Some(packet) = self.on_frame(frame, screen)? {
+                if let Some(packet) = self.on_frame(frame, precheck)? {
                     return Ok(Event::Packet(packet));
                 }
             }
             if let Some(key) = self.outbound.pump(&mut self.wire) {
                 return Ok(Event::Drained(key));
             }
-            // While it is not listened to for want of room here, its silence is not its own doing.
+            // While backpressure stops this node from reading, the peer's silence does not count against its
+            // keep-alive.
             let is_held_up = !self.inbound.has_room() || self.wire.is_waiting_for_memory();
             let may_read = self.may_read();
             tokio::select! {
                 biased;
                 messages = self.inbound.judged() => self.inbound.answer(messages, &mut self.wire)?,
-                news = self.outbound.news() => {
-                    if let Some(key) = self.outbound.on_news(news, &mut self.wire)? {
+                event = self.outbound.next_event() => {
+                    if let Some(key) = self.outbound.on_event(event, &mut self.wire)? {
                         return Ok(Event::Lost(key));
                     }
                 }
@@ -97,10 +98,10 @@ impl Exchange {
                         self.heard_at = Instant::now();
                     }
                 }
-                () = &mut silence, if !is_held_up => match self.patience.checked_sub(self.heard_at.elapsed()) {
+                () = &mut silence, if !is_held_up => match self.max_silence.checked_sub(self.heard_at.elapsed()) {
                     Some(left) => silence.set(sleep(left)),
                     None => {
-                        let detail = format!("it was silent for {:?}, which is past its keep-alive", self.patience);
+                        let detail = format!("it was silent for {:?}, which is past its keep-alive", self.max_silence);
                         return Err(Ending::new(DisconnectReasonCode::KeepAliveTimeout, detail));
                     }
                 },
@@ -112,18 +113,18 @@ impl Exchange {
     }
 
     fn may_read(&self) -> bool {
-        self.inbound.has_room() && !self.wire.is_clogged()
+        self.inbound.has_room() && !self.wire.is_backed_up()
     }
 
-    /// Hands back a packet that is not about a message.
+    /// Handles a packet that carries or acknowledges a message, and returns any other.
     fn on_frame(
         &mut self,
         frame: Frame,
-        screen: &impl Fn(&Publish) -> Option<Verdict>,
+        precheck: &impl Fn(&Publish) -> Option<Verdict>,
     ) -> Result<Option<Packet>, Ending> {
         match frame {
-            Frame::Unfit(publish, reason) => {
-                let verdict = screen(&publish).unwrap_or_else(|| Err(Why::Unacceptable.because(reason)));
+            Frame::Unacceptable(publish, reason) => {
+                let verdict = precheck(&publish).unwrap_or_else(|| Err(RefusalKind::Unacceptable.because(reason)));
                 self.inbound.on_publish(*publish, Some(verdict));
             }
             Frame::Packet(Packet::Publish(publish)) => {
@@ -131,7 +132,7 @@ impl Exchange {
                     let detail = "it used a topic alias, and the Topic Alias Maximum is 0";
                     return Err(Ending::new(DisconnectReasonCode::TopicAliasInvalid, detail));
                 }
-                let verdict = screen(&publish);
+                let verdict = precheck(&publish);
                 self.inbound.on_publish(*publish, verdict);
             }
             Frame::Packet(Packet::PublishRelease(release)) => self.inbound.on_release(release.packet_id),
@@ -143,7 +144,8 @@ impl Exchange {
         Ok(None)
     }
 
-    /// Takes the messages that were read, and notes what the peer has had. The wire is left for [`close`].
+    /// Stores the messages that were already read, and acknowledges what the peer has received. The caller must
+    /// [`close`] the wire.
     pub(super) async fn finish(self, ending: &Ending) -> (Wire, Session) {
         let Exchange { mut wire, inbound, outbound, .. } = self;
         let ((), session) = tokio::join!(inbound.finish(&mut wire), outbound.finish());

@@ -1,4 +1,5 @@
-//! Packets that real clients and brokers send, but that the codec would refuse or not be shown.
+//! Accepts packets that real clients and brokers send, but that the codec would refuse or that are too large to give to
+//! it.
 //!
 //! A peer sends such a packet again on each connection, so refusing it would stop that peer for good.
 
@@ -15,7 +16,7 @@ use super::wire::Version;
 pub(super) const CONNECT: u8 = 0x10;
 pub(super) const PUBLISH: u8 = 0x30;
 const PUBACK: u8 = 0x40;
-/// In a CONNECT's body.
+/// Offsets in the body of a CONNECT.
 const FLAGS_AT: usize = 7;
 const PROPERTIES_AT: usize = 10;
 const CLEAN_START: u8 = 2;
@@ -24,7 +25,8 @@ const PACKET_TOO_LARGE: u8 = 0x95;
 
 /// Decodes one whole packet of MQTT 5, whose fixed header is `header` bytes long.
 pub(super) fn decode(codec: &mut Codec, mut packet: BytesMut, header: usize) -> Result<Option<Packet>, DecodeError> {
-    let (first, body) = (packet[0], &mut packet[header..]);
+    let first = packet[0];
+    let body = &mut packet[header..];
     let mut plain = None;
     match first & 0xf0 {
         // Paho reconnects with no id and without Clean Start, which MQTT 5 allows.
@@ -49,7 +51,7 @@ pub(super) fn decode(codec: &mut Codec, mut packet: BytesMut, header: usize) -> 
     }
 }
 
-/// The message, if it has properties and is sound but for them. They are not passed on anyway.
+/// The message without its properties, for when those are malformed. Properties are not passed on anyway.
 fn without_properties(flags: u8, body: &[u8]) -> Option<Box<Publish>> {
     let (publish, properties) = start_of_publish(flags, body).ok()?;
     let payload = after_properties(properties).filter(|_| properties.first() != Some(&0))?;
@@ -57,7 +59,7 @@ fn without_properties(flags: u8, body: &[u8]) -> Option<Box<Publish>> {
 }
 
 /// Why the codec would refuse a message's topic, if it would.
-pub(super) fn topic_fault(body: &[u8]) -> Option<&'static str> {
+pub(super) fn topic_error(body: &[u8]) -> Option<&'static str> {
     match split_topic(body)?.0 {
         [] => Some("the topic is empty"),
         topic => str::from_utf8(topic).is_err().then_some("the topic is not UTF-8"),
@@ -65,7 +67,7 @@ pub(super) fn topic_fault(body: &[u8]) -> Option<&'static str> {
 }
 
 /// Reads a message that is to be rejected. `body` may be only its beginning, and its topic may be anything.
-pub(super) fn read_unfit(flags: u8, body: &Bytes, version: Version) -> Result<Box<Publish>, DecodeError> {
+pub(super) fn read_unacceptable(flags: u8, body: &Bytes, version: Version) -> Result<Box<Publish>, DecodeError> {
     let (publish, rest) = start_of_publish(flags, body)?;
     let payload = if version == Version::Five { after_properties(rest).unwrap_or_default() } else { rest };
     Ok(Box::new(Publish { payload: body.slice_ref(payload), ..publish }))
@@ -89,6 +91,7 @@ fn start_of_publish(flags: u8, body: &[u8]) -> Result<(Publish, &[u8]), DecodeEr
     if qos != QoS::AtMostOnce {
         packet_id = Some(rest.try_get_u16().ok().and_then(NonZeroU16::new).ok_or(DecodeError::MalformedPacket)?);
     }
-    let (topic, payload) = (String::from_utf8_lossy(topic).into_owned().into(), Bytes::new());
+    let topic = String::from_utf8_lossy(topic).into_owned().into();
+    let payload = Bytes::new();
     Ok((Publish { dup: false, retain: false, qos, topic, packet_id, payload, properties: None }, rest))
 }

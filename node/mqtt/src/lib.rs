@@ -1,7 +1,7 @@
-//! MQTT 3.1, 3.1.1 and 5: a server for devices, and bridges to other brokers. `docs/mqtt.md` is the manual.
+//! Internal to Hourglass: MQTT 3.1, 3.1.1 and 5: a server for devices, and bridges to other brokers. `docs/mqtt.md` is the manual.
 //!
 //! ```text
-//! socket -> wire -> inbound (one a connection) -> intake (one a node) -> provider: synced, then acknowledged
+//! socket -> wire -> inbound (one a connection) -> ingester (one a node) -> provider: synced, then acknowledged
 //! socket <- wire <- outbound <- a circuit for each subscription: acknowledged once the peer has
 //! ```
 //!
@@ -9,7 +9,6 @@
 //! as MQTT 5's; only the [`wire`] knows of older versions.
 
 mod bridge;
-mod complaints;
 mod config;
 mod connections;
 mod discards;
@@ -22,6 +21,7 @@ mod rules;
 mod server;
 mod session;
 mod spelling;
+mod throttled_log;
 mod version3;
 mod wire;
 
@@ -43,36 +43,36 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 pub use self::bridge::{Bridge, Direction, Secret};
-use self::complaints::Complaints;
 pub use self::config::MqttConfig;
 use self::discards::Discards;
-use self::inbound::{Intake, IntakeHandle};
+use self::inbound::{Ingester, IngesterHandle};
 pub use self::load::{MqttLoad, MqttUsage};
 use self::outbound::FullTopics;
 pub use self::rules::{Pattern, Rule, Template};
 use self::server::{Server, WaitingWills};
+use self::throttled_log::ThrottledLog;
 
-/// Room in a packet, beside the largest item, for the longest topic and for properties.
+/// The bytes that a packet may have beyond the largest item, for the longest topic and for properties.
 const PACKET_OVERHEAD: usize = 128 << 10;
-/// How soon the provider is asked again when it had no room, or was starting over.
+/// The delay before the provider is asked again, if it was full or was recovering from a disk error.
 const RETRY: Duration = Duration::from_millis(250);
 /// The user property that a bridge puts on what it writes. Its value names the network.
 const NETWORK_PROPERTY: &str = "hourglass-network";
 
-/// What a node's MQTT is made from.
+/// The settings and resources with which a node starts MQTT.
 pub struct Mqtt {
     pub config: MqttConfig,
     pub item_limits: DecodeOptions,
     pub me: ProviderName,
     pub listener: Option<(TcpListener, SocketAddr)>,
     pub tls: Option<Arc<Tls>>,
-    /// How many the process may have open.
+    /// The number of file descriptors that the process may have open.
     pub descriptors: u64,
     pub provider: ProviderHandle,
     pub load: MqttLoad,
     pub tokens: watch::Receiver<TokenTable>,
     pub stopping: watch::Receiver<bool>,
-    /// Dropped at a stop, once MQTT has nothing more to give to the provider.
+    /// Dropped during shutdown, once MQTT has no more messages for the provider.
     pub done: oneshot::Sender<()>,
 }
 
@@ -81,8 +81,8 @@ struct Shared {
     me: ProviderName,
     network: ByteString,
     provider: ProviderHandle,
-    intake: IntakeHandle,
-    complaints: Complaints,
+    ingester: IngesterHandle,
+    throttled_log: ThrottledLog,
     discards: Discards,
     full_topics: FullTopics,
     waiting_wills: WaitingWills,
@@ -106,29 +106,30 @@ impl Mqtt {
 
     async fn start_tasks(self, tasks: &mut JoinSet<()>) {
         let Mqtt { config, item_limits, me, listener, tls, descriptors, provider, load, tokens, stopping, done } = self;
-        let network = insist(async || match provider.ask(Request::Proxy(ProxyRequest::Network)).await? {
+        let network = retry_until_ok(async || match provider.ask(Request::Proxy(ProxyRequest::Network)).await? {
             Answer::Network(key) => Ok(key.0[..8].iter().map(|byte| format!("{byte:02x}")).collect::<String>()),
             _ => Err(mismatched()),
         });
         let shared = Arc::new(Shared {
             me,
             network: network.await.into(),
-            intake: Intake::start(&config, &item_limits, provider.clone()).await,
+            ingester: Ingester::start(&config, &item_limits, provider.clone()).await,
             provider,
-            complaints: Complaints::default(),
+            throttled_log: ThrottledLog::default(),
             discards: Discards::default(),
             full_topics: FullTopics::default(),
             waiting_wills: WaitingWills::default(),
             max_packet_bytes: item_limits.max_item_bytes + PACKET_OVERHEAD,
             stopping,
         });
-        let (mut workers, mut watched) = (JoinSet::new(), Weak::new());
+        let mut workers = JoinSet::new();
+        let mut watched = Weak::new();
         match listener {
             Some((listener, bound)) => {
                 let server = Server::new(shared.clone(), &config, bound, descriptors, tokens, tls);
-                let opening = server.recall_sessions().await;
-                watched = Arc::downgrade(&opening.server);
-                workers.spawn(opening.serve(listener));
+                let restored = server.restore_sessions().await;
+                watched = Arc::downgrade(&restored.server);
+                workers.spawn(restored.serve(listener));
             }
             None if config.bridges.is_empty() => {
                 tracing::warn!("there are [[mqtt.topic]] rules, but no MQTT comes in; add --mqtt HOST:PORT");
@@ -139,7 +140,7 @@ impl Mqtt {
         bridge::start_all(&shared, &config.bridges, &mut workers).await;
         tasks.spawn(async move {
             let workers_done = async { while workers.join_next().await.is_some() {} };
-            shared.complaints.air_until(shared.discards.report_until(&shared.provider, workers_done)).await;
+            shared.throttled_log.flush_until(shared.discards.report_until(&shared.provider, workers_done)).await;
             drop(done);
         });
     }
@@ -171,8 +172,8 @@ async fn write_notes(provider: &ProviderHandle, notes: Vec<Note>) -> Result<(), 
     provider.ask(Request::Proxy(ProxyRequest::Write { notes })).await.map(drop)
 }
 
-/// For what the provider refuses only while it starts over.
-async fn insist<T, F: Future<Output = Result<T, Problem>>>(ask: impl Fn() -> F) -> T {
+/// Repeats a request that the provider refuses only while it recovers from a disk error.
+async fn retry_until_ok<T, F: Future<Output = Result<T, Problem>>>(ask: impl Fn() -> F) -> T {
     loop {
         match ask().await {
             Ok(answer) => return answer,

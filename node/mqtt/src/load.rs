@@ -14,7 +14,7 @@ use super::connections::Origin;
 use super::server::Server;
 use crate::MqttConfig;
 
-/// The API's view of MQTT. It is empty until MQTT has started, and on a node that has none.
+/// What the HTTP API can see of MQTT. It is empty until MQTT has started, and on a node without MQTT.
 #[derive(Clone, Default)]
 pub struct MqttLoad(Arc<OnceLock<Watched>>);
 
@@ -74,7 +74,8 @@ impl MqttUsage {
 
     pub fn warning(&self) -> Option<String> {
         let MqttUsage { resource, used, limit, fix, .. } = self;
-        let (holder, held) = (excerpt(self.largest_holder.as_ref()?), self.largest_held?);
+        let holder = excerpt(self.largest_holder.as_ref()?);
+        let held = self.largest_held?;
         let time = match self.full_in_s {
             None => String::new(),
             Some(0) => ", so new ones may be refused".to_owned(),

@@ -14,7 +14,7 @@ pub struct Rule {
     pub pattern: Pattern,
     pub topic: Option<Template>,
     pub service: Option<Template>,
-    /// Those that are numbers or truth values.
+    /// The predicates that are numbers or booleans.
     pub plain_predicates: Predicates,
     pub text_predicates: Vec<(String, Template)>,
     pub allow: Option<BTreeSet<ProviderName>>,
@@ -24,9 +24,9 @@ pub struct Rule {
     pub columns: Vec<String>,
 }
 
-/// What the rules say of one MQTT topic.
+/// How the rules say that one MQTT topic is to be announced and decoded.
 #[derive(Debug)]
-pub(super) struct Wish {
+pub(super) struct TopicPlan {
     pub(super) has_rule: bool,
     pub(super) offer: Offer,
     pub(super) service: Option<ServiceName>,
@@ -35,7 +35,7 @@ pub(super) struct Wish {
     pub(super) columns: Vec<String>,
 }
 
-/// A filter for MQTT topics, not all of which could be Hourglass's.
+/// An MQTT topic filter. It may match topics that are not valid in Hourglass.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pattern(String);
 
@@ -49,9 +49,9 @@ enum Piece {
     Wildcard(usize),
 }
 
-impl Wish {
+impl TopicPlan {
     /// The first rule that matches counts.
-    pub(super) fn of(rules: &[Rule], topic: &str) -> Result<Wish, String> {
+    pub(super) fn of(rules: &[Rule], topic: &str) -> Result<TopicPlan, String> {
         if topic.contains('\0') {
             return Err("the topic holds U+0000, which MQTT forbids".into());
         }
@@ -60,7 +60,7 @@ impl Wish {
         }
         let Some((rule, levels)) = rules.iter().find_map(|rule| Some((rule, rule.pattern.wildcards_in(topic)?))) else {
             let offer = offer(topic, Predicates::new(), None)?;
-            return Ok(Wish {
+            return Ok(TopicPlan {
                 has_rule: false,
                 offer,
                 service: None,
@@ -73,7 +73,7 @@ impl Wish {
         predicates
             .extend(rule.text_predicates.iter().map(|(key, text)| (key.clone(), Value::Text(text.fill(&levels)))));
         let own_topic = rule.topic.as_ref().map_or_else(|| topic.to_owned(), |topic| topic.fill(&levels));
-        Ok(Wish {
+        Ok(TopicPlan {
             has_rule: true,
             offer: offer(&own_topic, predicates, rule.allow.clone())?,
             service: rule.service.as_ref().map(|service| service_name(&service.fill(&levels))).transpose()?,
@@ -83,10 +83,10 @@ impl Wish {
         })
     }
 
-    /// The name for its producer, and the one to use if that is taken. `door` is the way by which the topic came in.
-    pub(super) fn names(&self, door: &str, topic: &str) -> impl Iterator<Item = ServiceName> + use<> {
+    /// The producer's name, and a second to use if the first is taken. `ingress` is where the topic's messages come in.
+    pub(super) fn names(&self, ingress: &str, topic: &str) -> impl Iterator<Item = ServiceName> + use<> {
         let first = self.service.clone().or_else(|| service_name(topic).ok());
-        first.into_iter().chain(service_name(&format!("{door}/{topic}")).ok())
+        first.into_iter().chain(service_name(&format!("{ingress}/{topic}")).ok())
     }
 }
 
@@ -123,7 +123,8 @@ impl Pattern {
         if topic.starts_with('$') && self.0.starts_with(['+', '#']) {
             return None;
         }
-        let (mut matched, mut rest) = (Vec::new(), Some(topic));
+        let mut matched = Vec::new();
+        let mut rest = Some(topic);
         for wanted in self.as_str().split('/') {
             if wanted == "#" {
                 matched.push(rest.take().unwrap_or_default());
@@ -160,7 +161,7 @@ impl FromStr for Pattern {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Pattern, String> {
-        let fault = match () {
+        let error = match () {
             () if text.is_empty() || text.len() > u16::MAX.into() => "it is empty, or is over 65,535 bytes long",
             () if text.contains('\0') => "it holds U+0000",
             () if text.split('/').any(|level| level.len() > 1 && level.contains(['+', '#'])) => {
@@ -169,13 +170,14 @@ impl FromStr for Pattern {
             () if text.contains("#/") => "`#` may only be the last level; use `+` for one level",
             () => return Ok(Pattern(text.to_owned())),
         };
-        Err(format!("`{}` is not a valid topic: {fault}", excerpt(text)))
+        Err(format!("`{}` is not a valid topic: {error}", excerpt(text)))
     }
 }
 
 impl Template {
     pub fn parse(text: &str, pattern: &Pattern) -> Result<Template, String> {
-        let (mut pieces, mut rest) = (Vec::new(), text);
+        let mut pieces = Vec::new();
+        let mut rest = text;
         while let Some((before, after)) = rest.split_once('{') {
             pieces.push(Piece::Text(before.into()));
             if let Some(after) = after.strip_prefix('{') {

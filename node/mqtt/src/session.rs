@@ -1,12 +1,12 @@
-//! What a client's session remembers, and how a persistent one is kept in the provider's notes.
+//! What a client's session remembers, and how a persistent one is stored at the provider.
 //!
 //! ```text
 //! "mqtt/s/" client id              -> the session, as MessagePack with named fields
 //! "mqtt/q/" client id, 0, packet id -> a checksum of the unreleased QoS 2 message that came under that id
 //! ```
 //!
-//! Any copy of a session that was once true is safe to resume from: it can only give a QoS 0 or 1 message again. So it
-//! is written only when its subscriptions change, and before each step of QoS 2.
+//! It is safe to resume from any earlier copy of a session, since that can only repeat a QoS 0 or 1 message. So a
+//! session is saved only when its subscriptions change, and before each step of QoS 2.
 
 use std::collections::{BTreeMap, HashMap};
 use std::num::{NonZeroU16, NonZeroU32};
@@ -17,7 +17,7 @@ use hourglass_runtime::handle::ProviderHandle;
 use serde::{Deserialize, Serialize};
 
 use super::discards::SERVER;
-use super::{Shared, insist, read_notes, write_notes};
+use super::{Shared, read_notes, retry_until_ok, write_notes};
 
 const SESSIONS: &[u8] = b"mqtt/s/";
 const UNRELEASED: &[u8] = b"mqtt/q/";
@@ -49,13 +49,13 @@ pub(super) struct Subscription {
     pub(super) filter: String,
     pub(super) qos: u8,
     pub(super) identifier: Option<NonZeroU32>,
-    /// Its name or its id. A subscription to the notices has none.
+    /// The circuit's name or id. A subscription to gap notices has no circuit.
     pub(super) circuit: Option<String>,
     /// Each line through this offset is in flight, or is done with.
     pub(super) sent: u64,
     #[serde(skip)]
     pub(super) acknowledged: u64,
-    /// It is followed only up to this offset.
+    /// The circuit is read only up to this offset.
     #[serde(skip)]
     pub(super) end: Option<u64>,
 }
@@ -64,15 +64,15 @@ pub(super) struct Subscription {
 pub(super) struct Flight {
     pub(super) subscription: Key,
     pub(super) offset: u64,
-    pub(super) stage: Stage,
-    /// It was sent on the present connection.
+    pub(super) stage: Awaited,
+    /// The message was sent on the current connection.
     #[serde(skip)]
     pub(super) is_on_wire: bool,
 }
 
-/// Which packet a flight waits for.
+/// The packet that a message in flight waits for.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Stage {
+pub(super) enum Awaited {
     Puback,
     Pubrec,
     Pubcomp,
@@ -82,7 +82,7 @@ pub(super) enum Stage {
 #[derive(Default)]
 pub(super) struct Unreleased {
     pub(super) ids: HashMap<NonZeroU16, u32>,
-    /// Where their notes are, in a stored session.
+    /// The prefix of the keys under which the ids are stored, if the session is persistent.
     prefix: Option<Vec<u8>>,
 }
 
@@ -93,7 +93,7 @@ impl Session {
 
     pub(super) async fn load_all(shared: &Shared) -> Vec<Session> {
         let mut sessions = Vec::new();
-        for (key, value) in insist(|| read_notes(&shared.provider, SESSIONS.to_vec())).await {
+        for (key, value) in retry_until_ok(|| read_notes(&shared.provider, SESSIONS.to_vec())).await {
             match codec::decode(&value) {
                 Ok(session) => sessions.push(session),
                 Err(error) => {
@@ -171,7 +171,8 @@ impl Session {
         }
     }
 
-    /// Each circuit that the client has had more of, or with `all` each there is, and the offset to acknowledge.
+    /// The offset to acknowledge for each circuit on which the client has made progress, or with `all` for every
+    /// circuit.
     pub(super) fn take_acknowledgements(&mut self, all: bool) -> Vec<(String, u64)> {
         let mut first_in_flight = HashMap::new();
         for Flight { subscription, offset, .. } in self.flights.values() {
@@ -179,7 +180,8 @@ impl Session {
         }
         let due = self.subscriptions.iter_mut().filter_map(|(key, subscription)| {
             let done = first_in_flight.get(key).map_or(subscription.sent, |first| first.saturating_sub(1));
-            let is_due = std::mem::replace(&mut subscription.acknowledged, done) < done || all;
+            let is_due = subscription.acknowledged < done || all;
+            subscription.acknowledged = done;
             Some((subscription.circuit.as_ref().filter(|_| is_due)?.clone(), done))
         });
         due.collect()
@@ -187,7 +189,7 @@ impl Session {
 }
 
 impl Unreleased {
-    /// With no checksum, the note's deletion.
+    /// The record that stores an unreleased id or, without a checksum, deletes it.
     pub(super) fn note(&self, id: NonZeroU16, checksum: Option<u32>) -> Option<Box<Note>> {
         let key = [self.prefix.as_deref()?, &id.get().to_be_bytes()].concat();
         Some(Box::new(Note { key, value: checksum.map(|checksum| checksum.to_be_bytes().to_vec()) }))

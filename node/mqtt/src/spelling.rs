@@ -79,7 +79,8 @@ fn escape(text: &str) -> String {
 }
 
 pub(super) fn unescape(name: &str) -> String {
-    let (mut topic, mut at) = (String::with_capacity(name.len()), 0);
+    let mut topic = String::with_capacity(name.len());
+    let mut at = 0;
     while let Some(next) = name[at..].chars().next() {
         let (character, length) = escape_at(name, at).unwrap_or((next, next.len_utf8()));
         topic.push(character);
@@ -193,7 +194,9 @@ mod tests {
 
     #[test]
     fn a_filters_spelling_matches_the_spelling_of_each_topic_that_the_filter_matches() {
-        let (medium, long, nearly_all) = ("m".repeat(64), "é".repeat(70), "n".repeat(254));
+        let medium = "m".repeat(64);
+        let long = "é".repeat(70);
+        let nearly_all = "n".repeat(254);
         let topics = texts(&["", "a ", &medium, &long], 5, "/").into_iter().chain([nearly_all]);
         for topic in topics.chain(["x".repeat(65_535), "/".repeat(300)]) {
             let name: Topic = spell(&topic).parse().unwrap();

@@ -30,8 +30,9 @@ const QUIET_READ: usize = 1 << 10;
 const BUSY_READ: usize = 64 << 10;
 /// No message is added while this much waits to be written.
 const SENDING_BYTES: usize = 64 << 10;
-/// A peer that leaves this much unread, beside one packet, is not listened to, since each answer would add to it.
-const CLOGGED_BYTES: usize = 1 << 20;
+/// While a peer leaves this much unread, beyond one packet, nothing is read from it, since each answer would add to the
+/// backlog.
+const BACKED_UP_BYTES: usize = 1 << 20;
 const CLOSING_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,17 +62,17 @@ pub(super) struct Wire {
     /// A client's connection shares the server's limits with the others.
     pub(super) slot: Option<Slot>,
     /// Writing has failed. What the peer sent before that is still read.
-    is_mute: bool,
+    has_write_failed: bool,
 }
 
 pub(super) enum Frame {
     Packet(Packet),
     /// A message that can be answered but never accepted, and why. Its payload may have been cut.
-    Unfit(Box<Publish>, String),
+    Unacceptable(Box<Publish>, String),
 }
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Fault {
+pub(super) enum WireError {
     #[error("what it sent is not MQTT; this port takes neither HTTP nor WebSocket, and TLS only with --tls-cert")]
     NotMqtt,
     #[error("it sent a packet of {size} bytes, and the limit is {limit}, which follows --max-item-size")]
@@ -116,12 +117,12 @@ impl Wire {
             peer_max_bytes: usize::MAX,
             oversized: None,
             slot: None,
-            is_mute: false,
+            has_write_failed: false,
         }
     }
 
     /// The next frame among the bytes that have been read.
-    pub(super) fn take(&mut self) -> Result<Option<Frame>, Fault> {
+    pub(super) fn take(&mut self) -> Result<Option<Frame>, WireError> {
         let frame = self.decode()?;
         let is_incomplete = frame.is_none() && (self.oversized.is_some() || !self.input.is_empty());
         let limit = self.packet_limit();
@@ -140,12 +141,12 @@ impl Wire {
         if self.awaits_connect { MAX_CONNECT_BYTES } else { self.max_packet_bytes }
     }
 
-    /// It is not read meanwhile.
+    /// While this is true, the socket is not read.
     pub(super) fn is_waiting_for_memory(&self) -> bool {
         self.slot.as_ref().is_some_and(Slot::is_waiting_for_memory)
     }
 
-    fn decode(&mut self) -> Result<Option<Frame>, Fault> {
+    fn decode(&mut self) -> Result<Option<Frame>, WireError> {
         if let Some((_, left)) = &mut self.oversized {
             let skipped = self.input.len().min(*left);
             self.input.advance(skipped);
@@ -153,13 +154,14 @@ impl Wire {
             return Ok(self.oversized.take_if(|(_, left)| *left == 0).map(|(frame, _)| frame));
         }
         if self.awaits_connect && self.input.first().is_some_and(|first| *first != CONNECT) {
-            return Err(Fault::NotMqtt);
+            return Err(WireError::NotMqtt);
         }
         let Some((header, size)) = measure(&self.input)? else { return Ok(None) };
-        let (first, limit) = (self.input[0], self.packet_limit());
+        let first = self.input[0];
+        let limit = self.packet_limit();
         let is_message = first & 0xf0 == PUBLISH;
         if size > limit && !is_message {
-            return Err(Fault::TooLarge { size, limit });
+            return Err(WireError::TooLarge { size, limit });
         }
         if self.input.len() < size.min(limit) {
             return Ok(None);
@@ -167,17 +169,21 @@ impl Wire {
         if size > limit {
             let body = self.input.split_to(limit).freeze().slice(header..);
             let reason = format!("its packet of {size} bytes is over --max-item-size");
-            self.oversized =
-                Some((Frame::Unfit(leniency::read_unfit(first, &body, self.version)?, reason), size - limit));
+            self.oversized = Some((
+                Frame::Unacceptable(leniency::read_unacceptable(first, &body, self.version)?, reason),
+                size - limit,
+            ));
             return self.decode();
         }
-        if is_message && let Some(reason) = leniency::topic_fault(&self.input[header..size]) {
+        if is_message && let Some(reason) = leniency::topic_error(&self.input[header..size]) {
             let body = self.input.split_to(size).freeze().slice(header..);
-            return Ok(Some(Frame::Unfit(leniency::read_unfit(first, &body, self.version)?, reason.to_owned())));
+            return Ok(Some(Frame::Unacceptable(
+                leniency::read_unacceptable(first, &body, self.version)?,
+                reason.to_owned(),
+            )));
         }
-        if std::mem::take(&mut self.awaits_connect)
-            && let [0, 4, b'M', b'Q', b'T', b'T', MQTT_LEVEL_5, ..] = self.input[header..size]
-        {
+        let is_connect = std::mem::take(&mut self.awaits_connect);
+        if is_connect && let [0, 4, b'M', b'Q', b'T', b'T', MQTT_LEVEL_5, ..] = self.input[header..size] {
             self.version = Version::Five;
         }
         let packet = match self.version {
@@ -187,8 +193,8 @@ impl Wire {
         Ok(packet.map(Frame::Packet))
     }
 
-    /// For a handshake, where nothing else goes on.
-    pub(super) async fn receive(&mut self) -> Result<Frame, Fault> {
+    /// Waits for one frame. This is for the handshake, when nothing else uses the connection.
+    pub(super) async fn receive(&mut self) -> Result<Frame, WireError> {
         loop {
             if let Some(frame) = self.take()? {
                 return Ok(frame);
@@ -215,7 +221,7 @@ impl Wire {
             Version::Five => Some(self.five.encode(packet, &mut self.output)),
         };
         let fits = matches!(encoded, Some(Ok(()))) && self.output.len() - start <= self.peer_max_bytes;
-        if !fits || self.is_mute {
+        if !fits || self.has_write_failed {
             self.output.truncate(start);
         }
         fits
@@ -235,15 +241,15 @@ impl Wire {
 
     /// `held` bytes of messages are waiting elsewhere.
     pub(super) fn wants_messages(&self, held: usize) -> bool {
-        self.output.len() + held < SENDING_BYTES && !self.is_mute
+        self.output.len() + held < SENDING_BYTES && !self.has_write_failed
     }
 
-    pub(super) fn is_clogged(&self) -> bool {
-        self.output.len() > self.max_packet_bytes + CLOGGED_BYTES
+    pub(super) fn is_backed_up(&self) -> bool {
+        self.output.len() > self.max_packet_bytes + BACKED_UP_BYTES
     }
 
-    /// Writes or reads once, and gives whether it read. It may be cancelled.
-    pub(super) async fn transfer(&mut self, may_read: bool) -> Result<bool, Fault> {
+    /// Writes or reads once, and returns whether it read. It is cancel safe.
+    pub(super) async fn transfer(&mut self, may_read: bool) -> Result<bool, WireError> {
         self.input.reserve(self.read_bytes);
         for buffer in [&mut self.input, &mut self.output] {
             if buffer.is_empty() && buffer.try_reclaim(4 * BUSY_READ) {
@@ -251,29 +257,32 @@ impl Wire {
             }
         }
         let is_waiting = self.is_waiting_for_memory();
-        let (is_secured, has_output) = (matches!(self.stream, Stream::Right(_)), !self.output.is_empty());
+        let is_secured = matches!(self.stream, Stream::Right(_));
+        let has_output = !self.output.is_empty();
         let (mut reader, mut writer) = tokio::io::split(&mut self.stream);
         let write = async {
             if has_output { writer.write_buf(&mut self.output).await.map(drop) } else { writer.flush().await }
         };
         tokio::select! {
             biased;
-            () = evicted(&mut self.slot) => Err(Fault::Evicted),
+            () = evicted(&mut self.slot) => Err(WireError::Evicted),
             written = write, if has_output || self.is_unflushed => {
                 self.is_unflushed = is_secured && has_output && written.is_ok();
                 if written.is_err() {
-                    self.is_mute = true;
+                    self.has_write_failed = true;
                     self.output.clear();
                 }
                 Ok(false)
             }
             read = reader.read_buf(&mut self.input), if may_read && !is_waiting => {
-                // Few clients close TLS in due form.
+                // Few clients send TLS's close_notify, so an unexpected end counts as a normal one.
                 let read = read.or_else(|error| if error.kind() == io::ErrorKind::UnexpectedEof { Ok(0) } else { Err(error) });
                 let read = read?;
-                self.slot.iter_mut().for_each(|slot| slot.on_read(read, Instant::now));
+                if let Some(slot) = &mut self.slot {
+                    slot.on_read(read, Instant::now);
+                }
                 self.read_bytes = match read {
-                    0 => return Err(Fault::Closed),
+                    0 => return Err(WireError::Closed),
                     1..QUIET_READ => QUIET_READ,
                     _ => BUSY_READ,
                 };
@@ -284,14 +293,17 @@ impl Wire {
     }
 
     /// Closing a socket with unread bytes resets it, and the peer would never see its last answers. So the rest is read,
-    /// and this gives how many messages of QoS 0 were in it, which the peer does not send again.
+    /// and this returns how many messages of QoS 0 were in it, which the peer does not send again.
     pub(super) async fn close(mut self) -> u64 {
-        let (mut slot, mut dropped) = (self.slot.take(), 0);
-        slot.iter_mut().for_each(Slot::leave);
+        let mut slot = self.slot.take();
+        let mut dropped = 0;
+        if let Some(slot) = &mut slot {
+            slot.leave();
+        }
         let output = std::mem::take(&mut self.output);
         // Without its slot, the connection has no memory for whole packets.
         let mut left = self.oversized.take().map_or(0, |(_, left)| left);
-        let farewell = async {
+        let drain = async {
             if self.stream.write_all(&output).await.is_ok() {
                 let _ = self.stream.shutdown().await;
             }
@@ -307,7 +319,7 @@ impl Wire {
         };
         tokio::select! {
             biased;
-            _ = timeout(CLOSING_WAIT, farewell) => {}
+            _ = timeout(CLOSING_WAIT, drain) => {}
             () = evicted(&mut slot) => {}
         }
         dropped
@@ -321,7 +333,8 @@ async fn evicted(slot: &mut Option<Slot>) {
     }
 }
 
-/// Drops what is `left` of one packet, and gives the first byte of the next, which is then the one being dropped.
+/// Skips the `left` bytes of one packet. If the next header has arrived, returns its first byte and starts skipping
+/// that packet.
 fn skip_packet(input: &mut BytesMut, left: &mut usize) -> Option<u8> {
     let skipped = input.len().min(*left);
     input.advance(skipped);
@@ -332,7 +345,8 @@ fn skip_packet(input: &mut BytesMut, left: &mut usize) -> Option<u8> {
             input[0]
         }),
         Err(_) => {
-            (*left, *input) = (usize::MAX, BytesMut::new());
+            *left = usize::MAX;
+            *input = BytesMut::new();
             None
         }
     }

@@ -5,7 +5,7 @@ use std::fmt::Display;
 /// Why a node did not start, or did not stop cleanly.
 #[derive(Debug, thiserror::Error)]
 pub enum NodeError {
-    /// The owner's mistake, in a flag or the config.
+    /// A flag or a config key is wrong.
     #[error("{0}")]
     Settings(String),
     #[error("{0}")]

@@ -1,4 +1,4 @@
-//! The system's random bytes, for what must differ from run to run.
+//! Random bytes from the operating system, for values that must differ from run to run.
 
 use crate::error::{NodeError, cannot_start};
 
@@ -8,7 +8,7 @@ pub fn bytes<const N: usize>() -> Result<[u8; N], NodeError> {
     Ok(bytes)
 }
 
-/// 128 bits, in hexadecimal.
-pub fn word() -> Result<String, NodeError> {
+/// 128 random bits, in hexadecimal.
+pub fn hex_id() -> Result<String, NodeError> {
     Ok(format!("{:032x}", u128::from_le_bytes(bytes()?)))
 }

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::watch;
 use tokio::time::{timeout, timeout_at};
 
-/// Further names wait for their turn.
+/// The most lookups at once. Further names are queued.
 const MAX_THREADS: usize = 4;
 /// Far more than a node has cores, brokers and gateways.
 const MAX_NAMES: usize = 1024;
@@ -48,16 +48,16 @@ struct Name {
     outcome: watch::Receiver<Option<Outcome>>,
 }
 
-/// Gives at least one address. An IPv6 address may be in brackets.
+/// Returns at least one address. An IPv6 address may be in brackets.
 pub async fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
     let addresses = SYSTEM.resolve(host).await?;
     Ok(addresses.into_iter().map(|ip| SocketAddr::new(ip, port)).collect())
 }
 
 /// Looks a host up as the node does, from a thread that has no async runtime.
-pub fn resolve_blocking(host: &str, port: u16, patience: Duration) -> io::Result<Vec<SocketAddr>> {
+pub fn resolve_blocking(host: &str, port: u16, max_wait: Duration) -> io::Result<Vec<SocketAddr>> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
-    let outcome = runtime.block_on(async { timeout(patience, resolve(host, port)).await });
+    let outcome = runtime.block_on(async { timeout(max_wait, resolve(host, port)).await });
     outcome.map_err(|_| io::Error::new(io::ErrorKind::TimedOut, "the lookup of its name got no answer"))?
 }
 
@@ -192,12 +192,16 @@ mod tests {
     async fn many_names_share_a_few_threads_and_each_gets_its_turn() {
         let (resolver, answers) = scripted();
         let hosts = Vec::from_iter((0..MAX_NAMES).map(|n| format!("core-{n}")));
-        hosts.iter().for_each(|host| _ = resolver.join_lookup(host).unwrap());
+        for host in hosts.iter() {
+            resolver.join_lookup(host).unwrap();
+        }
         assert_eq!(resolver.state().threads, MAX_THREADS);
         assert!(resolver.resolve("one-more").await.unwrap_err().to_string().contains("too many"));
         assert_eq!(resolver.resolve("127.0.0.3").now_or_never().unwrap().unwrap(), NEW);
 
-        (0..=MAX_NAMES).for_each(|_| answers.send(Ok(OLD.to_vec())).unwrap());
+        for _ in 0..=MAX_NAMES {
+            answers.send(Ok(OLD.to_vec())).unwrap();
+        }
         join_all(hosts.iter().map(|host| finish_lookup(&resolver, host))).await;
         assert_eq!(resolver.resolve("one-more").await.unwrap(), OLD);
         assert_eq!(resolver.state().names.len(), MAX_NAMES);

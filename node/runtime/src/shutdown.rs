@@ -1,4 +1,4 @@
-//! How a process hears that it is to stop, and how its tasks do.
+//! Catches the signals that stop a process, and passes the stop on to its tasks.
 
 use std::io;
 

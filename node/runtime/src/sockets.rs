@@ -1,4 +1,4 @@
-//! Listening sockets, the addresses by which they are known, and the descriptors that they draw on.
+//! Listening sockets, the addresses at which they can be reached, and the limit on file descriptors.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
@@ -13,12 +13,13 @@ use tokio::net::TcpListener;
 use crate::address::HostPort;
 use crate::error::{NodeError, cannot_start};
 
-/// A failed accept, as when descriptors run out, would fail again at once.
+/// The pause after a failed accept. Otherwise it would fail again at once, as when descriptors have run out.
 pub const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-/// A client that has vanished stops renewing its lease after about a minute.
+/// With this keepalive, the connection of a client that has vanished ends after about a minute, and so stops renewing
+/// its lease.
 pub const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10)).with_retries(3);
-/// Room for every edge of a restarted core to knock at once.
+/// Room for every edge of a restarted core to connect at once.
 const BACKLOG: i32 = 1024;
 /// The most descriptors that macOS grants, although it calls its hard limit infinite.
 const FALLBACK_DESCRIPTORS: u64 = 10_240;
@@ -122,7 +123,7 @@ pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().to_ascii_lowercase()
 }
 
-/// Raises the limit on open descriptors as far as it goes, and gives it.
+/// Raises the limit on open descriptors as far as it goes, and returns it.
 pub fn raise_descriptor_limit() -> u64 {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     let wanted = maximum.unwrap_or(FALLBACK_DESCRIPTORS).max(current.unwrap_or(0));

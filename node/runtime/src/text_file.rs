@@ -6,7 +6,7 @@ use std::path::Path;
 
 use hourglass_model::decode_text;
 
-/// A thousand times a usual file. Anything larger is another file, named by mistake.
+/// This is a thousand times a usual config. A larger file was named by mistake.
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 pub fn read(path: &Path) -> Result<String, String> {

@@ -23,7 +23,7 @@ pub type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
 pub struct Tls {
     paths: [PathBuf; 2],
-    /// With the times at which the files had last changed.
+    /// The modification times of the two files, and the acceptor that was last loaded.
     loaded: Mutex<([Option<SystemTime>; 2], TlsAcceptor)>,
 }
 
@@ -53,12 +53,14 @@ impl Tls {
     }
 
     fn acceptor(&self) -> TlsAcceptor {
-        let (mut loaded, now) = (self.loaded.lock().unwrap_or_else(PoisonError::into_inner), changes(&self.paths));
-        if std::mem::replace(&mut loaded.0, now) != now {
+        let mut loaded = self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
+        let now = changes(&self.paths);
+        if loaded.0 != now {
+            loaded.0 = now;
             match load(&self.paths) {
                 Ok(acceptor) => {
                     loaded.1 = acceptor;
-                    tracing::info!("took up the new TLS certificate");
+                    tracing::info!("loaded the new TLS certificate");
                 }
                 Err(cause) => tracing::warn!("the last TLS certificate stays in use: {cause}"),
             }

@@ -46,9 +46,9 @@ pub fn parse_hcdl(
     Circuit::parse(text, limits).and_then(with_modules).map_err(|faults| refusal(&input.name, text, "HCDL", &faults))
 }
 
-/// Each fault starts a line with `FILE:LINE:COLUMN`, where an editor can find it.
+/// Each error starts a line with `FILE:LINE:COLUMN`, where an editor can find it.
 pub fn refusal(name: &str, text: &str, language: &str, faults: &Faults) -> Failure {
-    Failure::bad_input(format!("found {} in the {language}", counted(faults.0.len() as u64, "fault")))
+    Failure::bad_input(format!("found {} in the {language}", counted(faults.0.len() as u64, "error")))
         .with_note(faults.render(name, text))
 }
 

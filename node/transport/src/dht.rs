@@ -28,7 +28,7 @@ use super::addressing::{host_and_port, multiaddr, peer_id, public_key};
 use super::gate::{Gate, GateCommand, Kademlia};
 
 const PROTOCOL: StreamProtocol = StreamProtocol::new("/hourglass/kad/1");
-/// Lets a burst of changes, and the same news at the other cores, settle before a walk.
+/// The delay before a walk after the set of cores has changed. It lets a burst of changes reach the other cores too.
 const SETTLE: Duration = Duration::from_millis(200);
 /// The wait between walks doubles from the first of these to the second, and starts again at each change.
 const FIRST_INTERVAL: Duration = Duration::from_secs(1);
@@ -139,7 +139,9 @@ impl Dht {
         self.findings.clear();
         self.fill_table();
         // A walk that still waits for a dead core has nothing to add to this one.
-        self.kademlia.iter_queries_mut().for_each(|mut query| query.finish());
+        for mut query in self.kademlia.iter_queries_mut() {
+            query.finish();
+        }
         if self.kademlia.bootstrap().is_ok() {
             for peer in std::mem::take(&mut self.missing) {
                 self.kademlia.get_closest_peers(peer);
@@ -188,7 +190,7 @@ impl Dht {
         }
     }
 
-    /// Kademlia's own results name only the peers that it went on to reach, so news is taken from each answer.
+    /// Kademlia's own results name only the peers that it went on to reach, so addresses are taken from each answer.
     fn report(&mut self, heard_of: &kad::KadPeer) {
         let peer = heard_of.node_id;
         let Some(key) = public_key(peer).filter(|_| peer != self.local) else { return };
@@ -275,7 +277,9 @@ impl NetworkBehaviour for Dht {
             return;
         }
         if let KademliaHeard::FindNodeRes { closer_peers, .. } = &event {
-            closer_peers.iter().for_each(|heard_of| self.report(heard_of));
+            for heard_of in closer_peers.iter() {
+                self.report(heard_of);
+            }
         }
         self.kademlia.on_connection_handler_event(peer, connection, event);
     }
@@ -294,7 +298,8 @@ impl NetworkBehaviour for Dht {
                     return Poll::Ready(ToSwarm::NotifyHandler { peer_id, handler, event });
                 }
                 ToSwarm::Dial { opts } => {
-                    let (peer_id, connection_id) = (opts.get_peer_id(), opts.connection_id());
+                    let peer_id = opts.get_peer_id();
+                    let connection_id = opts.connection_id();
                     if peer_id.is_some_and(|peer| self.cores.contains_key(&peer)) {
                         return Poll::Ready(ToSwarm::Dial { opts });
                     }

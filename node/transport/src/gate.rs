@@ -45,8 +45,8 @@ impl ConnectionHandler for Gate {
         self.0.poll(cx)
     }
 
-    /// A gate never shuts again: `Either` panics if a negotiation ends on the other side from where it began, and the
-    /// shut side is the only one that can complete none.
+    /// A gate never closes again once it is open. `Either` panics if a negotiation ends on another side than it began
+    /// on, and only the closed side can have no negotiation under way.
     fn on_behaviour_event(&mut self, command: GateCommand) {
         match (command, &mut self.0) {
             (GateCommand::Open(handler), inner) => *inner = Either::Left(*handler),

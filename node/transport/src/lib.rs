@@ -1,4 +1,5 @@
-//! The network seam, on libp2p: authenticated byte streams to peers, and a DHT among the cores.
+//! Internal to Hourglass: a provider's network, on libp2p. It provides authenticated byte streams to peers, and a DHT
+//! among the cores.
 //!
 //! One task drives the swarm, and one for each connection moves its bytes, so data never passes through the swarm.
 //! A connection's inputs come in order: `Connected`, any number of `Received`, and `Closed` unless we closed it.
@@ -12,7 +13,7 @@ mod pings;
 mod pipe;
 mod records;
 mod socket;
-mod switchboard;
+mod swarm_driver;
 #[cfg(test)]
 mod tests;
 mod transport;
@@ -26,7 +27,7 @@ use tokio::sync::{mpsc, watch};
 
 pub use self::detours::Detours;
 use self::pipe::Pipes;
-use self::switchboard::Switchboard;
+use self::swarm_driver::SwarmDriver;
 
 /// Dials wait here only until the swarm's task next runs, so this is far more than one turn asks for.
 const QUEUED_DIALS: usize = 1024;
@@ -42,7 +43,7 @@ pub struct Network {
 }
 
 impl Network {
-    /// Everything that the network hears goes to `inputs`. An edge has no `listener`.
+    /// Every event of the network goes to `inputs`. An edge has no `listener`.
     pub fn start(
         secret_key: [u8; 32],
         listener: Option<TcpListener>,
@@ -52,8 +53,8 @@ impl Network {
         let (dials, dial_queue) = mpsc::channel(QUEUED_DIALS);
         let (cores, core_changes) = watch::channel(Cores::new());
         let pipes = Pipes::default();
-        let switchboard = Switchboard::new(secret_key, listener, detours, pipes.clone(), inputs)?;
-        tokio::spawn(switchboard.run(dial_queue, core_changes));
+        let swarm_driver = SwarmDriver::new(secret_key, listener, detours, pipes.clone(), inputs)?;
+        tokio::spawn(swarm_driver.run(dial_queue, core_changes));
         Ok(Network { dials, cores, pipes })
     }
 

@@ -1,7 +1,7 @@
 //! The behaviour that gives each connection its one long-lived stream, which the dialer opens.
 //!
-//! Every dial ends in exactly one event. A connection without the stream is a stranger's or the DHT's: only so many
-//! may be open at once, and none for long.
+//! Every dial ends in exactly one event. A connection without the stream belongs to an unknown peer or to the DHT: only
+//! so many may be open at once, and none for long.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::convert::Infallible;
@@ -83,7 +83,7 @@ impl NetworkBehaviour for Links {
         _: &Multiaddr,
         _: &Multiaddr,
     ) -> Result<Opener, ConnectionDenied> {
-        Ok(Opener::new(Stage::Listening))
+        Ok(Opener::new(OpenerState::Listening))
     }
 
     fn handle_established_outbound_connection(
@@ -94,7 +94,7 @@ impl NetworkBehaviour for Links {
         _: Endpoint,
         _: PortUse,
     ) -> Result<Opener, ConnectionDenied> {
-        Ok(Opener::new(if self.dials.contains_key(&connection) { Stage::ToOpen } else { Stage::Waiting }))
+        Ok(Opener::new(if self.dials.contains_key(&connection) { OpenerState::ToOpen } else { OpenerState::Waiting }))
     }
 
     fn on_swarm_event(&mut self, event: FromSwarm<'_>) {
@@ -139,13 +139,13 @@ fn cause_of(error: &DialError) -> String {
 
 /// Hands the behaviour a connection's stream, or `None` if it has not come in time.
 pub(super) struct Opener {
-    stage: Stage,
+    stage: OpenerState,
     deadline: Pin<Box<Sleep>>,
 }
 
-enum Stage {
+enum OpenerState {
     ToOpen,
-    /// For our own request or, on a connection that the DHT dialed, only for the deadline.
+    /// Waiting for the stream that we requested or, on a connection that the DHT dialed, only for the deadline.
     Waiting,
     Listening,
     Opened(Box<Stream>),
@@ -153,7 +153,7 @@ enum Stage {
 }
 
 impl Opener {
-    fn new(stage: Stage) -> Opener {
+    fn new(stage: OpenerState) -> Opener {
         Opener { stage, deadline: Box::pin(sleep(DIAL_TIMEOUT)) }
     }
 }
@@ -179,11 +179,11 @@ impl ConnectionHandler for Opener {
         &mut self,
         cx: &mut Context<'_>,
     ) -> Poll<ConnectionHandlerEvent<Self::OutboundProtocol, (), Self::ToBehaviour>> {
-        match std::mem::replace(&mut self.stage, Stage::Reported) {
-            Stage::Reported => Poll::Pending,
-            Stage::Opened(stream) => Poll::Ready(ConnectionHandlerEvent::NotifyBehaviour(Some(stream))),
-            Stage::ToOpen => {
-                self.stage = Stage::Waiting;
+        match std::mem::replace(&mut self.stage, OpenerState::Reported) {
+            OpenerState::Reported => Poll::Pending,
+            OpenerState::Opened(stream) => Poll::Ready(ConnectionHandlerEvent::NotifyBehaviour(Some(stream))),
+            OpenerState::ToOpen => {
+                self.stage = OpenerState::Waiting;
                 Poll::Ready(ConnectionHandlerEvent::OutboundSubstreamRequest { protocol: self.listen_protocol() })
             }
             _ if self.deadline.poll_unpin(cx).is_ready() => Poll::Ready(ConnectionHandlerEvent::NotifyBehaviour(None)),
@@ -200,9 +200,15 @@ impl ConnectionHandler for Opener {
 
     fn on_connection_event(&mut self, event: ConnectionEvent<'_, Self::InboundProtocol, Self::OutboundProtocol>) {
         match (&self.stage, event) {
-            (Stage::Listening, ConnectionEvent::FullyNegotiatedInbound(FullyNegotiatedInbound { protocol, .. }))
-            | (Stage::Waiting, ConnectionEvent::FullyNegotiatedOutbound(FullyNegotiatedOutbound { protocol, .. })) => {
-                self.stage = Stage::Opened(Box::new(protocol));
+            (
+                OpenerState::Listening,
+                ConnectionEvent::FullyNegotiatedInbound(FullyNegotiatedInbound { protocol, .. }),
+            )
+            | (
+                OpenerState::Waiting,
+                ConnectionEvent::FullyNegotiatedOutbound(FullyNegotiatedOutbound { protocol, .. }),
+            ) => {
+                self.stage = OpenerState::Opened(Box::new(protocol));
             }
             _ => {}
         }

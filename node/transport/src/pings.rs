@@ -16,12 +16,12 @@ pub(super) struct Pings {
 }
 
 impl Pings {
-    /// How many of these bytes to pass over, instead of writing them.
-    pub(super) fn needless(&self, bytes: &[u8]) -> Option<usize> {
+    /// How many of these bytes belong to a ping, and must be skipped.
+    pub(super) fn bytes_to_skip(&self, bytes: &[u8]) -> Option<usize> {
         (self.has_pinged && self.header(bytes).is_some_and(is_ping)).then_some(HEADER_BYTES)
     }
 
-    /// Call with what was offered, and how much of it was taken.
+    /// Records that `written` of these bytes were written.
     pub(super) fn note_written(&mut self, bytes: &[u8], written: usize) {
         if let Some(header @ &[_, kind, .., a, b, c, d]) = self.header(bytes) {
             self.has_pinged |= is_ping(header);
@@ -51,10 +51,10 @@ mod tests {
         let mut pings = Pings::default();
         // The fourth is a body that only looks like a ping.
         for bytes in [ping, pong, data, ping] {
-            assert_eq!(pings.needless(&bytes), None);
+            assert_eq!(pings.bytes_to_skip(&bytes), None);
             pings.note_written(&bytes, 5);
             pings.note_written(&bytes[5..], 7);
         }
-        assert_eq!(pings.needless(&ping), Some(12));
+        assert_eq!(pings.bytes_to_skip(&ping), Some(12));
     }
 }

@@ -34,7 +34,7 @@ struct Outbox {
 }
 
 impl Pipes {
-    /// Gives the future that runs the connection. It ends when the socket should be closed.
+    /// Returns the future that runs the connection. It ends when the socket should be closed.
     pub(super) fn open(
         &self,
         connection: ConnectionId,
@@ -49,7 +49,7 @@ impl Pipes {
             let (reader, writer) = stream.split();
             let mut reading = pin!(read(connection, reader, &pipes, &inputs));
             let mut writing = pin!(async {
-                // A stream that cannot be written may still hold the peer's last words, so only the reader ends it.
+                // A stream that cannot be written may still hold the peer's last bytes, so only the reader ends it.
                 let _ = write(writer, queued).await;
                 std::future::pending::<()>().await;
             });
@@ -75,7 +75,7 @@ impl Pipes {
         match outbox.room.clone().try_acquire_many_owned(length) {
             Ok(room) => drop(outbox.queue.send((bytes, room))),
             Err(_) => {
-                // Nothing may follow the bytes that were left out.
+                // Some bytes were dropped, so no later ones may be written.
                 outbox.room.close();
                 outbox.overflowed.send_replace(true);
             }

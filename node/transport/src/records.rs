@@ -66,7 +66,7 @@ impl<C: AsyncRead + Unpin> AsyncRead for ShortRecords<C> {
 
 impl<C: AsyncWrite + Unpin> AsyncWrite for ShortRecords<C> {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        if let Some(length) = self.pings.needless(bytes) {
+        if let Some(length) = self.pings.bytes_to_skip(bytes) {
             return Poll::Ready(Ok(length));
         }
         if self.unflushed >= RECORD_BYTES {

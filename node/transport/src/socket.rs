@@ -14,7 +14,7 @@ use tokio_util::compat::{Compat, TokioAsyncReadCompatExt};
 pub(super) struct Socket {
     stream: Compat<TcpStream>,
     connected: Instant,
-    /// Whom it dialed, and where to say that they have answered.
+    /// The peer that was dialed, and the queue on which to report its first answer.
     unanswered: Option<(PublicKey, mpsc::Sender<Input>)>,
 }
 
@@ -29,7 +29,7 @@ impl AsyncRead for Socket {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
         let length = ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
         if let Some((key, inputs)) = self.unanswered.take_if(|_| length > 0) {
-            // It only paces dials, so it need not wait for room.
+            // This input only paces dials, so it may be dropped if the queue is full.
             let _ = inputs.try_send(Input::DialAnswered { key, took: self.connected.elapsed() });
         }
         Poll::Ready(Ok(length))

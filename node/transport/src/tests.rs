@@ -60,11 +60,12 @@ impl Node {
         }
     }
 
-    /// Gives the connection's id at each end.
+    /// Returns the connection's id at each end.
     async fn connect(&mut self, other: &mut Node, address: &str) -> (ConnectionId, ConnectionId) {
         assert!(self.network.dial(other.key, address.into()).is_none());
         assert!(matches!(self.next_of_all().await, Input::DialAnswered { key, .. } if key == other.key));
-        let (ours, theirs) = (self.connected().await, other.connected().await);
+        let ours = self.connected().await;
+        let theirs = other.connected().await;
         assert_eq!((ours.1, ours.2.as_deref()), (other.key, Some(address)));
         assert_eq!((theirs.1, theirs.2), (self.key, None));
         (ours.0, theirs.0)
@@ -131,11 +132,14 @@ async fn black_hole(target: String, cut: Arc<AtomicBool>) -> (String, tokio::tas
 
 #[tokio::test]
 async fn bytes_arrive_in_order_and_the_last_ones_before_the_close() {
-    let (mut a, mut b) = (Node::start(1).await, Node::start(2).await);
+    let mut a = Node::start(1).await;
+    let mut b = Node::start(2).await;
     let by_name = b.address.replace("127.0.0.1", "localhost");
     let (at_a, at_b) = a.connect(&mut b, &by_name).await;
     let sent: Vec<u8> = (0..150_000u32).flat_map(u32::to_le_bytes).collect();
-    sent.chunks(7001).for_each(|chunk| a.network.send(at_a, Bytes::copy_from_slice(chunk)));
+    for chunk in sent.chunks(7001) {
+        a.network.send(at_a, Bytes::copy_from_slice(chunk));
+    }
     assert_eq!(b.receive(at_b, sent.len()).await, sent);
 
     b.network.send(at_b, Bytes::from_static(b"refused"));
@@ -146,9 +150,12 @@ async fn bytes_arrive_in_order_and_the_last_ones_before_the_close() {
 
 #[tokio::test]
 async fn a_failed_dial_or_a_close_leaves_the_peers_other_connections_alone() {
-    let (mut a, mut b, c) = (Node::start(1).await, Node::start(2).await, Node::start(3).await);
+    let mut a = Node::start(1).await;
+    let mut b = Node::start(2).await;
+    let c = Node::start(3).await;
     let address = b.address.clone();
-    let (first, second) = (a.connect(&mut b, &address).await, a.connect(&mut b, &address).await);
+    let first = a.connect(&mut b, &address).await;
+    let second = a.connect(&mut b, &address).await;
     let (_socket, dead) = dead_address();
     assert!(a.dial_failure(b.key, &dead).await.contains("refused"));
     assert!(a.dial_failure(b.key, &c.address).await.contains("another node"));
@@ -162,7 +169,8 @@ async fn a_failed_dial_or_a_close_leaves_the_peers_other_connections_alone() {
 
 #[tokio::test]
 async fn a_close_frees_the_socket_in_a_black_hole() {
-    let (mut a, mut b) = (Node::start(1).await, Node::start(2).await);
+    let mut a = Node::start(1).await;
+    let mut b = Node::start(2).await;
     let cut = Arc::new(AtomicBool::new(false));
     let (address, relay) = black_hole(b.address.clone(), cut.clone()).await;
     let (at_a, _) = a.connect(&mut b, &address).await;
@@ -176,17 +184,21 @@ async fn a_close_frees_the_socket_in_a_black_hole() {
 
 #[tokio::test]
 async fn a_peer_that_does_not_read_is_dropped_at_the_queues_limit() {
-    let (mut a, mut b) = (Node::start(1).await, Node::start(2).await);
+    let mut a = Node::start(1).await;
+    let mut b = Node::start(2).await;
     let address = b.address.clone();
     let (at_a, _) = a.connect(&mut b, &address).await;
     let chunk = Bytes::from(vec![0; pipe::MAX_QUEUED_BYTES / 16]);
-    (0..=16).for_each(|_| a.network.send(at_a, chunk.clone()));
+    for _ in 0..=16 {
+        a.network.send(at_a, chunk.clone());
+    }
     a.expect_closed(at_a).await;
 }
 
 #[tokio::test]
 async fn handshakes_are_bounded_and_their_places_come_back() {
-    let (mut a, mut b) = (Node::start(1).await, Node::start(2).await);
+    let mut a = Node::start(1).await;
+    let mut b = Node::start(2).await;
     let address = b.address.clone();
     let mut silent = Vec::new();
     for _ in 0..links::MAX_HANDSHAKES {
@@ -204,7 +216,9 @@ async fn handshakes_are_bounded_and_their_places_come_back() {
 
 #[tokio::test]
 async fn a_core_finds_one_that_it_never_heard_of_through_another() {
-    let (mut a, b, c) = (Node::start(1).await, Node::start(2).await, Node::start(3).await);
+    let mut a = Node::start(1).await;
+    let b = Node::start(2).await;
+    let c = Node::start(3).await;
     b.network.set_cores(vec![a.entry(), c.entry()]);
     c.network.set_cores(vec![b.entry()]);
     a.network.set_cores(vec![b.entry()]);
@@ -213,7 +227,9 @@ async fn a_core_finds_one_that_it_never_heard_of_through_another() {
 
 #[tokio::test]
 async fn a_core_that_moved_is_found_over_a_link_that_is_older_than_the_membership() {
-    let (mut a, mut b, c) = (Node::start(1).await, Node::start(2).await, Node::start(3).await);
+    let mut a = Node::start(1).await;
+    let mut b = Node::start(2).await;
+    let c = Node::start(3).await;
     let address = b.address.clone();
     a.connect(&mut b, &address).await;
     let (_socket, old_address) = dead_address();
@@ -224,7 +240,9 @@ async fn a_core_that_moved_is_found_over_a_link_that_is_older_than_the_membershi
 
 #[tokio::test]
 async fn the_dht_tells_strangers_and_former_cores_nothing() {
-    let (mut a, mut b, c) = (Node::start(1).await, Node::start(2).await, Node::start(3).await);
+    let mut a = Node::start(1).await;
+    let mut b = Node::start(2).await;
+    let c = Node::start(3).await;
     let address = b.address.clone();
     a.connect(&mut b, &address).await;
     let two_walks = Duration::from_millis(1500);
@@ -242,7 +260,8 @@ async fn the_dht_tells_strangers_and_former_cores_nothing() {
 
 #[tokio::test]
 async fn a_connection_that_never_opens_the_stream_is_dropped_unreported() {
-    let (a, mut b) = (Node::start(1).await, Node::start(2).await);
+    let a = Node::start(1).await;
+    let mut b = Node::start(2).await;
     let relay = TcpListener::bind("127.0.0.1:0").await.unwrap();
     // Only the DHT dials, and it has no use for the link's stream.
     a.network.set_cores(vec![(b.key, vec![relay.local_addr().unwrap().to_string()])]);

@@ -48,7 +48,7 @@ pub(super) fn build(
         .authenticate(noise::Config::new(keys).map_err(io::Error::other)?)
         .multiplex(ShortRecords::new(yamux))
         .timeout(DIAL_TIMEOUT)
-        .map(|(peer, muxer), _| (peer, StreamMuxerBox::new(Abrupt(StreamMuxerBox::new(muxer)))))
+        .map(|(peer, muxer), _| (peer, StreamMuxerBox::new(CloseByDrop(StreamMuxerBox::new(muxer)))))
         .boxed())
 }
 
@@ -124,9 +124,9 @@ async fn connect(target: &str) -> io::Result<TcpStream> {
 
 /// A muxer that closes by being dropped. Yamux would first flush, which in a black hole takes for ever; by now the
 /// link's pipe has already had its time to write.
-struct Abrupt(StreamMuxerBox);
+struct CloseByDrop(StreamMuxerBox);
 
-impl StreamMuxer for Abrupt {
+impl StreamMuxer for CloseByDrop {
     type Substream = SubstreamBox;
     type Error = io::Error;
 

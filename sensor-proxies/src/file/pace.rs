@@ -8,7 +8,7 @@ use hourglass_model::{Timestamp, format_duration, parse_duration};
 
 /// Each request costs a sync, and a key that the node keeps, so items that fall due faster than this go together.
 const STEP: Duration = Duration::from_millis(100);
-/// A wait that could be taken for a hang.
+/// A wait of this length is reported, since it could be taken for a hang.
 const LONG_WAIT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -46,8 +46,8 @@ impl InputSpec {
             return Err(self.refusal_as(format, "a SenML record has its own time; leave --time-field out"));
         }
         if matches!(self.pace, Some(Pace::Recorded(_))) && !has_times {
-            let mend = "name the field that holds them with --time-field, or give a rate, as in --pace 10/s or 1/5s";
-            return Err(Failure::bad_input(format!("--pace needs the recorded times; {mend}")));
+            let fix = "name the field that holds them with --time-field, or give a rate, as in --pace 10/s or 1/5s";
+            return Err(Failure::bad_input(format!("--pace needs the recorded times; {fix}")));
         }
         Ok(format)
     }

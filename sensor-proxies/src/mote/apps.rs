@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use super::deduplicator::Deduplicator;
 use super::item::{MoteItem, Object, Taken};
 use super::layouts::Layouts;
-use super::overheard::Overheard;
 use super::packet::Packet;
 use super::platform::Platform;
 use super::units::{FAILED, Sensor, from_ticks};
@@ -33,10 +33,10 @@ pub(super) struct Apps {
     platform: Option<Platform>,
     sensor: Sensor,
     layouts: Layouts,
-    overheard: Overheard,
+    deduplicator: Deduplicator,
 }
 
-/// What one packet came to.
+/// The result of decoding one packet.
 pub(super) enum Decoded {
     Items(Vec<MoteItem>),
     Oscilloscope(Oscilloscope),
@@ -55,8 +55,9 @@ impl Oscilloscope {
         }
     }
 
-    /// A host's change of interval, which a forwarder may pass on to its other clients. It holds no readings.
-    fn is_order(&self) -> bool {
+    /// Whether this is a host's command to change the interval, which a forwarder may pass on to its other clients. It
+    /// holds no readings.
+    fn is_command(&self) -> bool {
         self.version > 0 && (self.id, self.count) == (0, 0) && self.readings.iter().all(|raw| *raw == 0)
     }
 
@@ -68,7 +69,7 @@ impl Oscilloscope {
 
 impl Apps {
     pub(super) fn new(platform: Option<Platform>, sensor: Sensor, layouts: Layouts) -> Apps {
-        Apps { platform, sensor, layouts, overheard: Overheard::default() }
+        Apps { platform, sensor, layouts, deduplicator: Deduplicator::default() }
     }
 
     /// The owner's layouts come first, since applications do not agree on their types.
@@ -80,7 +81,7 @@ impl Apps {
         let item = match (packet.kind, packet.payload) {
             _ if packet.is_old() => whole("unknown", packet),
             (OSCILLOSCOPE, payload) if let Some(readings) = Oscilloscope::parse(payload) => {
-                if !readings.is_order() {
+                if !readings.is_command() {
                     return Decoded::Oscilloscope(readings);
                 }
                 whole("oscilloscope-order", packet)
@@ -109,10 +110,11 @@ impl Apps {
 
     /// `identified` is the origin (2), its sequence number, the collection's id and the application's payload.
     fn collected(&mut self, now: Duration, packet: Packet<'_>, hops: u8, identified: &[u8]) -> Decoded {
-        let (origin, sequence, collection) =
-            (u16::from_be_bytes([identified[0], identified[1]]), identified[2], identified[3]);
+        let origin = u16::from_be_bytes([identified[0], identified[1]]);
+        let sequence = identified[2];
+        let collection = identified[3];
         let inner = Packet { source: Some(origin), kind: collection, payload: &identified[4..], ..packet };
-        if self.overheard.is_repeat(now, (origin, collection), sequence, inner.payload) {
+        if self.deduplicator.is_repeat(now, (origin, collection), sequence, inner.payload) {
             return Decoded::Items(Vec::new());
         }
         match (self.layouts.decode(inner, self.platform), Oscilloscope::parse(inner.payload)) {

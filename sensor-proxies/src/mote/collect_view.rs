@@ -10,7 +10,7 @@ use super::item::{MoteItem, Object, Taken, rounded};
 use super::units::{FAILED, sht11_celsius};
 
 const WORDS: usize = 30;
-/// How many of them come from the node, which is also the first of those.
+/// How many of the numbers come from the mote. The first of those is this count.
 const NODE_WORDS: u16 = 22;
 /// The words from here on are sensors.
 const FIRST_SENSOR: usize = 20;
@@ -21,7 +21,7 @@ const UNIX_MILLISECONDS: std::ops::Range<i64> = 100_000_000_000..253_402_300_800
 
 pub(super) enum Line {
     Report(MoteItem),
-    /// What is left of one report, and after its lost line end another.
+    /// A damaged report that lost its line end, followed by a whole one.
     Joined(MoteItem),
     Damaged,
     /// A banner, a prompt or an echo.

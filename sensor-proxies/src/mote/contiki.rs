@@ -26,7 +26,7 @@ pub(super) struct Contiki {
     is_live: bool,
     commands: VecDeque<Command>,
     due: Duration,
-    /// Seconds between reports: as wanted, and as the nodes were last told.
+    /// The wanted number of seconds between reports. The next field is what the motes were last told.
     wanted: Option<u16>,
     told: Option<u16>,
 }
@@ -49,7 +49,9 @@ impl Contiki {
         use Command::{Plain, Report, SetTime};
         let collect = Plain("collect | timestamp | binprint &");
         self.commands = [Plain("~K"), Plain("killall"), Plain("mac 0"), SetTime, collect, Report].into();
-        (self.is_live, self.is_wide, self.due) = (true, Some(false), self.due.max(now));
+        self.is_live = true;
+        self.is_wide = Some(false);
+        self.due = self.due.max(now);
     }
 
     pub(super) fn feed(&mut self, now: Duration, bytes: &[u8], out: &mut Outbox) {
@@ -66,9 +68,10 @@ impl Contiki {
         }
     }
 
-    /// A recording may lack its last line end. What a device leaves unfinished is torn.
+    /// Handles the last line. A recording may lack its final line end, but a device's unfinished line is damaged.
     pub(super) fn closed(&mut self, out: &mut Outbox) {
-        if std::mem::take(&mut self.is_live) {
+        if self.is_live {
+            self.is_live = false;
             out.counts.bad += u64::from(std::mem::take(&mut self.line).first().is_some_and(u8::is_ascii_digit));
         }
         self.end_line(Duration::ZERO, out);
@@ -77,7 +80,9 @@ impl Contiki {
     pub(super) fn want_interval(&mut self, now: Duration, interval: Option<Duration>) {
         let seconds = interval.map(|interval| interval.as_secs().clamp(1, u16::MAX.into()) as u16);
         let is_pending = self.commands.iter().any(|command| matches!(command, Command::Report | Command::Restart));
-        if std::mem::replace(&mut self.wanted, seconds) != seconds && !is_pending && self.told != Some(self.seconds()) {
+        let has_changed = self.wanted != seconds;
+        self.wanted = seconds;
+        if has_changed && !is_pending && self.told != Some(self.seconds()) {
             self.commands.push_back(Command::Report);
             self.due = self.due.max(now);
         }

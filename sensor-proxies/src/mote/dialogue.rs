@@ -1,4 +1,4 @@
-//! What is said to and by one attached mote, whatever it speaks and however it is reached.
+//! The protocol state of one attached mote, whatever protocol it speaks and however it is connected.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -12,20 +12,20 @@ use super::platform::Platform;
 use super::tinyos::TinyOs;
 use super::units::Sensor;
 
-/// This much with nothing readable in it is no accident.
-const GIBBERISH_BYTES: usize = 2048;
+/// This many bytes without a valid frame or line point to a wrong speed or protocol.
+const MAX_UNREADABLE_BYTES: usize = 2048;
 
-/// It outlives a connection, so that counts and what is known of the motes carry over to the next.
+/// A dialogue outlives a connection, so that the counts and what is known of the motes carry over to the next.
 ///
 /// Call [`opened`](Self::opened), [`feed`](Self::feed) with each read, and [`closed`](Self::closed). After any call,
-/// [`poll`](Self::poll) until it gives `None`. Call [`advance`](Self::advance) at the [`deadline`](Self::deadline).
+/// [`poll`](Self::poll) until it returns `None`. Call [`advance`](Self::advance) at the [`deadline`](Self::deadline).
 /// Times count from any one moment.
 pub struct Dialogue {
     speaker: Speaker,
     protocol: Protocol,
     is_open: bool,
     /// The bytes since anything was understood.
-    gibberish: usize,
+    unreadable_bytes: usize,
     out: Outbox,
 }
 
@@ -49,7 +49,7 @@ pub enum Event {
     Warning(String),
 }
 
-/// Of frames, or of collect-view's lines.
+/// The number of good and bad frames, or of collect-view's lines.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
     pub good: u64,
@@ -84,7 +84,7 @@ impl Dialogue {
                 Apps::new(platform, sensor, layouts),
             ))),
         };
-        Dialogue { speaker, protocol, is_open: false, gibberish: 0, out: Outbox::default() }
+        Dialogue { speaker, protocol, is_open: false, unreadable_bytes: 0, out: Outbox::default() }
     }
 
     /// The device can be written to from now on. A recording is only fed.
@@ -103,9 +103,9 @@ impl Dialogue {
             Speaker::TinyOs(tinyos) => tinyos.feed(now, bytes, &mut self.out)?,
             Speaker::Contiki(contiki) => contiki.feed(now, bytes, &mut self.out),
         }
-        let before = self.gibberish;
-        self.gibberish = if self.out.counts.good > good { 0 } else { before.saturating_add(bytes.len()) };
-        if self.is_open && before < GIBBERISH_BYTES && self.gibberish >= GIBBERISH_BYTES {
+        let before = self.unreadable_bytes;
+        self.unreadable_bytes = if self.out.counts.good > good { 0 } else { before.saturating_add(bytes.len()) };
+        if self.is_open && before < MAX_UNREADABLE_BYTES && self.unreadable_bytes >= MAX_UNREADABLE_BYTES {
             self.out.events.push_back(Event::Warning(match self.protocol {
                 Protocol::CollectView => "bytes arrive, but no collect-view lines; for TinyOS, use serial@".into(),
                 _ => "bytes arrive, but no TinyOS frames; check the speed, or for Contiki use contiki@".into(),
@@ -114,7 +114,7 @@ impl Dialogue {
         Ok(())
     }
 
-    /// The device has gone. Whatever that tore is counted as bad.
+    /// The device has gone. An unfinished frame is counted as bad.
     pub fn closed(&mut self, now: Duration) {
         self.is_open = false;
         match &mut self.speaker {
@@ -145,7 +145,7 @@ impl Dialogue {
         }
     }
 
-    /// Does what is due. `unix_seconds` is what a Contiki sink's clock is set to.
+    /// Sends whatever is due. `unix_seconds` is the time to set on a Contiki sink's clock.
     pub fn advance(&mut self, now: Duration, unix_seconds: u64) {
         match &mut self.speaker {
             _ if !self.is_open => {}

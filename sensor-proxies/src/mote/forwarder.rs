@@ -4,7 +4,7 @@
 //! 55 20 | length (1 to 255) | packet | length | packet ...
 //! ```
 
-/// What each end writes at once.
+/// The handshake that each end writes as soon as it is connected.
 pub const GREETING: [u8; 2] = *b"U ";
 
 /// Cuts what the other end writes into packets.
@@ -26,7 +26,7 @@ pub enum ForwarderError {
 }
 
 impl ForwarderStream {
-    /// Gives the packet that this byte completes.
+    /// Returns the packet that this byte completes.
     pub fn push(&mut self, byte: u8) -> Result<Option<Vec<u8>>, ForwarderError> {
         self.bytes.push(byte);
         match (self.is_greeted, &self.bytes[..]) {
@@ -50,7 +50,7 @@ impl ForwarderStream {
         self.is_greeted
     }
 
-    /// Forgets the connection, and says whether its end tore a packet.
+    /// Resets the state for a new connection, and returns whether the old one ended within a packet.
     pub(super) fn reset(&mut self) -> bool {
         let ForwarderStream { is_greeted, bytes } = std::mem::take(self);
         is_greeted && !bytes.is_empty()

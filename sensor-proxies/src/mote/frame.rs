@@ -12,7 +12,7 @@ const FLIP: u8 = 0x20;
 const CRC: Crc<u16> = Crc::<u16>::new(&CRC_16_XMODEM);
 /// A protocol byte, a sequence number and the CRC, which is all that an acknowledgement has.
 const MIN_BYTES: usize = 4;
-/// The same around the longest packet that a SerialForwarder can carry.
+/// The same framing, around the longest packet that a SerialForwarder can carry.
 const MAX_BYTES: usize = MIN_BYTES + 255;
 
 /// Finds frames in a stream. Any flag may open a frame, so damage never reaches past the next one.
@@ -55,7 +55,7 @@ impl Deframer {
         })
     }
 
-    /// Forgets what the end of the stream tore off, and says whether that was anything.
+    /// Discards an unfinished frame at the end of the stream, and returns whether there was one.
     pub(super) fn tear(&mut self) -> bool {
         !std::mem::take(self).bytes.is_empty()
     }

@@ -12,7 +12,7 @@ pub struct MoteItem {
     pub taken: Taken,
 }
 
-/// No packet carries a time that can be trusted.
+/// When a reading was taken. No packet carries a time that can be trusted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Taken {
     /// This long before the bytes that completed it arrived.

@@ -6,13 +6,13 @@
 mod apps;
 mod collect_view;
 mod contiki;
+mod deduplicator;
 mod dialogue;
 mod forwarder;
 mod frame;
 mod interval;
 mod item;
 mod layouts;
-mod overheard;
 mod packet;
 mod platform;
 mod printf;

@@ -30,7 +30,8 @@ impl<'a> Packet<'a> {
     pub(super) fn parse(bytes: &'a [u8]) -> Option<Packet<'a>> {
         let (&[dispatch, to_high, to_low, from_high, from_low, length, group, kind], payload) =
             bytes.split_first_chunk()?;
-        let (destination, source) = (u16::from_be_bytes([to_high, to_low]), u16::from_be_bytes([from_high, from_low]));
+        let destination = u16::from_be_bytes([to_high, to_low]);
+        let source = u16::from_be_bytes([from_high, from_low]);
         let packet = Packet { destination, source: Some(source), group, kind, payload };
         (dispatch == ACTIVE_MESSAGE && payload.len() == usize::from(length)).then_some(packet)
     }
@@ -41,7 +42,8 @@ impl<'a> Packet<'a> {
 
     /// As 2.x writes it. The payload must be one that was parsed, or as short.
     pub(super) fn to_bytes(self) -> Vec<u8> {
-        let (destination, source) = (self.destination.to_be_bytes(), self.source.unwrap_or(0).to_be_bytes());
+        let destination = self.destination.to_be_bytes();
+        let source = self.source.unwrap_or(0).to_be_bytes();
         let rest = [self.payload.len() as u8, self.group, self.kind];
         [&[ACTIVE_MESSAGE], &destination[..], &source, &rest, self.payload].concat()
     }

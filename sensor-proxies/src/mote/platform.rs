@@ -91,7 +91,7 @@ impl Platform {
             (Sensor::Voltage, Board::Atmega { bandgap_mv }) if (1..1024).contains(&raw) => {
                 rounded(f64::from(bandgap_mv) * 1.024 / value, 4)
             }
-            // Its converter cannot have given that.
+            // The ADC cannot have produced this value.
             (Sensor::Voltage, Board::Atmega { .. }) | (Sensor::Raw, _) => return None,
             (Sensor::Voltage, _) => rounded(value * 3.0 / 4096.0, 4),
             (Sensor::Temperature, _) => rounded(sht11_celsius(value), 2),

@@ -9,7 +9,7 @@ use super::item::{MoteItem, Object, Taken};
 const MAX_LINE_BYTES: usize = 4096;
 const MAX_MOTES: usize = 256;
 /// A line that has not grown for this long is given as it is.
-const PATIENCE: Duration = Duration::from_secs(5);
+const LINE_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(super) struct Printed {
@@ -44,12 +44,12 @@ impl Printed {
     }
 
     pub(super) fn advance(&mut self, now: Duration) -> Vec<MoteItem> {
-        let stale = self.unfinished.extract_if(.., |_, line| line.grew + PATIENCE <= now);
+        let stale = self.unfinished.extract_if(.., |_, line| line.grew + LINE_TIMEOUT <= now);
         stale.filter_map(|(mote, line)| line.item(now, mote)).collect()
     }
 
     pub(super) fn deadline(&self) -> Option<Duration> {
-        self.unfinished.values().map(|line| line.grew + PATIENCE).min()
+        self.unfinished.values().map(|line| line.grew + LINE_TIMEOUT).min()
     }
 }
 

@@ -50,8 +50,14 @@ pub(super) enum Received {
 
 impl Default for SerialLink {
     fn default() -> Self {
-        let (deframer, waiting, acknowledged, out) = Default::default();
-        SerialLink { deframer, waiting, in_flight: None, next_sequence: FIRST_SEQUENCE, acknowledged, out }
+        SerialLink {
+            deframer: Deframer::default(),
+            waiting: None,
+            in_flight: None,
+            next_sequence: FIRST_SEQUENCE,
+            acknowledged: Vec::new(),
+            out: Vec::new(),
+        }
     }
 }
 
@@ -78,7 +84,7 @@ impl SerialLink {
         }
     }
 
-    /// Takes a packet, to be sent until it is acknowledged. A mote takes one at a time, so the link must be idle.
+    /// Sends a packet, and repeats it until it is acknowledged. A mote takes one at a time, so the link must be idle.
     pub(super) fn send(&mut self, packet: Vec<u8>) {
         self.waiting = Some(packet);
     }
@@ -116,7 +122,7 @@ impl SerialLink {
         std::mem::take(&mut self.out)
     }
 
-    /// The line has gone. True if it tore a frame.
+    /// Resets the link after the line has gone. Returns whether a frame was unfinished.
     pub(super) fn reset(&mut self) -> bool {
         std::mem::take(self).deframer.tear()
     }

@@ -47,12 +47,12 @@ struct Mote {
 
 impl Simulation {
     pub const MOTES: RangeInclusive<u16> = 1..=1000;
-    /// What a packet can hold, as nearly as it can be typed.
+    /// The intervals that a packet can hold, rounded to values that can be typed.
     pub const INTERVALS: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_secs(64);
-    /// In each packet.
+    /// The number of readings in each packet.
     pub const READINGS: usize = 10;
 
-    /// As the stock firmware starts.
+    /// A simulation with the stock firmware's defaults.
     pub fn of(motes: u16) -> Simulation {
         Simulation { motes, interval: from_ticks(256), sensor: Sensor::Voltage, loss: 0.0, seed: 1 }
     }
@@ -71,7 +71,7 @@ impl SimulatedNetwork {
         SimulatedNetwork { simulation, motes, schedule, link: SerialLink::default(), random }
     }
 
-    /// Takes what the host wrote, and gives the base station's answer.
+    /// Takes what the host wrote, and returns the base station's answer.
     pub fn feed(&mut self, now: Duration, bytes: &[u8]) -> Vec<u8> {
         for byte in bytes {
             if let Some(Received::Packet(bytes)) = self.link.push(*byte)
@@ -79,7 +79,9 @@ impl SimulatedNetwork {
                 && let Some(order) = Oscilloscope::parse(packet.payload)
             {
                 let is_for = |index: &usize| [BROADCAST, *index as u16 + 1].contains(&packet.destination);
-                (0..self.motes.len()).filter(is_for).for_each(|index| self.hear(now, index, &order));
+                for index in (0..self.motes.len()).filter(is_for) {
+                    self.hear(now, index, &order);
+                }
             }
         }
         self.link.take_bytes()
@@ -90,7 +92,7 @@ impl SimulatedNetwork {
         self.schedule.first().map_or(Duration::MAX, |(due, _)| *due)
     }
 
-    /// Moves on to the deadline, and gives that packet's frame, or nothing if the base station missed it.
+    /// Moves on to the deadline, and returns that packet's frame, or nothing if the base station missed it.
     pub fn step(&mut self) -> Vec<u8> {
         let Some((now, index)) = self.schedule.first().copied() else { return Vec::new() };
         let Mote { version, interval, count, .. } = self.motes[index];
@@ -102,7 +104,8 @@ impl SimulatedNetwork {
         // Each is in range of the next, in a ring.
         self.hear(now, (index + 1) % self.motes.len(), &data);
         if self.is_heard() {
-            let (source, payload) = (Some(data.id), &data.to_bytes());
+            let source = Some(data.id);
+            let payload = &data.to_bytes();
             let packet = Packet { destination: BROADCAST, source, group: GROUP, kind: OSCILLOSCOPE, payload };
             self.link.tell(&packet.to_bytes());
         }
@@ -112,7 +115,8 @@ impl SimulatedNetwork {
     fn hear(&mut self, now: Duration, index: usize, packet: &Oscilloscope) {
         if packet.version > self.motes[index].version && self.is_heard() {
             let mote = &mut self.motes[index];
-            (mote.version, mote.interval) = (packet.version, packet.interval.max(1));
+            mote.version = packet.version;
+            mote.interval = packet.interval.max(1);
             self.restart_timer(now, index);
         }
     }

@@ -22,7 +22,7 @@ pub enum Source {
         protocol: Protocol,
         path: PathBuf,
         baud: u32,
-        /// If it was named in place of a speed.
+        /// The platform, if it was named in place of a speed.
         platform: Option<Platform>,
     },
     Tcp {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::apps::{Apps, Decoded};
 use super::dialogue::{Event, Outbox};
 use super::forwarder::{ForwarderError, ForwarderStream, GREETING, forwarded};
-use super::interval::Steering;
+use super::interval::IntervalControl;
 use super::item::Object;
 use super::packet::{ACTIVE_MESSAGE, OldHeaders, Packet};
 use super::printf::Printed;
@@ -17,9 +17,9 @@ pub(super) struct TinyOs {
     old_headers: OldHeaders,
     apps: Apps,
     printed: Printed,
-    steering: Steering,
-    /// Said once for each connection.
-    is_known_deaf: bool,
+    interval_control: IntervalControl,
+    /// Whether the warning that the mote does not acknowledge has been given on this connection.
+    has_warned_of_no_acks: bool,
 }
 
 enum Link {
@@ -30,12 +30,19 @@ enum Link {
 impl TinyOs {
     pub(super) fn new(is_forwarded: bool, apps: Apps) -> TinyOs {
         let link = if is_forwarded { Link::Forwarder(Default::default()) } else { Link::Serial(Default::default()) };
-        let (old_headers, printed, steering) = Default::default();
-        TinyOs { link, old_headers, apps, printed, steering, is_known_deaf: false }
+
+        TinyOs {
+            link,
+            old_headers: OldHeaders::default(),
+            apps,
+            printed: Printed::default(),
+            interval_control: IntervalControl::default(),
+            has_warned_of_no_acks: false,
+        }
     }
 
     pub(super) fn opened(&mut self, out: &mut Outbox) {
-        self.is_known_deaf = false;
+        self.has_warned_of_no_acks = false;
         if matches!(self.link, Link::Forwarder(_)) {
             out.events.push_back(Event::Write(GREETING.to_vec()));
         }
@@ -69,11 +76,11 @@ impl TinyOs {
     }
 
     pub(super) fn want_interval(&mut self, interval: Option<Duration>) {
-        self.steering.want(interval.map(to_ticks));
+        self.interval_control.want(interval.map(to_ticks));
     }
 
     pub(super) fn interval(&self) -> Option<Duration> {
-        self.steering.current()
+        self.interval_control.current()
     }
 
     pub(super) fn send(&mut self, packet: Vec<u8>, out: &mut Outbox) {
@@ -86,28 +93,29 @@ impl TinyOs {
     pub(super) fn advance(&mut self, now: Duration, out: &mut Outbox) {
         out.items(self.printed.advance(now));
         if self.is_link_free()
-            && let Some(order) = self.steering.advance(now)
+            && let Some(command) = self.interval_control.advance(now)
         {
-            self.send(order, out);
+            self.send(command, out);
         }
         if let Link::Serial(link) = &mut self.link
             && link.advance(now)
-            && !std::mem::replace(&mut self.is_known_deaf, true)
+            && !self.has_warned_of_no_acks
         {
+            self.has_warned_of_no_acks = true;
             let cause = "the attached mote does not acknowledge what is sent to it; to pass packets on, it must run \
                          BaseStation";
             out.events.push_back(Event::Warning(cause.into()));
         }
-        out.events.extend(self.steering.remarks.drain(..));
+        out.events.extend(self.interval_control.remarks.drain(..));
         self.write(out);
     }
 
     pub(super) fn deadline(&self) -> Option<Duration> {
         let link = match &self.link {
             Link::Serial(link) if !link.is_idle() => link.deadline().or(Some(Duration::ZERO)),
-            _ => self.steering.deadline(),
+            _ => self.interval_control.deadline(),
         };
-        let remarks = (!self.steering.remarks.is_empty()).then_some(Duration::ZERO);
+        let remarks = (!self.interval_control.remarks.is_empty()).then_some(Duration::ZERO);
         [link, remarks, self.printed.deadline()].into_iter().flatten().min()
     }
 
@@ -141,12 +149,12 @@ impl TinyOs {
         let Some(packet) = packet else { return false };
         match self.apps.decode(now, packet) {
             Decoded::Items(items) => {
-                self.steering.observe_other();
+                self.interval_control.observe_other();
                 out.items(items);
             }
             Decoded::Text => out.items(self.printed.take(now, packet.source.unwrap_or(0), packet.payload)),
             Decoded::Oscilloscope(readings) => {
-                self.steering.observe(now, &readings);
+                self.interval_control.observe(now, &readings);
                 out.items(self.apps.readings(&readings));
             }
         }

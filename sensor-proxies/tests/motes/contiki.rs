@@ -13,7 +13,8 @@ const ITEM: &str = r#"{"app":"collect-view","mote":"58.246","hops":2,"temperatur
 
 #[test]
 fn a_report_is_read_live_from_a_saved_log_and_from_cooja() {
-    let (now, saved) = (Taken::Ago(Duration::ZERO), Taken::At("2019-01-19T01:23:56.148Z".parse().unwrap()));
+    let now = Taken::Ago(Duration::ZERO);
+    let saved = Taken::At("2019-01-19T01:23:56.148Z".parse().unwrap());
     let wide = format!("\u{feff}1547861036148 {REPORT}\r\n").encode_utf16().flat_map(u16::to_le_bytes).collect();
     for (bytes, taken) in [
         (format!("1.1: Contiki> \r\n{REPORT} \r\n").into_bytes(), now),
@@ -66,7 +67,8 @@ fn the_shell_is_started_again_after_its_restart_and_told_of_a_new_interval() {
         |seconds| format!("netcmd {{ repeat 0 {seconds} {{ randwait {seconds} collect-view-data | send 31 }} }}\n");
     let start =
         ["~K\n", "killall\n", "mac 0\n", "time 1700000000 | null\n", "collect | timestamp | binprint &\n", &report(20)];
-    let (mut dialogue, mut now) = (dialogue(Protocol::CollectView), Duration::ZERO);
+    let mut dialogue = dialogue(Protocol::CollectView);
+    let mut now = Duration::ZERO;
     dialogue.opened(now);
     assert_eq!(typed(&mut dialogue, &mut now), start);
 

@@ -17,7 +17,8 @@ fn noise(random: &mut Rng, length: usize) -> Vec<u8> {
 }
 
 fn damage(random: &mut Rng, bytes: &mut Vec<u8>) {
-    let (at, length) = (random.usize(..bytes.len()), random.usize(1..400));
+    let at = random.usize(..bytes.len());
+    let length = random.usize(1..400);
     match random.u8(..4) {
         0 => bytes[at] ^= 1 << random.u8(..8),
         1 => drop(bytes.remove(at)),
@@ -30,7 +31,9 @@ fn damage(random: &mut Rng, bytes: &mut Vec<u8>) {
 fn a_damaged_frame_costs_only_itself() {
     for seed in 0..SEEDS {
         let random = &mut Rng::with_seed(seed);
-        let (mut stream, mut sent, mut spared) = (Vec::new(), Vec::new(), Vec::new());
+        let mut stream = Vec::new();
+        let mut sent = Vec::new();
+        let mut spared = Vec::new();
         for index in 0..20 {
             let length = random.usize(..40);
             let mut bytes = message(0xee, &[vec![index], noise(random, length)].concat());
@@ -52,7 +55,8 @@ fn a_damaged_frame_costs_only_itself() {
 fn a_damaged_collect_view_line_costs_only_itself() {
     for seed in 0..SEEDS {
         let random = &mut Rng::with_seed(seed);
-        let (mut stream, mut spared) = (Vec::new(), Vec::new());
+        let mut stream = Vec::new();
+        let mut spared = Vec::new();
         for index in 0..12 {
             let mut bytes = REPORT.replace("63034", &(index * 1111).to_string()).into_bytes();
             if index > 0 && random.u8(..3) == 0 {
@@ -77,8 +81,8 @@ fn any_packet_of_any_application_gives_json_on_either_link() {
         serial.opened(Duration::ZERO);
         serial.want_interval(Duration::ZERO, Some(Duration::from_millis(random.u64(..100_000))));
         for second in 0..20 {
-            let (kind, length) =
-                (random.choice([6, 7, 0x20, 0x21, 0x64, 0x70, 0x71, 0x93]).unwrap(), random.usize(..30));
+            let kind = random.choice([6, 7, 0x20, 0x21, 0x64, 0x70, 0x71, 0x93]).unwrap();
+            let length = random.usize(..30);
             let heard = hear(&mut serial, &message(kind, &noise(random, length)));
             assert_eq!(hear(&mut forwarder, &forwarded(&heard.packets[0]).unwrap()).packets, heard.packets);
             let any = hear(&mut serial, &frame(&[vec![random.u8(0x40..0x47)], noise(random, length)].concat()));
@@ -96,7 +100,8 @@ fn a_damaged_description_is_refused_or_decodes_without_a_panic() {
     let mut refused = 0;
     for seed in 0..SEEDS {
         let random = &mut Rng::with_seed(seed);
-        let (mut text, mut source) = (WEATHER.as_bytes().to_vec(), b"serial@/dev/ttyUSB0:telosb".to_vec());
+        let mut text = WEATHER.as_bytes().to_vec();
+        let mut source = b"serial@/dev/ttyUSB0:telosb".to_vec();
         damage(random, &mut source);
         let _ = String::from_utf8_lossy(&source).parse::<Source>();
         damage(random, &mut text);

@@ -92,7 +92,8 @@ fn of_two_hosts_that_insist_the_one_with_the_longer_interval_gives_way() {
 #[test]
 fn the_owner_hears_once_why_the_interval_does_not_change() {
     let remarks = |version, acknowledges: bool| {
-        let (mut dialogue, mut remarks) = (wanting(HUNDRED_TICKS), Vec::new());
+        let mut dialogue = wanting(HUNDRED_TICKS);
+        let mut remarks = Vec::new();
         for second in 0..200 {
             dialogue.feed(Duration::from_secs(second), &data(version, 256)).unwrap();
             dialogue.advance(Duration::from_secs(second), 0);
@@ -113,7 +114,9 @@ fn the_owner_hears_once_why_the_interval_does_not_change() {
 fn every_mote_of_a_lossy_network_comes_to_the_interval_with_one_new_version() {
     for seed in 0..40 {
         let mut network = SimulatedNetwork::new(Simulation { loss: 0.5, seed, ..Simulation::of(8) });
-        let (mut dialogue, mut shown, mut now) = (wanting(HUNDRED_TICKS), BTreeMap::new(), Duration::ZERO);
+        let mut dialogue = wanting(HUNDRED_TICKS);
+        let mut shown = BTreeMap::new();
+        let mut now = Duration::ZERO;
         while now < Duration::from_secs(90) {
             now = dialogue.deadline().unwrap_or(Duration::MAX).clamp(now, network.deadline());
             if now == network.deadline() {

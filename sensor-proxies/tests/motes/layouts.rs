@@ -74,7 +74,7 @@ fn a_tinyos_1_packet_is_little_endian_unless_said_otherwise() {
 }
 
 #[test]
-fn a_fault_names_its_line_and_its_cause() {
+fn an_error_names_its_line_and_its_cause() {
     for (old, new, fault) in [
         ("\"f32\"", "\"f16\"", "line 11: `f16` is not a type"),
         ("scale", "scales", "line 10: unknown field `scales`"),

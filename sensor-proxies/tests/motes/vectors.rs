@@ -55,7 +55,8 @@ fn an_overheard_reading_counts_once_however_many_hops_repeat_it() {
     let first = hear(&mut dialogue, &hex(E5));
     assert_readings(&first, 4, 2, 1024, &[3704, 3712, 3715, 3708, 3702]);
     let mut relayed = first.packets[0][8..].to_vec();
-    (relayed[1], relayed[3]) = (1, 20);
+    relayed[1] = 1;
+    relayed[3] = 20;
     assert_eq!(hear(&mut dialogue, &[hex(E5), message(0x71, &relayed)].concat()).items, []);
 
     *relayed.last_mut().unwrap() ^= 1;
@@ -66,7 +67,8 @@ fn an_overheard_reading_counts_once_however_many_hops_repeat_it() {
 
 #[test]
 fn a_steady_sensor_is_not_taken_to_repeat_itself_when_its_numbers_wrap_or_restart() {
-    let (mut dialogue, mut random) = (dialogue(Protocol::Frames), fastrand::Rng::with_seed(1));
+    let mut dialogue = dialogue(Protocol::Frames);
+    let mut random = fastrand::Rng::with_seed(1);
     let closed = |sequence: u32| message(0x71, &[0, 0, 0, 10, 0, 4, sequence as u8, 0xee, 1]);
     for sequence in (0..1124).chain(0..100).filter(|_| random.u8(..10) > 0) {
         assert_eq!(hear(&mut dialogue, &closed(sequence).repeat(2)).items.len(), 1, "{sequence}");
@@ -114,7 +116,8 @@ fn a_wrong_crc_or_length_is_counted_and_gives_nothing() {
 
 #[test]
 fn a_packet_that_wants_an_ack_gets_one_each_time_and_counts_once() {
-    let (u1, e7) = (framed(U1).0, hex("7e 43 26 3b 1c 7e"));
+    let u1 = framed(U1).0;
+    let e7 = hex("7e 43 26 3b 1c 7e");
     assert_eq!(u1.written, e7);
     assert!(u1.json()[0].starts_with(r#"{"app":"oscilloscope-order","#) && u1.items.len() == 1, "it holds no readings");
 
@@ -207,7 +210,7 @@ fn sources_read_as_motecom_does() {
     ] {
         assert_eq!(text.parse(), Ok(source));
     }
-    for (text, mend) in [
+    for (text, fix) in [
         ("/dev/ttyUSB0", "serial@/dev/ttyUSB0:telosb"),
         ("serial@/dev/ttyUSB0:telsob", "`telsob` is no speed"),
         ("serial@/dev/ttyUSB0:0", "no speed"),
@@ -215,6 +218,6 @@ fn sources_read_as_motecom_does() {
         ("sf@localhost:70000", "HOST:PORT"),
         ("sim@0", "1 to 1000"),
     ] {
-        assert!(text.parse::<Source>().unwrap_err().to_string().contains(mend), "{text}");
+        assert!(text.parse::<Source>().unwrap_err().to_string().contains(fix), "{text}");
     }
 }

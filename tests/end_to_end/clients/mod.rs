@@ -1,4 +1,4 @@
-//! The client examples, run as their readers would run them. Each story is told once, and played in every language.
+//! The client examples, run as their readers would run them. Each test is written once, and run for every language.
 
 mod example;
 mod postgres;
@@ -64,7 +64,8 @@ fn wait_for_ack(hospital: &Provider, offset: usize) {
 fn a_producer_publishes_once_through_a_lost_answer_and_a_restart(language: Language) {
     let Some(producer) = Example::or_skip(language, "producer") else { return };
     let mut hospital = Provider::found("hospital");
-    let (proxy, token) = (Proxy::to(&hospital), hospital.create_token("oximeter", &["publish"]).unwrap());
+    let proxy = Proxy::to(&hospital);
+    let token = hospital.create_token("oximeter", &["publish"]).unwrap();
     let mut reader = Reader::on_topic(&hospital, "vitals");
     let readings = &vitals(19)[..6];
 
@@ -92,8 +93,10 @@ fn a_producer_publishes_once_through_a_lost_answer_and_a_restart(language: Langu
 fn a_consumer_acknowledges_only_what_it_has_used_and_reports_a_gap(language: Language) {
     let Some(consumer) = Example::or_skip(language, "consumer") else { return };
     let (mut hospital, ambulance) = hospital_and_ambulance();
-    let (api, token) = (hospital.node.api(), hospital.create_token("ward", &["read"]).unwrap());
-    let (first, second) = (vitals(19)[..3].to_vec(), awkward_readings());
+    let api = hospital.node.api();
+    let token = hospital.create_token("ward", &["read"]).unwrap();
+    let first = vitals(19)[..3].to_vec();
+    let second = awkward_readings();
     ambulance.send("oximeter", &first);
 
     let full_disk = File::options().write(true).open("/dev/full").unwrap();
@@ -119,7 +122,8 @@ fn a_consumer_acknowledges_only_what_it_has_used_and_reports_a_gap(language: Lan
 fn an_operator_keeps_its_state_when_it_or_its_node_is_killed(language: Language) {
     let Some(alarm) = Example::or_skip(language, "alarm") else { return };
     let (mut hospital, ambulance) = hospital_and_ambulance();
-    let (proxy, token) = (Proxy::to(&hospital), hospital.create_token("alarm", &["publish", "read"]).unwrap());
+    let proxy = Proxy::to(&hospital);
+    let token = hospital.create_token("alarm", &["publish", "read"]).unwrap();
     let measure = |levels: &[u8]| {
         ambulance.publish("oximeter", &Vec::from_iter(levels.iter().map(|spo2| json!({"spo2": spo2})))).unwrap();
     };

@@ -25,13 +25,15 @@ fn every_reading_is_in_the_table_once_wherever_the_copier_is_killed() {
     let Some(copier) = Example::python_or_skip("to_postgres", "psycopg") else { return };
     let Some(postgres) = Postgres::or_skip() else { return };
     let (mut hospital, ambulance) = hospital_and_ambulance();
-    let (proxy, token) = (Proxy::to(&hospital), hospital.create_token("copier", &["read"]).unwrap());
+    let proxy = Proxy::to(&hospital);
+    let token = hospital.create_token("copier", &["read"]).unwrap();
     let hcdl = r#"<circuit from="start"><consumer><producer topic="vitals" wait="true"/></consumer></circuit>"#;
     hospital.put_circuit("ward", hcdl).unwrap();
     let start = || copier.start_with(proxy.address, &token, |command| command.args(["ward", &postgres.url]));
     let stored = || postgres.query("SELECT count(*) FROM readings").parse::<usize>().unwrap();
     let readings = noise(1600, 400);
-    let (mut unsent, mut sent) = (readings.chunks(200), 0);
+    let mut unsent = readings.chunks(200);
+    let mut sent = 0;
     let mut send_more = || {
         ambulance.send("oximeter", unsent.next().unwrap());
         sent += 200;
@@ -43,7 +45,8 @@ fn every_reading_is_in_the_table_once_wherever_the_copier_is_killed() {
 
     // Killed within a transaction: before its rows, and between its rows and its position.
     for table in ["readings", "positions"] {
-        let (before, lock) = (stored(), postgres.lock(table));
+        let before = stored();
+        let lock = postgres.lock(table);
         let sent = send_more();
         postgres.wait_for_lock(table, "NOT granted");
         drop(running);
@@ -63,7 +66,8 @@ fn every_reading_is_in_the_table_once_wherever_the_copier_is_killed() {
 
     // Killed wherever it happens to be.
     for _ in 0..3 {
-        let (before, _running) = (stored(), start());
+        let before = stored();
+        let _running = start();
         send_more();
         wait_for("more rows", stored, |rows| *rows > before);
     }

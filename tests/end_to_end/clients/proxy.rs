@@ -34,7 +34,8 @@ impl Proxy {
     pub fn to(provider: &Provider) -> Proxy {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let proxy = Proxy { address: listener.local_addr().unwrap(), state: Arc::default() };
-        let (api, state) = (provider.node.api(), proxy.state.clone());
+        let api = provider.node.api();
+        let state = proxy.state.clone();
         thread::spawn(move || {
             for client in listener.incoming().flatten().take_while(|_| !state.lock().unwrap().is_closed) {
                 let state = state.clone();

@@ -28,7 +28,8 @@ impl Browser {
         if !has_programs(&["chromium", "chromedriver"]) {
             return None;
         }
-        let ((said, pipe), profile) = (std::io::pipe().unwrap(), tempfile::tempdir().unwrap());
+        let (said, pipe) = std::io::pipe().unwrap();
+        let profile = tempfile::tempdir().unwrap();
         let driver = Background::start(Command::new("chromedriver").arg("--port=0").stdout(pipe));
         let port_in = |line: String| Some(line.split_once("successfully on port ")?.1.trim_end_matches('.').to_owned());
         let port = BufReader::new(said).lines().map(Result::unwrap).find_map(port_in).unwrap();
@@ -74,7 +75,7 @@ impl Browser {
         self.post("/execute/sync", json!({"script": format!("return {expression}"), "args": []}))
     }
 
-    /// Of all the elements that match, with single spaces.
+    /// The text of all the elements that match, with single spaces.
     pub fn text(&self, selector: &str) -> String {
         let all = format!("[...document.querySelectorAll({})]", json!(selector));
         let text = self.evaluate(&format!("{all}.map(it => it.innerText ?? it.textContent).join(' ')"));
@@ -112,7 +113,7 @@ impl Browser {
         std::fs::write(Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("console-{name}.png")), png).unwrap();
     }
 
-    /// An answer with an error status is the node's refusal, and no fault of the page.
+    /// An answer with an error status is the node's refusal, and not a bug in the page.
     #[track_caller]
     pub fn assert_no_errors(&self) {
         let log = self.post("/se/log", json!({"type": "browser"}));

@@ -8,19 +8,23 @@ use crate::support::{NDJSON, noise, refusal, skip};
 
 #[test]
 fn a_torn_or_zeroed_tail_and_empty_temporary_files_cost_only_the_body_in_flight() {
-    let (mut scene, readings, lost) = (Scene::new(&[]), noise(50, 100), noise(300, 1000));
+    let mut scene = Scene::new(&[]);
+    let readings = noise(50, 100);
+    let lost = noise(300, 1000);
     scene.ambulance.cut();
     for (round, accepted) in readings.chunks(10).enumerate() {
         scene.ambulance.send("monitor", accepted);
         let mut files = files_under(&scene.log_dir()).into_iter();
         let (journal, before) = files.rfind(|(_, bytes)| bytes.starts_with(b"HGLSjrnl")).unwrap();
-        let (synced, marker) = (written_length(&before), fs::read(scene.log_dir().join("marker")).unwrap());
-        // This stands for a body that was still being written, since the end of what it wrote is taken away, and so is
-        // the marker's record of its sync.
+        let synced = written_length(&before);
+        let marker = fs::read(scene.log_dir().join("marker")).unwrap();
+        // This simulates a body that was still being written, by removing the end of the write and the marker's record
+        // of its sync.
         scene.ambulance.send("monitor", &lost);
         scene.ambulance.node.kill();
         let mut bytes = fs::read(&journal).unwrap();
-        let (length, half_way) = (bytes.len(), synced + 150_000);
+        let length = bytes.len();
+        let half_way = synced + 150_000;
         bytes.truncate([synced + 7, half_way, synced, half_way, half_way][round]);
         match round {
             2 | 3 => bytes.resize(length, 0),
@@ -69,7 +73,8 @@ impl Drop for SmallDisk {
 fn a_full_disk_gives_507_across_a_restart_while_delivery_goes_on_and_accepting_resumes() {
     let mount_point = tempfile::tempdir().unwrap();
     let Some(disk) = SmallDisk::or_skip(mount_point.path()) else { return };
-    let (mut scene, readings) = (Scene::new(&[]), noise(100, 20_000));
+    let mut scene = Scene::new(&[]);
+    let readings = noise(100, 20_000);
     scene.ambulance.cut();
     scene.ambulance.node.terminate().unwrap();
     let data = scene.ambulance.node.data_dir();

@@ -26,7 +26,8 @@ struct Tap<'a> {
 
 impl<'a> Tap<'a> {
     fn open(provider: &'a Provider, circuit: &'a str) -> Tap<'a> {
-        let (api, mut socket) = (provider.node.api(), TcpStream::connect(provider.node.api()).unwrap());
+        let api = provider.node.api();
+        let mut socket = TcpStream::connect(provider.node.api()).unwrap();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         write!(socket, "GET /v1/circuits/{circuit}/items HTTP/1.0\r\nHost: {api}\r\n\r\n").unwrap();
         Tap { provider, circuit, stream: BufReader::with_capacity(MEBIBYTE, socket) }
@@ -49,7 +50,8 @@ impl<'a> Tap<'a> {
 fn memory_stays_flat_behind_an_open_read_that_has_stalled() {
     let Scene { hospital, ambulance, reader, .. } = &Scene::new(&[]);
     hospital.put_circuit("stalled", &circuit(r#"lease="5s""#, r#"<producer topic="vitals"/>"#)).unwrap();
-    let (mut quick, mut stalled) = (Tap::open(hospital, &reader.id), Tap::open(hospital, "stalled"));
+    let mut quick = Tap::open(hospital, &reader.id);
+    let mut stalled = Tap::open(hospital, "stalled");
     let mut keep_pace = |numbers: Range<usize>| {
         for n in numbers {
             post_large(ambulance, n..n + 1);
@@ -57,7 +59,8 @@ fn memory_stays_flat_behind_an_open_read_that_has_stalled() {
         }
         [hospital, ambulance].map(|provider| provider.node.peak_memory().unwrap() >> 20)
     };
-    let (early, late) = (keep_pace(0..20), keep_pace(20..70));
+    let early = keep_pace(0..20);
+    let late = keep_pace(20..70);
     assert!(early.iter().zip(late).all(|(early, late)| late < early + 20), "from {early:?} MiB to {late:?}");
     stalled.expect(0..70);
 }
@@ -66,7 +69,9 @@ fn memory_stays_flat_behind_an_open_read_that_has_stalled() {
 fn a_backlog_of_850_mib_drains_whole_within_128_mib_of_memory_and_256_descriptors() {
     let mut scene = Scene::new(&[]);
     scene.ambulance.cut();
-    (0..850).step_by(10).for_each(|n| post_large(&scene.ambulance, n..n + 10));
+    for n in (0..850).step_by(10) {
+        post_large(&scene.ambulance, n..n + 10);
+    }
 
     // The limit is on address space, which is stricter than one on what is resident.
     scene.restart_after("ulimit -v 131072; ulimit -n 256").unwrap();
@@ -79,7 +84,8 @@ fn a_backlog_of_850_mib_drains_whole_within_128_mib_of_memory_and_256_descriptor
     ambulance.heal();
     for first in (0..851).step_by(23) {
         tap.expect(first..first + 23);
-        let (files, memory) = (fs::read_dir(format!("{process}/fd")).unwrap().count(), ambulance.node.peak_memory());
+        let files = fs::read_dir(format!("{process}/fd")).unwrap().count();
+        let memory = ambulance.node.peak_memory();
         assert!(files < 100 && memory.unwrap() < 64 << 20, "{files} descriptors and {memory:?} bytes");
     }
     ambulance.wait_for_backlog(0);

@@ -26,7 +26,8 @@ struct Scene {
 
 impl Scene {
     fn new(hospital_flags: &[&str]) -> Scene {
-        let (hospital, scratch) = (Provider::found_with("hospital", hospital_flags), tempfile::tempdir().unwrap());
+        let hospital = Provider::found_with("hospital", hospital_flags);
+        let scratch = tempfile::tempdir().unwrap();
         let launcher = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/end_to_end/field/launch.sh");
         let setup = format!("--setup={}", write_setup(&scratch, "").display());
         let ambulance = hospital.add_edge_by(&launcher, "amb", &[], &[&setup]);
@@ -42,7 +43,7 @@ impl Scene {
         self.ambulance.node.restart()
     }
 
-    /// The start must fail with this exit code, and change no file. Gives its last words.
+    /// The start must fail with this exit code, and change no file. Returns the end of its log.
     #[track_caller]
     fn refused_start(&mut self, shell: &str, code: i32) -> String {
         let before = files_under(&self.ambulance.node.data_dir());

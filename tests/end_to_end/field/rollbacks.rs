@@ -14,7 +14,9 @@ impl Scene {
         scene.ambulance.cut();
         scene.ambulance.node.terminate().unwrap();
         scene.ambulance.node.restart().unwrap();
-        readings.chunks(10).for_each(|body| scene.ambulance.send("monitor", body));
+        for body in readings.chunks(10) {
+            scene.ambulance.send("monitor", body);
+        }
         scene
     }
 
@@ -63,7 +65,8 @@ fn a_journal_that_is_deleted_emptied_cut_or_zeroed_is_reported_and_the_rest_is_d
         let mut scene = Scene::with_backlog(&readings);
         scene.ambulance.node.kill();
         let (journal, mut bytes) = scene.newest_journal();
-        let (length, half) = (bytes.len(), written_length(&bytes) / 2);
+        let length = bytes.len();
+        let half = written_length(&bytes) / 2;
         let boundary = || half + bytes[half..].windows(4).position(|tag| tag == b"open").unwrap();
         let kept = match harm {
             "deleted" | "emptied" => 0,
@@ -142,7 +145,8 @@ fn salvage_starts_a_refused_directory_with_what_is_intact_and_keeps_the_damaged_
         assert!(stdout_of(scene.salvage()).contains("nothing was changed"));
         assert!(sound == files_under(&scene.ambulance.node.data_dir()));
 
-        let ((journal, mut bytes), snapshot) = (scene.newest_journal(), scene.log_dir().join("snapshot"));
+        let (journal, mut bytes) = scene.newest_journal();
+        let snapshot = scene.log_dir().join("snapshot");
         let written = written_length(&bytes);
         match harm {
             "snapshot deleted" => fs::remove_file(snapshot).unwrap(),
@@ -172,7 +176,9 @@ fn salvage_starts_a_refused_directory_with_what_is_intact_and_keeps_the_damaged_
 fn items_whose_producer_salvage_could_not_keep_take_no_room() {
     let mut scene = Scene::with_backlog(&[]);
     scene.ambulance.offer("camera", Announcement::new("images"));
-    noise(10, 50_000).chunks(1).for_each(|image| scene.ambulance.send("camera", image));
+    for image in noise(10, 50_000).chunks(1) {
+        scene.ambulance.send("camera", image);
+    }
     scene.ambulance.node.kill();
     let (journal, mut bytes) = scene.newest_journal();
     bytes[..150_000].fill(0);

@@ -7,7 +7,8 @@ use crate::support::{NDJSON, noise, refusal};
 
 #[test]
 fn a_misspelt_key_touches_nothing_and_a_smaller_limit_refuses_until_there_is_room() {
-    let (mut scene, readings) = (Scene::new(&[]), noise(301, 10_000));
+    let mut scene = Scene::new(&[]);
+    let readings = noise(301, 10_000);
     scene.ambulance.cut();
     scene.ambulance.send("monitor", &readings[..300]);
     scene.ambulance.node.kill();
@@ -60,7 +61,8 @@ fn claim_format(path: &Path, bytes: &[u8], format: u32) {
 
 #[test]
 fn data_in_another_format_is_refused_naming_both_and_left_as_it_is() {
-    let (mut scene, readings) = (Scene::new(&[]), noise(200, 100));
+    let mut scene = Scene::new(&[]);
+    let readings = noise(200, 100);
     scene.ambulance.cut();
     scene.ambulance.send("monitor", &readings[..100]);
     scene.ambulance.node.terminate().unwrap();
@@ -72,10 +74,14 @@ fn data_in_another_format_is_refused_naming_both_and_left_as_it_is() {
     // A release that was rolled back at once may have written nothing but a journal.
     for (format, magic) in [(2, "HGLS"), (2, "HGLSjrnl"), (0, "HGLS")] {
         let changed = || files.iter().filter(|(_, bytes)| bytes.starts_with(magic.as_bytes()));
-        changed().for_each(|(path, bytes)| claim_format(path, bytes, format));
+        for (path, bytes) in changed() {
+            claim_format(path, bytes, format);
+        }
         let words = scene.refused_start("", 1);
         assert!(words.contains(&format!("disk format {format}")) && words.contains("reads format 1"), "{words}");
-        changed().for_each(|(path, bytes)| fs::write(path, bytes).unwrap());
+        for (path, bytes) in changed() {
+            fs::write(path, bytes).unwrap();
+        }
     }
     let key_path = scene.ambulance.node.data_dir().join("identity.key");
     let key = fs::read_to_string(&key_path).unwrap();

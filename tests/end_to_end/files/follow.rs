@@ -254,7 +254,7 @@ fn a_bad_line_is_refused_at_the_start_and_later_is_named_skipped_and_counted() {
 }
 
 #[test]
-fn a_file_that_is_mended_or_saved_again_repeats_nothing() {
+fn a_file_that_is_fixed_or_saved_again_repeats_nothing() {
     let desk = Desk::new();
     desk.save("a.csv", "n,v\r\n1,0\r\n");
     let mut publish = desk.start("a.csv", FOLLOW);
@@ -278,7 +278,7 @@ fn a_truncation_publishes_neither_the_rest_of_a_line_nor_another_sensors_file() 
     desk.save("a-north.csv", "n,v\n99,0\n");
     desk.save("a.csv", "n,v\n");
     let mut publish = desk.start("a.csv", &["--follow", "--format", "csv"]);
-    // Nothing shows when the header has been read. If it has not, the test only proves less.
+    // There is no way to see that the header has been read. If it has not, the test still passes, and only proves less.
     std::thread::sleep(Duration::from_millis(500));
     desk.save("a.csv", "v,n\n");
     std::thread::sleep(Duration::from_millis(300));

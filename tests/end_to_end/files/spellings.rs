@@ -10,7 +10,8 @@ fn pairs<const N: usize>(items: [(&str, &str); N]) -> [(String, String); N] {
 
 #[test]
 fn large_ids_keep_their_digits_and_stay_apart_and_a_nan_cell_is_null() {
-    let (desk, ids) = (Desk::new(), ["9007199254740992", "9007199254740993", "18446744073709551615"]);
+    let desk = Desk::new();
+    let ids = ["9007199254740992", "9007199254740993", "18446744073709551615"];
     let readings = ids.map(|id| format!("{{\"id\":{id}}}\n"));
     stdout_of(desk.publish("ids.jsonl", readings.concat(), &[]));
     stdout_of(desk.publish("ids.csv", format!("id\n{}", ids.join("\n")), &[]));
@@ -24,7 +25,8 @@ fn large_ids_keep_their_digits_and_stay_apart_and_a_nan_cell_is_null() {
 
 #[test]
 fn a_windows_table_keeps_its_keys_and_times_under_a_title_and_a_bad_time_is_refused() {
-    let (desk, flags) = (Desk::new(), ["--time-field", "taken"]);
+    let desk = Desk::new();
+    let flags = ["--time-field", "taken"];
     let table = "taken,note\r\n2026-12-25 08:00:00,\"two\r\nlines\"\r\n2026-12-25 08:00:01,one\r\n";
     let wanted = pairs([
         ("2026-12-25T08:00:00.000Z", r#"{"taken":"2026-12-25 08:00:00","note":"two\nlines"}"#),
@@ -40,7 +42,8 @@ fn a_windows_table_keeps_its_keys_and_times_under_a_title_and_a_bad_time_is_refu
 
 #[test]
 fn a_file_settles_the_order_of_its_dates_for_batches_that_would_not() {
-    let (desk, padding) = (Desk::new(), "x".repeat(600_000));
+    let desk = Desk::new();
+    let padding = "x".repeat(600_000);
     let readings =
         ["03/04/2026", "04/04/2026", "05/04/2026", "13/04/2026"].map(|t| format!(r#"{{"t":"{t}","p":"{padding}"}}"#));
     let early = readings[..3].join("\n");
@@ -106,7 +109,8 @@ fn a_senml_record_is_an_item_with_its_own_time_from_a_file_and_over_http() {
 
 #[test]
 fn a_replay_holds_each_item_until_it_is_due_and_a_signal_says_how_far_it_got() {
-    let (desk, table) = (Desk::new(), "t,n\n0,1\n1,2\n1000000,3\n");
+    let desk = Desk::new();
+    let table = "t,n\n0,1\n1,2\n1000000,3\n";
     assert_refused(desk.publish("a.csv", table, &["--pace", "10x"]), &["--time-field", "10/s"]);
     let mut replay = desk.start("a.csv", &["--pace", "10x", "--time-field", "t"]);
     replay.wait_to_say("the item on line 4 is due in");

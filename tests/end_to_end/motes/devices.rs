@@ -21,8 +21,10 @@ fn processor_time(proxy: &Logged) -> u64 {
 
 #[test]
 fn unplugging_in_mid_frame_costs_that_frame_one_message_and_no_busy_loop() {
-    let (node, directory) = (Provider::found("gate"), tempfile::tempdir().unwrap());
-    let (mut reader, name) = (Reader::on_topic(&node, "motes"), directory.path().join("telosb"));
+    let node = Provider::found("gate");
+    let directory = tempfile::tempdir().unwrap();
+    let mut reader = Reader::on_topic(&node, "motes");
+    let name = directory.path().join("telosb");
     let port = Port::plug_in(&name);
     let mut proxy = start_proxy(&node, &[&format!("serial@{}:telosb", name.display()), "-p", "floor=2"]);
     let torn = count_frames(3..4);
@@ -30,7 +32,8 @@ fn unplugging_in_mid_frame_costs_that_frame_one_message_and_no_busy_loop() {
     reader.wait_for_items(3);
     assert_eq!(node.service("motes").unwrap().listing.predicates["floor"], 2);
 
-    let (said, worked) = (proxy.said().lines().count(), processor_time(&proxy));
+    let said = proxy.said().lines().count();
+    let worked = processor_time(&proxy);
     port.unplug(&name);
     wait_for_qos(&node, "connected", false);
     std::thread::sleep(Duration::from_secs(10));
@@ -50,8 +53,10 @@ fn unplugging_in_mid_frame_costs_that_frame_one_message_and_no_busy_loop() {
 
 #[test]
 fn readings_taken_while_the_node_restarts_arrive_once_with_their_own_times() {
-    let (mut node, directory) = (Provider::found("gate"), tempfile::tempdir().unwrap());
-    let (mut reader, name) = (Reader::on_topic(&node, "motes"), directory.path().join("telosb"));
+    let mut node = Provider::found("gate");
+    let directory = tempfile::tempdir().unwrap();
+    let mut reader = Reader::on_topic(&node, "motes");
+    let name = directory.path().join("telosb");
     let mut proxy = start_proxy(&node, &[&format!("serial@{}", name.display())]);
     proxy.wait_to_say("cannot be opened");
     let port = Port::plug_in(&name);
@@ -78,7 +83,8 @@ fn readings_taken_while_the_node_restarts_arrive_once_with_their_own_times() {
 
 #[test]
 fn a_proxy_that_is_stopped_while_its_node_is_away_leaves_its_readings_and_its_counts_for_the_next() {
-    let (mut node, directory) = (Provider::found("gate"), tempfile::tempdir().unwrap());
+    let mut node = Provider::found("gate");
+    let directory = tempfile::tempdir().unwrap();
     let name = directory.path().join("telosb");
     node.node.kill();
     let port = Port::plug_in(&name);
@@ -104,9 +110,12 @@ fn a_proxy_that_is_stopped_while_its_node_is_away_leaves_its_readings_and_its_co
 
 #[test]
 fn a_proxy_that_is_killed_while_its_node_is_away_has_kept_its_readings() {
-    let (mut node, directory) = (Provider::found("gate"), tempfile::tempdir().unwrap());
-    let (mut reader, name) = (Reader::on_topic(&node, "motes"), directory.path().join("telosb"));
-    let (port, source) = (Port::plug_in(&name), format!("serial@{}", name.display()));
+    let mut node = Provider::found("gate");
+    let directory = tempfile::tempdir().unwrap();
+    let mut reader = Reader::on_topic(&node, "motes");
+    let name = directory.path().join("telosb");
+    let port = Port::plug_in(&name);
+    let source = format!("serial@{}", name.display());
     let proxy = start_proxy(&node, &[&source]);
     port.send(&count_frames(0..3));
     reader.wait_for_items(3);
@@ -130,7 +139,8 @@ fn a_proxy_that_is_killed_while_its_node_is_away_has_kept_its_readings() {
 #[test]
 fn a_gateway_that_is_full_keeps_its_motes_readings_through_a_restart() {
     let directory = tempfile::tempdir().unwrap();
-    let (name, config) = (directory.path().join("telosb"), directory.path().join("node.toml"));
+    let name = directory.path().join("telosb");
+    let config = directory.path().join("node.toml");
     std::fs::write(&config, "[[mote]]\nsource = 'serial@telosb:telosb'\ntopic = 'motes'").unwrap();
     let port = Port::plug_in(&name);
     let mut node = Provider::found_with("gate", &["--config", config.to_str().unwrap(), "--buffer-limit=64KiB"]);
@@ -159,9 +169,11 @@ fn a_second_proxy_may_not_take_the_name_of_one_that_runs_but_the_first_may_come_
 #[test]
 fn a_node_with_tight_limits_is_sent_smaller_bodies_and_costs_only_the_reading_that_cannot_fit() {
     let node = Provider::found_with("gate", &["--max-body-size=2KB", "--max-item-size=200B"]);
-    let (mut reader, directory) = (Reader::on_topic(&node, "motes"), tempfile::tempdir().unwrap());
+    let mut reader = Reader::on_topic(&node, "motes");
+    let directory = tempfile::tempdir().unwrap();
     let name = directory.path().join("telosb");
-    let (port, mut proxy) = (Port::plug_in(&name), start_proxy(&node, &[&format!("serial@{}", name.display())]));
+    let port = Port::plug_in(&name);
+    let mut proxy = start_proxy(&node, &[&format!("serial@{}", name.display())]);
     let long = frame(&[&[0, 0xff, 0xff, 0, 2, 100, 0x22, 0xee][..], &[7; 100]].concat());
     port.send(&[count_frames(0..100), long, count_frames(100..200)].concat());
     reader.wait_for_items(200);
@@ -174,7 +186,8 @@ fn a_node_with_tight_limits_is_sent_smaller_bodies_and_costs_only_the_reading_th
 #[test]
 fn a_forwarder_or_a_gateway_that_motecom_names_is_dialed_again_when_it_hangs_up() {
     for kind in ["sf", "network"] {
-        let (node, listener) = (Provider::found("gate"), TcpListener::bind("127.0.0.1:0").unwrap());
+        let node = Provider::found("gate");
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let mut reader = Reader::on_topic(&node, "motes");
         let mut mote = command(&["mote", "--topic=motes", &format!("--api={}", node.node.api())]);
         let _proxy = Logged::start(
@@ -182,7 +195,8 @@ fn a_forwarder_or_a_gateway_that_motecom_names_is_dialed_again_when_it_hangs_up(
                 .env("MOTECOM", format!("{kind}@{}", listener.local_addr().unwrap())),
         );
         for counter in 0..2 {
-            let (mut socket, packet) = (listener.accept().unwrap().0, count_packet(counter));
+            let mut socket = listener.accept().unwrap().0;
+            let packet = count_packet(counter);
             let bytes = if kind == "sf" { [&b"U \x0a"[..], &packet, b"\x0a\0"].concat() } else { frame(&packet) };
             socket.write_all(&bytes).unwrap();
             if kind == "sf" {
@@ -198,8 +212,10 @@ fn a_forwarder_or_a_gateway_that_motecom_names_is_dialed_again_when_it_hangs_up(
 
 #[test]
 fn a_contiki_sink_is_told_to_start_and_its_reports_are_published() {
-    let (node, directory) = (Provider::found("gate"), tempfile::tempdir().unwrap());
-    let (mut reader, name) = (Reader::on_topic(&node, "motes"), directory.path().join("sky"));
+    let node = Provider::found("gate");
+    let directory = tempfile::tempdir().unwrap();
+    let mut reader = Reader::on_topic(&node, "motes");
+    let name = directory.path().join("sky");
     let port = Port::plug_in(&name);
     let _proxy = start_proxy(&node, &[&format!("contiki@{}", name.display())]);
     let lines = std::io::BufRead::lines(std::io::BufReader::new(&port.0));
@@ -214,7 +230,8 @@ fn a_contiki_sink_is_told_to_start_and_its_reports_are_published() {
 #[test]
 fn a_gateway_is_one_process_and_keeps_its_producer_across_a_restart() {
     let directory = tempfile::tempdir().unwrap();
-    let (name, config) = (directory.path().join("telosb"), directory.path().join("node.toml"));
+    let name = directory.path().join("telosb");
+    let config = directory.path().join("node.toml");
     let packets = "[[packet]]\napp = 'tally'\ntype = 6\nfields = [{ name = 'counter', type = 'u16' }]";
     std::fs::write(directory.path().join("packets.toml"), packets).unwrap();
     let table = "[[mote]]\nsource = 'serial@telosb:telosb'\ntopic = 'motes'\npackets = 'packets.toml'\n\
@@ -237,7 +254,7 @@ fn a_gateway_is_one_process_and_keeps_its_producer_across_a_restart() {
     let listing = node.service("motes").unwrap().listing;
     assert_eq!((&listing.predicates["floor"], listing.allow), (&2.into(), Some(vec!["ward".into()])));
 
-    for (text, fault) in [
+    for (text, expected) in [
         (table.replace("topic", "topik"), "line 3: `topik`"),
         (table.replace(":telosb", ":fast"), "line 2: `source`"),
         (table.replace("packets.toml", "absent.toml"), "line 4: `packets`"),
@@ -245,6 +262,6 @@ fn a_gateway_is_one_process_and_keeps_its_producer_across_a_restart() {
     ] {
         std::fs::write(&config, text).unwrap();
         let said = stderr_of(output_of(command(&["check"]).arg(&config)), 2);
-        assert!(said.contains(fault), "{said}");
+        assert!(said.contains(expected), "{said}");
     }
 }

@@ -15,8 +15,10 @@ fn asking(interval: &str) -> String {
 
 #[test]
 fn the_shortest_interval_that_any_circuit_asks_for_wins_while_that_circuit_lasts() {
-    let (ward, directory) = (Provider::found("ward"), tempfile::tempdir().unwrap());
-    let (gate, link) = (ward.add_edge("gate"), directory.path().join("telosb"));
+    let ward = Provider::found("ward");
+    let directory = tempfile::tempdir().unwrap();
+    let gate = ward.add_edge("gate");
+    let link = directory.path().join("telosb");
     let mut motes = Logged::start(command(&["simulate-motes", "--interval=125ms", "--loss=10%", "--link"]).arg(&link));
     let source = format!("serial@{}", motes.wait_to_say("serial@"));
     let _proxy = start_proxy(&gate, &[&source, "--min-interval=15ms"]);
@@ -45,7 +47,8 @@ fn a_proxy_that_stops_puts_back_the_interval_that_a_circuit_changed() {
     let node = Provider::found("gate");
     let motes = Logged::start(&mut command(&["simulate-motes", "--interval=125ms"]));
     let source = format!("serial@{}", motes.wait_to_say("serial@"));
-    let (mut proxy, fast) = (start_proxy(&node, &[&source]), Reader::open(&node, "fast", &asking("31ms")));
+    let mut proxy = start_proxy(&node, &[&source]);
+    let fast = Reader::open(&node, "fast", &asking("31ms"));
     wait_for_qos(&node, "interval_ms", 31);
     proxy.signal(Signal::TERM).exits(0);
     node.delete_circuit(&fast.id).unwrap();
@@ -61,13 +64,16 @@ fn tinyos_tools_read_and_command_the_motes_through_the_forwarder_port() {
     let address = proxy.wait_to_say("sf@");
     assert!(address.starts_with("127.0.0.1:"));
     let connect = |greeting: &[u8]| {
-        let (mut socket, mut answer) = (TcpStream::connect(&address).unwrap(), [0; 2]);
+        let mut socket = TcpStream::connect(&address).unwrap();
+        let mut answer = [0; 2];
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         socket.write_all(greeting).and_then(|()| socket.read_exact(&mut answer)).unwrap();
         assert_eq!(&answer, b"U ");
         socket
     };
-    let (mut old, mut commander, listener) = (connect(b"T!"), connect(b"U!"), connect(b"U "));
+    let mut old = connect(b"T!");
+    let mut commander = connect(b"U!");
+    let listener = connect(b"U ");
     assert!(matches!(old.read(&mut [0]), Ok(0) | Err(_)), "a TinyOS 1.x client is closed");
 
     let order = [&[36, 0, 0xff, 0xff, 0, 0, 28, 0, 0x93, 0, 5, 0, 32][..], &[0; 24]].concat();

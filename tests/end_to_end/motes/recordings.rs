@@ -12,9 +12,11 @@ const TIMED: &str = "application/vnd.hourglass.timed+ndjson";
 
 #[test]
 fn a_saved_log_keeps_its_times_and_a_long_capture_arrives_whole() {
-    let (node, directory) = (Provider::found("gate"), tempfile::tempdir().unwrap());
+    let node = Provider::found("gate");
+    let directory = tempfile::tempdir().unwrap();
     let publish = |kind: &str, name: &str, bytes: &[u8]| {
-        let (mut reader, path) = (Reader::on_topic(&node, kind), directory.path().join(name));
+        let mut reader = Reader::on_topic(&node, kind);
+        let path = directory.path().join(name);
         std::fs::write(&path, bytes).unwrap();
         let output = node.run(&["mote", &format!("{kind}@{}", path.display()), "--topic", kind]);
         assert!(output.status.success() && node.service(kind).unwrap().listing.ended, "{output:?}");
@@ -29,11 +31,14 @@ fn a_saved_log_keeps_its_times_and_a_long_capture_arrives_whole() {
 
 #[test]
 fn a_battery_is_converted_by_the_platform_that_is_named_and_otherwise_stays_raw() {
-    let (node, directory) = (Provider::found("gate"), tempfile::tempdir().unwrap());
-    let (capture, header) = (directory.path().join("capture"), [0, 0xff, 0xff, 0, 2, 4, 0x22, 7, 0, 0]);
+    let node = Provider::found("gate");
+    let directory = tempfile::tempdir().unwrap();
+    let capture = directory.path().join("capture");
+    let header = [0, 0xff, 0xff, 0, 2, 4, 0x22, 7, 0, 0];
     std::fs::write(&capture, [417_u16, 569].map(|raw| frame(&[&header[..], &raw.to_be_bytes()].concat())).concat())
         .unwrap();
-    let (mica, raw) = ([r#"417,"voltage":3.0032}"#, r#"569,"voltage":2.201}"#], ["417}", "569}"]);
+    let mica = [r#"417,"voltage":3.0032}"#, r#"569,"voltage":2.201}"#];
+    let raw = ["417}", "569}"];
     for (topic, speed, flags, ends, warns) in [
         ("micaz", ":micaz", &[][..], mica, false),
         ("unnamed", "", &[], raw, true),
@@ -43,7 +48,8 @@ fn a_battery_is_converted_by_the_platform_that_is_named_and_otherwise_stays_raw(
         ("dot", ":mica2dot", &["--sensor=voltage"], mica, false),
         ("no-sht11", ":micaz", &["--sensor=humidity"], raw, true),
     ] {
-        let (mut reader, source) = (Reader::on_topic(&node, topic), format!("serial@{}{speed}", capture.display()));
+        let mut reader = Reader::on_topic(&node, topic);
+        let source = format!("serial@{}{speed}", capture.display());
         let said = stderr_of(node.run(&[&["mote", &source, "--topic", topic], flags].concat()), 0);
         let items = ends.map(|end| format!(r#"{{"app":"radio-sense","mote":2,"raw":{end}"#));
         assert_eq!(reader.finish(&node, topic), items, "{topic}");
@@ -53,7 +59,8 @@ fn a_battery_is_converted_by_the_platform_that_is_named_and_otherwise_stays_raw(
 
 #[test]
 fn what_cannot_work_exits_2_with_its_cause_and_announces_nothing() {
-    let (node, directory) = (Provider::found("gate"), tempfile::tempdir().unwrap());
+    let node = Provider::found("gate");
+    let directory = tempfile::tempdir().unwrap();
     let notes = directory.path().join("notes.txt").display().to_string();
     std::fs::write(&notes, "no reports here\n").unwrap();
     for (arguments, cause) in [

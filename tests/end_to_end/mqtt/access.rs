@@ -19,7 +19,7 @@ fn off_loopback_the_password_is_a_token_which_allows_only_its_scopes_until_it_is
     chart.publish(1, 1, "vitals", "forged");
     assert_eq!(chart.answer(PUBACK, 1).0, 0x87);
     assert_eq!(with(Connect { will, ..Connect::v5("b") }, &read).knock(&node).welcome[1], 0x87);
-    // Neither to read what the session has collected, nor to end it.
+    // Another token may neither read what the session has collected, nor end the session.
     for connect in [Connect::v5("chart").persistent(), Connect::v5("chart")] {
         assert_eq!(with(connect, &publish).knock(&node).welcome[1], 0x87);
     }

@@ -28,7 +28,8 @@ fn wait_until_up(node: &Provider, times: usize) {
 #[test]
 fn a_bridge_reads_under_the_topic_rules_through_a_restart_of_either_end() {
     let Some(mosquitto) = Mosquitto::or_skip() else { return };
-    let (mut broker, readings) = (mosquitto.broker(ANYTHING), numbers(0..300));
+    let mut broker = mosquitto.broker(ANYTHING);
+    let readings = numbers(0..300);
     broker.start();
     mosquitto.publish(broker.address, "-q 1 -r -t plant/kiln", "retained");
     let rules = "[[mqtt.topic]]\nmatch = 'plant/timed'\ntime_field = 'at'\n\
@@ -65,7 +66,8 @@ fn a_bridge_reads_under_the_topic_rules_through_a_restart_of_either_end() {
 #[test]
 fn a_full_node_leaves_messages_with_the_broker() {
     let Some(mosquitto) = Mosquitto::or_skip() else { return };
-    let (mut broker, readings) = (mosquitto.broker(ANYTHING), crate::support::noise(300, 1000));
+    let mut broker = mosquitto.broker(ANYTHING);
+    let readings = crate::support::noise(300, 1000);
     broker.start();
     let config = ConfigFile::new(&bridge(&broker, "read = 'vitals'"));
     let mut node = Provider::found_with("gateway", &[&config.flag(), "--buffer-limit=100KB"]);
@@ -81,7 +83,8 @@ fn a_full_node_leaves_messages_with_the_broker() {
 #[test]
 fn a_bridge_keeps_what_it_is_to_write_until_the_broker_has_it_also_when_its_config_changes() {
     let Some(mosquitto) = Mosquitto::or_skip() else { return };
-    let (mut broker, readings) = (mosquitto.broker("topic read #"), numbers(0..200));
+    let mut broker = mosquitto.broker("topic read #");
+    let readings = numbers(0..200);
     let selection = "write = 'vitals'\npredicates = { crew = 2 }\nwhere = 'n >= 50'\nprefix = 'hq/'";
     let config = ConfigFile::new(&bridge(&broker, selection));
     let mut node = Provider::found_with("gateway", &[&config.flag()]);
@@ -119,8 +122,10 @@ fn nothing_goes_round_between_two_directions_or_two_nodes() {
     broker.start();
     let session = "-c -i watcher -q 1 -t #";
     mosquitto.subscribe(broker.address, &format!("{session} -E"));
-    let (both, reading) = (bridge(&broker, "read = '#'\nwrite = '#'"), bridge(&broker, "read = 'ours'"));
-    let (both, reading) = (ConfigFile::new(&both), ConfigFile::new(&reading));
+    let both = bridge(&broker, "read = '#'\nwrite = '#'");
+    let reading = bridge(&broker, "read = 'ours'");
+    let both = ConfigFile::new(&both);
+    let reading = ConfigFile::new(&reading);
     let node = gateway(&[&both.flag()]);
     let edge = node.add_edge_with("edge", &[], &[&reading.flag()]);
     wait_until_up(&node, 2);
@@ -165,7 +170,8 @@ fn what_was_read_is_written_under_a_prefix_past_a_message_that_is_too_large_for_
 #[test]
 fn a_brokers_own_bridge_may_be_a_client_of_the_node() {
     let Some(mosquitto) = Mosquitto::or_skip() else { return };
-    let (mut broker, node) = (mosquitto.broker(ANYTHING), gateway(&[]));
+    let mut broker = mosquitto.broker(ANYTHING);
+    let node = gateway(&[]);
     // Without `try_private false` it would be refused once, and take seconds to try again.
     broker.add_config(&format!(
         "connection up\naddress {}\ntry_private false\ntopic site/# out 1\ntopic orders in 1",
@@ -222,7 +228,8 @@ fn what_a_bridge_reads_and_can_never_accept_is_stored_and_a_lost_session_is_coun
     let config = ConfigFile::new(&bridge(&broker, "name = 'plant'\nclient_id = 'reader'\nread = '#'"));
     let mut node = Provider::found_with("gateway", &[&config.flag(), "--max-item-size=1000", "--max-mqtt-topics=1"]);
     wait_until_up(&node, 1);
-    let (oversized, deep) = ("x".repeat(300_000), "[".repeat(70) + &"]".repeat(70));
+    let oversized = "x".repeat(300_000);
+    let deep = "[".repeat(70) + &"]".repeat(70);
     for (topic, payload) in [("kiln", "1"), ("kiln", &oversized), ("kiln", &deep), ("other", "2"), ("kiln", "3")] {
         mosquitto.publish_lines(broker.address, &format!("-q 1 -t {topic}"), &[payload.to_owned()]);
     }
@@ -246,8 +253,10 @@ fn a_bridge_writes_each_topic_as_it_was_published_unless_the_broker_would_hang_u
     let session = "-c -i chart -q 1 -F <%t> -t #";
     mosquitto.subscribe(broker.address, &format!("{session} -E"));
     let config = ConfigFile::new(&bridge(&broker, "write = '#'"));
-    let (node, long) = (gateway(&[&config.flag()]), "x".repeat(5000));
-    let (mut device, mut chart) = (Connect::v3("device").to(&node), mosquitto.subscriber(broker.address, session));
+    let node = gateway(&[&config.flag()]);
+    let long = "x".repeat(5000);
+    let mut device = Connect::v3("device").to(&node);
+    let mut chart = mosquitto.subscriber(broker.address, session);
     for (topic, start) in
         [(&*"/".repeat(250), "<///~cut/"), ("a\tb", "<a%09b>"), (" a ", "< a >"), (&long, &format!("<{long}>"))]
     {
@@ -259,7 +268,8 @@ fn a_bridge_writes_each_topic_as_it_was_published_unless_the_broker_would_hang_u
 #[test]
 fn what_an_absent_edge_owed_a_bridge_is_still_written_after_its_selection_changes_and_a_gap_is_counted() {
     let Some(mosquitto) = Mosquitto::or_skip() else { return };
-    let (mut broker, readings) = (mosquitto.broker(ANYTHING), crate::support::noise(300, 1000));
+    let mut broker = mosquitto.broker(ANYTHING);
+    let readings = crate::support::noise(300, 1000);
     broker.start();
     let session = "-c -i chart -q 1 -t #";
     mosquitto.subscribe(broker.address, &format!("{session} -E"));
@@ -272,7 +282,9 @@ fn what_an_absent_edge_owed_a_bridge_is_still_written_after_its_selection_change
     assert_eq!(chart.take(1), numbers(0..1));
     wait_for("its acknowledgement", || node.circuits().unwrap()[0].acked_offset, |offset| *offset == 1);
     edge.cut();
-    readings.chunks(10).for_each(|part| edge.send("monitor", part));
+    for part in readings.chunks(10) {
+        edge.send("monitor", part);
+    }
 
     config.write(&bridge(&broker, "write = 'other'"));
     node.node.restart().unwrap();

@@ -33,7 +33,8 @@ fn damage(random: &mut fastrand::Rng, bytes: &mut Vec<u8>) {
 #[test]
 fn no_bytes_make_the_node_panic_or_disturb_another_client() {
     let node = gateway(&[]);
-    let (address, mut steady) = (node.mqtt(), Connect::v3("a steady client").to(&node));
+    let address = node.mqtt();
+    let mut steady = Connect::v3("a steady client").to(&node);
     let mut watcher = Connect::v3("a steady watcher").to(&node);
     watcher.subscribe("the steady topic", 1);
     let will = Some((vec![0x18, 0, 0, 0, 0], "noise/will", "gone"));
@@ -45,7 +46,9 @@ fn no_bytes_make_the_node_panic_or_disturb_another_client() {
     for seed in 0..seeds {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut bytes = random.choice(&whole).unwrap().clone();
-        (0..random.usize(1..4)).for_each(|_| damage(&mut random, &mut bytes));
+        for _ in 0..random.usize(1..4) {
+            damage(&mut random, &mut bytes);
+        }
         let mut socket = Raw::open(address).socket;
         // The node may hang up at any point.
         let _ = bytes.chunks(random.usize(1..200)).try_for_each(|chunk| socket.write_all(chunk));
@@ -66,7 +69,9 @@ fn what_came_before_a_malformed_packet_is_accepted_however_the_bytes_are_cut() {
     let node = gateway(&[]);
     let mut device = Connect::v5("device").to(&node);
     let bytes = [device.message(1, 1, "vitals", "x".repeat(200)), vec![0x36, 0]].concat();
-    bytes.iter().for_each(|byte| device.send(&[*byte]));
+    for byte in bytes.iter() {
+        device.send(&[*byte]);
+    }
     assert_eq!(device.answer(PUBACK, 1).0, 0);
     assert_eq!(device.farewell(), 0x81);
 }

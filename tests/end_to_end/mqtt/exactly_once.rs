@@ -50,15 +50,19 @@ fn a_message_is_accepted_once_and_its_packet_id_serves_again_wherever_the_node_i
 fn steps_that_are_sent_without_waiting_are_taken_in_order() {
     let node = gateway(&[]);
     let mut pump = Connect::v3("pump").persistent().to(&node);
-    let (dose, release) = (pump.message(2, 1, "doses", "5"), raw::packet(PUBREL, &[0, 1]));
+    let dose = pump.message(2, 1, "doses", "5");
+    let release = raw::packet(PUBREL, &[0, 1]);
     pump.send(&[&dose, &dose, &release, &dose, &release].map(Vec::as_slice).concat());
-    [PUBREC, PUBREC, PUBCOMP, PUBREC, PUBCOMP].into_iter().for_each(|kind| drop(pump.answer(kind, 1)));
+    for kind in [PUBREC, PUBREC, PUBCOMP, PUBREC, PUBCOMP] {
+        drop(pump.answer(kind, 1));
+    }
     assert_eq!(node.payloads("doses"), ["5"; 2]);
 }
 
 #[test]
 fn a_subscriber_gets_a_message_under_one_id_and_never_again_once_it_is_released() {
-    let (mut node, connect) = (gateway(&[]), Connect::v3("chart").persistent());
+    let mut node = gateway(&[]);
+    let connect = Connect::v3("chart").persistent();
     let mut chart = connect.to(&node);
     assert_eq!(chart.subscribe("doses", 2), 2);
     Connect::v3("pump").to(&node).publish_all("doses", &["1", "2", "3"]);
@@ -76,7 +80,9 @@ fn a_subscriber_gets_a_message_under_one_id_and_never_again_once_it_is_released(
     assert_eq!(chart.receive(), raw::Message { is_again: true, ..first.clone() });
     chart.step(PUBREC, first.id);
     chart.answer(PUBREL, first.id);
-    [first.id, second.id, third.id].into_iter().for_each(|id| chart.step(PUBCOMP, id));
+    for id in [first.id, second.id, third.id] {
+        chart.step(PUBCOMP, id);
+    }
     Connect::v3("pump").to(&node).publish_all("doses", &["4"]);
     assert_eq!(chart.receive().text(), "4");
     wait_for("the circuit's acknowledgement", || node.circuits().unwrap()[0].acked_offset, |offset| *offset == 3);

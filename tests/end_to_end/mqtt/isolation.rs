@@ -16,7 +16,9 @@ fn connections_that_never_finish_their_connect_keep_nobody_out() {
     let node = gateway(&["--max-mqtt-clients=4"]);
     let mut steady = Connect::v3("steady").to(&node);
     let mut half_open = Vec::from_iter((0..100).map(|_| Raw::open(node.mqtt())));
-    half_open.iter_mut().for_each(|raw| _ = raw.socket.write_all(&[0x10]));
+    for raw in half_open.iter_mut() {
+        let _ = raw.socket.write_all(&[0x10]);
+    }
     Connect::v3("late").to(&node).publish_all("vitals", &["1"]);
     steady.publish_all("vitals", &["2"]);
     assert_eq!(half_open[0].next(), None);
@@ -42,7 +44,8 @@ fn at_the_limit_a_stalled_client_or_one_of_the_largest_group_gives_way() {
 #[test]
 fn half_sent_packets_share_a_fixed_amount_of_memory_and_give_way_to_a_whole_one() {
     let node = gateway(&[]);
-    let (before, half) = (node.node.peak_memory().unwrap(), packet(0x30, &vec![1; 1_000_000]));
+    let before = node.node.peak_memory().unwrap();
+    let half = packet(0x30, &vec![1; 1_000_000]);
     let _stalled = Vec::from_iter((0..200).map(|_| {
         let mut raw = Connect::v3("").to(&node);
         // The node may stop reading, or hang up.
@@ -74,7 +77,9 @@ fn one_client_leaves_topics_for_the_others_also_after_a_restart() {
     let mut node = gateway(&["--max-mqtt-topics=16"]);
     for round in 0..2 {
         let mut greedy = Connect::v3("greedy").to(&node);
-        (0..20).for_each(|n| greedy.publish_all(&format!("request/{round}/{n}"), &["1"]));
+        for n in 0..20 {
+            greedy.publish_all(&format!("request/{round}/{n}"), &["1"]);
+        }
         assert_eq!(node.holdings("request/#").len(), 14);
         node.node.restart().unwrap();
     }
@@ -89,7 +94,9 @@ fn one_client_leaves_topics_for_the_others_also_after_a_restart() {
 fn a_client_that_takes_a_new_id_for_each_topic_leaves_topics_for_other_tokens() {
     let node = gateway(&["--max-mqtt-topics=16"]);
     let [greedy, modest] = ["greedy", "modest"].map(|name| with_token(&node, name));
-    (0..20).for_each(|n| greedy(n.to_string().leak()).to(&node).publish_all(&format!("request/{n}"), &["1"]));
+    for n in 0..20 {
+        greedy(n.to_string().leak()).to(&node).publish_all(&format!("request/{n}"), &["1"]);
+    }
     assert_eq!(node.holdings("request/#").len(), 15);
     modest("monitor").to(&node).publish_all("alerts", &["accepted"]);
     assert_eq!(node.payloads("alerts"), ["accepted"]);
@@ -104,7 +111,9 @@ fn a_connection_whose_topic_has_no_room_holds_up_no_other() {
     camera.send(&frames);
     node.wait_for_log("a message has to wait for room");
     let mut monitor = Connect::v3("monitor").to(&node);
-    numbers(0..10).iter().for_each(|alert| monitor.publish_all("alerts", &[alert]));
+    for alert in numbers(0..10).iter() {
+        monitor.publish_all("alerts", &[alert]);
+    }
     assert_eq!(node.payloads("alerts"), numbers(0..10));
 }
 
@@ -113,14 +122,17 @@ fn a_client_that_floods_an_unread_topic_stays_connected_and_all_its_alerts_reach
     let hospital = gateway(&[]);
     let ambulance = hospital.add_edge_with("amb", &[], &[&ANY_PORT[..], &["--buffer-limit=200KB"]].concat());
     let mut reader = Reader::open(&hospital, "alerts", &circuit("", r#"<producer topic="alerts" wait="true"/>"#));
-    let (mut device, alerts, debug) = (Connect::v3("device").to(&ambulance), numbers(0..50), noise(20, 1000));
+    let mut device = Connect::v3("device").to(&ambulance);
+    let alerts = numbers(0..50);
+    let debug = noise(20, 1000);
     for alert in &alerts {
         device.publish_all("debug", &debug);
         device.publish(1, 1, "alerts", alert);
         assert_eq!(device.answer(PUBACK, 1).0, 0);
     }
     reader.assert_whole(&ambulance, "alerts", &alerts);
-    let (kept, dropped) = (ambulance.holdings("debug").len(), ambulance.status().unwrap().dropped_items as usize);
+    let kept = ambulance.holdings("debug").len();
+    let dropped = ambulance.status().unwrap().dropped_items as usize;
     assert!(dropped > 0 && kept + dropped == 1000, "{kept} kept and {dropped} dropped");
 }
 
@@ -166,7 +178,9 @@ fn the_status_and_the_metrics_warn_from_half_of_the_clients_and_topics_and_name_
     let node = gateway(&["--max-mqtt-clients=4", "--max-mqtt-topics=16"]);
     let fleet = with_token(&node, "fleet");
     let mut greedy = fleet("greedy").persistent().to(&node);
-    (0..7).for_each(|n| greedy.publish_all(&format!("request/{n}"), &["1"]));
+    for n in 0..7 {
+        greedy.publish_all(&format!("request/{n}"), &["1"]);
+    }
     assert_eq!(node.status().unwrap().warnings, [""; 0]);
 
     let _second = fleet("second").persistent().to(&node);

@@ -32,7 +32,9 @@ fn gateway(flags: &[&str]) -> Provider {
 /// Publishes a message on each topic, as one client.
 pub(crate) fn publish_on(node: &Provider, topics: &[&str]) {
     let mut device = Connect::v3("device").to(node);
-    topics.iter().for_each(|topic| device.publish_all(topic, &["1"]));
+    for topic in topics.iter() {
+        device.publish_all(topic, &["1"]);
+    }
 }
 
 /// A config file, which a test may change before a restart.
@@ -82,7 +84,7 @@ impl Provider {
         wait_for(&format!("{count} circuits"), running, |found| *found == count);
     }
 
-    /// Waits until something was given up for a reason with these words, and gives how much.
+    /// Waits until something was given up for a reason with these words, and returns how much.
     #[track_caller]
     fn discarded(&self, words: &str) -> u64 {
         let count = || {
@@ -100,7 +102,8 @@ impl Provider {
     /// Leaves no room for an item of 1 kB from any producer, in a buffer of 100 kB.
     fn fill_buffer(&self) {
         for producer in 0.. {
-            let (name, item) = (format!("filler-{producer}"), ["x".repeat(900)]);
+            let name = format!("filler-{producer}");
+            let item = ["x".repeat(900)];
             self.offer(&name, hourglass_client::Announcement::new("filler"));
             if (0..).take_while(|_| self.publish(&name, &item).is_ok()).count() == 0 {
                 return;

@@ -78,7 +78,9 @@ impl Mosquitto {
         let host = [127, 0, 0, NEXT_HOST.fetch_add(1, Ordering::Relaxed)];
         let address = TcpListener::bind(SocketAddr::from((host, 0))).unwrap().local_addr().unwrap();
         let broker = Broker { process: None, directory: tempfile::tempdir().unwrap(), address };
-        let (ip, port, place) = (address.ip(), address.port(), broker.directory.path().display());
+        let ip = address.ip();
+        let port = address.port();
+        let place = broker.directory.path().display();
         let config = format!(
             "listener {port} {ip}\nallow_anonymous true\nuser root\npersistence true\npersistence_location {place}/\n\
              password_file {place}/passwords\nacl_file {place}/acl\n"
@@ -101,7 +103,7 @@ impl Subscriber {
 }
 
 impl Broker {
-    /// It holds from the next start.
+    /// The change applies from the broker's next start.
     pub fn set_acl(&self, of_the_user: &str) {
         let acl = format!("topic readwrite #\nuser {}\n{of_the_user}\n", USER[0]);
         fs::write(self.directory.path().join("acl"), acl).unwrap();
@@ -119,7 +121,7 @@ impl Broker {
         wait_for("the broker to listen", || TcpStream::connect(self.address).is_ok(), |listens| *listens);
     }
 
-    /// It writes its sessions down first.
+    /// The broker saves its sessions before it exits.
     pub fn stop(&mut self) {
         let mut process = self.process.take().unwrap();
         process.signal(Signal::TERM);

@@ -9,7 +9,8 @@ use crate::support::{noise, vitals};
 #[test]
 fn mosquitto_pub_is_accepted_in_every_version_and_at_every_qos() {
     let Some(mosquitto) = Mosquitto::or_skip() else { return };
-    let (mut node, readings) = (gateway(&[]), vitals(19));
+    let mut node = gateway(&[]);
+    let readings = vitals(19);
     let kinds = || ["31", "311", "5"].into_iter().flat_map(|version| (0..3).map(move |qos| (version, qos)));
     for (version, qos) in kinds() {
         mosquitto.publish_lines(node.mqtt(), &format!("-V {version} -q {qos} -t v{version}/{qos}"), &readings);
@@ -33,12 +34,14 @@ fn a_payload_is_json_text_or_bytes_and_a_subscriber_gets_it_as_it_was_published(
     let payloads: [&[u8]; 7] =
         [b"21.50", b"[1, 2]", b"{\r\n  \"spo2\": 88\r\n}\r\n", b"ON\nOFF", b"{\"cut\":", b"", b"\xff\x00\n"];
     let filter = r#"<filter where="spo2 = 88"><producer topic="any" wait="true"/></filter>"#;
-    let (mut filtered, mut subscriber) =
-        (Reader::open(&node, "low", &circuit("", filter)), Connect::v3("sub").to(&node));
+    let mut filtered = Reader::open(&node, "low", &circuit("", filter));
+    let mut subscriber = Connect::v3("sub").to(&node);
     subscriber.subscribe("any", 0);
     let mut device = Connect::v3("device").to(&node);
     device.publish_all("any", &payloads);
-    payloads.iter().for_each(|payload| assert_eq!(subscriber.receive().payload, *payload));
+    for payload in payloads.iter() {
+        assert_eq!(subscriber.receive().payload, *payload);
+    }
 
     device.publish_all("any", &["\u{feff}true"]);
     let show = |item: hourglass_client::Item| match item.data {
@@ -64,16 +67,20 @@ fn a_payload_is_json_text_or_bytes_and_a_subscriber_gets_it_as_it_was_published(
 
 #[test]
 fn many_connections_with_many_in_flight_are_each_acknowledged_in_order_and_survive_a_kill() {
-    let (mut node, readings) = (gateway(&[]), numbers(0..2000));
+    let mut node = gateway(&[]);
+    let readings = numbers(0..2000);
     std::thread::scope(|scope| {
         for (client, is_v5) in [("a", false), ("b", true), ("c", false), ("d", true)] {
-            let (mut device, readings) = (Connect { is_v5, ..Connect::v3(client) }.to(&node), &readings);
+            let mut device = Connect { is_v5, ..Connect::v3(client) }.to(&node);
+            let readings = &readings;
             scope.spawn(move || {
                 let topic = |id: u16| format!("{}/{client}", id % 2);
                 device.send(&Vec::from_iter(
                     (1..).zip(readings).flat_map(|(id, it)| device.message(1, id, &topic(id), it)),
                 ));
-                (1..=2000).for_each(|id| assert_eq!(device.answer(PUBACK, id).0, 0));
+                for id in 1..=2000 {
+                    assert_eq!(device.answer(PUBACK, id).0, 0);
+                }
             });
         }
     });
@@ -89,7 +96,8 @@ fn a_full_node_holds_back_then_hangs_up_and_counts_what_it_drops_at_qos_0() {
     let mut node = gateway(&["--buffer-limit=100KB"]);
     // A circuit that nobody reads keeps the topic from giving up its oldest items.
     let mut reader = Reader::open(&node, "all", &circuit("", r#"<producer topic="vitals" wait="true"/>"#));
-    let (mut new, readings) = (Connect::v5("new").to(&node), noise(300, 1000));
+    let mut new = Connect::v5("new").to(&node);
+    let readings = noise(300, 1000);
     new.send(&Vec::from_iter((1..).zip(&readings).flat_map(|(id, reading)| new.message(1, id, "vitals", reading))));
     let mut answers = Vec::from_iter(std::iter::from_fn(|| new.next()));
     let (_, farewell) = answers.pop().filter(|(kind, _)| *kind == super::raw::DISCONNECT).unwrap();
@@ -98,9 +106,12 @@ fn a_full_node_holds_back_then_hangs_up_and_counts_what_it_drops_at_qos_0() {
     assert!((50..200).contains(&accepted), "{accepted}");
     assert!(answers.iter().all(|(kind, body)| *kind == PUBACK && body.get(2).is_none_or(|code| *code == 0)));
 
-    let (mut old, mut idle) = (Connect::v3("old").to(&node), Connect::v5("idle").to(&node));
-    (0..50).for_each(|_| old.publish(0, 0, "vitals", &readings[299]));
-    // Its answer comes behind the verdicts on those.
+    let mut old = Connect::v3("old").to(&node);
+    let mut idle = Connect::v5("idle").to(&node);
+    for _ in 0..50 {
+        old.publish(0, 0, "vitals", &readings[299]);
+    }
+    // The answer to this packet comes after the acknowledgements of those messages.
     old.step(super::raw::PUBREL, 9);
     old.answer(super::raw::PUBCOMP, 9);
     old.publish(1, 1, "vitals", &readings[accepted]);
@@ -122,7 +133,8 @@ fn what_real_clients_send_is_taken_though_the_codec_is_stricter() {
     use super::raw::{packet, text};
     let node = gateway(&[]);
     let mut device = Connect { resumes: true, ..Connect::v5("") }.to(&node);
-    let (no_expiry, odd_format) = (vec![5, 2, 0, 0, 0, 0], vec![2, 1, 2]);
+    let no_expiry = vec![5, 2, 0, 0, 0, 0];
+    let odd_format = vec![2, 1, 2];
     for (id, properties) in [(1, no_expiry), (2, odd_format)] {
         device.send(&packet(0x32, &[text("door"), vec![0, id], properties, vec![b'0' + id]].concat()));
         assert_eq!(device.answer(PUBACK, id.into()).0, 0);
@@ -136,7 +148,8 @@ fn what_real_clients_send_is_taken_though_the_codec_is_stricter() {
 
 #[test]
 fn a_client_that_closes_and_is_back_at_once_loses_nothing_at_qos_0() {
-    let (node, readings) = (gateway(&[]), numbers(0..5000));
+    let node = gateway(&[]);
+    let readings = numbers(0..5000);
     for part in readings.chunks(1000) {
         let mut device = Connect::v3("device").to(&node);
         device.send(&Vec::from_iter(part.iter().flat_map(|reading| device.message(0, 0, "vitals", reading))));
@@ -147,7 +160,8 @@ fn a_client_that_closes_and_is_back_at_once_loses_nothing_at_qos_0() {
 
 #[test]
 fn a_burst_at_qos_0_waits_for_room_that_is_about_to_come() {
-    let (node, readings) = (gateway(&["--buffer-limit=100KB"]), noise(150, 1000));
+    let node = gateway(&["--buffer-limit=100KB"]);
+    let readings = noise(150, 1000);
     let mut reader = Reader::open(&node, "all", &circuit("", r#"<producer topic="vitals" wait="true"/>"#));
     let mut device = Connect::v3("device").to(&node);
     device.send(&Vec::from_iter(readings.iter().flat_map(|reading| device.message(0, 0, "vitals", reading))));
@@ -157,11 +171,13 @@ fn a_burst_at_qos_0_waits_for_room_that_is_about_to_come() {
 
 #[test]
 fn what_was_sent_at_qos_0_before_a_stop_is_accepted_or_counted() {
-    let (mut node, readings) = (gateway(&[]), numbers(0..20_000));
+    let mut node = gateway(&[]);
+    let readings = numbers(0..20_000);
     let mut device = Connect::v3("device").to(&node);
     device.send(&Vec::from_iter(readings.iter().flat_map(|reading| device.message(0, 0, "vitals", reading))));
     node.node.terminate().unwrap();
     node.node.restart().unwrap();
-    let (accepted, discarded) = (node.payloads("vitals"), node.status().unwrap().discarded_items as usize);
+    let accepted = node.payloads("vitals");
+    let discarded = node.status().unwrap().discarded_items as usize;
     assert!(accepted == readings[..readings.len() - discarded], "{} accepted, {discarded} counted", accepted.len());
 }

@@ -138,7 +138,7 @@ impl Raw {
         body
     }
 
-    /// Gives the reason code and the rest as text, of an answer under this packet id.
+    /// Returns the reason code and the rest as text, of an answer under this packet id.
     #[track_caller]
     pub fn answer(&mut self, kind: u8, id: u16) -> (u8, String) {
         let body = self.expect(kind);
@@ -177,7 +177,7 @@ impl Raw {
         packet(0x82, &[vec![0, 7], self.no_properties(), text(filter), vec![options]].concat())
     }
 
-    /// Gives the SUBACK's code.
+    /// Returns the SUBACK's code.
     #[track_caller]
     pub fn subscribe(&mut self, filter: &str, options: u8) -> u8 {
         self.send(&self.subscription(filter, options));
@@ -194,11 +194,13 @@ impl Raw {
     pub fn receive(&mut self) -> Message {
         let (first, body) = self.next().expect("the connection is closed");
         assert_eq!(first >> 4, 3, "{body:?}");
-        let (qos, (topic, rest)) = (first >> 1 & 3, body[2..].split_at(u16::from_be_bytes([body[0], body[1]]).into()));
+        let qos = first >> 1 & 3;
+        let (topic, rest) = body[2..].split_at(u16::from_be_bytes([body[0], body[1]]).into());
         let (id, mut rest) = if qos == 0 { (0, rest) } else { (u16::from_be_bytes([rest[0], rest[1]]), &rest[2..]) };
         let count = if self.is_v5 { read_count(&mut rest) } else { 0 };
-        let (topic, properties, payload) =
-            (str::from_utf8(topic).unwrap().into(), rest[..count].into(), rest[count..].into());
+        let topic = str::from_utf8(topic).unwrap().into();
+        let properties = rest[..count].into();
+        let payload = rest[count..].into();
         Message { is_again: first & 8 != 0, qos, id, topic, properties, payload }
     }
 
@@ -225,7 +227,7 @@ impl Raw {
         while self.next().is_some() {}
     }
 
-    /// Gives the reason code of the node's DISCONNECT.
+    /// Returns the reason code of the node's DISCONNECT.
     #[track_caller]
     pub fn farewell(mut self) -> u8 {
         let code = self.expect(DISCONNECT)[0];
@@ -243,7 +245,8 @@ pub fn text(text: &str) -> Vec<u8> {
 }
 
 fn counted(bytes: &[u8]) -> Vec<u8> {
-    let (mut out, mut count) = (Vec::new(), bytes.len());
+    let mut out = Vec::new();
+    let mut count = bytes.len();
     while count > 0x7f {
         out.push(count as u8 | 0x80);
         count >>= 7;

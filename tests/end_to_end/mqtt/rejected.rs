@@ -60,7 +60,8 @@ fn each_kind_of_unacceptable_message_is_stored_in_every_version_and_at_every_qos
     ));
     let node = gateway(&[&config.flag(), "--max-item-size=1000", "--max-depth=4", "--max-mqtt-topics=1"]);
     node.offer("taken", hourglass_client::Announcement::new("other"));
-    let (large, huge) = (noise(1, 2000).remove(0), noise(1, 400_000).remove(0));
+    let large = noise(1, 2000).remove(0);
+    let huge = noise(1, 400_000).remove(0);
     let cases = [
         ("timed", r#"{"ts":"soon"}"#, "the time field `ts` is unreadable"),
         ("timed", "ON", "is not JSON"),
@@ -115,7 +116,8 @@ fn each_kind_of_unacceptable_message_is_stored_in_every_version_and_at_every_qos
 #[test]
 fn a_message_of_qos_2_and_a_will_are_each_stored_once_across_a_kill() {
     let config = ConfigFile::new(TIMED);
-    let (mut node, connect) = (gateway(&[&config.flag()]), Connect::v3("pump").persistent());
+    let mut node = gateway(&[&config.flag()]);
+    let connect = Connect::v3("pump").persistent();
     for _ in 0..2 {
         let mut pump = connect.to(&node);
         pump.publish(2, 1, "timed", "dose");
@@ -143,9 +145,12 @@ fn the_topic_has_a_cap_of_its_own_which_a_full_buffer_does_not_touch() {
     let config = ConfigFile::new(TIMED);
     let node = gateway(&[&config.flag(), "--buffer-limit=100KB", "--max-item-size=2000"]);
     node.fill_buffer();
-    let (used, bad) = (node.status().unwrap().buffer.used_bytes, noise(600, 1000));
+    let used = node.status().unwrap().buffer.used_bytes;
+    let bad = noise(600, 1000);
     let mut device = Connect::v3("device").to(&node);
-    bad.chunks(20).for_each(|part| device.publish_all("timed", part));
+    for part in bad.chunks(20) {
+        device.publish_all("timed", part);
+    }
 
     let status = node.status().unwrap();
     assert_eq!((status.rejected_items, status.buffer.used_bytes), (600, used));
@@ -188,7 +193,8 @@ fn only_an_admin_of_this_node_can_read_it() {
     }
 
     let producer = r#"<producer topic="$rejected"/>"#;
-    let (reader, admin) = (node.node.client().with_token(&read), node.node.client().with_token(&admin));
+    let reader = node.node.client().with_token(&read);
+    let admin = node.node.client().with_token(&admin);
     let query = r#"<query><sql>SELECT * FROM "$rejected"</sql></query>"#;
     for inputs in [producer, query, r#"<producer topic="$rejected/#" endpoint="gateway/$rejected"/>"#] {
         refusal(reader.open_circuit(&circuit("", inputs)), 403);

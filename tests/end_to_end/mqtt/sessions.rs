@@ -6,9 +6,12 @@ use super::*;
 #[test]
 fn mosquitto_subs_persistent_session_collects_while_it_is_away_and_across_a_kill() {
     let Some(mosquitto) = Mosquitto::or_skip() else { return };
-    let (mut node, readings) = (gateway(&[]), numbers(0..300));
+    let mut node = gateway(&[]);
+    let readings = numbers(0..300);
     let sessions = ["-V 311 -c -i old -q 1 -t ward/#", "-V 5 -c -x 600 -i new -q 2 -t ward/+"];
-    sessions.iter().for_each(|flags| drop(mosquitto.subscribe(node.mqtt(), &format!("{flags} -E"))));
+    for flags in sessions.iter() {
+        drop(mosquitto.subscribe(node.mqtt(), &format!("{flags} -E")));
+    }
     mosquitto.publish_lines(node.mqtt(), "-q 1 -t ward/3", &readings[..100]);
     node.node.restart().unwrap();
     mosquitto.publish_lines(node.mqtt(), "-q 1 -t ward/3", &readings[100..]);
@@ -23,7 +26,8 @@ fn mosquitto_subs_persistent_session_collects_while_it_is_away_and_across_a_kill
 
 #[test]
 fn a_newer_connection_takes_the_session_over_with_what_was_in_flight() {
-    let (node, connect) = (gateway(&[]), Connect::v5("chart").persistent());
+    let node = gateway(&[]);
+    let connect = Connect::v5("chart").persistent();
     let mut first = connect.to(&node);
     assert!(!first.has_session());
     first.subscribe("vitals", 1);
@@ -45,9 +49,12 @@ fn a_newer_connection_takes_the_session_over_with_what_was_in_flight() {
 fn a_session_ends_when_it_expires_or_its_client_says_so_and_stays_ended() {
     let mut node = gateway(&[]);
     let brief = Connect { resumes: true, ..Connect::v5("brief").with(&[0x11, 0, 0, 0, 1]) };
-    let (done, restarted) = (Connect::v5("done").persistent(), Connect { client: "restarted", ..brief.clone() });
+    let done = Connect::v5("done").persistent();
+    let restarted = Connect { client: "restarted", ..brief.clone() };
     let mut clients = [&brief, &done, &restarted].map(|connect| connect.to(&node));
-    clients.iter_mut().for_each(|client| assert_eq!(client.subscribe("vitals", 1), 1));
+    for client in clients.iter_mut() {
+        assert_eq!(client.subscribe("vitals", 1), 1);
+    }
     let [gone, mut leaving, _staying] = clients;
     gone.disconnect();
     leaving.send(&raw::packet(DISCONNECT, &[0, 5, 0x11, 0, 0, 0, 0]));
@@ -89,7 +96,9 @@ fn what_an_expired_session_had_collected_is_counted() {
     brief.subscribe("vitals", 1);
     Connect::v3("device").to(&node).publish_all("vitals", &["1", "2", "3"]);
     brief.take(1);
-    (0..2).for_each(|_| drop(brief.receive()));
+    for _ in 0..2 {
+        drop(brief.receive());
+    }
     brief.disconnect();
     node.wait_for_discarded("session expired", 2);
 }

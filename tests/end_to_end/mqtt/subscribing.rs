@@ -9,7 +9,8 @@ use crate::support::{noise, vitals};
 #[test]
 fn mosquitto_sub_hears_the_whole_network_through_an_outage_and_leaves_no_circuit() {
     let Some(mosquitto) = Mosquitto::or_skip() else { return };
-    let (hospital, readings) = (gateway(&[]), vitals(25));
+    let hospital = gateway(&[]);
+    let readings = vitals(25);
     let ambulance = hospital.add_edge_with("amb", &[], &ANY_PORT);
     let flags =
         ["-V 311 -q 0 -t amb/+/vitals", "-V 31 -q 1 -t amb/#", "-V 5 -q 2 -t #", "-V 311 -q 2 -t +/7/+ -t other"];
@@ -21,7 +22,9 @@ fn mosquitto_sub_hears_the_whole_network_through_an_outage_and_leaves_no_circuit
     mosquitto.publish_lines(ambulance.mqtt(), "-q 1 -t amb/7/vitals", &readings[200..]);
     ambulance.heal();
     let expected = Vec::from_iter(readings.iter().map(|reading| format!("amb/7/vitals {reading}")));
-    subscribers.iter_mut().for_each(|subscriber| assert_eq!(subscriber.take(expected.len()), expected));
+    for subscriber in subscribers.iter_mut() {
+        assert_eq!(subscriber.take(expected.len()), expected);
+    }
     drop(subscribers);
     hospital.wait_for_circuits(0);
 }
@@ -30,10 +33,12 @@ fn mosquitto_sub_hears_the_whole_network_through_an_outage_and_leaves_no_circuit
 fn what_is_published_right_after_the_suback_is_delivered_and_nothing_from_before() {
     let node = gateway(&[]);
     let edge = node.add_edge_with("amb", &[], &ANY_PORT);
-    let (mut near, mut far, mut chart) =
-        (Connect::v3("a").to(&node), Connect::v3("b").to(&edge), Connect::v5("c").to(&node));
+    let mut near = Connect::v3("a").to(&node);
+    let mut far = Connect::v3("b").to(&edge);
+    let mut chart = Connect::v5("c").to(&node);
     for round in 0..6 {
-        let (device, topic) = (if round % 2 == 0 { &mut near } else { &mut far }, format!("round/{round}"));
+        let device = if round % 2 == 0 { &mut near } else { &mut far };
+        let topic = format!("round/{round}");
         if round < 2 {
             device.publish_all(&topic, &["before"]);
             node.wait_to_find(&topic, &[&format!("{}/{topic}", ["gateway", "amb"][round])]);
@@ -50,8 +55,10 @@ fn what_is_published_right_after_the_suback_is_delivered_and_nothing_from_before
 
 #[test]
 fn a_slow_subscriber_gets_no_more_than_it_asked_for_frees_only_what_it_acknowledged_and_holds_nobody_back() {
-    let (node, readings) = (gateway(&[]), numbers(0..500));
-    let (mut slow, mut quick) = (Connect::v5("slow").with(&[0x21, 0, 3]).to(&node), Connect::v3("quick").to(&node));
+    let node = gateway(&[]);
+    let readings = numbers(0..500);
+    let mut slow = Connect::v5("slow").with(&[0x21, 0, 3]).to(&node);
+    let mut quick = Connect::v3("quick").to(&node);
     slow.subscribe("vitals", 1);
     let id = node.circuits().unwrap().remove(0).id;
     quick.subscribe("vitals", 1);
@@ -61,7 +68,9 @@ fn a_slow_subscriber_gets_no_more_than_it_asked_for_frees_only_what_it_acknowled
 
     let first = [(); 3].map(|()| slow.receive());
     slow.ping();
-    [0, 2].into_iter().for_each(|nth| slow.step(PUBACK, first[nth].id));
+    for nth in [0, 2] {
+        slow.step(PUBACK, first[nth].id);
+    }
     assert_eq!(slow.take(497), readings[3..]);
     slow.ping();
     wait_for("one line to be freed", || node.circuit(&id).unwrap().acked_offset, |offset| *offset == 1);
@@ -71,11 +80,17 @@ fn a_slow_subscriber_gets_no_more_than_it_asked_for_frees_only_what_it_acknowled
 
 #[test]
 fn a_subscriber_that_reads_nothing_for_long_then_gets_all_of_each_subscription_in_order() {
-    let (node, readings) = (gateway(&[]), noise(120, 5000));
-    let (mut stalled, mut device) = (Connect::v3("stalled").to(&node), Connect::v3("device").to(&node));
+    let node = gateway(&[]);
+    let readings = noise(120, 5000);
+    let mut stalled = Connect::v3("stalled").to(&node);
+    let mut device = Connect::v3("device").to(&node);
     let topics = Vec::from_iter((0..20).map(|bed| format!("bed/{bed}")));
-    topics.iter().for_each(|topic| assert_eq!(stalled.subscribe(topic, 0), 0));
-    topics.iter().for_each(|topic| device.publish_all(topic, &readings));
+    for topic in topics.iter() {
+        assert_eq!(stalled.subscribe(topic, 0), 0);
+    }
+    for topic in topics.iter() {
+        device.publish_all(topic, &readings);
+    }
     let messages = Vec::from_iter((0..20 * 120).map(|_| stalled.receive()));
     for topic in topics {
         assert!(messages.iter().filter(|it| it.topic == topic).map(raw::Message::text).eq(&readings), "{topic}");
@@ -102,9 +117,12 @@ fn a_subscriber_is_told_of_every_gap() {
     hospital.wait_for_discarded("Maximum Packet Size", 1);
 
     ambulance.cut();
-    noise(300, 1000).chunks(10).for_each(|part| ambulance.send("monitor", part));
+    for part in noise(300, 1000).chunks(10) {
+        ambulance.send("monitor", part);
+    }
     ambulance.heal();
-    let (mut accounted, mut lost) = (0, 0);
+    let mut accounted = 0;
+    let mut lost = 0;
     while accounted < 300 {
         let (topic, payload) = next();
         if topic == "vitals" {
@@ -126,7 +144,8 @@ fn a_subscriber_is_told_of_every_gap() {
 #[test]
 fn what_is_left_out_is_refused_in_the_protocols_own_way() {
     let node = gateway(&["--max-mqtt-subscriptions=2"]);
-    let (mut new, mut old) = (Connect::v5("").to(&node), Connect::v3("").to(&node));
+    let mut new = Connect::v5("").to(&node);
+    let mut old = Connect::v3("").to(&node);
     for (unavailable, what) in [([0x25, 0], "retained messages"), ([0x2a, 0], "shared subscriptions")] {
         assert!(new.welcome.windows(2).any(|pair| pair == unavailable), "{what}");
     }
@@ -144,7 +163,8 @@ fn what_is_left_out_is_refused_in_the_protocols_own_way() {
     new.send(&packet(0x30, &[text("a"), vec![3, 0x23, 0, 1]].concat()));
     assert_eq!(new.farewell(), 0x94, "a topic alias");
     assert_eq!(Connect::v5("scram").with(&[&[0x15][..], &text("SCRAM-SHA-1")].concat()).knock(&node).welcome[1], 0x8c);
-    let (mut future, mut bytes) = (Raw::open(node.mqtt()), Connect::v3("future").bytes());
+    let mut future = Raw::open(node.mqtt());
+    let mut bytes = Connect::v3("future").bytes();
     bytes[8] = 6;
     future.send(&bytes);
     assert_eq!(future.expect(raw::CONNACK), [0, 1]);

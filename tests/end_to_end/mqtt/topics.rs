@@ -8,7 +8,8 @@ fn next_topic(subscriber: &mut Raw) -> String {
 
 #[test]
 fn a_topic_with_a_space_at_its_end_is_accepted_and_escaped_only_inside_hourglass() {
-    let (node, readings) = (gateway(&[]), numbers(0..10));
+    let node = gateway(&[]);
+    let readings = numbers(0..10);
     let mut subscribers = ["home/Living Room ", "home/Living Room /#", "home/+"].map(|filter| {
         let mut subscriber = Connect::v3("").to(&node);
         assert_eq!(subscriber.subscribe(filter, 0), 0);
@@ -51,7 +52,8 @@ fn odd_and_long_topics_cross_the_network_to_just_the_filters_that_match_them() {
 #[test]
 fn a_control_character_is_sent_as_it_is_only_to_a_subscriber_that_named_it() {
     let node = gateway(&[]);
-    let (mut all, mut exact) = (Connect::v3("all").to(&node), Connect::v3("exact").to(&node));
+    let mut all = Connect::v3("all").to(&node);
+    let mut exact = Connect::v3("exact").to(&node);
     assert_eq!((all.subscribe("#", 0), exact.subscribe("line\r\n/#", 0)), (0, 0));
     Connect::v3("device").to(&node).publish_all("line\r\n/a", &["1"]);
     assert_eq!([next_topic(&mut all), next_topic(&mut exact)], ["line%0D%0A/a", "line\r\n/a"]);

@@ -17,7 +17,7 @@ use super::routes::Routes;
 use super::services::{Services, unreserved};
 use super::table::Table;
 use super::value::Value;
-use super::{Setting, line_of};
+use super::{Context, line_of};
 use crate::scenario::{Circuit, Program};
 
 const CIRCUIT: Kind = Kind {
@@ -43,19 +43,22 @@ const CIRCUIT: Kind = Kind {
 const SOURCES: [&str; 4] = ["hcdl", "sql", "file", "topic"];
 const QUERY_KEYS: [&str; 4] = ["lateness", "idle", "max_wait", "revise"];
 
-pub(super) fn read(top: &mut Table<'_>, setting: &Setting, services: &Services<'_>, load: Load<'_>) -> Vec<Circuit> {
-    let (mut texts, mut routes) = (Files::new(load, files::text), Routes::new(&setting.roster, services));
+pub(super) fn read(top: &mut Table<'_>, context: &Context, services: &Services<'_>, load: Load<'_>) -> Vec<Circuit> {
+    let mut texts = Files::new(load, files::text);
+    let mut routes = Routes::new(&context.provider_list, services);
     let mut programs = Files::new(load, files::module);
-    let (mut circuits, mut places, mut names) = (Vec::new(), Vec::new(), BTreeMap::new());
+    let mut circuits = Vec::new();
+    let mut places = Vec::new();
+    let mut names = BTreeMap::new();
     // The members of a group often have the same HCDL.
     let mut latest: Option<(Rc<str>, Result<Hcdl, Faults>)> = None;
-    for_each_member(top, &CIRCUIT, Some(&setting.roster), |table, member| {
+    for_each_member(top, &CIRCUIT, Some(&context.provider_list), |table, member| {
         let provider = member.provider;
-        let at = table.get("at", |value| value.time(setting.end)).unwrap_or_default();
+        let at = table.get("at", |value| value.time(context.end)).unwrap_or_default();
         let pause = table.get("pause", |value| {
             let [stops, resumes] =
                 value.pair("when it stops reading and when it goes on, such as [\"10s\", \"25s\"]")?;
-            match (stops.time(setting.end)?, resumes.time(setting.end)?) {
+            match (stops.time(context.end)?, resumes.time(context.end)?) {
                 (stops, resumes) if at <= stops && stops < resumes => Ok(stops..resumes),
                 _ => Err("the two times must be in order, and no earlier than `at`".into()),
             }
@@ -64,9 +67,10 @@ pub(super) fn read(top: &mut Table<'_>, setting: &Setting, services: &Services<'
         if let Some(name) = &name
             && let Some(earlier) = names.insert((provider, name.clone()), table.offset)
         {
-            let (owner, line) = (&setting.roster.providers[provider].name, line_of(table, earlier));
+            let owner = &context.provider_list.providers[provider].name;
+            let line = line_of(table, earlier);
             let cause = format!("the table on line {line} already gives `{owner}` a circuit `{name}`; rename one");
-            table.fault("name", cause);
+            table.error("name", cause);
         }
         let key = source(table)?;
         let text = match key {
@@ -83,7 +87,10 @@ pub(super) fn read(top: &mut Table<'_>, setting: &Setting, services: &Services<'
         let hcdl = match &text {
             Some(text) if is_sql => {
                 table.spend(Total::ExpandedBytes, text.len() as u64)?;
-                query(table, text).map(|(hcdl, compiled)| (plan = Some(compiled), hcdl).1)
+                query(table, text).map(|(hcdl, compiled)| {
+                    plan = Some(compiled);
+                    hcdl
+                })
             }
             Some(text) => {
                 table.spend(Total::ExpandedBytes, text.len() as u64)?;
@@ -108,7 +115,7 @@ pub(super) fn read(top: &mut Table<'_>, setting: &Setting, services: &Services<'
 /// The key that says what the circuit is.
 fn source(table: &Table<'_>) -> Option<&'static str> {
     let Some(index) = SOURCES.iter().position(|key| table.has(key)) else {
-        table.fault(
+        table.error(
             "topic",
             "[[circuit]] needs a `topic` to read, its `hcdl` or `sql`, or the `file` that holds that; add one",
         );
@@ -129,7 +136,8 @@ fn with_modules(
     programs: &mut Files<'_, (String, Arc<Program>)>,
 ) -> Result<(Hcdl, BTreeMap<String, Arc<Program>>), Faults> {
     let file = table.entry("file").and_then(|entry| entry.value.as_str().ok());
-    let (folder, mut modules) = (file.and_then(|file| Path::new(file).parent()), BTreeMap::new());
+    let folder = file.and_then(|file| Path::new(file).parent());
+    let mut modules = BTreeMap::new();
     for (module, position) in hcdl.modules_mut() {
         let path = Value::Text(folder.unwrap_or(Path::new("")).join(&*module).to_string_lossy().into());
         let (hash, program) =
@@ -157,7 +165,8 @@ fn query(table: &Table<'_>, sql: &str) -> Result<(Hcdl, Plan), Faults> {
 }
 
 fn shorthand(table: &Table<'_>) -> Option<Hcdl> {
-    let (topic, filter) = (table.get("topic", Value::parse), table.get("where", Value::condition));
+    let topic = table.get("topic", Value::parse);
+    let filter = table.get("where", Value::condition);
     let priority = table.get("priority", Value::parse).unwrap_or_default();
     let predicates = table.get("predicates", Value::predicates).unwrap_or_default();
     let conditions = predicates.into_iter().map(|(key, value)| Condition::Equals { key, value: value.to_string() });
@@ -165,20 +174,20 @@ fn shorthand(table: &Table<'_>) -> Option<Hcdl> {
     Some(Hcdl { priority, ..Hcdl::of_producers(selector, None, filter) })
 }
 
-/// Reports the faults of a circuit at their own places in the scenario, or else at its key.
+/// Reports a circuit's errors at their own positions in the scenario, or else at the circuit's key.
 fn report(table: &Table<'_>, key: &str, hcdl: Option<&str>, faults: Faults) {
     let Some(entry) = table.entry(key) else { return };
     for hourglass_model::Fault { position, message } in faults.0 {
         let written = table.report.text.get(entry.span.clone()).unwrap_or_default();
         match hcdl {
-            None => table.fault(key, message),
+            None => table.error(key, message),
             Some(_) if key == "file" => {
                 let path = excerpt(entry.value.as_str().unwrap_or_default());
-                table.fault(key, format_args!("{path}: {position}: {message}"))
+                table.error(key, format_args!("{path}: {position}: {message}"))
             }
             Some(hcdl) => match offset_in(written, hcdl, position) {
-                Some(offset) => table.fault_at(entry.span.start + offset, key, message),
-                None => table.fault(key, format_args!("{position} of it: {message}")),
+                Some(offset) => table.error_at(entry.span.start + offset, key, message),
+                None => table.error(key, format_args!("{position} of it: {message}")),
             },
         }
     }

@@ -1,10 +1,10 @@
-//! Reads what befalls the providers, and checks that it can all happen.
+//! Reads the faults that are injected into providers, and checks that they can all happen.
 
 use std::time::Duration;
 
 use hourglass_model::format_duration;
 
-use super::Setting;
+use super::Context;
 use super::groups::{Kind, Member, for_each_member};
 use super::limits::{self, Total};
 use super::report::Report;
@@ -39,29 +39,29 @@ const KINDS: [(FaultKind, &[&str]); 14] = [
 pub(super) type Written = (usize, Fault);
 
 /// Adds the file's faults to the links' outages. They come back in the order of time.
-pub(super) fn read(top: &mut Table<'_>, setting: &Setting, mut faults: Vec<Written>) -> Vec<Fault> {
-    for_each_member(top, &FAULT, Some(&setting.roster), |table, member| {
-        faults.push((table.offset, read_one(table, member, setting)?));
+pub(super) fn read(top: &mut Table<'_>, context: &Context, mut faults: Vec<Written>) -> Vec<Fault> {
+    for_each_member(top, &FAULT, Some(&context.provider_list), |table, member| {
+        faults.push((table.offset, read_one(table, member, context)?));
         Some(())
     });
     faults.sort_by_key(|(_, fault)| fault.at);
-    check_overlaps(top.report, setting, &faults);
-    check_cores(top.report, setting, &faults);
+    check_overlaps(top.report, context, &faults);
+    check_cores(top.report, context, &faults);
     faults.into_iter().map(|(_, fault)| fault).collect()
 }
 
-fn read_one(table: &Table<'_>, member: &Member<'_>, setting: &Setting) -> Option<Fault> {
-    let at = table.need("at", "\"10s\"", |value| value.time(setting.end));
+fn read_one(table: &Table<'_>, member: &Member<'_>, context: &Context) -> Option<Fault> {
+    let at = table.need("at", "\"10s\"", |value| value.time(context.end));
     let kind = table.need("kind", "\"cut\"", |value| value.choice(&KINDS.map(|(kind, _)| (kind.name(), kind))))?;
     for (owner, keys) in KINDS.iter().filter(|(other, _)| *other != kind) {
         table.forbid(keys, format_args!("it belongs to a `{}`, not to a `{}`; remove it", owner.name(), kind.name()));
     }
-    let until = at.and_then(|at| until(table, kind, at, setting.end));
+    let until = at.and_then(|at| until(table, kind, at, context.end));
     let kind = match kind {
         FaultKind::Cut { direction, .. } => {
             let ways = [("both", Direction::Both), ("up", Direction::Up), ("down", Direction::Down)];
             let direction = table.get("direction", |value| value.choice(&ways)).unwrap_or(direction);
-            FaultKind::Cut { to: setting.roster.far_end(table, member)?, direction }
+            FaultKind::Cut { to: context.provider_list.far_end(table, member)?, direction }
         }
         FaultKind::Slow { .. } => {
             FaultKind::Slow { bits_per_second: table.need("bandwidth", "\"64kbit/s\"", Value::bits_per_second)? }
@@ -79,8 +79,8 @@ fn read_one(table: &Table<'_>, member: &Member<'_>, setting: &Setting) -> Option
         FaultKind::JournalLoss { .. } => {
             FaultKind::JournalLoss { keep: table.get("keep", |value| value.number(0.0..=1.0)) }
         }
-        FaultKind::Revocation if setting.roster.is_core(member.provider) => {
-            table.fault("kind", "a scenario can revoke only an edge; give a core a `death` or a `wipe`");
+        FaultKind::Revocation if context.provider_list.is_core(member.provider) => {
+            table.error("kind", "a scenario can revoke only an edge; give a core a `death` or a `wipe`");
             return None;
         }
         plain => plain,
@@ -110,8 +110,8 @@ fn until(table: &Table<'_>, kind: FaultKind, at: Duration, end: Duration) -> Opt
     table.get_or("for", if kind.stops() { at } else { end }, |value| after_start(at + value.duration()?))
 }
 
-fn check_overlaps(report: &Report<'_>, setting: &Setting, faults: &[Written]) {
-    let mut latest: Vec<Option<&Fault>> = vec![None; setting.roster.providers.len()];
+fn check_overlaps(report: &Report<'_>, context: &Context, faults: &[Written]) {
+    let mut latest: Vec<Option<&Fault>> = vec![None; context.provider_list.providers.len()];
     let mut rekeyed = vec![Duration::ZERO; latest.len()];
     for (offset, fault) in faults.iter().filter(|(_, fault)| fault.kind.stops()) {
         match fault.kind {
@@ -128,30 +128,33 @@ fn check_overlaps(report: &Report<'_>, setting: &Setting, faults: &[Written]) {
             continue;
         };
         report.add_once(*offset, || {
-            let (name, line) = (&setting.roster.providers[fault.provider].name, earlier.position.line);
-            let (at, cause) = (format_duration(fault.at), earlier.kind.name());
-            let mend = if earlier.kind == FaultKind::Death { "before" } else { "after" };
-            format!("`at`: at {at}, `{name}` is already down from the `{cause}` on line {line}; move this {mend} that")
+            let name = &context.provider_list.providers[fault.provider].name;
+            let line = earlier.position.line;
+            let at = format_duration(fault.at);
+            let cause = earlier.kind.name();
+            let fix = if earlier.kind == FaultKind::Death { "before" } else { "after" };
+            format!("`at`: at {at}, `{name}` is already down from the `{cause}` on line {line}; move this {fix} that")
         });
     }
 }
 
 /// A core can invite unless it is dead, or is wiped and itself waits for an invite.
-fn check_cores(report: &Report<'_>, Setting { roster, .. }: &Setting, faults: &[Written]) {
+fn check_cores(report: &Report<'_>, Context { provider_list, .. }: &Context, faults: &[Written]) {
     let losses = || faults.iter().filter(|(_, fault)| matches!(fault.kind, FaultKind::Wipe | FaultKind::Death));
-    let of_cores = || losses().map(|(_, fault)| fault).filter(|fault| roster.is_core(fault.provider));
+    let of_cores = || losses().map(|(_, fault)| fault).filter(|fault| provider_list.is_core(fault.provider));
     let gone: Vec<_> = of_cores().map(|fault| fault.at).collect();
     let mut back: Vec<_> = of_cores().filter(|fault| fault.kind == FaultKind::Wipe).map(|fault| fault.until).collect();
     back.sort();
-    let cores = (0..roster.providers.len()).filter(|id| roster.is_core(*id)).count();
+    let cores = (0..provider_list.providers.len()).filter(|id| provider_list.is_core(*id)).count();
     for (offset, fault) in losses().filter(|_| cores > 0) {
         let (time, consequence) = match fault.kind {
             FaultKind::Wipe => (fault.until, "no living core could invite it again"),
-            _ if roster.is_core(fault.provider) => (fault.at, "the network would have no living core"),
+            _ if provider_list.is_core(fault.provider) => (fault.at, "the network would have no living core"),
             _ => continue,
         };
         if cores + back.partition_point(|at| *at < time) <= gone.partition_point(|at| *at <= time) {
-            let (name, kind) = (&roster.providers[fault.provider].name, fault.kind.name());
+            let name = &provider_list.providers[fault.provider].name;
+            let kind = fault.kind.name();
             let message = || format!("`kind`: after the `{kind}` of `{name}`, {consequence}; add a core that stays");
             report.add_once(*offset, message);
         }

@@ -74,8 +74,8 @@ pub(super) fn trace(path: &str, bytes: &[u8]) -> Read<Trace> {
             }
             (Ok(time), _) => times.push(time),
             (Err(_), _) => {
-                let mend = "a Mahimahi trace has one whole number of milliseconds a line, below 2^32";
-                return Err(format!("line {number}: `{}` is not a time; {mend}", excerpt(line)));
+                let fix = "a Mahimahi trace has one whole number of milliseconds a line, below 2^32";
+                return Err(format!("line {number}: `{}` is not a time; {fix}", excerpt(line)));
             }
         }
     }
@@ -89,7 +89,8 @@ pub(super) fn recording(path: &str, bytes: &[u8]) -> Read<Recorded> {
     let format = Format::guess(Some(path), bytes);
     // Lines of text cannot be replayed, so such a file is tried as a table.
     let format = if format == Format::Lines { Format::Csv } else { format };
-    let (mut readings, mut unfit) = (Vec::new(), None);
+    let mut readings = Vec::new();
+    let mut unfit = None;
     let mut keep = |reading: Reading<'_>| {
         let text = String::from_utf8_lossy(reading.payload);
         let cause = match reading.kind {

@@ -11,7 +11,7 @@ use super::groups::{Kind, Member, for_each_member};
 use super::limits::{self, Total};
 use super::table::Table;
 use super::value::{Read, Value};
-use super::{Setting, line_of};
+use super::{Context, line_of};
 use crate::network::{Capacity, Shape, Trace};
 use crate::scenario::{Coverage, Direction, Fault, FaultKind, Link};
 
@@ -21,11 +21,13 @@ const LINK: Kind = Kind {
     total: Total::Links,
 };
 
-pub(super) fn read(top: &mut Table<'_>, setting: &Setting, load: Load<'_>) -> (Vec<Link>, Vec<Written>) {
-    let Setting { roster, end } = setting;
+pub(super) fn read(top: &mut Table<'_>, context: &Context, load: Load<'_>) -> (Vec<Link>, Vec<Written>) {
+    let Context { provider_list, end } = context;
     let mut traces = Files::new(load, files::trace);
-    let (mut links, mut faults, mut defined) = (Vec::new(), Vec::new(), BTreeMap::new());
-    for_each_member(top, &LINK, Some(roster), |table, member| {
+    let mut links = Vec::new();
+    let mut faults = Vec::new();
+    let mut defined = BTreeMap::new();
+    for_each_member(top, &LINK, Some(provider_list), |table, member| {
         let latency = table.get("latency", |value| value.duration_in(limits::LATENCY)).unwrap_or_default();
         let loss = table.get("loss", Value::loss).unwrap_or_default();
         let [up, down] = capacities(table, member, &mut traces).map(|capacity| Shape { latency, capacity, loss });
@@ -34,15 +36,18 @@ pub(super) fn read(top: &mut Table<'_>, setting: &Setting, load: Load<'_>) -> (V
             Value::List(list) if list.is_empty() => Ok(Vec::new()),
             _ => value.list(|outage| read_outage(outage, *end)),
         });
-        let (provider, to) = (member.provider, roster.far_end(table, member)?);
+        let provider = member.provider;
+        let to = provider_list.far_end(table, member)?;
         let ends = to.map_or((provider, provider), |to| (provider.min(to), provider.max(to)));
         if let Some(earlier) = defined.insert(ends, table.offset) {
-            let far_end = to.map(|to| format!(" to `{}`", roster.providers[to].name)).unwrap_or_default();
-            let (name, line) = (&roster.providers[provider].name, line_of(table, earlier));
+            let far_end = to.map(|to| format!(" to `{}`", provider_list.providers[to].name)).unwrap_or_default();
+            let name = &provider_list.providers[provider].name;
+            let line = line_of(table, earlier);
             let cause = format!("the table on line {line} already gives `{name}` a link{far_end}; keep one");
-            table.fault("provider", cause);
+            table.error("provider", cause);
         }
-        let (offset, kind) = (table.offset_of("outages"), FaultKind::Cut { to, direction: Direction::Both });
+        let offset = table.offset_of("outages");
+        let kind = FaultKind::Cut { to, direction: Direction::Both };
         for [at, until] in outages.unwrap_or_default() {
             table.spend(Total::Faults, 1)?;
             faults.push((offset, Fault { provider, kind, at, until, position: table.report.position(offset) }));
@@ -74,7 +79,8 @@ fn capacities(table: &Table<'_>, member: &Member<'_>, traces: &mut Files<'_, Tra
 fn coverage(table: &Table<'_>, end: Duration) -> Option<Coverage> {
     let means = table.inner("coverage", "`coverage`", &["on", "off"])?;
     let [on, off] = ["on", "off"].map(|key| means.need(key, "\"20s\"", |value| value.duration_in(limits::COVERAGE)));
-    let (on, off) = (on?, off?);
+    let on = on?;
+    let off = off?;
     if end != Duration::MAX {
         means.spend(Total::CoverageGaps, end.div_duration_f64(on + off) as u64)?;
     }

@@ -1,6 +1,7 @@
-//! Reads a scenario's TOML. It does no IO of its own, and reports all the faults that it can tell apart.
+//! Reads a scenario's TOML. It does no IO of its own, and reports every error that it can tell apart from the others.
 //!
-//! A faulty value reads as absent, so a scenario is built in any case, and is given out only if there was no fault.
+//! An invalid value reads as absent, so reading always goes on to the end. The scenario is returned only if there was
+//! no error.
 
 mod circuits;
 mod faults;
@@ -27,7 +28,7 @@ use hourglass_model::{Faults, excerpt, format_size};
 use toml::de::DeTable;
 
 pub use self::limits::{MAX_FILE_BYTES, MAX_SCENARIO_BYTES};
-use self::providers::Roster;
+use self::providers::ProviderList;
 use self::report::Report;
 use self::services::Services;
 use self::table::Table;
@@ -54,20 +55,20 @@ const TOP_KEYS: [&str; 17] = [
     "hospital",
     "ambulance",
 ];
-/// Those before `reference`.
+/// The keys before `reference`, which hold plain values.
 const PLAIN_KEYS: &[&str] = TOP_KEYS.split_at(5).0;
 /// Those from `provider` on, each of which heads any number of tables.
 const REPEATED_KEYS: &[&str] = TOP_KEYS.split_at(7).1;
 
-/// What every table is read against.
-struct Setting {
-    roster: Roster,
-    /// The duration, or `Duration::MAX` if that is faulty.
+/// What the other tables are checked against.
+struct Context {
+    provider_list: ProviderList,
+    /// The scenario's duration, or `Duration::MAX` if that is invalid.
     end: Duration,
 }
 
 impl Scenario {
-    /// Reads a scenario, or reports the first hundred faults in it. `files` is given each path as it is written.
+    /// Reads a scenario, or reports its first hundred errors. `files` is given each path as it is written.
     pub fn parse(text: &str, files: &dyn Fn(&str) -> io::Result<Vec<u8>>) -> Result<Scenario, Faults> {
         let mut text = Cow::Borrowed(text.trim_start_matches('\u{feff}'));
         if text.contains('\r') {
@@ -78,7 +79,7 @@ impl Scenario {
         scenario.filter(|_| report.count() == 0).ok_or_else(|| report.faults())
     }
 
-    /// Whether some TOML, however faulty, has a key or a heading that starts only a scenario's lines.
+    /// Whether a text, even if it is not valid TOML, has a key or a heading that only a scenario can have.
     pub fn is_meant_by(text: &str) -> bool {
         text.split(['\n', '\r']).any(|line| {
             let key = line.split(['=', ']', '#']).next().unwrap_or_default().trim_matches([' ', '\t', '[', '"']);
@@ -105,7 +106,7 @@ fn explain(report: &Report<'_>, error: &toml::de::Error) {
     let line = report.text.lines().nth(report.position(offset).line as usize - 1).unwrap_or_default().trim_ascii();
     let heading = line.strip_prefix('[').and_then(|line| line.trim_start_matches('[').split(']').next());
 
-    let mend = match heading.map(str::trim) {
+    let fix = match heading.map(str::trim) {
         Some(key) if REPEATED_KEYS.contains(&key) => format!("head each such table `[[{key}]]`, with two brackets"),
 
         _ if line.starts_with("```") => "remove this line, which is Markdown".into(),
@@ -115,7 +116,7 @@ fn explain(report: &Report<'_>, error: &toml::de::Error) {
         _ => "write `key = value`, each key once, with quotes around a text or a number with a unit".into(),
     };
     let key = line.split_once('=').map(|(key, _)| format!("`{}`: ", excerpt(key.trim()))).unwrap_or_default();
-    report.add(offset, format!("{key}this is not TOML ({}); {mend}", excerpt(error.message())));
+    report.add(offset, format!("{key}this is not TOML ({}); {fix}", excerpt(error.message())));
 }
 
 fn read(mut top: Table<'_>, load: files::Load<'_>) -> Scenario {
@@ -128,24 +129,27 @@ fn read(mut top: Table<'_>, load: files::Load<'_>) -> Scenario {
     let town = top.inner("town", "[town]", &["pace"]);
     let pace = town.and_then(|table| table.get("pace", |value| value.number(limits::PACE))).unwrap_or(1.0);
 
-    let setting = Setting { roster: Roster::read(&mut top), end: duration.unwrap_or(Duration::MAX) };
-    let (links, outages) = links::read(&mut top, &setting, load);
-    let services = Services::read(&mut top, &setting, load);
-    let circuits = circuits::read(&mut top, &setting, &services, load);
-    let faults = faults::read(&mut top, &setting, outages);
-    let (moves, drains) = (moves::read(&mut top, &setting, &circuits), moves::read_drains(&mut top, &setting));
+    let context = Context { provider_list: ProviderList::read(&mut top), end: duration.unwrap_or(Duration::MAX) };
+    let (links, outages) = links::read(&mut top, &context, load);
+    let services = Services::read(&mut top, &context, load);
+    let circuits = circuits::read(&mut top, &context, &services, load);
+    let faults = faults::read(&mut top, &context, outages);
+    let moves = moves::read(&mut top, &context, &circuits);
+    let drains = moves::read_drains(&mut top, &context);
     let Services { mut producers, operators, hospitals, ambulances, .. } = { services };
     if circuits.iter().any(|circuit| circuit.plan.is_some() || !circuit.modules.is_empty()) {
-        producers.iter_mut().for_each(|producer| producer.offer.time_field = Some(super::TIME_FIELD));
+        for producer in producers.iter_mut() {
+            producer.offer.time_field = Some(super::TIME_FIELD);
+        }
     }
     Scenario {
         title: top.get("title", Value::text).unwrap_or_default(),
         description: top.get("description", Value::text).unwrap_or_default(),
         seed: top.get("seed", |value| value.whole(0..=u64::MAX)).unwrap_or(1),
-        duration: setting.end,
+        duration: context.end,
         settle: top.get("settle", |value| value.duration_in(limits::PERIOD)).unwrap_or(Duration::from_secs(120)),
         reference,
-        providers: setting.roster.providers,
+        providers: context.provider_list.providers,
         links,
         producers,
         operators,

@@ -2,7 +2,7 @@
 
 use hourglass_model::{excerpt, format_duration};
 
-use super::Setting;
+use super::Context;
 use super::groups::{Kind, for_each_member};
 use super::limits::Total;
 use super::report::nearest;
@@ -13,29 +13,33 @@ use crate::scenario::{Circuit, Drain, Move};
 const MOVE: Kind = Kind { name: "[[move]]", keys: &["circuit", "operator", "to", "at"], total: Total::Moves };
 const DRAIN: Kind = Kind { name: "[[drain]]", keys: &["at", "until"], total: Total::Moves };
 
-pub(super) fn read(top: &mut Table<'_>, Setting { roster, end }: &Setting, circuits: &[Circuit]) -> Vec<Move> {
-    // A circuit that had a fault is not among `circuits`.
-    let (mut moves, has_all_circuits) = (Vec::new(), top.report.count() == 0);
-    for_each_member(top, &MOVE, Some(roster), |table, member| {
+pub(super) fn read(top: &mut Table<'_>, Context { provider_list, end }: &Context, circuits: &[Circuit]) -> Vec<Move> {
+    // A circuit that had an error is not among `circuits`.
+    let mut moves = Vec::new();
+    let has_all_circuits = top.report.count() == 0;
+    for_each_member(top, &MOVE, Some(provider_list), |table, member| {
         let own = || circuits.iter().enumerate().filter(|(_, circuit)| circuit.provider == member.provider);
         let name = table.need("circuit", "\"dashboard\"", Value::text);
         let operator = table.need("operator", "\"average\"", Value::text);
         let to = table.need("to", "\"core-2\"", Value::text);
-        let (at, name, to) = (table.need("at", "\"10s\"", |value| value.time(*end))?, name?, to?);
-        let Some(to) = roster.id(to.trim()) else {
-            table.fault("to", roster.unknown(&to)?);
+        let at = table.need("at", "\"10s\"", |value| value.time(*end))?;
+        let name = name?;
+        let to = to?;
+        let Some(to) = provider_list.id(to.trim()) else {
+            table.error("to", provider_list.unknown(&to)?);
             return None;
         };
         let Some((circuit, found)) = own().find(|(_, circuit)| circuit.name == name) else {
             let near = nearest(&name, own().map(|(_, circuit)| circuit.name.as_str()));
-            let mend =
+            let fix =
                 near.map_or("`provider` is where its consumer is".into(), |near| format!("did you mean `{near}`?"));
-            let (owner, name) = (&roster.providers[member.provider].name, excerpt(&name));
-            table.fault("circuit", has_all_circuits.then(|| format!("`{owner}` has no circuit `{name}`; {mend}"))?);
+            let owner = &provider_list.providers[member.provider].name;
+            let name = excerpt(&name);
+            table.error("circuit", has_all_circuits.then(|| format!("`{owner}` has no circuit `{name}`; {fix}"))?);
             return None;
         };
         if at < found.at {
-            table.fault(
+            table.error(
                 "at",
                 format_args!("the circuit is opened only at {}; move it later", format_duration(found.at)),
             );
@@ -47,9 +51,9 @@ pub(super) fn read(top: &mut Table<'_>, Setting { roster, end }: &Setting, circu
     moves
 }
 
-pub(super) fn read_drains(top: &mut Table<'_>, Setting { roster, end }: &Setting) -> Vec<Drain> {
+pub(super) fn read_drains(top: &mut Table<'_>, Context { provider_list, end }: &Context) -> Vec<Drain> {
     let mut drains = Vec::new();
-    for_each_member(top, &DRAIN, Some(roster), |table, member| {
+    for_each_member(top, &DRAIN, Some(provider_list), |table, member| {
         let at = table.need("at", "\"10s\"", |value| value.time(*end))?;
         let until = table.get_or("until", *end, |value| match value.duration()? {
             until if until > at => within(until, *end),

@@ -15,7 +15,7 @@ pub(super) type Variables = Vec<(String, Value)>;
 #[derive(Clone, Copy)]
 pub(super) struct Scope<'a> {
     pub(super) report: &'a Report<'a>,
-    /// Of the table.
+    /// The offset of the table.
     pub(super) offset: usize,
     /// An entry of `each`, sorted by name. Its values may hold placeholders for the other variables.
     pub(super) row: &'a [Entry],
@@ -57,7 +57,7 @@ impl Scope<'_> {
         variables
     }
 
-    /// With no language, it is copied as it is.
+    /// Fills in the placeholders of a value. Without a language, the value is copied as it is.
     fn fill(&self, value: &Value, language: Option<Language>, is_filled: &mut bool) -> Read<Value> {
         self.spend(VALUE_BYTES + if let Value::Text(text) = value { text.len() } else { 0 })?;
         let mut inner = |value| self.fill(value, language.and(Some(Language::Plain)), is_filled);
@@ -76,7 +76,8 @@ impl Scope<'_> {
     }
 
     fn fill_text(&self, text: &str, language: Language, is_filled: &mut bool) -> Read<Value> {
-        let (mut filled, mut rest) = (String::new(), text);
+        let mut filled = String::new();
+        let mut rest = text;
         while let Some(brace) = rest.find(['{', '}']) {
             filled += &rest[..brace];
             rest = &rest[brace..];
@@ -109,16 +110,16 @@ impl Scope<'_> {
         }
         let others = self.own.iter().chain(self.inherited).map(|(key, _)| key);
         let known = self.row.iter().map(|entry| &entry.key).chain(others).take(100).map(String::as_str);
-        let mend = match nearest(&excerpt(name), known) {
+        let fix = match nearest(&excerpt(name), known) {
             _ if name == "n" => "give the table a `count`".into(),
             Some(near) if name.len() > 1 => format!("did you mean `{{{}}}`?", excerpt(near)),
             _ => "define it in `each`, or write `{{` and `}}` for the braces themselves".into(),
         };
-        Err(format!("there is no variable for `{{{}}}`; {mend}", excerpt(name)))
+        Err(format!("there is no variable for `{{{}}}`; {fix}", excerpt(name)))
     }
 
     fn spend(&self, bytes: usize) -> Read<()> {
-        // The report takes no more faults once it has that of the limit.
+        // The message can be empty, since the report takes no more errors once a limit has been passed.
         self.report.spend(self.offset, Total::ExpandedBytes, bytes as u64).ok_or_else(String::new)
     }
 }
@@ -130,7 +131,7 @@ impl Entry {
 }
 
 fn as_part(value: &Value, language: Language) -> Read<String> {
-    let text = value.spelled().ok_or("is no text or number, so it cannot be a part of a text; let it stand alone")?;
+    let text = value.to_text().ok_or("is no text or number, so it cannot be a part of a text; let it stand alone")?;
     match language {
         Language::Plain => Ok(text),
         _ if text.contains(['\'', '"']) => {

@@ -35,13 +35,13 @@ const PROVIDER: Kind = Kind {
 const MAX_GLOB_BYTES: usize = 128;
 
 #[derive(Default)]
-pub(super) struct Roster {
+pub(super) struct ProviderList {
     pub(super) providers: Vec<Provider>,
-    /// What each was defined with.
+    /// The variables that each provider was defined with.
     pub(super) variables: Vec<Variables>,
     ids: BTreeMap<String, ProviderId>,
-    /// Whether no fault has cost a provider, so that an unknown name is a fault of its own.
-    is_whole: bool,
+    /// Whether every provider was read without an error. Only then is an unknown name an error of its own.
+    is_complete: bool,
 }
 
 /// A provider's `home`, as it was written.
@@ -52,31 +52,36 @@ struct Home {
     turn: usize,
 }
 
-impl Roster {
+impl ProviderList {
     pub(super) fn read(top: &mut Table<'_>) -> Self {
-        let (mut roster, mut homes, mut parents) = (Self::default(), Vec::new(), Vec::new());
-        let (offset, faults_before) = (top.offset_of("provider"), top.report.count());
-        roster.is_whole = for_each_member(top, &PROVIDER, None, |table, member| {
+        let mut provider_list = Self::default();
+        let mut homes = Vec::new();
+        let mut parents = Vec::new();
+        let offset = top.offset_of("provider");
+        let errors_before = top.report.count();
+        provider_list.is_complete = for_each_member(top, &PROVIDER, None, |table, member| {
             let home = table.get("home", Value::text);
-            roster.add(table, member)?;
+            provider_list.add(table, member)?;
             parents.push(table.offset_of("parent"));
             homes.push(home.map(|pattern| Home { pattern, offset: table.offset_of("home"), turn: member.index }));
             Some(())
         });
         for (parent, offset) in
-            roster.providers.iter().zip(parents).filter_map(|(it, at)| Some((it.parent.as_ref()?, at)))
+            provider_list.providers.iter().zip(parents).filter_map(|(it, at)| Some((it.parent.as_ref()?, at)))
         {
-            if roster.is_whole && !roster.id(parent.as_str()).is_some_and(|id| roster.is_core(id)) {
+            if provider_list.is_complete
+                && !provider_list.id(parent.as_str()).is_some_and(|id| provider_list.is_core(id))
+            {
                 top.report.add_once(offset, || format!("`parent`: `{parent}` is no core of the scenario; name one"));
             }
         }
-        if roster.is_whole && roster.providers.is_empty() {
+        if provider_list.is_complete && provider_list.providers.is_empty() {
             top.report.add(offset, "the scenario has no providers; add a `[[provider]]` with a `name`".into());
-            roster.is_whole = false;
-        } else if top.report.count() == faults_before {
-            roster.settle(top.report, offset, &homes);
+            provider_list.is_complete = false;
+        } else if top.report.count() == errors_before {
+            provider_list.assign_homes(top.report, offset, &homes);
         }
-        roster
+        provider_list
     }
 
     fn add(&mut self, table: &Table<'_>, member: &Member<'_>) -> Option<()> {
@@ -88,19 +93,22 @@ impl Roster {
             interval => Ok(interval),
         });
         let sync_time = table.get("sync_time", |value| value.duration_in(limits::SYNC_TIME));
-        let (retain, when_full) = (table.get("retain", Value::duration), table.get("when_full", Value::parse));
+        let retain = table.get("retain", Value::duration);
+        let when_full = table.get("when_full", Value::parse);
         let buffer_limit = table.get("buffer_limit", |value| value.size(u64::MAX));
         let max_item_bytes = table.get("max_item_size", |value| Ok(value.size(ITEM_LIMIT_CEILING as u64)? as usize));
         let max_operators = table.get("max_operators", |value| Ok(value.whole(0..=u32::MAX.into())? as usize));
-        let (name, parent) = (name?, table.get("parent", Value::parse));
+        let name = name?;
+        let parent = table.get("parent", Value::parse);
         if self.ids.contains_key(name.as_str()) {
-            let mend = if member.of > 1 { "put `{n}` or a variable of `each` in the name" } else { "rename one" };
-            table.fault("name", format_args!("there is already a provider `{name}`; {mend}"));
+            let fix = if member.of > 1 { "put `{n}` or a variable of `each` in the name" } else { "rename one" };
+            table.error("name", format_args!("there is already a provider `{name}`; {fix}"));
             return None;
         }
         self.ids.insert(name.to_string(), self.providers.len());
         self.variables.push(member.variables());
-        let (home, sync_time) = (None, sync_time.unwrap_or(Duration::from_millis(1)));
+        let home = None;
+        let sync_time = sync_time.unwrap_or(Duration::from_millis(1));
         let provider = Provider {
             name,
             role,
@@ -118,8 +126,9 @@ impl Roster {
         Some(())
     }
 
-    /// Gives each its home, and sorts them. The founder is the first core that names no other as its home.
-    fn settle(&mut self, report: &Report<'_>, offset: usize, written: &[Option<Home>]) -> Option<()> {
+    /// Resolves each provider's home, and sorts each provider after its home. The founder is the first core that has no
+    /// home.
+    fn assign_homes(&mut self, report: &Report<'_>, offset: usize, written: &[Option<Home>]) -> Option<()> {
         let homes = written.iter().enumerate().map(|(id, home)| match home {
             Some(home) => self.resolve(report, id, home),
             None => Some(None),
@@ -141,7 +150,9 @@ impl Roster {
                 report.add(written[id].as_ref()?.offset, message);
                 return None;
             }
-            chain.into_iter().rev().for_each(|id| places[id] = placed.next());
+            for id in chain.into_iter().rev() {
+                places[id] = placed.next();
+            }
         }
         let places: Vec<ProviderId> = places.into_iter().flatten().collect();
         let mut all: Vec<_> = self.providers.drain(..).zip(self.variables.drain(..)).enumerate().collect();
@@ -151,11 +162,14 @@ impl Roster {
             self.providers.push(Provider { home, ..provider });
             self.variables.push(variables);
         }
-        self.ids.values_mut().for_each(|id| *id = places[*id]);
+        for id in self.ids.values_mut() {
+            *id = places[*id];
+        }
         Some(())
     }
 
-    /// A core that is dealt itself has named no home.
+    /// Picks the home among the cores that match, in turn within a group. A core that is picked as its own home has
+    /// none.
     fn resolve(&self, report: &Report<'_>, id: ProviderId, home: &Home) -> Option<Option<ProviderId>> {
         let mut cores = self.matching(report, home.offset, "home", home.pattern.trim())?;
         cores.retain(|core| self.is_core(*core));
@@ -175,28 +189,28 @@ impl Roster {
         self.ids.get(name).copied()
     }
 
-    /// Why there is no such provider, unless an earlier fault may be why.
+    /// The error for an unknown provider, unless an earlier error may be the cause.
     pub(super) fn unknown(&self, name: &str) -> Option<String> {
-        let mend = match nearest(name, self.ids.keys().map(String::as_str)) {
+        let fix = match nearest(name, self.ids.keys().map(String::as_str)) {
             Some(near) => format!("did you mean `{near}`?"),
             None => "name one `[[provider]]`".into(),
         };
-        self.is_whole.then(|| format!("there is no provider `{}`; {mend}", excerpt(name)))
+        self.is_complete.then(|| format!("there is no provider `{}`; {fix}", excerpt(name)))
     }
 
-    /// The far end that a table's `to` names. `None` if that is faulty, or is the member of a group itself.
+    /// The provider that a table's `to` names. `None` if `to` is invalid, or names this member of a group itself.
     pub(super) fn far_end(&self, table: &Table<'_>, member: &Member<'_>) -> Option<Option<ProviderId>> {
         let Some(name) = table.get_or("to", None, |value| value.text().map(Some))? else { return Some(None) };
         match self.id(name.trim()) {
             Some(id) if id != member.provider => return Some(Some(id)),
             Some(_) if member.has_siblings => {}
-            Some(_) => table.fault("to", format_args!("`{}` is the provider itself; name another", name.trim())),
-            None => table.fault("to", self.unknown(&name)?),
+            Some(_) => table.error("to", format_args!("`{}` is the provider itself; name another", name.trim())),
+            None => table.error("to", self.unknown(&name)?),
         }
         None
     }
 
-    /// At least one, or else a fault of the key at `offset`.
+    /// The providers that match a glob. If there are none, reports an error for the key at `offset`.
     pub(super) fn matching(&self, report: &Report<'_>, offset: usize, key: &str, glob: &str) -> Option<Vec<usize>> {
         if let Some(id) = self.id(glob) {
             return Some(vec![id]);
@@ -207,7 +221,7 @@ impl Roster {
         }
         let fits = |id: &usize| is_glob && fits(glob.as_bytes(), self.providers[*id].name.as_str().as_bytes());
         let ids: Vec<_> = (0..self.providers.len()).filter(fits).collect();
-        if ids.is_empty() && self.is_whole {
+        if ids.is_empty() && self.is_complete {
             report.add_once(offset, || match is_glob {
                 true => format!("`{key}`: `{}` matches no provider; `*` is any text, `?` one letter", excerpt(glob)),
                 false => format!("`{key}`: {}", self.unknown(glob).unwrap_or_default()),
@@ -223,11 +237,19 @@ fn fits(mut glob: &[u8], mut name: &[u8]) -> bool {
     loop {
         match (glob, name, retry) {
             ([], [], _) => return true,
-            ([b'*', rest @ ..], ..) => (glob, retry) = (rest, Some((rest, name))),
-            ([wanted, rest @ ..], [found, left @ ..], _) if wanted == found || *wanted == b'?' => {
-                (glob, name) = (rest, left)
+            ([b'*', rest @ ..], ..) => {
+                glob = rest;
+                retry = Some((rest, name));
             }
-            (.., Some((rest, [_, left @ ..]))) => (glob, name, retry) = (rest, left, Some((rest, left))),
+            ([wanted, rest @ ..], [found, left @ ..], _) if wanted == found || *wanted == b'?' => {
+                glob = rest;
+                name = left;
+            }
+            (.., Some((rest, [_, left @ ..]))) => {
+                glob = rest;
+                name = left;
+                retry = Some((rest, left));
+            }
             _ => return false,
         }
     }

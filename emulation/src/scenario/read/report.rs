@@ -1,4 +1,4 @@
-//! Gathers a file's faults, and keeps the totals that have limits.
+//! Collects a file's errors, and keeps the totals that have limits.
 
 use std::cell::{Cell, RefCell};
 
@@ -6,8 +6,8 @@ use hourglass_model::{Fault, Faults, Position};
 
 use super::limits::Total;
 
-/// Nobody reads further.
-const MAX_FAULTS: usize = 100;
+/// Nobody reads more errors than this.
+const MAX_ERRORS: usize = 100;
 const START: (usize, Position) = (0, Position { line: 1, column: 1 });
 
 pub(super) struct Report<'a> {
@@ -22,8 +22,13 @@ pub(super) struct Report<'a> {
 
 impl<'a> Report<'a> {
     pub(super) fn new(text: &'a str) -> Self {
-        let (faults, totals, is_over_a_limit) = Default::default();
-        Self { text, faults, totals, is_over_a_limit, cursor: Cell::new(START) }
+        Self {
+            text,
+            faults: RefCell::default(),
+            totals: Default::default(),
+            is_over_a_limit: Cell::new(false),
+            cursor: Cell::new(START),
+        }
     }
 
     pub(super) fn add(&self, offset: usize, message: String) {
@@ -32,7 +37,7 @@ impl<'a> Report<'a> {
         }
     }
 
-    /// For a fault that every member of a group may have.
+    /// Adds an error unless there is one at this offset already, since every member of a group may have the same.
     pub(super) fn add_once(&self, offset: usize, message: impl FnOnce() -> String) {
         if !self.is_closed() && self.faults.borrow().iter().all(|(earlier, _)| *earlier != offset) {
             self.add(offset, message());
@@ -45,12 +50,13 @@ impl<'a> Report<'a> {
 
     /// Whether there is no point in reading on.
     pub(super) fn is_closed(&self) -> bool {
-        self.is_over_a_limit.get() || self.count() >= MAX_FAULTS
+        self.is_over_a_limit.get() || self.count() >= MAX_ERRORS
     }
 
-    /// Adds to a total. Past its limit that is a fault at `offset`, which ends the reading.
+    /// Adds to a total. Passing its limit is an error at `offset`, which ends the reading.
     pub(super) fn spend(&self, offset: usize, total: Total, amount: u64) -> Option<()> {
-        let (sum, (limit, what)) = (&self.totals[total as usize], total.limit());
+        let sum = &self.totals[total as usize];
+        let (limit, what) = total.limit();
         sum.set(sum.get().saturating_add(amount));
         if sum.get() > limit {
             self.add(offset, format!("this takes the scenario over the limit of {limit} {what}"));
@@ -77,7 +83,7 @@ impl<'a> Report<'a> {
     }
 }
 
-/// The known word that this one is most likely a slip for.
+/// The known word that `word` is most likely a typo of.
 pub(super) fn nearest<'k>(word: &str, known: impl IntoIterator<Item = &'k str>) -> Option<&'k str> {
     let word = word.to_ascii_lowercase();
     let alike = known.into_iter().filter(|other| other.len().abs_diff(word.len()) <= 2);
@@ -86,7 +92,7 @@ pub(super) fn nearest<'k>(word: &str, known: impl IntoIterator<Item = &'k str>) 
     near.min_by_key(|(distance, _)| *distance).map(|(_, other)| other)
 }
 
-/// The mend for an unknown word, where the known ones are few.
+/// The fix for an unknown word, where the known ones are few.
 pub(super) fn suggest(word: &str, known: &[&str]) -> String {
     match nearest(word, known.iter().copied()) {
         Some(near) => format!("did you mean `{near}`?"),

@@ -8,7 +8,7 @@ use hourglass_model::{Fault, Faults, Host, Position, Start, Topic, Until};
 use hourglass_query::Plan;
 
 use super::limits::Total;
-use super::providers::Roster;
+use super::providers::ProviderList;
 use super::report::{Report, nearest};
 use super::services::Services;
 use super::table::Table;
@@ -16,21 +16,21 @@ use super::value::timeless;
 use crate::scenario::{Circuit, Offer, ProviderId};
 
 pub(super) struct Routes<'a> {
-    roster: &'a Roster,
+    provider_list: &'a ProviderList,
     producers: ByTopic<&'a Offer>,
     operators: ByTopic<&'a Offer>,
     has_all_services: bool,
-    /// Of the circuit in hand.
+    /// The errors in the circuit that is being checked.
     faults: Vec<Fault>,
 }
 
 struct ByTopic<T>(BTreeMap<Topic, Vec<T>>);
 
 impl<'a> Routes<'a> {
-    pub(super) fn new(roster: &'a Roster, services: &'a Services<'_>) -> Self {
+    pub(super) fn new(provider_list: &'a ProviderList, services: &'a Services<'_>) -> Self {
         let producers = ByTopic::new(services.producers.iter().map(|one| (&one.offer.topic, &one.offer)));
         let operators = ByTopic::new(services.operators.iter().map(|one| (&one.offer.topic, &one.offer)));
-        Self { roster, producers, operators, has_all_services: services.is_whole, faults: Vec::new() }
+        Self { provider_list, producers, operators, has_all_services: services.is_complete, faults: Vec::new() }
     }
 
     /// The positions are those of the HCDL.
@@ -53,7 +53,7 @@ impl<'a> Routes<'a> {
             if let Some(topic) = scan.selector.topic.as_ref().filter(|_| has_none && self.has_all_services) {
                 self.refuse(
                     start,
-                    format!("no producer of the scenario has the topic `{topic}`; add one, or mend the name"),
+                    format!("no producer of the scenario has the topic `{topic}`; add one, or fix the name"),
                 );
             }
         }
@@ -63,7 +63,7 @@ impl<'a> Routes<'a> {
         if matches!(hcdl.from, Start::At(_)) {
             self.refuse(start, "a scenario has no calendar, so `from` cannot be a time; write `now` or `start`");
         }
-        let name = &self.roster.providers[provider].name;
+        let name = &self.provider_list.providers[provider].name;
         if hcdl.consumer.endpoint.as_ref().is_some_and(|endpoint| endpoint.host != Host::Name(name.clone())) {
             let message = format!("the consumer is on `{name}`, the circuit's `provider`; remove its `endpoint`");
             self.refuse(hcdl.consumer.position, message);
@@ -113,18 +113,18 @@ impl<'a> Routes<'a> {
         let mut matches = lists.iter().copied().flatten().copied().filter(fits).peekable();
         let what = node.kind.name();
         let message = if selector.topic.is_some() && lists.is_empty() {
-            // Whether that is a slip or a store's topic is known once all circuits are read.
+            // Whether the topic is a typo or belongs to a store is known only once all circuits are read.
             return None;
         } else if !waits && matches.peek().is_none() {
-            let mend = "correct its `endpoint` or its predicates";
-            self.has_all_services.then(|| format!("no {what} of the scenario matches this `{what}`; {mend}"))?
+            let fix = "correct its `endpoint` or its predicates";
+            self.has_all_services.then(|| format!("no {what} of the scenario matches this `{what}`; {fix}"))?
         } else {
             let reached = reached.filter(|_| is_producer)?;
             let twice = matches.find(|offer| !reached.insert((offer.provider, offer.name.as_str())))?;
             format!(
                 "`{}/{}` reaches the consumer by two routes, and the ledger could not tell the second copy from a \
                  duplicate; let each `producer` match others, or use two circuits",
-                self.roster.providers[twice.provider].name, twice.name
+                self.provider_list.providers[twice.provider].name, twice.name
             )
         };
         self.refuse(node.position, message);
@@ -133,8 +133,8 @@ impl<'a> Routes<'a> {
 
     fn provider(&mut self, position: Position, host: &Host) -> Option<ProviderId> {
         let cause = match host {
-            Host::Name(name) if let Some(id) = self.roster.id(name.as_str()) => return Some(id),
-            Host::Name(name) => self.roster.unknown(name.as_str())?,
+            Host::Name(name) if let Some(id) = self.provider_list.id(name.as_str()) => return Some(id),
+            Host::Name(name) => self.provider_list.unknown(name.as_str())?,
             Host::Address(address) => format!("a scenario has no addresses such as `{address}`; name the provider"),
         };
         self.refuse(position, cause);
@@ -166,12 +166,13 @@ impl<'a> Routes<'a> {
                 let is_open = |one: &&Selector| one.endpoint.as_ref().is_none_or(|at| at.service.is_none());
                 let selector = node.kind.selector().filter(|selector| selector.topic.is_some() || is_open(selector));
                 let Some(selector) = selector else { continue };
-                let (what, is_producer) = (node.kind.name(), node.inputs.is_empty());
+                let what = node.kind.name();
+                let is_producer = node.inputs.is_empty();
                 let offers = if is_producer { &self.producers } else { &self.operators };
                 if is_producer && let Some([(kept, line), ..]) = stores.matching(report, offset, selector)?.first() {
-                    let mend = "the ledger cannot follow stored readings, so read only other topics";
+                    let fix = "the ledger cannot follow stored readings, so read only other topics";
                     let message =
-                        || format!("`{key}`: it reads `{kept}`, which the circuit on line {line} stores; {mend}");
+                        || format!("`{key}`: it reads `{kept}`, which the circuit on line {line} stores; {fix}");
                     report.add_once(offset, message);
                 } else if let Some(topic) = &selector.topic
                     && self.has_all_services
@@ -179,8 +180,8 @@ impl<'a> Routes<'a> {
                 {
                     report.add_once(offset, || {
                         let near = nearest(topic.as_str(), offers.0.keys().map(Topic::as_str));
-                        let mend = near.map_or(format!("add a `[[{what}]]`"), |near| format!("did you mean `{near}`?"));
-                        format!("`{key}`: no {what} of the scenario has the topic `{topic}`; {mend}")
+                        let fix = near.map_or(format!("add a `[[{what}]]`"), |near| format!("did you mean `{near}`?"));
+                        format!("`{key}`: no {what} of the scenario has the topic `{topic}`; {fix}")
                     });
                 }
             }
@@ -192,7 +193,9 @@ impl<'a> Routes<'a> {
 impl<T> ByTopic<T> {
     fn new<'t>(all: impl Iterator<Item = (&'t Topic, T)>) -> Self {
         let mut lists = BTreeMap::<_, Vec<_>>::new();
-        all.for_each(|(topic, one)| lists.entry(topic.clone()).or_default().push(one));
+        for (topic, one) in all {
+            lists.entry(topic.clone()).or_default().push(one);
+        }
         Self(lists)
     }
 

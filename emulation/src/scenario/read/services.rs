@@ -12,7 +12,7 @@ use super::groups::{Kind, Member, for_each_member};
 use super::limits::{self, Total};
 use super::table::Table;
 use super::value::{Read, Value};
-use super::{Setting, line_of};
+use super::{Context, line_of};
 use crate::scenario::{Ambulance, Clocks, Feed, Hospital, Offer, Operator, OperatorKind, Producer, ProviderId};
 
 const PRODUCER: Kind = Kind {
@@ -47,7 +47,7 @@ const AMBULANCE: Kind = Kind {
     total: Total::Services,
 };
 const SECOND: Duration = Duration::from_secs(1);
-/// Of a generated reading by default, and roughly of the town's.
+/// The default size of a generated reading, and roughly the size of the town's readings.
 const READING_BYTES: usize = 100;
 
 pub(super) struct Services<'a> {
@@ -55,9 +55,9 @@ pub(super) struct Services<'a> {
     pub(super) operators: Vec<Operator>,
     pub(super) hospitals: Vec<Hospital>,
     pub(super) ambulances: Vec<Ambulance>,
-    /// Whether no fault has cost a service.
-    pub(super) is_whole: bool,
-    setting: &'a Setting,
+    /// Whether every service was read without an error.
+    pub(super) is_complete: bool,
+    context: &'a Context,
     recordings: Files<'a, Recorded>,
     has_hospitals: bool,
     /// The offset of the table that took each name.
@@ -65,13 +65,20 @@ pub(super) struct Services<'a> {
 }
 
 impl<'a> Services<'a> {
-    pub(super) fn read(top: &mut Table<'_>, setting: &'a Setting, load: Load<'a>) -> Self {
-        let (producers, operators, hospitals, ambulances, names) = Default::default();
-        let (recordings, is_whole) = (Files::new(load, files::recording), true);
+    pub(super) fn read(top: &mut Table<'_>, context: &'a Context, load: Load<'a>) -> Self {
         let has_hospitals =
             top.entry("hospital").is_some_and(|entry| !matches!(&entry.value, Value::List(list) if list.is_empty()));
-        let mut all =
-            Self { producers, operators, hospitals, ambulances, is_whole, setting, recordings, has_hospitals, names };
+        let mut all = Self {
+            producers: Vec::new(),
+            operators: Vec::new(),
+            hospitals: Vec::new(),
+            ambulances: Vec::new(),
+            is_complete: true,
+            context,
+            recordings: Files::new(load, files::recording),
+            has_hospitals,
+            names: BTreeMap::new(),
+        };
         type Add<'a> = fn(&mut Services<'a>, &Table<'_>, &Member<'_>) -> Option<()>;
         let kinds: [(Kind, Add<'a>); 4] = [
             (PRODUCER, Self::producer),
@@ -80,20 +87,20 @@ impl<'a> Services<'a> {
             (AMBULANCE, Self::ambulance),
         ];
         for (kind, add) in kinds {
-            let roster = Some(&setting.roster);
-            all.is_whole &= for_each_member(top, &kind, roster, |table, member| add(&mut all, table, member));
+            let provider_list = Some(&context.provider_list);
+            all.is_complete &= for_each_member(top, &kind, provider_list, |table, member| add(&mut all, table, member));
         }
         all
     }
 
     fn producer(&mut self, table: &Table<'_>, member: &Member<'_>) -> Option<()> {
-        let end = self.setting.end;
+        let end = self.context.end;
         let offer = self.offer(table, member);
         let from = table.get_or("from", Duration::ZERO, |value| value.time(end));
         let until = table.get_or("until", end, |value| value.time(end));
         if from.zip(until).is_some_and(|(from, until)| from >= until) {
             let key = if table.has("until") { "until" } else { "from" };
-            table.fault(key, "the producer would never publish; `from` must be before `until` and the scenario's end");
+            table.error(key, "the producer would never publish; `from` must be before `until` and the scenario's end");
         }
         let pause = table.get("pause", |value| {
             let [ends, returns] = value.pair("when it ends and when it returns, such as [\"10s\", \"25s\"]")?;
@@ -114,8 +121,8 @@ impl<'a> Services<'a> {
         };
         if table.has("motes") {
             let simulation = motes(table)?;
-            let (every, batch) =
-                (simulation.interval * Simulation::READINGS as u32 / simulation.motes.into(), Simulation::READINGS);
+            let every = simulation.interval * Simulation::READINGS as u32 / simulation.motes.into();
+            let batch = Simulation::READINGS;
             let feed = Feed::Motes(simulation);
             return self.add(
                 table,
@@ -124,7 +131,8 @@ impl<'a> Services<'a> {
             );
         }
         table.forbid(&["sensor"], "only `motes` have a sensor; say how many there are, or remove this");
-        let (every, batch) = (period(table, "every", SECOND), batch(table));
+        let every = period(table, "every", SECOND);
+        let batch = batch(table);
         let (feed, bytes) = if table.has("file") {
             table.forbid(&["size"], "the readings of a `file` have their own size; keep one of the two");
             let repeats = table.get("repeat", Value::flag).unwrap_or(true);
@@ -172,7 +180,8 @@ impl<'a> Services<'a> {
         let beds = table.need("beds", "3", |value| value.whole(limits::BEDS));
         let treats = table.need("treats", "[\"cardiac\", \"trauma\"]", |value| value.list(speciality));
         let every = period(table, "every", 5 * SECOND);
-        let (provider, treats) = (member.provider, treats?);
+        let provider = member.provider;
+        let treats = treats?;
         let predicates = with(table, [("hospital", self.name_of(provider)), ("treats", treats.join(","))])?;
         let feed = Feed::Beds(self.hospitals.len());
         self.hospitals.push(Hospital { provider, position: position?, beds: beds? as u32, treats });
@@ -185,8 +194,11 @@ impl<'a> Services<'a> {
         let vitals =
             table.need("vitals", "[\"vitals.csv\"]", |value| value.list(|path| self.recordings.get(table, path)));
         let [every, position_every] = ["every", "position_every"].map(|key| period(table, key, SECOND));
-        let (batch, provider, index) = (batch(table), member.provider, self.ambulances.len());
-        let (predicates, vitals) = (with(table, [("ambulance", self.name_of(provider))])?, vitals?);
+        let batch = batch(table);
+        let provider = member.provider;
+        let index = self.ambulances.len();
+        let predicates = with(table, [("ambulance", self.name_of(provider))])?;
+        let vitals = vitals?;
         let longest = vitals.iter().map(|recorded| recorded.longest).max()?;
         let recordings = vitals.into_iter().map(|recorded| recorded.readings).collect();
         self.ambulances.push(Ambulance { provider, recordings });
@@ -205,7 +217,8 @@ impl<'a> Services<'a> {
         feed: Feed,
         every: Duration,
     ) -> Producer {
-        let (name, topic) = (name.parse().expect("a plain word"), topic.parse().expect("a plain word"));
+        let name = name.parse().expect("a plain word");
+        let topic = topic.parse().expect("a plain word");
         let offer = Offer { provider, name, topic, predicates, time_field: None, allow: None };
         Producer {
             offer,
@@ -213,30 +226,31 @@ impl<'a> Services<'a> {
             every,
             batch: 1,
             from: Duration::ZERO,
-            until: self.setting.end,
+            until: self.context.end,
             pause: None,
             clocks: Clocks::default(),
         }
     }
 
     fn name_of(&self, provider: ProviderId) -> String {
-        self.setting.roster.providers[provider].name.to_string()
+        self.context.provider_list.providers[provider].name.to_string()
     }
 
     fn need_hospitals(&self, table: &Table<'_>, key: &str) {
         if !self.has_hospitals {
-            table.fault(key, "there is no hospital to take a patient to; add a `[[hospital]]`");
+            table.error(key, "there is no hospital to take a patient to; add a `[[hospital]]`");
         }
     }
 
     fn offer(&self, table: &Table<'_>, member: &Member<'_>) -> Option<Offer> {
         let topic = table.need("topic", "\"vitals\"", |value| unreserved(value)?.parse::<Topic>());
-        let (name, predicates) = (table.get("name", |value| unreserved(value)?.parse()), with(table, []));
+        let name = table.get("name", |value| unreserved(value)?.parse());
+        let predicates = with(table, []);
         let name = if table.has("name") { name } else { topic.as_ref().and_then(|_| table.get("topic", Value::parse)) };
-        let roster = &self.setting.roster;
-        let allowed = |value: &Value| match roster.id(value.as_str()?.trim()) {
-            Some(id) => Ok(roster.providers[id].name.clone()),
-            None => Err(roster.unknown(value.as_str()?).unwrap_or_else(|| "there is no such provider".into())),
+        let provider_list = &self.context.provider_list;
+        let allowed = |value: &Value| match provider_list.id(value.as_str()?.trim()) {
+            Some(id) => Ok(provider_list.providers[id].name.clone()),
+            None => Err(provider_list.unknown(value.as_str()?).unwrap_or_else(|| "there is no such provider".into())),
         };
         let allow = table.get("allow", |value| value.list(allowed)).map(BTreeSet::from_iter);
         Some(Offer {
@@ -251,28 +265,34 @@ impl<'a> Services<'a> {
 
     fn claim(&mut self, table: &Table<'_>, Offer { provider, name, .. }: &Offer) -> Option<()> {
         let Some(earlier) = self.names.insert((*provider, name.clone()), table.offset) else { return Some(()) };
-        let (provider, line) = (self.name_of(*provider), line_of(table, earlier));
-        let mend = if table.has("topic") { "give each its own `name`" } else { "keep one" };
-        table.fault("name", format!("the table on line {line} already gives `{provider}` a service `{name}`; {mend}"));
+        let provider = self.name_of(*provider);
+        let line = line_of(table, earlier);
+        let fix = if table.has("topic") { "give each its own `name`" } else { "keep one" };
+        table.error("name", format!("the table on line {line} already gives `{provider}` a service `{name}`; {fix}"));
         None
     }
 
     /// `bytes` is the size of its largest reading.
     fn add(&mut self, table: &Table<'_>, producer: Producer, bytes: usize) -> Option<()> {
         self.claim(table, &producer.offer)?;
-        let provider = &self.setting.roster.providers[producer.offer.provider];
-        let (limit, size) = (provider.max_item_bytes.unwrap_or(limits::ITEM_BYTES), |bytes| format_size(bytes as u64));
+        let provider = &self.context.provider_list.providers[producer.offer.provider];
+        let limit = provider.max_item_bytes.unwrap_or(limits::ITEM_BYTES);
+        let size = |bytes| format_size(bytes as u64);
         if bytes > limit {
             let key = ["file", "vitals"].into_iter().find(|key| table.has(key)).unwrap_or("size");
-            let (bytes, limit, name) = (size(bytes), size(limit), &provider.name);
-            table.fault(
+            let bytes = size(bytes);
+            let limit = size(limit);
+            let name = &provider.name;
+            table.error(
                 key,
                 format!("a reading of {bytes} is over the {limit} that `{name}` takes; raise its `max_item_size`"),
             );
         } else if (bytes as u64) * (producer.batch as u64) > limits::POST_BYTES {
-            let (batch, bytes, limit) = (producer.batch, size(bytes), format_size(limits::POST_BYTES));
-            table.fault("batch", format!("{batch} readings of {bytes} are over the limit of {limit} a post; lower it"));
-        } else if self.setting.end != Duration::MAX {
+            let batch = producer.batch;
+            let bytes = size(bytes);
+            let limit = format_size(limits::POST_BYTES);
+            table.error("batch", format!("{batch} readings of {bytes} are over the limit of {limit} a post; lower it"));
+        } else if self.context.end != Duration::MAX {
             let readings = producer.readings();
             table.spend(Total::Readings, readings)?;
             table.spend(Total::ReadingBytes, readings.saturating_mul(bytes as u64))?;
@@ -304,11 +324,11 @@ fn with<const N: usize>(table: &Table<'_>, fixed: [(&str, String); N]) -> Option
     let mut predicates = table.get_or("predicates", Predicates::new(), Value::predicates)?;
     for (key, text) in fixed {
         if predicates.insert(key.into(), Predicate::Text(text)).is_some() {
-            table.fault("predicates", format_args!("{} sets `{key}` itself; remove that predicate", table.name));
+            table.error("predicates", format_args!("{} sets `{key}` itself; remove that predicate", table.name));
         }
     }
     if predicates.len() > limits::PREDICATES {
-        table.fault("predicates", format_args!("a service has at most {}; remove some", limits::PREDICATES));
+        table.error("predicates", format_args!("a service has at most {}; remove some", limits::PREDICATES));
     }
     Some(predicates)
 }

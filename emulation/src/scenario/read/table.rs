@@ -1,4 +1,4 @@
-//! Typed access to the keys of one table. A faulty value is reported at its key, and then reads as absent.
+//! Typed access to the keys of one table. An invalid value is reported at its key, and then reads as absent.
 
 use std::fmt::Display;
 
@@ -11,13 +11,13 @@ use super::value::{Entry, Read, Value};
 
 pub(super) struct Table<'a> {
     pub(super) report: &'a Report<'a>,
-    /// What a message calls it.
+    /// The table's name in messages.
     pub(super) name: &'static str,
     pub(super) offset: usize,
     pub(super) entries: Vec<Entry>,
-    /// Which member of a group it is, for a fault in a value that depends on that.
+    /// Which member of its group this is, for errors in a value that depends on the member.
     pub(super) member: String,
-    /// Set once an earlier member of its group has had a fault.
+    /// Set once an earlier member of the group has had an error, so that the error is not repeated for each member.
     pub(super) is_quiet: bool,
 }
 
@@ -31,7 +31,7 @@ impl<'a> Table<'a> {
         keys: &[&str],
     ) -> Self {
         let mut table = Self { report, name, offset, entries: Vec::new(), member: String::new(), is_quiet: false };
-        let mut slips = Vec::new();
+        let mut typos = Vec::new();
         for entry in written.into_iter().take_while(|_| !report.is_closed()) {
             let key = entry.key.to_ascii_lowercase().replace('-', "_");
             if table.has(&key) {
@@ -40,20 +40,20 @@ impl<'a> Table<'a> {
                 table.entries.push(Entry { key, ..entry });
             } else {
                 let near = nearest(&key, keys.iter().copied());
-                let mend = match near {
+                let fix = match near {
                     Some(near) => format!("did you mean `{near}`?"),
                     None if PLAIN_KEYS.contains(&&*key) && !keys.contains(&"for") => {
                         "if it is the scenario's, move it above the first table".into()
                     }
                     None => format!("its keys are `{}`", keys.join("`, `")),
                 };
-                report.add(entry.offset, format!("{name} has no key `{}`; {mend}", excerpt(&entry.key)));
-                slips.extend(near.map(|near| Entry { key: near.into(), ..entry }));
+                report.add(entry.offset, format!("{name} has no key `{}`; {fix}", excerpt(&entry.key)));
+                typos.extend(near.map(|near| Entry { key: near.into(), ..entry }));
             }
         }
-        for slip in slips {
-            if !table.has(&slip.key) {
-                table.entries.push(slip);
+        for typo in typos {
+            if !table.has(&typo.key) {
+                table.entries.push(typo);
             }
         }
         table
@@ -71,16 +71,16 @@ impl<'a> Table<'a> {
         self.entry(key).is_some()
     }
 
-    /// Of the key, or of the table if it lacks the key.
+    /// The offset of the key, or of the table if it lacks the key.
     pub(super) fn offset_of(&self, key: &str) -> usize {
         self.entry(key).map_or(self.offset, |entry| entry.offset)
     }
 
-    pub(super) fn fault(&self, key: &str, cause: impl Display) {
-        self.fault_at(self.offset_of(key), key, cause);
+    pub(super) fn error(&self, key: &str, cause: impl Display) {
+        self.error_at(self.offset_of(key), key, cause);
     }
 
-    pub(super) fn fault_at(&self, offset: usize, key: &str, cause: impl Display) {
+    pub(super) fn error_at(&self, offset: usize, key: &str, cause: impl Display) {
         let varies = self.entry(key).is_some_and(|entry| entry.is_filled) && !self.member.is_empty();
         let member = if varies { format!(" (for {})", self.member) } else { String::new() };
         if !self.is_quiet {
@@ -89,30 +89,32 @@ impl<'a> Table<'a> {
     }
 
     pub(super) fn get<T>(&self, key: &str, mut read: impl FnMut(&Value) -> Read<T>) -> Option<T> {
-        let entry = self.entry(key).filter(|entry| !matches!(entry.value, Value::Faulty))?;
+        let entry = self.entry(key).filter(|entry| !matches!(entry.value, Value::Invalid))?;
         // `"{n}"` has become a number, which must still do where a text is wanted.
-        let outcome = read(&entry.value).or_else(|cause| match entry.value.spelled() {
+        let outcome = read(&entry.value).or_else(|cause| match entry.value.to_text() {
             Some(text) if entry.is_filled => read(&Value::Text(text)).map_err(|_| cause),
             _ => Err(cause),
         });
-        outcome.map_err(|cause| self.fault(key, cause)).ok()
+        outcome.map_err(|cause| self.error(key, cause)).ok()
     }
 
-    /// As `get`, but `None` only for a faulty value.
+    /// Like `get`, but an absent key gives `default`, so `None` means an invalid value.
     pub(super) fn get_or<T>(&self, key: &str, default: T, read: impl FnMut(&Value) -> Read<T>) -> Option<T> {
         if self.has(key) { self.get(key, read) } else { Some(default) }
     }
 
     pub(super) fn need<T>(&self, key: &str, example: &str, read: impl FnMut(&Value) -> Read<T>) -> Option<T> {
         if !self.has(key) {
-            self.fault(key, format_args!("{} needs it; add a line such as `{key} = {example}`", self.name));
+            self.error(key, format_args!("{} needs it; add a line such as `{key} = {example}`", self.name));
         }
         self.get(key, read)
     }
 
     /// Reports each of these keys that is there.
     pub(super) fn forbid(&self, keys: &[&str], reason: impl Display) {
-        keys.iter().filter(|key| self.has(key)).for_each(|key| self.fault(key, &reason));
+        for key in keys.iter().filter(|key| self.has(key)) {
+            self.error(key, &reason);
+        }
     }
 
     pub(super) fn inner(&self, key: &str, name: &'static str, keys: &[&str]) -> Option<Table<'a>> {

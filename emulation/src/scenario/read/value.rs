@@ -1,4 +1,4 @@
-//! A TOML value, and the readers that turn one into a setting. An error gives the cause and the mend.
+//! A TOML value, and the functions that turn one into a setting. Each error gives the cause and the fix.
 
 use std::fmt::Display;
 use std::ops::{Range, RangeInclusive};
@@ -23,17 +23,17 @@ pub(super) enum Value {
     List(Vec<Value>),
     /// With the offset at which it starts.
     Table(Vec<Entry>, usize),
-    /// Its fault has been reported.
-    Faulty,
+    /// A value whose error has been reported already.
+    Invalid,
 }
 
 #[derive(Clone)]
 pub(super) struct Entry {
     pub(super) key: String,
-    /// Of the key.
+    /// The offset of the key.
     pub(super) offset: usize,
     pub(super) value: Value,
-    /// Of the value.
+    /// The span of the value.
     pub(super) span: Range<usize>,
     /// Whether a placeholder had a part in the value.
     pub(super) is_filled: bool,
@@ -71,8 +71,8 @@ impl Value {
         }
     }
 
-    /// As it reads inside a text, if it can stand there.
-    pub(super) fn spelled(&self) -> Option<String> {
+    /// The value as text, if it is a scalar.
+    pub(super) fn to_text(&self) -> Option<String> {
         match self {
             Self::Text(text) => Some(text.clone()),
             Self::Integer(number) => Some(number.to_string()),
@@ -88,7 +88,7 @@ impl Value {
             Self::Date => "a date or a time of day".into(),
             Self::List(list) if list.is_empty() => "an empty list".into(),
             Self::List(list) => format!("a list of {}", list.len()),
-            other => other.spelled().unwrap_or_else(|| "a table".into()),
+            other => other.to_text().unwrap_or_else(|| "a table".into()),
         };
         Err(format!("write {wanted}, not {found}"))
     }
@@ -159,7 +159,7 @@ impl Value {
             Self::Text(text) => parse_duration(text).map_err(|error| error.to_string()),
             Self::Integer(0) => Ok(Duration::ZERO),
             Self::Integer(1..) | Self::Float(f64::MIN_POSITIVE..=f64::MAX) => {
-                let number = self.spelled().unwrap_or_default();
+                let number = self.to_text().unwrap_or_default();
                 Err(format!("{number} has no unit; write \"{number}s\" for seconds, or use ms, m, h or d"))
             }
             other => other.is_not("a duration in quotes, such as \"10s\""),

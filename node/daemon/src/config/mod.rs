@@ -1,4 +1,4 @@
-//! What a node's owner chooses. A flag and the config file's key of the same name are read by the same code.
+//! A node's settings. A flag and the config file's key of the same name are read by the same code.
 
 mod connectors;
 mod fields;

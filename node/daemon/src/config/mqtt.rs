@@ -16,9 +16,9 @@ use super::fields::{Text, exact, list, predicates, read_with, texts, trimmed};
 use super::table::{Heading, KeyError, Table, Tables, TablesOrValue};
 use super::values::{self, each};
 
-/// With 128 messages in flight for each, the packet ids of one session still go round.
+/// With 128 messages in flight for each of this many subscriptions, a session still has packet ids to spare.
 pub(super) const SUBSCRIPTIONS_CEILING: usize = 500;
-/// A bridge's name goes into those of its circuit and its client.
+/// A bridge's name is limited because it is part of its circuit's name and of its client id.
 const MAX_NAME_BYTES: usize = 128;
 
 /// The value of `mqtt`: an address to listen on, as after the flag, or in a file the `[mqtt]` table.
@@ -207,7 +207,7 @@ fn check_reserved(bridge: &Bridge, rules: &[Rule]) -> Result<(), String> {
     }
 }
 
-/// One table may both read and write.
+/// One table may both read and write, and then gives two bridges.
 fn directions(table: &Table<BridgeTable>, limits: &HcdlLimits) -> Result<Vec<Bridge>, KeyError> {
     let broker = table.required("broker", &table.broker)?;
     let read = table
@@ -313,7 +313,7 @@ fn hcdl(text: &str, limits: &HcdlLimits) -> Result<Circuit, String> {
         return Err("it takes the circuit itself and not a file's name; put the HCDL between ''' and '''".into());
     }
     Circuit::parse(text, limits).map_err(|faults| {
-        let first = faults.0.first().map(|fault| format!("in its line {}, {}", fault.position.line, fault.message));
+        let first = faults.0.first().map(|error| format!("in its line {}, {}", error.position.line, error.message));
         first.unwrap_or_default()
     })
 }

@@ -62,7 +62,7 @@ fn a_flag_that_is_given_replaces_the_files_value() {
 }
 
 #[test]
-fn a_fault_names_its_line_and_key() {
+fn an_error_names_its_line_and_key() {
     for (line, expected) in [
         ("bufer-limit = '1GiB'", "`bufer-limit`: there is no such key; did you mean `buffer-limit`?"),
         ("[node]", "`node`: there is no such key"),
@@ -87,16 +87,16 @@ fn a_fault_names_its_line_and_key() {
         ("data-dir = \"d\\new\"", "`data-dir`: `d\\new` holds a control character"),
         ("join = 'nonsense'", "`join`: "),
     ] {
-        let fault = check_config(&format!("max-depth = 8\r\n\r\n{line}\r\n"), Path::new("")).unwrap_err().to_string();
-        assert!(fault.starts_with(&format!("line 3: {expected}")), "{line} gave {fault}");
+        let error = check_config(&format!("max-depth = 8\r\n\r\n{line}\r\n"), Path::new("")).unwrap_err().to_string();
+        assert!(error.starts_with(&format!("line 3: {expected}")), "{line} gave {error}");
     }
 }
 
 #[test]
-fn a_certificate_that_would_stop_a_start_is_a_fault() {
-    let fault = |text| check_config(text, Path::new("")).unwrap_err().to_string();
-    assert!(fault("tls-cert = 'node.pem'").contains("go together"));
-    assert!(fault("tls-cert = 'absent.pem'\ntls-key = 'absent.pem'").contains("absent.pem: cannot read it"));
+fn a_certificate_that_would_stop_a_start_is_an_error() {
+    let error = |text| check_config(text, Path::new("")).unwrap_err().to_string();
+    assert!(error("tls-cert = 'node.pem'").contains("go together"));
+    assert!(error("tls-cert = 'absent.pem'\ntls-key = 'absent.pem'").contains("absent.pem: cannot read it"));
 }
 
 #[test]
@@ -125,7 +125,7 @@ fn mqtt_listens_by_a_key_a_section_or_a_flag_and_a_clash_is_explained() {
 }
 
 #[test]
-fn a_fault_in_a_section_names_its_line_and_key_and_no_password() {
+fn an_error_in_a_section_names_its_line_and_key_and_no_password() {
     const RULE: &str = "[[mqtt.topic]]\nmatch = 'a/+'\ntime_field = 'at'";
     const BRIDGE: &str = "[[mqtt.bridge]]\nbroker = 'mqtt://localhost:1883'\nread = 'a'";
     for (section, line, expected) in [
@@ -157,7 +157,7 @@ fn a_fault_in_a_section_names_its_line_and_key_and_no_password() {
         ("[[mqtt.bridge]]\nbroker = 'a:1'\n", "write = '$rejected'", "`write`: `$rejected` never leaves this node"),
         ("[[mqtt.bridge]]\n\n", "broker = 'mqtts://a:8883'", "`broker`: TLS and WebSocket are not supported"),
     ] {
-        let fault = check_config(&format!("{section}\n{line}"), Path::new("")).unwrap_err().to_string();
-        assert!(fault.starts_with(&format!("line 4: {expected}")) && !fault.contains("hunter2"), "{line} gave {fault}");
+        let error = check_config(&format!("{section}\n{line}"), Path::new("")).unwrap_err().to_string();
+        assert!(error.starts_with(&format!("line 4: {expected}")) && !error.contains("hunter2"), "{line} gave {error}");
     }
 }

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use hourglass_connector::{Context, Failure, LocalNode, Stop};
+use hourglass_model::ServiceName;
 use hourglass_provider::api::Caller;
 use hourglass_runtime::error::NodeError;
 use hourglass_runtime::handle::ProviderHandle;
@@ -43,14 +44,13 @@ pub(crate) fn motes(
         let node = node.clone();
         let spools = state.join("mote");
         let opened = Mutex::new(Some(proxy));
-        Connector::new(
-            format!("[[mote]] `{}`", settings.name.as_ref().map_or(settings.topic.as_str(), |name| name.as_str())),
-            move |stop: &Stop, _| {
-                let first = opened.lock().expect("nothing panics under this lock").take();
-                let proxy = first.map_or_else(|| MoteProxy::open(settings.clone()), Ok)?;
-                Ok(proxy.run_inside_node(node.clone(), stop, &spools)?)
-            },
-        )
+        let name = settings.name.as_ref().map_or(settings.topic.as_str(), ServiceName::as_str);
+        Connector::new(format!("[[mote]] `{name}`"), move |stop: &Stop, _| {
+            // A restart has to open the proxy again.
+            let first = opened.lock().expect("nothing panics under this lock").take();
+            let proxy = first.map_or_else(|| MoteProxy::open(settings.clone()), Ok)?;
+            Ok(proxy.run_inside_node(node.clone(), stop, &spools)?)
+        })
     };
     config.motes.iter().cloned().zip(proxies).map(connector).collect()
 }
@@ -59,7 +59,7 @@ pub(crate) fn motes(
 pub(crate) fn files_and_circuits(config: &Config, state: &Path, provider: &ProviderHandle) -> Vec<Connector> {
     let node = Arc::new(LocalNode::new(provider.clone(), config.connector_limits(), CONFIG_CALLER));
     let mut connectors = Vec::new();
-    for settings in config.producers.iter().cloned() {
+    for settings in config.producers.clone() {
         let node = node.clone();
         let bookmarks = Bookmarks { folder: Some(state.join("follow")), is_per_file: false };
         connectors.push(Connector::new(producer_title(&settings), move |stop: &Stop, reporter| {
@@ -67,7 +67,7 @@ pub(crate) fn files_and_circuits(config: &Config, state: &Path, provider: &Provi
             file::follow(&context, &settings, &bookmarks).map_err(explain_flags)
         }));
     }
-    for settings in config.circuits.iter().cloned() {
+    for settings in config.circuits.clone() {
         let node = node.clone();
         let limits = config.hcdl_limits();
         let folder = state.join("post");

@@ -1,4 +1,4 @@
-//! The data directory: its lock, its modes, and the key that makes a node who it is.
+//! The data directory: its lock, its modes, and the node's identity key.
 //!
 //! Opening a directory that has been used before needs no write, so a node starts on a full disk.
 
@@ -16,7 +16,7 @@ use rustix::io::Errno;
 
 const LOCK: &str = "lock";
 /// A node that was killed a moment ago still holds the lock until its last sync has returned.
-const LOCK_PATIENCE: Duration = Duration::from_secs(1);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
 const KEY: &str = "identity.key";
 const UNFINISHED_KEY: &str = "identity.key.new";
 const KEY_COPY: &str = "copy-of-identity.key";
@@ -24,7 +24,8 @@ const MISSING: &str = "missing";
 const LOG: &str = "log";
 const REGISTRY: &str = "registry";
 const CONNECTORS: &str = "standing";
-/// A key file is this, then in base 64 the secret and its CRC-32. Any 32 bytes are a key, so only that shows damage.
+/// A key file is this prefix, and then the secret and its CRC-32 in Base64. Any 32 bytes are a valid key, so only the
+/// CRC shows corruption.
 const KEY_PREFIX: &str = "hourglass-identity-1:";
 /// Several times a key file's length, even in UTF-16.
 const MAX_KEY_FILE_BYTES: u64 = 1024;
@@ -68,9 +69,10 @@ impl DataDir {
         fs::read_dir(path.join(LOG)).is_ok_and(|mut entries| entries.next().is_some()) || path.join(KEY).exists()
     }
 
-    /// Opens the directory after putting the key's copy in place of a key that is lost. Says so if it did that.
+    /// Restores a lost key from its copy, and opens the directory. Also returns a message if the key was restored.
     pub(super) fn open_restoring_key(path: &Path) -> Result<(DataDir, Option<String>), DataDirError> {
-        let (lock, key_path) = (lock(path)?, path.join(KEY));
+        let lock = lock(path)?;
+        let key_path = path.join(KEY);
         let state = match load_key(&key_path) {
             Err(DataDirError::NoKey(_, state)) => state,
             Err(DataDirError::Io(_, error)) if error.raw_os_error() == Some(Errno::IO.raw_os_error()) => "unreadable",
@@ -86,24 +88,28 @@ impl DataDir {
     }
 
     fn open_locked(path: &Path, lock: File) -> Result<DataDir, DataDirError> {
-        // A directory that holds other things too, such as a home directory, is not ours to close.
+        // A directory that holds other things too, such as a home directory, keeps its permissions.
         let is_ours = |name: &str| [LOCK, KEY, KEY_COPY, UNFINISHED_KEY, LOG, REGISTRY, CONNECTORS].contains(&name);
         let mut entries = fs::read_dir(path).map_err(failed_at(path))?.flatten();
         if entries.all(|entry| entry.file_name().to_str().is_some_and(is_ours)) {
             tighten(path);
         }
-        let (key_path, log_path) = (path.join(KEY), path.join(LOG));
+        let key_path = path.join(KEY);
+        let log_path = path.join(LOG);
         create_directory(&log_path).map_err(failed_at(&log_path))?;
         let is_new = fs::read_dir(&log_path).map_err(failed_at(&log_path))?.next().is_none();
         let secret_key = match load_key(&key_path) {
             Err(DataDirError::NoKey(_, MISSING)) if is_new => create_key(path).map_err(failed_at(&key_path))?,
             outcome => outcome?,
         };
-        [key_path, path.join(KEY_COPY), log_path, path.join(REGISTRY)].iter().for_each(|path| tighten(path));
+        for path in [key_path, path.join(KEY_COPY), log_path, path.join(REGISTRY)].iter() {
+            tighten(path);
+        }
         Ok(DataDir { path: path.into(), secret_key, is_new, _lock: lock })
     }
 
-    /// Call this once the provider has accepted the key as its own. The node runs without the copy if it must.
+    /// Writes the backup copy of the key, which must be one that the provider has accepted as its own. A failure is not
+    /// fatal.
     pub(crate) fn keep_copy_of_key(&self) {
         if load_key(&self.path.join(KEY_COPY)).ok() != Some(self.secret_key)
             && let Err(error) = write_key(&self.path, KEY_COPY, self.secret_key)
@@ -145,7 +151,7 @@ fn lock(path: &Path) -> Result<File, DataDirError> {
     let asked = Instant::now();
     while let Err(refusal) = lock.try_lock() {
         match refusal {
-            TryLockError::WouldBlock if asked.elapsed() < LOCK_PATIENCE => thread::sleep(LOCK_PATIENCE / 50),
+            TryLockError::WouldBlock if asked.elapsed() < LOCK_TIMEOUT => thread::sleep(LOCK_TIMEOUT / 50),
             TryLockError::WouldBlock => return Err(DataDirError::InUse(path.into())),
             TryLockError::Error(error) => return Err(DataDirError::Io(lock_path, error)),
         }

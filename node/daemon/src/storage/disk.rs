@@ -1,4 +1,4 @@
-//! The disk seam over one real directory.
+//! The provider's disk, in one real directory.
 
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
@@ -10,7 +10,8 @@ use hourglass_storage::disk::{Disk, FileIdentity};
 use super::OpenFiles;
 use super::identity::identity_of;
 
-/// So much free space is not used up in so short a time, and need not be asked for at every write.
+/// With this much free space, the disk cannot fill between two checks, so the free space need not be checked at every
+/// write.
 const AMPLE_BYTES: u64 = 4 << 30;
 const AMPLE_FOR: Duration = Duration::from_millis(100);
 
@@ -136,7 +137,11 @@ mod tests {
     fn more_files_than_may_be_open_are_written_and_read() {
         let root = tempfile::tempdir().unwrap();
         let mut disk = disk_in(&root);
-        (0..100).for_each(|index| disk.write_at(&index.to_string(), 0, &[index]).unwrap());
-        (0..100).for_each(|index| assert_eq!(disk.read_at(&index.to_string(), 0, 1).unwrap(), [index]));
+        for index in 0..100 {
+            disk.write_at(&index.to_string(), 0, &[index]).unwrap();
+        }
+        for index in 0..100 {
+            assert_eq!(disk.read_at(&index.to_string(), 0, 1).unwrap(), [index]);
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! What tells a file from a copy of it, as far as the file system can say.
+//! Distinguishes a file from a copy of it, as far as the file system allows.
 //!
 //! The device number is left out, since a reboot or a remount may change it. So is the file's own change time, which
 //! `chown` and `chmod` set.
@@ -38,7 +38,7 @@ fn birth_time(path: &Path) -> Option<u64> {
     u64::try_from(age.as_nanos()).ok()
 }
 
-/// FAT, overlays, FUSE and SMB may number their files anew at each mount, so only known file systems are believed.
+/// FAT, overlays, FUSE and SMB may number their files anew at each mount, so only known file systems are trusted.
 #[cfg(target_os = "linux")]
 fn has_stable_inodes(path: &Path) -> bool {
     /// ext2 to ext4, XFS, Btrfs, F2FS, ZFS, UBIFS, JFFS2, NFS and tmpfs.
@@ -60,7 +60,9 @@ mod tests {
     fn a_file_keeps_its_identity_through_a_write_and_a_rename_and_its_copy_has_another() {
         let root = tempfile::tempdir().unwrap();
         let [key, file, renamed, copy] = ["key", "file", "renamed", "copy"].map(|name| root.path().join(name));
-        [&key, &file].into_iter().for_each(|path| fs::write(path, "old").unwrap());
+        for path in [&key, &file] {
+            fs::write(path, "old").unwrap();
+        }
         let before = identity_of(&file, &key).unwrap();
         fs::write(&file, "new").unwrap();
         fs::rename(&file, &renamed).unwrap();

@@ -29,7 +29,7 @@ struct Table {
     limit: usize,
     /// Descriptors that have written since their last sync began.
     written: BTreeMap<String, Arc<File>>,
-    /// The others. The most recently used is last.
+    /// The other open descriptors. The most recently used is last.
     clean: Vec<(String, Arc<File>)>,
     /// Errors from the syncs that were made to close a descriptor, until a job asks for the file.
     failures: BTreeMap<String, io::Error>,
@@ -88,7 +88,8 @@ impl OpenFiles {
 
     pub(super) fn on_renamed(&self, from: &str, to: &str) {
         let mut table = self.lock();
-        let (written, failure) = (table.written.remove(from), table.failures.remove(from));
+        let written = table.written.remove(from);
+        let failure = table.failures.remove(from);
         table.forget(from);
         table.forget(to);
         table.written.extend(written.map(|file| (to.to_owned(), file)));

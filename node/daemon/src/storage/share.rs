@@ -1,17 +1,16 @@
-//! A core's share of the registry, kept in sled so that a restarted core can answer lookups at once.
+//! A core's part of the registry, kept in sled so that a restarted core can answer lookups at once.
 //!
-//! The share's owners announce it again, so losing it costs only time. Nothing here may therefore fail the node or
-//! make it wait: sled lives on its own thread, and at any error or panic its files are wiped and begun again.
+//! The providers announce their services again, so losing the store costs only time. Nothing here may therefore fail
+//! the node or make it wait: sled has its own thread, and after any error or panic its files are wiped and recreated.
 
 use std::fs::{self, File};
-use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::sync::{Arc, mpsc};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 const CACHE_BYTES: u64 = 2 << 20;
 /// Past either of these, changes are dropped and the store is begun again, so that it never holds a deleted record.
@@ -20,7 +19,7 @@ const MAX_QUEUED_BYTES: usize = 16 << 20;
 /// Changes that come this close together share a flush.
 const GATHER: Duration = Duration::from_millis(100);
 /// How long the node waits for sled, at the start for each record and at the end for the last flush.
-const PATIENCE: Duration = Duration::from_secs(2);
+const SLED_TIMEOUT: Duration = Duration::from_secs(2);
 /// After a failure, such as a full disk, the node does without the store for this long.
 const RETRY: Duration = Duration::from_secs(30);
 /// Exists while the store is being read. A damaged store can abort the process, but then only once.
@@ -33,7 +32,7 @@ type Change = (Vec<u8>, Option<Vec<u8>>);
 pub(crate) struct ShareStore {
     changes: SyncSender<Change>,
     backlog: Arc<Backlog>,
-    /// Hangs up when the thread ends.
+    /// Disconnects when the thread ends.
     finished: Receiver<()>,
 }
 
@@ -46,7 +45,7 @@ struct Backlog {
 impl ShareStore {
     /// Hands every record that was kept to `restore`.
     pub(crate) fn open(directory: PathBuf, restore: impl FnMut(&[u8], &[u8])) -> ShareStore {
-        ShareStore::open_within(directory, PATIENCE, restore)
+        ShareStore::open_within(directory, SLED_TIMEOUT, restore)
     }
 
     fn open_within(directory: PathBuf, patience: Duration, mut restore: impl FnMut(&[u8], &[u8])) -> ShareStore {
@@ -54,11 +53,11 @@ impl ShareStore {
         let (loaded, records) = sync_channel(64);
         let (finishing, finished) = mpsc::channel();
         let backlog = Arc::new(Backlog::default());
-        let mut keeper = Keeper { directory, database: None, failed_at: None, backlog: backlog.clone() };
+        let mut writer = SledWriter { directory, database: None, failed_at: None, backlog: backlog.clone() };
         let spawned = thread::Builder::new().name("registry-share".into()).spawn(move || {
-            keeper.load(loaded);
-            keeper.keep(&queue);
-            drop((keeper, finishing));
+            writer.load(loaded);
+            writer.keep(&queue);
+            drop((writer, finishing));
         });
         if let Err(error) = spawned {
             tracing::warn!("running without a stored share of the registry: {error}");
@@ -82,7 +81,7 @@ impl ShareStore {
 
     pub(crate) fn close(self) {
         drop(self.changes);
-        let _ = self.finished.recv_timeout(PATIENCE);
+        let _ = self.finished.recv_timeout(SLED_TIMEOUT);
     }
 }
 
@@ -97,14 +96,14 @@ fn wait_for_lock(directory: &Path) {
     let _ = File::open(directory.join(DATABASE_FILE)).and_then(|file| file.lock().and_then(|()| file.unlock()));
 }
 
-struct Keeper {
+struct SledWriter {
     directory: PathBuf,
     database: Option<sled::Db>,
     failed_at: Option<Instant>,
     backlog: Arc<Backlog>,
 }
 
-impl Keeper {
+impl SledWriter {
     fn load(&mut self, loaded: SyncSender<(sled::IVec, sled::IVec)>) {
         let mark = self.directory.join(LOADING_MARK);
         if mark.exists() {
@@ -115,16 +114,16 @@ impl Keeper {
         }
         // Before the mark is made, so that a node which is stopped while it waits does not look like one that crashed.
         wait_for_lock(&self.directory);
-        self.attempt(|keeper| {
+        self.attempt(|writer| {
             fs::write(&mark, "")?;
-            for record in keeper.database()?.iter() {
+            for record in writer.database()?.iter() {
                 if loaded.send(record?).is_err() {
                     break;
                 }
             }
             fs::remove_file(&mark)
         });
-        // Damage is gone with the wipe, so the next change may try again at once.
+        // The wipe has removed the corruption, so the next change may try again at once.
         self.failed_at = None;
     }
 
@@ -135,14 +134,14 @@ impl Keeper {
             let mut changes: Vec<Change> = std::iter::once(first).chain(std::iter::from_fn(more)).collect();
             self.backlog.bytes.fetch_sub(changes.iter().map(size_of_change).sum(), Ordering::Relaxed);
             if self.backlog.overflowed.swap(false, Ordering::Relaxed) {
-                // Whatever is older than a dropped change may have been deleted by it.
+                // A dropped change may have deleted what older changes wrote, so those are dropped too.
                 changes.clear();
                 let stale = queue.try_iter().take(MAX_QUEUED_CHANGES).map(|change| size_of_change(&change));
                 self.backlog.bytes.fetch_sub(stale.sum(), Ordering::Relaxed);
                 self.wipe();
             }
             if self.failed_at.is_none_or(|time| time.elapsed() > RETRY) {
-                self.attempt(|keeper| keeper.write(changes));
+                self.attempt(|writer| writer.write(changes));
             }
         }
     }
@@ -169,7 +168,7 @@ impl Keeper {
         Ok(self.database.insert(database))
     }
 
-    fn attempt(&mut self, work: impl FnOnce(&mut Keeper) -> io::Result<()>) {
+    fn attempt(&mut self, work: impl FnOnce(&mut SledWriter) -> io::Result<()>) {
         let outcome = catch_unwind(AssertUnwindSafe(|| work(self)));
         match outcome.unwrap_or_else(|_| Err(io::Error::other("sled panicked"))) {
             Ok(()) => self.failed_at = None,
@@ -199,7 +198,9 @@ mod tests {
         let store = ShareStore::open_within(directory.into(), Duration::from_secs(600), |key, value| {
             restored.push(format!("{}={}", String::from_utf8_lossy(key), String::from_utf8_lossy(value)));
         });
-        changes.iter().for_each(|(key, value)| store.change((*key).into(), value.map(Into::into)));
+        for (key, value) in changes.iter() {
+            store.change((*key).into(), value.map(Into::into));
+        }
         drop(store.changes);
         assert!(store.finished.recv().is_err());
         restored

@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 
 use super::OpenFiles;
 
-/// A failed sync is grave, so a shortage of descriptors is waited out for as long as a handshake may hold one.
+/// A failed sync is serious, so a shortage of descriptors is waited out for as long as a handshake may hold one.
 const OPEN_ATTEMPTS: u32 = 1000;
 const OPEN_PAUSE: Duration = Duration::from_millis(10);
 
@@ -25,13 +25,13 @@ pub(crate) struct Syncer {
 }
 
 impl Syncer {
-    /// Each job's outcome goes to `inputs`. `times` gets those of the syncs that acceptance waits for.
+    /// Each job's outcome goes to `inputs`. `times` records the duration of each sync that an acceptance waits for.
     pub(crate) fn start(files: &OpenFiles, inputs: &mpsc::Sender<Input>, times: Histogram) -> io::Result<Syncer> {
         let lane = |name, times| start_lane(name, files.clone(), inputs.clone(), times);
         Ok(Syncer { journal: lane("sync-journal", Some(times))?, checkpoint: lane("sync-checkpoint", None)? })
     }
 
-    /// A lane takes one job at a time. One more fails at once, with the input that says so.
+    /// A lane takes one job at a time. A second job fails at once, and the input that reports this is returned.
     pub(crate) fn submit(&self, job: SyncJob) -> Option<Input> {
         let lane = job.lane;
         let queue = match lane {

@@ -8,11 +8,11 @@ use std::sync::Arc;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::connections::{Connection, Turns};
+use crate::connections::{Connection, FairQueue};
 
 /// The pools count in these, since a semaphore gives out fewer than 2^32 permits at once.
 const UNIT_BYTES: usize = 1 << 10;
-/// Half of 512 MiB, which is all that a small board has.
+/// Half of the 512 MiB that a small board has.
 const DEFAULT_BYTES: usize = 256 << 20;
 /// With a tiny `--max-body-size`, circuits and modules must still fit.
 const LEAST_BYTES: usize = 8 << 20;
@@ -25,7 +25,7 @@ pub(super) struct DecodeBudget {
 struct Pool {
     bytes: usize,
     units: Arc<Semaphore>,
-    turns: Turns,
+    turns: FairQueue,
 }
 
 /// A body's share of the budget. Keep it for as long as what was made from the body is in memory.
@@ -41,12 +41,12 @@ impl DecodeBudget {
         DecodeBudget { ordinary: Pool::new(bytes / 8), large: Pool::new(bytes) }
     }
 
-    /// The most that one body may have.
+    /// The most memory that one body may reserve.
     pub(super) fn limit(&self) -> usize {
         self.large.bytes
     }
 
-    /// Waits in turn with other clients. The charge is cut to the [`limit`](Self::limit).
+    /// Waits for memory, taking turns with other clients. At most [`limit`](Self::limit) bytes are reserved.
     pub(super) async fn reserve(&self, bytes: usize, connection: &Connection) -> Charge {
         let is_large = bytes > self.ordinary.bytes / 2;
         let pool = if is_large { &self.large } else { &self.ordinary };
@@ -72,7 +72,7 @@ impl DecodeBudget {
 
 impl Pool {
     fn new(bytes: usize) -> Pool {
-        Pool { bytes, units: Arc::new(Semaphore::new(bytes.div_ceil(UNIT_BYTES))), turns: Turns::default() }
+        Pool { bytes, units: Arc::new(Semaphore::new(bytes.div_ceil(UNIT_BYTES))), turns: FairQueue::default() }
     }
 }
 
@@ -99,7 +99,8 @@ mod tests {
 
     #[tokio::test]
     async fn one_clients_large_bodies_delay_no_ordinary_post_and_take_turns_with_another_clients() {
-        let (budget, connections) = (DecodeBudget::new(64 << 20), Connections::new(64));
+        let budget = DecodeBudget::new(64 << 20);
+        let connections = Connections::new(64);
         let (greedy, _place) = connections.admit([127, 0, 0, 1].into()).await;
         let (modest, _place) = connections.admit([127, 0, 0, 2].into()).await;
         let first = budget.reserve(usize::MAX, &greedy).await;

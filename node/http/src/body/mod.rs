@@ -49,7 +49,7 @@ pub(super) struct Bodies {
     spool_directory: PathBuf,
 }
 
-/// A whole body.
+/// A body that has arrived whole.
 pub(super) struct Upload<'a> {
     bodies: &'a Bodies,
     connection: Connection,
@@ -77,7 +77,7 @@ impl Bodies {
         self.budget.usage()
     }
 
-    /// `flag` is the one that sets `limit`, if any does.
+    /// Receives a whole body of at most `limit` bytes. `flag` is the flag that sets the limit, if there is one.
     pub(super) async fn read(&self, request: Request, limit: usize, flag: Option<&str>) -> Result<Upload<'_>, Refusal> {
         let too_large = || {
             let limit = format_size(limit as u64);
@@ -96,7 +96,8 @@ impl Bodies {
         }
         let promised = usize::try_from(body.size_hint().lower()).ok().filter(|promised| *promised <= limit);
         let promised = promised.ok_or_else(too_large)?;
-        let (mut chunks, mut spool) = (body.into_data_stream(), Spool::new(&connection));
+        let mut chunks = body.into_data_stream();
+        let mut spool = Spool::new(&connection);
         let mut checksum = crc32fast::Hasher::new();
         let receive = async {
             while let Some(chunk) = timeout(SILENCE, chunks.next()).await.map_err(|_| too_slow())? {
@@ -134,7 +135,7 @@ impl Bodies {
 
 /// Takes a body a piece at a time.
 pub(super) trait Scanner: Send + 'static {
-    /// Gives whether it wants more.
+    /// Returns whether the scanner wants more of the body.
     fn feed(&mut self, piece: &[u8]) -> bool;
 }
 
@@ -161,14 +162,16 @@ impl Upload<'_> {
         decode: impl FnOnce(&[u8]) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<(T, Charge), Refusal> {
         let charge = self.reserve(self.len().saturating_mul(growth)).await;
-        let (spool, length) = (self.spool.clone(), self.len());
+        let spool = self.spool.clone();
+        let length = self.len();
         let work = move || Ok((decode(&spool.read(0, length).map_err(unreadable)?)?, charge));
         if length <= SMALL_BYTES { work() } else { self.bodies.on_another_thread(work).await }
     }
 
-    /// Feeds the body to a scanner that makes no more of it than `charge` covers.
+    /// Feeds the body to a scanner, which must use no more memory than `charge` covers.
     pub(super) async fn scan<S: Scanner>(&self, mut scanner: S, charge: &Charge) -> Result<S, Refusal> {
-        let (spool, mut starts) = (self.spool.clone(), (0..self.len()).step_by(SMALL_BYTES));
+        let spool = self.spool.clone();
+        let mut starts = (0..self.len()).step_by(SMALL_BYTES);
         let mut step = move |scanner: &mut S| match starts.next() {
             Some(start) => Ok(scanner.feed(&spool.read(start, SMALL_BYTES).map_err(unreadable)?) && starts.len() > 0),
             None => Ok::<_, Refusal>(false),
@@ -194,7 +197,7 @@ fn unreadable(error: io::Error) -> Refusal {
 }
 
 impl Progress {
-    /// Gives nothing if the request has no body.
+    /// Returns `None` if the request has no body.
     pub(super) fn follow(request: &mut Request) -> Option<Progress> {
         let progress = (!request.body().is_end_stream()).then(Progress::default)?;
         request.extensions_mut().insert(progress.clone());

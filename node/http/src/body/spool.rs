@@ -1,7 +1,8 @@
 //! Where a body waits until it has arrived whole: in memory while that is plentiful, and otherwise in a file with no
 //! name in the data directory.
 //!
-//! A body that has a file or the overflow waits for nothing but its client, so uploads cannot deadlock.
+//! Once a body has a spool file, or the right to overflow into memory, it waits only for its client. So uploads cannot
+//! deadlock.
 
 use std::borrow::Cow;
 use std::fs::File;
@@ -17,7 +18,8 @@ const FREE_BYTES: usize = 8 << 10;
 const MAX_MEMORY_BYTES: usize = 8 << 20;
 /// Disk space is checked and counted in steps of this size.
 const DISK_STEP: u64 = 256 << 10;
-/// Spool files leave this much of the disk free, beside as much as they take, so that the journal never runs out.
+/// Spool files leave this much of the disk free, plus as much again as they take, so that the journal never runs out of
+/// space.
 const DISK_RESERVE: u64 = 4 << 20;
 
 pub(super) struct Spool {
@@ -74,7 +76,8 @@ impl Spool {
         Ok(())
     }
 
-    /// The provider may still take the body, since it can free the disk's space.
+    /// Moves a body that cannot be spooled into memory. It is not refused, since the provider may free disk space to
+    /// accept it.
     async fn overflow(&mut self, cause: &io::Error, connection: &Connection) -> io::Result<()> {
         tracing::debug!("a body stays in memory, since it cannot be spooled: {cause}");
         let share = queue_for(Resource::Overflow, connection).await;
@@ -82,7 +85,7 @@ impl Spool {
         Ok(())
     }
 
-    /// Gives fewer than `length` bytes only at the end.
+    /// Returns fewer than `length` bytes only at the end.
     pub(super) fn read(&self, start: usize, length: usize) -> io::Result<Cow<'_, [u8]>> {
         let end = self.length.min(start + length);
         match &self.place {
@@ -103,11 +106,12 @@ async fn queue_for(resource: Resource, connection: &Connection) -> Share {
     share
 }
 
-/// First makes sure of the space for a file of `length` bytes.
+/// Checks that the disk has room for a file of `length` bytes, and then appends to the file.
 fn append(file: &mut File, bytes: &[u8], length: usize, space: &mut Share, connection: &Connection) -> io::Result<()> {
     if length as u64 > space.amount() {
         space.resize((length as u64).next_multiple_of(DISK_STEP));
-        let (disk, (spooled, _)) = (rustix::fs::fstatvfs(&*file)?, connection.all().usage(Resource::SpoolBytes));
+        let disk = rustix::fs::fstatvfs(&*file)?;
+        let (spooled, _) = connection.all().usage(Resource::SpoolBytes);
         if disk.f_bavail.saturating_mul(disk.f_frsize) < spooled + DISK_RESERVE {
             return Err(io::ErrorKind::StorageFull.into());
         }

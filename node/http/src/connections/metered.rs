@@ -54,9 +54,10 @@ impl MeteredStream {
     }
 
     fn note_read(&mut self, bytes: usize) {
-        let (now, is_first) = (Instant::now(), self.head_bytes == 0);
+        let now = Instant::now();
+        let is_first = self.head_bytes == 0;
         let is_head = self.connection.with_entry(|entry| {
-            // A head has a fixed time from its first byte, so that sending it slowly earns nothing.
+            // A head has a fixed time from its first byte, so that sending it slowly gains no time.
             match entry.activity() {
                 Activity::Idle if is_first => entry.enter(Activity::Idle, now),
                 Activity::Receiving => entry.note_progress(bytes, now),

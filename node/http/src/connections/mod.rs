@@ -20,7 +20,7 @@ use tokio::time::timeout;
 pub(super) use self::metered::{MAX_BUFFER_BYTES, MeteredBody, MeteredStream};
 pub(super) use self::table::{Activity, Client, Resource};
 use self::table::{Entry, RESOURCES, SEARCH_PAUSE, Table};
-pub(super) use self::turns::Turns;
+pub(super) use self::turns::FairQueue;
 
 const MAX_CONNECTIONS: u64 = 16 << 10;
 const MAX_SPOOL_FILES: u64 = 1 << 10;
@@ -32,10 +32,10 @@ pub(super) struct Connections {
     queues: [Queue; RESOURCES],
 }
 
-/// Those that wait for one resource. Only the first of them looks for connections to close.
+/// The requests that wait for one resource. Only the first of them looks for connections to close.
 #[derive(Default)]
 struct Queue {
-    turns: Turns,
+    turns: FairQueue,
     first: AsyncMutex<()>,
     freed: Notify,
 }
@@ -72,7 +72,7 @@ impl Connections {
         Arc::new(Connections { table: Mutex::new(Table::new(limits)), queues: Default::default() })
     }
 
-    /// Waits until there is room for one more connection. The share is its place.
+    /// Waits until there is room for one more connection. The returned share counts the connection against the limit.
     pub(super) async fn admit(self: &Arc<Self>, address: IpAddr) -> (Connection, Share) {
         let id = self.table().insert(address, Instant::now());
         let connection = Connection(Arc::new(Registration { all: self.clone(), id }));
@@ -92,7 +92,7 @@ impl Connections {
         self.table().closed_count()
     }
 
-    /// One for each resource that is at least half used.
+    /// Returns a warning for each resource that is at least half used.
     pub(super) fn warnings(&self) -> Vec<String> {
         let table = self.table();
         let count: fn(u64) -> String = |count| count.to_string();
@@ -103,9 +103,12 @@ impl Connections {
             (Resource::SpoolFiles, count, "files for bodies that are still arriving", ""),
         ];
         let warning = |(resource, show, what, fix): (Resource, fn(u64) -> String, &str, &str)| {
-            let (used, limit) = (table.used(resource), table.limit(resource));
+            let used = table.used(resource);
+            let limit = table.limit(resource);
             let (client, held) = (2 * used >= limit).then(|| table.largest_holder(resource))??;
-            let (used, limit, held) = (show(used), show(limit), show(held));
+            let used = show(used);
+            let limit = show(limit);
+            let held = show(held);
             Some(format!(
                 "the API is using {used} of its {limit} {what}, and {client} holds {held}; at the limit, stalled \
                  clients are closed{fix}"
@@ -140,7 +143,7 @@ impl Connection {
         self.with_entry(|entry| entry.enter(activity, Instant::now()));
     }
 
-    /// Call when a head or a body has arrived whole.
+    /// Records that a head or a body has arrived whole, so that the client is waiting for the node.
     pub(super) fn start_working(&self) {
         self.with_entry(|entry| {
             entry.keep_open();
@@ -163,7 +166,8 @@ impl Connection {
 
     /// Waits in turn with other clients, and closes stalled connections meanwhile.
     pub(super) async fn wait_for(&self, resource: Resource, amount: u64) -> Share {
-        let (queue, mut share) = (&self.all().queues[resource as usize], self.empty_share(resource));
+        let queue = &self.all().queues[resource as usize];
+        let mut share = self.empty_share(resource);
         if queue.first.try_lock().is_ok() && share.try_grow(amount) {
             return share;
         }
@@ -193,7 +197,7 @@ impl Share {
         self.amount
     }
 
-    /// Without room, it gives false and closes stalled holders, which leaves room for later callers.
+    /// Returns false if there is no room. It then closes stalled holders, which makes room for later callers.
     pub(super) fn try_grow(&mut self, more: u64) -> bool {
         let mut table = self.connection.all().table();
         let has_room = table.has_room(self.resource, more);
@@ -206,9 +210,10 @@ impl Share {
         has_room
     }
 
-    /// For what is in use already, so it may go over the limit. Stalled holders are then closed.
+    /// Records an amount that is in use already, and so may be over the limit. If it is, stalled holders are closed.
     pub(super) fn resize(&mut self, amount: u64) {
-        let (Registration { all, id }, resource) = (&*self.connection.0, self.resource);
+        let Registration { all, id } = &*self.connection.0;
+        let resource = self.resource;
         let before = std::mem::replace(&mut self.amount, amount);
         if amount < before {
             all.table().give_back(*id, resource, before - amount);

@@ -73,7 +73,7 @@ pub(super) struct Entry {
     /// When the client last kept up.
     since: Instant,
     held: [u64; RESOURCES],
-    /// What its open read reads.
+    /// The circuit or operator input that its open read follows.
     source: Option<String>,
     is_closing: bool,
     waker: Option<Waker>,
@@ -167,7 +167,8 @@ impl Table {
     /// They are ranked by how long they have stalled, times how much their client holds. `short_for` is how long the
     /// caller has waited: after a while, a client that holds over half loses connections even if they are moving.
     pub(super) fn close_stalled(&mut self, resource: Resource, wanted: u64, short_for: Duration, now: Instant) {
-        let (index, limit) = (resource as usize, self.limit(resource));
+        let index = resource as usize;
+        let limit = self.limit(resource);
         if self.next_search[index].is_some_and(|next| now < next) {
             return;
         }
@@ -197,10 +198,12 @@ impl Table {
             true => self.next_search[index] = Some(now + SEARCH_PAUSE),
             false => self.last_closed[index] = Some(now),
         }
-        ranked.into_iter().for_each(|(_, id, _)| self.close(id));
+        for (_, id, _) in ranked {
+            self.close(id);
+        }
     }
 
-    /// Gives whether a connection may open a stream of `source`. At the limit, it takes the place of the newest stream
+    /// Returns whether a connection may open a stream of `source`. At the limit, it takes the place of the newest stream
     /// of a client that has more, or else of a source that its own client has opened more often.
     pub(super) fn admit_stream(&mut self, id: u64, source: String) -> bool {
         self.entry(id).source = Some(source);
@@ -231,7 +234,9 @@ impl Table {
         self.closed_count += 1;
         let entry = self.entry(id);
         entry.is_closing = true;
-        entry.waker.take().into_iter().for_each(Waker::wake);
+        if let Some(waker) = entry.waker.take() {
+            waker.wake();
+        }
     }
 }
 
@@ -241,10 +246,11 @@ impl Entry {
     }
 
     pub(super) fn enter(&mut self, activity: Activity, now: Instant) {
-        (self.activity, self.since) = (activity, now);
+        self.activity = activity;
+        self.since = now;
     }
 
-    /// For a client that turns out to have sent all that was awaited, while the node was too busy to read it.
+    /// Cancels an eviction. The client turns out to have sent everything, and the node was only too busy to read it.
     pub(super) fn keep_open(&mut self) {
         self.is_closing = false;
     }
@@ -264,7 +270,7 @@ impl Entry {
         self.is_write_blocked = is_blocked;
     }
 
-    /// If it is not closing yet, `waker` is woken once it is.
+    /// Whether the connection must close. If not, `waker` is woken when it must.
     pub(super) fn is_closing(&mut self, waker: &Waker) -> bool {
         if !self.waker.as_ref().is_some_and(|known| known.will_wake(waker)) {
             self.waker = Some(waker.clone());
@@ -314,7 +320,8 @@ mod tests {
 
     #[test]
     fn nothing_is_closed_while_there_is_room() {
-        let (mut table, start) = (Table::new([2; RESOURCES]), Instant::now());
+        let mut table = Table::new([2; RESOURCES]);
+        let start = Instant::now();
         connect(&mut table, 1, Activity::Idle, start);
         table.close_stalled(Resource::Connections, 1, Duration::ZERO, start + 60 * STALL);
         assert!(closing(&table).is_empty());
@@ -322,7 +329,8 @@ mod tests {
 
     #[test]
     fn a_trickling_sender_is_closed_before_a_slow_one_and_one_that_waits_for_the_node() {
-        let (mut table, start) = (Table::new([3; RESOURCES]), Instant::now());
+        let mut table = Table::new([3; RESOURCES]);
+        let start = Instant::now();
         let [_, slow, trickling] = [Activity::Working, Activity::Receiving, Activity::Receiving]
             .map(|activity| connect(&mut table, 1, activity, start));
         for second in 1..=3 {
@@ -337,9 +345,12 @@ mod tests {
 
     #[test]
     fn the_client_that_holds_the_most_is_closed_first_even_if_another_has_stalled_longer() {
-        let (mut table, start) = (Table::new([9; RESOURCES]), Instant::now());
+        let mut table = Table::new([9; RESOURCES]);
+        let start = Instant::now();
         let modest = connect(&mut table, 1, Activity::Idle, start);
-        (0..8).for_each(|_| _ = connect(&mut table, 2, Activity::Idle, start + STALL));
+        for _ in 0..8 {
+            connect(&mut table, 2, Activity::Idle, start + STALL);
+        }
         table.close_stalled(Resource::Connections, 1, Duration::ZERO, start + STALL * 3 / 2);
         assert!(closing(&table).is_empty());
         table.close_stalled(Resource::Connections, 1, Duration::ZERO, start + 2 * STALL);

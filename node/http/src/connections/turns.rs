@@ -8,9 +8,9 @@ use tokio::sync::{Mutex as AsyncMutex, OwnedMutexGuard};
 use super::Client;
 
 #[derive(Default)]
-pub(crate) struct Turns(Mutex<HashMap<Client, Weak<AsyncMutex<()>>>>);
+pub(crate) struct FairQueue(Mutex<HashMap<Client, Weak<AsyncMutex<()>>>>);
 
-impl Turns {
+impl FairQueue {
     /// Hold the guard while waiting in the shared queue.
     pub(crate) async fn wait(&self, client: Client) -> OwnedMutexGuard<()> {
         let own_queue = {

@@ -1,4 +1,4 @@
-//! A bridge's connection: making it, keeping it alive, and saying how it stands.
+//! A bridge's connection to its broker: connecting, pinging, and reporting its health.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,9 +17,9 @@ use super::{Bridge, Direction};
 use crate::Shared;
 use crate::exchange::{self, Ending, Event, Exchange};
 use crate::inbound::{Inbound, Sender, Verdict};
-use crate::outbound::{Outbound, Outlet};
+use crate::outbound::{Destination, Outbound};
 use crate::session::{Session, Unreleased};
-use crate::wire::{Fault, Frame, Version, Wire};
+use crate::wire::{Frame, Version, Wire, WireError};
 
 const CONNECT_WAIT: Duration = Duration::from_secs(10);
 const KEEP_ALIVE_SECONDS: u16 = 60;
@@ -28,7 +28,8 @@ const PING: Duration = Duration::from_secs(20);
 const SILENCE: Duration = Duration::from_secs(60);
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LONGEST_RETRY: Duration = Duration::from_secs(10);
-/// Enough to share syncs well. It is also the most that a crash can repeat.
+/// The most unacknowledged messages from the broker. It is enough to share syncs well, and is the most that a crash can
+/// repeat.
 const RECEIVE_MAX: u16 = 1000;
 
 pub(super) struct Link {
@@ -41,9 +42,9 @@ pub(super) struct Link {
     ping_at: Instant,
     /// The last failure that was logged, until a connection has lasted.
     failure: Option<String>,
-    /// Whether the last line in the log says that it is up.
-    is_said_up: bool,
-    /// Connections keep ending soon, in the same way, so one is logged only when it has lasted.
+    /// Whether the last log line about the bridge says that it is up.
+    is_logged_up: bool,
+    /// Connections keep failing quickly with the same error, so a new one is logged only once it has lasted.
     is_flapping: bool,
     up_line: Option<String>,
 }
@@ -61,30 +62,31 @@ impl Link {
             ping: PING,
             ping_at: Instant::now(),
             failure: None,
-            is_said_up: false,
+            is_logged_up: false,
             is_flapping: false,
             up_line: None,
         }
     }
 
-    /// As the status names it.
+    /// The bridge's name in the node's status.
     pub(super) fn source(&self) -> String {
         self.source.clone()
     }
 
-    /// Sets or clears its warning in the status.
+    /// Sets or clears the bridge's warning in the status.
     fn warn(&self, trouble: Option<String>) {
-        let (provider, request) =
-            (self.shared.provider.clone(), ProxyRequest::Warn { subject: self.source(), trouble });
+        let provider = self.shared.provider.clone();
+        let request = ProxyRequest::Warn { subject: self.source(), trouble };
         tokio::spawn(async move { provider.ask(Request::Proxy(request)).await.is_ok() });
     }
 
-    /// MQTT 5 if the broker takes it. An older one refuses it in its own version, or just hangs up.
+    /// Connects with MQTT 5, and falls back to 3.1.1. An older broker refuses MQTT 5 with its own CONNACK, or just
+    /// hangs up.
     pub(super) async fn connect(&self) -> Result<(Wire, ConnectAck), String> {
         let attempts = async {
-            let (wire, ack) = match self.greet(Version::Five).await? {
+            let (wire, ack) = match self.handshake(Version::Five).await? {
                 Ok((wire, ack)) if ack.reason_code != ConnectAckReason::UnsupportedProtocolVersion => (wire, ack),
-                _ => self.greet(Version::Three).await?.map_err(|fault| fault.to_string())?,
+                _ => self.handshake(Version::Three).await?.map_err(|error| error.to_string())?,
             };
             match ack.reason_code {
                 ConnectAckReason::Success => Ok((wire, ack)),
@@ -102,7 +104,7 @@ impl Link {
         }
     }
 
-    async fn greet(&self, version: Version) -> Result<Result<(Wire, ConnectAck), Fault>, String> {
+    async fn handshake(&self, version: Version) -> Result<Result<(Wire, ConnectAck), WireError>, String> {
         let Bridge { name, broker, client_id, username, password, direction } = &self.bridge;
         let connect = async { TcpStream::connect(&*resolve(&broker.host, broker.port).await?).await };
         let stream = connect.await.map_err(|error| format!("cannot connect: {error}"))?;
@@ -125,33 +127,40 @@ impl Link {
         wire.send(connect.into());
         Ok(match wire.receive().await {
             Ok(Frame::Packet(Packet::ConnectAck(ack))) => Ok((wire, *ack)),
-            Ok(_) => Err(Fault::NotMqtt),
-            Err(fault) => Err(fault),
+            Ok(_) => Err(WireError::NotMqtt),
+            Err(error) => Err(error),
         })
     }
 
-    pub(super) fn exchange(&mut self, mut wire: Wire, ack: &ConnectAck, outlet: Outlet, session: Session) -> Exchange {
+    pub(super) fn exchange(
+        &mut self,
+        mut wire: Wire,
+        ack: &ConnectAck,
+        destination: Destination,
+        session: Session,
+    ) -> Exchange {
         wire.peer_max_bytes = ack.max_packet_size.map_or(usize::MAX, |size| size as usize);
-        let door = self.bridge.broker.to_string().into();
+        let ingress = self.bridge.broker.to_string().into();
         let sender = Sender {
             label: self.label.clone(),
             name: self.bridge.name.clone(),
             account: Account::named(&self.label).into(),
             source: self.source(),
-            door,
-            patience: Duration::MAX,
+            ingress,
+            room_timeout: Duration::MAX,
             hears_refusals: true,
         };
         let asked =
             ack.server_keepalive_sec.filter(|seconds| *seconds > 0).map(|it| Duration::from_secs(it.into()) / 2);
         self.ping = asked.map_or(PING, |asked| asked.min(PING));
         self.ping_at = Instant::now() + self.ping;
-        let outlet = Outlet { source: self.source(), keeps_properties: wire.version == Version::Five, ..outlet };
+        let destination =
+            Destination { source: self.source(), keeps_properties: wire.version == Version::Five, ..destination };
         Exchange {
             wire,
             inbound: Inbound::new(self.shared.clone(), sender, Unreleased::default()),
-            outbound: Outbound::new(self.shared.clone(), outlet, session, Some(ack.receive_max)),
-            patience: SILENCE,
+            outbound: Outbound::new(self.shared.clone(), destination, session, Some(ack.receive_max)),
+            max_silence: SILENCE,
             heard_at: Instant::now(),
         }
     }
@@ -159,14 +168,14 @@ impl Link {
     pub(super) async fn next_event(
         &mut self,
         exchange: &mut Exchange,
-        screen: &impl Fn(&Publish) -> Option<Verdict>,
+        precheck: &impl Fn(&Publish) -> Option<Verdict>,
     ) -> Result<Event, Ending> {
         loop {
             let event = tokio::select! {
                 biased;
                 () = self.shared.stopped() => return Err(Ending::new(DisconnectReasonCode::NormalDisconnection, "")),
                 () = sleep_until(self.ping_at) => None,
-                event = exchange.run(screen) => Some(event?),
+                event = exchange.run(precheck) => Some(event?),
             };
             match event {
                 None => {
@@ -175,7 +184,7 @@ impl Link {
                     self.failure = None;
                     self.is_flapping = false;
                     self.backoff.reset();
-                    self.say_up();
+                    self.log_up();
                 }
                 Some(Event::Packet(Packet::PingResponse)) => {}
                 Some(Event::Packet(Packet::Disconnect(disconnect))) => {
@@ -188,7 +197,8 @@ impl Link {
         }
     }
 
-    /// Some of the codes are a server's alone, so a broker is always told the plainest.
+    /// Disconnects with the reason code for a normal disconnection, since a client may not send some of the other
+    /// codes.
     pub(super) async fn hang_up(&self, exchange: Exchange, ending: &Ending) -> Session {
         let plain =
             Ending { code: ending.code.map(|_| DisconnectReasonCode::NormalDisconnection), detail: String::new() };
@@ -201,30 +211,32 @@ impl Link {
         let version = if version == Version::Five { "5" } else { "3.1.1" };
         self.up_line = Some(format!("MQTT: {} is up, with MQTT {version}", self.label));
         if !self.is_flapping {
-            self.say_up();
+            self.log_up();
         }
     }
 
-    fn say_up(&mut self) {
+    fn log_up(&mut self) {
         if let Some(line) = self.up_line.take() {
             tracing::info!("{line}");
-            self.is_said_up = true;
+            self.is_logged_up = true;
             self.warn(None);
         }
     }
 
-    /// Logs a change of state, and waits. Gives whether to try again.
+    /// Logs a change of state, and waits. Returns whether to try again.
     pub(super) async fn went_down(&mut self, cause: String) -> bool {
         if *self.shared.stopping.borrow() {
             return false;
         }
         let is_same = self.failure.as_ref() == Some(&cause);
-        self.is_flapping = is_same && (self.is_said_up || self.up_line.is_some());
-        if self.is_said_up || !is_same {
+        self.is_flapping = is_same && (self.is_logged_up || self.up_line.is_some());
+        if self.is_logged_up || !is_same {
             tracing::warn!("MQTT: {} is down, and keeps trying: {cause}", self.label);
         }
         self.warn(Some(format!("it is down, and keeps trying: {cause}")));
-        (self.failure, self.is_said_up, self.up_line) = (Some(cause), false, None);
+        self.failure = Some(cause);
+        self.is_logged_up = false;
+        self.up_line = None;
         timeout(self.backoff.next_delay(), self.shared.stopped()).await.is_err()
     }
 }

@@ -65,5 +65,7 @@ pub(super) async fn start_all(shared: &Arc<Shared>, bridges: &[Bridge], tasks: &
         }
     }
     let _ = timeout(CIRCUIT_WAIT, join_all(writers.iter_mut().map(Writer::open_circuit))).await;
-    writers.into_iter().for_each(|writer| drop(tasks.spawn(writer.run())));
+    for writer in writers {
+        drop(tasks.spawn(writer.run()));
+    }
 }

@@ -13,11 +13,11 @@ use rmqtt_codec::v5::{
 
 use super::link::Link;
 use crate::exchange::{Ending, Event, Exchange};
-use crate::outbound::Outlet;
+use crate::outbound::Destination;
 use crate::rules::Pattern;
 use crate::session::Session;
 use crate::wire::Version;
-use crate::{insist, read_notes, write_notes};
+use crate::{read_notes, retry_until_ok, write_notes};
 
 const SUBSCRIBE_ID: NonZeroU16 = NonZeroU16::MIN;
 const UNSUBSCRIBE_ID: NonZeroU16 = NonZeroU16::MAX;
@@ -25,14 +25,15 @@ const UNSUBSCRIBE_ID: NonZeroU16 = NonZeroU16::MAX;
 struct Reader {
     link: Link,
     filters: Vec<String>,
-    /// The filters that the broker's session has, as noted under `key`. `None` before the first subscription.
+    /// The filters that the broker's session is subscribed to, as stored under `key`. `None` before the first
+    /// subscription.
     subscribed: Option<Vec<String>>,
     key: Vec<u8>,
 }
 
 pub(super) async fn run(link: Link, filters: Vec<Pattern>) {
     let key = format!("mqtt/b/{}\0{}\0", link.bridge.name, link.bridge.broker).into_bytes();
-    let noted = insist(|| read_notes(&link.shared.provider, key.clone())).await.pop();
+    let noted = retry_until_ok(|| read_notes(&link.shared.provider, key.clone())).await.pop();
     let subscribed = noted.and_then(|(_, value)| codec::decode(&value).ok());
     let filters = filters.iter().map(|filter| filter.as_str().to_owned()).collect();
     let mut reader = Reader { link, filters, subscribed, key };
@@ -53,14 +54,15 @@ impl Reader {
                           broker keep sessions, as Mosquitto's `persistence true` does";
             self.link.shared.discards.add(&self.link.source(), "the broker lost its session", None, detail);
         }
-        let mut exchange = self.link.exchange(wire, &ack, Outlet::default(), Session::default());
+        let mut exchange = self.link.exchange(wire, &ack, Destination::default(), Session::default());
         let Err(ending) = self.read(&mut exchange, ack.session_present).await;
         self.link.hang_up(exchange, &ending).await;
         Err(ending.detail)
     }
 
     async fn read(&mut self, exchange: &mut Exchange, is_resumed: bool) -> Result<Infallible, Ending> {
-        let (shared, version) = (self.link.shared.clone(), exchange.wire.version);
+        let shared = self.link.shared.clone();
+        let version = exchange.wire.version;
         let known = self.subscribed.clone().filter(|_| is_resumed).unwrap_or_default();
         let stale = Vec::from_iter(known.iter().filter(|it| !self.filters.contains(it)).map(|it| it.as_str().into()));
         if !stale.is_empty() {
@@ -84,9 +86,9 @@ impl Reader {
             let is_retained = version == Version::Three && publish.retain && !publish.dup;
             is_retained && known.iter().any(|filter| filter.wildcards_in(&publish.topic).is_some())
         };
-        let screen = |publish: &Publish| (shared.is_echo(publish) || was_had(publish)).then_some(Ok(()));
+        let precheck = |publish: &Publish| (shared.is_echo(publish) || was_had(publish)).then_some(Ok(()));
         loop {
-            match self.link.next_event(exchange, &screen).await? {
+            match self.link.next_event(exchange, &precheck).await? {
                 Event::Packet(Packet::SubscribeAck(ack)) => {
                     self.on_subscribed(&ack).await?;
                     self.link.came_up(version);
@@ -98,9 +100,10 @@ impl Reader {
     }
 
     async fn on_subscribed(&mut self, ack: &SubscribeAck) -> Result<(), Ending> {
-        let (mut granted, mut refusal) = (Vec::new(), None);
+        let mut granted = Vec::new();
+        let mut refusal = None;
         for (filter, reason) in self.filters.iter().zip(&ack.status) {
-            let fault = match reason {
+            let error = match reason {
                 SubscribeAckReason::GrantedQos1 | SubscribeAckReason::GrantedQos2 => None,
                 SubscribeAckReason::GrantedQos0 => {
                     Some(format!("it gives `{filter}` only at QoS 0, which may lose messages"))
@@ -108,7 +111,7 @@ impl Reader {
                 other => Some(format!("it refused the subscription to `{filter}` ({other:?})")),
             };
             granted.extend((u8::from(*reason) < 0x80).then(|| filter.clone()));
-            refusal = refusal.or(fault);
+            refusal = refusal.or(error);
         }
         match refusal {
             Some(cause) if granted.is_empty() => {
@@ -117,7 +120,8 @@ impl Reader {
             Some(cause) => tracing::warn!("MQTT: {}: {cause}", self.link.label),
             None => {}
         }
-        // Without this note, the worst is a retained message too many, or a filter that stays at the broker.
+        // If this write fails, the worst outcome is one repeated retained message, or a stale subscription at the
+        // broker.
         let note = Note { key: self.key.clone(), value: Some(codec::encode(&granted)) };
         let _ = write_notes(&self.link.shared.provider, vec![note]).await;
         self.subscribed = Some(granted);

@@ -16,23 +16,24 @@ use rmqtt_codec::v5::DisconnectReasonCode;
 
 use super::link::Link;
 use crate::exchange::{Ending, Event, Exchange};
-use crate::inbound::Why;
+use crate::inbound::RefusalKind;
 use crate::mismatched;
-use crate::outbound::{Outbound, Outlet};
+use crate::outbound::{Destination, Outbound};
 use crate::rules::Pattern;
 use crate::session::{Session, Subscription};
 
-/// It is renewed for as long as the bridge is in the config, whether or not the broker is there.
+/// The lease of a bridge's circuit. It is renewed while the bridge is in the config, even if the broker is down.
 const LEASE: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 
 pub(super) struct Writer {
     link: Link,
     circuit: Circuit,
     name: String,
-    outlet: Outlet,
-    /// The circuits of earlier configs, each with its last offset until that much of it has been written.
+    destination: Destination,
+    /// The circuits of earlier configs. Each has the last offset that it had at startup, until that offset has been
+    /// written.
     old: BTreeMap<String, Option<u64>>,
-    /// It has a subscription to each circuit that is being written.
+    /// Holds one subscription for each circuit that is being written.
     session: Session,
     has_been_open: bool,
 }
@@ -41,14 +42,22 @@ impl Writer {
     pub(super) fn new(link: Link, circuit: &Circuit, prefix: &str, read_back: Vec<Pattern>) -> Writer {
         let circuit = Circuit { lease: Some(LeaseTerm::For(LEASE)), ..circuit.clone() };
         let name = format!("mqtt-bridge/{}/{:08x}", link.bridge.name, crc32fast::hash(circuit.to_string().as_bytes()));
-        let outlet = Outlet {
+        let destination = Destination {
             label: link.label.clone(),
             bridge: Some(link.bridge.name.clone()),
             prefix: prefix.to_owned(),
             read_back: Some((link.bridge.broker.to_string(), read_back)),
-            ..Outlet::default()
+            ..Destination::default()
         };
-        Writer { link, circuit, name, outlet, old: BTreeMap::new(), session: Session::default(), has_been_open: false }
+        Writer {
+            link,
+            circuit,
+            name,
+            destination,
+            old: BTreeMap::new(),
+            session: Session::default(),
+            has_been_open: false,
+        }
     }
 
     /// Opens or renews the circuit, and renews the old ones.
@@ -88,7 +97,7 @@ impl Writer {
         let is_old = |name: &String| *name != self.name && name.rsplit_once('/').map(|(stem, _)| stem) == stem;
         for view in circuits {
             if let (Some(name), Some(managed)) = (view.name.filter(is_old), view.managed) {
-                // One that has lapsed cannot be ended, and is found to be lost when it is read.
+                // Ending a lapsed circuit fails. That is ignored, since reading the circuit then reports it as lost.
                 let end = Request::Proxy(ProxyRequest::EndCircuit { circuit: name.clone() });
                 let _ = self.link.shared.provider.ask(end).await;
                 self.old.insert(name, Some(managed.last_offset));
@@ -113,18 +122,18 @@ impl Writer {
             return Err("it takes only QoS 0, and so would not say which messages it has".into());
         }
         self.link.came_up(wire.version);
-        let mut exchange = self.link.exchange(wire, &ack, self.outlet.clone(), std::mem::take(&mut self.session));
+        let mut exchange = self.link.exchange(wire, &ack, self.destination.clone(), std::mem::take(&mut self.session));
         let Err(ending) = self.write(&mut exchange).await;
         self.session = self.link.hang_up(exchange, &ending).await;
         Err(ending.detail)
     }
 
     async fn write(&mut self, exchange: &mut Exchange) -> Result<Infallible, Ending> {
-        let screen = |_: &Publish| Some(Err(Why::Forbidden.because("this bridge has subscribed to nothing")));
+        let precheck = |_: &Publish| Some(Err(RefusalKind::Forbidden.because("this bridge has subscribed to nothing")));
         exchange.outbound.resume(&mut exchange.wire);
         loop {
             self.follow_circuits(&mut exchange.outbound);
-            let event = self.link.next_event(exchange, &screen).await?;
+            let event = self.link.next_event(exchange, &precheck).await?;
             let (Event::Drained(key) | Event::Lost(key)) = event else { return Err(Ending::out_of_place()) };
             let Some(subscription) = exchange.outbound.session.subscriptions.get_mut(&key) else { continue };
             let circuit = subscription.circuit.clone().expect("each of a bridge's subscriptions has a circuit");
@@ -135,7 +144,8 @@ impl Writer {
                 }
                 None => tracing::info!("MQTT: {} has written all of its circuit", self.link.label),
                 Some(end @ Some(_)) if !is_lost => {
-                    (*end, subscription.end) = (None, None);
+                    *end = None;
+                    subscription.end = None;
                     exchange.outbound.follow(key);
                 }
                 Some(_) => {
@@ -151,7 +161,8 @@ impl Writer {
         }
     }
 
-    /// Follows each old circuit, and the present one once what those had brought to this node is written.
+    /// Follows each old circuit. The current circuit is followed only once the lines that the old ones held at startup
+    /// are written.
     fn follow_circuits(&self, outbound: &mut Outbound) {
         let present = self.old.values().all(Option::is_none).then_some((&self.name, &None));
         for (circuit, end) in self.old.iter().chain(present) {

@@ -1,4 +1,4 @@
-//! A message on its way in, and what became of it.
+//! An incoming message, and its verdict.
 
 use std::fmt::Display;
 use std::num::NonZeroU16;
@@ -11,23 +11,23 @@ use rmqtt_codec::v5::PublishAckReason;
 pub(crate) struct Message {
     pub(super) topic: ByteString,
     pub(super) payload: Bytes,
-    pub(super) step: Step,
-    /// To be written together with its items.
+    pub(super) step: AckStep,
+    /// QoS 2 or will state, to be written in the same commit as the message's items.
     pub(super) note: Option<Box<Note>>,
-    /// Why it can never be accepted, if so. Its verdict is then on storing it on `$rejected`.
+    /// The reason, if the message can never be accepted. Its verdict then says whether it was stored on `$rejected`.
     pub(super) rejection: Option<ByteString>,
-    /// `None` while it has not been tried.
+    /// `None` until the provider has been asked to store the message.
     pub(super) verdict: Option<Verdict>,
 }
 
 /// How a message is answered.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Step {
+pub(super) enum AckStep {
     Unanswered,
     Acknowledge(NonZeroU16),
     /// The first step of QoS 2, with a checksum of the topic and the payload.
     Receive(NonZeroU16, u32),
-    /// The second, which has neither.
+    /// The second step of QoS 2, which has no topic and no payload.
     Release(NonZeroU16),
 }
 
@@ -35,64 +35,64 @@ pub(crate) type Verdict = Result<(), Refusal>;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Refusal {
-    pub(crate) why: Why,
+    pub(crate) why: RefusalKind,
     pub(crate) detail: ByteString,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Why {
-    /// As it stands, it can never be accepted. No sender is told this: the message goes to `$rejected`.
+pub(crate) enum RefusalKind {
+    /// The message can never be accepted. The sender is not refused: the message goes to `$rejected`.
     Unacceptable,
     Forbidden,
-    /// The buffer or the disk, which may pass.
+    /// The buffer or the disk is full, which may be temporary.
     Full,
-    /// The provider is stopping or starting over, and cannot say whether it has the message.
+    /// The provider is stopping or recovering, and cannot say whether it has stored the message.
     Away,
 }
 
 impl Message {
-    pub(super) fn new(topic: ByteString, payload: Bytes, step: Step) -> Message {
+    pub(super) fn new(topic: ByteString, payload: Bytes, step: AckStep) -> Message {
         Message { topic, payload, step, note: None, rejection: None, verdict: None }
     }
 
-    /// A message that is unacceptable is left to be tried again, on `$rejected`.
+    /// An unacceptable message gets no verdict yet, so that the next try stores it on `$rejected`.
     pub(super) fn judge(&mut self, verdict: Verdict) {
         match verdict {
-            Err(Refusal { why: Why::Unacceptable, detail }) => self.rejection = Some(detail),
+            Err(Refusal { why: RefusalKind::Unacceptable, detail }) => self.rejection = Some(detail),
             verdict => self.verdict = Some(verdict),
         }
     }
 
-    /// About what it takes in memory.
+    /// Its approximate size in memory, in bytes.
     pub(super) fn weight(&self) -> usize {
         size_of::<Message>() + self.topic.len() + self.payload.len()
     }
 
     pub(super) fn lacked_room(&self) -> bool {
-        matches!(&self.verdict, Some(Err(refusal)) if refusal.why == Why::Full)
+        matches!(&self.verdict, Some(Err(refusal)) if refusal.why == RefusalKind::Full)
     }
 }
 
-impl Step {
-    /// Its packet id, at QoS 2.
+impl AckStep {
+    /// The packet id, if this is a step of QoS 2.
     pub(super) fn exact_id(self) -> Option<NonZeroU16> {
         match self {
-            Step::Receive(id, _) | Step::Release(id) => Some(id),
-            Step::Unanswered | Step::Acknowledge(_) => None,
+            AckStep::Receive(id, _) | AckStep::Release(id) => Some(id),
+            AckStep::Unanswered | AckStep::Acknowledge(_) => None,
         }
     }
 }
 
-impl Why {
+impl RefusalKind {
     pub(crate) fn because(self, detail: impl Display) -> Refusal {
         Refusal { why: self, detail: detail.to_string().into() }
     }
 
     pub(super) fn code(self) -> PublishAckReason {
         match self {
-            Why::Forbidden => PublishAckReason::NotAuthorized,
-            Why::Full => PublishAckReason::QuotaExceeded,
-            Why::Unacceptable | Why::Away => PublishAckReason::UnspecifiedError,
+            RefusalKind::Forbidden => PublishAckReason::NotAuthorized,
+            RefusalKind::Full => PublishAckReason::QuotaExceeded,
+            RefusalKind::Unacceptable | RefusalKind::Away => PublishAckReason::UnspecifiedError,
         }
     }
 }
@@ -100,9 +100,9 @@ impl Why {
 impl From<Problem> for Refusal {
     fn from(problem: Problem) -> Refusal {
         let why = match problem.kind {
-            ProblemKind::Full | ProblemKind::Conflict => Why::Full,
-            ProblemKind::Unavailable => Why::Away,
-            _ => Why::Unacceptable,
+            ProblemKind::Full | ProblemKind::Conflict => RefusalKind::Full,
+            ProblemKind::Unavailable => RefusalKind::Away,
+            _ => RefusalKind::Unacceptable,
         };
         why.because(problem)
     }

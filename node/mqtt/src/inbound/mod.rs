@@ -1,13 +1,14 @@
 //! The messages that come in on one connection, from their arrival to their acknowledgement, which is in order.
 //!
-//! One batch is with the intake at a time, and what arrives meanwhile forms the next. A message that can never be
+//! One batch is with the ingester at a time, and what arrives meanwhile forms the next. A message that can never be
 //! accepted is stored on `$rejected` and acknowledged like any other, so its sender goes on to the next.
 //!
 //! QoS 2: a packet id is *unreleased* from the acceptance of its message until its PUBREL, and a message under it is
-//! meanwhile a repeat. In a stored session the id is a note, written in one commit with the items, and deleted on disk
-//! before PUBCOMP lets the client use it again. So a crash neither repeats a message nor takes a new one for a repeat.
+//! meanwhile a repeat. In a stored session the id is a record at the provider, written in one commit with the items,
+//! and deleted on disk before PUBCOMP lets the client use it again. So a crash neither repeats a message nor takes a
+//! new one for a repeat.
 
-mod intake;
+mod ingester;
 mod message;
 mod payload;
 mod producers;
@@ -28,10 +29,10 @@ use rmqtt_codec::v5::{DisconnectReasonCode, Packet, PublishAck, PublishAck2};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, sleep_until};
 
-pub(super) use self::intake::{Intake, IntakeHandle};
-use self::message::{Message, Refusal, Step};
-pub(super) use self::message::{Verdict, Why};
-use self::producers::SERVER_DOOR;
+pub(super) use self::ingester::{Ingester, IngesterHandle};
+use self::message::{AckStep, Message, Refusal};
+pub(super) use self::message::{RefusalKind, Verdict};
+use self::producers::SERVER_INGRESS;
 pub(super) use self::producers::terms_of;
 use super::discards::SERVER;
 use super::exchange::Ending;
@@ -39,13 +40,13 @@ use super::session::Unreleased;
 use super::wire::Wire;
 use super::{RETRY, Shared};
 
-/// The socket is not read while this much waits for the intake.
+/// The socket is not read while this much waits for the ingester.
 const WAITING_BYTES: usize = 512 << 10;
 /// A full node holds a client's acknowledgement back this long, and then hangs up, so that the client keeps the message.
 /// MQTT 5 could refuse it, but its usual clients then drop the message and report success.
 const ROOM_WAIT: Duration = Duration::from_secs(5);
-/// Messages of QoS 0 wait for room this long into a shortage, which is enough for a burst. After that they are dropped
-/// at once, since the connection's other topics wait behind them.
+/// Messages of QoS 0 wait for room during the first part of a shortage, which is long enough for a burst. After that
+/// they are dropped at once, since the connection's other topics wait behind them.
 const QOS_0_WAIT: Duration = Duration::from_secs(2);
 /// A shortage is over when no message of QoS 0 has lacked room for this long.
 const SHORTAGE_END: Duration = Duration::from_secs(10);
@@ -56,7 +57,7 @@ pub(super) struct Inbound {
     waiting: VecDeque<Message>,
     waiting_bytes: usize,
     batch: Batch,
-    /// Since when there has been no room for the first message in line.
+    /// When the first waiting message first found no room.
     held_since: Option<Instant>,
     /// When a message of QoS 0 first and last lacked room.
     shortage: Option<(Instant, Instant)>,
@@ -66,21 +67,21 @@ pub(super) struct Inbound {
     is_closing: bool,
 }
 
-/// The far end of a connection. Its producers are kept alive for as long as this exists.
+/// The peer that sends on a connection. The leases of its producers are renewed for as long as this exists.
 pub(super) struct Sender {
-    /// As the log names it.
+    /// The peer's name in the log.
     pub(super) label: String,
-    /// As `$rejected` names it: a client's id, or a bridge's name.
+    /// The peer's name on `$rejected`: a client's id, or a bridge's name.
     pub(super) name: String,
-    /// What its new topics count against.
+    /// The quota that the peer's new topics count against.
     pub(super) account: Arc<Account>,
-    /// As the counts of discarded messages name it.
+    /// The source under which the peer's discarded messages are counted.
     pub(super) source: String,
-    /// The server's, or a bridge's broker.
-    pub(super) door: Arc<str>,
+    /// Where its messages come in: `mqtt` for the server, or the address of a bridge's broker.
+    pub(super) ingress: Arc<str>,
     /// How long a message waits for room before the connection is ended.
-    pub(super) patience: Duration,
-    /// Whether a refusal is answered, or can only end the connection.
+    pub(super) room_timeout: Duration,
+    /// Whether the peer can be sent a refusal. If not, a refusal ends the connection.
     pub(super) hears_refusals: bool,
 }
 
@@ -91,8 +92,8 @@ impl Sender {
             name: client.to_owned(),
             account: account.into(),
             source: SERVER.to_owned(),
-            door: SERVER_DOOR.into(),
-            patience: ROOM_WAIT,
+            ingress: SERVER_INGRESS.into(),
+            room_timeout: ROOM_WAIT,
             hears_refusals: true,
         }
     }
@@ -105,7 +106,7 @@ pub(super) fn client_label(client: &str) -> String {
 enum Batch {
     None,
     Asked(oneshot::Receiver<Vec<Message>>),
-    /// To be tried again then.
+    /// Messages that found no room, and the time at which to try them again.
     Held(Vec<Message>, Instant),
 }
 
@@ -132,22 +133,25 @@ impl Inbound {
     pub(super) fn on_publish(&mut self, publish: Publish, verdict: Option<Verdict>) {
         let Publish { qos, topic, packet_id, payload, .. } = publish;
         let step = match packet_id {
-            None => Step::Unanswered,
-            Some(id) if qos == QoS::AtLeastOnce => Step::Acknowledge(id),
+            None => AckStep::Unanswered,
+            Some(id) if qos == QoS::AtLeastOnce => AckStep::Acknowledge(id),
             Some(id) => {
                 let mut fingerprint = crc32fast::Hasher::new();
-                [topic.as_bytes(), &payload].into_iter().for_each(|part| fingerprint.update(part));
-                Step::Receive(id, fingerprint.finalize())
+                for part in [topic.as_bytes(), &payload] {
+                    fingerprint.update(part);
+                }
+                AckStep::Receive(id, fingerprint.finalize())
             }
         };
         let mut message = Message::new(topic, payload, step);
-        verdict.into_iter().for_each(|verdict| message.judge(verdict));
+        if let Some(verdict) = verdict {
+            message.judge(verdict);
+        }
         self.push(message);
     }
 
     pub(super) fn on_release(&mut self, id: NonZeroU16) {
-        let (topic, payload) = Default::default();
-        self.push(Message::new(topic, payload, Step::Release(id)));
+        self.push(Message::new(ByteString::new(), Bytes::new(), AckStep::Release(id)));
     }
 
     fn push(&mut self, message: Message) {
@@ -155,7 +159,7 @@ impl Inbound {
         self.waiting.push_back(message);
     }
 
-    /// Waits for the verdicts on a batch, which go to [`answer`](Self::answer). It may be cancelled.
+    /// Waits for the verdicts on a batch, which go to [`answer`](Self::answer). It is cancel safe.
     pub(super) async fn judged(&mut self) -> Vec<Message> {
         loop {
             let messages = match &mut self.batch {
@@ -171,25 +175,28 @@ impl Inbound {
                     return messages;
                 }
             };
-            self.batch = Batch::Asked(self.shared.intake.submit(self.sender.clone(), messages));
+            self.batch = Batch::Asked(self.shared.ingester.submit(self.sender.clone(), messages));
         }
     }
 
-    /// It ends before a second step under one packet id, since that depends on how the first turns out.
+    /// Takes the next batch. It ends before a second QoS 2 step with the same packet id, which depends on the result of
+    /// the first.
     fn next_batch(&mut self) -> Vec<Message> {
-        let (mut batch, mut ids) = (Vec::with_capacity(self.waiting.len()), HashSet::new());
+        let mut batch = Vec::with_capacity(self.waiting.len());
+        let mut ids = HashSet::new();
         while let Some(mut message) =
             self.waiting.pop_front_if(|next| next.step.exact_id().is_none_or(|id| ids.insert(id)))
         {
             self.waiting_bytes -= message.weight();
             match message.step {
                 // A device that has lost its half of the session uses ids again, and its messages are new.
-                Step::Receive(id, fingerprint) if self.unreleased.ids.get(&id) == Some(&fingerprint) => {
-                    (message.rejection, message.verdict) = (None, Some(Ok(())));
+                AckStep::Receive(id, fingerprint) if self.unreleased.ids.get(&id) == Some(&fingerprint) => {
+                    message.rejection = None;
+                    message.verdict = Some(Ok(()));
                 }
-                Step::Receive(id, fingerprint) => message.note = self.unreleased.note(id, Some(fingerprint)),
-                Step::Release(id) => message.note = self.unreleased.note(id, None),
-                Step::Unanswered | Step::Acknowledge(_) => {}
+                AckStep::Receive(id, fingerprint) => message.note = self.unreleased.note(id, Some(fingerprint)),
+                AckStep::Release(id) => message.note = self.unreleased.note(id, None),
+                AckStep::Unanswered | AckStep::Acknowledge(_) => {}
             }
             batch.push(message);
         }
@@ -197,15 +204,15 @@ impl Inbound {
     }
 
     pub(super) fn answer(&mut self, messages: Vec<Message>, wire: &mut Wire) -> Result<(), Ending> {
-        let may_hold =
-            !self.is_closing && self.held_since.map_or(Duration::ZERO, |since| since.elapsed()) < self.sender.patience;
+        let may_hold = !self.is_closing
+            && self.held_since.map_or(Duration::ZERO, |since| since.elapsed()) < self.sender.room_timeout;
         let ending = messages.iter().find_map(|message| self.ending_by(message, may_hold));
-        let is_short = messages.iter().any(|message| message.step == Step::Unanswered && message.lacked_room());
+        let is_short = messages.iter().any(|message| message.step == AckStep::Unanswered && message.lacked_room());
         let may_hold_qos_0 = is_short && self.note_shortage() < QOS_0_WAIT && ending.is_none();
         let mut held = Vec::new();
         for mut message in messages {
             let is_for_later =
-                message.lacked_room() && if message.step == Step::Unanswered { may_hold_qos_0 } else { may_hold };
+                message.lacked_room() && if message.step == AckStep::Unanswered { may_hold_qos_0 } else { may_hold };
             // A client may match acknowledgements by their order, so none follows a message that gets none.
             self.has_halted |= ending.is_some() && (is_for_later || self.ending_by(&message, may_hold).is_some());
             if ending.is_none() && (is_for_later || !held.is_empty()) {
@@ -213,7 +220,7 @@ impl Inbound {
                     && held.is_empty()
                     && self.held_since.is_none()
                 {
-                    self.complain("a message has to wait for room", &message, refusal.why, &refusal.detail);
+                    self.log_refusal("a message has to wait for room", &message, refusal.why, &refusal.detail);
                 }
                 held.push(message);
             } else if !is_for_later {
@@ -228,7 +235,7 @@ impl Inbound {
         ending.map_or(Ok(()), Err)
     }
 
-    /// Gives how long the shortage has lasted.
+    /// Returns how long the shortage has lasted.
     fn note_shortage(&mut self) -> Duration {
         let now = Instant::now();
         let began = self.shortage.filter(|(_, last)| now - *last < SHORTAGE_END).map_or(now, |(began, _)| began);
@@ -240,10 +247,10 @@ impl Inbound {
     fn ending_by(&self, message: &Message, may_hold: bool) -> Option<Ending> {
         let Some(Err(refusal)) = &message.verdict else { return None };
         let code = match (message.step, refusal.why) {
-            (Step::Unanswered, _) => return None,
-            (_, Why::Away) | (Step::Release(_), _) => DisconnectReasonCode::ServerBusy,
-            (_, Why::Full) if may_hold => return None,
-            (_, Why::Full) => DisconnectReasonCode::QuotaExceeded,
+            (AckStep::Unanswered, _) => return None,
+            (_, RefusalKind::Away) | (AckStep::Release(_), _) => DisconnectReasonCode::ServerBusy,
+            (_, RefusalKind::Full) if may_hold => return None,
+            (_, RefusalKind::Full) => DisconnectReasonCode::QuotaExceeded,
             _ if self.sender.hears_refusals => return None,
             _ => DisconnectReasonCode::UnspecifiedError,
         };
@@ -256,24 +263,25 @@ impl Inbound {
         match (verdict, &message.rejection) {
             (Ok(()), None) => {}
             (Ok(()), Some(reason)) => {
-                self.complain("stored a message on `$rejected`", message, Why::Unacceptable, reason);
+                self.log_refusal("stored a message on `$rejected`", message, RefusalKind::Unacceptable, reason);
                 ack.reason_string = Some(format!("it is stored on `$rejected`: {reason}").into());
             }
-            (Err(refusal), _) if message.step == Step::Unanswered => self.drop_message(message, refusal),
+            (Err(refusal), _) if message.step == AckStep::Unanswered => self.drop_message(message, refusal),
             (Err(refusal), _) => {
-                self.complain("refused a message", message, refusal.why, &refusal.detail);
-                (ack.reason_code, ack.reason_string) = (refusal.why.code(), Some(refusal.detail.clone()));
+                self.log_refusal("refused a message", message, refusal.why, &refusal.detail);
+                ack.reason_code = refusal.why.code();
+                ack.reason_string = Some(refusal.detail.clone());
             }
         }
         match message.step {
             _ if self.has_halted => {}
-            Step::Unanswered => {}
-            Step::Acknowledge(packet_id) => wire.send(Packet::PublishAck(PublishAck { packet_id, ..ack })),
-            Step::Receive(packet_id, fingerprint) => {
+            AckStep::Unanswered => {}
+            AckStep::Acknowledge(packet_id) => wire.send(Packet::PublishAck(PublishAck { packet_id, ..ack })),
+            AckStep::Receive(packet_id, fingerprint) => {
                 self.unreleased.ids.extend(verdict.is_ok().then_some((packet_id, fingerprint)));
                 wire.send(Packet::PublishReceived(PublishAck { packet_id, ..ack }));
             }
-            Step::Release(packet_id) => {
+            AckStep::Release(packet_id) => {
                 self.unreleased.ids.remove(&packet_id);
                 wire.send(Packet::PublishComplete(PublishAck2 { packet_id, ..Default::default() }));
             }
@@ -281,27 +289,33 @@ impl Inbound {
     }
 
     fn drop_message(&self, message: &Message, refusal: &Refusal) {
-        self.complain("dropped a QoS 0 message", message, refusal.why, &refusal.detail);
+        self.log_refusal("dropped a QoS 0 message", message, refusal.why, &refusal.detail);
         let reason = match refusal.why {
-            Why::Full => "no room for QoS 0 messages",
-            Why::Forbidden => "QoS 0 messages not permitted",
-            Why::Away | Why::Unacceptable => "QoS 0 messages while the node was stopping or starting over",
+            RefusalKind::Full => "no room for QoS 0 messages",
+            RefusalKind::Forbidden => "QoS 0 messages not permitted",
+            RefusalKind::Away | RefusalKind::Unacceptable => {
+                "QoS 0 messages while the node was stopping or starting over"
+            }
         };
         let detail = format_args!("from {} on `{}`", self.sender.label, excerpt(&message.topic));
         self.shared.discards.add(&self.sender.source, reason, Some(1), detail);
     }
 
-    fn complain(&self, what: &'static str, message: &Message, why: Why, detail: &str) {
+    fn log_refusal(&self, what: &'static str, message: &Message, why: RefusalKind, detail: &str) {
         let topic = std::fmt::from_fn(|f| f.write_str(&excerpt(&message.topic)));
-        self.shared.complaints.add(what, why as u8, format_args!("from {} on `{topic}`: {detail}", self.sender.label));
+        self.shared.throttled_log.add(
+            what,
+            why as u8,
+            format_args!("from {} on `{topic}`: {detail}", self.sender.label),
+        );
     }
 
-    /// A client may close as soon as it has written, so what was read is still taken.
+    /// Stores the messages that were already read, since a client may close as soon as it has written.
     pub(super) async fn finish(mut self, wire: &mut Wire) {
         self.is_closing = true;
         loop {
             if self.has_halted {
-                self.waiting.retain(|message| message.step == Step::Unanswered);
+                self.waiting.retain(|message| message.step == AckStep::Unanswered);
             }
             if self.waiting.is_empty() && matches!(self.batch, Batch::None) {
                 return;
@@ -312,7 +326,7 @@ impl Inbound {
     }
 }
 
-/// Takes a message that no connection waits for, as a will, in one commit with `note`.
+/// Stores a message that no connection waits for, such as a will, in one commit with `note`.
 pub(super) async fn publish_alone(
     shared: &Shared,
     sender: Sender,
@@ -320,10 +334,11 @@ pub(super) async fn publish_alone(
     payload: Bytes,
     note: Note,
 ) -> Verdict {
-    let (give_up_at, sender) = (Instant::now() + sender.patience, Arc::new(sender));
+    let give_up_at = Instant::now() + sender.room_timeout;
+    let sender = Arc::new(sender);
     loop {
         let note = Some(Box::new(note.clone()));
-        let message = Message { note, ..Message::new(topic.clone(), payload.clone(), Step::Unanswered) };
+        let message = Message { note, ..Message::new(topic.clone(), payload.clone(), AckStep::Unanswered) };
         match submit_one(shared, sender.clone(), message).await {
             Err(_) if Instant::now() < give_up_at && !*shared.stopping.borrow() => sleep(RETRY).await,
             verdict => return verdict,
@@ -334,11 +349,11 @@ pub(super) async fn publish_alone(
 /// Stores a message on `$rejected` that a broker would not take from a bridge.
 pub(super) async fn reject(shared: &Shared, bridge: &str, publish: Publish, reason: &'static str) -> Verdict {
     let rejection = Some(ByteString::from_static(reason));
-    let message = Message { rejection, ..Message::new(publish.topic, publish.payload, Step::Unanswered) };
+    let message = Message { rejection, ..Message::new(publish.topic, publish.payload, AckStep::Unanswered) };
     submit_one(shared, Arc::new(Sender::client(bridge, Account::named(bridge))), message).await
 }
 
 async fn submit_one(shared: &Shared, sender: Arc<Sender>, message: Message) -> Verdict {
-    let judged = shared.intake.submit(sender, vec![message]).await.unwrap_or_default().pop();
-    judged.and_then(|message| message.verdict).unwrap_or_else(|| Err(Why::Away.because("the node is stopping")))
+    let judged = shared.ingester.submit(sender, vec![message]).await.unwrap_or_default().pop();
+    judged.and_then(|message| message.verdict).unwrap_or_else(|| Err(RefusalKind::Away.because("the node is stopping")))
 }

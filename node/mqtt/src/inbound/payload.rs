@@ -6,7 +6,7 @@ use hourglass_formats::{DecodeOptions, Decoder, Format, Reading, check_json};
 use hourglass_model::items::ItemsBuilder;
 use hourglass_model::{PayloadKind, Timestamp, excerpt, format_size, intended_json};
 
-use super::message::{Refusal, Verdict, Why};
+use super::message::{Refusal, RefusalKind, Verdict};
 use super::producers::Route;
 
 /// As for a body over HTTP: a table's rows grow as they become objects, since each repeats the header.
@@ -26,25 +26,25 @@ fn one_item<'a>(
     options: &DecodeOptions,
 ) -> Result<(PayloadKind, Option<Timestamp>, &'a [u8]), Refusal> {
     if payload.len() > options.max_item_bytes {
-        let (size, limit) = (payload.len(), format_size(options.max_item_bytes as u64));
-        return Err(
-            Why::Unacceptable.because(format!("its {size} bytes are over the limit of {limit} (--max-item-size)"))
-        );
+        let size = payload.len();
+        let limit = format_size(options.max_item_bytes as u64);
+        return Err(RefusalKind::Unacceptable
+            .because(format!("its {size} bytes are over the limit of {limit} (--max-item-size)")));
     }
     let text = str::from_utf8(payload).ok();
     if let Some(json) = text.map(|text| text.strip_prefix('\u{feff}').unwrap_or(text)) {
         match check_json(json, options) {
             Ok((_, time)) => return Ok((PayloadKind::Json, time, json.as_bytes())),
-            Err(error) if is_json(json) => return Err(Why::Unacceptable.because(error)),
+            Err(error) if is_json(json) => return Err(RefusalKind::Unacceptable.because(error)),
             Err(_) => {}
         }
     }
     if let Some(json) = intended_json(payload).filter(|_| options.time_field.is_some()) {
-        let (_, time) = check_json(&json, options).map_err(|error| Why::Unacceptable.because(error))?;
+        let (_, time) = check_json(&json, options).map_err(|error| RefusalKind::Unacceptable.because(error))?;
         return Ok((PayloadKind::Text, time, payload));
     }
     match &options.time_field {
-        Some(field) => Err(Why::Unacceptable.because(format!(
+        Some(field) => Err(RefusalKind::Unacceptable.because(format!(
             "the payload is not JSON, so it has no time field `{}`; give its rule a `format`, or no `time_field`",
             excerpt(field)
         ))),
@@ -59,7 +59,8 @@ fn is_json(text: &str) -> bool {
 
 fn pack_many(payload: &[u8], format: Format, route: &Route, items: &mut ItemsBuilder) -> Verdict {
     let Route { options, columns, .. } = route;
-    let (mut readings, mut bytes) = (Vec::new(), Vec::new());
+    let mut readings = Vec::new();
+    let mut bytes = Vec::new();
     let limit = options.max_item_bytes.max(payload.len()).saturating_mul(MAX_GROWTH);
     let mut keep = |reading: Reading<'_>| {
         if bytes.len() <= limit {
@@ -71,15 +72,18 @@ fn pack_many(payload: &[u8], format: Format, route: &Route, items: &mut ItemsBui
     let mut decoder =
         if columns.is_empty() { Decoder::new(format, options) } else { Decoder::with_columns(columns, options) };
     let decoded = decoder.feed(payload, &mut keep).and_then(|()| decoder.finish(&mut keep));
-    decoded.map_err(|error| Why::Unacceptable.because(format!("as {format}, {error}")))?;
+    decoded.map_err(|error| RefusalKind::Unacceptable.because(format!("as {format}, {error}")))?;
     if format == Format::Csv && readings.is_empty() && columns.is_empty() && !payload.trim_ascii().is_empty() {
-        return Err(
-            Why::Unacceptable.because("as csv, it is a header with no rows; if it is a row, give its rule `columns`")
-        );
+        return Err(RefusalKind::Unacceptable
+            .because("as csv, it is a header with no rows; if it is a row, give its rule `columns`"));
     }
     if bytes.len() > limit {
-        return Err(Why::Unacceptable.because(format!("its items come to over {MAX_GROWTH} times --max-item-size")));
+        return Err(
+            RefusalKind::Unacceptable.because(format!("its items come to over {MAX_GROWTH} times --max-item-size"))
+        );
     }
-    readings.into_iter().for_each(|(kind, time, place)| items.push(kind, time, &bytes[place]));
+    for (kind, time, place) in readings {
+        items.push(kind, time, &bytes[place]);
+    }
     Ok(())
 }

@@ -16,17 +16,17 @@ use hourglass_runtime::handle::ProviderHandle;
 use tokio::time::Instant;
 
 use super::Sender;
-use super::message::{Refusal, Why};
-use crate::rules::{Rule, Wish};
-use crate::{MqttConfig, insist, mismatched};
+use super::message::{Refusal, RefusalKind};
+use crate::rules::{Rule, TopicPlan};
+use crate::{MqttConfig, mismatched, retry_until_ok};
 
-/// The door of the node's own clients. A bridge's door is its broker's address.
-pub(crate) const SERVER_DOOR: &str = "mqtt";
-/// A bridge never leaves, so a topic that has been silent this long is out of use though its sender is still there.
+/// The ingress of the node's own clients. A bridge's ingress is its broker's address.
+pub(crate) const SERVER_INGRESS: &str = "mqtt";
+/// A topic that has been silent this long is out of use even if its sender is connected, as a bridge always is.
 const IN_USE: Duration = Duration::from_secs(60 * 60);
-/// A producer that has more senders than this is kept alive by their messages.
+/// The most senders that are tracked for one producer. Further senders keep it alive only with their messages.
 const WATCHED_SENDERS: usize = 8;
-/// A fraction of what the provider takes in a turn.
+/// How many leases are renewed at once. It is a fraction of the requests that the provider takes in one turn.
 const RENEWED_AT_ONCE: usize = 64;
 
 pub(super) struct Producers {
@@ -36,7 +36,8 @@ pub(super) struct Producers {
     max_routes: usize,
     /// How many routes there are, with a long topic counting as several.
     routes_weight: usize,
-    /// What has been looked up. The provider checks it with each consignment, so it may be stale or be dropped.
+    /// A cache of routes, by ingress and topic. The provider checks the terms with each append, so an entry may be
+    /// stale or be dropped.
     routes: HashMap<Arc<str>, HashMap<String, Arc<Route>>>,
     known: HashMap<ServiceName, Arc<Producer>>,
     in_use: HashMap<ServiceName, Use>,
@@ -58,7 +59,7 @@ pub(super) struct Route {
 #[derive(Default)]
 struct Use {
     senders: Vec<Weak<Sender>>,
-    /// `None` if it has had a message since the last renewal.
+    /// `None` if the producer has had a message since the last renewal.
     silent_since: Option<Instant>,
 }
 
@@ -76,17 +77,21 @@ impl Producers {
         }
     }
 
-    /// Brings the producers of earlier runs under today's rules, since `allow` also covers what they still hold. One
-    /// that no rule matches is left until its next message: a start without the config file must open nothing up.
+    /// Applies the current rules to the producers of earlier runs, since `allow` also covers the items that they still
+    /// hold. A producer that no rule matches is left alone until its next message, so that starting without the config
+    /// file exposes nothing.
     pub(super) async fn apply_rules(&self) {
-        for (name, old) in insist(|| terms_of(&self.provider, None)).await {
+        for (name, old) in retry_until_ok(|| terms_of(&self.provider, None)).await {
             let Some(claim) = &old.claim else { continue };
-            let Some(wish) = Wish::of(&self.rules, &claim.source).ok().filter(|wish| wish.has_rule) else { continue };
+            let Some(plan) = TopicPlan::of(&self.rules, &claim.source).ok().filter(|plan| plan.has_rule) else {
+                continue;
+            };
             let mut new = old.clone();
-            if wish.names(&claim.proxy, &claim.source).any(|wanted| wanted == name) {
-                (new.offer, new.time_field) = (wish.offer, wish.time_field);
-            } else if wish.offer.allow.is_some() {
-                new.offer.allow = wish.offer.allow;
+            if plan.names(&claim.proxy, &claim.source).any(|wanted| wanted == name) {
+                new.offer = plan.offer;
+                new.time_field = plan.time_field;
+            } else if plan.offer.allow.is_some() {
+                new.offer.allow = plan.offer.allow;
             }
             if new != old
                 && let Err(problem) = self.restate(&name, new).await
@@ -103,11 +108,11 @@ impl Producers {
     }
 
     pub(super) async fn route(&mut self, sender: &Arc<Sender>, topic: &str) -> Result<Arc<Route>, Refusal> {
-        let route = match self.routes.get(&sender.door).and_then(|routes| routes.get(topic)) {
+        let route = match self.routes.get(&sender.ingress).and_then(|routes| routes.get(topic)) {
             Some(route) => route.clone(),
             None => {
-                let route = Arc::new(self.find_route(&sender.door, topic).await?);
-                self.routes.entry(sender.door.clone()).or_default().insert(topic.to_owned(), route.clone());
+                let route = Arc::new(self.find_route(&sender.ingress, topic).await?);
+                self.routes.entry(sender.ingress.clone()).or_default().insert(topic.to_owned(), route.clone());
                 self.routes_weight += Claim::weight_of(topic);
                 route
             }
@@ -123,11 +128,11 @@ impl Producers {
         Ok(route)
     }
 
-    async fn find_route(&mut self, door: &str, topic: &str) -> Result<Route, Refusal> {
-        let wish = Wish::of(&self.rules, topic).map_err(|cause| Why::Unacceptable.because(cause))?;
+    async fn find_route(&mut self, ingress: &str, topic: &str) -> Result<Route, Refusal> {
+        let plan = TopicPlan::of(&self.rules, topic).map_err(|cause| RefusalKind::Unacceptable.because(cause))?;
         let mut taken = None;
-        for name in wish.names(door, topic) {
-            let Some(producer) = self.producer(&name, &wish, door, topic).await? else {
+        for name in plan.names(ingress, topic) {
+            let Some(producer) = self.producer(&name, &plan, ingress, topic).await? else {
                 taken.get_or_insert(name);
                 continue;
             };
@@ -138,17 +143,17 @@ impl Producers {
                     excerpt(topic)
                 );
             }
-            let time_field = wish.time_field.clone().or_else(|| producer.terms.time_field.clone());
+            let time_field = plan.time_field.clone().or_else(|| producer.terms.time_field.clone());
             let options = DecodeOptions { time_field, ..self.limits.clone() };
             return Ok(Route {
                 topic: topic.to_owned(),
                 producer,
-                format: wish.format,
-                columns: wish.columns,
+                format: plan.format,
+                columns: plan.columns,
                 options,
             });
         }
-        Err(Why::Unacceptable
+        Err(RefusalKind::Unacceptable
             .because("no name is free for its producer; give it a `service` with an [[mqtt.topic]] rule"))
     }
 
@@ -156,12 +161,12 @@ impl Producers {
     async fn producer(
         &mut self,
         name: &ServiceName,
-        wish: &Wish,
-        door: &str,
+        plan: &TopicPlan,
+        ingress: &str,
         topic: &str,
     ) -> Result<Option<Arc<Producer>>, Refusal> {
-        let claim = Some(Claim { proxy: door.to_owned(), source: topic.to_owned(), sender: None });
-        let wanted = Terms { offer: wish.offer.clone(), time_field: wish.time_field.clone(), claim };
+        let claim = Some(Claim { proxy: ingress.to_owned(), source: topic.to_owned(), sender: None });
+        let wanted = Terms { offer: plan.offer.clone(), time_field: plan.time_field.clone(), claim };
         let found = match self.known.get(name) {
             Some(producer) => Some(Terms::clone(&producer.terms)),
             None => terms_of(&self.provider, Some(name)).await?.pop().map(|(_, terms)| terms),
@@ -169,21 +174,22 @@ impl Producers {
         let terms = match found {
             None => wanted,
             Some(found) => match &found.claim {
-                None if door == SERVER_DOOR && is_all_of(&found, wish) => found,
-                // Its owner may well mean its `allow` to cover these messages, so they go nowhere else.
-                None if wish.service.as_ref() == Some(name) => {
-                    return Err(Why::Unacceptable.because(format!(
+                None if ingress == SERVER_INGRESS && is_all_of(&found, plan) => found,
+                // The application's `allow` is probably meant to cover these messages, so they must not go to another
+                // service.
+                None if plan.service.as_ref() == Some(name) => {
+                    return Err(RefusalKind::Unacceptable.because(format!(
                         "its rule names the service `{name}`, which an application has announced otherwise; name \
                          another, or wait until that one has ended and --retain has passed"
                     )));
                 }
                 Some(claim)
-                    if claim.proxy == door
+                    if claim.proxy == ingress
                         && (&found.offer, &found.time_field) == (&wanted.offer, &wanted.time_field) =>
                 {
                     found
                 }
-                Some(claim) if claim.proxy == door && self.has_passed_to(topic, wish, name, claim, &found) => {
+                Some(claim) if claim.proxy == ingress && self.may_take_over(topic, plan, name, claim, &found) => {
                     self.restate(name, wanted.clone()).await?;
                     wanted
                 }
@@ -194,23 +200,27 @@ impl Producers {
         Ok(Some(self.known.entry(name.clone()).or_insert(producer).clone()))
     }
 
-    /// Whether a producer that earlier rules made is now this topic's. What another topic left in it stays as closed.
-    fn has_passed_to(&self, topic: &str, wish: &Wish, name: &ServiceName, claim: &Claim, old: &Terms) -> bool {
+    /// Whether this topic may take over a producer that was made under earlier rules. Items that another topic left in
+    /// the producer must keep their `allow`.
+    fn may_take_over(&self, topic: &str, plan: &TopicPlan, name: &ServiceName, claim: &Claim, old: &Terms) -> bool {
         let is_still_wanted = || {
-            Wish::of(&self.rules, &claim.source)
-                .is_ok_and(|wish| wish.names(&claim.proxy, &claim.source).any(|wanted| wanted == *name))
+            TopicPlan::of(&self.rules, &claim.source)
+                .is_ok_and(|plan| plan.names(&claim.proxy, &claim.source).any(|wanted| wanted == *name))
         };
-        let keeps_allow = old.offer.allow.is_none() || old.offer.allow == wish.offer.allow;
+        let keeps_allow = old.offer.allow.is_none() || old.offer.allow == plan.offer.allow;
         !self.known.contains_key(name) && (claim.source == topic || (keeps_allow && !is_still_wanted()))
     }
 
     pub(super) fn forget(&mut self, name: &ServiceName) {
         if self.known.remove(name).is_some() {
-            self.routes.values_mut().for_each(|routes| routes.retain(|_, route| route.producer.name != *name));
+            for routes in self.routes.values_mut() {
+                routes.retain(|_, route| route.producer.name != *name);
+            }
         }
     }
 
-    /// Call between rounds, since all routes to one service must have the same terms within a round.
+    /// Empties the cache if it is too large. This must happen between rounds, since within a round all routes to one
+    /// service must have the same terms.
     pub(super) fn trim(&mut self) {
         if self.routes_weight > self.max_routes {
             self.routes_weight = 0;
@@ -225,7 +235,8 @@ impl Producers {
             senders.iter().any(|sender| sender.strong_count() > 0)
                 && silent_since.get_or_insert_with(Instant::now).elapsed() < IN_USE
         });
-        let (provider, names) = (self.provider.clone(), Vec::from_iter(self.in_use.keys().cloned()));
+        let provider = self.provider.clone();
+        let names = Vec::from_iter(self.in_use.keys().cloned());
         tokio::spawn(async move {
             for names in names.chunks(RENEWED_AT_ONCE) {
                 let renew = |name: &ServiceName| provider.ask(Request::RenewService { name: name.clone() });
@@ -235,14 +246,15 @@ impl Producers {
     }
 }
 
-/// Whether an application's service is all that the rules ask for, and on no other topic.
-fn is_all_of(found: &Terms, wish: &Wish) -> bool {
-    let (has, wants) = (&found.offer.description, &wish.offer.description);
+/// Whether an application's service has everything that the rules ask for, and no other topic.
+fn is_all_of(found: &Terms, plan: &TopicPlan) -> bool {
+    let has = &found.offer.description;
+    let wants = &plan.offer.description;
     let is_as_closed = |wanted| found.offer.allow.as_ref().is_some_and(|allowed| allowed.is_subset(wanted));
     found.offer.role == ServiceRole::Producer
         && has.topics == wants.topics
         && wants.predicates.iter().all(|(key, value)| has.predicates.get(key) == Some(value))
-        && wish.offer.allow.as_ref().is_none_or(is_as_closed)
+        && plan.offer.allow.as_ref().is_none_or(is_as_closed)
 }
 
 pub(crate) async fn terms_of(

@@ -20,16 +20,16 @@ pub(crate) const GAP_TOPIC: &str = "$hourglass/gap";
 
 /// Where messages go.
 #[derive(Clone, Default)]
-pub(crate) struct Outlet {
-    /// As the log names it.
+pub(crate) struct Destination {
+    /// The peer's name in the log.
     pub(crate) label: String,
-    /// As the counts of discarded messages name it.
+    /// The source under which the peer's discarded messages are counted.
     pub(crate) source: String,
     /// The bridge's name, if the peer is a broker.
     pub(crate) bridge: Option<String>,
     /// What goes before each topic.
     pub(crate) prefix: String,
-    /// A broker's door, and what this node reads through it.
+    /// A broker's address, and the filters that this node also reads from that broker.
     pub(crate) read_back: Option<(String, Vec<Pattern>)>,
     /// Whether the peer passes on the property by which this network knows its own messages.
     pub(crate) keeps_properties: bool,
@@ -46,17 +46,17 @@ pub(super) enum Content {
         topic: ByteString,
         payload: Bytes,
     },
-    /// An item that would go round for ever if it were written on this topic.
+    /// An item that would loop for ever if it were written on this topic.
     Skipped(ByteString),
     Gap(Box<Gap>),
     EndOfPage,
 }
 
-/// Why an item that came from a broker is not written back to it.
+/// Why an item that came from a broker is not written back to that broker.
 enum Loop {
-    /// It came on this very topic.
+    /// The item came from the broker on this same topic.
     AlreadyThere,
-    WouldGoRound,
+    WouldLoop,
 }
 
 /// As JSON, the payload of a notice.
@@ -82,18 +82,19 @@ impl Gap {
 }
 
 impl Line {
-    /// About what it takes in memory.
+    /// Its approximate size in memory, in bytes.
     pub(super) fn weight(&self) -> usize {
         size_of::<Line>() + if let Content::Item { payload, .. } = &self.content { payload.len() } else { 0 }
     }
 }
 
-impl Outlet {
+impl Destination {
     pub(super) fn is_broker(&self) -> bool {
         self.bridge.is_some()
     }
 
-    /// A client's circuit may bring topics that its `filter` does not match, though they are spelled alike.
+    /// Skips topics that the client's `filter` does not match. Its circuit may deliver those, since long topics can
+    /// share a spelling.
     pub(super) async fn lines(
         &self,
         shared: &Shared,
@@ -102,8 +103,10 @@ impl Outlet {
         page: Page,
     ) -> Vec<Line> {
         let takes_any_character = filter.is_some_and(|it| it.as_str().contains(spelling::is_unsafe_to_send));
-        let (through, (after, entries)) = (page.through, page.into_entries());
-        let (mut lines, mut doors) = (Vec::new(), HashMap::new());
+        let through = page.through;
+        let (after, entries) = page.into_entries();
+        let mut lines = Vec::new();
+        let mut ingresses = HashMap::new();
         for (first, entry) in entries {
             match entry.content {
                 entry::Content::Notice(Notice { producer, event: NoticeEvent::Gap(gap) }) => {
@@ -119,9 +122,9 @@ impl Outlet {
                     };
                     let topic = ByteString::from(sendable(&self.prefix, &topic, takes_any_character, self.is_broker()));
                     let items = (first..).zip(run.items()).filter(|(offset, _)| *offset > after);
-                    match self.loop_risk(shared, &origin.producer, &topic, &mut doors).await {
+                    match self.loop_risk(shared, &origin.producer, &topic, &mut ingresses).await {
                         Some(Loop::AlreadyThere) => continue,
-                        Some(Loop::WouldGoRound) => {
+                        Some(Loop::WouldLoop) => {
                             lines.extend(items.map(|(offset, _)| Line {
                                 subscription,
                                 offset,
@@ -150,19 +153,19 @@ impl Outlet {
         shared: &Shared,
         producer: &Endpoint,
         topic: &str,
-        doors: &mut HashMap<Endpoint, Option<Claim>>,
+        ingresses: &mut HashMap<Endpoint, Option<Claim>>,
     ) -> Option<Loop> {
-        let (door, read) = self.read_back.as_ref().filter(|_| producer.provider == shared.me)?;
+        let (ingress, read) = self.read_back.as_ref().filter(|_| producer.provider == shared.me)?;
         read.iter().find_map(|pattern| pattern.wildcards_in(topic))?;
-        if !doors.contains_key(producer) {
+        if !ingresses.contains_key(producer) {
             let terms = terms_of(&shared.provider, Some(&producer.service)).await.unwrap_or_default().pop();
-            doors.insert(producer.clone(), terms.and_then(|(_, terms)| terms.claim));
+            ingresses.insert(producer.clone(), terms.and_then(|(_, terms)| terms.claim));
         }
-        let claim = doors[producer].as_ref().filter(|claim| claim.proxy == *door)?;
+        let claim = ingresses[producer].as_ref().filter(|claim| claim.proxy == *ingress)?;
         if claim.source == topic {
             Some(Loop::AlreadyThere)
         } else {
-            (!self.keeps_properties).then_some(Loop::WouldGoRound)
+            (!self.keeps_properties).then_some(Loop::WouldLoop)
         }
     }
 }

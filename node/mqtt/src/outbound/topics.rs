@@ -10,13 +10,13 @@ use hourglass_runtime::handle::ProviderHandle;
 
 use crate::spelling::{self, FULL_TOPIC};
 
-/// Each may be 64 KiB long.
+/// The size of the cache. Each topic in it may be 64 KiB long.
 const MAX_REMEMBERED: usize = 256;
 const MAX_TOPIC_BYTES: usize = u16::MAX as usize;
 /// Mosquitto hangs up on a topic with more levels.
 const MAX_LEVELS_FOR_A_BROKER: usize = 200;
 
-/// The long topics that were lately looked up in the registry.
+/// A cache of the full text of long topics, which is looked up in the registry.
 #[derive(Default)]
 pub(crate) struct FullTopics(Mutex<Remembered>);
 
@@ -56,7 +56,7 @@ impl FullTopics {
     }
 }
 
-/// The nearest topic that a receiver does not hang up on, since it would be sent the same message again for ever.
+/// The nearest topic that does not make a receiver disconnect. Otherwise it would be sent the same message for ever.
 pub(super) fn sendable(prefix: &str, topic: &str, takes_any_character: bool, is_broker: bool) -> String {
     let encode = |topic: &str| {
         let topic = format!("{prefix}{topic}");

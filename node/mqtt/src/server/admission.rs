@@ -14,12 +14,12 @@ use rmqtt_codec::error::DecodeError;
 use rmqtt_codec::v5::{Connect, ConnectAckReason, Packet};
 use tokio::time::{Instant, timeout};
 
-use super::seats::Protection;
+use super::session_locks::Protection;
 use super::wills::Will;
 use super::{LONGEST_EXPIRY, Server, random_name};
 use crate::connections::Origin;
 use crate::inbound::client_label;
-use crate::wire::{Fault, Frame, Wire};
+use crate::wire::{Frame, Wire, WireError};
 
 const CONNECT_WAIT: Duration = Duration::from_secs(10);
 const MAX_CLIENT_ID_BYTES: usize = 256;
@@ -27,14 +27,14 @@ const MAX_CLIENT_ID_BYTES: usize = 256;
 const TOKEN_START: &str = "hgt_";
 
 /// A client that was let in.
-pub(super) struct Guest {
+pub(super) struct Admitted {
     pub(super) client: String,
-    /// It left its id to the server.
+    /// The client sent an empty id, and the server chose one.
     pub(super) is_nameless: bool,
     pub(super) resumes: bool,
     pub(super) expiry: u32,
-    /// How long it may be silent.
-    pub(super) patience: Option<Duration>,
+    /// How long the client may be silent.
+    pub(super) max_silence: Option<Duration>,
     pub(super) origin: Origin,
     pub(super) account: Account,
     pub(super) receive_max: Option<NonZeroU16>,
@@ -48,9 +48,9 @@ pub(super) struct Guest {
 
 pub(super) enum Denial {
     Told(ConnectAckReason, String),
-    /// It would not understand an answer.
+    /// The peer would not understand a CONNACK.
     Silent(String),
-    /// It went away by itself, as a check of the port does.
+    /// The peer closed the connection, as a port check does.
     Left,
 }
 
@@ -60,33 +60,34 @@ impl Denial {
     }
 }
 
-impl Guest {
+impl Admitted {
     pub(super) fn label(&self) -> String {
         client_label(&self.client)
     }
 }
 
-/// A Mosquitto broker that bridges to this node says here whether it is connected. That is no reading, and were it
-/// refused, the broker would send it again for ever and nothing else.
+/// Whether this is the topic on which a bridging Mosquitto broker says that it is connected. That message is not a
+/// reading, and if it were refused, the broker would send it again for ever and nothing else.
 pub(super) fn is_bridge_state(topic: &str) -> bool {
     topic.starts_with("$SYS/broker/connection/") && topic.ends_with("/state")
 }
 
 impl Server {
-    pub(super) async fn greet(&self, wire: &mut Wire, address: IpAddr) -> Result<Guest, Denial> {
+    pub(super) async fn handshake(&self, wire: &mut Wire, address: IpAddr) -> Result<Admitted, Denial> {
         let connect = read_connect(wire).await?;
         wire.peer_max_bytes = connect.max_packet_size.map_or(usize::MAX, |size| size.get() as usize);
         if connect.auth_method.is_some() {
             let detail = "enhanced authentication is not supported; give a token as the password";
             return Err(Denial::new(ConnectAckReason::BadAuthenticationMethod, detail));
         }
-        let guest = self.identify(connect, address)?;
-        if guest.will.is_some() && !guest.may_publish {
+        let admitted = self.identify(connect, address)?;
+        if admitted.will.is_some() && !admitted.may_publish {
             let detail = "it has a will, and its token lacks the scope `publish`";
             return Err(Denial::new(ConnectAckReason::NotAuthorized, detail));
         }
-        self.check_takeover(&guest, &self.seats.protection(&guest.client)).await?;
-        if guest.expiry > 0 && !self.seats.has_room_for(&guest.client, &guest.origin, self.max_clients) {
+        self.check_takeover(&admitted, &self.session_locks.protection(&admitted.client)).await?;
+        if admitted.expiry > 0 && !self.session_locks.has_room_for(&admitted.client, &admitted.origin, self.max_clients)
+        {
             let detail = format!(
                 "this address and token have their share of the {} persistent sessions; raise --max-mqtt-clients",
                 self.max_clients
@@ -94,21 +95,21 @@ impl Server {
             return Err(Denial::new(ConnectAckReason::QuotaExceeded, detail));
         }
         let slot = wire.slot.as_ref().expect("a client's connection has a slot");
-        if !slot.admit(&guest.client, guest.origin.clone(), Instant::now()) {
+        if !slot.admit(&admitted.client, admitted.origin.clone(), Instant::now()) {
             let limit = self.max_connections;
-            let mend = if limit < self.max_clients { "`ulimit -n`" } else { "--max-mqtt-clients" };
-            let detail = format!("{limit} clients are connected, which is the limit; raise {mend}");
+            let fix = if limit < self.max_clients { "`ulimit -n`" } else { "--max-mqtt-clients" };
+            let detail = format!("{limit} clients are connected, which is the limit; raise {fix}");
             return Err(Denial::new(ConnectAckReason::QuotaExceeded, detail));
         }
-        Ok(guest)
+        Ok(admitted)
     }
 
     /// Whoever takes a session over disconnects its client, can read what it has collected, and can end it.
-    pub(super) async fn check_takeover(&self, guest: &Guest, session: &Protection) -> Result<(), Denial> {
-        let others_token = session.token.as_ref().filter(|name| guest.token_name.as_ref() != Some(name));
-        let fault = match others_token {
-            _ if guest.is_admin => return Ok(()),
-            _ if session.is_subscribed && !guest.may_read => {
+    pub(super) async fn check_takeover(&self, admitted: &Admitted, session: &Protection) -> Result<(), Denial> {
+        let others_token = session.token.as_ref().filter(|name| admitted.token_name.as_ref() != Some(name));
+        let error = match others_token {
+            _ if admitted.is_admin => return Ok(()),
+            _ if session.is_subscribed && !admitted.may_read => {
                 "has subscriptions, and this token lacks the scope `read`".to_owned()
             }
             _ if session.reads_rejected => "reads `$rejected`, and this token lacks the scope `admin`".to_owned(),
@@ -117,7 +118,7 @@ impl Server {
             }
             _ => return Ok(()),
         };
-        Err(Denial::new(ConnectAckReason::NotAuthorized, format!("{} {fault}", guest.label())))
+        Err(Denial::new(ConnectAckReason::NotAuthorized, format!("{} {error}", admitted.label())))
     }
 
     async fn is_revoked(&self, token_name: &str) -> bool {
@@ -125,7 +126,7 @@ impl Server {
         matches!(answer, Ok(Answer::Tokens(tokens)) if tokens.iter().all(|token| token.name != token_name))
     }
 
-    fn identify(&self, connect: Connect, address: IpAddr) -> Result<Guest, Denial> {
+    fn identify(&self, connect: Connect, address: IpAddr) -> Result<Admitted, Denial> {
         // On loopback, a device may well still send the password of the broker that it had before.
         let token = connect.password.map(|password| String::from_utf8_lossy(&password).trim().to_owned());
         let token = token.filter(|token| self.demands_token || token.starts_with(TOKEN_START));
@@ -151,22 +152,23 @@ impl Server {
             let detail = format!("a client id is at most {MAX_CLIENT_ID_BYTES} bytes of printable text");
             return Err(Denial::new(ConnectAckReason::ClientIdentifierNotValid, detail));
         }
-        let (is_nameless, client) = (client.is_empty(), if client.is_empty() { random_name() } else { client.into() });
-        let patience = (connect.keep_alive > 0).then(|| Duration::from_secs(connect.keep_alive.into()) * 3 / 2);
+        let is_nameless = client.is_empty();
+        let client = if client.is_empty() { random_name() } else { client.into() };
+        let max_silence = (connect.keep_alive > 0).then(|| Duration::from_secs(connect.keep_alive.into()) * 3 / 2);
         let token_name = token.as_ref().and_then(|token| self.tokens.borrow().name(token).map(str::to_owned));
         let will = connect.last_will.filter(|will| !is_bridge_state(&will.topic));
         let origin = token_name.as_ref().map_or_else(|| address.to_string(), |name| format!("{address} {name}"));
         // A client without an id gets a new one for each connection.
         let account = Account { client: if is_nameless { &origin } else { &client }.clone(), origin: origin.clone() };
-        Ok(Guest {
-            will: will.map(|will| Will::new(&client, token_name.clone(), account.clone(), will, patience)),
+        Ok(Admitted {
+            will: will.map(|will| Will::new(&client, token_name.clone(), account.clone(), will, max_silence)),
             origin: origin.into(),
             account,
             client,
             is_nameless,
             resumes: !connect.clean_start,
             expiry: connect.session_expiry_interval_secs.min(LONGEST_EXPIRY.as_secs() as u32),
-            patience,
+            max_silence,
             receive_max: connect.receive_max,
             token,
             token_name,
@@ -183,18 +185,18 @@ async fn read_connect(wire: &mut Wire) -> Result<Connect, Denial> {
     };
     Err(match received {
         Ok(Frame::Packet(Packet::Connect(connect))) => return Ok(*connect),
-        Ok(_) | Err(Fault::Closed | Fault::Io(_)) => Denial::Left,
-        Err(Fault::Malformed(DecodeError::UnsupportedProtocolLevel)) => Denial::new(
+        Ok(_) | Err(WireError::Closed | WireError::Io(_)) => Denial::Left,
+        Err(WireError::Malformed(DecodeError::UnsupportedProtocolLevel)) => Denial::new(
             ConnectAckReason::UnsupportedProtocolVersion,
             "it speaks none of MQTT 3.1, 3.1.1 and 5; if it is a Mosquitto bridge, give it `try_private false`",
         ),
-        Err(Fault::Malformed(DecodeError::InvalidClientId)) => {
+        Err(WireError::Malformed(DecodeError::InvalidClientId)) => {
             Denial::new(ConnectAckReason::ClientIdentifierNotValid, "a session can only be resumed with a client id")
         }
-        Err(fault @ Fault::Malformed(_)) => Denial::new(ConnectAckReason::MalformedPacket, fault),
-        Err(Fault::TooLarge { size, limit }) => {
+        Err(error @ WireError::Malformed(_)) => Denial::new(ConnectAckReason::MalformedPacket, error),
+        Err(WireError::TooLarge { size, limit }) => {
             Denial::Silent(format!("its CONNECT is {size} bytes long, and the limit is {limit}"))
         }
-        Err(fault @ (Fault::NotMqtt | Fault::Evicted)) => Denial::Silent(fault.to_string()),
+        Err(error @ (WireError::NotMqtt | WireError::Evicted)) => Denial::Silent(error.to_string()),
     })
 }

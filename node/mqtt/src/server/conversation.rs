@@ -7,94 +7,102 @@ use rmqtt_codec::types::Publish;
 use rmqtt_codec::v5::{Disconnect, DisconnectReasonCode, Packet};
 use tokio::time::{Instant, timeout};
 
-use super::admission::{Guest, is_bridge_state};
-use super::seats::Seat;
+use super::admission::{Admitted, is_bridge_state};
+use super::session_locks::SessionLock;
 use super::{LONGEST_EXPIRY, Server};
 use crate::discards::SERVER;
 use crate::exchange::{Ending, Event, Exchange};
-use crate::inbound::{Inbound, Sender, Verdict, Why};
-use crate::outbound::{Outbound, Outlet};
+use crate::inbound::{Inbound, RefusalKind, Sender, Verdict};
+use crate::outbound::{Destination, Outbound};
 use crate::session::{Session, Unreleased};
 use crate::wire::{Version, Wire};
 
-/// At a takeover or a stop, a connection is read until it is silent for the first of these, or for the second in all.
-const LAST_WORDS_SILENCE: Duration = Duration::from_millis(10);
-const LAST_WORDS_WAIT: Duration = Duration::from_secs(1);
+/// At a takeover or a stop, a connection is read until it has been silent for `DRAIN_SILENCE`, and for at most
+/// `DRAIN_TIMEOUT`.
+const DRAIN_SILENCE: Duration = Duration::from_millis(10);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Server {
-    /// Leaves the guest its will only if that is to be published.
-    pub(super) async fn converse(
+    /// Afterwards, `admitted.will` is set only if the will is to be published.
+    pub(super) async fn run_connection(
         &self,
         wire: Wire,
-        guest: &mut Guest,
-        seat: &mut Seat,
+        admitted: &mut Admitted,
+        session_lock: &mut SessionLock,
         session: Session,
         unreleased: Unreleased,
     ) -> (Wire, Session) {
-        let (shared, hears_refusals) = (&self.shared, wire.version == Version::Five);
-        let sender = Sender { hears_refusals, ..Sender::client(&guest.client, guest.account.clone()) };
-        let outlet = Outlet { label: guest.label(), source: SERVER.to_owned(), ..Outlet::default() };
+        let shared = &self.shared;
+        let hears_refusals = wire.version == Version::Five;
+        let sender = Sender { hears_refusals, ..Sender::client(&admitted.client, admitted.account.clone()) };
+        let destination = Destination { label: admitted.label(), source: SERVER.to_owned(), ..Destination::default() };
         let mut exchange = Exchange {
             wire,
             inbound: Inbound::new(shared.clone(), sender, unreleased),
-            outbound: Outbound::new(shared.clone(), outlet, session, guest.receive_max),
-            patience: guest.patience.unwrap_or(Duration::MAX),
+            outbound: Outbound::new(shared.clone(), destination, session, admitted.receive_max),
+            max_silence: admitted.max_silence.unwrap_or(Duration::MAX),
             heard_at: Instant::now(),
         };
         exchange.outbound.resume(&mut exchange.wire);
-        tracing::debug!("MQTT: {} is connected", guest.label());
+        tracing::debug!("MQTT: {} is connected", admitted.label());
 
-        let ending = self.carry_on(&mut exchange, guest, seat).await;
+        let ending = self.run_until_end(&mut exchange, admitted, session_lock).await;
         match ending.code {
             None | Some(DisconnectReasonCode::ServerShuttingDown) => {
-                tracing::debug!("MQTT: {} is gone: {}", guest.label(), ending.detail);
+                tracing::debug!("MQTT: {} is gone: {}", admitted.label(), ending.detail);
             }
             Some(code) => {
-                shared.complaints.add(
+                shared.throttled_log.add(
                     "ended a connection",
                     code.into(),
-                    format_args!("{}: {}", guest.label(), ending.detail),
+                    format_args!("{}: {}", admitted.label(), ending.detail),
                 );
             }
         }
         exchange.finish(&ending).await
     }
 
-    async fn carry_on(&self, exchange: &mut Exchange, guest: &mut Guest, seat: &mut Seat) -> Ending {
-        let may_publish = guest.may_publish;
-        let screen = |publish: &Publish| match () {
-            () if is_bridge_state(&publish.topic) => Some(Ok(())),
-            () if !may_publish => Some(Err(Why::Forbidden.because("its token lacks the scope `publish`"))),
-            () if self.shared.is_echo(publish) => Some(Err(
-                Why::Forbidden.because("a bridge of this very network wrote it, so it would go round for ever")
-            )),
-            () => None,
-        };
-        let (mut stopped, mut revoked) = (pin!(self.shared.stopped()), pin!(self.revoked(guest.token.clone())));
+    async fn run_until_end(
+        &self,
+        exchange: &mut Exchange,
+        admitted: &mut Admitted,
+        session_lock: &mut SessionLock,
+    ) -> Ending {
+        let may_publish = admitted.may_publish;
+        let precheck =
+            |publish: &Publish| match () {
+                () if is_bridge_state(&publish.topic) => Some(Ok(())),
+                () if !may_publish => Some(Err(RefusalKind::Forbidden.because("its token lacks the scope `publish`"))),
+                () if self.shared.is_echo(publish) => Some(Err(RefusalKind::Forbidden
+                    .because("a bridge of this very network wrote it, so it would go round for ever"))),
+                () => None,
+            };
+        let mut stopped = pin!(self.shared.stopped());
+        let mut revoked = pin!(self.revoked(admitted.token.clone()));
         loop {
             let event = tokio::select! {
                 biased;
                 () = &mut stopped => {
-                    let ending = self.hear_out(exchange, guest, &screen).await;
-                    // Its note stays for the next start.
-                    guest.will.take_if(|_| ending.is_none());
+                    let ending = self.drain_client(exchange, admitted, &precheck).await;
+                    // The stored will stays for the next start.
+                    admitted.will.take_if(|_| ending.is_none());
                     let stopping = || Ending::new(DisconnectReasonCode::ServerShuttingDown, "the node is stopping");
                     return ending.unwrap_or_else(stopping);
                 }
                 () = &mut revoked => {
-                    if let Some(will) = guest.will.take() {
+                    if let Some(will) = admitted.will.take() {
                         will.give_up(&self.shared, "its token was revoked").await;
                     }
                     return Ending::new(DisconnectReasonCode::NotAuthorized, "its token was revoked");
                 }
-                () = seat.wanted() => {
+                () = session_lock.wanted() => {
                     let detail = "another connection came with its client id";
-                    let ending = self.hear_out(exchange, guest, &screen).await;
+                    let ending = self.drain_client(exchange, admitted, &precheck).await;
                     return ending.unwrap_or_else(|| Ending::new(DisconnectReasonCode::SessionTakenOver, detail));
                 }
-                event = exchange.run(&screen) => event,
+                event = exchange.run(&precheck) => event,
             };
-            if let Err(ending) = async { self.on_event(event?, exchange, guest, seat).await }.await {
+            if let Err(ending) = async { self.on_event(event?, exchange, admitted, session_lock).await }.await {
                 return ending;
             }
         }
@@ -104,22 +112,22 @@ impl Server {
         &self,
         event: Event,
         exchange: &mut Exchange,
-        guest: &mut Guest,
-        seat: &Seat,
+        admitted: &mut Admitted,
+        session_lock: &SessionLock,
     ) -> Result<(), Ending> {
         match event {
             Event::Packet(Packet::PingRequest) => exchange.wire.send(Packet::PingResponse),
-            Event::Packet(Packet::Subscribe(subscribe)) => self.subscribe(exchange, subscribe, guest).await?,
+            Event::Packet(Packet::Subscribe(subscribe)) => self.subscribe(exchange, subscribe, admitted).await?,
             Event::Packet(Packet::Unsubscribe(unsubscribe)) => self.unsubscribe(exchange, unsubscribe).await?,
             Event::Packet(Packet::Disconnect(disconnect)) => {
-                return Err(self.take_leave(&disconnect, exchange, guest).await);
+                return Err(self.on_disconnect(&disconnect, exchange, admitted).await);
             }
             Event::Packet(_) => return Err(Ending::out_of_place()),
-            Event::Lost(key) => self.subscribe_anew(exchange, key, guest).await?,
+            Event::Lost(key) => self.subscribe_anew(exchange, key, admitted).await?,
             Event::Drained(_) => {}
         }
-        seat.note(&exchange.outbound.session);
-        // Setting a circuit up may take seconds, during which the client was not listened to.
+        session_lock.note(&exchange.outbound.session);
+        // Opening a circuit may take seconds, during which nothing was read from the client.
         exchange.heard_at = Instant::now();
         Ok(())
     }
@@ -134,37 +142,39 @@ impl Server {
         }
     }
 
-    async fn take_leave(&self, disconnect: &Disconnect, exchange: &mut Exchange, guest: &mut Guest) -> Ending {
+    async fn on_disconnect(&self, disconnect: &Disconnect, exchange: &mut Exchange, admitted: &mut Admitted) -> Ending {
         let session = &mut exchange.outbound.session;
         if let Some(expiry) = disconnect.session_expiry_interval_secs.filter(|_| session.expiry > 0) {
             session.expiry = expiry.min(LONGEST_EXPIRY.as_secs() as u32);
         }
-        if let Some(will) = guest.will.take_if(|_| disconnect.reason_code == DisconnectReasonCode::NormalDisconnection)
+        if let Some(will) =
+            admitted.will.take_if(|_| disconnect.reason_code == DisconnectReasonCode::NormalDisconnection)
         {
             will.cancel(&self.shared).await;
         }
         Ending::by_peer("it disconnected")
     }
 
-    /// Takes what the client has already sent, and gives the ending if the client had itself left. One that sends,
-    /// closes and connects again may be back before its last messages have been read.
-    async fn hear_out(
+    /// Reads what the client has already sent, and returns the ending if the client had disconnected by itself. A
+    /// client that sends, closes and reconnects may be back before its last messages have been read.
+    async fn drain_client(
         &self,
         exchange: &mut Exchange,
-        guest: &mut Guest,
-        screen: &impl Fn(&Publish) -> Option<Verdict>,
+        admitted: &mut Admitted,
+        precheck: &impl Fn(&Publish) -> Option<Verdict>,
     ) -> Option<Ending> {
         exchange.outbound.pause();
-        (exchange.patience, exchange.heard_at) = (LAST_WORDS_SILENCE, Instant::now());
-        let last_words = async {
+        exchange.max_silence = DRAIN_SILENCE;
+        exchange.heard_at = Instant::now();
+        let drain = async {
             loop {
-                if let Event::Packet(Packet::Disconnect(disconnect)) = exchange.run(screen).await? {
+                if let Event::Packet(Packet::Disconnect(disconnect)) = exchange.run(precheck).await? {
                     return Ok::<_, Ending>(disconnect);
                 }
             }
         };
-        match timeout(LAST_WORDS_WAIT, last_words).await.ok()? {
-            Ok(disconnect) => Some(self.take_leave(&disconnect, exchange, guest).await),
+        match timeout(DRAIN_TIMEOUT, drain).await.ok()? {
+            Ok(disconnect) => Some(self.on_disconnect(&disconnect, exchange, admitted).await),
             Err(ending) => Some(ending).filter(|ending| ending.code.is_none()),
         }
     }

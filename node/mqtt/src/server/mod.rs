@@ -1,8 +1,8 @@
-//! The server for devices: its port, and the way from a connection to a session.
+//! The server for devices: accepts connections, and gives each a session.
 
 mod admission;
 mod conversation;
-mod seats;
+mod session_locks;
 mod subscriptions;
 mod wills;
 
@@ -20,10 +20,10 @@ use tokio::sync::watch;
 use tokio::task::{JoinSet, yield_now};
 use tokio::time::sleep;
 
-use self::admission::{Denial, Guest};
-use self::seats::{Protection, Seats};
+use self::admission::{Admitted, Denial};
+use self::session_locks::{Protection, SessionLocks};
 pub(super) use self::wills::WaitingWills;
-use self::wills::{Returns, Will};
+use self::wills::{Reconnections, Will};
 use super::connections::{Connections, Slot};
 use super::discards::SERVER;
 use super::session::{Session, Unreleased};
@@ -43,18 +43,18 @@ pub(super) struct Server {
     max_connections: usize,
     max_subscriptions: usize,
     connections: Connections,
-    seats: Arc<Seats>,
-    returns: Returns,
+    session_locks: Arc<SessionLocks>,
+    reconnections: Reconnections,
 }
 
-/// A server with the sessions of earlier runs, whose clients are away.
-pub(super) struct Opening {
+/// A server that has loaded the sessions of earlier runs, and does not accept connections yet.
+pub(super) struct RestoredServer {
     pub(super) server: Arc<Server>,
     tasks: JoinSet<()>,
 }
 
 impl Server {
-    /// `descriptors` is how many the process may have open. The API takes up to half of them, and this a quarter.
+    /// `descriptors` is the process's limit on open files. The API takes up to half of them, and MQTT a quarter.
     pub(super) fn new(
         shared: Arc<Shared>,
         config: &MqttConfig,
@@ -73,34 +73,35 @@ impl Server {
             max_clients: config.max_clients,
             max_connections,
             max_subscriptions: config.max_subscriptions,
-            seats: Arc::default(),
-            returns: Returns::default(),
+            session_locks: Arc::default(),
+            reconnections: Reconnections::default(),
         }
     }
 
-    pub(super) async fn recall_sessions(mut self) -> Opening {
+    pub(super) async fn restore_sessions(mut self) -> RestoredServer {
         let mut tasks = JoinSet::new();
         for will in Will::load_all(&self.shared).await {
-            tasks.spawn(self.returns.await_client(self.shared.clone(), will));
+            tasks.spawn(self.reconnections.await_client(self.shared.clone(), will));
         }
         let server = Arc::new(self);
         for session in Session::load_all(&server.shared).await {
             let origin = Some(session.origin.as_str().into());
-            let (server, (seat, _)) = (server.clone(), server.seats.take(&session.client, false, origin).await);
-            seat.note(&session);
-            tasks.spawn(async move { seat.keep(&server.shared, session, None).await });
+            let (session_lock, _) = server.session_locks.take(&session.client, false, origin).await;
+            let server = server.clone();
+            session_lock.note(&session);
+            tasks.spawn(async move { session_lock.keep(&server.shared, session, None).await });
         }
-        Opening { server, tasks }
+        RestoredServer { server, tasks }
     }
 
     pub(super) fn usage(&self) -> [MqttUsage; 2] {
         let fix =
             if self.max_connections < self.max_clients { "raise `ulimit -n`" } else { "raise --max-mqtt-clients" };
-        [self.connections.usage(fix), self.seats.usage(self.max_clients)]
+        [self.connections.usage(fix), self.session_locks.usage(self.max_clients)]
     }
 
-    /// One connection, and then its session for as long as that waits for the next.
-    async fn attend(self: Arc<Self>, stream: TcpStream, peer: SocketAddr, mut slot: Slot) {
+    /// Serves one connection, and then keeps its session until the client reconnects or the session expires.
+    async fn serve_connection(self: Arc<Self>, stream: TcpStream, peer: SocketAddr, mut slot: Slot) {
         let secured = tokio::select! {
             secured = self.secure(stream) => secured,
             () = slot.evicted() => return,
@@ -109,45 +110,49 @@ impl Server {
         let mut wire = match secured {
             Ok(stream) => Wire::from_client(stream, slot, self.shared.max_packet_bytes),
             Err(why) => {
-                return self.shared.complaints.add(
+                return self.shared.throttled_log.add(
                     "refused a connection",
                     0,
                     format_args!("from {}: {why}", peer.ip()),
                 );
             }
         };
-        let greeted = tokio::select! {
-            greeted = self.greet(&mut wire, peer.ip()) => greeted,
+        let outcome = tokio::select! {
+            outcome = self.handshake(&mut wire, peer.ip()) => outcome,
             () = self.shared.stopped() => return,
         };
-        let mut guest = match greeted {
-            Ok(guest) => guest,
+        let mut admitted = match outcome {
+            Ok(admitted) => admitted,
             Err(denial) => return self.deny(wire, peer, denial).await,
         };
-        let origin = (guest.expiry > 0).then(|| guest.origin.clone());
-        let (mut seat, earlier) = self.seats.take(&guest.client, guest.resumes, origin).await;
+        let origin = (admitted.expiry > 0).then(|| admitted.origin.clone());
+        let (mut session_lock, earlier) = self.session_locks.take(&admitted.client, admitted.resumes, origin).await;
         let is_present = earlier.is_some();
-        let mut session = earlier.unwrap_or_else(|| Session::new(guest.client.clone(), guest.expiry));
+        let mut session = earlier.unwrap_or_else(|| Session::new(admitted.client.clone(), admitted.expiry));
         if !is_present {
-            session.token = guest.token_name.clone();
+            session.token = admitted.token_name.clone();
         }
-        seat.note(&session);
-        let (wire, session, will) = match self.open_session(&mut session, &guest).await {
+        session_lock.note(&session);
+        let (wire, session, will) = match self.open_session(&mut session, &admitted).await {
             Ok(unreleased) => {
-                seat.note(&session);
-                self.returns.on_connect(&guest.client, guest.token_name.as_deref(), guest.will.as_ref());
-                wire.send(self.welcome(&guest, is_present).into());
-                let (wire, session) = self.converse(wire, &mut guest, &mut seat, session, unreleased).await;
-                (wire, session, guest.will.take())
+                session_lock.note(&session);
+                self.reconnections.on_connect(&admitted.client, admitted.token_name.as_deref(), admitted.will.as_ref());
+                wire.send(self.welcome(&admitted, is_present).into());
+                let (wire, session) =
+                    self.run_connection(wire, &mut admitted, &mut session_lock, session, unreleased).await;
+                (wire, session, admitted.will.take())
             }
             Err(denial) => {
-                self.tell_denial(&mut wire, peer, denial);
+                self.send_denial(&mut wire, peer, denial);
                 session.expiry = if is_present { session.expiry } else { 0 };
                 (wire, session, None)
             }
         };
-        let label = guest.label();
-        tokio::join!(exchange::close(wire, &self.shared, SERVER, &label), seat.keep(&self.shared, session, will));
+        let label = admitted.label();
+        tokio::join!(
+            exchange::close(wire, &self.shared, SERVER, &label),
+            session_lock.keep(&self.shared, session, will)
+        );
     }
 
     async fn secure(&self, stream: TcpStream) -> Result<Stream, String> {
@@ -158,17 +163,18 @@ impl Server {
         }
     }
 
-    async fn open_session(&self, session: &mut Session, guest: &Guest) -> Result<Unreleased, Denial> {
+    async fn open_session(&self, session: &mut Session, admitted: &Admitted) -> Result<Unreleased, Denial> {
         // The earlier connection may have subscribed since this one was let in.
-        self.check_takeover(guest, &Protection::of(session)).await?;
-        let (provider, before) = (&self.shared.provider, std::mem::replace(&mut session.expiry, guest.expiry));
-        session.origin = guest.origin.to_string();
+        self.check_takeover(admitted, &Protection::of(session)).await?;
+        let provider = &self.shared.provider;
+        let before = std::mem::replace(&mut session.expiry, admitted.expiry);
+        session.origin = admitted.origin.to_string();
         // An admin who looks into a session does not take it from its owner.
-        if !guest.is_admin {
-            session.token = guest.token_name.clone();
+        if !admitted.is_admin {
+            session.token = admitted.token_name.clone();
         }
         // A failing disk must not keep a client from draining its subscriptions, so the will may go unsaved.
-        let will = write_notes(provider, guest.will.iter().map(Will::note).collect());
+        let will = write_notes(provider, admitted.will.iter().map(Will::note).collect());
         let (opened, _) =
             tokio::join!(futures::future::try_join(session.save(provider), session.unreleased(provider)), will);
         opened.map(|((), unreleased)| unreleased).map_err(|problem| {
@@ -177,12 +183,13 @@ impl Server {
         })
     }
 
-    /// It names no Maximum Packet Size: a sender would drop a larger message itself, where nobody counts it.
-    fn welcome(&self, guest: &Guest, session_present: bool) -> ConnectAck {
+    /// The CONNACK. It has no Maximum Packet Size, since a sender would then drop a larger message itself, where nobody
+    /// counts it.
+    fn welcome(&self, admitted: &Admitted, session_present: bool) -> ConnectAck {
         ConnectAck {
             session_present,
-            session_expiry_interval_secs: Some(guest.expiry),
-            assigned_client_id: guest.is_nameless.then(|| guest.client.as_str().into()),
+            session_expiry_interval_secs: Some(admitted.expiry),
+            assigned_client_id: admitted.is_nameless.then(|| admitted.client.as_str().into()),
             retain_available: false,
             shared_subscription_available: false,
             ..ConnectAck::default()
@@ -190,11 +197,11 @@ impl Server {
     }
 
     async fn deny(&self, mut wire: Wire, peer: SocketAddr, denial: Denial) {
-        self.tell_denial(&mut wire, peer, denial);
+        self.send_denial(&mut wire, peer, denial);
         wire.close().await;
     }
 
-    fn tell_denial(&self, wire: &mut Wire, peer: SocketAddr, denial: Denial) {
+    fn send_denial(&self, wire: &mut Wire, peer: SocketAddr, denial: Denial) {
         let (code, detail) = match denial {
             Denial::Left => return,
             Denial::Silent(detail) => (0, detail),
@@ -204,14 +211,14 @@ impl Server {
                 (reason_code as u8, detail)
             }
         };
-        self.shared.complaints.add("refused a connection", code, format_args!("from {}: {detail}", peer.ip()));
+        self.shared.throttled_log.add("refused a connection", code, format_args!("from {}: {detail}", peer.ip()));
     }
 }
 
-impl Opening {
+impl RestoredServer {
     /// Ends once the node is stopping and each client has its last answers.
     pub(super) async fn serve(self, listener: TcpListener) {
-        let Opening { server, mut tasks } = self;
+        let RestoredServer { server, mut tasks } = self;
         let mut stopped = pin!(server.shared.stopped());
         loop {
             tokio::select! {
@@ -220,7 +227,7 @@ impl Opening {
                 accepted = listener.accept() => match accepted {
                     Ok((stream, peer)) => {
                         let slot = server.connections.open(peer.ip().to_string().into());
-                        tasks.spawn(server.clone().attend(stream, peer, slot));
+                        tasks.spawn(server.clone().serve_connection(stream, peer, slot));
                         // Lets an evicted connection close, and a CONNECT be read before a burst can evict its sender.
                         yield_now().await;
                     }

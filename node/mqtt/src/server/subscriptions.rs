@@ -12,7 +12,7 @@ use rmqtt_codec::v5::{
     UnsubscribeAck, UnsubscribeAckReason,
 };
 
-use super::admission::Guest;
+use super::admission::Admitted;
 use super::{LONGEST_EXPIRY, Server, random_name};
 use crate::discards::SERVER;
 use crate::exchange::{Ending, Exchange};
@@ -22,7 +22,7 @@ use crate::session::{Key, Session, Subscription};
 use crate::spelling::spell_filter;
 use crate::{Pattern, mismatched, version3};
 
-/// A stored session's circuits outlast it, so that they lapse only if the node is run without MQTT.
+/// This lease is longer than any session, so a stored session's circuits lapse only if the node is run without MQTT.
 const STORED_LEASE: Duration = LONGEST_EXPIRY.saturating_add(Duration::from_secs(24 * 60 * 60));
 /// How much of a client id goes into a circuit's name.
 const NAMED_BYTES: usize = 128;
@@ -30,28 +30,29 @@ const NAMED_BYTES: usize = 128;
 type Refusal = (SubscribeAckReason, String);
 
 impl Server {
-    /// It is answered once the circuits run, so whatever is published after the SUBACK is delivered.
+    /// The SUBACK is sent once the circuits are running, so whatever is published after it is delivered.
     pub(super) async fn subscribe(
         &self,
         exchange: &mut Exchange,
         request: Subscribe,
-        guest: &Guest,
+        admitted: &Admitted,
     ) -> Result<(), Ending> {
         let Exchange { wire, outbound, .. } = exchange;
-        let (mut outcomes, mut new) = (Vec::new(), Vec::new());
+        let mut outcomes = Vec::new();
+        let mut new = Vec::new();
         for (filter, options) in &request.topic_filters {
             let session = &mut outbound.session;
-            outcomes.push(self.check(session, filter, *options, guest).map(|is_for_items| {
+            outcomes.push(self.check(session, filter, *options, admitted).map(|is_for_items| {
                 let key = session.find(filter).unwrap_or_else(|| {
                     let circuit = (is_for_items && session.is_stored).then(|| circuit_name(&session.client));
                     let key = session.add(Subscription { filter: filter.to_string(), circuit, ..Default::default() });
                     new.extend(is_for_items.then_some(key));
                     key
                 });
-                session
-                    .subscriptions
-                    .entry(key)
-                    .and_modify(|it| (it.qos, it.identifier) = (options.qos.value(), request.id));
+                session.subscriptions.entry(key).and_modify(|it| {
+                    it.qos = options.qos.value();
+                    it.identifier = request.id;
+                });
                 (key, version3::granted(options.qos))
             }));
         }
@@ -68,7 +69,9 @@ impl Server {
                     outbound.remove(key, wire);
                     let its_own =
                         outcomes.iter_mut().filter(|outcome| outcome.as_ref().is_ok_and(|(own, _)| *own == key));
-                    its_own.for_each(|it| *it = Err((SubscribeAckReason::UnspecifiedError, problem.to_string())));
+                    for it in its_own {
+                        *it = Err((SubscribeAckReason::UnspecifiedError, problem.to_string()));
+                    }
                 }
             }
         }
@@ -83,7 +86,11 @@ impl Server {
         for (outcome, (filter, _)) in outcomes.into_iter().zip(&request.topic_filters) {
             ack.status.push(outcome.map(|(_, granted)| granted).unwrap_or_else(|(reason, detail)| {
                 let place = format!("{} to `{}`", client_label(&outbound.session.client), excerpt(filter));
-                self.shared.complaints.add("refused a subscription", reason.into(), format_args!("{place}: {detail}"));
+                self.shared.throttled_log.add(
+                    "refused a subscription",
+                    reason.into(),
+                    format_args!("{place}: {detail}"),
+                );
                 ack.reason_string.get_or_insert(detail.into());
                 reason
             }));
@@ -92,17 +99,18 @@ impl Server {
         Ok(())
     }
 
-    /// Gives whether the filter needs a circuit. Notices come unasked, but a library may want a subscription for them.
+    /// Returns whether the filter needs a circuit. Gap notices are sent without a subscription, but a library may want
+    /// one for them.
     fn check(
         &self,
         session: &Session,
         filter: &str,
         options: SubscriptionOptions,
-        guest: &Guest,
+        admitted: &Admitted,
     ) -> Result<bool, Refusal> {
         use SubscribeAckReason as Reason;
         let refuse = |reason, detail: &str| Err((reason, detail.to_owned()));
-        if !guest.may_read {
+        if !admitted.may_read {
             return refuse(Reason::NotAuthorized, "its token lacks the scope `read`");
         }
         if filter.starts_with("$share/") {
@@ -113,7 +121,7 @@ impl Server {
         }
         let parsed = filter.parse::<Pattern>().map_err(|error| (Reason::TopicFilterInvalid, error))?;
         let is_for_rejected = parsed.wildcards_in(REJECTED_TOPIC).is_some();
-        if is_for_rejected && !guest.is_admin {
+        if is_for_rejected && !admitted.is_admin {
             return refuse(Reason::NotAuthorized, "its token lacks the scope `admin`");
         }
         let is_for_items = is_for_rejected || !filter.starts_with('$');
@@ -133,7 +141,7 @@ impl Server {
         Ok(is_for_items)
     }
 
-    /// Gives the circuit's name, or its id if it has none.
+    /// Returns the circuit's name, or its id if it has none.
     async fn open(&self, subscription: &Subscription) -> Result<String, Problem> {
         let name = subscription.circuit.clone();
         let lease = name.is_some().then_some(LeaseTerm::For(STORED_LEASE));
@@ -148,12 +156,17 @@ impl Server {
         }
     }
 
-    /// A subscription whose circuit is gone goes on from now, and the client is told.
-    pub(super) async fn subscribe_anew(&self, exchange: &mut Exchange, key: Key, guest: &Guest) -> Result<(), Ending> {
+    /// Opens a new circuit, from now on, for a subscription whose circuit is gone. The client gets a gap notice.
+    pub(super) async fn subscribe_anew(
+        &self,
+        exchange: &mut Exchange,
+        key: Key,
+        admitted: &Admitted,
+    ) -> Result<(), Ending> {
         let Exchange { wire, outbound, .. } = exchange;
         let Some(old) = outbound.remove(key, wire) else { return Ok(()) };
         outbound.send_gap(&Gap::circuit_gone(&old.filter), wire);
-        let detail = format!("of {} to `{}`", guest.label(), excerpt(&old.filter));
+        let detail = format!("of {} to `{}`", admitted.label(), excerpt(&old.filter));
         self.shared.discards.add(SERVER, "a subscription's circuit was deleted", None, detail);
         self.delete(old.circuit.clone()).await;
         let circuit = old.circuit.clone().filter(|_| outbound.session.is_stored);
@@ -169,7 +182,8 @@ impl Server {
 
     pub(super) async fn unsubscribe(&self, exchange: &mut Exchange, request: Unsubscribe) -> Result<(), Ending> {
         let Exchange { wire, outbound, .. } = exchange;
-        let (mut status, mut circuits) = (Vec::new(), Vec::new());
+        let mut status = Vec::new();
+        let mut circuits = Vec::new();
         for filter in &request.topic_filters {
             let removed = outbound.session.find(filter).and_then(|key| outbound.remove(key, wire));
             status.push(match removed {

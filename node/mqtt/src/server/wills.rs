@@ -1,4 +1,5 @@
-//! Wills. Each is a note from its client's CONNECT until it is published or cancelled, so that a restart loses none.
+//! Wills. Each is stored at the provider from its client's CONNECT until it is published or cancelled, so that a
+//! restart loses none.
 //!
 //! ```text
 //! "mqtt/w/" random name -> the will, as MessagePack with named fields
@@ -7,7 +8,8 @@
 //! A stop or a crash of the node is not the client's failure. So a will that is found at the start is published only if
 //! its client has not come back within the time that it may be silent.
 //!
-//! A will that finds no room waits for it, until its client is back: published then, it would follow newer messages.
+//! A will that finds no room waits for room, but only until its client is back. Published after that, it would follow
+//! newer messages.
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -26,12 +28,12 @@ use tokio::time::sleep;
 
 use super::random_name;
 use crate::discards::SERVER;
-use crate::inbound::{Sender, Why, publish_alone};
-use crate::{RETRY, Shared, insist, read_notes, write_notes};
+use crate::inbound::{RefusalKind, Sender, publish_alone};
+use crate::{RETRY, Shared, read_notes, retry_until_ok, write_notes};
 
 const WILLS: &[u8] = b"mqtt/w/";
 /// How long a client without a keep-alive has to come back after a restart.
-const DEFAULT_PATIENCE: Duration = Duration::from_secs(60);
+const DEFAULT_MAX_SILENCE: Duration = Duration::from_secs(60);
 /// How often a waiting will is tried again. Thousands may wait, and each try searches the buffer for room.
 const WAITING_RETRY: Duration = Duration::from_secs(2);
 /// The memory for waiting wills. A client that makes up a new id for each connection leaves one each time.
@@ -51,8 +53,9 @@ pub(super) struct Will {
     payload: Bytes,
     pub(super) delay: Duration,
     /// How long its client may be silent.
-    patience: Duration,
-    /// Set once it was due and found no room.
+    #[serde(rename = "patience")]
+    max_silence: Duration,
+    /// Set once the will was due and found no room.
     #[serde(skip)]
     place: Option<Place>,
 }
@@ -68,10 +71,10 @@ struct Place {
     bytes: usize,
 }
 
-/// Tells the wills that were found at the start when their clients are back. A client is known by its token, and by
-/// its id or an equal will, since many make up a new id for each connection.
+/// Tells the wills that were loaded at startup when their clients reconnect. A client is recognised by its token
+/// together with its id or an equal will, since many clients make up a new id for each connection.
 #[derive(Default)]
-pub(super) struct Returns(HashMap<u64, watch::Sender<bool>>);
+pub(super) struct Reconnections(HashMap<u64, watch::Sender<bool>>);
 
 impl Will {
     pub(super) fn new(
@@ -79,7 +82,7 @@ impl Will {
         token: Option<String>,
         account: Account,
         will: LastWill,
-        patience: Option<Duration>,
+        max_silence: Option<Duration>,
     ) -> Will {
         Will {
             name: random_name(),
@@ -89,14 +92,14 @@ impl Will {
             topic: will.topic.to_string(),
             payload: will.message,
             delay: Duration::from_secs(will.will_delay_interval_sec.unwrap_or(0).into()),
-            patience: patience.unwrap_or(DEFAULT_PATIENCE),
+            max_silence: max_silence.unwrap_or(DEFAULT_MAX_SILENCE),
             place: None,
         }
     }
 
     pub(super) async fn load_all(shared: &Shared) -> Vec<Will> {
         let mut wills = Vec::new();
-        for (key, value) in insist(|| read_notes(&shared.provider, WILLS.to_vec())).await {
+        for (key, value) in retry_until_ok(|| read_notes(&shared.provider, WILLS.to_vec())).await {
             match codec::decode(&value) {
                 Ok(will) => wills.push(will),
                 Err(error) => {
@@ -132,15 +135,16 @@ impl Will {
         self.place.is_some()
     }
 
-    /// The note is deleted in the commit that stores the message. A will that has to wait is given back, with the delay
-    /// until its next try. At a stop, the next start finds it.
+    /// The stored will is deleted in the commit that stores its message. A will that has to wait is returned, with the
+    /// delay until its next try. If the node is stopping, the will stays stored for the next start.
     pub(super) async fn try_publish(mut self, shared: &Shared) -> Option<Will> {
-        let (topic, mut sender) = (self.topic.as_str().into(), Sender::client(&self.client, self.account.clone()));
+        let topic = self.topic.as_str().into();
+        let mut sender = Sender::client(&self.client, self.account.clone());
         if self.is_waiting() {
-            sender.patience = Duration::ZERO;
+            sender.room_timeout = Duration::ZERO;
         }
         let refusal = publish_alone(shared, sender, topic, self.payload.clone(), self.deletion()).await.err()?;
-        if !matches!(refusal.why, Why::Full | Why::Away) || *shared.stopping.borrow() {
+        if !matches!(refusal.why, RefusalKind::Full | RefusalKind::Away) || *shared.stopping.borrow() {
             return None;
         }
         let bytes = self.topic.len() + self.payload.len() + WILL_OVERHEAD;
@@ -201,8 +205,8 @@ impl Drop for Place {
     }
 }
 
-impl Returns {
-    /// Gives the task that publishes or cancels a will of an earlier run.
+impl Reconnections {
+    /// Returns the task that publishes or cancels a will of an earlier run.
     pub(super) fn await_client<S: AsRef<Shared>>(
         &mut self,
         shared: S,
@@ -217,13 +221,15 @@ impl Returns {
                     _ = same_will.changed() => {}
                 }
             };
-            Will { delay: will.patience.max(will.delay), ..will }.keep_trying(shared.as_ref(), client_is_back).await;
+            Will { delay: will.max_silence.max(will.delay), ..will }.keep_trying(shared.as_ref(), client_is_back).await;
         }
     }
 
     pub(super) fn on_connect(&self, client: &str, token: Option<&str>, will: Option<&Will>) {
         let keys = will.map(Will::content_hash).into_iter().chain([hash((token, client))]);
-        keys.filter_map(|key| self.0.get(&key)).for_each(|is_back| _ = is_back.send_replace(true));
+        for is_back in keys.filter_map(|key| self.0.get(&key)) {
+            is_back.send_replace(true);
+        }
     }
 }
 

@@ -17,7 +17,8 @@ pub(super) fn describe(notice: &Notice) -> Option<String> {
             )
         }
         NoticeKind::Failed => {
-            let (window, reason) = (notice.window.as_ref()?, notice.reason.as_deref()?);
+            let window = notice.window.as_ref()?;
+            let reason = notice.reason.as_deref()?;
             let whose = notice.producer.as_ref().map(|producer| format!(" of {producer}")).unwrap_or_default();
             format!("failed: the rows{whose} from {} to {}: {reason}", window.start, window.end)
         }

@@ -4,7 +4,8 @@ use hourglass_client::{Item, Line, Notice};
 use hourglass_model::{Timestamp, json_field, with_fields};
 use serde_json::json;
 
-/// Each new row with the revision's number and window among its fields, or one that says that the rows are withdrawn.
+/// Returns each new row with the revision's number and window among its fields. If there are none, returns one row that
+/// marks the withdrawal.
 pub(super) fn as_items(notice: &Notice, raw: &str) -> Vec<Item> {
     let Some(window) = &notice.window else { return Vec::new() };
     let mut marks = vec![("_revision", json!(notice.revision))];

@@ -15,14 +15,15 @@ use serde_json::value::RawValue;
 
 use crate::terminal::{Widths, printable};
 
-/// Items that use their keys as data would otherwise make every row wider for ever.
+/// Without a limit, items that use their keys as data would make the rows wider for ever.
 const MAX_COLUMNS: usize = 4096;
 /// The columns that come from the envelope.
 const FIXED: [&str; 2] = ["_time", "_producer"];
 const WINDOW: [&str; 2] = ["_window_start", "_window_end"];
-/// What a later row of a standing query may have. CSV has one header, so it names them from the start.
+/// The columns that a later row of an open-ended query may have. CSV has only one header, so it names them from the
+/// start.
 const LATER_MARKS: [&str; 4] = ["_missing", "_partial", "_revision", "_withdrawn"];
-/// The topic of rows that stand for no one item.
+/// The topic of rows that a query computes from several items.
 const ROW_TOPIC: &str = "$query";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,7 +39,7 @@ pub(crate) struct Rows {
     is_open_ended: bool,
     header: Vec<String>,
     column_of: BTreeMap<String, usize>,
-    /// How much of the header the reader has been told of.
+    /// How many columns of the header have been printed or announced.
     announced: usize,
     /// The cells of each row since the last write, with their columns.
     waiting: Vec<Vec<(usize, String)>>,
@@ -75,7 +76,7 @@ impl Rows {
         let marks = [certainty, ("_missing", item.missing.join(" "))];
         let marks = marks.into_iter().filter(|_| self.shows_provisional || item.bound.is_some() || !item.is_final);
         let own = Vec::from_iter(own.map(|(key, value)| (key, value.clone())).into_iter().chain(marks));
-        // A query that selects `_time` or `_producer` has said what it wants there.
+        // If a query selects `_time` or `_producer`, its value replaces the envelope's.
         let is_row = item.topic == ROW_TOPIC;
         let data = fields(&item.data).into_iter().map(|(key, value)| match own.iter().find(|(name, _)| *name == key) {
             Some((_, same)) if !is_row && *same != value => (format!("data.{key}"), value),

@@ -1,5 +1,5 @@
-//! The provisional rows of a range that cannot end. They are printed only if the command gives up on it, since final
-//! rows would follow them otherwise.
+//! Holds the provisional rows of a range that cannot complete. They are printed only if the range is abandoned, since
+//! otherwise final rows would follow them.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Seek, Write};

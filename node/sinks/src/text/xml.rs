@@ -1,9 +1,12 @@
 //! XML on one line.
 
-/// The same document to an XML parser: a break in text becomes a reference, and one in markup a space.
+/// Removes line breaks without changing what an XML parser reads. A break in text becomes a character reference, and
+/// one in markup a space.
 pub(super) fn on_one_line(xml: &str) -> String {
     let xml = xml.trim().replace("\r\n", "\n").replace('\r', "\n");
-    let (mut line, mut rest, mut depth) = (String::new(), xml.as_str(), 0_usize);
+    let mut line = String::new();
+    let mut rest = xml.as_str();
+    let mut depth = 0_usize;
     while !rest.is_empty() {
         let through = |close: &str| rest.find(close).map_or(rest.len(), |at| at + close.len());
         let (length, line_break) = if rest.starts_with("<![CDATA[") {
@@ -29,7 +32,7 @@ pub(super) fn on_one_line(xml: &str) -> String {
     line
 }
 
-/// Through the first `>` that is not in an attribute's value.
+/// The length of a tag, through the first `>` that is not in an attribute's value.
 fn tag_length(tag: &str) -> usize {
     let mut quote = None;
     for (at, byte) in tag.bytes().enumerate() {

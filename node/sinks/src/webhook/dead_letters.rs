@@ -1,5 +1,5 @@
-//! The file of lines that a webhook refuses as too large even one at a time. There they neither hold up the lines behind
-//! them nor are lost.
+//! The file for lines that a webhook refuses as too large even one at a time. Keeping them there loses nothing, and
+//! lets the lines behind them go on.
 
 use std::fs::{DirBuilder, File};
 use std::io::{self, Write};
@@ -25,7 +25,7 @@ impl DeadLetters {
         DeadLetters { path, added: Arc::default() }
     }
 
-    /// Gives the file, once the line is synced in it.
+    /// Appends and syncs a line, and returns the file's path.
     pub fn add(&self, line: &str) -> io::Result<PathBuf> {
         let path = self.path.clone().ok_or_else(|| io::Error::other("neither XDG_STATE_HOME nor HOME is set"))?;
         let folder = path.with_file_name("");

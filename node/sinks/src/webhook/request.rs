@@ -16,7 +16,7 @@ use ureq::unversioned::resolver::{ResolvedSocketAddrs, Resolver};
 use ureq::unversioned::transport::{DefaultConnector, NextTimeout};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
-/// Fewer than ureq has room for.
+/// The most addresses that are tried for a host. It must be fewer than ureq has room for.
 const MAX_ADDRESSES: usize = 8;
 
 pub(super) struct Endpoint {

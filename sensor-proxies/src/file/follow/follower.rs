@@ -177,7 +177,7 @@ impl Follower {
         self.mark.file = self.tail.current().map(|current| current.fingerprint()).unwrap_or_default();
     }
 
-    /// The end of `21.5` must not be published as `5`.
+    /// Skips the rest of a line that a truncation cut, so that the end of `21.5` is not published as `5`.
     fn after_cut_line<'a>(&mut self, bytes: &'a [u8]) -> &'a [u8] {
         let is_line_end = |byte: &u8| matches!(byte, b'\n' | b'\r');
         // In UTF-16 a line end has a zero beside it.

@@ -91,7 +91,7 @@ impl Source for FollowedFile {
     }
 }
 
-/// What a file holds when it is first followed is checked as any file is.
+/// Checks what a file holds when it is first followed, as a whole file is checked before it is sent.
 fn check(spec: &mut InputSpec, tail: &Tail, producer: &mut Producer) -> Result<(), Failure> {
     let Some(current) = tail.current() else { return Ok(()) };
     let opened = current.file.try_clone().and_then(|file| Ok((file.metadata()?.len(), Reading::new(file)?)));

@@ -1,4 +1,4 @@
-//! One file being read as it grows, and how to know it again under another name.
+//! Reads one file as it grows, and fingerprints it so that it can be recognised under another name.
 
 use std::fs::File;
 use std::io;
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::file::spec::CHUNK_BYTES;
 
-/// This much is read again with each chunk. A file that was truncated and has grown back shows itself there.
+/// Each chunk reads this many bytes again. If they differ, the file was truncated and has grown back.
 const OVERLAP_BYTES: usize = 4 << 10;
 
 pub(super) struct Reading {
@@ -30,7 +30,7 @@ pub(super) enum Chunk {
     Truncated,
 }
 
-/// The start of a file.
+/// Identifies a file by its inode, and by the length and checksum of its start.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct Fingerprint {
     pub inode: u64,
@@ -43,7 +43,8 @@ pub(super) struct Fingerprint {
 impl Reading {
     pub fn new(file: File) -> io::Result<Self> {
         let metadata = file.metadata()?;
-        let (inode, written) = (metadata.ino(), metadata.modified()?);
+        let inode = metadata.ino();
+        let written = metadata.modified()?;
         Ok(Self { file, inode, written, offset: 0, checksum: Default::default(), recent: Vec::new(), has_text: false })
     }
 
@@ -72,7 +73,7 @@ impl Reading {
         self.offset
     }
 
-    /// Goes on in a copy of the file.
+    /// Continues at the same offset in a copy of the file, and returns the original.
     pub fn move_to(&mut self, copy: File) -> io::Result<File> {
         self.inode = copy.metadata()?.ino();
         Ok(std::mem::replace(&mut self.file, copy))
@@ -87,10 +88,13 @@ impl Reading {
         }
     }
 
-    /// Of only the lines above this one.
+    /// The fingerprint of the lines above `line`.
     pub fn fingerprint_above(&self, line: u64) -> io::Result<Fingerprint> {
-        let (mut checksum, mut chunk) = (crc32fast::Hasher::new(), vec![0; CHUNK_BYTES]);
-        let (mut length, mut lines_left, mut last) = (0, line.saturating_sub(1), 0);
+        let mut checksum = crc32fast::Hasher::new();
+        let mut chunk = vec![0; CHUNK_BYTES];
+        let mut length = 0;
+        let mut lines_left = line.saturating_sub(1);
+        let mut last = 0;
         while lines_left > 0 && length < self.offset {
             let chunk = &mut chunk[..(self.offset - length).min(CHUNK_BYTES as u64) as usize];
             self.file.read_exact_at(chunk, length)?;
@@ -115,7 +119,8 @@ impl Fingerprint {
     }
 
     pub fn is_start_of(self, file: &File) -> io::Result<bool> {
-        let (mut checksum, mut chunk) = (crc32fast::Hasher::new(), vec![0; CHUNK_BYTES]);
+        let mut checksum = crc32fast::Hasher::new();
+        let mut chunk = vec![0; CHUNK_BYTES];
         if file.metadata()?.len() < self.length {
             return Ok(false);
         }

@@ -28,7 +28,7 @@ pub(super) fn find(start: Fingerprint, has_items: bool, path: &Path) -> Option<(
     let mut likely: Vec<_> = neighbours(path).filter(|found| is_same(found) || may_be_copy(found)).collect();
     likely.push(path.into());
     likely.sort_by_cached_key(|found| (!is_same(found), found != path, Reverse(modified(found))));
-    // Any file starts with nothing.
+    // An empty fingerprint matches every file, so only the inode can identify that file.
     likely.retain(|found| found.is_file() && (start.length > 0 || is_same(found)));
     likely.into_iter().find_map(|found| {
         let file = open(&found).ok()?;
@@ -36,7 +36,7 @@ pub(super) fn find(start: Fingerprint, has_items: bool, path: &Path) -> Option<(
     })
 }
 
-/// The very file with this start, if it is still in that folder under another name.
+/// The file with this inode and fingerprint, if it is still in the folder under another name.
 pub(super) fn find_renamed(start: Fingerprint, path: &Path) -> Option<File> {
     let found = neighbours(path).find(|found| has_inode(found, start.inode))?;
     File::open(found).ok().filter(|file| start.is_start_of(file).unwrap_or(false))
@@ -69,7 +69,8 @@ pub(super) fn since(time: Option<SystemTime>, path: &Path) -> Vec<PathBuf> {
     found
 }
 
-/// As `ward.log.2`, `ward.log.3.gz` and `ward.log-20261225` are. Any other may be a backup, or another sensor's log.
+/// Whether the name is like `ward.log.2`, `ward.log.3.gz` or `ward.log-20261225`. Any other may be a backup, or another
+/// sensor's log.
 pub(super) fn is_surely_rotated(found: &Path, path: &Path) -> bool {
     let name = text(if is_compressed(found) { found.file_stem() } else { found.file_name() });
     name.strip_prefix(&text(path.file_name())).is_some_and(|suffix| {
@@ -84,7 +85,8 @@ fn neighbours(path: &Path) -> impl Iterator<Item = PathBuf> {
     entries.map(|entry| path.with_file_name(entry.file_name())).filter(move |found| found != path && found.is_file())
 }
 
-/// As `ward.log.1`, `ward.log-20261225.gz` and `ward.1.log` are after `ward.log`.
+/// Whether the name derives from that of `path`, as `ward.log.1`, `ward.log-20261225.gz` and `ward.1.log` do from
+/// `ward.log`.
 fn is_named_after(found: &Path, path: &Path) -> bool {
     let name = text(found.file_name());
     let has_infix = name.strip_prefix(&text(path.file_stem())).is_some_and(|rest| rest.starts_with(MARKS));
@@ -110,7 +112,8 @@ mod tests {
     #[test]
     fn a_compressed_copy_that_is_dated_to_the_second_is_found_before_any_item_was_confirmed() {
         let folder = tempfile::tempdir().unwrap();
-        let (path, copy) = (folder.path().join("a.csv"), folder.path().join("a.csv.1.gz"));
+        let path = folder.path().join("a.csv");
+        let copy = folder.path().join("a.csv.1.gz");
         let second = SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000);
         fs::write(&path, "n\n1\n").unwrap();
         let mut start = Fingerprint::of_whole(&File::open(&path).unwrap()).unwrap();

@@ -46,7 +46,7 @@ pub(super) enum Event {
 }
 
 impl Tail {
-    /// Also says whether it begins with the file that the mark is in.
+    /// Also returns whether the tail starts in the file that the mark refers to.
     pub fn open(path: &Path, mark: Option<&Mark>, reporter: &Reporter) -> io::Result<(Self, bool)> {
         let mut losses = Vec::new();
         let marked = mark.and_then(|mark| find(mark.file, mark.done > 0, path, &mut losses, reporter));
@@ -102,7 +102,7 @@ impl Tail {
 
     /// Whether a file with something in it waits for its turn.
     fn has_next(&mut self) -> bool {
-        // An empty one may be only what a rotation left for a writer that has not moved yet.
+        // An empty file may have been created by a rotation, while the writer still writes to the old one.
         while !self.next.iter().any(|file| length(file) > 0) && self.next.len() < MAX_WAITING {
             let Some(file) = self.opened.as_ref().and_then(NewFiles::take) else { return false };
             self.next.push_back(file);

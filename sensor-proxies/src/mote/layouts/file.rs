@@ -116,7 +116,9 @@ fn field(table: &FieldTable, layout: &Layout) -> Result<Field, String> {
     let (Some(written), Some(kind)) = (&table.name, &table.r#type) else {
         return Err("a field needs a `name` and a `type`, as in { name = \"counter\", type = \"u16\" }".into());
     };
-    let (name, encoding, count) = (name("name", written)?, encoding(kind)?, table.count.map(usize::from));
+    let name = name("name", written)?;
+    let encoding = encoding(kind)?;
+    let count = table.count.map(usize::from);
     let is_number = !matches!(encoding, Encoding::Text | Encoding::Hex);
     let conversion = conversion(table, encoding)?;
     let every = table.every.as_deref().map(|every| spacing(every, layout)).transpose()?;
@@ -161,7 +163,8 @@ fn encoding(text: &str) -> Result<Encoding, String> {
 }
 
 fn conversion(table: &FieldTable, encoding: Encoding) -> Result<Conversion, String> {
-    let (scale, offset) = (table.scale.unwrap_or(1.0), table.offset.unwrap_or(0.0));
+    let scale = table.scale.unwrap_or(1.0);
+    let offset = table.offset.unwrap_or(0.0);
     match (table.sensor.as_deref().map(str::parse).transpose()?, table.scale.or(table.offset)) {
         (None | Some(Sensor::Raw), None) => Ok(Conversion::None),
         (None, Some(_)) if scale.is_finite() && offset.is_finite() => Ok(Conversion::Linear { scale, offset }),

@@ -152,7 +152,8 @@ impl Payload<'_> {
     }
 
     fn value(self, field: &Field, index: usize) -> Value {
-        let (bits, spare) = (self.bits(field, index), 64 - 8 * field.encoding.bytes());
+        let bits = self.bits(field, index);
+        let spare = 64 - 8 * field.encoding.bytes();
         let (exact, number) = match field.encoding {
             Encoding::Integer { is_signed: true, .. } => {
                 let number = ((bits << spare) as i64) >> spare;

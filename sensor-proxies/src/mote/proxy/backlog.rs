@@ -19,14 +19,16 @@ use tokio::time::sleep;
 use super::body::Body;
 use super::spool::Spool;
 
-/// About 600,000 readings, or four hours of ten stock motes. It is reached only if there is no spool.
+/// The memory limit is about 600,000 readings, or four hours of ten stock motes. It is reached only if there is no
+/// spool.
 const MAX_MEMORY_BYTES: usize = 64 << 20;
 const MAX_SPOOL_BYTES: u64 = 1 << 30;
 /// Small enough for a node with a tight `--buffer-limit`.
 const BODY_BYTES: usize = 16 << 10;
-/// A recording is read no further ahead.
+/// A recording is read at most this many bodies ahead of the node.
 const BODIES_AHEAD: usize = 16;
-/// Far longer than a node that is up takes, so that a flash card is written to only in an outage.
+/// A body is spooled once it has waited this long. A healthy node is far faster, so a flash card is written to only in
+/// an outage.
 const SPOOL_EVERY: Duration = Duration::from_secs(1);
 
 pub(super) struct Backlog {
@@ -38,14 +40,14 @@ pub(super) struct Backlog {
 #[derive(Default)]
 struct State {
     run: String,
-    /// When this run's uptime was zero: by the node's clock once that is known.
+    /// The time at which this run's uptime was zero, by the node's clock once that is known.
     started: Timestamp,
     memory: VecDeque<Body>,
     /// Whether the newest body in memory has been handed out, and so must not grow.
     is_sealed: bool,
     spool: Option<Spool>,
     is_spool_failing: bool,
-    /// These two count the readings of this run.
+    /// The number of readings that this run has taken. `waiting` is how many of them the node has not accepted.
     taken: u64,
     waiting: u64,
     dropped: u64,
@@ -70,15 +72,21 @@ impl Backlog {
 
     /// A mote cannot be asked to wait, so past the limit the oldest readings go, and are counted.
     pub(super) fn push(&self, when: When, json: &str) {
-        let (state, mut line) = (&mut *self.state(), Vec::new());
-        if std::mem::take(&mut state.is_sealed) || state.memory.back().is_none_or(|it| it.lines.len() >= BODY_BYTES) {
-            state.memory.back_mut().into_iter().for_each(|body| body.lines.shrink_to_fit());
+        let state = &mut *self.state();
+        let mut line = Vec::new();
+        let was_sealed = std::mem::take(&mut state.is_sealed);
+        if was_sealed || state.memory.back().is_none_or(|it| it.lines.len() >= BODY_BYTES) {
+            if let Some(body) = state.memory.back_mut() {
+                body.lines.shrink_to_fit();
+            }
             state.memory.push_back(Body { run: state.run.clone(), first: state.taken, ..Body::default() });
         }
         let body = state.memory.back_mut().expect("there is an open body");
         timed::write_line(&mut line, when, json);
         body.lines.push_str(&String::from_utf8_lossy(&line));
-        (body.readings, state.taken, state.waiting) = (body.readings + 1, state.taken + 1, state.waiting + 1);
+        body.readings += 1;
+        state.taken += 1;
+        state.waiting += 1;
         if state.memory.len() > MAX_MEMORY_BYTES / BODY_BYTES
             && let Some(oldest) = state.memory.remove(1)
         {
@@ -102,8 +110,8 @@ impl Backlog {
         }
     }
 
-    /// The node has accepted the oldest body, or this part of it. Parts must be settled in order.
-    pub(super) fn settle(&self, part: &Body) {
+    /// The node has accepted the oldest body, or this part of it. Parts must be acknowledged in order.
+    pub(super) fn acknowledge(&self, part: &Body) {
         let state = &mut *self.state();
         state.count_off(part);
         if let Some(spool) = &mut state.spool
@@ -115,9 +123,9 @@ impl Backlog {
         self.shrank.notify_one();
     }
 
-    /// Like [`settle`](Self::settle), for a part that the node will never take.
+    /// Like [`acknowledge`](Self::acknowledge), for a part that the node will never take.
     pub(super) fn give_up(&self, part: &Body, reason: &str, detail: String) {
-        self.settle(part);
+        self.acknowledge(part);
         self.state().discard(reason, part.readings, detail);
     }
 
@@ -129,7 +137,8 @@ impl Backlog {
             let files = {
                 let mut state = self.state();
                 let oldest = state.memory.front().map(|body| body.first);
-                let is_stuck = std::mem::replace(&mut oldest_before, oldest) == oldest;
+                let is_stuck = oldest_before == oldest;
+                oldest_before = oldest;
                 if oldest.is_none() || !(is_stuck || state.has_spooled()) {
                     continue;
                 }
@@ -139,7 +148,7 @@ impl Backlog {
         }
     }
 
-    /// At the end of a run. Keeps what is left for the next, if it `may_keep` it and can, and counts the rest as lost.
+    /// Ends a run. If `may_keep`, spools what is left for the next run. Whatever is not spooled is counted as lost.
     pub(super) async fn shut_down(&self, may_keep: bool) {
         let files = if may_keep { self.state().spool_all() } else { Vec::new() };
         sync(files).await;
@@ -177,8 +186,8 @@ impl Backlog {
         }
     }
 
-    /// Whether waiting could not make the next body any fuller.
-    pub(super) fn is_pressing(&self) -> bool {
+    /// Whether the next body should be sent at once, since waiting would not make it any fuller.
+    pub(super) fn should_send_now(&self) -> bool {
         let state = self.state();
         state.memory.len() > 1 || state.has_spooled() || state.is_closed
     }
@@ -226,7 +235,7 @@ impl State {
         self.spool.as_ref().is_some_and(|spool| !spool.is_empty())
     }
 
-    /// Gives the files to sync.
+    /// Returns the files to sync.
     fn spool_all(&mut self) -> Vec<File> {
         let Some(mut spool) = self.spool.take_if(|_| !self.memory.is_empty()) else { return Vec::new() };
         while let Some(body) = self.memory.front_mut() {
@@ -245,14 +254,17 @@ impl State {
         while spool.bytes() > MAX_SPOOL_BYTES
             && let Some(bodies) = spool.drop_oldest()
         {
-            bodies.iter().for_each(|body| self.overflow(body, MAX_SPOOL_BYTES));
+            for body in bodies.iter() {
+                self.overflow(body, MAX_SPOOL_BYTES);
+            }
         }
         self.spool.insert(spool).take_unsynced()
     }
 
     fn overflow(&mut self, body: &Body, limit: u64) {
         let cause = format!("{} of readings waited for the node, which is the limit", format_size(limit));
-        if !std::mem::replace(&mut self.is_overflowing, true) {
+        if !self.is_overflowing {
+            self.is_overflowing = true;
             tracing::error!("{cause}; the oldest are being dropped");
         }
         self.count_off(body);
@@ -274,7 +286,12 @@ impl State {
 async fn sync(files: Vec<File>) {
     if !files.is_empty() {
         // The readings are still there unless the power fails too, and some file systems cannot sync a folder.
-        let _ = spawn_blocking(move || files.iter().for_each(|file| _ = file.sync_all())).await;
+        let _ = spawn_blocking(move || {
+            for file in files {
+                let _ = file.sync_all();
+            }
+        })
+        .await;
     }
 }
 
@@ -293,11 +310,14 @@ mod tests {
 
     #[tokio::test]
     async fn without_a_spool_the_oldest_readings_go_past_the_limit_and_the_rest_at_a_stop_and_all_are_counted() {
-        let (backlog, total) = (Backlog::new("run".into(), None), 9000);
+        let backlog = Backlog::new("run".into(), None);
+        let total = 9000;
         let filling = "x".repeat(BODY_BYTES / 2);
-        (0..total).for_each(|n| backlog.push(When::Uptime(0.0), &format!(r#"[{n},"{filling}"]"#)));
+        for n in 0..total {
+            backlog.push(When::Uptime(0.0), &format!(r#"[{n},"{filling}"]"#));
+        }
         assert_eq!(reported(&backlog), ("backlog full".into(), Some(total - 8192)));
-        backlog.settle(&backlog.oldest().await.unwrap());
+        backlog.acknowledge(&backlog.oldest().await.unwrap());
         assert!(backlog.oldest().await.unwrap().lines.starts_with(r#"{"uptime":0.000000,"data":[810,"#));
 
         backlog.with_unreported(Unreported::remove_oldest);
@@ -317,11 +337,12 @@ mod tests {
         assert_eq!(backlog.kept().unwrap().0, 2);
         drop(backlog);
 
-        let (backlog, mut sent) = (open("second"), Vec::new());
+        let backlog = open("second");
+        let mut sent = Vec::new();
         backlog.push(When::Uptime(0.0), "3");
         backlog.close();
         while let Some(body) = backlog.oldest().await {
-            backlog.settle(&body);
+            backlog.acknowledge(&body);
             sent.push(body);
         }
         assert_eq!(Vec::from_iter(sent.iter().map(Body::key)), ["first-0", "first-1", "second-0"]);

@@ -3,7 +3,7 @@
 use hourglass_model::Timestamp;
 use serde::{Deserialize, Serialize};
 
-/// It is also a record of the spool, so its fields are part of that format.
+/// A body is also a record of the spool, so its fields are part of that format.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Body {
     /// Random for each run of a proxy.
@@ -13,7 +13,7 @@ pub(super) struct Body {
     pub(super) readings: u64,
     /// In the format of [`hourglass_connector::timed`], by the uptime of that run.
     pub(super) lines: String,
-    /// When that uptime was zero. Only a later run needs it.
+    /// The time at which that run's uptime was zero. Only a later run needs it.
     pub(super) started: Timestamp,
 }
 
@@ -28,7 +28,8 @@ impl Body {
         self.run == other.run && self.first + self.readings == other.first + other.readings
     }
 
-    /// `None` for a single reading. A later run cuts it in the same place, so the halves keep their keys.
+    /// Splits the body in two, unless it has a single reading. A later run splits at the same place, so the halves keep
+    /// their keys.
     pub(super) fn halves(&self) -> Option<[Body; 2]> {
         let half = self.readings / 2;
         let (end, _) = self.lines.match_indices('\n').take(half as usize).last()?;

@@ -18,15 +18,15 @@ use super::forwarder::Forwarder;
 use super::{MoteSettings, Shared, SimulatedPort};
 use crate::mote::{Dialogue, Event, ForwarderError, Protocol, Simulation, Source};
 
-/// Shorter than a mote takes to start and fill its first packet.
+/// The pause between tries to open a device. It is shorter than a mote takes to start and fill its first packet.
 const REOPEN_PAUSE: Duration = Duration::from_millis(200);
-/// A device that has just been plugged in is refused until udev has seen to it.
+/// How long udev may take to set the permissions of a device that has just been plugged in.
 const SETTLING: Duration = Duration::from_secs(2);
 const CONNECT_WAIT: Duration = Duration::from_secs(5);
-/// A gateway that loses its power says nothing, and neither need the motes behind it.
+/// Keepalives detect a gateway that has lost its power, since silence alone may only mean that the motes are idle.
 const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(10)).with_interval(Duration::from_secs(2)).with_retries(5);
-/// For a device that has stopped reading. What does not fit is not sent.
+/// The most bytes that are queued for a device that has stopped reading. What does not fit is not sent.
 const MAX_UNWRITTEN_BYTES: usize = 16 << 10;
 /// A pty has no speed, but must be given one.
 const ANY_BAUD: u32 = 115_200;
@@ -41,17 +41,17 @@ pub(super) struct Device<'a> {
     forwarder: Option<Forwarder>,
     dialogue: &'a mut Dialogue,
     shared: &'a Shared,
-    /// What has been said of the present outage. It ends only once something is understood, so that a port which
-    /// opens and fails at once is reported once.
-    complaint: Option<Complaint>,
+    /// What has been logged about the current outage. It is cleared only by a good frame, so that a port which opens
+    /// and fails at once is logged once.
+    outage: Option<Outage>,
     /// The bad frames that have been reported.
     reported: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Complaint {
+enum Outage {
     Absent,
-    /// It is there, and needs its owner's help.
+    /// The device exists, but the user has to fix something before it can be used.
     Unusable,
 }
 
@@ -68,15 +68,16 @@ impl<'a> Device<'a> {
         dialogue: &'a mut Dialogue,
         shared: &'a Shared,
     ) -> Device<'a> {
-        Device { settings, simulated, forwarder, dialogue, shared, complaint: None, reported: 0 }
+        Device { settings, simulated, forwarder, dialogue, shared, outage: None, reported: 0 }
     }
 
-    /// It never ends.
+    /// Reads the device, and reopens it after every error. It never returns.
     pub(super) async fn run(mut self) -> Result<(), NodeError> {
-        let (source, mut unusable_since) = (&self.settings.source, None);
+        let source = &self.settings.source;
+        let mut unusable_since = None;
         loop {
             let (state, error) = match self.open().await {
-                Ok(line) => ("is gone", self.converse(line).await),
+                Ok(line) => ("is gone", self.run_connection(line).await),
                 Err(error) => ("cannot be opened", error),
             };
             self.dialogue.closed(self.shared.started.elapsed());
@@ -85,14 +86,13 @@ impl<'a> Device<'a> {
             let is_there = error.kind() == io::ErrorKind::InvalidData
                 || matches!(source, Source::Path { path, .. } if path.exists());
             unusable_since = unusable_since.or(Some(Instant::now())).filter(|_| is_there);
-            let is_unusable =
-                unusable_since.is_some_and(|since| self.complaint.is_none() || since.elapsed() > SETTLING);
-            let complaint = Some(if is_unusable { Complaint::Unusable } else { Complaint::Absent });
-            if complaint > self.complaint {
-                self.complaint = complaint;
+            let is_unusable = unusable_since.is_some_and(|since| self.outage.is_none() || since.elapsed() > SETTLING);
+            let outage = Some(if is_unusable { Outage::Unusable } else { Outage::Absent });
+            if outage > self.outage {
+                self.outage = outage;
                 let is_forbidden = error.kind() == io::ErrorKind::PermissionDenied;
-                let mend = if is_forbidden { "; its group is often `dialout`" } else { "" };
-                tracing::warn!("{source} {state} ({error}{mend}); waiting for it");
+                let fix = if is_forbidden { "; its group is often `dialout`" } else { "" };
+                tracing::warn!("{source} {state} ({error}{fix}); waiting for it");
             }
             // What tools send while there is no mote would be stale by the time that there is.
             let discard = async {
@@ -120,28 +120,33 @@ impl<'a> Device<'a> {
         }
     }
 
-    /// Gives why it ended.
-    async fn converse(&mut self, line: Pin<Box<dyn Line>>) -> io::Error {
-        let (source, started) = (&self.settings.source, self.shared.started);
+    /// Reads and writes the open device until it fails, and returns the error.
+    async fn run_connection(&mut self, line: Pin<Box<dyn Line>>) -> io::Error {
+        let source = &self.settings.source;
+        let started = self.shared.started;
         let (mut reader, mut writer) = tokio::io::split(line);
-        let (mut buffer, mut unwritten) = ([0; 1024], Vec::new());
-        let (mut asked, good) = (self.shared.asked.subscribe(), self.dialogue.counts().good);
-        if self.complaint.is_none() {
+        let mut buffer = [0; 1024];
+        let mut unwritten = Vec::new();
+        let mut asked = self.shared.asked.subscribe();
+        let good = self.dialogue.counts().good;
+        if self.outage.is_none() {
             tracing::info!("reading {source}");
         }
-        let (mut is_leaving, opened) = (self.shared.is_leaving.subscribe(), Instant::now());
+        let mut is_stopping = self.shared.is_stopping.subscribe();
+        let opened = Instant::now();
         let mut awaits_greeting = source.protocol() == Protocol::Forwarder;
         self.dialogue.opened(started.elapsed());
         loop {
             let unix_seconds = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs());
-            let wish = asked.borrow_and_update().filter(|_| !*is_leaving.borrow_and_update());
-            self.dialogue.want_interval(started.elapsed(), self.settings.interval_given(wish));
+            let requested = asked.borrow_and_update().filter(|_| !*is_stopping.borrow_and_update());
+            self.dialogue.want_interval(started.elapsed(), self.settings.interval_given(requested));
             self.dialogue.advance(started.elapsed(), unix_seconds);
             self.carry_out(&mut unwritten);
-            if self.dialogue.counts().good > good && self.complaint.take().is_some() {
+            if self.dialogue.counts().good > good && self.outage.take().is_some() {
                 tracing::info!("reading {source}");
             }
-            let (deadline, has_room) = (self.dialogue.deadline(), unwritten.is_empty() && self.dialogue.can_send());
+            let deadline = self.dialogue.deadline();
+            let has_room = unwritten.is_empty() && self.dialogue.can_send();
             tokio::select! {
                 read = reader.read(&mut buffer) => match read {
                     Ok(0) => return io::Error::new(io::ErrorKind::UnexpectedEof, "it hung up"),
@@ -165,7 +170,7 @@ impl<'a> Device<'a> {
                     self.dialogue.send_packet(packet);
                 }
                 _ = asked.changed() => {}
-                _ = is_leaving.changed() => {}
+                _ = is_stopping.changed() => {}
                 () = sleep_until(opened + CONNECT_WAIT), if awaits_greeting => {
                     return io::Error::new(io::ErrorKind::InvalidData, ForwarderError::Stranger);
                 }
@@ -177,13 +182,14 @@ impl<'a> Device<'a> {
     fn carry_out(&mut self, unwritten: &mut Vec<u8>) {
         self.shared.take_from(self.dialogue, true, |event| match event {
             Event::Write(bytes) if unwritten.len() < MAX_UNWRITTEN_BYTES => unwritten.extend(bytes),
-            Event::Packet(packet) => self.forwarder.iter().for_each(|forwarder| forwarder.pass_on(&packet)),
+            Event::Packet(packet) if let Some(forwarder) = &self.forwarder => forwarder.pass_on(&packet),
             _ => {}
         });
-        // The first, the tenth, the hundredth: a noisy line does not fill the log.
+        // Only the first, tenth, hundredth and so on are logged, so that a noisy line does not fill the log.
         let counts = self.dialogue.counts();
         if counts.bad.checked_ilog10() > self.reported.checked_ilog10() {
-            let (source, all) = (&self.settings.source, counts.bad + counts.good);
+            let source = &self.settings.source;
+            let all = counts.bad + counts.good;
             tracing::warn!("{source}: {} of {all} frames so far were damaged, and are skipped", counts.bad);
         }
         self.reported = counts.bad;

@@ -18,7 +18,7 @@ use crate::mote::{ForwarderStream, GREETING, forwarded};
 const MAX_CLIENTS: usize = 64;
 /// A client that falls this far behind, with its socket full as well, is closed rather than left with a silent hole.
 const PACKETS_BEHIND: usize = 1024;
-/// Packets for the mote. Past it, clients wait.
+/// The most packets that are queued for the mote. Beyond that, clients wait.
 const PACKETS_AHEAD: usize = 16;
 const GREETING_WAIT: Duration = Duration::from_secs(5);
 
@@ -69,7 +69,8 @@ async fn accept(listener: TcpListener, from_mote: broadcast::Sender<Arc<[u8]>>, 
             tracing::debug!("{peer} is refused, since the SerialForwarder port has {MAX_CLIENTS} clients");
             continue;
         }
-        let (packets, to_mote) = (from_mote.subscribe(), to_mote.clone());
+        let packets = from_mote.subscribe();
+        let to_mote = to_mote.clone();
         clients.spawn(async move {
             match serve(stream, packets, to_mote).await {
                 Err(error) if error.kind() == io::ErrorKind::Other => {
@@ -89,7 +90,8 @@ async fn serve(
     stream.set_nodelay(true)?;
     stream.write_all(&GREETING).await?;
     let (reader, mut writer) = stream.split();
-    let (mut reader, mut incoming) = (BufReader::new(reader), ForwarderStream::default());
+    let mut reader = BufReader::new(reader);
+    let mut incoming = ForwarderStream::default();
     while !incoming.is_greeted() {
         incoming.push(timeout(GREETING_WAIT, reader.read_u8()).await??).map_err(io::Error::other)?;
     }

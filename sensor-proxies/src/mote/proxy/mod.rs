@@ -1,8 +1,8 @@
 //! A proxy for a network of motes: a producer that is fed by a device.
 //!
-//! The [`device`] is read without a pause, since a mote does not wait. Its readings stand in a [`backlog`] until the
-//! [`service`] has had them accepted. The same proxy runs inside a node, on a thread of its own, or beside one
-//! over HTTP.
+//! The [`device`] is read without a pause, since a mote does not wait. Its readings wait in a [`backlog`] until the
+//! [`service`] has had them accepted. The same proxy runs inside a node, on a thread of its own, or beside one over
+//! HTTP.
 
 mod backlog;
 mod body;
@@ -41,10 +41,10 @@ use crate::mote::{Counts, Dialogue, Event, Protocol, Taken};
 const REMOTE_DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// Inside a node the provider is at hand, so a proxy that needs longer than this is being refused.
 const LOCAL_DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
-/// For the report of what a proxy gave up at its end.
+/// How long a stopping proxy has to report the readings that it discarded.
 const LAST_REPORT_WAIT: Duration = Duration::from_secs(1);
-/// For the order that puts the motes' interval back to leave.
-const LAST_ORDER_WAIT: Duration = Duration::from_millis(300);
+/// How long a stopping proxy waits for the command that restores the motes' interval to be sent.
+const LAST_COMMAND_WAIT: Duration = Duration::from_millis(300);
 
 /// A proxy that has checked its settings and taken its port, and so can no longer fail to start.
 pub struct MoteProxy {
@@ -73,8 +73,8 @@ struct Shared {
     device: watch::Sender<DeviceState>,
     /// The shortest sampling interval that a circuit asks for.
     asked: watch::Sender<Option<Duration>>,
-    /// From now on what circuits ask for does not count.
-    is_leaving: watch::Sender<bool>,
+    /// Set when the proxy is stopping. The intervals that circuits ask for are then ignored.
+    is_stopping: watch::Sender<bool>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -85,7 +85,7 @@ struct DeviceState {
 }
 
 impl Shared {
-    /// Takes the readings, counts and remarks that a dialogue has, and passes its other events on.
+    /// Takes the readings, counts and messages that a dialogue has produced, and gives its other events to `pass_on`.
     fn take_from(&self, dialogue: &mut Dialogue, is_connected: bool, mut pass_on: impl FnMut(Event)) {
         let now = self.started.elapsed().as_secs_f64();
         while let Some(event) = dialogue.poll() {
@@ -168,14 +168,14 @@ impl MoteProxy {
             tracing::warn!("{warning}");
         }
         // A recording is read no faster than the node takes it.
-        let backlog = Backlog::new(random::word()?, spool.filter(|_| !is_recording));
+        let backlog = Backlog::new(random::hex_id()?, spool.filter(|_| !is_recording));
 
         let shared = Arc::new(Shared {
             started: Instant::now(),
             backlog,
             device: watch::Sender::default(),
             asked: watch::Sender::default(),
-            is_leaving: watch::Sender::default(),
+            is_stopping: watch::Sender::default(),
         });
         let mut dialogue =
             Dialogue::new(settings.source.protocol(), settings.platform(), settings.sensor(), settings.layouts.clone());
@@ -195,8 +195,8 @@ impl MoteProxy {
                 is_stopped = true;
                 // Motes that a circuit has sped up would otherwise stay so, and drain their batteries.
                 if shared.asked.borrow().is_some() && settings.source.protocol() != Protocol::CollectView {
-                    shared.is_leaving.send_replace(true);
-                    sleep(LAST_ORDER_WAIT).await;
+                    shared.is_stopping.send_replace(true);
+                    sleep(LAST_COMMAND_WAIT).await;
                 }
             };
             tokio::select! {

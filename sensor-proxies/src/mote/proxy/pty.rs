@@ -18,8 +18,8 @@ use rustix::termios::{OptionalActions, tcgetattr, tcsetattr};
 
 use crate::mote::{SimulatedNetwork, Simulation};
 
-/// How soon a new reader, or the end, is noticed.
-const GLANCE: Duration = Duration::from_millis(50);
+/// How soon a new reader, or a stop, is noticed.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// What a real port's driver holds for a reader that has stalled. Whole frames past it are lost, as they would be.
 const MAX_UNREAD_BYTES: usize = 64 << 10;
 
@@ -34,7 +34,8 @@ impl SimulatedPort {
     pub fn start(simulation: Simulation) -> io::Result<SimulatedPort> {
         let (master, path) = open_pty()?;
         let is_unplugged = Arc::new(AtomicBool::new(false));
-        let (network, flag) = (SimulatedNetwork::new(simulation), is_unplugged.clone());
+        let network = SimulatedNetwork::new(simulation);
+        let flag = is_unplugged.clone();
         let thread = thread::Builder::new().name("motes".into()).spawn(move || run(&master, network, &flag))?;
         Ok(SimulatedPort { path, is_unplugged, thread: Some(thread) })
     }
@@ -67,9 +68,11 @@ fn open_pty() -> io::Result<(OwnedFd, PathBuf)> {
 }
 
 fn run(master: &OwnedFd, mut network: SimulatedNetwork, is_unplugged: &AtomicBool) {
-    let (started, mut unread, mut buffer) = (Instant::now(), Vec::new(), [0; 1024]);
+    let started = Instant::now();
+    let mut unread = Vec::new();
+    let mut buffer = [0; 1024];
     while !is_unplugged.load(Ordering::Relaxed) {
-        let wait = network.deadline().saturating_sub(started.elapsed()).min(GLANCE);
+        let wait = network.deadline().saturating_sub(started.elapsed()).min(POLL_INTERVAL);
         let interest = if unread.is_empty() { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT };
         let mut polled = [PollFd::new(master, interest)];
         let _ = poll(&mut polled, Timespec::try_from(wait).ok().as_ref());

@@ -12,7 +12,7 @@ use super::Shared;
 use crate::mote::{Dialogue, Protocol, Source};
 
 const CHUNK_BYTES: usize = 16 << 10;
-/// No device has these, so a missing one is a slip and is not waited for.
+/// No device has these extensions, so a missing file with one is a mistake and is not waited for.
 const EXTENSIONS: [&str; 5] = ["bin", "cap", "dat", "log", "txt"];
 
 /// `None` if it is a device, or may turn out to be one.
@@ -41,8 +41,8 @@ pub(super) async fn read(
         shared.backlog.wait_until_short().await;
         let mut chunk = vec![0; CHUNK_BYTES];
         let read = spawn_blocking(move || (file.read(&mut chunk), chunk, file));
-        let (length, chunk);
-        (length, chunk, file) = read.await.map_err(|error| unreadable(error.to_string()))?;
+        let (length, chunk, returned_file) = read.await.map_err(|error| unreadable(error.to_string()))?;
+        file = returned_file;
         match length {
             Ok(0) => break,
             Ok(length) => {

@@ -1,4 +1,5 @@
-//! The proxy as a producer: announced, renewed, and given each reading once, whatever has to be sent again.
+//! The proxy's producer at the node. It announces and renews the service, and has each reading accepted once, however
+//! often it is sent.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -19,18 +20,19 @@ use crate::mote::Counts;
 const RENEW_EVERY: Duration = Duration::from_secs(15);
 /// How often the node is asked what interval the circuits want.
 const ASK_EVERY: Duration = Duration::from_millis(500);
-/// Between bodies that are not full, since each costs the node a sync and its link a packet.
+/// The pause between bodies that are not full, since each costs the node a sync and its link a packet.
 const BODY_PAUSE: Duration = Duration::from_millis(200);
-/// Between reports of discarded readings, since each costs the node a sync too.
+/// The pause between reports of discarded readings, since each also costs the node a sync.
 const REPORT_PAUSE: Duration = Duration::from_secs(1);
 const REPORTS_AT_ONCE: usize = 8;
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 /// A recording can be read again later, so its proxy does not wait for ever.
-const RECORDING_PATIENCE: Duration = Duration::from_secs(60);
-/// The key of `qos` under which a proxy signs its service.
+const RECORDING_TIMEOUT: Duration = Duration::from_secs(60);
+/// The `qos` key under which a proxy marks the service as its own.
 const SIGNATURE: &str = "proxy";
-/// A look at the node's clock replaces the last unless it took this much longer, and a little more as that ages.
-const SLOWER_LOOK: Duration = Duration::from_millis(20);
+/// A new reading of the node's clock replaces the last, unless its round trip was longer by this much plus 1% of the
+/// last one's age.
+const ROUND_TRIP_SLACK: Duration = Duration::from_millis(20);
 
 pub(super) struct Service<'a> {
     settings: &'a MoteSettings,
@@ -115,7 +117,8 @@ impl<'a> Service<'a> {
     /// What became of the readings. It is an error if any did not reach the node.
     pub(super) fn summary(&self, counts: Counts) -> Result<String, String> {
         let endpoint = self.endpoint.as_deref().unwrap_or(self.name.as_str());
-        let (accepted, Counts { good, bad }) = (self.accepted, counts);
+        let accepted = self.accepted;
+        let Counts { good, bad } = counts;
         let summary = format!("{accepted} readings accepted as {endpoint}, from {good} good frames and {bad} bad");
         match (self.shared.backlog.dropped(), self.shared.backlog.kept()) {
             (0, None) => Ok(summary),
@@ -128,7 +131,7 @@ impl<'a> Service<'a> {
         }
     }
 
-    /// What a node that is away cannot be told waits for the next call.
+    /// Sends the pending reports of discarded readings. Those that fail are kept for the next call.
     pub(super) async fn report_discards(&self) {
         // Reports may be added as fast as they are sent, and readings must get their turn.
         for _ in 0..REPORTS_AT_ONCE {
@@ -181,7 +184,9 @@ impl<'a> Service<'a> {
         let body = self.sending.pop_front().expect("it was just sent");
         match too_large {
             Some(_) if let Some(halves) = body.halves() => {
-                halves.into_iter().rev().for_each(|half| self.sending.push_front(half));
+                for half in halves.into_iter().rev() {
+                    self.sending.push_front(half);
+                }
             }
             Some(cause) => {
                 if backlog.dropped() == 0 {
@@ -190,10 +195,10 @@ impl<'a> Service<'a> {
                 backlog.give_up(&body, "too large for the node", cause);
             }
             None => {
-                backlog.settle(&body);
+                backlog.acknowledge(&body);
                 self.accepted += body.readings;
                 self.recover();
-                if !self.is_recording && self.sending.is_empty() && !backlog.is_pressing() {
+                if !self.is_recording && self.sending.is_empty() && !backlog.should_send_now() {
                     sleep(BODY_PAUSE).await;
                 }
             }
@@ -201,7 +206,8 @@ impl<'a> Service<'a> {
         Ok(())
     }
 
-    /// Learns what the circuits ask for, and the node's time. A node that stalled says little about that.
+    /// Fetches the interval that the circuits ask for, and the node's time. A slow answer gives a poor time, and is not
+    /// used for that.
     async fn poll_status(&mut self) -> Result<Clocks, UplinkError> {
         let asked = Instant::now();
         let status = self.uplink.status(&self.name).await?;
@@ -217,7 +223,7 @@ impl<'a> Service<'a> {
         let too_old = || NodeError::Failed("the node is older than this proxy, or is no Hourglass node".into());
         let wall = status.now.and_then(|now| now.parse().ok()).ok_or_else(|| UplinkError::Refused(too_old()))?;
         let new = Clocks { asked, took: self.asked_at - asked, wall };
-        let better = self.clocks.filter(|old| old.took + SLOWER_LOOK + old.asked.elapsed() / 100 < new.took);
+        let better = self.clocks.filter(|old| old.took + ROUND_TRIP_SLACK + old.asked.elapsed() / 100 < new.took);
         let clocks = *self.clocks.insert(better.unwrap_or(new));
         let started = clocks.wall.as_micros().saturating_sub(self.uptime_at(clocks).as_micros() as i64);
         self.shared.backlog.set_started(Timestamp::from_micros(started));
@@ -228,7 +234,8 @@ impl<'a> Service<'a> {
         clocks.asked + clocks.took / 2 - self.shared.started
     }
 
-    /// Announcing replaces a service's predicates and `allow`, for the readings of whoever else is using it too.
+    /// Fails if another producer has the name, since announcing would replace the predicates and `allow` of its
+    /// readings too.
     fn check_name(&self, status: &ServiceStatus) -> Result<(), UplinkError> {
         if status.listing.ended
             || status.listing.qos.get(SIGNATURE).is_some_and(|signature| *signature == self.signature)
@@ -256,7 +263,7 @@ impl<'a> Service<'a> {
                 self.endpoint = Some(endpoint);
             }
             Ok(_) => {}
-            // Readings renew the lease too, and the news can wait.
+            // Readings renew the lease too, and the changed state can be announced later.
             Err(UplinkError::Full(_)) if self.announced.is_some() => {}
             Err(error) => return Err(error),
         }
@@ -265,7 +272,7 @@ impl<'a> Service<'a> {
         Ok(())
     }
 
-    /// Only what changes seldom, since each change is carried to the registry.
+    /// The state that is announced. It has only values that change seldom, since each change is sent to the registry.
     fn qos(&self) -> Predicates {
         let device = *self.shared.device.borrow();
         let count = |count: u64| Value::Int(i64::try_from(count).unwrap_or(i64::MAX));
@@ -283,7 +290,7 @@ impl<'a> Service<'a> {
         let is_new = self.failing_since.is_none();
         let lasted = self.failing_since.get_or_insert_with(Instant::now).elapsed();
         if !matches!(error, UplinkError::Full(_)) {
-            // It may come back as an older copy of itself, or with another clock.
+            // The node may come back restored from a backup, or with another clock.
             self.announced = None;
             self.clocks = None;
         }
@@ -293,7 +300,7 @@ impl<'a> Service<'a> {
             UplinkError::KeyUsed => "the node has had that request already".into(),
             UplinkError::Unannounced => "the node does not know the proxy's service".into(),
         };
-        if self.is_recording && (self.endpoint.is_none() || lasted > RECORDING_PATIENCE) {
+        if self.is_recording && (self.endpoint.is_none() || lasted > RECORDING_TIMEOUT) {
             return Err(NodeError::Failed(cause));
         }
         if is_new {

@@ -19,13 +19,13 @@ pub struct MoteSettings {
     pub name: Option<ServiceName>,
     pub predicates: Predicates,
     pub allow: Option<BTreeSet<ProviderName>>,
-    /// Of the motes that sample. By default that of the attached mote, if the source names it.
+    /// The platform of the motes that sample. By default it is that of the attached mote, if the source names it.
     pub platform: Option<Platform>,
     /// By default what the platform's stock firmware samples.
     pub sensor: Option<Sensor>,
-    /// What the owner asks for, as a circuit may.
+    /// The sampling interval that the user asks for. Circuits may ask for a shorter one.
     pub interval: Option<Duration>,
-    /// The least that a circuit gets.
+    /// The shortest interval that a circuit can get.
     pub min_interval: Option<Duration>,
     pub(super) layouts: Layouts,
     pub(super) forward: Option<HostPort>,
@@ -78,7 +78,8 @@ impl MoteSettings {
             return Err("the simulated motes are TelosB motes; leave `platform` out".into());
         }
         if let Some((interval, least)) = self.interval.zip(self.min_interval).filter(|(it, least)| it < least) {
-            let (interval, least) = (format_duration(interval), format_duration(least));
+            let interval = format_duration(interval);
+            let least = format_duration(least);
             return Err(format!("the `interval` of {interval} is below the `min-interval` of {least}; change one"));
         }
         if let (Source::Tcp { host, port, .. }, Some(own)) = (&self.source, &self.forward)
@@ -118,20 +119,21 @@ impl MoteSettings {
         }
     }
 
-    /// The same at each start of one proxy, and another for one that reads other motes.
+    /// Identifies this proxy. It is the same at each start, and differs for a proxy that reads other motes.
     pub(super) fn signature(&self) -> u32 {
         let predicates = matches!(self.source, Source::Simulated(_)).then_some(&self.predicates);
         crc32fast::hash(format!("{} {} {predicates:?}", host_name(), self.source).as_bytes())
     }
 
-    /// The same at each start, even if the device has another name by then. `scope` is what else must be the same.
+    /// The name of the spool's folder. It is the same at each start with the same `scope`, even if the device has been
+    /// renamed.
     pub(super) fn spool_name(&self, scope: &str) -> String {
         let name = self.name.as_ref().map_or(self.topic.as_str(), ServiceName::as_str);
         let readable = String::from_iter(name.chars().filter(char::is_ascii_alphanumeric).take(32));
         format!("{readable}-{:08x}", crc32fast::hash(format!("{scope} {name}").as_bytes()))
     }
 
-    /// The shortest that is asked for wins.
+    /// The shorter of the user's interval and the one that the circuits ask for.
     pub(super) fn interval_given(&self, asked: Option<Duration>) -> Option<Duration> {
         let asked = asked.map(|asked| asked.max(self.min_interval.unwrap_or_default()));
         asked.into_iter().chain(self.interval).min()

@@ -38,10 +38,17 @@ pub(super) struct Spool {
 }
 
 impl Spool {
-    /// Takes up what an earlier run left.
+    /// Opens the spool, with whatever an earlier run left in it.
     pub(super) fn open(folder: PathBuf) -> io::Result<Spool> {
-        let (lock, segments, head, tail, unsynced, damaged) = Default::default();
-        let mut spool = Spool { folder, lock, segments, head, tail, unsynced, damaged };
+        let mut spool = Spool {
+            folder,
+            lock: None,
+            segments: VecDeque::new(),
+            head: VecDeque::new(),
+            tail: None,
+            unsynced: Vec::new(),
+            damaged: 0,
+        };
         if spool.folder.exists() {
             spool.claim_folder()?;
         }
@@ -125,7 +132,8 @@ impl Spool {
         self.head.front().map(|(_, body)| body)
     }
 
-    /// Call after [`front`](Self::front). If the mark is lost, the body is sent again, and the node knows its key.
+    /// Removes the body that [`front`](Self::front) returned. If a crash loses the removal, the body is sent again
+    /// under a key that the node knows.
     pub(super) fn pop(&mut self) {
         let (offset, _) = self.head.pop_front().expect("there was a front");
         if self.head.is_empty() {
@@ -162,7 +170,8 @@ impl Spool {
 
     fn read(&mut self, number: u64) -> VecDeque<(u64, Body)> {
         let bytes = fs::read(self.path(number)).inspect_err(|_| self.damaged += 1).unwrap_or_default();
-        let (mut bodies, mut offset) = (VecDeque::new(), 0);
+        let mut bodies = VecDeque::new();
+        let mut offset = 0;
         for record in bytes.split_inclusive(|byte| *byte == b'\n') {
             match parse(record) {
                 Some((b'+', body)) => bodies.push_back((offset, body)),
@@ -217,7 +226,9 @@ mod tests {
         let folder = scratch.path().join("spool");
         let mut spool = Spool::open(folder.clone()).unwrap();
         assert!(!folder.exists());
-        (0..4).for_each(|first| spool.push(&body(first, 10)).unwrap());
+        for first in 0..4 {
+            spool.push(&body(first, 10)).unwrap();
+        }
         assert_eq!(spool.front(), Some(&body(0, 10)));
         spool.pop();
         spool.push(&body(4, 10)).unwrap();
@@ -236,7 +247,9 @@ mod tests {
     fn making_room_spares_the_segment_that_is_being_sent_and_the_newest() {
         let scratch = tempfile::tempdir().unwrap();
         let mut spool = Spool::open(scratch.path().join("spool")).unwrap();
-        (0..3).for_each(|first| spool.push(&body(first, SEGMENT_BYTES as usize)).unwrap());
+        for first in 0..3 {
+            spool.push(&body(first, SEGMENT_BYTES as usize)).unwrap();
+        }
         assert_eq!(spool.drop_oldest().unwrap()[0].first, 1);
         assert!(spool.drop_oldest().is_none());
         assert_eq!(drain(&mut spool), [0, 2]);

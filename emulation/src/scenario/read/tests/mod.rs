@@ -1,4 +1,4 @@
-//! What valid files come to.
+//! The scenarios that valid files are read as.
 
 mod refusals;
 
@@ -108,7 +108,8 @@ fn a_file_is_loaded_once_and_a_group_is_spread_over_its_trace() {
         other => panic!("{other:?}"),
     };
     assert_eq!(Vec::from_iter(links[..4].iter().map(|link| played(&link.up.capacity).1)), [0, 100, 200, 300]);
-    let (first, last) = (played(&links[0].up.capacity).0, played(&links[7].down.capacity).0);
+    let first = played(&links[0].up.capacity).0;
+    let last = played(&links[7].down.capacity).0;
     assert!(Arc::ptr_eq(&first, &last) && *first == [10, 10, 400]);
     assert!(matches!(links[0].down.capacity, Capacity::BitsPerSecond(1_500_000)));
     assert!(matches!(links[7].up.capacity, Capacity::BitsPerSecond(256_000)));
@@ -206,7 +207,7 @@ fn a_city_of_thousands_of_circuits_is_within_the_limits() {
 }
 
 #[test]
-fn the_example_in_the_manual_is_valid_and_damage_to_it_gives_placed_faults() {
+fn the_example_in_the_manual_is_valid_and_damage_to_it_gives_placed_errors() {
     let manual = include_str!("../../../../../docs/scenarios.md");
     let example = manual.split("```").nth(1).unwrap().trim_start_matches("toml");
     let read = |text: &str| Scenario::parse(text, &file).map(|scenario| format!("{scenario:?}"));
@@ -214,7 +215,8 @@ fn the_example_in_the_manual_is_valid_and_damage_to_it_gives_placed_faults() {
     let scraps = ["", "0", "-1", "{", "{n}", "é", "\"", "\n", "[", "*", "99999999999999999999", "nan", "\\n"];
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..500 {
-        let (mut text, start) = (example.to_owned(), random.usize(..example.len() - 3));
+        let mut text = example.to_owned();
+        let start = random.usize(..example.len() - 3);
         text.replace_range(start..start + random.usize(..3), scraps[random.usize(..scraps.len())]);
         let lines = 1..=text.split('\n').count() as u32;
         let is_placed = |faults: Faults| faults.0.first().is_some_and(|fault| lines.contains(&fault.position.line));

@@ -1,9 +1,9 @@
-//! What faulty files are told.
+//! The errors that invalid scenarios get.
 
 use super::{file, parse};
 use crate::scenario::Scenario;
 
-/// Each line is what follows `start`, with `; ` for a line break, then `=>` and a part of the only fault.
+/// Each line is what follows `start`, with `; ` for a line break, then `=>` and a part of the only error.
 fn assert_refused(start: &str, cases: &str) {
     let wrong = cases.trim().lines().filter_map(|case| {
         let (rest, expected) = case.trim().split_once(" => ").unwrap();
@@ -16,7 +16,7 @@ fn assert_refused(start: &str, cases: &str) {
 }
 
 #[test]
-fn slips_in_keys_tables_and_groups() {
+fn typos_in_keys_tables_and_groups() {
     let cases = r#"
         retian = '1h' => line 9, column 1: [[provider]] has no key `retian`; did you mean `retain`?
         seed = 1 => move it above the first table
@@ -147,7 +147,7 @@ fn cores_may_be_wiped_in_turn_but_not_together() {
 }
 
 #[test]
-fn separate_faults_are_reported_together_in_the_order_of_the_file() {
+fn separate_errors_are_reported_together_in_the_order_of_the_file() {
     let text = "seed = -1\n[[fault]]\nprovider = 'a'\nkind = 'cut'\nat = 3\n[[provider]]\nname = 'a'\nrole = 'boss'";
     let faults = Scenario::parse(text, &file).unwrap_err().0;
     let places: Vec<_> = faults.iter().map(|one| (one.position.line, one.message.split(':').next().unwrap())).collect();

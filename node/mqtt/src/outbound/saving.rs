@@ -1,11 +1,11 @@
-//! Telling the provider how far the peer has come, while messages go on being sent.
+//! Saves the session and acknowledges circuits in the background, while messages go on being sent.
 
 use futures::future::join_all;
 use hourglass_provider::api::{Problem, Request};
 use rmqtt_codec::v5::{DisconnectReasonCode, Packet};
 
 use super::Outbound;
-use super::feeds::Fetched;
+use super::cursors::Fetched;
 use crate::exchange::Ending;
 use crate::session::{Key, Session};
 use crate::wire::Wire;
@@ -13,9 +13,9 @@ use crate::{inbound, write_notes};
 
 const REFUSED: &str = "the broker does not take it, for its size, its payload or its topic";
 
-pub(crate) enum News {
+pub(crate) enum OutboundEvent {
     Fetched(Option<Fetched>),
-    Settled(Result<Vec<Packet>, Problem>),
+    Saved(Result<Vec<Packet>, Problem>),
     RenewalIsDue,
 }
 
@@ -28,19 +28,23 @@ impl Outbound {
         self.unsaved.push(packet);
     }
 
-    /// An acknowledgement also renews a circuit's lease. One that fails is made good by the next.
-    pub(super) fn begin_settling(&mut self, renews: bool) {
+    /// An acknowledgement also renews a circuit's lease. If one fails, the next covers its lines too.
+    pub(super) fn start_saving(&mut self, renews: bool) {
         self.has_moved = false;
-        let (packets, due) = (std::mem::take(&mut self.unsaved), self.session.take_acknowledgements(renews));
+        let packets = std::mem::take(&mut self.unsaved);
+        let due = self.session.take_acknowledgements(renews);
         let refused = std::mem::take(&mut self.refused);
         if packets.is_empty() && due.is_empty() && refused.is_empty() {
             return;
         }
         let notes = if packets.is_empty() { Vec::new() } else { self.session.notes() };
-        let (shared, outlet) = (self.shared.clone(), self.outlet.clone());
-        self.settling.spawn(async move {
-            // They are stored before their lines are freed. They have been counted, whether or not that succeeds.
-            let (provider, bridge) = (&shared.provider, outlet.bridge.as_deref().unwrap_or_default());
+        let shared = self.shared.clone();
+        let destination = self.destination.clone();
+        self.saving.spawn(async move {
+            // Refused messages are stored on `$rejected` before their lines are freed. They are already counted, even
+            // if storing fails.
+            let provider = &shared.provider;
+            let bridge = destination.bridge.as_deref().unwrap_or_default();
             join_all(refused.into_iter().map(|publish| inbound::reject(&shared, bridge, publish, REFUSED))).await;
             let acks =
                 due.into_iter().map(|(circuit, offset)| provider.ask(Request::Ack { circuit, offset, log: None }));
@@ -48,23 +52,23 @@ impl Outbound {
         });
     }
 
-    /// Waits for something to hand to [`on_news`](Self::on_news). It may be cancelled.
-    pub(crate) async fn news(&mut self) -> News {
-        let may_renew = self.settling.is_empty() && !self.session.subscriptions.is_empty();
+    /// Waits for something to hand to [`on_event`](Self::on_event). It is cancel safe.
+    pub(crate) async fn next_event(&mut self) -> OutboundEvent {
+        let may_renew = self.saving.is_empty() && !self.session.subscriptions.is_empty();
         tokio::select! {
             biased;
-            Some(Ok(settled)) = self.settling.join_next() => News::Settled(settled),
-            _ = self.renewals.tick(), if may_renew => News::RenewalIsDue,
-            fetched = self.feeds.fetched() => News::Fetched(fetched),
+            Some(Ok(saved)) = self.saving.join_next() => OutboundEvent::Saved(saved),
+            _ = self.renewals.tick(), if may_renew => OutboundEvent::RenewalIsDue,
+            fetched = self.cursors.fetched() => OutboundEvent::Fetched(fetched),
         }
     }
 
-    /// Gives a subscription whose circuit is gone.
-    pub(crate) fn on_news(&mut self, news: News, wire: &mut Wire) -> Result<Option<Key>, Ending> {
-        match news {
-            News::Fetched(fetched) => return Ok(self.feeds.on_fetched(fetched)),
-            News::RenewalIsDue => self.begin_settling(true),
-            News::Settled(packets) => {
+    /// Returns the subscription, if its circuit turns out to be gone.
+    pub(crate) fn on_event(&mut self, event: OutboundEvent, wire: &mut Wire) -> Result<Option<Key>, Ending> {
+        match event {
+            OutboundEvent::Fetched(fetched) => return Ok(self.cursors.on_fetched(fetched)),
+            OutboundEvent::RenewalIsDue => self.start_saving(true),
+            OutboundEvent::Saved(packets) => {
                 for packet in packets.map_err(unsaved)? {
                     self.unsaved_bytes -= payload_bytes(&packet);
                     wire.send(packet);
@@ -74,20 +78,20 @@ impl Outbound {
         Ok(None)
     }
 
-    /// Writes the session down as it now is, after whatever earlier copy is on its way.
+    /// Saves the current session, after any save that is under way.
     pub(crate) async fn save(&mut self, wire: &mut Wire) -> Result<(), Ending> {
-        if let Some(Ok(settled)) = self.settling.join_next().await {
-            self.on_news(News::Settled(settled), wire)?;
+        if let Some(Ok(saved)) = self.saving.join_next().await {
+            self.on_event(OutboundEvent::Saved(saved), wire)?;
         }
         self.session.save(&self.shared.provider).await.map_err(unsaved)
     }
 
     pub(crate) async fn finish(mut self) -> Session {
         self.pause();
-        self.settling.join_next().await;
+        self.saving.join_next().await;
         self.unsaved.clear();
-        self.begin_settling(true);
-        self.settling.join_next().await;
+        self.start_saving(true);
+        self.saving.join_next().await;
         self.session
     }
 }

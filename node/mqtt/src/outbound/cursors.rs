@@ -1,4 +1,4 @@
-//! Reading a connection's circuits. Each has one page in hand at most, and they take turns by the page.
+//! Reads a connection's circuits. Each has at most one page in memory, and they take turns page by page.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -7,38 +7,38 @@ use hourglass_provider::api::{Answer, Inbox, ProblemKind, Request};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::sleep;
 
-use super::lines::{Content, Line, Outlet};
+use super::lines::{Content, Destination, Line};
 use crate::session::{Key, Subscription};
 use crate::{Pattern, RETRY, Shared};
 
-/// While this much waits for a slow peer, a further page is let go and is read again later.
+/// While this many bytes wait for a slow peer, further pages are dropped and read again later.
 const QUEUED_BYTES: usize = 2 << 20;
-/// As many full pages as fill the queue.
+/// How many dropped pages are read again at once. This many full pages fill the queue.
 const READ_AGAIN_AT_ONCE: usize = 8;
 
-pub(super) struct Feeds {
+pub(super) struct Cursors {
     shared: Arc<Shared>,
-    outlet: Arc<Outlet>,
-    feeds: HashMap<Key, Feed>,
+    destination: Arc<Destination>,
+    cursors: HashMap<Key, Cursor>,
     reads: JoinSet<Fetched>,
     queue: VecDeque<Line>,
     queued_bytes: usize,
-    /// Those whose pages were let go, and whether some have just been asked for again.
-    put_off: VecDeque<Key>,
+    /// The subscriptions whose pages were dropped. `is_reading_again` is set while some are being read again.
+    deferred: VecDeque<Key>,
     is_reading_again: bool,
-    /// Those whose last page has been handed out.
+    /// The subscriptions whose last page has been returned.
     drained: Vec<Key>,
 }
 
-/// What a feed reads.
+/// What one cursor reads.
 struct Source {
     circuit: String,
-    /// A bridge has none.
+    /// `None` for a bridge.
     filter: Option<Pattern>,
     end: Option<u64>,
 }
 
-struct Feed {
+struct Cursor {
     source: Arc<Source>,
     /// `None` before the first page, which begins where the circuit was last acknowledged.
     after: Option<u64>,
@@ -52,34 +52,45 @@ pub(crate) struct Fetched {
     page: Option<(Vec<Line>, bool)>,
 }
 
-impl Feeds {
-    pub(super) fn new(shared: Arc<Shared>, outlet: Arc<Outlet>) -> Feeds {
-        let (feeds, reads, queue, put_off, drained) = Default::default();
-        Feeds { shared, outlet, feeds, reads, queue, queued_bytes: 0, put_off, is_reading_again: false, drained }
+impl Cursors {
+    pub(super) fn new(shared: Arc<Shared>, destination: Arc<Destination>) -> Cursors {
+        Cursors {
+            shared,
+            destination,
+            cursors: HashMap::new(),
+            reads: JoinSet::new(),
+            queue: VecDeque::new(),
+            queued_bytes: 0,
+            deferred: VecDeque::new(),
+            is_reading_again: false,
+            drained: Vec::new(),
+        }
     }
 
     pub(super) fn follow(&mut self, key: Key, subscription: &Subscription) {
         let Some(circuit) = subscription.circuit.clone() else { return };
         let source = Arc::new(Source { circuit, filter: subscription.filter.parse().ok(), end: subscription.end });
-        self.feeds.insert(key, Feed { source, after: None, is_on_last_page: false, read: None });
+        self.cursors.insert(key, Cursor { source, after: None, is_on_last_page: false, read: None });
         self.read(key);
     }
 
     pub(super) fn leave(&mut self, key: Key) {
-        self.feeds.remove(&key).and_then(|feed| feed.read).inspect(|read| read.abort());
-        self.put_off.retain(|other| *other != key);
+        if let Some(read) = self.cursors.remove(&key).and_then(|cursor| cursor.read) {
+            read.abort();
+        }
+        self.deferred.retain(|other| *other != key);
         self.queue.retain(|line| line.subscription != key);
         self.queued_bytes = self.queue.iter().map(Line::weight).sum();
     }
 
     fn read(&mut self, key: Key) {
-        if let Some(feed) = self.feeds.get_mut(&key) {
-            let read = fetch(self.shared.clone(), self.outlet.clone(), key, feed.source.clone(), feed.after);
-            feed.read = Some(self.reads.spawn(read));
+        if let Some(cursor) = self.cursors.get_mut(&key) {
+            let read = fetch(self.shared.clone(), self.destination.clone(), key, cursor.source.clone(), cursor.after);
+            cursor.read = Some(self.reads.spawn(read));
         }
     }
 
-    /// `None` for a read that was called off.
+    /// `None` for a read that was aborted.
     pub(super) async fn fetched(&mut self) -> Option<Fetched> {
         match self.reads.join_next().await {
             Some(fetched) => fetched.ok(),
@@ -87,16 +98,16 @@ impl Feeds {
         }
     }
 
-    /// Gives a subscription whose circuit is gone.
+    /// Returns the subscription, if its circuit turns out to be gone.
     pub(super) fn on_fetched(&mut self, fetched: Option<Fetched>) -> Option<Key> {
         self.is_reading_again = false;
         let Fetched { key, page } = fetched?;
-        let feed = self.feeds.get_mut(&key)?;
+        let cursor = self.cursors.get_mut(&key)?;
         match page {
             None => return Some(key),
-            Some(_) if self.queued_bytes >= QUEUED_BYTES => self.put_off.push_back(key),
+            Some(_) if self.queued_bytes >= QUEUED_BYTES => self.deferred.push_back(key),
             Some((lines, is_last)) => {
-                feed.is_on_last_page = is_last;
+                cursor.is_on_last_page = is_last;
                 self.queued_bytes += lines.iter().map(Line::weight).sum::<usize>();
                 self.queue.extend(lines);
             }
@@ -107,18 +118,20 @@ impl Feeds {
     pub(super) fn next_line(&mut self) -> Option<Line> {
         let Some(line) = self.queue.pop_front() else {
             if !self.is_reading_again {
-                let keys = Vec::from_iter(self.put_off.drain(..self.put_off.len().min(READ_AGAIN_AT_ONCE)));
+                let keys = Vec::from_iter(self.deferred.drain(..self.deferred.len().min(READ_AGAIN_AT_ONCE)));
                 self.is_reading_again = !keys.is_empty();
-                keys.into_iter().for_each(|key| self.read(key));
+                for key in keys {
+                    self.read(key);
+                }
             }
             return None;
         };
         self.queued_bytes -= line.weight();
         if matches!(line.content, Content::EndOfPage)
-            && let Some(feed) = self.feeds.get_mut(&line.subscription)
+            && let Some(cursor) = self.cursors.get_mut(&line.subscription)
         {
-            feed.after = Some(line.offset);
-            if feed.is_on_last_page { self.drained.push(line.subscription) } else { self.read(line.subscription) }
+            cursor.after = Some(line.offset);
+            if cursor.is_on_last_page { self.drained.push(line.subscription) } else { self.read(line.subscription) }
         }
         Some(line)
     }
@@ -130,7 +143,7 @@ impl Feeds {
 
 async fn fetch(
     shared: Arc<Shared>,
-    outlet: Arc<Outlet>,
+    destination: Arc<Destination>,
     key: Key,
     source: Arc<Source>,
     mut after: Option<u64>,
@@ -141,10 +154,14 @@ async fn fetch(
         match shared.provider.ask(read).await {
             Ok(Answer::Page(page)) => {
                 let is_last = page.last || end.is_some_and(|end| page.through >= end);
-                return Fetched { key, page: Some((outlet.lines(&shared, key, filter.as_ref(), page).await, is_last)) };
+                return Fetched {
+                    key,
+                    page: Some((destination.lines(&shared, key, filter.as_ref(), page).await, is_last)),
+                };
             }
             Err(problem) if problem.kind == ProblemKind::Unavailable => sleep(RETRY).await,
-            // Someone else has acknowledged these lines, or else the next answer is the same.
+            // Another reader may have acknowledged these lines, so read from there. If the circuit itself is gone, that
+            // read fails too.
             Err(problem) if problem.kind == ProblemKind::Gone && after.is_some() => after = None,
             _ => return Fetched { key, page: None },
         }

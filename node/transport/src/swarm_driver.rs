@@ -19,10 +19,10 @@ use super::pipe::Pipes;
 use super::{Cores, transport};
 use crate::Detours;
 
-pub(super) struct Switchboard {
+pub(super) struct SwarmDriver {
     swarm: Swarm<Behaviour>,
     pipes: Pipes,
-    /// Each task ends with the connection that should now be closed.
+    /// Each task returns the id of the connection that should be closed.
     running: JoinSet<swarm::ConnectionId>,
     last_connection: u64,
     inputs: mpsc::Sender<Input>,
@@ -34,20 +34,20 @@ struct Behaviour {
     dht: Dht,
 }
 
-impl Switchboard {
+impl SwarmDriver {
     pub(super) fn new(
         secret_key: [u8; 32],
         listener: Option<TcpListener>,
         detours: Detours,
         pipes: Pipes,
         inputs: mpsc::Sender<Input>,
-    ) -> io::Result<Switchboard> {
+    ) -> io::Result<SwarmDriver> {
         let keys = Keypair::ed25519_from_bytes(secret_key).map_err(io::Error::other)?;
         let local = keys.public().to_peer_id();
         let config = swarm::Config::with_tokio_executor().with_substream_upgrade_protocol_override(Version::V1Lazy);
         let behaviour = Behaviour { links: Links::default(), dht: Dht::new(local) };
         let swarm = Swarm::new(transport::build(&keys, listener, detours, inputs.clone())?, behaviour, local, config);
-        Ok(Switchboard { swarm, pipes, running: JoinSet::new(), last_connection: 0, inputs })
+        Ok(SwarmDriver { swarm, pipes, running: JoinSet::new(), last_connection: 0, inputs })
     }
 
     /// Runs until the [`Network`](super::Network) is dropped.
@@ -104,7 +104,7 @@ impl Switchboard {
         };
         self.last_connection += 1;
         let connection = ConnectionId(self.last_connection);
-        // The pipe takes bytes before the provider hears of it, and reads only afterwards.
+        // The pipe accepts writes before the provider hears of the connection, and starts reading only afterwards.
         let pipe = self.pipes.open(connection, stream, self.inputs.clone());
         self.report(Input::Connected { connection, key, dialed }).await;
         self.running.spawn(async move {

@@ -1,5 +1,5 @@
-//! Who holds each client id. A session has one holder at a time: the task of its connection, which stays on while the
-//! client is away. A newer connection asks that task for it, and so begins only when the older one is done.
+//! A lock for each client id. The task of a connection holds the lock and the session, and keeps them while the client
+//! is away. A newer connection asks that task for the session, and so begins only when the older one is done.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -17,11 +17,11 @@ use crate::inbound::client_label;
 use crate::session::Session;
 use crate::{MqttUsage, Shared};
 
-/// What is left of a session's expiry is written down this often, so that restarts do not keep it for ever.
+/// A session's remaining expiry is saved this often, so that restarts do not keep it alive for ever.
 const COUNTDOWN_STEP: Duration = Duration::from_secs(60 * 60);
 
 #[derive(Default)]
-pub(super) struct Seats(Mutex<Table>);
+pub(super) struct SessionLocks(Mutex<Table>);
 
 #[derive(Default)]
 struct Table {
@@ -31,12 +31,12 @@ struct Table {
 }
 
 struct Holder {
-    /// Tells it from earlier holders of the client id.
+    /// Distinguishes this holder from earlier holders of the client id.
     number: u64,
     /// `None` unless its session is persistent.
     origin: Option<Origin>,
     protection: Protection,
-    ask: oneshot::Sender<Claimant>,
+    ask: oneshot::Sender<Takeover>,
 }
 
 /// What decides who may take a session over.
@@ -47,19 +47,19 @@ pub(super) struct Protection {
     pub(super) token: Option<String>,
 }
 
-/// A newer connection. It is dropped unanswered if there is no session for it.
-struct Claimant {
+/// A newer connection's request for the session. It is dropped unanswered if there is no session to resume.
+struct Takeover {
     resumes: bool,
     session: oneshot::Sender<Session>,
 }
 
-/// The right to a client id.
-pub(super) struct Seat {
-    seats: Arc<Seats>,
+/// The lock on one client id.
+pub(super) struct SessionLock {
+    session_locks: Arc<SessionLocks>,
     client: String,
     number: u64,
-    asked: oneshot::Receiver<Claimant>,
-    claimant: Option<Claimant>,
+    asked: oneshot::Receiver<Takeover>,
+    takeover: Option<Takeover>,
 }
 
 impl Protection {
@@ -76,12 +76,14 @@ impl Protection {
 impl Table {
     fn remove(&mut self, client: &str) -> Option<Holder> {
         let holder = self.holders.remove(client)?;
-        holder.origin.iter().for_each(|origin| self.persistent.remove(origin, 1));
+        if let Some(origin) = &holder.origin {
+            self.persistent.remove(origin, 1);
+        }
         Some(holder)
     }
 }
 
-impl Seats {
+impl SessionLocks {
     fn table(&self) -> MutexGuard<'_, Table> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -102,46 +104,53 @@ impl Seats {
             || table.persistent.has_room(origin, 1, limit)
     }
 
-    /// Gives the client's session too, if it `resumes` and there is one. Otherwise that has ended. With an `origin`, the
-    /// seat counts as a persistent session.
+    /// Takes the lock from its holder. Also returns the client's session if it `resumes` and has one; otherwise any old
+    /// session has ended. With an `origin`, the lock counts as a persistent session.
     pub(super) async fn take(
         self: &Arc<Self>,
         client: &str,
         resumes: bool,
         origin: Option<Origin>,
-    ) -> (Seat, Option<Session>) {
-        let ((ask, asked), (session, handed_over)) = (oneshot::channel(), oneshot::channel());
+    ) -> (SessionLock, Option<Session>) {
+        let (ask, asked) = oneshot::channel();
+        let (session, handed_over) = oneshot::channel();
         let (earlier, number) = {
             let mut table = self.table();
             table.last_number += 1;
-            let (earlier, number) = (table.remove(client), table.last_number);
+            let earlier = table.remove(client);
+            let number = table.last_number;
             let protection = earlier.as_ref().map(|earlier| earlier.protection.clone()).unwrap_or_default();
-            origin.iter().for_each(|origin| table.persistent.add(origin.clone(), 1));
+            if let Some(origin) = &origin {
+                table.persistent.add(origin.clone(), 1);
+            }
             table.holders.insert(client.to_owned(), Holder { number, origin, protection, ask });
             (earlier, number)
         };
-        let seat = Seat { seats: self.clone(), client: client.to_owned(), number, asked, claimant: None };
-        let claimant = Claimant { resumes, session };
-        drop(earlier.map(move |earlier| earlier.ask.send(claimant)));
-        (seat, handed_over.await.ok())
+        let session_lock =
+            SessionLock { session_locks: self.clone(), client: client.to_owned(), number, asked, takeover: None };
+        let takeover = Takeover { resumes, session };
+        drop(earlier.map(move |earlier| earlier.ask.send(takeover)));
+        (session_lock, handed_over.await.ok())
     }
 }
 
-impl Seat {
+impl SessionLock {
     pub(super) fn note(&self, session: &Session) {
-        if let Some(holder) = self.seats.table().holders.get_mut(&self.client).filter(|it| it.number == self.number) {
+        if let Some(holder) =
+            self.session_locks.table().holders.get_mut(&self.client).filter(|it| it.number == self.number)
+        {
             holder.protection = Protection::of(session);
         }
     }
 
-    /// Waits until a newer connection has come. It may be cancelled.
+    /// Waits until a newer connection has come. It is cancel safe.
     pub(super) async fn wanted(&mut self) {
-        if self.claimant.is_none() {
-            self.claimant = (&mut self.asked).await.ok();
+        if self.takeover.is_none() {
+            self.takeover = (&mut self.asked).await.ok();
         }
     }
 
-    /// Keeps a session whose connection has ended, until it is resumed, expires, or is begun afresh.
+    /// Keeps a session whose connection has ended, until it is resumed, expires, or is replaced by a clean one.
     pub(super) async fn keep(mut self, shared: &Shared, mut session: Session, mut will: Option<Will>) {
         while session.expiry > 0 {
             let is_retry = will.as_ref().is_some_and(Will::is_waiting);
@@ -156,21 +165,24 @@ impl Seat {
             tokio::select! {
                 biased;
                 () = shared.stopped() => return,
-                () = self.wanted() => match self.claimant.take_if(|claimant| claimant.resumes) {
-                    Some(claimant) => {
+                () = self.wanted() => match self.takeover.take_if(|takeover| takeover.resumes) {
+                    Some(takeover) => {
                         if let Some(will) = will {
                             will.on_client_back(shared).await;
                         }
-                        return drop(claimant.session.send(session));
+                        return drop(takeover.session.send(session));
                     }
                     None => break,
                 },
                 () = sleep(step) => {}
             }
             session.expiry -= step.as_secs() as u32;
-            will.iter_mut().for_each(|will| will.delay -= step);
+            if let Some(will) = &mut will {
+                will.delay -= step;
+            }
             if session.expiry == 0 {
-                let (count, client) = (session.undelivered(&shared.provider).await, client_label(&session.client));
+                let count = session.undelivered(&shared.provider).await;
+                let client = client_label(&session.client);
                 let detail = format!("{client} did not come back for them");
                 shared.discards.add(SERVER, "a persistent session expired", Some(count), detail);
             }
@@ -178,23 +190,25 @@ impl Seat {
         if let Some(due) = will.take() {
             will = due.try_publish(shared).await;
         }
-        // A stored session that cannot be deleted would come back, with its packet ids, under the next of its name.
+        // A stored session that cannot be deleted would come back, with its packet ids, for the next client with this
+        // id.
         while session.end(&shared.provider).await.is_err() {
             tokio::select! {
                 () = shared.stopped() => return,
                 () = sleep(crate::RETRY) => {}
             }
         }
-        // Only now, since the session's own circuits may be what holds the room.
+        // The will is retried only after the session has ended, since the session's own circuits may be what fills the
+        // buffer.
         if let Some(will) = will {
             will.keep_trying(shared, self.wanted()).await;
         }
     }
 }
 
-impl Drop for Seat {
+impl Drop for SessionLock {
     fn drop(&mut self) {
-        let mut table = self.seats.table();
+        let mut table = self.session_locks.table();
         if table.holders.get(&self.client).is_some_and(|holder| holder.number == self.number) {
             table.remove(&self.client);
         }

@@ -1,5 +1,5 @@
-//! The one task that turns every connection's messages into items. Whatever waits goes to the provider as one request,
-//! with one consignment for each producer, and so shares one sync.
+//! The one task that turns every connection's messages into items. All waiting messages go to the provider in one
+//! request, with one append for each producer, and so share one sync.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,23 +13,24 @@ use hourglass_runtime::handle::ProviderHandle;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{MissedTickBehavior, interval};
 
-use super::message::{Message, Refusal, Step, Verdict, Why};
+use super::message::{AckStep, Message, Refusal, RefusalKind, Verdict};
 use super::producers::{Producer, Producers, Route};
 use super::{Sender, payload, rejection};
 use crate::{MqttConfig, mismatched, write_notes};
 
-/// A round takes no more batches once it has this much, so that decoding holds the provider up only briefly.
+/// A round takes no more batches once it has this many bytes, so that decoding blocks the provider's thread only
+/// briefly.
 const ROUND_BYTES: usize = 2 << 20;
 /// A third of a producer's lease.
 const RENEWAL: Duration = Duration::from_secs(20);
-/// The second is for producers that were announced anew or lacked room, and the third for those that were both.
-/// Messages that the last try finds unacceptable take one more, to `$rejected`.
+/// The second try is for producers that were announced anew or lacked room, and the third for those with both problems.
+/// Messages that the last try finds unacceptable need one more, to store them on `$rejected`.
 const TRIES: usize = 3;
 
-/// Its queue needs no bound of its own, since each connection has at most one batch in it.
-pub(crate) struct IntakeHandle(mpsc::UnboundedSender<Batch>);
+/// The queue needs no bound of its own, since each connection has at most one batch in it.
+pub(crate) struct IngesterHandle(mpsc::UnboundedSender<Batch>);
 
-pub(crate) struct Intake {
+pub(crate) struct Ingester {
     provider: ProviderHandle,
     producers: Producers,
     max_topics: usize,
@@ -42,26 +43,26 @@ struct Batch {
     reply: oneshot::Sender<Vec<Message>>,
 }
 
-/// A message's batch, and its place in that.
+/// The index of a batch in the round, and of a message in that batch.
 type Place = (usize, usize);
 
-/// What one try gives to the provider.
+/// What one try sends to the provider.
 #[derive(Default)]
-struct Load {
-    parcels: Vec<Parcel>,
+struct Attempt {
+    appends: Vec<PendingAppend>,
     by_service: HashMap<ServiceName, usize>,
     releases: Vec<Place>,
     rejections: Vec<Place>,
 }
 
-/// The makings of a consignment.
-struct Parcel {
+/// The items for one producer, and the messages that they came from.
+struct PendingAppend {
     producer: Arc<Producer>,
     items: ItemsBuilder,
     places: Vec<Place>,
 }
 
-impl IntakeHandle {
+impl IngesterHandle {
     /// The messages come back with their verdicts.
     pub(super) fn submit(&self, sender: Arc<Sender>, messages: Vec<Message>) -> oneshot::Receiver<Vec<Message>> {
         let (reply, verdicts) = oneshot::channel();
@@ -70,14 +71,15 @@ impl IntakeHandle {
     }
 }
 
-impl Intake {
-    pub(crate) async fn start(config: &MqttConfig, limits: &DecodeOptions, provider: ProviderHandle) -> IntakeHandle {
+impl Ingester {
+    pub(crate) async fn start(config: &MqttConfig, limits: &DecodeOptions, provider: ProviderHandle) -> IngesterHandle {
         let producers = Producers::new(config, limits, provider.clone());
         producers.apply_rules().await;
         let (handle, batches) = mpsc::unbounded_channel();
-        let (max_topics, max_item_bytes) = (config.max_topics, limits.max_item_bytes);
-        tokio::spawn(Intake { provider, producers, max_topics, max_item_bytes }.run(batches));
-        IntakeHandle(handle)
+        let max_topics = config.max_topics;
+        let max_item_bytes = limits.max_item_bytes;
+        tokio::spawn(Ingester { provider, producers, max_topics, max_item_bytes }.run(batches));
+        IngesterHandle(handle)
     }
 
     async fn run(mut self, mut batches: mpsc::UnboundedReceiver<Batch>) {
@@ -92,7 +94,8 @@ impl Intake {
                 }
                 batch = batches.recv() => batch,
             };
-            let (mut round, mut bytes) = (Vec::new(), 0);
+            let mut round = Vec::new();
+            let mut bytes = 0;
             while let Some(batch) = next {
                 bytes += batch.messages.iter().map(Message::weight).sum::<usize>();
                 round.push(batch);
@@ -103,18 +106,20 @@ impl Intake {
             }
             self.producers.trim();
             for nth in 1..=TRIES + 1 {
-                let load = self.pack(&mut round, nth > 1).await;
-                if self.consign(load, &mut round, nth >= TRIES).await {
+                let attempt = self.pack(&mut round, nth > 1).await;
+                if self.consign(attempt, &mut round, nth >= TRIES).await {
                     break;
                 }
             }
-            round.into_iter().for_each(|batch| drop(batch.reply.send(batch.messages)));
+            for batch in round {
+                drop(batch.reply.send(batch.messages));
+            }
         }
     }
 
-    /// With `one_by_one` each message is a consignment of its own, so that as many as fit are taken.
-    async fn pack(&mut self, round: &mut [Batch], one_by_one: bool) -> Load {
-        let mut load = Load::default();
+    /// With `one_by_one`, each message is an append of its own, so that the provider takes as many as fit.
+    async fn pack(&mut self, round: &mut [Batch], one_by_one: bool) -> Attempt {
+        let mut attempt = Attempt::default();
         for (nth, Batch { sender, messages, .. }) in round.iter_mut().enumerate() {
             // Most messages have the topic of the one before.
             let mut last: Option<(usize, Arc<Route>)> = None;
@@ -122,15 +127,15 @@ impl Intake {
                 match message.step {
                     _ if message.verdict.is_some() => {}
                     _ if message.rejection.is_some() => {}
-                    Step::Release(_) => load.releases.push((nth, at)),
+                    AckStep::Release(_) => attempt.releases.push((nth, at)),
                     _ => {
                         if one_by_one || last.as_ref().is_none_or(|(_, route)| message.topic != route.topic) {
                             let route = self.producers.route(sender, &message.topic).await;
                             let route = route.map_err(|refusal| message.judge(Err(refusal))).ok();
-                            last = route.map(|route| (load.parcel_for(&route.producer, one_by_one), route));
+                            last = route.map(|route| (attempt.append_for(&route.producer, one_by_one), route));
                         }
-                        if let Some((parcel, route)) = &last {
-                            let Parcel { items, places, .. } = &mut load.parcels[*parcel];
+                        if let Some((append, route)) = &last {
+                            let PendingAppend { items, places, .. } = &mut attempt.appends[*append];
                             match payload::pack(&message.payload, route, items) {
                                 Ok(()) => places.push((nth, at)),
                                 Err(refusal) => message.judge(Err(refusal)),
@@ -139,37 +144,42 @@ impl Intake {
                     }
                 }
                 if message.rejection.is_some() && message.verdict.is_none() {
-                    load.rejections.push((nth, at));
+                    attempt.rejections.push((nth, at));
                 }
             }
         }
-        load.parcels.retain(|parcel| !parcel.places.is_empty());
-        load
+        attempt.appends.retain(|append| !append.places.is_empty());
+        attempt
     }
 
-    /// Gives whether each message that was tried now has its verdict.
-    async fn consign(&mut self, load: Load, round: &mut [Batch], is_last_try: bool) -> bool {
-        let (mut consignments, mut contents) = (Vec::new(), Vec::new());
-        for Parcel { producer, items, places } in load.parcels {
-            let (name, terms) = (producer.name.clone(), producer.terms.clone());
-            let (sender, notes) = (round[places[0].0].sender.account.clone(), notes(round, &places));
+    /// Returns whether every message that was tried has its verdict.
+    async fn consign(&mut self, attempt: Attempt, round: &mut [Batch], is_last_try: bool) -> bool {
+        let mut consignments = Vec::new();
+        let mut contents = Vec::new();
+        for PendingAppend { producer, items, places } in attempt.appends {
+            let name = producer.name.clone();
+            let terms = producer.terms.clone();
+            let sender = round[places[0].0].sender.account.clone();
+            let notes = notes(round, &places);
             consignments.push(Consignment { name, terms, sender, batches: items.finish(), notes });
             contents.push((producer, places));
         }
         let (outcomes, rejected, released) = tokio::join!(
             self.ask(consignments),
-            self.reject(round, &load.rejections),
-            write_notes(&self.provider, notes(round, &load.releases))
+            self.reject(round, &attempt.rejections),
+            write_notes(&self.provider, notes(round, &attempt.releases))
         );
         match rejected {
-            Ok(()) => judge(round, &load.rejections, &Ok(())),
-            Err(problem) => judge_in_doubt(round, &load.rejections, &problem),
+            Ok(()) => judge(round, &attempt.rejections, &Ok(())),
+            Err(problem) => judge_in_doubt(round, &attempt.rejections, &problem),
         }
-        judge(round, &load.releases, &released.map_err(|problem| Why::Away.because(problem)));
+        judge(round, &attempt.releases, &released.map_err(|problem| RefusalKind::Away.because(problem)));
         let outcomes = match outcomes {
             Ok(outcomes) => outcomes,
             Err(problem) => {
-                contents.iter().for_each(|(_, places)| judge_in_doubt(round, places, &problem));
+                for (_, places) in contents.iter() {
+                    judge_in_doubt(round, places, &problem);
+                }
                 return true;
             }
         };
@@ -184,7 +194,7 @@ impl Intake {
                 Some(_) if !is_last_try && places.len() > 1 => is_done = false,
                 _ => {
                     let verdict = outcome.map_err(Refusal::from);
-                    is_done &= !verdict.as_ref().is_err_and(|refusal| refusal.why == Why::Unacceptable);
+                    is_done &= !verdict.as_ref().is_err_and(|refusal| refusal.why == RefusalKind::Unacceptable);
                     judge(round, &places, &verdict);
                 }
             }
@@ -192,15 +202,15 @@ impl Intake {
         is_done
     }
 
-    /// Stores messages on `$rejected`, in one commit with their notes.
+    /// Stores messages on `$rejected`, in one commit with their QoS 2 state.
     async fn reject(&self, round: &[Batch], places: &[Place]) -> Result<(), Problem> {
         if places.is_empty() {
             return Ok(());
         }
         let mut items = ItemsBuilder::default();
         for (nth, at) in places {
-            let (client, Message { topic, payload, rejection, .. }) =
-                (&round[*nth].sender.name, &round[*nth].messages[*at]);
+            let client = &round[*nth].sender.name;
+            let Message { topic, payload, rejection, .. } = &round[*nth].messages[*at];
             let reason = rejection.as_deref().expect("only a message with a reason is rejected");
             rejection::pack(topic, client, reason, &payload[..payload.len().min(self.max_item_bytes)], &mut items);
         }
@@ -220,18 +230,18 @@ impl Intake {
     }
 }
 
-impl Load {
-    fn parcel_for(&mut self, producer: &Arc<Producer>, is_alone: bool) -> usize {
-        let next = self.parcels.len();
-        let parcel = if is_alone { next } else { *self.by_service.entry(producer.name.clone()).or_insert(next) };
-        if parcel == next {
-            self.parcels.push(Parcel {
+impl Attempt {
+    fn append_for(&mut self, producer: &Arc<Producer>, is_alone: bool) -> usize {
+        let next = self.appends.len();
+        let append = if is_alone { next } else { *self.by_service.entry(producer.name.clone()).or_insert(next) };
+        if append == next {
+            self.appends.push(PendingAppend {
                 producer: producer.clone(),
                 items: ItemsBuilder::default(),
                 places: Vec::new(),
             });
         }
-        parcel
+        append
     }
 }
 
@@ -240,14 +250,16 @@ fn notes(round: &[Batch], places: &[Place]) -> Vec<Note> {
 }
 
 fn judge(round: &mut [Batch], places: &[Place], verdict: &Verdict) {
-    places.iter().for_each(|(nth, at)| round[*nth].messages[*at].judge(verdict.clone()));
+    for (nth, at) in places.iter() {
+        round[*nth].messages[*at].judge(verdict.clone());
+    }
 }
 
-/// A write that failed may have reached the disk all the same. Only the notes that are read for a new connection can
-/// tell, so a message with a note is not refused outright.
+/// Fails messages whose write may have reached the disk all the same. For a message with QoS 2 state, only reading that
+/// state on a new connection can tell, so its verdict is `Away` and not a refusal.
 fn judge_in_doubt(round: &mut [Batch], places: &[Place], problem: &Problem) {
-    let doubtful = Why::Away.because(problem);
-    let plain = if problem.kind == ProblemKind::Full { Why::Full.because(problem) } else { doubtful.clone() };
+    let doubtful = RefusalKind::Away.because(problem);
+    let plain = if problem.kind == ProblemKind::Full { RefusalKind::Full.because(problem) } else { doubtful.clone() };
     for (nth, at) in places {
         let message = &mut round[*nth].messages[*at];
         message.verdict = Some(Err(if message.note.is_some() { doubtful.clone() } else { plain.clone() }));

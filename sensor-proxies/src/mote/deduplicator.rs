@@ -1,4 +1,4 @@
-//! Tells a CTP packet that is heard again, at another hop or retry, from a new one with the same numbers.
+//! Distinguishes a CTP packet that is heard again, at another hop or on a retry, from a new one with the same numbers.
 //!
 //! A sequence number has eight bits and starts again with its mote, and a steady sensor repeats its payload. So only a
 //! packet that is near its origin's newest, both in number and in time, can be a repeat.
@@ -13,7 +13,7 @@ const MEMORY: Duration = Duration::from_secs(30);
 const MAX_ORIGINS: usize = 4096;
 
 #[derive(Default)]
-pub(super) struct Overheard(BTreeMap<(u16, u8), Vec<Heard>>);
+pub(super) struct Deduplicator(BTreeMap<(u16, u8), Vec<Heard>>);
 
 struct Heard {
     at: Duration,
@@ -21,7 +21,7 @@ struct Heard {
     payload: Vec<u8>,
 }
 
-impl Overheard {
+impl Deduplicator {
     /// `stream` is the origin and the collection's id.
     pub(super) fn is_repeat(&mut self, now: Duration, stream: (u16, u8), sequence: u8, payload: &[u8]) -> bool {
         if self.0.len() >= MAX_ORIGINS && !self.0.contains_key(&stream) {

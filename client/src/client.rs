@@ -15,7 +15,7 @@ pub const DEFAULT_API: &str = "127.0.0.1:16801";
 
 /// All but RFC 3986's unreserved characters.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
-/// Far above any line or listing that a node sends; it bounds memory when something else answers.
+/// This is far above any line or listing that a node sends. It bounds memory if another server answers.
 pub(crate) const MAX_ANSWER_BYTES: u64 = 1 << 30;
 
 /// A blocking client of one node. Clones are cheap, and share their connections.
@@ -115,8 +115,7 @@ impl Client {
 
     fn failed(&self, error: ureq::Error) -> Error {
         match error {
-            // ureq hides some of these in an IO error, so only the words tell.
-            error if error.to_string().contains("invalid peer certificate") => Error::Invalid(format!(
+            error if is_certificate_error(&error) => Error::Invalid(format!(
                 "the certificate of {} is not trusted ({error}); it must be for that name and have CA:FALSE, and it or \
                  its issuer must be the system's or in the file that SSL_CERT_FILE names",
                 self.base
@@ -178,7 +177,7 @@ pub(crate) struct Call<'a> {
     pub header: Option<(&'static str, &'a str)>,
     /// The media type, and the bytes.
     pub body: Option<(&'a str, &'a [u8])>,
-    /// The answer may rightly be silent for any length of time.
+    /// The response may be silent for any length of time, so it has no read timeout.
     pub held_open: bool,
 }
 
@@ -196,11 +195,22 @@ impl<'a> Call<'a> {
     }
 }
 
+fn is_certificate_error(error: &ureq::Error) -> bool {
+    let tls_error = match error {
+        ureq::Error::Rustls(error) => Some(error),
+        // rustls reports a failed handshake as an IO error that wraps its own.
+        ureq::Error::Io(error) => error.get_ref().and_then(|inner| inner.downcast_ref()),
+        _ => None,
+    };
+    matches!(tls_error, Some(rustls::Error::InvalidCertificate(_)))
+}
+
 fn base_url(api: &str) -> Result<String, Error> {
     let api = api.trim();
     let refuse = |why: &str| Error::Invalid(format!("`{api}` is not a node's address: {why}"));
     let malformed = || refuse("write HOST:PORT or http://HOST:PORT, such as 127.0.0.1:16801");
-    let (is_url, (scheme, rest)) = (api.contains("://"), api.split_once("://").unwrap_or(("http", api)));
+    let is_url = api.contains("://");
+    let (scheme, rest) = api.split_once("://").unwrap_or(("http", api));
     let scheme = scheme.to_ascii_lowercase();
     if !matches!(&*scheme, "http" | "https") {
         return Err(refuse("only http:// and https:// are spoken"));

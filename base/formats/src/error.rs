@@ -2,7 +2,6 @@
 
 use std::fmt;
 
-use crate::xml::XmlError;
 use hourglass_model::{Position, format_size};
 
 use crate::dates;
@@ -83,6 +82,18 @@ impl DecodeError {
         match &*self.cause {
             Cause::BadTime(_, error) => error.is_ambiguity(),
             cause => matches!(cause, Cause::Table(TableError::Thousands(_) | TableError::MixedMarks { .. })),
+        }
+    }
+
+    /// The flag, without its dashes, that the message tells the user to give.
+    pub fn suggested_flag(&self) -> Option<&'static str> {
+        match &*self.cause {
+            Cause::BadTime(_, dates::DateError::Zone(_)) => Some("utc-offset"),
+            Cause::BadTime(_, error) if error.is_ambiguity() => Some("dates"),
+            Cause::Table(TableError::Width { .. }) => Some("separator"),
+            Cause::Table(TableError::NoHeader | TableError::SecondHeader) => Some("columns"),
+            Cause::Table(TableError::Thousands(_) | TableError::MixedMarks { .. }) => Some("decimal"),
+            _ => None,
         }
     }
 

@@ -1,13 +1,22 @@
-//! A node's life: take the data directory and the ports, serve, and stop on a signal.
+//! Starts and stops a node: takes the data directory and the ports, serves, and stops on a signal.
 //!
-//! Whatever can be refused is refused before the provider starts, and whatever needs no directory before one is made.
+//! Every check that can fail runs before the provider starts, and those that need no data directory run before one is
+//! created.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
-use std::sync::Arc;
 use std::time::Duration;
 
+use hourglass_connector::Stop;
+use hourglass_http::{Metrics, Server, ServerResources};
+use hourglass_mqtt::{Mqtt, MqttLoad};
 use hourglass_provider::{Input, Provider, Resources, Role, StartError, TokenTable};
+use hourglass_runtime::error::{NodeError, cannot_start};
+use hourglass_runtime::handle::ProviderHandle;
+use hourglass_runtime::random;
+use hourglass_runtime::shutdown::{Signals, stopped};
+use hourglass_runtime::sockets::{self, bind, resolve};
+use hourglass_transport::Network;
 use rustix::fs::Mode;
 use tokio::net::TcpListener;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -15,23 +24,14 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use crate::config::Config;
+use crate::connectors::{self, Connector, supervise};
 use crate::driver::{Clock, Driver, QUEUED_INPUTS};
-use crate::error::{NodeError, cannot_start};
-use crate::handle::ProviderHandle;
-use crate::http::{Metrics, Server, Surroundings};
-use crate::mote::Residents;
-use crate::mqtt::{Mqtt, MqttLoad};
-use crate::network::Network;
-use crate::random;
-use crate::shutdown::{Signals, stopped};
-use crate::sockets::{self, bind, resolve};
-use crate::standing::Supervisor;
 use crate::storage::{DataDir, FileDisk, OpenFiles, ShareStore, Syncer};
-use crate::tls::Tls;
 
-/// A node whose invite is still pending answers after this long all the same, so that it can accept offline.
+/// How long the API waits for the node's invite to be accepted. After that it serves anyway, so that an offline node
+/// can take readings.
 const ADMISSION_WAIT: Duration = Duration::from_secs(3);
-/// How long the provider has to write everything down. What it has accepted is on disk already.
+/// How long the provider has to save its state at a stop. The readings that it has accepted are on disk already.
 const STOP_WAIT: Duration = Duration::from_secs(5);
 /// How long MQTT has to hand over what its clients have sent, before the provider stops taking it.
 const MQTT_STOP_WAIT: Duration = Duration::from_secs(4);
@@ -56,24 +56,24 @@ pub fn run(config: Config) -> Result<(), NodeError> {
 pub(crate) struct Node {
     driver: Driver,
     inputs: mpsc::Sender<Input>,
-    pub(crate) front: Front,
-    motes: JoinSet<()>,
+    pub(crate) servers: Servers,
+    provider: ProviderHandle,
+    /// These start at once, since a mote does not wait.
+    motes: Vec<Connector>,
+    /// These start together with the API.
+    files_and_circuits: Vec<Connector>,
     mqtt_done: oneshot::Receiver<()>,
-    errands: JoinSet<()>,
-    /// Errands are stopped first, since they need the API.
-    dismiss: watch::Sender<bool>,
     stop: watch::Sender<bool>,
     _data: DataDir,
 }
 
-/// What faces the node's clients.
-pub(crate) struct Front {
+/// The servers that the node's clients connect to.
+pub(crate) struct Servers {
     server: Server,
     mqtt: Mqtt,
     pub(crate) api: TcpListener,
-    /// For the standing producers and circuits, if there are any.
-    door: Option<TcpListener>,
-    /// The line that says that it is ready, and where.
+
+    /// The message that says that the node is ready, with its addresses.
     ready: String,
     logs_json: bool,
 }
@@ -84,7 +84,8 @@ impl Node {
         let api_address = resolve("api", &config.api)?;
         let listen_address = resolve("listen", &config.listen_address())?;
         let mqtt_address = config.mqtt.listen.as_ref().map(|address| resolve("mqtt", address)).transpose()?;
-        let (motes, tls) = (Residents::open(config)?, Tls::open(config).map_err(NodeError::Settings)?);
+        let mote_proxies = connectors::open_motes(config)?;
+        let tls = config.tls().map_err(NodeError::Settings)?;
         let metrics = Metrics::new(config.data_dir.clone()).map_err(cannot_start)?;
         let data = DataDir::open(&config.data_dir).map_err(|error| NodeError::Failed(error.to_string()))?;
         let (api, api_address) = bind("api", api_address)?;
@@ -124,7 +125,8 @@ impl Node {
             admitted: watch::Sender::new(false),
         };
         let (stop, stopping) = watch::channel(false);
-        let motes = motes.start(&data.standing().join("hourglass/mote"), &handle, &stopping);
+        let motes = connectors::motes(config, mote_proxies, &data.connector_state(), &handle);
+        let files_and_circuits = connectors::files_and_circuits(config, &data.connector_state(), &handle);
         let ready = format!(
             "{} is ready: api {}://{api_address}{}{}",
             driver.provider.name(),
@@ -137,7 +139,8 @@ impl Node {
             done,
             load: MqttLoad::default(),
             tls: tls.clone(),
-            config: config.clone(),
+            config: config.mqtt.clone(),
+            item_limits: config.item_limits(),
             me: driver.provider.name().clone(),
             listener: mqtt_listener,
             descriptors,
@@ -145,34 +148,44 @@ impl Node {
             tokens: driver.tokens.subscribe(),
             stopping: stopping.clone(),
         };
-        let secret: Arc<str> = random::word()?.into();
-        let (dismiss, dismissed) = watch::channel(false);
-        let door = (!config.errands.is_empty()).then(|| bind("api", ([127, 0, 0, 1], 0).into())).transpose()?;
-        let errands = door.as_ref().map_or_else(JoinSet::new, |(_, door)| {
-            let (secret, provider) = (secret.clone(), handle.clone());
-            Supervisor { door: *door, secret, state: data.standing(), provider }.start(&config.errands, &dismissed)
-        });
-        let around = Surroundings { bound: api_address, descriptors, tls, metrics, secret, mqtt: mqtt.load.clone() };
-        let server = Server::new(config, around, handle, driver.tokens.subscribe(), stopping);
-        let front = Front { server, mqtt, api, door: door.map(|(it, _)| it), ready, logs_json: config.logs_json() };
-        Ok(Node { driver, inputs, front, motes, mqtt_done, errands, dismiss, stop, _data: data })
+
+        let resources = ServerResources { bound: api_address, descriptors, tls, metrics, mqtt: mqtt.load.clone() };
+        let server = Server::new(&config.http(), resources, handle.clone(), driver.tokens.subscribe(), stopping);
+        let servers = Servers { server, mqtt, api, ready, logs_json: config.logs_json() };
+        Ok(Node { driver, inputs, servers, provider: handle, motes, files_and_circuits, mqtt_done, stop, _data: data })
     }
 
     /// Serves until `stop_signal` ends, or the provider cannot go on.
     pub(crate) async fn run_until(self, stop_signal: impl Future<Output = ()>) -> Result<(), NodeError> {
-        let Node { mut driver, inputs, front, motes, mqtt_done, errands, dismiss, stop, _data } = self;
-        let may_serve = may_serve(driver.tokens.subscribe(), driver.admitted.subscribe(), stop.subscribe());
+        let Node { mut driver, inputs, servers, provider, motes, files_and_circuits, mqtt_done, stop, _data } = self;
+        let readiness = || may_serve(driver.tokens.subscribe(), driver.admitted.subscribe(), stop.subscribe());
+        let is_ready = readiness();
         let serving = tokio::spawn(async move {
-            if may_serve.await {
-                front.serve().await;
+            if is_ready.await {
+                servers.serve().await;
             }
         });
+
+        let stop_connectors = Stop::default();
+        let mut supervisors = JoinSet::new();
+        for connector in motes {
+            supervisors.spawn(supervise(connector, provider.clone(), stop_connectors.clone()));
+        }
+        for connector in files_and_circuits {
+            let is_ready = readiness();
+            let supervisor = supervise(connector, provider.clone(), stop_connectors.clone());
+            supervisors.spawn(async move {
+                if is_ready.await {
+                    supervisor.await;
+                }
+            });
+        }
+
         let stopping = async {
             stop_signal.await;
-            dismiss.send_replace(true);
-            errands.join_all().await;
+            stop_connectors.request();
             stop.send_replace(true);
-            let _ = tokio::join!(motes.join_all(), timeout(MQTT_STOP_WAIT, mqtt_done));
+            let _ = tokio::join!(supervisors.join_all(), timeout(MQTT_STOP_WAIT, mqtt_done));
             let _ = inputs.send(Input::Stop).await;
             sleep(STOP_WAIT).await;
             Err(format!("gave up waiting for the disk after {STOP_WAIT:?}; everything that was accepted is safe"))
@@ -182,22 +195,23 @@ impl Node {
             outcome = driver.run() => outcome,
             outcome = stopping => outcome,
         };
+        stop_connectors.request();
         stop.send_replace(true);
         let _ = tokio::join!(driver.finish(), timeout(LAST_ANSWERS_WAIT, serving));
         outcome.inspect(|()| tracing::info!("stopped")).map_err(NodeError::Failed)
     }
 }
 
-impl Front {
+impl Servers {
     async fn serve(self) {
-        let Front { server, mqtt, api, door, ready, logs_json } = self;
+        let Servers { server, mqtt, api, ready, logs_json } = self;
         let mqtt = mqtt.start().await;
-        // In text it stays out of the log, so that scripts can wait for it at any level.
+        // With text logs the message bypasses the log, so that scripts can wait for it at any log level.
         match logs_json {
             true => tracing::info!("{ready}"),
             false => _ = io::stderr().write_all(format!("hourglass: {ready}\n").as_bytes()),
         }
-        tokio::join!(server.serve(api, door), mqtt.join_all());
+        tokio::join!(server.serve(api), mqtt.join_all());
     }
 }
 
@@ -213,14 +227,16 @@ fn open_provider(config: &Config, data: &DataDir, files: &OpenFiles, clock: Cloc
     })
 }
 
-/// Until this is true, clients wait in the API socket's backlog. It is false if the node stops first.
+/// Waits until the node may serve, while clients wait in the API socket's backlog. Returns false if the node stops
+/// first.
 async fn may_serve(
     mut tokens: watch::Receiver<TokenTable>,
     mut admission: watch::Receiver<bool>,
     stopping: watch::Receiver<bool>,
 ) -> bool {
     let is_ready = async {
-        // However long recovery takes: with no tokens yet, the guard would refuse good ones and offer a first one.
+        // Wait for the tokens however long recovery takes. Without them, the guard would refuse valid tokens and let
+        // anyone local create a first admin token.
         let has_tokens = tokens.changed().await.is_ok();
         let _ = timeout(ADMISSION_WAIT, admission.wait_for(|admitted| *admitted)).await;
         has_tokens

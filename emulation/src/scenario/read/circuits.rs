@@ -17,7 +17,7 @@ use super::routes::Routes;
 use super::services::{Services, unreserved};
 use super::table::Table;
 use super::value::Value;
-use super::{Setting, line_of};
+use super::{Context, line_of};
 use crate::scenario::{Circuit, Program};
 
 const CIRCUIT: Kind = Kind {
@@ -43,22 +43,22 @@ const CIRCUIT: Kind = Kind {
 const SOURCES: [&str; 4] = ["hcdl", "sql", "file", "topic"];
 const QUERY_KEYS: [&str; 4] = ["lateness", "idle", "max_wait", "revise"];
 
-pub(super) fn read(top: &mut Table<'_>, setting: &Setting, services: &Services<'_>, load: Load<'_>) -> Vec<Circuit> {
+pub(super) fn read(top: &mut Table<'_>, context: &Context, services: &Services<'_>, load: Load<'_>) -> Vec<Circuit> {
     let mut texts = Files::new(load, files::text);
-    let mut routes = Routes::new(&setting.roster, services);
+    let mut routes = Routes::new(&context.provider_list, services);
     let mut programs = Files::new(load, files::module);
     let mut circuits = Vec::new();
     let mut places = Vec::new();
     let mut names = BTreeMap::new();
     // The members of a group often have the same HCDL.
     let mut latest: Option<(Rc<str>, Result<Hcdl, Faults>)> = None;
-    for_each_member(top, &CIRCUIT, Some(&setting.roster), |table, member| {
+    for_each_member(top, &CIRCUIT, Some(&context.provider_list), |table, member| {
         let provider = member.provider;
-        let at = table.get("at", |value| value.time(setting.end)).unwrap_or_default();
+        let at = table.get("at", |value| value.time(context.end)).unwrap_or_default();
         let pause = table.get("pause", |value| {
             let [stops, resumes] =
                 value.pair("when it stops reading and when it goes on, such as [\"10s\", \"25s\"]")?;
-            match (stops.time(setting.end)?, resumes.time(setting.end)?) {
+            match (stops.time(context.end)?, resumes.time(context.end)?) {
                 (stops, resumes) if at <= stops && stops < resumes => Ok(stops..resumes),
                 _ => Err("the two times must be in order, and no earlier than `at`".into()),
             }
@@ -67,7 +67,7 @@ pub(super) fn read(top: &mut Table<'_>, setting: &Setting, services: &Services<'
         if let Some(name) = &name
             && let Some(earlier) = names.insert((provider, name.clone()), table.offset)
         {
-            let owner = &setting.roster.providers[provider].name;
+            let owner = &context.provider_list.providers[provider].name;
             let line = line_of(table, earlier);
             let cause = format!("the table on line {line} already gives `{owner}` a circuit `{name}`; rename one");
             table.error("name", cause);
@@ -87,7 +87,10 @@ pub(super) fn read(top: &mut Table<'_>, setting: &Setting, services: &Services<'
         let hcdl = match &text {
             Some(text) if is_sql => {
                 table.spend(Total::ExpandedBytes, text.len() as u64)?;
-                query(table, text).map(|(hcdl, compiled)| (plan = Some(compiled), hcdl).1)
+                query(table, text).map(|(hcdl, compiled)| {
+                    plan = Some(compiled);
+                    hcdl
+                })
             }
             Some(text) => {
                 table.spend(Total::ExpandedBytes, text.len() as u64)?;
@@ -98,7 +101,7 @@ pub(super) fn read(top: &mut Table<'_>, setting: &Setting, services: &Services<'
         };
         let checked = hcdl.and_then(|hcdl| routes.check(table, provider, &hcdl, plan.as_ref()).map(|()| hcdl));
         let checked = checked.and_then(|hcdl| with_modules(table, hcdl, &mut programs));
-        let (hcdl, modules) = checked.map_err(|errors| report(table, key, text.as_deref(), errors)).ok()?;
+        let (hcdl, modules) = checked.map_err(|faults| report(table, key, text.as_deref(), faults)).ok()?;
         let position = table.report.position(table.offset);
         circuits.push(Circuit { provider, name: name.unwrap_or_default(), hcdl, plan, modules, at, pause, position });
         places.push((table.offset_of(key), key));
@@ -145,7 +148,7 @@ fn with_modules(
     Ok((hcdl, modules))
 }
 
-/// The query reads from the start, so that the ledger knows exactly which readings its windows hold.
+/// It reads from the start, so that the ledger knows just which readings its windows hold.
 fn query(table: &Table<'_>, sql: &str) -> Result<(Hcdl, Plan), Faults> {
     let [lateness, idle, max_wait, revise] = QUERY_KEYS.map(|key| table.get(key, Value::duration));
     let query = Query { sql: sql.to_owned(), lateness, idle, max_wait, revise, wait: true, ..Query::default() };
@@ -156,8 +159,8 @@ fn query(table: &Table<'_>, sql: &str) -> Result<(Hcdl, Plan), Faults> {
     } else {
         "it has no SELECT; add one at its end"
     };
-    let error = hourglass_model::Fault { position: Position { line: 1, column: 1 }, message: message.to_owned() };
-    let plan = compiled.plan.filter(|_| !exports).ok_or(Faults(vec![error]))?;
+    let fault = hourglass_model::Fault { position: Position { line: 1, column: 1 }, message: message.to_owned() };
+    let plan = compiled.plan.filter(|_| !exports).ok_or(Faults(vec![fault]))?;
     Ok((Hcdl { from: Start::Beginning, ..Hcdl::of_query(query) }, plan))
 }
 
@@ -172,9 +175,9 @@ fn shorthand(table: &Table<'_>) -> Option<Hcdl> {
 }
 
 /// Reports a circuit's errors at their own positions in the scenario, or else at the circuit's key.
-fn report(table: &Table<'_>, key: &str, hcdl: Option<&str>, errors: Faults) {
+fn report(table: &Table<'_>, key: &str, hcdl: Option<&str>, faults: Faults) {
     let Some(entry) = table.entry(key) else { return };
-    for hourglass_model::Fault { position, message } in errors.0 {
+    for hourglass_model::Fault { position, message } in faults.0 {
         let written = table.report.text.get(entry.span.clone()).unwrap_or_default();
         match hcdl {
             None => table.error(key, message),

@@ -1,21 +1,21 @@
-//! Expands a `[[table]]` once for each of its `count`, its `each` and its providers.
+//! Writes out a `[[table]]` once for each of its `count`, its `each` and its providers.
 
 use std::collections::BTreeSet;
 
 use super::limits::Total;
 use super::placeholders::{Scope, Variables};
-use super::providers::Roster;
+use super::providers::ProviderList;
 use super::table::Table;
 use super::value::{Entry, Read, Value};
 use crate::scenario::ProviderId;
 
 /// One kind of `[[table]]`.
 pub(super) struct Kind {
-    /// The table's heading, with its brackets.
+    /// The heading, with its brackets.
     pub(super) name: &'static str,
-    /// The keys that it takes beside `provider`, `count` and `each`.
+    /// Beside `provider`, `count` and `each`.
     pub(super) keys: &'static [&'static str],
-    /// The total that each member counts towards.
+    /// The limit that each member counts against.
     pub(super) total: Total,
 }
 
@@ -37,11 +37,11 @@ impl Member<'_> {
 }
 
 /// Calls `read` with each member of each table of a kind, and says whether none was left out.
-/// `roster` is `None` for the providers themselves.
+/// `provider_list` is `None` for the providers themselves.
 pub(super) fn for_each_member(
     top: &mut Table<'_>,
     kind: &Kind,
-    roster: Option<&Roster>,
+    provider_list: Option<&ProviderList>,
     mut read: impl FnMut(&Table<'_>, &Member<'_>) -> Option<()>,
 ) -> bool {
     let key = kind.name.trim_matches(['[', ']']);
@@ -55,7 +55,7 @@ pub(super) fn for_each_member(
         }
         other => vec![other],
     };
-    let keys = [&["provider"][..usize::from(roster.is_some())], kind.keys, &["count", "each"]].concat();
+    let keys = [&["provider"][..usize::from(provider_list.is_some())], kind.keys, &["count", "each"]].concat();
     let mut is_complete = true;
     for table in tables.into_iter().take_while(|_| !top.report.is_closed()) {
         let Value::Table(entries, start) = table else {
@@ -63,7 +63,7 @@ pub(super) fn for_each_member(
             return false;
         };
         let table = Table::new(top.report, kind.name, start, entries, &keys);
-        is_complete &= expand(table, kind.total, roster, &mut read).is_some();
+        is_complete &= expand(table, kind.total, provider_list, &mut read).is_some();
     }
     is_complete
 }
@@ -71,7 +71,7 @@ pub(super) fn for_each_member(
 fn expand(
     mut table: Table<'_>,
     total: Total,
-    roster: Option<&Roster>,
+    provider_list: Option<&ProviderList>,
     read: &mut impl FnMut(&Table<'_>, &Member<'_>) -> Option<()>,
 ) -> Option<()> {
     let report = table.report;
@@ -87,7 +87,8 @@ fn expand(
     let mut members = Vec::new();
     for (n, row) in (1..=count).flat_map(|n| (0..rows.len()).map(move |row| (n, row))) {
         let scope = Scope { report, offset, row: &rows[row], own: &own(n), inherited: &[] };
-        let providers = roster.map_or(Some(vec![0]), |roster| providers_of(&table, &scope, roster))?;
+        let providers =
+            provider_list.map_or(Some(vec![0]), |provider_list| providers_of(&table, &scope, provider_list))?;
         table.spend(total, providers.len() as u64)?;
         members.extend(providers.iter().map(|provider| (n, row, *provider, providers.len() > 1)));
     }
@@ -98,7 +99,8 @@ fn expand(
     let mut outcome = Some(());
     for (index, &(n, row, provider, has_siblings)) in members.iter().enumerate() {
         let mut own = own(n);
-        let known = roster.map(|roster| (&roster.providers[provider].name, &roster.variables[provider][..]));
+        let known = provider_list
+            .map(|provider_list| (&provider_list.providers[provider].name, &provider_list.variables[provider][..]));
         own.extend(known.map(|(name, _)| ("provider".into(), Value::Text(name.to_string()))));
         let inherited = known.map_or(&[][..], |(_, variables)| variables);
         let scope = Scope { report, offset, row: &rows[row], own: &own, inherited };
@@ -116,22 +118,22 @@ fn expand(
         outcome = outcome.and(read(&table, &Member { provider, has_siblings, index, of: members.len(), scope }));
         table.is_quiet = report.count() > errors_before;
         // The rest of a group of providers is still read after an error, since other tables name them.
-        if report.is_closed() || (table.is_quiet && roster.is_some()) {
+        if report.is_closed() || (table.is_quiet && provider_list.is_some()) {
             return None;
         }
     }
     outcome
 }
 
-fn providers_of(table: &Table<'_>, scope: &Scope<'_>, roster: &Roster) -> Option<Vec<ProviderId>> {
+fn providers_of(table: &Table<'_>, scope: &Scope<'_>, provider_list: &ProviderList) -> Option<Vec<ProviderId>> {
     let entry = table.need("provider", "\"NAME\"", |_| Ok(())).and(table.entry("provider"))?;
     let patterns = scope.fill_entry(entry).and_then(|entry| {
-        entry.value.list(|value| value.spelled().map_or_else(|| value.is_not("a name, a glob or a list of them"), Ok))
+        entry.value.list(|value| value.to_text().map_or_else(|| value.is_not("a name, a glob or a list of them"), Ok))
     });
     let mut providers = Vec::new();
     let mut seen = BTreeSet::new();
     for pattern in patterns.map_err(|cause| table.error("provider", cause)).ok()? {
-        let matches = roster.matching(table.report, entry.offset, "provider", pattern.trim())?;
+        let matches = provider_list.matching(table.report, entry.offset, "provider", pattern.trim())?;
         providers.extend(matches.into_iter().filter(|provider| seen.insert(*provider)));
     }
     Some(providers)

@@ -11,7 +11,7 @@ use super::groups::{Kind, Member, for_each_member};
 use super::limits::{self, Total};
 use super::table::Table;
 use super::value::{Read, Value};
-use super::{Setting, line_of};
+use super::{Context, line_of};
 use crate::network::{Capacity, Shape, Trace};
 use crate::scenario::{Coverage, Direction, Fault, FaultKind, Link};
 
@@ -21,13 +21,13 @@ const LINK: Kind = Kind {
     total: Total::Links,
 };
 
-pub(super) fn read(top: &mut Table<'_>, setting: &Setting, load: Load<'_>) -> (Vec<Link>, Vec<Written>) {
-    let Setting { roster, end } = setting;
+pub(super) fn read(top: &mut Table<'_>, context: &Context, load: Load<'_>) -> (Vec<Link>, Vec<Written>) {
+    let Context { provider_list, end } = context;
     let mut traces = Files::new(load, files::trace);
     let mut links = Vec::new();
     let mut faults = Vec::new();
     let mut defined = BTreeMap::new();
-    for_each_member(top, &LINK, Some(roster), |table, member| {
+    for_each_member(top, &LINK, Some(provider_list), |table, member| {
         let latency = table.get("latency", |value| value.duration_in(limits::LATENCY)).unwrap_or_default();
         let loss = table.get("loss", Value::loss).unwrap_or_default();
         let [up, down] = capacities(table, member, &mut traces).map(|capacity| Shape { latency, capacity, loss });
@@ -37,11 +37,11 @@ pub(super) fn read(top: &mut Table<'_>, setting: &Setting, load: Load<'_>) -> (V
             _ => value.list(|outage| read_outage(outage, *end)),
         });
         let provider = member.provider;
-        let to = roster.far_end(table, member)?;
+        let to = provider_list.far_end(table, member)?;
         let ends = to.map_or((provider, provider), |to| (provider.min(to), provider.max(to)));
         if let Some(earlier) = defined.insert(ends, table.offset) {
-            let far_end = to.map(|to| format!(" to `{}`", roster.providers[to].name)).unwrap_or_default();
-            let name = &roster.providers[provider].name;
+            let far_end = to.map(|to| format!(" to `{}`", provider_list.providers[to].name)).unwrap_or_default();
+            let name = &provider_list.providers[provider].name;
             let line = line_of(table, earlier);
             let cause = format!("the table on line {line} already gives `{name}` a link{far_end}; keep one");
             table.error("provider", cause);
@@ -58,7 +58,7 @@ pub(super) fn read(top: &mut Table<'_>, setting: &Setting, load: Load<'_>) -> (V
     (links, faults)
 }
 
-/// The link's capacities: up, and then down.
+/// Up and down.
 fn capacities(table: &Table<'_>, member: &Member<'_>, traces: &mut Files<'_, Trace>) -> [Capacity; 2] {
     if table.has("trace") {
         table.forbid(&["bandwidth"], "`trace` already limits the way up; remove this, or write `bandwidth_down`");

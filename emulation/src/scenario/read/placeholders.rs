@@ -1,4 +1,4 @@
-//! Replaces each `{NAME}` with the value of that variable.
+//! Puts variables in the place of `{NAME}`.
 
 use hourglass_model::excerpt;
 
@@ -6,16 +6,16 @@ use super::limits::Total;
 use super::report::{Report, nearest};
 use super::value::{Entry, Read, Value};
 
-/// Roughly the memory that a value takes beside its text.
+/// What a value costs beside its text, roughly as in memory.
 const VALUE_BYTES: usize = 32;
 
 pub(super) type Variables = Vec<(String, Value)>;
 
-/// The variables of one member of a group. If two have the same name, the earlier field wins.
+/// The variables of one member of a group. Where two have one name, the earlier here counts.
 #[derive(Clone, Copy)]
 pub(super) struct Scope<'a> {
     pub(super) report: &'a Report<'a>,
-    /// The table's offset in the file.
+    /// The offset of the table.
     pub(super) offset: usize,
     /// An entry of `each`, sorted by name. Its values may hold placeholders for the other variables.
     pub(super) row: &'a [Entry],
@@ -24,7 +24,7 @@ pub(super) struct Scope<'a> {
     pub(super) inherited: &'a [(String, Value)],
 }
 
-/// The language that a text is parsed as once it is filled in.
+/// What a text is read as afterwards.
 #[derive(Clone, Copy, PartialEq)]
 enum Language {
     Plain,
@@ -44,8 +44,7 @@ impl Scope<'_> {
         Ok(Entry { is_filled, ..entry.with(value) })
     }
 
-    /// All variables but the inherited ones, sorted by name. One that cannot be filled in is reported where it is
-    /// written.
+    /// All but the inherited, sorted by name. One that cannot be filled is reported where it is written.
     pub(super) fn variables(&self) -> Variables {
         let mut variables = self.own.to_vec();
         for Entry { key, offset, .. } in self.row {
@@ -58,7 +57,7 @@ impl Scope<'_> {
         variables
     }
 
-    /// With no language, the value is copied without filling in its placeholders.
+    /// Fills in the placeholders of a value. Without a language, the value is copied as it is.
     fn fill(&self, value: &Value, language: Option<Language>, is_filled: &mut bool) -> Read<Value> {
         self.spend(VALUE_BYTES + if let Value::Text(text) = value { text.len() } else { 0 })?;
         let mut inner = |value| self.fill(value, language.and(Some(Language::Plain)), is_filled);
@@ -120,7 +119,7 @@ impl Scope<'_> {
     }
 
     fn spend(&self, bytes: usize) -> Read<()> {
-        // Once the report has the error for this limit, it ignores later errors, so the message is empty.
+        // The message can be empty, since the report takes no more errors once a limit has been passed.
         self.report.spend(self.offset, Total::ExpandedBytes, bytes as u64).ok_or_else(String::new)
     }
 }
@@ -132,7 +131,7 @@ impl Entry {
 }
 
 fn as_part(value: &Value, language: Language) -> Read<String> {
-    let text = value.spelled().ok_or("is no text or number, so it cannot be a part of a text; let it stand alone")?;
+    let text = value.to_text().ok_or("is no text or number, so it cannot be a part of a text; let it stand alone")?;
     match language {
         Language::Plain => Ok(text),
         _ if text.contains(['\'', '"']) => {

@@ -31,16 +31,16 @@ const PROVIDER: Kind = Kind {
     ],
     total: Total::Providers,
 };
-/// Twice the longest name. The time to match is the product of the glob's length and the name's.
+/// Twice the longest name. Matching takes the product of the two lengths.
 const MAX_GLOB_BYTES: usize = 128;
 
 #[derive(Default)]
-pub(super) struct Roster {
+pub(super) struct ProviderList {
     pub(super) providers: Vec<Provider>,
-    /// By provider, the variables that it was defined with.
+    /// The variables that each provider was defined with.
     pub(super) variables: Vec<Variables>,
     ids: BTreeMap<String, ProviderId>,
-    /// No provider was dropped because of an error, so an unknown name is an error of its own.
+    /// Whether every provider was read without an error. Only then is an unknown name an error of its own.
     is_complete: bool,
 }
 
@@ -52,34 +52,36 @@ struct Home {
     turn: usize,
 }
 
-impl Roster {
+impl ProviderList {
     pub(super) fn read(top: &mut Table<'_>) -> Self {
-        let mut roster = Self::default();
+        let mut provider_list = Self::default();
         let mut homes = Vec::new();
         let mut parents = Vec::new();
         let offset = top.offset_of("provider");
         let errors_before = top.report.count();
-        roster.is_complete = for_each_member(top, &PROVIDER, None, |table, member| {
+        provider_list.is_complete = for_each_member(top, &PROVIDER, None, |table, member| {
             let home = table.get("home", Value::text);
-            roster.add(table, member)?;
+            provider_list.add(table, member)?;
             parents.push(table.offset_of("parent"));
             homes.push(home.map(|pattern| Home { pattern, offset: table.offset_of("home"), turn: member.index }));
             Some(())
         });
         for (parent, offset) in
-            roster.providers.iter().zip(parents).filter_map(|(it, at)| Some((it.parent.as_ref()?, at)))
+            provider_list.providers.iter().zip(parents).filter_map(|(it, at)| Some((it.parent.as_ref()?, at)))
         {
-            if roster.is_complete && !roster.id(parent.as_str()).is_some_and(|id| roster.is_core(id)) {
+            if provider_list.is_complete
+                && !provider_list.id(parent.as_str()).is_some_and(|id| provider_list.is_core(id))
+            {
                 top.report.add_once(offset, || format!("`parent`: `{parent}` is no core of the scenario; name one"));
             }
         }
-        if roster.is_complete && roster.providers.is_empty() {
+        if provider_list.is_complete && provider_list.providers.is_empty() {
             top.report.add(offset, "the scenario has no providers; add a `[[provider]]` with a `name`".into());
-            roster.is_complete = false;
+            provider_list.is_complete = false;
         } else if top.report.count() == errors_before {
-            roster.settle(top.report, offset, &homes);
+            provider_list.assign_homes(top.report, offset, &homes);
         }
-        roster
+        provider_list
     }
 
     fn add(&mut self, table: &Table<'_>, member: &Member<'_>) -> Option<()> {
@@ -124,8 +126,9 @@ impl Roster {
         Some(())
     }
 
-    /// Gives each provider its home, and sorts them. The founder is the first core that names no other as its home.
-    fn settle(&mut self, report: &Report<'_>, offset: usize, written: &[Option<Home>]) -> Option<()> {
+    /// Resolves each provider's home, and sorts each provider after its home. The founder is the first core that has no
+    /// home.
+    fn assign_homes(&mut self, report: &Report<'_>, offset: usize, written: &[Option<Home>]) -> Option<()> {
         let homes = written.iter().enumerate().map(|(id, home)| match home {
             Some(home) => self.resolve(report, id, home),
             None => Some(None),
@@ -165,7 +168,8 @@ impl Roster {
         Some(())
     }
 
-    /// A core whose `home` resolves to itself has no home.
+    /// Picks the home among the cores that match, in turn within a group. A core that is picked as its own home has
+    /// none.
     fn resolve(&self, report: &Report<'_>, id: ProviderId, home: &Home) -> Option<Option<ProviderId>> {
         let mut cores = self.matching(report, home.offset, "home", home.pattern.trim())?;
         cores.retain(|core| self.is_core(*core));
@@ -185,7 +189,7 @@ impl Roster {
         self.ids.get(name).copied()
     }
 
-    /// The message for an unknown provider. `None` if an earlier error may be the cause.
+    /// The error for an unknown provider, unless an earlier error may be the cause.
     pub(super) fn unknown(&self, name: &str) -> Option<String> {
         let fix = match nearest(name, self.ids.keys().map(String::as_str)) {
             Some(near) => format!("did you mean `{near}`?"),
@@ -194,7 +198,7 @@ impl Roster {
         self.is_complete.then(|| format!("there is no provider `{}`; {fix}", excerpt(name)))
     }
 
-    /// The far end that a table's `to` names. `None` if `to` is invalid, or names this member of a group itself.
+    /// The provider that a table's `to` names. `None` if `to` is invalid, or names this member of a group itself.
     pub(super) fn far_end(&self, table: &Table<'_>, member: &Member<'_>) -> Option<Option<ProviderId>> {
         let Some(name) = table.get_or("to", None, |value| value.text().map(Some))? else { return Some(None) };
         match self.id(name.trim()) {

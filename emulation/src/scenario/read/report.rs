@@ -6,14 +6,14 @@ use hourglass_model::{Fault, Faults, Position};
 
 use super::limits::Total;
 
-/// Nobody would read more errors than this.
+/// Nobody reads more errors than this.
 const MAX_ERRORS: usize = 100;
 const START: (usize, Position) = (0, Position { line: 1, column: 1 });
 
 pub(super) struct Report<'a> {
-    /// The file, with LF line endings.
+    /// Its lines end with LF.
     pub(super) text: &'a str,
-    errors: RefCell<Vec<(usize, String)>>,
+    faults: RefCell<Vec<(usize, String)>>,
     totals: [Cell<u64>; Total::KINDS],
     is_over_a_limit: Cell<bool>,
     /// The offset that was last located, so that rising offsets take one pass over the text.
@@ -24,7 +24,7 @@ impl<'a> Report<'a> {
     pub(super) fn new(text: &'a str) -> Self {
         Self {
             text,
-            errors: RefCell::default(),
+            faults: RefCell::default(),
             totals: Default::default(),
             is_over_a_limit: Cell::new(false),
             cursor: Cell::new(START),
@@ -33,19 +33,19 @@ impl<'a> Report<'a> {
 
     pub(super) fn add(&self, offset: usize, message: String) {
         if !self.is_closed() {
-            self.errors.borrow_mut().push((offset, message));
+            self.faults.borrow_mut().push((offset, message));
         }
     }
 
-    /// Adds an error unless its offset has one already. For an error that every member of a group may have.
+    /// Adds an error unless there is one at this offset already, since every member of a group may have the same.
     pub(super) fn add_once(&self, offset: usize, message: impl FnOnce() -> String) {
-        if !self.is_closed() && self.errors.borrow().iter().all(|(earlier, _)| *earlier != offset) {
+        if !self.is_closed() && self.faults.borrow().iter().all(|(earlier, _)| *earlier != offset) {
             self.add(offset, message());
         }
     }
 
     pub(super) fn count(&self) -> usize {
-        self.errors.borrow().len()
+        self.faults.borrow().len()
     }
 
     /// Whether there is no point in reading on.
@@ -53,7 +53,7 @@ impl<'a> Report<'a> {
         self.is_over_a_limit.get() || self.count() >= MAX_ERRORS
     }
 
-    /// Adds to a total. Passing the total's limit is an error at `offset`, and stops the reading.
+    /// Adds to a total. Passing its limit is an error at `offset`, which ends the reading.
     pub(super) fn spend(&self, offset: usize, total: Total, amount: u64) -> Option<()> {
         let sum = &self.totals[total as usize];
         let (limit, what) = total.limit();
@@ -76,14 +76,14 @@ impl<'a> Report<'a> {
         position
     }
 
-    pub(super) fn errors(&self) -> Faults {
-        let mut errors = self.errors.take();
-        errors.sort_by_key(|(offset, _)| *offset);
-        Faults(errors.into_iter().map(|(at, message)| Fault { position: self.position(at), message }).collect())
+    pub(super) fn faults(&self) -> Faults {
+        let mut faults = self.faults.take();
+        faults.sort_by_key(|(offset, _)| *offset);
+        Faults(faults.into_iter().map(|(at, message)| Fault { position: self.position(at), message }).collect())
     }
 }
 
-/// The known word that `word` is most likely a typo for.
+/// The known word that `word` is most likely a typo of.
 pub(super) fn nearest<'k>(word: &str, known: impl IntoIterator<Item = &'k str>) -> Option<&'k str> {
     let word = word.to_ascii_lowercase();
     let alike = known.into_iter().filter(|other| other.len().abs_diff(word.len()) <= 2);
@@ -92,7 +92,7 @@ pub(super) fn nearest<'k>(word: &str, known: impl IntoIterator<Item = &'k str>) 
     near.min_by_key(|(distance, _)| *distance).map(|(_, other)| other)
 }
 
-/// Suggests a fix for an unknown word, where the known words are few.
+/// The fix for an unknown word, where the known ones are few.
 pub(super) fn suggest(word: &str, known: &[&str]) -> String {
     match nearest(word, known.iter().copied()) {
         Some(near) => format!("did you mean `{near}`?"),

@@ -8,7 +8,7 @@ use hourglass_model::{Fault, Faults, Host, Position, Start, Topic, Until};
 use hourglass_query::Plan;
 
 use super::limits::Total;
-use super::providers::Roster;
+use super::providers::ProviderList;
 use super::report::{Report, nearest};
 use super::services::Services;
 use super::table::Table;
@@ -16,21 +16,21 @@ use super::value::timeless;
 use crate::scenario::{Circuit, Offer, ProviderId};
 
 pub(super) struct Routes<'a> {
-    roster: &'a Roster,
+    provider_list: &'a ProviderList,
     producers: ByTopic<&'a Offer>,
     operators: ByTopic<&'a Offer>,
     has_all_services: bool,
-    /// The errors of the circuit that is being checked.
-    errors: Vec<Fault>,
+    /// The errors in the circuit that is being checked.
+    faults: Vec<Fault>,
 }
 
 struct ByTopic<T>(BTreeMap<Topic, Vec<T>>);
 
 impl<'a> Routes<'a> {
-    pub(super) fn new(roster: &'a Roster, services: &'a Services<'_>) -> Self {
+    pub(super) fn new(provider_list: &'a ProviderList, services: &'a Services<'_>) -> Self {
         let producers = ByTopic::new(services.producers.iter().map(|one| (&one.offer.topic, &one.offer)));
         let operators = ByTopic::new(services.operators.iter().map(|one| (&one.offer.topic, &one.offer)));
-        Self { roster, producers, operators, has_all_services: services.is_complete, errors: Vec::new() }
+        Self { provider_list, producers, operators, has_all_services: services.is_complete, faults: Vec::new() }
     }
 
     /// The positions are those of the HCDL.
@@ -63,7 +63,7 @@ impl<'a> Routes<'a> {
         if matches!(hcdl.from, Start::At(_)) {
             self.refuse(start, "a scenario has no calendar, so `from` cannot be a time; write `now` or `start`");
         }
-        let name = &self.roster.providers[provider].name;
+        let name = &self.provider_list.providers[provider].name;
         if hcdl.consumer.endpoint.as_ref().is_some_and(|endpoint| endpoint.host != Host::Name(name.clone())) {
             let message = format!("the consumer is on `{name}`, the circuit's `provider`; remove its `endpoint`");
             self.refuse(hcdl.consumer.position, message);
@@ -72,11 +72,11 @@ impl<'a> Routes<'a> {
         let forks = nodes.iter().filter(|node| node.inputs.is_empty()).count() > 1;
         let mut reached = BTreeSet::new();
         for node in nodes {
-            if self.errors.len() < 10 {
+            if self.faults.len() < 10 {
                 self.check_node(table, node, forks.then_some(&mut reached));
             }
         }
-        if self.errors.is_empty() { Ok(()) } else { Err(Faults(std::mem::take(&mut self.errors))) }
+        if self.faults.is_empty() { Ok(()) } else { Err(Faults(std::mem::take(&mut self.faults))) }
     }
 
     /// `reached` holds the producers of the nodes before, if the circuit has several routes.
@@ -113,7 +113,7 @@ impl<'a> Routes<'a> {
         let mut matches = lists.iter().copied().flatten().copied().filter(fits).peekable();
         let what = node.kind.name();
         let message = if selector.topic.is_some() && lists.is_empty() {
-            // Whether the topic is a typo or a store's topic is known only once all circuits are read.
+            // Whether the topic is a typo or belongs to a store is known only once all circuits are read.
             return None;
         } else if !waits && matches.peek().is_none() {
             let fix = "correct its `endpoint` or its predicates";
@@ -124,7 +124,7 @@ impl<'a> Routes<'a> {
             format!(
                 "`{}/{}` reaches the consumer by two routes, and the ledger could not tell the second copy from a \
                  duplicate; let each `producer` match others, or use two circuits",
-                self.roster.providers[twice.provider].name, twice.name
+                self.provider_list.providers[twice.provider].name, twice.name
             )
         };
         self.refuse(node.position, message);
@@ -133,8 +133,8 @@ impl<'a> Routes<'a> {
 
     fn provider(&mut self, position: Position, host: &Host) -> Option<ProviderId> {
         let cause = match host {
-            Host::Name(name) if let Some(id) = self.roster.id(name.as_str()) => return Some(id),
-            Host::Name(name) => self.roster.unknown(name.as_str())?,
+            Host::Name(name) if let Some(id) = self.provider_list.id(name.as_str()) => return Some(id),
+            Host::Name(name) => self.provider_list.unknown(name.as_str())?,
             Host::Address(address) => format!("a scenario has no addresses such as `{address}`; name the provider"),
         };
         self.refuse(position, cause);
@@ -142,7 +142,7 @@ impl<'a> Routes<'a> {
     }
 
     fn refuse(&mut self, position: Position, message: impl Into<String>) {
-        self.errors.push(Fault { position, message: message.into() });
+        self.faults.push(Fault { position, message: message.into() });
     }
 
     /// Refuses a topic that a store keeps, or that no service has. `places` has the offset and key of each circuit.
@@ -162,7 +162,7 @@ impl<'a> Routes<'a> {
         }));
         for ((_, nodes), &(offset, key)) in trees.iter().zip(places) {
             for node in nodes {
-                // A selector that names only a provider would match a store that is placed there.
+                // One that names only a provider would take in a store that is placed there.
                 let is_open = |one: &&Selector| one.endpoint.as_ref().is_none_or(|at| at.service.is_none());
                 let selector = node.kind.selector().filter(|selector| selector.topic.is_some() || is_open(selector));
                 let Some(selector) = selector else { continue };

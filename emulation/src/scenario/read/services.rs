@@ -12,7 +12,7 @@ use super::groups::{Kind, Member, for_each_member};
 use super::limits::{self, Total};
 use super::table::Table;
 use super::value::{Read, Value};
-use super::{Setting, line_of};
+use super::{Context, line_of};
 use crate::scenario::{Ambulance, Clocks, Feed, Hospital, Offer, Operator, OperatorKind, Producer, ProviderId};
 
 const PRODUCER: Kind = Kind {
@@ -55,9 +55,9 @@ pub(super) struct Services<'a> {
     pub(super) operators: Vec<Operator>,
     pub(super) hospitals: Vec<Hospital>,
     pub(super) ambulances: Vec<Ambulance>,
-    /// No service was dropped because of an error.
+    /// Whether every service was read without an error.
     pub(super) is_complete: bool,
-    setting: &'a Setting,
+    context: &'a Context,
     recordings: Files<'a, Recorded>,
     has_hospitals: bool,
     /// The offset of the table that took each name.
@@ -65,7 +65,7 @@ pub(super) struct Services<'a> {
 }
 
 impl<'a> Services<'a> {
-    pub(super) fn read(top: &mut Table<'_>, setting: &'a Setting, load: Load<'a>) -> Self {
+    pub(super) fn read(top: &mut Table<'_>, context: &'a Context, load: Load<'a>) -> Self {
         let has_hospitals =
             top.entry("hospital").is_some_and(|entry| !matches!(&entry.value, Value::List(list) if list.is_empty()));
         let mut all = Self {
@@ -74,7 +74,7 @@ impl<'a> Services<'a> {
             hospitals: Vec::new(),
             ambulances: Vec::new(),
             is_complete: true,
-            setting,
+            context,
             recordings: Files::new(load, files::recording),
             has_hospitals,
             names: BTreeMap::new(),
@@ -87,14 +87,14 @@ impl<'a> Services<'a> {
             (AMBULANCE, Self::ambulance),
         ];
         for (kind, add) in kinds {
-            let roster = Some(&setting.roster);
-            all.is_complete &= for_each_member(top, &kind, roster, |table, member| add(&mut all, table, member));
+            let provider_list = Some(&context.provider_list);
+            all.is_complete &= for_each_member(top, &kind, provider_list, |table, member| add(&mut all, table, member));
         }
         all
     }
 
     fn producer(&mut self, table: &Table<'_>, member: &Member<'_>) -> Option<()> {
-        let end = self.setting.end;
+        let end = self.context.end;
         let offer = self.offer(table, member);
         let from = table.get_or("from", Duration::ZERO, |value| value.time(end));
         let until = table.get_or("until", end, |value| value.time(end));
@@ -226,14 +226,14 @@ impl<'a> Services<'a> {
             every,
             batch: 1,
             from: Duration::ZERO,
-            until: self.setting.end,
+            until: self.context.end,
             pause: None,
             clocks: Clocks::default(),
         }
     }
 
     fn name_of(&self, provider: ProviderId) -> String {
-        self.setting.roster.providers[provider].name.to_string()
+        self.context.provider_list.providers[provider].name.to_string()
     }
 
     fn need_hospitals(&self, table: &Table<'_>, key: &str) {
@@ -247,10 +247,10 @@ impl<'a> Services<'a> {
         let name = table.get("name", |value| unreserved(value)?.parse());
         let predicates = with(table, []);
         let name = if table.has("name") { name } else { topic.as_ref().and_then(|_| table.get("topic", Value::parse)) };
-        let roster = &self.setting.roster;
-        let allowed = |value: &Value| match roster.id(value.as_str()?.trim()) {
-            Some(id) => Ok(roster.providers[id].name.clone()),
-            None => Err(roster.unknown(value.as_str()?).unwrap_or_else(|| "there is no such provider".into())),
+        let provider_list = &self.context.provider_list;
+        let allowed = |value: &Value| match provider_list.id(value.as_str()?.trim()) {
+            Some(id) => Ok(provider_list.providers[id].name.clone()),
+            None => Err(provider_list.unknown(value.as_str()?).unwrap_or_else(|| "there is no such provider".into())),
         };
         let allow = table.get("allow", |value| value.list(allowed)).map(BTreeSet::from_iter);
         Some(Offer {
@@ -272,10 +272,10 @@ impl<'a> Services<'a> {
         None
     }
 
-    /// `bytes` is the size of the producer's largest reading.
+    /// `bytes` is the size of its largest reading.
     fn add(&mut self, table: &Table<'_>, producer: Producer, bytes: usize) -> Option<()> {
         self.claim(table, &producer.offer)?;
-        let provider = &self.setting.roster.providers[producer.offer.provider];
+        let provider = &self.context.provider_list.providers[producer.offer.provider];
         let limit = provider.max_item_bytes.unwrap_or(limits::ITEM_BYTES);
         let size = |bytes| format_size(bytes as u64);
         if bytes > limit {
@@ -292,7 +292,7 @@ impl<'a> Services<'a> {
             let bytes = size(bytes);
             let limit = format_size(limits::POST_BYTES);
             table.error("batch", format!("{batch} readings of {bytes} are over the limit of {limit} a post; lower it"));
-        } else if self.setting.end != Duration::MAX {
+        } else if self.context.end != Duration::MAX {
             let readings = producer.readings();
             table.spend(Total::Readings, readings)?;
             table.spend(Total::ReadingBytes, readings.saturating_mul(bytes as u64))?;

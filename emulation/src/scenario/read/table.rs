@@ -11,13 +11,13 @@ use super::value::{Entry, Read, Value};
 
 pub(super) struct Table<'a> {
     pub(super) report: &'a Report<'a>,
-    /// What messages call the table.
+    /// The table's name in messages.
     pub(super) name: &'static str,
     pub(super) offset: usize,
     pub(super) entries: Vec<Entry>,
-    /// Which member of a group the table is, for an error in a value that depends on that.
+    /// Which member of its group this is, for errors in a value that depends on the member.
     pub(super) member: String,
-    /// Set once an earlier member of the table's group has had an error.
+    /// Set once an earlier member of the group has had an error, so that the error is not repeated for each member.
     pub(super) is_quiet: bool,
 }
 
@@ -31,7 +31,7 @@ impl<'a> Table<'a> {
         keys: &[&str],
     ) -> Self {
         let mut table = Self { report, name, offset, entries: Vec::new(), member: String::new(), is_quiet: false };
-        let mut slips = Vec::new();
+        let mut typos = Vec::new();
         for entry in written.into_iter().take_while(|_| !report.is_closed()) {
             let key = entry.key.to_ascii_lowercase().replace('-', "_");
             if table.has(&key) {
@@ -48,12 +48,12 @@ impl<'a> Table<'a> {
                     None => format!("its keys are `{}`", keys.join("`, `")),
                 };
                 report.add(entry.offset, format!("{name} has no key `{}`; {fix}", excerpt(&entry.key)));
-                slips.extend(near.map(|near| Entry { key: near.into(), ..entry }));
+                typos.extend(near.map(|near| Entry { key: near.into(), ..entry }));
             }
         }
-        for slip in slips {
-            if !table.has(&slip.key) {
-                table.entries.push(slip);
+        for typo in typos {
+            if !table.has(&typo.key) {
+                table.entries.push(typo);
             }
         }
         table
@@ -91,7 +91,7 @@ impl<'a> Table<'a> {
     pub(super) fn get<T>(&self, key: &str, mut read: impl FnMut(&Value) -> Read<T>) -> Option<T> {
         let entry = self.entry(key).filter(|entry| !matches!(entry.value, Value::Invalid))?;
         // `"{n}"` has become a number, which must still do where a text is wanted.
-        let outcome = read(&entry.value).or_else(|cause| match entry.value.spelled() {
+        let outcome = read(&entry.value).or_else(|cause| match entry.value.to_text() {
             Some(text) if entry.is_filled => read(&Value::Text(text)).map_err(|_| cause),
             _ => Err(cause),
         });
@@ -110,7 +110,7 @@ impl<'a> Table<'a> {
         self.get(key, read)
     }
 
-    /// Reports an error for each of these keys that is present.
+    /// Reports each of these keys that is there.
     pub(super) fn forbid(&self, keys: &[&str], reason: impl Display) {
         for key in keys.iter().filter(|key| self.has(key)) {
             self.error(key, &reason);

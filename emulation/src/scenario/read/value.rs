@@ -1,4 +1,4 @@
-//! A TOML value, and the readers that turn one into a setting. An error gives the cause and the fix.
+//! A TOML value, and the functions that turn one into a setting. Each error gives the cause and the fix.
 
 use std::fmt::Display;
 use std::ops::{Range, RangeInclusive};
@@ -21,9 +21,9 @@ pub(super) enum Value {
     Bool(bool),
     Date,
     List(Vec<Value>),
-    /// With the offset at which the table starts.
+    /// With the offset at which it starts.
     Table(Vec<Entry>, usize),
-    /// The error in this value has been reported already.
+    /// A value whose error has been reported already.
     Invalid,
 }
 
@@ -35,13 +35,13 @@ pub(super) struct Entry {
     pub(super) value: Value,
     /// The span of the value.
     pub(super) span: Range<usize>,
-    /// Whether the value contained a placeholder.
+    /// Whether a placeholder had a part in the value.
     pub(super) is_filled: bool,
 }
 
 pub(super) type Read<T> = Result<T, String>;
 
-/// The table's entries, in the order of the file.
+/// In the order of the file.
 pub(super) fn entries(table: DeTable<'_>) -> Vec<Entry> {
     let entries = table.into_iter().map(|(key, value)| Entry {
         offset: key.span().start,
@@ -71,8 +71,8 @@ impl Value {
         }
     }
 
-    /// The value as it is written into a text, unless it is of a kind that cannot be.
-    pub(super) fn spelled(&self) -> Option<String> {
+    /// The value as text, if it is a scalar.
+    pub(super) fn to_text(&self) -> Option<String> {
         match self {
             Self::Text(text) => Some(text.clone()),
             Self::Integer(number) => Some(number.to_string()),
@@ -88,7 +88,7 @@ impl Value {
             Self::Date => "a date or a time of day".into(),
             Self::List(list) if list.is_empty() => "an empty list".into(),
             Self::List(list) => format!("a list of {}", list.len()),
-            other => other.spelled().unwrap_or_else(|| "a table".into()),
+            other => other.to_text().unwrap_or_else(|| "a table".into()),
         };
         Err(format!("write {wanted}, not {found}"))
     }
@@ -159,7 +159,7 @@ impl Value {
             Self::Text(text) => parse_duration(text).map_err(|error| error.to_string()),
             Self::Integer(0) => Ok(Duration::ZERO),
             Self::Integer(1..) | Self::Float(f64::MIN_POSITIVE..=f64::MAX) => {
-                let number = self.spelled().unwrap_or_default();
+                let number = self.to_text().unwrap_or_default();
                 Err(format!("{number} has no unit; write \"{number}s\" for seconds, or use ms, m, h or d"))
             }
             other => other.is_not("a duration in quotes, such as \"10s\""),
@@ -181,7 +181,7 @@ impl Value {
         Ok(if text.starts_with(['-', '−']) { -micros } else { micros })
     }
 
-    /// A time within a scenario that lasts until `end`.
+    /// A moment of a scenario that lasts until `end`.
     pub(super) fn time(&self, end: Duration) -> Read<Duration> {
         within(self.duration()?, end)
     }

@@ -20,9 +20,13 @@ max-depth = 0x10
 "#;
 
 fn load(bytes: &[u8]) -> (tempfile::TempDir, Result<Config, ConfigError>) {
+    load_with(bytes, &[])
+}
+
+fn load_with(bytes: &[u8], flags: &[&str]) -> (tempfile::TempDir, Result<Config, ConfigError>) {
     let root = tempfile::tempdir().unwrap();
     std::fs::write(root.path().join("node.toml"), bytes).unwrap();
-    let config = Config::from_file(&root.path().join("node.toml"));
+    let config = Config::load(Some(&root.path().join("node.toml")), &NodeOptions::from_flags(flags));
     (root, config)
 }
 
@@ -49,19 +53,16 @@ fn a_file_means_the_same_however_it_was_saved() {
 
 #[test]
 fn a_flag_that_is_given_replaces_the_files_value() {
-    let mut config = load(FILE.as_bytes()).1.unwrap();
-    config.set_flag("allow-host", &["a,b".into(), "c".into()]).unwrap();
-    config.set_flag("data-dir", &["here".into()]).unwrap();
-    config.set_flag("max-depth", &[]).unwrap();
+    let config = load_with(FILE.as_bytes(), &["--allow-host", "a,b", "c", "--data-dir=here"]).1.unwrap();
     assert_eq!(config.allow_hosts, ["a", "b", "c"]);
     assert_eq!(config.data_dir, Path::new("here"));
     assert_eq!(config.max_depth, 16);
-    let refusal = config.set_flag("max-depth", &["257".into()]).unwrap_err();
+    let refusal = load_with(FILE.as_bytes(), &["--max-depth=257"]).1.unwrap_err();
     assert_eq!(refusal.to_string(), "--max-depth: `257` is not a whole number from 1 to 256");
 }
 
 #[test]
-fn a_fault_names_its_line_and_key() {
+fn an_error_names_its_line_and_key() {
     for (line, expected) in [
         ("bufer-limit = '1GiB'", "`bufer-limit`: there is no such key; did you mean `buffer-limit`?"),
         ("[node]", "`node`: there is no such key"),
@@ -86,16 +87,16 @@ fn a_fault_names_its_line_and_key() {
         ("data-dir = \"d\\new\"", "`data-dir`: `d\\new` holds a control character"),
         ("join = 'nonsense'", "`join`: "),
     ] {
-        let fault = check_config(&format!("max-depth = 8\r\n\r\n{line}\r\n"), Path::new("")).unwrap_err().to_string();
-        assert!(fault.starts_with(&format!("line 3: {expected}")), "{line} gave {fault}");
+        let error = check_config(&format!("max-depth = 8\r\n\r\n{line}\r\n"), Path::new("")).unwrap_err().to_string();
+        assert!(error.starts_with(&format!("line 3: {expected}")), "{line} gave {error}");
     }
 }
 
 #[test]
-fn a_certificate_that_would_stop_a_start_is_a_fault() {
-    let fault = |text| check_config(text, Path::new("")).unwrap_err().to_string();
-    assert!(fault("tls-cert = 'node.pem'").contains("go together"));
-    assert!(fault("tls-cert = 'absent.pem'\ntls-key = 'absent.pem'").contains("absent.pem: cannot read it"));
+fn a_certificate_that_would_stop_a_start_is_an_error() {
+    let error = |text| check_config(text, Path::new("")).unwrap_err().to_string();
+    assert!(error("tls-cert = 'node.pem'").contains("go together"));
+    assert!(error("tls-cert = 'absent.pem'\ntls-key = 'absent.pem'").contains("absent.pem: cannot read it"));
 }
 
 #[test]
@@ -115,8 +116,7 @@ fn mqtt_listens_by_a_key_a_section_or_a_flag_and_a_clash_is_explained() {
     let listens = |config: &Config| (config.mqtt.listen.as_ref().unwrap().port, config.mqtt.rules.len());
     assert_eq!(listens(&load(b"mqtt = 'localhost:1'").1.unwrap()), (1, 0));
     assert_eq!(listens(&load(format!("[mqtt]\nlisten = 'localhost:2'\n{rule}").as_bytes()).1.unwrap()), (2, 1));
-    let mut config = load(rule.as_bytes()).1.unwrap();
-    config.set_flag("mqtt", &["localhost:3".into()]).unwrap();
+    let config = load_with(rule.as_bytes(), &["--mqtt=localhost:3"]).1.unwrap();
     assert_eq!(listens(&config), (3, 1));
     assert_eq!(serde_json::to_string(&config.mqtt.rules[0].plain_predicates).unwrap(), r#"{"load":0.5,"ward":-3}"#);
 
@@ -125,7 +125,7 @@ fn mqtt_listens_by_a_key_a_section_or_a_flag_and_a_clash_is_explained() {
 }
 
 #[test]
-fn a_fault_in_a_section_names_its_line_and_key_and_no_password() {
+fn an_error_in_a_section_names_its_line_and_key_and_no_password() {
     const RULE: &str = "[[mqtt.topic]]\nmatch = 'a/+'\ntime_field = 'at'";
     const BRIDGE: &str = "[[mqtt.bridge]]\nbroker = 'mqtt://localhost:1883'\nread = 'a'";
     for (section, line, expected) in [
@@ -157,7 +157,7 @@ fn a_fault_in_a_section_names_its_line_and_key_and_no_password() {
         ("[[mqtt.bridge]]\nbroker = 'a:1'\n", "write = '$rejected'", "`write`: `$rejected` never leaves this node"),
         ("[[mqtt.bridge]]\n\n", "broker = 'mqtts://a:8883'", "`broker`: TLS and WebSocket are not supported"),
     ] {
-        let fault = check_config(&format!("{section}\n{line}"), Path::new("")).unwrap_err().to_string();
-        assert!(fault.starts_with(&format!("line 4: {expected}")) && !fault.contains("hunter2"), "{line} gave {fault}");
+        let error = check_config(&format!("{section}\n{line}"), Path::new("")).unwrap_err().to_string();
+        assert!(error.starts_with(&format!("line 4: {expected}")) && !error.contains("hunter2"), "{line} gave {error}");
     }
 }

@@ -1,4 +1,4 @@
-//! The errors that invalid files give.
+//! The errors that invalid scenarios get.
 
 use super::{file, parse};
 use crate::scenario::Scenario;
@@ -7,7 +7,7 @@ use crate::scenario::Scenario;
 fn assert_refused(start: &str, cases: &str) {
     let wrong = cases.trim().lines().filter_map(|case| {
         let (rest, expected) = case.trim().split_once(" => ").unwrap();
-        let said = parse(&format!("{start}{rest}").replace("; ", "\n")).err().map(|errors| errors.to_string());
+        let said = parse(&format!("{start}{rest}").replace("; ", "\n")).err().map(|faults| faults.to_string());
         let said = said.unwrap_or_default();
         (said.lines().count() != 1 || !said.contains(expected)).then(|| format!("{case}\n{said}\n"))
     });
@@ -149,14 +149,14 @@ fn cores_may_be_wiped_in_turn_but_not_together() {
 #[test]
 fn separate_errors_are_reported_together_in_the_order_of_the_file() {
     let text = "seed = -1\n[[fault]]\nprovider = 'a'\nkind = 'cut'\nat = 3\n[[provider]]\nname = 'a'\nrole = 'boss'";
-    let errors = Scenario::parse(text, &file).unwrap_err().0;
-    let places: Vec<_> = errors.iter().map(|one| (one.position.line, one.message.split(':').next().unwrap())).collect();
+    let faults = Scenario::parse(text, &file).unwrap_err().0;
+    let places: Vec<_> = faults.iter().map(|one| (one.position.line, one.message.split(':').next().unwrap())).collect();
     assert_eq!(places, [(1, "`duration`"), (1, "`seed`"), (5, "`at`"), (8, "`role`")]);
 }
 
 #[test]
 fn a_small_file_cannot_expand_without_bound() {
     let rest = format!("[[link]]\nprovider = 'hub'\neach = [{{ a = '{}' }}]\n", "x".repeat(100_000));
-    let errors = parse(&format!("{rest}trace = '{}'", "{a}".repeat(10_000))).unwrap_err();
-    assert!(errors.to_string().ends_with("once its groups are written out; use smaller groups"), "{errors}");
+    let faults = parse(&format!("{rest}trace = '{}'", "{a}".repeat(10_000))).unwrap_err();
+    assert!(faults.to_string().ends_with("once its groups are written out; use smaller groups"), "{faults}");
 }

@@ -6,6 +6,7 @@ use hourglass_model::{Position, format_size};
 
 use crate::dates;
 use crate::split::{MAX_GROWTH, SenmlError, TableError};
+use crate::xml::XmlError;
 
 /// Input that is not what its format says, or is over a limit.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -8,8 +8,8 @@ use hourglass_formats::DecodeOptions;
 use hourglass_model::items::Items;
 use hourglass_model::{ServiceName, Timestamp};
 use hourglass_provider::api::{
-    self, Answer, Caller, IdempotencyKey, Inbox, LineStyle, Problem, ProblemKind, ProxyRequest, Request, ServiceView,
-    SqlRights,
+    self, Caller, IdempotencyKey, Inbox, LineStyle, Problem, ProblemKind, Request, ServiceView, SqlRights,
+    TypedRequest, request,
 };
 use hourglass_runtime::handle::ProviderHandle;
 use tokio::runtime::Handle;
@@ -43,24 +43,21 @@ impl LocalNode {
     }
 
     pub fn add_module(&self, file: Vec<u8>) -> Result<(), ApiError> {
-        self.ask(Request::AddModule { file }).map(drop)
+        self.ask(request::AddModule { file }).map(drop)
     }
 
     /// Opens a circuit under a name, or finds the one that is open already.
     pub fn open_circuit(&self, name: &str, circuit: hourglass_hcdl::Circuit) -> Result<Circuit, ApiError> {
-        match self.ask(Request::OpenCircuit { name: Some(name.into()), circuit: Box::new(circuit) })? {
-            Answer::Opened { circuit, .. } => Ok(via_json(&circuit)),
-            _ => unreachable!("the provider answers `OpenCircuit` with a circuit"),
-        }
+        Ok(via_json(&self.ask(request::OpenCircuit { name: Some(name.into()), circuit: Box::new(circuit) })?.circuit))
     }
 
     /// Like [`open_circuit`](Self::open_circuit), for a script of SQL. Returns `None` if the script has no SELECT.
     pub fn run_sql(&self, name: &str, script: hourglass_hcdl::Circuit) -> Result<Option<Circuit>, ApiError> {
         let request =
-            Request::RunSql { name: Some(name.into()), circuit: Box::new(script), rights: SqlRights::ChangeViews };
+            request::RunSql { name: Some(name.into()), circuit: Box::new(script), rights: SqlRights::ChangeViews };
         match self.ask(request)? {
-            Answer::Opened { circuit, .. } => Ok(Some(via_json(&circuit))),
-            _ => Ok(None),
+            request::SqlReply::Opened(opened) => Ok(Some(via_json(&opened.circuit))),
+            request::SqlReply::Views { .. } => Ok(None),
         }
     }
 
@@ -73,34 +70,28 @@ impl LocalNode {
         }
     }
 
-    fn ask(&self, request: Request) -> Result<Answer, ApiError> {
+    fn ask<R: TypedRequest>(&self, request: R) -> Result<R::Reply, ApiError> {
         self.runtime.block_on(async {
             tokio::select! {
                 biased;
                 () = self.stop.requested() => Err(ApiError::stopped()),
-                answer = self.provider.ask(self.with_caller(request)) => Ok(answer?),
+                answer = self.provider.ask(self.with_caller(request.into())) => Ok(R::reply(answer?)),
             }
         })
     }
 
     fn service_view(&self, name: &str) -> Result<Box<ServiceView>, ApiError> {
-        match self.ask(Request::Service { name: service_name(name)? })? {
-            Answer::Service(service) => Ok(service),
-            _ => unreachable!("the provider answers `Service` with a service"),
-        }
+        self.ask(request::Service { name: service_name(name)? })
     }
 
     /// The fingerprint is that of the body that HTTP would carry, so an append may be repeated by either way.
     fn accept(&self, name: &str, batches: Vec<Items>, key: &str, body: &[u8]) -> Result<(), ApiError> {
         let key = IdempotencyKey { key: key.into(), fingerprint: crc32fast::hash(body), is_numbered: true };
-        self.ask(Request::Accept { name: service_name(name)?, batches, key: Some(key) }).map(drop)
+        self.ask(request::Accept { name: service_name(name)?, batches, key: Some(key) }).map(drop)
     }
 
     fn fetch(&self, id: &str, after: Cursor, wait: bool) -> Result<api::Page, ApiError> {
-        match self.ask(Request::Read { inbox: Inbox::Circuit(id.into()), after: after.offset, log: after.log, wait })? {
-            Answer::Page(page) => Ok(page),
-            _ => unreachable!("the provider answers `Read` with a page"),
-        }
+        self.ask(request::Read { inbox: Inbox::Circuit(id.into()), after: after.offset, log: after.log, wait })
     }
 }
 
@@ -114,10 +105,12 @@ impl NodeApi for LocalNode {
     }
 
     fn announce(&self, name: &str, announcement: &Announcement) -> Result<Listing, ApiError> {
-        match self.ask(Request::Announce { name: service_name(name)?, announcement: announcement.clone() })? {
-            Answer::Announced { service, .. } => Ok(via_json(&service.listing)),
-            _ => unreachable!("the provider answers `Announce` with the service"),
-        }
+        Ok(via_json(
+            &self
+                .ask(request::Announce { name: service_name(name)?, announcement: announcement.clone() })?
+                .service
+                .listing,
+        ))
     }
 
     fn service(&self, name: &str) -> Result<ServiceStatus, ApiError> {
@@ -125,7 +118,7 @@ impl NodeApi for LocalNode {
     }
 
     fn end_service(&self, name: &str) -> Result<(), ApiError> {
-        self.ask(Request::EndService { name: service_name(name)? }).map(drop)
+        self.ask(request::EndService { name: service_name(name)? })
     }
 
     fn append(&self, name: &str, batch: &Batch, items: Range<usize>, key: &str) -> Result<(), ApiError> {
@@ -142,14 +135,11 @@ impl NodeApi for LocalNode {
     }
 
     fn report_discard(&self, discard: Discard) -> Result<(), ApiError> {
-        self.ask(Request::Proxy(ProxyRequest::Discard(discard))).map(drop)
+        self.ask(discard)
     }
 
     fn circuit(&self, id: &str) -> Result<Circuit, ApiError> {
-        match self.ask(Request::Circuit { circuit: id.into() })? {
-            Answer::Circuit(circuit) => Ok(via_json(&circuit)),
-            _ => unreachable!("the provider answers `Circuit` with a circuit"),
-        }
+        Ok(via_json(&self.ask(request::Circuit { circuit: id.into() })?))
     }
 
     /// Unlike a read over HTTP, this renews no lease. The circuits of a config have a lease of `forever`.
@@ -162,11 +152,11 @@ impl NodeApi for LocalNode {
 
     fn ack(&self, id: &str, through: &Cursor) -> Result<(), ApiError> {
         let offset = through.offset.unwrap_or(0);
-        self.ask(Request::Ack { circuit: id.into(), offset, log: through.log.clone() }).map(drop)
+        self.ask(request::Ack { circuit: id.into(), offset, log: through.log.clone() }).map(drop)
     }
 
     fn delete_circuit(&self, id: &str) -> Result<(), ApiError> {
-        self.ask(Request::DeleteCircuit { circuit: id.into() }).map(drop)
+        self.ask(request::DeleteCircuit { circuit: id.into() })
     }
 }
 

@@ -7,7 +7,7 @@ use axum::extract::Request as HttpRequest;
 use axum::http::StatusCode;
 use hourglass_model::ProviderName;
 use hourglass_mqtt::MqttUsage;
-use hourglass_provider::api::{Request, StatusView, TokenView, request};
+use hourglass_provider::api::{StatusView, TokenView, request};
 use hourglass_provider::{Role, Scope};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;

@@ -34,7 +34,7 @@ use bytestring::ByteString;
 use hourglass_formats::DecodeOptions;
 use hourglass_model::ProviderName;
 use hourglass_provider::TokenTable;
-use hourglass_provider::api::{Note, Problem, ProblemKind, Request, request};
+use hourglass_provider::api::{Note, Problem, request};
 use hourglass_runtime::handle::ProviderHandle;
 use hourglass_runtime::shutdown::stopped;
 use hourglass_runtime::tls::Tls;

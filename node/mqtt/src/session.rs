@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::num::{NonZeroU16, NonZeroU32};
 
 use hourglass_model::codec;
-use hourglass_provider::api::{Note, Problem, Request, request};
+use hourglass_provider::api::{Note, Problem, request};
 use hourglass_runtime::handle::ProviderHandle;
 use serde::{Deserialize, Serialize};
 

@@ -119,7 +119,11 @@ pub(crate) fn reply_for_unreachable(to: &ProviderName, body: Body, membership: &
         Body::Order(Order::Assign(assignment)) => {
             // An edge does not know all the members.
             let may_be_member = !membership.is_core() || membership.directory().is_member(to);
-            let error = if may_be_member { HostError::Unreachable } else { HostError::Refused("it is not a member of this network".to_owned()) };
+            let error = if may_be_member {
+                HostError::Unreachable
+            } else {
+                HostError::Refused("it is not a member of this network".to_owned())
+            };
             Body::Report(Report { fault: Some(error), ..Report::new(assignment.share.circuit) })
         }
         Body::Order(Order::Survey(survey)) => {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use hourglass_formats::DecodeOptions;
 use hourglass_model::ServiceName;
 use hourglass_model::items::ItemsBuilder;
-use hourglass_provider::api::{Consignment, Note, Problem, ProblemKind, Request, request};
+use hourglass_provider::api::{Consignment, Note, Problem, ProblemKind, request};
 use hourglass_runtime::handle::ProviderHandle;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{MissedTickBehavior, interval};

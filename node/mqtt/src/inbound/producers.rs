@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use hourglass_formats::{DecodeOptions, Format};
 use hourglass_model::{ServiceName, excerpt};
-use hourglass_provider::api::{Claim, Problem, Request, ServiceRole, Terms, request};
+use hourglass_provider::api::{Claim, Problem, ServiceRole, Terms, request};
 use hourglass_runtime::handle::ProviderHandle;
 use tokio::time::Instant;
 

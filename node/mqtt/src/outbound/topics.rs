@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use hourglass_model::entry::Origin;
 use hourglass_model::{Endpoint, Topic, Value};
-use hourglass_provider::api::{Request, request};
+use hourglass_provider::api::request;
 use hourglass_runtime::handle::ProviderHandle;
 
 use crate::spelling::{self, FULL_TOPIC};

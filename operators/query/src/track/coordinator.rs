@@ -180,7 +180,13 @@ impl Coordinator {
         let frame = outer.with(program.slot, &values);
         let json = write_row(&program.headings, &Vec::from_iter(program.outputs.iter().map(|term| frame.value(term))));
         let missing = state.missing.iter().map(Endpoint::to_string).collect();
-        let marks = RowMarks { window, missing, bound: Some(program.error_bound(&answers)), is_partial: state.is_partial, ..RowMarks::default() };
+        let marks = RowMarks {
+            window,
+            missing,
+            bound: Some(program.error_bound(&answers)),
+            is_partial: state.is_partial,
+            ..RowMarks::default()
+        };
 
         let hash = xxh3_64(&codec::encode(&(Bytes::from(json.clone()), &marks)));
         let is_lone = program.keys.is_empty() && (state.has_emitted_all || state.given.contains_key(&group));

@@ -67,7 +67,9 @@ impl Site {
     /// Whether there is a new kind of warning, which is worth a message. Mere counts go with whatever is sent next.
     fn has_new_diagnostics(&self) -> bool {
         let is_new_kind = |diagnostics: &Diagnostics| {
-            let is_reported = |(first, last): (i64, i64)| self.reporter.reported_partial.is_some_and(|it| it.0 <= first && last <= it.1);
+            let is_reported = |(first, last): (i64, i64)| {
+                self.reporter.reported_partial.is_some_and(|it| it.0 <= first && last <= it.1)
+            };
             has_seen_more(diagnostics.seen, self.reporter.reported_seen)
                 || !diagnostics.partial.is_none_or(is_reported)
                 || diagnostics.type_mismatches.keys().any(|field| !self.reporter.reported_mismatches.contains(field))

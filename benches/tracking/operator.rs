@@ -4,10 +4,10 @@ use std::time::{Duration, Instant};
 
 use hourglass_hcdl::Query;
 use hourglass_model::entry::Run;
-use hourglass_model::operator::{Allotment, Emission, Engine, Input, MemoryArchive, Moment, Provenance};
+use hourglass_model::operator::{Emission, Engine, Input, MemoryArchive, Provenance, SitePosition, StepContext};
 use hourglass_model::time::Time;
 use hourglass_model::{Endpoint, Epoch, PayloadKind, Predicates, Timestamp};
-use hourglass_query::{DEFAULT_MEMORY, MACHINERY, Scan, compile};
+use hourglass_query::{DEFAULT_MEMORY, OPERATORS, Scan, compile};
 
 use crate::readings::{SITES, of_site, packed};
 use crate::{Outcome, QUERIES};
@@ -29,10 +29,10 @@ pub struct Site<'a> {
 
 impl<'a> Site<'a> {
     pub fn new(scan: &'a Scan) -> Outcome<Site<'a>> {
-        let engine = (MACHINERY.engine)(scan.merge.as_ref().ok_or("the query has no site")?, None);
+        let engine = (OPERATORS.engine)(scan.merge.as_ref().ok_or("the query has no site")?, None);
         let mut site = Site { scan, source: "edge/mote".parse()?, engine };
         let expect = Input::Expect { flow: 0, input: 0, producers: vec![site.source.clone()], is_merged: false };
-        site.take(0, &[expect, Input::Allot(Allotment { depth: 1, levels: 1, sites: SITES as u32 })]);
+        site.take(0, &[expect, Input::SitePosition(SitePosition { depth: 1, levels: 1, sites: SITES as u32 })]);
         Ok(site)
     }
 
@@ -40,19 +40,21 @@ impl<'a> Site<'a> {
     pub fn updates(&self, readings: impl Iterator<Item = impl AsRef<[u8]>>) -> Input {
         let (source, predicates) = (&self.source, &Predicates::default());
         let provenance = Provenance::new(source, predicates, Timestamp::MAX);
-        let mut digester = (MACHINERY.digester)(&self.scan.digest.program);
+        let mut new_scanner = (OPERATORS.new_scanner)(&self.scan.digest.program);
         for items in packed(PayloadKind::Json, readings) {
-            digester.take(&Run::new(Epoch(0), 1, Timestamp::default(), items), &provenance);
+            new_scanner.take(&Run::new(Epoch(0), 1, Timestamp::default(), items), &provenance);
         }
-        Input::Digest { flow: 0, bytes: digester.digest(None, Duration::MAX).into() }
+        Input::PartialResult { flow: 0, bytes: new_scanner.digest(None, Duration::MAX).into() }
     }
 
     /// Gives the messages that it sends.
     pub fn take(&mut self, second: u64, inputs: &[Input]) -> Vec<Vec<u8>> {
         let (time, mut out) = (Time::ZERO + Duration::from_secs(second), Vec::new());
-        let moment = Moment::new(time, Timestamp::default(), DEFAULT_MEMORY);
+        let moment = StepContext::new(time, Timestamp::default(), DEFAULT_MEMORY);
         inputs.iter().for_each(|input| _ = self.engine.step(moment, input, &mut MemoryArchive::default(), &mut out));
-        out.into_iter().filter_map(|it| if let Emission::Digest(bytes) = it { Some(bytes) } else { None }).collect()
+        out.into_iter()
+            .filter_map(|it| if let Emission::PartialResult(bytes) = it { Some(bytes) } else { None })
+            .collect()
     }
 }
 

@@ -61,7 +61,7 @@ use hourglass_storage::Storage;
 
 pub use manager::Manager;
 pub use migration::MoveError;
-pub use orders::{Assignment, Bearings, HostError, LaterHost, Order, Report, Sounding, Survey};
+pub use orders::{Assignment, HostError, LaterHost, Order, PeerRoundTrips, Report, Survey, SurveyReply};
 pub use plan::Compiled;
 pub use setup::SetupError;
 pub use view::{CircuitReport, LinkReport, Placement, Progress};
@@ -110,7 +110,7 @@ pub enum Event {
     AwaitsDisk,
     /// This provider was restored from a backup that predates a move, or that may predate a producer which it cannot
     /// find again.
-    WentBack(CircuitId),
+    RolledBack(CircuitId),
     /// The outcome of a move that an application asked for.
     Moved { circuit: CircuitId, result: Result<(), MoveError> },
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use hourglass_model::{CircuitId, FlowId, ProviderName, ServiceName};
-use hourglass_services::layer::{FlowReport, Gauge, PlanBackup, Share, StageReport, Vacancy};
+use hourglass_services::layer::{FlowReport, FragmentSpec, Gauge, HostCapacity, PlanBackup, StageReport};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -23,7 +23,7 @@ pub enum Order {
 pub struct Assignment {
     pub serial: u64,
     /// If this lists the stages, it is the host's whole fragment, and the host reports on every flow.
-    pub share: Share,
+    pub share: FragmentSpec,
 }
 
 /// A host's report on its fragment of a circuit. It is sent once what it reports is on disk.
@@ -46,8 +46,8 @@ pub struct Report {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_failed: bool,
     /// The host has seen this plan version, which is later than the assignment's.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub has_edition: Option<u64>,
+    #[serde(rename = "has_edition", default, skip_serializing_if = "Option::is_none")]
+    pub later_version: Option<u64>,
     /// The host holds this plan, which is later than the assignment's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub later_plan: Option<PlanBackup>,
@@ -66,7 +66,7 @@ impl Report {
             stages: Vec::new(),
             is_draining: false,
             has_failed: false,
-            has_edition: None,
+            later_version: None,
             later_plan: None,
             later_hosts: Vec::new(),
         }
@@ -90,7 +90,8 @@ pub enum HostError {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LaterHost {
     pub flow: FlowId,
-    pub generation: u64,
+    #[serde(rename = "generation")]
+    pub fencing_token: u64,
     pub host: ProviderName,
 }
 
@@ -104,16 +105,16 @@ pub struct Survey {
 
 /// The reply to a [`Survey`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Sounding {
+pub struct SurveyReply {
     pub circuit: CircuitId,
     /// `None` if the provider is unreachable, and another has replied on its behalf.
-    pub place: Option<(Bearings, Vacancy)>,
+    pub place: Option<(PeerRoundTrips, HostCapacity)>,
     pub gauges: BTreeMap<ServiceName, Gauge>,
 }
 
 /// How far a provider is from its peers.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Bearings {
+pub struct PeerRoundTrips {
     /// The provider's home core, if the provider is an edge.
     pub home: Option<ProviderName>,
     /// In microseconds.

@@ -6,7 +6,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use hourglass_model::codec::Garbled;
+use hourglass_model::codec::Corrupt;
 use hourglass_model::lease::Lease;
 use hourglass_model::{CircuitId, Delivery, FlowId, Priority, Until};
 use hourglass_services::flow::{Begin, Birth, Owner};
@@ -71,13 +71,13 @@ impl CircuitRecord<'_> {
     }
 }
 
-pub(crate) fn load_all(storage: &mut Storage) -> Result<Vec<StoredCircuit>, Garbled> {
+pub(crate) fn load_all(storage: &mut Storage) -> Result<Vec<StoredCircuit>, Corrupt> {
     let mut circuits = BTreeMap::new();
     for record in Table::Circuit.all::<CircuitRecord>(storage)? {
         let id = record.id;
-        record.validate().map_err(|error| Garbled(format!("the plan of circuit {id} is corrupt: {error}")))?;
+        record.validate().map_err(|error| Corrupt(format!("the plan of circuit {id} is corrupt: {error}")))?;
         let lease = Table::CircuitLease.get(storage, id.to_bytes())?;
-        let lease = lease.ok_or_else(|| Garbled(format!("circuit {id} has no lease")))?;
+        let lease = lease.ok_or_else(|| Corrupt(format!("circuit {id} has no lease")))?;
         circuits.insert(id, StoredCircuit { record, lease, branches: Vec::new() });
     }
     for branch in Table::CircuitBranch.all::<Branch>(storage)? {

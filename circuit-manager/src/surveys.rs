@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use hourglass_model::time::Time;
 use hourglass_model::{Endpoint, ProviderName, ServiceName};
-use hourglass_services::layer::{Gauge, Vacancy};
+use hourglass_services::layer::{Gauge, HostCapacity};
 
 use crate::plan::Plan;
 
@@ -32,7 +32,7 @@ struct Round {
 
 #[derive(Default)]
 pub(crate) struct Replies {
-    pub(crate) capacities: BTreeMap<ProviderName, Vacancy>,
+    pub(crate) capacities: BTreeMap<ProviderName, HostCapacity>,
     pub(crate) gauges: BTreeMap<Endpoint, Gauge>,
 }
 
@@ -67,7 +67,7 @@ impl Surveys {
     pub(crate) fn on_reply(
         &mut self,
         from: &ProviderName,
-        capacity: Option<Vacancy>,
+        capacity: Option<HostCapacity>,
         gauges: BTreeMap<ServiceName, Gauge>,
     ) -> bool {
         let Some(round) = self.current.as_mut().filter(|round| round.awaited.contains(from)) else { return false };

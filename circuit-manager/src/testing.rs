@@ -11,7 +11,7 @@ use hourglass_model::{CircuitId, FlowId, ProviderName, Timestamp};
 use hourglass_registry::{Found, Listing};
 use hourglass_services::ServiceRole;
 use hourglass_services::flow::Owner;
-use hourglass_services::layer::{Offer, Vacancy};
+use hourglass_services::layer::{HostCapacity, Offer};
 use sha2::{Digest, Sha256};
 
 use crate::layout::Layout;
@@ -26,7 +26,7 @@ pub(crate) const VITALS: &str = r#"<producer topic="vitals" match="all" wait="tr
 pub(crate) const PINNED_FILTER: &str =
     r#"<filter id="op" where="n > 0" at="core-1"><producer topic="vitals" match="all" wait="true"/></filter>"#;
 
-pub(crate) const ROOMY: Vacancy = Vacancy {
+pub(crate) const ROOMY: HostCapacity = HostCapacity {
     operators: 10,
     memory: 1 << 30,
     runs_modules: true,

@@ -173,7 +173,7 @@ impl Presences {
         if self.reaches(owner, ring) {
             self.expiry.cancel(owner);
         } else {
-            self.expiry.ring_by(owner, now + self.max_disconnect_of(owner).unwrap_or(CORE_ABSENCE));
+            self.expiry.schedule_by(owner, now + self.max_disconnect_of(owner).unwrap_or(CORE_ABSENCE));
         }
     }
 

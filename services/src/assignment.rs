@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use hourglass_model::codec::is_zero;
-use hourglass_model::operator::{Allotment, Scope};
+use hourglass_model::operator::{Scope, SitePosition};
 use hourglass_model::{CircuitId, Endpoint, ProviderName, ServiceName, Topic};
 use serde::{Deserialize, Serialize};
 
@@ -16,13 +16,13 @@ use crate::flow::{Birth, FlowSpec, Owner, Target};
 
 /// One provider's assignment in a circuit. It is idempotent.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Share {
+pub struct FragmentSpec {
     pub circuit: CircuitId,
     pub owner: Owner,
     /// By the clock of the provider that holds this value.
     pub birth: Birth,
-    #[serde(default, skip_serializing_if = "is_zero")]
-    pub edition: u64,
+    #[serde(rename = "edition", default, skip_serializing_if = "is_zero")]
+    pub plan_version: u64,
     /// All the stages that are to run here, so any other is removed. `None` if the assignment only adds flows.
     pub stages: Option<Vec<StageSpec>>,
     pub flows: Vec<Attachment>,
@@ -47,14 +47,15 @@ pub struct StageSpec {
     /// Who may replay a store: only the providers that all of its producers allow.
     pub allow: Option<BTreeSet<ProviderName>>,
     /// The service whose log holds the stage's snapshot. Each copy of a stage has its own.
-    pub image: ServiceName,
+    #[serde(rename = "image")]
+    pub snapshot: ServiceName,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub transit: Option<Transit>,
     /// The stage first ran on another provider, so a host that lacks it has lost the state that it was handed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_moved: bool,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub allotment: Option<Allotment>,
+    #[serde(rename = "allotment", default, skip_serializing_if = "Option::is_none")]
+    pub site_position: Option<SitePosition>,
     /// Only for a query's root.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub scope: Option<Scope>,
@@ -75,7 +76,8 @@ impl StageSpec {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum StageKind {
     /// Holds items in transit, for a filter or a buffer that is pinned to this provider.
-    Waypoint,
+    #[serde(rename = "Waypoint")]
+    Buffer,
     Store {
         topic: Topic,
         retain: Option<Duration>,
@@ -115,11 +117,11 @@ pub struct Attachment {
     pub spec: FlowSpec,
     pub target: Target,
     /// If the flow's source is a merge: the producers whose partial results it merges.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub speaks_for: Option<Vec<Endpoint>>,
+    #[serde(rename = "speaks_for", default, skip_serializing_if = "Option::is_none")]
+    pub merged_producers: Option<Vec<Endpoint>>,
     /// A fingerprint that is equal in circuits which bring an application's operator the same items.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub kin: Option<u64>,
+    #[serde(rename = "kin", default, skip_serializing_if = "Option::is_none")]
+    pub fingerprint: Option<u64>,
     /// The providers that may see what the flow brings to an application's operator. `None` allows all.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub readers: Option<BTreeSet<ProviderName>>,

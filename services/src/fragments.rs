@@ -28,7 +28,7 @@ const REPORT_REPEATS: u8 = 2;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ManagerSetback {
     /// It was restored from a backup, or its disk was damaged.
-    WentBack,
+    RolledBack,
     /// It has a new key.
     Replaced,
 }
@@ -127,7 +127,7 @@ impl Fragments {
 
     /// Call whenever a cursor, a receiver or a stage of the circuit is added here.
     pub(crate) fn join(&mut self, circuit: CircuitId, owner: &Owner, now: Time) {
-        self.timers.ring_by(&circuit, now + FIRST_INQUIRY);
+        self.timers.schedule_by(&circuit, now + FIRST_INQUIRY);
         self.fragments.entry(circuit).or_insert_with(|| Fragment {
             owner: owner.clone(),
             silent_since: None,
@@ -151,7 +151,7 @@ impl Fragments {
     /// Call when something has left the fragment, which may now be unattended or empty.
     pub(crate) fn check_soon(&mut self, circuit: CircuitId, now: Time) {
         if self.fragments.contains_key(&circuit) {
-            self.timers.ring_by(&circuit, now + FIRST_INQUIRY);
+            self.timers.schedule_by(&circuit, now + FIRST_INQUIRY);
         }
     }
 
@@ -161,7 +161,7 @@ impl Fragments {
             if fragment.inquiry_interval > FIRST_INQUIRY && may_be_back(&fragment.owner.manager) {
                 fragment.inquiry_interval = FIRST_INQUIRY;
                 fragment.repeats = 0;
-                self.timers.ring_by(circuit, now + FIRST_INQUIRY);
+                self.timers.schedule_by(circuit, now + FIRST_INQUIRY);
             }
         }
     }
@@ -203,7 +203,7 @@ impl Fragments {
         let fragment = self.fragments.get_mut(&circuit).expect("the caller has just listed the fragment");
         fragment.manager_revoked_at = Some(now);
         fragment.is_dormant = true;
-        self.timers.ring_by(&circuit, now + FIRST_INQUIRY);
+        self.timers.schedule_by(&circuit, now + FIRST_INQUIRY);
     }
 
     /// Returns the circuits that were about to be dropped because that manager was revoked.
@@ -245,7 +245,7 @@ impl Fragments {
             if revoked_at <= cx.contact.informed_until(now) || has_waited {
                 return Verdict::Drop;
             }
-            self.timers.ring_by(&circuit, now + FIRST_INQUIRY);
+            self.timers.schedule_by(&circuit, now + FIRST_INQUIRY);
             return Verdict::Nothing;
         }
         if occupancy == Occupancy::Attended {
@@ -264,12 +264,12 @@ impl Fragments {
         fragment.inquiry_interval = (fragment.inquiry_interval * 2).min(LAST_INQUIRY);
         // Align the timer, so that the inquiries to one manager are batched into one message.
         let misalignment = now.as_micros().rem_euclid(fragment.inquiry_interval.as_micros() as i64) as u64;
-        self.timers.ring_by(&circuit, now + fragment.inquiry_interval - Duration::from_micros(misalignment));
+        self.timers.schedule_by(&circuit, now + fragment.inquiry_interval - Duration::from_micros(misalignment));
 
         let grace = cx.policy.grace.max(fragment.manager_absence);
         let grace_ends = *fragment.silent_since.get_or_insert(now) + grace;
         if now < grace_ends {
-            self.timers.ring_by(&circuit, grace_ends);
+            self.timers.schedule_by(&circuit, grace_ends);
             return Verdict::Inquire;
         }
         if fragment.unanswered_for >= grace.saturating_add(DORMANCY) {

@@ -1,7 +1,7 @@
 //! Appending to a service's log, with all that the catalog and the senders must then know.
 
 use hourglass_model::ServiceName;
-use hourglass_model::entry::{Audience, Content, Entry};
+use hourglass_model::entry::{Content, Entry, Recipients};
 use hourglass_model::items::Items;
 
 use crate::catalog::Catalog;
@@ -17,12 +17,12 @@ pub(crate) struct Outputs<'a> {
 
 impl Outputs<'_> {
     /// Appends items that a producer or an application's operator gives, and numbers them.
-    pub(crate) fn append_items(&mut self, name: &ServiceName, batches: Vec<Items>, recipients: Option<&Audience>) {
+    pub(crate) fn append_items(&mut self, name: &ServiceName, batches: Vec<Items>, recipients: Option<&Recipients>) {
         let log = self.catalog[name].log();
         self.senders.resume_recipients(self.cx, name, recipients);
         for items in batches {
             let run = self.catalog.number_items(self.cx, name, items);
-            self.cx.append(log, &Entry { audience: recipients.cloned(), content: Content::Run(run) });
+            self.cx.append(log, &Entry { recipients: recipients.cloned(), content: Content::Run(run) });
         }
         self.catalog.note_growth(self.cx, name);
     }
@@ -35,7 +35,7 @@ impl Outputs<'_> {
 
     /// Appends a stage's output: a notice, or items that have their numbers already.
     pub(crate) fn append(&mut self, name: &ServiceName, entry: &Entry) {
-        self.senders.resume_recipients(self.cx, name, entry.audience.as_ref());
+        self.senders.resume_recipients(self.cx, name, entry.recipients.as_ref());
         self.senders.note_repeat_warning(self.cx, name, entry);
         self.cx.append(self.catalog[name].log(), entry);
         if entry.run().is_some() {

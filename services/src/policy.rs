@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use hourglass_model::operator::Machinery;
+use hourglass_model::operator::OperatorFactory;
 use hourglass_model::{ProviderName, WhenFull};
 
 pub const DAY: Duration = Duration::from_secs(24 * 60 * 60);
@@ -20,7 +20,7 @@ pub struct Policy {
     /// The most state that one query engine keeps in memory.
     pub max_query_bytes: u64,
     pub max_query_disk: u64,
-    pub machinery: Machinery,
+    pub operator_factory: OperatorFactory,
     pub hosting: Hosting,
     /// True on a core, which is the only kind of provider that relays flows for others.
     pub relays: bool,

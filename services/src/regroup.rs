@@ -83,7 +83,7 @@ impl<'a, K: PartialEq> Groups<'a, K> {
     fn keep_whole(&mut self, class: Option<K>, entry: &Entry) {
         if let Some(class) = class {
             self.close();
-            self.done.push((class, Entry { audience: None, content: entry.content.clone() }));
+            self.done.push((class, Entry { recipients: None, content: entry.content.clone() }));
         }
     }
 

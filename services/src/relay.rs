@@ -116,7 +116,7 @@ impl Relays<'_> {
 
     /// Call when the health of a relay's receiver has changed.
     pub(crate) fn on_health_changed(&mut self, flow: FlowId) {
-        self.senders.owe_caught_up(flow, self.receivers[flow].spec().says_level);
+        self.senders.owe_caught_up(flow, self.receivers[flow].spec().reports_caught_up);
         self.pass_on_reach(flow);
         self.send_flushed_if_due(flow);
     }

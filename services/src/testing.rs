@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use hourglass_model::items::{Items, ItemsBuilder};
-use hourglass_model::operator::{Archive, Emission, Engine, Input, Machinery, Moment};
+use hourglass_model::operator::{Archive, Emission, Engine, Input, OperatorFactory, StepContext};
 use hourglass_model::time::{Now, Time};
 use hourglass_model::{
     CircuitId, Delivery, Endpoint, FlowId, LeaseTerm, PayloadKind, Priority, ProviderName, ServiceName, Timestamp,
@@ -37,10 +37,10 @@ pub(crate) fn owner(manager: &str) -> Owner {
 struct Counter(u8);
 
 impl Engine for Counter {
-    fn step(&mut self, _: Moment, input: &Input, _: &mut dyn Archive, out: &mut Vec<Emission>) -> bool {
-        let counts = matches!(input, Input::Digest { .. });
+    fn step(&mut self, _: StepContext, input: &Input, _: &mut dyn Archive, out: &mut Vec<Emission>) -> bool {
+        let counts = matches!(input, Input::PartialResult { .. });
         self.0 += u8::from(counts);
-        out.extend(counts.then(|| Emission::Digest(vec![self.0])));
+        out.extend(counts.then(|| Emission::PartialResult(vec![self.0])));
         counts
     }
 
@@ -48,7 +48,7 @@ impl Engine for Counter {
         false
     }
 
-    fn deadline(&self, _: Moment) -> Time {
+    fn deadline(&self, _: StepContext) -> Time {
         Time::NEVER
     }
 
@@ -87,8 +87,8 @@ impl Rig {
             max_idempotency_keys: 1000,
             max_query_bytes: 1 << 20,
             max_query_disk: 1 << 20,
-            machinery: Machinery {
-                digester: |_| unreachable!("no unit test scans a producer"),
+            operator_factory: OperatorFactory {
+                new_scanner: |_| unreachable!("no unit test scans a producer"),
                 engine: |_, snapshot| Box::new(Counter(snapshot.map_or(0, |bytes| bytes[0]))),
             },
             hosting: Hosting::default(),
@@ -171,16 +171,16 @@ pub(crate) fn flow_spec(circuit: CircuitId, source: &str, sink: &str) -> FlowSpe
         buffer: None,
         notify: false,
         is_sole: false,
-        generation: 0,
-        hurries: false,
-        says_level: false,
+        fencing_token: 0,
+        has_urgent_acks: false,
+        reports_caught_up: false,
         flushes: false,
         ends_in_store: false,
         is_unread: false,
         has_short_lease: false,
         had_stale_plan: false,
         source_born: None,
-        warrant: None,
+        signature: None,
     }
 }
 

@@ -7,7 +7,7 @@ use std::io::{self, IsTerminal, Write};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use hourglass_emulation::play::{Audience, Progress};
+use hourglass_emulation::play::{Progress, ProgressListener};
 use hourglass_emulation::report::Mode;
 use hourglass_emulation::scenario::Scenario;
 
@@ -105,7 +105,7 @@ impl<'a> Display<'a> {
     }
 }
 
-impl Audience for Display<'_> {
+impl ProgressListener for Display<'_> {
     fn progress(&self, progress: &Progress) {
         let mut screen = self.screen();
         if self.is_live {

@@ -82,7 +82,7 @@ fn garbage_on_the_peer_port_and_on_a_live_link_costs_no_reading() {
     for (request, direction) in readings.chunks(121).zip([Direction::Up, Direction::Down].repeat(2)) {
         link.garble(direction);
         ambulance.send("monitor", request);
-        wait_for("bytes to garble", || link.is_garbling(), |is_garbling| !is_garbling);
+        wait_for("bytes to garble", || link.has_pending_corruption(), |has_pending_corruption| !has_pending_corruption);
         sent += request.len();
         reader.wait_for_items(sent);
         ambulance.wait_for_backlog(0);

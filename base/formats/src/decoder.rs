@@ -59,7 +59,7 @@ pub struct Skipped {
 /// The date order, decimal mark and header that a file turned out to have. After a rotation they apply to the next
 /// file, unless that file shows otherwise.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Precedent {
+pub struct InheritedFormat {
     spelling: Spelling,
     heading: Option<Heading>,
 }
@@ -94,15 +94,15 @@ impl Decoder {
 
     /// For a file that replaces another, as after a rotation. A table with no header then gets the earlier file's
     /// columns.
-    pub fn after(mut self, precedent: &Precedent) -> Self {
+    pub fn after(mut self, precedent: &InheritedFormat) -> Self {
         self.options.spelling = self.options.spelling.or(precedent.spelling);
         self.conventions = Conventions::new(self.options.spelling);
         self.split.inherit(precedent.heading.clone());
         self
     }
 
-    pub fn precedent(&self) -> Precedent {
-        Precedent { spelling: self.spelling(), heading: self.split.heading().cloned() }
+    pub fn precedent(&self) -> InheritedFormat {
+        InheritedFormat { spelling: self.spelling(), heading: self.split.heading().cloned() }
     }
 
     /// The spelling that the user gave, completed by what the input has revealed so far.
@@ -120,7 +120,7 @@ impl Decoder {
     }
 
     /// Call this when the input pauses. It emits the first rows of a table of words, which otherwise wait for more
-    /// input. Set `skips_errors` if the input is fed with [`feed_past_faults`](Self::feed_past_faults).
+    /// input. Set `skips_errors` if the input is fed with [`feed_skipping_errors`](Self::feed_skipping_errors).
     pub fn pause(&mut self, skips_errors: bool, emit: &mut Emit<'_>) -> Result<(), DecodeError> {
         self.state.clone()?;
         let sink = &mut Sink { options: &self.options, conventions: &mut self.conventions, skips_errors, emit };
@@ -145,12 +145,12 @@ impl Decoder {
 
     /// Like `feed`, but a bad line or row is skipped. An ambiguity still stops decoding, and so does an error in a
     /// table's header, or in a format whose lines are not independent.
-    pub fn feed_past_faults(&mut self, chunk: &[u8], emit: &mut Emit<'_>) -> Result<(), DecodeError> {
+    pub fn feed_skipping_errors(&mut self, chunk: &[u8], emit: &mut Emit<'_>) -> Result<(), DecodeError> {
         self.take(chunk, true, emit)
     }
 
     /// Like `finish`, for a file that may have been cut anywhere: a last line that has no end is skipped.
-    pub fn finish_past_faults(&mut self, emit: &mut Emit<'_>) -> Result<(), DecodeError> {
+    pub fn finish_skipping_errors(&mut self, emit: &mut Emit<'_>) -> Result<(), DecodeError> {
         let last_line = self.split.line();
         let unfinished = self.split.drop_unfinished();
         self.end(true, emit)?;

@@ -29,7 +29,7 @@ mod transcode;
 pub mod xml;
 
 pub use check::{check_json, check_xml};
-pub use decoder::{DecodeOptions, Decoder, Precedent, Reading, Skipped};
+pub use decoder::{DecodeOptions, Decoder, InheritedFormat, Reading, Skipped};
 pub use error::DecodeError;
 pub use format::{Format, FormatError};
 pub use spelling::{Dates, DecimalMark, Spelling, SpellingError, UtcOffset};

@@ -14,7 +14,7 @@
 
 use std::time::Duration;
 
-use hourglass_model::codec::{Garbled, Reader, put_signed, put_varint};
+use hourglass_model::codec::{Corrupt, Reader, put_signed, put_varint};
 use hourglass_model::time::Time;
 use zstd::stream::raw::{CParameter, DParameter, Decoder, Encoder, InBuffer, Operation, OutBuffer};
 
@@ -151,7 +151,7 @@ impl FrameReader {
         if !self.begun {
             let Some(&[newest, oldest, b0, b1]) = self.received.first_chunk() else { return Ok(None) };
             if [b0, b1] != PREAMBLE[2..] {
-                return Err(Garbled::new("it does not begin as a Hourglass link does").into());
+                return Err(Corrupt::new("it does not begin as a Hourglass link does").into());
             }
             if !(oldest..=newest).contains(&VERSION) {
                 return Err(LinkError::Version { oldest, newest, ours: VERSION });
@@ -165,7 +165,7 @@ impl FrameReader {
         }
         let mut reader = Reader::new(waiting);
         let length = reader.small().ok().map(|length| length as usize).filter(|length| *length <= MAX_FRAME_BYTES);
-        let length = length.ok_or_else(|| Garbled(format!("a frame is longer than {MAX_FRAME_BYTES} bytes")))?;
+        let length = length.ok_or_else(|| Corrupt(format!("a frame is longer than {MAX_FRAME_BYTES} bytes")))?;
         let Ok(body) = reader.take(length) else { return Ok(None) };
         let wire_bytes = waiting.len() - reader.rest().len();
         self.consumed += wire_bytes;
@@ -175,17 +175,17 @@ impl FrameReader {
         let acknowledges = reader.count()?;
         let ack_delay = Duration::from_micros(reader.varint()?.saturating_mul(DELAY_UNIT_MICROS));
         let urgency = [AckUrgency::Prompt, AckUrgency::Delayed, AckUrgency::None].get(usize::from(kind / 8)).copied();
-        let urgency = urgency.ok_or_else(|| Garbled(format!("{kind} is not a known kind of frame")))?;
+        let urgency = urgency.ok_or_else(|| Corrupt(format!("{kind} is not a known kind of frame")))?;
         let payload = match kind % 8 {
             0 => Payload::None,
             1 => Payload::Heartbeat(Time::from_micros(reader.signed()?)),
             2 => Payload::Fragments(reader.rest()),
             3 => {
                 decompress(&mut self.decoder, reader.rest(), &mut self.plain)
-                    .map_err(|error| Garbled(format!("it does not decompress: {error}")))?;
+                    .map_err(|error| Corrupt(format!("it does not decompress: {error}")))?;
                 Payload::Fragments(&self.plain)
             }
-            _ => return Err(Garbled(format!("{kind} is not a known kind of frame")).into()),
+            _ => return Err(Corrupt(format!("{kind} is not a known kind of frame")).into()),
         };
         Ok(Some((Frame { acknowledges, ack_delay, urgency, payload }, wire_bytes)))
     }

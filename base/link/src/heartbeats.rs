@@ -22,14 +22,14 @@ const CLOCK_INTERVAL: Duration = Duration::from_secs(30);
 
 /// How a link was opened.
 #[derive(Clone, Copy, Default)]
-pub struct Outset {
+pub struct LinkStart {
     pub is_dialer: bool,
     /// The previous link to this peer failed recently, so heartbeats start more often.
-    pub is_watchful: bool,
+    pub failed_recently: bool,
 }
 
 pub(super) struct Heartbeats {
-    outset: Outset,
+    outset: LinkStart,
     opened: Time,
     next_clock: Time,
     /// A heartbeat to send in answer to the peer's.
@@ -40,7 +40,7 @@ pub(super) struct Heartbeats {
 }
 
 impl Heartbeats {
-    pub(super) fn new(now: Time, outset: Outset) -> Heartbeats {
+    pub(super) fn new(now: Time, outset: LinkStart) -> Heartbeats {
         Heartbeats { outset, opened: now, next_clock: now, answer: None, answered: now, unanswered: None }
     }
 
@@ -93,7 +93,7 @@ impl Heartbeats {
 
     pub(super) fn interval(&self, now: Time, pacer: &Pacer) -> Duration {
         let watchful = INTERVAL_AFTER_FAILURE + now.since(self.opened) / 20;
-        let relaxed = if self.outset.is_watchful { watchful.min(STEADY_INTERVAL) } else { STEADY_INTERVAL };
+        let relaxed = if self.outset.failed_recently { watchful.min(STEADY_INTERVAL) } else { STEADY_INTERVAL };
         relaxed.max(pacer.round_trip().unwrap_or_default() * 4).min(LONGEST_INTERVAL)
     }
 }

@@ -10,7 +10,7 @@ use std::collections::VecDeque;
 
 use bytes::{Buf, Bytes};
 use hourglass_model::Priority;
-use hourglass_model::codec::{Garbled, Reader, put_bytes};
+use hourglass_model::codec::{Corrupt, Reader, put_bytes};
 
 use super::remnants::Remnants;
 
@@ -128,7 +128,7 @@ impl Inbound {
         Inbound { limit, partial: Default::default(), whole: VecDeque::new() }
     }
 
-    pub(super) fn push(&mut self, fragments: &[u8], remnants: &mut Remnants) -> Result<(), Garbled> {
+    pub(super) fn push(&mut self, fragments: &[u8], remnants: &mut Remnants) -> Result<(), Corrupt> {
         let mut reader = Reader::new(fragments);
         while !reader.is_empty() {
             let header = reader.byte()?;
@@ -138,13 +138,13 @@ impl Inbound {
                 continue;
             }
             let partial = self.partial.get_mut(usize::from(header & !(LAST | REMNANT)));
-            let partial = partial.ok_or_else(|| Garbled::new("a fragment names an unknown lane"))?;
+            let partial = partial.ok_or_else(|| Corrupt::new("a fragment names an unknown lane"))?;
             match header & REMNANT {
                 0 => partial.extend_from_slice(bytes),
                 _ => partial.extend(remnants.take(bytes)?),
             }
             if partial.len() > self.limit {
-                return Err(Garbled(format!("a message is longer than {} bytes", self.limit)));
+                return Err(Corrupt(format!("a message is longer than {} bytes", self.limit)));
             }
             if header & LAST != 0 {
                 self.whole.push_back(std::mem::take(partial).into());

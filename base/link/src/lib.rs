@@ -16,17 +16,17 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use bytes::Bytes;
-use hourglass_model::codec::Garbled;
+use hourglass_model::codec::Corrupt;
 use hourglass_model::time::Time;
 
 use frame::{AckUrgency, Frame, FrameReader, FrameWriter, Payload};
 use heartbeats::Heartbeats;
-pub use heartbeats::Outset;
+pub use heartbeats::LinkStart;
 pub use lanes::Lane;
 use lanes::{Inbound, Outbound};
 use pacer::Pacer;
 use pending_ack::PendingAck;
-pub use remnants::Remnant;
+pub use remnants::PartialMessage;
 use remnants::Remnants;
 
 /// Receipts are held back for batching only up to this size, which is half of the smallest fragment.
@@ -43,7 +43,7 @@ const MEMBER_MESSAGE_BYTES: usize = 72 << 20;
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum LinkError {
     #[error("it sent a corrupt frame: {0}")]
-    Garbled(#[from] Garbled),
+    Corrupt(#[from] Corrupt),
     #[error("it speaks wire format {oldest} to {newest} and this provider speaks {ours}; upgrade the older of the two")]
     Version { oldest: u8, newest: u8, ours: u8 },
     #[error("it has acknowledged nothing for {:.1} s", .0.as_secs_f64())]
@@ -77,7 +77,7 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn new(now: Time, outset: Outset) -> Link {
+    pub fn new(now: Time, outset: LinkStart) -> Link {
         Link {
             reader: FrameReader::default(),
             writer: FrameWriter::default(),
@@ -98,7 +98,7 @@ impl Link {
 
     /// Call this once the peer has proved to be a member. `remnants` are the partial messages left by its earlier
     /// links.
-    pub fn admit(&mut self, remnants: Vec<Remnant>) {
+    pub fn admit(&mut self, remnants: Vec<PartialMessage>) {
         self.inbound.limit = MEMBER_MESSAGE_BYTES;
         for offer in self.remnants.offer(remnants) {
             self.outbound.offer(&offer);
@@ -106,7 +106,7 @@ impl Link {
     }
 
     /// Takes the partial messages of a dead link, oldest first, for the next link to the same peer.
-    pub fn leave_remnants(&mut self) -> Vec<Remnant> {
+    pub fn take_partial_messages(&mut self) -> Vec<PartialMessage> {
         self.remnants.leave(&self.inbound.partial)
     }
 
@@ -140,7 +140,7 @@ impl Link {
 
     /// How large a message the caller should make for `lane` now, or `None` if the link has enough queued. Data waits
     /// in its log and not here, because a more urgent message cannot overtake another in the same lane.
-    pub fn appetite(&self, lane: Lane) -> Option<usize> {
+    pub fn wanted_message_size(&self, lane: Lane) -> Option<usize> {
         let wants_more = self.pacer.has_room() && self.outbound.bytes_through(lane) < self.pacer.fragment();
         wants_more.then(|| {
             self.pacer.window().max(2 * self.pacer.frame_load(self.writer.compression_ratio)).clamp(16 << 10, 256 << 10)

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use hourglass_model::codec::Garbled;
+use hourglass_model::codec::Corrupt;
 use hourglass_model::time::Time;
 
 use super::frame::{AckUrgency, MAX_FRAGMENTS_BYTES};
@@ -140,9 +140,9 @@ impl Pacer {
         self.in_flight.push_back(SentFrame { at: now, bytes, urgency, delivered_before, window_was_used });
     }
 
-    pub(super) fn on_acknowledged(&mut self, now: Time, frames: u64, delay: Duration) -> Result<(), Garbled> {
+    pub(super) fn on_acknowledged(&mut self, now: Time, frames: u64, delay: Duration) -> Result<(), Corrupt> {
         if frames > self.in_flight.len() as u64 {
-            return Err(Garbled::new("it acknowledges frames that were never sent"));
+            return Err(Corrupt::new("it acknowledges frames that were never sent"));
         }
         let bytes: usize = self.in_flight.iter().take(frames as usize).map(|frame| frame.bytes).sum();
         let held =

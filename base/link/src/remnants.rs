@@ -11,7 +11,7 @@
 
 use std::time::Duration;
 
-use hourglass_model::codec::{Garbled, Reader, put_varint};
+use hourglass_model::codec::{Corrupt, Reader, put_varint};
 use sha2::{Digest, Sha256};
 
 /// A flow message that is sent again differs in its first few numbers, so a remnant begins after them.
@@ -28,15 +28,15 @@ const MAX_MISSES: usize = 32;
 const OFFER_LIFE: Duration = Duration::from_secs(5 * 60);
 
 /// What had arrived of a message when its link died.
-pub struct Remnant {
+pub struct PartialMessage {
     bytes: Vec<u8>,
     digest: [u8; 32],
 }
 
-impl Remnant {
-    fn of(partial: &[u8]) -> Option<Remnant> {
+impl PartialMessage {
+    fn of(partial: &[u8]) -> Option<PartialMessage> {
         let bytes = partial.get(HEAD_BYTES..).filter(|bytes| bytes.len() >= WORTH_KEEPING_BYTES)?;
-        Some(Remnant { bytes: bytes.to_vec(), digest: Sha256::digest(bytes).into() })
+        Some(PartialMessage { bytes: bytes.to_vec(), digest: Sha256::digest(bytes).into() })
     }
 
     pub fn size(&self) -> usize {
@@ -53,14 +53,14 @@ struct Offer {
 /// Both ends number the offers in the order in which they were made. Each is used once.
 #[derive(Default)]
 pub(super) struct Remnants {
-    ours: Vec<Option<Remnant>>,
+    ours: Vec<Option<PartialMessage>>,
     theirs: Vec<Option<Offer>>,
     misses: usize,
 }
 
 impl Remnants {
     /// Keeps the newest remnants, which come last, and returns the encoded offer of each.
-    pub(super) fn offer(&mut self, remnants: Vec<Remnant>) -> impl Iterator<Item = Vec<u8>> {
+    pub(super) fn offer(&mut self, remnants: Vec<PartialMessage>) -> impl Iterator<Item = Vec<u8>> {
         let surplus = remnants.len().saturating_sub(MAX_OFFERS);
         self.ours = remnants.into_iter().skip(surplus).map(Some).collect();
         self.ours.iter().flatten().map(|remnant| {
@@ -70,7 +70,7 @@ impl Remnants {
         })
     }
 
-    pub(super) fn on_offer(&mut self, offer: &[u8]) -> Result<(), Garbled> {
+    pub(super) fn on_offer(&mut self, offer: &[u8]) -> Result<(), Corrupt> {
         let mut reader = Reader::new(offer);
         let offer = Offer { length: reader.small()? as usize, opening: reader.array()?, digest: reader.array()? };
         if self.theirs.len() < MAX_OFFERS {
@@ -99,11 +99,11 @@ impl Remnants {
         None
     }
 
-    pub(super) fn take(&mut self, number: &[u8]) -> Result<Vec<u8>, Garbled> {
+    pub(super) fn take(&mut self, number: &[u8]) -> Result<Vec<u8>, Corrupt> {
         let remnant = number.first().and_then(|number| self.ours.get_mut(usize::from(*number))?.take());
         remnant
             .map(|remnant| remnant.bytes)
-            .ok_or_else(|| Garbled::new("a fragment resumes a message that was not offered"))
+            .ok_or_else(|| Corrupt::new("a fragment resumes a message that was not offered"))
     }
 
     pub(super) fn expire(&mut self, link_age: Duration) {
@@ -116,7 +116,7 @@ impl Remnants {
     }
 
     /// Takes the remnants that this link did not use, followed by this link's own partial messages.
-    pub(super) fn leave(&mut self, partials: &[Vec<u8>]) -> Vec<Remnant> {
-        self.ours.drain(..).flatten().chain(partials.iter().filter_map(|partial| Remnant::of(partial))).collect()
+    pub(super) fn leave(&mut self, partials: &[Vec<u8>]) -> Vec<PartialMessage> {
+        self.ours.drain(..).flatten().chain(partials.iter().filter_map(|partial| PartialMessage::of(partial))).collect()
     }
 }

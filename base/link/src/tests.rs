@@ -20,7 +20,7 @@ struct Wire {
 impl Wire {
     fn new(delay_ms: u64, bytes_a_second: u64) -> Wire {
         let link = |is_dialer| {
-            let mut link = Link::new(Time::ZERO, Outset { is_dialer, is_watchful: false });
+            let mut link = Link::new(Time::ZERO, LinkStart { is_dialer, failed_recently: false });
             link.admit(Vec::new());
             link
         };
@@ -214,7 +214,7 @@ fn a_message_resumes_where_the_last_link_left_it_only_if_its_bytes_are_the_same(
         dead.ends[0].send(Lane::Normal, first.clone());
         dead.run(700);
         let mut wire = Wire::new(1, 100_000);
-        wire.ends[1].admit(dead.ends[1].leave_remnants());
+        wire.ends[1].admit(dead.ends[1].take_partial_messages());
         wire.ends[1].send(Lane::Control, Bytes::from_static(b"open"));
         wire.run(10);
         wire.ends[0].send(Lane::Normal, again.clone());
@@ -237,14 +237,14 @@ fn small_messages_share_a_compression_context() {
 
 #[test]
 fn heartbeats_are_closer_after_a_failure_and_relax_while_the_link_holds() {
-    let Link { heartbeats, pacer, .. } = Link::new(Time::ZERO, Outset { is_dialer: true, is_watchful: true });
+    let Link { heartbeats, pacer, .. } = Link::new(Time::ZERO, LinkStart { is_dialer: true, failed_recently: true });
     assert_eq!(heartbeats.interval(Time::ZERO, &pacer), heartbeats::INTERVAL_AFTER_FAILURE);
     assert_eq!(heartbeats.interval(Time::ZERO + Duration::from_secs(60), &pacer), heartbeats::STEADY_INTERVAL);
 }
 
 #[test]
 fn the_first_bytes_are_as_documented_and_another_version_is_named() {
-    let mut link = Link::new(Time::ZERO, Outset::default());
+    let mut link = Link::new(Time::ZERO, LinkStart::default());
     link.send(Lane::Alert, Bytes::from_static(b"hi"));
     let out = link.transmit(Time::from_micros(3)).unwrap().concat();
     assert_eq!(out, [1, 1, b'H', b'G', 4, 1, 0, 0, 6, 7, 2, 0, 0, 9, 2, b'h', b'i']);
@@ -255,7 +255,7 @@ fn the_first_bytes_are_as_documented_and_another_version_is_named() {
 
 #[test]
 fn corrupt_bytes_give_an_error_or_a_wait_and_never_a_panic() {
-    let mut sender = Link::new(Time::ZERO, Outset::default());
+    let mut sender = Link::new(Time::ZERO, LinkStart::default());
     sender.send(Lane::Normal, "pulse 72 ".repeat(300).into());
     sender.send(Lane::Bulk, noise(300, 2));
     let good = sender.transmit(Time::ZERO).unwrap().concat();
@@ -265,7 +265,7 @@ fn corrupt_bytes_give_an_error_or_a_wait_and_never_a_panic() {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut bytes = good.clone();
         bytes[random.usize(..60)] = random.u8(..);
-        let mut link = Link::new(Time::ZERO, Outset::default());
+        let mut link = Link::new(Time::ZERO, LinkStart::default());
         link.receive(&bytes);
         let outcome =
             std::iter::repeat_with(|| link.next_message(Time::ZERO)).find(|next| !matches!(next, Ok(Some(_))));

@@ -16,7 +16,7 @@ use crate::{Endpoint, PayloadKind, Timestamp, Topic};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::codec::{self, Garbled, Reader, is_zero, put_bytes, put_signed, put_varint};
+use crate::codec::{self, Corrupt, Reader, is_zero, put_bytes, put_signed, put_varint};
 use crate::items::Items;
 use crate::revision::Revision;
 use crate::{CircuitId, Epoch};
@@ -25,7 +25,7 @@ use crate::{CircuitId, Epoch};
 #[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
     /// Set only in the logs of an operator or a module.
-    pub audience: Option<Audience>,
+    pub recipients: Option<Recipients>,
     pub content: Content,
 }
 
@@ -37,7 +37,7 @@ pub enum Content {
 
 /// The circuits that an operator's input came on, or that its output is for.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Audience {
+pub struct Recipients {
     pub circuits: Vec<CircuitId>,
     /// Which of the operator's children an input came from.
     pub input: u32,
@@ -238,22 +238,22 @@ const MARKS: u8 = 1 << 4;
 
 impl From<Run> for Entry {
     fn from(run: Run) -> Entry {
-        Entry { audience: None, content: Content::Run(run) }
+        Entry { recipients: None, content: Content::Run(run) }
     }
 }
 
 impl Entry {
     pub fn notice(producer: Option<Endpoint>, event: NoticeEvent) -> Entry {
-        Entry { audience: None, content: Content::Notice(Notice { producer, event }) }
+        Entry { recipients: None, content: Content::Notice(Notice { producer, event }) }
     }
 
     /// Addresses the entry to one circuit, for the output of a stage that serves several.
     pub fn only_for(self, circuit: CircuitId) -> Entry {
-        Entry { audience: Some(Audience { circuits: vec![circuit], input: 0 }), ..self }
+        Entry { recipients: Some(Recipients { circuits: vec![circuit], input: 0 }), ..self }
     }
 
     pub fn is_for(&self, circuit: CircuitId) -> bool {
-        self.audience.as_ref().is_none_or(|audience| audience.circuits.contains(&circuit))
+        self.recipients.as_ref().is_none_or(|recipients| recipients.circuits.contains(&circuit))
     }
 
     pub fn span(&self) -> u32 {
@@ -285,7 +285,7 @@ impl Entry {
         out.into()
     }
 
-    pub fn from_bytes(bytes: &Bytes) -> Result<Entry, Garbled> {
+    pub fn from_bytes(bytes: &Bytes) -> Result<Entry, Corrupt> {
         Entry::read(&mut Reader::new(bytes), bytes)
     }
 
@@ -295,11 +295,11 @@ impl Entry {
                 | (u8::from(run.suspect) * SUSPECT)
                 | (u8::from(run.marks.is_some()) * MARKS)
         });
-        out.push(content_flags | (u8::from(self.audience.is_some()) * AUDIENCE));
-        if let Some(audience) = &self.audience {
-            put_varint(out, audience.input.into());
-            put_varint(out, audience.circuits.len() as u64);
-            out.extend(audience.circuits.iter().flat_map(|circuit| circuit.to_bytes()));
+        out.push(content_flags | (u8::from(self.recipients.is_some()) * AUDIENCE));
+        if let Some(recipients) = &self.recipients {
+            put_varint(out, recipients.input.into());
+            put_varint(out, recipients.circuits.len() as u64);
+            out.extend(recipients.circuits.iter().flat_map(|circuit| circuit.to_bytes()));
         }
         match &self.content {
             Content::Notice(notice) => put_bytes(out, &codec::encode(notice)),
@@ -319,19 +319,19 @@ impl Entry {
         }
     }
 
-    pub fn read(reader: &mut Reader<'_>, whole: &Bytes) -> Result<Entry, Garbled> {
+    pub fn read(reader: &mut Reader<'_>, whole: &Bytes) -> Result<Entry, Corrupt> {
         let flags = reader.byte()?;
         if flags >= MARKS << 1 {
-            return Err(Garbled::new("an entry has unknown flags"));
+            return Err(Corrupt::new("an entry has unknown flags"));
         }
-        let mut audience = None;
+        let mut recipients = None;
         if flags & AUDIENCE != 0 {
             let input = reader.small()?;
             let circuits = reader.list(|reader| reader.array().map(CircuitId::from_bytes))?;
-            audience = Some(Audience { circuits, input });
+            recipients = Some(Recipients { circuits, input });
         }
         if flags & NOTICE != 0 {
-            return Ok(Entry { audience, content: Content::Notice(codec::decode(reader.bytes()?)?) });
+            return Ok(Entry { recipients, content: Content::Notice(codec::decode(reader.bytes()?)?) });
         }
         let origin = match flags & ORIGIN {
             0 => None,
@@ -346,6 +346,6 @@ impl Entry {
             suspect: flags & SUSPECT != 0,
             items: Items::parse(reader.shared(whole)?)?,
         };
-        Ok(Entry { audience, content: Content::Run(run) })
+        Ok(Entry { recipients, content: Content::Run(run) })
     }
 }

@@ -8,7 +8,7 @@
 use crate::{PayloadKind, Timestamp};
 use bytes::Bytes;
 
-use crate::codec::{Garbled, Reader, put_bytes, put_signed, put_varint};
+use crate::codec::{Corrupt, Reader, put_bytes, put_signed, put_varint};
 
 /// A batch is closed at this size. That bounds what one damaged spot on a disk can cost, while headers and checksums
 /// come to only a thousandth of it.
@@ -54,7 +54,7 @@ pub struct PackedItem<'a> {
 }
 
 impl Items {
-    pub(crate) fn parse(packed: Bytes) -> Result<Items, Garbled> {
+    pub(crate) fn parse(packed: Bytes) -> Result<Items, Corrupt> {
         let mut unpacker = Unpacker { reader: Reader::new(&packed), time: 0 };
         let mut summary = Summary::default();
         loop {
@@ -101,10 +101,10 @@ struct Unpacker<'a> {
 
 impl<'a> Unpacker<'a> {
     #[inline]
-    fn unpack(&mut self) -> Result<PackedItem<'a>, Garbled> {
+    fn unpack(&mut self) -> Result<PackedItem<'a>, Corrupt> {
         let flags = self.reader.byte()?;
         if flags >= SKIPS << 1 {
-            return Err(Garbled::new("an item has unknown flags"));
+            return Err(Corrupt::new("an item has unknown flags"));
         }
         let skipped = if flags & SKIPS == 0 { 0 } else { self.reader.count()? };
         let mut time = None;

@@ -5,7 +5,7 @@
 //! producer's log -> scan ==partial results==> [engine that merges ==partial results==>] engine -> rows
 //! ```
 //!
-//! A scan ([`Digester`]) keeps nothing durable: the log still holds the items that it has not sent, so after a crash it
+//! A scan ([`ScanOperator`]) keeps nothing durable: the log still holds the items that it has not sent, so after a crash it
 //! reads them again. An [`Engine`] is a state machine whose inputs are stored together with the cursors that cover
 //! them.
 
@@ -24,8 +24,8 @@ use crate::time::Time;
 
 /// Constructs operators from programs. An unreadable program gives an operator that reports the failure.
 #[derive(Clone, Copy, Debug)]
-pub struct Machinery {
-    pub digester: fn(&[u8]) -> Box<dyn Digester>,
+pub struct OperatorFactory {
+    pub new_scanner: fn(&[u8]) -> Box<dyn ScanOperator>,
     pub engine: MakeEngine,
 }
 
@@ -34,7 +34,7 @@ type MakeEngine = fn(&[u8], Option<&[u8]>) -> Box<dyn Engine>;
 
 /// Tells a flow's source to send partial results in place of items.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct DigestSpec {
+pub struct ScanSpec {
     pub program: Bytes,
     /// After this long without items, the source reports that it is idle, as it does once its producer has ended. It
     /// repeats the report at least every `idle_repeat`.
@@ -60,7 +60,7 @@ pub struct Provenance<'a> {
     pub stride: u64,
     /// Whether the items may advance the watermark. False while the source is a stage that may still give earlier
     /// items, from a producer that is behind the others.
-    pub vouches: bool,
+    pub advances_watermark: bool,
     /// The runs are the rows of a query on this provider, which reports its own watermark.
     pub follows_query: bool,
 }
@@ -76,7 +76,7 @@ impl<'a> Provenance<'a> {
             is_wall_suspect: false,
             clock_error: 0,
             stride: 1,
-            vouches: true,
+            advances_watermark: true,
             follows_query: false,
         }
     }
@@ -93,15 +93,15 @@ pub enum Urgency {
     Now,
 }
 
-pub trait Digester {
+pub trait ScanOperator {
     fn take(&mut self, run: &Run, provenance: &Provenance<'_>);
     fn take_revision(&mut self, revision: &Revision, provenance: &Provenance<'_>);
 
     /// Reports the watermark of the query whose rows fill the source.
-    fn pass(&mut self, _: &Horizon) {}
+    fn pass(&mut self, _: &Watermark) {}
 
     /// How long after an idle report at `wall` the next is worth sending, if windows wait for such reports.
-    fn vouch_interval(&self, _wall: Timestamp) -> Option<Duration> {
+    fn idle_report_interval(&self, _wall: Timestamp) -> Option<Duration> {
         None
     }
     fn urgency(&self) -> Urgency;
@@ -109,12 +109,12 @@ pub trait Digester {
     /// is how long its provider may be unreachable.
     fn digest(&self, idle_at: Option<Timestamp>, grace: Duration) -> Vec<u8>;
     /// An empty operator that continues from this one, for use once this one's partial result is sent.
-    fn successor(&self) -> Box<dyn Digester>;
+    fn successor(&self) -> Box<dyn ScanOperator>;
 }
 
 /// A query's output watermark.
 #[derive(Clone, Debug)]
-pub struct Horizon {
+pub struct Watermark {
     /// No more rows will come from before this time, except in revisions.
     pub time: Timestamp,
     /// The producers that the query's rows lack, each with the time from which it is missing.
@@ -152,7 +152,7 @@ impl Archive for MemoryArchive {
 
 /// The clocks and limits at one step: all that an engine knows of the world besides its input.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Moment {
+pub struct StepContext {
     pub time: Time,
     pub wall: Timestamp,
     /// The most bytes of state that the engine may keep.
@@ -174,12 +174,12 @@ pub struct Moment {
     pub next_record: u64,
 }
 
-impl Moment {
+impl StepContext {
     /// A moment with no limit except on memory.
-    pub fn new(time: Time, wall: Timestamp, memory: u64) -> Moment {
+    pub fn new(time: Time, wall: Timestamp, memory: u64) -> StepContext {
         let grace = Duration::MAX;
         let retain = Duration::MAX;
-        Moment { time, wall, memory, grace, disk: u64::MAX, is_disk_short: false, retain, next_record: 0 }
+        StepContext { time, wall, memory, grace, disk: u64::MAX, is_disk_short: false, retain, next_record: 0 }
     }
 
     pub fn is_of_first_release(&self) -> bool {
@@ -213,7 +213,8 @@ pub enum Input {
         /// The flow's source is another engine, and not a scan.
         is_merged: bool,
     },
-    Digest {
+    #[serde(rename = "Digest")]
+    PartialResult {
         flow: u64,
         bytes: Bytes,
     },
@@ -223,7 +224,8 @@ pub enum Input {
     },
     /// The flow has caught up: it has delivered all that was waiting when it became reachable. It is sent only if the
     /// flow's spec asks for it.
-    Level {
+    #[serde(rename = "Level")]
+    CaughtUp {
         flow: u64,
     },
     /// The flow's producer has ended, though it may come back.
@@ -240,14 +242,15 @@ pub enum Input {
     },
     /// No flow will give any more.
     Finish,
-    Allot(Allotment),
+    #[serde(rename = "Allot")]
+    SitePosition(SitePosition),
     /// Some of the partial results that this engine emitted may never arrive.
     Resend,
 }
 
 /// The position of a tracked query's site in its tree, which decides the site's share of the error bound.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Allotment {
+pub struct SitePosition {
     /// 1 for a site that reports to the coordinator. `levels` is the greatest depth of any site.
     pub depth: u8,
     pub levels: u8,
@@ -258,7 +261,7 @@ pub struct Allotment {
 #[derive(Debug)]
 pub enum Emission {
     Row(Row),
-    Digest(Vec<u8>),
+    PartialResult(Vec<u8>),
     Notice(Notice),
 }
 
@@ -275,18 +278,18 @@ pub struct Row {
 pub trait Engine {
     /// Applies one input, and returns whether the state changed. After a bounded amount of output the engine stops, and
     /// is then busy.
-    fn step(&mut self, moment: Moment, input: &Input, archive: &mut dyn Archive, out: &mut Vec<Emission>) -> bool;
+    fn step(&mut self, moment: StepContext, input: &Input, archive: &mut dyn Archive, out: &mut Vec<Emission>) -> bool;
     /// Whether a tick would give more output even if no time passed.
     fn is_busy(&self) -> bool;
     /// When the next tick is due.
-    fn deadline(&self, moment: Moment) -> Time;
+    fn deadline(&self, moment: StepContext) -> Time;
     /// False if the engine's saved state cannot be read. Partial results then wait for a version that can read it.
     fn takes_input(&self) -> bool {
         true
     }
 
     /// The output watermark, or `None` if the engine's rows do not wait for time to pass.
-    fn horizon(&self, _: Moment) -> Option<Horizon> {
+    fn horizon(&self, _: StepContext) -> Option<Watermark> {
         None
     }
 

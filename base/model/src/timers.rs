@@ -17,7 +17,7 @@ impl<K> Default for Timers<K> {
 
 impl<K: Ord + Clone> Timers<K> {
     /// Schedules the key's timer for `time`, unless it is already scheduled to fire sooner.
-    pub fn ring_by(&mut self, key: &K, time: Time) {
+    pub fn schedule_by(&mut self, key: &K, time: Time) {
         if time < self.by_key.get(key).copied().unwrap_or(Time::NEVER) {
             self.cancel(key);
             self.by_key.insert(key.clone(), time);

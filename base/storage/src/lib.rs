@@ -208,7 +208,7 @@ impl Storage {
     }
 
     /// Like [`read`](Storage::read), but retries at once, for a caller that will not try again later.
-    pub fn read_insisting(&mut self, log: LogId, from: u64, max_bytes: usize) -> io::Result<Read> {
+    pub fn read_with_retries(&mut self, log: LogId, from: u64, max_bytes: usize) -> io::Result<Read> {
         let first = self.read(log, from, max_bytes);
         (1..search::READ_TRIES).fold(first, |outcome, _| outcome.or_else(|_| self.read(log, from, max_bytes)))
     }
@@ -220,7 +220,7 @@ impl Storage {
             let frame = state.waiting.get(state.waiting.partition_point(|it| it.extent.end.position <= position))?;
             return frame.body.load_checked(&mut self.files).ok()?;
         }
-        let Ok(Read::Frames(mut frames)) = self.read_insisting(log, position, 0) else { return None };
+        let Ok(Read::Frames(mut frames)) = self.read_with_retries(log, position, 0) else { return None };
         Some(frames.swap_remove(0).body)
     }
 

@@ -2,7 +2,7 @@
 //! A value is MessagePack, except for a proxy's checkpoint and a module's bytes, which are stored as given.
 
 use hourglass_model::codec;
-use hourglass_model::codec::Garbled;
+use hourglass_model::codec::Corrupt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -15,10 +15,10 @@ pub enum Table {
     Service = b's',
     ServiceProgress = b'S',
     OperatorState = b'o',
-    Feed = b'f',
-    FeedProgress = b'F',
-    Intake = b'i',
-    IntakeProgress = b'I',
+    SendCursor = b'f',
+    SendProgress = b'F',
+    Receiver = b'i',
+    ReceiverProgress = b'I',
     Inbox = b'b',
     IdempotencyLog = b'k',
     Circuit = b'c',
@@ -29,7 +29,7 @@ pub enum Table {
     Invite = b'v',
     Token = b't',
     Clock = b'w',
-    ProxyNote = b'n',
+    ConnectorCheckpoint = b'n',
     EngineState = b'e',
     EngineInput = b'E',
     EngineArchive = b'A',
@@ -72,15 +72,15 @@ impl Table {
         storage.delete(&self.key(name.as_ref()));
     }
 
-    pub fn get<T: DeserializeOwned>(self, storage: &Storage, name: impl AsRef<[u8]>) -> Result<Option<T>, Garbled> {
+    pub fn get<T: DeserializeOwned>(self, storage: &Storage, name: impl AsRef<[u8]>) -> Result<Option<T>, Corrupt> {
         storage.get(&self.key(name.as_ref())).map(|value| self.decode(value)).transpose()
     }
 
-    pub fn all<T: DeserializeOwned>(self, storage: &Storage) -> Result<Vec<T>, Garbled> {
+    pub fn all<T: DeserializeOwned>(self, storage: &Storage) -> Result<Vec<T>, Corrupt> {
         storage.scan(&[self as u8]).map(|(_, value)| self.decode(value)).collect()
     }
 
-    fn decode<T: DeserializeOwned>(self, value: &[u8]) -> Result<T, Garbled> {
-        codec::decode(value).map_err(|error| Garbled(format!("a record of the kind {self:?} cannot be read: {error}")))
+    fn decode<T: DeserializeOwned>(self, value: &[u8]) -> Result<T, Corrupt> {
+        codec::decode(value).map_err(|error| Corrupt(format!("a record of the kind {self:?} cannot be read: {error}")))
     }
 }

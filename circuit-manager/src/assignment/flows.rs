@@ -26,7 +26,7 @@ impl AssignmentBuilder<'_> {
             Target::Engine { service, .. } if helped.is_some() && !is_merged => Target::Stage(service),
             target => target,
         };
-        let speaks_for = if is_merged {
+        let merged_producers = if is_merged {
             Some(layout.producers_behind(branch))
         } else {
             // A query knows a stage below it by one name, wherever that stage moves.
@@ -36,8 +36,8 @@ impl AssignmentBuilder<'_> {
         Attachment {
             spec: self.signed(self.flow_spec(branch)),
             target,
-            speaks_for,
-            kin: sink.filter(|stage| !stage.is_movable()).and_then(|stage| stage.fingerprint),
+            merged_producers,
+            fingerprint: sink.filter(|stage| !stage.is_movable()).and_then(|stage| stage.fingerprint),
             readers: operator.and_then(|stage| layout.readers().get(&stage)).cloned(),
         }
     }
@@ -50,10 +50,10 @@ impl AssignmentBuilder<'_> {
         let source = Endpoint { provider: stage.host().clone(), service };
         let plain = self.plain_spec(moving.snapshot_flow(layout), source, &moving.other().provider);
         Attachment {
-            spec: self.signed(FlowSpec { generation: moving.number(), hurries: true, ..plain }),
-            target: Target::Image(layout.snapshot_service(moving.stage(), moving.other_copy())),
-            speaks_for: None,
-            kin: None,
+            spec: self.signed(FlowSpec { fencing_token: moving.number(), has_urgent_acks: true, ..plain }),
+            target: Target::Snapshot(layout.snapshot_service(moving.stage(), moving.other_copy())),
+            merged_producers: None,
+            fingerprint: None,
             readers: None,
         }
     }
@@ -79,9 +79,9 @@ impl AssignmentBuilder<'_> {
             buffer: leg.buffer(),
             notify: terms.notify,
             is_sole: helped.is_none() && plan.legs_like(leg).all(|(_, leg)| leg.need().is_some_and(wants_one)),
-            generation: branch.fencing_token,
-            hurries: leg.source_stage().is_some_and(|stage| self.migration.leaving(stage).is_some()),
-            says_level: plan.is_tracked(query_input),
+            fencing_token: branch.fencing_token,
+            has_urgent_acks: leg.source_stage().is_some_and(|stage| self.migration.leaving(stage).is_some()),
+            reports_caught_up: plan.is_tracked(query_input),
             ends_in_store: leg.sink.stage.is_none() && source.is_some_and(Stage::is_store),
             had_stale_plan: self.recovery.had_stale_plan(),
             source_born: branch.source_born,
@@ -139,21 +139,21 @@ impl AssignmentBuilder<'_> {
             buffer: None,
             notify: false,
             is_sole: false,
-            generation: 0,
-            hurries: false,
-            says_level: false,
+            fencing_token: 0,
+            has_urgent_acks: false,
+            reports_caught_up: false,
             flushes: false,
             ends_in_store: false,
             is_unread: false,
             has_short_lease: matches!(self.lease, LeaseTerm::For(term) if term < DAY),
             had_stale_plan: false,
             source_born: None,
-            warrant: None,
+            signature: None,
         }
     }
 
     /// A sink that is not the manager needs the manager's signature to open a flow in the manager's name.
     fn signed(&self, spec: FlowSpec) -> FlowSpec {
-        FlowSpec { warrant: spec.ends_away_from_manager().then(|| self.network.sign(&spec.claim())), ..spec }
+        FlowSpec { signature: spec.ends_away_from_manager().then(|| self.network.sign(&spec.claim())), ..spec }
     }
 }

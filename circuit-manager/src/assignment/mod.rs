@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use hourglass_model::operator::Scope;
 use hourglass_model::{Endpoint, LeaseTerm, ProviderName, Until};
 use hourglass_services::flow::Begin;
-use hourglass_services::layer::{Share, StageKind, StageSpec, Transit};
+use hourglass_services::layer::{FragmentSpec, StageKind, StageSpec, Transit};
 
 pub(crate) use leftovers::Leftovers;
 
@@ -61,11 +61,11 @@ impl AssignmentBuilder<'_> {
         let arriving = self.migration.uncommitted().filter(|moving| is_whole && moving.other().provider == *host);
         let snapshot = arriving.map(|moving| self.snapshot_attachment(moving));
         let keeps_backup = is_whole && backup::is_kept_by(host, layout, self.migration, self.versions);
-        let share = Share {
+        let share = FragmentSpec {
             circuit: self.terms.id,
             owner: self.terms.owner.clone(),
             birth: self.terms.birth,
-            edition: self.versions.current(),
+            plan_version: self.versions.current(),
             stages: is_whole
                 .then(|| copies_at(host, layout, self.migration).map(|copy| self.stage_spec(copy)).collect()),
             flows: inputs.map(|branch| self.attachment(branch)).chain(snapshot).collect(),
@@ -88,10 +88,10 @@ impl AssignmentBuilder<'_> {
                 Work::Operator { .. } => unreachable!("a host does not run an application's operator"),
             },
             allow: self.layout.readers().get(&stage).cloned(),
-            image: self.layout.snapshot_service(stage, number),
+            snapshot: self.layout.snapshot_service(stage, number),
             transit,
             has_moved: number > 0,
-            allotment: plan.allotment_of(stage),
+            site_position: plan.allotment_of(stage),
             scope: plan.stages[stage].is_query().then(|| self.scope_of(stage)),
         }
     }

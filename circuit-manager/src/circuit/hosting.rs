@@ -30,7 +30,7 @@ impl Managed {
         }
         // A restored manager's versions may catch up with those that it has forgotten, though its plan does not. So a
         // refusal of the latest assignment counts, whatever version it names.
-        if let Some(version) = report.has_edition
+        if let Some(version) = report.later_version
             && (version > self.versions.current() || self.hosts.is_latest(from, &report.serials))
         {
             return self.on_later_version(version, env);
@@ -45,7 +45,7 @@ impl Managed {
                 return self.delete(SetupError::Host { host: from.clone(), error }, env.storage);
             }
             tracing::debug!(circuit = %self.id(), host = %from, %error, "a host cannot run its fragment");
-            if report.has_edition.is_none() {
+            if report.later_version.is_none() {
                 self.abort_move_if_involved(from, &error, env);
             }
         }

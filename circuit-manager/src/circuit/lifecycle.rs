@@ -36,7 +36,7 @@ impl Managed {
             self.publish_version(env.storage);
         }
         if env.storage.rollback().is_some() && self.may_have_forgotten_producers() {
-            self.actions.emit(Event::WentBack(self.id()));
+            self.actions.emit(Event::RolledBack(self.id()));
         }
         self.search_for_producers();
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use hourglass_model::time::Time;
 use hourglass_model::{ProviderName, ServiceName};
-use hourglass_services::layer::{Gauge, PlanBackup, Vacancy};
+use hourglass_services::layer::{Gauge, HostCapacity, PlanBackup};
 use hourglass_storage::Storage;
 
 use super::{Env, Managed};
@@ -149,7 +149,7 @@ impl Managed {
     pub(crate) fn on_survey_reply(
         &mut self,
         from: &ProviderName,
-        capacity: Option<Vacancy>,
+        capacity: Option<HostCapacity>,
         gauges: BTreeMap<ServiceName, Gauge>,
     ) {
         if self.surveys.on_reply(from, capacity, gauges) {
@@ -199,11 +199,12 @@ impl Managed {
 
 // Recovery after a restore.
 impl Managed {
-    pub(super) fn on_later_host(&mut self, LaterHost { flow, generation, host }: LaterHost, now: Time) {
-        let is_forgotten = |branch: &Branch| generation > branch.fencing_token && *self.layout.host_of(branch) != host;
+    pub(super) fn on_later_host(&mut self, LaterHost { flow, fencing_token, host }: LaterHost, now: Time) {
+        let is_forgotten =
+            |branch: &Branch| fencing_token > branch.fencing_token && *self.layout.host_of(branch) != host;
         if host != *self.terms.manager() && self.layout.branches().get(flow).is_some_and(is_forgotten) {
             self.recovery.on_later_host(host, now);
-            self.versions.raise_to(generation);
+            self.versions.raise_to(fencing_token);
         }
         self.actions.wake_now();
     }
@@ -285,7 +286,7 @@ impl Managed {
 
     fn report_forgotten_move(&mut self) {
         if self.recovery.on_forgotten_move() {
-            self.actions.emit(Event::WentBack(self.id()));
+            self.actions.emit(Event::RolledBack(self.id()));
         }
     }
 

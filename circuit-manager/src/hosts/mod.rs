@@ -132,7 +132,7 @@ impl Hosts {
         if let Some(error) = &report.fault {
             // The assignment stays unanswered, and so is resent.
             host.warnings.clear();
-            if !report.serials.is_empty() && report.has_edition.is_none() {
+            if !report.serials.is_empty() && report.later_version.is_none() {
                 host.warnings.push(format!("`{from}` cannot take its part of the circuit: {error}"));
             }
             return false;

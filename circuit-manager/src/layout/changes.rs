@@ -155,7 +155,7 @@ impl Layout {
 
         let provider = plan.host(sink, &self.manager).clone();
         let endpoint = Endpoint { provider, service: stage_name("waypoint", self.circuit, plan.stages.len()) };
-        let work = Work::BuiltIn(StageKind::Waypoint);
+        let work = Work::BuiltIn(StageKind::Buffer);
         let reason = "a move from its producers got that far";
         let output = plan.legs.len();
         let stage =

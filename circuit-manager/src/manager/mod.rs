@@ -11,7 +11,7 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use hourglass_hcdl::Circuit;
-use hourglass_model::codec::Garbled;
+use hourglass_model::codec::Corrupt;
 use hourglass_model::lease::Lease;
 use hourglass_model::time::Time;
 use hourglass_model::timers::Timers;
@@ -27,7 +27,7 @@ use crate::ending::Ending;
 use crate::placer::RoundTrips;
 use crate::setup::Request;
 use crate::terms::{Terms, lease_of};
-use crate::{Bearings, Compiled, Context, Event, MoveError, Report, SetupError, Sounding, Standing, record};
+use crate::{Compiled, Context, Event, MoveError, PeerRoundTrips, Report, SetupError, Standing, SurveyReply, record};
 
 /// After any call, [`run`](Manager::run) and then [`poll`](Manager::poll) until `None`.
 pub struct Manager {
@@ -45,7 +45,7 @@ pub struct Manager {
 }
 
 impl Manager {
-    pub fn load(me: ProviderName, context: &mut Context<'_>) -> Result<Manager, Garbled> {
+    pub fn load(me: ProviderName, context: &mut Context<'_>) -> Result<Manager, Corrupt> {
         let mut manager = Manager {
             me,
             circuits: BTreeMap::new(),
@@ -112,7 +112,7 @@ impl Manager {
 
     /// Call with this provider's own round trips, including those to its edges, before asking for a report or opening
     /// a circuit.
-    pub fn locate(&mut self, own: Bearings) {
+    pub fn locate(&mut self, own: PeerRoundTrips) {
         self.round_trips.insert(self.me.clone(), own);
     }
 
@@ -139,7 +139,7 @@ impl Manager {
         self.is_alive(id)
     }
 
-    pub fn on_sounding(&mut self, from: &ProviderName, Sounding { circuit: id, place, gauges }: Sounding) {
+    pub fn on_survey_reply(&mut self, from: &ProviderName, SurveyReply { circuit: id, place, gauges }: SurveyReply) {
         if self.is_alive(id) {
             let (round_trips, capacity) = place.unzip();
             self.round_trips.extend(round_trips.map(|round_trips| (from.clone(), round_trips)));
@@ -235,7 +235,7 @@ impl Manager {
             match action {
                 Action::Emit(event) => self.events.push_back(event),
                 Action::Registry(action) => self.lookups.queue(id, action),
-                Action::WakeBy(time) => self.timers.ring_by(&id, time),
+                Action::WakeBy(time) => self.timers.schedule_by(&id, time),
                 Action::CancelWake => self.timers.cancel(&id),
                 Action::WakeNow => _ = self.dirty.insert(id),
                 Action::WakeWhenSynced => _ = self.awaiting_sync.insert(id),

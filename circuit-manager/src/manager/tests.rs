@@ -86,7 +86,7 @@ impl Rig {
         }
     }
 
-    fn restart(&mut self) -> Result<(), Garbled> {
+    fn restart(&mut self) -> Result<(), Corrupt> {
         self.manager = self.call(|_, context| Manager::load(manager(), context))?;
         self.manager.check_invariants();
         Ok(())
@@ -108,7 +108,7 @@ fn no_host_hears_of_a_move_before_it_is_on_disk() {
     assert!(rig.run().is_empty());
     rig.sync();
     let told = Vec::from_iter(rig.run().into_iter().map(|event| match event {
-        Event::Order { to, order: Order::Assign(assignment) } => (to, assignment.share.edition),
+        Event::Order { to, order: Order::Assign(assignment) } => (to, assignment.share.plan_version),
         other => panic!("{other:?}"),
     }));
     assert_eq!(told, ["core-0", "core-1", "core-2"].map(|host| (name(host), 1)));

@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use hourglass_model::{Endpoint, ProviderName};
-use hourglass_services::layer::{Gauge, Vacancy};
+use hourglass_services::layer::{Gauge, HostCapacity};
 
 use super::Subject;
 use crate::placement::{Problem, Site, Task};
 use crate::plan::{Leg, Plan, Stage};
 use crate::surveys::Replies;
-use crate::{Bearings, Network};
+use crate::{Network, PeerRoundTrips};
 
 /// The round trip that is assumed for a link that has not been measured, in microseconds.
 const UNKNOWN_ROUND_TRIP: u32 = 500_000;
@@ -22,7 +22,7 @@ const UNKNOWN_WORK: (f32, u64) = (0.4, 10_000);
 const QUERY_RATIO: f64 = 0.1;
 
 /// The round trips that each provider last reported.
-pub(crate) type RoundTrips = BTreeMap<ProviderName, Bearings>;
+pub(crate) type RoundTrips = BTreeMap<ProviderName, PeerRoundTrips>;
 
 /// For each stage, the endpoints that it may have, each with the stage's processing time there in microseconds.
 pub(super) type Options = BTreeMap<usize, Vec<(Endpoint, u32)>>;
@@ -111,7 +111,7 @@ impl<'a> CostModel<'a> {
         self.replies.into_iter().flat_map(|replies| replies.capacities.keys())
     }
 
-    pub(super) fn capacity(&self, provider: &ProviderName) -> Option<&'a Vacancy> {
+    pub(super) fn capacity(&self, provider: &ProviderName) -> Option<&'a HostCapacity> {
         self.replies?.capacities.get(provider)
     }
 

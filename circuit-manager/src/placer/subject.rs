@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use hourglass_model::{Endpoint, ProviderName};
 use hourglass_registry::Found;
-use hourglass_services::layer::Vacancy;
+use hourglass_services::layer::HostCapacity;
 
 use crate::Network;
 use crate::hosts::Hosts;
@@ -106,7 +106,7 @@ impl<'a> Subject<'a> {
             Work::Operator { need } => self.operator_candidates(need).len() > 1,
             _ => stage.mobility == Mobility::Free,
         };
-        let is_full = |capacity: &Vacancy| capacity.is_draining || capacity.operators == 0 || capacity.memory == 0;
+        let is_full = |capacity: &HostCapacity| capacity.is_draining || capacity.operators == 0 || capacity.memory == 0;
         let is_any_host_full = || surveys.replies().is_some_and(|replies| replies.capacities.values().any(is_full));
         let is_any_host_barred =
             || stages.iter().enumerate().any(|(index, stage)| stage.is_query() && !self.may_host(index, stage.host()));

@@ -236,7 +236,7 @@ impl Stage {
     }
 
     pub(crate) fn is_buffer_stage(&self) -> bool {
-        matches!(self.work, Work::BuiltIn(StageKind::Waypoint))
+        matches!(self.work, Work::BuiltIn(StageKind::Buffer))
     }
 
     pub(crate) fn is_query(&self) -> bool {

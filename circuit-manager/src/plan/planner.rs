@@ -143,7 +143,7 @@ impl Planner<'_> {
                 let (below, mut here): (Vec<_>, Vec<_>) =
                     inline.into_iter().partition(|operator| !operator.pinned && operator.filter().is_some());
                 here.push(operator);
-                let work = Work::BuiltIn(StageKind::Waypoint);
+                let work = Work::BuiltIn(StageKind::Buffer);
                 let stage = self.new_stage("waypoint", work, Some(pin), (next_host, ""), Labels::default());
                 let stage = self.plan.add_stage(stage, here, sink);
                 return self.place_inputs(&node.inputs, Some(stage), &below);

@@ -7,7 +7,7 @@
 use bytes::Bytes;
 use hourglass_hcdl::Query;
 use hourglass_model::ProviderName;
-use hourglass_model::operator::Allotment;
+use hourglass_model::operator::SitePosition;
 use hourglass_query::{Plan as QueryPlan, Scan};
 use hourglass_registry::Found;
 use serde::{Deserialize, Serialize};
@@ -73,10 +73,10 @@ impl Plan {
 
     /// `None` unless the stage is a tracked query's site. The number of sites is rounded up to a power of two, so that
     /// it seldom changes when a site is added.
-    pub(crate) fn allotment_of(&self, stage: usize) -> Option<Allotment> {
+    pub(crate) fn allotment_of(&self, stage: usize) -> Option<SitePosition> {
         let Stage { work: Work::Helper(root), depth, .. } = &self.stages[stage] else { return None };
         let sites = self.stages.iter().filter(|other| matches!(other.work, Work::Helper(helped) if helped == *root));
-        self.is_tracked(*root).then(|| Allotment {
+        self.is_tracked(*root).then(|| SitePosition {
             depth: *depth,
             levels: sites.clone().map(|site| site.depth).max().unwrap_or(1),
             sites: u32::try_from(sites.count().next_power_of_two()).unwrap_or(u32::MAX),

@@ -29,7 +29,7 @@ pub(crate) enum BackupError {
     #[error("this provider did not sign it")]
     Signature,
     #[error("it cannot be decoded: {0}")]
-    Encoding(#[from] codec::Garbled),
+    Encoding(#[from] codec::Corrupt),
     #[error("its plan is invalid: {0}")]
     Plan(#[from] PlanError),
     #[error("its stages are not those of this provider's plan")]

@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use hourglass_services::flow::Health;
-use hourglass_services::layer::{FlowReport, Vacancy};
+use hourglass_services::layer::{FlowReport, HostCapacity};
 
 use super::*;
 use crate::placer::RoundTrips;
@@ -39,7 +39,7 @@ fn a_query_whose_default_host_is_drained_widens_the_survey_and_goes_elsewhere() 
         let Resolution::Survey(questions) = resolve(&mut setup, &terms, &searches, &surveys, 0) else { panic!() };
         assert_eq!(questions.is_wide, is_wide);
         surveys.begin(&questions, seconds(0));
-        surveys.on_reply(&manager(), Some(Vacancy { is_draining: true, ..ROOMY }), BTreeMap::new());
+        surveys.on_reply(&manager(), Some(HostCapacity { is_draining: true, ..ROOMY }), BTreeMap::new());
     }
     surveys.on_reply(&name("core-2"), Some(ROOMY), BTreeMap::new());
     let Resolution::Planned(plan) = resolve(&mut setup, &terms, &searches, &surveys, 2) else { panic!() };

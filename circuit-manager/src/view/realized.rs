@@ -195,7 +195,7 @@ impl TreeBuilder<'_> {
         let stage = &self.plan.stages[index];
         let inputs = self.inputs(Some(index));
         let kind = match &stage.work {
-            Work::BuiltIn(StageKind::Waypoint | StageKind::Engine(_)) | Work::Helper(_) => return inputs,
+            Work::BuiltIn(StageKind::Buffer | StageKind::Engine(_)) | Work::Helper(_) => return inputs,
             Work::Query(query) => NodeKind::Query(query.element.clone()),
             Work::BuiltIn(StageKind::Store { topic, retain }) => {
                 NodeKind::Store { topic: topic.clone(), retain: *retain }

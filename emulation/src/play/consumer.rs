@@ -97,7 +97,7 @@ impl Run<'_> {
             Line::Item(item) if let Ok(order) = item.data.parse() => {
                 let news = shared.town.hear(circuit.provider, &order, now);
                 drop(shared);
-                news.inspect(|news| self.audience.news(now, news));
+                news.inspect(|news| self.listener.news(now, news));
             }
             _ => shared.problems.push(format!("circuit {} read what nobody posted: {}", circuit.name, line.raw())),
         }

@@ -123,7 +123,7 @@ impl Run<'_> {
                 self.note_modules_at(provider, stage).await;
             }
             if let Some(news) = news(kind, step) {
-                self.audience.news(began, &format!("{}: {news}", self.name(provider)));
+                self.listener.news(began, &format!("{}: {news}", self.name(provider)));
             }
         }
     }

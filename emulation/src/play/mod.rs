@@ -30,7 +30,7 @@ use samples::Samples;
 const PAUSE: Duration = Duration::from_millis(250);
 
 /// Receives the progress of a run.
-pub trait Audience: Sync {
+pub trait ProgressListener: Sync {
     /// Called at each sample.
     fn progress(&self, _: &Progress) {}
     /// Called when a fault begins or ends, or a crew gets its order.
@@ -38,7 +38,7 @@ pub trait Audience: Sync {
 }
 
 /// Ignores everything.
-impl Audience for () {}
+impl ProgressListener for () {}
 
 pub struct Progress {
     pub time: Duration,
@@ -60,7 +60,7 @@ pub enum PlayError {
 struct Run<'a> {
     scenario: &'a Scenario,
     seed: u64,
-    audience: &'a dyn Audience,
+    listener: &'a dyn ProgressListener,
     timelines: Vec<Timeline>,
     tasks: Vec<Task>,
     shared: Mutex<Shared<'a>>,
@@ -107,9 +107,9 @@ pub fn play(
     seed: u64,
     mode: Mode,
     stage: &impl Stage,
-    audience: &dyn Audience,
+    listener: &dyn ProgressListener,
 ) -> Result<Report, PlayError> {
-    let run = Run::new(scenario, seed, audience);
+    let run = Run::new(scenario, seed, listener);
     run.run_round(RoundKind::Announce, stage)?;
     run.run_round(RoundKind::Open, stage)?;
     let began = stage.begin();
@@ -124,7 +124,7 @@ pub fn play(
 }
 
 impl<'a> Run<'a> {
-    fn new(scenario: &'a Scenario, seed: u64, audience: &'a dyn Audience) -> Run<'a> {
+    fn new(scenario: &'a Scenario, seed: u64, listener: &'a dyn ProgressListener) -> Run<'a> {
         let mut random = fastrand::Rng::with_seed(!seed);
         let mut incidents = Vec::new();
         let town = Town::new(scenario, &mut random);
@@ -155,7 +155,7 @@ impl<'a> Run<'a> {
             problems: Vec::new(),
             settled: None,
         };
-        Run { scenario, seed, audience, timelines, tasks, shared: Mutex::new(shared) }
+        Run { scenario, seed, listener, timelines, tasks, shared: Mutex::new(shared) }
     }
 
     fn shared(&self) -> MutexGuard<'_, Shared<'a>> {

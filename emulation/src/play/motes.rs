@@ -1,15 +1,16 @@
 //! A simulated mote network's serial line, read as a proxy reads it.
 
-use hourglass_sensor_proxies::mote::{Dialogue, Event, Layouts, Platform, Protocol, SimulatedNetwork, Simulation};
+use hourglass_sensor_proxies::mote::{Event, Layouts, MoteSession, Platform, Protocol, SimulatedNetwork, Simulation};
 
 pub(super) struct Motes {
     network: SimulatedNetwork,
-    dialogue: Dialogue,
+    dialogue: MoteSession,
 }
 
 impl Motes {
     pub(super) fn new(simulation: Simulation, seed: u64) -> Motes {
-        let dialogue = Dialogue::new(Protocol::Frames, Some(Platform::TELOSB), simulation.sensor, Layouts::default());
+        let dialogue =
+            MoteSession::new(Protocol::Frames, Some(Platform::TELOSB), simulation.sensor, Layouts::default());
         Motes { network: SimulatedNetwork::new(Simulation { seed, ..simulation }), dialogue }
     }
 

@@ -21,7 +21,7 @@ impl Run<'_> {
         loop {
             let Err(refusal) = stage.move_operator(circuit, operator, to).await else {
                 self.shared().moves[index] = Ok(stage.now());
-                return self.audience.news(stage.now(), &format!("{operator} of {} now runs at {to}", circuit.name));
+                return self.listener.news(stage.now(), &format!("{operator} of {} now runs at {to}", circuit.name));
             };
             self.shared().moves[index] = Err(refusal.detail);
             if matches!(refusal.kind, RefusalKind::Conflict | RefusalKind::Other)
@@ -36,7 +36,7 @@ impl Run<'_> {
     pub(super) async fn drain(&self, index: usize, stage: &impl Stage) {
         let Drain { provider, at, until } = self.scenario.drains[index];
         stage.sleep_until(at).await;
-        self.audience.news(at, &format!("{}: drained", self.name(provider)));
+        self.listener.news(at, &format!("{}: drained", self.name(provider)));
         while stage.now() < until && self.request_drain(provider, true, stage).await.is_none() {
             pause(stage).await;
         }

@@ -50,7 +50,7 @@ impl Run<'_> {
                     finished.is_some_and(|it| it < time && is_due && shared.has_all_arrived(time, it, &mut judged));
                 (Progress { time, accepted, deliveries, providers: shared.samples.latest() }, has_arrived)
             };
-            self.audience.progress(&progress);
+            self.listener.progress(&progress);
             if !has_arrived && !is_late {
                 continue;
             }

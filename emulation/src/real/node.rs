@@ -55,7 +55,7 @@ pub enum NodeError {
     #[error("the node is not running")]
     Down,
     #[error("interrupted")]
-    CalledOff,
+    Cancelled,
 }
 
 impl Node {
@@ -185,7 +185,7 @@ impl Node {
         loop {
             match look(self)? {
                 Some(found) => return Ok(found),
-                None if self.is_cancelled.load(SeqCst) => return Err(NodeError::CalledOff),
+                None if self.is_cancelled.load(SeqCst) => return Err(NodeError::Cancelled),
                 None if Instant::now() > deadline => return Err(NodeError::Stuck { awaited, log: self.end_of_log() }),
                 None => sleep(POLL),
             }

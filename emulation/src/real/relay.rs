@@ -83,7 +83,7 @@ impl Relay {
     }
 
     /// Whether a [`garble`](Self::garble) still waits for bytes to pass.
-    pub fn is_garbling(&self) -> bool {
+    pub fn has_pending_corruption(&self) -> bool {
         self.fabric.has_pending_corruption()
     }
 

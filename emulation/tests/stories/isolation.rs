@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use hourglass_provider::Role;
-use hourglass_provider::api::{Answer, Claim, Consignment, IdempotencyKey, ProblemKind, ProxyRequest, Request, Terms};
+use hourglass_provider::api::{
+    Answer, ConnectorAppend, IdempotencyKey, OwnerTag, ProblemKind, ProxyRequest, Request, Terms,
+};
 use hourglass_services::layer::{Account, Description, Offer};
 
 use crate::city::*;
@@ -198,17 +200,17 @@ fn a_producer_that_uses_up_its_idempotency_keys_stops_no_other() {
 /// Gives items to the producer of an MQTT topic, as the MQTT proxy does.
 fn publish_over_mqtt(city: &mut City, topic: &str, first: u64) -> bool {
     let description = Description { topics: vec![topic.parse().unwrap()], ..Description::default() };
-    let claim = Some(Claim { proxy: "mqtt".into(), source: topic.into(), sender: None });
+    let claim = Some(OwnerTag { proxy: "mqtt".into(), source: topic.into(), sender: None });
     let terms = Arc::new(Terms { offer: Offer { description, ..Offer::default() }, time_field: None, claim });
-    let consignment = Consignment {
+    let append = ConnectorAppend {
         name: topic.parse().unwrap(),
         terms,
         sender: Account::named("device").into(),
         batches: readings(first..first + 100),
         notes: Vec::new(),
     };
-    let request = ProxyRequest::Consign { consignments: vec![consignment], max_claimed: 10 };
-    let Answer::Consigned(outcomes) = city.must("amb", Request::Proxy(request)) else { panic!() };
+    let request = ProxyRequest::Append { appends: vec![append], max_producers: 10 };
+    let Answer::Appended(outcomes) = city.must("amb", Request::Proxy(request)) else { panic!() };
     city.run_for(millis(100));
     outcomes[0].is_ok()
 }

@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 
 use hourglass_model::Timestamp;
-use hourglass_model::codec::Garbled;
+use hourglass_model::codec::Corrupt;
 use hourglass_services::layer::LOSS_MEMORY;
 use hourglass_storage::{Storage, Table};
 use serde::{Deserialize, Serialize};
@@ -41,7 +41,7 @@ struct Slot {
 }
 
 impl Discards {
-    pub(crate) fn load(storage: &Storage) -> Result<Discards, Garbled> {
+    pub(crate) fn load(storage: &Storage) -> Result<Discards, Corrupt> {
         Ok(Discards { slots: Table::Discard.all(storage)? })
     }
 

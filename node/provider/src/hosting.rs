@@ -2,7 +2,9 @@
 //!
 //! The manager may be this provider itself. Every order is checked against the manager on record for its circuit.
 
-use hourglass_circuit_manager::{Assignment, Bearings, HostError, LaterHost, Manager, Order, Sounding, Survey};
+use hourglass_circuit_manager::{
+    Assignment, HostError, LaterHost, Manager, Order, PeerRoundTrips, Survey, SurveyReply,
+};
 use hourglass_model::{CircuitId, FlowId, ProviderName};
 use hourglass_registry::Registry;
 use hourglass_services::flow::{FlowSpec, Refusal};
@@ -34,12 +36,12 @@ impl Host<'_> {
         match order {
             Order::Assign(assignment) if assignment.share.owner.manager == *from => self.on_assignment(*assignment),
             Order::Detach(flow) if self.is_managed_by(flow.circuit, from) => self.layer.detach(flow),
-            Order::DropRelay(flow, generation, ends) if self.is_managed_by(flow.circuit, from) => {
+            Order::DropRelay(flow, fencing_token, ends) if self.is_managed_by(flow.circuit, from) => {
                 if ends.iter().all(|end| is_homed_elsewhere(end, self.membership, self.registry)) {
-                    self.layer.drop_stale_relay(flow, generation);
+                    self.layer.drop_stale_relay(flow, fencing_token);
                 }
             }
-            Order::Finished(flow) if self.is_managed_by(flow.circuit, from) => self.layer.drop_finished_feed(flow),
+            Order::Finished(flow) if self.is_managed_by(flow.circuit, from) => self.layer.drop_finished_cursor(flow),
             Order::Remove(circuit) => self.layer.drop_circuit(circuit, from),
             Order::Survey(survey) => self.on_survey(from, survey),
             Order::Assign(_) | Order::Detach(_) | Order::DropRelay(..) | Order::Finished(_) => {}
@@ -69,9 +71,9 @@ impl Host<'_> {
         let assigned = Vec::from_iter(share.flows.iter().map(|it| it.spec.id).filter(|flow| flow.circuit == circuit));
         let error = match !is_own && self.layer.peek_storage().is_failing() {
             true => Some(AttachError::Unwilling("its disk is full or failing".to_owned())),
-            false => self.layer.take_share(share).err(),
+            false => self.layer.take_assignment(share).err(),
         };
-        self.layer.hear_of(circuit, &manager);
+        self.layer.confirm_circuit(circuit, &manager);
 
         let report = self.outbox.report(manager, circuit);
         report.serials.push(serial);
@@ -83,7 +85,7 @@ impl Host<'_> {
         if let Some(error) = error {
             report.fault = Some(HostError::Refused(error.to_string()));
             match error {
-                AttachError::Outdated(version) => report.has_edition = Some(version),
+                AttachError::Outdated(version) => report.later_version = Some(version),
                 AttachError::LaterPlan(plan) => report.later_plan = Some(plan),
                 _ => {}
             }
@@ -98,9 +100,9 @@ impl Host<'_> {
         let gauges = gauges.collect();
         // A core may have thousands of edges, and each of them can report its own round trip to a remote manager.
         let round_trips = self.peers.round_trips(manager == self.membership.name());
-        let position = Bearings { home: self.membership.home_name().cloned(), round_trips };
-        let place = Some((position, self.layer.vacancy(manager)));
-        self.outbox.send(manager, Body::SurveyReply(Sounding { circuit, place, gauges }), self.peers, self.registry);
+        let position = PeerRoundTrips { home: self.membership.home_name().cloned(), round_trips };
+        let place = Some((position, self.layer.capacity(manager)));
+        self.outbox.send(manager, Body::SurveyReply(SurveyReply { circuit, place, gauges }), self.peers, self.registry);
     }
 
     pub(crate) fn report_flow(&mut self, flow: FlowId) {
@@ -112,8 +114,8 @@ impl Host<'_> {
     }
 
     /// Tells the manager of a flow that was opened with a later fencing token than the one known here.
-    pub(crate) fn report_later_host(&mut self, FlowSpec { id: flow, generation, sink: host, owner, .. }: FlowSpec) {
-        self.outbox.report(owner.manager, flow.circuit).later_hosts.push(LaterHost { flow, generation, host });
+    pub(crate) fn report_later_host(&mut self, FlowSpec { id: flow, fencing_token, sink: host, owner, .. }: FlowSpec) {
+        self.outbox.report(owner.manager, flow.circuit).later_hosts.push(LaterHost { flow, fencing_token, host });
     }
 
     /// The warnings of this provider's own circuits are read from the service layer, and need no report.
@@ -171,7 +173,7 @@ impl Host<'_> {
         }
         alive.retain(|circuit| self.is_managed_by(*circuit, manager));
         for circuit in alive {
-            self.layer.hear_of(circuit, manager);
+            self.layer.confirm_circuit(circuit, manager);
             let flows = self.layer.reports_to_repeat(circuit);
             let has_stages_to_drain = self.layer.is_draining() && !self.layer.stages_of(circuit).is_empty();
             if !flows.is_empty() || has_stages_to_drain || !self.layer.stage_reports(circuit).is_empty() {
@@ -214,7 +216,7 @@ pub(crate) fn authorize_flow(peer: &Peer, spec: &FlowSpec, directory: &Directory
         return Err(Refusal::NotAllowed);
     }
     let manager = &spec.owner.manager;
-    let is_signed = || match (directory.get(manager), &spec.warrant) {
+    let is_signed = || match (directory.get(manager), &spec.signature) {
         (Some(manager), Some(signature)) => verify(manager.grant.key, &spec.claim(), signature),
         _ => false,
     };

@@ -199,7 +199,7 @@ pub(crate) fn request_watermark(
     // This provider counts as having seen everything, but with a failing disk a crash would make it forget.
     let may_forget = layer.peek_storage().is_failing();
     // A core that was rolled back may have lost its record of a member.
-    let may_lack_members = membership.is_core() && layer.has_lately_gone_back();
+    let may_lack_members = membership.is_core() && layer.was_rolled_back_recently();
     if !membership.has_joined() || may_forget || may_lack_members {
         return;
     }
@@ -211,7 +211,7 @@ pub(crate) fn request_watermark(
     };
     let members = membership.directory().members().filter(|member| !member.is_revoked());
     match core.watermark_age(asker, members.map(|member| &member.grant.name)) {
-        Some(age) if asker == membership.name() => layer.on_roll(age),
+        Some(age) if asker == membership.name() => layer.note_seen_by_all(age),
         Some(age) => peers.send(asker, Control::Watermark(age)),
         None => {}
     }

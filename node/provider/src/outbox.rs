@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use hourglass_circuit_manager::{HostError, Order, Report, Sounding};
+use hourglass_circuit_manager::{HostError, Order, Report, SurveyReply};
 use hourglass_model::{CircuitId, ProviderName};
 use hourglass_registry::Registry;
 
@@ -127,7 +127,7 @@ pub(crate) fn reply_for_unreachable(to: &ProviderName, body: Body, membership: &
             Body::Report(Report { fault: Some(error), ..Report::new(assignment.share.circuit) })
         }
         Body::Order(Order::Survey(survey)) => {
-            Body::SurveyReply(Sounding { circuit: survey.circuit, place: None, gauges: BTreeMap::new() })
+            Body::SurveyReply(SurveyReply { circuit: survey.circuit, place: None, gauges: BTreeMap::new() })
         }
         Body::Drain(_) => Body::Drained(None),
         Body::AskOwed => Body::Owed(None),

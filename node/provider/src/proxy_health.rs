@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use hourglass_model::Timestamp;
-use hourglass_model::codec::Garbled;
+use hourglass_model::codec::Corrupt;
 use hourglass_services::layer::{REJECTED_TOPIC, ServiceLayer};
 use hourglass_storage::Storage;
 
@@ -17,7 +17,7 @@ pub(crate) struct ProxyHealth {
 }
 
 impl ProxyHealth {
-    pub(crate) fn load(storage: &Storage) -> Result<ProxyHealth, Garbled> {
+    pub(crate) fn load(storage: &Storage) -> Result<ProxyHealth, Corrupt> {
         Ok(ProxyHealth { errors: BTreeMap::new(), discards: Discards::load(storage)? })
     }
 

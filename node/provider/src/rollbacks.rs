@@ -8,7 +8,7 @@
 use std::collections::BTreeSet;
 
 use hourglass_circuit_manager::{Manager, Standing};
-use hourglass_model::codec::Garbled;
+use hourglass_model::codec::Corrupt;
 use hourglass_model::entry::GapReason;
 use hourglass_model::time::{Now, Time};
 use hourglass_model::{CircuitId, Endpoint, ProviderName, ServiceName, Value};
@@ -64,7 +64,7 @@ impl Rollbacks {
         layer: &mut ServiceLayer,
         registry: &mut Registry,
         now: Time,
-    ) -> Result<Rollbacks, Garbled> {
+    ) -> Result<Rollbacks, Corrupt> {
         let own: Option<Record> = Table::Rollback.get(layer.peek_storage(), OWN)?;
         if let Some(own) = own.filter(|own| now.since(own.at) < DORMANCY) {
             layer.remember_rollback(own.as_recent());
@@ -161,7 +161,7 @@ impl Rollbacks {
         Table::Rollback.put(layer.storage(), found.provider.as_str(), &record);
         // That provider needs our assignments again. As a manager, it may also have forgotten its stages here.
         manager.on_reconnected(Some(&found.provider));
-        layer.note_setback_of(&found.provider, ManagerSetback::WentBack);
+        layer.note_setback_of(&found.provider, ManagerSetback::RolledBack);
         layer.ask_again_soon(|manager| *manager == found.provider);
         for circuit in manager.circuits().filter(|circuit| manager.standing(*circuit) == Some(Standing::Running)) {
             // A circuit that reads from that provider already gets a gap from each of its producers there.
@@ -186,7 +186,7 @@ impl Rollbacks {
         }
         // This provider replaces a member whose disk was lost. The sources send what they kept for that member's
         // circuit, but the lost disk held unread lines, and producers that were announced since then kept nothing.
-        if layer.has_lately_replaced_member() && manager.is_standing_from_now(circuit) {
+        if layer.has_recently_replaced_member() && manager.is_standing_from_now(circuit) {
             layer.report_circuit_gap(circuit, None, GapReason::Diverged);
         }
     }

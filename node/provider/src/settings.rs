@@ -73,7 +73,7 @@ impl Settings {
             max_idempotency_keys,
             max_query_bytes: self.max_query_bytes,
             max_query_disk: self.max_query_disk,
-            machinery: hourglass_query::MACHINERY,
+            operator_factory: hourglass_query::OPERATORS,
             hosting: self.hosting.clone(),
             relays: role == Role::Core,
         }

@@ -4,7 +4,7 @@
 //! link. If the provider does not know that start, its disk was rolled back.
 
 use hourglass_model::Timestamp;
-use hourglass_model::codec::Garbled;
+use hourglass_model::codec::Corrupt;
 use hourglass_storage::{Commit, Storage, Table};
 use serde::{Deserialize, Serialize};
 
@@ -34,7 +34,7 @@ pub(crate) struct Starts {
 
 impl Starts {
     /// Records the current start. `instance` is drawn at random.
-    pub(crate) fn load(storage: &mut Storage, instance: u64) -> Result<Starts, Garbled> {
+    pub(crate) fn load(storage: &mut Storage, instance: u64) -> Result<Starts, Corrupt> {
         let mut own: Vec<Start> = Table::Start.get(storage, OWN)?.unwrap_or_default();
         if own.last().is_none_or(|last| last.instance != instance) {
             own.push(Start { number: own.last().map_or(0, |last| last.number.saturating_add(1)), instance });

@@ -201,10 +201,10 @@ impl Status<'_> {
         if self.layer.is_short_of_disk() {
             warnings.push(Full::Disk.to_string());
         }
-        warnings.extend(buffer_warning(buffer, self.layer.was_lately_full()));
+        warnings.extend(buffer_warning(buffer, self.layer.was_recently_full()));
         warnings.extend(keys_warning(keys));
         if let Some((circuit, owner)) =
-            self.layer.lately_refusing_circuit().and_then(|id| Some((id, self.layer.owner_of(id)?)))
+            self.layer.recently_refusing_circuit().and_then(|id| Some((id, self.layer.owner_of(id)?)))
         {
             warnings.push(format!(
                 "circuit {circuit} of `{}` is at the limit of its own `buffer`, and has a producer refused until it \
@@ -227,7 +227,7 @@ impl Status<'_> {
 pub(crate) fn check_readiness(layer: &ServiceLayer) -> Result<(), Problem> {
     let cause = if layer.is_short_of_disk() {
         "the disk is full"
-    } else if layer.was_lately_full() {
+    } else if layer.was_recently_full() {
         "the buffer is full"
     } else {
         return Ok(());

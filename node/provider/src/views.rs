@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use hourglass_circuit_manager::{Compiled, Manager, VIEW_CIRCUITS};
 use hourglass_expr::{Expr, Filter};
 use hourglass_hcdl::{Circuit, Consumer, Node, NodeKind, Query};
-use hourglass_model::codec::Garbled;
+use hourglass_model::codec::Corrupt;
 use hourglass_model::{EndpointRef, Host, LeaseTerm, ProviderName, ServiceName, Start, TopicFilter, Value};
 use hourglass_query::{Change, Definition, Plan, compile};
 use hourglass_registry::{Found, Listing, Registry, VIEW_TOPIC};
@@ -57,7 +57,7 @@ impl Views {
     }
 
     /// The views on disk. The caller starts each one's export, and passes it to [`insert`](Self::insert).
-    pub(crate) fn stored(storage: &Storage) -> Result<Vec<View>, Garbled> {
+    pub(crate) fn stored(storage: &Storage) -> Result<Vec<View>, Corrupt> {
         Table::View.all(storage)
     }
 

@@ -86,7 +86,7 @@ impl Waiting {
 
     pub(crate) fn add_lookup(&mut self, request: RequestId, ask: AskId, purpose: Purpose, now: Time) {
         if let Purpose::Confirm(_) = purpose {
-            self.lookup_timers.ring_by(&ask, now + CONFIRM_TIMEOUT);
+            self.lookup_timers.schedule_by(&ask, now + CONFIRM_TIMEOUT);
         }
         self.lookups.insert(ask, Lookup { request, purpose, found: BTreeMap::new() });
     }

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use hourglass_circuit_manager::{Order, Report, Sounding};
+use hourglass_circuit_manager::{Order, Report, SurveyReply};
 use hourglass_link::Lane;
-use hourglass_model::codec::Garbled;
+use hourglass_model::codec::Corrupt;
 use hourglass_model::{CircuitId, ProviderName, Timestamp, codec};
 use hourglass_services::flow::{Birth, FlowMessage};
 use hourglass_services::layer::{Holdings, ModulePiece, OwedFlows};
@@ -112,7 +112,7 @@ pub(crate) enum Body {
         gone: Vec<CircuitId>,
     },
     #[serde(rename = "Sounding")]
-    SurveyReply(Sounding),
+    SurveyReply(SurveyReply),
     /// Asks for the piece of a Wasm module that begins at `offset`.
     Fetch {
         hash: String,
@@ -141,11 +141,11 @@ impl Message {
         }
     }
 
-    pub(crate) fn from_bytes(bytes: &Bytes) -> Result<Message, Garbled> {
+    pub(crate) fn from_bytes(bytes: &Bytes) -> Result<Message, Corrupt> {
         match bytes.first() {
             Some(&FLOW) => FlowMessage::read(&bytes.slice(1..)).map(Message::Flow),
             Some(&CONTROL) => codec::decode(&bytes[1..]).map(Message::Control),
-            _ => Err(Garbled("a message is of no known kind".to_owned())),
+            _ => Err(Corrupt("a message is of no known kind".to_owned())),
         }
     }
 

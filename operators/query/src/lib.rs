@@ -1,6 +1,6 @@
 //! Internal to Hourglass: stream SQL. Nothing here is promised to other programs; use `hourglass-client`.
 //!
-//! [`compile`] turns a script into a [`Plan`], whose programs [`MACHINERY`] turns into operators:
+//! [`compile`] turns a script into a [`Plan`], whose programs [`OPERATORS`] turns into operators:
 //!
 //! ```text
 //! at each producer: a scan         filters, joins with static tables, and aggregates each slice of time
@@ -29,7 +29,7 @@ mod script;
 mod sql;
 mod track;
 
-use hourglass_model::operator::Machinery;
+use hourglass_model::operator::OperatorFactory;
 
 pub use offline::Source;
 pub use plan::{Plan, Scan};
@@ -37,4 +37,4 @@ pub use script::{
     Change, Compiled, DEFAULT_DISK, DEFAULT_MEMORY, Definition, changes_views, check_syntax, compile, lists_views,
 };
 
-pub const MACHINERY: Machinery = Machinery { digester: engine::digester, engine: engine::engine };
+pub const OPERATORS: OperatorFactory = OperatorFactory { new_scanner: engine::new_scanner, engine: engine::engine };

@@ -2,11 +2,11 @@
 //! the same rows, whatever faults occur.
 
 use hourglass_model::entry::Run;
-use hourglass_model::operator::{Emission, Input, MemoryArchive, Moment, Provenance, Scope};
+use hourglass_model::operator::{Emission, Input, MemoryArchive, Provenance, Scope, StepContext};
 use hourglass_model::time::Time;
 use hourglass_model::{Endpoint, Predicates, Timestamp, Topic};
 
-use crate::{MACHINERY, Plan};
+use crate::{OPERATORS, Plan};
 
 /// A producer, and all its items.
 pub struct Source {
@@ -19,9 +19,9 @@ pub struct Source {
 impl Plan {
     /// Returns the query's rows and notices.
     pub fn evaluate(&self, sources: &[Source]) -> Vec<Emission> {
-        let moment = Moment::new(Time::ZERO, Timestamp::MAX, u64::MAX / 4);
+        let moment = StepContext::new(Time::ZERO, Timestamp::MAX, u64::MAX / 4);
         let archive = &mut MemoryArchive::default();
-        let mut engine = (MACHINERY.engine)(&self.root_for_consumer, None);
+        let mut engine = (OPERATORS.engine)(&self.root_for_consumer, None);
         let mut out = Vec::new();
         let scope = Scope { ended_at: Some(Timestamp::MAX), ..Scope::default() };
         engine.step(moment, &Input::Scope(scope), archive, &mut out);
@@ -32,19 +32,19 @@ impl Plan {
         })) {
             let producers = vec![source.endpoint.clone()];
             engine.step(moment, &Input::Expect { flow, input, producers, is_merged: false }, archive, &mut out);
-            engine.step(moment, &Input::Level { flow }, archive, &mut out);
+            engine.step(moment, &Input::CaughtUp { flow }, archive, &mut out);
             let Source { endpoint, topic, predicates, runs } = source;
             let provenance = Provenance { topic: Some(topic), ..Provenance::new(endpoint, predicates, moment.wall) };
-            let mut digester = (MACHINERY.digester)(&scan.digest.program);
+            let mut new_scanner = (OPERATORS.new_scanner)(&scan.digest.program);
             for run in runs {
-                digester.take(run, &provenance);
+                new_scanner.take(run, &provenance);
                 engine.step(
                     moment,
-                    &Input::Digest { flow, bytes: digester.digest(None, moment.grace).into() },
+                    &Input::PartialResult { flow, bytes: new_scanner.digest(None, moment.grace).into() },
                     archive,
                     &mut out,
                 );
-                digester = digester.successor();
+                new_scanner = new_scanner.successor();
             }
         }
         engine.step(moment, &Input::Finish, archive, &mut out);

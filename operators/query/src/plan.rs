@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use hourglass_hcdl::Selector;
 use hourglass_model::TopicFilter;
-use hourglass_model::operator::DigestSpec;
+use hourglass_model::operator::ScanSpec;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -30,7 +30,7 @@ pub struct Plan {
 pub struct Scan {
     /// The scan's topic, and those of the query's conditions that select producers.
     pub selector: Selector,
-    pub digest: DigestSpec,
+    pub digest: ScanSpec,
     /// The program that merges the scan's partial results, if they can be merged.
     pub merge: Option<Bytes>,
     /// How far before and after the circuit's range the scan must read, so that rows near the ends have all their

@@ -20,7 +20,7 @@ const MAX_UNREADABLE_BYTES: usize = 2048;
 /// Call [`opened`](Self::opened), [`feed`](Self::feed) with each read, and [`closed`](Self::closed). After any call,
 /// [`poll`](Self::poll) until it returns `None`. Call [`advance`](Self::advance) at the [`deadline`](Self::deadline).
 /// Times count from any one moment.
-pub struct Dialogue {
+pub struct MoteSession {
     speaker: Speaker,
     protocol: Protocol,
     is_open: bool,
@@ -73,10 +73,10 @@ impl Outbox {
     }
 }
 
-impl Dialogue {
+impl MoteSession {
     /// `sensor` and `layouts` are for TinyOS, whose values stay raw if the `platform` is not known. Collect-view is
     /// written for the Tmote Sky, so its values are converted unless the platform is another.
-    pub fn new(protocol: Protocol, platform: Option<Platform>, sensor: Sensor, layouts: Layouts) -> Dialogue {
+    pub fn new(protocol: Protocol, platform: Option<Platform>, sensor: Sensor, layouts: Layouts) -> MoteSession {
         let speaker = match protocol {
             Protocol::CollectView => Speaker::Contiki(Contiki::new(platform.is_none_or(Platform::is_telos))),
             _ => Speaker::TinyOs(Box::new(TinyOs::new(
@@ -84,7 +84,7 @@ impl Dialogue {
                 Apps::new(platform, sensor, layouts),
             ))),
         };
-        Dialogue { speaker, protocol, is_open: false, unreadable_bytes: 0, out: Outbox::default() }
+        MoteSession { speaker, protocol, is_open: false, unreadable_bytes: 0, out: Outbox::default() }
     }
 
     /// The device can be written to from now on. A recording is only fed.

@@ -1,6 +1,6 @@
 //! TinyOS and Contiki motes, and a simulated network of them.
 //!
-//! A [`Dialogue`] holds all that is said to and by one attached mote. It is given bytes and the time, and gives
+//! A [`MoteSession`] holds all that is said to and by one attached mote. It is given bytes and the time, and gives
 //! readings and bytes to send, so the proxy around it only opens the device and talks to the provider.
 
 mod apps;
@@ -23,7 +23,7 @@ mod source;
 mod tinyos;
 mod units;
 
-pub use dialogue::{Counts, Dialogue, Event, Protocol};
+pub use dialogue::{Counts, Event, MoteSession, Protocol};
 pub use forwarder::{ForwarderError, ForwarderStream, GREETING, forwarded};
 pub use item::{MoteItem, Taken};
 pub use layouts::{Layouts, LayoutsError};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hourglass_sensor_proxies::mote::{Counts, Dialogue, Protocol, Taken};
+use hourglass_sensor_proxies::mote::{Counts, MoteSession, Protocol, Taken};
 
 use super::{Heard, dialogue, hear, hear_in_chunks};
 
@@ -50,7 +50,7 @@ fn a_node_that_slept_for_no_time_has_no_power_figure() {
 }
 
 /// The lines that are typed until there are no more, each at least a second after the last.
-fn typed(dialogue: &mut Dialogue, now: &mut Duration) -> Vec<String> {
+fn typed(dialogue: &mut MoteSession, now: &mut Duration) -> Vec<String> {
     let mut lines = Vec::new();
     while let Some(due) = dialogue.deadline() {
         assert!(lines.is_empty() || due >= *now + Duration::from_secs(1));

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use hourglass_sensor_proxies::mote::{Dialogue, Layouts, Protocol, Sensor, Source, forwarded};
+use hourglass_sensor_proxies::mote::{Layouts, MoteSession, Protocol, Sensor, Source, forwarded};
 
 use super::contiki::REPORT;
 use super::layouts::WEATHER;
@@ -76,7 +76,7 @@ fn any_packet_of_any_application_gives_json_on_either_link() {
     for seed in 0..SEEDS {
         let random = &mut Rng::with_seed(seed);
         let [mut serial, mut forwarder] = [Protocol::Frames, Protocol::Forwarder]
-            .map(|protocol| Dialogue::new(protocol, crate::TELOSB, Sensor::Humidity, WEATHER.parse().unwrap()));
+            .map(|protocol| MoteSession::new(protocol, crate::TELOSB, Sensor::Humidity, WEATHER.parse().unwrap()));
         forwarder.feed(Duration::ZERO, b"U ").unwrap();
         serial.opened(Duration::ZERO);
         serial.want_interval(Duration::ZERO, Some(Duration::from_millis(random.u64(..100_000))));
@@ -109,7 +109,7 @@ fn a_damaged_description_is_refused_or_decodes_without_a_panic() {
             refused += 1;
             continue;
         };
-        let mut dialogue = Dialogue::new(Protocol::Frames, None, Sensor::Raw, layouts);
+        let mut dialogue = MoteSession::new(Protocol::Frames, None, Sensor::Raw, layouts);
         for (kind, length) in (0..40).flat_map(|length| [(0x20, length), (0x21, length)]) {
             assert!(!hear(&mut dialogue, &message(kind, &noise(random, length))).items.is_empty());
         }

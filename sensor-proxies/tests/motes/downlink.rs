@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hourglass_sensor_proxies::mote::{Dialogue, Protocol, SimulatedNetwork, Simulation};
+use hourglass_sensor_proxies::mote::{MoteSession, Protocol, SimulatedNetwork, Simulation};
 
 use super::vectors::U1;
 use super::{Heard, dialogue, frame, hear, hex, message};
@@ -17,7 +17,7 @@ fn data(version: u16, interval: u16) -> Vec<u8> {
     )
 }
 
-fn wanting(interval: Duration) -> Dialogue {
+fn wanting(interval: Duration) -> MoteSession {
     let mut dialogue = dialogue(Protocol::Frames);
     dialogue.opened(Duration::ZERO);
     dialogue.want_interval(Duration::ZERO, Some(interval));
@@ -25,7 +25,7 @@ fn wanting(interval: Duration) -> Dialogue {
 }
 
 /// The version and interval of the order that is sent next, which is then acknowledged.
-fn next_order(dialogue: &mut Dialogue) -> Option<(u16, u16)> {
+fn next_order(dialogue: &mut MoteSession) -> Option<(u16, u16)> {
     loop {
         dialogue.advance(dialogue.deadline()?, 0);
         let written = Heard::from(dialogue).written;

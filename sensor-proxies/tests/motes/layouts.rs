@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hourglass_sensor_proxies::mote::{Dialogue, Layouts, Protocol, Sensor, Taken};
+use hourglass_sensor_proxies::mote::{Layouts, MoteSession, Protocol, Sensor, Taken};
 
 use super::{Heard, frame, hear, hex, message};
 
@@ -34,7 +34,7 @@ fields = [
 "#;
 
 fn read(description: &str, bytes: &[u8]) -> Heard {
-    hear(&mut Dialogue::new(Protocol::Frames, crate::TELOSB, Sensor::Voltage, description.parse().unwrap()), bytes)
+    hear(&mut MoteSession::new(Protocol::Frames, crate::TELOSB, Sensor::Voltage, description.parse().unwrap()), bytes)
 }
 
 #[test]

@@ -11,7 +11,7 @@ mod vectors;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use hourglass_sensor_proxies::mote::{Dialogue, Event, Layouts, MoteItem, Platform, Protocol, Sensor};
+use hourglass_sensor_proxies::mote::{Event, Layouts, MoteItem, MoteSession, Platform, Protocol, Sensor};
 
 const TELOSB: Option<Platform> = Some(Platform::TELOSB);
 
@@ -32,8 +32,8 @@ fn message(kind: u8, payload: &[u8]) -> Vec<u8> {
     frame(&[&[0x45, 0, 0xff, 0xff, 0, 9, payload.len() as u8, 0x22, kind], payload].concat())
 }
 
-fn dialogue(protocol: Protocol) -> Dialogue {
-    Dialogue::new(protocol, TELOSB, Sensor::Voltage, Layouts::default())
+fn dialogue(protocol: Protocol) -> MoteSession {
+    MoteSession::new(protocol, TELOSB, Sensor::Voltage, Layouts::default())
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -45,7 +45,7 @@ struct Heard {
 }
 
 impl Heard {
-    fn from(dialogue: &mut Dialogue) -> Heard {
+    fn from(dialogue: &mut MoteSession) -> Heard {
         let mut heard = Heard::default();
         while let Some(event) = dialogue.poll() {
             match event {
@@ -63,13 +63,13 @@ impl Heard {
     }
 }
 
-fn hear(dialogue: &mut Dialogue, bytes: &[u8]) -> Heard {
+fn hear(dialogue: &mut MoteSession, bytes: &[u8]) -> Heard {
     dialogue.feed(Duration::ZERO, bytes).unwrap();
     Heard::from(dialogue)
 }
 
 /// Feeds a whole stream in chunks of random sizes, and ends it.
-fn hear_in_chunks(dialogue: &mut Dialogue, mut bytes: &[u8], random: &mut fastrand::Rng) -> Heard {
+fn hear_in_chunks(dialogue: &mut MoteSession, mut bytes: &[u8], random: &mut fastrand::Rng) -> Heard {
     let longest = 1 << random.u8(..10);
     while !bytes.is_empty() {
         let chunk = bytes.split_off(..random.usize(1..=longest).min(bytes.len())).unwrap();

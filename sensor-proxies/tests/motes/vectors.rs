@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use hourglass_sensor_proxies::mote::{Counts, Dialogue, ForwarderError, Layouts, Protocol, Sensor, Source, Taken};
+use hourglass_sensor_proxies::mote::{Counts, ForwarderError, Layouts, MoteSession, Protocol, Sensor, Source, Taken};
 use serde_json::Value;
 
 use super::{Heard, dialogue, frame, hear, hex, message};
@@ -139,7 +139,8 @@ fn raw_values_become_the_chosen_sensors_units_and_a_failed_read_is_null() {
         ("raw", 100, r#""count":3,"raw":100}"#),
         ("voltage", 0xffff_u16, r#""raw":null,"voltage":null}"#),
     ] {
-        let mut dialogue = Dialogue::new(Protocol::Frames, crate::TELOSB, sensor.parse().unwrap(), Layouts::default());
+        let mut dialogue =
+            MoteSession::new(Protocol::Frames, crate::TELOSB, sensor.parse().unwrap(), Layouts::default());
         let heard =
             hear(&mut dialogue, &message(0x93, &[&hex("00 00 01 00 00 07 00 03")[..], &raw.to_be_bytes()].concat()));
         assert!(heard.json()[0].ends_with(fields), "{heard:?}");

@@ -59,7 +59,7 @@ impl Room<'_> {
                 let engines = self.stages.engines();
                 !engines.is_busy(&service) && engines.takes_input(&service) && self.has_room_for_output(&service)
             }
-            Some(Target::Stage(service) | Target::Image(service)) => {
+            Some(Target::Stage(service) | Target::Snapshot(service)) => {
                 self.make_room_for(&service, 0).is_ok() || own == 0
             }
             Some(Target::Operator { service, .. }) if self.is_output_at_own_limit(flow.circuit, &service) => false,

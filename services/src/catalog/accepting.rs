@@ -9,7 +9,7 @@ use hourglass_model::items::Items;
 use hourglass_model::time::Time;
 use hourglass_storage::{LogId, Storage};
 
-use super::{Catalog, Claim, Rejected, RequestKey, Seen, Service, ServiceKind};
+use super::{Catalog, OwnerTag, Rejected, RequestKey, Seen, Service, ServiceKind};
 use crate::context::Context;
 use crate::growth::{RATE_SPAN, UPLOAD_SPAN, time_to_fill};
 
@@ -18,7 +18,7 @@ const REJECTED_RETAIN: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 
 /// How much of the limit on tagged services is in use.
 #[derive(Clone, Debug, Default)]
-pub struct ClaimsReport {
+pub struct TagsReport {
     pub used: u64,
     /// A client or an origin, and how much it uses.
     pub largest_holder: Option<(String, u64)>,
@@ -108,7 +108,7 @@ impl Catalog {
 
     /// Tags a service that a connector has just announced. It goes back to `before`, so a service that had ended stays
     /// ended until it is given items.
-    pub(crate) fn set_tag(&mut self, cx: &mut Context, name: &ServiceName, tag: Option<Claim>, before: EndState) {
+    pub(crate) fn set_tag(&mut self, cx: &mut Context, name: &ServiceName, tag: Option<OwnerTag>, before: EndState) {
         self.tags.set(name, tag.as_ref());
         let service = self.existing_mut(name);
         let EndState(ended, is_overdue) = before;
@@ -126,12 +126,12 @@ impl Catalog {
         self.tags.contains(name)
     }
 
-    pub(crate) fn has_room_for_tag(&self, tag: &Claim, limit: usize) -> bool {
+    pub(crate) fn has_room_for_tag(&self, tag: &OwnerTag, limit: usize) -> bool {
         self.tags.has_room_for(tag, limit)
     }
 
     /// Visits every tagged service.
-    pub(crate) fn tags_report(&self, limit: usize, now: Time) -> ClaimsReport {
+    pub(crate) fn tags_report(&self, limit: usize, now: Time) -> TagsReport {
         let mut recent = 0;
         let mut newest_age = RATE_SPAN;
         let mut span = Duration::from_secs(1);
@@ -146,7 +146,7 @@ impl Catalog {
         let are_coming = newest_age <= 2 * usual_pause.max(UPLOAD_SPAN);
         let rate = if are_coming { recent as f64 / span.as_secs_f64() } else { 0.0 };
         let used = self.tags.total() as u64;
-        ClaimsReport {
+        TagsReport {
             used,
             largest_holder: self.tags.largest_holder().map(|(holder, held)| (holder.clone(), held as u64)),
             full_in: time_to_fill(unreserved(limit as u64).saturating_sub(used), rate),

@@ -27,7 +27,7 @@ impl Catalog {
         let service = self.existing_mut(name);
         service.grew_at = cx.now.time;
         let expires = cx.now.time + service.retain(&cx.policy);
-        self.timers.ring_by(name, expires);
+        self.timers.schedule_by(name, expires);
     }
 
     /// Call instead of [`note_growth`](Self::note_growth) after appending a notice or a partial result.
@@ -39,7 +39,7 @@ impl Catalog {
     /// Has the service checked at the next chance, if it exists.
     pub(crate) fn check_soon(&mut self, name: &ServiceName, now: Time) {
         if self.contains(name) {
-            self.timers.ring_by(name, now);
+            self.timers.schedule_by(name, now);
         }
     }
 
@@ -98,7 +98,7 @@ impl Catalog {
         if let Some(oldest) = cx.storage.oldest(log) {
             next_check = next_check.min((oldest.accepted + retain).max(next_sweep));
         }
-        self.timers.ring_by(name, next_check);
+        self.timers.schedule_by(name, next_check);
         expiry
     }
 
@@ -112,7 +112,7 @@ impl Catalog {
         let interval = (cx.now.time.since(expired_at) / 4).clamp(WATERMARK_INTERVALS.start, WATERMARK_INTERVALS.end);
         if self.watermark_requested_at + interval <= cx.now.time {
             self.watermark_requested_at = cx.now.time;
-            cx.emit(Event::CallRoll);
+            cx.emit(Event::RequestSeenByAll);
         }
     }
 }

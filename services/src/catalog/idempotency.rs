@@ -15,7 +15,7 @@ use std::num::NonZeroU32;
 use std::time::Duration;
 
 use hourglass_model::ServiceName;
-use hourglass_model::codec::{Garbled, Reader, put_varint};
+use hourglass_model::codec::{Corrupt, Reader, put_varint};
 use hourglass_model::fair_share::{admits, unreserved};
 use hourglass_model::time::Time;
 use hourglass_storage::{LogId, Read, Stamp, Storage, Table};
@@ -120,12 +120,12 @@ pub(super) struct Keys {
 }
 
 impl Keys {
-    pub(super) fn load(storage: &mut Storage, now: Time) -> Result<Keys, Garbled> {
+    pub(super) fn load(storage: &mut Storage, now: Time) -> Result<Keys, Corrupt> {
         let Some(log) = Table::IdempotencyLog.get(storage, [])? else { return Ok(Keys::default()) };
         let mut keys = Keys { log: Some(log), expire_at: Some(Time::ZERO), restarted_at: Some(now), ..Keys::default() };
         let mut position = storage.base(log);
         loop {
-            match storage.read_insisting(log, position, READ_BYTES) {
+            match storage.read_with_retries(log, position, READ_BYTES) {
                 Ok(Read::Frames(frames)) => {
                     for frame in frames {
                         let mut reader = Reader::new(&frame.body);

@@ -19,19 +19,19 @@ use std::collections::BTreeMap;
 use std::ops::{Index, Range};
 use std::time::Duration;
 
-use hourglass_model::codec::Garbled;
+use hourglass_model::codec::Corrupt;
 use hourglass_model::lease::Lease;
 use hourglass_model::time::Time;
 use hourglass_model::timers::Timers;
 use hourglass_model::{LeaseTerm, ProviderName, ServiceName, TopicFilter};
 use hourglass_storage::Table;
 
-pub use self::accepting::ClaimsReport;
+pub use self::accepting::TagsReport;
 pub(crate) use self::expiry::Expiry;
 use self::idempotency::Keys;
 pub use self::idempotency::RequestKey;
 pub(crate) use self::idempotency::Seen;
-pub use self::offer::{Account, Claim, Description, Offer, ServiceRole, Terms};
+pub use self::offer::{Account, Description, Offer, OwnerTag, ServiceRole, Terms};
 use self::progress::ServiceProgress;
 pub(crate) use self::progress::union;
 use self::record::ServiceRecord;
@@ -71,7 +71,7 @@ impl Index<&ServiceName> for Catalog {
 }
 
 impl Catalog {
-    pub(crate) fn load(cx: &mut Context) -> Result<Catalog, Garbled> {
+    pub(crate) fn load(cx: &mut Context) -> Result<Catalog, Corrupt> {
         let mut catalog = Catalog {
             services: BTreeMap::new(),
             timers: Timers::default(),
@@ -96,7 +96,7 @@ impl Catalog {
             if let Some(input) = record.input {
                 cx.set_log_owner(input, LogOwner::Inbox(InboxId::Operator(name.clone())));
             }
-            catalog.timers.ring_by(&name, cx.now.time);
+            catalog.timers.schedule_by(&name, cx.now.time);
             cx.emit(Event::ServiceChanged(name.clone()));
             catalog.services.insert(name, Service::new(record, progress, state, cx.now.time));
         }
@@ -209,7 +209,7 @@ impl Catalog {
         let Some(service) = self.services.get_mut(name) else { return };
         let is_saved_lease_stale = service.record.lease.renew(cx.now.time);
         service.record.is_overdue = false;
-        self.timers.ring_by(name, service.record.lease.expires());
+        self.timers.schedule_by(name, service.record.lease.expires());
         if service.record.ended.take().is_some() {
             service.save_and_relist(cx);
         } else if is_saved_lease_stale {
@@ -222,7 +222,7 @@ impl Catalog {
         let Some(service) = self.services.get_mut(name).filter(|service| !service.has_ended()) else { return false };
         service.record.ended = Some(cx.now.time);
         service.save_and_relist(cx);
-        self.timers.ring_by(name, cx.now.time);
+        self.timers.schedule_by(name, cx.now.time);
         true
     }
 
@@ -246,7 +246,7 @@ impl Catalog {
     pub(crate) fn note_flow_removed(&mut self, cx: &mut Context, name: &ServiceName, delivered: Range<u64>) {
         if let Some(service) = self.services.get_mut(name) {
             service.note_delivered(cx, delivered);
-            self.timers.ring_by(name, cx.now.time);
+            self.timers.schedule_by(name, cx.now.time);
         }
     }
 

@@ -62,7 +62,7 @@ impl Description {
 /// The connector recognises its producers by their tags after a restart. An application's announcement removes the
 /// tag, so a connector never takes an application's service for its own.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Claim {
+pub struct OwnerTag {
     /// The name of the connector.
     pub proxy: String,
     /// What the connector first made the service for, such as an MQTT topic.
@@ -72,7 +72,7 @@ pub struct Claim {
     pub sender: Option<Arc<Account>>,
 }
 
-impl Claim {
+impl OwnerTag {
     /// A tag counts against the limit once for each KiB of its source, which is kept in memory.
     pub fn weight_of(source: &str) -> usize {
         source.len().div_ceil(1 << 10).max(1)
@@ -99,5 +99,5 @@ pub struct Terms {
     pub offer: Offer,
     pub time_field: Option<String>,
     /// `None` on an application's service.
-    pub claim: Option<Claim>,
+    pub claim: Option<OwnerTag>,
 }

@@ -11,7 +11,7 @@ use hourglass_model::{Endpoint, ProviderName, ServiceName};
 use hourglass_storage::{LogId, Stamp};
 use serde::{Deserialize, Serialize};
 
-use super::{Claim, Description, Offer};
+use super::{Description, Offer, OwnerTag};
 use crate::assignment::ModuleSpec;
 use crate::flow::Selection;
 
@@ -70,7 +70,7 @@ pub(super) struct ServiceRecord {
     pub(super) eras: Vec<Era>,
     pub(super) former_allow: Option<FormerAllow>,
     pub(super) retain: Option<Duration>,
-    pub(super) tag: Option<Claim>,
+    pub(super) tag: Option<OwnerTag>,
     /// For a stage that has moved here: the endpoint that its items still name, and by how many microseconds its
     /// running time is ahead of this provider's.
     pub(super) moved: Option<(Endpoint, i64)>,
@@ -174,7 +174,7 @@ struct StoredRecord {
     is_private: bool,
     retain: Option<Duration>,
     #[serde(rename = "claim", default, skip_serializing_if = "Option::is_none")]
-    tag: Option<Claim>,
+    tag: Option<OwnerTag>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     program: Option<Bytes>,
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -121,7 +121,7 @@ impl Service {
     }
 
     /// Whether it is announced on these terms. The tags' sources may differ, since several sources may share a service.
-    pub fn stands_on(&self, terms: &Terms) -> bool {
+    pub fn has_terms(&self, terms: &Terms) -> bool {
         self.record.offer == terms.offer
             && self.record.time_field == terms.time_field
             && self.record.tag.as_ref().map(|tag| &tag.proxy) == terms.claim.as_ref().map(|tag| &tag.proxy)

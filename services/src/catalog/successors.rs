@@ -83,7 +83,7 @@ impl Service {
             None => (undelivered, None),
             Some(ManagerSetback::Replaced) => (undelivered, Some(until)),
             // The rollback has also lost the items that were delivered last, in the circuit's stages or its inbox.
-            Some(ManagerSetback::WentBack) => {
+            Some(ManagerSetback::RolledBack) => {
                 let recent = cx.storage.position_keeping(self.log(), cx.policy.buffer_limit / 4);
                 (flow.owed_from(flow.delivered.min(recent).max(flow.start)), Some(now + TIME_TO_RECOVER))
             }

@@ -1,4 +1,4 @@
-//! The services that have a [`Claim`], and how much of the limit on them each sender has used.
+//! The services that have a [`OwnerTag`], and how much of the limit on them each sender has used.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use hourglass_model::ServiceName;
 use hourglass_model::shares::Shares;
 
-use super::{Account, Claim};
+use super::{Account, OwnerTag};
 
 #[derive(Default)]
 pub(super) struct TagQuota {
@@ -18,13 +18,13 @@ pub(super) struct TagQuota {
 
 impl TagQuota {
     /// Notes a service's tag, or that it has none.
-    pub(super) fn set(&mut self, name: &ServiceName, tag: Option<&Claim>) {
+    pub(super) fn set(&mut self, name: &ServiceName, tag: Option<&OwnerTag>) {
         if let Some((sender, weight)) = self.services.remove(name) {
             self.by_client.remove(&sender.client, weight);
             self.by_origin.remove(&sender.origin, weight);
         }
         if let Some(tag) = tag {
-            let (sender, weight) = (tag.sender.clone().unwrap_or_default(), Claim::weight_of(&tag.source));
+            let (sender, weight) = (tag.sender.clone().unwrap_or_default(), OwnerTag::weight_of(&tag.source));
             self.by_client.add(sender.client.clone(), weight);
             self.by_origin.add(sender.origin.clone(), weight);
             self.services.insert(name.clone(), (sender, weight));
@@ -32,8 +32,8 @@ impl TagQuota {
     }
 
     /// One client gets seven eighths. One origin gets a sixteenth more, so that a client leaves some for its neighbours.
-    pub(super) fn has_room_for(&self, tag: &Claim, limit: usize) -> bool {
-        let (sender, weight) = (tag.sender.clone().unwrap_or_default(), Claim::weight_of(&tag.source));
+    pub(super) fn has_room_for(&self, tag: &OwnerTag, limit: usize) -> bool {
+        let (sender, weight) = (tag.sender.clone().unwrap_or_default(), OwnerTag::weight_of(&tag.source));
         let leaves_a_sixteenth = self.by_origin.total() + weight <= limit - limit / 16;
         self.by_client.has_room(&sender.client, weight, limit)
             && (leaves_a_sixteenth || self.by_origin.has_room(&sender.origin, weight, limit))
@@ -68,7 +68,7 @@ mod tests {
 
     #[test]
     fn a_long_topic_counts_as_several_until_its_tag_is_removed() {
-        let tag = |sender: &str, bytes| Claim {
+        let tag = |sender: &str, bytes| OwnerTag {
             proxy: "mqtt".into(),
             source: "x".repeat(bytes),
             sender: Some(Account { client: sender.into(), origin: "here".into() }.into()),

@@ -41,7 +41,7 @@ pub enum Event {
     /// There may be more to read, or the inbox is gone.
     Readable(InboxId),
     /// An ended producer is due to be deleted. Find out up to when every member has seen this provider's listings.
-    CallRoll,
+    RequestSeenByAll,
     /// Ask a manager whether these circuits still exist, since nothing else would tell their fragments here.
     Inquire {
         manager: ProviderName,

@@ -181,7 +181,7 @@ impl Context {
     }
 
     pub(crate) fn schedule_flow(&mut self, flow: FlowId, at: Time) {
-        self.flow_timers.ring_by(&flow, at);
+        self.flow_timers.schedule_by(&flow, at);
     }
 
     pub(crate) fn cancel_flow_timer(&mut self, flow: FlowId) {

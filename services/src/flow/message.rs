@@ -15,7 +15,7 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use hourglass_model::codec::{COUNT_LIMIT, Garbled, Reader, put_bytes, put_signed, put_varint};
+use hourglass_model::codec::{COUNT_LIMIT, Corrupt, Reader, put_bytes, put_signed, put_varint};
 use hourglass_model::entry::{Entry, Gap, GapReason};
 use hourglass_model::{Epoch, Topic, codec};
 use serde::{Deserialize, Serialize};
@@ -202,7 +202,7 @@ impl FlowMessage {
         }
     }
 
-    pub fn read(bytes: &Bytes) -> Result<FlowMessage, Garbled> {
+    pub fn read(bytes: &Bytes) -> Result<FlowMessage, Corrupt> {
         let mut reader = Reader::new(bytes);
         let body = match reader.byte()? {
             0 => Body::Step(
@@ -214,10 +214,10 @@ impl FlowMessage {
                 Body::Acks(reader.list(|reader| Ack::read(before, reader).inspect(|ack| before = Some(*ack)))?)
             }
             2 => Body::Signal(codec::decode(reader.rest())?),
-            kind => return Err(Garbled(format!("{kind} is no kind of flow message"))),
+            kind => return Err(Corrupt(format!("{kind} is no kind of flow message"))),
         };
         match &body {
-            Body::Signal(Signal::Open(open)) if !open.cursor.is_sane() => Err(Garbled::new("a cursor is out of range")),
+            Body::Signal(Signal::Open(open)) if !open.cursor.is_sane() => Err(Corrupt::new("a cursor is out of range")),
             _ => Ok(FlowMessage(body)),
         }
     }
@@ -273,14 +273,14 @@ impl Step {
         }
     }
 
-    pub(crate) fn read(reader: &mut Reader<'_>, whole: &Bytes) -> Result<Step, Garbled> {
+    pub(crate) fn read(reader: &mut Reader<'_>, whole: &Bytes) -> Result<Step, Corrupt> {
         let (to, behind) = (Mark::read(reader)?, reader.count()?);
         let change = match reader.byte()? {
             0 => {
                 let topics: Vec<Topic> = reader.list(Reader::parsed)?;
                 let entries = reader.list(|reader| Entry::read(reader, whole))?;
                 if topics.is_empty() && entries.iter().filter_map(Entry::run).any(|run| run.origin.is_none()) {
-                    return Err(Garbled::new("items have no topic"));
+                    return Err(Corrupt::new("items have no topic"));
                 }
                 Change::Entries { topics, entries }
             }
@@ -289,7 +289,7 @@ impl Step {
             3 => Change::Ended,
             4 => Change::Complete,
             5 => Change::Retired,
-            kind => return Err(Garbled(format!("{kind} is no kind of step"))),
+            kind => return Err(Corrupt(format!("{kind} is no kind of step"))),
         };
         Ok(Step { to, behind, change })
     }
@@ -300,7 +300,7 @@ pub(crate) fn write_mask(mask: Option<&Mask>, out: &mut Vec<u8>) {
     put_bytes(out, mask.map_or(&[], |mask| if mask.is_empty() { &[0] } else { &mask.0 }));
 }
 
-pub(crate) fn read_mask(reader: &mut Reader<'_>) -> Result<Option<Mask>, Garbled> {
+pub(crate) fn read_mask(reader: &mut Reader<'_>) -> Result<Option<Mask>, Corrupt> {
     Ok(Some(Mask(reader.bytes()?.to_vec())).filter(|mask| !mask.0.is_empty()))
 }
 
@@ -339,7 +339,7 @@ impl Ack {
         }
     }
 
-    fn read(before: Option<Ack>, reader: &mut Reader<'_>) -> Result<Ack, Garbled> {
+    fn read(before: Option<Ack>, reader: &mut Reader<'_>) -> Result<Ack, Corrupt> {
         let (handle, form) = (reader.small()?, reader.byte()?);
         if let (4, Some(before)) = (form, before) {
             let ack = before.shifted(handle, reader.signed()?, reader.signed()?);
@@ -348,16 +348,16 @@ impl Ack {
             return counts
                 .all(|count| count < COUNT_LIMIT)
                 .then_some(ack)
-                .ok_or_else(|| Garbled::new("a count is out of range"));
+                .ok_or_else(|| Corrupt::new("a count is out of range"));
         }
         let credit = reader.count()?;
-        let mut point = || Ok::<_, Garbled>(Some(Point { steps: reader.count()?, mark: Mark::read(reader)? }));
+        let mut point = || Ok::<_, Corrupt>(Some(Point { steps: reader.count()?, mark: Mark::read(reader)? }));
         let (held, delivered) = match form {
             0 => (None, None),
             1 => (point()?, None),
             2 => (point()?, point()?),
             3 => point().map(|point| (point, point))?,
-            _ => return Err(Garbled(format!("{form} is no form of acknowledgement"))),
+            _ => return Err(Corrupt(format!("{form} is no form of acknowledgement"))),
         };
         Ok(Ack { handle, credit, held, delivered })
     }
@@ -369,7 +369,7 @@ impl Mark {
         put_varint(out, self.position);
     }
 
-    pub(crate) fn read(reader: &mut Reader<'_>) -> Result<Mark, Garbled> {
+    pub(crate) fn read(reader: &mut Reader<'_>) -> Result<Mark, Corrupt> {
         Ok(Mark { epoch: Epoch(u32::from_le_bytes(reader.array()?)), position: reader.count()? })
     }
 }
@@ -387,7 +387,7 @@ mod tests {
         builder.push(PayloadKind::Json, None, b"88");
         let (items, accepted) = (builder.finish().remove(0), Timestamp::from_micros(5));
         let run = Run::new(Epoch(7), 42, accepted, items);
-        let entries = vec![Entry { audience: None, content: Content::Run(run) }];
+        let entries = vec![Entry { recipients: None, content: Content::Run(run) }];
         let change = Change::Entries { topics: vec!["v".parse().unwrap()], entries };
         let step = Step { to: Mark { epoch: Epoch(7), position: 42 }, behind: 0, change };
         FlowMessage(Body::Step(step, vec![Recipient { handle: 3, mask: None }]))

@@ -15,7 +15,7 @@ use bytes::Bytes;
 use hourglass_expr::{Condition, Filter, ItemView};
 use hourglass_model::codec::is_zero;
 use hourglass_model::entry::{Entry, Gap, GapReason, NoticeEvent};
-use hourglass_model::operator::DigestSpec;
+use hourglass_model::operator::ScanSpec;
 use hourglass_model::revision::Revision;
 use hourglass_model::time::Time;
 use hourglass_model::{
@@ -55,7 +55,7 @@ pub struct FlowSpec {
     pub filters: Vec<Filter>,
     /// The items that pass the filters are scanned for a query, and only partial results are sent.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub digest: Option<DigestSpec>,
+    pub digest: Option<ScanSpec>,
     pub begin: Begin,
     /// Only items with an earlier event time are wanted.
     pub before: Option<Timestamp>,
@@ -71,14 +71,14 @@ pub struct FlowSpec {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_sole: bool,
     /// The fencing token. It rises when either end moves, so that the old end can no longer open the flow.
-    #[serde(default, skip_serializing_if = "is_zero")]
-    pub generation: u64,
+    #[serde(rename = "generation", default, skip_serializing_if = "is_zero")]
+    pub fencing_token: u64,
     /// A move waits for its acknowledgements, so those are not delayed or batched.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub hurries: bool,
+    #[serde(rename = "hurries", default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_urgent_acks: bool,
     /// Its sink is told when it has caught up, each time that its source comes within reach.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub says_level: bool,
+    #[serde(rename = "says_level", default, skip_serializing_if = "std::ops::Not::not")]
+    pub reports_caught_up: bool,
     /// Its sink is about to move, so relays take no more, and say when they have passed all on.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub flushes: bool,
@@ -98,14 +98,16 @@ pub struct FlowSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source_born: Option<Time>,
     /// The manager's signature of [`FlowSpec::claim`], where the sink is another provider.
-    pub warrant: Option<Bytes>,
+    #[serde(rename = "warrant")]
+    pub signature: Option<Bytes>,
 }
 
 impl FlowSpec {
     /// The statement that the manager signs, and that `allow` rests on: that this manager sends this source's items to this sink.
     pub fn claim(&self) -> Vec<u8> {
-        let FlowSpec { id: FlowId { circuit, number }, owner, source, sink, generation, .. } = self;
-        format!("hourglass flow\0{circuit}\0{number}\0{}\0{source}\0{sink}\0{generation}", owner.manager).into_bytes()
+        let FlowSpec { id: FlowId { circuit, number }, owner, source, sink, fencing_token, .. } = self;
+        format!("hourglass flow\0{circuit}\0{number}\0{}\0{source}\0{sink}\0{fencing_token}", owner.manager)
+            .into_bytes()
     }
 
     /// Its sink is a stage on another provider than the consumer's.
@@ -226,7 +228,8 @@ pub enum Target {
         input: u32,
     },
     /// The snapshot of a stage that is moving here.
-    Image(ServiceName),
+    #[serde(rename = "Image")]
+    Snapshot(ServiceName),
 }
 
 /// How a flow is doing, as its sink sees it.

@@ -8,7 +8,7 @@ mod readers;
 use std::collections::BTreeMap;
 
 use hourglass_model::CircuitId;
-use hourglass_model::codec::Garbled;
+use hourglass_model::codec::Corrupt;
 use hourglass_model::entry::{Content, Entry, GapReason, Notice, NoticeEvent};
 use hourglass_storage::{LogId, Table};
 
@@ -35,7 +35,7 @@ pub(crate) enum ReaderChange {
 }
 
 impl Inboxes {
-    pub(crate) fn load(cx: &mut Context) -> Result<Inboxes, Garbled> {
+    pub(crate) fn load(cx: &mut Context) -> Result<Inboxes, Corrupt> {
         let mut inboxes = Inboxes::default();
         for (circuit, log) in Table::Inbox.all::<(CircuitId, LogId)>(&cx.storage)? {
             inboxes.logs.insert(circuit, log);

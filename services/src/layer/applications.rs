@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::io;
 
-use hourglass_model::entry::{Audience, Entry, GapReason};
+use hourglass_model::entry::{Entry, GapReason, Recipients};
 use hourglass_model::items::Items;
 use hourglass_model::{CircuitId, LeaseTerm, ServiceName, TopicFilter};
 use hourglass_storage::LogId;
@@ -12,7 +12,7 @@ use super::ServiceLayer;
 use super::connection::reconnect;
 use super::removal::{end_service, enforce_allow};
 use crate::budget::Full;
-use crate::catalog::{Claim, Offer, RequestKey, Seen, Service, ServiceRole, Terms};
+use crate::catalog::{Offer, OwnerTag, RequestKey, Seen, Service, ServiceRole, Terms};
 use crate::context::{Event, InboxId};
 use crate::flow::gap_notice;
 use crate::inboxes::{Lines, OffsetError, PageRequest, ReaderChange, check_offset, read_page};
@@ -62,8 +62,8 @@ fn stored_size(batches: &[Items]) -> u64 {
     batches.iter().map(|items| items.packed_bytes() as u64 + BATCH_OVERHEAD).sum()
 }
 
-fn recipients(circuits: BTreeSet<CircuitId>) -> Audience {
-    Audience { circuits: circuits.into_iter().collect(), input: 0 }
+fn recipients(circuits: BTreeSet<CircuitId>) -> Recipients {
+    Recipients { circuits: circuits.into_iter().collect(), input: 0 }
 }
 
 impl ServiceLayer {
@@ -101,11 +101,11 @@ impl ServiceLayer {
     }
 
     /// The services that connectors have tagged as their own.
-    pub fn claimed_services(&self) -> impl Iterator<Item = &ServiceName> {
+    pub fn tagged_services(&self) -> impl Iterator<Item = &ServiceName> {
         self.catalog.tagged()
     }
 
-    pub fn has_room_to_claim(&self, tag: &Claim, limit: usize) -> bool {
+    pub fn has_room_for_tag(&self, tag: &OwnerTag, limit: usize) -> bool {
         self.catalog.has_room_for_tag(tag, limit)
     }
 
@@ -279,7 +279,7 @@ impl ServiceLayer {
         if !access.newly_withheld.is_empty() {
             let gap = gap_notice(Some(self.cx.endpoint_of(name)), GapReason::NotAllowed);
             self.outputs()
-                .append_notice_among_items(name, &Entry { audience: Some(recipients(access.newly_withheld)), ..gap });
+                .append_notice_among_items(name, &Entry { recipients: Some(recipients(access.newly_withheld)), ..gap });
         }
         access.allowed
     }

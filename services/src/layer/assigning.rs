@@ -11,7 +11,7 @@ use super::connection::{close_if_finished, connect, reconnect};
 use super::fencing::{check_token, clear_outdated};
 use super::notices::{report_health, tell_engine};
 use super::removal::{enforce_allow, evict_stage, remove_flows_at, remove_receiver, remove_snapshot};
-use crate::assignment::{AttachError, Attachment, Share, StageSpec};
+use crate::assignment::{AttachError, Attachment, FragmentSpec, StageSpec};
 use crate::catalog::ServiceRole;
 use crate::flow::{Birth, FlowSpec, Health, Refusal, Target};
 use crate::receivers::ReceiverProgress;
@@ -24,12 +24,12 @@ const TIME_TO_END_MOVES: Duration = Duration::from_secs(60);
 type Cursors = Vec<(u64, ReceiverProgress)>;
 
 /// Does all that it can, and returns the first thing that it could not.
-pub(super) fn carry_out(layer: &mut ServiceLayer, mut assignment: Share) -> Result<(), AttachError> {
+pub(super) fn carry_out(layer: &mut ServiceLayer, mut assignment: FragmentSpec) -> Result<(), AttachError> {
     let circuit = assignment.circuit;
     layer.stages.check_is_current(&layer.cx, &assignment)?;
     if let Some(wanted) = &assignment.stages {
         for name in layer.stages.unwanted(circuit, wanted) {
-            evict_stage(layer, circuit, &name, assignment.edition);
+            evict_stage(layer, circuit, &name, assignment.plan_version);
         }
         if (assignment.is_provisional || layer.cx.was_rolled_back_recently()) && !assignment.is_complete {
             drop_replaced_producers(layer, circuit, &assignment.flows);
@@ -47,7 +47,7 @@ pub(super) fn carry_out(layer: &mut ServiceLayer, mut assignment: Share) -> Resu
             Err(error) => outcome = outcome.and(Err(error)),
         }
     }
-    let Share { owner, birth, flows, running, .. } = assignment;
+    let FragmentSpec { owner, birth, flows, running, .. } = assignment;
     for attachment in flows.into_iter().filter(|it| it.spec.id.circuit == circuit && it.spec.owner == owner) {
         let flow = attachment.spec.id;
         let progress = arrived_cursors.remove(&flow.number).map(|(_, progress)| progress);
@@ -88,7 +88,7 @@ fn drop_replaced_producers(layer: &mut ServiceLayer, circuit: CircuitId, assigne
 }
 
 /// Creates a stage, or brings it up to date.
-fn place_stage(layer: &mut ServiceLayer, assignment: &Share, spec: &StageSpec) -> Result<Cursors, AttachError> {
+fn place_stage(layer: &mut ServiceLayer, assignment: &FragmentSpec, spec: &StageSpec) -> Result<Cursors, AttachError> {
     let circuit = assignment.circuit;
     let name = &spec.service;
     if spec.arrives_by().is_none()
@@ -114,9 +114,9 @@ fn place_stage(layer: &mut ServiceLayer, assignment: &Share, spec: &StageSpec) -
     // gets its first stage from the very move that takes it away.
     let has_had_setback = layer.cx.setbacks.has_any_within(TIME_TO_END_MOVES, layer.cx.now.time);
     let was_lost = is_new && spec.leaves_by().is_some() && (spec.leaves_by() != assignment.placed || has_had_setback);
-    layer.stages.set_plan(&mut layer.cx, circuit, name, (assignment.edition, assignment.plan.clone()), was_lost);
+    layer.stages.set_plan(&mut layer.cx, circuit, name, (assignment.plan_version, assignment.plan.clone()), was_lost);
     let cursors = follow_move(layer, circuit, spec);
-    for input in spec.allotment.map(Input::Allot).into_iter().chain(spec.scope.clone().map(Input::Scope)) {
+    for input in spec.site_position.map(Input::SitePosition).into_iter().chain(spec.scope.clone().map(Input::Scope)) {
         layer.step_engine(name, &input);
     }
     Ok(cursors)
@@ -170,7 +170,7 @@ fn attach(
     is_running: bool,
     arrived: Option<ReceiverProgress>,
 ) -> Result<(), AttachError> {
-    let Attachment { spec, target, speaks_for, kin, readers } = attachment;
+    let Attachment { spec, target, merged_producers, fingerprint, readers } = attachment;
     let flow = spec.id;
     match check_token(layer, &spec) {
         Err(Refusal::Moved(token)) => return Err(AttachError::Outdated(token)),
@@ -183,12 +183,12 @@ fn attach(
     }
     // A rollback may have brought back an older cursor than the one that the stage has arrived with.
     let has_lower_token =
-        layer.receivers.get(flow).is_some_and(|receiver| receiver.spec().generation < spec.generation);
+        layer.receivers.get(flow).is_some_and(|receiver| receiver.spec().fencing_token < spec.fencing_token);
     if arrived.is_some() && has_lower_token && has_other_target {
         remove_receiver(layer, flow, false);
     }
     let expectation = if let Target::Engine { input, .. } = target {
-        let producers = speaks_for.unwrap_or_else(|| vec![spec.source.clone()]);
+        let producers = merged_producers.unwrap_or_else(|| vec![spec.source.clone()]);
         Some(Input::Expect { flow: flow.number, input, producers, is_merged: spec.digest.is_none() })
     } else {
         None
@@ -196,7 +196,7 @@ fn attach(
     let is_new = layer.receivers.get(flow).is_none();
     if is_new {
         layer.fragments.join(flow.circuit, &spec.owner, layer.cx.now.time);
-        layer.receivers.add_sink(spec.clone(), target, birth, is_running, kin, arrived.unwrap_or_default());
+        layer.receivers.add_sink(spec.clone(), target, birth, is_running, fingerprint, arrived.unwrap_or_default());
     } else if has_other_target || layer.receivers[flow].spec().source != spec.source {
         redirect(layer, spec.clone(), target);
     }
@@ -238,7 +238,7 @@ fn check_target(layer: &ServiceLayer, spec: &FlowSpec, target: &Target) -> Resul
             }
             true
         }
-        Target::Image(name) => {
+        Target::Snapshot(name) => {
             layer.catalog.get(name).is_some_and(|it| it.is_snapshot()) && tenants.belongs_to(name, circuit)
         }
         Target::Stage(name) | Target::Engine { service: name, .. } | Target::Operator { service: name, .. } => {

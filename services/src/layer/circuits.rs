@@ -11,7 +11,7 @@ use super::connection::connect_circuit;
 use super::notices::{count_gap, report_gap};
 use super::removal::{drop_fragment, drop_vanished_fragment, remove_receiver};
 use super::{ServiceLayer, assigning};
-use crate::assignment::{AttachError, Share};
+use crate::assignment::{AttachError, FragmentSpec};
 use crate::flow::{FlowReport, Health, Owner, Refusal, Target, gap_notice};
 use crate::stages::{ModuleError, ModulePiece, ModuleRecord};
 
@@ -34,7 +34,7 @@ pub struct Holdings {
 
 impl ServiceLayer {
     /// Does all of the assignment that it can, and returns the first thing that it could not.
-    pub fn take_share(&mut self, assignment: Share) -> Result<(), AttachError> {
+    pub fn take_assignment(&mut self, assignment: FragmentSpec) -> Result<(), AttachError> {
         assigning::carry_out(self, assignment)
     }
 
@@ -61,7 +61,7 @@ impl ServiceLayer {
     }
 
     /// The circuit's manager says that it exists.
-    pub fn hear_of(&mut self, circuit: CircuitId, manager: &ProviderName) {
+    pub fn confirm_circuit(&mut self, circuit: CircuitId, manager: &ProviderName) {
         if self.fragments.confirm(circuit, manager) {
             connect_circuit(self, circuit);
         }
@@ -82,7 +82,7 @@ impl ServiceLayer {
         closed.sort_by_key(|cursor| cursor.stop().is_none());
         Holdings {
             stages: self.stages.tenants().of_circuit(circuit).count(),
-            relays: relays.map(|spec| (spec.id.number, spec.generation, spec.source.clone())).collect(),
+            relays: relays.map(|spec| (spec.id.number, spec.fencing_token, spec.source.clone())).collect(),
             feeds: closed.iter().take(MAX_NAMED_FLOWS).map(|cursor| cursor.spec().id.number).collect(),
             inputs: Some(self.receivers.of_circuit(circuit).filter(|receiver| receiver.is_sink()).count()),
         }
@@ -126,7 +126,7 @@ impl ServiceLayer {
     }
 
     /// The flow's sink has had all that it will get, and its own message about that was lost.
-    pub fn drop_finished_feed(&mut self, flow: FlowId) {
+    pub fn drop_finished_cursor(&mut self, flow: FlowId) {
         let Some(cursor) = self.senders.cursors().get(flow).filter(|_| !self.senders.is_attached(flow)) else { return };
         // It may be the manager that was restored, and that has yet to find this producer again.
         if let Some(service) = self.catalog.get_mut(&cursor.spec().source.service).filter(|_| cursor.stop().is_none()) {
@@ -135,8 +135,8 @@ impl ServiceLayer {
         self.senders.finish_cursor(&mut self.cx, &mut self.catalog, flow);
     }
 
-    pub fn drop_stale_relay(&mut self, flow: FlowId, generation: u64) {
-        let is_that_relay = self.receivers.relay(flow).is_some_and(|relay| relay.spec().generation == generation);
+    pub fn drop_stale_relay(&mut self, flow: FlowId, fencing_token: u64) {
+        let is_that_relay = self.receivers.relay(flow).is_some_and(|relay| relay.spec().fencing_token == fencing_token);
         if is_that_relay && !self.senders.is_attached(flow) {
             remove_receiver(self, flow, false);
         }

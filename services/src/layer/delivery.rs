@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
-use hourglass_model::entry::{Audience, Content, Entry, NoticeEvent};
+use hourglass_model::entry::{Content, Entry, NoticeEvent, Recipients};
 use hourglass_model::operator::Input;
 use hourglass_model::{CircuitId, Endpoint, FlowId, ProviderName, ServiceName, Topic};
 use hourglass_storage::{LogId, Stamp};
@@ -111,7 +111,7 @@ fn deliver(layer: &mut ServiceLayer, topics: &[Topic], entries: &[Entry], sinks:
             Target::Operator { service, input } => {
                 operators.entry((labels, service.clone(), *input)).or_default().push((flow.circuit, mask));
             }
-            Target::Image(_) => deliver_to_snapshot(layer, flow, log, entries),
+            Target::Snapshot(_) => deliver_to_snapshot(layer, flow, log, entries),
         }
     }
     let Some(source) = source else { return };
@@ -133,7 +133,7 @@ fn deliver_to_snapshot(layer: &mut ServiceLayer, flow: FlowId, log: LogId, entri
     for entry in entries {
         layer.cx.append(log, entry);
     }
-    if ends_snapshot(entries, layer.receivers[flow].spec().generation) {
+    if ends_snapshot(entries, layer.receivers[flow].spec().fencing_token) {
         layer.receivers.finish(flow, Health::Complete, 0);
     }
 }
@@ -145,7 +145,7 @@ fn deliver_to_engine(layer: &mut ServiceLayer, flow: FlowId, name: &ServiceName,
                 for item in run.items() {
                     layer.step_engine(
                         name,
-                        &Input::Digest { flow: flow.number, bytes: Bytes::copy_from_slice(item.payload) },
+                        &Input::PartialResult { flow: flow.number, bytes: Bytes::copy_from_slice(item.payload) },
                     );
                 }
             }
@@ -198,7 +198,7 @@ fn deliver_to_operator(
     let class_of =
         |at| if is_all_for_all { Some(None) } else { Some(circuits_at(at)).filter(|it| !it.is_empty()).map(Some) };
     for (circuits, line) in labels.lines(&layer.cx, &layer.receivers, source, entries, class_of) {
-        let recipients = Audience { circuits: circuits.unwrap_or_else(|| circuits_at(0)), input };
-        layer.outputs().append_input(name, &Entry { audience: Some(recipients), ..line });
+        let recipients = Recipients { circuits: circuits.unwrap_or_else(|| circuits_at(0)), input };
+        layer.outputs().append_input(name, &Entry { recipients: Some(recipients), ..line });
     }
 }

@@ -16,14 +16,14 @@ pub(super) fn check_token(layer: &mut ServiceLayer, spec: &FlowSpec) -> Result<(
     let of_cursor = layer.senders.cursors().get(spec.id).map(|cursor| cursor.spec());
     let known = of_cursor.into_iter().chain(layer.receivers.get(spec.id).map(|receiver| receiver.spec()));
     // A manager that was restored may have used one token for two different flows. It must go on with a higher one.
-    let reused = known.clone().find(|known| known.generation == spec.generation && known.claim() != spec.claim());
-    let later = known.filter(|known| known.generation > spec.generation).max_by_key(|known| known.generation);
+    let reused = known.clone().find(|known| known.fencing_token == spec.fencing_token && known.claim() != spec.claim());
+    let later = known.filter(|known| known.fencing_token > spec.fencing_token).max_by_key(|known| known.fencing_token);
     let (known, token) = match (reused, later) {
-        (Some(reused), _) => (reused, spec.generation.saturating_add(1)),
-        (None, Some(later)) => (later, later.generation),
+        (Some(reused), _) => (reused, spec.fencing_token.saturating_add(1)),
+        (None, Some(later)) => (later, later.fencing_token),
         (None, None) => return Ok(()),
     };
-    layer.cx.emit(Event::Superseded(Box::new(FlowSpec { generation: token, ..known.clone() })));
+    layer.cx.emit(Event::Superseded(Box::new(FlowSpec { fencing_token: token, ..known.clone() })));
     Err(Refusal::Moved(token))
 }
 
@@ -34,7 +34,9 @@ pub(super) fn clear_outdated(layer: &mut ServiceLayer, spec: &FlowSpec) {
     if layer.senders.cursors().get(flow).is_some_and(|cursor| cursor.spec().source != spec.source) {
         layer.senders.cut_off(&mut layer.cx, &mut layer.catalog, flow, Refusal::Rerouted);
     }
-    let Some(receiver) = layer.receivers.get(flow).filter(|it| it.spec().generation < spec.generation) else { return };
+    let Some(receiver) = layer.receivers.get(flow).filter(|it| it.spec().fencing_token < spec.fencing_token) else {
+        return;
+    };
     let ends_here = spec.sink == layer.cx.me;
     // What a relay holds is as good for a new sink as for the old one.
     let is_outdated = if receiver.is_sink() { !ends_here } else { ends_here || receiver.spec().source != spec.source };

@@ -79,7 +79,7 @@ fn on_signal_from_sender(layer: &mut ServiceLayer, peer: &ProviderName, flow: Fl
         }
         Signal::CaughtUp { .. } => {
             if receiver.note_caught_up() {
-                tell_engine(layer, flow, Input::Level { flow: flow.number });
+                tell_engine(layer, flow, Input::CaughtUp { flow: flow.number });
                 layer.senders.wake(flow);
             }
         }

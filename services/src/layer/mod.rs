@@ -32,20 +32,22 @@ mod upstream;
 
 use hourglass_model::ProviderName;
 use hourglass_model::ServiceName;
-use hourglass_model::codec::Garbled;
+use hourglass_model::codec::Corrupt;
 use hourglass_model::operator::Input;
 use hourglass_model::time::{Now, Time};
 use hourglass_storage::{LogId, Storage};
 
 pub use self::applications::{AcceptError, AnnounceError, CommitError, Output};
 pub use self::circuits::Holdings;
-pub use self::reports::{Backlog, Gauge, PartReport};
-pub use crate::assignment::{AttachError, Attachment, ModuleSpec, PlanBackup, Share, StageKind, StageSpec, Transit};
+pub use self::reports::{Backlog, FragmentReport, Gauge};
+pub use crate::assignment::{
+    AttachError, Attachment, FragmentSpec, ModuleSpec, PlanBackup, StageKind, StageSpec, Transit,
+};
 use crate::budget::{Budget, Room};
 pub use crate::budget::{BufferReport, DropCause, Full, UnreadBytes};
 use crate::catalog::Catalog;
 pub use crate::catalog::{
-    Account, Claim, ClaimsReport, Description, Offer, REJECTED_TOPIC, RequestKey, Service, ServiceRole, Terms,
+    Account, Description, Offer, OwnerTag, REJECTED_TOPIC, RequestKey, Service, ServiceRole, TagsReport, Terms,
 };
 use crate::context::{Context, Effect, LogOwner};
 pub use crate::context::{Event, InboxId, RecentRollback};
@@ -59,7 +61,7 @@ pub use crate::policy::{DAY, Hosting, ModuleSenders, Policy};
 use crate::receivers::Receivers;
 use crate::relay::Relays;
 use crate::senders::Senders;
-pub use crate::stages::{ModuleError, ModulePiece, ModuleRecord, StageReport, StageState, Vacancy};
+pub use crate::stages::{HostCapacity, ModuleError, ModulePiece, ModuleRecord, StageReport, StageState};
 use crate::stages::{Stage, Stages};
 
 /// The invariants are not checked on a provider with more services and flows than this. The check visits them all, and
@@ -80,7 +82,7 @@ pub struct ServiceLayer {
 }
 
 impl ServiceLayer {
-    pub fn load(me: ProviderName, policy: Policy, storage: Storage, now: Now) -> Result<ServiceLayer, Garbled> {
+    pub fn load(me: ProviderName, policy: Policy, storage: Storage, now: Now) -> Result<ServiceLayer, Corrupt> {
         let mut cx = Context::new(me, policy, storage, now);
         let catalog = Catalog::load(&mut cx)?;
         let mut layer = ServiceLayer {
@@ -182,7 +184,7 @@ impl ServiceLayer {
     pub fn settle(&mut self) {
         timers::advance_moves(self);
         if self.senders.deadline() <= self.cx.now.time {
-            self.save_feeds();
+            self.save_cursors();
         }
         self.receivers.write_progress(&mut self.cx);
         self.senders.start_synced(&mut self.cx);
@@ -191,7 +193,7 @@ impl ServiceLayer {
     }
 
     /// Puts the progress of all send cursors into the open group, without the usual delay.
-    pub fn save_feeds(&mut self) {
+    pub fn save_cursors(&mut self) {
         self.senders.save_cursors(&mut self.cx, &self.catalog);
     }
 

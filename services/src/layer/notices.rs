@@ -1,6 +1,6 @@
 //! What a sink tells a circuit beside its items: gaps, and producers that come and go.
 
-use hourglass_model::entry::{Audience, Entry, Gap, GapReason, NoticeEvent};
+use hourglass_model::entry::{Entry, Gap, GapReason, NoticeEvent, Recipients};
 use hourglass_model::operator::Input;
 use hourglass_model::{CircuitId, FlowId};
 
@@ -43,11 +43,11 @@ fn write_notice(layer: &mut ServiceLayer, flow: FlowId, event: NoticeEvent) {
     let entry = Entry::notice(Some(receiver.spec().source.clone()), event);
     match receiver.target().cloned().expect("a relay's log holds steps, and never a notice") {
         Target::Operator { service, input } => {
-            let recipients = Audience { circuits: vec![flow.circuit], input };
-            layer.outputs().append_input(&service, &Entry { audience: Some(recipients), ..entry });
+            let recipients = Recipients { circuits: vec![flow.circuit], input };
+            layer.outputs().append_input(&service, &Entry { recipients: Some(recipients), ..entry });
         }
         Target::Stage(service) | Target::Engine { service, .. } => layer.outputs().append(&service, &entry),
-        Target::Image(_) => layer.cx.append(log, &entry),
+        Target::Snapshot(_) => layer.cx.append(log, &entry),
         Target::Consumer => {
             layer.cx.append(log, &entry);
             count_gap(layer, flow.circuit, &entry);

@@ -21,7 +21,8 @@ pub(super) fn on_open(layer: &mut ServiceLayer, peer: &ProviderName, open: Open)
     check_token(layer, &open.spec)?;
     // A relay with nobody downstream may no longer be on the flow's way, so it must not take the flow from another peer.
     if !open.attended && layer.senders.is_attached_elsewhere(flow, peer) {
-        if layer.senders.cursors().get(flow).is_some_and(|cursor| cursor.spec().generation < open.spec.generation) {
+        if layer.senders.cursors().get(flow).is_some_and(|cursor| cursor.spec().fencing_token < open.spec.fencing_token)
+        {
             layer.cx.emit(Event::Superseded(Box::new(open.spec)));
         }
         return Err(Refusal::Rerouted);
@@ -91,7 +92,7 @@ fn check_source(layer: &ServiceLayer, open: &Open) -> Result<(), Refusal> {
         return Err(Refusal::Rerouted);
     }
     if let Some(tenant) = layer.stages.tenants().get(spec.id.circuit, service.name()) {
-        if let Some(arrival) = tenant.arrival().filter(|arrival| spec.generation <= *arrival) {
+        if let Some(arrival) = tenant.arrival().filter(|arrival| spec.fencing_token <= *arrival) {
             return Err(Refusal::Moved(arrival.saturating_add(1)));
         }
         // The receiver had everything, closed this flow for the new copy's, and then lost the record of that in a crash.

@@ -42,7 +42,7 @@ impl ServiceLayer {
     }
 
     /// Call each turn. It finds the way to each provider that has only now become the source of a flow.
-    pub fn route_newcomers(&mut self, next_hop: NextHop<'_>) {
+    pub fn route_new_sources(&mut self, next_hop: NextHop<'_>) {
         while let Some(origin) = self.receivers.routes().first_unrouted().cloned() {
             connection::route(self, &origin, next_hop);
         }
@@ -64,13 +64,13 @@ impl ServiceLayer {
 
     /// Whether [`serve`](Self::serve) would do anything.
     pub fn can_serve(&self, peer: &ProviderName, link: &Link) -> bool {
-        self.senders.most_urgent(peer).is_some_and(|priority| link.appetite(priority.into()).is_some())
+        self.senders.most_urgent(peer).is_some_and(|priority| link.wanted_message_size(priority.into()).is_some())
     }
 
     /// Takes one turn for `peer`, if its link has room. What it sends must go to the link before the next turn.
     pub fn serve(&mut self, peer: &ProviderName, link: &Link) -> bool {
         let Some(priority) = self.senders.next_priority(peer) else { return false };
-        let Some(bytes) = link.appetite(priority.into()) else { return false };
+        let Some(bytes) = link.wanted_message_size(priority.into()) else { return false };
         self.take_turn(peer, priority, bytes, &|lane| link.is_idle(lane));
         true
     }
@@ -112,7 +112,7 @@ impl ServiceLayer {
     }
 
     /// Every member had seen this provider's listings `age` ago.
-    pub fn on_roll(&mut self, age: Duration) {
+    pub fn note_seen_by_all(&mut self, age: Duration) {
         self.catalog.note_seen_by_all(age, self.cx.now.time);
     }
 
@@ -161,7 +161,7 @@ impl ServiceLayer {
     /// A revoked provider has been invited back, so its circuits wake and the flows from it are opened again.
     pub fn note_readmitted(&mut self, provider: &ProviderName) {
         for circuit in self.fragments.note_manager_readmitted(provider) {
-            self.hear_of(circuit, provider);
+            self.confirm_circuit(circuit, provider);
         }
         self.catalog.note_readmitted(&mut self.cx, provider);
         for flow in self.receivers.routes().flows_from(provider) {
@@ -178,7 +178,7 @@ impl ServiceLayer {
     }
 
     /// Whether this provider took an earlier member's name within the grace period.
-    pub fn has_lately_replaced_member(&self) -> bool {
+    pub fn has_recently_replaced_member(&self) -> bool {
         self.cx.setbacks.has_replaced_within(self.cx.policy.grace, self.cx.now.time)
     }
 
@@ -187,7 +187,7 @@ impl ServiceLayer {
     }
 
     /// Whether this provider's storage was rolled back within the grace period.
-    pub fn has_lately_gone_back(&self) -> bool {
+    pub fn was_rolled_back_recently(&self) -> bool {
         self.cx.was_rolled_back_recently()
     }
 

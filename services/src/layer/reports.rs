@@ -10,13 +10,13 @@ use serde::{Deserialize, Serialize};
 use super::ServiceLayer;
 use super::timers::occupancy_of;
 use crate::budget::{BufferReport, DropCause, Tier, first_owed, served, used_bytes};
-use crate::catalog::{ClaimsReport, Service};
+use crate::catalog::{Service, TagsReport};
 use crate::flow::{FlowReport, Health, Owner, Refusal, Stop, Tally, Target};
 use crate::fragments::Occupancy;
 use crate::growth::MAX_DATED_LOGS;
 use crate::inboxes::{LOSS_MEMORY, Losses};
 use crate::receivers::Receiver;
-use crate::stages::{StageReport, Tenant, Vacancy};
+use crate::stages::{HostCapacity, StageReport, Tenant};
 
 /// A gauge gives a producer's rate over this span.
 const GAUGE_SPAN: Duration = Duration::from_secs(60);
@@ -35,7 +35,7 @@ pub struct Backlog {
 }
 
 /// What this provider has of one circuit.
-pub struct PartReport {
+pub struct FragmentReport {
     pub circuit: CircuitId,
     pub owner: Owner,
     /// Each flow's source and sink, with its health and backlog as seen from here.
@@ -77,12 +77,12 @@ impl ServiceLayer {
         held.into_iter().map(|(circuit, bytes)| (circuit, self.owner_of(circuit).cloned(), bytes)).collect()
     }
 
-    pub fn was_lately_full(&self) -> bool {
+    pub fn was_recently_full(&self) -> bool {
         self.budget.was_recently_full(self.cx.now.time)
     }
 
     /// The circuit whose own buffer limit has recently had a producer refused.
-    pub fn lately_refusing_circuit(&self) -> Option<CircuitId> {
+    pub fn recently_refusing_circuit(&self) -> Option<CircuitId> {
         self.budget.recently_refusing_circuit(self.cx.now.time)
     }
 
@@ -130,7 +130,7 @@ impl ServiceLayer {
     }
 
     /// It visits every tagged service.
-    pub fn claims_report(&self, limit: usize) -> ClaimsReport {
+    pub fn tags_report(&self, limit: usize) -> TagsReport {
         self.catalog.tags_report(limit, self.cx.now.time)
     }
 }
@@ -238,7 +238,7 @@ impl ServiceLayer {
     }
 
     /// The exact backlog of a flow whose source is here.
-    pub fn feed_backlog(&self, flow: FlowId) -> Option<u64> {
+    pub fn source_backlog(&self, flow: FlowId) -> Option<u64> {
         let cursor = self.senders.cursors().get(flow)?;
         let log = self.catalog.get(&cursor.spec().source.service)?.log();
         if self.senders.cursors().is_parked(cursor) {
@@ -260,7 +260,7 @@ impl ServiceLayer {
             }
             _ => receiver.health(),
         };
-        let backlog = self.feed_backlog(flow).unwrap_or(receiver.behind());
+        let backlog = self.source_backlog(flow).unwrap_or(receiver.behind());
         Some(FlowReport { flow, health, begun: receiver.mark().is_some(), backlog })
     }
 
@@ -272,14 +272,14 @@ impl ServiceLayer {
     pub fn superseded_report(&self, flow: FlowId) -> Option<FlowReport> {
         let of_cursor = self.senders.cursors().get(flow).map(|cursor| cursor.spec());
         let spec = of_cursor.or_else(|| self.receivers.get(flow).map(Receiver::spec))?;
-        Some(FlowReport { flow, health: Health::Refused(Refusal::Moved(spec.generation)), begun: true, backlog: 0 })
+        Some(FlowReport { flow, health: Health::Refused(Refusal::Moved(spec.fencing_token)), begun: true, backlog: 0 })
     }
 
     /// `None` if there is nothing to show: the fragment is empty, or it is dormant and owed no items.
-    pub fn part_report(&self, circuit: CircuitId) -> Option<PartReport> {
+    pub fn fragment_report(&self, circuit: CircuitId) -> Option<FragmentReport> {
         let fragment = self.fragments.get(circuit)?;
         let specs = || self.senders.cursors().of_circuit(circuit).map(|cursor| cursor.spec());
-        let is_idle = fragment.is_dormant() && specs().all(|spec| self.feed_backlog(spec.id) <= Some(0));
+        let is_idle = fragment.is_dormant() && specs().all(|spec| self.source_backlog(spec.id) <= Some(0));
         if is_idle || occupancy_of(self, circuit, &fragment.owner().manager) == Occupancy::Empty {
             return None;
         }
@@ -289,7 +289,7 @@ impl ServiceLayer {
         let mut runs = |name: &ServiceName, element| _ = operators.insert((name.to_string(), element));
         for spec in specs() {
             let health = if self.senders.is_attached(spec.id) { Health::Connected } else { Health::Disconnected };
-            flows.push((spec.source.clone(), spec.sink.clone(), health, self.feed_backlog(spec.id).unwrap_or(0)));
+            flows.push((spec.source.clone(), spec.sink.clone(), health, self.source_backlog(spec.id).unwrap_or(0)));
             let buffers = spec.is_buffered() && spec.sink != self.cx.me;
             let elements = [("filter", !spec.filters.is_empty()), ("scan", spec.digest.is_some()), ("buffer", buffers)];
             for (element, _) in elements.into_iter().filter(|(_, is_here)| *is_here) {
@@ -313,7 +313,12 @@ impl ServiceLayer {
         for stage in self.stages.tenants().of_circuit(circuit).filter_map(|tenant| self.catalog.get(tenant.stage())) {
             runs(stage.name(), stage.kind().element());
         }
-        Some(PartReport { circuit, owner: fragment.owner().clone(), flows, operators: operators.into_iter().collect() })
+        Some(FragmentReport {
+            circuit,
+            owner: fragment.owner().clone(),
+            flows,
+            operators: operators.into_iter().collect(),
+        })
     }
 }
 
@@ -373,7 +378,7 @@ impl ServiceLayer {
         warnings
     }
 
-    pub fn vacancy(&self, manager: &ProviderName) -> Vacancy {
+    pub fn capacity(&self, manager: &ProviderName) -> HostCapacity {
         self.stages.capacity_for(&self.cx, manager)
     }
 

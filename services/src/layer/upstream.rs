@@ -1,6 +1,6 @@
 //! What senders are shown of the receivers and the stages that fill their logs.
 
-use hourglass_model::operator::{Engine, Horizon};
+use hourglass_model::operator::{Engine, Watermark};
 use hourglass_model::{CircuitId, FlowId, ServiceName};
 
 use crate::catalog::Service;
@@ -29,7 +29,7 @@ impl Upstream for UpstreamView<'_> {
         self.stages.engines().get(stage)
     }
 
-    fn watermark(&self, cx: &Context, query: &Service) -> Option<Horizon> {
+    fn watermark(&self, cx: &Context, query: &Service) -> Option<Watermark> {
         self.stages.engines().watermark(cx, query)
     }
 

@@ -14,7 +14,7 @@ mod routes;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 
-use hourglass_model::codec::Garbled;
+use hourglass_model::codec::Corrupt;
 use hourglass_model::{CircuitId, FlowId, ProviderName, ServiceName};
 use hourglass_storage::Table;
 
@@ -69,7 +69,7 @@ impl Index<FlowId> for Receivers {
 }
 
 impl Receivers {
-    pub(crate) fn load(cx: &mut Context) -> Result<Receivers, Garbled> {
+    pub(crate) fn load(cx: &mut Context) -> Result<Receivers, Corrupt> {
         let mut receivers = Receivers {
             receivers: BTreeMap::new(),
             handles: BTreeMap::from([(cx.me.clone(), BTreeMap::new())]),
@@ -78,11 +78,11 @@ impl Receivers {
             receipts: Receipts::default(),
             inputs: BTreeMap::new(),
         };
-        for mut record in Table::Intake.all::<ReceiverRecord>(&cx.storage)? {
+        for mut record in Table::Receiver.all::<ReceiverRecord>(&cx.storage)? {
             let flow = record.spec.id;
             record.birth.resume(cx.now);
             let mut progress: ReceiverProgress =
-                Table::IntakeProgress.get(&cx.storage, flow.to_bytes())?.unwrap_or_default();
+                Table::ReceiverProgress.get(&cx.storage, flow.to_bytes())?.unwrap_or_default();
             // Since the state that a rollback has brought back, the flow may have been retired and begun anew.
             if cx.storage.rollback().is_some() && progress.began.take().is_some() {
                 receivers.receipts.note_change(flow);
@@ -244,8 +244,8 @@ impl Receivers {
         if let Some(log) = receiver.relay_log() {
             cx.remove_log(log);
         }
-        Table::Intake.delete(&mut cx.storage, flow.to_bytes());
-        Table::IntakeProgress.delete(&mut cx.storage, flow.to_bytes());
+        Table::Receiver.delete(&mut cx.storage, flow.to_bytes());
+        Table::ReceiverProgress.delete(&mut cx.storage, flow.to_bytes());
         cx.add_effect(Effect::FlowEndRemoved(flow.circuit));
         receiver
     }

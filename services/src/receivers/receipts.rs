@@ -96,7 +96,7 @@ impl Receivers {
         for flow in std::mem::take(&mut self.receipts.changed) {
             // The flow may have been removed later in the turn.
             let Some(receiver) = self.receivers.get(&flow) else { continue };
-            Table::IntakeProgress.put(&mut cx.storage, flow.to_bytes(), &receiver.progress);
+            Table::ReceiverProgress.put(&mut cx.storage, flow.to_bytes(), &receiver.progress);
             receipts.push(Receipt {
                 flow,
                 handle: receiver.connection.as_ref().map(|connection| connection.handle),
@@ -161,7 +161,7 @@ impl Receivers {
         let Some(connection) = &mut receiver.connection else { return };
         let (held, synced_cost) = connection.synced;
         if let Some(window) = window {
-            if connection.credit < connection.received + window / 2 || receiver.record.spec.hurries {
+            if connection.credit < connection.received + window / 2 || receiver.record.spec.has_urgent_acks {
                 acks.urgent.insert(connection.peer.clone());
             }
             connection.credit = connection.credit.max(synced_cost + window);

@@ -144,7 +144,7 @@ impl Receiver {
     }
 
     pub(crate) fn save(&self, cx: &mut Context) {
-        Table::Intake.put(&mut cx.storage, self.spec().id.to_bytes(), &self.record);
+        Table::Receiver.put(&mut cx.storage, self.spec().id.to_bytes(), &self.record);
     }
 
     pub(crate) fn spec(&self) -> &FlowSpec {
@@ -174,7 +174,7 @@ impl Receiver {
     pub(crate) fn service(&self) -> Option<&ServiceName> {
         match self.target()? {
             Target::Operator { service, .. } | Target::Engine { service, .. } => Some(service),
-            Target::Stage(service) | Target::Image(service) => Some(service),
+            Target::Stage(service) | Target::Snapshot(service) => Some(service),
             Target::Consumer => None,
         }
     }
@@ -185,7 +185,7 @@ impl Receiver {
             None => self.relay_log(),
             Some(Target::Consumer) => inboxes.log_of(self.spec().id.circuit),
             Some(Target::Operator { service, .. }) => catalog.get(service)?.input(),
-            Some(Target::Stage(service) | Target::Image(service) | Target::Engine { service, .. }) => {
+            Some(Target::Stage(service) | Target::Snapshot(service) | Target::Engine { service, .. }) => {
                 Some(catalog.get(service)?.log())
             }
         }

@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use hourglass_model::FlowId;
-use hourglass_model::codec::{Garbled, Reader};
+use hourglass_model::codec::{Corrupt, Reader};
 use hourglass_storage::{LogId, Read, Storage};
 
 use super::receiver::{Purpose, ReceiverRecord};
@@ -34,7 +34,7 @@ pub(crate) struct StoredStep {
 }
 
 impl StoredStep {
-    pub(crate) fn read(body: &Bytes) -> Result<StoredStep, Garbled> {
+    pub(crate) fn read(body: &Bytes) -> Result<StoredStep, Corrupt> {
         let mut reader = Reader::new(body);
         let from = Mark::read(&mut reader)?;
         let mask = read_mask(&mut reader)?;

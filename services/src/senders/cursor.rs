@@ -120,7 +120,7 @@ impl SendCursor {
     }
 
     pub(super) fn save_progress(&self, cx: &mut Context) {
-        Table::FeedProgress.put(&mut cx.storage, self.spec.id.to_bytes(), &self.progress);
+        Table::SendProgress.put(&mut cx.storage, self.spec.id.to_bytes(), &self.progress);
     }
 
     pub(crate) fn spec(&self) -> &FlowSpec {

@@ -141,8 +141,8 @@ impl SendCursors {
             flows.active.remove(&flow);
             flows.limited.remove(&flow);
         }
-        Table::Feed.delete(&mut cx.storage, flow.to_bytes());
-        Table::FeedProgress.delete(&mut cx.storage, flow.to_bytes());
+        Table::SendCursor.delete(&mut cx.storage, flow.to_bytes());
+        Table::SendProgress.delete(&mut cx.storage, flow.to_bytes());
         cursor
     }
 

@@ -22,7 +22,7 @@ mod unjudged;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use hourglass_link::Lane;
-use hourglass_model::codec::Garbled;
+use hourglass_model::codec::Corrupt;
 use hourglass_model::entry::GapReason;
 use hourglass_model::time::Time;
 use hourglass_model::{CircuitId, FlowId, Priority, ProviderName, ServiceName};
@@ -56,10 +56,10 @@ pub(crate) struct Senders {
 }
 
 impl Senders {
-    pub(crate) fn load(cx: &Context, catalog: &Catalog) -> Result<Senders, Garbled> {
+    pub(crate) fn load(cx: &Context, catalog: &Catalog) -> Result<Senders, Corrupt> {
         let mut cursors = SendCursors::default();
-        for spec in Table::Feed.all::<FlowSpec>(&cx.storage)? {
-            let progress = Table::FeedProgress.get(&cx.storage, spec.id.to_bytes())?.unwrap_or_default();
+        for spec in Table::SendCursor.all::<FlowSpec>(&cx.storage)? {
+            let progress = Table::SendProgress.get(&cx.storage, spec.id.to_bytes())?.unwrap_or_default();
             let service = catalog.get(&spec.source.service);
             cursors.insert(SendCursor::new(spec, progress, None), service);
         }

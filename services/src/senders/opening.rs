@@ -67,8 +67,8 @@ impl Senders {
             service.hand_orphans_to_flow(cx, position);
         }
         service.note_flow_opened(cx, flow);
-        Table::Feed.put(&mut cx.storage, flow.to_bytes(), &open.spec);
-        Table::FeedProgress.put(&mut cx.storage, flow.to_bytes(), &progress);
+        Table::SendCursor.put(&mut cx.storage, flow.to_bytes(), &open.spec);
+        Table::SendProgress.put(&mut cx.storage, flow.to_bytes(), &progress);
         let commit = cx.storage.pending_commit();
         let first_written = known.map_or(Some((commit, cx.now.time)), |known| known.first_written);
 

@@ -3,7 +3,7 @@
 //!
 //! A parked flow is owed nothing up to the head of the log. Its cursor is brought up to date only now and then.
 
-use hourglass_model::entry::{Audience, Entry};
+use hourglass_model::entry::{Entry, Recipients};
 use hourglass_model::{FlowId, ServiceName};
 use hourglass_storage::Read;
 
@@ -32,7 +32,7 @@ impl Senders {
     }
 
     /// Call before appending to a service's log. An entry with no list of recipients is for every circuit.
-    pub(crate) fn resume_recipients(&mut self, cx: &mut Context, name: &ServiceName, recipients: Option<&Audience>) {
+    pub(crate) fn resume_recipients(&mut self, cx: &mut Context, name: &ServiceName, recipients: Option<&Recipients>) {
         let Some(flows) = self.cursors.service_flows(name).filter(|flows| !flows.parked.is_empty()) else { return };
         let resumed: Vec<FlowId> = match recipients {
             Some(to) => to.circuits.iter().flat_map(|circuit| flows.parked.range(circuit.flows())).copied().collect(),

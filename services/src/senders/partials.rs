@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use hourglass_model::entry::{Entry, Run};
-use hourglass_model::operator::Digester;
+use hourglass_model::operator::ScanOperator;
 use hourglass_model::time::Time;
 use hourglass_model::{FlowId, ServiceName, Timestamp};
 
@@ -20,7 +20,7 @@ pub(crate) const PARTIAL_RESULT_TOPIC: &str = "$digest";
 
 /// A partial result that has not been sent yet.
 pub(super) struct PendingResult {
-    pub(super) scanner: Box<dyn Digester>,
+    pub(super) scanner: Box<dyn ScanOperator>,
     /// Where the items that it has scanned end. `None` until it has scanned any.
     pub(super) to: Option<Mark>,
     /// When it scanned its first item.
@@ -32,7 +32,7 @@ pub(super) struct PendingResult {
 
 pub(super) type SharedResult = Rc<RefCell<PendingResult>>;
 
-fn empty_result(scanner: Box<dyn Digester>) -> SharedResult {
+fn empty_result(scanner: Box<dyn ScanOperator>) -> SharedResult {
     Rc::new(RefCell::new(PendingResult { scanner, to: None, since: Time::ZERO, bytes: 0, notices: Vec::new() }))
 }
 
@@ -64,7 +64,11 @@ impl Senders {
     pub(super) fn pending_result(&mut self, cx: &Context, flow: FlowId) -> SharedResult {
         let scan = self.cursors[flow].spec.digest.as_ref().expect("only a query's flow has partial results");
         let sender = self.attached.get_mut(&flow).expect("only an open flow is scanned");
-        sender.scan.pending.get_or_insert_with(|| empty_result((cx.policy.machinery.digester)(&scan.program))).clone()
+        sender
+            .scan
+            .pending
+            .get_or_insert_with(|| empty_result((cx.policy.operator_factory.new_scanner)(&scan.program)))
+            .clone()
     }
 
     /// Gives the flows an empty result that goes on from `previous`.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use hourglass_model::entry::{Entry, NoticeEvent};
-use hourglass_model::operator::{Horizon, Provenance, Urgency};
+use hourglass_model::operator::{Provenance, Urgency, Watermark};
 use hourglass_model::time::Time;
 use hourglass_model::{Delivery, FlowId};
 
@@ -101,7 +101,7 @@ impl<'a> Serving<'a> {
             clock_error: cx.network_wall().as_micros().saturating_sub(cx.now.wall.as_micros()),
             follows_query: self.watermark_for(flow).is_some(),
             stride: if cursor.spec.delivery == Delivery::BestEffort { 1 + behind / OVERLOAD_ITEMS } else { 1 },
-            vouches: !self.upstream.has_several_inputs(service.name(), flow.circuit)
+            advances_watermark: !self.upstream.has_several_inputs(service.name(), flow.circuit)
                 || (behind == 0 && !self.upstream.waits_for_input(service.name(), flow.circuit)),
         };
         // Runs are not joined, since each has its own time of acceptance.
@@ -192,7 +192,7 @@ impl<'a> Serving<'a> {
             Some(reported_at) => {
                 let reported_wall = self.cx.network_wall().saturating_sub(now.since(reported_at));
                 let pending = sender.scan.pending.as_ref().filter(|_| self.knows_the_time());
-                let interval = pending.and_then(|pending| pending.borrow().scanner.vouch_interval(reported_wall));
+                let interval = pending.and_then(|pending| pending.borrow().scanner.idle_report_interval(reported_wall));
                 reported_at + interval.unwrap_or(Duration::MAX).min(spec.idle_repeat).max(LEAST_IDLE_REPORT_INTERVAL)
             }
         }
@@ -217,7 +217,7 @@ impl<'a> Serving<'a> {
         }
     }
 
-    fn watermark_for(&self, flow: FlowId) -> Option<Horizon> {
+    fn watermark_for(&self, flow: FlowId) -> Option<Watermark> {
         let (query, _) = self.query_behind(flow)?;
         self.upstream.watermark(self.cx, query)
     }

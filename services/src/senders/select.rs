@@ -18,9 +18,10 @@ use crate::regroup::{Mask, regroup};
 pub(super) fn clip(stored: &[Entry], range: Range<usize>) -> Vec<Entry> {
     let mut first = 0;
     let mut clipped = Vec::new();
-    for alike in stored.chunk_by(|one, other| one.audience == other.audience) {
+    for alike in stored.chunk_by(|one, other| one.recipients == other.recipients) {
         let groups = regroup(alike, |index, _| range.contains(&(first + index)).then_some(()));
-        clipped.extend(groups.into_iter().map(|((), entry)| Entry { audience: alike[0].audience.clone(), ..entry }));
+        clipped
+            .extend(groups.into_iter().map(|((), entry)| Entry { recipients: alike[0].recipients.clone(), ..entry }));
         first += positions(alike);
     }
     clipped
@@ -126,7 +127,7 @@ pub(crate) fn narrow(entries: Vec<Entry>, masks: &mut [(FlowId, Option<Mask>)]) 
     for (_, mask) in masks.iter() {
         match mask {
             Some(mask) => union.add(mask),
-            None => return entries.into_iter().map(|entry| Entry { audience: None, ..entry }).collect(),
+            None => return entries.into_iter().map(|entry| Entry { recipients: None, ..entry }).collect(),
         }
     }
     let kept: Vec<usize> = (0..positions(&entries)).filter(|at| union.get(*at)).collect();

@@ -58,7 +58,7 @@ impl Sender {
             next: open.cursor.mark().map_or(0, |mark| mark.position),
             queued: VecDeque::new(),
             has_sent_ended: open.cursor.ended,
-            owes_caught_up: open.spec.says_level,
+            owes_caught_up: open.spec.reports_caught_up,
             owes_flushed: open.spec.flushes,
             scan: ScanState::default(),
         }

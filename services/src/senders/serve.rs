@@ -5,7 +5,7 @@
 
 use hourglass_link::Lane;
 use hourglass_model::entry::{Entry, Gap, GapReason};
-use hourglass_model::operator::{Engine, Horizon};
+use hourglass_model::operator::{Engine, Watermark};
 use hourglass_model::{CircuitId, Endpoint, FlowId, Priority, ProviderName, ServiceName};
 use hourglass_storage::{Frame, LogId, Read};
 
@@ -24,7 +24,7 @@ const PIGGYBACK_BYTES: usize = 2048;
 pub(crate) trait Upstream {
     fn relay(&self, flow: FlowId) -> Option<RelayState>;
     fn engine(&self, stage: &ServiceName) -> Option<&dyn Engine>;
-    fn watermark(&self, cx: &Context, query: &Service) -> Option<Horizon>;
+    fn watermark(&self, cx: &Context, query: &Service) -> Option<Watermark>;
     /// Whether the stage has stopped for the circuit, because it is moving.
     fn is_frozen(&self, stage: &ServiceName, circuit: CircuitId) -> bool;
     fn has_several_inputs(&self, stage: &ServiceName, circuit: CircuitId) -> bool;
@@ -309,7 +309,7 @@ impl Serving<'_> {
         });
         for (flow, _) in skipping {
             self.senders.skip_to(self.cx, flow, to.position);
-            if entries.iter().all(|entry| entry.audience.is_some()) {
+            if entries.iter().all(|entry| entry.recipients.is_some()) {
                 self.senders.park_if_idle(self.cx, service, flow);
             }
         }

@@ -1,5 +1,5 @@
 use hourglass_model::entry::Gap;
-use hourglass_model::operator::{Engine, Horizon};
+use hourglass_model::operator::{Engine, Watermark};
 
 use super::*;
 use crate::catalog::Service;
@@ -17,7 +17,7 @@ impl Upstream for NoStages {
     fn engine(&self, _: &ServiceName) -> Option<&dyn Engine> {
         None
     }
-    fn watermark(&self, _: &Context, _: &Service) -> Option<Horizon> {
+    fn watermark(&self, _: &Context, _: &Service) -> Option<Watermark> {
         None
     }
     fn is_frozen(&self, _: &ServiceName, _: CircuitId) -> bool {

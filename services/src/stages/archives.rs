@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use hourglass_model::ServiceName;
-use hourglass_model::codec::Garbled;
-use hourglass_model::operator::{Archive, Moment};
+use hourglass_model::codec::Corrupt;
+use hourglass_model::operator::{Archive, StepContext};
 use hourglass_storage::{LogId, Stamp, Storage, Table};
 
 #[derive(Default)]
@@ -17,7 +17,7 @@ pub(super) struct Archives {
 }
 
 impl Archives {
-    pub(super) fn load(storage: &Storage) -> Result<Archives, Garbled> {
+    pub(super) fn load(storage: &Storage) -> Result<Archives, Corrupt> {
         let logs = BTreeMap::from_iter(Table::EngineArchive.all::<(ServiceName, LogId)>(storage)?);
         Ok(Archives { bytes: logs.values().map(|log| storage.bytes(*log)).sum(), logs })
     }
@@ -78,7 +78,7 @@ impl Archives {
         &'a mut self,
         storage: &'a mut Storage,
         name: &'a ServiceName,
-        moment: Moment,
+        moment: StepContext,
     ) -> OpenArchive<'a> {
         OpenArchive { archives: self, storage, name, next_id: moment.next_record, usage: Usage::default() }
     }

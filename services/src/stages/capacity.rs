@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hourglass_model::codec::Garbled;
+use hourglass_model::codec::Corrupt;
 use hourglass_model::time::Time;
 use hourglass_model::{ProviderName, ServiceName};
 use hourglass_storage::{Storage, Table};
@@ -18,7 +18,7 @@ const MEMORY_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 /// The capacity that a provider has left for one manager.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Vacancy {
+pub struct HostCapacity {
     pub operators: usize,
     pub memory: u64,
     pub runs_modules: bool,
@@ -37,7 +37,7 @@ pub(super) struct HostLoad {
 }
 
 impl HostLoad {
-    pub(super) fn load(storage: &Storage) -> Result<HostLoad, Garbled> {
+    pub(super) fn load(storage: &Storage) -> Result<HostLoad, Corrupt> {
         let is_draining = Table::Draining.get::<bool>(storage, [])?.is_some();
         Ok(HostLoad { is_draining, check_at: Time::NEVER, excess: BTreeMap::new() })
     }
@@ -72,9 +72,9 @@ impl Stages {
         self.engines.names().len() + self.modules.len()
     }
 
-    pub(crate) fn capacity_for(&self, cx: &Context, manager: &ProviderName) -> Vacancy {
+    pub(crate) fn capacity_for(&self, cx: &Context, manager: &ProviderName) -> HostCapacity {
         let hosting = &cx.policy.hosting;
-        Vacancy {
+        HostCapacity {
             operators: hosting.max_operators.saturating_sub(self.operator_count()),
             memory: hosting.operator_memory.saturating_sub(self.operators().map(|(bytes, _)| bytes).sum()),
             runs_modules: hosting.wasm_from.includes(manager),

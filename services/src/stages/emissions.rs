@@ -33,9 +33,9 @@ pub(super) fn append(out: &mut Outputs<'_>, name: &ServiceName, emissions: Vec<E
                     // The rows of each revision are numbered from 1, so each needs an epoch of its own.
                     revision.epoch = Epoch(epoch.0.wrapping_add(next_number as u32));
                 }
-                out.append(name, &Entry { audience: None, content: Content::Notice(notice) });
+                out.append(name, &Entry { recipients: None, content: Content::Notice(notice) });
             }
-            Emission::Digest(result) => {
+            Emission::PartialResult(result) => {
                 out.append(
                     name,
                     &Run { origin: Some(own_origin(PARTIAL_RESULT_TOPIC)), ..Run::opaque(&result) }.into(),

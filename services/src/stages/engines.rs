@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use hourglass_model::ServiceName;
-use hourglass_model::codec::{self, Garbled};
+use hourglass_model::codec::{self, Corrupt};
 use hourglass_model::entry::{Gap, GapReason, Notice, NoticeEvent};
-use hourglass_model::operator::{Emission, Engine, Horizon, Input, Moment};
+use hourglass_model::operator::{Emission, Engine, Input, StepContext, Watermark};
 use hourglass_model::time::Time;
 use hourglass_model::timers::Timers;
 use hourglass_storage::{LogId, Storage, Table};
@@ -70,15 +70,15 @@ impl Running {
 }
 
 impl Engines {
-    pub(super) fn load(storage: &Storage) -> Result<Engines, Garbled> {
+    pub(super) fn load(storage: &Storage) -> Result<Engines, Corrupt> {
         Ok(Engines { running: BTreeMap::new(), timers: Timers::default(), archives: Archives::load(storage)? })
     }
 
     /// Starts an engine from whatever is stored for it. It replaces one that is running under that name.
-    pub(super) fn start(&mut self, cx: &mut Context, name: &ServiceName, program: &[u8]) -> Result<(), Garbled> {
+    pub(super) fn start(&mut self, cx: &mut Context, name: &ServiceName, program: &[u8]) -> Result<(), Corrupt> {
         let snapshot: Option<Bytes> = Table::EngineState.get(&cx.storage, name.as_str())?;
         let mut running = Running {
-            engine: (cx.policy.machinery.engine)(program, snapshot.as_deref()),
+            engine: (cx.policy.operator_factory.engine)(program, snapshot.as_deref()),
             must_resend: true,
             copied_to: 0,
             owes_gap: false,
@@ -129,7 +129,7 @@ impl Engines {
         self.get(name).is_none_or(|engine| engine.takes_input())
     }
 
-    pub(crate) fn watermark(&self, cx: &Context, service: &Service) -> Option<Horizon> {
+    pub(crate) fn watermark(&self, cx: &Context, service: &Service) -> Option<Watermark> {
         self.get(service.name())?.horizon(self.moment(cx, service))
     }
 
@@ -147,8 +147,8 @@ impl Engines {
         self.archives.owns(log)
     }
 
-    fn moment(&self, cx: &Context, service: &Service) -> Moment {
-        Moment {
+    fn moment(&self, cx: &Context, service: &Service) -> StepContext {
+        StepContext {
             time: service.running_time(cx.now.time),
             wall: cx.network_wall(),
             memory: cx.policy.max_query_bytes,
@@ -171,7 +171,7 @@ impl Engines {
         let cx = &mut *out.cx;
         let is_disk_short =
             self.archives.bytes() > 0 && cx.storage.lacks_space_for(SPARE_DISK.min(cx.policy.buffer_limit / 4));
-        let moment = Moment { is_disk_short, ..self.moment(cx, &out.catalog[name]) };
+        let moment = StepContext { is_disk_short, ..self.moment(cx, &out.catalog[name]) };
         let running = self.running.get_mut(name).expect("it has just been found");
         let mut output = Vec::new();
         let mut archive = self.archives.open(&mut cx.storage, name, moment);
@@ -202,7 +202,7 @@ impl Engines {
         // The engine's deadline is in its own running time.
         let tick_at = Some(running.engine.deadline(moment)).filter(|at| *at != Time::NEVER);
         let tick_at = tick_at.map_or(Time::NEVER, |at| cx.now.time + at.since(moment.time));
-        self.timers.ring_by(name, tick_at.min(running.check_warnings_at.unwrap_or(Time::NEVER)));
+        self.timers.schedule_by(name, tick_at.min(running.check_warnings_at.unwrap_or(Time::NEVER)));
         emissions::append(out, name, output);
         has_changed || is_damaged
     }
@@ -228,7 +228,7 @@ impl Engines {
     }
 
     pub(super) fn schedule(&mut self, name: &ServiceName, at: Time) {
-        self.timers.ring_by(name, at);
+        self.timers.schedule_by(name, at);
     }
 
     pub(super) fn take_due(&mut self, now: Time) -> Vec<ServiceName> {
@@ -286,7 +286,7 @@ impl Engines {
         name: &ServiceName,
         program: &[u8],
         state: Vec<u8>,
-    ) -> Result<(), Garbled> {
+    ) -> Result<(), Corrupt> {
         Table::EngineState.put(&mut cx.storage, name.as_str(), &Bytes::from(state));
         self.start(cx, name, program)
     }

@@ -4,7 +4,7 @@ use hourglass_model::entry::GapReason;
 use hourglass_model::{CircuitId, ServiceName};
 
 use super::{MoveState, Stages, TenantRecord};
-use crate::assignment::{AttachError, PlanBackup, Share, StageKind, StageSpec};
+use crate::assignment::{AttachError, FragmentSpec, PlanBackup, StageKind, StageSpec};
 use crate::catalog::{Catalog, Description, Offer, ServiceKind, ServiceRole};
 use crate::context::{Context, Event};
 use crate::flow::{Owner, gap_notice};
@@ -14,13 +14,14 @@ const SNAPSHOT_TOPIC: &str = "$state";
 
 impl Stages {
     /// Refuses an assignment that is older than what this provider has seen of the circuit.
-    pub(crate) fn check_is_current(&self, cx: &Context, assignment: &Share) -> Result<(), AttachError> {
+    pub(crate) fn check_is_current(&self, cx: &Context, assignment: &FragmentSpec) -> Result<(), AttachError> {
         let circuit = assignment.circuit;
         let mut plans = self.tenants.of_circuit(circuit).filter_map(|tenant| tenant.record.plan.as_ref());
         if let Some(later) = plans.find(|plan| assignment.placed.is_some_and(|placed| plan.placed > placed)) {
             return Err(AttachError::LaterPlan(later.clone()));
         }
-        if let Some(known) = self.tenants.latest_plan_version(circuit).filter(|known| *known > assignment.edition) {
+        if let Some(known) = self.tenants.latest_plan_version(circuit).filter(|known| *known > assignment.plan_version)
+        {
             return Err(AttachError::Outdated(known));
         }
         // A restored manager may have forgotten that a stage which is missing here has moved away.
@@ -28,7 +29,7 @@ impl Stages {
             |spec: &StageSpec| spec.transit.is_none() && self.tenants.get(circuit, &spec.service).is_none();
         let is_from_restored_peer = assignment.is_provisional && assignment.owner.manager != cx.me;
         if is_from_restored_peer && assignment.stages.iter().flatten().any(is_missing) {
-            return Err(AttachError::Outdated(assignment.edition));
+            return Err(AttachError::Outdated(assignment.plan_version));
         }
         Ok(())
     }
@@ -36,8 +37,8 @@ impl Stages {
     /// The circuit's stages here that are not among `wanted`.
     pub(crate) fn unwanted(&self, circuit: CircuitId, wanted: &[StageSpec]) -> Vec<ServiceName> {
         let tenants = self.tenants.of_circuit(circuit);
-        let unwanted =
-            tenants.filter(|it| !wanted.iter().any(|spec| spec.service == *it.stage() && spec.image == *it.snapshot()));
+        let unwanted = tenants
+            .filter(|it| !wanted.iter().any(|spec| spec.service == *it.stage() && spec.snapshot == *it.snapshot()));
         unwanted.map(|tenant| tenant.stage().clone()).collect()
     }
 
@@ -60,7 +61,7 @@ impl Stages {
         self.admit(out.cx, owner, &spec.kind, !is_running || arrival.is_some(), exists)
             .map_err(AttachError::Unwilling)?;
         if matches!(&spec.kind, StageKind::Module(module) if !module.is_stateless) || arrival.is_some() {
-            create_snapshot_log(out, &spec.image);
+            create_snapshot_log(out, &spec.snapshot);
         }
         if exists {
             // A store outlives its tenancy, but its receivers' cursors do not, so items may be repeated or missed.
@@ -80,7 +81,7 @@ impl Stages {
             circuit,
             owner: owner.clone(),
             service: name.clone(),
-            snapshot: spec.image.clone(),
+            snapshot: spec.snapshot.clone(),
             plan_version: 0,
             move_state: arrival.map_or(MoveState::Staying, MoveState::Arriving),
             failure: None,
@@ -110,13 +111,14 @@ impl Stages {
                 !known.kind().is_private() && self.tenants.circuits_of(name).next().is_none() && is_circuits_own(name)
             }
         };
-        let is_snapshot_free = is_circuits_own(&spec.image) && !catalog.contains(&spec.image) && spec.image != *name;
-        is_stage_free && is_snapshot_free && name.is_reserved() && spec.image.is_reserved()
+        let is_snapshot_free =
+            is_circuits_own(&spec.snapshot) && !catalog.contains(&spec.snapshot) && spec.snapshot != *name;
+        is_stage_free && is_snapshot_free && name.is_reserved() && spec.snapshot.is_reserved()
     }
 
     fn create(&mut self, out: &mut Outputs<'_>, name: &ServiceName, kind: StageKind) {
         let (kind, topics, retain) = match kind {
-            StageKind::Waypoint => (ServiceKind::Buffer, Vec::new(), None),
+            StageKind::Buffer => (ServiceKind::Buffer, Vec::new(), None),
             StageKind::Store { topic, retain } => (ServiceKind::Listed, vec![topic], retain),
             StageKind::Engine(program) => (ServiceKind::Query(program), Vec::new(), None),
             StageKind::Module(module) => (ServiceKind::Module(module), Vec::new(), None),

@@ -111,7 +111,7 @@ impl Stages {
             .tenants
             .update(cx, circuit, name, |record| std::mem::replace(&mut record.move_state, MoveState::Staying));
         self.engines.schedule(name, cx.now.time);
-        self.module_timers.ring_by(name, cx.now.time);
+        self.module_timers.schedule_by(name, cx.now.time);
         let MoveState::Arrived(handoff) = before else { return Vec::new() };
         if let Some(service) = catalog.get_mut(name).filter(|service| !service.is_shared()) {
             service.take_over(cx, handoff.output_endpoint, handoff.running_time, handoff.used_sequence_numbers);
@@ -122,7 +122,8 @@ impl Stages {
     /// Whether this flow reads the snapshot of a stage that is leaving, by the move that its fencing token names.
     pub(crate) fn is_sending_snapshot(&self, spec: &FlowSpec) -> bool {
         let mut tenants = self.tenants.of_circuit(spec.id.circuit);
-        tenants.any(|tenant| *tenant.snapshot() == spec.source.service && tenant.leaves_by() == Some(spec.generation))
+        tenants
+            .any(|tenant| *tenant.snapshot() == spec.source.service && tenant.leaves_by() == Some(spec.fencing_token))
     }
 
     /// Call before the moving stages are advanced in a turn. Returns whether their progress is due to be reported.

@@ -18,7 +18,7 @@ mod wasm;
 
 use std::collections::BTreeMap;
 
-use hourglass_model::codec::Garbled;
+use hourglass_model::codec::Corrupt;
 use hourglass_model::entry::GapReason;
 use hourglass_model::operator::Input;
 use hourglass_model::time::Time;
@@ -26,8 +26,8 @@ use hourglass_model::timers::Timers;
 use hourglass_model::{CircuitId, ServiceName};
 use hourglass_storage::Table;
 
+pub use self::capacity::HostCapacity;
 use self::capacity::HostLoad;
-pub use self::capacity::Vacancy;
 use self::engines::Engines;
 pub(crate) use self::migration::{MoveProgress, MoveState};
 pub use self::migration::{StageReport, StageState};
@@ -63,7 +63,7 @@ pub(crate) struct Stage<'a> {
 }
 
 impl Stages {
-    pub(crate) fn load(cx: &mut Context, catalog: &Catalog) -> Result<Stages, Garbled> {
+    pub(crate) fn load(cx: &mut Context, catalog: &Catalog) -> Result<Stages, Corrupt> {
         let mut stages = Stages {
             tenants: Tenants::default(),
             engines: Engines::load(&cx.storage)?,
@@ -88,12 +88,12 @@ impl Stages {
     }
 
     /// Starts whatever fills a service of this kind.
-    fn start(&mut self, cx: &mut Context, name: &ServiceName, kind: &ServiceKind) -> Result<(), Garbled> {
+    fn start(&mut self, cx: &mut Context, name: &ServiceName, kind: &ServiceKind) -> Result<(), Corrupt> {
         match kind {
             ServiceKind::Query(program) => self.engines.start(cx, name, program)?,
             ServiceKind::Module(module) => {
                 self.modules.insert(name.clone(), WasmStage::new(module.hash.clone()));
-                self.module_timers.ring_by(name, cx.now.time);
+                self.module_timers.schedule_by(name, cx.now.time);
             }
             ServiceKind::Listed | ServiceKind::Withdrawn | ServiceKind::Buffer | ServiceKind::Snapshot => {}
         }
@@ -142,7 +142,7 @@ impl Stages {
         match target {
             Target::Consumer => false,
             // The old host freezes once its snapshot is being read, so that begins only when this host could run the stage.
-            Target::Image(snapshot) => {
+            Target::Snapshot(snapshot) => {
                 self.tenants.of_circuit(circuit).any(|it| it.snapshot() == snapshot && self.awaits_code(it.stage()))
             }
             Target::Stage(name) | Target::Engine { service: name, .. } | Target::Operator { service: name, .. } => {
@@ -210,7 +210,7 @@ impl Stages {
     }
 
     pub(crate) fn schedule_module(&mut self, name: &ServiceName, at: Time) {
-        self.module_timers.ring_by(name, at);
+        self.module_timers.schedule_by(name, at);
     }
 
     pub(crate) fn take_due_modules(&mut self, now: Time) -> Vec<ServiceName> {

@@ -125,7 +125,7 @@ impl Stages {
         Table::ModuleBytes.put_bytes(&mut cx.storage, &record.hash, binary);
         self.fetches.remove(&record.hash);
         for (name, _) in self.modules.iter().filter(|(_, stage)| stage.hash() == record.hash) {
-            self.module_timers.ring_by(name, cx.now.time);
+            self.module_timers.schedule_by(name, cx.now.time);
         }
         record
     }

@@ -1,5 +1,5 @@
 use super::*;
-use crate::assignment::{AttachError, Share, StageKind, StageSpec};
+use crate::assignment::{AttachError, FragmentSpec, StageKind, StageSpec};
 use crate::flow::Birth;
 use crate::senders::Senders;
 use crate::testing::{Rig, circuit, owner, service};
@@ -29,7 +29,7 @@ impl Host {
 
     fn give_partial_result(&mut self, name: &ServiceName) {
         let mut out = Outputs { cx: &mut self.rig.cx, catalog: &mut self.catalog, senders: &mut self.senders };
-        self.stages.step_engine(&mut out, name, &Input::Digest { flow: 1, bytes: "x".into() });
+        self.stages.step_engine(&mut out, name, &Input::PartialResult { flow: 1, bytes: "x".into() });
     }
 }
 
@@ -38,10 +38,10 @@ fn query_of(circuit: CircuitId) -> StageSpec {
         service: service(&format!("$query/{circuit}")),
         kind: StageKind::Engine("count".into()),
         allow: None,
-        image: service(&format!("$state/{circuit}")),
+        snapshot: service(&format!("$state/{circuit}")),
         transit: None,
         has_moved: false,
-        allotment: None,
+        site_position: None,
         scope: None,
     }
 }
@@ -75,12 +75,12 @@ fn an_older_assignment_cannot_bring_back_a_stage_that_was_taken_away() {
     host.install(circuit(1), &spec, 3).unwrap();
     host.stages.note_eviction(&host.rig.cx, circuit(1), 5);
     host.stages.remove_tenant(&mut host.rig.cx, circuit(1), &spec.service);
-    let check = |edition| {
-        let assignment = Share {
+    let check = |plan_version| {
+        let assignment = FragmentSpec {
             circuit: circuit(1),
             owner: owner("hq"),
             birth: Birth::at(host.rig.cx.now),
-            edition,
+            plan_version,
             stages: Some(vec![spec.clone()]),
             flows: Vec::new(),
             running: true,

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeSet;
 
-use hourglass_model::entry::{Audience, Content, Entry, GapReason, Item, NoticeEvent, Origin, Run};
+use hourglass_model::entry::{Content, Entry, GapReason, Item, NoticeEvent, Origin, Recipients, Run};
 use hourglass_model::items::{PackedItem, Packer};
 use hourglass_model::time::Time;
 use hourglass_model::{CircuitId, PayloadKind, ServiceName};
@@ -260,15 +260,15 @@ impl Stage<'_> {
         let end = first + u64::from(entry.span());
         let committed = self.service().committed_offset();
         let is_shared = self.service().is_shared();
-        let Some(Audience { circuits, input }) = entry.audience else { return end };
+        let Some(Recipients { circuits, input }) = entry.recipients else { return end };
         let circuits = live_tenants(self.stages, self.name, circuits.into_iter());
         if circuits.is_empty() {
             return if is_shared { end } else { from };
         }
-        let recipients = is_shared.then(|| Audience { circuits: circuits.clone(), input: 0 });
+        let recipients = is_shared.then(|| Recipients { circuits: circuits.clone(), input: 0 });
         let Content::Run(run) = entry.content else {
             if from >= committed {
-                self.out.append(self.name, &Entry { audience: recipients, content: entry.content });
+                self.out.append(self.name, &Entry { recipients, content: entry.content });
             }
             return end;
         };
@@ -325,7 +325,7 @@ impl Stage<'_> {
 
     /// A stateless module's output keeps the identity of the item that it came from, so it is the same wherever the module
     /// runs. Any other module is a producer of its own.
-    fn append_outputs(&mut self, source: &Run, recipients: Option<Audience>, outputs: Vec<(Item<'_>, Vec<u8>)>) {
+    fn append_outputs(&mut self, source: &Run, recipients: Option<Recipients>, outputs: Vec<(Item<'_>, Vec<u8>)>) {
         let service = self.out.catalog.existing_mut(self.name);
         let is_shared = service.is_shared();
         let mut template = source.clone();
@@ -360,7 +360,7 @@ impl Stage<'_> {
         }
         for (first_seq, _, packer) in runs {
             let run = Run { first_seq, items: packer.finish().expect("each run has an item"), ..template.clone() };
-            self.out.append(self.name, &Entry { audience: recipients.clone(), content: Content::Run(run) });
+            self.out.append(self.name, &Entry { recipients: recipients.clone(), content: Content::Run(run) });
         }
     }
 

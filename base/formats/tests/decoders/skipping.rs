@@ -1,21 +1,21 @@
 //! A file that is followed: a bad line is skipped, and the next file inherits this file's header and spelling.
 
 use hourglass_formats::Format::{Csv, JsonLines, Lines};
-use hourglass_formats::{Format, Precedent, Skipped};
+use hourglass_formats::{Format, InheritedFormat, Skipped};
 
 use super::*;
 
 /// Each payload, `FIRST-LAST` for skipped lines, and then the error if there is one.
 #[track_caller]
-fn follow(decoder: impl Fn() -> Decoder, input: &[u8]) -> (Vec<String>, Precedent) {
+fn follow(decoder: impl Fn() -> Decoder, input: &[u8]) -> (Vec<String>, InheritedFormat) {
     let in_chunks = |size| {
         let mut seen = Vec::new();
         let mut decoder = decoder();
         let mut emit = |found: Result<Reading<'_>, Skipped>| {
             seen.push(found.map_or_else(|it| format!("{}-{}", it.error.line(), it.last_line), payload_and_time));
         };
-        let fed = input.chunks(size).try_for_each(|chunk| decoder.feed_past_faults(chunk, &mut emit));
-        let outcome = fed.and_then(|()| decoder.finish_past_faults(&mut emit));
+        let fed = input.chunks(size).try_for_each(|chunk| decoder.feed_skipping_errors(chunk, &mut emit));
+        let outcome = fed.and_then(|()| decoder.finish_skipping_errors(&mut emit));
         seen.extend(outcome.err().map(|error| error.to_string()));
         (seen, decoder.precedent())
     };

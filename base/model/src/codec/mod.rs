@@ -15,11 +15,11 @@ pub const COUNT_LIMIT: u64 = 1 << 60;
 /// Bytes from a peer or a disk are corrupt. The text says how.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
-pub struct Garbled(pub String);
+pub struct Corrupt(pub String);
 
-impl Garbled {
-    pub fn new(what: &str) -> Garbled {
-        Garbled(what.to_owned())
+impl Corrupt {
+    pub fn new(what: &str) -> Corrupt {
+        Corrupt(what.to_owned())
     }
 }
 
@@ -30,14 +30,14 @@ pub fn encode<T: Serialize + ?Sized>(value: &T) -> Vec<u8> {
     bytes
 }
 
-pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Garbled> {
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Corrupt> {
     // None of our records nests half this deep; the bound keeps a peer from exhausting the stack.
     const MAX_DEPTH: usize = 32;
     decode_to_depth(bytes, MAX_DEPTH)
 }
 
 /// Like [`decode`], for a record whose arrays and maps may nest `max_depth` deep.
-pub fn decode_to_depth<T: DeserializeOwned>(bytes: &[u8], max_depth: usize) -> Result<T, Garbled> {
+pub fn decode_to_depth<T: DeserializeOwned>(bytes: &[u8], max_depth: usize) -> Result<T, Corrupt> {
     T::deserialize(&mut msgpack::Decoder::new(bytes, max_depth))
 }
 
@@ -79,25 +79,25 @@ impl<'a> Reader<'a> {
     }
 
     #[inline]
-    pub fn take(&mut self, length: usize) -> Result<&'a [u8], Garbled> {
-        let (taken, rest) = self.0.split_at_checked(length).ok_or_else(|| Garbled::new("a field is cut short"))?;
+    pub fn take(&mut self, length: usize) -> Result<&'a [u8], Corrupt> {
+        let (taken, rest) = self.0.split_at_checked(length).ok_or_else(|| Corrupt::new("a field is cut short"))?;
         self.0 = rest;
         Ok(taken)
     }
 
-    pub fn array<const N: usize>(&mut self) -> Result<[u8; N], Garbled> {
+    pub fn array<const N: usize>(&mut self) -> Result<[u8; N], Corrupt> {
         let mut array = [0; N];
         array.copy_from_slice(self.take(N)?);
         Ok(array)
     }
 
     #[inline]
-    pub fn byte(&mut self) -> Result<u8, Garbled> {
+    pub fn byte(&mut self) -> Result<u8, Corrupt> {
         Ok(self.take(1)?[0])
     }
 
     #[inline]
-    pub fn varint(&mut self) -> Result<u64, Garbled> {
+    pub fn varint(&mut self) -> Result<u64, Corrupt> {
         let mut value = 0;
         for shift in (0..64).step_by(7) {
             let byte = self.byte()?;
@@ -106,36 +106,36 @@ impl<'a> Reader<'a> {
                 return Ok(value);
             }
         }
-        Err(Garbled::new("a number is too long"))
+        Err(Corrupt::new("a number is too long"))
     }
 
     /// A position or a count.
-    pub fn count(&mut self) -> Result<u64, Garbled> {
-        Some(self.varint()?).filter(|count| *count < COUNT_LIMIT).ok_or_else(|| Garbled::new("a count is too large"))
+    pub fn count(&mut self) -> Result<u64, Corrupt> {
+        Some(self.varint()?).filter(|count| *count < COUNT_LIMIT).ok_or_else(|| Corrupt::new("a count is too large"))
     }
 
-    pub fn small(&mut self) -> Result<u32, Garbled> {
-        u32::try_from(self.varint()?).map_err(|_| Garbled::new("a number is too large"))
+    pub fn small(&mut self) -> Result<u32, Corrupt> {
+        u32::try_from(self.varint()?).map_err(|_| Corrupt::new("a number is too large"))
     }
 
-    pub fn signed(&mut self) -> Result<i64, Garbled> {
+    pub fn signed(&mut self) -> Result<i64, Corrupt> {
         let value = self.varint()?;
         Ok((value >> 1) as i64 ^ -((value & 1) as i64))
     }
 
     #[inline]
-    pub fn bytes(&mut self) -> Result<&'a [u8], Garbled> {
+    pub fn bytes(&mut self) -> Result<&'a [u8], Corrupt> {
         let length = self.small()?;
         self.take(length as usize)
     }
 
     /// Like [`bytes`](Self::bytes), sharing the memory of `whole`, which this reader was made from.
-    pub(crate) fn shared(&mut self, whole: &Bytes) -> Result<Bytes, Garbled> {
+    pub(crate) fn shared(&mut self, whole: &Bytes) -> Result<Bytes, Corrupt> {
         Ok(whole.slice_ref(self.bytes()?))
     }
 
     /// Reads a count, then that many values. No memory is reserved by the count, which may be false.
-    pub fn list<T>(&mut self, mut read: impl FnMut(&mut Self) -> Result<T, Garbled>) -> Result<Vec<T>, Garbled> {
+    pub fn list<T>(&mut self, mut read: impl FnMut(&mut Self) -> Result<T, Corrupt>) -> Result<Vec<T>, Corrupt> {
         let mut values = Vec::new();
         for _ in 0..self.small()? {
             values.push(read(self)?);
@@ -143,9 +143,9 @@ impl<'a> Reader<'a> {
         Ok(values)
     }
 
-    pub fn parsed<T: std::str::FromStr<Err: std::fmt::Display>>(&mut self) -> Result<T, Garbled> {
-        let text = std::str::from_utf8(self.bytes()?).map_err(|_| Garbled::new("a name is not UTF-8"))?;
-        text.parse().map_err(|error: T::Err| Garbled(error.to_string()))
+    pub fn parsed<T: std::str::FromStr<Err: std::fmt::Display>>(&mut self) -> Result<T, Corrupt> {
+        let text = std::str::from_utf8(self.bytes()?).map_err(|_| Corrupt::new("a name is not UTF-8"))?;
+        text.parse().map_err(|error: T::Err| Corrupt(error.to_string()))
     }
 }
 

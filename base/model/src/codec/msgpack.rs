@@ -7,9 +7,9 @@
 use rmp::Marker;
 use serde::de::{self, DeserializeSeed, Visitor};
 
-use super::{Garbled, Reader};
+use super::{Corrupt, Reader};
 
-type Result<T> = std::result::Result<T, Garbled>;
+type Result<T> = std::result::Result<T, Corrupt>;
 
 /// A scalar, or the header of an array or a map with its length.
 #[derive(Clone, Copy)]
@@ -33,19 +33,19 @@ pub(super) struct Decoder<'a> {
     enum_depth_left: usize,
 }
 
-impl de::Error for Garbled {
+impl de::Error for Corrupt {
     fn custom<T: std::fmt::Display>(message: T) -> Self {
-        Garbled(message.to_string())
+        Corrupt(message.to_string())
     }
 }
 
 #[cold]
-fn expected(what: &str) -> Garbled {
-    Garbled(format!("expected {what}"))
+fn expected(what: &str) -> Corrupt {
+    Corrupt(format!("expected {what}"))
 }
 
 fn descend(depth_left: &mut usize) -> Result<()> {
-    *depth_left = depth_left.checked_sub(1).ok_or_else(|| Garbled::new("a record is nested too deeply"))?;
+    *depth_left = depth_left.checked_sub(1).ok_or_else(|| Corrupt::new("a record is nested too deeply"))?;
     Ok(())
 }
 
@@ -146,7 +146,7 @@ macro_rules! forward {
 }
 
 impl<'a> de::Deserializer<'a> for &mut Decoder<'a> {
-    type Error = Garbled;
+    type Error = Corrupt;
 
     fn is_human_readable(&self) -> bool {
         false
@@ -236,7 +236,7 @@ impl Members<'_, '_> {
 }
 
 impl<'a> de::SeqAccess<'a> for Members<'_, 'a> {
-    type Error = Garbled;
+    type Error = Corrupt;
 
     fn next_element_seed<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Result<Option<S::Value>> {
         let Some(left) = self.left.checked_sub(1) else { return Ok(None) };
@@ -251,7 +251,7 @@ impl<'a> de::SeqAccess<'a> for Members<'_, 'a> {
 }
 
 impl<'a> de::MapAccess<'a> for Members<'_, 'a> {
-    type Error = Garbled;
+    type Error = Corrupt;
 
     fn next_key_seed<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Result<Option<S::Value>> {
         de::SeqAccess::next_element_seed(self, seed)
@@ -275,17 +275,17 @@ impl<'d, 'a> Variant<'d, 'a> {
 }
 
 impl<'a> de::EnumAccess<'a> for Variant<'_, 'a> {
-    type Error = Garbled;
+    type Error = Corrupt;
     type Variant = Self;
 
     fn variant_seed<S: DeserializeSeed<'a>>(self, seed: S) -> Result<(S::Value, Self)> {
-        let variant = seed.deserialize(de::value::BorrowedStrDeserializer::<Garbled>::new(self.name))?;
+        let variant = seed.deserialize(de::value::BorrowedStrDeserializer::<Corrupt>::new(self.name))?;
         Ok((variant, self))
     }
 }
 
 impl<'a> de::VariantAccess<'a> for Variant<'_, 'a> {
-    type Error = Garbled;
+    type Error = Corrupt;
 
     fn unit_variant(self) -> Result<()> {
         if self.has_content { de::Deserialize::deserialize(self.decoder) } else { Ok(()) }

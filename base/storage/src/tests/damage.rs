@@ -134,7 +134,7 @@ fn an_unreadable_page_is_tried_again_and_then_costs_only_its_frames() {
         assert!(rig.storage.read(log, from, 0).is_err() && rig.storage.read(log, from, 0).is_err());
         assert_eq!(rig.storage.read(log, from, 0).unwrap(), Read::Damaged { until });
     }
-    assert_eq!(rig.storage.read_insisting(log, 5, 0).unwrap(), Read::Damaged { until: 8 });
+    assert_eq!(rig.storage.read_with_retries(log, 5, 0).unwrap(), Read::Damaged { until: 8 });
     assert!(matches!(rig.storage.read(log, 8, 1 << 20), Ok(Read::Frames(frames)) if frames.len() == 4));
     rig.faults.borrow_mut().unreadable = None;
     assert_eq!(rig.lost(log), [0; 0]);

@@ -8,7 +8,7 @@ use std::time::Duration;
 use hourglass_formats::DecodeOptions;
 use hourglass_model::ServiceName;
 use hourglass_model::items::ItemsBuilder;
-use hourglass_provider::api::{Consignment, Note, Problem, ProblemKind, request};
+use hourglass_provider::api::{ConnectorAppend, Note, Problem, ProblemKind, request};
 use hourglass_runtime::handle::ProviderHandle;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{MissedTickBehavior, interval};
@@ -154,18 +154,18 @@ impl Ingester {
 
     /// Returns whether every message that was tried has its verdict.
     async fn consign(&mut self, attempt: Attempt, round: &mut [Batch], is_last_try: bool) -> bool {
-        let mut consignments = Vec::new();
+        let mut appends = Vec::new();
         let mut contents = Vec::new();
         for PendingAppend { producer, items, places } in attempt.appends {
             let name = producer.name.clone();
             let terms = producer.terms.clone();
             let sender = round[places[0].0].sender.account.clone();
             let notes = notes(round, &places);
-            consignments.push(Consignment { name, terms, sender, batches: items.finish(), notes });
+            appends.push(ConnectorAppend { name, terms, sender, batches: items.finish(), notes });
             contents.push((producer, places));
         }
         let (outcomes, rejected, released) = tokio::join!(
-            self.ask(consignments),
+            self.ask(appends),
             self.reject(round, &attempt.rejections),
             write_notes(&self.provider, notes(round, &attempt.releases))
         );
@@ -218,11 +218,11 @@ impl Ingester {
         self.provider.ask(request).await
     }
 
-    async fn ask(&self, consignments: Vec<Consignment>) -> Result<Vec<Result<(), Problem>>, Problem> {
-        if consignments.is_empty() {
+    async fn ask(&self, appends: Vec<ConnectorAppend>) -> Result<Vec<Result<(), Problem>>, Problem> {
+        if appends.is_empty() {
             return Ok(Vec::new());
         }
-        let request = request::Consign { consignments, max_claimed: self.max_topics };
+        let request = request::Append { appends, max_producers: self.max_topics };
         self.provider.ask(request).await
     }
 }

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use hourglass_formats::{DecodeOptions, Format};
 use hourglass_model::{ServiceName, excerpt};
-use hourglass_provider::api::{Claim, Problem, ServiceRole, Terms, request};
+use hourglass_provider::api::{OwnerTag, Problem, ServiceRole, Terms, request};
 use hourglass_runtime::handle::ProviderHandle;
 use tokio::time::Instant;
 
@@ -102,7 +102,7 @@ impl Producers {
     }
 
     async fn restate(&self, name: &ServiceName, terms: Terms) -> Result<(), Problem> {
-        self.provider.ask(request::Restate { name: name.clone(), terms }).await?;
+        self.provider.ask(request::ChangeTerms { name: name.clone(), terms }).await?;
         tracing::info!("MQTT: the service `{name}` is announced anew, since the [[mqtt.topic]] rules have changed");
         Ok(())
     }
@@ -113,7 +113,7 @@ impl Producers {
             None => {
                 let route = Arc::new(self.find_route(&sender.ingress, topic).await?);
                 self.routes.entry(sender.ingress.clone()).or_default().insert(topic.to_owned(), route.clone());
-                self.routes_weight += Claim::weight_of(topic);
+                self.routes_weight += OwnerTag::weight_of(topic);
                 route
             }
         };
@@ -165,7 +165,7 @@ impl Producers {
         ingress: &str,
         topic: &str,
     ) -> Result<Option<Arc<Producer>>, Refusal> {
-        let claim = Some(Claim { proxy: ingress.to_owned(), source: topic.to_owned(), sender: None });
+        let claim = Some(OwnerTag { proxy: ingress.to_owned(), source: topic.to_owned(), sender: None });
         let wanted = Terms { offer: plan.offer.clone(), time_field: plan.time_field.clone(), claim };
         let found = match self.known.get(name) {
             Some(producer) => Some(Terms::clone(&producer.terms)),
@@ -202,7 +202,7 @@ impl Producers {
 
     /// Whether this topic may take over a producer that was made under earlier rules. Items that another topic left in
     /// the producer must keep their `allow`.
-    fn may_take_over(&self, topic: &str, plan: &TopicPlan, name: &ServiceName, claim: &Claim, old: &Terms) -> bool {
+    fn may_take_over(&self, topic: &str, plan: &TopicPlan, name: &ServiceName, claim: &OwnerTag, old: &Terms) -> bool {
         let is_still_wanted = || {
             TopicPlan::of(&self.rules, &claim.source)
                 .is_ok_and(|plan| plan.names(&claim.proxy, &claim.source).any(|wanted| wanted == *name))

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use bytestring::ByteString;
 use hourglass_model::entry::{GapReason, Notice, NoticeEvent};
 use hourglass_model::{Endpoint, entry};
-use hourglass_provider::api::{Claim, Page};
+use hourglass_provider::api::{OwnerTag, Page};
 use serde::Serialize;
 
 use super::topics::sendable;
@@ -153,7 +153,7 @@ impl Destination {
         shared: &Shared,
         producer: &Endpoint,
         topic: &str,
-        ingresses: &mut HashMap<Endpoint, Option<Claim>>,
+        ingresses: &mut HashMap<Endpoint, Option<OwnerTag>>,
     ) -> Option<Loop> {
         let (ingress, read) = self.read_back.as_ref().filter(|_| producer.provider == shared.me)?;
         read.iter().find_map(|pattern| pattern.wildcards_in(topic))?;

@@ -14,7 +14,7 @@ use hourglass_hcdl::Circuit;
 use hourglass_model::items::Items;
 use hourglass_model::{LeaseTerm, Predicates, ProviderName, ServiceName, Topic, TopicFilter};
 pub use hourglass_services::ServiceRole;
-pub use hourglass_services::layer::ClaimsReport;
+pub use hourglass_services::layer::TagsReport;
 
 use crate::driver::PublicKey;
 use crate::settings::Role;
@@ -23,7 +23,7 @@ pub use caller::Caller;
 pub use page::{LineStyle, Page};
 pub(crate) use problem::check_chosen_name;
 pub use problem::{Problem, ProblemKind};
-pub use proxy::{Claim, Consignment, Discard, Note, ProxyRequest, Terms};
+pub use proxy::{ConnectorAppend, Discard, Note, OwnerTag, ProxyRequest, Terms};
 pub use request::TypedRequest;
 pub use views::*;
 
@@ -126,7 +126,7 @@ pub enum Answer {
     },
     Modules(Vec<ModuleView>),
     Page(Page),
-    Claims(ClaimsReport),
+    Claims(TagsReport),
     Acked {
         offset: u64,
     },
@@ -134,8 +134,8 @@ pub enum Answer {
     /// An invite or a token, which is never shown again.
     Secret(String),
     Tokens(Vec<TokenView>),
-    /// The result of each [`Consignment`], in order.
-    Consigned(Vec<Result<(), Problem>>),
+    /// The result of each [`ConnectorAppend`], in order.
+    Appended(Vec<Result<(), Problem>>),
     Terms(Vec<(ServiceName, Terms)>),
     /// The key and the value of each [`Note`].
     Notes(Vec<(Vec<u8>, Vec<u8>)>),

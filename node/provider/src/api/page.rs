@@ -86,7 +86,7 @@ impl Page {
         for (index, (first, entry)) in self.entries.iter().enumerate() {
             writer.epoch = self.epoch_of(*first);
             let mut recipients = Vec::new();
-            if let Some(to) = &entry.audience {
+            if let Some(to) = &entry.recipients {
                 field(&mut recipients, "circuits", &to.circuits);
                 field(&mut recipients, "input", &to.input);
             }

@@ -5,17 +5,17 @@ use std::sync::Arc;
 use hourglass_model::ServiceName;
 use hourglass_model::items::Items;
 use hourglass_services::layer::Account;
-pub use hourglass_services::layer::{Claim, Terms};
+pub use hourglass_services::layer::{OwnerTag, Terms};
 use serde::Deserialize;
 use utoipa::ToSchema;
 
 #[derive(Debug)]
 pub enum ProxyRequest {
-    /// [`Answer::Consigned`](super::Answer::Consigned), once everything that was accepted is synced.
-    Consign {
-        consignments: Vec<Consignment>,
+    /// [`Answer::Appended`](super::Answer::Appended), once everything that was accepted is synced.
+    Append {
+        appends: Vec<ConnectorAppend>,
         /// The most services that proxies may own. No single sender gets all of them.
-        max_claimed: usize,
+        max_producers: usize,
     },
     /// [`Answer::Done`](super::Answer::Done), once the items are synced on `$rejected`, in one commit with the notes.
     Reject { batches: Vec<Items>, notes: Vec<Note> },
@@ -25,7 +25,7 @@ pub enum ProxyRequest {
     /// a proxy owns.
     Terms { name: Option<ServiceName> },
     /// [`Answer::Done`](super::Answer::Done). Changes the terms of a service, which a proxy must own.
-    Restate { name: ServiceName, terms: Terms },
+    ChangeTerms { name: ServiceName, terms: Terms },
     /// [`Answer::Notes`](super::Answer::Notes) whose keys start with `prefix`.
     Notes { prefix: Vec<u8> },
     /// [`Answer::Done`](super::Answer::Done), once the notes are synced.
@@ -36,8 +36,8 @@ pub enum ProxyRequest {
     /// [`Answer::Done`](super::Answer::Done), once it is synced. Each report is a write, so add up frequent ones
     /// first.
     Discard(Discard),
-    /// [`Answer::Claims`](super::Answer::Claims): how many of `max_claimed` services proxies own.
-    Claims { max_claimed: usize },
+    /// [`Answer::Claims`](super::Answer::Claims): how many of `max_producers` services proxies own.
+    Claims { max_producers: usize },
     /// [`Answer::Network`](super::Answer::Network).
     Network,
 }
@@ -48,10 +48,10 @@ pub enum ProxyRequest {
 /// have an owner tag. Once an append is refused as `Full`, so are the later ones in the same request for the same
 /// service, which keeps its items in order.
 #[derive(Debug)]
-pub struct Consignment {
+pub struct ConnectorAppend {
     pub name: ServiceName,
     pub terms: Arc<Terms>,
-    /// The sender whose share of `max_claimed` the service counts against, if it has to be announced.
+    /// The sender whose share of `max_producers` the service counts against, if it has to be announced.
     pub sender: Arc<Account>,
     pub batches: Vec<Items>,
     pub notes: Vec<Note>,

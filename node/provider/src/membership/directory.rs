@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use hourglass_model::ProviderName;
-use hourglass_model::codec::Garbled;
+use hourglass_model::codec::Corrupt;
 use hourglass_services::layer::OwedFlows;
 use hourglass_storage::{Storage, Table};
 use serde::{Deserialize, Serialize};
@@ -79,7 +79,7 @@ pub(crate) struct Directory {
 }
 
 impl Directory {
-    pub(super) fn load(network: PublicKey, storage: &Storage) -> Result<Directory, Garbled> {
+    pub(super) fn load(network: PublicKey, storage: &Storage) -> Result<Directory, Corrupt> {
         let members =
             Table::Member.all::<Member>(storage)?.into_iter().map(|member| (member.grant.name.clone(), member));
         let members = BTreeMap::from_iter(members);

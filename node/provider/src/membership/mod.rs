@@ -17,7 +17,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use hourglass_circuit_manager::Network;
 use hourglass_model::ProviderName;
-use hourglass_model::codec::Garbled;
+use hourglass_model::codec::Corrupt;
 use hourglass_storage::Storage;
 
 pub(crate) use self::admission::Joined;
@@ -60,7 +60,7 @@ pub(crate) struct Membership {
 }
 
 impl Membership {
-    pub(crate) fn load(profile: Profile, storage: &Storage) -> Result<Membership, Garbled> {
+    pub(crate) fn load(profile: Profile, storage: &Storage) -> Result<Membership, Corrupt> {
         let Profile { identity, signer, addresses, parent, instance } = profile;
         let directory = Directory::load(identity.network, storage)?;
         let revocations = Revocations::load(identity.network, storage)?;

@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use hourglass_model::codec::Garbled;
+use hourglass_model::codec::Corrupt;
 use hourglass_model::{ProviderName, codec};
 use hourglass_storage::{Storage, Table};
 use serde::{Deserialize, Serialize};
@@ -95,7 +95,7 @@ impl Subject {
 }
 
 impl Revocations {
-    pub(crate) fn load(network: PublicKey, storage: &Storage) -> Result<Revocations, Garbled> {
+    pub(crate) fn load(network: PublicKey, storage: &Storage) -> Result<Revocations, Corrupt> {
         let mut revocations = Revocations { network, by_issuer: BTreeMap::new() };
         for revocation in Table::Revocation.all(storage)? {
             revocations.insert(revocation);

@@ -117,7 +117,7 @@ impl Node {
             }
             Control::ReachesEveryCore(reaches) if is_core => layer.set_home_informed(reaches),
             Control::AskWatermark => members::request_watermark(&peer.name, membership, peers, layer, registry),
-            Control::Watermark(age) if is_core => layer.on_roll(age),
+            Control::Watermark(age) if is_core => layer.note_seen_by_all(age),
             _ => self.disconnect(peer.connection, &"it sent an unexpected message"),
         }
     }
@@ -133,7 +133,7 @@ impl Node {
                 self.send(from, reply);
             }
             Body::LivenessReply { alive, gone } => self.host().on_liveness_reply(from, alive, &gone),
-            Body::SurveyReply(reply) => self.manager.on_sounding(from, reply),
+            Body::SurveyReply(reply) => self.manager.on_survey_reply(from, reply),
             Body::Fetch { hash, offset } => {
                 if let Some(piece) = self.layer.module_piece(hash, offset) {
                     self.send(from, Body::Module(piece));

@@ -55,7 +55,7 @@ impl Node {
             self.layer.reroute((!stale.all).then_some(&stale.edges), &next_hop);
             self.layer.ask_again_soon(|manager| stale.all || stale.edges.contains(manager));
         }
-        self.layer.route_newcomers(&next_hop);
+        self.layer.route_new_sources(&next_hop);
     }
 
     /// Returns whether there were any events.
@@ -72,7 +72,7 @@ impl Node {
                 LayerEvent::StagesChanged(circuit) => self.host().report_stages(circuit),
                 LayerEvent::Fetch { from, hash, offset } => self.send(&from, Body::Fetch { hash, offset }),
                 LayerEvent::Readable(inbox) => self.wake_readers(&inbox),
-                LayerEvent::CallRoll => {
+                LayerEvent::RequestSeenByAll => {
                     let Node { membership, peers, layer, registry, .. } = self;
                     members::request_watermark(membership.name(), membership, peers, layer, registry);
                 }
@@ -102,7 +102,7 @@ impl Node {
                     Some(Body::Report(report)) => {
                         self.circuits().with_manager(|manager, context| manager.on_report(&to, report, context))
                     }
-                    Some(Body::SurveyReply(reply)) => self.manager.on_sounding(&to, reply),
+                    Some(Body::SurveyReply(reply)) => self.manager.on_survey_reply(&to, reply),
                     Some(_) => unreachable!("an order is answered by a report or a survey reply"),
                     None => {}
                 }
@@ -112,7 +112,7 @@ impl Node {
             }
             ManagerEvent::Completed(circuit) => self.wake_readers(&InboxId::Circuit(circuit)),
             // The gap names no producer, since the flows that it concerns may be the ones that the restore erased.
-            ManagerEvent::WentBack(circuit) => self.layer.report_circuit_gap(circuit, None, GapReason::Diverged),
+            ManagerEvent::RolledBack(circuit) => self.layer.report_circuit_gap(circuit, None, GapReason::Diverged),
             ManagerEvent::Recorded(circuit) => {
                 self.rollbacks.on_new_circuit(circuit, &mut self.layer, &self.manager, self.now)
             }

@@ -4,7 +4,7 @@
 use hourglass_circuit_manager::Compiled;
 use hourglass_expr::Condition;
 use hourglass_hcdl::Circuit;
-use hourglass_model::codec::Garbled;
+use hourglass_model::codec::Corrupt;
 use hourglass_model::{CircuitId, ProviderName, ServiceName, Start, TopicFilter};
 use hourglass_query::Change;
 use hourglass_registry::{AskId, Event, Listing, Query, VIEW_TOPIC};
@@ -226,7 +226,7 @@ impl Node {
         Ok(())
     }
 
-    pub(super) fn load_views(&mut self) -> Result<(), Garbled> {
+    pub(super) fn load_views(&mut self) -> Result<(), Corrupt> {
         for view in Views::stored(self.layer.peek_storage())? {
             view.list(&mut self.registry);
             // A crash may have come between saving the view and saving its circuit.

@@ -22,7 +22,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use hourglass_circuit_manager::{Context, Manager};
-use hourglass_model::codec::Garbled;
+use hourglass_model::codec::Corrupt;
 use hourglass_model::time::{Now, Time};
 use hourglass_registry::Registry;
 use hourglass_services::layer::{Full, ServiceLayer};
@@ -96,7 +96,7 @@ enum Stopping {
 }
 
 impl Node {
-    pub(crate) fn load(startup: &mut Startup, storage: Storage, mut random: Random, now: Now) -> Result<Node, Garbled> {
+    pub(crate) fn load(startup: &mut Startup, storage: Storage, mut random: Random, now: Now) -> Result<Node, Corrupt> {
         let settings = startup.settings.clone();
         let membership = Membership::load(startup.profile.clone(), &storage)?;
         let me = membership.name().clone();
@@ -138,7 +138,7 @@ impl Node {
         Ok(node)
     }
 
-    fn start(&mut self, rollback: Option<Rollback>) -> Result<(), Garbled> {
+    fn start(&mut self, rollback: Option<Rollback>) -> Result<(), Corrupt> {
         self.outputs.push(Output::Tokens(self.tokens.clone()));
         members::resume(&mut self.membership, &mut self.layer, &self.manager);
         if self.membership.has_joined() {
@@ -334,7 +334,7 @@ impl Node {
             Some(Stopping::Replying) if !self.deferred.awaits_sync() || is_failing => {
                 self.stopping = Some(Stopping::Checkpointing);
                 self.peers.close_all(self.now.time, &mut self.outputs);
-                self.layer.save_feeds();
+                self.layer.save_cursors();
                 self.save_clock();
                 self.layer.storage().checkpoint();
             }

@@ -129,15 +129,15 @@ impl Node {
         let max_predicates = self.settings.max_predicates;
         let mut proxy = ProxyRequests { layer: &mut self.layer, deferred: &mut self.deferred, max_predicates };
         Ok(match request {
-            ProxyRequest::Consign { consignments, max_claimed } => {
-                Outcome::AfterSync(Answer::Consigned(proxy.append_all(consignments, max_claimed)))
+            ProxyRequest::Append { appends, max_producers } => {
+                Outcome::AfterSync(Answer::Appended(proxy.append_all(appends, max_producers)))
             }
             ProxyRequest::Reject { batches, notes } => {
                 proxy.reject(batches, notes)?;
                 Outcome::AfterSync(Answer::Done)
             }
             ProxyRequest::Terms { name } => Outcome::Now(Answer::Terms(proxy.terms(name.as_ref()))),
-            ProxyRequest::Restate { name, terms } => {
+            ProxyRequest::ChangeTerms { name, terms } => {
                 proxy.change_terms(&name, terms)?;
                 // The reply need not wait: items that are appended under the new terms are synced after them.
                 Outcome::Now(Answer::Done)
@@ -159,7 +159,9 @@ impl Node {
                 self.proxy_health.record_discard(&discard, self.now.wall, self.layer.storage());
                 Outcome::AfterSync(Answer::Done)
             }
-            ProxyRequest::Claims { max_claimed } => Outcome::Now(Answer::Claims(self.layer.claims_report(max_claimed))),
+            ProxyRequest::Claims { max_producers } => {
+                Outcome::Now(Answer::Claims(self.layer.tags_report(max_producers)))
+            }
             ProxyRequest::Network => Outcome::Now(Answer::Network(self.membership.network())),
         })
     }

@@ -151,9 +151,9 @@ fn requests_of_admins_and_proxies_get_the_replies_that_their_types_name() {
 
     driver.ask(request::Write { notes: vec![Note { key: b"a".into(), value: Some(b"1".into()) }] });
     assert_eq!(driver.ask(request::Notes { prefix: Vec::new() }), [(b"a".into(), b"1".into())]);
-    assert!(driver.ask(request::Consign { consignments: Vec::new(), max_claimed: 1 }).is_empty());
+    assert!(driver.ask(request::Append { appends: Vec::new(), max_producers: 1 }).is_empty());
     assert!(driver.ask(request::Terms { name: None }).is_empty());
-    assert_eq!(driver.ask(request::Claims { max_claimed: 1 }).used, 0);
+    assert_eq!(driver.ask(request::Claims { max_producers: 1 }).used, 0);
     driver.ask(request::Reject { batches: reading(), notes: Vec::new() });
     driver.ask(Discard::new("log", "bad line", Some(2)));
     driver.ask(request::Warn { subject: "log".into(), trouble: Some("no such file".into()) });

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use hourglass_link::{Lane, Link, LinkError, Outset, Remnant};
+use hourglass_link::{Lane, Link, LinkError, LinkStart, PartialMessage};
 use hourglass_model::ProviderName;
 use hourglass_model::time::Time;
 use hourglass_model::timers::Timers;
@@ -68,7 +68,7 @@ pub(super) struct Links {
     linked: BTreeMap<ProviderName, ConnectionId>,
     handshaking: BTreeSet<ConnectionId>,
     history: BTreeMap<PublicKey, History>,
-    remnants: VecDeque<(PublicKey, Remnant)>,
+    remnants: VecDeque<(PublicKey, PartialMessage)>,
     /// The connections that may have something to transmit.
     dirty: BTreeSet<ConnectionId>,
     timers: Timers<ConnectionId>,
@@ -77,8 +77,8 @@ pub(super) struct Links {
 impl Links {
     pub(super) fn open(&mut self, now: Time, id: ConnectionId, key: PublicKey, dialed: Option<String>, phase: Phase) {
         let failed = self.history.get(&key).and_then(|history| history.failed);
-        let is_watchful = failed.is_some_and(|failed| now.since(failed) < RECENT_FAILURE);
-        let link = Link::new(now, Outset { is_dialer: dialed.is_some(), is_watchful });
+        let failed_recently = failed.is_some_and(|failed| now.since(failed) < RECENT_FAILURE);
+        let link = Link::new(now, LinkStart { is_dialer: dialed.is_some(), failed_recently });
         let connection =
             Connection { key, dialed, opened: now, link, phase, bytes: Traffic::default(), last_receipt: None };
         self.connections.insert(id, connection);
@@ -119,7 +119,7 @@ impl Links {
                 round_trip: connection.link.round_trip(),
                 failed: Some(now),
             };
-            self.remnants.extend(connection.link.leave_remnants().into_iter().map(|it| (connection.key, it)));
+            self.remnants.extend(connection.link.take_partial_messages().into_iter().map(|it| (connection.key, it)));
             let mut bytes: usize = self.remnants.iter().map(|(_, remnant)| remnant.size()).sum();
             while bytes > MAX_REMNANT_BYTES && self.remnants.len() > 1 {
                 let (_, oldest) = self.remnants.pop_front().expect("there is more than one");
@@ -198,7 +198,7 @@ impl Links {
         let Some(connection) = self.connections.get_mut(&id) else { return Ok(Vec::new()) };
         let pieces = connection.link.transmit(now)?;
         connection.bytes.sent += pieces.iter().map(|piece| piece.len() as u64).sum::<u64>();
-        self.timers.ring_by(&id, connection.link.deadline());
+        self.timers.schedule_by(&id, connection.link.deadline());
         Ok(pieces.into_iter().map(|piece| Output::Send { connection: id, bytes: piece.into() }).collect())
     }
 

@@ -36,7 +36,7 @@ impl Circuits<'_> {
         let (acked_offset, last_offset, _) = self.layer.offsets(id);
         let link = |link: LinkReport| {
             let seen_here =
-                self.layer.feed_backlog(link.flow).or_else(|| Some(self.layer.flow_report(link.flow)?.backlog));
+                self.layer.source_backlog(link.flow).or_else(|| Some(self.layer.flow_report(link.flow)?.backlog));
             let view = link_view(link.source, link.sink, link.health, seen_here.unwrap_or(link.backlog));
             LinkView { passed: self.layer.position_of(link.flow), ..view }
         };
@@ -81,7 +81,7 @@ impl Circuits<'_> {
     /// The fragment of another provider's circuit that runs here.
     fn fragment_view(&self, id: CircuitId) -> Option<CircuitView> {
         let fragment =
-            self.layer.part_report(id).filter(|fragment| fragment.owner.manager != *self.membership.name())?;
+            self.layer.fragment_report(id).filter(|fragment| fragment.owner.manager != *self.membership.name())?;
         Some(CircuitView {
             id: id.to_string(),
             name: fragment.owner.name,

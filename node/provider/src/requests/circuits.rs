@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use hourglass_circuit_manager::{Bearings, Compiled, Context, Manager, Standing, VIEW_CIRCUITS};
+use hourglass_circuit_manager::{Compiled, Context, Manager, PeerRoundTrips, Standing, VIEW_CIRCUITS};
 use hourglass_hcdl::Circuit;
 use hourglass_model::time::Now;
 use hourglass_model::{CircuitId, ProviderName, excerpt};
@@ -46,7 +46,7 @@ impl Circuits<'_> {
     /// Gives the manager this provider's round trips, which it needs to place operators and to predict delays.
     pub(super) fn update_round_trips(&mut self) {
         if let Some(round_trips) = self.peers.take_fresh_round_trips(self.now.time) {
-            self.manager.locate(Bearings { home: self.membership.home_name().cloned(), round_trips });
+            self.manager.locate(PeerRoundTrips { home: self.membership.home_name().cloned(), round_trips });
         }
     }
 

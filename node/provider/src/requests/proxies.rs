@@ -9,7 +9,7 @@ use hourglass_services::layer::{AcceptError, Account, Full, ServiceLayer};
 use hourglass_storage::Table;
 
 use super::services::{DEFAULT_LEASE, check_name, check_offer};
-use crate::api::{Consignment, Note, Problem, ProblemKind, Terms};
+use crate::api::{ConnectorAppend, Note, Problem, ProblemKind, Terms};
 use crate::deferred::{AfterSync, Deferred};
 
 /// What a proxy's requests change: its producers in the service layer, and its checkpoints in the storage.
@@ -22,7 +22,11 @@ pub(crate) struct ProxyRequests<'a> {
 
 impl ProxyRequests<'_> {
     /// Once an append is refused as `Full`, so are the later ones for the same service, which keeps its items in order.
-    pub(crate) fn append_all(&mut self, appends: Vec<Consignment>, max_producers: usize) -> Vec<Result<(), Problem>> {
+    pub(crate) fn append_all(
+        &mut self,
+        appends: Vec<ConnectorAppend>,
+        max_producers: usize,
+    ) -> Vec<Result<(), Problem>> {
         let mut full: BTreeMap<ServiceName, Problem> = BTreeMap::new();
         let mut results = Vec::with_capacity(appends.len());
         for append in appends {
@@ -40,11 +44,11 @@ impl ProxyRequests<'_> {
         results
     }
 
-    fn append(&mut self, append: Consignment, max_producers: usize) -> Result<(), Problem> {
-        let Consignment { name, terms, sender, batches, notes } = append;
+    fn append(&mut self, append: ConnectorAppend, max_producers: usize) -> Result<(), Problem> {
+        let ConnectorAppend { name, terms, sender, batches, notes } = append;
         self.check_disk()?;
         match self.layer.service(&name) {
-            Some(service) if service.stands_on(&terms) => {}
+            Some(service) if service.has_terms(&terms) => {}
             None if terms.claim.is_some() => self.create(&name, Terms::clone(&terms), sender, max_producers)?,
             _ => return Err(changed(&name)),
         }
@@ -65,7 +69,7 @@ impl ProxyRequests<'_> {
     ) -> Result<(), Problem> {
         let owner_tag = terms.claim.as_mut().expect("only a service with an owner tag is created for a proxy");
         owner_tag.sender = Some(sender);
-        if !self.layer.has_room_to_claim(owner_tag, max_producers) {
+        if !self.layer.has_room_for_tag(owner_tag, max_producers) {
             return Err(ProblemKind::Forbidden.because(format!(
                 "its sender has its share of the {max_producers} MQTT topics that this node makes producers for; raise \
                  --max-mqtt-topics, or give many topics one `topic` and `service` with an [[mqtt.topic]] rule"
@@ -96,7 +100,7 @@ impl ProxyRequests<'_> {
         let terms = |name: &ServiceName| Some((name.clone(), self.layer.service(name)?.terms()));
         match name {
             Some(name) => terms(name).into_iter().collect(),
-            None => self.layer.claimed_services().filter_map(terms).collect(),
+            None => self.layer.tagged_services().filter_map(terms).collect(),
         }
     }
 
@@ -108,7 +112,7 @@ impl ProxyRequests<'_> {
     }
 
     pub(crate) fn checkpoints(&self, prefix: &[u8]) -> Vec<(Vec<u8>, Vec<u8>)> {
-        Table::ProxyNote.bytes_under(self.layer.peek_storage(), prefix)
+        Table::ConnectorCheckpoint.bytes_under(self.layer.peek_storage(), prefix)
     }
 
     pub(crate) fn save_checkpoints(&mut self, checkpoints: Vec<Note>) -> Result<(), Problem> {
@@ -124,8 +128,8 @@ impl ProxyRequests<'_> {
     fn write(&mut self, checkpoints: Vec<Note>) {
         for Note { key, value } in checkpoints {
             match value {
-                Some(value) => Table::ProxyNote.put_bytes(self.layer.storage(), key, value),
-                None => Table::ProxyNote.delete(self.layer.storage(), key),
+                Some(value) => Table::ConnectorCheckpoint.put_bytes(self.layer.storage(), key, value),
+                None => Table::ConnectorCheckpoint.delete(self.layer.storage(), key),
             }
         }
     }

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use hourglass_model::codec::Garbled;
+use hourglass_model::codec::Corrupt;
 use hourglass_storage::{Storage, Table};
 use serde::{Deserialize, Serialize};
 
@@ -49,7 +49,7 @@ impl TokenTable {
         self.0.values().any(|token| token.scopes.contains(&Scope::Admin))
     }
 
-    pub(crate) fn load(storage: &Storage) -> Result<TokenTable, Garbled> {
+    pub(crate) fn load(storage: &Storage) -> Result<TokenTable, Corrupt> {
         Ok(TokenTable(Table::Token.all::<Token>(storage)?.into_iter().map(|token| (token.digest, token)).collect()))
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use hourglass_expr::Scalar;
 use hourglass_model::entry::{Origin, RowMarks};
-use hourglass_model::operator::{Archive, Emission, Moment, Row as Given};
+use hourglass_model::operator::{Archive, Emission, Row as Given, StepContext};
 use hourglass_model::{Endpoint, Timestamp, codec};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -40,7 +40,7 @@ pub(super) struct Recorder<'a> {
     program: &'a RootProgram,
     history: &'a mut History,
     archive: &'a mut dyn Archive,
-    moment: Moment,
+    moment: StepContext,
     pub(super) work: Work<'a>,
     /// Reused between records, since most have the same header.
     header: Header,
@@ -54,7 +54,7 @@ impl<'a> Recorder<'a> {
         program: &'a RootProgram,
         history: &'a mut History,
         archive: &'a mut dyn Archive,
-        moment: Moment,
+        moment: StepContext,
         work: Work<'a>,
     ) -> Self {
         history.next_serial();

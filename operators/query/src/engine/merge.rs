@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hourglass_model::operator::{Archive, Emission, Engine, Input, Moment};
+use hourglass_model::operator::{Archive, Emission, Engine, Input, StepContext};
 use hourglass_model::time::Time;
 use hourglass_model::{Endpoint, codec};
 use serde::{Deserialize, Serialize};
@@ -48,7 +48,7 @@ impl Merge {
         Some(Merge { folds, timing, held })
     }
 
-    fn absorb(&mut self, flow: u64, partial_result: PartialResult, moment: Moment) {
+    fn absorb(&mut self, flow: u64, partial_result: PartialResult, moment: StepContext) {
         let source = self.held.roster.source_of(flow).cloned();
         let held = &mut self.held;
         for (start, Slice(cells, parts)) in partial_result.slices {
@@ -70,7 +70,7 @@ impl Merge {
 
     /// Queues progress reports for these producers. Callers send a change of state at once, because the root may be
     /// waiting for it, or relying on the old state.
-    fn queue_reports(&mut self, flow: u64, producers: Vec<Endpoint>, moment: Moment) {
+    fn queue_reports(&mut self, flow: u64, producers: Vec<Endpoint>, moment: StepContext) {
         let held = &mut self.held;
         for name in producers {
             let gone =
@@ -87,7 +87,7 @@ impl Merge {
         let held = &mut self.held;
         if held.send_at.take().is_some() {
             let reports = std::mem::take(&mut held.reports).into_values().collect();
-            out.push(Emission::Digest(codec::encode(&PartialResult {
+            out.push(Emission::PartialResult(codec::encode(&PartialResult {
                 reports,
                 ..std::mem::take(&mut held.partial_result)
             })));
@@ -102,7 +102,7 @@ impl Merge {
 }
 
 impl Engine for Merge {
-    fn step(&mut self, moment: Moment, input: &Input, _: &mut dyn Archive, out: &mut Vec<Emission>) -> bool {
+    fn step(&mut self, moment: StepContext, input: &Input, _: &mut dyn Archive, out: &mut Vec<Emission>) -> bool {
         match input {
             Input::Tick if self.deadline(moment) > moment.time => return false,
             Input::Tick => {
@@ -117,14 +117,14 @@ impl Engine for Merge {
                 }
             }
             Input::Finish => self.send(out),
-            Input::Digest { flow, bytes } => {
+            Input::PartialResult { flow, bytes } => {
                 let inactive = self.inactive_count(*flow);
                 self.absorb(*flow, PartialResult::read(bytes), moment);
                 if self.held.bytes >= FULL_BYTES || self.inactive_count(*flow) != inactive {
                     self.send(out);
                 }
             }
-            Input::Level { .. } | Input::Allot(_) | Input::Resend | Input::Scope(_) => return false,
+            Input::CaughtUp { .. } | Input::SitePosition(_) | Input::Resend | Input::Scope(_) => return false,
             // Nothing is forwarded, because the root has its own list of the producers to expect.
             Input::Expect { .. } => return self.held.roster.update(input, moment).is_some(),
             Input::Reach { flow, .. } | Input::Ended { flow } | Input::Complete { flow } | Input::Gone { flow } => {
@@ -142,7 +142,7 @@ impl Engine for Merge {
         false
     }
 
-    fn deadline(&self, moment: Moment) -> Time {
+    fn deadline(&self, moment: StepContext) -> Time {
         if self.held.is_dirty { moment.time } else { self.held.send_at.unwrap_or(Time::NEVER) }
     }
 

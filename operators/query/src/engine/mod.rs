@@ -22,7 +22,7 @@ mod watermarks;
 use std::time::Duration;
 
 use hourglass_model::entry::{Notice, NoticeEvent, Run};
-use hourglass_model::operator::{Archive, Digester, Emission, Engine, Input, Moment, Provenance, Urgency};
+use hourglass_model::operator::{Archive, Emission, Engine, Input, Provenance, ScanOperator, StepContext, Urgency};
 use hourglass_model::revision::Revision;
 use hourglass_model::time::Time;
 use hourglass_model::{Timestamp, codec};
@@ -40,7 +40,7 @@ const FAR_AHEAD: i64 = 5 * 60 * 1_000_000;
 /// How many producers that have gone are remembered, in case they return.
 pub(crate) const MAX_DEPARTED: usize = 256;
 
-pub(crate) fn digester(program: &[u8]) -> Box<dyn Digester> {
+pub(crate) fn new_scanner(program: &[u8]) -> Box<dyn ScanOperator> {
     match ScanProgram::read(program) {
         Ok(mut program) => match program.update_spec.take() {
             Some(update_spec) => Box::new(TrackingScanner::new(program, update_spec)),
@@ -76,7 +76,7 @@ struct Unreadable {
     has_reported: bool,
 }
 
-impl Digester for Unreadable {
+impl ScanOperator for Unreadable {
     fn take(&mut self, _: &Run, _: &Provenance<'_>) {}
 
     fn take_revision(&mut self, _: &Revision, _: &Provenance<'_>) {}
@@ -92,15 +92,15 @@ impl Digester for Unreadable {
         })
     }
 
-    fn successor(&self) -> Box<dyn Digester> {
+    fn successor(&self) -> Box<dyn ScanOperator> {
         Box::new(Unreadable { has_reported: true, ..self.clone() })
     }
 }
 
 impl Engine for Unreadable {
     /// Never reports a change, so that the state on disk stays intact for a version that can read it.
-    fn step(&mut self, _: Moment, input: &Input, _: &mut dyn Archive, out: &mut Vec<Emission>) -> bool {
-        if matches!(input, Input::Reach { reachable: true, .. } | Input::Digest { .. }) {
+    fn step(&mut self, _: StepContext, input: &Input, _: &mut dyn Archive, out: &mut Vec<Emission>) -> bool {
+        if matches!(input, Input::Reach { reachable: true, .. } | Input::PartialResult { .. }) {
             out.push(failure(&self.why));
         }
         false
@@ -110,7 +110,7 @@ impl Engine for Unreadable {
         false
     }
 
-    fn deadline(&self, _: Moment) -> Time {
+    fn deadline(&self, _: StepContext) -> Time {
         Time::NEVER
     }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use hourglass_model::Endpoint;
-use hourglass_model::operator::{Input, Moment};
+use hourglass_model::operator::{Input, StepContext};
 use hourglass_model::time::Time;
 use serde::{Deserialize, Serialize};
 
@@ -167,7 +167,7 @@ impl Roster {
     }
 
     /// Applies a change in a flow's membership or state. Returns the affected producers, or `None` if nothing changed.
-    pub(super) fn update(&mut self, input: &Input, moment: Moment) -> Option<Vec<Endpoint>> {
+    pub(super) fn update(&mut self, input: &Input, moment: StepContext) -> Option<Vec<Endpoint>> {
         match *input {
             Input::Expect { flow, input, ref producers, is_merged } => {
                 self.expect(flow, input, producers, is_merged, moment)
@@ -213,7 +213,7 @@ impl Roster {
         input: u32,
         producers: &[Endpoint],
         is_merged: bool,
-        moment: Moment,
+        moment: StepContext,
     ) -> Option<Vec<Endpoint>> {
         let is_new = self.flows.get(&number).is_none_or(|flow| flow.is_merged != is_merged);
         self.begun_inputs.extend(producers.first().map(|_| input));
@@ -246,7 +246,7 @@ impl Roster {
     }
 
     /// Applies a progress report, and returns the producer that it was about.
-    pub(super) fn apply_report(&mut self, flow: u64, report: ProgressReport, moment: Moment) -> Option<Endpoint> {
+    pub(super) fn apply_report(&mut self, flow: u64, report: ProgressReport, moment: StepContext) -> Option<Endpoint> {
         let name = report.producer.or_else(|| self.source_of(flow).cloned())?;
         let flow = self.flows.get_mut(&flow)?;
         let now = moment.time;

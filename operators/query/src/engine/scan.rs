@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use hourglass_model::entry::{Item, Origin, RowMarks, Run};
-use hourglass_model::operator::{Digester, Horizon, Provenance, Urgency};
+use hourglass_model::operator::{Provenance, ScanOperator, Urgency, Watermark};
 use hourglass_model::revision::Revision;
 use hourglass_model::{Epoch, Timestamp, codec};
 
@@ -216,7 +216,7 @@ impl Scanner {
             self.missing.entry(name.clone()).or_insert(time);
         }
         // A view's rows mark the end of each window, so the next query need not wait for its lateness.
-        if let Some((_, end)) = marks.window.filter(|_| marks.is_last && provenance.vouches) {
+        if let Some((_, end)) = marks.window.filter(|_| marks.is_last && provenance.advances_watermark) {
             self.latest = self.latest.max(Some(clamp_time(end.min(provenance.wall)) + self.lateness()));
         }
     }
@@ -230,7 +230,7 @@ impl Section {
     }
 }
 
-impl Digester for Scanner {
+impl ScanOperator for Scanner {
     fn take(&mut self, run: &Run, provenance: &Provenance<'_>) {
         if self.has_failed() {
             return;
@@ -239,7 +239,7 @@ impl Digester for Scanner {
             Some((origin, marks)) => self.take_sections(run, origin, marks, provenance),
             None => self.take_items(run, provenance),
         }
-        self.latest = self.latest.max(self.progress.reached().filter(|_| provenance.vouches));
+        self.latest = self.latest.max(self.progress.reached().filter(|_| provenance.advances_watermark));
         if let Some(marks) = &run.marks {
             self.inherit(marks, clamp_time(run.accepted()), provenance);
         }
@@ -250,12 +250,12 @@ impl Digester for Scanner {
         self.take(&revision.to_run(), provenance);
     }
 
-    fn pass(&mut self, horizon: &Horizon) {
+    fn pass(&mut self, horizon: &Watermark) {
         self.latest = self.latest.max(Some(clamp_time(horizon.time) + self.lateness()));
         self.missing = horizon.missing.iter().map(|(name, since)| (name.clone(), clamp_time(*since))).collect();
     }
 
-    fn vouch_interval(&self, wall: Timestamp) -> Option<Duration> {
+    fn idle_report_interval(&self, wall: Timestamp) -> Option<Duration> {
         let boundary_step = self.program.timing?.boundary_step?;
         let wall = clamp_time(wall);
         let idle_watermark = wall - self.delay_at(wall).unwrap_or(0) - self.lateness();
@@ -314,7 +314,7 @@ impl Digester for Scanner {
         codec::encode(&partial_result)
     }
 
-    fn successor(&self) -> Box<dyn Digester> {
+    fn successor(&self) -> Box<dyn ScanOperator> {
         let reported = Reported {
             latest: self.reported.latest.max(self.latest),
             seen: seen_by_either(self.seen, self.reported.seen),

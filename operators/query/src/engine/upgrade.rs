@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 
 use hourglass_model::Endpoint;
-use hourglass_model::operator::{Input, Moment};
+use hourglass_model::operator::{Input, StepContext};
 
 use super::partial_result::State;
 use super::roster::{Listed, Member};
@@ -30,7 +30,7 @@ pub(super) fn update_states(members: &mut BTreeMap<Endpoint, Member>, input: &In
     restated.collect()
 }
 
-pub(super) fn limit_idle_report(member: &mut Member, is_reachable: bool, moment: Moment) {
+pub(super) fn limit_idle_report(member: &mut Member, is_reachable: bool, moment: StepContext) {
     let wall = clamp_time(moment.wall);
     if let State::Idle(at) = member.state {
         member.state = if is_reachable { State::Idle(at.min(wall)) } else { State::Active };
@@ -43,7 +43,7 @@ pub(super) fn per_producer<'a>(
     program: &RootProgram,
     timing: WindowTiming,
     members: &[Listed<'a>],
-    moment: Moment,
+    moment: StepContext,
 ) -> (Vec<ProducerWatermark<'a>>, i64) {
     let own = |member: &Member| member.latest.map_or(-MAX_TIME, |latest| latest - timing.lateness);
     let active = members.iter().filter(|(.., member)| member.state == State::Active);

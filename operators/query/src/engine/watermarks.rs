@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use hourglass_model::operator::Moment;
+use hourglass_model::operator::StepContext;
 use hourglass_model::{Endpoint, REGISTRY};
 
 use super::partial_result::State;
@@ -37,7 +37,7 @@ pub(super) struct Watermarks<'a> {
     pub(super) waits_on_clock: bool,
 }
 
-fn wait_for(program: &RootProgram, grace: Option<Duration>, moment: Moment) -> Option<Duration> {
+fn wait_for(program: &RootProgram, grace: Option<Duration>, moment: StepContext) -> Option<Duration> {
     let default = (program.revises() && !moment.is_of_first_release()).then_some(DEFAULT_MAX_WAIT);
     (!program.is_strict()).then(|| program.max_wait.or(default).or(grace).unwrap_or(moment.grace))
 }
@@ -49,7 +49,7 @@ fn per_producer<'a>(
     members: &[Listed<'a>],
     lacks_registry: bool,
     newest: i64,
-    moment: Moment,
+    moment: StepContext,
 ) -> Vec<ProducerWatermark<'a>> {
     let clock_limit = clamp_time(moment.wall) - timing.lateness;
     let reachable = members.iter().filter(|(.., member)| !member.is_away());
@@ -89,7 +89,7 @@ impl<'a> Watermarks<'a> {
         timing: WindowTiming,
         roster: &'a Roster,
         (producer, newest): (Option<&Endpoint>, i64),
-        moment: Moment,
+        moment: StepContext,
     ) -> Watermarks<'a> {
         let members = producer.map_or_else(|| roster.members().collect(), |producer| roster.members_for(producer));
         let lacks_registry = producer.is_none() && roster.may_be_incomplete();
@@ -204,7 +204,7 @@ impl<'a> Watermarks<'a> {
     }
 
     /// The lowest watermark, where an unreachable producer is waited for no longer than a window waits for it.
-    pub(super) fn horizon(&self, moment: Moment) -> i64 {
+    pub(super) fn horizon(&self, moment: StepContext) -> i64 {
         let after_max_wait = |(at, watermark): (usize, &ProducerWatermark<'_>)| {
             let since = self.members.get(at).and_then(|(.., member)| member.away_since);
             let wait = watermark.wait.filter(|wait| since.is_some_and(|since| moment.time.since(since) >= *wait));

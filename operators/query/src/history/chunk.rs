@@ -7,7 +7,7 @@
 //! ```
 
 use bytes::Bytes;
-use hourglass_model::codec::{Garbled, Reader, put_bytes, put_signed, put_varint};
+use hourglass_model::codec::{Corrupt, Reader, put_bytes, put_signed, put_varint};
 use hourglass_model::operator::Archive;
 use hourglass_model::{Endpoint, codec};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -37,7 +37,7 @@ impl Header {
         codec::encode(&(&self.lane, self.outlet, self.serial, self.is_deferred, self.section))
     }
 
-    fn unpack(bytes: &[u8]) -> Result<Header, Garbled> {
+    fn unpack(bytes: &[u8]) -> Result<Header, Corrupt> {
         let (lane, outlet, serial, is_deferred, section) = codec::decode(bytes)?;
         Ok(Header { lane, outlet, serial, is_deferred, section })
     }
@@ -168,7 +168,7 @@ pub(super) fn read(
     bytes: &[u8],
     is_wanted: impl Fn(&Header) -> bool,
     mut visit: impl FnMut(&Header, i64, &[u8]),
-) -> Result<(), Garbled> {
+) -> Result<(), Corrupt> {
     let mut reader = Reader::new(bytes);
     let mut header = None;
     let mut time = 0i64;

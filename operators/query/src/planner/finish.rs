@@ -6,7 +6,7 @@ use bytes::Bytes;
 use hourglass_expr::SqlError;
 use hourglass_hcdl::Query as Options;
 use hourglass_model::codec;
-use hourglass_model::operator::DigestSpec;
+use hourglass_model::operator::ScanSpec;
 use sqlparser::tokenizer::Location;
 
 use super::gather::Gatherer;
@@ -168,7 +168,7 @@ impl Planner<'_> {
             },
         );
         let idle_repeat = if root.is_strict() { root.idle.min(IDLE_REPEAT_FOR_EVENTS) } else { root.idle };
-        let digest = DigestSpec {
+        let digest = ScanSpec {
             summarises: filter_project.summary.is_some(),
             program: encode_checked(&ScanProgram { timing: root.timing, ..program }, start)?,
             idle: root.timing.map(|_| root.idle),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use hourglass_expr::Scalar;
 use hourglass_model::Timestamp;
-use hourglass_model::operator::{Archive, Moment};
+use hourglass_model::operator::{Archive, StepContext};
 use hourglass_model::time::Time;
 use serde::{Deserialize, Serialize};
 
@@ -278,7 +278,7 @@ impl Pipeline {
         at: usize,
         node: &Node,
         row: &Row,
-        moment: Moment,
+        moment: StepContext,
         archive: &mut dyn Archive,
     ) {
         if let Trigger::Counts { producer, .. } = node.trigger {
@@ -294,7 +294,7 @@ impl Pipeline {
         states.map(|(_, state)| (&mut state.counts, &mut state.count_bytes))
     }
 
-    pub(crate) fn store_row_windows(&mut self, nodes: &[Node], moment: Moment, archive: &mut dyn Archive) {
+    pub(crate) fn store_row_windows(&mut self, nodes: &[Node], moment: StepContext, archive: &mut dyn Archive) {
         for (it, bytes) in self.row_windows(nodes) {
             it.store_quietest(archive, moment.memory, moment.disk, bytes);
         }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use hourglass_expr::{Column, Scalar, Scope, Term};
 use hourglass_model::entry::{Bound, RowMarks};
-use hourglass_model::operator::{Archive, Emission, Engine, Input, Moment, Row};
+use hourglass_model::operator::{Archive, Emission, Engine, Input, Row, StepContext};
 use hourglass_model::time::Time;
 use hourglass_model::{Endpoint, Timestamp, codec};
 use serde::{Deserialize, Serialize};
@@ -141,7 +141,7 @@ impl Coordinator {
         }
     }
 
-    fn emit_rows(&mut self, moment: Moment, out: &mut Vec<Emission>) {
+    fn emit_rows(&mut self, moment: StepContext, out: &mut Vec<Emission>) {
         if self.state.due.is_empty() {
             self.begin_round(moment.time);
         }
@@ -157,7 +157,7 @@ impl Coordinator {
 
     /// A group's row, or `None` if it is the same as the last. A group that has left the window gets one last, empty
     /// row.
-    fn row_of(&mut self, group: Group, moment: Moment) -> Option<Row> {
+    fn row_of(&mut self, group: Group, moment: StepContext) -> Option<Row> {
         let program = &self.program;
         let state = &mut self.state;
         let estimates = Estimates::of(&self.store, &program.tables, &group, state.window.clone().unwrap_or(0..1));
@@ -216,7 +216,7 @@ impl CoordinatorProgram {
 }
 
 impl Engine for Coordinator {
-    fn step(&mut self, moment: Moment, input: &Input, _: &mut dyn Archive, out: &mut Vec<Emission>) -> bool {
+    fn step(&mut self, moment: StepContext, input: &Input, _: &mut dyn Archive, out: &mut Vec<Emission>) -> bool {
         match input {
             _ if self.failure().is_some() => return false,
             Input::Tick if self.deadline(moment) > moment.time => return false,
@@ -242,7 +242,7 @@ impl Engine for Coordinator {
         !self.state.due.is_empty() || (self.store.received.is_finished && self.has_changes())
     }
 
-    fn deadline(&self, moment: Moment) -> Time {
+    fn deadline(&self, moment: StepContext) -> Time {
         if self.is_busy() {
             moment.time
         } else if self.has_changes() {

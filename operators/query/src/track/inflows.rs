@@ -52,7 +52,7 @@ impl Inflows {
         };
         match input {
             Input::Reach { flow, reachable: false } => set(flow, |flow| &mut flow.is_caught_up, false),
-            Input::Level { flow } => set(flow, |flow| &mut flow.is_caught_up, true),
+            Input::CaughtUp { flow } => set(flow, |flow| &mut flow.is_caught_up, true),
             Input::Ended { flow } => set(flow, |flow| &mut flow.has_ended, true),
             Input::Gone { flow } => self.0.remove(flow).is_some(),
             Input::Expect { flow, input, producers, is_merged } => {

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use hourglass_expr::{Scalar, Scope, Term};
 use hourglass_model::codec::put_bytes;
 use hourglass_model::entry::{Item, Run};
-use hourglass_model::operator::{Digester, Provenance, Urgency};
+use hourglass_model::operator::{Provenance, ScanOperator, Urgency};
 use hourglass_model::revision::Revision;
 use hourglass_model::{Timestamp, codec};
 
@@ -119,7 +119,7 @@ impl TrackingScanner {
     }
 }
 
-impl Digester for TrackingScanner {
+impl ScanOperator for TrackingScanner {
     /// Takes every item even under overload, since no bound would hold for a sample.
     fn take(&mut self, run: &Run, provenance: &Provenance<'_>) {
         if self.has_failed || self.diagnostics.failure.is_some() {
@@ -185,7 +185,7 @@ impl Digester for TrackingScanner {
         codec::encode(&message)
     }
 
-    fn successor(&self) -> Box<dyn Digester> {
+    fn successor(&self) -> Box<dyn ScanOperator> {
         Box::new(TrackingScanner::after(self.program.clone(), self.has_failed || self.diagnostics.failure.is_some()))
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use hourglass_model::operator::{Allotment, Archive, Emission, Engine, Input, Moment};
+use hourglass_model::operator::{Archive, Emission, Engine, Input, SitePosition, StepContext};
 use hourglass_model::time::Time;
 use hourglass_model::{Endpoint, codec};
 use serde::{Deserialize, Serialize};
@@ -60,7 +60,7 @@ struct Round {
 impl Site {
     pub(crate) fn new(program: SiteProgram, snapshot: Option<&[u8]>) -> Option<Site> {
         let (mut store, reporter) = SummaryStore::open(program, Vec::new(), snapshot)?;
-        store.received.allotment.get_or_insert(Allotment { depth: 1, levels: 1, sites: 1 });
+        store.received.site_position.get_or_insert(SitePosition { depth: 1, levels: 1, sites: 1 });
         Some(Site { store, reporter })
     }
 
@@ -162,12 +162,12 @@ impl Site {
         message.diagnostics.failure.clone_from(&self.store.received.failure);
         message.serial = Some(reporter.serial);
         reporter.serial = reporter.serial.wrapping_add(1);
-        out.push(Emission::Digest(codec::encode(&message)));
+        out.push(Emission::PartialResult(codec::encode(&message)));
     }
 }
 
 impl Engine for Site {
-    fn step(&mut self, moment: Moment, input: &Input, _: &mut dyn Archive, out: &mut Vec<Emission>) -> bool {
+    fn step(&mut self, moment: StepContext, input: &Input, _: &mut dyn Archive, out: &mut Vec<Emission>) -> bool {
         match input {
             Input::Tick if self.deadline(moment) > moment.time => return false,
             Input::Tick => self.send_message(moment.time, out),
@@ -176,9 +176,11 @@ impl Engine for Site {
                 self.reporter.round = None;
             }
             _ if self.failure().is_some() => return false,
-            Input::Allot(allotment) if self.store.received.allotment == Some(*allotment) => return false,
-            Input::Allot(allotment) => {
-                self.store.received.allotment = Some(*allotment);
+            Input::SitePosition(site_position) if self.store.received.site_position == Some(*site_position) => {
+                return false;
+            }
+            Input::SitePosition(site_position) => {
+                self.store.received.site_position = Some(*site_position);
                 self.store.mark_all_dirty();
             }
             _ if !self.store.take(input, moment.memory) => return false,
@@ -195,7 +197,7 @@ impl Engine for Site {
         self.reporter.round.is_some() || (self.store.received.is_finished && self.has_changes())
     }
 
-    fn deadline(&self, moment: Moment) -> Time {
+    fn deadline(&self, moment: StepContext) -> Time {
         if self.is_busy() {
             moment.time
         } else if self.has_changes() {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use bytes::Bytes;
-use hourglass_model::operator::{Allotment, Input};
+use hourglass_model::operator::{Input, SitePosition};
 use hourglass_model::{codec, format_size};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -29,7 +29,8 @@ pub(super) struct SummaryStore {
 pub(super) struct Received {
     pub(super) inflows: Inflows,
     /// `None` at the coordinator. `sites` is the number of sites at or below this one.
-    pub(super) allotment: Option<Allotment>,
+    #[serde(rename = "allotment")]
+    pub(super) site_position: Option<SitePosition>,
     pub(super) sites: usize,
     /// The latest slice that has had any input. The window is the one that contains it.
     newest: Option<i64>,
@@ -57,7 +58,8 @@ impl Span {
 }
 
 fn budget<'a>(program: &'a SiteProgram, received: &Received, measure: usize) -> ErrorBudget<'a> {
-    let Allotment { depth, levels, sites } = received.allotment.unwrap_or(Allotment { depth: 0, levels: 0, sites: 0 });
+    let SitePosition { depth, levels, sites } =
+        received.site_position.unwrap_or(SitePosition { depth: 0, levels: 0, sites: 0 });
     // Each level gets an equal share of the drift, on top of the shares of the levels below it.
     let height = (f64::from(levels.saturating_sub(depth)) + 1.0) / f64::from(levels.max(1));
     let part = (received.sites.max(1) as f64 / f64::from(sites.max(1))).min(1.0) / f64::from(program.addends);
@@ -111,7 +113,7 @@ impl SummaryStore {
                 self.received.is_finished = true;
                 true
             }
-            Input::Digest { flow, bytes } => {
+            Input::PartialResult { flow, bytes } => {
                 let outcome = Message::read(bytes).and_then(|message| self.take_message(*flow, message, memory));
                 outcome.unwrap_or_else(|why| self.fail(why));
                 true

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use hourglass_expr::Scalar;
-use hourglass_model::codec::{Garbled, Reader, put_signed, put_varint};
+use hourglass_model::codec::{Corrupt, Reader, put_signed, put_varint};
 use serde::{Deserialize, Serialize};
 
 /// Products of a few numbers up to this, and their sums, stay finite.
@@ -74,7 +74,7 @@ impl Updates {
 }
 
 #[inline]
-fn read_update<'a>(reader: &mut Reader<'a>) -> Result<(&'a [u8], f64), Garbled> {
+fn read_update<'a>(reader: &mut Reader<'a>) -> Result<(&'a [u8], f64), Corrupt> {
     let head = reader.varint()?;
     let key = reader.take(usize::try_from(head / 4).unwrap_or(usize::MAX))?;
     let weight = match head % 4 {
@@ -82,13 +82,13 @@ fn read_update<'a>(reader: &mut Reader<'a>) -> Result<(&'a [u8], f64), Garbled> 
         1 => reader.signed()? as f64,
         _ => f64::from_le_bytes(reader.array()?),
     };
-    if weight.is_finite() { Ok((key, weight)) } else { Err(Garbled("a weight is not a finite number".to_owned())) }
+    if weight.is_finite() { Ok((key, weight)) } else { Err(Corrupt("a weight is not a finite number".to_owned())) }
 }
 
 impl TryFrom<Bytes> for Updates {
-    type Error = Garbled;
+    type Error = Corrupt;
 
-    fn try_from(bytes: Bytes) -> Result<Updates, Garbled> {
+    fn try_from(bytes: Bytes) -> Result<Updates, Corrupt> {
         let mut reader = Reader::new(&bytes);
         let mut count = 0;
         while !reader.is_empty() {

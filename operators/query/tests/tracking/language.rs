@@ -1,6 +1,6 @@
 //! What tracked queries mean, and what they refuse.
 
-use hourglass_model::operator::Allotment;
+use hourglass_model::operator::SitePosition;
 use serde_json::{Value, json};
 
 use crate::tree::{Tree, plan};
@@ -87,7 +87,7 @@ fn what_a_wiped_site_had_leaves_the_answer_through_a_parent_too() {
     for (site, values) in [(0, 0..101), (1, 1000..9000)] {
         tree.give(site, "a", &Vec::from_iter(values.map(|k| json!({"k": k}))));
     }
-    tree.wipe(1, Allotment { depth: 2, levels: 2, sites: 2 });
+    tree.wipe(1, SitePosition { depth: 2, levels: 2, sites: 2 });
     let is_near = |column: &str, truth: f64| (tree.last()[column].as_f64().unwrap() - truth).abs() <= 10.0;
     assert!(is_near("d", 101.0) && is_near("n", 101.0) && is_near("m", 50.0), "{}", tree.last());
 }

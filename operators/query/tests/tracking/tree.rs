@@ -6,10 +6,10 @@ use std::time::Duration;
 use hourglass_hcdl::Query;
 use hourglass_model::entry::{RowMarks, Run};
 use hourglass_model::items::ItemsBuilder;
-use hourglass_model::operator::{Allotment, Emission, Engine, Input, MemoryArchive, Moment, Provenance};
+use hourglass_model::operator::{Emission, Engine, Input, MemoryArchive, Provenance, SitePosition, StepContext};
 use hourglass_model::time::Time;
 use hourglass_model::{Endpoint, Epoch, PayloadKind, Predicates, Timestamp};
-use hourglass_query::{DEFAULT_MEMORY, MACHINERY, Plan, compile};
+use hourglass_query::{DEFAULT_MEMORY, OPERATORS, Plan, compile};
 use serde_json::Value;
 
 pub fn plan(sql: &str) -> Result<Plan, String> {
@@ -64,7 +64,7 @@ impl Tree {
                     let node = tree.add(&program, parent);
                     let below = at * width..sites.min((at + 1) * width);
                     tree.connect(parent, node, if depth == 1 { input } else { 0 }, below);
-                    tree.tell(node, Input::Allot(Allotment { depth, levels, sites: sites as u32 }));
+                    tree.tell(node, Input::SitePosition(SitePosition { depth, levels, sites: sites as u32 }));
                     node
                 });
                 above = level.collect();
@@ -80,7 +80,7 @@ impl Tree {
 
     fn add(&mut self, program: &[u8], parent: usize) -> usize {
         let lead = Duration::from_secs(86_400 * (self.nodes.len() as u64 % 7));
-        self.nodes.push(Node { engine: (MACHINERY.engine)(program, None), program: program.to_vec(), parent, lead });
+        self.nodes.push(Node { engine: (OPERATORS.engine)(program, None), program: program.to_vec(), parent, lead });
         self.nodes.len() - 1
     }
 
@@ -88,12 +88,12 @@ impl Tree {
         let flow = from as u64;
         let producers = sites.map(producer).collect();
         self.tell(node, Input::Expect { flow, input: input as u32, producers, is_merged: from != 0 });
-        self.tell(node, Input::Level { flow });
+        self.tell(node, Input::CaughtUp { flow });
     }
 
-    fn moment(&self, node: usize) -> Moment {
+    fn moment(&self, node: usize) -> StepContext {
         let time = self.now + self.nodes[node].lead;
-        Moment::new(time, Timestamp::from_micros(time.as_micros()), self.memory)
+        StepContext::new(time, Timestamp::from_micros(time.as_micros()), self.memory)
     }
 
     fn tell(&mut self, node: usize, input: Input) {
@@ -106,10 +106,10 @@ impl Tree {
                     self.rows.push((serde_json::from_slice(&row.json).unwrap(), (*row.marks).clone()))
                 }
                 Emission::Notice(notice) => self.notices.push(format!("{:?}", notice.event)),
-                Emission::Digest(bytes) => {
+                Emission::PartialResult(bytes) => {
                     self.bytes += bytes.len();
                     self.messages += 1;
-                    self.tell(self.nodes[node].parent, Input::Digest { flow: node as u64, bytes: bytes.into() });
+                    self.tell(self.nodes[node].parent, Input::PartialResult { flow: node as u64, bytes: bytes.into() });
                 }
             }
         }
@@ -147,12 +147,12 @@ impl Tree {
         for input in 0..self.plan.scans.len() {
             let scan = &self.plan.scans[input];
             if scan.selector.takes(&source.provider, &source.service, &topic, predicates) {
-                let mut digester = (MACHINERY.digester)(&scan.digest.program);
+                let mut new_scanner = (OPERATORS.new_scanner)(&scan.digest.program);
                 for run in runs.iter() {
-                    digester.take(run, &provenance);
+                    new_scanner.take(run, &provenance);
                 }
-                let bytes = digester.digest(None, Duration::MAX).into();
-                self.tell(self.leaves[&(input, site)], Input::Digest { flow: 0, bytes });
+                let bytes = new_scanner.digest(None, Duration::MAX).into();
+                self.tell(self.leaves[&(input, site)], Input::PartialResult { flow: 0, bytes });
             }
         }
         self.settle();
@@ -166,10 +166,10 @@ impl Tree {
     }
 
     /// The site of the first input starts again with nothing.
-    pub fn wipe(&mut self, site: usize, allotment: Allotment) {
+    pub fn wipe(&mut self, site: usize, site_position: SitePosition) {
         let node = self.leaves[&(0, site)];
-        self.nodes[node].engine = (MACHINERY.engine)(&self.nodes[node].program, None);
-        self.tell(node, Input::Allot(allotment));
+        self.nodes[node].engine = (OPERATORS.engine)(&self.nodes[node].program, None);
+        self.tell(node, Input::SitePosition(site_position));
         self.connect(node, 0, 0, site..site + 1);
         self.settle();
     }
@@ -177,24 +177,24 @@ impl Tree {
     /// Every operator goes on from its snapshot.
     pub fn reload(&mut self) {
         for it in &mut self.nodes {
-            it.engine = (MACHINERY.engine)(&it.program, Some(&it.engine.snapshot()));
+            it.engine = (OPERATORS.engine)(&it.program, Some(&it.engine.snapshot()));
         }
     }
 
     /// As if from the first site.
     pub fn forge(&mut self, bytes: Vec<u8>) {
-        self.tell(0, Input::Digest { flow: 1, bytes: bytes.into() });
+        self.tell(0, Input::PartialResult { flow: 1, bytes: bytes.into() });
         self.settle();
     }
 
     /// What the first site would say to a receiver that has nothing.
     pub fn whole_message(&mut self) -> Vec<u8> {
-        let moment = Moment::new(self.now + Duration::from_secs(1 << 30), self.moment(1).wall, self.memory);
+        let moment = StepContext::new(self.now + Duration::from_secs(1 << 30), self.moment(1).wall, self.memory);
         let mut out = Vec::new();
         for input in [Input::Resend, Input::Tick].iter() {
             self.nodes[1].engine.step(moment, input, &mut MemoryArchive::default(), &mut out);
         }
-        let Some(Emission::Digest(bytes)) = out.pop() else { panic!("it said nothing") };
+        let Some(Emission::PartialResult(bytes)) = out.pop() else { panic!("it said nothing") };
         bytes
     }
 

@@ -11,7 +11,7 @@ use std::rc::Rc;
 
 use hourglass_connector::unreported::Unreported;
 use hourglass_connector::{Append, Component, Failure, Health, Reporter};
-use hourglass_formats::{Format, Precedent};
+use hourglass_formats::{Format, InheritedFormat};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -41,7 +41,7 @@ pub(super) struct Mark {
     pub file: Fingerprint,
     /// Empty until it is known. It then holds for every later file.
     pub format: String,
-    pub precedent: Precedent,
+    pub precedent: InheritedFormat,
     /// How many of the file's items and skipped lines are dealt with.
     pub done: u64,
     /// The line on which the last of them starts.

@@ -206,7 +206,7 @@ impl Follower {
                 self.spec.reporter.info(MAY_BE_HEADER);
             }
         }
-        self.decode(|decoder, emit| decoder.feed_past_faults(bytes, emit));
+        self.decode(|decoder, emit| decoder.feed_skipping_errors(bytes, emit));
         Ok(())
     }
 
@@ -273,7 +273,7 @@ impl Follower {
             self.skips.are_allowed = true;
             let mut take =
                 |next: Result<Reading<'_>, Skipped>| found.take(next, self.mark.done, &mut self.skips, &self.spec);
-            if let Err(error) = decoder.finish_past_faults(&mut take) {
+            if let Err(error) = decoder.finish_skipping_errors(&mut take) {
                 take(Err(Skipped { last_line: error.line(), error }));
             }
             self.mark.in_doubt.take_if(|append| append.items > found.batch.len());
@@ -297,7 +297,7 @@ impl Follower {
     pub fn report_unfinished_line(&mut self) {
         let mut has_more = !self.head.trim_ascii().is_empty();
         if let Some(Decoding { decoder, found, .. }) = &mut self.decoding {
-            let finished = decoder.finish_past_faults(&mut |_| has_more = true);
+            let finished = decoder.finish_skipping_errors(&mut |_| has_more = true);
             has_more |= finished.is_err() || !found.batch.is_empty();
         }
         if has_more {

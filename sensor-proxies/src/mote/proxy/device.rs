@@ -16,7 +16,7 @@ use tokio_serial::SerialStream;
 
 use super::forwarder::Forwarder;
 use super::{MoteSettings, Shared, SimulatedPort};
-use crate::mote::{Dialogue, Event, ForwarderError, Protocol, Simulation, Source};
+use crate::mote::{Event, ForwarderError, MoteSession, Protocol, Simulation, Source};
 
 /// The pause between tries to open a device. It is shorter than a mote takes to start and fill its first packet.
 const REOPEN_PAUSE: Duration = Duration::from_millis(200);
@@ -39,7 +39,7 @@ pub(super) struct Device<'a> {
     settings: &'a MoteSettings,
     simulated: Option<SimulatedPort>,
     forwarder: Option<Forwarder>,
-    dialogue: &'a mut Dialogue,
+    dialogue: &'a mut MoteSession,
     shared: &'a Shared,
     /// What has been logged about the current outage. It is cleared only by a good frame, so that a port which opens
     /// and fails at once is logged once.
@@ -65,7 +65,7 @@ impl<'a> Device<'a> {
         settings: &'a MoteSettings,
         simulated: Option<SimulatedPort>,
         forwarder: Option<Forwarder>,
-        dialogue: &'a mut Dialogue,
+        dialogue: &'a mut MoteSession,
         shared: &'a Shared,
     ) -> Device<'a> {
         Device { settings, simulated, forwarder, dialogue, shared, outage: None, reported: 0 }

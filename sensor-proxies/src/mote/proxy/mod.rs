@@ -35,7 +35,7 @@ pub use self::pty::SimulatedPort;
 use self::service::Service;
 pub use self::settings::MoteSettings;
 use self::uplink::Uplink;
-use crate::mote::{Counts, Dialogue, Event, Protocol, Taken};
+use crate::mote::{Counts, Event, MoteSession, Protocol, Taken};
 
 /// How long a proxy beside a node keeps trying to send its last readings after it is told to stop.
 const REMOTE_DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -86,7 +86,7 @@ struct DeviceState {
 
 impl Shared {
     /// Takes the readings, counts and messages that a dialogue has produced, and gives its other events to `pass_on`.
-    fn take_from(&self, dialogue: &mut Dialogue, is_connected: bool, mut pass_on: impl FnMut(Event)) {
+    fn take_from(&self, dialogue: &mut MoteSession, is_connected: bool, mut pass_on: impl FnMut(Event)) {
         let now = self.started.elapsed().as_secs_f64();
         while let Some(event) = dialogue.poll() {
             match event {
@@ -177,8 +177,12 @@ impl MoteProxy {
             asked: watch::Sender::default(),
             is_stopping: watch::Sender::default(),
         });
-        let mut dialogue =
-            Dialogue::new(settings.source.protocol(), settings.platform(), settings.sensor(), settings.layouts.clone());
+        let mut dialogue = MoteSession::new(
+            settings.source.protocol(),
+            settings.platform(),
+            settings.sensor(),
+            settings.layouts.clone(),
+        );
         let mut service = Service::new(&settings, uplink, &shared, is_recording)?;
         let mut read_outcome = Ok(());
         let mut is_stopped = false;

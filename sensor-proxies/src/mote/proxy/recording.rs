@@ -9,7 +9,7 @@ use hourglass_runtime::error::NodeError;
 use tokio::task::spawn_blocking;
 
 use super::Shared;
-use crate::mote::{Dialogue, Protocol, Source};
+use crate::mote::{MoteSession, Protocol, Source};
 
 const CHUNK_BYTES: usize = 16 << 10;
 /// No device has these extensions, so a missing file with one is a mistake and is not waited for.
@@ -30,7 +30,7 @@ pub(super) fn path_of(source: &Source) -> Result<Option<PathBuf>, String> {
 pub(super) async fn read(
     path: PathBuf,
     source: &Source,
-    dialogue: &mut Dialogue,
+    dialogue: &mut MoteSession,
     shared: &Shared,
 ) -> Result<(), NodeError> {
     // Opening a pipe waits for its writer.

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use hourglass_model::operator::{Archive, Emission, Moment};
+use hourglass_model::operator::{Archive, Emission, StepContext};
 use hourglass_model::time::Time;
 use serde::{Deserialize, Serialize};
 
@@ -61,7 +61,7 @@ impl Jobs {
 }
 
 impl Root {
-    pub(super) fn run_job(&mut self, moment: Moment, archive: &mut dyn Archive, out: &mut Vec<Emission>) {
+    pub(super) fn run_job(&mut self, moment: StepContext, archive: &mut dyn Archive, out: &mut Vec<Emission>) {
         let (id, task) = self.state.jobs.queue.front().cloned().expect("the queue has a job");
         self.state.jobs.began.get_or_insert(moment.time);
         let Some(mut job) = self.state.jobs.running.take().or_else(|| self.begin_job(&id, task, out)) else {
@@ -118,7 +118,7 @@ impl Root {
         Some(Job::new(task, program, &self.state.history, id, lane.closed(), (first, last)))
     }
 
-    fn end_job(&mut self, id: &LaneId, job: Option<Job>, moment: Moment) {
+    fn end_job(&mut self, id: &LaneId, job: Option<Job>, moment: StepContext) {
         let Root { program, state, .. } = self;
         let (_, task) = state.jobs.queue.pop_front().expect("the queue has a job");
         let is_last = state.jobs.queue.front().is_none_or(|(next, _)| next != id);

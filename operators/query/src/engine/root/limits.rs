@@ -1,6 +1,6 @@
 //! Keeping the root within its memory and its disk, and forgetting what can no longer be revised.
 
-use hourglass_model::operator::{Archive, Emission, Moment};
+use hourglass_model::operator::{Archive, Emission, StepContext};
 
 use super::Root;
 use crate::engine::FAR_AHEAD;
@@ -13,12 +13,17 @@ const FAR_AHEAD_GIVEN_UP: &str =
     "readings that are dated far ahead have outgrown --max-query-disk, and some are left out; set the sender's clock";
 
 /// The memory that the lanes may hold. The rest is for provisional rows, for a job, and for evaluating a window.
-pub(super) fn memory_budget(moment: Moment) -> u64 {
+pub(super) fn memory_budget(moment: StepContext) -> u64 {
     moment.memory / 2
 }
 
 impl Root {
-    pub(super) fn keep_within_limits(&mut self, moment: Moment, archive: &mut dyn Archive, out: &mut Vec<Emission>) {
+    pub(super) fn keep_within_limits(
+        &mut self,
+        moment: StepContext,
+        archive: &mut dyn Archive,
+        out: &mut Vec<Emission>,
+    ) {
         // Allow more while lanes are dirty, because the next tick will emit and free what they hold.
         let slack = if self.state.dirty.is_empty() { 0 } else { memory_budget(moment) / 2 };
         if self.state.lanes.bytes() > memory_budget(moment) + slack && self.state.jobs.is_empty() {
@@ -30,7 +35,7 @@ impl Root {
         }
     }
 
-    fn free_memory(&mut self, moment: Moment, archive: &mut dyn Archive, out: &mut Vec<Emission>) {
+    fn free_memory(&mut self, moment: StepContext, archive: &mut dyn Archive, out: &mut Vec<Emission>) {
         let Root { program, state, .. } = self;
         let must_free = state.lanes.bytes() > moment.memory;
         for id in state.lanes.by_size() {
@@ -54,7 +59,7 @@ impl Root {
 
     /// Limits input that is dated far ahead to half of the disk, so that a wrong clock cannot crowd out current
     /// readings.
-    fn drop_far_ahead(&mut self, moment: Moment, archive: &mut dyn Archive, out: &mut Vec<Emission>) {
+    fn drop_far_ahead(&mut self, moment: StepContext, archive: &mut dyn Archive, out: &mut Vec<Emission>) {
         let Root { program, state, .. } = self;
         if state.history.bytes() > moment.disk
             && let Some(lost) = state.history.drop_after(clamp_time(moment.wall) + FAR_AHEAD, moment.disk / 2, archive)
@@ -66,7 +71,7 @@ impl Root {
     }
 
     /// Drops the oldest input first, so that revisions are given up before open windows.
-    fn free_disk(&mut self, moment: Moment, archive: &mut dyn Archive) {
+    fn free_disk(&mut self, moment: StepContext, archive: &mut dyn Archive) {
         let Root { program, state, .. } = self;
         let over_limit = (state.history.bytes() > moment.disk).then(|| state.history.time_keeping(moment.disk / 8 * 7));
         let only_for_revisions = (moment.is_disk_short && state.history.bytes() > 0).then(|| {
@@ -88,7 +93,7 @@ impl Root {
     }
 
     /// Drops the history and the lanes that can no longer be revised. Returns whether anything changed.
-    pub(super) fn expire(&mut self, moment: Moment, archive: &mut dyn Archive) -> bool {
+    pub(super) fn expire(&mut self, moment: StepContext, archive: &mut dyn Archive) -> bool {
         let Root { program, state, .. } = self;
         let now = moment.time;
         let period = program.revision_period();

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use hourglass_model::entry::{Gap, GapReason, Notice, NoticeEvent};
-use hourglass_model::operator::{Archive, Emission, Engine, Horizon, Input, Moment, Scope};
+use hourglass_model::operator::{Archive, Emission, Engine, Input, Scope, StepContext, Watermark};
 use hourglass_model::time::Time;
 use hourglass_model::{Endpoint, Timestamp, codec};
 use serde::{Deserialize, Serialize};
@@ -101,7 +101,7 @@ impl Root {
         &mut self,
         flow: u64,
         partial_result: PartialResult,
-        moment: Moment,
+        moment: StepContext,
         archive: &mut dyn Archive,
         out: &mut Vec<Emission>,
     ) {
@@ -140,7 +140,7 @@ impl Root {
         if !postponed.is_empty() {
             let rest =
                 PartialResult { reports: std::mem::take(&mut reports), batches: postponed, ..PartialResult::default() };
-            state.backlog.push_front(Input::Digest { flow, bytes: codec::encode(&rest).into() });
+            state.backlog.push_front(Input::PartialResult { flow, bytes: codec::encode(&rest).into() });
         }
         let why = diagnostics.failure.take();
         state.diagnostics.entry(input).or_default().absorb(diagnostics);
@@ -159,7 +159,7 @@ impl Root {
     }
 
     /// Advances the lanes that are dirty or due for a sweep. Returns whether anything changed.
-    fn tick(&mut self, moment: Moment, out: &mut Vec<Emission>) -> bool {
+    fn tick(&mut self, moment: StepContext, out: &mut Vec<Emission>) -> bool {
         let Root { program, library, state } = self;
         let sweep = moment.time.as_micros() / SWEEP.as_micros() as i64;
         let dirty = std::mem::take(&mut state.dirty);
@@ -209,7 +209,13 @@ impl Root {
     }
 
     /// Returns whether anything changed.
-    fn apply(&mut self, moment: Moment, input: &Input, archive: &mut dyn Archive, out: &mut Vec<Emission>) -> bool {
+    fn apply(
+        &mut self,
+        moment: StepContext,
+        input: &Input,
+        archive: &mut dyn Archive,
+        out: &mut Vec<Emission>,
+    ) -> bool {
         let is_current = !moment.is_of_first_release();
         let mut changed = is_current && !self.state.keeps_history;
         if changed {
@@ -222,7 +228,7 @@ impl Root {
         changed |= is_current && !matches!(input, Input::Tick) && self.expire(moment, archive);
         let has_effect = match input {
             Input::Tick => self.tick(moment, out),
-            Input::Digest { flow, bytes } => {
+            Input::PartialResult { flow, bytes } => {
                 self.take(*flow, PartialResult::read(bytes), moment, archive, out);
                 true
             }
@@ -282,9 +288,9 @@ fn report_failures(
 }
 
 impl Engine for Root {
-    fn step(&mut self, moment: Moment, input: &Input, archive: &mut dyn Archive, out: &mut Vec<Emission>) -> bool {
+    fn step(&mut self, moment: StepContext, input: &Input, archive: &mut dyn Archive, out: &mut Vec<Emission>) -> bool {
         match input {
-            Input::Level { .. } | Input::Allot(_) | Input::Resend => return false,
+            Input::CaughtUp { .. } | Input::SitePosition(_) | Input::Resend => return false,
             _ if self.state.failure.is_some() => return false,
             Input::Tick if !self.state.jobs.is_empty() => self.run_job(moment, archive, out),
             _ if self.state.backlog.is_empty() && self.state.jobs.is_empty() => {
@@ -303,7 +309,7 @@ impl Engine for Root {
         self.state.is_busy || !self.state.backlog.is_empty() || !self.state.jobs.is_empty()
     }
 
-    fn horizon(&self, moment: Moment) -> Option<Horizon> {
+    fn horizon(&self, moment: StepContext) -> Option<Watermark> {
         let program = &self.program;
         let state = &self.state;
         let timing = self.program.timing?;
@@ -320,14 +326,14 @@ impl Engine for Root {
         let left_out = state.scope.left_out.iter().map(|name| (name.clone(), -MAX_TIME));
         let at = |time: i64| Timestamp::from_micros(time.max(-MAX_TIME / 2));
         let missing = watermarks.short_of(reached).into_iter().chain(left_out).map(|(name, since)| (name, at(since)));
-        Some(Horizon { time: at(time), missing: missing.collect() })
+        Some(Watermark { time: at(time), missing: missing.collect() })
     }
 
     fn failure(&self) -> Option<&str> {
         self.state.failure.as_deref()
     }
 
-    fn deadline(&self, moment: Moment) -> Time {
+    fn deadline(&self, moment: StepContext) -> Time {
         match (self.state.dirty.is_empty() && !self.is_busy(), self.state.watched.is_empty()) {
             (false, _) => moment.time,
             (_, false) => moment.time + SWEEP,

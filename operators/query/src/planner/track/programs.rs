@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use hourglass_expr::{SqlError, Term};
-use hourglass_model::operator::DigestSpec;
+use hourglass_model::operator::ScanSpec;
 
 use super::tables::{Layout, Table};
 use crate::planner::finish::encode_checked;
@@ -160,7 +160,7 @@ impl Planner<'_> {
             work.push("update the summaries".to_owned());
             let program =
                 encode_checked(&ScanProgram { update_spec: Some(update_spec.clone()), ..program }, lowered.at)?;
-            let digest = DigestSpec { program, idle: None, idle_repeat: HOLD, hold: HOLD, summarises: true };
+            let digest = ScanSpec { program, idle: None, idle_repeat: HOLD, hold: HOLD, summarises: true };
             let merge = Some(site.clone());
             let margins = Default::default();
             let work = work.join(", ");

@@ -198,6 +198,7 @@ impl Function {
                 _ => return None,
             },
             (Self::ToBool, value) => Scalar::Bool(value.truth().or_else(|| Some(value.int()? != 0))?),
+            (Self::ToInt, Scalar::Text(text)) if let Some(whole) = prefixed_integer(text.trim()) => Scalar::Int(whole),
             (_, Scalar::Text(text)) => return self.cast(Scalar::from_number(text.trim())),
             (Self::ToInt, Scalar::Bool(truth)) => Scalar::Int(truth.into()),
             (Self::ToInt, whole @ Scalar::Int(_)) => whole,
@@ -269,5 +270,29 @@ fn cut_to(number: f64, places: i32, rounds: bool) -> f64 {
         0 => cut(number),
         1..=22 if is_far_from_edge && scaled.is_finite() => cut(scaled) / scale,
         _ => shifted(number, places).and_then(|scaled| shifted(cut(scaled), -places)).unwrap_or(number),
+    }
+}
+
+/// Reads `0x1F`, `0o17` and `0b11`, with or without a sign, as PostgreSQL does.
+fn prefixed_integer(text: &str) -> Option<i128> {
+    let (prefix, digits) = text.strip_prefix(['-', '+']).unwrap_or(text).split_at_checked(2)?;
+    let radix = match prefix {
+        "0x" | "0X" => 16,
+        "0o" | "0O" => 8,
+        "0b" | "0B" => 2,
+        _ => return None,
+    };
+    let size = i128::from(u64::from_str_radix(digits, radix).ok().filter(|_| !digits.starts_with('+'))?);
+    Some(if text.starts_with('-') { -size } else { size })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_with_a_radix_prefix_is_an_integer() {
+        let read = ["0x27ab", "-0o17", "0B11", "0x", "0x+1", "0é", "17"].map(prefixed_integer);
+        assert_eq!(read, [Some(10155), Some(-15), Some(3), None, None, None, None]);
     }
 }

@@ -108,7 +108,7 @@ mod tests {
 
     #[test]
     fn the_node_reads_the_same_items_wherever_a_batch_is_cut() {
-        let texts: [&[u8]; 3] = [b"a\0b", "\u{feff}mark".as_bytes(), b"  spaced "];
+        let texts: [&[u8]; 3] = [b"closed\0", "\u{feff}mark".as_bytes(), b"  spaced "];
         let mut batch = Batch::new(Format::Lines, Spelling::default());
         for payload in texts {
             batch.push(Reading { kind: PayloadKind::Text, payload, time: None, line: 1 });

@@ -40,11 +40,11 @@ impl<'a> Site<'a> {
     pub fn updates(&self, readings: impl Iterator<Item = impl AsRef<[u8]>>) -> Input {
         let (source, predicates) = (&self.source, &Predicates::default());
         let provenance = Provenance::new(source, predicates, Timestamp::MAX);
-        let mut new_scanner = (OPERATORS.new_scanner)(&self.scan.digest.program);
+        let mut scanner = (OPERATORS.new_scanner)(&self.scan.spec.program);
         for items in packed(PayloadKind::Json, readings) {
-            new_scanner.take(&Run::new(Epoch(0), 1, Timestamp::default(), items), &provenance);
+            scanner.take(&Run::new(Epoch(0), 1, Timestamp::default(), items), &provenance);
         }
-        Input::PartialResult { flow: 0, bytes: new_scanner.digest(None, Duration::MAX).into() }
+        Input::PartialResult { flow: 0, bytes: scanner.partial_result(None, Duration::MAX).into() }
     }
 
     /// Gives the messages that it sends.

@@ -161,7 +161,7 @@ pub(crate) fn flow_spec(circuit: CircuitId, source: &str, sink: &str) -> FlowSpe
         selections: vec![Selection::default()],
         intervals: Vec::new(),
         filters: Vec::new(),
-        digest: None,
+        scan: None,
         begin: Begin::Oldest,
         before: None,
         or_accepted_before: false,

@@ -107,7 +107,7 @@ pub trait ScanOperator {
     fn urgency(&self) -> Urgency;
     /// Encodes the partial result. `idle_at` is the wall time up to which the source has had no more items, and `grace`
     /// is how long its provider may be unreachable.
-    fn digest(&self, idle_at: Option<Timestamp>, grace: Duration) -> Vec<u8>;
+    fn partial_result(&self, idle_at: Option<Timestamp>, grace: Duration) -> Vec<u8>;
     /// An empty operator that continues from this one, for use once this one's partial result is sent.
     fn successor(&self) -> Box<dyn ScanOperator>;
 }

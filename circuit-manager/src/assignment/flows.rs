@@ -66,13 +66,13 @@ impl AssignmentBuilder<'_> {
         let helped = plan.helped_by(leg);
         let query_input = helped.unwrap_or(leg.sink);
         let scan = plan.scan_for(query_input);
-        let is_summary = scan.is_some_and(|scan| scan.digest.summarises) && terms.priority == Priority::Normal;
+        let is_summary = scan.is_some_and(|scan| scan.spec.summarises) && terms.priority == Priority::Normal;
         // A query's results cannot be sampled, and each stands for too many items to be skipped.
         let is_query_result = source.is_some_and(|stage| stage.is_helper() || stage.is_query());
         let wants_one = |need: usize| terms.needs[need].wants_one();
         let spec = FlowSpec {
             filters: leg.filters().cloned().collect(),
-            digest: scan.filter(|_| helped.is_none()).map(|scan| scan.digest.clone()),
+            scan: scan.filter(|_| helped.is_none()).map(|scan| scan.spec.clone()),
             or_accepted_before: self.ending.was_ended(),
             priority: if is_summary { Priority::Alert } else { terms.priority },
             delivery: if is_query_result { Delivery::Lossless } else { terms.delivery },
@@ -129,7 +129,7 @@ impl AssignmentBuilder<'_> {
             selections: Vec::new(),
             intervals: Vec::new(),
             filters: Vec::new(),
-            digest: None,
+            scan: None,
             begin: Begin::Oldest,
             before: None,
             or_accepted_before: false,
@@ -154,6 +154,9 @@ impl AssignmentBuilder<'_> {
 
     /// A sink that is not the manager needs the manager's signature to open a flow in the manager's name.
     fn signed(&self, spec: FlowSpec) -> FlowSpec {
-        FlowSpec { signature: spec.ends_away_from_manager().then(|| self.network.sign(&spec.claim())), ..spec }
+        FlowSpec {
+            signature: spec.ends_away_from_manager().then(|| self.network.sign(&spec.signed_statement())),
+            ..spec
+        }
     }
 }

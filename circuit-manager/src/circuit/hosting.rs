@@ -111,7 +111,7 @@ impl Managed {
             has_searched: self.searches.are_producers_answered(),
         };
         let flow = |number| FlowId { circuit: self.terms.id, number };
-        let cursors = holdings.feeds.into_iter().map(|number| leftovers.for_cursor(flow(number)));
+        let cursors = holdings.closed_flows.into_iter().map(|number| leftovers.for_cursor(flow(number)));
         let relays =
             holdings.relays.into_iter().map(|(number, token, source)| leftovers.for_relay(flow(number), token, source));
         for order in cursors.chain(relays).flatten() {

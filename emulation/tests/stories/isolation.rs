@@ -200,14 +200,14 @@ fn a_producer_that_uses_up_its_idempotency_keys_stops_no_other() {
 /// Gives items to the producer of an MQTT topic, as the MQTT proxy does.
 fn publish_over_mqtt(city: &mut City, topic: &str, first: u64) -> bool {
     let description = Description { topics: vec![topic.parse().unwrap()], ..Description::default() };
-    let claim = Some(OwnerTag { proxy: "mqtt".into(), source: topic.into(), sender: None });
-    let terms = Arc::new(Terms { offer: Offer { description, ..Offer::default() }, time_field: None, claim });
+    let owner_tag = Some(OwnerTag { proxy: "mqtt".into(), source: topic.into(), sender: None });
+    let terms = Arc::new(Terms { offer: Offer { description, ..Offer::default() }, time_field: None, owner_tag });
     let append = ConnectorAppend {
         name: topic.parse().unwrap(),
         terms,
         sender: Account::named("device").into(),
         batches: readings(first..first + 100),
-        notes: Vec::new(),
+        checkpoints: Vec::new(),
     };
     let request = ProxyRequest::Append { appends: vec![append], max_producers: 10 };
     let Answer::Appended(outcomes) = city.must("amb", Request::Proxy(request)) else { panic!() };

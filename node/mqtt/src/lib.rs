@@ -34,7 +34,7 @@ use bytestring::ByteString;
 use hourglass_formats::DecodeOptions;
 use hourglass_model::ProviderName;
 use hourglass_provider::TokenTable;
-use hourglass_provider::api::{Note, Problem, request};
+use hourglass_provider::api::{Checkpoint, Problem, request};
 use hourglass_runtime::handle::ProviderHandle;
 use hourglass_runtime::shutdown::stopped;
 use hourglass_runtime::tls::Tls;
@@ -159,15 +159,15 @@ impl Shared {
     }
 }
 
-async fn read_notes(provider: &ProviderHandle, prefix: Vec<u8>) -> Result<Vec<(Vec<u8>, Vec<u8>)>, Problem> {
-    provider.ask(request::Notes { prefix }).await
+async fn read_checkpoints(provider: &ProviderHandle, prefix: Vec<u8>) -> Result<Vec<(Vec<u8>, Vec<u8>)>, Problem> {
+    provider.ask(request::Checkpoints { prefix }).await
 }
 
-async fn write_notes(provider: &ProviderHandle, notes: Vec<Note>) -> Result<(), Problem> {
-    if notes.is_empty() {
+async fn write_checkpoints(provider: &ProviderHandle, checkpoints: Vec<Checkpoint>) -> Result<(), Problem> {
+    if checkpoints.is_empty() {
         return Ok(());
     }
-    provider.ask(request::Write { notes }).await
+    provider.ask(request::Write { checkpoints }).await
 }
 
 /// Repeats a request that the provider refuses only while it recovers from a disk error.

@@ -12,12 +12,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::num::{NonZeroU16, NonZeroU32};
 
 use hourglass_model::codec;
-use hourglass_provider::api::{Note, Problem, request};
+use hourglass_provider::api::{Checkpoint, Problem, request};
 use hourglass_runtime::handle::ProviderHandle;
 use serde::{Deserialize, Serialize};
 
 use super::discards::SERVER;
-use super::{Shared, read_notes, retry_until_ok, write_notes};
+use super::{Shared, read_checkpoints, retry_until_ok, write_checkpoints};
 
 const SESSIONS: &[u8] = b"mqtt/s/";
 const UNRELEASED: &[u8] = b"mqtt/q/";
@@ -93,12 +93,12 @@ impl Session {
 
     pub(super) async fn load_all(shared: &Shared) -> Vec<Session> {
         let mut sessions = Vec::new();
-        for (key, value) in retry_until_ok(|| read_notes(&shared.provider, SESSIONS.to_vec())).await {
+        for (key, value) in retry_until_ok(|| read_checkpoints(&shared.provider, SESSIONS.to_vec())).await {
             match codec::decode(&value) {
                 Ok(session) => sessions.push(session),
                 Err(error) => {
                     shared.discards.add(SERVER, "a stored session could not be read", None, error);
-                    let _ = write_notes(&shared.provider, vec![Note { key, value: None }]).await;
+                    let _ = write_checkpoints(&shared.provider, vec![Checkpoint { key, value: None }]).await;
                 }
             }
         }
@@ -117,8 +117,8 @@ impl Session {
         count
     }
 
-    pub(super) fn notes(&self) -> Vec<Note> {
-        Vec::from_iter(self.is_stored.then(|| Note { key: self.key(), value: Some(codec::encode(self)) }))
+    pub(super) fn checkpoints(&self) -> Vec<Checkpoint> {
+        Vec::from_iter(self.is_stored.then(|| Checkpoint { key: self.key(), value: Some(codec::encode(self)) }))
     }
 
     fn key(&self) -> Vec<u8> {
@@ -126,7 +126,7 @@ impl Session {
     }
 
     pub(super) async fn save(&self, provider: &ProviderHandle) -> Result<(), Problem> {
-        write_notes(provider, self.notes()).await
+        write_checkpoints(provider, self.checkpoints()).await
     }
 
     pub(super) async fn unreleased(&self, provider: &ProviderHandle) -> Result<Unreleased, Problem> {
@@ -138,7 +138,7 @@ impl Session {
         let read = |(key, value): &(Vec<u8>, Vec<u8>)| {
             Some((NonZeroU16::new(u16::from_be_bytes(*key.last_chunk()?))?, u32::from_be_bytes(*value.first_chunk()?)))
         };
-        let ids = read_notes(provider, prefix.clone()).await?.iter().filter_map(read).collect();
+        let ids = read_checkpoints(provider, prefix.clone()).await?.iter().filter_map(read).collect();
         Ok(Unreleased { ids, prefix: Some(prefix) })
     }
 
@@ -148,7 +148,11 @@ impl Session {
         futures::future::join_all(circuits.map(|circuit| provider.ask(request::DeleteCircuit { circuit }))).await;
         let unreleased = self.unreleased(provider).await?;
         let ids = unreleased.ids.keys().filter_map(|id| unreleased.note(*id, None)).map(|note| *note);
-        write_notes(provider, ids.chain(self.is_stored.then(|| Note { key: self.key(), value: None })).collect()).await
+        write_checkpoints(
+            provider,
+            ids.chain(self.is_stored.then(|| Checkpoint { key: self.key(), value: None })).collect(),
+        )
+        .await
     }
 
     pub(super) fn add(&mut self, subscription: Subscription) -> Key {
@@ -190,8 +194,8 @@ impl Session {
 
 impl Unreleased {
     /// The record that stores an unreleased id or, without a checksum, deletes it.
-    pub(super) fn note(&self, id: NonZeroU16, checksum: Option<u32>) -> Option<Box<Note>> {
+    pub(super) fn note(&self, id: NonZeroU16, checksum: Option<u32>) -> Option<Box<Checkpoint>> {
         let key = [self.prefix.as_deref()?, &id.get().to_be_bytes()].concat();
-        Some(Box::new(Note { key, value: checksum.map(|checksum| checksum.to_be_bytes().to_vec()) }))
+        Some(Box::new(Checkpoint { key, value: checksum.map(|checksum| checksum.to_be_bytes().to_vec()) }))
     }
 }

@@ -217,7 +217,7 @@ pub(crate) fn authorize_flow(peer: &Peer, spec: &FlowSpec, directory: &Directory
     }
     let manager = &spec.owner.manager;
     let is_signed = || match (directory.get(manager), &spec.signature) {
-        (Some(manager), Some(signature)) => verify(manager.grant.key, &spec.claim(), signature),
+        (Some(manager), Some(signature)) => verify(manager.grant.key, &spec.signed_statement(), signature),
         _ => false,
     };
     let is_authorized = peer.role == Role::Core || *manager == peer.name || is_signed();

@@ -35,16 +35,16 @@ impl Plan {
             engine.step(moment, &Input::CaughtUp { flow }, archive, &mut out);
             let Source { endpoint, topic, predicates, runs } = source;
             let provenance = Provenance { topic: Some(topic), ..Provenance::new(endpoint, predicates, moment.wall) };
-            let mut new_scanner = (OPERATORS.new_scanner)(&scan.digest.program);
+            let mut scanner = (OPERATORS.new_scanner)(&scan.spec.program);
             for run in runs {
-                new_scanner.take(run, &provenance);
+                scanner.take(run, &provenance);
                 engine.step(
                     moment,
-                    &Input::PartialResult { flow, bytes: new_scanner.digest(None, moment.grace).into() },
+                    &Input::PartialResult { flow, bytes: scanner.partial_result(None, moment.grace).into() },
                     archive,
                     &mut out,
                 );
-                new_scanner = new_scanner.successor();
+                scanner = scanner.successor();
             }
         }
         engine.step(moment, &Input::Finish, archive, &mut out);

@@ -30,7 +30,8 @@ pub struct Plan {
 pub struct Scan {
     /// The scan's topic, and those of the query's conditions that select producers.
     pub selector: Selector,
-    pub digest: ScanSpec,
+    #[serde(rename = "digest")]
+    pub spec: ScanSpec,
     /// The program that merges the scan's partial results, if they can be merged.
     pub merge: Option<Bytes>,
     /// How far before and after the circuit's range the scan must read, so that rows near the ends have all their

@@ -99,5 +99,5 @@ pub struct Terms {
     pub offer: Offer,
     pub time_field: Option<String>,
     /// `None` on an application's service.
-    pub claim: Option<OwnerTag>,
+    pub owner_tag: Option<OwnerTag>,
 }

@@ -117,14 +117,14 @@ impl Service {
 
     pub fn terms(&self) -> Terms {
         let record = &self.record;
-        Terms { offer: record.offer.clone(), time_field: record.time_field.clone(), claim: record.tag.clone() }
+        Terms { offer: record.offer.clone(), time_field: record.time_field.clone(), owner_tag: record.tag.clone() }
     }
 
     /// Whether it is announced on these terms. The tags' sources may differ, since several sources may share a service.
     pub fn has_terms(&self, terms: &Terms) -> bool {
         self.record.offer == terms.offer
             && self.record.time_field == terms.time_field
-            && self.record.tag.as_ref().map(|tag| &tag.proxy) == terms.claim.as_ref().map(|tag| &tag.proxy)
+            && self.record.tag.as_ref().map(|tag| &tag.proxy) == terms.owner_tag.as_ref().map(|tag| &tag.proxy)
     }
 
     pub(crate) fn era_at(&self, position: u64) -> EraView<'_> {

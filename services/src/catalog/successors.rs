@@ -130,7 +130,7 @@ impl Service {
         }
         let from = self.progress.predecessors.hand_to(spec.id.circuit, &spec.owner, cx.now.time)?;
         self.save_progress(cx);
-        Some(from).filter(|_| spec.begin == Begin::Creation && spec.digest.is_none())
+        Some(from).filter(|_| spec.begin == Begin::Creation && spec.scan.is_none())
     }
 
     /// Call when a new lossless flow begins at `position`. If it is owed the orphaned items, its cursor holds them now.

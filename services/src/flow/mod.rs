@@ -54,8 +54,8 @@ pub struct FlowSpec {
     pub intervals: Vec<(Selection, Duration)>,
     pub filters: Vec<Filter>,
     /// The items that pass the filters are scanned for a query, and only partial results are sent.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub digest: Option<ScanSpec>,
+    #[serde(default, skip_serializing_if = "Option::is_none", rename = "digest")]
+    pub scan: Option<ScanSpec>,
     pub begin: Begin,
     /// Only items with an earlier event time are wanted.
     pub before: Option<Timestamp>,
@@ -97,14 +97,14 @@ pub struct FlowSpec {
     /// When the producer that the manager found was made, in its provider's running time.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source_born: Option<Time>,
-    /// The manager's signature of [`FlowSpec::claim`], where the sink is another provider.
+    /// The manager's signature of [`FlowSpec::signed_statement`], where the sink is another provider.
     #[serde(rename = "warrant")]
     pub signature: Option<Bytes>,
 }
 
 impl FlowSpec {
     /// The statement that the manager signs, and that `allow` rests on: that this manager sends this source's items to this sink.
-    pub fn claim(&self) -> Vec<u8> {
+    pub fn signed_statement(&self) -> Vec<u8> {
         let FlowSpec { id: FlowId { circuit, number }, owner, source, sink, fencing_token, .. } = self;
         format!("hourglass flow\0{circuit}\0{number}\0{}\0{source}\0{sink}\0{fencing_token}", owner.manager)
             .into_bytes()

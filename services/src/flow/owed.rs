@@ -19,7 +19,7 @@ impl OwedFlows {
 
     /// Whether a flow from a producer has had everything. Its source may not have had the acknowledgement of that.
     pub(crate) fn is_whole(&self, spec: &FlowSpec, reached: Mark) -> bool {
-        let has_reached = |end: &Mark| spec.digest.is_none() && reached.epoch == end.epoch && reached >= *end;
+        let has_reached = |end: &Mark| spec.scan.is_none() && reached.epoch == end.epoch && reached >= *end;
         // A range would end here, so nothing would make good what its source has forgotten.
         spec.is_from_producer()
             && spec.stop == Stop::Never

@@ -96,7 +96,7 @@ impl ServiceLayer {
     pub fn announce_terms(&mut self, name: &ServiceName, terms: Terms, term: LeaseTerm) -> Result<(), AnnounceError> {
         let before = self.catalog.end_state(name);
         self.announce(name, terms.offer, term, terms.time_field)?;
-        self.catalog.set_tag(&mut self.cx, name, terms.claim, before);
+        self.catalog.set_tag(&mut self.cx, name, terms.owner_tag, before);
         Ok(())
     }
 

@@ -189,7 +189,7 @@ fn attach(
     }
     let expectation = if let Target::Engine { input, .. } = target {
         let producers = merged_producers.unwrap_or_else(|| vec![spec.source.clone()]);
-        Some(Input::Expect { flow: flow.number, input, producers, is_merged: spec.digest.is_none() })
+        Some(Input::Expect { flow: flow.number, input, producers, is_merged: spec.scan.is_none() })
     } else {
         None
     };

@@ -25,8 +25,8 @@ pub struct Holdings {
     /// The number, the fencing token and the source of each flow that it relays for nobody.
     pub relays: Vec<(u64, u64, Endpoint)>,
     /// The numbers of the flows that it is the source of, and that no receiver has open.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub feeds: Vec<u64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty", rename = "feeds")]
+    pub closed_flows: Vec<u64>,
     /// How many flows end there. A provider of release 0.1.0 gives none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub inputs: Option<usize>,
@@ -83,7 +83,7 @@ impl ServiceLayer {
         Holdings {
             stages: self.stages.tenants().of_circuit(circuit).count(),
             relays: relays.map(|spec| (spec.id.number, spec.fencing_token, spec.source.clone())).collect(),
-            feeds: closed.iter().take(MAX_NAMED_FLOWS).map(|cursor| cursor.spec().id.number).collect(),
+            closed_flows: closed.iter().take(MAX_NAMED_FLOWS).map(|cursor| cursor.spec().id.number).collect(),
             inputs: Some(self.receivers.of_circuit(circuit).filter(|receiver| receiver.is_sink()).count()),
         }
     }

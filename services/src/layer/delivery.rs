@@ -89,7 +89,7 @@ enum Destination {
 /// Each sink has the mask of the positions that are its own.
 fn deliver(layer: &mut ServiceLayer, topics: &[Topic], entries: &[Entry], sinks: Vec<(FlowId, Option<Mask>)>) {
     let mut engines = Vec::new();
-    let mut logs: BTreeMap<(Labels, Option<Mask>), Vec<(LogId, Destination)>> = BTreeMap::new();
+    let mut logs: BTreeMap<(Labels, Option<Mask>), Vec<_>> = BTreeMap::new();
     let mut operators: BTreeMap<(Labels, ServiceName, u32), Vec<(CircuitId, _)>> = BTreeMap::new();
     let mut source = None;
     for (flow, mask) in sinks {

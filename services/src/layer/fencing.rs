@@ -16,7 +16,9 @@ pub(super) fn check_token(layer: &mut ServiceLayer, spec: &FlowSpec) -> Result<(
     let of_cursor = layer.senders.cursors().get(spec.id).map(|cursor| cursor.spec());
     let known = of_cursor.into_iter().chain(layer.receivers.get(spec.id).map(|receiver| receiver.spec()));
     // A manager that was restored may have used one token for two different flows. It must go on with a higher one.
-    let reused = known.clone().find(|known| known.fencing_token == spec.fencing_token && known.claim() != spec.claim());
+    let reused = known
+        .clone()
+        .find(|known| known.fencing_token == spec.fencing_token && known.signed_statement() != spec.signed_statement());
     let later = known.filter(|known| known.fencing_token > spec.fencing_token).max_by_key(|known| known.fencing_token);
     let (known, token) = match (reused, later) {
         (Some(reused), _) => (reused, spec.fencing_token.saturating_add(1)),

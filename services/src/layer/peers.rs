@@ -132,7 +132,7 @@ impl ServiceLayer {
             let head = self.cx.storage.head(service.log());
             let has_items = cursor.owed_from(cursor.delivered()).is_some_and(|from| from < head);
             // A query waits for a live producer, until a gap tells it not to.
-            let is_awaited = cursor.spec().digest.is_some() && !service.has_ended();
+            let is_awaited = cursor.spec().scan.is_some() && !service.has_ended();
             (has_items || is_awaited)
                 .then(|| (cursor.spec().id, Lineage::of(&self.cx.storage, service.log()).mark(head)))
         });

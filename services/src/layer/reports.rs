@@ -291,7 +291,7 @@ impl ServiceLayer {
             let health = if self.senders.is_attached(spec.id) { Health::Connected } else { Health::Disconnected };
             flows.push((spec.source.clone(), spec.sink.clone(), health, self.source_backlog(spec.id).unwrap_or(0)));
             let buffers = spec.is_buffered() && spec.sink != self.cx.me;
-            let elements = [("filter", !spec.filters.is_empty()), ("scan", spec.digest.is_some()), ("buffer", buffers)];
+            let elements = [("filter", !spec.filters.is_empty()), ("scan", spec.scan.is_some()), ("buffer", buffers)];
             for (element, _) in elements.into_iter().filter(|(_, is_here)| *is_here) {
                 runs(&spec.source.service, element);
             }
@@ -418,7 +418,7 @@ impl ServiceLayer {
             self.senders.cursors().of_service(name).map(|it| it.spec()).filter(|spec| spec.id.circuit != asker);
         let could_share = others.filter(|spec| {
             let target = self.receivers.get(spec.id).and_then(|receiver| self.catalog.get(receiver.service()?));
-            spec.digest.is_none() && (spec.sink != self.cx.me || target.is_some_and(Service::is_stateful_module))
+            spec.scan.is_none() && (spec.sink != self.cx.me || target.is_some_and(Service::is_stateful_module))
         });
         let readers = could_share.count() as u32;
 

@@ -112,7 +112,7 @@ impl SendCursor {
             codec::encode(&(&spec.filters, event_time, spec.before, spec.or_accepted_before)).into();
         // An operator's outputs are addressed to circuits, so flows that read them cannot share a scan.
         let recipient = (!spec.is_from_producer()).then_some(spec.id);
-        let scan_key = spec.digest.as_ref().map_or_else(Bytes::new, |scan| {
+        let scan_key = spec.scan.as_ref().map_or_else(Bytes::new, |scan| {
             let parts = (&filter_key, &scan.program, &spec.selections, spec.priority, spec.delivery, recipient);
             Sha256::digest(codec::encode(&parts)).to_vec().into()
         });

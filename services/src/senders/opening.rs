@@ -47,7 +47,7 @@ impl Senders {
             steps.push((opening.mark(first_allowed), Change::gap(GapReason::NotAllowed)));
         }
         // A best-effort flow skips an outage, unless it is sent only a summary, which costs the link next to nothing.
-        let skips_outage = !open.spec.is_buffered() && !open.spec.digest.as_ref().is_some_and(|scan| scan.summarises);
+        let skips_outage = !open.spec.is_buffered() && !open.spec.scan.as_ref().is_some_and(|scan| scan.summarises);
         if skips_outage && open.cursor.mark().is_some() && !self.is_attached(flow) {
             steps.extend(opening.skip_outage(position.max(first_allowed)..end));
         }

@@ -96,7 +96,7 @@ impl Senders {
         let is_all_delivered = cursor.held() == start && cursor.floor() <= start && cursor.stop().is_none();
         let has_nothing_in_flight =
             self.get(flow).is_none_or(|it| it.queued.is_empty() && it.sent.is_some_and(|sent| sent.position <= start));
-        if service.input().is_none() || cursor.spec.digest.is_some() || !is_all_delivered || !has_nothing_in_flight {
+        if service.input().is_none() || cursor.spec.scan.is_some() || !is_all_delivered || !has_nothing_in_flight {
             return false;
         }
         let mut position = start;

@@ -62,7 +62,7 @@ impl Sender {
 impl Senders {
     /// The flow has a sender, and a cursor whose spec has a scan.
     pub(super) fn pending_result(&mut self, cx: &Context, flow: FlowId) -> SharedResult {
-        let scan = self.cursors[flow].spec.digest.as_ref().expect("only a query's flow has partial results");
+        let scan = self.cursors[flow].spec.scan.as_ref().expect("only a query's flow has partial results");
         let sender = self.attached.get_mut(&flow).expect("only an open flow is scanned");
         sender
             .scan
@@ -96,7 +96,7 @@ impl Senders {
         let lane = sender.priority.into();
         let result = pending.borrow();
         let to = result.to.unwrap_or_else(|| sender.present_mark(&cx.storage, log));
-        let run = Run::opaque(&result.scanner.digest(idle_at, cx.policy.grace));
+        let run = Run::opaque(&result.scanner.partial_result(idle_at, cx.policy.grace));
         let entries = result.notices.iter().cloned().chain([run.into()]).collect();
         let topic = if result.to.is_none() && idle_at.is_some() { PROGRESS_TOPIC } else { PARTIAL_RESULT_TOPIC };
         let change = Change::Entries { topics: vec![topic.parse().expect("it is a valid topic")], entries };

@@ -27,7 +27,7 @@ const LEAST_IDLE_REPORT_INTERVAL: Duration = Duration::from_millis(100);
 
 impl<'a> Serving<'a> {
     pub(super) fn is_scanned(&self, flow: FlowId) -> bool {
-        self.senders.cursors.get(flow).is_some_and(|cursor| cursor.spec.digest.is_some())
+        self.senders.cursors.get(flow).is_some_and(|cursor| cursor.spec.scan.is_some())
     }
 
     /// Scans `entries`, which lie from the position `from` up to `to` in the service's log, for these flows.
@@ -172,7 +172,7 @@ impl<'a> Serving<'a> {
         let scan = &self.senders.attached[&flow].scan;
         let Some(pending) = scan.pending.as_ref().filter(|_| scan.unsent_from.is_some()) else { return Time::NEVER };
         let result = pending.borrow();
-        let longest_wait = self.senders.cursors[flow].spec.digest.as_ref().expect("the flow is scanned").hold;
+        let longest_wait = self.senders.cursors[flow].spec.scan.as_ref().expect("the flow is scanned").hold;
         match result.scanner.urgency() {
             _ if is_frozen => result.since,
             Urgency::Soon => result.since + longest_wait.min(SOON),
@@ -182,7 +182,7 @@ impl<'a> Serving<'a> {
 
     fn idle_report_due_at(&self, service: &Service, flow: FlowId) -> Time {
         let sender = &self.senders.attached[&flow];
-        let spec = self.senders.cursors[flow].spec.digest.as_ref().expect("the flow is scanned");
+        let spec = self.senders.cursors[flow].spec.scan.as_ref().expect("the flow is scanned");
         let is_caught_up = sender.next >= self.cx.storage.head(service.log());
         let Some(idle) = spec.idle.filter(|_| is_caught_up) else { return Time::NEVER };
         let now = self.cx.now.time;
@@ -236,7 +236,7 @@ impl<'a> Serving<'a> {
         if !is_caught_up {
             return false;
         }
-        let repeat = self.senders.cursors[flow].spec.digest.as_ref().expect("the flow is scanned").idle_repeat;
+        let repeat = self.senders.cursors[flow].spec.scan.as_ref().expect("the flow is scanned").idle_repeat;
         let scan = &mut self.senders.existing_mut(flow).scan;
         let mut result = pending.borrow_mut();
         let failure = self.upstream.engine(query.name()).and_then(|engine| engine.failure());

@@ -335,12 +335,11 @@ impl Stage<'_> {
             template.epoch = self.out.cx.storage.next_epoch(service.log());
             template.marks = None;
         }
-        let mut number = service.used_sequence_numbers();
-        service.set_used_sequence_numbers(number + outputs.len() as u64);
+        let used = service.used_sequence_numbers();
+        service.set_used_sequence_numbers(used + outputs.len() as u64);
         // Each run's first sequence number, its next one, and its items.
         let mut runs: Vec<(u64, u64, Packer)> = Vec::new();
-        for (item, mut output) in outputs {
-            number += 1;
+        for (number, (item, mut output)) in (used + 1..).zip(outputs) {
             let seq = if is_shared { item.seq } else { number };
             if runs.last().is_none_or(|(_, next, packer)| seq < *next || !packer.has_room_for(&output)) {
                 runs.push((seq, seq, Packer::default()));

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::num::NonZeroU16;
 
 use hourglass_model::codec;
-use hourglass_provider::api::Note;
+use hourglass_provider::api::Checkpoint;
 use rmqtt_codec::types::{Publish, QoS};
 use rmqtt_codec::v5::{
     DisconnectReasonCode, Packet, RetainHandling, Subscribe, SubscribeAck, SubscribeAckReason, SubscriptionOptions,
@@ -17,7 +17,7 @@ use crate::outbound::Destination;
 use crate::rules::Pattern;
 use crate::session::Session;
 use crate::wire::Version;
-use crate::{read_notes, retry_until_ok, write_notes};
+use crate::{read_checkpoints, retry_until_ok, write_checkpoints};
 
 const SUBSCRIBE_ID: NonZeroU16 = NonZeroU16::MIN;
 const UNSUBSCRIBE_ID: NonZeroU16 = NonZeroU16::MAX;
@@ -33,7 +33,7 @@ struct Reader {
 
 pub(super) async fn run(link: Link, filters: Vec<Pattern>) {
     let key = format!("mqtt/b/{}\0{}\0", link.bridge.name, link.bridge.broker).into_bytes();
-    let noted = retry_until_ok(|| read_notes(&link.shared.provider, key.clone())).await.pop();
+    let noted = retry_until_ok(|| read_checkpoints(&link.shared.provider, key.clone())).await.pop();
     let subscribed = noted.and_then(|(_, value)| codec::decode(&value).ok());
     let filters = filters.iter().map(|filter| filter.as_str().to_owned()).collect();
     let mut reader = Reader { link, filters, subscribed, key };
@@ -122,8 +122,8 @@ impl Reader {
         }
         // If this write fails, the worst outcome is one repeated retained message, or a stale subscription at the
         // broker.
-        let note = Note { key: self.key.clone(), value: Some(codec::encode(&granted)) };
-        let _ = write_notes(&self.link.shared.provider, vec![note]).await;
+        let note = Checkpoint { key: self.key.clone(), value: Some(codec::encode(&granted)) };
+        let _ = write_checkpoints(&self.link.shared.provider, vec![note]).await;
         self.subscribed = Some(granted);
         Ok(())
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use hourglass_formats::DecodeOptions;
 use hourglass_model::ServiceName;
 use hourglass_model::items::ItemsBuilder;
-use hourglass_provider::api::{ConnectorAppend, Note, Problem, ProblemKind, request};
+use hourglass_provider::api::{Checkpoint, ConnectorAppend, Problem, ProblemKind, request};
 use hourglass_runtime::handle::ProviderHandle;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{MissedTickBehavior, interval};
@@ -16,7 +16,7 @@ use tokio::time::{MissedTickBehavior, interval};
 use super::message::{AckStep, Message, Refusal, RefusalKind, Verdict};
 use super::producers::{Producer, Producers, Route};
 use super::{Sender, payload, rejection};
-use crate::{MqttConfig, write_notes};
+use crate::{MqttConfig, write_checkpoints};
 
 /// A round takes no more batches once it has this many bytes, so that decoding blocks the provider's thread only
 /// briefly.
@@ -160,14 +160,14 @@ impl Ingester {
             let name = producer.name.clone();
             let terms = producer.terms.clone();
             let sender = round[places[0].0].sender.account.clone();
-            let notes = notes(round, &places);
-            appends.push(ConnectorAppend { name, terms, sender, batches: items.finish(), notes });
+            let checkpoints = checkpoints(round, &places);
+            appends.push(ConnectorAppend { name, terms, sender, batches: items.finish(), checkpoints });
             contents.push((producer, places));
         }
         let (outcomes, rejected, released) = tokio::join!(
             self.ask(appends),
             self.reject(round, &attempt.rejections),
-            write_notes(&self.provider, notes(round, &attempt.releases))
+            write_checkpoints(&self.provider, checkpoints(round, &attempt.releases))
         );
         match rejected {
             Ok(()) => judge(round, &attempt.rejections, &Ok(())),
@@ -214,7 +214,7 @@ impl Ingester {
             let reason = rejection.as_deref().expect("only a message with a reason is rejected");
             rejection::pack(topic, client, reason, &payload[..payload.len().min(self.max_item_bytes)], &mut items);
         }
-        let request = request::Reject { batches: items.finish(), notes: notes(round, places) };
+        let request = request::Reject { batches: items.finish(), checkpoints: checkpoints(round, places) };
         self.provider.ask(request).await
     }
 
@@ -242,7 +242,7 @@ impl Attempt {
     }
 }
 
-fn notes(round: &[Batch], places: &[Place]) -> Vec<Note> {
+fn checkpoints(round: &[Batch], places: &[Place]) -> Vec<Checkpoint> {
     places.iter().filter_map(|(nth, at)| round[*nth].messages[*at].note.as_deref().cloned()).collect()
 }
 

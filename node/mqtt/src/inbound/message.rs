@@ -5,7 +5,7 @@ use std::num::NonZeroU16;
 
 use bytes::Bytes;
 use bytestring::ByteString;
-use hourglass_provider::api::{Note, Problem, ProblemKind};
+use hourglass_provider::api::{Checkpoint, Problem, ProblemKind};
 use rmqtt_codec::v5::PublishAckReason;
 
 pub(crate) struct Message {
@@ -13,7 +13,7 @@ pub(crate) struct Message {
     pub(super) payload: Bytes,
     pub(super) step: AckStep,
     /// QoS 2 or will state, to be written in the same commit as the message's items.
-    pub(super) note: Option<Box<Note>>,
+    pub(super) note: Option<Box<Checkpoint>>,
     /// The reason, if the message can never be accepted. Its verdict then says whether it was stored on `$rejected`.
     pub(super) rejection: Option<ByteString>,
     /// `None` until the provider has been asked to store the message.

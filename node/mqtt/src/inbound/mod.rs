@@ -22,7 +22,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use bytestring::ByteString;
 use hourglass_model::excerpt;
-use hourglass_provider::api::Note;
+use hourglass_provider::api::Checkpoint;
 use hourglass_services::layer::Account;
 use rmqtt_codec::types::{Publish, QoS};
 use rmqtt_codec::v5::{DisconnectReasonCode, Packet, PublishAck, PublishAck2};
@@ -332,7 +332,7 @@ pub(super) async fn publish_alone(
     sender: Sender,
     topic: ByteString,
     payload: Bytes,
-    note: Note,
+    note: Checkpoint,
 ) -> Verdict {
     let give_up_at = Instant::now() + sender.room_timeout;
     let sender = Arc::new(sender);

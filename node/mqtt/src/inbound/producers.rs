@@ -82,12 +82,12 @@ impl Producers {
     /// file exposes nothing.
     pub(super) async fn apply_rules(&self) {
         for (name, old) in retry_until_ok(|| terms_of(&self.provider, None)).await {
-            let Some(claim) = &old.claim else { continue };
-            let Some(plan) = TopicPlan::of(&self.rules, &claim.source).ok().filter(|plan| plan.has_rule) else {
+            let Some(owner_tag) = &old.owner_tag else { continue };
+            let Some(plan) = TopicPlan::of(&self.rules, &owner_tag.source).ok().filter(|plan| plan.has_rule) else {
                 continue;
             };
             let mut new = old.clone();
-            if plan.names(&claim.proxy, &claim.source).any(|wanted| wanted == name) {
+            if plan.names(&owner_tag.proxy, &owner_tag.source).any(|wanted| wanted == name) {
                 new.offer = plan.offer;
                 new.time_field = plan.time_field;
             } else if plan.offer.allow.is_some() {
@@ -165,15 +165,15 @@ impl Producers {
         ingress: &str,
         topic: &str,
     ) -> Result<Option<Arc<Producer>>, Refusal> {
-        let claim = Some(OwnerTag { proxy: ingress.to_owned(), source: topic.to_owned(), sender: None });
-        let wanted = Terms { offer: plan.offer.clone(), time_field: plan.time_field.clone(), claim };
+        let owner_tag = Some(OwnerTag { proxy: ingress.to_owned(), source: topic.to_owned(), sender: None });
+        let wanted = Terms { offer: plan.offer.clone(), time_field: plan.time_field.clone(), owner_tag };
         let found = match self.known.get(name) {
             Some(producer) => Some(Terms::clone(&producer.terms)),
             None => terms_of(&self.provider, Some(name)).await?.pop().map(|(_, terms)| terms),
         };
         let terms = match found {
             None => wanted,
-            Some(found) => match &found.claim {
+            Some(found) => match &found.owner_tag {
                 None if ingress == SERVER_INGRESS && is_all_of(&found, plan) => found,
                 // The application's `allow` is probably meant to cover these messages, so they must not go to another
                 // service.
@@ -183,13 +183,15 @@ impl Producers {
                          another, or wait until that one has ended and --retain has passed"
                     )));
                 }
-                Some(claim)
-                    if claim.proxy == ingress
+                Some(owner_tag)
+                    if owner_tag.proxy == ingress
                         && (&found.offer, &found.time_field) == (&wanted.offer, &wanted.time_field) =>
                 {
                     found
                 }
-                Some(claim) if claim.proxy == ingress && self.may_take_over(topic, plan, name, claim, &found) => {
+                Some(owner_tag)
+                    if owner_tag.proxy == ingress && self.may_take_over(topic, plan, name, owner_tag, &found) =>
+                {
                     self.restate(name, wanted.clone()).await?;
                     wanted
                 }
@@ -202,13 +204,20 @@ impl Producers {
 
     /// Whether this topic may take over a producer that was made under earlier rules. Items that another topic left in
     /// the producer must keep their `allow`.
-    fn may_take_over(&self, topic: &str, plan: &TopicPlan, name: &ServiceName, claim: &OwnerTag, old: &Terms) -> bool {
+    fn may_take_over(
+        &self,
+        topic: &str,
+        plan: &TopicPlan,
+        name: &ServiceName,
+        owner_tag: &OwnerTag,
+        old: &Terms,
+    ) -> bool {
         let is_still_wanted = || {
-            TopicPlan::of(&self.rules, &claim.source)
-                .is_ok_and(|plan| plan.names(&claim.proxy, &claim.source).any(|wanted| wanted == *name))
+            TopicPlan::of(&self.rules, &owner_tag.source)
+                .is_ok_and(|plan| plan.names(&owner_tag.proxy, &owner_tag.source).any(|wanted| wanted == *name))
         };
         let keeps_allow = old.offer.allow.is_none() || old.offer.allow == plan.offer.allow;
-        !self.known.contains_key(name) && (claim.source == topic || (keeps_allow && !is_still_wanted()))
+        !self.known.contains_key(name) && (owner_tag.source == topic || (keeps_allow && !is_still_wanted()))
     }
 
     pub(super) fn forget(&mut self, name: &ServiceName) {

@@ -159,10 +159,10 @@ impl Destination {
         read.iter().find_map(|pattern| pattern.wildcards_in(topic))?;
         if !ingresses.contains_key(producer) {
             let terms = terms_of(&shared.provider, Some(&producer.service)).await.unwrap_or_default().pop();
-            ingresses.insert(producer.clone(), terms.and_then(|(_, terms)| terms.claim));
+            ingresses.insert(producer.clone(), terms.and_then(|(_, terms)| terms.owner_tag));
         }
-        let claim = ingresses[producer].as_ref().filter(|claim| claim.proxy == *ingress)?;
-        if claim.source == topic {
+        let owner_tag = ingresses[producer].as_ref().filter(|owner_tag| owner_tag.proxy == *ingress)?;
+        if owner_tag.source == topic {
             Some(Loop::AlreadyThere)
         } else {
             (!self.keeps_properties).then_some(Loop::WouldLoop)

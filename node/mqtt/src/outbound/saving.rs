@@ -9,7 +9,7 @@ use super::cursors::Fetched;
 use crate::exchange::Ending;
 use crate::session::{Key, Session};
 use crate::wire::Wire;
-use crate::{inbound, write_notes};
+use crate::{inbound, write_checkpoints};
 
 const REFUSED: &str = "the broker does not take it, for its size, its payload or its topic";
 
@@ -37,7 +37,7 @@ impl Outbound {
         if packets.is_empty() && due.is_empty() && refused.is_empty() {
             return;
         }
-        let notes = if packets.is_empty() { Vec::new() } else { self.session.notes() };
+        let checkpoints = if packets.is_empty() { Vec::new() } else { self.session.checkpoints() };
         let shared = self.shared.clone();
         let destination = self.destination.clone();
         self.saving.spawn(async move {
@@ -48,7 +48,7 @@ impl Outbound {
             join_all(refused.into_iter().map(|publish| inbound::reject(&shared, bridge, publish, REFUSED))).await;
             let acks =
                 due.into_iter().map(|(circuit, offset)| provider.ask(Request::Ack { circuit, offset, log: None }));
-            tokio::join!(write_notes(provider, notes), join_all(acks)).0.map(|()| packets)
+            tokio::join!(write_checkpoints(provider, checkpoints), join_all(acks)).0.map(|()| packets)
         });
     }
 

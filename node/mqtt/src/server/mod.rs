@@ -28,7 +28,7 @@ use super::connections::{Connections, Slot};
 use super::discards::SERVER;
 use super::session::{Session, Unreleased};
 use super::wire::Wire;
-use super::{MqttUsage, Shared, exchange, write_notes};
+use super::{MqttUsage, Shared, exchange, write_checkpoints};
 use crate::MqttConfig;
 
 /// As long as a named circuit's default lease.
@@ -174,7 +174,7 @@ impl Server {
             session.token = admitted.token_name.clone();
         }
         // A failing disk must not keep a client from draining its subscriptions, so the will may go unsaved.
-        let will = write_notes(provider, admitted.will.iter().map(Will::note).collect());
+        let will = write_checkpoints(provider, admitted.will.iter().map(Will::note).collect());
         let (opened, _) =
             tokio::join!(futures::future::try_join(session.save(provider), session.unreleased(provider)), will);
         opened.map(|((), unreleased)| unreleased).map_err(|problem| {

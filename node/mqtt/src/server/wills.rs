@@ -19,7 +19,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use hourglass_model::shares::Shares;
 use hourglass_model::{codec, excerpt};
-use hourglass_provider::api::Note;
+use hourglass_provider::api::Checkpoint;
 use hourglass_services::layer::Account;
 use rmqtt_codec::v5::LastWill;
 use serde::{Deserialize, Serialize};
@@ -29,7 +29,7 @@ use tokio::time::sleep;
 use super::random_name;
 use crate::discards::SERVER;
 use crate::inbound::{RefusalKind, Sender, publish_alone};
-use crate::{RETRY, Shared, read_notes, retry_until_ok, write_notes};
+use crate::{RETRY, Shared, read_checkpoints, retry_until_ok, write_checkpoints};
 
 const WILLS: &[u8] = b"mqtt/w/";
 /// How long a client without a keep-alive has to come back after a restart.
@@ -99,28 +99,28 @@ impl Will {
 
     pub(super) async fn load_all(shared: &Shared) -> Vec<Will> {
         let mut wills = Vec::new();
-        for (key, value) in retry_until_ok(|| read_notes(&shared.provider, WILLS.to_vec())).await {
+        for (key, value) in retry_until_ok(|| read_checkpoints(&shared.provider, WILLS.to_vec())).await {
             match codec::decode(&value) {
                 Ok(will) => wills.push(will),
                 Err(error) => {
                     shared.discards.add(SERVER, "will not published", Some(1), error);
-                    let _ = write_notes(&shared.provider, vec![Note { key, value: None }]).await;
+                    let _ = write_checkpoints(&shared.provider, vec![Checkpoint { key, value: None }]).await;
                 }
             }
         }
         wills
     }
 
-    pub(super) fn note(&self) -> Note {
-        Note { value: Some(codec::encode(self)), ..self.deletion() }
+    pub(super) fn note(&self) -> Checkpoint {
+        Checkpoint { value: Some(codec::encode(self)), ..self.deletion() }
     }
 
-    fn deletion(&self) -> Note {
-        Note { key: [WILLS, self.name.as_bytes()].concat(), value: None }
+    fn deletion(&self) -> Checkpoint {
+        Checkpoint { key: [WILLS, self.name.as_bytes()].concat(), value: None }
     }
 
     pub(super) async fn cancel(self, shared: &Shared) {
-        while write_notes(&shared.provider, vec![self.deletion()]).await.is_err() && !*shared.stopping.borrow() {
+        while write_checkpoints(&shared.provider, vec![self.deletion()]).await.is_err() && !*shared.stopping.borrow() {
             sleep(RETRY).await;
         }
     }

@@ -23,7 +23,7 @@ pub use caller::Caller;
 pub use page::{LineStyle, Page};
 pub(crate) use problem::check_chosen_name;
 pub use problem::{Problem, ProblemKind};
-pub use proxy::{ConnectorAppend, Discard, Note, OwnerTag, ProxyRequest, Terms};
+pub use proxy::{Checkpoint, ConnectorAppend, Discard, OwnerTag, ProxyRequest, Terms};
 pub use request::TypedRequest;
 pub use views::*;
 
@@ -137,8 +137,8 @@ pub enum Answer {
     /// The result of each [`ConnectorAppend`], in order.
     Appended(Vec<Result<(), Problem>>),
     Terms(Vec<(ServiceName, Terms)>),
-    /// The key and the value of each [`Note`].
-    Notes(Vec<(Vec<u8>, Vec<u8>)>),
+    /// The key and the value of each [`Checkpoint`].
+    Checkpoints(Vec<(Vec<u8>, Vec<u8>)>),
     /// The founder's key, which names the network.
     Network(PublicKey),
 }

@@ -18,7 +18,7 @@ pub enum ProxyRequest {
         max_producers: usize,
     },
     /// [`Answer::Done`](super::Answer::Done), once the items are synced on `$rejected`, in one commit with the notes.
-    Reject { batches: Vec<Items>, notes: Vec<Note> },
+    Reject { batches: Vec<Items>, checkpoints: Vec<Checkpoint> },
     /// [`Answer::Done`](super::Answer::Done). From now on the circuit takes only items from before this moment.
     EndCircuit { circuit: String },
     /// [`Answer::Terms`](super::Answer::Terms) of this service if it exists or, without a name, of every service that
@@ -26,10 +26,10 @@ pub enum ProxyRequest {
     Terms { name: Option<ServiceName> },
     /// [`Answer::Done`](super::Answer::Done). Changes the terms of a service, which a proxy must own.
     ChangeTerms { name: ServiceName, terms: Terms },
-    /// [`Answer::Notes`](super::Answer::Notes) whose keys start with `prefix`.
-    Notes { prefix: Vec<u8> },
+    /// [`Answer::Checkpoints`](super::Answer::Checkpoints) whose keys start with `prefix`.
+    Checkpoints { prefix: Vec<u8> },
     /// [`Answer::Done`](super::Answer::Done), once the notes are synced.
-    Write { notes: Vec<Note> },
+    Write { checkpoints: Vec<Checkpoint> },
     /// [`Answer::Done`](super::Answer::Done). Sets or clears a warning in the status. A failure of the journal clears
     /// them all.
     Warn { subject: String, trouble: Option<String> },
@@ -54,7 +54,7 @@ pub struct ConnectorAppend {
     /// The sender whose share of `max_producers` the service counts against, if it has to be announced.
     pub sender: Arc<Account>,
     pub batches: Vec<Items>,
-    pub notes: Vec<Note>,
+    pub checkpoints: Vec<Checkpoint>,
 }
 
 /// Readings that were dropped, skipped or given up outside the buffer. One count is kept for each source and reason.
@@ -82,7 +82,7 @@ impl Discard {
 /// A checkpoint: something that a proxy must remember across restarts. The provider does not read it, and never expires
 /// it.
 #[derive(Clone, Debug)]
-pub struct Note {
+pub struct Checkpoint {
     pub key: Vec<u8>,
     /// `None` deletes it.
     pub value: Option<Vec<u8>>,

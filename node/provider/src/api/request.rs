@@ -22,9 +22,9 @@ use hourglass_model::items::Items;
 use hourglass_model::{ProviderName, ServiceName, TopicFilter};
 
 use super::{
-    Announcement, Answer, CircuitView, ConnectorAppend, Discard, DrainView, IdempotencyKey, Inbox, ListingView,
-    ModuleView, Note, Page, Problem, ProxyRequest, Request, ServiceView, SqlRights, StatusView, TagsReport, TokenView,
-    ViewListing,
+    Announcement, Answer, Checkpoint, CircuitView, ConnectorAppend, Discard, DrainView, IdempotencyKey, Inbox,
+    ListingView, ModuleView, Page, Problem, ProxyRequest, Request, ServiceView, SqlRights, StatusView, TagsReport,
+    TokenView, ViewListing,
 };
 use crate::{PublicKey, Role, Scope};
 
@@ -169,13 +169,13 @@ typed!(Request::RevokeToken { name: String } -> (), Answer::Done => ());
 
 typed!(ProxyRequest::Append { appends: Vec<ConnectorAppend>, max_producers: usize } -> Vec<Result<(), Problem>>,
     Answer::Appended(results) => results);
-typed!(ProxyRequest::Reject { batches: Vec<Items>, notes: Vec<Note> } -> (), Answer::Done => ());
+typed!(ProxyRequest::Reject { batches: Vec<Items>, checkpoints: Vec<Checkpoint> } -> (), Answer::Done => ());
 typed!(ProxyRequest::EndCircuit { circuit: String } -> (), Answer::Done => ());
 typed!(ProxyRequest::Terms { name: Option<ServiceName> } -> Vec<(ServiceName, super::Terms)>,
     Answer::Terms(terms) => terms);
 typed!(ProxyRequest::ChangeTerms { name: ServiceName, terms: super::Terms } -> (), Answer::Done => ());
-typed!(ProxyRequest::Notes { prefix: Vec<u8> } -> Vec<(Vec<u8>, Vec<u8>)>, Answer::Notes(notes) => notes);
-typed!(ProxyRequest::Write { notes: Vec<Note> } -> (), Answer::Done => ());
+typed!(ProxyRequest::Checkpoints { prefix: Vec<u8> } -> Vec<(Vec<u8>, Vec<u8>)>, Answer::Checkpoints(checkpoints) => checkpoints);
+typed!(ProxyRequest::Write { checkpoints: Vec<Checkpoint> } -> (), Answer::Done => ());
 typed!(ProxyRequest::Warn { subject: String, trouble: Option<String> } -> (), Answer::Done => ());
 typed!(ProxyRequest::Claims { max_producers: usize } -> TagsReport, Answer::Claims(report) => report);
 typed!(ProxyRequest::Network -> PublicKey, Answer::Network(key) => key);

@@ -132,8 +132,8 @@ impl Node {
             ProxyRequest::Append { appends, max_producers } => {
                 Outcome::AfterSync(Answer::Appended(proxy.append_all(appends, max_producers)))
             }
-            ProxyRequest::Reject { batches, notes } => {
-                proxy.reject(batches, notes)?;
+            ProxyRequest::Reject { batches, checkpoints } => {
+                proxy.reject(batches, checkpoints)?;
                 Outcome::AfterSync(Answer::Done)
             }
             ProxyRequest::Terms { name } => Outcome::Now(Answer::Terms(proxy.terms(name.as_ref()))),
@@ -142,9 +142,9 @@ impl Node {
                 // The reply need not wait: items that are appended under the new terms are synced after them.
                 Outcome::Now(Answer::Done)
             }
-            ProxyRequest::Notes { prefix } => Outcome::AfterSync(Answer::Notes(proxy.checkpoints(&prefix))),
-            ProxyRequest::Write { notes } => {
-                proxy.save_checkpoints(notes)?;
+            ProxyRequest::Checkpoints { prefix } => Outcome::AfterSync(Answer::Checkpoints(proxy.checkpoints(&prefix))),
+            ProxyRequest::Write { checkpoints } => {
+                proxy.save_checkpoints(checkpoints)?;
                 Outcome::AfterSync(Answer::Done)
             }
             ProxyRequest::EndCircuit { circuit } => {

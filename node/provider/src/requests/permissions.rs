@@ -26,7 +26,7 @@ pub(crate) fn check_ownership(
     let on_service = |name, action: &dyn Fn(&Service) -> Action| {
         let resource = Resource::Service(Clone::clone(name));
         let Some(service) = layer.service(name) else { return Ok(Some(Ownership::new(resource, caller))) };
-        if service.terms().claim.is_none() {
+        if service.terms().owner_tag.is_none() {
             return Ownership::load(resource, storage).permit(caller, action(service));
         }
         // A proxy's producer belongs to the node. Any record under its name is left over from a deleted service.

@@ -9,7 +9,7 @@ use hourglass_services::layer::{AcceptError, Account, Full, ServiceLayer};
 use hourglass_storage::Table;
 
 use super::services::{DEFAULT_LEASE, check_name, check_offer};
-use crate::api::{ConnectorAppend, Note, Problem, ProblemKind, Terms};
+use crate::api::{Checkpoint, ConnectorAppend, Problem, ProblemKind, Terms};
 use crate::deferred::{AfterSync, Deferred};
 
 /// What a proxy's requests change: its producers in the service layer, and its checkpoints in the storage.
@@ -45,18 +45,18 @@ impl ProxyRequests<'_> {
     }
 
     fn append(&mut self, append: ConnectorAppend, max_producers: usize) -> Result<(), Problem> {
-        let ConnectorAppend { name, terms, sender, batches, notes } = append;
+        let ConnectorAppend { name, terms, sender, batches, checkpoints } = append;
         self.check_disk()?;
         match self.layer.service(&name) {
             Some(service) if service.has_terms(&terms) => {}
-            None if terms.claim.is_some() => self.create(&name, Terms::clone(&terms), sender, max_producers)?,
+            None if terms.owner_tag.is_some() => self.create(&name, Terms::clone(&terms), sender, max_producers)?,
             _ => return Err(changed(&name)),
         }
         self.layer.accept(&name, batches, None).map_err(|error| match error {
             AcceptError::Full(Full::LargerThanBuffer { .. }) => ProblemKind::TooLarge.because(error.to_string()),
             _ => ProblemKind::Full.because(error.to_string()),
         })?;
-        self.write(notes);
+        self.write(checkpoints);
         Ok(())
     }
 
@@ -67,7 +67,7 @@ impl ProxyRequests<'_> {
         sender: Arc<Account>,
         max_producers: usize,
     ) -> Result<(), Problem> {
-        let owner_tag = terms.claim.as_mut().expect("only a service with an owner tag is created for a proxy");
+        let owner_tag = terms.owner_tag.as_mut().expect("only a service with an owner tag is created for a proxy");
         owner_tag.sender = Some(sender);
         if !self.layer.has_room_for_tag(owner_tag, max_producers) {
             return Err(ProblemKind::Forbidden.because(format!(
@@ -82,7 +82,7 @@ impl ProxyRequests<'_> {
 
     /// Changes the terms of a service that belongs to a proxy.
     pub(crate) fn change_terms(&mut self, name: &ServiceName, terms: Terms) -> Result<(), Problem> {
-        if self.layer.service(name).is_none_or(|service| service.terms().claim.is_none()) {
+        if self.layer.service(name).is_none_or(|service| service.terms().owner_tag.is_none()) {
             return Err(changed(name));
         }
         self.announce(name, terms)
@@ -105,7 +105,7 @@ impl ProxyRequests<'_> {
     }
 
     /// Stores items on `$rejected`, in one commit with the checkpoints.
-    pub(crate) fn reject(&mut self, batches: Vec<Items>, checkpoints: Vec<Note>) -> Result<(), Problem> {
+    pub(crate) fn reject(&mut self, batches: Vec<Items>, checkpoints: Vec<Checkpoint>) -> Result<(), Problem> {
         self.layer.reject(batches)?;
         self.write(checkpoints);
         Ok(())
@@ -115,7 +115,7 @@ impl ProxyRequests<'_> {
         Table::ConnectorCheckpoint.bytes_under(self.layer.peek_storage(), prefix)
     }
 
-    pub(crate) fn save_checkpoints(&mut self, checkpoints: Vec<Note>) -> Result<(), Problem> {
+    pub(crate) fn save_checkpoints(&mut self, checkpoints: Vec<Checkpoint>) -> Result<(), Problem> {
         self.check_disk()?;
         self.write(checkpoints);
         Ok(())
@@ -125,8 +125,8 @@ impl ProxyRequests<'_> {
         if self.layer.peek_storage().is_failing() { Err(Full::Disk) } else { Ok(()) }
     }
 
-    fn write(&mut self, checkpoints: Vec<Note>) {
-        for Note { key, value } in checkpoints {
+    fn write(&mut self, checkpoints: Vec<Checkpoint>) {
+        for Checkpoint { key, value } in checkpoints {
             match value {
                 Some(value) => Table::ConnectorCheckpoint.put_bytes(self.layer.storage(), key, value),
                 None => Table::ConnectorCheckpoint.delete(self.layer.storage(), key),

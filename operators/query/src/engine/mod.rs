@@ -85,7 +85,7 @@ impl ScanOperator for Unreadable {
         if self.has_reported { Urgency::None } else { Urgency::Now }
     }
 
-    fn digest(&self, _: Option<Timestamp>, _: Duration) -> Vec<u8> {
+    fn partial_result(&self, _: Option<Timestamp>, _: Duration) -> Vec<u8> {
         codec::encode(&PartialResult {
             diagnostics: Diagnostics { failure: Some(self.why.clone()), ..Diagnostics::default() },
             ..PartialResult::default()

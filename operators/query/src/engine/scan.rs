@@ -289,7 +289,7 @@ impl ScanOperator for Scanner {
         }
     }
 
-    fn digest(&self, idle_at: Option<Timestamp>, grace: Duration) -> Vec<u8> {
+    fn partial_result(&self, idle_at: Option<Timestamp>, grace: Duration) -> Vec<u8> {
         let mut partial_result = self.partial_result.clone();
         for (start, cells) in &self.projected.slices {
             partial_result.slices.entry(*start).or_default().0 = cells.clone();

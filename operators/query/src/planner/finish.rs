@@ -168,7 +168,7 @@ impl Planner<'_> {
             },
         );
         let idle_repeat = if root.is_strict() { root.idle.min(IDLE_REPEAT_FOR_EVENTS) } else { root.idle };
-        let digest = ScanSpec {
+        let spec = ScanSpec {
             summarises: filter_project.summary.is_some(),
             program: encode_checked(&ScanProgram { timing: root.timing, ..program }, start)?,
             idle: root.timing.map(|_| root.idle),
@@ -177,7 +177,7 @@ impl Planner<'_> {
         };
         Ok(Scan {
             selector: selector(draft),
-            digest,
+            spec,
             merge: merge.transpose()?,
             margins: margins(draft, root),
             work: work.join(", "),

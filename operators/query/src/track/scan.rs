@@ -171,7 +171,7 @@ impl ScanOperator for TrackingScanner {
         }
     }
 
-    fn digest(&self, _: Option<Timestamp>, _: Duration) -> Vec<u8> {
+    fn partial_result(&self, _: Option<Timestamp>, _: Duration) -> Vec<u8> {
         let mut message = Message { diagnostics: self.diagnostics.clone(), ..Message::default() };
         for ((group, slice), updates) in self.cells.iter().filter_map(|(id, it)| Some((id.split_last_chunk()?, it))) {
             let id = CellId(Bytes::copy_from_slice(group), i64::from_le_bytes(*slice));

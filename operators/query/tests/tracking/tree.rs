@@ -147,11 +147,11 @@ impl Tree {
         for input in 0..self.plan.scans.len() {
             let scan = &self.plan.scans[input];
             if scan.selector.takes(&source.provider, &source.service, &topic, predicates) {
-                let mut new_scanner = (OPERATORS.new_scanner)(&scan.digest.program);
+                let mut scanner = (OPERATORS.new_scanner)(&scan.spec.program);
                 for run in runs.iter() {
-                    new_scanner.take(run, &provenance);
+                    scanner.take(run, &provenance);
                 }
-                let bytes = new_scanner.digest(None, Duration::MAX).into();
+                let bytes = scanner.partial_result(None, Duration::MAX).into();
                 self.tell(self.leaves[&(input, site)], Input::PartialResult { flow: 0, bytes });
             }
         }

@@ -82,7 +82,7 @@ impl Planner<'_> {
             let own = self.scans_of(draft, update_spec(table, arms.is_some(), span), site, &lowered)?;
             // Both sides of a self-join are tracked once.
             let identity = |(scan, input): &(Scan, RootInput)| {
-                (input.topic.clone(), scan.digest.program.clone(), scan.merge.clone())
+                (input.topic.clone(), scan.spec.program.clone(), scan.merge.clone())
             };
             planned.push(own.iter().map(identity).collect());
             if let Some(twin) = planned.iter().position(|it| Some(it) == planned.last()).filter(|it| *it < tables.len())
@@ -160,11 +160,11 @@ impl Planner<'_> {
             work.push("update the summaries".to_owned());
             let program =
                 encode_checked(&ScanProgram { update_spec: Some(update_spec.clone()), ..program }, lowered.at)?;
-            let digest = ScanSpec { program, idle: None, idle_repeat: HOLD, hold: HOLD, summarises: true };
+            let spec = ScanSpec { program, idle: None, idle_repeat: HOLD, hold: HOLD, summarises: true };
             let merge = Some(site.clone());
             let margins = Default::default();
             let work = work.join(", ");
-            Ok((Scan { selector: selector(draft), digest, merge, margins, work }, draft.input()))
+            Ok((Scan { selector: selector(draft), spec, merge, margins, work }, draft.input()))
         });
         scans.collect()
     }

@@ -3,8 +3,8 @@
 //! The manager realizes a circuit from the registry, has each provider on it set up its fragment, starts it, and ends
 //! it when its lease lapses. The manager never touches an item, and items keep flowing while it is unreachable.
 //!
-//! The paper's nine steps are: the request (1 to 3), lookups (4, 5), assignments (6), each sink opening its flows with
-//! no credit (7), reports (8), and the start (9).
+//! To set a circuit up, it looks up the producers and assigns the hosts. Each sink opens its flows with no credit and
+//! reports, and then the manager starts the circuit.
 //!
 //! # Where to start reading
 //!

@@ -23,7 +23,8 @@ pub enum Order {
 pub struct Assignment {
     pub serial: u64,
     /// If this lists the stages, it is the host's whole fragment, and the host reports on every flow.
-    pub share: FragmentSpec,
+    #[serde(rename = "share")]
+    pub fragment: FragmentSpec,
 }
 
 /// A host's report on its fragment of a circuit. It is sent once what it reports is on disk.

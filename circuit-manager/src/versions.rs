@@ -1,5 +1,5 @@
 //! The version of a circuit's plan. Hosts refuse an assignment with an older version than they have seen, and a flow's
-//! fencing token is the version in which one of its ends last moved.
+//! fencing token is the version in which one of its ends last moved, or in which a restored manager fenced every flow.
 
 use hourglass_model::codec::is_zero;
 use serde::{Deserialize, Serialize};

@@ -8,6 +8,9 @@
 //!  service's log -> sender  ====>  receiver -> relay's log -> sender  ====>  receiver -> inbox, or a stage's input
 //! ```
 //!
+//! A *stage* is a query, Wasm module, store or buffer that a circuit has placed on a provider. A *step* is one message of
+//! a flow. A *line* is an item or a notice in a log that an application reads.
+//!
 //! - Nothing is sent before it is synced here. Nothing is acknowledged before it is synced there, together with the
 //!   cursor that covers it.
 //! - A flow within one provider takes the same path, through a peer that is the provider itself.

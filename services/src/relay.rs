@@ -16,7 +16,7 @@ use crate::context::{Context, READ_RETRY};
 use crate::flow::{Change, Health, Mark, Refusal, Signal, Step};
 use crate::receivers::{EncodedSteps, Receivers, StoredStep};
 use crate::regroup::Mask;
-use crate::senders::{Senders, Turn, narrow};
+use crate::senders::{SendTurn, Senders, narrow};
 
 pub(crate) struct Relays<'a> {
     pub(crate) cx: &'a mut Context,
@@ -45,7 +45,7 @@ impl Relays<'_> {
     }
 
     /// Sends the next stored steps of the turn's flows. Those that several flows have alike go in one transmission.
-    pub(crate) fn serve(&mut self, turn: Turn) {
+    pub(crate) fn serve(&mut self, turn: SendTurn) {
         let Some(mut queues) = self.read_steps(&turn) else { return };
         loop {
             let mut transmissions: Vec<(Bytes, Vec<_>)> = Vec::new();
@@ -78,7 +78,7 @@ impl Relays<'_> {
     }
 
     /// `None` if the disk cannot be read just now. A relay whose log is damaged is abandoned, and the source sends again.
-    fn read_steps(&mut self, turn: &Turn) -> Option<Vec<(FlowId, std::vec::IntoIter<StoredStep>)>> {
+    fn read_steps(&mut self, turn: &SendTurn) -> Option<Vec<(FlowId, std::vec::IntoIter<StoredStep>)>> {
         let mut queues = Vec::new();
         for flow in turn.flows.iter().chain(&turn.piggybacking).copied() {
             let log = self.receivers[flow].relay_log().expect("only a relay gets a turn for a remote source");

@@ -14,7 +14,7 @@ use hourglass_storage::{LogId, Storage, StorageOptions};
 
 use crate::catalog::{Catalog, Description, Offer};
 use crate::context::Context;
-use crate::flow::{Begin, Birth, Cursor, FlowSpec, Freed, Open, Owner, Selection, Stop};
+use crate::flow::{Begin, Birth, Cursor, FlowSpec, IfFreed, Open, Owner, Selection, Stop};
 use crate::policy::{DAY, Hosting, Policy};
 
 pub(crate) fn provider(name: &str) -> ProviderName {
@@ -195,6 +195,6 @@ pub(crate) fn opening(cx: &Context, spec: FlowSpec, credit: u64) -> Open {
         attended: true,
         cursor: Cursor::default(),
         credit,
-        freed: Freed::Gap,
+        freed: IfFreed::Gap,
     }
 }

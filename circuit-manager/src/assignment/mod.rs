@@ -61,7 +61,7 @@ impl AssignmentBuilder<'_> {
         let arriving = self.migration.uncommitted().filter(|moving| is_whole && moving.other().provider == *host);
         let snapshot = arriving.map(|moving| self.snapshot_attachment(moving));
         let keeps_backup = is_whole && backup::is_kept_by(host, layout, self.migration, self.versions);
-        let share = FragmentSpec {
+        let fragment = FragmentSpec {
             circuit: self.terms.id,
             owner: self.terms.owner.clone(),
             birth: self.terms.birth,
@@ -75,7 +75,7 @@ impl AssignmentBuilder<'_> {
             placed: Some(self.versions.placed()),
             plan: keeps_backup.then(|| backup::write(self.terms.id, layout, self.versions, self.network)),
         };
-        Assignment { serial: *serial, share }
+        Assignment { serial: *serial, fragment }
     }
 
     fn stage_spec(&self, StageCopy { stage, endpoint, number, transit }: StageCopy<'_>) -> StageSpec {

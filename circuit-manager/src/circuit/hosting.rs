@@ -7,7 +7,7 @@ use hourglass_model::{FlowId, ProviderName};
 use hourglass_services::flow::{Health, Refusal};
 use hourglass_services::layer::{FlowReport, Holdings};
 
-use super::{Action, Env, Managed};
+use super::{Action, Env, ManagedCircuit};
 use crate::assignment::{AssignmentBuilder, Leftovers, copies_at};
 use crate::hosts::is_source_gone;
 use crate::layout::Branch;
@@ -17,7 +17,7 @@ use crate::{Event, Order, Report, SetupError};
 /// How often a circuit whose assignments wait for the disk checks whether the disk is failing.
 const DISK_CHECK: Duration = Duration::from_secs(5);
 
-impl Managed {
+impl ManagedCircuit {
     pub(crate) fn on_report(&mut self, from: &ProviderName, mut report: Report, env: &mut Env<'_>) {
         for later in std::mem::take(&mut report.later_hosts) {
             self.on_later_host(later, env.now.time);
@@ -139,7 +139,7 @@ impl Managed {
     }
 
     pub(super) fn send_assignments(&mut self, env: &mut Env<'_>) {
-        if self.hosts.is_held(env.storage.synced_commit()) {
+        if self.hosts.awaits_plan_sync(env.storage.synced_commit()) {
             self.actions.push(Action::WakeWhenSynced);
             if env.storage.is_failing() {
                 self.actions.emit(Event::AwaitsDisk);

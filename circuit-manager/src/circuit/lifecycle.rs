@@ -5,7 +5,7 @@ use hourglass_registry::Found;
 use hourglass_services::flow::Health;
 use hourglass_storage::Storage;
 
-use super::{Action, Env, Managed, RegistryAction};
+use super::{Action, Env, ManagedCircuit, RegistryAction};
 use crate::coverage::Coverage;
 use crate::ending::EndStep;
 use crate::layout::CONSUMER;
@@ -15,7 +15,7 @@ use crate::setup::{Resolution, Resolver};
 use crate::{Event, MoveError, Order, SetupError, record};
 
 // Set-up.
-impl Managed {
+impl ManagedCircuit {
     pub(crate) fn on_opened(&mut self) {
         self.actions.wake_now();
         for need in 0..self.terms.needs.len() {
@@ -50,7 +50,7 @@ impl Managed {
     fn resolve_and_link(&mut self, env: &mut Env<'_>) -> Result<(), SetupError> {
         let now = env.now.time;
         if self.setup.is_resolving() {
-            let Managed { terms, searches, surveys, .. } = self;
+            let ManagedCircuit { terms, searches, surveys, .. } = self;
             let resolver = Resolver { terms, searches, surveys, round_trips: env.round_trips, network: env.network };
             match self.setup.poll_resolving(&resolver, now)? {
                 Resolution::WakeBy(time) => self.actions.wake_by(time),
@@ -115,7 +115,7 @@ impl Managed {
 }
 
 // Searches, and the producers that they find.
-impl Managed {
+impl ManagedCircuit {
     pub(crate) fn on_found(&mut self, need: usize, found: Vec<Found>, env: &mut Env<'_>) {
         self.searches.on_found(need, found, self.setup.is_resolving());
         if !self.setup.is_resolving() {
@@ -195,7 +195,7 @@ impl Managed {
         // A remote host must not open a flow that a crash could make the manager forget: the manager might then pick
         // another producer, or move the stage without this flow's cursor. But a steady stream of producers must not
         // hold the assignments back for ever, so only a sole producer extends a hold.
-        let may_hold = self.terms.needs[need].wants_one() || !self.hosts.is_held(env.storage.synced_commit());
+        let may_hold = self.terms.needs[need].wants_one() || !self.hosts.awaits_plan_sync(env.storage.synced_commit());
         if self.setup.is_running() && host != self.terms.manager() && may_hold {
             self.hosts.hold_until(env.storage.pending_commit());
         }
@@ -251,7 +251,7 @@ impl Managed {
 }
 
 // The end.
-impl Managed {
+impl ManagedCircuit {
     pub(crate) fn on_end_now(&mut self, env: &mut Env<'_>) {
         if self.setup.is_running() && self.ending.end_at(env.now.wall) {
             self.save(env.storage);

@@ -1,7 +1,7 @@
 //! One managed circuit, as a state machine.
 //!
-//! Each `on_*` method is an input. After any input, [`poll`](Managed::poll) until `None`. Most inputs only record what
-//! happened and ask for a tick, and [`on_tick`](Managed::on_tick) then takes every step that has become due.
+//! Each `on_*` method is an input. After any input, [`poll`](ManagedCircuit::poll) until `None`. Most inputs only record what
+//! happened and ask for a tick, and [`on_tick`](ManagedCircuit::on_tick) then takes every step that has become due.
 //!
 //! The circuit keeps no state of its own but the lease. It asks an owner what to do, and applies the answer to the other
 //! owners, to storage and to its actions:
@@ -49,7 +49,7 @@ use crate::versions::Versions;
 /// the circuit back without its stages. The wait is bounded, because this circuit's backlog may be what fills the disk.
 const LAPSE_DELAY: Duration = Duration::from_secs(60);
 
-pub(crate) struct Managed {
+pub(crate) struct ManagedCircuit {
     terms: Terms,
     lease: Lease,
     setup: Setup,
@@ -76,10 +76,10 @@ pub(crate) struct Env<'a> {
     pub(crate) round_trips: &'a RoundTrips,
 }
 
-impl Managed {
+impl ManagedCircuit {
     /// The first input must be [`on_opened`](Self::on_opened).
-    pub(crate) fn new(terms: Terms, request: Request, lease: Lease, ending: Ending, now: Now) -> Managed {
-        Managed {
+    pub(crate) fn new(terms: Terms, request: Request, lease: Lease, ending: Ending, now: Now) -> ManagedCircuit {
+        ManagedCircuit {
             lease,
             setup: Setup::new(request, now.time),
             layout: Layout::new(&terms),
@@ -99,7 +99,7 @@ impl Managed {
     }
 
     /// The first input must be [`on_loaded`](Self::on_loaded).
-    pub(crate) fn load(stored: StoredCircuit, now: Now, storage: &mut Storage) -> Managed {
+    pub(crate) fn load(stored: StoredCircuit, now: Now, storage: &mut Storage) -> ManagedCircuit {
         let StoredCircuit { mut record, mut lease, branches } = stored;
         lease.resume(now.time);
         record.birth.resume(now);
@@ -115,7 +115,7 @@ impl Managed {
             needs: record.needs.into_owned(),
         };
         let was_rolled_back = storage.rollback().is_some();
-        let circuit = Managed {
+        let circuit = ManagedCircuit {
             lease,
             setup: Setup::load(record.lapsed),
             layout: Layout::load(&terms, record.plan.into_owned(), record.readers.into_owned(), branches),

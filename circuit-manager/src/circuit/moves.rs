@@ -8,7 +8,7 @@ use hourglass_model::{ProviderName, ServiceName};
 use hourglass_services::layer::{Gauge, HostCapacity, PlanBackup};
 use hourglass_storage::Storage;
 
-use super::{Env, Managed};
+use super::{Env, ManagedCircuit};
 use crate::layout::Branch;
 use crate::migration::{MoveRequest, MoveStep, PlannedMove, Verdict};
 use crate::placer::Placer;
@@ -20,7 +20,7 @@ use crate::view::Realized;
 use crate::{Event, HostError, LaterHost, MoveError, Order, Survey};
 
 // Moves.
-impl Managed {
+impl ManagedCircuit {
     pub(crate) fn on_move_request(
         &mut self,
         operator: &str,
@@ -105,7 +105,7 @@ impl Managed {
 
     pub(super) fn abort_move_if_involved(&mut self, host: &ProviderName, error: &HostError, env: &mut Env<'_>) {
         // While the assignments are held, the error is about an earlier assignment than the move's.
-        if !self.hosts.is_held(env.storage.synced_commit())
+        if !self.hosts.awaits_plan_sync(env.storage.synced_commit())
             && let Some(error) = self.migration.aborted_by(host, error, &self.layout)
         {
             self.end_move(Err(error), env);
@@ -145,7 +145,7 @@ impl Managed {
 }
 
 // Surveys and reviews.
-impl Managed {
+impl ManagedCircuit {
     pub(crate) fn on_survey_reply(
         &mut self,
         from: &ProviderName,
@@ -198,7 +198,7 @@ impl Managed {
 }
 
 // Recovery after a restore.
-impl Managed {
+impl ManagedCircuit {
     pub(super) fn on_later_host(&mut self, LaterHost { flow, fencing_token, host }: LaterHost, now: Time) {
         let is_forgotten =
             |branch: &Branch| fencing_token > branch.fencing_token && *self.layout.host_of(branch) != host;

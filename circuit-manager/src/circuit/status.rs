@@ -6,7 +6,7 @@ use hourglass_services::flow::Begin;
 use hourglass_services::layer::DAY;
 use hourglass_storage::Commit;
 
-use super::Managed;
+use super::ManagedCircuit;
 use crate::need::Need;
 use crate::placer::{CostModel, RoundTrips, Subject};
 use crate::setup::Phase;
@@ -14,7 +14,7 @@ use crate::terms::Terms;
 use crate::view::{self, Realized};
 use crate::{CircuitReport, Network, Progress, Standing};
 
-impl Managed {
+impl ManagedCircuit {
     pub(crate) fn terms(&self) -> &Terms {
         &self.terms
     }
@@ -33,8 +33,8 @@ impl Managed {
     }
 
     /// Whether the circuit's assignments wait for a later commit than `synced`.
-    pub(crate) fn is_held(&self, synced: Commit) -> bool {
-        self.hosts.is_held(synced)
+    pub(crate) fn awaits_plan_sync(&self, synced: Commit) -> bool {
+        self.hosts.awaits_plan_sync(synced)
     }
 
     pub(crate) fn has_stages(&self) -> bool {

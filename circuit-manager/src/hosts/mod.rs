@@ -100,7 +100,7 @@ impl Hosts {
         self.held_until = Some(commit);
     }
 
-    pub(crate) fn is_held(&self, synced: Commit) -> bool {
+    pub(crate) fn awaits_plan_sync(&self, synced: Commit) -> bool {
         self.held_until.is_some_and(|commit| commit > synced)
     }
 

@@ -8,7 +8,7 @@ use hourglass_registry::AskId;
 use hourglass_services::flow::{Begin, Owner};
 
 use super::Manager;
-use crate::circuit::Managed;
+use crate::circuit::ManagedCircuit;
 use crate::terms::canonical;
 use crate::{CircuitReport, Network, Standing};
 
@@ -25,11 +25,11 @@ impl Manager {
 
     /// The circuits that have an operator, a store or a query on the way to their consumer.
     pub fn circuits_with_stages(&self) -> Vec<CircuitId> {
-        self.circuits.values().filter(|circuit| circuit.has_stages()).map(Managed::id).collect()
+        self.circuits.values().filter(|circuit| circuit.has_stages()).map(ManagedCircuit::id).collect()
     }
 
     pub fn standing(&self, id: CircuitId) -> Option<Standing> {
-        self.circuits.get(&id).map(Managed::standing)
+        self.circuits.get(&id).map(ManagedCircuit::standing)
     }
 
     /// Whether `request` is the same as the request that this named circuit was made from.
@@ -42,7 +42,7 @@ impl Manager {
     }
 
     pub fn lease(&self, id: CircuitId) -> Option<LeaseTerm> {
-        self.circuits.get(&id).map(Managed::lease)
+        self.circuits.get(&id).map(ManagedCircuit::lease)
     }
 
     pub fn begin_of(&self, id: CircuitId) -> Option<Begin> {
@@ -57,12 +57,12 @@ impl Manager {
 
     /// The hashes of the modules that any circuit runs, or is about to.
     pub fn modules(&self) -> BTreeSet<String> {
-        self.circuits.values().flat_map(Managed::module_hashes).collect()
+        self.circuits.values().flat_map(ManagedCircuit::module_hashes).collect()
     }
 
     /// Whether the circuit is as a config file makes it by default: named, lossless, from now on and for ever.
     pub fn is_standing_from_now(&self, id: CircuitId) -> bool {
-        self.circuits.get(&id).is_some_and(Managed::is_standing_from_now)
+        self.circuits.get(&id).is_some_and(ManagedCircuit::is_standing_from_now)
     }
 
     /// Whether a circuit would have taken in a producer at `provider`. Unless the provider `had_producers`, that is
@@ -73,7 +73,7 @@ impl Manager {
 
     /// Whether a running circuit would take in a producer that it has not heard of.
     pub fn takes_newcomers(&self, id: CircuitId) -> bool {
-        self.circuits.get(&id).is_some_and(Managed::takes_newcomers)
+        self.circuits.get(&id).is_some_and(ManagedCircuit::takes_newcomers)
     }
 
     /// Whether a circuit may have begun to read a producer at `provider`.

@@ -22,7 +22,7 @@ use hourglass_services::layer::{Holdings, ModuleRecord};
 
 use lookups::Lookups;
 
-use crate::circuit::{Action, Env, Managed};
+use crate::circuit::{Action, Env, ManagedCircuit};
 use crate::ending::Ending;
 use crate::placer::RoundTrips;
 use crate::setup::Request;
@@ -32,7 +32,7 @@ use crate::{Compiled, Context, Event, MoveError, PeerRoundTrips, Report, SetupEr
 /// After any call, [`run`](Manager::run) and then [`poll`](Manager::poll) until `None`.
 pub struct Manager {
     me: ProviderName,
-    circuits: BTreeMap<CircuitId, Managed>,
+    circuits: BTreeMap<CircuitId, ManagedCircuit>,
     names: BTreeMap<String, CircuitId>,
     lookups: Lookups,
     /// The circuits that are due for a tick.
@@ -58,10 +58,10 @@ impl Manager {
             events: VecDeque::new(),
         };
         for stored in record::load_all(context.storage)? {
-            manager.insert(Managed::load(stored, context.now, context.storage));
+            manager.insert(ManagedCircuit::load(stored, context.now, context.storage));
         }
         for id in Vec::from_iter(manager.circuits()) {
-            manager.step_in(context, id, Managed::on_loaded);
+            manager.step_in(context, id, ManagedCircuit::on_loaded);
         }
         Ok(manager)
     }
@@ -80,18 +80,18 @@ impl Manager {
         let now = context.now;
         let lease = Lease::new(lease_of(&request, name.is_some()), now.time);
         let terms = Terms::new(id, Owner { manager: self.me.clone(), name }, &request, needs, now);
-        self.insert(Managed::new(terms, checked, lease, Ending::new(request.until, now.wall), now));
+        self.insert(ManagedCircuit::new(terms, checked, lease, Ending::new(request.until, now.wall), now));
         self.step_in(context, id, |circuit, _| circuit.on_opened());
         Ok(())
     }
 
     pub fn renew(&mut self, id: CircuitId, context: &mut Context<'_>) {
-        self.step_in(context, id, Managed::on_renew);
+        self.step_in(context, id, ManagedCircuit::on_renew);
     }
 
     /// Sets a running circuit's `until` to the present moment, if it has none. It still gets all earlier items.
     pub fn end_now(&mut self, id: CircuitId, context: &mut Context<'_>) {
-        self.step_in(context, id, Managed::on_end_now);
+        self.step_in(context, id, ManagedCircuit::on_end_now);
     }
 
     pub fn delete(&mut self, id: CircuitId, context: &mut Context<'_>) {
@@ -158,9 +158,9 @@ impl Manager {
     pub fn run(&mut self, context: &mut Context<'_>) {
         self.dirty.extend(self.timers.take_due(context.now.time));
         let synced = context.storage.synced_commit();
-        self.dirty.extend(self.awaiting_sync.extract_if(.., |id| !self.circuits[id].is_held(synced)));
+        self.dirty.extend(self.awaiting_sync.extract_if(.., |id| !self.circuits[id].awaits_plan_sync(synced)));
         while let Some(id) = self.dirty.pop_first() {
-            self.step_in(context, id, Managed::on_tick).expect("a circuit that was forgotten is not due");
+            self.step_in(context, id, ManagedCircuit::on_tick).expect("a circuit that was forgotten is not due");
         }
     }
 
@@ -194,7 +194,7 @@ impl Manager {
         self.standing(id).is_some_and(|standing| standing != Standing::Lapsed)
     }
 
-    fn insert(&mut self, circuit: Managed) {
+    fn insert(&mut self, circuit: ManagedCircuit) {
         if let Some(name) = &circuit.terms().owner.name {
             self.names.insert(name.clone(), circuit.id());
         }
@@ -215,7 +215,7 @@ impl Manager {
         &mut self,
         context: &mut Context<'_>,
         id: CircuitId,
-        input: impl FnOnce(&mut Managed, &mut Env<'_>) -> T,
+        input: impl FnOnce(&mut ManagedCircuit, &mut Env<'_>) -> T,
     ) -> Option<T> {
         let result = self.step(id, |circuit, round_trips| {
             input(
@@ -228,7 +228,7 @@ impl Manager {
     }
 
     /// Gives a circuit one input, and carries out its actions. `None` if there is no such circuit.
-    fn step<T>(&mut self, id: CircuitId, input: impl FnOnce(&mut Managed, &RoundTrips) -> T) -> Option<T> {
+    fn step<T>(&mut self, id: CircuitId, input: impl FnOnce(&mut ManagedCircuit, &RoundTrips) -> T) -> Option<T> {
         let circuit = self.circuits.get_mut(&id)?;
         let result = input(circuit, &self.round_trips);
         while let Some(action) = circuit.poll() {

@@ -67,7 +67,7 @@ impl Rig {
                 match event {
                     Event::Order { to, order: Order::Assign(assignment) } => {
                         let connected = |flow| FlowReport { flow, health: Health::Connected, begun: true, backlog: 0 };
-                        let flows = assignment.share.flows.iter().map(|flow| connected(flow.spec.id)).collect();
+                        let flows = assignment.fragment.flows.iter().map(|flow| connected(flow.spec.id)).collect();
                         let report = Report { flows, ..answer(assignment.serial) };
                         self.call(|manager, context| manager.on_report(&to, report, context));
                     }
@@ -108,7 +108,7 @@ fn no_host_hears_of_a_move_before_it_is_on_disk() {
     assert!(rig.run().is_empty());
     rig.sync();
     let told = Vec::from_iter(rig.run().into_iter().map(|event| match event {
-        Event::Order { to, order: Order::Assign(assignment) } => (to, assignment.share.plan_version),
+        Event::Order { to, order: Order::Assign(assignment) } => (to, assignment.fragment.plan_version),
         other => panic!("{other:?}"),
     }));
     assert_eq!(told, ["core-0", "core-1", "core-2"].map(|host| (name(host), 1)));

@@ -2,7 +2,8 @@
 //!
 //! A move takes three versions of the plan. Each is on the manager's disk before any host hears of it.
 //!
-//! 1. **Begun.** The old host stops the stage, and sends a snapshot of its state to a new copy on the new host.
+//! 1. **Begun.** The old host sends a snapshot to a new copy on the new host while the stage runs. Then it freezes the
+//!    stage, and sends the rest with its cursors.
 //! 2. **Committed,** once the new host has the whole snapshot. This is the one moment at which the move happens: the
 //!    plan points at the new copy, and the stage's flows get a new fencing token, which shuts the old copy out.
 //! 3. **Finished,** once the new host and the next host downstream have taken up the commit. The old copy is dropped.

@@ -91,6 +91,7 @@ pub(crate) struct Labels {
     pub(crate) inschemas: BTreeMap<usize, String>,
 }
 
+/// One connection in the plan. It has a flow for each of its sources.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Leg {
     pub(crate) source: Source,

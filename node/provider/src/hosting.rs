@@ -34,7 +34,7 @@ pub(crate) struct Host<'a> {
 impl Host<'_> {
     pub(crate) fn on_order(&mut self, from: &ProviderName, order: Order) {
         match order {
-            Order::Assign(assignment) if assignment.share.owner.manager == *from => self.on_assignment(*assignment),
+            Order::Assign(assignment) if assignment.fragment.owner.manager == *from => self.on_assignment(*assignment),
             Order::Detach(flow) if self.is_managed_by(flow.circuit, from) => self.layer.detach(flow),
             Order::DropRelay(flow, fencing_token, ends) if self.is_managed_by(flow.circuit, from) => {
                 if ends.iter().all(|end| is_homed_elsewhere(end, self.membership, self.registry)) {
@@ -57,9 +57,9 @@ impl Host<'_> {
     }
 
     fn on_assignment(&mut self, assignment: Assignment) {
-        let Assignment { serial, share } = assignment;
-        let circuit = share.circuit;
-        let manager = share.owner.manager.clone();
+        let Assignment { serial, fragment } = assignment;
+        let circuit = fragment.circuit;
+        let manager = fragment.owner.manager.clone();
         let is_own = manager == *self.membership.name();
         // Only a circuit's own manager may decide what is written to its consumer's inbox.
         let has_other_manager = self.own_manager.standing(circuit).is_some()
@@ -67,11 +67,12 @@ impl Host<'_> {
         if !is_own && has_other_manager {
             return;
         }
-        let is_whole_fragment = share.stages.is_some();
-        let assigned = Vec::from_iter(share.flows.iter().map(|it| it.spec.id).filter(|flow| flow.circuit == circuit));
+        let is_whole_fragment = fragment.stages.is_some();
+        let assigned =
+            Vec::from_iter(fragment.flows.iter().map(|it| it.spec.id).filter(|flow| flow.circuit == circuit));
         let error = match !is_own && self.layer.peek_storage().is_failing() {
             true => Some(AttachError::Unwilling("its disk is full or failing".to_owned())),
-            false => self.layer.take_assignment(share).err(),
+            false => self.layer.take_assignment(fragment).err(),
         };
         self.layer.confirm_circuit(circuit, &manager);
 
@@ -113,7 +114,7 @@ impl Host<'_> {
         }
     }
 
-    /// Tells the manager of a flow that was opened with a later fencing token than the one known here.
+    /// Two specs of a flow conflict. Tells the manager of the one with the higher fencing token, which it may have forgotten.
     pub(crate) fn report_later_host(&mut self, FlowSpec { id: flow, fencing_token, sink: host, owner, .. }: FlowSpec) {
         self.outbox.report(owner.manager, flow.circuit).later_hosts.push(LaterHost { flow, fencing_token, host });
     }

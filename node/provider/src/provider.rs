@@ -70,7 +70,13 @@ impl Provider {
             instance: random.number(),
         };
         let mut provider = Provider {
-            startup: Startup { settings, profile, share: Vec::new(), recovery_warnings: Vec::new(), rollback: None },
+            startup: Startup {
+                settings,
+                profile,
+                registry_share: Vec::new(),
+                recovery_warnings: Vec::new(),
+                rollback: None,
+            },
             clock: Clock::resume(storage.clock(), clocks, is_core),
             random,
             state: State::Recovering(Box::new(storage)),
@@ -103,7 +109,7 @@ impl Provider {
 
     /// Restores one value that an [`Output::Share`] of an earlier run held. Call it before the first turn.
     pub fn restore_share(&mut self, value: &[u8]) {
-        self.startup.share.push(value.to_vec());
+        self.startup.registry_share.push(value.to_vec());
     }
 
     pub fn start(&mut self, addresses: Addresses) {

@@ -154,7 +154,7 @@ impl Message {
         match self {
             Message::Flow(message) => message.as_open().map(|open| &mut open.birth),
             Message::Control(Control::Routed(routed)) => match &mut routed.body {
-                Body::Order(Order::Assign(assignment)) => Some(&mut assignment.share.birth),
+                Body::Order(Order::Assign(assignment)) => Some(&mut assignment.fragment.birth),
                 _ => None,
             },
             Message::Control(_) => None,

@@ -20,7 +20,7 @@ pub enum Event {
         message: FlowMessage,
     },
     /// Acknowledgements that no sender is blocked on, so the link may delay and batch them.
-    Receipt {
+    DelayableAcks {
         peer: ProviderName,
         message: FlowMessage,
     },
@@ -47,6 +47,6 @@ pub enum Event {
         manager: ProviderName,
         circuits: Vec<CircuitId>,
     },
-    /// A flow was opened with an older fencing token than this spec's. The manager may have forgotten the newer one.
+    /// Two specs of a flow conflict. This one has the higher fencing token, which the manager may have forgotten.
     Superseded(Box<FlowSpec>),
 }

@@ -85,13 +85,13 @@ pub struct Open {
     pub(crate) attended: bool,
     pub(crate) cursor: Cursor,
     pub(crate) credit: u64,
-    #[serde(default, skip_serializing_if = "Freed::is_gap")]
-    pub(crate) freed: Freed,
+    #[serde(default, skip_serializing_if = "IfFreed::is_gap")]
+    pub(crate) freed: IfFreed,
 }
 
 /// What an opening asks for, in case the source has freed items that a relay holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Freed {
+pub(crate) enum IfFreed {
     #[default]
     Gap,
     /// The source refuses, and the opener then looks for that relay.
@@ -100,9 +100,9 @@ pub(crate) enum Freed {
     Seek,
 }
 
-impl Freed {
+impl IfFreed {
     fn is_gap(&self) -> bool {
-        *self == Freed::Gap
+        *self == IfFreed::Gap
     }
 }
 
@@ -148,7 +148,7 @@ pub(crate) struct Ack {
     pub(crate) credit: u64,
     /// Synced at the receiver.
     pub(crate) held: Option<Point>,
-    /// Synced at the sink.
+    /// Synced at the sink, though its consumer may not have read it yet.
     pub(crate) delivered: Option<Point>,
 }
 

@@ -1,4 +1,4 @@
-//! A flow is one branch of a circuit: what one source's log owes to one sink.
+//! A flow is what one source's log owes to one sink.
 //!
 //! The sink pulls. It keeps the cursor, synced together with the items, and names it whenever it opens the flow. So an
 //! outage, a restart and a new route are all the same thing: the flow is opened again.
@@ -27,7 +27,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use birth::CLOCK_CORRECTION;
 pub use birth::{Birth, SETUP_LIMIT, STRAGGLER_LIMIT};
 pub(crate) use cursor::{Cursor, Lineage, Mark, Point};
-pub(crate) use message::{Ack, Body, Change, Freed, PROGRESS_TOPIC, Recipient, Signal, Step, read_mask, write_mask};
+pub(crate) use message::{Ack, Body, Change, IfFreed, PROGRESS_TOPIC, Recipient, Signal, Step, read_mask, write_mask};
 pub use message::{FlowMessage, Open};
 pub use owed::OwedFlows;
 pub(crate) use tally::Tally;
@@ -82,7 +82,7 @@ pub struct FlowSpec {
     /// Its sink is about to move, so relays take no more, and say when they have passed all on.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub flushes: bool,
-    /// It takes a store's items to the consumer.
+    /// Its circuit ends in a store, and this flow takes that store's items on to the consumer.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub ends_in_store: bool,
     /// Nobody reads that consumer's lines, so the store's items may expire unread when it needs the room.
@@ -253,7 +253,7 @@ pub enum Refusal {
     NotAllowed,
     #[error("its provider was revoked")]
     Revoked,
-    /// The network is changing; asking again soon will do.
+    /// It cannot be served here just now, most often because the network is changing. Asking again soon will do.
     #[error("the way to it is changing")]
     Rerouted,
     /// The flow has this higher fencing token.

@@ -178,10 +178,10 @@ fn acknowledge(layer: &mut ServiceLayer, flows: BTreeSet<FlowId>, always: bool) 
     let mut acks = Acks::default();
     let draining_sources = layer.receivers.count_sources_with_backlog(&flows);
     for flow in flows {
-        let is_draining = layer.receivers.get(flow).is_some_and(|receiver| receiver.behind() > 0);
+        let has_backlog = layer.receivers.get(flow).is_some_and(|receiver| receiver.behind() > 0);
         let mut room = layer.room();
         let has_room = room.has_room_to_receive(flow);
-        let window = room.credit_among(if is_draining { draining_sources } else { 0 });
+        let window = room.credit_among(if has_backlog { draining_sources } else { 0 });
         layer.receivers.acknowledge(&mut layer.cx, &mut acks, flow, has_room.then_some(window), always);
     }
     acks.send(&mut layer.cx);

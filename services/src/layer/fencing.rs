@@ -1,7 +1,8 @@
 //! Fencing off the old end of a flow after a move.
 //!
 //! A flow's fencing token rises whenever one of its ends moves. A provider that has a cursor or a receiver for the flow
-//! refuses any spec with a lower token, and clears away what a lower token has left.
+//! refuses any spec with a lower token, and clears away what a lower token has left. Tokens are the second guard. The
+//! first is that a sealed stage keeps its inputs closed: see `Stages::holds_back`.
 
 use super::ServiceLayer;
 use super::removal::remove_receiver;

@@ -11,8 +11,8 @@
 //! | `reports` | Status, metrics and placement |
 //!
 //! The other files hold the steps that involve several owners, as plain functions. Each calls only those before it in
-//! this list: `labels`, `notices`, `removal`, `connection`, `fencing`, `delivery`, `opening`, `messages`, `assigning`,
-//! `timers`.
+//! this list: `upstream`, `labels`, `notices`, `removal`, `connection`, `fencing`, `delivery`, `opening`, `messages`,
+//! `assigning`, `timers`.
 
 mod applications;
 mod assigning;
@@ -180,7 +180,7 @@ impl ServiceLayer {
         self.catalog.expire_keys(&mut self.cx);
     }
 
-    /// Puts this turn's changes into the open group, so that cursors commit with the items that they cover.
+    /// Advances moves, puts this turn's cursors into the same group as their items, and acknowledges what is synced.
     pub fn settle(&mut self) {
         timers::advance_moves(self);
         if self.senders.deadline() <= self.cx.now.time {

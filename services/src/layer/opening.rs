@@ -11,7 +11,7 @@ use super::fencing::{check_token, clear_outdated};
 use super::notices::report_rollback_before_end;
 use super::removal::{drop_vanished_fragment, may_read, remove_receiver};
 use crate::context::Event;
-use crate::flow::{Change, Freed, Open, Refusal, SETUP_LIMIT, STRAGGLER_LIMIT, Step, Stop};
+use crate::flow::{Change, IfFreed, Open, Refusal, SETUP_LIMIT, STRAGGLER_LIMIT, Step, Stop};
 use crate::senders::SourceState;
 use crate::stages::MoveState;
 
@@ -104,7 +104,7 @@ fn check_source(layer: &ServiceLayer, open: &Open) -> Result<(), Refusal> {
             return Err(Refusal::Rerouted);
         }
     }
-    if open.freed == Freed::Refuse && layer.senders.is_next_item_only_at_relay(&layer.cx, service, open) {
+    if open.freed == IfFreed::Refuse && layer.senders.is_next_item_only_at_relay(&layer.cx, service, open) {
         return Err(Refusal::OnlyAtRelay);
     }
     Ok(())
@@ -117,7 +117,7 @@ fn open_at_relay(layer: &mut ServiceLayer, peer: &ProviderName, open: Open) -> R
     }
     let is_for_sink = *peer == open.spec.sink;
     let usable_log = layer.receivers.get(flow).and_then(|relay| relay.log_for(&mut layer.cx.storage, &open));
-    if open.freed == Freed::Seek {
+    if open.freed == IfFreed::Seek {
         let has_next_step = usable_log.is_some_and(|log| layer.cx.storage.head(log) > open.cursor.steps);
         if !has_next_step || layer.senders.is_attached_elsewhere(flow, peer) {
             return Err(Refusal::Rerouted);

@@ -33,8 +33,8 @@ impl Upstream for UpstreamView<'_> {
         self.stages.engines().watermark(cx, query)
     }
 
-    fn is_frozen(&self, stage: &ServiceName, circuit: CircuitId) -> bool {
-        self.stages.tenants().is_frozen(circuit, stage)
+    fn is_paused_by_move(&self, stage: &ServiceName, circuit: CircuitId) -> bool {
+        self.stages.tenants().is_paused_by_move(circuit, stage)
     }
 
     fn has_several_inputs(&self, stage: &ServiceName, circuit: CircuitId) -> bool {

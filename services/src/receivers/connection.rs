@@ -9,7 +9,7 @@ use super::Receivers;
 use super::receiver::{Connection, FIRST_RETRY, Purpose, ReceiverRecord};
 use super::relay_search::{RelaySearch, SearchStep};
 use crate::context::Context;
-use crate::flow::{FlowSpec, Freed, Health, Open, Refusal, Signal};
+use crate::flow::{FlowSpec, Health, IfFreed, Open, Refusal, Signal};
 use crate::policy::DAY;
 
 /// After a restart, links get this long to come back before a consumer is told of a disconnection.
@@ -22,7 +22,7 @@ const RELAY_RETRY: Duration = Duration::from_secs(2);
 /// Where a closed flow is to be opened.
 #[derive(Debug, PartialEq)]
 pub(crate) enum NextHop {
-    Peer(ProviderName, Freed),
+    Peer(ProviderName, IfFreed),
     /// It is open, finished or revoked, or it waits for a route or a link.
     NotNow,
     Unreachable,
@@ -97,9 +97,9 @@ impl Receivers {
         }
         let is_linked = |core: &ProviderName| cx.links.contains(core);
         match receiver.search.as_ref().map(|search| search.next(cx.contact.other_cores(), is_linked, cx.now.time)) {
-            None if cx.policy.relays && hop == origin && *hop != cx.me => NextHop::Peer(hop.clone(), Freed::Refuse),
-            None | Some(SearchStep::GiveUp) => NextHop::Peer(hop.clone(), Freed::Gap),
-            Some(SearchStep::Ask(core)) => NextHop::Peer(core, Freed::Seek),
+            None if cx.policy.relays && hop == origin && *hop != cx.me => NextHop::Peer(hop.clone(), IfFreed::Refuse),
+            None | Some(SearchStep::GiveUp) => NextHop::Peer(hop.clone(), IfFreed::Gap),
+            Some(SearchStep::Ask(core)) => NextHop::Peer(core, IfFreed::Seek),
             Some(SearchStep::Wait) => {
                 cx.schedule_flow(flow, cx.now.time + RELAY_RETRY);
                 NextHop::Unreachable
@@ -113,7 +113,7 @@ impl Receivers {
         cx: &mut Context,
         flow: FlowId,
         peer: ProviderName,
-        freed: Freed,
+        freed: IfFreed,
         options: OpenOptions,
     ) {
         // Making room for the credit may have dropped this relay. The link may be the one that is going down.

@@ -24,10 +24,10 @@ pub(super) struct Receipts {
 struct UnsyncedCommit {
     commit: Commit,
     bytes: u64,
-    receipts: Vec<Receipt>,
+    receipts: Vec<PendingAck>,
 }
 
-struct Receipt {
+struct PendingAck {
     flow: FlowId,
     handle: Option<u32>,
     point: Option<Point>,
@@ -69,7 +69,7 @@ impl Acks {
             if peer == cx.me || self.urgent.contains(&peer) {
                 cx.send(&peer, Lane::Control, message);
             } else {
-                cx.emit(Event::Receipt { peer, message });
+                cx.emit(Event::DelayableAcks { peer, message });
             }
         }
     }
@@ -97,7 +97,7 @@ impl Receivers {
             // The flow may have been removed later in the turn.
             let Some(receiver) = self.receivers.get(&flow) else { continue };
             Table::ReceiverProgress.put(&mut cx.storage, flow.to_bytes(), &receiver.progress);
-            receipts.push(Receipt {
+            receipts.push(PendingAck {
                 flow,
                 handle: receiver.connection.as_ref().map(|connection| connection.handle),
                 point: receiver.progress.cursor.point(),

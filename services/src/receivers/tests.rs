@@ -2,7 +2,7 @@ use hourglass_model::Epoch;
 use hourglass_model::entry::{Gap, GapReason, NoticeEvent};
 
 use super::*;
-use crate::flow::{Ack, Body, Change, FlowMessage, Freed, Health, Mark, Refusal, Step};
+use crate::flow::{Ack, Body, Change, FlowMessage, Health, IfFreed, Mark, Refusal, Step};
 use crate::testing::{Rig, circuit, flow_spec, provider};
 
 /// The provider `hq`, with one flow open to `van`.
@@ -16,12 +16,12 @@ fn connected(rig: &mut Rig) -> (Receivers, FlowId) {
     rig.cx.links.add(&van, rig.cx.now.time);
     receivers.add_peer(&van);
     receivers.set_hop(&van, Some(van.clone()));
-    assert_eq!(receivers.next_hop(&mut rig.cx, flow), NextHop::Peer(van.clone(), Freed::Gap));
+    assert_eq!(receivers.next_hop(&mut rig.cx, flow), NextHop::Peer(van.clone(), IfFreed::Gap));
     receivers.open(
         &mut rig.cx,
         flow,
         van,
-        Freed::Gap,
+        IfFreed::Gap,
         OpenOptions { credit: 100, has_sender: false, is_reader_absent: false },
     );
     receivers.check_invariants(&rig.cx);
@@ -40,7 +40,7 @@ fn acknowledge_synced(rig: &mut Rig, receivers: &mut Receivers) -> Vec<Ack> {
     acks.send(&mut rig.cx);
     let acks_of = |event| match event {
         Event::Send { message: FlowMessage(Body::Acks(acks)), .. }
-        | Event::Receipt { message: FlowMessage(Body::Acks(acks)), .. } => acks,
+        | Event::DelayableAcks { message: FlowMessage(Body::Acks(acks)), .. } => acks,
         _ => Vec::new(),
     };
     std::iter::from_fn(|| rig.cx.next_event()).flat_map(acks_of).collect()

@@ -36,7 +36,7 @@ use self::peer_queue::PeerQueue;
 pub(crate) use self::select::narrow;
 use self::sender::Phase;
 pub(crate) use self::sender::Sender;
-pub(crate) use self::serve::{RelayState, Serving, Turn, Upstream};
+pub(crate) use self::serve::{RelayState, SendTurn, Serving, Upstream};
 pub(crate) use self::start::SourceState;
 use crate::catalog::Catalog;
 use crate::context::{Context, Effect};
@@ -200,7 +200,7 @@ impl Senders {
     }
 
     /// Queues the turn's source again. Its flows have been served up to `position`.
-    pub(crate) fn end_turn(&mut self, turn: &Turn, position: u64) {
+    pub(crate) fn end_turn(&mut self, turn: &SendTurn, position: u64) {
         let queue = self.peers.get_mut(&turn.peer).expect("a link does not go down during a turn");
         queue.set_served_to(&turn.source, position);
         queue.enqueue(turn.priority, &turn.source);

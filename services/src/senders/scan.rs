@@ -142,11 +142,12 @@ impl<'a> Serving<'a> {
             return self.senders.wake(flow);
         }
         let now = self.cx.now.time;
-        let is_frozen = self.upstream.is_frozen(service.name(), flow.circuit);
+        let is_paused_by_move = self.upstream.is_paused_by_move(service.name(), flow.circuit);
         let follows_query = self.watermark_for(flow).is_some();
         self.senders.existing_mut(flow).rewind_if_overtaken();
-        let send_at = self.result_due_at(flow, is_frozen);
-        let idle_at = if is_frozen || follows_query { Time::NEVER } else { self.idle_report_due_at(service, flow) };
+        let send_at = self.result_due_at(flow, is_paused_by_move);
+        let idle_at =
+            if is_paused_by_move || follows_query { Time::NEVER } else { self.idle_report_due_at(service, flow) };
         if send_at.min(idle_at) > now {
             return self.cx.schedule_flow(flow, send_at.min(idle_at));
         }
@@ -168,13 +169,13 @@ impl<'a> Serving<'a> {
     }
 
     /// The output of a stage that is frozen for a move is not held back at all.
-    fn result_due_at(&self, flow: FlowId, is_frozen: bool) -> Time {
+    fn result_due_at(&self, flow: FlowId, is_paused_by_move: bool) -> Time {
         let scan = &self.senders.attached[&flow].scan;
         let Some(pending) = scan.pending.as_ref().filter(|_| scan.unsent_from.is_some()) else { return Time::NEVER };
         let result = pending.borrow();
         let longest_wait = self.senders.cursors[flow].spec.scan.as_ref().expect("the flow is scanned").hold;
         match result.scanner.urgency() {
-            _ if is_frozen => result.since,
+            _ if is_paused_by_move => result.since,
             Urgency::Soon => result.since + longest_wait.min(SOON),
             _ => result.since + longest_wait,
         }

@@ -26,7 +26,7 @@ pub(crate) trait Upstream {
     fn engine(&self, stage: &ServiceName) -> Option<&dyn Engine>;
     fn watermark(&self, cx: &Context, query: &Service) -> Option<Watermark>;
     /// Whether the stage has stopped for the circuit, because it is moving.
-    fn is_frozen(&self, stage: &ServiceName, circuit: CircuitId) -> bool;
+    fn is_paused_by_move(&self, stage: &ServiceName, circuit: CircuitId) -> bool;
     fn has_several_inputs(&self, stage: &ServiceName, circuit: CircuitId) -> bool;
     /// Whether one of the circuit's flows into the stage is out of reach, or has a backlog.
     fn waits_for_input(&self, stage: &ServiceName, circuit: CircuitId) -> bool;
@@ -42,7 +42,7 @@ pub(crate) struct RelayState {
 }
 
 /// One source's turn on one link.
-pub(crate) struct Turn {
+pub(crate) struct SendTurn {
     pub(super) peer: ProviderName,
     pub(super) source: Endpoint,
     pub(crate) priority: Priority,
@@ -74,7 +74,7 @@ impl Serving<'_> {
         priority: Priority,
         bytes: usize,
         is_idle: &dyn Fn(Lane) -> bool,
-    ) -> Option<Turn> {
+    ) -> Option<SendTurn> {
         let source = self.senders.peers.get_mut(peer)?.dequeue(priority)?;
         let is_local = source.provider == self.cx.me;
         if is_local {
@@ -113,7 +113,7 @@ impl Serving<'_> {
         priority: Priority,
         bytes: usize,
         is_idle: &dyn Fn(Lane) -> bool,
-    ) -> Option<Turn> {
+    ) -> Option<SendTurn> {
         let waiting =
             Vec::from_iter(self.ready(peer, &source).filter(|(flow, sender)| self.has_entries_for(*flow, sender)));
         let mut positions =
@@ -129,7 +129,7 @@ impl Serving<'_> {
         };
         // A piggybacking flow's last step may be waiting in any lane that it has used, and not only in its own.
         let is_clear = |lane: Priority| lane <= priority || is_idle(lane.into());
-        Some(Turn {
+        Some(SendTurn {
             flows: flows_here(&|own| own == priority),
             piggybacking: flows_here(&|own| own > priority && [Priority::Normal, own].into_iter().all(is_clear)),
             peer: peer.clone(),
@@ -219,7 +219,7 @@ impl Serving<'_> {
     }
 
     /// Returns the position that the turn's flows have reached. `None` if the log could not be read.
-    fn serve_log(&mut self, service: &Service, turn: &mut Turn) -> Option<u64> {
+    fn serve_log(&mut self, service: &Service, turn: &mut SendTurn) -> Option<u64> {
         let log = service.log();
         let stops = turn.flows.iter().chain(&turn.piggybacking).filter_map(|flow| self.senders.cursors[*flow].stop());
         let limit = stops.fold(turn.limit, u64::min).min(service.era_at(turn.position).until);
@@ -246,7 +246,7 @@ impl Serving<'_> {
     }
 
     /// Sends each of the turn's flows one whole gap, wherever other flows stand. Returns `until`.
-    fn send_gaps(&mut self, service: &Service, turn: &Turn, until: u64, reason: GapReason) -> u64 {
+    fn send_gaps(&mut self, service: &Service, turn: &SendTurn, until: u64, reason: GapReason) -> u64 {
         for flow in turn.flows.iter().copied() {
             if !self.senders.flush_result(self.cx, self.catalog, flow) {
                 continue;
@@ -273,7 +273,7 @@ impl Serving<'_> {
     }
 
     /// `stored` begins at the position `first`. Sends the part of it from the turn's position up to `to`.
-    fn send_entries(&mut self, service: &Service, stored: &[Entry], first: u64, to: Mark, turn: &mut Turn) {
+    fn send_entries(&mut self, service: &Service, stored: &[Entry], first: u64, to: Mark, turn: &mut SendTurn) {
         let range = (turn.position - first) as usize..(to.position - first) as usize;
         let scanned = Vec::from_iter(turn.flows.extract_if(.., |flow| self.is_scanned(*flow)));
         if !scanned.is_empty() {

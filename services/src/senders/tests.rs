@@ -20,7 +20,7 @@ impl Upstream for NoStages {
     fn watermark(&self, _: &Context, _: &Service) -> Option<Watermark> {
         None
     }
-    fn is_frozen(&self, _: &ServiceName, _: CircuitId) -> bool {
+    fn is_paused_by_move(&self, _: &ServiceName, _: CircuitId) -> bool {
         false
     }
     fn has_several_inputs(&self, _: &ServiceName, _: CircuitId) -> bool {

@@ -149,16 +149,16 @@ impl Stages {
                 // A store never moves.
                 let can_move = || catalog.get(name).is_some_and(|service| service.kind().is_private());
                 let may_have_moved = self.tenants.get(circuit, name).is_some_and(Tenant::is_unconfirmed) && can_move();
-                self.tenants.is_frozen(circuit, name) || may_have_moved
+                self.tenants.is_paused_by_move(circuit, name) || may_have_moved
             }
         }
     }
 
     /// Gives an input to the engine of that name, if there is one and it is not frozen.
     pub(crate) fn step_engine(&mut self, out: &mut Outputs<'_>, name: &ServiceName, input: &Input) {
-        let is_frozen =
-            self.tenants.circuits_of(name).next().is_some_and(|circuit| self.tenants.is_frozen(circuit, name));
-        if !is_frozen && self.engines.step(out, name, input) {
+        let is_paused_by_move =
+            self.tenants.circuits_of(name).next().is_some_and(|circuit| self.tenants.is_paused_by_move(circuit, name));
+        if !is_paused_by_move && self.engines.step(out, name, input) {
             self.load.note_work(out.cx.now.time);
         }
     }

@@ -198,9 +198,10 @@ impl Tenants {
     }
 
     /// Whether a stage does nothing for a circuit, because its state is on its way out or in.
-    pub(crate) fn is_frozen(&self, circuit: CircuitId, name: &ServiceName) -> bool {
-        let is_frozen = |it: &Tenant| !matches!(it.move_state(), MoveState::Staying | MoveState::Leaving { .. });
-        !self.moving.is_empty() && self.get(circuit, name).is_some_and(is_frozen)
+    pub(crate) fn is_paused_by_move(&self, circuit: CircuitId, name: &ServiceName) -> bool {
+        let is_paused_by_move =
+            |it: &Tenant| !matches!(it.move_state(), MoveState::Staying | MoveState::Leaving { .. });
+        !self.moving.is_empty() && self.get(circuit, name).is_some_and(is_paused_by_move)
     }
 
     /// Does not save the record.

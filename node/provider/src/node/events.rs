@@ -65,7 +65,7 @@ impl Node {
             has_routed = true;
             match event {
                 LayerEvent::Send { peer, lane, message } => self.peers.send_flow(&peer, lane, message),
-                LayerEvent::Receipt { peer, message } => self.peers.send_receipt(&peer, message),
+                LayerEvent::DelayableAcks { peer, message } => self.peers.send_receipt(&peer, message),
                 LayerEvent::ServiceChanged(name) => self.update_listing(&name),
                 LayerEvent::FlowChanged(flow) => self.host().report_flow(flow),
                 LayerEvent::WarningsChanged(circuit) => self.host().report_warnings(circuit),

@@ -53,7 +53,7 @@ pub(crate) struct Startup {
     pub(crate) settings: Settings,
     pub(crate) profile: Profile,
     /// The records of a core's share of the registry.
-    pub(crate) share: Vec<Vec<u8>>,
+    pub(crate) registry_share: Vec<Vec<u8>>,
     /// What was found wrong while recovering the disk.
     pub(crate) recovery_warnings: Vec<String>,
     pub(crate) rollback: Option<Rollback>,
@@ -105,7 +105,7 @@ impl Node {
         let mut layer = ServiceLayer::load(me.clone(), settings.policy(membership.role()), storage, now)?;
         let mut registry = Registry::new(me.clone(), membership.is_core().then(|| membership.key().0), now.time);
         if let Some(core) = registry.core_mut() {
-            for record in std::mem::take(&mut startup.share) {
+            for record in std::mem::take(&mut startup.registry_share) {
                 core.restore(&record);
             }
         }
@@ -362,7 +362,7 @@ impl Node {
         self.refuse_waiting();
         self.peers.close_all(self.now.time, &mut self.outputs);
         startup.profile.identity = self.membership.identity().clone();
-        startup.share = self.registry.core().map(|core| core.records()).unwrap_or_default();
+        startup.registry_share = self.registry.core().map(|core| core.records()).unwrap_or_default();
         outputs.extend(std::iter::from_fn(|| self.outputs.pop()));
         self.layer.into_storage()
     }

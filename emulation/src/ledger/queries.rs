@@ -19,6 +19,8 @@ use super::{Event, Record};
 use crate::report::QueryReport;
 use crate::scenario::{FaultKind, Offer};
 
+/// How far a provider's estimate of its core's clock may be ahead.
+const CLOCK_TOLERANCE: Duration = Duration::from_millis(500);
 pub(super) const SHOWN_ROWS: usize = 20;
 
 /// The key by which rows are compared. Floats are rounded, since a sum's last digits depend on the order of its terms.
@@ -180,6 +182,23 @@ impl Record<'_> {
             .map(|(time, json)| format!("never got {} rows; the first was {} for {time}", unseen.len(), excerpt(json)));
         let late = (answers.late_readings() > 0 && !may_be_late)
             .then(|| format!("left out {} readings as late", answers.late_readings()));
-        answers.failure().map(|why| format!("failed: {why}")).or(late).or(first_stray).or(first_unseen).or(mismatch)
+        let failure = answers.failure().map(|why| format!("failed: {why}"));
+        failure.or(late).or(first_stray).or(first_unseen).or(mismatch).or_else(|| self.first_early_row(circuit))
+    }
+
+    /// A later revision would put such a row right, but no window may be final before the clock has passed its end.
+    fn first_early_row(&self, circuit: usize) -> Option<String> {
+        let is_clock_step = |kind| matches!(kind, FaultKind::ClockStep { .. });
+        let has_stepped_clock = (0..self.scenario.providers.len()).any(|id| self.has_had_fault(id, is_clock_step));
+        if has_stepped_clock || self.scenario.circuits[circuit].hcdl.until.is_some() {
+            return None;
+        }
+        self.answers[&circuit].first_rows().iter().filter(|(_, row)| row.bound.is_none()).find_map(|(read, row)| {
+            let end: Timestamp = row.window.as_ref()?.end.parse().ok()?;
+            // A window of rows ends a microsecond after its last reading, which a fast clock may have dated ahead.
+            let is_time_window = end.as_micros() % 1000 == 0;
+            (is_time_window && *read + CLOCK_TOLERANCE < self.origin.elapsed_at(end))
+                .then(|| format!("got a final row for the window that ends at {end} before that time"))
+        })
     }
 }

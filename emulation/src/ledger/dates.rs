@@ -26,6 +26,10 @@ impl Origin {
         if is_live { Origin(began.as_micros() / 1000) } else { Origin::default() }
     }
 
+    pub(super) fn is_live(self) -> bool {
+        self.0 != REPLAY_ORIGIN_MS
+    }
+
     /// The event time in milliseconds of a producer's reading with this index. A batch covers the time since the last.
     pub(super) fn date(self, producer: &Producer, index: usize, posted: Duration) -> i64 {
         let Producer { clocks, every, batch, .. } = producer;

@@ -190,7 +190,7 @@ impl Record<'_> {
     fn first_early_row(&self, circuit: usize) -> Option<String> {
         let is_clock_step = |kind| matches!(kind, FaultKind::ClockStep { .. });
         let has_stepped_clock = (0..self.scenario.providers.len()).any(|id| self.has_had_fault(id, is_clock_step));
-        if has_stepped_clock || self.scenario.circuits[circuit].hcdl.until.is_some() {
+        if !self.origin.is_live() || has_stepped_clock || self.scenario.circuits[circuit].hcdl.until.is_some() {
             return None;
         }
         self.answers[&circuit].first_rows().iter().filter(|(_, row)| row.bound.is_none()).find_map(|(read, row)| {

@@ -8,6 +8,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use hourglass_model::backoff::Backoff;
 use hourglass_model::time::Time;
 use hourglass_model::timers::Timers;
 use hourglass_model::{CircuitId, ProviderName};
@@ -49,7 +50,7 @@ pub(crate) struct Fragment {
     /// What has befallen the manager since it last confirmed the circuit.
     manager_setback: Option<ManagerSetback>,
     manager_revoked_at: Option<Time>,
-    inquiry_interval: Duration,
+    inquiry_backoff: Backoff,
     /// The grace period has passed. The fragment receives nothing, and its relays keep no cache.
     is_dormant: bool,
     /// How long the manager said that it may be away.
@@ -135,7 +136,7 @@ impl Fragments {
             checked_at: now,
             manager_setback: None,
             manager_revoked_at: None,
-            inquiry_interval: FIRST_INQUIRY,
+            inquiry_backoff: Backoff::new(2 * FIRST_INQUIRY, LAST_INQUIRY),
             is_dormant: false,
             manager_absence: Duration::ZERO,
             repeated_reports: Vec::new(),
@@ -158,8 +159,8 @@ impl Fragments {
     /// Resets the backoff of the fragments whose manager may be in reach again.
     pub(crate) fn ask_again_soon(&mut self, may_be_back: impl Fn(&ProviderName) -> bool, now: Time) {
         for (circuit, fragment) in &mut self.fragments {
-            if fragment.inquiry_interval > FIRST_INQUIRY && may_be_back(&fragment.owner.manager) {
-                fragment.inquiry_interval = FIRST_INQUIRY;
+            if !fragment.inquiry_backoff.current().is_zero() && may_be_back(&fragment.owner.manager) {
+                fragment.inquiry_backoff.reset();
                 fragment.repeats = 0;
                 self.timers.schedule_by(circuit, now + FIRST_INQUIRY);
             }
@@ -250,7 +251,7 @@ impl Fragments {
         }
         if occupancy == Occupancy::Attended {
             fragment.silent_since = None;
-            fragment.inquiry_interval = FIRST_INQUIRY;
+            fragment.inquiry_backoff.reset();
             fragment.is_dormant = false;
             return Verdict::Nothing;
         }
@@ -261,10 +262,10 @@ impl Fragments {
             fragment.unanswered_for += now.since(fragment.checked_at);
         }
         fragment.checked_at = now;
-        fragment.inquiry_interval = (fragment.inquiry_interval * 2).min(LAST_INQUIRY);
+        let interval = fragment.inquiry_backoff.next_delay();
         // Align the timer, so that the inquiries to one manager are batched into one message.
-        let misalignment = now.as_micros().rem_euclid(fragment.inquiry_interval.as_micros() as i64) as u64;
-        self.timers.schedule_by(&circuit, now + fragment.inquiry_interval - Duration::from_micros(misalignment));
+        let misalignment = now.as_micros().rem_euclid(interval.as_micros() as i64) as u64;
+        self.timers.schedule_by(&circuit, now + interval - Duration::from_micros(misalignment));
 
         let grace = cx.policy.grace.max(fragment.manager_absence);
         let grace_ends = *fragment.silent_since.get_or_insert(now) + grace;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use hourglass_model::{FlowId, ProviderName};
 
 use super::Receivers;
-use super::receiver::{Connection, FIRST_RETRY, Purpose, ReceiverRecord};
+use super::receiver::{Connection, FIRST_RETRY, LAST_RETRY, Purpose, ReceiverRecord};
 use super::relay_search::{RelaySearch, SearchStep};
 use crate::context::Context;
 use crate::flow::{FlowSpec, Health, IfFreed, Open, Refusal, Signal};
@@ -14,7 +14,6 @@ use crate::policy::DAY;
 
 /// After a restart, links get this long to come back before a consumer is told of a disconnection.
 const RESTART_PATIENCE: Duration = Duration::from_secs(5);
-const LAST_RETRY: Duration = Duration::from_secs(30);
 /// A flow that was refused only because the network is changing is tried again at least this often.
 const LAST_REROUTE_RETRY: Duration = Duration::from_millis(400);
 const RELAY_RETRY: Duration = Duration::from_secs(2);
@@ -214,10 +213,10 @@ impl Receivers {
             return AfterRefusal::SetHealth(Health::Disconnected);
         }
         let longest = if refusal == Refusal::Rerouted { LAST_REROUTE_RETRY } else { LAST_RETRY };
-        cx.schedule_flow(flow, cx.now.time + receiver.retry.min(longest));
-        receiver.retry = (receiver.retry * 2).min(LAST_RETRY);
+        let delay = receiver.retry.next_delay();
+        cx.schedule_flow(flow, cx.now.time + delay.min(longest));
         match refusal {
-            Refusal::Rerouted if receiver.retry > FIRST_RETRY * 32 => AfterRefusal::SetHealth(Health::Disconnected),
+            Refusal::Rerouted if delay > FIRST_RETRY * 16 => AfterRefusal::SetHealth(Health::Disconnected),
             Refusal::Rerouted => AfterRefusal::Nothing,
             refusal => AfterRefusal::SetHealth(Health::Refused(refusal)),
         }

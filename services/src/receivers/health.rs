@@ -3,7 +3,7 @@
 use hourglass_model::FlowId;
 use hourglass_model::entry::{Gap, GapReason, NoticeEvent};
 
-use super::receiver::{FIRST_RETRY, Presence};
+use super::receiver::Presence;
 use super::{Receiver, Receivers};
 use crate::context::Context;
 use crate::flow::{Change, Health, OwedFlows, Refusal, Step, Tally};
@@ -20,7 +20,7 @@ impl Receiver {
     /// Returns whether that is a change.
     pub(crate) fn set_health(&mut self, health: Health) -> bool {
         if health == Health::Connected {
-            self.retry = FIRST_RETRY;
+            self.retry.reset();
         }
         let has_changed = self.health != health;
         self.health = health;

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
+use hourglass_model::backoff::Backoff;
 use hourglass_model::entry::GapReason;
 use hourglass_model::{ProviderName, ServiceName};
 use hourglass_storage::{LogId, Table};
@@ -15,6 +16,7 @@ use crate::flow::{Birth, Cursor, FlowSpec, Health, Mark, Point, Refusal, Stop, T
 use crate::inboxes::Inboxes;
 
 pub(super) const FIRST_RETRY: Duration = Duration::from_millis(100);
+pub(super) const LAST_RETRY: Duration = Duration::from_secs(30);
 
 pub(crate) struct Receiver {
     pub(super) record: ReceiverRecord,
@@ -33,7 +35,7 @@ pub(crate) struct Receiver {
     /// The room that the last step needed, if it had to be dropped. The flow gets no credit until that much is free.
     pub(super) wanted_room: u64,
     /// How long to wait before opening the flow again after a refusal.
-    pub(super) retry: Duration,
+    pub(super) retry: Backoff,
     /// This provider itself knows that the source's provider is revoked, and has not only heard so from a relay.
     pub(super) is_source_revoked: bool,
     /// The source has freed the next items, and the other cores are being asked for them.
@@ -136,7 +138,7 @@ impl Receiver {
             is_flushing: false,
             skipped: VecDeque::new(),
             wanted_room: 0,
-            retry: FIRST_RETRY,
+            retry: Backoff::new(FIRST_RETRY, LAST_RETRY),
             is_source_revoked: false,
             search: None,
             unjudged: None,

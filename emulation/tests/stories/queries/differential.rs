@@ -18,7 +18,8 @@ const CI_SEEDS: Range<u64> = 0..36;
 const QUERIES_A_SEED: u64 = 8;
 /// A multiple of every slide.
 const LONGEST_SLIDE: i64 = 40_000;
-const LITTLE_MEMORY: u64 = 24 << 10;
+/// Some windows spill with the first, and most do with the second.
+const LITTLE_MEMORY: [u64; 2] = [24 << 10, 8 << 10];
 const READINGS: usize = 60;
 /// Its service, its topic, and its provider when there are several.
 const PRODUCERS: [(&str, &str, &str); 4] =
@@ -102,7 +103,7 @@ fn strike(city: &mut City, random: &mut Rng, hosts: &[&str]) {
 /// Gives how many rows were compared, and how many revisions came.
 fn examine(seed: u64) -> (usize, usize) {
     let (mut random, is_spread, has_faults) = (Rng::with_seed(seed), !(seed / 2).is_multiple_of(3), seed / 6 % 2 == 1);
-    let (is_live, memory) = (!seed.is_multiple_of(5), (seed % 7 < 2).then_some(LITTLE_MEMORY));
+    let (is_live, memory) = (!seed.is_multiple_of(5), [0, 0, 1].get(seed as usize % 7).map(|at| LITTLE_MEMORY[*at]));
     let (mut city, hosts) = (city(seed, is_spread, memory), &HOSTS[..if is_spread { HOSTS.len() } else { 1 }]);
     let producers = PRODUCERS.map(|(service, topic, host)| (service, topic, if is_spread { host } else { "hospital" }));
     producers.iter().for_each(|(service, topic, host)| city.announce(host, service, offer(topic)));

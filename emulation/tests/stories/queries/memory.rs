@@ -1,6 +1,7 @@
 //! A standing query whose state outgrows its limits.
 
 use super::*;
+use crate::support::on_every_processor;
 
 fn give_groups(city: &mut City, second: i64, groups: std::ops::Range<u32>) {
     let all = Vec::from_iter(groups.map(|k| (second * 1000, json!({"k": format!("group {k}")}))));
@@ -76,4 +77,76 @@ fn readings_from_far_ahead_that_fill_the_disk_fail_no_present_window() {
     assert!(
         !failed.is_empty() && failed.iter().all(|line| ms_of(&line["window"]["start"]) / 1000 == start + 1_000_000)
     );
+}
+
+/// The rows of a query over two topics, in a fixed order. They come from a standing query, and again from a range.
+fn rows_with_memory(bytes: u64, sql: &str) -> Vec<String> {
+    let mut city = City::founded(3, |settings| settings.max_query_bytes = bytes);
+    let topics = [("a", 0..6_000), ("b", 3_000..8_000)];
+    for (topic, _) in &topics {
+        city.announce("hospital", topic, offer(topic));
+    }
+    let mut standing = city.query("hospital", "", sql);
+    for (topic, ids) in topics {
+        let reading = |id: i64| json!({"id": id, "name": format!("unit {id}"), "kind": id % 3, "v": id * 7919 % 1000});
+        let readings = Vec::from_iter(ids.map(|id| (id * 2, reading(id))));
+        for part in readings.chunks(2000) {
+            city.give("hospital", topic, part.to_vec());
+        }
+        city.end("hospital", topic);
+    }
+    city.run_for(millis(300));
+    city.cut_power("hospital");
+    city.restart("hospital");
+    city.consume(&mut standing, seconds(20));
+    let mut range = city.try_open("hospital", None, &hcdl(r#"from="start" until="now""#, &element("", sql))).unwrap();
+    city.consume(&mut range, seconds(10));
+    let [standing, range] = [standing, range].map(|consumer| {
+        assert!(consumer.notices().iter().all(|notice| *notice == "revised"), "{sql}: {:?}", consumer.notices());
+        let mut rows = Vec::from_iter(consumer.revised_rows().iter().map(|(end, row)| format!("{end} {row}")));
+        rows.sort();
+        rows
+    });
+    assert!(standing == range, "{sql}: {} standing rows, and {} in the range", standing.len(), range.len());
+    range
+}
+
+#[test]
+fn every_kind_of_state_spills_and_gives_the_rows_that_it_gives_in_memory() {
+    let queries = [
+        "SELECT id FROM a [RANGE 10s] WHERE v > (SELECT avg(v) FROM b [RANGE 10s])",
+        "SELECT id FROM a [RANGE 10s] WHERE name NOT IN (SELECT name FROM b [RANGE 10s] UNION ALL SELECT 'unit 5')",
+        "SELECT id FROM a [RANGE 10s] WHERE id < ALL (SELECT max(id) FROM b [RANGE 10s] GROUP BY name)",
+        "SELECT x.name, count(*) AS n FROM a [RANGE 10s] x JOIN b [RANGE 10s] y ON x.v = y.v GROUP BY x.name",
+        "SELECT x.id, y.id AS other FROM a [RANGE 10s] x LEFT JOIN b [RANGE 10s] y ON x.v = y.v AND y.kind = 1",
+        "SELECT x.v FROM a [RANGE 10s] x JOIN b [RANGE 10s] y ON x.v = y.v GROUP BY x.v \
+         HAVING count(*) > 4 * (SELECT count(*) FROM a [RANGE 10s] z WHERE z.v = x.v) - 8",
+        "SELECT count(DISTINCT name) AS names, count(DISTINCT v) AS vs, sum(v) AS total FROM a [RANGE 10s]",
+        "SELECT DISTINCT v, kind FROM a [RANGE 10s] ORDER BY v DESC, kind LIMIT 900 OFFSET 5",
+        "SELECT name, sum(n) AS n FROM (SELECT name, count(*) AS n FROM a [RANGE 4s, SLIDE 2s] GROUP BY name) \
+         [RANGE 20s] GROUP BY name",
+        "SELECT x.id FROM a x WHERE NOT EXISTS (SELECT * FROM b y WHERE y.name = x.name \
+         AND y._time BETWEEN x._time - INTERVAL '9 sec' AND x._time + INTERVAL '9 sec')",
+        "SELECT w.name, y.v FROM (SELECT name FROM a [RANGE 10s] GROUP BY name) w JOIN b y ON y.name = w.name \
+         AND y._time BETWEEN w._time - INTERVAL '10 sec' AND w._time",
+    ];
+    on_every_processor(0..queries.len() as u64, |at| {
+        let sql = queries[at as usize];
+        let expected = rows_with_memory(64 << 20, sql);
+        let spilled = rows_with_memory(128 << 10, sql);
+        assert!(!expected.is_empty() && spilled == expected, "{sql}: {} rows, not {}", spilled.len(), expected.len());
+    });
+}
+
+#[test]
+fn a_window_whose_rows_alone_outgrow_memory_is_evaluated_on_disk() {
+    let mut city = City::founded(3, |settings| settings.max_query_bytes = 256 << 10);
+    city.sensor("amb", "t");
+    let mut consumer = city.query("hospital", "", "SELECT x.k, y.k AS other FROM t [RANGE 10s] x, t [RANGE 10s] y");
+    give_groups(&mut city, 1, 0..100);
+    give_groups(&mut city, 11, 0..1);
+    give_groups(&mut city, 40, 0..1);
+    city.consume(&mut consumer, seconds(15));
+    let in_window = |end| consumer.revised_rows().iter().filter(|(own, _)| *own == end).count();
+    assert_eq!(([10_000, 20_000].map(in_window), consumer.notices()), ([10_000, 1], vec![]));
 }

@@ -17,8 +17,8 @@ use super::partial_result::{Batch, Section, Slice};
 use super::roster::is_stage;
 use super::{FAR_AHEAD, write_row};
 use crate::history::{Header, History, encode_record};
-use crate::program::{Node, Outlet, RESULT, RootProgram, Row, clamp_time, floor};
-use crate::run::{Arrival, Cells, Content, EFFORT, IMMEDIATE, Work};
+use crate::program::{IMMEDIATE, Node, Outlet, RESULT, RootProgram, Row, clamp_time, floor};
+use crate::run::{Arrival, Cells, Content, EFFORT, Work};
 
 pub(super) struct Admission<'a> {
     pub(super) lanes: &'a mut Lanes,

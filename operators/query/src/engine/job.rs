@@ -17,9 +17,9 @@ use super::lanes::LaneId;
 use super::marks::{Finality, RowWriter, report_failure, revised};
 use super::write_row;
 use crate::history::History;
-use crate::program::{RootProgram, Times};
-use crate::replay::{Replay, Source};
-use crate::run::{IMMEDIATE, Output, Pipeline, Work};
+use crate::program::{IMMEDIATE, RootProgram, Times};
+use crate::replay::{ChunkReader, Replay, Restore};
+use crate::run::{Output, Work};
 
 /// A revision must fit in one line of output and in one message.
 const MAX_REVISION_BYTES: usize = 16 << 20;
@@ -40,7 +40,13 @@ pub(super) enum Task {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Job {
+pub(super) enum Job {
+    Rows(Box<RowsJob>),
+    Restore(Restore),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct RowsJob {
     task: Task,
     /// The rows that were due up to this watermark have already been emitted.
     closed: i64,
@@ -93,42 +99,44 @@ impl Job {
         closed: i64,
         outputs: Times,
     ) -> Job {
-        let replay = |as_of, limit| Replay::of_rows(program, history, (lane.clone(), as_of), outputs, limit);
+        let replay = |as_of, limit| Replay::new(program, history, (lane.clone(), as_of), outputs, limit);
         let (new, old) = match task {
             Task::Revise(_, applied) => (replay(None, closed), Some(replay(Some(applied), closed))),
             // A join's rows do not show whether they waited for a window below the join, so a second replay finds those
             // already emitted.
-            Task::Close(limit) if program.nodes.iter().any(|node| node.is_eager() && node.lag > 0) => {
-                (replay(None, limit), Some(replay(None, closed)))
-            }
+            Task::Close(limit) if program.joins_timed_rows() => (replay(None, limit), Some(replay(None, closed))),
             Task::Close(limit) => (replay(None, limit), None),
             Task::Preview(_) => (replay(None, i64::MAX), None),
-            Task::Restore => (Replay::of_state(program, history, lane.clone(), closed), None),
+            Task::Restore => return Job::Restore(Restore::new(program, history, lane.clone(), closed)),
         };
-        Job { task, closed, new, old, compared: BTreeMap::new() }
-    }
-
-    pub(super) fn task(&self) -> Task {
-        self.task
+        Job::Rows(Box::new(RowsJob { task, closed, new, old, compared: BTreeMap::new() }))
     }
 
     pub(super) fn is_done(&self) -> bool {
-        self.new.is_done() && self.old.iter().all(Replay::is_done)
+        match self {
+            Job::Rows(job) => job.replays().all(Replay::is_done),
+            Job::Restore(restore) => restore.is_done(),
+        }
     }
 
-    pub(super) fn into_pipeline(self) -> Option<Pipeline> {
-        self.new.into_pipeline()
+    pub(super) fn archived(&self) -> Vec<u64> {
+        match self {
+            Job::Rows(job) => job.replays().flat_map(Replay::archived).collect(),
+            Job::Restore(_) => Vec::new(),
+        }
     }
+}
 
-    pub(super) fn archived(&self) -> impl Iterator<Item = u64> {
-        self.old.iter().chain([&self.new]).flat_map(Replay::archived)
+impl RowsJob {
+    fn replays(&self) -> impl Iterator<Item = &Replay> {
+        self.old.iter().chain([&self.new])
     }
 
     /// Does a bounded amount of the job. Failures are left in `work`.
     pub(super) fn step(
         &mut self,
         budget: u64,
-        (source, work): (&mut Source<'_>, &mut Work<'_>),
+        (reader, work): (&mut ChunkReader<'_>, &mut Work<'_>),
         (row_writer, numbers): (RowWriter<'_>, &mut RevisionNumbers),
         out: &mut Vec<Emission>,
     ) {
@@ -137,12 +145,12 @@ impl Job {
         let new_before = self.new.complete_before(program);
         if let Some(old) = self.old.as_mut().filter(|old| !old.is_done() && old.complete_before(program) <= new_before)
         {
-            for output in work.run_isolated(|work| old.step(program, budget, source, work)) {
+            for output in work.run_isolated(|work| old.step(program, budget, reader, work)) {
                 let hash = xxh3_64(&write_row(&program.headings, &output.row));
                 self.comparison_of(&output).old.push(hash);
             }
         } else {
-            self.new.step(program, budget, source, work);
+            self.new.step(program, budget, reader, work);
             let given = Vec::from_iter(work.outputs.extract_if(.., |output| output.needed_watermark <= self.closed));
             for output in given.iter().filter(|_| self.old.is_some()).collect::<Vec<_>>() {
                 self.comparison_of(output).add_new(write_row(&program.headings, &output.row));
@@ -151,9 +159,13 @@ impl Job {
                 if let Task::Preview(attempt) = self.task { Finality::Stalled(attempt) } else { Finality::Final };
             row_writer.write(&mut work.outputs, finality, None, out);
         }
-        let complete = self.old.iter().chain([&self.new]).map(|replay| replay.complete_before(program)).min();
+        let complete = self.replays().map(|replay| replay.complete_before(program)).min();
         while let Some(first) = self.compared.first_entry().filter(|first| Some(first.key().0) < complete) {
-            let ((time, window), comparison) = first.remove_entry();
+            let ((time, window), mut comparison) = first.remove_entry();
+            if comparison.needed_watermark == IMMEDIATE && program.joins_timed_rows() {
+                // The row may rest on a window that some producer is missing from.
+                comparison.needed_watermark = (time + program.longest_wait()).min(self.new.limit());
+            }
             comparison.report(time, window, row_writer, numbers, out);
         }
     }

@@ -295,7 +295,11 @@ impl Lane {
                 || is_due
                 || self.high_watermarks.front().is_some_and(|(_, high_watermark)| *high_watermark <= reached))
         {
+            work.can_spill = program.is_replayable() && program.first_open_input(self.closed()) >= self.floor;
             let is_done = self.pipeline.advance(reached, reached.min(watermarks.settled()), EFFORT, work);
+            if std::mem::take(&mut work.must_spill) {
+                self.spill(program);
+            }
             round = Round { changed: true, is_unfinished: !is_done, ..round };
         }
         if round.is_unfinished {

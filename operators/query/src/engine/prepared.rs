@@ -114,6 +114,6 @@ impl Prepared {
                 diagnostics.count_type_mismatches(field.map(Field::to_string).unwrap_or_default(), 1);
             }
         }
-        context.failure().inspect(|why| diagnostics.failure = Some((*why).to_owned())).is_none()
+        context.failure().inspect(|why| diagnostics.failure = Some(why.reason().to_owned())).is_none()
     }
 }

@@ -15,6 +15,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::program::{MAX_TIME, Row, Times};
 
+pub(super) const CHUNK_BYTES: usize = 64 << 10;
 /// A chunk with more lanes than this does not list them.
 const LISTED_LANES: usize = 16;
 
@@ -29,6 +30,13 @@ pub(crate) struct Header {
     pub(crate) is_deferred: bool,
     /// Identifies the window of another query that the records came from, if a revision may replace them.
     pub(crate) section: Option<u64>,
+}
+
+impl Header {
+    /// The header of records that a replay writes for itself.
+    pub(crate) const fn temporary(lane: Option<Endpoint>, outlet: (usize, usize)) -> Header {
+        Header { lane, outlet, serial: 0, is_deferred: false, section: None }
+    }
 }
 
 /// In a chunk, a header is an array of its fields, without their names.
@@ -160,6 +168,32 @@ impl ChunkWriter {
     pub(crate) fn flush(&mut self, archive: &mut dyn Archive) -> Option<Chunk> {
         let chunk = self.describe(Place::Open(0))?;
         Some(Chunk { place: Place::At(archive.append(std::mem::take(self).bytes)), ..chunk })
+    }
+}
+
+/// Writes any number of records as a list of chunks.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct ChunkListWriter {
+    chunks: Vec<Chunk>,
+    open: ChunkWriter,
+}
+
+impl ChunkListWriter {
+    pub(crate) fn push(&mut self, header: &Header, time: i64, record: &[u8], archive: &mut dyn Archive) {
+        self.open.push(header, time, record);
+        if self.open.bytes().len() >= CHUNK_BYTES {
+            self.chunks.extend(self.open.flush(archive));
+        }
+    }
+
+    /// Returns all the chunks, and leaves the writer empty.
+    pub(crate) fn finish(&mut self, archive: &mut dyn Archive) -> Vec<Chunk> {
+        self.chunks.extend(self.open.flush(archive));
+        std::mem::take(&mut self.chunks)
+    }
+
+    pub(crate) fn chunks(&self) -> &[Chunk] {
+        &self.chunks
     }
 }
 

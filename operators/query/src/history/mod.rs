@@ -9,11 +9,9 @@ use hourglass_model::Endpoint;
 use hourglass_model::operator::Archive;
 use serde::{Deserialize, Serialize};
 
-use self::chunk::Place;
-pub(crate) use self::chunk::{Chunk, ChunkWriter, Header, decode_record, encode_record};
+use self::chunk::{CHUNK_BYTES, Place};
+pub(crate) use self::chunk::{Chunk, ChunkListWriter, ChunkWriter, Header, decode_record, encode_record};
 use crate::program::Times;
-
-const CHUNK_BYTES: usize = 64 << 10;
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct History {
@@ -95,7 +93,7 @@ impl History {
         chunk: &Chunk,
         selection: &Selection,
         archive: &mut dyn Archive,
-        mut visit: impl FnMut(&Header, i64, &[u8]),
+        mut visit: impl FnMut(&Header, i64, &[u8], &mut dyn Archive),
     ) {
         let is_wanted = |header: &Header| {
             let is_seen = |serial: u64| selection.as_of.is_none_or(|as_of| serial <= as_of);
@@ -109,7 +107,7 @@ impl History {
         // reported.
         _ = chunk::read(bytes, is_wanted, |header, time, record| {
             if (selection.times.0..=selection.times.1).contains(&time) {
-                visit(header, time, record);
+                visit(header, time, record, archive);
             }
         });
     }
@@ -177,7 +175,7 @@ mod tests {
         let selection = Selection { lane: None, times: (1, 8), as_of };
         let mut times = Vec::new();
         for chunk in history.chunks_of(&selection) {
-            history.read(&chunk, &selection, archive, |_, time, _| times.push(time));
+            history.read(&chunk, &selection, archive, |_, time, _, _| times.push(time));
         }
         times
     }

@@ -67,7 +67,7 @@ impl Planner<'_> {
         self.connect(stream, &FilterProject { outputs, ..FilterProject::default() }, None);
 
         let is_by_producer = self.note_producer_columns();
-        self.note_partitionings();
+
         let triggers = || self.nodes.iter().map(|draft| &draft.node.trigger);
         let boundary_step = triggers()
             .filter_map(|it| if let Trigger::Windows { slide, .. } = it { Some(slide.divisor()) } else { None })

@@ -1,6 +1,5 @@
-//! Finds a partition key: one such that only rows with equal keys are ever combined. If the key is the producer, each
-//! producer's windows wait for that producer alone. With any other key, a window that outgrows memory is evaluated in
-//! parts.
+//! Finds out whether a query ever combines the rows of different producers. If it does not, each producer's windows wait
+//! for that producer alone. Below, the *key* is the name of the producer.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,7 +7,7 @@ use hourglass_expr::{Column, Comparison, Field, Operator, Term};
 
 use super::Planner;
 use super::terms::{Parts, sides};
-use crate::program::{Body, FilterProject, Node, Partitioning, Select, Source, Step, Trigger};
+use crate::program::{Body, FilterProject, Node, Select, Source, Step, Trigger};
 
 /// The columns of one row that hold the key.
 type KeyColumns = BTreeSet<usize>;
@@ -94,56 +93,6 @@ impl Planner<'_> {
             }
         }
         Some(tables)
-    }
-
-    pub(super) fn note_partitionings(&mut self) {
-        for at in 0..self.nodes.len() {
-            self.nodes[at].node.partitioning = self.partitioning_of(&self.nodes[at].node);
-        }
-    }
-
-    fn partitioning_of(&self, node: &Node) -> Option<Partitioning> {
-        let block = *blocks_of(node).first()?;
-        let Body::Select(select) = &self.blocks[block].0.body else { return None };
-        let holds = |columns: &[usize]| {
-            self.keys_in(select, Keys::new(), &Vec::from_iter(columns.iter().map(|it| [*it].into()))).is_some()
-        };
-        if node.tables.iter().any(|table| table.summary.is_some()) {
-            return None;
-        }
-        if node.tables.len() == 1 {
-            return holds(&[usize::MAX]).then_some(Partitioning::Any);
-        }
-        let mut tables = BTreeMap::new();
-        let mut pairs = Vec::new();
-        self.find_equalities(block, &mut tables, &mut pairs);
-        let place = |column: Column| Some((*tables.get(&column.row)?, column.index));
-        let pairs = Vec::from_iter(pairs.into_iter().filter_map(|(one, other)| place(one).zip(place(other))));
-        pairs.iter().find_map(|(seed, _)| {
-            let mut columns = BTreeMap::from([*seed]);
-            for (one, other) in node.tables.iter().flat_map(|_| &pairs).flat_map(|(a, b)| [(a, b), (b, a)]) {
-                if columns.get(&one.0) == Some(&one.1) {
-                    columns.entry(other.0).or_insert(other.1);
-                }
-            }
-            let columns = Vec::from_iter(columns.into_values());
-            (columns.len() == node.tables.len() && holds(&columns)).then_some(Partitioning::ByColumns(columns))
-        })
-    }
-
-    /// Collects the table in each slot, and the pairs of columns that are compared with `=`.
-    fn find_equalities(&self, block: usize, tables: &mut BTreeMap<usize, usize>, pairs: &mut Vec<(Column, Column)>) {
-        let mut body = self.blocks[block].0.body.clone();
-        if let Body::Select(select) = &body {
-            tables.extend(select.steps.iter().filter_map(|step| match step {
-                Step::Join(join) if let Source::Table(table) = join.source => Some((join.slot, table)),
-                _ => None,
-            }));
-        }
-        pairs.extend(Parts::of(&mut body).terms.into_iter().filter_map(|term| equated(term)));
-        for inner in self.streaming_blocks_in(&body) {
-            self.find_equalities(inner, tables, pairs);
-        }
     }
 
     /// The subqueries directly inside a block that read a stream.

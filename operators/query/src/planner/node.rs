@@ -231,8 +231,7 @@ impl Planner<'_> {
             Trigger::Events { ahead, .. } => (ahead, ahead + 1, None),
             Trigger::Counts { .. } => (0, 0, None),
         };
-        let node =
-            Node { trigger, tables, lag, filter_project: FilterProject::default(), outlet: None, partitioning: None };
+        let node = Node { trigger, tables, lag, filter_project: FilterProject::default(), outlet: None };
         self.nodes.push(NodeDraft { node, lag: lag + own_lag, tail: tail + own_tail, work: work.join(", ") });
         let slot = self.new_slot();
         let branches = vec![Branch { origin: Origin::Node(number), slot, steps: Vec::new() }];

@@ -16,7 +16,7 @@ use hourglass_model::{Period, Timestamp};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::read::{Program, is_length};
-pub(crate) use self::timing::Times;
+pub(crate) use self::timing::{ALL_TIMES, Times};
 use crate::track::{CoordinatorProgram, SiteProgram, UpdateSpec};
 
 pub(crate) type Row = Vec<Scalar<'static>>;
@@ -33,6 +33,8 @@ pub(crate) const ROW_TIME: usize = 2;
 /// A century. With every length below this and every time within [`MAX_TIME`], no sum of them overflows.
 pub(crate) const MAX_LENGTH: i64 = 100 * 366 * 86_400_000_000;
 pub(crate) const MAX_TIME: i64 = 1 << 61;
+/// The needed watermark of a row that is emitted as soon as its item arrives.
+pub(crate) const IMMEDIATE: i64 = i64::MIN;
 pub(crate) const MAX_NODES: usize = 32;
 const DEFAULT_REVISE: Duration = Duration::from_secs(24 * 3600);
 
@@ -88,7 +90,7 @@ pub(crate) struct Join {
     pub(crate) is_outer: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Source {
     /// One of the node's tables.
     Table(usize),
@@ -167,18 +169,6 @@ pub(crate) struct Node {
     #[serde(rename = "sift")]
     pub(crate) filter_project: FilterProject,
     pub(crate) outlet: Outlet,
-    /// How its tables can be split into parts that are evaluated separately. `None` if they hold cells, or cannot be
-    /// split.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) partitioning: Option<Partitioning>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Partitioning {
-    /// The node has one table, whose rows are never combined.
-    Any,
-    /// Only rows that are equal in these columns are combined. There is one column for each table.
-    ByColumns(Vec<usize>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -306,8 +296,23 @@ impl Node {
         matches!(self.trigger, Trigger::Events { is_eager: true, .. })
     }
 
+    /// In a batch, this driver alone gives all the rows of a join on time bounds.
+    pub(crate) fn first_driver(&self) -> Option<&Driver> {
+        if let Trigger::Events { drivers, .. } = &self.trigger { drivers.first() } else { None }
+    }
+
     pub(crate) fn is_events(&self) -> bool {
         matches!(self.trigger, Trigger::Events { .. })
+    }
+
+    /// The watermark that the rows of a window or an event wait for, given their time.
+    pub(crate) fn due_for(&self, time: i64) -> i64 {
+        time + 1 + self.reach_ahead() + self.lag
+    }
+
+    /// The watermark that a batch marks those rows with. A live eager join would not have waited.
+    pub(crate) fn needed_for(&self, time: i64) -> i64 {
+        if self.is_eager() { IMMEDIATE } else { self.due_for(time) }
     }
 
     /// How far past a row's time the node needs input before it can emit that row.
@@ -342,6 +347,12 @@ impl RootProgram {
         self.inputs.iter().any(|input| input.outlet.is_none())
             && self.nodes.iter().any(|node| node.is_events() && node.outlet.is_none())
             && self.revises()
+    }
+
+    /// Whether an eager join reads the rows of another timed node. Its rows then wait for that node's.
+    pub(crate) fn joins_timed_rows(&self) -> bool {
+        let mut fed = self.nodes.iter().filter(|node| node.is_timed()).filter_map(|node| self.table_at(node.outlet));
+        fed.any(|(node, _)| node.is_eager())
     }
 
     /// How long a final window can be revised.

@@ -5,6 +5,7 @@ use super::{MAX_TIME, Node, Outlet, RootProgram, Trigger};
 
 /// The first time and the last.
 pub(crate) type Times = (i64, i64);
+pub(crate) const ALL_TIMES: Times = (-MAX_TIME, MAX_TIME);
 
 fn clamped((first, last): Times) -> Times {
     (first.clamp(-MAX_TIME, MAX_TIME), last.clamp(-MAX_TIME, MAX_TIME))
@@ -13,6 +14,21 @@ fn clamped((first, last): Times) -> Times {
 impl RootProgram {
     fn timed_nodes(&self) -> impl Iterator<Item = &Node> {
         self.nodes.iter().filter(|node| node.is_timed())
+    }
+
+    /// How many timed nodes lie between a timed node and the result. `None` for a window of rows.
+    pub(crate) fn depth_of(&self, at: usize) -> Option<usize> {
+        let node = self.nodes.get(at).filter(|node| node.is_timed())?;
+        Some(self.timed_nodes_after(node.outlet))
+    }
+
+    fn timed_nodes_after(&self, outlet: Outlet) -> usize {
+        self.table_at(outlet).map_or(0, |(node, _)| usize::from(node.is_timed()) + self.timed_nodes_after(node.outlet))
+    }
+
+    /// Whether the history has records for a node at this depth. Rows that go straight to the result are at depth 0.
+    pub(crate) fn has_input_at(&self, depth: usize) -> bool {
+        self.inputs.iter().any(|input| self.timed_nodes_after(input.outlet).saturating_sub(1) == depth)
     }
 
     /// The times of the rows that depend on what goes into an outlet at these times.

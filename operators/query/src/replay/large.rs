@@ -1,14 +1,12 @@
-//! Evaluates one window of a node, or one stretch of its events, that may not fit in memory. Its records are split by
-//! hash until each part fits.
+//! Evaluates one window of a node, or one stretch of its events, by itself: in memory if it fits, and otherwise on disk.
 
 use serde::{Deserialize, Serialize};
 
-use super::Source;
-use super::ranked::SortedRuns;
-use super::split::{Part, Split};
-use crate::history::{Chunk, Header, Selection, decode_record};
-use crate::program::{MAX_TIME, Node, Times, Trigger};
-use crate::run::{Carry, Failure, IMMEDIATE, PartTables, Pipeline, Ranking, TOO_MUCH_STATE, Work, hash_in};
+use super::ChunkReader;
+use super::stored::StoredEvaluation;
+use crate::history::{Chunk, Selection, decode_record};
+use crate::program::{MAX_TIME, Node, Row, Times, Trigger};
+use crate::run::{Cause, Pipeline, Tables, Work};
 
 /// Events are taken at least this many microseconds at a time.
 const LEAST_STRETCH: i64 = 1_000_000;
@@ -21,15 +19,16 @@ pub(super) struct LargeWindow {
     selection: Selection,
     /// The time from which records belong to the next window, and the earliest such record seen so far.
     later: (i64, i64),
-    /// The parts still to evaluate. The next part is the last in the list.
-    parts: Vec<Part>,
-    /// The tables loaded so far for the next part, and the number of chunks that were read into them.
-    loaded: Option<(PartTables, usize)>,
-    split: Option<Split>,
-    carry: Carry,
-    runs: SortedRuns,
-    /// The window had to be split, or failed.
-    was_large: bool,
+    chunks: Vec<Chunk>,
+    /// How many of the chunks have been read into `input`.
+    loaded: usize,
+    input: Input,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Input {
+    InMemory(Tables),
+    OnDisk(StoredEvaluation),
 }
 
 /// The times of a node's records that a window with this end, or the driving rows in this span, depend on.
@@ -58,7 +57,7 @@ fn span_from(node: &Node, from: i64) -> ((i64, i64), i64) {
 /// The watermark at which the first window after `from` is due.
 pub(super) fn due_after(node: &Node, from: i64) -> i64 {
     let ((_, end), _) = span_from(node, from);
-    end + node.reach_ahead()
+    node.due_for(end - 1)
 }
 
 /// The first time of the records that the windows after `from` depend on.
@@ -80,12 +79,9 @@ impl LargeWindow {
             span,
             selection: Selection { times: (inputs.0.max(selection.times.0), selection.times.1), ..selection.clone() },
             later: (next_input, later.first().map_or(MAX_TIME, |chunk| chunk.times.0)),
-            parts: vec![Part { chunks: own, keys: (0, u64::MAX) }],
-            loaded: None,
-            split: None,
-            carry: Carry::default(),
-            runs: SortedRuns::default(),
-            was_large: false,
+            chunks: own,
+            loaded: 0,
+            input: Input::InMemory(Tables::new(node)),
         }
     }
 
@@ -94,7 +90,7 @@ impl LargeWindow {
     }
 
     pub(super) fn was_large(&self) -> bool {
-        self.was_large
+        matches!(self.input, Input::OnDisk(_))
     }
 
     /// Where the next window with records begins, once this window is done.
@@ -106,95 +102,86 @@ impl LargeWindow {
     pub(super) fn step(
         &mut self,
         budget: u64,
-        source: &mut Source<'_>,
+        reader: &mut ChunkReader<'_>,
         pipeline: &mut Pipeline,
         work: &mut Work<'_>,
     ) -> bool {
         let node = &work.nodes[self.node];
-        let library = work.library;
-        let end = self.span.1;
-        let later = &mut self.later;
-        let at = self.node;
-        let last = inputs_of(node, self.span).1;
-        let mut record_of = |header: &Header, time: i64, record: &[u8]| {
-            if header.outlet.0 != at {
-                return None;
-            }
-            later.1 = if time >= later.0 { later.1.min(time) } else { later.1 };
-            let table = node.tables.get(header.outlet.1)?;
-            let is_inside = !matches!(node.trigger, Trigger::Windows { .. }) || time >= table.range.before(end);
-            (time <= last && is_inside).then(|| decode_record(record))?
-        };
-        if let Some(split) = &mut self.split {
-            let hash = |header: &Header, time, record: &[u8]| {
-                Some(hash_in(node, library, header.outlet.1, time, &record_of(header, time, record)?.0))
-            };
-            if let Some(parts) = split.step(&self.selection, source, hash) {
-                self.parts.extend(parts);
-                self.split = None;
+        if self.loaded < self.chunks.len() {
+            self.load_chunk(reader, work);
+            match &mut self.input {
+                Input::InMemory(tables) if tables.bytes() > budget => self.move_to_disk(budget, work),
+                Input::OnDisk(stored) if self.loaded == self.chunks.len() => {
+                    stored.finish_tables(node, work.library, reader.archive);
+                    return stored.is_done();
+                }
+                _ => {}
             }
             return false;
         }
-        let Some(part) = self.parts.last() else { return self.merge(source, pipeline, work) };
-        let (tables, count) = self.loaded.get_or_insert_with(|| (PartTables::new(node), 0));
-        let Some(chunk) = part.chunks.get(*count) else {
-            self.evaluate(source, pipeline, work);
-            return false;
-        };
-        source.read(chunk, &self.selection, |header, time, record| {
-            if let Some(it) = record_of(header, time, record) {
-                tables.insert(node, header.outlet.1, time, it);
-            }
-        });
-        *count += 1;
-        self.was_large |= tables.bytes() > budget;
-        if tables.bytes() > budget && part.keys.0 < part.keys.1 {
-            self.loaded = None;
-            self.split = self.parts.pop().map(Split::new);
-        } else if tables.bytes() > work.memory {
-            work.failures.push(Failure { window: self.span, reason: TOO_MUCH_STATE });
-            // Not all records were read, so assume that the next window follows at once.
-            self.later.1 = self.span.1;
-            return true;
-        }
-        false
-    }
-
-    fn evaluate(&mut self, source: &mut Source<'_>, pipeline: &mut Pipeline, work: &mut Work<'_>) {
-        let (tables, _) = self.loaded.take().expect("the part was loaded");
-        let node = &work.nodes[self.node];
         let (start, end) = self.span;
-        self.parts.pop();
-        work.effort += tables.bytes() / 64;
-        if let Trigger::Events { is_eager, ahead, .. } = node.trigger {
-            let mut rows = tables.events(node, (start, end - 1), work).into_iter().peekable();
-            while let Some(time) = rows.peek().map(|(time, _)| *time) {
-                let own = std::iter::from_fn(|| rows.next_if(|(next, _)| *next == time));
-                pipeline.pass_on(self.node, own, None, if is_eager { IMMEDIATE } else { time + ahead + 1 }, work);
+        let (rows, is_done) = match (&mut self.input, &node.trigger) {
+            (Input::OnDisk(stored), _) => (stored.step(node, reader, work), stored.is_done()),
+            (Input::InMemory(tables), Trigger::Windows { block, .. }) => {
+                match tables.window(node, *block, self.span, work) {
+                    Ok(rows) => (rows.into_iter().map(|row| (end - 1, row)).collect(), true),
+                    Err(Cause::TooLarge) => {
+                        self.move_to_disk(budget, work);
+                        return false;
+                    }
+                    Err(cause) => {
+                        work.fail(self.span, cause);
+                        return true;
+                    }
+                }
             }
-            return;
-        }
-        let rows = tables.window(node, self.span, &mut self.carry, self.parts.last().map(|part| part.keys.0), work);
-        match Ranking::of(node, work.library) {
-            Some(_) => self.runs.add(rows, source.archive),
-            None => {
-                pipeline.pass_on(self.node, rows.into_iter().map(|(_, row)| (end - 1, row)), Some(self.span), end, work)
+            (Input::InMemory(tables), _) => {
+                let rows = node.first_driver().map(|driver| tables.events(driver, (start, end - 1), work));
+                (rows.unwrap_or_default(), true)
             }
-        }
-    }
-
-    /// Merges the sorted runs of the parts. Returns whether the merge is done.
-    fn merge(&mut self, source: &mut Source<'_>, pipeline: &mut Pipeline, work: &mut Work<'_>) -> bool {
-        let Some(ranking) = Ranking::of(&work.nodes[self.node], work.library) else { return true };
-        let (rows, is_done) = self.runs.step(&ranking, source.archive);
-        let end = self.span.1;
-        work.effort += if is_done { 0 } else { crate::run::EFFORT };
-        pipeline.pass_on(self.node, rows.into_iter().map(|row| (end - 1, row)), Some(self.span), end, work);
+        };
+        self.pass_on(rows, pipeline, work);
         is_done
     }
 
-    pub(super) fn archived(&self) -> impl Iterator<Item = u64> {
-        let chunks = self.parts.iter().flat_map(|part| &part.chunks).chain(self.split.iter().flat_map(Split::chunks));
-        chunks.filter_map(Chunk::id).chain(self.runs.archived())
+    fn move_to_disk(&mut self, budget: u64, work: &Work<'_>) {
+        self.loaded = 0;
+        self.input = Input::OnDisk(StoredEvaluation::new(&work.nodes[self.node], self.span, budget, work.library));
+    }
+
+    fn load_chunk(&mut self, reader: &mut ChunkReader<'_>, work: &Work<'_>) {
+        let node = &work.nodes[self.node];
+        let (_, last) = inputs_of(node, self.span);
+        let (next_input, earliest) = &mut self.later;
+        reader.read_and_write(&self.chunks[self.loaded], &self.selection, |header, time, record, archive| {
+            let (at, table) = header.outlet;
+            let Some(range) = node.tables.get(table).filter(|_| at == self.node).map(|it| it.range) else { return };
+            if time >= *next_input {
+                *earliest = time.min(*earliest);
+            }
+            if time > last || (!node.is_events() && time < range.before(self.span.1)) {
+                return;
+            }
+            match &mut self.input {
+                Input::InMemory(tables) if let Some(it) = decode_record(record) => tables.insert(node, table, time, it),
+                Input::InMemory(_) => {}
+                Input::OnDisk(stored) => stored.add(table, time, record, work.library, archive),
+            }
+        });
+        self.loaded += 1;
+    }
+
+    fn pass_on(&self, mut rows: Vec<(i64, Row)>, pipeline: &mut Pipeline, work: &mut Work<'_>) {
+        let node = &work.nodes[self.node];
+        let window = Some(self.span).filter(|_| !node.is_events());
+        for same_time in rows.chunk_by_mut(|one, other| one.0 == other.0) {
+            let (time, _) = same_time[0];
+            let own = same_time.iter_mut().map(std::mem::take);
+            pipeline.pass_on(self.node, own, window, node.needed_for(time), work);
+        }
+    }
+
+    pub(super) fn archived(&self) -> Vec<u64> {
+        if let Input::OnDisk(stored) = &self.input { stored.archived() } else { Vec::new() }
     }
 }

@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Source;
-use super::split::{Part, Split};
+use super::ChunkReader;
+use super::split::{MOST_WAYS, Part, Split};
 use crate::history::{Chunk, Selection};
 use crate::program::MAX_TIME;
 
@@ -44,10 +44,10 @@ impl Sort {
         &mut self,
         most_overlap: u64,
         selection: &Selection,
-        source: &mut Source<'_>,
+        reader: &mut ChunkReader<'_>,
     ) -> Option<Vec<Chunk>> {
         if let Some(split) = &mut self.split {
-            let parts = split.step(selection, source, |_, time, _| Some(key_of(time)))?;
+            let parts = split.step(selection, reader, |_, time, _| Some(key_of(time)))?;
             self.unsorted.extend(parts.into_iter().map(|part| part.chunks));
             self.split = None;
         }
@@ -55,7 +55,7 @@ impl Sort {
             if overlap(&chunks) > most_overlap {
                 let ends = chunks.iter().map(|chunk| (key_of(chunk.times.0), key_of(chunk.times.1)));
                 let keys = ends.fold((u64::MAX, 0), |all, own| (all.0.min(own.0), all.1.max(own.1)));
-                self.split = Some(Split::new(Part { chunks, keys }));
+                self.split = Some(Split::new(Part { chunks, keys }, MOST_WAYS));
                 return None;
             }
             chunks.sort_by_key(|chunk| chunk.times.0);

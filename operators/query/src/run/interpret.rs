@@ -7,9 +7,9 @@ use std::rc::Rc;
 
 use hourglass_expr::{Column, Comparison, Question, Scalar, Scope, Term};
 
-use super::Cells;
 use super::rows::{EVERYWHERE, Key, RowId, Rows, memory_of};
-use crate::program::{Blocks, FilterProject, Join, Row, Source, Step, Varies, floor};
+use super::{Cells, Need, Probe, Stored};
+use crate::program::{ALL_TIMES, Blocks, Body, FilterProject, Join, Row, Source, Step, Times, Varies, floor};
 
 /// More than the planner lets through, and little enough for any thread's stack.
 const MAX_DEPTH: usize = 200;
@@ -28,18 +28,71 @@ impl Library {
     pub(crate) fn new(blocks: Blocks) -> Library {
         Library { blocks, constants: Results::default() }
     }
+
+    pub(crate) fn body(&self, block: usize) -> Option<&Body> {
+        self.blocks.get(&block).map(|block| &block.body)
+    }
 }
 
 /// The part of a node's table that one trigger sees.
 pub(super) enum View<'a> {
     Rows(&'a Rows, RangeInclusive<RowId>),
     Cells(Vec<(Key<'static>, Row)>),
+    /// The rows or cells at these times of a table that is on disk.
+    Stored(&'a dyn Stored, Times),
+}
+
+impl View<'_> {
+    /// How many rows or cells the whole table has in memory.
+    pub(super) fn held(&self) -> u64 {
+        match self {
+            View::Rows(rows, _) => rows.len() as u64,
+            View::Cells(cells) => cells.len() as u64,
+            View::Stored(..) => 0,
+        }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        match self {
+            View::Rows(rows, places) => rows.within(places.clone()).next().is_none(),
+            View::Cells(cells) => cells.is_empty(),
+            View::Stored(..) => false,
+        }
+    }
+}
+
+/// Why an evaluation stopped.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Cause {
+    TooSlow,
+    TooLarge,
+    TooDeep,
+    SeveralRows,
+    Needs(Need),
+}
+
+impl Cause {
+    pub(crate) fn reason(self) -> &'static str {
+        match self {
+            Cause::TooSlow => "one window or event compares too many rows; join on `=`, or narrow the range",
+            Cause::TooLarge => {
+                "what one row is combined with outgrows --max-query-memory; narrow the query, or raise the limit"
+            }
+            Cause::TooDeep => "the query nests too deeply",
+            Cause::SeveralRows => {
+                "a subquery that stands for one value gave several rows; aggregate it, or add LIMIT 1"
+            }
+            Cause::Needs(need) => unreachable!("{need:?} is built, and is not reported"),
+        }
+    }
 }
 
 /// The state of one trigger's evaluation.
 pub(crate) struct Context<'a> {
     pub(super) library: &'a Library,
     pub(super) views: &'a [View<'a>],
+    /// Set if the results of uncorrelated subqueries are on disk.
+    pub(super) subqueries: Option<&'a dyn Stored>,
     results: Results,
     /// How many more rows may be examined. `room` is how many more bytes may be kept. Both keep one query from stalling
     /// a provider.
@@ -47,7 +100,7 @@ pub(crate) struct Context<'a> {
     room: Cell<u64>,
     depth: Cell<usize>,
     pub(crate) type_mismatches: RefCell<TypeMismatches>,
-    failure: Cell<Option<&'static str>>,
+    failure: Cell<Option<Cause>>,
 }
 
 /// Binds a row to one slot. The parent frames bind the other slots.
@@ -68,15 +121,12 @@ pub(crate) struct Projected {
 
 pub(crate) type Visitor<'v> = dyn for<'f> FnMut(&'f Frame<'f>) -> ControlFlow<()> + 'v;
 
-const TOO_SLOW: &str = "one window or event compares too many rows; join on `=`, or narrow the range";
-const TOO_LARGE: &str =
-    "the rows of one window or event outgrow --max-query-memory; narrow the query, or raise the limit";
-
 impl<'a> Context<'a> {
     pub(crate) fn new(library: &'a Library, fuel: u64, room: u64) -> Context<'a> {
         Context {
             library,
             views: &[],
+            subqueries: None,
             results: Results::default(),
             fuel: fuel.into(),
             room: room.into(),
@@ -90,34 +140,48 @@ impl<'a> Context<'a> {
         self.fuel.set(fuel);
     }
 
+    pub(super) fn renew_room(&self, room: u64) {
+        self.room.set(room);
+    }
+
     pub(super) fn fuel_left(&self) -> u64 {
         self.fuel.get()
     }
 
-    pub(crate) fn failure(&self) -> Option<&'static str> {
+    pub(crate) fn failure(&self) -> Option<Cause> {
         self.failure.get()
     }
 
-    pub(super) fn fail(&self, why: &'static str) -> ControlFlow<()> {
+    pub(super) fn fail(&self, why: Cause) -> ControlFlow<()> {
         self.failure.set(self.failure.get().or(Some(why)));
         self.fuel.set(0);
         ControlFlow::Break(())
     }
 
     pub(super) fn spend_fuel(&self) -> ControlFlow<()> {
-        self.spend(&self.fuel, 1, TOO_SLOW)
+        self.spend(&self.fuel, 1, Cause::TooSlow)
     }
 
     #[inline]
-    fn spend(&self, allowance: &Cell<u64>, amount: u64, why: &'static str) -> ControlFlow<()> {
+    fn spend(&self, allowance: &Cell<u64>, amount: u64, why: Cause) -> ControlFlow<()> {
         let Some(left) = allowance.get().checked_sub(amount) else { return self.fail(why) };
         allowance.set(left);
         ControlFlow::Continue(())
     }
 
+    /// Stops the evaluation if a scan of stored rows could not start.
+    pub(super) fn require(&self, scanned: Result<ControlFlow<()>, Need>) -> ControlFlow<()> {
+        scanned.unwrap_or_else(|need| self.fail(Cause::Needs(need)))
+    }
+
+    /// Where a block's rows are, if they are on disk.
+    fn stored_result(&self, block: usize) -> Option<&'a dyn Stored> {
+        self.subqueries.filter(|_| self.library.blocks.get(&block).is_some_and(|it| it.varies == Varies::ByTrigger))
+    }
+
     pub(super) fn deeper<T: Default>(&self, work: impl FnOnce() -> T) -> T {
         if self.depth.get() >= MAX_DEPTH {
-            _ = self.fail("the query nests too deeply");
+            _ = self.fail(Cause::TooDeep);
             return T::default();
         }
         let depth = self.depth.replace(self.depth.get() + 1);
@@ -142,7 +206,7 @@ impl<'a> Frame<'a> {
 
     /// Charges bytes that the current row has produced against the memory limit.
     pub(crate) fn keep(&self, bytes: u64) -> ControlFlow<()> {
-        self.context.spend(&self.context.room, bytes, TOO_LARGE)
+        self.context.spend(&self.context.room, bytes, Cause::TooLarge)
     }
 
     /// Filters and projects the current row, whose time is `time`. Returns whether any row passed.
@@ -192,14 +256,21 @@ impl<'a> Frame<'a> {
 
     fn join(&'a self, join: &'a Join, rest: &'a [Step], visit: &mut Visitor<'_>) -> ControlFlow<()> {
         let result;
-        let (rows, places) = match join.source {
+        let whole;
+        let view = match join.source {
             Source::Table(table) => match self.context.views.get(table) {
-                Some(View::Rows(rows, places)) => (*rows, places.clone()),
-                _ => return ControlFlow::Continue(()),
+                Some(view) => view,
+                None => return ControlFlow::Continue(()),
             },
             Source::Block(block) => {
-                result = self.result(block, u64::MAX);
-                (&*result, EVERYWHERE)
+                whole = match self.context.stored_result(block) {
+                    Some(stored) => View::Stored(stored, ALL_TIMES),
+                    None => {
+                        result = self.result(block, u64::MAX);
+                        View::Rows(&result, EVERYWHERE)
+                    }
+                };
+                &whole
             }
         };
         let mut matched = false;
@@ -212,18 +283,25 @@ impl<'a> Frame<'a> {
             matched = true;
             frame.walk(rest, visit)
         };
-        let probe = join.probe.as_ref().filter(|_| places.start() != places.end());
-        match probe.map(|(column, term)| (*column, self.value(term))) {
-            Some((_, Scalar::Null)) => {}
-            Some((column, value)) if let Some(mut found) = rows.matching(column, &value, places.clone()) => {
-                found.try_for_each(&mut consider)?;
+        let is_one_row = matches!(view, View::Rows(_, places) if places.start() == places.end());
+        let wanted =
+            join.probe.as_ref().filter(|_| !is_one_row).map(|(column, term)| (*column, self.value(term), term));
+        let probe = wanted.as_ref().map(|(column, value, term)| Probe { column: *column, value, term });
+        match view {
+            View::Cells(_) => return ControlFlow::Continue(()),
+            _ if probe.is_some_and(|probe| probe.value.is_null()) => {}
+            View::Rows(rows, places) => match probe.and_then(|it| rows.matching(it.column, it.value, places.clone())) {
+                Some(mut found) => found.try_for_each(&mut consider)?,
+                None => rows.within(places.clone()).try_for_each(|(_, row)| consider(row))?,
+            },
+            View::Stored(stored, times) => {
+                self.context.require(stored.scan(join.source, *times, probe, &mut |row, _| consider(&row)))?
             }
-            _ => rows.within(places).try_for_each(|(_, row)| consider(row))?,
         }
         if join.is_outer && !matched { self.with(join.slot, &[]).walk(rest, visit) } else { ControlFlow::Continue(()) }
     }
 
-    /// A block's rows. Evaluation may stop after `wanted` rows.
+    /// A block's rows, or their representatives if they are on disk. Evaluation may stop after `wanted` rows.
     fn result(&'a self, number: usize, wanted: u64) -> Rc<Rows> {
         let cache = match self.context.library.blocks.get(&number).map(|block| block.varies) {
             Some(Varies::Never) => &self.context.library.constants,
@@ -237,14 +315,44 @@ impl<'a> Frame<'a> {
         };
         let known = cache.borrow().get(&number).cloned();
         known.unwrap_or_else(|| {
-            // A static table's size is bounded by the query's text, so it gets its own fuel whatever one item is
-            // allowed.
-            let fuel = self.context.fuel.replace(self.context.fuel.get().max(CONSTANT_FUEL));
-            let rows: Rc<Rows> = Rc::new(self.evaluate(number, u64::MAX, false).into_iter().collect());
-            self.context.fuel.set(fuel.min(self.context.fuel.get()));
-            cache.borrow_mut().insert(number, rows.clone());
+            let rows: Rc<Rows> = Rc::new(self.compute_once(number).into_iter().collect());
+            // After a failure the rows may be incomplete.
+            if self.context.failure().is_none() {
+                cache.borrow_mut().insert(number, rows.clone());
+            }
             rows
         })
+    }
+
+    /// The rows of a block that does not depend on the current row.
+    fn compute_once(&'a self, block: usize) -> Vec<Row> {
+        let context = self.context;
+        if context.failure().is_some() {
+            return Vec::new();
+        }
+        if let Some(stored) = context.stored_result(block) {
+            return stored
+                .representatives(block)
+                .inspect_err(|need| _ = context.fail(Cause::Needs(*need)))
+                .unwrap_or_default();
+        }
+        // A static table's size is bounded by the query's text, so it gets its own fuel whatever one item is allowed.
+        let fuel = context.fuel.replace(context.fuel.get().max(CONSTANT_FUEL));
+        let rows = self.evaluate(block, u64::MAX, false);
+        context.fuel.set(fuel.min(context.fuel.get()));
+        rows
+    }
+
+    /// Whether a subquery's rows are on disk, and one of them equals the value.
+    fn has_stored_equal(&'a self, block: usize, value: &Scalar<'_>, term: &Term) -> bool {
+        let Some(stored) = self.context.stored_result(block).filter(|_| !value.is_null()) else { return false };
+        let mut is_found = false;
+        let probe = Probe { column: 0, value, term };
+        _ = self.context.require(stored.scan(Source::Block(block), ALL_TIMES, Some(probe), &mut |row, _| {
+            is_found = row.first().and_then(|other| Comparison::Equal.test(value, other)) == Some(true);
+            if is_found { ControlFlow::Break(()) } else { self.context.spend_fuel() }
+        }));
+        is_found
     }
 
     /// `ANY`, as in PostgreSQL: true if the comparison holds for any row, or else unknown if any comparison is unknown.
@@ -298,14 +406,16 @@ impl<'a> Scope<'a> for &'a Frame<'a> {
         match question {
             Question::Exists => Scalar::Bool(self.result(block, 1).len() > 0),
             Question::Any(term, comparison) => {
-                Scalar::from_truth(self.any(&self.value(term), *comparison, &self.result(block, u64::MAX)))
+                let value = self.value(term);
+                if *comparison == Comparison::Equal && self.has_stored_equal(block, &value, term) {
+                    return Scalar::Bool(true);
+                }
+                Scalar::from_truth(self.any(&value, *comparison, &self.result(block, u64::MAX)))
             }
             Question::Value => {
                 let rows = self.result(block, 2);
                 if rows.len() > 1 {
-                    _ = self
-                        .context
-                        .fail("a subquery that stands for one value gave several rows; aggregate it, or add LIMIT 1");
+                    _ = self.context.fail(Cause::SeveralRows);
                 }
                 rows.within(EVERYWHERE).next().and_then(|(_, row)| row.first()).cloned().unwrap_or_default()
             }

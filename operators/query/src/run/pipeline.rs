@@ -2,78 +2,22 @@
 
 use std::time::Duration;
 
-use hourglass_expr::Scalar;
-use hourglass_model::Timestamp;
 use hourglass_model::operator::{Archive, StepContext};
 use hourglass_model::time::Time;
 use serde::{Deserialize, Serialize};
 
+use super::evaluation::{Evaluation, FUEL, driven_rows, window_row, window_rows};
 use super::interpret::View;
 use super::row_windows::RowWindows;
 use super::rows::{EVERYWHERE, Key, RowId, Rows, memory_of};
 use super::select::prune_to_top;
 use super::slices::Slices;
-use super::{Cells, Context, Frame, Library, Projected};
-use crate::program::{Driver, MAX_TIME, Node, Outlet, RESULT, Row, Trigger, WINDOW};
+use super::{Arrival, Cause, Content, Context, Failure, Frame, Output, Projected, Work};
+use crate::program::{Driver, IMMEDIATE, MAX_TIME, Node, Outlet, RESULT, Row, Trigger, WINDOW};
 
-/// How many rows one trigger may examine, plus `FUEL_PER_ROW` for each row that its node holds. It is about a second's
-/// work.
-const FUEL: u64 = 10_000_000;
-const FUEL_PER_ROW: u64 = 16;
 const ROWS_BEFORE_PRUNING: usize = 32;
-/// The work that one step may do: about 10 ms, or a megabyte of rows.
-pub(crate) const EFFORT: u64 = 128 << 10;
-/// The needed watermark of a row that is emitted as soon as its item arrives.
-pub(crate) const IMMEDIATE: i64 = i64::MIN;
-pub(crate) const TOO_MUCH_STATE: &str =
-    "it needs more at once than --max-query-memory holds; shorten the range, or raise the limit";
 const ROWS_GIVEN_UP: &str =
     "its rows outgrew --max-query-memory or --max-query-disk; shorten the range, or raise the limit";
-
-/// A row of the query's result.
-pub(crate) struct Output {
-    pub(crate) row: Row,
-    pub(crate) time: i64,
-    pub(crate) window: Option<(i64, i64)>,
-    /// The watermark that every producer had to reach for this row.
-    pub(crate) needed_watermark: i64,
-}
-
-/// A window, or a span of events, whose rows could not be computed.
-pub(crate) struct Failure {
-    pub(crate) window: (i64, i64),
-    pub(crate) reason: &'static str,
-}
-
-/// The input to a table for one time.
-#[derive(Clone)]
-pub(crate) enum Content {
-    Row(Row),
-    Cells(Cells),
-}
-
-/// Input for a timed node that comes from no other timed node, and so may be late.
-pub(crate) struct Arrival {
-    pub(crate) outlet: Outlet,
-    pub(crate) time: i64,
-    pub(crate) content: Content,
-}
-
-/// The program and limits that a pipeline runs with, and the results that it collects.
-pub(crate) struct Work<'a> {
-    pub(crate) nodes: &'a [Node],
-    pub(crate) library: &'a Library,
-    pub(crate) memory: u64,
-    /// Makes eager nodes wait until their rows are complete, as other nodes do.
-    pub(crate) is_batch: bool,
-    pub(crate) outputs: Vec<Output>,
-    pub(crate) failures: Vec<Failure>,
-    /// The output of windows of rows that is bound for timed nodes. It may be late, so the caller must admit it.
-    pub(crate) arrivals: Vec<Arrival>,
-    /// A measure of time spent: rows made, triggers fired and rows examined.
-    pub(crate) effort: u64,
-    pub(crate) type_mismatches: u64,
-}
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Pipeline {
@@ -161,15 +105,6 @@ impl Pipeline {
         }
     }
 
-    /// Empties a timed node. Returns the end of its last window, or the time of its next driving row.
-    pub(crate) fn clear_node(&mut self, at: usize, node: &Node) -> i64 {
-        let fired = std::mem::replace(&mut self.states[at], NodeState::new(node)).fired.map_or(-MAX_TIME, |it| it.0);
-        match node.trigger {
-            Trigger::Windows { slide, .. } => fired.max(slide.floor(self.closed)),
-            _ => (fired + 1).max(self.closed - node.reach_ahead()),
-        }
-    }
-
     /// Whether rows that depend on input at this time have already been emitted.
     pub(crate) fn is_late(&self, node: &Node, time: i64) -> bool {
         match node.trigger {
@@ -243,7 +178,7 @@ impl Pipeline {
             state.top_rows = state.tables[table].0.len();
         }
         if let Trigger::Events { drivers, is_eager: true, .. } = &node.trigger
-            && let Some(driver) = drivers.iter().find(|driver| driver.table == table && !work.is_batch)
+            && let Some(driver) = drivers.iter().find(|driver| driver.table == table && work.batch_limit.is_none())
         {
             self.drive(at, driver, place, row_context.needed_watermark, work);
         }
@@ -268,7 +203,8 @@ impl Pipeline {
             return work.failures.push(Failure { window, reason: ROWS_GIVEN_UP });
         }
         let rows: Rows = latest.iter().map(|(_, row)| row.clone()).collect();
-        let rows = evaluate_block(block, &[View::Rows(&rows, EVERYWHERE)], Some(window), time, work);
+        let rows = Evaluation::new(&[View::Rows(&rows, EVERYWHERE)], Some(window), time, work).rows_of(block, work);
+        let rows = rows.inspect_err(|cause| work.fail(window, *cause)).unwrap_or_default();
         self.pass_on(at, rows.into_iter().map(|row| (time, row)), Some(window), needed_watermark, work)
     }
 
@@ -333,12 +269,15 @@ impl Pipeline {
             None => View::Rows(rows, (table.range.before(end), 0)..=(end - 1, u64::MAX)),
         });
         let views = Vec::from_iter(views);
-        let window = Some((span.before(end), end));
-        let is_empty = views.iter().all(|view| match view {
-            View::Cells(cells) => cells.is_empty(),
-            View::Rows(rows, places) => rows.within(places.clone()).next().is_none(),
-        });
-        let rows = if is_empty { Vec::new() } else { evaluate_block(block, &views, window, end - 1, work) };
+        let window = (span.before(end), end);
+        let rows = match window_rows(block, &views, window, work) {
+            Ok(rows) => rows,
+            Err(Cause::TooLarge) if work.can_spill => return work.must_spill = true,
+            Err(cause) => {
+                work.fail(window, cause);
+                Vec::new()
+            }
+        };
         for (table, (rows, slices)) in node.tables.iter().zip(&mut state.tables) {
             let next_start = table.range.before(slide.next_boundary(end));
             rows.drop_before(next_start);
@@ -346,7 +285,7 @@ impl Pipeline {
                 slices.drop_before(&slicing.folds, next_start);
             }
         }
-        self.pass_on(at, rows.into_iter().map(|row| (end - 1, row)), window, end + node.lag, work);
+        self.pass_on(at, rows.into_iter().map(|row| (end - 1, row)), Some(window), end + node.lag, work);
     }
 
     /// Filters and projects a node's rows, and passes them to the node's outlet.
@@ -359,12 +298,17 @@ impl Pipeline {
         work: &mut Work<'_>,
     ) {
         let node = &work.nodes[at];
+        if work.batch_limit.is_some_and(|limit| needed_watermark > limit) {
+            return;
+        }
         let mut last = 0;
         let is_to_timed = node.outlet.and_then(|(next, _)| work.nodes.get(next)).is_some_and(Node::is_timed);
-        let may_be_late = !node.is_timed() && needed_watermark == IMMEDIATE && is_to_timed;
+        let may_be_late = !node.is_timed() && needed_watermark == IMMEDIATE;
+        let is_for_caller = is_to_timed && (may_be_late || work.batch_limit.is_some());
         let context = Context::new(work.library, FUEL, work.memory);
         let outlet = node.outlet;
         for (time, row) in rows {
+            context.renew_room(work.memory);
             let bounds = window_row(window, time);
             let mut projected = Projected::default();
             Frame::first(&context, WINDOW, &bounds).with(node.filter_project.slot, &row).filter_project(
@@ -374,14 +318,14 @@ impl Pipeline {
                 &mut projected,
             );
             for row in projected.rows {
-                if may_be_late {
+                if is_for_caller {
                     work.arrivals.push(Arrival { outlet, time, content: Content::Row(row) })
                 } else {
                     self.put_row(outlet, time, row, RowContext { window, needed_watermark }, work)
                 }
             }
             for (time, cells) in projected.slices {
-                if may_be_late {
+                if is_for_caller {
                     work.arrivals.push(Arrival { outlet, time, content: Content::Cells(cells) })
                 } else {
                     self.put_cells(outlet, time, cells.into_pairs(), work)
@@ -389,11 +333,14 @@ impl Pipeline {
             }
             last = time;
         }
-        work.record_outcome(&context, window, last);
+        work.type_mismatches += context.type_mismatches.borrow().values().sum::<u64>();
+        if let Some(cause) = context.failure() {
+            work.fail(window.unwrap_or((last, last + 1)), cause);
+        }
     }
 
     /// The earliest trigger: the watermark at which it is due, its node, and its window's end or its driving row.
-    fn next(&self, nodes: &[Node], is_batch: bool) -> Option<(i64, usize, RowId)> {
+    fn next(&self, nodes: &[Node], batch_limit: Option<i64>) -> Option<(i64, usize, RowId)> {
         let due = nodes.iter().zip(&self.states).enumerate().filter_map(|(at, (node, state))| match &node.trigger {
             Trigger::Windows { slide, .. } => {
                 let first =
@@ -401,19 +348,19 @@ impl Pipeline {
                 let end = slide.next_boundary(first.max(state.fired.map_or(-MAX_TIME, |(end, _)| end)));
                 Some((end + node.lag, at, (end, 0)))
             }
-            Trigger::Events { drivers, is_eager, ahead, .. } if !is_eager || is_batch => {
+            Trigger::Events { drivers, is_eager, .. } if !is_eager || batch_limit.is_some() => {
                 let from = state.fired.map_or(*EVERYWHERE.start(), |(time, serial)| (time, serial + 1));
                 let (place, _) = state.tables.get(drivers.first()?.table)?.0.within(from..=*EVERYWHERE.end()).next()?;
-                Some((place.0 + ahead + 1 + node.lag, at, *place))
+                Some((node.due_for(place.0), at, *place))
             }
             _ => None,
         });
-        due.min()
+        due.filter(|(due, at, _)| nodes[*at].is_eager() || batch_limit.is_none_or(|limit| *due <= limit)).min()
     }
 
     /// The watermark at which the next row is due.
     pub(crate) fn next_due(&self, nodes: &[Node]) -> Option<i64> {
-        self.next(nodes, false).map(|(due, ..)| due)
+        self.next(nodes, None).map(|(due, ..)| due)
     }
 
     /// Fires the triggers that are due by `reached`, until `effort` is spent. Returns whether all of them have fired.
@@ -421,24 +368,38 @@ impl Pipeline {
     /// Once they have, items before `settled` count as late too, even though no row was emitted for their time.
     pub(crate) fn advance(&mut self, reached: i64, settled: i64, effort: u64, work: &mut Work<'_>) -> bool {
         let nodes = work.nodes;
-        while let Some((due, at, place)) = self.next(nodes, work.is_batch).filter(|(due, ..)| *due <= reached) {
-            if work.effort >= effort {
-                return false;
+        // The state before the first trigger at the current watermark.
+        let mut closed = self.closed;
+        let mut results = work.count_results();
+        while let Some((due, at, place)) = self.next(nodes, work.batch_limit).filter(|(due, ..)| *due <= reached) {
+            // After a spill, a replay continues from the watermark, so all triggers at one watermark fire or none does.
+            if due > self.closed || !work.can_spill {
+                if work.effort >= effort {
+                    return false;
+                }
+                closed = self.closed;
+                results = work.count_results();
             }
             work.effort += 16;
             self.close_through(due);
             match &nodes[at].trigger {
-                Trigger::Events { drivers, is_eager, .. } => {
+                Trigger::Events { drivers, .. } => {
                     self.states[at].fired = Some(place);
-                    self.drive(at, &drivers[0], place, if *is_eager { IMMEDIATE } else { due }, work);
+                    self.drive(at, &drivers[0], place, nodes[at].needed_for(place.0), work);
                 }
                 _ => self.close_window(at, place.0, work),
+            }
+            if work.must_spill {
+                self.closed = closed;
+                work.withdraw_results(results);
+                return false;
             }
         }
         self.close_through(settled);
         for (node, state) in nodes.iter().zip(&mut self.states) {
             if let Trigger::Events { is_eager, behind, ahead, .. } = node.trigger {
-                let oldest = self.closed - node.lag - behind - if is_eager && !work.is_batch { 0 } else { ahead };
+                let oldest =
+                    self.closed - node.lag - behind - if is_eager && work.batch_limit.is_none() { 0 } else { ahead };
                 for (rows, _) in &mut state.tables {
                     rows.drop_before(oldest);
                 }
@@ -446,93 +407,4 @@ impl Pipeline {
         }
         true
     }
-}
-
-impl<'a> Work<'a> {
-    pub(crate) fn new(nodes: &'a [Node], library: &'a Library, memory: u64) -> Work<'a> {
-        Work {
-            nodes,
-            library,
-            memory,
-            is_batch: false,
-            outputs: Vec::new(),
-            failures: Vec::new(),
-            arrivals: Vec::new(),
-            effort: 0,
-            type_mismatches: 0,
-        }
-    }
-
-    /// Calls `run` with a separate `Work`, and returns its outputs. Its failures are dropped, and only its effort is
-    /// added to this one.
-    pub(crate) fn run_isolated(&mut self, run: impl FnOnce(&mut Work<'a>)) -> Vec<Output> {
-        let mut own = Work { effort: self.effort, ..Work::new(self.nodes, self.library, self.memory) };
-        run(&mut own);
-        self.effort = own.effort;
-        own.outputs
-    }
-
-    /// Records the type mismatches and any failure of an evaluation. Returns whether it succeeded.
-    fn record_outcome(&mut self, context: &Context<'_>, window: Option<(i64, i64)>, time: i64) -> bool {
-        self.type_mismatches += context.type_mismatches.borrow().values().sum::<u64>();
-        let window = window.unwrap_or((time, time + 1));
-        self.failures.extend(context.failure().map(|reason| Failure { window, reason }));
-        context.failure().is_none()
-    }
-}
-
-fn window_row(window: Option<(i64, i64)>, time: i64) -> [Scalar<'static>; 3] {
-    let (start, end) = window.unzip();
-    [start, end, Some(time)].map(|time| time.map_or(Scalar::Null, |time| Scalar::Time(Timestamp::from_micros(time))))
-}
-
-/// The output of one driving row, each row with its time.
-pub(super) fn driven_rows<'r>(
-    tables: impl Iterator<Item = &'r Rows>,
-    driver: &Driver,
-    place: RowId,
-    work: &mut Work<'_>,
-) -> Vec<(i64, Row)> {
-    let views = tables.zip(&driver.bounds).enumerate().map(|(table, (rows, bounds))| {
-        if table == driver.table {
-            View::Rows(rows, place..=place)
-        } else {
-            View::Rows(rows, (place.0 + bounds.0, 0)..=(place.0 + bounds.1, u64::MAX))
-        }
-    });
-    let timed = |mut row: Row| match row.pop() {
-        Some(Scalar::Time(time)) => (time.as_micros().clamp(-MAX_TIME, MAX_TIME), row),
-        _ => (place.0, row),
-    };
-    evaluate_block(driver.block, &Vec::from_iter(views), None, place.0, work).into_iter().map(timed).collect()
-}
-
-fn evaluate_block(
-    block: usize,
-    views: &[View<'_>],
-    window: Option<(i64, i64)>,
-    time: i64,
-    work: &mut Work<'_>,
-) -> Vec<Row> {
-    evaluate(views, window, time, work, |frame| frame.evaluate(block, u64::MAX, true))
-}
-
-/// Returns no rows if the evaluation fails.
-pub(super) fn evaluate<T>(
-    views: &[View<'_>],
-    window: Option<(i64, i64)>,
-    time: i64,
-    work: &mut Work<'_>,
-    rows_of: impl for<'f> FnOnce(&'f Frame<'f>) -> Vec<T>,
-) -> Vec<T> {
-    let held = views.iter().map(|view| match view {
-        View::Rows(rows, _) => rows.len() as u64,
-        View::Cells(cells) => cells.len() as u64,
-    });
-    let fuel = FUEL + FUEL_PER_ROW * held.sum::<u64>();
-    let mut context = Context::new(work.library, fuel, work.memory);
-    context.views = views;
-    let rows = rows_of(&Frame::first(&context, WINDOW, &window_row(window, time)));
-    work.effort += fuel - context.fuel_left();
-    if work.record_outcome(&context, window, time) { rows } else { Vec::new() }
 }

@@ -50,7 +50,7 @@ pub(super) fn order_of(one: &[Scalar<'_>], other: &[Scalar<'_>]) -> Ordering {
 }
 
 /// About how many bytes a row takes in memory.
-pub(super) fn memory_of(row: &[Scalar<'_>]) -> u64 {
+pub(crate) fn memory_of(row: &[Scalar<'_>]) -> u64 {
     let text =
         |value: &Scalar<'_>| if let Scalar::Text(text) | Scalar::Json(text) = value { text.len() + 16 } else { 0 };
     ROW_OVERHEAD + (size_of_val(row) + row.iter().map(text).sum::<usize>()) as u64

@@ -9,8 +9,11 @@ use hourglass_expr::{Scalar, Scope};
 use super::fold::{blank, merge_all};
 use super::interpret::{Frame, View, Visitor};
 use super::rows::{EVERYWHERE, Key, Rows, memory_of, order_of};
-use super::{Cells, Context, Library, Ranked};
-use crate::program::{Aggregate, Body, CellTerms, Fold, Grouping, Row, Select, Sort, Step, floor};
+use super::{Cells, Context, Library};
+use crate::program::{Aggregate, Body, CellTerms, Fold, Grouping, Row, Select, Sort, Source, Step, floor};
+
+/// The values that a row is sorted by, and the row.
+pub(crate) type Ranked = (Row, Row);
 
 impl Grouping {
     pub(crate) fn cell_terms(&self) -> CellTerms {
@@ -20,13 +23,13 @@ impl Grouping {
     }
 
     /// The aggregates in a group's state, with the DISTINCT ones last, and the number of those that are not DISTINCT.
-    pub(super) fn folds(&self) -> (Vec<Fold>, usize) {
+    pub(crate) fn folds(&self) -> (Vec<Fold>, usize) {
         let of_kind = |is_distinct| self.aggregates.iter().filter(move |it| it.is_distinct == is_distinct);
         (of_kind(false).chain(of_kind(true)).map(|it| it.fold).collect(), of_kind(false).count())
     }
 
     /// The keys and the state of each group, from cells in the order of their keys.
-    pub(super) fn groups<'c>(&'c self, cells: &'c [(Key<'static>, Row)]) -> impl Iterator<Item = (Row, Row)> {
+    pub(crate) fn groups<'c>(&'c self, cells: &'c [(Key<'static>, Row)]) -> impl Iterator<Item = (Row, Row)> {
         let width = self.keys.len();
         let (folds, plain) = self.folds();
         let groups = cells.chunk_by(move |(one, _), (other, _)| {
@@ -51,6 +54,16 @@ impl Grouping {
             }
             (keys, state)
         })
+    }
+
+    /// The state of a cell's aggregates that are not DISTINCT, before any row is added.
+    pub(crate) fn blank_cell(&self) -> Row {
+        blank(self.aggregates.iter().filter(|it| !it.is_distinct).map(|it| it.fold))
+    }
+
+    /// The one group that an aggregate without GROUP BY has when there are no rows.
+    pub(crate) fn empty_group(&self) -> Option<(Row, Row)> {
+        self.keys.is_empty().then(|| (Row::new(), blank(self.folds().0.into_iter())))
     }
 
     /// A group's keys, and then its aggregates.
@@ -79,6 +92,29 @@ impl Select {
     /// Ties are broken by the output columns, so that the top rows do not depend on the order in which items came.
     pub(super) fn compare(&self, one: &Ranked, other: &Ranked) -> Ordering {
         sorted(&self.order, &one.0, &other.0).then_with(|| order_of(&one.1, &other.1))
+    }
+}
+
+/// What a SELECT does with all of its rows together: DISTINCT, ORDER BY, OFFSET and LIMIT.
+pub(crate) struct Ranking<'a>(&'a Select);
+
+impl<'a> Ranking<'a> {
+    pub(crate) fn of(select: &'a Select) -> Option<Ranking<'a>> {
+        let ranks = select.is_distinct || !select.order.is_empty() || select.offset > 0 || select.limit.is_some();
+        ranks.then_some(Ranking(select))
+    }
+
+    pub(crate) fn compare(&self, one: &Ranked, other: &Ranked) -> Ordering {
+        self.0.compare(one, other)
+    }
+
+    pub(crate) fn is_repeat(&self, row: &Ranked, previous: Option<&Ranked>) -> bool {
+        self.0.is_distinct && previous.is_some_and(|previous| self.compare(row, previous).is_eq())
+    }
+
+    /// The ranks of the rows that are emitted, counted from 0.
+    pub(crate) fn emitted_ranks(&self) -> std::ops::Range<u64> {
+        self.0.offset..self.0.enough(u64::MAX)
     }
 }
 
@@ -145,30 +181,28 @@ impl<'a> Frame<'a> {
             Some(View::Cells(cells)) => cells,
             _ => {
                 let mut cells = Cells::default();
-                self.fold_rows(select, grouping, &mut cells, &mut 0)?;
+                self.fold_rows(select, grouping, &mut cells)?;
                 own = cells.into_pairs().collect();
                 &own
             }
         };
-        let is_one_empty_group = cells.is_empty() && grouping.keys.is_empty() && !skips_empty;
-        let nothing = is_one_empty_group.then(|| (Row::new(), blank(grouping.folds().0.into_iter())));
+        let nothing = if cells.is_empty() && !skips_empty { grouping.empty_group() } else { None };
         self.visit_groups(grouping, grouping.groups(cells).chain(nothing), visit)
     }
 
-    /// Aggregates a SELECT's rows into `cells`, and adds the memory that this takes to `bytes`.
-    pub(super) fn fold_rows(
-        &'a self,
-        select: &'a Select,
-        grouping: &Grouping,
-        cells: &mut Cells,
-        bytes: &mut u64,
-    ) -> ControlFlow<()> {
+    /// Aggregates a SELECT's rows into `cells`, or merges its cells if they are on disk.
+    pub(super) fn fold_rows(&'a self, select: &'a Select, grouping: &Grouping, cells: &mut Cells) -> ControlFlow<()> {
+        if let Some(table) = grouping.summary
+            && let Some(View::Stored(stored, times)) = self.context.views.get(table)
+        {
+            let (folds, plain) = grouping.folds();
+            return self.context.require(stored.scan(Source::Table(table), *times, None, &mut |key, state| {
+                self.context.spend_fuel()?;
+                self.keep(cells.merge_one(&folds[..plain], Key(key), state))
+            }));
+        }
         let (keys, folds) = grouping.cell_terms();
-        self.walk(&select.steps, &mut |frame| {
-            let added = cells.add(frame, &keys, &folds, 1);
-            *bytes += added;
-            frame.keep(added)
-        })
+        self.walk(&select.steps, &mut |frame| frame.keep(cells.add(frame, &keys, &folds, 1)))
     }
 
     pub(super) fn visit_groups(

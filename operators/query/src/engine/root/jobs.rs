@@ -14,7 +14,7 @@ use crate::engine::lanes::{LaneId, Lanes};
 use crate::engine::marks::report_failure;
 use crate::engine::watermarks::Watermarks;
 use crate::program::MAX_TIME;
-use crate::replay::Source;
+use crate::replay::ChunkReader;
 use crate::run::Work;
 
 const HISTORY_GIVEN_UP: &str = "its input has outgrown --max-query-disk; shorten the range, or raise the limit";
@@ -75,11 +75,14 @@ impl Root {
             Task::Restore => memory_budget(moment).saturating_sub(state.lanes.bytes()),
             _ => memory_budget(moment),
         };
-        let mut source = Source::new(&state.history, archive);
+        let mut reader = ChunkReader::new(&state.history, archive);
         let mut work = Work::new(&program.nodes, library, moment.memory);
         let row_writer =
             RowWriter::new(program, &state.scope, [&state.sampled, &state.partial]).of_lane(&id, &watermarks);
-        job.step(budget, (&mut source, &mut work), (row_writer, &mut state.numbers), out);
+        match &mut job {
+            Job::Rows(job) => job.step(budget, (&mut reader, &mut work), (row_writer, &mut state.numbers), out),
+            Job::Restore(restore) => _ = work.run_isolated(|work| restore.step(budget, &mut reader, work)),
+        }
         report_failures(&mut work, program, &id, &mut state.partial, out);
         state.type_mismatches += if let Task::Close(_) = task { work.type_mismatches } else { 0 };
         if job.is_done() {
@@ -124,10 +127,10 @@ impl Root {
         let is_last = state.jobs.queue.front().is_none_or(|(next, _)| next != id);
         let began = state.jobs.began.take_if(|_| is_last).filter(|_| !matches!(task, Task::Preview(_)));
         state.lanes.change_known(id, |lane| {
-            match job.map(|job| (job.task(), job)) {
-                Some((Task::Close(limit), _)) => lane.untimed().close_through(limit),
-                Some((Task::Restore, job)) => {
-                    if let Some(it) = job.into_pipeline() {
+            match (task, job) {
+                (Task::Close(limit), Some(_)) => lane.untimed().close_through(limit),
+                (_, Some(Job::Restore(restore))) => {
+                    if let Some(it) = restore.into_pipeline() {
                         lane.restore(it, program);
                     }
                 }

@@ -1,4 +1,4 @@
-//! An external merge sort of the rows of a window that was evaluated in parts.
+//! An external merge sort of the rows of a SELECT that is evaluated on disk.
 
 use std::collections::VecDeque;
 
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::history::{decode_record, encode_record};
 use crate::program::Row;
-use crate::run::{Ranked, Ranking};
+use crate::run::{Ranked, Ranking, memory_of};
 
 /// A merge holds one block of each run in memory.
 const BLOCK_BYTES: usize = 16 << 10;
@@ -17,6 +17,9 @@ const ROWS_PER_STEP: u64 = 16 << 10;
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct SortedRuns {
+    /// The rows that are not in a run yet, and their size in memory.
+    unsorted: Vec<Ranked>,
+    unsorted_bytes: u64,
     runs: Vec<SortedRun>,
     /// How many distinct rows have been merged, and the last of them.
     merged: u64,
@@ -39,7 +42,21 @@ struct Head {
 }
 
 impl SortedRuns {
-    pub(super) fn add(&mut self, rows: Vec<Ranked>, archive: &mut dyn Archive) {
+    /// Writes a run whenever the rows in memory exceed `budget`.
+    pub(super) fn add(&mut self, rows: Vec<Ranked>, ranking: &Ranking<'_>, budget: u64, archive: &mut dyn Archive) {
+        self.unsorted_bytes += rows.iter().map(|(order, row)| memory_of(order) + memory_of(row)).sum::<u64>();
+        self.unsorted.extend(rows);
+        if self.unsorted_bytes > budget {
+            self.write_run(ranking, archive);
+        }
+    }
+
+    fn write_run(&mut self, ranking: &Ranking<'_>, archive: &mut dyn Archive) {
+        let mut rows = std::mem::take(&mut self.unsorted);
+        self.unsorted_bytes = 0;
+        rows.sort_by(|one, other| ranking.compare(one, other));
+        rows.dedup_by(|row, previous| ranking.is_repeat(row, Some(previous)));
+        rows.truncate(usize::try_from(ranking.emitted_ranks().end).unwrap_or(usize::MAX));
         let mut blocks = VecDeque::new();
         let mut block = Vec::new();
         let mut record = Vec::new();
@@ -72,6 +89,9 @@ impl SortedRuns {
 
     /// Returns the next rows, and whether they are the last.
     pub(super) fn step(&mut self, ranking: &Ranking<'_>, archive: &mut dyn Archive) -> (Vec<Row>, bool) {
+        if !self.unsorted.is_empty() {
+            self.write_run(ranking, archive);
+        }
         // The least row is last.
         let mut heads = Vec::from_iter((0..self.runs.len()).filter_map(|run| self.head(run, None, archive)));
         heads.sort_by(|one, other| ranking.compare(&other.row, &one.row));

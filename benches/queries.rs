@@ -134,7 +134,7 @@ fn link_bytes(batch: u64, circuit: &str) -> Outcome<f64> {
          [[circuit]]\nprovider = 'core'\n{circuit}",
         batch * 10
     );
-    let scenario = Scenario::parse(&text, &|_| Ok(TELOSB.into())).map_err(|faults| faults.to_string())?;
+    let scenario = Scenario::parse(&text, &|_| Ok(TELOSB.into())).map_err(|diagnostics| diagnostics.to_string())?;
     let report = play(&scenario, 1, Mode::Virtual, &Simulation::start(&scenario, 1)?, &())?;
     if !report.balanced {
         return Err(report.problems.join("; ").into());

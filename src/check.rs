@@ -94,9 +94,9 @@ fn script(sql: &str) -> Query {
 /// Only a syntax error fails the check, since the network's views or a raised limit may fix any other. Those give a
 /// warning.
 fn check_config_query(name: &str, text: &str, query: &Query) -> Result<(), Failure> {
-    hourglass_query::check_syntax(query).map_err(|faults| refusal(name, text, "SQL", &faults))?;
-    if let Err(faults) = hourglass_query::compile(query, None, hourglass_query::DEFAULT_MEMORY) {
-        say(format!("warning: this fails, unless the network's views fix it\n{}", faults.render(name, text)));
+    hourglass_query::check_syntax(query).map_err(|diagnostics| refusal(name, text, "SQL", &diagnostics))?;
+    if let Err(diagnostics) = hourglass_query::compile(query, None, hourglass_query::DEFAULT_MEMORY) {
+        say(format!("warning: this fails, unless the network's views fix it\n{}", diagnostics.render(name, text)));
     }
     Ok(())
 }
@@ -105,7 +105,7 @@ fn check_config_query(name: &str, text: &str, query: &Query) -> Result<(), Failu
 fn check_query(name: &str, text: &str, query: &Query) -> Result<(), Failure> {
     hourglass_query::compile(query, None, hourglass_query::DEFAULT_MEMORY)
         .map(drop)
-        .map_err(|faults| refusal(name, text, "SQL", &faults))
+        .map_err(|diagnostics| refusal(name, text, "SQL", &diagnostics))
 }
 
 fn summary(Scenario { providers, producers, operators, circuits, .. }: &Scenario) -> String {

@@ -6,10 +6,10 @@ use std::path::Path;
 use hourglass_connector::Failure;
 use hourglass_connector::input::{Input, read_named};
 use hourglass_emulation::scenario::{MAX_FILE_BYTES, MAX_SCENARIO_BYTES, Scenario};
-use hourglass_model::{Faults, check_slashes};
+use hourglass_model::{Diagnostics, check_slashes};
 use hourglass_sinks::definition::refusal;
 
-/// A scenario with its text, so that faults which are found later can be shown in place too.
+/// A scenario with its text, so that errors which are found later can be shown in place too.
 pub(crate) struct ScenarioFile {
     pub(crate) scenario: Scenario,
     name: String,
@@ -35,14 +35,15 @@ impl ScenarioFile {
         text: String,
         files: &dyn Fn(&str) -> io::Result<Vec<u8>>,
     ) -> Result<Self, Failure> {
-        let mut scenario = Scenario::parse(&text, files).map_err(|faults| refusal(name, &text, "scenario", &faults))?;
+        let mut scenario =
+            Scenario::parse(&text, files).map_err(|diagnostics| refusal(name, &text, "scenario", &diagnostics))?;
         if scenario.title.trim().is_empty() {
             scenario.title = Path::new(name).file_stem().unwrap_or_default().to_string_lossy().into();
         }
         Ok(Self { scenario, name: name.to_owned(), text })
     }
 
-    pub(crate) fn refusal(&self, faults: &Faults) -> Failure {
-        refusal(&self.name, &self.text, "scenario", faults)
+    pub(crate) fn refusal(&self, diagnostics: &Diagnostics) -> Failure {
+        refusal(&self.name, &self.text, "scenario", diagnostics)
     }
 }

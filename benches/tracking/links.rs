@@ -60,7 +60,8 @@ pub fn link_bytes(input: &str, pace: Pace, mut next_post: impl FnMut(usize) -> V
     world.run_for(SETTLING);
     let (before, hcdl) =
         (world.carried_bytes(), format!(r#"<circuit lease="forever"><consumer>{input}</consumer></circuit>"#));
-    let circuit = Box::new(Circuit::parse(&hcdl, &HcdlLimits::default()).map_err(|faults| faults.to_string())?);
+    let circuit =
+        Box::new(Circuit::parse(&hcdl, &HcdlLimits::default()).map_err(|diagnostics| diagnostics.to_string())?);
     ask(&mut world, "core", Request::OpenCircuit { name: Some("c".to_owned()), circuit })?;
     let began = world.now();
     for post in 1..=pace.posts {

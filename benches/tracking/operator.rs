@@ -17,7 +17,7 @@ const READINGS_A_POST: usize = 10_000;
 
 pub fn scans(sql: String) -> Outcome<Vec<Scan>> {
     let compiled = compile(&Query { sql, ..Query::default() }, None, DEFAULT_MEMORY);
-    Ok(compiled.map_err(|faults| faults.to_string())?.plan.ok_or("no SELECT")?.scans)
+    Ok(compiled.map_err(|diagnostics| diagnostics.to_string())?.plan.ok_or("no SELECT")?.scans)
 }
 
 /// One of four, with one producer.

@@ -35,7 +35,8 @@ pub struct Report {
     pub serials: Vec<u64>,
     pub flows: Vec<FlowReport>,
     /// Why the assignment could not be carried out.
-    pub fault: Option<HostError>,
+    #[serde(rename = "fault")]
+    pub error: Option<HostError>,
     /// All current warnings of the circuit's queries at the host.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
@@ -62,7 +63,7 @@ impl Report {
             circuit,
             serials: Vec::new(),
             flows: Vec::new(),
-            fault: None,
+            error: None,
             warnings: Vec::new(),
             stages: Vec::new(),
             is_draining: false,

@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use hourglass_model::backoff::Backoff;
 use hourglass_model::time::Time;
 use hourglass_services::layer::StageState;
 
@@ -28,13 +29,12 @@ const STREAK: u8 = 3;
 const FIRST_COOLDOWN: Duration = Duration::from_secs(10 * 60);
 const LAST_COOLDOWN: Duration = Duration::from_secs(24 * 60 * 60);
 
-#[derive(Default)]
 pub(crate) struct Rebalancer {
     last_review: Option<Time>,
-    retry: Duration,
+    retry: Backoff,
     /// How many reviews in a row have found a clearly better placement.
     streak: u8,
-    cooldown: Duration,
+    cooldown: Backoff,
     cooldown_until: Option<Time>,
     /// The moves that were decided on and have yet to be made.
     queued: VecDeque<PlannedMove>,
@@ -62,6 +62,20 @@ pub(crate) enum Advice {
     NoPlace(String),
 }
 
+impl Default for Rebalancer {
+    fn default() -> Rebalancer {
+        Rebalancer {
+            last_review: None,
+            retry: Backoff::new(FIRST_RETRY, LAST_RETRY),
+            streak: 0,
+            cooldown: Backoff::new(FIRST_COOLDOWN, LAST_COOLDOWN),
+            cooldown_until: None,
+            queued: VecDeque::new(),
+            warning: None,
+        }
+    }
+}
+
 impl Rebalancer {
     pub(crate) fn warning(&self) -> Option<&String> {
         self.warning.as_ref()
@@ -70,11 +84,11 @@ impl Rebalancer {
     /// Returns when the next review is due. `None` means that one is due now, and the caller must begin its survey.
     pub(crate) fn poll_review(&mut self, urgency: Urgency, now: Time) -> Option<Time> {
         if urgency != Urgency::MustMove {
-            self.retry = Duration::ZERO;
+            self.retry.reset();
             self.warning = None;
         }
         let due = match urgency {
-            Urgency::MustMove => self.last_review.map_or(now, |last| last + self.retry),
+            Urgency::MustMove => self.last_review.map_or(now, |last| last + self.retry.current()),
             Urgency::Periodic => *self.last_review.get_or_insert(now) + INTERVAL,
             Urgency::Never => Time::NEVER,
         };
@@ -83,7 +97,7 @@ impl Rebalancer {
         }
         self.last_review = Some(now);
         if urgency == Urgency::MustMove {
-            self.retry = (self.retry * 2).clamp(FIRST_RETRY, LAST_RETRY);
+            self.retry.next_delay();
         }
         None
     }
@@ -97,8 +111,7 @@ impl Rebalancer {
                 let is_better = saving >= MIN_SAVED_MICROS && saving as f64 >= present_cost as f64 * MIN_SAVED_SHARE;
                 self.streak = if is_better { self.streak.saturating_add(1) } else { 0 };
                 if self.streak >= STREAK && self.cooldown_until.is_none_or(|until| until <= now) {
-                    self.cooldown = (self.cooldown * 2).clamp(FIRST_COOLDOWN, LAST_COOLDOWN);
-                    self.cooldown_until = Some(now + self.cooldown);
+                    self.cooldown_until = Some(self.cooldown.schedule(now));
                     self.queued = moves;
                 } else {
                     self.warning = None;
@@ -119,7 +132,7 @@ impl Rebalancer {
         self.streak = 0;
         match failure {
             Some(_) => self.queued.clear(),
-            None => self.retry = Duration::ZERO,
+            None => self.retry.reset(),
         }
     }
 

@@ -9,7 +9,7 @@
 //! let circuit = Circuit::parse(text, &HcdlLimits::default())?;
 //! assert_eq!(circuit.realization(), Realization::Unrealized);
 //! assert_eq!(Circuit::parse(&circuit.to_string(), &HcdlLimits::default())?, circuit);
-//! # Ok::<(), hourglass_model::Faults>(())
+//! # Ok::<(), hourglass_model::Diagnostics>(())
 //! ```
 
 mod circuit;

@@ -9,13 +9,13 @@ use crate::context::Context;
 use crate::senders::Senders;
 
 /// Every method takes the name of a service that exists.
-pub(crate) struct Outputs<'a> {
+pub(crate) struct ServiceWriter<'a> {
     pub(crate) cx: &'a mut Context,
     pub(crate) catalog: &'a mut Catalog,
     pub(crate) senders: &'a mut Senders,
 }
 
-impl Outputs<'_> {
+impl ServiceWriter<'_> {
     /// Appends items that a producer or an application's operator gives, and numbers them.
     pub(crate) fn append_items(&mut self, name: &ServiceName, batches: Vec<Items>, recipients: Option<&Recipients>) {
         let log = self.catalog[name].log();

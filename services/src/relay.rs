@@ -127,7 +127,7 @@ impl Relays<'_> {
         if relay.health() != Health::Connecting {
             let reachable = relay.health() == Health::Connected;
             let source_keeps = relay.can_promise_source_keeps(&self.cx.storage);
-            sender.signal(self.cx, |handle| Signal::Reach { handle, reachable, source_keeps });
+            sender.signal(self.cx, |handle| Signal::Reachability { handle, reachable, source_keeps });
         }
     }
 

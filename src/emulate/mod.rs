@@ -77,7 +77,7 @@ fn emulate(file: &ScenarioFile, mode: Mode, is_headless: bool, options: &Options
     let scenario = &file.scenario;
     let seed = options.seed.unwrap_or(file.scenario.seed);
     if mode == Mode::Real {
-        Processes::check(scenario).map_err(|faults| file.refusal(&faults))?;
+        Processes::check(scenario).map_err(|diagnostics| file.refusal(&diagnostics))?;
     }
     // Check the directory first, so that a long run is not wasted.
     if let Some(directory) = &options.report {
@@ -91,7 +91,7 @@ fn emulate(file: &ScenarioFile, mode: Mode, is_headless: bool, options: &Options
         Mode::Real => play(scenario, seed, mode, &start_nodes(scenario, seed)?, &display),
     };
     let report = outcome.map_err(|error| match error {
-        PlayError::Scenario(faults) => file.refusal(&faults),
+        PlayError::Scenario(diagnostics) => file.refusal(&diagnostics),
         PlayError::Interrupted => Failure::other(error),
     })?;
 

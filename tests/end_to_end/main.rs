@@ -4,6 +4,7 @@
 mod support;
 
 mod access;
+mod backend;
 mod bad_input;
 mod circuits;
 mod clients;
@@ -35,7 +36,6 @@ mod outages;
 mod queries;
 mod revisions;
 mod revocations;
-mod stage;
 mod syncs;
 mod tls;
 mod webhooks;

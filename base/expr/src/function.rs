@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use hourglass_model::fault::suggest;
+use hourglass_model::diagnostic::suggest;
 use hourglass_model::json_field;
 use serde::{Deserialize, Serialize};
 

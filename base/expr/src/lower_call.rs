@@ -1,6 +1,6 @@
 //! Lowers function calls, and syntax such as CAST and EXTRACT that is evaluated as a call.
 
-use hourglass_model::fault::suggest;
+use hourglass_model::diagnostic::suggest;
 use hourglass_model::{Timestamp, excerpt, parse_duration};
 use sqlparser::ast::{Expr as Sql, Function as Call, FunctionArg, FunctionArgExpr, FunctionArguments, TrimWhereField};
 

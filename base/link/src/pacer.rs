@@ -180,7 +180,7 @@ impl Pacer {
     }
 
     /// Records a stall, and lengthens the timeout of a lossy link. TCP doubles its wait each time the same packet is
-    /// lost, so the timeout allows two more retries than the link has lately needed. The two longest stalls are
+    /// lost, so the timeout allows two more retries than the link has recently needed. The two longest stalls are
     /// ignored, since they may have been cuts.
     pub(super) fn note_wait(&mut self, now: Time, waited: Duration) {
         let Some(RoundTrips { shortest, .. }) = self.round_trips else { return };

@@ -144,7 +144,7 @@ pub enum NoticeEvent {
 
 impl NoticeEvent {
     /// Whether a circuit gets this notice even if it did not ask for notices.
-    pub fn is_owed(&self) -> bool {
+    pub fn is_always_delivered(&self) -> bool {
         !matches!(self, NoticeEvent::Joined | NoticeEvent::Disconnected | NoticeEvent::Reconnected | NoticeEvent::Ended)
     }
 }
@@ -183,6 +183,14 @@ pub enum GapReason {
 }
 
 impl GapReason {
+    /// The inverse of [`GapReason::as_str`].
+    pub fn from_code(code: &str) -> Option<GapReason> {
+        use GapReason::{BestEffort, BufferFull, Damaged, Diverged, Expired, NotAllowed, Revoked, TooLarge};
+        [BufferFull, Expired, Damaged, Diverged, BestEffort, TooLarge, NotAllowed, Revoked]
+            .into_iter()
+            .find(|it| it.as_str() == code)
+    }
+
     pub fn as_str(self) -> &'static str {
         match self {
             GapReason::BufferFull => "buffer full",

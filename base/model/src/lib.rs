@@ -23,10 +23,10 @@ macro_rules! serde_as_text {
 pub mod backoff;
 mod choices;
 pub mod codec;
+pub mod diagnostic;
 mod endpoint;
 pub mod entry;
 pub mod fair_share;
-pub mod fault;
 mod ids;
 pub mod items;
 pub mod json;
@@ -45,8 +45,8 @@ pub mod units;
 mod value;
 
 pub use choices::{ChoiceError, Delivery, LeaseTerm, Match, PayloadKind, Priority, Start, Until, WhenFull};
+pub use diagnostic::{Diagnostic, Diagnostics, Position, nearest, suggest};
 pub use endpoint::{Endpoint, EndpointRef, Host};
-pub use fault::{Fault, Faults, Position, nearest, suggest};
 pub use ids::{CircuitId, Epoch, FlowId};
 pub use json::{json_field, json_string, with_fields};
 pub use names::{NameError, ProviderName, REGISTRY, ServiceName, Topic, TopicFilter};

@@ -218,7 +218,8 @@ pub enum Input {
         flow: u64,
         bytes: Bytes,
     },
-    Reach {
+    #[serde(rename = "Reach")]
+    Reachability {
         flow: u64,
         reachable: bool,
     },

@@ -40,7 +40,7 @@ impl ManagedCircuit {
         }
 
         let is_first_answer = self.hosts.on_report(from, &mut report, env.now.time);
-        if let Some(error) = report.fault {
+        if let Some(error) = report.error {
             if !self.setup.is_running() && !self.layout.hosts_only_helpers(from) {
                 return self.delete(SetupError::Host { host: from.clone(), error }, env.storage);
             }

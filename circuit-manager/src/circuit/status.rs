@@ -12,7 +12,7 @@ use crate::placer::{CostModel, RoundTrips, Subject};
 use crate::setup::Phase;
 use crate::terms::Terms;
 use crate::view::{self, Realized};
-use crate::{CircuitReport, Network, Progress, Standing};
+use crate::{CircuitReport, CircuitState, Network, Progress};
 
 impl ManagedCircuit {
     pub(crate) fn terms(&self) -> &Terms {
@@ -23,12 +23,12 @@ impl ManagedCircuit {
         self.lease.term()
     }
 
-    pub(crate) fn standing(&self) -> Standing {
+    pub(crate) fn standing(&self) -> CircuitState {
         match self.setup.phase() {
-            Phase::Resolving { .. } | Phase::Linking { .. } => Standing::SettingUp,
-            Phase::Starting { .. } | Phase::Running if self.ending.is_complete() => Standing::Complete,
-            Phase::Starting { .. } | Phase::Running => Standing::Running,
-            Phase::Lapsed | Phase::Deleted => Standing::Lapsed,
+            Phase::Resolving { .. } | Phase::Linking { .. } => CircuitState::SettingUp,
+            Phase::Starting { .. } | Phase::Running if self.ending.is_complete() => CircuitState::Complete,
+            Phase::Starting { .. } | Phase::Running => CircuitState::Running,
+            Phase::Lapsed | Phase::Deleted => CircuitState::Lapsed,
         }
     }
 
@@ -76,7 +76,7 @@ impl ManagedCircuit {
         &'a self,
         network: &'a dyn Network,
     ) -> impl Iterator<Item = (usize, &'a ProviderName)> {
-        (self.standing() == Standing::Running).then(|| self.layout.stranded_stages(network)).into_iter().flatten()
+        (self.standing() == CircuitState::Running).then(|| self.layout.stranded_stages(network)).into_iter().flatten()
     }
 
     pub(crate) fn report(&self, round_trips: &RoundTrips, network: &dyn Network) -> CircuitReport {
@@ -108,14 +108,14 @@ impl ManagedCircuit {
     fn progress(&self) -> Progress {
         let awaits_registry = self.searches.is_cut_off() && !self.ending.is_closed();
         match self.standing() {
-            Standing::SettingUp => Progress::Starting,
-            Standing::Lapsed => Progress::Lapsed,
-            Standing::Complete => Progress::Complete,
-            Standing::Running if self.ending.is_sealed() && view::is_stalled(&self.layout, awaits_registry) => {
+            CircuitState::SettingUp => Progress::Starting,
+            CircuitState::Lapsed => Progress::Lapsed,
+            CircuitState::Complete => Progress::Complete,
+            CircuitState::Running if self.ending.is_sealed() && view::is_stalled(&self.layout, awaits_registry) => {
                 Progress::Stalled
             }
-            Standing::Running if self.hosts.has_failure() => Progress::Failed,
-            Standing::Running => Progress::Running,
+            CircuitState::Running if self.hosts.has_failure() => Progress::Failed,
+            CircuitState::Running => Progress::Running,
         }
     }
 

@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use hourglass_model::backoff::Backoff;
 use hourglass_model::time::Time;
 use hourglass_model::{Endpoint, FlowId, ProviderName};
 use hourglass_services::flow::{Health, Refusal};
@@ -35,7 +36,7 @@ struct Host {
     unanswered: BTreeSet<u64>,
     /// Each new flow, with the serial of the assignment that brings it, until that assignment is answered.
     joining: BTreeMap<FlowId, u64>,
-    retry: Duration,
+    retry: Retry,
     /// When to resend the whole fragment, unless the host is heard from first.
     resend_at: Option<Time>,
     has_answered: bool,
@@ -44,6 +45,14 @@ struct Host {
     stages: Vec<StageReport>,
     is_draining: bool,
     has_failed: bool,
+}
+
+struct Retry(Backoff);
+
+impl Default for Retry {
+    fn default() -> Retry {
+        Retry(Backoff::new(FIRST_RETRY, LAST_RETRY))
+    }
 }
 
 /// An assignment to build and send.
@@ -123,13 +132,13 @@ impl Hosts {
     /// is the first assignment that the host has carried out.
     pub(crate) fn on_report(&mut self, from: &ProviderName, report: &mut Report, now: Time) -> bool {
         let host = self.hosts.get_mut(from).expect("the caller has checked that the report is from a host");
-        let has_attached_flows = report.fault.is_none() || !report.flows.is_empty();
+        let has_attached_flows = report.error.is_none() || !report.flows.is_empty();
         if let Some(answered) = report.serials.iter().max().filter(|_| has_attached_flows) {
             host.joining.retain(|_, serial| *serial > *answered);
         }
         report.flows.retain(|flow| !(is_source_gone(flow) && host.joining.contains_key(&flow.flow)));
 
-        if let Some(error) = &report.fault {
+        if let Some(error) = &report.error {
             // The assignment stays unanswered, and so is resent.
             host.warnings.clear();
             if !report.serials.is_empty() && report.later_version.is_none() {
@@ -245,7 +254,7 @@ impl Host {
 
     fn note_alive(&mut self, now: Time) {
         if self.unanswered.is_empty() {
-            self.retry = Duration::ZERO;
+            self.retry.0.reset();
             self.resend_at = Some(now + SILENCE);
         }
     }
@@ -259,8 +268,7 @@ impl Host {
         let is_whole = std::mem::take(&mut self.needs_whole);
         let flows = std::mem::take(&mut self.unsent_flows);
         if is_whole || self.unanswered.is_empty() {
-            self.retry = (self.retry * 2).clamp(FIRST_RETRY, LAST_RETRY);
-            self.resend_at = Some(now + self.retry);
+            self.resend_at = Some(self.retry.0.schedule(now));
         }
         // A repeat keeps its serial, so that on a slow link the answer to an earlier try still counts.
         if !is_repeat {

@@ -40,7 +40,7 @@ fn a_refused_assignment_stays_unanswered_and_is_shown_as_a_warning() {
     let mut hosts = Hosts::new(manager());
     hosts.assign_whole(&name("core-1"));
     take(&mut hosts, 0);
-    let mut refusal = Report { fault: Some(HostError::Refused("it is drained".to_owned())), ..answer(1) };
+    let mut refusal = Report { error: Some(HostError::Refused("it is drained".to_owned())), ..answer(1) };
     assert!(!hosts.on_report(&name("core-1"), &mut refusal, seconds(0)));
     assert!(hosts.is_awaited(&name("core-1")));
     assert_eq!(Vec::from_iter(hosts.warnings()), ["`core-1` cannot take its part of the circuit: it is drained"]);

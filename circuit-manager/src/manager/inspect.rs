@@ -10,7 +10,7 @@ use hourglass_services::flow::{Begin, Owner};
 use super::Manager;
 use crate::circuit::ManagedCircuit;
 use crate::terms::canonical;
-use crate::{CircuitReport, Network, Standing};
+use crate::{CircuitReport, CircuitState, Network};
 
 impl Manager {
     /// Finds a circuit by its id or its name.
@@ -28,7 +28,7 @@ impl Manager {
         self.circuits.values().filter(|circuit| circuit.has_stages()).map(ManagedCircuit::id).collect()
     }
 
-    pub fn standing(&self, id: CircuitId) -> Option<Standing> {
+    pub fn standing(&self, id: CircuitId) -> Option<CircuitState> {
         self.circuits.get(&id).map(ManagedCircuit::standing)
     }
 

@@ -27,7 +27,9 @@ use crate::ending::Ending;
 use crate::placer::RoundTrips;
 use crate::setup::Request;
 use crate::terms::{Terms, lease_of};
-use crate::{Compiled, Context, Event, MoveError, PeerRoundTrips, Report, SetupError, Standing, SurveyReply, record};
+use crate::{
+    CircuitState, Compiled, Context, Event, MoveError, PeerRoundTrips, Report, SetupError, SurveyReply, record,
+};
 
 /// After any call, [`run`](Manager::run) and then [`poll`](Manager::poll) until `None`.
 pub struct Manager {
@@ -112,7 +114,7 @@ impl Manager {
 
     /// Call with this provider's own round trips, including those to its edges, before asking for a report or opening
     /// a circuit.
-    pub fn locate(&mut self, own: PeerRoundTrips) {
+    pub fn set_own_round_trips(&mut self, own: PeerRoundTrips) {
         self.round_trips.insert(self.me.clone(), own);
     }
 
@@ -134,7 +136,7 @@ impl Manager {
     }
 
     /// Answers a provider that has a fragment of a circuit and lists what it holds. Returns whether the circuit is alive.
-    pub fn on_inquiry(&mut self, from: &ProviderName, id: CircuitId, holdings: Holdings, now: Time) -> bool {
+    pub fn on_liveness_check(&mut self, from: &ProviderName, id: CircuitId, holdings: Holdings, now: Time) -> bool {
         self.step(id, |circuit, _| circuit.on_liveness_check(from, holdings, now));
         self.is_alive(id)
     }
@@ -191,7 +193,7 @@ impl Manager {
     }
 
     fn is_alive(&self, id: CircuitId) -> bool {
-        self.standing(id).is_some_and(|standing| standing != Standing::Lapsed)
+        self.standing(id).is_some_and(|standing| standing != CircuitState::Lapsed)
     }
 
     fn insert(&mut self, circuit: ManagedCircuit) {

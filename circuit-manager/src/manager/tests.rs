@@ -120,7 +120,7 @@ fn an_unreachable_new_host_aborts_the_move() {
     rig.begin_move();
     rig.sync();
     rig.run();
-    let bounced = Report { fault: Some(HostError::Unreachable), ..Report::new(circuit_id()) };
+    let bounced = Report { error: Some(HostError::Unreachable), ..Report::new(circuit_id()) };
     rig.call(|manager, context| manager.on_report(&name("core-2"), bounced, context));
     let why = "`core-2` cannot take part in the move: it is out of reach; the `filter` `op` stays at `core-1`";
     assert!(matches!(&rig.run()[..], [Event::Moved { result: Err(MoveError::Unavailable(said)), .. }] if said == why));
@@ -132,7 +132,7 @@ fn a_lapsed_circuit_keeps_its_name_across_a_restart_until_it_is_deleted() {
     rig.now = 8 * 24 * 60 * 60;
     rig.run();
     rig.restart().unwrap();
-    assert_eq!(rig.manager.find("ward").and_then(|id| rig.manager.standing(id)), Some(Standing::Lapsed));
+    assert_eq!(rig.manager.find("ward").and_then(|id| rig.manager.standing(id)), Some(CircuitState::Lapsed));
 
     rig.call(|manager, context| manager.delete(circuit_id(), context));
     rig.restart().unwrap();

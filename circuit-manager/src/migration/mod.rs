@@ -8,7 +8,7 @@
 //!    plan points at the new copy, and the stage's flows get a new fencing token, which shuts the old copy out.
 //! 3. **Finished,** once the new host and the next host downstream have taken up the commit. The old copy is dropped.
 //!
-//! Any trouble before the commit aborts the move. After the commit, the move can only finish.
+//! Any failure before the commit aborts the move. After the commit, the move can only finish.
 
 mod request;
 #[cfg(test)]

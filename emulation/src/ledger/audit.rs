@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hourglass_model::Start;
+use hourglass_model::entry::GapReason;
 
 use super::causes::DAY;
 use super::judge::{Delivery, Fate, Verdict};
@@ -103,16 +104,18 @@ impl<'a> Audit<'a> {
             // A stale listing may name a producer again that the circuit has finished with. Such a gap covers no
             // reading.
             Event::Gap { producer: Some(it), lost: None, reason }
-                if reason == "expired" && self.may_be_forgotten(*it, *time) =>
+                if *reason == GapReason::Expired && self.may_be_forgotten(*it, *time) =>
             {
                 None
             }
-            Event::Gap { producer: None, reason, .. } if self.record.explains_gap_of_idle_stage(self.index, reason) => {
+            Event::Gap { producer: None, reason, .. }
+                if self.record.explains_gap_of_idle_stage(self.index, *reason) =>
+            {
                 None
             }
             Event::Gap { .. } if self.record.explains_gap_without_producers(self.index) => None,
             Event::Gap { reason, .. } if !self.routes.values().any(|route| self.gap_of(route, event).is_some()) => {
-                Some((time, format!("had a gap ({reason})")))
+                Some((time, format!("had a gap ({})", reason.as_str())))
             }
             _ => None,
         });
@@ -122,15 +125,15 @@ impl<'a> Audit<'a> {
     }
 
     /// The count and the reason, if the event is a gap that concerns this route and has an explanation.
-    fn gap_of<'e>(&self, route: &Route, event: &'e Event) -> Option<(Option<u64>, &'e str)> {
+    fn gap_of(&self, route: &Route, event: &Event) -> Option<(Option<u64>, GapReason)> {
         match event {
             Event::Gap { producer, lost, reason } => {
                 let concerns = producer.is_none_or(|producer| producer == route.producer);
-                (concerns && self.record.explains_gap(self.circuit, route, reason)).then_some((*lost, reason))
+                (concerns && self.record.explains_gap(self.circuit, route, *reason)).then_some((*lost, *reason))
             }
             Event::UnknownProducerGap { provider } => {
                 let concerns = *provider == self.record.scenario.producers[route.producer].offer.provider;
-                concerns.then_some((None, "wiped or restored"))
+                concerns.then_some((None, GapReason::Diverged))
             }
             _ => None,
         }
@@ -192,7 +195,7 @@ impl<'a> Audit<'a> {
     fn rollback_notices(&self, route: Option<&&Route>, position: usize) -> usize {
         let warns = |event: &Event| match event {
             Event::Vanished | Event::Rewound => true,
-            gap => route.and_then(|route| self.gap_of(route, gap)).is_some_and(|(_, why)| why == "wiped or restored"),
+            gap => route.and_then(|route| self.gap_of(route, gap)).is_some_and(|(_, why)| why == GapReason::Diverged),
         };
         self.non_readings.iter().filter(|(at, _, event)| *at < position && warns(event)).count()
     }
@@ -295,7 +298,7 @@ impl<'a> Audit<'a> {
             let Some((lost, reason)) = self.gap_of(route, event) else { continue };
             // A gap covers only earlier readings. But a gap of unknown size is not repeated until an item has come.
             let horizon = match (lost, reason) {
-                (None, "wiped or restored") => self.record.last_data_loss(self.circuit, route).unwrap_or_default(),
+                (None, GapReason::Diverged) => self.record.last_data_loss(self.circuit, route).unwrap_or_default(),
                 (None, _) => Duration::MAX,
                 (Some(_), _) => *time,
             };
@@ -398,21 +401,16 @@ impl<'a> Audit<'a> {
 }
 
 /// A gap that concerns one route, and that the scenario explains.
-struct Gap<'a> {
+struct Gap {
     /// The gap's position among the circuit's events.
     position: usize,
     /// The gap covers no reading that was posted after this.
     covers_until: Duration,
-    reason: &'a str,
+    reason: GapReason,
 }
 
 /// The gaps that were read between the two delivered readings on either side of a missing one.
-fn gaps_around<'a>(
-    gaps: &'a [Gap<'a>],
-    missing: usize,
-    route: &Route,
-    track: &Track,
-) -> impl Iterator<Item = &'a Gap<'a>> {
+fn gaps_around<'a>(gaps: &'a [Gap], missing: usize, route: &Route, track: &Track) -> impl Iterator<Item = &'a Gap> {
     let is_orderly = !route.is_staged && track.returns == 0;
     let beyond = |neighbour: Option<(_, &(usize, usize))>| {
         neighbour.filter(|_| is_orderly).map(|(_, (position, _))| gaps.partition_point(|gap| gap.position < *position))

@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use hourglass_model::entry::GapReason;
 use hourglass_model::{Delivery, WhenFull};
 
 use super::routes::{Route, hosts_of, move_targets};
@@ -87,7 +88,7 @@ impl Record<'_> {
     }
 
     /// Whether the scenario holds a cause for a gap with this reason on this route.
-    pub(super) fn explains_gap(&self, circuit: &Circuit, route: &Route, reason: &str) -> bool {
+    pub(super) fn explains_gap(&self, circuit: &Circuit, route: &Route, reason: GapReason) -> bool {
         let any = |holds: &dyn Fn(ProviderId, &Provider) -> bool| {
             self.path(circuit, route).any(|id| holds(id, &self.scenario.providers[id]))
         };
@@ -96,12 +97,14 @@ impl Record<'_> {
         let is_asked_for = self.is_asked_for(circuit, route, reason);
         match reason {
             _ if is_asked_for => true,
-            "wiped or restored" => went_back,
-            "damaged" => any_suffered(|kind| matches!(kind, FaultKind::BitFlip | FaultKind::JournalLoss { .. })),
-            "expired" => {
+            GapReason::Diverged => went_back,
+            GapReason::Damaged => {
+                any_suffered(|kind| matches!(kind, FaultKind::BitFlip | FaultKind::JournalLoss { .. }))
+            }
+            GapReason::Expired => {
                 went_back || (self.frees_unwanted(route) && self.may_reach_late(circuit, route, Duration::MAX))
             }
-            "revoked" => any_suffered(|kind| kind == FaultKind::Revocation),
+            GapReason::Revoked => any_suffered(|kind| kind == FaultKind::Revocation),
             _ => false,
         }
     }
@@ -116,25 +119,29 @@ impl Record<'_> {
     }
 
     /// Whether a stage that no producer's readings pass through had a cause for this gap. Such a gap covers no reading.
-    pub(super) fn explains_gap_of_idle_stage(&self, index: usize, reason: &str) -> bool {
+    pub(super) fn explains_gap_of_idle_stage(&self, index: usize, reason: GapReason) -> bool {
         let mut hosts = hosts_of(self.scenario, &self.scenario.circuits[index]);
         hosts.retain(|host| self.routes[index].iter().all(|route| !route.via.contains(host)));
         let is_cause = |kind: FaultKind| match reason {
-            "revoked" => kind == FaultKind::Revocation,
-            "wiped or restored" | "damaged" => kind.loses_data(),
+            GapReason::Revoked => kind == FaultKind::Revocation,
+            GapReason::Diverged | GapReason::Damaged => kind.loses_data(),
             _ => false,
         };
         hosts.into_iter().any(|host| self.has_had_fault(host, is_cause))
     }
 
     /// Whether the circuit, or the owner of a provider on its way, chose to lose readings for this reason.
-    fn is_asked_for(&self, circuit: &Circuit, route: &Route, reason: &str) -> bool {
+    fn is_asked_for(&self, circuit: &Circuit, route: &Route, reason: GapReason) -> bool {
         let any =
             |holds: fn(&Provider) -> bool| self.path(circuit, route).any(|id| holds(&self.scenario.providers[id]));
         match reason {
-            "best-effort" | "buffer full" | "expired" if circuit.hcdl.delivery == Delivery::BestEffort => true,
-            "buffer full" => route.drops_oldest || any(|it| it.when_full == Some(WhenFull::DropOldest)),
-            "item too large" => any(|it| it.max_item_bytes.is_some()),
+            GapReason::BestEffort | GapReason::BufferFull | GapReason::Expired
+                if circuit.hcdl.delivery == Delivery::BestEffort =>
+            {
+                true
+            }
+            GapReason::BufferFull => route.drops_oldest || any(|it| it.when_full == Some(WhenFull::DropOldest)),
+            GapReason::TooLarge => any(|it| it.max_item_bytes.is_some()),
             _ => false,
         }
     }
@@ -146,7 +153,7 @@ impl Record<'_> {
         circuit: &Circuit,
         route: &Route,
         reading: &Reading,
-        reason: &str,
+        reason: GapReason,
         had_reached: impl Fn(Duration) -> bool,
     ) -> bool {
         let was_unknown = || {
@@ -155,14 +162,15 @@ impl Record<'_> {
                 && !had_reached(self.announced_before(route, reading.posted).max(self.remade_at(circuit)))
         };
         // A range that has ended does not wait for a revoked provider to be invited back.
-        let was_cut_short = reason == "revoked" && circuit.hcdl.until.is_some();
+        let was_cut_short = reason == GapReason::Revoked && circuit.hcdl.until.is_some();
         // The gap that reported the reading may itself have been on a lost disk. The gap for that disk then covers it.
         let incidents = || self.path(circuit, route).flat_map(|id| self.incidents_at(id));
         let may_have_lost_gap =
             || incidents().any(|(incident, began)| incident.kind.loses_data() && reading.posted <= began);
-        let was_given_up = |reason| self.is_asked_for(circuit, route, reason) || (reason == "expired" && was_unknown());
+        let was_given_up =
+            |reason| self.is_asked_for(circuit, route, reason) || (reason == GapReason::Expired && was_unknown());
         was_given_up(reason)
-            || (may_have_lost_gap() && ["buffer full", "expired"].into_iter().any(was_given_up))
+            || (may_have_lost_gap() && [GapReason::BufferFull, GapReason::Expired].into_iter().any(was_given_up))
             || self.was_on_lost_disk(circuit, route, reading)
             || self.readmitted_at(circuit.provider) >= Some(reading.posted)
             || was_cut_short

@@ -19,6 +19,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use hourglass_client::{Line, Notice, NoticeKind};
+use hourglass_model::entry::GapReason;
 use hourglass_model::{Timestamp, WhenFull};
 use memchr::memmem;
 use serde::Deserialize;
@@ -85,7 +86,7 @@ pub(crate) enum Event {
     Gap {
         producer: Option<usize>,
         lost: Option<u64>,
-        reason: String,
+        reason: GapReason,
     },
     /// A provider was rolled back, and may have had a producer that the circuit never heard of.
     UnknownProducerGap {
@@ -252,7 +253,15 @@ impl<'a> Record<'a> {
                     self.note_module_host(circuit, host);
                 }
                 let producer = notice.producer.as_ref().and_then(|name| self.producers_by_endpoint.get(name)).copied();
-                Event::Gap { producer, lost: notice.lost, reason: notice.reason.clone().unwrap_or_default() }
+                Event::Gap {
+                    producer,
+                    lost: notice.lost,
+                    reason: notice
+                        .reason
+                        .as_deref()
+                        .and_then(GapReason::from_code)
+                        .expect("a node gives a known reason"),
+                }
             }
             _ => return true,
         };

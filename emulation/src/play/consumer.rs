@@ -3,14 +3,14 @@
 use hourglass_client::Line;
 
 use super::{Run, pause};
+use crate::backend::{Backend, RefusalKind};
 use crate::ledger::Event;
 use crate::scenario::Circuit;
-use crate::stage::{RefusalKind, Stage};
 
 impl Run<'_> {
-    pub(super) async fn consume<S: Stage>(&self, index: usize, task: usize, stage: &S) {
+    pub(super) async fn consume<S: Backend>(&self, index: usize, task: usize, backend: &S) {
         let circuit = &self.scenario.circuits[index];
-        stage.sleep_until(circuit.at).await;
+        backend.sleep_until(circuit.at).await;
         let mut is_open = circuit.at.is_zero();
         let mut has_read = false;
         let mut reader = S::Reader::default();
@@ -18,29 +18,29 @@ impl Run<'_> {
         while !self.shared().record.is_dead(circuit.provider) {
             self.shared().unfinished[task] = !is_open || (circuit.hcdl.until.is_some() && !is_complete);
             if !is_open {
-                is_open = self.open(index, stage).await;
+                is_open = self.open(index, backend).await;
                 continue;
             }
-            if let Some(away) = circuit.pause.as_ref().filter(|away| away.contains(&stage.now())) {
+            if let Some(away) = circuit.pause.as_ref().filter(|away| away.contains(&backend.now())) {
                 self.shared().unfinished[task] = true;
-                stage.sleep_until(away.end).await;
+                backend.sleep_until(away.end).await;
                 continue;
             }
-            let refusal = match stage.read(circuit, &mut reader).await {
+            let refusal = match backend.read(circuit, &mut reader).await {
                 // Keep reading, since a restore may undo the completion.
                 Ok(lines) if lines.is_empty() => {
                     is_complete = true;
-                    drop(stage.acknowledge(circuit, &reader).await);
-                    pause(stage).await;
+                    drop(backend.acknowledge(circuit, &reader).await);
+                    pause(backend).await;
                     continue;
                 }
                 Ok(lines) => {
                     is_complete = false;
                     for line in lines.iter() {
-                        self.record_line(index, circuit, line, stage);
+                        self.record_line(index, circuit, line, backend);
                     }
                     // The next acknowledgement covers one that fails.
-                    drop(stage.acknowledge(circuit, &reader).await);
+                    drop(backend.acknowledge(circuit, &reader).await);
                     has_read = true;
                     continue;
                 }
@@ -48,7 +48,7 @@ impl Run<'_> {
             };
             let event = match refusal.kind {
                 RefusalKind::Away | RefusalKind::Full => {
-                    pause(stage).await;
+                    pause(backend).await;
                     continue;
                 }
                 RefusalKind::Conflict => Event::Rewound,
@@ -62,33 +62,33 @@ impl Run<'_> {
             has_read = false;
             reader = S::Reader::default();
             is_complete = false;
-            self.shared().record.note(index, event, stage.now());
+            self.shared().record.note(index, event, backend.now());
         }
     }
 
     /// Tries once to open the circuit. Returns whether it is open.
-    async fn open(&self, index: usize, stage: &impl Stage) -> bool {
+    async fn open(&self, index: usize, backend: &impl Backend) -> bool {
         let circuit = &self.scenario.circuits[index];
-        let asked = stage.now();
-        let Err(refusal) = stage.open(circuit).await else {
+        let asked = backend.now();
+        let Err(refusal) = backend.open(circuit).await else {
             self.shared().last_refusals.remove(&index);
-            self.shared().record.note(index, Event::Opened, stage.now());
+            self.shared().record.note(index, Event::Opened, backend.now());
             return true;
         };
         // A provider that is not running refuses at once, and so has not begun a set-up.
-        if stage.now() > asked {
+        if backend.now() > asked {
             self.shared().record.note_failed_set_up(index);
         }
         if refusal.kind == RefusalKind::Gone {
-            drop(stage.delete(circuit).await);
+            drop(backend.delete(circuit).await);
         }
         self.shared().last_refusals.insert(index, refusal.detail);
-        pause(stage).await;
+        pause(backend).await;
         false
     }
 
-    fn record_line(&self, index: usize, circuit: &Circuit, line: &Line, stage: &impl Stage) {
-        let now = stage.now();
+    fn record_line(&self, index: usize, circuit: &Circuit, line: &Line, backend: &impl Backend) {
+        let now = backend.now();
         let mut shared = self.shared();
         if shared.record.read(index, line, now) {
             return;

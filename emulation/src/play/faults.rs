@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use super::{Run, pause};
+use crate::backend::{Backend, Change, Refusal, RefusalKind};
 use crate::ledger::{Incident, stamps_in};
 use crate::network::Way;
 use crate::report::Placed;
 use crate::scenario::{Coverage, Direction, Fault, FaultKind, ProviderId, Scenario};
-use crate::stage::{Change, Refusal, RefusalKind, Stage};
 
 /// Steps in time order, each with the index of its incident. Starting a real node takes a while, so each machine has a
 /// timeline of its own. The links share one.
@@ -75,52 +75,52 @@ fn lapses(coverage: Coverage, end: Duration, random: &mut fastrand::Rng) -> Vec<
 }
 
 impl Run<'_> {
-    pub(super) async fn inject_faults(&self, timeline: &Timeline, stage: &impl Stage) {
+    pub(super) async fn inject_faults(&self, timeline: &Timeline, backend: &impl Backend) {
         for &(time, step, index) in timeline {
-            stage.sleep_until(time).await;
+            backend.sleep_until(time).await;
             let (provider, kind, began) = {
                 let incident = &mut self.shared().record.incidents[index];
                 match step {
                     Step::Backup => {}
                     // Recorded before it is injected, so that the ledger can explain whatever it causes.
-                    Step::Begin => incident.from = Some(stage.now()),
+                    Step::Begin => incident.from = Some(backend.now()),
                     Step::End if incident.kind == FaultKind::Revocation => {}
-                    Step::End => incident.until = Some(stage.now()),
+                    Step::End => incident.until = Some(backend.now()),
                 }
-                (incident.provider, incident.kind, stage.now())
+                (incident.provider, incident.kind, backend.now())
             };
             match (step, kind) {
                 (Step::End, FaultKind::Wipe) => {
-                    self.retry_at_cores(&self.inviters(provider), |core| Change::Wipe(provider, core), stage).await
+                    self.retry_at_cores(&self.inviters(provider), |core| Change::Wipe(provider, core), backend).await
                 }
                 (Step::Begin, FaultKind::Revocation) => {
-                    self.retry_at_cores(&self.inviters(provider), |core| Change::Revoke(provider, core), stage).await
+                    self.retry_at_cores(&self.inviters(provider), |core| Change::Revoke(provider, core), backend).await
                 }
                 (Step::End, FaultKind::Revocation) => {
-                    self.retry_at_cores(&self.inviters(provider), |core| Change::InviteBack(provider, core), stage)
+                    self.retry_at_cores(&self.inviters(provider), |core| Change::InviteBack(provider, core), backend)
                         .await
                 }
                 _ => {}
             }
             if matches!(step, Step::Begin) && kind.loses_data() {
                 self.shared().record.incidents[index].readings_on_disk =
-                    stage.files(provider).as_deref().map(stamps_in);
+                    backend.files(provider).as_deref().map(stamps_in);
             }
             for change in self.changes(provider, kind, step, index) {
-                if let Err(reason) = stage.change(change).await {
+                if let Err(reason) = backend.change(change).await {
                     self.problem(format!("after the {} at {time:?}, {}: {reason}", kind.name(), self.name(provider)));
                 }
             }
             match step {
-                Step::Backup => self.shared().record.incidents[index].backup = began..stage.now(),
-                Step::Begin => self.shared().record.incidents[index].from = Some(stage.now()),
+                Step::Backup => self.shared().record.incidents[index].backup = began..backend.now(),
+                Step::Begin => self.shared().record.incidents[index].from = Some(backend.now()),
                 Step::End if kind == FaultKind::Revocation => {
-                    self.shared().record.incidents[index].until = Some(stage.now())
+                    self.shared().record.incidents[index].until = Some(backend.now())
                 }
                 Step::End => {}
             }
             if matches!(step, Step::Begin) && kind.loses_data() {
-                self.note_modules_at(provider, stage).await;
+                self.note_modules_at(provider, backend).await;
             }
             if let Some(news) = news(kind, step) {
                 self.listener.news(began, &format!("{}: {news}", self.name(provider)));
@@ -128,18 +128,18 @@ impl Run<'_> {
         }
     }
 
-    pub(super) async fn note_modules_at(&self, host: ProviderId, stage: &impl Stage) {
+    pub(super) async fn note_modules_at(&self, host: ProviderId, backend: &impl Backend) {
         let others = self.scenario.circuits.iter().enumerate().filter(|(_, circuit)| circuit.provider != host);
         for (index, _) in others.filter(|(_, circuit)| !circuit.modules.is_empty()) {
-            self.ask_for_module_at(index, host, stage).await;
+            self.ask_for_module_at(index, host, backend).await;
         }
     }
 
     /// Records whether the circuit has a module on `host`. A store counts too, since it is placed beside the module
     /// that it feeds. A manager that is down moves nothing, so it can be asked again once it is back.
-    pub(super) async fn ask_for_module_at(&self, circuit: usize, host: ProviderId, stage: &impl Stage) {
+    pub(super) async fn ask_for_module_at(&self, circuit: usize, host: ProviderId, backend: &impl Backend) {
         let is_there = |it: &Placed| matches!(it.kind.as_str(), "wasm" | "store") && it.provider == self.name(host);
-        match stage.placement(&self.scenario.circuits[circuit]).await {
+        match backend.placement(&self.scenario.circuits[circuit]).await {
             Ok(placed) if placed.iter().any(is_there) => self.shared().record.note_module_host(circuit, host),
             Err(Refusal { kind: RefusalKind::Away, .. }) => _ = self.shared().unanswered_hosts.insert((circuit, host)),
             _ => {}
@@ -208,12 +208,17 @@ impl Run<'_> {
     }
 
     /// Tries the cores in turn, until one makes the change.
-    async fn retry_at_cores(&self, cores: &[ProviderId], change: impl Fn(ProviderId) -> Change, stage: &impl Stage) {
+    async fn retry_at_cores(
+        &self,
+        cores: &[ProviderId],
+        change: impl Fn(ProviderId) -> Change,
+        backend: &impl Backend,
+    ) {
         for core in cores.iter().cycle() {
-            if stage.change(change(*core)).await.is_ok() {
+            if backend.change(change(*core)).await.is_ok() {
                 return;
             }
-            pause(stage).await;
+            pause(backend).await;
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Runs a scenario on a stage. Each application, each timeline of faults and each sampler is a task.
+//! Runs a scenario on a backend. Each application, each timeline of faults and each sampler is a task.
 
 mod consumer;
 mod faults;
@@ -15,12 +15,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use hourglass_model::{Fault, Faults};
+use hourglass_model::{Diagnostic, Diagnostics};
 
+use crate::backend::{Backend, TaskSet};
 use crate::ledger::Record;
 use crate::report::{Mode, Placed, Report};
 use crate::scenario::{ProviderId, Scenario};
-use crate::stage::{Cast, Stage};
 use crate::town::Town;
 use faults::Timeline;
 use rounds::RoundKind;
@@ -52,7 +52,7 @@ pub struct Progress {
 pub enum PlayError {
     /// A provider refused something that the file asks for.
     #[error("{0}")]
-    Scenario(Faults),
+    Scenario(Diagnostics),
     #[error("the run was interrupted; its nodes are stopped and their files removed")]
     Interrupted,
 }
@@ -85,7 +85,7 @@ struct Shared<'a> {
     placements: BTreeMap<usize, Vec<Placed>>,
     /// Each circuit whose manager has yet to say whether it had a module on a provider that lost data.
     unanswered_hosts: BTreeSet<(usize, ProviderId)>,
-    refused: Vec<Fault>,
+    refused: Vec<Diagnostic>,
     problems: Vec<String>,
     settled: Option<Duration>,
 }
@@ -106,20 +106,20 @@ pub fn play(
     scenario: &Scenario,
     seed: u64,
     mode: Mode,
-    stage: &impl Stage,
+    backend: &impl Backend,
     listener: &dyn ProgressListener,
 ) -> Result<Report, PlayError> {
     let run = Run::new(scenario, seed, listener);
-    run.run_round(RoundKind::Announce, stage)?;
-    run.run_round(RoundKind::Open, stage)?;
-    let began = stage.begin();
+    run.run_round(RoundKind::Announce, backend)?;
+    run.run_round(RoundKind::Open, backend)?;
+    let began = backend.begin();
     run.shared().record.note_beginning(began);
-    stage.perform(&run);
+    backend.run_tasks(&run);
     let settled = run.shared().settled.ok_or(PlayError::Interrupted)?;
-    run.run_round(RoundKind::CountCopies, stage)?;
-    run.run_round(RoundKind::Delete, stage)?;
-    run.run_round(RoundKind::Inspect, stage)?;
-    run.note_failures(stage);
+    run.run_round(RoundKind::CountCopies, backend)?;
+    run.run_round(RoundKind::Delete, backend)?;
+    run.run_round(RoundKind::Inspect, backend)?;
+    run.note_failures(backend);
     Ok(run.report(mode, settled))
 }
 
@@ -170,33 +170,33 @@ impl<'a> Run<'a> {
         self.shared().problems.push(text);
     }
 
-    fn note_failures(&self, stage: &impl Stage) {
-        for (provider, reason) in stage.take_failures() {
+    fn note_failures(&self, backend: &impl Backend) {
+        for (provider, reason) in backend.take_failures() {
             self.problem(format!("{} ended by itself: {reason}", self.name(provider)));
         }
     }
 }
 
-impl Cast for Run<'_> {
-    fn parts(&self) -> usize {
+impl TaskSet for Run<'_> {
+    fn count(&self) -> usize {
         self.tasks.len()
     }
 
-    async fn play(&self, task: usize, stage: &impl Stage) {
+    async fn run_task(&self, task: usize, backend: &impl Backend) {
         match self.tasks[task] {
-            Task::Supervisor => self.supervise(stage).await,
-            Task::Timeline(index) => self.inject_faults(&self.timelines[index], stage).await,
-            Task::Sampler(provider) => self.sample(provider, stage).await,
-            Task::Producer(index) => self.produce(index, stage).await,
-            Task::Operator(index) => self.operate(index, stage).await,
-            Task::Consumer(index) => self.consume(index, task, stage).await,
-            Task::Move(index) => self.make_move(index, stage).await,
-            Task::Drain(index) => self.drain(index, stage).await,
+            Task::Supervisor => self.supervise(backend).await,
+            Task::Timeline(index) => self.inject_faults(&self.timelines[index], backend).await,
+            Task::Sampler(provider) => self.sample(provider, backend).await,
+            Task::Producer(index) => self.produce(index, backend).await,
+            Task::Operator(index) => self.operate(index, backend).await,
+            Task::Consumer(index) => self.consume(index, task, backend).await,
+            Task::Move(index) => self.make_move(index, backend).await,
+            Task::Drain(index) => self.drain(index, backend).await,
         }
         self.shared().unfinished[task] = false;
     }
 }
 
-async fn pause(stage: &impl Stage) {
-    stage.sleep_until(stage.now() + PAUSE).await;
+async fn pause(backend: &impl Backend) {
+    backend.sleep_until(backend.now() + PAUSE).await;
 }

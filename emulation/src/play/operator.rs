@@ -5,16 +5,16 @@ use hourglass_expr::{Expr, ItemView};
 use hourglass_model::{PayloadKind, Timestamp};
 
 use super::Run;
+use crate::backend::Backend;
 use crate::scenario::OperatorKind;
-use crate::stage::Stage;
 use crate::town::Dispatch;
 
 impl Run<'_> {
-    pub(super) async fn operate(&self, index: usize, stage: &impl Stage) {
+    pub(super) async fn operate(&self, index: usize, backend: &impl Backend) {
         let operator = &self.scenario.operators[index];
         let reason = match &operator.kind {
-            OperatorKind::Forward(condition) => stage.operate(&operator.offer, Forward(condition.clone())).await,
-            OperatorKind::Dispatch => stage.operate(&operator.offer, Dispatch).await,
+            OperatorKind::Forward(condition) => backend.operate(&operator.offer, Forward(condition.clone())).await,
+            OperatorKind::Dispatch => backend.operate(&operator.offer, Dispatch).await,
         };
         self.problem(format!("the operator {} failed: {reason}", self.scenario.endpoint(&operator.offer)));
     }

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use super::motes::Motes;
 use super::{Run, Shared, pause};
+use crate::backend::{Backend, RefusalKind};
 use crate::scenario::{Feed, Offer, Producer};
-use crate::stage::{RefusalKind, Stage};
 
 /// The bytes that the ledger's stamp and a generated reading's numbers take.
 const GENERATED_BYTES: usize = 48;
 
 impl Run<'_> {
-    pub(super) async fn produce(&self, index: usize, stage: &impl Stage) {
+    pub(super) async fn produce(&self, index: usize, backend: &impl Backend) {
         let producer @ Producer { offer, feed, every, from, until, .. } = &self.scenario.producers[index];
         let mut random = fastrand::Rng::with_seed(self.seed.rotate_left(32) ^ index as u64).fork();
         let mut motes =
@@ -31,69 +31,69 @@ impl Run<'_> {
             .chain(final_report);
 
         if !from.is_zero() {
-            stage.sleep_until(*from).await;
+            backend.sleep_until(*from).await;
             // If this fails, the first post fails too, and announces the service again.
-            drop(stage.announce(offer, false).await);
+            drop(backend.announce(offer, false).await);
         }
         let mut pause = producer.pause;
         for (key, time) in (0..).zip(times) {
             if let Some((ends, returns)) = pause.take_if(|(ends, _)| time >= *ends) {
-                stage.sleep_until(ends).await;
-                self.end(offer, stage).await;
-                stage.sleep_until(returns).await;
-                self.shared().record.note_return(index, stage.now());
-                self.announce_return(offer, stage).await;
+                backend.sleep_until(ends).await;
+                self.end(offer, backend).await;
+                backend.sleep_until(returns).await;
+                self.shared().record.note_return(index, backend.now());
+                self.announce_return(offer, backend).await;
             }
-            stage.sleep_until(time).await;
-            let now = stage.now();
+            backend.sleep_until(time).await;
+            let now = backend.now();
             // The town has only its present state, so posts that fell due while an earlier post was stuck are skipped.
             if due == 0 && now > time + *every && Some(time) != final_report {
                 continue;
             }
             let readings = self.shared().take_readings(index, producer, due, now, &mut random, &mut motes);
-            if !readings.is_empty() && !self.post(index, &readings, key, stage).await {
+            if !readings.is_empty() && !self.post(index, &readings, key, backend).await {
                 return;
             }
         }
-        self.end(offer, stage).await;
+        self.end(offer, backend).await;
     }
 
-    async fn end(&self, offer: &Offer, stage: &impl Stage) {
-        while stage.end(offer).await.is_err_and(|refusal| refusal.kind == RefusalKind::Away) {
+    async fn end(&self, offer: &Offer, backend: &impl Backend) {
+        while backend.end(offer).await.is_err_and(|refusal| refusal.kind == RefusalKind::Away) {
             if self.shared().record.is_dead(offer.provider) {
                 return;
             }
-            pause(stage).await;
+            pause(backend).await;
         }
     }
 
     /// Announces a producer again after its pause. A post would do that too, but only after the next interval.
-    async fn announce_return(&self, offer: &Offer, stage: &impl Stage) {
-        while stage.announce(offer, false).await.is_err_and(|refusal| refusal.kind == RefusalKind::Away)
+    async fn announce_return(&self, offer: &Offer, backend: &impl Backend) {
+        while backend.announce(offer, false).await.is_err_and(|refusal| refusal.kind == RefusalKind::Away)
             && !self.shared().record.is_dead(offer.provider)
         {
-            pause(stage).await;
+            pause(backend).await;
         }
     }
 
     /// Posts until the readings are accepted. Returns false if the producer must give up.
-    async fn post(&self, index: usize, readings: &[String], key: u64, stage: &impl Stage) -> bool {
+    async fn post(&self, index: usize, readings: &[String], key: u64, backend: &impl Backend) -> bool {
         let offer = &self.scenario.producers[index].offer;
-        while let Err(refusal) = stage.post(offer, readings, key).await {
+        while let Err(refusal) = backend.post(offer, readings, key).await {
             if refusal.kind == RefusalKind::Full {
-                self.shared().first_full_refusals.entry(index).or_insert((stage.now(), refusal.detail.clone()));
+                self.shared().first_full_refusals.entry(index).or_insert((backend.now(), refusal.detail.clone()));
             }
             match refusal.kind {
                 _ if self.shared().record.is_dead(offer.provider) => return false,
-                RefusalKind::NotFound if stage.announce(offer, false).await.is_ok() => {}
-                RefusalKind::NotFound | RefusalKind::Away | RefusalKind::Full => pause(stage).await,
+                RefusalKind::NotFound if backend.announce(offer, false).await.is_ok() => {}
+                RefusalKind::NotFound | RefusalKind::Away | RefusalKind::Full => pause(backend).await,
                 _ => {
                     self.problem(format!("{} was refused: {refusal}", self.scenario.endpoint(offer)));
                     return false;
                 }
             }
         }
-        self.shared().record.accept(index, readings.len(), stage.now());
+        self.shared().record.accept(index, readings.len(), backend.now());
         true
     }
 }

@@ -6,10 +6,10 @@ use std::time::Duration;
 use hourglass_provider::Role;
 
 use super::Run;
+use crate::backend::Backend;
 use crate::network::HostId;
 use crate::report::{LinkReport, ProviderSeries, Report};
 use crate::scenario::{ProviderId, Scenario};
-use crate::stage::Stage;
 
 /// About one sample for every third pixel of a plot. A run that is slow to settle has up to six times as many.
 const SAMPLES: u32 = 300;
@@ -78,15 +78,15 @@ impl Samples {
 }
 
 impl Run<'_> {
-    pub(super) async fn sample(&self, provider: ProviderId, stage: &impl Stage) {
+    pub(super) async fn sample(&self, provider: ProviderId, backend: &impl Backend) {
         let interval = self.shared().samples.interval;
         for index in 0.. {
-            stage.sleep_until(interval * index).await;
+            backend.sleep_until(interval * index).await;
             // If the provider was slow to answer, the samples that fell due meanwhile count as unanswered.
-            let asked = stage.now();
-            let status = if asked < interval * (index + 1) { stage.status(provider).await.ok() } else { None };
+            let asked = backend.now();
+            let status = if asked < interval * (index + 1) { backend.status(provider).await.ok() } else { None };
             if status.as_ref().is_some_and(|status| status.is_connected) {
-                self.shared().record.note_connected(provider, stage.now());
+                self.shared().record.note_connected(provider, backend.now());
             }
             self.shared().samples.statuses[provider].push(status.map(|it| (it.backlog_items, it.is_connected)));
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::{Progress, Run, Shared, Task, pause};
-use crate::stage::{Stage, Status};
+use crate::backend::{Backend, Status};
 
 /// Where readings may have been erased, this long without an arrival means that the rest will not come.
 const SILENCE: Duration = Duration::from_secs(15);
@@ -15,7 +15,7 @@ const BUSY_SAMPLES_PER_VERDICT: u32 = 8;
 type Judged = Option<(usize, bool, bool)>;
 
 impl Run<'_> {
-    pub(super) async fn supervise(&self, stage: &impl Stage) {
+    pub(super) async fn supervise(&self, backend: &impl Backend) {
         let duration = self.scenario.duration;
         let interval = self.shared().samples.interval;
         let mut finished = None::<Duration>;
@@ -23,20 +23,20 @@ impl Run<'_> {
         let mut lines = 0;
         for index in 0.. {
             let time = interval * index;
-            stage.sleep_until(time).await;
-            self.note_failures(stage);
+            backend.sleep_until(time).await;
+            self.note_failures(backend);
             let unanswered = std::mem::take(&mut self.shared().unanswered_hosts);
             for (circuit, host) in unanswered {
-                self.ask_for_module_at(circuit, host, stage).await;
+                self.ask_for_module_at(circuit, host, backend).await;
             }
             let is_late = time >= duration + self.scenario.settle;
             if is_late || finished.is_some_and(|finished| finished + interval == time) {
                 for dead in (0..self.scenario.providers.len()).filter(|id| self.shared().record.is_dead(*id)) {
-                    self.note_modules_at(dead, stage).await;
+                    self.note_modules_at(dead, backend).await;
                 }
             }
             let (progress, has_arrived) = {
-                let carried = stage.carried();
+                let carried = backend.carried();
                 let mut shared = self.shared();
                 shared.samples.note_links(carried);
                 finished = finished.or(Some(time)).filter(|_| time >= duration && !shared.unfinished.contains(&true));
@@ -54,23 +54,23 @@ impl Run<'_> {
             if !has_arrived && !is_late {
                 continue;
             }
-            let mut backlogs = self.backlogs(stage, Duration::ZERO).await;
+            let mut backlogs = self.backlogs(backend, Duration::ZERO).await;
             if is_late {
                 // A query's watermarks keep coming, so at any one moment some provider may have one in flight. But a
                 // provider that has an item which is stuck is never seen without a backlog.
-                while !backlogs.is_empty() && stage.now() < time + LONGEST_TRANSIT {
-                    pause(stage).await;
-                    let present = self.backlogs(stage, Duration::ZERO).await;
+                while !backlogs.is_empty() && backend.now() < time + LONGEST_TRANSIT {
+                    pause(backend).await;
+                    let present = self.backlogs(backend, Duration::ZERO).await;
                     backlogs.retain(|provider, _| present.contains_key(provider));
                 }
                 if !backlogs.is_empty() {
-                    let old = self.backlogs(stage, LONGEST_TRANSIT).await;
+                    let old = self.backlogs(backend, LONGEST_TRANSIT).await;
                     backlogs = old.into_iter().filter(|(provider, _)| backlogs.contains_key(provider)).collect();
                 }
             }
             let mut stuck = Vec::from_iter(backlogs.into_values());
             if is_late {
-                stuck.extend(self.blocked_producers(stage).await);
+                stuck.extend(self.blocked_producers(backend).await);
             }
             if stuck.is_empty() && !self.shared().unfinished.contains(&true) || is_late {
                 let mut shared = self.shared();
@@ -82,13 +82,14 @@ impl Run<'_> {
     }
 
     /// Describes each backlog in which an item has waited for at least `least_wait`, or that has a count but no age.
-    async fn backlogs(&self, stage: &impl Stage, least_wait: Duration) -> BTreeMap<usize, String> {
+    async fn backlogs(&self, backend: &impl Backend, least_wait: Duration) -> BTreeMap<usize, String> {
         let mut stuck = BTreeMap::new();
         if (0..self.scenario.circuits.len()).any(|circuit| self.shared().record.needs_dead_provider(circuit)) {
             return stuck;
         }
         for provider in 0..self.scenario.providers.len() {
-            let Ok(Status { backlog_items, relayed_items, longest_wait, warnings, .. }) = stage.status(provider).await
+            let Ok(Status { backlog_items, relayed_items, longest_wait, warnings, .. }) =
+                backend.status(provider).await
             else {
                 continue;
             };
@@ -106,12 +107,12 @@ impl Run<'_> {
     }
 
     /// Describes each producer that is still refused for lack of room, though its provider holds no unclaimed readings.
-    async fn blocked_producers(&self, stage: &impl Stage) -> Vec<String> {
+    async fn blocked_producers(&self, backend: &impl Backend) -> Vec<String> {
         let mut blocked = Vec::new();
         for (task, kind) in self.tasks.iter().enumerate() {
             let Task::Producer(index) = *kind else { continue };
             let offer = &self.scenario.producers[index].offer;
-            let has_no_unclaimed = stage.status(offer.provider).await.is_ok_and(|status| status.unclaimed_items == 0);
+            let has_no_unclaimed = backend.status(offer.provider).await.is_ok_and(|status| status.unclaimed_items == 0);
             let shared = self.shared();
             if let Some((_, why)) = shared.first_full_refusals.get(&index)
                 && shared.unfinished[task]

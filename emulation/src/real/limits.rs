@@ -1,6 +1,6 @@
 //! The scenarios that real processes on one machine cannot run.
 
-use hourglass_model::{Fault, Faults, Position};
+use hourglass_model::{Diagnostic, Diagnostics, Position};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::scenario::{FaultKind, Scenario};
@@ -13,9 +13,9 @@ const MAX_CORES: usize = 16;
 const MAX_APPLICATIONS: usize = 2000;
 const FIX: &str = "or run without --real";
 
-pub(super) fn check(scenario: &Scenario) -> Result<(), Faults> {
+pub(super) fn check(scenario: &Scenario) -> Result<(), Diagnostics> {
     let whole_file = Position { line: 1, column: 1 };
-    let mut faults = Vec::from_iter(excess(scenario).map(|message| Fault { position: whole_file, message }));
+    let mut faults = Vec::from_iter(excess(scenario).map(|message| Diagnostic { position: whole_file, message }));
     for fault in &scenario.faults {
         let reason = match fault.kind {
             FaultKind::PowerCut => "the system keeps what a killed process had not synced",
@@ -25,12 +25,12 @@ pub(super) fn check(scenario: &Scenario) -> Result<(), Faults> {
             _ => continue,
         };
         let message = format!("real nodes cannot have a `{}`, since {reason}; remove it, {FIX}", fault.kind.name());
-        faults.push(Fault { position: fault.position, message });
+        faults.push(Diagnostic { position: fault.position, message });
     }
     // One entry of the file may stand for a fault at each provider of a group.
     faults.sort_by_key(|fault| fault.position);
     faults.dedup();
-    if faults.is_empty() { Ok(()) } else { Err(Faults(faults)) }
+    if faults.is_empty() { Ok(()) } else { Err(Diagnostics(faults)) }
 }
 
 fn excess(scenario: &Scenario) -> Option<String> {

@@ -3,6 +3,7 @@
 //! Everything is on loopback and needs no privileges. `--dial-via` gives each node a relay of its own for each core. So
 //! a relay knows whose connection it carries, and one provider can be cut off while the others carry on.
 
+mod backend;
 mod connection;
 mod fabric;
 mod limits;
@@ -11,7 +12,6 @@ mod node;
 mod process;
 mod processes;
 mod relay;
-mod stage;
 mod threads;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use hourglass_client::{Client, Error, Status};
-use hourglass_model::Faults;
+use hourglass_model::Diagnostics;
 use hourglass_provider::Role;
 
 use super::connection::Route;
@@ -18,8 +18,8 @@ use super::member::Member;
 use super::node::Node;
 use super::threads::Threads;
 use super::{limits, lock};
+use crate::backend::{Change, Refusal, RefusalKind};
 use crate::scenario::{ProviderId, Scenario};
-use crate::stage::{Change, Refusal, RefusalKind};
 
 /// How long a provider may take to join over a poor link on a machine that is very busy.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -46,7 +46,7 @@ pub(super) struct Provider {
 
 impl Processes {
     /// Refuses a scenario whose faults need root, or that is too large for one machine.
-    pub fn check(scenario: &Scenario) -> Result<(), Faults> {
+    pub fn check(scenario: &Scenario) -> Result<(), Diagnostics> {
         limits::check(scenario)
     }
 

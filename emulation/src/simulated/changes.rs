@@ -10,9 +10,9 @@ use hourglass_storage::memory_disk::MemoryDisk;
 use hourglass_storage::salvage;
 
 use super::STOP_PATIENCE;
-use super::stage::{Simulation, mismatched};
+use super::backend::{Simulation, mismatched};
+use crate::backend::{Backend, Change};
 use crate::scenario::{FaultKind, ProviderId};
-use crate::stage::{Change, Stage};
 
 const JOIN_PATIENCE: Duration = Duration::from_secs(300);
 const POLL: Duration = Duration::from_millis(20);

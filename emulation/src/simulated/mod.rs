@@ -1,11 +1,11 @@
 //! The product's own [`Provider`](hourglass_provider::Provider)s on a virtual clock, network and disk. An hour's outage
 //! takes no waiting, and one seed always gives the same run.
 
+mod backend;
 mod changes;
 mod connections;
 mod host;
 mod operator;
-mod stage;
 mod tasks;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,9 +16,9 @@ use hourglass_provider::{ConnectionId, Input, Output, RequestId, Settings, Start
 use hourglass_storage::disk::SyncJob;
 
 use crate::network::{HostId, Network, Shape, StreamId, Way};
+pub use backend::Simulation;
 use connections::{End, Parcel};
 pub use host::Host;
-pub use stage::Simulation;
 
 /// A provider that asks for this many turns in a row without time passing is spinning, which is a bug.
 const MAX_TURNS_AT_ONCE: u32 = 100_000;

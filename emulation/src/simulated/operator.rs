@@ -7,9 +7,9 @@ use hourglass_model::PayloadKind;
 use hourglass_model::items::ItemsBuilder;
 use hourglass_provider::api::{self, Answer, Commit, Inbox, Request};
 
-use super::stage::{Reader, Simulation, mismatched};
+use super::backend::{Reader, Simulation, mismatched};
+use crate::backend::{Backend, Refusal, RefusalKind};
 use crate::scenario::Offer;
-use crate::stage::{Refusal, RefusalKind, Stage};
 
 const PAUSE: Duration = Duration::from_millis(250);
 

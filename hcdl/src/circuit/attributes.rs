@@ -5,8 +5,8 @@ use std::str::FromStr;
 
 use hourglass_expr::ExprError;
 use hourglass_formats::xml::{XmlAttribute, XmlTag};
+use hourglass_model::diagnostic::suggest;
 use hourglass_model::excerpt;
-use hourglass_model::fault::suggest;
 
 use super::report::Report;
 

@@ -15,8 +15,8 @@ use std::time::Duration;
 
 use hourglass_expr::{Condition, Expr, Filter};
 use hourglass_model::{
-    Delivery, EndpointRef, Faults, Host, LeaseTerm, Match, Position, Predicates, Priority, ProviderName, ServiceName,
-    Start, Topic, TopicFilter, Until, WhenFull,
+    Delivery, Diagnostics, EndpointRef, Host, LeaseTerm, Match, Position, Predicates, Priority, ProviderName,
+    ServiceName, Start, Topic, TopicFilter, Until, WhenFull,
 };
 use serde::{Deserialize, Serialize};
 
@@ -129,7 +129,7 @@ pub enum Realization {
 
 impl Circuit {
     /// Reads HCDL, or reports the first hundred errors in it.
-    pub fn parse(text: &str, limits: &HcdlLimits) -> Result<Self, Faults> {
+    pub fn parse(text: &str, limits: &HcdlLimits) -> Result<Self, Diagnostics> {
         parse::circuit(text, limits)
     }
 

@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 
 use hourglass_expr::Condition;
 use hourglass_formats::xml::{XmlError, XmlEvent, XmlReader, XmlTag};
-use hourglass_model::fault::{Locator, suggest};
-use hourglass_model::{Faults, Position, excerpt, format_size};
+use hourglass_model::diagnostic::{Locator, suggest};
+use hourglass_model::{Diagnostics, Position, excerpt, format_size};
 
 use super::attributes::{self, Attributes};
 use super::draft::{self, Draft};
@@ -18,7 +18,7 @@ use super::{Circuit, Consumer, HcdlLimits, Node, NodeKind};
 const NODES: [&str; 7] = ["producer", "operator", "filter", "buffer", "store", "query", "wasm"];
 const OTHER_ELEMENTS: [&str; 6] = ["circuit", "consumer", "predicate", "sql", "outschema", "inschema0"];
 
-pub(super) fn circuit(text: &str, limits: &HcdlLimits) -> Result<Circuit, Faults> {
+pub(super) fn circuit(text: &str, limits: &HcdlLimits) -> Result<Circuit, Diagnostics> {
     let text = text.trim_start_matches('\u{feff}');
     let mut parser = Parser {
         text,

@@ -1,7 +1,7 @@
 //! Collects errors by byte offset as they are found, and gives them lines and columns at the end.
 
-use hourglass_model::fault::Locator;
-use hourglass_model::{Fault, Faults};
+use hourglass_model::diagnostic::Locator;
+use hourglass_model::{Diagnostic, Diagnostics};
 
 /// Nobody reads more errors than this, and a response should not be larger than its request.
 const MAX_ERRORS: usize = 100;
@@ -29,11 +29,14 @@ impl Report {
         self.0.retain(|(at, _)| *at <= offset);
     }
 
-    pub(super) fn into_errors(mut self, text: &str) -> Faults {
+    pub(super) fn into_errors(mut self, text: &str) -> Diagnostics {
         self.0.sort_by_key(|(offset, _)| *offset);
         let mut locator = Locator::new(text);
-        Faults(
-            self.0.into_iter().map(|(offset, message)| Fault { position: locator.locate(offset), message }).collect(),
+        Diagnostics(
+            self.0
+                .into_iter()
+                .map(|(offset, message)| Diagnostic { position: locator.locate(offset), message })
+                .collect(),
         )
     }
 }

@@ -32,11 +32,11 @@ pub const ALERTS: &str = r#"<circuit lease="10m" priority="alert" from="start" n
   </consumer>
 </circuit>"#;
 
-fn parse(text: &str) -> Result<Circuit, Faults> {
+fn parse(text: &str) -> Result<Circuit, Diagnostics> {
     Circuit::parse(text, &HcdlLimits::default())
 }
 
-fn consuming(inputs: &str) -> Result<Circuit, Faults> {
+fn consuming(inputs: &str) -> Result<Circuit, Diagnostics> {
     parse(&format!("<circuit><consumer>\n{inputs}\n</consumer></circuit>"))
 }
 
@@ -83,7 +83,7 @@ fn a_file_as_people_save_it_gives_the_same_circuit() {
 fn every_error_is_reported_in_one_pass() {
     let text = "<circuit leese='1m' priority='high'>\r\n<consumer>\r\n<filtre>\r\n<producer topic='é' wait='yes'/></filtre>\r\n\
                 <filter where='a &lt; 1 AND avg(b)'/>\r\n</consumer></circuit>";
-    let faults = parse(text).unwrap_err().to_string();
+    let diagnostics = parse(text).unwrap_err().to_string();
     let wanted = [
         "line 1, column 10: `circuit` has no attribute `leese`; did you mean `lease`?",
         "line 1, column 21: `priority`: `high` is not a priority",
@@ -92,8 +92,8 @@ fn every_error_is_reported_in_one_pass() {
         "line 5, column 1: `filter` has no input",
         "line 5, column 29: `where`: the function `avg`",
     ];
-    assert_eq!(faults.lines().count(), wanted.len(), "{faults}");
-    assert!(faults.lines().zip(wanted).all(|(found, wanted)| found.starts_with(wanted)), "{faults}");
+    assert_eq!(diagnostics.lines().count(), wanted.len(), "{diagnostics}");
+    assert!(diagnostics.lines().zip(wanted).all(|(found, wanted)| found.starts_with(wanted)), "{diagnostics}");
     assert_eq!(consuming(&"<x/>".repeat(500)).unwrap_err().0.len(), 100);
 }
 
@@ -126,8 +126,8 @@ fn each_rule_of_the_language_has_its_message() {
         ("<producer topic='t'>", "`<producer>` is open"),
         ("<producer topic='t'", "add its `>`"),
     ] {
-        let faults = consuming(&inputs.replace('P', "<producer topic='t'/>")).unwrap_err();
-        assert!(faults.0.len() == 1 && faults.0[0].message.contains(wanted), "{inputs}: {faults}");
+        let diagnostics = consuming(&inputs.replace('P', "<producer topic='t'/>")).unwrap_err();
+        assert!(diagnostics.0.len() == 1 && diagnostics.0[0].message.contains(wanted), "{inputs}: {diagnostics}");
     }
     assert_refused(parse("<!DOCTYPE circuit><circuit/>"), "DOCTYPE");
     assert_refused(parse("<circuit/>"), "needs a `consumer`");

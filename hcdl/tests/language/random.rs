@@ -140,7 +140,7 @@ fn damaged(text: &'static str) -> impl Strategy<Value = String> {
     })
 }
 
-fn parse(text: &str) -> Result<Circuit, Faults> {
+fn parse(text: &str) -> Result<Circuit, Diagnostics> {
     Circuit::parse(text, &HcdlLimits::default())
 }
 

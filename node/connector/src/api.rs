@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use hourglass_client::{Circuit, Listing};
-use hourglass_model::{Faults, Timestamp};
+use hourglass_model::{Diagnostics, Timestamp};
 pub use hourglass_provider::api::{Announcement, Discard};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -73,7 +73,7 @@ pub struct ApiError {
     pub kind: ErrorKind,
     pub message: String,
     /// The errors in a text of HCDL or SQL, with their positions.
-    pub faults: Option<Faults>,
+    pub diagnostics: Option<Diagnostics>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,7 +101,7 @@ pub enum ErrorKind {
 
 impl ApiError {
     pub(crate) fn new(kind: ErrorKind, message: impl ToString) -> ApiError {
-        ApiError { kind, message: message.to_string(), faults: None }
+        ApiError { kind, message: message.to_string(), diagnostics: None }
     }
 
     pub(crate) fn stopped() -> ApiError {

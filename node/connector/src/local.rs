@@ -213,6 +213,6 @@ impl From<Problem> for ApiError {
             ProblemKind::Full => ErrorKind::Full,
             ProblemKind::Forbidden | ProblemKind::NoMatch => ErrorKind::Other,
         };
-        ApiError { kind, message: problem.detail, faults: problem.faults }
+        ApiError { kind, message: problem.detail, diagnostics: problem.diagnostics }
     }
 }

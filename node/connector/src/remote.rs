@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use hourglass_client::{Circuit, Client, Error, Lines, Listing};
-use hourglass_model::{Fault, Faults, Position, ProviderName, Timestamp};
+use hourglass_model::{Diagnostic, Diagnostics, Position, ProviderName, Timestamp};
 use serde_json::json;
 
 use crate::api::via_json;
@@ -154,16 +154,16 @@ impl From<Error> for ApiError {
             (_, Some(507)) => ErrorKind::Full,
             _ => ErrorKind::Other,
         };
-        ApiError { faults: faults_in(&error), ..ApiError::new(kind, &error) }
+        ApiError { diagnostics: diagnostics_in(&error), ..ApiError::new(kind, &error) }
     }
 }
 
-fn faults_in(error: &Error) -> Option<Faults> {
+fn diagnostics_in(error: &Error) -> Option<Diagnostics> {
     let Error::Problem(problem) = error else { return None };
-    let convert = |fault: &hourglass_client::Fault| {
-        let position = Position { line: fault.line.try_into().ok()?, column: fault.column.try_into().ok()? };
-        Some(Fault { position, message: fault.message.clone() })
+    let convert = |diagnostic: &hourglass_client::Fault| {
+        let position = Position { line: diagnostic.line.try_into().ok()?, column: diagnostic.column.try_into().ok()? };
+        Some(Diagnostic { position, message: diagnostic.message.clone() })
     };
-    let faults = problem.faults.iter().map(convert).collect::<Option<Vec<_>>>()?;
-    (!faults.is_empty()).then_some(Faults(faults))
+    let diagnostics = problem.faults.iter().map(convert).collect::<Option<Vec<_>>>()?;
+    (!diagnostics.is_empty()).then_some(Diagnostics(diagnostics))
 }

@@ -6,7 +6,7 @@ use axum::http::StatusCode;
 use axum::http::header::LOCATION;
 use axum::response::{IntoResponse, Response};
 use hourglass_hcdl::Circuit;
-use hourglass_model::{Fault, Faults, Position, decode_text, excerpt};
+use hourglass_model::{Diagnostic, Diagnostics, Position, decode_text, excerpt};
 use hourglass_provider::api::request::{self, Opened, SqlReply};
 use hourglass_provider::api::{CircuitView, SqlRights, ViewListing};
 use serde::{Deserialize, Serialize};
@@ -114,10 +114,13 @@ fn is_sql(request: &HttpRequest) -> Result<bool, Refusal> {
     }
 }
 
-fn text_of(bytes: &[u8]) -> Result<std::borrow::Cow<'_, str>, Faults> {
+fn text_of(bytes: &[u8]) -> Result<std::borrow::Cow<'_, str>, Diagnostics> {
     decode_text(bytes).map_err(|error| {
         let position = Position { line: error.line, column: error.column };
-        Faults(vec![Fault { position, message: "this is neither UTF-8 nor UTF-16; save the text as UTF-8".into() }])
+        Diagnostics(vec![Diagnostic {
+            position,
+            message: "this is neither UTF-8 nor UTF-16; save the text as UTF-8".into(),
+        }])
     })
 }
 

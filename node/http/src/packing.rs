@@ -75,7 +75,7 @@ pub(super) async fn pack(api: &Api, upload: &Upload<'_>, layout: &Layout) -> Res
             }
             Ok(Batches { size, .. }) if layout.format == Format::Csv && size.packed == 0 && is_one_line => {
                 return Err(Refusal::invalid(
-                    "the table is one line, so it has no rows; curl's -d drops line info, and --data-binary keeps them",
+                    "the table is one line, so it has no rows; curl's -d drops line ends, and --data-binary keeps them",
                 ));
             }
             Ok(Batches { builder: Some(builder), size, .. }) => {

@@ -153,7 +153,7 @@ struct OpenRead {
     _stream: Option<Share>,
     inbox: Inbox,
     wants_events: bool,
-    /// The offset at which a read that does not follow info.
+    /// The offset at which a read that does not follow ends.
     end: Option<u64>,
     /// Dropping this sender ends the lease renewals.
     lease: watch::Sender<LeaseTerm>,

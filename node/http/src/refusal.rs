@@ -6,7 +6,7 @@ use axum::Json;
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
-use hourglass_model::Faults;
+use hourglass_model::Diagnostics;
 use hourglass_provider::api::{Problem, ProblemKind};
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -117,12 +117,12 @@ impl From<Problem> for Refusal {
             ProblemKind::Unavailable => Kind::Unavailable,
             ProblemKind::Full => Kind::Full,
         };
-        problem.faults.map_or_else(|| kind.because(problem.detail), Refusal::from)
+        problem.diagnostics.map_or_else(|| kind.because(problem.detail), Refusal::from)
     }
 }
 
-impl From<Faults> for Refusal {
-    fn from(faults: Faults) -> Refusal {
+impl From<Diagnostics> for Refusal {
+    fn from(faults: Diagnostics) -> Refusal {
         let refusal = Refusal::invalid(&faults);
         let faults = faults.0.into_iter().map(|fault| FaultView {
             line: fault.position.line,

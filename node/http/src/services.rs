@@ -102,7 +102,7 @@ pub(super) async fn describe(access: &Publisher, name: ServiceName) -> Result<Bo
     access.ask(request::Service { name }).await
 }
 
-/// ConnectionInfo a service; what it accepted is still delivered
+/// Ends a service; what it accepted is still delivered
 #[utoipa::path(
     delete, path = "/v1/services/{name}", operation_id = "endService", security(("token" = ["publish"])),
     params(("name" = String, Path, description = "The service's name")),

@@ -167,7 +167,7 @@ async fn write_checkpoints(provider: &ProviderHandle, checkpoints: Vec<Checkpoin
     if checkpoints.is_empty() {
         return Ok(());
     }
-    provider.ask(request::Write { checkpoints }).await
+    provider.ask(request::SaveCheckpoints { checkpoints }).await
 }
 
 /// Repeats a request that the provider refuses only while it recovers from a disk error.

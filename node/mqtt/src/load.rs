@@ -48,7 +48,7 @@ impl MqttLoad {
     pub async fn usage(&self, provider: &ProviderHandle) -> Vec<MqttUsage> {
         let Some(Watched { max_topics, server }) = self.0.get() else { return Vec::new() };
         let mut usage = Vec::from_iter(server.upgrade().into_iter().flat_map(|server| server.usage()));
-        let request = request::Claims { max_producers: *max_topics };
+        let request = request::Tags { max_producers: *max_topics };
         if let Ok(claims) = provider.ask(request).await {
             let fix = "give many topics one `topic` and `service` with an [[mqtt.topic]] rule, shorten --retain or raise \
                        --max-mqtt-topics";

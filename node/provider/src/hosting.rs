@@ -84,7 +84,7 @@ impl Host<'_> {
             report.flows.extend(assigned.into_iter().filter_map(|flow| self.layer.flow_report(flow)));
         }
         if let Some(error) = error {
-            report.fault = Some(HostError::Refused(error.to_string()));
+            report.error = Some(HostError::Refused(error.to_string()));
             match error {
                 AttachError::Outdated(version) => report.later_version = Some(version),
                 AttachError::LaterPlan(plan) => report.later_plan = Some(plan),

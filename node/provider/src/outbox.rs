@@ -124,7 +124,7 @@ pub(crate) fn reply_for_unreachable(to: &ProviderName, body: Body, membership: &
             } else {
                 HostError::Refused("it is not a member of this network".to_owned())
             };
-            Body::Report(Report { fault: Some(error), ..Report::new(assignment.fragment.circuit) })
+            Body::Report(Report { error: Some(error), ..Report::new(assignment.fragment.circuit) })
         }
         Body::Order(Order::Survey(survey)) => {
             Body::SurveyReply(SurveyReply { circuit: survey.circuit, place: None, gauges: BTreeMap::new() })

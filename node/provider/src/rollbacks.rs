@@ -7,7 +7,7 @@
 
 use std::collections::BTreeSet;
 
-use hourglass_circuit_manager::{Manager, Standing};
+use hourglass_circuit_manager::{CircuitState, Manager};
 use hourglass_model::codec::Corrupt;
 use hourglass_model::entry::GapReason;
 use hourglass_model::time::{Now, Time};
@@ -163,7 +163,7 @@ impl Rollbacks {
         manager.on_reconnected(Some(&found.provider));
         layer.note_setback_of(&found.provider, ManagerSetback::RolledBack);
         layer.ask_again_soon(|manager| *manager == found.provider);
-        for circuit in manager.circuits().filter(|circuit| manager.standing(*circuit) == Some(Standing::Running)) {
+        for circuit in manager.circuits().filter(|circuit| manager.standing(*circuit) == Some(CircuitState::Running)) {
             // A circuit that reads from that provider already gets a gap from each of its producers there.
             if !manager.reads_at(circuit, &found.provider) {
                 record.report_gap(circuit, layer, manager);

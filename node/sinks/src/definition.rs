@@ -8,7 +8,7 @@ use hourglass_connector::{ApiError, ErrorKind, Failure, NodeApi, counted, shell_
 use hourglass_expr::{Condition, Expr};
 use hourglass_formats::xml::{XmlEvent, XmlReader};
 use hourglass_hcdl::{Circuit, HcdlLimits, NodeKind, Query, Selector};
-use hourglass_model::{Faults, TopicFilter};
+use hourglass_model::{Diagnostics, TopicFilter};
 
 use crate::modules;
 
@@ -43,13 +43,15 @@ pub fn parse_hcdl(
     limits: &HcdlLimits,
 ) -> Result<(Circuit, Vec<Vec<u8>>), Failure> {
     let with_modules = |mut circuit| modules::gather(&mut circuit, path).map(|modules| (circuit, modules));
-    Circuit::parse(text, limits).and_then(with_modules).map_err(|faults| refusal(&input.name, text, "HCDL", &faults))
+    Circuit::parse(text, limits)
+        .and_then(with_modules)
+        .map_err(|diagnostics| refusal(&input.name, text, "HCDL", &diagnostics))
 }
 
 /// Each error starts a line with `FILE:LINE:COLUMN`, where an editor can find it.
-pub fn refusal(name: &str, text: &str, language: &str, faults: &Faults) -> Failure {
-    Failure::bad_input(format!("found {} in the {language}", counted(faults.0.len() as u64, "error")))
-        .with_note(faults.render(name, text))
+pub fn refusal(name: &str, text: &str, language: &str, diagnostics: &Diagnostics) -> Failure {
+    Failure::bad_input(format!("found {} in the {language}", counted(diagnostics.0.len() as u64, "error")))
+        .with_note(diagnostics.render(name, text))
 }
 
 /// A script of SQL, with the name that messages use for it.
@@ -66,8 +68,8 @@ impl Script {
 
     /// Why the node refused to run the script as the circuit `name`. Errors in the SQL are shown in place.
     pub fn explain_refusal(&self, node: &dyn NodeApi, name: Option<&str>, error: ApiError) -> Failure {
-        match &error.faults {
-            Some(faults) => refusal(&self.name, &self.text, "SQL", faults),
+        match &error.diagnostics {
+            Some(diagnostics) => refusal(&self.name, &self.text, "SQL", diagnostics),
             None => explain_name_clash(node, name, error),
         }
     }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use hourglass_expr::{SqlError, on_deep_stack};
 use hourglass_hcdl::Query;
-use hourglass_model::{Fault, Faults, Position};
+use hourglass_model::{Diagnostic, Diagnostics, Position};
 use serde::{Deserialize, Serialize};
 use sqlparser::ast::Ident;
 
@@ -48,18 +48,22 @@ pub const DEFAULT_MEMORY: u64 = 64 << 20;
 pub const DEFAULT_DISK: u64 = 2 << 30;
 
 /// Compiles a script. `views` are the existing views. If they are unknown (`None`), dropping any view is allowed.
-pub fn compile(query: &Query, views: Option<&BTreeMap<String, Definition>>, memory: u64) -> Result<Compiled, Faults> {
+pub fn compile(
+    query: &Query,
+    views: Option<&BTreeMap<String, Definition>>,
+    memory: u64,
+) -> Result<Compiled, Diagnostics> {
     on_deep_stack(|levels| run(query, views, memory, levels)).map_err(|error| placed(error, query))
 }
 
 /// Finds only the errors that do not depend on which views exist.
-pub fn check_syntax(query: &Query) -> Result<(), Faults> {
+pub fn check_syntax(query: &Query) -> Result<(), Diagnostics> {
     on_deep_stack(|levels| statements_of(query, levels).map(drop)).map_err(|error| placed(error, query))
 }
 
-fn placed(SqlError(at, message): SqlError, query: &Query) -> Faults {
+fn placed(SqlError(at, message): SqlError, query: &Query) -> Diagnostics {
     let [line, column] = [at.line, at.column].map(|number| u32::try_from(number.max(1)).unwrap_or(u32::MAX));
-    Faults(vec![Fault { position: Position { line, column }.within(query.position), message }])
+    Diagnostics(vec![Diagnostic { position: Position { line, column }.within(query.position), message }])
 }
 
 /// Whether the script would create or drop a permanent view. A script with a syntax error would not.

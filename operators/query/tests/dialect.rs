@@ -22,7 +22,7 @@ fn plan(sql: &str) -> Result<Option<Plan>, String> {
         Some(&Default::default()),
         hourglass_query::DEFAULT_MEMORY,
     );
-    compiled.map(|compiled| compiled.plan).map_err(|faults| faults.to_string())
+    compiled.map(|compiled| compiled.plan).map_err(|diagnostics| diagnostics.to_string())
 }
 
 fn rows_of(plan: &Plan) -> String {

@@ -21,8 +21,8 @@ pub(super) struct Contiki {
     /// Whether the motes have the sensors and the power draw of a Tmote Sky.
     is_sky: bool,
     line: Vec<u8>,
-    /// Whether it is UTF-16, as PowerShell saves a log. The first byte tells.
-    is_wide: Option<bool>,
+    /// Decodes a saved log, which PowerShell writes in UTF-16. A device's bytes are taken as they come.
+    decoder: Option<encoding_rs::Decoder>,
     is_live: bool,
     commands: VecDeque<Command>,
     due: Duration,
@@ -42,7 +42,7 @@ enum Command {
 
 impl Contiki {
     pub(super) fn new(is_sky: bool) -> Contiki {
-        Contiki { is_sky, ..Contiki::default() }
+        Contiki { is_sky, decoder: Some(encoding_rs::UTF_8.new_decoder()), ..Contiki::default() }
     }
 
     pub(super) fn start(&mut self, now: Duration) {
@@ -50,17 +50,21 @@ impl Contiki {
         let collect = Plain("collect | timestamp | binprint &");
         self.commands = [Plain("~K"), Plain("killall"), Plain("mac 0"), SetTime, collect, Report].into();
         self.is_live = true;
-        self.is_wide = Some(false);
+        self.decoder = None;
         self.due = self.due.max(now);
     }
 
     pub(super) fn feed(&mut self, now: Duration, bytes: &[u8], out: &mut Outbox) {
-        for &byte in bytes {
-            let is_wide = *self.is_wide.get_or_insert(matches!(byte, 0xfe | 0xff));
+        let text = self.decoder.as_mut().map(|decoder| {
+            let mut text =
+                String::with_capacity(decoder.max_utf8_buffer_length(bytes.len()).expect("a chunk is small"));
+            _ = decoder.decode_to_string(bytes, &mut text, false);
+            text
+        });
+        for &byte in text.as_ref().map_or(bytes, String::as_bytes) {
             match byte {
                 b'\n' | b'\r' => self.end_line(now, out),
-                0 if is_wide => {}
-                // A byte order mark, or noise between two lines.
+                // Noise between two lines.
                 0 | 0x80.. if self.line.is_empty() => {}
                 _ if self.line.len() > MAX_LINE_BYTES => {}
                 _ => self.line.push(byte),

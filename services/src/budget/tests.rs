@@ -2,7 +2,7 @@ use hourglass_model::{LeaseTerm, WhenFull};
 
 use super::*;
 use crate::flow::{Ack, Lineage, Point};
-use crate::outputs::Outputs;
+use crate::outputs::ServiceWriter;
 use crate::senders::SourceState;
 use crate::testing::{Rig, circuit, flow_spec, items, offer, opening, provider, service};
 
@@ -37,7 +37,11 @@ impl Gateway {
         let mut room =
             Room { budget, cx: &mut rig.cx, catalog, senders, receivers, stages, inboxes: &Inboxes::default() };
         room.make_room_for(&service(name), 10_000)?;
-        Outputs { cx: &mut rig.cx, catalog, senders }.append_items(&service(name), items(&[&"x".repeat(10_000)]), None);
+        ServiceWriter { cx: &mut rig.cx, catalog, senders }.append_items(
+            &service(name),
+            items(&[&"x".repeat(10_000)]),
+            None,
+        );
         rig.sync();
         Ok(())
     }

@@ -137,7 +137,7 @@ impl Keys {
                         position = frame.first + 1;
                     }
                 }
-                // A forgotten key can let a repeat in, which is a lesser fault than not starting.
+                // A forgotten key can let a repeat in, which is less harmful than not starting.
                 Ok(Read::Freed { until } | Read::Damaged { until }) => position = until,
                 Ok(Read::End) | Err(_) => return Ok(keys),
             }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 /// When a circuit was created, by the clocks of the provider that holds this.
 ///
-/// It is carried from clock to clock, hop by hop, and each conversion errs early: an item too many is a lesser fault
+/// It is carried from clock to clock, hop by hop, and each conversion errs early: an item too many is less harmful
 /// than an item missed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Birth {

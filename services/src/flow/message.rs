@@ -46,7 +46,8 @@ pub(crate) enum Signal {
         finished: bool,
     },
     /// Whether the sender is in touch with the source.
-    Reach {
+    #[serde(rename = "Reach")]
+    Reachability {
         handle: u32,
         reachable: bool,
         /// The source keeps every item that follows until it is delivered, so a relay's copy is only a cache.

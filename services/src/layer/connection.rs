@@ -106,7 +106,7 @@ pub(super) fn set_health(layer: &mut ServiceLayer, flow: FlowId, health: Health)
     }
     layer.cx.emit(Event::FlowChanged(flow));
     report_health(layer, flow);
-    let reach = |reachable| Input::Reach { flow: flow.number, reachable };
+    let reach = |reachable| Input::Reachability { flow: flow.number, reachable };
     match health {
         // A stage may be opened before its own assignment has arrived, and has not ended for that.
         Health::Refused(Refusal::Missing) if !layer.receivers[flow].spec().is_from_producer() => {

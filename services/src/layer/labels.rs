@@ -34,7 +34,7 @@ impl Labels {
     }
 
     pub(super) fn passes(&self, event: &NoticeEvent) -> bool {
-        self.passes_notices || event.is_owed()
+        self.passes_notices || event.is_always_delivered()
     }
 
     /// The lines for the positions to which `class_of` gives a class. An item over this provider's limit becomes a gap.

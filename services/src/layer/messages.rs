@@ -29,7 +29,7 @@ pub(super) fn on_message(layer: &mut ServiceLayer, peer: &ProviderName, message:
             }
         }
         Body::Signal(
-            signal @ (Signal::Reach { handle, .. }
+            signal @ (Signal::Reachability { handle, .. }
             | Signal::Refused { handle, .. }
             | Signal::CaughtUp { handle }
             | Signal::Flushed { handle }
@@ -65,7 +65,7 @@ fn on_close(layer: &mut ServiceLayer, flow: FlowId, is_finished: bool) {
 fn on_signal_from_sender(layer: &mut ServiceLayer, peer: &ProviderName, flow: FlowId, signal: Signal) {
     let receiver = layer.receivers.existing_mut(flow);
     match signal {
-        Signal::Reach { reachable, source_keeps, .. } => {
+        Signal::Reachability { reachable, source_keeps, .. } => {
             receiver.set_source_keeps(&mut layer.cx, source_keeps);
             set_health(layer, flow, if reachable { Health::Connected } else { Health::Disconnected });
         }

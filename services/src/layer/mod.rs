@@ -56,7 +56,7 @@ use crate::fragments::Fragments;
 pub use crate::fragments::{DORMANCY, ManagerSetback};
 use crate::inboxes::Inboxes;
 pub use crate::inboxes::{LOSS_MEMORY, Lines, Loss, Losses, OffsetError};
-use crate::outputs::Outputs;
+use crate::outputs::ServiceWriter;
 pub use crate::policy::{DAY, Hosting, ModuleSenders, Policy};
 use crate::receivers::Receivers;
 use crate::relay::Relays;
@@ -103,7 +103,7 @@ impl ServiceLayer {
             layer.fragments.join(circuit, owner, now.time);
         }
         for flow in Vec::from_iter(layer.receivers.iter().map(|receiver| receiver.spec().id)) {
-            notices::tell_engine(&mut layer, flow, Input::Reach { flow: flow.number, reachable: false });
+            notices::tell_engine(&mut layer, flow, Input::Reachability { flow: flow.number, reachable: false });
             connection::close_if_finished(&mut layer, flow);
         }
         if layer.cx.storage.rollback().is_some() {
@@ -236,12 +236,12 @@ impl ServiceLayer {
         }
     }
 
-    fn outputs(&mut self) -> Outputs<'_> {
+    fn outputs(&mut self) -> ServiceWriter<'_> {
         self.stages_and_outputs().1
     }
 
-    fn stages_and_outputs(&mut self) -> (&mut Stages, Outputs<'_>) {
-        (&mut self.stages, Outputs { cx: &mut self.cx, catalog: &mut self.catalog, senders: &mut self.senders })
+    fn stages_and_outputs(&mut self) -> (&mut Stages, ServiceWriter<'_>) {
+        (&mut self.stages, ServiceWriter { cx: &mut self.cx, catalog: &mut self.catalog, senders: &mut self.senders })
     }
 
     fn stage<'a>(&'a mut self, name: &'a ServiceName) -> Option<Stage<'a>> {
@@ -249,7 +249,7 @@ impl ServiceLayer {
     }
 
     fn stage_and_receivers<'a>(&'a mut self, name: &'a ServiceName) -> Option<(Stage<'a>, &'a Receivers)> {
-        let out = Outputs { cx: &mut self.cx, catalog: &mut self.catalog, senders: &mut self.senders };
+        let out = ServiceWriter { cx: &mut self.cx, catalog: &mut self.catalog, senders: &mut self.senders };
         Some((self.stages.stage(out, name)?, &self.receivers))
     }
 

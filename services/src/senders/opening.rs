@@ -152,7 +152,7 @@ impl Senders {
             self.send_step_to(cx, Lane::Control, Step { to, behind: 0, change }, flow);
         }
         let source_keeps = self.cursors.get(flow).is_some_and(|cursor| keeps_items_of(cx, &cursor.spec));
-        self.attached[&flow].signal(cx, |handle| Signal::Reach { handle, reachable: true, source_keeps });
+        self.attached[&flow].signal(cx, |handle| Signal::Reachability { handle, reachable: true, source_keeps });
         self.gates.hold_begun(flow);
     }
 }

@@ -5,7 +5,7 @@ use super::*;
 use crate::catalog::Service;
 use crate::context::Event;
 use crate::flow::{Cursor, Mark};
-use crate::outputs::Outputs;
+use crate::outputs::ServiceWriter;
 use crate::testing::{Rig, circuit, flow_spec, items, opening, provider, service};
 
 struct NoStages;
@@ -58,7 +58,7 @@ impl Source {
     }
 
     fn accept(&mut self, payloads: &[&str]) {
-        let mut out = Outputs { cx: &mut self.rig.cx, catalog: &mut self.catalog, senders: &mut self.senders };
+        let mut out = ServiceWriter { cx: &mut self.rig.cx, catalog: &mut self.catalog, senders: &mut self.senders };
         out.append_items(&service("s"), items(payloads), None);
     }
 

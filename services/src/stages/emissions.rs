@@ -7,12 +7,12 @@ use hourglass_model::items::{PackedItem, Packer};
 use hourglass_model::operator::{Emission, Row};
 use hourglass_model::{Epoch, PayloadKind, ServiceName};
 
-use crate::outputs::Outputs;
+use crate::outputs::ServiceWriter;
 use crate::senders::PARTIAL_RESULT_TOPIC;
 
 const ROW_TOPIC: &str = "$query";
 
-pub(super) fn append(out: &mut Outputs<'_>, name: &ServiceName, emissions: Vec<Emission>) {
+pub(super) fn append(out: &mut ServiceWriter<'_>, name: &ServiceName, emissions: Vec<Emission>) {
     if emissions.is_empty() {
         return;
     }

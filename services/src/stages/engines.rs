@@ -19,7 +19,7 @@ use super::archives::Archives;
 use super::emissions;
 use crate::catalog::Service;
 use crate::context::Context;
-use crate::outputs::Outputs;
+use crate::outputs::ServiceWriter;
 
 /// A snapshot is taken once the inputs since the last one outweigh both that snapshot and this.
 const LEAST_INPUT_BYTES: usize = 32 << 10;
@@ -161,7 +161,7 @@ impl Engines {
     }
 
     /// Gives an input to the engine of that name, if there is one, and appends its output. Returns whether its state changed.
-    pub(super) fn step(&mut self, out: &mut Outputs<'_>, name: &ServiceName, input: &Input) -> bool {
+    pub(super) fn step(&mut self, out: &mut ServiceWriter<'_>, name: &ServiceName, input: &Input) -> bool {
         let Some(running) = self.running.get_mut(name) else { return false };
         if matches!(input, Input::Tick) && running.must_resend {
             running.must_resend = false;

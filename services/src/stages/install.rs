@@ -8,7 +8,7 @@ use crate::assignment::{AttachError, FragmentSpec, PlanBackup, StageKind, StageS
 use crate::catalog::{Catalog, Description, Offer, ServiceKind, ServiceRole};
 use crate::context::{Context, Event};
 use crate::flow::{Owner, gap_notice};
-use crate::outputs::Outputs;
+use crate::outputs::ServiceWriter;
 
 const SNAPSHOT_TOPIC: &str = "$state";
 
@@ -46,7 +46,7 @@ impl Stages {
     /// [`set_plan`](Self::set_plan), which saves the tenant. `is_running` says that the circuit is already set up.
     pub(crate) fn install(
         &mut self,
-        out: &mut Outputs<'_>,
+        out: &mut ServiceWriter<'_>,
         circuit: CircuitId,
         owner: &Owner,
         spec: &StageSpec,
@@ -116,7 +116,7 @@ impl Stages {
         is_stage_free && is_snapshot_free && name.is_reserved() && spec.snapshot.is_reserved()
     }
 
-    fn create(&mut self, out: &mut Outputs<'_>, name: &ServiceName, kind: StageKind) {
+    fn create(&mut self, out: &mut ServiceWriter<'_>, name: &ServiceName, kind: StageKind) {
         let (kind, topics, retain) = match kind {
             StageKind::Buffer => (ServiceKind::Buffer, Vec::new(), None),
             StageKind::Store { topic, retain } => (ServiceKind::Listed, vec![topic], retain),
@@ -173,7 +173,7 @@ fn stage_offer(topics: Vec<hourglass_model::Topic>) -> Offer {
 }
 
 /// Does nothing if the log exists.
-pub(super) fn create_snapshot_log(out: &mut Outputs<'_>, name: &ServiceName) {
+pub(super) fn create_snapshot_log(out: &mut ServiceWriter<'_>, name: &ServiceName) {
     if !out.catalog.contains(name) {
         let offer = stage_offer(vec![SNAPSHOT_TOPIC.parse().expect("it is a valid topic")]);
         out.catalog.create(out.cx, name, ServiceKind::Snapshot, offer, None);

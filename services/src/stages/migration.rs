@@ -24,7 +24,7 @@ use super::{Stage, Stages, Tenant};
 use crate::catalog::Catalog;
 use crate::context::{Context, Event};
 use crate::flow::FlowSpec;
-use crate::outputs::Outputs;
+use crate::outputs::ServiceWriter;
 use crate::receivers::{ReceiverProgress, Receivers};
 
 /// A module goes on running while more than this much of its state has changed since it was last sent, for up to so many
@@ -91,7 +91,13 @@ pub enum StageState {
 
 impl Stages {
     /// Creates the stage's snapshot if it has none, and begins to send it.
-    pub(crate) fn begin_leaving(&mut self, out: &mut Outputs<'_>, circuit: CircuitId, name: &ServiceName, number: u64) {
+    pub(crate) fn begin_leaving(
+        &mut self,
+        out: &mut ServiceWriter<'_>,
+        circuit: CircuitId,
+        name: &ServiceName,
+        number: u64,
+    ) {
         create_snapshot_log(out, self.tenants.existing(circuit, name).snapshot());
         self.engines.restart_copy(name);
         self.tenants

@@ -41,7 +41,7 @@ use self::wasm::WasmStage;
 use crate::catalog::{Catalog, ServiceKind};
 use crate::context::{Context, Event};
 use crate::flow::Target;
-use crate::outputs::Outputs;
+use crate::outputs::ServiceWriter;
 
 pub(crate) struct Stages {
     tenants: Tenants,
@@ -57,7 +57,7 @@ pub(crate) struct Stages {
 
 /// One stage, with the means to append to its logs. Its service exists.
 pub(crate) struct Stage<'a> {
-    out: Outputs<'a>,
+    out: ServiceWriter<'a>,
     stages: &'a mut Stages,
     name: &'a ServiceName,
 }
@@ -124,7 +124,7 @@ impl Stages {
     }
 
     /// `None` if the service does not exist, which a stage's record can outlive on a damaged disk.
-    pub(crate) fn stage<'a>(&'a mut self, out: Outputs<'a>, name: &'a ServiceName) -> Option<Stage<'a>> {
+    pub(crate) fn stage<'a>(&'a mut self, out: ServiceWriter<'a>, name: &'a ServiceName) -> Option<Stage<'a>> {
         out.catalog.contains(name).then_some(Stage { out, stages: self, name })
     }
 
@@ -155,7 +155,7 @@ impl Stages {
     }
 
     /// Gives an input to the engine of that name, if there is one and it is not frozen.
-    pub(crate) fn step_engine(&mut self, out: &mut Outputs<'_>, name: &ServiceName, input: &Input) {
+    pub(crate) fn step_engine(&mut self, out: &mut ServiceWriter<'_>, name: &ServiceName, input: &Input) {
         let is_paused_by_move =
             self.tenants.circuits_of(name).next().is_some_and(|circuit| self.tenants.is_paused_by_move(circuit, name));
         if !is_paused_by_move && self.engines.step(out, name, input) {
@@ -164,7 +164,7 @@ impl Stages {
     }
 
     /// Call for an engine whose timer is due, once its output has room.
-    pub(crate) fn tick_engine(&mut self, out: &mut Outputs<'_>, name: &ServiceName) {
+    pub(crate) fn tick_engine(&mut self, out: &mut ServiceWriter<'_>, name: &ServiceName) {
         if self.engines.take_warning_change(name, out.cx.now.time)
             && let Some(circuit) = self.tenants.circuits_of(name).next()
         {

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use bytes::Bytes;
+use hourglass_model::backoff::Backoff;
 use hourglass_model::time::Time;
 use hourglass_model::{ProviderName, ServiceName, format_size};
 use hourglass_storage::{Storage, Table};
@@ -74,7 +75,7 @@ impl ModulePiece {
 pub(super) struct Fetch {
     bytes: Vec<u8>,
     ask_at: Time,
-    wait: Duration,
+    backoff: Backoff,
     /// How many requests have been sent for lack of an answer.
     tries: usize,
 }
@@ -147,13 +148,17 @@ impl Stages {
         let now = cx.now.time;
         let managers = self.managers_using(hash);
         let fetch = self.fetches.entry(hash.to_owned());
-        let fetch = fetch.or_insert(Fetch { bytes: Vec::new(), ask_at: now, wait: FIRST_WAIT, tries: 0 });
+        let fetch = fetch.or_insert(Fetch {
+            bytes: Vec::new(),
+            ask_at: now,
+            backoff: Backoff::new(FIRST_WAIT, LAST_WAIT),
+            tries: 0,
+        });
         if fetch.ask_at <= now {
             // The managers are asked in turn, since any of them may be away or dead.
             let from = managers[fetch.tries % managers.len()].clone();
             cx.emit(Event::Fetch { from, hash: hash.to_owned(), offset: fetch.bytes.len() as u64 });
-            fetch.ask_at = now + fetch.wait;
-            fetch.wait = LAST_WAIT.min(fetch.wait * 2);
+            fetch.ask_at = fetch.backoff.schedule(now);
             fetch.tries += 1;
         }
         fetch.ask_at
@@ -185,7 +190,7 @@ impl Stages {
             return None;
         }
         fetch.bytes.extend(bytes);
-        fetch.ask_at = cx.now.time + fetch.wait;
+        fetch.ask_at = cx.now.time + fetch.backoff.current();
         if (fetch.bytes.len() as u64) < total {
             return Some((hash, fetch.bytes.len() as u64));
         }

@@ -20,7 +20,7 @@ impl Host {
     }
 
     fn install(&mut self, circuit: CircuitId, spec: &StageSpec, plan_version: u64) -> Result<(), AttachError> {
-        let mut out = Outputs { cx: &mut self.rig.cx, catalog: &mut self.catalog, senders: &mut self.senders };
+        let mut out = ServiceWriter { cx: &mut self.rig.cx, catalog: &mut self.catalog, senders: &mut self.senders };
         self.stages.install(&mut out, circuit, &owner("hq"), spec, false)?;
         self.stages.set_plan(&mut self.rig.cx, circuit, &spec.service, (plan_version, None), false);
         self.stages.check_invariants(&self.catalog);
@@ -28,7 +28,7 @@ impl Host {
     }
 
     fn give_partial_result(&mut self, name: &ServiceName) {
-        let mut out = Outputs { cx: &mut self.rig.cx, catalog: &mut self.catalog, senders: &mut self.senders };
+        let mut out = ServiceWriter { cx: &mut self.rig.cx, catalog: &mut self.catalog, senders: &mut self.senders };
         self.stages.step_engine(&mut out, name, &Input::PartialResult { flow: 1, bytes: "x".into() });
     }
 }

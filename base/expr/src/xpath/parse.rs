@@ -3,8 +3,8 @@
 use std::ops::{Add, Div, Mul, Rem, Sub};
 
 use hourglass_formats::xml::{is_name_part, is_name_start, is_space};
+use hourglass_model::diagnostic::suggest;
 use hourglass_model::excerpt;
-use hourglass_model::fault::suggest;
 
 use super::term::{Axis, FUNCTIONS, Function, Operator, Step, Term, Test};
 use crate::{ExprError, MAX_DEPTH};

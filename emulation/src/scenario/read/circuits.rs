@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use hourglass_expr::Condition;
 use hourglass_hcdl::{Circuit as Hcdl, HcdlLimits, Query, Selector};
-use hourglass_model::{Faults, Position, ServiceName, Start, excerpt};
+use hourglass_model::{Diagnostics, Position, ServiceName, Start, excerpt};
 use hourglass_query::{Change, Plan};
 
 use super::files::{self, Files, Load};
@@ -51,7 +51,7 @@ pub(super) fn read(top: &mut Table<'_>, context: &Context, services: &Services<'
     let mut places = Vec::new();
     let mut names = BTreeMap::new();
     // The members of a group often have the same HCDL.
-    let mut latest: Option<(Rc<str>, Result<Hcdl, Faults>)> = None;
+    let mut latest: Option<(Rc<str>, Result<Hcdl, Diagnostics>)> = None;
     for_each_member(top, &CIRCUIT, Some(&context.provider_list), |table, member| {
         let provider = member.provider;
         let at = table.get("at", |value| value.time(context.end)).unwrap_or_default();
@@ -134,14 +134,15 @@ fn with_modules(
     table: &Table<'_>,
     mut hcdl: Hcdl,
     programs: &mut Files<'_, (String, Arc<Program>)>,
-) -> Result<(Hcdl, BTreeMap<String, Arc<Program>>), Faults> {
+) -> Result<(Hcdl, BTreeMap<String, Arc<Program>>), Diagnostics> {
     let file = table.entry("file").and_then(|entry| entry.value.as_str().ok());
     let folder = file.and_then(|file| Path::new(file).parent());
     let mut modules = BTreeMap::new();
     for (module, position) in hcdl.modules_mut() {
         let path = Value::Text(folder.unwrap_or(Path::new("")).join(&*module).to_string_lossy().into());
-        let (hash, program) =
-            programs.get(table, &path).map_err(|message| Faults(vec![hourglass_model::Fault { position, message }]))?;
+        let (hash, program) = programs
+            .get(table, &path)
+            .map_err(|message| Diagnostics(vec![hourglass_model::Diagnostic { position, message }]))?;
         module.clone_from(&hash);
         modules.insert(hash, program);
     }
@@ -149,7 +150,7 @@ fn with_modules(
 }
 
 /// It reads from the start, so that the ledger knows just which readings its windows hold.
-fn query(table: &Table<'_>, sql: &str) -> Result<(Hcdl, Plan), Faults> {
+fn query(table: &Table<'_>, sql: &str) -> Result<(Hcdl, Plan), Diagnostics> {
     let [lateness, idle, max_wait, revise] = QUERY_KEYS.map(|key| table.get(key, Value::duration));
     let query = Query { sql: sql.to_owned(), lateness, idle, max_wait, revise, wait: true, ..Query::default() };
     let compiled = hourglass_query::compile(&query, None, hourglass_query::DEFAULT_MEMORY)?;
@@ -159,8 +160,8 @@ fn query(table: &Table<'_>, sql: &str) -> Result<(Hcdl, Plan), Faults> {
     } else {
         "it has no SELECT; add one at its end"
     };
-    let fault = hourglass_model::Fault { position: Position { line: 1, column: 1 }, message: message.to_owned() };
-    let plan = compiled.plan.filter(|_| !exports).ok_or(Faults(vec![fault]))?;
+    let fault = hourglass_model::Diagnostic { position: Position { line: 1, column: 1 }, message: message.to_owned() };
+    let plan = compiled.plan.filter(|_| !exports).ok_or(Diagnostics(vec![fault]))?;
     Ok((Hcdl { from: Start::Beginning, ..Hcdl::of_query(query) }, plan))
 }
 
@@ -175,9 +176,9 @@ fn shorthand(table: &Table<'_>) -> Option<Hcdl> {
 }
 
 /// Reports a circuit's errors at their own positions in the scenario, or else at the circuit's key.
-fn report(table: &Table<'_>, key: &str, hcdl: Option<&str>, faults: Faults) {
+fn report(table: &Table<'_>, key: &str, hcdl: Option<&str>, faults: Diagnostics) {
     let Some(entry) = table.entry(key) else { return };
-    for hourglass_model::Fault { position, message } in faults.0 {
+    for hourglass_model::Diagnostic { position, message } in faults.0 {
         let written = table.report.text.get(entry.span.clone()).unwrap_or_default();
         match hcdl {
             None => table.error(key, message),

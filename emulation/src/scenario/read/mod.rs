@@ -24,7 +24,7 @@ use std::borrow::Cow;
 use std::io;
 use std::time::Duration;
 
-use hourglass_model::{Faults, excerpt, format_size};
+use hourglass_model::{Diagnostics, excerpt, format_size};
 use toml::de::DeTable;
 
 pub use self::limits::{MAX_FILE_BYTES, MAX_SCENARIO_BYTES};
@@ -69,7 +69,7 @@ struct Context {
 
 impl Scenario {
     /// Reads a scenario, or reports its first hundred errors. `files` is given each path as it is written.
-    pub fn parse(text: &str, files: &dyn Fn(&str) -> io::Result<Vec<u8>>) -> Result<Scenario, Faults> {
+    pub fn parse(text: &str, files: &dyn Fn(&str) -> io::Result<Vec<u8>>) -> Result<Scenario, Diagnostics> {
         let mut text = Cow::Borrowed(text.trim_start_matches('\u{feff}'));
         if text.contains('\r') {
             text = text.replace("\r\n", "\n").replace('\r', "\n").into();

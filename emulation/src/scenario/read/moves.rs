@@ -1,11 +1,10 @@
 //! Reads the moves and the drains.
 
-use hourglass_model::{excerpt, format_duration};
+use hourglass_model::{excerpt, format_duration, nearest};
 
 use super::Context;
 use super::groups::{Kind, for_each_member};
 use super::limits::Total;
-use super::report::nearest;
 use super::table::Table;
 use super::value::{Value, within};
 use crate::scenario::{Circuit, Drain, Move};

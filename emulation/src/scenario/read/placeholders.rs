@@ -1,9 +1,9 @@
 //! Puts variables in the place of `{NAME}`.
 
-use hourglass_model::excerpt;
+use hourglass_model::{excerpt, nearest};
 
 use super::limits::Total;
-use super::report::{Report, nearest};
+use super::report::Report;
 use super::value::{Entry, Read, Value};
 
 /// What a value costs beside its text, roughly as in memory.

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hourglass_model::{ProviderName, excerpt};
+use hourglass_model::{ProviderName, excerpt, nearest};
 use hourglass_provider::{ITEM_LIMIT_CEILING, Role};
 
 use super::groups::{Kind, Member, for_each_member};
 use super::limits::{self, Total};
 use super::placeholders::Variables;
-use super::report::{Report, nearest};
+use super::report::Report;
 use super::table::Table;
 use super::value::Value;
 use crate::scenario::{Provider, ProviderId};

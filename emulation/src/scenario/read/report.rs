@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 
-use hourglass_model::{Fault, Faults, Position};
+use hourglass_model::{Diagnostic, Diagnostics, Position};
 
 use super::limits::Total;
 
@@ -76,26 +76,11 @@ impl<'a> Report<'a> {
         position
     }
 
-    pub(super) fn faults(&self) -> Faults {
+    pub(super) fn faults(&self) -> Diagnostics {
         let mut faults = self.faults.take();
         faults.sort_by_key(|(offset, _)| *offset);
-        Faults(faults.into_iter().map(|(at, message)| Fault { position: self.position(at), message }).collect())
-    }
-}
-
-/// The known word that `word` is most likely a typo of.
-pub(super) fn nearest<'k>(word: &str, known: impl IntoIterator<Item = &'k str>) -> Option<&'k str> {
-    let word = word.to_ascii_lowercase();
-    let alike = known.into_iter().filter(|other| other.len().abs_diff(word.len()) <= 2);
-    let distances = alike.map(|other| (strsim::osa_distance(&word, &other.to_ascii_lowercase()), other));
-    let near = distances.filter(|(distance, other)| *distance <= other.len().div_ceil(4).min(2));
-    near.min_by_key(|(distance, _)| *distance).map(|(_, other)| other)
-}
-
-/// The fix for an unknown word, where the known ones are few.
-pub(super) fn suggest(word: &str, known: &[&str]) -> String {
-    match nearest(word, known.iter().copied()) {
-        Some(near) => format!("did you mean `{near}`?"),
-        None => format!("the choices are `{}`", known.join("`, `")),
+        Diagnostics(
+            faults.into_iter().map(|(at, message)| Diagnostic { position: self.position(at), message }).collect(),
+        )
     }
 }

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use hourglass_expr::Filter;
 use hourglass_hcdl::{Circuit as Hcdl, Node, NodeKind, Selector};
-use hourglass_model::{Fault, Faults, Host, Position, Start, Topic, Until};
+use hourglass_model::{Diagnostic, Diagnostics, Host, Position, Start, Topic, Until, nearest};
 use hourglass_query::Plan;
 
 use super::limits::Total;
 use super::providers::ProviderList;
-use super::report::{Report, nearest};
+use super::report::Report;
 use super::services::Services;
 use super::table::Table;
 use super::value::timeless;
@@ -21,7 +21,7 @@ pub(super) struct Routes<'a> {
     operators: ByTopic<&'a Offer>,
     has_all_services: bool,
     /// The errors in the circuit that is being checked.
-    faults: Vec<Fault>,
+    faults: Vec<Diagnostic>,
 }
 
 struct ByTopic<T>(BTreeMap<Topic, Vec<T>>);
@@ -40,7 +40,7 @@ impl<'a> Routes<'a> {
         provider: ProviderId,
         hcdl: &Hcdl,
         plan: Option<&Plan>,
-    ) -> Result<(), Faults> {
+    ) -> Result<(), Diagnostics> {
         let start = Position { line: 1, column: 1 };
         if let Some(query) =
             hcdl.nodes().find(|node| matches!(node.kind, NodeKind::Query(_))).filter(|_| plan.is_none())
@@ -76,7 +76,7 @@ impl<'a> Routes<'a> {
                 self.check_node(table, node, forks.then_some(&mut reached));
             }
         }
-        if self.faults.is_empty() { Ok(()) } else { Err(Faults(std::mem::take(&mut self.faults))) }
+        if self.faults.is_empty() { Ok(()) } else { Err(Diagnostics(std::mem::take(&mut self.faults))) }
     }
 
     /// `reached` holds the producers of the nodes before, if the circuit has several routes.
@@ -142,7 +142,7 @@ impl<'a> Routes<'a> {
     }
 
     fn refuse(&mut self, position: Position, message: impl Into<String>) {
-        self.faults.push(Fault { position, message: message.into() });
+        self.faults.push(Diagnostic { position, message: message.into() });
     }
 
     /// Refuses a topic that a store keeps, or that no service has. `places` has the offset and key of each circuit.

@@ -2,11 +2,11 @@
 
 use std::fmt::Display;
 
-use hourglass_model::excerpt;
+use hourglass_model::{excerpt, nearest};
 
 use super::PLAIN_KEYS;
 use super::limits::Total;
-use super::report::{Report, nearest};
+use super::report::Report;
 use super::value::{Entry, Read, Value};
 
 pub(super) struct Table<'a> {

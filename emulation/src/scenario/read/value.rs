@@ -6,12 +6,11 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use hourglass_expr::Expr;
-use hourglass_model::{Predicates, excerpt, format_duration, parse_duration, parse_size};
+use hourglass_model::{Predicates, excerpt, format_duration, parse_duration, parse_size, suggest};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::limits;
-use super::report::suggest;
 
 #[derive(Clone)]
 pub(super) enum Value {

@@ -312,8 +312,9 @@ fn hcdl(text: &str, limits: &HcdlLimits) -> Result<Circuit, String> {
     if !text.trim_start().starts_with('<') {
         return Err("it takes the circuit itself and not a file's name; put the HCDL between ''' and '''".into());
     }
-    Circuit::parse(text, limits).map_err(|faults| {
-        let first = faults.0.first().map(|error| format!("in its line {}, {}", error.position.line, error.message));
+    Circuit::parse(text, limits).map_err(|diagnostics| {
+        let first =
+            diagnostics.0.first().map(|error| format!("in its line {}, {}", error.position.line, error.message));
         first.unwrap_or_default()
     })
 }

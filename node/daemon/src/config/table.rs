@@ -202,7 +202,7 @@ impl<'de> DeserializeSeed<'de> for KnownKeys {
             return Ok((field, written));
         }
         let all = fields.join(", ");
-        Err(D::Error::custom(match nearest(&key, fields) {
+        Err(D::Error::custom(match nearest(&key, fields.iter().copied()) {
             _ if key == "config" => "one config file cannot name another; remove it".into(),
             _ if NodeOptions::has_flag(&key) => {
                 format!("it stands under {heading}, but is a key of the node; move it above the first [heading]")

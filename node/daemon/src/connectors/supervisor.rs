@@ -139,8 +139,8 @@ async fn show_in_status(subject: String, mut warning: watch::Receiver<Option<Str
         if let Ok(Err(_closed)) = timeout(refresh, warning.changed()).await {
             return;
         }
-        let trouble = warning.borrow_and_update().clone();
-        let _ = provider.ask(Request::Proxy(ProxyRequest::Warn { subject: subject.clone(), trouble })).await;
+        let message = warning.borrow_and_update().clone();
+        let _ = provider.ask(Request::Proxy(ProxyRequest::Warn { subject: subject.clone(), message })).await;
     }
 }
 

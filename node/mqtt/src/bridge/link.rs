@@ -74,9 +74,9 @@ impl Link {
     }
 
     /// Sets or clears the bridge's warning in the status.
-    fn warn(&self, trouble: Option<String>) {
+    fn warn(&self, message: Option<String>) {
         let provider = self.shared.provider.clone();
-        let request = ProxyRequest::Warn { subject: self.source(), trouble };
+        let request = ProxyRequest::Warn { subject: self.source(), message };
         tokio::spawn(async move { provider.ask(Request::Proxy(request)).await.is_ok() });
     }
 

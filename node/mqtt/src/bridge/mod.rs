@@ -1,5 +1,5 @@
 //! Bridges: this node as a client of a broker that its owner runs. Each direction has a connection of its own, so that
-//! trouble with one does not stop the other.
+//! a failure of one does not stop the other.
 
 mod link;
 mod read;

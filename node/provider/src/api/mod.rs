@@ -126,7 +126,7 @@ pub enum Answer {
     },
     Modules(Vec<ModuleView>),
     Page(Page),
-    Claims(TagsReport),
+    Tags(TagsReport),
     Acked {
         offset: u64,
     },

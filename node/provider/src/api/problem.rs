@@ -1,7 +1,7 @@
 //! Why a request was refused.
 
 use hourglass_circuit_manager::{MoveError, SetupError};
-use hourglass_model::Faults;
+use hourglass_model::Diagnostics;
 use hourglass_services::layer::{Full, OffsetError};
 
 /// `detail` gives the cause and the fix.
@@ -11,12 +11,12 @@ pub struct Problem {
     pub kind: ProblemKind,
     pub detail: String,
     /// The positions of the errors, if the request held HCDL or SQL.
-    pub faults: Option<Faults>,
+    pub diagnostics: Option<Diagnostics>,
 }
 
-impl From<Faults> for Problem {
-    fn from(faults: Faults) -> Problem {
-        Problem { kind: ProblemKind::Invalid, detail: faults.to_string(), faults: Some(faults) }
+impl From<Diagnostics> for Problem {
+    fn from(diagnostics: Diagnostics) -> Problem {
+        Problem { kind: ProblemKind::Invalid, detail: diagnostics.to_string(), diagnostics: Some(diagnostics) }
     }
 }
 
@@ -90,7 +90,7 @@ pub enum ProblemKind {
 
 impl ProblemKind {
     pub fn because(self, detail: impl Into<String>) -> Problem {
-        Problem { kind: self, detail: detail.into(), faults: None }
+        Problem { kind: self, detail: detail.into(), diagnostics: None }
     }
 }
 

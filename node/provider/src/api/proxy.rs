@@ -29,15 +29,15 @@ pub enum ProxyRequest {
     /// [`Answer::Checkpoints`](super::Answer::Checkpoints) whose keys start with `prefix`.
     Checkpoints { prefix: Vec<u8> },
     /// [`Answer::Done`](super::Answer::Done), once the notes are synced.
-    Write { checkpoints: Vec<Checkpoint> },
+    SaveCheckpoints { checkpoints: Vec<Checkpoint> },
     /// [`Answer::Done`](super::Answer::Done). Sets or clears a warning in the status. A failure of the journal clears
     /// them all.
-    Warn { subject: String, trouble: Option<String> },
+    Warn { subject: String, message: Option<String> },
     /// [`Answer::Done`](super::Answer::Done), once it is synced. Each report is a write, so add up frequent ones
     /// first.
     Discard(Discard),
-    /// [`Answer::Claims`](super::Answer::Claims): how many of `max_producers` services proxies own.
-    Claims { max_producers: usize },
+    /// [`Answer::Tags`](super::Answer::Tags): how many of `max_producers` services proxies own.
+    Tags { max_producers: usize },
     /// [`Answer::Network`](super::Answer::Network).
     Network,
 }

@@ -175,9 +175,9 @@ typed!(ProxyRequest::Terms { name: Option<ServiceName> } -> Vec<(ServiceName, su
     Answer::Terms(terms) => terms);
 typed!(ProxyRequest::ChangeTerms { name: ServiceName, terms: super::Terms } -> (), Answer::Done => ());
 typed!(ProxyRequest::Checkpoints { prefix: Vec<u8> } -> Vec<(Vec<u8>, Vec<u8>)>, Answer::Checkpoints(checkpoints) => checkpoints);
-typed!(ProxyRequest::Write { checkpoints: Vec<Checkpoint> } -> (), Answer::Done => ());
-typed!(ProxyRequest::Warn { subject: String, trouble: Option<String> } -> (), Answer::Done => ());
-typed!(ProxyRequest::Claims { max_producers: usize } -> TagsReport, Answer::Claims(report) => report);
+typed!(ProxyRequest::SaveCheckpoints { checkpoints: Vec<Checkpoint> } -> (), Answer::Done => ());
+typed!(ProxyRequest::Warn { subject: String, message: Option<String> } -> (), Answer::Done => ());
+typed!(ProxyRequest::Tags { max_producers: usize } -> TagsReport, Answer::Tags(report) => report);
 typed!(ProxyRequest::Network -> PublicKey, Answer::Network(key) => key);
 
 impl From<Discard> for Request {

@@ -143,7 +143,7 @@ impl Node {
                 Outcome::Now(Answer::Done)
             }
             ProxyRequest::Checkpoints { prefix } => Outcome::AfterSync(Answer::Checkpoints(proxy.checkpoints(&prefix))),
-            ProxyRequest::Write { checkpoints } => {
+            ProxyRequest::SaveCheckpoints { checkpoints } => {
                 proxy.save_checkpoints(checkpoints)?;
                 Outcome::AfterSync(Answer::Done)
             }
@@ -151,17 +151,15 @@ impl Node {
                 self.circuits().end_now(&circuit)?;
                 Outcome::AfterSync(Answer::Done)
             }
-            ProxyRequest::Warn { subject, trouble } => {
-                self.proxy_health.set_error(subject, trouble);
+            ProxyRequest::Warn { subject, message } => {
+                self.proxy_health.set_error(subject, message);
                 Outcome::Now(Answer::Done)
             }
             ProxyRequest::Discard(discard) => {
                 self.proxy_health.record_discard(&discard, self.now.wall, self.layer.storage());
                 Outcome::AfterSync(Answer::Done)
             }
-            ProxyRequest::Claims { max_producers } => {
-                Outcome::Now(Answer::Claims(self.layer.tags_report(max_producers)))
-            }
+            ProxyRequest::Tags { max_producers } => Outcome::Now(Answer::Tags(self.layer.tags_report(max_producers))),
             ProxyRequest::Network => Outcome::Now(Answer::Network(self.membership.network())),
         })
     }

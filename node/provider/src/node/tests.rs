@@ -149,14 +149,15 @@ fn requests_of_admins_and_proxies_get_the_replies_that_their_types_name() {
     assert!(driver.ask(request::Drain { provider: name("core"), is_draining: true }).draining);
     assert!(driver.ask(request::Modules).is_empty());
 
-    driver.ask(request::Write { checkpoints: vec![Checkpoint { key: b"a".into(), value: Some(b"1".into()) }] });
+    driver
+        .ask(request::SaveCheckpoints { checkpoints: vec![Checkpoint { key: b"a".into(), value: Some(b"1".into()) }] });
     assert_eq!(driver.ask(request::Checkpoints { prefix: Vec::new() }), [(b"a".into(), b"1".into())]);
     assert!(driver.ask(request::Append { appends: Vec::new(), max_producers: 1 }).is_empty());
     assert!(driver.ask(request::Terms { name: None }).is_empty());
-    assert_eq!(driver.ask(request::Claims { max_producers: 1 }).used, 0);
+    assert_eq!(driver.ask(request::Tags { max_producers: 1 }).used, 0);
     driver.ask(request::Reject { batches: reading(), checkpoints: Vec::new() });
     driver.ask(Discard::new("log", "bad line", Some(2)));
-    driver.ask(request::Warn { subject: "log".into(), trouble: Some("no such file".into()) });
+    driver.ask(request::Warn { subject: "log".into(), message: Some("no such file".into()) });
     let status = driver.ask(request::Status);
     assert_eq!((status.rejected_items, status.discarded_items), (1, 2));
     assert!(status.warnings.contains(&"log: no such file".to_owned()));

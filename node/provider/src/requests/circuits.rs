@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use hourglass_circuit_manager::{Compiled, Context, Manager, PeerRoundTrips, Standing, VIEW_CIRCUITS};
+use hourglass_circuit_manager::{CircuitState, Compiled, Context, Manager, PeerRoundTrips, VIEW_CIRCUITS};
 use hourglass_hcdl::Circuit;
 use hourglass_model::time::Now;
 use hourglass_model::{CircuitId, ProviderName, excerpt};
@@ -46,7 +46,8 @@ impl Circuits<'_> {
     /// Gives the manager this provider's round trips, which it needs to place operators and to predict delays.
     pub(super) fn update_round_trips(&mut self) {
         if let Some(round_trips) = self.peers.take_fresh_round_trips(self.now.time) {
-            self.manager.locate(PeerRoundTrips { home: self.membership.home_name().cloned(), round_trips });
+            self.manager
+                .set_own_round_trips(PeerRoundTrips { home: self.membership.home_name().cloned(), round_trips });
         }
     }
 
@@ -69,7 +70,7 @@ impl Circuits<'_> {
     /// Like [`find`](Self::find), but refuses a circuit whose lease has lapsed.
     pub(super) fn find_live(&self, circuit: &str) -> Result<CircuitId, Problem> {
         let id = self.find(circuit)?;
-        if self.manager.standing(id) == Some(Standing::Lapsed) {
+        if self.manager.standing(id) == Some(CircuitState::Lapsed) {
             return Err(ProblemKind::Gone.because(format!(
                 "the lease of circuit `{circuit}` lapsed, so it has missed items; delete it, and make it again with \
                  `from` set to catch up"
@@ -162,7 +163,7 @@ impl Circuits<'_> {
         let mut alive = Vec::new();
         let mut gone = Vec::new();
         for (circuit, holdings) in circuits {
-            match self.manager.on_inquiry(host, circuit, holdings, self.now.time) {
+            match self.manager.on_liveness_check(host, circuit, holdings, self.now.time) {
                 true => alive.push(circuit),
                 false => gone.push(circuit),
             }
@@ -180,7 +181,7 @@ impl Circuits<'_> {
         // Salvage can keep a circuit and lose its inbox, with the lines that had been delivered to it.
         let inboxes = BTreeSet::from_iter(self.layer.inboxes());
         for circuit in self.manager.circuits().filter(|circuit| !inboxes.contains(circuit)) {
-            if self.manager.standing(circuit) != Some(Standing::Lapsed) {
+            if self.manager.standing(circuit) != Some(CircuitState::Lapsed) {
                 self.layer.open_inbox(circuit);
                 self.layer.report_setback(circuit);
             }

@@ -1,6 +1,6 @@
 //! Reading and acknowledging a consumer's lines, and reading an operator's input.
 
-use hourglass_circuit_manager::{Standing, VIEW_CIRCUITS};
+use hourglass_circuit_manager::{CircuitState, VIEW_CIRCUITS};
 use hourglass_model::CircuitId;
 use hourglass_services::layer::InboxId;
 
@@ -35,7 +35,7 @@ impl Circuits<'_> {
         let (inbox_id, lease) = match &inbox {
             Inbox::Circuit(circuit) => {
                 let id = self.renew(circuit)?;
-                if self.manager.standing(id) == Some(Standing::Complete) {
+                if self.manager.standing(id) == Some(CircuitState::Complete) {
                     let (_, _, last) = self.layer.offsets(id);
                     end = Some(last);
                 }

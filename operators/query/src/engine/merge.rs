@@ -127,7 +127,10 @@ impl Engine for Merge {
             Input::CaughtUp { .. } | Input::SitePosition(_) | Input::Resend | Input::Scope(_) => return false,
             // Nothing is forwarded, because the root has its own list of the producers to expect.
             Input::Expect { .. } => return self.held.roster.update(input, moment).is_some(),
-            Input::Reach { flow, .. } | Input::Ended { flow } | Input::Complete { flow } | Input::Gone { flow } => {
+            Input::Reachability { flow, .. }
+            | Input::Ended { flow }
+            | Input::Complete { flow }
+            | Input::Gone { flow } => {
                 let Some(changed) = self.held.roster.update(input, moment) else { return false };
                 if !changed.is_empty() {
                     self.queue_reports(*flow, changed, moment);

@@ -100,7 +100,7 @@ impl ScanOperator for Unreadable {
 impl Engine for Unreadable {
     /// Never reports a change, so that the state on disk stays intact for a version that can read it.
     fn step(&mut self, _: StepContext, input: &Input, _: &mut dyn Archive, out: &mut Vec<Emission>) -> bool {
-        if matches!(input, Input::Reach { reachable: true, .. } | Input::PartialResult { .. }) {
+        if matches!(input, Input::Reachability { reachable: true, .. } | Input::PartialResult { .. }) {
             out.push(failure(&self.why));
         }
         false

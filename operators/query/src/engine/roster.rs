@@ -172,7 +172,7 @@ impl Roster {
             Input::Expect { flow, input, ref producers, is_merged } => {
                 self.expect(flow, input, producers, is_merged, moment)
             }
-            Input::Reach { flow, reachable } => {
+            Input::Reachability { flow, reachable } => {
                 let flow = self.flows.get_mut(&flow).filter(|flow| flow.is_reachable != reachable)?;
                 flow.is_reachable = reachable;
                 flow.update_reachability(moment.time);

@@ -21,7 +21,7 @@ const FRESH: i64 = 10_000_000;
 pub(super) fn update_states(members: &mut BTreeMap<Endpoint, Member>, input: &Input) -> Vec<Endpoint> {
     let restated = members.iter_mut().filter_map(|(name, member)| {
         member.state = match (input, member.state) {
-            (Input::Reach { .. }, State::Idle(_)) => State::Active,
+            (Input::Reachability { .. }, State::Idle(_)) => State::Active,
             (Input::Ended { .. }, State::Active | State::Idle(_)) => State::Ended,
             _ => return None,
         };

@@ -51,7 +51,7 @@ impl Inflows {
             has_changed
         };
         match input {
-            Input::Reach { flow, reachable: false } => set(flow, |flow| &mut flow.is_caught_up, false),
+            Input::Reachability { flow, reachable: false } => set(flow, |flow| &mut flow.is_caught_up, false),
             Input::CaughtUp { flow } => set(flow, |flow| &mut flow.is_caught_up, true),
             Input::Ended { flow } => set(flow, |flow| &mut flow.has_ended, true),
             Input::Gone { flow } => self.0.remove(flow).is_some(),

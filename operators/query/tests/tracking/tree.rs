@@ -14,7 +14,7 @@ use serde_json::Value;
 
 pub fn plan(sql: &str) -> Result<Plan, String> {
     let compiled = compile(&Query { sql: sql.to_owned(), ..Query::default() }, None, DEFAULT_MEMORY);
-    compiled.map_err(|faults| faults.to_string())?.plan.ok_or_else(|| "no SELECT".to_owned())
+    compiled.map_err(|diagnostics| diagnostics.to_string())?.plan.ok_or_else(|| "no SELECT".to_owned())
 }
 
 struct Node {

@@ -55,7 +55,7 @@ struct FieldTable {
     skip: Option<u8>,
 }
 
-type Fault = (Range<usize>, String);
+type Diagnostic = (Range<usize>, String);
 
 impl FromStr for Layouts {
     type Err = LayoutsError;
@@ -70,7 +70,7 @@ impl FromStr for Layouts {
     }
 }
 
-fn layouts(file: File) -> Result<Layouts, Fault> {
+fn layouts(file: File) -> Result<Layouts, Diagnostic> {
     if file.packet.is_empty() {
         return Err((0..0, "it describes no packet; add a [[packet]] with `app`, `type` and `fields`".into()));
     }
@@ -86,26 +86,26 @@ fn layouts(file: File) -> Result<Layouts, Fault> {
     Ok(Layouts(layouts))
 }
 
-fn layout(span: Range<usize>, table: &PacketTable) -> Result<Layout, Fault> {
+fn layout(span: Range<usize>, table: &PacketTable) -> Result<Layout, Diagnostic> {
     let app = name("app", &table.app).map_err(|cause| (span, cause))?;
     let mut layout = Layout { app, kind: table.r#type, order: table.byte_order, length: 0, fields: Vec::new() };
     for entry in &table.fields {
-        let fault = |cause| (entry.span(), cause);
+        let error = |cause| (entry.span(), cause);
         match entry.get_ref() {
             skipped @ FieldTable { skip: Some(bytes), .. } => {
                 if *skipped != (FieldTable { skip: Some(*bytes), ..FieldTable::default() }) {
-                    return Err(fault("`skip` stands alone, as in { skip = 2 }".into()));
+                    return Err(error("`skip` stands alone, as in { skip = 2 }".into()));
                 }
                 layout.length += usize::from(*bytes);
             }
             table => {
-                let field = field(table, &layout).map_err(fault)?;
+                let field = field(table, &layout).map_err(error)?;
                 layout.length += field.encoding.bytes() * field.count.unwrap_or(1);
                 layout.fields.push(field);
             }
         }
         if layout.length > MAX_PAYLOAD_BYTES {
-            return Err(fault(format!("the fields come to more than the {MAX_PAYLOAD_BYTES} bytes of a payload")));
+            return Err(error(format!("the fields come to more than the {MAX_PAYLOAD_BYTES} bytes of a payload")));
         }
     }
     Ok(layout)

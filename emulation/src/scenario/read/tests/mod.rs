@@ -7,7 +7,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hourglass_model::{Faults, Value};
+use hourglass_model::{Diagnostics, Value};
 
 use crate::network::Capacity;
 use crate::scenario::*;
@@ -38,7 +38,7 @@ fn file(path: &str) -> io::Result<Vec<u8>> {
     })
 }
 
-fn parse(rest: &str) -> Result<Scenario, Faults> {
+fn parse(rest: &str) -> Result<Scenario, Diagnostics> {
     Scenario::parse(&format!("{START}{rest}"), &file)
 }
 
@@ -219,7 +219,8 @@ fn the_example_in_the_manual_is_valid_and_damage_to_it_gives_placed_errors() {
         let start = random.usize(..example.len() - 3);
         text.replace_range(start..start + random.usize(..3), scraps[random.usize(..scraps.len())]);
         let lines = 1..=text.split('\n').count() as u32;
-        let is_placed = |faults: Faults| faults.0.first().is_some_and(|fault| lines.contains(&fault.position.line));
+        let is_placed =
+            |faults: Diagnostics| faults.0.first().is_some_and(|fault| lines.contains(&fault.position.line));
         assert!(read(&text).err().is_none_or(is_placed), "{text}");
     }
 }

@@ -7,10 +7,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use hourglass_client::{Client, Item, Line, Outputs, Payload, Service, ServiceError};
+use hourglass_emulation::backend::{Backend, Change, RefusalKind, TaskSet};
 use hourglass_emulation::network::{Capacity, Shape, Way};
 use hourglass_emulation::real::Processes;
 use hourglass_emulation::scenario::{Circuit, Fault, FaultKind, Link, Offer, Provider, Scenario, Town};
-use hourglass_emulation::stage::{Cast, Change, RefusalKind, Stage};
 use hourglass_hcdl::HcdlLimits;
 use hourglass_model::Position;
 use hourglass_provider::Role;
@@ -90,18 +90,18 @@ fn reading_of(provider: usize, name: &str, body: &str) -> Circuit {
 
 const VITALS: &str = r#"<producer topic="vitals" wait="true"><predicate crew="2"/></producer>"#;
 
-async fn until(stage: &impl Stage, what: &str, mut is_so: impl AsyncFnMut() -> bool) {
-    let deadline = stage.now() + PATIENCE;
+async fn until(backend: &impl Backend, what: &str, mut is_so: impl AsyncFnMut() -> bool) {
+    let deadline = backend.now() + PATIENCE;
     while !is_so().await {
-        assert!(stage.now() < deadline, "gave up waiting for {what}");
-        stage.sleep_until(stage.now() + Duration::from_millis(25)).await;
+        assert!(backend.now() < deadline, "gave up waiting for {what}");
+        backend.sleep_until(backend.now() + Duration::from_millis(25)).await;
     }
 }
 
-async fn take<S: Stage>(stage: &S, circuit: &Circuit, reader: &mut S::Reader, count: usize) -> Vec<String> {
+async fn take<S: Backend>(backend: &S, circuit: &Circuit, reader: &mut S::Reader, count: usize) -> Vec<String> {
     let mut payloads = Vec::new();
     while payloads.len() < count {
-        for line in stage.read(circuit, reader).await.unwrap() {
+        for line in backend.read(circuit, reader).await.unwrap() {
             if let Line::Item(item) = line {
                 payloads.push(item.data.to_string());
             }
@@ -110,22 +110,22 @@ async fn take<S: Stage>(stage: &S, circuit: &Circuit, reader: &mut S::Reader, co
     payloads
 }
 
-async fn change(stage: &impl Stage, changes: &[Change]) {
+async fn change(backend: &impl Backend, changes: &[Change]) {
     for change in changes {
-        stage.change(*change).await.unwrap();
+        backend.change(*change).await.unwrap();
     }
 }
 
-async fn watchdog(stage: &impl Stage) {
-    stage.sleep_until(Duration::from_secs(90)).await;
+async fn watchdog(backend: &impl Backend) {
+    backend.sleep_until(Duration::from_secs(90)).await;
     panic!("the story did not end");
 }
 
-/// The process and the directory of one of the stage's nodes.
-fn traces_of(stage: &Processes, provider: usize) -> (Pid, PathBuf) {
+/// The process and the directory of one of the backend's nodes.
+fn traces_of(backend: &Processes, provider: usize) -> (Pid, PathBuf) {
     let mut found = std::fs::read_dir("/proc").unwrap().flatten().filter_map(|process| {
         let line = std::fs::read_to_string(process.path().join("cmdline")).ok()?;
-        let (before, _) = line.split_once(&format!("\0--api={}\0", stage.api(provider)))?;
+        let (before, _) = line.split_once(&format!("\0--api={}\0", backend.api(provider)))?;
         let id = Pid::from_raw(process.file_name().to_str()?.parse().ok()?)?;
         Some((id, Path::new(before.rsplit('\0').next()?).parent()?.to_owned()))
     });
@@ -134,51 +134,51 @@ fn traces_of(stage: &Processes, provider: usize) -> (Pid, PathBuf) {
 
 struct Links;
 
-impl Cast for Links {
-    fn parts(&self) -> usize {
+impl TaskSet for Links {
+    fn count(&self) -> usize {
         2
     }
 
-    async fn play(&self, part: usize, stage: &impl Stage) {
+    async fn run_task(&self, part: usize, backend: &impl Backend) {
         if part == 1 {
-            return watchdog(stage).await;
+            return watchdog(backend).await;
         }
         let monitor = offer(AMBULANCE, "vitals");
         let ward = reading_of(WEST, "ward", VITALS);
         let readings = noise(54, 1000);
         let reader = &mut Default::default();
-        stage.announce(&monitor, false).await.unwrap();
-        stage.open(&ward).await.unwrap();
-        stage.begin();
+        backend.announce(&monitor, false).await.unwrap();
+        backend.open(&ward).await.unwrap();
+        backend.begin();
         let mut pass = async |range: std::ops::Range<usize>| {
-            let start = stage.now();
+            let start = backend.now();
             let readings = &readings[range.clone()];
-            stage.post(&monitor, readings, range.start as u64).await.unwrap();
-            assert_eq!(take(stage, &ward, reader, readings.len()).await, readings);
-            stage.now() - start
+            backend.post(&monitor, readings, range.start as u64).await.unwrap();
+            assert_eq!(take(backend, &ward, reader, readings.len()).await, readings);
+            backend.now() - start
         };
         pass(0..1).await;
         assert!(pass(1..2).await >= LATENCY);
         // Noise does not compress to less than half.
         assert!(pass(2..52).await >= Duration::from_millis(25_000 * 8 * 1000 / BITS_PER_SECOND));
-        assert!(stage.carried()[&(AMBULANCE, EAST)] > 25_000);
+        assert!(backend.carried()[&(AMBULANCE, EAST)] > 25_000);
 
         let ways = [Way::From(AMBULANCE), Way::Between(WEST, EAST)];
-        change(stage, &ways.map(Change::Cut)).await;
-        stage.post(&monitor, &readings[52..], 52).await.unwrap();
+        change(backend, &ways.map(Change::Cut)).await;
+        backend.post(&monitor, &readings[52..], 52).await.unwrap();
         for provider in [AMBULANCE, EAST, WEST] {
-            until(stage, "the cuts to show", async || !stage.status(provider).await.unwrap().is_connected).await;
+            until(backend, "the cuts to show", async || !backend.status(provider).await.unwrap().is_connected).await;
         }
-        assert!(stage.status(AMBULANCE).await.unwrap().backlog_items >= 2);
-        change(stage, &ways.map(Change::Heal)).await;
-        assert_eq!(take(stage, &ward, reader, 2).await, readings[52..]);
+        assert!(backend.status(AMBULANCE).await.unwrap().backlog_items >= 2);
+        change(backend, &ways.map(Change::Heal)).await;
+        assert_eq!(take(backend, &ward, reader, 2).await, readings[52..]);
 
-        stage.acknowledge(&ward, reader).await.unwrap();
-        assert_eq!(stage.circuit_state(WEST).await.unwrap().0, 1);
-        stage.delete(&ward).await.unwrap();
-        assert_eq!(stage.read(&ward, reader).await.unwrap_err().kind, RefusalKind::NotFound);
-        stage.end(&monitor).await.unwrap();
-        until(stage, "the circuit to go", async || stage.circuit_state(EAST).await.unwrap() == (0, 0)).await;
+        backend.acknowledge(&ward, reader).await.unwrap();
+        assert_eq!(backend.circuit_state(WEST).await.unwrap().0, 1);
+        backend.delete(&ward).await.unwrap();
+        assert_eq!(backend.read(&ward, reader).await.unwrap_err().kind, RefusalKind::NotFound);
+        backend.end(&monitor).await.unwrap();
+        until(backend, "the circuit to go", async || backend.circuit_state(EAST).await.unwrap() == (0, 0)).await;
     }
 }
 
@@ -188,12 +188,12 @@ fn links_delay_limit_and_are_cut_and_healed() {
     let down = Shape { latency: LATENCY, ..Shape::default() };
     let up = Shape { capacity: Capacity::BitsPerSecond(BITS_PER_SECOND), ..down.clone() };
     scenario.links.push(Link { provider: AMBULANCE, to: None, up, down, coverage: None });
-    let stage = start(&scenario);
-    let status = Client::new(&stage.api(AMBULANCE).to_string()).unwrap().status().unwrap();
+    let backend = start(&scenario);
+    let status = Client::new(&backend.api(AMBULANCE).to_string()).unwrap().status().unwrap();
     assert_eq!((status.buffer.limit_bytes, status.buffer.when_full.as_str()), (50_000_000, "drop-oldest"));
     assert_eq!(status.limits.unwrap().item_bytes, 5000);
-    stage.perform(&Links);
-    assert_eq!(stage.take_failures(), []);
+    backend.run_tasks(&Links);
+    assert_eq!(backend.take_failures(), []);
 }
 
 /// Returns the number of items that it has had.
@@ -213,97 +213,97 @@ impl Service for Count {
 /// The operator is on an edge, and both producer and consumer are on the founder.
 struct Disks;
 
-impl Cast for Disks {
-    fn parts(&self) -> usize {
+impl TaskSet for Disks {
+    fn count(&self) -> usize {
         4
     }
 
-    async fn play(&self, part: usize, stage: &impl Stage) {
+    async fn run_task(&self, part: usize, backend: &impl Backend) {
         const EDGE: usize = 1;
         let monitor = offer(EAST, "vitals");
         let counter = offer(EDGE, "count");
         match part {
-            1 => return watchdog(stage).await,
-            2 => panic!("{}", stage.operate(&counter, Count).await),
+            1 => return watchdog(backend).await,
+            2 => panic!("{}", backend.operate(&counter, Count).await),
             3 => {
                 let silent = reading_of(EAST, "silent", r#"<producer topic="nothing" wait="true"/>"#);
-                stage.open(&silent).await.unwrap();
+                backend.open(&silent).await.unwrap();
                 let mut reader = Default::default();
                 // The restored edge may have lost a producer of any topic.
-                let lines = stage.read(&silent, &mut reader).await.unwrap();
+                let lines = backend.read(&silent, &mut reader).await.unwrap();
                 assert!(matches!(&lines[..], [line] if line.raw().contains("p1/$unknown")), "{lines:?}");
-                panic!("{:?}", stage.read(&silent, &mut reader).await);
+                panic!("{:?}", backend.read(&silent, &mut reader).await);
             }
             _ => {}
         }
-        stage.announce(&monitor, false).await.unwrap();
+        backend.announce(&monitor, false).await.unwrap();
         let counted = |name| reading_of(EAST, name, &format!(r#"<operator topic="count">{VITALS}</operator>"#));
         let first = counted("first");
         let reader = &mut Default::default();
-        until(stage, "the operator", async || stage.open(&first).await.is_ok()).await;
-        let post = async |key| stage.post(&monitor, &noise(1, 1), key).await.unwrap();
+        until(backend, "the operator", async || backend.open(&first).await.is_ok()).await;
+        let post = async |key| backend.post(&monitor, &noise(1, 1), key).await.unwrap();
         post(1).await;
-        assert_eq!(take(stage, &first, reader, 1).await, ["1"]);
+        assert_eq!(take(backend, &first, reader, 1).await, ["1"]);
 
-        change(stage, &[Change::Kill(EDGE), Change::Stop(EDGE)]).await;
-        assert_eq!(stage.status(EDGE).await.unwrap_err().kind, RefusalKind::Away);
+        change(backend, &[Change::Kill(EDGE), Change::Stop(EDGE)]).await;
+        assert_eq!(backend.status(EDGE).await.unwrap_err().kind, RefusalKind::Away);
         post(1).await;
         post(2).await;
-        change(stage, &[Change::Start(EDGE)]).await;
-        assert_eq!(take(stage, &first, reader, 1).await, ["2"]);
-        stage.delete(&first).await.unwrap();
+        change(backend, &[Change::Start(EDGE)]).await;
+        assert_eq!(take(backend, &first, reader, 1).await, ["2"]);
+        backend.delete(&first).await.unwrap();
 
         let later = reading_of(EDGE, "later", VITALS);
-        change(stage, &[Change::Backup(EDGE, 7)]).await;
-        stage.open(&later).await.unwrap();
-        change(stage, &[Change::Stop(EDGE), Change::Restore(EDGE, 7), Change::Start(EDGE)]).await;
-        assert_eq!(stage.delete(&later).await.unwrap_err().kind, RefusalKind::NotFound);
+        change(backend, &[Change::Backup(EDGE, 7)]).await;
+        backend.open(&later).await.unwrap();
+        change(backend, &[Change::Stop(EDGE), Change::Restore(EDGE, 7), Change::Start(EDGE)]).await;
+        assert_eq!(backend.delete(&later).await.unwrap_err().kind, RefusalKind::NotFound);
         let second = counted("second");
-        until(stage, "the restored operator", async || stage.open(&second).await.is_ok()).await;
-        assert_eq!(take(stage, &second, &mut Default::default(), 2).await, ["3", "4"]);
-        stage.delete(&second).await.unwrap();
+        until(backend, "the restored operator", async || backend.open(&second).await.is_ok()).await;
+        assert_eq!(take(backend, &second, &mut Default::default(), 2).await, ["3", "4"]);
+        backend.delete(&second).await.unwrap();
 
-        change(stage, &[Change::Kill(EDGE), Change::Wipe(EDGE, EAST), Change::Start(EDGE)]).await;
+        change(backend, &[Change::Kill(EDGE), Change::Wipe(EDGE, EAST), Change::Start(EDGE)]).await;
         let third = counted("third");
-        until(stage, "the wiped operator", async || stage.open(&third).await.is_ok()).await;
-        assert_eq!(take(stage, &third, &mut Default::default(), 2).await, ["1", "2"]);
+        until(backend, "the wiped operator", async || backend.open(&third).await.is_ok()).await;
+        assert_eq!(take(backend, &third, &mut Default::default(), 2).await, ["1", "2"]);
     }
 }
 
 #[test]
 fn an_operator_outlasts_a_kill_a_restore_and_a_wipe_and_nothing_is_left_behind() {
-    let stage = start(&scenario(2, 1));
-    stage.perform(&Disks);
-    assert_eq!(stage.take_failures(), []);
+    let backend = start(&scenario(2, 1));
+    backend.run_tasks(&Disks);
+    assert_eq!(backend.take_failures(), []);
 
-    let traces = [0, 1].map(|provider| traces_of(&stage, provider));
+    let traces = [0, 1].map(|provider| traces_of(&backend, provider));
     kill_process(traces[1].0, Signal::KILL).unwrap();
-    let failures = wait_for("the death to show", || stage.take_failures(), |failures| !failures.is_empty());
+    let failures = wait_for("the death to show", || backend.take_failures(), |failures| !failures.is_empty());
     assert!(
         matches!(&failures[..], [(1, why)] if why.contains("SIGKILL") && why.contains("p1 is ready")),
         "{failures:?}"
     );
-    assert_eq!(stage.take_failures(), []);
+    assert_eq!(backend.take_failures(), []);
 
     let are_there = |(id, directory): &(Pid, PathBuf)| [Path::new(&format!("/proc/{id}")).exists(), directory.exists()];
     assert_eq!(are_there(&traces[0]), [true; 2]);
-    drop(stage);
+    drop(backend);
     assert_eq!(traces.each_ref().map(are_there), [[false; 2]; 2]);
 }
 
 /// Part 0 would sleep for ever, and part 1 does this.
 struct Upset<F>(F);
 
-impl<F: Fn() + Sync> Cast for Upset<F> {
-    fn parts(&self) -> usize {
+impl<F: Fn() + Sync> TaskSet for Upset<F> {
+    fn count(&self) -> usize {
         2
     }
 
-    async fn play(&self, part: usize, stage: &impl Stage) {
+    async fn run_task(&self, part: usize, backend: &impl Backend) {
         if part == 1 {
             return self.0();
         }
-        stage.sleep_until(Duration::MAX).await;
+        backend.sleep_until(Duration::MAX).await;
         panic!("a sleep returned");
     }
 }
@@ -312,10 +312,10 @@ impl<F: Fn() + Sync> Cast for Upset<F> {
 fn a_panic_or_an_interruption_ends_every_part() {
     let scenario = scenario(1, 1);
     let interrupted = Arc::new(AtomicBool::new(false));
-    let stage = Processes::start(&scenario, 1, binary(), interrupted.clone()).unwrap();
-    let panic = std::thread::scope(|scope| scope.spawn(|| stage.perform(&Upset(|| panic!("on purpose")))).join());
+    let backend = Processes::start(&scenario, 1, binary(), interrupted.clone()).unwrap();
+    let panic = std::thread::scope(|scope| scope.spawn(|| backend.run_tasks(&Upset(|| panic!("on purpose")))).join());
     assert_eq!(panic.unwrap_err().downcast_ref(), Some(&"on purpose"));
-    stage.perform(&Upset(|| interrupted.store(true, SeqCst)));
+    backend.run_tasks(&Upset(|| interrupted.store(true, SeqCst)));
     assert_eq!(Processes::start(&scenario, 1, binary(), interrupted).err().unwrap(), "interrupted");
 }
 

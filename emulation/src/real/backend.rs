@@ -1,4 +1,4 @@
-//! The [`Stage`] of real nodes, which are used as any application uses them: through the `client` crate.
+//! The [`Backend`] of real nodes, which are used as any application uses them: through the `client` crate.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -10,10 +10,10 @@ use serde_json::json;
 
 use super::lock;
 use super::processes::{PAUSE, Processes};
+use crate::backend::{Backend, Change, Copies, Refusal, Status, TaskSet};
 use crate::network::HostId;
 use crate::report::Placed;
 use crate::scenario::{Circuit, Offer, ProviderId};
-use crate::stage::{Cast, Change, Copies, Refusal, Stage, Status};
 
 #[derive(Default)]
 pub struct Reader {
@@ -36,12 +36,12 @@ impl Reader {
     }
 }
 
-impl Stage for Processes {
+impl Backend for Processes {
     type Reader = Reader;
 
-    fn perform(&self, cast: &impl Cast) {
-        self.threads.run(cast.parts(), async |task| {
-            cast.play(task, self).await;
+    fn run_tasks(&self, tasks: &impl TaskSet) {
+        self.threads.run(tasks.count(), async |task| {
+            tasks.run_task(task, self).await;
             task == 0
         });
     }

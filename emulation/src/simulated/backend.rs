@@ -15,10 +15,10 @@ use hourglass_storage::disk::Disk;
 use super::World;
 use super::changes::Backup;
 use super::tasks::Tasks;
+use crate::backend::{Backend, Change, Copies, Refusal, RefusalKind, Status, TaskSet};
 use crate::network::HostId;
 use crate::report::Placed;
 use crate::scenario::{Circuit, Offer, ProviderId, Scenario};
-use crate::stage::{Cast, Change, Copies, Refusal, RefusalKind, Stage, Status};
 
 /// Longer than any answer should take, a circuit's set-up included.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -99,11 +99,11 @@ pub(super) fn mismatched() -> Refusal {
     Refusal { kind: RefusalKind::Other, detail: "the answer was to another question".to_owned() }
 }
 
-impl Stage for Simulation<'_> {
+impl Backend for Simulation<'_> {
     type Reader = Reader;
 
-    fn perform(&self, cast: &impl Cast) {
-        self.tasks.run((0..cast.parts()).map(|task| cast.play(task, self)));
+    fn run_tasks(&self, tasks: &impl TaskSet) {
+        self.tasks.run((0..tasks.count()).map(|task| tasks.run_task(task, self)));
     }
 
     fn begin(&self) -> Timestamp {

@@ -16,14 +16,14 @@ pub struct Position {
 
 /// One error. Its message says what is wrong and how to fix it.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Fault {
+pub struct Diagnostic {
     pub position: Position,
     pub message: String,
 }
 
 /// All the errors in a text, in the order of their positions.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Faults(pub Vec<Fault>);
+pub struct Diagnostics(pub Vec<Diagnostic>);
 
 impl Position {
     /// The place of the byte at `offset`. A line ends with LF, CRLF or a lone CR.
@@ -38,13 +38,13 @@ impl Position {
     }
 }
 
-impl Faults {
+impl Diagnostics {
     /// Shows each error as `FILE:LINE:COLUMN: message`, above its source line and a caret.
     pub fn render(&self, file_name: &str, source: &str) -> String {
         let source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n");
         let lines: Vec<&str> = source.split(['\n', '\r']).collect();
         let mut out = String::new();
-        for Fault { position: Position { line, column }, message } in &self.0 {
+        for Diagnostic { position: Position { line, column }, message } in &self.0 {
             out += &format!("{file_name}:{line}:{column}: {message}\n");
             if let Some(text) = (*line as usize).checked_sub(1).and_then(|index| lines.get(index)) {
                 out += &snippet(text, *line, *column);
@@ -69,7 +69,7 @@ impl fmt::Display for Position {
     }
 }
 
-impl fmt::Display for Faults {
+impl fmt::Display for Diagnostics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (index, error) in self.0.iter().enumerate() {
             if index > 0 {
@@ -81,7 +81,7 @@ impl fmt::Display for Faults {
     }
 }
 
-impl std::error::Error for Faults {}
+impl std::error::Error for Diagnostics {}
 
 /// Turns rising byte offsets into positions, in one pass over the text.
 pub struct Locator<'a> {
@@ -113,7 +113,7 @@ impl<'a> Locator<'a> {
 
 /// Suggests a fix for an unknown word: the known word that it most resembles, or else the list of all of them.
 pub fn suggest(word: &str, known: &[&str]) -> String {
-    match nearest(word, known) {
+    match nearest(word, known.iter().copied()) {
         Some(candidate) => format!("did you mean `{candidate}`?"),
         None if known.is_empty() => "remove it".into(),
         None => format!("the choices are `{}`", known.join("`, `")),
@@ -121,9 +121,11 @@ pub fn suggest(word: &str, known: &[&str]) -> String {
 }
 
 /// The known word of which `word` is likely a misspelling.
-pub fn nearest<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
-    // No known word is nearly this long, and the comparison is quadratic.
-    let word = word[..word.floor_char_boundary(32)].to_ascii_lowercase();
-    let (distance, candidate) = known.iter().map(|it| (strsim::levenshtein(&word, it), *it)).min()?;
-    (distance <= 2 && distance < candidate.len()).then_some(candidate)
+pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word = word.to_ascii_lowercase();
+    // The comparison is quadratic, so words of very different lengths are left out first.
+    let alike = known.into_iter().filter(|other| other.len().abs_diff(word.len()) <= 2);
+    let distances = alike.map(|other| (strsim::osa_distance(&word, &other.to_ascii_lowercase()), other));
+    let near = distances.filter(|(distance, other)| *distance <= other.len().div_ceil(4).min(2));
+    near.min_by_key(|(distance, _)| *distance).map(|(_, other)| other)
 }

@@ -1,7 +1,7 @@
 //! The environment that a scenario runs in: virtual providers, or real processes.
 //!
-//! The applications and the faults are written once, as async tasks over a [`Stage`]. The virtual stage polls all tasks
-//! on one thread, in an order that the seed fixes. The real stage gives each task a thread, on which every call blocks.
+//! The applications and the faults are written once, as async tasks over a [`Backend`]. The virtual backend polls all tasks
+//! on one thread, in an order that the seed fixes. The real backend gives each task a thread, on which every call blocks.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -13,14 +13,14 @@ use crate::network::{HostId, Way};
 use crate::report::Placed;
 use crate::scenario::{Circuit, Offer, ProviderId};
 
-/// A new stage has every provider running and joined, and every link shaped. A provider's [`HostId`] is its id.
-pub trait Stage: Sized {
+/// A new backend has every provider running and joined, and every link shaped. A provider's [`HostId`] is its id.
+pub trait Backend: Sized {
     /// A consumer's read position in a circuit. The default is just after the last acknowledgement.
     type Reader: Default;
 
-    /// Runs all of a cast's tasks at once, until task 0 has ended. The other tasks are then stopped wherever they are:
+    /// Runs all of the tasks at once, until task 0 has ended. The other tasks are then stopped wherever they are:
     /// their calls may fail, and their sleeps never return.
-    fn perform(&self, cast: &impl Cast);
+    fn run_tasks(&self, tasks: &impl TaskSet);
 
     /// Makes this moment the scenario's time zero, and starts the links' traces. Returns the true wall time.
     fn begin(&self) -> Timestamp;
@@ -56,7 +56,7 @@ pub trait Stage: Sized {
 
     /// The error says why the change could not be made, such as a provider that refuses to start.
     async fn change(&self, change: Change) -> Result<(), String>;
-    /// The bytes of each of a provider's files, if the stage can read them all at one moment.
+    /// The bytes of each of a provider's files, if the backend can read them all at one moment.
     fn files(&self, _: ProviderId) -> Option<Vec<Vec<u8>>> {
         None
     }
@@ -70,10 +70,10 @@ pub trait Stage: Sized {
 pub type Copies = Vec<(String, Option<String>)>;
 
 /// A set of numbered tasks that run at once.
-pub trait Cast: Sync {
+pub trait TaskSet: Sync {
     /// How many tasks there are.
-    fn parts(&self) -> usize;
-    async fn play(&self, task: usize, stage: &impl Stage);
+    fn count(&self) -> usize;
+    async fn run_task(&self, task: usize, backend: &impl Backend);
 }
 
 #[derive(Debug)]

@@ -212,3 +212,21 @@ fn a_window_that_reaches_a_reading_which_was_left_out_is_partial() {
     };
     assert_eq!([10, 610, 670].map(&mut is_partial_at), [false, true, false]);
 }
+
+#[test]
+fn an_empty_partial_row_says_that_every_reading_was_left_out() {
+    for grouping in ["", "GROUP BY bed"] {
+        let mut city = city_of(&["amb"]);
+        let sql = format!("SELECT count(*) AS n FROM t [RANGE 1m] {grouping} WITHIN 0.05");
+        let mut consumer = city.query("hospital", "", &sql);
+        city.begin_window(60);
+        city.measure("amb", 600, json!({"bed": 1}));
+        city.consume(&mut consumer, seconds(2));
+        let last = consumer.lines.last().unwrap();
+        assert_eq!((&last["data"]["n"], &last["partial"]), (&json!(0), &json!(true)), "{last}");
+        city.measure("amb", 0, json!({"bed": 1}));
+        city.consume(&mut consumer, seconds(2));
+        let last = consumer.lines.last().unwrap();
+        assert_eq!((&last["data"]["n"], &last["partial"]), (&json!(1), &json!(null)), "{last}");
+    }
+}

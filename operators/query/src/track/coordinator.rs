@@ -86,7 +86,9 @@ impl Coordinator {
         let window = self.store.window();
         let received = &mut self.store.received;
         let state = &mut self.state;
-        let mut is_partial = false;
+        // With every reading left out there is no window, and only an empty row can tell the consumer so.
+        let is_all_left_out = window.is_none() && received.diagnostics.values().any(|it| it.partial.is_some());
+        let mut is_partial = is_all_left_out;
         if let Some(window) = &window {
             for diagnostics in received.diagnostics.values_mut() {
                 diagnostics.partial.take_if(|(_, last)| *last < window.start);
@@ -136,7 +138,7 @@ impl Coordinator {
         }
         state.due.extend(state.given.keys().filter(|_| changes_all).cloned());
         state.has_emitted_all = received.is_finished;
-        if state.has_emitted_all && self.program.keys.is_empty() {
+        if is_all_left_out || (state.has_emitted_all && self.program.keys.is_empty()) {
             state.due.insert(vec![Bytes::new(); tables.len()]);
         }
     }
@@ -189,7 +191,8 @@ impl Coordinator {
         };
 
         let hash = xxh3_64(&codec::encode(&(Bytes::from(json.clone()), &marks)));
-        let is_lone = program.keys.is_empty() && (state.has_emitted_all || state.given.contains_key(&group));
+        let is_lone = (state.is_partial && state.window.is_none())
+            || (program.keys.is_empty() && (state.has_emitted_all || state.given.contains_key(&group)));
         let is_new = if is_gone && !is_lone {
             state.given.remove(&group).is_some()
         } else {

@@ -25,6 +25,8 @@ pub struct Announcement {
     schema: Option<String>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     qos: BTreeMap<String, Value>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    units: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     time_field: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -46,6 +48,12 @@ impl Announcement {
     /// Adds a fact by which circuits may choose this service: a string, a number or a boolean.
     pub fn predicate(mut self, key: impl Into<String>, value: impl Into<Value>) -> Self {
         self.predicates.insert(key.into(), value.into());
+        self
+    }
+
+    /// Gives the unit of a field, such as `°C`.
+    pub fn unit(mut self, field: impl Into<String>, unit: impl Into<String>) -> Self {
+        self.units.insert(field.into(), unit.into());
         self
     }
 

@@ -1,11 +1,12 @@
 //! A static table from a file, as SQL. The file is read just as `publish` would read it.
 
 use std::io::Read;
+use std::ops::ControlFlow;
 use std::path::Path;
 
 use hourglass_connector::Failure;
 use hourglass_connector::input::Input;
-use hourglass_formats::{DecodeOptions, Decoder, Format, Reading};
+use hourglass_formats::{DecodeOptions, Decoder, Format, Reading, sheet_as_csv};
 use hourglass_model::{PayloadKind, format_size};
 use hourglass_sinks::text::fields_in_order;
 use serde_json::value::RawValue;
@@ -18,14 +19,22 @@ pub(super) fn definition(name: &str, path: &Path) -> Result<String, Failure> {
     let input = Input::open(path)?;
     let mut bytes = Vec::new();
     (&input.file).take(MAX_BYTES + 1).read_to_end(&mut bytes).map_err(|error| input.unreadable(error))?;
-    if bytes.len() as u64 > MAX_BYTES {
-        return Err(input.refusal(format!("a static table is at most {}", format_size(MAX_BYTES))));
-    }
     // The guess takes a single column of words for text, but here it must be a table.
     let format = match Format::guess(Some(&input.name), &bytes) {
         Format::Lines => Format::Csv,
         format => format,
     };
+    if format == Format::Workbook && bytes.len() as u64 <= MAX_BYTES {
+        let workbook = std::io::Cursor::new(std::mem::take(&mut bytes));
+        let converted = sheet_as_csv(workbook, None, 16 * MAX_BYTES, &mut |chunk| {
+            bytes.extend(chunk);
+            if bytes.len() as u64 > MAX_BYTES { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        });
+        converted.map_err(|error| input.refusal(error))?;
+    }
+    if bytes.len() as u64 > MAX_BYTES {
+        return Err(input.refusal(format!("a static table is at most {}", format_size(MAX_BYTES))));
+    }
     let mut objects = Vec::new();
     let mut keep = |reading: Reading<'_>| {
         objects.push((

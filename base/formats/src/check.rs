@@ -6,9 +6,12 @@ use std::ops::Range;
 use crate::xml::{XmlError, XmlEvent, XmlReader};
 use hourglass_model::{Timestamp, excerpt, json_field, json_string};
 
-use crate::dates::{TimeReader, TimeSource};
+use crate::dates::{Joiner, TimeReader, TimeSource, check_neighbours, find_fields};
 use crate::error::{Cause, ItemError, Place};
 use crate::{DecodeError, DecodeOptions, json_syntax};
+
+/// The keys under which JSON has a time of day beside its date.
+const CLOCK_KEYS: [&str; 3] = ["time", "Time", "TIME"];
 
 /// Checks that `text` is one JSON value within the limits. Returns it trimmed and on one line, with its time.
 pub fn check_json<'a>(
@@ -22,14 +25,14 @@ pub fn check_json<'a>(
     };
     let time = size(payload.len(), options)
         .map_err(ItemError::from)
-        .and_then(|()| json_item(text, options, &mut TimeReader::new(options.spelling), 1));
+        .and_then(|()| json_item(text, options, &mut TimeReader::new(options), 1));
     Ok((payload, time.map_err(|error| error.within(text.as_bytes(), Place::START))?))
 }
 
 /// Checks that `text` is one XML document within the limits. Returns its element, with LF line ends, and its time.
 pub fn check_xml<'a>(text: &'a str, options: &DecodeOptions) -> Result<(Cow<'a, str>, Option<Timestamp>), DecodeError> {
     let place = |error: ItemError| error.within(text.as_bytes(), Place::START);
-    let (element, time) = xml_item(text, options, &mut TimeReader::new(options.spelling), 1).map_err(place)?;
+    let (element, time) = xml_item(text, options, &mut TimeReader::new(options), 1).map_err(place)?;
     let mut payload = Cow::Borrowed(&text[element]);
     if payload.contains('\r') {
         payload = Cow::Owned(payload.replace("\r\n", "\n").replace('\r', "\n"));
@@ -64,11 +67,21 @@ pub(crate) fn json_item(
 ) -> Result<Option<Timestamp>, ItemError> {
     json_syntax::check(text.as_bytes(), options.max_depth)?;
     let Some(field) = &options.time_field else { return Ok(None) };
-    let value = json_field(text, field).or_else(|| field.split('.').try_fold(text, json_field));
-    match value.and_then(json_string) {
-        Some(text) => read_time(field, Some(&text), TimeSource::Text, times, line).map(Some),
-        None => read_time(field, value, TimeSource::JsonNumber, times, line).map(Some),
+    let find = |name: &str| json_field(text, name).or_else(|| name.split('.').try_fold(text, json_field));
+    let Some(value) = find(field) else {
+        return read_joined(field, |name| find(name).map(|it| json_string(it).unwrap_or(it.into())), times, line)
+            .map(Some);
+    };
+    let Some(value) = json_string(value) else {
+        return read_time(field, value, TimeSource::JsonNumber, times, line).map(Some);
+    };
+    if !value.contains(':')
+        && let Some(clock) = CLOCK_KEYS.iter().find_map(|key| Some((*key, json_string(json_field(text, key)?)?)))
+    {
+        let fields = [(field.as_str(), &*value), (clock.0, &*clock.1)];
+        check_neighbours(&fields, 0, false).map_err(|error| Cause::BadTime(excerpt(field), error))?;
     }
+    read_time(field, &value, TimeSource::Text, times, line).map(Some)
 }
 
 /// Checks all but the size of an XML item, and returns where its element is, and its time.
@@ -81,7 +94,12 @@ pub(crate) fn xml_item(
     let field = options.time_field.as_deref();
     let mut reader = XmlReader::new(text);
     let mut element = 0..0;
-    let mut time = None::<String>;
+    // The attributes and children whose names occur in the time field.
+    let mut named = Vec::<(&str, String)>::new();
+    let is_wanted = |name: &str, named: &[(&str, String)]| {
+        field.is_some_and(|field| field.split(',').any(|it| it.trim() == name))
+            && named.iter().all(|(it, _)| *it != name)
+    };
     let mut is_in_field = false;
     while let Some(event) = reader.read()? {
         match (event, reader.depth()) {
@@ -90,20 +108,27 @@ pub(crate) fn xml_item(
             }
             (XmlEvent::Open(tag), 1) => {
                 element.start = tag.offset;
-                let attribute = tag.attributes.into_iter().find(|attribute| Some(attribute.name) == field);
-                time = attribute.map(|attribute| attribute.value.into_owned());
+                let attributes = tag.attributes.into_iter().filter(|attribute| is_wanted(attribute.name, &[]));
+                named.extend(attributes.map(|attribute| (attribute.name, attribute.value.into_owned())));
             }
-            (XmlEvent::Open(tag), 2) if time.is_none() && Some(tag.name) == field => {
-                time = Some(String::new());
+            (XmlEvent::Open(tag), 2) if is_wanted(tag.name, &named) => {
+                named.push((tag.name, String::new()));
                 is_in_field = true;
             }
-            (XmlEvent::Text(piece, _), _) if is_in_field => time.get_or_insert_default().push_str(&piece),
+            (XmlEvent::Text(piece, _), _) if is_in_field => {
+                named.last_mut().expect("a field is open").1.push_str(&piece)
+            }
             (XmlEvent::Close, 1) => is_in_field = false,
             (XmlEvent::Close, 0) => element.end = reader.offset(),
             _ => {}
         }
     }
-    Ok((element, field.map(|field| read_time(field, time.as_deref(), TimeSource::Text, times, line)).transpose()?))
+    let find = |name: &str| named.iter().find(|(it, _)| *it == name).map(|(_, value)| value.as_str());
+    let time = field.map(|field| match find(field) {
+        Some(value) => read_time(field, value, TimeSource::Text, times, line),
+        None => read_joined(field, |name| find(name).map(|value| value.trim().into()), times, line),
+    });
+    Ok((element, time.transpose()?))
 }
 
 /// Finds, in the first part of an item, an end tag that does not match the open element.
@@ -115,11 +140,25 @@ pub(crate) fn stray_end_tag(start: &[u8]) -> Option<ItemError> {
 
 fn read_time(
     field: &str,
-    value: Option<&str>,
+    value: &str,
     source: TimeSource,
     times: &mut TimeReader,
     line: u64,
 ) -> Result<Timestamp, ItemError> {
-    let value = value.ok_or_else(|| Cause::NoTime(excerpt(field)))?;
     Ok(times.read(value, source, line).map_err(|error| Cause::BadTime(excerpt(field), error))?.at)
+}
+
+/// For a time field that lists several names.
+fn read_joined<'a>(
+    list: &str,
+    find: impl Fn(&str) -> Option<Cow<'a, str>>,
+    times: &mut TimeReader,
+    line: u64,
+) -> Result<Timestamp, ItemError> {
+    let fields = find_fields(list, find).map_err(|missing| Cause::NoTime(excerpt(missing)))?;
+    let values = Vec::from_iter(fields.iter().map(|(_, value)| &**value));
+    let mut text = String::new();
+    let joined = Joiner::new(fields.iter().map(|(name, _)| *name)).join(&values, &mut text);
+    joined.map_err(|error| Cause::BadTime(excerpt(list), error))?;
+    read_time(list, &text, TimeSource::Text, times, line)
 }

@@ -7,17 +7,21 @@ use hourglass_model::{PayloadKind, Timestamp, excerpt};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Cause;
-use crate::split::{Conventions, Emit, Heading, JsonValues, Lines, Sink, Split, Table, Whole, XmlElements};
+use crate::split::{
+    Conventions, Emit, Heading, JsonValues, Lines, Points, Sink, Split, Table, Units, Whole, XmlElements,
+};
 use crate::transcode::Transcoder;
-use crate::{DecodeError, Format, Spelling};
+use crate::zero_runs::ZeroFilter;
+use crate::{DecodeError, Format, Measurement, Separator, Spelling, ZeroRuns};
 
 /// Decodes one file or body. Call `feed` with each chunk, then `finish`. After an error, every later call returns that
 /// error.
 pub struct Decoder {
+    format: Format,
     options: DecodeOptions,
     /// `None` for bytes, which are not text.
     transcoder: Option<Transcoder>,
-    split: Box<dyn Split>,
+    filter: ZeroFilter,
     pub(crate) conventions: Conventions,
     state: Result<(), DecodeError>,
 }
@@ -26,14 +30,17 @@ pub struct Decoder {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct DecodeOptions {
     /// In JSON a key, or else a path such as `a.b`; in a table a column; in XML an attribute or child of the item's
-    /// element. SenML has no use for it.
+    /// element. It may list several of them with commas. SenML and line protocol have no use for it.
     pub time_field: Option<String>,
     pub max_item_bytes: usize,
     /// How many objects, arrays or elements may be inside one another, the outermost included.
     pub max_depth: usize,
     /// What SenML's relative times are counted from. Without it they are refused.
     pub now: Option<Timestamp>,
+    /// The time of the item before this input, which tells which pass of a repeated hour comes next.
+    pub previous_time: Option<Timestamp>,
     pub spelling: Spelling,
+    pub measurement: Measurement,
 }
 
 /// One item of the input.
@@ -42,10 +49,18 @@ pub struct Reading<'a> {
     pub kind: PayloadKind,
     /// UTF-8 unless the kind is bytes. JSON is trimmed and on one line, and otherwise as it was written.
     pub payload: &'a [u8],
-    /// Present exactly when a time field is named, or the format is SenML.
+    /// Present if a time field is named, the format is SenML, or a line of line protocol has a timestamp.
     pub time: Option<Timestamp>,
     /// The line on which the item starts, from 1.
     pub line: u64,
+    /// Empty unless the format is line protocol.
+    pub measurement: &'a str,
+}
+
+impl<'a> Reading<'a> {
+    pub fn new(kind: PayloadKind, payload: &'a [u8], time: Option<Timestamp>, line: u64) -> Self {
+        Self { kind, payload, time, line, measurement: "" }
+    }
 }
 
 /// Lines that gave no item because of an error.
@@ -62,15 +77,22 @@ pub struct Skipped {
 pub struct InheritedFormat {
     spelling: Spelling,
     heading: Option<Heading>,
+    /// Kept only for a zone with daylight saving.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    last_time: Option<Timestamp>,
 }
 
 impl Decoder {
-    pub fn new(format: Format, options: DecodeOptions) -> Self {
+    pub fn new(format: Format, mut options: DecodeOptions) -> Self {
+        if format == Format::Workbook {
+            options.spelling = Spelling { separator: Some(Separator::Byte(b',')), charset: None, ..options.spelling };
+        }
         let split: Box<dyn Split> = match format {
             Format::JsonLines => Box::new(Lines::new(PayloadKind::Json)),
             Format::Lines => Box::new(Lines::new(PayloadKind::Text)),
             Format::Json => Box::<JsonValues>::default(),
-            Format::Csv => Box::new(Table::new(None, options.spelling.separator)),
+            Format::Csv | Format::Workbook => Box::new(Table::new(None, options.spelling)),
+            Format::Influx => Box::<Points>::default(),
             Format::Senml => Box::new(JsonValues::of_senml(false)),
             Format::SenmlStream => Box::new(JsonValues::of_senml(true)),
             Format::Xml => Box::<XmlElements>::default(),
@@ -80,29 +102,39 @@ impl Decoder {
             (Some(field), Format::Lines | Format::Bytes) => Err(Cause::NoFields(excerpt(field)).on_line(1)),
             _ => Ok(()),
         };
-        let transcoder = (format != Format::Bytes).then(Transcoder::default);
-        Self { conventions: Conventions::new(options.spelling), options, transcoder, split, state }
+        let transcoder = (format != Format::Bytes).then(|| Transcoder::new(options.spelling.charset));
+        Self {
+            format,
+            conventions: Conventions::new(&options),
+            options,
+            transcoder,
+            filter: ZeroFilter::new(split),
+            state,
+        }
     }
 
-    /// For a table with no header. A first row that repeats the names is skipped.
-    pub fn with_columns(columns: &[String], options: DecodeOptions) -> Self {
-        Self {
-            split: Box::new(Table::new(Some(columns), options.spelling.separator)),
-            ..Self::new(Format::Csv, options)
+    /// Names the columns of a table with no header, unless `columns` is empty. A first row that repeats them is skipped.
+    pub fn with_columns(mut self, columns: &[String]) -> Self {
+        if !columns.is_empty() {
+            assert!(self.format.is_table(), "only a table has columns");
+            self.filter = ZeroFilter::new(Box::new(Table::new(Some(columns), self.options.spelling)));
         }
+        self
     }
 
     /// For a file that replaces another, as after a rotation. A table with no header then gets the earlier file's
     /// columns.
-    pub fn after(mut self, precedent: &InheritedFormat) -> Self {
-        self.options.spelling = self.options.spelling.or(precedent.spelling);
-        self.conventions = Conventions::new(self.options.spelling);
-        self.split.inherit(precedent.heading.clone());
+    pub fn after(mut self, earlier: &InheritedFormat) -> Self {
+        self.options.spelling = self.options.spelling.or(earlier.spelling);
+        self.options.previous_time = earlier.last_time;
+        self.conventions = Conventions::new(&self.options);
+        self.filter.split.inherit(earlier.heading.clone());
         self
     }
 
-    pub fn precedent(&self) -> InheritedFormat {
-        InheritedFormat { spelling: self.spelling(), heading: self.split.heading().cloned() }
+    pub fn inherited_format(&self) -> InheritedFormat {
+        let last_time = self.conventions.times.latest().filter(|_| self.conventions.times.has_named_zone());
+        InheritedFormat { spelling: self.spelling(), heading: self.filter.split.heading().cloned(), last_time }
     }
 
     /// The spelling that the user gave, completed by what the input has revealed so far.
@@ -116,7 +148,27 @@ impl Decoder {
 
     /// What has been assumed or passed over so far, which the user may want to check.
     pub fn remarks(&self) -> Vec<String> {
-        self.split.remarks()
+        let mut remarks = self.filter.split.remarks();
+        remarks.extend(self.conventions.times.remark());
+        remarks
+    }
+
+    /// Whether an item's time depends on more than its payload and the [`spelling`](Self::spelling).
+    pub fn needs_input_for_times(&self) -> bool {
+        // A table matches a name with or without its `#`, and its columns may be any that can be joined.
+        let is_of_columns = |field: &String| field.contains([',', '#']);
+        self.format == Format::Influx
+            || self.conventions.times.has_named_zone()
+            || self.options.time_field.iter().any(is_of_columns)
+    }
+
+    pub fn zero_runs(&self) -> ZeroRuns {
+        self.filter.skipped
+    }
+
+    /// The units that a table gives under its header.
+    pub fn units(&self) -> Units {
+        self.filter.split.heading().map(Heading::units).unwrap_or_default()
     }
 
     /// Call this when the input pauses. It emits the first rows of a table of words, which otherwise wait for more
@@ -124,13 +176,14 @@ impl Decoder {
     pub fn pause(&mut self, skips_errors: bool, emit: &mut Emit<'_>) -> Result<(), DecodeError> {
         self.state.clone()?;
         let sink = &mut Sink { options: &self.options, conventions: &mut self.conventions, skips_errors, emit };
-        self.state = self.split.pause(sink);
+        self.state = self.filter.split.pause(sink);
         self.state.clone()
     }
 
     /// Sets the time from which SenML's relative times are counted, for input that arrives over time.
     pub fn set_now(&mut self, now: Timestamp) {
         self.options.now = Some(now);
+        self.conventions.times.set_now(now);
     }
 
     /// Emits each item that this chunk completes, up to the first error.
@@ -139,7 +192,7 @@ impl Decoder {
     }
 
     /// Emits an item that only the end of the input completes, or reports one that it cuts short.
-    pub fn finish(mut self, emit: &mut dyn FnMut(Reading<'_>)) -> Result<(), DecodeError> {
+    pub fn finish(&mut self, emit: &mut dyn FnMut(Reading<'_>)) -> Result<(), DecodeError> {
         self.end(false, &mut |found| found.into_iter().for_each(&mut *emit))
     }
 
@@ -151,8 +204,8 @@ impl Decoder {
 
     /// Like `finish`, for a file that may have been cut anywhere: a last line that has no end is skipped.
     pub fn finish_skipping_errors(&mut self, emit: &mut Emit<'_>) -> Result<(), DecodeError> {
-        let last_line = self.split.line();
-        let unfinished = self.split.drop_unfinished();
+        let last_line = self.filter.split.line();
+        let unfinished = self.filter.split.drop_unfinished();
         self.end(true, emit)?;
         if let Some(line) = unfinished {
             emit(Err(Skipped { error: Cause::Unfinished.on_line(line), last_line }));
@@ -164,8 +217,8 @@ impl Decoder {
         self.state.clone()?;
         let sink = &mut Sink { options: &self.options, conventions: &mut self.conventions, skips_errors, emit };
         self.state = match &mut self.transcoder {
-            Some(transcoder) => transcoder.feed(chunk, &mut *self.split, sink),
-            None => self.split.feed(chunk, sink),
+            Some(transcoder) => transcoder.feed(chunk, &mut self.filter, sink),
+            None => self.filter.split.feed(chunk, sink),
         };
         self.state.clone()
     }
@@ -174,9 +227,9 @@ impl Decoder {
         self.state.clone()?;
         let sink = &mut Sink { options: &self.options, conventions: &mut self.conventions, skips_errors, emit };
         if let Some(transcoder) = self.transcoder.as_mut().filter(|_| !skips_errors) {
-            transcoder.finish(&mut *self.split, sink)?;
+            transcoder.finish(&mut self.filter, sink)?;
         }
-        self.split.finish(sink)
+        self.filter.split.finish(sink)
     }
 
     /// The first ambiguity that a survey accepted and that later input has not resolved.
@@ -190,6 +243,14 @@ impl Decoder {
 
 impl Default for DecodeOptions {
     fn default() -> Self {
-        Self { time_field: None, max_item_bytes: 1 << 20, max_depth: 64, now: None, spelling: Spelling::default() }
+        Self {
+            time_field: None,
+            max_item_bytes: 1 << 20,
+            max_depth: 64,
+            now: None,
+            previous_time: None,
+            spelling: Spelling::default(),
+            measurement: Measurement::default(),
+        }
     }
 }

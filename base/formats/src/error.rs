@@ -5,6 +5,7 @@ use std::fmt;
 use hourglass_model::{Position, format_size};
 
 use crate::dates;
+use crate::influx::InfluxError;
 use crate::split::{MAX_GROWTH, SenmlError, TableError};
 use crate::xml::XmlError;
 
@@ -25,7 +26,10 @@ pub(crate) enum Cause {
     TooDeep(usize),
     #[error("the text is not valid {0}; save it as UTF-8")]
     Encoding(&'static str),
-    #[error("the text holds a zero byte, so it may be UTF-16 without a byte order mark; save it as UTF-8")]
+    #[error(
+        "a zero byte cuts into this line; if a power cut left it, remove the line, and if the text is UTF-16 without a byte order \
+         mark, save it as UTF-8"
+    )]
     Nul,
     #[error("invalid JSON: {0}")]
     Json(String),
@@ -33,6 +37,8 @@ pub(crate) enum Cause {
     Xml(String),
     #[error(transparent)]
     Table(#[from] TableError),
+    #[error("invalid line protocol: {0}")]
+    Influx(#[from] InfluxError),
     #[error("invalid SenML: {0}")]
     Senml(#[from] SenmlError),
     #[error(
@@ -82,17 +88,25 @@ impl DecodeError {
     pub fn is_ambiguity(&self) -> bool {
         match &*self.cause {
             Cause::BadTime(_, error) => error.is_ambiguity(),
-            cause => matches!(cause, Cause::Table(TableError::Thousands(_) | TableError::MixedMarks { .. })),
+            cause => matches!(
+                cause,
+                Cause::Table(TableError::Thousands(_) | TableError::MixedMarks { .. })
+                    | Cause::Influx(InfluxError::Precision(..))
+            ),
         }
     }
 
     /// The flag, without its dashes, that the message tells the user to give.
     pub fn suggested_flag(&self) -> Option<&'static str> {
         match &*self.cause {
-            Cause::BadTime(_, dates::DateError::Zone(_)) => Some("utc-offset"),
+            Cause::BadTime(_, dates::DateError::Zone(_) | dates::DateError::Skipped(..)) => Some("utc-offset"),
+            Cause::BadTime(_, dates::DateError::Beside { .. }) => Some("time-field"),
+            Cause::BadTime(_, dates::DateError::Repeated(..)) => None,
+            Cause::Influx(InfluxError::Precision(..)) => Some("precision"),
             Cause::BadTime(_, error) if error.is_ambiguity() => Some("dates"),
             Cause::Table(TableError::Width { .. }) => Some("separator"),
-            Cause::Table(TableError::NoHeader | TableError::SecondHeader) => Some("columns"),
+            Cause::Table(TableError::NoHeader) => Some("columns"),
+            Cause::Table(TableError::SecondHeader(_)) => Some("header-rows"),
             Cause::Table(TableError::Thousands(_) | TableError::MixedMarks { .. }) => Some("decimal"),
             _ => None,
         }

@@ -22,34 +22,29 @@ pub enum Format {
     Xml,
     /// Each line that is not empty is an item of text.
     Lines,
+    /// InfluxDB line protocol. Each point is an item: a JSON object of its tags and fields.
+    Influx,
+    /// An Excel workbook. A decoder takes one of its sheets, from [`sheet_as_csv`](crate::sheet_as_csv).
+    Workbook,
     /// The whole input is one item.
     Bytes,
 }
 
-/// A format that is unknown, or that this version cannot read.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub enum FormatError {
-    #[error("`{0}` is not a format; write `jsonl`, `json`, `csv`, `senml`, `sensml`, `xml` or `lines`")]
-    UnknownName(String),
-    #[error(
-        "the Content-Type `{0}` is not supported; send application/x-ndjson, application/json, text/csv, \
-         application/senml+json, application/xml, text/plain or application/octet-stream"
-    )]
-    UnknownContentType(String),
-    #[error("the charset `{0}` is not supported; send UTF-8")]
-    Charset(String),
-    #[error("of SenML only JSON is supported, and not `{0}`; send application/senml+json")]
-    SenmlEncoding(String),
-}
+#[error(
+    "`{0}` is not a format; write `jsonl`, `json`, `csv`, `xlsx`, `influx`, `senml`, `sensml`, `xml`, `lines` or `binary`"
+)]
+pub struct FormatError(String);
+
+const WORKBOOK_TYPE: &str = "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet";
+/// InfluxDB has no media type of its own.
+const INFLUX_TYPE: &str = "application/vnd.influxdb.line-protocol";
 
 impl Format {
-    /// The format that a `Content-Type` header names.
-    pub fn from_content_type(header: &str) -> Result<Self, FormatError> {
-        let header = header.to_ascii_lowercase();
-        let mut parts = header.split(';').map(str::trim);
-        let essence = parts.next().unwrap_or_default();
-        let format = match essence {
-            "application/octet-stream" => return Ok(Self::Bytes),
+    /// The format that a `Content-Type` header names. Any other type is one item of bytes.
+    pub fn from_content_type(header: &str) -> Self {
+        let essence = header.split(';').next().unwrap_or_default().trim().to_ascii_lowercase();
+        match essence.as_str() {
             "application/x-ndjson"
             | "application/ndjson"
             | "application/jsonl"
@@ -64,19 +59,22 @@ impl Format {
             "text/csv" | "application/csv" | "text/tab-separated-values" => Self::Csv,
             "application/senml+json" => Self::Senml,
             "application/sensml+json" => Self::SenmlStream,
-            _ if essence.starts_with("application/senml") || essence.starts_with("application/sensml") => {
-                return Err(FormatError::SenmlEncoding(excerpt(essence)));
-            }
+            WORKBOOK_TYPE => Self::Workbook,
+            INFLUX_TYPE => Self::Influx,
+            _ if essence.starts_with("image/") => Self::Bytes,
             _ if essence.ends_with("+json") => Self::Json,
             _ if essence.ends_with("+xml") => Self::Xml,
-            _ => return Err(FormatError::UnknownContentType(excerpt(essence))),
-        };
-        let charset = parts.filter_map(|part| part.split_once('=')).find(|(name, _)| name.trim() == "charset");
-        match charset.map(|(_, charset)| charset.trim().trim_matches('"')) {
-            None | Some("utf-8" | "utf8" | "utf-16" | "utf-16le" | "utf-16be" | "us-ascii" | "ascii") => Ok(format),
-            Some("windows-1252" | "cp1252" | "iso-8859-1" | "latin1") if format == Self::Csv => Ok(format),
-            Some(other) => Err(FormatError::Charset(excerpt(other))),
+            _ => Self::Bytes,
         }
+    }
+
+    pub fn is_table(self) -> bool {
+        matches!(self, Self::Csv | Self::Workbook)
+    }
+
+    /// Whether the format itself says when each item was taken.
+    pub fn has_own_times(self) -> bool {
+        matches!(self, Self::Senml | Self::SenmlStream | Self::Influx)
     }
 
     /// The field in which every item of this format has its time.
@@ -94,6 +92,8 @@ impl Format {
             Self::SenmlStream => "application/sensml+json",
             Self::Xml => "application/xml",
             Self::Lines => "text/plain",
+            Self::Influx => INFLUX_TYPE,
+            Self::Workbook => WORKBOOK_TYPE,
             Self::Bytes => "application/octet-stream",
         }
     }
@@ -111,7 +111,10 @@ impl FromStr for Format {
             "csv" | "tsv" => Ok(Self::Csv),
             "senml" => Ok(Self::Senml),
             "sensml" => Ok(Self::SenmlStream),
-            _ => Err(FormatError::UnknownName(excerpt(name))),
+            "influx" | "lp" => Ok(Self::Influx),
+            "xlsx" | "xlsm" => Ok(Self::Workbook),
+            "binary" => Ok(Self::Bytes),
+            _ => Err(FormatError(excerpt(name))),
         }
     }
 }
@@ -126,7 +129,9 @@ impl fmt::Display for Format {
             Self::SenmlStream => "sensml",
             Self::Xml => "xml",
             Self::Lines => "lines",
-            Self::Bytes => "bytes",
+            Self::Influx => "influx",
+            Self::Workbook => "xlsx",
+            Self::Bytes => "binary",
         })
     }
 }

@@ -4,14 +4,20 @@ use std::path::Path;
 
 use crate::error::ItemError;
 use crate::split::{Table, is_unmistakable_senml};
-use crate::{DecodeOptions, Decoder, Format, Reading, json_syntax};
+use crate::{DecodeOptions, Decoder, Format, Precision, Reading, Spelling, is_workbook, json_syntax};
 
 /// More than this much of a file would not change a guess.
 const SAMPLE_BYTES: usize = 64 << 10;
+/// A title, the names, and two rows under them.
+const MAX_HEADER_LINES: usize = 4;
 
 impl Format {
-    /// The format of a file by its extension and by how it starts. Never [`Format::Bytes`].
+    /// The format of a file by its extension and by how it starts. The name may end in `.gz`, and the bytes are then those inside.
     pub fn guess(file_name: Option<&str>, first_bytes: &[u8]) -> Self {
+        if is_workbook(first_bytes) {
+            return Self::Workbook;
+        }
+        let file_name = file_name.map(|name| name.strip_suffix(".gz").unwrap_or(name));
         let extension = file_name.and_then(|name| Path::new(name).extension()?.to_str()).unwrap_or_default();
         let sample = sample(first_bytes);
         let text = sample.trim_start_matches('\u{feff}').trim_start();
@@ -20,6 +26,7 @@ impl Format {
             Ok(Self::Json | Self::JsonLines | Self::Lines) | Err(_) if is_senml(text) => Self::Senml,
             Ok(Self::Json) if is_json_lines(text) => Self::JsonLines,
             Ok(Self::JsonLines) if is_one_array(text) => Self::Json,
+            Ok(Self::Lines) | Err(_) if is_line_protocol(text) => Self::Influx,
             // A table with no valid header will be refused, which is better than publishing its numbers as text.
             _ if is_log_file && !text.starts_with(['{', '[', '<']) && Table::is_mostly_numbers(whole_lines(text)) => {
                 Self::Csv
@@ -31,10 +38,57 @@ impl Format {
     }
 }
 
+/// Whether input that has paused may so far be only the header of a table. A logger writes that long before its first row.
+pub fn may_be_header(first_bytes: &[u8], has_time_field: bool) -> bool {
+    let sample = sample(first_bytes);
+    let whole = || lines(whole_lines(sample.trim_start_matches('\u{feff}')));
+    // Lines of text have no fields, so the user has all but said that this is something else.
+    Table::may_be_header(whole())
+        || (has_time_field && whole().filter(|line| !line.starts_with('#')).count() <= MAX_HEADER_LINES)
+}
+
 /// The start of some input as text. It may be cut in the middle of a character.
 fn sample(bytes: &[u8]) -> String {
     let bytes = &bytes[..bytes.len().min(SAMPLE_BYTES)];
-    encoding_rs::UTF_8.decode(bytes).0.into_owned()
+    let text = encoding_rs::UTF_8.decode(bytes).0;
+    if !text.contains('\0') {
+        return text.into_owned();
+    }
+    // The decoder skips zero bytes between lines.
+    text.split_inclusive(['\n', '\r']).map(|line| line.trim_start_matches('\0')).collect()
+}
+
+/// Names the kind of a file that holds no readings as text, such as `an image (png)`.
+pub fn binary_kind(first_bytes: &[u8]) -> Option<String> {
+    use infer::MatcherType::{Archive, Audio, Doc, Image, Text, Video};
+    // Some signatures are ordinary letters, such as the `BM` of a bitmap and of the column `BMP280`.
+    let has_control_bytes = first_bytes.iter().take(32).any(|byte| matches!(byte, 0..=8 | 14..=26));
+    let is_text = encoding_rs::Encoding::for_bom(first_bytes).is_some() || !has_control_bytes;
+    let found = infer::get(first_bytes).filter(|found| !is_text || matches!(found.extension(), "pdf" | "tar"))?;
+    let kind = match (found.matcher_type(), found.extension()) {
+        (Text, _) => return None,
+        (_, "xls" | "ods") => "a workbook in another format than xlsx",
+        (Doc, _) | (_, "pdf") => "a document",
+        (_, "sqlite") => "a database",
+        (Image, _) => "an image",
+        (Archive, _) => "an archive",
+        (Audio | Video, _) => "a recording",
+        _ => "a binary file",
+    };
+    Some(format!("{kind} ({})", found.extension()))
+}
+
+/// Logs also have lines such as `started port=80`, so every line must end in a long timestamp too.
+fn is_line_protocol(text: &str) -> bool {
+    let whole = whole_lines(text);
+    let has_timestamp =
+        |line: &str| line.rsplit(' ').next().is_some_and(|last| last.len() >= 10 && last.parse::<i64>().is_ok());
+    let spelling = Spelling { precision: Some(Precision::NANOSECONDS), ..Spelling::default() };
+    let mut decoder = Decoder::new(Format::Influx, DecodeOptions { spelling, ..DecodeOptions::default() });
+    let mut points = lines(whole).filter(|line| !line.starts_with('#')).peekable();
+    points.peek().is_some()
+        && points.all(has_timestamp)
+        && decoder.feed(whole.as_bytes(), &mut |_| {}).and_then(|()| decoder.finish(&mut |_| {})).is_ok()
 }
 
 /// What looks like broken JSON or XML is taken as such, so that it gets an error and is not published as text.

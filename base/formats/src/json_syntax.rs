@@ -124,3 +124,7 @@ fn explain(error: &serde_json::Error, bytes: &[u8], offset: usize) -> ItemError 
     };
     Cause::Json(message).at_offset(start)
 }
+
+pub(crate) fn write_string(text: &str, json: &mut Vec<u8>) {
+    serde_json::to_writer(json, text).expect("text can always be written to memory");
+}

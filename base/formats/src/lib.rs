@@ -1,6 +1,6 @@
 //! Internal to Hourglass: decoders that turn what devices and files hold into readings.
 //!
-//! They do no IO and read no clock, so that the HTTP route and the command line take and refuse exactly the same input.
+//! They open no file and read no clock, so that the HTTP route and the command line take and refuse exactly the same input.
 //!
 //! ```
 //! use hourglass_formats::{DecodeOptions, Decoder, Format, Reading};
@@ -19,19 +19,28 @@ mod check;
 mod dates;
 mod decoder;
 mod error;
+mod expansion;
 mod format;
 mod guess;
+mod influx;
 mod json_syntax;
 mod spelling;
 mod split;
 mod survey;
 mod transcode;
+mod workbook;
 pub mod xml;
+mod zero_runs;
 
 pub use check::{check_json, check_xml};
 pub use decoder::{DecodeOptions, Decoder, InheritedFormat, Reading, Skipped};
 pub use error::DecodeError;
+pub use expansion::{Gunzip, is_gzip};
 pub use format::{Format, FormatError};
-pub use spelling::{Dates, DecimalMark, Spelling, SpellingError, UtcOffset};
-pub use split::Separator;
+pub use guess::{binary_kind, may_be_header};
+pub use influx::{Measurement, Precision};
+pub use spelling::{Charset, Dates, DecimalMark, Spelling, SpellingError, UtcOffset};
+pub use split::{Separator, Units};
 pub use survey::{Survey, Tally};
+pub use workbook::{WorkbookError, is_workbook, sheet_as_csv};
+pub use zero_runs::ZeroRuns;

@@ -32,9 +32,8 @@ impl Survey {
         self.tally
     }
 
-    /// See [`Decoder::remarks`].
-    pub fn remarks(&self) -> Vec<String> {
-        self.decoder.remarks()
+    pub fn decoder(&self) -> &Decoder {
+        &self.decoder
     }
 
     pub fn finish(&mut self) -> Result<Spelling, DecodeError> {

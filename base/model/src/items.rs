@@ -83,6 +83,11 @@ impl Items {
         &self.packed
     }
 
+    /// The latest time among the items that have one of their own.
+    pub fn latest_own_time(&self) -> Option<Timestamp> {
+        self.summary.latest
+    }
+
     /// The latest event time, if the batch was accepted at `accepted`.
     pub(crate) fn latest(&self, accepted: Timestamp) -> Timestamp {
         self.summary.latest.max(self.summary.untimed.then_some(accepted)).unwrap_or(accepted)

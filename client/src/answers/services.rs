@@ -28,6 +28,9 @@ pub struct Listing {
     /// Its qualities of service.
     #[serde(default)]
     pub qos: BTreeMap<String, Value>,
+    /// The unit of each field that has one.
+    #[serde(default)]
+    pub units: BTreeMap<String, String>,
     /// The only providers whose circuits may read it.
     pub allow: Option<Vec<String>>,
 }

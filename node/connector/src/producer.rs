@@ -161,6 +161,10 @@ impl Producer {
             self.has_format_time_field = true;
             self.announce()?;
         }
+        if !batch.units().is_empty() && *batch.units() != self.announcement.units {
+            self.announcement.units = batch.units().clone();
+            self.announce()?;
+        }
         self.keep_alive()?;
 
         let mut in_doubt = checkpoint.as_ref().and_then(|checkpoint| checkpoint.in_doubt());

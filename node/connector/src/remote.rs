@@ -45,6 +45,9 @@ impl NodeApi for RemoteNode {
         for (key, value) in &announcement.qos {
             body = body.qos(key, json!(value));
         }
+        for (field, unit) in &announcement.units {
+            body = body.unit(field, unit);
+        }
         if let Some(field) = &announcement.time_field {
             body = body.time_field(field);
         }

@@ -3,6 +3,7 @@
 //! ```text
 //! {"time":"2026-12-25T08:00:01Z","data":{..}}
 //! {"uptime":1041.25,"data":{..}}
+//! {"time":null,"data":{..}}       takes the time of acceptance
 //! ```
 //!
 //! `uptime` is in seconds on any steady clock of the sender, which says with each request what that clock reads. So a
@@ -15,7 +16,7 @@ use std::io::Write;
 use hourglass_formats::{DecodeOptions, check_json};
 use hourglass_model::items::{Items, ItemsBuilder};
 use hourglass_model::{PayloadKind, Timestamp, json_string};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
 pub const MEDIA_TYPE: &str = "application/vnd.hourglass.timed+ndjson";
@@ -26,6 +27,7 @@ const MAX_AGE_SECONDS: f64 = 3.2e9;
 pub enum When {
     Time(Timestamp),
     Uptime(f64),
+    Accepted,
 }
 
 /// One moment, on the sender's clock and on the provider's.
@@ -47,16 +49,21 @@ pub struct BadLine {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Line<'a> {
-    #[serde(borrow)]
+    #[serde(borrow, default, deserialize_with = "even_if_null")]
     time: Option<&'a RawValue>,
     uptime: Option<f64>,
     #[serde(borrow)]
     data: &'a RawValue,
 }
 
+fn even_if_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<&'de RawValue>, D::Error> {
+    Deserialize::deserialize(deserializer).map(Some)
+}
+
 pub fn write_line(body: &mut Vec<u8>, when: When, json: &str) {
     let _ = match when {
         When::Time(time) => writeln!(body, r#"{{"time":"{time}","data":{json}}}"#),
+        When::Accepted => writeln!(body, r#"{{"time":null,"data":{json}}}"#),
         When::Uptime(seconds) => writeln!(body, r#"{{"uptime":{seconds:.6},"data":{json}}}"#),
     };
 }
@@ -88,17 +95,23 @@ pub fn pack(text: &str, now: Moment, options: &DecodeOptions) -> Result<Vec<Item
         let time = parsed.time(now).map_err(bad)?;
         let (json, _) = check_json(parsed.data.get(), &options)
             .map_err(|error| BadLine { is_too_large: error.is_too_large(), ..bad(format!("`data`: {error}")) })?;
-        match parsed.uptime {
-            Some(_) if now.is_wall_suspect => items.push_suspect(PayloadKind::Json, time, json.as_bytes()),
-            _ => items.push(PayloadKind::Json, Some(time), json.as_bytes()),
+        match time {
+            Some(time) if parsed.uptime.is_some() && now.is_wall_suspect => {
+                items.push_suspect(PayloadKind::Json, time, json.as_bytes())
+            }
+            _ => items.push(PayloadKind::Json, time, json.as_bytes()),
         }
     }
     Ok(items.finish())
 }
 
 impl Line<'_> {
-    fn time(&self, now: Moment) -> Result<Timestamp, String> {
-        match (self.time, self.uptime, now.uptime) {
+    fn time(&self, now: Moment) -> Result<Option<Timestamp>, String> {
+        let time = self.time.filter(|time| time.get() != "null");
+        if self.time.is_some() && time.is_none() && self.uptime.is_none() {
+            return Ok(None);
+        }
+        let time = match (time, self.uptime, now.uptime) {
             (Some(time), None, _) => {
                 json_string(time.get()).unwrap_or(Cow::Borrowed(time.get())).parse().map_err(|error| format!("{error}"))
             }
@@ -112,6 +125,7 @@ impl Line<'_> {
                 Err("add `; uptime=SECONDS` to the Content-Type, with that clock's reading".into())
             }
             _ => Err("give either a `time` or an `uptime`".into()),
-        }
+        };
+        time.map(Some)
     }
 }

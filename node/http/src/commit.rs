@@ -103,7 +103,7 @@ fn decode(
 ) -> Result<(Commit, usize), Refusal> {
     let text = body::text(bytes)?;
     let CommitBody { after, offset, outputs, state } = body::parse_object(&text, EXAMPLE)?;
-    let untimed = DecodeOptions { time_field: None, ..*options };
+    let untimed = DecodeOptions { time_field: None, ..options.clone() };
     let state = state.map(|state| check_json(state.get(), &untimed).map_err(|error| refusal(&error, "state: ")));
     let state = state.transpose()?.map(|(state, _)| state.into_owned());
 

@@ -20,7 +20,7 @@ use tokio::sync::watch;
 
 use super::access::{Caller, log_refusal};
 use super::connections::Connection;
-use super::{Api, HttpConfig, Kind, Origin, Refusal, body};
+use super::{Api, HttpConfig, Kind, Origin, Refusal, body, influx};
 
 const PROXY_HEADERS: [&str; 5] = ["forwarded", "via", "x-forwarded-for", "x-forwarded-proto", "x-real-ip"];
 
@@ -60,6 +60,7 @@ enum Admission {
 pub(super) async fn admit(State(api): State<Arc<Api>>, mut request: Request, next: Next) -> Response {
     let upload = body::Progress::follow(&mut request);
     let mut allowed_origin = None;
+    let influx_version = influx::Version::of(request.uri().path());
     let mut response = match api.guard.check(&request, &mut allowed_origin) {
         Err(refusal) => {
             let peer =
@@ -77,6 +78,9 @@ pub(super) async fn admit(State(api): State<Arc<Api>>, mut request: Request, nex
             next.run(request).await
         }
     };
+    if let Some(version) = influx_version {
+        response = version.reword(response);
+    }
     let headers = response.headers_mut();
     if let Some(origin) = allowed_origin {
         headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
@@ -109,7 +113,7 @@ impl Guard {
         }
         let path = request.uri().path();
         // A probe may come through NAT, under any name.
-        if matches!(path, "/healthz" | "/readyz") {
+        if matches!(path, "/healthz" | "/readyz" | "/ping") {
             return Ok(Admission::Public);
         }
         let hosts = headers.get_all(HOST).iter().map(text);
@@ -125,7 +129,12 @@ impl Guard {
             return Ok(Admission::Preflight);
         }
         let creates_token = request.method() == Method::POST && path == "/v1/tokens";
-        self.identify(headers, creates_token && info.peer.is_loopback()).map(Admission::Of)
+        let token = match influx::Version::of(path) {
+            // InfluxDB's clients must be given some token, even for a node that has none.
+            Some(_) => influx::token(request).filter(|_| !self.tokens.borrow().is_empty()),
+            None => bearer_token(headers)?,
+        };
+        self.identify(headers, token, creates_token && info.peer.is_loopback()).map(Admission::Of)
     }
 
     fn check_host(&self, named: &str, local: IpAddr) -> Result<(), Refusal> {
@@ -160,9 +169,14 @@ impl Guard {
         }
     }
 
-    fn identify(&self, headers: &HeaderMap, may_create_first_token: bool) -> Result<Caller, Refusal> {
+    fn identify(
+        &self,
+        headers: &HeaderMap,
+        token: Option<String>,
+        may_create_first_token: bool,
+    ) -> Result<Caller, Refusal> {
         let tokens = self.tokens.borrow();
-        let Some(presented) = headers.get(AUTHORIZATION).map(text) else {
+        let Some(token) = token else {
             // A reverse proxy connects from loopback, but its client may be anywhere.
             let is_proxied = PROXY_HEADERS.iter().any(|name| headers.contains_key(*name));
             if !is_proxied && (!self.demands_token || (may_create_first_token && !tokens.has_admin())) {
@@ -177,16 +191,20 @@ impl Guard {
             let cause = format!("{cause}, so it needs `Authorization: Bearer TOKEN`");
             return Err(Kind::Unauthorized.because(format!("{cause}; {fix}")));
         };
-        let Some((_, token)) = presented.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-        else {
-            return Err(Kind::Unauthorized.because("write the header as `Authorization: Bearer TOKEN`"));
-        };
         match tokens.name(token.trim()) {
             Some(name) => Ok(Caller::Bearer { secret: token.trim().into(), name: name.into() }),
             None => Err(Kind::Unauthorized.because(
                 "this node did not issue that token, or has revoked it; make one with `hourglass token create`",
             )),
         }
+    }
+}
+
+fn bearer_token(headers: &HeaderMap) -> Result<Option<String>, Refusal> {
+    let Some(presented) = headers.get(AUTHORIZATION).map(text) else { return Ok(None) };
+    match presented.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")) {
+        Some((_, token)) => Ok(Some(token.to_owned())),
+        None => Err(Kind::Unauthorized.because("write the header as `Authorization: Bearer TOKEN`")),
     }
 }
 

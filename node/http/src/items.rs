@@ -1,26 +1,69 @@
 //! Takes a producer's items: the whole body is decoded before any of it goes to the provider.
 
+use std::io::Cursor;
+use std::ops::ControlFlow;
+
 use axum::Json;
 use axum::extract::Request as HttpRequest;
 use axum::http::HeaderMap;
 use axum::http::header::CONTENT_TYPE;
 use hourglass_connector::timed::{self, Moment};
-use hourglass_formats::{DecodeError, DecodeOptions, Format, Spelling};
-use hourglass_model::ServiceName;
-use hourglass_provider::api::{IdempotencyKey, request};
+use hourglass_formats::{
+    Charset, DecodeError, DecodeOptions, Format, Measurement, Spelling, WorkbookError, ZeroRuns, sheet_as_csv,
+};
+use hourglass_model::{ServiceName, format_size};
+use hourglass_provider::api::{Discard, IdempotencyKey, ServiceView, request};
 use serde::Serialize;
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
 
 use super::access::Publisher;
-use super::body::{Charge, text};
-use super::packing::{Layout, pack};
-use super::params::{FORM_TYPE, Named, Parameters, header, media_type};
-use super::{Kind, Refusal, services};
+use super::body::{Charge, Upload, text};
+use super::packing::{Layout, Packed, pack};
+use super::params::{FORM_TYPE, Named, Parameters, header, media_parameter, media_type};
+use super::{Api, Kind, Refusal, services};
 
 /// A body of timed items is in memory whole, with a copy in UTF-8 if it is UTF-16, beside its items.
 const TIMED_GROWTH: usize = 4;
 /// All but the first are also flags of `publish`.
-const PARAMETERS: [&str; 6] = ["numbered", "dates", "utc-offset", "columns", "separator", "decimal"];
+const PARAMETERS: [&str; 10] = [
+    "numbered",
+    "time-field",
+    "dates",
+    "utc-offset",
+    "columns",
+    "separator",
+    "decimal",
+    "header-rows",
+    "sheet",
+    "precision",
+];
+
+/// [`PARAMETERS`], for the OpenAPI description.
+#[derive(IntoParams)]
+#[into_params(parameter_in = Query, rename_all = "kebab-case")]
+#[expect(dead_code)]
+pub(super) struct BodyParameters {
+    /// The Idempotency-Key ends in a rising number
+    numbered: Option<bool>,
+    /// In place of the service's own; or several to join, as in Date,Time
+    time_field: Option<String>,
+    /// dmy, mdy, ymd, serial, serial-1904, unix, filetime or dotnet
+    dates: Option<String>,
+    /// An offset or a zone, for times that name none
+    utc_offset: Option<String>,
+    /// For a table without a header
+    columns: Option<String>,
+    /// Between a table's cells
+    separator: Option<String>,
+    /// point or comma
+    decimal: Option<String>,
+    /// How many lines a table's header takes
+    header_rows: Option<u8>,
+    /// Of a workbook
+    sheet: Option<String>,
+    /// Of the timestamps in line protocol: ns, us, ms or s
+    precision: Option<String>,
+}
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct Accepted {
@@ -33,17 +76,13 @@ pub(super) struct Accepted {
     params(
         ("name" = String, Path, description = "The service's name"),
         ("Idempotency-Key" = Option<String>, Header, description = "A repeat under the same key is accepted once"),
-        ("numbered" = Option<bool>, Query, description = "The key ends in a rising number"),
-        ("dates" = Option<String>, Query, description = "dmy, mdy, ymd, serial, serial-1904 or unix"),
-        ("utc-offset" = Option<String>, Query, description = "For times that name none"),
-        ("columns" = Option<String>, Query, description = "For a table without a header"),
-        ("separator" = Option<String>, Query, description = "Between a table's cells"),
-        ("decimal" = Option<String>, Query, description = "point or comma"),
+        BodyParameters,
     ),
     request_body(content(
         (String = "application/x-ndjson"), (serde_json::Value = "application/json"), (String = "text/csv"),
         (String = "application/senml+json"), (String = "application/sensml+json"), (String = "application/xml"),
-        (String = "text/plain"), ("application/octet-stream"), (String = "application/vnd.hourglass.timed+ndjson"),
+        (String = "text/plain"), ("application/octet-stream"), (String = "application/vnd.influxdb.line-protocol"),
+        ("application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"), (String = "application/vnd.hourglass.timed+ndjson"),
     )),
     responses((status = 200, description = "They are synced to disk", body = Accepted)),
 )]
@@ -53,36 +92,126 @@ pub(super) async fn accept(
     request: HttpRequest,
 ) -> Result<Json<Accepted>, Refusal> {
     let parameters = Parameters::of(request.uri(), &PARAMETERS)?;
+    if is_unlabelled(request.headers()) {
+        // Only the `Content-Type` says whether the same bytes are one item or many, and JSON or text.
+        return Err(Kind::UnsupportedType.because(
+            "say what the items are, with a Content-Type of application/x-ndjson, application/json, text/csv, \
+             application/senml+json, application/xml, text/plain or application/octet-stream; curl's own default is a form",
+        ));
+    }
+    let service = services::describe(&access, name).await?;
+    accept_for(&access, &service, &parameters, request).await
+}
+
+/// Whether the sender has named no media type of its own.
+fn is_unlabelled(headers: &HeaderMap) -> bool {
+    media_type(headers).is_none_or(|named| named == FORM_TYPE)
+}
+
+pub(super) async fn accept_for(
+    access: &Publisher,
+    service: &ServiceView,
+    parameters: &Parameters,
+    request: HttpRequest,
+) -> Result<Json<Accepted>, Refusal> {
+    let name = service.name.clone();
     let key = idempotency_key(request.headers(), parameters.flag("numbered")?.unwrap_or(false))?;
     if media_type(request.headers()).as_deref() == Some(timed::MEDIA_TYPE) {
-        return accept_timed(&access, name, key, request).await;
+        return accept_timed(access, service, key, request).await;
     }
-    let format = format_of(request.headers())?;
-    let options = DecodeOptions { spelling: spelling(&parameters)?, ..decode_options(&access, &name).await? };
-    let columns: Option<Vec<String>> = parameters.one("columns")?.map(|all| all.split(',').map(Into::into).collect());
-    let Spelling { separator, decimal, .. } = options.spelling;
-    if format != Format::Csv && (columns.is_some() || separator.is_some() || decimal.is_some()) {
-        return Err(Refusal::invalid("`columns`, `separator` and `decimal` are for a table; send text/csv"));
+    let is_unlabelled = is_unlabelled(request.headers());
+    let mut layout = layout(&access.api, service, parameters, request.headers())?;
+    let mut upload = access.api.upload(request).await?;
+    if layout.format == Format::Workbook {
+        upload = sheet_of(&access.api, upload, parameters.one("sheet")?.map(str::to_owned)).await?;
     }
-    if format == Format::Csv && columns.is_none() && says_header_is_absent(request.headers()) {
-        return Err(Refusal::invalid("the table has `header=absent`; name its columns, as in ?columns=time,temp"));
+    if is_unlabelled && upload.is_json_object(&layout.options)? {
+        layout.format = Format::Json;
     }
-    let upload = access.api.upload(request).await?;
-    let (batches, charge) = pack(&access.api, &upload, &Layout { format, columns, options }).await?;
+    let Packed { batches, charge, units, zero_runs } = pack(&access.api, &upload, &layout).await?;
     let key = fingerprinted(key, upload.checksum());
     drop(upload);
-    hand_over(&access, request::Accept { name, batches, key }, charge).await
+    let accepted = hand_over(access, request::Accept { name: name.clone(), batches, key }, charge).await?;
+    // The items are accepted, so a failure to note these must not invite the sender to try again.
+    if let Some(detail) = zero_runs.describe() {
+        _ = access
+            .ask(Discard { detail: Some(detail), ..Discard::new(format!("producer `{name}`"), ZeroRuns::REASON, None) })
+            .await;
+    }
+    if !units.is_empty() && units != service.listing.units {
+        _ = access.ask(request::SetUnits { name, units }).await;
+    }
+    Ok(accepted)
+}
+
+fn layout(api: &Api, service: &ServiceView, parameters: &Parameters, headers: &HeaderMap) -> Result<Layout, Refusal> {
+    let format = Format::from_content_type(&header(headers, CONTENT_TYPE).unwrap_or_default());
+    let spelling = Spelling {
+        dates: parameters.parsed("dates")?,
+        utc_offset: parameters.parsed("utc-offset")?,
+        decimal: parameters.parsed("decimal")?,
+        separator: parameters.parsed("separator")?,
+        header_rows: parameters.parsed("header-rows")?,
+        precision: parameters.parsed("precision")?,
+        charset: if format == Format::Bytes { None } else { charset(headers)? },
+    };
+    let columns = Vec::from_iter(parameters.one("columns")?.into_iter().flat_map(|all| all.split(',')).map(Into::into));
+    let is_for_table = !columns.is_empty() || spelling.header_rows.is_some();
+    let is_for_text_table = spelling.separator.is_some() || spelling.decimal.is_some();
+    if (is_for_table && !format.is_table()) || (is_for_text_table && format != Format::Csv) {
+        return Err(Refusal::invalid(
+            "`columns`, `header-rows`, `separator` and `decimal` are for a table; send text/csv",
+        ));
+    }
+    let says_header_is_absent = media_parameter(headers, "header").is_some_and(|it| it.eq_ignore_ascii_case("absent"));
+    if format == Format::Csv && columns.is_empty() && says_header_is_absent {
+        return Err(Refusal::invalid("the table has `header=absent`; name its columns, as in ?columns=time,temp"));
+    }
+    let time_field = parameters.one("time-field")?.map(str::to_owned).or_else(|| service.time_field.clone());
+    let measurement = Measurement::Unless(service.listing.topics.first().map(ToString::to_string).unwrap_or_default());
+    Ok(Layout {
+        format,
+        columns,
+        options: DecodeOptions { time_field, spelling, measurement, ..api.item_limits.clone() },
+    })
+}
+
+pub(super) fn charset(headers: &HeaderMap) -> Result<Option<Charset>, Refusal> {
+    let charset = media_parameter(headers, "charset").map(|name| name.parse::<Charset>()).transpose();
+    charset.map_err(|error| Kind::UnsupportedType.because(error.to_string()))
+}
+
+/// Replaces a workbook by one of its sheets, as CSV.
+async fn sheet_of<'a>(api: &Api, workbook: Upload<'a>, sheet: Option<String>) -> Result<Upload<'a>, Refusal> {
+    let limit = api.max_body_bytes;
+    let convert = move |bytes: &[u8]| {
+        let mut csv = Vec::new();
+        let converted = sheet_as_csv(Cursor::new(bytes), sheet.as_deref(), limit as u64 / 2, &mut |chunk| {
+            csv.extend(chunk);
+            if csv.len() > limit { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        });
+        match converted {
+            Err(error @ WorkbookError::TooLarge(_)) => Err(Kind::TooLarge.because(format!("the workbook: {error}"))),
+            Err(error) => Err(Refusal::invalid(format!("the workbook: {error}"))),
+            Ok(_) if csv.len() > limit => Err(Kind::TooLarge.because(format!(
+                "the sheet comes to over {}; raise --max-body-size, or use `hourglass publish`",
+                format_size(limit as u64)
+            ))),
+            Ok(_) => Ok(csv),
+        }
+    };
+    workbook.convert(convert).await
 }
 
 /// For a body of [`timed`] items.
 async fn accept_timed(
     access: &Publisher,
-    name: ServiceName,
+    service: &ServiceView,
     key: Option<IdempotencyKey>,
     request: HttpRequest,
 ) -> Result<Json<Accepted>, Refusal> {
     let content_type = header(request.headers(), CONTENT_TYPE).unwrap_or_default();
-    let service = services::describe(access, name.clone()).await?;
+    let name = service.name.clone();
     let now = Moment::named_in(&content_type, (service.now, service.is_now_suspect)).map_err(Refusal::invalid)?;
     let limits = access.api.item_limits.clone();
     let decode = move |bytes: &[u8]| match timed::pack(&text(bytes)?, now, &limits) {
@@ -106,16 +235,7 @@ fn fingerprinted(key: Option<IdempotencyKey>, fingerprint: u32) -> Option<Idempo
 
 pub(super) async fn decode_options(access: &Publisher, name: &ServiceName) -> Result<DecodeOptions, Refusal> {
     let time_field = services::describe(access, name.clone()).await?.time_field;
-    Ok(DecodeOptions { time_field, ..access.api.item_limits })
-}
-
-fn spelling(parameters: &Parameters) -> Result<Spelling, Refusal> {
-    Ok(Spelling {
-        dates: parameters.parsed("dates")?,
-        utc_offset: parameters.parsed("utc-offset")?,
-        decimal: parameters.parsed("decimal")?,
-        separator: parameters.parsed("separator")?,
-    })
+    Ok(DecodeOptions { time_field, ..access.api.item_limits.clone() })
 }
 
 /// `place` says where in the body the item is, and goes before the error's message.
@@ -128,25 +248,6 @@ pub(super) fn refusal(error: &DecodeError, place: &str) -> Refusal {
         true => Kind::TooLarge.because(format!("{place}{cause} (--max-item-size)")),
         false => Kind::Invalid.because(format!("{place}{cause}")),
     }
-}
-
-/// The format is never guessed. Only the `Content-Type` says whether the same bytes are one item or many, and JSON or
-/// text.
-fn format_of(headers: &HeaderMap) -> Result<Format, Refusal> {
-    match header(headers, CONTENT_TYPE).filter(|_| media_type(headers).as_deref() != Some(FORM_TYPE)) {
-        Some(named) => {
-            Format::from_content_type(&named).map_err(|error| Kind::UnsupportedType.because(error.to_string()))
-        }
-        None => Err(Kind::UnsupportedType.because(
-            "say what the items are, with a Content-Type of application/x-ndjson, application/json, text/csv, \
-             application/senml+json, application/xml, text/plain or application/octet-stream; curl's own default is a form",
-        )),
-    }
-}
-
-/// Whether the `Content-Type` has RFC 4180's parameter `header=absent`.
-fn says_header_is_absent(headers: &HeaderMap) -> bool {
-    header(headers, CONTENT_TYPE).is_some_and(|it| it.to_ascii_lowercase().replace('"', "").contains("header=absent"))
 }
 
 /// The key's fingerprint is filled in once the body has arrived.

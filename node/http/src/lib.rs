@@ -13,6 +13,7 @@ mod connections;
 mod console;
 mod discards;
 mod guard;
+mod influx;
 mod items;
 mod metrics;
 mod openapi;
@@ -26,6 +27,7 @@ mod refusal;
 mod server;
 mod services;
 mod sql;
+mod topics;
 
 use std::sync::Arc;
 

@@ -10,7 +10,10 @@ use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::{Api, admin, circuits, commit, discards, items, metrics, operators, probes, reads, refusal, services, sql};
+use super::{
+    Api, admin, circuits, commit, discards, influx, items, metrics, operators, probes, reads, refusal, services, sql,
+    topics,
+};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -24,6 +27,10 @@ fn described() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(services::list))
         .routes(routes!(services::show, services::announce, services::end))
         .routes(routes!(items::accept))
+        .routes(routes!(topics::publish))
+        .routes(routes!(influx::write_v2))
+        .routes(routes!(influx::write_v1))
+        .routes(routes!(influx::ping))
         .routes(routes!(discards::report))
         .routes(routes!(reads::operator_input))
         .routes(routes!(commit::commit))
@@ -64,9 +71,16 @@ fn document() -> Value {
     let mut document = json!(described().into_openapi());
     let problem = json!({"application/problem+json": {"schema": {"$ref": "#/components/schemas/Problem"}}});
     let refusal = json!({"description": "A refusal, whose `detail` names the cause and the fix", "content": problem});
-    let paths = document["paths"].as_object_mut().into_iter().flat_map(|paths| paths.values_mut());
+    let paths = document["paths"].as_object_mut().into_iter().flatten();
+    let paths = paths.filter(|(path, _)| influx::Version::of(path).is_none()).map(|(_, operations)| operations);
     for operation in paths.filter_map(Value::as_object_mut).flat_map(|path| path.values_mut()) {
         operation["responses"]["default"] = refusal.clone();
+    }
+    // A topic may hold slashes, which only the router has a notation for.
+    if let Some(paths) = document["paths"].as_object_mut()
+        && let Some(path) = paths.remove("/v1/topics/{*topic}")
+    {
+        paths.insert("/v1/topics/{topic}".into(), path);
     }
     // Another provider's view of a circuit has none of these.
     document["components"]["schemas"]["ManagedCircuit"]["required"] = json!([]);

@@ -5,7 +5,7 @@
 
 use std::time::SystemTime;
 
-use hourglass_formats::{DecodeError, DecodeOptions, Decoder, Format, Reading, Spelling, Survey};
+use hourglass_formats::{DecodeError, DecodeOptions, Decoder, Format, Reading, Spelling, Survey, Units, ZeroRuns};
 use hourglass_model::items::{Items, ItemsBuilder};
 use hourglass_model::{Timestamp, format_size};
 
@@ -23,24 +23,29 @@ const SAMPLE_BYTES: usize = 1 << 20;
 /// How a body is written.
 pub(super) struct Layout {
     pub(super) format: Format,
-    pub(super) columns: Option<Vec<String>>,
+    /// Empty unless the body is a table with no header.
+    pub(super) columns: Vec<String>,
     pub(super) options: DecodeOptions,
 }
 
 impl Layout {
     fn decoder(&self, spelling: Spelling) -> Decoder {
         let options = DecodeOptions { now: Some(Timestamp::from(SystemTime::now())), spelling, ..self.options.clone() };
-        match &self.columns {
-            Some(columns) => Decoder::with_columns(columns, options),
-            None => Decoder::new(self.format, options),
-        }
+        Decoder::new(self.format, options).with_columns(&self.columns)
     }
 }
 
-pub(super) async fn pack(api: &Api, upload: &Upload<'_>, layout: &Layout) -> Result<(Vec<Items>, Charge), Refusal> {
+pub(super) struct Packed {
+    pub(super) batches: Vec<Items>,
+    pub(super) charge: Charge,
+    pub(super) units: Units,
+    pub(super) zero_runs: ZeroRuns,
+}
+
+pub(super) async fn pack(api: &Api, upload: &Upload<'_>, layout: &Layout) -> Result<Packed, Refusal> {
     let refuse = |error: DecodeError| refusal(&error, "").at_line(error.line());
     let limits = Size { payloads: api.max_body_bytes.saturating_mul(MAX_GROWTH), packed: api.bodies.decoded_limit() };
-    let repeats_names = matches!(layout.format, Format::Csv | Format::Senml | Format::SenmlStream);
+    let repeats_names = layout.format.is_table() || matches!(layout.format, Format::Senml | Format::SenmlStream);
     let mut wanted = upload.len().saturating_mul(if repeats_names { MAX_GROWTH } else { PLAIN_GROWTH });
     let mut spelling = layout.options.spelling;
     let mut is_surveyed = false;
@@ -56,9 +61,11 @@ pub(super) async fn pack(api: &Api, upload: &Upload<'_>, layout: &Layout) -> Res
             length_to_project: (!is_measured).then_some(upload.len()),
             has_line_end: false,
         };
-        let packer = upload.scan(packer, &charge).await?;
+        let mut packer = upload.scan(packer, &charge).await?;
         let is_one_line = !packer.has_line_end && upload.len() > 0;
-        match packer.finish() {
+        let outcome = packer.finish();
+        let Packer { decoder, batches, .. } = packer;
+        match outcome.map(|()| batches) {
             Err(error) if error.is_ambiguity() && !is_surveyed => {
                 // The rest of the body may settle it.
                 let surveyor = Surveyor { survey: Survey::new(layout.decoder(spelling)), outcome: Ok(()) };
@@ -80,7 +87,12 @@ pub(super) async fn pack(api: &Api, upload: &Upload<'_>, layout: &Layout) -> Res
             }
             Ok(Batches { builder: Some(builder), size, .. }) => {
                 charge.shrink_to(size.packed);
-                return Ok((builder.finish(), charge));
+                return Ok(Packed {
+                    batches: builder.finish(),
+                    charge,
+                    units: decoder.units(),
+                    zero_runs: decoder.zero_runs(),
+                });
             }
             // SenML's relative times are written from the present moment, so the size may differ a little next time.
             Ok(Batches { builder: None, size, .. }) => (wanted, is_measured) = (size.packed + size.packed / 8, true),
@@ -147,12 +159,12 @@ impl Scanner for Packer {
 }
 
 impl Packer {
-    fn finish(mut self) -> Result<Batches, DecodeError> {
-        self.outcome?;
+    fn finish(&mut self) -> Result<(), DecodeError> {
+        self.outcome.clone()?;
         if !self.batches.size.exceeds(self.limits) {
             self.decoder.finish(&mut |reading| self.batches.push(reading))?;
         }
-        Ok(self.batches)
+        Ok(())
     }
 }
 

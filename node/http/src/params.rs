@@ -29,13 +29,13 @@ impl<S: Sync + Send, T: FromStr<Err: Display>> FromRequestParts<S> for Named<T> 
     }
 }
 
-/// A query's parameters, all of them known.
+/// A query's parameters.
 pub(super) struct Parameters(Vec<(String, String)>);
 
 impl Parameters {
     /// Refuses an unknown parameter, since a misspelt one would otherwise change the answer silently.
     pub(super) fn of(uri: &Uri, known: &[&str]) -> Result<Parameters, Refusal> {
-        let Query(pairs) = Query::<Vec<(String, String)>>::try_from_uri(uri).map_err(Refusal::invalid)?;
+        let Parameters(pairs) = Parameters::any(uri)?;
         let Some((unknown, _)) = pairs.iter().find(|(key, _)| !known.contains(&key.as_str())) else {
             return Ok(Parameters(pairs));
         };
@@ -45,6 +45,11 @@ impl Parameters {
             format!("`{}`", known.join(if known.len() > 2 { "`, `" } else { "` and `" }))
         };
         Err(Refusal::invalid(format!("there is no parameter `{}`; this route takes {known}", excerpt(unknown))))
+    }
+
+    /// For a route that other programs call with parameters of their own.
+    pub(super) fn any(uri: &Uri) -> Result<Parameters, Refusal> {
+        Query::try_from_uri(uri).map(|Query(pairs)| Parameters(pairs)).map_err(Refusal::invalid)
     }
 
     /// An empty value counts as none, as a form sends it.
@@ -86,4 +91,11 @@ pub(super) fn header(headers: &HeaderMap, name: HeaderName) -> Option<String> {
 /// `Content-Type`, in lower case and without its parameters.
 pub(super) fn media_type(headers: &HeaderMap) -> Option<String> {
     Some(header(headers, CONTENT_TYPE)?.split(';').next()?.trim().to_ascii_lowercase())
+}
+
+/// A parameter of `Content-Type`, such as its `charset`.
+pub(super) fn media_parameter(headers: &HeaderMap, wanted: &str) -> Option<String> {
+    let content_type = header(headers, CONTENT_TYPE)?;
+    let mut parameters = content_type.split(';').filter_map(|part| part.split_once('='));
+    Some(parameters.find(|(name, _)| name.trim().eq_ignore_ascii_case(wanted))?.1.trim().trim_matches('"').to_owned())
 }

@@ -20,6 +20,10 @@ pub(super) struct Refusal {
     faults: Vec<FaultView>,
 }
 
+/// A refusal's `detail`, which goes with its response so that it can be given in another form.
+#[derive(Clone)]
+pub(super) struct Detail(pub(super) String);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
     Invalid,
@@ -71,6 +75,10 @@ impl Refusal {
 
     pub(super) fn detail(&self) -> &str {
         &self.detail
+    }
+
+    pub(super) fn kind(&self) -> Kind {
+        self.kind
     }
 
     pub(super) fn at_line(self, line: u64) -> Refusal {
@@ -136,10 +144,12 @@ impl From<Diagnostics> for Refusal {
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
         let Refusal { kind, detail, line, faults } = self;
+        let copy = Detail(detail.clone());
         let (status, slug, title) = kind.status_slug_and_title();
         let r#type = format!("urn:hourglass:problem:{slug}");
         let document = Json(Document { r#type, title, status: status.as_u16(), detail, line, faults });
         let mut response = (status, [(CONTENT_TYPE, "application/problem+json")], document).into_response();
+        response.extensions_mut().insert(copy);
         match kind {
             Kind::Unauthorized => response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")),
             Kind::Unavailable => response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1")),

@@ -1,6 +1,6 @@
 //! Announcing, ending and finding services.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use axum::Json;
 use axum::extract::Request as HttpRequest;
@@ -31,6 +31,7 @@ struct AnnouncementBody {
     schema: Option<String>,
     #[schema(value_type = Option<Object>)]
     qos: Option<Predicates>,
+    units: Option<BTreeMap<String, String>>,
     time_field: Option<String>,
     #[schema(value_type = Option<Vec<String>>)]
     allow: Option<BTreeSet<ProviderName>>,
@@ -71,6 +72,7 @@ pub(super) async fn announce(
         },
         schema: body.schema,
         qos: body.qos.unwrap_or_default(),
+        units: body.units.unwrap_or_default(),
         time_field: body.time_field,
         allow: body.allow,
     };

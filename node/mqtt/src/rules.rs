@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::str::FromStr;
 
-use hourglass_formats::Format;
+use hourglass_formats::{Format, Spelling};
 use hourglass_model::{NameError, Predicates, ProviderName, ServiceName, Topic, Value, excerpt};
 use hourglass_services::layer::{Description, Offer};
 
@@ -19,6 +19,7 @@ pub struct Rule {
     pub text_predicates: Vec<(String, Template)>,
     pub allow: Option<BTreeSet<ProviderName>>,
     pub time_field: Option<String>,
+    pub spelling: Spelling,
     pub format: Option<Format>,
     /// Empty unless the messages are rows with no header.
     pub columns: Vec<String>,
@@ -31,6 +32,7 @@ pub(super) struct TopicPlan {
     pub(super) offer: Offer,
     pub(super) service: Option<ServiceName>,
     pub(super) time_field: Option<String>,
+    pub(super) spelling: Spelling,
     pub(super) format: Option<Format>,
     pub(super) columns: Vec<String>,
 }
@@ -65,6 +67,7 @@ impl TopicPlan {
                 offer,
                 service: None,
                 time_field: None,
+                spelling: Spelling::default(),
                 format: None,
                 columns: Vec::new(),
             });
@@ -78,6 +81,7 @@ impl TopicPlan {
             offer: offer(&own_topic, predicates, rule.allow.clone())?,
             service: rule.service.as_ref().map(|service| service_name(&service.fill(&levels))).transpose()?,
             time_field: rule.time_field.clone(),
+            spelling: rule.spelling,
             format: rule.format,
             columns: rule.columns.clone(),
         })

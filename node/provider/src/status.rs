@@ -17,6 +17,9 @@ use crate::rollbacks::Rollbacks;
 use crate::settings::{Role, Settings};
 use crate::views::Views;
 
+/// A whole fleet of devices may have the same mistake. The log names them all.
+const MAX_ZONE_WARNINGS: usize = 5;
+
 /// The most entries that a list or a warning names.
 const NAMED: usize = 5;
 
@@ -50,8 +53,9 @@ impl Status<'_> {
         warnings.extend(self.circuit_warnings(&losses));
         warnings.extend(self.drop_warnings(&buffer));
         warnings.extend(self.proxy_health.warnings(self.now.wall));
-        let (rejected_items, has_lately_rejected) = self.layer.rejected_items();
-        warnings.extend(has_lately_rejected.then(|| {
+        warnings.extend(self.layer.zone_warnings().take(MAX_ZONE_WARNINGS));
+        let (rejected_items, has_recently_rejected) = self.layer.rejected_items();
+        warnings.extend(has_recently_rejected.then(|| {
             format!(
                 "MQTT messages that can never be accepted were rejected, {rejected_items} so far; an admin sees them, and \
                  why, with `hourglass subscribe '$rejected' --from start`"

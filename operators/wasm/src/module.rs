@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use hourglass_model::{decode_text, excerpt, format_size};
 use sha2::{Digest, Sha256};
 use wasm_encoder::{Encode, ExportKind, RawSection, SectionId};
-use wasmi::{CompilationMode, Config, EnforcedLimits, Engine, ExternType, FuncType, ValType};
+use wasmi::{CompilationMode, Config, Engine, ExternType, FuncType, ValType};
 use wasmparser::{Operator, Parser, Payload};
 
 pub const MAX_MODULE_BYTES: usize = 4 << 20;
@@ -64,9 +64,10 @@ impl Module {
         let mut config = Config::default();
         config.consume_fuel(true).wasm_multi_memory(false).ignore_custom_sections(true);
         // Translating lazily would burn fuel at moments that differ between a run and its replay.
-        config.compilation_mode(CompilationMode::Eager).enforced_limits(EnforcedLimits::strict());
+        config.compilation_mode(CompilationMode::Eager);
         let engine = Engine::new(&config);
         let invalid = |error: wasmi::Error| format!("the module is not valid: {}", excerpt(&error.to_string()));
+        check_counts(binary)?;
         wasmi::Module::validate(&engine, binary).map_err(invalid)?;
         let (opened, globals) = export_globals(binary)?;
         let module = Module { compiled: wasmi::Module::new(&engine, opened).map_err(invalid)?, engine, globals };
@@ -118,10 +119,37 @@ impl Module {
     }
 }
 
+fn corrupt(error: wasmparser::BinaryReaderError) -> String {
+    format!("the module is not valid: {}", error.message())
+}
+
+/// Bounds the time and memory that compiling takes. `wasmi` has such limits too, but only together with a least average
+/// size for functions, which ordinary modules fall below.
+fn check_counts(binary: &[u8]) -> Result<(), String> {
+    for payload in Parser::new(0).parse_all(binary) {
+        let (count, limit, what) = match payload.map_err(corrupt)? {
+            Payload::FunctionSection(section) => (section.count(), 50_000, "functions"),
+            Payload::GlobalSection(section) => (section.count(), 1000, "globals"),
+            Payload::TableSection(section) => (section.count(), 100, "tables"),
+            Payload::ElementSection(section) => (section.count(), 1000, "element segments"),
+            Payload::DataSection(section) => (section.count(), 1000, "data segments"),
+            Payload::TypeSection(section) => {
+                let types = section.into_iter_err_on_gc_types().map_while(Result::ok);
+                let longest = types.map(|it| it.params().len().max(it.results().len())).max();
+                (longest.unwrap_or(0) as u32, 32, "parameters or results in a function")
+            }
+            _ => continue,
+        };
+        if count > limit {
+            return Err(format!("the module has {count} {what}, and the limit is {limit}"));
+        }
+    }
+    Ok(())
+}
+
 /// Rewrites the module to export every mutable global, and returns their names. A module that could keep state anywhere
 /// but in memory and globals is refused.
 fn export_globals(binary: &[u8]) -> Result<(Vec<u8>, Vec<String>), String> {
-    let corrupt = |error: wasmparser::BinaryReaderError| format!("the module is not valid: {}", error.message());
     let unsaved = |what: &str| format!("the module {what}, which could not be saved; keep all state in memory");
     let mut opened = wasm_encoder::Module::new();
     let mut globals = Vec::new();

@@ -1,5 +1,6 @@
 //! Publishes a whole file, a pipe, or a file that is followed as it grows.
 
+mod contents;
 mod follow;
 mod pace;
 mod pipe;
@@ -10,12 +11,12 @@ use std::path::{Path, PathBuf};
 
 use hourglass_connector::input::Input;
 use hourglass_connector::{Announcement, Context, Failure, Producer, counted};
-use hourglass_formats::{DecodeOptions, Format, Spelling};
+use hourglass_formats::{DecodeOptions, Format, Measurement, Spelling};
 use hourglass_model::{Predicates, ProviderName, ServiceName, Topic};
 
 pub use self::follow::Bookmarks;
 pub use self::pace::Pace;
-use self::spec::InputSpec;
+use self::spec::{Access, InputSpec};
 use self::whole::CheckedFile;
 
 /// The flags of `hourglass publish`, or the keys of a `[[producer]]` table.
@@ -33,6 +34,8 @@ pub struct FileSettings {
     pub format: Option<Format>,
     /// The names of the columns of a table that has no header.
     pub columns: Vec<String>,
+    /// The sheet of a workbook. By default it is the first.
+    pub sheet: Option<String>,
     pub time_field: Option<String>,
     pub spelling: Spelling,
     pub pace: Option<Pace>,
@@ -49,8 +52,11 @@ pub fn publish(
 ) -> Result<(), Failure> {
     let mut spec = settings.spec(context)?;
     let mut producer = settings.producer(context)?;
-    let Input { name, file } = Input::open(&settings.file)?;
+    let Input { name, mut file } = Input::open(&settings.file)?;
     spec.name = name;
+    if spec.format == Some(Format::Workbook) {
+        file = contents::seekable(file).map_err(|error| spec.unreadable(error))?;
+    }
     // A node that is away is reported later, so that errors in the input come first.
     let limits = context.node.limits();
     spec.apply_limits(limits);
@@ -60,14 +66,17 @@ pub fn publish(
             on_checked()?;
             checked.send(&mut producer)
         }),
-        Ok(_) => pipe::send(&spec, file, &mut producer),
+        Ok(_) => pipe::send(&InputSpec { access: Access::Pipe, ..spec }, file, &mut producer),
     };
     producer.finish(outcome)
 }
 
 /// Sends a file's lines as they are written, until a stop is requested. It fails in the end if any line was skipped.
 pub fn follow(context: &Context, settings: &FileSettings, bookmarks: &Bookmarks) -> Result<(), Failure> {
-    let mut spec = settings.spec(context)?;
+    let mut spec = InputSpec { access: Access::Followed, ..settings.spec(context)? };
+    if spec.format.is_some() {
+        spec.format_of(&[])?;
+    }
     let mut producer = settings.producer(context)?.waiting_until_stopped();
     let outcome = check_followable(&settings.file).and_then(|()| {
         producer.keep_alive()?;
@@ -106,31 +115,38 @@ impl FileSettings {
     }
 
     fn spec(&self, context: &Context) -> Result<InputSpec, Failure> {
-        let Spelling { dates, utc_offset, decimal, separator } = self.spelling;
+        let Spelling { dates, utc_offset, decimal, separator, header_rows, precision, .. } = self.spelling;
         if self.time_field.is_none() && (dates.is_some() || utc_offset.is_some()) {
             return Err(Failure::bad_input("--dates and --utc-offset need a --time-field; add it, or leave them out"));
         }
-        let table_flags = [
-            ("--columns", !self.columns.is_empty()),
-            ("--separator", separator.is_some()),
-            ("--decimal", decimal.is_some()),
+        // The first flag that is given implies its format.
+        let flags = [
+            ("--sheet", self.sheet.is_some(), "a workbook", &[Format::Workbook][..]),
+            ("--precision", precision.is_some(), "line protocol", &[Format::Influx]),
+            ("--separator", separator.is_some(), "a table in text", &[Format::Csv]),
+            ("--decimal", decimal.is_some(), "a table in text", &[Format::Csv]),
+            ("--columns", !self.columns.is_empty(), "a table", &[Format::Csv, Format::Workbook]),
+            ("--header-rows", header_rows.is_some(), "a table", &[Format::Csv, Format::Workbook]),
         ];
-        let format = match (self.format, table_flags.iter().find(|(_, is_given)| *is_given)) {
-            (format, None) => format,
-            (None | Some(Format::Csv), Some(_)) => Some(Format::Csv),
-            (Some(other), Some((flag, _))) => {
+        let mut format = self.format;
+        for (flag, _, purpose, formats) in flags.into_iter().filter(|(_, is_given, ..)| *is_given) {
+            let chosen = *format.get_or_insert(formats[0]);
+            if !formats.contains(&chosen) {
                 return Err(Failure::bad_input(format!(
-                    "{flag} is for a table; leave it out, or drop `--format {other}`"
+                    "{flag} is for {purpose}; leave it out, or drop `--format {chosen}`"
                 )));
             }
-        };
+        }
         Ok(InputSpec {
             name: self.file.display().to_string(),
             format,
+            access: Access::File,
+            sheet: self.sheet.clone(),
             columns: self.columns.clone(),
             options: DecodeOptions {
                 time_field: self.time_field.clone(),
                 spelling: self.spelling,
+                measurement: Measurement::Unless(self.topic.to_string()),
                 ..DecodeOptions::default()
             },
             pace: self.pace,

@@ -1,14 +1,14 @@
 //! A pipe is sent as it arrives.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, IsTerminal, Read};
+use std::io::{self, BufRead, BufReader, ErrorKind, IsTerminal, Read};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use hourglass_connector::unreported::Unreported;
 use hourglass_connector::{Batch, Failure, Producer};
-use hourglass_formats::{DecodeError, Decoder, Format};
+use hourglass_formats::{DecodeError, Decoder, Format, Gunzip, is_gzip};
 
 use super::pace::Pacer;
 use crate::file::spec::{CHUNK_BYTES, InputSpec, MAY_BE_HEADER, has_whole_line, now};
@@ -37,7 +37,7 @@ fn send_all(spec: &InputSpec, file: File, producer: &mut Producer) -> Result<(),
     if file.is_terminal() {
         spec.reporter.info("reading items from the terminal; end with Ctrl-D");
     }
-    let chunks = read_ahead(file);
+    let chunks = read_ahead(file, spec.format != Some(Format::Bytes));
     let mut pacer = Pacer::new(spec.pace);
     // The first bytes wait in `head` until there are enough to guess the format.
     let mut head = Vec::new();
@@ -56,7 +56,7 @@ fn send_all(spec: &InputSpec, file: File, producer: &mut Producer) -> Result<(),
                         if let Err(error) = decoding.feed(&chunk) {
                             // A stream that is under way keeps the good lines that came with the bad one.
                             if producer.is_announced() {
-                                pacer.send(&decoding.take_batch(), producer)?;
+                                decoding.send(&mut pacer, producer)?;
                             }
                             return Err(error);
                         }
@@ -70,8 +70,9 @@ fn send_all(spec: &InputSpec, file: File, producer: &mut Producer) -> Result<(),
                 true
             }
             Err(RecvTimeoutError::Disconnected) => {
-                let decoding = decoding.map_or_else(|| Decoding::start(spec, &head), Ok)?;
-                return pacer.send(&decoding.finish()?, producer);
+                let mut decoding = decoding.map_or_else(|| Decoding::start(spec, &head), Ok)?;
+                decoding.finish()?;
+                return decoding.send(&mut pacer, producer);
             }
         };
         // When a pipe falls silent, one whole line has to do for the guess.
@@ -86,7 +87,7 @@ fn send_all(spec: &InputSpec, file: File, producer: &mut Producer) -> Result<(),
             _ => {}
         }
         match &mut decoding {
-            Some(decoding) if is_silent || decoding.batch.is_full() => pacer.send(&decoding.take_batch(), producer)?,
+            Some(decoding) if is_silent || decoding.batch.is_full() => decoding.send(&mut pacer, producer)?,
             None if is_silent => producer.keep_alive()?,
             _ => {}
         }
@@ -94,9 +95,16 @@ fn send_all(spec: &InputSpec, file: File, producer: &mut Producer) -> Result<(),
 }
 
 /// The channel closes at the end of the input.
-fn read_ahead(mut file: File) -> Receiver<io::Result<Vec<u8>>> {
+fn read_ahead(file: File, unpacks: bool) -> Receiver<io::Result<Vec<u8>>> {
     let (sender, receiver) = mpsc::sync_channel(CHUNKS_AHEAD);
     thread::spawn(move || {
+        let mut file = BufReader::with_capacity(CHUNK_BYTES, file);
+        let mut file: Box<dyn Read> = match file.fill_buf() {
+            // At a terminal, another read would wait for a second Ctrl-D.
+            Ok([]) => return,
+            Ok(start) if unpacks && is_gzip(start) => Box::new(Gunzip::new(file)),
+            _ => Box::new(file),
+        };
         let mut buffer = vec![0; CHUNK_BYTES];
         loop {
             let chunk = match file.read(&mut buffer) {
@@ -118,14 +126,16 @@ struct Decoding<'a> {
     decoder: Decoder,
     batch: Batch,
     reported: Vec<String>,
+    reported_zero_runs: u64,
 }
 
 impl<'a> Decoding<'a> {
     fn start(spec: &'a InputSpec, head: &[u8]) -> Result<Self, Failure> {
         let format = spec.format_of(head)?;
         spec.report_guess(format, head);
-        let batch = Batch::new(format, spec.options.spelling);
-        let mut decoding = Self { spec, format, decoder: spec.decoder(format), batch, reported: Vec::new() };
+        let batch = Batch::new(format);
+        let mut decoding =
+            Self { spec, format, decoder: spec.decoder(format), batch, reported: Vec::new(), reported_zero_runs: 0 };
         decoding.feed(head)?;
         Ok(decoding)
     }
@@ -146,17 +156,17 @@ impl<'a> Decoding<'a> {
     }
 
     fn note(&mut self, outcome: Result<(), DecodeError>) -> Result<(), Failure> {
-        self.batch.spelling = self.decoder.spelling();
         self.spec.report_remarks(self.decoder.remarks(), &mut self.reported);
         outcome.map_err(|error| self.spec.refusal(self.format, &error))
     }
 
-    fn take_batch(&mut self) -> Batch {
-        std::mem::replace(&mut self.batch, Batch::new(self.format, self.decoder.spelling()))
+    fn send(&mut self, pacer: &mut Pacer, producer: &mut Producer) -> Result<(), Failure> {
+        self.spec.report_zero_runs(self.decoder.zero_runs(), &mut self.reported_zero_runs, producer);
+        pacer.send(&self.batch.take(&self.decoder), producer)
     }
 
-    fn finish(mut self) -> Result<Batch, Failure> {
+    fn finish(&mut self) -> Result<(), Failure> {
         let finished = self.decoder.finish(&mut |reading| self.batch.push(reading));
-        finished.map(|()| self.batch).map_err(|error| self.spec.refusal(self.format, &error))
+        self.note(finished)
     }
 }

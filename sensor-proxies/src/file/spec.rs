@@ -2,8 +2,9 @@
 
 use std::time::SystemTime;
 
-use hourglass_connector::{Failure, Limits, Reporter};
-use hourglass_formats::{DecodeError, DecodeOptions, Decoder, Format};
+use hourglass_connector::unreported::Unreported;
+use hourglass_connector::{Failure, Limits, Producer, Reporter};
+use hourglass_formats::{DecodeError, DecodeOptions, Decoder, Format, ZeroRuns, binary_kind, is_workbook};
 use hourglass_model::Timestamp;
 
 use super::pace::Pace;
@@ -12,7 +13,14 @@ use super::pace::Pace;
 pub(super) const CHUNK_BYTES: usize = 64 << 10;
 const SEPARATORS: [char; 3] = [',', ';', '\t'];
 pub(super) const MAY_BE_HEADER: &str =
-    "the first line may be a header, so it waits for the second; --format would tell at once";
+    "this may be a header, so it waits for the next line; --format would tell at once";
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Access {
+    File,
+    Pipe,
+    Followed,
+}
 
 #[derive(Clone)]
 pub(super) struct InputSpec {
@@ -20,6 +28,8 @@ pub(super) struct InputSpec {
     pub name: String,
     /// `None` if the format is to be guessed.
     pub format: Option<Format>,
+    pub access: Access,
+    pub sheet: Option<String>,
     /// Empty unless the input is a table with no header.
     pub columns: Vec<String>,
     pub options: DecodeOptions,
@@ -40,10 +50,18 @@ impl InputSpec {
     pub fn format_of(&self, head: &[u8]) -> Result<Format, Failure> {
         let time_field = self.options.time_field.as_deref();
         let is_other_field = |own| time_field.is_some_and(|named| named != own);
-        let format = self.format.unwrap_or_else(|| Format::guess(Some(&self.name), head));
-        let has_times = time_field.or(format.time_field()).is_some();
+        let format = match self.format {
+            Some(Format::Csv) if is_workbook(head) => Format::Workbook,
+            Some(format) => format,
+            None => Format::guess(Some(&self.name), head),
+        };
+        self.check_access(format, head).map_err(|cause| Failure::bad_input(format!("{}: {cause}", self.name)))?;
+        let has_times = time_field.is_some() || format.has_own_times();
         if format.time_field().is_some_and(is_other_field) {
             return Err(self.refusal_as(format, "a SenML record has its own time; leave --time-field out"));
+        }
+        if format == Format::Influx && time_field.is_some() {
+            return Err(self.refusal_as(format, "a point has its own time; leave --time-field out"));
         }
         if matches!(self.pace, Some(Pace::Recorded(_))) && !has_times {
             let fix = "name the field that holds them with --time-field, or give a rate, as in --pace 10/s or 1/5s";
@@ -52,13 +70,35 @@ impl InputSpec {
         Ok(format)
     }
 
-    /// A logger writes its header long before its first row, and a header alone would be taken for a line of text.
+    fn check_access(&self, format: Format, head: &[u8]) -> Result<(), String> {
+        match (format, self.access) {
+            (Format::Workbook | Format::Bytes, Access::Followed) => {
+                Err(format!("--follow is for lines of text, and not for {format}; leave it out"))
+            }
+            (Format::Workbook, Access::Pipe) => {
+                Err("it is a workbook, which a pipe can give only with --format xlsx".into())
+            }
+            (Format::Workbook, _) if self.options.spelling.decimal.is_some() => {
+                Err("it is a workbook, whose numbers have no decimal mark; leave --decimal out".into())
+            }
+            (Format::Workbook | Format::Bytes, _) => Ok(()),
+            _ => match binary_kind(head) {
+                Some(kind) if self.access == Access::Followed => {
+                    Err(format!("it is {kind}, and --follow is for lines of text"))
+                }
+                Some(kind) => {
+                    Err(format!("it is {kind}, and not text; to send it whole as one item, give --format binary"))
+                }
+                None => Ok(()),
+            },
+        }
+    }
+
+    /// A header alone would be taken for lines of text.
     pub fn can_guess_format(&self, head: &[u8]) -> bool {
         let may_be_header = || {
-            let text = String::from_utf8_lossy(head).replace('\0', "");
-            let whole = text.rsplit_once(['\n', '\r']).unwrap_or_default().0.trim();
-            let is_one_row = !whole.contains(['\n', '\r']) && whole.contains(SEPARATORS) && !whole.contains(", ");
-            is_one_row && self.format_of(head).is_ok_and(|format| format == Format::Lines)
+            hourglass_formats::may_be_header(head, self.options.time_field.is_some())
+                && self.format_of(head).is_ok_and(|format| format == Format::Lines)
         };
         self.format.is_some() || head.len() >= CHUNK_BYTES || (has_whole_line(head) && !may_be_header())
     }
@@ -82,10 +122,25 @@ impl InputSpec {
 
     pub fn decoder(&self, format: Format) -> Decoder {
         let options = DecodeOptions { now: Some(now()), ..self.options.clone() };
-        if self.columns.is_empty() {
-            Decoder::new(format, options)
-        } else {
-            Decoder::with_columns(&self.columns, options)
+        Decoder::new(format, options).with_columns(&self.columns)
+    }
+
+    /// Warns of the runs of zero bytes beyond the first `known`, and queues a count of them for the node.
+    pub fn note_zero_runs(&self, found: ZeroRuns, known: &mut u64, unreported: &mut Unreported) {
+        if let Some(detail) = found.describe().filter(|_| found.runs > *known) {
+            let detail = format!("{}: {detail}", self.name);
+            self.reporter.warn(&detail);
+            unreported.add(ZeroRuns::REASON, None, detail);
+            *known = found.runs;
+        }
+    }
+
+    /// The same for an input that has no bookmark. If the node cannot count them, the warning is all that the user gets.
+    pub fn report_zero_runs(&self, found: ZeroRuns, known: &mut u64, producer: &Producer) {
+        let mut unreported = Unreported::default();
+        self.note_zero_runs(found, known, &mut unreported);
+        if let Some(report) = unreported.oldest() {
+            _ = producer.report(report);
         }
     }
 
@@ -107,7 +162,10 @@ impl InputSpec {
     }
 
     pub fn unreadable(&self, error: std::io::Error) -> Failure {
-        Failure::other(format!("cannot read {}: {error}", self.name))
+        match error.kind() {
+            std::io::ErrorKind::InvalidData => Failure::bad_input(format!("{}: {error}", self.name)),
+            _ => Failure::other(format!("cannot read {}: {error}", self.name)),
+        }
     }
 }
 

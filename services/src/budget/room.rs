@@ -15,6 +15,12 @@ const SMALL_PRODUCER_FRACTION: u64 = 1024;
 impl Room<'_> {
     /// Makes room for `wanted` more bytes in the log of a service that exists, or says why there is none.
     pub(crate) fn make_room_for(&mut self, name: &ServiceName, wanted: u64) -> Result<(), Full> {
+        self.make_room_beside(name, wanted, 0)
+    }
+
+    /// The same for `own` bytes, when `others` are about to be appended to other logs.
+    pub(crate) fn make_room_beside(&mut self, name: &ServiceName, own: u64, others: u64) -> Result<(), Full> {
+        let wanted = own + others;
         let limit = self.cx.policy.buffer_limit;
         if wanted > limit {
             return Err(Full::LargerThanBuffer { limit, wanted });
@@ -22,7 +28,7 @@ impl Room<'_> {
         if !self.has_disk_for(wanted) {
             return Err(Full::Disk);
         }
-        let floors = self.floors_for(name, wanted)?;
+        let floors = self.floors_for(name, own)?;
         let log = self.catalog[name].log();
         if self.cx.policy.when_full == WhenFull::DropOldest {
             // Unsynced items and consumers' lines cannot be dropped. The new items are taken all the same.

@@ -14,6 +14,7 @@ mod tag_quota;
 #[cfg(test)]
 mod tests;
 mod vanished;
+mod zone_error;
 
 use std::collections::BTreeMap;
 use std::ops::{Index, Range};

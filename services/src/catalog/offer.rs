@@ -1,6 +1,6 @@
 //! What a service announces about itself.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use hourglass_model::{Predicates, ProviderName, Topic};
@@ -31,6 +31,9 @@ pub struct Offer {
     pub qos: Predicates,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub allow: Option<BTreeSet<ProviderName>>,
+    /// The unit of each field that has one.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub units: BTreeMap<String, String>,
 }
 
 impl Offer {

@@ -3,12 +3,14 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use hourglass_model::time::Time;
+use hourglass_model::items::Items;
+use hourglass_model::time::{Now, Time};
 use hourglass_model::{Endpoint, LeaseTerm, ProviderName, ServiceName};
 use hourglass_storage::{LogId, Stamp, Table};
 
 use super::progress::ServiceProgress;
 use super::record::ServiceRecord;
+use super::zone_error::ZoneError;
 use super::{Description, EraView, Offer, ServiceKind, Terms};
 use crate::assignment::ModuleSpec;
 use crate::context::{Context, Event};
@@ -23,11 +25,26 @@ pub struct Service {
     pub(super) grew_at: Time,
     /// A moving average of how long an application's operator takes to commit its input.
     commit_latency: Option<Duration>,
+    zone_error: ZoneError,
 }
 
 impl Service {
     pub(super) fn new(record: ServiceRecord, progress: ServiceProgress, state: Option<String>, now: Time) -> Service {
-        Service { record, progress, state, grew_at: now, commit_latency: None }
+        Service { record, progress, state, grew_at: now, commit_latency: None, zone_error: ZoneError::default() }
+    }
+
+    /// Compares the times of newly accepted items with the clock.
+    pub(crate) fn note_times(&mut self, batches: &[Items], now: Now) {
+        let latest = batches.iter().filter_map(Items::latest_own_time).max().filter(|_| !now.wall_suspect);
+        if latest.is_some_and(|latest| self.zone_error.note(latest, now.wall))
+            && let Some(warning) = self.zone_warning(now)
+        {
+            tracing::warn!("{warning}");
+        }
+    }
+
+    pub(crate) fn zone_warning(&self, now: Now) -> Option<String> {
+        self.zone_error.describe(now.wall).map(|cause| format!("producer `{}`: {cause}", self.name()))
     }
 
     pub(super) fn save(&self, cx: &mut Context) {

@@ -160,12 +160,30 @@ impl ServiceLayer {
         }
         self.room().make_room_for(name, stored_size(&batches))?;
 
-        let count = batches.iter().map(|items| u64::from(items.count())).sum();
-        self.outputs().append_items(name, batches, None);
+        let count = self.append(name, batches);
         if let Some(key) = key {
             self.catalog.remember_key(&mut self.cx, name, key, count);
         }
         Ok(count)
+    }
+
+    /// Like [`accept`](Self::accept), for several services. If one has no room then none is given anything, so that a
+    /// sender with no idempotency key can try again.
+    pub fn accept_together(&mut self, parts: Vec<(ServiceName, Vec<Items>)>) -> Result<u64, Full> {
+        let mut others = 0;
+        for (name, batches) in &parts {
+            self.catalog.renew(&mut self.cx, name);
+            self.room().make_room_beside(name, stored_size(batches), others)?;
+            others += stored_size(batches);
+        }
+        Ok(parts.into_iter().map(|(name, batches)| self.append(&name, batches)).sum())
+    }
+
+    fn append(&mut self, name: &ServiceName, batches: Vec<Items>) -> u64 {
+        let count = batches.iter().map(|items| u64::from(items.count())).sum();
+        self.catalog.existing_mut(name).note_times(&batches, self.cx.now);
+        self.outputs().append_items(name, batches, None);
+        count
     }
 
     /// Announces the producer of `$rejected`, unless it exists.

@@ -103,6 +103,11 @@ impl ServiceLayer {
         self.budget.recently_dropped(cause, self.cx.now.time)
     }
 
+    /// A warning for each producer that seems to send local times as UTC.
+    pub fn zone_warnings(&self) -> impl Iterator<Item = String> {
+        self.catalog.iter().filter_map(|service| service.zone_warning(self.cx.now))
+    }
+
     /// How many messages were ever rejected, and whether the last one is recent enough to warn of.
     pub fn rejected_items(&self) -> (u64, bool) {
         let (count, latest) = self.catalog.rejections(&self.cx.storage);

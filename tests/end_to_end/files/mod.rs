@@ -1,8 +1,12 @@
 //! Files as people save them, through `publish` and over HTTP.
 
 mod follow;
+mod influx;
+mod loggers;
 mod recordings;
+mod resaved;
 mod spellings;
+mod topics;
 mod windows;
 
 use std::fs::{self, File};
@@ -51,6 +55,15 @@ impl Desk {
         Logged::start(publish.arg(self.path(name)).args(flags).env("XDG_STATE_HOME", self.path("state")))
     }
 
+    /// Returns the status and the body of the answer.
+    fn post(&self, path: &str, headers: &[(&str, &str)], body: &[u8]) -> (u16, String) {
+        let agent: ureq::Agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
+        let request = agent.post(format!("http://{}{path}", self.solo.node.api()));
+        let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+        let mut answer = request.send(body).unwrap();
+        (answer.status().as_u16(), answer.body_mut().read_to_string().unwrap())
+    }
+
     /// The event time and the payload of all that a producer has had.
     #[track_caller]
     fn items(&self, name: &str) -> Vec<(String, String)> {
@@ -86,4 +99,14 @@ impl Desk {
 fn assert_refused(output: Output, words: &[&str]) {
     let said = stderr_of(output, 2);
     assert!(words.iter().all(|word| said.contains(word)), "{said}");
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut packed = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::best());
+    packed.write_all(bytes).unwrap();
+    packed.finish().unwrap()
+}
+
+fn input(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/inputs").join(name)
 }

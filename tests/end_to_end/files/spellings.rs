@@ -29,7 +29,7 @@ fn a_windows_table_keeps_its_keys_and_times_under_a_title_and_a_bad_time_is_refu
     let flags = ["--time-field", "taken"];
     let table = "taken,note\r\n2026-12-25 08:00:00,\"two\r\nlines\"\r\n2026-12-25 08:00:01,one\r\n";
     let wanted = pairs([
-        ("2026-12-25T08:00:00.000Z", r#"{"taken":"2026-12-25 08:00:00","note":"two\nlines"}"#),
+        ("2026-12-25T08:00:00.000Z", r#"{"taken":"2026-12-25 08:00:00","note":"two\r\nlines"}"#),
         ("2026-12-25T08:00:01.000Z", r#"{"taken":"2026-12-25 08:00:01","note":"one"}"#),
     ]);
     for (name, title) in [("plain.csv", ""), ("titled.csv", "Ward 3 export\r\n")] {

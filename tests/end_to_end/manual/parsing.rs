@@ -29,6 +29,8 @@ fn documents(Block { language, text, .. }: &Block) -> Vec<String> {
         "sql" if text.lines().all(|line| line.starts_with("SELECT")) => text.lines().map(String::from).collect(),
         // Only a mote proxy reads these, as it does in the story of `docs/reference/motes.md`.
         "toml" if text.starts_with("[[packet]]") => Vec::new(),
+        // Telegraf's.
+        "toml" if text.starts_with("[[outputs.") => Vec::new(),
         "xml" | "sql" | "toml" => vec![text.clone()],
         _ => Vec::new(),
     }

@@ -13,11 +13,19 @@ fn plug_in_motes(machine: &Machine) -> Terminal<'_> {
     motes
 }
 
-pub fn each_way_in_reaches_one_subscriber(machine: &Machine, [watch, logger, motes, device, program]: [Block; 5]) {
+pub fn each_way_in_reaches_one_subscriber(
+    machine: &Machine,
+    [watch, logger, motes, device, webhook, influx, program]: [Block; 7],
+) {
     let watch = machine.start(watch);
     watch.wait_for_remark("mqtt 127.0.0.1:1883");
     let (logger, motes) = (machine.start(logger), machine.start(motes));
-    machine.run(device);
+    for block in [device, webhook, influx] {
+        machine.run(block);
+    }
+    for reading in [r#"{"rssi":-80}"#, r#"{"site":"north","bar":2.5}"#] {
+        watch.wait_for_output(reading);
+    }
     for _ in 0..2 {
         assert!(machine.run(&program).trim().ends_with(r#"{"accepted":1}"#));
     }

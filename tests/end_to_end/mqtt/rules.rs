@@ -139,3 +139,26 @@ fn changed_rules_hold_from_the_restart_also_for_what_is_already_there() {
     let kept = node.service("kept").unwrap();
     assert_eq!((kept.listing.allow, kept.seq), (None, 2));
 }
+
+#[test]
+fn a_rule_gives_the_zone_of_local_times_and_their_order_settles_the_repeated_hour() {
+    let rule = |name: &str, zone: &str| {
+        format!("[[mqtt.topic]]\nmatch = '{name}'\ntime_field = 'Time'\nutc_offset = '{zone}'\n")
+    };
+    let config = ConfigFile::new(&(rule("plug", "-07:00") + &rule("meter", "Europe/Berlin")));
+    let node = gateway(&[&config.flag()]);
+    let mut device = Connect::v5("device").to(&node);
+    device.publish_all("plug", &[r#"{"Time":"2026-08-24T07:15:00"}"#]);
+    let messages = ["01:40", "02:20", "02:00"].map(|clock| format!(r#"{{"Time":"2025-10-26T{clock}:00"}}"#));
+    device.publish_all("meter", &messages.each_ref().map(String::as_str));
+    let times = |topic| {
+        let lines =
+            crate::support::stdout_of(node.run(&["subscribe", topic, "--from=start", "--until=now", "--envelope"]));
+        let lines = lines.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
+        Vec::from_iter(
+            lines.filter(|line| line["data"].is_object()).map(|line| line["time"].as_str().unwrap()[..16].to_owned()),
+        )
+    };
+    assert_eq!(times("plug"), ["2026-08-24T14:15"]);
+    assert_eq!(times("meter"), ["2025-10-25T23:40", "2025-10-26T00:20", "2025-10-26T01:00"]);
+}

@@ -3,18 +3,25 @@
 //! A time that can be read in two ways is never guessed. The user says which is meant, or another time in the same
 //! input shows it.
 
+mod error;
+mod joined;
+mod local;
 mod lookalike;
 mod written;
+mod zone_in_name;
 
 use std::ops::{Range, RangeInclusive};
 
 use hourglass_model::{TimeError, Timestamp, excerpt};
 use jiff::civil::{Date, date};
 
+pub(crate) use self::error::DateError;
+pub(crate) use self::joined::{Joiner, check_neighbours, find_fields};
+use self::local::LocalTimes;
 use self::lookalike::lookalike;
 pub(crate) use self::written::read_offset;
 use self::written::{Clock, DateParts, Part, Zone};
-use crate::{Dates, Spelling};
+use crate::{Dates, DecodeOptions};
 
 const SECOND: i64 = 1_000_000;
 /// The years 0000 to 9999, which RFC 3339 can write.
@@ -25,13 +32,22 @@ const SERIAL_1904_EPOCH: f64 = 24_107.0;
 /// A number is taken to look like a date only if that falls in these years.
 const LIKELY_YEARS: RangeInclusive<i16> = 1970..=2099;
 const LIKELY_SERIALS: Range<f64> = SERIAL_EPOCH..73_051.0;
+/// Unix times in seconds from 1980 to 2069. Outside them, a count is more likely from another epoch, such as 1900 or 1904.
+const LIKELY_SECONDS: Range<i64> = 315_532_800..3_155_760_000;
+/// Finer units are likely only from 2000. As nanoseconds, Windows ticks fall in 1974, and .NET ticks in 1990.
+const FIRST_LIKELY_FINE_SECOND: i64 = 946_684_800;
+/// Seconds since the start of a recording are allowed for this long.
+const ELAPSED_SECONDS: i64 = 365 * 86_400;
+/// The seconds from the start of each count of ticks to the Unix epoch.
+const TICK_EPOCHS: [(Dates, &str, i64); 2] =
+    [(Dates::Filetime, "Windows ticks", 11_644_473_600), (Dates::DotNet, ".NET ticks", 62_135_596_800)];
 /// As in POSIX, the two-digit years from this one on are 19xx, and the others 20xx.
 const FIRST_SHORT_YEAR: i16 = 69;
 
 /// Reads the times of one input, and remembers what they reveal about the order of day and month.
 pub(crate) struct TimeReader {
     given: Option<Dates>,
-    offset_minutes: Option<i16>,
+    local: LocalTimes,
     /// The first date that could be read in only one order, and its line.
     order_evidence: Option<(Dates, String, u64)>,
     has_unix_time: bool,
@@ -59,61 +75,11 @@ pub(crate) struct Time {
     has_clock: bool,
 }
 
-/// Why a text is not a time.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum DateError {
-    #[error(
-        "`{0}` is not a time; write a whole date, such as 2026-12-25T08:00:00Z, 25.12.2026 08:00 or Dec 25, 2026, or \
-         Unix seconds, milliseconds, microseconds or nanoseconds"
-    )]
-    Unreadable(String),
-    #[error("`{0}` is not a time: its {1} is out of range")]
-    OutOfRange(String, &'static str),
-    #[error("`{0}` does not say which {1} it is in; write the whole date")]
-    Partial(String, &'static str),
-    #[error("`{0}` may have the day or the month first; say which with --dates dmy or --dates mdy")]
-    Order(String),
-    #[error(
-        "`{0}` has no year of four digits, so its order and century are in doubt; give the order with --dates dmy, \
-         --dates mdy or --dates ymd, and 69 to 99 are then 19xx"
-    )]
-    ShortYear(String),
-    #[error("`{0}` may be a spreadsheet's count of days, or seconds; say which with --dates serial or --dates unix")]
-    Serial(String),
-    #[error("`{0}` may be a date without its dashes, or Unix time; say which with --dates ymd or --dates unix")]
-    Compact(String),
-    #[error("`{0}` may be {1}, or Unix time; write the whole date, as in 2026-12-25 08:00:00, or give --dates unix")]
-    Lookalike(String, &'static str),
-    #[error("`{0}` names a zone that is unknown or has several meanings; give its offset, as in --utc-offset +05:30")]
-    Zone(String),
-    #[error("`{text}` has the day and the month the other way round from `{earlier}` on line {line}; write them alike")]
-    Contradiction { text: String, earlier: String, line: u64 },
-    #[error("`{0}` is not a date in the order {1}, in which this input is read; write all the dates in one order")]
-    OtherOrder(String, Dates),
-}
-
-impl DateError {
-    /// Whether the text is valid but ambiguous, so that an option from the user would settle it.
-    pub(crate) fn is_ambiguity(&self) -> bool {
-        matches!(
-            self,
-            Self::Order(_)
-                | Self::ShortYear(_)
-                | Self::Serial(_)
-                | Self::Compact(_)
-                | Self::Zone(_)
-                | Self::Lookalike(..)
-        )
-    }
-}
-
 impl TimeReader {
-    pub(crate) fn new(spelling: Spelling) -> Self {
-        let given = spelling.dates;
-        let offset_minutes = spelling.utc_offset.map(|offset| offset.minutes);
+    pub(crate) fn new(options: &DecodeOptions) -> Self {
         Self {
-            given,
-            offset_minutes,
+            given: options.spelling.dates,
+            local: LocalTimes::new(options),
             order_evidence: None,
             has_unix_time: false,
             defers_ambiguity: false,
@@ -135,14 +101,33 @@ impl TimeReader {
             .map(|(text, line)| (DateError::Order(text), line))
     }
 
+    pub(crate) fn set_now(&mut self, now: Timestamp) {
+        self.local.set_now(now);
+    }
+
+    pub(crate) fn has_named_zone(&self) -> bool {
+        self.local.has_named_zone()
+    }
+
+    pub(crate) fn latest(&self) -> Option<Timestamp> {
+        self.local.latest()
+    }
+
+    pub(crate) fn remark(&self) -> Option<String> {
+        self.local.remark()
+    }
+
     pub(crate) fn read(&mut self, text: &str, source: TimeSource, line: u64) -> Result<Time, DateError> {
-        let text = text.trim();
+        self.parse(text.trim(), source, line).inspect(|time| self.local.note(time.at, text, line))
+    }
+
+    fn parse(&mut self, text: &str, source: TimeSource, line: u64) -> Result<Time, DateError> {
         if is_number(text) {
             return self.number(text, source, line);
         }
         let standard = (text.as_bytes().get(4) == Some(&b'-')).then(|| text.parse().ok()).flatten();
         match standard {
-            Some(at) if self.offset_minutes.is_none() => Ok(Time { at, is_standard: true, has_clock: true }),
+            Some(at) if self.local.is_utc() => Ok(Time { at, is_standard: true, has_clock: true }),
             _ => self.written(text, line).map(|time| Time { is_standard: standard == Some(time.at), ..time }),
         }
     }
@@ -152,6 +137,10 @@ impl TimeReader {
         match self.given {
             Some(Dates::Serial) => return self.serial(text, SERIAL_EPOCH),
             Some(Dates::Serial1904) => return self.serial(text, SERIAL_1904_EPOCH),
+            Some(given) if let Some((.., epoch)) = TICK_EPOCHS.iter().find(|(dates, ..)| *dates == given) => {
+                let local = ticks(text, *epoch).ok_or_else(|| DateError::Unreadable(excerpt(text)))?;
+                return self.in_zone(text, local, None, true);
+            }
             _ => {}
         }
         let is_open = !self.has_unix_time && self.given != Some(Dates::Unix);
@@ -164,7 +153,7 @@ impl TimeReader {
                     return Ok(time);
                 }
             }
-            8 | 12 if self.given == Some(Dates::YearFirst) => return self.written(text, line),
+            8 | 10 | 12 if self.given == Some(Dates::YearFirst) => return self.written(text, line),
             8 | 12
                 if is_open && source != TimeSource::JsonNumber && is_likely() && self.written(text, line).is_ok() =>
             {
@@ -175,9 +164,9 @@ impl TimeReader {
             }
             _ if is_open
                 && source != TimeSource::JsonNumber
-                && let Some(other) = lookalike(text) =>
+                && let Some((other, fix)) = lookalike(text) =>
             {
-                return Err(DateError::Lookalike(excerpt(text), other));
+                return Err(DateError::Lookalike(excerpt(text), other, fix));
             }
             _ => {}
         }
@@ -185,6 +174,9 @@ impl TimeReader {
             TimeError::OutOfRange { text, part } => DateError::OutOfRange(text, part),
             TimeError::Unreadable(text) => DateError::Unreadable(text),
         })?;
+        if is_open {
+            check_year(text, at)?;
+        }
         self.has_unix_time = true;
         Ok(Time { at, is_standard: true, has_clock: true })
     }
@@ -211,16 +203,11 @@ impl TimeReader {
     }
 
     fn in_zone(&self, text: &str, local: i64, zone: Option<Zone>, has_clock: bool) -> Result<Time, DateError> {
-        let minutes = match zone {
-            Some(Zone::Minutes(minutes)) => minutes,
-            Some(Zone::Unknown) => self.offset_minutes.ok_or_else(|| DateError::Zone(excerpt(text)))?,
-            None => self.offset_minutes.unwrap_or(0),
-        };
-        match local.saturating_sub(i64::from(minutes) * 60 * SECOND) {
+        match self.local.to_utc(text, local, zone)? {
             micros if WRITABLE.contains(&micros) => Ok(Time {
                 at: Timestamp::from_micros(micros),
                 is_standard: false,
-                has_clock: has_clock || minutes != 0,
+                has_clock: has_clock || micros != local,
             }),
             _ => Err(DateError::OutOfRange(excerpt(text), "year")),
         }
@@ -301,6 +288,26 @@ impl Time {
 /// Whether the text has the shape of a whole date, which nobody would give a column as its name.
 pub(crate) fn is_date(text: &str) -> bool {
     DateParts::parse(text).is_some_and(|written| written.parts().len() == 3)
+}
+
+/// Ticks of 100 ns, as microseconds since the Unix epoch.
+fn ticks(text: &str, epoch_seconds: i64) -> Option<i64> {
+    text.parse::<u64>().ok().map(|ticks| (ticks / 10) as i64 - epoch_seconds * SECOND)
+}
+
+/// Refuses a number that gives an unlikely year as Unix time.
+fn check_year(text: &str, time: Timestamp) -> Result<(), DateError> {
+    let seconds = time.as_micros() / SECOND;
+    let is_in_seconds = text.parse().is_ok_and(|number: f64| number.abs() < 1e11);
+    let is_likely = LIKELY_SECONDS.contains(&seconds) && (is_in_seconds || seconds >= FIRST_LIKELY_FINE_SECOND);
+    if is_likely || seconds.abs() < ELAPSED_SECONDS {
+        return Ok(());
+    }
+    let fits = |epoch: i64| ticks(text, epoch).is_some_and(|micros| LIKELY_SECONDS.contains(&(micros / SECOND)));
+    Err(match TICK_EPOCHS.iter().find(|(.., epoch)| fits(*epoch)) {
+        Some((dates, name, _)) => DateError::Ticks(excerpt(text), name, *dates),
+        None => DateError::Implausible(excerpt(text), time.to_string()[..4].to_owned()),
+    })
 }
 
 fn is_number(text: &str) -> bool {

@@ -119,19 +119,19 @@ impl DateParts {
         // The clock may come first, or before the year as `date` prints it.
         let may_be_early = self.count == 0 || (self.count == 2 && after_space && self.has_month_name());
         if self.clock.is_none() && (self.count == 3 || (may_be_early && digits.len() <= 2 && rest.0.starts_with(':'))) {
-            self.clock = Some(rest.clock(digits)?);
+            self.clock = Some(rest.clock(digits, self.count == 3)?);
             self.clock_follows_day = self.count > 0;
             return Some(());
         }
         match digits.len() {
             1 | 2 => self.push(Part::Short(value(digits))),
             4 => self.push(Part::Year(value(digits))),
-            8 | 12 | 14 | 17 if self.count == 0 && self.clock.is_none() => {
+            8 | 10 | 12 | 14 | 17 if self.count == 0 && self.clock.is_none() => {
                 self.push(Part::Year(value(&digits[..4])))?;
                 self.push(Part::Short(value(&digits[4..6])))?;
                 self.push(Part::Short(value(&digits[6..8])))?;
                 if digits.len() > 8 {
-                    self.clock = Some(rest.clock(&digits[8..])?);
+                    self.clock = Some(rest.clock(&digits[8..], true)?);
                 }
                 Some(())
             }
@@ -174,6 +174,11 @@ pub(crate) fn read_offset(text: &str) -> Option<i16> {
     rest.offset().filter(|_| rest.0.is_empty())
 }
 
+/// The offset of a zone's usual abbreviation, in minutes.
+pub(super) fn abbreviated_offset(word: &str) -> Option<i16> {
+    ZONES.iter().find(|(name, _)| word.eq_ignore_ascii_case(name)).map(|(_, minutes)| *minutes)
+}
+
 struct Cursor<'a>(&'a str);
 
 impl<'a> Cursor<'a> {
@@ -196,8 +201,8 @@ impl<'a> Cursor<'a> {
         Some(digits)
     }
 
-    /// The rest of a time of day that starts with these digits.
-    fn clock(&mut self, first: &str) -> Option<Clock> {
+    /// The rest of a time of day that starts with these digits. After a whole date, two digits alone are an hour.
+    fn clock(&mut self, first: &str, is_after_date: bool) -> Option<Clock> {
         let (hour, minute, second, millis) = match first.len() {
             1 | 2 => {
                 let mark = self.0.chars().next().filter(|mark| ":.-_h".contains(*mark)).unwrap_or(':');
@@ -219,7 +224,8 @@ impl<'a> Cursor<'a> {
         });
         let places = fraction.unwrap_or_default().bytes().chain(std::iter::repeat(b'0')).take(6);
         let is_afternoon = self.half_of_day();
-        (minute.is_some() || is_afternoon.is_some()).then(|| Clock {
+        let is_hour_stamp = is_after_date && first.len() == 2 && matches!(self.0, "" | "Z");
+        (minute.is_some() || is_afternoon.is_some() || is_hour_stamp).then(|| Clock {
             hour: value(hour),
             minute: minute.map_or(0, value),
             second: second.map_or(0, value),

@@ -2,6 +2,7 @@
 
 mod json;
 mod lines;
+mod points;
 mod senml;
 mod table;
 mod whole;
@@ -11,12 +12,13 @@ use hourglass_model::PayloadKind;
 
 use crate::dates::TimeReader;
 use crate::error::{Cause, ItemError, Place};
-use crate::{DecodeError, DecodeOptions, Reading, Skipped, Spelling, check};
+use crate::{DecodeError, DecodeOptions, Reading, Skipped, check};
 pub(crate) use json::JsonValues;
 pub(crate) use lines::Lines;
+pub(crate) use points::Points;
 pub(crate) use senml::{SenmlError, is_unmistakable as is_unmistakable_senml};
-pub use table::Separator;
 pub(crate) use table::{Heading, Marks, Table, TableError};
+pub use table::{Separator, Units};
 pub(crate) use whole::Whole;
 pub(crate) use xml::XmlElements;
 
@@ -71,8 +73,8 @@ pub(crate) struct Conventions {
 }
 
 impl Conventions {
-    pub(crate) fn new(spelling: Spelling) -> Self {
-        Self { times: TimeReader::new(spelling), marks: Marks::new(spelling.decimal) }
+    pub(crate) fn new(options: &DecodeOptions) -> Self {
+        Self { times: TimeReader::new(options), marks: Marks::new(options.spelling.decimal) }
     }
 }
 
@@ -86,7 +88,7 @@ impl Sink<'_> {
             PayloadKind::Text => check::text_item(payload).map(|()| None)?,
             PayloadKind::Bytes => None,
         };
-        self.emit(Reading { kind, payload, time, line });
+        self.emit(Reading::new(kind, payload, time, line));
         Ok(())
     }
 

@@ -118,16 +118,27 @@ fn what_is_ambiguous_is_refused_with_its_line_its_value_and_the_flag_that_settle
         ("46381.25", "--dates serial", "2026-12-25"),
         ("46381.25", "--dates unix", "1970-01-01"),
         ("20261225", "--dates ymd", "2026-12-25"),
-        ("202612250800", "--dates unix", "1976-06-03"),
-        ("2026122508", "--dates unix", "2034-03-16"),
-        ("261225080000", "--dates unix", "1978-04-12"),
-        ("1.79819E+12", "--dates unix", "2026-12-25"),
+        ("202612250800", "--dates ymd", "2026-12-25"),
+        ("2026122508", "--dates ymd", "2026-12-25"),
         ("25 Dec 2026 01:00 IST", "--utc-offset +05:30", "2026-12-24"),
         ("Fri Dec 25 01:00:00 CST 2026", "--utc-offset +05:30", "2026-12-24"),
     ] {
         let refusal = times("", &["2026-01-01", cell]).concat();
-        assert!(refusal.starts_with("line 3: ") && refusal.contains(cell) && refusal.contains(flag), "{refusal}");
+        assert!(
+            refusal.starts_with("line 3: ")
+                && refusal.contains(cell)
+                && refusal.contains(flag.trim_end_matches(" +05:30")),
+            "{refusal}"
+        );
         assert!(times(flag.split_once(' ').unwrap().1, &[cell])[0].starts_with(day), "{cell} {flag}");
+    }
+}
+
+#[test]
+fn no_flag_is_suggested_for_a_time_that_has_lost_digits() {
+    for (cell, advice) in [("261225080000", "write the whole date"), ("1.79819E+12", "export it again")] {
+        let refusal = times("", &["2026-01-01", cell]).concat();
+        assert!(refusal.contains(advice) && !refusal.contains("--"), "{refusal}");
     }
 }
 

@@ -206,12 +206,10 @@ fn a_json_error_is_placed_inside_the_text_and_brackets_in_strings_do_not_nest() 
 fn a_format_is_told_by_content_type_extension_or_content() {
     for format in [JsonLines, Json, Csv, Format::Senml, Format::SenmlStream, Xml, Lines, Bytes] {
         let header = format!("{} ; Charset=\"UTF-8\"", format.content_type().to_uppercase());
-        assert_eq!(Format::from_content_type(&header), Ok(format));
+        assert_eq!(Format::from_content_type(&header), format);
     }
-    for (header, wanted) in
-        [("application/senml+cbor", "only JSON"), ("text/plain;charset=latin1", "latin1"), ("a/b", "a/b")]
-    {
-        assert!(Format::from_content_type(header).unwrap_err().to_string().contains(wanted), "{header}");
+    for header in ["application/senml+cbor", "image/svg+xml", "a/b", ""] {
+        assert_eq!(Format::from_content_type(header), Bytes, "{header}");
     }
     assert_eq!(Format::guess(Some("a.b/C.XML"), b"{}"), Xml);
     assert_eq!(Format::guess(Some("a.tsv"), b""), Csv);

@@ -3,9 +3,13 @@
 mod dates;
 mod formats;
 mod guesses;
+mod influx;
+mod loggers;
+mod packed;
 mod senml;
 mod skipping;
 mod tables;
+mod zones;
 
 use fastrand::Rng;
 use hourglass_formats::{DecodeOptions, Decoder, Reading, Spelling, Survey};

@@ -26,7 +26,8 @@ fn resolve(format: Format, input: impl AsRef<[u8]>) -> Vec<String> {
         input.as_ref(),
         |reading| {
             let record = str::from_utf8(reading.payload).unwrap();
-            assert_eq!(hourglass_formats::check_json(record, &timed(Spelling::default())).unwrap().1, reading.time);
+            let unix = Spelling { dates: Some(hourglass_formats::Dates::Unix), ..Spelling::default() };
+            assert_eq!(hourglass_formats::check_json(record, &timed(unix)).unwrap().1, reading.time);
             record.into()
         },
     )

@@ -17,7 +17,7 @@ fn follow(decoder: impl Fn() -> Decoder, input: &[u8]) -> (Vec<String>, Inherite
         let fed = input.chunks(size).try_for_each(|chunk| decoder.feed_skipping_errors(chunk, &mut emit));
         let outcome = fed.and_then(|()| decoder.finish_skipping_errors(&mut emit));
         seen.extend(outcome.err().map(|error| error.to_string()));
-        (seen, decoder.precedent())
+        (seen, decoder.inherited_format())
     };
     let whole = in_chunks(usize::MAX);
     for size in [1, 3] {
@@ -36,7 +36,7 @@ fn a_bad_line_a_long_line_and_a_last_line_with_no_end_are_skipped_by_number() {
     let json = format!("1\n{{oops\r\n{long}\r\n4\n5");
     assert_eq!(follow(small(JsonLines), json.as_bytes()).0, ["1", "2-2", "3-3", "4", "5-5"]);
     let table = format!("a,b\n1,2\n3\n{long}\r\n\0\n6,\"x\ny\",z\n8,\"\n{long}\n10,0\n11,");
-    let wanted = [r#"{"a":1,"b":2}"#, "3-3", "4-4", "5-5", "6-7", "8-9", r#"{"a":10,"b":0}"#, "11-11"];
+    let wanted = [r#"{"a":1,"b":2}"#, "3-3", "4-4", "6-7", "8-9", r#"{"a":10,"b":0}"#, "11-11"];
     assert_eq!(follow(small(Csv), table.as_bytes()).0, wanted);
     assert_ends(follow(small(Csv), b"a\tb\n1\t2\n3\t1,234\n4\t5\n").0, "--decimal");
 }

@@ -9,7 +9,8 @@ use super::*;
 fn decode_with(columns: &str, options: &DecodeOptions, input: impl AsRef<[u8]>) -> Vec<String> {
     let decoder = || match columns {
         "" => Decoder::new(Format::Csv, options.clone()),
-        _ => Decoder::with_columns(&columns.split(',').map(Into::into).collect::<Vec<_>>(), options.clone()),
+        _ => Decoder::new(Format::Csv, options.clone())
+            .with_columns(&columns.split(',').map(Into::into).collect::<Vec<_>>()),
     };
     decode_by(decoder, input.as_ref(), payload_and_time)
 }
@@ -92,7 +93,7 @@ fn a_cell_is_a_number_only_if_nothing_is_lost() {
     for text in texts.split(' ') {
         assert_eq!(value(text), format!("\"{text}\"}}"));
     }
-    assert_eq!(value(" a,\"\"b\"\"\r\n\\\u{1}"), r#"" a,\"b\"\n\\\u0001"}"#);
+    assert_eq!(value(" a,\"\"b\"\"\r\n\\\u{1}"), r#"" a,\"b\"\r\n\\\u0001"}"#);
     assert_eq!(decode("a\tb\n1,234\t0,5"), [r#"{"a":1.234,"b":0.5}"#]);
     assert_eq!(decode("a;b\n1,234;1.234,5"), [r#"{"a":1.234,"b":1234.5}"#]);
 }
@@ -166,14 +167,14 @@ fn an_invalid_or_ambiguous_table_is_refused_with_its_line() {
     for (input, wanted) in [
         (&b"a,b\n1,\"x\ny\"\n2\n"[..], "line 4: the row has 1 cell, but the table has 2 columns"),
         (b"a,b,\n1,5,2\n3,5,4", "line 2: the row has 3 cells"),
-        (b"a,b,c\n1,2\n3,4,5", "line 2: the row has 2 cells"),
+        (b"a,b,c\n1,2,3\n4,5", "line 3: the row has 2 cells"),
         (b"a,b\n1,2\n3,\"x\n4,y\n", "line 3: a quote in this row is not closed"),
         (b"a,b\n1,2\n3,\"x\n4,\"y\"\n", "line 3: a cell goes on after its closing quote"),
         (b"1,2\n3,4\n", "line 1: the table seems to have no header"),
         (b"1 2\n3 4\n", "line 1: the table seems to have no header"),
         (b"08:00,open\n08:01,shut\n", "line 1: the table seems to have no header"),
         (b"1,2,3\na,b\n4,5", "line 1: this may be a title"),
-        (b"time,temp\ns,C\n1,2\n", "line 2: this row has only words"),
+        (b"time,temp\nstart,warm\n1,2\n", "line 2: this row has only words"),
         (b"a\tb\n1\t1,234", "line 2: `1,234` may be a fraction or thousands"),
         (b"a;b\n0,5;1.234", "line 2: `1.234` may be a fraction or thousands"),
         (b"a\tb\n1\t1.234\n2\t0,5", "line 3: `0,5` has another decimal mark than `1.234` on line 2"),
@@ -187,7 +188,7 @@ fn an_invalid_or_ambiguous_table_is_refused_with_its_line() {
         (b"t,n\n08:00,1\nTotal,1", "line 3: this row starts with `Total`"),
         (b"temp\nerror\n21", "line 2: this row has only words"),
         (b"name\nA 1\nB C\nD 2", "line 2: this may be a title"),
-        (b"PK\x03\x04\0\0", "line 1: this is not text"),
+        (b"PK\x03\x04\0\0", "line 1: a zero byte cuts into this line"),
     ] {
         assert_refused(decode(input), wanted);
     }

@@ -1,10 +1,11 @@
 //! The `[[producer]]` and `[[circuit]]` tables, whose keys are arguments of `publish`, `subscribe` and `query`.
 
+use std::num::NonZeroU8;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use hourglass_expr::Expr;
-use hourglass_formats::{Dates, DecimalMark, Format, Separator, Spelling, UtcOffset};
+use hourglass_formats::{Charset, Dates, DecimalMark, Format, Precision, Separator, Spelling, UtcOffset};
 use hourglass_hcdl::Query;
 use hourglass_model::{
     Predicates, Priority, ProviderName, ServiceName, Start, Topic, TopicFilter, Value, parse_duration,
@@ -45,6 +46,11 @@ pub(super) struct ProducerTable {
     decimal: Option<DecimalMark>,
     #[serde(deserialize_with = "exact")]
     separator: Option<Separator>,
+    header_rows: Option<NonZeroU8>,
+    #[serde(deserialize_with = "exact")]
+    precision: Option<Precision>,
+    #[serde(deserialize_with = "exact")]
+    charset: Option<Charset>,
 }
 
 impl Heading for ProducerTable {
@@ -121,7 +127,7 @@ fn producer(table: &Table<ProducerTable>, directory: &Path) -> Result<FileSettin
     if file.is_dir() {
         return Err(table.error("file", "it is a directory; name a file"));
     }
-    let ProducerTable { dates, utc_offset, decimal, separator, .. } = **table;
+    let ProducerTable { dates, utc_offset, decimal, separator, header_rows, precision, charset, .. } = **table;
     Ok(FileSettings {
         topic,
         file,
@@ -131,8 +137,9 @@ fn producer(table: &Table<ProducerTable>, directory: &Path) -> Result<FileSettin
         format: table.format,
         columns: table.columns.iter().flatten().flat_map(|names| names.split(',')).map(str::to_owned).collect(),
         time_field: table.time_field.clone(),
-        spelling: Spelling { dates, utc_offset, decimal, separator },
+        spelling: Spelling { dates, utc_offset, decimal, separator, header_rows, precision, charset },
         pace: None,
+        sheet: None,
     })
 }
 

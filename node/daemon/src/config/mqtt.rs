@@ -1,7 +1,9 @@
 //! The `[mqtt]` table: where to listen, `[[mqtt.topic]]` rules, and `[[mqtt.bridge]]`s.
 
+use std::num::NonZeroU8;
+
 use hourglass_expr::Expr;
-use hourglass_formats::Format;
+use hourglass_formats::{Charset, Dates, DecimalMark, Format, Precision, Separator, Spelling, UtcOffset};
 use hourglass_hcdl::{Circuit, HcdlLimits};
 use hourglass_model::{Predicates, ProviderName, Topic, TopicFilter, Value, excerpt};
 use hourglass_mqtt::{Bridge, Direction, MqttConfig, Pattern, Rule, Secret, Template};
@@ -85,6 +87,19 @@ struct RuleTable {
     format: Option<Format>,
     #[serde(deserialize_with = "texts")]
     columns: Option<Vec<Text>>,
+    #[serde(deserialize_with = "exact")]
+    dates: Option<Dates>,
+    #[serde(deserialize_with = "exact")]
+    utc_offset: Option<UtcOffset>,
+    #[serde(deserialize_with = "exact")]
+    decimal: Option<DecimalMark>,
+    #[serde(deserialize_with = "exact")]
+    separator: Option<Separator>,
+    header_rows: Option<NonZeroU8>,
+    #[serde(deserialize_with = "exact")]
+    precision: Option<Precision>,
+    #[serde(deserialize_with = "exact")]
+    charset: Option<Charset>,
 }
 
 impl Heading for RuleTable {
@@ -172,7 +187,9 @@ fn rule(table: &Table<RuleTable>, max_predicates: usize) -> Result<Rule, KeyErro
     let template = |key, text: &Option<Text>, parse: fn(&str, &Pattern) -> Result<Template, String>| {
         text.as_ref().map(|text| parse(text.trim(), &pattern)).transpose().map_err(|cause| table.error(key, cause))
     };
+    let RuleTable { dates, utc_offset, decimal, separator, header_rows, precision, charset, .. } = **table;
     let rule = Rule {
+        spelling: Spelling { dates, utc_offset, decimal, separator, header_rows, precision, charset },
         topic: template("topic", &table.topic, Template::of_topic)?,
         service: template("service", &table.service, Template::of_service)?,
         allow: table.allow.clone().map(FromIterator::from_iter),
@@ -185,6 +202,25 @@ fn rule(table: &Table<RuleTable>, max_predicates: usize) -> Result<Rule, KeyErro
     };
     if rule.time_field.is_some() && rule.format == Some(Format::Lines) {
         return Err(table.error("time_field", "lines of text have no fields; remove it, or choose another `format`"));
+    }
+    let is_table = rule.format == Some(Format::Csv);
+    let needs = [
+        ("dates", dates.is_some() && rule.time_field.is_none(), "a `time_field`"),
+        ("utc_offset", utc_offset.is_some() && rule.time_field.is_none(), "a `time_field`"),
+        ("decimal", decimal.is_some() && !is_table, "`format = \"csv\"`"),
+        ("separator", separator.is_some() && !is_table, "`format = \"csv\"`"),
+        ("header_rows", header_rows.is_some() && !is_table, "`format = \"csv\"`"),
+        ("precision", precision.is_some() && rule.format != Some(Format::Influx), "`format = \"influx\"`"),
+        ("charset", charset.is_some() && rule.format.is_none(), "a `format`"),
+    ];
+    if let Some((key, _, needed)) = needs.into_iter().find(|(_, is_missing, _)| *is_missing) {
+        return Err(table.error(key, format!("it needs {needed}; add that, or remove this")));
+    }
+    if rule.format == Some(Format::Workbook) {
+        return Err(table.error("format", "a message cannot be a workbook; choose another format"));
+    }
+    if rule.time_field.is_some() && matches!(rule.format, Some(Format::Influx | Format::Bytes)) {
+        return Err(table.error("time_field", "this format has no use for it; remove it, or choose another `format`"));
     }
     if rule.topic.is_none() && rule.pattern.as_str().starts_with('$') {
         return Err(table.error("topic", "a topic that begins with `$` is kept for Hourglass itself; give it another"));

@@ -4,6 +4,7 @@
 //! [`DecodeBudget`], and is decoded at the node's pace.
 
 mod budget;
+mod encoding;
 mod spool;
 
 use std::io;
@@ -14,20 +15,21 @@ use std::time::Duration;
 
 use axum::body::HttpBody;
 use axum::extract::Request;
-use axum::http::header::CONTENT_ENCODING;
 use futures::StreamExt;
-use hourglass_model::{decode_unicode, excerpt, format_size};
+use hourglass_formats::{DecodeOptions, check_json};
+use hourglass_model::{decode_unicode, format_size};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
+use tokio::task::coop::consume_budget;
 use tokio::task::{spawn_blocking, yield_now};
 use tokio::time::timeout;
 
 pub(super) use self::budget::Charge;
 use self::budget::DecodeBudget;
+use self::encoding::Encoding;
 use self::spool::Spool;
 use super::connections::{Activity, Connection};
-use super::params::header;
 use super::{Api, Kind, Refusal};
 
 /// A body up to this size is decoded in place: that takes less time than a hand-over to another thread.
@@ -77,7 +79,7 @@ impl Bodies {
         self.budget.usage()
     }
 
-    /// Receives a whole body of at most `limit` bytes. `flag` is the flag that sets the limit, if there is one.
+    /// Receives a whole body of at most `limit` bytes, as it comes and when unpacked. `flag` is the flag that sets the limit, if there is one.
     pub(super) async fn read(&self, request: Request, limit: usize, flag: Option<&str>) -> Result<Upload<'_>, Refusal> {
         let too_large = || {
             let limit = format_size(limit as u64);
@@ -90,25 +92,33 @@ impl Bodies {
         };
         let (parts, body) = request.into_parts();
         let connection = parts.extensions.get::<Connection>().ok_or_else(Refusal::bug)?.clone();
-        if let Some(encoding) = header(&parts.headers, CONTENT_ENCODING).filter(|encoding| encoding != "identity") {
-            let cause = format!("Content-Encoding `{}` is not supported; send the body as it is", excerpt(&encoding));
-            return Err(Kind::UnsupportedType.because(cause));
-        }
+        let mut encoding = Encoding::of(&parts.headers)?;
         let promised = usize::try_from(body.size_hint().lower()).ok().filter(|promised| *promised <= limit);
         let promised = promised.ok_or_else(too_large)?;
         let mut chunks = body.into_data_stream();
         let mut spool = Spool::new(&connection);
         let mut checksum = crc32fast::Hasher::new();
+        let mut keep = async |bytes: &[u8]| {
+            if spool.len() + bytes.len() > limit {
+                return Err(too_large());
+            }
+            checksum.update(bytes);
+            spool.push(bytes, promised, &connection, &self.spool_directory).await.map_err(unreadable)
+        };
         let receive = async {
+            let mut received = 0;
             while let Some(chunk) = timeout(SILENCE, chunks.next()).await.map_err(|_| too_slow())? {
                 let chunk = chunk.map_err(|error| Refusal::invalid(format!("the body broke off: {error}")))?;
-                if spool.len() + chunk.len() > limit {
+                received += chunk.len();
+                if received > limit {
                     return Err(too_large());
                 }
-                checksum.update(&chunk);
-                spool.push(&chunk, promised, &connection, &self.spool_directory).await.map_err(unreadable)?;
+                for piece in chunk.chunks(encoding.piece_bytes()) {
+                    keep(&encoding.decode(piece)?).await?;
+                    consume_budget().await;
+                }
             }
-            Ok(())
+            keep(&encoding.finish()?).await
         };
         connection.enter(Activity::Receiving);
         tokio::select! {
@@ -144,6 +154,17 @@ impl Upload<'_> {
         self.spool.len()
     }
 
+    /// Whether the body is one JSON object that could be an item.
+    pub(super) fn is_json_object(&self, limits: &DecodeOptions) -> Result<bool, Refusal> {
+        if self.len() > limits.max_item_bytes {
+            return Ok(false);
+        }
+        let bytes = self.spool.read(0, self.len()).map_err(unreadable)?;
+        let untimed = DecodeOptions { time_field: None, ..limits.clone() };
+        Ok(str::from_utf8(&bytes)
+            .is_ok_and(|text| text.trim_start().starts_with('{') && check_json(text, &untimed).is_ok()))
+    }
+
     /// The CRC-32 of the body.
     pub(super) fn checksum(&self) -> u32 {
         self.checksum
@@ -166,6 +187,22 @@ impl Upload<'_> {
         let length = self.len();
         let work = move || Ok((decode(&spool.read(0, length).map_err(unreadable)?)?, charge));
         if length <= SMALL_BYTES { work() } else { self.bodies.on_another_thread(work).await }
+    }
+
+    /// Replaces the body by what `convert` makes of it, which may take all the memory that a body may decode into. The
+    /// checksum stays that of the original.
+    pub(super) async fn convert(
+        self,
+        convert: impl FnOnce(&[u8]) -> Result<Vec<u8>, Refusal> + Send + 'static,
+    ) -> Result<Self, Refusal> {
+        let _charge = self.reserve(usize::MAX).await;
+        let original = self.spool.clone();
+        let work = move || convert(&original.read(0, original.len()).map_err(unreadable)?);
+        let bytes = self.bodies.on_another_thread(work).await?;
+        let mut spool = Spool::new(&self.connection);
+        spool.push(&bytes, bytes.len(), &self.connection, &self.bodies.spool_directory).await.map_err(unreadable)?;
+        self.connection.start_working();
+        Ok(Self { spool: Arc::new(spool), ..self })
     }
 
     /// Feeds the body to a scanner, which must use no more memory than `charge` covers.

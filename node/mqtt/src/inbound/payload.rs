@@ -1,8 +1,9 @@
 //! From a message's payload to items.
 
+use std::borrow::Cow;
 use std::time::SystemTime;
 
-use hourglass_formats::{DecodeOptions, Decoder, Format, Reading, check_json};
+use hourglass_formats::{DecodeError, DecodeOptions, Decoder, Format, Reading, UtcOffset, check_json};
 use hourglass_model::items::ItemsBuilder;
 use hourglass_model::{PayloadKind, Timestamp, excerpt, format_size, intended_json};
 
@@ -14,9 +15,22 @@ const MAX_GROWTH: usize = 8;
 
 /// Adds all of the payload's items, or none.
 pub(super) fn pack(payload: &[u8], route: &Route, items: &mut ItemsBuilder) -> Verdict {
+    let has_zone = matches!(route.options.spelling.utc_offset, Some(UtcOffset::Zone(_)));
+    let mut latest_time = has_zone.then(|| route.latest_time.lock().expect("nothing panics while it is locked"));
+    let mut options = Cow::Borrowed(&route.options);
+    if has_zone || route.format.is_some() {
+        options.to_mut().now = Some(Timestamp::from(SystemTime::now()));
+        options.to_mut().previous_time = latest_time.as_deref().copied().flatten();
+    }
+    let mut push = |kind, time: Option<Timestamp>, payload: &[u8]| {
+        items.push(kind, time, payload);
+        if let Some(latest_time) = &mut latest_time {
+            **latest_time = time;
+        }
+    };
     match route.format {
-        Some(format) => pack_many(payload, format, route, items),
-        None => one_item(payload, &route.options).map(|(kind, time, payload)| items.push(kind, time, payload)),
+        Some(format) => pack_many(payload, Decoder::new(format, options.into_owned()), route, push),
+        None => one_item(payload, &options).map(|(kind, time, payload)| push(kind, time, payload)),
     }
 }
 
@@ -35,12 +49,13 @@ fn one_item<'a>(
     if let Some(json) = text.map(|text| text.strip_prefix('\u{feff}').unwrap_or(text)) {
         match check_json(json, options) {
             Ok((_, time)) => return Ok((PayloadKind::Json, time, json.as_bytes())),
-            Err(error) if is_json(json) => return Err(RefusalKind::Unacceptable.because(error)),
+            Err(error) if is_json(json) => return Err(RefusalKind::Unacceptable.because(explain(&error))),
             Err(_) => {}
         }
     }
     if let Some(json) = intended_json(payload).filter(|_| options.time_field.is_some()) {
-        let (_, time) = check_json(&json, options).map_err(|error| RefusalKind::Unacceptable.because(error))?;
+        let (_, time) =
+            check_json(&json, options).map_err(|error| RefusalKind::Unacceptable.because(explain(&error)))?;
         return Ok((PayloadKind::Text, time, payload));
     }
     match &options.time_field {
@@ -52,13 +67,26 @@ fn one_item<'a>(
     }
 }
 
+fn explain(error: &DecodeError) -> String {
+    match error.suggested_flag() {
+        Some(flag) => format!("{error} (in an [[mqtt.topic]] rule, --{flag} is `{}`)", flag.replace('-', "_")),
+        None => error.to_string(),
+    }
+}
+
 /// Whatever its depth and its time.
 fn is_json(text: &str) -> bool {
     check_json(text, &DecodeOptions { max_item_bytes: usize::MAX, max_depth: usize::MAX, ..Default::default() }).is_ok()
 }
 
-fn pack_many(payload: &[u8], format: Format, route: &Route, items: &mut ItemsBuilder) -> Verdict {
+fn pack_many(
+    payload: &[u8],
+    decoder: Decoder,
+    route: &Route,
+    mut push: impl FnMut(PayloadKind, Option<Timestamp>, &[u8]),
+) -> Verdict {
     let Route { options, columns, .. } = route;
+    let format = route.format.expect("the rule has a format");
     let mut readings = Vec::new();
     let mut bytes = Vec::new();
     let limit = options.max_item_bytes.max(payload.len()).saturating_mul(MAX_GROWTH);
@@ -68,11 +96,9 @@ fn pack_many(payload: &[u8], format: Format, route: &Route, items: &mut ItemsBui
             bytes.extend_from_slice(reading.payload);
         }
     };
-    let options = DecodeOptions { now: Some(Timestamp::from(SystemTime::now())), ..options.clone() };
-    let mut decoder =
-        if columns.is_empty() { Decoder::new(format, options) } else { Decoder::with_columns(columns, options) };
+    let mut decoder = decoder.with_columns(columns);
     let decoded = decoder.feed(payload, &mut keep).and_then(|()| decoder.finish(&mut keep));
-    decoded.map_err(|error| RefusalKind::Unacceptable.because(format!("as {format}, {error}")))?;
+    decoded.map_err(|error| RefusalKind::Unacceptable.because(format!("as {format}, {}", explain(&error))))?;
     if format == Format::Csv && readings.is_empty() && columns.is_empty() && !payload.trim_ascii().is_empty() {
         return Err(RefusalKind::Unacceptable
             .because("as csv, it is a header with no rows; if it is a row, give its rule `columns`"));
@@ -83,7 +109,7 @@ fn pack_many(payload: &[u8], format: Format, route: &Route, items: &mut ItemsBui
         );
     }
     for (kind, time, place) in readings {
-        items.push(kind, time, &bytes[place]);
+        push(kind, time, &bytes[place]);
     }
     Ok(())
 }

@@ -54,6 +54,8 @@ pub(super) struct Route {
     pub(super) format: Option<Format>,
     pub(super) columns: Vec<String>,
     pub(super) options: DecodeOptions,
+    /// Kept only where the rule names a zone, to tell the two passes of its repeated hour apart.
+    pub(super) latest_time: std::sync::Mutex<Option<hourglass_model::Timestamp>>,
 }
 
 #[derive(Default)]
@@ -144,13 +146,14 @@ impl Producers {
                 );
             }
             let time_field = plan.time_field.clone().or_else(|| producer.terms.time_field.clone());
-            let options = DecodeOptions { time_field, ..self.limits.clone() };
+            let options = DecodeOptions { time_field, spelling: plan.spelling, ..self.limits.clone() };
             return Ok(Route {
                 topic: topic.to_owned(),
                 producer,
                 format: plan.format,
                 columns: plan.columns,
                 options,
+                latest_time: Default::default(),
             });
         }
         Err(RefusalKind::Unacceptable

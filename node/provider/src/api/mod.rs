@@ -7,7 +7,7 @@ mod proxy;
 pub mod request;
 mod views;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use hourglass_expr::Condition;
 use hourglass_hcdl::Circuit;
@@ -44,6 +44,10 @@ pub enum Request {
     Services { topic: Option<TopicFilter>, conditions: Vec<Condition> },
     /// [`Answer::Accepted`], once all of the items are synced. With no batches it only renews the lease.
     Accept { name: ServiceName, batches: Vec<Items>, key: Option<IdempotencyKey> },
+    /// [`Answer::Accepted`], once the items of all these services are synced. All are accepted, or none.
+    AcceptTogether { parts: Vec<(ServiceName, Vec<Items>)> },
+    /// [`Answer::Done`]. Changes only the units of a service's announcement.
+    SetUnits { name: ServiceName, units: BTreeMap<String, String> },
     /// [`Answer::Committed`].
     Commit { name: ServiceName, commit: Commit },
     /// [`Answer::Opened`].
@@ -160,6 +164,8 @@ pub struct Announcement {
     pub role: ServiceRole,
     pub schema: Option<String>,
     pub qos: Predicates,
+    /// If there are none, the service keeps those that it has.
+    pub units: BTreeMap<String, String>,
     pub time_field: Option<String>,
     pub allow: Option<BTreeSet<ProviderName>>,
 }

@@ -136,6 +136,8 @@ typed!(Request::Services { topic: Option<TopicFilter>, conditions: Vec<Condition
     Answer::Services(listings) => listings);
 typed!(Request::Accept { name: ServiceName, batches: Vec<Items>, key: Option<IdempotencyKey> } -> u64,
     Answer::Accepted { count } => count);
+typed!(Request::AcceptTogether { parts: Vec<(ServiceName, Vec<Items>)> } -> u64, Answer::Accepted { count } => count);
+typed!(Request::SetUnits { name: ServiceName, units: std::collections::BTreeMap<String, String> } -> (), Answer::Done => ());
 typed!(Request::Commit { name: ServiceName, commit: super::Commit } -> Committed,
     Answer::Committed { offset, committed } => Committed { offset, committed });
 

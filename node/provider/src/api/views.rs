@@ -1,6 +1,6 @@
 //! What a provider shows of itself. Each of these, as JSON, is the body of an HTTP answer.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::time::Duration;
 
@@ -32,6 +32,8 @@ pub struct ListingView {
     #[serde(skip_serializing_if = "Predicates::is_empty")]
     #[schema(value_type = Object)]
     pub qos: Predicates,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub units: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<Vec<String>>)]
     pub allow: Option<BTreeSet<ProviderName>>,

@@ -65,6 +65,11 @@ impl Node {
             Request::Accept { name, batches, key } => {
                 Outcome::AfterSync(services::accept(&name, batches, key, &mut self.layer)?)
             }
+            Request::AcceptTogether { parts } => Outcome::AfterSync(services::accept_together(parts, &mut self.layer)?),
+            Request::SetUnits { name, units } => {
+                services::set_units(&name, units, &mut self.layer, &self.settings)?;
+                Outcome::AfterSync(Answer::Done)
+            }
             Request::Commit { name, commit } => Outcome::AfterSync(services::commit(&name, commit, &mut self.layer)?),
 
             Request::OpenCircuit { name, circuit } => {

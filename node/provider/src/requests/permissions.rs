@@ -44,6 +44,7 @@ pub(crate) fn check_ownership(
         Request::Ack { circuit, .. } => on_circuit(circuit, Action::Consume),
         Request::DeleteCircuit { circuit } | Request::Move { circuit, .. } => on_circuit(circuit, Action::Destroy),
         Request::Announce { name, announcement } => on_service(name, &|service| effect_of(announcement, service)),
+        Request::SetUnits { name, .. } => on_service(name, &|_| Action::Change),
         Request::EndService { name } => on_service(name, &|_| Action::End),
         Request::Commit { name, .. } => on_service(name, &|_| Action::Consume),
         _ => Ok(None),
@@ -52,11 +53,12 @@ pub(crate) fn check_ownership(
 
 /// What an announcement would do to the existing service of that name.
 fn effect_of(announcement: &Announcement, service: &Service) -> Action {
-    let Announcement { topics, predicates, lease, role, schema, qos, time_field, allow } = announcement;
+    let Announcement { topics, predicates, lease, role, schema, qos, units, time_field, allow } = announcement;
     let offer = service.offer();
     let mut seen = BTreeSet::new();
     let is_same = topics.iter().filter(|topic| seen.insert(*topic)).eq(&offer.description.topics)
         && (predicates, role, schema, qos) == (&offer.description.predicates, &offer.role, &offer.schema, &offer.qos)
+        && (units.is_empty() || *units == offer.units)
         && time_field.as_deref() == service.time_field()
         && lease.unwrap_or(DEFAULT_LEASE) == service.lease();
     match (*allow == offer.allow, is_same) {

@@ -1,6 +1,6 @@
 //! The requests of producers and operators, and the registry's listings of the local services.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use hourglass_circuit_manager::Manager;
@@ -56,10 +56,13 @@ pub(crate) fn announce(
     layer: &mut ServiceLayer,
     settings: &Settings,
 ) -> Result<bool, Problem> {
-    let Announcement { mut topics, predicates, lease, role, schema, qos, time_field, allow } = announcement;
+    let Announcement { mut topics, predicates, lease, role, schema, qos, mut units, time_field, allow } = announcement;
+    if let Some(known) = layer.service(name).filter(|_| units.is_empty()) {
+        units.clone_from(&known.offer().units);
+    }
     let mut seen = BTreeSet::new();
     topics.retain(|topic| seen.insert(topic.clone()));
-    let offer = Offer { role, description: Description { topics, predicates }, schema, qos, allow };
+    let offer = Offer { role, description: Description { topics, predicates }, schema, qos, allow, units };
     check_name(name)?;
     check_offer(&offer, time_field.as_deref(), settings.max_predicates)?;
 
@@ -143,6 +146,34 @@ pub(crate) fn accept(
     }
 }
 
+pub(crate) fn accept_together(
+    parts: Vec<(ServiceName, Vec<Items>)>,
+    layer: &mut ServiceLayer,
+) -> Result<Answer, Problem> {
+    for (name, _) in &parts {
+        find_writable(name, layer)?;
+    }
+    Ok(Answer::Accepted { count: layer.accept_together(parts)? })
+}
+
+/// A connector's service keeps the terms that the connector gave it.
+pub(crate) fn set_units(
+    name: &ServiceName,
+    units: BTreeMap<String, String>,
+    layer: &mut ServiceLayer,
+    settings: &Settings,
+) -> Result<(), Problem> {
+    let service = find_writable(name, layer)?;
+    let mut terms = service.terms();
+    if terms.owner_tag.is_some() || terms.offer.units == units {
+        return Ok(());
+    }
+    terms.offer.units = units;
+    check_offer(&terms.offer, terms.time_field.as_deref(), settings.max_predicates)?;
+    let lease = service.lease();
+    layer.announce_terms(name, terms, lease).map_err(|error| ProblemKind::Conflict.because(error.to_string()))
+}
+
 pub(crate) fn commit(name: &ServiceName, commit: Commit, layer: &mut ServiceLayer) -> Result<Answer, Problem> {
     find_operator(name, layer)?;
     let mut outputs = Vec::new();
@@ -223,8 +254,8 @@ pub(crate) fn listing(name: &ServiceName, layer: &ServiceLayer, parent: Option<&
 }
 
 pub(crate) fn listing_view(endpoint: Endpoint, offer: Offer, reachable: bool, ended: bool) -> ListingView {
-    let Offer { role, description: Description { topics, predicates }, schema, qos, allow } = offer;
-    ListingView { endpoint, topics, predicates, reachable, ended, role, schema, qos, allow }
+    let Offer { role, description: Description { topics, predicates }, schema, qos, allow, units } = offer;
+    ListingView { endpoint, topics, predicates, reachable, ended, role, schema, qos, units, allow }
 }
 
 pub(crate) fn add_module(

@@ -45,6 +45,10 @@ impl TokenTable {
         self.0.get(&digest(token.as_bytes())).map(|token| token.name.as_str())
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn has_admin(&self) -> bool {
         self.0.values().any(|token| token.scopes.contains(&Scope::Admin))
     }

@@ -5,6 +5,7 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, BufReader};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -15,6 +16,7 @@ use hourglass_formats::{Format, InheritedFormat};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use super::item_hashes::ItemHashes;
 use super::reading::Fingerprint;
 
 /// Where bookmarks are kept, and how they are named.
@@ -41,7 +43,8 @@ pub(super) struct Mark {
     pub file: Fingerprint,
     /// Empty until it is known. It then holds for every later file.
     pub format: String,
-    pub precedent: InheritedFormat,
+    #[serde(rename = "precedent")]
+    pub inherited: InheritedFormat,
     /// How many of the file's items and skipped lines are dealt with.
     pub done: u64,
     /// The line on which the last of them starts.
@@ -54,6 +57,16 @@ pub(super) struct Mark {
     /// What was skipped or lost up to here, and the node has not counted yet.
     #[serde(default)]
     pub unreported: Unreported,
+    /// In a file that was saved again, the positions beyond `done` of the items that were sent from its earlier version.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sent_before: Vec<Range<u64>>,
+    /// How many of the file's runs of zero bytes have been reported.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub zero_runs: u64,
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
 }
 
 impl Mark {
@@ -65,9 +78,10 @@ impl Mark {
     pub fn position(&self) -> Mark {
         Mark {
             format: self.format.clone(),
-            precedent: self.precedent.clone(),
+            inherited: self.inherited.clone(),
             in_doubt: None,
             unreported: Unreported::default(),
+            sent_before: self.sent_before.clone(),
             ..*self
         }
     }
@@ -78,6 +92,14 @@ impl Mark {
         self.line = 0;
         self.starts_in_cut_line = false;
         self.in_doubt = None;
+        self.sent_before.clear();
+        self.zero_runs = 0;
+    }
+
+    /// Whether the item or skipped line at this position has been dealt with.
+    pub fn has_passed(&self, position: u64) -> bool {
+        let next = self.sent_before.partition_point(|range| range.end <= position);
+        position < self.done || self.sent_before.get(next).is_some_and(|range| range.contains(&position))
     }
 }
 
@@ -114,6 +136,13 @@ impl Bookmark {
         }
         let is_locked = || Failure::other(format!("another publish is following {}", followed.display()));
         Self::open_at(path, &self.reporter).ok_or_else(is_locked)
+    }
+
+    /// The list of the items of the followed file, which lies beside the bookmark.
+    pub fn open_item_hashes(&self) -> ItemHashes {
+        let path = self.path.with_extension("items");
+        let open = || File::options().read(true).write(true).create(true).truncate(false).open(path).ok();
+        ItemHashes::new(self.file.as_ref().and_then(|_| open()))
     }
 
     /// `None` if another follower has locked it.

@@ -3,15 +3,17 @@
 //! A file's items and skipped lines are counted from its start. To resume, the file is decoded from its start again, which
 //! restores its header and the rest of the decoder's state, and whatever the bookmark has counted is passed over.
 
-use std::collections::VecDeque;
 use std::fs::File;
 
 use hourglass_connector::unreported::Unreported;
-use hourglass_connector::{Append, Batch, Checkpoint, Failure, SendReport};
+use hourglass_connector::{Append, Batch, Checkpoint, Failure, SendReport, counted};
 use hourglass_formats::{DecodeError, Decoder, Format, Reading, Skipped};
 
 use super::bookmark::{Bookmark, Mark};
+use super::found::{Found, Skips};
+use super::item_hashes::{ItemHash, ItemHashes};
 use super::losses::BAD_LINES;
+use super::resave::{Comparison, Urgency, Verdict};
 use super::tail::{Event, Tail};
 use crate::file::spec::{InputSpec, MAY_BE_HEADER, has_whole_line, now};
 
@@ -20,6 +22,7 @@ pub(super) struct Follower {
     tail: Tail,
     bookmark: Bookmark,
     mark: Mark,
+    item_hashes: ItemHashes,
     /// The first bytes, until they tell the format.
     head: Vec<u8>,
     decoding: Option<Decoding>,
@@ -41,8 +44,18 @@ pub(super) enum Turn {
 }
 
 enum Deferred {
-    StartNextFile { by_truncation: bool },
+    /// Another file has taken the place of the marked one, and may be the same file saved again.
+    Compare(Replacement, Option<Comparison>),
+    StartNextFile {
+        by_truncation: bool,
+    },
     Fail(Format, DecodeError),
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Replacement {
+    BeforeStart,
+    WhileRunning { by_truncation: bool },
 }
 
 /// The state of decoding one file.
@@ -52,42 +65,8 @@ struct Decoding {
     found: Found,
 }
 
-/// What a file has given.
-struct Found {
-    /// The number of items and skipped lines.
-    count: u64,
-    last_line: u64,
-    /// The items that `poll` has yet to return.
-    batch: Batch,
-    /// The position after each of those items. It is kept until the whole batch is committed.
-    positions: Vec<Position>,
-    /// The lines that were skipped among those items. They are reported once the bookmark has passed them.
-    skipped: VecDeque<SkippedLines>,
-}
-
-#[derive(Clone, Copy)]
-struct Position {
-    count: u64,
-    line: u64,
-}
-
-struct SkippedLines {
-    /// How many items of the batch came before them.
-    after_items: usize,
-    lines: u64,
-    detail: String,
-}
-
-struct Skips {
-    /// Whether any item has been read. Until then an error is more likely to be in the flags than in the line.
-    are_allowed: bool,
-    /// The first error that came before any item.
-    refused: Option<DecodeError>,
-    lines: u64,
-}
-
 impl Follower {
-    pub fn new(spec: InputSpec, tail: Tail, bookmark: Bookmark, mark: Mark) -> Self {
+    pub fn new(spec: InputSpec, tail: Tail, bookmark: Bookmark, mark: Mark, item_hashes: ItemHashes) -> Self {
         Self {
             skips: Skips { are_allowed: mark.format().is_some(), refused: None, lines: 0 },
             is_in_cut_line: mark.starts_in_cut_line,
@@ -100,6 +79,7 @@ impl Follower {
             tail,
             bookmark,
             mark,
+            item_hashes,
         }
     }
 
@@ -107,6 +87,7 @@ impl Follower {
     pub fn poll(&mut self, is_stopping: bool, on_rotation: &mut dyn FnMut(File, Mark)) -> Result<Turn, Failure> {
         match self.deferred.take() {
             None => self.read(is_stopping),
+            Some(Deferred::Compare(replacement, comparison)) => self.compare(replacement, comparison, is_stopping),
             Some(Deferred::StartNextFile { by_truncation }) => {
                 if let Some(file) = self.tail.previous().filter(|_| !by_truncation) {
                     on_rotation(file.try_clone().map_err(|error| self.spec.unreadable(error))?, self.mark.position());
@@ -126,10 +107,10 @@ impl Follower {
     }
 
     fn read(&mut self, is_stopping: bool) -> Result<Turn, Failure> {
-        let has_items = self.decoding.as_ref().is_some_and(|decoding| decoding.found.count > 0);
+        let has_items = self.decoding.as_ref().is_some_and(|decoding| decoding.found.count() > 0);
         let event = self.tail.next(is_stopping, has_items);
-        for loss in self.tail.take_losses() {
-            loss.record(&mut self.mark.unreported, &self.spec.reporter);
+        if !matches!(event, Ok(Event::Replaced { is_rotation: false, .. })) {
+            self.record_losses();
         }
         let event = event.map_err(|error| self.spec.unreadable(error))?;
         let is_idle = matches!(event, Event::Idle);
@@ -139,17 +120,82 @@ impl Follower {
                 let bytes = self.after_cut_line(&bytes);
                 self.feed(bytes)?;
             }
-            Event::Replaced { by_truncation } => self.end_file(by_truncation)?,
+            Event::Replaced { by_truncation, is_rotation: true } => self.end_file(by_truncation)?,
+            Event::Replaced { by_truncation, .. } => self.begin_comparison(Replacement::WhileRunning { by_truncation }),
             Event::Idle => self.decode(|decoder, emit| decoder.pause(true, emit)),
         }
 
-        let is_full = self.decoding.as_ref().is_some_and(|decoding| decoding.found.batch.is_full());
+        let is_full = self.decoding.as_ref().is_some_and(|decoding| decoding.found.batch().is_full());
         if (is_idle || is_full || self.deferred.is_some())
             && let Some(batch) = self.take_batch()
         {
             return Ok(Turn::Items(batch));
         }
         Ok(if is_idle && self.deferred.is_none() { Turn::Idle } else { Turn::Busy })
+    }
+
+    fn record_losses(&mut self) {
+        for loss in self.tail.take_losses() {
+            loss.record(&mut self.mark.unreported, &self.spec.reporter);
+        }
+    }
+
+    /// The mark stays in the old file until the comparison is decided, so a restart makes it again.
+    pub fn begin_comparison(&mut self, replacement: Replacement) {
+        self.deferred = Some(Deferred::Compare(replacement, None));
+    }
+
+    fn compare(
+        &mut self,
+        replacement: Replacement,
+        comparison: Option<Comparison>,
+        is_stopping: bool,
+    ) -> Result<Turn, Failure> {
+        let mut comparison = comparison.or_else(|| self.item_hashes.read(self.mark.done).map(Comparison::new));
+        let verdict = match (&mut comparison, self.tail.current(), self.mark.format()) {
+            (Some(comparison), Some(current), Some(format)) => {
+                let urgency = match (self.tail.is_at_path(), is_stopping) {
+                    (false, _) => Urgency::Replaced,
+                    (true, true) => Urgency::Stopping,
+                    (true, false) => Urgency::None,
+                };
+                let decoder = self.spec.decoder(format).after(&self.mark.inherited);
+                comparison.poll(&current.file, decoder, urgency).map_err(|error| self.spec.unreadable(error))?
+            }
+            _ => Verdict::NewFile,
+        };
+        match (verdict, replacement) {
+            (Verdict::Undecided, _) => {
+                self.deferred = Some(Deferred::Compare(replacement, comparison));
+                return Ok(Turn::Idle);
+            }
+            (Verdict::SavedAgain(alignment), _) => {
+                self.tail.take_losses();
+                let known = counted(alignment.known_count(), "item");
+                self.spec
+                    .reporter
+                    .info(format!("{} was saved again; passing over the {known} sent before", self.spec.name));
+                if alignment.corrected > 0 {
+                    let corrected = counted(alignment.corrected, "item");
+                    self.spec
+                        .reporter
+                        .warn(format!("{}: the change to {corrected} sent before is not sent", self.spec.name));
+                }
+                self.restart_mark(false);
+                self.mark.sent_before = alignment.known;
+                self.bookmark.write(&self.mark);
+            }
+            (Verdict::NewFile, Replacement::BeforeStart) => {
+                self.record_losses();
+                self.begin_next_file(false);
+            }
+            (Verdict::NewFile, Replacement::WhileRunning { by_truncation }) => {
+                self.record_losses();
+                self.end_file(by_truncation)?;
+                return Ok(self.take_batch().map_or(Turn::Busy, Turn::Items));
+            }
+        }
+        Ok(Turn::Busy)
     }
 
     pub fn skipped_lines(&self) -> u64 {
@@ -217,7 +263,16 @@ impl Follower {
     ) {
         let Some(Decoding { format, decoder, found }) = &mut self.decoding else { return };
         decoder.set_now(now());
-        let outcome = step(decoder, &mut |next| found.take(next, self.mark.done, &mut self.skips, &self.spec));
+        let outcome = step(decoder, &mut |next| {
+            self.item_hashes.push(next.as_ref().map_or(ItemHash::SKIPPED, ItemHash::of));
+            found.take(next, &self.mark, &mut self.skips, &self.spec)
+        });
+        self.item_hashes.flush();
+        let known_runs = self.mark.zero_runs;
+        self.spec.note_zero_runs(decoder.zero_runs(), &mut self.mark.zero_runs, &mut self.mark.unreported);
+        if self.mark.zero_runs > known_runs {
+            self.bookmark.write(&self.mark);
+        }
         self.spec.report_remarks(decoder.remarks(), &mut self.reported_remarks);
         if let Some(error) = self.skips.refused.take().or(outcome.err()) {
             self.deferred = Some(Deferred::Fail(*format, error));
@@ -231,28 +286,20 @@ impl Follower {
             self.spec.report_guess(format, &head);
         }
         self.mark.format = format.to_string();
-        let decoder = self.spec.decoder(format).after(&self.mark.precedent);
-        let found = Found {
-            count: 0,
-            last_line: 0,
-            batch: Batch::new(format, decoder.spelling()),
-            positions: Vec::new(),
-            skipped: VecDeque::new(),
-        };
-        self.decoding = Some(Decoding { format, decoder, found });
+        let decoder = self.spec.decoder(format).after(&self.mark.inherited);
+        self.decoding = Some(Decoding { format, decoder, found: Found::new(format) });
         self.feed(&head)
     }
 
     /// The items that are ready to be sent. If an append is in doubt, none are ready until all its items are decoded again.
     fn take_batch(&mut self) -> Option<Batch> {
-        let Decoding { format, decoder, found } = self.decoding.as_mut()?;
-        let is_short = self.mark.in_doubt.as_ref().is_some_and(|append| append.items > found.batch.len());
-        if found.count <= self.mark.done || is_short {
+        let Decoding { decoder, found, .. } = self.decoding.as_mut()?;
+        let is_short = self.mark.in_doubt.as_ref().is_some_and(|append| append.items > found.batch().len());
+        if found.count() <= self.mark.done || is_short {
             return None;
         }
-        let mut batch = std::mem::replace(&mut found.batch, Batch::new(*format, decoder.spelling()));
-        batch.spelling = decoder.spelling();
-        self.mark.precedent = decoder.precedent();
+        let batch = found.take_batch(decoder);
+        self.mark.inherited = decoder.inherited_format();
         if batch.is_empty() {
             // Only skipped lines were found, and the bookmark can pass those at once.
             self.commit(0);
@@ -272,25 +319,31 @@ impl Follower {
             // Nobody can fix a file that has been rotated away, so a bad last line must not hold up the next file.
             self.skips.are_allowed = true;
             let mut take =
-                |next: Result<Reading<'_>, Skipped>| found.take(next, self.mark.done, &mut self.skips, &self.spec);
+                |next: Result<Reading<'_>, Skipped>| found.take(next, &self.mark, &mut self.skips, &self.spec);
             if let Err(error) = decoder.finish_skipping_errors(&mut take) {
                 take(Err(Skipped { last_line: error.line(), error }));
             }
-            self.mark.in_doubt.take_if(|append| append.items > found.batch.len());
-            self.mark.precedent = decoder.precedent();
+            self.mark.in_doubt.take_if(|append| append.items > found.batch().len());
+            self.mark.inherited = decoder.inherited_format();
         }
         self.deferred = Some(Deferred::StartNextFile { by_truncation });
         Ok(())
     }
 
     fn begin_next_file(&mut self, by_truncation: bool) {
+        self.restart_mark(by_truncation);
+        self.bookmark.write(&self.mark);
+    }
+
+    fn restart_mark(&mut self, by_truncation: bool) {
         self.decoding = None;
+        self.head.clear();
+        self.item_hashes.restart();
         self.mark.restart();
         self.is_in_cut_line = by_truncation && !self.is_between_lines;
         self.mark.starts_in_cut_line = self.is_in_cut_line;
         self.is_between_lines = true;
         self.update_fingerprint();
-        self.bookmark.write(&self.mark);
     }
 
     /// Says whether the file ends in an unfinished line. This ends the decoder, so the follower cannot be polled afterwards.
@@ -298,7 +351,7 @@ impl Follower {
         let mut has_more = !self.head.trim_ascii().is_empty();
         if let Some(Decoding { decoder, found, .. }) = &mut self.decoding {
             let finished = decoder.finish_skipping_errors(&mut |_| has_more = true);
-            has_more |= finished.is_err() || !found.batch.is_empty();
+            has_more |= finished.is_err() || !found.batch().is_empty();
         }
         if has_more {
             self.spec
@@ -320,59 +373,8 @@ impl Checkpoint for Follower {
     }
 
     fn commit(&mut self, accepted: usize) {
-        let found = &mut self.decoding.as_mut().expect("a batch comes from a file that is being decoded").found;
-        let position = if accepted == found.positions.len() {
-            // The end of the batch also passes the lines that were skipped after its last item.
-            found.positions.clear();
-            found.pass_skipped(accepted, &mut self.mark.unreported);
-            Position { count: found.count, line: found.last_line }
-        } else {
-            found.pass_skipped(accepted - 1, &mut self.mark.unreported);
-            found.positions[accepted - 1]
-        };
-        self.mark.done = position.count;
-        self.mark.line = position.line;
-        self.mark.in_doubt = None;
+        let decoding = self.decoding.as_mut().expect("a batch comes from a file that is being decoded");
+        decoding.found.commit(accepted, &mut self.mark);
         self.bookmark.write(&self.mark);
-    }
-}
-
-impl Found {
-    /// The first `done` items and skipped lines of the file were committed earlier, and are passed over.
-    fn take(&mut self, next: Result<Reading<'_>, Skipped>, done: u64, skips: &mut Skips, spec: &InputSpec) {
-        let name = &spec.name;
-        match next {
-            _ if skips.refused.is_some() => {}
-            Err(skipped) if !skips.are_allowed => skips.refused = Some(skipped.error),
-            _ if self.count < done => self.count += 1,
-            Ok(reading) => {
-                self.count += 1;
-                self.last_line = reading.line;
-                skips.are_allowed = true;
-                self.batch.push(reading);
-                self.positions.push(Position { count: self.count, line: self.last_line });
-            }
-            Err(Skipped { error, last_line }) => {
-                self.count += 1;
-                self.last_line = last_line;
-                let lines = last_line.saturating_sub(error.line()) + 1;
-                skips.lines += lines;
-                let detail = match last_line > error.line() {
-                    true => format!("skipped up to line {last_line} of {name}, from {error}"),
-                    false => format!("skipped in {name}: {error}"),
-                };
-                spec.reporter.warn(&detail);
-                let after_items = self.batch.len();
-                let before = self.skipped.pop_back_if(|it| it.after_items == after_items).map_or(0, |it| it.lines);
-                self.skipped.push_back(SkippedLines { after_items, lines: before + lines, detail });
-            }
-        }
-    }
-
-    /// Queues a report of the skipped lines that have at most `items` items of the batch before them.
-    fn pass_skipped(&mut self, items: usize, unreported: &mut Unreported) {
-        while let Some(skipped) = self.skipped.pop_front_if(|skipped| skipped.after_items <= items) {
-            unreported.add(BAD_LINES, Some(skipped.lines), skipped.detail);
-        }
     }
 }

@@ -1,10 +1,14 @@
 //! The source that sends a file's whole lines as they are written, across rotations of the file and restarts of either side.
 
+mod alignment;
 mod bookmark;
 mod follower;
+mod found;
+mod item_hashes;
 mod losses;
 mod previous;
 mod reading;
+mod resave;
 mod rotated;
 mod tail;
 mod watcher;
@@ -14,7 +18,7 @@ use hourglass_formats::Survey;
 
 pub use self::bookmark::Bookmarks;
 use self::bookmark::Mark;
-use self::follower::{Follower, Turn};
+use self::follower::{Follower, Replacement, Turn};
 use self::previous::PreviousFile;
 use self::reading::{Chunk, Reading};
 use self::tail::Tail;
@@ -51,22 +55,27 @@ impl FollowedFile {
             bookmarks.open(producer.endpoint(), settings.topic.as_str(), path, &spec.reporter)?;
         let unreported = mark.as_mut().map(|mark| std::mem::take(&mut mark.unreported)).unwrap_or_default();
         // A mark counts items, so it does not hold for another format.
-        let mut mark =
-            mark.filter(|mark| mark.format().is_some_and(|was| spec.format.is_none_or(|format| format == was)));
+        let mark = mark.filter(|mark| mark.format().is_some_and(|was| spec.format.is_none_or(|format| format == was)));
 
         let (mut tail, is_marked) = Tail::open(path, mark.as_ref(), &spec.reporter)
             .map_err(|error| Failure::bad_input(format!("cannot open {}: {error}", spec.name)))?;
-        match &mut mark {
+        let is_replaced = mark.is_some() && !is_marked;
+        match &mark {
             Some(Mark { line, .. }) if is_marked => spec.reporter.info(format!(
                 "carrying on after line {line} of {}; to start over, remove {}",
                 spec.name,
                 bookmark.path.display()
             )),
-            Some(mark) => mark.restart(),
+            Some(_) => {}
             None => check(&mut spec, &tail, producer)?,
         }
         let previous = PreviousFile::open(&spec, path, &bookmark, mark.is_none(), &mut tail)?;
-        let current = Follower::new(spec, tail, bookmark, Mark { unreported, ..mark.unwrap_or_default() });
+        let item_hashes = bookmark.open_item_hashes();
+        let mut current =
+            Follower::new(spec, tail, bookmark, Mark { unreported, ..mark.unwrap_or_default() }, item_hashes);
+        if is_replaced {
+            current.begin_comparison(Replacement::BeforeStart);
+        }
         Ok(FollowedFile { current, previous })
     }
 }

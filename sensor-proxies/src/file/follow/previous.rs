@@ -62,7 +62,8 @@ impl PreviousFile {
         if let Some((file, mark)) = self.unchanged.take_if(has_more) {
             let tail = Tail::of_rotated_file(&self.path, file, &self.spec.reporter)
                 .map_err(|error| self.spec.unreadable(error))?;
-            self.follower = Some(Follower::new(self.spec.clone(), tail, self.bookmark.clone(), mark));
+            self.follower =
+                Some(Follower::new(self.spec.clone(), tail, self.bookmark.clone(), mark, Default::default()));
         }
         self.follower.as_mut().map_or(Ok(Turn::Idle), |follower| follower.poll(false, &mut |_, _| {}))
     }

@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use flate2::read::MultiGzDecoder;
+use hourglass_formats::Gunzip;
 
 use super::reading::Fingerprint;
 
@@ -42,7 +42,16 @@ pub(super) fn find_renamed(start: Fingerprint, path: &Path) -> Option<File> {
     File::open(found).ok().filter(|file| start.is_start_of(file).unwrap_or(false))
 }
 
-fn has_inode(found: &Path, inode: u64) -> bool {
+/// Whether this file is kept beside `path` as a rotated one, or as the compressed copy of one.
+pub(super) fn is_kept(file: Fingerprint, path: &Path) -> bool {
+    let seconds = |time: Option<SystemTime>| Some(time?.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_secs());
+    let is_it = |found: &Path| {
+        has_inode(found, file.inode) || (is_compressed(found) && seconds(modified(found)) == seconds(file.written))
+    };
+    neighbours(path).any(|found| is_surely_rotated(&found, path) && is_it(&found))
+}
+
+pub(super) fn has_inode(found: &Path, inode: u64) -> bool {
     fs::metadata(found).is_ok_and(|metadata| metadata.ino() == inode)
 }
 
@@ -53,7 +62,7 @@ pub(super) fn open(found: &Path) -> io::Result<File> {
         return Ok(file);
     }
     let mut unpacked = tempfile::tempfile()?;
-    io::copy(&mut MultiGzDecoder::new(&file), &mut unpacked)?;
+    io::copy(&mut Gunzip::new(&file), &mut unpacked)?;
     unpacked.set_modified(file.metadata()?.modified()?)?;
     Ok(unpacked)
 }

@@ -42,6 +42,8 @@ pub(super) enum Event {
     /// The next bytes are the start of another file.
     Replaced {
         by_truncation: bool,
+        /// The last file was rotated away, so this is not the same file saved again.
+        is_rotation: bool,
     },
 }
 
@@ -96,6 +98,11 @@ impl Tail {
         self.current.as_ref()
     }
 
+    /// Whether the current file still has the followed name.
+    pub fn is_at_path(&self) -> bool {
+        self.current.as_ref().is_some_and(|current| rotated::has_inode(&self.path, current.fingerprint().inode))
+    }
+
     pub fn take_losses(&mut self) -> Vec<Loss> {
         std::mem::take(&mut self.losses)
     }
@@ -131,7 +138,7 @@ impl Tail {
                     None => {
                         self.losses.push(Loss::Truncated(self.path.clone()));
                         *current = Reading::new(current.file.try_clone()?)?;
-                        Ok(Event::Replaced { by_truncation: true })
+                        Ok(Event::Replaced { by_truncation: true, is_rotation: false })
                     }
                 }
             }
@@ -165,9 +172,11 @@ impl Tail {
             self.reporter.info(format!("{name} was saved again with more in it; going on where it was"));
             return Ok(Event::Bytes(Vec::new()));
         }
+        let is_rotation =
+            self.current.as_ref().is_some_and(|current| rotated::is_kept(current.fingerprint(), &self.path));
         self.previous = self.current.replace(Reading::new(file)?).map(|reading| reading.file);
         self.reporter.info(format!("going on from the start of {name}"));
-        Ok(Event::Replaced { by_truncation: std::mem::take(&mut self.is_in_copy) })
+        Ok(Event::Replaced { by_truncation: std::mem::take(&mut self.is_in_copy), is_rotation })
     }
 
     /// The files that are open here.

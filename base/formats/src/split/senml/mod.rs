@@ -70,7 +70,7 @@ impl Pack {
     fn emit_held(&mut self, sink: &mut Sink<'_>) {
         self.held.sort_unstable_by_key(|held| (held.time, held.json.start));
         for Held { json, time, line } in self.held.drain(..) {
-            sink.emit(Reading { kind: PayloadKind::Json, payload: &self.json[json], time: Some(time), line });
+            sink.emit(Reading::new(PayloadKind::Json, &self.json[json], Some(time), line));
         }
         self.json.clear();
     }

@@ -1,16 +1,17 @@
 //! Resolves one SenML record against the base fields before it (RFC 8428, section 4).
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
-use std::io::Write;
+use std::cell::RefCell;
 
+use hourglass_model::json::pick_fields;
 use hourglass_model::{Timestamp, excerpt, json_string};
-use serde_json::value::RawValue;
 
-const BASE_LABELS: [&str; 6] = ["bn", "bt", "bu", "bv", "bs", "bver"];
-const OWN_LABELS: [&str; 9] = ["n", "u", "t", "v", "vs", "vb", "vd", "s", "ut"];
+const BASE_LABELS: usize = 7;
+const LABELS: usize = 18;
 /// The RFC's own version, which is also the default.
 const VERSION: u8 = 10;
+/// The same with secondary units, such as `kWh` (RFC 9100).
+const WITH_SECONDARY_UNITS: u8 = 26;
 /// A time below this many seconds is counted from now.
 const FIRST_ABSOLUTE_TIME: f64 = (1 << 28) as f64;
 /// The year 5138 in seconds. Such a time was surely written in milliseconds.
@@ -24,6 +25,8 @@ pub(super) struct Bases {
     time: f64,
     /// The base unit, as JSON text.
     unit: Option<String>,
+    /// The base content format of `vd` (RFC 9193), as JSON text.
+    content_format: Option<String>,
     value: Option<f64>,
     sum: Option<f64>,
     /// Fixed by the first record.
@@ -43,11 +46,15 @@ pub(crate) enum SenmlError {
     MustUnderstand(String),
     #[error("the record has no name; give it `n`, or give the pack `bn`")]
     Nameless,
-    #[error("the name `{0}` must start with a letter or digit, and go on with only those and `-`, `:`, `.`, `/`, `_`")]
+    #[error(
+        "the name `{0}` must start with a letter, a digit or `/`, and go on with only those and `-`, `:`, `.`, `/`, `_`"
+    )]
     Name(String),
-    #[error("the record must have one of `v`, `vs`, `vb` and `vd`, or none of them and a sum; it has {0}")]
+    #[error("the record must have one of `v`, `vs`, `vb`, `vd` and `vlo`, or none of them and a sum; it has {0}")]
     Values(usize),
-    #[error("`bver` is {0}, and only versions up to {VERSION} are known; send an earlier one")]
+    #[error(
+        "`bver` is {0}, and only versions up to {VERSION}, and {WITH_SECONDARY_UNITS}, are known; send one of those"
+    )]
     Version(u8),
     #[error("`bver` changes from {0} to {1}; a pack has one version")]
     VersionChange(u8, u8),
@@ -59,7 +66,12 @@ pub(crate) enum SenmlError {
     NoClock,
 }
 
-struct Fields<'a>(BTreeMap<String, &'a RawValue>);
+/// The JSON of a record's fields.
+struct Fields<'a> {
+    known: [Option<&'a str>; LABELS],
+    /// A label that is not SenML's. If some end in `_`, it is one of those.
+    unknown: Option<String>,
+}
 
 /// A number, and how it was written.
 type Number<'a> = (f64, &'a str);
@@ -72,12 +84,12 @@ impl Bases {
         now: Option<Timestamp>,
         json: &mut Vec<u8>,
     ) -> Result<Option<Timestamp>, SenmlError> {
-        let fields = Fields(serde_json::from_str(record).map_err(|_| SenmlError::NoRecord)?);
-        if let Some(label) = fields.0.keys().find(|label| label.ends_with('_')) {
+        let fields = Fields::of(record).ok_or(SenmlError::NoRecord)?;
+        if let Some(label) = fields.unknown.as_ref().filter(|label| label.ends_with('_')) {
             return Err(SenmlError::MustUnderstand(excerpt(label)));
         }
         let version = self.update(&fields)?;
-        if fields.has_any(&BASE_LABELS) && !fields.has_any(&OWN_LABELS) {
+        if fields.has_base() && fields.known[BASE_LABELS..].iter().all(Option::is_none) {
             return Ok(None);
         }
         let name = self.name(&fields)?;
@@ -89,6 +101,8 @@ impl Bases {
             ("vs", fields.string("vs")?.map(Cow::from)),
             ("vb", fields.get("vb", "true or false", |json| matches!(json, "true" | "false"))?.map(Cow::from)),
             ("vd", fields.get("vd", "URL-safe base64 without padding", is_data)?.map(Cow::from)),
+            // LwM2M's link to an object.
+            ("vlo", fields.string("vlo")?.map(Cow::from)),
         ];
         let sum =
             fields.number("s")?.or(self.sum.map(|_| (0.0, "0"))).map(|own| add("s", self.sum, own)).transpose()?;
@@ -99,15 +113,22 @@ impl Bases {
         }
         let unit = fields.string("u")?.or(self.unit.as_deref());
         let before = [("u", unit.map(Cow::from)), ("t", Some(seconds(micros).into()))];
+        let content_format =
+            fields.string("ct")?.or(self.content_format.as_deref().filter(|_| fields.json("vd").is_some()));
         let after = [
+            ("ct", content_format.map(Cow::from)),
             ("s", sum),
             ("ut", fields.number("ut")?.map(|(_, json)| json.into())),
             ("bver", (version != VERSION).then(|| version.to_string().into())),
         ];
-        // Writing to a `Vec` cannot fail, and a valid name needs no escapes.
-        let _ = write!(json, "{{\"n\":\"{name}\"");
+        // A valid name needs no escapes.
+        json.extend([r#"{"n":""#, &name, "\""].into_iter().flat_map(str::bytes));
         for (label, value) in before.into_iter().chain(values).chain(after) {
-            let _ = value.map(|value| write!(json, ",\"{label}\":{value}"));
+            if let Some(value) = value {
+                for piece in [",\"", label, "\":", &value] {
+                    json.extend_from_slice(piece.as_bytes());
+                }
+            }
         }
         json.push(b'}');
         Ok(Some(Timestamp::from_micros(micros)))
@@ -121,6 +142,9 @@ impl Bases {
         if let Some(unit) = fields.string("bu")? {
             self.unit = Some(unit.into());
         }
+        if let Some(format) = fields.string("bct")? {
+            self.content_format = Some(format.into());
+        }
         let base = |label| Ok::<_, SenmlError>(fields.number(label)?.map(|(number, _)| number));
         self.time = base("bt")?.unwrap_or(self.time);
         self.value = base("bv")?.or(self.value);
@@ -128,7 +152,7 @@ impl Bases {
         let version = |json: &str| json.parse().ok().filter(|version| *version > 0);
         let given = fields.get("bver", "a version such as 10", |json| version(json).is_some())?.and_then(version);
         match (*self.version.get_or_insert(given.unwrap_or(VERSION)), given) {
-            (version, _) if version > VERSION => Err(SenmlError::Version(version)),
+            (version, _) if version > VERSION && version != WITH_SECONDARY_UNITS => Err(SenmlError::Version(version)),
             (version, Some(other)) if other != version => Err(SenmlError::VersionChange(version, other)),
             (version, _) => Ok(version),
         }
@@ -139,7 +163,8 @@ impl Bases {
         let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-:./_".contains(&byte);
         match name.bytes().next() {
             None => Err(SenmlError::Nameless),
-            Some(first) if first.is_ascii_alphanumeric() && name.bytes().all(is_allowed) => Ok(name),
+            // LwM2M names a resource by its path, such as `/3303/0/5700`.
+            Some(first) if (first.is_ascii_alphanumeric() || first == b'/') && name.bytes().all(is_allowed) => Ok(name),
             Some(_) => Err(SenmlError::Name(excerpt(&name))),
         }
     }
@@ -154,9 +179,55 @@ impl Bases {
     }
 }
 
+/// The base labels come first.
+#[inline]
+fn slot_of(label: &[u8]) -> Option<usize> {
+    Some(match label {
+        b"bn" => 0,
+        b"bt" => 1,
+        b"bu" => 2,
+        b"bv" => 3,
+        b"bs" => 4,
+        b"bver" => 5,
+        b"bct" => 6,
+        b"n" => 7,
+        b"u" => 8,
+        b"t" => 9,
+        b"v" => 10,
+        b"vs" => 11,
+        b"vb" => 12,
+        b"vd" => 13,
+        b"vlo" => 14,
+        b"s" => 15,
+        b"ut" => 16,
+        b"ct" => 17,
+        _ => return None,
+    })
+}
+
 impl<'a> Fields<'a> {
-    fn has_any(&self, labels: &[&str]) -> bool {
-        self.0.keys().any(|label| labels.contains(&label.as_str()))
+    /// `None` if the record is not an object.
+    fn of(record: &'a str) -> Option<Self> {
+        let unknown = RefCell::new(None::<String>);
+        let slot_or_note = |label: &[u8]| {
+            let slot = slot_of(label);
+            if slot.is_none() && (label.ends_with(b"_") || unknown.borrow().is_none()) {
+                unknown.replace(Some(String::from_utf8_lossy(label).into_owned()));
+            }
+            slot
+        };
+        let mut known = [None; LABELS];
+        pick_fields(record, slot_or_note, &mut known);
+        record.starts_with('{').then(|| Self { known, unknown: unknown.into_inner() })
+    }
+
+    fn has_base(&self) -> bool {
+        self.known[..BASE_LABELS].iter().any(Option::is_some)
+    }
+
+    #[inline]
+    fn json(&self, label: &str) -> Option<&'a str> {
+        self.known[slot_of(label.as_bytes()).expect("the label is SenML's")]
     }
 
     /// The field's JSON, if it is there.
@@ -166,7 +237,7 @@ impl<'a> Fields<'a> {
         wanted: &'static str,
         is_valid: impl Fn(&str) -> bool,
     ) -> Result<Option<&'a str>, SenmlError> {
-        match self.0.get(label).map(|value| value.get()) {
+        match self.json(label) {
             Some(json) if !is_valid(json) => Err(SenmlError::Type { label, found: excerpt(json), wanted }),
             json => Ok(json),
         }
@@ -198,11 +269,16 @@ fn seconds(micros: i64) -> String {
 
 /// Whether some JSON values are almost certainly SenML records. The keys `n`, `t` and `v` alone are too common to tell.
 pub(crate) fn is_unmistakable(records: &[String]) -> bool {
-    let all: Result<Vec<_>, _> = records.iter().map(|record| serde_json::from_str(record).map(Fields)).collect();
-    let is_label = |label: &String| BASE_LABELS.iter().chain(&OWN_LABELS).any(|known| known == label);
+    let all: Option<Vec<_>> = records.iter().map(|record| Fields::of(record)).collect();
     let is_telling = |fields: &Fields<'_>| {
         let name = |label| fields.string(label).ok().flatten();
-        name("bn").is_some() || name("n").is_some_and(|name| name.starts_with("\"urn:") || fields.has_any(&BASE_LABELS))
+        name("bn").is_some()
+            || name("n").is_some_and(|name| name.starts_with("\"urn:") || is_lwm2m_path(name) || fields.has_base())
     };
-    all.is_ok_and(|all| all.iter().all(|fields| fields.0.keys().all(is_label)) && all.iter().any(is_telling))
+    all.is_some_and(|all| all.iter().all(|fields| fields.unknown.is_none()) && all.iter().any(is_telling))
+}
+
+/// `json` is a name in its quotes.
+fn is_lwm2m_path(json: &str) -> bool {
+    json.starts_with("\"/") && json.trim_matches('"').bytes().all(|byte| byte.is_ascii_digit() || byte == b'/')
 }

@@ -31,6 +31,8 @@ pub(super) struct Cell {
 }
 
 impl Cell {
+    pub(super) const EMPTY: Cell = Cell { range: 0..0, is_quoted: false };
+
     /// The cell's text. In a quoted cell, inner quotes are still doubled.
     pub(super) fn text<'a>(&self, record: &'a str) -> &'a str {
         &record[self.range.clone()]
@@ -42,7 +44,7 @@ impl Cell {
 
     pub(super) fn name(&self, record: &str) -> String {
         let text = self.text(record).trim();
-        if self.is_quoted { text.replace("\"\"", "\"") } else { text.into() }
+        if self.is_quoted { text.replace("\"\"", "\"").replace("\r\n", "\n") } else { text.into() }
     }
 }
 
@@ -52,6 +54,11 @@ impl Separator {
             Self::Byte(separator) => byte == separator,
             Self::Spaces => is_blank(byte),
         }
+    }
+
+    /// Between spaces a cell cannot be empty, so weather buoys write `MM`.
+    pub(super) fn marks_missing(self, text: &str) -> bool {
+        self == Self::Spaces && text == "MM"
     }
 
     pub(super) fn first_name(self, record: &str) -> Option<String> {

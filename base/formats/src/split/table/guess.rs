@@ -2,7 +2,8 @@
 
 use super::Table;
 use super::cells::{Separator, usual_separators};
-use super::shape::Shape;
+use super::shape::{Shape, is_comment};
+use super::units::{Evidence, evidence};
 use crate::DecodeOptions;
 
 impl Table {
@@ -27,7 +28,15 @@ impl Table {
                 Err(_) => break,
             }
         }
-        table.head.declared.is_some()
+        table.head.declared.is_some() || table.head.header_rows.is_some()
+    }
+
+    /// Whether some whole lines may be all that a logger has written so far: comments, names, and the rows under the names.
+    pub(crate) fn may_be_header<'a>(lines: impl Iterator<Item = &'a str>) -> bool {
+        let mut rows = lines.filter(|line| !is_comment(line) && !line.starts_with('#'));
+        let is_names = |line: &str| line.contains([',', ';', '\t']) && !line.contains(", ");
+        let is_units = |line: &str| usual_separators().any(|separator| evidence(line, separator) != Evidence::None);
+        rows.next().is_none_or(is_names) && rows.all(is_units)
     }
 
     /// Whether all but a few lines at the top are rows of mostly numbers. The lines at the top are not examined.

@@ -8,7 +8,8 @@ use std::ops::RangeInclusive;
 use super::cells::{COMMA, DELIMITERS, Separator, TAB, usual_separators, width};
 use super::names::Names;
 use super::numbers::Number;
-use super::shape::{Shape, has_word_above_value, is_comment, uncommented};
+use super::shape::{Shape, campbell_header_rows, has_word_above_value, is_comment, is_value, unhashed};
+use super::units::{Evidence, evidence, has_only_unit_numbers};
 use super::{Heading, TableError};
 use crate::DecodeError;
 
@@ -16,6 +17,8 @@ use crate::DecodeError;
 const MAX_RECORDS: usize = 100;
 /// This many records of one width are a table, even if they hold no value.
 const STEADY_RECORDS: usize = 8;
+/// Up to this many rows of only words under the names may be part of the header.
+const MAX_WORD_ROWS: usize = 4;
 
 #[derive(Default)]
 pub(super) struct Head {
@@ -23,6 +26,8 @@ pub(super) struct Head {
     pub(super) columns: Option<Vec<String>>,
     /// The separator that the user or Excel's `sep=` line declared.
     pub(super) declared: Option<Separator>,
+    /// How many lines the header takes, if the user or the file's first line has said so.
+    pub(super) header_rows: Option<u8>,
     pub(super) records: Vec<Record>,
     bytes: usize,
 }
@@ -37,7 +42,8 @@ pub(super) struct Record {
 /// How to read the table.
 pub(super) struct Layout {
     pub(super) heading: Heading,
-    /// An index into [`Head::records`].
+    /// Indexes into [`Head::records`]: where the table starts, and its first reading.
+    start: usize,
     pub(super) first_row: usize,
 }
 
@@ -60,15 +66,26 @@ impl Head {
             && !text.contains([' ', '\t', ',', ';', '|'])
             && !text.split('\u{a0}').any(|word| word.starts_with(|c: char| c.is_ascii_digit()));
         let text = &if has_only_hard_spaces { text.replace('\u{a0}', " ") } else { text.into() };
-        let shapes: Vec<_> = self.separators().map(|separator| (separator, Shape::of(text, separator))).collect();
+        if self.records.is_empty() {
+            self.header_rows = self.header_rows.or(campbell_header_rows(text));
+        }
+        let shape_under = |separator| match Shape::of(text, separator) {
+            shape if shape.values > 0 && has_only_unit_numbers(text, separator) => Shape { values: 0, ..shape },
+            shape => shape,
+        };
+        let shapes: Vec<_> = self.separators().map(|separator| (separator, shape_under(separator))).collect();
         if shapes.iter().any(|(_, shape)| shape.all > 0 && shape.filled == 0) {
             return Ok(None);
         }
         self.bytes += text.len();
         self.records.push(Record { text: text.into(), line, shapes });
         match self.start_by_value() {
+            Some((_, start)) if self.is_in_header(start, line) => Ok(None),
             Some(start) => self.layout(start).map(Some),
-            None if self.bytes > max_bytes || self.has_seen_enough() => self.settle(),
+            None if self.bytes > max_bytes || self.records.len() >= MAX_RECORDS => self.settle(),
+            None if self.has_seen_enough() => {
+                Ok(self.settle()?.filter(|layout| !self.is_in_header(layout.start, line)))
+            }
             None => Ok(None),
         }
     }
@@ -83,6 +100,7 @@ impl Head {
             let (widest, _) = rows.filter(|(_, shape)| shape.values > 0).max_by_key(|(_, shape)| shape.width)?;
             self.start_of(widest, separator)
         });
+        let by_short_rows = || delimiters().find_map(|separator| self.header_above_short_rows(separator));
         let by_first_pair =
             || (first..=last).find_map(|row| delimiters().find_map(|separator| self.start_of(row, separator)));
         let by_spaces = || {
@@ -96,7 +114,47 @@ impl Head {
             let spaces = || Some(Separator::Spaces).filter(|spaces| is_wide(spaces) && record.shape(*spaces).is_data());
             (delimiters().find(is_wide).or_else(spaces).or(self.declared).unwrap_or(COMMA), first)
         };
-        self.layout(by_widest_row.or_else(by_first_pair).or_else(by_spaces).unwrap_or_else(by_first)).map(Some)
+        let start = by_widest_row.or_else(by_short_rows).or_else(by_first_pair).or_else(by_spaces);
+        self.layout(start.unwrap_or_else(by_first)).map(Some)
+    }
+
+    /// The header of a table whose first rows all lack their last cells.
+    fn header_above_short_rows(&self, separator: Separator) -> Option<Start> {
+        let shapes = Vec::from_iter(self.records.iter().map(|record| record.shape(separator)));
+        let row = shapes.last().filter(|row| self.columns.is_none() && row.values > 0 && row.all > 1)?;
+        let above = (0..=shapes.iter().rposition(|shape| shape.values == 0)?).rev();
+        let is_header = |at: &usize| shapes[*at].values == 0 && !shapes[*at].is_sparse() && shapes[*at].width > row.all;
+        let headers = above.filter(is_header).filter(|at| !self.records[*at].is_comment());
+        Some((separator, headers.max_by_key(|at| shapes[*at].width)?))
+    }
+
+    /// Whether a line is among those that the header is said to take.
+    fn is_in_header(&self, start: usize, line: u64) -> bool {
+        let header = &self.records[start];
+        let last_line_of_names = header.line + header.text.matches('\n').count() as u64;
+        self.header_rows.is_some_and(|rows| line < last_line_of_names + u64::from(rows))
+    }
+
+    /// The first record under the names that is not a row of units, widths or codes.
+    fn first_reading(&self, (separator, start): Start) -> usize {
+        let below = &self.records[start + 1..];
+        let data = below.iter().find(|record| !record.is_comment() && record.shape(separator).values > 0);
+        let is_header_row = |record: &&Record| {
+            if self.header_rows.is_some() {
+                return self.is_in_header(start, record.line);
+            }
+            let is_above_values = |data: &Record| has_word_above_value(unhashed(&record.text), &data.text, separator);
+            let is_comment = record.text.starts_with('#')
+                && data.map_or(self.records[start].text.starts_with('#'), |data| data.starts_with_value(separator));
+            is_comment
+                || (record.shape(separator).values == 0
+                    && match evidence(&record.text, separator) {
+                        Evidence::Strong => data.is_none_or(is_above_values),
+                        Evidence::Weak => data.is_some_and(is_above_values) && self.columns.is_none(),
+                        Evidence::None => false,
+                    })
+        };
+        start + 1 + below.iter().take_while(is_header_row).count()
     }
 
     /// For input that has paused: whether the records, though they are only words, are a header and rows.
@@ -107,7 +165,14 @@ impl Head {
             (Some(first), 1) => !first.text.contains(' '),
             (_, rows) => rows > 1 || (self.columns.is_some() && !self.records.is_empty()),
         };
-        is_long_enough && self.separators().any(|separator| self.is_steady(separator))
+        // A logger writes its names and units long before its first reading.
+        let has_words =
+            |separator| self.records.last().is_some_and(|last| evidence(&last.text, separator) == Evidence::None);
+        let is_past_header =
+            self.header_rows.is_none_or(|rows| self.records.iter().filter(|it| !it.is_comment()).count() > rows.into());
+        is_long_enough
+            && is_past_header
+            && self.separators().any(|separator| self.is_steady(separator) && has_words(separator))
     }
 
     /// Whether a delimiter cuts every record to one width.
@@ -118,24 +183,25 @@ impl Head {
 
     /// The lines above the table, other than comments.
     pub(super) fn title(&self, layout: &Layout) -> Option<RangeInclusive<u64>> {
-        let start = layout.first_row - usize::from(layout.heading.has_header);
-        let mut lines = self.records[..start].iter().filter(|record| !record.is_comment()).map(|record| record.line);
+        let mut lines =
+            self.records[..layout.start].iter().filter(|record| !record.is_comment()).map(|record| record.line);
         let first = lines.next()?;
         Some(first..=lines.next_back().unwrap_or(first))
     }
 
     /// Whether the layout is so plain that text of an unknown format may be taken for a table.
-    pub(super) fn is_plain(&self, Layout { heading, first_row }: &Layout, below: &[Shape]) -> bool {
+    pub(super) fn is_plain(&self, Layout { heading, start, first_row }: &Layout, below: &[Shape]) -> bool {
         let Heading { separator, names, .. } = heading;
         let row = self.records.get(*first_row).map(|row| row.shape(*separator)).unwrap_or_default();
-        let is_row = |shape: &Shape| shape.fits(names.len()) && shape.values > 0;
+        let is_row = |shape: &Shape| shape.starts_row(names.len(), *separator);
         let alike = below.iter().filter(|shape| is_row(shape)).count();
         // Many consistent rows make up for a long title, or for a word among values that are separated by spaces.
         let is_steady = alike >= STEADY_RECORDS && alike >= below.len() - below.len() / 10;
-        let has_values = *separator != Separator::Spaces || row.values == row.all || (is_steady && row.is_data());
-        let title = self.records.iter().take(first_row - 1).filter(|record| !record.is_comment());
+        let has_values =
+            *separator != Separator::Spaces || row.values + row.nulls == row.all || (is_steady && row.is_data());
+        let title = self.records.iter().take(*start).filter(|record| !record.is_comment());
         let is_table = is_row(&row) && has_values && 2 * alike + 1 >= below.len() && (is_steady || title.count() <= 1);
-        self.declared.is_some() || is_table
+        self.declared.is_some() || self.header_rows.is_some() || is_table
     }
 
     /// The start of the table, if the last record is plainly a row of it.
@@ -185,7 +251,11 @@ impl Head {
                     header.values == 0 && !header.is_sparse() && shape.fits(header.width)
                 };
                 let plain = (0..row).filter(|at| !self.records[*at].is_comment()).find(is_header);
-                plain.or(row.checked_sub(1).filter(is_header))
+                // The names and their units may both be written as comments.
+                let is_units = |at: &usize| {
+                    *at > 0 && evidence(&self.records[*at].text, separator) != Evidence::None && is_header(&(at - 1))
+                };
+                plain.or_else(|| (0..row).rev().find(|at| !is_units(at)).filter(is_header))
             }
         }?;
         // A separator that needs no title is the likelier one.
@@ -206,33 +276,33 @@ impl Head {
                 last.iter().all(|record| !record.is_comment() && is_alike(record.shape(separator)))
             })
         };
-        self.records.len() >= MAX_RECORDS
-            || end_with(2, |_, shape| shape.is_data())
+        end_with(2, |_, shape| shape.is_data())
             || end_with(STEADY_RECORDS, |separator, shape| separator != Separator::Spaces && !shape.is_padded())
     }
 
     fn layout(&self, (separator, start): Start) -> Result<Layout, DecodeError> {
         let first = &self.records[start];
         let cut_by = if self.columns.is_some() { separator } else { first.header_separator(separator) };
-        let text = uncommented(&first.text);
+        let text = unhashed(&first.text);
         let mut cells = Vec::new();
         cut_by.cut(text, &mut cells).map_err(|error| error.on_line(first.line))?;
         let found: Vec<_> = cells[..width(&cells)].iter().map(|cell| cell.name(text)).collect();
         let is_header = self.columns.as_ref().is_none_or(|columns| {
-            columns.len() == found.len() && columns.iter().zip(&found).all(|(a, b)| a.eq_ignore_ascii_case(b))
+            columns.len() == found.len() && columns.iter().zip(&found).all(|(a, b)| unhashed(a).eq_ignore_ascii_case(b))
         });
         let shape = first.shape(cut_by);
         if self.columns.is_none() && (shape.values > 0 || shape.nulls == shape.filled) {
             return Err(TableError::NoHeader.on_line(first.line));
         }
         let names = self.columns.clone().unwrap_or(found);
-        let first_row = start + usize::from(is_header);
+        let first_row = if is_header { self.first_reading((separator, start)) } else { start };
         self.check_title(separator, start, &names)?;
-        self.check_first_row(separator, first_row, is_header)?;
+        self.check_first_row((separator, start), first_row, is_header)?;
         let has_values = self.records.get(first_row).is_none_or(|row| row.shape(separator).values > 0);
         let opening = (first_row > 0).then(|| separator.first_name(&self.records[0].text)).flatten();
-        let heading = Heading { separator, names, has_header: is_header, opening, has_values };
-        Ok(Layout { heading, first_row })
+        let under_names = self.records[start..first_row].iter().skip(1).map(|record| record.text.clone()).collect();
+        let heading = Heading { separator, names, has_header: is_header, opening, has_values, under_names };
+        Ok(Layout { heading, start, first_row })
     }
 
     /// Records above the table are dropped, so refuse any that looks like a part of the table.
@@ -256,19 +326,24 @@ impl Head {
         }
     }
 
-    /// Refuses a first row of words above values, which may be units, names or a failed reading. If the user confirmed
-    /// the header with `--columns`, the row is a reading.
-    fn check_first_row(&self, separator: Separator, row: usize, has_header: bool) -> Result<(), DecodeError> {
-        let [first, next, ..] = &self.records[row..] else { return Ok(()) };
-        let words = first.shape(separator);
-        let below = next.shape(separator);
-        let is_doubtful = words.values + words.nulls == 0
-            && words.all == below.all
+    /// Refuses first rows of words above values, which may be units, names or failed readings. If the user confirmed the
+    /// header with `--columns` or `--header-rows`, they are readings.
+    fn check_first_row(&self, (separator, start): Start, row: usize, has_header: bool) -> Result<(), DecodeError> {
+        let rows = &self.records[row..];
+        let is_words = |record: &&Record| record.shape(separator).values + record.shape(separator).nulls == 0;
+        // In a single column, several words are more likely to be states than more of the header.
+        let most = if self.records[start].shape(separator).all > 1 { MAX_WORD_ROWS } else { 1 };
+        let count = rows.iter().take(most).take_while(is_words).count();
+        let Some(next) = rows.get(count).filter(|_| count > 0) else { return Ok(()) };
+        let first = &rows[0];
+        let last = &rows[count - 1];
+        let is_doubtful = first.shape(separator).all == next.shape(separator).all
             && has_word_above_value(&first.text, &next.text, separator);
-        if !is_doubtful || (has_header && self.columns.is_some()) {
+        if !is_doubtful || (has_header && (self.columns.is_some() || self.header_rows.is_some())) {
             return Ok(());
         }
-        Err(if has_header { TableError::SecondHeader } else { TableError::OtherHeader }.on_line(first.line))
+        let lines = last.line - self.records[start].line + 1;
+        Err(if has_header { TableError::SecondHeader(lines) } else { TableError::OtherHeader }.on_line(first.line))
     }
 }
 
@@ -279,6 +354,10 @@ impl Record {
 
     fn is_comment(&self) -> bool {
         is_comment(&self.text)
+    }
+
+    fn starts_with_value(&self, separator: Separator) -> bool {
+        separator.first_name(&self.text).is_some_and(|first| is_value(&first))
     }
 
     /// A header is often typed with spaces above rows that a program wrote with tabs.

@@ -10,6 +10,8 @@ mod numbers;
 mod records;
 mod rows;
 mod shape;
+mod time;
+mod units;
 
 use std::ops::RangeInclusive;
 
@@ -22,9 +24,10 @@ pub(crate) use self::numbers::Marks;
 use self::records::Records;
 use self::rows::Rows;
 use self::shape::{Shape, is_comment};
+pub use self::units::Units;
 use super::{Sink, Split};
-use crate::DecodeError;
 use crate::error::Cause;
+use crate::{DecodeError, Spelling};
 
 #[derive(Default)]
 pub(crate) struct Table {
@@ -35,6 +38,8 @@ pub(crate) struct Table {
     rows: Option<Rows>,
     /// The lines that were skipped as a title.
     title: Option<RangeInclusive<u64>>,
+    /// The line of a last row that has no line end.
+    unterminated: Option<u64>,
 }
 
 /// How to read a table's rows.
@@ -47,6 +52,9 @@ pub(crate) struct Heading {
     opening: Option<String>,
     /// Whether the first row holds a number or a time.
     has_values: bool,
+    /// The rows of units, widths or codes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    under_names: Vec<String>,
 }
 
 /// What is wrong with a table.
@@ -65,8 +73,7 @@ pub(crate) enum TableError {
         "a cell goes on after its closing quote; add the quote that is missing, and write one inside a cell as `\"\"`"
     )]
     AfterQuote,
-    #[error("this is not text; save the table as CSV in UTF-8")]
-    Binary,
+
     #[error(
         "the table seems to have no header, as this row holds a number or a time; add one, or name the columns, \
          as in --columns time,temp"
@@ -75,15 +82,15 @@ pub(crate) enum TableError {
     #[error("this may be a title, or a row that does not fit the table on line {0}; fix it, or start it with `# `")]
     Title(u64),
     #[error(
-        "this row has only words above numbers, so it may be units, or the header below a title; remove what is not \
-         the header, or if this row is a reading, repeat the header with --columns"
+        "this row has only words above numbers; give --header-rows {0} if it is part of the header, or --header-rows 1 if it \
+         is a reading, or remove the lines above it if it has the names"
     )]
-    SecondHeader,
+    SecondHeader(u64),
     #[error("this row looks like a header, with other names than --columns gives; remove it, or leave --columns out")]
     OtherHeader,
     #[error("this row is a new header, with other columns than the first; publish each table on its own")]
     NewHeader,
-    #[error("the text is neither UTF-8 nor a western language in Windows-1252; save the table as UTF-8")]
+    #[error("the text is neither UTF-8 nor a western language in Windows-1252; name its encoding with --charset")]
     CodePage,
     #[error("this row starts with `{0}`, so it sums up the others and is not a reading; remove it")]
     Summary(String),
@@ -105,10 +112,16 @@ impl TableError {
 }
 
 impl Heading {
+    pub(crate) fn units(&self) -> Units {
+        units::units_in(&self.under_names, &self.names, self.separator)
+    }
+
     /// Whether the first record of the next file is a row, so that the file has no header of its own.
     fn goes_on_with(&self, record: &str) -> bool {
         let shape = Shape::of(record, self.separator);
-        let fits = shape.fits(self.names.len()) || (self.names.len() == 1 && shape.filled > 0);
+        let fits = shape.fits(self.names.len())
+            || shape.starts_row(self.names.len(), self.separator)
+            || (self.names.len() == 1 && shape.filled > 0);
         let first = self.separator.first_name(record);
         let is_opening = first == self.opening || first.is_some_and(|first| Names::new(&self.names).has(&first));
         fits && !is_opening && !is_comment(record) && (shape.values > 0 || !self.has_values)
@@ -116,11 +129,12 @@ impl Heading {
 }
 
 impl Table {
-    pub(crate) fn new(columns: Option<&[String]>, separator: Option<Separator>) -> Self {
+    pub(crate) fn new(columns: Option<&[String]>, spelling: Spelling) -> Self {
         let mut table = Self::default();
         table.head.columns = columns.map(|names| names.iter().map(|name| name.trim().into()).collect());
-        table.head.declared = separator;
-        table.records.separator = separator;
+        table.head.declared = spelling.separator;
+        table.head.header_rows = spelling.header_rows.map(Into::into);
+        table.records.separator = spelling.separator;
         table
     }
 
@@ -128,9 +142,10 @@ impl Table {
     fn start(&mut self, layout: Option<Layout>, sink: &mut Sink<'_>) -> Result<(), DecodeError> {
         let Some(layout) = layout else { return Ok(()) };
         self.title = self.head.title(&layout);
-        let Layout { heading, first_row } = layout;
+        let Layout { heading, first_row, .. } = layout;
         self.records.expect(&heading, sink);
         let rows = self.rows.insert(Rows::new(self.heading.insert(heading), sink));
+        rows.unterminated = self.unterminated;
         let held = std::mem::take(&mut self.head).records;
         held[first_row..].iter().try_for_each(|record| take_row(rows, &record.text, record.line, sink))
     }
@@ -138,6 +153,7 @@ impl Table {
 
 fn take_row(rows: &mut Rows, record: &str, line: u64, sink: &mut Sink<'_>) -> Result<(), DecodeError> {
     let Err(error) = rows.take(record, line, sink) else { return Ok(()) };
+    let record = record.replace("\r\n", "\n").replace('\r', "\n");
     match record.split_once('\n').filter(|_| error.is_about_quotes()) {
         // The lines that a stray quote swallowed are rows of their own.
         Some((_, swallowed)) => {
@@ -174,6 +190,10 @@ impl Split for Table {
 
     fn finish(&mut self, sink: &mut Sink<'_>) -> Result<(), DecodeError> {
         self.records.check_closed()?;
+        self.unterminated = self.records.unfinished();
+        if let Some(rows) = &mut self.rows {
+            rows.unterminated = self.unterminated;
+        }
         self.feed(b"\r", sink)?;
         self.start(self.head.settle()?, sink)
     }
@@ -189,7 +209,14 @@ impl Split for Table {
         });
         let converted = self.records.first_converted;
         let encoding = converted.map(|line| format!("line {line} is not UTF-8, so the table was read as Windows-1252"));
-        title.into_iter().chain(encoding).collect()
+        let under_names = self.heading.as_ref().map_or(0, |heading| heading.under_names.len());
+        let rows = if under_names == 1 {
+            "the row under the names was".into()
+        } else {
+            format!("the {under_names} rows under the names were")
+        };
+        let header = (under_names > 0).then(|| format!("{rows} read as part of the header"));
+        title.into_iter().chain(header).chain(encoding).collect()
     }
 
     fn line(&self) -> u64 {

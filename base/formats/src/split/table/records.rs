@@ -1,4 +1,4 @@
-//! Cuts a table into records of UTF-8. A record is a line, except that a line end inside quotes becomes LF and does not
+//! Cuts a table into records of UTF-8. A record is a line, except that a line end inside quotes is kept, and does not
 //! end it.
 
 use hourglass_model::decode_windows_1252;
@@ -62,6 +62,7 @@ impl Records {
         }
         while let [first, rest @ ..] = *bytes {
             if std::mem::take(&mut self.after_cr) && *first == b'\n' {
+                self.held.extend((self.quoting == Quoting::Open).then_some(b'\n'));
                 *bytes = rest;
                 continue;
             }
@@ -92,7 +93,7 @@ impl Records {
             if !is_open || self.has_stray_quote() {
                 return self.complete().map(Some);
             }
-            self.held.push(b'\n');
+            self.held.push(if self.after_cr { b'\r' } else { b'\n' });
             self.lines_held += 1;
         }
         Ok(None)
@@ -112,8 +113,13 @@ impl Records {
         self.lines_before + u64::from(self.is_skipping)
     }
 
+    /// The first line of a record that has not ended yet.
+    pub(super) fn unfinished(&self) -> Option<u64> {
+        (!self.is_complete && !self.held.is_empty()).then_some(self.lines_before + 1)
+    }
+
     pub(super) fn drop_unfinished(&mut self) -> Option<u64> {
-        let first_line = (!self.is_complete && !self.held.is_empty()).then_some(self.lines_before + 1);
+        let first_line = self.unfinished();
         self.held.clear();
         self.lines_before += std::mem::take(&mut self.lines_held);
         self.quoting = Quoting::CellStart;
@@ -123,7 +129,7 @@ impl Records {
     /// Whether the open quote is a stray one. Call this at each line end inside quotes.
     fn has_stray_quote(&mut self) -> bool {
         let (Some(columns), Some(separator)) = (self.columns, self.separator) else { return false };
-        let is_row = memchr::memrchr(b'\n', &self.held).is_some_and(|end| {
+        let is_row = memchr::memrchr2(b'\n', b'\r', &self.held).is_some_and(|end| {
             let shape = Shape::of(&String::from_utf8_lossy(&self.held[end + 1..]), separator);
             shape.fits(columns) && shape.values > 0
         });
@@ -158,7 +164,7 @@ impl Records {
         self.quoting = Quoting::CellStart;
         self.is_complete = true;
         if memchr::memchr(0, &self.held).is_some() {
-            return Err(TableError::Binary.on_line(line));
+            return Err(Cause::Nul.on_line(line));
         }
         match str::from_utf8(&self.held) {
             Ok(text) => {

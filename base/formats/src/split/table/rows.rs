@@ -3,15 +3,15 @@
 use std::io::Write;
 use std::ops::Range;
 
-use hourglass_model::{PayloadKind, Timestamp, excerpt};
+use hourglass_model::PayloadKind;
 
 use super::cells::{Cell, SEMICOLON, Separator, width};
 use super::names::{Names, distinct};
 use super::numbers::{Marks, Number, is_null, respelled};
-use super::shape::{is_comment, is_value, uncommented};
+use super::shape::{campbell_header_rows, is_comment, is_value, uncommented, unhashed};
+use super::time::TimeColumns;
 use super::{Heading, TableError};
-use crate::dates::TimeSource;
-use crate::error::Cause;
+use crate::dates::is_date;
 use crate::split::{GrowthBudget, Sink};
 use crate::{DecodeError, Reading, check};
 
@@ -25,80 +25,79 @@ pub(super) struct Rows {
     names: Names,
     /// Whether the first row starts with a number or a time.
     is_keyed: Option<bool>,
+    under_names: Vec<String>,
+    time: Option<TimeColumns>,
+    /// The fewest cells that a row has had.
+    fewest_cells: usize,
+    /// Whether the file itself has shown this many columns. Names that the user gave may be too many.
+    has_shown_width: bool,
+    /// The line of a last row that has no line end, and so may have been cut short.
+    pub(super) unterminated: Option<u64>,
     cells: Vec<Cell>,
     json: Vec<u8>,
+    /// Where each column's value is in `json`.
+    places: Vec<Range<usize>>,
     growth_budget: GrowthBudget,
 }
 
 struct Column {
-    name: String,
     /// `"name":`
     key: Vec<u8>,
     is_named: bool,
-    is_time: bool,
     has_numbers: bool,
 }
 
 impl Rows {
-    pub(super) fn new(Heading { separator, names, .. }: &Heading, sink: &Sink<'_>) -> Self {
+    pub(super) fn new(Heading { separator, names, under_names, has_header, .. }: &Heading, sink: &Sink<'_>) -> Self {
         let column = |(name, given): (String, &String)| {
             let mut key = Vec::new();
             write_string(&name, false, &mut key);
             key.push(b':');
-            let is_time = sink.options.time_field.as_ref() == Some(&name);
-            Column { name, key, is_named: !given.is_empty(), is_time, has_numbers: false }
+            Column { key, is_named: !given.is_empty(), has_numbers: false }
         };
+        let has_offset = sink.options.spelling.utc_offset.is_some();
         Self {
             separator: *separator,
             columns: distinct(names).into_iter().zip(names).map(column).collect(),
             names: Names::new(names),
             is_keyed: None,
+            under_names: under_names.clone(),
+            time: sink.options.time_field.as_ref().map(|field| TimeColumns::new(field, distinct(names), has_offset)),
+            fewest_cells: names.len(),
+            has_shown_width: *has_header,
+            unterminated: None,
             cells: Vec::new(),
             json: Vec::new(),
+            places: Vec::new(),
             growth_budget: GrowthBudget::default(),
         }
     }
 
     pub(super) fn take(&mut self, record: &str, line: u64, sink: &mut Sink<'_>) -> Result<(), DecodeError> {
+        // A logger that restarts writes its whole header again.
+        if self.under_names.iter().any(|row| row == record) || campbell_header_rows(record).is_some() {
+            return Ok(());
+        }
         // Skip comments only if rows start with a number or a time. In a first column of words, `# 12` may be data.
         if record.starts_with('#') && is_comment(record) && self.is_keyed == Some(true) {
-            self.cut(uncommented(record)).or_else(|error| match error {
+            self.cut(uncommented(record), line).or_else(|error| match error {
                 TableError::NewHeader => Err(error.on_line(line)),
                 _ => Ok(false),
             })?;
             return Ok(());
         }
-        if !self.cut(record).map_err(|error| error.on_line(line))? {
+        if !self.cut(record, line).map_err(|error| error.on_line(line))? {
             return Ok(());
         }
         self.refuse_summary(record).map_err(|error| error.on_line(line))?;
-        let time = self.write(record, line, &mut sink.conventions.marks).map_err(|error| error.on_line(line))?;
-        let time = self.time(time, line, sink).map_err(|cause| cause.on_line(line))?;
+        self.write(record, line, &mut sink.conventions.marks).map_err(|error| error.on_line(line))?;
+        let time =
+            self.time.as_mut().map(|time| time.read(&mut self.json, &self.places, line, &mut sink.conventions.times));
+        let time = time.transpose().map_err(|cause| cause.on_line(line))?;
         check::size(self.json.len(), sink.options).map_err(|cause| cause.on_line(line))?;
         self.growth_budget.spend(record.len(), self.json.len()).map_err(|cause| cause.on_line(line))?;
-        sink.emit(Reading { kind: PayloadKind::Json, payload: &self.json, time, line });
+        sink.emit(Reading::new(PayloadKind::Json, &self.json, time, line));
         Ok(())
-    }
-
-    /// Reads the time at this place in the JSON, and respells it there unless it is standard.
-    fn time(&mut self, cell: Option<Range<usize>>, line: u64, sink: &mut Sink<'_>) -> Result<Option<Timestamp>, Cause> {
-        let Some(field) = &sink.options.time_field else { return Ok(None) };
-        let cell = cell.ok_or_else(|| {
-            let names: Vec<_> = self.columns.iter().map(|column| &*column.name).collect();
-            let near = names.iter().find(|name| name.to_lowercase().starts_with(&field.to_lowercase()));
-            let fix = match near {
-                Some(near) => format!("did you mean `{}`?", excerpt(near)),
-                None => format!("the columns are `{}`", excerpt(&names.join("`, `"))),
-            };
-            TableError::NoTime { field: excerpt(field), fix }
-        })?;
-        let text = str::from_utf8(&self.json[cell.clone()]).unwrap_or_default().trim_matches('"');
-        let time = sink.conventions.times.read(text, TimeSource::Cell, line);
-        let time = time.map_err(|error| Cause::BadTime(excerpt(field), error))?;
-        if !time.is_standard {
-            self.json.splice(cell, time.to_json().into_bytes());
-        }
-        Ok(Some(time.at))
     }
 
     fn refuse_summary(&mut self, record: &str) -> Result<(), TableError> {
@@ -112,8 +111,8 @@ impl Rows {
         }
     }
 
-    /// Whether the record is a row, with a cell for each column.
-    fn cut(&mut self, record: &str) -> Result<bool, TableError> {
+    /// Whether the record is a row.
+    fn cut(&mut self, record: &str, line: u64) -> Result<bool, TableError> {
         let wanted = self.columns.len();
         // With one column there is no separator, so the comma of `21,5` is part of the number.
         let is_lone_number = wanted == 1 && Number::parse(record.trim_ascii()).is_some();
@@ -128,9 +127,30 @@ impl Rows {
             (0, _) => Ok(false),
             (1, 1) if record == "```" => Ok(false),
             (found, _) if found > wanted => Err(TableError::Width { found, wanted }),
-            (_, found) if found < wanted => Err(TableError::Width { found, wanted }),
-            _ => Ok(true),
+            (_, found) if found < wanted && !self.lacks_only_last_cells(record, line) => {
+                Err(TableError::Width { found, wanted })
+            }
+            (_, found) => {
+                self.fewest_cells = self.fewest_cells.min(found);
+                self.has_shown_width = true;
+                Ok(true)
+            }
         }
+    }
+
+    /// Tells a short row from a message of the logger, a footer, a row that was cut, and one whose cells have shifted.
+    fn lacks_only_last_cells(&self, record: &str, line: u64) -> bool {
+        let first = self.cells[0].text(record).trim_ascii();
+        let may_be_cut = self.unterminated == Some(line) && self.cells.len() < self.fewest_cells;
+        let is_word = |cell: &Cell| !is_null(cell.text(record)) && !is_value(cell.text(record));
+        let has_shifted =
+            self.columns.iter().zip(&self.cells).any(|(column, cell)| column.has_numbers && is_word(cell));
+        self.has_shown_width
+            && self.separator != Separator::Spaces
+            && (self.cells.len() > 1 || is_date(first))
+            && (self.is_keyed != Some(true) || is_value(first))
+            && !may_be_cut
+            && !has_shifted
     }
 
     /// Whether the record in `self.cells` repeats the header. A header that names other columns is an error.
@@ -141,7 +161,7 @@ impl Rows {
             return Ok(false);
         }
         // A header is often typed with spaces above rows that have tabs, or as a comment.
-        let text = uncommented(record);
+        let text = unhashed(record);
         let mut cells = Vec::new();
         let separator = if self.cells.len() == 1 { Separator::Spaces } else { self.separator };
         if separator.cut(text, &mut cells).is_ok() && self.names.are(&cells, text) {
@@ -157,16 +177,17 @@ impl Rows {
         }
     }
 
-    /// Returns where the time is in the JSON.
-    fn write(&mut self, record: &str, line: u64, marks: &mut Marks) -> Result<Option<Range<usize>>, TableError> {
-        let Self { columns, cells, json, .. } = self;
-        let has_semicolons = self.separator == SEMICOLON;
-        let mut time = None;
+    fn write(&mut self, record: &str, line: u64, marks: &mut Marks) -> Result<(), TableError> {
+        let Self { columns, cells, json, places, separator, .. } = self;
+        let has_semicolons = *separator == SEMICOLON;
+        places.clear();
         json.clear();
         json.push(b'{');
-        for (column, cell) in
-            columns.iter_mut().zip(&*cells).filter(|(column, cell)| column.is_named || !cell.is_empty())
-        {
+        for (column, cell) in columns.iter_mut().zip(cells.iter().chain(std::iter::repeat(&Cell::EMPTY))) {
+            if !column.is_named && cell.is_empty() {
+                places.push(0..0);
+                continue;
+            }
             if json.len() > 1 {
                 json.push(b',');
             }
@@ -191,17 +212,15 @@ impl Rows {
                     marks.groups(&number, has_semicolons, line)
                 })?;
                 number.write(groups, json);
-            } else if is_null(text.trim_ascii()) {
+            } else if is_null(text.trim_ascii()) || separator.marks_missing(text) {
                 json.extend_from_slice(b"null");
             } else {
                 write_string(text, cell.is_quoted, json);
             }
-            if column.is_time {
-                time = Some(start..json.len());
-            }
+            places.push(start..json.len());
         }
         json.push(b'}');
-        Ok(time)
+        Ok(())
     }
 }
 
@@ -212,6 +231,7 @@ fn write_string(text: &str, has_doubled_quotes: bool, json: &mut Vec<u8>) {
         json.extend_from_slice(&rest[..at]);
         match rest[at] {
             b'\n' => json.extend_from_slice(b"\\n"),
+            b'\r' => json.extend_from_slice(b"\\r"),
             b'\t' => json.extend_from_slice(b"\\t"),
             byte @ (b'"' | b'\\') => json.extend([b'\\', byte]),
             byte => _ = write!(json, "\\u{byte:04x}"),

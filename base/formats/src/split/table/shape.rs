@@ -31,12 +31,18 @@ impl Shape {
             width: width(&cells),
             filled: filled().count(),
             values: filled().filter(|text| is_value(text)).count(),
-            nulls: filled().filter(|text| is_null(text)).count(),
+            nulls: filled().filter(|text| is_null(text) || separator.marks_missing(text)).count(),
         }
     }
 
     pub(super) fn fits(self, columns: usize) -> bool {
         columns > 1 && (self.width..=self.all).contains(&columns)
+    }
+
+    /// Whether the record is a row of values that may lack its last cells.
+    pub(super) fn starts_row(self, columns: usize, separator: Separator) -> bool {
+        let is_short = separator != Separator::Spaces && (2..columns).contains(&self.all) && self.is_data();
+        self.values > 0 && (self.fits(columns) || is_short)
     }
 
     pub(super) fn is_data(self) -> bool {
@@ -58,9 +64,26 @@ pub(super) fn uncommented(text: &str) -> &str {
     text.strip_prefix("# ").filter(|rest| !rest.starts_with("of ")).unwrap_or(text)
 }
 
-/// PowerShell's `#TYPE` line and Markdown's fences count too.
+/// The same for a row that is known to be part of the header, where the `#` needs no space after it.
+pub(super) fn unhashed(text: &str) -> &str {
+    uncommented(text.strip_prefix('#').filter(|rest| rest.starts_with(char::is_alphabetic)).unwrap_or(text))
+}
+
+/// PowerShell's `#TYPE` line, Markdown's fences and the first line of a Campbell logger's file count too.
 pub(super) fn is_comment(text: &str) -> bool {
-    uncommented(text).len() < text.len() || text.starts_with("#TYPE ") || text.starts_with("```")
+    uncommented(text).len() < text.len()
+        || text.starts_with("##")
+        || text.trim_end() == "#"
+        || text.starts_with("#TYPE ")
+        || text.starts_with("```")
+        || campbell_header_rows(text).is_some()
+}
+
+/// If this is the first line of a Campbell logger's file, how many lines of header follow it.
+pub(super) fn campbell_header_rows(text: &str) -> Option<u8> {
+    let text = text.strip_prefix('"').unwrap_or(text);
+    let starts_with = |name: &str| text.strip_prefix(name).is_some_and(|rest| rest.starts_with(['"', ',', ';', '\t']));
+    [("TOA5", 3), ("TOACI1", 1)].into_iter().find(|(name, _)| starts_with(name)).map(|(_, rows)| rows)
 }
 
 /// Whether some column has a word in the upper record and has a value in the lower.

@@ -1,17 +1,19 @@
 //! Checks one item, and reads its time.
 
 use std::borrow::Cow;
+use std::cell::RefCell;
 use std::ops::Range;
 
 use crate::xml::{XmlError, XmlEvent, XmlReader};
+use hourglass_model::json::pick_fields;
 use hourglass_model::{Timestamp, excerpt, json_field, json_string};
 
-use crate::dates::{Joiner, TimeReader, TimeSource, check_neighbours, find_fields};
+use crate::dates::{Joiner, TimeReader, TimeSource, check_neighbours, find_fields, is_date_alone};
 use crate::error::{Cause, ItemError, Place};
 use crate::{DecodeError, DecodeOptions, json_syntax};
 
-/// The keys under which JSON has a time of day beside its date.
-const CLOCK_KEYS: [&str; 3] = ["time", "Time", "TIME"];
+/// This many fields of an item are searched for a time of day that belongs to its date.
+const MAX_NEIGHBOURS: usize = 64;
 
 /// Checks that `text` is one JSON value within the limits. Returns it trimmed and on one line, with its time.
 pub fn check_json<'a>(
@@ -75,13 +77,36 @@ pub(crate) fn json_item(
     let Some(value) = json_string(value) else {
         return read_time(field, value, TimeSource::JsonNumber, times, line).map(Some);
     };
-    if !value.contains(':')
-        && let Some(clock) = CLOCK_KEYS.iter().find_map(|key| Some((*key, json_string(json_field(text, key)?)?)))
-    {
-        let fields = [(field.as_str(), &*value), (clock.0, &*clock.1)];
-        check_neighbours(&fields, 0, false).map_err(|error| Cause::BadTime(excerpt(field), error))?;
+    if !value.contains(':') && is_date_alone(&value) {
+        check_json_neighbours(text, field)?;
     }
     read_time(field, &value, TimeSource::Text, times, line).map(Some)
+}
+
+/// Refuses a date whose object also holds a time of day.
+fn check_json_neighbours(json: &str, field: &str) -> Result<(), ItemError> {
+    let path = field.rsplit_once('.').filter(|_| json_field(json, field).is_none()).map(|(path, _)| path);
+    let object = path.and_then(|path| path.split('.').try_fold(json, json_field)).unwrap_or(json);
+    let names = RefCell::new(Vec::new());
+    let slot_of = |key: &[u8]| {
+        let key = String::from_utf8_lossy(key);
+        let name = path.map_or_else(|| key.to_string(), |path| format!("{path}.{key}"));
+        let mut names = names.borrow_mut();
+        if !names.contains(&name) && names.len() < MAX_NEIGHBOURS {
+            names.push(name.clone());
+        }
+        names.iter().position(|known| *known == name)
+    };
+    let mut values = [None; MAX_NEIGHBOURS];
+    pick_fields(object, slot_of, &mut values);
+    let names = names.into_inner();
+    let values = values.into_iter().map(|value| value.unwrap_or_default().trim_matches('"'));
+    check_among(&Vec::from_iter(names.iter().map(String::as_str).zip(values)), field)
+}
+
+fn check_among(fields: &[(&str, &str)], field: &str) -> Result<(), ItemError> {
+    let Some(at) = fields.iter().position(|(name, _)| *name == field) else { return Ok(()) };
+    check_neighbours(fields, &[at], false).map_err(|error| Cause::BadTime(excerpt(field), error).into())
 }
 
 /// Checks all but the size of an XML item, and returns where its element is, and its time.
@@ -92,13 +117,38 @@ pub(crate) fn xml_item(
     line: u64,
 ) -> Result<(Range<usize>, Option<Timestamp>), ItemError> {
     let field = options.time_field.as_deref();
+    let is_in_time = |name: &str| field.is_some_and(|field| field.split(',').any(|it| it.trim() == name));
+    let XmlFields { element, named } = xml_fields(text, options, is_in_time)?;
+    let find = |name: &str| named.iter().find(|(it, _)| *it == name).map(|(_, value)| value.as_str());
+    let time = field.map(|field| match find(field) {
+        Some(value) => {
+            if !value.contains(':') && is_date_alone(value.trim()) {
+                let all = xml_fields(text, options, |_| true)?.named;
+                check_among(&Vec::from_iter(all.iter().map(|(name, value)| (*name, value.trim()))), field)?;
+            }
+            read_time(field, value, TimeSource::Text, times, line)
+        }
+        None => read_joined(field, |name| find(name).map(|value| value.trim().into()), times, line),
+    });
+    Ok((element, time.transpose()?))
+}
+
+/// Where an item's element is, and some of its attributes and children.
+struct XmlFields<'a> {
+    element: Range<usize>,
+    named: Vec<(&'a str, String)>,
+}
+
+fn xml_fields<'a>(
+    text: &'a str,
+    options: &DecodeOptions,
+    wants: impl Fn(&str) -> bool,
+) -> Result<XmlFields<'a>, ItemError> {
     let mut reader = XmlReader::new(text);
     let mut element = 0..0;
-    // The attributes and children whose names occur in the time field.
     let mut named = Vec::<(&str, String)>::new();
     let is_wanted = |name: &str, named: &[(&str, String)]| {
-        field.is_some_and(|field| field.split(',').any(|it| it.trim() == name))
-            && named.iter().all(|(it, _)| *it != name)
+        wants(name) && named.len() < MAX_NEIGHBOURS && named.iter().all(|(it, _)| *it != name)
     };
     let mut is_in_field = false;
     while let Some(event) = reader.read()? {
@@ -123,12 +173,7 @@ pub(crate) fn xml_item(
             _ => {}
         }
     }
-    let find = |name: &str| named.iter().find(|(it, _)| *it == name).map(|(_, value)| value.as_str());
-    let time = field.map(|field| match find(field) {
-        Some(value) => read_time(field, value, TimeSource::Text, times, line),
-        None => read_joined(field, |name| find(name).map(|value| value.trim().into()), times, line),
-    });
-    Ok((element, time.transpose()?))
+    Ok(XmlFields { element, named })
 }
 
 /// Finds, in the first part of an item, an end tag that does not match the open element.

@@ -12,7 +12,7 @@ use crate::split::{
 };
 use crate::transcode::Transcoder;
 use crate::zero_runs::ZeroFilter;
-use crate::{DecodeError, Format, Measurement, Separator, Spelling, ZeroRuns};
+use crate::{DecodeError, Format, Measurement, RecentTimes, Separator, Spelling, ZeroRuns};
 
 /// Decodes one file or body. Call `feed` with each chunk, then `finish`. After an error, every later call returns that
 /// error.
@@ -37,8 +37,8 @@ pub struct DecodeOptions {
     pub max_depth: usize,
     /// What SenML's relative times are counted from. Without it they are refused.
     pub now: Option<Timestamp>,
-    /// The time of the item before this input, which tells which pass of a repeated hour comes next.
-    pub previous_time: Option<Timestamp>,
+    /// Of the items before this input.
+    pub recent_times: RecentTimes,
     pub spelling: Spelling,
     pub measurement: Measurement,
 }
@@ -79,7 +79,14 @@ pub struct InheritedFormat {
     heading: Option<Heading>,
     /// Kept only for a zone with daylight saving.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    last_time: Option<Timestamp>,
+    recent_times: Option<RecentTimes>,
+}
+
+impl InheritedFormat {
+    /// For the same file, saved again. Its times begin again too.
+    pub fn rewound(&self) -> Self {
+        Self { recent_times: self.recent_times.map(RecentTimes::rewound), ..self.clone() }
+    }
 }
 
 impl Decoder {
@@ -126,15 +133,15 @@ impl Decoder {
     /// columns.
     pub fn after(mut self, earlier: &InheritedFormat) -> Self {
         self.options.spelling = self.options.spelling.or(earlier.spelling);
-        self.options.previous_time = earlier.last_time;
+        self.options.recent_times = earlier.recent_times.unwrap_or_default();
         self.conventions = Conventions::new(&self.options);
         self.filter.split.inherit(earlier.heading.clone());
         self
     }
 
     pub fn inherited_format(&self) -> InheritedFormat {
-        let last_time = self.conventions.times.latest().filter(|_| self.conventions.times.has_named_zone());
-        InheritedFormat { spelling: self.spelling(), heading: self.filter.split.heading().cloned(), last_time }
+        let recent_times = self.conventions.times.has_named_zone().then(|| self.conventions.times.recent());
+        InheritedFormat { spelling: self.spelling(), heading: self.filter.split.heading().cloned(), recent_times }
     }
 
     /// The spelling that the user gave, completed by what the input has revealed so far.
@@ -248,7 +255,7 @@ impl Default for DecodeOptions {
             max_item_bytes: 1 << 20,
             max_depth: 64,
             now: None,
-            previous_time: None,
+            recent_times: RecentTimes::default(),
             spelling: Spelling::default(),
             measurement: Measurement::default(),
         }

@@ -64,7 +64,12 @@ pub fn binary_kind(first_bytes: &[u8]) -> Option<String> {
     // Some signatures are ordinary letters, such as the `BM` of a bitmap and of the column `BMP280`.
     let has_control_bytes = first_bytes.iter().take(32).any(|byte| matches!(byte, 0..=8 | 14..=26));
     let is_text = encoding_rs::Encoding::for_bom(first_bytes).is_some() || !has_control_bytes;
-    let found = infer::get(first_bytes).filter(|found| !is_text || matches!(found.extension(), "pdf" | "tar"))?;
+    let is_binary = |found: &infer::Type| match found.extension() {
+        "pdf" => true,
+        "tar" => first_bytes.contains(&0),
+        _ => !is_text,
+    };
+    let found = infer::get(first_bytes).filter(is_binary)?;
     let kind = match (found.matcher_type(), found.extension()) {
         (Text, _) => return None,
         (_, "xls" | "ods") => "a workbook in another format than xlsx",

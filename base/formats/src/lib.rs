@@ -33,6 +33,7 @@ pub mod xml;
 mod zero_runs;
 
 pub use check::{check_json, check_xml};
+pub use dates::RecentTimes;
 pub use decoder::{DecodeOptions, Decoder, InheritedFormat, Reading, Skipped};
 pub use error::DecodeError;
 pub use expansion::{Gunzip, is_gzip};

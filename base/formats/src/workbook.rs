@@ -168,7 +168,8 @@ impl Csv {
 
     fn write_time(&mut self, time: &ExcelDateTime) -> std::fmt::Result {
         let all_millis = (time.as_f64() * DAY_MILLIS).round();
-        let has_date = time.is_datetime() && time.as_f64() >= 1.0;
+        // A time of day that has run past midnight is not a date in 1900.
+        let has_date = time.is_datetime() && time.as_f64() >= 2.0;
         let millis = if has_date { all_millis % DAY_MILLIS } else { all_millis.abs() } as u64;
         if has_date {
             // Rounding may carry the last moment of a day into the next, which the library's own date would not show.

@@ -124,7 +124,12 @@ async fn write(access: &Publisher, version: Version, request: HttpRequest) -> Re
     let upload = access.api.upload(request).await?;
     let charge = upload.reserve(upload.len().saturating_mul(GROWTH) + 1024).await;
     let points = Points { room: charge.bytes(), ..Points::default() };
-    let sorter = upload.scan(Sorter { decoder: Decoder::new(Format::Influx, options), points }, &charge).await?;
+    let sorter = upload
+        .scan(
+            Sorter { decoder: Decoder::new(Format::Influx, options), points, line_ends: 0, is_in_line: false },
+            &charge,
+        )
+        .await?;
     drop(upload);
     let Points { by_topic, count, bad_lines, first_error, is_too_large, .. } = sorter.finish();
     if is_too_large {
@@ -153,6 +158,8 @@ async fn write(access: &Publisher, version: Version, request: HttpRequest) -> Re
 struct Sorter {
     decoder: Decoder,
     points: Points,
+    line_ends: u64,
+    is_in_line: bool,
 }
 
 #[derive(Default)]
@@ -169,6 +176,8 @@ struct Points {
 
 impl Scanner for Sorter {
     fn feed(&mut self, piece: &[u8]) -> bool {
+        self.line_ends += piece.iter().filter(|byte| **byte == b'\n').count() as u64;
+        self.is_in_line = piece.last().map_or(self.is_in_line, |last| *last != b'\n');
         let fed = self.decoder.feed_skipping_errors(piece, &mut |next| self.points.take(next));
         fed.is_ok() && !self.points.is_too_large
     }
@@ -177,7 +186,7 @@ impl Scanner for Sorter {
 impl Sorter {
     fn finish(mut self) -> Points {
         if let Err(error) = self.decoder.finish(&mut |reading| self.points.take(Ok(reading))) {
-            self.points.refuse(&error);
+            self.points.take(Err(Skipped { error, last_line: self.line_ends + u64::from(self.is_in_line) }));
         }
         self.points
     }
@@ -187,7 +196,11 @@ impl Points {
     fn take(&mut self, next: Result<Reading<'_>, Skipped>) {
         let reading = match next {
             Ok(reading) => reading,
-            Err(skipped) => return self.refuse(&skipped.error),
+            Err(Skipped { error, last_line }) => {
+                // A quote that is left open takes the following lines with it.
+                self.bad_lines += last_line.saturating_sub(error.line());
+                return self.refuse(&error);
+            }
         };
         if !self.by_topic.contains_key(reading.measurement) {
             match reading.measurement.parse::<Topic>() {

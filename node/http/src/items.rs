@@ -9,7 +9,8 @@ use axum::http::HeaderMap;
 use axum::http::header::CONTENT_TYPE;
 use hourglass_connector::timed::{self, Moment};
 use hourglass_formats::{
-    Charset, DecodeError, DecodeOptions, Format, Measurement, Spelling, WorkbookError, ZeroRuns, sheet_as_csv,
+    Charset, DecodeError, DecodeOptions, Format, Measurement, Spelling, WorkbookError, ZeroRuns, binary_kind,
+    sheet_as_csv,
 };
 use hourglass_model::{ServiceName, format_size};
 use hourglass_provider::api::{Discard, IdempotencyKey, ServiceView, request};
@@ -117,6 +118,9 @@ pub(super) async fn accept_for(
     let name = service.name.clone();
     let key = idempotency_key(request.headers(), parameters.flag("numbered")?.unwrap_or(false))?;
     if media_type(request.headers()).as_deref() == Some(timed::MEDIA_TYPE) {
+        if parameters.one("utc-offset")?.is_some() {
+            return Err(Refusal::invalid("`utc-offset` is not for timed items; write each `time` with its offset"));
+        }
         return accept_timed(access, service, key, request).await;
     }
     let is_unlabelled = is_unlabelled(request.headers());
@@ -124,6 +128,12 @@ pub(super) async fn accept_for(
     let mut upload = access.api.upload(request).await?;
     if layout.format == Format::Workbook {
         upload = sheet_of(&access.api, upload, parameters.one("sheet")?.map(str::to_owned)).await?;
+    } else if layout.format != Format::Bytes
+        && let Some(kind) = binary_kind(&upload.first_bytes()?)
+    {
+        return Err(Refusal::invalid(format!(
+            "the body is {kind}, and not text; send it as application/octet-stream, or say that it is gzip with Content-Encoding"
+        )));
     }
     if is_unlabelled && upload.is_json_object(&layout.options)? {
         layout.format = Format::Json;
@@ -166,6 +176,9 @@ fn layout(api: &Api, service: &ServiceView, parameters: &Parameters, headers: &H
     let says_header_is_absent = media_parameter(headers, "header").is_some_and(|it| it.eq_ignore_ascii_case("absent"));
     if format == Format::Csv && columns.is_empty() && says_header_is_absent {
         return Err(Refusal::invalid("the table has `header=absent`; name its columns, as in ?columns=time,temp"));
+    }
+    if format == Format::Influx && parameters.one("time-field")?.is_some() {
+        return Err(Refusal::invalid("`time-field` is not for line protocol, whose lines end in their times"));
     }
     let time_field = parameters.one("time-field")?.map(str::to_owned).or_else(|| service.time_field.clone());
     let measurement = Measurement::Unless(service.listing.topics.first().map(ToString::to_string).unwrap_or_default());

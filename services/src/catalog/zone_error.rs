@@ -43,7 +43,7 @@ impl ZoneError {
             let side = if self.half_hours > 0 { "ahead of" } else { "behind" };
             format!(
                 "its times are steadily {}:{:02} hours {side} this node's clock, so they may be local times; name their zone with \
-                 --utc-offset, or `utc_offset` in its MQTT rule",
+                 --utc-offset, or `utc_offset` in its MQTT rule; if they have a zone or are Unix time, correct the device's clock",
                 minutes / 60,
                 minutes % 60
             )

@@ -83,6 +83,7 @@ fn a_batch_that_does_not_fit_is_refused_whole_so_that_a_retry_repeats_nothing() 
     let accepted = statuses.iter().filter(|status| **status == 204).count() as u64;
     assert_eq!(statuses.last(), Some(&503));
     assert_eq!(["a", "large"].map(|name| desk.solo.service(name).unwrap().seq), [accepted; 2]);
+    assert_eq!(desk.post("/api/v2/write", &[], batch.repeat(15).as_bytes()).0, 413);
 }
 
 #[test]
@@ -96,4 +97,11 @@ fn a_file_of_line_protocol_keeps_its_times_and_other_measurements() {
         [r#"{"host":"a","idle":9}"#, r#"{"_measurement":"mem","free":2}"#, r#"{"idle":8}"#]
     );
     assert_eq!(desk.items("cpu")[1].0, "2026-12-25T08:00:01.000Z");
+}
+
+#[test]
+fn lines_after_an_open_quote_are_counted() {
+    let desk = Desk::new();
+    let (status, answer) = desk.post("/write", &[], b"m v=1\nm v=\"open\nm v=2\nm v=3");
+    assert!(status == 400 && answer.contains("dropped=3"), "{answer}");
 }

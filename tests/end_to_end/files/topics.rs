@@ -46,6 +46,9 @@ fn a_webhook_needs_no_announcement_and_leaves_one_that_exists_alone() {
 #[test]
 fn an_image_is_named_as_one_and_is_sent_whole_when_that_is_asked_for() {
     let desk = Desk::new();
+    let (status, answer) =
+        desk.post("/v1/topics/mislabelled", &[("Content-Type", "text/csv")], b"\x89PNG\r\n\x1a\n\0\0");
+    assert!(status == 400 && answer.contains("an image (png)"), "{answer}");
     assert_refused(desk.publish("cam", IMAGE, &[]), &["an image (png)", "--format binary"]);
     stderr_of(desk.publish("cam", IMAGE, &["--format", "binary"]), 0);
     assert_eq!(desk.post("/v1/topics/cam", &[("Content-Type", "image/png")], IMAGE).0, 200);

@@ -4,6 +4,7 @@
 use hourglass_model::{Timestamp, excerpt};
 use jiff::civil::{DateTime, Weekday};
 use jiff::tz::{AmbiguousOffset, Offset, TimeZone};
+use serde::{Deserialize, Serialize};
 
 use super::written::{DateParts, Zone};
 use super::zone_in_name::{NamedZone, zone_in_name};
@@ -23,14 +24,41 @@ pub(super) struct LocalTimes {
     /// What the time field's name has in place of a plain zone.
     unclear_zone: Option<String>,
     now: Option<i64>,
+    recent: RecentTimes,
+    /// The first line on which times without a zone went back as if daylight saving had ended.
+    went_back: Option<u64>,
+}
+
+/// What the times so far tell about which pass of a repeated hour comes next.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RecentTimes {
+    /// The first time of the current input.
+    first: Option<i64>,
     latest: Option<i64>,
     /// The last change from one time to the next, other than 0.
     step: i64,
     /// How many items have had the latest time, and how many had the time before it.
     repeats: u64,
     earlier_repeats: u64,
-    /// The first line on which times without a zone went back as if daylight saving had ended.
-    went_back: Option<u64>,
+}
+
+impl RecentTimes {
+    #[inline]
+    pub fn note(&mut self, time: Timestamp) {
+        let at = time.as_micros();
+        self.first.get_or_insert(at);
+        let step = at.saturating_sub(self.latest.replace(at).unwrap_or(at));
+        if step != 0 {
+            self.step = step;
+            self.earlier_repeats = std::mem::take(&mut self.repeats);
+        }
+        self.repeats += 1;
+    }
+
+    /// For reading the same input again, perhaps without its first items.
+    pub(crate) fn rewound(self) -> Self {
+        Self { first: self.first, latest: self.first, ..Self::default() }
+    }
 }
 
 fn civil(local: i64) -> Option<DateTime> {
@@ -39,22 +67,23 @@ fn civil(local: i64) -> Option<DateTime> {
 
 impl LocalTimes {
     pub(super) fn new(options: &DecodeOptions) -> Self {
-        let given = options.spelling.utc_offset;
-        let (offset, unclear_zone) =
-            match options.time_field.as_deref().filter(|_| given.is_none()).and_then(zone_in_name) {
-                Some(NamedZone::Known(offset)) => (Some(offset), None),
-                Some(NamedZone::Unclear(word)) => (None, Some(word)),
-                None => (given, None),
-            };
-        Self {
-            offset,
-            unclear_zone,
+        let mut times = Self {
+            offset: options.spelling.utc_offset,
+            unclear_zone: None,
             now: options.now.map(Timestamp::as_micros),
-            latest: options.previous_time.map(Timestamp::as_micros),
-            step: 0,
-            repeats: 1,
-            earlier_repeats: 0,
+            recent: RecentTimes { first: None, ..options.recent_times },
             went_back: None,
+        };
+        times.take_zone_from(options.time_field.as_deref().unwrap_or_default());
+        times
+    }
+
+    /// Uses the zone that a field's name has, unless one is known already.
+    pub(super) fn take_zone_from(&mut self, name: &str) {
+        match zone_in_name(name).filter(|_| self.is_utc()) {
+            Some(NamedZone::Known(offset)) => self.offset = Some(offset),
+            Some(NamedZone::Unclear(word)) => self.unclear_zone = Some(word),
+            None => {}
         }
     }
 
@@ -71,8 +100,8 @@ impl LocalTimes {
         matches!(self.offset, Some(UtcOffset::Zone(_)))
     }
 
-    pub(super) fn latest(&self) -> Option<Timestamp> {
-        self.latest.map(Timestamp::from_micros)
+    pub(super) fn recent(&self) -> RecentTimes {
+        self.recent
     }
 
     pub(super) fn remark(&self) -> Option<String> {
@@ -120,37 +149,29 @@ impl LocalTimes {
             return Some(first);
         }
         let is_second_live = self.now.is_some_and(|now| (now - second).abs() <= LIVE);
-        let Some(latest) = self.latest else { return is_second_live.then_some(second) };
+        let RecentTimes { latest, step, repeats, earlier_repeats, .. } = self.recent;
+        let Some(latest) = latest else { return is_second_live.then_some(second) };
         if is_second_live && !(1..=HOUR / 2).contains(&(first - latest)) {
             return Some(second);
         }
         // In a file with its newest row first, the second pass comes before the first.
-        let (direction, near, far) = if self.step < -JITTER { (-1, second, first) } else { (1, first, second) };
-        let is_next_hourly_row =
-            near == latest && self.step.abs() >= second - first && self.repeats >= self.earlier_repeats;
+        let (direction, near, far) = if step < -JITTER { (-1, second, first) } else { (1, first, second) };
+        let is_next_hourly_row = near == latest && step.abs() >= second - first && repeats >= earlier_repeats;
         Some(if direction * (near - latest) < -JITTER || is_next_hourly_row { far } else { near })
     }
 
     /// Call with each time that has been read.
     #[inline]
     pub(super) fn note(&mut self, time: Timestamp, text: &str, line: u64) {
-        let at = time.as_micros();
-        let Some(latest) = self.latest.replace(at) else { return };
-        let step = at - latest;
-        if step == 0 {
-            self.repeats += 1;
-            return;
-        }
-        if self.step > 0
-            && (-HOUR..-JITTER).contains(&step)
+        let was_rising = self.recent.step > 0;
+        self.recent.note(time);
+        if was_rising
+            && (-HOUR..-JITTER).contains(&self.recent.step)
             && self.went_back.is_none()
-            && self.may_end_summer(at, text)
+            && self.may_end_summer(time.as_micros(), text)
         {
             self.went_back = Some(line);
         }
-        self.step = step;
-        self.earlier_repeats = self.repeats;
-        self.repeats = 1;
     }
 
     /// Nearly everywhere, daylight saving ends early on a Sunday in spring or autumn.

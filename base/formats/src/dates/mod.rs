@@ -16,8 +16,9 @@ use hourglass_model::{TimeError, Timestamp, excerpt};
 use jiff::civil::{Date, date};
 
 pub(crate) use self::error::DateError;
-pub(crate) use self::joined::{Joiner, check_neighbours, find_fields};
+pub(crate) use self::joined::{Joiner, check_neighbours, find_fields, is_date_alone};
 use self::local::LocalTimes;
+pub use self::local::RecentTimes;
 use self::lookalike::lookalike;
 pub(crate) use self::written::read_offset;
 use self::written::{Clock, DateParts, Part, Zone};
@@ -105,12 +106,16 @@ impl TimeReader {
         self.local.set_now(now);
     }
 
+    pub(crate) fn take_zone_from_unit(&mut self, unit: &str) {
+        self.local.take_zone_from(&format!("time ({unit})"));
+    }
+
     pub(crate) fn has_named_zone(&self) -> bool {
         self.local.has_named_zone()
     }
 
-    pub(crate) fn latest(&self) -> Option<Timestamp> {
-        self.local.latest()
+    pub(crate) fn recent(&self) -> RecentTimes {
+        self.local.recent()
     }
 
     pub(crate) fn remark(&self) -> Option<String> {

@@ -234,7 +234,7 @@ impl<'a> Cursor<'a> {
         })
     }
 
-    /// Takes `AM`, `pm` or `p.m.`, and says whether it is after noon.
+    /// Takes `AM`, `pm`, `p.m.` or `p`, and says whether it is after noon.
     fn half_of_day(&mut self) -> Option<bool> {
         let mut ahead = Self(self.0.trim_start());
         // As Windows writes it in Spanish.
@@ -244,9 +244,9 @@ impl<'a> Cursor<'a> {
             return Some(at >= 2);
         }
         let word = ahead.take_while(|byte| byte.is_ascii_alphabetic() || byte == b'.').trim_end_matches('.');
-        let at = ["am", "a.m", "pm", "p.m"].iter().position(|half| word.eq_ignore_ascii_case(half))?;
+        let at = ["am", "a.m", "a", "pm", "p.m", "p"].iter().position(|half| word.eq_ignore_ascii_case(half))?;
         *self = ahead;
-        Some(at >= 2)
+        Some(at >= 3)
     }
 
     fn offset(&mut self) -> Option<i16> {

@@ -19,6 +19,11 @@ pub(super) fn zone_in_name(name: &str) -> Option<NamedZone> {
     if let Some(at) = name.as_bytes().windows(3).position(is_utc) {
         return offset_after_utc(&name[at + 3..]);
     }
+    if let Some(words) =
+        ["standard time", "daylight time", "summer time"].iter().find(|it| name.to_lowercase().contains(*it))
+    {
+        return Some(NamedZone::Unclear((*words).to_owned()));
+    }
     let is_bracketed = |word: &str| name.split(['(', '[']).skip(1).any(|inner| inner.trim_start().starts_with(word));
     name.split([' ', ',', '(', ')', '[', ']']).enumerate().find_map(|(at, word)| {
         let unclear = |word: &str| Some(NamedZone::Unclear(word.to_owned()));
@@ -35,7 +40,9 @@ pub(super) fn zone_in_name(name: &str) -> Option<NamedZone> {
             },
             // `TIME_EST` may also be an estimate.
             _ => unclear(
-                word.rsplit_once('_').filter(|it| is_abbreviation(it.1) && abbreviated_offset(it.1).is_some())?.1,
+                word.rsplit_once('_')
+                    .filter(|(_, last)| abbreviated_offset(last).is_some_and(|minutes| minutes != 0))?
+                    .1,
             ),
         }
     })
@@ -79,6 +86,8 @@ mod tests {
             ("Date-Time (EST/EDT)", "EST/EDT?"),
             ("Time (CST)", "CST?"),
             ("TIME_EST", "EST?"),
+            ("time_cet", "cet?"),
+            ("Date-Time (Eastern Standard Time)", "standard time?"),
             ("Time (UTC+5.5)", "UTC+5.5?"),
         ];
         assert_eq!(cases.map(|(name, _)| (name, zone(name))), cases.map(|(name, zone)| (name, zone.to_owned())));

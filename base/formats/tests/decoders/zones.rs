@@ -47,12 +47,28 @@ fn a_part_of_a_time_is_refused_with_the_flag_that_gives_the_whole() {
         ("date", "date,hour,minute,v\n2026-03-04,7,20,1", "date,hour,minute"),
         ("YY", "#YY MM DD hh mm WSPD\n2026 03 04 07 20 5", "YY,MM,DD,hh,mm"),
         ("datetime", "datetime,tz_cd,v\n2026-03-04 02:20,EST,1", "datetime,tz_cd"),
+        ("Date", "Date,Time,AM/PM,v\n2026-03-04,07:20,AM,1", "Date,Time,AM/PM"),
+        ("Year", "Year,Month,Day,Time,v\n2026,3,4,7:20,1", "Year,Month,Day,Time"),
+        ("Date", "Date,Hour,Min,v\n2026-03-04,7,20,1", "Date,Hour,Min"),
+        ("Date,Time", "Date,Time,TZ,v\n2026-03-04,02:20,EST,1", "Date,Time,TZ"),
+        ("YY,MM,DD", "#YY MM DD hh mm WSPD\n2026 03 04 07 20 5", "YY,MM,DD,hh,mm"),
+        ("Date", "Date,Time,v\n2026-03-04,720,1", "Date,Time"),
+        ("Date", "Date,Time,v\n2026-03-04,7:20a,1", "Date,Time"),
+        ("Date", "Date;Uhrzeit;v\n2026-03-04;07.20.00;1", "Date,Uhrzeit"),
+        ("Date", "Date,Time,v\n2026-03-04 00:00:00,07:20:00,1", "Date,Time"),
     ];
     for (field, table, whole) in cases {
         assert_ends(times(Format::Csv, field, "", table), &format!("--time-field '{whole}'"));
         assert!(times(Format::Csv, whole, "", table)[0].ends_with("T07:20:00.000Z"), "{whole}");
     }
     assert_ends(times(Format::Json, "date", "", r#"{"date":"2026-03-04","time":"07:20"}"#), "'date,time'");
+    assert_ends(
+        times(Format::Json, "d.date", "", r#"{"d":{"date":"2026-03-04","hour":7,"minute":20}}"#),
+        "'d.date,d.hour,d.minute'",
+    );
+    assert_ends(times(Format::Xml, "date", "", "<r><date>2026-03-04</date><time>07:20</time></r>"), "'date,time'");
+    assert_ends(times(Format::Json, "date,time", "", r#"{"date":"2026-03-04","time":""}"#), "is not a time");
+    assert_ends(times(Format::Csv, "date,time", "", "date,time\n2026-03-04,0.25"), "is not a time");
     for (field, table) in [("Date,", "Date,Time\n2026-03-04,07:20"), ("Date", "Date,Sunrise\n2026-03-04,07:20")] {
         assert_eq!(times(Format::Csv, field, "", table), ["2026-03-04T00:00:00.000Z"]);
     }
@@ -114,4 +130,35 @@ fn a_local_time_that_cannot_be_placed_is_refused_unless_it_is_live() {
     let mut decoder = Decoder::new(Format::Csv, options("t", "+02:00"));
     decoder.feed(b"t,v\n2026-10-25 02:00,1\n2026-10-25 02:30,1\n2026-10-25 02:00,1\n", &mut |_| {}).unwrap();
     assert!(decoder.remarks().concat().starts_with("on line 4 the time goes back"));
+}
+
+#[test]
+fn a_header_of_several_lines_gives_the_names_and_the_zone_of_the_time() {
+    let cases = [
+        ("time", "", "time,v\nUTC+1,degC\n2026-03-04 08:20,1"),
+        ("Date,Time", "2", "\t\tTemp\tHi\nDate\tTime\tOut\tTemp\n2026-03-04\t7:20a\t50.1\t51.0"),
+        ("Time", "5", ",Time,1\nS/N,,712345\nType,,TGP\nDescription,,Room\nProperty,,Heat\n1,2026-03-04 07:20:00,20.5"),
+    ];
+    for (field, header_rows, table) in cases {
+        let mut options = options(field, "");
+        options.spelling.header_rows = header_rows.parse().ok();
+        let decoder = || Decoder::new(Format::Csv, options.clone());
+        let times = decode_by(decoder, table.as_bytes(), |reading| reading.time.unwrap().to_string());
+        assert_eq!(times, ["2026-03-04T07:20:00.000Z"], "{table}");
+    }
+}
+
+#[test]
+fn the_repeated_hour_is_settled_across_files() {
+    let read = |earlier: &hourglass_formats::InheritedFormat, clocks: &[&str]| {
+        let mut decoder = Decoder::new(Format::Csv, options("t", "Europe/Berlin")).after(earlier);
+        let table = String::from("t,v\n") + &String::from_iter(clocks.iter().map(|it| format!("2026-10-25 {it},1\n")));
+        let mut times = Vec::new();
+        decoder.feed(table.as_bytes(), &mut |it| times.push(it.time.unwrap().to_string()[11..16].to_owned())).unwrap();
+        (times, decoder.inherited_format())
+    };
+    let hourly = read(&Default::default(), &["01:00", "02:00"]).1;
+    assert_eq!(read(&hourly, &["02:00", "03:00"]).0, ["01:00", "02:00"]);
+    let saved_first = read(&Default::default(), &["01:30", "02:00", "02:30"]).1;
+    assert_eq!(read(&saved_first.rewound(), &["02:00", "02:30", "02:00"]).0, ["00:00", "00:30", "01:00"]);
 }

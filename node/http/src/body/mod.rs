@@ -154,6 +154,11 @@ impl Upload<'_> {
         self.spool.len()
     }
 
+    /// Enough to tell the kind of a file.
+    pub(super) fn first_bytes(&self) -> Result<Vec<u8>, Refusal> {
+        Ok(self.spool.read(0, self.len().min(512)).map_err(unreadable)?.to_vec())
+    }
+
     /// Whether the body is one JSON object that could be an item.
     pub(super) fn is_json_object(&self, limits: &DecodeOptions) -> Result<bool, Refusal> {
         if self.len() > limits.max_item_bytes {

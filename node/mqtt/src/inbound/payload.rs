@@ -16,16 +16,16 @@ const MAX_GROWTH: usize = 8;
 /// Adds all of the payload's items, or none.
 pub(super) fn pack(payload: &[u8], route: &Route, items: &mut ItemsBuilder) -> Verdict {
     let has_zone = matches!(route.options.spelling.utc_offset, Some(UtcOffset::Zone(_)));
-    let mut latest_time = has_zone.then(|| route.latest_time.lock().expect("nothing panics while it is locked"));
+    let mut recent_times = has_zone.then(|| route.recent_times.lock().expect("nothing panics while it is locked"));
     let mut options = Cow::Borrowed(&route.options);
     if has_zone || route.format.is_some() {
         options.to_mut().now = Some(Timestamp::from(SystemTime::now()));
-        options.to_mut().previous_time = latest_time.as_deref().copied().flatten();
+        options.to_mut().recent_times = recent_times.as_deref().copied().unwrap_or_default();
     }
     let mut push = |kind, time: Option<Timestamp>, payload: &[u8]| {
         items.push(kind, time, payload);
-        if let Some(latest_time) = &mut latest_time {
-            **latest_time = time;
+        if let Some((recent_times, time)) = recent_times.as_mut().zip(time) {
+            recent_times.note(time);
         }
     };
     match route.format {

@@ -55,7 +55,7 @@ pub(super) struct Route {
     pub(super) columns: Vec<String>,
     pub(super) options: DecodeOptions,
     /// Kept only where the rule names a zone, to tell the two passes of its repeated hour apart.
-    pub(super) latest_time: std::sync::Mutex<Option<hourglass_model::Timestamp>>,
+    pub(super) recent_times: std::sync::Mutex<hourglass_formats::RecentTimes>,
 }
 
 #[derive(Default)]
@@ -153,7 +153,7 @@ impl Producers {
                 format: plan.format,
                 columns: plan.columns,
                 options,
-                latest_time: Default::default(),
+                recent_times: Default::default(),
             });
         }
         Err(RefusalKind::Unacceptable

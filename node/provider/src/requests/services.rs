@@ -153,7 +153,12 @@ pub(crate) fn accept_together(
     for (name, _) in &parts {
         find_writable(name, layer)?;
     }
-    Ok(Answer::Accepted { count: layer.accept_together(parts)? })
+    match layer.accept_together(parts) {
+        Ok(count) => Ok(Answer::Accepted { count }),
+        // Telegraf splits a batch that is too large, and would retry a full buffer for ever.
+        Err(full @ Full::LargerThanBuffer { .. }) => Err(ProblemKind::TooLarge.because(full.to_string())),
+        Err(full) => Err(full.into()),
+    }
 }
 
 /// A connector's service keeps the terms that the connector gave it.

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::item_hashes::ItemHash;
+use super::item_hashes::{ItemHash, TIMED};
 
 /// A run is believed if chance would give one like it less often than this. A long file needs more.
 const CHANCE: f64 = 0.02;
@@ -21,6 +21,8 @@ pub(super) struct Alignment {
     pub corrected: u64,
     /// How many items the old version has after the last that was matched.
     pub missing_at_end: usize,
+    /// Whether the items have times, which makes it unlikely that a new file matches an old one.
+    is_timed: bool,
 }
 
 /// Items that are equal, but for single corrected ones, from these positions on.
@@ -57,11 +59,16 @@ impl Alignment {
     pub fn of(old: &[ItemHash], new: &[ItemHash]) -> Option<Alignment> {
         let versions = Versions::new(old, new);
         let mut runs = versions.runs();
+        let is_timed = old.iter().any(|item| item.key & TIMED != 0);
         if runs.is_empty() {
-            runs.push(versions.run_in_place()?);
+            runs.extend(versions.run_in_place());
+        }
+        // With no run, only times can still pair the items.
+        if runs.is_empty() && !is_timed {
+            return None;
         }
         let keys = counts(old.iter().map(|item| item.key));
-        let mut alignment = Alignment::default();
+        let mut alignment = Alignment { is_timed, ..Alignment::default() };
         let mut next = (0, 0);
         for run in runs.into_iter().map(Some).chain([None]) {
             let end = run.map_or((old.len(), new.len()), |run| (run.old, run.new));
@@ -75,7 +82,7 @@ impl Alignment {
                 next = (run.old + run.length, run.new + run.length);
             }
         }
-        Some(alignment)
+        (alignment.known_count() - alignment.corrected > 1).then_some(alignment)
     }
 
     pub fn known_count(&self) -> u64 {
@@ -85,7 +92,8 @@ impl Alignment {
     /// Each run of a logger may start with the same few lines, so most of the old file's end must be there too. It may also
     /// count from 1 again, so that many lines are equal and the others seem to be corrected.
     pub fn is_of_one_file(&self) -> bool {
-        self.missing_at_end as u64 <= self.known_count() && self.corrected <= (self.known_count() / 4).max(1)
+        self.missing_at_end as u64 <= self.known_count()
+            && self.corrected <= (self.known_count() / if self.is_timed { 2 } else { 4 }).max(1)
     }
 
     fn pair_in_order(&mut self, versions: &Versions<'_>, run: Run) {
@@ -119,8 +127,8 @@ impl Alignment {
     fn pair(&mut self, versions: &Versions<'_>, old: usize, new: usize) {
         self.missing_at_end = versions.old.len() - old - 1;
         let is_changed = versions.old[old] != versions.new[new];
-        // A bad line gave no item, so its correction is new.
-        if is_changed && versions.old[old] == ItemHash::SKIPPED {
+        // An item with another key is a new reading in an old one's place, or mends a bad line that gave no item.
+        if versions.old[old].key != versions.new[new].key {
             return;
         }
         self.corrected += u64::from(is_changed);
@@ -261,6 +269,8 @@ mod tests {
             ("ab!cd", "abxcd", Some("x")),
             ("abxx", "bxxx", Some("x")),
             ("abcxxx", "bCxxxy", Some("y")),
+            ("abcdefgh", "abcxefgh", Some("x")),
+            ("abcdefgh", "xbcdefgh", Some("x")),
             ("xxxx", "xxxxx", Some("x")),
             ("abcd", "d", None),
             ("abcd", "dxyz", None),
@@ -273,6 +283,16 @@ mod tests {
             let found = Alignment::of(&items(old), &items(new)).map(|it| String::from_iter(unsent(&it, &letters)));
             assert_eq!(found.as_deref(), wanted, "{old} to {new}");
         }
+    }
+
+    #[test]
+    fn items_with_times_are_paired_even_if_half_of_them_are_corrected() {
+        let timed =
+            |letters| Vec::from_iter(items(letters).into_iter().map(|it| ItemHash { key: it.key | TIMED, ..it }));
+        let known = |new| {
+            Alignment::of(&timed("abcdefgh"), &timed(new)).filter(Alignment::is_of_one_file).map(|it| it.known_count())
+        };
+        assert_eq!(["AbCdEfGhi", "abcdEFGHi", "ABCDEFghi"].map(known), [Some(8), Some(8), None]);
     }
 
     #[test]

@@ -159,7 +159,7 @@ impl Follower {
                     (true, true) => Urgency::Stopping,
                     (true, false) => Urgency::None,
                 };
-                let decoder = self.spec.decoder(format).after(&self.mark.inherited);
+                let decoder = self.spec.decoder(format).after(&self.mark.inherited.rewound());
                 comparison.poll(&current.file, decoder, urgency).map_err(|error| self.spec.unreadable(error))?
             }
             _ => Verdict::NewFile,
@@ -182,6 +182,7 @@ impl Follower {
                         .warn(format!("{}: the change to {corrected} sent before is not sent", self.spec.name));
                 }
                 self.restart_mark(false);
+                self.mark.inherited = self.mark.inherited.rewound();
                 self.mark.sent_before = alignment.known;
                 self.bookmark.write(&self.mark);
             }

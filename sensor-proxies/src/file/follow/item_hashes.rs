@@ -9,6 +9,8 @@ use hourglass_formats::Reading;
 /// Comparing two files of this many items takes about 100 MB. A larger file that is saved again counts as a new one.
 pub(super) const MAX_ITEMS: u64 = 1 << 21;
 const HASH_BYTES: usize = 8;
+/// Set in a key that is made of a time.
+pub(super) const TIMED: u32 = 1 << 31;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct ItemHash {
@@ -22,8 +24,8 @@ impl ItemHash {
 
     pub fn of(reading: &Reading<'_>) -> ItemHash {
         let key = match reading.time {
-            Some(time) => crc32fast::hash(&time.as_micros().to_le_bytes()),
-            None => crc32fast::hash(reading.payload.split(|byte| *byte == b',').next().unwrap_or_default()),
+            Some(time) => crc32fast::hash(&time.as_micros().to_le_bytes()) | TIMED,
+            None => crc32fast::hash(reading.payload.split(|byte| *byte == b',').next().unwrap_or_default()) & !TIMED,
         };
         let mut content = crc32fast::Hasher::new_with_initial(key);
         content.update(reading.payload);

@@ -9,9 +9,10 @@ use super::cells::{COMMA, DELIMITERS, Separator, TAB, usual_separators, width};
 use super::names::Names;
 use super::numbers::Number;
 use super::shape::{Shape, campbell_header_rows, has_word_above_value, is_comment, is_value, unhashed};
-use super::units::{Evidence, evidence, has_only_unit_numbers};
+use super::units::{Evidence, cells_of, evidence, has_only_unit_numbers};
 use super::{Heading, TableError};
 use crate::DecodeError;
+use crate::dates::is_date;
 
 /// Room for the details that a logger writes above its table.
 const MAX_RECORDS: usize = 100;
@@ -280,18 +281,52 @@ impl Head {
             || end_with(STEADY_RECORDS, |separator, shape| separator != Separator::Spaces && !shape.is_padded())
     }
 
+    /// The names are the first of the header's lines. If readings would fall within it, it began further up.
+    fn start_above_readings(&self, (separator, start): Start) -> usize {
+        let is_reading = |at: &usize| {
+            let record = &self.records[*at];
+            let mut cells = Vec::new();
+            self.is_in_header(start, record.line)
+                && record.shape(separator).values > 1
+                && separator.cut(&record.text, &mut cells).is_ok()
+                && cells.iter().any(|cell| is_date(cell.text(&record.text)))
+        };
+        let first_reading = (start + 1..self.records.len()).find(is_reading);
+        first_reading.zip(self.header_rows).and_then(|(at, rows)| at.checked_sub(rows.into())).unwrap_or(start)
+    }
+
+    /// Joins names that are written over two lines, which shows in a first name that only the second line has.
+    fn complete_names(&self, (separator, start): Start, names: &mut Vec<String>) {
+        let Some(below) = self.records.get(start + 1).filter(|it| self.is_in_header(start, it.line)) else { return };
+        let ends = cells_of(&below.text, separator);
+        let is_begun_below =
+            names.first().is_some_and(String::is_empty) && ends.first().is_some_and(|it| !it.is_empty());
+        if is_begun_below && below.shape(separator).values == 0 && evidence(&below.text, separator) != Evidence::Strong
+        {
+            names.resize(names.len().max(ends.len()), String::new());
+            for (name, end) in names.iter_mut().zip(ends) {
+                *name = format!("{name} {end}").trim().to_owned();
+            }
+        }
+    }
+
     fn layout(&self, (separator, start): Start) -> Result<Layout, DecodeError> {
+        let start = self.start_above_readings((separator, start));
         let first = &self.records[start];
         let cut_by = if self.columns.is_some() { separator } else { first.header_separator(separator) };
         let text = unhashed(&first.text);
         let mut cells = Vec::new();
         cut_by.cut(text, &mut cells).map_err(|error| error.on_line(first.line))?;
-        let found: Vec<_> = cells[..width(&cells)].iter().map(|cell| cell.name(text)).collect();
+        let mut found: Vec<_> = cells[..width(&cells)].iter().map(|cell| cell.name(text)).collect();
+        self.complete_names((separator, start), &mut found);
         let is_header = self.columns.as_ref().is_none_or(|columns| {
             columns.len() == found.len() && columns.iter().zip(&found).all(|(a, b)| unhashed(a).eq_ignore_ascii_case(b))
         });
         let shape = first.shape(cut_by);
-        if self.columns.is_none() && (shape.values > 0 || shape.nulls == shape.filled) {
+        if self.columns.is_none()
+            && self.header_rows.is_none_or(|rows| rows == 1)
+            && (shape.values > 0 || shape.nulls == shape.filled)
+        {
             return Err(TableError::NoHeader.on_line(first.line));
         }
         let names = self.columns.clone().unwrap_or(found);

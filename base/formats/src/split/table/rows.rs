@@ -48,7 +48,8 @@ struct Column {
 }
 
 impl Rows {
-    pub(super) fn new(Heading { separator, names, under_names, has_header, .. }: &Heading, sink: &Sink<'_>) -> Self {
+    pub(super) fn new(heading: &Heading, sink: &mut Sink<'_>) -> Self {
+        let Heading { separator, names, under_names, has_header, .. } = heading;
         let column = |(name, given): (String, &String)| {
             let mut key = Vec::new();
             write_string(&name, false, &mut key);
@@ -56,13 +57,18 @@ impl Rows {
             Column { key, is_named: !given.is_empty(), has_numbers: false }
         };
         let has_offset = sink.options.spelling.utc_offset.is_some();
+        let time = sink.options.time_field.as_ref().map(|field| TimeColumns::new(field, distinct(names), has_offset));
+        let units = heading.units();
+        for unit in time.iter().flat_map(TimeColumns::names).filter_map(|name| units.get(name)) {
+            sink.conventions.times.take_zone_from_unit(unit);
+        }
         Self {
             separator: *separator,
             columns: distinct(names).into_iter().zip(names).map(column).collect(),
             names: Names::new(names),
             is_keyed: None,
             under_names: under_names.clone(),
-            time: sink.options.time_field.as_ref().map(|field| TimeColumns::new(field, distinct(names), has_offset)),
+            time,
             fewest_cells: names.len(),
             has_shown_width: *has_header,
             unterminated: None,

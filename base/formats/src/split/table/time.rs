@@ -14,7 +14,7 @@ pub(super) struct TimeColumns {
     names: Vec<String>,
     columns: Result<Columns, TableError>,
     has_offset: bool,
-    /// Whether a row has shown that the one column holds the whole time.
+    /// Whether a row has shown that the columns hold the whole time, or the user has said so with a last comma.
     is_whole: bool,
     joined: String,
 }
@@ -22,6 +22,15 @@ pub(super) struct TimeColumns {
 enum Columns {
     One(usize),
     Several(Vec<usize>, Joiner),
+}
+
+impl Columns {
+    fn positions(&self) -> &[usize] {
+        match self {
+            Columns::One(at) => std::slice::from_ref(at),
+            Columns::Several(positions, _) => positions,
+        }
+    }
 }
 
 impl TimeColumns {
@@ -36,7 +45,18 @@ impl TimeColumns {
             }
             Err(Err(missing)) => Err(no_column(missing, &names)),
         };
-        Self { field: excerpt(field), names, columns, has_offset, is_whole: false, joined: String::new() }
+        Self {
+            field: excerpt(field),
+            names,
+            columns,
+            has_offset,
+            is_whole: field.ends_with(','),
+            joined: String::new(),
+        }
+    }
+
+    pub(super) fn names(&self) -> impl Iterator<Item = &String> {
+        self.columns.iter().flat_map(Columns::positions).map(|at| &self.names[*at])
     }
 
     /// `places` says where each column's value is in `json`. A single column is respelled there, unless it is standard.
@@ -49,12 +69,13 @@ impl TimeColumns {
     ) -> Result<Timestamp, Cause> {
         let value = |at: usize| str::from_utf8(&json[places[at].clone()]).unwrap_or_default().trim_matches('"');
         let bad_time = |error| Cause::BadTime(self.field.clone(), error);
-        match self.columns.as_ref().map_err(Clone::clone)? {
+        let columns = self.columns.as_ref().map_err(Clone::clone)?;
+        if !self.is_whole {
+            let fields = Vec::from_iter(self.names.iter().enumerate().map(|(at, name)| (&**name, value(at))));
+            check_neighbours(&fields, columns.positions(), self.has_offset).map_err(bad_time)?;
+        }
+        match columns {
             &Columns::One(at) => {
-                if !self.is_whole {
-                    let fields = Vec::from_iter(self.names.iter().enumerate().map(|(at, name)| (&**name, value(at))));
-                    check_neighbours(&fields, at, self.has_offset).map_err(bad_time)?;
-                }
                 let time = times.read(value(at), TimeSource::Cell, line).map_err(bad_time)?;
                 self.is_whole = true;
                 if !time.is_standard {
@@ -66,7 +87,9 @@ impl TimeColumns {
                 joiner
                     .join(&Vec::from_iter(columns.iter().map(|at| value(*at))), &mut self.joined)
                     .map_err(bad_time)?;
-                Ok(times.read(&self.joined, TimeSource::Cell, line).map_err(bad_time)?.at)
+                let time = times.read(&self.joined, TimeSource::Cell, line).map_err(bad_time)?;
+                self.is_whole = true;
+                Ok(time.at)
             }
         }
     }

@@ -31,7 +31,7 @@ pub(super) enum Evidence {
     Strong,
 }
 
-fn cells_of(record: &str, separator: Separator) -> Vec<String> {
+pub(super) fn cells_of(record: &str, separator: Separator) -> Vec<String> {
     let text = unhashed(record);
     let mut cells = Vec::new();
     if separator.cut(text, &mut cells).is_ok() {
@@ -111,7 +111,9 @@ pub(super) fn units_in(rows: &[String], names: &[String], separator: Separator) 
     let lines_up =
         |cells: &Vec<String>| cells.len() == names.len() || (separator != Separator::Spaces && cells.len() > 1);
     let mut rows = rows.iter().map(|row| cells_of(row, separator));
-    let cells = rows.find(|cells| lines_up(cells) && !are_codes(cells) && !are_widths(cells)).unwrap_or_default();
+    let cells = rows
+        .find(|cells| lines_up(cells) && !are_codes(cells) && !are_widths(cells) && cells.first() != names.first())
+        .unwrap_or_default();
     let units = cells.iter().map(|cell| unbracketed(cell).unwrap_or(cell).trim().to_owned());
     distinct(names).into_iter().zip(units).filter(|(_, unit)| !unit.is_empty() && unit != "-").collect()
 }

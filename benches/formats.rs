@@ -49,7 +49,7 @@ const LAYOUTS: [Layout; 11] = [
     },
     Layout {
         file: "dated.csv",
-        flags: &["--time-field", "time"],
+        flags: &["--time-field", "time", "--dates", "dmy"],
         start: "time;mote_id;humidity;temperature\r\n",
         row: |it| {
             let iso = Timestamp::from_micros(it.seconds() * 1_000_000).to_string();

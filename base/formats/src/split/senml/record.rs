@@ -122,10 +122,12 @@ impl Bases {
             ("bver", (version != VERSION).then(|| version.to_string().into())),
         ];
         // A valid name needs no escapes.
-        json.extend([r#"{"n":""#, &name, "\""].into_iter().flat_map(str::bytes));
-        for (label, value) in before.into_iter().chain(values).chain(after) {
+        for piece in [r#"{"n":""#, &name, "\""] {
+            json.extend_from_slice(piece.as_bytes());
+        }
+        for (label, value) in [&before[..], &values, &after].into_iter().flatten() {
             if let Some(value) = value {
-                for piece in [",\"", label, "\":", &value] {
+                for piece in [",\"", label, "\":", value] {
                     json.extend_from_slice(piece.as_bytes());
                 }
             }
@@ -180,7 +182,7 @@ impl Bases {
 }
 
 /// The base labels come first.
-#[inline]
+#[inline(always)]
 fn slot_of(label: &[u8]) -> Option<usize> {
     Some(match label {
         b"bn" => 0,
@@ -225,12 +227,13 @@ impl<'a> Fields<'a> {
         self.known[..BASE_LABELS].iter().any(Option::is_some)
     }
 
-    #[inline]
+    #[inline(always)]
     fn json(&self, label: &str) -> Option<&'a str> {
         self.known[slot_of(label.as_bytes()).expect("the label is SenML's")]
     }
 
-    /// The field's JSON, if it is there.
+    /// The field's JSON, if it is there. Inlining turns the label into its slot at compile time.
+    #[inline(always)]
     fn get(
         &self,
         label: &'static str,
@@ -243,13 +246,18 @@ impl<'a> Fields<'a> {
         }
     }
 
+    #[inline(always)]
     fn string(&self, label: &'static str) -> Result<Option<&'a str>, SenmlError> {
         self.get(label, "a string", |json| json_string(json).is_some())
     }
 
+    #[inline(always)]
     fn number(&self, label: &'static str) -> Result<Option<Number<'a>>, SenmlError> {
-        let json = self.get(label, "a number", |json| json.parse().is_ok_and(f64::is_finite))?;
-        Ok(json.and_then(|json| Some((json.parse().ok()?, json))))
+        let parse = |json: &'a str| match json.parse::<f64>() {
+            Ok(number) if number.is_finite() => Ok((number, json)),
+            _ => Err(SenmlError::Type { label, found: excerpt(json), wanted: "a number" }),
+        };
+        self.json(label).map(parse).transpose()
     }
 }
 
@@ -261,6 +269,9 @@ fn add<'a>(label: &'static str, base: Option<f64>, (own, json): Number<'a>) -> R
 }
 
 fn seconds(micros: i64) -> String {
+    if micros % 1_000_000 == 0 {
+        return (micros / 1_000_000).to_string();
+    }
     let sign = if micros < 0 { "-" } else { "" };
     let micros = micros.unsigned_abs();
     let text = format!("{sign}{}.{:06}", micros / 1_000_000, micros % 1_000_000);

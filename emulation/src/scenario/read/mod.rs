@@ -1,7 +1,8 @@
 //! Reads a scenario's TOML. It does no IO of its own, and reports every error that it can tell apart from the others.
 //!
 //! An invalid value reads as absent, so reading always goes on to the end. The scenario is returned only if there was
-//! no error.
+//! no error. A derived `Deserialize` would not do: it stops at the first error, and a value has no type until its
+//! placeholders are filled in.
 
 mod circuits;
 mod faults;

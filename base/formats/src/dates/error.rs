@@ -20,7 +20,10 @@ pub(crate) enum DateError {
          --dates mdy or --dates ymd, and 69 to 99 are then 19xx"
     )]
     ShortYear(String),
-    #[error("`{0}` may be a spreadsheet's count of days, or seconds; say which with --dates serial or --dates unix")]
+    #[error(
+        "`{0}` may be a spreadsheet's count of days, or seconds; say which with --dates serial or --dates unix, and \
+         for a workbook that counts from 1904, --dates serial-1904"
+    )]
     Serial(String),
     #[error("`{0}` seems to be a date without its dashes; say so with --dates ymd")]
     Compact(String),

@@ -117,6 +117,7 @@ fn what_is_ambiguous_is_refused_with_its_line_its_value_and_the_flag_that_settle
         ("25-Dec-99", "--dates dmy", "1999-12-25"),
         ("46381.25", "--dates serial", "2026-12-25"),
         ("46381.25", "--dates unix", "1970-01-01"),
+        ("46381.25", "--dates serial-1904", "2030-12-26"),
         ("20261225", "--dates ymd", "2026-12-25"),
         ("202612250800", "--dates ymd", "2026-12-25"),
         ("2026122508", "--dates ymd", "2026-12-25"),

@@ -5,7 +5,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use hourglass_model::{FlowId, ServiceName};
+use hourglass_model::{FlowId, ServiceName, WhenFull};
 
 use super::tiers::freeable;
 use super::{DropCause, Room, Tier, first_owed};
@@ -150,6 +150,10 @@ impl Room<'_> {
         let lost_items = if tier == Tier::Oldest { self.count_owed(name, start..end) } else { 0 };
         if self.cx.storage.free(log, start..end) == 0 {
             return false;
+        }
+        if self.cx.policy.when_full == WhenFull::Refuse {
+            let first_undelivered = self.first_owed(&self.catalog[name], Tier::Expendable);
+            assert!(end <= first_undelivered, "items of `{name}` were freed before a lossless circuit had them");
         }
         self.budget.count_dropped(cause, lost_items, self.cx.now.time);
         match tier {

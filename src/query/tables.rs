@@ -25,8 +25,8 @@ pub(super) fn definition(name: &str, path: &Path) -> Result<String, Failure> {
         format => format,
     };
     if format == Format::Workbook && bytes.len() as u64 <= MAX_BYTES {
-        let workbook = std::io::Cursor::new(std::mem::take(&mut bytes));
-        let converted = sheet_as_csv(workbook, None, 16 * MAX_BYTES, &mut |chunk| {
+        let mut workbook = std::io::Cursor::new(std::mem::take(&mut bytes));
+        let converted = sheet_as_csv(&mut workbook, None, 16 * MAX_BYTES, &mut |chunk| {
             bytes.extend(chunk);
             if bytes.len() as u64 > MAX_BYTES { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         });

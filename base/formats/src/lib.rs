@@ -43,5 +43,5 @@ pub use influx::{Measurement, Precision};
 pub use spelling::{Charset, Dates, DecimalMark, Spelling, SpellingError, UtcOffset};
 pub use split::{Separator, Units};
 pub use survey::{Survey, Tally};
-pub use workbook::{WorkbookError, is_workbook, sheet_as_csv};
+pub use workbook::{ReadSeek, WorkbookError, is_workbook, sheet_as_csv};
 pub use zero_runs::ZeroRuns;

@@ -37,10 +37,15 @@ pub fn is_workbook(first_bytes: &[u8]) -> bool {
     first_bytes.starts_with(b"PK\x03\x04") && (has("xl/workbook.xml") || has("xl/worksheets/"))
 }
 
+/// The workbook reader is large, so it is compiled once, for a trait object.
+pub trait ReadSeek: Read + Seek {}
+
+impl<T: Read + Seek> ReadSeek for T {}
+
 /// Gives a sheet, or else the first, to `take` in chunks. Returns the names of the other sheets. The texts and styles of
 /// a workbook are held in memory, and may take at most `max_shared_bytes` as XML.
 pub fn sheet_as_csv(
-    mut file: impl Read + Seek,
+    mut file: &mut dyn ReadSeek,
     sheet: Option<&str>,
     max_shared_bytes: u64,
     take: &mut dyn FnMut(&[u8]) -> ControlFlow<()>,

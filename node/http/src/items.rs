@@ -199,7 +199,7 @@ async fn sheet_of<'a>(api: &Api, workbook: Upload<'a>, sheet: Option<String>) ->
     let limit = api.max_body_bytes;
     let convert = move |bytes: &[u8]| {
         let mut csv = Vec::new();
-        let converted = sheet_as_csv(Cursor::new(bytes), sheet.as_deref(), limit as u64 / 2, &mut |chunk| {
+        let converted = sheet_as_csv(&mut Cursor::new(bytes), sheet.as_deref(), limit as u64 / 2, &mut |chunk| {
             csv.extend(chunk);
             if csv.len() > limit { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         });

@@ -94,11 +94,15 @@ impl Contents {
             return Err(Failure::bad_input(format!("{}: it is a workbook inside gzip; unpack it first", spec.name)));
         }
         let mut outcome = Ok(());
-        let others =
-            sheet_as_csv(BufReader::new(&self.file), spec.sheet.as_deref(), MAX_WORKBOOK_TEXT_BYTES, &mut |chunk| {
+        let others = sheet_as_csv(
+            &mut BufReader::new(&self.file),
+            spec.sheet.as_deref(),
+            MAX_WORKBOOK_TEXT_BYTES,
+            &mut |chunk| {
                 outcome = take(chunk);
                 if outcome.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-            });
+            },
+        );
         outcome.and(others.map_err(|error| Failure::bad_input(format!("{}: {error}", spec.name))))
     }
 }

@@ -48,7 +48,7 @@ fn row(number: usize, cells: &[&str]) -> String {
 
 fn items_of(file: &[u8], sheet: Option<&str>, time_field: &str) -> Vec<String> {
     let mut csv = Vec::new();
-    let converted = sheet_as_csv(Cursor::new(file), sheet, 1 << 20, &mut |chunk| {
+    let converted = sheet_as_csv(&mut Cursor::new(file), sheet, 1 << 20, &mut |chunk| {
         csv.extend(chunk);
         ControlFlow::Continue(())
     });

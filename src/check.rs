@@ -94,8 +94,8 @@ fn script(sql: &str) -> Query {
 /// Only a syntax error fails the check, since the network's views or a raised limit may fix any other. Those give a
 /// warning.
 fn check_config_query(name: &str, text: &str, query: &Query) -> Result<(), Failure> {
-    hourglass_query::check_syntax(query).map_err(|diagnostics| refusal(name, text, "SQL", &diagnostics))?;
-    if let Err(diagnostics) = hourglass_query::compile(query, None, hourglass_query::DEFAULT_MEMORY) {
+    hourglass_sql::check_syntax(query).map_err(|diagnostics| refusal(name, text, "SQL", &diagnostics))?;
+    if let Err(diagnostics) = hourglass_sql::compile(query, None, hourglass_query::DEFAULT_MEMORY) {
         say(format!("warning: this fails, unless the network's views fix it\n{}", diagnostics.render(name, text)));
     }
     Ok(())
@@ -103,7 +103,7 @@ fn check_config_query(name: &str, text: &str, query: &Query) -> Result<(), Failu
 
 /// A name that the text does not define is taken for a topic, since the network's views are not known here.
 fn check_query(name: &str, text: &str, query: &Query) -> Result<(), Failure> {
-    hourglass_query::compile(query, None, hourglass_query::DEFAULT_MEMORY)
+    hourglass_sql::compile(query, None, hourglass_query::DEFAULT_MEMORY)
         .map(drop)
         .map_err(|diagnostics| refusal(name, text, "SQL", &diagnostics))
 }

@@ -9,6 +9,7 @@ use hourglass_expr::Expr;
 use hourglass_model::{TopicFilter, format_duration, format_size};
 use hourglass_sinks::terminal::{printable, printable_lines, table};
 
+use crate::losses::count_in_words;
 use crate::terminal::{print, say};
 
 #[derive(Args, Debug)]
@@ -26,12 +27,16 @@ pub(crate) struct ServicesArgs {
 pub(crate) fn services(client: &Client, args: ServicesArgs) -> Result<(), Failure> {
     let topic = args.topic.as_ref().map(TopicFilter::as_str);
     let condition = args.condition.as_ref().map(Expr::as_str);
+    let found = client.find_services(topic, condition)?;
+    if found.partial {
+        say("warning: this node cannot reach all of the registry, so services may be missing");
+    }
     if args.json {
         let query = [("topic", topic), ("where", condition)];
         let query: Vec<_> = query.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
         return print(&client.get_raw(&["services"], &query)?);
     }
-    let rows = client.services(topic, condition)?.into_iter().map(service_row);
+    let rows = found.listings.into_iter().map(service_row);
     print(&table(["ENDPOINT", "TOPICS", "ROLE", "STATE", "PREDICATES"], rows))
 }
 
@@ -116,9 +121,10 @@ fn describe_circuit(circuit: Circuit) -> String {
     if circuit.gaps > 0 {
         let rows = circuit.last_gaps.into_iter().map(|gap| {
             let lost = gap.lost.map_or("unknown".into(), |lost| lost.to_string());
-            [gap.time, gap.producer.unwrap_or_default(), gap.reason, lost]
+            let reason = if gap.history { format!("{}, before the circuit", gap.reason) } else { gap.reason };
+            [gap.time, gap.producer.unwrap_or_default(), reason, lost]
         });
-        sections.push(table([&format!("LATEST GAPS, OF {}", circuit.gaps), "PRODUCER", "REASON", "LOST"], rows));
+        sections.push(table([&format!("LATEST GAPS, OF {}", circuit.gaps), "PRODUCER", "REASON", "MISSING"], rows));
     }
     sections.extend(circuit.plan.as_deref().map(printable_lines));
     sections.extend(circuit.warnings.iter().map(|warning| format!("warning: {}\n", printable(warning))));
@@ -173,14 +179,10 @@ fn describe_status(status: Status) -> String {
         sections.push(table(["BUFFER HELD FOR", "NAME", "MANAGER", "SIZE"], rows));
     }
     if !status.discarded.is_empty() {
-        let rows = status.discarded.into_iter().map(|it| {
-            let count = match (it.items, it.uncounted) {
-                (items, 0) => items.to_string(),
-                (0, _) => "unknown".into(),
-                (items, _) => format!("{items} or more"),
-            };
-            [it.source, it.reason, count, it.time]
-        });
+        let rows = status
+            .discarded
+            .into_iter()
+            .map(|it| [it.source, it.reason, count_in_words(it.items, it.uncounted > 0), it.time]);
         sections.push(table(["DISCARDED BY", "REASON", "READINGS", "LATEST"], rows));
     }
     if !status.peers.is_empty() {

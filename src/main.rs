@@ -7,6 +7,7 @@ mod consume;
 mod emulate;
 
 mod listings;
+mod losses;
 mod members;
 
 mod mote;
@@ -71,6 +72,8 @@ enum Command {
     Circuits(Remote<listings::CircuitsArgs>),
     /// Show a node's backlog, buffer, peers and warnings
     Status(Remote<listings::StatusArgs>),
+    /// List the readings that were lost, or mark them as seen
+    Losses(Remote<losses::LossesArgs>),
     /// Move a running operator, with its code and state, to another provider
     Move(Remote<moving::MoveArgs>),
     /// Move the operators off a provider, for maintenance
@@ -154,6 +157,7 @@ fn run(Cli { command, connection: outer }: Cli) -> Result<(), Failure> {
         Command::Services(remote) => remote.run(outer, listings::services),
         Command::Circuits(remote) => remote.run(outer, listings::circuits),
         Command::Status(remote) => remote.run(outer, listings::status),
+        Command::Losses(remote) => remote.run(outer, losses::run),
         Command::Invite(remote) => remote.run(outer, members::invite),
         Command::Revoke(remote) => remote.run(outer, members::revoke),
         Command::Token { command, connection } => members::token(connection.or(outer), command),

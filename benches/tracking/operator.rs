@@ -7,7 +7,8 @@ use hourglass_model::entry::Run;
 use hourglass_model::operator::{Emission, Engine, Input, MemoryArchive, Provenance, SitePosition, StepContext};
 use hourglass_model::time::Time;
 use hourglass_model::{Endpoint, Epoch, PayloadKind, Predicates, Timestamp};
-use hourglass_query::{DEFAULT_MEMORY, OPERATORS, Scan, compile};
+use hourglass_query::{DEFAULT_MEMORY, OPERATORS, Scan};
+use hourglass_sql::compile;
 
 use crate::readings::{SITES, of_site, packed};
 use crate::{Outcome, QUERIES};

@@ -41,6 +41,7 @@ impl Terms {
             begin: match request.from {
                 Start::Now => Begin::Creation,
                 Start::Beginning => Begin::Oldest,
+                Start::AcceptedAgo(ago) => Begin::Earlier(ago),
                 Start::At(time) => Begin::EventTime(time),
                 Start::Ago(ago) => Begin::EventTime(now.wall_at(now.time - ago)),
             },

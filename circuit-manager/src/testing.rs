@@ -129,7 +129,7 @@ pub(crate) fn request(inputs: &str) -> Circuit {
 }
 
 fn queries_of(request: &Circuit) -> Vec<Compiled> {
-    let compile = |element| hourglass_query::compile(element, None, hourglass_query::DEFAULT_MEMORY).unwrap().plan;
+    let compile = |element| hourglass_sql::compile(element, None, hourglass_query::DEFAULT_MEMORY).unwrap().plan;
     let queries = request.nodes().filter_map(|node| match &node.kind {
         NodeKind::Query(element) => Some(Compiled { element: element.clone(), plan: compile(element).unwrap() }),
         _ => None,

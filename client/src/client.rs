@@ -68,7 +68,11 @@ impl Client {
     }
 
     pub(crate) fn json<T: DeserializeOwned>(&self, call: Call<'_>) -> Result<T, Error> {
-        serde_json::from_str(&self.text(call)?).map_err(|error| Error::Unexpected(error.to_string()))
+        self.read_json(self.send(call)?)
+    }
+
+    pub(crate) fn read_json<T: DeserializeOwned>(&self, answer: Response<Body>) -> Result<T, Error> {
+        serde_json::from_str(&self.read_body(answer)?).map_err(|error| Error::Unexpected(error.to_string()))
     }
 
     pub(crate) fn text(&self, call: Call<'_>) -> Result<String, Error> {

@@ -84,8 +84,8 @@ mod stopper;
 
 pub use announcement::Announcement;
 pub use answers::{
-    Buffer, Circuit, CircuitState, Committed, Discarded, Drain, Holder, Hosted, Limits, Link, Listing, Operator, Peer,
-    ReportedGap, ServiceInfo, SqlAnswer, Status, Token, View,
+    Buffer, Circuit, CircuitState, Committed, Discarded, Drain, Holder, Hosted, Limits, Link, Listing, Listings, Loss,
+    Operator, Peer, ReportedGap, ServiceInfo, SqlAnswer, Status, Token, View,
 };
 pub use client::{Client, DEFAULT_API};
 pub use discard::Discard;

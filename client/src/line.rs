@@ -25,7 +25,7 @@ impl Line {
         let raw = raw.into();
         let unexpected = |error: &dyn fmt::Display| Error::Unexpected(format!("a line cannot be read: {error}"));
         let fields: Fields = serde_json::from_str(&raw).map_err(|error| unexpected(&error))?;
-        let Fields { offset, producer, circuits, input, lost, reason, count, .. } = fields;
+        let Fields { offset, producer, circuits, input, lost, history, reason, count, .. } = fields;
         let (None, Some(data)) = (&fields.notice, fields.data) else {
             let kind = fields.notice.unwrap_or(NoticeKind::Other(String::new()));
             let Fields { window, revision, missing, .. } = fields;
@@ -35,6 +35,7 @@ impl Line {
                 kind,
                 producer,
                 lost,
+                history,
                 reason,
                 count,
                 window,
@@ -169,6 +170,8 @@ pub struct Notice {
     pub producer: Option<String>,
     /// How many items a gap cost, where that can be known.
     pub lost: Option<u64>,
+    /// A gap's items were gone before the circuit was created, so it is no loss.
+    pub history: bool,
     /// Why there is a gap, or why a query failed.
     pub reason: Option<String>,
     /// How many items came late.
@@ -291,6 +294,8 @@ struct Fields {
     error: BTreeMap<String, f64>,
     count: Option<u64>,
     lost: Option<u64>,
+    #[serde(default)]
+    history: bool,
     reason: Option<String>,
     #[serde(default)]
     circuits: Vec<String>,

@@ -7,8 +7,8 @@ use serde_json::value::RawValue;
 use crate::client::Call;
 use crate::lines::LOG_HEADER;
 use crate::{
-    Announcement, Circuit, Client, Committed, Discard, Drain, Error, Lines, Listing, Outputs, Position, ServiceInfo,
-    SqlAnswer, Status, Token, View,
+    Announcement, Circuit, Client, Committed, Discard, Drain, Error, Lines, Listing, Listings, Loss, Outputs, Position,
+    ServiceInfo, SqlAnswer, Status, Token, View,
 };
 
 /// Services.
@@ -30,9 +30,16 @@ impl Client {
 
     /// The network's services on a topic (which may hold `+` and `#`) whose predicates meet a SQL condition.
     pub fn services(&self, topic: Option<&str>, condition: Option<&str>) -> Result<Vec<Listing>, Error> {
+        self.find_services(topic, condition).map(|found| found.listings)
+    }
+
+    /// Like [`services`](Self::services), and also says whether the node could search the whole network.
+    pub fn find_services(&self, topic: Option<&str>, condition: Option<&str>) -> Result<Listings, Error> {
         let query = [("topic", topic), ("where", condition)];
         let query: Vec<_> = query.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
-        self.json(Call { query: &query, ..Call::new("GET", &["services"]) })
+        let answer = self.send(Call { query: &query, ..Call::new("GET", &["services"]) })?;
+        let partial = answer.headers().get("hourglass-partial").is_some_and(|value| value == "true");
+        Ok(Listings { listings: self.read_json(answer)?, partial })
     }
 
     /// Publishes each value as a JSON item, all or none, and returns how many once they are synced.
@@ -232,6 +239,18 @@ impl Client {
         }
         self.json(Call::new("POST", &["invites"]).json(&json!({"name": name, "core": core}).to_string()))
             .map(|answer: Answer| answer.invite)
+    }
+
+    /// This node's losses, and at a core the latest unseen losses of every provider.
+    pub fn losses(&self) -> Result<Vec<Loss>, Error> {
+        self.json(Call::new("GET", &["losses"]))
+    }
+
+    /// Marks losses of one provider as seen. Readings that they have gained since they were listed stay unseen.
+    pub fn mark_losses_seen(&self, provider: &str, losses: &[&Loss]) -> Result<(), Error> {
+        let losses = Vec::from_iter(losses.iter().map(|loss| json!({"id": loss.id, "lost": loss.lost})));
+        let body = json!({"provider": provider, "losses": losses}).to_string();
+        self.text(Call::new("POST", &["losses", "seen"]).json(&body)).map(drop)
     }
 
     /// Puts a provider out of the network.

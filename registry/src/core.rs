@@ -75,7 +75,8 @@ impl Core {
         self.presences.home_of_duplicate(edge, instance, &self.ring)
     }
 
-    fn reaches(&self, owner: &ProviderName) -> bool {
+    /// Whether `owner` is a linked core, or an edge that is connected to one.
+    pub fn reaches(&self, owner: &ProviderName) -> bool {
         self.presences.reaches(owner, &self.ring)
     }
 

@@ -28,6 +28,7 @@
 //! | `receivers` | The receiving ends of flows, their routes and their acknowledgements |
 //! | `stages` | Queries, Wasm modules and stores that run here, and their migration |
 //! | `budget` | The buffer limit: what is freed, who is refused, and who gets credit |
+//! | `losses` | The list of losses, and which of them an operator has seen |
 
 mod assignment;
 mod budget;
@@ -38,6 +39,7 @@ mod fragments;
 mod growth;
 mod inboxes;
 pub mod layer;
+pub mod losses;
 mod outputs;
 mod policy;
 mod receivers;

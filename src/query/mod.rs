@@ -68,7 +68,7 @@ pub(crate) fn run(client: &Client, mut args: QueryArgs) -> Result<(), Failure> {
     args.consume.check()?;
     let script = script(&args)?;
     let query = Query { sql: script.text.clone(), ..Query::default() };
-    if args.explain && hourglass_query::changes_views(&query) {
+    if args.explain && hourglass_sql::changes_views(&query) {
         return Err(Failure::bad_input(
             "--explain changes nothing, so it takes no CREATE or DROP; write CREATE TEMP VIEW",
         ));
@@ -93,7 +93,7 @@ pub(crate) fn run(client: &Client, mut args: QueryArgs) -> Result<(), Failure> {
         SqlAnswer::Circuit(circuit) => {
             args.consume.follow(&context, &circuit, args.consume.until.is_some(), args.provisional)
         }
-        SqlAnswer::Views(views) if hourglass_query::lists_views(&query) => print_views(views, args.consume.output),
+        SqlAnswer::Views(views) if hourglass_sql::lists_views(&query) => print_views(views, args.consume.output),
         _ => {
             say("done; `hourglass query 'SHOW VIEWS'` lists the views");
             Ok(())

@@ -103,6 +103,8 @@ fn every_described_operation_answers_as_described() {
         ("GET /v1/circuits/{id=c}/items?after=0&follow=false", none, 200),
         ("POST /v1/circuits/{id=c}/ack", (JSON, r#"{"offset":0}"#), 200),
         ("POST /v1/circuits/{id=c}/renew", none, 200),
+        ("POST /v1/circuits/{id=c}/ticket", none, 200),
+        ("POST /v1/losses/seen", (JSON, r#"{"provider":"edge","losses":[{"id":1,"lost":5}]}"#), 204),
         ("GET /v1/circuits/{id=c}", none, 200),
         ("GET /v1/circuits/{id=other}", none, 404),
         ("POST /v1/members/{name=edge}/drain", none, 200),
@@ -113,7 +115,7 @@ fn every_described_operation_answers_as_described() {
     ] {
         checker.call(&node, route, body, status);
     }
-    for path in ["circuits", "modules", "views", "status", "tokens", "openapi.json"] {
+    for path in ["circuits", "modules", "views", "status", "providers", "losses", "tokens", "openapi.json"] {
         for node in [&node, &edge] {
             let _ = checker.call(node, &format!("GET /v1/{path}"), none, 200);
         }

@@ -102,6 +102,8 @@ pub enum Start {
     At(Timestamp),
     /// This long before the circuit's creation.
     Ago(Duration),
+    /// The same by the time of acceptance, however the items are dated; written `accepted 10m ago`.
+    AcceptedAgo(Duration),
 }
 
 /// Where a circuit ends.
@@ -149,8 +151,10 @@ impl FromStr for Start {
             "start" => Ok(Self::Beginning),
             other => text.parse().map(Self::At).or_else(|error| {
                 let choices = "`now`, `start`, a time such as `2026-12-25T08:00:00Z`, or how long ago, such as `10m`";
-                parse_duration(other.strip_suffix(" ago").unwrap_or(other))
-                    .map(Self::Ago)
+                let ago = other.strip_suffix(" ago").unwrap_or(other);
+                let by_acceptance = ago.strip_prefix("accepted ");
+                parse_duration(by_acceptance.unwrap_or(ago))
+                    .map(if by_acceptance.is_some() { Self::AcceptedAgo } else { Self::Ago })
                     .map_err(|_| not_a_time(text, "a starting point", choices, &error))
             }),
         }
@@ -194,6 +198,7 @@ impl fmt::Display for Start {
             Self::Beginning => f.pad("start"),
             Self::At(time) => time.fmt(f),
             Self::Ago(duration) => f.pad(&format_duration(*duration)),
+            Self::AcceptedAgo(duration) => f.pad(&format!("accepted {} ago", format_duration(*duration))),
         }
     }
 }

@@ -167,6 +167,15 @@ pub struct Gap {
     /// cannot be filtered.
     pub lost: Option<u64>,
     pub reason: GapReason,
+    /// The items are older than the circuit, and were gone before it asked for them. So nothing was lost on the way.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_history: bool,
+}
+
+impl Gap {
+    pub fn new(lost: Option<u64>, reason: GapReason) -> Gap {
+        Gap { lost, reason, is_history: false }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -72,7 +72,7 @@ fn measure(cores: usize) -> Outcome<Load> {
             Ok((edge((id + 1) % edges), Request::Services { topic: Some(topic(id).parse()?), conditions }))
         };
         let answers = overlay.ask_all((0..edges * SERVICES_AN_EDGE).map(look_up).collect::<Outcome<_>>()?)?;
-        let is_right = |answer: &Answer| matches!(answer, Answer::Services(found) if found.len() == 1);
+        let is_right = |answer: &Answer| matches!(answer, Answer::Services(found) if found.listings.len() == 1);
         if answers.iter().all(is_right) { Ok(()) } else { Err("a lookup did not find its one service".into()) }
     })?;
     let idling = overlay.bytes_of(|overlay| {

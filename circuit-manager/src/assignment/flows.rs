@@ -110,6 +110,7 @@ impl AssignmentBuilder<'_> {
             intervals: needs.iter().filter_map(|need| Some((need.selection.clone(), need.interval?))).collect(),
             begin: match self.terms.begin {
                 Begin::Creation if !early.is_zero() => Begin::Earlier(early),
+                Begin::Earlier(ago) => Begin::Earlier(ago.saturating_add(early)),
                 Begin::EventTime(from) => Begin::EventTime(from.saturating_sub(early)),
                 begin => begin,
             },

@@ -100,7 +100,8 @@ impl AssignmentBuilder<'_> {
     fn scope_of(&self, root: usize) -> Scope {
         let created = self.terms.birth.manager_wall();
         let from = match self.terms.begin {
-            Begin::Creation | Begin::Earlier(_) => Some(created),
+            Begin::Creation => Some(created),
+            Begin::Earlier(ago) => Some(created.saturating_sub(ago)),
             Begin::EventTime(from) => Some(from),
             Begin::Oldest => None,
         };

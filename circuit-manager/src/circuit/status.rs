@@ -101,6 +101,7 @@ impl ManagedCircuit {
             waiting_for: if is_running { view::waiting_for(&self.layout, &self.searches) } else { Vec::new() },
             unreachable,
             plan: view::draw(&self.layout, &self.terms.needs),
+            group_columns: self.layout.plan().group_columns(),
             warnings: self.warnings(network),
         }
     }

@@ -52,6 +52,11 @@ impl Plan {
         if let Work::Query(query) = &self.stages[stage].work { Some(query) } else { None }
     }
 
+    pub(crate) fn group_columns(&self) -> Vec<String> {
+        let queries = (0..self.stages.len()).filter_map(|stage| self.query_at(stage));
+        queries.flat_map(|query| query.plan.group_columns.iter().cloned()).collect()
+    }
+
     /// If `sink` is an input of a query's root, the scan that runs at the sources of that input.
     pub(crate) fn scan_for(&self, sink: Sink) -> Option<&Scan> {
         self.query_at(sink.stage?)?.plan.scans.get(sink.input)

@@ -29,6 +29,8 @@ pub struct CircuitReport {
     pub unreachable: Vec<String>,
     /// Where a query's operators run, drawn as a tree.
     pub plan: Option<String>,
+    /// The columns of its queries that come from a GROUP BY.
+    pub group_columns: Vec<String>,
     /// Without the warnings of this provider's own queries and modules, which its service layer has.
     pub warnings: Vec<String>,
 }

@@ -50,7 +50,8 @@ impl Realized {
     /// Returns the whole circuit as text, and its operators.
     pub(crate) fn into_hcdl(self, terms: &Terms, lease: LeaseTerm, until: Option<Until>) -> (String, Vec<Placement>) {
         let from = match terms.begin {
-            Begin::Creation | Begin::Earlier(_) => Start::Now,
+            Begin::Creation => Start::Now,
+            Begin::Earlier(ago) => Start::AcceptedAgo(ago),
             Begin::Oldest => Start::Beginning,
             Begin::EventTime(time) => Start::At(time),
         };

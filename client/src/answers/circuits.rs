@@ -185,4 +185,7 @@ pub struct ReportedGap {
     pub reason: String,
     /// How many, if that is known.
     pub lost: Option<u64>,
+    /// The items were gone before the circuit was created, so this is no loss.
+    #[serde(default)]
+    pub history: bool,
 }

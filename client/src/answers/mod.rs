@@ -6,8 +6,8 @@ mod node;
 mod services;
 
 pub use circuits::{Circuit, CircuitState, Drain, Hosted, Link, Operator, ReportedGap, SqlAnswer, View};
-pub use node::{Buffer, Discarded, Holder, Limits, Peer, Status, Token};
-pub use services::{Committed, Listing, ServiceInfo};
+pub use node::{Buffer, Discarded, Holder, Limits, Loss, Peer, Status, Token};
+pub use services::{Committed, Listing, Listings, ServiceInfo};
 
 #[cfg(test)]
 mod tests {

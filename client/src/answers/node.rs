@@ -26,12 +26,15 @@ pub struct Status {
     /// Given up by `drop-oldest` while they were still owed, since it started.
     #[serde(default)]
     pub dropped_items: u64,
-    /// How many gaps its lossless circuits have ever reported.
+    /// How many gaps its lossless circuits have ever reported, except those of history.
     #[serde(default)]
     pub gaps: u64,
     /// The items in those gaps whose size is known. An item counts once for each circuit that missed it.
     #[serde(default)]
     pub lost_items: u64,
+    /// Its losses that no operator has marked as seen.
+    #[serde(default)]
+    pub unseen_losses: u64,
     /// The MQTT messages that were ever stored on `$rejected`.
     #[serde(default)]
     pub rejected_items: u64,
@@ -58,6 +61,34 @@ pub struct Status {
     pub warnings: Vec<String>,
     /// How much its API takes.
     pub limits: Option<Limits>,
+}
+
+/// The readings of one producer that one circuit missed, or that one provider dropped, for one reason.
+#[derive(Clone, Debug, Deserialize)]
+#[non_exhaustive]
+pub struct Loss {
+    /// The circuit's manager, or the provider that dropped the readings.
+    pub provider: String,
+    /// Unique at that provider.
+    pub id: u64,
+    /// The circuit's UUID, or `None` for readings that the provider dropped.
+    pub circuit: Option<String>,
+    /// The name that the circuit was put under.
+    pub circuit_name: Option<String>,
+    /// Whose readings they were, if that is known.
+    pub producer: Option<String>,
+    /// Why.
+    pub reason: String,
+    /// When the provider first learned of the loss, in RFC 3339.
+    pub first: String,
+    /// When the loss last grew.
+    pub last: String,
+    /// The readings that are known to be lost.
+    pub lost: u64,
+    /// An unknown number more may be lost.
+    pub uncounted: bool,
+    /// An operator has marked it as seen.
+    pub seen: bool,
 }
 
 /// The readings that one source gave up for one reason.

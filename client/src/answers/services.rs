@@ -69,3 +69,13 @@ pub struct Committed {
     /// False if nothing changed: that much had been committed already, or another run had committed meanwhile.
     pub committed: bool,
 }
+
+/// The result of a search for services.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Listings {
+    /// The services that were found.
+    pub listings: Vec<Listing>,
+    /// The node could not reach all of the registry, so others may exist.
+    pub partial: bool,
+}

@@ -237,10 +237,10 @@ impl<'a> Audit<'a> {
         let since = opened.map(|opened| match self.circuit.hcdl.from {
             Start::Beginning => opened.saturating_sub(self.retain_of(route.producer)),
             // The start is measured on the producer's wall clock, which may have been stepped.
-            Start::Ago(span) if !self.record.has_clock_steps() => {
+            Start::Ago(span) | Start::AcceptedAgo(span) if !self.record.has_clock_steps() => {
                 opened.saturating_sub(span.min(self.retain_of(route.producer)))
             }
-            Start::Ago(_) | Start::At(_) => Duration::MAX,
+            Start::Ago(_) | Start::AcceptedAgo(_) | Start::At(_) => Duration::MAX,
             Start::Now => opened,
         });
         // The dispatch service learns whose a new circuit is only from the hospital's next count of beds.

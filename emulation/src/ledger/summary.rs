@@ -45,6 +45,7 @@ impl Record<'_> {
                     .iter()
                     .filter(|(_, event)| matches!(event, Event::Gap { .. } | Event::UnknownProducerGap { .. }))
                     .count() as u64,
+                orders: 0,
                 operators: Vec::new(),
                 query: verdict.queries.remove(&index),
                 delay: delay_of(by_circuit[index].iter().copied()),

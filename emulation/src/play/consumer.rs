@@ -95,6 +95,7 @@ impl Run<'_> {
         }
         match line {
             Line::Item(item) if let Ok(order) = item.data.parse() => {
+                *shared.orders.entry(index).or_default() += 1;
                 let news = shared.town.hear(circuit.provider, &order, now);
                 drop(shared);
                 news.inspect(|news| self.listener.news(now, news));

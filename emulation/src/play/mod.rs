@@ -77,6 +77,8 @@ struct Shared<'a> {
     unposted: Vec<u64>,
     /// By circuit, why the last attempt to open it failed.
     last_refusals: BTreeMap<usize, String>,
+    /// By circuit, how many of the dispatch service's orders it has read.
+    orders: BTreeMap<usize, u64>,
     /// By producer, when it was first refused for lack of room, and the refusal's message.
     first_full_refusals: BTreeMap<usize, (Duration, String)>,
     /// By move, when it finished, or else why the last attempt failed.
@@ -147,6 +149,7 @@ impl<'a> Run<'a> {
                 .collect(),
             unposted: vec![0; scenario.producers.len()],
             last_refusals: BTreeMap::new(),
+            orders: BTreeMap::new(),
             first_full_refusals: BTreeMap::new(),
             moves: vec![Err("no answer came".to_owned()); scenario.moves.len()],
             placements: BTreeMap::new(),

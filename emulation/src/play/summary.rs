@@ -38,6 +38,9 @@ impl Run<'_> {
         for (circuit, placed) in shared.placements {
             report.circuits[circuit].operators = placed;
         }
+        for (circuit, orders) in shared.orders {
+            report.circuits[circuit].orders = orders;
+        }
         summarize_moves(scenario, shared.moves, &mut report);
         report.patients = shared.town.into_reports();
         report.warnings.extend(shared.first_full_refusals.iter().take(MAX_PROBLEMS).map(|(producer, (time, why))| {

@@ -71,6 +71,11 @@ impl Fabric {
         own.map(|(route, relay)| format!("--dial-via={}={relay}", route.target))
     }
 
+    /// The address of each route's relay.
+    pub(super) fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
+        self.relays.iter().map(|(_, relay)| *relay)
+    }
+
     /// Lends the network, with its time. The caller must not send on it, since the relay thread would not be woken.
     pub(super) fn network<T>(&self, with: impl FnOnce(&mut Network<Packet>, Duration) -> T) -> T {
         let state = &mut *lock(&self.state);

@@ -50,6 +50,11 @@ impl Relay {
         })
     }
 
+    /// Where to connect, to reach the target through this relay.
+    pub fn address(&self) -> SocketAddr {
+        self.fabric.addresses().next().expect("it has one route")
+    }
+
     /// The flag that makes a node reach the target through this relay.
     pub fn flag(&self) -> String {
         self.fabric.flags(Direction::Up.hosts().0).collect()

@@ -129,6 +129,8 @@ pub struct CircuitReport {
     #[serde(flatten)]
     pub ledger: Ledger,
     pub gaps: u64,
+    /// The dispatch service's orders that it read. They are not readings, so the ledger leaves them out.
+    pub orders: u64,
     /// For a query's rows, the delay is measured from the end of the window.
     pub delay: Option<Delay>,
     /// Also set for a circuit with modules, whose outputs then count as rows.

@@ -68,18 +68,32 @@ impl Report {
     pub(super) fn circuit_table(&self) -> String {
         let ledgers: Vec<_> = self.circuits.iter().map(|circuit| circuit.ledger).collect();
         let columns = columns(&ledgers);
+        let has_orders = self.circuits.iter().any(|circuit| circuit.orders > 0);
         let trouble = |c: &CircuitReport| (imbalance_of(&c.ledger), c.gaps, c.delay.map(|delay| delay.max_ms));
         let rows = worst(&self.circuits, MAX_ROWS, trouble).into_iter().map(|circuit| {
             let delays = [circuit.delay.map(|delay| delay.median_ms), circuit.delay.map(|delay| delay.max_ms)];
             let mut row = ledger_row(vec![circuit.provider.clone(), circuit.name.clone()], &columns, &circuit.ledger);
+            if circuit.ledger.accepted == 0 && !row.is_wrong {
+                row.cells[2..].fill(String::new());
+            }
+            row.cells
+                .extend(has_orders.then(|| if circuit.orders > 0 { number(circuit.orders) } else { String::new() }));
             row.cells.push(number(circuit.gaps));
             row.cells.extend(delays.map(|delay| or_absent(delay, millis)));
             row
         });
         let figures = columns.iter().map(|column| if column.name == "accepted" { "owed" } else { column.name });
-        let figures: Vec<_> = figures.chain(["gaps", "median delay", "max delay"]).collect();
+        let figures: Vec<_> = figures
+            .chain(has_orders.then_some("orders delivered"))
+            .chain(["gaps", "median delay", "max delay"])
+            .collect();
         imbalance(&ledgers)
             + &table("Circuits", &["provider", "circuit"], &figures, rows)
+            + &if has_orders {
+                note("A crew's circuit is owed no readings. It delivers the dispatch service's orders.")
+            } else {
+                String::new()
+            }
             + &left_out(MAX_ROWS, ledgers.len(), "worst circuits, by balance, then gaps, then delay")
             + &self.query_table()
             + &self.placement_table()

@@ -36,6 +36,7 @@ fn run(edges: usize, samples: usize) -> Report {
         report.faults.push(fault(&name, "cut", from_s, from_s + 100.0, 0.5));
         report.producers.push(ProducerReport { endpoint: format!("{name}/pulse"), ledger, unaccepted: 0 });
         report.circuits.push(CircuitReport {
+            orders: 0,
             provider: "core".into(),
             name: name.clone(),
             ledger,

@@ -235,7 +235,7 @@ impl Backend for Simulation<'_> {
     async fn circuit_state(&self, provider: ProviderId) -> Result<(usize, usize), Refusal> {
         let listings = Request::Services { topic: "$circuits".parse().ok(), conditions: Vec::new() };
         match (self.ask(provider, Request::Circuits).await?, self.ask(provider, listings).await?) {
-            (Answer::Circuits(fragments), Answer::Services(listed)) => Ok((fragments.len(), listed.len())),
+            (Answer::Circuits(fragments), Answer::Services(listed)) => Ok((fragments.len(), listed.listings.len())),
             _ => Err(mismatched()),
         }
     }

@@ -9,7 +9,9 @@ use hourglass_emulation::simulated::World;
 use hourglass_hcdl::{Circuit, HcdlLimits};
 use hourglass_model::items::{Items, ItemsBuilder};
 use hourglass_model::{LeaseTerm, PayloadKind};
-use hourglass_provider::api::{Announcement, Answer, CircuitView, Inbox, LineStyle, Problem, Request, StatusView};
+use hourglass_provider::api::{
+    Announcement, Answer, CircuitView, Inbox, LineStyle, Problem, Request, StatusView, request,
+};
 use hourglass_provider::{Role, Settings};
 use serde_json::Value;
 
@@ -230,7 +232,7 @@ impl City {
     /// Each endpoint on a topic, and whether it is within reach.
     pub fn services(&mut self, host: &str, topic: &str) -> Vec<(String, bool)> {
         let request = Request::Services { topic: Some(topic.parse().unwrap()), conditions: Vec::new() };
-        let Answer::Services(listings) = self.must(host, request) else { panic!() };
+        let Answer::Services(request::Listings { listings, .. }) = self.must(host, request) else { panic!() };
         listings.into_iter().map(|listing| (listing.endpoint.to_string(), listing.reachable)).collect()
     }
 

@@ -8,6 +8,7 @@ mod cramped;
 mod custody;
 mod disks;
 mod field;
+mod fleet;
 mod isolation;
 mod members;
 mod operators;

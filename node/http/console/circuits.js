@@ -1,13 +1,14 @@
 // This node's circuits, and one of them as a tree on its providers.
 
-import { every, get, ownCircuits, reasonOf } from "./api.js";
-import { html, link, refresh, table, tile, toned } from "./dom.js";
-import { Rates, byName, clipped, counted, figure } from "./words.js";
+import { get, isFinal } from "./api.js";
+import { html, link, refresh, searchBox, tile, toned } from "./dom.js";
+import { PagedTable, table } from "./table.js";
+import { Rates, byName, clipped, counted, figure, moment, quoted, some } from "./words.js";
 
 /** @typedef {{from: string, to: string, state: string, backlog: number, passed?: number, detail?: string}} Link */
-/** @typedef {{time: string, producer: string | null, reason: string, lost: number | null}} Gap */
+/** @typedef {{time: string, producer: string | null, reason: string, lost: number | null, history: boolean}} Gap */
 /**
- * Only its manager knows those that may be absent.
+ * Only the manager returns the optional fields.
  * @typedef {object} Circuit
  * @property {string} id
  * @property {string | null} name
@@ -20,19 +21,46 @@ import { Rates, byName, clipped, counted, figure } from "./words.js";
  * @property {number} [last_offset]
  * @property {number} [acked_offset]
  * @property {number} [gaps]
+ * @property {number} [history_gaps]
  * @property {number} [lost_items]
  * @property {Gap[]} [last_gaps]
  * @property {string[]} [warnings]
  * @property {string[]} [waiting_for]
+ * @property {string[]} [unreachable]
+ * @property {string[]} [group_columns]
  */
 
-const MOST_BRANCHES = 100;
+const MOST_BRANCHES = 20;
 const TONES = new Map(
   Object.entries({ running: "good", connected: "good", complete: "faint", starting: "faint", connecting: "faint" }),
 );
 const state = (/** @type {string} */ word) => toned(TONES.get(word) ?? "bad", word);
 const backlogOf = (/** @type {Circuit} */ { links }) => links.reduce((sum, { backlog }) => sum + backlog, 0);
+const lossesOf = (/** @type {Circuit} */ { gaps = 0, history_gaps = 0 }) => gaps - history_gaps;
 const perSecond = (/** @type {number | undefined} */ rate) => (rate === undefined ? "" : `${figure(rate)}/s`);
+
+/**
+ * The sources that the manager does not hear from. It cannot know what they hold, or what they have dropped.
+ * @param {Circuit} circuit
+ */
+function silentSources({ hcdl, links, unreachable = [] }) {
+  const down = links.filter((it) => hcdl && ["connecting", "disconnected"].includes(it.state));
+  return [...new Set([...unreachable, ...down.map((it) => it.from)])];
+}
+
+/** @param {Circuit} circuit */
+function stateOf(circuit) {
+  const down = circuit.links.filter((it) => !TONES.has(it.state)).length || silentSources(circuit).length;
+  const isImpaired = circuit.state === "running" && down > 0;
+  return isImpaired ? toned("warn", `running, with ${counted(down, "source")} cut off`) : state(circuit.state);
+}
+
+/** @param {Circuit} circuit */
+function waitingOf(circuit) {
+  const backlog = backlogOf(circuit);
+  if (silentSources(circuit).length === 0) return figure(backlog);
+  return backlog > 0 ? `at least ${figure(backlog)}` : "unknown";
+}
 
 /**
  * @param {Element} element Of the realized HCDL.
@@ -55,6 +83,9 @@ function branch(element, circuit, links) {
   ];
   const way = endpoint ? links.get(endpoint) : undefined;
   const below = [...element.children].filter(({ localName }) => !/^(predicate|sql|(in|out)schema\d*)$/.test(localName));
+  const isUp = (/** @type {Element} */ child) =>
+    TONES.has(links.get(child.getAttribute("endpoint") ?? "")?.state ?? "running");
+  below.sort((one, other) => Number(isUp(one)) - Number(isUp(other)));
   return html(
     "li",
     {},
@@ -72,133 +103,178 @@ function branch(element, circuit, links) {
       "ul",
       {},
       ...below.slice(0, MOST_BRANCHES).map((child) => branch(child, circuit, links)),
-      below.length > MOST_BRANCHES && html("li", {}, html("p", {}, `and ${below.length - MOST_BRANCHES} more`)),
+      below.length > MOST_BRANCHES &&
+        html("li", {}, html("p", {}, `and ${below.length - MOST_BRANCHES} more, which are under Links`)),
     ),
   );
+}
+
+/** @param {Circuit} circuit */
+function lossTile(circuit) {
+  const { lost_items = 0, history_gaps = 0, last_gaps = [] } = circuit;
+  const silent = silentSources(circuit);
+  const unknown = silent.length > 0 && `not known while ${some(silent)} cannot be reached`;
+  const gaps = lossesOf(circuit);
+  if (gaps > 0) {
+    const isExact = !unknown && gaps + history_gaps === last_gaps.length && last_gaps.every((it) => it.lost !== null);
+    const amount = lost_items === 0 ? "some" : `${isExact ? "" : "at least "}${figure(lost_items)}`;
+    return tile("Readings lost", amount, "bad", [`in ${counted(gaps, "gap")}`, unknown].filter(Boolean).join("; "));
+  }
+  if (unknown) return tile("Readings lost", "unknown", "warn", unknown);
+  const history = history_gaps > 0 && "some of the history that it asked for was no longer kept";
+  return tile("Readings lost", "none", "good", history || "no gap is reported");
 }
 
 /**
  * @param {Circuit} circuit
  * @param {Rates} rates
  */
-function details(circuit, rates) {
-  const { id, name, hcdl, plan, last_offset = 0, acked_offset = 0, gaps = 0, lost_items = 0 } = circuit;
-  const links = circuit.links.map((it) => ({
-    ...it,
-    rate: it.passed === undefined ? undefined : rates.of(`${it.from} ${it.to}`, it.passed),
-  }));
-  links.sort(
-    (one, other) =>
-      Number(one.state === "connected") - Number(other.state === "connected") || byName(one.from, other.from),
-  );
-  const consumer = hcdl && new DOMParser().parseFromString(hcdl, "application/xml").querySelector("consumer");
-  const remarks = [...(circuit.warnings ?? []), ...(circuit.waiting_for ?? []).map((what) => `waiting for ${what}`)];
-  /** @type {import("./dom.js").Column<(typeof links)[0]>[]} */
-  const linkColumns = [
-    ["From", (it) => it.from],
-    ["To", (it) => it.to],
-    ["State", (it) => state(it.state)],
-    ["Rate", (it) => perSecond(it.rate), "number"],
-    ["Waiting", (it) => figure(it.backlog), "number"],
-    ["Detail", (it) => it.detail, "prose"],
+function tiles(circuit, rates) {
+  const { id, last_offset = 0, acked_offset = 0 } = circuit;
+  const isSilent = silentSources(circuit).length > 0;
+  const rate = rates.of(id, last_offset);
+  return [
+    lossTile(circuit),
+    tile(
+      "Waiting on links",
+      waitingOf(circuit),
+      isSilent || backlogOf(circuit) > 0 ? "warn" : "good",
+      isSilent ? "the Network page has an estimate for each provider" : "as last heard",
+    ),
+    tile("Lines a second", rate === undefined ? "…" : figure(rate), "", `${figure(last_offset)} delivered in all`),
+    tile("Not acknowledged", figure(last_offset - acked_offset), "", "by its application"),
   ];
-  /** @type {import("./dom.js").Column<Gap>[]} */
-  const gapColumns = [
-    ["Reported", (it) => it.time],
-    ["Producer", (it) => it.producer],
-    ["Reason", (it) => it.reason],
-    ["Lost", (it) => (it.lost === null ? "unknown" : figure(it.lost)), "number"],
-  ];
+}
+
+/** @type {import("./table.js").Column<Gap>[]} */
+const GAP_COLUMNS = [
+  ["Producer", (it) => it.producer ?? "not known"],
+  ["Readings", (it) => toned(it.history ? "" : "bad", it.lost === null ? "unknown" : figure(it.lost)), "number"],
+  ["Reason", (it) => (it.history ? `${it.reason} before the circuit was made, so no loss` : it.reason), "wraps"],
+  ["Reported (UTC)", (it) => moment(it.time).slice(0, 19)],
+];
+
+/**
+ * @param {HTMLElement} page
+ * @param {string} id
+ * @returns {(circuit: Circuit) => void}
+ */
+function details(page, id) {
+  const rates = new Rates();
+  /** @type {PagedTable<Link & {rate: number | undefined}>} */
+  const linkTable = new PagedTable("Links", 50);
+  const above = html("div", { class: "cards" });
+  const below = html("div", { class: "cards" });
   /** @type {(title: string, body: Node) => HTMLElement} */
   const card = (title, body) => html("section", { class: "card" }, html("h2", {}, title), body);
-  return [
-    html(
-      "section",
-      { class: "card" },
-      html("h1", {}, `Circuit ${name ?? id} `, state(circuit.state)),
-      consumer
-        ? html("ul", { class: "tree" }, branch(consumer, circuit, new Map(links.map((it) => [it.from, it]))))
-        : html("p", {}, `This is only the part that runs here. The console of ${circuit.manager} has all of it.`),
-      html("p", { class: "notice warn" }, remarks.join("\n")),
-    ),
-    hcdl &&
+  const linkCard = card("Links", linkTable.element);
+
+  return (circuit) => {
+    const { name, hcdl, plan, gaps = 0, last_gaps = [], warnings = [], waiting_for = [] } = circuit;
+    const links = circuit.links.map((it) => ({
+      ...it,
+      rate: it.passed === undefined ? undefined : rates.of(`${it.from} ${it.to}`, it.passed),
+    }));
+    const rank = (/** @type {Link} */ it) => Number(TONES.has(it.state));
+    links.sort((one, other) => rank(one) - rank(other) || byName(one.from, other.from));
+    const consumer = hcdl && new DOMParser().parseFromString(hcdl, "application/xml").querySelector("consumer");
+    const remarks = [...warnings.map(quoted), ...waiting_for.map((what) => `Waiting for ${quoted(what)}.`)];
+    const gapTitle = gaps > last_gaps.length ? `The last ${last_gaps.length} of ${figure(gaps)} gaps` : "Gaps";
+    if (!linkCard.isConnected) page.replaceChildren(above, linkCard, below);
+    refresh(
+      above,
       html(
-        "div",
-        { class: "tiles" },
-        tile("Lines a second", figure(rates.of(id, last_offset) ?? 0), "", `${figure(last_offset)} delivered in all`),
-        tile("Waiting on links", figure(backlogOf(circuit)), backlogOf(circuit) > 0 ? "warn" : "good", "as last heard"),
-        tile("Not acknowledged", figure(last_offset - acked_offset), "", "by its application"),
-        tile(
-          "Gaps",
-          figure(gaps),
-          gaps > 0 ? "bad" : "good",
-          gaps > 0 ? `${counted(lost_items, "reading")} known to be lost` : "nothing was lost",
-        ),
+        "section",
+        { class: "card" },
+        html("h1", {}, `Circuit ${name ?? id}: `, stateOf(circuit)),
+        consumer
+          ? html("ul", { class: "tree" }, branch(consumer, circuit, new Map(links.map((it) => [it.from, it]))))
+          : html("p", {}, `This is only the part that runs here. The console of ${circuit.manager} has all of it.`),
+        html("p", { class: "notice warn" }, remarks.join("\n")),
       ),
-    gaps > 0 && card("Latest gaps", table("Gaps", gapColumns, circuit.last_gaps?.toReversed() ?? [], "")),
-    plan && card("Where the query runs", html("pre", { tabindex: 0 }, plan)),
-    card("Links", table("Links", linkColumns, links, "It has none yet.")),
-    hcdl && card("HCDL, as realized", html("pre", { tabindex: 0 }, clipped(hcdl, 20_000))),
-  ];
+      hcdl && html("div", { class: "tiles" }, ...tiles(circuit, rates)),
+      gaps > 0 && card(gapTitle, html("div", { class: "scroll listing" }, table(GAP_COLUMNS, last_gaps.toReversed()))),
+    );
+    const silent = new Set(silentSources(circuit));
+    /** @type {import("./table.js").Column<(typeof links)[0]>[]} */
+    const columns = [
+      ["From", (it) => it.from],
+      ["To", (it) => it.to, "labelled"],
+      ["State", (it) => state(it.state)],
+      ["Rate", (it) => perSecond(it.rate), "number"],
+      ["Waiting", (it) => (silent.has(it.from) ? toned("warn", "unknown") : figure(it.backlog)), "number"],
+      ["Detail", (it) => it.detail && quoted(it.detail), "prose"],
+    ];
+    linkTable.show(columns, links, "It has none yet.");
+    refresh(
+      below,
+      plan && card("Where the query runs", html("pre", { tabindex: 0 }, plan)),
+      hcdl && card("HCDL, as realized", html("pre", { tabindex: 0 }, hcdl)),
+    );
+  };
+}
+
+/** @param {Circuit} circuit */
+function gapsOf(circuit) {
+  if (lossesOf(circuit) > 0) return toned("bad", counted(lossesOf(circuit), "gap"));
+  if (!circuit.hcdl) return toned("faint", `see ${circuit.manager}`);
+  return silentSources(circuit).length > 0 ? toned("warn", "unknown") : "none";
 }
 
 /**
- * @param {Circuit[]} circuits
- * @param {Rates} rates
+ * @param {HTMLElement} page
+ * @returns {(circuits: Circuit[]) => void}
  */
-function listing(circuits, rates) {
-  /** @type {import("./dom.js").Column<Circuit>[]} */
+function listing(page) {
+  const rates = new Rates();
+  /** @type {PagedTable<Circuit & {rate: number | undefined}>} */
+  const list = new PagedTable("Circuits", 100);
+  /** @type {(Circuit & {rate: number | undefined})[]} */
+  let all = [];
+  /** @type {import("./table.js").Column<(typeof all)[0]>[]} */
   const columns = [
     ["Circuit", ({ id, name }) => link("circuits", { id }, name ?? id.slice(0, 8))],
-    ["State", (it) => state(it.state)],
-    ["Manager", (it) => it.manager],
+    ["State", stateOf],
+    ["Manager", (it) => it.manager, "labelled"],
     ["Links up", ({ links }) => `${links.filter((it) => TONES.has(it.state)).length} of ${links.length}`, "number"],
-    ["Rate", ({ id, last_offset }) => last_offset !== undefined && perSecond(rates.of(id, last_offset)), "number"],
-    ["Waiting", (it) => figure(backlogOf(it)), "number"],
-    ["Gaps", ({ gaps }) => gaps !== undefined && toned(gaps > 0 ? "bad" : "", figure(gaps)), "number"],
+    ["Rate", (it) => perSecond(it.rate), "number"],
+    ["Waiting", waitingOf, "number"],
+    ["Losses", gapsOf, "number"],
   ];
-  return table("Circuits", columns, circuits, "No circuit here matches.");
+  const draw = () => {
+    const found = all.filter(({ id, name, manager }) => search.finds(`${id} ${name ?? ""} ${manager}`));
+    list.show(columns, found, all.length > 0 ? "No circuit here matches." : "No circuit runs here.");
+  };
+  const search = searchBox("Find by name, id or manager", () => {
+    list.rewind();
+    draw();
+  });
+  page.append(
+    html("section", { class: "card" }, html("h1", {}, "Circuits at this node"), search.element, list.element),
+  );
+  const rank = (/** @type {Circuit} */ it) =>
+    lossesOf(it) > 0 ? 0 : silentSources(it).length > 0 ? 1 : it.name ? 2 : 3;
+  return (circuits) => {
+    all = circuits.map((it) => ({ ...it, rate: it.hcdl ? rates.of(it.id, it.last_offset ?? 0) : undefined }));
+    all.sort((one, other) => rank(one) - rank(other) || byName(one.name ?? one.id, other.name ?? other.id));
+    draw();
+  };
 }
 
 /** @type {import("./main.js").Page} */
-export function showCircuits(page, parameters, signal) {
-  const [id, rates, trouble, list] = [
-    parameters.get("id"),
-    new Rates(),
-    html("p", { class: "notice bad", role: "alert" }),
-    html("div"),
-  ];
-  if (id) {
-    const look = async () => refresh(page, ...details(await get(`circuits/${encodeURIComponent(id)}`, signal), rates));
-    return void every(1000, signal, look, (error) =>
-      refresh(page, html("p", { class: "card bad", role: "alert" }, reasonOf(error))),
-    );
+export function showCircuits(page, parameters, signal, keepFresh) {
+  const id = parameters.get("id");
+  if (!id) {
+    const show = listing(page);
+    return keepFresh(2000, async () => show(await get("circuits", signal)));
   }
-  const search = html("input", { type: "search", autocapitalize: "off", spellcheck: "false" });
-  page.append(
-    html(
-      "section",
-      { class: "card" },
-      html("h1", {}, "Circuits"),
-      html("div", { class: "fields" }, html("label", { class: "wide" }, "Find by name, id or manager", search)),
-      trouble,
-      list,
-    ),
-  );
-  const look = async () => {
-    /** @type {Circuit[]} */
-    const all = await get("circuits", signal);
-    const wanted = all.filter(
-      ({ id, name, manager }) => !ownCircuits.has(id) && `${id} ${name} ${manager}`.includes(search.value.trim()),
-    );
-    wanted.sort(
-      (one, other) =>
-        Number(!one.gaps) - Number(!other.gaps) ||
-        Number(!one.name) - Number(!other.name) ||
-        byName(one.name ?? one.id, other.name ?? other.id),
-    );
-    refresh(trouble);
-    refresh(list, listing(wanted, rates));
-  };
-  every(2000, signal, look, (error) => refresh(trouble, reasonOf(error)));
+  const show = details(page, id);
+  keepFresh(1000, async () => {
+    try {
+      show(await get(`circuits/${encodeURIComponent(id)}`, signal));
+    } catch (error) {
+      if (!isFinal(error)) throw error;
+      page.replaceChildren(html("p", { class: "card bad", role: "alert" }, quoted(error.message)));
+    }
+  });
 }

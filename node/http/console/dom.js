@@ -50,7 +50,9 @@ export function refresh(element, ...children) {
     if (!old) element.append(node);
     else if (old.isEqualNode(node)) return;
     else if (old instanceof Element && node instanceof Element && old.tagName === node.tagName) {
-      old.getAttributeNames().forEach((name) => node.hasAttribute(name) || old.removeAttribute(name));
+      // The user decides whether a `details` element is open.
+      const stale = old.getAttributeNames().filter((name) => name !== "open" && !node.hasAttribute(name));
+      stale.forEach((name) => old.removeAttribute(name));
       for (const { name, value } of node.attributes)
         if (old.getAttribute(name) !== value) old.setAttribute(name, value);
       refresh(old, ...node.childNodes);
@@ -59,37 +61,27 @@ export function refresh(element, ...children) {
 }
 
 /**
- * @template R
- * @typedef {[heading: string, cell: (row: R) => Child, kind?: "number" | "prose" | "prose code"]} Column
+ * @param {string} text
+ * @param {() => unknown} onClick
  */
+export function button(text, onClick) {
+  const element = html("button", { type: "button" }, text);
+  element.addEventListener("click", onClick);
+  return element;
+}
 
 /**
- * Shows the first `most` rows, and says how many more there are.
- * @template R
  * @param {string} label
- * @param {Column<R>[]} columns
- * @param {R[]} rows
- * @param {string} ifEmpty
+ * @param {() => unknown} onInput
  */
-export function table(label, columns, rows, ifEmpty, most = 200) {
-  if (rows.length === 0) return html("p", { class: "faint" }, ifEmpty);
-  const head = html(
-    "tr",
-    {},
-    ...columns.map(([heading, , kind]) => html("th", { scope: "col", class: kind?.split(" ")[0] }, heading)),
-  );
-  const line = (/** @type {R} */ row) =>
-    html(
-      "tr",
-      {},
-      ...columns.map(([heading, cell, kind]) => html("td", { class: kind, "data-heading": heading }, cell(row))),
-    );
-  return html(
-    "div",
-    { class: "scroll", role: "region", tabindex: 0, "aria-label": label },
-    html("table", {}, html("thead", {}, head), html("tbody", {}, ...rows.slice(0, most).map(line))),
-    rows.length > most && html("p", { class: "faint" }, `${rows.length - most} more are not shown; narrow the search.`),
-  );
+export function searchBox(label, onInput) {
+  const input = html("input", { type: "search", autocapitalize: "off", spellcheck: "false" });
+  input.addEventListener("input", onInput);
+  return {
+    element: html("div", { class: "fields" }, html("label", { class: "wide" }, label, input)),
+    /** Whether the text has what was typed, in any letter case. */
+    finds: (/** @type {string} */ text) => text.toLowerCase().includes(input.value.trim().toLowerCase()),
+  };
 }
 
 /**

@@ -1,8 +1,12 @@
 // Writing a circuit in SQL or HCDL, seeing its errors in place, and running it.
 
-import { Refusal, open, reasonOf } from "./api.js";
-import { html, link, refresh, table } from "./dom.js";
-import { showLines } from "./lines.js";
+import { Refusal, reasonOf } from "./api.js";
+import { button, html, refresh } from "./dom.js";
+import { follow, openPatiently } from "./follow.js";
+import { openHcdl, openSql, sameEnd, sameStart } from "./own-circuits.js";
+import { ResultView } from "./result-view.js";
+import { table } from "./table.js";
+import { quoted } from "./words.js";
 
 /** @typedef {import("./api.js").Fault} Fault */
 
@@ -37,86 +41,77 @@ function marked(text, faults) {
   return [...pieces, `${text.slice(done)}\n`];
 }
 
+/** @param {{name: string, sql: string}[]} views */
+function listOfViews(views) {
+  /** @type {import("./table.js").Column<(typeof views)[0]>[]} */
+  const columns = [
+    ["View", ({ name }) => name],
+    ["Definition", ({ sql }) => sql, "prose code"],
+  ];
+  const list = views.length > 0 ? table(columns, views) : "Done. There are no views.";
+  return html("section", { class: "card" }, html("div", { class: "scroll listing" }, list));
+}
+
 /** @type {import("./main.js").Page} */
 export function showEditor(page, _, signal) {
-  const text = html("textarea", {
-    "aria-label": "SQL or HCDL",
-    "aria-describedby": "faults",
-    spellcheck: "false",
-    autocapitalize: "off",
-  });
-  const [copy, trouble] = [
-    html("pre", { "aria-hidden": "true" }),
-    html("p", { id: "faults", class: "notice bad", role: "alert" }),
-  ];
-  const from = html("input", { value: "now", size: 12, autocapitalize: "off" });
-  const [stop, opened] = [html("button", { type: "button", disabled: "" }, "Stop"), html("span", { class: "faint" })];
-  const controls = html(
-    "div",
-    { class: "fields" },
-    html("button", { title: "Ctrl+Enter" }, "Run"),
-    stop,
-    html("label", {}, "SQL reads from (now, start, 5m)", from),
-    opened,
-  );
-  const form = html(
-    "form",
-    { class: "card" },
-    html("h1", {}, "SQL or HCDL"),
-    html("div", { class: "sheet" }, copy, text),
-    controls,
-    trouble,
-  );
-  const lines = html("section", { class: "card", hidden: "" });
-  page.append(form, lines);
+  const plain = { spellcheck: "false", autocapitalize: "off" };
+  const text = html("textarea", { "aria-label": "SQL or HCDL", "aria-describedby": "faults", ...plain });
+  const copy = html("pre", { "aria-hidden": "true" });
+  const trouble = html("p", { id: "faults", class: "notice bad", role: "alert" });
+  const from = html("input", { name: "from", placeholder: "now, start or 5m", ...plain });
+  const until = html("input", { name: "until", placeholder: "now or a date", ...plain });
   let running = new AbortController();
+  const stop = button("Stop", () => running.abort());
+  const range = [html("label", { class: "half" }, "From", from), html("label", { class: "half" }, "Until", until)];
+  const controls = html("div", { class: "fields" }, ...range, html("button", { title: "Ctrl+Enter" }, "Run"), stop);
+  const sheet = html("div", { class: "sheet" }, copy, text);
+  const form = html("form", { class: "card" }, html("h1", {}, "SQL or HCDL"), sheet, controls, trouble);
+  page.append(form);
+  const isHcdl = () => text.value.trimStart().startsWith("<");
 
   const mark = (/** @type {Fault[]} */ faults) => {
     refresh(copy, ...marked(text.value, faults));
     text.ariaInvalid = String(faults.length > 0);
+    // HCDL has its range in its own attributes.
+    range.forEach((label) => (label.hidden = isHcdl()));
     if (faults.length > 0) {
       text.focus();
       text.selectionStart = text.selectionEnd = spanOf(text.value, faults[0])[0];
     }
   };
-  const halt = () => {
-    running.abort();
-    [running, stop.disabled] = [new AbortController(), true];
-    refresh(opened);
-  };
   const run = async () => {
-    halt();
-    const own = AbortSignal.any([signal, running.signal]);
-    const parameters = text.value.trimStart().startsWith("<")
-      ? undefined
-      : { from: from.value.trim(), wait: "true", lease: "20s" };
-    [lines.hidden, trouble.textContent] = [true, ""];
+    running.abort();
+    const ownRun = (running = new AbortController());
+    const own = AbortSignal.any([signal, ownRun.signal]);
+    const [source, start, end, isXml] = [text.value, from.value.trim(), until.value.trim(), isHcdl()];
+    /** @type {import("./follow.js").Open} */
+    const open = (elapsed) =>
+      isXml
+        ? openHcdl(source, elapsed)
+        : openSql(source, { from: sameStart(start, elapsed), until: sameEnd(end, elapsed) });
+    form.nextElementSibling?.remove();
+    refresh(trouble);
+    stop.disabled = false;
     try {
-      const { id, views = [] } = await open(text.value, own, parameters);
+      const { id, views = [] } = await openPatiently(open, own, (reason) =>
+        refresh(trouble, `Trying again: ${reason}.`),
+      );
+      refresh(trouble);
       if (own.aborted) return;
       mark([]);
-      [lines.hidden, stop.disabled] = [false, !id];
-      if (!id)
-        return lines.replaceChildren(
-          table(
-            "Views",
-            [
-              ["View", (it) => it.name],
-              ["Definition", (it) => it.sql, "prose code"],
-            ],
-            views,
-            "Done. There are no views.",
-          ),
-        );
-      refresh(opened, "It runs while this page is open, as ", link("circuits", { id }, id.slice(0, 8)));
-      opened.querySelector("a")?.setAttribute("target", "_blank");
-      showLines(lines, id, own);
+      const view = new ResultView(false);
+      page.append(id ? view.element : listOfViews(views));
+      if (id) await follow(id, open, view, own);
     } catch (error) {
-      trouble.textContent = reasonOf(error);
+      if (own.aborted) return;
+      refresh(trouble, quoted(reasonOf(error)));
       mark(error instanceof Refusal ? error.faults : []);
+    } finally {
+      if (running === ownRun) stop.disabled = true;
     }
   };
 
+  stop.disabled = true;
   text.value = sessionStorage.getItem(DRAFT) ?? EXAMPLE;
   mark([]);
   text.addEventListener("input", () => {
@@ -130,5 +125,4 @@ export function showEditor(page, _, signal) {
     event.preventDefault();
     run();
   });
-  stop.addEventListener("click", halt);
 }

@@ -1,161 +1,153 @@
-// The network as a drawing: each core with its edges in rings around it. A provider's place depends only on the names.
+// The network as a drawing: the cores in a ring, each linked to every other, and each core's edges outside it.
 
 import { svg } from "./dom.js";
-import { byName, clipped, figure, roundTrip } from "./words.js";
+import { toneOf, troubleFirst } from "./providers.js";
+import { byName, clipped } from "./words.js";
 
-/** @typedef {import("./fleet.js").Provider} Provider */
+/** @typedef {import("./providers.js").Provider} Provider */
 /** @typedef {{x: number, y: number}} Point */
-/** @typedef {{core: Provider | undefined, edges: Provider[]}} Cluster */
 
-/** Up to so many edges of a core are named. Of more, only those in trouble are, as far as there is room. */
-const MOST_NAMED = 12;
-const ALL_LINES = 3;
-const MARGIN = 44;
-
-/** @param {Provider} provider */
-export function waitingAt({ waiting, guessed }) {
-  return guessed > 0 ? `about ${figure(waiting + guessed)}` : figure(waiting);
-}
+/** With more edges than this, only those in trouble get a name and a line. */
+const MOST_NAMED = 40;
+const MARGIN = { x: 48, y: 28 };
+const CHARACTER_WIDTH = 7;
 
 /**
- * @param {Provider[]} providers
- * @returns {Cluster[]}
- */
-function clustersOf(providers) {
-  const sorted = providers.toSorted((one, other) => byName(one.name, other.name));
-  const cores = sorted.filter((provider) => provider.isCore);
-  const homes = new Set(cores.map((core) => core.name));
-  const edges = Map.groupBy(
-    sorted.filter((it) => !it.isCore),
-    ({ home = "" }) => (homes.has(home) ? home : ""),
-  );
-  const homeless = edges.get("");
-  return [
-    ...cores.map((core) => ({ core, edges: edges.get(core.name) ?? [] })),
-    ...(homeless ? [{ core: undefined, edges: homeless }] : []),
-  ];
-}
-
-/**
- * Each ring holds edges in proportion to its length.
+ * Spreads edges over arcs, each with a share in proportion to its length.
  * @param {number} count
- * @param {Point} radius
- * @returns {Point[]}
+ * @param {number} arcs
+ * @param {number} inner The radius inside which there are none, where the outermost arc has 1.
+ * @returns {[share: number, radius: number][]} How far along its arc each edge is, and the arc's radius.
  */
-function rings(count, radius) {
-  const shares = Array.from({ length: Math.ceil(Math.sqrt(count / 6) - 0.5) || 1 }, (_, ring) => ring + 2);
-  const total = shares.reduce((sum, share) => sum + share);
-  let [placed, sum] = [0, 0];
-  return shares.flatMap((share) => {
-    sum += share;
-    const length = Math.round((count * sum) / total) - placed;
+function onArcs(count, arcs, inner) {
+  const radii = Array.from({ length: arcs }, (_, arc) => inner + ((1 - inner) * (arc + 1)) / arcs);
+  const total = radii.reduce((sum, radius) => sum + radius);
+  let placed = 0;
+  let covered = 0;
+  return radii.flatMap((radius) => {
+    covered += radius;
+    const length = Math.round((count * covered) / total) - placed;
     placed += length;
-    return Array.from({ length }, (_, at) => {
-      const [angle, reach] = [(2 * Math.PI * (at + 0.5)) / Math.max(length, 3), share / (shares.length + 1)];
-      return { x: Math.sin(angle) * radius.x * reach, y: -Math.cos(angle) * radius.y * reach };
-    });
+    return Array.from({ length }, (_, at) => /** @type {[number, number]} */ ([(at + 0.5) / length, radius]));
   });
+}
+
+/**
+ * Each core has a sector, whose size follows its number of edges.
+ * @param {Provider[]} providers
+ * @param {Point} size
+ */
+function layOut(providers, size) {
+  const sorted = providers.toSorted((one, other) => byName(one.name, other.name));
+  const cores = sorted.filter(({ role }) => role === "core");
+  const edges = sorted.filter(({ role }) => role === "edge");
+  const byHome = Map.groupBy(edges, ({ home }) => cores.find(({ name }) => name === home));
+  const sectors = [...cores, ...(byHome.has(undefined) ? [undefined] : [])];
+  const coreRadius = sectors.length === 1 ? 0 : edges.length > 0 ? (edges.length > MOST_NAMED ? 0.3 : 0.5) : 0.9;
+  const arcs = Math.max(1, Math.round(Math.sqrt(edges.length / 10)));
+  const weightOf = (/** @type {Provider | undefined} */ core) =>
+    (byHome.get(core)?.length ?? 0) + 1 + edges.length / sectors.length / 2;
+  const turn = (2 * Math.PI) / sectors.reduce((sum, core) => sum + weightOf(core), 0);
+  /** @type {(angle: number, radius: number) => Point} */
+  const at = (angle, radius) => ({
+    x: Math.round(size.x / 2 - Math.cos(angle) * radius * Math.min(size.x / 2 - MARGIN.x, 1.4 * size.y + 60)),
+    y: Math.round(size.y / 2 - 6 - Math.sin(angle) * radius * (size.y / 2 - MARGIN.y)),
+  });
+  /** @type {Map<Provider, Point>} */
+  const places = new Map();
+  let start = (-turn * weightOf(sectors[0])) / 2;
+  for (const core of sectors) {
+    const width = turn * weightOf(core);
+    const used = sectors.length === 1 ? 1 : 0.9;
+    const own = byHome.get(core) ?? [];
+    if (core) places.set(core, at(start + width / 2, coreRadius));
+    onArcs(own.length, arcs, coreRadius + 0.15).forEach(([share, radius], index) => {
+      places.set(own[index], at(start + width * (0.5 + used * (share - 0.5)), radius));
+    });
+    start += width;
+  }
+  return places;
+}
+
+/**
+ * Only a core that is in reach can say whether it is linked to another.
+ * @param {Provider} one
+ * @param {Provider} other
+ */
+function toneBetweenCores(one, other) {
+  const [witness, peer] = one.reachable && one.summary ? [one, other] : [other, one];
+  if (!witness.reachable || !witness.summary) return "unknown";
+  return witness.summary.unlinked_cores.includes(peer.name) ? "bad" : "good";
 }
 
 /**
  * @param {Provider} provider
  * @param {Point} place
- * @param {number} size
- * @param {number} lines How much of its label is drawn: its name, and then its notes.
+ * @param {number} radius
+ * @param {string} label
  */
-function mark(provider, { x, y }, size, lines) {
-  const { name, tone, isCore, isSelf, isReachable } = provider;
-  const waiting = provider.waiting + provider.guessed;
-  const notes = [
-    isReachable === false ? "out of reach" : roundTrip(provider.roundTrip),
-    waiting > 0 ? `${waitingAt(provider)} waiting` : "",
-  ];
-  const dot = isCore
-    ? svg("rect", { class: `dot ${tone}`, x: -10, y: -10, width: 20, height: 20, rx: 4 })
-    : svg("circle", { class: `dot ${tone}`, r: size });
-  const top = (isCore ? 10 : size) + 14;
-  /** @type {(text: string, row: number, kind?: string) => Element} */
-  const line = (text, row, kind) => svg("text", { class: kind, y: top + 13 * row, "text-anchor": "middle" }, text);
+function mark(provider, { x, y }, radius, label) {
+  const tone = toneOf(provider);
+  const kind = `dot ${tone}${provider.reachable ? "" : " hollow"}`;
+  const isCore = provider.role === "core";
   return svg(
     "g",
-    { transform: `translate(${Math.round(x)} ${Math.round(y)})` },
-    svg("title", {}, [name, ...notes].filter(Boolean).join(", ")),
-    waiting > 0 && svg("circle", { class: "halo", r: (size * (1.5 + Math.log10(waiting) / 2)).toFixed(1) }),
-    dot,
-    lines > 0 &&
-      line(clipped(name, 20) + (isSelf ? " (here)" : ""), 0, lines === 1 && tone !== "good" ? tone : undefined),
-    ...notes
-      .filter((note) => note && lines > 1)
-      .map((note, row) => line(note, row + 1, tone === "good" ? "faint" : tone)),
+    { transform: `translate(${x} ${y})` },
+    svg("title", {}, provider.name),
+    isCore
+      ? svg("rect", { class: kind, x: -9, y: -9, width: 18, height: 18, rx: 4 })
+      : svg("circle", { class: kind, r: tone === "good" ? radius : Math.max(radius, 5) }),
+    label && svg("text", { y: isCore ? 24 : radius + 15, "text-anchor": "middle" }, label),
   );
 }
 
 /**
- * @param {Point} from
- * @param {Point} to
- * @param {string} kind
- */
-function wire(from, to, kind) {
-  return svg("path", {
-    class: `wire ${kind}`,
-    d: `M${Math.round(from.x)} ${Math.round(from.y)}L${Math.round(to.x)} ${Math.round(to.y)}`,
-  });
-}
-
-/**
- * @param {Provider[]} providers
+ * @param {Provider[]} providers This node comes first.
  * @param {number} width
  */
 export function drawMap(providers, width) {
-  const clusters = clustersOf(providers);
-  const columns = Math.max(1, Math.min(clusters.length, Math.floor(width / 290)));
-  const largest = Math.max(0, ...clusters.map(({ edges }) => edges.length));
-  const cell = {
-    x: width / columns,
-    y: largest === 0 ? 110 : Math.min(270 + 12 * Math.sqrt(Math.max(0, largest - 6)), 520),
+  const self = providers[0];
+  const wanted = providers.length <= 2 ? 90 : 220 + 16 * Math.sqrt(providers.length);
+  const height = Math.round(Math.min(wanted, 520, width * 1.1));
+  const places = layOut(providers, { x: width, y: height });
+  const placeOf = (/** @type {Provider} */ provider) => places.get(provider) ?? { x: 0, y: 0 };
+  const cores = providers.filter(({ role }) => role === "core");
+  const edges = troubleFirst(providers.filter(({ role }) => role === "edge"));
+  const isNotable = (/** @type {Provider} */ it) =>
+    it.role === "core" || edges.length <= MOST_NAMED || toneOf(it) !== "good";
+
+  /** @type {(one: Provider, other: Provider, kind: string) => Element} */
+  const wire = (one, other, kind) => {
+    const [from, to] = [one, other].map(placeOf);
+    return svg("path", { class: `wire ${kind}`, d: `M${from.x} ${from.y}L${to.x} ${to.y}` });
   };
-  const radius = { x: Math.min(cell.x / 2 - MARGIN, cell.y * 0.9), y: cell.y / 2 - MARGIN };
-  const centres = clusters.map((_, at) => ({
-    x: cell.x * ((at % columns) + 0.5),
-    y: cell.y * (Math.floor(at / columns) + 0.5) - 14,
-  }));
-  const [wires, marks] = /** @type {Element[][]} */ ([[], []]);
-  const isCutOff =
-    providers.some((it) => it.isSelf && !it.isCore) && providers.every((it) => it.isSelf || !it.isReachable);
-  clusters.forEach(({ core, edges }, at) => {
-    const centre = centres[at];
-    // Every core links to every other, which a line to its neighbour stands for.
-    const neighbour = at % columns > 0 ? at - 1 : at - columns;
-    const other = clusters[neighbour]?.core;
-    if (core && other)
-      wires.push(wire(centres[neighbour], centre, `trunk ${[core.tone, other.tone].includes("bad") ? "bad" : ""}`));
-    const labels = [{ ...centre, width: 110 }];
-    /** @type {(edge: Provider, place: Point) => boolean} */
-    const findsRoom = ({ name }, { x, y }) => {
-      const width = 7 * Math.min(name.length, 20);
-      const isClear = labels.every((it) => Math.abs(it.y - y) > 18 || Math.abs(it.x - x) > (it.width + width) / 2);
-      return isClear && labels.push({ x, y, width }) > 0;
-    };
-    const size = Math.max(3, Math.min(7, Math.sqrt((radius.x * radius.y) / edges.length) / 2.6));
-    rings(edges.length, radius).forEach((offset, index) => {
-      const [edge, place] = [edges[index], { x: centre.x + offset.x, y: centre.y + offset.y }];
-      const isNotable = edge.isSelf || edge.tone === "bad" || edge.tone === "warn";
-      const lines = edges.length <= MOST_NAMED ? ALL_LINES : Number(isNotable && findsRoom(edge, place));
-      if (core && (edges.length <= 100 || edge.tone !== "good"))
-        wires.push(wire(centre, place, edge.isSelf && isCutOff ? "bad" : edge.tone));
-      marks[lines > 0 ? "push" : "unshift"](mark(edge, place, size, lines));
-    });
-    marks.push(
-      core
-        ? mark(core, centre, 10, ALL_LINES)
-        : svg("text", { class: "faint", ...centre, "text-anchor": "middle" }, "home unknown"),
-    );
+  const trunks = cores.flatMap((core, at) =>
+    cores.slice(at + 1).map((other) => wire(core, other, `trunk ${toneBetweenCores(core, other)}`)),
+  );
+  const spokes = edges.filter(isNotable).flatMap((edge) => {
+    const home = cores.find(({ name }) => name === edge.home);
+    const isLinked = edge === self ? home?.reachable : edge.reachable;
+    return home ? wire(home, edge, isLinked ? "good" : isLinked === null ? "unknown" : "bad") : [];
   });
-  const viewBox = `0 0 ${width} ${Math.round(cell.y * Math.ceil(clusters.length / columns))}`;
+
+  /** @type {(Point & {width: number})[]} */
+  const labels = [];
+  const labelOf = (/** @type {Provider} */ provider) => {
+    const text = clipped(provider.name, 20);
+    const label = { ...placeOf(provider), width: CHARACTER_WIDTH * text.length };
+    const isClear = (/** @type {typeof label} */ it) =>
+      Math.abs(it.y - label.y) > 18 || Math.abs(it.x - label.x) > (it.width + label.width) / 2;
+    if (!isNotable(provider) || !labels.every(isClear)) return "";
+    labels.push(label);
+    return text;
+  };
+  const radius = Math.max(2.5, Math.min(7, Math.sqrt((Math.min(width, 2 * height) * height) / edges.length) / 7));
+  const marks = [...cores, ...edges].map((provider) => mark(provider, placeOf(provider), radius, labelOf(provider)));
+  const label = "The links. The table of providers has the same.";
   return svg(
     "svg",
-    { class: "drawing", viewBox, role: "img", "aria-label": "The network. The table below has the same." },
-    svg("g", {}, ...wires),
-    svg("g", {}, ...marks),
+    { class: "drawing", viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": label },
+    svg("g", {}, ...spokes, ...trunks),
+    svg("g", {}, ...marks.reverse()),
   );
 }

@@ -1,148 +1,175 @@
-// The first page: who is out of reach, how much is waiting, and whether anything was lost.
+// The first page: who is out of reach, how much is waiting, and what was lost.
 
-import { every } from "./api.js";
-import { html, refresh, table, tile, toned } from "./dom.js";
-import { fleet } from "./fleet.js";
-import { drawMap, waitingAt } from "./map.js";
-import { counted, duration, figure, roundTrip, some } from "./words.js";
+import { get } from "./api.js";
+import { html, refresh, searchBox, tile, toned } from "./dom.js";
+import { LossList, getNetworkAndLosses, lossTile } from "./losses.js";
+import { drawMap } from "./map.js";
+import { isCurrent, totalWaiting, troubleFirst, waitingInWords } from "./providers.js";
+import { PagedTable } from "./table.js";
+import { clipped, counted, duration, figure, quoted, roundTrip, some } from "./words.js";
 
-/** @typedef {import("./fleet.js").Provider} Provider */
+/** @typedef {import("./providers.js").Provider} Provider */
+/** @typedef {import("./providers.js").Network} Network */
 
-/** @param {Provider[]} providers */
-function tiles(providers) {
-  /** @type {(count: (provider: Provider) => number | undefined) => number} */
-  const total = (count) => providers.reduce((sum, provider) => sum + (count(provider) ?? 0), 0);
-  /** @type {(fits: (provider: Provider) => unknown) => string[]} */
-  const names = (fits) => providers.filter(fits).map(({ name }) => name);
-  const [absent, holding] = [names((it) => it.isReachable === false), names((it) => it.waiting + it.guessed)];
-  const [waiting, guessed] = [total((it) => it.waiting), total((it) => it.guessed)];
-  const [gaps, lost] = [total((it) => it.health?.gaps), total((it) => it.health?.lost_items)];
-  const unheard = names((it) => it.isReachable === false && !it.health);
-  const dropping = names((it) => it.health?.dropped_items);
-  const waits = [holding.length > 0 && `at ${some(holding)}`, unheard.length > 0 && `not known at ${some(unheard)}`];
-  const losses = [
-    dropping.length > 0 &&
-      `${counted(
-        total((it) => it.health?.dropped_items),
-        "reading",
-      )} dropped at ${some(dropping)}`,
-    lost > 0 && `${figure(lost)} missed, summed over the circuits of ${some(names((it) => it.health?.gaps))}`,
-    gaps > 0 && lost === 0 && `in circuits of ${some(names((it) => it.health?.gaps))}`,
+const names = (/** @type {Provider[]} */ providers) => some(providers.map(({ name }) => name));
+
+/** @param {Network} network */
+function reachTile({ providers, whole_network }) {
+  const absent = providers.filter(({ reachable }) => reachable === false);
+  if (!whole_network) {
+    const home = providers.at(1);
+    const isLinked = home?.reachable === true;
+    return tile("Link", isLinked ? "up" : "down", isLinked ? "good" : "bad", home ? `to ${home.name}` : "to any core");
+  }
+  const unknown = providers.filter(({ reachable }) => reachable === null);
+  const details = [names(absent), unknown.length > 0 && `not known of ${names(unknown)}`];
+  return tile(
+    "Out of reach",
+    `${figure(absent.length)} of ${figure(providers.length)}`,
+    absent.length > 0 ? "bad" : unknown.length > 0 ? "warn" : "good",
+    details.filter(Boolean).join("; ") || "every provider is in reach",
+  );
+}
+
+/**
+ * @param {Provider[]} providers
+ * @param {string} where
+ */
+function waitingTile(providers, where) {
+  const total = totalWaiting(providers);
+  const size = (/** @type {Provider} */ { waiting }) => waiting?.high ?? waiting?.low ?? 0;
+  const holding = providers.filter(size).sort((one, other) => size(other) - size(one));
+  const unknown = providers.filter(({ waiting }) => typeof waiting?.high !== "number");
+  const details = [
+    holding.length > 0 && `at ${names(holding)}`,
+    unknown.length > 0 && `not known at ${names(unknown)}`,
+    total.estimate && total.high !== null && "estimated for those out of reach",
   ];
+  const detail = details.filter(Boolean).join("; ");
+  return tile(`Readings waiting${where}`, waitingInWords(total), detail ? "warn" : "good", detail || "no backlog");
+}
+
+/**
+ * @param {Network} network
+ * @param {import("./losses.js").Loss[]} losses
+ */
+function tiles(network, losses) {
+  const providers = network.whole_network ? network.providers : network.providers.slice(0, 1);
+  const where = network.whole_network ? "" : " here";
+  const rate = providers.filter(isCurrent).reduce((sum, { summary }) => sum + (summary?.items_a_second ?? 0), 0);
+  const whose = network.whole_network ? "by those in reach, " : "";
   return [
-    tile(
-      "Out of reach",
-      `${figure(absent.length)} of ${figure(providers.length)}`,
-      absent.length > 0 ? "bad" : "good",
-      some(absent) || "every provider is in reach",
-    ),
-    tile(
-      "Readings waiting",
-      unheard.length > 0 && holding.length === 0
-        ? "?"
-        : (unheard.length > 0 ? "≥ " : guessed > 0 ? "≈ " : "") + figure(waiting + guessed),
-      waits.some(Boolean) ? "warn" : "good",
-      waits.filter(Boolean).join("; ") || `no backlog ${absent.length > 0 ? "as last heard" : "anywhere"}`,
-    ),
-    tile(
-      "Losses",
-      gaps > 0 ? counted(gaps, "gap") : dropping.length > 0 ? "dropping" : "none",
-      losses.some(Boolean) ? "bad" : "good",
-      losses.filter(Boolean).join("; ") || "no circuit has had a gap",
-    ),
-    tile("Readings a second", figure(total((it) => (it.isReachable ? it.rate : 0))), "", "accepted by those in reach"),
+    reachTile(network),
+    waitingTile(providers, where),
+    lossTile(network, losses),
+    tile(`Readings a second${where}`, figure(rate), "", `accepted ${whose}over about a minute`),
   ];
 }
 
-const quoted = (/** @type {string} */ warning) => warning.replace(/`([^`]*)`/g, "“$1”");
-
 /** @param {Provider} provider */
-function state({ isReachable, absence, tone }) {
-  if (isReachable === undefined) return toned("faint", "unknown");
-  return isReachable
-    ? toned("good", "in reach")
-    : toned(tone, `out of reach${absence === undefined ? "" : ` for ${duration(absence)}`}`);
+function state({ reachable, away_s }) {
+  if (reachable === null) return toned("warn", "unknown");
+  if (reachable) return toned("good", "in reach");
+  return toned("bad", `out of reach${away_s === null ? "" : ` for ${duration(away_s)}`}`);
 }
 
 /** @param {Provider} provider */
-function oldest({ waiting, guessed, health, isReachable, silence = 0 }) {
-  return waiting + guessed > 0 && health && duration(health.backlog_age_s + (isReachable ? 0 : silence));
+function lossesOf(provider) {
+  const unseen = provider.summary?.unseen_losses;
+  if (unseen) return toned("bad", `${figure(unseen)} unseen`);
+  return isCurrent(provider) ? "none" : toned("warn", "unknown");
 }
 
-/** @type {import("./dom.js").Column<Provider>[]} */
-const COLUMNS = [
-  ["Provider", ({ name }) => name],
-  ["State", state],
-  ["Waiting", (it) => it.health && toned(it.waiting + it.guessed > 0 ? "warn" : "", waitingAt(it)), "number"],
-  ["Oldest", oldest, "number"],
-  [
-    "Dropped",
-    ({ health }) => health && toned(health.dropped_items > 0 ? "bad" : "", figure(health.dropped_items)),
-    "number",
-  ],
-  ["Gaps", ({ health }) => health && toned(health.gaps > 0 ? "bad" : "", figure(health.gaps)), "number"],
-  ["Rate", ({ isReachable, rate }) => isReachable && rate !== undefined && `${figure(rate)}/s`, "number"],
-  ["Round trip", (it) => roundTrip(it.roundTrip), "number"],
-  [
-    "Buffer",
-    ({ health }) => health && `${Math.round((100 * health.buffer_bytes) / health.buffer_limit_bytes)}%`,
-    "number",
-  ],
-  ["Home", ({ isCore, home }) => (isCore ? toned("faint", "core") : home)],
-  ["To fix", ({ health }) => quoted(health?.warning ?? ""), "prose"],
-];
+/** @param {Provider} provider */
+function warningOf(provider) {
+  const { warning, warnings = 0 } = provider.summary ?? {};
+  const more = warnings > 1 ? ` (and ${counted(warnings - 1, "more warning")})` : "";
+  return warning && `${isCurrent(provider) ? "" : "When last heard: "}${clipped(quoted(warning), 300)}${more}`;
+}
+
+/**
+ * This node's own warnings are listed in full, and not in the table.
+ * @param {Provider} self
+ * @param {boolean} hasWarnings
+ * @returns {import("./table.js").Column<Provider>[]}
+ */
+function columns(self, hasWarnings) {
+  /** @type {import("./table.js").Column<Provider>[]} */
+  const all = [
+    ["Provider", (it) => (it === self ? `${it.name} (here)` : it.name)],
+    ["State", (it) => (it === self && it.role === "edge" ? toned("faint", "this edge") : state(it))],
+    ["Waiting", (it) => toned(isCurrent(it) && !it.waiting?.low ? "" : "warn", waitingInWords(it.waiting)), "number"],
+    ["Oldest", ({ waiting }) => typeof waiting?.oldest_s === "number" && duration(waiting.oldest_s), "number"],
+    ["Losses", lossesOf, "number"],
+    ["Rate", (it) => isCurrent(it) && `${figure(it.summary?.items_a_second ?? 0)}/s`, "number"],
+    ["Round trip", (it) => roundTrip(it.rtt_ms), "number"],
+    ["Buffer", (it) => isCurrent(it) && `${it.summary?.buffer_percent}%`, "number"],
+    ["Home", ({ role, home }) => (role === "core" ? toned("faint", "a core") : home), "labelled"],
+    ["To fix", (it) => (it === self ? it.summary?.warning && "See “To fix here”." : warningOf(it)), "prose"],
+  ];
+  return hasWarnings ? all : all.slice(0, -1);
+}
 
 /** @type {import("./main.js").Page} */
-export function showNetwork(page, _, signal) {
-  const [summary, map, list] = [html("div", { class: "tiles" }), html("div"), html("div")];
+export function showNetwork(page, _, signal, keepFresh) {
+  const scope = html("p", { class: "card notice faint" });
+  const summary = html("div", { class: "tiles" });
+  const lossList = new LossList(html("h2", {}, "Losses that nobody has seen"), 3);
   const warnings = html("section", { class: "card", hidden: "" });
-  const search = html("input", { type: "search", autocapitalize: "off", spellcheck: "false" });
+  /** @type {PagedTable<Provider>} */
+  const list = new PagedTable("Providers", 20);
+  const map = html("div");
+  /** @type {Provider[]} */
+  let providers = [];
+  const drawList = () => {
+    const found = troubleFirst(providers).filter(({ name, home }) => search.finds(name) || search.finds(home ?? name));
+    const hasWarnings = providers.slice(1).some(warningOf);
+    list.show(columns(providers[0], hasWarnings), found, "No provider has such a name.");
+  };
+  const search = searchBox("Find by name or home", () => {
+    list.rewind();
+    drawList();
+  });
   const key = html(
     "p",
-    { class: "key faint" },
-    toned("good", "■ core"),
-    toned("good", "● edge"),
+    { class: "key" },
+    toned("faint", "■ core"),
+    toned("faint", "● edge"),
+    toned("good", "● well"),
     toned("warn", "● backlog or warning"),
+    toned("bad", "● loss"),
     toned("bad", "○ out of reach"),
-    "A backlog that is out of reach is estimated from the last rate.",
+    toned("faint", "○ unknown"),
   );
+  const assumption = "An estimate assumes that the provider is still running, and takes readings as it did before.";
+  const estimates = html("p", { class: "notice faint", hidden: "" }, assumption);
+  lossList.element.hidden = true;
   page.append(
+    scope,
     summary,
+    lossList.element,
+    html("section", { class: "card" }, html("h1", {}, "Providers"), search.element, list.element, estimates),
     warnings,
-    html("section", { class: "card" }, html("h1", {}, "Network"), map, key),
-    html(
-      "section",
-      { class: "card" },
-      html("div", { class: "fields" }, html("label", { class: "wide" }, "Find a provider", search)),
-      list,
-    ),
+    html("section", { class: "card" }, html("h2", {}, "Links"), map, key),
   );
-  const draw = () => {
-    const [providers, wanted] = [fleet.providers(), search.value.trim().toLowerCase()];
-    if (providers.length === 0) return;
-    refresh(summary, ...tiles(providers));
-    // The first tile says who is out of reach.
-    const own = fleet.status?.warnings.filter((warning) => !warning.startsWith("out of reach")) ?? [];
+
+  keepFresh(1000, async () => {
+    const [[network, losses], status] = await Promise.all([getNetworkAndLosses(signal), get("status", signal)]);
+    providers = network.providers;
+    const onlyOwn = "This is an edge, which knows only itself and its link. A core's console shows the whole network.";
+    refresh(scope, !network.whole_network && onlyOwn);
+    refresh(summary, ...tiles(network, losses));
+    const unseen = losses.filter((loss) => !loss.seen);
+    lossList.element.hidden = unseen.length === 0;
+    lossList.show(network, unseen);
+    /** @type {string[]} */
+    const own = status.warnings;
     warnings.hidden = own.length === 0;
-    refresh(
-      warnings,
-      html("h2", {}, "To fix here"),
-      ...own.map((it) => html("p", { class: "notice warn" }, quoted(it))),
-    );
+    const items = own.map((warning) => html("li", { class: "warn" }, quoted(warning)));
+    refresh(warnings, html("h2", {}, "To fix here"), html("ul", { class: "remarks" }, ...items));
+    search.element.hidden = providers.length <= 5;
+    estimates.hidden = !providers.some(({ waiting }) => waiting?.estimate && waiting.high !== null);
+    drawList();
     refresh(map, drawMap(providers, map.clientWidth));
-    refresh(
-      list,
-      table(
-        "Providers",
-        COLUMNS,
-        providers.filter(({ name }) => name.toLowerCase().includes(wanted)),
-        "No provider has such a name.",
-        100,
-      ),
-    );
-  };
-  search.addEventListener("input", draw);
-  fleet.watch(signal);
-  setTimeout(draw, 150);
-  every(1000, signal, draw, reportError);
+  });
 }

@@ -1,4 +1,4 @@
-// Figures as people read them.
+// Figures and times as people read them.
 
 /** @param {number} number */
 export function figure(number) {
@@ -10,7 +10,25 @@ export function figure(number) {
  * @param {string} noun
  */
 export function counted(number, noun) {
-  return `${figure(number)} ${noun}${number === 1 ? "" : "s"}`;
+  return `${figure(number)} ${noun}${number === 1 ? "" : noun.endsWith("s") ? "es" : "s"}`;
+}
+
+/**
+ * A date and time in UTC.
+ * @param {string | number} time In RFC 3339, or in milliseconds.
+ */
+export function moment(time) {
+  return (typeof time === "number" ? new Date(time).toISOString() : time.replace(".000Z", ""))
+    .replace("T", " ")
+    .replace("Z", "");
+}
+
+/**
+ * The node puts names between backticks.
+ * @param {string} message
+ */
+export function quoted(message) {
+  return message.replace(/`([^`]*)`/g, "“$1”");
 }
 
 /** @param {number} seconds */
@@ -27,7 +45,7 @@ export function roundTrip(milliseconds) {
 
 /** @param {string[]} names */
 export function some(names, most = 3) {
-  return names.slice(0, most).join(", ") + (names.length > most ? ` and ${names.length - most} more` : "");
+  return names.slice(0, most).join(", ") + (names.length > most ? ` and ${figure(names.length - most)} more` : "");
 }
 
 /**

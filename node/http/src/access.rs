@@ -7,7 +7,7 @@ use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use axum::http::{Method, Uri};
 use hourglass_provider::api::{self, Request, TypedRequest};
-use hourglass_provider::{Scope, TokenTable};
+use hourglass_provider::{Scope, Ticket, TokenTable};
 
 use super::body::Charge;
 use super::{Api, Kind, Refusal};
@@ -26,11 +26,16 @@ pub(super) enum Caller {
         secret: Arc<str>,
         name: Arc<str>,
     },
+    /// Has a ticket of the token with this name. The guard takes one only for a read of the ticket's circuit.
+    Ticket {
+        ticket: Ticket,
+        name: Arc<str>,
+    },
 }
 
 impl Caller {
     pub(super) fn token_name(&self) -> Option<Arc<str>> {
-        if let Caller::Bearer { name, .. } = self { Some(name.clone()) } else { None }
+        if let Caller::Bearer { name, .. } | Caller::Ticket { name, .. } = self { Some(name.clone()) } else { None }
     }
 }
 
@@ -56,7 +61,9 @@ impl Access {
         match &self.caller {
             Caller::Local => api::Caller::Local,
 
-            Caller::Bearer { name, .. } => api::Caller::Token { name: name.clone(), is_admin: self.is_admin() },
+            Caller::Bearer { name, .. } | Caller::Ticket { name, .. } => {
+                api::Caller::Token { name: name.clone(), is_admin: self.is_admin() }
+            }
         }
     }
 
@@ -82,12 +89,17 @@ impl Access {
     }
 
     fn holds(&self, tokens: &TokenTable) -> bool {
-        match &self.caller {
-            Caller::Local => true,
-            Caller::Bearer { secret, .. } => tokens
-                .scopes(secret)
-                .is_some_and(|scopes| scopes.contains(&self.scope) || scopes.contains(&Scope::Admin)),
-        }
+        let scopes = match &self.caller {
+            Caller::Local => return true,
+            Caller::Bearer { secret, .. } => tokens.scopes(secret),
+            Caller::Ticket { ticket, .. } => tokens.holder_of(ticket).map(|(_, scopes)| scopes),
+        };
+        scopes.is_some_and(|scopes| scopes.contains(&self.scope) || scopes.contains(&Scope::Admin))
+    }
+
+    /// The token that the caller presented, if any.
+    pub(super) fn token(&self) -> Option<&str> {
+        if let Caller::Bearer { secret, .. } = &self.caller { Some(secret) } else { None }
     }
 
     fn grant(parts: &Parts, api: &Arc<Api>, scope: Scope, scope_name: &str) -> Result<Access, Refusal> {

@@ -20,7 +20,7 @@ use tokio::sync::watch;
 
 use super::access::{Caller, log_refusal};
 use super::connections::Connection;
-use super::{Api, HttpConfig, Kind, Origin, Refusal, body, influx};
+use super::{Api, HttpConfig, Kind, Origin, Refusal, body, influx, tickets};
 
 const PROXY_HEADERS: [&str; 5] = ["forwarded", "via", "x-forwarded-for", "x-forwarded-proto", "x-real-ip"];
 
@@ -84,7 +84,10 @@ pub(super) async fn admit(State(api): State<Arc<Api>>, mut request: Request, nex
     let headers = response.headers_mut();
     if let Some(origin) = allowed_origin {
         headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
-        headers.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("Hourglass-Log, Location"));
+        headers.insert(
+            header::ACCESS_CONTROL_EXPOSE_HEADERS,
+            HeaderValue::from_static("Hourglass-Log, Hourglass-Partial, Location"),
+        );
     }
     headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
     headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
@@ -127,6 +130,9 @@ impl Guard {
         *allowed_origin = self.check_origin(headers, if info.security == Security::Tls { "https" } else { "http" })?;
         if allowed_origin.is_some() && request.method() == Method::OPTIONS {
             return Ok(Admission::Preflight);
+        }
+        if let Some(caller) = tickets::caller(request.method(), request.uri(), &self.tokens.borrow())? {
+            return Ok(Admission::Of(caller));
         }
         let creates_token = request.method() == Method::POST && path == "/v1/tokens";
         let token = match influx::Version::of(path) {

@@ -12,6 +12,7 @@ mod commit;
 mod connections;
 mod console;
 mod discards;
+mod fleet;
 mod guard;
 mod influx;
 mod items;
@@ -27,6 +28,7 @@ mod refusal;
 mod server;
 mod services;
 mod sql;
+mod tickets;
 mod topics;
 
 use std::sync::Arc;
@@ -83,7 +85,7 @@ async fn no_route(uri: Uri) -> Refusal {
             "a service has /items, /input and /commit; in its name, write `/` as %2F"
         }
         _ if path.starts_with("/v1/circuits/") => {
-            "a circuit has /items, /ack, /renew and /operators/ID/move; in its name, write `/` as %2F"
+            "a circuit has /items, /ack, /renew, /ticket and /operators/ID/move; in its name, write `/` as %2F"
         }
         _ => {
             "the routes are under /v1/services, /v1/circuits and others, which /v1/openapi.json lists; the console is at /"

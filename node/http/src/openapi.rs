@@ -11,8 +11,8 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::{
-    Api, admin, circuits, commit, discards, influx, items, metrics, operators, probes, reads, refusal, services, sql,
-    topics,
+    Api, admin, circuits, commit, discards, fleet, influx, items, metrics, operators, probes, reads, refusal, services,
+    sql, tickets, topics,
 };
 
 #[derive(OpenApi)]
@@ -39,10 +39,14 @@ fn described() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(reads::circuit_items))
         .routes(routes!(circuits::ack))
         .routes(routes!(circuits::renew))
+        .routes(routes!(tickets::issue))
         .routes(routes!(operators::move_operator))
         .routes(routes!(operators::modules, operators::add_module))
         .routes(routes!(sql::views))
         .routes(routes!(admin::status))
+        .routes(routes!(fleet::providers))
+        .routes(routes!(fleet::losses))
+        .routes(routes!(fleet::mark_seen))
         .routes(routes!(admin::invite))
         .routes(routes!(admin::revoke_member))
         .routes(routes!(operators::drain, operators::undrain))

@@ -51,6 +51,7 @@ struct ReadParameters {
     params(
         ("id" = String, Path, description = "The circuit's id or name"),
         ReadParameters,
+        ("ticket" = Option<String>, Query, description = "Stands for a token; the ticket route gives it"),
         ("Hourglass-Log" = Option<String>, Header, description = "From an earlier read; 409 if that history is gone"),
     ),
     responses((status = 200, description = "Items and notices, one JSON object each", content(
@@ -96,7 +97,9 @@ async fn open(
     uri: &Uri,
     headers: &HeaderMap,
 ) -> Result<Response, Refusal> {
-    let parameters = Parameters::of(uri, &["after", "follow"])?;
+    let known: &[&str] =
+        if let Inbox::Circuit(_) = inbox { &["after", "follow", "ticket"] } else { &["after", "follow"] };
+    let parameters = Parameters::of(uri, known)?;
     // A browser that reconnects repeats its URL, so the header is more recent than `after`.
     let (after, log_of_event) = match header(headers, LAST_EVENT_ID) {
         Some(id) => {

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use axum::Json;
 use axum::extract::Request as HttpRequest;
 use axum::http::{StatusCode, Uri};
+use axum::response::IntoResponse;
 use hourglass_expr::Condition;
 use hourglass_model::{LeaseTerm, Predicates, ProviderName, ServiceName, Topic, TopicFilter};
 use hourglass_provider::api::{Announcement, ListingView, ServiceRole, ServiceView, request};
@@ -121,15 +122,18 @@ pub(super) async fn end(access: Publisher, Named(name): Named<ServiceName>) -> R
         ("topic" = Option<String>, Query, description = "A topic, or a filter with + and #"),
         ("where" = Option<Vec<String>>, Query, description = "Conditions on predicates"),
     ),
-    responses((status = 200, description = "Those that match", body = Vec<ListingView>)),
+    responses((status = 200, description = "Those that match", body = Vec<ListingView>, headers(
+        ("Hourglass-Partial" = bool, description = "True if some of the registry is out of reach"),
+    ))),
 )]
-pub(super) async fn list(access: Reader, uri: Uri) -> Result<Json<Vec<ListingView>>, Refusal> {
+pub(super) async fn list(access: Reader, uri: Uri) -> Result<impl IntoResponse, Refusal> {
     let parameters = Parameters::of(&uri, &["topic", "where"])?;
     let topic = parameters.one("topic")?.map(topic_filter).transpose()?;
     let conditions = parameters.all("where").map(|text| text.parse().map(Condition::Where));
     let conditions =
         conditions.collect::<Result<_, _>>().map_err(|error| Refusal::invalid(format!("`where`: {error}")))?;
-    Ok(Json(access.ask(request::Services { topic, conditions }).await?))
+    let request::Listings { listings, is_partial } = access.ask(request::Services { topic, conditions }).await?;
+    Ok(([("hourglass-partial", is_partial.to_string())], Json(listings)))
 }
 
 /// A `+` typed into a URL arrives as a space, and a level that is one space can only have been that wildcard.

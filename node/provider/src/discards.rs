@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 
 use hourglass_model::Timestamp;
 use hourglass_model::codec::Corrupt;
-use hourglass_services::layer::LOSS_MEMORY;
+use hourglass_services::losses::LOSS_MEMORY;
 use hourglass_storage::{Storage, Table};
 use serde::{Deserialize, Serialize};
 

@@ -11,6 +11,7 @@ mod clock;
 mod deferred;
 mod discards;
 mod driver;
+mod fleet;
 mod health;
 mod hosting;
 mod members;
@@ -40,7 +41,7 @@ pub use membership::{Invite, InviteError, public_key};
 pub use pressure::time_left;
 pub use provider::Provider;
 pub use settings::{Addresses, Hosting, ITEM_LIMIT_CEILING, ModuleSenders, Resources, Role, Settings, StartError};
-pub use tokens::{Scope, TokenTable};
+pub use tokens::{Scope, Ticket, TokenTable};
 
 /// `check_invariants` looks at no more entries of a table than this, so that a turn of a large emulation stays cheap.
 const CHECKED_ENTRIES: usize = 32;

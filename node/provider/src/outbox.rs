@@ -178,7 +178,15 @@ mod tests {
         {
             let key = PublicKey([2; 32]);
             let connection = ConnectionId(1);
-            let peer = Peer { name: name("peer"), role, key, connection, instance: 1, keeps_revocations: true };
+            let peer = Peer {
+                name: name("peer"),
+                role,
+                key,
+                connection,
+                instance: 1,
+                keeps_revocations: true,
+                knows_summaries: true,
+            };
             let message = Routed { from: name(from), to: name("core"), body: Body::AskOwed };
             assert_eq!(receive(&peer, message, &membership, &mut peers, &registry).is_some(), is_delivered);
         }

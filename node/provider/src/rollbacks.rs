@@ -173,13 +173,15 @@ impl Rollbacks {
 
     /// Gives a new circuit a gap for each recent loss of data that it would have read.
     pub(crate) fn on_new_circuit(&self, circuit: CircuitId, layer: &mut ServiceLayer, manager: &Manager, now: Now) {
-        if let Some(begin) = manager.begin_of(circuit).filter(|begin| begin.reaches_back_to(now.wall)) {
+        if let Some(begin) = manager.begin_of(circuit).filter(|begin| begin.reaches_back_to(now.wall, now.wall)) {
             let mut records: Vec<Record> = Table::Rollback.all(layer.peek_storage()).unwrap_or_default();
             // This provider's own rollback is there twice: under `OWN`, and under its name.
             records.sort_by(|one, other| one.provider.cmp(&other.provider));
             records.dedup_by(|one, other| one.provider == other.provider);
             // A provider is assumed to retain its items for a day.
-            records.retain(|record| now.time.since(record.at) < DAY && begin.reaches_back_to(now.wall_at(record.at)));
+            records.retain(|record| {
+                now.time.since(record.at) < DAY && begin.reaches_back_to(now.wall_at(record.at), now.wall)
+            });
             for record in records {
                 record.report_gap(circuit, layer, manager);
             }

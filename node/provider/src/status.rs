@@ -6,7 +6,8 @@ use hourglass_circuit_manager::Manager;
 use hourglass_model::format_size;
 use hourglass_model::time::Now;
 use hourglass_registry::Registry;
-use hourglass_services::layer::{DropCause, Full, LOSS_MEMORY, Loss, Losses, ServiceLayer};
+use hourglass_services::layer::{DropCause, Full, ServiceLayer};
+use hourglass_services::losses::{self, Loss};
 
 use crate::api::{BufferView, HolderView, KeysView, PeerView, Problem, ProblemKind, StatusView, UnreadView};
 use crate::membership::Membership;
@@ -45,12 +46,14 @@ impl Status<'_> {
         let idempotency_keys = self.keys_view();
         let relayed_age = self.layer.relayed_age();
         let backlog_age = self.layer.backlog_age();
-        let losses = self.layer.losses(None);
+        let gap_counts = self.layer.gap_counts(None);
+        let losses = losses::unseen(self.layer.peek_storage());
         let peers = self.peers.views(self.membership, self.registry.core(), self.now.time);
         // The order matters, because `$health` carries only the first warning. Current problems come first, then those
-        // that are shown for an hour after they happened. Absent edges come last, since a fleet nearly always has one.
+        // that have happened. Absent edges come last, since a fleet nearly always has one.
         let mut warnings = self.current_warnings(&buffer, &idempotency_keys);
-        warnings.extend(self.circuit_warnings(&losses));
+        warnings.extend(self.circuit_warnings());
+        warnings.extend(loss_warning(&losses));
         warnings.extend(self.drop_warnings(&buffer));
         warnings.extend(self.proxy_health.warnings(self.now.wall));
         warnings.extend(self.layer.zone_warnings().take(MAX_ZONE_WARNINGS));
@@ -77,8 +80,9 @@ impl Status<'_> {
             relayed_age_s: relayed_age.as_millis() as f64 / 1000.0,
             accepted_items: self.layer.accepted_items(),
             dropped_items: self.layer.dropped_items(),
-            gaps: losses.gaps,
-            lost_items: losses.items,
+            gaps: gap_counts.gaps,
+            lost_items: gap_counts.items,
+            unseen_losses: losses.len() as u64,
             rejected_items,
             discarded_items: self.proxy_health.discards().total(),
             discarded: self.proxy_health.discards().views(),
@@ -137,7 +141,7 @@ impl Status<'_> {
         ))
     }
 
-    fn circuit_warnings(&self, losses: &Losses) -> Vec<String> {
+    fn circuit_warnings(&self) -> Vec<String> {
         let failures = self.layer.failures().take(NAMED).map(|(circuit, cause)| {
             format!(
                 "circuit {circuit} has failed: {cause}; delete it at its manager, and open it again once that is fixed"
@@ -149,16 +153,7 @@ impl Status<'_> {
                  that provider"
             )
         });
-        let is_recent = |loss: &&Loss| {
-            self.now.wall.as_micros().abs_diff(loss.reported.as_micros()) < LOSS_MEMORY.as_micros() as u64
-        };
-        let gap = losses.latest.last().filter(is_recent).filter(|loss| self.manager.owner(loss.circuit).is_some());
-        let gap = gap.map(|Loss { circuit, reported, producer, gap }| {
-            let reason = gap.reason.as_str();
-            let whose = producer.as_ref().map_or(String::new(), |producer| format!(" from `{producer}`"));
-            format!("readings were lost{whose} at {reported} ({reason}); `hourglass circuits {circuit}` lists the gaps")
-        });
-        failures.chain(stranded).chain(gap).collect()
+        failures.chain(stranded).collect()
     }
 
     fn drop_warnings(&self, buffer: &BufferView) -> impl Iterator<Item = String> {
@@ -225,6 +220,18 @@ impl Status<'_> {
         warnings.extend(self.peers.duplicate_warnings(self.now.time));
         warnings
     }
+}
+
+/// Names the latest gap that nobody has seen. Dropped readings have a warning of their own, which says how to keep them.
+fn loss_warning(unseen: &[Loss]) -> Option<String> {
+    let (loss, (id, name)) = unseen.iter().find_map(|loss| Some((loss, loss.subject.circuit.as_ref()?)))?;
+    let whose = loss.subject.producer.as_ref().map_or(String::new(), |producer| format!(" from `{producer}`"));
+    let circuit = name.as_ref().map_or(id.to_string(), |name| format!("`{name}`"));
+    Some(format!(
+        "readings were lost{whose} at {} ({}), in circuit {circuit}; run `hourglass losses` to list all losses, \
+         and `hourglass losses --seen` to clear this warning",
+        loss.last, loss.subject.reason
+    ))
 }
 
 /// Checks that items would be accepted. A provider that is cut off from the network is still ready, since it buffers.

@@ -10,10 +10,11 @@ use hourglass_expr::{Expr, Filter};
 use hourglass_hcdl::{Circuit, Consumer, Node, NodeKind, Query};
 use hourglass_model::codec::Corrupt;
 use hourglass_model::{EndpointRef, Host, LeaseTerm, ProviderName, ServiceName, Start, TopicFilter, Value};
-use hourglass_query::{Change, Definition, Plan, compile};
+use hourglass_query::Plan;
 use hourglass_registry::{Found, Listing, Registry, VIEW_TOPIC};
 use hourglass_services::ServiceRole;
 use hourglass_services::layer::{Description, Offer, ServiceLayer};
+use hourglass_sql::{Change, Definition, compile};
 use hourglass_storage::{Storage, Table};
 use serde::{Deserialize, Serialize};
 
@@ -281,7 +282,11 @@ mod tests {
         let circuit = sql(CREATE);
         let (options, change) = views.compile(&circuit, 1 << 20).unwrap().changes.remove(0);
         let Change::Define { name, definition, plan } = change else { panic!("it defines a view") };
-        views.save(views.define(name, definition, plan, options, Start::Now), &mut storage(), &mut registry);
+        views.save(
+            views.define(name, definition, plan.map(|plan| *plan), options, Start::Now),
+            &mut storage(),
+            &mut registry,
+        );
 
         let mut query = hourglass_registry::Query::default();
         query.selection.topic = VIEW_TOPIC.parse().ok();

@@ -9,10 +9,12 @@ use hourglass_model::codec::Corrupt;
 use hourglass_model::{CircuitId, ProviderName, Timestamp, codec};
 use hourglass_services::flow::{Birth, FlowMessage};
 use hourglass_services::layer::{Holdings, ModulePiece, OwedFlows};
+use hourglass_services::losses::SeenLoss;
 use serde::{Deserialize, Serialize};
 
 use crate::api::DrainView;
 use crate::driver::PublicKey;
+use crate::fleet::News;
 use crate::membership::{Digests, Grant, Member, Revocation, Secret};
 use crate::starts::{KnownStarts, Start};
 
@@ -50,6 +52,8 @@ pub(crate) enum Control {
     /// Whether an edge's home is linked to every other core. The edge assumes so until it is told otherwise.
     ReachesEveryCore(bool),
     Revocations(Vec<Revocation>),
+    /// Sent only to a core whose greeting had `knows_summaries`.
+    Summary(Box<News>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -76,6 +80,9 @@ pub(crate) struct Greeting {
     /// Sent with a grant, if an earlier member had the receiver's name.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) you_replace_member: bool,
+    /// False if the sender's release has no [`Control::Summary`] or [`Body::MarkLossesSeen`].
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) knows_summaries: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -127,6 +134,8 @@ pub(crate) enum Body {
     AskOwed,
     /// `None` if the member cannot be reached, or owes too many flows to list.
     Owed(Option<OwedFlows>),
+    /// From a core: an operator has seen these losses, or with `None` all of them.
+    MarkLossesSeen(Option<Vec<SeenLoss>>),
 }
 
 impl Message {
@@ -165,9 +174,11 @@ impl Message {
 impl Control {
     pub(crate) fn lane(&self) -> Lane {
         match self {
-            Control::Registry(_) | Control::AskWatermark | Control::Watermark(_) | Control::FailingDisk(_) => {
-                Lane::Directory
-            }
+            Control::Registry(_)
+            | Control::Summary(_)
+            | Control::AskWatermark
+            | Control::Watermark(_)
+            | Control::FailingDisk(_) => Lane::Directory,
             Control::Routed(routed) if matches!(routed.body, Body::Module(_)) => Lane::Normal,
             // A member's record must arrive before any flow opening whose signature is checked with that member's key.
             Control::Members(_)

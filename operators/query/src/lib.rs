@@ -1,6 +1,6 @@
-//! Internal to Hourglass: stream SQL. Nothing here is promised to other programs; use `hourglass-client`.
+//! Internal to Hourglass: the operators of stream SQL. Nothing here is promised to other programs; use `hourglass-client`.
 //!
-//! [`compile`] turns a script into a [`Plan`], whose programs [`OPERATORS`] turns into operators:
+//! `hourglass-sql` turns a script into a [`Plan`], whose programs [`OPERATORS`] turns into operators:
 //!
 //! ```text
 //! at each producer: a scan         filters, joins with static tables, and aggregates each slice of time
@@ -21,20 +21,18 @@ mod engine;
 mod history;
 mod offline;
 mod plan;
-mod planner;
-mod program;
+pub mod program;
 mod replay;
 mod run;
-mod script;
-mod sql;
-mod track;
+pub mod track;
 
 use hourglass_model::operator::OperatorFactory;
 
+pub use engine::fresh_name;
 pub use offline::Source;
 pub use plan::{Plan, Scan};
-pub use script::{
-    Change, Compiled, DEFAULT_DISK, DEFAULT_MEMORY, Definition, changes_views, check_syntax, compile, lists_views,
-};
 
 pub const OPERATORS: OperatorFactory = OperatorFactory { new_scanner: engine::new_scanner, engine: engine::engine };
+/// The default for `--max-query-memory`.
+pub const DEFAULT_MEMORY: u64 = 64 << 20;
+pub const DEFAULT_DISK: u64 = 2 << 30;

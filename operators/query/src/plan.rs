@@ -24,6 +24,9 @@ pub struct Plan {
     /// For a tracked query, the columns that identify its groups. Each scan's `merge` is then a site, which must also
     /// run beside the scan.
     pub tracked_keys: Option<Vec<String>>,
+    /// The result's columns that come from a GROUP BY.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub group_columns: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -5,12 +5,14 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use hourglass_model::{FlowId, ServiceName, WhenFull};
+use hourglass_model::entry::GapReason;
+use hourglass_model::{Endpoint, FlowId, ServiceName, WhenFull};
 
 use super::tiers::freeable;
 use super::{DropCause, Room, Tier, first_owed};
 use crate::catalog::{Service, union};
 use crate::context::TIME_TO_BE_ASKED;
+use crate::losses::{self, LossSubject};
 
 impl Room<'_> {
     pub(super) fn first_owed(&self, service: &Service, tier: Tier) -> u64 {
@@ -156,6 +158,11 @@ impl Room<'_> {
             assert!(end <= first_undelivered, "items of `{name}` were freed before a lossless circuit had them");
         }
         self.budget.count_dropped(cause, lost_items, self.cx.now.time);
+        if lost_items > 0 {
+            let producer = Some(Endpoint { provider: self.cx.me.clone(), service: name.clone() });
+            let subject = LossSubject { circuit: None, producer, reason: GapReason::BufferFull.as_str().to_owned() };
+            losses::record(&mut self.cx.storage, self.cx.now.wall, subject, Some(lost_items));
+        }
         match tier {
             Tier::Delivered => {}
             Tier::Expendable => self.catalog.existing_mut(name).note_shed(self.cx, end),

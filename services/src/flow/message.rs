@@ -131,7 +131,7 @@ pub(crate) enum Change {
 impl Change {
     /// A gap of unknown size.
     pub(crate) fn gap(reason: GapReason) -> Change {
-        Change::Gap(Gap { lost: None, reason })
+        Change::Gap(Gap::new(None, reason))
     }
 }
 

@@ -185,10 +185,11 @@ pub enum Begin {
 }
 
 impl Begin {
-    /// Whether a circuit that was created after `time` asks for items from before it.
-    pub fn reaches_back_to(self, time: Timestamp) -> bool {
+    /// Whether a circuit that was `created` after `time` asks for items from before `time`.
+    pub fn reaches_back_to(self, time: Timestamp, created: Timestamp) -> bool {
         match self {
-            Begin::Creation | Begin::Earlier(_) => false,
+            Begin::Creation => false,
+            Begin::Earlier(by) => created.saturating_sub(by) < time,
             Begin::Oldest => true,
             Begin::EventTime(from) => from < time,
         }
@@ -275,5 +276,5 @@ pub struct FlowReport {
 
 /// The notice of a gap of unknown size.
 pub(crate) fn gap_notice(producer: Option<Endpoint>, reason: GapReason) -> Entry {
-    Entry::notice(producer, NoticeEvent::Gap(Gap { lost: None, reason }))
+    Entry::notice(producer, NoticeEvent::Gap(Gap::new(None, reason)))
 }

@@ -80,7 +80,7 @@ pub(crate) fn read_page(
     // The gap is one line, at the last of the offsets that it stands for.
     let mut add_gap = |lines: &mut Lines, until: u64| {
         let lost = has_only_items.then(|| until.saturating_sub(lines.through));
-        lines.entries.push((until, Entry::notice(None, NoticeEvent::Gap(Gap { lost, reason: GapReason::Damaged }))));
+        lines.entries.push((until, Entry::notice(None, NoticeEvent::Gap(Gap::new(lost, GapReason::Damaged)))));
         damaged_until = Some(until);
     };
     match storage.read(log, after, PAGE_BYTES)? {

@@ -1,8 +1,8 @@
 //! The logs that consumers read, one for each circuit that is managed here. Everything before a log's base has been
 //! acknowledged.
 
+mod gap_counts;
 mod lines;
-mod losses;
 mod readers;
 
 use std::collections::BTreeMap;
@@ -12,12 +12,13 @@ use hourglass_model::codec::Corrupt;
 use hourglass_model::entry::{Content, Entry, GapReason, Notice, NoticeEvent};
 use hourglass_storage::{LogId, Table};
 
+pub use self::gap_counts::{GapCounts, ReportedGap};
 pub use self::lines::{Lines, OffsetError};
 pub(crate) use self::lines::{PageRequest, check_offset, read_page};
-pub use self::losses::{LOSS_MEMORY, Loss, Losses};
 use self::readers::Readers;
 use crate::catalog::REJECTED_TOPIC;
 use crate::context::{Context, Event, InboxId, LogOwner};
+use crate::losses::{self, LossSubject};
 
 #[derive(Default)]
 pub(crate) struct Inboxes {
@@ -66,22 +67,32 @@ impl Inboxes {
             cx.remove_log(log);
             self.readers.remove(circuit);
             Table::Inbox.delete(&mut cx.storage, circuit.to_bytes());
-            Losses::delete(&mut cx.storage, circuit);
+            GapCounts::delete(&mut cx.storage, circuit);
             cx.emit(Event::Readable(InboxId::Circuit(circuit)));
         }
     }
 
-    /// Call with each entry that is appended to a consumer's log. Only a lossless circuit's gaps count in the
-    /// provider's total.
-    pub(crate) fn count_gap(&self, cx: &mut Context, circuit: CircuitId, entry: &Entry, is_lossless: bool) {
+    /// Call with each entry that is appended to a consumer's log. Only a lossless circuit's gaps are losses, and not
+    /// those that are only history.
+    pub(crate) fn count_gap(
+        &self,
+        cx: &mut Context,
+        circuit: CircuitId,
+        name: Option<&str>,
+        entry: &Entry,
+        is_lossless: bool,
+    ) {
         let Content::Notice(Notice { producer, event: NoticeEvent::Gap(gap) }) = &entry.content else { return };
-        let loss = Loss { circuit, reported: cx.now.wall, producer: producer.clone(), gap: *gap };
+        let reported = ReportedGap { circuit, reported: cx.now.wall, producer: producer.clone(), gap: *gap };
         // What `$rejected` drops past its cap is counted once, as discarded, and not again for each reader.
         let is_counted_elsewhere = gap.reason == GapReason::BufferFull
             && producer.as_ref().is_some_and(|producer| producer.service.as_str() == REJECTED_TOPIC);
-        Losses::record(&mut cx.storage, Some(circuit), loss.clone());
-        if is_lossless && !is_counted_elsewhere {
-            Losses::record(&mut cx.storage, None, loss);
+        GapCounts::record(&mut cx.storage, Some(circuit), reported.clone());
+        if is_lossless && !gap.is_history && !is_counted_elsewhere {
+            GapCounts::record(&mut cx.storage, None, reported);
+            let circuit = Some((circuit, name.map(str::to_owned)));
+            let subject = LossSubject { circuit, producer: producer.clone(), reason: gap.reason.as_str().to_owned() };
+            losses::record(&mut cx.storage, cx.now.wall, subject, gap.lost);
         }
     }
 
@@ -92,7 +103,7 @@ impl Inboxes {
         request: PageRequest<'_>,
     ) -> Result<(Lines, ReaderChange), OffsetError> {
         let log = self.log_of(circuit).ok_or(OffsetError::NoInbox)?;
-        let has_only_items = Losses::load(&cx.storage, Some(circuit)).gaps == 0;
+        let has_only_items = GapCounts::load(&cx.storage, Some(circuit)).gaps == 0;
         let acknowledged = cx.storage.base(log);
         let lines = read_page(&mut cx.storage, log, acknowledged, request, has_only_items)?.lines;
         let has_advanced = lines.through > self.readers.read_through(circuit);
@@ -199,9 +210,9 @@ mod tests {
         let mut rig = Rig::new("hq");
         let mut inboxes = with_three_lines(&mut rig);
         for is_lossless in [true, false] {
-            inboxes.count_gap(&mut rig.cx, circuit(1), &gap_notice(None, GapReason::Expired), is_lossless);
+            inboxes.count_gap(&mut rig.cx, circuit(1), None, &gap_notice(None, GapReason::Expired), is_lossless);
         }
-        let gaps = |rig: &Rig| [Some(circuit(1)), None].map(|scope| Losses::load(&rig.cx.storage, scope).gaps);
+        let gaps = |rig: &Rig| [Some(circuit(1)), None].map(|scope| GapCounts::load(&rig.cx.storage, scope).gaps);
         assert_eq!(gaps(&rig), [2, 1]);
         inboxes.close(&mut rig.cx, circuit(1));
         assert_eq!(gaps(&rig), [0, 1]);

@@ -169,7 +169,7 @@ impl ServiceLayer {
     pub fn report_setback(&mut self, circuit: CircuitId) {
         for flow in self.receivers.flows_of(circuit) {
             if self.receivers[flow].target() == Some(&Target::Consumer) {
-                report_gap(self, flow, Gap { lost: None, reason: GapReason::Diverged });
+                report_gap(self, flow, Gap::new(None, GapReason::Diverged));
             }
         }
     }

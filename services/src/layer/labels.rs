@@ -67,7 +67,7 @@ impl Labels {
         let (producer, own_topic) = run.origin.take().map(|origin| (origin.producer, origin.topic)).unzip();
         let producer = producer.unwrap_or_else(|| source.clone());
         if is_too_large {
-            let gap = Gap { lost: Some(span.into()), reason: GapReason::TooLarge };
+            let gap = Gap::new(Some(span.into()), GapReason::TooLarge);
             return Some(Entry::notice(Some(producer), NoticeEvent::Gap(gap)));
         }
         let found_by = self.topic.clone().filter(|_| self.is_from_producer || own_topic.is_none());

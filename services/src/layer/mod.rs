@@ -55,7 +55,7 @@ pub use crate::flow::{FlowReport, OwedFlows};
 use crate::fragments::Fragments;
 pub use crate::fragments::{DORMANCY, ManagerSetback};
 use crate::inboxes::Inboxes;
-pub use crate::inboxes::{LOSS_MEMORY, Lines, Loss, Losses, OffsetError};
+pub use crate::inboxes::{GapCounts, Lines, OffsetError, ReportedGap};
 use crate::outputs::ServiceWriter;
 pub use crate::policy::{DAY, Hosting, ModuleSenders, Policy};
 use crate::receivers::Receivers;

@@ -13,7 +13,7 @@ use crate::receivers::{DueNotice, Receiver};
 pub(super) fn report_health(layer: &mut ServiceLayer, flow: FlowId) {
     while let Some(due) = layer.receivers.next_due_notice(&mut layer.cx, flow) {
         match due {
-            DueNotice::Gap(reason) => return report_gap(layer, flow, Gap { lost: None, reason }),
+            DueNotice::Gap(reason) => return report_gap(layer, flow, Gap::new(None, reason)),
             DueNotice::Presence(Some(event)) => notify(layer, flow, event),
             DueNotice::Presence(None) => {}
         }
@@ -24,7 +24,7 @@ pub(super) fn report_health(layer: &mut ServiceLayer, flow: FlowId) {
 pub(super) fn report_gap(layer: &mut ServiceLayer, flow: FlowId, gap: Gap) {
     if layer.receivers.note_gap(&mut layer.cx, flow, gap) {
         if let Some(name) = layer.receivers[flow].service() {
-            layer.stages.note_gap_received(&mut layer.cx, &layer.catalog, flow.circuit, name, gap.reason);
+            layer.stages.note_gap_received(&mut layer.cx, &layer.catalog, flow.circuit, name, gap);
         }
         write_notice(layer, flow, NoticeEvent::Gap(gap));
     }
@@ -60,7 +60,8 @@ pub(super) fn count_gap(layer: &mut ServiceLayer, circuit: CircuitId, entry: &En
     if entry.run().is_none() {
         let is_lossless =
             layer.receivers.of_circuit(circuit).next().is_none_or(|receiver| receiver.spec().is_buffered());
-        layer.inboxes.count_gap(&mut layer.cx, circuit, entry, is_lossless);
+        let name = layer.fragments.get(circuit).and_then(|fragment| fragment.owner().name.as_deref());
+        layer.inboxes.count_gap(&mut layer.cx, circuit, name, entry, is_lossless);
     }
 }
 
@@ -100,7 +101,7 @@ pub(super) fn report_rollback(layer: &mut ServiceLayer, reason: GapReason) -> bo
     let into_operators = layer.receivers.iter().filter(|it| it.service().is_some_and(|name| !name.is_reserved()));
     let unfinished = into_operators.filter(|it| it.spec().ends_away_from_manager() && it.finished().is_none());
     for flow in Vec::from_iter(unfinished.map(|receiver| receiver.spec().id)) {
-        report_gap(layer, flow, Gap { lost: None, reason: GapReason::Diverged });
+        report_gap(layer, flow, Gap::new(None, GapReason::Diverged));
     }
     !producers.is_empty()
 }

@@ -69,6 +69,7 @@ fn open_at_source(layer: &mut ServiceLayer, peer: &ProviderName, mut open: Open)
     let source = SourceState {
         lost_state: tenant.filter(|tenant| tenant.may_have_lost_state(&layer.cx)).map(|_| GapReason::Diverged),
         early_gap: tenant.and_then(|tenant| tenant.early_gap()),
+        has_early_history_gap: tenant.is_some_and(|tenant| tenant.has_early_history_gap()),
         is_busy: layer.stages.engines().is_busy(&name),
         creation_is_now,
     };

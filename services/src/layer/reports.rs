@@ -11,10 +11,11 @@ use super::ServiceLayer;
 use super::timers::occupancy_of;
 use crate::budget::{BufferReport, DropCause, Tier, first_owed, served, used_bytes};
 use crate::catalog::{Service, TagsReport};
-use crate::flow::{FlowReport, Health, Owner, Refusal, Stop, Tally, Target};
+use crate::flow::{FlowReport, FlowSpec, Health, Owner, Refusal, Stop, Tally, Target};
 use crate::fragments::Occupancy;
 use crate::growth::MAX_DATED_LOGS;
-use crate::inboxes::{LOSS_MEMORY, Losses};
+use crate::inboxes::GapCounts;
+use crate::losses::LOSS_MEMORY;
 use crate::receivers::Receiver;
 use crate::stages::{HostCapacity, StageReport, Tenant};
 
@@ -114,9 +115,9 @@ impl ServiceLayer {
         (count, latest.is_some_and(|latest| self.cx.now.time.since(latest) < LOSS_MEMORY))
     }
 
-    /// The losses of one circuit, or with `None` of all the lossless circuits that this provider has ever managed.
-    pub fn losses(&self, circuit: Option<CircuitId>) -> Losses {
-        Losses::load(&self.cx.storage, circuit)
+    /// The gaps of one circuit, or with `None` those that were losses, in all the circuits that were ever managed here.
+    pub fn gap_counts(&self, circuit: Option<CircuitId>) -> GapCounts {
+        GapCounts::load(&self.cx.storage, circuit)
     }
 
     /// How many idempotency keys are remembered.
@@ -163,6 +164,20 @@ impl ServiceLayer {
     /// Whether some circuit wants what a service gives from now on.
     pub fn is_being_read(&self, service: &Service) -> bool {
         self.senders.cursors().active(service.name()).any(|cursor| cursor.stop().is_none())
+    }
+
+    /// The services whose new items would wait here if this provider were cut off. Each comes with its log and head.
+    pub fn read_from_elsewhere(&self) -> impl Iterator<Item = (LogId, &Service, u64)> {
+        let waits = |spec: &FlowSpec| spec.is_buffered() && spec.sink != self.cx.me;
+        let is_read = move |service: &&Service| {
+            self.senders.cursors().active(service.name()).any(|cursor| cursor.stop().is_none() && waits(cursor.spec()))
+        };
+        let services = self.catalog.buffered().filter(|service| !service.is_snapshot()).filter(is_read);
+        services.map(|service| (service.log(), service, self.cx.storage.head(service.log())))
+    }
+
+    pub fn service_count(&self) -> usize {
+        self.catalog.iter().count()
     }
 
     /// The circuits that an operator is on, each with its name if it has one.

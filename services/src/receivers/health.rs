@@ -134,6 +134,10 @@ impl Receivers {
     /// Records that the circuit is given a gap. Returns false if it has just had the same one, and is not to be.
     pub(crate) fn note_gap(&mut self, cx: &mut Context, flow: FlowId, gap: Gap) -> bool {
         let receiver = self.existing_mut(flow);
+        if gap.is_history {
+            self.receipts.note_change(flow);
+            return true;
+        }
         if gap.lost.is_none() {
             if receiver.progress.reported_gap == Some(gap.reason) {
                 return false;

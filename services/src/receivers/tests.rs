@@ -91,7 +91,7 @@ fn each_change_of_presence_and_each_refusal_is_reported_once() {
     assert_eq!([Health::Connected; 2].map(&mut due_when), [presence(NoticeEvent::Joined), None]);
     assert_eq!([Health::Disconnected; 2].map(&mut due_when), [presence(NoticeEvent::Disconnected), None]);
     assert_eq!(due_when(Health::Refused(Refusal::Missing)), Some(DueNotice::Gap(GapReason::Diverged)));
-    let gap = Gap { lost: None, reason: GapReason::Diverged };
+    let gap = Gap::new(None, GapReason::Diverged);
     assert!(receivers.note_gap(&mut rig.cx, flow, gap) && !receivers.note_gap(&mut rig.cx, flow, gap));
     assert_eq!(receivers.next_due_notice(&mut rig.cx, flow), None);
 }

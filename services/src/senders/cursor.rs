@@ -46,6 +46,12 @@ pub(super) struct SendProgress {
     /// Items before this may have been given up by a `drop-oldest` buffer that has since moved downstream.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub(super) shed_before: u64,
+    /// The items that are missing before this position are older than the circuit, and were gone when the flow began.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub(super) history_end: u64,
+    /// The base of the log at that time. Items from there on may have been held then, and dropped since.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub(super) first_base: u64,
     /// The service was deleted after the sink had all of it. The cursor stays only until the sink has been told.
     pub(super) retired: bool,
     #[serde(default, skip_serializing_if = "FirstGaps::is_empty")]

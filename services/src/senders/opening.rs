@@ -38,8 +38,14 @@ impl Senders {
         let mut opening = Opening { cx, service, source, peer, open: &open, known };
         let stop = opening.stop();
         let end = stop.unwrap_or(u64::MAX);
+        // Items that were owed to this flow or to its predecessor are never mere history.
+        let history_end = match known {
+            Some(known) => known.progress.history_end,
+            None if inherited.is_none() && open.cursor.mark().is_none() => opening.end_of_freed_history(),
+            None => 0,
+        };
         let Start { position, mut steps, first_gaps } = match open.cursor.mark() {
-            None => opening.begin(inherited),
+            None => opening.begin(inherited, history_end),
             Some(mark) => opening.resume(mark),
         };
         let first_allowed = service.first_allowed_to(&open.spec.owner.manager, &opening.cx.me).min(end);
@@ -59,9 +65,12 @@ impl Senders {
         };
 
         let earlier = known.map_or(SendProgress::starting_at(start), |known| known.progress);
-        let mut progress = SendProgress { stop, first_gaps, ..earlier.back_to(position) };
+        let mut progress = SendProgress { stop, first_gaps, history_end, ..earlier.back_to(position) };
         if known.is_some_and(|known| known.spec.drops_oldest()) && !open.spec.drops_oldest() {
             progress.shed_before = service.shed_before();
+        }
+        if known.is_none() && history_end > 0 {
+            progress.first_base = cx.storage.base(service.log());
         }
         if known.is_none() && open.spec.is_buffered() {
             service.hand_orphans_to_flow(cx, position);

@@ -209,7 +209,7 @@ impl Serving<'_> {
         if let Some(queued) = sender.queued.front() {
             Some(queued.clone())
         } else if sender.next < floor {
-            let gap = Gap { lost: service.items_in(sender.next..floor), reason: GapReason::BufferFull };
+            let gap = Gap::new(service.items_in(sender.next..floor), GapReason::BufferFull);
             Some((Lineage::of(storage, service.log()).mark(floor), Change::Gap(gap)))
         } else if service.has_ended() && !sender.has_sent_ended && sender.next >= storage.head(service.log()) {
             Some((sender.present_mark(storage, service.log()), Change::Ended))
@@ -261,11 +261,17 @@ impl Serving<'_> {
                 }
                 _ => (until, reason),
             };
-            let end = end.min(cursor.end());
+            let history_end = match reason {
+                GapReason::Expired => cursor.progress.history_end,
+                GapReason::BufferFull => cursor.progress.history_end.min(cursor.progress.first_base),
+                _ => 0,
+            };
+            let is_history = turn.position < history_end;
+            let end = end.min(cursor.end()).min(if is_history { history_end } else { u64::MAX });
             let step = Step {
                 to: Lineage::of(&self.cx.storage, service.log()).mark(end),
                 behind: self.cx.storage.synced_head(service.log()).saturating_sub(end),
-                change: Change::Gap(Gap { lost: service.items_in(turn.position..end), reason }),
+                change: Change::Gap(Gap { lost: service.items_in(turn.position..end), reason, is_history }),
             };
             self.senders.send_step_to(self.cx, turn.priority.into(), step, flow);
         }

@@ -27,6 +27,8 @@ pub(crate) struct SourceState {
     pub(crate) lost_state: Option<GapReason>,
     /// A gap that reached a shared module before this circuit's flow out of it began.
     pub(crate) early_gap: Option<GapReason>,
+    /// The same for a gap that is only history.
+    pub(crate) has_early_history_gap: bool,
     /// It is a query engine that has more rows to give.
     pub(crate) is_busy: bool,
     /// The circuit is still being set up, so a range that ends at its creation ends at the head of the log.
@@ -91,12 +93,14 @@ impl Opening<'_> {
         }
     }
 
-    /// For a receiver that has had nothing. `inherited` is where an earlier circuit of the same name had got to.
-    pub(super) fn begin(&mut self, inherited: Option<u64>) -> Start {
+    /// For a receiver that has had nothing. `inherited` is where an earlier circuit of the same name had got to, and
+    /// `history_end` is from [`end_of_freed_history`](Self::end_of_freed_history).
+    pub(super) fn begin(&mut self, inherited: Option<u64>, history_end: u64) -> Start {
         let open = self.open;
         let (position, has_missed_items) = self.first_position();
         let position = inherited.map_or(position, |from| from.min(position));
-        let loss = self.source.lost_state.or(has_missed_items.then_some(GapReason::Expired));
+        let has_missed_history = has_missed_items && history_end > 0;
+        let loss = self.source.lost_state.or((has_missed_items && history_end == 0).then_some(GapReason::Expired));
         let loss = loss.or_else(|| self.loss_before_announcement());
         // A rollback may have brought back a producer that the circuit had finished with, so items may be repeated.
         let predates_rollback = self.cx.setbacks.last_rollback().is_some_and(|rollback| open.birth.time <= rollback.at);
@@ -121,7 +125,23 @@ impl Opening<'_> {
             },
         };
         let first_gaps = gaps.with(may_repeat.then_some(GapReason::Diverged)).with(self.source.early_gap);
+        let first_gaps = first_gaps.with_expired_history(has_missed_history || self.source.has_early_history_gap);
         Start { position, steps: first_gaps.steps_after(0, self.mark(position)).collect(), first_gaps }
+    }
+
+    /// The position before which items have been freed, if all of those were accepted before the circuit was created,
+    /// and otherwise 0.
+    pub(super) fn end_of_freed_history(&mut self) -> u64 {
+        let Some(freed) = self.cx.storage.discarded(self.service.log()) else { return 0 };
+        if self.open.spec.begin == Begin::Creation {
+            return 0;
+        }
+        let end = self.seek(&|stamp| stamp.accepted >= freed.accepted);
+        if self.open.setting_up && self.open.spec.is_from_producer() {
+            return end;
+        }
+        let (first_later, has_freed_later_items) = self.first_maybe_after(self.open.birth);
+        if has_freed_later_items { 0 } else { end.min(first_later) }
     }
 
     /// For a receiver that has everything before `mark`.
@@ -184,8 +204,9 @@ impl Opening<'_> {
         let RecentRollback { first_at, at, reason } = self.cx.setbacks.last_rollback()?;
         let open = self.open;
         let would_be_retained = open.birth.time.since(at) < self.cx.policy.retain;
-        let wants_earlier_items =
-            open.birth.time <= at || (would_be_retained && open.spec.begin.reaches_back_to(self.cx.now.wall_at(at)));
+        let reaches_back =
+            open.spec.begin.reaches_back_to(self.cx.now.wall_at(at), self.cx.now.wall_at(open.birth.time));
+        let wants_earlier_items = open.birth.time <= at || (would_be_retained && reaches_back);
         let first_chance = open.birth.latest().0.max(self.linked_since() + TIME_TO_REOPEN);
         let born = self.service.born();
         let is_suspect = (first_at..at + DAY).contains(&born) && (open.setting_up || born <= first_chance);
@@ -274,6 +295,6 @@ impl Opening<'_> {
         let first_fresh = self.seek(&|stamp| stamp.accepted >= fresh_since);
         let end = first_fresh.min(self.cx.storage.synced_head(self.service.log())).min(wanted.end);
         let skipped = Some(wanted.start..end).filter(|skipped| !skipped.is_empty())?;
-        Some((self.mark(end), Change::Gap(Gap { lost: self.service.items_in(skipped), reason: GapReason::BestEffort })))
+        Some((self.mark(end), Change::Gap(Gap::new(self.service.items_in(skipped), GapReason::BestEffort))))
     }
 }

@@ -164,10 +164,7 @@ fn freed_items_and_a_cursor_from_another_history_each_give_a_gap() {
     source.open(&Cursor::default(), u64::MAX);
     source.rig.sync();
     let steps = source.serve();
-    assert_eq!(
-        (ends(&steps), &steps[1].change),
-        (vec![0, 2, 3], &Change::Gap(Gap { lost: Some(2), reason: GapReason::Expired }))
-    );
+    assert_eq!((ends(&steps), &steps[1].change), (vec![0, 2, 3], &Change::Gap(Gap::new(Some(2), GapReason::Expired))));
 
     let mut foreign = Cursor::default();
     let to = Mark { epoch: hourglass_model::Epoch(steps[2].to.epoch.0 ^ 1), position: 3 };

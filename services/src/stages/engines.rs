@@ -180,7 +180,7 @@ impl Engines {
         let is_damaged = running.owes_gap || usage.has_lost_record;
         if is_damaged {
             running.owes_gap = false;
-            let event = NoticeEvent::Gap(Gap { lost: None, reason: GapReason::Damaged });
+            let event = NoticeEvent::Gap(Gap::new(None, GapReason::Damaged));
             output.insert(0, Emission::Notice(Notice { producer: None, event }));
         }
         if has_changed || is_damaged {

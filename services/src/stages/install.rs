@@ -90,6 +90,7 @@ impl Stages {
             // The reader of a store that has outlived its tenancy may have come back first.
             awaits_reader: out.senders.cursors().of_circuit_in(circuit, name).next().is_none(),
             early_gap: None,
+            has_early_history_gap: false,
             arrival,
             plan: None,
         });

@@ -19,7 +19,7 @@ mod wasm;
 use std::collections::BTreeMap;
 
 use hourglass_model::codec::Corrupt;
-use hourglass_model::entry::GapReason;
+use hourglass_model::entry::{Gap, GapReason};
 use hourglass_model::operator::Input;
 use hourglass_model::time::Time;
 use hourglass_model::timers::Timers;
@@ -188,11 +188,14 @@ impl Stages {
         catalog: &Catalog,
         circuit: CircuitId,
         name: &ServiceName,
-        reason: GapReason,
+        gap: Gap,
     ) {
         let is_shared = catalog.get(name).is_some_and(|service| service.is_shared());
         if is_shared && self.tenants.get(circuit, name).is_some_and(Tenant::awaits_reader) {
-            self.tenants.update(cx, circuit, name, |record| record.early_gap = Some(reason));
+            self.tenants.update(cx, circuit, name, |record| match gap {
+                Gap { is_history: true, reason: GapReason::Expired, .. } => record.has_early_history_gap = true,
+                Gap { reason, .. } => record.early_gap = Some(reason),
+            });
         }
     }
 

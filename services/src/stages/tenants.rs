@@ -64,6 +64,9 @@ pub(super) struct TenantRecord {
     /// A gap that reached a shared module before that. The circuit's flow begins at the head of the log, and so after it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) early_gap: Option<GapReason>,
+    /// The same for a gap that is only history.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) has_early_history_gap: bool,
     /// The move that brought the stage here. A flow whose fencing token is no higher was meant for another copy.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) arrival: Option<u64>,
@@ -103,6 +106,10 @@ impl Tenant {
 
     pub(crate) fn awaits_reader(&self) -> bool {
         self.record.awaits_reader
+    }
+
+    pub(crate) fn has_early_history_gap(&self) -> bool {
+        self.record.has_early_history_gap
     }
 
     pub(crate) fn early_gap(&self) -> Option<GapReason> {

@@ -48,6 +48,9 @@ fn every_exception_is_needed() {
 #[test]
 fn every_block_is_in_a_known_language() {
     for block in blocks() {
-        assert!(block.is_typed() || ["json", "sql", "text", "toml", "xml"].contains(&&*block.language), "{block:?}");
+        assert!(
+            block.is_typed() || ["js", "json", "sql", "text", "toml", "xml"].contains(&&*block.language),
+            "{block:?}"
+        );
     }
 }

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use hourglass_expr::Condition;
 use hourglass_hcdl::{Circuit as Hcdl, HcdlLimits, Query, Selector};
 use hourglass_model::{Diagnostics, Position, ServiceName, Start, excerpt};
-use hourglass_query::{Change, Plan};
+use hourglass_query::Plan;
+use hourglass_sql::Change;
 
 use super::files::{self, Files, Load};
 use super::groups::{Kind, for_each_member};
@@ -153,7 +154,7 @@ fn with_modules(
 fn query(table: &Table<'_>, sql: &str) -> Result<(Hcdl, Plan), Diagnostics> {
     let [lateness, idle, max_wait, revise] = QUERY_KEYS.map(|key| table.get(key, Value::duration));
     let query = Query { sql: sql.to_owned(), lateness, idle, max_wait, revise, wait: true, ..Query::default() };
-    let compiled = hourglass_query::compile(&query, None, hourglass_query::DEFAULT_MEMORY)?;
+    let compiled = hourglass_sql::compile(&query, None, hourglass_query::DEFAULT_MEMORY)?;
     let exports = compiled.changes.iter().any(|change| matches!(change, Change::Define { plan: Some(_), .. }));
     let message = if exports {
         "the ledger cannot follow an exported view; leave out EXPORTED"

@@ -34,7 +34,7 @@ impl FullTopics {
             return known.clone();
         }
         let lookup = request::Services { topic: Some(origin.topic.clone().into()), conditions: Vec::new() };
-        let listings = provider.ask(lookup).await.ok()?;
+        let listings = provider.ask(lookup).await.ok()?.listings;
         let listing = listings.into_iter().find(|listing| listing.endpoint == origin.producer)?;
         // Any application may announce this predicate, so it counts only if it fits the topic.
         let topic = match listing.predicates.get(FULL_TOPIC) {

@@ -1,6 +1,7 @@
 //! What applications ask of a provider. The daemon maps HTTP onto this; an emulator calls it directly.
 
 mod caller;
+mod fleet_views;
 mod page;
 mod problem;
 mod proxy;
@@ -15,11 +16,13 @@ use hourglass_model::items::Items;
 use hourglass_model::{LeaseTerm, Predicates, ProviderName, ServiceName, Topic, TopicFilter};
 pub use hourglass_services::ServiceRole;
 pub use hourglass_services::layer::TagsReport;
+pub use hourglass_services::losses::SeenLoss;
 
 use crate::driver::PublicKey;
 use crate::settings::Role;
 use crate::tokens::Scope;
 pub use caller::Caller;
+pub use fleet_views::{LossView, ProviderView, ProvidersView, SummaryView, WaitingView};
 pub use page::{LineStyle, Page};
 pub(crate) use problem::check_chosen_name;
 pub use problem::{Problem, ProblemKind};
@@ -77,6 +80,12 @@ pub enum Request {
     Ack { circuit: String, offset: u64, log: Option<String> },
     /// [`Answer::Status`].
     Status,
+    /// [`Answer::Providers`].
+    Providers,
+    /// [`Answer::Losses`].
+    Losses,
+    /// [`Answer::Done`]. Marks losses of this provider or, at a core, of another. With no `shown`, it marks them all.
+    MarkLossesSeen { provider: Option<ProviderName>, shown: Option<Vec<SeenLoss>> },
     /// [`Answer::Done`] if items would now be accepted. It takes constant time.
     Readiness,
     /// [`Answer::Secret`].
@@ -104,7 +113,7 @@ pub enum Answer {
         service: Box<ServiceView>,
     },
     Service(Box<ServiceView>),
-    Services(Vec<ListingView>),
+    Services(request::Listings),
     Accepted {
         count: u64,
     },
@@ -135,6 +144,8 @@ pub enum Answer {
         offset: u64,
     },
     Status(Box<StatusView>),
+    Providers(ProvidersView),
+    Losses(Vec<LossView>),
     /// An invite or a token, which is never shown again.
     Secret(String),
     Tokens(Vec<TokenView>),

@@ -217,6 +217,9 @@ impl LineWriter<'_> {
             NoticeEvent::Gap(gap) => {
                 field(self.out, "lost", &gap.lost);
                 field(self.out, "reason", gap.reason.as_str());
+                if gap.is_history {
+                    field(self.out, "history", &true);
+                }
             }
             NoticeEvent::Late(late) => {
                 field(self.out, "count", &late.count);

@@ -58,6 +58,13 @@ pub struct Announced {
 }
 
 #[derive(Debug)]
+pub struct Listings {
+    pub listings: Vec<ListingView>,
+    /// Some of the registry was out of reach, so services may be missing.
+    pub is_partial: bool,
+}
+
+#[derive(Debug)]
 pub struct Committed {
     pub offset: u64,
     /// False for a repeat. `offset` is then the one that was committed before.
@@ -132,7 +139,7 @@ typed!(Request::Announce { name: ServiceName, announcement: Announcement } -> An
 typed!(Request::Service { name: ServiceName } -> Box<ServiceView>, Answer::Service(service) => service);
 typed!(Request::RenewService { name: ServiceName } -> (), Answer::Done => ());
 typed!(Request::EndService { name: ServiceName } -> (), Answer::Done => ());
-typed!(Request::Services { topic: Option<TopicFilter>, conditions: Vec<Condition> } -> Vec<ListingView>,
+typed!(Request::Services { topic: Option<TopicFilter>, conditions: Vec<Condition> } -> Listings,
     Answer::Services(listings) => listings);
 typed!(Request::Accept { name: ServiceName, batches: Vec<Items>, key: Option<IdempotencyKey> } -> u64,
     Answer::Accepted { count } => count);
@@ -162,6 +169,9 @@ typed!(Request::AddModule { file: Vec<u8> } -> AddedModule,
 typed!(Request::Modules -> Vec<ModuleView>, Answer::Modules(modules) => modules);
 
 typed!(Request::Status -> Box<StatusView>, Answer::Status(status) => status);
+typed!(Request::Providers -> super::ProvidersView, Answer::Providers(providers) => providers);
+typed!(Request::Losses -> Vec<super::LossView>, Answer::Losses(losses) => losses);
+typed!(Request::MarkLossesSeen { provider: Option<ProviderName>, shown: Option<Vec<super::SeenLoss>> } -> (), Answer::Done => ());
 typed!(Request::Readiness -> (), Answer::Done => ());
 typed!(Request::Invite { name: ProviderName, role: Role } -> String, Answer::Secret(invite) => invite);
 typed!(Request::Revoke { name: ProviderName } -> (), Answer::Done => ());

@@ -107,11 +107,16 @@ pub struct ManagedView {
     /// Where a query's operators run, drawn as a tree.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub plan: Option<String>,
+    /// The columns of a query's rows that come from its GROUP BY.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub group_columns: Vec<String>,
     /// What is wrong with the circuit's readings, its operators or a move.
     pub warnings: BTreeSet<String>,
     /// How many gaps the circuit has reported.
     pub gaps: u64,
-    /// The items in those gaps whose size is known.
+    /// How many of those are of history: of items that were gone before the circuit was created.
+    pub history_gaps: u64,
+    /// The items in the other gaps whose size is known.
     pub lost_items: u64,
     /// Up to ten, the oldest first.
     pub last_gaps: Vec<GapView>,
@@ -128,6 +133,8 @@ pub struct GapView {
     pub producer: Option<Endpoint>,
     pub reason: &'static str,
     pub lost: Option<u64>,
+    /// The items were gone before the circuit was created, so this is no loss.
+    pub history: bool,
 }
 
 /// A SQL view or static table.
@@ -248,10 +255,12 @@ pub struct StatusView {
     pub accepted_items: u64,
     /// Items that `drop-oldest` dropped while a circuit still needed them, since the provider started.
     pub dropped_items: u64,
-    /// The gaps that were ever reported to the provider's lossless circuits.
+    /// The gaps that were ever reported to the provider's lossless circuits, except those of history.
     pub gaps: u64,
     /// The items in those gaps whose size is known. An item counts once for each circuit that missed it.
     pub lost_items: u64,
+    /// The entries in its list of losses that no operator has marked as seen.
+    pub unseen_losses: u64,
     /// The MQTT messages that were ever stored on `$rejected`.
     pub rejected_items: u64,
     /// The readings that its proxies have ever dropped, skipped or given up. A report without a count adds one.
@@ -354,7 +363,7 @@ pub struct TokenView {
     pub scopes: BTreeSet<Scope>,
 }
 
-fn as_text<S: Serializer>(value: &impl Display, serializer: S) -> Result<S::Ok, S::Error> {
+pub(super) fn as_text<S: Serializer>(value: &impl Display, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_str(value)
 }
 

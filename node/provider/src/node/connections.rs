@@ -6,6 +6,7 @@ use std::time::Duration;
 use hourglass_model::{Priority, ProviderName};
 use hourglass_services::flow::FlowMessage;
 use hourglass_services::layer::{ManagerSetback, OwedFlows};
+use hourglass_services::losses;
 use hourglass_storage::Rollback;
 
 use super::Node;
@@ -27,7 +28,7 @@ const TIME_TO_CATCH_UP: Duration = Duration::from_secs(3);
 
 impl Node {
     pub(super) fn on_received(&mut self, id: ConnectionId, bytes: &[u8], clock: &mut Clock) {
-        self.peers.receive(id, bytes);
+        self.peers.receive(id, bytes, self.now.time);
         while let Some((opened, peer)) = self.peers.connection(id) {
             let peer = peer.cloned();
             if let Some(peer) = peer.as_ref().filter(|_| self.now.time.since(opened) > TIME_TO_CATCH_UP) {
@@ -116,6 +117,11 @@ impl Node {
                 members::on_failing_disk(&member, !is_core, peers, registry)
             }
             Control::ReachesEveryCore(reaches) if is_core => layer.set_home_informed(reaches),
+            Control::Summary(news) if let Some(core) = registry.core() => {
+                if membership.directory().is_member(&news.provider) {
+                    self.fleet.on_news(peer, *news, core, peers, layer.storage(), self.now);
+                }
+            }
             Control::AskWatermark => members::request_watermark(&peer.name, membership, peers, layer, registry),
             Control::Watermark(age) if is_core => layer.note_seen_by_all(age),
             _ => self.disconnect(peer.connection, &"it sent an unexpected message"),
@@ -153,8 +159,12 @@ impl Node {
                 self.send(from, Body::Owed(self.layer.owed_flows()))
             }
             Body::Owed(owed) => self.on_owed(from, owed),
-            // Only a core may drain or revoke.
-            Body::Drain(_) | Body::AskOwed => {}
+            Body::MarkLossesSeen(shown) if self.membership.directory().has_core_role(from) => {
+                losses::mark_seen(self.layer.storage(), shown.as_deref());
+                self.fleet.report_soon();
+            }
+            // Only a core may ask for these.
+            Body::Drain(_) | Body::AskOwed | Body::MarkLossesSeen(_) => {}
         }
     }
 
@@ -214,6 +224,9 @@ impl Node {
                 self.close_link_if_invalid(&member);
                 let was_revoked = before.is_some_and(|before| before.is_revoked());
                 members::apply_revocation(&member, was_revoked, &mut self.layer, &mut self.registry);
+                if member.is_revoked() {
+                    self.fleet.forget(&name, self.layer.storage());
+                }
             }
             changed.push(member);
         }
@@ -264,6 +277,9 @@ impl Node {
             self.rollbacks.report(Rollback::Restored, id, &mut self.layer, &mut self.registry, self.now);
         }
         self.layer.on_link_up(&peer.name);
+        let home_of = |edge: &ProviderName| self.registry.core().and_then(|core| core.home_of(edge));
+        let is_own_edge = |edge: &ProviderName| home_of(edge) == Some(self.membership.name());
+        self.fleet.on_link_up(&peer, is_own_edge, &mut self.peers, self.now.time);
         if let Some(core) = self.registry.core_mut() {
             members::on_link_up_at_core(&peer, &greeting, &self.membership, &mut self.peers, core);
             self.manager.on_reconnected(Some(&peer.name));
@@ -287,6 +303,7 @@ impl Node {
         let Some(peer) = lost else { return };
         let Node { membership, peers, layer, registry, now, .. } = self;
         members::on_link_down(&peer, membership, peers, layer, registry, now.time);
+        self.fleet.on_link_down(&peer, peers, layer.storage(), *now);
         // Route the pending events now, so that messages for the lost link are dropped and not sent on its successor.
         self.route_layer_events();
         self.route_registry_events();

@@ -6,11 +6,12 @@ use hourglass_expr::Condition;
 use hourglass_hcdl::Circuit;
 use hourglass_model::codec::Corrupt;
 use hourglass_model::{CircuitId, ProviderName, ServiceName, Start, TopicFilter};
-use hourglass_query::Change;
 use hourglass_registry::{AskId, Event, Listing, Query, VIEW_TOPIC};
 use hourglass_services::flow::Selection;
+use hourglass_sql::Change;
 
 use super::Node;
+use crate::api::request::Listings;
 use crate::api::{Answer, Caller, Problem, SqlRights};
 use crate::driver::{Output, RequestId};
 use crate::requests::{CircuitRequest, Outcome, services};
@@ -71,7 +72,7 @@ impl Node {
                 let views = found.into_iter().map(|(endpoint, found)| {
                     services::listing_view(endpoint, found.listing.offer.clone(), found.reachable, found.listing.ended)
                 });
-                Ok(Outcome::Now(Answer::Services(views.collect())))
+                Ok(Outcome::Now(Answer::Services(Listings { listings: views.collect(), is_partial: !is_complete })))
             }
             // Another request may have created a circuit of this name in the meantime.
             Purpose::CompileSql(asked) => match self.circuits().find_existing(&asked) {
@@ -118,7 +119,7 @@ impl Node {
         conditions: Vec<Condition>,
     ) -> Outcome {
         if topic.as_ref().is_some_and(rejected::is_named_by) {
-            return Outcome::Now(Answer::Services(Vec::new()));
+            return Outcome::Now(Answer::Services(Listings { listings: Vec::new(), is_partial: false }));
         }
         // The registry must first learn of the services that changed in this turn.
         self.route_layer_events();
@@ -207,7 +208,7 @@ impl Node {
         match change {
             Change::Drop { name } => self.views.remove(&name, self.layer.storage(), &mut self.registry),
             Change::Define { name, definition, plan } => {
-                let view = self.views.define(name, definition, plan, options, from);
+                let view = self.views.define(name, definition, plan.map(|plan| *plan), options, from);
                 self.start_export(&view, from)?;
                 self.views.save(view, self.layer.storage(), &mut self.registry);
             }

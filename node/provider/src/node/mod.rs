@@ -31,6 +31,7 @@ use hourglass_storage::{Failure, Rollback, Storage, Table};
 use crate::clock::Clock;
 use crate::deferred::{AfterSync, Deferred};
 use crate::driver::{Input, Output, Outputs};
+use crate::fleet::Fleet;
 use crate::health::Health;
 use crate::membership::{Membership, Profile};
 use crate::outbox::Outbox;
@@ -80,6 +81,7 @@ pub(crate) struct Node {
     rollbacks: Rollbacks,
     proxy_health: ProxyHealth,
     health: Health,
+    fleet: Fleet,
 
     save_clock_at: Time,
     stopping: Option<Stopping>,
@@ -102,6 +104,7 @@ impl Node {
         let me = membership.name().clone();
         let tokens = TokenTable::load(&storage)?;
         let proxy_health = ProxyHealth::load(&storage)?;
+        let fleet = Fleet::load(&storage, now)?;
         let mut layer = ServiceLayer::load(me.clone(), settings.policy(membership.role()), storage, now)?;
         let mut registry = Registry::new(me.clone(), membership.is_core().then(|| membership.key().0), now.time);
         if let Some(core) = registry.core_mut() {
@@ -130,6 +133,7 @@ impl Node {
             rollbacks,
             proxy_health,
             health: Health::default(),
+            fleet,
             save_clock_at: now.time + SAVE_CLOCK_INTERVAL,
             stopping: None,
             outputs: Outputs::default(),
@@ -231,6 +235,10 @@ impl Node {
             let status = self.status();
             self.health.take_reading(&status, now, &mut self.layer);
         }
+        if self.fleet.measure(&self.layer, &self.peers, now) {
+            let status = self.status();
+            self.fleet.report(&status, &self.layer, &mut self.peers, now);
+        }
         for ask in self.waiting.overdue_lookups(now) {
             self.registry.cancel(ask);
             self.finish_lookup(ask, false);
@@ -317,6 +325,7 @@ impl Node {
                 .min(self.peers.deadline(self.rollbacks.starts().is_ready(storage)))
                 .min(self.waiting.deadline())
                 .min(self.health.deadline(&self.layer))
+                .min(self.fleet.deadline(&self.layer))
                 .min(self.save_clock_at),
         }
     }
@@ -335,6 +344,7 @@ impl Node {
                 self.stopping = Some(Stopping::Checkpointing);
                 self.peers.close_all(self.now.time, &mut self.outputs);
                 self.layer.save_cursors();
+                self.fleet.on_stopping(self.layer.storage(), self.now);
                 self.save_clock();
                 self.layer.storage().checkpoint();
             }

@@ -2,14 +2,16 @@
 
 use hourglass_model::{ProviderName, ServiceName};
 use hourglass_services::layer::Full;
+use hourglass_services::losses;
 
 use super::Node;
 use crate::api::{Announcement, Answer, Caller, Problem, ProblemKind, ProxyRequest, Request, SqlRights, StatusView};
 use crate::deferred::AfterSync;
 use crate::driver::{Output, RequestId};
+use crate::fleet::FleetViews;
 use crate::members;
 use crate::membership::Subject;
-use crate::requests::{CircuitRequest, Outcome, ProxyRequests, Read, permissions, services, stopping};
+use crate::requests::{CircuitRequest, Outcome, ProxyRequests, Read, out_of_reach, permissions, services, stopping};
 use crate::settings::Role;
 use crate::status::{self, Status};
 use crate::tokens::AuditEvent;
@@ -106,6 +108,15 @@ impl Node {
             Request::Modules => Outcome::Now(Answer::Modules(services::module_views(&self.layer))),
 
             Request::Status => Outcome::Now(Answer::Status(Box::new(self.status()))),
+            Request::Providers => {
+                let status = self.status();
+                Outcome::Now(Answer::Providers(self.fleet_views().providers(&status)))
+            }
+            Request::Losses => Outcome::Now(Answer::Losses(self.fleet_views().losses())),
+            Request::MarkLossesSeen { provider, shown } => {
+                self.mark_losses_seen(provider, shown)?;
+                Outcome::AfterSync(Answer::Done)
+            }
             Request::Readiness => {
                 status::check_readiness(&self.layer)?;
                 Outcome::Now(Answer::Done)
@@ -190,6 +201,34 @@ impl Node {
             self.on_drained(provider, None);
         }
         Ok(Outcome::Later)
+    }
+
+    /// Another provider gives no reply. Its next summary shows that it has marked them.
+    fn mark_losses_seen(
+        &mut self,
+        provider: Option<ProviderName>,
+        shown: Option<Vec<losses::SeenLoss>>,
+    ) -> Result<(), Problem> {
+        let Some(provider) = provider.filter(|provider| provider != self.membership.name()) else {
+            losses::mark_seen(self.layer.storage(), shown.as_deref());
+            self.fleet.report_soon();
+            return Ok(());
+        };
+        self.membership.check_is_core("mark another provider's losses")?;
+        self.membership.check_is_member(&provider)?;
+        if self.fleet_views().is_reachable(&provider) != Some(true) {
+            return Err(out_of_reach(&provider));
+        }
+        // A provider that has sent no summary may be of a release that does not know this message.
+        if self.fleet.has_unseen_losses(&provider) {
+            self.send(&provider, Body::MarkLossesSeen(shown));
+        }
+        Ok(())
+    }
+
+    fn fleet_views(&self) -> FleetViews<'_> {
+        let Node { fleet, layer, registry, membership, peers, now, .. } = self;
+        FleetViews { fleet, layer, registry, membership, peers, now: now.time }
     }
 
     fn invite(&mut self, name: ProviderName, role: Role) -> Result<String, Problem> {

@@ -117,7 +117,7 @@ fn requests_about_services_and_circuits_get_the_replies_that_their_types_name() 
     driver.wait_for_a_reading();
     let audit = || "audit".to_owned();
     assert_eq!(driver.ask(request::Service { name: meter() }).name, meter());
-    assert_eq!(driver.ask(request::Services { topic: None, conditions: Vec::new() }).len(), 1);
+    assert_eq!(driver.ask(request::Services { topic: None, conditions: Vec::new() }).listings.len(), 1);
     assert_eq!(driver.ask(request::Circuits).len(), 1);
     let id = driver.ask(request::Circuit { circuit: audit() }).id;
     assert_eq!(driver.ask(request::RenewCircuit { circuit: audit() }).id, id);

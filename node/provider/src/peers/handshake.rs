@@ -144,6 +144,7 @@ impl Handshake<'_> {
             start: self.starts.current(self.storage),
             your_starts: Some(Starts::of_peer(peer, self.storage)),
             you_replace_member: false,
+            knows_summaries: true,
             wall: self.now.wall,
             max_disconnect: self.peers.max_disconnect,
             revocations: Some(self.membership.revocation_digests(peer)),
@@ -221,7 +222,15 @@ impl Handshake<'_> {
         match self.membership.authenticate(key, chain, self.storage) {
             Ok(Grant { name, role, .. }) => {
                 let keeps_revocations = greeting.revocations.is_some();
-                Some(Peer { name, role, key, connection: id, instance: greeting.instance, keeps_revocations })
+                Some(Peer {
+                    name,
+                    role,
+                    key,
+                    connection: id,
+                    instance: greeting.instance,
+                    keeps_revocations,
+                    knows_summaries: greeting.knows_summaries,
+                })
             }
             Err(reason) => {
                 self.refuse(id, &reason, true);

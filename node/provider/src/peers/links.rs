@@ -27,6 +27,7 @@ pub(super) struct Connection {
     pub(super) link: Link,
     phase: Phase,
     bytes: Traffic,
+    last_received: Time,
     last_receipt: Option<FlowMessage>,
 }
 
@@ -60,6 +61,7 @@ struct History {
     bytes: Traffic,
     round_trip: Option<Duration>,
     failed: Option<Time>,
+    last_received: Time,
 }
 
 #[derive(Default)]
@@ -79,8 +81,16 @@ impl Links {
         let failed = self.history.get(&key).and_then(|history| history.failed);
         let failed_recently = failed.is_some_and(|failed| now.since(failed) < RECENT_FAILURE);
         let link = Link::new(now, LinkStart { is_dialer: dialed.is_some(), failed_recently });
-        let connection =
-            Connection { key, dialed, opened: now, link, phase, bytes: Traffic::default(), last_receipt: None };
+        let connection = Connection {
+            key,
+            dialed,
+            opened: now,
+            link,
+            phase,
+            bytes: Traffic::default(),
+            last_received: now,
+            last_receipt: None,
+        };
         self.connections.insert(id, connection);
         self.handshaking.insert(id);
         self.dirty.insert(id);
@@ -118,6 +128,7 @@ impl Links {
                 bytes: history.bytes.plus(connection.bytes),
                 round_trip: connection.link.round_trip(),
                 failed: Some(now),
+                last_received: connection.last_received,
             };
             self.remnants.extend(connection.link.take_partial_messages().into_iter().map(|it| (connection.key, it)));
             let mut bytes: usize = self.remnants.iter().map(|(_, remnant)| remnant.size()).sum();
@@ -160,8 +171,9 @@ impl Links {
         self.handshaking.iter().map(|id| (*id, &self.connections[id]))
     }
 
-    pub(super) fn receive(&mut self, id: ConnectionId, bytes: &[u8]) {
+    pub(super) fn receive(&mut self, id: ConnectionId, bytes: &[u8], now: Time) {
         if let Some(connection) = self.get_mut(id) {
+            connection.last_received = now;
             connection.bytes.received += bytes.len() as u64;
             connection.link.receive(bytes);
         }
@@ -212,6 +224,10 @@ impl Links {
 
     pub(super) fn last_failure(&self, key: PublicKey) -> Option<Time> {
         self.history.get(&key)?.failed
+    }
+
+    pub(super) fn last_received(&self, key: PublicKey) -> Option<Time> {
+        Some(self.history.get(&key)?.last_received)
     }
 
     /// The bytes exchanged with a member over all of its links, and the latest round trip to it.

@@ -40,6 +40,7 @@ pub(crate) struct Peer {
     pub(crate) instance: u64,
     /// False for an older release, which does not know `Revocations`, `FailingDisk` or `ReachesEveryCore`.
     pub(crate) keeps_revocations: bool,
+    pub(crate) knows_summaries: bool,
 }
 
 /// The destinations whose next hop may have changed.
@@ -140,8 +141,13 @@ impl Peers {
         }
     }
 
-    pub(crate) fn receive(&mut self, id: ConnectionId, bytes: &[u8]) {
-        self.links.receive(id, bytes);
+    pub(crate) fn receive(&mut self, id: ConnectionId, bytes: &[u8], now: Time) {
+        self.links.receive(id, bytes, now);
+    }
+
+    /// When bytes last came over a member's last link, if that has closed.
+    pub(crate) fn last_received(&self, key: PublicKey) -> Option<Time> {
+        self.links.last_received(key)
     }
 
     /// The next whole message that has arrived on a connection, with its times converted to our clock.

@@ -70,7 +70,7 @@ impl Peers {
         membership.directory().members().filter(is_shown).map(|member| self.view(member, now)).collect()
     }
 
-    fn view(&self, member: &Member, now: Time) -> PeerView {
+    pub(crate) fn view(&self, member: &Member, now: Time) -> PeerView {
         let name = member.grant.name.clone();
         let (traffic, round_trip) = self.links.statistics(&name, member.grant.key);
         let connected = self.get(&name).is_some();

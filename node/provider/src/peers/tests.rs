@@ -32,7 +32,7 @@ impl End {
         assert!(self.peers.transmit(CONNECTION, Time::ZERO, self.membership.directory(), &mut self.outputs).is_none());
         while let Some(output) = self.outputs.pop() {
             if let Output::Send { bytes, .. } = output {
-                other.peers.receive(CONNECTION, &bytes);
+                other.peers.receive(CONNECTION, &bytes, Time::ZERO);
             }
         }
         while let Some(Message::Control(control)) = other.peers.next_message(CONNECTION, now_at(Time::ZERO)).unwrap() {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use hourglass_circuit_manager::{LinkReport, Progress};
 use hourglass_model::{CircuitId, Endpoint, ProviderName};
 use hourglass_services::flow::Health;
-use hourglass_services::layer::Loss;
+use hourglass_services::layer::ReportedGap;
 
 use super::Circuits;
 use crate::api::{CircuitState, CircuitView, GapView, LinkView, ManagedView, OperatorView, Problem, ProblemKind};
@@ -40,7 +40,7 @@ impl Circuits<'_> {
             let view = link_view(link.source, link.sink, link.health, seen_here.unwrap_or(link.backlog));
             LinkView { passed: self.layer.position_of(link.flow), ..view }
         };
-        let losses = self.layer.losses(Some(id));
+        let counts = self.layer.gap_counts(Some(id));
         let warnings = BTreeSet::from_iter(self.layer.warnings_of(id).into_iter().chain(report.warnings));
         Some(CircuitView {
             id: id.to_string(),
@@ -70,10 +70,12 @@ impl Circuits<'_> {
                 last_offset,
                 predicted_delay_ms: report.delay.map(|delay| delay.as_micros() as f64 / 1000.0),
                 plan: report.plan,
+                group_columns: report.group_columns,
                 warnings,
-                gaps: losses.gaps,
-                lost_items: losses.items,
-                last_gaps: losses.latest.into_iter().map(gap_view).collect(),
+                gaps: counts.gaps,
+                history_gaps: counts.history_gaps,
+                lost_items: counts.items,
+                last_gaps: counts.latest.into_iter().map(gap_view).collect(),
             }),
         })
     }
@@ -113,6 +115,6 @@ fn link_view(from: Endpoint, to: ProviderName, health: Health, backlog: u64) -> 
     LinkView { from, to, state, backlog, passed: None, detail }
 }
 
-fn gap_view(Loss { reported, producer, gap, .. }: Loss) -> GapView {
-    GapView { time: reported, producer, reason: gap.reason.as_str(), lost: gap.lost }
+fn gap_view(ReportedGap { reported, producer, gap, .. }: ReportedGap) -> GapView {
+    GapView { time: reported, producer, reason: gap.reason.as_str(), lost: gap.lost, history: gap.is_history }
 }

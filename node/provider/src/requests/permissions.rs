@@ -95,6 +95,7 @@ pub(crate) fn needs_working_disk(request: &Request, manager: &Manager) -> bool {
         | Request::Invite { .. }
         | Request::Revoke { .. }
         | Request::Move { .. }
+        | Request::MarkLossesSeen { .. }
         | Request::AddModule { .. }
         | Request::CreateToken { .. }
         | Request::RevokeToken { .. } => true,

@@ -3,7 +3,7 @@
 //! Whatever a user chose is logged as a field, which the log quotes and escapes, and never as part of the message.
 
 use hourglass_model::excerpt;
-use hourglass_query::Change;
+use hourglass_sql::Change;
 
 use crate::api::{Answer, Caller, Problem, ProblemKind, Request};
 use crate::settings::Role;
@@ -42,6 +42,9 @@ impl AuditEvent {
             }
             Request::Move { circuit, operator, to } => {
                 AuditEvent::new("move an operator", &format!("{operator} of {circuit} to {to}"))
+            }
+            Request::MarkLossesSeen { provider, .. } => {
+                AuditEvent::new("mark losses as seen", provider.as_ref().map_or("this provider", |name| name.as_str()))
             }
             Request::DeleteCircuit { circuit } => AuditEvent::new("delete a circuit", circuit),
             Request::EndService { name } => AuditEvent::new("end a service", name.as_str()),

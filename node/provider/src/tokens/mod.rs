@@ -2,6 +2,7 @@
 
 mod audit;
 mod makers;
+mod tickets;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::audit::AuditEvent;
 pub(crate) use self::makers::{Action, Ownership, Resource};
+pub use self::tickets::Ticket;
 use crate::api::{Problem, ProblemKind, TokenView, check_chosen_name};
 use crate::random::{Random, digest};
 

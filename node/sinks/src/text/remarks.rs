@@ -8,7 +8,11 @@ pub(super) fn describe(notice: &Notice) -> Option<String> {
     Some(match notice.kind {
         NoticeKind::Gap => {
             let lost = notice.lost.map_or("an unknown number of items".into(), |lost| counted(lost, "item"));
-            format!("gap: lost {lost} from {producer}: {}", notice.reason.as_deref().unwrap_or("no reason was given"))
+            let reason = notice.reason.as_deref().unwrap_or("no reason was given");
+            match notice.history {
+                true => format!("gap: {producer} no longer has {lost} from before this circuit: {reason}"),
+                false => format!("gap: lost {lost} from {producer}: {reason}"),
+            }
         }
         NoticeKind::Late => {
             let count = counted(notice.count.unwrap_or(1), "reading");

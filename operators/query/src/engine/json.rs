@@ -75,7 +75,7 @@ impl<'a> Visitor<'a> for &mut Object {
 }
 
 /// Returns the first of `name`, `name_2`, `name_3` and so on that is not in `taken`, and adds it.
-pub(crate) fn fresh_name(name: &str, taken: &mut BTreeSet<String>) -> String {
+pub fn fresh_name(name: &str, taken: &mut BTreeSet<String>) -> String {
     let names = std::iter::once(name.to_owned()).chain((2..).map(|number| format!("{name}_{number}")));
     names.into_iter().find(|name| taken.insert(name.clone())).unwrap_or_default()
 }

@@ -28,7 +28,8 @@ use hourglass_model::time::Time;
 use hourglass_model::{Timestamp, codec};
 
 pub(crate) use self::diagnostics::{Diagnostics, has_seen_more, seen_by_either, widen};
-pub(crate) use self::json::{fresh_name, write_row};
+pub use self::json::fresh_name;
+pub(crate) use self::json::write_row;
 use self::partial_result::PartialResult;
 pub(crate) use self::partial_result::{UNREADABLE, is_default};
 pub(crate) use self::prepared::{Prepared, latest_plausible_time};

@@ -15,38 +15,39 @@ use hourglass_expr::{Field, Scalar, Term};
 use hourglass_model::{Period, Timestamp};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::read::{Program, is_length};
+pub use self::read::Program;
+pub(crate) use self::read::is_length;
 pub(crate) use self::timing::{ALL_TIMES, Times};
 use crate::track::{CoordinatorProgram, SiteProgram, UpdateSpec};
 
-pub(crate) type Row = Vec<Scalar<'static>>;
-pub(crate) type Blocks = BTreeMap<usize, Block>;
+pub type Row = Vec<Scalar<'static>>;
+pub type Blocks = BTreeMap<usize, Block>;
 /// The terms for the keys of some cells, and the aggregates that the cells hold.
-pub(crate) type CellTerms = (Vec<Term>, Vec<(Fold, Term)>);
+pub type CellTerms = (Vec<Term>, Vec<(Fold, Term)>);
 
 /// The slot of the current window. The constants below are its columns.
-pub(crate) const WINDOW: usize = 0;
-pub(crate) const WINDOW_START: usize = 0;
-pub(crate) const WINDOW_END: usize = 1;
-pub(crate) const ROW_TIME: usize = 2;
+pub const WINDOW: usize = 0;
+pub const WINDOW_START: usize = 0;
+pub const WINDOW_END: usize = 1;
+pub const ROW_TIME: usize = 2;
 
 /// A century. With every length below this and every time within [`MAX_TIME`], no sum of them overflows.
-pub(crate) const MAX_LENGTH: i64 = 100 * 366 * 86_400_000_000;
-pub(crate) const MAX_TIME: i64 = 1 << 61;
+pub const MAX_LENGTH: i64 = 100 * 366 * 86_400_000_000;
+pub const MAX_TIME: i64 = 1 << 61;
 /// The needed watermark of a row that is emitted as soon as its item arrives.
-pub(crate) const IMMEDIATE: i64 = i64::MIN;
-pub(crate) const MAX_NODES: usize = 32;
+pub const IMMEDIATE: i64 = i64::MIN;
+pub const MAX_NODES: usize = 32;
 const DEFAULT_REVISE: Duration = Duration::from_secs(24 * 3600);
 
 /// A SELECT, a UNION ALL or a list of rows, over tables that are all in memory.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Block {
-    pub(crate) body: Body,
-    pub(crate) varies: Varies,
+pub struct Block {
+    pub body: Body,
+    pub varies: Varies,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Body {
+pub enum Body {
     Select(Box<Select>),
     Union(Vec<usize>),
     Values(Vec<Vec<Term>>),
@@ -54,26 +55,26 @@ pub(crate) enum Body {
 
 /// How often a block's rows must be recomputed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Varies {
+pub enum Varies {
     Never,
     ByTrigger,
     ByRow,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Select {
-    pub(crate) steps: Vec<Step>,
-    pub(crate) grouping: Option<Grouping>,
-    pub(crate) outputs: Vec<Term>,
-    pub(crate) is_distinct: bool,
-    pub(crate) order: Vec<Sort>,
-    pub(crate) offset: u64,
-    pub(crate) limit: Option<u64>,
+pub struct Select {
+    pub steps: Vec<Step>,
+    pub grouping: Option<Grouping>,
+    pub outputs: Vec<Term>,
+    pub is_distinct: bool,
+    pub order: Vec<Sort>,
+    pub offset: u64,
+    pub limit: Option<u64>,
 }
 
 /// One of the nested loops that make a block's rows.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Step {
+pub enum Step {
     Keep(Term),
     /// Fills a slot with computed columns.
     Let(usize, Vec<Term>),
@@ -81,17 +82,17 @@ pub(crate) enum Step {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Join {
-    pub(crate) slot: usize,
-    pub(crate) source: Source,
+pub struct Join {
+    pub slot: usize,
+    pub source: Source,
     /// A column and the term that it must equal, for an index lookup.
-    pub(crate) probe: Option<(usize, Term)>,
-    pub(crate) on: Vec<Term>,
-    pub(crate) is_outer: bool,
+    pub probe: Option<(usize, Term)>,
+    pub on: Vec<Term>,
+    pub is_outer: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) enum Source {
+pub enum Source {
     /// One of the node's tables.
     Table(usize),
     Block(usize),
@@ -99,24 +100,24 @@ pub(crate) enum Source {
 
 /// GROUP BY. Each group's keys, followed by its aggregates, are put in `slot`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Grouping {
-    pub(crate) slot: usize,
-    pub(crate) keys: Vec<Term>,
-    pub(crate) aggregates: Vec<Aggregate>,
-    pub(crate) having: Option<Term>,
+pub struct Grouping {
+    pub slot: usize,
+    pub keys: Vec<Term>,
+    pub aggregates: Vec<Aggregate>,
+    pub having: Option<Term>,
     /// If set, this table of the node already holds the cells, and the SELECT's steps are not run.
-    pub(crate) summary: Option<usize>,
+    pub summary: Option<usize>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Aggregate {
-    pub(crate) fold: Fold,
-    pub(crate) argument: Term,
-    pub(crate) is_distinct: bool,
+pub struct Aggregate {
+    pub fold: Fold,
+    pub argument: Term,
+    pub is_distinct: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Fold {
+pub enum Fold {
     Count,
     Sum,
     Avg,
@@ -129,69 +130,69 @@ pub(crate) enum Fold {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Sort {
-    pub(crate) term: Term,
-    pub(crate) is_descending: bool,
-    pub(crate) nulls_first: bool,
+pub struct Sort {
+    pub term: Term,
+    pub is_descending: bool,
+    pub nulls_first: bool,
 }
 
 /// The stateless work on each row of a stream: filters and joins with static tables, then a projection or a partial
 /// aggregate.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct FilterProject {
+pub struct FilterProject {
     /// The slot that the input row is put in.
-    pub(crate) slot: usize,
-    pub(crate) steps: Vec<Step>,
+    pub slot: usize,
+    pub steps: Vec<Step>,
     /// The columns to pass on or, with a summary, the keys of its cells.
-    pub(crate) outputs: Vec<Term>,
-    pub(crate) summary: Option<Summary>,
+    pub outputs: Vec<Term>,
+    pub summary: Option<Summary>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Summary {
+pub struct Summary {
     /// The width of a slice.
-    pub(crate) width: i64,
-    pub(crate) folds: Vec<(Fold, Term)>,
+    pub width: i64,
+    pub folds: Vec<(Fold, Term)>,
 }
 
 /// Where a stream's rows go: a node and one of its tables, or the query's result if `None`.
-pub(crate) type Outlet = Option<(usize, usize)>;
+pub type Outlet = Option<(usize, usize)>;
 /// Stands in the history for the outlet of a row that goes straight to the result.
-pub(crate) const RESULT: (usize, usize) = (usize::MAX, 0);
+pub const RESULT: (usize, usize) = (usize::MAX, 0);
 
 /// A stateful operator: it keeps rows of some streams, and produces a stream of its own.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Node {
-    pub(crate) trigger: Trigger,
-    pub(crate) tables: Vec<Table>,
+pub struct Node {
+    pub trigger: Trigger,
+    pub tables: Vec<Table>,
     /// How far the rows of its inputs may lag behind the query's watermark.
-    pub(crate) lag: i64,
+    pub lag: i64,
     #[serde(rename = "sift")]
-    pub(crate) filter_project: FilterProject,
-    pub(crate) outlet: Outlet,
+    pub filter_project: FilterProject,
+    pub outlet: Outlet,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Table {
+pub struct Table {
     /// The window's length in time or, for [`Trigger::Counts`], in rows.
-    pub(crate) range: Period,
+    pub range: Period,
     /// In a query that never combines producers, the column that names the producer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) producer: Option<usize>,
-    pub(crate) summary: Option<Slicing>,
+    pub producer: Option<usize>,
+    pub summary: Option<Slicing>,
     /// Set if the node needs only the top rows of each window, and so only those of each slice. It is the width of a
     /// slice.
-    pub(crate) top_of: Option<i64>,
+    pub top_of: Option<i64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Slicing {
-    pub(crate) width: i64,
-    pub(crate) folds: Vec<Fold>,
+pub struct Slicing {
+    pub width: i64,
+    pub folds: Vec<Fold>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Trigger {
+pub enum Trigger {
     /// Windows of time. `span` is the window length that the output rows are labelled with.
     Windows { slide: Period, span: Period, block: usize },
     /// Windows of rows, one for each value of the column `producer`.
@@ -203,16 +204,16 @@ pub(crate) enum Trigger {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Driver {
-    pub(crate) table: usize,
+pub struct Driver {
+    pub table: usize,
     /// The block's last output is the time of the row.
-    pub(crate) block: usize,
+    pub block: usize,
     /// For each table, the least and the most by which a relevant row's time exceeds the driving row's.
-    pub(crate) bounds: Vec<(i64, i64)>,
+    pub bounds: Vec<(i64, i64)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Heading {
+pub enum Heading {
     Named(String),
     /// An object, whose fields are the columns.
     Spread,
@@ -220,32 +221,32 @@ pub(crate) enum Heading {
 
 /// When windows end and can be final, which is when a producer's watermark is worth reporting.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct WindowTiming {
+pub struct WindowTiming {
     /// Every window ends on a multiple of this.
     #[serde(rename = "beat")]
-    pub(crate) boundary_step: Option<i64>,
-    pub(crate) lateness: i64,
+    pub boundary_step: Option<i64>,
+    pub lateness: i64,
     /// Whether windows also wait for each producer's learned delay.
     #[serde(default)]
-    pub(crate) learns_delay: bool,
+    pub learns_delay: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct ScanProgram {
-    pub(crate) fields: Vec<Field>,
+pub struct ScanProgram {
+    pub fields: Vec<Field>,
     #[serde(rename = "sift")]
-    pub(crate) filter_project: FilterProject,
-    pub(crate) blocks: Blocks,
+    pub filter_project: FilterProject,
+    pub blocks: Blocks,
     /// `None` if nothing waits for time to pass.
     #[serde(rename = "rhythm")]
-    pub(crate) timing: Option<WindowTiming>,
+    pub timing: Option<WindowTiming>,
     /// Set only in a tracked query.
     #[serde(rename = "feeding", default, skip_serializing_if = "Option::is_none")]
-    pub(crate) update_spec: Option<UpdateSpec>,
+    pub update_spec: Option<UpdateSpec>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum EngineProgram {
+pub enum EngineProgram {
     Root(Box<RootProgram>),
     Merge {
         folds: Vec<Fold>,
@@ -257,33 +258,33 @@ pub(crate) enum EngineProgram {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct RootProgram {
-    pub(crate) inputs: Vec<RootInput>,
+pub struct RootProgram {
+    pub inputs: Vec<RootInput>,
     /// A node comes before the node that it feeds.
-    pub(crate) nodes: Vec<Node>,
-    pub(crate) blocks: Blocks,
-    pub(crate) headings: Vec<Heading>,
+    pub nodes: Vec<Node>,
+    pub blocks: Blocks,
+    pub headings: Vec<Heading>,
     #[serde(rename = "rhythm")]
-    pub(crate) timing: Option<WindowTiming>,
-    pub(crate) idle: Duration,
-    pub(crate) max_wait: Option<Duration>,
+    pub timing: Option<WindowTiming>,
+    pub idle: Duration,
+    pub max_wait: Option<Duration>,
     #[serde(default)]
-    pub(crate) revise: Option<Duration>,
+    pub revise: Option<Duration>,
     /// How long after an item the last row that includes it may come.
-    pub(crate) tail: i64,
+    pub tail: i64,
     /// Whether each producer's windows wait for that producer alone.
-    pub(crate) is_by_producer: bool,
+    pub is_by_producer: bool,
     /// Whether each row comes from exactly one item, and keeps that item's identity.
-    pub(crate) keeps_identity: bool,
+    pub keeps_identity: bool,
     /// Only a consumer is given provisional rows: an operator or a store could not tell them from the final ones.
-    pub(crate) feeds_consumer: bool,
+    pub feeds_consumer: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct RootInput {
-    pub(crate) topic: String,
-    pub(crate) fields: Vec<Field>,
-    pub(crate) outlet: Outlet,
+pub struct RootInput {
+    pub topic: String,
+    pub fields: Vec<Field>,
+    pub outlet: Outlet,
 }
 
 impl Node {
@@ -323,7 +324,7 @@ impl Node {
 
 impl RootProgram {
     /// Whether some row depends on the absence of an item, so that the query must wait for every producer.
-    pub(crate) fn is_strict(&self) -> bool {
+    pub fn is_strict(&self) -> bool {
         self.nodes.iter().any(|node| matches!(node.trigger, Trigger::Events { is_eager: false, .. }))
     }
 
@@ -394,6 +395,6 @@ pub(crate) fn floor(time: i64, step: i64) -> i64 {
     time - time.rem_euclid(step)
 }
 
-pub(crate) fn micros(duration: Duration) -> i64 {
+pub fn micros(duration: Duration) -> i64 {
     i64::try_from(duration.as_micros()).unwrap_or(MAX_LENGTH).min(MAX_LENGTH)
 }

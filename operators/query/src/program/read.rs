@@ -8,8 +8,11 @@ use super::{
 };
 use crate::track::Span;
 
-pub(crate) trait Program: DeserializeOwned {
+pub trait Program: DeserializeOwned {
     fn is_valid(&self) -> bool;
+
+    /// Each type has its own, so that the planner does not compile the decoder a second time.
+    fn can_read(bytes: &[u8]) -> bool;
 
     fn read(bytes: &[u8]) -> Result<Self, String> {
         // Each level of a term takes up to four levels of MessagePack.
@@ -32,6 +35,10 @@ impl FilterProject {
 }
 
 impl Program for ScanProgram {
+    fn can_read(bytes: &[u8]) -> bool {
+        Self::read(bytes).is_ok()
+    }
+
     fn is_valid(&self) -> bool {
         let span = self.update_spec.as_ref().and_then(|update_spec| update_spec.span);
         self.filter_project.is_valid()
@@ -41,6 +48,10 @@ impl Program for ScanProgram {
 }
 
 impl Program for EngineProgram {
+    fn can_read(bytes: &[u8]) -> bool {
+        Self::read(bytes).is_ok()
+    }
+
     fn is_valid(&self) -> bool {
         let root = match self {
             EngineProgram::Merge { timing, .. } => return timing.is_valid(),

@@ -16,7 +16,7 @@ use crate::program::{Aggregate, Body, CellTerms, Fold, Grouping, Row, Select, So
 pub(crate) type Ranked = (Row, Row);
 
 impl Grouping {
-    pub(crate) fn cell_terms(&self) -> CellTerms {
+    pub fn cell_terms(&self) -> CellTerms {
         let (distinct, plain): (Vec<_>, Vec<_>) = self.aggregates.iter().partition(|aggregate| aggregate.is_distinct);
         let keys = self.keys.iter().chain(distinct.into_iter().map(|aggregate| &aggregate.argument));
         (keys.cloned().collect(), plain.into_iter().map(|it| (it.fold, it.argument.clone())).collect())

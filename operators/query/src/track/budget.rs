@@ -25,7 +25,7 @@ fn power(base: f64, exponent: usize) -> f64 {
 impl Measure {
     pub(super) const MAX_SIZE: usize = 1 << 32;
 
-    pub(crate) fn new(kind: SummaryKind, bound: f64) -> Measure {
+    pub fn new(kind: SummaryKind, bound: f64) -> Measure {
         let squared = power(SUMMARY_PART * bound, 2);
         let size = match &kind {
             SummaryKind::Totals { .. } => 2.0,
@@ -95,7 +95,7 @@ impl Measure {
     }
 
     /// The approximate memory of one summary.
-    pub(crate) fn bytes(&self) -> u64 {
+    pub fn bytes(&self) -> u64 {
         let entry = match self.kind {
             SummaryKind::Sketch { .. } => 8 * DEPTH as u64,
             SummaryKind::Sample { .. } => 16,

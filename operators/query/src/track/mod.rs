@@ -25,7 +25,7 @@ mod store;
 mod updates;
 
 pub(crate) use coordinator::Coordinator;
-pub(crate) use program::{
+pub use program::{
     CoordinatorProgram, Measure, MeasureSpec, Model, Set, SiteProgram, Span, Statistic, SummaryKind, UpdateSpec,
 };
 pub(crate) use scan::TrackingScanner;

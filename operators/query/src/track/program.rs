@@ -9,7 +9,7 @@ use crate::program::{Blocks, Heading, RootInput, is_length};
 
 /// How a summary is predicted to evolve after the last one that was sent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Model {
+pub enum Model {
     #[default]
     Static,
     Linear,
@@ -17,7 +17,7 @@ pub(crate) enum Model {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum SummaryKind {
+pub enum SummaryKind {
     /// A sum. With `is_whole` it counts readings.
     Totals {
         is_whole: bool,
@@ -40,77 +40,77 @@ pub(crate) enum SummaryKind {
 
 /// One summary, which is kept for each group and slice.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Measure {
+pub struct Measure {
     #[serde(rename = "family")]
-    pub(crate) kind: SummaryKind,
+    pub kind: SummaryKind,
     /// The number of entries: a sample's values, or the counters in one row of a sketch.
-    pub(crate) size: usize,
+    pub size: usize,
     /// The part of the error bound by which all sites together may drift.
-    pub(crate) drift: f64,
+    pub drift: f64,
 }
 
 /// A sliding window, and the width of its slices.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Span {
-    pub(crate) range: i64,
-    pub(crate) slide: i64,
-    pub(crate) width: i64,
+pub struct Span {
+    pub range: i64,
+    pub slide: i64,
+    pub width: i64,
 }
 
 /// How a scan's outputs become updates.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct UpdateSpec {
+pub struct UpdateSpec {
     /// How many of the outputs, from the first, are the group's keys.
-    pub(crate) keys: usize,
+    pub keys: usize,
     /// One for each of the site's measures.
     #[serde(rename = "feeds")]
-    pub(crate) measure_specs: Vec<MeasureSpec>,
-    pub(crate) span: Option<Span>,
+    pub measure_specs: Vec<MeasureSpec>,
+    pub span: Option<Span>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct MeasureSpec {
+pub struct MeasureSpec {
     /// The outputs in each part of the key.
-    pub(crate) parts: Vec<Range<usize>>,
+    pub parts: Vec<Range<usize>>,
     /// The outputs whose product is the weight.
-    pub(crate) factors: Range<usize>,
-    pub(crate) is_numeric: bool,
+    pub factors: Range<usize>,
+    pub is_numeric: bool,
     /// In a set, NULL is a value like any other.
-    pub(crate) keeps_null: bool,
+    pub keeps_null: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct SiteProgram {
-    pub(crate) measures: Vec<Measure>,
-    pub(crate) span: Option<Span>,
-    pub(crate) models: Vec<Model>,
+pub struct SiteProgram {
+    pub measures: Vec<Measure>,
+    pub span: Option<Span>,
+    pub models: Vec<Model>,
     /// How many summaries from each site are added up in an answer: slices, times arms of a UNION ALL.
-    pub(crate) addends: u32,
+    pub addends: u32,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct CoordinatorProgram {
+pub struct CoordinatorProgram {
     /// The measures of all inputs.
-    pub(crate) site: SiteProgram,
+    pub site: SiteProgram,
     /// Each input, with the index of its first measure in `site`.
-    pub(crate) inputs: Vec<(RootInput, usize)>,
+    pub inputs: Vec<(RootInput, usize)>,
     /// The measures of each table. A row is for one group of each.
-    pub(crate) tables: Vec<Range<usize>>,
+    pub tables: Vec<Range<usize>>,
     /// For each key, its table and its index among that table's keys.
-    pub(crate) keys: Vec<(usize, usize)>,
+    pub keys: Vec<(usize, usize)>,
     #[serde(rename = "asks")]
-    pub(crate) statistics: Vec<Statistic>,
+    pub statistics: Vec<Statistic>,
     /// The outputs read the keys, and then the answers, in this slot.
-    pub(crate) slot: usize,
-    pub(crate) outputs: Vec<Term>,
-    pub(crate) headings: Vec<Heading>,
-    pub(crate) blocks: Blocks,
-    pub(crate) bound: f64,
+    pub slot: usize,
+    pub outputs: Vec<Term>,
+    pub headings: Vec<Heading>,
+    pub blocks: Blocks,
+    pub bound: f64,
 }
 
 /// An aggregate to answer. The first number in each variant is the index of its measure.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Statistic {
+pub enum Statistic {
     Total(usize),
     Quantile(usize, f64),
     /// The number of buckets. They have equal widths between two ends if those are given, and otherwise equal depths.
@@ -128,7 +128,7 @@ pub(crate) enum Statistic {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Set {
+pub enum Set {
     Of(usize),
     Union(Box<[Set; 2]>),
     Intersect(Box<[Set; 2]>),
@@ -157,7 +157,7 @@ impl Set {
 
 impl Statistic {
     /// The most values, buckets or cells that one answer is computed over.
-    pub(crate) const MAX_CELLS: usize = 1 << 16;
+    pub const MAX_CELLS: usize = 1 << 16;
 
     fn is_valid(&self) -> bool {
         let cells = match *self {

@@ -114,7 +114,7 @@ impl Root {
         state.sampled.add(diagnostics.sampled.take());
         state.partial.add(diagnostics.partial.take());
         if let lost @ 1.. = std::mem::take(&mut diagnostics.skipped) {
-            let event = NoticeEvent::Gap(Gap { lost: Some(lost), reason: GapReason::BestEffort });
+            let event = NoticeEvent::Gap(Gap::new(Some(lost), GapReason::BestEffort));
             out.push(Emission::Notice(Notice { producer: source.clone(), event }));
         }
         let work = Work::new(&program.nodes, library, moment.memory);

@@ -1,5 +1,6 @@
 //! The sink that prints a circuit's lines as text. In every format, an item is one line or one row.
 
+mod cells;
 mod remarks;
 mod revisions;
 mod rows;
@@ -15,8 +16,8 @@ use hourglass_connector::{Cursor, Page, RangeEnd, Reporter, Sink, SinkError, cou
 use hourglass_model::with_fields;
 use serde_json::json;
 
+pub use self::cells::fields_in_order;
 use self::remarks::{LateNotices, caveat, describe};
-pub use self::rows::fields_in_order;
 use self::rows::{Layout, Rows};
 use self::stalled::StalledRows;
 use crate::terminal::printable;
@@ -108,7 +109,8 @@ impl TextSink<Vec<u8>> {
 
 impl<W: Write> TextSink<W> {
     pub fn new(writer: W, options: TextOptions, reporter: Reporter) -> Self {
-        let rows = |layout| Style::Rows(Rows::new(layout, options.shows_provisional, !options.has_until));
+        let rows =
+            |layout| Style::Rows(Rows::new(layout, options.shows_provisional, !options.has_until, options.is_terminal));
         let style = match options.format {
             _ if options.envelope => Style::Envelope,
             None => Style::Payload,
@@ -191,7 +193,7 @@ impl<W: Write> TextSink<W> {
         }
         let text = match &mut self.style {
             Style::Envelope => item.raw().into(),
-            Style::Rows(rows) => return rows.push(item, self.is_terminal),
+            Style::Rows(rows) => return rows.push(item),
             _ if !item.is_final || (!item.missing.is_empty() && item.bound.is_none()) => marked(item).into(),
             Style::Payload => on_one_line(&item.data),
             Style::Json => as_json(&item.data),
@@ -200,7 +202,9 @@ impl<W: Write> TextSink<W> {
     }
 
     fn write_text(&mut self, text: &str) -> io::Result<()> {
-        writeln!(self.writer, "{}", if self.is_terminal { printable(text) } else { Cow::Borrowed(text) })
+        let text = if self.is_terminal { printable(text) } else { Cow::Borrowed(text) };
+        self.writer.write_all(text.as_bytes())?;
+        self.writer.write_all(b"\n")
     }
 
     /// Prints the provisional rows of a range that is abandoned.

@@ -4,27 +4,21 @@
 //! no column ever moves and no value is dropped.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::io::{self, Write};
+use std::ops::Range;
 
-use hourglass_client::{Item, Payload};
+use hourglass_client::Item;
 use hourglass_connector::Reporter;
-use hourglass_model::{excerpt, intended_json};
-use serde::de::{Deserializer, MapAccess, Visitor};
-use serde_json::value::RawValue;
+use hourglass_model::excerpt;
 
+use super::cells::{CellOptions, WINDOW, for_each_cell};
 use crate::terminal::{Widths, printable};
 
 /// Without a limit, items that use their keys as data would make the rows wider for ever.
 const MAX_COLUMNS: usize = 4096;
-/// The columns that come from the envelope.
-const FIXED: [&str; 2] = ["_time", "_producer"];
-const WINDOW: [&str; 2] = ["_window_start", "_window_end"];
 /// The columns that a later row of an open-ended query may have. CSV has only one header, so it names them from the
 /// start.
 const LATER_MARKS: [&str; 4] = ["_missing", "_partial", "_revision", "_withdrawn"];
-/// The topic of rows that a query computes from several items.
-const ROW_TOPIC: &str = "$query";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Layout {
@@ -34,28 +28,58 @@ pub(crate) enum Layout {
 
 pub(crate) struct Rows {
     layout: Layout,
-    /// Each row says whether it is final.
     shows_provisional: bool,
     is_open_ended: bool,
-    header: Vec<String>,
-    column_of: BTreeMap<String, usize>,
+    is_terminal: bool,
+    columns: Columns,
     /// How many columns of the header have been printed or announced.
     announced: usize,
-    /// The cells of each row since the last write, with their columns.
-    waiting: Vec<Vec<(usize, String)>>,
+    /// The printed text of all cells since the last write.
+    text: String,
+    /// The column of each of those cells, and its place in `text`.
+    cells: Vec<(usize, Range<usize>)>,
+    /// Where each row ends in `cells`.
+    row_ends: Vec<usize>,
     widths: Widths,
 }
 
+#[derive(Default)]
+struct Columns {
+    names: Vec<String>,
+    by_name: BTreeMap<String, usize>,
+}
+
+impl Columns {
+    /// Rows mostly have their fields in the same order, so the column `likely` is tried first.
+    fn find(&self, name: &str, likely: usize) -> Option<usize> {
+        if self.names.get(likely).is_some_and(|known| known == name) {
+            Some(likely)
+        } else {
+            self.by_name.get(name).copied()
+        }
+    }
+
+    /// `None` if there are too many.
+    fn add(&mut self, name: &str) -> Option<usize> {
+        let column = Some(self.names.len()).filter(|count| *count < MAX_COLUMNS)?;
+        self.names.push(name.to_owned());
+        self.by_name.insert(name.to_owned(), column);
+        Some(column)
+    }
+}
+
 impl Rows {
-    pub(crate) fn new(layout: Layout, shows_provisional: bool, is_open_ended: bool) -> Self {
+    pub(crate) fn new(layout: Layout, shows_provisional: bool, is_open_ended: bool, is_terminal: bool) -> Self {
         Self {
             layout,
             shows_provisional,
             is_open_ended,
-            header: Vec::new(),
-            column_of: BTreeMap::new(),
+            is_terminal,
+            columns: Columns::default(),
             announced: 0,
-            waiting: Vec::new(),
+            text: String::new(),
+            cells: Vec::new(),
+            row_ends: Vec::new(),
             widths: Widths::default(),
         }
     }
@@ -64,155 +88,121 @@ impl Rows {
         self.announced == 0
     }
 
-    pub(crate) fn push(&mut self, item: &Item, is_terminal: bool) -> io::Result<()> {
-        let layout = self.layout;
-        let text = |text: &str| layout.cell(&if is_terminal { printable(text) } else { text.into() });
+    pub(crate) fn push(&mut self, item: &Item) -> io::Result<()> {
         // People want to see a window, and not which operator made its rows.
-        let own = match &item.window {
-            Some(window) if layout == Layout::Table => [(WINDOW[0], &window.start), (WINDOW[1], &window.end)],
-            _ => [(FIXED[0], &item.time), (FIXED[1], &item.producer)],
-        };
-        let certainty = item.bound.map_or(("_final", item.is_final.to_string()), |it| ("_bound", it.to_string()));
-        let marks = [certainty, ("_missing", item.missing.join(" "))];
-        let marks = marks.into_iter().filter(|_| self.shows_provisional || item.bound.is_some() || !item.is_final);
-        let own = Vec::from_iter(own.map(|(key, value)| (key, value.clone())).into_iter().chain(marks));
-        // If a query selects `_time` or `_producer`, its value replaces the envelope's.
-        let is_row = item.topic == ROW_TOPIC;
-        let data = fields(&item.data).into_iter().map(|(key, value)| match own.iter().find(|(name, _)| *name == key) {
-            Some((_, same)) if !is_row && *same != value => (format!("data.{key}"), value),
-            _ => (key, value),
+        let options =
+            CellOptions { shows_window: self.layout == Layout::Table, shows_provisional: self.shows_provisional };
+        let is_csv_window = self.layout == Layout::Csv && item.window.is_some();
+        let mut likely = 0;
+        let mut fits = true;
+        for_each_cell(item, options, &mut |name, text| {
+            let known = self.columns.find(name, likely);
+            // A revision's `_time` tells its window, as that of the first rows does.
+            if known.is_none() && is_csv_window && self.announced > 0 && WINDOW.contains(&name) {
+                return;
+            }
+            let Some(column) = known.or_else(|| self.columns.add(name)) else { return fits = false };
+            let start = self.text.len();
+            self.layout.write_cell(text, self.is_terminal, &mut self.text);
+            self.cells.push((column, start..self.text.len()));
+            likely = column + 1;
         });
-        let errors = item.error.iter().map(|(key, error)| (format!("_error.{key}"), error.to_string()));
-        let has_marks = own.len() > FIXED.len();
-        let missing = (!item.missing.is_empty() && !has_marks).then(|| ("_missing".to_owned(), item.missing.join(" ")));
-        let errors = errors.chain(missing).chain(item.partial.then(|| ("_partial".to_owned(), true.to_string())));
-        let is_csv_window = layout == Layout::Csv && item.window.is_some();
-        // A revision's `_time` tells its window, as that of the first rows does.
-        let data = data.filter(|(key, _)| {
-            !(is_csv_window && self.announced > 0 && WINDOW.contains(&key.as_str())) || self.column_of.contains_key(key)
-        });
-        let cells = own.iter().map(|(key, value)| (key.to_string(), value.clone())).chain(data).chain(errors);
-        let mut cells = Vec::from_iter(cells);
         if is_csv_window && self.is_open_ended && self.announced == 0 {
-            let absent =
-                Vec::from_iter(LATER_MARKS.into_iter().filter(|mark| cells.iter().all(|(key, _)| key != mark)));
-            cells.extend(absent.into_iter().map(|mark| (mark.to_owned(), String::new())));
+            for mark in LATER_MARKS {
+                fits &= self.columns.find(mark, 0).or_else(|| self.columns.add(mark)).is_some();
+            }
         }
-        let mut row = Vec::new();
-        for (key, value) in cells {
-            let column = match self.column_of.get(&key) {
-                Some(column) => *column,
-                None if self.header.len() == MAX_COLUMNS => {
-                    let reason = format!("the items have over {MAX_COLUMNS} different fields; use --output jsonl");
-                    return Err(io::Error::other(reason));
-                }
-                None => {
-                    self.header.push(text(&key));
-                    *self.column_of.entry(key).or_insert(self.header.len() - 1)
-                }
-            };
-            row.push((column, text(&value)));
+        if !fits {
+            self.cells.truncate(self.row_ends.last().copied().unwrap_or(0));
+            let reason = format!("the items have over {MAX_COLUMNS} different fields; use --output jsonl");
+            return Err(io::Error::other(reason));
         }
-        self.waiting.push(row);
+        self.row_ends.push(self.cells.len());
         Ok(())
     }
 
-    pub(crate) fn write_to(&mut self, writer: &mut impl Write, reporter: &Reporter) -> io::Result<()> {
-        let waiting = std::mem::take(&mut self.waiting);
-        if waiting.is_empty() {
+    pub(crate) fn write_to(&mut self, writer: &mut dyn Write, reporter: &Reporter) -> io::Result<()> {
+        if self.row_ends.is_empty() {
             return Ok(());
         }
-        let columns = self.header.len();
-        let rows = waiting.iter().map(|cells| {
-            let mut row = vec![String::new(); columns];
-            for (column, cell) in cells {
-                row[*column].clone_from(cell);
-            }
-            row
-        });
-        if self.layout == Layout::Table {
-            for row in rows.clone().chain([self.header.clone()]) {
-                self.widths.fit(&row);
-            }
+        let header = Vec::from_iter(self.columns.names.iter().map(|name| {
+            let mut cell = String::new();
+            self.layout.write_cell(name, self.is_terminal, &mut cell);
+            cell
+        }));
+        let mut lines = String::with_capacity(self.text.len() + self.row_ends.len() * header.len());
+        match self.layout {
+            Layout::Csv => self.write_csv(&header, reporter, &mut lines),
+            Layout::Table => self.write_table(&header, &mut lines),
         }
-        if self.layout == Layout::Csv && self.announced > 0 {
-            for (index, name) in self.header.iter().enumerate().skip(self.announced) {
-                reporter.info(format!(
-                    "the field `{}` came after the CSV header; it is column {}",
-                    excerpt(name),
-                    index + 1
-                ));
-            }
-        } else if self.announced < columns {
-            writer.write_all(self.line(&self.header).as_bytes())?;
-        }
-        self.announced = columns;
-        rows.into_iter().try_for_each(|row| writer.write_all(self.line(&row).as_bytes()))
+        self.announced = header.len();
+        self.text.clear();
+        self.cells.clear();
+        self.row_ends.clear();
+        writer.write_all(lines.as_bytes())
     }
 
-    fn line(&self, row: &[String]) -> String {
-        match self.layout {
-            Layout::Csv => row.join(",") + "\n",
-            Layout::Table => self.widths.line(row),
+    /// Gives `take` each waiting row, with a cell for every column.
+    fn for_each_row(&self, mut take: impl FnMut(&[&str])) {
+        let mut row = vec![""; self.columns.names.len()];
+        let mut start = 0;
+        for end in self.row_ends.iter().copied() {
+            row.fill("");
+            for (column, place) in &self.cells[start..end] {
+                row[*column] = &self.text[place.clone()];
+            }
+            take(&row);
+            start = end;
         }
+    }
+
+    fn write_csv(&self, header: &[String], reporter: &Reporter, lines: &mut String) {
+        if self.announced == 0 {
+            *lines += &(header.join(",") + "\n");
+        } else {
+            for (number, name) in (1..).zip(header).skip(self.announced) {
+                reporter
+                    .info(format!("the field `{}` came after the CSV header; it is column {number}", excerpt(name)));
+            }
+        }
+        self.for_each_row(|row| {
+            for cell in row {
+                lines.push_str(cell);
+                lines.push(',');
+            }
+            lines.pop();
+            lines.push('\n');
+        });
+    }
+
+    fn write_table(&mut self, header: &[String], lines: &mut String) {
+        let mut rows = Vec::new();
+        self.for_each_row(|row| rows.push(Vec::from_iter(row.iter().map(|cell| (*cell).to_owned()))));
+        self.widths.fit(header);
+        rows.iter().for_each(|row| self.widths.fit(row));
+        if self.announced < header.len() {
+            *lines += &self.widths.line(header);
+        }
+        lines.extend(rows.iter().map(|row| self.widths.line(row)));
     }
 }
 
 impl Layout {
-    fn cell(self, text: &str) -> String {
+    fn write_cell(self, text: &str, is_terminal: bool, out: &mut String) {
+        let text = &*if is_terminal { printable(text) } else { text.into() };
         if self == Self::Table {
-            return text.into();
+            return out.push_str(text);
         }
-        let is_number = text.parse::<f64>().is_ok() && text.ends_with(|c: char| c.is_ascii_digit());
+        let is_number = || text.ends_with(|c: char| c.is_ascii_digit()) && text.parse::<f64>().is_ok();
         // OWASP's list of what makes a spreadsheet run a cell.
         let is_formula = text.starts_with(['\t', '\r']) || text.trim_start().starts_with(['=', '+', '-', '@']);
-        let guard = if is_formula && !is_number { "'" } else { "" };
+        let guard = if is_formula && !is_number() { "'" } else { "" };
         // Some spreadsheets also split at semicolons and tabs, and would run what follows.
-        if text.contains([',', '"', '\n', '\r', ';', '\t']) {
-            format!("\"{guard}{}\"", text.replace('"', "\"\""))
+        if text.bytes().any(|byte| matches!(byte, b',' | b'"' | b'\n' | b'\r' | b';' | b'\t')) {
+            out.extend(["\"", guard, &text.replace('"', "\"\""), "\""]);
         } else {
-            format!("{guard}{text}")
+            out.push_str(guard);
+            out.push_str(text);
         }
-    }
-}
-
-/// An object's fields in their order, or any other payload under the name `data`.
-fn fields(payload: &Payload) -> Vec<(String, String)> {
-    match payload {
-        Payload::Json(json) => match fields_in_order(json.get()) {
-            Some(fields) => fields.into_iter().map(|(key, value)| (key, cell_text(value))).collect(),
-            None => vec![("data".into(), cell_text(json))],
-        },
-        Payload::Text(text) if let Some(json) = intended_json(text.as_bytes()).filter(|json| json.starts_with('{')) => {
-            fields(&Payload::Json(RawValue::from_string(json).expect("it is JSON")))
-        }
-        other => vec![("data".into(), other.to_string())],
-    }
-}
-
-fn cell_text(json: &RawValue) -> String {
-    match json.get() {
-        "null" => String::new(),
-        string if string.starts_with('"') => serde_json::from_str(string).unwrap_or_else(|_| string.into()),
-        other => other.into(),
-    }
-}
-
-/// `None` unless it is an object.
-pub fn fields_in_order(json: &str) -> Option<Vec<(String, &RawValue)>> {
-    serde_json::Deserializer::from_str(json).deserialize_map(InOrder).ok()
-}
-
-struct InOrder;
-
-impl<'de> Visitor<'de> for InOrder {
-    type Value = Vec<(String, &'de RawValue)>;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-        std::iter::from_fn(|| map.next_entry().transpose()).collect()
     }
 }

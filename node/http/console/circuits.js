@@ -84,7 +84,9 @@ function branch(element, circuit, links) {
   const way = endpoint ? links.get(endpoint) : undefined;
   const below = [...element.children].filter(({ localName }) => !/^(predicate|sql|(in|out)schema\d*)$/.test(localName));
   const isUp = (/** @type {Element} */ child) =>
-    TONES.has(links.get(child.getAttribute("endpoint") ?? "")?.state ?? "running");
+    [child, ...child.querySelectorAll("[endpoint]")].every((part) =>
+      TONES.has(links.get(part.getAttribute("endpoint") ?? "")?.state ?? "running"),
+    );
   below.sort((one, other) => Number(isUp(one)) - Number(isUp(other)));
   return html(
     "li",
@@ -178,6 +180,7 @@ function details(page, id) {
     const rank = (/** @type {Link} */ it) => Number(TONES.has(it.state));
     links.sort((one, other) => rank(one) - rank(other) || byName(one.from, other.from));
     const consumer = hcdl && new DOMParser().parseFromString(hcdl, "application/xml").querySelector("consumer");
+    const linkFrom = new Map(links.map((it) => [it.from, it]));
     const remarks = [...warnings.map(quoted), ...waiting_for.map((what) => `Waiting for ${quoted(what)}.`)];
     const gapTitle = gaps > last_gaps.length ? `The last ${last_gaps.length} of ${figure(gaps)} gaps` : "Gaps";
     if (!linkCard.isConnected) page.replaceChildren(above, linkCard, below);
@@ -187,13 +190,13 @@ function details(page, id) {
         "section",
         { class: "card" },
         html("h1", {}, `Circuit ${name ?? id}: `, stateOf(circuit)),
-        consumer
-          ? html("ul", { class: "tree" }, branch(consumer, circuit, new Map(links.map((it) => [it.from, it]))))
-          : html("p", {}, `This is only the part that runs here. The console of ${circuit.manager} has all of it.`),
+        !consumer &&
+          html("p", {}, `This is only the part that runs here. The console of ${circuit.manager} has all of it.`),
         html("p", { class: "notice warn" }, remarks.join("\n")),
       ),
       hcdl && html("div", { class: "tiles" }, ...tiles(circuit, rates)),
       gaps > 0 && card(gapTitle, html("div", { class: "scroll listing" }, table(GAP_COLUMNS, last_gaps.toReversed()))),
+      consumer && card("Path", html("ul", { class: "tree" }, branch(consumer, circuit, linkFrom))),
     );
     const silent = new Set(silentSources(circuit));
     /** @type {import("./table.js").Column<(typeof links)[0]>[]} */

@@ -147,6 +147,19 @@ fn the_report_shows_what_the_crews_circuits_delivered() {
     }
 }
 
+#[test]
+fn a_circuits_path_begins_with_the_source_that_is_cut_off() {
+    let Some(browser) = Browser::or_skip() else { return };
+    let core = Provider::found("hospital");
+    let edges = ["amb-1", "amb-2"].map(|name| core.add_edge(name));
+    edges.iter().for_each(|edge| edge.offer("monitor", Announcement::new("vitals")));
+    let reader = Reader::on_topic(&core, "vitals");
+    browser.open(&format!("{}#circuits?id={}", address(&core), reader.id));
+    browser.wait_to_read(".tree", "amb-2/monitor at amb-2 connected");
+    edges[1].cut();
+    browser.wait_to_read(".tree > li > ul > li:first-child", "amb-2/monitor at amb-2 disconnected");
+}
+
 /// The emulator's stories check a core's answer for 500 providers. Here the page is given such an answer.
 #[test]
 fn of_500_providers_those_in_trouble_come_first_and_any_can_be_found() {

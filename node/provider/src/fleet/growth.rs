@@ -119,7 +119,11 @@ impl Arrivals {
 
     /// The arrivals a second, over the last minute.
     pub(super) fn rate(&self) -> f64 {
-        self.buckets[0].mean() / TICK.as_secs_f64()
+        let ticks = &self.buckets[0];
+        // The first tick may be a whole burst, or only the start of a steady flow.
+        let first = if ticks.closed.len() < REMEMBERED { self.first } else { 0 };
+        let with_first = (first + ticks.closed.iter().sum::<u64>()) as f64 / (ticks.closed.len() + 1) as f64;
+        ticks.mean().max(with_first) / TICK.as_secs_f64()
     }
 
     /// `None` until there is enough to go by.
@@ -217,6 +221,16 @@ mod tests {
         let (low, _) = after([200; 1000].into_iter().chain([2; 5]), 1000).unwrap();
         let (_, high) = after([2; 1000].into_iter().chain([200; 5]), 1000).unwrap();
         assert!(low <= 1000 && high >= 100_000, "{low} {high}");
+    }
+
+    #[test]
+    fn the_rate_counts_a_first_burst_for_a_minute() {
+        let rate = |first: u64, later: u64, ticks: usize| {
+            let mut arrivals = Arrivals::default();
+            [0, first].into_iter().chain(vec![later; ticks]).for_each(|count| arrivals.add_tick(count));
+            arrivals.rate()
+        };
+        assert_eq!([rate(1000, 0, 9), rate(1000, 0, 30), rate(3, 20, 4)], [50.0, 0.0, 10.0]);
     }
 
     #[test]
